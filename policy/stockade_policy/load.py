@@ -1,0 +1,85 @@
+"""From a file, or from command-line arguments, to the one frozen `Policy`."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+
+import msgspec
+
+from stockade_policy.decision import first_match
+from stockade_policy.files import Files
+from stockade_policy.grants import build_files
+from stockade_policy.model import MB, Document
+from stockade_policy.patterns import Pattern, literal
+from stockade_policy.reader import PolicyError, Reader
+from stockade_policy.scalars import suggest
+
+MAX_BYTES = MB
+
+
+class Installation(msgspec.Struct, frozen=True):
+    """What the policy needs to know about the program that enforces it."""
+
+    paths: tuple[str, ...] = ()
+    tools: frozenset[str] = frozenset()
+
+
+class Policy(msgspec.Struct, frozen=True):
+    document: Document
+    files: Files
+    source: str | None  # None when arguments stand in for a file
+    digest: str
+    audit_path: str
+    warnings: tuple[str, ...]
+    checked: bool = True  # off only where the attack suite tries the sandbox alone; no file can set it
+
+
+def load(path: str, installation: Installation) -> Policy:
+    source = os.path.abspath(os.path.expanduser(path))
+    try:
+        with open(source, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(path, f"cannot read the policy: {error.strerror}", "Name a readable file.") from None
+    if len(data) > MAX_BYTES:
+        raise PolicyError(path, "the policy is larger than 1 MB", "Use broader patterns in place of long lists.")
+    folder = os.path.dirname(source)
+    reader = Reader(path, os.path.dirname(folder) if os.path.basename(folder) == ".stockade" else folder)
+    return _build(reader.read(data), source, data, reader, installation)
+
+
+def from_arguments(document: Document, installation: Installation) -> Policy:
+    reader = Reader("the command line", os.getcwd())
+    return _build(document, None, repr(document.files).encode(), reader, installation)
+
+
+def _build(document: Document, source: str | None, data: bytes, reader: Reader, installation: Installation) -> Policy:
+    _check_tool_names(document, installation.tools, reader)
+    state = os.environ.get("XDG_STATE_HOME", "")
+    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    audit_path = document.audit.path or os.path.join(state, "stockade", "audit.jsonl")
+    warnings: list[str] = []
+    files = build_files(document.files, _never(source, audit_path, installation), reader, warnings)
+    if not document.sandbox:
+        warnings.append("The sandbox is off (sandbox: false). Only the policy check confines the servers.")
+    for grant in files.grants:
+        if found := files.denial_for(grant.path, "write" if grant.write else "read", is_dir=True):
+            warnings.append(f"All of {grant.path} is {found[0].kind} (rule: {found[1]}).")
+    return Policy(document, files, source, hashlib.sha256(data).hexdigest(), audit_path, tuple(warnings))
+
+
+def _check_tool_names(document: Document, known: Collection[str], reader: Reader) -> None:
+    # A misspelt denial would leave the tool on.
+    for index, name in enumerate(document.tools.deny):
+        if not first_match([name], *known):
+            raise reader.error(("tools", "deny", index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+
+
+def _never(source: str | None, audit_path: str, installation: Installation) -> Iterator[Pattern]:
+    guarded = [(audit_path, "the audit log", r"(?:\.\d+)?")]
+    guarded += [(path, "Stockade's installation", "") for path in installation.paths]
+    guarded += [(source, "the policy", "")] if source else []
+    for path, label, suffix in guarded:
+        folder, name = os.path.split(path)
+        for spelling in dict.fromkeys((path, os.path.join(os.path.realpath(folder), name), os.path.realpath(path))):
+            yield literal(spelling, label, suffix)

@@ -1,0 +1,63 @@
+"""Version 1 of the policy file, as types. A key is here only if something enforces it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+# `form` tells the reader how people spell the value.
+Path = Annotated[str, Meta(extra={"form": "path"})]
+Size = Annotated[int, Meta(extra={"form": "size"})]
+Seconds = Annotated[float, Meta(gt=0, extra={"form": "seconds"})]
+Count = Annotated[int, Meta(gt=0)]
+
+KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
+
+
+class FilesSection(Struct, frozen=True, rename={"lift": "except"}):
+    read: tuple[Path, ...] = ()
+    write: tuple[Path, ...] = ()
+    hide: tuple[str, ...] = ()
+    protect: tuple[str, ...] = ()
+    lift: tuple[str, ...] = ()
+
+
+class Filesystem(Struct, frozen=True):
+    pass
+
+
+class Tools(Struct, frozen=True):
+    deny: tuple[str, ...] = ()
+
+
+class Timeouts(Struct, frozen=True):
+    quick: Seconds = 10
+    long: Seconds = 120
+
+
+class Limits(Struct, frozen=True):
+    output_chars: Annotated[int, Meta(ge=100)] = 60_000
+    media_bytes: Size = 3 * MB
+    request_bytes: Annotated[Size, Meta(ge=KB)] = 16 * MB
+    calls_per_minute: Count = 6000
+    memory: Annotated[Size, Meta(ge=32 * MB)] = GB
+    processes: Annotated[int, Meta(ge=8)] = 512
+    timeouts: Timeouts = Timeouts()
+
+
+class Audit(Struct, frozen=True):
+    path: Path | None = None
+    arguments: Literal["short", "none"] = "short"
+    max_bytes: Size = 50 * MB
+    keep: Count = 5
+
+
+class Document(Struct, frozen=True):
+    """The file as it was written, with variables expanded and paths made absolute."""
+
+    version: Literal[1]
+    files: FilesSection = FilesSection()
+    filesystem: Filesystem | None = None
+    tools: Tools = Tools()
+    limits: Limits = Limits()
+    audit: Audit = Audit()
+    sandbox: bool = True

@@ -1,0 +1,100 @@
+"""Lists of gitignore patterns, matched against absolute paths."""
+
+import re
+from collections.abc import Callable
+from functools import cache, cached_property
+
+from msgspec import Struct
+
+from stockade_policy.paths import below, within
+
+# pathspec treats a bare `*` or `**` specially, so every pattern is translated below this folder.
+_TOP = "top/"
+
+
+class Pattern(Struct, frozen=True):
+    text: str
+    bases: tuple[str, ...]
+    regex: str  # for the path below a base; it ends in a slash for a directory
+    last: str  # for the last name alone: a cheap test that most names fail
+    negated: bool = False
+
+
+def gitignore(text: str, bases: tuple[str, ...], label: str = "") -> Pattern:
+    """Translate one pattern. Raises ValueError if it is malformed."""
+    negated = text.startswith("!")
+    body = text.removeprefix("!")
+    body = body if body.endswith("\\ ") else body.rstrip(" ")
+    slash = "/" if body.endswith("/") else ""
+    names = [name for name in body.split("/") if name not in ("", ".")]
+    if not names or ".." in names:
+        raise ValueError(text)
+    if "/" not in body.rstrip("/"):
+        names.insert(0, "**")
+    if names[-1] == "**":
+        names.append("*")
+    whole, last = _translate("/".join(names) + slash), _translate(names[-1])
+    return Pattern(label or text, bases, whole, last.removeprefix(f"^{_TOP}"), negated)
+
+
+def literal(path: str, label: str, suffix: str = "") -> Pattern:
+    """A pattern for one absolute path, which the regular expression `suffix` may follow."""
+    folder, _, name = path.rpartition("/")
+    last = re.escape(name) + suffix
+    return Pattern(label, (folder or "/",), f"{_TOP}{last}/?", last)
+
+
+def _translate(glob: str) -> str:
+    # Imported here so that a worker, which receives patterns ready-made, starts without it.
+    from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
+
+    regex, _ = GitIgnoreBasicPattern.pattern_to_regex(f"/{_TOP}{glob}")
+    if not isinstance(regex, str):
+        raise ValueError(glob)
+    try:
+        if "[" in glob:
+            re.compile(regex)
+    except re.error:
+        raise ValueError(glob) from None
+    return regex
+
+
+@cache
+def _matcher(regex: str, fold_case: bool) -> Callable[[str], object]:
+    # DOTALL: a newline in a folder's name must not end the match.
+    return re.compile(regex, re.DOTALL | (re.IGNORECASE if fold_case else 0)).fullmatch
+
+
+class Patterns(Struct, frozen=True, dict=True):
+    """As in git: the last match wins, and nothing below a matched directory can be taken back."""
+
+    patterns: tuple[Pattern, ...] = ()
+    fold_case: bool = True  # on a Windows drive, `.ENV` opens `.env`
+
+    @cached_property
+    def may_match(self) -> Callable[[str], object]:
+        """False for a name that no pattern ends in, wherever it stands."""
+        return _matcher("|".join(pattern.last for pattern in self.patterns) or "(?!)", self.fold_case)
+
+    def entry(self, path: str, is_dir: bool) -> Pattern | None:
+        """The last pattern that names this very entry, be it a negation."""
+        name = path.rpartition("/")[2]
+        for pattern in reversed(self.patterns):
+            if _matcher(pattern.last, self.fold_case)(name):
+                matches = _matcher(pattern.regex, self.fold_case)
+                for base in pattern.bases:
+                    if path != base and within(path, base) and matches(_TOP + below(path, base) + "/" * is_dir):
+                        return pattern
+        return None
+
+    def match(self, path: str, is_dir: bool) -> Pattern | None:
+        """The pattern that covers `path` or a directory above it."""
+        if not self.patterns:
+            return None
+        names, may_match = path.split("/"), self.may_match
+        for count, name in enumerate(names, 1):
+            if may_match(name):
+                pattern = self.entry("/".join(names[:count]), is_dir or count < len(names))
+                if pattern and not pattern.negated:
+                    return pattern
+        return None
