@@ -1,0 +1,1 @@
+"""The sandbox: grants become a bubblewrap command line, and the kernel enforces them."""

@@ -1,0 +1,99 @@
+"""Grants to a `bwrap` command line. Whatever a sandbox can see is decided in `bwrap_argv`."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+SYSTEM = (
+    "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64",
+    "/etc/ld.so.cache", "/etc/alternatives", "/etc/localtime",
+)  # fmt: skip
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+_NOT_SYSTEM = ("/usr/src", "/usr/local/src")  # container images keep projects here
+_NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
+
+
+@dataclass(frozen=True)
+class Grants:
+    """All that one sandbox gets. The deepest path wins, and on one path `read` beats `write`."""
+
+    memory: int
+    processes: int
+    read: tuple[str, ...] = ()  # free of symbolic links, as are those of `write`
+    write: tuple[str, ...] = ()
+    links: tuple[tuple[str, str], ...] = ()  # a link to make, and its target
+    env: Mapping[str, str] = field(default_factory=dict)
+    directory: str = "/"
+    tmp_bytes: int = 64 << 20
+
+
+def bwrap_argv(grants: Grants, command: Sequence[str], *, sized_tmp: bool = True) -> list[str]:
+    """The arguments for `bwrap`. `launch` adds only descriptors: the seccomp filter and the environment."""
+    granted = {*grants.read, *grants.write}
+    system, system_links = trace(path for path in SYSTEM if os.path.exists(path))
+    size = ["--size", str(grants.tmp_bytes)] * sized_tmp
+    mounts = {"/tmp": [*size, "--tmpfs", "/tmp"]}
+    mounts |= {path: ["--tmpfs", path] for path in _NOT_SYSTEM if os.path.isdir(path)}
+    mounts |= {path: ["--ro-bind", path, path] for path in system if not _holder(path, system)}
+    mounts = {path: how for path, how in mounts.items() if not _holder(path, granted)}
+    mounts |= {path: ["--bind", path, path] for path in grants.write}
+    for path in sorted(grants.read):
+        if path in mounts or mounts.get(_holder(path, mounts) or "", [""])[0] != "--ro-bind":
+            mounts[path] = ["--ro-bind", path, path]
+    mounts |= {path: ["--bind", path, path] for path in _pins(mounts)}
+    mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
+    for link, target in (*system_links, *grants.links):
+        if link not in mounts and "bind" not in mounts.get(_holder(link, mounts) or "", [""])[0]:
+            mounts[link] = ["--symlink", target, link]
+
+    argv = [f"--unshare-{namespace}" for namespace in _NAMESPACES]
+    argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
+    for path in sorted(mounts):
+        argv += mounts[path]
+    # What is left writable could fill memory: these are all backed by it.
+    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM):
+        if (path == "/" or path in mounts) and "bind" not in mounts.get(path, [""])[0]:
+            argv += ["--remount-ro", path]
+    return [*argv, "--chdir", grants.directory, "--", *limited(grants, command, processes=True)]
+
+
+def limited(grants: Grants, command: Sequence[str], *, processes: bool) -> list[str]:
+    """Limits are set inside, where the process count starts from zero."""
+    nproc = [f"--nproc={grants.processes}"] * processes
+    return ["/usr/bin/prlimit", f"--data={grants.memory}", *nproc, "--core=0", "--", *command]
+
+
+def _holder(path: str, others: Iterable[str]) -> str | None:
+    """The nearest of `others` above `path`."""
+    while path != "/":
+        path = os.path.dirname(path)
+        if path in others:
+            return path
+    return None
+
+
+def _pins(mounts: Mapping[str, list[str]]) -> Iterator[str]:
+    """The folders between a writable mount and a mount inside it. As mount points, they cannot be renamed."""
+    for path in list(mounts):
+        holder = _holder(path, mounts)
+        if holder and mounts[holder][0] == "--bind":
+            while (path := os.path.dirname(path)) != holder:
+                yield path
+
+
+def trace(paths: Iterable[str]) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
+    """The real paths, and each symbolic link on the way to them."""
+    links: dict[str, str] = {}
+
+    def follow(path: str) -> str:
+        reached = "/"
+        for name in PurePosixPath(path).parts[1:]:
+            step = os.path.normpath(os.path.join(reached, name))
+            if step not in links and os.path.islink(step):
+                links[step] = os.readlink(step)
+                follow(os.path.join(reached, links[step]))
+            reached = os.path.realpath(step) if step in links else step
+        return reached
+
+    return tuple(dict.fromkeys(follow(path) for path in paths)), tuple(links.items())

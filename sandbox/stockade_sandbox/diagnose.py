@@ -1,0 +1,67 @@
+"""Why a sandbox did not start, and the fix for this distribution."""
+
+import os
+import platform
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+_INSTALL = {
+    "debian": "sudo apt-get install bubblewrap libseccomp2 util-linux",
+    "fedora": "sudo dnf install bubblewrap libseccomp util-linux",
+    "arch": "sudo pacman -S bubblewrap libseccomp util-linux",
+    "suse": "sudo zypper install bubblewrap libseccomp2 util-linux",
+    "alpine": "sudo apk add bubblewrap libseccomp util-linux-misc",
+}
+_APPARMOR = """\
+AppArmor stops unprivileged user namespaces here, as on Ubuntu 24.04. Save this as /etc/apparmor.d/stockade-bwrap:
+
+abi <abi/4.0>,
+include <tunables/global>
+profile stockade-bwrap {bwrap} flags=(unconfined) {{
+  userns,
+}}
+
+Then run: sudo apparmor_parser -r /etc/apparmor.d/stockade-bwrap"""
+_CONTAINER = (
+    "In a container, allow user namespaces and a fresh /proc. For Docker: --security-opt seccomp=unconfined "
+    "--security-opt apparmor=unconfined --security-opt systempaths=unconfined"
+)
+
+
+class SandboxError(Exception):
+    """No sandbox could be made. The message says how to mend that."""
+
+
+def missing(what: str) -> SandboxError:
+    family: list[str] = []
+    with suppress(OSError):
+        release = platform.freedesktop_os_release()
+        family = [release["ID"], *release.get("ID_LIKE", "").split()]
+    command = next((_INSTALL[name] for name in family if name in _INSTALL), None)
+    fix = f"Run: {command}" if command else "Install bubblewrap, libseccomp and util-linux."
+    return SandboxError(f"{what} is not installed. {fix}")
+
+
+def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
+    """Turn what a failed sandbox printed into its cause and fix."""
+
+    def setting(name: str) -> str:
+        with suppress(OSError):
+            return (sysctl / name.replace(".", "/")).read_text().strip()
+        return ""
+
+    said = stderr.strip()[-500:] or "it ended without a message"
+    if "execvp /usr/bin/prlimit" in said:
+        return missing("prlimit")
+    if not any(word in said for word in ("namespace", "uid map", "loopback", "mount proc", "not permitted")):
+        fix = "Run `stockade doctor` to see the sandbox that was tried."
+    elif setting("kernel.apparmor_restrict_unprivileged_userns") == "1":
+        fix = _APPARMOR.format(bwrap=os.path.realpath(shutil.which("bwrap") or "/usr/bin/bwrap"))
+    elif setting("kernel.unprivileged_userns_clone") == "0":
+        fix = "User namespaces are off. Run: sudo sysctl -w kernel.unprivileged_userns_clone=1"
+    elif setting("user.max_user_namespaces") == "0":
+        fix = "User namespaces are off. Run: sudo sysctl -w user.max_user_namespaces=15000"
+    else:
+        fix = f"The kernel refused a namespace. {_CONTAINER}"
+    return SandboxError(f"the sandbox did not start ({said}). {fix}")

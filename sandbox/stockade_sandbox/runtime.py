@@ -1,0 +1,34 @@
+"""What a Python worker needs from the host, and how to start one."""
+
+import os
+import sys
+from functools import cache
+from importlib.util import find_spec
+
+from stockade_sandbox.bwrap import trace
+
+_OWN = ("stockade", "stockade_policy", "stockade_sandbox")
+_LIBRARIES = ("msgspec", "pathspec", "re2", "wcmatch")
+_BOOT = "import sys; sys.path += sys.argv[2:]; __import__(sys.argv[1], fromlist=['main']).main()"
+
+
+@cache
+def _import_roots() -> tuple[str, ...]:
+    """Where our packages were found. `sys.path` would add the working directory, which is not ours."""
+    specs = (find_spec(name) for name in (*_OWN, *_LIBRARIES))
+    origins = (spec.origin for spec in specs if spec and spec.origin)
+    return tuple(dict.fromkeys(os.path.dirname(os.path.dirname(origin)) for origin in origins))
+
+
+@cache
+def installation() -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
+    """The real paths of the interpreter and our code, and the links that lead to them."""
+    # Not a whole prefix: that can be ~/.local, or a project that is its own virtual environment.
+    parts = ("bin", "lib", "lib64", "pyvenv.cfg")
+    paths = [os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in parts]
+    return trace(path for path in (*paths, *_import_roots(), sys.executable) if os.path.exists(path))
+
+
+def python_command(module: str) -> list[str]:
+    """Run `module.main()` isolated from the environment, the working directory and `.pth` files."""
+    return [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOT, module, *_import_roots()]
