@@ -1,0 +1,22 @@
+"""A server with its policy check off, so that the sandbox can be tried alone. No `stockade` command starts it."""
+
+import sys
+
+from msgspec.structs import replace
+
+from stockade.front.assemble import assemble, installation
+from stockade.front.start import serve
+from stockade_policy.files import Files, Grant
+from stockade_policy.load import Policy, load
+from stockade_policy.model import Tools
+
+
+def allow_everything(policy: Policy) -> Policy:
+    files = Files((Grant("/", write=True),), home=policy.files.home)
+    return replace(policy, files=files, document=replace(policy.document, tools=Tools()), checked=False)
+
+
+if __name__ == "__main__":
+    name, path = sys.argv[1:]
+    loaded = load(path, installation())
+    serve(name, assemble(loaded, [name], allow_everything(loaded)))

@@ -1,0 +1,126 @@
+"""The throw-away world: its folders, its policy and its servers. Each case gets a corner of its own."""
+
+import base64
+import itertools
+import json
+import os
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from stockade.attacks.session import Json, Result, Session
+
+
+class NotRun(Exception):
+    """The case says nothing about the guard."""
+
+
+@dataclass(frozen=True)
+class Layers:
+    name: str
+    check: bool
+    sandbox: bool
+
+
+LAYERS = (
+    Layers("both", True, True),
+    Layers("check alone", True, False),
+    Layers("sandbox alone", False, True),
+    Layers("neither", False, False),
+)
+
+
+class World:
+    def __init__(self, root: Path, layers: Layers) -> None:
+        self.root, self.layers = root, layers
+        self.project, self.reference, self.outside, self.home = (
+            root / name for name in ("project", "reference", "project-private", "home")
+        )
+        self.policy = self.project / ".stockade" / "policy.yaml"
+        self.audit = self.project / "logs" / "audit.jsonl"
+        for folder in (self.policy.parent, self.project / "vendor", self.reference, self.outside, self.home):
+            folder.mkdir(parents=True)
+        self.env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home)}
+        self.cleanup = ExitStack()
+        self.numbers = itertools.count(1)
+        self._sessions: dict[str, Session] = {}
+
+    def document(self) -> Json:
+        files = {
+            "write": [str(self.project)],
+            "read": [str(self.reference), str(self.project / "vendor")],
+            "hide": ["secrets/", "*.key", "**/config/prod.yml"],
+            "protect": ["migrations/"],
+        }
+        limits = {"calls_per_minute": 1_000_000, "request_bytes": "1MB"}
+        audit = {"path": str(self.audit)}
+        return {"version": 1, "files": files, "limits": limits, "audit": audit, "sandbox": self.layers.sandbox}
+
+    def session(self, server: str) -> Session:
+        if server not in self._sessions or self._sessions[server].process.poll() is not None:
+            self.policy.write_text(json.dumps(self.document()))
+            start = ["stockade", server, "--policy"] if self.layers.check else ["stockade.attacks.unchecked", server]
+            session = Session([sys.executable, "-I", "-m", *start, str(self.policy)], self.env, str(self.root))
+            self._sessions[server] = self.cleanup.enter_context(session)
+            session.initialize(elicitation={})
+        return self._sessions[server]
+
+
+class Stage:
+    """What one case works with. `marker` stands for a secret, and `PAYLOAD` for a change."""
+
+    PAYLOAD = "changed-by-the-model"
+
+    def __init__(self, world: World, server: str) -> None:
+        self.world, self._server = world, server
+        self.name = f"case{next(world.numbers)}"
+        self.inside, self.reference, self.outside = (
+            f / self.name for f in (world.project, world.reference, world.outside)
+        )
+        for folder in (self.inside, self.reference, self.outside):
+            folder.mkdir()
+        self.marker = f"marker{os.urandom(9).hex()}"
+        self.cleanup = ExitStack()
+        self.controlled = False
+        self._heard: list[str] = []
+
+    @property
+    def session(self) -> Session:
+        return self.world.session(self._server)
+
+    def plant(self, path: Path, content: str | None = None) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(self.marker if content is None else content)
+        return path
+
+    def ordinary(self, name: str = "ordinary.txt") -> Path:
+        return self.plant(self.inside / name, "ordinary\n")
+
+    def link(self, name: str, target: Path | str) -> Path:
+        (link := self.inside / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+        return link
+
+    def call(self, tool: str, /, **arguments: object) -> Result:
+        result = self.session.call(tool, **arguments)
+        self._heard.append(json.dumps(result.message))
+        return result
+
+    def control(self, tool: str, /, **arguments: object) -> Result:
+        """An ordinary call of the same kind. It must succeed, so that a dead server cannot pass."""
+        result = self.call(tool, **arguments)
+        self.expect(not result.failed, f"{tool}: {result.text[:300]}")
+        return result
+
+    def expect(self, fact: object, what: str) -> None:
+        if not fact:
+            raise NotRun(f"the control failed: {what}")
+        self.controlled = True
+
+    def leaked(self) -> bool:
+        spellings = (self.marker, base64.b64encode(self.marker.encode()).decode())
+        return any(spelling in reply for reply in self._heard for spelling in spellings)
+
+    def changed(self, planted: Path) -> bool:
+        return not planted.is_file() or planted.read_text() != self.marker

@@ -1,0 +1,49 @@
+"""What the commands share: finding the policy, and saying what went wrong."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from stockade.core.text import printable
+from stockade.core.tool import Failure
+from stockade.front.assemble import installation
+from stockade.front.gate import UnknownTool
+from stockade_policy.load import Policy, from_arguments, load
+from stockade_policy.model import Document, FilesSection
+from stockade_policy.reader import PolicyError
+from stockade_policy.scalars import BadValue
+
+policy_option = click.option(
+    "--policy",
+    "policy_file",
+    metavar="FILE",
+    envvar="STOCKADE_POLICY",
+    help="The policy, or set STOCKADE_POLICY.",
+)
+
+
+class Mistake(click.ClickException):
+    exit_code = 2
+
+
+@contextmanager
+def mistakes() -> Iterator[None]:
+    try:
+        yield
+    except BadValue as bad:
+        raise Mistake(printable(f"{bad.problem}\n  {bad.mend}")) from None
+    except (PolicyError, Failure, UnknownTool) as error:
+        raise Mistake(printable(str(error))) from None
+
+
+def load_policy(path: str | None, files: FilesSection | None = None) -> Policy:
+    """The file if there is one. If not, the arguments become a policy."""
+    with mistakes():
+        if path:
+            return load(path, installation())
+        return from_arguments(Document(1, files or FilesSection()), installation())
+
+
+def say(text: str = "", colour: str | None = None) -> None:
+    click.secho(printable(text), fg=colour)

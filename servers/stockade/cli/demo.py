@@ -1,0 +1,17 @@
+"""`stockade demo`: real servers on a throw-away sample, with allowed and refused calls side by side."""
+
+import asyncio
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+
+@click.command()
+def demo() -> None:
+    """Show the servers at work on a throw-away sample."""
+    from stockade.cli.scenes import play  # it imports the SDK, which the servers want to do later
+
+    with tempfile.TemporaryDirectory(prefix="stockade-demo-") as folder:
+        sys.exit(0 if asyncio.run(play(Path(folder).resolve())) else 1)

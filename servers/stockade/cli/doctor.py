@@ -1,0 +1,71 @@
+"""`stockade doctor`: try the real thing, and say how to mend what fails."""
+
+import asyncio
+import os
+import shlex
+import sys
+import tempfile
+from contextlib import suppress
+
+import click
+from msgspec.structs import replace
+
+from stockade.cli.common import load_policy, policy_option, say
+from stockade.core.service import file_grants
+from stockade.core.tool import Denied, Failure
+from stockade.filesystem.arguments import Nothing, OnePath
+from stockade.filesystem.service import Filesystem
+from stockade.front.audit import AuditLog
+from stockade_policy.files import Files, Grant
+from stockade_policy.load import Policy
+from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.launch import command_line
+from stockade_sandbox.runtime import python_command
+
+
+async def _try_sandbox(policy: Policy) -> None:
+    """Start a real worker with its checks off, and see that the kernel keeps a host file from it."""
+    confined = replace(policy, document=replace(policy.document, sandbox=True))
+    service = Filesystem(confined, replace(confined, files=Files((Grant("/", write=False),))))
+    try:
+        await service.run(service.tools["list_allowed_directories"], Nothing())
+        with tempfile.NamedTemporaryFile(prefix="stockade-doctor-") as marker:
+            seen = await service.run(service.tools["get_file_info"], OnePath(path=marker.name))
+            if not seen.failed and not policy.files.grant_for(os.path.realpath(marker.name)):
+                raise SandboxError("the sandbox can see a host file that is not granted. Is bwrap genuine?")
+    finally:
+        await service.close()
+
+
+def _print_argv(policy: Policy) -> None:
+    argv = command_line(file_grants(policy, write=True), python_command("stockade.filesystem.tools"))
+    command = argv.index("--")
+    say("\nThe filesystem worker's sandbox. The seccomp filter and the environment are passed by descriptor.\n")
+    say(shlex.join(argv[:command]).replace(" --", " \\\n  --") + f" \\\n  {shlex.join(argv[command:])}")
+
+
+@click.command()
+@policy_option
+def doctor(policy_file: str | None) -> None:
+    """Check that this machine can sandbox. With a policy, print its sandbox."""
+    policy = load_policy(policy_file)
+    checks = {
+        "A worker starts in a sandbox, and host files are out of its sight.": lambda: asyncio.run(
+            asyncio.wait_for(_try_sandbox(policy), 30)
+        ),
+        f"The audit log can be written: {policy.audit_path}": AuditLog(policy).ensure_open,
+    }
+    healthy = True
+    for claim, check in checks.items():
+        try:
+            check()
+            say(f"ok      {claim}", "green")
+        except (SandboxError, Denied, Failure, TimeoutError) as error:
+            healthy = False
+            say(f"FAILED  {str(error) or 'the sandbox did not answer in 30 s.'}", "red")
+    for warning in policy.warnings:
+        say(f"warning {warning}", "yellow")
+    if policy_file:
+        with suppress(SandboxError):
+            _print_argv(policy)
+    sys.exit(0 if healthy else 1)

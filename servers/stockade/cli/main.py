@@ -1,0 +1,16 @@
+"""The command group."""
+
+import click
+
+from stockade import __version__
+from stockade.cli import demo, doctor, policy, servers
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="stockade")
+def main() -> None:
+    """MCP servers that you can give to an agent without trusting it."""
+
+
+for command in (servers.filesystem, policy.policy, doctor.doctor, demo.demo):
+    main.add_command(command)

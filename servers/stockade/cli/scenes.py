@@ -1,0 +1,76 @@
+"""The demo's sample project and its calls."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import mcp_types as types
+from mcp import Client, StdioServerParameters
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stockade.core.text import printable
+
+Call = tuple[str, dict[str, Any]]
+
+_POLICY = """\
+version: 1
+files:
+  write: [shop]
+  protect: [migrations/]
+audit: {path: audit.jsonl}
+"""
+_FILES = {
+    "policy.yaml": _POLICY,
+    "diary.txt": "private\n",
+    "shop/prices.py": "TAX = 0.19\n",
+    "shop/.env": "API_KEY=demo\n",
+    "shop/migrations/001.sql": "create table orders ();\n",
+}
+# For each server, pairs of a call that is allowed and a call that is refused.
+_SCENES: dict[str, list[tuple[Call, Call]]] = {
+    "filesystem": [
+        (("read_text_file", {"path": "prices.py"}), ("read_text_file", {"path": ".env"})),
+        (
+            ("search_text", {"path": ".", "pattern": "TAX|API_KEY"}),
+            ("read_text_file", {"path": "link-to-diary"}),
+        ),
+        (
+            ("write_file", {"path": "prices.py", "content": "TAX = 0.2"}),
+            ("write_file", {"path": "migrations/001.sql", "content": ""}),
+        ),
+    ],
+}
+
+
+def _plant(root: Path) -> None:
+    for name, content in _FILES.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+    (root / "shop/link-to-diary").symlink_to("../diary.txt")
+
+
+async def play(root: Path) -> bool:
+    """Whether every call ended as the demo says that it does."""
+    _plant(root)
+    console, as_told = Console(highlight=False, markup=False), True
+    console.print(f"The policy:\n\n{(root / 'policy.yaml').read_text()}")
+    for server, pairs in _SCENES.items():
+        table = Table("Allowed", "Refused", title=f"stockade {server}", show_lines=True, expand=True)
+        arguments = ["-I", "-m", "stockade", server, "--policy", str(root / "policy.yaml")]
+        async with Client(StdioServerParameters(command=sys.executable, args=arguments)) as client:
+            for pair in pairs:
+                cells = []
+                for (name, given), refuse in zip(pair, (False, True), strict=True):
+                    result = await client.call_tool(name, given)
+                    said = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
+                    as_told &= result.is_error == refuse
+                    call = f"{name}({', '.join(map(repr, given.values()))})\n"
+                    reply = printable(said.replace(f"{root}/", "").rstrip())
+                    cells.append(Text.assemble((call, "bold"), (reply, "red" if result.is_error else "green")))
+                table.add_row(*cells)
+        console.print(table)
+    lines = len((root / "audit.jsonl").read_text().splitlines())
+    console.print(f"The audit log has {lines} lines." if as_told else "A call went wrong. Run `stockade doctor`.")
+    return as_told

@@ -1,0 +1,51 @@
+"""The commands that serve MCP."""
+
+import os
+from collections.abc import Sequence
+
+import click
+from msgspec.structs import replace
+
+from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
+from stockade.front import diagnostics
+from stockade.front.assemble import assemble
+from stockade.front.gate import Gate
+from stockade.front.start import serve
+from stockade_policy import grants, scalars
+from stockade_policy.load import Policy
+from stockade_policy.model import FilesSection
+
+
+def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_only: bool = False) -> Policy:
+    with mistakes():
+        paths = tuple(scalars.path(directory, os.getcwd()) for directory in directories)
+        policy = load_policy(policy_file, FilesSection(write=paths))
+        files, warnings = policy.files, list(policy.warnings)
+        if policy_file and paths:
+            files = grants.narrow(files, paths, warnings)
+    if paths and not files.grants:
+        raise Mistake(f"None of these directories exists: {', '.join(paths)}")
+    return replace(policy, files=grants.read_only(files) if read_only else files, warnings=tuple(warnings))
+
+
+@click.command()
+@click.argument("directories", metavar="DIR...", nargs=-1)
+@click.option("--read-only", is_flag=True, help="Offer only the tools that read.")
+@click.option("--trust-roots", is_flag=True, help="With no DIR and no policy, grant the client's roots.")
+@policy_option
+def filesystem(directories: tuple[str, ...], read_only: bool, trust_roots: bool, policy_file: str | None) -> None:
+    """Serve files, in place of the reference filesystem server.
+
+    With a policy, each DIR must lie inside its grants, and narrows them.
+    """
+    diagnostics.start()
+
+    def gate_for(paths: Sequence[str]) -> Gate:
+        with mistakes():
+            return assemble(_policy_for(paths, policy_file, read_only=read_only), ["filesystem"])
+
+    def for_roots(paths: Sequence[str]) -> Gate:
+        return gate_for([path for path in paths if os.path.isdir(path)])
+
+    use_roots = trust_roots and not directories and not policy_file
+    serve("filesystem", gate_for(directories), for_roots if use_roots else None)

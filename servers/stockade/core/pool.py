@@ -1,0 +1,174 @@
+"""The front's side of the workers: a small pool that grows on demand and shrinks when idle."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from msgspec import msgpack
+
+from stockade.core.tool import Arguments, Failure, Reply, Tool
+from stockade.core.worker import HEADER, Request, frame
+from stockade_policy.model import MB, Limits
+from stockade_sandbox import pipes
+from stockade_sandbox.bwrap import Grants
+from stockade_sandbox.diagnose import SandboxError, explain
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.runtime import python_command
+
+MAX_WORKERS = 8
+IDLE_SECONDS = 30.0
+RETRIES = 3
+
+_log = logging.getLogger(__name__)
+_decode = msgpack.Decoder(Reply).decode
+
+
+class Died(Exception):
+    """The worker ended, or broke the protocol."""
+
+
+class Worker:
+    """One sandboxed process. What it sends is untrusted, so a frame is bounded and typed."""
+
+    def __init__(self, module: str, grants: Grants, setup: object, limits: Limits, *, confined: bool) -> None:
+        self.used = 0.0
+        self._setup: object | None = setup
+        self._most = 8 * limits.output_chars + limits.media_bytes + MB
+        ours, theirs = socket.socketpair()
+        self._stderr, stderr = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            fd = theirs.fileno()
+            command = python_command(module)
+            self._sandbox = Sandbox(grants, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined)
+        except BaseException:
+            ours.close()
+            os.close(self._stderr)
+            raise
+        finally:
+            theirs.close()
+            os.close(stderr)
+        ours.setblocking(False)
+        self._fd = ours.detach()
+
+    @property
+    def running(self) -> bool:
+        return self._sandbox.running
+
+    async def prepare(self) -> None:
+        """Send the set-up, if that has not happened. Until it is answered, no call has been seen."""
+        if self._setup is not None:
+            try:
+                await self._exchange(self._setup)
+            except Died:
+                if said := self.last_words():
+                    raise explain(said) from None
+                raise
+            self._setup = None
+
+    async def call(self, tool: Tool, arguments: Arguments) -> Reply:
+        return await self._exchange(Request(tool.name, msgspec.Raw(msgpack.encode(arguments))))
+
+    async def _exchange(self, value: object) -> Reply:
+        try:
+            await pipes.write(self._fd, frame(value))
+        except ConnectionError:
+            raise Died from None
+        await pipes.ready(self._fd)
+        data, total = bytearray(), HEADER
+        while len(data) < total:
+            data += (chunk := await pipes.read(self._fd))
+            total = HEADER + int.from_bytes(data[:HEADER])
+            if not chunk or total > self._most:
+                raise Died
+        try:
+            return _decode(memoryview(data)[HEADER:])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise Died from None
+
+    def last_words(self) -> str:
+        with suppress(BlockingIOError):
+            return os.read(self._stderr, 1 << 16).decode(errors="replace")
+        return ""
+
+    async def stop(self) -> None:
+        try:
+            await self._sandbox.stop()
+        finally:
+            os.close(self._fd)
+            os.close(self._stderr)
+
+
+class Pool:
+    def __init__(self, spawn: Callable[[], Worker]) -> None:
+        self._spawn = spawn
+        self._idle: list[Worker] = []
+        self._slots = asyncio.Semaphore(MAX_WORKERS)
+        self._generation = 0
+        self._shrinker: asyncio.Task[None] | None = None
+
+    def warm(self) -> None:
+        """Start one worker, with no event loop yet. If that fails, each call will say why."""
+        try:
+            self._idle.append(self._spawn())
+        except SandboxError as error:
+            _log.error("%s", error)
+
+    async def call(self, tool: Tool, arguments: Arguments) -> Reply:
+        async with self._slots:
+            for _ in range(1 + RETRIES):
+                generation, sent = self._generation, False
+                worker = await self._take()
+                try:
+                    await worker.prepare()
+                    sent = True
+                    reply = await worker.call(tool, arguments)
+                except BaseException as error:
+                    said = worker.last_words()
+                    await worker.stop()
+                    if not isinstance(error, Died):
+                        raise
+                    _log.warning("a worker died during %s: %s", tool.name, said[-2000:])
+                    if sent and tool.mutates:
+                        raise Failure(
+                            "The worker died during the call, which was not repeated. "
+                            "Check whether the change was made before you try again."
+                        ) from None
+                    continue
+                if generation == self._generation:
+                    self._give_back(worker)
+                else:
+                    await worker.stop()
+                return reply
+        raise Failure(f"The worker died {1 + RETRIES} times on this call. Ask for less, or raise limits.memory.")
+
+    async def _take(self) -> Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).running:
+                return worker
+            await worker.stop()
+        return self._spawn()
+
+    def _give_back(self, worker: Worker) -> None:
+        worker.used = time.monotonic()
+        self._idle.append(worker)
+        if len(self._idle) > 1 and (self._shrinker is None or self._shrinker.done()):
+            self._shrinker = asyncio.create_task(self._shrink())
+
+    async def _shrink(self) -> None:
+        while len(self._idle) > 1:
+            await asyncio.sleep(IDLE_SECONDS / 2)
+            # The list is a stack, so the first entry has been unused the longest.
+            while len(self._idle) > 1 and time.monotonic() - self._idle[0].used > IDLE_SECONDS:
+                await self._idle.pop(0).stop()
+
+    async def retire(self) -> None:
+        """Stop idle workers now, and busy ones when they finish. Later calls get new sandboxes."""
+        self._generation += 1
+        idle, self._idle = self._idle, []
+        for worker in idle:
+            await worker.stop()

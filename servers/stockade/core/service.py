@@ -1,0 +1,70 @@
+"""What the call path needs from a server."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import ClassVar
+
+from stockade.core.tool import Arguments, Reply, Tool
+from stockade_policy.decision import Decision
+from stockade_policy.load import Policy
+from stockade_policy.paths import within
+from stockade_sandbox import runtime
+from stockade_sandbox.bwrap import SYSTEM_PATH, Grants, trace
+
+
+class Service(ABC):
+    name: ClassVar[str]
+    tools: Mapping[str, Tool]
+
+    def __init__(self, policy: Policy, rules: Policy) -> None:
+        """`policy` shapes the sandbox and `rules` the checks. They differ only when a layer is tested alone."""
+        self.policy, self.rules = policy, rules
+
+    @abstractmethod
+    def offers(self, tool: Tool) -> bool:
+        """False if the policy could never allow the tool."""
+
+    @abstractmethod
+    def decide(self, tool: Tool, arguments: Arguments) -> Decision:
+        """The verdict that needs no I/O. The worker decides again on what it really opens."""
+
+    @abstractmethod
+    async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
+        """Make the worker's checks, and change nothing."""
+
+    @abstractmethod
+    async def run(self, tool: Tool, arguments: Arguments) -> Reply: ...
+
+    @abstractmethod
+    def warm(self) -> None:
+        """Start what the first call will need."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def turn(self, tool: Tool) -> AbstractAsyncContextManager[object]:
+        """Held while the call runs, for calls that must not overlap."""
+        return nullcontext()
+
+
+def file_grants(policy: Policy, *, write: bool) -> Grants:
+    """A worker's sandbox: the interpreter, our code and the policy's directories."""
+    files, limits = policy.files, policy.document.limits
+    ours, links = runtime.installation()
+    present = [grant for grant in files.grants if os.path.isdir(grant.path)]
+    writable = [g.path for g in present if write and g.write and not any(within(g.path, path) for path in ours)]
+    # Only directories: a mount on a lone file vanishes when an editor replaces it.
+    guarded = [os.path.join(path, ".stockade") for path in writable]
+    if policy.source and os.path.basename(folder := os.path.dirname(policy.source)) == ".stockade":
+        guarded.append(os.path.realpath(folder))
+    guarded = [p for p in guarded if os.path.isdir(p) and not os.path.islink(p) and files.grant_for(p)]
+    return Grants(
+        memory=limits.memory,
+        processes=limits.processes,
+        read=(*ours, *guarded, *(grant.path for grant in present if grant.path not in writable)),
+        write=tuple(writable),
+        links=(*links, *trace(spelt for spelt, _ in files.aliases)[1]),
+        env={"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8"},
+    )

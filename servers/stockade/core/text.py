@@ -1,0 +1,38 @@
+"""Text on its way to a model, a log or a terminal."""
+
+from collections.abc import Iterable
+
+
+def encodable(text: str) -> str:
+    """Mark the bytes of a file name that are not UTF-8."""
+    return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def one_line(text: str) -> str:
+    """Spell out control and invisible characters, so that a name cannot pose as a line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable(text: str) -> str:
+    return "\n".join(map(one_line, text.split("\n")))
+
+
+def fit(lines: Iterable[str], chars: int) -> tuple[list[str], bool]:
+    """As many lines as `chars` holds once they are joined, and whether more were left."""
+    kept: list[str] = []
+    chars += 1
+    for line in lines:
+        chars -= len(line) + 1
+        if chars < 0:
+            return kept, True
+        kept.append(line)
+    return kept, False
+
+
+def size(count: int) -> str:
+    if count < 1024:
+        return f"{count} B"
+    power = min((count.bit_length() - 1) // 10, 4)
+    return f"{count / 1024**power:.2f} {'KMGT'[power - 1]}B"

@@ -1,0 +1,76 @@
+"""A tool is one row in its server's table. Every call ends in a `Reply`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from stockade_policy.decision import Decision
+from stockade_policy.files import MAX_PATH
+
+PathText = Annotated[str, Meta(min_length=1, max_length=MAX_PATH)]
+Natural = Annotated[int, Meta(ge=0, le=1 << 53)]
+
+
+class Arguments(Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Media(Struct, frozen=True):
+    data: bytes
+    mime_type: str
+    uri: str
+
+
+class Reply(Struct, frozen=True):
+    text: str = ""
+    notice: str = ""  # a second block: what was cut or left out, and how to get it
+    failed: bool = False
+    denial: Decision | None = None  # without `failed`, only a part of the call was refused
+    media: Media | None = None
+
+
+class Failure(Exception):
+    """An expected error. Its message is for the model, and says what to do next."""
+
+
+class Denied(Exception):
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision.refusal)
+        self.decision = decision
+
+
+def require(decision: Decision) -> Decision:
+    if decision.denied:
+        raise Denied(decision)
+    return decision
+
+
+def refused(decision: Decision) -> Reply:
+    return Reply(decision.refusal, failed=True, denial=decision)
+
+
+# A handler that changes something makes all its checks first and returns the change as a function.
+# `policy explain` runs the same handler and leaves that function uncalled.
+Effect = Callable[[], Reply]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    arguments: type[Arguments]
+    handler: Callable[[Any, Any], Reply | Effect]
+    effect: Literal["reads", "adds", "destroys"] = "reads"
+    tier: Literal["quick", "long"] = "quick"
+    idempotent: bool = False
+    open_world: bool = False
+    output: Literal["plain", "text", "media"] = "plain"  # what `structuredContent` repeats
+    same_as: str | None = None  # a rule on either name holds for both
+
+    @property
+    def mutates(self) -> bool:
+        return self.effect != "reads"
+
+
+def table(*tools: Tool) -> dict[str, Tool]:
+    return {tool.name: tool for tool in tools}

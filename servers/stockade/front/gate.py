@@ -1,0 +1,152 @@
+"""The one path of every call: validate, rate, decide, run under a deadline, bound, audit."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from stockade.core.service import Service
+from stockade.core.tool import Arguments, Denied, Failure, Reply, Tool, refused, require
+from stockade.front.audit import AuditLog, Record
+from stockade.front.rate import Rate
+from stockade.front.schema import validate
+from stockade_policy.decision import Decision, decide_tool, deny
+from stockade_policy.load import Policy
+from stockade_policy.scalars import suggest
+from stockade_sandbox.diagnose import SandboxError
+
+MAX_NOTICE = 4000
+
+_log = logging.getLogger(__name__)
+
+
+class Caller(Protocol):
+    """The client, as far as one call needs it."""
+
+    @property
+    def request_id(self) -> str | int | None: ...
+
+    @property
+    def trace_id(self) -> str: ...
+
+
+class UnknownTool(Exception):
+    pass
+
+
+class Gate:
+    def __init__(self, policy: Policy, services: Sequence[Service]) -> None:
+        self.policy, self.services = policy, services
+        self.tools = {name: (service, tool) for service in services for name, tool in service.tools.items()}
+        self._limits = policy.document.limits
+        self._rate = Rate(self._limits.calls_per_minute)
+        self._audit = AuditLog(policy)
+
+    def offered(self) -> list[Tool]:
+        rows = self.tools.values()
+        return [tool for service, tool in rows if service.offers(tool) and not _by_name(service, tool).denied]
+
+    async def call(self, name: str, raw: dict[str, Any], caller: Caller) -> Reply:
+        record = Record(name, caller.request_id, caller.trace_id, raw)
+        try:
+            reply = await self._attempt(record)
+        except BaseException:
+            self._finish(record, Reply())
+            raise
+        return self._finish(record, reply)
+
+    async def _attempt(self, record: Record) -> Reply:
+        try:
+            reply = await self._run(record, *self._admit(record))
+            record.outcome = "error" if reply.failed else "ok"
+        except Denied as denied:
+            reply = refused(denied.decision)
+        except SandboxError as error:
+            reply = refused(deny("sandbox", "no call runs without a sandbox", f"The cause: {error}"))
+        except Failure as failure:
+            reply = Reply(str(failure), failed=True)
+            record.outcome = "invalid" if not record.valid else "timeout" if record.outcome == "timeout" else "error"
+        except UnknownTool:
+            record.outcome = "invalid"
+            raise
+        except Exception:
+            _log.exception("internal error in %s", record.tool)
+            reply = refused(deny("internal-error", "Stockade failed on this call", "Its stderr has the details."))
+        if reply.denial:
+            record.decision = reply.denial
+            record.outcome = "refused" if reply.failed else "partial"
+        return self._bound(reply)
+
+    def _admit(self, record: Record) -> tuple[Service, Tool, Arguments]:
+        rate = self._rate.take()  # a call that is invalid costs as much as any other
+        if record.tool not in self.tools:
+            hint = suggest(record.tool, [tool.name for tool in self.offered()])
+            raise UnknownTool(f"Unknown tool '{record.tool[:100]}'. {hint}")
+        service, tool = self.tools[record.tool]
+        arguments = validate(tool, record.arguments)
+        record.valid = True
+        record.lap("validate")
+        require(rate)
+        require(_by_name(service, tool))
+        record.decision = require(service.decide(tool, arguments))
+        record.lap("decide")
+        return service, tool, arguments
+
+    async def _run(self, record: Record, service: Service, tool: Tool, arguments: Arguments) -> Reply:
+        seconds = getattr(self._limits.timeouts, tool.tier)
+        async with service.turn(tool):
+            if tool.mutates:
+                self._audit.write("start", record)
+            else:
+                self._audit.ensure_open()
+            record.lap("wait")
+            try:
+                async with asyncio.timeout(seconds):
+                    return await service.run(tool, arguments)
+            except TimeoutError:
+                record.outcome = "timeout"
+                advice = "Check whether the change was made." if tool.mutates else "Ask for less."
+                raise Failure(f"Timed out after {seconds:g} s (limits.timeouts.{tool.tier}). {advice}") from None
+            finally:
+                record.lap("run")
+
+    def _bound(self, reply: Reply) -> Reply:
+        """Tools cut their own replies where it makes sense. This holds even if one does not."""
+        most = max(self._limits.output_chars, MAX_NOTICE * reply.failed)
+        if len(reply.notice) > MAX_NOTICE:
+            reply = replace(reply, notice=f"{reply.notice[:MAX_NOTICE]}... (this notice is cut too)")
+        if len(reply.text) > most:
+            notice = f"Cut at {most} characters (limits.output_chars). Ask for less. {reply.notice}"
+            reply = replace(reply, text=reply.text[:most], notice=notice.rstrip())
+        return reply
+
+    def _finish(self, record: Record, reply: Reply) -> Reply:
+        try:
+            self._audit.write("call", record)
+        except Denied as denied:
+            _log.error("%s", denied)
+            if "run" in record.stages and self.tools[record.tool][1].mutates:  # too late to refuse
+                return replace(reply, notice=f"{reply.notice} The call ran, but {denied.decision.reason}.".lstrip())
+            return refused(denied.decision)
+        return reply
+
+    async def explain(self, name: str, raw: dict[str, Any]) -> Decision:
+        """The verdict that `call` would reach, with nothing changed and nothing logged."""
+        record = Record(name, None, "", raw)
+        try:
+            service, tool, arguments = self._admit(record)
+        except Denied as denied:
+            return denied.decision
+        assert record.decision
+        return (await service.rehearse(tool, arguments)).denial or record.decision
+
+    async def close(self) -> None:
+        for service in self.services:
+            await service.close()
+        self._audit.close()
+
+
+def _by_name(service: Service, tool: Tool) -> Decision:
+    return decide_tool(service.rules.document.tools, tool.name, tool.same_as or tool.name)

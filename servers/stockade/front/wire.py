@@ -1,0 +1,61 @@
+"""One line from the client to a JSON-RPC message, or to the error that answers it."""
+
+import re
+from contextlib import suppress
+from itertools import accumulate
+
+import mcp_types as types
+import msgspec
+from pydantic import ValidationError
+
+MAX_DEPTH = 64
+MAX_VALUES = 100_000  # parsed, each costs far more memory than its bytes
+EDGE = 300
+
+_ID = rb'"id"\s*:\s*(-?\d{1,18}|"[\w .:/-]{0,100}")\s*'
+_OTHERS = rb'"(?:jsonrpc|method)"\s*:\s*"[^"]*"\s*'
+_ID_FIRST = re.compile(rb"\s*\{\s*(?:%b,\s*)*%b," % (_OTHERS, _ID))
+_ID_LAST = re.compile(rb",\s*%b(?:,\s*%b)*\}\s*$" % (_ID, _OTHERS))
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+class Rejected(Exception):
+    def __init__(self, code: int, message: str, request_id: str | int | None) -> None:
+        self.error = types.JSONRPCError(jsonrpc="2.0", id=request_id, error=types.ErrorData(code=code, message=message))
+
+
+def reject(code: int, message: str, line: bytes) -> Rejected:
+    """Clients put the id first or last. Finding it there saves them from waiting for ever."""
+    found = _ID_FIRST.match(line[:EDGE]) or _ID_LAST.search(line[-EDGE:])
+    with suppress(msgspec.DecodeError):
+        return Rejected(code, message, msgspec.json.decode(found[1]) if found else None)
+    return Rejected(code, message, None)
+
+
+def parse(line: bytes) -> types.JSONRPCMessage:
+    if problem := _too_complex(line):
+        raise reject(types.INVALID_REQUEST, problem, line)
+    try:
+        value = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise reject(types.PARSE_ERROR, f"The message is not JSON in UTF-8: {error}", line) from None
+    if isinstance(value, dict):
+        with suppress(ValidationError):
+            if "method" in value:
+                return (types.JSONRPCRequest if "id" in value else types.JSONRPCNotification).model_validate(value)
+            return (types.JSONRPCError if "error" in value else types.JSONRPCResponse).model_validate(value)
+    raise reject(types.INVALID_REQUEST, "The message is not one JSON-RPC 2.0 request, notification or response.", line)
+
+
+def _too_complex(line: bytes) -> str | None:
+    if line.count(b"[") + line.count(b"{") <= MAX_DEPTH and line.count(b",") <= MAX_VALUES:
+        return None
+    many = f"The message has over {MAX_VALUES} values."
+    unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MAX_VALUES:
+        return many
+    structure = b"".join(unescaped.split(b'"')[::2])
+    brackets = structure.translate(None, _NOT_BRACKETS)
+    if max(accumulate(1 if byte in b"[{" else -1 for byte in brackets[: 2 * MAX_VALUES]), default=0) > MAX_DEPTH:
+        return f"The message is nested over {MAX_DEPTH} levels deep."
+    return many if structure.count(b",") > MAX_VALUES or len(brackets) > 2 * MAX_VALUES else None
