@@ -1,0 +1,38 @@
+import os
+import sys
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from stockade.attacks.session import Session
+from support import STOCKADE
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """No test reads or writes the real user's files."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        patch.setenv("PATH", f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin")
+        for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "STOCKADE_POLICY", "DATABASE_URL", "SSH_AUTH_SOCK"):
+            patch.delenv(name, raising=False)
+        yield home
+
+
+@pytest.fixture
+def start():
+    """Start `stockade ARGS...` and shake hands with it."""
+    with ExitStack() as stack:
+
+        def start(*arguments, env=None, cwd=None, prefix=(), **capabilities):
+            argv = [*prefix, *STOCKADE, *map(str, arguments)]
+            session = stack.enter_context(Session(argv, os.environ | (env or {}), cwd))
+            session.initialize(**capabilities)
+            return session
+
+        yield start

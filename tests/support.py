@@ -1,0 +1,97 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from stockade.attacks.session import Session
+from stockade_sandbox import runtime
+
+STOCKADE = [sys.executable, "-I", "-m", "stockade"]
+CHECKOUT = Path(__file__).parent.parent
+
+
+def stockade(*arguments, env=None, prefix=()):
+    argv = [*prefix, *STOCKADE, *map(str, arguments)]
+    return subprocess.run(argv, capture_output=True, text=True, env=os.environ | (env or {}), stdin=subprocess.DEVNULL)
+
+
+def connect(*arguments, **capabilities):
+    session = Session([*STOCKADE, *map(str, arguments)])
+    session.initialize(**capabilities)
+    return session
+
+
+def plant(root, files):
+    for name, content in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def write_policy(folder, **keys):
+    path = folder / "policy.yaml"
+    document = {"version": 1, "audit": {"path": "audit.jsonl"}, **keys}
+    path.with_suffix(".new").write_text(json.dumps(document, default=str, ensure_ascii=False))
+    return path.with_suffix(".new").rename(path)
+
+
+def audit_lines(folder):
+    return [json.loads(line) for line in (folder / "audit.jsonl").read_text().splitlines()]
+
+
+def git(folder, *arguments, **options):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "init.defaultBranch=main"]
+    argv = ["git", *identity, *map(str, arguments)]
+    options = {"check": True, "capture_output": True, "text": True, **options}
+    return subprocess.run(argv, cwd=folder, **options).stdout.removesuffix("\n")
+
+
+def eventually(condition, seconds=15):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return result
+
+
+def proc(pid, name):
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text()
+    except OSError:
+        return ""
+
+
+def descendants(pid):
+    children = [int(child) for child in proc(pid, f"task/{pid}/children").split()]
+    return children + [below for child in children for below in descendants(child)]
+
+
+def workers(session):
+    return [pid for pid in descendants(session.process.pid) if proc(pid, "comm").startswith("python")]
+
+
+def alive(pid):
+    return proc(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z")
+
+
+def peak_megabytes(pid):
+    return int(proc(pid, "status").partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def as_ordinary_user(folder):
+    """A prefix that runs a command as `nobody`, who is given `folder` and a way to this installation."""
+    if os.geteuid() != 0:
+        return []
+    subprocess.run(["chown", "-R", "65534:65534", folder], check=True)
+    view = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent"]
+    opened = set()
+    for path in sorted({*runtime.installation()[0], str(folder)}):
+        closed = next((p for p in reversed(Path(path).parents) if not p.stat().st_mode & 0o001), None)
+        if closed:
+            view += [] if closed in opened else ["--tmpfs", str(closed)]
+            opened.add(closed)
+            view += ["--dir", os.path.dirname(path), "--bind", path, path]
+    return [*view, "--chdir", "/", "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--inh-caps=-all"]
