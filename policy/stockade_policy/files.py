@@ -2,7 +2,7 @@
 
 import os.path
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 from msgspec import Struct
@@ -56,6 +56,10 @@ class Files(Struct, frozen=True, dict=True):
         return next((grant for grant in self._longest_first if within(path, grant.path)), None)
 
     @cached_property
+    def remembered(self) -> Callable[[str, Access, bool], Decision]:
+        return lru_cache(maxsize=512)(partial(_decide, self))
+
+    @cached_property
     def _longest_first(self) -> list[Grant]:
         return sorted(self.grants, key=lambda grant: -len(grant.path))
 
@@ -63,7 +67,7 @@ class Files(Struct, frozen=True, dict=True):
     def may_hide(self) -> Callable[[str], object]:
         """False for a name that is visible in every visible folder, so that walks can skip `decide_path`."""
         hiding = [p for denial in self.denials if denial.kind == "hidden" for p in denial.patterns.patterns]
-        return Patterns(tuple(hiding)).may_match
+        return lru_cache(maxsize=8192)(Patterns(tuple(hiding)).may_match)
 
     def denial_for(self, path: str, access: Access, is_dir: bool, lift: bool = True) -> tuple[Denial, str] | None:
         for denial in self.denials:
@@ -76,6 +80,10 @@ class Files(Struct, frozen=True, dict=True):
 
 def decide_path(files: Files, path: str, access: Access, is_dir: bool = False) -> Decision:
     """Decide on a path from `Files.absolute`. No grant means no access, and a denial beats a grant."""
+    return files.remembered(path, access, is_dir)
+
+
+def _decide(files: Files, path: str, access: Access, is_dir: bool) -> Decision:
     grant = files.grant_for(path)
     if grant is None:
         return deny(f"files.{access}", f"{path} is outside the allowed directories", _allowed(files, access))

@@ -57,7 +57,9 @@ def serve(
         return source.read(int.from_bytes(source.read(HEADER))) or sys.exit()
 
     def send(reply: Reply) -> None:
-        sink.write(frame(replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))))
+        if not (reply.text.isascii() and reply.notice.isascii()):
+            reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
+        sink.write(frame(reply))
         sink.flush()
 
     setup = msgpack.decode(receive(), type=setup_type)

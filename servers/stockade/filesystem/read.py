@@ -4,7 +4,6 @@ import codecs
 import os
 import stat
 import time
-from contextlib import ExitStack
 
 from stockade.core.text import one_line, size
 from stockade.core.tool import Denied, Failure, Media, Reply
@@ -41,7 +40,7 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
         raise Failure("Give only one of head, tail, and offset with limit.")
     place = space.locate(args.path, "read")
     fd, status = space.open_file(place)
-    refuse_binary(place.path, os.pread(fd, SNIFF, 0))
+    refuse_binary(place.path, first := os.pread(fd, SNIFF, 0))
     end = status.st_size
     if args.tail:
         start = _last_lines(fd, end, args.tail, 4 * chars + 8)
@@ -58,7 +57,7 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
     stop = min(end, start + 4 * chars + 8)  # enough for `chars` of the widest characters
     if lines := args.head or args.limit:
         stop = _after_lines(fd, start, lines, stop)
-    data = os.pread(fd, stop - start, start)
+    data = first[start:stop] if stop <= len(first) else os.pread(fd, stop - start, start)
     text, notice = _decode(data, final=stop == end)
     text = _without_line_end(text) if args.head else text
     if len(text) > chars:
@@ -109,8 +108,8 @@ def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:
         # Later files keep some room, so that one large file does not crowd them all out.
         later = min(room // 2, sum(len(other) + 2000 for other in args.paths[index + 1 : index + 50]))
         try:
-            with ExitStack() as space.stack:
-                reply = _read(space, ReadText(path=path), max(1, room - later - len(name) - 8))
+            space.release()
+            reply = _read(space, ReadText(path=path), max(1, room - later - len(name) - 8))
             part = f"{name}:\n{reply.text}\n"
         except (Denied, Failure, OSError) as error:
             denial = error.decision if isinstance(error, Denied) else denial

@@ -41,7 +41,7 @@ def search_files(space: Workspace, args: SearchFiles) -> Reply:
     walk = Walk(space.files, select)
     levels = None if "**" in args.pattern or "!" in args.pattern else args.pattern.count("/") + 1
     entries = walk.entries(space.open_directory(place), place.path, levels)
-    paths = (join(path, entry.name) for _, path, entry in entries)
+    paths = (f"{path.rstrip('/')}/{entry.name}" for _, path, entry in entries)
     return _reply(space, (one_line(path) for path in paths if wanted(path[start:])), walk, "path or the pattern")
 
 

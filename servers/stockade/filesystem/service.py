@@ -11,7 +11,7 @@ from stockade.core.tool import Arguments, Reply, Tool
 from stockade.core.worker import perform
 from stockade.filesystem import arguments as a
 from stockade.filesystem.tools import TOOLS
-from stockade.filesystem.workspace import Setup, workspace
+from stockade.filesystem.workspace import Setup, Workspace
 from stockade_policy.decision import Decision, allow, deny
 from stockade_policy.files import Access, decide_path
 from stockade_policy.load import Policy
@@ -74,7 +74,7 @@ class Filesystem(Service):
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
         if isinstance(arguments, a.OnePath) and not tool.mutates:  # the verdict does not need the search
             tool, arguments = TOOLS["get_file_info"], a.OnePath(path=arguments.path)
-        return perform(tool, arguments, workspace(self._setup), act=False)
+        return perform(tool, arguments, Workspace(self._setup), act=False)
 
     async def run(self, tool: Tool, arguments: Arguments) -> Reply:
         # A mount keeps showing a directory that the user has since deleted and made again.

@@ -6,7 +6,7 @@ from stockade.core import worker
 from stockade.core.tool import Tool, table
 from stockade.filesystem import arguments as a
 from stockade.filesystem import listing, read, search, transfer, tree, write
-from stockade.filesystem.workspace import Setup, workspace
+from stockade.filesystem.workspace import Setup, Workspace
 
 _tool = partial(Tool, output="text")
 
@@ -51,4 +51,4 @@ TOOLS = table(
 
 
 def main() -> None:
-    worker.serve(TOOLS, Setup, workspace)
+    worker.serve(TOOLS, Setup, Workspace)

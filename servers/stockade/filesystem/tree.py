@@ -11,7 +11,7 @@ from stockade.core.text import encodable, one_line
 from stockade.core.tool import Reply
 from stockade.filesystem import globs
 from stockade.filesystem.arguments import Tree
-from stockade.filesystem.walk import MAX_DEPTH, is_dir, visible
+from stockade.filesystem.walk import MAX_DEPTH, visible
 from stockade.filesystem.workspace import LIST, Workspace
 from stockade_policy.paths import join
 
@@ -50,12 +50,15 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
             prefix = "".join(f"{name}/" for name in names)
             listing = Listing([], [], 0)
             for entry in visible(space.files, fd, join(place.path, prefix[:-1])):
-                if not excluded(prefix + entry.name):
-                    name = encodable(entry.name)
-                    node = Node(name, "directory", [], True) if is_dir(entry) else Node(name, "file")
-                    listing.nodes.append(node)
-                    if node.truncated:
-                        listing.folders.append((node, (*names, entry.name)))
+                name = entry.name
+                if args.exclude_patterns and excluded(prefix + name):
+                    continue
+                shown = name if name.isascii() else encodable(name)
+                if entry.is_dir(follow_symlinks=False):
+                    listing.nodes.append(node := Node(shown, "directory", [], True))
+                    listing.folders.append((node, (*names, name)))
+                else:
+                    listing.nodes.append(Node(shown, "file"))
         finally:
             os.close(fd)
         listing.chars = len(_json(listing.nodes)) - len("[]")

@@ -1,7 +1,7 @@
 """Listing and walking by descriptor, without following links and without hidden entries."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from stockade.core.text import one_line
@@ -26,13 +26,17 @@ def everything(fd: int) -> list[Entry]:
 
 
 def visible(files: Files, fd: int, path: str) -> list[Entry]:
-    may_hide = files.may_hide
+    entries = everything(fd)
+    suspects: Iterable[str] = map(_by_name, entries)
     # Below a hidden folder that `files.except` opened, the name alone does not tell.
-    by_name = not (files.lifted.patterns and files.denial_for(path, "read", True, lift=False))
+    if not (files.lifted.patterns and files.denial_for(path, "read", True, lift=False)):
+        suspects = filter(files.may_hide, suspects)
+    if not (names := set(suspects)):
+        return entries
     return [
         entry
-        for entry in everything(fd)
-        if (by_name and not may_hide(entry.name))
+        for entry in entries
+        if entry.name not in names
         or not files.denial_for(join(path, entry.name), "read", not entry.is_file(follow_symlinks=False))
     ]
 
@@ -50,7 +54,7 @@ class Walk:
         """Each selected entry, after the descriptor and the path of its folder."""
         for entry in self._select(fd, path, visible(self._files, fd, path)):
             yield fd, path, entry
-            if depth != levels and is_dir(entry):
+            if depth != levels and entry.is_dir(follow_symlinks=False):
                 inner_path = join(path, entry.name)
                 try:
                     if depth == MAX_DEPTH:

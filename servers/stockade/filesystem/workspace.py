@@ -8,8 +8,7 @@ link in mid-call can make the call fail, but not land elsewhere.
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from typing import Self
 
 from msgspec import Struct
 
@@ -85,24 +84,36 @@ def describe(error: OSError, path: str) -> str:
 class Workspace:
     """One call's view of the grants. Its descriptors close when the call ends."""
 
-    def __init__(self, setup: Setup, stack: ExitStack) -> None:
-        self.files, self.limits, self.hooks_path = setup.files, setup.limits, setup.hooks_path
-        self.checked, self.stack = setup.checked, stack
-        self.last_path = ""
+    def __init__(self, setup: Setup) -> None:
+        self.files, self.limits = setup.files, setup.limits
+        self._setup, self._last_path = setup, ""
+        self._kept: list[int] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.release()
+        if isinstance(error, OSError):
+            raise Failure(describe(error, self._last_path)) from None
 
     def keep(self, fd: int) -> int:
-        self.stack.callback(os.close, fd)
+        self._kept.append(fd)
         return fd
+
+    def release(self) -> None:
+        while self._kept:
+            os.close(self._kept.pop())
 
     def locate(self, asked: str, access: Access, *, follow: bool = True) -> Place:
         """Decide on the name asked for and on each name that it leads to. `follow` is about the last name."""
         if "\0" in asked:
             raise Failure("A path cannot hold a NUL character.")
-        path = self.last_path = self.files.absolute(asked)
+        path = self._last_path = self.files.absolute(asked)
         for _ in range(MAX_LINKS):
             if len(path) > MAX_PATH:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
-            if access == "write" and self.checked:
+            if access == "write" and self._setup.checked:
                 self.protect_hooks(path)
             require(decide_path(self.files, path, access))
             found = self._descend(path, access, follow)
@@ -114,7 +125,7 @@ class Workspace:
     def protect_hooks(self, path: str) -> None:
         from stockade.core import hooks  # it needs subprocess, which reads can start without
 
-        folders = hooks.hook_folders(path, self.files.home, self.hooks_path)
+        folders = hooks.hook_folders(path, self.files.home, self._setup.hooks_path)
         self.files = hooks.with_hook_folders(self.files, folders)
 
     def _descend(self, path: str, access: Access, follow: bool) -> Place | str:
@@ -122,30 +133,28 @@ class Workspace:
         grant = self.files.grant_for(path)
         assert grant
         *folders, name = (below(path, grant.path) or ".").split("/")
-        folder, reached = os.open(grant.path, STEP), grant.path
-        try:
-            for index, step in enumerate(folders):
-                try:
-                    inner = os.open(step, STEP, dir_fd=folder)
-                except FileNotFoundError:
-                    return Place(path, self.keep(os.dup(folder)), name, None, tuple(folders[index:]))
-                except NotADirectoryError:
-                    if not stat.S_ISLNK(os.lstat(step, dir_fd=folder).st_mode):
-                        raise
-                    return os.path.join(reached, os.readlink(step, dir_fd=folder), *folders[index + 1 :], name)
-                os.close(folder)
-                folder, reached = inner, join(reached, step)
+        folder, reached = self.keep(os.open(grant.path, STEP)), grant.path
+        for index, step in enumerate(folders):
             try:
-                status = os.lstat(name, dir_fd=folder)
+                folder = os.open(step, STEP, dir_fd=folder)
             except FileNotFoundError:
-                return Place(path, self.keep(os.dup(folder)), name, None)
-            if not stat.S_ISREG(status.st_mode):  # a link may stand for a directory
-                require(decide_path(self.files, path, access, is_dir=True))
-            if follow and stat.S_ISLNK(status.st_mode):
-                return os.path.join(reached, os.readlink(name, dir_fd=folder))
-            return Place(path, self.keep(os.dup(folder)), name, status)
-        finally:
-            os.close(folder)
+                return Place(path, folder, name, None, tuple(folders[index:]))
+            except NotADirectoryError:
+                if not stat.S_ISLNK(os.lstat(step, dir_fd=folder).st_mode):
+                    raise
+                return os.path.join(reached, os.readlink(step, dir_fd=folder), *folders[index + 1 :], name)
+            os.close(self._kept.pop())
+            self.keep(folder)
+            reached = join(reached, step)
+        try:
+            status = os.lstat(name, dir_fd=folder)
+        except FileNotFoundError:
+            return Place(path, folder, name, None)
+        if not stat.S_ISREG(status.st_mode):  # a link may stand for a directory
+            require(decide_path(self.files, path, access, is_dir=True))
+        if follow and stat.S_ISLNK(status.st_mode):
+            return os.path.join(reached, os.readlink(name, dir_fd=folder))
+        return Place(path, folder, name, status)
 
     def open_file(self, place: Place) -> tuple[int, os.stat_result]:
         expect(place.path, place.existing(), stat.S_IFREG)
@@ -155,13 +164,3 @@ class Workspace:
     def open_directory(self, place: Place) -> int:
         expect(place.path, place.existing(), stat.S_IFDIR)
         return self.keep(os.open(place.name, LIST, dir_fd=place.folder))
-
-
-@contextmanager
-def workspace(setup: Setup) -> Iterator[Workspace]:
-    with ExitStack() as stack:
-        space = Workspace(setup, stack)
-        try:
-            yield space
-        except OSError as error:
-            raise Failure(describe(error, space.last_path)) from None

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from stockade.core.tool import Denied
 from stockade_policy.decision import Decision, deny
 from stockade_policy.load import Policy
@@ -21,7 +23,6 @@ MAX_TEXT, MAX_ITEMS = 200, 20
 
 _CONTENT = frozenset({"content", "oldText", "newText"})
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*@")
-_encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII only, so a line is safe to print
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Record:
 
     def lap(self, stage: str) -> None:
         now = time.perf_counter()
-        self.stages[stage], self._clock = round((now - self._clock) * 1000, 3), now
+        self.stages[stage], self._clock = int((now - self._clock) * 1e6) / 1000, now
 
 
 def shorten(value: Any, key: str = "") -> Any:
@@ -55,6 +56,12 @@ def shorten(value: Any, key: str = "") -> Any:
         more = [f"<{len(value) - MAX_ITEMS} more>"] if len(value) > MAX_ITEMS else []
         return [shorten(item, key) for item in value[:MAX_ITEMS]] + more
     return value
+
+
+def _ascii(line: object) -> bytes:
+    """With every control character escaped, so that the log is safe to print."""
+    data = msgspec.json.encode(line)
+    return data if data.isascii() else json.dumps(json.loads(data), separators=(",", ":")).encode()
 
 
 class AuditLog:
@@ -100,7 +107,7 @@ class AuditLog:
     def write(self, event: str, record: Record) -> None:
         line = {
             "version": FORMAT,
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "time": datetime.now(UTC),
             **self._who,
             "event": event,
             "request_id": shorten(record.request_id),
@@ -114,7 +121,7 @@ class AuditLog:
         }
         self.ensure_open()
         # One write to an O_APPEND file: lines from several servers cannot mix.
-        data = b"\n" * self._torn + _encode(line).encode() + b"\n"
+        data = b"\n" * self._torn + _ascii(line) + b"\n"
         try:
             self._torn = os.write(self._fd, data) < len(data)
             if self._torn:

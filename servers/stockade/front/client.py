@@ -4,8 +4,6 @@ import asyncio
 import itertools
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import mcp_types as types
@@ -25,8 +23,8 @@ class InputRequired(Exception):
 
 
 class Client:
-    def __init__(self, context: ServerRequestContext[Any], params: types.CallToolRequestParams) -> None:
-        self._context, self._answers = context, params.input_responses or {}
+    def __init__(self, context: ServerRequestContext[Any], answers: types.InputResponses | None = None) -> None:
+        self._context, self._answers = context, answers or {}
         self._meta: dict[str, Any] = dict(context.meta or {})
         self.request_id = context.request_id
         parent = _TRACEPARENT.match(str(self._meta.get("traceparent", "")))
@@ -47,18 +45,11 @@ class Client:
             raise InputRequired("roots", types.ListRootsRequest())
         return [str(root.uri) for root in answer.roots]
 
-    @contextmanager
-    def progress(self) -> Iterator[None]:
+    def start_progress(self) -> asyncio.Task[None] | None:
         """Report each second that the call still runs, if the client asked for that."""
-        task = asyncio.create_task(self._report()) if "progress_token" in self._meta else None
-        try:
-            yield
-        finally:
-            if task:
-                task.cancel()
+        return asyncio.create_task(self._report()) if "progress_token" in self._meta else None
 
     async def _report(self) -> None:
         for beat in itertools.count(1):
             await asyncio.sleep(PROGRESS_SECONDS)
-            # Shielded, so that the end of the call cannot cut a line in half.
-            await asyncio.shield(self._context.session.report_progress(beat, None, f"Running for {beat} s"))
+            await self._context.session.report_progress(beat, None, f"Running for {beat} s")

@@ -4,23 +4,25 @@ import asyncio
 import base64
 import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import anyio
 import mcp_types as types
-from mcp.server.context import ServerRequestContext
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
 from stockade import __version__
 from stockade.core.tool import Media, Reply, Tool
 from stockade.front.client import Client, InputRequired
+from stockade.front.dispatch import Dispatcher
 from stockade.front.gate import Gate, UnknownTool
 from stockade.front.schema import Json, definition
-from stockade.front.stdio import Stdio
 
 Context = ServerRequestContext[Any]
+
+_PLAIN = {"name", "arguments", "_meta"}
 
 
 class Front:
@@ -31,34 +33,54 @@ class Front:
         # Until the roots are known, list what any of them would allow.
         self._listed = for_roots(["/usr"]).offered() if for_roots else None
         self.server: Server[Any] = Server(name, version=__version__)
-        self.server.middleware.clear()  # the SDK's tracing costs a tenth of a small call
+        self._stamp = {types.SERVER_INFO_META_KEY: self.server.server_info_stamp}
+        self.server.middleware[:] = [self._shortcut]  # in place of the SDK's tracing
         self.server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list_tools)
         self.server.add_request_handler("tools/call", types.CallToolRequestParams, self._call_tool)
 
     async def serve_stdio(self) -> None:
-        with anyio.CancelScope() as scope:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, scope.cancel)
-            await Stdio(self._gate.policy.document.limits.request_bytes).serve(self.server)
+        serving = asyncio.create_task(Dispatcher(self.server, self._gate.policy.document.limits.request_bytes).run())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        with suppress(asyncio.CancelledError):
+            await serving
         await self._gate.close()
 
     async def _list_tools(self, context: Context, params: types.PaginatedRequestParams) -> types.ListToolsResult:
         tools = self._listed or self._gate.offered()
         return types.ListToolsResult(tools=[types.Tool.model_validate(definition(tool)) for tool in tools])
 
-    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Json | types.Result:
-        client = Client(context, params)
+    async def _shortcut(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """Spare a plain call the SDK's three passes through its models. The gate checks the arguments."""
+        params, client = ctx.params or {}, Client(ctx)
+        name, arguments = params.get("name"), params.get("arguments", {})
+        plain = isinstance(name, str) and isinstance(arguments, dict) and params.keys() <= _PLAIN
+        if ctx.method != "tools/call" or not plain or not (client.stateless or ctx.session.client_params):
+            return await call_next(ctx)
+        result = await self._call(str(name), arguments, client)
+        if client.stateless:
+            return {"resultType": "complete", **result, "_meta": self._stamp}
+        return result
+
+    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Json:
+        client = Client(context, params.input_responses)
+        return {"resultType": "complete"} | await self._call(params.name, params.arguments or {}, client)
+
+    async def _call(self, name: str, arguments: Json, client: Client) -> Json:
+        progress = client.start_progress()
         try:
             if self._for_roots:
                 await self._follow_roots(client, self._for_roots)
             gate = self._gate
-            with client.progress():
-                reply = await gate.call(params.name, params.arguments or {}, client)
+            reply = await gate.call(name, arguments, client)
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
         except InputRequired as required:
-            return required.result
-        return _result(gate.tools[params.name][1], reply)
+            return required.result.model_dump(mode="json", by_alias=True, exclude_none=True)
+        finally:
+            if progress:
+                progress.cancel()
+        return _result(gate.tools[name][1], reply)
 
     async def _follow_roots(self, client: Client, for_roots: Callable[[Sequence[str]], Gate]) -> None:
         uris = [urlsplit(uri) for uri in await client.roots()]
@@ -77,7 +99,7 @@ def _media_block(media: Media) -> Json:
 
 def _result(tool: Tool, reply: Reply) -> Json:
     blocks = [_media_block(reply.media) if reply.media else {"type": "text", "text": reply.text}]
-    result: Json = {"content": blocks, "isError": reply.failed, "resultType": "complete"}
+    result: Json = {"content": blocks, "isError": reply.failed}
     notice = {"notice": reply.notice} if reply.notice else {}
     if tool.output != "plain" and not reply.failed:
         result["structuredContent"] = {"content": blocks[:] if reply.media else reply.text, **notice}

@@ -1,9 +1,10 @@
 """Starting to serve: the workers first, so that they come up while the SDK is imported."""
 
-import asyncio
 import gc
 import logging
 from collections.abc import Callable, Sequence
+
+import uvloop
 
 from stockade.front.gate import Gate
 
@@ -21,4 +22,4 @@ def serve(name: str, gate: Gate, for_roots: Callable[[Sequence[str]], Gate] | No
 
     gc.freeze()
     gc.enable()
-    asyncio.run(Front(f"stockade-{name}", gate, for_roots).serve_stdio())
+    uvloop.run(Front(f"stockade-{name}", gate, for_roots).serve_stdio())

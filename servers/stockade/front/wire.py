@@ -3,10 +3,10 @@
 import re
 from contextlib import suppress
 from itertools import accumulate
+from typing import Any, Literal
 
 import mcp_types as types
 import msgspec
-from pydantic import ValidationError
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # parsed, each costs far more memory than its bytes
@@ -19,9 +19,26 @@ _ID_LAST = re.compile(rb",\s*%b(?:,\s*%b)*\}\s*$" % (_ID, _OTHERS))
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
+Id = str | int
+
+
+class Message(msgspec.Struct):
+    """A request, a notification or a response. The SDK checks what is inside."""
+
+    jsonrpc: Literal["2.0"]
+    id: Id | msgspec.UnsetType = msgspec.UNSET
+    method: str = ""
+    params: dict[str, Any] | None = None
+    result: dict[str, Any] | None = None
+    error: dict[str, Any] | None = None
+
+
+_decode = msgspec.json.Decoder(Message).decode
+
+
 class Rejected(Exception):
-    def __init__(self, code: int, message: str, request_id: str | int | None) -> None:
-        self.error = types.JSONRPCError(jsonrpc="2.0", id=request_id, error=types.ErrorData(code=code, message=message))
+    def __init__(self, code: int, message: str, request_id: Id | None) -> None:
+        self.reply: dict[str, object] = {"id": request_id, "error": {"code": code, "message": message}}
 
 
 def reject(code: int, message: str, line: bytes) -> Rejected:
@@ -32,19 +49,18 @@ def reject(code: int, message: str, line: bytes) -> Rejected:
     return Rejected(code, message, None)
 
 
-def parse(line: bytes) -> types.JSONRPCMessage:
+def parse(line: bytes) -> Message:
     if problem := _too_complex(line):
         raise reject(types.INVALID_REQUEST, problem, line)
     try:
-        value = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+        message = _decode(line.removeprefix(b"\xef\xbb\xbf"))
+    except msgspec.ValidationError as error:
+        raise reject(types.INVALID_REQUEST, f"The message is not JSON-RPC 2.0: {str(error)[:200]}", line) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise reject(types.PARSE_ERROR, f"The message is not JSON in UTF-8: {error}", line) from None
-    if isinstance(value, dict):
-        with suppress(ValidationError):
-            if "method" in value:
-                return (types.JSONRPCRequest if "id" in value else types.JSONRPCNotification).model_validate(value)
-            return (types.JSONRPCError if "error" in value else types.JSONRPCResponse).model_validate(value)
-    raise reject(types.INVALID_REQUEST, "The message is not one JSON-RPC 2.0 request, notification or response.", line)
+    if not message.method and message.result is None and message.error is None:
+        raise reject(types.INVALID_REQUEST, "The message has no method, result or error.", line)
+    return message
 
 
 def _too_complex(line: bytes) -> str | None:

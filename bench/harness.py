@@ -1,0 +1,90 @@
+"""What the benchmarks share: the reference servers, the sample tree, and timing by turns."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+from stockade.attacks.session import Session
+
+WORK = Path(os.environ.get("STOCKADE_BENCH_CACHE") or Path(__file__).parent / ".work")
+STOCKADE = [sys.executable, "-I", "-m", "stockade"]
+
+
+def node_server(package, version):
+    folder = WORK / "node"
+    script = folder / "node_modules/@modelcontextprotocol" / package / "dist/index.js"
+    if not script.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        name = f"@modelcontextprotocol/{package}@{version}"
+        subprocess.run(["npm", "install", "--silent", "--prefix", folder, name], check=True)
+    return ["node", str(script)]
+
+
+def copy_stdlib(target):
+    ignored = shutil.ignore_patterns("site-packages", "__pycache__", "config-*", "lib-dynload")
+    shutil.copytree(sysconfig.get_path("stdlib"), target, ignore=ignored)
+    return sum(len(files) for _, _, files in os.walk(target))
+
+
+def connect(argv, env=None):
+    session = Session([str(part) for part in argv], env)
+    session.timeout = 120
+    session.initialize()
+    return session
+
+
+def ours(server, folder, limits=None, **keys):
+    """Our server with the sandbox and the audit log on. Only the rate limit is lifted."""
+    limits = {"calls_per_minute": 10**8, **(limits or {})}
+    policy = folder / f"policy-{len(list(folder.glob('policy-*')))}.yaml"
+    policy.write_text(
+        json.dumps({"version": 1, "audit": {"path": "audit.jsonl"}, "limits": limits, **keys}, default=str)
+    )
+    return [*STOCKADE, server, "--policy", policy]
+
+
+def calling(session, tool, **arguments):
+    def call():
+        result = session.call(tool, **arguments)
+        assert not result.failed, result.text
+
+    return call
+
+
+def by_turns(first, second, rounds):
+    """Median milliseconds of each. Taking turns spreads the machine's noise over both."""
+    times = ([], [])
+    warm_up = rounds // 5
+    for _ in range(warm_up + rounds):
+        for work, taken in zip((first, second), times, strict=True):
+            start = time.perf_counter()
+            work()
+            taken.append((time.perf_counter() - start) * 1000)
+    return [statistics.median(taken[warm_up:]) for taken in times]
+
+
+def report(work, figure, target, detail="", unit=""):
+    verdict = "met" if figure <= target else "MISSED"
+    print(f"{work:<44} {figure:8.2f}{unit:<3} target {target:<5g} {verdict:<7}{detail}", flush=True)
+
+
+def compare(work, first, second, rounds, target):
+    mine, theirs = by_turns(first, second, rounds)
+    report(work, mine / theirs, target, f"{mine:.2f} ms over {theirs:.2f} ms")
+
+
+def family(pid):
+    children = [c for task in Path(f"/proc/{pid}/task").iterdir() for c in (task / "children").read_text().split()]
+    return [pid, *(below for child in children for below in family(child))]
+
+
+def megabytes(session, field="VmHWM"):
+    """The sum over all its processes of each one's peak, so shared pages count more than once."""
+    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in family(session.process.pid))
+    return sum(int(status.partition(f"{field}:")[2].split()[0]) for status in statuses) / 1024
