@@ -1,0 +1,42 @@
+"""The product as a user gets it: built, installed outside the checkout, and used on a real repository."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+from mcp import Client, StdioServerParameters
+
+from support import CHECKOUT, git, plant
+
+USER_ENV = dict(os.environ)  # taken before the tests get a home of their own: it holds uv's cache and settings
+
+
+def uv(*arguments):
+    subprocess.run([sys.executable, "-m", "uv", "-q", *arguments], check=True, env=USER_ENV)
+
+
+def test_a_wheel_serves_a_real_repository(tmp_path):
+    uv("build", "--wheel", "--out-dir", tmp_path, CHECKOUT)
+    uv("venv", "--python", sys.executable, tmp_path / "venv")
+    uv("pip", "install", "--python", tmp_path / "venv", "-c", CHECKOUT / "requirements.txt", *tmp_path.glob("*.whl"))
+    command = tmp_path / "venv/bin/stockade"
+    assert subprocess.run([command, "doctor"], capture_output=True).returncode == 0
+    repo = plant(tmp_path / "repo", {"src/app.py": "TAX = 19\n", ".env": "TAX_KEY=1", "../outside": ""})
+    git(repo, "init")
+
+    async def main():
+        async with Client(StdioServerParameters(command=str(command), args=["filesystem", str(repo)])) as client:
+
+            async def call(tool, **arguments):
+                return (await client.call_tool(tool, arguments)).content[0].text
+
+            assert await call("list_directory", path=".") == "[DIR] src"
+            assert await call("search_text", path=".", pattern="TAX", glob="*") == f"{repo}/src/app.py:1:TAX = 19"
+            await call("edit_file", path="src/app.py", edits=[{"oldText": "19", "newText": "20"}])
+            await call("move_file", source="src/app.py", destination="app.py")
+            assert await call("read_text_file", path="app.py") == "TAX = 20\n"
+            for path in (".env", ".git/HEAD", "../outside"):
+                assert (await call("read_text_file", path=path)).startswith("Access denied")
+
+    asyncio.run(main())
