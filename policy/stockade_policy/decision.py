@@ -10,7 +10,7 @@ from stockade_policy.model import Tools
 
 
 class Decision(Struct, frozen=True):
-    effect: Literal["allow", "deny"]
+    effect: Literal["allow", "confirm", "deny"]
     rule: str
     reason: str = ""
     instead: str = ""
@@ -32,6 +32,10 @@ def deny(rule: str, reason: str, instead: str = "") -> Decision:
     return Decision("deny", rule, reason, instead)
 
 
+def confirm(rule: str, question: str = "") -> Decision:
+    return Decision("confirm", rule, question)
+
+
 def first_match(globs: Iterable[str], *names: str) -> str | None:
     return next((glob for glob in globs for name in names if fnmatchcase(name, glob)), None)
 
@@ -40,4 +44,6 @@ def decide_tool(tools: Tools, *names: str) -> Decision:
     """Decide on a tool, given every name that it goes by."""
     if glob := first_match(tools.deny, *names):
         return deny(f"tools.deny[{glob}]", f"the policy turns {names[0]} off", "Use one of the listed tools.")
+    if glob := first_match(tools.confirm, *names):
+        return confirm(f"tools.confirm[{glob}]")
     return allow("tools")

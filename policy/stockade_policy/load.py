@@ -5,14 +5,15 @@ import os
 from collections.abc import Collection, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from stockade_policy.decision import first_match
 from stockade_policy.files import Files
-from stockade_policy.grants import build_files
+from stockade_policy.grants import build_files, real_path
 from stockade_policy.model import MB, Document
 from stockade_policy.patterns import Pattern, literal
 from stockade_policy.reader import PolicyError, Reader
-from stockade_policy.scalars import suggest
+from stockade_policy.scalars import BadValue, suggest
 
 MAX_BYTES = MB
 
@@ -60,6 +61,7 @@ def _build(document: Document, source: str | None, data: bytes, reader: Reader, 
     audit_path = document.audit.path or os.path.join(state, "stockade", "audit.jsonl")
     warnings: list[str] = []
     files = build_files(document.files, _never(source, audit_path, installation), reader, warnings)
+    document = _with_real_remotes(document, files, reader)
     if not document.sandbox:
         warnings.append("The sandbox is off (sandbox: false). Only the policy check confines the servers.")
     for grant in files.grants:
@@ -70,9 +72,24 @@ def _build(document: Document, source: str | None, data: bytes, reader: Reader, 
 
 def _check_tool_names(document: Document, known: Collection[str], reader: Reader) -> None:
     # A misspelt denial would leave the tool on.
-    for index, name in enumerate(document.tools.deny):
-        if not first_match([name], *known):
-            raise reader.error(("tools", "deny", index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+    for key, names in (("deny", document.tools.deny), ("confirm", document.tools.confirm)):
+        for index, name in enumerate(names):
+            if not first_match([name], *known):
+                raise reader.error(("tools", key, index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+
+
+def _with_real_remotes(document: Document, files: Files, reader: Reader) -> Document:
+    """A local remote is compared by its real path."""
+    if not document.git:
+        return document
+    writable, rules = [grant.path for grant in files.grants if grant.write], list(document.git.remotes)
+    for index, rule in enumerate(rules):
+        if rule.url.startswith("/"):
+            try:
+                rules[index] = replace(rule, url=real_path(rule.url, writable))
+            except BadValue as bad:
+                raise reader.error(("git", "remotes", index, "url"), bad.problem, bad.mend) from None
+    return replace(document, git=replace(document.git, remotes=tuple(rules)))
 
 
 def _never(source: str | None, audit_path: str, installation: Installation) -> Iterator[Pattern]:

@@ -25,8 +25,24 @@ class Filesystem(Struct, frozen=True):
     pass
 
 
+class Remote(Struct, frozen=True):
+    url: Annotated[str, Meta(extra={"form": "remote"})]
+    push: tuple[str, ...] = ()
+    force: Literal["never", "confirm"] = "never"
+    token_env: str | None = None  # the name of a variable
+    username: str | None = None
+    ssh_key: Path | None = None
+
+
+class Git(Struct, frozen=True):
+    protected_branches: tuple[str, ...] = ("main", "master")
+    filters: tuple[str, ...] = ()
+    remotes: tuple[Remote, ...] = ()
+
+
 class Tools(Struct, frozen=True):
     deny: tuple[str, ...] = ()
+    confirm: tuple[str, ...] = ()
 
 
 class Timeouts(Struct, frozen=True):
@@ -57,6 +73,7 @@ class Document(Struct, frozen=True):
     version: Literal[1]
     files: FilesSection = FilesSection()
     filesystem: Filesystem | None = None
+    git: Git | None = None
     tools: Tools = Tools()
     limits: Limits = Limits()
     audit: Audit = Audit()

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from msgspec import inspect
 
-from stockade_policy import scalars
+from stockade_policy import remotes, scalars
 from stockade_policy.model import Document
 from stockade_policy.scalars import BadValue, suggest
 
@@ -160,6 +160,8 @@ class Reader:
                     least = f"at least {kind.ge}" if kind.ge else "more than 0"
                     raise BadValue(f"'{text}' is too small", f"Give {least}{' bytes' * (form == 'size')}.")
                 return number
+        if form == "remote" and (location := remotes.parse(text)).scheme == "file":
+            return scalars.path(location.path, self._base)
         return scalars.path(text, self._base) if form == "path" else text
 
 

@@ -1,14 +1,23 @@
 """Grants to a `bwrap` command line. Whatever a sandbox can see is decided in `bwrap_argv`."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+
+from stockade_sandbox.network import Endpoint
 
 SYSTEM = (
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64",
     "/etc/ld.so.cache", "/etc/alternatives", "/etc/localtime",
 )  # fmt: skip
+CERTIFICATES = (
+    "/etc/ssl/certs",
+    "/etc/ssl/cert.pem",
+    "/etc/pki/tls/certs",
+    "/etc/pki/ca-trust",
+    "/etc/ca-certificates",
+)
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NOT_SYSTEM = ("/usr/src", "/usr/local/src")  # container images keep projects here
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
@@ -26,10 +35,15 @@ class Grants:
     env: Mapping[str, str] = field(default_factory=dict)
     directory: str = "/"
     tmp_bytes: int = 64 << 20
+    data: Mapping[str, bytes] = field(default_factory=dict)  # read-only files to make, such as /etc/passwd
+    network: tuple[Endpoint, ...] = ()  # through the relay
+    unix_sockets: bool = False
 
 
-def bwrap_argv(grants: Grants, command: Sequence[str], *, sized_tmp: bool = True) -> list[str]:
-    """The arguments for `bwrap`. `launch` adds only descriptors: the seccomp filter and the environment."""
+def bwrap_argv(
+    grants: Grants, command: Sequence[str], *, sized_tmp: bool = True, opened: Callable[[list[str]], list[str]] = list
+) -> list[str]:
+    """The arguments for `bwrap`. `launch` adds only descriptors, and `opened` swaps a mount's source for one."""
     granted = {*grants.read, *grants.write}
     system, system_links = trace(path for path in SYSTEM if os.path.exists(path))
     size = ["--size", str(grants.tmp_bytes)] * sized_tmp
@@ -42,6 +56,7 @@ def bwrap_argv(grants: Grants, command: Sequence[str], *, sized_tmp: bool = True
         if path in mounts or mounts.get(_holder(path, mounts) or "", [""])[0] != "--ro-bind":
             mounts[path] = ["--ro-bind", path, path]
     mounts |= {path: ["--bind", path, path] for path in _pins(mounts)}
+    mounts |= {path: ["--ro-bind-data", "FD", path] for path in grants.data if not _holder(path, granted)}
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
     for link, target in (*system_links, *grants.links):
         if link not in mounts and "bind" not in mounts.get(_holder(link, mounts) or "", [""])[0]:
@@ -50,7 +65,7 @@ def bwrap_argv(grants: Grants, command: Sequence[str], *, sized_tmp: bool = True
     argv = [f"--unshare-{namespace}" for namespace in _NAMESPACES]
     argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
     for path in sorted(mounts):
-        argv += mounts[path]
+        argv += opened(mounts[path])
     # What is left writable could fill memory: these are all backed by it.
     for path in ("/proc", "/dev", "/", *_NOT_SYSTEM):
         if (path == "/" or path in mounts) and "bind" not in mounts.get(path, [""])[0]:

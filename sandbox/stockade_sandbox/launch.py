@@ -5,21 +5,23 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 
 import anyio
 
-from stockade_sandbox import pipes, seccomp
+from stockade_sandbox import network, pipes, seccomp
 from stockade_sandbox.bwrap import Grants, bwrap_argv, limited
 from stockade_sandbox.diagnose import SandboxError, missing
+from stockade_sandbox.relay import Relay
 
 GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary file
 
 
-def command_line(grants: Grants, command: Sequence[str]) -> list[str]:
+def _bwrap(grants: Grants) -> str:
     # A relative entry in PATH would mean the working directory, which the model may be able to write.
     search = os.pathsep.join(filter(os.path.isabs, os.get_exec_path()))
     bwrap = shutil.which("bwrap", path=search)
@@ -27,12 +29,29 @@ def command_line(grants: Grants, command: Sequence[str]) -> list[str]:
         raise missing("bubblewrap (bwrap)")
     if any(os.path.commonpath([os.path.realpath(bwrap), path]) == path for path in grants.write):
         raise SandboxError(f"{bwrap} lies inside a write grant. Narrow the grant, or take that folder off PATH.")
-    return [bwrap, *bwrap_argv(grants, command, sized_tmp=_knows_size(bwrap))]
+    return bwrap
+
+
+def command_line(grants: Grants, command: Sequence[str], opened: Callable[[list[str]], list[str]] = list) -> list[str]:
+    bwrap = _bwrap(grants)
+    return [bwrap, *bwrap_argv(grants, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)]
 
 
 @cache
-def _knows_size(bwrap: str) -> bool:
-    return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True, env={}).stdout
+def _options(bwrap: str) -> frozenset[bytes]:
+    return frozenset(subprocess.run([bwrap, "--help"], capture_output=True, env={}).stdout.split())
+
+
+def _open_source(path: str) -> int:
+    """What a mount will show. The model may be able to swap a folder on the way to it for a link."""
+    try:
+        fd = os.open(path, os.O_PATH)
+    except OSError as error:
+        raise SandboxError(f"{path} cannot be mounted: {error.strerror}. Restore it, or try again.") from None
+    if os.readlink(f"/proc/self/fd/{fd}") != path:
+        os.close(fd)
+        raise SandboxError(f"{path} has become a symbolic link. Restore it, or grant its target.")
+    return fd
 
 
 def _memory_file(data: bytes) -> int:
@@ -56,6 +75,8 @@ class Sandbox:
     ) -> None:
         self._info: int | None = None
         self._stopped = False
+        self.relay = Relay(grants.network)
+        self._channel: socket.socket | None = None
         with ExitStack() as stack:
             passed: list[int] = []
             if confined:
@@ -78,22 +99,42 @@ class Sandbox:
         self._pidfd = os.pidfd_open(self._process.pid)
 
     def _confine(self, grants: Grants, command: Sequence[str], passed: list[int], stack: ExitStack) -> list[str]:
-        bwrap, *arguments = command_line(grants, command)
-        for path in (*grants.read, *grants.write):
-            if os.path.realpath(path) != path:
-                raise SandboxError(f"{path} has become a symbolic link. Restore it, or grant its target.")
+        def passing(fd: int) -> str:
+            stack.callback(os.close, fd)
+            passed.append(fd)
+            return str(fd)
+
+        def opened(mount: list[str]) -> list[str]:
+            option, path = mount[0], mount[-1]
+            if option == "--ro-bind-data":
+                return [option, passing(_memory_file(grants.data[path])), path]
+            if option in ("--bind", "--ro-bind") and mount[1] == path:
+                if by_descriptor:
+                    return [f"{option}-fd", passing(_open_source(path)), path]
+                os.close(_open_source(path))
+            return mount
+
+        by_descriptor = b"--bind-fd" in _options(_bwrap(grants))
         try:
-            rules = seccomp.program()
+            rules = seccomp.program(grants.unix_sockets)
         except (ImportError, RuntimeError):
             raise missing("libseccomp") from None
+        if grants.network:
+            self._channel, theirs = socket.socketpair()
+            command = network.listening(grants.network, int(passing(theirs.detach())), command)
+        bwrap, *arguments = command_line(grants, command, opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in grants.env.items())
         self._info, info = os.pipe()
-        passed += [_memory_file(rules), _memory_file(environment), info]
-        for fd in passed:
-            stack.callback(os.close, fd)
-        options = zip(("--seccomp", "--args", "--info-fd"), map(str, passed), strict=True)
-        return [bwrap, *(word for option in options for word in option), *arguments]
+        options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--info-fd": info}
+        return [bwrap, *(word for option, fd in options.items() for word in (option, passing(fd))), *arguments]
+
+    async def connect(self) -> None:
+        """Start relaying, if there is a network grant. Until then, connections from inside wait."""
+        if channel := self._channel:
+            self._channel = None
+            with channel:
+                await self.relay.serve(channel)
 
     @property
     def running(self) -> bool:
@@ -117,6 +158,7 @@ class Sandbox:
         running, self._stopped = self.running, True
         with anyio.CancelScope(shield=True), ExitStack() as stack:
             stack.callback(self._reap)
+            stack.callback(self.relay.close)
             leader, init = await self._leader(stack)
             if running:
                 with suppress(ProcessLookupError):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from stockade_sandbox.bwrap import trace
 
 _OWN = ("stockade", "stockade_policy", "stockade_sandbox")
-_LIBRARIES = ("msgspec", "pathspec", "re2", "wcmatch")
+_LIBRARIES = ("msgspec", "pathspec", "pygit2", "re2", "wcmatch")
 _BOOT = "import sys; sys.path += sys.argv[2:]; __import__(sys.argv[1], fromlist=['main']).main()"
 
 
@@ -27,6 +27,15 @@ def installation() -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     parts = ("bin", "lib", "lib64", "pyvenv.cfg")
     paths = [os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in parts]
     return trace(path for path in (*paths, *_import_roots(), sys.executable) if os.path.exists(path))
+
+
+def account(home: str) -> dict[str, bytes]:
+    """Enough of /etc for programs that look up their own user, as ssh does. It names nobody else."""
+    uid, gid = os.getuid(), os.getgid()
+    return {
+        "/etc/passwd": os.fsencode(f"stockade:x:{uid}:{gid}::{home}:/bin/sh\n"),
+        "/etc/group": f"stockade:x:{gid}:\n".encode(),
+    }
 
 
 def python_command(module: str) -> list[str]:

@@ -21,7 +21,7 @@ _LOW_32 = 0xFFFFFFFF  # the kernel ignores the high bits of an int, so a compari
 
 
 @cache
-def program() -> bytes:
+def program(unix_sockets: bool = False) -> bytes:
     """The compiled filter. A system call of a foreign architecture kills the caller."""
     import pyseccomp as seccomp  # it needs libseccomp, whose absence must become a refusal
 
@@ -36,12 +36,12 @@ def program() -> bytes:
         rules.add_rule(refuse, "ioctl", seccomp.Arg(1, seccomp.MASKED_EQ, _LOW_32, request))
 
     # The network namespace confines these families. It does not confine Unix or VM sockets.
-    families = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}
+    families = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK, *[socket.AF_UNIX] * unix_sockets}
     rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.GT, max(families)))
     for family in set(range(max(families))) - families:
         rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.EQ, family))
     # One end of a datagram pair can still send to any named socket.
-    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+    for kind in () if unix_sockets else (socket.SOCK_DGRAM, socket.SOCK_RAW):
         rules.add_rule(refuse, "socketpair", seccomp.Arg(1, seccomp.MASKED_EQ, 0xF, kind))
 
     with open(os.memfd_create("seccomp"), "w+b") as file:

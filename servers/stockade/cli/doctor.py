@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from stockade.cli.common import load_policy, policy_option, say
 from stockade.core.service import file_grants
-from stockade.core.tool import Denied, Failure
+from stockade.core.tool import Approval, Denied, Failure
 from stockade.filesystem.arguments import Nothing, OnePath
 from stockade.filesystem.service import Filesystem
 from stockade.front.audit import AuditLog
@@ -28,9 +28,9 @@ async def _try_sandbox(policy: Policy) -> None:
     confined = replace(policy, document=replace(policy.document, sandbox=True))
     service = Filesystem(confined, replace(confined, files=Files((Grant("/", write=False),))))
     try:
-        await service.run(service.tools["list_allowed_directories"], Nothing())
+        await service.run(service.tools["list_allowed_directories"], Nothing(), Approval())
         with tempfile.NamedTemporaryFile(prefix="stockade-doctor-") as marker:
-            seen = await service.run(service.tools["get_file_info"], OnePath(path=marker.name))
+            seen = await service.run(service.tools["get_file_info"], OnePath(path=marker.name), Approval())
             if not seen.failed and not policy.files.grant_for(os.path.realpath(marker.name)):
                 raise SandboxError("the sandbox can see a host file that is not granted. Is bwrap genuine?")
     finally:

@@ -47,6 +47,7 @@ def check(file: str) -> None:
     with mistakes():
         _row("tools", (tool.name for tool in assemble(loaded, SERVICES).offered()))
     _row("tools denied", document.tools.deny)
+    _row("tools confirmed", document.tools.confirm)
     _row(
         "limits",
         (
@@ -88,10 +89,8 @@ def explain(file: str, tool: str, arguments: str) -> None:
 
     with mistakes():
         decision = asyncio.run(ask(assemble(load_policy(file), SERVICES)))
-    say(
-        f"{'denied' if decision.denied else 'allowed'} by {decision.rule}",
-        "red" if decision.denied else "green",
-    )
+    verdict = {"allow": "allowed", "confirm": "allowed, if a person confirms,", "deny": "denied"}[decision.effect]
+    say(f"{verdict} by {decision.rule}", "red" if decision.denied else "green")
     if decision.denied:
         say(decision.refusal)
         sys.exit(1)

@@ -5,11 +5,12 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import msgspec
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from stockade.core.tool import Arguments, Failure, Reply, Tool
 from stockade.core.worker import HEADER, Request, frame
@@ -62,6 +63,7 @@ class Worker:
     async def prepare(self) -> None:
         """Send the set-up, if that has not happened. Until it is answered, no call has been seen."""
         if self._setup is not None:
+            await self._sandbox.connect()
             try:
                 await self._exchange(self._setup)
             except Died:
@@ -70,8 +72,14 @@ class Worker:
                 raise
             self._setup = None
 
-    async def call(self, tool: Tool, arguments: Arguments) -> Reply:
-        return await self._exchange(Request(tool.name, msgspec.Raw(msgpack.encode(arguments))))
+    async def call(self, tool: Tool, arguments: Arguments, job: object, act: bool) -> Reply:
+        raw = msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job))
+        reply = await self._exchange(Request(tool.name, *raw, act))
+        if trouble := self._sandbox.relay.trouble:
+            if reply.failed:
+                reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
+            trouble.clear()
+        return reply
 
     async def _exchange(self, value: object) -> Reply:
         try:
@@ -104,12 +112,20 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, spawn: Callable[[], Worker]) -> None:
-        self._spawn = spawn
+    def __init__(self, spawn: Callable[[], Worker], mounted: Sequence[str] = ()) -> None:
+        self._spawn, self._mounted = spawn, mounted
+        self._inodes = self._identify()
         self._idle: list[Worker] = []
         self._slots = asyncio.Semaphore(MAX_WORKERS)
         self._generation = 0
         self._shrinker: asyncio.Task[None] | None = None
+
+    def _identify(self) -> list[int]:
+        found = []
+        for path in self._mounted:
+            with suppress(OSError):
+                found.append(os.lstat(path).st_ino)
+        return found
 
     def warm(self) -> None:
         """Start one worker, with no event loop yet. If that fails, each call will say why."""
@@ -118,7 +134,11 @@ class Pool:
         except SandboxError as error:
             _log.error("%s", error)
 
-    async def call(self, tool: Tool, arguments: Arguments) -> Reply:
+    async def call(self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True) -> Reply:
+        # A mount keeps showing a directory that the user has since deleted and made again.
+        if (inodes := self._identify()) != self._inodes:
+            self._inodes = inodes
+            await self.retire()
         async with self._slots:
             for _ in range(1 + RETRIES):
                 generation, sent = self._generation, False
@@ -126,7 +146,7 @@ class Pool:
                 try:
                     await worker.prepare()
                     sent = True
-                    reply = await worker.call(tool, arguments)
+                    reply = await worker.call(tool, arguments, job, act)
                 except BaseException as error:
                     said = worker.last_words()
                     await worker.stop()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import ClassVar
 
-from stockade.core.tool import Arguments, Reply, Tool
+from stockade.core.tool import Approval, Arguments, Reply, Tool
 from stockade_policy.decision import Decision
 from stockade_policy.load import Policy
 from stockade_policy.paths import within
@@ -35,7 +35,7 @@ class Service(ABC):
         """Make the worker's checks, and change nothing."""
 
     @abstractmethod
-    async def run(self, tool: Tool, arguments: Arguments) -> Reply: ...
+    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply: ...
 
     @abstractmethod
     def warm(self) -> None:

@@ -28,6 +28,14 @@ class Reply(Struct, frozen=True):
     failed: bool = False
     denial: Decision | None = None  # without `failed`, only a part of the call was refused
     media: Media | None = None
+    question: Decision | None = None  # nothing was done: the person must agree to this first
+
+
+class Approval(Struct, frozen=True):
+    """What the person has agreed to. The gate makes it; nothing in a call's arguments can."""
+
+    questions: tuple[str, ...] = ()
+    wanted: str = ""  # the rule under which a tool that `previews` must ask
 
 
 class Failure(Exception):
@@ -37,6 +45,11 @@ class Failure(Exception):
 class Denied(Exception):
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision.refusal)
+        self.decision = decision
+
+
+class Unconfirmed(Exception):
+    def __init__(self, decision: Decision) -> None:
         self.decision = decision
 
 
@@ -66,6 +79,7 @@ class Tool(Struct, frozen=True):
     open_world: bool = False
     output: Literal["plain", "text", "media"] = "plain"  # what `structuredContent` repeats
     same_as: str | None = None  # a rule on either name holds for both
+    previews: bool = False  # under `tools.confirm`, it words the question itself
 
     @property
     def mutates(self) -> bool:

@@ -14,7 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from stockade.core.text import encodable, one_line
-from stockade.core.tool import Arguments, Denied, Failure, Reply, Tool, refused
+from stockade.core.tool import Arguments, Denied, Failure, Reply, Tool, Unconfirmed, refused
 
 HEADER = 4
 Setup = TypeVar("Setup")
@@ -23,6 +23,8 @@ Setup = TypeVar("Setup")
 class Request(msgspec.Struct, frozen=True):
     tool: str
     arguments: msgspec.Raw
+    job: msgspec.Raw  # what the front found out for this call
+    act: bool
 
 
 def frame(value: object) -> bytes:
@@ -38,6 +40,8 @@ def perform(tool: Tool, arguments: Arguments, context: AbstractContextManager[An
             return result if isinstance(result, Reply) else result() if act else Reply()
     except Denied as denied:
         return refused(replace(denied.decision, reason=one_line(denied.decision.reason)))
+    except Unconfirmed as unconfirmed:
+        return Reply(question=replace(unconfirmed.decision, reason=encodable(unconfirmed.decision.reason)))
     except Failure as failure:
         return Reply(str(failure), failed=True)
     except MemoryError:
@@ -47,7 +51,7 @@ def perform(tool: Tool, arguments: Arguments, context: AbstractContextManager[An
 def serve(
     tools: Mapping[str, Tool],
     setup_type: type[Setup],
-    context: Callable[[Setup], AbstractContextManager[Any]],
+    context: Callable[[Setup, msgspec.Raw], AbstractContextManager[Any]],
 ) -> None:
     # Unwinding, rather than dying, removes a half-written temporary file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -67,4 +71,5 @@ def serve(
     while True:
         request = msgpack.decode(receive(), type=Request)
         tool = tools[request.tool]
-        send(perform(tool, msgpack.decode(request.arguments, type=tool.arguments), context(setup)))
+        arguments = msgpack.decode(request.arguments, type=tool.arguments)
+        send(perform(tool, arguments, context(setup, request.job), act=request.act))

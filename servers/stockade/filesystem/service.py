@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from stockade.core import hooks
 from stockade.core.pool import Pool, Worker
 from stockade.core.service import Service, file_grants
-from stockade.core.tool import Arguments, Reply, Tool
+from stockade.core.tool import Approval, Arguments, Reply, Tool
 from stockade.core.worker import perform
 from stockade.filesystem import arguments as a
 from stockade.filesystem.tools import TOOLS
@@ -35,20 +35,12 @@ class Filesystem(Service):
             folders = [folder for path in writable for folder in hooks.hook_folders(path, files.home, hooks_path)]
             files = hooks.with_hook_folders(files, folders + [hooks_path] * os.path.isabs(hooks_path))
         self._setup = Setup(files, policy.document.limits, hooks_path, rules.checked)
-        self._pool = Pool(self._spawn)
+        self._pool = Pool(self._spawn, [grant.path for grant in policy.files.grants])
         self._writing = asyncio.Lock()
-        self._roots = self._identify_roots()
 
     def _spawn(self) -> Worker:
         document, grants = self.policy.document, file_grants(self.policy, write=True)
         return Worker("stockade.filesystem.tools", grants, self._setup, document.limits, confined=document.sandbox)
-
-    def _identify_roots(self) -> list[int]:
-        found = []
-        for grant in self.policy.files.grants:
-            with suppress(OSError):
-                found.append(os.lstat(grant.path).st_ino)
-        return found
 
     def offers(self, tool: Tool) -> bool:
         if tool.name == "delete_file" and self.rules.source is None:
@@ -76,11 +68,7 @@ class Filesystem(Service):
             tool, arguments = TOOLS["get_file_info"], a.OnePath(path=arguments.path)
         return perform(tool, arguments, Workspace(self._setup), act=False)
 
-    async def run(self, tool: Tool, arguments: Arguments) -> Reply:
-        # A mount keeps showing a directory that the user has since deleted and made again.
-        if (roots := self._identify_roots()) != self._roots:
-            self._roots = roots
-            await self._pool.retire()
+    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
         return await self._pool.call(tool, arguments)
 
     def warm(self) -> None:

@@ -51,4 +51,4 @@ TOOLS = table(
 
 
 def main() -> None:
-    worker.serve(TOOLS, Setup, Workspace)
+    worker.serve(TOOLS, Setup, lambda setup, _: Workspace(setup))

@@ -8,7 +8,11 @@ from typing import Any
 
 import mcp_types as types
 from mcp.server.context import ServerRequestContext
+from mcp.shared.exceptions import MCPError
+from mcp.shared.message import ServerMessageMetadata
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from stockade.front.confirm import PATIENCE_SECONDS, Deferred
 
 PROGRESS_SECONDS = 1.0
 
@@ -18,12 +22,21 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}"
 class InputRequired(Exception):
     """The stateless protocol cannot ask in mid-call: the call ends, and comes again with the answer."""
 
-    def __init__(self, key: str, request: types.InputRequest) -> None:
-        self.result = types.InputRequiredResult(input_requests={key: request})
+    def __init__(self, key: str, request: types.InputRequest, state: str | None = None) -> None:
+        result = types.InputRequiredResult(input_requests={key: request}, request_state=state)
+        self.result = result.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def elicitation(question: str) -> types.ElicitRequest:
+    form = {"type": "object", "properties": {}}  # accepting is the answer
+    return types.ElicitRequest(params=types.ElicitRequestFormParams(message=question, requested_schema=form))
 
 
 class Client:
-    def __init__(self, context: ServerRequestContext[Any], answers: types.InputResponses | None = None) -> None:
+    def __init__(
+        self, context: ServerRequestContext[Any], answers: types.InputResponses | None = None, state: str | None = None
+    ) -> None:
+        self._state = state
         self._context, self._answers = context, answers or {}
         self._meta: dict[str, Any] = dict(context.meta or {})
         self.request_id = context.request_id
@@ -44,6 +57,27 @@ class Client:
         if not isinstance(answer, types.ListRootsResult):
             raise InputRequired("roots", types.ListRootsRequest())
         return [str(root.uri) for root in answer.roots]
+
+    @property
+    def resumed(self) -> tuple[str, bool] | None:
+        answer = self._answers.get("confirm")
+        if self._state and isinstance(answer, types.ElicitResult):
+            return self._state, answer.action == "accept"
+        return None
+
+    async def ask(self, question: str) -> bool | None:
+        session = self._context.session
+        able = session.client_capabilities and session.client_capabilities.elicitation
+        if not able or (able.url is not None and able.form is None):
+            return None
+        if self.stateless:
+            raise Deferred(question)
+        related = ServerMessageMetadata(related_request_id=self.request_id)
+        try:
+            answer = await session.send_request(elicitation(question), types.ElicitResult, PATIENCE_SECONDS, related)
+        except (MCPError, ValueError, TimeoutError):
+            return False
+        return answer.action == "accept"
 
     def start_progress(self) -> asyncio.Task[None] | None:
         """Report each second that the call still runs, if the client asked for that."""

@@ -1,4 +1,4 @@
-"""The one path of every call: validate, rate, decide, run under a deadline, bound, audit."""
+"""The one path of every call: validate, rate, decide, confirm, run under a deadline, bound, audit."""
 
 import asyncio
 import logging
@@ -8,11 +8,12 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from stockade.core.service import Service
-from stockade.core.tool import Arguments, Denied, Failure, Reply, Tool, refused, require
+from stockade.core.tool import Approval, Arguments, Denied, Failure, Reply, Tool, refused, require
 from stockade.front.audit import AuditLog, Record
+from stockade.front.confirm import Consent, Deferred, Waiting, describe
 from stockade.front.rate import Rate
 from stockade.front.schema import validate
-from stockade_policy.decision import Decision, decide_tool, deny
+from stockade_policy.decision import Decision, confirm, decide_tool, deny
 from stockade_policy.load import Policy
 from stockade_policy.scalars import suggest
 from stockade_sandbox.diagnose import SandboxError
@@ -31,6 +32,13 @@ class Caller(Protocol):
     @property
     def trace_id(self) -> str: ...
 
+    @property
+    def resumed(self) -> tuple[str, bool] | None:
+        """The state of a deferred question, and the person's answer to it."""
+
+    async def ask(self, question: str) -> bool | None:
+        """The person's answer, or None if the client cannot ask. May raise `Deferred`."""
+
 
 class UnknownTool(Exception):
     pass
@@ -43,6 +51,7 @@ class Gate:
         self._limits = policy.document.limits
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
+        self._waiting = Waiting()
 
     def offered(self) -> list[Tool]:
         rows = self.tools.values()
@@ -51,15 +60,15 @@ class Gate:
     async def call(self, name: str, raw: dict[str, Any], caller: Caller) -> Reply:
         record = Record(name, caller.request_id, caller.trace_id, raw)
         try:
-            reply = await self._attempt(record)
+            reply = await self._attempt(record, caller)
         except BaseException:
             self._finish(record, Reply())
             raise
         return self._finish(record, reply)
 
-    async def _attempt(self, record: Record) -> Reply:
+    async def _attempt(self, record: Record, caller: Caller) -> Reply:
         try:
-            reply = await self._run(record, *self._admit(record))
+            reply = await self._confirm_and_run(record, caller, *self._admit(record))
             record.outcome = "error" if reply.failed else "ok"
         except Denied as denied:
             reply = refused(denied.decision)
@@ -70,6 +79,9 @@ class Gate:
             record.outcome = "invalid" if not record.valid else "timeout" if record.outcome == "timeout" else "error"
         except UnknownTool:
             record.outcome = "invalid"
+            raise
+        except Deferred:
+            record.outcome = "asked"
             raise
         except Exception:
             _log.exception("internal error in %s", record.tool)
@@ -89,12 +101,33 @@ class Gate:
         record.valid = True
         record.lap("validate")
         require(rate)
-        require(_by_name(service, tool))
-        record.decision = require(service.decide(tool, arguments))
+        by_name = require(_by_name(service, tool))
+        decision = require(service.decide(tool, arguments))
+        record.decision = by_name if by_name.effect == "confirm" else decision
         record.lap("decide")
         return service, tool, arguments
 
-    async def _run(self, record: Record, service: Service, tool: Tool, arguments: Arguments) -> Reply:
+    async def _confirm_and_run(
+        self, record: Record, caller: Caller, service: Service, tool: Tool, arguments: Arguments
+    ) -> Reply:
+        assert record.decision
+        consent = Consent(self._waiting, (tool.name, record.arguments), caller.resumed)
+        wanted = record.decision.rule if record.decision.effect == "confirm" else ""
+        asked_first = bool(wanted) and not tool.previews
+        if asked_first:
+            await _ask(record, caller, consent, confirm(wanted, describe(tool.name, record.arguments)))
+        while True:
+            reply = await self._run(record, service, tool, arguments, Approval(consent.agreed, wanted))
+            if not reply.question:
+                return reply
+            if len(consent.agreed) > asked_first:  # they agreed to a question, and this is another
+                reason = "things changed after the person agreed, so nothing was done"
+                raise Denied(deny(reply.question.rule, reason, "Look at the new state before you call again."))
+            await _ask(record, caller, consent, reply.question)
+
+    async def _run(
+        self, record: Record, service: Service, tool: Tool, arguments: Arguments, approval: Approval
+    ) -> Reply:
         seconds = getattr(self._limits.timeouts, tool.tier)
         async with service.turn(tool):
             if tool.mutates:
@@ -104,7 +137,7 @@ class Gate:
             record.lap("wait")
             try:
                 async with asyncio.timeout(seconds):
-                    return await service.run(tool, arguments)
+                    return await service.run(tool, arguments, approval)
             except TimeoutError:
                 record.outcome = "timeout"
                 advice = "Check whether the change was made." if tool.mutates else "Ask for less."
@@ -140,12 +173,27 @@ class Gate:
         except Denied as denied:
             return denied.decision
         assert record.decision
-        return (await service.rehearse(tool, arguments)).denial or record.decision
+        try:
+            reply = await service.rehearse(tool, arguments)
+        except Denied as denied:
+            return denied.decision
+        return reply.denial or reply.question or record.decision
 
     async def close(self) -> None:
         for service in self.services:
             await service.close()
         self._audit.close()
+
+
+async def _ask(record: Record, caller: Caller, consent: Consent, question: Decision) -> None:
+    record.decision = question
+    answer = await consent.obtain(question.reason, caller.ask)
+    record.lap("confirm")
+    if answer is None:
+        instead = f"The user can do it themselves, or use a client with elicitation. The question: {question.reason}"
+        raise Denied(deny(question.rule, "a person must confirm this, and the client cannot ask", instead))
+    if not answer:
+        raise Denied(deny(question.rule, "the person did not confirm this", "Ask them what they want."))
 
 
 def _by_name(service: Service, tool: Tool) -> Decision:

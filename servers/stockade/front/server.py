@@ -15,7 +15,8 @@ from mcp.shared.exceptions import MCPError
 
 from stockade import __version__
 from stockade.core.tool import Media, Reply, Tool
-from stockade.front.client import Client, InputRequired
+from stockade.front.client import Client, InputRequired, elicitation
+from stockade.front.confirm import Deferred
 from stockade.front.dispatch import Dispatcher
 from stockade.front.gate import Gate, UnknownTool
 from stockade.front.schema import Json, definition
@@ -63,7 +64,7 @@ class Front:
         return result
 
     async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Json:
-        client = Client(context, params.input_responses)
+        client = Client(context, params.input_responses, params.request_state)
         return {"resultType": "complete"} | await self._call(params.name, params.arguments or {}, client)
 
     async def _call(self, name: str, arguments: Json, client: Client) -> Json:
@@ -76,7 +77,9 @@ class Front:
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
         except InputRequired as required:
-            return required.result.model_dump(mode="json", by_alias=True, exclude_none=True)
+            return required.result
+        except Deferred as deferred:
+            return InputRequired("confirm", elicitation(deferred.question), deferred.state).result
         finally:
             if progress:
                 progress.cancel()

@@ -1,0 +1,105 @@
+"""Which remotes may be reached and which branches pushed. A remote is a host and a path, however it is spelt."""
+
+import json
+import re
+from typing import Literal
+from urllib.parse import quote, unquote
+
+from msgspec import Struct
+
+from stockade_policy.decision import Decision, allow, deny, first_match
+from stockade_policy.model import Git, Remote
+from stockade_policy.scalars import BadValue
+
+PORTS = {"https": 443, "http": 80, "ssh": 22}
+
+_HOST = r"(?P<host>[a-z0-9_][\w.-]{0,252}|\[[0-9a-f:.]+\])"
+_FLAGS = re.IGNORECASE | re.ASCII
+_URL = re.compile(rf"(?P<scheme>[a-z+]+)://(?:(?P<user>[^/]*)@)?{_HOST}(?::(?P<port>\d{{1,5}}))?(?P<path>/.*)", _FLAGS)
+_SCP = re.compile(rf"(?:(?P<user>[^/@:]+)@)?{_HOST}:(?P<path>(?!:|//).+)", _FLAGS)
+_SCHEMES: dict[str, Literal["https", "http", "ssh"]] = {
+    "https": "https", "http": "http", "ssh": "ssh", "git+ssh": "ssh", "ssh+git": "ssh",
+}  # fmt: skip
+
+
+class Location(Struct, frozen=True):
+    scheme: Literal["https", "http", "ssh", "file"]
+    path: str  # decoded
+    host: str = ""
+    port: int | None = None  # as written
+    user: str = ""
+    password: str = ""
+
+    @property
+    def url(self) -> str:
+        """With no credentials. Git gets this and not the original, so the two cannot read it differently."""
+        if self.scheme == "file":
+            return self.path
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        user = f"{self.user}@" if self.scheme == "ssh" and self.user else ""
+        if self.scheme == "ssh" and not self.port:
+            return f"{user}{host}:{self.path}"
+        return (
+            f"{self.scheme}://{user}{host}{f':{self.port}' * bool(self.port)}/{quote(self.path.lstrip('/'), '/~+@*')}"
+        )
+
+
+def parse(url: str) -> Location:
+    """Errors do not repeat the URL, which may hold a password."""
+    if not url.isprintable():
+        raise BadValue("the URL holds a control character", "Remove it.")
+    if url.startswith("file://"):
+        return Location("file", unquote(url.removeprefix("file://").removeprefix("localhost")))
+    if ":" not in url.partition("/")[0]:
+        return Location("file", url)
+    found = _URL.fullmatch(url) or _SCP.fullmatch(url)
+    parts = found.groupdict("") if found else {}
+    scheme = _SCHEMES.get(parts.get("scheme", "ssh").lower())
+    if not found or not scheme or not 0 < int(parts.get("port") or 1) < 1 << 16:
+        raise BadValue("the URL is not supported", "Use https://HOST/PATH, ssh://HOST/PATH, USER@HOST:PATH or a path.")
+    path = unquote(parts["path"]) if "scheme" in parts else parts["path"]
+    # A server may read any of these as a way out of the path that was matched.
+    if {".", ".."} & set(path.split("/")) or re.search(r"[\\?#%;'`$]|^/?-", path) or not path.isprintable():
+        raise BadValue("the URL's path holds `..` or a special character", "Write the plain path of the repository.")
+    user, _, password = (unquote(part) for part in parts["user"].partition(":"))
+    if not (user + password).isprintable() or (scheme == "ssh" and not re.fullmatch(r"(\w[\w.@+-]*)?", user)):
+        raise BadValue("the URL's user name is not plain", "Use letters, digits, dots and dashes.")
+    if scheme == "ssh" and path.startswith("/~"):
+        path = path[1:]
+    host = parts["host"].strip("[]").rstrip(".").lower()
+    return Location(scheme, path, host, int(parts["port"]) if parts.get("port") else None, user, password)
+
+
+def _plain(location: Location) -> tuple[str, int | None, str]:
+    path = re.sub("/+", "/", location.path).strip("/")
+    # On a disk, `a` and `a.git` are two repositories.
+    path = path.removesuffix("/.git") if location.scheme == "file" else path.removesuffix(".git").rstrip("/")
+    return location.host, None if location.port == PORTS.get(location.scheme) else location.port, path
+
+
+def matches(rule: Location, remote: Location) -> bool:
+    if remote.scheme == "http" and rule.scheme != "http":  # it would send the credentials in the clear
+        return False
+    (*wanted, glob), (*found, path) = _plain(rule), _plain(remote)
+    regex = re.escape(glob).replace(r"\*\*", ".*").replace(r"\*", "[^/]*")
+    return wanted == found and re.fullmatch(regex, path) is not None
+
+
+def decide_remote(git: Git, spellings: list[Location], branch: str | None) -> tuple[Decision, Remote | None]:
+    """Decide on a fetch, or with `branch` on a push. A remote has two spellings if its host is an SSH alias."""
+    url = spellings[-1].url
+    if branch and (glob := first_match((name.lower() for name in git.protected_branches), branch.lower())):
+        reason = f"'{branch}' is a protected branch"
+        return deny(f"git.protected_branches[{glob}]", reason, "Push a new branch, for a person to merge."), None
+    rules = [rule for rule in git.remotes if any(matches(parse(rule.url), remote) for remote in spellings)]
+    fitting = [rule for rule in rules if not branch or first_match(rule.push, branch)]
+    if fitting:
+        strictest = min(fitting, key=lambda rule: rule.force != "never")
+        return allow(f"git.remotes[{parse(strictest.url).url}]"), strictest
+    yaml = f"git:\n  remotes:\n    - url: {json.dumps(url)}" + f"\n      push: [{json.dumps(branch)}]" * bool(branch)
+    instead = f"The user can allow it with this in the policy:\n{yaml}"
+    if not rules:
+        return deny("git.remotes", f"no rule allows the remote {url}", instead), None
+    allowed = ", ".join(glob for rule in rules for glob in rule.push) or "none"
+    reason = f"no rule allows a push of '{branch}' to {url}"
+    return deny(f"git.remotes[{parse(rules[0].url).url}].push", reason, f"Allowed branches: {allowed}. {instead}"), None

@@ -1,0 +1,70 @@
+"""Granted endpoints, and where each appears inside a sandbox, which has only a loopback of its own."""
+
+import ipaddress
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Address = tuple[str, int]
+
+PROXY: Address = ("127.0.0.2", 3128)
+PROXY_URL = f"http://{PROXY[0]}:{PROXY[1]}"
+_UNPRIVILEGED = 1024
+
+# Runs first in the sandbox: opens the listeners in its network, hands them out, and becomes the command.
+_LISTEN = """\
+import _signal, _socket, os, sys
+channel = _socket.socket(fileno=int(sys.argv[1]))
+for address in sys.argv[2].split():
+    host, port = address.split(':')
+    listener = _socket.socket()
+    listener.bind((host, int(port)))
+    listener.listen(128)
+    channel.sendmsg([b'.'], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.fileno().to_bytes(4, sys.byteorder))])
+channel.close()
+for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+    _signal.signal(number, _signal.SIG_DFL)
+os.execv(sys.argv[3], sys.argv[3:])
+"""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str  # a name in lower case, an address, or `*.domain`
+    port: int
+    private: bool = False  # whether the name may resolve to an address that is not public
+
+    def covers(self, host: str, port: int) -> bool:
+        named = host.endswith(self.host[1:]) if self.host.startswith("*.") else host == self.host
+        return named and port == self.port
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def forwards(endpoints: Sequence[Endpoint]) -> dict[Endpoint, Address]:
+    """A listener for each plain endpoint. `localhost` keeps its place, so that programs find it unaided."""
+    hosts: dict[str, str] = {}
+    found: dict[Endpoint, Address] = {}
+    for endpoint in dict.fromkeys(endpoints):
+        if not endpoint.host.startswith("*."):
+            port = endpoint.port + 20_000 * (endpoint.port < _UNPRIVILEGED)
+            if endpoint.host in ("localhost", "127.0.0.1") and ("127.0.0.1", port) not in found.values():
+                found[endpoint] = ("127.0.0.1", port)
+            else:
+                number = len(hosts) + 1
+                found[endpoint] = (hosts.setdefault(endpoint.host, f"127.1.{number >> 8}.{number & 255}"), port)
+    return found
+
+
+def listening(endpoints: Sequence[Endpoint], channel: int, command: Sequence[str]) -> list[str]:
+    addresses = " ".join(f"{host}:{port}" for host, port in (PROXY, *forwards(endpoints).values()))
+    return [sys.executable, "-I", "-S", "-B", "-c", _LISTEN, str(channel), addresses, *command]
