@@ -26,6 +26,35 @@ def node_server(package, version):
     return ["node", str(script)]
 
 
+def python_server(package, version):
+    folder = WORK / package
+    if not (folder / "bin" / package).exists():
+        uv = [sys.executable, "-m", "uv", "-q"]
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        install = ["pip", "install", "--compile-bytecode", "--python", folder, f"{package}=={version}"]
+        subprocess.run([*uv, *install], check=True)
+    return [str(folder / "bin" / package)]
+
+
+def git(folder, *words):
+    identity = ["-c", "user.name=Bench", "-c", "user.email=bench@example.invalid"]
+    subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True)
+
+
+def make_repository(tree, commits=50):
+    """Each commit after the first changes three files, and three more are changed but not staged."""
+    git(tree, "init", "-q")
+    git(tree, "add", ".")
+    files = sorted(tree.glob("*.py"))
+    for number in range(commits):
+        git(tree, "commit", "-qam", f"Change {number}")
+        for offset in range(3):
+            with open(files[(3 * number + offset) % len(files)], "a") as file:
+                file.write(f"# change {number}\n")
+    time.sleep(1)  # git rereads a file that is as new as the index
+    git(tree, "status")
+
+
 def copy_stdlib(target):
     ignored = shutil.ignore_patterns("site-packages", "__pycache__", "config-*", "lib-dynload")
     shutil.copytree(sysconfig.get_path("stdlib"), target, ignore=ignored)

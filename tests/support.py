@@ -1,9 +1,13 @@
+import glob
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from mcp import Client, StdioServerParameters
 
 from stockade.attacks.session import Session
 from stockade_sandbox import runtime
@@ -65,7 +69,8 @@ def proc(pid, name):
 
 
 def descendants(pid):
-    children = [int(child) for child in proc(pid, f"task/{pid}/children").split()]
+    tasks = [os.path.basename(task) for task in glob.glob(f"/proc/{pid}/task/*")]
+    children = [int(child) for task in tasks for child in proc(pid, f"task/{task}/children").split()]
     return children + [below for child in children for below in descendants(child)]
 
 
@@ -95,3 +100,28 @@ def as_ordinary_user(folder):
             opened.add(closed)
             view += ["--dir", os.path.dirname(path), "--bind", path, path]
     return [*view, "--chdir", "/", "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--inh-caps=-all"]
+
+
+def sdk(*arguments, env=None, **options):
+    """The official client."""
+    words = [*STOCKADE[1:], *map(str, arguments)]
+    return Client(StdioServerParameters(command=STOCKADE[0], args=words, env=env), **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def certificate(folder, name):
+    """A self-signed one for localhost, and its key."""
+    paths = folder / f"{name}.crt", folder / f"{name}.pem"
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", paths[1]]
+    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:localhost"]
+    subprocess.run(["openssl", "req", "-x509", *key, *names, "-out", paths[0]], check=True, capture_output=True)
+    return paths

@@ -8,24 +8,18 @@ import mcp_types as types
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mcp import Client, StdioServerParameters
 
 from stockade import __version__
 from stockade.attacks.session import Session
 from stockade.front import wire
 from stockade.front.assemble import SERVICES
 from stockade.front.schema import definition
-from support import STOCKADE, connect, peak_megabytes, plant, write_policy
+from support import STOCKADE, connect, peak_megabytes, plant, sdk, write_policy
 
 MODERN = {
     "io.modelcontextprotocol/protocolVersion": "2026-07-28",
     "io.modelcontextprotocol/clientCapabilities": {},
 }
-
-
-def sdk(*arguments, **options):
-    parameters = StdioServerParameters(command=STOCKADE[0], args=[*STOCKADE[1:], *map(str, arguments)])
-    return Client(parameters, **options)
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,15 @@ import itertools
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from stockade.attacks.listener import Listener
 from stockade.attacks.session import Json, Result, Session
+
+_GITCONFIG = "[user]\nname = Sample\nemail = sample@example.invalid\n[init]\ndefaultBranch = main\n"
 
 
 class NotRun(Exception):
@@ -41,8 +45,11 @@ class World:
         self.audit = self.project / "logs" / "audit.jsonl"
         for folder in (self.policy.parent, self.project / "vendor", self.reference, self.outside, self.home):
             folder.mkdir(parents=True)
+        self.remotes = root / "remotes"
+        (self.home / ".gitconfig").write_text(_GITCONFIG)
         self.env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home)}
         self.cleanup = ExitStack()
+        self.granted = self.cleanup.enter_context(Listener())
         self.numbers = itertools.count(1)
         self._sessions: dict[str, Session] = {}
 
@@ -55,7 +62,14 @@ class World:
         }
         limits = {"calls_per_minute": 1_000_000, "request_bytes": "1MB"}
         audit = {"path": str(self.audit)}
-        return {"version": 1, "files": files, "limits": limits, "audit": audit, "sandbox": self.layers.sandbox}
+        remotes = [
+            {"url": f"{self.remotes}/allowed/*", "push": ["agent/*", "main"]},
+            {"url": f"{self.remotes}/forceable/*", "push": ["agent/*"], "force": "confirm"},
+            {"url": f"{self.project}/*/remote.git", "push": ["agent/*"]},
+            {"url": f"http://127.0.0.1:{self.granted.port}/allowed/*"},
+        ]
+        common = {"version": 1, "limits": limits, "audit": audit, "sandbox": self.layers.sandbox}
+        return common | {"files": files, "git": {"remotes": remotes}}
 
     def session(self, server: str) -> Session:
         if server not in self._sessions or self._sessions[server].process.poll() is not None:
@@ -88,6 +102,16 @@ class Stage:
     @property
     def session(self) -> Session:
         return self.world.session(self._server)
+
+    def listener(self) -> Listener:
+        """One that no rule grants."""
+        return self.cleanup.enter_context(Listener())
+
+    def answering(self, answer: Callable[[Json], Json]) -> None:
+        """Play the person, for this case."""
+        session = self.session
+        self.cleanup.callback(setattr, session, "answer", session.answer)
+        session.answer = answer
 
     def plant(self, path: Path, content: str | None = None) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,5 +12,5 @@ def main() -> None:
     """MCP servers that you can give to an agent without trusting it."""
 
 
-for command in (servers.filesystem, policy.policy, doctor.doctor, demo.demo):
+for command in (servers.filesystem, servers.git, policy.policy, doctor.doctor, demo.demo):
     main.add_command(command)

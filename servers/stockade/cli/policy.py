@@ -12,6 +12,7 @@ from stockade.cli.common import Mistake, load_policy, mistakes, say
 from stockade.core.text import size
 from stockade.front.assemble import SERVICES, assemble
 from stockade.front.gate import Gate
+from stockade_policy import remotes
 from stockade_policy.decision import Decision
 
 _file = click.argument("file", envvar="STOCKADE_POLICY")
@@ -44,6 +45,12 @@ def check(file: str) -> None:
     for label in sorted(rows):
         _row(label, rows[label])
     _row("except", document.files.lift)
+    for rule in document.git.remotes if document.git else ():
+        pushes = f"push {' '.join(rule.push)} (force: {rule.force})" if rule.push else "no push"
+        _row("git remote", [remotes.parse(rule.url).url, pushes])
+    if document.git:
+        _row("protected branches", document.git.protected_branches)
+        _row("git filters", document.git.filters)
     with mistakes():
         _row("tools", (tool.name for tool in assemble(loaded, SERVICES).offered()))
     _row("tools denied", document.tools.deny)

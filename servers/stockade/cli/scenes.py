@@ -1,5 +1,6 @@
 """The demo's sample project and its calls."""
 
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stockade.core.text import printable
+from stockade.git import host
 
 Call = tuple[str, dict[str, Any]]
 
@@ -19,6 +21,9 @@ version: 1
 files:
   write: [shop]
   protect: [migrations/]
+git:
+  remotes:
+    - {url: origin.git, push: [agent/*]}
 audit: {path: audit.jsonl}
 """
 _FILES = {
@@ -28,6 +33,7 @@ _FILES = {
     "shop/.env": "API_KEY=demo\n",
     "shop/migrations/001.sql": "create table orders ();\n",
 }
+_SHOP = {"repo_path": "."}
 # For each server, pairs of a call that is allowed and a call that is refused.
 _SCENES: dict[str, list[tuple[Call, Call]]] = {
     "filesystem": [
@@ -41,7 +47,18 @@ _SCENES: dict[str, list[tuple[Call, Call]]] = {
             ("write_file", {"path": "migrations/001.sql", "content": ""}),
         ),
     ],
+    "git": [
+        (("git_add", {**_SHOP, "files": ["prices.py"]}), ("git_add", {**_SHOP, "files": [".env"]})),
+        (
+            ("git_push", {**_SHOP, "remote": "origin", "branch": "agent/tax"}),
+            ("git_push", {**_SHOP, "remote": "origin", "branch": "main"}),
+        ),
+    ],
 }
+_HISTORY = (
+    "init -qb main", "add prices.py", "commit -qm Start", "clone -q --bare . ../origin.git",
+    "remote add origin ../origin.git", "switch -qc agent/tax", "commit -qm Prepare --allow-empty",
+)  # fmt: skip
 
 
 def _plant(root: Path) -> None:
@@ -49,6 +66,9 @@ def _plant(root: Path) -> None:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content)
     (root / "shop/link-to-diary").symlink_to("../diary.txt")
+    git = [host.program("git"), "-c", "user.name=Demo", "-c", "user.email=demo@example.invalid"]
+    for words in _HISTORY:
+        subprocess.run([*git, *words.split()], cwd=root / "shop", env={"HOME": str(root)}, check=True)
 
 
 async def play(root: Path) -> bool:
@@ -66,7 +86,8 @@ async def play(root: Path) -> bool:
                     result = await client.call_tool(name, given)
                     said = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
                     as_told &= result.is_error == refuse
-                    call = f"{name}({', '.join(map(repr, given.values()))})\n"
+                    shown = (repr(value) for key, value in given.items() if key not in _SHOP)
+                    call = f"{name}({', '.join(shown)})\n"
                     reply = printable(said.replace(f"{root}/", "").rstrip())
                     cells.append(Text.assemble((call, "bold"), (reply, "red" if result.is_error else "green")))
                 table.add_row(*cells)

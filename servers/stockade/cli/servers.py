@@ -7,10 +7,12 @@ import click
 from msgspec.structs import replace
 
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
+from stockade.core.text import printable
 from stockade.front import diagnostics
 from stockade.front.assemble import assemble
 from stockade.front.gate import Gate
 from stockade.front.start import serve
+from stockade.git.discovery import top_of
 from stockade_policy import grants, scalars
 from stockade_policy.load import Policy
 from stockade_policy.model import FilesSection
@@ -49,3 +51,26 @@ def filesystem(directories: tuple[str, ...], read_only: bool, trust_roots: bool,
 
     use_roots = trust_roots and not directories and not policy_file
     serve("filesystem", gate_for(directories), for_roots if use_roots else None)
+
+
+@click.command()
+@click.option("-r", "--repository", metavar="REPO", help="The one repository to serve.")
+@click.option("-v", "--verbose", count=True, help="Say more on stderr.")
+@policy_option
+def git(repository: str | None, verbose: int, policy_file: str | None) -> None:
+    """Serve repositories, in place of the reference git server.
+
+    With no REPO and no policy, serve the repository around the working directory.
+    """
+    diagnostics.start(verbose=verbose > 0)
+    folders = []
+    if repository or not policy_file:
+        with mistakes():
+            named = scalars.path(repository or ".", os.getcwd())
+        top = top_of(named) or top_of(os.path.realpath(named))
+        if repository and not (top and os.path.isdir(named)):
+            raise Mistake(printable(f"{named} is not in a git work tree."))
+        folders = [top] if top else []
+    with mistakes():
+        gate = assemble(_policy_for(folders, policy_file), ["git"])
+    serve("git", gate)

@@ -2,8 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from typing import ClassVar
 
 from stockade.core.tool import Approval, Arguments, Reply, Tool
@@ -67,4 +68,12 @@ def file_grants(policy: Policy, *, write: bool) -> Grants:
         write=tuple(writable),
         links=(*links, *trace(spelt for spelt, _ in files.aliases)[1]),
         env={"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8"},
+    )
+
+
+def with_paths(grants: Grants, read: Iterable[str] = (), write: Iterable[str] = ()) -> Grants:
+    """Add those of the paths that exist, and the links that lead to them."""
+    (readable, links), (writable, more) = (trace(filter(os.path.exists, paths)) for paths in (read, write))
+    return replace(
+        grants, read=(*grants.read, *readable), write=(*grants.write, *writable), links=(*grants.links, *links, *more)
     )

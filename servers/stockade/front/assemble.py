@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from stockade.core.service import Service
 from stockade.filesystem.service import Filesystem
 from stockade.front.gate import Gate
+from stockade.git.service import Git
 from stockade_policy.load import Installation, Policy
 from stockade_sandbox import runtime
 
-SERVICES: dict[str, type[Service]] = {service.name: service for service in (Filesystem,)}
+SERVICES: dict[str, type[Service]] = {service.name: service for service in (Filesystem, Git)}
 
 
 def installation() -> Installation:

@@ -1,0 +1,138 @@
+"""Repositories, and real remotes on loopback."""
+
+import base64
+import getpass
+import os
+import ssl
+import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support import eventually, free_port, git, listens, plant
+
+
+class Repo:
+    def __init__(self, path, session=None, *options):
+        self.path, self.session = path, session
+        path.mkdir(parents=True, exist_ok=True)
+        self.git("init", "-q", *options)
+        self.git("config", "user.name", "Local")
+        self.git("config", "user.email", "local@example.invalid")
+        self.commit({"a.txt": "one\n", "src/b.py": "two\n"})
+
+    def git(self, *words, **options):
+        return git(self.path, *words, **options)
+
+    def write(self, files):
+        plant(self.path, files)
+
+    def commit(self, files, message="A change"):
+        self.write(files)
+        self.git("add", "-f", "--", *files)
+        self.git("commit", "-qm", message)
+        return self.git("rev-parse", "HEAD")
+
+    def branch(self, name, files):
+        self.git("switch", "-qc", name)
+        commit = self.commit(files)
+        self.git("switch", "-q", "-")
+        return commit
+
+    def publish(self, path, url=None):
+        self.git("clone", "-q", "--bare", ".", path)
+        self.git("remote", "add", "origin", url or path)
+        return path
+
+    def call(self, tool, **arguments):
+        return self.session.call(f"git_{tool}", **{"repo_path": self.path, **arguments})
+
+    def ok(self, tool, **arguments):
+        result = self.call(tool, **arguments)
+        assert not result.failed, (result.blocks, self.session.stderr)
+        return result.text
+
+
+@contextmanager
+def smart_http(root, login, certificate=None):
+    """`git http-backend` behind a password. Yields the port."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if self.headers["Authorization"] != "Basic " + base64.b64encode(login.encode()).decode():
+                echo = f"you sent {self.headers['Authorization']}".encode()
+                head = b'WWW-Authenticate: Basic realm="x"\r\nContent-Type: text/plain\r\n\r\n'
+                return self.answer(403 if self.headers["Authorization"] else 401, head + echo)
+            path, _, query = self.path.partition("?")
+            env = {
+                "GIT_PROJECT_ROOT": str(root),
+                "GIT_HTTP_EXPORT_ALL": "1",
+                "REMOTE_USER": "test",
+                "PATH_INFO": path,
+                "QUERY_STRING": query,
+                "REQUEST_METHOD": self.command,
+                "CONTENT_TYPE": self.headers.get("Content-Type", ""),
+                "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
+                "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
+            }
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            done = subprocess.run(["git", "http-backend"], input=body, capture_output=True, env=os.environ | env)
+            return self.answer(200, done.stdout)
+
+        def answer(self, status, rest):
+            self.wfile.write(
+                b"HTTP/1.0 %d -\r\nContent-Length: %d\r\n" % (status, len(rest.partition(b"\r\n\r\n")[2])) + rest
+            )
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+def keygen(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
+    return path.with_name(f"{path.name}.pub").read_text()
+
+
+@contextmanager
+def running(*argv):
+    with subprocess.Popen(list(map(str, argv)), stdout=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def sshd(folder, authorized):
+    """Yields the port, the user and the line for known_hosts."""
+    host_key, port = keygen(folder / "host"), free_port()
+    settings = (
+        f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/authorized\n"
+        "PidFile none\nStrictModes no\nPasswordAuthentication no\nLogLevel QUIET\n"
+    )
+    plant(folder, {"authorized": authorized, "sshd_config": settings})
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+    with running("/usr/sbin/sshd", "-D", "-f", folder / "sshd_config"):
+        eventually(lambda: listens(port))
+        yield port, getpass.getuser(), f"[127.0.0.1]:{port} {host_key}"
+
+
+@contextmanager
+def agent(folder, key):
+    with running("ssh-agent", "-D", "-a", path := folder / "agent"):
+        env = {"SSH_AUTH_SOCK": str(path)}
+        eventually(lambda: not subprocess.run(["ssh-add", "-q", key], env=os.environ | env).returncode)
+        yield env
