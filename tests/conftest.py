@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from stockade.attacks.cluster import Cluster, programs
 from stockade.attacks.session import Session
 from support import STOCKADE
 
@@ -36,3 +37,10 @@ def start():
             return session
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    assert programs(), "PostgreSQL is not installed. Run scripts/setup test."
+    with Cluster(programs()) as running:
+        yield running

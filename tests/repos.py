@@ -9,7 +9,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support import eventually, free_port, git, listens, plant
+from stockade.attacks.cluster import free_port
+from support import eventually, git, listens, plant
 
 
 class Repo:

@@ -108,11 +108,6 @@ def sdk(*arguments, env=None, **options):
     return Client(StdioServerParameters(command=STOCKADE[0], args=words, env=env), **options)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

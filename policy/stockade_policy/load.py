@@ -2,20 +2,22 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
 
-from stockade_policy.decision import first_match
-from stockade_policy.files import Files
+from stockade_policy import checks
+from stockade_policy.files import Denial, Files
 from stockade_policy.grants import build_files, real_path
 from stockade_policy.model import MB, Document
-from stockade_policy.patterns import Pattern, literal
+from stockade_policy.patterns import Pattern, Patterns, literal
 from stockade_policy.reader import PolicyError, Reader
-from stockade_policy.scalars import BadValue, suggest
+from stockade_policy.scalars import BadValue
 
 MAX_BYTES = MB
+_PASSWORD = re.compile(rb"://[^\s:@/]*:(?!\$\{)\S{1,500}@|password *= *(?!\$\{)")
 
 
 class Installation(msgspec.Struct, frozen=True):
@@ -32,6 +34,7 @@ class Policy(msgspec.Struct, frozen=True):
     digest: str
     audit_path: str
     warnings: tuple[str, ...]
+    out_of_service: dict[str, str] = {}  # a key whose variable is unset, and what to say
     checked: bool = True  # off only where the attack suite tries the sandbox alone; no file can set it
 
 
@@ -55,11 +58,11 @@ def from_arguments(document: Document, installation: Installation) -> Policy:
 
 
 def _build(document: Document, source: str | None, data: bytes, reader: Reader, installation: Installation) -> Policy:
-    _check_tool_names(document, installation.tools, reader)
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
     audit_path = document.audit.path or os.path.join(state, "stockade", "audit.jsonl")
-    warnings: list[str] = []
+    warnings = [f"{key} is out of service: {problem}" for key, problem in reader.out_of_service.items()]
+    checks.check(document, installation.tools, reader, warnings)
     files = build_files(document.files, _never(source, audit_path, installation), reader, warnings)
     document = _with_real_remotes(document, files, reader)
     if not document.sandbox:
@@ -67,15 +70,13 @@ def _build(document: Document, source: str | None, data: bytes, reader: Reader, 
     for grant in files.grants:
         if found := files.denial_for(grant.path, "write" if grant.write else "read", is_dir=True):
             warnings.append(f"All of {grant.path} is {found[0].kind} (rule: {found[1]}).")
-    return Policy(document, files, source, hashlib.sha256(data).hexdigest(), audit_path, tuple(warnings))
-
-
-def _check_tool_names(document: Document, known: Collection[str], reader: Reader) -> None:
-    # A misspelt denial would leave the tool on.
-    for key, names in (("deny", document.tools.deny), ("confirm", document.tools.confirm)):
-        for index, name in enumerate(names):
-            if not first_match([name], *known):
-                raise reader.error(("tools", key, index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+    if source and _PASSWORD.search(data):
+        secret = Patterns(
+            tuple(literal(path, "a policy with a password") for path in {source, os.path.realpath(source)})
+        )
+        files = replace(files, denials=(Denial("builtin.hide", "hidden", secret), *files.denials))
+    digest = hashlib.sha256(data).hexdigest()
+    return Policy(document, files, source, digest, audit_path, tuple(warnings), reader.out_of_service)
 
 
 def _with_real_remotes(document: Document, files: Files, reader: Reader) -> Document:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 Path = Annotated[str, Meta(extra={"form": "path"})]
 Size = Annotated[int, Meta(extra={"form": "size"})]
 Seconds = Annotated[float, Meta(gt=0, extra={"form": "seconds"})]
+Url = Annotated[str, Meta(extra={"form": "url"})]
 Count = Annotated[int, Meta(gt=0)]
 
 KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
@@ -38,6 +39,37 @@ class Git(Struct, frozen=True):
     protected_branches: tuple[str, ...] = ("main", "master")
     filters: tuple[str, ...] = ()
     remotes: tuple[Remote, ...] = ()
+
+
+class NamedQuery(Struct, frozen=True):
+    sql: str
+    description: str = ""
+    parameters: dict[str, Literal["integer", "number", "boolean", "text", "date", "timestamp", "uuid"]] = {}
+
+
+class Writes(Struct, frozen=True):
+    url: Url
+    tables: tuple[str, ...] = ()
+    max_affected_rows: Count = 50
+
+
+class Database(Struct, frozen=True):
+    url: Url
+    max_rows: Count = 200
+    timeout: Seconds = 10
+    tables: tuple[str, ...] | None = None  # None: whatever the login may read
+    hide_tables: tuple[str, ...] = ()
+    hide_columns: tuple[str, ...] = ()
+    row_filters: dict[str, str] = {}
+    enforce: Literal["database", "statement"] = "database"
+    functions: tuple[str, ...] = ()
+    allow_privileged_role: bool = False
+    queries: dict[str, NamedQuery] = {}
+    writes: Writes | None = None
+
+
+class Postgres(Struct, frozen=True):
+    databases: dict[str, Database] = {}
 
 
 class Tools(Struct, frozen=True):
@@ -74,6 +106,7 @@ class Document(Struct, frozen=True):
     files: FilesSection = FilesSection()
     filesystem: Filesystem | None = None
     git: Git | None = None
+    postgres: Postgres | None = None
     tools: Tools = Tools()
     limits: Limits = Limits()
     audit: Audit = Audit()

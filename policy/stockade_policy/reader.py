@@ -45,6 +45,7 @@ class Reader:
         self._name, self._base = name, base
         self._marks: dict[Where, yaml.Mark] = {}
         self._values = 0
+        self.out_of_service: dict[str, str] = {}  # where an unset variable spares the rest of the policy
 
     def error(self, where: Where, problem: str, mend: str) -> PolicyError:
         mark = next((self._marks[where[:n]] for n in range(len(where), -1, -1) if where[:n] in self._marks), None)
@@ -84,11 +85,17 @@ class Reader:
                     return self._convert(node, kind.types[0], where)
                 case inspect.StructType():
                     return self._struct(node, kind, where)
+                case inspect.DictType():
+                    pairs = self._pairs(node, where).items()
+                    return {name: self._convert(value, kind.value_type, (*where, name)) for name, (_, value) in pairs}
                 case inspect.VarTupleType():
                     items = enumerate(self._items(node))
                     return tuple(self._convert(item, kind.item_type, (*where, i)) for i, item in items)
             return self._scalar(node, kind, form)
         except BadValue as bad:
+            if isinstance(bad, scalars.Unset) and form == "url":
+                self.out_of_service[".".join(map(str, where))] = f"{bad.problem}. {bad.mend}"
+                return ""
             raise self.error(where, bad.problem, bad.mend) from None
 
     def _count(self) -> None:

@@ -30,6 +30,10 @@ class BadValue(Exception):
         self.problem, self.mend = problem, mend
 
 
+class Unset(BadValue):
+    pass
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or else all of them."""
     spelt = {re.sub(r"[-_ ]", "", choice).lower(): choice for choice in choices}
@@ -45,7 +49,7 @@ def expand(text: str) -> str:
         if found[1]:
             return found[0][1:]
         if not os.environ.get(found[2]):
-            raise BadValue(
+            raise Unset(
                 f"the variable {found[2]} is not set",
                 f"Set {found[2]} in the environment that starts Stockade, or write the value here.",
             )

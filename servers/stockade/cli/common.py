@@ -1,5 +1,6 @@
 """What the commands share: finding the policy, and saying what went wrong."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from stockade.core.tool import Failure
 from stockade.front.assemble import installation
 from stockade.front.gate import UnknownTool
 from stockade_policy.load import Policy, from_arguments, load
-from stockade_policy.model import Document, FilesSection
+from stockade_policy.model import Document
 from stockade_policy.reader import PolicyError
 from stockade_policy.scalars import BadValue
 
@@ -37,13 +38,17 @@ def mistakes() -> Iterator[None]:
         raise Mistake(printable(str(error))) from None
 
 
-def load_policy(path: str | None, files: FilesSection | None = None) -> Policy:
+def load_policy(path: str | None, arguments: Document | None = None) -> Policy:
     """The file if there is one. If not, the arguments become a policy."""
     with mistakes():
         if path:
             return load(path, installation())
-        return from_arguments(Document(1, files or FilesSection()), installation())
+        return from_arguments(arguments or Document(1), installation())
 
 
 def say(text: str = "", colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
+
+
+def config_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "stockade")

@@ -3,7 +3,7 @@
 import click
 
 from stockade import __version__
-from stockade.cli import demo, doctor, policy, servers
+from stockade.cli import demo, doctor, policy, role, servers
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,5 +12,5 @@ def main() -> None:
     """MCP servers that you can give to an agent without trusting it."""
 
 
-for command in (servers.filesystem, servers.git, policy.policy, doctor.doctor, demo.demo):
+for command in (servers.filesystem, servers.git, servers.postgres, role.role, policy.policy, doctor.doctor, demo.demo):
     main.add_command(command)

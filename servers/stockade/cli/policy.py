@@ -51,6 +51,12 @@ def check(file: str) -> None:
     if document.git:
         _row("protected branches", document.git.protected_branches)
         _row("git filters", document.git.filters)
+    for name, database in document.postgres.databases.items() if document.postgres else ():
+        rules = [f"read {' '.join(database.tables or ()) or 'nothing'}" if database.tables is not None else "read all"]
+        rules += [f"hide {pattern}" for pattern in (*database.hide_tables, *database.hide_columns)]
+        rules += [f"filter {table}" for table in database.row_filters] + [f"{database.max_rows} rows a reply"]
+        rules += [f"write {' '.join(database.writes.tables)}"] if database.writes else []
+        _row(f"database {name}", rules)
     with mistakes():
         _row("tools", (tool.name for tool in assemble(loaded, SERVICES).offered()))
     _row("tools denied", document.tools.deny)

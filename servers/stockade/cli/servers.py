@@ -15,13 +15,13 @@ from stockade.front.start import serve
 from stockade.git.discovery import top_of
 from stockade_policy import grants, scalars
 from stockade_policy.load import Policy
-from stockade_policy.model import FilesSection
+from stockade_policy.model import Database, Document, FilesSection, Postgres
 
 
 def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_only: bool = False) -> Policy:
     with mistakes():
         paths = tuple(scalars.path(directory, os.getcwd()) for directory in directories)
-        policy = load_policy(policy_file, FilesSection(write=paths))
+        policy = load_policy(policy_file, Document(1, FilesSection(write=paths)))
         files, warnings = policy.files, list(policy.warnings)
         if policy_file and paths:
             files = grants.narrow(files, paths, warnings)
@@ -74,3 +74,20 @@ def git(repository: str | None, verbose: int, policy_file: str | None) -> None:
     with mistakes():
         gate = assemble(_policy_for(folders, policy_file), ["git"])
     serve("git", gate)
+
+
+@click.command()
+@click.argument("url", required=False)
+@click.option("--allow-privileged-role", is_flag=True, help="Accept a superuser or the like, with a warning.")
+@policy_option
+def postgres(url: str | None, allow_privileged_role: bool, policy_file: str | None) -> None:
+    """Serve a database, in place of the reference PostgreSQL server.
+
+    With no URL and no policy, use DATABASE_URL.
+    """
+    diagnostics.start()
+    if policy_file and (url or allow_privileged_role):
+        raise Mistake("With a policy, the URL and allow_privileged_role go under postgres.databases in it.")
+    url = url or os.environ.get("DATABASE_URL")
+    databases = {"default": Database(url, allow_privileged_role=allow_privileged_role)} if url else {}
+    serve("postgres", assemble(load_policy(policy_file, Document(1, postgres=Postgres(databases))), ["postgres"]))

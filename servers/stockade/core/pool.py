@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+import stat
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -120,11 +121,12 @@ class Pool:
         self._generation = 0
         self._shrinker: asyncio.Task[None] | None = None
 
-    def _identify(self) -> list[int]:
-        found = []
+    def _identify(self) -> list[object]:
+        found: list[object] = []
         for path in self._mounted:
             with suppress(OSError):
-                found.append(os.lstat(path).st_ino)
+                status = os.lstat(path)  # a socket that is made again often gets its old number
+                found.append((status.st_ino, stat.S_ISSOCK(status.st_mode) and status.st_ctime_ns))
         return found
 
     def warm(self) -> None:

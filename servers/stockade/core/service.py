@@ -45,15 +45,25 @@ class Service(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    def deadline(self, tool: Tool, arguments: Arguments) -> tuple[float, str]:
+        """The seconds that a call gets, and the key that sets them."""
+        return getattr(self.policy.document.limits.timeouts, tool.tier), f"limits.timeouts.{tool.tier}"
+
     def turn(self, tool: Tool) -> AbstractAsyncContextManager[object]:
         """Held while the call runs, for calls that must not overlap."""
         return nullcontext()
 
 
+def bare_grants(policy: Policy) -> Grants:
+    """The interpreter and our code."""
+    (ours, links), limits = runtime.installation(), policy.document.limits
+    return Grants(limits.memory, limits.processes, ours, links=links, env={"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8"})
+
+
 def file_grants(policy: Policy, *, write: bool) -> Grants:
-    """A worker's sandbox: the interpreter, our code and the policy's directories."""
-    files, limits = policy.files, policy.document.limits
-    ours, links = runtime.installation()
+    """The bare sandbox, and the policy's directories."""
+    files, bare = policy.files, bare_grants(policy)
+    ours = bare.read
     present = [grant for grant in files.grants if os.path.isdir(grant.path)]
     writable = [g.path for g in present if write and g.write and not any(within(g.path, path) for path in ours)]
     # Only directories: a mount on a lone file vanishes when an editor replaces it.
@@ -61,13 +71,11 @@ def file_grants(policy: Policy, *, write: bool) -> Grants:
     if policy.source and os.path.basename(folder := os.path.dirname(policy.source)) == ".stockade":
         guarded.append(os.path.realpath(folder))
     guarded = [p for p in guarded if os.path.isdir(p) and not os.path.islink(p) and files.grant_for(p)]
-    return Grants(
-        memory=limits.memory,
-        processes=limits.processes,
+    return replace(
+        bare,
         read=(*ours, *guarded, *(grant.path for grant in present if grant.path not in writable)),
         write=tuple(writable),
-        links=(*links, *trace(spelt for spelt, _ in files.aliases)[1]),
-        env={"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8"},
+        links=(*bare.links, *trace(spelt for spelt, _ in files.aliases)[1]),
     )
 
 

@@ -29,6 +29,7 @@ class Reply(Struct, frozen=True):
     denial: Decision | None = None  # without `failed`, only a part of the call was refused
     media: Media | None = None
     question: Decision | None = None  # nothing was done: the person must agree to this first
+    warning: str = ""  # for the person, on stderr
 
 
 class Approval(Struct, frozen=True):
@@ -72,7 +73,7 @@ class Tool(Struct, frozen=True):
     name: str
     description: str
     arguments: type[Arguments]
-    handler: Callable[[Any, Any], Reply | Effect]
+    handler: Callable[[Any, Any], Reply | Effect] | None = None  # the front's copy may have none
     effect: Literal["reads", "adds", "destroys"] = "reads"
     tier: Literal["quick", "long"] = "quick"
     idempotent: bool = False
@@ -80,6 +81,7 @@ class Tool(Struct, frozen=True):
     output: Literal["plain", "text", "media"] = "plain"  # what `structuredContent` repeats
     same_as: str | None = None  # a rule on either name holds for both
     previews: bool = False  # under `tools.confirm`, it words the question itself
+    omit: tuple[str, ...] = ()  # arguments that this policy gives no use, left out of the schema
 
     @property
     def mutates(self) -> bool:

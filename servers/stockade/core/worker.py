@@ -34,6 +34,7 @@ def frame(value: object) -> bytes:
 
 def perform(tool: Tool, arguments: Arguments, context: AbstractContextManager[Any], *, act: bool = True) -> Reply:
     """Run a handler and turn its errors into a reply. With `act` off, nothing is changed."""
+    assert tool.handler
     try:
         with context as entered:
             result = tool.handler(entered, arguments)
@@ -51,7 +52,7 @@ def perform(tool: Tool, arguments: Arguments, context: AbstractContextManager[An
 def serve(
     tools: Mapping[str, Tool],
     setup_type: type[Setup],
-    context: Callable[[Setup, msgspec.Raw], AbstractContextManager[Any]],
+    context: Callable[[Setup, Any], AbstractContextManager[Any]],
 ) -> None:
     # Unwinding, rather than dying, removes a half-written temporary file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

@@ -6,10 +6,11 @@ from stockade.core.service import Service
 from stockade.filesystem.service import Filesystem
 from stockade.front.gate import Gate
 from stockade.git.service import Git
+from stockade.postgres.service import Postgres
 from stockade_policy.load import Installation, Policy
 from stockade_sandbox import runtime
 
-SERVICES: dict[str, type[Service]] = {service.name: service for service in (Filesystem, Git)}
+SERVICES: dict[str, type[Service]] = {service.name: service for service in (Filesystem, Git, Postgres)}
 
 
 def installation() -> Installation:

@@ -21,7 +21,7 @@ from stockade_policy.load import Policy
 FORMAT = 1
 MAX_TEXT, MAX_ITEMS = 200, 20
 
-_CONTENT = frozenset({"content", "oldText", "newText"})
+_CONTENT = frozenset({"content", "oldText", "newText", "stdin"})
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*@")
 
 

@@ -128,7 +128,7 @@ class Gate:
     async def _run(
         self, record: Record, service: Service, tool: Tool, arguments: Arguments, approval: Approval
     ) -> Reply:
-        seconds = getattr(self._limits.timeouts, tool.tier)
+        seconds, key = service.deadline(tool, arguments)
         async with service.turn(tool):
             if tool.mutates:
                 self._audit.write("start", record)
@@ -141,7 +141,7 @@ class Gate:
             except TimeoutError:
                 record.outcome = "timeout"
                 advice = "Check whether the change was made." if tool.mutates else "Ask for less."
-                raise Failure(f"Timed out after {seconds:g} s (limits.timeouts.{tool.tier}). {advice}") from None
+                raise Failure(f"Timed out after {seconds:g} s ({key}). {advice}") from None
             finally:
                 record.lap("run")
 

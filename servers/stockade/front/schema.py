@@ -25,11 +25,9 @@ def definition(tool: Tool) -> Json:
     annotations = {"readOnlyHint": not tool.mutates, "openWorldHint": tool.open_world}
     if tool.mutates:
         annotations |= {"destructiveHint": tool.effect == "destroys", "idempotentHint": tool.idempotent}
-    found = {
-        "name": tool.name,
-        "description": tool.description,
-        "inputSchema": _schema(_type_info(tool.arguments)),
-    }
+    schema = _schema(_type_info(tool.arguments))
+    schema["properties"] = {name: kind for name, kind in schema["properties"].items() if name not in tool.omit}
+    found = {"name": tool.name, "description": tool.description, "inputSchema": schema}
     if tool.output != "plain":
         properties = {"content": _OUTPUT[tool.output], "notice": {"type": "string"}}
         found["outputSchema"] = {"type": "object", "properties": properties, "required": ["content"]}
@@ -54,6 +52,8 @@ def _schema(kind: inspect.Type) -> Json:
             }
         case inspect.VarTupleType():
             return {"type": "array", "items": _schema(kind.item_type)}
+        case inspect.AnyType():
+            return {}
         case inspect.LiteralType():
             return {"type": "string", "enum": list(kind.values)}
     return {"type": _PRIMITIVES[type(kind)]}

@@ -19,6 +19,7 @@ from stockade.front.client import Client, InputRequired, elicitation
 from stockade.front.confirm import Deferred
 from stockade.front.dispatch import Dispatcher
 from stockade.front.gate import Gate, UnknownTool
+from stockade.front.resources import Resources
 from stockade.front.schema import Json, definition
 
 Context = ServerRequestContext[Any]
@@ -38,6 +39,8 @@ class Front:
         self.server.middleware[:] = [self._shortcut]  # in place of the SDK's tracing
         self.server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list_tools)
         self.server.add_request_handler("tools/call", types.CallToolRequestParams, self._call_tool)
+        if "resources/list" in gate.tools:
+            Resources(self.server, lambda context: self._gate)
 
     async def serve_stdio(self) -> None:
         serving = asyncio.create_task(Dispatcher(self.server, self._gate.policy.document.limits.request_bytes).run())

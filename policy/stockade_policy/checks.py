@@ -1,0 +1,56 @@
+"""Rules about a policy that its types cannot state."""
+
+import re
+from collections.abc import Collection
+
+from stockade_policy import tables
+from stockade_policy.decision import first_match
+from stockade_policy.model import Database, Document
+from stockade_policy.reader import Reader, Where
+from stockade_policy.scalars import BadValue, suggest
+
+PLACEHOLDER = re.compile(r"%%|%\((\w+)\)s")
+_NAME = re.compile(r"[A-Za-z][\w-]{0,58}", re.ASCII)  # what every client accepts for a tool
+
+
+def check(document: Document, tools: Collection[str], reader: Reader, warnings: list[str]) -> None:
+    known = set(tools)
+    for name, database in document.postgres.databases.items() if document.postgres else ():
+        _check_database(database, ("postgres", "databases", name), known, reader, warnings)
+    # A misspelt denial would leave the tool on.
+    for key, names in (("deny", document.tools.deny), ("confirm", document.tools.confirm)):
+        for index, name in enumerate(names):
+            if not first_match([name], *known):
+                raise reader.error(("tools", key, index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+
+
+def _check_database(database: Database, where: Where, known: set[str], reader: Reader, warnings: list[str]) -> None:
+    lists = {
+        ("tables",): database.tables or (),
+        ("hide_tables",): database.hide_tables,
+        ("hide_columns",): database.hide_columns,
+        ("row_filters",): tuple(database.row_filters),
+        ("functions",): database.functions,
+        ("writes", "tables"): database.writes.tables if database.writes else (),
+    }
+    for keys, patterns in lists.items():
+        for index, pattern in enumerate(patterns):
+            try:
+                tables.parts(pattern, 3 if keys == ("hide_columns",) else 2)
+            except BadValue as bad:
+                raise reader.error((*where, *keys, index), bad.problem, bad.mend) from None
+    if database.enforce == "statement":
+        if database.row_filters:
+            mend = "Remove `enforce: statement`, and run `stockade role`."
+            raise reader.error((*where, "row_filters"), "only the database can enforce a row filter", mend)
+        warnings.append(f"Database {where[-1]}: table and column rules are best effort (enforce: statement).")
+    if database.allow_privileged_role:
+        warnings.append(f"Database {where[-1]}: a privileged login is accepted (allow_privileged_role).")
+    for name, query in database.queries.items():
+        at = (*where, "queries", name)
+        if name in known or not _NAME.fullmatch(name):
+            raise reader.error(at, f"'{name}' is taken or is no tool name", "Use a new name of letters, digits and _.")
+        known.add(name)
+        if odd := {used for used in PLACEHOLDER.findall(query.sql) if used} ^ query.parameters.keys():
+            problem = f"the parameter '{min(odd)}' is in only one of `sql` and `parameters`"
+            raise reader.error(at, problem, f"Write %({min(odd)})s in the SQL, and give its type under `parameters`.")

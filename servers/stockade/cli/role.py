@@ -1,0 +1,101 @@
+"""`stockade role`: a least-privilege PostgreSQL login."""
+
+import hmac
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import click
+
+from stockade.cli.common import Mistake, config_folder, load_policy, mistakes, policy_option, say
+from stockade.core.text import printable, redact
+from stockade.core.tool import Denied, Failure
+from stockade.postgres import catalogue, url
+from stockade_policy.model import Database
+from stockade_policy.scalars import suggest
+
+_KEPT = ("sslmode", "sslrootcert", "channel_binding", "hostaddr", "target_session_attrs")
+
+
+def _database(policy_file: str | None, name: str | None) -> Database:
+    section = load_policy(policy_file).document.postgres
+    databases = section.databases if section else {}
+    if not policy_file or (not databases and not name):
+        return Database("")
+    if name not in databases and (name or len(databases) > 1):
+        raise Mistake(f"Say which of the policy's databases, with --database. {suggest(name or '', databases)}")
+    return databases[name or next(iter(databases))]
+
+
+def _password(login: str, place: url.Parameters, present_url: str, *, new: bool) -> str:
+    """The same on each run, so that following a changed policy does not lock a running server out."""
+    with suppress(Failure):
+        if not new and (present := url.parse(present_url)).get("user") == login and "password" in present:
+            return present["password"]
+    seed = Path(config_folder(), "role-seed")
+    if new or not seed.exists():
+        seed.parent.mkdir(parents=True, exist_ok=True)
+        seed.touch(0o600)
+        seed.write_text(secrets.token_hex())
+    return hmac.new(seed.read_bytes(), f"{login}@{url.addresses(place)}".encode(), "sha256").hexdigest()[:40]
+
+
+@click.command()
+@click.argument("admin_url", metavar="URL", envvar="DATABASE_URL")
+@click.option("--apply", "apply", is_flag=True, help="Run the SQL, in one transaction.")
+@click.option("--database", metavar="NAME", help="Which of the policy's databases, if it has several.")
+@click.option("--name", metavar="ROLE", help="The login's name. By default, stockade_ and the database's name.")
+@click.option("--new-password", is_flag=True, help="Do not give the password of earlier runs.")
+@policy_option
+def role(
+    admin_url: str, apply: bool, database: str | None, name: str | None, new_password: bool, policy_file: str | None
+) -> None:
+    """Print the SQL for a login that can do only what the policy grants.
+
+    Any login can print it. With --apply, URL must be able to create roles and grant the tables.
+    """
+    from stockade.postgres.connection import Connection, texts  # libpq is slow to import, and servers do not need it
+    from stockade.postgres.role import Plan, shortened
+
+    rules = _database(policy_file, database)
+    with mistakes():
+        place = url.complete(admin_url)
+        reader = shortened(name or f"stockade_{place['dbname']}")
+        logins = {reader: rules.url} | ({shortened(f"{reader}_writer"): rules.writes.url} if rules.writes else {})
+        try:
+            passwords = {login: _password(login, place, old, new=new_password) for login, old in logins.items()}
+            connection = Connection(place)
+            connection.run([("BEGIN", ())])
+
+            def ask(sql: str, *values: object) -> list[Any]:
+                return connection.json(sql, texts(*values))
+
+            plan = Plan(ask, rules, passwords, as_me=apply)
+            statements = list(plan.statements())
+            if apply:
+                for statement in statements:
+                    connection.run([(statement, ())])
+                _verify(ask, rules, list(logins))
+                connection.run([("COMMIT", ())])
+        except (Failure, Denied, OSError) as error:
+            said = redact(str(error), [place.get("password", "")])
+            raise Mistake(printable(f"{said}\nNothing was changed.")) from None
+    if not apply:
+        say("\n".join(f"{statement};" for statement in ("BEGIN", *statements, "COMMIT")))
+    for note in plan.notes:
+        click.echo(note, err=True)
+    kept = urlencode({key: value for key, value in url.parse(admin_url).items() if key in _KEPT}, quote_via=quote)
+    for (login, password), label in zip(passwords.items(), ("url", "writes.url"), strict=False):
+        address = f"postgresql://{url.authority(place | {'user': login}, password)}/{quote(place['dbname'], '')}"
+        # Without --apply, stdout is the script for an administrator, who does not need the password.
+        click.echo(f"{label}: {address}{'?' * bool(kept)}{kept}", err=not apply)
+
+
+def _verify(ask: catalogue.Ask, rules: Database, logins: list[str]) -> None:
+    found = catalogue.Catalogue(ask, rules)
+    for login in logins:
+        excess = [*found.excess(found.rights(login), logins[0] * (login != logins[0]))]
+        if problem := catalogue.power(ask, login) or (excess and f"could still {', '.join(excess[:5])}"):
+            raise Failure(f"The login {login} {problem}. A grant to PUBLIC or another role allows that: revoke it.")

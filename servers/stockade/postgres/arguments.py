@@ -1,0 +1,45 @@
+"""The arguments of the PostgreSQL tools, and what the front tells a worker."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from stockade.core.tool import Arguments, Natural
+from stockade_policy.model import Database
+
+MAX_SQL = 200_000
+
+Name = Annotated[str, Meta(max_length=300)]
+Offset = Annotated[Natural, Meta(description="Rows to skip, to page through a result.")]
+Values = tuple[tuple[str | None, int], ...]  # as text, each with its type's oid or 0
+
+
+class InDatabase(Arguments, kw_only=True):
+    database: Name = ""
+
+
+class Statement(InDatabase):
+    sql: Annotated[str, Meta(max_length=MAX_SQL)]
+    params: Annotated[tuple[Any, ...], Meta(max_length=10_000, description="The values of $1, $2 and so on.")] = ()
+
+
+class Query(Statement):
+    offset: Offset = 0
+
+
+class ListTables(InDatabase):
+    pattern: Annotated[Name, Meta(description="A part of the name, or a glob such as sales.*")] = ""
+    offset: Offset = 0
+
+
+class OneTable(InDatabase):
+    table: Annotated[Name, Meta(min_length=1, description="NAME or SCHEMA.NAME")]
+
+
+class Setup(Struct, frozen=True):
+    name: str
+    parameters: dict[str, str]  # of this worker's login alone
+    database: Database  # with no URLs
+    reader: str  # in a writer's worker, the user name of the reading login
+    output_chars: int
+    checked: bool

@@ -1,0 +1,32 @@
+import json
+
+from support import stockade, write_policy
+
+SHOP = """
+CREATE TABLE users (id serial PRIMARY KEY, name text NOT NULL, password_hash text UNIQUE);
+COMMENT ON TABLE users IS 'Customers'; COMMENT ON COLUMN users.name IS 'As on the invoice';
+INSERT INTO users (name, password_hash) VALUES ('Ada', 'hash-1'), ('Bo', 'hash-2');
+CREATE TABLE orders (id int PRIMARY KEY, user_id int REFERENCES users, region text, total numeric(8, 2));
+CREATE INDEX by_region ON orders (region);
+INSERT INTO orders SELECT n, 1, CASE WHEN n % 2 = 0 THEN 'EU' ELSE 'US' END, n FROM generate_series(1, 1000) n;
+ANALYZE orders;
+CREATE TABLE sessions (token text); INSERT INTO sessions VALUES ('token-1');
+CREATE TABLE notes (id serial PRIMARY KEY, body text); INSERT INTO notes (body) VALUES ('first');
+CREATE VIEW logins AS SELECT name, password_hash FROM users;
+CREATE FUNCTION doubled(int) RETURNS int STABLE LANGUAGE sql AS 'SELECT 2 * $1';
+CREATE FUNCTION scribble() RETURNS int LANGUAGE sql AS 'INSERT INTO notes (body) VALUES (''x'') RETURNING id';
+"""
+
+
+def rows(session, sql, **more):
+    result = session.call("query", sql=sql, **more)
+    assert not result.failed, result.text
+    return json.loads(result.text)
+
+
+def make_role(folder, admin_url, *options, **rules):
+    """The URLs that `stockade role --apply` prints."""
+    policy = write_policy(folder, postgres={"databases": {"shop": {"url": "${SHOP_URL}", **rules}}})
+    done = stockade("role", admin_url, "--apply", "--policy", policy, *options)
+    assert done.returncode == 0, done.stderr
+    return [line.partition(": ")[2] for line in done.stdout.splitlines()]

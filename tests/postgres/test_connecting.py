@@ -1,0 +1,101 @@
+import shutil
+import subprocess
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from psycopg.conninfo import conninfo_to_dict
+
+from databases import rows
+from stockade.attacks.cluster import Cluster, free_port, programs
+from stockade.postgres import url
+from support import as_ordinary_user, certificate, descendants, eventually, listens, proc
+
+PASSWORD = "a@b#c/d%e"
+word = st.text(st.characters(codec="utf-8", min_codepoint=1), min_size=1).filter(lambda text: text.strip(","))
+
+
+@given(word, word, word, st.integers(1, 65535))
+def test_an_encoded_url_reads_as_libpq_reads_it(user, password, name, port):
+    text = f"postgresql://{quote(user, '')}:{quote(password, '')}@db.example:{port}/{quote(name, '')}?sslmode=require"
+    assert url.parse(text) == conninfo_to_dict(text)
+
+
+def test_a_password_with_special_characters(cluster, shop, start, tmp_path):
+    cluster.sql(f"CREATE ROLE odd LOGIN PASSWORD '{PASSWORD}'")
+    for spelling in (PASSWORD, quote(PASSWORD, "")):
+        session = start("postgres", cluster.url(shop, "odd", spelling))
+        assert rows(session, "select user u") == [{"u": "odd"}]
+        assert not any("a@b" in proc(pid, "cmdline") + proc(pid, "environ") for pid in descendants(session.process.pid))
+    wrong = start("postgres", cluster.url(shop, "odd", "x" + PASSWORD))
+    text = wrong.call("query", sql="select 1").text
+    assert "password authentication failed" in text and "d%e" not in text + wrong.stderr
+
+    (tmp_path / ".pgpass").write_text(f"other:*:*:odd:no\r\n127.0.0.1:*:*:odd:{PASSWORD}\r\n")
+    (tmp_path / ".pgpass").chmod(0o600)
+    env = {"HOME": str(tmp_path), "DATABASE_URL": f"postgres://odd@127.0.0.1:{cluster.port}/{shop}"}
+    assert rows(start("postgres", env=env), "select 1")
+
+
+def test_a_unix_socket(cluster, shop, start):
+    text = f"postgresql://{shop}:{cluster.password}@/{shop}?host={cluster.folder}&port={cluster.port}"
+    assert rows(start("postgres", text), "select inet_client_addr() a") == [{"a": None}]
+
+
+def test_as_an_ordinary_user(cluster, shop, start, tmp_path):
+    session = start("postgres", cluster.url(shop, shop), prefix=as_ordinary_user(tmp_path), env={"HOME": str(tmp_path)})
+    assert rows(session, "select 1")
+
+
+def test_tls_and_a_database_that_comes_and_goes(start, tmp_path):
+    with Cluster(programs()) as cluster:
+        name = cluster.database("SELECT")
+        plain = cluster.url(name, name).replace("127.0.0.1", "localhost")
+        (right, key), (wrong, _) = certificate(cluster.folder, "right"), certificate(tmp_path, "wrong")
+        cluster.own(key)
+        early = start("postgres", plain)
+        assert rows(early, "select 1")
+        cluster.stop()
+        late = start("postgres", plain)
+        assert "cannot be reached" in late.call("query", sql="select 1").text
+        cluster.start("ssl=on", f"ssl_cert_file={right}", f"ssl_key_file={key}")
+        assert rows(early, "select 1") and rows(late, "select 1")
+
+        def ask(address):
+            return start("postgres", address).call(
+                "query", sql="select ssl from pg_stat_ssl where pid = pg_backend_pid()"
+            )
+
+        assert ask(f"{plain}?sslmode=require").text == '[{"ssl":true}]'
+        assert ask(f"{plain}?sslmode=verify-full&sslrootcert={right}").text == '[{"ssl":true}]'
+        assert "certificate verify failed" in ask(f"{plain}?sslmode=verify-full&sslrootcert={wrong}").text
+        assert (
+            "does not match host name" in ask(f"{cluster.url(name, name)}?sslmode=verify-full&sslrootcert={right}").text
+        )
+
+
+@pytest.fixture
+def bouncer(cluster, shop):
+    port, settings = free_port(), cluster.folder / "pgbouncer.ini"
+    (cluster.folder / "users").write_text(f'"{shop}" "{cluster.password}"\n')
+    settings.write_text(
+        f"[databases]\n{shop} = host=127.0.0.1 port={cluster.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+        f"listen_port = {port}\nunix_socket_dir =\nauth_type = scram-sha-256\nauth_file = {cluster.folder}/users\n"
+        "pool_mode = transaction\ndefault_pool_size = 1\n"
+    )
+    with subprocess.Popen([shutil.which("pgbouncer"), "-q", settings], **cluster.as_owner) as process:
+        try:
+            eventually(lambda: listens(port))
+            yield cluster.url(shop, shop).replace(f":{cluster.port}/", f":{port}/")
+        finally:
+            process.kill()
+
+
+def test_pgbouncer_in_transaction_mode_keeps_nothing(cluster, bouncer, serve):
+    session = serve(bouncer, functions=["pg_catalog.set_config", "pg_catalog.pg_advisory_lock"])
+    sql = "select pg_backend_pid() p, set_config('work_mem', '77MB', false), pg_advisory_lock(1)"
+    pid = rows(session, sql)[0]["p"]
+    left = "SELECT pg_backend_pid(), current_setting('statement_timeout'), current_setting('work_mem'), "
+    left += "(SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')"
+    assert cluster.sql(left, url=bouncer) == [(pid, "0", "4MB", 0)]

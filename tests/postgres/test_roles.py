@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from databases import SHOP, make_role, rows
+from support import stockade, write_policy
+
+RULES = {
+    "hide_tables": ["public.sessions"],
+    "hide_columns": ["public.users.password_hash"],
+    "row_filters": {"public.orders": "region = 'EU'"},
+}
+WRITES = {"url": "${WRITER_URL}", "tables": ["public.notes", "public.orders"], "max_affected_rows": 3}
+
+
+@pytest.mark.parametrize(
+    "power", ["SUPERUSER", "IN ROLE postgres NOINHERIT", "IN ROLE pg_read_server_files", "REPLICATION"]
+)
+def test_a_privileged_login_is_refused(cluster, shop, start, power):
+    login = f"{shop}_{len(power)}"
+    cluster.sql(f"CREATE ROLE {login} LOGIN PASSWORD '{cluster.password}' {power}")
+    text = start("postgres", cluster.url(shop, login)).call("query", sql="select 1").text
+    assert text.startswith("Access denied") and "stockade role URL --apply" in text
+
+
+def test_an_accepted_superuser_drops_to_a_reading_role(cluster, shop, start):
+    session = start("postgres", cluster.url(shop), "--allow-privileged-role")
+    assert rows(session, "select user u, count(*)::int n from users") == [{"u": "pg_read_all_data", "n": 2}]
+    assert "superuser" in session.stderr
+
+
+def test_a_login_that_can_write_gets_a_warning_and_a_read_only_transaction(cluster, shop, serve):
+    session = serve(cluster.url(shop, shop), functions=["scribble"])
+    assert "read-only transaction" in session.call("query", sql="select scribble()").text
+    assert rows(session, "select count(*)::int n from notes") == [{"n": 1}]
+    assert "can write" in session.stderr
+
+
+def test_rules_need_a_login_that_matches_them(cluster, shop, serve):
+    owner = cluster.url(shop, shop)
+    assert "more than the policy grants" in serve(owner, **RULES).call("query", sql="select 1").text
+    assert "matches nothing" in serve(owner, hide_tables=["sesions"]).call("query", sql="select 1").text
+    session = serve(owner, enforce="statement", hide_columns=RULES["hide_columns"])
+    assert rows(session, "select name from users u where u.id = 1") == [{"name": "Ada"}]
+    assert "Name only these: id, name" in session.call("query", sql="select * from users").text
+    assert "best effort" in session.stderr
+
+
+def test_the_role_keeps_the_rules_and_follows_the_policy(cluster, serve, tmp_path):
+    name = cluster.database(SHOP)
+    cluster.sql(f"ALTER ROLE {name} CREATEROLE")  # an administrator who is no superuser
+    (url,) = make_role(tmp_path, cluster.url(name, name), **RULES)
+    session = serve(url, **RULES)
+    assert rows(session, "select * from users order by id") == [{"id": 1, "name": "Ada"}, {"id": 2, "name": "Bo"}]
+    assert rows(session, "select distinct public.orders.region from public.orders") == [{"region": "EU"}]
+    assert session.call("list_tables").text == "public.notes (table)\npublic.orders (table)\npublic.users (table)"
+    assert "password_hash" not in session.call("describe_table", table="users").text
+    assert "hide_columns" in session.call("query", sql="select password_hash from users").text
+    for sql in ("TABLE public.users", "TABLE public.orders", "TABLE sessions", "TABLE logins", "DELETE FROM notes"):
+        with pytest.raises(Exception, match="permission denied"):
+            cluster.sql(f"BEGIN READ WRITE; {sql}", url=url)
+    assert cluster.sql("SELECT count(*) FROM orders", url=cluster.url(name, name)) == [(1000,)]
+
+    changed = RULES | {"row_filters": {"orders": "id < 3"}}
+    assert "its filter leaves out" in serve(url, **changed).call("query", sql="select 1").text
+    assert make_role(tmp_path, cluster.url(name, name), **changed) == [url]
+    assert len(rows(serve(url, **changed), "table orders")) == 2
+
+
+def test_printing_needs_no_privileges(cluster, serve, tmp_path):
+    name = cluster.database(SHOP)
+    cluster.sql(f"CREATE ROLE {name}_guest LOGIN PASSWORD '{cluster.password}'")
+    policy = write_policy(tmp_path, postgres={"databases": {"shop": {"url": "${SHOP_URL}", **RULES}}})
+    done = stockade("role", cluster.url(name, f"{name}_guest"), "--policy", policy)
+    url = done.stderr.partition("url: ")[2].strip()
+    assert url.split(":")[2].split("@")[0] not in done.stdout and "public.logins is withheld" in done.stderr
+    cluster.sql(done.stdout, name)
+    assert len(rows(serve(url, **RULES), "table users")) == 2
+
+
+def test_a_grant_to_everybody_stops_the_role(cluster, tmp_path):
+    name = cluster.database(SHOP + "GRANT SELECT ON sessions TO PUBLIC")
+    with pytest.raises(AssertionError, match=r"could still read public\.sessions"):
+        make_role(tmp_path, cluster.url(name), **RULES)
+    assert not cluster.sql(f"SELECT 1 FROM pg_roles WHERE rolname = 'stockade_{name}'")
+
+
+def test_guarded_writes(cluster, serve, tmp_path):
+    name = cluster.database(SHOP)
+    reader, writer = make_role(tmp_path, cluster.url(name), **RULES, writes=WRITES)
+    session = serve(reader, {"WRITER_URL": writer}, **RULES, writes=WRITES)
+    done = session.call("execute", sql="insert into notes (body) values ($1) returning id, body;", params=["b"])
+    assert json.loads(done.text) == {"rows_affected": 1, "rows": [{"id": 2, "body": "b"}]}
+    assert session.call("execute", sql="update public.orders set total = 0 where id < 4").text == '{"rows_affected":1}'
+    for sql, cause in {
+        "delete from notes": "no WHERE clause",
+        "delete from orders where true": "max_affected_rows",
+        "delete from orders where true returning id": "max_affected_rows",
+        "update users set name = '' where id = 1": "may not be changed",
+        "with d as (delete from notes where true) insert into notes (body) values ('')": "DELETE inside",
+        "insert into notes (body) select token from sessions": "not offered",
+        "insert into notes (body) select password_hash from users": "hidden",
+        "update orders set region = 'US' where id = 2": "check option",
+        "truncate notes": "not an INSERT",
+    }.items():
+        result = session.call("execute", sql=sql)
+        assert result.failed and cause in result.text, sql
+    assert cluster.sql("SELECT body FROM notes ORDER BY id", name) == [("first",), ("b",)]
+    assert cluster.sql("SELECT count(*), sum(total) FROM orders", name) == [(1000, 500500 - 2)]
+
+    strong = serve(reader, {"WRITER_URL": cluster.url(name, name)}, **RULES, writes=WRITES)
+    assert "more than the policy grants" in strong.call("execute", sql="delete from notes where id = 1").text
