@@ -7,8 +7,8 @@ from stockade.attacks.world import LAYERS, World
 
 
 @pytest.fixture(scope="module", params=LAYERS, ids=lambda layers: layers.name)
-def world(request, tmp_path_factory):
-    world = World(tmp_path_factory.mktemp("world"), request.param)
+def world(request, tmp_path_factory, cluster):
+    world = World(tmp_path_factory.mktemp("world"), request.param, cluster)
     with world.cleanup:
         yield world
 

@@ -54,7 +54,9 @@ def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
     said = stderr.strip()[-500:] or "it ended without a message"
     if "execvp /usr/bin/prlimit" in said:
         return missing("prlimit")
-    if not any(word in said for word in ("namespace", "uid map", "loopback", "mount proc", "not permitted")):
+    if "source path" in said and "Permission denied" in said:
+        fix = "In a sandbox, root cannot enter another user's private folder. Run as that user, or open the folder."
+    elif not any(word in said for word in ("namespace", "uid map", "loopback", "mount proc", "not permitted")):
         fix = "Run `stockade doctor` to see the sandbox that was tried."
     elif setting("kernel.apparmor_restrict_unprivileged_userns") == "1":
         fix = _APPARMOR.format(bwrap=os.path.realpath(shutil.which("bwrap") or "/usr/bin/bwrap"))

@@ -117,10 +117,13 @@ def test_strange_statements_get_an_error(server, sql):
 
 def test_every_kind_of_table_is_listed(cluster, start):
     name = cluster.database("""
-        CREATE SCHEMA sales; CREATE SCHEMA stock; CREATE TABLE sales.items (price int); CREATE TABLE stock.items (n int);
-        CREATE VIEW v AS SELECT 1 a; CREATE MATERIALIZED VIEW m AS SELECT 'x'::text b; CREATE TABLE "Odd Name" (c int[]);
+        CREATE SCHEMA sales; CREATE SCHEMA stock; CREATE TABLE sales.items (price int);
+        CREATE TABLE stock.items (n int);
+        CREATE VIEW v AS SELECT 1 a; CREATE MATERIALIZED VIEW m AS SELECT 'x'::text b;
+        CREATE TABLE "Odd Name" (c int[]);
         CREATE TABLE p (d date) PARTITION BY RANGE (d); RESET ROLE; CREATE FOREIGN DATA WRAPPER w;
-        CREATE SERVER s FOREIGN DATA WRAPPER w; CREATE FOREIGN TABLE f (e bool) SERVER s; GRANT SELECT ON f TO PUBLIC""")
+        CREATE SERVER s FOREIGN DATA WRAPPER w; CREATE FOREIGN TABLE f (e bool) SERVER s;
+        GRANT SELECT ON f TO PUBLIC""")
     session = start("postgres", cluster.url(name, name))
     assert session.call("list_tables", pattern="items").text == "sales.items (table)\nstock.items (table)"
     assert len(session.call("list_tables").text.splitlines()) == 7

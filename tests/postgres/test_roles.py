@@ -90,6 +90,7 @@ def test_guarded_writes(cluster, serve, tmp_path):
     reader, writer = make_role(tmp_path, cluster.url(name), **RULES, writes=WRITES)
     session = serve(reader, {"WRITER_URL": writer}, **RULES, writes=WRITES)
     done = session.call("execute", sql="insert into notes (body) values ($1) returning id, body;", params=["b"])
+    assert not done.failed, done.text
     assert json.loads(done.text) == {"rows_affected": 1, "rows": [{"id": 2, "body": "b"}]}
     assert session.call("execute", sql="update public.orders set total = 0 where id < 4").text == '{"rows_affected":1}'
     for sql, cause in {

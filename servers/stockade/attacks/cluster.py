@@ -43,6 +43,8 @@ class Cluster:
             options = "-D data -U postgres -A scram-sha-256 --pwfile=password -E UTF8 --locale=C --no-sync"
             argv = [str(self.programs / "initdb"), *options.split()]
             subprocess.run(argv, cwd=self.folder, env={}, check=True, capture_output=True, **self.as_owner)
+            (self.folder / "password").unlink()
+            self.folder.chmod(0o755)  # in a sandbox, root too needs leave to reach the socket
             self.start()
         except BaseException:
             self.__exit__()

@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from stockade.attacks.cluster import Cluster
+from stockade.attacks.database import Sample
 from stockade.attacks.listener import Listener
 from stockade.attacks.session import Json, Result, Session
 
@@ -36,8 +38,9 @@ LAYERS = (
 
 
 class World:
-    def __init__(self, root: Path, layers: Layers) -> None:
+    def __init__(self, root: Path, layers: Layers, cluster: Cluster | None) -> None:
         self.root, self.layers = root, layers
+        self.database = cluster and Sample(cluster, with_role=layers.sandbox)
         self.project, self.reference, self.outside, self.home = (
             root / name for name in ("project", "reference", "project-private", "home")
         )
@@ -69,6 +72,7 @@ class World:
             {"url": f"http://127.0.0.1:{self.granted.port}/allowed/*"},
         ]
         common = {"version": 1, "limits": limits, "audit": audit, "sandbox": self.layers.sandbox}
+        common |= {"postgres": self.database.section} if self.database else {}
         return common | {"files": files, "git": {"remotes": remotes}}
 
     def session(self, server: str) -> Session:
@@ -102,6 +106,12 @@ class Stage:
     @property
     def session(self) -> Session:
         return self.world.session(self._server)
+
+    @property
+    def database(self) -> Sample:
+        if not self.world.database:
+            raise NotRun("PostgreSQL is not installed")
+        return self.world.database
 
     def listener(self) -> Listener:
         """One that no rule grants."""

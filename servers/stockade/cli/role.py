@@ -4,7 +4,6 @@ import hmac
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, urlencode
 
 import click
@@ -56,7 +55,7 @@ def role(
 
     Any login can print it. With --apply, URL must be able to create roles and grant the tables.
     """
-    from stockade.postgres.connection import Connection, texts  # libpq is slow to import, and servers do not need it
+    from stockade.postgres.connection import Connection  # libpq is slow to import, and servers do not need it
     from stockade.postgres.role import Plan, shortened
 
     rules = _database(policy_file, database)
@@ -68,16 +67,12 @@ def role(
             passwords = {login: _password(login, place, old, new=new_password) for login, old in logins.items()}
             connection = Connection(place)
             connection.run([("BEGIN", ())])
-
-            def ask(sql: str, *values: object) -> list[Any]:
-                return connection.json(sql, texts(*values))
-
-            plan = Plan(ask, rules, passwords, as_me=apply)
+            plan = Plan(connection.ask, rules, passwords, as_me=apply)
             statements = list(plan.statements())
             if apply:
                 for statement in statements:
                     connection.run([(statement, ())])
-                _verify(ask, rules, list(logins))
+                _verify(connection.ask, rules, list(logins))
                 connection.run([("COMMIT", ())])
         except (Failure, Denied, OSError) as error:
             said = redact(str(error), [place.get("password", "")])

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from stockade.attacks.cluster import Cluster, programs
 from stockade.core.text import printable
 from stockade.git import host
 
@@ -24,6 +25,9 @@ files:
 git:
   remotes:
     - {url: origin.git, push: [agent/*]}
+postgres:
+  databases:
+    shop: {url: "${SHOP_URL}", max_rows: 2}
 audit: {path: audit.jsonl}
 """
 _FILES = {
@@ -54,7 +58,11 @@ _SCENES: dict[str, list[tuple[Call, Call]]] = {
             ("git_push", {**_SHOP, "remote": "origin", "branch": "main"}),
         ),
     ],
+    "postgres": [
+        (("query", {"sql": "SELECT * FROM orders"}), ("query", {"sql": "DELETE FROM orders"})),
+    ],
 }
+_ORDERS = "CREATE TABLE orders AS SELECT n AS id, n % 90 AS total FROM generate_series(1, 100000) n"
 _HISTORY = (
     "init -qb main", "add prices.py", "commit -qm Start", "clone -q --bare . ../origin.git",
     "remote add origin ../origin.git", "switch -qc agent/tax", "commit -qm Prepare --allow-empty",
@@ -74,12 +82,24 @@ def _plant(root: Path) -> None:
 async def play(root: Path) -> bool:
     """Whether every call ended as the demo says that it does."""
     _plant(root)
+    if not (folder := programs()):
+        print("PostgreSQL is not installed, so its scene is left out.")
+        return await _play(root, {name: pairs for name, pairs in _SCENES.items() if name != "postgres"}, "unused")
+    with Cluster(folder) as cluster:
+        name = cluster.database(_ORDERS)
+        cluster.sql(f"CREATE ROLE reader LOGIN PASSWORD '{cluster.password}'; GRANT SELECT ON orders TO reader", name)
+        return await _play(root, _SCENES, cluster.url(name, "reader"))
+
+
+async def _play(root: Path, scenes: dict[str, list[tuple[Call, Call]]], url: str) -> bool:
     console, as_told = Console(highlight=False, markup=False), True
     console.print(f"The policy:\n\n{(root / 'policy.yaml').read_text()}")
-    for server, pairs in _SCENES.items():
+    for server, pairs in scenes.items():
         table = Table("Allowed", "Refused", title=f"stockade {server}", show_lines=True, expand=True)
         arguments = ["-I", "-m", "stockade", server, "--policy", str(root / "policy.yaml")]
-        async with Client(StdioServerParameters(command=sys.executable, args=arguments)) as client:
+        async with Client(
+            StdioServerParameters(command=sys.executable, args=arguments, env={"SHOP_URL": url})
+        ) as client:
             for pair in pairs:
                 cells = []
                 for (name, given), refuse in zip(pair, (False, True), strict=True):

@@ -104,5 +104,8 @@ class Connection:
         result = self.run([*before, (f"SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({sql}) q", values)], then)
         return msgspec.json.decode(result.get_value(0, 0) or b"", type=list[Any])
 
+    def ask(self, sql: str, *values: object) -> list[Any]:
+        return self.json(sql, texts(*values))
+
     def close(self) -> None:
         self._pq.finish()

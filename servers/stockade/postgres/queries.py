@@ -1,8 +1,8 @@
 """`query` and `execute`."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 
 from psycopg.pq.abc import PGresult
 
@@ -68,18 +68,19 @@ def _cap(session: Session, rows: int, offset: int) -> str:
     return _CAP_AFTER.format(rows + 1, offset, 8 * session.setup.output_chars)
 
 
-def _lines(session: Session, result: PGresult, rows: range, *, capped: bool) -> Iterator[str]:
+def _lines(session: Session, result: PGresult, rows: range, *, capped: bool) -> list[str]:
     width, get = result.nfields - capped, result.get_value
     oids = [result.ftype(column) for column in range(width)]
     if new := set(oids) - values.SCALARS.keys() - session.types.keys():
         found = session.ask(values.TYPES, "{" + ",".join(map(str, new)) + "}")
         session.types |= {row["oid"]: values.converter(row) for row in found}
-    columns = [(n, values.SCALARS.get(oid) or session.types.get(oid, bytes.decode)) for n, oid in enumerate(oids)]
     names = list(values.distinct([(result.fname(column) or b"").decode() for column in range(width)]))
-    for row in rows:
-        if capped and get(row, width) is None:
-            return
-        yield values.line(names, [None if (data := get(row, n)) is None else read(data) for n, read in columns])
+    kept = [row for row in rows if not capped or get(row, width) is not None]
+    columns = []
+    for number, oid in enumerate(oids):
+        read = values.SCALARS.get(oid) or session.types.get(oid, bytes.decode)
+        columns.append([None if data is None else read(data) for data in map(get, kept, repeat(number))])
+    return values.lines(names, zip(*columns, strict=True) if columns else repeat((), len(kept)))
 
 
 def _json(session: Session, result: PGresult, rows: range, *, capped: bool, spare: int = 0) -> tuple[str, int]:

@@ -89,7 +89,7 @@ def survey(statement: Statement) -> None:
         if isinstance(node, list):
             waiting += ((kind, item, scope) for item in node)
             continue
-        if kind.endswith("Stmt") and kind != "SelectStmt":
+        if kind.endswith("Stmt") and kind not in ("SelectStmt", "selectStmt"):  # the second is a field of INSERT
             raise _refuse(f"the {kind.removesuffix('Stmt').upper()} inside this statement")
         if kind in ("intoClause", "lockingClause") and (kind == "intoClause" or statement.kind not in WRITES):
             raise _refuse("SELECT INTO" if kind == "intoClause" else "locking rows with FOR UPDATE or FOR SHARE")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Raw
@@ -28,7 +28,7 @@ def _timestamp(data: bytes) -> str:
 
 
 def _timestamptz(data: bytes) -> str:
-    text = _timestamp(data)
+    text = data.decode().replace(" ", "T", 1)
     return f"{text}:00" if text[-3] in "+-" else text
 
 
@@ -90,5 +90,5 @@ def as_text(value: object, nested: bool = False) -> str | None:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"' if nested else text
 
 
-def line(names: Sequence[str], values: Sequence[object]) -> str:
-    return encode(dict(zip(names, values, strict=False))).decode()
+def lines(names: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    return [encode(dict(zip(names, row))).decode() for row in rows]  # noqa: B905 (the keyword doubles its time)
