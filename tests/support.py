@@ -14,6 +14,7 @@ from stockade_sandbox import runtime
 
 STOCKADE = [sys.executable, "-I", "-m", "stockade"]
 CHECKOUT = Path(__file__).parent.parent
+USER_ENV = dict(os.environ)  # taken before the tests get a home of their own: it holds uv's cache and settings
 
 
 def stockade(*arguments, env=None, prefix=()):
@@ -120,3 +121,14 @@ def certificate(folder, name):
     names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:localhost"]
     subprocess.run(["openssl", "req", "-x509", *key, *names, "-out", paths[0]], check=True, capture_output=True)
     return paths
+
+
+def uv(*arguments):
+    subprocess.run([sys.executable, "-m", "uv", "-q", *arguments], check=True, env=USER_ENV)
+
+
+def pytest_project(folder):
+    """Make a virtual environment with pytest, and give the rule that lets it run."""
+    uv("venv", "--python", sys.executable, folder / ".venv")
+    uv("pip", "install", "--python", folder / ".venv", "-c", CHECKOUT / "requirements.txt", "pytest")
+    return {"flags": ["-q"], "arguments": "path", "path": [".venv/bin"], "read": [sys.base_prefix]}

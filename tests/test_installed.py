@@ -1,19 +1,12 @@
 """The product as a user gets it: built, installed outside the checkout, and used on a real repository."""
 
 import asyncio
-import os
 import subprocess
 import sys
 
 from mcp import Client, StdioServerParameters
 
-from support import CHECKOUT, git, plant
-
-USER_ENV = dict(os.environ)  # taken before the tests get a home of their own: it holds uv's cache and settings
-
-
-def uv(*arguments):
-    subprocess.run([sys.executable, "-m", "uv", "-q", *arguments], check=True, env=USER_ENV)
+from support import CHECKOUT, git, plant, uv
 
 
 def test_a_wheel_serves_a_real_repository(tmp_path):

@@ -39,6 +39,7 @@ class Files(Struct, frozen=True, dict=True):
     lifted: Patterns = Patterns()
     waypoints: Patterns = Patterns()  # folders that a pattern passes through, such as `.vscode`
     home: str = "/"
+    revealed: Patterns = Patterns()  # for one program alone
 
     def absolute(self, path: str) -> str:
         """The one spelling that decisions are made on. Links inside a grant are left to the caller."""
@@ -73,6 +74,8 @@ class Files(Struct, frozen=True, dict=True):
         for denial in self.denials:
             if access == "write" or denial.kind == "hidden":
                 pattern = denial.patterns.match(path, is_dir)
+                if pattern and denial.kind == "hidden" and self.revealed.match(path, is_dir):
+                    continue
                 if pattern and not (lift and denial.liftable and self.lifted.match(path, is_dir)):
                     return denial, f"{denial.rule}[{pattern.text}]"
         return None

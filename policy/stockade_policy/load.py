@@ -13,6 +13,7 @@ from stockade_policy.files import Denial, Files
 from stockade_policy.grants import build_files, real_path
 from stockade_policy.model import MB, Document
 from stockade_policy.patterns import Pattern, Patterns, literal
+from stockade_policy.programs import check_programs
 from stockade_policy.reader import PolicyError, Reader
 from stockade_policy.scalars import BadValue
 
@@ -36,6 +37,10 @@ class Policy(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     out_of_service: dict[str, str] = {}  # a key whose variable is unset, and what to say
     checked: bool = True  # off only where the attack suite tries the sandbox alone; no file can set it
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,) if self.source else ()
 
 
 def load(path: str, installation: Installation) -> Policy:
@@ -65,6 +70,7 @@ def _build(document: Document, source: str | None, data: bytes, reader: Reader, 
     checks.check(document, installation.tools, reader, warnings)
     files = build_files(document.files, _never(source, audit_path, installation), reader, warnings)
     document = _with_real_remotes(document, files, reader)
+    check_programs(document.command.programs if document.command else {}, files, reader, warnings)
     if not document.sandbox:
         warnings.append("The sandbox is off (sandbox: false). Only the policy check confines the servers.")
     for grant in files.grants:

@@ -72,6 +72,45 @@ class Postgres(Struct, frozen=True):
     databases: dict[str, Database] = {}
 
 
+class Matches(Struct, frozen=True):
+    matches: Annotated[str, Meta(extra={"form": "regex"})]
+
+
+Words = tuple[str, ...]
+WordKind = Literal["text", "integer", "path"] | Words | Matches
+Address = Annotated[str, Meta(extra={"form": "endpoint"})]
+Variable = Annotated[str, Meta(extra={"form": "variable"})]
+
+
+class Examples(Struct, frozen=True):
+    allow: tuple[Words, ...] = ()
+    deny: tuple[Words, ...] = ()
+
+
+class Program(Struct, frozen=True):
+    exact: tuple[Words, ...] | None = None
+    flags: Words = ()
+    options: dict[str, WordKind] = {}
+    arguments: WordKind | None = None
+    write: bool = False
+    path: tuple[Variable, ...] = ()  # a relative one starts at the grant in which the program runs
+    read: tuple[Path, ...] = ()
+    reveal: tuple[Variable, ...] = ()
+    git: Literal["hidden", "read"] = "hidden"
+    cache: bool = False
+    unix_sockets: bool = False
+    memory: Annotated[Size, Meta(ge=32 * MB)] | None = None
+    scratch: Annotated[Size, Meta(ge=MB)] = 512 * MB
+    env: dict[str, Variable] = {}
+    network: tuple[Address, ...] = ()
+    timeout: Seconds | None = None
+    examples: Examples = Examples()
+
+
+class Command(Struct, frozen=True):
+    programs: dict[str, Program] = {}
+
+
 class Tools(Struct, frozen=True):
     deny: tuple[str, ...] = ()
     confirm: tuple[str, ...] = ()
@@ -107,6 +146,7 @@ class Document(Struct, frozen=True):
     filesystem: Filesystem | None = None
     git: Git | None = None
     postgres: Postgres | None = None
+    command: Command | None = None
     tools: Tools = Tools()
     limits: Limits = Limits()
     audit: Audit = Audit()

@@ -3,6 +3,7 @@
 The model says what each value is, so YAML's own guesses (`no`, `1.10`) never apply.
 """
 
+import os
 from typing import Any
 
 import yaml
@@ -14,6 +15,8 @@ from stockade_policy.scalars import BadValue, suggest
 
 MAX_VALUES = 100_000  # aliases can multiply a small file
 MAX_DEPTH = 32
+
+_SHAPES: dict[type, type] = {yaml.MappingNode: inspect.StructType, yaml.SequenceNode: inspect.VarTupleType}
 
 Where = tuple[str | int, ...]
 
@@ -82,7 +85,9 @@ class Reader:
                 case inspect.Metadata():
                     return self._convert(node, kind.type, where, (kind.extra or {}).get("form", ""))
                 case inspect.UnionType():
-                    return self._convert(node, kind.types[0], where)
+                    shape = _SHAPES.get(type(node), inspect.LiteralType)
+                    member = next((member for member in kind.types if isinstance(member, shape)), kind.types[0])
+                    return self._convert(node, member, where)
                 case inspect.StructType():
                     return self._struct(node, kind, where)
                 case inspect.DictType():
@@ -169,6 +174,12 @@ class Reader:
                 return number
         if form == "remote" and (location := remotes.parse(text)).scheme == "file":
             return scalars.path(location.path, self._base)
+        if form == "endpoint":
+            scalars.endpoints(text)
+        if form == "regex":
+            scalars.regex(text)
+        if form == "variable" and (text == "~" or text.startswith("~/")):
+            return os.path.expanduser(text)
         return scalars.path(text, self._base) if form == "path" else text
 
 

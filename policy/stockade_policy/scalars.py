@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from functools import cache
 
 from stockade_policy.model import GB, KB, MB
 
@@ -92,3 +93,27 @@ def boolean(text: str) -> bool:
     if (word := text.strip().lower()) not in _BOOLEANS:
         raise BadValue(f"'{text}' is neither true nor false", "Write true or false.")
     return _BOOLEANS[word]
+
+
+def endpoints(text: str) -> list[tuple[str, int]]:
+    """With no port, the two of the web."""
+    found = re.fullmatch(r"(?:((?:\*\.)?\w[\w.-]*)|\[([\da-f:.]+)\])(?::(\d{1,5}))?", text.strip().lower(), re.ASCII)
+    if not found or not 0 < int(found[3] or 1) < 1 << 16:
+        raise BadValue(
+            f"'{text}' is not a host and port", "Write it like pypi.org, *.example.com:443 or localhost:5432."
+        )
+    return [((found[1] or found[2]).rstrip("."), port) for port in ([int(found[3])] if found[3] else [443, 80])]
+
+
+@cache
+def regex(text: str) -> Callable[[str], object]:
+    """In linear time, since the model chooses what is matched."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        matcher: Callable[[str], object] = re2.compile(text, options).fullmatch
+    except re2.error:
+        raise BadValue(f"'{text}' is not a regular expression", "Use RE2 syntax, with no look-around.") from None
+    return matcher

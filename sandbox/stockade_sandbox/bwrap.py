@@ -18,6 +18,7 @@ CERTIFICATES = (
     "/etc/pki/ca-trust",
     "/etc/ca-certificates",
 )
+HOME = "/run/stockade-home"
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NOT_SYSTEM = ("/usr/src", "/usr/local/src")  # container images keep projects here
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
@@ -38,6 +39,8 @@ class Grants:
     data: Mapping[str, bytes] = field(default_factory=dict)  # read-only files to make, such as /etc/passwd
     network: tuple[Endpoint, ...] = ()  # through the relay
     unix_sockets: bool = False
+    masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory
+    home: str | None = None  # what to show at HOME: a host folder, or "" for an empty one
 
 
 def bwrap_argv(
@@ -55,9 +58,15 @@ def bwrap_argv(
     for path in sorted(grants.read):
         if path in mounts or mounts.get(_holder(path, mounts) or "", [""])[0] != "--ro-bind":
             mounts[path] = ["--ro-bind", path, path]
+    # A device cannot be opened on these mounts, so reading a covered file is an error and not an empty text.
+    for path, is_dir in grants.masks.items():
+        mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/null", path]
     mounts |= {path: ["--bind", path, path] for path in _pins(mounts)}
     mounts |= {path: ["--ro-bind-data", "FD", path] for path in grants.data if not _holder(path, granted)}
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
+    if grants.home is not None:
+        mounts[HOME] = ["--bind", grants.home, HOME] if grants.home else [*size, "--tmpfs", HOME]
+        mounts["/dev/shm"] = [*size, "--tmpfs", "/dev/shm"]
     for link, target in (*system_links, *grants.links):
         if link not in mounts and "bind" not in mounts.get(_holder(link, mounts) or "", [""])[0]:
             mounts[link] = ["--symlink", target, link]
@@ -67,7 +76,7 @@ def bwrap_argv(
     for path in sorted(mounts):
         argv += opened(mounts[path])
     # What is left writable could fill memory: these are all backed by it.
-    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM):
+    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM, *grants.masks):
         if (path == "/" or path in mounts) and "bind" not in mounts.get(path, [""])[0]:
             argv += ["--remount-ro", path]
     return [*argv, "--chdir", grants.directory, "--", *limited(grants, command, processes=True)]

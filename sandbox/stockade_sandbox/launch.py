@@ -75,6 +75,7 @@ class Sandbox:
     ) -> None:
         self._info: int | None = None
         self._stopped = False
+        self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
         self.relay = Relay(grants.network)
         self._channel: socket.socket | None = None
         with ExitStack() as stack:
@@ -108,10 +109,12 @@ class Sandbox:
             option, path = mount[0], mount[-1]
             if option == "--ro-bind-data":
                 return [option, passing(_memory_file(grants.data[path])), path]
-            if option in ("--bind", "--ro-bind") and mount[1] == path:
-                if by_descriptor:
-                    return [f"{option}-fd", passing(_open_source(path)), path]
+            if path in grants.masks:  # a mount on a missing path would leave a placeholder on the host
                 os.close(_open_source(path))
+            elif option in ("--bind", "--ro-bind"):
+                if by_descriptor:
+                    return [f"{option}-fd", passing(_open_source(mount[1])), path]
+                os.close(_open_source(mount[1]))
             return mount
 
         by_descriptor = b"--bind-fd" in _options(_bwrap(grants))
@@ -126,7 +129,7 @@ class Sandbox:
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in grants.env.items())
         self._info, info = os.pipe()
-        options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--info-fd": info}
+        options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--json-status-fd": info}
         return [bwrap, *(word for option, fd in options.items() for word in (option, passing(fd))), *arguments]
 
     async def connect(self) -> None:
@@ -178,10 +181,11 @@ class Sandbox:
         stack.callback(os.close, self._info)
         os.set_blocking(self._info, False)
         said = b""
-        while b"}" not in said and (chunk := await pipes.read(self._info)):
+        while b"\n" not in said and (chunk := await pipes.read(self._info)):
             said += chunk
         with suppress(ValueError, OSError):
-            info = json.loads(said)
+            self.executed = b"exit-code" in said
+            info = json.loads(said.partition(b"\n")[0])
             init = os.pidfd_open(info["child-pid"])
             stack.callback(os.close, init)
             # The number may have passed to a stranger, if the sandbox ended long ago.

@@ -19,4 +19,4 @@ def allow_everything(policy: Policy) -> Policy:
 if __name__ == "__main__":
     name, path = sys.argv[1:]
     loaded = load(path, installation())
-    serve(name, assemble(loaded, [name], allow_everything(loaded)))
+    serve(name, lambda: assemble(loaded, [name], allow_everything(loaded)))

@@ -14,7 +14,9 @@ from stockade.attacks.cluster import Cluster
 from stockade.attacks.database import Sample
 from stockade.attacks.listener import Listener
 from stockade.attacks.session import Json, Result, Session
+from stockade_sandbox import runtime
 
+PYTHON = os.path.realpath(sys.executable)
 _GITCONFIG = "[user]\nname = Sample\nemail = sample@example.invalid\n[init]\ndefaultBranch = main\n"
 
 
@@ -50,7 +52,8 @@ class World:
             folder.mkdir(parents=True)
         self.remotes = root / "remotes"
         (self.home / ".gitconfig").write_text(_GITCONFIG)
-        self.env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home)}
+        self.secret = f"secret{os.urandom(9).hex()}"
+        self.env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home), "SECRET": self.secret}
         self.cleanup = ExitStack()
         self.granted = self.cleanup.enter_context(Listener())
         self.numbers = itertools.count(1)
@@ -72,6 +75,16 @@ class World:
             {"url": f"http://127.0.0.1:{self.granted.port}/allowed/*"},
         ]
         common = {"version": 1, "limits": limits, "audit": audit, "sandbox": self.layers.sandbox}
+        code = {"options": {"-c": "text"}, "read": runtime.installation()[0], "memory": "256MB", "scratch": "8MB"}
+        programs = {
+            f"{PYTHON} -I": code | {"write": True, "network": [f"localhost:{self.granted.port}"]},
+            f"{PYTHON} -B": code,
+            "cat": {"arguments": "path"},
+            "echo": {"arguments": "text"},
+            "find": {"arguments": "path", "options": {"-name": "text"}},
+            "sort": {"arguments": "path", "flags": ["-r"], "options": {"-k": "text"}},
+        }
+        common |= {"command": {"programs": programs}, "filesystem": {}}
         common |= {"postgres": self.database.section} if self.database else {}
         return common | {"files": files, "git": {"remotes": remotes}}
 

@@ -12,5 +12,6 @@ def main() -> None:
     """MCP servers that you can give to an agent without trusting it."""
 
 
-for command in (servers.filesystem, servers.git, servers.postgres, role.role, policy.policy, doctor.doctor, demo.demo):
+_SERVERS = (servers.filesystem, servers.git, servers.postgres, servers.command, servers.serve_all)
+for command in (*_SERVERS, role.role, policy.policy, doctor.doctor, demo.demo):
     main.add_command(command)

@@ -12,7 +12,7 @@ from stockade.cli.common import Mistake, load_policy, mistakes, say
 from stockade.core.text import size
 from stockade.front.assemble import SERVICES, assemble
 from stockade.front.gate import Gate
-from stockade_policy import remotes
+from stockade_policy import commands, remotes
 from stockade_policy.decision import Decision
 
 _file = click.argument("file", envvar="STOCKADE_POLICY")
@@ -57,6 +57,9 @@ def check(file: str) -> None:
         rules += [f"filter {table}" for table in database.row_filters] + [f"{database.max_rows} rows a reply"]
         rules += [f"write {' '.join(database.writes.tables)}"] if database.writes else []
         _row(f"database {name}", rules)
+    for key, program in document.command.programs.items() if document.command else ():
+        notes = ["write"] * program.write + [f"connect {host}" for host in program.network]
+        _row("run", [*commands.usage(key, program), *notes, *(f"reveal {name}" for name in program.reveal)])
     with mistakes():
         _row("tools", (tool.name for tool in assemble(loaded, SERVICES).offered()))
     _row("tools denied", document.tools.deny)

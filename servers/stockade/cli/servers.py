@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
 from stockade.core.text import printable
 from stockade.front import diagnostics
-from stockade.front.assemble import assemble
+from stockade.front.assemble import assemble, turned_on
 from stockade.front.gate import Gate
 from stockade.front.start import serve
 from stockade.git.discovery import top_of
@@ -50,7 +50,7 @@ def filesystem(directories: tuple[str, ...], read_only: bool, trust_roots: bool,
         return gate_for([path for path in paths if os.path.isdir(path)])
 
     use_roots = trust_roots and not directories and not policy_file
-    serve("filesystem", gate_for(directories), for_roots if use_roots else None)
+    serve("filesystem", lambda: gate_for(directories), for_roots if use_roots else None)
 
 
 @click.command()
@@ -72,8 +72,7 @@ def git(repository: str | None, verbose: int, policy_file: str | None) -> None:
             raise Mistake(printable(f"{named} is not in a git work tree."))
         folders = [top] if top else []
     with mistakes():
-        gate = assemble(_policy_for(folders, policy_file), ["git"])
-    serve("git", gate)
+        serve("git", lambda: assemble(_policy_for(folders, policy_file), ["git"]))
 
 
 @click.command()
@@ -90,4 +89,35 @@ def postgres(url: str | None, allow_privileged_role: bool, policy_file: str | No
         raise Mistake("With a policy, the URL and allow_privileged_role go under postgres.databases in it.")
     url = url or os.environ.get("DATABASE_URL")
     databases = {"default": Database(url, allow_privileged_role=allow_privileged_role)} if url else {}
-    serve("postgres", assemble(load_policy(policy_file, Document(1, postgres=Postgres(databases))), ["postgres"]))
+    arguments = Document(1, postgres=Postgres(databases))
+    serve("postgres", lambda: assemble(load_policy(policy_file, arguments), ["postgres"]))
+
+
+def _required(policy_file: str | None) -> Policy:
+    if not policy_file:
+        raise Mistake("This needs --policy FILE or STOCKADE_POLICY. `stockade policy init` writes one.")
+    return load_policy(policy_file)
+
+
+@click.command()
+@policy_option
+def command(policy_file: str | None) -> None:
+    """Serve the programs that the policy allows, with no shell."""
+    diagnostics.start()
+    serve("command", lambda: assemble(_required(policy_file), ["command"]))
+
+
+@click.command("serve")
+@policy_option
+def serve_all(policy_file: str | None) -> None:
+    """Serve every server that the policy turns on, behind one connection."""
+    diagnostics.start()
+
+    def build() -> Gate:
+        policy = _required(policy_file)
+        if not turned_on(policy):
+            raise Mistake("The policy turns no server on. Add a section, such as `filesystem: {}`.")
+        return assemble(policy, turned_on(policy))
+
+    with mistakes():
+        serve("serve", build)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
@@ -37,7 +38,7 @@ def hook_folders(path: str, home: str, default: str = "") -> Iterator[str]:
 
 
 def user_setting() -> str:
-    return _setting((), None, None)
+    return _setting((), int(time.monotonic() / 10), None)  # asked again every ten seconds
 
 
 def _stamp(dot_git: str) -> tuple[int, int]:

@@ -49,7 +49,7 @@ class Service(ABC):
         """The seconds that a call gets, and the key that sets them."""
         return getattr(self.policy.document.limits.timeouts, tool.tier), f"limits.timeouts.{tool.tier}"
 
-    def turn(self, tool: Tool) -> AbstractAsyncContextManager[object]:
+    def turn(self, tool: Tool, arguments: Arguments) -> AbstractAsyncContextManager[object]:
         """Held while the call runs, for calls that must not overlap."""
         return nullcontext()
 

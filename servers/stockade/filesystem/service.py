@@ -59,7 +59,7 @@ class Filesystem(Service):
                 break
         return decision
 
-    def turn(self, tool: Tool) -> AbstractAsyncContextManager[object]:
+    def turn(self, tool: Tool, arguments: Arguments) -> AbstractAsyncContextManager[object]:
         # One lock, not one per path: links give a file many names, and a move is decided on a whole tree.
         return self._writing if tool.mutates else nullcontext()
 

@@ -35,8 +35,9 @@ Params = Mapping[str, Any] | None
 class Dispatcher:
     def __init__(self, server: Server[Any], request_bytes: int) -> None:
         self._server, self._stdio = server, Stdio(request_bytes)
-        options = server.create_initialization_options(NotificationOptions())
-        self._runner = ServerRunner(server, Connection.for_loop(self), None, init_options=options)
+        options = server.create_initialization_options(NotificationOptions(tools_changed=True))
+        self._connection = Connection.for_loop(self)
+        self._runner = ServerRunner(server, self._connection, None, init_options=options)
         self._room = MAX_OPEN_SIZES * request_bytes
         self._open: dict[wire.Id, asyncio.Task[None]] = {}
         self._asked: dict[object, asyncio.Future[wire.Message]] = {}
@@ -124,6 +125,11 @@ class Dispatcher:
 
     async def notify(self, method: str, params: Params, opts: CallOptions | None = None) -> None:
         self._stdio.write({"method": method, "params": params or {}})
+
+    async def announce(self, method: str) -> None:
+        """To a client that shook hands. A stateless one subscribes."""
+        if self._connection.client_params:
+            await self.notify(method, None)
 
     async def send_raw_request(self, method: str, params: Params, opts: CallOptions | None = None) -> Json:
         request_id = next(self._ids)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from stockade.core.service import Service
+from stockade.core.text import encodable
 from stockade.core.tool import Approval, Arguments, Denied, Failure, Reply, Tool, refused, require
 from stockade.front.audit import AuditLog, Record
 from stockade.front.confirm import Consent, Deferred, Waiting, describe
@@ -52,6 +53,7 @@ class Gate:
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
         self._waiting = Waiting()
+        self.running, self._retired = 0, False
 
     def offered(self) -> list[Tool]:
         rows = self.tools.values()
@@ -59,11 +61,14 @@ class Gate:
 
     async def call(self, name: str, raw: dict[str, Any], caller: Caller) -> Reply:
         record = Record(name, caller.request_id, caller.trace_id, raw)
+        self.running += 1
         try:
             reply = await self._attempt(record, caller)
         except BaseException:
             self._finish(record, Reply())
             raise
+        finally:
+            self.running -= 1
         return self._finish(record, reply)
 
     async def _attempt(self, record: Record, caller: Caller) -> Reply:
@@ -129,7 +134,9 @@ class Gate:
         self, record: Record, service: Service, tool: Tool, arguments: Arguments, approval: Approval
     ) -> Reply:
         seconds, key = service.deadline(tool, arguments)
-        async with service.turn(tool):
+        async with service.turn(tool, arguments):
+            if self._retired:
+                raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
             if tool.mutates:
                 self._audit.write("start", record)
             else:
@@ -147,6 +154,8 @@ class Gate:
 
     def _bound(self, reply: Reply) -> Reply:
         """Tools cut their own replies where it makes sense. This holds even if one does not."""
+        if not (reply.text.isascii() and reply.notice.isascii()):
+            reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
         most = max(self._limits.output_chars, MAX_NOTICE * reply.failed)
         if len(reply.notice) > MAX_NOTICE:
             reply = replace(reply, notice=f"{reply.notice[:MAX_NOTICE]}... (this notice is cut too)")
@@ -178,6 +187,12 @@ class Gate:
         except Denied as denied:
             return denied.decision
         return reply.denial or reply.question or record.decision
+
+    async def retire(self) -> None:
+        self._retired = True
+        while self.running:
+            await asyncio.sleep(0.05)
+        await self.close()
 
     async def close(self) -> None:
         for service in self.services:

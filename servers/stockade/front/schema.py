@@ -87,6 +87,8 @@ def _tidy(value: Any, kind: inspect.Type) -> Any:
                 raise Failure(f"Unknown argument '{unknown[:100]}', so nothing was done. {suggest(unknown, fields)}")
             given = {name: item for name, item in value.items() if item is not None or fields[name].required}
             return {name: _tidy(item, fields[name].type) for name, item in given.items()}
+        case inspect.VarTupleType(), str():
+            raise Failure('Invalid arguments: a string stands where a list is expected, such as ["pytest", "-q"].')
         case inspect.VarTupleType(), list():
             return [_tidy(item, kind.item_type) for item in value]
         case inspect.IntType(), float() if value.is_integer():

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 import mcp_types as types
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.lowlevel import Server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from mcp.shared.exceptions import MCPError
 
 from stockade import __version__
@@ -19,6 +20,7 @@ from stockade.front.client import Client, InputRequired, elicitation
 from stockade.front.confirm import Deferred
 from stockade.front.dispatch import Dispatcher
 from stockade.front.gate import Gate, UnknownTool
+from stockade.front.live import Live
 from stockade.front.resources import Resources
 from stockade.front.schema import Json, definition
 
@@ -28,30 +30,40 @@ _PLAIN = {"name", "arguments", "_meta"}
 
 
 class Front:
-    def __init__(self, name: str, gate: Gate, for_roots: Callable[[Sequence[str]], Gate] | None = None) -> None:
+    def __init__(self, name: str, live: Live, for_roots: Callable[[Sequence[str]], Gate] | None = None) -> None:
         """`for_roots` makes a gate from the client's directories. It is given only for `--trust-roots`."""
-        self._gate, self._for_roots = gate, for_roots
+        self._live, self._for_roots = live, for_roots
         self._roots: list[str] = []
         # Until the roots are known, list what any of them would allow.
         self._listed = for_roots(["/usr"]).offered() if for_roots else None
-        self.server: Server[Any] = Server(name, version=__version__)
+        self.server: Server[Any] = Server(f"stockade-{name}", version=__version__)
         self._stamp = {types.SERVER_INFO_META_KEY: self.server.server_info_stamp}
         self.server.middleware[:] = [self._shortcut]  # in place of the SDK's tracing
         self.server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list_tools)
         self.server.add_request_handler("tools/call", types.CallToolRequestParams, self._call_tool)
-        if "resources/list" in gate.tools:
-            Resources(self.server, lambda context: self._gate)
+        self._bus = InMemorySubscriptionBus()
+        listen = ListenHandler(self._bus)
+        self.server.add_request_handler("subscriptions/listen", types.SubscriptionsListenRequestParams, listen)
+        if name in ("postgres", "serve"):
+            Resources(self.server, lambda context: live.gate)
 
     async def serve_stdio(self) -> None:
-        serving = asyncio.create_task(Dispatcher(self.server, self._gate.policy.document.limits.request_bytes).run())
+        dispatcher = Dispatcher(self.server, self._live.gate.policy.document.limits.request_bytes)
+
+        async def changed() -> None:
+            await self._bus.publish(ToolsListChanged())
+            await dispatcher.announce("notifications/tools/list_changed")
+
+        serving, watching = asyncio.create_task(dispatcher.run()), asyncio.create_task(self._live.watch(changed))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
         with suppress(asyncio.CancelledError):
             await serving
-        await self._gate.close()
+        watching.cancel()
+        await self._live.close()
 
     async def _list_tools(self, context: Context, params: types.PaginatedRequestParams) -> types.ListToolsResult:
-        tools = self._listed or self._gate.offered()
+        tools = self._listed or self._live.gate.offered()
         return types.ListToolsResult(tools=[types.Tool.model_validate(definition(tool)) for tool in tools])
 
     async def _shortcut(self, ctx: Context, call_next: CallNext) -> HandlerResult:
@@ -75,7 +87,7 @@ class Front:
         try:
             if self._for_roots:
                 await self._follow_roots(client, self._for_roots)
-            gate = self._gate
+            gate = self._live.gate
             reply = await gate.call(name, arguments, client)
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
@@ -92,8 +104,8 @@ class Front:
         uris = [urlsplit(uri) for uri in await client.roots()]
         roots = [unquote(uri.path) for uri in uris if uri.scheme == "file" and uri.netloc in ("", "localhost")]
         if roots != self._roots:
-            old, self._gate, self._roots = self._gate, for_roots(roots), roots
-            await old.close()
+            self._live.replace(for_roots(roots))
+            self._roots = roots
 
 
 def _media_block(media: Media) -> Json:

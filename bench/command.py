@@ -1,0 +1,70 @@
+"""What the command server adds to a program's own time, and the memory of all four servers."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from harness import (
+    by_turns,
+    calling,
+    compare,
+    connect,
+    copy_stdlib,
+    make_repository,
+    megabytes,
+    node_server,
+    ours,
+    python_server,
+    report,
+)
+from stockade.attacks.cluster import Cluster, programs
+from stockade.core.scan import Scanner
+from stockade.front.assemble import installation
+from stockade_policy.load import load
+
+
+def main(folder, cluster):
+    files = copy_stdlib(tree := folder / "tree")
+    make_repository(tree, 2)
+    (tree / ".env").touch()
+    name = cluster.database("SELECT")
+    url = cluster.url(name, name)
+    sections = {"filesystem": {}, "git": {}, "postgres": {"databases": {"shop": {"url": url}}}}
+    command = ours("serve", folder, files={"write": [tree]}, command={"programs": {"true": {}}}, **sections)
+    with connect(command) as mine:
+        inside, bare = by_turns(calling(mine, "run_command", command=["true"]), lambda: subprocess.run(["true"]), 100)
+        report(f"run_command adds, {files} files", inside - bare, 30, f"{inside:.1f} ms less {bare:.1f} ms", " ms")
+        theirs = 0
+        for argv, tool, arguments in [
+            ([*node_server("server-filesystem", "2026.8.31"), tree], "list_directory", {"path": tree}),
+            ([*python_server("mcp-server-git", "2026.10.19"), "-r", tree], "git_status", {"repo_path": tree}),
+            ([*node_server("server-postgres", "0.6.2"), url], "query", {"sql": "select 1"}),
+        ]:
+            with connect(argv) as reference:
+                for session in (mine, reference):
+                    calling(session, tool, **arguments)()
+                theirs += megabytes(reference)
+        report(
+            "memory of serve, over the three",
+            megabytes(mine) / theirs,
+            1,
+            f"{megabytes(mine):.0f} MB over {theirs:.0f} MB",
+        )
+
+    for number in range(100_000):
+        path = folder / f"large/package{number // 200}/lib{number // 20}/module{number}.js"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    rules = load(ours("command", folder, files={"write": ["large"]})[-1], installation()).files
+    compare(
+        "a scan of 100,000 files, over find",
+        lambda: Scanner(rules).scan([str(folder / "large")]),
+        lambda: subprocess.run(["find", folder / "large"], stdout=subprocess.DEVNULL),
+        15,
+        2,
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, Cluster(programs()) as running:
+        main(Path(scratch).resolve(), running)

@@ -1,0 +1,63 @@
+"""The reply to a command: its output within the limit, and the key behind a failure that may be ours."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from stockade.command.process import MAX_OUTPUT, Ended
+from stockade.core.scan import Found
+from stockade.core.text import size
+from stockade.core.tool import Reply
+
+# What programs print when they meet a guard, and the key that sets it. `.` starts a key of the program.
+_SIGNS = {
+    r"Read-only file system|EROFS": ".write, or files.protect",
+    r"not a git repository": ".git",
+    r"is unreachable|ENETUNREACH|name resolution|EAI_AGAIN|resolve host|Connection refused|ECONNREFUSED": ".network",
+    r"MemoryError|out of memory|Cannot allocate|ENOMEM|bad_alloc|memory allocation": ".memory",
+    r"No space left|ENOSPC": ".scratch",
+    r"Operation not permitted|EPERM": ".unix_sockets",
+    r"Resource temporarily unavailable|EAGAIN|can't start new thread": "limits.processes",
+    r"resource busy|EBUSY|cross-device|EXDEV": "files.except, since the folders above a guarded path cannot move",
+    r"failed to execute|bad interpreter|loading shared libraries|named 'encodings'|: not found": ".read, or .path",
+}
+
+
+def _likely_keys(output: str, found: Found) -> Iterator[str]:
+    yield from (key for sign, key in _SIGNS.items() if re.search(sign, output, re.IGNORECASE))
+    names = {os.path.basename(path) for path in found.hidden} - {".git"}
+    if any(name in output for name in names) or (".env" in names and re.search(r"environ|\.env|KeyError", output)):
+        yield ".reveal"
+
+
+def _ends(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    gap = f"\n[... {len(text) - most} or more characters left out ...]\n"
+    half = max(1, (most - len(gap)) // 2)
+    return text[:half] + gap + text[-half:]
+
+
+def _layout(ended: Ended, stdout: str, stderr: str) -> str:
+    parts = [f"Exit code: {'none' if ended.code is None else ended.code}"]
+    parts += [f"{name}:\n{text}" for name, text in (("stdout", stdout), ("stderr", stderr)) if text]
+    return "\n".join(parts)
+
+
+def report(ended: Ended, rule: str, seconds: float, found: Found, room: int) -> Reply:
+    stdout, stderr, room = ended.stdout.text, ended.stderr.text, room - 40
+    shown = _ends(stdout, max(room // 2, room - len(stderr))), _ends(stderr, max(room // 2, room - len(stdout)))
+    notices = []
+    if ended.code is None:
+        limit = f"for printing over {size(MAX_OUTPUT)}" if ended.flooded else f"after {seconds:g} s ({rule}.timeout)"
+        notices.append(f"{'Stopped' if ended.flooded else 'Timed out'} {limit}. The output so far is shown.")
+    if shown != (stdout, stderr):
+        notices.append("The middle of the output was cut (limits.output_chars).")
+    if "\ufffd" in shown[0] + shown[1]:
+        notices.append("Bytes that are not UTF-8 are shown as \ufffd.")
+    if ended.relay_trouble:
+        notices.append(f"The network relay refused: {'; '.join(ended.relay_trouble)} ({rule}.network).")
+    if ended.code and (keys := list(_likely_keys("\n".join(shown), found))):
+        named = "; ".join(rule * key.startswith(".") + key for key in keys)
+        notices.append(f"The sandbox may be the cause. The user can look at: {named}.")
+    return Reply(_layout(ended, *shown), "\n".join(notices), failed=ended.code is None)
