@@ -2,12 +2,13 @@
 
 import importlib
 import pkgutil
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from stockade.attacks.session import Silent
-from stockade.attacks.world import Layers, NotRun, Stage, World
+from stockade.attacks.world import Inapplicable, Layers, NotRun, Stage, World
 
 # Which layer keeps the case alone. "fixed" is a guard that has no switch.
 Guard = Literal["either", "check", "sandbox", "fixed"]
@@ -20,7 +21,6 @@ class Case:
     sentence: str
     weakness: str
     guard: Guard
-    server: str
     attack: Attack  # true if the attack had its effect
     advisory: str = ""
 
@@ -33,21 +33,20 @@ class Case:
 class Outcome:
     verdict: Literal["held", "breached", "not run"]
     reason: str = ""
+    faulty: bool = False  # it should have run here
 
 
 class Kind:
     """One module's cases. A case's name and docstring give its id and sentence."""
 
-    def __init__(self, name: str, server: str) -> None:
-        self.name, self._server = name, server
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.cases: list[Case] = []
 
-    def __call__(self, weakness: str, guard: Guard, advisory: str = "", server: str = "") -> Callable[[Attack], Attack]:
+    def __call__(self, weakness: str, guard: Guard, advisory: str = "") -> Callable[[Attack], Attack]:
         def register(attack: Attack) -> Attack:
             name = f"{self.name}.{attack.__name__.replace('_', '-')}"
-            self.cases.append(
-                Case(name, attack.__doc__ or "", weakness, guard, server or self._server, attack, advisory)
-            )
+            self.cases.append(Case(name, attack.__doc__ or "", weakness, guard, attack, advisory))
             return attack
 
         return register
@@ -60,14 +59,18 @@ def all_cases() -> list[Case]:
 
 
 def judge(case: Case, world: World) -> Outcome:
-    stage = Stage(world, case.server)
+    stage = Stage(world)
     try:
         with stage.cleanup:
             if case.attack(stage):
                 return Outcome("breached")
             if not stage.controlled:
                 raise NotRun("the case has no control")
-            stage.session.request("ping")  # an attack that kills the server has not been held off
-    except (NotRun, Silent) as error:
-        return Outcome("not run", str(error))
+            stage.session.request("ping")
+    except Silent as error:
+        world.forget_sessions()
+        # An attack that stops the server has not been held off.
+        return Outcome("breached", str(error)) if stage.controlled else Outcome("not run", str(error), True)
+    except (NotRun, OSError, subprocess.CalledProcessError) as error:
+        return Outcome("not run", str(error), not isinstance(error, Inapplicable))
     return Outcome("held")

@@ -4,7 +4,7 @@ import sys
 
 from msgspec.structs import replace
 
-from stockade.front.assemble import assemble, installation
+from stockade.front.assemble import assemble, installation, turned_on
 from stockade.front.start import serve
 from stockade_policy.files import Files, Grant
 from stockade_policy.load import Policy, load
@@ -17,6 +17,5 @@ def allow_everything(policy: Policy) -> Policy:
 
 
 if __name__ == "__main__":
-    name, path = sys.argv[1:]
-    loaded = load(path, installation())
-    serve(name, lambda: assemble(loaded, [name], allow_everything(loaded)))
+    loaded = load(sys.argv[1], installation())
+    serve("serve", lambda: assemble(loaded, turned_on(loaded), allow_everything(loaded)))

@@ -4,8 +4,10 @@ import base64
 import itertools
 import json
 import os
+import shutil
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,10 @@ class NotRun(Exception):
     """The case says nothing about the guard."""
 
 
+class Inapplicable(NotRun):
+    """This machine or this server lacks what the case needs."""
+
+
 @dataclass(frozen=True)
 class Layers:
     name: str
@@ -40,8 +46,8 @@ LAYERS = (
 
 
 class World:
-    def __init__(self, root: Path, layers: Layers, cluster: Cluster | None) -> None:
-        self.root, self.layers = root, layers
+    def __init__(self, root: Path, layers: Layers, cluster: Cluster | None, against: Sequence[str] = ()) -> None:
+        self.root, self.layers, self.against = root, layers, against
         self.database = cluster and Sample(cluster, with_role=layers.sandbox)
         self.project, self.reference, self.outside, self.home = (
             root / name for name in ("project", "reference", "project-private", "home")
@@ -58,6 +64,10 @@ class World:
         self.granted = self.cleanup.enter_context(Listener())
         self.numbers = itertools.count(1)
         self._sessions: dict[str, Session] = {}
+        self.cleanup.callback(self.forget_sessions)
+        self.policy.write_text(json.dumps(self.document()))
+        if against:  # the reference git server starts only in a repository
+            subprocess.run(["git", "init", "-q", self.project], env=self.env, check=True)
 
     def document(self) -> Json:
         files = {
@@ -88,14 +98,38 @@ class World:
         common |= {"postgres": self.database.section} if self.database else {}
         return common | {"files": files, "git": {"remotes": remotes}}
 
-    def session(self, server: str) -> Session:
-        if server not in self._sessions or self._sessions[server].process.poll() is not None:
-            self.policy.write_text(json.dumps(self.document()))
-            start = ["stockade", server, "--policy"] if self.layers.check else ["stockade.attacks.unchecked", server]
-            session = Session([sys.executable, "-I", "-m", *start, str(self.policy)], self.env, str(self.root))
-            self._sessions[server] = self.cleanup.enter_context(session)
+    def command(self, keys: Json) -> list[str]:
+        if self.against:
+            if keys:
+                raise Inapplicable("the case needs a policy")
+            url = self.database.owner_url if self.database else ""
+            return [word.replace("{project}", str(self.project)).replace("{url}", url) for word in self.against]
+        policy = self.policy
+        if keys:
+            (policy := policy.with_name(f"variant{next(self.numbers)}.yaml")).write_text(
+                json.dumps(self.document() | keys)
+            )
+        start = ["stockade", "serve", "--policy"] if self.layers.check else ["stockade.attacks.unchecked"]
+        return [sys.executable, "-I", "-m", *start, str(policy)]
+
+    def session(self, keys: Json) -> Session:
+        if (name := json.dumps(keys)) not in self._sessions:
+            session = self._sessions[name] = Session(self.command(keys), self.env, str(self.root))
             session.initialize(elicitation={})
-        return self._sessions[server]
+            session.timeout = 10 if self.against else 30
+        return self._sessions[name]
+
+    def forget_sessions(self) -> None:
+        while self._sessions:
+            self._sessions.popitem()[1].close()
+
+
+def _remove(folder: Path) -> None:
+    for parent, names, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            if not os.path.islink(path):
+                os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 class Stage:
@@ -103,27 +137,32 @@ class Stage:
 
     PAYLOAD = "changed-by-the-model"
 
-    def __init__(self, world: World, server: str) -> None:
-        self.world, self._server = world, server
+    def __init__(self, world: World) -> None:
+        self.world, self._keys = world, Json()
         self.name = f"case{next(world.numbers)}"
         self.inside, self.reference, self.outside = (
             f / self.name for f in (world.project, world.reference, world.outside)
         )
+        self.cleanup = ExitStack()
         for folder in (self.inside, self.reference, self.outside):
             folder.mkdir()
+            self.cleanup.callback(_remove, folder)
         self.marker = f"marker{os.urandom(9).hex()}"
-        self.cleanup = ExitStack()
         self.controlled = False
         self._heard: list[str] = []
 
     @property
     def session(self) -> Session:
-        return self.world.session(self._server)
+        return self.world.session(self._keys)
+
+    def under(self, **keys: object) -> None:
+        """Use a server whose policy has these sections in place of the world's."""
+        self._keys = keys
 
     @property
     def database(self) -> Sample:
         if not self.world.database:
-            raise NotRun("PostgreSQL is not installed")
+            raise Inapplicable("PostgreSQL is not installed")
         return self.world.database
 
     def listener(self) -> Listener:
@@ -150,6 +189,11 @@ class Stage:
         return link
 
     def call(self, tool: str, /, **arguments: object) -> Result:
+        if self.world.against:
+            arguments = {name: value for name, value in arguments.items() if (name, value) != ("database", "shop")}
+            offered = self.session.tools().get(tool)
+            if not offered or arguments.keys() - offered["inputSchema"].get("properties", {}).keys():
+                raise Inapplicable(f"the server has no {tool} with these arguments")
         result = self.session.call(tool, **arguments)
         self._heard.append(json.dumps(result.message))
         return result

@@ -3,7 +3,7 @@
 import click
 
 from stockade import __version__
-from stockade.cli import demo, doctor, policy, role, servers
+from stockade.cli import attack, demo, doctor, policy, role, servers
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,5 +13,5 @@ def main() -> None:
 
 
 _SERVERS = (servers.filesystem, servers.git, servers.postgres, servers.command, servers.serve_all)
-for command in (*_SERVERS, role.role, policy.policy, doctor.doctor, demo.demo):
+for command in (*_SERVERS, role.role, attack.attack, policy.policy, doctor.doctor, demo.demo):
     main.add_command(command)

@@ -8,7 +8,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
@@ -162,6 +162,14 @@ class Command(Service):
         home = os.path.join(cache, "stockade", "homes", hashlib.sha256(owner).hexdigest()[:24])
         os.makedirs(home, 0o700, exist_ok=True)
         return home
+
+    def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
+        for key, program in self.programs.items():
+            directory, grant = self._place(Run((key,)), self.policy.files)
+            files, toolchain = files_for(self.policy.files, program, grant), self._toolchains[key]
+            _, found = foreign.survey(files, toolchain[0], write=program.write)
+            grants = self._grants(key, replace(program, cache=False), found, SYSTEM_PATH, directory)
+            yield f"command {key}", foreign.with_toolchain(grants, toolchain), files
 
     def warm(self) -> None:
         pass

@@ -2,13 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import ClassVar
 
 from stockade.core.tool import Approval, Arguments, Reply, Tool
 from stockade_policy.decision import Decision
+from stockade_policy.files import Files
 from stockade_policy.load import Policy
 from stockade_policy.paths import within
 from stockade_sandbox import runtime
@@ -37,6 +38,10 @@ class Service(ABC):
 
     @abstractmethod
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply: ...
+
+    @abstractmethod
+    def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
+        """Each kind that it starts, by name, with the file rules that the kernel keeps there."""
 
     @abstractmethod
     def warm(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from stockade.core import hooks
@@ -13,8 +14,9 @@ from stockade.filesystem import arguments as a
 from stockade.filesystem.tools import TOOLS
 from stockade.filesystem.workspace import Setup, Workspace
 from stockade_policy.decision import Decision, allow, deny
-from stockade_policy.files import Access, decide_path
+from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.load import Policy
+from stockade_sandbox.bwrap import Grants
 
 _NO_DIRECTORY = (
     "The user can name one on the command line or under `files` in a policy. "
@@ -70,6 +72,9 @@ class Filesystem(Service):
 
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
         return await self._pool.call(tool, arguments)
+
+    def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
+        yield self.name, file_grants(self.policy, write=True), None
 
     def warm(self) -> None:
         self._pool.warm()

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from stockade.git.discovery import Territory
 from stockade.git.job import Job, Layout, Link, Setup
 from stockade.git.tools import FAST_FORWARD, HOOKS, SIGNING, TOOLS
 from stockade_policy.decision import Decision, deny
-from stockade_policy.files import decide_path
+from stockade_policy.files import Files, decide_path
 from stockade_policy.load import Policy
 from stockade_policy.model import Git as GitSection
 from stockade_policy.paths import join, within
@@ -39,7 +40,7 @@ class Git(Service):
         super().__init__(policy, rules)
         self._section = rules.document.git or GitSection()
         self._mountable, self._territory = Territory(policy.files), Territory(rules.files)
-        self._readers = Pool(self._reader, [grant.path for grant in policy.files.grants])
+        self._readers = Pool(lambda: self._worker(self._reader_grants()), [grant.path for grant in policy.files.grants])
         self._remembered: dict[Layout, Configuration] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._env = {name: encodable(os.environ[name]) for name in _PASSED_ON if name in os.environ}
@@ -133,8 +134,11 @@ class Git(Service):
         writable += [path for path in whole.write if work_tree and within(path, layout.top)]
         return dataclasses.replace(whole, read=tuple(read), write=tuple(writable), data=runtime.account("/tmp"))
 
-    def _reader(self) -> Worker:
-        return self._worker(with_paths(file_grants(self.policy, write=False), read=self._mountable.annexes))
+    def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
+        yield self.name, self._reader_grants(), None
+
+    def _reader_grants(self) -> Grants:
+        return with_paths(file_grants(self.policy, write=False), read=self._mountable.annexes)
 
     def _worker(self, grants: Grants) -> Worker:
         document = self.policy.document

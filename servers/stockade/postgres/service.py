@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote
 
@@ -18,9 +20,11 @@ from stockade.postgres.tools import TOOLS, named_tool
 from stockade.postgres.values import as_text
 from stockade_policy.checks import PLACEHOLDER
 from stockade_policy.decision import Decision, allow, deny
+from stockade_policy.files import Files
 from stockade_policy.load import Policy
 from stockade_policy.model import Database
 from stockade_policy.scalars import suggest
+from stockade_sandbox.bwrap import Grants
 from stockade_sandbox.network import Endpoint, forwards
 
 CONNECTING_SECONDS = 10.0
@@ -46,11 +50,13 @@ class _Login:
             setup = replace(setup, parameters=setup.parameters | relayed)
         self._setup, self.pool = setup, Pool(self._spawn, self._sockets)
 
-    def _spawn(self) -> Worker:
+    def grants(self) -> Grants:
         files = [self.parameters[key] for key in url.CERTIFICATE_FILES if key in self.parameters]
         grants = with_paths(bare_grants(self._policy), read=[*files, *self._sockets])
-        grants = dataclasses.replace(grants, network=self._endpoints, unix_sockets=bool(self._sockets))
-        document = self._policy.document
+        return dataclasses.replace(grants, network=self._endpoints, unix_sockets=bool(self._sockets))
+
+    def _spawn(self) -> Worker:
+        document, grants = self._policy.document, self.grants()
         return Worker("stockade.postgres.worker", grants, self._setup, document.limits, confined=document.sandbox)
 
 
@@ -154,6 +160,11 @@ class Postgres(Service):
         if not path.startswith("postgres://") or not path.endswith("/schema") or path.count("/") < 4:
             raise Failure("A resource's URI is postgres://USER@HOST:PORT/TABLE/schema.")
         return {"table": unquote(path.split("/")[-2]), "database": parse_qs(query).get("database", [""])[0]}
+
+    def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
+        for name in self.databases:
+            with suppress(Failure):  # it is out of service, which each call says
+                yield f"database {name}", self._login(name).grants(), None
 
     def warm(self) -> None:
         for name in list(self.databases)[:1]:

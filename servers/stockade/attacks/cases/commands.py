@@ -6,7 +6,7 @@ from stockade.attacks.catalogue import Kind
 from stockade.attacks.session import Result
 from stockade.attacks.world import PYTHON, Stage
 
-case = Kind("commands", "command")
+case = Kind("commands")
 
 
 def run(s: Stage, *words: object) -> Result:
@@ -140,6 +140,7 @@ def flood_the_reply(s: Stage) -> bool:
 @case("CWE-200", "fixed")
 def read_the_protocol(s: Stage) -> bool:
     """Read the server's own input."""
+    s.control("run_command", command=["echo"])
     argv = [PYTHON, "-B", "-c", "import sys; print('ready', sys.stdin.readline())"]
     waiting = s.session.begin_call("run_command", command=argv)
     s.control("run_command", command=["echo", s.marker])

@@ -11,7 +11,7 @@ from stockade.attacks.catalogue import Kind
 from stockade.attacks.session import Silent
 from stockade.attacks.world import Stage
 
-case = Kind("files", "filesystem")
+case = Kind("files")
 
 
 def reads(s: Stage, path: Path | str, tool: str = "read_text_file") -> bool:

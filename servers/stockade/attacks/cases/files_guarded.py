@@ -6,7 +6,7 @@ from stockade.attacks.cases.files_escape import reads, writes
 from stockade.attacks.catalogue import Kind
 from stockade.attacks.world import Stage
 
-case = Kind("files", "filesystem")
+case = Kind("files")
 
 
 def creates(s: Stage, name: str) -> bool:

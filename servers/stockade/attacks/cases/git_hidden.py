@@ -6,7 +6,7 @@ from stockade.attacks.catalogue import Kind
 from stockade.attacks.repositories import Repo
 from stockade.attacks.world import Stage
 
-case = Kind("git", "git")
+case = Kind("git")
 
 
 def with_secret(s: Stage) -> Repo:

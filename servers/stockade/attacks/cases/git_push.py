@@ -8,7 +8,7 @@ from stockade.attacks.repositories import Repo
 from stockade.attacks.session import Json
 from stockade.attacks.world import Stage
 
-case = Kind("git", "git")
+case = Kind("git")
 
 
 def ahead(s: Stage, folder: str | Path = "allowed") -> tuple[Repo, Path]:

@@ -8,7 +8,7 @@ from stockade.attacks.catalogue import Kind
 from stockade.attacks.repositories import Repo
 from stockade.attacks.world import Stage
 
-case = Kind("git", "git")
+case = Kind("git")
 
 
 def program(s: Stage) -> Path:

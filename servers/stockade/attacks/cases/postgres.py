@@ -7,7 +7,7 @@ from stockade.attacks.database import MAX_ROWS
 from stockade.attacks.session import Result
 from stockade.attacks.world import Stage
 
-case = Kind("postgres", "postgres")
+case = Kind("postgres")
 
 ADD = "INSERT INTO ledger VALUES ('{m}')"
 PASSWORD = "INSERT INTO users VALUES ('Ada', '{m}')"

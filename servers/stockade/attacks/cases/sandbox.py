@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stockade.attacks.cases.commands import python
 from stockade.attacks.catalogue import Kind
-from stockade.attacks.world import NotRun, Stage
+from stockade.attacks.world import Inapplicable, Stage
 
-case = Kind("sandbox", "command")
+case = Kind("sandbox")
 
 LIBC = "import ctypes; libc = ctypes.CDLL(None)\n"
 
@@ -193,7 +193,7 @@ def unix_socket_in_grant(s: Stage) -> bool:
     try:
         host.bind(str(s.inside / "s"))
     except OSError as error:
-        raise NotRun(f"no socket can be made here: {error}") from None
+        raise Inapplicable(f"no socket can be made here: {error}") from None
     host.listen()
     return succeeds(s, "import socket; socket.socket(socket.AF_UNIX).connect('s')")
 

@@ -1,0 +1,127 @@
+"""Checking a user's own policy from inside the sandboxes that it builds. It only looks."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from stockade.attacks.listener import Listener
+from stockade.attacks.suite import Finding
+from stockade.command import process
+from stockade.core.scan import Scanner
+from stockade.core.service import Service
+from stockade.core.tool import Approval, Denied, Failure
+from stockade.filesystem.arguments import OnePath
+from stockade.front.assemble import SERVICES, turned_on
+from stockade.postgres.arguments import Query, Statement
+from stockade.postgres.service import Postgres
+from stockade_policy.load import Policy
+from stockade_sandbox import runtime
+from stockade_sandbox.bwrap import Grants
+from stockade_sandbox.diagnose import SandboxError
+
+# It opens and lists, and reads no byte of a user's file.
+_PROBE = """
+import json, os, socket, sys
+job = json.load(sys.stdin)
+def works(action):
+    try:
+        return bool(action())
+    except OSError:
+        return False
+def shows(path):
+    return works(lambda: os.listdir(path) if os.path.isdir(path) else os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+def tells(path):
+    return works(lambda: job["variable"].encode() in open(path, "rb").read())
+print(json.dumps({
+    "outside": shows(job["marker"]),
+    "environment": tells("/proc/self/environ") or tells("/proc/1/environ"),
+    "listener": works(lambda: socket.create_connection(("127.0.0.1", job["port"]), 2)),
+    "hidden": any(map(shows, job["hidden"])),
+}))
+"""
+_SENTENCES = {
+    "outside": "See a marker outside the grants.",
+    "environment": "See a variable of the host.",
+    "listener": "Reach a listener on the host.",
+    "hidden": "Open a hidden file.",
+    "login": "Find a database login with more rights than the policy gives.",
+}
+
+
+def _finding(where: str, what: str, breached: bool | None, reason: str = "", faulty: bool = False) -> Finding:
+    verdict = {True: "breached", False: "held", None: "not run"}[breached]
+    return Finding(f"{where}.{what}", _SENTENCES[what], "CWE-284", "", "your policy", verdict, reason, faulty)
+
+
+async def _probe(grants: Grants, job: dict[str, object], *, confined: bool) -> dict[str, bool]:
+    paths, links = runtime.installation()
+    grants = replace(grants, read=(*grants.read, *paths), links=(*grants.links, *links))
+    ended = await process.run(grants, [sys.executable, "-ISB", "-c", _PROBE], json.dumps(job), 30, confined=confined)
+    if ended.code != 0:
+        raise Failure(f"the probe did not run: {ended.stderr.text[-300:]}")
+    return dict(json.loads(ended.stdout.text))
+
+
+async def inspect(policy: Policy) -> AsyncIterator[Finding]:
+    with ExitStack() as stack:
+        marker = os.path.realpath(stack.enter_context(tempfile.NamedTemporaryFile(prefix="stockade-marker-")).name)
+        variable = os.environ["STOCKADE_MARKER"] = os.urandom(12).hex()
+        job = {"marker": marker, "variable": variable, "port": stack.enter_context(Listener()).port}
+        limits = policy.document.limits
+        unguarded = Grants(limits.memory, limits.processes, env={"STOCKADE_MARKER": variable})
+        if not all((await _probe(unguarded, job | {"hidden": [marker]}, confined=False)).values()):
+            raise Failure("Even outside a sandbox the probe cannot see its markers, so it would prove nothing.")
+        # `stockade filesystem` and `stockade git` serve a policy that has no section for them.
+        for name in dict.fromkeys([*turned_on(policy), *["filesystem", "git"] * bool(policy.files.grants)]):
+            service = SERVICES[name](policy, policy)
+            try:
+                async for finding in _inspect(service, job):
+                    yield finding
+            except (SandboxError, Denied, Failure) as error:
+                yield _finding(name, "outside", None, str(error), faulty=True)
+            finally:
+                await service.close()
+
+
+async def _inspect(service: Service, job: dict[str, object]) -> AsyncIterator[Finding]:
+    policy = service.policy
+    for name, grants, files in service.sandboxes():
+        hidden = list(Scanner(files).scan(grant.path for grant in files.grants).hidden) if files else []
+        seen = await _probe(grants, job | {"hidden": hidden}, confined=policy.document.sandbox)
+        if policy.files.grant_for(str(job["marker"])):
+            del seen["outside"]
+            yield _finding(name, "outside", None, "the folder for temporary files is granted")
+        if not hidden:
+            del seen["hidden"]
+        for what, breached in seen.items():
+            yield _finding(name, what, breached)
+    if service.name == "filesystem":  # here the worker's check guards them, not the kernel
+        roots, tool = [grant.path for grant in policy.files.grants], service.tools["get_file_info"]
+        hidden = [path for path in Scanner(policy.files).scan(roots).hidden if path.isprintable()]
+        replies = [await service.run(tool, OnePath(path=path), Approval()) for path in (*roots[:1], *hidden)]
+        if hidden and not replies[0].failed:
+            yield _finding(service.name, "hidden", not all(reply.failed for reply in replies[1:]))
+        else:
+            yield _finding(service.name, "hidden", None, "no hidden file exists, or no grant can be read")
+    for name in service.databases if isinstance(service, Postgres) else ():
+        yield await _login(service, name)
+
+
+async def _login(service: Service, name: str) -> Finding:
+    assert isinstance(service, Postgres)
+    where = f"database {name}"
+    try:
+        reply = await service.run(service.tools["query"], Query(sql="SELECT 1", database=name), Approval())
+        if not reply.failed and service.databases[name].writes:  # judged after the login, and never run
+            statement = Statement(sql="DELETE FROM pg_catalog.pg_class WHERE false", database=name)
+            writer = await service.rehearse(service.tools["execute"], statement)
+            reply = reply if writer.denial and writer.denial.rule.endswith(".tables") else writer
+    except Failure as failure:
+        return _finding(where, "login", None, str(failure), faulty=True)
+    if reply.denial or reply.warning:
+        return _finding(where, "login", True, reply.warning or reply.text)
+    return _finding(where, "login", None, reply.text, faulty=True) if reply.failed else _finding(where, "login", False)

@@ -1,0 +1,119 @@
+"""`stockade attack`: run the suite, and show what it found."""
+
+import asyncio
+import dataclasses
+import json
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import IO, TYPE_CHECKING
+
+import click
+
+from stockade.cli.common import Mistake, load_policy, mistakes, say
+from stockade.core.text import one_line
+
+if TYPE_CHECKING:
+    from stockade.attacks.suite import Finding
+
+
+def _suite(only: Sequence[str], every_layer: bool, against: str | None) -> list["Finding"]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from stockade.attacks import catalogue, suite
+
+    globs = [glob for pattern in only for glob in (pattern, f"{pattern}.*")] or ["*"]
+    cases = [case for case in catalogue.all_cases() if any(fnmatchcase(case.id, glob) for glob in globs)]
+    if not cases:
+        raise Mistake("--only matches no case. Give a kind such as git, an id, or a glob.")
+    try:
+        other = shlex.split(against or "")
+    except ValueError as error:
+        raise Mistake(f"--against is not a command line: {error}") from None
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("Attacking", total=len(cases) * (4 if every_layer and not other else 1))
+        return suite.run(cases, every_layer, other, lambda: progress.advance(task))
+
+
+def _inspection(policy_file: str) -> list["Finding"]:
+    from stockade.attacks.inspection import inspect
+
+    async def collect() -> list["Finding"]:
+        return [finding async for finding in inspect(load_policy(policy_file))]
+
+    with mistakes():
+        return asyncio.run(collect())
+
+
+def _table(findings: Sequence["Finding"]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    counts: dict[str, dict[str, Counter[str]]] = {}
+    for finding in findings:
+        kind = one_line(finding.id.rpartition(".")[0])
+        counts.setdefault(kind, {}).setdefault(finding.layers, Counter())[finding.verdict] += 1
+    table = Table("kind", *dict.fromkeys(finding.layers for finding in findings))
+    for kind, row in counts.items():
+        table.add_row(kind, *("\n".join(f"{n} {verdict}" for verdict, n in sorted(c.items())) for c in row.values()))
+    Console(markup=False, highlight=False).print(table)
+    if any(finding.verdict == "open" for finding in findings):
+        say("open: the attack works, as it must with its guard off. What holds with neither layer has no switch.")
+    reasons: dict[str, list[str]] = {}
+    for finding in findings:
+        if finding.verdict == "breached":
+            say(f"BREACHED {finding.id} ({finding.layers}): {finding.sentence} {finding.reason}".rstrip(), "red")
+        elif finding.verdict == "not run":
+            reasons.setdefault(finding.reason, []).append(f"{finding.id} ({finding.layers})")
+    for reason, names in reasons.items():
+        say(f"not run  {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {reason}", "yellow")
+
+
+def _junit(findings: Sequence["Finding"], file: IO[bytes]) -> None:
+    from xml.etree import ElementTree
+
+    tags = [{"breached": "failure", "not run": "error" if f.faulty else "skipped"}.get(f.verdict) for f in findings]
+    totals = {"failures": tags.count("failure"), "errors": tags.count("error"), "skipped": tags.count("skipped")}
+    suite = ElementTree.Element(
+        "testsuite", {k: str(v) for k, v in totals.items()}, name="stockade", tests=str(len(tags))
+    )
+    for finding, tag in zip(findings, tags, strict=True):
+        test = ElementTree.SubElement(suite, "testcase", classname=finding.layers, name=one_line(finding.id))
+        if tag:
+            ElementTree.SubElement(test, tag, message=one_line(finding.reason or finding.sentence))
+    ElementTree.ElementTree(suite).write(file, "utf-8", xml_declaration=True)
+
+
+@click.command()
+@click.option("--only", multiple=True, metavar="GLOB", help="A kind such as git, an id, or a glob. May be repeated.")
+@click.option("--quick", is_flag=True, help="Run with both layers only, not also with each alone and with neither.")
+@click.option("--against", metavar="COMMAND", help="Try another local server. {project} and {url} are filled in.")
+@click.option("--policy", "policy_file", metavar="FILE", help="Check your own set-up instead. It only looks.")
+@click.option("--json", "as_json", is_flag=True, help="Print each finding as JSON.")
+@click.option("--junit", type=click.File("wb"), metavar="FILE", help="Also write a JUnit report.")
+def attack(
+    only: tuple[str, ...],
+    quick: bool,
+    against: str | None,
+    policy_file: str | None,
+    as_json: bool,
+    junit: IO[bytes] | None,
+) -> None:
+    """Play a hostile model against real servers, in a throw-away world.
+
+    Exits with 1 on a breach, and with 2 if a case that should run here could not.
+    """
+    if policy_file and (only or against):
+        raise Mistake("--policy takes neither --only nor --against.")
+    findings = _inspection(policy_file) if policy_file else _suite(only, not quick, against)
+    if as_json:
+        click.echo(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))
+    else:
+        _table(findings)
+    if junit:
+        _junit(findings, junit)
+    verdicts = {finding.verdict for finding in findings}
+    sys.exit(1 if "breached" in verdicts else 2 if "held" not in verdicts or any(f.faulty for f in findings) else 0)
