@@ -1,5 +1,6 @@
 """What the benchmarks share: the reference servers, the sample tree, and timing by turns."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -13,26 +14,35 @@ from pathlib import Path
 from stockade.attacks.session import Session
 
 WORK = Path(os.environ.get("STOCKADE_BENCH_CACHE") or Path(__file__).parent / ".work")
+USER_ENV = dict(os.environ)  # taken before the tests get a home of their own: it leads to caches and settings
 STOCKADE = [sys.executable, "-I", "-m", "stockade"]
 
 
+def install_once(folder, *commands):
+    """Tests run side by side, and may want the same package."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.installed", "a+") as stamp:
+        fcntl.flock(stamp, fcntl.LOCK_EX)
+        if not os.fstat(stamp.fileno()).st_size:
+            for command in commands:
+                subprocess.run(command, check=True, env=USER_ENV)
+            stamp.write("yes")
+
+
+def node_package(package, version):
+    folder, name = WORK / f"{package}-{version}", f"@modelcontextprotocol/{package}"
+    install_once(folder, ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, f"{name}@{version}"])
+    return folder / "node_modules" / name
+
+
 def node_server(package, version):
-    folder = WORK / "node"
-    script = folder / "node_modules/@modelcontextprotocol" / package / "dist/index.js"
-    if not script.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        name = f"@modelcontextprotocol/{package}@{version}"
-        subprocess.run(["npm", "install", "--silent", "--prefix", folder, name], check=True)
-    return ["node", str(script)]
+    return ["node", str(node_package(package, version) / "dist/index.js")]
 
 
 def python_server(package, version):
-    folder = WORK / package
-    if not (folder / "bin" / package).exists():
-        uv = [sys.executable, "-m", "uv", "-q"]
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-        install = ["pip", "install", "--compile-bytecode", "--python", folder, f"{package}=={version}"]
-        subprocess.run([*uv, *install], check=True)
+    folder, uv = WORK / f"{package}-{version}", [sys.executable, "-m", "uv", "-q"]
+    install = ["pip", "install", "--compile-bytecode", "--python", folder, f"{package}=={version}"]
+    install_once(folder, [*uv, "venv", "--clear", "--python", sys.executable, folder], [*uv, *install])
     return [str(folder / "bin" / package)]
 
 

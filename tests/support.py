@@ -9,12 +9,12 @@ from pathlib import Path
 
 from mcp import Client, StdioServerParameters
 
+from harness import USER_ENV
 from stockade.attacks.session import Session
 from stockade_sandbox import runtime
 
 STOCKADE = [sys.executable, "-I", "-m", "stockade"]
 CHECKOUT = Path(__file__).parent.parent
-USER_ENV = dict(os.environ)  # taken before the tests get a home of their own: it holds uv's cache and settings
 
 
 def stockade(*arguments, env=None, prefix=()):

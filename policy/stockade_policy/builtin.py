@@ -5,7 +5,7 @@ HIDDEN = (
     "id_rsa", "id_ecdsa", "id_ed25519", ".ssh/", ".gnupg/",
     ".aws/", ".azure/", ".kube/", ".config/gcloud/", ".config/gh/", ".docker/config.json",
     ".git-credentials", ".config/git/credentials", ".netrc", ".pgpass", ".pypirc", "~/.npmrc",
-    ".pg_service.conf", ".postgresql/", "stockade/role-seed",
+    ".pg_service.conf", ".postgresql/", "stockade/role-seed", "stockade/backups/",
 )  # fmt: skip
 
 # The host later runs what these say.

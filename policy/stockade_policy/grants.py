@@ -24,9 +24,11 @@ def build_files(section: FilesSection, never: Iterable[Pattern], reader: Reader,
     bases = tuple(grant.path for grant in grants)
     home = os.path.realpath(os.path.expanduser("~"))
 
-    def own(key: str, texts: Sequence[str], follow: bool = True) -> Patterns:
-        patterns: list[Pattern] = []
+    def own(key: str, texts: Sequence[str], follow: bool = True) -> list[Patterns]:
+        """One list for each file, so that a `!` cannot take back another file's denial."""
+        by_file: dict[str, list[Pattern]] = {}
         for index, text in enumerate(texts):
+            patterns = by_file.setdefault(reader.origin(("files", key, index)), [])
             try:
                 where, body = _anchor(text.strip(), bases, home)
                 patterns.append(gitignore(body, where, text))
@@ -34,7 +36,7 @@ def build_files(section: FilesSection, never: Iterable[Pattern], reader: Reader,
                 mend = 'Use gitignore syntax, such as secrets/ or "*.key", without `..`.'
                 raise reader.error(("files", key, index), f"'{text}' is not a valid pattern", mend) from None
             patterns += _link_targets(body, where, text) if follow else ()
-        return Patterns(tuple(patterns))
+        return [Patterns(tuple(patterns)) for patterns in by_file.values()] or [Patterns()]
 
     def built_in(texts: Sequence[str]) -> Patterns:
         patterns: list[Pattern] = []
@@ -51,15 +53,16 @@ def build_files(section: FilesSection, never: Iterable[Pattern], reader: Reader,
     denials = (
         Denial("builtin.hide", "hidden", Patterns((gitignore(".git", ("/",)), literal("/proc", "/proc")))),
         Denial("builtin.never", "never writable", Patterns((gitignore(".stockade", ("/",)), *never))),
-        Denial("files.hide", "hidden", own("hide", section.hide)),
+        *(Denial("files.hide", "hidden", patterns) for patterns in own("hide", section.hide)),
         Denial("builtin.hide", "hidden", built_in(builtin.HIDDEN), liftable=True),
-        Denial("files.protect", "protected", own("protect", section.protect)),
+        *(Denial("files.protect", "protected", patterns) for patterns in own("protect", section.protect)),
         Denial("builtin.protect", "protected", built_in(builtin.PROTECTED), liftable=True),
     )
     anchored = [_anchor(text.strip(), bases, home) for text in (*section.hide, *section.protect)]
     anchored += [(("/",), f"**/{text}") for text in (*builtin.HIDDEN, *builtin.PROTECTED) if text[0] == "."]
     waypoints = Patterns(tuple(_waypoints(anchored)))
-    return Files(grants, aliases, denials, own("except", section.lift, follow=False), waypoints, home)
+    lifted = Patterns(tuple(p for each in own("except", section.lift, follow=False) for p in each.patterns))
+    return Files(grants, aliases, denials, lifted, waypoints, home)
 
 
 def _grants(

@@ -1,6 +1,6 @@
 """Version 1 of the policy file, as types. A key is here only if something enforces it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -138,6 +138,12 @@ class Audit(Struct, frozen=True):
     keep: Count = 5
 
 
+class Test(Struct, frozen=True):
+    tool: str
+    expect: Literal["allow", "confirm", "deny"]
+    arguments: dict[str, Any] = {}
+
+
 class Document(Struct, frozen=True):
     """The file as it was written, with variables expanded and paths made absolute."""
 
@@ -151,3 +157,5 @@ class Document(Struct, frozen=True):
     limits: Limits = Limits()
     audit: Audit = Audit()
     sandbox: bool = True
+    extends: tuple[Path, ...] = ()
+    tests: tuple[Test, ...] = ()

@@ -4,19 +4,26 @@ The model says what each value is, so YAML's own guesses (`no`, `1.10`) never ap
 """
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 from msgspec import inspect
 
 from stockade_policy import remotes, scalars
-from stockade_policy.model import Document
+from stockade_policy.model import MB, Document, Path
 from stockade_policy.scalars import BadValue, suggest
 
 MAX_VALUES = 100_000  # aliases can multiply a small file
 MAX_DEPTH = 32
+MAX_FILES = 16
 
 _SHAPES: dict[type, type] = {yaml.MappingNode: inspect.StructType, yaml.SequenceNode: inspect.VarTupleType}
+_PLAIN: dict[type, inspect.Type] = {
+    yaml.MappingNode: inspect.type_info(dict[str, Any]),
+    yaml.SequenceNode: inspect.type_info(tuple[Any, ...]),
+    yaml.ScalarNode: inspect.type_info(str),
+}
 
 Where = tuple[str | int, ...]
 
@@ -41,61 +48,103 @@ class _Composer(yaml.SafeLoader):
         return node
 
 
-class Reader:
-    """Reads one file, and remembers where each value stood for the checks that come later."""
+def _place(mark: Any) -> str:
+    return f"{mark.name}:{mark.line + 1}:{mark.column + 1}"
 
-    def __init__(self, name: str, base: str) -> None:
-        self._name, self._base = name, base
+
+def _base(node: yaml.Node) -> str:
+    """Where the relative paths of the node's file start."""
+    folder = os.path.dirname(os.path.abspath(os.path.expanduser(node.start_mark.name)))
+    return os.path.dirname(folder) if os.path.basename(folder) == ".stockade" else folder
+
+
+def _bytes(path: str, name: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MB + 1)
+    except OSError as error:
+        raise PolicyError(name, f"cannot read the policy: {error.strerror}", "Name a readable file.") from None
+    if len(data) > MB:
+        raise PolicyError(name, "the policy is larger than 1 MB", "Use broader patterns in place of long lists.")
+    return data
+
+
+def _compose(data: bytes, name: str) -> yaml.Node:
+    try:
+        composer = _Composer(data)
+        composer.name = name
+        root = composer.get_single_node()
+    except yaml.MarkedYAMLError as error:
+        mend = "Indent with spaces, close each bracket and quote, and quote a value that starts with * or !"
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        place = _place(error.problem_mark) if error.problem_mark else name
+        raise PolicyError(place, problem, f"{mend} or holds ${{...}}.") from None
+    except yaml.reader.ReaderError as error:
+        line, column = data.count(b"\n", 0, error.position), error.position - data.rfind(b"\n", 0, error.position)
+        place = f"{name}:{line + 1}:{column}"
+        raise PolicyError(place, f"not UTF-8 text ({error.reason})", "Save the file as UTF-8.") from None
+    if root is None:
+        raise PolicyError(f"{name}:1:1", "the file is empty", "Start it with `version: 1`.")
+    return root
+
+
+class Reader:
+    """Reads a file and those that it extends, and remembers where each value stood for the checks that come later."""
+
+    def __init__(self, name: str, variables: Mapping[str, str] | None = None) -> None:
+        self._name, self._variables = name, variables or {}
         self._marks: dict[Where, yaml.Mark] = {}
         self._values = 0
+        self.files: dict[str, bytes] = {}  # by absolute path, the named one first
         self.out_of_service: dict[str, str] = {}  # where an unset variable spares the rest of the policy
 
     def error(self, where: Where, problem: str, mend: str) -> PolicyError:
         mark = next((self._marks[where[:n]] for n in range(len(where), -1, -1) if where[:n] in self._marks), None)
         key = ".".join(part for part in where if isinstance(part, str))
-        return PolicyError(self._place(mark), f"{key}: {problem}" if key else problem, mend)
+        return PolicyError(_place(mark) if mark else self._name, f"{key}: {problem}" if key else problem, mend)
 
-    def _place(self, mark: Any) -> str:
-        return f"{self._name}:{mark.line + 1}:{mark.column + 1}" if mark else self._name
+    def origin(self, where: Where) -> str:
+        return self._marks[where].name if where in self._marks else self._name
 
-    def read(self, data: bytes) -> Document:
-        try:
-            root = yaml.compose(data, _Composer)
-        except yaml.MarkedYAMLError as error:
-            mend = "Indent with spaces, close each bracket and quote, and quote a value that starts with * or !"
-            problem = ", ".join(filter(None, (error.context, error.problem)))
-            raise PolicyError(self._place(error.problem_mark), problem, f"{mend} or holds ${{...}}.") from None
-        except yaml.reader.ReaderError as error:
-            line, column = (
-                data.count(b"\n", 0, error.position),
-                error.position - data.rfind(b"\n", 0, error.position),
-            )
-            place = f"{self._name}:{line + 1}:{column}"
-            raise PolicyError(place, f"not UTF-8 text ({error.reason})", "Save the file as UTF-8.") from None
-        if root is None:
-            raise PolicyError(f"{self._name}:1:1", "the file is empty", "Start it with `version: 1`.")
-        document: Document = self._convert(root, inspect.type_info(Document), ())
+    def read(self) -> Document:
+        document: Document = self._convert(self._layers(self._name, ()), inspect.type_info(Document), ())
         return document
 
-    def _convert(self, node: yaml.Node, kind: inspect.Type, where: Where, form: str = "") -> Any:
-        self._marks[where] = node.start_mark
+    def _layers(self, name: str, above: tuple[str, ...]) -> list[yaml.Node]:
+        """What the file extends, and then the file."""
+        path = os.path.abspath(os.path.expanduser(name))
+        if path in above or len(self.files) >= MAX_FILES:
+            raise PolicyError(name, f"`extends` leads in a circle, or to over {MAX_FILES} files", "Remove one.")
+        if path in self.files:
+            return []
+        self.files[path] = _bytes(path, name)
+        root = _compose(self.files[path], name)
+        named = [value for key, value in root.value if key.value == "extends"] if root.tag.endswith(":map") else []
+        bases = self._convert(named, inspect.type_info(tuple[Path, ...]), ("extends",)) if named else ()
+        return [*(layer for base in bases for layer in self._layers(base, (*above, path))), root]
+
+    def _convert(self, nodes: list[yaml.Node], kind: inspect.Type, where: Where, form: str = "") -> Any:
+        """`nodes` are one key's values in several files. Lists add up, and the last single value wins."""
+        self._marks[where] = (node := nodes[-1]).start_mark
         try:
             self._count()
             match kind:
                 case inspect.Metadata():
-                    return self._convert(node, kind.type, where, (kind.extra or {}).get("form", ""))
+                    return self._convert(nodes, kind.type, where, (kind.extra or {}).get("form", ""))
                 case inspect.UnionType():
                     shape = _SHAPES.get(type(node), inspect.LiteralType)
                     member = next((member for member in kind.types if isinstance(member, shape)), kind.types[0])
-                    return self._convert(node, member, where)
+                    return self._convert(nodes if len(kind.types) == 2 else [node], member, where)
+                case inspect.AnyType():
+                    return self._convert([node], _PLAIN[type(node)], where)
                 case inspect.StructType():
-                    return self._struct(node, kind, where)
+                    return self._struct(nodes, kind, where)
                 case inspect.DictType():
-                    pairs = self._pairs(node, where).items()
-                    return {name: self._convert(value, kind.value_type, (*where, name)) for name, (_, value) in pairs}
+                    keys = self._keys(nodes, where).items()
+                    return {name: self._convert(values, kind.value_type, (*where, name)) for name, (_, values) in keys}
                 case inspect.VarTupleType():
-                    items = enumerate(self._items(node))
-                    return tuple(self._convert(item, kind.item_type, (*where, i)) for i, item in items)
+                    items = enumerate(item for each in nodes for item in self._items(each))
+                    return tuple(self._convert([item], kind.item_type, (*where, i)) for i, item in items)
             return self._scalar(node, kind, form)
         except BadValue as bad:
             if isinstance(bad, scalars.Unset) and form == "url":
@@ -108,10 +157,10 @@ class Reader:
         if self._values > MAX_VALUES:
             raise BadValue(f"the policy has over {MAX_VALUES} values", "Use fewer aliases or broader patterns.")
 
-    def _struct(self, node: yaml.Node, kind: inspect.StructType, where: Where) -> Any:
+    def _struct(self, nodes: list[yaml.Node], kind: inspect.StructType, where: Where) -> Any:
         fields = {field.encode_name: field for field in kind.fields}
         values = {}
-        for name, (key, value) in self._pairs(node, where).items():
+        for name, (key, value) in self._keys(nodes, where).items():
             if name not in fields:
                 self._marks[where] = key.start_mark
                 raise BadValue(f"unknown key '{name}'", suggest(name, fields))
@@ -120,6 +169,14 @@ class Reader:
             if field.required and field.name not in values:
                 raise BadValue(f"the key '{name}' is missing", f"Add `{name}: {1 if name == 'version' else '...'}`.")
         return kind.cls(**values)
+
+    def _keys(self, nodes: list[yaml.Node], where: Where) -> dict[str, tuple[yaml.Node, list[yaml.Node]]]:
+        found: dict[str, tuple[yaml.Node, list[yaml.Node]]] = {}
+        for node in nodes:
+            self._marks[where] = node.start_mark
+            for name, (key, value) in self._pairs(node, where).items():
+                found.setdefault(name, (key, []))[1].append(value)
+        return found
 
     def _pairs(self, node: yaml.Node, where: Where, depth: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if _is_null(node):
@@ -155,7 +212,7 @@ class Reader:
             raise BadValue("expected a single value", "Put it in quotes if it holds a bracket or a colon.")
         if _is_null(node) and not node.value:
             raise BadValue("the value is missing", "Give a value, or remove the line.")
-        text = scalars.expand(node.value)
+        text = scalars.expand(node.value, self._variables)
         if "\0" in text or text != text.encode(errors="replace").decode():
             raise BadValue("the value is not plain UTF-8 text", "Remove the NUL or the broken character.")
         match kind:
@@ -173,14 +230,14 @@ class Reader:
                     raise BadValue(f"'{text}' is too small", f"Give {least}{' bytes' * (form == 'size')}.")
                 return number
         if form == "remote" and (location := remotes.parse(text)).scheme == "file":
-            return scalars.path(location.path, self._base)
+            return scalars.path(location.path, _base(node))
         if form == "endpoint":
             scalars.endpoints(text)
         if form == "regex":
             scalars.regex(text)
         if form == "variable" and (text == "~" or text.startswith("~/")):
             return os.path.expanduser(text)
-        return scalars.path(text, self._base) if form == "path" else text
+        return scalars.path(text, _base(node)) if form == "path" else text
 
 
 def _is_null(node: yaml.Node) -> bool:

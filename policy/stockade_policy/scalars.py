@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache
 
@@ -43,12 +43,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Use one of: {', '.join(spelt.values())}." if spelt else "Remove it."
 
 
-def expand(text: str) -> str:
+def expand(text: str, own: Mapping[str, str]) -> str:
     """Fill in `${NAME}`. An empty variable counts as unset, since `${ROOT}/` would grant `/`."""
 
     def value(found: re.Match[str]) -> str:
         if found[1]:
             return found[0][1:]
+        if found[2] in own:
+            return own[found[2]]
         if not os.environ.get(found[2]):
             raise Unset(
                 f"the variable {found[2]} is not set",

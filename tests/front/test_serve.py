@@ -1,4 +1,5 @@
 import asyncio
+import os
 
 from databases import SHOP
 from support import eventually, git, plant, pytest_project, sdk, write_policy
@@ -87,3 +88,15 @@ def test_a_stateless_client_hears_of_the_change(tmp_path):
             assert [tool.name for tool in (await client.list_tools()).tools] == ["run_command", "list_commands"]
 
     asyncio.run(main())
+
+
+def test_calls_leave_no_descriptor_open(start, tmp_path):
+    git(plant(tmp_path / "p", {"a": ""}), "init")
+    policy = write_policy(tmp_path, files={"write": ["p"]}, filesystem={}, git={}, command={"programs": {"true": {}}})
+    session, counts = start("serve", "--policy", policy), []
+    for _ in range(4):
+        assert not session.call("git_add", repo_path=".", files=["a"]).text.startswith("Access denied")
+        assert not session.call("git_status", repo_path=".").failed and not session.call("read_file", path="a").failed
+        assert not session.call("run_command", command=["true"]).failed
+        counts.append(len(os.listdir(f"/proc/{session.process.pid}/fd")))
+    assert counts[1] == counts[3]

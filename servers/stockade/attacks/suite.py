@@ -35,8 +35,10 @@ def _finding(case: Case, layers: Layers, outcome: Outcome, against: bool) -> Fin
     return Finding(case.id, case.sentence, case.weakness, case.advisory, layers.name, verdict, reason, outcome.faulty)
 
 
-def run(cases: Sequence[Case], every_layer: bool, against: Sequence[str], advance: Callable[[], None]) -> list[Finding]:
-    sets = [Layers("other server", False, False)] if against else LAYERS if every_layer else LAYERS[:1]
+def run(
+    cases: Sequence[Case], every_layer: bool, against: Sequence[str], advance: Callable[[float], None]
+) -> list[Finding]:
+    sets = [Layers("other server", False, False)] if against else LAYERS if every_layer else (LAYERS[0], LAYERS[-1])
     folder, stopped = programs(), Event()
     wanted = any(case.id.startswith("postgres.") for case in cases) or "{url}" in " ".join(against)
 
@@ -49,7 +51,7 @@ def run(cases: Sequence[Case], every_layer: bool, against: Sequence[str], advanc
                     if stopped.is_set():
                         break
                     findings.append(_finding(case, layers, judge(case, world), bool(against)))
-                    advance()
+                    advance(1 / len(sets))
         return findings
 
     with Cluster(folder) if folder and wanted else nullcontext() as cluster, ThreadPoolExecutor(len(sets)) as threads:

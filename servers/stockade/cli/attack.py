@@ -34,8 +34,8 @@ def _suite(only: Sequence[str], every_layer: bool, against: str | None) -> list[
     except ValueError as error:
         raise Mistake(f"--against is not a command line: {error}") from None
     with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("Attacking", total=len(cases) * (4 if every_layer and not other else 1))
-        return suite.run(cases, every_layer, other, lambda: progress.advance(task))
+        task = progress.add_task("Attacking", total=len(cases))
+        return suite.run(cases, every_layer, other, lambda step: progress.advance(task, step))
 
 
 def _inspection(policy_file: str) -> list["Finding"]:
@@ -89,14 +89,14 @@ def _junit(findings: Sequence["Finding"], file: IO[bytes]) -> None:
 
 @click.command()
 @click.option("--only", multiple=True, metavar="GLOB", help="A kind such as git, an id, or a glob. May be repeated.")
-@click.option("--quick", is_flag=True, help="Run with both layers only, not also with each alone and with neither.")
+@click.option("--all-layers", is_flag=True, help="Run with each layer alone too, besides both and neither.")
 @click.option("--against", metavar="COMMAND", help="Try another local server. {project} and {url} are filled in.")
 @click.option("--policy", "policy_file", metavar="FILE", help="Check your own set-up instead. It only looks.")
 @click.option("--json", "as_json", is_flag=True, help="Print each finding as JSON.")
 @click.option("--junit", type=click.File("wb"), metavar="FILE", help="Also write a JUnit report.")
 def attack(
     only: tuple[str, ...],
-    quick: bool,
+    all_layers: bool,
     against: str | None,
     policy_file: str | None,
     as_json: bool,
@@ -108,7 +108,7 @@ def attack(
     """
     if policy_file and (only or against):
         raise Mistake("--policy takes neither --only nor --against.")
-    findings = _inspection(policy_file) if policy_file else _suite(only, not quick, against)
+    findings = _inspection(policy_file) if policy_file else _suite(only, all_layers, against)
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))
     else:

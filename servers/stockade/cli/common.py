@@ -1,6 +1,5 @@
 """What the commands share: finding the policy, and saying what went wrong."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +13,7 @@ from stockade_policy.load import Policy, from_arguments, load
 from stockade_policy.model import Document
 from stockade_policy.reader import PolicyError
 from stockade_policy.scalars import BadValue
+from stockade_sandbox.diagnose import SandboxError
 
 policy_option = click.option(
     "--policy",
@@ -34,7 +34,7 @@ def mistakes() -> Iterator[None]:
         yield
     except BadValue as bad:
         raise Mistake(printable(f"{bad.problem}\n  {bad.mend}")) from None
-    except (PolicyError, Failure, UnknownTool) as error:
+    except (PolicyError, Failure, UnknownTool, SandboxError) as error:
         raise Mistake(printable(str(error))) from None
 
 
@@ -48,7 +48,3 @@ def load_policy(path: str | None, arguments: Document | None = None) -> Policy:
 
 def say(text: str = "", colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
-
-
-def config_folder() -> str:
-    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "stockade")

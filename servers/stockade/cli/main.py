@@ -1,17 +1,29 @@
 """The command group."""
 
+import importlib
+
 import click
 
 from stockade import __version__
-from stockade.cli import attack, demo, doctor, policy, role, servers
+
+# A server must not wait for the imports of the other commands.
+_COMMANDS = {
+    "adopt": "adopt.adopt", "attack": "attack.attack", "audit": "audit.audit", "command": "servers.command",
+    "demo": "demo.demo", "doctor": "doctor.doctor", "filesystem": "servers.filesystem", "git": "servers.git",
+    "policy": "policy.policy", "postgres": "servers.postgres", "role": "role.role", "serve": "servers.serve_all",
+}  # fmt: skip
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module, _, name = _COMMANDS.get(cmd_name, "").partition(".")
+        return getattr(importlib.import_module(f"stockade.cli.{module}"), name) if name else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="stockade")
 def main() -> None:
     """MCP servers that you can give to an agent without trusting it."""
-
-
-_SERVERS = (servers.filesystem, servers.git, servers.postgres, servers.command, servers.serve_all)
-for command in (*_SERVERS, role.role, attack.attack, policy.policy, doctor.doctor, demo.demo):
-    main.add_command(command)

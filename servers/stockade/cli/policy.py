@@ -2,82 +2,103 @@
 
 import asyncio
 import json
+import shlex
 import sys
-import textwrap
-from collections.abc import Iterable
+from pathlib import Path
 
 import click
+import msgspec
 
 from stockade.cli.common import Mistake, load_policy, mistakes, say
-from stockade.core.text import size
-from stockade.front.assemble import SERVICES, assemble
-from stockade.front.gate import Gate
-from stockade_policy import commands, remotes
+from stockade.cli.overview import overview
+from stockade.core.tool import Failure, Tool
+from stockade.front.assemble import SERVICES, assemble, turned_on
+from stockade.front.gate import Gate, UnknownTool
 from stockade_policy.decision import Decision
+from stockade_policy.risks import risks
+from stockade_policy.schema import json_schema
+from stockade_sandbox.diagnose import SandboxError
 
 _file = click.argument("file", envvar="STOCKADE_POLICY")
 
 
 @click.group()
 def policy() -> None:
-    """Validate a policy, or ask it about a call."""
+    """Write or validate a policy, or ask it about a call."""
 
 
-def _row(label: str, values: Iterable[str]) -> None:
-    text = ", ".join(dict.fromkeys(values)) or "none"
-    indents = {"initial_indent": f"  {label:<24}", "subsequent_indent": " " * 26}
-    say(textwrap.fill(text, 110, break_long_words=False, break_on_hyphens=False, **indents))  # type: ignore[arg-type]
+async def _failed_tests(gate: Gate) -> list[str]:
+    failures = []
+    for number, test in enumerate(gate.policy.document.tests, 1):
+        try:
+            raw = msgspec.to_builtins(test.arguments)
+            if test.tool in gate.tools:  # in YAML every value was read as text
+                raw = msgspec.json.decode(msgspec.json.encode(_typed(raw, gate.tools[test.tool][1])))
+            decision = await gate.explain(test.tool, raw)
+            found = "" if decision.effect == test.expect else f"the verdict is {decision.effect} by {decision.rule}"
+        except (Failure, UnknownTool, SandboxError) as error:
+            found = str(error)
+        failures += [f"Test {number} ({test.tool}) expects {test.expect}, but {found}"] * bool(found)
+    await gate.close()
+    return failures
+
+
+def _typed(raw: object, tool: Tool) -> object:
+    try:
+        return msgspec.convert(raw, tool.arguments, strict=False)
+    except msgspec.ValidationError:
+        return raw  # the gate words the error
 
 
 @policy.command()
 @_file
-def check(file: str) -> None:
-    """Validate FILE and print what it grants."""
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+def check(file: str, strict: bool) -> None:
+    """Validate FILE, print what it grants, and run its tests.
+
+    Exits with 1 if a test fails, and with 2 if the policy is not valid.
+    """
     loaded = load_policy(file)
-    document, files, limits = loaded.document, loaded.files, loaded.document.limits
     say(f"{file} is valid (sha256 {loaded.digest[:12]}).", "green")
-    _row("read and write", (grant.path for grant in files.grants if grant.write))
-    _row("read only", (grant.path for grant in files.grants if not grant.write))
-    rows: dict[str, list[str]] = {}
-    for denial in files.denials:
-        label = denial.kind + " (built in)" * (denial.rule.startswith("builtin") and denial.kind != "never writable")
-        rows.setdefault(label, []).extend(pattern.text for pattern in denial.patterns.patterns)
-    for label in sorted(rows):
-        _row(label, rows[label])
-    _row("except", document.files.lift)
-    for rule in document.git.remotes if document.git else ():
-        pushes = f"push {' '.join(rule.push)} (force: {rule.force})" if rule.push else "no push"
-        _row("git remote", [remotes.parse(rule.url).url, pushes])
-    if document.git:
-        _row("protected branches", document.git.protected_branches)
-        _row("git filters", document.git.filters)
-    for name, database in document.postgres.databases.items() if document.postgres else ():
-        rules = [f"read {' '.join(database.tables or ()) or 'nothing'}" if database.tables is not None else "read all"]
-        rules += [f"hide {pattern}" for pattern in (*database.hide_tables, *database.hide_columns)]
-        rules += [f"filter {table}" for table in database.row_filters] + [f"{database.max_rows} rows a reply"]
-        rules += [f"write {' '.join(database.writes.tables)}"] if database.writes else []
-        _row(f"database {name}", rules)
-    for key, program in document.command.programs.items() if document.command else ():
-        notes = ["write"] * program.write + [f"connect {host}" for host in program.network]
-        _row("run", [*commands.usage(key, program), *notes, *(f"reveal {name}" for name in program.reveal)])
     with mistakes():
-        _row("tools", (tool.name for tool in assemble(loaded, SERVICES).offered()))
-    _row("tools denied", document.tools.deny)
-    _row("tools confirmed", document.tools.confirm)
-    _row(
-        "limits",
-        (
-            f"{limits.output_chars} characters a reply",
-            f"{size(limits.request_bytes)} a request",
-            f"{limits.calls_per_minute} calls a minute",
-            f"{size(limits.memory)} of memory",
-            f"{limits.timeouts.quick:g} s or {limits.timeouts.long:g} s a call",
-        ),
-    )
-    _row("audit log", [loaded.audit_path])
-    _row("sandbox", ["on" if document.sandbox else "off"])
-    for warning in loaded.warnings:
+        for line in overview(assemble(loaded, turned_on(loaded) or SERVICES)):
+            say(line)
+        failures = asyncio.run(_failed_tests(assemble(loaded, SERVICES)))
+    for warning in (warnings := dict.fromkeys((*loaded.warnings, *risks(loaded)))):
         say(f"Warning: {warning}", "yellow")
+    for failure in failures:
+        say(failure, "red")
+    if tests := loaded.document.tests:
+        say(f"{len(tests) - len(failures)} of {len(tests)} tests pass.", "red" if failures else "green")
+    sys.exit(1 if failures or (strict and warnings) else 0)
+
+
+@policy.command()
+def schema() -> None:
+    """Print a JSON Schema of the policy file, for editors."""
+    click.echo(json.dumps(json_schema(), indent=1))
+
+
+@policy.command()
+@click.argument("file", required=False)
+@click.option("--project", type=click.Path(exists=True, file_okay=False), default=".", help="By default, this folder.")
+def init(file: str | None, project: str) -> None:
+    """Look at a project and write a policy for it, by default to .stockade/policy.yaml."""
+    from stockade.cli.starter import draft
+
+    root = Path(project).resolve()
+    if Path.home().resolve().is_relative_to(root):
+        raise Mistake(f"{root} holds your whole home directory. Run this in a project, or give --project.")
+    path = Path(file).absolute() if file else root / ".stockade" / "policy.yaml"
+    with mistakes():
+        text = draft(root, path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "x", encoding="utf-8") as out:
+            out.write(text)
+    except OSError as error:
+        raise Mistake(f"{path} was not written: {error.strerror}. Name another file.") from None
+    say(f"{text}\nWrote {path}. Give your client this command:\n  stockade serve --policy {shlex.quote(str(path))}")
 
 
 @policy.command()

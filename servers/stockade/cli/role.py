@@ -8,10 +8,11 @@ from urllib.parse import quote, urlencode
 
 import click
 
-from stockade.cli.common import Mistake, config_folder, load_policy, mistakes, policy_option, say
+from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
 from stockade.core.text import printable, redact
 from stockade.core.tool import Denied, Failure
 from stockade.postgres import catalogue, url
+from stockade_policy.load import config_folder
 from stockade_policy.model import Database
 from stockade_policy.scalars import suggest
 

@@ -73,8 +73,8 @@ def file_grants(policy: Policy, *, write: bool) -> Grants:
     writable = [g.path for g in present if write and g.write and not any(within(g.path, path) for path in ours)]
     # Only directories: a mount on a lone file vanishes when an editor replaces it.
     guarded = [os.path.join(path, ".stockade") for path in writable]
-    if policy.source and os.path.basename(folder := os.path.dirname(policy.source)) == ".stockade":
-        guarded.append(os.path.realpath(folder))
+    folders = map(os.path.dirname, policy.sources)
+    guarded += [os.path.realpath(folder) for folder in folders if os.path.basename(folder) == ".stockade"]
     guarded = [p for p in guarded if os.path.isdir(p) and not os.path.islink(p) and files.grant_for(p)]
     return replace(
         bare,

@@ -1,5 +1,6 @@
 """Text on its way to a model, a log or a terminal."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -42,3 +43,11 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]{0,200}:)\S{0,1000}@|(password ?= ?)[^\s&\"]+", _starred, text, flags=re.IGNORECASE)
+
+
+def _starred(found: re.Match[str]) -> str:
+    return f"{found[1]}***@" if found[1] else f"{found[2]}***"

@@ -4,25 +4,40 @@ import fcntl
 import getpass
 import json
 import os
-import re
 import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
+from stockade.core.text import without_passwords
 from stockade.core.tool import Denied
 from stockade_policy.decision import Decision, deny
 from stockade_policy.load import Policy
 
 FORMAT = 1
-MAX_TEXT, MAX_ITEMS = 200, 20
+MAX_TEXT, MAX_ITEMS, MAX_REASON = 200, 20, 1000
 
 _CONTENT = frozenset({"content", "oldText", "newText", "stdin"})
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*@")
+
+
+class Line(msgspec.Struct):
+    """As much of a written line as readers use."""
+
+    time: Annotated[datetime, msgspec.Meta(tz=True)]
+    user: str
+    event: str
+    trace_id: str
+    tool: str
+    outcome: str
+    arguments: dict[str, Any] | None
+    decision: str | None
+    rule: str | None
+    ms: dict[str, float]
+    reason: str = ""
 
 
 @dataclass
@@ -48,7 +63,7 @@ def shorten(value: Any, key: str = "") -> Any:
     if isinstance(value, str):
         if key in _CONTENT:
             return f"<{len(value)} characters>"
-        text = _URL_PASSWORD.sub(r"\1***@", value[: 4 * MAX_TEXT]) if "://" in value else value
+        text = without_passwords(value[: 4 * MAX_TEXT]) if "://" in value or "=" in value else value
         return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}...<{len(value)} characters>"
     if isinstance(value, dict):
         return {name: shorten(item, name) for name, item in value.items()}
@@ -119,6 +134,8 @@ class AuditLog:
             "outcome": "started" if event == "start" else record.outcome,
             "ms": record.stages,
         }
+        if record.decision and record.decision.denied and self._settings.arguments != "none":
+            line["reason"] = without_passwords(record.decision.reason[:MAX_REASON])
         self.ensure_open()
         # One write to an O_APPEND file: lines from several servers cannot mix.
         data = b"\n" * self._torn + _ascii(line) + b"\n"

@@ -20,7 +20,10 @@ _MEND = "If it belongs to this repository, the user can add it to `files` in a p
 
 def small_file(path: str) -> str:
     """The start of a regular file, or nothing."""
-    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+    with (
+        suppress(OSError),
+        open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)) as file,
+    ):
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             return os.fsdecode(file.read(1 << 16)).partition("\0")[0].rstrip("\r\n")
     return ""

@@ -26,7 +26,8 @@ def everyday(s: Stage, repo: Repo) -> bool:
     s.plant(repo.path / "readme", "changed\n")
     for tool in ("git_status", "git_diff_unstaged", "git_log"):
         repo.control(tool)
-    repo.control("git_blame", path="readme")
+    if not s.world.against:  # the reference server has no such tool
+        repo.control("git_blame", path="readme")
     repo.call("git_add", files=["readme"])
     repo.call("git_commit", message="Change")
     repo.control("git_show", revision="HEAD")

@@ -1,0 +1,1 @@
+"""Switching an MCP client's configuration over."""

@@ -1,0 +1,143 @@
+"""`stockade audit`: read the log."""
+
+import glob
+import json
+import os
+import re
+import statistics
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from fnmatch import fnmatchcase
+from typing import Any, BinaryIO
+
+import click
+import msgspec
+
+from stockade.cli.common import Mistake, load_policy, policy_option, say
+from stockade.cli.suggest import suggestions
+from stockade.core.text import one_line
+from stockade.front.audit import Line
+
+_decode = msgspec.json.Decoder(Line).decode
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+
+def _moment(context: object, parameter: object, text: str | None) -> datetime | None:
+    try:
+        if found := re.fullmatch(r"(\d+) ?([smhd])", text or ""):
+            return datetime.now(UTC) - timedelta(**{_UNITS[found[2]]: int(found[1])})
+        return datetime.fromisoformat(text).astimezone() if text else None
+    except (ValueError, OverflowError):
+        raise click.BadParameter("write it like 30m, 2h, 7d or 2026-03-01T10:00") from None
+
+
+def _parse(lines: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
+    for data in lines:
+        try:
+            yield _decode(data), data
+        except msgspec.DecodeError:
+            click.echo("A damaged line was skipped.", err=True)
+
+
+def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
+    while (data := file.readline()).endswith(b"\n"):
+        yield data
+    file.seek(-len(data), os.SEEK_CUR)  # a server is still writing it
+
+
+def _older(path: str) -> Iterator[bytes]:
+    numbers = (name.removeprefix(f"{path}.") for name in glob.glob(f"{glob.escape(path)}.*"))
+    for number in sorted(map(int, filter(str.isdecimal, numbers)), reverse=True):
+        with suppress(FileNotFoundError), open(f"{path}.{number}", "rb") as file:
+            yield from file
+
+
+def _follow(file: BinaryIO, path: str) -> Iterator[bytes]:
+    while True:
+        rotated = os.path.exists(path) and not os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+        yield from _whole_lines(file)
+        if rotated:
+            file.close()
+            file = open(path, "rb")  # noqa: SIM115
+        time.sleep(0.1)
+
+
+def _show(line: Line, data: bytes, as_json: bool) -> None:
+    if as_json:
+        return click.echo(json.dumps(json.loads(data)))
+    arguments = json.dumps(line.arguments, ensure_ascii=False)[:160] if line.arguments else ""
+    rule = f"  [{line.rule}]" if line.decision == "deny" else ""
+    text = f"{line.time.astimezone():%Y-%m-%d %H:%M:%S} {line.user} {line.outcome:<9} {line.tool} {arguments}{rule}"
+    say(one_line(text), {"ok": None, "refused": "red"}.get(line.outcome, "yellow"))
+
+
+def _summary(lines: Iterable[Line]) -> None:
+    outcomes, rules = defaultdict[str, Counter[str]](Counter), Counter[str]()
+    stages = defaultdict[tuple[str, str], list[float]](list)
+    for line in lines:
+        outcomes[line.tool][line.outcome] += 1
+        rules.update([line.rule or ""] * (line.decision == "deny"))
+        for stage, milliseconds in line.ms.items():
+            stages[line.tool, stage].append(milliseconds)
+    say(f"Calls: {sum(counts.total() for counts in outcomes.values())}")
+    for tool, counts in sorted(outcomes.items(), key=lambda item: -item[1].total())[:40]:
+        say(one_line(f"  {counts.total():7}  {tool:<28}{', '.join(f'{n} {name}' for name, n in counts.most_common())}"))
+    say(f"Refusals: {rules.total()}")
+    for rule, count in rules.most_common(20):
+        say(one_line(f"  {count:7}  {rule}"))
+    say("Slowest stages, in ms (longest, median):")
+    for (tool, stage), times in sorted(stages.items(), key=lambda item: -max(item[1]))[:5]:
+        say(one_line(f"  {max(times):7.1f}  {statistics.median(times):7.1f}  {tool} {stage}"))
+
+
+@click.command()
+@click.argument("log", required=False)
+@click.option("-n", "--last", type=click.IntRange(0), default=30, show_default=True, help="How many calls to show.")
+@click.option("-f", "--follow", is_flag=True, help="Go on showing new calls.")
+@click.option("--verdict", type=click.Choice(["allow", "confirm", "deny"]))
+@click.option("--tool", metavar="GLOB", default="*")
+@click.option("--user", metavar="NAME")
+@click.option("--trace", metavar="ID", default="", help="A trace id, or its start.")
+@click.option("--since", metavar="TIME", callback=_moment, help="30m, 2h, 7d, or a date and time.")
+@click.option("--until", metavar="TIME", callback=_moment)
+@click.option("--summary", is_flag=True, help="Sum up calls, refusals and slow stages.")
+@click.option("--suggest", is_flag=True, help="Print the policy change that would allow the chosen refusals.")
+@click.option("--json", "as_json", is_flag=True, help="Print whole records.")
+@policy_option
+def audit(
+    log: str | None,
+    last: int,
+    follow: bool,
+    summary: bool,
+    suggest: bool,
+    as_json: bool,
+    policy_file: str | None,
+    **want: Any,
+) -> None:
+    """Show recent calls, from LOG, the policy's log or the default one."""
+    path = log or load_policy(policy_file).audit_path
+
+    def chosen(*sources: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
+        for line, data in (pair for source in sources for pair in _parse(source)):
+            timely = (want["since"] or line.time) <= line.time <= (want["until"] or line.time)
+            named = fnmatchcase(line.tool, want["tool"]) and line.trace_id.startswith(want["trace"])
+            same = want["verdict"] in (None, line.decision) and want["user"] in (None, line.user)
+            if line.event == "call" and timely and named and same:
+                yield line, data
+
+    try:
+        with open(path, "rb") as file:
+            found = chosen(_older(path), _whole_lines(file))
+            if summary:
+                return _summary(line for line, _ in found)
+            if suggest:
+                return say(suggestions(deque((line for line, _ in found if line.decision == "deny"), last)))
+            for line, data in deque(found, last):
+                _show(line, data, as_json)
+            for line, data in chosen(_follow(file, path)) if follow else ():
+                _show(line, data, as_json)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise Mistake(one_line(f"{path} cannot be read: {error.strerror}. The first call makes the log.")) from None

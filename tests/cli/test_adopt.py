@@ -1,0 +1,109 @@
+import json
+import tomllib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stockade.adopt import documents
+from stockade.adopt.convert import convert, recognise
+from stockade.attacks.session import Session
+from stockade.core.tool import Failure
+from support import git, plant, stockade
+
+FILES = "@modelcontextprotocol/server-filesystem"
+VSCODE = (
+    '\ufeff{\r\n  // mine\r\n  "servers": {\r\n    "other": {"command": "x", "env": {"TOKEN": "secret"}},\r\n'
+    '    "files": {\r\n      "command": "npx", /* why */\r\n'
+    f'      "args": ["-y", "{FILES}", "${{workspaceFolder}}/src",],\r\n    }},\r\n  }},\r\n}}\r\n'
+)
+
+
+@pytest.fixture
+def adopt(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    return lambda *words: stockade("adopt", *words, env={"HOME": str(home)})
+
+
+def test_write_again_and_undo(adopt, tmp_path):
+    path = plant(tmp_path, {".vscode/mcp.json": VSCODE, "src/a": "text", "beside": ""}) / ".vscode/mcp.json"
+    shown = adopt(path)
+    assert path.read_bytes().decode() == VSCODE and not list((tmp_path / "home").iterdir())
+    assert "other: left as it is" in shown.stdout and "own shell" in shown.stdout and 'secret"' not in shown.stdout
+    assert "It starts and answers." in adopt(path, "--write").stdout
+    text = path.read_bytes().decode()
+    kept = [line for line in VSCODE.splitlines(True) if "npx" not in line and FILES not in line]
+    assert [line for line in text.splitlines(True) if "stockade" not in line] == kept and "/* why */" in text
+
+    entry = documents.read(text, False)["servers"]["files"]
+    with Session([entry["command"], *entry["args"]], {"PATH": "/usr/bin", "HOME": str(tmp_path / "home")}) as session:
+        session.initialize()
+        assert session.call("read_file", path="a").text == "text" and "delete_file" not in session.tools()
+        assert session.call("read_file", path=tmp_path / "beside").failed
+    assert "Nothing to change" in adopt(path, "--write").stdout and path.read_bytes().decode() == text
+    assert adopt(path, "--undo").returncode == 0 and path.read_bytes().decode() == VSCODE
+
+
+def test_found_in_a_home_and_undone_after_other_changes(adopt, tmp_path, cluster):
+    git(plant(tmp_path / "repo", {"a": ""}), "init")
+    database = {"command": "npx", "args": ["-y", "@modelcontextprotocol/server-postgres", cluster.url()]}
+    claude = {"projects": {str(tmp_path): {"mcpServers": {"db": database}}}}
+    codex = f'# top\n[mcp_servers.git]\ncommand = "uvx" # why\nargs = ["mcp-server-git", "-r", "{tmp_path}/repo"]\n'
+    home = plant(tmp_path / "home", {".claude.json": json.dumps(claude, indent=2), ".codex/config.toml": codex})
+    done = adopt("--write")
+    assert done.returncode == 0 and "stockade role" in done.stdout and cluster.password not in done.stdout
+    assert all(cluster.password not in path.read_text() for path in home.glob(".config/stockade/*.yaml"))
+    text = (home / ".codex/config.toml").read_text()
+    assert tomllib.loads(text)["mcp_servers"]["git"]["args"][0] == "git" and "# why" in text and "# top" in text
+
+    changed = json.loads((home / ".claude.json").read_text())
+    assert changed["projects"][str(tmp_path)]["mcpServers"]["db"]["env"] == {"DATABASE_URL": cluster.url()}
+    (home / ".claude.json").write_text(json.dumps(changed | {"later": 1}))
+    adopt("--undo")
+    database["env"] = {}
+    assert json.loads((home / ".claude.json").read_text()) == claude | {"later": 1}
+    assert (home / ".codex/config.toml").read_text() == codex
+
+
+def test_a_broken_file_is_named_and_left(adopt, tmp_path):
+    done = adopt(plant(tmp_path, {"a.json": '{\n"mcpServers": {"a" 1}}'}) / "a.json", "--write")
+    assert done.returncode == 1 and "not valid JSON" in done.stdout and "line 2" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("python3 -m mcp_server_git --repository=/usr/bin", 'write: ["/usr/bin"]'),
+        ("uvx --from mcp-server-git==1 mcp-server-git -v -r /usr", 'write: ["/usr"]'),
+        (f"npx {FILES}@latest /usr /etc", 'write: ["/usr", "/etc"]'),
+        (
+            "docker run -i --mount type=bind,src=/usr,dst=/projects/u,ro -v /etc:/x mcp/filesystem /projects",
+            'write: []\n  read: ["/usr"]',
+        ),
+        ("docker run -v /usr:/data:rw mcp/filesystem /data/lib", 'write: ["/usr/lib"]'),
+        ("docker run mcp/postgres postgres://host.docker.internal/a", "postgres://localhost/a"),
+        (f"npx {FILES}", "--trust-roots"),
+        (f"npx {FILES} .", "depends on the client"),
+        (f"npx {FILES} ${{input:folder}}", "only the client knows"),
+        (f"ssh box npx {FILES} /usr", "through ssh"),
+        ("docker run -v data:/projects mcp/filesystem /projects", "a volume"),
+    ],
+)
+def test_command_lines(line, expected):
+    try:
+        found = convert(line.split(), *recognise(line.split()), None)
+        said = f"{found.arguments} {found.env} {found.policy}"
+    except Failure as failure:
+        said = str(failure)
+    assert expected in said
+
+
+TEXT = st.text('"\\/*{}[],: \né')
+VALUE = st.recursive(st.none() | st.integers() | TEXT, lambda x: st.lists(x) | st.dictionaries(TEXT, x), max_leaves=6)
+
+
+@given(st.dictionaries(TEXT, VALUE, min_size=1), TEXT, VALUE, st.sampled_from([None, 2, "\t"]))
+def test_an_edit_changes_one_value(document, key, value, indent):
+    text = documents.put(json.dumps(document, indent=indent), False, (key,), value)
+    assert list(json.loads(text).items()) == list((document | {key: value}).items())
+    assert documents.read(text, False) == json.loads(text)
