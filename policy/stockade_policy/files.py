@@ -65,10 +65,11 @@ class Files(Struct, frozen=True, dict=True):
         return sorted(self.grants, key=lambda grant: -len(grant.path))
 
     @cached_property
-    def may_hide(self) -> Callable[[str], object]:
-        """False for a name that is visible in every visible folder, so that walks can skip `decide_path`."""
-        hiding = [p for denial in self.denials if denial.kind == "hidden" for p in denial.patterns.patterns]
-        return lru_cache(maxsize=8192)(Patterns(tuple(hiding)).may_match)
+    def hiding(self) -> Patterns:
+        """Every pattern that hides, so that walks can skip `decide_path` for most names."""
+        return Patterns(
+            tuple(p for denial in self.denials if denial.kind == "hidden" for p in denial.patterns.patterns)
+        )
 
     def denial_for(self, path: str, access: Access, is_dir: bool, lift: bool = True) -> tuple[Denial, str] | None:
         for denial in self.denials:

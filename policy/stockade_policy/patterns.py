@@ -76,6 +76,19 @@ class Patterns(Struct, frozen=True, dict=True):
         """False for a name that no pattern ends in, wherever it stands."""
         return _matcher("|".join(pattern.last for pattern in self.patterns) or "(?!)", self.fold_case)
 
+    @cached_property
+    def _search(self) -> Callable[[bytes], object]:
+        import re2
+
+        return re2.compile(f"(?is)/(?:{'|'.join(p.last for p in self.patterns)})".encode()).search  # type: ignore[no-any-return]
+
+    def suspects(self, names: list[str]) -> list[str]:
+        """Those that `may_match`. One search of them all, in a time that no rule adds to, clears most folders."""
+        joined = "/" + "/".join(names)
+        if not self.patterns or (joined.isascii() and not self._search(joined.encode())):
+            return []
+        return list(filter(self.may_match, names))
+
     def entry(self, path: str, is_dir: bool) -> Pattern | None:
         """The last pattern that names this very entry, be it a negation."""
         name = path.rpartition("/")[2]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stockade_policy.commands import decide_command
 from stockade_policy.decision import Decision
-from stockade_policy.files import Denial, Files, decide_path
+from stockade_policy.files import Denial, Files, Grant, decide_path
 from stockade_policy.grants import real_path
 from stockade_policy.model import Program
 from stockade_policy.paths import within
@@ -85,6 +85,7 @@ def check_reach(
 def _rehearse(programs: dict[str, Program], key: str, words: tuple[str, ...], files: Files) -> Decision:
     grant = files.grants[0].path if files.grants else "/"
     own = files_for(files, programs[key], grant)
+    own = own if own.grants else replace(own, grants=(Grant("/", False),))  # its folder is not on this machine
     return decide_command(programs, (*key.split(), *words), partial(decide_argument, own, grant))
 
 

@@ -33,3 +33,39 @@ async def write(fd: int, data: bytes) -> None:
             rest = rest[os.write(fd, rest) :]
         except BlockingIOError:
             await ready(fd, write=True)
+
+
+class Reader:
+    """For a descriptor that is waited on again and again. It stays registered, which spares each wait several calls."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def read(self) -> bytes:
+        """What has arrived, or nothing at the end."""
+        while True:
+            if not self._loop:
+                self._loop = asyncio.get_running_loop()
+                self._loop.add_reader(self._fd, self._wake)
+            self._waiter = self._loop.create_future()
+            await self._waiter
+            try:
+                return os.read(self._fd, 1 << 16)
+            except BlockingIOError:
+                continue
+            except ConnectionResetError:
+                return b""
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+        else:
+            self.release()
+
+    def release(self) -> None:
+        """Before the descriptor is closed."""
+        if self._loop:
+            self._loop.remove_reader(self._fd)
+        self._loop = None

@@ -31,7 +31,8 @@ def test_the_schema_refuses_a_misspelt_key():
 
 
 def test_extends(tmp_path):
-    base = "version: 1\nfiles: {read: shared, hide: '*.key'}\nlimits: {memory: 2GB, processes: 99}\ntools: {deny: git_push}"
+    base = "version: 1\nfiles: {read: shared, hide: '*.key'}\nlimits: {memory: 2GB, processes: 99}\n"
+    base += "tools: {deny: git_push}"
     own = "version: 1\nextends: team/base.yaml\nfiles: {write: ., hide: ['!a.key', x]}\nlimits: {memory: 3GB}\n"
     plant(tmp_path, {"team/base.yaml": base, "team/shared/a": "", "own.yaml": own + "tools: {deny: git_pull}"})
     policy = load(str(tmp_path / "own.yaml"), installation())

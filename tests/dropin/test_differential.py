@@ -105,7 +105,13 @@ def git_call(chance, number):
 
 
 def without_times(text):
-    """The two commit at different moments."""
+    """The two commit at different moments. The docs list the other differences."""
+    text = (
+        re.sub(r"(?m)^(diff --git|index|new file mode) .*\n|^\n|^(---|\+\+\+) .*\n", "", text)
+        if text.startswith("commit")
+        else text
+    )
+    text = re.sub("(?<=No changes were staged).*", "", text).rstrip("\n").replace("\n\n\nCommit", "\n\nCommit")
     return re.sub(r"\b[0-9a-f]{40}\b|(?<=Date:).*", "", text)
 
 

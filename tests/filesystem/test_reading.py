@@ -100,7 +100,7 @@ def test_tree_shape_depth_and_exclusions(fs, here):
     plant(here, {"a/b/c.py": "", "a/d.log": "", "e": ""})
     b = {"name": "b", "type": "directory", "children": [{"name": "c.py", "type": "file"}]}
     expected = [{"name": "a", "type": "directory", "children": [b]}, {"name": "e", "type": "file"}]
-    result = fs.call("directory_tree", path=here, excludePatterns=["*.log"])
+    result = fs.call("directory_tree", path=here, excludePatterns=["**/*.log"])
     assert (json.loads(result.text), result.notice) == (expected, "")
     top = json.loads(fs.call("directory_tree", path=here, depth=1).text)[0]
     assert top == {"name": "a", "type": "directory", "children": [], "truncated": True}

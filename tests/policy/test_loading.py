@@ -105,8 +105,9 @@ def test_each_example_loads(path):
 
 
 @given(st.lists(st.sampled_from([*"[]{}:,-&*!?'\"\n #|>a1~", "version", "files", "read", "limits", "<<", ": ", "${"])))
-def test_any_text_loads_or_gives_a_policy_error(parts):
+def test_any_text_loads_or_gives_a_policy_error(tmp_path_factory, parts):
+    (path := tmp_path_factory.getbasetemp() / "any.yaml").write_text("version: 1\n" + "".join(parts))
     try:
-        assert Reader("p", "/").read(("version: 1\n" + "".join(parts)).encode()).version == 1
+        assert Reader(str(path)).read().version == 1
     except PolicyError as error:
-        assert str(error).startswith("p:")
+        assert str(error).startswith(f"{path}:")

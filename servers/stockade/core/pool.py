@@ -56,6 +56,7 @@ class Worker:
             os.close(stderr)
         ours.setblocking(False)
         self._fd = ours.detach()
+        self._reader = pipes.Reader(self._fd)
 
     @property
     def running(self) -> bool:
@@ -87,10 +88,9 @@ class Worker:
             await pipes.write(self._fd, frame(value))
         except ConnectionError:
             raise Died from None
-        await pipes.ready(self._fd)
         data, total = bytearray(), HEADER
         while len(data) < total:
-            data += (chunk := await pipes.read(self._fd))
+            data += (chunk := await self._reader.read())
             total = HEADER + int.from_bytes(data[:HEADER])
             if not chunk or total > self._most:
                 raise Died
@@ -108,6 +108,7 @@ class Worker:
         try:
             await self._sandbox.stop()
         finally:
+            self._reader.release()
             os.close(self._fd)
             os.close(self._stderr)
 

@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-import re2
-
 from stockade.core.tool import Failure
 from stockade_policy.files import Files
 from stockade_policy.paths import join, within
@@ -32,12 +30,9 @@ class Found:
 class Scanner:
     def __init__(self, files: Files) -> None:
         self._files = files
-        every = Patterns(
-            tuple(p for rules in (*(d.patterns for d in files.denials), files.waypoints) for p in rules.patterns)
-        )
+        lists = (*(denial.patterns for denial in files.denials), files.waypoints)
+        self._every = Patterns(tuple(pattern for each in lists for pattern in each.patterns))
         self._revealed = [base.rstrip("/") + p.text for p in files.revealed.patterns for base in p.bases]
-        self._may_match = every.may_match
-        self._any_may_match = re2.compile(f"(?is)/(?:{'|'.join(p.last for p in every.patterns)})".encode()).search
 
     def scan(
         self, roots: Iterable[str], levels: int | None = None, unchanged: Mapping[str, str] | None = None
@@ -95,15 +90,12 @@ class Scanner:
             if entries and not os.access(".", os.X_OK, dir_fd=fd):
                 found.closed.add(path)
                 return
-            # One search of all the names spares most folders a look at each.
-            names = "/" + "/".join([entry.name for entry in entries])
-            every = self._revealed and self._holds_revealed(path)
-            if every or not names.isascii() or self._any_may_match(names.encode()):
-                for entry in entries:
-                    if every or self._may_match(entry.name):
-                        is_dir = entry.is_dir(follow_symlinks=False)
-                        if not self._note(found, join(path, entry.name), is_dir, entry.is_symlink()) and is_dir:
-                            folders.remove(entry.name)
+            names = [entry.name for entry in entries]
+            if suspects := set(names if self._revealed and self._holds_revealed(path) else self._every.suspects(names)):
+                for entry in (entry for entry in entries if entry.name in suspects):
+                    is_dir = entry.is_dir(follow_symlinks=False)
+                    if not self._note(found, join(path, entry.name), is_dir, entry.is_symlink()) and is_dir:
+                        folders.remove(entry.name)
             for folder in folders if depth != levels else ():
                 self._descend(found, fd, folder, join(path, folder), depth + 1, levels)
         except FileNotFoundError:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
-CONTEXT = 3
+CONTEXT = 4  # as the reference gives
+RUN = 3  # equal lines that bring the two sides back in step
 _SHORT = 200
 
 Gap = tuple[int, int, int, int]  # a range of old lines, and the range of new lines that replaces it
@@ -58,7 +59,7 @@ def _rejoin(a: list[str], i: int, b: list[str], j: int) -> tuple[int, int]:
     seen_a: dict[tuple[str, ...], int] = {}
     seen_b: dict[tuple[str, ...], int] = {}
     for step in range(max(len(a) - i, len(b) - j)):
-        run_a, run_b = tuple(a[i + step : i + step + CONTEXT]), tuple(b[j + step : j + step + CONTEXT])
+        run_a, run_b = tuple(a[i + step : i + step + RUN]), tuple(b[j + step : j + step + RUN])
         seen_a.setdefault(run_a, i + step)
         seen_b.setdefault(run_b, j + step)
         for run in (run_a, run_b):

@@ -39,7 +39,10 @@ def _json(value: object) -> str:
 def directory_tree(space: Workspace, args: Tree) -> Reply:
     place = space.locate(args.path, "read")
     top = space.open_directory(place)
-    excluded = globs.matcher(args.exclude_patterns, anywhere=True)
+    # As in the reference, a pattern with no star matches at any depth.
+    excluded = globs.matcher(
+        [glob if "*" in glob else f"**/{glob.removeprefix('./')}" for glob in args.exclude_patterns]
+    )
 
     def read(names: tuple[str, ...]) -> Listing:
         fd = os.dup(top)

@@ -1,7 +1,7 @@
 """Listing and walking by descriptor, without following links and without hidden entries."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from stockade.core.text import one_line
@@ -27,10 +27,10 @@ def everything(fd: int) -> list[Entry]:
 
 def visible(files: Files, fd: int, path: str) -> list[Entry]:
     entries = everything(fd)
-    suspects: Iterable[str] = map(_by_name, entries)
+    suspects = [entry.name for entry in entries]
     # Below a hidden folder that `files.except` opened, the name alone does not tell.
     if not (files.lifted.patterns and files.denial_for(path, "read", True, lift=False)):
-        suspects = filter(files.may_hide, suspects)
+        suspects = files.hiding.suspects(suspects)
     if not (names := set(suspects)):
         return entries
     return [

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import stat
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import mcp_types as types
 import msgspec
@@ -21,7 +23,9 @@ class Stdio:
         self._blocking = {fd: os.get_blocking(fd) for fd in (self._in, self._out)}
         for fd in self._blocking:
             os.set_blocking(fd, False)
-        self._most = request_bytes
+        self._most, self._reader = request_bytes, pipes.Reader(self._in)
+        mode = os.fstat(self._in).st_mode  # a file cannot be waited for
+        self._more = self._reader.read if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) else partial(pipes.read, self._in)
         self._pieces: deque[bytes] = deque()
         self._unsent: deque[bytes] = deque()
         self._sender: asyncio.Task[None] | None = None
@@ -34,7 +38,7 @@ class Stdio:
         line, length = bytearray(), 0
         while True:
             if not self._pieces:
-                self._pieces += (await pipes.read(self._in)).splitlines(keepends=True)
+                self._pieces += (await self._more()).splitlines(keepends=True)
             piece = self._pieces.popleft() if self._pieces else b""
             line += piece
             length += len(piece)
@@ -69,5 +73,6 @@ class Stdio:
             await asyncio.shield(self._sender)
 
     def close(self) -> None:
+        self._reader.release()
         for fd, was in self._blocking.items():  # a terminal is shared with the user's shell
             os.set_blocking(fd, was)

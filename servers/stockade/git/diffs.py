@@ -17,10 +17,10 @@ _DIFF = ("diff", "--no-ext-diff", "--no-textconv")
 _COUNTS_CHARS = 3000
 
 
-def _field(out: IO[bytes]) -> str:
+def next_field(out: IO[bytes], most: int = 1 << 20) -> str:
     """Up to the next NUL, and not a byte further."""
     found = b""
-    while chunk := out.peek(1):  # type: ignore[attr-defined]
+    while len(found) < most and (chunk := out.peek(1)):  # type: ignore[attr-defined]
         end = chunk.find(b"\0")
         found += out.read(end + 1 if end >= 0 else len(chunk))
         if end >= 0:
@@ -28,13 +28,13 @@ def _field(out: IO[bytes]) -> str:
     return os.fsdecode(found[:-1])
 
 
-def _changed(out: IO[bytes]) -> Iterator[tuple[str, bool]]:
+def changed(out: IO[bytes]) -> Iterator[tuple[str, bool]]:
     """The paths in the `--raw -z` list at the start of a diff, and whether each is in conflict."""
-    while record := _field(out):
+    while record := next_field(out):
         if not record.startswith(":"):
             raise Failure("Git's diff has a form that Stockade does not know, so it cannot be checked.")
         for _ in range(2 if record.split()[-1][0] in "RC" and record[1] != ":" else 1):
-            path = _field(out)
+            path = next_field(out)
             yield path + "/" * ("160000" in record.replace(":", "").split()[:2]), record[1] == ":"
         if record[1] == ":" and out.peek(1)[:1] != b":":  # type: ignore[attr-defined]
             return
@@ -48,7 +48,7 @@ def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Se
     for _ in range(MAX_ROUNDS):
         spec, known = ["--", *wanted, *excluding(sorted(hidden | conflicts))], len(hidden | conflicts)
         with repo.stream(*words, "--raw", "-z", "--patch", *spec) as out:
-            for path, in_conflict in _changed(out):
+            for path, in_conflict in changed(out):
                 if found := repo.hidden(path):
                     hidden.add(found)
                 elif in_conflict:

@@ -8,7 +8,7 @@ from itertools import islice
 from stockade.core.text import fit, one_line
 from stockade.core.tool import Failure, Reply, require
 from stockade.git import arguments as a
-from stockade.git.diffs import guarded_diff, span, stat_lines
+from stockade.git.diffs import changed, guarded_diff, next_field, span, stat_lines
 from stockade.git.repository import Repository, literal, no_commit, peeled, text
 from stockade.git.status import bounded
 from stockade_policy.paths import join
@@ -48,12 +48,18 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
         return _show_path(repo, repo.commit(found[1]), found[2], arguments.offset)
     repo.without_index()
     header = (*_LOG, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B", "--ignore-missing")
-    said, _ = repo.head(*header, "--end-of-options", peeled(arguments.revision), "--")
-    if not said:
-        raise no_commit(arguments.revision)
-    commit, parents, author, date, message = said.removesuffix("\0").split("\n", 4)
-    indented = "".join(f"    {line}\n" for line in message.rstrip("\n").split("\n"))
-    heading = f"commit {commit}\n{author}\n{date}\n\n{indented}\n"
+    patch = ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3") * (not arguments.paths)
+    with repo.stream(*header, *patch, "--end-of-options", peeled(arguments.revision), "--") as out:
+        if not (said := next_field(out, 4 * repo.room)):
+            raise no_commit(arguments.revision)
+        commit, parents, author, date, message = text(os.fsencode(said)).split("\n", 4)
+        indented = "".join(f"    {line}\n" for line in message.rstrip("\n").split("\n"))
+        heading = f"commit {commit}\n{author}\n{date}\n\n{indented}\n"
+        # Most commits hide nothing and fit, and then this one run of git is enough.
+        if patch and len(heading) < repo.room and out.read(1) and not any(repo.hidden(p) for p, _ in changed(out)):
+            said, cut = repo.take(out)
+            if not cut and len(heading + said) <= repo.room:
+                return bounded(repo, heading + said, False, "")
     sides = [parents.partition(" ")[0] or repo.empty_tree(), commit]
     return guarded_diff(repo, heading, sides, arguments.paths, a.Diff(repo_path=repo.top))
 

@@ -202,7 +202,7 @@ class Repository:
     def hidden(self, path: str) -> str | None:
         """The first folder of `path` that is hidden, or `path` if only that is."""
         names = path.rstrip("/").split("/")
-        if not any(map(self.files.may_hide, names)):
+        if not any(map(self.files.hiding.may_match, names)):
             return None
         steps = ("/".join(names[:count]) for count in range(1, len(names)))
         folder = next((step for step in steps if self.decide(step, is_dir=True).denied), None)
