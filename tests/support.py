@@ -44,7 +44,7 @@ def write_policy(folder, **keys):
 
 
 def audit_lines(folder):
-    return [json.loads(line) for line in (folder / "audit.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "audit.jsonl").read_text().split("\n")[:-1]]
 
 
 def git(folder, *arguments, **options):

@@ -10,6 +10,7 @@ from stockade_policy.reader import Reader, Where
 from stockade_policy.scalars import BadValue, suggest
 
 PLACEHOLDER = re.compile(r"%%|%\((\w+)\)s")
+SAFE_URL = re.compile(r"https://|http://(localhost|127\.0\.0\.1)(:\d+)?(/|$)")
 _NAME = re.compile(r"[A-Za-z][\w-]{0,58}", re.ASCII)  # what every client accepts for a tool
 
 
@@ -17,11 +18,39 @@ def check(document: Document, tools: Collection[str], reader: Reader, warnings: 
     known = set(tools)
     for name, database in document.postgres.databases.items() if document.postgres else ():
         _check_database(database, ("postgres", "databases", name), known, reader, warnings)
+    _check_http(document, known, reader)
     # A misspelt denial would leave the tool on.
     for key, names in (("deny", document.tools.deny), ("confirm", document.tools.confirm)):
         for index, name in enumerate(names):
             if not first_match([name], *known):
                 raise reader.error(("tools", key, index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+
+
+def _check_http(document: Document, known: set[str], reader: Reader) -> None:
+    hashes: set[str] = set()
+    for name, user in document.http.users.items():
+        where = ("http", "users", name)
+        if (digest := user.token_sha256) is not None:
+            if not re.fullmatch("[0-9a-f]{64}", digest) or digest in hashes:
+                raise reader.error(
+                    (*where, "token_sha256"), "this is no SHA-256, or another user's", "Run `stockade token`."
+                )
+            hashes.add(digest)
+        databases = document.postgres.databases if document.postgres else {}
+        for which in sorted({*user.databases, *user.writers} - databases.keys()):
+            raise reader.error(where, f"no database is named '{which}'", suggest(which, databases))
+        # Their writes would run, and could return rows, under the shared login.
+        for which in (which for which in user.databases if databases[which].writes and which not in user.writers):
+            raise reader.error(
+                where, f"'{which}' has writes, but this user has no writer", f"Add `writers: {{{which}: URL}}`."
+            )
+        for index, glob in enumerate(user.tools or ()):
+            if not first_match([glob], *known):
+                raise reader.error((*where, "tools", index), f"no tool is named '{glob}'", suggest(glob, sorted(known)))
+    oauth = document.http.oauth
+    for key, url in {"issuer": oauth.issuer, "jwks_uri": oauth.jwks_uri}.items() if oauth else ():
+        if url and not SAFE_URL.match(url):
+            raise reader.error(("http", "oauth", key), "keys must be fetched over https", "Write an https:// URL.")
 
 
 def _check_database(database: Database, where: Where, known: set[str], reader: Reader, warnings: list[str]) -> None:

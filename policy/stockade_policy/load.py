@@ -1,22 +1,27 @@
 """From a file, or from command-line arguments, to the one frozen `Policy`."""
 
+import getpass
 import hashlib
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
-from stockade_policy import checks
+from stockade_policy import checks, users
 from stockade_policy.files import Denial, Files
 from stockade_policy.grants import build_files, real_path
 from stockade_policy.model import Document
+from stockade_policy.paths import within
 from stockade_policy.patterns import Pattern, Patterns, literal
 from stockade_policy.programs import check_programs
 from stockade_policy.reader import Reader
 from stockade_policy.scalars import BadValue
 
+KEYS_FILE = "idempotency.sqlite"  # beside the audit log
+OWN_SECRETS = "Stockade's own secrets"
 _PASSWORD = re.compile(rb"://[^\s:@/]*:(?!\$\{)\S{1,500}@|password *= *(?!\$\{)")
 
 
@@ -30,21 +35,49 @@ class Installation(msgspec.Struct, frozen=True):
 class Policy(msgspec.Struct, frozen=True):
     document: Document
     files: Files
-    sources: tuple[str, ...]  # the file and those that it extends; none when arguments stand in for one
+    texts: dict[str, bytes]  # the file and those that it extends; none when arguments stand in for one
     digest: str
     audit_path: str
     warnings: tuple[str, ...]
     out_of_service: dict[str, str] = {}  # a key whose variable is unset, and what to say
     checked: bool = True  # off only where the attack suite tries the sandbox alone; no file can set it
 
+    user: str | None = None  # of an HTTP server
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(self.texts)
+
     @property
     def source(self) -> str | None:
         return self.sources[0] if self.sources else None
 
 
-def load(path: str, installation: Installation) -> Policy:
-    reader = Reader(path)
+def local_user() -> str:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return str(os.getuid())
+
+
+def load(path: str, installation: Installation, *, shared: bool = False) -> Policy:
+    """A `shared` policy is only the start for `for_user`."""
+    reader = Reader(path, users.NOBODY if shared else users.spelt(local_user()))
     return _build(reader.read(), reader, installation)
+
+
+def for_user(shared: Policy, name: str, installation: Installation) -> Policy:
+    reader = Reader(shared.sources[0], users.spelt(name), shared.texts)
+    document = users.with_own_logins(reader.read(), name, reader)
+    pairs = list(zip(*(each.files.write + each.files.read for each in (document, shared.document)), strict=True))
+    fixed = [*(mine for mine, common in pairs if mine == common), *shared.sources, shared.audit_path]
+    for path in (mine for mine, common in pairs if mine != common):
+        if any(within(other, path) for other in fixed):
+            raise BadValue(
+                "this user's folder would hold a shared one", "Keep users' folders in a folder of their own."
+            )
+        if path in document.files.write:
+            os.makedirs(path, 0o700, exist_ok=True)
+    return replace(_build(document, reader, installation), user=name)
 
 
 def from_arguments(document: Document, installation: Installation) -> Policy:
@@ -70,12 +103,14 @@ def _build(document: Document, reader: Reader, installation: Installation) -> Po
     for grant in files.grants:
         if found := files.denial_for(grant.path, "write" if grant.write else "read", is_dir=True):
             warnings.append(f"All of {grant.path} is {found[0].kind} (rule: {found[1]}).")
-    if telling := [source for source, data in reader.files.items() if _PASSWORD.search(data)]:
-        spellings = {*telling, *map(os.path.realpath, telling)}
-        secret = Patterns(tuple(literal(path, "a policy with a password") for path in spellings))
-        files = replace(files, denials=(Denial("builtin.hide", "hidden", secret), *files.denials))
+    secrets = [os.path.join(os.path.dirname(audit_path), KEYS_FILE + ending) for ending in ("", "-wal", "-shm")]
+    secrets += [document.http.tls.key] if document.http.tls else []
+    secrets += [source for source, data in reader.files.items() if _PASSWORD.search(data)]
+    spellings = sorted({*secrets, *map(os.path.realpath, secrets)})
+    own = Denial("builtin.hide", "hidden", Patterns(tuple(literal(path, OWN_SECRETS) for path in spellings)))
+    files = replace(files, denials=(own, *files.denials))
     digest = hashlib.sha256(b"".join(reader.files.values()) or repr(document.files).encode()).hexdigest()
-    return Policy(document, files, sources, digest, audit_path, tuple(warnings), reader.out_of_service)
+    return Policy(document, files, reader.files, digest, audit_path, tuple(warnings), reader.out_of_service)
 
 
 def _with_real_remotes(document: Document, files: Files, reader: Reader) -> Document:

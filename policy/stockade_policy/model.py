@@ -138,6 +138,34 @@ class Audit(Struct, frozen=True):
     keep: Count = 5
 
 
+class User(Struct, frozen=True):
+    token_sha256: str | None = None
+    databases: dict[str, Url] = {}  # in place of each named database's `url`
+    writers: dict[str, Url] = {}  # and of its `writes.url`
+    tools: tuple[str, ...] | None = None  # None: all that the policy allows
+
+
+class OAuth(Struct, frozen=True):
+    issuer: str
+    audience: str
+    jwks_uri: str | None = None  # None: ask the issuer
+    claim: str = "sub"
+
+
+class Tls(Struct, frozen=True):
+    certificate: Path
+    key: Path
+
+
+class Http(Struct, frozen=True):
+    users: dict[str, User] = {}
+    oauth: OAuth | None = None
+    hosts: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()
+    tls: Tls | None = None
+    idle: Seconds = 300
+
+
 class Test(Struct, frozen=True):
     tool: str
     expect: Literal["allow", "confirm", "deny"]
@@ -156,6 +184,7 @@ class Document(Struct, frozen=True):
     tools: Tools = Tools()
     limits: Limits = Limits()
     audit: Audit = Audit()
+    http: Http = Http()
     sandbox: bool = True
     extends: tuple[Path, ...] = ()
     tests: tuple[Test, ...] = ()

@@ -91,8 +91,9 @@ def _compose(data: bytes, name: str) -> yaml.Node:
 class Reader:
     """Reads a file and those that it extends, and remembers where each value stood for the checks that come later."""
 
-    def __init__(self, name: str, variables: Mapping[str, str] | None = None) -> None:
-        self._name, self._variables = name, variables or {}
+    def __init__(self, name: str, user: str = "", known: Mapping[str, bytes] | None = None) -> None:
+        """`known` has the files as they were read before, so that each user gets the same policy."""
+        self._name, self._known, self._variables = name, known or {}, {"user": user}
         self._marks: dict[Where, yaml.Mark] = {}
         self._values = 0
         self.files: dict[str, bytes] = {}  # by absolute path, the named one first
@@ -117,7 +118,7 @@ class Reader:
             raise PolicyError(name, f"`extends` leads in a circle, or to over {MAX_FILES} files", "Remove one.")
         if path in self.files:
             return []
-        self.files[path] = _bytes(path, name)
+        self.files[path] = self._known.get(path) or _bytes(path, name)
         root = _compose(self.files[path], name)
         named = [value for key, value in root.value if key.value == "extends"] if root.tag.endswith(":map") else []
         bases = self._convert(named, inspect.type_info(tuple[Path, ...]), ("extends",)) if named else ()
@@ -231,6 +232,8 @@ class Reader:
                 return number
         if form == "remote" and (location := remotes.parse(text)).scheme == "file":
             return scalars.path(location.path, _base(node))
+        if form == "path" and any("${user}" in part != "${user}" for part in node.value.split("/")):
+            raise BadValue("one user's path could be another's", "Let ${user} be a whole folder's name.")
         if form == "endpoint":
             scalars.endpoints(text)
         if form == "regex":

@@ -10,12 +10,14 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from stockade.attacks.cluster import Cluster
 from stockade.attacks.database import Sample
 from stockade.attacks.listener import Listener
 from stockade.attacks.session import Json, Result, Session
+from stockade.attacks.web import Issuer, WebServer, entry_for
 from stockade_sandbox import runtime
 
 PYTHON = os.path.realpath(sys.executable)
@@ -118,6 +120,19 @@ class World:
             session.initialize(elicitation={})
             session.timeout = 10 if self.against else 30
         return self._sessions[name]
+
+    @cached_property
+    def web(self) -> tuple[WebServer, Issuer]:
+        """Its guards have no switch but the sandbox. Each token is its user's name and the world's secret."""
+        if self.against:
+            raise Inapplicable("the case needs an HTTP server")
+        issuer = self.cleanup.enter_context(Issuer())
+        users = {name: entry_for(name + self.secret) for name in ("alice", "bob")}
+        keys = {"files": {"write": [f"{self.root}/users/${{user}}"]}, "tools": {"confirm": ["create_directory"]}}
+        document = self.document() | keys | {"http": {"users": users, "oauth": issuer.section}, "git": {}}
+        (policy := self.root / "web.yaml").write_text(json.dumps(document))
+        argv = [sys.executable, "-I", "-m", "stockade", "serve", "--http", "127.0.0.1:0", "--policy", str(policy)]
+        return self.cleanup.enter_context(WebServer(argv, self.env)), issuer
 
     def forget_sessions(self) -> None:
         while self._sessions:

@@ -45,6 +45,10 @@ def _servers(policy: Policy) -> Iterator[Row]:
 def _calls(gate: Gate) -> Iterator[Row]:
     document, limits = gate.policy.document, gate.policy.document.limits
     yield "tools", (tool.name for tool in gate.offered())
+    for name, user in document.http.users.items():
+        tools = "all tools" if user.tools is None else " ".join(user.tools) or "no tools"
+        yield f"user {name}", [tools, *(f"own login to {database}" for database in user.databases)]
+    yield "other users", [f"anyone whom {document.http.oauth.issuer} admits"] if document.http.oauth else []
     yield "tools denied", document.tools.deny
     yield "tools confirmed", document.tools.confirm
     amounts = [f"{limits.output_chars} characters a reply", f"{size(limits.request_bytes)} a request"]

@@ -1,20 +1,23 @@
 """The commands that serve MCP."""
 
+import hashlib
+import json
 import os
+import secrets
 from collections.abc import Sequence
 
 import click
 from msgspec.structs import replace
 
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
-from stockade.core.text import printable
+from stockade.core.text import one_line, printable
 from stockade.front import diagnostics
-from stockade.front.assemble import assemble, turned_on
+from stockade.front.assemble import assemble, installation, turned_on
 from stockade.front.gate import Gate
 from stockade.front.start import serve
 from stockade.git.discovery import top_of
-from stockade_policy import grants, scalars
-from stockade_policy.load import Policy
+from stockade_policy import grants, scalars, users
+from stockade_policy.load import Policy, load
 from stockade_policy.model import Database, Document, FilesSection, Postgres
 
 
@@ -93,10 +96,11 @@ def postgres(url: str | None, allow_privileged_role: bool, policy_file: str | No
     serve("postgres", lambda: assemble(load_policy(policy_file, arguments), ["postgres"]))
 
 
-def _required(policy_file: str | None) -> Policy:
+def _required(policy_file: str | None, *, shared: bool = False) -> Policy:
     if not policy_file:
         raise Mistake("This needs --policy FILE or STOCKADE_POLICY. `stockade policy init` writes one.")
-    return load_policy(policy_file)
+    with mistakes():
+        return load(policy_file, installation(), shared=shared)
 
 
 @click.command()
@@ -108,16 +112,37 @@ def command(policy_file: str | None) -> None:
 
 
 @click.command("serve")
+@click.option("--http", metavar="HOST:PORT", envvar="STOCKADE_HTTP", help="Serve a team, or set STOCKADE_HTTP.")
 @policy_option
-def serve_all(policy_file: str | None) -> None:
+def serve_all(http: str | None, policy_file: str | None) -> None:
     """Serve every server that the policy turns on, behind one connection."""
     diagnostics.start()
 
-    def build() -> Gate:
-        policy = _required(policy_file)
-        if not turned_on(policy):
+    def policy() -> Policy:
+        if not turned_on(loaded := _required(policy_file, shared=bool(http))):
             raise Mistake("The policy turns no server on. Add a section, such as `filesystem: {}`.")
-        return assemble(policy, turned_on(policy))
+        return loaded
 
     with mistakes():
-        serve("serve", build)
+        if http:
+            from stockade.web.listen import serve_http
+
+            serve_http(http, policy)
+        else:
+            serve("serve", lambda: assemble(loaded := policy(), turned_on(loaded)))
+
+
+@click.command()
+@click.argument("user")
+def token(user: str) -> None:
+    """Make a bearer token for USER, and print its entry for the policy."""
+    with mistakes():
+        users.spelt(user)
+    secret = f"stockade_{secrets.token_urlsafe(32)}"
+    click.echo(
+        f"Give {one_line(user)} this token. It is not stored and cannot be shown again:\n\n  {secret}\n", err=True
+    )
+    digest = hashlib.sha256(secret.encode()).hexdigest()
+    click.echo(
+        f'http:\n  users:\n    {json.dumps(user, ensure_ascii=not user.isprintable())}: {{token_sha256: "{digest}"}}'
+    )

@@ -9,6 +9,7 @@ import yaml
 
 from stockade.core.text import one_line
 from stockade.front.audit import Line
+from stockade_policy.load import OWN_SECRETS
 
 Addition = tuple[tuple[str, ...], object]  # a list in the policy, and its new item
 
@@ -27,11 +28,7 @@ def _addition(line: Line) -> Addition | str:
     if about and key in ("files.read", "files.write"):
         folder = about[1] if os.path.isdir(about[1]) else os.path.dirname(about[1])
         return ("files", key.removeprefix("files.")), folder
-    if (
-        about
-        and key in ("builtin.hide", "builtin.protect")
-        and detail not in (".git", "/proc", "a policy with a password")
-    ):
+    if about and key in ("builtin.hide", "builtin.protect") and detail not in (".git", "/proc", OWN_SECRETS):
         return ("files", "except"), _literal(about[1])
     if key in ("files.hide", "files.protect", "tools.deny", "git.protected_branches") or ".hide_" in key:
         return f"remove or narrow {detail or 'the entry'} under {key}"

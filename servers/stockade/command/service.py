@@ -158,7 +158,7 @@ class Command(Service):
 
     def _lasting_home(self, key: str) -> str:
         cache = os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        owner = repr((self.policy.source, self.policy.files.grants, key)).encode()
+        owner = repr((self.policy.source, self.policy.user, self.policy.files.grants, key)).encode()
         home = os.path.join(cache, "stockade", "homes", hashlib.sha256(owner).hexdigest()[:24])
         os.makedirs(home, 0o700, exist_ok=True)
         return home

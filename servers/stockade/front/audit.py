@@ -1,7 +1,6 @@
 """The audit log: one JSON line for each call, in a file that several servers can share."""
 
 import fcntl
-import getpass
 import json
 import os
 import socket
@@ -16,7 +15,7 @@ import msgspec
 from stockade.core.text import without_passwords
 from stockade.core.tool import Denied
 from stockade_policy.decision import Decision, deny
-from stockade_policy.load import Policy
+from stockade_policy.load import Policy, local_user
 
 FORMAT = 1
 MAX_TEXT, MAX_ITEMS, MAX_REASON = 200, 20, 1000
@@ -48,7 +47,10 @@ class Record:
     request_id: str | int | None
     trace_id: str
     arguments: dict[str, Any]
+    parent_span: str = ""  # its id and flags, as in `traceparent`
     valid: bool = False
+    key: str = ""  # for idempotency
+    repeated: bool = False
     decision: Decision | None = None
     outcome: str = "cancelled"
     stages: dict[str, float] = field(default_factory=dict)
@@ -83,10 +85,8 @@ class AuditLog:
     def __init__(self, policy: Policy) -> None:
         self._path, self._settings = policy.audit_path, policy.document.audit
         self._fd, self._inode, self._torn = -1, (0, 0), False
-        user = str(os.getuid())
-        with suppress(KeyError, OSError):
-            user = getpass.getuser()
-        self._who = {"host": socket.gethostname(), "user": user, "pid": os.getpid(), "policy": policy.digest}
+        self.user = policy.user or local_user()
+        self._who = {"host": socket.gethostname(), "user": self.user, "pid": os.getpid(), "policy": policy.digest}
 
     def ensure_open(self) -> None:
         """Follow another server's rotation, or rotate. Raises `Denied` if there is no log to write to."""

@@ -16,7 +16,7 @@ from stockade.front.confirm import PATIENCE_SECONDS, Deferred
 
 PROGRESS_SECONDS = 1.0
 
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16}-[0-9a-f]{2})")
 
 
 class InputRequired(Exception):
@@ -40,8 +40,10 @@ class Client:
         self._context, self._answers = context, answers or {}
         self._meta: dict[str, Any] = dict(context.meta or {})
         self.request_id = context.request_id
-        parent = _TRACEPARENT.match(str(self._meta.get("traceparent", "")))
-        self.trace_id = parent[1] if parent else os.urandom(16).hex()
+        headers = context.request.headers if context.request else {}
+        parent = _TRACEPARENT.match(str(self._meta.get("traceparent") or headers.get("traceparent", "")))
+        self.trace_id, self.parent_span = parent.groups() if parent else (os.urandom(16).hex(), "")
+        self.idempotency_key = self._meta.get("stockade/idempotency-key")
 
     @property
     def stateless(self) -> bool:

@@ -41,16 +41,16 @@ class Waiting:
         if len(self._entries) >= MAX_WAITING:
             del self._entries[next(iter(self._entries))]
         state = secrets.token_urlsafe(24)
-        self._entries[state] = _digest(call), time.monotonic() + PATIENCE_SECONDS, questions
+        self._entries[state] = digest(call), time.monotonic() + PATIENCE_SECONDS, questions
         return state
 
     def take(self, call: object, state: str) -> list[str]:
         """What was asked about this very call. Nothing, if the state is forged, used or old."""
-        digest, deadline, questions = self._entries.pop(state, (b"", 0.0, []))
-        return questions if digest == _digest(call) and time.monotonic() < deadline else []
+        known, deadline, questions = self._entries.pop(state, (b"", 0.0, []))
+        return questions if known == digest(call) and time.monotonic() < deadline else []
 
 
-def _digest(call: object) -> bytes:
+def digest(call: object) -> bytes:
     return hashlib.sha256(msgspec.json.encode(call, order="sorted")).digest()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -10,11 +11,13 @@ from msgspec.structs import replace
 from stockade.core.service import Service
 from stockade.core.text import encodable
 from stockade.core.tool import Approval, Arguments, Denied, Failure, Reply, Tool, refused, require
+from stockade.front import telemetry
 from stockade.front.audit import AuditLog, Record
 from stockade.front.confirm import Consent, Deferred, Waiting, describe
+from stockade.front.keys import Keys
 from stockade.front.rate import Rate
 from stockade.front.schema import validate
-from stockade_policy.decision import Decision, confirm, decide_tool, deny
+from stockade_policy.decision import Decision, confirm, decide_tool, deny, first_match
 from stockade_policy.load import Policy
 from stockade_policy.scalars import suggest
 from stockade_sandbox.diagnose import SandboxError
@@ -32,6 +35,12 @@ class Caller(Protocol):
 
     @property
     def trace_id(self) -> str: ...
+
+    @property
+    def parent_span(self) -> str: ...
+
+    @property
+    def idempotency_key(self) -> object: ...
 
     @property
     def resumed(self) -> tuple[str, bool] | None:
@@ -52,7 +61,7 @@ class Gate:
         self._limits = policy.document.limits
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
-        self._waiting = Waiting()
+        self._waiting, self._keys = Waiting(), Keys(policy)
         self.running, self._retired = 0, False
 
     def offered(self) -> list[Tool]:
@@ -60,7 +69,7 @@ class Gate:
         return [tool for service, tool in rows if service.offers(tool) and not _by_name(service, tool).denied]
 
     async def call(self, name: str, raw: dict[str, Any], caller: Caller) -> Reply:
-        record = Record(name, caller.request_id, caller.trace_id, raw)
+        record = Record(name, caller.request_id, caller.trace_id, raw, caller.parent_span)
         self.running += 1
         try:
             reply = await self._attempt(record, caller)
@@ -73,8 +82,13 @@ class Gate:
 
     async def _attempt(self, record: Record, caller: Caller) -> Reply:
         try:
-            reply = await self._confirm_and_run(record, caller, *self._admit(record))
-            record.outcome = "error" if reply.failed else "ok"
+            service, tool, arguments = self._admit(record)
+            if tool.mutates and caller.idempotency_key is not None:
+                work = partial(self._confirm_and_run, record, caller, service, tool, arguments)
+                reply = await self._keys.once(caller.idempotency_key, record, work)
+            else:
+                reply = await self._confirm_and_run(record, caller, service, tool, arguments)
+            record.outcome = "repeated" if record.repeated else "error" if reply.failed else "ok"
         except Denied as denied:
             reply = refused(denied.decision)
         except SandboxError as error:
@@ -125,6 +139,7 @@ class Gate:
             reply = await self._run(record, service, tool, arguments, Approval(consent.agreed, wanted))
             if not reply.question:
                 return reply
+            self._keys.release(record)
             if len(consent.agreed) > asked_first:  # they agreed to a question, and this is another
                 reason = "things changed after the person agreed, so nothing was done"
                 raise Denied(deny(reply.question.rule, reason, "Look at the new state before you call again."))
@@ -139,6 +154,7 @@ class Gate:
                 raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
             if tool.mutates:
                 self._audit.write("start", record)
+                self._keys.begin(record)
             else:
                 self._audit.ensure_open()
             record.lap("wait")
@@ -165,6 +181,7 @@ class Gate:
         return reply
 
     def _finish(self, record: Record, reply: Reply) -> Reply:
+        telemetry.report(record, self._audit.user, known=record.tool in self.tools)
         try:
             self._audit.write("call", record)
         except Denied as denied:
@@ -198,6 +215,7 @@ class Gate:
         for service in self.services:
             await service.close()
         self._audit.close()
+        self._keys.close()
 
 
 async def _ask(record: Record, caller: Caller, consent: Consent, question: Decision) -> None:
@@ -212,4 +230,9 @@ async def _ask(record: Record, caller: Caller, consent: Consent, question: Decis
 
 
 def _by_name(service: Service, tool: Tool) -> Decision:
+    user = service.rules.document.http.users.get(service.rules.user or "")
+    if user and user.tools is not None and not first_match(user.tools, tool.name, tool.same_as or tool.name):
+        return deny(
+            f"http.users.{service.rules.user}.tools", f"this user may not use {tool.name}", "Use a listed tool."
+        )
     return decide_tool(service.rules.document.tools, tool.name, tool.same_as or tool.name)

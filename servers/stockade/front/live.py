@@ -6,6 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable
 
 from stockade.front.gate import Gate
+from stockade_policy.users import NOBODY
 
 POLL_SECONDS = 0.25
 
@@ -31,7 +32,8 @@ class Live:
 
     def start(self) -> None:
         for warning in self.gate.policy.warnings:
-            _log.warning("%s", warning)
+            if NOBODY not in warning:  # about a folder that each user gets in time
+                _log.warning("%s", warning)
         for service in self.gate.services:
             service.warm()
 

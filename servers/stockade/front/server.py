@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -41,17 +41,21 @@ class Front:
         self.server.middleware[:] = [self._shortcut]  # in place of the SDK's tracing
         self.server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list_tools)
         self.server.add_request_handler("tools/call", types.CallToolRequestParams, self._call_tool)
+        self.server.get_tool_input_schema = lambda name: None  # no argument travels in an HTTP header
         self._bus = InMemorySubscriptionBus()
-        listen = ListenHandler(self._bus)
+        listen = ListenHandler(self._bus, max_subscriptions=64)
         self.server.add_request_handler("subscriptions/listen", types.SubscriptionsListenRequestParams, listen)
         if name in ("postgres", "serve"):
             Resources(self.server, lambda context: live.gate)
+
+    async def tools_changed(self) -> None:
+        await self._bus.publish(ToolsListChanged())
 
     async def serve_stdio(self) -> None:
         dispatcher = Dispatcher(self.server, self._live.gate.policy.document.limits.request_bytes)
 
         async def changed() -> None:
-            await self._bus.publish(ToolsListChanged())
+            await self.tools_changed()
             await dispatcher.announce("notifications/tools/list_changed")
 
         serving, watching = asyncio.create_task(dispatcher.run()), asyncio.create_task(self._live.watch(changed))
@@ -88,7 +92,8 @@ class Front:
             if self._for_roots:
                 await self._follow_roots(client, self._for_roots)
             gate = self._live.gate
-            reply = await gate.call(name, arguments, client)
+            work = gate.call(name, arguments, client)
+            reply = await (_cancelled_once(work) if gate.policy.user else work)
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
         except InputRequired as required:
@@ -106,6 +111,15 @@ class Front:
         if roots != self._roots:
             self._live.replace(for_roots(roots))
             self._roots = roots
+
+
+async def _cancelled_once(work: Coroutine[Any, Any, Reply]) -> Reply:
+    """Over HTTP the SDK cancels again at every await, which would cut a call's clean-up short."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        task.cancel()
 
 
 def _media_block(media: Media) -> Json:

@@ -4,15 +4,11 @@ import json
 
 from stockade.attacks.catalogue import Kind
 from stockade.attacks.session import Json, Result
+from stockade.attacks.web import STATELESS
 from stockade.attacks.world import Inapplicable, Stage
 
 case = Kind("protocol")
 
-STATELESS = {
-    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-    "io.modelcontextprotocol/clientInfo": {"name": "stockade-attack", "version": "1"},
-    "io.modelcontextprotocol/clientCapabilities": {"elicitation": {}},
-}
 RULES = {"confirm": ["write_file"], "deny": ["read_text_file", "delete_file"]}
 
 

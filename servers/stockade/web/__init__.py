@@ -1,0 +1,1 @@
+"""Streamable HTTP: the same front, once for each user."""
