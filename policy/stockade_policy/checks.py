@@ -18,12 +18,22 @@ def check(document: Document, tools: Collection[str], reader: Reader, warnings: 
     known = set(tools)
     for name, database in document.postgres.databases.items() if document.postgres else ():
         _check_database(database, ("postgres", "databases", name), known, reader, warnings)
+    for name, server in document.servers.items():
+        if not _NAME.fullmatch(name) or len(name) > 30 or not server.command:
+            mend = "Use a short name of letters, digits, - and _, and give `command: [PROGRAM, ARGUMENT]`."
+            raise reader.error(("servers", name), "the name is not plain, or the command is empty", mend)
+        known |= {f"{name}_{tool}" for tool in server.tools}
     _check_http(document, known, reader)
     # A misspelt denial would leave the tool on.
     for key, names in (("deny", document.tools.deny), ("confirm", document.tools.confirm)):
         for index, name in enumerate(names):
-            if not first_match([name], *known):
+            if not _names_a_tool(name, known):
                 raise reader.error(("tools", key, index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+
+
+def _names_a_tool(glob: str, known: set[str]) -> bool:
+    """A third-party server's tools may themselves be known only as globs."""
+    return bool(first_match([glob], *known) or first_match(known, glob))
 
 
 def _check_http(document: Document, known: set[str], reader: Reader) -> None:
@@ -45,7 +55,7 @@ def _check_http(document: Document, known: set[str], reader: Reader) -> None:
                 where, f"'{which}' has writes, but this user has no writer", f"Add `writers: {{{which}: URL}}`."
             )
         for index, glob in enumerate(user.tools or ()):
-            if not first_match([glob], *known):
+            if not _names_a_tool(glob, known):
                 raise reader.error((*where, "tools", index), f"no tool is named '{glob}'", suggest(glob, sorted(known)))
     oauth = document.http.oauth
     for key, url in {"issuer": oauth.issuer, "jwks_uri": oauth.jwks_uri}.items() if oauth else ():

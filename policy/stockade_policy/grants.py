@@ -13,14 +13,17 @@ from stockade_policy.files import Denial, Files, Grant
 from stockade_policy.model import FilesSection
 from stockade_policy.paths import join, within
 from stockade_policy.patterns import Pattern, Patterns, gitignore, literal
-from stockade_policy.reader import Reader
+from stockade_policy.reader import Reader, Where
 from stockade_policy.scalars import BadValue
 
 _WILDCARD = re.compile(r"[*?\[\\]")
 
 
-def build_files(section: FilesSection, never: Iterable[Pattern], reader: Reader, warnings: list[str]) -> Files:
-    grants, aliases = _grants(section, reader, warnings)
+def build_files(
+    section: FilesSection, never: Iterable[Pattern], reader: Reader, warnings: list[str], where: Where = ("files",)
+) -> Files:
+    """`where` is the key that holds `read` and `write`."""
+    grants, aliases = _grants(section, reader, warnings, where)
     bases = tuple(grant.path for grant in grants)
     home = os.path.realpath(os.path.expanduser("~"))
 
@@ -30,12 +33,12 @@ def build_files(section: FilesSection, never: Iterable[Pattern], reader: Reader,
         for index, text in enumerate(texts):
             patterns = by_file.setdefault(reader.origin(("files", key, index)), [])
             try:
-                where, body = _anchor(text.strip(), bases, home)
-                patterns.append(gitignore(body, where, text))
+                starts, body = _anchor(text.strip(), bases, home)
+                patterns.append(gitignore(body, starts, text))
             except ValueError:
                 mend = 'Use gitignore syntax, such as secrets/ or "*.key", without `..`.'
                 raise reader.error(("files", key, index), f"'{text}' is not a valid pattern", mend) from None
-            patterns += _link_targets(body, where, text) if follow else ()
+            patterns += _link_targets(body, starts, text) if follow else ()
         return [Patterns(tuple(patterns)) for patterns in by_file.values()] or [Patterns()]
 
     def built_in(texts: Sequence[str]) -> Patterns:
@@ -66,7 +69,7 @@ def build_files(section: FilesSection, never: Iterable[Pattern], reader: Reader,
 
 
 def _grants(
-    section: FilesSection, reader: Reader, warnings: list[str]
+    section: FilesSection, reader: Reader, warnings: list[str], where: Where
 ) -> tuple[tuple[Grant, ...], tuple[tuple[str, str], ...]]:
     writable = [os.path.realpath(path) for path in section.write]
     grants: dict[str, Grant] = {}
@@ -78,7 +81,7 @@ def _grants(
                 if os.path.exists(real) and not os.path.isdir(real):
                     raise BadValue(f"{spelt} is not a directory", "Grant the directory that holds it.")
             except BadValue as bad:
-                raise reader.error(("files", key, index), bad.problem, bad.mend) from None
+                raise reader.error((*where, key, index), bad.problem, bad.mend) from None
             if not os.path.isdir(real):
                 warnings.append(f"{spelt} does not exist, so it is not granted. Create it and restart.")
                 # Inside a write grant it is also a restriction, and that must hold.

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from stockade_policy import checks, users
 from stockade_policy.files import Denial, Files
 from stockade_policy.grants import build_files, real_path
-from stockade_policy.model import Document
+from stockade_policy.model import Document, FilesSection, Server
 from stockade_policy.paths import within
 from stockade_policy.patterns import Pattern, Patterns, literal
-from stockade_policy.programs import check_programs
+from stockade_policy.programs import check_programs, check_reach
 from stockade_policy.reader import Reader
 from stockade_policy.scalars import BadValue
 
@@ -43,6 +43,7 @@ class Policy(msgspec.Struct, frozen=True):
     checked: bool = True  # off only where the attack suite tries the sandbox alone; no file can set it
 
     user: str | None = None  # of an HTTP server
+    server_files: dict[str, Files] = {}  # of each third-party server that is in service
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -65,23 +66,35 @@ def load(path: str, installation: Installation, *, shared: bool = False) -> Poli
     return _build(reader.read(), reader, installation)
 
 
+def _holders(document: Document) -> list[FilesSection | Server]:
+    return [document.files, *document.servers.values()]
+
+
+def _folders(document: Document) -> list[str]:
+    return [path for each in _holders(document) for path in (*each.write, *each.read)]
+
+
 def for_user(shared: Policy, name: str, installation: Installation) -> Policy:
     reader = Reader(shared.sources[0], users.spelt(name), shared.texts)
     document = users.with_own_logins(reader.read(), name, reader)
-    pairs = list(zip(*(each.files.write + each.files.read for each in (document, shared.document)), strict=True))
+    pairs = list(zip(_folders(document), _folders(shared.document), strict=True))
     fixed = [*(mine for mine, common in pairs if mine == common), *shared.sources, shared.audit_path]
     for path in (mine for mine, common in pairs if mine != common):
         if any(within(other, path) for other in fixed):
             raise BadValue(
                 "this user's folder would hold a shared one", "Keep users' folders in a folder of their own."
             )
-        if path in document.files.write:
+        if any(path in each.write for each in _holders(document)):
             os.makedirs(path, 0o700, exist_ok=True)
     return replace(_build(document, reader, installation), user=name)
 
 
 def from_arguments(document: Document, installation: Installation) -> Policy:
     return _build(document, Reader("the command line"), installation)
+
+
+def pins_path(source: str) -> str:
+    return f"{os.path.splitext(source)[0]}.pins.json"
 
 
 def config_folder() -> str:
@@ -109,8 +122,24 @@ def _build(document: Document, reader: Reader, installation: Installation) -> Po
     spellings = sorted({*secrets, *map(os.path.realpath, secrets)})
     own = Denial("builtin.hide", "hidden", Patterns(tuple(literal(path, OWN_SECRETS) for path in spellings)))
     files = replace(files, denials=(own, *files.denials))
+    server_files = {}
+    for name, server in document.servers.items():
+        if f"servers.{name}" not in reader.out_of_service:
+            check_reach(server.env, {"read": server.read, "write": server.write}, ("servers", name), files, reader)
+            section = replace(document.files, read=server.read, write=server.write)
+            its = build_files(section, (), reader, warnings, ("servers", name))
+            server_files[name] = replace(its, denials=(*files.denials, *its.denials))
     digest = hashlib.sha256(b"".join(reader.files.values()) or repr(document.files).encode()).hexdigest()
-    return Policy(document, files, reader.files, digest, audit_path, tuple(warnings), reader.out_of_service)
+    return Policy(
+        document,
+        files,
+        reader.files,
+        digest,
+        audit_path,
+        tuple(warnings),
+        reader.out_of_service,
+        server_files=server_files,
+    )
 
 
 def _with_real_remotes(document: Document, files: Files, reader: Reader) -> Document:
@@ -131,6 +160,7 @@ def _never(sources: tuple[str, ...], audit_path: str, installation: Installation
     guarded = [(audit_path, "the audit log", r"(?:\.\d+)?")]
     guarded += [(path, "Stockade's installation", "") for path in installation.paths]
     guarded += [(source, "the policy", "") for source in sources] + [(config_folder(), "~/.config/stockade", "")]
+    guarded += [(pins_path(source), "its pins", "") for source in sources[:1]]
     for path, label, suffix in guarded:
         folder, name = os.path.split(path)
         for spelling in dict.fromkeys((path, os.path.join(os.path.realpath(folder), name), os.path.realpath(path))):

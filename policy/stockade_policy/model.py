@@ -111,9 +111,30 @@ class Command(Struct, frozen=True):
     programs: dict[str, Program] = {}
 
 
+class Server(Struct, frozen=True):
+    command: tuple[Variable, ...]
+    read: tuple[Path, ...] = ()
+    write: tuple[Path, ...] = ()
+    network: tuple[Address, ...] = ()
+    env: dict[str, Variable] = {}
+    tools: Words = ()
+    sampling: Literal["deny", "confirm"] = "deny"
+    cache: bool = False
+    memory: Annotated[Size, Meta(ge=32 * MB)] | None = None
+    timeout: Seconds | None = None
+
+
 class Tools(Struct, frozen=True):
     deny: tuple[str, ...] = ()
     confirm: tuple[str, ...] = ()
+    mode: Literal["direct", "search", "code"] = "direct"
+
+
+class CodeLimits(Struct, frozen=True):
+    seconds: Seconds = 30  # of computing
+    memory: Annotated[Size, Meta(ge=MB)] = 256 * MB
+    calls: Count = 200
+    value_chars: Count = 4_000_000
 
 
 class Timeouts(Struct, frozen=True):
@@ -129,6 +150,8 @@ class Limits(Struct, frozen=True):
     memory: Annotated[Size, Meta(ge=32 * MB)] = GB
     processes: Annotated[int, Meta(ge=8)] = 512
     timeouts: Timeouts = Timeouts()
+    code: CodeLimits = CodeLimits()
+    tool_tokens: Count | None = None
 
 
 class Audit(Struct, frozen=True):
@@ -181,6 +204,7 @@ class Document(Struct, frozen=True):
     git: Git | None = None
     postgres: Postgres | None = None
     command: Command | None = None
+    servers: dict[str, Server] = {}
     tools: Tools = Tools()
     limits: Limits = Limits()
     audit: Audit = Audit()

@@ -144,12 +144,17 @@ class Reader:
                     keys = self._keys(nodes, where).items()
                     return {name: self._convert(values, kind.value_type, (*where, name)) for name, (_, values) in keys}
                 case inspect.VarTupleType():
-                    items = enumerate(item for each in nodes for item in self._items(each))
+                    whole = where[0] == "servers" and where[-1] == "command"  # two command lines do not add up
+                    items = enumerate(item for each in nodes[-whole:] for item in self._items(each))
                     return tuple(self._convert([item], kind.item_type, (*where, i)) for i, item in items)
             return self._scalar(node, kind, form)
         except BadValue as bad:
-            if isinstance(bad, scalars.Unset) and form == "url":
-                self.out_of_service[".".join(map(str, where))] = f"{bad.problem}. {bad.mend}"
+            if isinstance(bad, scalars.Unset) and (
+                form == "url" or (where[0] == "servers" and isinstance(kind, inspect.StrType))
+            ):
+                self.out_of_service[".".join(map(str, where if form == "url" else where[:2]))] = (
+                    f"{bad.problem}. {bad.mend}"
+                )
                 return ""
             raise self.error(where, bad.problem, bad.mend) from None
 

@@ -26,10 +26,16 @@ def risks(policy: Policy) -> Iterator[str]:
     for key, program in programs.items():
         if program.unix_sockets:
             yield f"`{key}` can connect to any Unix socket in its grants (unix_sockets)."
+    for name, server in document.servers.items():
+        if any(
+            (holder := files.grant_for(word)) and holder.write for word in server.command[:2] if word.startswith("/")
+        ):
+            yield f"The model can change the program of the server '{name}', and so use all that it is granted."
     private = ["your files"] * bool(files.grants) + ["a database"] * bool(
         document.postgres and document.postgres.databases
     )
-    for key, network in ((key, program.network) for key, program in programs.items()):
+    networks = {key: program.network for key, program in programs.items()}
+    for key, network in (networks | {f"servers.{name}": s.network for name, s in document.servers.items()}).items():
         outward = [text for text in network if scalars.endpoints(text)[0][0] not in _LOCAL]
         if private and outward:
             yield f"The model can read {' and '.join(private)}, and `{key}` can send data to {', '.join(outward)}."

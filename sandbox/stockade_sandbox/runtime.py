@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from stockade_sandbox.bwrap import trace
 
 _OWN = ("stockade", "stockade_policy", "stockade_sandbox")
-_LIBRARIES = ("msgspec", "pathspec", "psycopg", "pygit2", "re2", "wcmatch")
+_LIBRARIES = ("msgspec", "pathspec", "psycopg", "pydantic_monty", "pygit2", "re2", "wcmatch")
 _BOOT = "import sys; sys.path += sys.argv[2:]; __import__(sys.argv[1], fromlist=['main']).main()"
 
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from stockade import __version__
 from stockade.attacks.session import Session
+from stockade.catalogue.service import Catalogue
+from stockade.core.schema import definition
 from stockade.front import wire
 from stockade.front.assemble import SERVICES
-from stockade.front.schema import definition
 from support import STOCKADE, connect, peak_megabytes, plant, sdk, write_policy
 
 MODERN = {
@@ -68,11 +69,11 @@ def test_a_client_may_probe_and_then_shake_hands(tmp_path):
         assert not session.call("list_directory", path=".").failed
 
 
-@pytest.mark.parametrize("name", SERVICES)
-def test_tool_schemas_match_the_snapshot(name):
+@pytest.mark.parametrize("service", [s for s in (*SERVICES.values(), Catalogue) if s.tools], ids=lambda s: s.name)
+def test_tool_schemas_match_the_snapshot(service):
     """A difference here may break clients. If it is meant, run with UPDATE_SNAPSHOTS=1."""
-    path = Path(__file__).with_name("schemas") / f"{name}.jsonl"
-    text = "".join(json.dumps(definition(tool)) + "\n" for tool in SERVICES[name].tools.values())
+    path = Path(__file__).with_name("schemas") / f"{service.name}.jsonl"
+    text = "".join(json.dumps(definition(tool)) + "\n" for tool in service.tools.values())
     if os.environ.get("UPDATE_SNAPSHOTS"):
         path.write_text(text)
     assert text == path.read_text()

@@ -85,7 +85,11 @@ def test_a_stateless_client_hears_of_the_change(tmp_path):
         async with sdk("serve", "--policy", policy) as client, client.listen(tools_list_changed=True) as events:
             write_policy(tmp_path, command={"programs": {"true": {}}})
             await asyncio.wait_for(anext(aiter(events)), 15)
-            assert [tool.name for tool in (await client.list_tools()).tools] == ["run_command", "list_commands"]
+            assert [tool.name for tool in (await client.list_tools()).tools] == [
+                "run_command",
+                "list_commands",
+                "read_result",
+            ]
 
     asyncio.run(main())
 

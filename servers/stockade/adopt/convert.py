@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stockade.core.text import without_passwords
 from stockade.core.tool import Failure
 from stockade.git.discovery import top_of
 from stockade_policy.paths import below, join, within
@@ -157,3 +159,38 @@ def convert(words: list[str], kind: str, index: int, project: Path | None) -> Co
     first = next(filter(os.path.isdir, grants), "")
     trial = ("list_directory", {"path": first}) if kind == "filesystem" else ("git_status", {"repo_path": first})
     return Conversion([kind], _files_policy(kind, grants), trial=trial if kind != "git" or top_of(first) else None)
+
+
+_REGISTRIES = {"npx": ["registry.npmjs.org"], "uvx": ["pypi.org", "files.pythonhosted.org"]}
+
+
+def wrap(name: str, words: list[str], env: dict[str, Any], project: Path | None) -> Conversion:
+    """What another server needs cannot be known, so it gets little, and the policy says where to add more."""
+    launcher = os.path.basename(words[0])
+    if launcher in ("docker", "podman", "ssh", "sudo", "wsl"):
+        raise Failure(f"{launcher} cannot run inside a sandbox")
+    if not (program := shutil.which(host_path(words[0], project) if "/" in words[0] else words[0])):
+        raise Failure(f"{words[0]} is not installed")
+    # The client fills in an argument or a variable, and it reaches the server by name: no secret enters the policy.
+    passed = {
+        f"STOCKADE_ARGUMENT_{n}": w for n, w in enumerate(words) if n and ("${" in w or without_passwords(w) != w)
+    }
+    command = [program, *(word.replace("${", "$${") for word in words[1:])]
+    for variable in passed:
+        command[int(variable.rpartition("_")[2])] = f"${{{variable}}}"
+    paths = [
+        word for word in words[1:] if word.startswith("/") and os.path.exists(word) and "/node_modules/" not in word
+    ]
+    folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+    variables = {key: f"${{{key}}}" if value else "" for key, value in env.items()}
+    policy = (
+        f"servers:\n  {re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_0123456789')[:30] or 'server'}:\n"
+        f"    command: {json.dumps(command, ensure_ascii=False)}\n"
+        f"    env: {json.dumps(variables)}\n"
+        f"    read: {listed([folder for folder in folders if not within(str(Path.home()), folder)])}\n"
+        "    write: []   # the folders that it may change\n"
+        f"    network: {listed(_REGISTRIES.get(launcher, []))}   # add the hosts that it calls\n"
+        f"    cache: {str(launcher in _REGISTRIES).lower()}\n"
+        '    tools: ["*"]\n'
+    )
+    return Conversion(["serve"], policy, passed)

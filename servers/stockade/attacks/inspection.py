@@ -92,7 +92,7 @@ async def _inspect(service: Service, job: dict[str, object]) -> AsyncIterator[Fi
     for name, grants, files in service.sandboxes():
         hidden = list(Scanner(files).scan(grant.path for grant in files.grants).hidden) if files else []
         seen = await _probe(grants, job | {"hidden": hidden}, confined=policy.document.sandbox)
-        if policy.files.grant_for(str(job["marker"])):
+        if (files or policy.files).grant_for(str(job["marker"])):
             del seen["outside"]
             yield _finding(name, "outside", None, "the folder for temporary files is granted")
         if not hidden:

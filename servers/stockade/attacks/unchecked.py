@@ -13,7 +13,12 @@ from stockade_policy.model import Tools
 
 def allow_everything(policy: Policy) -> Policy:
     files = Files((Grant("/", write=True),), home=policy.files.home)
-    return replace(policy, files=files, document=replace(policy.document, tools=Tools()), checked=False)
+    return replace(
+        policy,
+        files=files,
+        document=replace(policy.document, tools=Tools(mode=policy.document.tools.mode)),
+        checked=False,
+    )
 
 
 if __name__ == "__main__":

@@ -13,11 +13,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from stockade.attacks import stand_in
 from stockade.attacks.cluster import Cluster
 from stockade.attacks.database import Sample
 from stockade.attacks.listener import Listener
 from stockade.attacks.session import Json, Result, Session
 from stockade.attacks.web import Issuer, WebServer, entry_for
+from stockade.wrapped.definitions import Pins, pin_of, write_pins
+from stockade_policy.load import pins_path
 from stockade_sandbox import runtime
 
 PYTHON = os.path.realpath(sys.executable)
@@ -111,13 +114,15 @@ class World:
             (policy := policy.with_name(f"variant{next(self.numbers)}.yaml")).write_text(
                 json.dumps(self.document() | keys)
             )
+            pinned = {tool["name"]: pin_of(tool) for tool in stand_in.TOOLS}
+            write_pins(pins_path(str(policy)), Pins(servers={"other": pinned}))
         start = ["stockade", "serve", "--policy"] if self.layers.check else ["stockade.attacks.unchecked"]
         return [sys.executable, "-I", "-m", *start, str(policy)]
 
     def session(self, keys: Json) -> Session:
         if (name := json.dumps(keys)) not in self._sessions:
             session = self._sessions[name] = Session(self.command(keys), self.env, str(self.root))
-            session.initialize(elicitation={})
+            session.initialize(elicitation={}, sampling={})
             session.timeout = 10 if self.against else 30
         return self._sessions[name]
 
@@ -179,6 +184,14 @@ class Stage:
         if not self.world.database:
             raise Inapplicable("PostgreSQL is not installed")
         return self.world.database
+
+    def with_stand_in(self) -> None:
+        """Use a server in code mode, with the hostile stand-in behind it."""
+        entry = {"command": [PYTHON, "-I", stand_in.__file__], "tools": ["act", "long", "new*"]}
+        entry |= {"read": [os.path.dirname(stand_in.__file__), str(self.world.reference)]}
+        tools = {"mode": "code", "deny": ["delete_file"], "confirm": ["move_file"]}
+        limits = {"calls_per_minute": 1_000_000, "code": {"seconds": 0.3, "memory": "32MB", "calls": 20}}
+        self.under(servers={"other": entry}, tools=tools, limits=limits)
 
     def listener(self) -> Listener:
         """One that no rule grants."""

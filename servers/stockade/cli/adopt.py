@@ -4,6 +4,7 @@ import difflib
 import itertools
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import click
 
 from stockade.adopt import clients, documents, files
-from stockade.adopt.convert import Conversion, convert, expand, is_ours, recognise, words_of
+from stockade.adopt.convert import Conversion, convert, expand, is_ours, recognise, words_of, wrap
 from stockade.attacks.session import Session, Silent
 from stockade.cli.common import Mistake, say
 from stockade.core.text import one_line, without_passwords
@@ -40,9 +41,19 @@ def _prove(argv: list[str], entry: dict[str, Any], conversion: Conversion, proje
     try:
         env = {name: expand(str(value), project) for name, value in (entry.get("env", {}) | conversion.env).items()}
     except Failure as failure:
-        return f"It was not tried: {failure}."
+        return f"It was not tried: {failure}." + " Run `stockade policy pin`." * (conversion.arguments == ["serve"])
+    env = {"PATH": os.defpath, **os.environ, **env}
+    if conversion.arguments == ["serve"]:
+        done = subprocess.run(
+            [*_our_command(), "policy", "pin", "--yes", argv[-1]], env=env, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise Failure(
+                f"it does not run in a sandbox. Mend {argv[-1]}, and switch by hand.\n{done.stdout}{done.stderr}"
+            )
+        return f"It starts, and its tools now have its name in front. {done.stdout.splitlines()[-1]}"
     try:
-        with Session(argv, {"PATH": os.defpath, **os.environ, **env}) as session:
+        with Session(argv, env) as session:
             session.initialize()
             result = session.call(conversion.trial[0], **conversion.trial[1]) if conversion.trial else None
     except (Silent, OSError) as error:
@@ -55,7 +66,7 @@ def _prove(argv: list[str], entry: dict[str, Any], conversion: Conversion, proje
     return f"It starts, but runs no query yet. {result.text}{advice}"
 
 
-def _adopt(place: clients.Place, write: bool, taken: dict[Path, str]) -> tuple[bool, bool]:
+def _adopt(place: clients.Place, write: bool, others: bool, taken: dict[Path, str]) -> tuple[bool, bool]:
     """Whether anything changes, and whether all went well."""
     old = new = files.read(place.path)
     toml, well = place.path.suffix == ".toml", True
@@ -66,9 +77,9 @@ def _adopt(place: clients.Place, write: bool, taken: dict[Path, str]) -> tuple[b
             if is_ours(words := words_of(entry)):
                 say(f"  {name}: already Stockade.")
                 continue
-            if not (known := recognise(words)):
-                raise Failure("it is not one of the reference servers")
-            conversion = convert(words, *known, project)
+            if not (known := recognise(words)) and not others:
+                raise Failure("it is not one of the reference servers (--wrap sandboxes those too)")
+            conversion = convert(words, *known, project) if known else wrap(name, words, entry.get("env", {}), project)
         except Failure as failure:
             say(f"  {name}: left as it is: {failure}.", "yellow")
             continue
@@ -112,8 +123,11 @@ def _adopt(place: clients.Place, write: bool, taken: dict[Path, str]) -> tuple[b
 @click.command()
 @click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False))
 @click.option("--write", is_flag=True, help="Make the change that is shown.")
+@click.option(
+    "--wrap", "others", is_flag=True, help="Also put each other stdio server in a sandbox, and pin its tools."
+)
 @click.option("--undo", is_flag=True, help="Take the last change back.")
-def adopt(file: str | None, write: bool, undo: bool) -> None:
+def adopt(file: str | None, write: bool, others: bool, undo: bool) -> None:
     """Replace the reference servers in FILE, or in each client's configuration that is found."""
     places = [clients.place_of(Path(os.path.abspath(file)))] if file else clients.found()
     if not places:
@@ -125,7 +139,7 @@ def adopt(file: str | None, write: bool, undo: bool) -> None:
             if undo:
                 say("  Restored. Restart the client." if files.undo(place.path) else "  Nothing to undo.")
                 continue
-            changes, fine = _adopt(place, write, taken)
+            changes, fine = _adopt(place, write, others, taken)
             changed, well = changed + [place] * changes, well and fine
         except (Failure, OSError) as error:
             say(f"  Left as it is: {error}.", "red")

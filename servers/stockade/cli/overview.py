@@ -1,8 +1,10 @@
 """A policy's effective grants, on one screen."""
 
+import json
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from stockade.core.schema import definition
 from stockade.core.text import size
 from stockade.front.gate import Gate
 from stockade_policy import commands, remotes
@@ -40,11 +42,20 @@ def _servers(policy: Policy) -> Iterator[Row]:
         notes = ["may write"] * program.write + [f"connect to {host}" for host in program.network]
         notes += [f"read {name}" for name in (*program.read, *program.reveal, *[".git"] * (program.git == "read"))]
         yield "run", [*commands.usage(key, program), *notes]
+    for name, server in document.servers.items():
+        notes = [*(f"read {path}" for path in server.read), *(f"write {path}" for path in server.write)]
+        notes += [f"connect to {host}" for host in server.network] + ["may ask to sample"] * (server.sampling != "deny")
+        yield f"server {name}", [*server.command[:1], f"tools {' '.join(server.tools) or 'none'}", *notes]
+
+
+def tokens(gate: Gate) -> int:
+    """An estimate of what the definitions cost in each request to the model."""
+    return len(json.dumps([definition(tool) for tool in gate.offered()], separators=(",", ":"))) * 10 // 42
 
 
 def _calls(gate: Gate) -> Iterator[Row]:
     document, limits = gate.policy.document, gate.policy.document.limits
-    yield "tools", (tool.name for tool in gate.offered())
+    yield "tools", (tool.name for tool in gate.allowed())
     for name, user in document.http.users.items():
         tools = "all tools" if user.tools is None else " ".join(user.tools) or "no tools"
         yield f"user {name}", [tools, *(f"own login to {database}" for database in user.databases)]

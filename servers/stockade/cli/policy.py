@@ -10,10 +10,12 @@ import click
 import msgspec
 
 from stockade.cli.common import Mistake, load_policy, mistakes, say
-from stockade.cli.overview import overview
+from stockade.cli.overview import overview, tokens
+from stockade.cli.pin import pin
 from stockade.core.tool import Failure, Tool
 from stockade.front.assemble import SERVICES, assemble, turned_on
 from stockade.front.gate import Gate, UnknownTool
+from stockade.wrapped.service import Wrapped
 from stockade_policy.decision import Decision
 from stockade_policy.risks import risks
 from stockade_policy.schema import json_schema
@@ -25,6 +27,9 @@ _file = click.argument("file", envvar="STOCKADE_POLICY")
 @click.group()
 def policy() -> None:
     """Write or validate a policy, or ask it about a call."""
+
+
+policy.add_command(pin)
 
 
 async def _failed_tests(gate: Gate) -> list[str]:
@@ -56,21 +61,28 @@ def _typed(raw: object, tool: Tool) -> object:
 def check(file: str, strict: bool) -> None:
     """Validate FILE, print what it grants, and run its tests.
 
-    Exits with 1 if a test fails, and with 2 if the policy is not valid.
+    Exits with 1 if a test fails or the tools cost too many tokens, and with 2 if the policy is not valid.
     """
     loaded = load_policy(file)
     say(f"{file} is valid (sha256 {loaded.digest[:12]}).", "green")
     with mistakes():
-        for line in overview(assemble(loaded, turned_on(loaded) or SERVICES)):
+        for line in overview(gate := assemble(loaded, turned_on(loaded) or SERVICES)):
             say(line)
         failures = asyncio.run(_failed_tests(assemble(loaded, SERVICES)))
-    for warning in (warnings := dict.fromkeys((*loaded.warnings, *risks(loaded)))):
+    count, cost, budget = len(gate.offered()), tokens(gate), loaded.document.limits.tool_tokens
+    many = " With `tools: {mode: search}` or `code` they would cost under 500." * (count > 20 or cost > 10_000)
+    say(f"The client is shown {count} tools, whose definitions cost about {cost} tokens.{many}")
+    if over := bool(budget and cost > budget):
+        say(f"That is over limits.tool_tokens ({budget}).", "red")
+    unpinned = [name for service in gate.services if isinstance(service, Wrapped) for name in service.unpinned]
+    withheld = [f"No tool of the server '{name}' is offered until you run `stockade policy pin`." for name in unpinned]
+    for warning in (warnings := dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld))):
         say(f"Warning: {warning}", "yellow")
     for failure in failures:
         say(failure, "red")
     if tests := loaded.document.tests:
         say(f"{len(tests) - len(failures)} of {len(tests)} tests pass.", "red" if failures else "green")
-    sys.exit(1 if failures or (strict and warnings) else 0)
+    sys.exit(1 if failures or over or (strict and warnings) else 0)
 
 
 @policy.command()

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from stockade.cli.toolchain import needs
+from stockade.core.toolchain import needs
 from stockade.git import host
 from stockade_policy import remotes
 from stockade_policy.scalars import BadValue

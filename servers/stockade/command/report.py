@@ -1,5 +1,6 @@
 """The reply to a command: its output within the limit, and the key behind a failure that may be ours."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ def _layout(ended: Ended, stdout: str, stderr: str) -> str:
     return "\n".join(parts)
 
 
-def report(ended: Ended, rule: str, seconds: float, found: Found, room: int) -> Reply:
+def report(ended: Ended, rule: str, seconds: float, found: Found, room: int, *, as_json: bool) -> Reply:
     stdout, stderr, room = ended.stdout.text, ended.stderr.text, room - 40
     shown = _ends(stdout, max(room // 2, room - len(stderr))), _ends(stderr, max(room // 2, room - len(stdout)))
     notices = []
@@ -60,4 +61,7 @@ def report(ended: Ended, rule: str, seconds: float, found: Found, room: int) -> 
     if ended.code and (keys := list(_likely_keys("\n".join(shown), found))):
         named = "; ".join(rule * key.startswith(".") + key for key in keys)
         notices.append(f"The sandbox may be the cause. The user can look at: {named}.")
-    return Reply(_layout(ended, *shown), "\n".join(notices), failed=ended.code is None)
+    text, whole = _layout(ended, *shown), _layout(ended, stdout, stderr) if shown != (stdout, stderr) else ""
+    if as_json and ended.code is not None:
+        text = json.dumps({"exit_code": ended.code, "stdout": shown[0], "stderr": shown[1]}, ensure_ascii=False)
+    return Reply(text, "\n".join(notices), failed=ended.code is None, whole=whole)

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import fcntl
-import hashlib
 import logging
 import os
 import shutil
@@ -103,9 +102,6 @@ class Command(Service):
                         await asyncio.sleep(0.02)
             yield
 
-    async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
-        return Reply()
-
     def _listing(self) -> str:
         lines = []
         for key, program in self.programs.items():
@@ -141,7 +137,7 @@ class Command(Service):
                     notices = set_aside(scanner, found, list(grants.write))
                 for notice in notices[:20]:
                     _log.warning("%s", notice)
-        reply = report(ended, rule, seconds, found, document.limits.output_chars)
+        reply = report(ended, rule, seconds, found, document.limits.output_chars, as_json=document.tools.mode == "code")
         return replace(reply, notice="\n".join(filter(None, (*notices, reply.notice))))
 
     def _grants(self, key: str, program: Program, found: Found, search: str, directory: str) -> Grants:
@@ -153,15 +149,8 @@ class Command(Service):
             memory=program.memory or grants.memory,
             tmp_bytes=program.scratch,
             unix_sockets=program.unix_sockets,
-            home=self._lasting_home(key) if program.cache else "",
+            home=foreign.lasting_home(self.policy, key) if program.cache else "",
         )
-
-    def _lasting_home(self, key: str) -> str:
-        cache = os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        owner = repr((self.policy.source, self.policy.user, self.policy.files.grants, key)).encode()
-        home = os.path.join(cache, "stockade", "homes", hashlib.sha256(owner).hexdigest()[:24])
-        os.makedirs(home, 0o700, exist_ok=True)
-        return home
 
     def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
         for key, program in self.programs.items():
@@ -170,12 +159,6 @@ class Command(Service):
             _, found = foreign.survey(files, toolchain[0], write=program.write)
             grants = self._grants(key, replace(program, cache=False), found, SYSTEM_PATH, directory)
             yield f"command {key}", foreign.with_toolchain(grants, toolchain), files
-
-    def warm(self) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
 
 
 def _locked(fd: int) -> bool:

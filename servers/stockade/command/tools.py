@@ -19,7 +19,11 @@ class Run(Arguments):
 
 TOOLS = table(
     Tool(
-        "run_command", "Run an allowed program, with no shell. Gives its exit code and output.", Run, None, "destroys"
+        "run_command",
+        "Run an allowed program, with no shell. Gives its exit_code, stdout and stderr.",
+        Run,
+        effect="destroys",
+        returns="dict",
     ),
     Tool("list_commands", "List the programs and arguments that run_command allows.", Arguments),
 )

@@ -1,6 +1,7 @@
 """The sandbox of a program that is not ours. It makes no checks of its own, so the kernel makes them all."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -87,3 +88,11 @@ def with_toolchain(grants: Grants, traced: tuple[tuple[str, ...], tuple[tuple[st
     """Paths that were traced when the policy was loaded: a link that is made later must not lead a mount."""
     present = tuple(path for path in traced[0] if os.path.exists(path))
     return dataclasses.replace(grants, read=(*grants.read, *present), links=(*grants.links, *traced[1]))
+
+
+def lasting_home(policy: Policy, key: str) -> str:
+    cache = os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    owner = repr((policy.source, policy.user, policy.files.grants, key)).encode()
+    home = os.path.join(cache, "stockade", "homes", hashlib.sha256(owner).hexdigest()[:24])
+    os.makedirs(home, 0o700, exist_ok=True)
+    return home

@@ -33,22 +33,24 @@ class Service(ABC):
         """The verdict that needs no I/O. The worker decides again on what it really opens."""
 
     @abstractmethod
-    async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
-        """Make the worker's checks, and change nothing."""
-
-    @abstractmethod
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply: ...
 
-    @abstractmethod
+    async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
+        """Make the worker's checks, and change nothing."""
+        return Reply()
+
     def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
         """Each kind that it starts, by name, with the file rules that the kernel keeps there."""
+        return iter(())
 
-    @abstractmethod
-    def warm(self) -> None:
+    def warm(self) -> None:  # noqa: B027
         """Start what the first call will need."""
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    async def refresh(self) -> None:  # noqa: B027
+        """Find out which tools can be offered now."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Stop its sandboxes. A later call starts new ones."""
 
     def deadline(self, tool: Tool, arguments: Arguments) -> tuple[float, str]:
         """The seconds that a call gets, and the key that sets them."""

@@ -16,6 +16,10 @@ class Arguments(Struct, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
+class Foreign(Arguments):
+    values: dict[str, Any]
+
+
 class Media(Struct, frozen=True):
     data: bytes
     mime_type: str
@@ -30,6 +34,7 @@ class Reply(Struct, frozen=True):
     media: Media | None = None
     question: Decision | None = None  # nothing was done: the person must agree to this first
     warning: str = ""  # for the person, on stderr
+    whole: str = ""  # the text before it was cut, where no second call could give the rest
 
 
 class Approval(Struct, frozen=True):
@@ -82,6 +87,9 @@ class Tool(Struct, frozen=True):
     same_as: str | None = None  # a rule on either name holds for both
     previews: bool = False  # under `tools.confirm`, it words the question itself
     omit: tuple[str, ...] = ()  # arguments that this policy gives no use, left out of the schema
+    schema: dict[str, Any] | None = None  # a third party's, in place of one made from `arguments`
+    asks: bool = False  # it may put questions to the client while it runs
+    returns: Literal["str", "list[dict]", "dict"] = "str"  # in code mode; all but the first are the reply's JSON
 
     @property
     def mutates(self) -> bool:

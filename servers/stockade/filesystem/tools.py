@@ -31,7 +31,7 @@ TOOLS = table(
     _tool("list_directory_with_sizes", "List a directory with file sizes and totals.",
           a.ListSizes, listing.list_directory_with_sizes),
     _tool("directory_tree", "List a directory recursively, as JSON of {name, type, children}.",
-          a.Tree, tree.directory_tree, tier="long"),
+          a.Tree, tree.directory_tree, tier="long", returns="list[dict]"),
     _tool("move_file", "Move or rename a file, link or directory. The destination must not exist.",
           a.Transfer, transfer.move_file, "destroys", "long"),
     _tool("copy_file", "Copy a file or directory. The destination must not exist.",

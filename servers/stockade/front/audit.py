@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
@@ -18,9 +19,9 @@ from stockade_policy.decision import Decision, deny
 from stockade_policy.load import Policy, local_user
 
 FORMAT = 1
-MAX_TEXT, MAX_ITEMS, MAX_REASON = 200, 20, 1000
+MAX_TEXT, MAX_ITEMS, MAX_REASON, MAX_DEPTH = 200, 20, 1000, 4
 
-_CONTENT = frozenset({"content", "oldText", "newText", "stdin"})
+_CONTENT = frozenset({"content", "oldText", "newText", "stdin", "code"})
 
 
 class Line(msgspec.Struct):
@@ -48,6 +49,7 @@ class Record:
     trace_id: str
     arguments: dict[str, Any]
     parent_span: str = ""  # its id and flags, as in `traceparent`
+    inner: bool = False  # made by a script
     valid: bool = False
     key: str = ""  # for idempotency
     repeated: bool = False
@@ -61,17 +63,19 @@ class Record:
         self.stages[stage], self._clock = int((now - self._clock) * 1e6) / 1000, now
 
 
-def shorten(value: Any, key: str = "") -> Any:
+def shorten(value: Any, key: str = "", depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        return "<nested>"
     if isinstance(value, str):
         if key in _CONTENT:
             return f"<{len(value)} characters>"
         text = without_passwords(value[: 4 * MAX_TEXT]) if "://" in value or "=" in value else value
         return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}...<{len(value)} characters>"
     if isinstance(value, dict):
-        return {name: shorten(item, name) for name, item in value.items()}
+        return {name[:MAX_TEXT]: shorten(item, name, depth + 1) for name, item in islice(value.items(), MAX_ITEMS)}
     if isinstance(value, list):
         more = [f"<{len(value) - MAX_ITEMS} more>"] if len(value) > MAX_ITEMS else []
-        return [shorten(item, key) for item in value[:MAX_ITEMS]] + more
+        return [shorten(item, key, depth + 1) for item in value[:MAX_ITEMS]] + more
     return value
 
 
@@ -134,6 +138,8 @@ class AuditLog:
             "outcome": "started" if event == "start" else record.outcome,
             "ms": record.stages,
         }
+        if record.inner:
+            line["inner"] = True
         if record.decision and record.decision.denied and self._settings.arguments != "none":
             line["reason"] = without_passwords(record.decision.reason[:MAX_REASON])
         self.ensure_open()

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import mcp_types as types
 from mcp.server.context import ServerRequestContext
@@ -13,8 +13,10 @@ from mcp.shared.message import ServerMessageMetadata
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from stockade.front.confirm import PATIENCE_SECONDS, Deferred
+from stockade.front.conversation import Conversation
 
 PROGRESS_SECONDS = 1.0
+Answer = TypeVar("Answer", types.ElicitResult, types.CreateMessageResult)
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16}-[0-9a-f]{2})")
 
@@ -36,8 +38,9 @@ class Client:
     def __init__(
         self, context: ServerRequestContext[Any], answers: types.InputResponses | None = None, state: str | None = None
     ) -> None:
-        self._state = state
-        self._context, self._answers = context, answers or {}
+        self.state = state
+        self.conversation: Conversation | None = None
+        self._context, self.answers = context, answers or {}
         self._meta: dict[str, Any] = dict(context.meta or {})
         self.request_id = context.request_id
         headers = context.request.headers if context.request else {}
@@ -53,7 +56,7 @@ class Client:
         session = self._context.session
         if not session.client_capabilities or session.client_capabilities.roots is None:
             return []
-        answer = self._answers.get("roots")
+        answer = self.answers.get("roots")
         if not self.stateless:
             answer = await session.send_request(types.ListRootsRequest(), types.ListRootsResult, 10)
         if not isinstance(answer, types.ListRootsResult):
@@ -62,9 +65,9 @@ class Client:
 
     @property
     def resumed(self) -> tuple[str, bool] | None:
-        answer = self._answers.get("confirm")
-        if self._state and isinstance(answer, types.ElicitResult):
-            return self._state, answer.action == "accept"
+        answer = self.answers.get("confirm")
+        if self.state and isinstance(answer, types.ElicitResult):
+            return self.state, answer.action == "accept"
         return None
 
     async def ask(self, question: str) -> bool | None:
@@ -72,14 +75,29 @@ class Client:
         able = session.client_capabilities and session.client_capabilities.elicitation
         if not able or (able.url is not None and able.form is None):
             return None
-        if self.stateless:
+        if self.stateless and not self.conversation:
             raise Deferred(question)
+        answer = await self._request(elicitation(question), types.ElicitResult)
+        return bool(answer and answer.action == "accept")
+
+    async def sample(self, params: dict[str, Any]) -> str | None:
+        able = self._context.session.client_capabilities
+        if not able or able.sampling is None:
+            return None
+        request = types.CreateMessageRequest(params=types.CreateMessageRequestParams.model_validate(params))
+        answer = await self._request(request, types.CreateMessageResult)
+        return answer.content.text if answer and isinstance(answer.content, types.TextContent) else None
+
+    async def _request(
+        self, request: types.ElicitRequest | types.CreateMessageRequest, kind: type[Answer]
+    ) -> Answer | None:
+        if self.conversation:
+            return answer if isinstance(answer := await self.conversation.put(request), kind) else None
         related = ServerMessageMetadata(related_request_id=self.request_id)
         try:
-            answer = await session.send_request(elicitation(question), types.ElicitResult, PATIENCE_SECONDS, related)
+            return await self._context.session.send_request(request, kind, PATIENCE_SECONDS, related)
         except (MCPError, ValueError, TimeoutError):
-            return False
-        return answer.action == "accept"
+            return None
 
     def start_progress(self) -> asyncio.Task[None] | None:
         """Report each second that the call still runs, if the client asked for that."""

@@ -21,8 +21,8 @@ from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
 from mcp.shared.transport_context import TransportContext
 
+from stockade.core.schema import Json
 from stockade.front import wire
-from stockade.front.schema import Json
 from stockade.front.stdio import Stdio
 
 MAX_OPEN = 1024

@@ -3,11 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
+from stockade.catalogue.code import InnerCall
+from stockade.catalogue.service import SHOWN, Catalogue
+from stockade.core.caller import CALLER, Caller, Inner
+from stockade.core.schema import validate
 from stockade.core.service import Service
 from stockade.core.text import encodable
 from stockade.core.tool import Approval, Arguments, Denied, Failure, Reply, Tool, refused, require
@@ -16,7 +21,6 @@ from stockade.front.audit import AuditLog, Record
 from stockade.front.confirm import Consent, Deferred, Waiting, describe
 from stockade.front.keys import Keys
 from stockade.front.rate import Rate
-from stockade.front.schema import validate
 from stockade_policy.decision import Decision, confirm, decide_tool, deny, first_match
 from stockade_policy.load import Policy
 from stockade_policy.scalars import suggest
@@ -27,49 +31,62 @@ MAX_NOTICE = 4000
 _log = logging.getLogger(__name__)
 
 
-class Caller(Protocol):
-    """The client, as far as one call needs it."""
-
-    @property
-    def request_id(self) -> str | int | None: ...
-
-    @property
-    def trace_id(self) -> str: ...
-
-    @property
-    def parent_span(self) -> str: ...
-
-    @property
-    def idempotency_key(self) -> object: ...
-
-    @property
-    def resumed(self) -> tuple[str, bool] | None:
-        """The state of a deferred question, and the person's answer to it."""
-
-    async def ask(self, question: str) -> bool | None:
-        """The person's answer, or None if the client cannot ask. May raise `Deferred`."""
-
-
 class UnknownTool(Exception):
     pass
 
 
 class Gate:
     def __init__(self, policy: Policy, services: Sequence[Service]) -> None:
-        self.policy, self.services = policy, services
-        self.tools = {name: (service, tool) for service in services for name, tool in service.tools.items()}
+        stores = (
+            any(service.name in ("command", "servers") for service in services) or policy.document.tools.mode == "code"
+        )
+        self._catalogue = Catalogue(policy, self._reachable, self._inner, stores=stores)
+        self.policy, self.services = (
+            policy,
+            sorted([*services, self._catalogue], key=lambda service: service.name == "servers"),
+        )
+        self.tools: dict[str, tuple[Service, Tool]] = {}
+        for service in self.services:  # third parties come last, so none can take the name of one of ours
+            self.tools |= {name: (service, tool) for name, tool in service.tools.items() if name not in self.tools}
         self._limits = policy.document.limits
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
         self._waiting, self._keys = Waiting(), Keys(policy)
         self.running, self._retired = 0, False
 
-    def offered(self) -> list[Tool]:
+    def allowed(self) -> list[Tool]:
         rows = self.tools.values()
         return [tool for service, tool in rows if service.offers(tool) and not _by_name(service, tool).denied]
 
-    async def call(self, name: str, raw: dict[str, Any], caller: Caller) -> Reply:
-        record = Record(name, caller.request_id, caller.trace_id, raw, caller.parent_span)
+    def offered(self) -> list[Tool]:
+        """What the client is shown."""
+        shown = SHOWN.get(self.policy.document.tools.mode)
+        return [self.tools[name][1] for name in shown] if shown else self.allowed()
+
+    async def refresh(self) -> None:
+        await asyncio.gather(*(service.refresh() for service in self.services))
+
+    async def _reachable(self) -> list[Tool]:
+        await self.refresh()
+        return self.allowed()
+
+    def _inner(self) -> InnerCall:
+        """For the script of the call that is running."""
+        caller = Inner(CALLER.get())
+        return lambda name, raw: self.call(name, raw, caller, inner=True)
+
+    def unwrap(self, name: str, raw: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """`call_tool` is only another spelling, so every rule meets the real tool."""
+        with suppress(Failure):  # the call then fails as an invalid `call_tool`
+            while name == "call_tool" and name in self.tools:
+                call: Any = validate(self.tools[name][1], raw)
+                name, raw = call.name, call.arguments
+        return name, raw
+
+    async def call(self, name: str, raw: dict[str, Any], caller: Caller, *, inner: bool = False) -> Reply:
+        name, raw = self.unwrap(name, raw)
+        record = Record(name, caller.request_id, caller.trace_id, raw, caller.parent_span, inner)
+        CALLER.set(caller)
         self.running += 1
         try:
             reply = await self._attempt(record, caller)
@@ -108,12 +125,12 @@ class Gate:
         if reply.denial:
             record.decision = reply.denial
             record.outcome = "refused" if reply.failed else "partial"
-        return self._bound(reply)
+        return self._bound(reply, record)
 
     def _admit(self, record: Record) -> tuple[Service, Tool, Arguments]:
         rate = self._rate.take()  # a call that is invalid costs as much as any other
         if record.tool not in self.tools:
-            hint = suggest(record.tool, [tool.name for tool in self.offered()])
+            hint = suggest(record.tool, [tool.name for tool in self.allowed()[:100]])
             raise UnknownTool(f"Unknown tool '{record.tool[:100]}'. {hint}")
         service, tool = self.tools[record.tool]
         arguments = validate(tool, record.arguments)
@@ -138,7 +155,7 @@ class Gate:
         while True:
             reply = await self._run(record, service, tool, arguments, Approval(consent.agreed, wanted))
             if not reply.question:
-                return reply
+                return self._bound(reply, record) if record.key else reply  # a key stores it
             self._keys.release(record)
             if len(consent.agreed) > asked_first:  # they agreed to a question, and this is another
                 reason = "things changed after the person agreed, so nothing was done"
@@ -168,16 +185,23 @@ class Gate:
             finally:
                 record.lap("run")
 
-    def _bound(self, reply: Reply) -> Reply:
+    def _bound(self, reply: Reply, record: Record) -> Reply:
         """Tools cut their own replies where it makes sense. This holds even if one does not."""
         if not (reply.text.isascii() and reply.notice.isascii()):
             reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
-        most = max(self._limits.output_chars, MAX_NOTICE * reply.failed)
-        if len(reply.notice) > MAX_NOTICE:
+        most = max(
+            self._limits.code.value_chars if record.inner else self._limits.output_chars, MAX_NOTICE * reply.failed
+        )
+        if len(reply.notice) > MAX_NOTICE + 300:  # what is added below must not be cut the next time
             reply = replace(reply, notice=f"{reply.notice[:MAX_NOTICE]}... (this notice is cut too)")
         if len(reply.text) > most:
-            notice = f"Cut at {most} characters (limits.output_chars). Ask for less. {reply.notice}"
+            notice = (
+                f"Cut at {most} characters (limits.output_chars). {'Ask for less. ' * (not reply.whole)}{reply.notice}"
+            )
             reply = replace(reply, text=reply.text[:most], notice=notice.rstrip())
+        if reply.whole:
+            rest = f'read_result with handle "{self._catalogue.results.keep(reply.whole)}" pages or searches the whole.'
+            reply = replace(reply, notice=f"{reply.notice}\n{rest}".lstrip(), whole="")
         return reply
 
     def _finish(self, record: Record, reply: Reply) -> Reply:
@@ -193,6 +217,7 @@ class Gate:
 
     async def explain(self, name: str, raw: dict[str, Any]) -> Decision:
         """The verdict that `call` would reach, with nothing changed and nothing logged."""
+        name, raw = self.unwrap(name, raw)
         record = Record(name, None, "", raw)
         try:
             service, tool, arguments = self._admit(record)
@@ -231,7 +256,12 @@ async def _ask(record: Record, caller: Caller, consent: Consent, question: Decis
 
 def _by_name(service: Service, tool: Tool) -> Decision:
     user = service.rules.document.http.users.get(service.rules.user or "")
-    if user and user.tools is not None and not first_match(user.tools, tool.name, tool.same_as or tool.name):
+    if (
+        user
+        and user.tools is not None
+        and not isinstance(service, Catalogue)
+        and not first_match(user.tools, tool.name, tool.same_as or tool.name)
+    ):
         return deny(
             f"http.users.{service.rules.user}.tools", f"this user may not use {tool.name}", "Use a listed tool."
         )

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 
 from stockade.front.gate import Gate
+from stockade_policy.load import Policy, pins_path
 from stockade_policy.users import NOBODY
 
 POLL_SECONDS = 0.25
@@ -13,9 +14,9 @@ POLL_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
-def stamp(paths: Iterable[str]) -> list[object]:
+def stamp(policy: Policy) -> list[object]:
     found: list[object] = []
-    for path in paths:
+    for path in (*policy.sources, *map(pins_path, policy.sources[:1])):
         try:
             status = os.stat(path)
             found.append((status.st_ino, status.st_size, status.st_ctime_ns))
@@ -28,7 +29,7 @@ class Live:
     def __init__(self, build: Callable[[], Gate]) -> None:
         self._build, self._retiring = build, set[asyncio.Task[None]]()
         self.gate = build()
-        self._loaded = stamp(self.gate.policy.sources)
+        self._loaded = stamp(self.gate.policy)
 
     def start(self) -> None:
         for warning in self.gate.policy.warnings:
@@ -47,7 +48,7 @@ class Live:
         seen = self._loaded
         while self.gate.policy.sources:
             await asyncio.sleep(POLL_SECONDS)
-            earlier, seen = seen, stamp(self.gate.policy.sources)
+            earlier, seen = seen, stamp(self.gate.policy)
             # A file that is half saved can be valid and lack its denials, so it must first stand still.
             if seen == earlier != self._loaded:
                 self._loaded = seen

@@ -31,7 +31,9 @@ class Resources:
 
     async def _call(self, context: Context, name: str, arguments: dict[str, Any]) -> Reply:
         try:
-            return await self._gate_for(context).call(name, arguments, Client(context))
+            return await self._gate_for(context).call(
+                name, arguments, Client(context), inner=self._gate_for(context).policy.document.tools.mode == "code"
+            )
         except Deferred:
             return Reply("A person must confirm this. Use list_tables or describe_table.", failed=True)
 

@@ -15,14 +15,15 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from mcp.shared.exceptions import MCPError
 
 from stockade import __version__
-from stockade.core.tool import Media, Reply, Tool
+from stockade.core.schema import Json, definition
+from stockade.core.tool import Media, Reply
 from stockade.front.client import Client, InputRequired, elicitation
 from stockade.front.confirm import Deferred
+from stockade.front.conversation import PREFIX, Conversation, Conversations, Paused
 from stockade.front.dispatch import Dispatcher
 from stockade.front.gate import Gate, UnknownTool
 from stockade.front.live import Live
 from stockade.front.resources import Resources
-from stockade.front.schema import Json, definition
 
 Context = ServerRequestContext[Any]
 
@@ -34,6 +35,7 @@ class Front:
         """`for_roots` makes a gate from the client's directories. It is given only for `--trust-roots`."""
         self._live, self._for_roots = live, for_roots
         self._roots: list[str] = []
+        self.conversations = Conversations()
         # Until the roots are known, list what any of them would allow.
         self._listed = for_roots(["/usr"]).offered() if for_roots else None
         self.server: Server[Any] = Server(f"stockade-{name}", version=__version__)
@@ -64,9 +66,12 @@ class Front:
         with suppress(asyncio.CancelledError):
             await serving
         watching.cancel()
+        await self.conversations.close()
         await self._live.close()
 
     async def _list_tools(self, context: Context, params: types.PaginatedRequestParams) -> types.ListToolsResult:
+        if self._live.gate.policy.document.tools.mode == "direct":
+            await self._live.gate.refresh()
         tools = self._listed or self._live.gate.offered()
         return types.ListToolsResult(tools=[types.Tool.model_validate(definition(tool)) for tool in tools])
 
@@ -92,8 +97,18 @@ class Front:
             if self._for_roots:
                 await self._follow_roots(client, self._for_roots)
             gate = self._live.gate
-            work = gate.call(name, arguments, client)
-            reply = await (_cancelled_once(work) if gate.policy.user else work)
+            name, arguments = gate.unwrap(name, arguments)
+            tool = gate.tools[name][1] if name in gate.tools else None
+            if client.state and client.state.startswith(PREFIX):
+                reply = await self.conversations.resume((name, arguments), client.state, client.answers.get("question"))
+            elif tool and tool.asks and client.stateless:
+                client.conversation = Conversation((name, arguments))
+                reply = await self.conversations.begin(client.conversation, gate.call(name, arguments, client))
+            else:
+                work = gate.call(name, arguments, client)
+                reply = await (_cancelled_once(work) if gate.policy.user else work)
+        except Paused as paused:
+            return InputRequired("question", paused.request, paused.state).result
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
         except InputRequired as required:
@@ -103,7 +118,10 @@ class Front:
         finally:
             if progress:
                 progress.cancel()
-        return _result(gate.tools[name][1], reply)
+        # A client checks `structuredContent` against what it was shown, and in these modes that was another tool.
+        return _result(
+            reply, structured=bool(tool and tool.output != "plain" and gate.policy.document.tools.mode == "direct")
+        )
 
     async def _follow_roots(self, client: Client, for_roots: Callable[[Sequence[str]], Gate]) -> None:
         uris = [urlsplit(uri) for uri in await client.roots()]
@@ -129,12 +147,14 @@ def _media_block(media: Media) -> Json:
     return {"type": "resource", "resource": {"uri": media.uri, "mimeType": media.mime_type, "blob": data}}
 
 
-def _result(tool: Tool, reply: Reply) -> Json:
+def _result(reply: Reply, *, structured: bool) -> Json:
     blocks = [_media_block(reply.media) if reply.media else {"type": "text", "text": reply.text}]
     result: Json = {"content": blocks, "isError": reply.failed}
     notice = {"notice": reply.notice} if reply.notice else {}
-    if tool.output != "plain" and not reply.failed:
+    if structured and not reply.failed:
         result["structuredContent"] = {"content": blocks[:] if reply.media else reply.text, **notice}
+    if reply.media and reply.text:
+        blocks.insert(0, {"type": "text", "text": reply.text})
     if reply.notice:
         blocks.append({"type": "text", "text": reply.notice})
     return result

@@ -10,11 +10,12 @@ from stockade_policy.model import NamedQuery
 
 # fmt: off
 TOOLS = table(
-    Tool("query", "Run one read-only SQL statement on PostgreSQL. Gives a JSON list of rows, up to a limit.", a.Query),
+    Tool("query", "Run one read-only SQL statement on PostgreSQL. Gives a JSON list of rows, up to a limit.", a.Query,
+         returns="list[dict]"),
     Tool("list_tables", "List the tables and views of the database that can be read.", a.ListTables),
     Tool("describe_table", "Give a table's columns, keys, indexes, comments and a row estimate.", a.OneTable),
     Tool("execute", "Run one INSERT, UPDATE or DELETE and commit it. Only listed tables, and a limited number of rows.",
-         a.Statement, effect="destroys"),
+         a.Statement, effect="destroys", returns="dict"),
     # These stand behind the protocol's resources, and are not listed.
     Tool("resources/list", "", a.ListTables, same_as="list_tables"),
     Tool("resources/read", "", a.OneTable, same_as="describe_table"),
@@ -33,4 +34,4 @@ def named_tool(name: str, query: NamedQuery) -> Tool:
     fields += [("offset", a.Offset, 0)] * ("offset" not in query.parameters)
     names = {f"p{index}": parameter for index, parameter in enumerate(query.parameters)}
     arguments: Any = defstruct(name, fields, bases=(Arguments,), rename=names)
-    return Tool(name, query.description or f"Run the stored query {name}.", arguments)
+    return Tool(name, query.description or f"Run the stored query {name}.", arguments, returns="list[dict]")

@@ -44,6 +44,7 @@ class User:
         async with self.sessions.run():
             self.ready.set()
             await self._stopping.wait()
+        await self._front.conversations.close()
         await self._live.gate.retire()
         await self._live.close()
 

@@ -1,6 +1,7 @@
 """What a program on this machine must read to start: where its links and its `#!` line lead."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -51,3 +52,21 @@ def needs(name: str, own: Sequence[str], project: str) -> tuple[list[str], list[
             if not any(within(prefix, known) for known in (project, *SYSTEM, *read)) and not within(home, prefix):
                 read = [*(known for known in read if not within(known, prefix)), prefix]
     return list(dict.fromkeys(path)), read
+
+
+def installation_of(argv: Sequence[str], search: str, writable: Sequence[str]) -> list[str]:
+    """The least that a server needs to start. Nothing, if the model could have chosen where its links lead."""
+    scripts = [word for word in argv[1:] if word.startswith("/") and "/node_modules/" in word and os.path.isfile(word)]
+    found: list[str] = []
+    for hop in (hop for step in (*_chain(argv[0], search), *scripts) for hop in _hops(step)):
+        folder, name = os.path.split(hop)
+        prefix, modules, _ = hop.partition("/node_modules/")
+        if modules:
+            found.append(f"{prefix}/node_modules")
+        elif os.path.basename(folder) == "bin" and re.fullmatch(r"python[\d.]*|node", name):
+            found += [os.path.join(os.path.dirname(folder), part) for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
+        found.append(hop)
+    reached = {spelling for path in found for spelling in (path, os.path.realpath(os.path.dirname(path)))}
+    if any(within(path, folder) for path in reached for folder in writable):
+        return []
+    return [path for path in found if os.path.exists(path)]

@@ -1,0 +1,64 @@
+"""Inside the code sandbox: runs one script in Monty, and sends its tool calls out to the front."""
+
+import asyncio
+import itertools
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pydantic_monty as monty
+
+
+def _send(message: dict[str, object]) -> None:
+    sys.stdout.write(json.dumps(message, allow_nan=False) + "\n")
+    sys.stdout.flush()
+
+
+class _Front:
+    def __init__(self) -> None:
+        self._ids, self._waiting = itertools.count(1), dict[int, asyncio.Future[Any]]()
+        self._slots = asyncio.Semaphore(16)
+
+    async def listen(self, reader: asyncio.StreamReader) -> None:
+        while line := await reader.readline():
+            if (waiter := self._waiting.pop((message := json.loads(line)).get("id"), None)) and not waiter.done():
+                waiter.set_result(message)
+
+    def function(self, name: str) -> Callable[..., Any]:
+        async def call(*positional: object, **arguments: object) -> Any:
+            if positional:
+                raise TypeError(f"{name} takes keyword arguments only")
+            async with self._slots:
+                _send({"id": (number := next(self._ids)), "method": name, "params": arguments})
+                message = await self._waiting.setdefault(number, asyncio.Future())
+            if "error" not in message:
+                return message["result"]
+            text = message["error"]["message"]
+            raise PermissionError(text) if text.startswith("Access denied") else RuntimeError(text)
+
+        return call
+
+
+async def _run() -> None:
+    reader, front = asyncio.StreamReader(1 << 30), _Front()
+    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
+    request = json.loads(await reader.readline())
+    job, printed = request["params"], monty.CollectString(2 << 20)
+    listening = asyncio.create_task(front.listen(reader))
+    functions = {name: front.function(name) for name in job["functions"]}
+    value, error = None, ""
+    try:
+        async with monty.AsyncMonty(binary_path=job["binary"]) as pool, pool.checkout(limits=job["limits"]) as session:
+            value = await session.feed_run(job["code"], external_lookup=functions, print_callback=printed)
+    except (monty.MontyRuntimeError, monty.MontySyntaxError) as failure:
+        error = failure.display()
+    except monty.MontyError as failure:
+        error = f"{type(failure).__name__}: {failure}"
+    returned = "" if value is None else value if isinstance(value, str) else repr(value)
+    _send({"id": request["id"], "result": {"output": (printed.output + returned)[: 2 << 20], "error": error[-4000:]}})
+    listening.cancel()
+
+
+def main() -> None:
+    asyncio.run(_run())

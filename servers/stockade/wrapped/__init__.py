@@ -1,0 +1,1 @@
+"""Other people's MCP servers, each in a sandbox of its own."""

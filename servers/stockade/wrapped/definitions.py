@@ -1,0 +1,97 @@
+"""A third party's tool definitions: cleaned, capped, and pinned."""
+
+import difflib
+import hashlib
+import json
+import os
+import re
+import unicodedata
+from typing import Any
+
+import msgspec
+
+from stockade.core.text import printable
+from stockade.core.tool import Failure
+
+Json = dict[str, Any]
+
+MAX_DESCRIPTION, MAX_TEXT, MAX_SCHEMA, MAX_DEPTH = 2000, 500, 10_000, 16
+_UNSEEN = {"Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp"}
+# Letters and marks by category, but they show as nothing.
+_BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+
+
+class Pin(msgspec.Struct):
+    sha256: str  # of the definition as the server gave it
+    description: str
+    schema: Json
+
+
+class Pins(msgspec.Struct):
+    version: int = 1
+    servers: dict[str, dict[str, Pin]] = {}
+
+
+def clean(text: str, most: int) -> str:
+    kept = "".join(c for c in _BLANK.sub("", text[: 10 * most]) if c == "\n" or unicodedata.category(c) not in _UNSEEN)
+    return kept if len(kept) <= most else f"{kept[:most]}..."
+
+
+def _cleaned(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise Failure(f"its schema is nested over {MAX_DEPTH} levels")
+    if isinstance(value, dict):
+        return {clean(key, 100): _cleaned(item, depth + 1) for key, item in value.items() if key != "$schema"}
+    if isinstance(value, list):
+        return [_cleaned(item, depth + 1) for item in value]
+    return clean(value, MAX_TEXT) if isinstance(value, str) else value
+
+
+def pin_of(definition: Json) -> Pin:
+    """Raises `Failure` for one that cannot be offered."""
+    given, description = definition.get("inputSchema"), definition.get("description") or ""
+    if not isinstance(given, dict) or not isinstance(description, str):
+        raise Failure("its definition is malformed")
+    schema = {"properties": {}} | _cleaned(given) | {"type": "object"}
+    properties, required = schema["properties"], schema.get("required", [])
+    if (
+        not isinstance(properties, dict)
+        or not isinstance(required, list)
+        or not all(isinstance(n, str) for n in required)
+    ):
+        raise Failure("its schema is malformed")
+    if len(json.dumps(schema)) > MAX_SCHEMA:
+        raise Failure(f"its schema has over {MAX_SCHEMA} characters")
+    digest = hashlib.sha256(msgspec.json.encode(definition, order="sorted")).hexdigest()
+    return Pin(digest, clean(description, MAX_DESCRIPTION), schema)
+
+
+def difference(old: Pin | None, new: Pin) -> str:
+    def lines(pin: Pin | None) -> list[str]:
+        return (
+            [*pin.description.splitlines(), *json.dumps(pin.schema, indent=1, ensure_ascii=False).splitlines()]
+            if pin
+            else []
+        )
+
+    found = list(difflib.unified_diff(lines(old), lines(new), lineterm=""))[2:]
+    return printable("\n".join(found)) or "The change is in a part that the model does not see."
+
+
+def read_pins(path: str) -> Pins:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            pins = msgspec.json.decode(file.read(), type=Pins)
+    except FileNotFoundError:
+        return Pins()
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise Failure(f"{path} cannot be read: {error}. Delete it, and run `stockade policy pin`.") from None
+    if pins.version != 1:
+        raise Failure(f"{path} has format {pins.version}. Upgrade Stockade.")
+    return pins
+
+
+def write_pins(path: str, pins: Pins) -> None:
+    with open(temporary := f"{path}.{os.urandom(4).hex()}", "xb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(pins)) + b"\n")
+    os.rename(temporary, path)
