@@ -1,6 +1,6 @@
 """What tools cost in context, how well they are found, and what wrapping a server adds.
 
-It needs the `tokenizers` package, and fetches GPT-2's tokenizer from Hugging Face.
+It needs the `tokenizers` package (0.22), and fetches GPT-2's tokenizer from Hugging Face.
 """
 
 import json
@@ -50,21 +50,14 @@ def search(folder, own):
     with pinned(folder, **keys) as direct, pinned(folder, tools={"mode": "search"}, **keys) as session:
         tools = direct.tools()
         print(f"{len(tools)} tools cost {tokens(list(tools.values()))} tokens in direct mode")
-        requests = [line.split("\t") for line in Path(__file__).with_name("requests.tsv").read_text().splitlines()[1:]]
-        assert all(name in tools for _, right in requests for name in right.split())
-        missed = [
-            request
-            for request, right in requests
-            if not set(right.split())
-            & set(session.call("search_tools", query=request, detail="names").text.split()[:5])
-        ]
-        report(
-            "requests whose tool is not in the first five",
-            100 * len(missed) / len(requests),
-            4,
-            "; ".join(missed),
-            " %",
-        )
+        for name in ("requests.tsv", "requests-held-out.tsv"):
+            requests = [line.split("\t") for line in Path(__file__).with_name(name).read_text().splitlines()[1:]]
+            assert all(tool in tools for _, right in requests for tool in right.split())
+            found = {
+                text: session.call("search_tools", query=text, detail="names").text.split() for text, _ in requests
+            }
+            missed = [text for text, right in requests if not set(right.split()) & set(found[text][:5])]
+            report(f"not in the first five, {name}", 100 * len(missed) / len(requests), 4, "; ".join(missed), " %")
 
 
 def definitions(folder):

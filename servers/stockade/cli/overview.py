@@ -50,7 +50,7 @@ def _servers(policy: Policy) -> Iterator[Row]:
 
 def tokens(gate: Gate) -> int:
     """An estimate of what the definitions cost in each request to the model."""
-    return len(json.dumps([definition(tool) for tool in gate.offered()], separators=(",", ":"))) * 10 // 42
+    return len(json.dumps([definition(tool) for tool in gate.offered()], separators=(",", ":"))) * 10 // 41
 
 
 def _calls(gate: Gate) -> Iterator[Row]:

@@ -37,14 +37,9 @@ class UnknownTool(Exception):
 
 class Gate:
     def __init__(self, policy: Policy, services: Sequence[Service]) -> None:
-        stores = (
-            any(service.name in ("command", "servers") for service in services) or policy.document.tools.mode == "code"
-        )
-        self._catalogue = Catalogue(policy, self._reachable, self._inner, stores=stores)
-        self.policy, self.services = (
-            policy,
-            sorted([*services, self._catalogue], key=lambda service: service.name == "servers"),
-        )
+        self._catalogue = Catalogue(policy, self._reachable, self._inner, stores=_stores(policy, services))
+        self.policy = policy
+        self.services = sorted([*services, self._catalogue], key=lambda service: service.name == "servers")
         self.tools: dict[str, tuple[Service, Tool]] = {}
         for service in self.services:  # third parties come last, so none can take the name of one of ours
             self.tools |= {name: (service, tool) for name, tool in service.tools.items() if name not in self.tools}
@@ -55,8 +50,9 @@ class Gate:
         self.running, self._retired = 0, False
 
     def allowed(self) -> list[Tool]:
-        rows = self.tools.values()
-        return [tool for service, tool in rows if service.offers(tool) and not _by_name(service, tool).denied]
+        rows = [row for row in self.tools.values() if row[0].offers(row[1]) and not _by_name(*row).denied]
+        stores = _stores(self.policy, [service for service, _ in rows])
+        return [tool for _, tool in rows if stores or tool.name != "read_result"]
 
     def offered(self) -> list[Tool]:
         """What the client is shown."""
@@ -266,3 +262,8 @@ def _by_name(service: Service, tool: Tool) -> Decision:
             f"http.users.{service.rules.user}.tools", f"this user may not use {tool.name}", "Use a listed tool."
         )
     return decide_tool(service.rules.document.tools, tool.name, tool.same_as or tool.name)
+
+
+def _stores(policy: Policy, services: Sequence[Service]) -> bool:
+    """Whether a reply could carry a handle for `read_result`."""
+    return policy.document.tools.mode == "code" or any(service.name in ("command", "servers") for service in services)
