@@ -77,7 +77,7 @@ def _grants(
     for key, paths in (("write", section.write), ("read", section.read)):
         for index, spelt in enumerate(paths):
             try:
-                real = real_path(spelt, writable)
+                real = real_path(spelt, reader.writable)
                 if os.path.exists(real) and not os.path.isdir(real):
                     raise BadValue(f"{spelt} is not a directory", "Grant the directory that holds it.")
             except BadValue as bad:

@@ -78,11 +78,12 @@ def for_user(shared: Policy, name: str, installation: Installation) -> Policy:
     reader = Reader(shared.sources[0], users.spelt(name), shared.texts)
     document = users.with_own_logins(reader.read(), name, reader)
     pairs = list(zip(_folders(document), _folders(shared.document), strict=True))
-    fixed = [*(mine for mine, common in pairs if mine == common), *shared.sources, shared.audit_path]
+    fixed = [*(common for _, common in pairs), *shared.sources, shared.audit_path]
     for path in (mine for mine, common in pairs if mine != common):
         if any(within(other, path) for other in fixed):
             raise BadValue(
-                "this user's folder would hold a shared one", "Keep users' folders in a folder of their own."
+                "this user's folder would hold a shared one, or other users'",
+                "Keep users' folders in a folder of their own.",
             )
         if any(path in each.write for each in _holders(document)):
             os.makedirs(path, 0o700, exist_ok=True)
@@ -107,9 +108,10 @@ def _build(document: Document, reader: Reader, installation: Installation) -> Po
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
     audit_path = document.audit.path or os.path.join(state, "stockade", "audit.jsonl")
     warnings = [f"{key} is out of service: {problem}" for key, problem in reader.out_of_service.items()]
+    reader.writable = [os.path.realpath(path) for each in _holders(document) for path in each.write if path]
     checks.check(document, installation.tools, reader, warnings)
     files = build_files(document.files, _never(sources, audit_path, installation), reader, warnings)
-    document = _with_real_remotes(document, files, reader)
+    document = _with_real_remotes(document, reader)
     check_programs(document.command.programs if document.command else {}, files, reader, warnings)
     if not document.sandbox:
         warnings.append("The sandbox is off (sandbox: false). Only the policy check confines the servers.")
@@ -142,15 +144,15 @@ def _build(document: Document, reader: Reader, installation: Installation) -> Po
     )
 
 
-def _with_real_remotes(document: Document, files: Files, reader: Reader) -> Document:
+def _with_real_remotes(document: Document, reader: Reader) -> Document:
     """A local remote is compared by its real path."""
     if not document.git:
         return document
-    writable, rules = [grant.path for grant in files.grants if grant.write], list(document.git.remotes)
+    rules = list(document.git.remotes)
     for index, rule in enumerate(rules):
         if rule.url.startswith("/"):
             try:
-                rules[index] = replace(rule, url=real_path(rule.url, writable))
+                rules[index] = replace(rule, url=real_path(rule.url, reader.writable))
             except BadValue as bad:
                 raise reader.error(("git", "remotes", index, "url"), bad.problem, bad.mend) from None
     return replace(document, git=replace(document.git, remotes=tuple(rules)))

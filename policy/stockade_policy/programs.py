@@ -70,11 +70,12 @@ def check_reach(
     for name in env:
         if not re.fullmatch(r"[^=\0]+", name):
             raise reader.error((*where, "env", name), "this is not a variable's name", "Write NAME: value.")
-    writable = [grant.path for grant in files.grants if grant.write]
     for key, spellings in paths.items():
         for index, spelt in enumerate(spellings):
             try:
-                if spelt.startswith("/") and (found := files.denial_for(real_path(spelt, writable), "read", True)):
+                if spelt.startswith("/") and (
+                    found := files.denial_for(real_path(spelt, reader.writable), "read", True)
+                ):
                     raise BadValue(
                         f"{spelt} is hidden (rule: {found[1]})", "If you mean it, lift that with files.except."
                     )

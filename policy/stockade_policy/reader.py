@@ -97,6 +97,7 @@ class Reader:
         self._marks: dict[Where, yaml.Mark] = {}
         self._values = 0
         self.files: dict[str, bytes] = {}  # by absolute path, the named one first
+        self.writable: list[str] = []  # by the model or any server, so a link in one of these is not trusted
         self.out_of_service: dict[str, str] = {}  # where an unset variable spares the rest of the policy
 
     def error(self, where: Where, problem: str, mend: str) -> PolicyError:

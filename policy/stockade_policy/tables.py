@@ -21,6 +21,8 @@ class Relation(Struct, frozen=True):
     columns: tuple[str, ...]
     parents: tuple[int, ...] = ()  # by inheritance or partitioning
     reads: tuple[int, ...] = ()  # what a view selects from
+    calls: tuple[tuple[str, str], ...] = ()  # a view's functions that run with another's rights
+    secured: bool = False  # by row-level security, which a view's owner would escape
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
@@ -77,8 +79,14 @@ def standings(database: Database, relations: Sequence[Relation]) -> dict[int, St
         whole, filters = _hiding(database.hide_tables, *where), _hiding(database.row_filters, *where)
         columns = {column: _hiding(database.hide_columns, *where, column) for column in relation.columns}
         unused.difference_update(whole, filters, *columns.values())
+        unlisted = [
+            call for call in relation.calls if not any(matches(pattern, *call) for pattern in database.functions)
+        ]
+        reasons = [f"hide_tables[{pattern}]" for pattern in whole]
+        reasons += [f"functions[{'.'.join(call)}]" for call in unlisted if has_rules(database)]
+        reasons += ["row_filters with row-level security"] * bool(filters and relation.secured)
         own[relation.oid] = Standing(
-            f"hide_tables[{whole[0]}]" if whole else "",
+            next(iter(reasons), ""),
             frozenset(column for column, patterns in columns.items() if patterns),
             " AND ".join(f"({database.row_filters[pattern]}\n)" for pattern in filters),
         )

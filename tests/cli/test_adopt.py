@@ -82,6 +82,10 @@ def test_a_broken_file_is_named_and_left(adopt, tmp_path):
         ),
         ("docker run -v /usr:/data:rw mcp/filesystem /data/lib", 'write: ["/usr/lib"]'),
         ("docker run mcp/postgres postgres://host.docker.internal/a", "postgres://localhost/a"),
+        ("uvx mcp-server-git", "['git'] {} "),
+        ("docker run --mount type=bind,src=/usr,dst=/usr mcp/git", 'write: ["/usr"]'),
+        ("uv --directory /usr run mcp-server-git -rlib", 'write: ["/usr/lib"]'),
+        (f"npx {FILES} --read-only /usr", "--read-only is unknown"),
         (f"npx {FILES}", "--trust-roots"),
         (f"npx {FILES} .", "depends on the client"),
         (f"npx {FILES} ${{input:folder}}", "only the client knows"),
@@ -107,3 +111,28 @@ def test_an_edit_changes_one_value(document, key, value, indent):
     text = documents.put(json.dumps(document, indent=indent), False, (key,), value)
     assert list(json.loads(text).items()) == list((document | {key: value}).items())
     assert documents.read(text, False) == json.loads(text)
+
+
+def test_comments_inside_a_replaced_list_stay():
+    for text, toml in (('{"a": ["//x", // one\n /* two */ 1]}', False), ('a = ["#x", # one\n 1, # two\n]\n', True)):
+        changed = documents.put(text, toml, ("a",), ["b"])
+        assert (
+            documents.read(changed, toml) == {"a": ["b"]}
+            and "one" in changed
+            and "two" in changed
+            and "x" not in changed
+        )
+
+
+def test_only_the_reference_servers_change_and_get_no_more_than_before(adopt, tmp_path):
+    entries = {
+        "files": {"command": "npx", "args": [FILES, "."], "cwd": "${workspaceFolder}/src"},
+        "fork": {"command": "npx", "args": ["@acme/mcp-server-filesystem", "."], "env": {"TOKEN": "not-shown"}},
+        "mine": {"command": "stockade", "args": ["old"]},
+    }
+    path = plant(tmp_path, {".mcp.json": json.dumps({"mcpServers": entries}), "src/a": ""}) / ".mcp.json"
+    said = adopt(path, "--write").stdout
+    assert f'write: ["{tmp_path}/src"]' in said and "fork: left as it is" in said and "not-shown" not in said
+    path.write_text(path.read_text().replace('"old"', '"new"'))
+    adopt(path, "--undo")
+    assert json.loads(path.read_text())["mcpServers"] == entries | {"mine": {"command": "stockade", "args": ["new"]}}

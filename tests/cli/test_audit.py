@@ -64,4 +64,11 @@ def test_what_is_suggested_allows_the_calls_and_is_not_applied(start, policy, tm
         "serve", "--policy", plant(tmp_path, {"more.yaml": f"extends: policy.yaml\n{change}"}) / "more.yaml"
     )
     assert [session.call(tool, **arguments).failed for tool, arguments in calls] == [False] * 5, change
-    assert session.call("run_command", command=["ls", "-a"]).failed
+    assert (
+        session.call("run_command", command=["ls", "-a"]).failed
+        and not session.call("run_command", command=["ls"]).failed
+    )
+    session.call("write_file", path=calls[0][1]["path"], content="")
+    session.call("read_file", path="/nothing")
+    change = stockade("audit", "--suggest", "-n2", "--policy", policy).stdout
+    assert "  write: [" in change and "read:" not in change and "would take all of /;" in change

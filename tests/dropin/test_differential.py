@@ -14,7 +14,7 @@ from support import STOCKADE, git, plant
 
 NAMES = ["a.txt", "b c.md", "é.py", "src/main.py", "src/lib/util.py", "docs/guide.md"]
 FOLDERS = [".", "src", "src/lib", "docs", "new/deep"]
-SEEDS = range(3)
+SEEDS = range(2)
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,10 @@ from hypothesis import strategies as st
 
 from stockade.front.assemble import installation
 from stockade_policy.files import Grant
-from stockade_policy.load import load
+from stockade_policy.load import for_user, load
 from stockade_policy.reader import PolicyError, Reader
-from support import CHECKOUT
+from stockade_policy.scalars import BadValue
+from support import CHECKOUT, write_policy
 
 CLEAN = (
     "version: 1\nfiles:\n  write: [src]\n  hide: [secrets/]\nlimits:\n  memory: 1073741824\n  timeouts: {quick: 10}\n"
@@ -111,3 +112,23 @@ def test_any_text_loads_or_gives_a_policy_error(tmp_path_factory, parts):
         assert Reader(str(path)).read().version == 1
     except PolicyError as error:
         assert str(error).startswith(f"{path}:")
+
+
+def test_a_link_that_a_server_could_have_made_leads_no_grant(tmp_path):
+    for name in ("own/out", "private"):
+        (tmp_path / name).mkdir(parents=True)
+    keys = {"files": {"write": ["own/out"]}, "servers": {"m": {"command": ["m"], "write": ["own"]}}}
+    assert load(str(write_policy(tmp_path, **keys)), installation()).files.grants
+    (tmp_path / "own/out").rmdir()
+    (tmp_path / "own/out").symlink_to("../private")
+    with pytest.raises(PolicyError, match="symbolic link inside a write grant"):
+        load(str(write_policy(tmp_path, **keys)), installation())
+
+
+def test_no_name_gives_a_user_the_folder_of_the_others(tmp_path):
+    shared = load(
+        str(write_policy(tmp_path, files={"write": ["w/${user}", "w/scratch/${user}"]})), installation(), shared=True
+    )
+    assert len(for_user(shared, "alice", installation()).files.grants) == 2
+    with pytest.raises(BadValue, match="other users"):
+        for_user(shared, "scratch", installation())

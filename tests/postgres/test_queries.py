@@ -97,8 +97,8 @@ def test_rows_are_capped_and_paged(server):
 
 
 def test_parameters_stay_values(server):
-    sql = "select $1::text a, $2::int[] b, $3::jsonb c, $4::bool d, $5::text e"
-    given = ["'; drop table users; --", [1, None], {"k": [1]}, True, None]
+    sql = "select $1::text a, $2::int[] b, $3::jsonb c, $4::bool d, $5::text e, $6::json f"
+    given = ["'; drop table users; --", [1, None], {"k": [1]}, True, None, [{"a": [1]}]]
     assert list(rows(server, sql, params=given)[0].values()) == given
 
 

@@ -111,3 +111,39 @@ def test_guarded_writes(cluster, serve, tmp_path):
 
     strong = serve(reader, {"WRITER_URL": cluster.url(name, name)}, **RULES, writes=WRITES)
     assert "more than the policy grants" in strong.call("execute", sql="delete from notes where id = 1").text
+
+
+def test_rules_do_not_open_other_doors(cluster, serve, tmp_path):
+    name = cluster.database(
+        SHOP
+        + """ALTER TABLE users ENABLE ROW LEVEL SECURITY; CREATE POLICY ada ON users USING (name = 'Ada');
+        ALTER TABLE orders ENABLE ROW LEVEL SECURITY; CREATE VIEW fine AS SELECT doubled(1);
+        CREATE FUNCTION tokens() RETURNS SETOF text SECURITY DEFINER LANGUAGE sql AS 'TABLE sessions';
+        CREATE FUNCTION plain() RETURNS SETOF text LANGUAGE sql AS 'TABLE sessions';
+        CREATE VIEW report AS SELECT tokens(); CREATE MATERIALIZED VIEW kept AS SELECT plain();"""
+    )
+    writes = WRITES | {"tables": ["users"]}
+    reader, writer = make_role(tmp_path, cluster.url(name), **RULES, writes=writes)
+    session = serve(reader, {"WRITER_URL": writer}, **RULES, writes=writes)
+    assert rows(session, "select name from users") == [{"name": "Ada"}] and rows(session, "table fine")
+    assert session.call("execute", sql="update users set name = 'Ada' where id > 0").text == '{"rows_affected":1}'
+    for table in ("users", "orders", "report", "kept"):
+        with pytest.raises(Exception, match="permission denied"):
+            cluster.sql(f"TABLE {table}", url=reader)
+    make_role(tmp_path, cluster.url(name), **RULES)
+    with pytest.raises(Exception, match="not permitted to log in"):
+        cluster.sql("SELECT 1", url=writer)
+
+
+def test_the_statement_check_alone(cluster, serve):
+    name = cluster.database(SHOP + "CREATE SCHEMA auth; CREATE TABLE auth.users AS SELECT 1 n")
+    url = cluster.url(name, name)
+    session = serve(
+        url, enforce="statement", hide_columns=RULES["hide_columns"], writes={"url": url, "tables": ["notes"]}
+    )
+    for order in ("auth.users, public.users", "public.users, auth.users"):
+        assert "hide_columns" in session.call("query", sql=f"select password_hash from {order}").text
+    assert rows(session, "select 1 where exists (select * from users where id = 1)")
+    assert session.call("query", sql="select exists (select * from users where password_hash > '')").failed
+    done = session.call("execute", sql="insert into notes (body) values ($1::jsonb) returning body", params=[[]])
+    assert json.loads(done.text)["rows"] == [{"body": "[]"}]

@@ -158,3 +158,13 @@ def test_spans_and_metrics_are_exported(web, tmp_path):
     assert (
         b"stockade.refusals" in metrics and b"stockade.call.duration" in metrics and b"private" not in spans + metrics
     )
+
+
+def test_sigterm_waits_for_a_script_that_waits_for_the_person(web, tmp_path):
+    server = web(tools={"mode": "code", "confirm": ["write_file"]})
+    call = {"name": "execute_code", "arguments": {"code": "await write_file(path='a', content='')"}}
+    state = (client := WebClient(server.port, "alice")).request("tools/call", call)["result"]["requestState"]
+    server.process.terminate()
+    eventually(lambda: "stopping" in client.call("list_directory", path=".").text)
+    client.request("tools/call", call | {"requestState": state, "inputResponses": {"question": {"action": "accept"}}})
+    assert server.process.wait(15) == 0 and (tmp_path / "users/alice/a").exists()

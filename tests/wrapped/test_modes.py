@@ -5,7 +5,8 @@ import mcp_types as types
 import pytest
 
 from databases import SHOP
-from support import audit_lines, plant, sdk, stockade, write_policy
+from stockade.attacks.session import Result
+from support import audit_lines, eventually, plant, sdk, stockade, write_policy
 
 
 @pytest.fixture
@@ -87,3 +88,19 @@ def test_the_token_budget(policy):
     many, few = (stockade("policy", "check", policy(mode, limits={"tool_tokens": 500})) for mode in ("direct", "code"))
     assert many.returncode == 1 and "mode: search" in many.stdout and "over limits.tool_tokens" in many.stdout
     assert few.returncode == 0 and "shown 2 tools" in few.stdout
+
+
+def test_a_script_goes_on_under_a_changed_policy_and_lists_many_changes(policy, start, tmp_path):
+    session = start("serve", "--policy", policy("code"), elicitation={})
+    assert "ValueError" in session.call("execute_code", code="10**5000").text
+    code = "await write_file(path='begun', content='')\n"
+    code += "while 'go' not in await list_directory(path='.'): await asyncio.sleep(0.1)\n"
+    call = session.begin_call(
+        "execute_code", code=f"import asyncio\n{code}for n in range(50): await write_file(path=str(n), content='')\n1/0"
+    )
+    eventually((tmp_path / "p/begun").exists)
+    policy("code", limits={"processes": 99})
+    eventually(lambda: "is in force" in session.stderr)
+    (tmp_path / "p/go").touch()
+    notice = Result(session.wait(call)).notice
+    assert "The last 20 of 51" in notice and '"49"' in notice and "read_result" in notice

@@ -153,3 +153,16 @@ def test_adopt_wraps_other_servers(wrap, tmp_path):
             return (await client.call_tool("my_tool_act", {"deed": "environment"})).content[0].text
 
     assert "'TOKEN': '***'" in asyncio.run(main())
+
+
+def test_odd_definitions_and_replies_cost_no_other_tool(wrap, start):
+    odd = """TOOLS += [{"name": "a-b", "inputSchema": {"required": None}}, {"name": "a_b", "inputSchema": {}}]
+TOOLS += [{"name": "broken", "inputSchema": {"properties": {"a": "string"}}}]
+_DEEDS["half"] = lambda _: "cut \\ud83d \\U0001f600"
+def main"""
+    wrap.script.write_text(wrap.script.read_text().replace("def main", odd))
+    session = start("serve", "--policy", wrap(tools=["*"]))
+    assert {"other_a-b", "other_a_b"} <= session.tools().keys() and "other_broken" not in session.tools()
+    assert session.call("other_act", deed="half").text == "cut \ufffd \U0001f600"
+    session = start("serve", "--policy", wrap(tools=["a?b"], keys={"tools": {"mode": "code"}}))
+    assert len(set(session.call("search_tools", query="other", detail="names").text.split())) == 2

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ def words_of(entry: dict[str, Any]) -> list[str]:
         raise Failure("it is not started by a command")
     if not isinstance(arguments, list) or not all(isinstance(word, str) for word in arguments):
         raise Failure("its `args` is not a list of strings")
-    if not isinstance(entry.get("env", {}), dict):
-        raise Failure("its `env` is not an object")
+    if not isinstance(env := entry.get("env", {}), dict) or any("=" in name for name in env):
+        raise Failure("its `env` is not an object of variables")
     return [*([command] if arguments or os.path.exists(command) else command.split()), *arguments]
 
 
@@ -50,7 +51,10 @@ def recognise(words: list[str]) -> tuple[str, int] | None:
     """Which reference server this starts, and where its name stands."""
     for index, word in enumerate(words):
         for kind, name in _NAMES.items():
-            if re.fullmatch(rf"(.*/)?({name})((@|==|:)[\w.:^~-]+)?", word) and words[index - 1] not in _NAMES_A_PACKAGE:
+            if (
+                re.fullmatch(rf"([/.~$].*/|docker\.io/)?({name})((@|==|:)[\w.:^~-]+)?", word)
+                and words[index - 1] not in _NAMES_A_PACKAGE
+            ):
                 if index and not _LAUNCHERS.fullmatch(os.path.basename(words[0])):
                     raise Failure(f"it is started through {words[0]}, whose effect is unknown")
                 return kind, index
@@ -77,8 +81,9 @@ def host_path(word: str, project: Path | None) -> str:
 
 
 def _values(words: list[str], *options: str) -> Iterator[str]:
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        name, joined, value = word.partition("=")
+    for word, following in zip_longest(words, words[1:], fillvalue=""):
+        short = len(word) > 2 and word[:2] in options  # -rPATH
+        name, joined, value = (word[:2], "=", word[2:].removeprefix("=")) if short else word.partition("=")
         if name in options:
             yield value if joined else following
 
@@ -149,6 +154,11 @@ def convert(words: list[str], kind: str, index: int, project: Path | None) -> Co
         passed = dict(text.split("=", 1) for text in _values(launcher, "-e", "--env") if "=" in text and contained)
         url = re.sub(r"host\.(docker|containers)\.internal", "localhost", own[0]) if contained else own[0]
         return Conversion([kind], _DATABASE, passed | {"DATABASE_URL": url}, ("query", {"sql": "SELECT 1"}))
+    for folder in _values(launcher, "--directory", "-C", "--cwd"):
+        project = Path(host_path(folder, project))
+    known = ("-r", "--repository", "-v", "--verbose") if kind == "git" else ()
+    if odd := next((word for word in own if word.startswith("-") and not word.startswith(known)), None):
+        raise Failure(f"the option {odd} is unknown")
     folders = own if kind == "filesystem" else list(_values(own, "-r", "--repository"))
     if contained:
         grants = _on_host(folders or ["/projects" if kind == "filesystem" else "/"], list(_mounts(launcher, project)))
@@ -178,17 +188,20 @@ def wrap(name: str, words: list[str], env: dict[str, Any], project: Path | None)
     command = [program, *(word.replace("${", "$${") for word in words[1:])]
     for variable in passed:
         command[int(variable.rpartition("_")[2])] = f"${{{variable}}}"
-    paths = [
-        word for word in words[1:] if word.startswith("/") and os.path.exists(word) and "/node_modules/" not in word
-    ]
+    given = [os.path.join(project or "", word) for word in (*words[1:], *map(str, env.values())) if word.strip(".")]
+    paths = [path for path in given if path.startswith("/") and os.path.exists(path) and "/node_modules/" not in path]
+    for number, word in enumerate(words[1:], 1):  # it will start in another folder
+        if project and not word.startswith("/") and os.path.isfile(project / word):
+            command[number] = str(project / word).replace("${", "$${")
     folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+    folders = [folder for folder in dict.fromkeys(folders) if not within(str(Path.home()), folder)]
     variables = {key: f"${{{key}}}" if value else "" for key, value in env.items()}
     policy = (
-        f"servers:\n  {re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_0123456789')[:30] or 'server'}:\n"
+        f"servers:\n  {re.sub(r'[^A-Za-z0-9]+', '_', name).lstrip('_0123456789')[:30] or 'server'}:\n"
         f"    command: {json.dumps(command, ensure_ascii=False)}\n"
         f"    env: {json.dumps(variables)}\n"
-        f"    read: {listed([folder for folder in folders if not within(str(Path.home()), folder)])}\n"
-        "    write: []   # the folders that it may change\n"
+        f"    read: {listed(folders)}\n"
+        "    write: []   # move here the folders that it must change\n"
         f"    network: {listed(_REGISTRIES.get(launcher, []))}   # add the hosts that it calls\n"
         f"    cache: {str(launcher in _REGISTRIES).lower()}\n"
         '    tools: ["*"]\n'

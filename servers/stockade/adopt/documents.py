@@ -8,6 +8,7 @@ from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import Array
 
 from stockade.core.tool import Failure
 
@@ -70,6 +71,12 @@ def read(text: str, toml: bool) -> Any:
         raise Failure(f"it is not valid {'TOML' if toml else 'JSON'}: {error}") from None
 
 
+def _comments(source: str, comment: str) -> str:
+    """Those inside a value that is replaced, each on a line."""
+    found = re.findall(rf""""(?:[^"\\]|\\.)*"|'[^'\n]*'|({comment})""", source, re.DOTALL)
+    return "".join(f"{text}\n" for text in found if text)
+
+
 def put(text: str, toml: bool, keys: Keys, value: object) -> str:
     """The object that holds the last key must exist, and not be empty."""
     if toml:
@@ -80,6 +87,9 @@ def put(text: str, toml: bool, keys: Keys, value: object) -> str:
         if isinstance(value, dict):
             value, members = tomlkit.inline_table(), value
             value.update(members)
+        if isinstance(value, list) and isinstance(was := place.get(keys[-1]), Array):
+            kept = _comments(was.as_string(), r"#[^\r\n]*")
+            value = tomlkit.array(f"[{kept}{json.dumps(value, ensure_ascii=False)[1:]}")
         place[keys[-1]] = value
         changed = mark + document.as_string()
         return re.sub(r"(?<!\r)\n", "\r\n", changed) if text.count("\r\n") == text.count("\n") > 0 else changed
@@ -87,7 +97,9 @@ def put(text: str, toml: bool, keys: Keys, value: object) -> str:
     for key in keys[:-1]:
         node = node.members[key]
     if old := node.members.get(keys[-1]):
-        return text[: old.start] + spelt + text[old.end :]
+        kept = _comments(text[old.start : old.end], r"//[^\r\n]*|/\*.*?\*/")
+        kept = kept.replace("\n", "\r\n") if "\r\n" in text else kept
+        return text[: old.start] + kept + spelt + text[old.end :]
     last = max(node.members.values(), key=lambda member: member.end)
     indent = re.match(r"[ \t]*(\r?\n[ \t]*)", text[node.start + 1 : last.end])
     return f"{text[: last.end]},{indent[1] if indent else ' '}{json.dumps(keys[-1])}: {spelt}{text[last.end :]}"

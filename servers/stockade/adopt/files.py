@@ -5,7 +5,9 @@ import os
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from stockade.adopt import documents
 from stockade.adopt.convert import is_ours, words_of
@@ -57,6 +59,12 @@ def write(path: Path, old: str, new: str) -> Path:
     return backup
 
 
+def _ours(entry: dict[str, Any]) -> bool:
+    with suppress(Failure):
+        return is_ours(words_of(entry))
+    return False
+
+
 def undo(path: Path) -> bool:
     """Take back the last write. What the client or the user has changed since then stays."""
     if not (backup := max(_backups(path).glob("*"), default=None)):
@@ -65,7 +73,7 @@ def undo(path: Path) -> bool:
     if not backup.name.endswith(_digest(current)):
         earlier, restored = dict(documents.entries(documents.read(restored, toml))), current
         for keys, entry in documents.entries(documents.read(current, toml)):
-            if keys in earlier and "command" in entry and is_ours(words_of(entry)):
+            if keys in earlier and _ours(entry) and not _ours(earlier[keys]):
                 for key, nothing in (("command", ""), ("args", []), ("env", {})):
                     if entry.get(key) != earlier[keys].get(key):
                         restored = documents.put(restored, toml, (*keys, key), earlier[keys].get(key, nothing))

@@ -38,7 +38,7 @@ def _binary() -> str:
 class Script:
     def __init__(self, policy: Policy, tools: Mapping[str, Tool], call: InnerCall) -> None:
         self._policy, self._call, self._limits = policy, call, policy.document.limits.code
-        self._tools = {function_name(name): tool for name, tool in reversed(list(tools.items()))}
+        self._tools = {function_name(name, tools): tool for name, tool in tools.items()}
         self._count, self._notices = 0, dict[str, None]()
         self._changes: dict[int, str] = {}
 
@@ -83,8 +83,14 @@ class Script:
             await peer.stop()
         if not ending.error:
             return Reply(ending.output or "The code printed and returned nothing.", "\n".join(self._notices))
-        changes = f"These calls that change things had already run: {'; '.join(self._changes.values())}."
-        notice = "\n".join([changes if self._changes else "No call that changes things had run.", *self._notices])
-        return Reply(
-            ending.error + f"\nPrinted before that:\n{ending.output}" * bool(ending.output), notice, failed=True
+        done = list(self._changes.values())
+        which = (
+            f"The last 20 of {len(done)} calls that change things"
+            if len(done) > 20
+            else "These calls that change things"
         )
+        changes = f"{which} had already run: {'; '.join(done[-20:])}."
+        notice = "\n".join([changes if done else "No call that changes things had run.", *self._notices])
+        text = ending.error + f"\nPrinted before that:\n{ending.output}" * bool(ending.output)
+        whole = "\n".join([text, "Calls that change things:", *done]) if len(done) > 20 else ""
+        return Reply(text, notice, failed=True, whole=whole)

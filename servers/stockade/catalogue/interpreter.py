@@ -9,6 +9,8 @@ from typing import Any
 
 import pydantic_monty as monty
 
+MAX_OUTPUT = 1 << 20
+
 
 def _send(message: dict[str, object]) -> None:
     sys.stdout.write(json.dumps(message, allow_nan=False) + "\n")
@@ -44,19 +46,24 @@ async def _run() -> None:
     reader, front = asyncio.StreamReader(1 << 30), _Front()
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
     request = json.loads(await reader.readline())
-    job, printed = request["params"], monty.CollectString(2 << 20)
+    job, printed = request["params"], monty.CollectString(MAX_OUTPUT)
     listening = asyncio.create_task(front.listen(reader))
     functions = {name: front.function(name) for name in job["functions"]}
-    value, error = None, ""
+    returned = error = ""
     try:
         async with monty.AsyncMonty(binary_path=job["binary"]) as pool, pool.checkout(limits=job["limits"]) as session:
             value = await session.feed_run(job["code"], external_lookup=functions, print_callback=printed)
+        returned = "" if value is None else value if isinstance(value, str) else repr(value)
     except (monty.MontyRuntimeError, monty.MontySyntaxError) as failure:
         error = failure.display()
-    except monty.MontyError as failure:
+    except (monty.MontyError, ValueError, RecursionError) as failure:
         error = f"{type(failure).__name__}: {failure}"
-    returned = "" if value is None else value if isinstance(value, str) else repr(value)
-    _send({"id": request["id"], "result": {"output": (printed.output + returned)[: 2 << 20], "error": error[-4000:]}})
+    output = printed.output + returned
+    output = output[:MAX_OUTPUT] + f"\n[... {len(output) - MAX_OUTPUT} more characters, not kept]" * (
+        len(output) > MAX_OUTPUT
+    )
+    error = "\n".join(line[:1000] for line in error.splitlines()[-30:])
+    _send({"id": request["id"], "result": {"output": output, "error": error}})
     listening.cancel()
 
 

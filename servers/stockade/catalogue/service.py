@@ -99,21 +99,22 @@ class Catalogue(Service):
         tools = {found.name: found for found in await self._reachable()}
         if isinstance(arguments, Code):
             reply = await Script(self.policy, tools, self._inner()).run(arguments.code)
-            return replace(reply, whole=reply.text if len(reply.text) > room else "")
+            return replace(reply, whole=reply.whole or (reply.text if len(reply.text) > room else ""))
         assert isinstance(arguments, Search)
         found = await asyncio.to_thread(
             rank, list(map(definition, tools.values())), arguments.query, FOUND[arguments.detail]
         )
-        shown, cut = fit((self._show(each, tools[each["name"]], arguments.detail) for each in found), room)
+        shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), room)
         nothing = "No tool matches. Try other words, or an empty query with detail: names."
         return Reply("\n".join(shown) or nothing, "Cut (limits.output_chars). Ask for less detail." * cut)
 
-    def _show(self, found: dict[str, Any], tool: Tool, detail: str) -> str:
-        name = function_name(tool.name) if self._mode == "code" else tool.name
+    def _show(self, found: dict[str, Any], tools: dict[str, Tool], detail: str) -> str:
+        tool = tools[found["name"]]
+        name = function_name(tool.name, tools) if self._mode == "code" else tool.name
         if detail != "full":
             return name if detail == "names" else f"{name}: {' '.join(tool.description.split())[:300]}"
         if self._mode == "code":
-            return signature(found, tool.returns)
+            return signature(name, found, tool.returns)
         return json.dumps({key: found[key] for key in ("name", "description", "inputSchema")}, ensure_ascii=False)
 
     async def close(self) -> None:

@@ -1,13 +1,16 @@
 """A tool as a typed Python function."""
 
-import re
+import keyword
+import zlib
+from collections.abc import Container
 from typing import Any
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "object": "dict", "array": "list"}
 
 
-def function_name(tool: str) -> str:
-    return re.sub(r"\W", "_", tool)
+def function_name(tool: str, others: Container[str]) -> str:
+    name = tool.replace("-", "_")
+    return f"{name}_{zlib.crc32(tool.encode()):x}" if name != tool and name in others else name
 
 
 def _type(schema: Any) -> str:
@@ -21,14 +24,16 @@ def _type(schema: Any) -> str:
     return f"list[{_type(schema.get('items'))}]" if plain == "list" else plain
 
 
-def signature(definition: dict[str, Any], returns: str) -> str:
+def signature(function: str, definition: dict[str, Any], returns: str) -> str:
     schema = definition["inputSchema"]
     required, properties = schema.get("required", []), schema["properties"]
     parameters = ", ".join(
         f"{name}: {_type(kind)}" + " = ..." * (name not in required) for name, kind in properties.items()
     )
-    lines = [f"async def {function_name(definition['name'])}({'*, ' * bool(parameters)}{parameters}) -> {returns}"]
+    lines = [f"async def {function}({'*, ' * bool(parameters)}{parameters}) -> {returns}"]
     lines += [definition["description"]]
     for name, kind in properties.items():
         lines += [f"{name}: {kind['description']}"] if isinstance(kind, dict) and "description" in kind else []
+    odd = [name for name in properties if not name.isidentifier() or keyword.iskeyword(name)]
+    lines += [f"Pass {name} as **{{{name!r}: ...}}." for name in odd]
     return "\n    ".join(lines)

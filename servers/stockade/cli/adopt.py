@@ -1,7 +1,7 @@
 """`stockade adopt`: replace the reference servers in a client's configuration with ours."""
 
-import difflib
 import itertools
+import json
 import os
 import re
 import subprocess
@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from stockade.adopt import clients, documents, files
-from stockade.adopt.convert import Conversion, convert, expand, is_ours, recognise, words_of, wrap
+from stockade.adopt.convert import Conversion, convert, expand, host_path, is_ours, recognise, words_of, wrap
 from stockade.attacks.session import Session, Silent
 from stockade.cli.common import Mistake, say
 from stockade.core.text import one_line, without_passwords
@@ -56,7 +56,7 @@ def _prove(argv: list[str], entry: dict[str, Any], conversion: Conversion, proje
         with Session(argv, env) as session:
             session.initialize()
             result = session.call(conversion.trial[0], **conversion.trial[1]) if conversion.trial else None
-    except (Silent, OSError) as error:
+    except (Silent, OSError, ValueError) as error:
         raise Failure(f"the new entry did not start: {error}") from None
     if not result or not result.failed:
         return "It starts" + " and answers" * bool(result) + "."
@@ -72,11 +72,11 @@ def _adopt(place: clients.Place, write: bool, others: bool, taken: dict[Path, st
     toml, well = place.path.suffix == ".toml", True
     for keys, entry in documents.entries(documents.read(old, toml)):
         name, project = one_line(keys[-1]), Path(keys[1]) if keys[0] == "projects" else place.project
-        project = Path(project or "/", entry["cwd"]) if str(entry.get("cwd")).startswith("/") else project
         try:
             if is_ours(words := words_of(entry)):
                 say(f"  {name}: already Stockade.")
                 continue
+            project = Path(host_path(entry["cwd"], project)) if isinstance(entry.get("cwd"), str) else project
             if not (known := recognise(words)) and not others:
                 raise Failure("it is not one of the reference servers (--wrap sandboxes those too)")
             conversion = convert(words, *known, project) if known else wrap(name, words, entry.get("env", {}), project)
@@ -105,16 +105,16 @@ def _adopt(place: clients.Place, write: bool, others: bool, taken: dict[Path, st
                 say(f"    Left as it is: {failure}", "red")
                 well = False
                 continue
+        # Only the values that change: the lines around them may hold tokens.
+        say(without_passwords(f"    - {json.dumps(words, ensure_ascii=False)}"), "red")
+        say(f"    + {json.dumps(argv, ensure_ascii=False)}", "green")
+        if conversion.env:
+            say(f"    + env: {', '.join(conversion.env)}", "green")
         new = documents.put(documents.put(new, toml, (*keys, "command"), argv[0]), toml, (*keys, "args"), argv[1:])
         if conversion.env and not entry.get("env"):
             new = documents.put(new, toml, (*keys, "env"), conversion.env)
         for variable, value in conversion.env.items() if entry.get("env") else ():
             new = documents.put(new, toml, (*keys, "env", variable), value)
-    # No context, since the lines nearby hold other servers' tokens.
-    for line in difflib.unified_diff(
-        old.splitlines(), new.splitlines(), str(place.path), str(place.path), n=0, lineterm=""
-    ):
-        say(without_passwords(line.expandtabs(4)), {"+": "green", "-": "red"}.get(line[0]))
     if write and new != old:
         say(f"Written. The backup is {files.write(place.path, old, new)}")
     return new != old, well

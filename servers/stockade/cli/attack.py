@@ -106,6 +106,8 @@ def attack(
 
     Exits with 1 on a breach, and with 2 if a case that should run here could not.
     """
+    if against is not None and not against.strip():
+        raise Mistake("--against needs a command.")
     if policy_file and (only or against):
         raise Mistake("--policy takes neither --only nor --against.")
     findings = _inspection(policy_file) if policy_file else _suite(only, all_layers, against)

@@ -45,7 +45,8 @@ def _parse(lines: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
 def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
     while (data := file.readline()).endswith(b"\n"):
         yield data
-    file.seek(-len(data), os.SEEK_CUR)  # a server is still writing it
+    if data and file.seekable():
+        file.seek(-len(data), os.SEEK_CUR)  # a server is still writing it
 
 
 def _older(path: str) -> Iterator[bytes]:
@@ -95,7 +96,9 @@ def _summary(lines: Iterable[Line]) -> None:
 
 @click.command()
 @click.argument("log", required=False)
-@click.option("-n", "--last", type=click.IntRange(0), default=30, show_default=True, help="How many calls to show.")
+@click.option(
+    "-n", "--last", type=click.IntRange(0, 10**9), default=30, show_default=True, help="How many calls to show."
+)
 @click.option("-f", "--follow", is_flag=True, help="Go on showing new calls.")
 @click.option("--verdict", type=click.Choice(["allow", "confirm", "deny"]))
 @click.option("--tool", metavar="GLOB", default="*")
@@ -118,7 +121,8 @@ def audit(
     **want: Any,
 ) -> None:
     """Show recent calls, from LOG, the policy's log or the default one."""
-    path = log or load_policy(policy_file).audit_path
+    policy = load_policy(policy_file)
+    path, programs = log or policy.audit_path, policy.document.command.programs if policy.document.command else {}
 
     def chosen(*sources: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
         for line, data in (pair for source in sources for pair in _parse(source)):
@@ -134,10 +138,12 @@ def audit(
             if summary:
                 return _summary(line for line, _ in found)
             if suggest:
-                return say(suggestions(deque((line for line, _ in found if line.decision == "deny"), last)))
+                return say(suggestions(deque((line for line, _ in found if line.decision == "deny"), last), programs))
             for line, data in deque(found, last):
                 _show(line, data, as_json)
             for line, data in chosen(_follow(file, path)) if follow else ():
                 _show(line, data, as_json)
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+    except BrokenPipeError:
+        raise  # the reader has seen enough, and click ends quietly
+    except OSError as error:
         raise Mistake(one_line(f"{path} cannot be read: {error.strerror}. The first call makes the log.")) from None

@@ -12,11 +12,13 @@ import msgspec
 from stockade.cli.common import Mistake, load_policy, mistakes, say
 from stockade.cli.overview import overview, tokens
 from stockade.cli.pin import pin
-from stockade.core.tool import Failure, Tool
+from stockade.core.foreign import require_guardable
+from stockade.core.tool import Denied, Failure, Tool
 from stockade.front.assemble import SERVICES, assemble, turned_on
 from stockade.front.gate import Gate, UnknownTool
 from stockade.wrapped.service import Wrapped
 from stockade_policy.decision import Decision
+from stockade_policy.load import Policy
 from stockade_policy.risks import risks
 from stockade_policy.schema import json_schema
 from stockade_sandbox.diagnose import SandboxError
@@ -48,6 +50,16 @@ async def _failed_tests(gate: Gate) -> list[str]:
     return failures
 
 
+def _refused_writers(loaded: Policy) -> list[str]:
+    programs = loaded.document.command.programs.values() if loaded.document.command else ()
+    try:
+        if any(program.write for program in programs):
+            require_guardable(loaded, "write")
+    except Denied as denied:
+        return [f"Programs with `write: true` are refused: {denied.decision.reason}. {denied.decision.instead}"]
+    return []
+
+
 def _typed(raw: object, tool: Tool) -> object:
     try:
         return msgspec.convert(raw, tool.arguments, strict=False)
@@ -76,7 +88,9 @@ def check(file: str, strict: bool) -> None:
         say(f"That is over limits.tool_tokens ({budget}).", "red")
     unpinned = [name for service in gate.services if isinstance(service, Wrapped) for name in service.unpinned]
     withheld = [f"No tool of the server '{name}' is offered until you run `stockade policy pin`." for name in unpinned]
-    for warning in (warnings := dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld))):
+    for warning in (
+        warnings := dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld, *_refused_writers(loaded)))
+    ):
         say(f"Warning: {warning}", "yellow")
     for failure in failures:
         say(failure, "red")
@@ -111,6 +125,8 @@ def init(file: str | None, project: str) -> None:
     except OSError as error:
         raise Mistake(f"{path} was not written: {error.strerror}. Name another file.") from None
     say(f"{text}\nWrote {path}. Give your client this command:\n  stockade serve --policy {shlex.quote(str(path))}")
+    for warning in _refused_writers(load_policy(str(path))):
+        say(f"Warning: {warning}", "yellow")
 
 
 @policy.command()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -10,6 +10,8 @@ import yaml
 from stockade.core.text import one_line
 from stockade.front.audit import Line
 from stockade_policy.load import OWN_SECRETS
+from stockade_policy.model import Program
+from stockade_policy.paths import within
 
 Addition = tuple[tuple[str, ...], object]  # a list in the policy, and its new item
 
@@ -27,7 +29,12 @@ def _addition(line: Line) -> Addition | str:
     command = (line.arguments or {}).get("command")
     if about and key in ("files.read", "files.write"):
         folder = about[1] if os.path.isdir(about[1]) else os.path.dirname(about[1])
-        return ("files", key.removeprefix("files.")), folder
+        access = "write" if about[2] == "read-only" else key.removeprefix("files.")
+        if not os.path.isdir(folder):
+            return f"create {folder}, and add it to files.{access}"
+        if within(os.path.expanduser("~"), folder):
+            return f"this would take all of {folder}; move {about[1]} to a folder of its own"
+        return ("files", access), folder
     if about and key in ("builtin.hide", "builtin.protect") and detail not in (".git", "/proc", OWN_SECRETS):
         return ("files", "except"), _literal(about[1])
     if key in ("files.hide", "files.protect", "tools.deny", "git.protected_branches") or ".hide_" in key:
@@ -46,7 +53,7 @@ def _addition(line: Line) -> Addition | str:
     return f"no small change allows this ({line.rule})"
 
 
-def suggestions(refusals: Iterable[Line]) -> str:
+def suggestions(refusals: Iterable[Line], programs: Mapping[str, Program]) -> str:
     change: dict[str, Any] = {}
     by_hand: dict[str, None] = {}
     for line in refusals:
@@ -57,6 +64,9 @@ def suggestions(refusals: Iterable[Line]) -> str:
         place = change
         for section in sections:
             place = place.setdefault(section, {})
+        bare = programs.get(sections[-1]) if name == "exact" else None
+        if bare and bare.exact is None and not (bare.flags or bare.options or bare.arguments):
+            place.setdefault(name, [[]])  # a list of exact forms would end its use with no arguments
         if item not in place.setdefault(name, []):
             place[name].append(item)
     if not change and not by_hand:

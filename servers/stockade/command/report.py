@@ -18,7 +18,7 @@ _SIGNS = {
     r"MemoryError|out of memory|Cannot allocate|ENOMEM|bad_alloc|memory allocation": ".memory",
     r"No space left|ENOSPC": ".scratch",
     r"Operation not permitted|EPERM": ".unix_sockets",
-    r"Resource temporarily unavailable|EAGAIN|can't start new thread": "limits.processes",
+    r"Resource temporarily unavailable|EAGAIN|can't start new thread": ".memory (stacks count), or limits.processes",
     r"resource busy|EBUSY|cross-device|EXDEV": "files.except, since the folders above a guarded path cannot move",
     r"failed to execute|bad interpreter|loading shared libraries|named 'encodings'|: not found": ".read, or .path",
 }

@@ -70,6 +70,8 @@ class Command(Service):
             return allow("command")
         if any("\0" in word for word in (*arguments.command, arguments.directory or "")):
             raise Failure("An argument cannot hold a NUL character.")
+        if sum(len(word.encode()) for word in arguments.command) > 120_000:
+            raise Failure("The command is over 120 kB. Pass long text as stdin, or in a file.")
         files, (key, program) = self.rules.files, self._program(arguments)
         directory, grant = self._place(arguments, files)
         if arguments.directory:

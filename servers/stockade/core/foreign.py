@@ -81,7 +81,7 @@ def grants_for(policy: Policy, found: Found, *, write: bool, network: Sequence[s
         data={**runtime.account(HOME), "/etc/hosts": "".join(["127.0.0.1 localhost stockade\n", *names]).encode()},
         network=endpoints,
     )
-    return with_paths(grants, read=CERTIFICATES if endpoints else ())
+    return with_paths(grants, read=("/etc/protocols", "/etc/services", *CERTIFICATES * bool(endpoints)))
 
 
 def with_toolchain(grants: Grants, traced: tuple[tuple[str, ...], tuple[tuple[str, str], ...]]) -> Grants:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -37,6 +38,14 @@ class _Message(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(_Message).decode
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
+
+
+def _parse(line: bytes) -> _Message:
+    try:
+        return _decode(line)
+    except msgspec.DecodeError:  # JavaScript writes half a character where it has cut a string
+        return _decode(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], line))
 
 
 class Gone(Failure):
@@ -104,7 +113,7 @@ class Peer:
                 self._unasked += len(data) + 1024 * len(ends)
                 for end in ends:
                     with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # many servers print
-                        self._route(_decode(bytes(line + end)))
+                        self._route(_parse(bytes(line + end)))
                     line.clear()
                 line += rest
                 if len(line) > MAX_LINE or self._unasked > MAX_UNASKED or len(self._tasks) > MAX_REQUESTS:
@@ -119,6 +128,7 @@ class Peer:
         if not message.method:
             if (waiter := self.pending.get(message.id)) and not waiter.done():
                 waiter.set_result(message)
+                self._unasked = 0
         elif message.id is None:
             self._notified(message.method)
         else:

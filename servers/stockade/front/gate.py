@@ -48,6 +48,7 @@ class Gate:
         self._audit = AuditLog(policy)
         self._waiting, self._keys = Waiting(), Keys(policy)
         self.running, self._retired = 0, False
+        self.successor: Gate | None = None
 
     def allowed(self) -> list[Tool]:
         rows = [row for row in self.tools.values() if row[0].offers(row[1]) and not _by_name(*row).denied]
@@ -69,7 +70,10 @@ class Gate:
     def _inner(self) -> InnerCall:
         """For the script of the call that is running."""
         caller = Inner(CALLER.get())
-        return lambda name, raw: self.call(name, raw, caller, inner=True)
+        return lambda name, raw: self._in_force().call(name, raw, caller, inner=True)
+
+    def _in_force(self) -> "Gate":
+        return self.successor._in_force() if self.successor else self
 
     def unwrap(self, name: str, raw: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """`call_tool` is only another spelling, so every rule meets the real tool."""

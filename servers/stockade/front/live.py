@@ -31,6 +31,10 @@ class Live:
         self.gate = build()
         self._loaded = stamp(self.gate.policy)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.gate.running or self._retiring)
+
     def start(self) -> None:
         for warning in self.gate.policy.warnings:
             if NOBODY not in warning:  # about a folder that each user gets in time
@@ -41,6 +45,7 @@ class Live:
     def replace(self, gate: Gate) -> None:
         """Calls that are running finish under the old policy."""
         old, self.gate = self.gate, gate
+        old.successor = gate
         self._retiring.add(task := asyncio.create_task(old.retire()))
         task.add_done_callback(self._retiring.discard)
 

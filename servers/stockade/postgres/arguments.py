@@ -11,7 +11,8 @@ MAX_SQL = 200_000
 
 Name = Annotated[str, Meta(max_length=300)]
 Offset = Annotated[Natural, Meta(description="Rows to skip, to page through a result.")]
-Values = tuple[tuple[str | None, int], ...]  # as text, each with its type's oid or 0
+Values = tuple[tuple[str | None, int], ...]  # as text, each with its type's oid, 0 or LIST
+LIST = -1  # the text is JSON, and becomes an array unless the statement wants JSON there
 
 
 class InDatabase(Arguments, kw_only=True):

@@ -37,6 +37,12 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name,
     ARRAY(SELECT DISTINCT refobjid::int8 FROM pg_rewrite w JOIN pg_depend ON objid = w.oid
         AND classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass
         WHERE ev_class = c.oid AND ev_type = '1' AND refobjid <> c.oid) AS reads,
+    (SELECT coalesce(json_agg(json_build_array(s.nspname, proname)), '[]') FROM pg_rewrite w JOIN pg_depend
+        ON objid = w.oid AND classid = 'pg_rewrite'::regclass AND refclassid = 'pg_proc'::regclass
+        JOIN pg_proc p ON p.oid = refobjid JOIN pg_namespace s ON s.oid = pronamespace
+        WHERE ev_class = c.oid AND (prosecdef OR c.relkind = 'm' AND prolang NOT IN (12, 13) AND provolatile <> 'i'))
+        AS calls,
+    c.relrowsecurity AS secured,
     CASE WHEN c.relkind = 'v' THEN obj_description(n.oid, 'pg_namespace') END AS schema_comment,
     CASE WHEN 'security_barrier=true' = ANY (c.reloptions) THEN obj_description(c.oid, 'pg_class') END AS barrier,
     EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e') AS extension
@@ -110,6 +116,8 @@ class Catalogue:
             rules = self.standings[source.oid if source else oid]
             if reads and rules.withheld:
                 yield f"read {relation}"
+            elif reads and source and source.secured:
+                yield f"read {relation}, which escapes row-level security"
             elif shown := reads & rules.hidden:
                 yield f"read {relation}.{min(shown)}"
             elif reads and rules.row_filter and not (source and self._seals[oid] == seal(rules)):

@@ -15,7 +15,7 @@ from stockade.postgres.url import Parameters
 
 MAX_MESSAGE = 1000
 
-Step = tuple[str, Values]
+Step = tuple[str, Values | None]  # with None, the statement is described and not run
 _Field = pq.DiagnosticField
 
 
@@ -69,6 +69,10 @@ class Connection:
                     raise self._lost()  # the clean-up failed, so the session's state is unknown
             for batch in filter(None, (steps, then)):
                 for sql, values in batch:
+                    if values is None:
+                        self._pq.send_prepare(b"", sql.encode())
+                        self._pq.send_describe_prepared(b"")
+                        continue
                     data = [None if text is None else text.encode() for text, _ in values]
                     self._pq.send_query_params(sql.encode(), data, [oid for _, oid in values])
                 self._pq.pipeline_sync()

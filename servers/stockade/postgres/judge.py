@@ -16,7 +16,8 @@ _HARMLESS = re.compile(
     |pg_(database|tablespace|table|indexes|relation|total_relation)_size | pg_partition_(tree|ancestors)
     |pg_is_in_recovery | pg_is_wal_replay_paused | pg_current_wal_\w*lsn | pg_last_(wal|xact)_\w+ | pg_lock_status
     |pg_(safe_snapshot_)?blocking_pids | pg_stat_get_\w+ | pg_sequence_last_value | pg_xact_(status|commit_timestamp)
-    |txid_status | pg_jit_available | pg_(database_)?collation_actual_version | pg_prepared_xact | pg_control_\w+""",
+    |txid_status | pg_jit_available | pg_(database_)?collation_actual_version | pg_prepared_xact | pg_control_\w+
+    |pg_notification_queue_usage | pg_get_wal_replay_pause_state | currval | lastval""",
     re.VERBOSE,
 )
 # Stable, but they read whatever table or query a string names.

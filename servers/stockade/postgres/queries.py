@@ -1,5 +1,6 @@
 """`query` and `execute`."""
 
+import json
 import re
 from dataclasses import dataclass
 from itertools import repeat
@@ -32,6 +33,16 @@ class Call:
     session: Session
     values: a.Values
 
+    def bound(self, sql: str) -> a.Values:
+        if all(oid != a.LIST for _, oid in self.values):
+            return self.values
+        described = self.session.connection.run([*self.session.begin(), (sql, None)], ROLLBACK)
+        wants_json = {n for n in range(described.nparams) if described.param_type(n) in (114, 3802)}
+        return tuple(
+            (text, oid) if oid != a.LIST else (text if n in wants_json else values.as_text(json.loads(text or "")), 0)
+            for n, (text, oid) in enumerate(self.values)
+        )
+
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
@@ -60,6 +71,8 @@ class _Judged:
             position -= grown * (position > start + 1)
         place = syntax.at_position(self._statement.text, position) if 0 < position <= len(self._statement.text) else ""
         limit = f"\nThe limit is {self._session.setup.database.timeout:g} s ({self._session.rule}.timeout)."
+        if error.state == "42803" and any(table.view for table in self.tables.values()):
+            place += "\nThe table is offered as a view, which has no primary key: group by each selected column."
         return Failure(f"{error}{place}{limit * (error.state in ('57014', '55P03'))}")
 
 
@@ -102,7 +115,7 @@ def query(call: Call, arguments: a.Query) -> Effect:
 
     def read() -> Reply:
         try:
-            steps = [*session.begin(write=not checked), (sql, call.values)]
+            steps = [*session.begin(write=not checked), (sql, call.bound(sql))]
             result = session.connection.run(steps, ROLLBACK if checked else COMMIT)
         except SqlError as error:
             raise judged.explain(error, len(_CAP_BEFORE) * capped) from None
@@ -153,12 +166,16 @@ def execute(call: Call, arguments: a.Statement) -> Effect:
     after = f'\n) {_CAP_BEFORE}TABLE "stockade rows"{_cap(session, most, 0)}' * returns
 
     def write() -> Reply:
+        try:
+            bound = session.attempt(lambda: call.bound(before + judged.text + after))
+        except SqlError as error:
+            raise judged.explain(error, len(before)) from None
         # Only the empty transaction is ever tried twice.
         session.attempt(lambda: session.connection.run(session.begin(write=True)))
         connection, ending = session.connection, "Nothing was changed."
         try:
             try:
-                result = connection.run([(before + judged.text + after, call.values)])
+                result = connection.run([(before + judged.text + after, bound)])
                 count = result.ntuples if returns else result.command_tuples or 0
                 if count > most:
                     reason = f"the statement changed more than {most} rows, so it was rolled back"

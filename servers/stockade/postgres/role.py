@@ -75,23 +75,29 @@ class Plan:
         everyone, name = ", ".join(map(quoted, logins)), quoted(self.ask("SELECT current_database() AS n")[0]["n"])
         for login in logins:
             yield from self._login(login, name, reads_only=login == reader)
+        old_writer = shortened(f"{reader}_writer")
+        if not writers and any(row["comment"] == _MARK for row in self.ask(_ROLES, old_writer)):
+            yield f"ALTER ROLE {quoted(old_writer)} NOLOGIN"
+            yield from self._revoke(old_writer)
         for oid, source in found.stand_ins.items():
             if (view := found.relations[oid]).schema == shortened(f"{reader}_{source.schema}"):
                 yield f"DROP VIEW {_name(view.schema, view.name)}"
         offered = list(self._offered(found))
-        schemas = {
-            relation.schema: shortened(f"{reader}_{relation.schema}") for relation, rules in offered if rules.narrowed
-        }
+        viewed = {relation.oid for relation, rules in offered if rules.narrowed and not relation.secured}
+        schemas = {each.schema: shortened(f"{reader}_{each.schema}") for each, _ in offered if each.oid in viewed}
         yield from self._view_schemas(schemas)
         for schema in dict.fromkeys([*(relation.schema for relation, _ in offered), *schemas.values()]):
             yield f"GRANT USAGE ON SCHEMA {quoted(schema)} TO {everyone}"
         for relation, rules in offered:
-            target = _name(schemas[relation.schema] if rules.narrowed else relation.schema, relation.name)
-            if rules.narrowed:
+            target = _name(schemas[relation.schema] if relation.oid in viewed else relation.schema, relation.name)
+            only = ""
+            if relation.oid in viewed:
                 yield from self._view(target, relation, rules)
-            yield f"GRANT SELECT ON {target} TO {everyone}"
+            elif rules.hidden:
+                only = f" ({', '.join(quoted(column) for column in relation.columns if column not in rules.hidden)})"
+            yield f"GRANT SELECT{only} ON {target} TO {everyone}"
             for writer in writers if tables.writable(self.database, relation) else ():
-                yield f"GRANT INSERT, UPDATE, DELETE ON {target} TO {quoted(writer)}"
+                yield f"GRANT INSERT{only}, UPDATE{only}, DELETE ON {target} TO {quoted(writer)}"
                 for row in self.ask(_SEQUENCES, relation.oid):
                     yield f"GRANT USAGE ON SEQUENCE {_name(row['schema'], row['name'])} TO {quoted(writer)}"
         usual = self.ask("SELECT unnest(current_schemas(false)) AS name")
@@ -108,15 +114,18 @@ class Plan:
         if not existing:
             yield f"CREATE ROLE {role} LOGIN"
             yield f"COMMENT ON ROLE {role} IS {_literal(_MARK)}"
-        yield f"ALTER ROLE {role} PASSWORD {_literal(_verifier(self.passwords[login]))}"
+        yield f"ALTER ROLE {role} LOGIN PASSWORD {_literal(_verifier(self.passwords[login]))}"
         milliseconds = max(1, round(self.database.timeout * 1000))
         settings = {"statement_timeout": milliseconds, "lock_timeout": milliseconds}
         settings |= {"idle_in_transaction_session_timeout": 60_000, "default_transaction_read_only": int(reads_only)}
         for setting, value in settings.items():
             yield f"ALTER ROLE {role} SET {setting} = {value}"
         yield f"GRANT CONNECT ON DATABASE {database} TO {role}"
+        yield from self._revoke(login)
+
+    def _revoke(self, login: str) -> Iterator[str]:
         for row in self.ask(_GRANTED, login):
-            yield f"REVOKE ALL ON {_name(row['schema'], row['name'])} FROM {role}"
+            yield f"REVOKE ALL ON {_name(row['schema'], row['name'])} FROM {quoted(login)}"
 
     def _offered(self, found: Catalogue) -> Iterator[tuple[Relation, Standing]]:
         not_ours = {row["oid"] for row in self.ask(_NOT_OURS)} if self.as_me else set()
@@ -124,6 +133,8 @@ class Plan:
             relation = found.relations[oid]
             if " of " in rules.withheld:
                 self.notes.append(one_line(f"{relation} is withheld: it would show what {rules.withheld} hides."))
+            elif rules.withheld.startswith(("functions", "row_filters")):
+                self.notes.append(one_line(f"{relation} is withheld: it could get around a rule ({rules.withheld})."))
             elif oid in not_ours and not rules.withheld and oid not in found.extensions:
                 self.notes.append(one_line(f"{relation} is left out: this login may not grant it."))
             elif not rules.withheld and oid not in found.extensions:

@@ -1,6 +1,7 @@
 """The PostgreSQL server as the front sees it: a pool for each login, in a sandbox that reaches that database alone."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -131,7 +132,10 @@ class Postgres(Service):
         if tool.name in self._named:
             tool, (arguments, values) = TOOLS["query"], self._bind(tool, arguments)
         elif isinstance(arguments, a.Statement):
-            values, arguments = tuple((as_text(value), 0) for value in arguments.params), replace(arguments, params=())
+            values = tuple(
+                (json.dumps(v), a.LIST) if isinstance(v, list) else (as_text(v), 0) for v in arguments.params
+            )
+            arguments = replace(arguments, params=())
         reply = await login.pool.call(tool, arguments, values, act=act)
         if reply.warning and reply.warning not in self._warned and len(self._warned) < 100:
             self._warned.add(reply.warning)

@@ -14,6 +14,7 @@ Name = tuple[str, str]  # the schema may be empty
 
 WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt")
 _READ_INSTEAD = "Send one SELECT, VALUES, TABLE, SHOW or EXPLAIN."
+_PLAIN_SELECT = {"targetList", "fromClause", "whereClause", "limitOption", "op"}
 _LEAVES = frozenset({"A_Const", "String", "ParamRef", "typeName", "location"})
 
 
@@ -121,7 +122,9 @@ def _note(statement: Statement, kind: str, node: Node, scope: Scope) -> None:
         name, alias = (node.get("schemaname", ""), node["relname"]), node.get("alias", {})
         if name[0] or name[1] not in scope.ctes or kind == "relation":
             statement.tables.add(name)
-            scope.tables[alias.get("aliasname", name[1])] = name
+            called = alias.get("aliasname", name[1])
+            if scope.tables.setdefault(called, name) != name:  # one name in two schemas
+                scope.tables[".".join(name)], scope.opaque = name, True
             scope.opaque |= "colnames" in alias
             statement.qualified += [(node["location"], name)] * (bool(name[0]) and "catalogname" not in node)
     elif kind == "FuncCall":
@@ -134,6 +137,11 @@ def _note(statement: Statement, kind: str, node: Node, scope: Scope) -> None:
     elif kind == "A_Indirection":
         statement.attributes.update(_words(node["indirection"]))
     elif kind in ("A_Expr", "SubLink"):
+        if node.get("subLinkType") == "EXISTS_SUBLINK":
+            select, stars = node["subselect"]["SelectStmt"], [{"A_Star": Node()}]
+            targets = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
+            if select.keys() <= _PLAIN_SELECT and all(t.get("ColumnRef", {}).get("fields") == stars for t in targets):
+                select.pop("targetList", None)  # its `*` reads no column
         statement.operators.update(_words(node.get("name") or node.get("operName", []))[-1:])
     elif kind == "JoinExpr":
         scope.opaque |= bool(node.get("isNatural")) or "alias" in node

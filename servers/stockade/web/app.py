@@ -14,6 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stockade.core.text import size
 from stockade.front import wire
+from stockade.front.conversation import PREFIX
 from stockade.front.live import Live
 from stockade.web.gzip import Compressing
 from stockade.web.identity import Identity
@@ -119,7 +120,10 @@ class App:
             unread: list[Message] = [{"type": "http.request", "body": (body := await self._body(request))}]
             message = wire.parse(body) if posted else None
             asks = bool(message and message.method and isinstance(message.id, str | int))
-            if self.draining and (asks or not posted):  # answers and cancellations still reach the running calls
+            resumes = message and str((message.params or {}).get("requestState")).startswith(PREFIX)
+            if (
+                self.draining and not resumes and (asks or not posted)
+            ):  # answers and cancellations still reach the running calls
                 raise Refusal(503, "The server is stopping. Try again.", {"retry-after": "1"})
             awaited = bool(asks and message and message.method != "subscriptions/listen")
             self.unanswered += awaited

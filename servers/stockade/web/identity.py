@@ -16,6 +16,7 @@ from stockade_policy.checks import SAFE_URL
 from stockade_policy.model import MB, Http, OAuth
 
 KEYS_SECONDS = 600
+SKEW_SECONDS = 30
 RETRY_SECONDS = 10  # a stranger's tokens must not make us flood the issuer
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
@@ -62,11 +63,21 @@ class Identity:
                 with suppress(jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):
                     required: Any = {"require": ["exp", "iss", "aud"]}
                     claims = jwt.decode(
-                        token, key.key, _ALGORITHMS, required, audience=oauth.audience, issuer=oauth.issuer
+                        token,
+                        key.key,
+                        _ALGORITHMS,
+                        required,
+                        audience=oauth.audience,
+                        issuer=oauth.issuer,
+                        leeway=SKEW_SECONDS,
                     )
                     name = claims.get(oauth.claim)
                     # Whoever can choose a name at the issuer must not become a user who has a token.
-                    return name if isinstance(name, str) and name not in self._hashes.values() else None
+                    return (
+                        name
+                        if isinstance(name, str) and name.isprintable() and name not in self._hashes.values()
+                        else None
+                    )
         except jwt.PyJWTError as error:
             _log.info("A token was refused: %s", type(error).__name__)
         return None

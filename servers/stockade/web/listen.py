@@ -66,7 +66,7 @@ async def _run(server: _Server, listener: socket.socket, app: App, shared: Live)
         chores = [group.create_task(shared.watch(app.follow_policy)), group.create_task(app.users.sweep())]
         await signals.get()
         app.draining = True
-        while app.unanswered and signals.empty():  # a second signal ends the wait
+        while (app.unanswered or app.users.busy) and signals.empty():  # a second signal ends the wait
             await asyncio.sleep(0.05)
         for chore in chores:
             chore.cancel()

@@ -52,6 +52,10 @@ class User:
         self._live.replace(self._gate())
         await self._front.tools_changed()
 
+    @property
+    def busy(self) -> bool:
+        return self._live.busy
+
     async def rest(self) -> None:
         """Stop the sandboxes. The next call starts new ones."""
         for service in self._live.gate.services:
@@ -66,6 +70,11 @@ class User:
 class Users:
     def __init__(self, shared: Callable[[], Policy]) -> None:
         self._shared, self._users = shared, dict[str, User]()
+
+    @property
+    def busy(self) -> bool:
+        """A call can outlive its request, or wait between two."""
+        return any(user.busy for user in self._users.values())
 
     async def get(self, name: str) -> User | None:
         """None if there is no room."""

@@ -33,7 +33,11 @@ class Pins(msgspec.Struct):
 
 
 def clean(text: str, most: int) -> str:
-    kept = "".join(c for c in _BLANK.sub("", text[: 10 * most]) if c == "\n" or unicodedata.category(c) not in _UNSEEN)
+    kept = "".join(
+        c
+        for c in _BLANK.sub("", text[: 10 * most].replace("\t", " "))
+        if c == "\n" or unicodedata.category(c) not in _UNSEEN
+    )
     return kept if len(kept) <= most else f"{kept[:most]}..."
 
 
@@ -52,13 +56,16 @@ def pin_of(definition: Json) -> Pin:
     given, description = definition.get("inputSchema"), definition.get("description") or ""
     if not isinstance(given, dict) or not isinstance(description, str):
         raise Failure("its definition is malformed")
-    schema = {"properties": {}} | _cleaned(given) | {"type": "object"}
+    schema: Json = {"properties": {}} | {key: value for key, value in _cleaned(given).items() if value is not None}
+    schema["type"] = "object"
     properties, required = schema["properties"], schema.get("required", [])
     if (
         not isinstance(properties, dict)
         or not isinstance(required, list)
         or not all(isinstance(n, str) for n in required)
     ):
+        raise Failure("its schema is malformed")
+    if not all(isinstance(kind, dict | bool) for kind in properties.values()):
         raise Failure("its schema is malformed")
     if len(json.dumps(schema)) > MAX_SCHEMA:
         raise Failure(f"its schema has over {MAX_SCHEMA} characters")

@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -162,9 +161,14 @@ class Wrapped(Service):
         return whole, media, bool(result.is_error)
 
     def sandboxes(self) -> Iterator[tuple[str, Grants, Files | None]]:
+        problems = [f"{key}: {why}" for key, why in self.policy.out_of_service.items() if key.startswith("servers.")]
         for name, connection in self.connections.items():
-            with suppress(Failure):  # it is not installed, so it has no sandbox
+            try:
                 yield f"server {name}", dataclasses.replace(connection.plan()[0], home=""), connection.policy.files
+            except Failure as failure:
+                problems.append(str(failure))
+        if problems:
+            raise Failure("; ".join(problems))
 
     async def close(self) -> None:
         for check in self._checks.values():
