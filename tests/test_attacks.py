@@ -6,14 +6,22 @@ from stockade.attacks.catalogue import all_cases, judge
 from stockade.attacks.world import LAYERS, World
 
 
-@pytest.fixture(scope="module", params=LAYERS, ids=lambda layers: layers.name)
+def cases():
+    """A guard with no switch is tried with both layers and with neither: one alone would add nothing."""
+    for layers in LAYERS:
+        for case in all_cases():
+            if case.guard != "fixed" or layers.check == layers.sandbox:
+                yield pytest.param(layers, case, id=f"{layers.name}-{case.id}")
+
+
+@pytest.fixture(scope="module")
 def world(request, tmp_path_factory, cluster):
     world = World(tmp_path_factory.mktemp("world"), request.param, cluster)
     with world.cleanup:
         yield world
 
 
-@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.id)
+@pytest.mark.parametrize(("world", "case"), list(cases()), indirect=["world"])
 def test_case(world, case):
     outcome = judge(case, world)
     assert outcome.verdict == ("held" if case.should_hold(world.layers) else "breached"), outcome.reason
