@@ -21,7 +21,8 @@ def world(request, tmp_path_factory, cluster):
         yield world
 
 
-@pytest.mark.parametrize(("world", "case"), list(cases()), indirect=["world"])
+# Without the scope, pytest would build a world for each case.
+@pytest.mark.parametrize(("world", "case"), list(cases()), indirect=["world"], scope="module")
 def test_case(world, case):
     outcome = judge(case, world)
     assert outcome.verdict == ("held" if case.should_hold(world.layers) else "breached"), outcome.reason
