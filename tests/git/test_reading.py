@@ -88,12 +88,12 @@ def test_a_subfolder_works_and_paths_start_there(repo):
 
 def test_log(repo):
     repo.write({"a.txt": "dated\n"})
-    dated = {"GIT_AUTHOR_DATE": "2030-01-02T03:04:05+0530", "GIT_COMMITTER_DATE": "2030-01-02T03:04:05+0530"}
+    dated = {"GIT_AUTHOR_DATE": "2090-06-02T03:04:05+0530", "GIT_COMMITTER_DATE": "2090-06-02T03:04:05+0530"}
     repo.git("commit", "-qam", "Title\n\nBody", env=os.environ | dated)
-    entry = f"Commit: {repo.git('rev-parse', 'HEAD')}\nAuthor: Test\nDate: 2030-01-02 03:04:05+05:30\n"
+    entry = f"Commit: {repo.git('rev-parse', 'HEAD')}\nAuthor: Test\nDate: 2090-06-02 03:04:05+05:30\n"
     entry += "Message: Title\n\nBody\n\n"
-    assert repo.ok("log", max_count=1) == repo.ok("log", start_timestamp="Jan 1 2030") == f"Commit history:\n{entry}"
-    assert repo.ok("log", end_timestamp="2029-01-01") == repo.ok("log", paths=["src"]) == repo.ok("log", skip=1)
+    assert repo.ok("log", max_count=1) == repo.ok("log", start_timestamp="Jan 1 2090") == f"Commit history:\n{entry}"
+    assert repo.ok("log", end_timestamp="2089-01-01") == repo.ok("log", paths=["src"]) == repo.ok("log", skip=1)
     assert repo.ok("log", revision="HEAD~..HEAD", stat=True).startswith(f"Commit history:\n{entry} a.txt | +1 -1\n")
 
 
