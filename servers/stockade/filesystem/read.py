@@ -113,10 +113,8 @@ def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:
             part = f"{name}:\n{reply.text}\n"
         except (Denied, Failure, OSError) as error:
             denial = error.decision if isinstance(error, Denied) else denial
-            reply, part = (
-                Reply(),
-                f"{name}: Error - {describe(error, path) if isinstance(error, OSError) else error}",
-            )
+            cause = describe(error, path) if isinstance(error, OSError) else one_line(str(error))
+            reply, part = Reply(), f"{name}: Error - {cause}"
         room -= len(part) + 5
         if room < 0:
             notices.append(f"Cut: {len(args.paths) - index} files, from {name} on, did not fit. Ask for them again.")

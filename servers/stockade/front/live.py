@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Awaitable, Callable
 
+from stockade.core.stamp import Stamp, stamp
 from stockade.front.gate import Gate
 from stockade_policy.load import Policy, pins_path
 from stockade_policy.users import NOBODY
@@ -14,22 +14,15 @@ POLL_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
-def stamp(policy: Policy) -> list[object]:
-    found: list[object] = []
-    for path in (*policy.sources, *map(pins_path, policy.sources[:1])):
-        try:
-            status = os.stat(path)
-            found.append((status.st_ino, status.st_size, status.st_ctime_ns))
-        except OSError:
-            found.append(None)
-    return found
+def _stamps(policy: Policy) -> list[Stamp]:
+    return [stamp(path) for path in (*policy.sources, *map(pins_path, policy.sources[:1]))]
 
 
 class Live:
     def __init__(self, build: Callable[[], Gate]) -> None:
         self._build, self._retiring = build, set[asyncio.Task[None]]()
         self.gate = build()
-        self._loaded = stamp(self.gate.policy)
+        self._loaded = _stamps(self.gate.policy)
 
     @property
     def busy(self) -> bool:
@@ -53,7 +46,7 @@ class Live:
         seen = self._loaded
         while self.gate.policy.sources:
             await asyncio.sleep(POLL_SECONDS)
-            earlier, seen = seen, stamp(self.gate.policy)
+            earlier, seen = seen, _stamps(self.gate.policy)
             # A file that is half saved can be valid and lack its denials, so it must first stand still.
             if seen == earlier != self._loaded:
                 self._loaded = seen

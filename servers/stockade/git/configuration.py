@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from stockade.core.stamp import stamp
 from stockade.core.text import encodable
 from stockade.core.tool import Failure
 from stockade.git import host
@@ -49,17 +50,6 @@ def _user_folder() -> str:
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
 
 
-def _stamps(paths: list[str]) -> list[object]:
-    found: list[object] = []
-    for path in paths:
-        try:
-            status = os.stat(path)
-            found.append((status.st_ino, status.st_ctime_ns, status.st_size))
-        except OSError:
-            found.append(None)
-    return found
-
-
 class Configuration:
     def __init__(self, listing: str, layout: Layout, territory: Territory, filters: tuple[str, ...]) -> None:
         self.layout, self._territory, self._filters = layout, territory, filters
@@ -79,11 +69,11 @@ class Configuration:
             else:
                 self.notice = "The repository includes configuration from outside the grants. That was ignored."
         self._sources = [*sources, *allowed, *map(self._user_file, _USER_FILES)]
-        self._stamps = _stamps(self._sources)
+        self._stamps = list(map(stamp, self._sources))
 
     @property
     def current(self) -> bool:
-        return _stamps(self._sources) == self._stamps
+        return list(map(stamp, self._sources)) == self._stamps
 
     def _readable(self, path: str) -> bool:
         ours = any(within(path, folder) for folder in (self.layout.git_dir, self.layout.common_dir))

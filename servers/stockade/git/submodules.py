@@ -2,8 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
 
+from stockade.core.stamp import stamp
 from stockade.core.text import one_line
 from stockade.core.tool import Denied
 from stockade.git.discovery import Territory, read_layout
@@ -32,16 +32,14 @@ def tame(repo: Repository) -> None:
 
 
 def _gitlinks(repo: Repository, git_dir: str) -> list[str]:
-    stamp: object = None
-    with suppress(OSError):
-        status = os.stat(join(git_dir, "index"))
-        stamp = status.st_ino, status.st_ctime_ns, status.st_size
-    if stamp and _remembered.get(git_dir, (None,))[0] != stamp:
+    if not (index := stamp(join(git_dir, "index"))):
+        return []
+    if _remembered.get(git_dir, (None,))[0] != index:
         listing = repo.run(f"--git-dir={git_dir}", "ls-files", "-z", "--stage")
         if len(_remembered) > MAX_SUBMODULES:
             _remembered.clear()
-        _remembered[git_dir] = stamp, [os.fsdecode(path) for path in _GITLINK.findall(listing)]
-    return _remembered[git_dir][1] if stamp else []
+        _remembered[git_dir] = index, [os.fsdecode(path) for path in _GITLINK.findall(listing)]
+    return _remembered[git_dir][1]
 
 
 def _tame_one(repo: Repository, top: str) -> None:
