@@ -183,3 +183,23 @@ def test_an_ordinary_user_can_commit_and_push(start, tmp_path):
     repo.ok("create_branch", branch_name="x")
     repo.ok("push", remote="origin", branch="x")
     assert (remote / "refs/heads/x").read_text().strip() == commit
+
+
+def test_a_branch_without_commits_is_named_as_the_cause(repo):
+    repo.git("checkout", "--orphan", "fresh")
+    index = repo.git("ls-files", "--stage")
+    calls = [
+        ("show", {"revision": "HEAD"}),
+        ("diff", {"target": "HEAD"}),
+        ("create_branch", {"branch_name": "x"}),
+        ("stash", {}),
+        ("restore", {"paths": ["a.txt"], "staged": True}),
+    ]
+    for tool, arguments in calls:
+        result = repo.call(tool, **arguments)
+        assert result.failed and "no commits yet" in result.text, (tool, result.text)
+    assert repo.git("ls-files", "--stage") == index
+    repo.ok("commit", message="First")
+    repo.write({"a.txt": "changed"})
+    for tool, arguments in calls:
+        repo.ok(tool, **arguments)

@@ -67,6 +67,8 @@ def text(data: bytes) -> str:
 
 
 def no_commit(revision: str) -> Failure:
+    if revision == "HEAD":
+        return Failure("This branch has no commits yet. Make the first one with git_add and git_commit.")
     return Failure(f"'{one_line(revision)}' is not a branch, tag or commit here. Ids of blobs and trees are refused.")
 
 
