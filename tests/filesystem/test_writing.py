@@ -111,6 +111,17 @@ def test_the_mode_survives_every_kind_of_write(fs, here):
     assert "create_directory" in fs.call("write_file", path=here / "no/f", content="").text
 
 
+def test_a_groups_rights_never_pass_to_another_group(fs, here):
+    # Only root can give a file to a group that it is not in.
+    for group, mode in [(os.getegid(), 0o660), *[(12345, 0o600)] * (os.geteuid() == 0)]:
+        (path := plant(here, {"shared": "a"}) / "shared").chmod(0o660)
+        os.chown(path, -1, group)
+        fs.call("copy_file", source=path, destination=(copy := here / f"copy-{group}"))
+        edit(fs, path, "a", "b")
+        for file, text in [(path, "b"), (copy, "a")]:
+            assert (file.read_text(), file.stat().st_gid, file.stat().st_mode & 0o777) == (text, os.getegid(), mode)
+
+
 def test_a_full_disk_leaves_the_old_file(start, tmp_path):
     small = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", "--die-with-parent", "--size", "1000000", "--tmpfs"]
     session = start("filesystem", tmp_path, prefix=[*small, str(tmp_path), "--cap-add", "ALL"])

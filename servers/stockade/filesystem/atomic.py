@@ -13,6 +13,16 @@ def temporary_name() -> str:
     return f".stockade-{os.urandom(8).hex()}.tmp"
 
 
+def keep_access(fd: int, old: os.stat_result) -> None:
+    """Give a new file the owner and mode of the one that it replaces or copies, as far as we may."""
+    with suppress(OSError):
+        os.fchown(fd, old.st_uid, old.st_gid)
+    mode = old.st_mode & 0o777
+    if os.fstat(fd).st_gid != old.st_gid:  # the new group gets no more than everyone has
+        mode &= 0o707 | (mode & 0o007) << 3
+    os.fchmod(fd, mode)
+
+
 @contextmanager
 def replacing(place: Place) -> Iterator[BinaryIO]:
     """Write a new file and rename it into place. Other hard links keep the old content."""
@@ -29,9 +39,7 @@ def replacing(place: Place) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             if place.status:
-                with suppress(OSError):  # only the owner's own groups can be kept
-                    os.fchown(fd, place.status.st_uid, place.status.st_gid)
-                os.fchmod(fd, place.status.st_mode & 0o777)
+                keep_access(fd, place.status)
             os.fsync(fd)
             if not named:
                 os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=place.folder)

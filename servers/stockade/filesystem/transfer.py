@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stockade.core.text import one_line
 from stockade.core.tool import Denied, Effect, Failure, Reply, require
 from stockade.filesystem.arguments import Delete, Transfer
-from stockade.filesystem.atomic import copy_content, temporary_name
+from stockade.filesystem.atomic import copy_content, keep_access, temporary_name
 from stockade.filesystem.syscalls import rename_new
 from stockade.filesystem.walk import MAX_DEPTH, everything
 from stockade.filesystem.workspace import LIST, Place, Workspace, expect, open_regular
@@ -167,5 +167,5 @@ def _copy(folder: int, name: str, path: str, to_folder: int, to_name: str, keep:
                 _copy(source, entry.name, join(path, entry.name), target, entry.name, keep)
         else:
             copy_content(source, target)
-        os.fchmod(target, status.st_mode & 0o777)
+        keep_access(target, status)
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
