@@ -1,4 +1,5 @@
 import json
+import os
 import tomllib
 
 import pytest
@@ -9,7 +10,7 @@ from stockade.adopt import documents
 from stockade.adopt.convert import convert, recognise
 from stockade.attacks.session import Session
 from stockade.core.tool import Failure
-from support import git, plant, stockade
+from support import as_ordinary_user, git, plant, stockade
 
 FILES = "@modelcontextprotocol/server-filesystem"
 VSCODE = (
@@ -68,6 +69,22 @@ def test_found_in_a_home_and_undone_after_other_changes(adopt, tmp_path, cluster
 def test_a_broken_file_is_named_and_left(adopt, tmp_path):
     done = adopt(plant(tmp_path, {"a.json": '{\n"mcpServers": {"a" 1}}'}) / "a.json", "--write")
     assert done.returncode == 1 and "not valid JSON" in done.stdout and "line 2" in done.stdout
+    assert "Nothing to change" not in done.stdout
+
+
+def test_an_ordinary_users_file_is_adopted_whatever_its_group(tmp_path):
+    old = json.dumps({"mcpServers": {"fs": {"command": "npx", "args": [FILES, str(tmp_path / "src")]}}})
+    plant(tmp_path, {"mine.json": old, "group.json": old, "theirs.json": old, "src/a": ""})
+    prefix = as_ordinary_user(tmp_path)
+    cases = [("mine.json", (-1, -1), 0o664, 0)]
+    if prefix:  # only root can give a file away
+        cases += [("group.json", (-1, 0), 0o644, 0), ("theirs.json", (0, 0), 0o664, 1)]
+    for name, owner, mode, code in cases:
+        os.chown(path := tmp_path / name, *owner)
+        path.chmod(0o664)
+        done = stockade("adopt", path, "--write", env={"HOME": str(tmp_path)}, prefix=prefix)
+        assert (done.returncode, path.stat().st_mode & 0o777) == (code, mode), done.stdout
+        assert (path.read_text() == old) == ("another user" in done.stdout) == bool(code)
 
 
 @pytest.mark.parametrize(

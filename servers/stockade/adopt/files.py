@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import tempfile
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 from stockade.adopt import documents
 from stockade.adopt.convert import is_ours, words_of
 from stockade.core.tool import Failure
+from stockade.filesystem.atomic import keep_access
 from stockade_policy.load import config_folder
 
 MAX_BYTES = 64 << 20
@@ -40,8 +40,9 @@ def _replace(path: Path, old: str, new: str) -> None:
         file.write(new.encode())
         file.flush()
         os.fsync(file.fileno())
-        shutil.copymode(real, file.name)
-        os.chown(file.name, real.stat().st_uid, real.stat().st_gid)
+        keep_access(file.fileno(), real.stat())
+        if os.fstat(file.fileno()).st_uid != real.stat().st_uid:
+            raise Failure("it belongs to another user. Run this as its owner")
         if read(real) != old:
             raise Failure("it changed meanwhile. Close the client, and run this again")
         os.rename(file.name, real)
