@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from stockade.filesystem import search
 from stockade.filesystem.arguments import SearchText
-from support import git, peak_megabytes, plant, workers
+from support import git, peak_megabytes, plant, workers, write_policy
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,10 @@ def test_a_2_gb_log_is_read_in_constant_memory(start, tmp_path):
         log.write(b"first line\n" * 30_000)
         log.seek(2 << 30)
         log.write(b"\nlast line\n")
-    session = start("filesystem", tmp_path)
+    # A slow host must not turn this into a test of speed.
+    policy = write_policy(tmp_path, files={"read": ["."]}, filesystem={}, limits={"timeouts": {"quick": 120}})
+    session = start("filesystem", "--policy", policy)
+    session.timeout = 120
     assert "2.00 GB" in session.call("read_text_file", path="log").notice
     assert session.call("read_text_file", path="log", tail=1).text == "last line"
     assert session.call("read_text_file", path="log", tail=10**9).notice.startswith("Cut")

@@ -83,7 +83,11 @@ def test_the_catalogue_queries_of_postgresql_itself_run(cluster, shop, server):
             assert not result.text.startswith("Access denied")
 
 
-def test_rows_are_capped_and_paged(server):
+def test_rows_are_capped_and_paged(cluster, shop, serve):
+    # A slow host must not turn this into a test of speed.
+    server = serve(cluster.url(shop, shop), timeout=120)
+    server.timeout = 120
+    assert rows(server, "select 1 a") == [{"a": 1}]
     before = max(map(peak_megabytes, workers(server)))
     cut = server.call("query", sql="with recursive t(n) as (select 1 union all select n + 1 from t) select * from t")
     assert len(json.loads(cut.text)) == 200 and "offset: 200" in cut.notice
