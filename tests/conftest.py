@@ -13,6 +13,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The attack suite is the longest job. Started last, it would leave the other workers idle."""
+    items.sort(key=lambda item: not item.path.name.startswith("test_attack"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
     """No test reads or writes the real user's files."""
