@@ -111,7 +111,7 @@ def test_the_mode_survives_every_kind_of_write(fs, here):
     assert "create_directory" in fs.call("write_file", path=here / "no/f", content="").text
 
 
-def test_a_groups_rights_never_pass_to_another_group(fs, here):
+def test_a_groups_rights_do_not_pass_to_the_users_own_group(fs, here):
     # Only root can give a file to a group that it is not in.
     for group, mode in [(os.getegid(), 0o660), *[(12345, 0o600)] * (os.geteuid() == 0)]:
         (path := plant(here, {"shared": "a"}) / "shared").chmod(0o660)
@@ -120,6 +120,14 @@ def test_a_groups_rights_never_pass_to_another_group(fs, here):
         edit(fs, path, "a", "b")
         for file, text in [(path, "b"), (copy, "a")]:
             assert (file.read_text(), file.stat().st_gid, file.stat().st_mode & 0o777) == (text, os.getegid(), mode)
+
+
+def test_a_team_keeps_its_rights_in_its_setgid_folder(fs, here):
+    os.chown(here, -1, team := 12345 if os.geteuid() == 0 else os.getegid())
+    here.chmod(0o2770)
+    (path := plant(here, {"shared": "a"}) / "shared").chmod(0o660)
+    edit(fs, path, "a", "b")
+    assert (path.read_text(), path.stat().st_gid, path.stat().st_mode & 0o777) == ("b", team, 0o660)
 
 
 def test_a_full_disk_leaves_the_old_file(start, tmp_path):
