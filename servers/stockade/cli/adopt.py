@@ -151,5 +151,5 @@ def adopt(file: str | None, write: bool, others: bool, undo: bool) -> None:
             if {client, ""} & {place.client for place in changed}:
                 say(f"  {client}: {where}")
     elif not undo:
-        say("Nothing to change." if well else "Nothing was changed: mend what is named above, and run this again.")
+        say("Nothing to change." if well else "No client was changed: mend what is named above, and run this again.")
     sys.exit(0 if well else 1)
