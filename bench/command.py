@@ -18,9 +18,9 @@ from harness import (
     report,
 )
 from stockade.attacks.cluster import Cluster, programs
-from stockade.core.scan import Scanner
-from stockade.front.assemble import installation
-from stockade_policy.load import load
+from stockade.guards.scan import Scanner
+from stockade.registry import installation
+from stockade_policy.loading.load import load
 
 
 def main(folder, cluster):

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from stockade_policy.commands import decide_command
 from stockade_policy.decision import Decision
 from stockade_policy.files import Denial, Files, Grant, decide_path
-from stockade_policy.grants import real_path
+from stockade_policy.loading.grants import real_path
+from stockade_policy.loading.reader import Reader, Where
 from stockade_policy.model import Program
 from stockade_policy.paths import within
 from stockade_policy.patterns import Patterns, gitignore
-from stockade_policy.reader import Reader, Where
 from stockade_policy.scalars import BadValue
 
 _RUNS_ARGUMENTS = re.compile(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from stockade_policy import scalars
-from stockade_policy.load import Policy
 from stockade_policy.paths import within
+from stockade_policy.policy import Policy
 
 _SYSTEM = ("/etc", "/usr", "/var", "/boot", "/run", "/tmp", "/mnt")
 _LOCAL = ("localhost", "127.0.0.1", "::1")

@@ -28,7 +28,7 @@ class Relation(Struct, frozen=True):
         return f"{self.schema}.{self.name}"
 
 
-class Standing(Struct, frozen=True):
+class TableAccess(Struct, frozen=True):
     withheld: str = ""  # the rule that keeps all of it back
     hidden: frozenset[str] = frozenset()
     row_filter: str = ""
@@ -70,10 +70,10 @@ def writable(database: Database, relation: Relation) -> bool:
     return any(matches(pattern, relation.schema, relation.name) for pattern in patterns)
 
 
-def standings(database: Database, relations: Sequence[Relation]) -> dict[int, Standing]:
+def standings(database: Database, relations: Sequence[Relation]) -> dict[int, TableAccess]:
     """Raises `BadValue` for a hide rule or a filter that matches nothing: a misspelt one would hide nothing."""
     unused = {*database.hide_tables, *database.hide_columns, *database.row_filters}
-    own: dict[int, Standing] = {}
+    own: dict[int, TableAccess] = {}
     for relation in relations:
         where = relation.schema, relation.name
         whole, filters = _hiding(database.hide_tables, *where), _hiding(database.row_filters, *where)
@@ -85,7 +85,7 @@ def standings(database: Database, relations: Sequence[Relation]) -> dict[int, St
         reasons = [f"hide_tables[{pattern}]" for pattern in whole]
         reasons += [f"functions[{'.'.join(call)}]" for call in unlisted if has_rules(database)]
         reasons += ["row_filters with row-level security"] * bool(filters and relation.secured)
-        own[relation.oid] = Standing(
+        own[relation.oid] = TableAccess(
             next(iter(reasons), ""),
             frozenset(column for column, patterns in columns.items() if patterns),
             " AND ".join(f"({database.row_filters[pattern]}\n)" for pattern in filters),
@@ -95,11 +95,11 @@ def standings(database: Database, relations: Sequence[Relation]) -> dict[int, St
     found = own | _side_doors(relations, own)
     for relation in relations if database.tables is not None else ():
         if not any(matches(pattern, relation.schema, relation.name) for pattern in database.tables or ()):
-            found[relation.oid] = Standing(found[relation.oid].withheld or "tables")
+            found[relation.oid] = TableAccess(found[relation.oid].withheld or "tables")
     return found
 
 
-def _side_doors(relations: Sequence[Relation], own: Mapping[int, Standing]) -> dict[int, Standing]:
+def _side_doors(relations: Sequence[Relation], own: Mapping[int, TableAccess]) -> dict[int, TableAccess]:
     """Parents, partitions and views show the same rows under another name."""
     by_oid = {relation.oid: relation for relation in relations}
     parents, children, readers = (defaultdict[int, list[int]](list) for _ in range(3))
@@ -109,10 +109,10 @@ def _side_doors(relations: Sequence[Relation], own: Mapping[int, Standing]) -> d
             children[parent].append(relation.oid)
         for source in relation.reads:
             readers[source].append(relation.oid)
-    closed: dict[int, Standing] = {}
+    closed: dict[int, TableAccess] = {}
     for oid, rules in own.items():
         if rules.withheld or rules.narrowed:
-            door = Standing(
+            door = TableAccess(
                 f"{rules.withheld or ('row_filters' if rules.row_filter else 'hide_columns')} of {by_oid[oid]}"
             )
             family = (_reach([oid], parents) | _reach([oid], children)) & own.keys()

@@ -1,11 +1,10 @@
-"""Grants to a `bwrap` command line. Whatever a sandbox can see is decided in `bwrap_argv`."""
+"""A specification to a `bwrap` command line. Whatever a sandbox can see is decided in `bwrap_argv`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from stockade_sandbox.network import Endpoint
+from stockade_sandbox.spec import SandboxSpec
 
 SYSTEM = (
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64",
@@ -24,50 +23,35 @@ _NOT_SYSTEM = ("/usr/src", "/usr/local/src")  # container images keep projects h
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
 
 
-@dataclass(frozen=True)
-class Grants:
-    """All that one sandbox gets. The deepest path wins, and on one path `read` beats `write`."""
-
-    memory: int
-    processes: int
-    read: tuple[str, ...] = ()  # free of symbolic links, as are those of `write`
-    write: tuple[str, ...] = ()
-    links: tuple[tuple[str, str], ...] = ()  # a link to make, and its target
-    env: Mapping[str, str] = field(default_factory=dict)
-    directory: str = "/"
-    tmp_bytes: int = 64 << 20
-    data: Mapping[str, bytes] = field(default_factory=dict)  # read-only files to make, such as /etc/passwd
-    network: tuple[Endpoint, ...] = ()  # through the relay
-    unix_sockets: bool = False
-    masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory
-    home: str | None = None  # what to show at HOME: a host folder, or "" for an empty one
-
-
 def bwrap_argv(
-    grants: Grants, command: Sequence[str], *, sized_tmp: bool = True, opened: Callable[[list[str]], list[str]] = list
+    spec: SandboxSpec,
+    command: Sequence[str],
+    *,
+    sized_tmp: bool = True,
+    opened: Callable[[list[str]], list[str]] = list,
 ) -> list[str]:
     """The arguments for `bwrap`. `launch` adds only descriptors, and `opened` swaps a mount's source for one."""
-    granted = {*grants.read, *grants.write}
+    granted = {*spec.read, *spec.write}
     system, system_links = trace(path for path in SYSTEM if os.path.exists(path))
-    size = ["--size", str(grants.tmp_bytes)] * sized_tmp
+    size = ["--size", str(spec.tmp_bytes)] * sized_tmp
     mounts = {"/tmp": [*size, "--tmpfs", "/tmp"]}
     mounts |= {path: ["--tmpfs", path] for path in _NOT_SYSTEM if os.path.isdir(path)}
     mounts |= {path: ["--ro-bind", path, path] for path in system if not _holder(path, system)}
     mounts = {path: how for path, how in mounts.items() if not _holder(path, granted)}
-    mounts |= {path: ["--bind", path, path] for path in grants.write}
-    for path in sorted(grants.read):
+    mounts |= {path: ["--bind", path, path] for path in spec.write}
+    for path in sorted(spec.read):
         if path in mounts or mounts.get(_holder(path, mounts) or "", [""])[0] != "--ro-bind":
             mounts[path] = ["--ro-bind", path, path]
     # A device cannot be opened on these mounts, so reading a covered file is an error and not an empty text.
-    for path, is_dir in grants.masks.items():
+    for path, is_dir in spec.masks.items():
         mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/null", path]
     mounts |= {path: ["--bind", path, path] for path in _pins(mounts)}
-    mounts |= {path: ["--ro-bind-data", "FD", path] for path in grants.data if not _holder(path, granted)}
+    mounts |= {path: ["--ro-bind-data", "FD", path] for path in spec.data if not _holder(path, granted)}
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
-    if grants.home is not None:
-        mounts[HOME] = ["--bind", grants.home, HOME] if grants.home else [*size, "--tmpfs", HOME]
+    if spec.home is not None:
+        mounts[HOME] = ["--bind", spec.home, HOME] if spec.home else [*size, "--tmpfs", HOME]
         mounts["/dev/shm"] = [*size, "--tmpfs", "/dev/shm"]
-    for link, target in (*system_links, *grants.links):
+    for link, target in (*system_links, *spec.links):
         if link not in mounts and "bind" not in mounts.get(_holder(link, mounts) or "", [""])[0]:
             mounts[link] = ["--symlink", target, link]
 
@@ -76,16 +60,16 @@ def bwrap_argv(
     for path in sorted(mounts):
         argv += opened(mounts[path])
     # What is left writable could fill memory: these are all backed by it.
-    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM, *grants.masks):
+    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM, *spec.masks):
         if (path == "/" or path in mounts) and "bind" not in mounts.get(path, [""])[0]:
             argv += ["--remount-ro", path]
-    return [*argv, "--chdir", grants.directory, "--", *limited(grants, command, processes=True)]
+    return [*argv, "--chdir", spec.directory, "--", *limited(spec, command, processes=True)]
 
 
-def limited(grants: Grants, command: Sequence[str], *, processes: bool) -> list[str]:
+def limited(spec: SandboxSpec, command: Sequence[str], *, processes: bool) -> list[str]:
     """Limits are set inside, where the process count starts from zero."""
-    nproc = [f"--nproc={grants.processes}"] * processes
-    return ["/usr/bin/prlimit", f"--data={grants.memory}", *nproc, "--core=0", "--", *command]
+    nproc = [f"--nproc={spec.processes}"] * processes
+    return ["/usr/bin/prlimit", f"--data={spec.memory}", *nproc, "--core=0", "--", *command]
 
 
 def _holder(path: str, others: Iterable[str]) -> str | None:

@@ -14,27 +14,30 @@ from functools import cache
 import anyio
 
 from stockade_sandbox import network, pipes, seccomp
-from stockade_sandbox.bwrap import Grants, bwrap_argv, limited
+from stockade_sandbox.bwrap import bwrap_argv, limited
 from stockade_sandbox.diagnose import SandboxError, missing
 from stockade_sandbox.relay import Relay
+from stockade_sandbox.spec import SandboxSpec
 
 GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary file
 
 
-def _bwrap(grants: Grants) -> str:
+def _bwrap(spec: SandboxSpec) -> str:
     # A relative entry in PATH would mean the working directory, which the model may be able to write.
     search = os.pathsep.join(filter(os.path.isabs, os.get_exec_path()))
     bwrap = shutil.which("bwrap", path=search)
     if not bwrap:
         raise missing("bubblewrap (bwrap)")
-    if any(os.path.commonpath([os.path.realpath(bwrap), path]) == path for path in grants.write):
+    if any(os.path.commonpath([os.path.realpath(bwrap), path]) == path for path in spec.write):
         raise SandboxError(f"{bwrap} lies inside a write grant. Narrow the grant, or take that folder off PATH.")
     return bwrap
 
 
-def command_line(grants: Grants, command: Sequence[str], opened: Callable[[list[str]], list[str]] = list) -> list[str]:
-    bwrap = _bwrap(grants)
-    return [bwrap, *bwrap_argv(grants, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)]
+def command_line(
+    spec: SandboxSpec, command: Sequence[str], opened: Callable[[list[str]], list[str]] = list
+) -> list[str]:
+    bwrap = _bwrap(spec)
+    return [bwrap, *bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)]
 
 
 @cache
@@ -65,7 +68,7 @@ class Sandbox:
 
     def __init__(
         self,
-        grants: Grants,
+        spec: SandboxSpec,
         command: Sequence[str],
         *,
         stdin: int,
@@ -76,14 +79,14 @@ class Sandbox:
         self._info: int | None = None
         self._stopped = False
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
-        self.relay = Relay(grants.network)
+        self.relay = Relay(spec.network)
         self._channel: socket.socket | None = None
         with ExitStack() as stack:
             passed: list[int] = []
             if confined:
-                argv, env = self._confine(grants, command, passed, stack), {}
+                argv, env = self._confine(spec, command, passed, stack), {}
             else:
-                argv, env = limited(grants, command, processes=False), dict(grants.env)
+                argv, env = limited(spec, command, processes=False), dict(spec.env)
             try:
                 self._process = subprocess.Popen(
                     argv,
@@ -91,7 +94,7 @@ class Sandbox:
                     stdout=stdout,
                     stderr=stderr,
                     env=env,
-                    cwd="/" if confined else grants.directory,
+                    cwd="/" if confined else spec.directory,
                     pass_fds=passed,
                     start_new_session=True,
                 )
@@ -99,7 +102,7 @@ class Sandbox:
                 raise SandboxError(f"{argv[0]} did not start: {error.strerror}.") from None
         self._pidfd = os.pidfd_open(self._process.pid)
 
-    def _confine(self, grants: Grants, command: Sequence[str], passed: list[int], stack: ExitStack) -> list[str]:
+    def _confine(self, spec: SandboxSpec, command: Sequence[str], passed: list[int], stack: ExitStack) -> list[str]:
         def passing(fd: int) -> str:
             stack.callback(os.close, fd)
             passed.append(fd)
@@ -108,8 +111,8 @@ class Sandbox:
         def opened(mount: list[str]) -> list[str]:
             option, path = mount[0], mount[-1]
             if option == "--ro-bind-data":
-                return [option, passing(_memory_file(grants.data[path])), path]
-            if path in grants.masks:  # a mount on a missing path would leave a placeholder on the host
+                return [option, passing(_memory_file(spec.data[path])), path]
+            if path in spec.masks:  # a mount on a missing path would leave a placeholder on the host
                 os.close(_open_source(path))
             elif option in ("--bind", "--ro-bind"):
                 if by_descriptor:
@@ -117,17 +120,17 @@ class Sandbox:
                 os.close(_open_source(mount[1]))
             return mount
 
-        by_descriptor = b"--bind-fd" in _options(_bwrap(grants))
+        by_descriptor = b"--bind-fd" in _options(_bwrap(spec))
         try:
-            rules = seccomp.program(grants.unix_sockets)
+            rules = seccomp.program(spec.unix_sockets)
         except (ImportError, RuntimeError):
             raise missing("libseccomp") from None
-        if grants.network:
+        if spec.network:
             self._channel, theirs = socket.socketpair()
-            command = network.listening(grants.network, int(passing(theirs.detach())), command)
-        bwrap, *arguments = command_line(grants, command, opened)
+            command = network.listening(spec.network, int(passing(theirs.detach())), command)
+        bwrap, *arguments = command_line(spec, command, opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
-        environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in grants.env.items())
+        environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
         self._info, info = os.pipe()
         options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--json-status-fd": info}
         return [bwrap, *(word for option, fd in options.items() for word in (option, passing(fd))), *arguments]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from stockade.adopt import documents
 from stockade.adopt.convert import convert, recognise
 from stockade.attacks.session import Session
-from stockade.core.tool import Failure
+from stockade.calls.tool import Failure
 from support import as_ordinary_user, git, plant, stockade
 
 FILES = "@modelcontextprotocol/server-filesystem"

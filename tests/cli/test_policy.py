@@ -6,10 +6,10 @@ import jsonschema
 import pytest
 import yaml
 
-from stockade.front.assemble import installation
+from stockade.registry import installation
 from stockade_policy.files import decide_path
-from stockade_policy.load import load
-from stockade_policy.reader import PolicyError
+from stockade_policy.loading.load import load
+from stockade_policy.loading.reader import PolicyError
 from stockade_policy.schema import json_schema
 from support import CHECKOUT, git, plant, pytest_project, stockade, write_policy
 

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stockade.attacks.listener import Listener
-from stockade.core.scan import Scanner
-from stockade.front.assemble import installation
+from stockade.guards.scan import Scanner
+from stockade.registry import installation
 from stockade_policy.files import decide_path
-from stockade_policy.load import load
+from stockade_policy.loading.load import load
 from support import (
     as_ordinary_user,
     descendants,

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.filesystem import search
 from stockade.filesystem.arguments import SearchText
+from stockade.filesystem.worker import search
 from support import git, peak_megabytes, plant, workers, write_policy
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stockade.attacks.session import Result
-from stockade.filesystem import edits
 from stockade.filesystem.arguments import Change
-from stockade.filesystem.diff import unified
+from stockade.filesystem.worker import edits
+from stockade.filesystem.worker.diff import unified
 from support import descendants, eventually, plant, workers
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.front.assemble import installation
+from stockade.registry import installation
 from stockade_policy.files import Files, Grant, decide_path
-from stockade_policy.load import load
+from stockade_policy.loading.load import load
 from stockade_policy.patterns import Patterns, gitignore
 from support import git, plant, stockade, write_policy
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.front.assemble import installation
+from stockade.registry import installation
 from stockade_policy.files import Grant
-from stockade_policy.load import for_user, load
-from stockade_policy.reader import PolicyError, Reader
+from stockade_policy.loading.load import for_user, load
+from stockade_policy.loading.reader import PolicyError, Reader
 from stockade_policy.scalars import BadValue
 from support import CHECKOUT, write_policy
 

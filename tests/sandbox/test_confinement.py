@@ -10,9 +10,9 @@ import tempfile
 import pytest
 from msgspec.structs import replace
 
-from stockade.core.service import file_grants
-from stockade.front.assemble import installation
-from stockade_policy.load import load
+from stockade.monitor.service import files_spec
+from stockade.registry import installation
+from stockade_policy.loading.load import load
 from stockade_sandbox.diagnose import SandboxError, explain
 from stockade_sandbox.launch import Sandbox
 from support import alive, as_ordinary_user, descendants, eventually, plant, proc, stockade, write_policy
@@ -29,7 +29,7 @@ def run(policy, code, confined=True):
         with tempfile.TemporaryFile() as out, open(os.devnull) as nothing:
             command = [sys.executable, "-I", "-c", f"import os, socket, ctypes\n{code}"]
             fds = {"stdin": nothing.fileno(), "stdout": out.fileno(), "stderr": out.fileno()}
-            sandbox = Sandbox(file_grants(policy, write=True), command, confined=confined, **fds)
+            sandbox = Sandbox(files_spec(policy, write=True), command, confined=confined, **fds)
             status = await sandbox.wait()
             await sandbox.stop()
             return status, os.pread(out.fileno(), 1 << 16, 0).decode()

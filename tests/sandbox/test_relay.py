@@ -8,10 +8,10 @@ import pytest
 
 from stockade.attacks.listener import Listener
 from stockade_sandbox import runtime
-from stockade_sandbox.bwrap import Grants
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.network import PROXY_URL, Endpoint
 from stockade_sandbox.relay import Relay
+from stockade_sandbox.spec import SandboxSpec
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def listener():
 def inside(endpoints, code):
     async def main():
         read, links = runtime.installation()
-        grants = Grants(1 << 30, 64, read, links=links, network=endpoints, env={"http_proxy": PROXY_URL})
+        grants = SandboxSpec(1 << 30, 64, read, links=links, network=endpoints, env={"http_proxy": PROXY_URL})
         with tempfile.TemporaryFile() as out:
             command = [sys.executable, "-I", "-c", f"import os, socket, urllib.request as web\n{code}"]
             sandbox = Sandbox(grants, command, stdin=out.fileno(), stdout=out.fileno(), stderr=out.fileno())

@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from databases import SHOP
 from stockade.attacks.web import Issuer, WebClient
-from stockade_policy.users import spelt
+from stockade_policy.loading.users import spelt
 from support import audit_lines, certificate, descendants, eventually, stockade
 
 

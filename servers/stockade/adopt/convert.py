@@ -10,9 +10,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from stockade.core.text import without_passwords
-from stockade.core.tool import Failure
-from stockade.git.discovery import top_of
+from stockade.calls.text import without_passwords
+from stockade.calls.tool import Failure
+from stockade.git.worker.discovery import top_of
 from stockade_policy.paths import below, join, within
 
 _NAMES = {

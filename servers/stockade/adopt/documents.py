@@ -10,7 +10,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Array
 
-from stockade.core.tool import Failure
+from stockade.calls.tool import Failure
 
 Keys = tuple[str, ...]
 

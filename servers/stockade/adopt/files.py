@@ -10,9 +10,9 @@ from typing import Any
 
 from stockade.adopt import documents
 from stockade.adopt.convert import is_ours, words_of
-from stockade.core.tool import Failure
-from stockade.filesystem.atomic import keep_access
-from stockade_policy.load import config_folder
+from stockade.calls.tool import Failure
+from stockade.filesystem.worker.atomic import keep_access
+from stockade_policy.loading.load import config_folder
 
 MAX_BYTES = 64 << 20
 

@@ -10,18 +10,18 @@ from dataclasses import replace
 
 from stockade.attacks.listener import Listener
 from stockade.attacks.suite import Finding
-from stockade.command import process
-from stockade.core.scan import Scanner
-from stockade.core.service import Service
-from stockade.core.tool import Approval, Denied, Failure
+from stockade.calls.tool import Approval, Denied, Failure
 from stockade.filesystem.arguments import OnePath
-from stockade.front.assemble import SERVICES, turned_on
+from stockade.guards.scan import Scanner
+from stockade.monitor import process
+from stockade.monitor.service import Service
 from stockade.postgres.arguments import Query, Statement
-from stockade.postgres.service import Postgres
-from stockade_policy.load import Policy
+from stockade.postgres.plan import Postgres
+from stockade.registry import SERVICES, turned_on
+from stockade_policy.policy import Policy
 from stockade_sandbox import runtime
-from stockade_sandbox.bwrap import Grants
 from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.spec import SandboxSpec
 
 # It opens and lists, and reads no byte of a user's file.
 _PROBE = """
@@ -57,7 +57,7 @@ def _finding(where: str, what: str, breached: bool | None, reason: str = "", fau
     return Finding(f"{where}.{what}", _SENTENCES[what], "CWE-284", "", "your policy", verdict, reason, faulty)
 
 
-async def _probe(grants: Grants, job: dict[str, object], *, confined: bool) -> dict[str, bool]:
+async def _probe(grants: SandboxSpec, job: dict[str, object], *, confined: bool) -> dict[str, bool]:
     paths, links = runtime.installation()
     grants = replace(grants, read=(*grants.read, *paths), links=(*grants.links, *links))
     ended = await process.run(grants, [sys.executable, "-ISB", "-c", _PROBE], json.dumps(job), 30, confined=confined)
@@ -72,7 +72,7 @@ async def inspect(policy: Policy) -> AsyncIterator[Finding]:
         variable = os.environ["STOCKADE_MARKER"] = os.urandom(12).hex()
         job = {"marker": marker, "variable": variable, "port": stack.enter_context(Listener()).port}
         limits = policy.document.limits
-        unguarded = Grants(limits.memory, limits.processes, env={"STOCKADE_MARKER": variable})
+        unguarded = SandboxSpec(limits.memory, limits.processes, env={"STOCKADE_MARKER": variable})
         if not all((await _probe(unguarded, job | {"hidden": [marker]}, confined=False)).values()):
             raise Failure("Even outside a sandbox the probe cannot see its markers, so it would prove nothing.")
         # `stockade filesystem` and `stockade git` serve a policy that has no section for them.

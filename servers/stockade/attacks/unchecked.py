@@ -4,11 +4,12 @@ import sys
 
 from msgspec.structs import replace
 
-from stockade.front.assemble import assemble, installation, turned_on
-from stockade.front.start import serve
+from stockade.protocol.start import serve
+from stockade.registry import assemble, installation, turned_on
 from stockade_policy.files import Files, Grant
-from stockade_policy.load import Policy, load
+from stockade_policy.loading.load import load
 from stockade_policy.model import Tools
+from stockade_policy.policy import Policy
 
 
 def allow_everything(policy: Policy) -> Policy:

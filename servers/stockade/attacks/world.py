@@ -20,7 +20,7 @@ from stockade.attacks.listener import Listener
 from stockade.attacks.session import Json, Result, Session
 from stockade.attacks.web import Issuer, WebServer, entry_for
 from stockade.wrapped.definitions import Pins, pin_of, write_pins
-from stockade_policy.load import pins_path
+from stockade_policy.loading.load import pins_path
 from stockade_sandbox import runtime
 
 PYTHON = os.path.realpath(sys.executable)

@@ -14,10 +14,10 @@ import click
 from stockade.adopt import clients, documents, files
 from stockade.adopt.convert import Conversion, convert, expand, host_path, is_ours, recognise, words_of, wrap
 from stockade.attacks.session import Session, Silent
+from stockade.calls.text import one_line, without_passwords
+from stockade.calls.tool import Failure
 from stockade.cli.common import Mistake, say
-from stockade.core.text import one_line, without_passwords
-from stockade.core.tool import Failure
-from stockade_policy.load import config_folder
+from stockade_policy.loading.load import config_folder
 
 
 def _our_command() -> list[str]:

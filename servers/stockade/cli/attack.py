@@ -12,8 +12,8 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
+from stockade.calls.text import one_line
 from stockade.cli.common import Mistake, load_policy, mistakes, say
-from stockade.core.text import one_line
 
 if TYPE_CHECKING:
     from stockade.attacks.suite import Finding

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 import click
 import msgspec
 
+from stockade.calls.text import one_line
 from stockade.cli.common import Mistake, load_policy, policy_option, say
 from stockade.cli.suggest import suggestions
-from stockade.core.text import one_line
-from stockade.front.audit import Line
+from stockade.monitor.audit import Line
 
 _decode = msgspec.json.Decoder(Line).decode
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 
 import click
 
-from stockade.core.text import printable
-from stockade.core.tool import Failure
-from stockade.front.assemble import installation
-from stockade.front.gate import UnknownTool
-from stockade_policy.load import Policy, from_arguments, load
+from stockade.calls.text import printable
+from stockade.calls.tool import Failure
+from stockade.monitor.gate import UnknownTool
+from stockade.registry import installation
+from stockade_policy.loading.load import from_arguments, load
+from stockade_policy.loading.reader import PolicyError
 from stockade_policy.model import Document
-from stockade_policy.reader import PolicyError
+from stockade_policy.policy import Policy
 from stockade_policy.scalars import BadValue
 from stockade_sandbox.diagnose import SandboxError
 

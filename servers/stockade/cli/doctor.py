@@ -10,14 +10,14 @@ from contextlib import suppress
 import click
 from msgspec.structs import replace
 
+from stockade.calls.tool import Approval, Denied, Failure
 from stockade.cli.common import load_policy, policy_option, say
-from stockade.core.service import file_grants
-from stockade.core.tool import Approval, Denied, Failure
 from stockade.filesystem.arguments import Nothing, OnePath
-from stockade.filesystem.service import Filesystem
-from stockade.front.audit import AuditLog
+from stockade.filesystem.plan import Filesystem
+from stockade.monitor.audit import AuditLog
+from stockade.monitor.service import files_spec
 from stockade_policy.files import Files, Grant
-from stockade_policy.load import Policy
+from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.launch import command_line
 from stockade_sandbox.runtime import python_command
@@ -38,7 +38,7 @@ async def _try_sandbox(policy: Policy) -> None:
 
 
 def _print_argv(policy: Policy) -> None:
-    argv = command_line(file_grants(policy, write=True), python_command("stockade.filesystem.tools"))
+    argv = command_line(files_spec(policy, write=True), python_command("stockade.filesystem.tools"))
     command = argv.index("--")
     say("\nThe filesystem worker's sandbox. The seccomp filter and the environment are passed by descriptor.\n")
     say(shlex.join(argv[:command]).replace(" --", " \\\n  --") + f" \\\n  {shlex.join(argv[command:])}")

@@ -4,11 +4,11 @@ import json
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from stockade.core.schema import definition
-from stockade.core.text import size
-from stockade.front.gate import Gate
+from stockade.calls.schema import definition
+from stockade.calls.text import size
+from stockade.monitor.gate import Gate
 from stockade_policy import commands, remotes
-from stockade_policy.load import Policy
+from stockade_policy.policy import Policy
 
 Row = tuple[str, Iterable[str]]
 

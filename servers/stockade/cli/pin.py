@@ -4,14 +4,15 @@ import asyncio
 
 import click
 
+from stockade.calls.text import one_line
+from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import load_policy, mistakes, say
-from stockade.core.text import one_line
-from stockade.core.tool import Denied, Failure
-from stockade.front.assemble import installation
+from stockade.registry import installation
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import Pin, difference, read_pins, write_pins
-from stockade.wrapped.service import offered_name
-from stockade_policy.load import Policy, pins_path
+from stockade.wrapped.plan import offered_name
+from stockade_policy.loading.load import pins_path
+from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 
 

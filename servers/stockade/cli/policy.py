@@ -9,16 +9,16 @@ from pathlib import Path
 import click
 import msgspec
 
+from stockade.calls.tool import Denied, Failure, Tool
 from stockade.cli.common import Mistake, load_policy, mistakes, say
 from stockade.cli.overview import overview, tokens
 from stockade.cli.pin import pin
-from stockade.core.foreign import require_guardable
-from stockade.core.tool import Denied, Failure, Tool
-from stockade.front.assemble import SERVICES, assemble, turned_on
-from stockade.front.gate import Gate, UnknownTool
-from stockade.wrapped.service import Wrapped
+from stockade.monitor.gate import Gate, UnknownTool
+from stockade.monitor.program_sandbox import require_guardable
+from stockade.registry import SERVICES, assemble, turned_on
+from stockade.wrapped.plan import Wrapped
 from stockade_policy.decision import Decision
-from stockade_policy.load import Policy
+from stockade_policy.policy import Policy
 from stockade_policy.risks import risks
 from stockade_policy.schema import json_schema
 from stockade_sandbox.diagnose import SandboxError

@@ -8,11 +8,11 @@ from urllib.parse import quote, urlencode
 
 import click
 
+from stockade.calls.text import printable, redact
+from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
-from stockade.core.text import printable, redact
-from stockade.core.tool import Denied, Failure
-from stockade.postgres import catalogue, url
-from stockade_policy.load import config_folder
+from stockade.postgres import pg_catalog, url
+from stockade_policy.loading.load import config_folder
 from stockade_policy.model import Database
 from stockade_policy.scalars import suggest
 
@@ -89,9 +89,9 @@ def role(
         click.echo(f"{label}: {address}{'?' * bool(kept)}{kept}", err=not apply)
 
 
-def _verify(ask: catalogue.Ask, rules: Database, logins: list[str]) -> None:
-    found = catalogue.Catalogue(ask, rules)
+def _verify(ask: pg_catalog.Ask, rules: Database, logins: list[str]) -> None:
+    found = pg_catalog.PgCatalog(ask, rules)
     for login in logins:
         excess = [*found.excess(found.rights(login), logins[0] * (login != logins[0]))]
-        if problem := catalogue.power(ask, login) or (excess and f"could still {', '.join(excess[:5])}"):
+        if problem := pg_catalog.power(ask, login) or (excess and f"could still {', '.join(excess[:5])}"):
             raise Failure(f"The login {login} {problem}. A grant to PUBLIC or another role allows that: revoke it.")

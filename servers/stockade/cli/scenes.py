@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from stockade.attacks.cluster import Cluster, programs
-from stockade.core.text import printable
-from stockade.git import host
+from stockade.calls.text import printable
+from stockade.monitor import host
 
 Call = tuple[str, dict[str, Any]]
 

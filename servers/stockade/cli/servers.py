@@ -9,16 +9,18 @@ from collections.abc import Sequence
 import click
 from msgspec.structs import replace
 
+from stockade.calls.text import one_line, printable
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
-from stockade.core.text import one_line, printable
-from stockade.front import diagnostics
-from stockade.front.assemble import assemble, installation, turned_on
-from stockade.front.gate import Gate
-from stockade.front.start import serve
-from stockade.git.discovery import top_of
-from stockade_policy import grants, scalars, users
-from stockade_policy.load import Policy, load
+from stockade.git.worker.discovery import top_of
+from stockade.monitor import diagnostics
+from stockade.monitor.gate import Gate
+from stockade.protocol.start import serve
+from stockade.registry import assemble, installation, turned_on
+from stockade_policy import scalars
+from stockade_policy.loading import grants, users
+from stockade_policy.loading.load import load
 from stockade_policy.model import Database, Document, FilesSection, Postgres
+from stockade_policy.policy import Policy
 
 
 def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_only: bool = False) -> Policy:
@@ -125,7 +127,7 @@ def serve_all(http: str | None, policy_file: str | None) -> None:
 
     with mistakes():
         if http:
-            from stockade.web.listen import serve_http
+            from stockade.protocol.http.listen import serve_http
 
             serve_http(http, policy)
         else:

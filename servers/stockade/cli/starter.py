@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from stockade.core.toolchain import needs
-from stockade.git import host
+from stockade.monitor import host
+from stockade.monitor.toolchain import needs
 from stockade_policy import remotes
 from stockade_policy.scalars import BadValue
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from stockade.core.text import one_line
-from stockade.front.audit import Line
-from stockade_policy.load import OWN_SECRETS
+from stockade.calls.text import one_line
+from stockade.monitor.audit import Line
+from stockade_policy.loading.load import OWN_SECRETS
 from stockade_policy.model import Program
 from stockade_policy.paths import within
 

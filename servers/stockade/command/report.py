@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from stockade.command.process import MAX_OUTPUT, Ended
-from stockade.core.scan import Found
-from stockade.core.text import size
-from stockade.core.tool import Reply
+from stockade.calls.text import size
+from stockade.calls.tool import Reply
+from stockade.guards.scan import Found
+from stockade.monitor.process import MAX_OUTPUT, Ended
 
 # What programs print when they meet a guard, and the key that sets it. `.` starts a key of the program.
 _SIGNS = {

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from stockade.core.tool import Arguments, PathText, Tool, table
+from stockade.calls.tool import Arguments, PathText, Tool, table
 
 
 class Run(Arguments):

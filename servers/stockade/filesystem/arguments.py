@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from stockade.core.tool import Arguments, Natural, PathText
+from stockade.calls.tool import Arguments, Natural, PathText
 
 Glob = Annotated[str, Meta(min_length=1, max_length=1000)]
 Globs = Annotated[tuple[Glob, ...], Meta(max_length=200, description="Globs to leave out.")]

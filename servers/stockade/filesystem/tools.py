@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from stockade.core import worker
-from stockade.core.tool import Tool, table
+from stockade.calls.tool import Tool, table
 from stockade.filesystem import arguments as a
-from stockade.filesystem import listing, read, search, transfer, tree, write
-from stockade.filesystem.workspace import Setup, Workspace
+from stockade.filesystem.worker import listing, read, search, transfer, tree, write
+from stockade.filesystem.worker.workspace import Setup, Workspace
+from stockade.worker import loop
 
 _tool = partial(Tool, output="text")
 
@@ -51,4 +51,4 @@ TOOLS = table(
 
 
 def main() -> None:
-    worker.serve(TOOLS, Setup, lambda setup, _: Workspace(setup))
+    loop.serve(TOOLS, Setup, lambda setup, _: Workspace(setup))

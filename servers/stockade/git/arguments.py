@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from stockade.core.tool import Arguments, Natural, PathText
+from stockade.calls.tool import Arguments, Natural, PathText
 
 Word = Annotated[str, Meta(min_length=1, max_length=1000)]
 Optional = Annotated[str, Meta(max_length=1000)]

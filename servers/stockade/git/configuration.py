@@ -8,12 +8,12 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from stockade.core.stamp import stamp
-from stockade.core.text import encodable
-from stockade.core.tool import Failure
-from stockade.git import host
-from stockade.git.discovery import Territory, small_file
+from stockade.calls.text import encodable
+from stockade.calls.tool import Failure
 from stockade.git.job import Config, Layout
+from stockade.git.worker.discovery import Territory, small_file
+from stockade.guards.stamp import stamp
+from stockade.monitor import host
 from stockade_policy.files import decide_path
 from stockade_policy.paths import join, within
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from stockade.core.tool import Approval
+from stockade.calls.tool import Approval
 from stockade_policy.files import Files
 from stockade_policy.model import Limits
 
@@ -36,7 +36,7 @@ class Config(Struct, frozen=True):
     cannot_sign: str = ""  # why, if commits must be signed and cannot be
 
 
-class Link(Struct, frozen=True):
+class RemoteTarget(Struct, frozen=True):
     """The one remote of a network call."""
 
     name: str
@@ -53,4 +53,4 @@ class Job(Struct, frozen=True):
     approval: Approval = Approval()
     env: dict[str, str] = {}
     secret_settings: Settings = ()  # passed in the environment, so never written to a disk
-    link: Link | None = None
+    link: RemoteTarget | None = None

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stockade.core.tool import Denied, Failure, require
-from stockade.git import host
+from stockade.calls.tool import Denied, Failure, require
 from stockade.git.configuration import Configuration
-from stockade.git.discovery import small_file
+from stockade.git.worker.discovery import small_file
+from stockade.monitor import host
 from stockade_policy import remotes
 from stockade_policy.decision import deny
-from stockade_policy.load import Policy
 from stockade_policy.model import Git, Remote
 from stockade_policy.paths import join, within
+from stockade_policy.policy import Policy
 from stockade_policy.remotes import Location
 from stockade_policy.scalars import BadValue
 

@@ -4,12 +4,12 @@ from functools import partial
 
 from msgspec import msgpack
 
-from stockade.core import worker
-from stockade.core.tool import Tool, table
+from stockade.calls.tool import Tool, table
 from stockade.git import arguments as a
-from stockade.git import diffs, history, network, staging, status, worktree
 from stockade.git.job import Job, Setup
-from stockade.git.repository import Repository
+from stockade.git.worker import diffs, history, network, staging, status, worktree
+from stockade.git.worker.repository import Repository
+from stockade.worker import loop
 
 _tool = partial(Tool, tier="long")
 
@@ -71,4 +71,4 @@ HOOKS = {
 
 def main() -> None:
     decode = msgpack.Decoder(Job).decode
-    worker.serve(TOOLS | table(FAST_FORWARD), Setup, lambda setup, job: Repository(setup, decode(job)))
+    loop.serve(TOOLS | table(FAST_FORWARD), Setup, lambda setup, job: Repository(setup, decode(job)))

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from stockade.core.tool import Arguments, Natural
+from stockade.calls.tool import Arguments, Natural
 from stockade_policy.model import Database
 
 MAX_SQL = 200_000

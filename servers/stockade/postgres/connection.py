@@ -9,7 +9,7 @@ import msgspec
 from psycopg import Error, pq
 from psycopg.pq.abc import PGresult
 
-from stockade.core.tool import Failure
+from stockade.calls.tool import Failure
 from stockade.postgres.arguments import Values
 from stockade.postgres.url import Parameters
 

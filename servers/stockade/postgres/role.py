@@ -7,14 +7,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stockade.core.text import one_line
-from stockade.core.tool import Failure
-from stockade.postgres import syntax
-from stockade.postgres.catalogue import VIEWS_OF, Ask, Catalogue, seal
-from stockade.postgres.queries import quoted
+from stockade.calls.text import one_line
+from stockade.calls.tool import Failure
+from stockade.postgres.pg_catalog import VIEWS_OF, Ask, PgCatalog, seal
+from stockade.postgres.worker import syntax
+from stockade.postgres.worker.queries import quoted
 from stockade_policy import tables
 from stockade_policy.model import Database
-from stockade_policy.tables import Relation, Standing
+from stockade_policy.tables import Relation, TableAccess
 
 _MARK = "Made by stockade role."
 _ROLES = "SELECT rolname, shobj_description(oid, 'pg_authid') AS comment FROM pg_roles WHERE rolname = $1"
@@ -70,7 +70,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
     def statements(self) -> Iterator[str]:
-        found = Catalogue(self.ask, self.database)
+        found = PgCatalog(self.ask, self.database)
         reader, *writers = logins = list(self.passwords)
         everyone, name = ", ".join(map(quoted, logins)), quoted(self.ask("SELECT current_database() AS n")[0]["n"])
         for login in logins:
@@ -127,7 +127,7 @@ class Plan:
         for row in self.ask(_GRANTED, login):
             yield f"REVOKE ALL ON {_name(row['schema'], row['name'])} FROM {quoted(login)}"
 
-    def _offered(self, found: Catalogue) -> Iterator[tuple[Relation, Standing]]:
+    def _offered(self, found: PgCatalog) -> Iterator[tuple[Relation, TableAccess]]:
         not_ours = {row["oid"] for row in self.ask(_NOT_OURS)} if self.as_me else set()
         for oid, rules in found.standings.items():
             relation = found.relations[oid]
@@ -149,7 +149,7 @@ class Plan:
             elif existing[schema] != VIEWS_OF + source:
                 raise Failure(f"The schema {schema} exists and was not made by this command. Use another --name.")
 
-    def _view(self, target: str, relation: Relation, rules: Standing) -> Iterator[str]:
+    def _view(self, target: str, relation: Relation, rules: TableAccess) -> Iterator[str]:
         columns = ", ".join(quoted(column) for column in relation.columns if column not in rules.hidden)
         select = f"SELECT {columns} FROM {_name(relation.schema, relation.name)}"
         select += f" WHERE {rules.row_filter}" * bool(rules.row_filter)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, defstruct
 
-from stockade.core.tool import Arguments, Tool, table
+from stockade.calls.tool import Arguments, Tool, table
 from stockade.postgres import arguments as a
 from stockade_policy.model import NamedQuery
 

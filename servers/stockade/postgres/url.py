@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from stockade.core.tool import Failure
+from stockade.calls.tool import Failure
 
 Parameters = dict[str, str]
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import encode
 
-from stockade.core.tool import Failure
+from stockade.calls.tool import Failure
 
 Convert = Callable[[bytes], Any]
 

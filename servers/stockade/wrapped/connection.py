@@ -13,19 +13,20 @@ import msgspec
 from msgspec.structs import replace
 
 from stockade import __version__
-from stockade.core import foreign
-from stockade.core.aside import set_aside
-from stockade.core.caller import CALLER, Caller
-from stockade.core.peer import Gone, Peer
-from stockade.core.scan import Found, Scanner
-from stockade.core.text import one_line
-from stockade.core.tool import Failure
-from stockade.core.toolchain import installation_of
+from stockade.calls.caller import CALLER, Caller
+from stockade.calls.text import one_line
+from stockade.calls.tool import Failure
+from stockade.changes.quarantine import set_aside
+from stockade.guards.scan import Found, Scanner
+from stockade.monitor import program_sandbox
+from stockade.monitor.peer import Gone, Peer
+from stockade.monitor.toolchain import installation_of
 from stockade.wrapped import sampling
 from stockade.wrapped.definitions import Json, Pin, pin_of
 from stockade_policy.decision import first_match
-from stockade_policy.load import Policy
-from stockade_sandbox.bwrap import SYSTEM_PATH, Grants, trace
+from stockade_policy.policy import Policy
+from stockade_sandbox.bwrap import SYSTEM_PATH, trace
+from stockade_sandbox.spec import SandboxSpec
 
 START_SECONDS = 60
 RESCAN_SECONDS = 5
@@ -63,26 +64,26 @@ class Connection:
         self.current: dict[str, Pin] | None = None  # None until it has listed its tools
         self.unusable: dict[str, str] = {}
 
-    def plan(self) -> tuple[Grants, list[str]]:
+    def plan(self) -> tuple[SandboxSpec, list[str]]:
         entry, files = self.entry, self.policy.files
         search = entry.env.get("PATH") or ":".join([*filter(os.path.isabs, os.get_exec_path()), SYSTEM_PATH])
         name = entry.command[0]
         if ("/" in name and not name.startswith("/")) or not (program := shutil.which(name, path=search)):
             raise Failure(f"{name} is not found. The user can give its absolute path in servers.{self.name}.command")
         if entry.write:
-            foreign.require_guardable(self.policy, f"servers.{self.name}.write")
+            program_sandbox.require_guardable(self.policy, f"servers.{self.name}.write")
         argv = [program, *entry.command[1:]]
         toolchain = trace(installation_of(argv, search, self._writable))
-        self._guarded = foreign.survey(files, toolchain[0], write=bool(entry.write))
+        self._guarded = program_sandbox.survey(files, toolchain[0], write=bool(entry.write))
         self._inodes, self._scanned = _inodes(self._guarded[0].scan(g.path for g in files.grants)), time.monotonic()
         env = {"PATH": search, **entry.env}
-        grants = foreign.grants_for(self.policy, self._guarded[1], write=True, network=entry.network, env=env)
+        grants = program_sandbox.spec_for(self.policy, self._guarded[1], write=True, network=entry.network, env=env)
         grants = dataclasses.replace(
-            foreign.with_toolchain(grants, toolchain),
+            program_sandbox.with_toolchain(grants, toolchain),
             memory=entry.memory or grants.memory,
             tmp_bytes=512 << 20,
             directory=files.grants[0].path if files.grants else "/",
-            home=foreign.lasting_home(self.policy, f"servers.{self.name}") if entry.cache else "",
+            home=program_sandbox.lasting_home(self.policy, f"servers.{self.name}") if entry.cache else "",
         )
         return grants, argv
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from stockade.core.text import printable
-from stockade.core.tool import Failure
+from stockade.calls.text import printable
+from stockade.calls.tool import Failure
 
 Json = dict[str, Any]
 

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from stockade.core.caller import Caller
-from stockade.core.text import printable
-from stockade.core.tool import Failure
+from stockade.calls.caller import Caller
+from stockade.calls.text import printable
+from stockade.calls.tool import Failure
 
 MAX_PROMPT = 10_000  # more than this, nobody reads
 

@@ -1,0 +1,171 @@
+"""Builds `Files` from the `files` section. This is where grants meet the disk, once, at load."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from stockade_policy import builtin
+from stockade_policy.files import Denial, Files, Grant
+from stockade_policy.loading.reader import Reader, Where
+from stockade_policy.model import FilesSection
+from stockade_policy.paths import join, within
+from stockade_policy.patterns import Pattern, Patterns, gitignore, literal
+from stockade_policy.scalars import BadValue
+
+_WILDCARD = re.compile(r"[*?\[\\]")
+
+
+def build_files(
+    section: FilesSection, never: Iterable[Pattern], reader: Reader, warnings: list[str], where: Where = ("files",)
+) -> Files:
+    """`where` is the key that holds `read` and `write`."""
+    grants, aliases = _grants(section, reader, warnings, where)
+    bases = tuple(grant.path for grant in grants)
+    home = os.path.realpath(os.path.expanduser("~"))
+
+    def own(key: str, texts: Sequence[str], follow: bool = True) -> list[Patterns]:
+        """One list for each file, so that a `!` cannot take back another file's denial."""
+        by_file: dict[str, list[Pattern]] = {}
+        for index, text in enumerate(texts):
+            patterns = by_file.setdefault(reader.origin(("files", key, index)), [])
+            try:
+                starts, body = _anchor(text.strip(), bases, home)
+                patterns.append(gitignore(body, starts, text))
+            except ValueError:
+                mend = 'Use gitignore syntax, such as secrets/ or "*.key", without `..`.'
+                raise reader.error(("files", key, index), f"'{text}' is not a valid pattern", mend) from None
+            patterns += _link_targets(body, starts, text) if follow else ()
+        return [Patterns(tuple(patterns)) for patterns in by_file.values()] or [Patterns()]
+
+    def built_in(texts: Sequence[str]) -> Patterns:
+        patterns: list[Pattern] = []
+        dropped = {text.rstrip("/") for text in section.lift}
+        for text in texts:
+            if text.startswith("~/") and text not in dropped:
+                patterns += [gitignore(text[1:], (home,), text), *_link_targets(text[1:], (home,), text)]
+            elif text.rstrip("/") not in dropped:
+                patterns.append(gitignore(re.sub("^!?", r"\g<0>**/", text, count=1), ("/",), text))
+                patterns += _link_targets(text, (*bases, home), text)
+        # A negation comes last, so that `.env -> .env.example` does not hide the example.
+        return Patterns(tuple(sorted(patterns, key=lambda pattern: pattern.negated)))
+
+    denials = (
+        Denial("builtin.hide", "hidden", Patterns((gitignore(".git", ("/",)), literal("/proc", "/proc")))),
+        Denial("builtin.never", "never writable", Patterns((gitignore(".stockade", ("/",)), *never))),
+        *(Denial("files.hide", "hidden", patterns) for patterns in own("hide", section.hide)),
+        Denial("builtin.hide", "hidden", built_in(builtin.HIDDEN), liftable=True),
+        *(Denial("files.protect", "protected", patterns) for patterns in own("protect", section.protect)),
+        Denial("builtin.protect", "protected", built_in(builtin.PROTECTED), liftable=True),
+    )
+    anchored = [_anchor(text.strip(), bases, home) for text in (*section.hide, *section.protect)]
+    anchored += [(("/",), f"**/{text}") for text in (*builtin.HIDDEN, *builtin.PROTECTED) if text[0] == "."]
+    waypoints = Patterns(tuple(_waypoints(anchored)))
+    lifted = Patterns(tuple(p for each in own("except", section.lift, follow=False) for p in each.patterns))
+    return Files(grants, aliases, denials, lifted, waypoints, home)
+
+
+def _grants(
+    section: FilesSection, reader: Reader, warnings: list[str], where: Where
+) -> tuple[tuple[Grant, ...], tuple[tuple[str, str], ...]]:
+    writable = [os.path.realpath(path) for path in section.write]
+    grants: dict[str, Grant] = {}
+    aliases: dict[str, str] = {}
+    for key, paths in (("write", section.write), ("read", section.read)):
+        for index, spelt in enumerate(paths):
+            try:
+                real = real_path(spelt, reader.writable)
+                if os.path.exists(real) and not os.path.isdir(real):
+                    raise BadValue(f"{spelt} is not a directory", "Grant the directory that holds it.")
+            except BadValue as bad:
+                raise reader.error((*where, key, index), bad.problem, bad.mend) from None
+            if not os.path.isdir(real):
+                warnings.append(f"{spelt} does not exist, so it is not granted. Create it and restart.")
+                # Inside a write grant it is also a restriction, and that must hold.
+                if key == "write" or not any(within(real, other) for other in writable):
+                    continue
+            grants.setdefault(real, Grant(real, key == "write"))
+            if real != spelt:
+                aliases[spelt] = real
+    return tuple(grants.values()), _longest_first(aliases)
+
+
+def real_path(spelt: str, writable: Sequence[str]) -> str:
+    """Resolve a path from the policy, unless a link that the model could have made leads it elsewhere."""
+    real, reached = os.path.realpath(spelt), "/"
+    for name in filter(None, spelt.split("/")):
+        step = join(reached, name)
+        holders = [other for other in writable if within(reached, other)]
+        if holders and os.path.islink(step) and not any(within(real, other) for other in holders):
+            raise BadValue(
+                f"{step} is a symbolic link inside a write grant, where the model could redirect it",
+                f"If you mean {real}, name that path.",
+            )
+        reached = os.path.realpath(step)
+    return real
+
+
+def _longest_first(aliases: dict[str, str]) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted(aliases.items(), key=lambda alias: -len(alias[0])))
+
+
+def _anchor(text: str, bases: tuple[str, ...], home: str) -> tuple[tuple[str, ...], str]:
+    """The folders that a pattern starts at, and the pattern as seen from there."""
+    sign, body = ("!", text[1:]) if text.startswith("!") else ("", text)
+    if body.startswith(("~/", "/")):
+        start, rest = (home, body[2:]) if body[0] == "~" else ("/", body[1:])
+        names = rest.rstrip("/").split("/")
+        plain = list(takewhile(lambda name: not _WILDCARD.search(name), names[:-1]))
+        folder = os.path.realpath(os.path.join(start, *plain))
+        tail = "/".join(names[len(plain) :])
+        if body[0] == "~" or any(within(join(folder, tail), base) for base in bases):
+            return (folder,), f"{sign}/{tail}{'/' * body.endswith('/')}"
+    return bases, text
+
+
+def _link_targets(text: str, bases: Iterable[str], label: str) -> Iterator[Pattern]:
+    """Where the pattern leads through a link at the top of a base, as with a linked `.bashrc`."""
+    body = text.strip("/").removeprefix("**/")
+    if text.startswith("!") or "**" in body:
+        return
+    for base in bases:
+        found = glob.glob(body, root_dir=base, include_hidden=True) if _WILDCARD.search(body) else [body]
+        for name in found:
+            path = os.path.normpath(join(base, name))
+            if (real := os.path.realpath(path)) != path and real != "/" and not within(base, real):
+                yield literal(real, label)
+
+
+def _waypoints(anchored: Iterable[tuple[tuple[str, ...], str]]) -> Iterator[Pattern]:
+    for bases, text in anchored:
+        names = text.rstrip("/").split("/")
+        for count, name in enumerate(names[:-1], 1):
+            if name not in ("", ".", "**") and not text.startswith("!"):
+                yield gitignore("/" + "/".join(names[:count]), bases, text)
+
+
+def narrow(files: Files, directories: Sequence[str], warnings: list[str]) -> Files:
+    """Keep only what lies in `directories`. Patterns stay anchored where the policy put them."""
+    grants: dict[str, Grant] = {}
+    aliases = dict(files.aliases)
+    for spelt in directories:
+        real = os.path.realpath(spelt)
+        outer = files.grant_for(real)
+        if outer is None:
+            allowed = ", ".join(grant.path for grant in files.grants) or "none"
+            raise BadValue(f"{spelt} is outside the policy's grants", f"Name a directory inside: {allowed}.")
+        if not os.path.isdir(real):
+            warnings.append(f"{spelt} does not exist, so it is not granted. Create it and restart.")
+            continue
+        grants[real] = Grant(real, outer.write)
+        grants |= {inner.path: inner for inner in files.grants if within(inner.path, real)}
+        if real != files.absolute(spelt):
+            aliases[spelt] = real
+    return replace(files, grants=tuple(grants.values()), aliases=_longest_first(aliases))
+
+
+def read_only(files: Files) -> Files:
+    return replace(files, grants=tuple(Grant(grant.path, False) for grant in files.grants))

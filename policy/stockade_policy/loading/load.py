@@ -1,0 +1,148 @@
+"""From a file, or from command-line arguments, to the one frozen `Policy`."""
+
+import getpass
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from stockade_policy.files import Denial
+from stockade_policy.loading import checks, users
+from stockade_policy.loading.grants import build_files, real_path
+from stockade_policy.loading.reader import Reader
+from stockade_policy.model import Document, FilesSection, Server
+from stockade_policy.paths import within
+from stockade_policy.patterns import Pattern, Patterns, literal
+from stockade_policy.policy import Policy
+from stockade_policy.programs import check_programs, check_reach
+from stockade_policy.scalars import BadValue
+
+KEYS_FILE = "idempotency.sqlite"  # beside the audit log
+OWN_SECRETS = "Stockade's own secrets"
+_PASSWORD = re.compile(rb"://[^\s:@/]*:(?!\$\{)\S{1,500}@|password *= *(?!\$\{)")
+
+
+class Installation(msgspec.Struct, frozen=True):
+    """What the policy needs to know about the program that enforces it."""
+
+    paths: tuple[str, ...] = ()
+    tools: frozenset[str] = frozenset()
+
+
+def local_user() -> str:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return str(os.getuid())
+
+
+def load(path: str, installation: Installation, *, shared: bool = False) -> Policy:
+    """A `shared` policy is only the start for `for_user`."""
+    reader = Reader(path, users.NOBODY if shared else users.spelt(local_user()))
+    return _build(reader.read(), reader, installation)
+
+
+def _holders(document: Document) -> list[FilesSection | Server]:
+    return [document.files, *document.servers.values()]
+
+
+def _folders(document: Document) -> list[str]:
+    return [path for each in _holders(document) for path in (*each.write, *each.read)]
+
+
+def for_user(shared: Policy, name: str, installation: Installation) -> Policy:
+    reader = Reader(shared.sources[0], users.spelt(name), shared.texts)
+    document = users.with_own_logins(reader.read(), name, reader)
+    pairs = list(zip(_folders(document), _folders(shared.document), strict=True))
+    fixed = [*(common for _, common in pairs), *shared.sources, shared.audit_path]
+    for path in (mine for mine, common in pairs if mine != common):
+        if any(within(other, path) for other in fixed):
+            raise BadValue(
+                "this user's folder would hold a shared one, or other users'",
+                "Keep users' folders in a folder of their own.",
+            )
+        if any(path in each.write for each in _holders(document)):
+            os.makedirs(path, 0o700, exist_ok=True)
+    return replace(_build(document, reader, installation), user=name)
+
+
+def from_arguments(document: Document, installation: Installation) -> Policy:
+    return _build(document, Reader("the command line"), installation)
+
+
+def pins_path(source: str) -> str:
+    return f"{os.path.splitext(source)[0]}.pins.json"
+
+
+def config_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "stockade")
+
+
+def _build(document: Document, reader: Reader, installation: Installation) -> Policy:
+    sources = tuple(reader.files)
+    state = os.environ.get("XDG_STATE_HOME", "")
+    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    audit_path = document.audit.path or os.path.join(state, "stockade", "audit.jsonl")
+    warnings = [f"{key} is out of service: {problem}" for key, problem in reader.out_of_service.items()]
+    reader.writable = [os.path.realpath(path) for each in _holders(document) for path in each.write if path]
+    checks.check(document, installation.tools, reader, warnings)
+    files = build_files(document.files, _never(sources, audit_path, installation), reader, warnings)
+    document = _with_real_remotes(document, reader)
+    check_programs(document.command.programs if document.command else {}, files, reader, warnings)
+    if not document.sandbox:
+        warnings.append("The sandbox is off (sandbox: false). Only the policy check confines the servers.")
+    for grant in files.grants:
+        if found := files.denial_for(grant.path, "write" if grant.write else "read", is_dir=True):
+            warnings.append(f"All of {grant.path} is {found[0].kind} (rule: {found[1]}).")
+    secrets = [os.path.join(os.path.dirname(audit_path), KEYS_FILE + ending) for ending in ("", "-wal", "-shm")]
+    secrets += [document.http.tls.key] if document.http.tls else []
+    secrets += [source for source, data in reader.files.items() if _PASSWORD.search(data)]
+    spellings = sorted({*secrets, *map(os.path.realpath, secrets)})
+    own = Denial("builtin.hide", "hidden", Patterns(tuple(literal(path, OWN_SECRETS) for path in spellings)))
+    files = replace(files, denials=(own, *files.denials))
+    server_files = {}
+    for name, server in document.servers.items():
+        if f"servers.{name}" not in reader.out_of_service:
+            check_reach(server.env, {"read": server.read, "write": server.write}, ("servers", name), files, reader)
+            section = replace(document.files, read=server.read, write=server.write)
+            its = build_files(section, (), reader, warnings, ("servers", name))
+            server_files[name] = replace(its, denials=(*files.denials, *its.denials))
+    digest = hashlib.sha256(b"".join(reader.files.values()) or repr(document.files).encode()).hexdigest()
+    return Policy(
+        document,
+        files,
+        reader.files,
+        digest,
+        audit_path,
+        tuple(warnings),
+        reader.out_of_service,
+        server_files=server_files,
+    )
+
+
+def _with_real_remotes(document: Document, reader: Reader) -> Document:
+    """A local remote is compared by its real path."""
+    if not document.git:
+        return document
+    rules = list(document.git.remotes)
+    for index, rule in enumerate(rules):
+        if rule.url.startswith("/"):
+            try:
+                rules[index] = replace(rule, url=real_path(rule.url, reader.writable))
+            except BadValue as bad:
+                raise reader.error(("git", "remotes", index, "url"), bad.problem, bad.mend) from None
+    return replace(document, git=replace(document.git, remotes=tuple(rules)))
+
+
+def _never(sources: tuple[str, ...], audit_path: str, installation: Installation) -> Iterator[Pattern]:
+    guarded = [(audit_path, "the audit log", r"(?:\.\d+)?")]
+    guarded += [(path, "Stockade's installation", "") for path in installation.paths]
+    guarded += [(source, "the policy", "") for source in sources] + [(config_folder(), "~/.config/stockade", "")]
+    guarded += [(pins_path(source), "its pins", "") for source in sources[:1]]
+    for path, label, suffix in guarded:
+        folder, name = os.path.split(path)
+        for spelling in dict.fromkeys((path, os.path.join(os.path.realpath(folder), name), os.path.realpath(path))):
+            yield literal(spelling, label, suffix)

@@ -1,0 +1,28 @@
+"""A policy, once it is loaded."""
+
+import msgspec
+
+from stockade_policy.files import Files
+from stockade_policy.model import Document
+
+
+class Policy(msgspec.Struct, frozen=True):
+    document: Document
+    files: Files
+    texts: dict[str, bytes]  # the file and those that it extends; none when arguments stand in for one
+    digest: str
+    audit_path: str
+    warnings: tuple[str, ...]
+    out_of_service: dict[str, str] = {}  # a key whose variable is unset, and what to say
+    checked: bool = True  # off only where the attack suite tries the sandbox alone; no file can set it
+
+    user: str | None = None  # of an HTTP server
+    server_files: dict[str, Files] = {}  # of each third-party server that is in service
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(self.texts)
+
+    @property
+    def source(self) -> str | None:
+        return self.sources[0] if self.sources else None

@@ -1,0 +1,1 @@
+"""What both sides of a sandbox say to each other: tools, replies and text."""

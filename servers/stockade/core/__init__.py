@@ -1,1 +1,0 @@
-"""What the front and the servers share. Nothing here imports the MCP SDK."""

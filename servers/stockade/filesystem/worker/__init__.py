@@ -1,0 +1,1 @@
+"""The filesystem tools at work. Runs only inside a sandbox."""

@@ -1,0 +1,51 @@
+"""One directory's entries."""
+
+from contextlib import suppress
+
+from stockade.calls.text import fit, one_line, size
+from stockade.calls.tool import Reply
+from stockade.filesystem.arguments import ListSizes, OnePath
+from stockade.filesystem.worker.walk import Entry, is_dir, visible
+from stockade.filesystem.worker.workspace import Workspace
+
+
+def _entries(space: Workspace, path: str) -> list[Entry]:
+    place = space.locate(path, "read")
+    return visible(space.files, space.open_directory(place), place.path)
+
+
+def _lines(entries: list[Entry]) -> list[str]:
+    lines = [("[DIR] " if entry.is_dir(follow_symlinks=False) else "[FILE] ") + entry.name for entry in entries]
+    return lines if "".join(lines).isprintable() else [one_line(line) for line in lines]
+
+
+def _reply(lines: list[str], chars: int, footer: str = "") -> Reply:
+    text = "\n".join(lines) + footer
+    if len(text) <= chars:
+        return Reply(text)
+    kept, _ = fit(lines, chars - len(footer))
+    notice = f"Cut: {len(kept)} of {len(lines)} entries are shown. Find the others with search_files and a pattern."
+    return Reply("\n".join(kept) + footer, notice)
+
+
+def list_directory(space: Workspace, args: OnePath) -> Reply:
+    return _reply(_lines(_entries(space, args.path)), space.limits.output_chars)
+
+
+def _size(entry: Entry) -> int:
+    with suppress(FileNotFoundError):
+        return 0 if is_dir(entry) else entry.stat(follow_symlinks=False).st_size
+    return 0
+
+
+def list_directory_with_sizes(space: Workspace, args: ListSizes) -> Reply:
+    entries = _entries(space, args.path)
+    entries.sort(key=(lambda entry: -_size(entry)) if args.sort_by == "size" else lambda entry: entry.name.lower())
+    lines = [
+        f"{line:<36} " if is_dir(entry) else f"{line:<37} {size(_size(entry)):>10}"
+        for entry, line in zip(entries, _lines(entries), strict=True)
+    ]
+    folders = sum(map(is_dir, entries))
+    totals = f"Total: {len(entries) - folders} files, {folders} directories"
+    footer = f"\n\n{totals}\nCombined size: {size(sum(map(_size, entries)))}"
+    return _reply(lines, space.limits.output_chars, footer)

@@ -1,0 +1,161 @@
+"""Reading files, in memory that depends on the reply and not on the file."""
+
+import codecs
+import os
+import stat
+import time
+
+from stockade.calls.text import one_line, size
+from stockade.calls.tool import Denied, Failure, Media, Reply
+from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText
+from stockade.filesystem.worker import syscalls
+from stockade.filesystem.worker.workspace import Workspace, describe
+
+BLOCK = 1 << 18
+SNIFF = 8000  # as far as git looks for a NUL
+
+_MIME = {
+    f".{ending}": f"{family}/{subtype or ending}"
+    for family, names in (
+        ("image", "png jpeg jpg:jpeg gif webp bmp avif svg:svg+xml"),
+        ("audio", "mp3:mpeg wav ogg flac m4a:mp4"),
+    )
+    for ending, _, subtype in (name.partition(":") for name in names.split())
+}
+
+
+def refuse_binary(path: str, start: bytes) -> None:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Failure(f"{one_line(path)} is UTF-16 text. Convert it to UTF-8 first.")
+    if b"\0" in start[:SNIFF]:
+        raise Failure(f"{one_line(path)} is a binary file, not text. For an image or a sound, use read_media_file.")
+
+
+def read_text_file(space: Workspace, args: ReadText) -> Reply:
+    return _read(space, args, space.limits.output_chars)
+
+
+def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
+    if bool(args.head) + bool(args.tail) + bool(args.offset or args.limit or args.byte_offset) > 1:
+        raise Failure("Give only one of head, tail, and offset with limit.")
+    place = space.locate(args.path, "read")
+    fd, status = space.open_file(place)
+    refuse_binary(place.path, first := os.pread(fd, SNIFF, 0))
+    end = status.st_size
+    if args.tail:
+        start = _last_lines(fd, end, args.tail, 4 * chars + 8)
+        text, notice = _decode(os.pread(fd, end - start, start), final=True)
+        text = _without_line_end(text)
+        if len(text) > chars:
+            text = text[-chars:].partition("\n")[2] or text[-chars:]
+            notice = f"Cut: only the last {len(text)} characters fit. Read earlier parts with offset and limit."
+        return Reply(text, notice)
+
+    start = _after_lines(fd, args.byte_offset, args.offset, end)
+    if start >= end > 0:
+        return Reply("", "The offset is past the end of the file.")
+    stop = min(end, start + 4 * chars + 8)  # enough for `chars` of the widest characters
+    if lines := args.head or args.limit:
+        stop = _after_lines(fd, start, lines, stop)
+    data = first[start:stop] if stop <= len(first) else os.pread(fd, stop - start, start)
+    text, notice = _decode(data, final=stop == end)
+    text = _without_line_end(text) if args.head else text
+    if len(text) > chars:
+        text = text[: text.rfind("\n", 0, chars) + 1 or chars]
+        notice = f"Cut: the file has {size(end)}. Continue with {_continuation(args, start, data, text)}. {notice}"
+    return Reply(text, notice.rstrip())
+
+
+def _continuation(args: ReadText, start: int, data: bytes, shown: str) -> str:
+    if not shown.endswith("\n"):
+        used = data.decode(errors="surrogateescape")[: len(shown)].encode(errors="surrogateescape")
+        return f"byteOffset: {start + len(used)}"
+    same_start = f"byteOffset: {args.byte_offset} and " if args.byte_offset else ""
+    return same_start + "offset: " + str(args.offset + shown.count("\n"))
+
+
+def _decode(data: bytes, *, final: bool) -> tuple[str, str]:
+    text = codecs.utf_8_decode(data, "replace", final)[0]
+    lossy = "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode())
+    return text, "Bytes that are not UTF-8 are shown as \ufffd." * lossy
+
+
+def _without_line_end(text: str) -> str:
+    return text[:-2] if text.endswith("\r\n") else text.removesuffix("\n")
+
+
+def _after_lines(fd: int, position: int, lines: int, end: int) -> int:
+    while lines and position < end and (block := os.pread(fd, min(BLOCK, end - position), position)):
+        if (found := block.count(b"\n")) >= lines:
+            return position + len(block) - len(block.split(b"\n", lines)[-1])
+        lines, position = lines - found, position + len(block)
+    return position
+
+
+def _last_lines(fd: int, end: int, lines: int, most: int) -> int:
+    start = max(0, end - most)
+    parts = os.pread(fd, end - start, start).removesuffix(b"\n").rsplit(b"\n", min(lines, most))
+    return start + len(parts[0]) + 1 if len(parts) > lines else start
+
+
+def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:
+    parts: list[str] = []
+    notices: list[str] = []
+    denial = None
+    room = space.limits.output_chars
+    for index, path in enumerate(args.paths):
+        name = one_line(path)
+        # Later files keep some room, so that one large file does not crowd them all out.
+        later = min(room // 2, sum(len(other) + 2000 for other in args.paths[index + 1 : index + 50]))
+        try:
+            space.release()
+            reply = _read(space, ReadText(path=path), max(1, room - later - len(name) - 8))
+            part = f"{name}:\n{reply.text}\n"
+        except (Denied, Failure, OSError) as error:
+            denial = error.decision if isinstance(error, Denied) else denial
+            cause = describe(error, path) if isinstance(error, OSError) else one_line(str(error))
+            reply, part = Reply(), f"{name}: Error - {cause}"
+        room -= len(part) + 5
+        if room < 0:
+            notices.append(f"Cut: {len(args.paths) - index} files, from {name} on, did not fit. Ask for them again.")
+            break
+        parts.append(part)
+        notices += [f"{name}: {reply.notice.replace('Continue', 'Call read_text_file')}"] if reply.notice else []
+    return Reply("\n---\n".join(parts), "\n".join(notices), denial=denial)
+
+
+def read_media_file(space: Workspace, args: OnePath) -> Reply:
+    from urllib.parse import quote
+
+    place = space.locate(args.path, "read")
+    fd, status = space.open_file(place)
+    if status.st_size > (most := space.limits.media_bytes):
+        raise Failure(f"The file has {size(status.st_size)}, and limits.media_bytes allows {size(most)}.")
+    mime_type = _MIME.get(os.path.splitext(place.name)[1].lower(), "application/octet-stream")
+    return Reply(media=Media(os.pread(fd, status.st_size, 0), mime_type, f"file://{quote(os.fsencode(place.path))}"))
+
+
+def get_file_info(space: Workspace, args: OnePath) -> Reply:
+    place = space.locate(args.path, "read")
+    status = place.existing()
+
+    def when(seconds: float) -> str:
+        return time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(seconds))
+
+    facts = {
+        "size": status.st_size,
+        "created": when(syscalls.birth_time(place.folder, place.name) or status.st_ctime),
+        "modified": when(status.st_mtime),
+        "accessed": when(status.st_atime),
+        "isDirectory": str(place.is_dir).lower(),
+        "isFile": str(stat.S_ISREG(status.st_mode)).lower(),
+        "permissions": f"{status.st_mode & 0o777:03o}",
+    }
+    return Reply("\n".join(f"{name}: {value}" for name, value in facts.items()))
+
+
+def list_allowed_directories(space: Workspace, args: Nothing) -> Reply:
+    grants = space.files.grants
+    read_only = ", ".join(grant.path for grant in grants if not grant.write)
+    text = "\n".join(["Allowed directories:", *(grant.path for grant in grants)])
+    return Reply(text, f"Read-only: {read_only}" if read_only else "")

@@ -1,0 +1,131 @@
+"""`directory_tree`. When the tree does not fit, the top-level folders share the room evenly."""
+
+import heapq
+import os
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+
+from stockade.calls.text import encodable, one_line
+from stockade.calls.tool import Reply
+from stockade.filesystem.arguments import Tree
+from stockade.filesystem.worker import globs
+from stockade.filesystem.worker.walk import MAX_DEPTH, visible
+from stockade.filesystem.worker.workspace import LIST, Workspace
+from stockade_policy.paths import join
+
+
+class Node(msgspec.Struct, omit_defaults=True):
+    name: str
+    type: str
+    children: list["Node"] | None = None
+    truncated: bool = False  # true until the folder's entries are filled in
+
+
+class Listing(msgspec.Struct):
+    nodes: list[Node]
+    folders: list[tuple[Node, tuple[str, ...]]]
+    chars: int
+
+
+_MARK = len(',"truncated":true')
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def directory_tree(space: Workspace, args: Tree) -> Reply:
+    place = space.locate(args.path, "read")
+    top = space.open_directory(place)
+    # As in the reference, a pattern with no star matches at any depth.
+    excluded = globs.matcher(
+        [glob if "*" in glob else f"**/{glob.removeprefix('./')}" for glob in args.exclude_patterns]
+    )
+
+    def read(names: tuple[str, ...]) -> Listing:
+        fd = os.dup(top)
+        try:
+            for name in names:
+                fd, outer = os.open(name, LIST, dir_fd=fd), fd
+                os.close(outer)
+            prefix = "".join(f"{name}/" for name in names)
+            listing = Listing([], [], 0)
+            for entry in visible(space.files, fd, join(place.path, prefix[:-1])):
+                name = entry.name
+                if args.exclude_patterns and excluded(prefix + name):
+                    continue
+                shown = name if name.isascii() else encodable(name)
+                if entry.is_dir(follow_symlinks=False):
+                    listing.nodes.append(node := Node(shown, "directory", [], True))
+                    listing.folders.append((node, (*names, name)))
+                else:
+                    listing.nodes.append(Node(shown, "file"))
+        finally:
+            os.close(fd)
+        listing.chars = len(_json(listing.nodes)) - len("[]")
+        return listing
+
+    def breadth_first(first: tuple[Node, tuple[str, ...]]) -> Iterator[tuple[Node, Listing]]:
+        queue = deque([first])
+        while queue:
+            node, names = queue.popleft()
+            if len(names) < min(args.depth or MAX_DEPTH, MAX_DEPTH):
+                try:
+                    listing = read(names)
+                except OSError:
+                    continue
+                yield node, listing
+                queue += listing.folders
+
+    root = read(())
+    room = space.limits.output_chars - root.chars - len("[]")
+    if room < 0:
+        return _too_wide(root.nodes, space.limits.output_chars)
+    _fill([breadth_first(folder) for folder in root.folders], room)
+    return Reply(_json(root.nodes), _left_out(root.nodes))
+
+
+def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> None:
+    """Always extend the branch that would then have used the least."""
+    waiting: list[tuple[int, int, Node, Listing]] = []
+
+    def offer(index: int, used: int) -> None:
+        if step := next(branches[index], None):
+            heapq.heappush(waiting, (used + step[1].chars, index, *step))
+
+    for index in range(len(branches)):
+        offer(index, 0)
+    while waiting:
+        used, index, node, listing = heapq.heappop(waiting)
+        if listing.chars - _MARK <= room:
+            room -= listing.chars - _MARK
+            node.children, node.truncated = listing.nodes, False
+            offer(index, used)
+
+
+def _too_wide(nodes: list[Node], chars: int) -> Reply:
+    count, chars = 0, chars - 1
+    while (chars := chars - len(_json(nodes[count])) - 1) >= 0:
+        count += 1
+    notice = f"Cut: {count} of {len(nodes)} top-level entries are shown. Use list_directory or search_files."
+    return Reply(_json(nodes[:count]), notice)
+
+
+def _left_out(nodes: list[Node]) -> str:
+    paths: list[str] = []
+    queue = deque([("", nodes)])
+    while queue:
+        prefix, children = queue.popleft()
+        for node in children:
+            if node.truncated:
+                paths.append(prefix + node.name)
+            elif node.children:
+                queue.append((f"{prefix}{node.name}/", node.children))
+    if not paths:
+        return ""
+    return (
+        f'Left out the entries of {len(paths)} directories marked "truncated" (too many, too deep or unreadable): '
+        f"{one_line(', '.join(paths[:10]))}{', ...' * (len(paths) > 10)}. Call directory_tree on one of them."
+    )

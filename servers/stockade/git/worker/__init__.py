@@ -1,0 +1,1 @@
+"""The git tools at work. Runs only inside a sandbox."""

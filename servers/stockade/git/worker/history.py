@@ -1,0 +1,118 @@
+"""The tools that read commits and branches."""
+
+import os
+import posixpath
+import re
+from itertools import islice
+
+from stockade.calls.text import fit, one_line
+from stockade.calls.tool import Failure, Reply, require
+from stockade.git import arguments as a
+from stockade.git.worker.diffs import changed, guarded_diff, next_field, span, stat_lines
+from stockade.git.worker.repository import Repository, literal, no_commit, peeled, text
+from stockade.git.worker.status import bounded
+from stockade_policy.paths import join
+
+_LOG = ("log", "--no-ext-diff", "--no-textconv", "--encoding=UTF-8", "-z")
+_REV_PATH = re.compile(r"((?:[^:{]|\{[^}]*\})+):(.*)", re.DOTALL)
+
+
+def git_log(repo: Repository, arguments: a.Log) -> Reply:
+    spec = ["--", *literal(map(repo.relative, arguments.paths))]
+    words = [*_LOG, "--format=%H%n%an%n%ai%n%B", f"--max-count={arguments.max_count}", f"--skip={arguments.skip}"]
+    words += [f"--since={arguments.start_timestamp}"] * bool(arguments.start_timestamp)
+    words += [f"--until={arguments.end_timestamp}"] * bool(arguments.end_timestamp)
+    start = [span(repo, arguments.revision)] if arguments.revision else ["--ignore-missing", "HEAD"]
+    said, cut = repo.head(*words, *start, *spec)
+    records = said.split("\0")
+    records = records[:-1] or [record for record in records if record.count("\n") >= 3]
+
+    def entry(record: str) -> str:
+        commit, author, date, message = record.split("\n", 3)
+        date = f"{date[:19]}{date[20:23]}:{date[23:]}"
+        stat = ""
+        if arguments.stat:
+            numbers = ("--numstat", "--no-renames", "--diff-merges=first-parent", "--format=", "-1")
+            stat = stat_lines(repo, repo.names(*_LOG, *numbers, commit, *spec)) + "\n"
+        return f"Commit: {commit}\nAuthor: {author}\nDate: {date}\nMessage: {message}\n{stat}"
+
+    heading = "Commit history:\n"
+    shown, more = fit(map(entry, records), repo.room - len(heading))
+    shown = shown or [entry(record)[: repo.room - len(heading)] for record in records[:1]]
+    notice = f"Cut after {len(shown)} commits (limits.output_chars). Go on with skip: {arguments.skip + len(shown)}."
+    return Reply(heading + "\n".join(shown), notice * (cut or more))
+
+
+def git_show(repo: Repository, arguments: a.Show) -> Reply:
+    if found := _REV_PATH.fullmatch(arguments.revision):
+        return _show_path(repo, repo.commit(found[1]), found[2], arguments.offset)
+    repo.without_index()
+    header = (*_LOG, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B", "--ignore-missing")
+    patch = ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3") * (not arguments.paths)
+    with repo.stream(*header, *patch, "--end-of-options", peeled(arguments.revision), "--") as out:
+        if not (said := next_field(out, 4 * repo.room)):
+            raise no_commit(arguments.revision)
+        commit, parents, author, date, message = text(os.fsencode(said)).split("\n", 4)
+        indented = "".join(f"    {line}\n" for line in message.rstrip("\n").split("\n"))
+        heading = f"commit {commit}\n{author}\n{date}\n\n{indented}\n"
+        # Most commits hide nothing and fit, and then this one run of git is enough.
+        if patch and len(heading) < repo.room and out.read(1) and not any(repo.hidden(p) for p, _ in changed(out)):
+            said, cut = repo.take(out)
+            if not cut and len(heading + said) <= repo.room:
+                return bounded(repo, heading + said, False, "")
+    sides = [parents.partition(" ")[0] or repo.empty_tree(), commit]
+    return guarded_diff(repo, heading, sides, arguments.paths, a.Diff(repo_path=repo.top))
+
+
+def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
+    path = repo.relative(asked if asked.startswith(("./", "../")) else join(repo.top, asked))
+    kind = repo.line("cat-file", "-t", name := f"{commit}:{path}", codes=(0, 128))
+    if kind == "tree":
+        require(repo.decide(path, is_dir=True))
+        rows = (row.split("\t", 1) for row in repo.names("ls-tree", "-z", "--full-tree", name))
+        names = (entry + "/" * (" blob " not in about) for about, entry in rows)
+        visible = (one_line(entry) for entry in names if not repo.hidden(posixpath.join(path, entry)))
+        shown, cut = fit(islice(visible, offset, None), repo.room)
+        return Reply("\n".join(shown), f"Cut (limits.output_chars). Go on with offset: {offset + len(shown)}." * cut)
+    if kind != "blob":
+        raise Failure(f"There is no file '{one_line(path)}' in {commit[:12]}.")
+    with repo.stream("cat-file", "blob", name) as out:
+        skipped = 0
+        while skipped < offset and (piece := out.readline(1 << 16)):
+            skipped += piece.endswith(b"\n")
+        said, cut = repo.take(out)
+    if "\0" in said[:8000]:
+        return Reply(f"{one_line(path)} is a binary file of {repo.line('cat-file', '-s', name)} bytes.")
+    if not cut:
+        return Reply(said)
+    said = said[: said.rfind("\n") + 1] or said
+    return Reply(said, f"Cut (limits.output_chars). Go on with offset: {offset + max(1, said.count(chr(10)))}.")
+
+
+def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
+    path = repo.relative(arguments.path)
+    folder = os.path.dirname(join(repo.top, path))
+    # Unlike the other commands, blame reads the work tree through a linked folder.
+    if repo.checked and not arguments.revision and os.path.realpath(folder) != folder:
+        raise Failure(f"{one_line(path)} lies beyond a symbolic link. Name its real path, or a revision.")
+    lines = [f"-L{arguments.start_line or 1},{arguments.end_line or ''}"] * bool(
+        arguments.start_line or arguments.end_line
+    )
+    revision = [repo.commit(arguments.revision)] if arguments.revision else []
+    said, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
+    return bounded(repo, said, cut, "Go on with start_line.")
+
+
+def git_branch(repo: Repository, arguments: a.Branches) -> Reply:
+    words = {"local": [], "remote": ["--remotes"], "all": ["--all"]}[arguments.branch_type]
+    for option, revision in (("--contains", arguments.contains), ("--no-contains", arguments.not_contains)):
+        words += [f"{option}={repo.commit(revision)}"] if revision else []
+    return bounded(repo, *repo.head("branch", "--list", *words), "Narrow the list with `contains`.")
+
+
+def commit_lines(repo: Repository, *span: str, most: int = 20) -> str:
+    """For a person to read."""
+    total = int(repo.line("rev-list", "--count", *span, "--"))
+    found = text(repo.run(*_LOG, f"--max-count={most}", "--format=%h %<(72,trunc)%s (%an)", *span, "--"))
+    lines = [f"  {one_line(' '.join(line.split())[:200])}" for line in found.split("\0")[:-1]]
+    return "\n".join(lines + [f"  and {total - most} more"] * (total > most)) or "  none"

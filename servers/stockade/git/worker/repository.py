@@ -1,0 +1,225 @@
+"""How a worker runs git.
+
+Git never reads the repository's configuration or hooks. GIT_COMMON_DIR sends it to a scratch folder that holds
+a generated configuration, and links to the real objects and refs.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO, Self
+
+from stockade.calls.text import one_line, printable
+from stockade.calls.tool import Failure, Unconfirmed, require
+from stockade.git.job import Job, Setup
+from stockade.guards import hooks
+from stockade_policy.decision import Decision, confirm
+from stockade_policy.files import Access, decide_path
+from stockade_policy.paths import below, join, within
+from stockade_sandbox.bwrap import SYSTEM_PATH
+
+MAX_ERROR = 3000
+
+_LINKED = ("objects", "refs", "packed-refs", "logs", "shallow", "reftable", "worktrees")
+_LINKED_INFO = ("exclude", "attributes")
+# Given in the environment, these also reach the git that looks into a submodule.
+_FORCED = (
+    ("core.hooksPath", "/dev/null"), ("core.fsmonitor", "false"), ("safe.bareRepository", "explicit"),
+    ("gc.auto", "0"), ("maintenance.auto", "false"), ("submodule.recurse", "false"),
+    ("merge.directoryRenames", "false"),  # it would move a hidden file to a name that is not
+    ("lfs.skipDownloadErrors", "true"), ("lfs.transfer.maxRetries", "1"),
+)  # fmt: skip
+_ENV = {
+    "PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0",
+    "GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1", "GIT_EDITOR": ":",
+    "GIT_NO_REPLACE_OBJECTS": "1",  # a replacement could put a hidden blob under any name
+}  # fmt: skip
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def config_text(settings: Iterable[tuple[str, str]]) -> str:
+    lines = []
+    for key, value in settings:
+        section, *middle, name = key.split(".")
+        header = f"{section} {_quoted('.'.join(middle))}" if middle else section
+        lines.append(f"[{header}]\n{name} = {_quoted(value)}\n")
+    return "".join(lines)
+
+
+def literal(paths: Iterable[str]) -> list[str]:
+    return [f":(literal){path}" if path else "." for path in paths]
+
+
+def excluding(paths: Iterable[str]) -> list[str]:
+    return [f":(exclude,literal){path}" for path in paths]
+
+
+def text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def no_commit(revision: str) -> Failure:
+    if revision == "HEAD":
+        return Failure("This branch has no commits yet. Make the first one with git_add and git_commit.")
+    return Failure(f"'{one_line(revision)}' is not a branch, tag or commit here. Ids of blobs and trees are refused.")
+
+
+def peeled(revision: str) -> str:
+    """A spelling that names one commit or nothing. A tree or blob would have no path to judge it by."""
+    if revision.startswith(("-", "^")) or ".." in revision or re.search(":(?![^{]*})", revision):
+        raise no_commit(revision)
+    return f"{revision}^{{commit}}"
+
+
+class Repository:
+    """One call's view of one repository."""
+
+    def __init__(self, setup: Setup, job: Job) -> None:
+        self.job, self.top, self.checked = job, job.layout.top, setup.checked
+        self.files = hooks.with_hook_folders(setup.files, job.config.hook_folders if setup.checked else ())
+        self.room = setup.limits.output_chars
+        self._git = setup.git
+        self.code, self.said = 0, ""  # the last git command's exit code and stderr
+        self.forced = [*_FORCED, *job.secret_settings]
+
+    def __enter__(self) -> Self:
+        self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        shutil.rmtree(self._scratch)
+        if isinstance(error, OSError):
+            raise Failure(f"{error.strerror}. Name fewer paths, or check {one_line(self.top)}.") from None
+
+    @cached_property
+    def _env(self) -> dict[str, str]:
+        scratch, layout, config = self._scratch, self.job.layout, self.job.config
+        os.mkdir(f"{scratch}/info")
+        linked = (
+            *_LINKED,
+            *(f"info/{name}" for name in _LINKED_INFO),
+            *["HEAD"] * (layout.git_dir != layout.common_dir),
+        )
+        for name in linked:
+            os.symlink(join(layout.common_dir, name), f"{scratch}/{name}")
+        writable = os.access(layout.common_dir, os.W_OK)
+        settings = [*config.settings, ("lfs.storage", join(layout.common_dir if writable else scratch, "lfs"))]
+        for key, content in config.files.items():
+            if content:
+                with open(f"{scratch}/{key}", "wb") as file:
+                    file.write(content)
+                self.forced.append((key, file.name))
+        with open(f"{scratch}/config", "w", encoding="utf-8") as written:
+            written.write(config_text(settings))
+        places = {"GIT_DIR": layout.git_dir, "GIT_WORK_TREE": self.top, "GIT_COMMON_DIR": scratch, "HOME": scratch}
+        return _ENV | places | self.job.env
+
+    @contextmanager
+    def stream(self, *words: str, stdin: bytes = b"", codes: tuple[int, ...] = (0,)) -> Iterator[IO[bytes]]:
+        """Git's output as it comes. If the reader stops early, git is stopped too."""
+        if any("\0" in word for word in words):
+            raise Failure("An argument cannot hold a NUL character.")
+        env = self._env | {"GIT_CONFIG_COUNT": str(len(self.forced))}
+        for number, (key, value) in enumerate(self.forced):
+            env[f"GIT_CONFIG_KEY_{number}"], env[f"GIT_CONFIG_VALUE_{number}"] = key, value
+        folder = self.top if os.path.isdir(self.top) else "/"  # a network call does not see the work tree
+        with open(os.memfd_create("in"), "w+b", 0) as source, open(os.memfd_create("errors"), "w+b", 0) as errors:
+            os.pwrite(source.fileno(), stdin, 0)
+            argv = [self._git, "--no-pager", *words]
+            process = subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=env, cwd=folder)
+            assert process.stdout
+            with process:
+                try:
+                    yield process.stdout
+                    if process.stdout.read(1):
+                        process.terminate()
+                        return
+                    self.code = process.wait()
+                except BaseException:
+                    process.terminate()  # and wait, so that git removes its locks
+                    raise
+            said = os.pread(errors.fileno(), MAX_ERROR, max(0, errors.tell() - MAX_ERROR))
+            self.said = printable(text(said).replace("\t", "    ").replace("\r", "\n")).strip()
+            self.said = self.said.replace(self._scratch, self.job.layout.common_dir.removesuffix("/.git"))
+        if self.code not in codes:
+            raise Failure(self.said or f"git {words[0]} ended with status {self.code}.")
+
+    def without_index(self) -> None:
+        """For work on commits alone, where git would read the index only to lose time."""
+        self._env["GIT_INDEX_FILE"] = f"{self._scratch}/no-index"
+
+    def run(self, *words: str, stdin: bytes = b"", codes: tuple[int, ...] = (0,)) -> bytes:
+        with self.stream(*words, stdin=stdin, codes=codes) as out:
+            return out.read()
+
+    def line(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
+        return text(self.run(*words, codes=codes)).strip()
+
+    def names(self, *words: str, stdin: bytes = b"") -> list[str]:
+        return os.fsdecode(self.run(*words, stdin=stdin)).split("\0")[:-1]
+
+    def head(self, *words: str) -> tuple[str, bool]:
+        """As much of the output as a reply holds, and whether there was more."""
+        with self.stream(*words) as out:
+            return self.take(out)
+
+    def take(self, out: IO[bytes]) -> tuple[str, bool]:
+        found = text(out.read(4 * self.room + 1))
+        return found[: self.room], len(found) > self.room
+
+    def find_commit(self, revision: str) -> str:
+        """A commit's id, or nothing."""
+        found = self.line("rev-parse", "-q", "--verify", "--end-of-options", peeled(revision), codes=(0, 1, 128))
+        if self.code == 128 and "log for" not in self.said:
+            raise Failure(self.said)
+        return found if self.code == 0 else ""
+
+    def commit(self, revision: str) -> str:
+        if found := self.find_commit(revision):
+            return found
+        raise no_commit(revision)
+
+    def has_ref(self, ref: str) -> bool:
+        self.run("show-ref", "--verify", "-q", "--", ref, codes=(0, 1))
+        return self.code == 0
+
+    def branch(self) -> str:
+        """The current branch, or nothing if HEAD is detached."""
+        return self.line("symbolic-ref", "-q", "HEAD", codes=(0, 1)).removeprefix("refs/heads/")
+
+    def empty_tree(self) -> str:
+        return self.line("hash-object", "-t", "tree", "--stdin")
+
+    def decide(self, path: str, access: Access = "read", is_dir: bool = False) -> Decision:
+        return decide_path(self.files, join(self.top, path.rstrip("/")), access, is_dir or path.endswith("/"))
+
+    def hidden(self, path: str) -> str | None:
+        """The first folder of `path` that is hidden, or `path` if only that is."""
+        names = path.rstrip("/").split("/")
+        if not any(map(self.files.hiding.may_match, names)):
+            return None
+        steps = ("/".join(names[:count]) for count in range(1, len(names)))
+        folder = next((step for step in steps if self.decide(step, is_dir=True).denied), None)
+        return folder or (path.rstrip("/") if self.decide(path).denied else None)
+
+    def relative(self, asked: str) -> str:
+        """A path from the model, as seen from the top of the work tree. It may not be hidden."""
+        path = self.files.absolute(asked if asked.startswith(("/", "~/")) else join(self.job.folder, asked))
+        require(decide_path(self.files, path, "read", is_dir=os.path.isdir(path)))
+        if not within(path, self.top):
+            raise Failure(f"{one_line(path)} is outside the repository {one_line(self.top)}.")
+        return below(path, self.top)
+
+    def confirmed(self, rule: str, question: str) -> None:
+        """Return only if the person has agreed to these very words."""
+        question = text(os.fsencode(question))
+        if question not in self.job.approval.questions:
+            raise Unconfirmed(confirm(rule, question))

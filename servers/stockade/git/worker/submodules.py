@@ -1,0 +1,64 @@
+"""To see whether a submodule is dirty, git runs a second git in it, which reads that submodule's own configuration."""
+
+import os
+import re
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Denied
+from stockade.git.worker.discovery import Territory, read_layout
+from stockade.git.worker.repository import Repository
+from stockade.guards.stamp import stamp
+from stockade_policy.decision import deny
+from stockade_policy.paths import join
+
+MAX_SUBMODULES = 1000
+
+_GITLINK = re.compile(rb"(?:^|\0)160000 \w+ \d\t([^\0]+)")
+_remembered: dict[str, tuple[object, list[str]]] = {}
+
+
+def disable_filters(repo: Repository) -> None:
+    """Call before any git command that looks at the work tree. It turns off the filters that submodules define."""
+    if not repo.checked:
+        return
+    waiting = [(repo.top, repo.job.layout.git_dir)]
+    for top, git_dir in waiting:
+        for path in _gitlinks(repo, git_dir):
+            if os.path.lexists(join(inner := join(top, path), ".git")):
+                if len(waiting) > MAX_SUBMODULES:
+                    raise _refusal(inner, f"is one of over {MAX_SUBMODULES}")
+                _tame_one(repo, inner)
+                waiting.append((inner, read_layout(inner).git_dir))
+
+
+def _gitlinks(repo: Repository, git_dir: str) -> list[str]:
+    if not (index := stamp(join(git_dir, "index"))):
+        return []
+    if _remembered.get(git_dir, (None,))[0] != index:
+        listing = repo.run(f"--git-dir={git_dir}", "ls-files", "-z", "--stage")
+        if len(_remembered) > MAX_SUBMODULES:
+            _remembered.clear()
+        _remembered[git_dir] = index, [os.fsdecode(path) for path in _GITLINK.findall(listing)]
+    return _remembered[git_dir][1]
+
+
+def _tame_one(repo: Repository, top: str) -> None:
+    layout = read_layout(top)
+    territory = Territory(repo.files)
+    territory.external_git_dirs[repo.job.layout.common_dir] = repo.top
+    territory.inspect(top, "read")
+    for path in (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree")):
+        pairs = (
+            repo.names("config", "--null", "--list", "--no-includes", "--file", path) if os.path.exists(path) else []
+        )
+        for key, _, value in (pair.partition("\n") for pair in pairs):
+            elsewhere = key == "core.worktree" and os.path.realpath(os.path.join(layout.git_dir, value)) != top
+            if elsewhere or key.startswith(("include", "hook.")):
+                raise _refusal(top, f"sets {key}, which could lead git anywhere")
+            if key.startswith("filter."):
+                own = dict(repo.job.config.settings)
+                repo.forced.append((key, own.get(key, "")))
+
+
+def _refusal(top: str, reason: str) -> Denied:
+    return Denied(deny("git.submodules", one_line(f"the submodule {top} {reason}"), "The user can change that."))

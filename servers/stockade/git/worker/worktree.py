@@ -1,0 +1,152 @@
+"""The tools that change the work tree. Each first puts the paths that it would change to the guard."""
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Effect, Failure, Reply
+from stockade.git import arguments as a
+from stockade.git.worker import submodules
+from stockade.git.worker.guard import check_changes, check_filters, differences, listed, merge_changes, nul_list
+from stockade.git.worker.repository import Repository, literal
+from stockade.git.worker.staging import require_signing
+from stockade.git.worker.status import bounded, entries
+
+
+def _from_head(repo: Repository, commit: str) -> set[str]:
+    return set(differences(repo, repo.find_commit("HEAD") or repo.empty_tree(), commit, "--"))
+
+
+def git_checkout(repo: Repository, arguments: a.Checkout) -> Effect:
+    name = arguments.branch_name
+    if name == "HEAD":
+        name = repo.branch() or name
+    if not name.startswith("-") and repo.has_ref(f"refs/heads/{name}"):
+        commit, how = repo.commit(f"refs/heads/{name}"), ["--no-guess", "--end-of-options", name]
+    elif not repo.find_commit(name) and len(tracked := _on_remotes(repo, name)) == 1:
+        commit, how = tracked[0], ["--no-track", f"--create={name}", tracked[0]]
+    else:
+        how = ["--detach", commit := repo.commit(name)]
+    check_changes(repo, f"a checkout of '{name}'", _from_head(repo, commit), state=commit)
+
+    def effect() -> Reply:
+        repo.run("switch", "-q", *how)
+        return Reply(
+            f"HEAD is now detached at {commit[:7]}" if how[0] == "--detach" else f"Switched to branch '{name}'"
+        )
+
+    return effect
+
+
+def _on_remotes(repo: Repository, name: str) -> list[str]:
+    rows = (row.split() for row in repo.line("for-each-ref", "refs/remotes").splitlines())
+    return [commit for commit, _, ref in rows if ref.split("/", 3)[3:] == [name]]
+
+
+def _conflicts(repo: Repository, advice: str) -> Failure:
+    said = repo.said
+    unmerged = {path for letters, path in entries(repo, "-uno") if "U" in letters or letters in ("AA", "DD")}
+    if not unmerged:
+        return Failure(said)
+    shown = listed(path for path in unmerged if not repo.hidden(path)) or "hidden files"
+    return Failure(f"There are conflicts in: {shown}. {advice}")
+
+
+def _merge(repo: Repository, name: str, message: str, *, ff_only: bool) -> Reply | Effect:
+    theirs, ours = repo.commit(name), repo.find_commit("HEAD")
+    name = one_line(name.removeprefix("refs/remotes/"))
+    bases = repo.line("merge-base", "--all", ours, theirs, codes=(0, 1)).split() if ours else []
+    if theirs in bases:
+        return Reply("Already up to date.")
+    forward = not ours or ours in bases
+    if not forward and ff_only:
+        raise Failure(f"The branch and '{name}' have diverged, so nothing was changed. Use git_merge without ff_only.")
+    if not forward or (not ff_only and dict(repo.job.config.settings).get("merge.ff") == "false"):
+        require_signing(repo)
+    paths = _from_head(repo, theirs) if forward else merge_changes(repo, bases, theirs)
+    check_changes(repo, f"a merge of '{name}'", paths, state=ours + theirs)
+
+    def effect() -> Reply:
+        title = message or f"Merge branch '{name}'"
+        words = ("merge", "-q", "--no-stat", "--no-edit", *["--ff-only"] * ff_only, f"--message={title}", theirs)
+        repo.run(*words, codes=(0, 1))
+        if repo.code:
+            raise _conflicts(repo, "Edit them, then use git_add and git_commit.")
+        now = repo.commit("HEAD")
+        return Reply(f"Fast-forwarded to '{name}' ({now})" if now == theirs else f"Merged '{name}' with hash {now}")
+
+    return effect
+
+
+def git_merge(repo: Repository, arguments: a.Merge) -> Reply | Effect:
+    return _merge(repo, arguments.branch, arguments.message, ff_only=arguments.ff_only)
+
+
+def fast_forward(repo: Repository, arguments: a.Fetch) -> Reply | Effect:
+    """The second half of a pull."""
+    assert repo.job.link
+    remote, branch, settings = repo.job.link.name, repo.branch(), dict(repo.job.config.settings)
+    if not branch:
+        raise Failure(f"Fetched {remote}, but HEAD is detached, so there is no branch to move. Use git_checkout.")
+    if settings.get(f"branch.{branch}.remote") == remote:
+        branch = settings.get(f"branch.{branch}.merge", branch).removeprefix("refs/heads/")
+    if not repo.has_ref(ref := f"refs/remotes/{remote}/{branch}"):
+        raise Failure(f"Fetched {remote}, but it has no branch '{branch}' to pull.")
+    return _merge(repo, ref, "", ff_only=True)
+
+
+def git_stash(repo: Repository, arguments: a.Stash) -> Reply | Effect:
+    if arguments.action == "list":
+        said, cut = repo.head("stash", "list")
+        return bounded(repo, said or "There are no stashes.", cut, "These are the latest.")
+    return _stash_away(repo, arguments.message) if arguments.action == "push" else _unstash(repo, arguments)
+
+
+def _stash_away(repo: Repository, message: str) -> Effect:
+    paths = [path for _, path in entries(repo, "-uno", "--ignore-submodules=all")]
+    if not paths:
+        raise Failure("No tracked file has changed, so nothing was stashed. To stash a new file, git_add it first.")
+    check_filters(repo, paths, staging=True)
+    check_changes(repo, "stashing the changes", paths, state=repo.commit("HEAD"))
+    return lambda: Reply(repo.line("stash", "push", *[f"--message={message}"] * bool(message)))
+
+
+def _unstash(repo: Repository, arguments: a.Stash) -> Effect:
+    if not (stash := repo.find_commit(name := f"stash@{{{arguments.index}}}")):
+        raise Failure(f"There is no {name}. The action `list` shows what there is.")
+    paths = merge_changes(repo, [f"{stash}^1"], stash)
+    if untracked := repo.find_commit(f"{stash}^3"):
+        paths.update(repo.names("ls-tree", "-r", "-z", "--name-only", untracked))
+    check_changes(repo, f"applying {name}", paths, state=stash)
+
+    def effect() -> Reply:
+        repo.run("stash", "apply", "-q", stash, codes=(0, 1))
+        if repo.code:
+            raise _conflicts(repo, "Edit them, then use git_add. The stash is kept.")
+        if arguments.action == "pop" and repo.find_commit(name) == stash:
+            repo.run("stash", "drop", "-q", name)
+            return Reply(f"Applied and dropped {name} ({stash})")
+        return Reply(f"Applied {name}")
+
+    return effect
+
+
+def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
+    named = [repo.relative(path) for path in arguments.paths]
+    if "" in named and not arguments.staged:
+        raise Failure(
+            "Name the files or folders to restore, not the whole repository. git_stash sets everything aside."
+        )
+    submodules.disable_filters(repo)
+    source = repo.commit(arguments.source or "HEAD") if arguments.source or arguments.staged else ""
+    sides = ["--cached"] * arguments.staged + [source] * bool(source)
+    paths = differences(repo, *sides, "--", *literal(named))
+    if not paths:
+        return Reply("Nothing was restored: no tracked file there differs from the source.")
+    check_changes(repo, "restoring files", paths, state=source, on_disk=not arguments.staged)
+
+    def effect() -> Reply:
+        words = ["--staged" if arguments.staged else "--worktree", *[f"--source={source}"] * bool(source)]
+        repo.run(
+            "restore", "-q", *words, "--pathspec-from-file=-", "--pathspec-file-nul", stdin=nul_list(literal(paths))
+        )
+        return Reply(f"Restored {listed(path for path in paths if not repo.hidden(path)) or 'hidden files'}")
+
+    return effect

@@ -1,0 +1,96 @@
+"""`execute_code` in the front: a sandbox with no files and no network, whose calls each take the one call path."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import shutil
+import sysconfig
+from collections.abc import Awaitable, Callable, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import msgspec
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Failure, Reply, Tool
+from stockade.meta_tools.signatures import function_name
+from stockade.monitor.peer import Gone, Peer
+from stockade.monitor.service import bare_spec, with_paths
+from stockade_policy.policy import Policy
+from stockade_sandbox.runtime import python_command
+
+InnerCall = Callable[[str, dict[str, Any]], Awaitable[Reply]]
+
+
+class _Ending(msgspec.Struct):
+    output: str
+    error: str
+
+
+def _binary() -> str:
+    folders = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", f"{os.name}_user"))
+    if not find_spec("pydantic_monty") or not (binary := shutil.which("monty", path=":".join(folders))):
+        raise Failure("Code mode is not installed. The user can install Stockade with its `code` extra.")
+    return binary
+
+
+class Script:
+    def __init__(self, policy: Policy, tools: Mapping[str, Tool], call: InnerCall) -> None:
+        self._policy, self._call, self._limits = policy, call, policy.document.limits.code
+        self._tools = {function_name(name, tools): tool for name, tool in tools.items()}
+        self._count, self._notices = 0, dict[str, None]()
+        self._changes: dict[int, str] = {}
+
+    async def _inner(self, function: str, params: msgspec.Raw) -> object:
+        number = self._count = self._count + 1
+        if number > self._limits.calls:
+            raise Failure(f"A script may make {self._limits.calls} calls (limits.code.calls).")
+        if not (tool := self._tools.get(function)) or len(params) > self._policy.document.limits.request_bytes:
+            raise Failure("There is no such tool, or the arguments are larger than limits.request_bytes.")
+        arguments = msgspec.json.decode(params, type=dict[str, Any])
+        label = one_line(f"{function}({json.dumps(arguments, ensure_ascii=False)[:80]})")
+        if tool.mutates:
+            self._changes[number] = f"{label}, cut off"
+        reply = await self._call(tool.name, arguments)
+        if tool.mutates:
+            self._changes[number] = label + ", which failed" * reply.failed
+            if reply.failed and reply.denial:
+                del self._changes[number]
+        if reply.failed:
+            raise Failure(f"{reply.text}\n{reply.notice}".rstrip())
+        if reply.notice or reply.media:
+            self._notices[f"{function}: {reply.notice or 'an image or a sound cannot pass through code.'}"] = None
+        return reply.text if tool.returns == "str" else msgspec.json.decode(reply.text)
+
+    async def run(self, code: str) -> Reply:
+        document, binary = self._policy.document, _binary()
+        grants = with_paths(bare_spec(self._policy), read=[binary])
+        grants = dataclasses.replace(grants, memory=grants.memory + self._limits.memory)
+        argv = python_command("stockade.meta_tools.worker.interpreter")
+        limits = {"max_feed_duration_secs": self._limits.seconds, "max_memory": self._limits.memory}
+        limits |= {"max_suspensions": 10 * self._limits.calls + 1000}
+        job = {"code": code, "functions": list(self._tools), "binary": binary, "limits": limits}
+        peer = Peer(grants, argv, self._inner, lambda _: None, confined=document.sandbox)
+        try:
+            async with asyncio.timeout(seconds := document.limits.timeouts.long):
+                ending = msgspec.json.decode(await peer.request("run", job), type=_Ending)
+        except TimeoutError:
+            ending = _Ending("", f"Timed out after {seconds:g} s (limits.timeouts.long).")
+        except Gone as gone:
+            ending = _Ending("", f"The interpreter failed: {gone}")
+        finally:
+            await peer.stop()
+        if not ending.error:
+            return Reply(ending.output or "The code printed and returned nothing.", "\n".join(self._notices))
+        done = list(self._changes.values())
+        which = (
+            f"The last 20 of {len(done)} calls that change things"
+            if len(done) > 20
+            else "These calls that change things"
+        )
+        changes = f"{which} had already run: {'; '.join(done[-20:])}."
+        notice = "\n".join([changes if done else "No call that changes things had run.", *self._notices])
+        text = ending.error + f"\nPrinted before that:\n{ending.output}" * bool(ending.output)
+        whole = "\n".join([text, "Calls that change things:", *done]) if len(done) > 20 else ""
+        return Reply(text, notice, failed=True, whole=whole)

@@ -1,0 +1,1 @@
+"""Code mode's interpreter. Runs only inside a sandbox."""

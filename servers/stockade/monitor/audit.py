@@ -1,0 +1,171 @@
+"""The audit log: one JSON line for each call, in a file that several servers can share."""
+
+import fcntl
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Annotated, Any
+
+import msgspec
+
+from stockade.calls.text import without_passwords
+from stockade.calls.tool import Denied
+from stockade_policy.decision import Decision, deny
+from stockade_policy.loading.load import local_user
+from stockade_policy.policy import Policy
+
+FORMAT = 1
+MAX_TEXT, MAX_ITEMS, MAX_REASON, MAX_DEPTH = 200, 20, 1000, 4
+
+_CONTENT = frozenset({"content", "oldText", "newText", "stdin", "code"})
+
+
+class Line(msgspec.Struct):
+    """As much of a written line as readers use."""
+
+    time: Annotated[datetime, msgspec.Meta(tz=True)]
+    user: str
+    event: str
+    trace_id: str
+    tool: str
+    outcome: str
+    arguments: dict[str, Any] | None
+    decision: str | None
+    rule: str | None
+    ms: dict[str, float]
+    reason: str = ""
+
+
+@dataclass
+class Record:
+    """What is known of one call so far."""
+
+    tool: str
+    request_id: str | int | None
+    trace_id: str
+    arguments: dict[str, Any]
+    parent_span: str = ""  # its id and flags, as in `traceparent`
+    inner: bool = False  # made by a script
+    valid: bool = False
+    key: str = ""  # for idempotency
+    repeated: bool = False
+    decision: Decision | None = None
+    outcome: str = "cancelled"
+    stages: dict[str, float] = field(default_factory=dict)
+    _clock: float = field(default_factory=time.perf_counter)
+
+    def lap(self, stage: str) -> None:
+        now = time.perf_counter()
+        self.stages[stage], self._clock = int((now - self._clock) * 1e6) / 1000, now
+
+
+def shorten(value: Any, key: str = "", depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        return "<nested>"
+    if isinstance(value, str):
+        if key in _CONTENT:
+            return f"<{len(value)} characters>"
+        text = without_passwords(value[: 4 * MAX_TEXT]) if "://" in value or "=" in value else value
+        return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}...<{len(value)} characters>"
+    if isinstance(value, dict):
+        return {name[:MAX_TEXT]: shorten(item, name, depth + 1) for name, item in islice(value.items(), MAX_ITEMS)}
+    if isinstance(value, list):
+        more = [f"<{len(value) - MAX_ITEMS} more>"] if len(value) > MAX_ITEMS else []
+        return [shorten(item, key, depth + 1) for item in value[:MAX_ITEMS]] + more
+    return value
+
+
+def _ascii(line: object) -> bytes:
+    """With every control character escaped, so that the log is safe to print."""
+    data = msgspec.json.encode(line)
+    return data if data.isascii() else json.dumps(json.loads(data), separators=(",", ":")).encode()
+
+
+class AuditLog:
+    def __init__(self, policy: Policy) -> None:
+        self._path, self._settings = policy.audit_path, policy.document.audit
+        self._fd, self._inode, self._torn = -1, (0, 0), False
+        self.user = policy.user or local_user()
+        self._who = {"host": socket.gethostname(), "user": self.user, "pid": os.getpid(), "policy": policy.digest}
+
+    def ensure_open(self) -> None:
+        """Follow another server's rotation, or rotate. Raises `Denied` if there is no log to write to."""
+        try:
+            with suppress(FileNotFoundError):
+                status = os.stat(self._path)
+                if (status.st_dev, status.st_ino) == self._inode:
+                    if status.st_size < self._settings.max_bytes:
+                        return
+                    self._rotate()
+            self._open()
+        except OSError as error:
+            raise self._refusal(error) from None
+
+    def _open(self) -> None:
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+        fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        self.close()
+        status = os.fstat(fd)
+        self._fd, self._inode = fd, (status.st_dev, status.st_ino)
+        self._torn = status.st_size > 0 and os.pread(fd, 1, status.st_size - 1) != b"\n"
+
+    def _rotate(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        try:
+            if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):  # no other server was first
+                for number in range(self._settings.keep - 1, -1, -1):
+                    with suppress(FileNotFoundError):
+                        os.rename(f"{self._path}.{number}" if number else self._path, f"{self._path}.{number + 1}")
+        finally:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def write(self, event: str, record: Record) -> None:
+        line = {
+            "version": FORMAT,
+            "time": datetime.now(UTC),
+            **self._who,
+            "event": event,
+            "request_id": shorten(record.request_id),
+            "trace_id": record.trace_id,
+            "tool": shorten(record.tool),
+            "arguments": self._arguments(record),
+            "decision": record.decision and record.decision.effect,
+            "rule": record.decision and record.decision.rule[:5000],
+            "outcome": "started" if event == "start" else record.outcome,
+            "ms": record.stages,
+        }
+        if record.inner:
+            line["inner"] = True
+        if record.decision and record.decision.denied and self._settings.arguments != "none":
+            line["reason"] = without_passwords(record.decision.reason[:MAX_REASON])
+        self.ensure_open()
+        # One write to an O_APPEND file: lines from several servers cannot mix.
+        data = b"\n" * self._torn + _ascii(line) + b"\n"
+        try:
+            self._torn = os.write(self._fd, data) < len(data)
+            if self._torn:
+                raise OSError(0, "the disk is full")
+        except OSError as error:
+            raise self._refusal(error) from None
+
+    def _arguments(self, record: Record) -> object:
+        if self._settings.arguments == "none":
+            return None
+        if record.valid:
+            return shorten(record.arguments)
+        # Under a misspelt name, any value could be file content.
+        return {name[:MAX_TEXT]: "<unchecked>" for name in list(record.arguments)[:MAX_ITEMS]}
+
+    def _refusal(self, error: OSError) -> Denied:
+        reason = f"the audit log {self._path} cannot be written: {error.strerror}"
+        return Denied(deny("audit", reason, "The user can mend that, or set audit.path in the policy."))
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd, self._inode = -1, (0, 0)

@@ -1,0 +1,180 @@
+"""JSON-RPC, one message a line, with a sandboxed process that is not trusted. All that it sends is bounded."""
+
+import asyncio
+import itertools
+import os
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import msgspec
+
+from stockade.calls.text import printable, size
+from stockade.calls.tool import Failure
+from stockade_policy.model import MB
+from stockade_sandbox import pipes
+from stockade_sandbox.diagnose import explain
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.spec import SandboxSpec
+
+MAX_LINE = 16 * MB
+MAX_UNASKED = 64 * MB  # between two of our messages; each line counts as a kilobyte more
+MAX_REQUESTS = 256  # of its own, at one time
+
+Handler = Callable[[str, msgspec.Raw], Awaitable[object]]
+
+
+class _Error(msgspec.Struct):
+    message: str = ""
+
+
+class _Message(msgspec.Struct):
+    id: int | str | None = None
+    method: str = ""
+    params: msgspec.Raw = msgspec.Raw(b"{}")
+    result: msgspec.Raw = msgspec.Raw(b"{}")
+    error: _Error | None = None
+
+
+_decode = msgspec.json.Decoder(_Message).decode
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
+
+
+def _parse(line: bytes) -> _Message:
+    try:
+        return _decode(line)
+    except msgspec.DecodeError:  # JavaScript writes half a character where it has cut a string
+        return _decode(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], line))
+
+
+class Gone(Failure):
+    pass
+
+
+class Peer:
+    def __init__(
+        self,
+        grants: SandboxSpec,
+        argv: Sequence[str],
+        handle: Handler,
+        notified: Callable[[str], None],
+        *,
+        confined: bool,
+    ) -> None:
+        self._handle, self._notified = handle, notified
+        with ExitStack() as ours, ExitStack() as theirs:
+            (stdin, self._in), (self._out, stdout), (self._err, stderr) = os.pipe(), os.pipe(), os.pipe()
+            for mine, other in ((self._in, stdin), (self._out, stdout), (self._err, stderr)):
+                ours.callback(os.close, mine)
+                theirs.callback(os.close, other)
+                os.set_blocking(mine, False)
+            self.sandbox = Sandbox(grants, argv, stdin=stdin, stdout=stdout, stderr=stderr, confined=confined)
+            self._descriptors = ours.pop_all()
+        self._ids, self._unasked, self._said = itertools.count(1), 0, b""
+        self._writing, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
+        self.pending: dict[object, asyncio.Future[_Message]] = {}
+        self.ending: asyncio.Future[str] = asyncio.Future()
+        self._life = asyncio.create_task(self._live())
+
+    def _end(self, why: str) -> None:
+        if not self.ending.done():
+            self.ending.set_result(why)
+
+    def _spawn(self, work: Any) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _live(self) -> None:
+        for work in (self.sandbox.connect(), self._read(), self._read_errors()):
+            self._spawn(work)
+        try:
+            await asyncio.shield(self.ending)
+        finally:
+            self._end("it was stopped")
+            for task in (tasks := list(self._tasks)):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            with self._descriptors:
+                await self.sandbox.stop()
+                with suppress(BlockingIOError):
+                    self._said += os.read(self._err, 1 << 16)
+            said, why = self._said[-1000:].decode(errors="replace").strip(), self.ending.result()
+            if said.startswith("bwrap: ") and not self.sandbox.executed:
+                why, said = str(explain(said)), ""
+            for waiter in self.pending.values():
+                if not waiter.done():
+                    waiter.set_exception(Gone(why + f". Its last words:\n{printable(said)}" * bool(said)))
+
+    async def _read_errors(self) -> None:
+        while data := await pipes.read(self._err):
+            self._said = self._said[-1000:] + data
+            await asyncio.sleep(len(data) / (8 * MB))  # a flood slows only its sender
+
+    async def _read(self) -> None:
+        reader, line = pipes.Reader(self._out), bytearray()
+        try:
+            while data := await reader.read():
+                *ends, rest = data.split(b"\n")
+                self._unasked += len(data) + 1024 * len(ends)
+                for end in ends:
+                    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # many servers print
+                        self._route(_parse(bytes(line + end)))
+                    line.clear()
+                line += rest
+                if len(line) > MAX_LINE or self._unasked > MAX_UNASKED or len(self._tasks) > MAX_REQUESTS:
+                    return self._end(f"it was stopped for sending too much (a message may have {size(MAX_LINE)})")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.sandbox.wait(), 1)
+            self._end("it ended")
+        finally:
+            reader.release()
+
+    def _route(self, message: _Message) -> None:
+        if not message.method:
+            if (waiter := self.pending.get(message.id)) and not waiter.done():
+                waiter.set_result(message)
+                self._unasked = 0
+        elif message.id is None:
+            self._notified(message.method)
+        else:
+            self._spawn(self._answer(message))
+
+    async def _answer(self, message: _Message) -> None:
+        try:
+            reply = {"result": await self._handle(message.method, message.params)}
+        except (Failure, msgspec.DecodeError, RecursionError) as error:
+            reply = {"error": {"code": -1, "message": str(error)}}
+        self._unasked = 0 if "result" in reply and message.method != "ping" else self._unasked
+        await self._write({"id": message.id, **reply})
+
+    async def _write(self, message: dict[str, object]) -> None:
+        async with self._writing:
+            with suppress(ConnectionError):
+                await pipes.write(self._in, msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n")
+
+    def send(self, message: dict[str, object]) -> None:
+        """In a task of its own, so that no cancellation cuts a line in half."""
+        self._unasked = 0
+        if not self.ending.done():
+            self._spawn(self._write(message))
+
+    async def request(self, method: str, params: object) -> msgspec.Raw:
+        if self.ending.done():
+            raise Gone(self.ending.result())
+        waiter = self.pending[number := next(self._ids)] = asyncio.Future()
+        try:
+            self.send({"id": number, "method": method, "params": params})
+            message = await waiter
+        except asyncio.CancelledError:
+            self.send({"method": "notifications/cancelled", "params": {"requestId": number}})
+            raise
+        finally:
+            del self.pending[number]
+        if message.error:
+            raise Failure(message.error.message[:4000])
+        return message.result
+
+    async def stop(self) -> None:
+        self._end("it was stopped")
+        await asyncio.shield(self._life)

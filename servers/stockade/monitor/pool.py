@@ -1,0 +1,197 @@
+"""The front's side of the workers: a small pool that grows on demand and shrinks when idle."""
+
+import asyncio
+import logging
+import os
+import socket
+import stat
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from stockade.calls.tool import Arguments, Failure, Reply, Tool
+from stockade.worker.loop import HEADER, Request, frame
+from stockade_policy.model import MB, Limits
+from stockade_sandbox import pipes
+from stockade_sandbox.diagnose import SandboxError, explain
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.runtime import python_command
+from stockade_sandbox.spec import SandboxSpec
+
+MAX_WORKERS = 8
+IDLE_SECONDS = 30.0
+RETRIES = 3
+
+_log = logging.getLogger(__name__)
+_decode = msgpack.Decoder(Reply).decode
+
+
+class Died(Exception):
+    """The worker ended, or broke the protocol."""
+
+
+class Worker:
+    """One sandboxed process. What it sends is untrusted, so a frame is bounded and typed."""
+
+    def __init__(self, module: str, grants: SandboxSpec, setup: object, limits: Limits, *, confined: bool) -> None:
+        self.used = 0.0
+        self._setup: object | None = setup
+        self._most = 8 * limits.output_chars + limits.media_bytes + MB
+        ours, theirs = socket.socketpair()
+        self._stderr, stderr = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            fd = theirs.fileno()
+            command = python_command(module)
+            self._sandbox = Sandbox(grants, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined)
+        except BaseException:
+            ours.close()
+            os.close(self._stderr)
+            raise
+        finally:
+            theirs.close()
+            os.close(stderr)
+        ours.setblocking(False)
+        self._fd = ours.detach()
+        self._reader = pipes.Reader(self._fd)
+
+    @property
+    def running(self) -> bool:
+        return self._sandbox.running
+
+    async def prepare(self) -> None:
+        """Send the set-up, if that has not happened. Until it is answered, no call has been seen."""
+        if self._setup is not None:
+            await self._sandbox.connect()
+            try:
+                await self._exchange(self._setup)
+            except Died:
+                if said := self.last_words():
+                    raise explain(said) from None
+                raise
+            self._setup = None
+
+    async def call(self, tool: Tool, arguments: Arguments, job: object, act: bool) -> Reply:
+        raw = msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job))
+        reply = await self._exchange(Request(tool.name, *raw, act))
+        if trouble := self._sandbox.relay.trouble:
+            if reply.failed:
+                reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
+            trouble.clear()
+        return reply
+
+    async def _exchange(self, value: object) -> Reply:
+        try:
+            await pipes.write(self._fd, frame(value))
+        except ConnectionError:
+            raise Died from None
+        data, total = bytearray(), HEADER
+        while len(data) < total:
+            data += (chunk := await self._reader.read())
+            total = HEADER + int.from_bytes(data[:HEADER])
+            if not chunk or total > self._most:
+                raise Died
+        try:
+            return _decode(memoryview(data)[HEADER:])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise Died from None
+
+    def last_words(self) -> str:
+        with suppress(BlockingIOError):
+            return os.read(self._stderr, 1 << 16).decode(errors="replace")
+        return ""
+
+    async def stop(self) -> None:
+        try:
+            await self._sandbox.stop()
+        finally:
+            self._reader.release()
+            os.close(self._fd)
+            os.close(self._stderr)
+
+
+class Pool:
+    def __init__(self, spawn: Callable[[], Worker], mounted: Sequence[str] = ()) -> None:
+        self._spawn, self._mounted = spawn, mounted
+        self._inodes = self._identify()
+        self._idle: list[Worker] = []
+        self._slots = asyncio.Semaphore(MAX_WORKERS)
+        self._generation = 0
+        self._shrinker: asyncio.Task[None] | None = None
+
+    def _identify(self) -> list[object]:
+        found: list[object] = []
+        for path in self._mounted:
+            with suppress(OSError):
+                status = os.lstat(path)  # a socket that is made again often gets its old number
+                found.append((status.st_ino, stat.S_ISSOCK(status.st_mode) and status.st_ctime_ns))
+        return found
+
+    def warm(self) -> None:
+        """Start one worker, with no event loop yet. If that fails, each call will say why."""
+        try:
+            self._idle.append(self._spawn())
+        except SandboxError as error:
+            _log.error("%s", error)
+
+    async def call(self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True) -> Reply:
+        # A mount keeps showing a directory that the user has since deleted and made again.
+        if (inodes := self._identify()) != self._inodes:
+            self._inodes = inodes
+            await self.retire()
+        async with self._slots:
+            for _ in range(1 + RETRIES):
+                generation, sent = self._generation, False
+                worker = await self._take()
+                try:
+                    await worker.prepare()
+                    sent = True
+                    reply = await worker.call(tool, arguments, job, act)
+                except BaseException as error:
+                    said = worker.last_words()
+                    await worker.stop()
+                    if not isinstance(error, Died):
+                        raise
+                    _log.warning("a worker died during %s: %s", tool.name, said[-2000:])
+                    if sent and tool.mutates:
+                        raise Failure(
+                            "The worker died during the call, which was not repeated. "
+                            "Check whether the change was made before you try again."
+                        ) from None
+                    continue
+                if generation == self._generation:
+                    self._give_back(worker)
+                else:
+                    await worker.stop()
+                return reply
+        raise Failure(f"The worker died {1 + RETRIES} times on this call. Ask for less, or raise limits.memory.")
+
+    async def _take(self) -> Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).running:
+                return worker
+            await worker.stop()
+        return self._spawn()
+
+    def _give_back(self, worker: Worker) -> None:
+        worker.used = time.monotonic()
+        self._idle.append(worker)
+        if len(self._idle) > 1 and (self._shrinker is None or self._shrinker.done()):
+            self._shrinker = asyncio.create_task(self._shrink())
+
+    async def _shrink(self) -> None:
+        while len(self._idle) > 1:
+            await asyncio.sleep(IDLE_SECONDS / 2)
+            # The list is a stack, so the first entry has been unused the longest.
+            while len(self._idle) > 1 and time.monotonic() - self._idle[0].used > IDLE_SECONDS:
+                await self._idle.pop(0).stop()
+
+    async def retire(self) -> None:
+        """Stop idle workers now, and busy ones when they finish. Later calls get new sandboxes."""
+        self._generation += 1
+        idle, self._idle = self._idle, []
+        for worker in idle:
+            await worker.stop()

@@ -1,0 +1,92 @@
+"""Running one sandbox to its end, with its output bounded."""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from stockade.calls.text import size
+from stockade_policy.model import MB
+from stockade_sandbox import pipes
+from stockade_sandbox.diagnose import explain
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.spec import SandboxSpec
+
+KEPT = MB  # of each end of each stream
+MAX_OUTPUT = 256 * MB
+
+
+class Stream:
+    def __init__(self) -> None:
+        self._start, self._end, self.length = bytearray(), bytearray(), 0
+
+    def add(self, data: bytes) -> None:
+        self.length += len(data)
+        (self._start if len(self._start) < KEPT else self._end).extend(data)
+        del self._end[:-KEPT]
+
+    async def fill(self, fd: int, flooded: asyncio.Future[None]) -> None:
+        while self.length <= MAX_OUTPUT and (data := await pipes.read(fd)):
+            self.add(data)
+            await asyncio.sleep(0)  # a flood must not keep other calls waiting
+        if self.length > MAX_OUTPUT and not flooded.done():
+            flooded.set_result(None)
+
+    @property
+    def text(self) -> str:
+        lost = self.length - len(self._start) - len(self._end)
+        gap = f"\n[... {size(lost)} left out ...]\n".encode() if lost else b""
+        return (self._start + gap + self._end).decode(errors="replace")
+
+
+@dataclass
+class Ended:
+    code: int | None  # None if we stopped it
+    stdout: Stream
+    stderr: Stream
+    flooded: bool
+    relay_trouble: list[str]
+
+
+def _input(text: str) -> int:
+    """Sealed, so that the program cannot grow it."""
+    fd = os.memfd_create("stdin", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.pwrite(fd, text.encode(), 0)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
+    return fd
+
+
+async def run(grants: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> Ended:
+    streams, flooded = (Stream(), Stream()), asyncio.Future[None]()
+    with ExitStack() as ours:
+        with ExitStack() as theirs:
+            theirs.callback(os.close, source := _input(stdin))
+            ends = [os.pipe(), os.pipe()]
+            for reading, writing in ends:
+                ours.callback(os.close, reading)
+                theirs.callback(os.close, writing)
+                os.set_blocking(reading, False)
+            sandbox = Sandbox(grants, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
+        tasks = [asyncio.create_task(stream.fill(fd, flooded)) for stream, (fd, _) in zip(streams, ends, strict=True)]
+        waiting = asyncio.create_task(sandbox.wait())
+        try:
+            await sandbox.connect()
+            endings: list[asyncio.Future[Any]] = [waiting, flooded]
+            await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            code = waiting.result() if waiting.done() else None
+        finally:
+            for task in (waiting, *tasks):
+                task.cancel()
+            try:
+                await asyncio.wait([waiting, *tasks])  # they must let go of the descriptors first
+            finally:
+                await sandbox.stop()
+        for stream, (fd, _) in zip(streams, ends, strict=True):
+            with suppress(BlockingIOError):
+                stream.add(os.read(fd, KEPT))
+    if code is not None and not sandbox.executed:
+        raise explain(streams[1].text)
+    return Ended(code, *streams, flooded.done(), list(sandbox.relay.trouble))

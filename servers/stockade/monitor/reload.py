@@ -1,0 +1,65 @@
+"""The gate that is in force. When the policy's file changes, a valid one replaces it."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from stockade.guards.stamp import Stamp, stamp
+from stockade.monitor.gate import Gate
+from stockade_policy.loading.load import pins_path
+from stockade_policy.loading.users import NOBODY
+from stockade_policy.policy import Policy
+
+POLL_SECONDS = 0.25
+
+_log = logging.getLogger(__name__)
+
+
+def _stamps(policy: Policy) -> list[Stamp]:
+    return [stamp(path) for path in (*policy.sources, *map(pins_path, policy.sources[:1]))]
+
+
+class ReloadingGate:
+    def __init__(self, build: Callable[[], Gate]) -> None:
+        self._build, self._retiring = build, set[asyncio.Task[None]]()
+        self.gate = build()
+        self._loaded = _stamps(self.gate.policy)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.gate.running or self._retiring)
+
+    def start(self) -> None:
+        for warning in self.gate.policy.warnings:
+            if NOBODY not in warning:  # about a folder that each user gets in time
+                _log.warning("%s", warning)
+        for service in self.gate.services:
+            service.warm()
+
+    def replace(self, gate: Gate) -> None:
+        """Calls that are running finish under the old policy."""
+        old, self.gate = self.gate, gate
+        old.successor = gate
+        self._retiring.add(task := asyncio.create_task(old.retire()))
+        task.add_done_callback(self._retiring.discard)
+
+    async def watch(self, changed: Callable[[], Awaitable[None]]) -> None:
+        seen = self._loaded
+        while self.gate.policy.sources:
+            await asyncio.sleep(POLL_SECONDS)
+            earlier, seen = seen, _stamps(self.gate.policy)
+            # A file that is half saved can be valid and lack its denials, so it must first stand still.
+            if seen == earlier != self._loaded:
+                self._loaded = seen
+                try:
+                    self.replace(self._build())
+                except Exception as error:
+                    _log.error("The changed policy is not used, and the old one stays: %s", error)
+                    continue
+                _log.warning("The changed policy is in force (sha256 %s).", self.gate.policy.digest[:12])
+                self.start()
+                await changed()
+
+    async def close(self) -> None:
+        await self.gate.close()
+        await asyncio.gather(*self._retiring)

@@ -1,0 +1,130 @@
+"""What a login really is and may do, set against the policy. The server and `stockade role` share this."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from stockade_policy import tables
+from stockade_policy.model import Database
+from stockade_policy.tables import Relation, TableAccess
+
+Ask = Callable[..., list[Any]]  # SQL and its parameters, to rows
+
+VIEWS_OF = "Stockade's views of the schema "  # the comment that marks a schema of stand-ins
+USER_RELATION = (
+    """c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'"""
+)
+
+_POWERS = """
+SELECT DISTINCT CASE
+    WHEN rolsuper OR rolname IN ('rds_superuser', 'cloudsqlsuperuser', 'azure_pg_admin')
+        THEN 'is or can become a superuser'
+    WHEN rolname IN ('pg_read_server_files', 'pg_write_server_files', 'pg_execute_server_program')
+      OR EXISTS (SELECT FROM pg_proc p WHERE has_function_privilege(r.oid, p.oid, 'EXECUTE') AND p.proname IN
+        ('pg_read_file', 'pg_read_binary_file', 'pg_ls_dir', 'lo_import', 'lo_export', 'dblink_connect_u')
+        AND p.prolang IN (12, 13)) THEN 'can reach the server''s files or programs'
+    WHEN rolreplication THEN 'can copy the server''s files (REPLICATION)'
+    WHEN rolcreaterole AND current_setting('server_version_num')::int < 160000
+        THEN 'can grant itself roles (CREATEROLE)'
+END AS power FROM pg_roles r WHERE pg_has_role($1::name, r.oid, 'MEMBER') ORDER BY 1
+"""
+_RELATIONS = f"""
+SELECT c.oid::int8, n.nspname AS schema, c.relname AS name,
+    ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+        AS columns,
+    ARRAY(SELECT inhparent::int8 FROM pg_inherits WHERE inhrelid = c.oid) AS parents,
+    ARRAY(SELECT DISTINCT refobjid::int8 FROM pg_rewrite w JOIN pg_depend ON objid = w.oid
+        AND classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass
+        WHERE ev_class = c.oid AND ev_type = '1' AND refobjid <> c.oid) AS reads,
+    (SELECT coalesce(json_agg(json_build_array(s.nspname, proname)), '[]') FROM pg_rewrite w JOIN pg_depend
+        ON objid = w.oid AND classid = 'pg_rewrite'::regclass AND refclassid = 'pg_proc'::regclass
+        JOIN pg_proc p ON p.oid = refobjid JOIN pg_namespace s ON s.oid = pronamespace
+        WHERE ev_class = c.oid AND (prosecdef OR c.relkind = 'm' AND prolang NOT IN (12, 13) AND provolatile <> 'i'))
+        AS calls,
+    c.relrowsecurity AS secured,
+    CASE WHEN c.relkind = 'v' THEN obj_description(n.oid, 'pg_namespace') END AS schema_comment,
+    CASE WHEN 'security_barrier=true' = ANY (c.reloptions) THEN obj_description(c.oid, 'pg_class') END AS barrier,
+    EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e') AS extension
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE {USER_RELATION} ORDER BY 2, 3
+"""
+# Through every role that the login could switch to.
+_RIGHTS = f"""
+SELECT c.oid::int8, has_table_privilege(r.oid, c.oid, 'DELETE, TRUNCATE')
+        OR has_any_column_privilege(r.oid, c.oid, 'INSERT, UPDATE') AS writes,
+    ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+        AND has_column_privilege(r.oid, c.oid, attnum, 'SELECT')) AS reads
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, pg_roles r
+WHERE {USER_RELATION} AND has_schema_privilege(r.oid, n.oid, 'USAGE') AND r.oid = ANY (ARRAY(
+    SELECT o.oid FROM pg_roles o, pg_roles me WHERE me.rolname = $1 AND (o.oid = me.oid
+        OR pg_has_role(me.oid, o.oid, 'MEMBER') AND NOT pg_has_role(me.oid, o.oid, 'USAGE'))))
+"""
+_WRITES = f"""
+SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE {USER_RELATION} AND has_table_privilege(c.oid, 'INSERT, UPDATE, DELETE, TRUNCATE') LIMIT 1
+"""
+
+
+def power(ask: Ask, login: str) -> str:
+    """What makes the login too strong to be confined by grants, if anything does."""
+    return ", and ".join(row["power"] for row in ask(_POWERS, login) if row["power"])
+
+
+def can_write(ask: Ask) -> bool:
+    return bool(ask(_WRITES))
+
+
+def seal(standing: TableAccess) -> str:
+    """A stand-in's comment, by which a view that was made for an older policy is noticed."""
+    return f"Made by stockade role. Rows: {standing.row_filter or 'all'}"
+
+
+class PgCatalog:
+    def __init__(self, ask: Ask, database: Database) -> None:
+        self._ask, self._database = ask, database
+        rows = ask(_RELATIONS)
+        self.relations = {row["oid"]: msgspec.convert(row, Relation) for row in rows}
+        self.extensions = {row["oid"] for row in rows if row["extension"]}
+        self._seals = {row["oid"]: row["barrier"] for row in rows}
+        named = {(relation.schema, relation.name): relation for relation in self.relations.values()}
+        self.stand_ins: dict[int, Relation] = {}  # a view that `stockade role` made, and its table
+        for row in rows:
+            comment = row["schema_comment"] or ""
+            source = named.get((comment.removeprefix(VIEWS_OF), row["name"]))
+            if comment.startswith(VIEWS_OF) and source and source.oid in row["reads"]:
+                self.stand_ins[row["oid"]] = source
+        own = [relation for oid, relation in self.relations.items() if oid not in self.stand_ins]
+        self.standings = tables.standings(database, own)
+        for oid in self.extensions:  # such as PostGIS's, which everybody may read
+            if self.standings[oid].withheld == "tables":
+                self.standings[oid] = TableAccess()
+
+    def rights(self, login: str) -> dict[int, tuple[set[str], bool]]:
+        """For each relation, the columns that the login can read, and whether it can write."""
+        found: dict[int, tuple[set[str], bool]] = {}
+        for row in self._ask(_RIGHTS, login):
+            reads, writes = found.get(row["oid"], (set(), False))
+            if row["oid"] in self.relations and (row["reads"] or row["writes"]):
+                found[row["oid"]] = reads | set(row["reads"]), writes or row["writes"]
+        return found
+
+    def excess(self, rights: dict[int, tuple[set[str], bool]], reader: str = "") -> Iterator[str]:
+        """What a login can do beyond the policy. For a writing login, `reader` is the reading one."""
+        readers = self.rights(reader) if reader else {}
+        for oid, (reads, writes) in rights.items():
+            relation, source = self.relations[oid], self.stand_ins.get(oid)
+            rules = self.standings[source.oid if source else oid]
+            if reads and rules.withheld:
+                yield f"read {relation}"
+            elif reads and source and source.secured:
+                yield f"read {relation}, which escapes row-level security"
+            elif shown := reads & rules.hidden:
+                yield f"read {relation}.{min(shown)}"
+            elif reads and rules.row_filter and not (source and self._seals[oid] == seal(rules)):
+                yield f"read rows of {relation} that its filter leaves out"
+            elif reader and oid not in self.extensions and reads - readers.get(oid, (set(), False))[0]:
+                yield f"read more of {relation} than the reading login"
+            elif reader and writes and oid not in self.extensions:
+                listed = tables.writable(self._database, source or relation)
+                if not listed or (rules.row_filter and not source):
+                    yield f"change {relation}"

@@ -1,0 +1,182 @@
+"""The PostgreSQL server as the front sees it: a pool for each login, in a sandbox that reaches that database alone."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote
+
+import msgspec
+from msgspec.structs import replace
+
+from stockade.calls.text import redact
+from stockade.calls.tool import Approval, Arguments, Failure, Reply, Tool
+from stockade.monitor.pool import Pool, Worker
+from stockade.monitor.service import Service, bare_spec, with_paths
+from stockade.postgres import arguments as a
+from stockade.postgres import url
+from stockade.postgres.tools import TOOLS, named_tool
+from stockade.postgres.values import as_text
+from stockade_policy.decision import Decision, allow, deny
+from stockade_policy.files import Files
+from stockade_policy.loading.checks import PLACEHOLDER
+from stockade_policy.model import Database
+from stockade_policy.policy import Policy
+from stockade_policy.scalars import suggest
+from stockade_sandbox.network import Endpoint, forwards
+from stockade_sandbox.spec import SandboxSpec
+
+CONNECTING_SECONDS = 10.0
+_OIDS = {"number": 1700, "boolean": 16}
+
+_log = logging.getLogger(__name__)
+
+
+class _Login:
+    def __init__(self, policy: Policy, setup: a.Setup) -> None:
+        self.parameters, self._policy = setup.parameters, policy
+        places = url.addresses(setup.parameters)
+        self._sockets = [url.socket_path(host, port) for host, port in places if host.startswith("/")]
+        reached = [
+            None if host.startswith("/") else Endpoint(host.lower(), port, private=True) for host, port in places
+        ]
+        self._endpoints = tuple(filter(None, reached))
+        if policy.document.sandbox and self._endpoints:
+            # libpq connects to `hostaddr` and checks the certificate against `host`.
+            inside = forwards(self._endpoints)
+            routes = [inside[end] if end else ("", port) for end, (_, port) in zip(reached, places, strict=True)]
+            relayed = {"hostaddr": ",".join(host for host, _ in routes), "port": ",".join(str(p) for _, p in routes)}
+            setup = replace(setup, parameters=setup.parameters | relayed)
+        self._setup, self.pool = setup, Pool(self._spawn, self._sockets)
+
+    def grants(self) -> SandboxSpec:
+        files = [self.parameters[key] for key in url.CERTIFICATE_FILES if key in self.parameters]
+        grants = with_paths(bare_spec(self._policy), read=[*files, *self._sockets])
+        return dataclasses.replace(grants, network=self._endpoints, unix_sockets=bool(self._sockets))
+
+    def _spawn(self) -> Worker:
+        document, grants = self._policy.document, self.grants()
+        return Worker("stockade.postgres.worker.main", grants, self._setup, document.limits, confined=document.sandbox)
+
+
+class Postgres(Service):
+    name = "postgres"
+    tools = TOOLS
+
+    def __init__(self, policy: Policy, rules: Policy) -> None:
+        super().__init__(policy, rules)
+        self.databases: dict[str, Database] = policy.document.postgres.databases if policy.document.postgres else {}
+        self._named = {
+            name: (owner, query) for owner, db in self.databases.items() for name, query in db.queries.items()
+        }
+        choice = ("database",) if len(self.databases) < 2 else ()
+        listed = f" Databases: {', '.join(self.databases)}." * (not choice)
+        self.tools = {name: replace(t, omit=choice, description=t.description + listed) for name, t in TOOLS.items()}
+        self.tools |= {name: named_tool(name, query) for name, (_, query) in self._named.items()}
+        self._logins: dict[tuple[str, bool], _Login] = {}
+        self._warned: set[str] = set()
+
+    def _login(self, name: str, *, write: bool = False) -> _Login:
+        if (name, write) not in self._logins:
+            database, key = self.databases[name], f"postgres.databases.{name}{'.writes' * write}.url"
+            if problem := self.policy.out_of_service.get(key):
+                raise Failure(f"The database '{name}' is out of service: {problem}")
+            parameters = url.complete(database.writes.url if write and database.writes else database.url)
+            reader = self._login(name).parameters["user"] if write else ""
+            bare = replace(database, url="", writes=database.writes and replace(database.writes, url=""))
+            room = self.policy.document.limits.output_chars
+            self._logins[name, write] = _Login(
+                self.policy, a.Setup(name, parameters, bare, reader, room, self.rules.checked)
+            )
+        return self._logins[name, write]
+
+    def offers(self, tool: Tool) -> bool:
+        usable = [database for database in self.databases.values() if database.writes or not tool.mutates]
+        return bool(usable) and "/" not in tool.name
+
+    def _chosen(self, tool: Tool, arguments: Arguments) -> str:
+        if not isinstance(arguments, a.InDatabase):
+            return self._named[tool.name][0]
+        if arguments.database in self.databases:
+            return arguments.database
+        if len(self.databases) == 1 and not arguments.database:
+            return next(iter(self.databases))
+        raise Failure(f"Say which database, with `database`. {suggest(arguments.database, self.databases)}")
+
+    def decide(self, tool: Tool, arguments: Arguments) -> Decision:
+        if not self.databases:
+            return deny("postgres", "no database is granted", "The user can give a URL, or set DATABASE_URL.")
+        rule = f"postgres.databases.{(name := self._chosen(tool, arguments))}"
+        if tool.mutates and not self.databases[name].writes:
+            return deny(f"{rule}.writes", f"the database '{name}' is read-only", "Use query.")
+        return allow(f"{rule}.writes" if tool.mutates else rule)
+
+    def deadline(self, tool: Tool, arguments: Arguments) -> tuple[float, str]:
+        name = self._chosen(tool, arguments)
+        return self.databases[name].timeout + CONNECTING_SECONDS, f"postgres.databases.{name}.timeout"
+
+    async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
+        reply = await self._send(tool, arguments, act=False)
+        if reply.failed and not reply.denial:
+            raise Failure(reply.text)
+        return reply
+
+    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+        return await self._send(tool, arguments, act=True)
+
+    async def _send(self, tool: Tool, arguments: Arguments, *, act: bool) -> Reply:
+        login = self._login(self._chosen(tool, arguments), write=tool.mutates)
+        values: a.Values = ()
+        if tool.name in self._named:
+            tool, (arguments, values) = TOOLS["query"], self._bind(tool, arguments)
+        elif isinstance(arguments, a.Statement):
+            values = tuple(
+                (json.dumps(v), a.LIST) if isinstance(v, list) else (as_text(v), 0) for v in arguments.params
+            )
+            arguments = replace(arguments, params=())
+        reply = await login.pool.call(tool, arguments, values, act=act)
+        if reply.warning and reply.warning not in self._warned and len(self._warned) < 100:
+            self._warned.add(reply.warning)
+            _log.warning("%s", reply.warning)
+        if reply.failed and not reply.denial:
+            reply = replace(reply, text=redact(reply.text, [login.parameters.get("password", "")]))
+        return reply
+
+    def _bind(self, tool: Tool, arguments: Any) -> tuple[a.Query, a.Values]:
+        query = self._named[tool.name][1]
+        names = list(query.parameters)
+        sql = PLACEHOLDER.sub(lambda found: f"${names.index(found[1]) + 1}" if found[1] else "%", query.sql)
+        values = []
+        for value, kind in zip(msgspec.structs.astuple(arguments), query.parameters.values(), strict=False):
+            integer = (23 if abs(value) < 1 << 31 else 20) if kind == "integer" else 0  # as a literal is typed
+            values.append((as_text(value), _OIDS.get(kind, integer)))
+        return a.Query(sql=sql, offset=getattr(arguments, "offset", 0)), tuple(values)
+
+    def resource_uri(self, name: str, table: str) -> str:
+        place = url.authority(self._login(name).parameters)
+        which = f"?database={quote(name, '')}" if len(self.databases) > 1 else ""
+        return f"postgres://{place}/{quote(table, '')}/schema{which}"
+
+    def resource_arguments(self, uri: str) -> dict[str, str]:
+        path, _, query = uri.partition("?")
+        if not path.startswith("postgres://") or not path.endswith("/schema") or path.count("/") < 4:
+            raise Failure("A resource's URI is postgres://USER@HOST:PORT/TABLE/schema.")
+        return {"table": unquote(path.split("/")[-2]), "database": parse_qs(query).get("database", [""])[0]}
+
+    def sandboxes(self) -> Iterator[tuple[str, SandboxSpec, Files | None]]:
+        for name in self.databases:
+            with suppress(Failure):  # it is out of service, which each call says
+                yield f"database {name}", self._login(name).grants(), None
+
+    def warm(self) -> None:
+        for name in list(self.databases)[:1]:
+            try:
+                self._login(name).pool.warm()
+            except Failure as failure:
+                _log.error("%s", failure)
+
+    async def close(self) -> None:
+        for login in self._logins.values():
+            await login.pool.retire()

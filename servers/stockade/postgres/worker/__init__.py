@@ -1,0 +1,1 @@
+"""The PostgreSQL tools at work. Runs only inside a sandbox."""

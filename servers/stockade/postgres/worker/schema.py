@@ -1,0 +1,134 @@
+"""Listing and describing tables, as tools and as resources."""
+
+import json
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from stockade.calls.text import fit, one_line
+from stockade.calls.tool import Failure, Reply
+from stockade.postgres import arguments as a
+from stockade.postgres.pg_catalog import USER_RELATION
+from stockade.postgres.worker.judge import require_table
+from stockade.postgres.worker.queries import Call, quoted
+from stockade.postgres.worker.session import Session, Table
+
+_KINDS = {"r": "table", "p": "partitioned table", "v": "view", "m": "materialized view", "f": "foreign table"}
+_LIST = f"""
+SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, '{{}}'::text[] AS columns, c.relkind AS kind
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE {USER_RELATION} AND has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')
+"""
+_ABOUT = """
+SELECT relkind AS kind, reltuples::int8 AS rows, obj_description(oid, 'pg_class') AS comment
+FROM pg_class WHERE oid = $1
+"""
+# `data_type` is spelt as information_schema spells it, which has no materialized views.
+_COLUMNS = """
+SELECT attname AS name, format_type(atttypid, atttypmod) AS type, attnotnull AS required, attidentity AS identity,
+    attgenerated AS generated, pg_get_expr(adbin, adrelid) AS expression, col_description(attrelid, attnum) AS comment,
+    CASE WHEN b.typelem <> 0 AND b.typlen = -1 THEN 'ARRAY'
+        WHEN b.typnamespace = 'pg_catalog'::regnamespace THEN format_type(b.oid, NULL)
+        ELSE 'USER-DEFINED' END AS data_type,
+    ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = b.oid ORDER BY enumsortorder) AS labels
+FROM pg_attribute JOIN pg_type t ON t.oid = atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
+    LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
+WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND ($2 OR has_column_privilege(attrelid, attnum, 'SELECT'))
+ORDER BY attnum
+"""
+_KEYS = """
+SELECT pg_get_constraintdef(oid, true) AS text, position(contype::text IN 'pufxc') AS rank FROM pg_constraint
+WHERE conrelid = $1 AND contype IN ('p', 'u', 'f', 'x', 'c')
+UNION ALL SELECT CASE WHEN indisunique THEN 'UNIQUE ' ELSE '' END || 'INDEX '
+    || quote_ident(relname) || substring(pg_get_indexdef(indexrelid, 0, true) FROM ' USING .*'), 9
+FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = $1
+    AND NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND conrelid = indrelid) ORDER BY 2, 1
+"""
+
+
+def _spelt(table: Table) -> str:
+    return ".".join(
+        part if re.fullmatch(r"[a-z_][a-z0-9_]*", part) else quoted(part) for part in (table.schema, table.name)
+    )
+
+
+def _short(table: Table) -> str:
+    return table.name if table.schema == "public" else str(table)
+
+
+def _offered(session: Session) -> list[tuple[Table, str]]:
+    found = {}
+    for row in session.ask(_LIST):
+        if not (table := session.table(row)).standing.withheld:
+            found[str(table)] = table, "table" if table.view else _KINDS[row["kind"]]
+    return [found[name] for name in sorted(found)]
+
+
+def list_tables(call: Call, arguments: a.ListTables) -> Reply:
+    glob = arguments.pattern.lower().replace("%", "*")
+    glob = glob if "*" in glob else f"*{glob}*"
+    offered = call.session.attempt(lambda: _offered(call.session))
+    rows = [row for row in offered if any(fnmatchcase(name.lower(), glob) for name in (str(row[0]), row[0].name))]
+    lines = (f"{one_line(_spelt(table))} ({kind})" for table, kind in rows[arguments.offset :])
+    shown, cut = fit(lines, call.session.setup.output_chars)
+    notice = f"Cut (limits.output_chars). Give a pattern, or go on with offset: {arguments.offset + len(shown)}."
+    return Reply("\n".join(shown) or "No tables found", notice * cut, warning=call.session.warning)
+
+
+def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
+    """A name may come as SQL spells it, or just as it is."""
+    parts = re.findall(r'"((?:[^"]|"")+)"|([^.]+)', asked)
+    as_sql = ["", "", *(inside.replace('""', '"') or plain.lower() for inside, plain in parts)]
+    schema, _, name = asked.partition(".")
+    names = [("public", asked), ("", asked), (schema, name), (as_sql[-2], as_sql[-1])]
+    found = {} if "\0" in asked else session.tables(names)
+    if table := next((found[name] for name in names if name in found), None):
+        require_table(session, table)
+        rows = [
+            row
+            for row in session.ask(_COLUMNS, table.oid, bool(table.view))
+            if row["name"] not in table.standing.hidden
+        ]
+        if rows:
+            return table, rows
+    raise Failure(f"There is no table '{one_line(asked)}' that may be read. list_tables shows those that may.")
+
+
+def _column(row: dict[str, Any]) -> str:
+    words = [row["name"], row["type"] + f" ({' | '.join(row['labels'])})" * bool(row["labels"])]
+    words += ["not null"] * row["required"] + ["identity"] * bool(row["identity"])
+    words += [f"{'generated as' if row['generated'] else 'default'} {row['expression']}"] * bool(row["expression"])
+    return " ".join(words + [f"-- {row['comment']}"] * bool(row["comment"]))
+
+
+def describe_table(call: Call, arguments: a.OneTable) -> Reply:
+    session = call.session
+
+    def describe() -> list[str]:
+        table, columns = _find(session, arguments.table)
+        about = session.ask(_ABOUT, table.oid)[0]
+        facts = [_KINDS.get(about["kind"], "relation")]
+        counted = about["rows"] >= 0 and about["kind"] != "v" and not table.standing.row_filter
+        facts += [f"about {about['rows']} rows"] * counted + ["some rows only"] * bool(table.standing.row_filter)
+        lines = [f"{_spelt(table)} ({', '.join(facts)})" + f" -- {about['comment']}" * bool(about["comment"])]
+        keys = (row["text"] for row in session.ask(_KEYS, table.oid))
+        keys = (key for key in keys if not table.standing.hidden.intersection(re.split(r'[\s(),":]+', key)))
+        return [*lines, *(f"  {_column(row)}" for row in columns), *keys]
+
+    shown, cut = fit(map(one_line, session.attempt(describe)), session.setup.output_chars)
+    return Reply("\n".join(shown), "Cut (limits.output_chars). Query information_schema.columns for the rest." * cut)
+
+
+def list_resources(call: Call, arguments: a.ListTables) -> Reply:
+    """A JSON list of names. The notice is the offset of the next page."""
+    names = [_short(table) for table, _ in call.session.attempt(lambda: _offered(call.session))]
+    shown, cut = fit((json.dumps(name) for name in names[arguments.offset :]), call.session.setup.output_chars - 2)
+    return Reply(f"[{','.join(shown)}]", str(arguments.offset + len(shown)) * cut)
+
+
+def read_resource(call: Call, arguments: a.OneTable) -> Reply:
+    _, rows = call.session.attempt(lambda: _find(call.session, arguments.table))
+    text = json.dumps([{"column_name": row["name"], "data_type": row["data_type"]} for row in rows], ensure_ascii=False)
+    if len(text) > call.session.setup.output_chars:
+        raise Failure("The list of columns is longer than limits.output_chars. Use describe_table.")
+    return Reply(text)

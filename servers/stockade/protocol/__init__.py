@@ -1,0 +1,1 @@
+"""Speaking MCP. Nothing here decides on a call."""

@@ -1,0 +1,1 @@
+"""Streamable HTTP: the same monitor, once for each user."""

@@ -1,0 +1,162 @@
+"""The SDK's low-level server, in front of a gate."""
+
+import asyncio
+import base64
+import signal
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import mcp_types as types
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from mcp.shared.exceptions import MCPError
+
+from stockade import __version__
+from stockade.calls.schema import Json, definition
+from stockade.calls.tool import Media, Reply
+from stockade.monitor.confirm import Deferred
+from stockade.monitor.gate import Gate, UnknownTool
+from stockade.monitor.reload import ReloadingGate
+from stockade.protocol.client import Client, InputRequired, elicitation
+from stockade.protocol.conversation import PREFIX, Conversation, Conversations, Paused
+from stockade.protocol.dispatch import Dispatcher
+from stockade.protocol.resources import Resources
+
+Context = ServerRequestContext[Any]
+
+_PLAIN = {"name", "arguments", "_meta"}
+
+
+class Front:
+    def __init__(
+        self, name: str, live: ReloadingGate, for_roots: Callable[[Sequence[str]], Gate] | None = None
+    ) -> None:
+        """`for_roots` makes a gate from the client's directories. It is given only for `--trust-roots`."""
+        self._live, self._for_roots = live, for_roots
+        self._roots: list[str] = []
+        self.conversations = Conversations()
+        # Until the roots are known, list what any of them would allow.
+        self._listed = for_roots(["/usr"]).offered() if for_roots else None
+        self.server: Server[Any] = Server(f"stockade-{name}", version=__version__)
+        self._stamp = {types.SERVER_INFO_META_KEY: self.server.server_info_stamp}
+        self.server.middleware[:] = [self._shortcut]  # in place of the SDK's tracing
+        self.server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list_tools)
+        self.server.add_request_handler("tools/call", types.CallToolRequestParams, self._call_tool)
+        self.server.get_tool_input_schema = lambda name: None  # no argument travels in an HTTP header
+        self._bus = InMemorySubscriptionBus()
+        listen = ListenHandler(self._bus, max_subscriptions=64)
+        self.server.add_request_handler("subscriptions/listen", types.SubscriptionsListenRequestParams, listen)
+        if name in ("postgres", "serve"):
+            Resources(self.server, lambda context: live.gate)
+
+    async def tools_changed(self) -> None:
+        await self._bus.publish(ToolsListChanged())
+
+    async def serve_stdio(self) -> None:
+        dispatcher = Dispatcher(self.server, self._live.gate.policy.document.limits.request_bytes)
+
+        async def changed() -> None:
+            await self.tools_changed()
+            await dispatcher.announce("notifications/tools/list_changed")
+
+        serving, watching = asyncio.create_task(dispatcher.run()), asyncio.create_task(self._live.watch(changed))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        with suppress(asyncio.CancelledError):
+            await serving
+        watching.cancel()
+        await self.conversations.close()
+        await self._live.close()
+
+    async def _list_tools(self, context: Context, params: types.PaginatedRequestParams) -> types.ListToolsResult:
+        if self._live.gate.policy.document.tools.mode == "direct":
+            await self._live.gate.refresh()
+        tools = self._listed or self._live.gate.offered()
+        return types.ListToolsResult(tools=[types.Tool.model_validate(definition(tool)) for tool in tools])
+
+    async def _shortcut(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """Spare a plain call the SDK's three passes through its models. The gate checks the arguments."""
+        params, client = ctx.params or {}, Client(ctx)
+        name, arguments = params.get("name"), params.get("arguments", {})
+        plain = isinstance(name, str) and isinstance(arguments, dict) and params.keys() <= _PLAIN
+        if ctx.method != "tools/call" or not plain or not (client.stateless or ctx.session.client_params):
+            return await call_next(ctx)
+        result = await self._call(str(name), arguments, client)
+        if client.stateless:
+            return {"resultType": "complete", **result, "_meta": self._stamp}
+        return result
+
+    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Json:
+        client = Client(context, params.input_responses, params.request_state)
+        return {"resultType": "complete"} | await self._call(params.name, params.arguments or {}, client)
+
+    async def _call(self, name: str, arguments: Json, client: Client) -> Json:
+        progress = client.start_progress()
+        try:
+            if self._for_roots:
+                await self._follow_roots(client, self._for_roots)
+            gate = self._live.gate
+            name, arguments = gate.unwrap(name, arguments)
+            tool = gate.tools[name][1] if name in gate.tools else None
+            if client.state and client.state.startswith(PREFIX):
+                reply = await self.conversations.resume((name, arguments), client.state, client.answers.get("question"))
+            elif tool and tool.asks and client.stateless:
+                client.conversation = Conversation((name, arguments))
+                reply = await self.conversations.begin(client.conversation, gate.call(name, arguments, client))
+            else:
+                work = gate.call(name, arguments, client)
+                reply = await (_cancelled_once(work) if gate.policy.user else work)
+        except Paused as paused:
+            return InputRequired("question", paused.request, paused.state).result
+        except UnknownTool as unknown:
+            raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
+        except InputRequired as required:
+            return required.result
+        except Deferred as deferred:
+            return InputRequired("confirm", elicitation(deferred.question), deferred.state).result
+        finally:
+            if progress:
+                progress.cancel()
+        # A client checks `structuredContent` against what it was shown, and in these modes that was another tool.
+        return _result(
+            reply, structured=bool(tool and tool.output != "plain" and gate.policy.document.tools.mode == "direct")
+        )
+
+    async def _follow_roots(self, client: Client, for_roots: Callable[[Sequence[str]], Gate]) -> None:
+        uris = [urlsplit(uri) for uri in await client.roots()]
+        roots = [unquote(uri.path) for uri in uris if uri.scheme == "file" and uri.netloc in ("", "localhost")]
+        if roots != self._roots:
+            self._live.replace(for_roots(roots))
+            self._roots = roots
+
+
+async def _cancelled_once(work: Coroutine[Any, Any, Reply]) -> Reply:
+    """Over HTTP the SDK cancels again at every await, which would cut a call's clean-up short."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        task.cancel()
+
+
+def _media_block(media: Media) -> Json:
+    family, data = media.mime_type.partition("/")[0], base64.b64encode(media.data).decode()
+    if family in ("image", "audio"):
+        return {"type": family, "data": data, "mimeType": media.mime_type}
+    return {"type": "resource", "resource": {"uri": media.uri, "mimeType": media.mime_type, "blob": data}}
+
+
+def _result(reply: Reply, *, structured: bool) -> Json:
+    blocks = [_media_block(reply.media) if reply.media else {"type": "text", "text": reply.text}]
+    result: Json = {"content": blocks, "isError": reply.failed}
+    notice = {"notice": reply.notice} if reply.notice else {}
+    if structured and not reply.failed:
+        result["structuredContent"] = {"content": blocks[:] if reply.media else reply.text, **notice}
+    if reply.media and reply.text:
+        blocks.insert(0, {"type": "text", "text": reply.text})
+    if reply.notice:
+        blocks.append({"type": "text", "text": reply.notice})
+    return result

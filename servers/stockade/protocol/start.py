@@ -1,0 +1,23 @@
+"""Starting to serve: the workers first, so that they come up while the SDK is imported."""
+
+import gc
+from collections.abc import Callable, Sequence
+
+import uvloop
+
+from stockade.monitor import telemetry
+from stockade.monitor.gate import Gate
+from stockade.monitor.reload import ReloadingGate
+
+
+def serve(name: str, build: Callable[[], Gate], for_roots: Callable[[Sequence[str]], Gate] | None = None) -> None:
+    live = ReloadingGate(build)
+    live.start()
+    telemetry.start()
+    # The import makes a great many objects and frees few: collecting would only cost time.
+    gc.disable()
+    from stockade.protocol.server import Front
+
+    gc.freeze()
+    gc.enable()
+    uvloop.run(Front(name, live, for_roots).serve_stdio())

@@ -1,0 +1,78 @@
+"""Lines on stdin and stdout. The SDK's own transport is slower, has no bounds, and drops bad lines."""
+
+import asyncio
+import os
+import stat
+from collections import deque
+from contextlib import suppress
+from functools import partial
+
+import mcp_types as types
+import msgspec
+
+from stockade.calls.text import size
+from stockade.protocol import wire
+from stockade_sandbox import pipes
+
+
+class Stdio:
+    def __init__(self, request_bytes: int) -> None:
+        # A stray print, or a child, must not reach the protocol.
+        self._in, self._out = os.dup(0), os.dup(1)
+        os.dup2(2, 1)
+        self._blocking = {fd: os.get_blocking(fd) for fd in (self._in, self._out)}
+        for fd in self._blocking:
+            os.set_blocking(fd, False)
+        self._most, self._reader = request_bytes, pipes.Reader(self._in)
+        mode = os.fstat(self._in).st_mode  # a file cannot be waited for
+        self._more = self._reader.read if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) else partial(pipes.read, self._in)
+        self._pieces: deque[bytes] = deque()
+        self._unsent: deque[bytes] = deque()
+        self._sender: asyncio.Task[None] | None = None
+
+    async def read(self) -> bytes:
+        """One line, or none at the end. Raises `Rejected` once a line that is too long has passed."""
+        await self.flush()  # a client that does not read must not make replies pile up
+        if self._pieces:
+            await asyncio.sleep(0)  # a flood must not keep the calls that it starts from running
+        line, length = bytearray(), 0
+        while True:
+            if not self._pieces:
+                self._pieces += (await self._more()).splitlines(keepends=True)
+            piece = self._pieces.popleft() if self._pieces else b""
+            line += piece
+            length += len(piece)
+            if length > self._most:
+                del line[wire.EDGE : -wire.EDGE]
+            if not piece or piece.endswith(b"\n"):
+                break
+        if length > self._most:
+            message = f"The message is larger than {size(self._most)} (limits.request_bytes). Send it in parts."
+            raise wire.reject(types.INVALID_REQUEST, message, bytes(line))
+        return bytes(line)
+
+    def write(self, message: dict[str, object]) -> None:
+        """Never waits, so no cancellation can cut a line in half."""
+        data = msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n"
+        if not self._unsent:
+            with suppress(BlockingIOError, ConnectionError):
+                data = data[os.write(self._out, data) :]
+            if not data:
+                return
+            self._sender = asyncio.create_task(self._send())
+        self._unsent.append(data)
+
+    async def _send(self) -> None:
+        while self._unsent:
+            with suppress(ConnectionError):
+                await pipes.write(self._out, self._unsent[0])
+            self._unsent.popleft()
+
+    async def flush(self, above: int = 64) -> None:
+        if self._sender and len(self._unsent) > above:
+            await asyncio.shield(self._sender)
+
+    def close(self) -> None:
+        self._reader.release()
+        for fd, was in self._blocking.items():  # a terminal is shared with the user's shell
+            os.set_blocking(fd, was)

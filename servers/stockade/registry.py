@@ -1,0 +1,38 @@
+"""Which servers exist, and how a policy becomes a gate."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from stockade.command.plan import Command
+from stockade.filesystem.plan import Filesystem
+from stockade.git.plan import Git
+from stockade.meta_tools.plan import MetaTools
+from stockade.monitor.gate import Gate
+from stockade.monitor.service import Service
+from stockade.postgres.plan import Postgres
+from stockade.wrapped.plan import Wrapped
+from stockade_policy.loading.load import Installation
+from stockade_policy.policy import Policy
+from stockade_sandbox import runtime
+
+SERVICES: dict[str, type[Service]] = {
+    service.name: service for service in (Filesystem, Git, Postgres, Command, Wrapped)
+}
+
+
+def installation() -> Installation:
+    tools = frozenset(name for service in SERVICES.values() for name in service.tools).union(MetaTools.tools)
+    return Installation(runtime.installation()[0], tools)
+
+
+def turned_on(policy: Policy) -> list[str]:
+    return [name for name in SERVICES if getattr(policy.document, name) not in (None, {})]
+
+
+def assemble(policy: Policy, names: Iterable[str], rules: Policy | None = None) -> Gate:
+    document, inner = policy.document, policy
+    if document.tools.mode == "code":  # results go to a script, and the gate bounds what comes out of that
+        limits = replace(document.limits, output_chars=document.limits.code.value_chars)
+        inner = replace(policy, document=replace(document, limits=limits))
+    return Gate(policy, [SERVICES[name](inner, rules or inner) for name in names])

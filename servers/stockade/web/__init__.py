@@ -1,1 +1,0 @@
-"""Streamable HTTP: the same front, once for each user."""

@@ -1,0 +1,1 @@
+"""What every worker shares. Like each package of this name, it runs only inside a sandbox."""
