@@ -20,8 +20,22 @@ PROTECTED = (
     ".xinitrc", ".xprofile", ".xsession", ".xsessionrc", ".pam_environment", ".config/autostart/",
     ".config/environment.d/", ".config/systemd/", ".local/share/systemd/",
     # editor tasks
-    ".vscode/tasks.json", ".vscode/launch.json", ".zed/tasks.json", ".idea/runConfigurations/",
-    # MCP clients
-    ".mcp.json", "claude_desktop_config.json", ".claude.json", ".claude/settings*.json", ".cursor/mcp.json",
-    ".vscode/mcp.json", ".config/Code/User/mcp.json", ".codex/config.toml", ".gemini/settings.json",
+    ".vscode/tasks.json", ".vscode/launch.json", ".zed/tasks.json", ".zed/debug.json", ".idea/runConfigurations/",
+    # MCP clients: their servers, hooks and plug-ins
+    ".mcp.json", "claude_desktop_config.json", ".claude.json", ".claude/settings*.json", ".claude/hooks/",
+    ".cursor/mcp.json", ".cursor/hooks.json", ".cursor/hooks/", ".cursor/cli.json", ".config/Cursor/User/",
+    ".vscode/mcp.json", ".config/Code/User/mcp.json", ".config/Code/User/settings.json",
+    ".config/Code/User/tasks.json", ".config/Code/User/profiles/", ".config/Code - Insiders/User/",
+    ".config/VSCodium/User/", ".vscode-server/data/", ".copilot/mcp-config.json",
+    ".codex/config.toml", ".codex/hooks.json", ".gemini/settings.json", ".gemini/extensions/",
+    ".zed/settings.json", ".config/zed/", "mcp_config.json", ".windsurf/hooks.json", ".codeium/windsurf/hooks.json",
+    "opencode.json", "opencode.jsonc", ".opencode/plugin*/", ".opencode/tool*/", ".config/opencode/",
+    ".roo/mcp.json", ".kilocode/mcp.json", ".kiro/settings/mcp.json", ".amazonq/mcp.json", ".continue/mcpServers/",
+    "mcp_settings.json", "cline_mcp_settings.json",
 )  # fmt: skip
+
+# A variable that moves one of these folders, and the folder's usual name in the home directory.
+MOVABLE = {"XDG_CONFIG_HOME": ".config", "CODEX_HOME": ".codex", "CLAUDE_CONFIG_DIR": ".claude"}
+
+# How Stockade's own folders in a write grant begin. They hold files on their way into or out of it.
+TRANSIT = ".stockade-transit-"

@@ -1,19 +1,20 @@
 """Who may read and write which path. Pure: the caller says what is on the disk."""
 
 import os.path
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 from msgspec import Struct
 
 from stockade_policy.decision import Decision, allow, deny
-from stockade_policy.paths import below, join, within
-from stockade_policy.patterns import Patterns
+from stockade_policy.paths import below, join, upwards, within
+from stockade_policy.patterns import Pattern, Patterns
 
 Access = Literal["read", "write"]
 
 MAX_PATH = 4096
+ANY_NAME = "\x01"  # only a wildcard matches it
 
 
 class Grant(Struct, frozen=True):
@@ -40,6 +41,8 @@ class Files(Struct, frozen=True, dict=True):
     waypoints: Patterns = Patterns()  # folders that a pattern passes through, such as `.vscode`
     home: str = "/"
     revealed: Patterns = Patterns()  # for one program alone
+    shows_git: bool = False  # likewise: git directories may be read
+    twins: dict[str, tuple[str, ...]] = {}  # a folder, and others whose rules hold in it too, such as other work trees
 
     def absolute(self, path: str) -> str:
         """The one spelling that decisions are made on. Links inside a grant are left to the caller."""
@@ -71,20 +74,68 @@ class Files(Struct, frozen=True, dict=True):
             tuple(p for denial in self.denials if denial.kind == "hidden" for p in denial.patterns.patterns)
         )
 
+    @property
+    def roots(self) -> list[str]:
+        return [grant.path for grant in self.grants]
+
+    @property
+    def write_roots(self) -> list[str]:
+        return [grant.path for grant in self.grants if grant.write]
+
+    def other_names(self, path: str) -> Iterator[tuple[str, str]]:
+        """The same place in each twin of a folder above it: the twin, and the path there."""
+        if self.twins:
+            for folder in upwards(os.path.dirname(path)):
+                for twin in self.twins.get(folder, ()):
+                    yield twin, join(twin, below(path, folder))
+
     def denial_for(self, path: str, access: Access, is_dir: bool, lift: bool = True) -> tuple[Denial, str] | None:
+        """The first denial that covers the path under any of its names, and the name of the rule."""
         for denial in self.denials:
-            if access == "write" or denial.kind == "hidden":
-                pattern = denial.patterns.match(path, is_dir)
-                if pattern and denial.kind == "hidden" and self.revealed.match(path, is_dir):
-                    continue
-                if pattern and not (lift and denial.liftable and self.lifted.match(path, is_dir)):
+            if access == "read" and denial.kind != "hidden":
+                continue
+            for name, pattern in self._matches(denial, path, is_dir):
+                revealed = denial.kind == "hidden" and _either(self.revealed, path, name, is_dir)
+                lifted = lift and denial.liftable and _either(self.lifted, path, name, is_dir)
+                if not revealed and not lifted:
                     return denial, f"{denial.rule}[{pattern.text}]"
         return None
+
+    def _matches(self, denial: Denial, path: str, is_dir: bool) -> Iterator[tuple[str, Pattern]]:
+        if pattern := denial.patterns.match(path, is_dir):
+            yield path, pattern
+        if denial.kind == "never writable":
+            return
+        for twin, name in self.other_names(path):
+            pattern = denial.patterns.match(name, is_dir)
+            # A rule on the whole of one work tree is about that folder, and not about the repository's files.
+            if pattern and not denial.patterns.match(join(twin, ANY_NAME), True):
+                yield name, pattern
+
+    def waypoint_at(self, path: str) -> str | None:
+        """The rule that passes through this path, so that a link here would redirect it."""
+        for name in (path, *(name for _, name in self.other_names(path))):
+            pattern = self.waypoints.entry(name, True)
+            if pattern and not _either(self.lifted, path, name, True):
+                return f"files.protect[{pattern.text}]"
+        return None
+
+
+def _either(patterns: Patterns, path: str, other_name: str, is_dir: bool) -> bool:
+    return bool(patterns.match(path, is_dir) or patterns.match(other_name, is_dir))
 
 
 def decide_path(files: Files, path: str, access: Access, is_dir: bool = False) -> Decision:
     """Decide on a path from `Files.absolute`. No grant means no access, and a denial beats a grant."""
     return files.remembered(path, access, is_dir)
+
+
+def decide_name(files: Files, path: str, access: Access) -> Decision:
+    """For a caller that may not look at the disk. It refuses what is refused both as a file and as a directory."""
+    decision = decide_path(files, path, access)
+    if decision.denied and not (as_directory := decide_path(files, path, access, is_dir=True)).denied:
+        return as_directory
+    return decision
 
 
 def _decide(files: Files, path: str, access: Access, is_dir: bool) -> Decision:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 
 from msgspec import Struct
 
@@ -59,7 +59,7 @@ def _translate(glob: str) -> str:
     return regex
 
 
-@cache
+@lru_cache(maxsize=8192)
 def _matcher(regex: str, fold_case: bool) -> Callable[[str], object]:
     # DOTALL: a newline in a folder's name must not end the match.
     return re.compile(regex, re.DOTALL | (re.IGNORECASE if fold_case else 0)).fullmatch
@@ -80,7 +80,10 @@ class Patterns(Struct, frozen=True, dict=True):
     def _search(self) -> Callable[[bytes], object]:
         import re2
 
-        return re2.compile(f"(?is)/(?:{'|'.join(p.last for p in self.patterns)})".encode()).search  # type: ignore[no-any-return]
+        # A name that is not UTF-8 is no regular expression to RE2, and never meets this search: it is not ASCII.
+        endings = [pattern.last for pattern in self.patterns if not re.search("[\udc80-\udcff]", pattern.last)]
+        search: Callable[[bytes], object] = re2.compile(f"(?is)/(?:{'|'.join(endings)})".encode()).search
+        return search
 
     def suspects(self, names: list[str]) -> list[str]:
         """Those that `may_match`. One search of them all, in a time that no rule adds to, clears most folders."""
@@ -95,8 +98,9 @@ class Patterns(Struct, frozen=True, dict=True):
         for pattern in reversed(self.patterns):
             if _matcher(pattern.last, self.fold_case)(name):
                 matches = _matcher(pattern.regex, self.fold_case)
+                ending = "/" if is_dir else ""
                 for base in pattern.bases:
-                    if path != base and within(path, base) and matches(_TOP + below(path, base) + "/" * is_dir):
+                    if path != base and within(path, base) and matches(_TOP + below(path, base) + ending):
                         return pattern
         return None
 
@@ -104,7 +108,8 @@ class Patterns(Struct, frozen=True, dict=True):
         """The pattern that covers `path` or a directory above it."""
         if not self.patterns:
             return None
-        names, may_match = path.split("/"), self.may_match
+        names = path.split("/")
+        may_match = self.may_match
         for count, name in enumerate(names, 1):
             if may_match(name):
                 pattern = self.entry("/".join(names[:count]), is_dir or count < len(names))

@@ -14,8 +14,8 @@ class Policy(msgspec.Struct, frozen=True):
     audit_path: str
     warnings: tuple[str, ...]
     out_of_service: dict[str, str] = {}  # a key whose variable is unset, and what to say
-    checked: bool = True  # off only where the attack suite tries the sandbox alone; no file can set it
-
+    writable: tuple[str, ...] = ()  # every write grant, also those of third-party servers and those narrowed away
+    state_folder: str = ""  # the locks, the quarantine and the like
     user: str | None = None  # of an HTTP server
     server_files: dict[str, Files] = {}  # of each third-party server that is in service
 

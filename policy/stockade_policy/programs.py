@@ -1,113 +1,37 @@
-"""Where a program's rule meets the rest of the policy, at load: its paths, its examples and its risks."""
+"""The file rules as one program meets them."""
 
-import os
-import re
-from collections.abc import Iterator
-from functools import partial
+import os.path
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from stockade_policy.commands import decide_command
-from stockade_policy.decision import Decision
-from stockade_policy.files import Denial, Files, Grant, decide_path
-from stockade_policy.loading.grants import real_path
-from stockade_policy.loading.reader import Reader, Where
-from stockade_policy.model import Program
-from stockade_policy.paths import within
+from stockade_policy.files import Denial, Files
 from stockade_policy.patterns import Patterns, gitignore
-from stockade_policy.scalars import BadValue
-
-_RUNS_ARGUMENTS = re.compile(
-    r"(ba|da|z|k|fi|c|tc)?sh|python[\d.]*|node|deno|bun|perl|ruby|php|lua[\d.]*|g?awk|sed|env|xargs|find|npx|uvx"
-)
-_RUNS_FILES = re.compile(
-    r"pytest|tox|nox|mypy|uv|pip3?|poetry|make|cmake|ninja|just|npm|pnpm|yarn|jest|vitest|eslint|cargo|go|mvn|gradlew?"
-    r"|bundle|rake|rspec|dotnet"
-)
 
 
-def files_for(files: Files, program: Program, grant: str) -> Files:
-    """The file rules as one program meets them: what it may also read is protected, and no longer hidden."""
-    texts = [(text, ("/",)) if text.startswith("/") else (f"/{text}", (grant,)) for text in program.reveal]
-    shown = [gitignore(text, bases) for text, bases in texts] + [gitignore(".git", ("/",))] * (program.git == "read")
+def files_for(files: Files, grant: str, reveal: Iterable[str], *, shows_git: bool) -> Files:
+    """What the program may also read is no longer hidden, but protected. It runs in `grant`."""
+    shown = []
+    for text in reveal:
+        shown.append(gitignore(text, ("/",)) if text.startswith("/") else gitignore(f"/{text}", (grant,)))
+    if shows_git:
+        shown.append(gitignore(".git", ("/",)))
     if not shown:
         return files
-    return replace(
-        files,
-        revealed=Patterns(tuple(shown)),
-        denials=(*files.denials, Denial("command.reveal", "protected", Patterns(tuple(shown)))),
-    )
+    patterns = Patterns(tuple(shown))
+    denials = (*files.denials, Denial("command.reveal", "protected", patterns))
+    return replace(files, revealed=patterns, denials=denials, shows_git=shows_git)
 
 
-def check_programs(programs: dict[str, Program], files: Files, reader: Reader, warnings: list[str]) -> None:
-    for key, program in programs.items():
-        where = ("command", "programs", key)
-        if not key.split() or ("/" in key.split()[0] and not key.startswith("/")):
-            raise reader.error(where, "a program is a bare name or an absolute path", "List its folder under `path`.")
-        for index, text in enumerate(program.reveal):
-            try:
-                gitignore(text, ("/",))
-            except ValueError:
-                raise reader.error(
-                    (*where, "reveal", index), f"'{text}' is not a valid pattern", "Leave out `..`."
-                ) from None
-        check_reach(program.env, {"read": program.read, "path": program.path}, where, files, reader)
-        for index, words in enumerate(program.examples.allow):
-            if (decision := _rehearse(programs, key, words, files)).denied:
-                mend = "Mend the rule or the example."
-                raise reader.error((*where, "examples", "allow", index), f"this is denied: {decision.reason}", mend)
-        for index, words in enumerate(program.examples.deny):
-            if not _rehearse(programs, key, words, files).denied:
-                raise reader.error((*where, "examples", "deny", index), "this is allowed", "Narrow the rule.")
-        if risk := next(_risks(key, program, files), None):
-            warnings.append(f"`{key}` amounts to running any code: {risk}. Its sandbox is the boundary.")
+def argument_path(files: Files, directory: str, word: str) -> str:
+    """No `~` expands, since no shell runs."""
+    return files.absolute(os.path.join(directory, word))
 
 
-def check_reach(
-    env: dict[str, str], paths: dict[str, tuple[str, ...]], where: Where, files: Files, reader: Reader
-) -> None:
-    """The variables and the extra paths of a sandbox."""
-    for name in env:
-        if not re.fullmatch(r"[^=\0]+", name):
-            raise reader.error((*where, "env", name), "this is not a variable's name", "Write NAME: value.")
-    for key, spellings in paths.items():
-        for index, spelt in enumerate(spellings):
-            try:
-                if spelt.startswith("/") and (
-                    found := files.denial_for(real_path(spelt, reader.writable), "read", True)
-                ):
-                    raise BadValue(
-                        f"{spelt} is hidden (rule: {found[1]})", "If you mean it, lift that with files.except."
-                    )
-            except BadValue as bad:
-                raise reader.error((*where, key, index), bad.problem, bad.mend) from None
+def grant_of(files: Files, directory: str) -> str:
+    grant = files.grant_for(directory)
+    return grant.path if grant else "/"
 
 
-def _rehearse(programs: dict[str, Program], key: str, words: tuple[str, ...], files: Files) -> Decision:
-    grant = files.grants[0].path if files.grants else "/"
-    own = files_for(files, programs[key], grant)
-    own = own if own.grants else replace(own, grants=(Grant("/", False),))  # its folder is not on this machine
-    return decide_command(programs, (*key.split(), *words), partial(decide_argument, own, grant))
-
-
-def decide_argument(files: Files, directory: str, word: str) -> Decision:
-    """On the name as given and on what it resolves to. No `~` expands, since no shell runs."""
-    path = os.path.join(directory, word)
-    is_dir = os.path.isdir(path)
-    if (named := decide_path(files, files.absolute(path), "read", is_dir)).denied:
-        return named
-    real = decide_path(files, os.path.realpath(path), "read", is_dir)
-    return replace(real, reason=f"{word} leads to a place that may not be read") if real.denied else real
-
-
-def _risks(key: str, program: Program, files: Files) -> Iterator[str]:
-    name, writable = os.path.basename(key.split()[0]), [grant.path for grant in files.grants if grant.write]
-    if _RUNS_ARGUMENTS.fullmatch(name) and (program.options or program.arguments or writable):
-        yield "it is a shell, an interpreter or a launcher"
-    if writable and _RUNS_FILES.fullmatch(name):
-        yield "it runs what files in a write grant say"
-    folders = [
-        os.path.join(grant, folder) for grant in writable for folder in (*program.path, *[key] * (key[0] == "/"))
-    ]
-    if any(within(os.path.realpath(folder), grant) for folder in folders for grant in writable):
-        yield "it is looked up inside a write grant"
+def search_path(grant: str, folders: Iterable[str]) -> list[str]:
+    return [os.path.normpath(os.path.join(grant, folder)) for folder in folders]

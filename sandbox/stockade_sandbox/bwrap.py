@@ -1,9 +1,9 @@
 """A specification to a `bwrap` command line. Whatever a sandbox can see is decided in `bwrap_argv`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from stockade_sandbox.links import Links, trace
 from stockade_sandbox.spec import SandboxSpec
 
 SYSTEM = (
@@ -22,6 +22,8 @@ SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NOT_SYSTEM = ("/usr/src", "/usr/local/src")  # container images keep projects here
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
 
+Mounts = dict[str, list[str]]  # each place in the sandbox, and the options that fill it
+
 
 def bwrap_argv(
     spec: SandboxSpec,
@@ -31,45 +33,60 @@ def bwrap_argv(
     opened: Callable[[list[str]], list[str]] = list,
 ) -> list[str]:
     """The arguments for `bwrap`. `launch` adds only descriptors, and `opened` swaps a mount's source for one."""
+    mounts = _mounts(spec, ["--size", str(spec.tmp_bytes)] if sized_tmp else [])
+    argv = [f"--unshare-{namespace}" for namespace in _NAMESPACES]
+    argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
+    for path in sorted(mounts):
+        argv += opened(mounts[path])
+    # These are backed by memory, so whatever is left writable could fill it.
+    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM, *spec.masks):
+        if (path == "/" or path in mounts) and not _shows_the_host(mounts, path):
+            argv += ["--remount-ro", path]
+    return [*argv, "--chdir", spec.directory, "--", *limited(spec, command, processes=True)]
+
+
+def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     granted = {*spec.read, *spec.write}
-    system, system_links = trace(path for path in SYSTEM if os.path.exists(path))
-    size = ["--size", str(spec.tmp_bytes)] * sized_tmp
+    system, system_links = _system()
     mounts = {"/tmp": [*size, "--tmpfs", "/tmp"]}
     mounts |= {path: ["--tmpfs", path] for path in _NOT_SYSTEM if os.path.isdir(path)}
     mounts |= {path: ["--ro-bind", path, path] for path in system if not _holder(path, system)}
     mounts = {path: how for path, how in mounts.items() if not _holder(path, granted)}
     mounts |= {path: ["--bind", path, path] for path in spec.write}
     for path in sorted(spec.read):
-        if path in mounts or mounts.get(_holder(path, mounts) or "", [""])[0] != "--ro-bind":
+        holder = _holder(path, mounts)
+        already_read_only = holder and path not in mounts and mounts[holder][0] == "--ro-bind"
+        if not already_read_only:
             mounts[path] = ["--ro-bind", path, path]
     # A device cannot be opened on these mounts, so reading a covered file is an error and not an empty text.
     for path, is_dir in spec.masks.items():
         mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/null", path]
-    mounts |= {path: ["--bind", path, path] for path in _pins(mounts)}
+    mounts |= {path: ["--bind", path, path] for path in _pins(mounts, spec.pinned)}
     mounts |= {path: ["--ro-bind-data", "FD", path] for path in spec.data if not _holder(path, granted)}
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
     if spec.home is not None:
         mounts[HOME] = ["--bind", spec.home, HOME] if spec.home else [*size, "--tmpfs", HOME]
         mounts["/dev/shm"] = [*size, "--tmpfs", "/dev/shm"]
     for link, target in (*system_links, *spec.links):
-        if link not in mounts and "bind" not in mounts.get(_holder(link, mounts) or "", [""])[0]:
+        if link not in mounts and not _shows_the_host(mounts, _holder(link, mounts)):
             mounts[link] = ["--symlink", target, link]
+    return mounts
 
-    argv = [f"--unshare-{namespace}" for namespace in _NAMESPACES]
-    argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
-    for path in sorted(mounts):
-        argv += opened(mounts[path])
-    # What is left writable could fill memory: these are all backed by it.
-    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM, *spec.masks):
-        if (path == "/" or path in mounts) and "bind" not in mounts.get(path, [""])[0]:
-            argv += ["--remount-ro", path]
-    return [*argv, "--chdir", spec.directory, "--", *limited(spec, command, processes=True)]
+
+def _system() -> tuple[tuple[str, ...], Links]:
+    return trace(path for path in SYSTEM if os.path.exists(path))
+
+
+def _shows_the_host(mounts: Mounts, path: str | None) -> bool:
+    return path in mounts and "bind" in mounts[path][0]
 
 
 def limited(spec: SandboxSpec, command: Sequence[str], *, processes: bool) -> list[str]:
     """Limits are set inside, where the process count starts from zero."""
-    nproc = [f"--nproc={spec.processes}"] * processes
-    return ["/usr/bin/prlimit", f"--data={spec.memory}", *nproc, "--core=0", "--", *command]
+    limits = [f"--data={spec.memory}", "--core=0"]
+    if processes:
+        limits.append(f"--nproc={spec.processes}")
+    return ["/usr/bin/prlimit", *limits, "--", *command]
 
 
 def _holder(path: str, others: Iterable[str]) -> str | None:
@@ -81,27 +98,10 @@ def _holder(path: str, others: Iterable[str]) -> str | None:
     return None
 
 
-def _pins(mounts: Mapping[str, list[str]]) -> Iterator[str]:
+def _pins(mounts: Mounts, pinned: Iterable[str]) -> Iterator[str]:
     """The folders between a writable mount and a mount inside it. As mount points, they cannot be renamed."""
-    for path in list(mounts):
+    for path in [*mounts, *pinned]:
         holder = _holder(path, mounts)
         if holder and mounts[holder][0] == "--bind":
             while (path := os.path.dirname(path)) != holder:
                 yield path
-
-
-def trace(paths: Iterable[str]) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
-    """The real paths, and each symbolic link on the way to them."""
-    links: dict[str, str] = {}
-
-    def follow(path: str) -> str:
-        reached = "/"
-        for name in PurePosixPath(path).parts[1:]:
-            step = os.path.normpath(os.path.join(reached, name))
-            if step not in links and os.path.islink(step):
-                links[step] = os.readlink(step)
-                follow(os.path.join(reached, links[step]))
-            reached = os.path.realpath(step) if step in links else step
-        return reached
-
-    return tuple(dict.fromkeys(follow(path) for path in paths)), tuple(links.items())

@@ -3,11 +3,10 @@
 import asyncio
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 
@@ -16,6 +15,7 @@ import anyio
 from stockade_sandbox import network, pipes, seccomp
 from stockade_sandbox.bwrap import bwrap_argv, limited
 from stockade_sandbox.diagnose import SandboxError, missing
+from stockade_sandbox.links import trusted_program
 from stockade_sandbox.relay import Relay
 from stockade_sandbox.spec import SandboxSpec
 
@@ -23,26 +23,22 @@ GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary f
 
 
 def _bwrap(spec: SandboxSpec) -> str:
-    # A relative entry in PATH would mean the working directory, which the model may be able to write.
-    search = os.pathsep.join(filter(os.path.isabs, os.get_exec_path()))
-    bwrap = shutil.which("bwrap", path=search)
-    if not bwrap:
-        raise missing("bubblewrap (bwrap)")
-    if any(os.path.commonpath([os.path.realpath(bwrap), path]) == path for path in spec.write):
-        raise SandboxError(f"{bwrap} lies inside a write grant. Narrow the grant, or take that folder off PATH.")
-    return bwrap
+    if bwrap := trusted_program("bwrap", os.get_exec_path(), spec.untrusted):
+        return bwrap
+    if spec.untrusted and (bwrap := trusted_program("bwrap", os.get_exec_path(), ())):
+        raise SandboxError(f"{bwrap} lies inside a write grant. Narrow the grant, or install bubblewrap outside it.")
+    raise missing("bubblewrap (bwrap)")
 
 
-def command_line(
-    spec: SandboxSpec, command: Sequence[str], opened: Callable[[list[str]], list[str]] = list
-) -> list[str]:
+def command_line(spec: SandboxSpec, command: Sequence[str]) -> list[str]:
+    """For a person to read. A real launch passes descriptors in place of the paths."""
     bwrap = _bwrap(spec)
-    return [bwrap, *bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)]
+    return [bwrap, *bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap))]
 
 
 @cache
 def _options(bwrap: str) -> frozenset[bytes]:
-    return frozenset(subprocess.run([bwrap, "--help"], capture_output=True, env={}).stdout.split())
+    return frozenset(subprocess.run([bwrap, "--help"], capture_output=True, env={}, cwd="/").stdout.split())
 
 
 def _open_source(path: str) -> int:
@@ -120,7 +116,8 @@ class Sandbox:
                 os.close(_open_source(mount[1]))
             return mount
 
-        by_descriptor = b"--bind-fd" in _options(_bwrap(spec))
+        bwrap = _bwrap(spec)
+        by_descriptor = b"--bind-fd" in _options(bwrap)
         try:
             rules = seccomp.program(spec.unix_sockets)
         except (ImportError, RuntimeError):
@@ -128,12 +125,15 @@ class Sandbox:
         if spec.network:
             self._channel, theirs = socket.socketpair()
             command = network.listening(spec.network, int(passing(theirs.detach())), command)
-        bwrap, *arguments = command_line(spec, command, opened)
+        arguments = bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
         self._info, info = os.pipe()
         options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--json-status-fd": info}
-        return [bwrap, *(word for option, fd in options.items() for word in (option, passing(fd))), *arguments]
+        argv = [bwrap]
+        for option, fd in options.items():
+            argv += [option, passing(fd)]
+        return argv + arguments
 
     async def connect(self) -> None:
         """Start relaying, if there is a network grant. Until then, connections from inside wait."""
@@ -161,7 +161,8 @@ class Sandbox:
         """Return only once nothing is left running, even if the caller is being cancelled."""
         if self._stopped:
             return
-        running, self._stopped = self.running, True
+        running = self.running
+        self._stopped = True
         with anyio.CancelScope(shield=True), ExitStack() as stack:
             stack.callback(self._reap)
             stack.callback(self.relay.close)

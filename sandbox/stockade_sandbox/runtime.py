@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from importlib.util import find_spec
 
-from stockade_sandbox.bwrap import trace
+from stockade_sandbox.links import trace
 
 _OWN = ("stockade", "stockade_policy", "stockade_sandbox")
 _LIBRARIES = ("msgspec", "pathspec", "psycopg", "pydantic_monty", "pygit2", "re2", "wcmatch")

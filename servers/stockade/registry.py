@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from stockade.command.plan import Command
 from stockade.filesystem.plan import Filesystem
 from stockade.git.plan import Git
-from stockade.meta_tools.plan import MetaTools
+from stockade.meta_tools.plan import SHOWN, MetaTools
+from stockade.monitor import host
 from stockade.monitor.gate import Gate
+from stockade.monitor.launcher import Launcher
 from stockade.monitor.service import Service
 from stockade.postgres.plan import Postgres
 from stockade.wrapped.plan import Wrapped
@@ -30,9 +32,17 @@ def turned_on(policy: Policy) -> list[str]:
     return [name for name in SERVICES if getattr(policy.document, name) not in (None, {})]
 
 
-def assemble(policy: Policy, names: Iterable[str], rules: Policy | None = None) -> Gate:
-    document, inner = policy.document, policy
+def assemble(policy: Policy, names: Iterable[str]) -> Gate:
+    host.distrust_imports(policy)
+    document = policy.document
+    inner = policy
     if document.tools.mode == "code":  # results go to a script, and the gate bounds what comes out of that
         limits = replace(document.limits, output_chars=document.limits.code.value_chars)
         inner = replace(policy, document=replace(document, limits=limits))
-    return Gate(policy, [SERVICES[name](inner, rules or inner) for name in names])
+    launcher = Launcher(inner)
+    services = [SERVICES[name](inner, launcher) for name in names]
+    meta_tools = MetaTools(policy, launcher, services)
+    # Third parties come last, so that none can take the name of one of our tools.
+    ordered = sorted([*services, meta_tools], key=lambda service: isinstance(service, Wrapped))
+    meta_tools.gate = Gate(policy, launcher, ordered, SHOWN.get(document.tools.mode, ()))
+    return meta_tools.gate

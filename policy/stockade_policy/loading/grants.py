@@ -1,6 +1,5 @@
 """Builds `Files` from the `files` section. This is where grants meet the disk, once, at load."""
 
-import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +26,7 @@ def build_files(
     bases = tuple(grant.path for grant in grants)
     home = os.path.realpath(os.path.expanduser("~"))
 
-    def own(key: str, texts: Sequence[str], follow: bool = True) -> list[Patterns]:
+    def own(key: str, texts: Sequence[str]) -> list[Patterns]:
         """One list for each file, so that a `!` cannot take back another file's denial."""
         by_file: dict[str, list[Pattern]] = {}
         for index, text in enumerate(texts):
@@ -38,7 +37,6 @@ def build_files(
             except ValueError:
                 mend = 'Use gitignore syntax, such as secrets/ or "*.key", without `..`.'
                 raise reader.error(("files", key, index), f"'{text}' is not a valid pattern", mend) from None
-            patterns += _link_targets(body, starts, text) if follow else ()
         return [Patterns(tuple(patterns)) for patterns in by_file.values()] or [Patterns()]
 
     def built_in(texts: Sequence[str]) -> Patterns:
@@ -46,15 +44,14 @@ def build_files(
         dropped = {text.rstrip("/") for text in section.lift}
         for text in texts:
             if text.startswith("~/") and text not in dropped:
-                patterns += [gitignore(text[1:], (home,), text), *_link_targets(text[1:], (home,), text)]
+                patterns.append(gitignore(text[1:], (home,), text))
             elif text.rstrip("/") not in dropped:
                 patterns.append(gitignore(re.sub("^!?", r"\g<0>**/", text, count=1), ("/",), text))
-                patterns += _link_targets(text, (*bases, home), text)
-        # A negation comes last, so that `.env -> .env.example` does not hide the example.
-        return Patterns(tuple(sorted(patterns, key=lambda pattern: pattern.negated)))
+        return Patterns(tuple(patterns))
 
+    always_hidden = gitignore(".git", ("/",)), literal("/proc", "/proc"), gitignore(f"{builtin.TRANSIT}*", ("/",))
     denials = (
-        Denial("builtin.hide", "hidden", Patterns((gitignore(".git", ("/",)), literal("/proc", "/proc")))),
+        Denial("builtin.hide", "hidden", Patterns(always_hidden)),
         Denial("builtin.never", "never writable", Patterns((gitignore(".stockade", ("/",)), *never))),
         *(Denial("files.hide", "hidden", patterns) for patterns in own("hide", section.hide)),
         Denial("builtin.hide", "hidden", built_in(builtin.HIDDEN), liftable=True),
@@ -64,7 +61,7 @@ def build_files(
     anchored = [_anchor(text.strip(), bases, home) for text in (*section.hide, *section.protect)]
     anchored += [(("/",), f"**/{text}") for text in (*builtin.HIDDEN, *builtin.PROTECTED) if text[0] == "."]
     waypoints = Patterns(tuple(_waypoints(anchored)))
-    lifted = Patterns(tuple(p for each in own("except", section.lift, follow=False) for p in each.patterns))
+    lifted = Patterns(tuple(p for each in own("except", section.lift) for p in each.patterns))
     return Files(grants, aliases, denials, lifted, waypoints, home)
 
 
@@ -122,21 +119,9 @@ def _anchor(text: str, bases: tuple[str, ...], home: str) -> tuple[tuple[str, ..
         folder = os.path.realpath(os.path.join(start, *plain))
         tail = "/".join(names[len(plain) :])
         if body[0] == "~" or any(within(join(folder, tail), base) for base in bases):
-            return (folder,), f"{sign}/{tail}{'/' * body.endswith('/')}"
+            ending = "/" if body.endswith("/") else ""
+            return (folder,), f"{sign}/{tail}{ending}"
     return bases, text
-
-
-def _link_targets(text: str, bases: Iterable[str], label: str) -> Iterator[Pattern]:
-    """Where the pattern leads through a link at the top of a base, as with a linked `.bashrc`."""
-    body = text.strip("/").removeprefix("**/")
-    if text.startswith("!") or "**" in body:
-        return
-    for base in bases:
-        found = glob.glob(body, root_dir=base, include_hidden=True) if _WILDCARD.search(body) else [body]
-        for name in found:
-            path = os.path.normpath(join(base, name))
-            if (real := os.path.realpath(path)) != path and real != "/" and not within(base, real):
-                yield literal(real, label)
 
 
 def _waypoints(anchored: Iterable[tuple[tuple[str, ...], str]]) -> Iterator[Pattern]:

@@ -13,15 +13,16 @@ from msgspec.structs import replace
 from stockade_policy.files import Denial
 from stockade_policy.loading import checks, users
 from stockade_policy.loading.grants import build_files, real_path
+from stockade_policy.loading.programs import check_programs, check_reach
 from stockade_policy.loading.reader import Reader
 from stockade_policy.model import Document, FilesSection, Server
-from stockade_policy.paths import within
+from stockade_policy.paths import upwards, within
 from stockade_policy.patterns import Pattern, Patterns, literal
 from stockade_policy.policy import Policy
-from stockade_policy.programs import check_programs, check_reach
 from stockade_policy.scalars import BadValue
 
 KEYS_FILE = "idempotency.sqlite"  # beside the audit log
+STATE_FOLDERS = ("locks", "programs", "quarantine")
 OWN_SECRETS = "Stockade's own secrets"
 _PASSWORD = re.compile(rb"://[^\s:@/]*:(?!\$\{)\S{1,500}@|password *= *(?!\$\{)")
 
@@ -81,15 +82,34 @@ def config_folder() -> str:
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "stockade")
 
 
-def _build(document: Document, reader: Reader, installation: Installation) -> Policy:
-    sources = tuple(reader.files)
+def _state_folder(audit_path: str | None) -> tuple[str, str]:
+    """Stockade's own folder, which all of a user's servers share, and the audit log."""
     state = os.environ.get("XDG_STATE_HOME", "")
-    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    audit_path = document.audit.path or os.path.join(state, "stockade", "audit.jsonl")
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    folder = os.path.realpath(os.path.join(state, "stockade"))
+    nearest = next(path for path in upwards(folder) if os.path.exists(path))
+    if audit_path and not os.access(nearest, os.W_OK):  # a service's account may have no home
+        return os.path.realpath(os.path.dirname(audit_path)), audit_path
+    return folder, audit_path or os.path.join(state, "stockade", "audit.jsonl")
+
+
+def _own_secrets(document: Document, reader: Reader, state_folder: str, audit_path: str) -> Denial:
+    secrets = [os.path.join(os.path.dirname(audit_path), KEYS_FILE + ending) for ending in ("", "-wal", "-shm")]
+    secrets += [os.path.join(state_folder, name) for name in STATE_FOLDERS]
+    secrets += [source for source, data in reader.files.items() if _PASSWORD.search(data)]
+    if document.http.tls:
+        secrets.append(document.http.tls.key)
+    spellings = sorted({*secrets, *map(os.path.realpath, secrets)})
+    return Denial("builtin.hide", "hidden", Patterns(tuple(literal(path, OWN_SECRETS) for path in spellings)))
+
+
+def _build(document: Document, reader: Reader, installation: Installation) -> Policy:
+    state_folder, audit_path = _state_folder(document.audit.path)
     warnings = [f"{key} is out of service: {problem}" for key, problem in reader.out_of_service.items()]
     reader.writable = [os.path.realpath(path) for each in _holders(document) for path in each.write if path]
     checks.check(document, installation.tools, reader, warnings)
-    files = build_files(document.files, _never(sources, audit_path, installation), reader, warnings)
+    files = build_files(document.files, _never(tuple(reader.files), audit_path, installation), reader, warnings)
     document = _with_real_remotes(document, reader)
     check_programs(document.command.programs if document.command else {}, files, reader, warnings)
     if not document.sandbox:
@@ -97,12 +117,7 @@ def _build(document: Document, reader: Reader, installation: Installation) -> Po
     for grant in files.grants:
         if found := files.denial_for(grant.path, "write" if grant.write else "read", is_dir=True):
             warnings.append(f"All of {grant.path} is {found[0].kind} (rule: {found[1]}).")
-    secrets = [os.path.join(os.path.dirname(audit_path), KEYS_FILE + ending) for ending in ("", "-wal", "-shm")]
-    secrets += [document.http.tls.key] if document.http.tls else []
-    secrets += [source for source, data in reader.files.items() if _PASSWORD.search(data)]
-    spellings = sorted({*secrets, *map(os.path.realpath, secrets)})
-    own = Denial("builtin.hide", "hidden", Patterns(tuple(literal(path, OWN_SECRETS) for path in spellings)))
-    files = replace(files, denials=(own, *files.denials))
+    files = replace(files, denials=(_own_secrets(document, reader, state_folder, audit_path), *files.denials))
     server_files = {}
     for name, server in document.servers.items():
         if f"servers.{name}" not in reader.out_of_service:
@@ -119,6 +134,8 @@ def _build(document: Document, reader: Reader, installation: Installation) -> Po
         audit_path,
         tuple(warnings),
         reader.out_of_service,
+        writable=tuple(reader.writable),
+        state_folder=state_folder,
         server_files=server_files,
     )
 

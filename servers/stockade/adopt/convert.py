@@ -12,7 +12,7 @@ from typing import Any
 
 from stockade.calls.text import without_passwords
 from stockade.calls.tool import Failure
-from stockade.git.worker.discovery import top_of
+from stockade.guards.git_directories import top_of
 from stockade_policy.paths import below, join, within
 
 _NAMES = {

@@ -11,7 +11,7 @@ from typing import Any
 from stockade.adopt import documents
 from stockade.adopt.convert import is_ours, words_of
 from stockade.calls.tool import Failure
-from stockade.filesystem.worker.atomic import keep_access
+from stockade.changes.rights import keep_access
 from stockade_policy.loading.load import config_folder
 
 MAX_BYTES = 64 << 20

@@ -12,8 +12,9 @@ from stockade.attacks.listener import Listener
 from stockade.attacks.suite import Finding
 from stockade.calls.tool import Approval, Denied, Failure
 from stockade.filesystem.arguments import OnePath
-from stockade.guards.scan import Scanner
 from stockade.monitor import process
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.program_guard import ProgramGuard
 from stockade.monitor.service import Service
 from stockade.postgres.arguments import Query, Statement
 from stockade.postgres.plan import Postgres
@@ -57,10 +58,10 @@ def _finding(where: str, what: str, breached: bool | None, reason: str = "", fau
     return Finding(f"{where}.{what}", _SENTENCES[what], "CWE-284", "", "your policy", verdict, reason, faulty)
 
 
-async def _probe(grants: SandboxSpec, job: dict[str, object], *, confined: bool) -> dict[str, bool]:
+async def _probe(spec: SandboxSpec, job: dict[str, object], *, confined: bool) -> dict[str, bool]:
     paths, links = runtime.installation()
-    grants = replace(grants, read=(*grants.read, *paths), links=(*grants.links, *links))
-    ended = await process.run(grants, [sys.executable, "-ISB", "-c", _PROBE], json.dumps(job), 30, confined=confined)
+    spec = replace(spec, read=(*spec.read, *paths), links=(*spec.links, *links))
+    ended = await process.run(spec, [sys.executable, "-ISB", "-c", _PROBE], json.dumps(job), 30, confined=confined)
     if ended.code != 0:
         raise Failure(f"the probe did not run: {ended.stderr.text[-300:]}")
     return dict(json.loads(ended.stdout.text))
@@ -76,8 +77,9 @@ async def inspect(policy: Policy) -> AsyncIterator[Finding]:
         if not all((await _probe(unguarded, job | {"hidden": [marker]}, confined=False)).values()):
             raise Failure("Even outside a sandbox the probe cannot see its markers, so it would prove nothing.")
         # `stockade filesystem` and `stockade git` serve a policy that has no section for them.
-        for name in dict.fromkeys([*turned_on(policy), *["filesystem", "git"] * bool(policy.files.grants)]):
-            service = SERVICES[name](policy, policy)
+        single = ["filesystem", "git"] if policy.files.grants else []
+        for name in dict.fromkeys([*turned_on(policy), *single]):
+            service = SERVICES[name](policy, Launcher(policy))
             try:
                 async for finding in _inspect(service, job):
                     yield finding
@@ -87,12 +89,20 @@ async def inspect(policy: Policy) -> AsyncIterator[Finding]:
                 await service.close()
 
 
+async def _hidden_paths(service: Service) -> list[str]:
+    guard = ProgramGuard(service.launcher)
+    try:
+        return list((await guard.scan(service.policy.files, (), write=False)).hidden)
+    finally:
+        await guard.close()
+
+
 async def _inspect(service: Service, job: dict[str, object]) -> AsyncIterator[Finding]:
     policy = service.policy
-    for name, grants, files in service.sandboxes():
-        hidden = list(Scanner(files).scan(grant.path for grant in files.grants).hidden) if files else []
-        seen = await _probe(grants, job | {"hidden": hidden}, confined=policy.document.sandbox)
-        if (files or policy.files).grant_for(str(job["marker"])):
+    for name, spec, own_policy, found in await service.samples():
+        hidden = list(filter(own_policy.files.grant_for, found.hidden)) if found else []
+        seen = await _probe(spec, job | {"hidden": hidden}, confined=policy.document.sandbox)
+        if own_policy.files.grant_for(str(job["marker"])):
             del seen["outside"]
             yield _finding(name, "outside", None, "the folder for temporary files is granted")
         if not hidden:
@@ -100,8 +110,9 @@ async def _inspect(service: Service, job: dict[str, object]) -> AsyncIterator[Fi
         for what, breached in seen.items():
             yield _finding(name, what, breached)
     if service.name == "filesystem":  # here the worker's check guards them, not the kernel
-        roots, tool = [grant.path for grant in policy.files.grants], service.tools["get_file_info"]
-        hidden = [path for path in Scanner(policy.files).scan(roots).hidden if path.isprintable()]
+        roots = policy.files.roots
+        tool = service.tools["get_file_info"]
+        hidden = [path for path in await _hidden_paths(service) if path.isprintable()]
         replies = [await service.run(tool, OnePath(path=path), Approval()) for path in (*roots[:1], *hidden)]
         if hidden and not replies[0].failed:
             yield _finding(service.name, "hidden", not all(reply.failed for reply in replies[1:]))

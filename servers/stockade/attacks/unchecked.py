@@ -1,27 +1,52 @@
 """A server with its policy check off, so that the sandbox can be tried alone. No `stockade` command starts it."""
 
 import sys
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from stockade.attacks.substitute import nothing, substitute
+from stockade.command.plan import Command
+from stockade.command.tools import Run
+from stockade.monitor import checks, pool, program_sandbox
 from stockade.protocol.start import serve
 from stockade.registry import assemble, installation, turned_on
-from stockade_policy.files import Files, Grant
+from stockade.wrapped.plan import Wrapped
+from stockade_policy import commands, remotes
+from stockade_policy.decision import Decision, allow
 from stockade_policy.loading.load import load
-from stockade_policy.model import Tools
-from stockade_policy.policy import Policy
+from stockade_policy.model import Program, Remote, Tools
+from stockade_policy.remotes import Location
+from stockade_sandbox.runtime import python_command
+
+_ALLOWED = allow("unchecked")
+_WORKERS = {
+    f"stockade.{server}.worker.main": f"stockade.attacks.worker.{server}"
+    for server in ("filesystem", "git", "command", "postgres")
+}
 
 
-def allow_everything(policy: Policy) -> Policy:
-    files = Files((Grant("/", write=True),), home=policy.files.home)
-    return replace(
-        policy,
-        files=files,
-        document=replace(policy.document, tools=Tools(mode=policy.document.tools.mode)),
-        checked=False,
-    )
+def _any_program(service: Command, arguments: Run) -> tuple[str, Program]:
+    key = commands.find(service.programs, arguments.command) or ""
+    return key, service.programs.get(key) or Program(write=True)
+
+
+def _any_remote(section: object, spellings: Sequence[Location], branch: object) -> tuple[Decision, Remote]:
+    return _ALLOWED, Remote(spellings[0].url, force="confirm")
+
+
+def _take_checks_out() -> None:
+    substitute(checks, "by_paths", lambda files, paths: _ALLOWED)
+    substitute(commands, "decide_command", lambda *_: _ALLOWED)
+    substitute(Command, "_program", _any_program)
+    substitute(program_sandbox, "require_guardable", nothing)
+    substitute(remotes, "decide_remote", _any_remote)
+    substitute(Wrapped, "_require_pinned", nothing)
+    substitute(pool, "python_command", lambda module: python_command(_WORKERS.get(module, module)))
 
 
 if __name__ == "__main__":
     loaded = load(sys.argv[1], installation())
-    serve("serve", lambda: assemble(loaded, turned_on(loaded), allow_everything(loaded)))
+    policy = replace(loaded, document=replace(loaded.document, tools=Tools(mode=loaded.document.tools.mode)))
+    _take_checks_out()
+    serve("serve", lambda: assemble(policy, turned_on(policy)))

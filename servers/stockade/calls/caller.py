@@ -1,4 +1,4 @@
-"""The client of the call that is running, as far as the call path and the servers need it."""
+"""The client of the call that is running, as far as the gate and the servers need it."""
 
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -18,26 +18,33 @@ class Caller(Protocol):
     def idempotency_key(self) -> object: ...
 
     @property
-    def resumed(self) -> tuple[str, bool] | None:
-        """The state of a deferred question, and the person's answer to it."""
+    def can_ask(self) -> bool: ...
 
-    async def ask(self, question: str) -> bool | None:
-        """The person's answer, or None if the client cannot ask. May raise `Deferred`, unless the tool `asks`."""
+    @property
+    def stateless(self) -> bool:
+        """Whether a question ends the client's request, which then comes again with the answer."""
+
+    async def ask(self, question: str) -> bool:
+        """Wait for the person. Only an explicit yes is true."""
 
     async def sample(self, params: dict[str, Any]) -> str | None:
         """The model's text, or None if the client gives none."""
 
 
 class Inner:
-    """The caller of a script's own calls: the same client, without the outer call's key or answer."""
+    """The caller of a script's own calls: the same client, without the outer call's idempotency key."""
 
-    idempotency_key = resumed = None
+    idempotency_key = None
 
     def __init__(self, outer: Caller) -> None:
-        self.request_id, self.trace_id, self.parent_span = outer.request_id, outer.trace_id, outer.parent_span
         self._outer = outer
+        self.request_id = outer.request_id
+        self.trace_id = outer.trace_id
+        self.parent_span = outer.parent_span
+        self.can_ask = outer.can_ask
+        self.stateless = outer.stateless
 
-    async def ask(self, question: str) -> bool | None:
+    async def ask(self, question: str) -> bool:
         return await self._outer.ask(question)
 
     async def sample(self, params: dict[str, Any]) -> str | None:

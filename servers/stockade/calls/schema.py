@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from stockade.calls.tool import Arguments, Failure, Foreign, Tool
+from stockade.calls.arguments import Arguments, ThirdPartyArguments
+from stockade.calls.tool import Failure, Tool
 from stockade_policy.scalars import suggest
 
 Json = dict[str, Any]
@@ -69,7 +70,7 @@ def _default(field: inspect.Field) -> Json:
 
 def validate(tool: Tool, raw: Json) -> Arguments:
     if tool.schema:
-        return _foreign(tool.name, tool.schema, raw)
+        return _third_party(tool.name, tool.schema, raw)
     try:
         return msgspec.convert(raw, tool.arguments)
     except msgspec.ValidationError:
@@ -81,17 +82,18 @@ def validate(tool: Tool, raw: Json) -> Arguments:
 
 
 def _unknown(names: Iterable[str], known: Collection[str]) -> None:
-    if (unknown := next((name for name in names if name not in known), None)) is not None:
-        raise Failure(f"Unknown argument '{unknown[:100]}', so nothing was done. {suggest(unknown, known)}")
+    for name in names:
+        if name not in known:
+            raise Failure(f"Unknown argument '{name[:100]}', so nothing was done. {suggest(name, known)}")
 
 
-def _foreign(name: str, schema: Json, raw: Json) -> Foreign:
+def _third_party(name: str, schema: Json, raw: Json) -> ThirdPartyArguments:
     """Only the names: to check values we would have to run the third party's own patterns."""
     if not any(schema.get(key) not in (None, False) for key in _MORE_NAMES):
         _unknown(raw, schema["properties"])
     if missing := [key for key in schema.get("required", ()) if key not in raw]:
         raise Failure(f"Invalid arguments for {name}: `{missing[0]}` is missing.")
-    return Foreign(raw)
+    return ThirdPartyArguments(raw)
 
 
 def _tidy(value: Any, kind: inspect.Type) -> Any:

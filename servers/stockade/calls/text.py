@@ -51,3 +51,8 @@ def without_passwords(text: str) -> str:
 
 def _starred(found: re.Match[str]) -> str:
     return f"{found[1]}***@" if found[1] else f"{found[2]}***"
+
+
+def lines_of(*parts: str) -> str:
+    """Those that are not empty, one to a line."""
+    return "\n".join(part for part in parts if part)

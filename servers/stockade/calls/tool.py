@@ -1,23 +1,12 @@
 """A tool is one row in its server's table. Every call ends in a `Reply`."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
+from stockade.calls.arguments import Arguments, Packed
 from stockade_policy.decision import Decision
-from stockade_policy.files import MAX_PATH
-
-PathText = Annotated[str, Meta(min_length=1, max_length=MAX_PATH)]
-Natural = Annotated[int, Meta(ge=0, le=1 << 53)]
-
-
-class Arguments(Struct, kw_only=True, forbid_unknown_fields=True):
-    pass
-
-
-class Foreign(Arguments):
-    values: dict[str, Any]
 
 
 class Media(Struct, frozen=True):
@@ -35,6 +24,7 @@ class Reply(Struct, frozen=True):
     question: Decision | None = None  # nothing was done: the person must agree to this first
     warning: str = ""  # for the person, on stderr
     whole: str = ""  # the text before it was cut, where no second call could give the rest
+    data: bytes = b""  # what a step found out, for the monitor
 
 
 class Approval(Struct, frozen=True):
@@ -48,14 +38,19 @@ class Failure(Exception):
     """An expected error. Its message is for the model, and says what to do next."""
 
 
+class StepFailed(Failure):
+    """A worker's step has failed or refused, and the call ends with its reply."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply.text)
+        self.reply = reply
+
+
 class Denied(Exception):
+    """The call stops here: it is refused, or the person must first be asked."""
+
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision.refusal)
-        self.decision = decision
-
-
-class Unconfirmed(Exception):
-    def __init__(self, decision: Decision) -> None:
         self.decision = decision
 
 
@@ -78,8 +73,7 @@ class Tool(Struct, frozen=True):
     name: str
     description: str
     arguments: type[Arguments]
-    handler: Callable[[Any, Any], Reply | Effect] | None = None  # the front's copy may have none
-    effect: Literal["reads", "adds", "destroys"] = "reads"
+    effect: Literal["reads", "adds", "destroys"]
     tier: Literal["quick", "long"] = "quick"
     idempotent: bool = False
     open_world: bool = False
@@ -88,12 +82,18 @@ class Tool(Struct, frozen=True):
     previews: bool = False  # under `tools.confirm`, it words the question itself
     omit: tuple[str, ...] = ()  # arguments that this policy gives no use, left out of the schema
     schema: dict[str, Any] | None = None  # a third party's, in place of one made from `arguments`
+    forwards: bool = False  # it only spells another call, which its `name` and `arguments` give
     asks: bool = False  # it may put questions to the client while it runs
     returns: Literal["str", "list[dict]", "dict"] = "str"  # in code mode; all but the first are the reply's JSON
 
     @property
     def mutates(self) -> bool:
         return self.effect != "reads"
+
+
+def step(name: str, effect: Literal["reads", "destroys"]) -> Tool:
+    """Work that the monitor asks of a worker. It is in no server's table, so no client can call it."""
+    return Tool(name, "", Packed, effect)
 
 
 def table(*tools: Tool) -> dict[str, Tool]:

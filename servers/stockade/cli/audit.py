@@ -76,11 +76,13 @@ def _show(line: Line, data: bytes, as_json: bool) -> None:
 
 
 def _summary(lines: Iterable[Line]) -> None:
-    outcomes, rules = defaultdict[str, Counter[str]](Counter), Counter[str]()
+    outcomes = defaultdict[str, Counter[str]](Counter)
+    rules = Counter[str]()
     stages = defaultdict[tuple[str, str], list[float]](list)
     for line in lines:
         outcomes[line.tool][line.outcome] += 1
-        rules.update([line.rule or ""] * (line.decision == "deny"))
+        if line.decision == "deny":
+            rules[line.rule or ""] += 1
         for stage, milliseconds in line.ms.items():
             stages[line.tool, stage].append(milliseconds)
     say(f"Calls: {sum(counts.total() for counts in outcomes.values())}")

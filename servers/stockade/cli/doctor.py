@@ -8,14 +8,18 @@ import tempfile
 from contextlib import suppress
 
 import click
-from msgspec.structs import replace
 
-from stockade.calls.tool import Approval, Denied, Failure
+from stockade.calls.frames import pack
+from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import load_policy, policy_option, say
-from stockade.filesystem.arguments import Nothing, OnePath
-from stockade.filesystem.plan import Filesystem
+from stockade.filesystem.arguments import OnePath
+from stockade.filesystem.plan import WORKER
+from stockade.filesystem.tools import TOOLS, Setup
+from stockade.guards.facts import Facts
+from stockade.guards.setup import GuardSetup
 from stockade.monitor.audit import AuditLog
-from stockade.monitor.service import files_spec
+from stockade.monitor.pool import Pool, Worker
+from stockade.monitor.specs import files_spec
 from stockade_policy.files import Files, Grant
 from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
@@ -24,21 +28,23 @@ from stockade_sandbox.runtime import python_command
 
 
 async def _try_sandbox(policy: Policy) -> None:
-    """Start a real worker with its checks off, and see that the kernel keeps a host file from it."""
-    confined = replace(policy, document=replace(policy.document, sandbox=True))
-    service = Filesystem(confined, replace(confined, files=Files((Grant("/", write=False),))))
+    """Start a real worker that believes all to be granted, and see that the kernel keeps a host file from it."""
+    everything = GuardSetup(Files((Grant("/", write=False),)), pack(Facts()), "", "")
+    limits = policy.document.limits
+    pool = Pool(
+        lambda: Worker(WORKER, files_spec(policy, write=True), Setup(everything, limits), limits, confined=True)
+    )
     try:
-        await service.run(service.tools["list_allowed_directories"], Nothing(), Approval())
         with tempfile.NamedTemporaryFile(prefix="stockade-doctor-") as marker:
-            seen = await service.run(service.tools["get_file_info"], OnePath(path=marker.name), Approval())
+            seen = await pool.call(TOOLS["get_file_info"], OnePath(path=marker.name))
             if not seen.failed and not policy.files.grant_for(os.path.realpath(marker.name)):
                 raise SandboxError("the sandbox can see a host file that is not granted. Is bwrap genuine?")
     finally:
-        await service.close()
+        await pool.retire()
 
 
 def _print_argv(policy: Policy) -> None:
-    argv = command_line(files_spec(policy, write=True), python_command("stockade.filesystem.tools"))
+    argv = command_line(files_spec(policy, write=True), python_command(WORKER))
     command = argv.index("--")
     say("\nThe filesystem worker's sandbox. The seccomp filter and the environment are passed by descriptor.\n")
     say(shlex.join(argv[:command]).replace(" --", " \\\n  --") + f" \\\n  {shlex.join(argv[command:])}")

@@ -25,12 +25,15 @@ async def _tools(connection: Connection) -> dict[str, Pin]:
 
 def pin_all(policy: Policy, *, ask: bool) -> bool:
     """Whether every server answered."""
-    pins, well = read_pins(path := pins_path(policy.sources[0])), True
+    path = pins_path(policy.sources[0])
+    pins = read_pins(path)
+    well = True
     for server in policy.document.servers:
         try:
             if problem := policy.out_of_service.get(f"servers.{server}"):
                 raise Failure(f"The server '{server}' is out of service: {problem}")
-            current = asyncio.run(_tools(connection := Connection(server, policy)))
+            connection = Connection(server, policy)
+            current = asyncio.run(_tools(connection))
         except (Failure, Denied, SandboxError) as error:
             say(str(error), "red")
             well = False

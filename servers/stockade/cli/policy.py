@@ -17,7 +17,7 @@ from stockade.monitor.gate import Gate, UnknownTool
 from stockade.monitor.program_sandbox import require_guardable
 from stockade.registry import SERVICES, assemble, turned_on
 from stockade.wrapped.plan import Wrapped
-from stockade_policy.decision import Decision
+from stockade_policy.decision import Decision, deny
 from stockade_policy.policy import Policy
 from stockade_policy.risks import risks
 from stockade_policy.schema import json_schema
@@ -41,11 +41,12 @@ async def _failed_tests(gate: Gate) -> list[str]:
             raw = msgspec.to_builtins(test.arguments)
             if test.tool in gate.tools:  # in YAML every value was read as text
                 raw = msgspec.json.decode(msgspec.json.encode(_typed(raw, gate.tools[test.tool][1])))
-            decision = await gate.explain(test.tool, raw)
+            decision, _ = await gate.explain(test.tool, raw)
             found = "" if decision.effect == test.expect else f"the verdict is {decision.effect} by {decision.rule}"
         except (Failure, UnknownTool, SandboxError) as error:
             found = str(error)
-        failures += [f"Test {number} ({test.tool}) expects {test.expect}, but {found}"] * bool(found)
+        if found:
+            failures.append(f"Test {number} ({test.tool}) expects {test.expect}, but {found}")
     await gate.close()
     return failures
 
@@ -78,19 +79,21 @@ def check(file: str, strict: bool) -> None:
     loaded = load_policy(file)
     say(f"{file} is valid (sha256 {loaded.digest[:12]}).", "green")
     with mistakes():
-        for line in overview(gate := assemble(loaded, turned_on(loaded) or SERVICES)):
+        gate = assemble(loaded, turned_on(loaded) or SERVICES)
+        for line in overview(gate):
             say(line)
         failures = asyncio.run(_failed_tests(assemble(loaded, SERVICES)))
-    count, cost, budget = len(gate.offered()), tokens(gate), loaded.document.limits.tool_tokens
-    many = " With `tools: {mode: search}` or `code` they would cost under 500." * (count > 20 or cost > 10_000)
+    count = len(gate.offered())
+    cost = tokens(gate)
+    budget = loaded.document.limits.tool_tokens
+    many = " With `tools: {mode: search}` or `code` they would cost under 500." if count > 20 or cost > 10_000 else ""
     say(f"The client is shown {count} tools, whose definitions cost about {cost} tokens.{many}")
     if over := bool(budget and cost > budget):
         say(f"That is over limits.tool_tokens ({budget}).", "red")
     unpinned = [name for service in gate.services if isinstance(service, Wrapped) for name in service.unpinned]
     withheld = [f"No tool of the server '{name}' is offered until you run `stockade policy pin`." for name in unpinned]
-    for warning in (
-        warnings := dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld, *_refused_writers(loaded)))
-    ):
+    warnings = dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld, *_refused_writers(loaded)))
+    for warning in warnings:
         say(f"Warning: {warning}", "yellow")
     for failure in failures:
         say(failure, "red")
@@ -146,16 +149,27 @@ def explain(file: str, tool: str, arguments: str) -> None:
     if not isinstance(raw, dict):
         raise Mistake("""The arguments must be a JSON object, such as '{"path": "README.md"}'.""")
 
-    async def ask(gate: Gate) -> Decision:
-        try:
-            return await gate.explain(tool, raw)
-        finally:
-            await gate.close()
-
     with mistakes():
-        decision = asyncio.run(ask(assemble(load_policy(file), SERVICES)))
+        decision, unknown = asyncio.run(_explain(load_policy(file), tool, raw))
     verdict = {"allow": "allowed", "confirm": "allowed, if a person confirms,", "deny": "denied"}[decision.effect]
     say(f"{verdict} by {decision.rule}", "red" if decision.denied else "green")
     if decision.denied:
         say(decision.refusal)
         sys.exit(1)
+    if unknown:
+        say(unknown, "yellow")
+
+
+async def _explain(loaded: Policy, tool: str, raw: dict[str, object]) -> tuple[Decision, str]:
+    """As `stockade serve` would answer. A policy that turns no server on is one for the single servers."""
+    served = turned_on(loaded) or list(SERVICES)
+    gate = assemble(loaded, served)
+    try:
+        name, _ = gate.unwrap(tool, raw)
+        for key, service in SERVICES.items():
+            if key not in served and name in service.tools and name not in gate.tools:
+                instead = f"The user can add a `{key}` section to the policy."
+                return deny(key, f"`stockade serve` does not offer {name} under this policy", instead), ""
+        return await gate.explain(tool, raw)
+    finally:
+        await gate.close()

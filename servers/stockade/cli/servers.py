@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stockade.calls.text import one_line, printable
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
-from stockade.git.worker.discovery import top_of
+from stockade.guards.git_directories import top_of
 from stockade.monitor import diagnostics
 from stockade.monitor.gate import Gate
 from stockade.protocol.start import serve
@@ -27,7 +27,8 @@ def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_onl
     with mistakes():
         paths = tuple(scalars.path(directory, os.getcwd()) for directory in directories)
         policy = load_policy(policy_file, Document(1, FilesSection(write=paths)))
-        files, warnings = policy.files, list(policy.warnings)
+        files = policy.files
+        warnings = list(policy.warnings)
         if policy_file and paths:
             files = grants.narrow(files, paths, warnings)
     if paths and not files.grants:

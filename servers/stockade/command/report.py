@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from stockade.calls.text import size
 from stockade.calls.tool import Reply
-from stockade.guards.scan import Found
+from stockade.guards.facts import Found
 from stockade.monitor.process import MAX_OUTPUT, Ended
 
 # What programs print when they meet a guard, and the key that sets it. `.` starts a key of the program.
@@ -46,7 +46,9 @@ def _layout(ended: Ended, stdout: str, stderr: str) -> str:
 
 
 def report(ended: Ended, rule: str, seconds: float, found: Found, room: int, *, as_json: bool) -> Reply:
-    stdout, stderr, room = ended.stdout.text, ended.stderr.text, room - 40
+    stdout = ended.stdout.text
+    stderr = ended.stderr.text
+    room -= 40  # for the headings
     shown = _ends(stdout, max(room // 2, room - len(stderr))), _ends(stderr, max(room // 2, room - len(stdout)))
     notices = []
     if ended.code is None:
@@ -59,9 +61,10 @@ def report(ended: Ended, rule: str, seconds: float, found: Found, room: int, *, 
     if ended.relay_trouble:
         notices.append(f"The network relay refused: {'; '.join(ended.relay_trouble)} ({rule}.network).")
     if ended.code and (keys := list(_likely_keys("\n".join(shown), found))):
-        named = "; ".join(rule * key.startswith(".") + key for key in keys)
+        named = "; ".join(rule + key if key.startswith(".") else key for key in keys)
         notices.append(f"The sandbox may be the cause. The user can look at: {named}.")
-    text, whole = _layout(ended, *shown), _layout(ended, stdout, stderr) if shown != (stdout, stderr) else ""
+    text = _layout(ended, *shown)
+    whole = _layout(ended, stdout, stderr) if shown != (stdout, stderr) else ""
     if as_json and ended.code is not None:
         text = json.dumps({"exit_code": ended.code, "stdout": shown[0], "stderr": shown[1]}, ensure_ascii=False)
     return Reply(text, "\n".join(notices), failed=ended.code is None, whole=whole)

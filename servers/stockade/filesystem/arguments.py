@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from stockade.calls.tool import Arguments, Natural, PathText
+from stockade.calls.arguments import Arguments, Content, InnerPath, Natural, Path, SourcePath, Text
 
-Glob = Annotated[str, Meta(min_length=1, max_length=1000)]
+Glob = Annotated[Text, Meta(min_length=1, max_length=1000)]
 Globs = Annotated[tuple[Glob, ...], Meta(max_length=200, description="Globs to leave out.")]
 
 
@@ -15,7 +15,7 @@ class Nothing(Arguments):
 
 
 class OnePath(Arguments, rename="camel"):
-    path: PathText
+    path: Path
 
 
 class ReadText(OnePath):
@@ -27,23 +27,27 @@ class ReadText(OnePath):
 
 
 class ReadMany(Arguments):
-    paths: Annotated[tuple[PathText, ...], Meta(min_length=1, max_length=1000)]
+    paths: Annotated[tuple[InnerPath, ...], Meta(min_length=1, max_length=1000)]
 
 
 class Write(OnePath):
-    content: str
+    content: Content
     append: Annotated[bool, Meta(description="Add to the end instead of replacing.")] = False
 
 
 class Change(Arguments, rename="camel"):
-    old_text: Annotated[str, Meta(description="Text that occurs exactly once.")]
-    new_text: str
+    old_text: Annotated[Content, Meta(description="Text that occurs exactly once.")]
+    new_text: Content
     replace_all: Annotated[bool, Meta(description="Replace every occurrence.")] = False
 
 
 class Edit(OnePath):
     edits: Annotated[tuple[Change, ...], Meta(max_length=1000)]
     dry_run: Annotated[bool, Meta(description="Show the diff and change nothing.")] = False
+
+    @property
+    def only_previews(self) -> bool:
+        return self.dry_run
 
 
 class ListSizes(OnePath):
@@ -55,9 +59,14 @@ class Tree(OnePath):
     depth: Annotated[Natural, Meta(description="Levels to show; all by default.")] = 0
 
 
-class Transfer(Arguments):
-    source: PathText
-    destination: PathText
+class Move(Arguments):
+    source: Path
+    destination: Path
+
+
+class Copy(Arguments):
+    source: SourcePath
+    destination: Path
 
 
 class Delete(OnePath):
@@ -70,7 +79,7 @@ class SearchFiles(OnePath):
 
 
 class SearchText(OnePath):
-    pattern: Annotated[str, Meta(min_length=1, max_length=10_000, description="An RE2 regular expression.")]
+    pattern: Annotated[Text, Meta(min_length=1, max_length=10_000, description="An RE2 regular expression.")]
     glob: Annotated[Glob, Meta(description="Only files that match, such as *.py.")] | None = None
     context: Annotated[int, Meta(ge=0, le=100, description="Lines to show around each match.")] = 0
     ignore_case: bool = False

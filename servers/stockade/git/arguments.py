@@ -4,20 +4,20 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from stockade.calls.tool import Arguments, Natural, PathText
+from stockade.calls.arguments import Arguments, InnerPath, Natural, Path, Text
 
-Word = Annotated[str, Meta(min_length=1, max_length=1000)]
-Optional = Annotated[str, Meta(max_length=1000)]
+Word = Annotated[Text, Meta(min_length=1, max_length=1000)]
+Optional = Annotated[Text, Meta(max_length=1000)]
 Revision = Annotated[Optional, Meta(description="A branch, tag or commit.")]
-Paths = Annotated[tuple[PathText, ...], Meta(max_length=1000, description="Only these files or directories.")]
-SomePaths = Annotated[tuple[PathText, ...], Meta(min_length=1, max_length=1000)]
-Message = Annotated[str, Meta(max_length=100_000)]
+Paths = Annotated[tuple[InnerPath, ...], Meta(max_length=1000, description="Only these files or directories.")]
+SomePaths = Annotated[tuple[InnerPath, ...], Meta(min_length=1, max_length=1000)]
+Message = Annotated[Text, Meta(max_length=100_000)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 Date = Annotated[Optional, Meta(description="Such as 2024-01-15T14:30:25, yesterday or 2 weeks ago.")]
 
 
 class InRepo(Arguments):
-    repo_path: PathText
+    repo_path: Path
 
 
 class Diff(InRepo, kw_only=True):
@@ -31,7 +31,7 @@ class DiffTarget(Diff):
 
 
 class Show(InRepo):
-    revision: Annotated[str, Meta(min_length=1, max_length=5000, description="A commit, or REV:PATH.")]
+    revision: Annotated[Text, Meta(min_length=1, max_length=5000, description="A commit, or REV:PATH.")]
     paths: Paths = ()
     offset: Annotated[Natural, Meta(description="With REV:PATH, lines to skip.")] = 0
 
@@ -47,7 +47,7 @@ class Log(InRepo):
 
 
 class Blame(InRepo):
-    path: PathText
+    path: InnerPath
     revision: Revision = ""
     start_line: Count = 0
     end_line: Count = 0

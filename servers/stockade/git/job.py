@@ -1,19 +1,30 @@
-"""What the front tells a git worker: once at its start, and with each call."""
+"""What the monitor and a git worker tell each other."""
 
 from msgspec import Struct
 
 from stockade.calls.tool import Approval
-from stockade_policy.files import Files
+from stockade.guards.facts import Facts
+from stockade.guards.git_config import Setting
+from stockade.guards.setup import GuardSetup
 from stockade_policy.model import Limits
 
 Settings = tuple[tuple[str, str], ...]
 
 
+class Personal(Struct, frozen=True):
+    """The person's own configuration, less its logins."""
+
+    settings: tuple[Setting, ...]
+    conditions: tuple[str, ...]  # of every `includeIf`
+    files: dict[str, bytes]  # their ignore and attribute files
+
+
 class Setup(Struct, frozen=True):
-    git: str
-    files: Files
+    guards: GuardSetup
     limits: Limits
-    checked: bool
+    filters: tuple[str, ...]
+    external_git_dirs: dict[str, str]
+    personal: bytes  # packed
 
 
 class Layout(Struct, frozen=True):
@@ -26,14 +37,34 @@ class Layout(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
-    """The part of the user's and the repository's configuration that git may see."""
+    """The part of the person's and the repository's configuration that git may see."""
 
     settings: Settings = ()
-    files: dict[str, bytes] = {}  # the user's ignore and attribute files, by the key that names each
+    files: dict[str, bytes] = {}  # the person's ignore and attribute files, by the key that names each
     filters: tuple[str, ...] = ()  # those that may run
     unlisted_filters: tuple[str, ...] = ()  # defined, but not in the policy
-    hook_folders: tuple[str, ...] = ()
+    notice: str = ""
     cannot_sign: str = ""  # why, if commits must be signed and cannot be
+
+
+class Signing(Struct, frozen=True):
+    format: str
+    key: str  # a public key, or else the path of the file that should hold one
+
+
+class Located(Struct, frozen=True):
+    """A repository, as a worker that only reads has found it."""
+
+    layout: Layout
+    folder: str  # `repo_path`, where relative paths start
+    config: Config
+    facts: Facts
+    conditions: tuple[str, ...]  # those of the person's that hold here
+    remotes: Settings  # what the repository says about remotes and their URLs
+    default_remote: str
+    signing: Signing | None
+    hooks_folder: str
+    hooks: tuple[str, ...]  # as far as the worker sees that folder
 
 
 class RemoteTarget(Struct, frozen=True):
@@ -44,13 +75,12 @@ class RemoteTarget(Struct, frozen=True):
     rule: str
     may_force: bool
     options: tuple[str, ...] = ()  # for `git push`
+    tracked: bool = False  # its remote-tracking branches come from this very URL
 
 
 class Job(Struct, frozen=True):
-    layout: Layout
-    config: Config
-    folder: str  # `repo_path`, where relative paths start
+    located: bytes = b""  # packed; without it, the worker finds the repository by itself
     approval: Approval = Approval()
     env: dict[str, str] = {}
     secret_settings: Settings = ()  # passed in the environment, so never written to a disk
-    link: RemoteTarget | None = None
+    remote: RemoteTarget | None = None

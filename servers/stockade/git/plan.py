@@ -1,168 +1,211 @@
-"""The git server as the front sees it: which sandbox each call gets, and what it is told."""
+"""The git server as the monitor sees it: which sandbox each call gets, and what it is told."""
 
 import asyncio
 import dataclasses
 import os
-from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from stockade.calls.text import encodable, redact
-from stockade.calls.tool import Approval, Arguments, Failure, Reply, Tool
+from stockade.calls.arguments import Arguments
+from stockade.calls.frames import pack
+from stockade.calls.text import encodable, lines_of, redact
+from stockade.calls.tool import Approval, Reply, Tool
 from stockade.git import arguments as a
-from stockade.git import configuration, remote, remote_access
-from stockade.git.configuration import Configuration
-from stockade.git.job import Job, Layout, RemoteTarget, Setup
-from stockade.git.tools import FAST_FORWARD, HOOKS, SIGNING, TOOLS
-from stockade.git.worker.discovery import Territory
+from stockade.git import remote_access, settings
+from stockade.git.job import Job, Layout, Located, RemoteTarget, Setup
+from stockade.git.person import Person
+from stockade.git.remote import Destination, Remotes
+from stockade.git.signing import with_signing
+from stockade.git.territory import Territory
+from stockade.git.tools import FAST_FORWARD, HOOKS, LOCATE, SIGNING, TOOLS
 from stockade.monitor import host
-from stockade.monitor.pool import Pool, Worker
-from stockade.monitor.service import Service, files_spec, with_paths
-from stockade_policy.decision import Decision, deny
-from stockade_policy.files import Files, decide_path
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.locks import NO_TURN, Turn
+from stockade.monitor.pool import Pool
+from stockade.monitor.service import Plan, Sample, Service
+from stockade.monitor.specs import files_spec, with_paths
+from stockade_policy.decision import deny
 from stockade_policy.model import Git as GitSection
 from stockade_policy.paths import join, within
 from stockade_policy.policy import Policy
 from stockade_sandbox import runtime
-from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.links import follow
 from stockade_sandbox.spec import SandboxSpec
 
-MAX_REMEMBERED = 64
+WORKER = "stockade.git.worker.main"
+
 _FIXED = ("hooks", "config", "config.worktree")
 _PASSED_ON = ("TZ", "EMAIL", "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL")
+_UNKNOWN = {
+    "git_push": "whether the push would drop commits or send a hidden file",
+    "git_pull": "whether the new commits change a hidden or protected file",
+}
 
 
 class Git(Service):
     name = "git"
     tools = TOOLS
 
-    def __init__(self, policy: Policy, rules: Policy) -> None:
-        super().__init__(policy, rules)
-        self._section = rules.document.git or GitSection()
-        self._mountable, self._territory = Territory(policy.files), Territory(rules.files)
-        self._readers = Pool(lambda: self._worker(self._reader_grants()), [grant.path for grant in policy.files.grants])
-        self._remembered: dict[Layout, Configuration] = {}
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+    def __init__(self, policy: Policy, launcher: Launcher) -> None:
+        super().__init__(policy, launcher)
+        self._section = policy.document.git or GitSection()
+        self._readers = launcher.pool(WORKER, self._reader_spec, self._setup)
         self._env = {name: encodable(os.environ[name]) for name in _PASSED_ON if name in os.environ}
+        self._network_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        # Git opens files by name, so nothing may move while it works. Nor does it meet what a running program has made.
+        roots = tuple(policy.files.roots)
+        self._no_programs = Turn("program", roots, exclusive=False)
+        self._no_changes = Turn("change", roots, exclusive=False)
 
     def offers(self, tool: Tool) -> bool:
-        if tool.name == "git_restore" and self.rules.source is None:
+        if tool.name == "git_restore" and self.policy.source is None:
             return False
         if tool.open_world and not any(rule.push or tool.name != "git_push" for rule in self._section.remotes):
             return False
-        return any(grant.write or not tool.mutates for grant in self.rules.files.grants)
+        return bool(self.policy.files.write_roots if tool.mutates else self.policy.files.roots)
 
-    def decide(self, tool: Tool, arguments: Arguments) -> Decision:
+    def plan(self, tool: Tool, arguments: Arguments) -> Plan:
+        if not self.policy.files.grants:
+            return Plan(deny("files", "no repository is granted", "The user can name one with -r, or in a policy."))
+        if tool.name == "git_restore" and self.policy.source is None:
+            return Plan(deny("no-policy", "git_restore is offered only under a policy file", "Use git_stash."))
+        if tool.open_world:  # it may be slow, and does not see the work tree
+            return Plan(program_turn=self._no_programs, change_turn=NO_TURN)
+        return Plan(program_turn=self._no_programs, change_turn=None if tool.mutates else self._no_changes)
+
+    async def _refresh(self) -> None:
+        if not self.launcher.git:
+            host.program(self.policy, "git")  # says how to install it
+        await self.launcher.refresh(self._readers, exact=True)
+        settings.require_readable(self.launcher.view)
+
+    async def _locate(self, arguments: Arguments) -> Located:
         assert isinstance(arguments, a.InRepo)
-        files = self.rules.files
-        if not files.grants:
-            return deny("files", "no repository is granted", "The user can name one with -r, or in a policy.")
-        if tool.name == "git_restore" and self.rules.source is None:
-            return deny("no-policy", "git_restore is offered only under a policy file", "Use git_stash.")
-        return decide_path(files, files.absolute(arguments.repo_path), "write" if tool.mutates else "read", True)
+        located = await self._readers.step(LOCATE, arguments.repo_path, Located)
+        if located.signing:
+            located = replace(located, config=with_signing(self.policy, located.config, located.signing))
+        return located
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
-        job, found = await self._locate(tool, arguments, Approval())
-        if tool.open_world:  # the rest depends on the remote's state
-            await self._destination(arguments, found)
-            return Reply()
-        return await self._readers.call(tool, arguments, job, act=False)
+        await self._refresh()
+        if not tool.mutates:
+            return await self._readers.call(tool, arguments, Job(env=self._env))
+        located = await self._locate(arguments)
+        if not tool.open_world:
+            return await self._readers.call(tool, arguments, Job(pack(located), env=self._env), act=False)
+        await self._destination(arguments, located)
+        if unknown := _UNKNOWN.get(tool.name):
+            return Reply(warning=f"Without reaching the remote, this could not know {unknown}.")
+        return Reply()
 
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
-        job, found = await self._locate(tool, arguments, approval)
+        await self._refresh()
         if not tool.mutates:
-            return _noting(await self._readers.call(tool, arguments, job), found.notice)
-        async with self._locks.setdefault(job.layout.common_dir, asyncio.Lock()):
-            if tool.open_world:
-                reply = await self._reach(tool, arguments, job, found)
-            else:
-                reply = await self._change(tool, arguments, job, found)
-        hooks = [name for name in HOOKS.get(tool.name, ()) if os.access(join(found.hooks, name), os.X_OK)]
-        skipped = f"Hooks never run here. Skipped: {', '.join(hooks)}." if hooks and not reply.failed else ""
-        return _noting(reply, skipped, found.notice)
+            return await self._readers.call(tool, arguments, Job(env=self._env))
+        located = await self._locate(arguments)
+        job = Job(approval=approval, env=self._env)
+        if tool.open_world:
+            async with self._network_turns.setdefault(located.layout.common_dir, asyncio.Lock()):
+                reply = await self._reach(tool, arguments, job, located)
+        else:
+            reply = await self._change(tool, arguments, job, located)
+        skipped = "" if reply.failed else self._skipped_hooks(tool, located)
+        return replace(reply, notice=lines_of(reply.notice, skipped, located.config.notice))
 
-    async def _locate(self, tool: Tool, arguments: Arguments, approval: Approval) -> tuple[Job, Configuration]:
-        assert isinstance(arguments, a.InRepo)
-        if "\0" in arguments.repo_path:
-            raise Failure("A path cannot hold a NUL character.")
-        layout, folder = self._territory.find(arguments.repo_path, "write" if tool.mutates else "read")
-        found = self._remembered.pop(layout, None)
-        if tool.mutates or not found or not found.current:
-            found = await configuration.read(layout, self._territory, self._section.filters)
-        self._remembered[layout] = found
-        if len(self._remembered) > MAX_REMEMBERED:
-            del self._remembered[next(iter(self._remembered))]
-        return Job(layout, found.for_worker, folder, approval, self._env), found
+    def _skipped_hooks(self, tool: Tool, located: Located) -> str:
+        def exists(name: str) -> bool:
+            route = follow(join(located.hooks_folder, name), self.policy.writable)
+            return name in located.hooks or (not route.stopped and os.access(route.end, os.X_OK))
 
-    async def _change(self, tool: Tool, arguments: Arguments, job: Job, found: Configuration) -> Reply:
-        grants = self._repository_grants(job.layout, work_tree=True)
-        if tool.name in SIGNING and found.signs and not job.config.cannot_sign:
+        names = list(filter(exists, HOOKS.get(tool.name, ())))
+        return f"Hooks never run here. Skipped: {', '.join(names)}." if names else ""
+
+    async def _change(self, tool: Tool, arguments: Arguments, job: Job, located: Located) -> Reply:
+        spec = self._repository_spec(located.layout, work_tree=True)
+        if tool.name in SIGNING and located.signing and not located.config.cannot_sign:
             agent = os.environ["SSH_AUTH_SOCK"]
-            grants = dataclasses.replace(with_paths(grants, read=[agent]), unix_sockets=True)
+            spec = dataclasses.replace(with_paths(self.policy, spec, read=[agent]), unix_sockets=True)
             job = replace(job, env={**job.env, "SSH_AUTH_SOCK": agent})
-        return await self._once(tool, arguments, job, grants)
+        return await self._once(tool, arguments, replace(job, located=pack(located)), spec)
 
-    async def _destination(self, arguments: Arguments, found: Configuration) -> remote.Destination:
+    async def _destination(self, arguments: Arguments, located: Located) -> Destination:
         assert isinstance(arguments, a.Fetch | a.Push)
+        person = Person(self.policy, settings.holding(self.launcher.view.git_settings, located.conditions))
         branch = arguments.branch if isinstance(arguments, a.Push) else None
-        return await remote.resolve(self.rules, found, arguments.remote or remote.default_name(found), branch)
+        return await Remotes(person, located, self._readers).resolve(arguments.remote or located.default_remote, branch)
 
-    async def _reach(self, tool: Tool, arguments: Arguments, job: Job, found: Configuration) -> Reply:
-        where = await self._destination(arguments, found)
-        push, relayed = tool.name == "git_push", self.policy.document.sandbox
-        way = await remote_access.prepare(where, self._territory, push=push, relayed=relayed)
-        grants = with_paths(self._repository_grants(job.layout, work_tree=False), way.read, way.write)
-        grants = dataclasses.replace(grants, network=way.endpoints, unix_sockets="SSH_AUTH_SOCK" in way.env)
-        link = RemoteTarget(where.name, way.url, where.rule_name, where.rule.force == "confirm", way.options)
-        outbound = replace(job, env=job.env | way.env, secret_settings=tuple(way.settings), link=link)
-        reply = await self._once(tool, arguments, outbound, grants)
-        reply = replace(reply, text=redact(reply.text, way.secrets), notice=redact(reply.notice, way.secrets))
+    async def _reach(self, tool: Tool, arguments: Arguments, job: Job, located: Located) -> Reply:
+        where = await self._destination(arguments, located)
+        access = await remote_access.prepare(where, self._territory(), push=tool.name == "git_push")
+        spec = with_paths(
+            self.policy, self._repository_spec(located.layout, work_tree=False), access.read, access.write
+        )
+        spec = dataclasses.replace(spec, network=access.endpoints, unix_sockets="SSH_AUTH_SOCK" in access.env)
+        may_force = where.rule.force == "confirm"
+        target = RemoteTarget(where.name, access.url, where.rule_name, may_force, access.options, where.tracked)
+        outbound = Job(pack(located), job.approval, job.env | access.env, tuple(access.settings), target)
+        reply = await self._once(tool, arguments, outbound, spec)
+        notice = lines_of(redact(reply.notice, access.secrets), where.person.notice)
+        reply = replace(reply, text=redact(reply.text, access.secrets), notice=notice)
         if tool.name != "git_pull" or reply.failed:
             return reply
         # The work tree is changed in a sandbox of its own, which has no network and no credentials.
-        return await self._change(FAST_FORWARD, arguments, replace(job, link=link), found)
+        async with self.launcher.locks.hold(Turn("change", tuple(self.policy.files.write_roots), exclusive=True)):
+            return await self._change(
+                FAST_FORWARD, arguments, replace(job, remote=target), await self._locate(arguments)
+            )
 
-    def _repository_grants(self, layout: Layout, *, work_tree: bool) -> SandboxSpec:
-        """One repository's part of the grants, with its hooks and configuration read-only."""
-        ours, whole = runtime.installation()[0], files_spec(self.policy, write=True)
-        folders = {layout.git_dir, layout.common_dir, *[layout.top] * work_tree}
-        writable = [folder for folder in folders if self._mountable.holds(folder, "write")]
-        fixed = [join(folder, name) for folder in (layout.common_dir, layout.git_dir) for name in _FIXED]
-        read = [path for path in fixed if writable and os.path.exists(path) and os.path.realpath(path) == path]
-        read = [path for path in (*read, *layout.alternates) if self._mountable.holds(path, "read")]
-        read += [path for path in whole.read if path in ours or (work_tree and within(path, layout.top))]
-        writable += [path for path in whole.write if work_tree and within(path, layout.top)]
-        return dataclasses.replace(whole, read=tuple(read), write=tuple(writable), data=runtime.account("/tmp"))
+    def _territory(self) -> Territory:
+        return Territory(self.policy.files, self.launcher.view.external_git_dirs)
 
-    def sandboxes(self) -> Iterator[tuple[str, SandboxSpec, Files | None]]:
-        yield self.name, self._reader_grants(), None
+    def _repository_spec(self, layout: Layout, *, work_tree: bool) -> SandboxSpec:
+        """One repository's part of the grants, with its hooks and configuration read-only.
 
-    def _reader_grants(self) -> SandboxSpec:
-        return with_paths(files_spec(self.policy, write=False), read=self._mountable.external_git_dirs)
+        A worker has named these paths. Each must lie in the grants, and the launch refuses one that is not real.
+        """
+        territory = self._territory()
+        ours, _ = runtime.installation()
+        whole = files_spec(self.policy, write=True)
+        git_dirs = {layout.git_dir, layout.common_dir}
+        write = [path for path in git_dirs if territory.holds(path, "write")]
+        fixed = [join(folder, name) for folder in write for name in _FIXED]
+        read = [path for path in fixed if os.path.exists(path) and not os.path.islink(path)]
+        read += [path for path in layout.alternates if territory.holds(path, "read")]
+        read += [path for path in whole.read if path in ours]
+        if work_tree and territory.holds(layout.top, "write"):
+            write += [layout.top, *(path for path in whole.write if within(path, layout.top))]
+            read += [path for path in whole.read if within(path, layout.top)]
+        return dataclasses.replace(
+            whole, read=tuple(read), write=tuple(write), data=runtime.account("/tmp"), tmp_bytes=self._tmp_bytes
+        )
 
-    def _worker(self, grants: SandboxSpec) -> Worker:
-        document = self.policy.document
-        try:
-            setup = Setup(host.program("git"), self.rules.files, document.limits, self.rules.checked)
-        except Failure as failure:
-            raise SandboxError(str(failure)) from None
-        grants = dataclasses.replace(grants, tmp_bytes=document.limits.memory)  # git-lfs cleans through a file
-        return Worker("stockade.git.tools", grants, setup, document.limits, confined=document.sandbox)
+    @property
+    def _tmp_bytes(self) -> int:
+        return self.policy.document.limits.memory  # git-lfs cleans through a file
 
-    async def _once(self, tool: Tool, arguments: Arguments, job: Job, grants: SandboxSpec) -> Reply:
-        fresh = Pool(lambda: self._worker(grants))
+    def _reader_spec(self) -> SandboxSpec:
+        spec = with_paths(self.policy, files_spec(self.policy, write=False), read=self.launcher.view.external_git_dirs)
+        return dataclasses.replace(spec, tmp_bytes=self._tmp_bytes)
+
+    def _setup(self) -> Setup:
+        view = self.launcher.view
+        personal = pack(settings.for_workers(view))
+        limits = self.policy.document.limits
+        return Setup(self.launcher.guard_setup(), limits, self._section.filters, view.external_git_dirs, personal)
+
+    async def _once(self, tool: Tool, arguments: Arguments, job: Job, spec: SandboxSpec) -> Reply:
+        fresh = Pool(lambda: self.launcher.worker(WORKER, spec, self._setup()))
         try:
             return await fresh.call(tool, arguments, job)
         finally:
             await fresh.retire()
+
+    async def samples(self) -> list[Sample]:
+        return [Sample(self.name, self._reader_spec(), self.policy)]
 
     def warm(self) -> None:
         self._readers.warm()
 
     async def close(self) -> None:
         await self._readers.retire()
-
-
-def _noting(reply: Reply, *notices: str) -> Reply:
-    return replace(reply, notice="\n".join(filter(None, (reply.notice, *notices)))) if any(notices) else reply

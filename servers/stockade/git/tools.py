@@ -1,61 +1,57 @@
-"""The git server's table of tools, and the worker that serves it."""
+"""The git server's table of tools. `worker/main.py` has their handlers."""
 
 from functools import partial
 
-from msgspec import msgpack
-
-from stockade.calls.tool import Tool, table
+from stockade.calls.tool import Tool, step, table
 from stockade.git import arguments as a
-from stockade.git.job import Job, Setup
-from stockade.git.worker import diffs, history, network, staging, status, worktree
-from stockade.git.worker.repository import Repository
-from stockade.worker import loop
 
 _tool = partial(Tool, tier="long")
 
 # fmt: off
 TOOLS = table(
     _tool("git_status", "Show the state of the work tree and the index.",
-          a.InRepo, status.git_status),
+          a.InRepo, "reads"),
     _tool("git_diff_unstaged", "Show changes in the work tree that are not staged.",
-          a.Diff, diffs.git_diff_unstaged),
+          a.Diff, "reads"),
     _tool("git_diff_staged", "Show the changes that the next commit would hold.",
-          a.Diff, diffs.git_diff_staged),
+          a.Diff, "reads"),
     _tool("git_diff", "Compare the work tree with a commit, or two branches or commits with each other.",
-          a.DiffTarget, diffs.git_diff),
+          a.DiffTarget, "reads"),
     _tool("git_log", "List the commit history, newest first.",
-          a.Log, history.git_log),
+          a.Log, "reads"),
     _tool("git_show", "Show a commit with its patch, or a file or directory as it was at a commit.",
-          a.Show, history.git_show),
+          a.Show, "reads"),
     _tool("git_blame", "Show who last changed each line of a file, and in which commit.",
-          a.Blame, history.git_blame),
+          a.Blame, "reads"),
     _tool("git_branch", "List branches.",
-          a.Branches, history.git_branch),
+          a.Branches, "reads"),
     _tool("git_add", "Stage files or directories for the next commit. Leaves out ignored and hidden files.",
-          a.Add, staging.git_add, "adds", idempotent=True),
+          a.Add, "adds", idempotent=True),
     _tool("git_reset", "Unstage everything. The work tree stays as it is.",
-          a.InRepo, staging.git_reset, "destroys", idempotent=True),
+          a.InRepo, "destroys", idempotent=True),
     _tool("git_commit", "Commit what is staged. Hooks do not run.",
-          a.Commit, staging.git_commit, "adds"),
+          a.Commit, "adds"),
     _tool("git_create_branch", "Create a branch, without switching to it.",
-          a.CreateBranch, staging.git_create_branch, "adds"),
+          a.CreateBranch, "adds"),
     _tool("git_checkout", "Switch to a branch, tag or commit. Never discards uncommitted work.",
-          a.Checkout, worktree.git_checkout, "adds"),
+          a.Checkout, "adds"),
     _tool("git_merge", "Merge a branch or commit into the current branch.",
-          a.Merge, worktree.git_merge, "adds"),
+          a.Merge, "adds"),
     _tool("git_stash", "Set changes to tracked files aside, bring them back, or list what is set aside.",
-          a.Stash, worktree.git_stash, "adds"),
+          a.Stash, "adds"),
     _tool("git_restore", "Discard uncommitted changes to the named paths for good, or unstage them.",
-          a.Restore, worktree.git_restore, "destroys", idempotent=True),
+          a.Restore, "destroys", idempotent=True),
     _tool("git_fetch", "Download a remote's branches and their tags.",
-          a.Fetch, network.git_fetch, "adds", idempotent=True, open_world=True),
+          a.Fetch, "adds", idempotent=True, open_world=True),
     _tool("git_pull", "Fetch, then fast-forward the current branch.",
-          a.Fetch, network.git_fetch, "adds", open_world=True),
+          a.Fetch, "adds", open_world=True),
     _tool("git_push", "Push one branch to a remote.",
-          a.Push, network.git_push, "destroys", open_world=True, previews=True),
+          a.Push, "destroys", open_world=True, previews=True),
 )
 # fmt: on
-FAST_FORWARD = _tool("fast_forward", "The second half of git_pull.", a.Fetch, worktree.fast_forward, "adds")
+FAST_FORWARD = _tool("fast_forward", "The second half of git_pull.", a.Fetch, "adds")
+LOCATE = step("locate", "reads")  # a `repo_path` gives a `Located`, for a change
+LOCAL_REMOTE = step("local remote", "reads")  # a path in a write grant gives a `LocalRemote`
 
 SIGNING = ("git_commit", "git_merge")
 # Those that the user's own git would have run.
@@ -67,8 +63,3 @@ HOOKS = {
     "git_pull": ("post-merge",),
     "git_push": ("pre-push",),
 }
-
-
-def main() -> None:
-    decode = msgpack.Decoder(Job).decode
-    loop.serve(TOOLS | table(FAST_FORWARD), Setup, lambda setup, job: Repository(setup, decode(job)))

@@ -5,10 +5,15 @@ import os
 Stamp = tuple[int, int, int] | None
 
 
-def stamp(path: str) -> Stamp:
+def stamp(path: str, *, follow: bool = True) -> Stamp:
     """None for a file that is not there. Unlike the modification time, the change time cannot be set back."""
     try:
-        status = os.stat(path)
-    except OSError:
+        status = os.stat(path, follow_symlinks=follow)
+    except (OSError, ValueError):
         return None
     return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def unchanged(stamps: dict[str, Stamp]) -> bool:
+    """For stamps that were taken without following links."""
+    return all(stamp(path, follow=False) == old for path, old in stamps.items())

@@ -1,4 +1,4 @@
-"""`execute_code` in the front: a sandbox with no files and no network, whose calls each take the one call path."""
+"""`execute_code`: a sandbox with no files and no network, whose calls each take the one call path."""
 
 import asyncio
 import dataclasses
@@ -16,7 +16,7 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Failure, Reply, Tool
 from stockade.meta_tools.signatures import function_name
 from stockade.monitor.peer import Gone, Peer
-from stockade.monitor.service import bare_spec, with_paths
+from stockade.monitor.specs import bare_spec, with_paths
 from stockade_policy.policy import Policy
 from stockade_sandbox.runtime import python_command
 
@@ -37,13 +37,17 @@ def _binary() -> str:
 
 class Script:
     def __init__(self, policy: Policy, tools: Mapping[str, Tool], call: InnerCall) -> None:
-        self._policy, self._call, self._limits = policy, call, policy.document.limits.code
+        self._policy = policy
+        self._call = call
+        self._limits = policy.document.limits.code
         self._tools = {function_name(name, tools): tool for name, tool in tools.items()}
-        self._count, self._notices = 0, dict[str, None]()
+        self._count = 0
+        self._notices: dict[str, None] = {}
         self._changes: dict[int, str] = {}
 
     async def _inner(self, function: str, params: msgspec.Raw) -> object:
-        number = self._count = self._count + 1
+        self._count += 1
+        number = self._count
         if number > self._limits.calls:
             raise Failure(f"A script may make {self._limits.calls} calls (limits.code.calls).")
         if not (tool := self._tools.get(function)) or len(params) > self._policy.document.limits.request_bytes:
@@ -54,7 +58,7 @@ class Script:
             self._changes[number] = f"{label}, cut off"
         reply = await self._call(tool.name, arguments)
         if tool.mutates:
-            self._changes[number] = label + ", which failed" * reply.failed
+            self._changes[number] = f"{label}, which failed" if reply.failed else label
             if reply.failed and reply.denial:
                 del self._changes[number]
         if reply.failed:
@@ -64,14 +68,15 @@ class Script:
         return reply.text if tool.returns == "str" else msgspec.json.decode(reply.text)
 
     async def run(self, code: str) -> Reply:
-        document, binary = self._policy.document, _binary()
-        grants = with_paths(bare_spec(self._policy), read=[binary])
-        grants = dataclasses.replace(grants, memory=grants.memory + self._limits.memory)
+        document = self._policy.document
+        binary = _binary()
+        spec = with_paths(self._policy, bare_spec(self._policy), read=[binary])
+        spec = dataclasses.replace(spec, memory=spec.memory + self._limits.memory)
         argv = python_command("stockade.meta_tools.worker.interpreter")
         limits = {"max_feed_duration_secs": self._limits.seconds, "max_memory": self._limits.memory}
         limits |= {"max_suspensions": 10 * self._limits.calls + 1000}
         job = {"code": code, "functions": list(self._tools), "binary": binary, "limits": limits}
-        peer = Peer(grants, argv, self._inner, lambda _: None, confined=document.sandbox)
+        peer = Peer(spec, argv, self._inner, lambda _: None, confined=document.sandbox)
         try:
             async with asyncio.timeout(seconds := document.limits.timeouts.long):
                 ending = msgspec.json.decode(await peer.request("run", job), type=_Ending)
@@ -91,6 +96,8 @@ class Script:
         )
         changes = f"{which} had already run: {'; '.join(done[-20:])}."
         notice = "\n".join([changes if done else "No call that changes things had run.", *self._notices])
-        text = ending.error + f"\nPrinted before that:\n{ending.output}" * bool(ending.output)
+        text = ending.error
+        if ending.output:
+            text += f"\nPrinted before that:\n{ending.output}"
         whole = "\n".join([text, "Calls that change things:", *done]) if len(done) > 20 else ""
         return Reply(text, notice, failed=True, whole=whole)

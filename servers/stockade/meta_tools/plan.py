@@ -2,111 +2,88 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
-from msgspec import Meta
 from msgspec.structs import replace
 
+from stockade.calls.arguments import Arguments
+from stockade.calls.caller import CALLER, Inner
 from stockade.calls.schema import definition
 from stockade.calls.text import fit
-from stockade.calls.tool import Approval, Arguments, Natural, Reply, Tool, table
-from stockade.meta_tools import results
-from stockade.meta_tools.code import InnerCall, Script
+from stockade.calls.tool import Approval, Reply, Tool
+from stockade.meta_tools.code import Script
 from stockade.meta_tools.search import rank
 from stockade.meta_tools.signatures import function_name, signature
-from stockade.monitor.service import Service
-from stockade_policy.decision import Decision, allow
+from stockade.meta_tools.tools import TOOLS, Code, Read, Search
+from stockade.monitor import results
+from stockade.monitor.gate import Gate
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.service import Deadline, Plan, Service
+from stockade_policy.decision import allow
 from stockade_policy.policy import Policy
 
 FOUND = {"names": 50, "descriptions": 8, "full": 5}
-
-
-class Search(Arguments):
-    query: Annotated[str, Meta(max_length=500)]
-    detail: Literal["names", "descriptions", "full"] = "full"
-
-
-class Call(Arguments):
-    name: str
-    arguments: dict[str, Any] = {}  # noqa: RUF012
-
-
-class Code(Arguments):
-    code: Annotated[str, Meta(max_length=200_000)]
-
-
-class Read(Arguments):
-    handle: str
-    offset: Annotated[Natural, Meta(description="In characters.")] = 0
-    pattern: Annotated[str, Meta(max_length=1000, description="RE2. Gives the matching lines, with their offsets.")] = (
-        ""
-    )
-
-
-# fmt: off
-TOOLS = table(
-    Tool("search_tools", "Find tools by keywords. `full` detail gives their arguments.", Search),
-    Tool("call_tool", "Call a tool that search_tools found.", Call, effect="destroys", open_world=True),
-    Tool("execute_code", "Run Python that calls the tools from search_tools as async functions, such as "
-         "`text = await read_text_file(path='a')`. Only what it prints, and its last expression, come back. A refusal "
-         "raises PermissionError. It has asyncio.gather, json, re, math and datetime, but no files or network.",
-         Code, effect="destroys", open_world=True, asks=True),
-    Tool("read_result", "Page through or search the whole of a reply that was cut and gave a handle.", Read),
-)
-# fmt: on
 SHOWN = {"search": ("search_tools", "call_tool"), "code": ("search_tools", "execute_code")}
+REPORTING_SECONDS = 30  # a script reports its own timeout
 
 
 class MetaTools(Service):
-    """The gate makes this one itself. It unwraps `call_tool` before any service sees it."""
+    """The gate unwraps `call_tool` before any service sees it."""
 
     name = "meta_tools"
     tools = TOOLS
+    for_every_user = True
+    gate: Gate
 
-    def __init__(
-        self,
-        policy: Policy,
-        reachable: Callable[[], Awaitable[list[Tool]]],
-        inner: Callable[[], InnerCall],
-        *,
-        stores: bool,
-    ) -> None:
-        super().__init__(policy, policy)
-        self._reachable, self._inner, self.results = reachable, inner, results.Results()
+    def __init__(self, policy: Policy, launcher: Launcher, others: Sequence[Service]) -> None:
+        super().__init__(policy, launcher)
         self._mode = policy.document.tools.mode
-        self.tools = {name: TOOLS[name] for name in (*SHOWN.get(self._mode, ()), *["read_result"] * stores)}
+        self._keepers = [service for service in others if service.keeps_results]
+        names = list(SHOWN.get(self._mode, ()))
+        if self._mode == "code" or self._keepers:
+            names.append("read_result")
+        self.tools = {name: TOOLS[name] for name in names}
 
     def offers(self, tool: Tool) -> bool:
-        return tool.name == "read_result"
+        """`read_result` alone, and only if some reply could carry a handle for it."""
+        if tool.name != "read_result":
+            return False
+        keeping = ((service, each) for service in self._keepers for each in service.tools.values())
+        return self._mode == "code" or any(self.gate.allows(service, each) for service, each in keeping)
 
-    def decide(self, tool: Tool, arguments: Arguments) -> Decision:
-        return allow("tools.mode")
-
-    def deadline(self, tool: Tool, arguments: Arguments) -> tuple[float, str]:
-        return (
-            self.policy.document.limits.timeouts.long + 30,
-            "limits.timeouts.long",
-        )  # a script reports its own timeout
+    def plan(self, tool: Tool, arguments: Arguments) -> Plan:
+        seconds = self.policy.document.limits.timeouts.long + REPORTING_SECONDS
+        return Plan(allow("tools.mode"), Deadline(seconds, "limits.timeouts.long"))
 
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
         room = self.policy.document.limits.output_chars
         if isinstance(arguments, Read):
-            text = self.results.get(arguments.handle)
+            text = self.gate.results.get(arguments.handle)
             if arguments.pattern:
                 return await asyncio.to_thread(results.search, text, arguments.pattern, arguments.offset, room)
             return results.page(text, arguments.offset, room)
-        tools = {found.name: found for found in await self._reachable()}
+        await self.gate.refresh()
+        tools = {found.name: found for found in self.gate.allowed()}
         if isinstance(arguments, Code):
-            reply = await Script(self.policy, tools, self._inner()).run(arguments.code)
-            return replace(reply, whole=reply.whole or (reply.text if len(reply.text) > room else ""))
+            return await self._execute(arguments.code, tools, room)
         assert isinstance(arguments, Search)
-        found = await asyncio.to_thread(
-            rank, list(map(definition, tools.values())), arguments.query, FOUND[arguments.detail]
-        )
+        definitions = list(map(definition, tools.values()))
+        found = await asyncio.to_thread(rank, definitions, arguments.query, FOUND[arguments.detail])
         shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), room)
         nothing = "No tool matches. Try other words, or an empty query with detail: names."
-        return Reply("\n".join(shown) or nothing, "Cut (limits.output_chars). Ask for less detail." * cut)
+        return Reply("\n".join(shown) or nothing, "Cut (limits.output_chars). Ask for less detail." if cut else "")
+
+    async def _execute(self, code: str, tools: dict[str, Tool], room: int) -> Reply:
+        caller = Inner(CALLER.get())
+
+        async def call(name: str, raw: dict[str, Any]) -> Reply:
+            return await self.gate.in_force().call(name, raw, caller, inner=True)
+
+        reply = await Script(self.policy, tools, call).run(code)
+        if len(reply.text) > room and not reply.whole:
+            return replace(reply, whole=reply.text)
+        return reply
 
     def _show(self, found: dict[str, Any], tools: dict[str, Tool], detail: str) -> str:
         tool = tools[found["name"]]
@@ -118,4 +95,4 @@ class MetaTools(Service):
         return json.dumps({key: found[key] for key in ("name", "description", "inputSchema")}, ensure_ascii=False)
 
     async def close(self) -> None:
-        self.results.prune()
+        self.gate.results.prune()

@@ -14,15 +14,17 @@ from typing import Annotated, Any
 import msgspec
 
 from stockade.calls.text import without_passwords
-from stockade.calls.tool import Denied
+from stockade.calls.tool import Denied, Reply
 from stockade_policy.decision import Decision, deny
 from stockade_policy.loading.load import local_user
 from stockade_policy.policy import Policy
 
 FORMAT = 1
-MAX_TEXT, MAX_ITEMS, MAX_REASON, MAX_DEPTH = 200, 20, 1000, 4
-
-_CONTENT = frozenset({"content", "oldText", "newText", "stdin", "code"})
+MAX_TEXT = 200
+MAX_ITEMS = 20
+MAX_REASON = 1000
+MAX_RULE = 5000
+MAX_DEPTH = 4
 
 
 class Line(msgspec.Struct):
@@ -39,6 +41,13 @@ class Line(msgspec.Struct):
     rule: str | None
     ms: dict[str, float]
     reason: str = ""
+    worker_rule: str | None = None
+
+    def __post_init__(self) -> None:
+        # To a reader, a refusal is a refusal wherever it was made.
+        if self.worker_rule is not None:
+            self.decision = "deny"
+            self.rule = self.worker_rule
 
 
 @dataclass
@@ -51,32 +60,50 @@ class Record:
     arguments: dict[str, Any]
     parent_span: str = ""  # its id and flags, as in `traceparent`
     inner: bool = False  # made by a script
-    valid: bool = False
+    content: frozenset[str] | None = None  # the arguments that must not be logged; None until the call is valid
     key: str = ""  # for idempotency
     repeated: bool = False
-    decision: Decision | None = None
+    decision: Decision | None = None  # the monitor's own
+    worker_refusal: Decision | None = None
     outcome: str = "cancelled"
     stages: dict[str, float] = field(default_factory=dict)
     _clock: float = field(default_factory=time.perf_counter)
 
     def lap(self, stage: str) -> None:
         now = time.perf_counter()
-        self.stages[stage], self._clock = int((now - self._clock) * 1e6) / 1000, now
+        self.stages[stage] = int((now - self._clock) * 1e6) / 1000
+        self._clock = now
+
+    def replied(self, reply: Reply) -> None:
+        self.worker_refusal = reply.denial
+        if reply.denial:
+            self.outcome = "refused" if reply.failed else "partial"
+        elif self.repeated:
+            self.outcome = "repeated"
+        else:
+            self.outcome = "error" if reply.failed else "ok"
+
+    def failed(self) -> None:
+        if self.content is None:
+            self.outcome = "invalid"
+        elif self.outcome != "timeout":
+            self.outcome = "error"
 
 
-def shorten(value: Any, key: str = "", depth: int = 0) -> Any:
+def shorten(value: Any, content: frozenset[str] = frozenset(), key: str = "", depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         return "<nested>"
     if isinstance(value, str):
-        if key in _CONTENT:
+        if key in content:
             return f"<{len(value)} characters>"
         text = without_passwords(value[: 4 * MAX_TEXT]) if "://" in value or "=" in value else value
         return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}...<{len(value)} characters>"
     if isinstance(value, dict):
-        return {name[:MAX_TEXT]: shorten(item, name, depth + 1) for name, item in islice(value.items(), MAX_ITEMS)}
+        items = islice(value.items(), MAX_ITEMS)
+        return {name[:MAX_TEXT]: shorten(item, content, name, depth + 1) for name, item in items}
     if isinstance(value, list):
         more = [f"<{len(value) - MAX_ITEMS} more>"] if len(value) > MAX_ITEMS else []
-        return [shorten(item, key, depth + 1) for item in value[:MAX_ITEMS]] + more
+        return [shorten(item, content, key, depth + 1) for item in value[:MAX_ITEMS]] + more
     return value
 
 
@@ -88,8 +115,11 @@ def _ascii(line: object) -> bytes:
 
 class AuditLog:
     def __init__(self, policy: Policy) -> None:
-        self._path, self._settings = policy.audit_path, policy.document.audit
-        self._fd, self._inode, self._torn = -1, (0, 0), False
+        self._path = policy.audit_path
+        self._settings = policy.document.audit
+        self._fd = -1
+        self._inode = (0, 0)
+        self._torn = False  # the last line has no end
         self.user = policy.user or local_user()
         self._who = {"host": socket.gethostname(), "user": self.user, "pid": os.getpid(), "policy": policy.digest}
 
@@ -111,7 +141,8 @@ class AuditLog:
         fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
         self.close()
         status = os.fstat(fd)
-        self._fd, self._inode = fd, (status.st_dev, status.st_ino)
+        self._fd = fd
+        self._inode = (status.st_dev, status.st_ino)
         self._torn = status.st_size > 0 and os.pread(fd, 1, status.st_size - 1) != b"\n"
 
     def _rotate(self) -> None:
@@ -124,7 +155,7 @@ class AuditLog:
         finally:
             fcntl.flock(self._fd, fcntl.LOCK_UN)
 
-    def write(self, event: str, record: Record) -> None:
+    def write(self, event: str, record: Record, outcome: str) -> None:
         line = {
             "version": FORMAT,
             "time": datetime.now(UTC),
@@ -135,17 +166,22 @@ class AuditLog:
             "tool": shorten(record.tool),
             "arguments": self._arguments(record),
             "decision": record.decision and record.decision.effect,
-            "rule": record.decision and record.decision.rule[:5000],
-            "outcome": "started" if event == "start" else record.outcome,
+            "rule": record.decision and record.decision.rule[:MAX_RULE],
+            "outcome": outcome,
             "ms": record.stages,
         }
         if record.inner:
             line["inner"] = True
-        if record.decision and record.decision.denied and self._settings.arguments != "none":
-            line["reason"] = without_passwords(record.decision.reason[:MAX_REASON])
+        refusal = record.decision if record.decision and record.decision.denied else record.worker_refusal
+        if record.worker_refusal:
+            line["worker_rule"] = record.worker_refusal.rule[:MAX_RULE]
+        if refusal and self._settings.arguments != "none":
+            line["reason"] = without_passwords(refusal.reason[:MAX_REASON])
         self.ensure_open()
         # One write to an O_APPEND file: lines from several servers cannot mix.
-        data = b"\n" * self._torn + _ascii(line) + b"\n"
+        data = _ascii(line) + b"\n"
+        if self._torn:
+            data = b"\n" + data
         try:
             self._torn = os.write(self._fd, data) < len(data)
             if self._torn:
@@ -156,8 +192,8 @@ class AuditLog:
     def _arguments(self, record: Record) -> object:
         if self._settings.arguments == "none":
             return None
-        if record.valid:
-            return shorten(record.arguments)
+        if record.content is not None:
+            return shorten(record.arguments, record.content)
         # Under a misspelt name, any value could be file content.
         return {name[:MAX_TEXT]: "<unchecked>" for name in list(record.arguments)[:MAX_ITEMS]}
 
@@ -168,4 +204,5 @@ class AuditLog:
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
-        self._fd, self._inode = -1, (0, 0)
+        self._fd = -1
+        self._inode = (0, 0)

@@ -1,86 +1,109 @@
-"""The one path of every call: validate, rate, decide, confirm, run under a deadline, bound, audit."""
+"""The one path of every call: validate, rate, decide, confirm, lock, run under a deadline, bound, audit."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from stockade.calls.caller import CALLER, Caller, Inner
+from stockade.calls import roles
+from stockade.calls.arguments import Arguments
+from stockade.calls.caller import CALLER, Caller
 from stockade.calls.schema import validate
-from stockade.calls.text import encodable
-from stockade.calls.tool import Approval, Arguments, Denied, Failure, Reply, Tool, refused, require
-from stockade.meta_tools.code import InnerCall
-from stockade.meta_tools.plan import SHOWN, MetaTools
-from stockade.monitor import telemetry
+from stockade.calls.text import printable
+from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
+from stockade.monitor import checks, telemetry
 from stockade.monitor.audit import AuditLog, Record
-from stockade.monitor.confirm import Consent, Deferred, Waiting, describe
+from stockade.monitor.bounds import bound
+from stockade.monitor.confirm import describe
 from stockade.monitor.idempotency import IdempotencyKeys
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.locks import Turn
+from stockade.monitor.program_guard import recover
 from stockade.monitor.rate import Rate
-from stockade.monitor.service import Service
-from stockade_policy.decision import Decision, confirm, decide_tool, deny, first_match
+from stockade.monitor.results import Results
+from stockade.monitor.service import Deadline, Plan, Service
+from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import suggest
 from stockade_sandbox.diagnose import SandboxError
 
-MAX_NOTICE = 4000
-
 _log = logging.getLogger(__name__)
+_NO_LOCK = nullcontext()
 
 
 class UnknownTool(Exception):
     pass
 
 
+class _Call(NamedTuple):
+    """One that the policy allows, unless the person or the worker says otherwise."""
+
+    service: Service
+    tool: Tool
+    arguments: Arguments
+    plan: Plan
+    writes: bool  # to a path among its arguments
+
+
 class Gate:
-    def __init__(self, policy: Policy, services: Sequence[Service]) -> None:
-        self._catalogue = MetaTools(policy, self._reachable, self._inner, stores=_stores(policy, services))
+    def __init__(
+        self, policy: Policy, launcher: Launcher, services: Sequence[Service], shown: Sequence[str] = ()
+    ) -> None:
+        """Of two tools with one name, the earlier service's counts. If `shown` names tools, only those are listed."""
         self.policy = policy
-        self.services = sorted([*services, self._catalogue], key=lambda service: service.name == "servers")
+        self.services = services
         self.tools: dict[str, tuple[Service, Tool]] = {}
-        for service in self.services:  # third parties come last, so none can take the name of one of ours
-            self.tools |= {name: (service, tool) for name, tool in service.tools.items() if name not in self.tools}
+        for service in services:
+            for name, tool in service.tools.items():
+                self.tools.setdefault(name, (service, tool))
+        self.results = Results()
+        self.running = 0
+        self.successor: Gate | None = None
+        self._launcher = launcher
+        self._shown = shown
         self._limits = policy.document.limits
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
-        self._waiting, self._keys = Waiting(), IdempotencyKeys(policy)
-        self.running, self._retired = 0, False
-        self.successor: Gate | None = None
+        self._keys = IdempotencyKeys(policy)
+        self._own_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
+        self._retired = False
+
+    def _by_name(self, service: Service, tool: Tool) -> Decision:
+        return checks.by_name(self.policy, tool, for_every_user=service.for_every_user)
+
+    def allows(self, service: Service, tool: Tool) -> bool:
+        return service.offers(tool) and not self._by_name(service, tool).denied
 
     def allowed(self) -> list[Tool]:
-        rows = [row for row in self.tools.values() if row[0].offers(row[1]) and not _by_name(*row).denied]
-        stores = _stores(self.policy, [service for service, _ in rows])
-        return [tool for _, tool in rows if stores or tool.name != "read_result"]
+        return [tool for service, tool in self.tools.values() if self.allows(service, tool)]
 
     def offered(self) -> list[Tool]:
         """What the client is shown."""
-        shown = SHOWN.get(self.policy.document.tools.mode)
-        return [self.tools[name][1] for name in shown] if shown else self.allowed()
+        return [self.tools[name][1] for name in self._shown] or self.allowed()
+
+    def may_ask(self, name: str) -> bool:
+        if name not in self.tools:
+            return False
+        service, tool = self.tools[name]
+        return tool.mutates or self._by_name(service, tool).effect == "confirm"
 
     async def refresh(self) -> None:
         await asyncio.gather(*(service.refresh() for service in self.services))
 
-    async def _reachable(self) -> list[Tool]:
-        await self.refresh()
-        return self.allowed()
-
-    def _inner(self) -> InnerCall:
-        """For the script of the call that is running."""
-        caller = Inner(CALLER.get())
-        return lambda name, raw: self._in_force().call(name, raw, caller, inner=True)
-
-    def _in_force(self) -> "Gate":
-        return self.successor._in_force() if self.successor else self
+    def in_force(self) -> "Gate":
+        return self.successor.in_force() if self.successor else self
 
     def unwrap(self, name: str, raw: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """`call_tool` is only another spelling, so every rule meets the real tool."""
-        with suppress(Failure):  # the call then fails as an invalid `call_tool`
-            while name == "call_tool" and name in self.tools:
-                call: Any = validate(self.tools[name][1], raw)
-                name, raw = call.name, call.arguments
+        """A tool that forwards is only another spelling, so every rule meets the real tool."""
+        with suppress(Failure):  # the call then fails as an invalid one of the outer tool
+            while name in self.tools and self.tools[name][1].forwards:
+                forwarded: Any = validate(self.tools[name][1], raw)
+                name = forwarded.name
+                raw = forwarded.arguments
         return name, raw
 
     async def call(self, name: str, raw: dict[str, Any], caller: Caller, *, inner: bool = False) -> Reply:
@@ -99,115 +122,121 @@ class Gate:
 
     async def _attempt(self, record: Record, caller: Caller) -> Reply:
         try:
-            service, tool, arguments = self._admit(record)
-            if tool.mutates and caller.idempotency_key is not None:
-                work = partial(self._confirm_and_run, record, caller, service, tool, arguments)
+            call = self._admit(record)
+            if call.tool.mutates and caller.idempotency_key is not None:
+                work = partial(self._confirm_and_run, record, caller, call)
                 reply = await self._keys.once(caller.idempotency_key, record, work)
             else:
-                reply = await self._confirm_and_run(record, caller, service, tool, arguments)
-            record.outcome = "repeated" if record.repeated else "error" if reply.failed else "ok"
+                reply = await self._confirm_and_run(record, caller, call)
+            record.replied(reply)
         except Denied as denied:
-            reply = refused(denied.decision)
+            reply = _refuse(record, denied.decision)
         except SandboxError as error:
-            reply = refused(deny("sandbox", "no call runs without a sandbox", f"The cause: {error}"))
+            reply = _refuse(record, deny("sandbox", "no call runs without a sandbox", f"The cause: {error}"))
         except Failure as failure:
             reply = Reply(str(failure), failed=True)
-            record.outcome = "invalid" if not record.valid else "timeout" if record.outcome == "timeout" else "error"
+            record.failed()
         except UnknownTool:
-            record.outcome = "invalid"
-            raise
-        except Deferred:
-            record.outcome = "asked"
+            record.failed()
             raise
         except Exception:
             _log.exception("internal error in %s", record.tool)
-            reply = refused(deny("internal-error", "Stockade failed on this call", "Its stderr has the details."))
-        if reply.denial:
-            record.decision = reply.denial
-            record.outcome = "refused" if reply.failed else "partial"
+            decision = deny("internal-error", "Stockade failed on this call", "Its stderr has the details.")
+            reply = _refuse(record, decision)
         return self._bound(reply, record)
 
-    def _admit(self, record: Record) -> tuple[Service, Tool, Arguments]:
+    def _admit(self, record: Record) -> _Call:
         rate = self._rate.take()  # a call that is invalid costs as much as any other
         if record.tool not in self.tools:
             hint = suggest(record.tool, [tool.name for tool in self.allowed()[:100]])
             raise UnknownTool(f"Unknown tool '{record.tool[:100]}'. {hint}")
         service, tool = self.tools[record.tool]
         arguments = validate(tool, record.arguments)
-        record.valid = True
+        record.content = roles.content_names(tool)
         record.lap("validate")
         require(rate)
-        by_name = require(_by_name(service, tool))
-        decision = require(service.decide(tool, arguments))
-        record.decision = by_name if by_name.effect == "confirm" else decision
+        by_name = require(self._by_name(service, tool))
+        plan = service.plan(tool, arguments)
+        paths = roles.paths(tool, arguments)
+        by_paths = checks.by_paths(self.policy.files, paths)
+        decisions = [require(decision) for decision in (plan.decision, by_paths) if decision]
+        if not decisions:
+            raise Denied(deny("default", f"no rule allows {tool.name}"))
+        record.decision = by_name if by_name.effect == "confirm" else decisions[0]
         record.lap("decide")
-        return service, tool, arguments
+        return _Call(service, tool, arguments, plan, any(access == "write" for _, access in paths))
 
-    async def _confirm_and_run(
-        self, record: Record, caller: Caller, service: Service, tool: Tool, arguments: Arguments
-    ) -> Reply:
+    async def _confirm_and_run(self, record: Record, caller: Caller, call: _Call) -> Reply:
         assert record.decision
-        consent = Consent(self._waiting, (tool.name, record.arguments), caller.resumed)
         wanted = record.decision.rule if record.decision.effect == "confirm" else ""
-        asked_first = bool(wanted) and not tool.previews
-        if asked_first:
-            await _ask(record, caller, consent, confirm(wanted, describe(tool.name, record.arguments)))
-        while True:
-            reply = await self._run(record, service, tool, arguments, Approval(consent.agreed, wanted))
-            if not reply.question:
-                return self._bound(reply, record) if record.key else reply  # a key stores it
+        if wanted and not call.tool.previews:
+            await self._ask(record, caller, confirm(wanted, describe(call.tool.name, record.arguments)))
+        reply = await self._run(record, call, Approval((), wanted))
+        if question := reply.question:
             self._keys.release(record)
-            if len(consent.agreed) > asked_first:  # they agreed to a question, and this is another
-                reason = "things changed after the person agreed, so nothing was done"
-                raise Denied(deny(reply.question.rule, reason, "Look at the new state before you call again."))
-            await _ask(record, caller, consent, reply.question)
+            await self._ask(record, caller, confirm(question.rule, question.reason))
+            reply = await self._run(record, call, Approval((question.reason,), wanted))
+        if reply.question:
+            reason = "things changed after the person agreed, so nothing was done"
+            raise Denied(deny(reply.question.rule, reason, "Look at the new state before you call again."))
+        return self._bound(reply, record) if record.key else reply  # a key stores it
 
-    async def _run(
-        self, record: Record, service: Service, tool: Tool, arguments: Arguments, approval: Approval
-    ) -> Reply:
-        seconds, key = service.deadline(tool, arguments)
-        async with service.turn(tool, arguments):
-            if self._retired:
-                raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
-            if tool.mutates:
-                self._audit.write("start", record)
-                self._keys.begin(record)
-            else:
-                self._audit.ensure_open()
-            record.lap("wait")
-            try:
-                async with asyncio.timeout(seconds):
-                    return await service.run(tool, arguments, approval)
-            except TimeoutError:
-                record.outcome = "timeout"
-                advice = "Check whether the change was made." if tool.mutates else "Ask for less."
-                raise Failure(f"Timed out after {seconds:g} s ({key}). {advice}") from None
-            finally:
-                record.lap("run")
+    async def _ask(self, record: Record, caller: Caller, question: Decision) -> None:
+        """Return only if the person agrees. No lock is held meanwhile."""
+        record.decision = question
+        if not caller.can_ask:
+            instead = "The user can do it themselves, or use a client with elicitation."
+            reason = "a person must confirm this, and the client cannot ask"
+            raise Denied(deny(question.rule, reason, f"{instead} The question: {question.reason}"))
+        if caller.stateless:  # this request ends here, and the answer may never come
+            self._audit.write("call", record, outcome="asked")
+        agreed = await caller.ask(printable(question.reason))
+        record.lap("confirm")
+        if not agreed:
+            raise Denied(deny(question.rule, "the person did not confirm this", "Ask them what they want."))
+
+    def _hold(self, turn: Turn | None) -> AbstractAsyncContextManager[None]:
+        return self._launcher.locks.hold(turn) if turn and turn.folders else _NO_LOCK
+
+    async def _run(self, record: Record, call: _Call, approval: Approval) -> Reply:
+        change_turn = call.plan.change_turn or (self._own_turn if call.writes else None)
+        async with self._hold(call.plan.program_turn):
+            if call.plan.program_turn or call.writes:
+                await recover(self._launcher)
+            async with self._hold(change_turn):
+                if self._retired:
+                    raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
+                if call.tool.mutates:
+                    self._audit.write("start", record, outcome="started")
+                    self._keys.begin(record)
+                else:
+                    self._audit.ensure_open()
+                record.lap("wait")
+                return await self._run_in_time(record, call, approval)
+
+    async def _run_in_time(self, record: Record, call: _Call, approval: Approval) -> Reply:
+        tier = call.tool.tier
+        deadline = call.plan.deadline or Deadline(getattr(self._limits.timeouts, tier), f"limits.timeouts.{tier}")
+        try:
+            async with asyncio.timeout(deadline.seconds):
+                return await call.service.run(call.tool, call.arguments, approval)
+        except StepFailed as failed:
+            return failed.reply
+        except TimeoutError:
+            record.outcome = "timeout"
+            advice = "Check whether the change was made." if call.tool.mutates else "Ask for less."
+            raise Failure(f"Timed out after {deadline.seconds:g} s ({deadline.key}). {advice}") from None
+        finally:
+            record.lap("run")
 
     def _bound(self, reply: Reply, record: Record) -> Reply:
-        """Tools cut their own replies where it makes sense. This holds even if one does not."""
-        if not (reply.text.isascii() and reply.notice.isascii()):
-            reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
-        most = max(
-            self._limits.code.value_chars if record.inner else self._limits.output_chars, MAX_NOTICE * reply.failed
-        )
-        if len(reply.notice) > MAX_NOTICE + 300:  # what is added below must not be cut the next time
-            reply = replace(reply, notice=f"{reply.notice[:MAX_NOTICE]}... (this notice is cut too)")
-        if len(reply.text) > most:
-            notice = (
-                f"Cut at {most} characters (limits.output_chars). {'Ask for less. ' * (not reply.whole)}{reply.notice}"
-            )
-            reply = replace(reply, text=reply.text[:most], notice=notice.rstrip())
-        if reply.whole:
-            rest = f'read_result with handle "{self._catalogue.results.keep(reply.whole)}" pages or searches the whole.'
-            reply = replace(reply, notice=f"{reply.notice}\n{rest}".lstrip(), whole="")
-        return reply
+        most = self._limits.code.value_chars if record.inner else self._limits.output_chars
+        return bound(reply, most, self.results)
 
     def _finish(self, record: Record, reply: Reply) -> Reply:
         telemetry.report(record, self._audit.user, known=record.tool in self.tools)
         try:
-            self._audit.write("call", record)
+            self._audit.write("call", record, outcome=record.outcome)
         except Denied as denied:
             _log.error("%s", denied)
             if "run" in record.stages and self.tools[record.tool][1].mutates:  # too late to refuse
@@ -215,20 +244,19 @@ class Gate:
             return refused(denied.decision)
         return reply
 
-    async def explain(self, name: str, raw: dict[str, Any]) -> Decision:
-        """The verdict that `call` would reach, with nothing changed and nothing logged."""
+    async def explain(self, name: str, raw: dict[str, Any]) -> tuple[Decision, str]:
+        """The verdict that `call` would reach, and what only a real call can tell. Nothing is changed or logged."""
         name, raw = self.unwrap(name, raw)
         record = Record(name, None, "", raw)
         try:
-            service, tool, arguments = self._admit(record)
+            call = self._admit(record)
+            reply = await call.service.rehearse(call.tool, call.arguments)
         except Denied as denied:
-            return denied.decision
+            return denied.decision, ""
+        except StepFailed as failed:
+            reply = failed.reply
         assert record.decision
-        try:
-            reply = await service.rehearse(tool, arguments)
-        except Denied as denied:
-            return denied.decision
-        return reply.denial or reply.question or record.decision
+        return reply.denial or reply.question or record.decision, reply.warning
 
     async def retire(self) -> None:
         self._retired = True
@@ -243,31 +271,7 @@ class Gate:
         self._keys.close()
 
 
-async def _ask(record: Record, caller: Caller, consent: Consent, question: Decision) -> None:
-    record.decision = question
-    answer = await consent.obtain(question.reason, caller.ask)
-    record.lap("confirm")
-    if answer is None:
-        instead = f"The user can do it themselves, or use a client with elicitation. The question: {question.reason}"
-        raise Denied(deny(question.rule, "a person must confirm this, and the client cannot ask", instead))
-    if not answer:
-        raise Denied(deny(question.rule, "the person did not confirm this", "Ask them what they want."))
-
-
-def _by_name(service: Service, tool: Tool) -> Decision:
-    user = service.rules.document.http.users.get(service.rules.user or "")
-    if (
-        user
-        and user.tools is not None
-        and not isinstance(service, MetaTools)
-        and not first_match(user.tools, tool.name, tool.same_as or tool.name)
-    ):
-        return deny(
-            f"http.users.{service.rules.user}.tools", f"this user may not use {tool.name}", "Use a listed tool."
-        )
-    return decide_tool(service.rules.document.tools, tool.name, tool.same_as or tool.name)
-
-
-def _stores(policy: Policy, services: Sequence[Service]) -> bool:
-    """Whether a reply could carry a handle for `read_result`."""
-    return policy.document.tools.mode == "code" or any(service.name in ("command", "servers") for service in services)
+def _refuse(record: Record, decision: Decision) -> Reply:
+    record.decision = decision
+    record.outcome = "refused"
+    return refused(decision)

@@ -1,36 +1,75 @@
-"""Questions to the user's own git and ssh. They run in the front, so none may run a repository's program."""
+"""The programs that run outside a sandbox: the person's git, ssh and credential helpers.
+
+None is taken from a write grant, and none gets a PATH, or any other variable, that leads into one.
+"""
 
 import asyncio
 import os
-import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from stockade.calls.tool import Failure
+from stockade.guards.finder import barrier
+from stockade_policy.paths import within_any
+from stockade_policy.policy import Policy
+from stockade_sandbox import runtime
 from stockade_sandbox.bwrap import SYSTEM_PATH
+from stockade_sandbox.links import follow, trusted_folders, trusted_program
 
 MAX_ANSWER = 4 << 20
 
-_ABOUT_A_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG", "GIT_INDEX_FILE")
+_LEFT_OUT = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG", "GIT_INDEX_FILE", "PWD", "OLDPWD")
+_KEPT = ("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "GCM_INTERACTIVE": "never", "LC_ALL": "C.UTF-8"}
 
 
-def program(name: str) -> str:
-    if found := shutil.which(name, path=SYSTEM_PATH):
+def program(policy: Policy, name: str) -> str:
+    if found := trusted_program(name, SYSTEM_PATH.split(":"), policy.writable):
         return found
     raise Failure(f"{name} is not installed in {SYSTEM_PATH}. Install it with the system's package manager.")
 
 
-async def ask(argv: Sequence[str], stdin: str = "", env: Mapping[str, str] | None = None) -> tuple[int, str, str]:
+def search_path(policy: Policy) -> list[str]:
+    return trusted_folders(os.get_exec_path(), policy.writable)
+
+
+def _leads_into_write_grant(policy: Policy, value: str) -> bool:
+    words = value.replace(":", " ").replace("=", " ").split()
+    paths = [word for word in (*value.split(":"), *words) if word.startswith("/")]
+    return any(follow(path, barrier(policy, path)).stopped for path in paths)
+
+
+def environment(policy: Policy) -> dict[str, str]:
+    """Variables such as PYTHONPATH or LD_PRELOAD would make a helper run the model's code."""
+    kept = {}
+    for name, value in os.environ.items():
+        if name in _KEPT or not (name.startswith(_LEFT_OUT) or _leads_into_write_grant(policy, value)):
+            kept[name] = value
+    if os.path.isdir(home := kept.get("HOME", "")) and follow(home, policy.writable).stopped:
+        kept["PYTHONNOUSERSITE"] = "1"
+    return kept | _NO_PROMPTS | {"PATH": ":".join(search_path(policy)) or SYSTEM_PATH}
+
+
+def distrust_imports(policy: Policy) -> None:
+    """Python puts the working directory and PYTHONPATH first, and some of our imports come late."""
+    ours, _ = runtime.installation()
+
+    def trusted(entry: str) -> bool:
+        route = follow(os.path.abspath(entry), policy.writable)
+        return not route.stopped or within_any(route.end, ours)
+
+    sys.path[:] = filter(trusted, sys.path)
+
+
+async def ask(argv: Sequence[str], env: Mapping[str, str], stdin: str = "") -> tuple[int, str, str]:
     """The exit code, stdout and stderr."""
-    inherited = {name: value for name, value in os.environ.items() if name not in _ABOUT_A_REPOSITORY}
     pipe = subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        *argv, stdin=pipe, stdout=pipe, stderr=pipe, cwd="/", start_new_session=True,
-        env={**inherited, **_NO_PROMPTS, **(env or {})},
-    )  # fmt: skip
+        *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd="/", start_new_session=True
+    )
     assert process.stdin and process.stdout and process.stderr
 
     async def drain(stream: asyncio.StreamReader) -> str:

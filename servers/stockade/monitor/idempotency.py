@@ -34,10 +34,8 @@ _UNKNOWN = (
 
 class IdempotencyKeys:
     def __init__(self, policy: Policy) -> None:
-        self._path, self._user = (
-            os.path.join(os.path.dirname(policy.audit_path), KEYS_FILE),
-            policy.user or local_user(),
-        )
+        self._path = os.path.join(os.path.dirname(policy.audit_path), KEYS_FILE)
+        self._user = policy.user or local_user()
         self._database: sqlite3.Connection | None = None
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._begun: set[str] = set()
@@ -48,7 +46,8 @@ class IdempotencyKeys:
                 os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
                 with suppress(FileExistsError):  # closing a descriptor of an open database would drop its locks
                     os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-                (database := sqlite3.connect(self._path, isolation_level=None)).executescript(_SCHEMA)
+                database = sqlite3.connect(self._path, isolation_level=None)
+                database.executescript(_SCHEMA)
                 self._database = database
             return self._database.execute(sql, values)
         except (sqlite3.Error, OSError) as error:

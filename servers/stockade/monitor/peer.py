@@ -55,24 +55,30 @@ class Gone(Failure):
 class Peer:
     def __init__(
         self,
-        grants: SandboxSpec,
+        spec: SandboxSpec,
         argv: Sequence[str],
         handle: Handler,
         notified: Callable[[str], None],
         *,
         confined: bool,
     ) -> None:
-        self._handle, self._notified = handle, notified
+        self._handle = handle
+        self._notified = notified
         with ExitStack() as ours, ExitStack() as theirs:
-            (stdin, self._in), (self._out, stdout), (self._err, stderr) = os.pipe(), os.pipe(), os.pipe()
+            stdin, self._in = os.pipe()
+            self._out, stdout = os.pipe()
+            self._err, stderr = os.pipe()
             for mine, other in ((self._in, stdin), (self._out, stdout), (self._err, stderr)):
                 ours.callback(os.close, mine)
                 theirs.callback(os.close, other)
                 os.set_blocking(mine, False)
-            self.sandbox = Sandbox(grants, argv, stdin=stdin, stdout=stdout, stderr=stderr, confined=confined)
+            self.sandbox = Sandbox(spec, argv, stdin=stdin, stdout=stdout, stderr=stderr, confined=confined)
             self._descriptors = ours.pop_all()
-        self._ids, self._unasked, self._said = itertools.count(1), 0, b""
-        self._writing, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
+        self._ids = itertools.count(1)
+        self._unasked = 0  # bytes that it has sent since our last message
+        self._said = b""  # the end of its stderr
+        self._writing = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
         self.pending: dict[object, asyncio.Future[_Message]] = {}
         self.ending: asyncio.Future[str] = asyncio.Future()
         self._life = asyncio.create_task(self._live())
@@ -82,7 +88,8 @@ class Peer:
             self.ending.set_result(why)
 
     def _spawn(self, work: Any) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def _live(self) -> None:
@@ -92,19 +99,23 @@ class Peer:
             await asyncio.shield(self.ending)
         finally:
             self._end("it was stopped")
-            for task in (tasks := list(self._tasks)):
+            tasks = list(self._tasks)
+            for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             with self._descriptors:
                 await self.sandbox.stop()
                 with suppress(BlockingIOError):
                     self._said += os.read(self._err, 1 << 16)
-            said, why = self._said[-1000:].decode(errors="replace").strip(), self.ending.result()
+            said = self._said[-1000:].decode(errors="replace").strip()
+            why = self.ending.result()
             if said.startswith("bwrap: ") and not self.sandbox.executed:
-                why, said = str(explain(said)), ""
+                why = str(explain(said))
+            elif said:
+                why += f". Its last words:\n{printable(said)}"
             for waiter in self.pending.values():
                 if not waiter.done():
-                    waiter.set_exception(Gone(why + f". Its last words:\n{printable(said)}" * bool(said)))
+                    waiter.set_exception(Gone(why))
 
     async def _read_errors(self) -> None:
         while data := await pipes.read(self._err):
@@ -112,7 +123,8 @@ class Peer:
             await asyncio.sleep(len(data) / (8 * MB))  # a flood slows only its sender
 
     async def _read(self) -> None:
-        reader, line = pipes.Reader(self._out), bytearray()
+        reader = pipes.Reader(self._out)
+        line = bytearray()
         try:
             while data := await reader.read():
                 *ends, rest = data.split(b"\n")
@@ -145,7 +157,8 @@ class Peer:
             reply = {"result": await self._handle(message.method, message.params)}
         except (Failure, msgspec.DecodeError, RecursionError) as error:
             reply = {"error": {"code": -1, "message": str(error)}}
-        self._unasked = 0 if "result" in reply and message.method != "ping" else self._unasked
+        if "result" in reply and message.method != "ping":
+            self._unasked = 0
         await self._write({"id": message.id, **reply})
 
     async def _write(self, message: dict[str, object]) -> None:
@@ -162,7 +175,8 @@ class Peer:
     async def request(self, method: str, params: object) -> msgspec.Raw:
         if self.ending.done():
             raise Gone(self.ending.result())
-        waiter = self.pending[number := next(self._ids)] = asyncio.Future()
+        number = next(self._ids)
+        waiter = self.pending[number] = asyncio.Future()
         try:
             self.send({"id": number, "method": method, "params": params})
             message = await waiter

@@ -1,4 +1,4 @@
-"""The front's side of the workers: a small pool that grows on demand and shrinks when idle."""
+"""The monitor's side of the workers: a small pool that grows on demand and shrinks when idle."""
 
 import asyncio
 import logging
@@ -8,13 +8,15 @@ import stat
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from stockade.calls.tool import Arguments, Failure, Reply, Tool
-from stockade.worker.loop import HEADER, Request, frame
+from stockade.calls.arguments import Arguments, Packed
+from stockade.calls.frames import HEADER, Request, frame, pack, unpack
+from stockade.calls.tool import Failure, Reply, StepFailed, Tool
 from stockade_policy.model import MB, Limits
 from stockade_sandbox import pipes
 from stockade_sandbox.diagnose import SandboxError, explain
@@ -25,6 +27,7 @@ from stockade_sandbox.spec import SandboxSpec
 MAX_WORKERS = 8
 IDLE_SECONDS = 30.0
 RETRIES = 3
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _decode = msgpack.Decoder(Reply).decode
@@ -37,7 +40,7 @@ class Died(Exception):
 class Worker:
     """One sandboxed process. What it sends is untrusted, so a frame is bounded and typed."""
 
-    def __init__(self, module: str, grants: SandboxSpec, setup: object, limits: Limits, *, confined: bool) -> None:
+    def __init__(self, module: str, spec: SandboxSpec, setup: object, limits: Limits, *, confined: bool) -> None:
         self.used = 0.0
         self._setup: object | None = setup
         self._most = 8 * limits.output_chars + limits.media_bytes + MB
@@ -46,7 +49,7 @@ class Worker:
         try:
             fd = theirs.fileno()
             command = python_command(module)
-            self._sandbox = Sandbox(grants, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined)
+            self._sandbox = Sandbox(spec, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined)
         except BaseException:
             ours.close()
             os.close(self._stderr)
@@ -75,8 +78,8 @@ class Worker:
             self._setup = None
 
     async def call(self, tool: Tool, arguments: Arguments, job: object, act: bool) -> Reply:
-        raw = msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job))
-        reply = await self._exchange(Request(tool.name, *raw, act))
+        request = Request(tool.name, msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job)), act)
+        reply = await self._exchange(request)
         if trouble := self._sandbox.relay.trouble:
             if reply.failed:
                 reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
@@ -88,9 +91,11 @@ class Worker:
             await pipes.write(self._fd, frame(value))
         except ConnectionError:
             raise Died from None
-        data, total = bytearray(), HEADER
+        data = bytearray()
+        total = HEADER
         while len(data) < total:
-            data += (chunk := await self._reader.read())
+            chunk = await self._reader.read()
+            data += chunk
             total = HEADER + int.from_bytes(data[:HEADER])
             if not chunk or total > self._most:
                 raise Died
@@ -114,16 +119,21 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, spawn: Callable[[], Worker], mounted: Sequence[str] = ()) -> None:
-        self._spawn, self._mounted = spawn, mounted
-        self._inodes = self._identify()
+    def __init__(
+        self, spawn: Callable[[], Worker], mounted: Sequence[str] = (), version: Callable[[], int] = int
+    ) -> None:
+        """Its workers are replaced when a path in `mounted` is, or when `version` changes."""
+        self._spawn = spawn
+        self._mounted = mounted
+        self._version = version
+        self._identity = self._identify()
         self._idle: list[Worker] = []
         self._slots = asyncio.Semaphore(MAX_WORKERS)
         self._generation = 0
         self._shrinker: asyncio.Task[None] | None = None
 
     def _identify(self) -> list[object]:
-        found: list[object] = []
+        found: list[object] = [self._version()]
         for path in self._mounted:
             with suppress(OSError):
                 status = os.lstat(path)  # a socket that is made again often gets its old number
@@ -139,12 +149,13 @@ class Pool:
 
     async def call(self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True) -> Reply:
         # A mount keeps showing a directory that the user has since deleted and made again.
-        if (inodes := self._identify()) != self._inodes:
-            self._inodes = inodes
+        if (identity := self._identify()) != self._identity:
+            self._identity = identity
             await self.retire()
         async with self._slots:
             for _ in range(1 + RETRIES):
-                generation, sent = self._generation, False
+                generation = self._generation
+                sent = False
                 worker = await self._take()
                 try:
                     await worker.prepare()
@@ -169,6 +180,13 @@ class Pool:
                 return reply
         raise Failure(f"The worker died {1 + RETRIES} times on this call. Ask for less, or raise limits.memory.")
 
+    async def step(self, step: Tool, question: object, answer: type[T]) -> T:
+        """Have a worker find something out. If it refuses or fails, so does the call."""
+        reply = await self.call(step, Packed(data=pack(question)))
+        if reply.failed:
+            raise StepFailed(reply)
+        return unpack(reply.data, answer)
+
     async def _take(self) -> Worker:
         while self._idle:
             if (worker := self._idle.pop()).running:
@@ -192,6 +210,7 @@ class Pool:
     async def retire(self) -> None:
         """Stop idle workers now, and busy ones when they finish. Later calls get new sandboxes."""
         self._generation += 1
-        idle, self._idle = self._idle, []
+        idle = self._idle
+        self._idle = []
         for worker in idle:
             await worker.stop()

@@ -21,12 +21,17 @@ MAX_OUTPUT = 256 * MB
 
 class Stream:
     def __init__(self) -> None:
-        self._start, self._end, self.length = bytearray(), bytearray(), 0
+        self._start = bytearray()
+        self._end = bytearray()
+        self.length = 0
 
     def add(self, data: bytes) -> None:
         self.length += len(data)
-        (self._start if len(self._start) < KEPT else self._end).extend(data)
-        del self._end[:-KEPT]
+        if len(self._start) < KEPT:
+            self._start += data
+        else:
+            self._end += data
+            del self._end[:-KEPT]
 
     async def fill(self, fd: int, flooded: asyncio.Future[None]) -> None:
         while self.length <= MAX_OUTPUT and (data := await pipes.read(fd)):
@@ -59,17 +64,19 @@ def _input(text: str) -> int:
     return fd
 
 
-async def run(grants: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> Ended:
-    streams, flooded = (Stream(), Stream()), asyncio.Future[None]()
+async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> Ended:
+    streams = (Stream(), Stream())
+    flooded = asyncio.Future[None]()
     with ExitStack() as ours:
         with ExitStack() as theirs:
-            theirs.callback(os.close, source := _input(stdin))
+            source = _input(stdin)
+            theirs.callback(os.close, source)
             ends = [os.pipe(), os.pipe()]
             for reading, writing in ends:
                 ours.callback(os.close, reading)
                 theirs.callback(os.close, writing)
                 os.set_blocking(reading, False)
-            sandbox = Sandbox(grants, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
+            sandbox = Sandbox(spec, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
         tasks = [asyncio.create_task(stream.fill(fd, flooded)) for stream, (fd, _) in zip(streams, ends, strict=True)]
         waiting = asyncio.create_task(sandbox.wait())
         try:

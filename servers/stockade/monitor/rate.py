@@ -9,11 +9,14 @@ from stockade_policy.decision import Decision, allow, deny
 class Rate:
     def __init__(self, per_minute: int) -> None:
         self._per_minute = per_minute
-        self._tokens, self._at = float(per_minute), time.monotonic()
+        self._tokens = float(per_minute)
+        self._at = time.monotonic()
 
     def take(self) -> Decision:
-        now, per_second = time.monotonic(), self._per_minute / 60
-        self._tokens, self._at = min(self._per_minute, self._tokens + (now - self._at) * per_second), now
+        now = time.monotonic()
+        per_second = self._per_minute / 60
+        self._tokens = min(self._per_minute, self._tokens + (now - self._at) * per_second)
+        self._at = now
         if self._tokens < 1:
             wait = math.ceil((1 - self._tokens) / per_second)
             return deny("limits.calls_per_minute", f"over {self._per_minute} calls a minute", f"Wait {wait} s.")

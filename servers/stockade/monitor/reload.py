@@ -21,7 +21,8 @@ def _stamps(policy: Policy) -> list[Stamp]:
 
 class ReloadingGate:
     def __init__(self, build: Callable[[], Gate]) -> None:
-        self._build, self._retiring = build, set[asyncio.Task[None]]()
+        self._build = build
+        self._retiring: set[asyncio.Task[None]] = set()
         self.gate = build()
         self._loaded = _stamps(self.gate.policy)
 
@@ -38,18 +39,20 @@ class ReloadingGate:
 
     def replace(self, gate: Gate) -> None:
         """Calls that are running finish under the old policy."""
-        old, self.gate = self.gate, gate
-        old.successor = gate
-        self._retiring.add(task := asyncio.create_task(old.retire()))
+        self.gate.successor = gate
+        task = asyncio.create_task(self.gate.retire())
+        self.gate = gate
+        self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
 
     async def watch(self, changed: Callable[[], Awaitable[None]]) -> None:
         seen = self._loaded
         while self.gate.policy.sources:
             await asyncio.sleep(POLL_SECONDS)
-            earlier, seen = seen, _stamps(self.gate.policy)
+            earlier = seen
+            seen = _stamps(self.gate.policy)
             # A file that is half saved can be valid and lack its denials, so it must first stand still.
-            if seen == earlier != self._loaded:
+            if seen == earlier and seen != self._loaded:
                 self._loaded = seen
                 try:
                     self.replace(self._build())

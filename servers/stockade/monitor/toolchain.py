@@ -8,12 +8,15 @@ from pathlib import Path
 
 from stockade_policy.paths import within
 from stockade_sandbox.bwrap import SYSTEM, SYSTEM_PATH
+from stockade_sandbox.links import follow
 
 
-def _chain(program: str, search: str) -> Iterator[str]:
-    """The program, and then each interpreter."""
+def _chain(program: str, search: str, untrusted: Sequence[str] = ()) -> Iterator[str]:
+    """The program, and then each interpreter. It ends at a file that the model could have written."""
     for _ in range(5):
         yield program
+        if follow(program, untrusted).stopped:
+            return
         with open(program, "rb") as file:
             line = file.readline(500)
         words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
@@ -39,7 +42,8 @@ def needs(name: str, own: Sequence[str], project: str) -> tuple[list[str], list[
     search = ":".join([*(os.path.join(project, folder) for folder in own), *filter(os.path.isabs, os.get_exec_path())])
     if not (program := shutil.which(name, path=search)):
         return None
-    path, read = [], list[str]()
+    path: list[str] = []
+    read: list[str] = []
     for step in _chain(program, search):
         folder = os.path.dirname(step)
         if folder not in SYSTEM_PATH.split(":") and shutil.which(os.path.basename(step), path=search) == step:
@@ -56,9 +60,12 @@ def needs(name: str, own: Sequence[str], project: str) -> tuple[list[str], list[
 
 def installation_of(argv: Sequence[str], search: str, writable: Sequence[str]) -> list[str]:
     """The least that a server needs to start. Nothing, if the model could have chosen where its links lead."""
-    scripts = [word for word in argv[1:] if word.startswith("/") and "/node_modules/" in word and os.path.isfile(word)]
+    scripts = [word for word in argv[1:] if word.startswith("/") and "/node_modules/" in word]
+    steps = [*_chain(argv[0], search, writable), *scripts]
+    if any(follow(step, writable).stopped for step in steps):
+        return []
     found: list[str] = []
-    for hop in (hop for step in (*_chain(argv[0], search), *scripts) for hop in _hops(step)):
+    for hop in (hop for step in filter(os.path.isfile, steps) for hop in _hops(step)):
         folder, name = os.path.split(hop)
         prefix, modules, _ = hop.partition("/node_modules/")
         if modules:
@@ -66,7 +73,6 @@ def installation_of(argv: Sequence[str], search: str, writable: Sequence[str]) -
         elif os.path.basename(folder) == "bin" and re.fullmatch(r"python[\d.]*|node", name):
             found += [os.path.join(os.path.dirname(folder), part) for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
         found.append(hop)
-    reached = {spelling for path in found for spelling in (path, os.path.realpath(os.path.dirname(path)))}
-    if any(within(path, folder) for path in reached for folder in writable):
+    if any(follow(path, writable).stopped for path in found):
         return []
     return [path for path in found if os.path.exists(path)]

@@ -12,26 +12,22 @@ from mcp.shared.exceptions import MCPError
 from mcp.shared.message import ServerMessageMetadata
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from stockade.monitor.confirm import PATIENCE_SECONDS, Deferred
+from stockade.monitor.confirm import PATIENCE_SECONDS
 from stockade.protocol.conversation import Conversation
 
 PROGRESS_SECONDS = 1.0
-Answer = TypeVar("Answer", types.ElicitResult, types.CreateMessageResult)
+ROOTS_SECONDS = 10.0
+Answer = TypeVar("Answer", types.ElicitResult, types.CreateMessageResult, types.ListRootsResult)
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16}-[0-9a-f]{2})")
 
 
-class InputRequired(Exception):
-    """The stateless protocol cannot ask in mid-call: the call ends, and comes again with the answer."""
-
-    def __init__(self, key: str, request: types.InputRequest, state: str | None = None) -> None:
-        result = types.InputRequiredResult(input_requests={key: request}, request_state=state)
-        self.result = result.model_dump(mode="json", by_alias=True, exclude_none=True)
-
-
-def elicitation(question: str) -> types.ElicitRequest:
-    form = {"type": "object", "properties": {}}  # accepting is the answer
-    return types.ElicitRequest(params=types.ElicitRequestFormParams(message=question, requested_schema=form))
+# Some clients accept a form by themselves if it requires nothing.
+_FORM = {
+    "type": "object",
+    "properties": {"allow": {"type": "boolean", "title": "Allow", "description": "Choose yes to allow this once."}},
+    "required": ["allow"],
+}
 
 
 class Client:
@@ -39,10 +35,12 @@ class Client:
         self, context: ServerRequestContext[Any], answers: types.InputResponses | None = None, state: str | None = None
     ) -> None:
         self.state = state
+        self.answers = answers or {}
         self.conversation: Conversation | None = None
-        self._context, self.answers = context, answers or {}
-        self._meta: dict[str, Any] = dict(context.meta or {})
+        self.question_key = "confirm"
         self.request_id = context.request_id
+        self._context = context
+        self._meta: dict[str, Any] = dict(context.meta or {})
         headers = context.request.headers if context.request else {}
         parent = _TRACEPARENT.match(str(self._meta.get("traceparent") or headers.get("traceparent", "")))
         self.trace_id, self.parent_span = parent.groups() if parent else (os.urandom(16).hex(), "")
@@ -52,50 +50,49 @@ class Client:
     def stateless(self) -> bool:
         return self._context.protocol_version in MODERN_PROTOCOL_VERSIONS
 
-    async def roots(self) -> list[str]:
-        session = self._context.session
-        if not session.client_capabilities or session.client_capabilities.roots is None:
-            return []
-        answer = self.answers.get("roots")
-        if not self.stateless:
-            answer = await session.send_request(types.ListRootsRequest(), types.ListRootsResult, 10)
-        if not isinstance(answer, types.ListRootsResult):
-            raise InputRequired("roots", types.ListRootsRequest())
-        return [str(root.uri) for root in answer.roots]
+    @property
+    def _capabilities(self) -> types.ClientCapabilities:
+        return self._context.session.client_capabilities or types.ClientCapabilities()
 
     @property
-    def resumed(self) -> tuple[str, bool] | None:
-        answer = self.answers.get("confirm")
-        if self.state and isinstance(answer, types.ElicitResult):
-            return self.state, answer.action == "accept"
-        return None
-
-    async def ask(self, question: str) -> bool | None:
-        session = self._context.session
-        able = session.client_capabilities and session.client_capabilities.elicitation
+    def can_ask(self) -> bool:
+        able = self._capabilities.elicitation
         if not able or (able.url is not None and able.form is None):
-            return None
-        if self.stateless and not self.conversation:
-            raise Deferred(question)
-        answer = await self._request(elicitation(question), types.ElicitResult)
-        return bool(answer and answer.action == "accept")
+            return False
+        return not self.stateless or self.conversation is not None
+
+    async def roots(self) -> list[str]:
+        if self._capabilities.roots is None:
+            return []
+        answer = self.answers.get("roots")
+        if not isinstance(answer, types.ListRootsResult):
+            answer = await self._request("roots", types.ListRootsRequest(), types.ListRootsResult, ROOTS_SECONDS)
+        return [str(root.uri) for root in answer.roots] if answer else []
+
+    async def ask(self, question: str) -> bool:
+        if not self.can_ask:
+            return False
+        request = types.ElicitRequest(params=types.ElicitRequestFormParams(message=question, requested_schema=_FORM))
+        answer = await self._request(self.question_key, request, types.ElicitResult)
+        return answer is not None and answer.action == "accept" and (answer.content or {}).get("allow") is True
 
     async def sample(self, params: dict[str, Any]) -> str | None:
-        able = self._context.session.client_capabilities
-        if not able or able.sampling is None:
+        if self._capabilities.sampling is None:
             return None
         request = types.CreateMessageRequest(params=types.CreateMessageRequestParams.model_validate(params))
-        answer = await self._request(request, types.CreateMessageResult)
+        answer = await self._request(self.question_key, request, types.CreateMessageResult)
         return answer.content.text if answer and isinstance(answer.content, types.TextContent) else None
 
     async def _request(
-        self, request: types.ElicitRequest | types.CreateMessageRequest, kind: type[Answer]
+        self, key: str, request: types.InputRequest, kind: type[Answer], seconds: float = PATIENCE_SECONDS
     ) -> Answer | None:
+        """The one way in which a client is asked anything."""
         if self.conversation:
-            return answer if isinstance(answer := await self.conversation.put(request), kind) else None
+            answer = await self.conversation.put(key, request)
+            return answer if isinstance(answer, kind) else None
         related = ServerMessageMetadata(related_request_id=self.request_id)
         try:
-            return await self._context.session.send_request(request, kind, PATIENCE_SECONDS, related)
+            return await self._context.session.send_request(request, kind, seconds, related)
         except (MCPError, ValueError, TimeoutError):
             return None
 

@@ -1,57 +1,73 @@
-"""Questions in the middle of a call, for a stateless client: the call waits here while its request ends and returns."""
+"""Questions to a stateless client. Its request ends with the question, and the call waits here for the next one."""
 
 import asyncio
 import secrets
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 import mcp_types as types
 
-from stockade.calls.tool import Reply
+from stockade.calls.schema import Json
 from stockade.monitor.confirm import PATIENCE_SECONDS, digest
 
-PREFIX = "paused-"
 MAX_PAUSED = 64
 
 
-class Paused(Exception):
-    def __init__(self, request: types.InputRequest, state: str) -> None:
-        self.request, self.state = request, state
+class Question(NamedTuple):
+    key: str  # under which the answer comes
+    request: types.InputRequest
+    answer: asyncio.Future[object]
 
 
 class Conversation:
-    def __init__(self, call: object) -> None:
-        self.digest, self._one_at_a_time = digest(call), asyncio.Lock()
-        self.question, self.answer = asyncio.Future[types.InputRequest](), asyncio.Future[object]()
-        self.task: asyncio.Task[Reply]
+    """One call, for as long as it may ask."""
 
-    async def put(self, request: types.InputRequest) -> object:
+    task: asyncio.Task[Json]
+
+    def __init__(self, call: object, idempotency_key: object) -> None:
+        self.call = call
+        self.idempotency_key = idempotency_key
+        self.question = asyncio.Future[Question]()
+        self._one_at_a_time = asyncio.Lock()
+
+    async def put(self, key: str, request: types.InputRequest) -> object:
+        """The answer, or None if none comes."""
         async with self._one_at_a_time:
-            self.answer = asyncio.Future()
+            answer = asyncio.Future[object]()
             if self.question.done():  # an earlier one was given up before it was sent
                 self.question = asyncio.Future()
-            self.question.set_result(request)
-            done, _ = await asyncio.wait([self.answer], timeout=PATIENCE_SECONDS)
-            return self.answer.result() if done else None
+            self.question.set_result(Question(key, request, answer))
+            await asyncio.wait([answer], timeout=PATIENCE_SECONDS)
+            return answer.result() if answer.done() else None
 
 
 class Conversations:
-    def __init__(self) -> None:
-        self._paused: dict[str, tuple[Conversation, asyncio.Future[object]]] = {}
+    """The state that a client holds is only a random key to this table. It is good for one call, once."""
 
-    async def begin(self, conversation: Conversation, work: Coroutine[Any, Any, Reply]) -> Reply:
+    def __init__(self) -> None:
+        self._paused: dict[str, tuple[Conversation, Question]] = {}
+
+    async def begin(self, conversation: Conversation, work: Coroutine[Any, Any, Json]) -> Json:
+        for state, (other, _) in list(self._paused.items()):
+            # The client has started over. The earlier call holds the key that this one would wait for.
+            if other.task.done() or (other.idempotency_key and other.idempotency_key == conversation.idempotency_key):
+                self._drop(state)
         conversation.task = asyncio.create_task(work)
         return await self._follow(conversation)
 
-    async def resume(self, call: object, state: str, answer: object) -> Reply:
-        conversation, waiting = self._paused.get(state, (None, None))
-        if not conversation or waiting is None or conversation.digest != digest(call):
-            return Reply("No call waits for this answer. Check what had been done before you call again.", failed=True)
+    async def resume(self, call: object, state: str, answers: types.InputResponses) -> Json | None:
+        """None if no question about this very call waits under that state."""
+        if state not in self._paused:
+            return None
+        conversation, question = self._paused[state]
+        if digest(conversation.call) != digest(call):
+            return None
         del self._paused[state]
-        waiting.set_result(answer)
+        question.answer.set_result(answers.get(question.key))
         return await self._follow(conversation)
 
-    async def _follow(self, conversation: Conversation) -> Reply:
+    async def _follow(self, conversation: Conversation) -> Json:
+        """The call's result, or else its next question."""
         endings: list[asyncio.Future[Any]] = [conversation.task, conversation.question]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -61,13 +77,20 @@ class Conversations:
         if conversation.task.done():
             return conversation.task.result()
         if len(self._paused) >= MAX_PAUSED:
-            self._paused.pop(next(iter(self._paused)))[0].task.cancel()
-        request, conversation.question = conversation.question.result(), asyncio.Future()
-        self._paused[state := PREFIX + secrets.token_urlsafe(24)] = conversation, conversation.answer
-        raise Paused(request, state)
+            self._drop(next(iter(self._paused)))
+        question = conversation.question.result()
+        conversation.question = asyncio.Future()
+        state = secrets.token_urlsafe(24)
+        self._paused[state] = conversation, question
+        result = types.InputRequiredResult(input_requests={question.key: question.request}, request_state=state)
+        return result.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def _drop(self, state: str) -> None:
+        conversation, _ = self._paused.pop(state)
+        conversation.task.cancel()
 
     async def close(self) -> None:
         tasks = [conversation.task for conversation, _ in self._paused.values()]
-        for task in tasks:
-            task.cancel()
+        for state in list(self._paused):
+            self._drop(state)
         await asyncio.gather(*tasks, return_exceptions=True)

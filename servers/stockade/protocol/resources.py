@@ -10,7 +10,6 @@ from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
 from stockade.calls.tool import Failure, Reply
-from stockade.monitor.confirm import Deferred
 from stockade.monitor.gate import Gate
 from stockade.postgres.plan import Postgres
 from stockade.protocol.client import Client
@@ -30,18 +29,15 @@ class Resources:
         return next((s for s in self._gate_for(context).services if isinstance(s, Postgres) and s.databases), None)
 
     async def _call(self, context: Context, name: str, arguments: dict[str, Any]) -> Reply:
-        try:
-            return await self._gate_for(context).call(
-                name, arguments, Client(context), inner=self._gate_for(context).policy.document.tools.mode == "code"
-            )
-        except Deferred:
-            return Reply("A person must confirm this. Use list_tables or describe_table.", failed=True)
+        gate = self._gate_for(context)
+        return await gate.call(name, arguments, Client(context), inner=gate.policy.document.tools.mode == "code")
 
     async def _templates(self, context: Context, params: object) -> types.ListResourceTemplatesResult:
         return types.ListResourceTemplatesResult(resource_templates=[])
 
     async def _list(self, context: Context, params: types.PaginatedRequestParams) -> types.ListResourcesResult:
-        service, found = self._service(context), list[types.Resource]()
+        service = self._service(context)
+        found: list[types.Resource] = []
         names = list(service.databases) if service else []
         try:
             first, offset = map(int, (params.cursor or "0:0").split(":"))

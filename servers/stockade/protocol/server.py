@@ -17,17 +17,17 @@ from mcp.shared.exceptions import MCPError
 from stockade import __version__
 from stockade.calls.schema import Json, definition
 from stockade.calls.tool import Media, Reply
-from stockade.monitor.confirm import Deferred
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.monitor.reload import ReloadingGate
-from stockade.protocol.client import Client, InputRequired, elicitation
-from stockade.protocol.conversation import PREFIX, Conversation, Conversations, Paused
+from stockade.protocol.client import Client
+from stockade.protocol.conversation import Conversation, Conversations
 from stockade.protocol.dispatch import Dispatcher
 from stockade.protocol.resources import Resources
 
 Context = ServerRequestContext[Any]
 
 _PLAIN = {"name", "arguments", "_meta"}
+_NOBODY_WAITS = "No call waits for this answer. Check what had been done before you call again."
 
 
 class Front:
@@ -35,7 +35,8 @@ class Front:
         self, name: str, live: ReloadingGate, for_roots: Callable[[Sequence[str]], Gate] | None = None
     ) -> None:
         """`for_roots` makes a gate from the client's directories. It is given only for `--trust-roots`."""
-        self._live, self._for_roots = live, for_roots
+        self._live = live
+        self._for_roots = for_roots
         self._roots: list[str] = []
         self.conversations = Conversations()
         # Until the roots are known, list what any of them would allow.
@@ -62,8 +63,9 @@ class Front:
             await self.tools_changed()
             await dispatcher.announce("notifications/tools/list_changed")
 
-        serving, watching = asyncio.create_task(dispatcher.run()), asyncio.create_task(self._live.watch(changed))
-        for number in (signal.SIGTERM, signal.SIGINT):
+        serving = asyncio.create_task(dispatcher.run())
+        watching = asyncio.create_task(self._live.watch(changed))
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
         with suppress(asyncio.CancelledError):
             await serving
@@ -79,8 +81,10 @@ class Front:
 
     async def _shortcut(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         """Spare a plain call the SDK's three passes through its models. The gate checks the arguments."""
-        params, client = ctx.params or {}, Client(ctx)
-        name, arguments = params.get("name"), params.get("arguments", {})
+        params = ctx.params or {}
+        client = Client(ctx)
+        name = params.get("name")
+        arguments = params.get("arguments", {})
         plain = isinstance(name, str) and isinstance(arguments, dict) and params.keys() <= _PLAIN
         if ctx.method != "tools/call" or not plain or not (client.stateless or ctx.session.client_params):
             return await call_next(ctx)
@@ -96,34 +100,37 @@ class Front:
     async def _call(self, name: str, arguments: Json, client: Client) -> Json:
         progress = client.start_progress()
         try:
-            if self._for_roots:
-                await self._follow_roots(client, self._for_roots)
-            gate = self._live.gate
-            name, arguments = gate.unwrap(name, arguments)
-            tool = gate.tools[name][1] if name in gate.tools else None
-            if client.state and client.state.startswith(PREFIX):
-                reply = await self.conversations.resume((name, arguments), client.state, client.answers.get("question"))
-            elif tool and tool.asks and client.stateless:
-                client.conversation = Conversation((name, arguments))
-                reply = await self.conversations.begin(client.conversation, gate.call(name, arguments, client))
-            else:
-                work = gate.call(name, arguments, client)
-                reply = await (_cancelled_once(work) if gate.policy.user else work)
-        except Paused as paused:
-            return InputRequired("question", paused.request, paused.state).result
+            return await self._converse(*self._live.gate.unwrap(name, arguments), client)
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
-        except InputRequired as required:
-            return required.result
-        except Deferred as deferred:
-            return InputRequired("confirm", elicitation(deferred.question), deferred.state).result
         finally:
             if progress:
                 progress.cancel()
-        # A client checks `structuredContent` against what it was shown, and in these modes that was another tool.
-        return _result(
-            reply, structured=bool(tool and tool.output != "plain" and gate.policy.document.tools.mode == "direct")
-        )
+
+    async def _converse(self, name: str, arguments: Json, client: Client) -> Json:
+        gate = self._live.gate
+        asks_midway = name in gate.tools and gate.tools[name][1].asks
+        if asks_midway:
+            client.question_key = "question"
+        if client.state:
+            if result := await self.conversations.resume((name, arguments), client.state, client.answers):
+                return result
+            if asks_midway:  # any other call has changed nothing yet, so it can start over
+                return _result(Reply(_NOBODY_WAITS, failed=True), structured=False)
+        work = self._run(name, arguments, client)
+        if client.stateless and (self._for_roots or gate.may_ask(name)):
+            client.conversation = Conversation((name, arguments), client.idempotency_key)
+            return await self.conversations.begin(client.conversation, work)
+        return await (_cancelled_once(work) if gate.policy.user else work)
+
+    async def _run(self, name: str, arguments: Json, client: Client) -> Json:
+        if self._for_roots:
+            await self._follow_roots(client, self._for_roots)
+        gate = self._live.gate
+        reply = await gate.call(name, arguments, client)
+        # A client checks `structuredContent` against what it was shown, and in the other modes that was another tool.
+        structured = gate.tools[name][1].output != "plain" and gate.policy.document.tools.mode == "direct"
+        return _result(reply, structured=structured)
 
     async def _follow_roots(self, client: Client, for_roots: Callable[[Sequence[str]], Gate]) -> None:
         uris = [urlsplit(uri) for uri in await client.roots()]
@@ -133,7 +140,7 @@ class Front:
             self._roots = roots
 
 
-async def _cancelled_once(work: Coroutine[Any, Any, Reply]) -> Reply:
+async def _cancelled_once(work: Coroutine[Any, Any, Json]) -> Json:
     """Over HTTP the SDK cancels again at every await, which would cut a call's clean-up short."""
     task = asyncio.create_task(work)
     try:
@@ -143,7 +150,8 @@ async def _cancelled_once(work: Coroutine[Any, Any, Reply]) -> Reply:
 
 
 def _media_block(media: Media) -> Json:
-    family, data = media.mime_type.partition("/")[0], base64.b64encode(media.data).decode()
+    family = media.mime_type.partition("/")[0]
+    data = base64.b64encode(media.data).decode()
     if family in ("image", "audio"):
         return {"type": family, "data": data, "mimeType": media.mime_type}
     return {"type": "resource", "resource": {"uri": media.uri, "mimeType": media.mime_type, "blob": data}}

@@ -1,7 +1,4 @@
-"""The loop inside every worker: one set-up frame, then one call at a time.
-
-A frame is a four-byte length and then MessagePack.
-"""
+"""The loop inside every worker: one set-up frame, then one call at a time."""
 
 import signal
 import sys
@@ -9,68 +6,62 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from stockade.calls.arguments import Arguments
+from stockade.calls.frames import HEADER, Request, frame
 from stockade.calls.text import encodable, one_line
-from stockade.calls.tool import Arguments, Denied, Failure, Reply, Tool, Unconfirmed, refused
+from stockade.calls.tool import Denied, Effect, Failure, Reply, Tool, refused
 
-HEADER = 4
 Setup = TypeVar("Setup")
+Handler = Callable[[Any, Any], Reply | Effect]
+Opener = Callable[[Request], AbstractContextManager[Any]]  # gives what one call's handler works with
 
 
-class Request(msgspec.Struct, frozen=True):
-    tool: str
-    arguments: msgspec.Raw
-    job: msgspec.Raw  # what the front found out for this call
-    act: bool
-
-
-def frame(value: object) -> bytes:
-    body = msgpack.encode(value)
-    return len(body).to_bytes(HEADER) + body
-
-
-def perform(tool: Tool, arguments: Arguments, context: AbstractContextManager[Any], *, act: bool = True) -> Reply:
-    """Run a handler and turn its errors into a reply. With `act` off, nothing is changed."""
-    assert tool.handler
+def _perform(handler: Handler, arguments: Arguments, opener: Opener, request: Request) -> Reply:
     try:
-        with context as entered:
-            result = tool.handler(entered, arguments)
-            return result if isinstance(result, Reply) else result() if act else Reply()
+        with opener(request) as context:
+            result = handler(context, arguments)
+            if isinstance(result, Reply):
+                return result
+            return result() if request.act else Reply()
     except Denied as denied:
-        return refused(replace(denied.decision, reason=one_line(denied.decision.reason)))
-    except Unconfirmed as unconfirmed:
-        return Reply(question=replace(unconfirmed.decision, reason=encodable(unconfirmed.decision.reason)))
+        decision = replace(
+            denied.decision, rule=encodable(denied.decision.rule), instead=encodable(denied.decision.instead)
+        )
+        if decision.effect == "confirm":
+            return Reply(question=replace(decision, reason=encodable(decision.reason)))
+        return refused(replace(decision, reason=one_line(decision.reason)))
     except Failure as failure:
         return Reply(str(failure), failed=True)
     except MemoryError:
         return Reply("The call ran out of memory. Ask for less, or raise limits.memory.", failed=True)
 
 
+def _receive() -> bytes:
+    length = int.from_bytes(sys.stdin.buffer.read(HEADER))
+    return sys.stdin.buffer.read(length) or sys.exit()
+
+
+def _send(reply: Reply) -> None:
+    if not (reply.text.isascii() and reply.notice.isascii()):
+        reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
+    sys.stdout.buffer.write(frame(reply))
+    sys.stdout.buffer.flush()
+
+
 def serve(
     tools: Mapping[str, Tool],
+    handlers: Mapping[str, Handler],
     setup_type: type[Setup],
-    context: Callable[[Setup, Any], AbstractContextManager[Any]],
+    start: Callable[[Setup], Opener],
 ) -> None:
     # Unwinding, rather than dying, removes a half-written temporary file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    source, sink = sys.stdin.buffer, sys.stdout.buffer
-
-    def receive() -> bytes:
-        return source.read(int.from_bytes(source.read(HEADER))) or sys.exit()
-
-    def send(reply: Reply) -> None:
-        if not (reply.text.isascii() and reply.notice.isascii()):
-            reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
-        sink.write(frame(reply))
-        sink.flush()
-
-    setup = msgpack.decode(receive(), type=setup_type)
-    send(Reply())
+    opener = start(msgpack.decode(_receive(), type=setup_type))
+    _send(Reply())
     while True:
-        request = msgpack.decode(receive(), type=Request)
-        tool = tools[request.tool]
-        arguments = msgpack.decode(request.arguments, type=tool.arguments)
-        send(perform(tool, arguments, context(setup, request.job), act=request.act))
+        request = msgpack.decode(_receive(), type=Request)
+        arguments = msgpack.decode(request.arguments, type=tools[request.tool].arguments)
+        _send(_perform(handlers[request.tool], arguments, opener, request))

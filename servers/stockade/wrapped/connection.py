@@ -2,11 +2,8 @@
 
 import asyncio
 import dataclasses
-import logging
-import os
-import shutil
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack
 from typing import Annotated, Any
 
 import msgspec
@@ -16,16 +13,20 @@ from stockade import __version__
 from stockade.calls.caller import CALLER, Caller
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
-from stockade.changes.quarantine import set_aside
-from stockade.guards.scan import Found, Scanner
-from stockade.monitor import program_sandbox
+from stockade.guards.facts import Found
+from stockade.monitor import host, program_sandbox
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.locks import Locks, Turn
 from stockade.monitor.peer import Gone, Peer
+from stockade.monitor.program_guard import ProgramGuard, recover
+from stockade.monitor.program_sandbox import Toolchain
 from stockade.monitor.toolchain import installation_of
 from stockade.wrapped import sampling
 from stockade.wrapped.definitions import Json, Pin, pin_of
 from stockade_policy.decision import first_match
 from stockade_policy.policy import Policy
-from stockade_sandbox.bwrap import SYSTEM_PATH, trace
+from stockade_sandbox.bwrap import SYSTEM_PATH
+from stockade_sandbox.links import follow, trusted_program
 from stockade_sandbox.spec import SandboxSpec
 
 START_SECONDS = 60
@@ -33,76 +34,86 @@ RESCAN_SECONDS = 5
 MAX_TOOLS = 2000
 MAX_SAMPLES = 5  # in one call
 
-_log = logging.getLogger(__name__)
-
 
 class _Page(msgspec.Struct, rename="camel"):
     tools: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_TOOLS)]
     next_cursor: str | None = None
 
 
-def _inodes(found: Found) -> dict[str, int]:
-    """A mount on a file is lost when the host replaces that file."""
-    inodes = {}
-    for path in found.paths | found.closed:
-        with suppress(OSError):
-            inodes[path] = os.lstat(path).st_ino
-    return inodes
-
-
 class Connection:
-    def __init__(self, name: str, policy: Policy) -> None:
-        self.name, self.entry = name, policy.document.servers[name]
+    def __init__(self, name: str, policy: Policy, locks: Locks | None = None) -> None:
+        self.name = name
+        self.entry = policy.document.servers[name]
         self.policy = replace(policy, files=policy.server_files[name])
-        self._writable = [
-            g.path for files in (policy.files, *policy.server_files.values()) for g in files.grants if g.write
-        ]
-        self._peer: Peer | None = None
-        self._starting, self._callers = asyncio.Lock(), list[tuple[Caller, list[object]]]()
-        self._guarded: tuple[Scanner, Found] | None = None
-        self._inodes, self._scanned = dict[str, int](), 0.0
+        self.turn: Turn | None = None
+        if roots := tuple(self.policy.files.write_roots):
+            self.turn = Turn("program", roots, exclusive=True, group=name)
         self.current: dict[str, Pin] | None = None  # None until it has listed its tools
         self.unusable: dict[str, str] = {}
+        self._launcher = Launcher(self.policy, locks)
+        self._guard = ProgramGuard(self._launcher)
+        self._toolchain = Toolchain()
+        self._found: Found | None = None  # what its sandbox guards
+        self._scanned = 0.0
+        self._peer: Peer | None = None
+        self._starting = asyncio.Lock()
+        self._callers: list[tuple[Caller, list[object]]] = []  # each with its requests to sample
 
-    def plan(self) -> tuple[SandboxSpec, list[str]]:
-        entry, files = self.entry, self.policy.files
-        search = entry.env.get("PATH") or ":".join([*filter(os.path.isabs, os.get_exec_path()), SYSTEM_PATH])
-        name = entry.command[0]
-        if ("/" in name and not name.startswith("/")) or not (program := shutil.which(name, path=search)):
-            raise Failure(f"{name} is not found. The user can give its absolute path in servers.{self.name}.command")
+    def _program(self, search: str) -> str:
+        """One in a write grant runs only if the policy gives its path. It is not looked at here."""
+        name = self.entry.command[0]
+        if name.startswith("/") and follow(name, self.policy.writable).stopped:
+            return name
+        if name.startswith("/") or "/" not in name:
+            if program := trusted_program(name, search.split(":"), self.policy.writable):
+                return program
+        raise Failure(f"{name} is not found. The user can give its absolute path in servers.{self.name}.command")
+
+    async def prepare(self) -> tuple[SandboxSpec, list[str], Found]:
+        entry = self.entry
+        search = entry.env.get("PATH") or ":".join([*host.search_path(self.policy), SYSTEM_PATH])
+        argv = [self._program(search), *entry.command[1:]]
         if entry.write:
             program_sandbox.require_guardable(self.policy, f"servers.{self.name}.write")
-        argv = [program, *entry.command[1:]]
-        toolchain = trace(installation_of(argv, search, self._writable))
-        self._guarded = program_sandbox.survey(files, toolchain[0], write=bool(entry.write))
-        self._inodes, self._scanned = _inodes(self._guarded[0].scan(g.path for g in files.grants)), time.monotonic()
+            await recover(self._launcher)
+        toolchain = program_sandbox.toolchain_of(self.policy, installation_of(argv, search, self.policy.writable))
+        if toolchain != self._toolchain:
+            await self._guard.close()
+            self._toolchain = toolchain
+            self._guard = ProgramGuard(self._launcher, toolchain.paths)
+        found = self._found = await self._scan()
+        roots = self.policy.files.roots
+        if not roots:  # there is nothing to scan again
+            await self._guard.close()
         env = {"PATH": search, **entry.env}
-        grants = program_sandbox.spec_for(self.policy, self._guarded[1], write=True, network=entry.network, env=env)
-        grants = dataclasses.replace(
-            program_sandbox.with_toolchain(grants, toolchain),
-            memory=entry.memory or grants.memory,
+        spec = program_sandbox.spec_for(self.policy, found, toolchain, write=True, network=entry.network, env=env)
+        spec = dataclasses.replace(
+            spec,
+            memory=entry.memory or spec.memory,
             tmp_bytes=512 << 20,
-            directory=files.grants[0].path if files.grants else "/",
+            directory=roots[0] if roots else "/",
             home=program_sandbox.lasting_home(self.policy, f"servers.{self.name}") if entry.cache else "",
         )
-        return grants, argv
+        return spec, argv, found
+
+    async def _scan(self) -> Found:
+        self._scanned = time.monotonic()
+        return await self._guard.scan(self.policy.files, self._toolchain.paths, write=bool(self.turn))
 
     async def _outdated(self) -> bool:
-        """Whether hidden or protected paths have come or gone since its sandbox was made."""
-        roots, due = (
-            [grant.path for grant in self.policy.files.grants],
-            time.monotonic() - self._scanned > RESCAN_SECONDS,
-        )
-        if not roots or not self._guarded or self._callers or not (due or self.entry.write):
+        """Whether guarded paths have come or gone since its sandbox was made. A mount is lost with its file, too."""
+        due = self.entry.write or time.monotonic() - self._scanned > RESCAN_SECONDS
+        if not due or not self.policy.files.grants or not self._found or self._callers:
             return False
-        self._scanned = time.monotonic()
-        return _inodes(await asyncio.to_thread(self._guarded[0].scan, roots)) != self._inodes
+        earlier = self._found
+        self._found = await self._scan()
+        return self._found.inodes != earlier.inodes
 
     async def ready(self) -> dict[str, Pin]:
         """Start it if it is not running, and give its tools that the policy allows."""
         async with self._starting:
             if self._peer and (self._peer.ending.done() or await self._outdated()):
-                await self.stop()
+                await self._stop_peer()
             if self._peer and self.current is not None:
                 return self.current
             try:
@@ -117,8 +128,8 @@ class Connection:
                 raise Failure(f"The server '{self.name}' did not start: {str(error) or 'no answer'}\n{keys}") from None
 
     async def _start(self) -> Peer:
-        grants, argv = await asyncio.to_thread(self.plan)
-        peer = self._peer = Peer(grants, argv, self._answer, self._notified, confined=self.policy.document.sandbox)
+        spec, argv, _ = await self.prepare()
+        peer = self._peer = Peer(spec, argv, self._answer, self._notified, confined=self.policy.document.sandbox)
         able: Json = {"sampling": {}} if self.entry.sampling == "confirm" else {}
         client = {"name": "stockade", "version": __version__}
         await peer.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": able, "clientInfo": client})
@@ -126,13 +137,16 @@ class Connection:
         return peer
 
     async def _list(self, peer: Peer) -> dict[str, Pin]:
-        found, cursor, count = dict[str, Pin](), None, 0
+        found: dict[str, Pin] = {}
+        cursor = None
+        count = 0
         self.unusable = {}
         while not count or cursor:
             page = msgspec.json.decode(
                 await peer.request("tools/list", {"cursor": cursor} if cursor else {}), type=_Page
             )
-            if (count := count + max(1, len(page.tools))) > MAX_TOOLS:
+            count += max(1, len(page.tools))
+            if count > MAX_TOOLS:
                 raise Failure(f"it has over {MAX_TOOLS} tools")
             for raw in page.tools:
                 definition = msgspec.json.decode(raw, type=Json) if len(raw) < 200_000 else {}
@@ -161,10 +175,23 @@ class Connection:
 
     async def call(self, tool: str, arguments: dict[str, Any], notices: list[str]) -> msgspec.Raw:
         """After `ready`. It is never repeated, whatever the tool says of itself."""
-        assert self._guarded
+        assert self._found
         if not (peer := self._peer):
             raise Failure(f"The server '{self.name}' has just stopped. Call again.")
-        self._callers.append(mine := (CALLER.get(), list[object]()))
+        mine: tuple[Caller, list[object]] = (CALLER.get(), [])
+        self._callers.append(mine)
+        try:
+            async with AsyncExitStack() as stack:
+                if self.turn and self.policy.document.sandbox:
+                    await stack.enter_async_context(self._guard.watching(self.policy.files, self._found, notices))
+                return await self._request(peer, tool, arguments)
+        finally:
+            self._callers = [each for each in self._callers if each is not mine]
+            if trouble := peer.sandbox.relay.trouble:
+                notices.append(f"The network relay refused: {'; '.join(trouble)} (servers.{self.name}.network).")
+                trouble.clear()
+
+    async def _request(self, peer: Peer, tool: str, arguments: dict[str, Any]) -> msgspec.Raw:
         try:
             return await peer.request("tools/call", {"name": tool, "arguments": arguments})
         except Gone as gone:
@@ -173,17 +200,12 @@ class Connection:
             if not peer.pending:  # asking it to stop is no guarantee
                 await peer.stop()
             raise
-        finally:
-            self._callers = [each for each in self._callers if each is not mine]
-            if self.entry.write and self.policy.document.sandbox:
-                notices += set_aside(*self._guarded, [grant.path for grant in self.policy.files.grants if grant.write])
-            for notice in notices[:20]:
-                _log.warning("%s", notice)
-            if trouble := peer.sandbox.relay.trouble:
-                notices.append(f"The network relay refused: {'; '.join(trouble)} (servers.{self.name}.network).")
-                trouble.clear()
+
+    async def _stop_peer(self) -> None:
+        if peer := self._peer:
+            self._peer = None
+            await peer.stop()
 
     async def stop(self) -> None:
-        peer, self._peer = self._peer, None
-        if peer:
-            await peer.stop()
+        await self._stop_peer()
+        await self._guard.close()

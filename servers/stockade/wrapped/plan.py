@@ -1,26 +1,25 @@
-"""Third-party servers as the front sees them. The model is shown only definitions that a person has pinned."""
+"""Third-party servers as the monitor sees them. The model is shown only definitions that a person has pinned."""
 
 import asyncio
 import base64
 import dataclasses
 import logging
 import re
-from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
 
+from stockade.calls.arguments import Arguments, ThirdPartyArguments
 from stockade.calls.text import redact
-from stockade.calls.tool import Approval, Arguments, Denied, Failure, Foreign, Media, Reply, Tool
-from stockade.monitor.service import Service
+from stockade.calls.tool import Approval, Denied, Failure, Media, Reply, Tool
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade.wrapped.connection import START_SECONDS, Connection
 from stockade.wrapped.definitions import Pin, difference, read_pins
-from stockade_policy.decision import Decision, allow, deny, first_match
-from stockade_policy.files import Files
+from stockade_policy.decision import allow, deny, first_match
 from stockade_policy.loading.load import pins_path
 from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
-from stockade_sandbox.spec import SandboxSpec
 
 LISTING_SECONDS = 15  # a slow server must not keep the others' tools from the client
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|AUTH|CREDENTIAL", re.IGNORECASE)
@@ -54,24 +53,28 @@ def offered_name(server: str, tool: str) -> str:
 class Wrapped(Service):
     name = "servers"
     tools: dict[str, Tool] = {}  # noqa: RUF012
+    keeps_results = True
 
-    def __init__(self, policy: Policy, rules: Policy) -> None:
-        super().__init__(policy, rules)
-        self.connections = {name: Connection(name, policy) for name in policy.server_files}
-        self._pins, self._told, self._down = dict[str, dict[str, Pin]](), set[str](), set[str]()
+    def __init__(self, policy: Policy, launcher: Launcher) -> None:
+        super().__init__(policy, launcher)
+        self.connections = {name: Connection(name, policy, launcher.locks) for name in policy.server_files}
+        self._pins: dict[str, dict[str, Pin]] = {}
+        self._told: set[str] = set()  # the digests of withheld definitions that the person has been shown
+        self._down: set[str] = set()
         self._checks: dict[str, asyncio.Task[None]] = {}
         try:
             self._pins = read_pins(pins_path(policy.sources[0])).servers if self.connections else {}
         except Failure as failure:
             _log.error("%s", failure)
-        self.tools, self._origins = {}, dict[str, tuple[Connection, str]]()
+        self.tools = {}
+        self._origins: dict[str, tuple[Connection, str]] = {}
         for server, connection in self.connections.items():
             entry = connection.entry
             for name, pin in self._pins.get(server, {}).items():
                 if first_match(entry.tools, name) and (offered := offered_name(server, name)) not in self.tools:
                     self._origins[offered] = connection, name
                     self.tools[offered] = Tool(
-                        offered, pin.description, Foreign, effect="destroys", open_world=True, schema=pin.schema,
+                        offered, pin.description, ThirdPartyArguments, "destroys", open_world=True, schema=pin.schema,
                         asks=entry.sampling == "confirm",
                     )  # fmt: skip
 
@@ -118,21 +121,26 @@ class Wrapped(Service):
                 )
         return current
 
-    def decide(self, tool: Tool, arguments: Arguments) -> Decision:
-        return allow(f"servers.{self._origins[tool.name][0].name}.tools")
-
-    def deadline(self, tool: Tool, arguments: Arguments) -> tuple[float, str]:
+    def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         connection = self._origins[tool.name][0]
+        key = f"servers.{connection.name}"
         seconds = connection.entry.timeout or self.policy.document.limits.timeouts.long
-        return seconds + START_SECONDS * (connection.current is None), f"servers.{connection.name}.timeout"
+        if connection.current is None:
+            seconds += START_SECONDS
+        return Plan(allow(f"{key}.tools"), Deadline(seconds, f"{key}.timeout"), connection.turn)
+
+    def _require_pinned(self, tool: Tool, current: dict[str, Pin]) -> None:
+        connection, name = self._origins[tool.name]
+        if not self._is_pinned(connection, name, current):
+            reason = f"the definition of {tool.name} has changed since it was pinned"
+            raise Denied(deny(f"servers.{connection.name}.pins", reason, "The user can run `stockade policy pin`."))
 
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
-        assert isinstance(arguments, Foreign)
-        (connection, name), notices = self._origins[tool.name], list[str]()
+        assert isinstance(arguments, ThirdPartyArguments)
+        connection, name = self._origins[tool.name]
+        notices: list[str] = []
         try:
-            if not self._is_pinned(connection, name, await self._ready(connection)) and self.rules.checked:
-                reason = f"the definition of {tool.name} has changed since it was pinned"
-                raise Denied(deny(f"servers.{connection.name}.pins", reason, "The user can run `stockade policy pin`."))
+            self._require_pinned(tool, await self._ready(connection))
             text, media, failed = self._read(await connection.call(name, arguments.values, notices), notices)
         except Failure as failure:
             text, media, failed = str(failure), None, True
@@ -142,12 +150,16 @@ class Wrapped(Service):
         return Reply(text, "\n".join(notices), failed, media=media, whole=whole)
 
     def _read(self, raw: msgspec.Raw, notices: list[str]) -> tuple[str, Media | None, bool]:
-        texts, media, dropped = [], None, 0
+        texts = []
+        media = None
+        dropped = 0
         try:
             result = msgspec.json.decode(raw, type=_Result)
             for block in result.content:
-                kind, fits = block.mime_type or "", len(block.data) * 3 // 4 <= self.policy.document.limits.media_bytes
-                if (text := block.resource.text if block.resource else block.uri or block.text) is not None:
+                kind = block.mime_type or ""
+                fits = len(block.data) * 3 // 4 <= self.policy.document.limits.media_bytes
+                text = block.resource.text if block.resource else block.uri or block.text
+                if text is not None:
                     texts.append(text)
                 elif not media and fits and re.fullmatch(r"(image|audio)/[\w.+-]{1,50}", kind):
                     media = Media(base64.b64decode(block.data), kind, "")
@@ -156,20 +168,23 @@ class Wrapped(Service):
             whole = "\n".join(texts) if texts or media else bytes(result.structured_content).decode()
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise Failure(f"The server's reply is malformed: {str(error)[:200]}") from None
-        notices += [
-            f"Left out {dropped} blocks. A reply holds text and one image or sound (limits.media_bytes)."
-        ] * bool(dropped)
+        if dropped:
+            limit = "A reply holds text and one image or sound (limits.media_bytes)."
+            notices.append(f"Left out {dropped} blocks. {limit}")
         return whole, media, bool(result.is_error)
 
-    def sandboxes(self) -> Iterator[tuple[str, SandboxSpec, Files | None]]:
+    async def samples(self) -> list[Sample]:
+        samples = []
         problems = [f"{key}: {why}" for key, why in self.policy.out_of_service.items() if key.startswith("servers.")]
         for name, connection in self.connections.items():
             try:
-                yield f"server {name}", dataclasses.replace(connection.plan()[0], home=""), connection.policy.files
+                spec, _, found = await connection.prepare()
+                samples.append(Sample(f"server {name}", dataclasses.replace(spec, home=""), connection.policy, found))
             except Failure as failure:
                 problems.append(str(failure))
         if problems:
             raise Failure("; ".join(problems))
+        return samples
 
     async def close(self) -> None:
         for check in self._checks.values():

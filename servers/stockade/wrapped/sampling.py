@@ -31,7 +31,7 @@ class _Request(msgspec.Struct, rename="camel", omit_defaults=True):
 
 async def sample(server: str, params: msgspec.Raw, caller: Caller) -> object:
     request = msgspec.json.decode(params, type=_Request)
-    turns = [f"system: {request.system_prompt}"] * bool(request.system_prompt)
+    turns = [f"system: {request.system_prompt}"] if request.system_prompt else []
     prompt = "\n".join([*turns, *(f"{turn.role}: {turn.content.text}" for turn in request.messages)])
     if len(prompt) > MAX_PROMPT:
         raise Failure(f"A prompt may have {MAX_PROMPT} characters.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from stockade.changes.rights import keep_access
 from stockade.filesystem.worker.workspace import Place
 
 
@@ -13,27 +14,19 @@ def temporary_name() -> str:
     return f".stockade-{os.urandom(8).hex()}.tmp"
 
 
-def keep_access(fd: int, old: os.stat_result) -> None:
-    """Give a new file the owner and mode of the one that it replaces or copies, as far as we may."""
-    with suppress(OSError):
-        os.fchown(fd, old.st_uid, old.st_gid)
-    mode = old.st_mode & 0o777
-    if os.fstat(fd).st_gid != old.st_gid:  # the new group gets no more than everyone has
-        mode &= 0o707 | (mode & 0o007) << 3
-    os.fchmod(fd, mode)
-
-
 @contextmanager
 def replacing(place: Place) -> Iterator[BinaryIO]:
     """Write a new file and rename it into place. Other hard links keep the old content."""
-    name, named = temporary_name(), False
+    name = temporary_name()
+    named = False
     mode = 0o600 if place.status else 0o666
     try:  # a file with no name yet leaves nothing behind, even after SIGKILL
         fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=place.folder)
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
             raise
-        fd, named = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=place.folder), True
+        fd = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=place.folder)
+        named = True
     try:
         with open(fd, "wb") as file:
             yield file

@@ -8,8 +8,8 @@ import time
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import Denied, Failure, Media, Reply
 from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText
-from stockade.filesystem.worker import syscalls
 from stockade.filesystem.worker.workspace import Workspace, describe
+from stockade.worker.syscalls import birth_time_ns
 
 BLOCK = 1 << 18
 SNIFF = 8000  # as far as git looks for a NUL
@@ -144,7 +144,7 @@ def get_file_info(space: Workspace, args: OnePath) -> Reply:
 
     facts = {
         "size": status.st_size,
-        "created": when(syscalls.birth_time(place.folder, place.name) or status.st_ctime),
+        "created": when((birth_time_ns(place.name, place.folder) or status.st_ctime_ns) // 10**9),
         "modified": when(status.st_mtime),
         "accessed": when(status.st_atime),
         "isDirectory": str(place.is_dir).lower(),

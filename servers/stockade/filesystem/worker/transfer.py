@@ -11,12 +11,15 @@ from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
-from stockade.filesystem.arguments import Delete, Transfer
-from stockade.filesystem.worker.atomic import copy_content, keep_access, temporary_name
-from stockade.filesystem.worker.syscalls import rename_new
+from stockade.changes.rights import keep_access
+from stockade.filesystem.arguments import Copy, Delete, Move
+from stockade.filesystem.worker.atomic import copy_content, temporary_name
 from stockade.filesystem.worker.walk import MAX_DEPTH, everything
 from stockade.filesystem.worker.workspace import LIST, Place, Workspace, expect, open_regular
 from stockade.filesystem.worker.write import need_parent
+from stockade.guards.facts import GIT_DIRECTORY
+from stockade.guards.git_directories import is_listing_of_git_directory
+from stockade.worker.syscalls import rename_new
 from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, within
@@ -35,7 +38,10 @@ def _subtree(folder: int, name: str, path: str, keep: Keep, depth: int = 0) -> I
             raise Failure(f"{one_line(path)} is over {MAX_DEPTH} levels deep. Work on its parts.")
         fd = os.open(name, LIST, dir_fd=folder)
         try:
-            for entry in everything(fd):
+            entries = everything(fd)
+            if is_listing_of_git_directory([entry.name for entry in entries]):  # one that the survey has not met yet
+                raise Denied(deny(GIT_DIRECTORY, f"{path} is hidden", "Work on the other entries one by one."))
+            for entry in entries:
                 yield from _subtree(fd, entry.name, join(path, entry.name), keep, depth + 1)
         finally:
             os.close(fd)
@@ -48,9 +54,9 @@ def _may_change(files: Files, top: str, path: str, mode: int) -> None:
         decision = replace(decision, reason=reason, instead="Work on its other entries one by one.")
     require(decision)
     # A link in place of `.vscode` would decide what `.vscode/tasks.json` says.
-    if stat.S_ISLNK(mode) and (pattern := files.waypoints.entry(path, True)) and not files.lifted.match(path, True):
+    if stat.S_ISLNK(mode) and (rule := files.waypoint_at(path)):
         reason = f"a link at {path} would redirect a guarded path"
-        raise Denied(deny(f"files.protect[{pattern.text}]", reason, "Use a real directory."))
+        raise Denied(deny(rule, reason, "Use a real directory."))
 
 
 def _removable(space: Workspace, place: Place) -> Iterator[tuple[str, int]]:
@@ -74,7 +80,7 @@ def _check_destination(space: Workspace, source: Place, target: Place, entries: 
         raise Failure("The destination is inside the source.")
 
 
-def move_file(space: Workspace, args: Transfer) -> Effect:
+def move_file(space: Workspace, args: Move) -> Effect:
     source = space.locate(args.source, "write", follow=False)
     target = space.locate(args.destination, "write", follow=False)
     _check_destination(space, source, target, _removable(space, source))
@@ -94,7 +100,7 @@ def move_file(space: Workspace, args: Transfer) -> Effect:
     return move
 
 
-def copy_file(space: Workspace, args: Transfer) -> Effect:
+def copy_file(space: Workspace, args: Copy) -> Effect:
     source = space.locate(args.source, "read")
     target = space.locate(args.destination, "write", follow=False)
     source.existing()
@@ -153,15 +159,19 @@ def _copy(folder: int, name: str, path: str, to_folder: int, to_name: str, keep:
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(name, dir_fd=folder), to_name, dir_fd=to_folder)
         return
-    if is_dir := stat.S_ISDIR(status.st_mode):
+    is_dir = stat.S_ISDIR(status.st_mode)
+    if is_dir:
         os.mkdir(to_name, 0o700, dir_fd=to_folder)
-        source, flags = os.open(name, LIST, dir_fd=folder), LIST
+        source = os.open(name, LIST, dir_fd=folder)
+        flags = LIST
     else:
         expect(path, status, stat.S_IFREG)
-        source, flags = open_regular(folder, name, path)[0], os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        source, _ = open_regular(folder, name, path)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with ExitStack() as stack:
         stack.callback(os.close, source)
-        stack.callback(os.close, target := os.open(to_name, flags, 0o600, dir_fd=to_folder))
+        target = os.open(to_name, flags, 0o600, dir_fd=to_folder)
+        stack.callback(os.close, target)
         if is_dir:
             for entry in everything(source):
                 _copy(source, entry.name, join(path, entry.name), target, entry.name, keep)

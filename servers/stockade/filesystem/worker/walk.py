@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from stockade.calls.text import one_line
 from stockade.filesystem.worker.workspace import LIST
+from stockade.guards.git_directories import is_listing_of_git_directory
 from stockade_policy.files import Files
 from stockade_policy.paths import join
 
@@ -28,6 +29,8 @@ def everything(fd: int) -> list[Entry]:
 def visible(files: Files, fd: int, path: str) -> list[Entry]:
     entries = everything(fd)
     suspects = [entry.name for entry in entries]
+    if is_listing_of_git_directory(suspects):  # one that the survey has not met yet
+        return []
     # Below a hidden folder that `files.except` opened, the name alone does not tell.
     if not (files.lifted.patterns and files.denial_for(path, "read", True, lift=False)):
         suspects = files.hiding.suspects(suspects)
@@ -45,7 +48,8 @@ class Walk:
     """Depth first and in name order. It remembers what it could not open, for the reply's notice."""
 
     def __init__(self, files: Files, select: Callable[[int, str, list[Entry]], list[Entry]]) -> None:
-        self._files, self._select = files, select
+        self._files = files
+        self._select = select
         self.skipped: list[str] = []
 
     def entries(

@@ -13,8 +13,12 @@ from typing import Self
 from msgspec import Struct
 
 from stockade.calls.text import one_line
-from stockade.calls.tool import Failure, require
-from stockade_policy.files import MAX_PATH, Access, Files, decide_path
+from stockade.calls.tool import Denied, Failure, require
+from stockade.guards.facts import GIT_DIRECTORY
+from stockade.guards.git_directories import would_complete
+from stockade.guards.worker.survey import Survey
+from stockade_policy.decision import deny
+from stockade_policy.files import MAX_PATH, Access, decide_path
 from stockade_policy.model import Limits
 from stockade_policy.paths import below, join
 
@@ -29,13 +33,6 @@ _KINDS = {
     stat.S_IFIFO: "a FIFO (named pipe)",
     stat.S_IFSOCK: "a socket",
 }
-
-
-class Setup(Struct, frozen=True):
-    files: Files
-    limits: Limits
-    hooks_path: str = ""
-    checked: bool = True
 
 
 class Place(Struct, frozen=True):
@@ -67,7 +64,8 @@ def open_regular(folder: int, name: str, path: str) -> tuple[int, os.stat_result
     # O_NONBLOCK: a FIFO put there since the last look must not hang the call.
     fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
     try:
-        expect(path, status := os.fstat(fd), stat.S_IFREG)
+        status = os.fstat(fd)
+        expect(path, status, stat.S_IFREG)
     except BaseException:
         os.close(fd)
         raise
@@ -81,12 +79,22 @@ def describe(error: OSError, path: str) -> str:
     return f"{error.strerror}: {one_line(path)}.{hint}"
 
 
+def _refuse_new_git_directory(place: Place) -> None:
+    """The person's git would obey a `config` in it."""
+    new = (*place.missing, place.name)
+    folder = place.path.rsplit("/", len(new))[0] or "/"
+    if would_complete(folder, new[:1]):
+        raise Denied(deny(GIT_DIRECTORY, f"this would make {folder} a git directory", "Choose another name."))
+
+
 class Workspace:
     """One call's view of the grants. Its descriptors close when the call ends."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.files, self.limits = setup.files, setup.limits
-        self._setup, self._last_path = setup, ""
+    def __init__(self, survey: Survey, limits: Limits) -> None:
+        self.files = survey.files
+        self.limits = limits
+        self._survey = survey
+        self._last_path = ""
         self._kept: list[int] = []
 
     def __enter__(self) -> Self:
@@ -113,27 +121,23 @@ class Workspace:
         for _ in range(MAX_LINKS):
             if len(path) > MAX_PATH:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
-            if access == "write" and self._setup.checked:
-                self.protect_hooks(path)
+            self.files = self._survey.rules_for(path, changing=access == "write")
             require(decide_path(self.files, path, access))
             found = self._descend(path, access, follow)
             if isinstance(found, Place):
+                if access == "write" and not found.status:
+                    _refuse_new_git_directory(found)
                 return found
             path = self.files.absolute(found)
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
-
-    def protect_hooks(self, path: str) -> None:
-        from stockade.guards import hooks  # it needs subprocess, which reads can start without
-
-        folders = hooks.hook_folders(path, self.files.home, self._setup.hooks_path)
-        self.files = hooks.with_hook_folders(self.files, folders)
 
     def _descend(self, path: str, access: Access, follow: bool) -> Place | str:
         """The place, or the path that the first link on the way leads to."""
         grant = self.files.grant_for(path)
         assert grant
         *folders, name = (below(path, grant.path) or ".").split("/")
-        folder, reached = self.keep(os.open(grant.path, STEP)), grant.path
+        folder = self.keep(os.open(grant.path, STEP))
+        reached = grant.path
         for index, step in enumerate(folders):
             try:
                 folder = os.open(step, STEP, dir_fd=folder)

@@ -71,10 +71,11 @@ def edit_file(space: Workspace, args: Edit) -> Reply | Effect:
 def _fenced(path: str, old: str, new: str, chars: int) -> Reply:
     header = [f"Index: {path}", "=" * 67, f"--- {path}\toriginal", f"+++ {path}\tmodified"]
     lines, more = fit((*header, *unified(old, new)), chars - 40)
-    diff, fence = "\n".join(lines), "```"
+    diff = "\n".join(lines)
+    fence = "```"
     while fence in diff and len(fence) < 15:
         fence += "`"
-    notice = "Cut: the diff is longer. Every edit matched; read the file to see the rest." * more
+    notice = "Cut: the diff is longer. Every edit matched; read the file to see the rest." if more else ""
     return Reply(f"{fence}diff\n{diff}\n{fence}\n\n", notice)
 
 
@@ -90,8 +91,9 @@ def create_directory(space: Workspace, args: OnePath) -> Effect:
             for name in (*place.missing, place.name):
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=folder)
-                folder, outer = os.open(name, STEP, dir_fd=folder), folder
-                os.close(outer)
+                inner = os.open(name, STEP, dir_fd=folder)
+                os.close(folder)
+                folder = inner
         finally:
             os.close(folder)
         return Reply(f"Successfully created directory {args.path}")

@@ -35,18 +35,21 @@ def changed(out: IO[bytes]) -> Iterator[tuple[str, bool]]:
             raise Failure("Git's diff has a form that Stockade does not know, so it cannot be checked.")
         for _ in range(2 if record.split()[-1][0] in "RC" and record[1] != ":" else 1):
             path = next_field(out)
-            yield path + "/" * ("160000" in record.replace(":", "").split()[:2]), record[1] == ":"
+            is_submodule = "160000" in record.replace(":", "").split()[:2]
+            yield f"{path}/" if is_submodule else path, record[1] == ":"
         if record[1] == ":" and out.peek(1)[:1] != b":":  # type: ignore[attr-defined]
             return
 
 
 def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Sequence[str], options: a.Diff) -> Reply:
     """One git process lists the paths and then prints the patch, so the list that is judged is the patch's own."""
-    words, wanted = (*_DIFF, f"--unified={options.context_lines}", *sides), literal(map(repo.relative, paths))
+    words = (*_DIFF, f"--unified={options.context_lines}", *sides)
+    wanted = literal(map(repo.relative, paths))
     hidden: set[str] = set()
     conflicts: set[str] = set()
     for _ in range(MAX_ROUNDS):
-        spec, known = ["--", *wanted, *excluding(sorted(hidden | conflicts))], len(hidden | conflicts)
+        spec = ["--", *wanted, *excluding(sorted(hidden | conflicts))]
+        known = len(hidden | conflicts)
         with repo.stream(*words, "--raw", "-z", "--patch", *spec) as out:
             for path, in_conflict in changed(out):
                 if found := repo.hidden(path):
@@ -65,7 +68,7 @@ def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Se
     advice = "Ask for one file with `paths`."
     if not options.stat and (cut or len(heading + said) > repo.room):
         counts, more = fit(_stat(repo, sides, ["--", *wanted]).split("\n")[::-1], _COUNTS_CHARS)
-        advice += " Lines added and removed:\n" + "...\n" * more + "\n".join(counts[::-1])
+        advice += " Lines added and removed:\n" + ("...\n" if more else "") + "\n".join(counts[::-1])
     return bounded(repo, heading + said, cut, advice, left_out(len(hidden)))
 
 
@@ -80,7 +83,8 @@ def stat_lines(repo: Repository, records: Sequence[str]) -> str:
     rows = list(counts(repo, records))
     lines = [f" {one_line(path)} | {'binary' if plus == '-' else f'+{plus} -{minus}'}" for plus, minus, path in rows]
     plus, minus = (sum(int(row[column]) for row in rows if row[0] != "-") for column in (0, 1))
-    total = f" {len(rows)} file{'s' * (len(rows) != 1)} changed, {plus} insertions(+), {minus} deletions(-)"
+    files = "file" if len(rows) == 1 else "files"
+    total = f" {len(rows)} {files} changed, {plus} insertions(+), {minus} deletions(-)"
     return "\n".join([*lines, total]) if rows else ""
 
 

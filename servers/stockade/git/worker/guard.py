@@ -2,23 +2,19 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Sequence
 
 from stockade.calls.text import one_line
-from stockade.calls.tool import Denied, Failure, require
-from stockade.git.worker import submodules
-from stockade.git.worker.repository import Repository, literal
+from stockade.calls.tool import Denied, require
+from stockade.git.worker import disk, submodules
+from stockade.git.worker.repository import Repository, listed, nul_list
+from stockade.guards.facts import GIT_DIRECTORY
+from stockade.guards.git_directories import MARKERS, would_complete
 from stockade_policy.decision import deny
-from stockade_policy.paths import join
+from stockade_policy.paths import join, within_any
 
-MAX_LISTED = 30
-_BATCH = 500
-
-
-def listed(paths: Iterable[str]) -> str:
-    names = sorted(paths)
-    more = f" and {len(names) - MAX_LISTED} more" * (len(names) > MAX_LISTED)
-    return ", ".join(one_line(name[:200]) for name in names[:MAX_LISTED]) + more
+_MARKER = re.compile(rf"(?<![^/])(?:{'|'.join(MARKERS)})(?![^/])", re.IGNORECASE)
 
 
 def differences(repo: Repository, *sides: str) -> dict[str, str]:
@@ -40,8 +36,8 @@ def merge_changes(repo: Repository, bases: Iterable[str], theirs: str) -> set[st
 
 def check_filters(repo: Repository, paths: Collection[str], *, staging: bool) -> None:
     """Without its filter, git would commit plaintext or a whole large file, or write out ciphertext."""
-    config = repo.job.config
-    if not paths or not repo.checked or not (staging or config.unlisted_filters):
+    config = repo.config
+    if not paths or not (staging or config.unlisted_filters):
         return
     fields = repo.names("check-attr", "-z", "--stdin", "filter", stdin=nul_list(paths))
     for path, name in zip(fields[0::3], fields[2::3], strict=True):
@@ -54,53 +50,46 @@ def check_filters(repo: Repository, paths: Collection[str], *, staging: bool) ->
             raise Denied(deny("git.filters", f"{path} is under the filter '{name}', which may not run", instead))
 
 
-def nul_list(paths: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(path) + b"\0" for path in paths)
-
-
-def _in_the_way(repo: Repository, paths: Iterable[str]) -> Iterator[str]:
-    """What is on the disk where one of `paths`, or a folder above it, must go."""
-    for path in paths:
-        names = path.split("/")
-        for count in range(1, len(names) + 1):
-            full = join(repo.top, step := "/".join(names[:count]))
-            if count == len(names) or os.path.islink(full) or not os.path.isdir(full):
-                if os.path.lexists(full):
-                    yield step
-                break
-
-
-def _check_untracked(repo: Repository, paths: Collection[str]) -> None:
-    """Git overwrites ignored files without a word, and removes an ignored folder with all that is in it."""
-    tracked = set(repo.names("ls-files", "-z"))
-    found = sorted(set(_in_the_way(repo, (path for path in paths if path not in tracked))) - tracked)
-    for start in range(0, len(found), _BATCH):
-        if lost := repo.names("ls-files", "-z", "--others", "--", *literal(found[start : start + _BATCH])):
-            shown = listed(path for path in lost if not repo.hidden(path)) or "hidden ones"
-            raise Failure(f"This would overwrite untracked or ignored files: {shown}. Move them first.")
-
-
-def check_changes(repo: Repository, doing: str, paths: Collection[str], *, state: str, on_disk: bool = True) -> None:
-    """`state` names what the paths would change to, so that the person's answer holds for that alone."""
-    submodules.disable_filters(repo)
-    if not repo.checked:
-        return
+def _guarded(repo: Repository, paths: Collection[str]) -> dict[str, str]:
+    """The paths that need the person's yes, each with its rule. Raises if not even that would do."""
     guarded: dict[str, str] = {}
+    own_git_dirs = (repo.layout.git_dir, repo.layout.common_dir)
     for path in paths:
         full = join(repo.top, path)
         # It may arrive as a link, which can stand for a folder that a pattern names or passes through.
         found = repo.files.denial_for(full, "write", is_dir=True)
         grant = repo.files.grant_for(full)
-        if not grant or not grant.write or (found and (found[0].kind == "never writable" or ".git" in path.split("/"))):
+        never = found and (
+            found[0].kind == "never writable" or ".git" in path.split("/") or within_any(full, own_git_dirs)
+        )
+        if never or not grant or not grant.write:
             require(repo.decide(path, "write", is_dir=True))
-        if found:
-            guarded[path] = found[1]
-        elif waypoint := repo.files.waypoints.entry(full, is_dir=True):
-            guarded[path] = f"files.protect[{waypoint.text}]"
+        if rule := found[1] if found else repo.files.waypoint_at(full):
+            guarded[path] = rule
+    return dict.fromkeys(_new_git_directories(repo, paths), GIT_DIRECTORY) | guarded
+
+
+def _new_git_directories(repo: Repository, paths: Iterable[str]) -> list[str]:
+    arriving: dict[str, set[str]] = {}
+    for path in paths:
+        for found in _MARKER.finditer(path):
+            arriving.setdefault(path[: found.start()], set()).add(found[0])
+    return [folder or "./" for folder, names in arriving.items() if would_complete(join(repo.top, folder), names)]
+
+
+def check_changes(
+    repo: Repository, doing: str, paths: Collection[str], sources: Sequence[str], *, on_disk: bool = True
+) -> None:
+    """`sources` are the commits that the paths would come from, with "" for the index.
+
+    The person's answer holds for those alone.
+    """
+    submodules.disable_filters(repo)
+    guarded = _guarded(repo, paths)
     if on_disk:
         check_filters(repo, paths, staging=False)
-        _check_untracked(repo, paths)
+        disk.require_nothing_lost(repo, paths, sources)
     if guarded:
-        mark = hashlib.sha256(os.fsencode(repr((state, sorted(guarded))))).hexdigest()[:32]
+        mark = hashlib.sha256(os.fsencode(repr((sources, sorted(guarded))))).hexdigest()[:32]
         question = f"Allow {one_line(doing)} in {one_line(repo.top)}?\nIt changes hidden or protected files: "
         repo.confirmed(guarded[min(guarded)], f"{question}{listed(guarded)}\n(state {mark})")

@@ -9,7 +9,7 @@ from stockade.calls.text import fit, one_line
 from stockade.calls.tool import Failure, Reply, require
 from stockade.git import arguments as a
 from stockade.git.worker.diffs import changed, guarded_diff, next_field, span, stat_lines
-from stockade.git.worker.repository import Repository, literal, no_commit, peeled, text
+from stockade.git.worker.repository import Repository, literal, no_commit, text
 from stockade.git.worker.status import bounded
 from stockade_policy.paths import join
 
@@ -20,8 +20,10 @@ _REV_PATH = re.compile(r"((?:[^:{]|\{[^}]*\})+):(.*)", re.DOTALL)
 def git_log(repo: Repository, arguments: a.Log) -> Reply:
     spec = ["--", *literal(map(repo.relative, arguments.paths))]
     words = [*_LOG, "--format=%H%n%an%n%ai%n%B", f"--max-count={arguments.max_count}", f"--skip={arguments.skip}"]
-    words += [f"--since={arguments.start_timestamp}"] * bool(arguments.start_timestamp)
-    words += [f"--until={arguments.end_timestamp}"] * bool(arguments.end_timestamp)
+    if arguments.start_timestamp:
+        words.append(f"--since={arguments.start_timestamp}")
+    if arguments.end_timestamp:
+        words.append(f"--until={arguments.end_timestamp}")
     start = [span(repo, arguments.revision)] if arguments.revision else ["--ignore-missing", "HEAD"]
     said, cut = repo.head(*words, *start, *spec)
     records = said.split("\0")
@@ -40,7 +42,7 @@ def git_log(repo: Repository, arguments: a.Log) -> Reply:
     shown, more = fit(map(entry, records), repo.room - len(heading))
     shown = shown or [entry(record)[: repo.room - len(heading)] for record in records[:1]]
     notice = f"Cut after {len(shown)} commits (limits.output_chars). Go on with skip: {arguments.skip + len(shown)}."
-    return Reply(heading + "\n".join(shown), notice * (cut or more))
+    return Reply(heading + "\n".join(shown), notice if cut or more else "")
 
 
 def git_show(repo: Repository, arguments: a.Show) -> Reply:
@@ -48,8 +50,8 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
         return _show_path(repo, repo.commit(found[1]), found[2], arguments.offset)
     repo.without_index()
     header = (*_LOG, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B", "--ignore-missing")
-    patch = ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3") * (not arguments.paths)
-    with repo.stream(*header, *patch, "--end-of-options", peeled(arguments.revision), "--") as out:
+    patch = () if arguments.paths else ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3")
+    with repo.stream(*header, *patch, "--end-of-options", repo.only_commit(arguments.revision), "--") as out:
         if not (said := next_field(out, 4 * repo.room)):
             raise no_commit(arguments.revision)
         commit, parents, author, date, message = text(os.fsencode(said)).split("\n", 4)
@@ -66,14 +68,16 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
 
 def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
     path = repo.relative(asked if asked.startswith(("./", "../")) else join(repo.top, asked))
-    kind = repo.line("cat-file", "-t", name := f"{commit}:{path}", codes=(0, 128))
+    name = f"{commit}:{path}"
+    kind = repo.line("cat-file", "-t", name, codes=(0, 128))
     if kind == "tree":
         require(repo.decide(path, is_dir=True))
         rows = (row.split("\t", 1) for row in repo.names("ls-tree", "-z", "--full-tree", name))
-        names = (entry + "/" * (" blob " not in about) for about, entry in rows)
+        names = (entry if " blob " in about else f"{entry}/" for about, entry in rows)
         visible = (one_line(entry) for entry in names if not repo.hidden(posixpath.join(path, entry)))
         shown, cut = fit(islice(visible, offset, None), repo.room)
-        return Reply("\n".join(shown), f"Cut (limits.output_chars). Go on with offset: {offset + len(shown)}." * cut)
+        notice = f"Cut (limits.output_chars). Go on with offset: {offset + len(shown)}." if cut else ""
+        return Reply("\n".join(shown), notice)
     if kind != "blob":
         raise Failure(f"There is no file '{one_line(path)}' in {commit[:12]}.")
     with repo.stream("cat-file", "blob", name) as out:
@@ -89,15 +93,20 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
     return Reply(said, f"Cut (limits.output_chars). Go on with offset: {offset + max(1, said.count(chr(10)))}.")
 
 
+def require_no_linked_folder(repo: Repository, path: str) -> None:
+    """Unlike the other commands, blame reads the work tree through one."""
+    folder = os.path.dirname(join(repo.top, path))
+    if os.path.realpath(folder) != folder:
+        raise Failure(f"{one_line(path)} lies beyond a symbolic link. Name its real path, or a revision.")
+
+
 def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
     path = repo.relative(arguments.path)
-    folder = os.path.dirname(join(repo.top, path))
-    # Unlike the other commands, blame reads the work tree through a linked folder.
-    if repo.checked and not arguments.revision and os.path.realpath(folder) != folder:
-        raise Failure(f"{one_line(path)} lies beyond a symbolic link. Name its real path, or a revision.")
-    lines = [f"-L{arguments.start_line or 1},{arguments.end_line or ''}"] * bool(
-        arguments.start_line or arguments.end_line
-    )
+    if not arguments.revision:
+        require_no_linked_folder(repo, path)
+    lines = []
+    if arguments.start_line or arguments.end_line:
+        lines.append(f"-L{arguments.start_line or 1},{arguments.end_line or ''}")
     revision = [repo.commit(arguments.revision)] if arguments.revision else []
     said, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
     return bounded(repo, said, cut, "Go on with start_line.")
@@ -115,4 +124,6 @@ def commit_lines(repo: Repository, *span: str, most: int = 20) -> str:
     total = int(repo.line("rev-list", "--count", *span, "--"))
     found = text(repo.run(*_LOG, f"--max-count={most}", "--format=%h %<(72,trunc)%s (%an)", *span, "--"))
     lines = [f"  {one_line(' '.join(line.split())[:200])}" for line in found.split("\0")[:-1]]
-    return "\n".join(lines + [f"  and {total - most} more"] * (total > most)) or "  none"
+    if total > most:
+        lines.append(f"  and {total - most} more")
+    return "\n".join(lines) or "  none"

@@ -2,14 +2,22 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import pygit2
 
-from stockade.git.worker.repository import Repository
+from stockade.git.worker.repository import Repository, text
 from stockade_policy.paths import join
 
 _POINTER = b"version https://git-lfs"
 _POINTER_BYTES = 1024
+
+
+class Sent(NamedTuple):
+    kind: str
+    size: int
+    id: str
+    path: str  # one of its names
 
 
 class Objects:
@@ -18,7 +26,7 @@ class Objects:
     def __init__(self, repo: Repository) -> None:
         self._repo = repo
         self._store = pygit2.Repository()
-        self._store.set_odb(pygit2.Odb(join(repo.job.layout.common_dir, "objects")))
+        self._store.set_odb(pygit2.Odb(join(repo.layout.common_dir, "objects")))
 
     def descends(self, commit: str, ancestor: str) -> bool:
         with suppress(KeyError, ValueError, pygit2.GitError):  # SHA-256, or a shallow clone's edge
@@ -31,14 +39,25 @@ class Objects:
             return self._store.odb.read(blob)[1]
         return self._repo.run("cat-file", "blob", blob)
 
-    def new_lfs_pointer(self, commit: str, known: Iterable[str]) -> str | None:
-        """The path of a pointer that a push would send, given the commits that the remote has."""
+    def outgoing(self, commit: str, known: Iterable[str]) -> list[Sent]:
+        """What a push would send, given the commits that the remote has."""
         span = "".join([f"{commit}\n", *(f"^{other}\n" for other in known)]).encode()
-        sent = self._repo.run("rev-list", "--objects", "--ignore-missing", "--missing=allow-any", "--stdin", stdin=span)
+        ids = self._repo.run("rev-list", "--objects", "--ignore-missing", "--missing=allow-any", "--stdin", stdin=span)
         form = "--batch-check=%(objecttype) %(objectsize) %(objectname) %(rest)"
-        for row in self._repo.run("cat-file", form, stdin=sent).split(b"\n"):
-            if row.startswith(b"blob "):
-                _, size, blob, path = row.decode(errors="replace").split(" ", 3)
-                if int(size) < _POINTER_BYTES and self._content(blob).startswith(_POINTER):
-                    return path
+        rows = (text(row).split(" ", 3) for row in self._repo.run("cat-file", form, stdin=ids).split(b"\n"))
+        return [Sent(row[0], int(row[1]), row[2], row[3]) for row in rows if row[0] in ("blob", "commit")]
+
+    def lfs_pointer(self, outgoing: list[Sent]) -> str | None:
+        for sent in outgoing:
+            if sent.kind == "blob" and sent.size < _POINTER_BYTES and self._content(sent.id).startswith(_POINTER):
+                return sent.path
         return None
+
+    def hidden_paths(self, outgoing: list[Sent]) -> set[str]:
+        """Each hidden name that one of the commits gives to one of the blobs."""
+        blobs = {sent.id for sent in outgoing if sent.kind == "blob"}
+        commits = "".join(f"{sent.id}\n" for sent in outgoing if sent.kind == "commit").encode()
+        words = ("diff-tree", "--stdin", "-r", "-c", "--root", "--raw", "--no-abbrev", "--no-renames", "--no-commit-id")
+        fields = self._repo.names(*words, "-z", stdin=commits)
+        changes = zip(fields[0::2], fields[1::2], strict=True)
+        return {path for change, path in changes if change.split()[-2] in blobs and self._repo.hidden(path)}

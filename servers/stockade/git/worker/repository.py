@@ -15,22 +15,25 @@ from functools import cached_property
 from typing import IO, Self
 
 from stockade.calls.text import one_line, printable
-from stockade.calls.tool import Failure, Unconfirmed, require
-from stockade.git.job import Job, Setup
-from stockade.guards import hooks
+from stockade.calls.tool import Denied, Failure, require
+from stockade.git.job import Config, Job, Layout, Setup
+from stockade.git.worker.configuration import write_config
 from stockade_policy.decision import Decision, confirm
-from stockade_policy.files import Access, decide_path
+from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.paths import below, join, within
 from stockade_sandbox.bwrap import SYSTEM_PATH
 
 MAX_ERROR = 3000
+MAX_LISTED = 30
 
+_PLAIN_NAME = re.compile(r"[\w./~^-]+")
 _LINKED = ("objects", "refs", "packed-refs", "logs", "shallow", "reftable", "worktrees")
 _LINKED_INFO = ("exclude", "attributes")
 # Given in the environment, these also reach the git that looks into a submodule.
 _FORCED = (
     ("core.hooksPath", "/dev/null"), ("core.fsmonitor", "false"), ("safe.bareRepository", "explicit"),
     ("gc.auto", "0"), ("maintenance.auto", "false"), ("submodule.recurse", "false"),
+    ("core.disambiguate", "committish"),
     ("merge.directoryRenames", "false"),  # it would move a hidden file to a name that is not
     ("lfs.skipDownloadErrors", "true"), ("lfs.transfer.maxRetries", "1"),
 )  # fmt: skip
@@ -41,25 +44,22 @@ _ENV = {
 }  # fmt: skip
 
 
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
-
-
-def config_text(settings: Iterable[tuple[str, str]]) -> str:
-    lines = []
-    for key, value in settings:
-        section, *middle, name = key.split(".")
-        header = f"{section} {_quoted('.'.join(middle))}" if middle else section
-        lines.append(f"[{header}]\n{name} = {_quoted(value)}\n")
-    return "".join(lines)
-
-
 def literal(paths: Iterable[str]) -> list[str]:
     return [f":(literal){path}" if path else "." for path in paths]
 
 
 def excluding(paths: Iterable[str]) -> list[str]:
     return [f":(exclude,literal){path}" for path in paths]
+
+
+def nul_list(paths: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(path) + b"\0" for path in paths)
+
+
+def listed(paths: Iterable[str]) -> str:
+    names = sorted(paths)
+    shown = ", ".join(one_line(name[:200]) for name in names[:MAX_LISTED])
+    return f"{shown} and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else shown
 
 
 def text(data: bytes) -> str:
@@ -72,23 +72,26 @@ def no_commit(revision: str) -> Failure:
     return Failure(f"'{one_line(revision)}' is not a branch, tag or commit here. Ids of blobs and trees are refused.")
 
 
-def peeled(revision: str) -> str:
-    """A spelling that names one commit or nothing. A tree or blob would have no path to judge it by."""
-    if revision.startswith(("-", "^")) or ".." in revision or re.search(":(?![^{]*})", revision):
+def _require_one_name(revision: str) -> None:
+    if revision.startswith(("-", "^")) or ".." in revision or "\n" in revision or "\0" in revision:
         raise no_commit(revision)
-    return f"{revision}^{{commit}}"
 
 
 class Repository:
     """One call's view of one repository."""
 
-    def __init__(self, setup: Setup, job: Job) -> None:
-        self.job, self.top, self.checked = job, job.layout.top, setup.checked
-        self.files = hooks.with_hook_folders(setup.files, job.config.hook_folders if setup.checked else ())
+    def __init__(self, setup: Setup, job: Job, layout: Layout, folder: str, config: Config, files: Files) -> None:
+        self.setup = setup
+        self.job = job
+        self.layout = layout
+        self.top = layout.top
+        self.config = config
+        self.files = files
         self.room = setup.limits.output_chars
-        self._git = setup.git
-        self.code, self.said = 0, ""  # the last git command's exit code and stderr
+        self.code = 0  # of the last git command
+        self.said = ""  # its stderr
         self.forced = [*_FORCED, *job.secret_settings]
+        self._folder = folder
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
@@ -101,24 +104,22 @@ class Repository:
 
     @cached_property
     def _env(self) -> dict[str, str]:
-        scratch, layout, config = self._scratch, self.job.layout, self.job.config
+        scratch = self._scratch
+        layout = self.layout
         os.mkdir(f"{scratch}/info")
-        linked = (
-            *_LINKED,
-            *(f"info/{name}" for name in _LINKED_INFO),
-            *["HEAD"] * (layout.git_dir != layout.common_dir),
-        )
+        linked = [*_LINKED, *(f"info/{name}" for name in _LINKED_INFO)]
+        if layout.git_dir != layout.common_dir:
+            linked.append("HEAD")
         for name in linked:
             os.symlink(join(layout.common_dir, name), f"{scratch}/{name}")
         writable = os.access(layout.common_dir, os.W_OK)
-        settings = [*config.settings, ("lfs.storage", join(layout.common_dir if writable else scratch, "lfs"))]
-        for key, content in config.files.items():
+        settings = [*self.config.settings, ("lfs.storage", join(layout.common_dir if writable else scratch, "lfs"))]
+        for key, content in self.config.files.items():
             if content:
                 with open(f"{scratch}/{key}", "wb") as file:
                     file.write(content)
                 self.forced.append((key, file.name))
-        with open(f"{scratch}/config", "w", encoding="utf-8") as written:
-            written.write(config_text(settings))
+        write_config(f"{scratch}/config", settings)
         places = {"GIT_DIR": layout.git_dir, "GIT_WORK_TREE": self.top, "GIT_COMMON_DIR": scratch, "HOME": scratch}
         return _ENV | places | self.job.env
 
@@ -129,11 +130,12 @@ class Repository:
             raise Failure("An argument cannot hold a NUL character.")
         env = self._env | {"GIT_CONFIG_COUNT": str(len(self.forced))}
         for number, (key, value) in enumerate(self.forced):
-            env[f"GIT_CONFIG_KEY_{number}"], env[f"GIT_CONFIG_VALUE_{number}"] = key, value
+            env[f"GIT_CONFIG_KEY_{number}"] = key
+            env[f"GIT_CONFIG_VALUE_{number}"] = value
         folder = self.top if os.path.isdir(self.top) else "/"  # a network call does not see the work tree
         with open(os.memfd_create("in"), "w+b", 0) as source, open(os.memfd_create("errors"), "w+b", 0) as errors:
             os.pwrite(source.fileno(), stdin, 0)
-            argv = [self._git, "--no-pager", *words]
+            argv = [self.setup.guards.git, "--no-pager", *words]
             process = subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=env, cwd=folder)
             assert process.stdout
             with process:
@@ -148,13 +150,22 @@ class Repository:
                     raise
             said = os.pread(errors.fileno(), MAX_ERROR, max(0, errors.tell() - MAX_ERROR))
             self.said = printable(text(said).replace("\t", "    ").replace("\r", "\n")).strip()
-            self.said = self.said.replace(self._scratch, self.job.layout.common_dir.removesuffix("/.git"))
+            self.said = self.said.replace(self._scratch, self.layout.common_dir.removesuffix("/.git"))
         if self.code not in codes:
             raise Failure(self.said or f"git {words[0]} ended with status {self.code}.")
 
     def without_index(self) -> None:
         """For work on commits alone, where git would read the index only to lose time."""
         self._env["GIT_INDEX_FILE"] = f"{self._scratch}/no-index"
+
+    @contextmanager
+    def scratch_index(self) -> Iterator[None]:
+        """For questions that take a change to the index."""
+        self._env["GIT_INDEX_FILE"] = shutil.copy2(join(self.layout.git_dir, "index"), f"{self._scratch}/index")
+        try:
+            yield
+        finally:
+            del self._env["GIT_INDEX_FILE"]
 
     def run(self, *words: str, stdin: bytes = b"", codes: tuple[int, ...] = (0,)) -> bytes:
         with self.stream(*words, stdin=stdin, codes=codes) as out:
@@ -175,12 +186,26 @@ class Repository:
         found = text(out.read(4 * self.room + 1))
         return found[: self.room], len(found) > self.room
 
-    def find_commit(self, revision: str) -> str:
-        """A commit's id, or nothing."""
-        found = self.line("rev-parse", "-q", "--verify", "--end-of-options", peeled(revision), codes=(0, 1, 128))
+    def _object(self, name: str) -> tuple[str, str]:
+        """The id and the type of what a name resolves to."""
+        answer = text(self.run("cat-file", "--batch-check", stdin=os.fsencode(f"{name}\n"), codes=(0, 128)))
         if self.code == 128 and "log for" not in self.said:
             raise Failure(self.said)
-        return found if self.code == 0 else ""
+        found = re.fullmatch(r"([0-9a-f]+) (\w+) \d+\n", answer)
+        return (found[1], found[2]) if found else ("", "")
+
+    def find_commit(self, revision: str) -> str:
+        """A commit's id, or nothing. A tree or a blob would have no path to judge it by."""
+        _require_one_name(revision)
+        found, kind = self._object(revision)
+        if kind == "tag":
+            found, kind = self._object(f"{found}^{{}}")
+        return found if kind == "commit" else ""
+
+    def only_commit(self, revision: str) -> str:
+        """A spelling that names one commit or nothing. For a plain name, this spares a run of git."""
+        _require_one_name(revision)
+        return f"{revision}^{{commit}}" if _PLAIN_NAME.fullmatch(revision) else self.commit(revision)
 
     def commit(self, revision: str) -> str:
         if found := self.find_commit(revision):
@@ -212,7 +237,7 @@ class Repository:
 
     def relative(self, asked: str) -> str:
         """A path from the model, as seen from the top of the work tree. It may not be hidden."""
-        path = self.files.absolute(asked if asked.startswith(("/", "~/")) else join(self.job.folder, asked))
+        path = self.files.absolute(asked if asked.startswith(("/", "~/")) else join(self._folder, asked))
         require(decide_path(self.files, path, "read", is_dir=os.path.isdir(path)))
         if not within(path, self.top):
             raise Failure(f"{one_line(path)} is outside the repository {one_line(self.top)}.")
@@ -222,4 +247,4 @@ class Repository:
         """Return only if the person has agreed to these very words."""
         question = text(os.fsencode(question))
         if question not in self.job.approval.questions:
-            raise Unconfirmed(confirm(rule, question))
+            raise Denied(confirm(rule, question))

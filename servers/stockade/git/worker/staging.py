@@ -7,8 +7,8 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import submodules
-from stockade.git.worker.guard import check_filters, listed, nul_list
-from stockade.git.worker.repository import Repository, literal
+from stockade.git.worker.guard import check_filters
+from stockade.git.worker.repository import Repository, listed, literal, nul_list
 from stockade.git.worker.status import entries
 from stockade_policy.paths import join
 
@@ -25,7 +25,9 @@ def _pathspec(repo: Repository, path: str) -> str:
 
 def git_add(repo: Repository, arguments: a.Add) -> Effect:
     spec = ["--", *(_pathspec(repo, repo.relative(path)) for path in arguments.files)]
-    staged, ignored, rules = [], [], set()
+    staged = []
+    ignored = []
+    rules = set()
     for letters, path in entries(repo, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *spec):
         if letters[1] == " ":
             continue
@@ -36,13 +38,17 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
         else:
             staged.append(path.rstrip("/"))
     check_filters(repo, staged, staging=True)
-    notes = [f"Left out, because git ignores them: {listed(ignored)}."] * bool(ignored)
-    notice = "\n".join(notes + [f"Left out: hidden files ({listed(rules)})."] * bool(rules))
+    notes = []
+    if ignored:
+        notes.append(f"Left out, because git ignores them: {listed(ignored)}.")
+    if rules:
+        notes.append(f"Left out: hidden files ({listed(rules)}).")
+    notice = "\n".join(notes)
 
     def effect() -> Reply:
         if not staged:
             return Reply("No changes were staged: these paths hold nothing new that may be added.", notice)
-        if dict(repo.job.config.settings).get("core.sparsecheckout") == "true":  # git objects outside the cone
+        if dict(repo.config.settings).get("core.sparsecheckout") == "true":  # git objects outside the cone
             repo.run(
                 "add", "--dry-run", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=nul_list(literal(staged))
             )
@@ -63,7 +69,7 @@ def git_reset(repo: Repository, arguments: a.InRepo) -> Effect:
 
 
 def require_signing(repo: Repository) -> None:
-    if why := repo.job.config.cannot_sign:
+    if why := repo.config.cannot_sign:
         raise Failure(f"commit.gpgsign is on, but {why}. Nothing was committed.")
 
 
@@ -89,7 +95,8 @@ def branch_ref(repo: Repository, name: str) -> str:
 
 
 def git_create_branch(repo: Repository, arguments: a.CreateBranch) -> Effect:
-    name, base = arguments.branch_name, arguments.base_branch or repo.branch() or "HEAD"
+    name = arguments.branch_name
+    base = arguments.base_branch or repo.branch() or "HEAD"
     branch_ref(repo, name)
     commit = repo.commit(arguments.base_branch or "HEAD")
 

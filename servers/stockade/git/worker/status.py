@@ -17,7 +17,8 @@ def entries(repo: Repository, *words: str) -> list[tuple[str, str]]:
 
 
 def left_out(count: int) -> str:
-    return f"The policy hides {count} changed path{'s' * (count > 1)}, left out here." if count else ""
+    paths = "path" if count == 1 else "paths"
+    return f"The policy hides {count} changed {paths}, left out here." if count else ""
 
 
 def _readings(entry: str) -> list[str]:

@@ -5,7 +5,8 @@ import re
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
-from stockade.git.worker.discovery import Territory, read_layout
+from stockade.git.territory import Territory
+from stockade.git.worker.discovery import inspect, read_layout
 from stockade.git.worker.repository import Repository
 from stockade.guards.stamp import stamp
 from stockade_policy.decision import deny
@@ -19,15 +20,14 @@ _remembered: dict[str, tuple[object, list[str]]] = {}
 
 def disable_filters(repo: Repository) -> None:
     """Call before any git command that looks at the work tree. It turns off the filters that submodules define."""
-    if not repo.checked:
-        return
-    waiting = [(repo.top, repo.job.layout.git_dir)]
+    waiting = [(repo.top, repo.layout.git_dir)]
     for top, git_dir in waiting:
         for path in _gitlinks(repo, git_dir):
-            if os.path.lexists(join(inner := join(top, path), ".git")):
+            inner = join(top, path)
+            if os.path.lexists(join(inner, ".git")):
                 if len(waiting) > MAX_SUBMODULES:
                     raise _refusal(inner, f"is one of over {MAX_SUBMODULES}")
-                _tame_one(repo, inner)
+                _disable_in(repo, inner)
                 waiting.append((inner, read_layout(inner).git_dir))
 
 
@@ -42,11 +42,9 @@ def _gitlinks(repo: Repository, git_dir: str) -> list[str]:
     return _remembered[git_dir][1]
 
 
-def _tame_one(repo: Repository, top: str) -> None:
-    layout = read_layout(top)
-    territory = Territory(repo.files)
-    territory.external_git_dirs[repo.job.layout.common_dir] = repo.top
-    territory.inspect(top, "read")
+def _disable_in(repo: Repository, top: str) -> None:
+    territory = Territory(repo.setup.guards.files, {**repo.setup.external_git_dirs, repo.layout.common_dir: repo.top})
+    layout = inspect(territory, top, "read")
     for path in (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree")):
         pairs = (
             repo.names("config", "--null", "--list", "--no-includes", "--file", path) if os.path.exists(path) else []
@@ -56,7 +54,7 @@ def _tame_one(repo: Repository, top: str) -> None:
             if elsewhere or key.startswith(("include", "hook.")):
                 raise _refusal(top, f"sets {key}, which could lead git anywhere")
             if key.startswith("filter."):
-                own = dict(repo.job.config.settings)
+                own = dict(repo.config.settings)
                 repo.forced.append((key, own.get(key, "")))
 
 

@@ -3,9 +3,9 @@
 from stockade.calls.text import one_line
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import submodules
-from stockade.git.worker.guard import check_changes, check_filters, differences, listed, merge_changes, nul_list
-from stockade.git.worker.repository import Repository, literal
+from stockade.git.worker import disk, submodules
+from stockade.git.worker.guard import check_changes, check_filters, differences, merge_changes
+from stockade.git.worker.repository import Repository, listed, literal, nul_list
 from stockade.git.worker.staging import require_signing
 from stockade.git.worker.status import bounded, entries
 
@@ -19,12 +19,15 @@ def git_checkout(repo: Repository, arguments: a.Checkout) -> Effect:
     if name == "HEAD":
         name = repo.branch() or name
     if not name.startswith("-") and repo.has_ref(f"refs/heads/{name}"):
-        commit, how = repo.commit(f"refs/heads/{name}"), ["--no-guess", "--end-of-options", name]
+        commit = repo.commit(f"refs/heads/{name}")
+        how = ["--no-guess", "--end-of-options", name]
     elif not repo.find_commit(name) and len(tracked := _on_remotes(repo, name)) == 1:
-        commit, how = tracked[0], ["--no-track", f"--create={name}", tracked[0]]
+        commit = tracked[0]
+        how = ["--no-track", f"--create={name}", commit]
     else:
-        how = ["--detach", commit := repo.commit(name)]
-    check_changes(repo, f"a checkout of '{name}'", _from_head(repo, commit), state=commit)
+        commit = repo.commit(name)
+        how = ["--detach", commit]
+    check_changes(repo, f"a checkout of '{name}'", _from_head(repo, commit), [commit])
 
     def effect() -> Reply:
         repo.run("switch", "-q", *how)
@@ -50,7 +53,8 @@ def _conflicts(repo: Repository, advice: str) -> Failure:
 
 
 def _merge(repo: Repository, name: str, message: str, *, ff_only: bool) -> Reply | Effect:
-    theirs, ours = repo.commit(name), repo.find_commit("HEAD")
+    theirs = repo.commit(name)
+    ours = repo.find_commit("HEAD")
     name = one_line(name.removeprefix("refs/remotes/"))
     bases = repo.line("merge-base", "--all", ours, theirs, codes=(0, 1)).split() if ours else []
     if theirs in bases:
@@ -58,17 +62,22 @@ def _merge(repo: Repository, name: str, message: str, *, ff_only: bool) -> Reply
     forward = not ours or ours in bases
     if not forward and ff_only:
         raise Failure(f"The branch and '{name}' have diverged, so nothing was changed. Use git_merge without ff_only.")
-    if not forward or (not ff_only and dict(repo.job.config.settings).get("merge.ff") == "false"):
+    if not forward or (not ff_only and dict(repo.config.settings).get("merge.ff") == "false"):
         require_signing(repo)
     paths = _from_head(repo, theirs) if forward else merge_changes(repo, bases, theirs)
-    check_changes(repo, f"a merge of '{name}'", paths, state=ours + theirs)
+    check_changes(repo, f"a merge of '{name}'", paths, [theirs, ours])
+    if not forward:  # after a merge that cannot start, git resets the work tree and puts back what it knows of
+        disk.require_nothing_lost(repo, differences(repo, "--diff-filter=DT"), [""])
 
     def effect() -> Reply:
         title = message or f"Merge branch '{name}'"
-        words = ("merge", "-q", "--no-stat", "--no-edit", *["--ff-only"] * ff_only, f"--message={title}", theirs)
-        repo.run(*words, codes=(0, 1))
-        if repo.code:
-            raise _conflicts(repo, "Edit them, then use git_add and git_commit.")
+        words = ["merge", "-q", "--no-stat", "--no-edit", f"--message={title}"]
+        if ff_only:
+            words.append("--ff-only")
+        with disk.keeping_overlooked_edits(repo):
+            repo.run(*words, theirs, codes=(0, 1))
+            if repo.code:
+                raise _conflicts(repo, "Edit them, then use git_add and git_commit.")
         now = repo.commit("HEAD")
         return Reply(f"Fast-forwarded to '{name}' ({now})" if now == theirs else f"Merged '{name}' with hash {now}")
 
@@ -81,8 +90,10 @@ def git_merge(repo: Repository, arguments: a.Merge) -> Reply | Effect:
 
 def fast_forward(repo: Repository, arguments: a.Fetch) -> Reply | Effect:
     """The second half of a pull."""
-    assert repo.job.link
-    remote, branch, settings = repo.job.link.name, repo.branch(), dict(repo.job.config.settings)
+    assert repo.job.remote
+    remote = repo.job.remote.name
+    branch = repo.branch()
+    settings = dict(repo.config.settings)
     if not branch:
         raise Failure(f"Fetched {remote}, but HEAD is detached, so there is no branch to move. Use git_checkout.")
     if settings.get(f"branch.{branch}.remote") == remote:
@@ -104,17 +115,24 @@ def _stash_away(repo: Repository, message: str) -> Effect:
     if not paths:
         raise Failure("No tracked file has changed, so nothing was stashed. To stash a new file, git_add it first.")
     check_filters(repo, paths, staging=True)
-    check_changes(repo, "stashing the changes", paths, state=repo.commit("HEAD"))
-    return lambda: Reply(repo.line("stash", "push", *[f"--message={message}"] * bool(message)))
+    check_changes(repo, "stashing the changes", paths, [repo.commit("HEAD")])
+
+    def effect() -> Reply:
+        options = [f"--message={message}"] if message else []
+        with disk.keeping_overlooked_edits(repo):
+            return Reply(repo.line("stash", "push", *options))
+
+    return effect
 
 
 def _unstash(repo: Repository, arguments: a.Stash) -> Effect:
-    if not (stash := repo.find_commit(name := f"stash@{{{arguments.index}}}")):
+    name = f"stash@{{{arguments.index}}}"
+    if not (stash := repo.find_commit(name)):
         raise Failure(f"There is no {name}. The action `list` shows what there is.")
     paths = merge_changes(repo, [f"{stash}^1"], stash)
     if untracked := repo.find_commit(f"{stash}^3"):
         paths.update(repo.names("ls-tree", "-r", "-z", "--name-only", untracked))
-    check_changes(repo, f"applying {name}", paths, state=stash)
+    check_changes(repo, f"applying {name}", paths, [stash, untracked])
 
     def effect() -> Reply:
         repo.run("stash", "apply", "-q", stash, codes=(0, 1))
@@ -136,14 +154,17 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
         )
     submodules.disable_filters(repo)
     source = repo.commit(arguments.source or "HEAD") if arguments.source or arguments.staged else ""
-    sides = ["--cached"] * arguments.staged + [source] * bool(source)
+    sides = ["--cached"] if arguments.staged else []
+    words = ["--staged" if arguments.staged else "--worktree"]
+    if source:
+        sides.append(source)
+        words.append(f"--source={source}")
     paths = differences(repo, *sides, "--", *literal(named))
     if not paths:
         return Reply("Nothing was restored: no tracked file there differs from the source.")
-    check_changes(repo, "restoring files", paths, state=source, on_disk=not arguments.staged)
+    check_changes(repo, "restoring files", paths, [source], on_disk=not arguments.staged)
 
     def effect() -> Reply:
-        words = ["--staged" if arguments.staged else "--worktree", *[f"--source={source}"] * bool(source)]
         repo.run(
             "restore", "-q", *words, "--pathspec-from-file=-", "--pathspec-file-nul", stdin=nul_list(literal(paths))
         )

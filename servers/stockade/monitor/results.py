@@ -26,7 +26,8 @@ class Results:
                 del self._texts[handle]
 
     def keep(self, text: str) -> str:
-        self._texts[handle := os.urandom(8).hex()] = time.monotonic(), text
+        handle = os.urandom(8).hex()
+        self._texts[handle] = time.monotonic(), text
         self.prune()
         return handle
 
@@ -39,7 +40,7 @@ class Results:
 
 def page(text: str, offset: int, room: int) -> Reply:
     rest = f"Cut: the result has {len(text)} characters. Go on with offset: {offset + room}."
-    return Reply(text[offset : offset + room], rest * (offset + room < len(text)))
+    return Reply(text[offset : offset + room], rest if offset + room < len(text) else "")
 
 
 def search(text: str, pattern: str, offset: int, room: int) -> Reply:
@@ -60,4 +61,4 @@ def search(text: str, pattern: str, offset: int, room: int) -> Reply:
             reached += len(line) + 1
 
     shown, cut = fit(lines(), room)
-    return Reply("\n".join(shown) or "No matches found", f"Cut. Go on with offset: {reached}." * cut)
+    return Reply("\n".join(shown) or "No matches found", f"Cut. Go on with offset: {reached}." if cut else "")

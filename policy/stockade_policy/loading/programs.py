@@ -1,0 +1,94 @@
+"""Where a program's rule meets the rest of the policy, at load: its paths, its examples and its risks."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from stockade_policy.commands import decide_command
+from stockade_policy.decision import Decision
+from stockade_policy.files import Files, Grant, decide_path
+from stockade_policy.loading.grants import real_path
+from stockade_policy.loading.reader import Reader, Where
+from stockade_policy.model import Program
+from stockade_policy.paths import within_any
+from stockade_policy.patterns import gitignore
+from stockade_policy.programs import argument_path, files_for
+from stockade_policy.scalars import BadValue
+
+_RUNS_ARGUMENTS = re.compile(
+    r"(ba|da|z|k|fi|c|tc)?sh|python[\d.]*|node|deno|bun|perl|ruby|php|lua[\d.]*|g?awk|sed|env|xargs|find|npx|uvx"
+)
+_RUNS_FILES = re.compile(
+    r"pytest|tox|nox|mypy|uv|pip3?|poetry|make|cmake|ninja|just|npm|pnpm|yarn|jest|vitest|eslint|cargo|go|mvn|gradlew?"
+    r"|bundle|rake|rspec|dotnet"
+)
+
+
+def check_programs(programs: dict[str, Program], files: Files, reader: Reader, warnings: list[str]) -> None:
+    for key, program in programs.items():
+        where = ("command", "programs", key)
+        if not key.split() or ("/" in key.split()[0] and not key.startswith("/")):
+            raise reader.error(where, "a program is a bare name or an absolute path", "List its folder under `path`.")
+        for index, text in enumerate(program.reveal):
+            try:
+                gitignore(text, ("/",))
+            except ValueError:
+                raise reader.error(
+                    (*where, "reveal", index), f"'{text}' is not a valid pattern", "Leave out `..`."
+                ) from None
+        check_reach(program.env, {"read": program.read, "path": program.path}, where, files, reader)
+        for index, words in enumerate(program.examples.allow):
+            if (decision := _rehearse(programs, key, words, files)).denied:
+                mend = "Mend the rule or the example."
+                raise reader.error((*where, "examples", "allow", index), f"this is denied: {decision.reason}", mend)
+        for index, words in enumerate(program.examples.deny):
+            if not _rehearse(programs, key, words, files).denied:
+                raise reader.error((*where, "examples", "deny", index), "this is allowed", "Narrow the rule.")
+        if risk := next(_risks(key, program, files), None):
+            warnings.append(f"`{key}` amounts to running any code: {risk}. Its sandbox is the boundary.")
+
+
+def check_reach(
+    env: dict[str, str], paths: dict[str, tuple[str, ...]], where: Where, files: Files, reader: Reader
+) -> None:
+    """The variables and the extra paths of a sandbox."""
+    for name in env:
+        if not re.fullmatch(r"[^=\0]+", name):
+            raise reader.error((*where, "env", name), "this is not a variable's name", "Write NAME: value.")
+    for key, spellings in paths.items():
+        for index, spelt in enumerate(spellings):
+            try:
+                found = spelt.startswith("/") and files.denial_for(real_path(spelt, reader.writable), "read", True)
+                if found:
+                    raise BadValue(
+                        f"{spelt} is hidden (rule: {found[1]})", "If you mean it, lift that with files.except."
+                    )
+            except BadValue as bad:
+                raise reader.error((*where, key, index), bad.problem, bad.mend) from None
+
+
+def _rehearse(programs: dict[str, Program], key: str, words: tuple[str, ...], files: Files) -> Decision:
+    grant = files.grants[0].path if files.grants else "/"
+    own = files_for(files, grant, programs[key].reveal, shows_git=programs[key].git == "read")
+    own = own if own.grants else replace(own, grants=(Grant("/", False),))  # its folder is not on this machine
+
+    def decide(word: str) -> Decision:
+        path = argument_path(own, grant, word)
+        return decide_path(own, path, "read", os.path.isdir(path))
+
+    return decide_command(programs, (*key.split(), *words), decide)
+
+
+def _risks(key: str, program: Program, files: Files) -> Iterator[str]:
+    name = os.path.basename(key.split()[0])
+    writable = files.write_roots
+    if _RUNS_ARGUMENTS.fullmatch(name) and (program.options or program.arguments or writable):
+        yield "it is a shell, an interpreter or a launcher"
+    if writable and _RUNS_FILES.fullmatch(name):
+        yield "it runs what files in a write grant say"
+    places = [*program.path, key] if key.startswith("/") else program.path
+    found = [os.path.realpath(os.path.join(grant, place)) for grant in writable for place in places]
+    if any(within_any(path, writable) for path in found):
+        yield "it is looked up inside a write grant"

@@ -1,0 +1,73 @@
+"""Following symbolic links one name at a time, so that the way can be judged and not only its end."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+MAX_LINKS = 40
+
+Links = tuple[tuple[str, str], ...]  # each link, and its text
+
+
+class Route(NamedTuple):
+    end: str
+    steps: tuple[str, ...]  # every path that was looked up on the way
+    links: Links
+    stopped: bool  # it led into a folder that must not be looked into, so `end` is resolved only that far
+
+
+def _inside(path: str, folders: Sequence[str]) -> bool:
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def follow(path: str, stop_at: Sequence[str] = ()) -> Route:
+    """Resolve an absolute path, which need not exist. No name inside one of `stop_at` is looked up."""
+    reached = "/"
+    waiting = path.split("/")[::-1]
+    steps: list[str] = []
+    links: list[tuple[str, str]] = []
+    while waiting and len(links) <= MAX_LINKS:
+        name = waiting.pop()
+        if name in ("", "."):
+            continue
+        if name == "..":
+            reached = os.path.dirname(reached)
+            continue
+        step = os.path.join(reached, name)
+        if _inside(reached, stop_at):
+            return Route(os.path.join(step, *filter(None, reversed(waiting))), tuple(steps), tuple(links), True)
+        steps.append(step)
+        try:
+            text = os.readlink(step)
+        except (OSError, ValueError):
+            reached = step
+            continue
+        links.append((step, text))
+        waiting += text.split("/")[::-1]
+        if text.startswith("/"):
+            reached = "/"
+    if len(links) > MAX_LINKS:  # a circle: nothing can be opened through it
+        reached = links[-1][0]
+    return Route(reached, tuple(steps), tuple(links), _inside(reached, stop_at))
+
+
+def trace(paths: Iterable[str], stop_at: Sequence[str] = ()) -> tuple[tuple[str, ...], Links]:
+    """The real paths, and each symbolic link on the way to them."""
+    routes = [follow(path, stop_at) for path in paths]
+    ends = dict.fromkeys(route.end for route in routes)
+    links = dict.fromkeys(link for route in routes for link in route.links)
+    return tuple(ends), tuple(links)
+
+
+def trusted_folders(search: Iterable[str], untrusted: Sequence[str]) -> list[str]:
+    """The entries of a PATH that the model cannot write. A relative one would mean the working directory."""
+    return [folder for folder in search if os.path.isabs(folder) and not follow(folder, untrusted).stopped]
+
+
+def trusted_program(name: str, search: Iterable[str], untrusted: Sequence[str]) -> str | None:
+    """The first program of that name that does not lie in, or lead through, a folder that the model can write."""
+    for folder in filter(os.path.isabs, search):
+        path = os.path.join(folder, name)
+        if not follow(path, untrusted).stopped and os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    return None

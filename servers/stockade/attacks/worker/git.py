@@ -1,0 +1,33 @@
+"""The git worker, without its checks."""
+
+from msgspec.structs import replace
+
+from stockade.attacks.substitute import nothing, substitute
+from stockade.attacks.worker.rules import allow_every_path, everything
+from stockade.git.arguments import Push
+from stockade.git.job import Setup
+from stockade.git.worker import discovery, history, network, staging, submodules, worktree
+from stockade.git.worker import main as real
+from stockade.worker.loop import Opener
+
+
+def _any_push(repo: object, remote: object, arguments: Push, *rest: object) -> list[str]:
+    return ["--force"] if arguments.force else []
+
+
+def main() -> None:
+    start = real.start
+
+    def start_with_everything(setup: Setup) -> Opener:
+        return start(replace(setup, guards=replace(setup.guards, files=everything(setup.guards.files))))
+
+    allow_every_path()
+    substitute(real, "start", start_with_everything)
+    substitute(discovery, "require_own_work_tree", nothing)
+    substitute(submodules, "disable_filters", nothing)
+    substitute(history, "require_no_linked_folder", nothing)
+    substitute(staging, "check_filters", nothing)
+    substitute(worktree, "check_filters", nothing)
+    substitute(worktree, "check_changes", nothing)
+    substitute(network, "judge_push", _any_push)
+    real.main()

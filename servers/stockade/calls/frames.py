@@ -1,0 +1,31 @@
+"""What passes between the monitor and a worker. A frame is a four-byte length and then MessagePack."""
+
+import json
+from typing import TypeVar
+
+import msgspec
+from msgspec import msgpack
+
+HEADER = 4
+T = TypeVar("T")
+
+
+class Request(msgspec.Struct, frozen=True):
+    tool: str
+    arguments: msgspec.Raw
+    job: msgspec.Raw  # what the monitor found out for this call
+    act: bool
+
+
+def frame(value: object) -> bytes:
+    body = msgpack.encode(value)
+    return len(body).to_bytes(HEADER) + body
+
+
+def pack(value: object) -> bytes:
+    """For values that hold file names. These need not be UTF-8, which MessagePack's strings must."""
+    return json.dumps(msgspec.to_builtins(value)).encode()
+
+
+def unpack(data: bytes, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(data), kind)

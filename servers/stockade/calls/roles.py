@@ -1,0 +1,76 @@
+"""Reading from a tool's argument types which values are paths and which are content."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import inspect
+
+from stockade.calls.arguments import Arguments, ThirdPartyArguments
+from stockade.calls.tool import Tool
+from stockade_policy.files import Access
+
+_USUAL_NAMES_OF_CONTENT = frozenset({"content", "oldText", "newText", "stdin", "code"})
+
+
+class _Field(NamedTuple):
+    attributes: tuple[str, ...]  # from the top of the arguments
+    name: str  # as a client spells it
+    role: str
+
+
+@lru_cache(maxsize=1024)
+def _fields(arguments: type[Arguments]) -> tuple[_Field, ...]:
+    return tuple(_walk(inspect.type_info(arguments), (), "", ""))
+
+
+def _walk(kind: inspect.Type, attributes: tuple[str, ...], name: str, role: str) -> Iterator[_Field]:
+    match kind:
+        case inspect.Metadata():
+            yield from _walk(kind.type, attributes, name, (kind.extra or {}).get("role", role))
+        case inspect.UnionType():
+            for member in kind.types:
+                yield from _walk(member, attributes, name, role)
+        case inspect.VarTupleType():
+            yield from _walk(kind.item_type, attributes, name, role)
+        case inspect.DictType():
+            yield from _walk(kind.value_type, attributes, name, role)
+        case inspect.StructType():
+            for field in kind.fields:
+                yield from _walk(field.type, (*attributes, field.name), field.encode_name, "")
+        case inspect.IntType() | inspect.FloatType() | inspect.BoolType() | inspect.LiteralType() | inspect.NoneType():
+            pass
+        case _ if role:
+            yield _Field(attributes, name, role)
+        case _:
+            raise TypeError(f"The argument `{name}` has no role. Give it a type from stockade.calls.arguments.")
+
+
+def _values(value: object, attributes: tuple[str, ...]) -> Iterator[str]:
+    if isinstance(value, (tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _values(item, attributes)
+    elif attributes and value is not None:
+        yield from _values(getattr(value, attributes[0]), attributes[1:])
+    elif isinstance(value, str):
+        yield value
+
+
+def paths(tool: Tool, arguments: Arguments) -> list[tuple[str, Access]]:
+    """Those that the gate can decide on, and what the call would do with each."""
+    changes = tool.mutates and not arguments.only_previews
+    found: list[tuple[str, Access]] = []
+    for field in _fields(tool.arguments):
+        if field.role in ("path", "source path"):
+            access: Access = "write" if changes and field.role == "path" else "read"
+            found += [(path, access) for path in _values(arguments, field.attributes)]
+    return found
+
+
+def content_names(tool: Tool) -> frozenset[str]:
+    return _USUAL_NAMES_OF_CONTENT if tool.arguments is ThirdPartyArguments else _content_names(tool.arguments)
+
+
+@lru_cache(maxsize=1024)
+def _content_names(arguments: type[Arguments]) -> frozenset[str]:
+    return frozenset(field.name for field in _fields(arguments) if field.role == "content")

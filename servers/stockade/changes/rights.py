@@ -1,0 +1,14 @@
+"""The owner and mode of a file that takes another's place."""
+
+import os
+from contextlib import suppress
+
+
+def keep_access(fd: int, old: os.stat_result) -> None:
+    """Give a new file the owner and mode of the one that it replaces or copies, as far as we may."""
+    with suppress(OSError):
+        os.fchown(fd, old.st_uid, old.st_gid)
+    mode = old.st_mode & 0o777
+    if os.fstat(fd).st_gid != old.st_gid:  # the new group gets no more than everyone has
+        mode &= 0o707 | (mode & 0o007) << 3
+    os.fchmod(fd, mode)

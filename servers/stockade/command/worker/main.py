@@ -1,0 +1,58 @@
+"""The command server's worker. It finds what a command's names really lead to, and scans the grants."""
+
+import os
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.calls.tool import Failure, Reply, require, table
+from stockade.changes.worker import main as changes
+from stockade.command.tools import RESOLVE, Names, Resolved
+from stockade.guards.facts import with_facts
+from stockade.guards.worker.survey import Survey
+from stockade_policy.files import Files, decide_path
+from stockade_policy.programs import argument_path, files_for, grant_of, search_path
+from stockade_sandbox.bwrap import SYSTEM_PATH
+
+
+def resolve(survey: Survey, arguments: Packed) -> Reply:
+    names = unpack(arguments.data, Names)
+    directory = os.path.realpath(names.directory)
+    check_names(survey, names, directory)
+    if not os.path.isdir(directory):
+        raise Failure(f"{names.directory} is not a directory.")
+    search = [*search_path(grant_of(survey.setup.files, directory), names.search), *SYSTEM_PATH.split(":")]
+    if not (executable := _which(names.program, search)):
+        rule = f"command.programs.{names.key}"
+        raise Failure(f"{names.program} is not found in {':'.join(search)}. The user can set {rule}.path.")
+    return Reply(data=pack(Resolved(directory, executable)))
+
+
+def check_names(survey: Survey, names: Names, directory: str) -> None:
+    if names.directory != "/" or survey.setup.files.grants:  # with no grant, a program runs at the top
+        _require_readable(survey.rules_for(directory, changing=False), "/", names.directory)
+    if names.paths:
+        grant = grant_of(survey.setup.files, directory)
+        own = files_for(survey.setup.files, grant, names.reveal, shows_git=names.shows_git)
+        files = with_facts(own, survey.facts)
+        for word in names.paths:
+            _require_readable(files, directory, word)
+
+
+def _require_readable(files: Files, directory: str, word: str) -> None:
+    """Both the name, and what it leads to."""
+    real = os.path.realpath(os.path.join(directory, word))
+    for path in (argument_path(files, directory, word), real):
+        require(decide_path(files, path, "read", os.path.isdir(real)))
+
+
+def _which(program: str, search: list[str]) -> str | None:
+    """A link counts even if it leads out of this sandbox. Otherwise the system's program would run in its place."""
+    for folder in search:
+        path = os.path.join(folder, program)
+        if os.path.islink(path) or (os.path.isfile(path) and os.access(path, os.X_OK)):
+            return path
+    return None
+
+
+def main() -> None:
+    changes.main(changes.STEPS | table(RESOLVE), changes.HANDLERS | {RESOLVE.name: resolve})

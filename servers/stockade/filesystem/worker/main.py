@@ -1,0 +1,39 @@
+"""The filesystem worker."""
+
+from stockade.calls.tool import table
+from stockade.filesystem.tools import TOOLS, Setup
+from stockade.filesystem.worker import listing, read, search, transfer, tree, write
+from stockade.filesystem.worker.workspace import Workspace
+from stockade.guards.facts import POINTERS
+from stockade.guards.worker.survey import Survey, git_pointers
+from stockade.worker import loop
+
+HANDLERS: dict[str, loop.Handler] = {
+    "read_text_file": read.read_text_file,
+    "read_file": read.read_text_file,
+    "read_media_file": read.read_media_file,
+    "read_multiple_files": read.read_multiple_files,
+    "write_file": write.write_file,
+    "edit_file": write.edit_file,
+    "create_directory": write.create_directory,
+    "list_directory": listing.list_directory,
+    "list_directory_with_sizes": listing.list_directory_with_sizes,
+    "directory_tree": tree.directory_tree,
+    "move_file": transfer.move_file,
+    "copy_file": transfer.copy_file,
+    "delete_file": transfer.delete_file,
+    "search_files": search.search_files,
+    "search_text": search.search_text,
+    "get_file_info": read.get_file_info,
+    "list_allowed_directories": read.list_allowed_directories,
+    POINTERS.name: lambda space, _: git_pointers(space.files.roots),
+}
+
+
+def _start(setup: Setup) -> loop.Opener:
+    survey = Survey(setup.guards)
+    return lambda _: Workspace(survey, setup.limits)
+
+
+def main() -> None:
+    loop.serve(TOOLS | table(POINTERS), HANDLERS, Setup, _start)

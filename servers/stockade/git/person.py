@@ -1,0 +1,98 @@
+"""Questions to the person's own git and ssh, outside a sandbox. Neither reads or runs anything in a write grant."""
+
+import os
+import pwd
+import shlex
+from contextlib import ExitStack
+
+from stockade.calls.tool import Failure
+from stockade.guards import ssh_config
+from stockade.guards.finder import Finder
+from stockade.guards.git_config import Setting, pairs_in
+from stockade.monitor import host
+from stockade_policy.paths import join, within
+from stockade_policy.policy import Policy
+from stockade_policy.remotes import Location
+
+
+class Person:
+    def __init__(self, policy: Policy, settings: list[Setting]) -> None:
+        """`settings` are those of their git configuration that hold in one repository."""
+        self.policy = policy
+        self.settings = [(setting.key, setting.value) for setting in settings if not setting.in_write_grant]
+        self._left_out = [s.key for s in settings if s.in_write_grant and s.key.startswith(("credential.", "include."))]
+
+    @property
+    def notice(self) -> str:
+        if not self._left_out:
+            return ""
+        names = ", ".join(dict.fromkeys(self._left_out))
+        return f"Part of the user's git or ssh configuration leads into a write grant, and was not used: {names}."
+
+    async def ask_git(self, *words: str, stdin: str = "") -> tuple[int, str]:
+        """Git reads no file: it gets the settings that have been judged."""
+        env = host.environment(self.policy)
+        env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CEILING_DIRECTORIES": "/"}
+        env["GIT_CONFIG_COUNT"] = str(len(self.settings))
+        for number, (key, value) in enumerate(self.settings):
+            env[f"GIT_CONFIG_KEY_{number}"] = key
+            env[f"GIT_CONFIG_VALUE_{number}"] = value
+        code, out, _ = await host.ask([host.program(self.policy, "git"), *words], env, stdin)
+        return code, out
+
+    async def http_settings(self, url: str) -> dict[str, str]:
+        _, out = await self.ask_git("config", "--null", "--get-urlmatch", "http", url)
+        return dict(pairs_in(out))
+
+    async def ask_ssh(self, location: Location) -> dict[str, list[str]]:
+        """What `ssh -G` says about a host."""
+        own = os.environ.get("GIT_SSH_COMMAND") or dict(self.settings).get("core.sshcommand", "")
+        try:
+            options = [os.path.expanduser(word) for word in shlex.split(own)[1:]]
+        except ValueError as error:
+            raise Failure(f"The user's own SSH command for git cannot be read: {error}.") from None
+        if location.port:
+            options += ["-p", str(location.port)]
+        if location.user:
+            options += ["-l", location.user]
+        with ExitStack() as stack:
+            options += self._ssh_file(options, stack)  # of two files, ssh takes the later
+            argv = [host.program(self.policy, "ssh"), *options, "-G", "--", location.host]
+            code, out, errors = await host.ask(argv, host.environment(self.policy))
+        if code:
+            raise Failure(f"ssh cannot read its configuration: {errors.strip()[-500:]}")
+        return _ssh_answers(out)
+
+    def _ssh_file(self, options: list[str], stack: ExitStack) -> list[str]:
+        usual = join(self.policy.files.home, ".ssh/config")
+        named = ssh_config.file_named(options)
+        reader = ssh_config.SshReader(Finder(self.policy.files, "", self.policy))
+        for path in [named] if named else [usual, ssh_config.SYSTEM]:
+            if path != "none":
+                reader.read(os.path.join("/", path))
+        if reader.left_out:
+            self._left_out += reader.left_out
+            fd = os.memfd_create("ssh_config")
+            stack.callback(os.close, fd)
+            os.write(fd, os.fsencode("\n".join(reader.lines) + "\n"))
+            return ["-F", f"/proc/{os.getpid()}/fd/{fd}"]
+        # ssh finds the home directory in the password file. Git, and the rest of Stockade, go by HOME.
+        if not named and os.path.expanduser("~") != _listed_home():
+            return ["-F", usual if os.path.exists(usual) else "none"]
+        return []
+
+
+def _listed_home() -> str:
+    return pwd.getpwuid(os.getuid()).pw_dir
+
+
+def _ssh_answers(out: str) -> dict[str, list[str]]:
+    listed = _listed_home()
+    answers: dict[str, list[str]] = {}
+    for line in out.splitlines():
+        key, _, value = line.partition(" ")
+        for word in value.split() if key.endswith("knownhostsfile") else [value]:
+            if within(word, join(listed, ".ssh")):
+                word = "~" + word.removeprefix(listed)
+            answers.setdefault(key, []).append(os.path.expanduser(word))
+    return answers

@@ -1,0 +1,48 @@
+"""Which keys of git's configuration may pass into a sandbox, and which of the person's settings hold."""
+
+import re
+from collections.abc import Collection
+
+from stockade.calls.tool import Failure
+from stockade.git.job import Personal
+from stockade.guards.git_config import Setting
+from stockade.guards.host import HostView
+
+# Git sees no other key as it was written. None of these names a program or a path.
+HARMLESS = re.compile(
+    r"""core\.(repositoryformatversion|filemode|symlinks|ignorecase|precomposeunicode|autocrlf|eol|safecrlf|quotepath
+        |abbrev|sparsecheckout(cone)?|logallrefupdates|sharedrepository|trustctime|checkstat|splitindex|commentchar
+        |untrackedcache|whitespace|compression|bigfilethreshold|preloadindex)
+    |extensions\.(?!worktreeconfig$)\w+ | index\.\w+ | feature\.manyfiles | advice\.\w+
+    |(user|author|committer)\.(name|email|useconfigonly)
+    |diff\.(algorithm|renames|renamelimit|indentheuristic|noprefix|mnemonicprefix|ignoresubmodules|interhunkcontext)
+    |diff\..+\.(xfuncname|binary) | status\.(showuntrackedfiles|renames|showstash|aheadbehind)
+    |branch\.sort | branch\..+\.(remote|merge) | remote\..+\.(fetch|promisor|partialclonefilter|tagopt)
+    |merge\.(ff|conflictstyle|renames|renamelimit|renormalize|log) | submodule\..+\.(ignore|active)""",
+    re.VERBOSE,
+)
+FILTER = re.compile(r"filter\.(.+)\.(?:clean|smudge|process|required)")
+PUBLIC_KEY = re.compile(r"(?:key::)?((?:ssh|ecdsa|sk)-[\w@.-]+ AAAA[\w+/=]+)")
+
+_READ_BY_WORKERS = (
+    "include.path", "core.hookspath", "core.excludesfile", "core.attributesfile",
+    "commit.gpgsign", "gpg.format", "user.signingkey",
+)  # fmt: skip
+
+
+def for_workers(view: HostView) -> Personal:
+    def wanted(setting: Setting) -> bool:
+        key = setting.key
+        return bool(key in _READ_BY_WORKERS or HARMLESS.fullmatch(key) or FILTER.fullmatch(key))
+
+    conditions = dict.fromkeys(condition for setting in view.git_settings for condition in setting.conditions)
+    return Personal(tuple(filter(wanted, view.git_settings)), tuple(conditions), view.git_files)
+
+
+def require_readable(view: HostView) -> None:
+    for path in view.damaged:
+        raise Failure(f"Git cannot read its configuration in {path}. The user can run `git config --list` to see why.")
+
+
+def holding(settings: Collection[Setting], conditions: Collection[str]) -> list[Setting]:
+    return [setting for setting in settings if all(condition in conditions for condition in setting.conditions)]

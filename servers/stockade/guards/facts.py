@@ -1,0 +1,106 @@
+"""What is guarded for what it is, whatever its name, and how those facts join the policy's rules."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stockade.calls.tool import step
+from stockade_policy.files import Denial, Files
+from stockade_policy.paths import overlaps
+from stockade_policy.patterns import Pattern, Patterns, gitignore, literal
+
+GIT_DIRECTORY = "builtin.hide[a git directory]"
+
+# What each grant's `.git` file says. Only the monitor can see where that leads, if it is outside the grants.
+POINTERS = step("git pointers", "reads")
+
+
+class Lead(Struct, frozen=True):
+    """A path that leads into a write grant, where only a sandbox may follow it."""
+
+    role: Literal["target", "twin", "program", "hooks", "git config", "ssh config"]
+    path: str
+    rule: str
+    top: str = ""  # the work tree at which relative paths start; for a link, the link
+
+
+class Facts(Struct):
+    guarded: dict[str, str] = {}  # a path, and its rule, such as builtin.protect[core.hooksPath]
+    globs: list[tuple[str, str, str]] = []  # a folder, a pattern below it, and the rule
+    waypoints: dict[str, str] = {}  # each path on the way to one of those, and the rule
+    other_names: list[tuple[str, str]] = []  # a folder, and a link to it that a pattern passes through
+    work_trees: dict[str, str] = {}  # the top of each, and the git directory that its repository's work trees share
+    hook_paths: list[str] = []  # the person's own relative core.hooksPath, which holds in every repository
+    leads: list[Lead] = []
+
+    def add(self, other: "Facts") -> None:
+        self.guarded |= other.guarded
+        self.waypoints |= other.waypoints
+        self.work_trees |= other.work_trees
+        self.globs += [glob for glob in other.globs if glob not in self.globs]
+        self.other_names += [pair for pair in other.other_names if pair not in self.other_names]
+        self.hook_paths += [path for path in other.hook_paths if path not in self.hook_paths]
+
+
+class Found(Struct):
+    """The guarded paths that exist, for a sandbox in which the kernel must guard them."""
+
+    facts: Facts
+    hidden: dict[str, bool] = {}  # and whether it is a directory
+    protected: set[str] = set()
+    links: dict[str, str] = {}  # guarded ones, with their text; no mount can cover a link
+    closed: set[str] = set()  # folders that could not be looked into
+    inodes: dict[str, int] = {}  # of all these
+
+    @property
+    def paths(self) -> set[str]:
+        return {*self.hidden, *self.protected, *self.links}
+
+
+def with_facts(files: Files, facts: Facts) -> Files:
+    """The rules that every server decides by."""
+
+    def matters(path: str) -> bool:
+        return path != "/" and "/.git/" not in f"{path}/" and overlaps(path, files.roots)
+
+    groups: dict[tuple[str, bool], list[Pattern]] = {}
+    for path, rule in facts.guarded.items():
+        if matters(path):
+            key, label = _parts(rule)
+            if rule == GIT_DIRECTORY and files.shows_git:
+                key = "command.reveal"
+            liftable = key.startswith("builtin.") and rule != GIT_DIRECTORY
+            groups.setdefault((key, liftable), []).append(literal(path, label))
+    for folder, glob, rule in facts.globs:
+        key, label = _parts(rule)
+        groups.setdefault((key, True), []).append(gitignore(f"/{glob}", (folder,), label))
+    denials = [
+        Denial(key, "hidden" if key.endswith(".hide") else "protected", Patterns(tuple(patterns)), liftable)
+        for (key, liftable), patterns in groups.items()
+    ]
+    waypoints = [literal(path, _parts(rule)[1]) for path, rule in facts.waypoints.items() if matters(path)]
+    return replace(
+        files,
+        denials=(*files.denials, *denials),
+        waypoints=Patterns((*files.waypoints.patterns, *waypoints)) if waypoints else files.waypoints,
+        twins=_twins(facts),
+    )
+
+
+def _parts(rule: str) -> tuple[str, str]:
+    key, _, label = rule.removesuffix("]").partition("[")
+    return key, label
+
+
+def _twins(facts: Facts) -> dict[str, tuple[str, ...]]:
+    repositories: dict[str, list[str]] = {}
+    for top, common_dir in facts.work_trees.items():
+        repositories.setdefault(common_dir, []).append(top)
+    twins: dict[str, tuple[str, ...]] = {}
+    for tops in repositories.values():
+        if len(tops) > 1:
+            twins |= {top: tuple(other for other in tops if other != top) for top in tops}
+    for folder, link in facts.other_names:
+        twins[folder] = (*twins.get(folder, ()), link)
+    return twins

@@ -1,0 +1,175 @@
+"""What git takes configuration, hooks or programs from. The person's own git will run what these say."""
+
+import os
+import re
+import subprocess
+from functools import lru_cache
+
+from msgspec import Struct
+
+from stockade.guards.facts import GIT_DIRECTORY, Lead
+from stockade.guards.finder import Finder
+from stockade.guards.git_directories import git_dir_named, pointer_in
+from stockade_policy.paths import join, within
+
+MAX_INCLUDES = 10  # levels, as in git
+MAX_FILES = 200  # that one configuration includes
+
+CONFIG_RULE = "builtin.protect[git configuration]"
+HOOKS_RULE = "builtin.protect[core.hooksPath]"
+HOOK_RULE = "builtin.protect[a git hook]"
+
+_INCLUDE = re.compile(r"include\.path|includeif\.(.+)\.path", re.DOTALL)
+_NAMES_A_PROGRAM = re.compile(
+    r"""core\.(fsmonitor|sshcommand|editor|pager|askpass|gitproxy|alternaterefscommand) | sequence\.editor
+    |credential\.(.+\.)?helper | filter\..+\.(clean|smudge|process) | diff\.(external|.+\.(command|textconv))
+    |merge\..+\.driver | gpg\.(.+\.)?program | hook\..+\.command | interactive\.difffilter | pager\..+""",
+    re.VERBOSE | re.DOTALL,
+)
+# A repository's configuration with none of these words names nothing, and git need not be started to read it.
+_MAY_NAME_A_PATH = re.compile(
+    rb"include|hook|monitor|command|editor|pager|askpass|proxy|helper|filter|diff|driver|program|template",
+    re.IGNORECASE,
+)
+_HOOK_NAMES = (
+    "applypatch-msg", "commit-msg", "post-applypatch", "post-checkout", "post-commit", "post-index-change",
+    "post-merge", "post-rewrite", "pre-applypatch", "pre-auto-gc", "pre-commit", "pre-merge-commit", "pre-push",
+    "pre-rebase", "prepare-commit-msg", "reference-transaction", "sendemail-validate",
+)  # fmt: skip
+
+
+class Setting(Struct, frozen=True):
+    key: str
+    value: str
+    conditions: tuple[str, ...] = ()  # of each `includeIf` above it
+    in_write_grant: bool = False  # it names a file that the model could have written, so the host must not use it
+
+
+@lru_cache(maxsize=256)
+def parse(git: str, text: bytes) -> tuple[tuple[tuple[str, str], ...], bool]:
+    """The keys and values, and whether all of the text was valid. Git gets the text alone, and opens nothing."""
+    if not git or not text:
+        return (), True
+    argv = [git, "config", "--null", "--list", "--no-includes", "--file", "-"]
+    env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": "/dev/null"}
+    done = subprocess.run(argv, input=text, capture_output=True, env=env, cwd="/")
+    return pairs_in(os.fsdecode(done.stdout)), done.returncode == 0
+
+
+def pairs_in(listing: str) -> tuple[tuple[str, str], ...]:
+    """From the output of `git config --null --list`."""
+    entries = (entry.partition("\n") for entry in listing.split("\0")[:-1])
+    return tuple((key, value if has_value else "true") for key, has_value, value in entries)
+
+
+class ConfigReader:
+    """Reads one configuration with all that it includes, under whatever condition, and guards what it names."""
+
+    def __init__(self, finder: Finder, top: str = "") -> None:
+        """`top` is the work tree, unless this is the person's own configuration."""
+        self._finder = finder
+        self._top = top
+        self._files = 0
+        self.settings: list[Setting] = []
+        self.damaged: list[str] = []
+
+    def read(self, path: str, conditions: tuple[str, ...] = (), depth: int = 0) -> None:
+        self._files += 1
+        if depth > MAX_INCLUDES or self._files > MAX_FILES:
+            return
+        route = self._finder.route(path, personal=not self._top)
+        self._finder.guard(route, Lead("git config", path, CONFIG_RULE, self._top))
+        if route.stopped:
+            self.settings.append(Setting("include.path", route.end, conditions, in_write_grant=True))
+            return
+        text = self._finder.read(route)
+        if self._top and not _MAY_NAME_A_PATH.search(text):
+            return
+        pairs, valid = parse(self._finder.git, text)
+        if not valid:
+            self.damaged.append(path)
+        for key, value in pairs:
+            if include := _INCLUDE.fullmatch(key):
+                folder = os.path.dirname(path)
+                inner = (
+                    (*conditions, self._absolute(include[1], os.path.dirname(route.end))) if include[1] else conditions
+                )
+                if value:
+                    self.read(os.path.join(folder, self._finder.expand(value)), inner, depth + 1)
+            else:
+                self.note(key, value, conditions)
+
+    def _absolute(self, condition: str, folder: str) -> str:
+        """A sandbox's git has another home, and reads the condition from another file."""
+        kind, _, pattern = condition.partition(":")
+        if kind not in ("gitdir", "gitdir/i"):
+            return condition
+        if pattern.startswith("./"):
+            return f"{kind}:{join(folder, '')}{pattern[1:]}"
+        return f"{kind}:{self._finder.expand(pattern)}"
+
+    def note(self, key: str, value: str, conditions: tuple[str, ...] = ()) -> None:
+        finder = self._finder
+        in_write_grant = False
+        if _NAMES_A_PROGRAM.fullmatch(key):
+            command = value
+            if key.endswith(".helper") and value and value[0] not in "!/":
+                command = f"git-credential-{value}"
+            in_write_grant = finder.command_line(command, CONFIG_RULE, self._top)
+        elif key == "core.hookspath" and value:
+            path = finder.expand(value)
+            if self._top or os.path.isabs(path):
+                hooks(finder, Lead("hooks", os.path.join(self._top, path), HOOKS_RULE, self._top))
+            elif path not in finder.facts.hook_paths:
+                finder.facts.hook_paths.append(path)
+        elif key == "init.templatedir" and os.path.isabs(path := finder.expand(value)):
+            hooks(finder, Lead("hooks", path, CONFIG_RULE))
+        self.settings.append(Setting(key, value, conditions, in_write_grant))
+
+
+def hooks(finder: Finder, lead: Lead) -> None:
+    route = finder.route(lead.path)
+    if lead.top and within(lead.top, route.end):  # protecting the folder would protect the whole project
+        for name in _HOOK_NAMES:
+            finder.program(Lead("program", join(route.end, name), lead.rule))
+        return
+    finder.guard(route, lead)
+    finder.links_inside(route, HOOK_RULE, levels=2)
+
+
+def work_tree(finder: Finder, top: str) -> None:
+    """For a folder that holds a `.git`."""
+    dot_git = finder.route(join(top, ".git"))
+    is_file = not dot_git.stopped and os.path.isfile(dot_git.end)
+    git_directory(finder, git_dir_named(top, finder.read(dot_git) if is_file else b""), top)
+
+
+def git_directory(finder: Finder, path: str, top: str) -> None:
+    """`top` is its work tree, or the directory itself if that is not known."""
+    git_dir = finder.route(path)
+    pointer = pointer_in(finder.read(finder.route(join(git_dir.end, "commondir"))))
+    common_dir = finder.route(os.path.join(git_dir.end, pointer))
+    for route in (git_dir, common_dir):
+        # A `.git` file that names the project itself, or a folder above, is no reason to hide that.
+        if top == path or not within(top, route.end):
+            finder.guard(route, Lead("target", route.end, GIT_DIRECTORY, join(top, ".git")))
+    if git_dir.stopped or common_dir.stopped:
+        return
+    if top != path:
+        finder.facts.work_trees[top] = common_dir.end
+    _other_work_trees(finder, common_dir.end)
+    reader = ConfigReader(finder, top)
+    reader.read(join(common_dir.end, "config"))
+    reader.read(join(git_dir.end, "config.worktree"))
+    hooks(finder, Lead("hooks", join(common_dir.end, "hooks"), HOOK_RULE, top))
+    for relative in finder.facts.hook_paths:
+        hooks(finder, Lead("hooks", join(top, relative), HOOKS_RULE, top))
+
+
+def _other_work_trees(finder: Finder, common_dir: str) -> None:
+    if common_dir.endswith("/.git"):
+        finder.facts.work_trees.setdefault(os.path.dirname(common_dir), common_dir)
+    for entry in finder.entries(finder.route(join(common_dir, "worktrees"))):
+        if dot_git := pointer_in(finder.read(finder.route(join(entry.path, "gitdir")))):
+            top = os.path.dirname(os.path.normpath(os.path.join(entry.path, dot_git)))
+            finder.facts.work_trees.setdefault(top, common_dir)

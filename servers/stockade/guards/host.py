@@ -1,0 +1,143 @@
+"""What the person's own files, outside the write grants, make guarded. The monitor finds this, and tells the workers."""
+
+import os
+import subprocess
+from dataclasses import dataclass, field
+
+from stockade.guards import git_config, ssh_config
+from stockade.guards.facts import Facts, Lead
+from stockade.guards.finder import Finder
+from stockade.guards.git_directories import exists, git_dir_named, pointer_in
+from stockade.guards.stamp import Stamp
+from stockade_policy import builtin
+from stockade_policy.paths import join, upwards, within_any
+from stockade_policy.patterns import Patterns
+from stockade_policy.policy import Policy
+
+_WAYPOINT_LEVELS = 5
+_PROGRAM_VARIABLES = ("GIT_SSH_COMMAND", "GIT_SSH", "GIT_ASKPASS", "SSH_ASKPASS", "GIT_EDITOR", "GIT_PAGER")
+_USER_FILES = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
+
+
+@dataclass(frozen=True)
+class HostView:
+    facts: Facts
+    git_settings: list[git_config.Setting]
+    git_files: dict[str, bytes]  # the person's ignore and attribute files, by the path that names each
+    damaged: list[str]  # git configuration that cannot be parsed
+    external_git_dirs: dict[str, str]  # of grants that are linked work trees or submodules, and each one's grant
+    consulted: dict[str, Stamp] = field(compare=False)
+
+
+def git_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+
+
+def look(policy: Policy, git: str, pointers: dict[str, bytes]) -> HostView:
+    """`pointers` has the `.git` file of each grant that has one, as a sandbox read it."""
+    finder = Finder(policy.files, git, policy)
+    reader = _read_git_configuration(finder)
+    ssh = ssh_config.SshReader(finder)
+    ssh.read(join(policy.files.home, ".ssh/config"))
+    ssh.read(ssh_config.SYSTEM)
+    commands = [setting.value for setting in reader.settings if setting.key == "core.sshcommand"]
+    for command in (*commands, os.environ.get("GIT_SSH_COMMAND", "")):
+        if os.path.isabs(path := finder.expand(ssh_config.file_named_in(command))):
+            ssh.read(path)
+    for name in _PROGRAM_VARIABLES:
+        finder.command_line(os.environ.get(name, ""), git_config.CONFIG_RULE)
+    _look_at_home(finder)
+    _repositories_above(finder, policy)
+    external = {}
+    for top, dot_git in pointers.items():
+        git_dir = git_dir_named(top, dot_git)
+        if common_dir := _external_common_dir(finder, top, git_dir):
+            external[common_dir] = top
+            git_config.git_directory(finder, git_dir, top)
+    files = _git_files(finder, reader.settings)
+    return HostView(finder.facts, reader.settings, files, reader.damaged, external, finder.consulted)
+
+
+def _read_git_configuration(finder: Finder) -> git_config.ConfigReader:
+    paths = []
+    if os.environ.get("GIT_CONFIG_NOSYSTEM", "").lower() in ("", "0", "false", "no", "off"):
+        usual = "/usr/local/etc/gitconfig" if finder.git.startswith("/usr/local/") else "/etc/gitconfig"
+        paths.append(os.environ.get("GIT_CONFIG_SYSTEM", usual))
+    if "GIT_CONFIG_GLOBAL" in os.environ:
+        paths.append(os.environ["GIT_CONFIG_GLOBAL"])
+    else:
+        paths += [join(git_folder(), "config"), os.path.expanduser("~/.gitconfig")]
+    reader = git_config.ConfigReader(finder)
+    for path in filter(os.path.isabs, paths):
+        reader.read(path)
+    prefixes = ("GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_", "GIT_CONFIG_PARAMETERS")
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    if variables and finder.git:
+        env = {**variables, "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": "/dev/null"}
+        argv = [finder.git, "config", "--null", "--list", "--no-includes"]
+        listing = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=env, cwd="/").stdout
+        for key, value in git_config.pairs_in(os.fsdecode(listing)):
+            if not key.startswith("include"):
+                reader.note(key, value)
+    return reader
+
+
+def _git_files(finder: Finder, settings: list[git_config.Setting]) -> dict[str, bytes]:
+    """The usual ones go by their key. A worker reads those that lie in a write grant."""
+    paths = {key: join(git_folder(), name) for key, name in _USER_FILES.items()}
+    paths |= {each.value: finder.expand(each.value) for each in settings if each.key in _USER_FILES}
+    routes = {name: finder.route(path, personal=True) for name, path in paths.items() if os.path.isabs(path)}
+    return {name: finder.read(route) for name, route in routes.items() if not route.stopped}
+
+
+def _look_at_home(finder: Finder) -> None:
+    """A guarded name there is often a link into a project of dotfiles."""
+    files = finder.files
+    lists = [*(denial.patterns for denial in files.denials), files.waypoints]
+    every = Patterns(tuple(pattern for each in lists for pattern in each.patterns))
+
+    def visit(folder: str, levels: int) -> None:
+        for entry in finder.entries(finder.route(folder)):
+            if every.may_match(entry.name):
+                path = join(folder, entry.name)
+                finder.entry(path, is_dir=entry.is_dir(follow_symlinks=False), is_link=entry.is_symlink())
+                if levels > 1 and files.waypoint_at(path):
+                    visit(path, levels - 1)
+
+    visit(files.home, _WAYPOINT_LEVELS)
+    for variable, name in builtin.MOVABLE.items():
+        folder, usual = os.environ.get(variable, ""), join(files.home, name)
+        if os.path.isabs(folder) and os.path.normpath(folder) != usual:
+            finder.twin(Lead("twin", folder, f"builtin.protect[{variable}]", usual))
+
+
+def _repositories_above(finder: Finder, policy: Policy) -> None:
+    """A grant can be a part of a repository, whose `.git` no sandbox sees."""
+    roots = [root for files in (policy.files, *policy.server_files.values()) for root in files.roots]
+    above = {folder for root in roots for folder in upwards(os.path.dirname(root))}
+    for folder in sorted(above):
+        if not within_any(folder, policy.writable) and exists(join(folder, ".git")):
+            git_config.work_tree(finder, folder)
+
+
+def _external_common_dir(finder: Finder, top: str, named: str) -> str | None:
+    """Only if the git directory names this work tree as its own, which a `.git` file cannot forge."""
+    git_dir = finder.route(named)
+    if git_dir.stopped:
+        return None
+
+    def pointer(name: str) -> str:
+        return pointer_in(finder.read(finder.route(join(git_dir.end, name))))
+
+    def resolved(text: str) -> str:
+        return finder.route(os.path.join(git_dir.end, text)).end
+
+    common_dir = resolved(pointer("commondir"))
+    if finder.files.grant_for(common_dir):
+        return None
+    if back := pointer("gitdir"):
+        registered = os.path.dirname(git_dir.end) == join(common_dir, "worktrees")
+        return common_dir if registered and resolved(back) == join(top, ".git") else None
+    pairs, _ = git_config.parse(finder.git, finder.read(finder.route(join(git_dir.end, "config"))))
+    trees = [resolved(value) for key, value in pairs if key == "core.worktree"]
+    return common_dir if common_dir == git_dir.end and top in trees else None

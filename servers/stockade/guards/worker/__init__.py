@@ -1,0 +1,1 @@
+"""Looking through the grants for guarded paths. Runs only inside a sandbox."""

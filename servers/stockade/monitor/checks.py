@@ -1,0 +1,24 @@
+"""The checks that the gate makes on every call, from the tool's row in its table alone."""
+
+from stockade.calls.tool import Tool
+from stockade_policy.decision import Decision, decide_tool, deny, first_match
+from stockade_policy.files import Access, Files, decide_name
+from stockade_policy.policy import Policy
+
+
+def by_name(policy: Policy, tool: Tool, *, for_every_user: bool) -> Decision:
+    names = (tool.name, tool.same_as or tool.name)
+    user = policy.document.http.users.get(policy.user or "")
+    if user and user.tools is not None and not for_every_user and not first_match(user.tools, *names):
+        return deny(f"http.users.{policy.user}.tools", f"this user may not use {tool.name}", "Use a listed tool.")
+    return decide_tool(policy.document.tools, *names)
+
+
+def by_paths(files: Files, paths: list[tuple[str, Access]]) -> Decision | None:
+    """The first refusal, or else the decision on the last path."""
+    decision = None
+    for path, access in paths:
+        decision = decide_name(files, files.absolute(path), access)
+        if decision.denied:
+            break
+    return decision

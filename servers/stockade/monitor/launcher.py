@@ -1,0 +1,79 @@
+"""Starting the workers that look into the grants, and telling them what the person's own files make guarded."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.guards import host
+from stockade.guards.facts import POINTERS
+from stockade.guards.setup import GuardSetup
+from stockade.guards.stamp import unchanged
+from stockade.monitor.locks import Locks
+from stockade.monitor.pool import Pool, Worker
+from stockade.monitor.specs import with_paths
+from stockade_policy.policy import Policy
+from stockade_sandbox.bwrap import SYSTEM_PATH
+from stockade_sandbox.links import trusted_program
+from stockade_sandbox.spec import SandboxSpec
+
+FRESH_SECONDS = 1.0
+
+
+class Launcher:
+    def __init__(self, policy: Policy, locks: Locks | None = None) -> None:
+        self.policy = policy
+        self.locks = locks or Locks(policy.state_folder)
+        self.programs_folder = os.path.join(policy.state_folder, "programs")
+        self._pointers: dict[str, bytes] | None = None
+        self._version = 0  # of the view
+        self._checked = 0.0
+
+    @cached_property
+    def git(self) -> str:
+        """Empty if it is not installed."""
+        return trusted_program("git", SYSTEM_PATH.split(":"), self.policy.writable) or ""
+
+    @cached_property
+    def view(self) -> host.HostView:
+        return host.look(self.policy, self.git, {})
+
+    def guard_setup(self) -> GuardSetup:
+        return GuardSetup(self.policy.files, pack(self.view.facts), self.git, self.programs_folder)
+
+    def worker(self, module: str, spec: SandboxSpec, setup: object) -> Worker:
+        document = self.policy.document
+        return Worker(module, spec, setup, document.limits, confined=document.sandbox)
+
+    def pool(self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object]) -> Pool:
+        """For workers that survey the grants. They are replaced when the view changes."""
+
+        def spawn() -> Worker:
+            with suppress(OSError):  # then no program can start either
+                os.makedirs(self.programs_folder, 0o700, exist_ok=True)
+            return self.worker(module, with_paths(self.policy, spec(), read=[self.programs_folder]), setup())
+
+        return Pool(spawn, self.policy.files.roots, lambda: self._version)
+
+    async def refresh(self, pool: Pool, *, exact: bool) -> None:
+        """Before a call on one of those pools. Unless `exact`, the view may be a second old."""
+        if self._pointers is None:
+            reply = await pool.call(POINTERS, Packed())
+            pointers = unpack(reply.data, dict[str, bytes])
+            self._pointers = {root: pointers[root] for root in self.policy.files.roots if root in pointers}
+            if self._pointers:
+                self._look_again()
+        now = time.monotonic()
+        if exact or now - self._checked > FRESH_SECONDS:
+            self._checked = now
+            if not unchanged(self.view.consulted):
+                self._look_again()
+
+    def _look_again(self) -> None:
+        view = host.look(self.policy, self.git, self._pointers or {})
+        if view != self.view:
+            self._version += 1
+        self.view = view

@@ -1,0 +1,167 @@
+"""Around a program that is not ours. Before it, a worker finds what to guard; after it, what to quarantine."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from stockade.calls.frames import pack, unpack
+from stockade.calls.tool import Denied, Failure
+from stockade.guards import running
+from stockade.guards.facts import Found
+from stockade.guards.steps import SCAN, SWEEP, Scan, Sweep
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.locks import Turn
+from stockade.monitor.specs import grants_spec, with_paths
+from stockade_policy.decision import deny
+from stockade_policy.files import Files
+from stockade_policy.loading.users import spelt
+from stockade_policy.paths import join, within_any
+from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.spec import SandboxSpec
+
+WORKER = "stockade.changes.worker.main"
+HEARTBEAT_SECONDS = 1.0
+ENDED_SECONDS = 60.0  # longer than any survey that could have seen the program's work
+
+_log = logging.getLogger(__name__)
+
+
+class ProgramGuard:
+    def __init__(self, launcher: Launcher, toolchains: Iterable[str] = (), module: str = WORKER) -> None:
+        self._launcher = launcher
+        self._policy = launcher.policy
+        self._toolchains = [path for path in toolchains if not self._policy.files.grant_for(path)]
+        self._quarantine = join(self._policy.state_folder, "quarantine")
+        if self._policy.user:
+            self._quarantine = join(self._quarantine, spelt(self._policy.user))
+        self._running = join(launcher.programs_folder, running.RUNNING)
+        self._ended = join(launcher.programs_folder, running.ENDED)
+        self.pool = launcher.pool(module, self._spec, launcher.guard_setup)
+        roots = tuple(self._policy.files.write_roots)
+        self._change_turn = Turn("change", roots, exclusive=True)
+
+    def _spec(self) -> SandboxSpec:
+        with suppress(OSError):  # `watching` reports it
+            os.makedirs(self._quarantine, 0o700, exist_ok=True)
+        return with_paths(self._policy, grants_spec(self._policy, write=True), self._toolchains, [self._quarantine])
+
+    async def refresh(self) -> None:
+        await self._launcher.refresh(self.pool, exact=True)
+
+    async def scan(self, files: Files, toolchain: Iterable[str], *, write: bool) -> Found:
+        await self.refresh()
+        question = Scan(files, tuple(toolchain), write)
+        if not write:
+            return await self.pool.step(SCAN, question, Found)
+        async with self._launcher.locks.hold(self._change_turn):  # a folder that moves could be missed
+            return await self.pool.step(SCAN, question, Found)
+
+    @asynccontextmanager
+    async def watching(self, files: Files, before: Found, notices: list[str]) -> AsyncIterator[None]:
+        """For a program that writes in place. However it ends, the guarded paths that have appeared are moved out."""
+        path = join(self._running, os.urandom(8).hex())
+        fd = self._write_record(path, running.Record(files, before, time.time_ns()))
+        heartbeat = asyncio.create_task(_beat(fd))
+        try:
+            yield
+        finally:
+            heartbeat.cancel()
+            try:
+                await _despite_cancellation(self._finish(path, before, notices))
+            finally:
+                os.close(fd)
+
+    def _write_record(self, path: str, record: running.Record) -> int:
+        """It is locked for as long as this process watches the program. It appears whole and locked."""
+        draft = join(self._launcher.programs_folder, os.path.basename(path))
+        try:
+            for folder in (self._running, self._ended, self._quarantine):
+                os.makedirs(folder, 0o700, exist_ok=True)
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.write(pack(record))
+                file.flush()
+                os.rename(draft, path)
+                return os.dup(file.fileno())
+        except OSError as error:
+            reason = f"{self._policy.state_folder} cannot be written: {error.strerror}"
+            raise Denied(deny("state", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
+
+    async def _finish(self, path: str, before: Found, notices: list[str]) -> None:
+        try:
+            notices += await self.sweep(path, before)
+        except (Failure, Denied, SandboxError) as error:
+            notices.append(f"What the program made could not be checked, and the next change tries again: {error}")
+            _log.error("%s", notices[-1])
+
+    async def sweep(self, record: str, before: Found, died: int = 0) -> list[str]:
+        async with self._launcher.locks.hold(self._change_turn):
+            notices = await self.pool.step(SWEEP, Sweep(record, self._quarantine, died), list[str])
+        for notice in notices:
+            _log.warning("%s", notice)
+        if before.links:  # a survey that is under way may have missed a link that the program had removed
+            self._forget_old_records()
+            os.rename(record, join(self._ended, os.path.basename(record)))
+        else:
+            os.unlink(record)
+        return notices
+
+    def _forget_old_records(self) -> None:
+        for entry in os.scandir(self._ended):
+            with suppress(FileNotFoundError):
+                if time.time() - entry.stat().st_ctime > ENDED_SECONDS:
+                    os.unlink(entry.path)
+
+    async def close(self) -> None:
+        await self.pool.retire()
+
+
+async def _beat(fd: int) -> None:
+    """If Stockade is killed, the record's time tells the program's work from what the person did afterwards."""
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        os.utime(fd)
+
+
+async def _despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    cancelled = False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            cancelled = True
+    task.result()
+    if cancelled:
+        raise asyncio.CancelledError
+
+
+async def recover(launcher: Launcher) -> None:
+    """Check the work of each program that was running in these grants when its Stockade was killed."""
+    folder = join(launcher.programs_folder, running.RUNNING)
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        with suppress(FileNotFoundError, BlockingIOError), open(join(folder, name), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.exists(file.name):
+                await _recover_one(launcher, file.name, file.read())
+
+
+async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:
+    try:
+        record = unpack(data, running.Record)
+    except ValueError:
+        _log.error("%s is damaged. Check the project for files that a program should not have made.", path)
+        os.unlink(path)
+        return
+    if all(within_any(root, launcher.policy.files.write_roots) for root in record.files.write_roots):
+        died = os.stat(path).st_mtime_ns + int(2 * HEARTBEAT_SECONDS * 1e9)
+        guard = ProgramGuard(launcher)
+        try:
+            await guard.sweep(path, record.before, died)
+        finally:
+            await guard.close()
