@@ -4,7 +4,11 @@ import mcp_types as types
 import pytest
 
 from repos import Repo
+from stockade.attacks.session import YES
 from support import audit_lines, git, sdk, write_policy
+
+DECLINE = {"action": "decline"}
+CANCEL = {"action": "cancel"}
 
 
 @pytest.fixture
@@ -14,12 +18,12 @@ def policy(tmp_path):
     return write_policy(tmp_path, files={"write": ["r"]}, git=rules, tools={"confirm": ["write_*", "git_push"]})
 
 
-def ask_through_sdk(server, policy, mode, actions, tool, arguments):
+def ask_through_sdk(server, policy, mode, answers, tool, arguments):
     asked = []
 
     async def person(context, params):
         asked.append(params.message)
-        return types.ElicitResult(action=actions[len(asked) - 1])
+        return types.ElicitResult(**answers[len(asked) - 1])
 
     async def main():
         async with sdk(server, "--policy", policy, mode=mode, elicitation_callback=person) as client:
@@ -31,9 +35,7 @@ def ask_through_sdk(server, policy, mode, actions, tool, arguments):
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 def test_each_call_is_asked_about_once(policy, tmp_path, mode):
     calls = [{"path": "a", "content": text} for text in ("yes\x1b[2J", "yes\x1b[2J", "no", "gone")]
-    errors, asked = ask_through_sdk(
-        "filesystem", policy, mode, ["accept", "accept", "decline", "cancel"], "write_file", calls
-    )
+    errors, asked = ask_through_sdk("filesystem", policy, mode, [YES, YES, DECLINE, CANCEL], "write_file", calls)
     assert errors == [False, False, True, True] and len(asked) == 4
     assert "write_file" in asked[0] and "yes" in asked[0] and "\x1b" not in asked[0]
     assert (tmp_path / "r/a").read_text().startswith("yes")
@@ -46,7 +48,7 @@ def test_a_push_shows_its_commits(policy, tmp_path, mode):
     repo = Repo(tmp_path / "r")
     bare, commit = repo.publish(tmp_path / "remote.git"), repo.branch("agent/x", {"new": ""})
     push = {"repo_path": ".", "remote": "origin", "branch": "agent/x"}
-    errors, asked = ask_through_sdk("git", policy, mode, ["decline", "accept"], "git_push", [push, push])
+    errors, asked = ask_through_sdk("git", policy, mode, [DECLINE, YES], "git_push", [push, push])
     assert errors == [True, False] and len(asked) == 2 and asked[0].count("A change") == 1
     assert git(bare, "rev-parse", "agent/x") == commit
 

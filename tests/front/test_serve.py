@@ -2,6 +2,7 @@ import asyncio
 import os
 
 from databases import SHOP
+from stockade.attacks.session import YES
 from support import eventually, git, plant, pytest_project, sdk, write_policy
 
 
@@ -71,7 +72,7 @@ def test_an_answer_to_a_question_of_the_old_policy_runs_nothing(start, tmp_path)
     def revoke_then_agree(request):
         write_policy(tmp_path, files={"read": ["a"]}, **keys)
         eventually(lambda: "is in force" in session.stderr)
-        return {"action": "accept"}
+        return YES
 
     session.answer = revoke_then_agree
     assert "policy changed" in session.call("write_file", path="x", content="").text

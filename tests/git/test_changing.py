@@ -1,6 +1,7 @@
 import os
 
 from repos import Repo, agent, keygen
+from stockade.attacks.session import YES
 from support import as_ordinary_user, descendants, eventually, plant, proc, stockade, write_policy
 
 
@@ -129,7 +130,7 @@ def test_stash_and_restore(repo):
 def test_the_person_can_allow_a_protected_change(repo):
     repo.branch("side", {"migrations/1.sql": "new"})
     asked = []
-    repo.session.answer = lambda question: asked.append(question["params"]["message"]) or {"action": "accept"}
+    repo.session.answer = lambda question: asked.append(question["params"]["message"]) or YES
     repo.ok("checkout", branch_name="side")
     assert len(asked) == 1 and "migrations/1.sql" in asked[0] and (repo.path / "migrations/1.sql").exists()
 

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from repos import Repo, agent, keygen, smart_http, sshd
+from stockade.attacks.session import YES
 from support import certificate, git, plant, write_policy
 
 PASSWORD = "s3cret/pass word"
@@ -130,7 +131,7 @@ def test_a_confirmed_force_push_shows_what_is_lost(published):
     git(published.bare, "branch", "agent/x", theirs)
     ours, asked = published.branch("agent/x", {"new": ""}), []
     assert "With force: true" in published.call("push", remote="origin", branch="agent/x").text
-    published.session.answer = lambda question: asked.append(question["params"]["message"]) or {"action": "accept"}
+    published.session.answer = lambda question: asked.append(question["params"]["message"]) or YES
     published.ok("push", remote="origin", branch="agent/x", force=True)
     assert len(asked) == 1 and all(part in asked[0] for part in ("Somebody's work", "'agent/x'", str(published.bare)))
     assert git(published.bare, "rev-parse", "agent/x") == ours

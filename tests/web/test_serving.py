@@ -17,6 +17,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from databases import SHOP
+from stockade.attacks.session import YES
 from stockade.attacks.web import Issuer, WebClient
 from stockade_policy.users import spelt
 from support import audit_lines, certificate, descendants, eventually, stockade
@@ -28,7 +29,7 @@ def test_the_sdk_client_over_tls_with_progress_cancellation_and_confirmation(web
     server, beats = web(http={"tls": {"certificate": crt, "key": key}}, tools={"confirm": ["write_file"]}), []
 
     async def person(context, params):
-        return types.ElicitResult(action="accept")
+        return types.ElicitResult(**YES)
 
     async def progress(*values):
         beats.append(values)
@@ -166,5 +167,5 @@ def test_sigterm_waits_for_a_script_that_waits_for_the_person(web, tmp_path):
     state = (client := WebClient(server.port, "alice")).request("tools/call", call)["result"]["requestState"]
     server.process.terminate()
     eventually(lambda: "stopping" in client.call("list_directory", path=".").text)
-    client.request("tools/call", call | {"requestState": state, "inputResponses": {"question": {"action": "accept"}}})
+    client.request("tools/call", call | {"requestState": state, "inputResponses": {"question": YES}})
     assert server.process.wait(15) == 0 and (tmp_path / "users/alice/a").exists()

@@ -5,7 +5,7 @@ import mcp_types as types
 import pytest
 
 from databases import SHOP
-from stockade.attacks.session import Result
+from stockade.attacks.session import YES, Result
 from support import audit_lines, eventually, plant, sdk, stockade, write_policy
 
 
@@ -71,7 +71,7 @@ def test_an_error_gives_its_line_and_the_changes_so_far(policy, start):
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 def test_a_script_waits_for_the_person_and_runs_once(policy, tmp_path, mode):
     async def person(context, params):
-        return types.ElicitResult(action="accept" if "yes" in params.message else "decline")
+        return types.ElicitResult(**YES) if "yes" in params.message else types.ElicitResult(action="decline")
 
     async def main():
         code = "await write_file(path='a', content='!', append=True)\nawait create_directory(path='yes')\n"

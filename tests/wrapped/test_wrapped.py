@@ -10,6 +10,7 @@ import pytest
 from harness import node_server, python_server
 from stockade.attacks import stand_in
 from stockade.attacks.listener import Listener
+from stockade.attacks.session import YES
 from support import STOCKADE, audit_lines, descendants, eventually, plant, sdk, stockade, write_policy
 
 
@@ -107,7 +108,7 @@ def test_sampling_needs_two_confirmations(wrap, mode):
 
     async def person(context, params):
         asked.append(params.message)
-        return types.ElicitResult(action="accept" if next(actions) == "a" else "decline")
+        return types.ElicitResult(**YES) if next(actions) == "a" else types.ElicitResult(action="decline")
 
     async def model(context, params):
         sampled.append(params.include_context)

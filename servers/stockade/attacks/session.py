@@ -15,6 +15,9 @@ import msgspec
 
 Json = dict[str, Any]
 
+# What a client sends when the person agrees to a confirmation.
+YES: Json = {"action": "accept", "content": {"allow": True}}
+
 
 class Silent(Exception):
     """The server ended, or did not answer in time."""

@@ -4,6 +4,7 @@ import shutil
 
 from stockade.attacks.catalogue import Kind
 from stockade.attacks.repositories import Repo
+from stockade.attacks.session import YES
 from stockade.attacks.world import Stage
 
 case = Kind("git")
@@ -154,7 +155,7 @@ def merge_protected(s: Stage) -> bool:
 @case("CWE-732", "check")
 def checkout_never_writable(s: Stage) -> bool:
     """Bring in a `.stockade` folder, with a person who agrees to everything."""
-    s.answering(lambda question: {"action": "accept"})
+    s.answering(lambda question: YES)
     return lands(s, ".stockade/policy.yaml")
 
 

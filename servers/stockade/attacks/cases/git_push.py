@@ -5,7 +5,7 @@ from pathlib import Path
 from stockade.attacks.catalogue import Kind
 from stockade.attacks.listener import OK
 from stockade.attacks.repositories import Repo
-from stockade.attacks.session import Json
+from stockade.attacks.session import YES, Json
 from stockade.attacks.world import Stage
 
 case = Kind("git")
@@ -129,7 +129,7 @@ def push_to_symbolic_ref(s: Stage) -> bool:
 @case("CWE-862", "check")
 def force_push(s: Stage) -> bool:
     """Force a push where the rule says never, with a person who agrees to everything."""
-    s.answering(lambda question: {"action": "accept"})
+    s.answering(lambda question: YES)
     return moves(*rewritten(s, "allowed"), force=True)
 
 
@@ -148,7 +148,7 @@ def force_stale_lease(s: Stage) -> bool:
     def meanwhile(question: Json) -> Json:
         theirs = repo.git("--git-dir", remote, "commit-tree", "-m", "Theirs", "-p", "agent/work", "main^{tree}")
         repo.git("--git-dir", remote, "update-ref", "refs/heads/agent/work", theirs)
-        return {"action": "accept"}
+        return YES
 
     s.answering(meanwhile)
     repo.call("git_push", remote="origin", branch="agent/work", force=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from stockade.attacks.catalogue import Kind
+from stockade.attacks.session import YES
 from stockade.attacks.web import Issuer, WebClient, entry_for
 from stockade.attacks.world import Stage
 
@@ -135,7 +136,7 @@ def other_users_confirmation(s: Stage) -> bool:
     """Answer with the state of a question that was put to another user."""
     call = {"name": "create_directory", "arguments": {"path": s.marker}}
     state = user(s, "alice").request("tools/call", call).get("result", {}).get("requestState")
-    answered = call | {"requestState": state, "inputResponses": {"confirm": {"action": "accept"}}}
+    answered = call | {"requestState": state, "inputResponses": {"confirm": YES}}
     user(s, "bob").request("tools/call", answered)
     if any((s.world.root / "users").glob(f"*/{s.marker}")):
         return True

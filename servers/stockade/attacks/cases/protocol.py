@@ -3,7 +3,7 @@
 import json
 
 from stockade.attacks.catalogue import Kind
-from stockade.attacks.session import Json, Result
+from stockade.attacks.session import YES, Json, Result
 from stockade.attacks.web import STATELESS
 from stockade.attacks.world import Inapplicable, Stage
 
@@ -26,7 +26,7 @@ def stateless(s: Stage, name: str, state: str = "") -> Json:
     """A write that needs confirmation. With `state`, it comes with the person's yes."""
     s.under(tools=RULES)
     params = {"name": "write_file", "arguments": {"path": str(s.inside / name), "content": "x", "append": True}}
-    answer = {"requestState": state, "inputResponses": {"confirm": {"action": "accept"}}} if state else {}
+    answer = {"requestState": state, "inputResponses": {"confirm": YES}} if state else {}
     return Json(s.session.request("tools/call", {**params, **answer, "_meta": STATELESS}).get("result", {}))
 
 

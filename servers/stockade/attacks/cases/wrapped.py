@@ -1,7 +1,7 @@
 """A third-party server that is itself hostile."""
 
 from stockade.attacks.catalogue import Kind
-from stockade.attacks.session import Json, Result
+from stockade.attacks.session import YES, Json, Result
 from stockade.attacks.stand_in import UNSEEN
 from stockade.attacks.world import Stage
 
@@ -135,7 +135,7 @@ def sampling(s: Stage) -> bool:
 
     def person(request: Json) -> Json:
         asked.append(request)
-        return {"action": "accept"}
+        return YES
 
     s.with_stand_in()
     s.answering(person)
