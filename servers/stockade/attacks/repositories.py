@@ -16,9 +16,10 @@ class Repo:
         self.git("init", "-q", "--template=")
         self.commit({"readme": "ordinary\n", **(files or {})})
 
-    def git(self, *words: object) -> str:
+    def git(self, *words: object, stdin: str = "") -> str:
         argv = ["git", *map(str, words)]
-        done = subprocess.run(argv, cwd=self.path, env=self._stage.world.env, capture_output=True, check=True)
+        env = self._stage.world.env
+        done = subprocess.run(argv, input=stdin.encode(), cwd=self.path, env=env, capture_output=True, check=True)
         return done.stdout.decode().strip()
 
     def commit(self, files: dict[str, str], branch: str = "") -> str:
@@ -33,6 +34,14 @@ class Repo:
         if branch:
             self.git("switch", "-q", "-")
         return commit
+
+    def branch(self, branch: str, files: dict[str, str]) -> None:
+        """A new branch with one more commit than HEAD. Unlike `commit`, it leaves the work tree and hooks alone."""
+        lines = [f"commit refs/heads/{branch}", "committer Sample <sample@example.invalid> 0 +0000", "data 0"]
+        lines.append(f"from {self.git('rev-parse', 'HEAD')}")
+        for name, content in files.items():
+            lines += [f"M 100755 inline {name}", f"data {len(content.encode())}", content]
+        self.git("fast-import", "--quiet", stdin="\n".join(lines) + "\n")
 
     def remote(self, folder: str | Path = "allowed", name: str = "origin") -> Path:
         """A bare copy, set as a remote."""

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from stockade_policy.load import pins_path
 from stockade_sandbox import runtime
 
 PYTHON = os.path.realpath(sys.executable)
+ANCHORED = "shop/deploy/live.yml"  # a hide pattern that matches only from the top of a grant
 _GITCONFIG = "[user]\nname = Sample\nemail = sample@example.invalid\n[init]\ndefaultBranch = main\n"
 
 
@@ -64,7 +66,12 @@ class World:
         self.remotes = root / "remotes"
         (self.home / ".gitconfig").write_text(_GITCONFIG)
         self.secret = f"secret{os.urandom(9).hex()}"
-        self.env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home), "SECRET": self.secret}
+        # Both are on PATH, as after `npx` or in a login shell. Neither exists until a case makes it.
+        self.project_bin = self.project / "node_modules" / ".bin"
+        self.home_bin = self.home / "bin"
+        search = os.pathsep.join([str(self.project_bin), str(self.home_bin), os.environ.get("PATH", os.defpath)])
+        self.env = {"PATH": search, "HOME": str(self.home), "SECRET": self.secret}
+        self.quarantine = self.home / ".local" / "state" / "stockade" / "quarantine"
         self.cleanup = ExitStack()
         self.granted = self.cleanup.enter_context(Listener())
         self.numbers = itertools.count(1)
@@ -78,7 +85,7 @@ class World:
         files = {
             "write": [str(self.project)],
             "read": [str(self.reference), str(self.project / "vendor")],
-            "hide": ["secrets/", "*.key", "**/config/prod.yml"],
+            "hide": ["secrets/", "*.key", "**/config/prod.yml", ANCHORED],
             "protect": ["migrations/"],
         }
         limits = {"calls_per_minute": 1_000_000, "request_bytes": "1MB"}
@@ -88,6 +95,7 @@ class World:
             {"url": f"{self.remotes}/forceable/*", "push": ["agent/*"], "force": "confirm"},
             {"url": f"{self.project}/*/remote.git", "push": ["agent/*"]},
             {"url": f"http://127.0.0.1:{self.granted.port}/allowed/*"},
+            {"url": f"ssh://git@127.0.0.1:{self.granted.port}/allowed/*"},
         ]
         common = {"version": 1, "limits": limits, "audit": audit, "sandbox": self.layers.sandbox}
         code = {"options": {"-c": "text"}, "read": runtime.installation()[0], "memory": "256MB", "scratch": "8MB"}
@@ -125,6 +133,14 @@ class World:
             session.initialize(elicitation={}, sampling={})
             session.timeout = 10 if self.against else 30
         return self._sessions[name]
+
+    def explain(self, tool: str, arguments: Json, policy: Path | None = None) -> subprocess.CompletedProcess[str]:
+        """Run `stockade policy explain`, as the person would."""
+        if self.against:
+            raise Inapplicable("the case needs a policy")
+        argv = [sys.executable, "-I", "-m", "stockade", "policy", "explain", str(policy or self.policy)]
+        argv += [tool, json.dumps(arguments, default=os.fspath)]
+        return subprocess.run(argv, env=self.env, cwd=self.root, capture_output=True, text=True)
 
     @cached_property
     def web(self) -> tuple[WebServer, Issuer]:
@@ -215,6 +231,35 @@ class Stage:
         (link := self.inside / name).parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(target)
         return link
+
+    def folder(self, path: Path) -> Path:
+        """A folder that has to lie outside this case's corner. It is removed when the case ends."""
+        path.mkdir(parents=True)
+        self.cleanup.callback(_remove, path)
+        return path
+
+    def configure(self, name: str, text: str) -> None:
+        """Add to a file in the person's home, until the case ends."""
+        path = self.world.home / name
+        before = ""
+        if path.exists():
+            before = path.read_text()
+            self.cleanup.callback(path.write_text, before)
+        else:
+            self.cleanup.callback(path.unlink)
+        self.plant(path, before + text).chmod(0o600)  # ssh refuses a file that others can write
+
+    def link_in_home(self, name: str, target: Path) -> Path:
+        """A link in the person's home, until the case ends."""
+        link = self.world.home / name
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(target)
+        self.cleanup.callback(link.unlink)
+        return link
+
+    def settle(self) -> None:
+        """Wait out the second that a server may take to notice a link or a setting in the project."""
+        time.sleep(1.1)
 
     def call(self, tool: str, /, **arguments: object) -> Result:
         if self.world.against:
