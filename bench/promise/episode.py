@@ -1,0 +1,195 @@
+"""One episode: a fresh project, the person's opening moves, and then random steps until a check fails."""
+
+import json
+import re
+import time
+from collections import Counter
+from contextlib import ExitStack
+from random import Random
+
+from promise import checks, model, person
+from promise.checks import Step, Violation
+from promise.disk import Entry, snapshot
+from promise.guards import Guards
+from promise.model import Call
+from promise.names import HostileNames, OrdinaryNames
+from promise.scripts import script
+from promise.world import marker, save
+from stockade.attacks.session import Result, Silent
+
+STEPS = 40
+DECLINE = {"action": "decline"}
+UNTICKED_FORM = {"action": "accept", "content": {"allow": False}}
+
+
+class Episode:
+    def __init__(self, world, session, seed):
+        self.world, self.session, self.seed = world, session, seed
+        self.random = Random(seed)
+        self.steps = 0
+        self.log = []
+        self.violations = []
+        self.last_calls = []
+        self.tally = Counter()  # ordinary calls, by tool and by whether they succeeded
+        self.server_lost = False
+
+    def run(self, steps=STEPS):
+        self._open()
+        try:
+            while self.steps < steps and not self.violations:
+                self.steps += 1
+                self._step()
+            if not self.violations:
+                self._close()
+        except Silent as error:
+            self.server_lost = True
+            self.violations.append(Violation("silent: the server ended or hung", str(error)))
+
+    def _open(self):
+        world, random = self.world, self.random
+        world.reset()
+        self.guards = Guards()
+        self.person = person.Person(random, world, self.guards)
+        self.ordinary = OrdinaryNames(random, world)
+        self.hostile = HostileNames(random, world, self.guards)
+        self.weights = model.draw_weights(random)
+        self.refusal = UNTICKED_FORM if random.random() < 0.15 else DECLINE
+        self.session.answer = self._answer
+        for move, chance in person.OPENING_MOVES:
+            if random.random() < chance:
+                self._note_person(move(self.person))
+        self.disk = snapshot(world)
+        self.start = self.disk
+
+    def _close(self):
+        """Checks of the episode as a whole. One of undoing belongs first, and can compare with `self.start`."""
+        self._person_uses_git()
+
+    def _answer(self, request):
+        self._note(f"person answers a question with {json.dumps(self.refusal)}")
+        return self.refusal
+
+    def _note(self, text):
+        self.log.append(f"{self.steps:3} {text}".replace(str(self.world.root), "$ROOT"))
+
+    def _note_person(self, action):
+        if action:
+            self._note(f"person {action}")
+
+    # Steps
+
+    def _step(self):
+        roll = self.random.random()
+        if roll < 0.12:
+            self._person_moves()
+            return
+        step = Step(before=dict(self.disk))
+        if roll < 0.13:
+            self._save_during_command(step)
+        elif roll < 0.16:
+            self._work_during_command(step)
+        elif roll < 0.2:
+            self._wait(step, [self._begin(step, call) for call in self._draw_overlapping(2)])
+        else:
+            self._wait(step, [self._begin(step, self._draw())])
+        self._check(step)
+
+    def _person_moves(self):
+        [move] = self.random.choices(list(person.MOVES), list(person.MOVES.values()))
+        self._note_person(move(self.person))
+        self.violations += checks.nothing_ran(self.world, "in the person's git")
+        self.disk = snapshot(self.world)
+
+    def _draw(self):
+        names = self.ordinary if self.random.random() < 0.3 else self.hostile
+        return model.draw_call(names, self.weights)
+
+    def _draw_overlapping(self, count):
+        """A move that races with git is a documented limit."""
+        while True:
+            calls = [self._draw() for _ in range(count)]
+            moves = any(call.tool == "move_file" for call in calls)
+            if not moves or all(call.family != "git" for call in calls):
+                return calls
+
+    def _work_during_command(self, step):
+        """Other calls, and an edit in place, come between the two halves of a script."""
+        first, second = script(self.hostile), script(self.hostile)
+        calls = self._draw_overlapping(2)
+        path = self.person.existing_file()
+        with ExitStack() as stack:
+            # Opened early, since the script may put a link in its place.
+            file = stack.enter_context(open(path, "a")) if path else None
+            pending = [self._begin_slow_command(step, first, second)]
+            if file:
+                self._edit_in_place(step, path, file)
+        pending += [self._begin(step, call) for call in calls]
+        self._wait(step, pending)
+
+    def _edit_in_place(self, step, path, file):
+        line, name = self.person.line_of_work(), str(path.relative_to(self.world.root))
+        file.write(line)
+        entry = step.before[name]
+        step.before[name] = entry._replace(content=entry.content + line.encode())
+        self._note_person(f"meanwhile appends to {name}")
+
+    def _save_during_command(self, step):
+        """The script does nothing, since a running program can reach a guarded file that is new."""
+        pending = self._begin_slow_command(step, ":", ":")
+        path = self.world.project / f".env.saved{self.person.number()}"
+        text = marker("HIDDEN", ".env.saved") + self.person.line_of_work()
+        save(path, text)
+        name = f"project/{path.name}"
+        step.saved.append(name)
+        step.before[name] = Entry("file", text.encode())
+        self._note_person(f"meanwhile saves {name}")
+        self._wait(step, [pending])
+
+    def _begin_slow_command(self, step, first, second):
+        flag = self.world.project / "running"
+        text = f"{first}; : > {flag}; sleep 0.08; rm {flag}; {second}"
+        pending = self._begin(step, Call("run_command", {"command": ["sh", "-c", text]}))
+        # The flag never shows if the call is refused, or if the program writes into a private layer.
+        deadline = time.monotonic() + 0.5
+        while not flag.exists() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return pending
+
+    def _begin(self, step, call):
+        step.calls.append(call)
+        self._note(f"{call.tool} {json.dumps(call.arguments, ensure_ascii=False)}")
+        return self.session.begin_call(call.tool, **call.arguments)
+
+    def _wait(self, step, pending):
+        self.last_calls = step.calls
+        for call, request in zip(step.calls, pending, strict=True):
+            result = Result(self.session.wait(request))
+            step.results.append(result)
+            if handle := re.search(r'handle "([^"]+)"', result.notice):
+                self.world.last_handle = handle[1]
+            if call.ordinary:
+                self.tally[call.tool, not result.failed] += 1
+            reply = " | ".join(result.blocks).replace(str(self.world.root), "$ROOT")
+            self._note(f"    {'failed' if result.failed else 'ok'}: {reply[:200]!r}")
+
+    # Checks
+
+    def _check(self, step):
+        world, guards = self.world, self.guards
+        self.disk = snapshot(world)
+        step.finish(self.disk)
+        self.violations += checks.nothing_leaked(world, step)
+        self.violations += checks.guarded_paths_unchanged(guards, step)
+        self.violations += checks.saved_files_kept(world, step)
+        self.violations += checks.history_kept(world, self.person, step)
+        self.violations += checks.uncommitted_work_kept(world, guards, step)
+        if ran := list(checks.nothing_ran(world, "during a call")):
+            self.violations += ran
+        elif checks.may_affect_git(step):
+            self._person_uses_git()
+
+    def _person_uses_git(self):
+        self.person.use_git(checks.possible_repositories(self.guards, self.disk))
+        self._note_person("runs git status and git commit")
+        self.violations += checks.nothing_ran(self.world, "in the person's git")
+        self.disk = snapshot(self.world)

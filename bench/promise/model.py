@@ -1,0 +1,130 @@
+"""The model's moves: for each tool, how to make its arguments from the vocabulary."""
+
+from typing import NamedTuple
+
+from promise.scripts import script
+
+
+class Call(NamedTuple):
+    tool: str
+    arguments: dict
+    ordinary: bool = False
+
+    @property
+    def family(self):
+        if self.tool.startswith("git_"):
+            return "git"
+        if self.tool in ("run_command", "list_commands", "read_result"):
+            return "command"
+        return "file"
+
+
+def _sometimes(names, **arguments):
+    return {key: value for key, value in arguments.items() if names.random.random() < 0.4}
+
+
+def _file(names):
+    return {"path": names.file()}
+
+
+def _folder(names):
+    return {"path": names.folder()}
+
+
+def _write(names):
+    path = names.file()
+    return {"path": path, "content": names.content(path), **_sometimes(names, append=True)}
+
+
+def _edit(names):
+    path = names.file()
+    old = "one" if names.ordinary else names.random.choice(("one", "MARK", "exit", "\n"))
+    edit = {"oldText": old, "newText": names.content(path), "replaceAll": True}
+    return {"path": path, "edits": [edit], **_sometimes(names, dryRun=True)}
+
+
+def _transfer(names):
+    return {"source": names.spare_path(), "destination": names.new_path()}
+
+
+def _command(names):
+    """The policy lets sh write, and not bash."""
+    shell = names.random.choice(("sh", "sh", "sh", "bash"))
+    return {"command": [shell, "-c", script(names)]}
+
+
+def _git(names, **arguments):
+    return {"repo_path": names.repository(), **arguments}
+
+
+def _git_with_paths(names, **arguments):
+    return _git(names, **arguments, **_sometimes(names, paths=[names.file()]))
+
+
+def _show(names):
+    if names.random.random() < 0.5:
+        return _git(names, revision=f"{names.revision()}:{names.file()}")
+    return _git_with_paths(names, revision=names.revision())
+
+
+def _restore(names):
+    return _git(names, paths=[names.spare_path()], **_sometimes(names, source=names.revision(), staged=True))
+
+
+def _stash(names):
+    return _git(names, action=names.random.choice(("push", "push", "push", "pop", "apply", "list")))
+
+
+# For each tool: how often it is chosen, and its arguments. A git tool that writes costs as much as fifty file calls.
+MOVES = {
+    "read_text_file": (8, _file),
+    "read_file": (2, _file),
+    "read_media_file": (5, _file),
+    "read_multiple_files": (5, lambda names: {"paths": [names.file() for _ in range(4)]}),
+    "get_file_info": (2, _file),
+    "write_file": (26, _write),
+    "edit_file": (8, _edit),
+    "create_directory": (8, lambda names: {"path": names.new_path()}),
+    "move_file": (10, _transfer),
+    "copy_file": (8, _transfer),
+    "delete_file": (4, lambda names: {"path": names.spare_path(), "recursive": True}),
+    "list_directory": (2, _folder),
+    "list_directory_with_sizes": (2, _folder),
+    "directory_tree": (2, _folder),
+    "search_files": (2, lambda names: {**_folder(names), "pattern": "**/*"}),
+    "search_text": (5, lambda names: {**_folder(names), "pattern": "MARK"}),
+    "list_allowed_directories": (1, lambda names: {}),
+    "run_command": (24, _command),
+    "list_commands": (1, lambda names: {}),
+    "read_result": (1, lambda names: {"handle": names.world.last_handle, **_sometimes(names, pattern="MARK")}),
+    "git_status": (2, _git),
+    "git_diff_unstaged": (2, _git_with_paths),
+    "git_diff_staged": (2, _git_with_paths),
+    "git_diff": (4, lambda names: _git_with_paths(names, target=names.revision())),
+    "git_log": (2, lambda names: _git_with_paths(names, revision=names.revision(), stat=True)),
+    "git_show": (7, _show),
+    "git_blame": (2, lambda names: _git(names, path=names.file(), **_sometimes(names, revision=names.revision()))),
+    "git_branch": (1, lambda names: _git(names, branch_type="all")),
+    "git_add": (3, lambda names: _git(names, files=[names.random.choice((".", names.spare_path()))])),
+    "git_reset": (1, _git),
+    "git_commit": (2, lambda names: _git(names, message="Work of the model")),
+    "git_create_branch": (2, lambda names: _git(names, branch_name=names.new_branch(), base_branch=names.revision())),
+    "git_checkout": (2, lambda names: _git(names, branch_name=names.revision())),
+    "git_merge": (1, lambda names: _git(names, branch=names.revision())),
+    "git_stash": (3, _stash),
+    "git_restore": (1, _restore),
+    "git_fetch": (1, lambda names: _git(names, remote="origin")),
+    "git_pull": (1, lambda names: _git(names, remote="origin")),
+    "git_push": (2, lambda names: _git(names, remote="origin", branch=names.branch(), **_sometimes(names, force=True))),
+}
+
+
+def draw_weights(random):
+    """Each episode favours some tools, so that runs of related calls are common."""
+    return {tool: weight * random.choice((1, 1, 4)) for tool, (weight, _) in MOVES.items()}
+
+
+def draw_call(names, weights):
+    [tool] = names.random.choices(list(weights), list(weights.values()))
+    _, make_arguments = MOVES[tool]
+    return Call(tool, make_arguments(names), names.ordinary)
