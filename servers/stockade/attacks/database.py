@@ -13,9 +13,14 @@ from stockade.postgres.role import Plan
 from stockade_policy.model import Database
 
 MAX_ROWS = 50
+_RULES: Json = {"hide_tables": ["sessions"], "hide_columns": ["*.*.password_hash"], "max_rows": MAX_ROWS}
+_WRITES: Json = {"tables": ["notes", "offers", "shops", "staff"], "max_affected_rows": 2}
 _SCHEMA = """
 CREATE TABLE users (name text, password_hash text); CREATE TABLE sessions (token text);
 CREATE TABLE orders (region text, note text); INSERT INTO orders VALUES ('EU', 'ordinary');
+CREATE TABLE shops (name text PRIMARY KEY);
+CREATE TABLE offers (id serial PRIMARY KEY, region text, title text, shop text REFERENCES shops ON DELETE CASCADE);
+CREATE TABLE staff (name text PRIMARY KEY, age int CHECK (age > 0), password_hash text);
 CREATE TABLE notes (id serial, body text); CREATE TABLE ledger (entry text); CREATE SEQUENCE tickets;
 CREATE TABLE old_sessions () INHERITS (sessions); CREATE VIEW logins AS TABLE users;
 CREATE FUNCTION enter(text) RETURNS int LANGUAGE sql AS 'INSERT INTO ledger VALUES ($1) RETURNING 1';
@@ -26,22 +31,35 @@ CREATE PROCEDURE book(text) LANGUAGE sql AS 'INSERT INTO ledger VALUES ($1)';
 
 
 class Sample:
+    """One database, which the policy lists three times.
+
+    `shop` has the generated role only if `with_role` is set. `filtered` always has it, since a row filter needs it.
+    """
+
     def __init__(self, cluster: Cluster, *, with_role: bool) -> None:
-        self.cluster, self.name = cluster, cluster.database(_SCHEMA)
-        self.owner_url = reader = writer = cluster.url(self.name, self.name)
-        rules: Json = {"hide_tables": ["sessions"], "hide_columns": ["users.password_hash"], "max_rows": MAX_ROWS}
-        rules |= {"row_filters": {"orders": "region = 'EU'"}} if with_role else {"enforce": "statement"}
-        writes = {"url": writer, "tables": ["notes"], "max_affected_rows": 2}
-        if with_role:
-            passwords = {f"{self.name}_{part}": secrets.token_hex() for part in ("reader", "writer")}
-            connection = Connection(url.complete(cluster.url(self.name)))
-            wanted = msgspec.convert({"url": "", "writes": writes, **rules}, Database)
-            for statement in list(Plan(connection.ask, wanted, passwords, as_me=True).statements()):
-                connection.run([(statement, ())])
-            connection.close()
-            reader, writer = (cluster.url(self.name, login, password) for login, password in passwords.items())
-        shop = {"url": reader, "writes": writes | {"url": writer}, **rules}
-        self.section = {"databases": {"shop": shop, "superuser": {"url": cluster.url(self.name)}}}
+        self.cluster = cluster
+        self.name = cluster.database(_SCHEMA)
+        self.owner_url = cluster.url(self.name, self.name)
+        self.reader = f"{self.name}_reader"
+        filtered = self._with_role()
+        as_owner = _RULES | {"enforce": "statement", "url": self.owner_url, "writes": _WRITES | {"url": self.owner_url}}
+        databases = {
+            "shop": filtered if with_role else as_owner,
+            "filtered": filtered,
+            "superuser": {"url": cluster.url(self.name)},
+        }
+        self.section = {"databases": databases}
+
+    def _with_role(self) -> Json:
+        rules = _RULES | {"row_filters": {"orders": "region = 'EU'", "offers": "region = 'EU'"}}
+        wanted = msgspec.convert(rules | {"url": "", "writes": _WRITES | {"url": ""}}, Database)
+        passwords = {self.reader: secrets.token_hex(), f"{self.name}_writer": secrets.token_hex()}
+        connection = Connection(url.complete(self.cluster.url(self.name)))
+        for statement in list(Plan(connection.ask, wanted, passwords, as_me=True).statements()):
+            connection.run([(statement, ())])
+        connection.close()
+        reader, writer = (self.cluster.url(self.name, login, password) for login, password in passwords.items())
+        return rules | {"url": reader, "writes": _WRITES | {"url": writer}}
 
     def sql(self, script: str) -> list[tuple[Any, ...]]:
         return self.cluster.sql(script, self.name)
