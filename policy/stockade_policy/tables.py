@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import Literal
 
 from msgspec import Struct
 
@@ -37,6 +38,32 @@ class TableAccess(Struct, frozen=True):
     def narrowed(self) -> bool:
         return bool(self.hidden or self.row_filter)
 
+    @property
+    def rule(self) -> str:
+        """The rule that keeps some or all of the relation back, if any does."""
+        if self.withheld:
+            return self.withheld
+        if self.row_filter:
+            return "row_filters"
+        return "hide_columns" if self.hidden else ""
+
+    def visible(self, columns: Iterable[str]) -> list[str]:
+        return [column for column in columns if column not in self.hidden]
+
+
+class ForeignKey(Struct, frozen=True):
+    table: int
+    columns: frozenset[str]
+    referenced_table: int
+    referenced_columns: frozenset[str]
+    on_delete: Literal["delete", "update", "nothing"]  # what becomes of the rows of `table`
+    on_update: Literal["update", "nothing"]
+
+
+class Change(Struct, frozen=True):
+    table: int
+    columns: frozenset[str] | None  # those that are set, or None if rows are deleted
+
 
 @cache
 def parts(pattern: str, count: int) -> tuple[str, ...]:
@@ -51,10 +78,13 @@ def parts(pattern: str, count: int) -> tuple[str, ...]:
 def matches(pattern: str, *names: str, schema: str = "public") -> bool:
     """`schema` stands in for one that is left out. Case counts only in quotes."""
     wanted = (schema, *parts(pattern, len(names)))[-len(names) :]
-    return all(
-        part[1:-1].replace('""', '"') == name if part[0] == '"' else fnmatchcase(name.lower(), part.lower())
-        for part, name in zip(wanted, names, strict=True)
-    )
+    return all(_part_matches(part, name) for part, name in zip(wanted, names, strict=True))
+
+
+def _part_matches(part: str, name: str) -> bool:
+    if part.startswith('"'):
+        return part[1:-1].replace('""', '"') == name
+    return fnmatchcase(name.lower(), part.lower())
 
 
 def _hiding(patterns: Iterable[str], *names: str) -> list[str]:
@@ -70,61 +100,101 @@ def writable(database: Database, relation: Relation) -> bool:
     return any(matches(pattern, relation.schema, relation.name) for pattern in patterns)
 
 
-def standings(database: Database, relations: Sequence[Relation]) -> dict[int, TableAccess]:
+def access(database: Database, relations: Sequence[Relation]) -> dict[int, TableAccess]:
     """Raises `BadValue` for a hide rule or a filter that matches nothing: a misspelt one would hide nothing."""
     unused = {*database.hide_tables, *database.hide_columns, *database.row_filters}
     own: dict[int, TableAccess] = {}
     for relation in relations:
-        where = relation.schema, relation.name
-        whole, filters = _hiding(database.hide_tables, *where), _hiding(database.row_filters, *where)
+        where = (relation.schema, relation.name)
+        whole = _hiding(database.hide_tables, *where)
+        filters = _hiding(database.row_filters, *where)
         columns = {column: _hiding(database.hide_columns, *where, column) for column in relation.columns}
         unused.difference_update(whole, filters, *columns.values())
         unlisted = [
             call for call in relation.calls if not any(matches(pattern, *call) for pattern in database.functions)
         ]
-        reasons = [f"hide_tables[{pattern}]" for pattern in whole]
-        reasons += [f"functions[{'.'.join(call)}]" for call in unlisted if has_rules(database)]
-        reasons += ["row_filters with row-level security"] * bool(filters and relation.secured)
-        own[relation.oid] = TableAccess(
-            next(iter(reasons), ""),
-            frozenset(column for column, patterns in columns.items() if patterns),
-            " AND ".join(f"({database.row_filters[pattern]}\n)" for pattern in filters),
-        )
+        withheld = ""
+        if whole:
+            withheld = f"hide_tables[{whole[0]}]"
+        elif unlisted and has_rules(database):
+            withheld = f"functions[{'.'.join(unlisted[0])}]"
+        elif filters and relation.secured:
+            withheld = "row_filters with row-level security"
+        hidden = frozenset(column for column, patterns in columns.items() if patterns)
+        # The line break ends any comment in a filter.
+        row_filter = " AND ".join(f"({database.row_filters[pattern]}\n)" for pattern in filters)
+        own[relation.oid] = TableAccess(withheld, hidden, row_filter)
     if unused:
         raise BadValue(f"the rule '{min(unused)}' matches nothing in the database", "Mend its spelling, or remove it.")
-    found = own | _side_doors(relations, own)
-    for relation in relations if database.tables is not None else ():
-        if not any(matches(pattern, relation.schema, relation.name) for pattern in database.tables or ()):
-            found[relation.oid] = TableAccess(found[relation.oid].withheld or "tables")
+    found = own | _withheld_indirectly(relations, own)
+    if database.tables is not None:
+        for relation in relations:
+            if not any(matches(pattern, relation.schema, relation.name) for pattern in database.tables):
+                found[relation.oid] = TableAccess(found[relation.oid].withheld or "tables")
     return found
 
 
-def _side_doors(relations: Sequence[Relation], own: Mapping[int, TableAccess]) -> dict[int, TableAccess]:
-    """Parents, partitions and views show the same rows under another name."""
-    by_oid = {relation.oid: relation for relation in relations}
-    parents, children, readers = (defaultdict[int, list[int]](list) for _ in range(3))
+def _children(relations: Iterable[Relation]) -> dict[int, list[int]]:
+    children: dict[int, list[int]] = defaultdict(list)
     for relation in relations:
-        parents[relation.oid] += relation.parents
         for parent in relation.parents:
             children[parent].append(relation.oid)
+    return children
+
+
+def _withheld_indirectly(relations: Sequence[Relation], own: Mapping[int, TableAccess]) -> dict[int, TableAccess]:
+    """Parents, partitions and views show the same rows under another name."""
+    by_oid = {relation.oid: relation for relation in relations}
+    parents = {relation.oid: relation.parents for relation in relations}
+    children = _children(relations)
+    readers: dict[int, list[int]] = defaultdict(list)
+    for relation in relations:
         for source in relation.reads:
             readers[source].append(relation.oid)
-    closed: dict[int, TableAccess] = {}
+    found: dict[int, TableAccess] = {}
     for oid, rules in own.items():
-        if rules.withheld or rules.narrowed:
-            door = TableAccess(
-                f"{rules.withheld or ('row_filters' if rules.row_filter else 'hide_columns')} of {by_oid[oid]}"
-            )
-            family = (_reach([oid], parents) | _reach([oid], children)) & own.keys()
-            for other in family:
-                same_rows = not rules.withheld and rules.row_filter in ("", own[other].row_filter)
-                if not (same_rows and rules.hidden.intersection(by_oid[other].columns) <= own[other].hidden):
-                    closed[other] = door
-            closed |= dict.fromkeys(_reach([oid, *family], readers), door)
-    return {oid: door for oid, door in closed.items() if not own[oid].withheld}
+        if not rules.rule:
+            continue
+        withheld = TableAccess(f"{rules.rule} of {by_oid[oid]}")
+        family = (_reach([oid], parents) | _reach([oid], children)) & own.keys()
+        for other in family:
+            same_rows = not rules.withheld and rules.row_filter in ("", own[other].row_filter)
+            same_columns = rules.hidden.intersection(by_oid[other].columns) <= own[other].hidden
+            if not (same_rows and same_columns):
+                found[other] = withheld
+        for view in _reach([oid, *family], readers):
+            found[view] = withheld
+    return {oid: withheld for oid, withheld in found.items() if not own[oid].withheld}
 
 
-def _reach(starts: Iterable[int], edges: Mapping[int, list[int]]) -> set[int]:
+def cascades(relations: Mapping[int, Relation], keys: Sequence[ForeignKey], start: Change) -> Iterator[Change]:
+    """Every further change that foreign keys could make of `start`."""
+    children = _children(relations.values())
+    sources = {oid: relation.reads for oid, relation in relations.items()}
+    seen: set[Change] = set()
+    waiting = [start]
+    while waiting:
+        change = waiting.pop()
+        under_view = _reach([change.table], sources)
+        # The same rows may be referenced through a partition. A partition has its own copy of its parent's keys.
+        changed = {change.table, *under_view, *_reach([change.table, *under_view], children)}
+        for key in keys:
+            if key.referenced_table not in changed:
+                continue
+            if change.columns is None:
+                action = key.on_delete
+            elif under_view or change.columns & key.referenced_columns:  # a view may rename columns
+                action = key.on_update
+            else:
+                continue
+            following = Change(key.table, None if action == "delete" else key.columns)
+            if action != "nothing" and following not in seen:
+                seen.add(following)
+                waiting.append(following)
+                yield following
+
+
+def _reach(starts: Iterable[int], edges: Mapping[int, Sequence[int]]) -> set[int]:
     found: set[int] = set()
     waiting = list(starts)
     while waiting:

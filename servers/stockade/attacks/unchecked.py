@@ -4,6 +4,7 @@ import sys
 
 from msgspec.structs import replace
 
+from stockade.postgres import plan
 from stockade.protocol.start import serve
 from stockade.registry import assemble, installation, turned_on
 from stockade_policy.files import Files, Grant
@@ -23,5 +24,6 @@ def allow_everything(policy: Policy) -> Policy:
 
 
 if __name__ == "__main__":
+    plan.WORKER = "stockade.attacks.worker.postgres"
     loaded = load(sys.argv[1], installation())
     serve("serve", lambda: assemble(loaded, turned_on(loaded), allow_everything(loaded)))

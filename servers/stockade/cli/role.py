@@ -32,7 +32,8 @@ def _database(policy_file: str | None, name: str | None) -> Database:
 def _password(login: str, place: url.Parameters, present_url: str, *, new: bool) -> str:
     """The same on each run, so that following a changed policy does not lock a running server out."""
     with suppress(Failure):
-        if not new and (present := url.parse(present_url)).get("user") == login and "password" in present:
+        present = url.parse(present_url)
+        if not new and present.get("user") == login and "password" in present:
             return present["password"]
     seed = Path(config_folder(), "role-seed")
     if new or not seed.exists():
@@ -63,7 +64,9 @@ def role(
     with mistakes():
         place = url.complete(admin_url)
         reader = shortened(name or f"stockade_{place['dbname']}")
-        logins = {reader: rules.url} | ({shortened(f"{reader}_writer"): rules.writes.url} if rules.writes else {})
+        logins = {reader: rules.url}
+        if rules.writes:
+            logins[shortened(f"{reader}_writer")] = rules.writes.url
         try:
             passwords = {login: _password(login, place, old, new=new_password) for login, old in logins.items()}
             connection = Connection(place)
@@ -85,13 +88,19 @@ def role(
     kept = urlencode({key: value for key, value in url.parse(admin_url).items() if key in _KEPT}, quote_via=quote)
     for (login, password), label in zip(passwords.items(), ("url", "writes.url"), strict=False):
         address = f"postgresql://{url.authority(place | {'user': login}, password)}/{quote(place['dbname'], '')}"
+        if kept:
+            address += f"?{kept}"
         # Without --apply, stdout is the script for an administrator, who does not need the password.
-        click.echo(f"{label}: {address}{'?' * bool(kept)}{kept}", err=not apply)
+        click.echo(f"{label}: {address}", err=not apply)
 
 
 def _verify(ask: pg_catalog.Ask, rules: Database, logins: list[str]) -> None:
-    found = pg_catalog.PgCatalog(ask, rules)
+    catalog = pg_catalog.PgCatalog(ask, rules)
+    reader = logins[0]
     for login in logins:
-        excess = [*found.excess(found.rights(login), logins[0] * (login != logins[0]))]
-        if problem := pg_catalog.power(ask, login) or (excess and f"could still {', '.join(excess[:5])}"):
+        problem = pg_catalog.power(ask, login)
+        excess = list(catalog.excess(catalog.rights(login), "" if login == reader else reader))
+        if excess and not problem:
+            problem = f"could still {', '.join(excess[:5])}"
+        if problem:
             raise Failure(f"The login {login} {problem}. A grant to PUBLIC or another role allows that: revoke it.")

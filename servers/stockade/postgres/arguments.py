@@ -43,4 +43,3 @@ class Setup(Struct, frozen=True):
     database: Database  # with no URLs
     reader: str  # in a writer's worker, the user name of the reading login
     output_chars: int
-    checked: bool

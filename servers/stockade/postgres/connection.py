@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from psycopg import Error, pq
+from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGresult
 
 from stockade.calls.tool import Failure
@@ -28,11 +29,20 @@ class SqlError(Failure):
         def field(which: pq.DiagnosticField) -> str:
             return (result.error_field(which) or b"")[:MAX_MESSAGE].decode(errors="replace")
 
-        self.state, self.message = field(_Field.SQLSTATE), field(_Field.MESSAGE_PRIMARY)
+        self.state = field(_Field.SQLSTATE)
+        self.message = field(_Field.MESSAGE_PRIMARY)
+        self.detail = field(_Field.MESSAGE_DETAIL)
+        self.hint = field(_Field.MESSAGE_HINT)
         self.position = int(field(_Field.STATEMENT_POSITION) or 0)
-        more = (("DETAIL", _Field.MESSAGE_DETAIL), ("HINT", _Field.MESSAGE_HINT))
-        lines = [f"{label}: {text}" for label, which in more if (text := field(which))]
-        super().__init__("\n".join([f"ERROR {self.state}: {self.message}", *lines]))
+        self.table = (field(_Field.SCHEMA_NAME), field(_Field.TABLE_NAME))  # whose constraint failed
+
+    def __str__(self) -> str:
+        lines = [f"ERROR {self.state}: {self.message}"]
+        if self.detail:
+            lines.append(f"DETAIL: {self.detail}")
+        if self.hint:
+            lines.append(f"HINT: {self.hint}")
+        return "\n".join(lines)
 
 
 def texts(*values: object) -> Values:
@@ -41,9 +51,11 @@ def texts(*values: object) -> Values:
 
 class Connection:
     def __init__(self, parameters: Parameters) -> None:
-        quoted = {key: value.replace("\\", "\\\\").replace("'", "\\'") for key, value in parameters.items()}
-        pairs = (f"{key}='{value}'" for key, value in (quoted | {"client_encoding": "UTF8"}).items())
-        self._pq = pq.PGconn.connect(" ".join(pairs).encode())
+        try:
+            conninfo = make_conninfo("", **(parameters | {"client_encoding": "UTF8"}))
+        except (Error, TypeError):  # libpq's message would quote the option, which may be a part of a password
+            raise Lost("the URL has an option that libpq does not know") from None
+        self._pq = pq.PGconn.connect(conninfo.encode())
         if self._pq.status != pq.ConnStatus.OK:
             raise self._lost()
         self._pq.notice_handler = lambda _: None
@@ -61,22 +73,15 @@ class Connection:
         self.close()
         return Lost(said[:MAX_MESSAGE] or "the connection was closed")
 
-    def run(self, steps: Sequence[Step], then: Sequence[Step] = ()) -> PGresult:
-        """In one round trip; the last step's result. `then` runs even after an error, and is not waited for."""
+    def run(self, steps: Sequence[Step], then: Sequence[Step] = ()) -> list[PGresult]:
+        """Run `steps` in one round trip. `then` runs even after an error, and is not waited for."""
         try:
             while self._unread:
                 if any(result.status == pq.ExecStatus.FATAL_ERROR for result in self._batch()):
                     raise self._lost()  # the clean-up failed, so the session's state is unknown
-            for batch in filter(None, (steps, then)):
-                for sql, values in batch:
-                    if values is None:
-                        self._pq.send_prepare(b"", sql.encode())
-                        self._pq.send_describe_prepared(b"")
-                        continue
-                    data = [None if text is None else text.encode() for text, _ in values]
-                    self._pq.send_query_params(sql.encode(), data, [oid for _, oid in values])
-                self._pq.pipeline_sync()
-                self._unread += 1
+            self._send(steps)
+            if then:
+                self._send(then)
             results = self._batch()
         except Error:
             raise self._lost() from None
@@ -84,9 +89,21 @@ class Connection:
             with suppress(Error):
                 self._pq.get_cancel().cancel()
             raise
-        if failed := next((result for result in results if result.status == pq.ExecStatus.FATAL_ERROR), None):
-            raise SqlError(failed)
-        return results[-1]
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                raise SqlError(result)
+        return results
+
+    def _send(self, steps: Sequence[Step]) -> None:
+        for sql, values in steps:
+            if values is None:
+                self._pq.send_prepare(b"", sql.encode())
+                self._pq.send_describe_prepared(b"")
+            else:
+                data = [None if text is None else text.encode() for text, _ in values]
+                self._pq.send_query_params(sql.encode(), data, [oid for _, oid in values])
+        self._pq.pipeline_sync()
+        self._unread += 1
 
     def _batch(self) -> list[PGresult]:
         results: list[PGresult] = []
@@ -105,7 +122,8 @@ class Connection:
 
     def json(self, sql: str, values: Values = (), before: Sequence[Step] = (), then: Sequence[Step] = ()) -> list[Any]:
         """The rows of one of our own queries, as dictionaries."""
-        result = self.run([*before, (f"SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({sql}) q", values)], then)
+        step = (f"SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({sql}) q", values)
+        result = self.run([*before, step], then)[-1]
         return msgspec.json.decode(result.get_value(0, 0) or b"", type=list[Any])
 
     def ask(self, sql: str, *values: object) -> list[Any]:

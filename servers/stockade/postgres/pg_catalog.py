@@ -1,9 +1,13 @@
-"""What a login really is and may do, set against the policy. The server and `stockade role` share this."""
+"""What a login really is and may do, set against the policy. The server and `stockade role` share this.
+
+A stand-in is the view that `stockade role` offers in place of a table with hidden columns or a row filter.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from stockade_policy import tables
 from stockade_policy.model import Database
@@ -11,7 +15,9 @@ from stockade_policy.tables import Relation, TableAccess
 
 Ask = Callable[..., list[Any]]  # SQL and its parameters, to rows
 
-VIEWS_OF = "Stockade's views of the schema "  # the comment that marks a schema of stand-ins
+Rights = dict[int, "Right"]  # by relation
+
+VIEWS_OF = "Stockade's views of the schema "  # the comment on a schema of stand-ins
 USER_RELATION = (
     """c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'"""
 )
@@ -48,6 +54,13 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name,
     EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e') AS extension
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE {USER_RELATION} ORDER BY 2, 3
 """
+# The table and column behind each entry of a stand-in's select lists. The view's own columns come last.
+_ORIGINS = r"""
+SELECT ev_class::int8 AS view, m[1]::int8 AS source, attname AS name
+FROM pg_rewrite CROSS JOIN regexp_matches(ev_action::text, ' :resorigtbl (\d+) :resorigcol (\d+)', 'g')
+    WITH ORDINALITY found (m, n) LEFT JOIN pg_attribute ON attrelid = m[1]::oid AND attnum = m[2]::int
+WHERE ev_class = ANY ($1::oid[]) AND ev_type = '1' ORDER BY n
+"""
 # Through every role that the login could switch to.
 _RIGHTS = f"""
 SELECT c.oid::int8, has_table_privilege(r.oid, c.oid, 'DELETE, TRUNCATE')
@@ -74,57 +87,84 @@ def can_write(ask: Ask) -> bool:
     return bool(ask(_WRITES))
 
 
-def seal(standing: TableAccess) -> str:
-    """A stand-in's comment, by which a view that was made for an older policy is noticed."""
-    return f"Made by stockade role. Rows: {standing.row_filter or 'all'}"
+def seal(access: TableAccess) -> str:
+    """A stand-in's comment. It tells whether the view was made for the present row filter."""
+    return f"Made by stockade role. Rows: {access.row_filter or 'all'}"
+
+
+class Right(Struct, frozen=True):
+    reads: frozenset[str] = frozenset()  # columns
+    writes: bool = False
 
 
 class PgCatalog:
     def __init__(self, ask: Ask, database: Database) -> None:
-        self._ask, self._database = ask, database
+        self._ask = ask
+        self._database = database
         rows = ask(_RELATIONS)
         self.relations = {row["oid"]: msgspec.convert(row, Relation) for row in rows}
         self.extensions = {row["oid"] for row in rows if row["extension"]}
         self._seals = {row["oid"]: row["barrier"] for row in rows}
         named = {(relation.schema, relation.name): relation for relation in self.relations.values()}
-        self.stand_ins: dict[int, Relation] = {}  # a view that `stockade role` made, and its table
+        self.stand_ins: dict[int, Relation] = {}  # from the view's oid to its table
         for row in rows:
             comment = row["schema_comment"] or ""
             source = named.get((comment.removeprefix(VIEWS_OF), row["name"]))
             if comment.startswith(VIEWS_OF) and source and source.oid in row["reads"]:
                 self.stand_ins[row["oid"]] = source
         own = [relation for oid, relation in self.relations.items() if oid not in self.stand_ins]
-        self.standings = tables.standings(database, own)
+        self.access = tables.access(database, own)
         for oid in self.extensions:  # such as PostGIS's, which everybody may read
-            if self.standings[oid].withheld == "tables":
-                self.standings[oid] = TableAccess()
+            if self.access[oid].withheld == "tables":
+                self.access[oid] = TableAccess()
+        self.exposed = self._exposed_by_stand_ins()
 
-    def rights(self, login: str) -> dict[int, tuple[set[str], bool]]:
-        """For each relation, the columns that the login can read, and whether it can write."""
-        found: dict[int, tuple[set[str], bool]] = {}
+    def _exposed_by_stand_ins(self) -> dict[int, set[str]]:
+        """Each stand-in's columns that are not a visible column of its table.
+
+        Names cannot tell: a view keeps its column's name when the table's column is renamed.
+        """
+        origins: dict[int, list[Any]] = {oid: [] for oid in self.stand_ins}
+        if origins:
+            for row in self._ask(_ORIGINS, "{" + ",".join(map(str, origins)) + "}"):
+                origins[row["view"]].append(row)
+        exposed = {}
+        for oid, source in self.stand_ins.items():
+            columns = self.relations[oid].columns
+            hidden = self.access[source.oid].hidden if source.oid in self.access else set(source.columns)
+            exposed[oid] = set(columns)
+            for column, origin in zip(reversed(columns), reversed(origins[oid]), strict=False):
+                if origin["source"] == source.oid and origin["name"] and origin["name"] not in hidden:
+                    exposed[oid].remove(column)
+        return exposed
+
+    def rights(self, login: str) -> Rights:
+        found: Rights = {}
         for row in self._ask(_RIGHTS, login):
-            reads, writes = found.get(row["oid"], (set(), False))
             if row["oid"] in self.relations and (row["reads"] or row["writes"]):
-                found[row["oid"]] = reads | set(row["reads"]), writes or row["writes"]
+                known = found.get(row["oid"], Right())
+                found[row["oid"]] = Right(known.reads.union(row["reads"]), known.writes or row["writes"])
         return found
 
-    def excess(self, rights: dict[int, tuple[set[str], bool]], reader: str = "") -> Iterator[str]:
+    def excess(self, rights: Rights, reader: str = "") -> Iterator[str]:
         """What a login can do beyond the policy. For a writing login, `reader` is the reading one."""
         readers = self.rights(reader) if reader else {}
-        for oid, (reads, writes) in rights.items():
-            relation, source = self.relations[oid], self.stand_ins.get(oid)
-            rules = self.standings[source.oid if source else oid]
-            if reads and rules.withheld:
+        for oid, right in rights.items():
+            relation = self.relations[oid]
+            source = self.stand_ins.get(oid)
+            access = self.access[source.oid if source else oid]
+            hidden = self.exposed[oid] if source else access.hidden
+            unfiltered = access.row_filter and not (source and self._seals[oid] == seal(access))
+            if right.reads and access.withheld:
                 yield f"read {relation}"
-            elif reads and source and source.secured:
+            elif right.reads and source and source.secured:
                 yield f"read {relation}, which escapes row-level security"
-            elif shown := reads & rules.hidden:
-                yield f"read {relation}.{min(shown)}"
-            elif reads and rules.row_filter and not (source and self._seals[oid] == seal(rules)):
+            elif right.reads & hidden:
+                yield f"read {relation}.{min(right.reads & hidden)}"
+            elif right.reads and unfiltered:
                 yield f"read rows of {relation} that its filter leaves out"
-            elif reader and oid not in self.extensions and reads - readers.get(oid, (set(), False))[0]:
-                yield f"read more of {relation} than the reading login"
-            elif reader and writes and oid not in self.extensions:
-                listed = tables.writable(self._database, source or relation)
-                if not listed or (rules.row_filter and not source):
+            elif reader and oid not in self.extensions:
+                if right.reads - readers.get(oid, Right()).reads:
+                    yield f"read more of {relation} than the reading login"
+                elif right.writes and (unfiltered or not tables.writable(self._database, source or relation)):
                     yield f"change {relation}"

@@ -28,6 +28,7 @@ from stockade_policy.scalars import suggest
 from stockade_sandbox.network import Endpoint, forwards
 from stockade_sandbox.spec import SandboxSpec
 
+WORKER = "stockade.postgres.worker.main"
 CONNECTING_SECONDS = 10.0
 _OIDS = {"number": 1700, "boolean": 16}
 
@@ -58,7 +59,7 @@ class _Login:
 
     def _spawn(self) -> Worker:
         document, grants = self._policy.document, self.grants()
-        return Worker("stockade.postgres.worker.main", grants, self._setup, document.limits, confined=document.sandbox)
+        return Worker(WORKER, grants, self._setup, document.limits, confined=document.sandbox)
 
 
 class Postgres(Service):
@@ -87,9 +88,7 @@ class Postgres(Service):
             reader = self._login(name).parameters["user"] if write else ""
             bare = replace(database, url="", writes=database.writes and replace(database.writes, url=""))
             room = self.policy.document.limits.output_chars
-            self._logins[name, write] = _Login(
-                self.policy, a.Setup(name, parameters, bare, reader, room, self.rules.checked)
-            )
+            self._logins[name, write] = _Login(self.policy, a.Setup(name, parameters, bare, reader, room))
         return self._logins[name, write]
 
     def offers(self, tool: Tool) -> bool:

@@ -1,6 +1,8 @@
 """A connection URL to libpq's parameters, completed as psql would from the environment and the user's files.
 
 The front does this, so that a worker needs none of those files. No error repeats any part of a URL.
+libpq's own parser does not serve here: it is slow to import, misreads a password that is not percent-encoded, and
+quotes its input in errors.
 """
 
 import configparser
@@ -20,9 +22,11 @@ CERTIFICATE_FILES = {
     "sslrootcert": "root.crt", "sslcert": "postgresql.crt", "sslkey": "postgresql.key", "sslcrl": "root.crl",
 }  # fmt: skip
 _FROM_ENVIRONMENT = {
-    name: f"PG{name.upper().replace('_', '')}"
-    for name in ("host", "hostaddr", "port", "user", "password", "passfile", "options", "channel_binding", "sslmode")
-} | {"dbname": "PGDATABASE", "connect_timeout": "PGCONNECT_TIMEOUT", **{k: f"PG{k.upper()}" for k in CERTIFICATE_FILES}}
+    "host": "PGHOST", "hostaddr": "PGHOSTADDR", "port": "PGPORT", "dbname": "PGDATABASE", "user": "PGUSER",
+    "password": "PGPASSWORD", "passfile": "PGPASSFILE", "options": "PGOPTIONS", "connect_timeout": "PGCONNECT_TIMEOUT",
+    "channel_binding": "PGCHANNELBINDING", "sslmode": "PGSSLMODE", "sslrootcert": "PGSSLROOTCERT",
+    "sslcert": "PGSSLCERT", "sslkey": "PGSSLKEY", "sslcrl": "PGSSLCRL",
+}  # fmt: skip
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([\w.%-]*))(?::(\d{0,5}))?")
 _PAIR = re.compile(r"\s*(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|((?:[^\s'\\]|\\.)*))\s*")
 _MALFORMED = (
@@ -33,51 +37,81 @@ _MALFORMED = (
 
 def parse(url: str) -> Parameters:
     scheme, _, rest = url.strip().partition("://")
-    if not re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme):
-        if not url.strip() or _PAIR.sub("", url):
-            raise Failure(_MALFORMED)
-        return {key: re.sub(r"\\(.)", r"\1", quoted or plain) for key, quoted, plain in _PAIR.findall(url)}
-    query = re.search(r"\?\w+=[^?]*$", rest)
-    login, _, place = rest[: query.start() if query else None].rpartition("@")
-    (user, _, password), (hosts, _, name) = login.partition(":"), place.partition("/")
-    addresses = [found for host in hosts.split(",") if (found := _HOST.fullmatch(host))]
-    if len(addresses) <= hosts.count(","):
+    if re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme):
+        return _parse_url(rest)
+    if not url.strip() or _PAIR.sub("", url):
         raise Failure(_MALFORMED)
-    as_typed = re.search(r"[@/]|%(?![0-9a-fA-F]{2})", password)  # nobody encoded this one
-    found_in_url = {
+    return {key: _unescaped(quoted or plain) for key, quoted, plain in _PAIR.findall(url)}
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text)
+
+
+def _parse_url(rest: str) -> Parameters:
+    """`rest` is what follows `://`."""
+    options = []
+    if query := re.search(r"\?\w+=[^?]*$", rest):
+        options = query[0][1:].split("&")
+        rest = rest[: query.start()]
+    login, _, place = rest.rpartition("@")
+    user, _, password = login.partition(":")
+    authorities, _, name = place.partition("/")
+    hosts = []
+    ports = []
+    for text in authorities.split(","):
+        address = _HOST.fullmatch(text)
+        if not address:
+            raise Failure(_MALFORMED)
+        hosts.append(unquote(address[1] or address[2]))
+        ports.append(address[3] or "")
+    unencoded = re.search(r"[@/]|%(?![0-9a-fA-F]{2})", password)
+    found = {
         "user": unquote(user),
-        "password": password if as_typed else unquote(password),
-        "host": ",".join(unquote(address[1] or address[2]) for address in addresses),
-        "port": ",".join(address[3] or "" for address in addresses),
+        "password": password if unencoded else unquote(password),
+        "host": ",".join(hosts),
+        "port": ",".join(ports),
         "dbname": unquote(name),
     }
-    for key, _, value in (pair.partition("=") for pair in (query[0][1:].split("&") if query else ())):
-        found_in_url |= {"sslmode": "require"} if (key, value) == ("ssl", "true") else {key: unquote(value)}
-    return {key: value for key, value in found_in_url.items() if value.strip(",")}
+    for option in options:
+        key, _, value = option.partition("=")
+        if option == "ssl=true":
+            found["sslmode"] = "require"
+        else:
+            found[key] = unquote(value)
+    return {key: value for key, value in found.items() if value.strip(",")}
 
 
 def complete(url: str) -> Parameters:
     given = parse(url)
-    found = {key: value for key, name in _FROM_ENVIRONMENT.items() if (value := os.environ.get(name))}
-    found |= _service(given.pop("service", "") or os.environ.get("PGSERVICE", "")) | given
+    service = given.pop("service", "") or os.environ.get("PGSERVICE", "")
+    found = {key: os.environ[name] for key, name in _FROM_ENVIRONMENT.items() if os.environ.get(name)}
+    found |= _service(service)
+    found |= given
     found.setdefault("user", getpass.getuser())
-    sockets = (path for path in ("/var/run/postgresql", "/tmp") if os.path.exists(socket_path(path, found.get("port"))))
-    defaults = {
-        "dbname": found["user"],
-        "connect_timeout": "5",
-        "application_name": "stockade",
-        "gssencmode": "disable",
-    }
-    found = defaults | {"host": found.get("hostaddr") or next(sockets, "localhost")} | found
-    if found.get("sslrootcert") == "system":  # the bundled libpq looks elsewhere
-        found = {"sslmode": "verify-full"} | found | {"sslrootcert": ssl.get_default_verify_paths().cafile or ""}
+    found.setdefault("dbname", found["user"])
+    found.setdefault("host", found.get("hostaddr") or _local_host(found.get("port")))
+    found.setdefault("connect_timeout", "5")
+    found.setdefault("application_name", "stockade")
+    found.setdefault("gssencmode", "disable")
+    if found.get("sslrootcert") == "system":  # the bundled libpq would look in the wrong place
+        found.setdefault("sslmode", "verify-full")
+        found["sslrootcert"] = ssl.get_default_verify_paths().cafile or ""
     for key, name in CERTIFICATE_FILES.items():
         path = os.path.abspath(os.path.expanduser(found.get(key) or f"~/.postgresql/{name}"))
-        found |= {key: path} if key in found or os.path.exists(path) else {}
+        if key in found or os.path.exists(path):
+            found[key] = path
     passfile = os.path.expanduser(found.pop("passfile", "~/.pgpass"))
     if "password" not in found and (password := _stored_password(found, passfile)):
         found["password"] = password
     return found
+
+
+def _local_host(port: str | None) -> str:
+    for folder in ("/var/run/postgresql", "/tmp"):
+        if os.path.exists(socket_path(folder, port)):
+            return folder
+    return "localhost"
 
 
 def socket_path(folder: str, port: object) -> str:
@@ -86,11 +120,12 @@ def socket_path(folder: str, port: object) -> str:
 
 def addresses(parameters: Parameters) -> list[tuple[str, int]]:
     """Each host, or folder of a socket, with its port."""
-    hosts, ports = (parameters.get("hostaddr") or parameters["host"]).split(","), parameters.get("port", "").split(",")
-    ports *= len(hosts) if len(ports) == 1 else 1
-    if len(ports) != len(hosts) or not all(
-        re.fullmatch(r"\d{0,5}", port) and int(port or 1) < 1 << 16 for port in ports
-    ):
+    hosts = (parameters.get("hostaddr") or parameters["host"]).split(",")
+    ports = parameters.get("port", "").split(",")
+    if len(ports) == 1:
+        ports *= len(hosts)
+    valid = all(re.fullmatch(r"\d{0,5}", port) and int(port or 1) <= 65535 for port in ports)
+    if not valid or len(ports) != len(hosts):
         raise Failure(_MALFORMED)
     return [(host, int(port or 5432)) for host, port in zip(hosts, ports, strict=True)]
 
@@ -107,13 +142,15 @@ def _service(name: str) -> Parameters:
 
 
 def _stored_password(found: Parameters, path: str) -> str:
-    host, port = found["host"].split(",")[0], addresses(found)[0][1]
-    wanted = [{host, "localhost"} if host.startswith("/") else {host}, {str(port)}, {found["dbname"]}, {found["user"]}]
+    host = found["host"].split(",")[0]
+    _, port = addresses(found)[0]
+    hosts = {host, "localhost"} if host.startswith("/") else {host}
+    wanted = [hosts, {str(port)}, {found["dbname"]}, {found["user"]}]
     with suppress(OSError):
         if os.stat(path).st_mode & 0o077:  # as libpq does
             return ""
         for line in Path(path).read_text("utf-8-sig", "replace").splitlines():
-            fields = [re.sub(r"\\(.)", r"\1", field) for field in re.findall(r"((?:[^:\\]|\\.)*):", f"{line}:")]
+            fields = [_unescaped(field) for field in re.findall(r"((?:[^:\\]|\\.)*):", f"{line}:")]
             if len(fields) >= 5 and all(field in {"*", *names} for field, names in zip(fields, wanted, strict=False)):
                 return fields[4]
     return ""
@@ -124,4 +161,7 @@ def authority(parameters: Parameters, password: str = "") -> str:
     names = parameters["host"].split(",")
     hosts = (f"[{name}]" if ":" in name else quote(name, "") for name in names)
     places = ",".join(f"{host}:{port}" for host, (_, port) in zip(hosts, addresses(parameters), strict=False))
-    return f"{quote(parameters['user'], '')}{':' * bool(password)}{quote(password, '')}@{places}"
+    login = quote(parameters["user"], "")
+    if password:
+        login += ":" + quote(password, "")
+    return f"{login}@{places}"

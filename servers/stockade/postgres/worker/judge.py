@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from stockade.calls.tool import Denied
 from stockade.postgres.worker.session import Session, Table
-from stockade.postgres.worker.syntax import Name, Scope, Statement
+from stockade.postgres.worker.syntax import WRITES, Name, Scope, Statement
 from stockade_policy import tables
 from stockade_policy.decision import deny
 
@@ -30,7 +30,7 @@ def _deny(session: Session, key: str, reason: str, instead: str) -> Denied:
 
 
 def require_table(session: Session, table: Table) -> None:
-    key = table.standing.withheld
+    key = table.access.withheld
     if session.best_effort and table.schema == "pg_catalog" and _STATISTICS.fullmatch(table.name):
         key = "enforce"
     if key:
@@ -38,7 +38,7 @@ def require_table(session: Session, table: Table) -> None:
 
 
 def hidden_column(session: Session, table: Table, column: str) -> Denied:
-    visible = ", ".join(name for name in table.columns if name not in table.standing.hidden)
+    visible = ", ".join(table.access.visible(table.columns))
     what = f"the column {table}.{column} is hidden" if column else f"{table} has hidden columns, which this would use"
     return _deny(session, "hide_columns", what, f"Name only these: {visible[:1500]}.")
 
@@ -47,18 +47,33 @@ def judge(session: Session, statement: Statement) -> dict[Name, Table]:
     found = session.tables(statement.tables)
     for table in found.values():
         require_table(session, table)
-    if guarded := {name: table for name, table in found.items() if table.standing.hidden and not table.view}:
-        for words, scope in statement.columns:
-            for table, column in _uses(words, scope, found):
-                if table in guarded.values() and (not column or column in table.standing.hidden):
-                    raise hidden_column(session, table, column)
+    # A stand-in has no hidden columns, so the database refuses those itself.
+    guarded = [table for table in found.values() if table.access.hidden and not table.view]
+    if guarded:
+        for table, column in _columns_used(statement, found):
+            if table in guarded and (not column or column in table.access.hidden):
+                raise hidden_column(session, table, column)
     columns = {column for table in found.values() for column in table.columns}
     calls = statement.functions | {("", name, 1) for name in statement.attributes - columns - {"*"}}
-    _judge_functions(session, calls, writing=statement.kind != "SelectStmt" and bool(session.setup.reader))
+    _judge_functions(session, calls, writing=statement.kind in WRITES)
     if operators := statement.operators & session.volatile_operators:
         reason = f"the operator {min(operators)} may call a volatile function"
         raise _deny(session, "functions", reason, "Call the function by its name.")
     return found
+
+
+def _columns_used(statement: Statement, found: dict[Name, Table]) -> Iterator[tuple[Table, str]]:
+    for words, scope in statement.columns:
+        yield from _uses(words, scope, found)
+    body = statement.body
+    if statement.kind == "InsertStmt" and "selectStmt" in body and "cols" not in body and statement.target in found:
+        # With no list of columns, the values fill the table from the left.
+        target = found[statement.target]
+        rows = body["selectStmt"]["SelectStmt"].get("valuesLists")
+        values = rows[0]["List"]["items"] if rows else []
+        may_expand = any("ColumnRef" in value or "A_Indirection" in value for value in values)  # as `(x).*` does
+        filled = target.columns[: len(values)] if values and not may_expand else target.columns
+        yield from ((target, column) for column in filled)
 
 
 def _uses(words: list[str], innermost: Scope, found: dict[Name, Table]) -> Iterator[tuple[Table, str]]:
@@ -69,11 +84,13 @@ def _uses(words: list[str], innermost: Scope, found: dict[Name, Table]) -> Itera
         here = {alias: found[name] for alias, name in scope.tables.items() if name in found}
         if scope.opaque or (words == ["*"] and scope is innermost):
             yield from ((table, "") for table in here.values())
-        if qualifier and (table := here.get(qualifier[-1])):
+        if qualifier and qualifier[-1] in here:
+            table = here[qualifier[-1]]
             # What is not a column is a function of the whole row.
             yield table, column if column in (*table.columns, "ctid", "tableoid", "xmin", "xmax") else ""
             return
-        if not qualifier and (owners := [table for table in here.values() if column in table.columns]):
+        owners = [table for table in here.values() if column in table.columns]
+        if not qualifier and owners:
             yield from ((table, column) for table in owners)
             return
         if not qualifier and column in here:

@@ -1,4 +1,4 @@
-"""The PostgreSQL worker. Only it imports libpq and the parser, so the front's table names its handlers in here."""
+"""The PostgreSQL worker. The handlers are listed here, so that the front imports neither libpq nor the parser."""
 
 import resource
 import sys
@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from stockade.postgres.arguments import Setup, Values
 from stockade.postgres.tools import TOOLS
-from stockade.postgres.worker import queries, schema
+from stockade.postgres.worker import queries, schema, writes
 from stockade.postgres.worker.session import Session
 from stockade.worker import loop
 
 _HANDLERS = {
     "query": queries.query,
-    "execute": queries.execute,
+    "execute": writes.execute,
     "list_tables": schema.list_tables,
     "describe_table": schema.describe_table,
     "resources/list": schema.list_resources,
@@ -32,7 +32,8 @@ def main() -> None:
     decode = msgpack.Decoder(Values).decode
 
     def context(setup: Setup, job: bytes) -> nullcontext[queries.Call]:
-        sessions[:] = sessions or [Session(setup)]
+        if not sessions:
+            sessions.append(Session(setup))
         return nullcontext(queries.Call(sessions[0], decode(job)))
 
     loop.serve({name: replace(tool, handler=_HANDLERS[name]) for name, tool in TOOLS.items()}, Setup, context)

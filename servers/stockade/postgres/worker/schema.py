@@ -9,8 +9,9 @@ from stockade.calls.text import fit, one_line
 from stockade.calls.tool import Failure, Reply
 from stockade.postgres import arguments as a
 from stockade.postgres.pg_catalog import USER_RELATION
+from stockade.postgres.sql import quoted
 from stockade.postgres.worker.judge import require_table
-from stockade.postgres.worker.queries import Call, quoted
+from stockade.postgres.worker.queries import Call
 from stockade.postgres.worker.session import Session, Table
 
 _KINDS = {"r": "table", "p": "partitioned table", "v": "view", "m": "materialized view", "f": "foreign table"}
@@ -59,7 +60,8 @@ def _short(table: Table) -> str:
 def _offered(session: Session) -> list[tuple[Table, str]]:
     found = {}
     for row in session.ask(_LIST):
-        if not (table := session.table(row)).standing.withheld:
+        table = session.table(row)
+        if not table.access.withheld:
             found[str(table)] = table, "table" if table.view else _KINDS[row["kind"]]
     return [found[name] for name in sorted(found)]
 
@@ -67,12 +69,14 @@ def _offered(session: Session) -> list[tuple[Table, str]]:
 def list_tables(call: Call, arguments: a.ListTables) -> Reply:
     glob = arguments.pattern.lower().replace("%", "*")
     glob = glob if "*" in glob else f"*{glob}*"
-    offered = call.session.attempt(lambda: _offered(call.session))
+    offered = call.session.look_up(lambda: _offered(call.session))
     rows = [row for row in offered if any(fnmatchcase(name.lower(), glob) for name in (str(row[0]), row[0].name))]
     lines = (f"{one_line(_spelt(table))} ({kind})" for table, kind in rows[arguments.offset :])
     shown, cut = fit(lines, call.session.setup.output_chars)
-    notice = f"Cut (limits.output_chars). Give a pattern, or go on with offset: {arguments.offset + len(shown)}."
-    return Reply("\n".join(shown) or "No tables found", notice * cut, warning=call.session.warning)
+    notice = ""
+    if cut:
+        notice = f"Cut (limits.output_chars). Give a pattern, or go on with offset: {arguments.offset + len(shown)}."
+    return Reply("\n".join(shown) or "No tables found", notice, warning=call.session.login.warning)
 
 
 def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
@@ -82,23 +86,41 @@ def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
     schema, _, name = asked.partition(".")
     names = [("public", asked), ("", asked), (schema, name), (as_sql[-2], as_sql[-1])]
     found = {} if "\0" in asked else session.tables(names)
-    if table := next((found[name] for name in names if name in found), None):
+    table = next((found[name] for name in names if name in found), None)
+    if table:
         require_table(session, table)
-        rows = [
-            row
-            for row in session.ask(_COLUMNS, table.oid, bool(table.view))
-            if row["name"] not in table.standing.hidden
-        ]
+        columns = session.ask(_COLUMNS, table.oid, bool(table.view))
+        rows = [row for row in columns if row["name"] not in table.access.hidden]
         if rows:
             return table, rows
     raise Failure(f"There is no table '{one_line(asked)}' that may be read. list_tables shows those that may.")
 
 
 def _column(row: dict[str, Any]) -> str:
-    words = [row["name"], row["type"] + f" ({' | '.join(row['labels'])})" * bool(row["labels"])]
-    words += ["not null"] * row["required"] + ["identity"] * bool(row["identity"])
-    words += [f"{'generated as' if row['generated'] else 'default'} {row['expression']}"] * bool(row["expression"])
-    return " ".join(words + [f"-- {row['comment']}"] * bool(row["comment"]))
+    words = [row["name"], row["type"]]
+    if row["labels"]:
+        words.append(f"({' | '.join(row['labels'])})")
+    if row["required"]:
+        words.append("not null")
+    if row["identity"]:
+        words.append("identity")
+    if row["expression"]:
+        words += ["generated as" if row["generated"] else "default", row["expression"]]
+    if row["comment"]:
+        words.append(f"-- {row['comment']}")
+    return " ".join(words)
+
+
+def _heading(table: Table, about: dict[str, Any]) -> str:
+    facts = [_KINDS.get(about["kind"], "relation")]
+    if table.access.row_filter:
+        facts.append("some rows only")
+    elif about["rows"] >= 0 and about["kind"] != "v":
+        facts.append(f"about {about['rows']} rows")
+    heading = f"{_spelt(table)} ({', '.join(facts)})"
+    if about["comment"]:
+        heading += f" -- {about['comment']}"
+    return heading
 
 
 def describe_table(call: Call, arguments: a.OneTable) -> Reply:
@@ -106,28 +128,28 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
 
     def describe() -> list[str]:
         table, columns = _find(session, arguments.table)
-        about = session.ask(_ABOUT, table.oid)[0]
-        facts = [_KINDS.get(about["kind"], "relation")]
-        counted = about["rows"] >= 0 and about["kind"] != "v" and not table.standing.row_filter
-        facts += [f"about {about['rows']} rows"] * counted + ["some rows only"] * bool(table.standing.row_filter)
-        lines = [f"{_spelt(table)} ({', '.join(facts)})" + f" -- {about['comment']}" * bool(about["comment"])]
-        keys = (row["text"] for row in session.ask(_KEYS, table.oid))
-        keys = (key for key in keys if not table.standing.hidden.intersection(re.split(r'[\s(),":]+', key)))
-        return [*lines, *(f"  {_column(row)}" for row in columns), *keys]
+        lines = [_heading(table, session.ask(_ABOUT, table.oid)[0])]
+        lines += [f"  {_column(row)}" for row in columns]
+        for key in session.ask(_KEYS, table.oid):
+            words = re.split(r'[\s(),":]+', key["text"])
+            if table.access.hidden.isdisjoint(words):
+                lines.append(key["text"])
+        return lines
 
-    shown, cut = fit(map(one_line, session.attempt(describe)), session.setup.output_chars)
-    return Reply("\n".join(shown), "Cut (limits.output_chars). Query information_schema.columns for the rest." * cut)
+    shown, cut = fit(map(one_line, session.look_up(describe)), session.setup.output_chars)
+    notice = "Cut (limits.output_chars). Query information_schema.columns for the rest." if cut else ""
+    return Reply("\n".join(shown), notice)
 
 
 def list_resources(call: Call, arguments: a.ListTables) -> Reply:
     """A JSON list of names. The notice is the offset of the next page."""
-    names = [_short(table) for table, _ in call.session.attempt(lambda: _offered(call.session))]
+    names = [_short(table) for table, _ in call.session.look_up(lambda: _offered(call.session))]
     shown, cut = fit((json.dumps(name) for name in names[arguments.offset :]), call.session.setup.output_chars - 2)
-    return Reply(f"[{','.join(shown)}]", str(arguments.offset + len(shown)) * cut)
+    return Reply(f"[{','.join(shown)}]", str(arguments.offset + len(shown)) if cut else "")
 
 
 def read_resource(call: Call, arguments: a.OneTable) -> Reply:
-    _, rows = call.session.attempt(lambda: _find(call.session, arguments.table))
+    _, rows = call.session.look_up(lambda: _find(call.session, arguments.table))
     text = json.dumps([{"column_name": row["name"], "data_type": row["data_type"]} for row in rows], ensure_ascii=False)
     if len(text) > call.session.setup.output_chars:
         raise Failure("The list of columns is longer than limits.output_chars. Use describe_table.")

@@ -1,32 +1,35 @@
-"""A worker's connection, and what it has lately learnt from the catalogue."""
+"""A worker's connection, its transactions, and what it remembers of the catalogue."""
 
 import json
 import time
 from collections.abc import Callable, Collection
+from contextlib import closing
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+from psycopg.pq.abc import PGresult
 
-from stockade.calls.tool import Denied
-from stockade.postgres import pg_catalog
+from stockade.calls.tool import Denied, Failure
 from stockade.postgres.arguments import Setup
-from stockade.postgres.connection import Connection, Lost, Step, texts
-from stockade.postgres.pg_catalog import PgCatalog
+from stockade.postgres.connection import Connection, Lost, SqlError, Step, texts
+from stockade.postgres.worker import login
 from stockade.postgres.worker.syntax import Name
+from stockade.postgres.worker.watch import Stale, Watch, tripped
 from stockade_policy import tables
-from stockade_policy.decision import deny
-from stockade_policy.scalars import BadValue
 from stockade_policy.tables import TableAccess
 
-FRESH_SECONDS = 10.0
+FRESH_SECONDS = 10.0  # for what the watch does not cover, such as the warning about a login that can write
 MAX_REMEMBERED = 10_000
+MAX_TRIES = 5
 T = TypeVar("T")
 
 # Advisory locks and prepared statements outlive a rollback. The chain keeps a pooler on the same server meanwhile.
-_CLEAN = ("SELECT pg_catalog.pg_advisory_unlock_all()", "DEALLOCATE ALL", "ROLLBACK")
-ROLLBACK: list[Step] = [(sql, ()) for sql in ("ROLLBACK AND CHAIN", *_CLEAN)]
-COMMIT: list[Step] = [(sql, ()) for sql in ("COMMIT AND CHAIN", *_CLEAN)]
+CLEAN_UP: list[Step] = [("SELECT pg_catalog.pg_advisory_unlock_all()", ()), ("DEALLOCATE ALL", ()), ("ROLLBACK", ())]
+ROLLBACK: list[Step] = [("ROLLBACK AND CHAIN", ()), *CLEAN_UP]
+# At a stricter level, the check that follows a statement would not see what was committed since the start.
+BEGIN_READ = "BEGIN ISOLATION LEVEL READ COMMITTED, READ ONLY"
+END_READ = ROLLBACK
 # The server must read a statement as our parser did, and write values as we expect them.
 _FIXED = {
     "standard_conforming_strings": "on", "client_encoding": "UTF8", "DateStyle": "ISO", "IntervalStyle": "postgres",
@@ -49,22 +52,17 @@ WHERE CASE WHEN a->>0 = '' THEN n.nspname = ANY (current_schemas(true)) ELSE n.n
     AND p.prokind <> 'p' AND NOT 'internal'::regtype = ANY (p.proargtypes::oid[])
 """
 _OPERATORS = "SELECT oprname FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode WHERE provolatile = 'v'"
-_LOGIN = """
-SELECT session_user AS name,
-    EXISTS (SELECT FROM pg_roles WHERE rolname = 'pg_read_all_data' AND pg_has_role(session_user, oid, 'MEMBER'))
-        AS drops
-"""
 
 
 class Table(Struct, frozen=True):
-    """A relation under the name that the policy knows. `view` is where a stand-in for it is."""
+    """A relation under the name that the policy knows. `view` is the schema of its stand-in, if it has one."""
 
     oid: int
     schema: str
     name: str
     columns: tuple[str, ...]
     secured: bool = False  # by row-level security
-    standing: TableAccess = TableAccess()
+    access: TableAccess = TableAccess()
     view: str = ""
 
     def __str__(self) -> str:
@@ -81,125 +79,162 @@ class Function(Struct, frozen=True):
 
 class Session:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.rule = setup, f"postgres.databases.{setup.name}"
-        self.best_effort = setup.database.enforce == "statement" and tables.has_rules(setup.database)
-        self.warning = ""
+        self.setup = setup
+        self.rule = f"postgres.databases.{setup.name}"
+        self.has_rules = tables.has_rules(setup.database)
+        self.best_effort = self.has_rules and setup.database.enforce == "statement"
+        self.login = login.Login()
         self.volatile_operators: set[str] = set()
-        self.types: dict[int, Any] = {}  # for `values`
+        self.types: dict[int, Any] = {}  # converters, by the type's oid
+        self.readings = 0  # of the catalogue. A verdict is good until the next one.
+        self._watch = Watch(relations=self.has_rules, writer=bool(setup.reader))
         self._connection: Connection | None = None
         self._expires = 0.0
-        self._catalogue: PgCatalog | None = None
-        self._views: dict[int, str] = {}  # a table, and the schema of this login's stand-in for it
-        self._tables: dict[Name, Table | None] = {}
+        self._tables: dict[Name, Table] = {}
         self._functions: dict[tuple[str, str, int], list[Function]] = {}
-        self._settle("")
+        self._settings = self._set_config(role="")
 
-    def _settle(self, role: str) -> None:
-        milliseconds = max(1, round(self.setup.database.timeout * 1000))
-        values = {
-            **_FIXED,
-            "statement_timeout": milliseconds,
-            "lock_timeout": milliseconds,
-            **({"role": role} if role else {}),
-        }
-        calls = ", ".join(f"pg_catalog.set_config('{name}', '{value}', true)" for name, value in values.items())
-        self._settings: Step = f"SELECT {calls}", ()
-
-    def begin(self, *, write: bool = False) -> list[Step]:
-        return [("BEGIN READ WRITE" if write else "BEGIN READ ONLY", ()), self._settings]
+    def _set_config(self, role: str) -> str:
+        milliseconds = str(max(1, round(self.setup.database.timeout * 1000)))
+        values = _FIXED | {"statement_timeout": milliseconds, "lock_timeout": milliseconds}
+        if role:
+            values["role"] = role
+        return ", ".join(f"pg_catalog.set_config('{name}', '{value}', true)" for name, value in values.items())
 
     @property
     def connection(self) -> Connection:
-        self._connection = self._connection or Connection(self.setup.parameters)
+        if not self._connection:
+            self._connection = Connection(self.setup.parameters)
         return self._connection
 
+    def forget(self) -> None:
+        self._connection = None
+        self._expires = 0.0
+        self.types = {}
+
+    def _begin(self) -> list[Step]:
+        return [("BEGIN READ ONLY", ()), (f"SELECT {self._settings}", ())]
+
     def ask(self, sql: str, *values: object) -> list[Any]:
-        return self.connection.json(sql, texts(*values), self.begin(), [("ROLLBACK", ())])
+        """Run one of our own queries."""
+        return self.connection.json(sql, texts(*values), self._begin(), [("ROLLBACK", ())])
+
+    def describe(self, sql: str) -> PGresult:
+        return self.connection.run([*self._begin(), (sql, None)], ROLLBACK)[-1]
+
+    def read(self, statement: Step) -> PGresult:
+        """Raises `Stale` unless the statement met the catalogue that it was judged by."""
+        steps = [(BEGIN_READ, ()), self._watch.guard(self._settings), statement]
+        if self.has_rules:
+            # A migration can commit after the guard, above all while the statement waits for its lock.
+            steps.append(self._watch.probe())
+        results = self._run(steps, END_READ)
+        self._watch.passed(results[1])
+        if self.has_rules and not self._watch.agrees(results[3]):
+            self.confirm()
+        return results[2]
+
+    def begin_write(self) -> None:
+        results = self._run([("BEGIN READ WRITE", ()), self._watch.guard(self._settings)], [])
+        self._watch.passed(results[1])
+
+    def write(self, statement: Step) -> PGresult:
+        """Follows `begin_write`. Raises `Stale` as `read` does. The caller ends the transaction."""
+        result, probed = self.connection.run([statement, self._watch.probe()])
+        if self.login.isolation in ("repeatable read", "serializable"):
+            # This transaction cannot see later commits, and the application may depend on its level.
+            with closing(Connection(self.setup.parameters)) as other:
+                self._watch.confirm(other.ask)
+        elif not self._watch.agrees(probed):
+            self._watch.confirm(self.connection.ask)
+        return result
+
+    def _run(self, steps: list[Step], then: list[Step]) -> list[PGresult]:
+        try:
+            return self.connection.run(steps, then)
+        except SqlError as error:
+            if not then:
+                self.connection.run(ROLLBACK)
+            if tripped(error):
+                raise Stale from None
+            raise
+
+    def confirm(self) -> None:
+        """Raises `Stale` if the catalogue is no longer the one that is remembered."""
+        self._watch.confirm(self.ask)
 
     def attempt(self, work: Callable[[], T]) -> T:
-        """For work that changes nothing. The database may have restarted since the last call."""
-        for last in (self._connection is None, True):
+        """Run `work`, and again after a migration or a lost connection. If it fails, it must have changed nothing."""
+        may_reconnect = self._connection is not None  # the database may have restarted since the last call
+        for _ in range(MAX_TRIES):
             try:
-                self._inspect()
-                return work()
+                self._refresh()
+                try:
+                    return work()
+                except (Denied, SqlError):
+                    self.confirm()  # a refusal may be out of date, and an error may quote what is now hidden
+                    raise
+            except Stale:
+                self._watch.distrust()
             except Lost as lost:
                 self.forget()
-                if last:
+                if not may_reconnect:
                     mend = "The user can check that it runs, and the URL; a password must be percent-encoded."
                     raise Lost(f"The database '{self.setup.name}' cannot be reached: {lost}\n{mend}") from None
-        raise AssertionError
+                may_reconnect = False
+        raise Failure("The database's schema kept changing during the call. Nothing was changed. Try again.")
 
-    def forget(self) -> None:
-        self._connection, self._expires, self.types = None, 0.0, {}
+    def look_up(self, work: Callable[[], T]) -> T:
+        """As `attempt`, for work that only uses `ask`."""
 
-    def _inspect(self) -> None:
-        if time.monotonic() < self._expires and len(self._tables) + len(self._functions) < MAX_REMEMBERED:
+        def confirmed() -> T:
+            result = work()
+            self.confirm()
+            return result
+
+        return self.attempt(confirmed)
+
+    def _refresh(self) -> None:
+        keep = time.monotonic() < self._expires and len(self._tables) + len(self._functions) < MAX_REMEMBERED
+        if keep and self._watch.in_doubt:
+            keep = self._watch.unchanged(self.ask)
+        if keep:
             return
-        self._tables, self._functions = {}, {}
-        if self.setup.checked:
-            self._settle("")
-            login = self.ask(_LOGIN)[0]
-            power = self._judge_power(login["name"])
-            self._judge_rights(login["name"])
-            self.volatile_operators = {row["oprname"] for row in self.ask(_OPERATORS)}
-            self._settle("pg_read_all_data" if power and login["drops"] and not self.setup.reader else "")
+        self._expires = 0.0
+        self._tables = {}
+        self._functions = {}
+        self._settings = self._set_config(role="")
+        self.readings += 1
+        self._watch.restart(self.ask)  # first, so that a change during the reading is noticed
+        self.login = login.check(self.ask, self.setup)
+        self.volatile_operators = {row["oprname"] for row in self.ask(_OPERATORS)}
+        self._settings = self._set_config(self.login.role)
         self._expires = time.monotonic() + FRESH_SECONDS
-
-    def _mend(self, alternative: str) -> str:
-        policy = " --policy POLICY" * bool(tables.has_rules(self.setup.database) or self.setup.reader)
-        return f"The user can make a safe login with `stockade role URL{policy} --apply`, or set {alternative}."
-
-    def _judge_power(self, login: str) -> str:
-        power = pg_catalog.power(self.ask, login)
-        if power and not self.setup.database.allow_privileged_role:
-            instead = self._mend("allow_privileged_role (--allow-privileged-role)")
-            raise Denied(deny(f"{self.rule}.allow_privileged_role", f"the login '{login}' {power}", instead))
-        if power or (not self.setup.reader and pg_catalog.can_write(self.ask)):
-            self.warning = f"The login '{login}' {power or 'can write'}. `stockade role` makes one that cannot."
-        return power
-
-    def _judge_rights(self, login: str) -> None:
-        database = self.setup.database
-        if not (tables.has_rules(database) or self.setup.reader):
-            return
-        try:
-            found = self._catalogue = PgCatalog(self.ask, database)
-        except BadValue as bad:
-            raise Denied(deny(self.rule, bad.problem, f"The user must change the policy. {bad.mend}")) from None
-        rights = found.rights(login)
-        self._views = {
-            table.oid: found.relations[oid].schema for oid, table in found.stand_ins.items() if oid in rights
-        }
-        if database.enforce == "database" and (excess := list(found.excess(rights, self.setup.reader))):
-            more = f", and {len(excess) - 3} more" * (len(excess) > 3)
-            reason = f"the login '{login}' can do more than the policy grants: {', '.join(excess[:3])}{more}"
-            raise Denied(deny(f"{self.rule}.enforce", reason, self._mend("`enforce: statement` (best effort)")))
 
     def table(self, row: dict[str, Any]) -> Table:
         found = msgspec.convert(row, Table)
-        if not self._catalogue or found.schema.startswith("pg_") or found.schema == "information_schema":
+        catalog = self.login.catalog
+        if not catalog or found.schema.startswith("pg_") or found.schema == "information_schema":
             return found
-        source = self._catalogue.stand_ins.get(found.oid) or found
-        standing = self._catalogue.standings.get(source.oid, TableAccess("tables"))
-        view = self._views.get(source.oid, "")
-        return Table(source.oid, source.schema, source.name, source.columns, found.secured, standing, view)
+        source = catalog.stand_ins.get(found.oid) or found
+        access = catalog.access.get(source.oid, TableAccess("tables"))
+        if catalog.exposed.get(found.oid):
+            access = TableAccess(f"hide_columns of {source}")
+        view = self.login.views.get(source.oid, "")
+        return Table(source.oid, source.schema, source.name, source.columns, found.secured, access, view)
 
     def tables(self, names: Collection[Name]) -> dict[Name, Table]:
         """Those that exist. For the others, the database's own error is the clearest."""
-        if new := [name for name in names if not self._tables.get(name)]:
-            rows = self.ask(_TABLES, json.dumps(new))
-            if self._catalogue and any(
-                row["oid"] >= 16384 and row["oid"] not in self._catalogue.relations for row in rows
-            ):
-                self._expires = 0.0
-                self._inspect()
-                rows = self.ask(_TABLES, json.dumps(list(names)))
-            self._tables |= {(row["asked_schema"], row["asked"]): self.table(row) for row in rows}
-        return {name: table for name in names if (table := self._tables.get(name))}
+        new = [name for name in names if name not in self._tables]
+        if new:
+            for row in self.ask(_TABLES, json.dumps(new)):
+                self._tables[row["asked_schema"], row["asked"]] = self.table(row)
+        return {name: self._tables[name] for name in names if name in self._tables}
 
     def functions(self, calls: Collection[tuple[str, str, int]]) -> list[Function]:
         """Every overload that a call could mean."""
-        if new := {call: list[Function]() for call in calls if call not in self._functions}:
+        new = {call: list[Function]() for call in calls if call not in self._functions}
+        if new:
             for row in self.ask(_FUNCTIONS, json.dumps(list(new))):
                 new[tuple(row["asked"])].append(msgspec.convert(row, Function))
             self._functions |= new

@@ -1,15 +1,12 @@
-"""One statement, read by PostgreSQL's own parser: what kind it is, and what it names."""
+"""What kind a statement is, and what it names."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import pgparse
-
-from stockade.calls.tool import Denied, Failure
+from stockade.calls.tool import Denied
+from stockade.postgres.sql import Node, Parsed, parse
 from stockade_policy.decision import deny
 
-Node = dict[str, Any]
 Name = tuple[str, str]  # the schema may be empty
 
 WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt")
@@ -25,48 +22,23 @@ class Scope:
     outer: "Scope | None" = None
     ctes: frozenset[str] = frozenset()
     tables: dict[str, Name] = field(default_factory=dict)
-    opaque: bool = False  # it uses columns without naming them
+    opaque: bool = False  # it uses columns without naming them, as a natural join does
 
 
 @dataclass
-class Statement:
-    kind: str
-    text: str  # without its semicolon
-    body: Node
+class Statement(Parsed):
     tables: set[Name] = field(default_factory=set)
     functions: set[tuple[str, str, int]] = field(default_factory=set)  # with the number of arguments
     attributes: set[str] = field(default_factory=set)  # `x.f` can be a call of `f(x)`
     operators: set[str] = field(default_factory=set)
     columns: list[tuple[list[str], Scope]] = field(default_factory=list)
-    qualified: list[tuple[int, Name]] = field(default_factory=list)  # where, in bytes, a schema's name stands
+    qualified: list[tuple[int, Name]] = field(default_factory=list)  # the byte offset of each `schema.table`
 
-
-def at_position(sql: str, position: int) -> str:
-    """As psql shows it."""
-    start = sql.rfind("\n", 0, position - 1) + 1
-    label, first = f"LINE {sql.count(chr(10), 0, start) + 1}: ", max(start, position - 80)
-    excerpt = sql[first : position + 80].partition("\n")[0]
-    return f"\nPOSITION: {position}\n{label}{excerpt}\n{'^':>{len(label) + position - first}}"
-
-
-def parse(sql: str) -> Statement:
-    if "\0" in sql:
-        raise Failure("SQL cannot hold a NUL character.")
-    try:
-        found: list[Node] = pgparse.parse(sql)
-    except pgparse.PGQueryError as error:
-        raise Failure(f"ERROR 42601: {error.message[:500]}{at_position(sql, max(1, error.position))}") from None
-    except (RecursionError, json.JSONDecodeError):
-        raise Failure("The statement is nested too deeply. Use fewer chained operators or UNIONs.") from None
-    if not found:
-        raise Failure("The SQL is empty.")
-    if len(found) > 1:
-        raise Denied(deny("postgres.statement", f"the SQL holds {len(found)} statements", "Send one for each call."))
-    ((kind, body),) = found[0]["stmt"].items()
-    start, length = found[0].get("stmt_location", 0), found[0].get("stmt_len")
-    data = sql.encode()
-    # Blanks keep the positions of errors, and drop any semicolon that comes first.
-    return Statement(kind, " " * start + data[start : start + length if length else None].decode(), body)
+    @property
+    def target(self) -> Name:
+        """The table that a write changes."""
+        relation = self.body["relation"]
+        return relation.get("schemaname", ""), relation["relname"]
 
 
 def _refuse(what: str) -> Denied:
@@ -77,14 +49,20 @@ def _words(nodes: list[Node]) -> list[str]:
     return [node["String"]["sval"] if "String" in node else "*" for node in nodes]
 
 
-def require_read(statement: Statement) -> None:
-    if statement.kind not in ("SelectStmt", "ExplainStmt", "VariableShowStmt"):
-        raise _refuse(statement.kind.removesuffix("Stmt").removeprefix("Variable").upper())
+def read(sql: str) -> Statement:
+    """Refuse anything but one statement that only reads."""
+    parsed = parse(sql)
+    if parsed.kind not in ("SelectStmt", "ExplainStmt", "VariableShowStmt"):
+        raise _refuse(parsed.kind.removesuffix("Stmt").removeprefix("Variable").upper())
+    return survey(parsed)
 
 
-def survey(statement: Statement) -> None:
+def survey(parsed: Parsed) -> Statement:
     """Note all that the statement names. Anything inside it that is not a plain read is refused."""
-    waiting: list[tuple[str, Any, Scope]] = [("top", statement.body, Scope())]
+    statement = Statement(parsed.kind, parsed.text, parsed.body)
+    waiting: list[tuple[str, Any, Scope]] = []
+    top = _enter(statement.body, Scope(), waiting)
+    waiting.append(("top", statement.body, top))
     while waiting:
         kind, node, scope = waiting.pop()
         if isinstance(node, list):
@@ -92,16 +70,25 @@ def survey(statement: Statement) -> None:
             continue
         if kind.endswith("Stmt") and kind not in ("SelectStmt", "selectStmt"):  # the second is a field of INSERT
             raise _refuse(f"the {kind.removesuffix('Stmt').upper()} inside this statement")
-        if kind in ("intoClause", "lockingClause") and (kind == "intoClause" or statement.kind not in WRITES):
-            raise _refuse("SELECT INTO" if kind == "intoClause" else "locking rows with FOR UPDATE or FOR SHARE")
-        if kind in ("top", "SelectStmt") or (kind in ("larg", "rarg") and "op" in node):
+        if kind == "intoClause":
+            raise _refuse("SELECT INTO")
+        if kind == "lockingClause" and statement.kind not in WRITES:
+            raise _refuse("locking rows with FOR UPDATE or FOR SHARE")
+        if kind == "SelectStmt" or (kind in ("larg", "rarg") and "op" in node):
             scope = _enter(node, scope, waiting)
         _note(statement, kind, node, scope)
+        if statement.kind in WRITES and scope is top and kind in ("ResTarget", "IndexElem") and "name" in node:
+            statement.columns.append(([node["name"]], scope))  # a column that is set, or an upsert's key
         waiting += (
             (key, value, scope)
             for key, value in node.items()
             if isinstance(value, dict | list) and key not in _LEAVES and key != "withClause"
         )
+    if statement.kind in WRITES:
+        # Other names for the target's row: in an upsert, and in RETURNING since PostgreSQL 18.
+        for alias in ("excluded", "old", "new"):
+            top.tables.setdefault(alias, statement.target)
+    return statement
 
 
 def _enter(select: Node, outer: Scope, waiting: list[tuple[str, Any, Scope]]) -> Scope:
@@ -111,40 +98,57 @@ def _enter(select: Node, outer: Scope, waiting: list[tuple[str, Any, Scope]]) ->
     names = [cte["ctename"] for cte in ctes]
     every = outer.ctes.union(names)
     for index, cte in enumerate(ctes):
-        waiting.append(
-            ("cte", cte, Scope(outer, every if clause.get("recursive") else outer.ctes.union(names[:index])))
-        )
+        in_sight = every if clause.get("recursive") else outer.ctes.union(names[:index])
+        waiting.append(("cte", cte, Scope(outer, in_sight)))
     return Scope(outer, every)
 
 
 def _note(statement: Statement, kind: str, node: Node, scope: Scope) -> None:
-    if "relname" in node:  # a table, or the target of a write, which is never a CTE
-        name, alias = (node.get("schemaname", ""), node["relname"]), node.get("alias", {})
-        if name[0] or name[1] not in scope.ctes or kind == "relation":
-            statement.tables.add(name)
-            called = alias.get("aliasname", name[1])
-            if scope.tables.setdefault(called, name) != name:  # one name in two schemas
-                scope.tables[".".join(name)], scope.opaque = name, True
-            scope.opaque |= "colnames" in alias
-            statement.qualified += [(node["location"], name)] * (bool(name[0]) and "catalogname" not in node)
+    if "relname" in node:
+        _note_table(statement, kind, node, scope)
     elif kind == "FuncCall":
         schema, function = ["", *_words(node["funcname"])][-2:]
         statement.functions.add((schema, function, len(node.get("args", ()))))
     elif kind == "ColumnRef":
-        statement.columns.append((words := _words(node["fields"]), scope))
+        words = _words(node["fields"])
+        statement.columns.append((words, scope))
         statement.attributes.update(words[1:])
-        statement.qualified += [(node["location"], (words[0], words[1]))] if len(words) == 3 else []
+        if len(words) == 3:
+            statement.qualified.append((node["location"], (words[0], words[1])))
     elif kind == "A_Indirection":
         statement.attributes.update(_words(node["indirection"]))
     elif kind in ("A_Expr", "SubLink"):
         if node.get("subLinkType") == "EXISTS_SUBLINK":
-            select, stars = node["subselect"]["SelectStmt"], [{"A_Star": Node()}]
-            targets = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
-            if select.keys() <= _PLAIN_SELECT and all(t.get("ColumnRef", {}).get("fields") == stars for t in targets):
-                select.pop("targetList", None)  # its `*` reads no column
-        statement.operators.update(_words(node.get("name") or node.get("operName", []))[-1:])
+            _ignore_star(node["subselect"]["SelectStmt"])
+        operator = _words(node.get("name") or node.get("operName", []))
+        statement.operators.update(operator[-1:])
     elif kind == "JoinExpr":
-        scope.opaque |= bool(node.get("isNatural")) or "alias" in node
+        if node.get("isNatural") or "alias" in node:
+            scope.opaque = True
         statement.columns += (([word], scope) for word in _words(node.get("usingClause", [])))
-    elif kind == "ResTarget" and "name" in node and statement.kind in WRITES and scope.outer and not scope.outer.outer:
-        statement.columns.append(([node["name"]], scope))  # a column that the write sets
+
+
+def _note_table(statement: Statement, kind: str, node: Node, scope: Scope) -> None:
+    schema = node.get("schemaname", "")
+    name = (schema, node["relname"])
+    is_target = kind == "relation"  # of a write, which is never a CTE
+    if not schema and not is_target and node["relname"] in scope.ctes:
+        return
+    statement.tables.add(name)
+    alias = node.get("alias", {})
+    called = alias.get("aliasname", node["relname"])
+    if scope.tables.setdefault(called, name) != name:  # one name in two schemas
+        scope.tables[".".join(name)] = name
+        scope.opaque = True
+    if "colnames" in alias:
+        scope.opaque = True
+    if schema and "catalogname" not in node:
+        statement.qualified.append((node["location"], name))
+
+
+def _ignore_star(select: Node) -> None:
+    """The `*` of `EXISTS (SELECT * ...)` reads no column."""
+    values = [target["ResTarget"]["val"] for target in select.get("targetList", ())]
+    only_stars = all(value.get("ColumnRef", {}).get("fields") == [{"A_Star": {}}] for value in values)
+    if only_stars and select.keys() <= _PLAIN_SELECT:
+        select.pop("targetList", None)

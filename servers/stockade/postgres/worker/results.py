@@ -1,0 +1,119 @@
+"""PostgreSQL's text to JSON, with nothing rounded or shifted."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+from msgspec import Raw
+from msgspec.json import encode
+from psycopg.pq.abc import PGresult
+
+from stockade.calls.text import fit
+from stockade.postgres.worker.session import Session
+
+Convert = Callable[[bytes], Any]
+
+_TYPES = """
+SELECT t.oid::int8, CASE WHEN t.typcategory = 'A' THEN coalesce(nullif(e.typbasetype, 0), e.oid)::int8 END AS element,
+    e.typdelim AS delimiter
+FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem WHERE t.oid = ANY ($1::oid[])
+"""
+
+
+def _float(data: bytes) -> object:
+    return Raw(data) if data[-1:].isdigit() else data.decode()
+
+
+def _timestamp(data: bytes) -> str:
+    return data.decode().replace(" ", "T", 1)
+
+
+def _timestamptz(data: bytes) -> str:
+    text = data.decode().replace(" ", "T", 1)
+    return f"{text}:00" if text[-3] in "+-" else text
+
+
+def _boolean(data: bytes) -> bool:
+    return data == b"t"
+
+
+# By the type's oid.
+_SCALARS: dict[int, Convert] = {
+    16: _boolean,
+    1114: _timestamp,
+    1184: _timestamptz,
+    **dict.fromkeys((700, 701), _float),
+    **dict.fromkeys((21, 23, 26, 114, 3802), Raw),  # smallint, integer, oid, json, jsonb
+    # Common types that stay text. Listing them saves a look-up.
+    **dict.fromkeys((17, 19, 20, 25, 1042, 1043, 1082, 1083, 1186, 1700, 2950), bytes.decode),
+}
+
+
+def _converter(row: dict[str, Any]) -> Convert:
+    """For a row of `_TYPES`."""
+    if row["element"] is None:
+        return bytes.decode
+    element = _SCALARS.get(row["element"], bytes.decode)
+    tokens = re.compile(rb'"((?:[^"\\]|\\.)*)"|([{}])|([^{}%b]+)' % re.escape(row["delimiter"].encode()), re.DOTALL)
+
+    def array(data: bytes) -> object:
+        if not data.startswith(b"{"):  # it has bounds of its own, which JSON would lose
+            return data.decode()
+        stack: list[list[object]] = [[]]
+        for quoted, bracket, plain in tokens.findall(data):
+            if bracket == b"{":
+                stack.append([])
+            elif bracket:
+                done = stack.pop()
+                stack[-1].append(done)
+            else:
+                text = plain or re.sub(rb"\\(.)", rb"\1", quoted, flags=re.DOTALL)
+                stack[-1].append(None if plain == b"NULL" else element(text))
+        return stack[0][0]
+
+    return array
+
+
+def _distinct(names: Sequence[str]) -> Iterator[str]:
+    """A repeated column becomes `id_2`, `id_3` and so on."""
+    taken = set(names)
+    seen: dict[str, int] = {}
+    for name in names:
+        if name not in seen:
+            seen[name] = 1
+            yield name
+            continue
+        other = name
+        while other in taken:
+            seen[name] += 1
+            other = f"{name}_{seen[name]}"
+        taken.add(other)
+        yield other
+
+
+def _lines(session: Session, result: PGresult, rows: range, *, capped: bool) -> Iterator[str]:
+    width = result.nfields
+    kept: Sequence[int] = rows
+    if capped:  # the cap adds a last column, which is NULL in the rows that it emptied
+        width -= 1
+        kept = [row for row in rows if result.get_value(row, width) is not None]
+    oids = [result.ftype(column) for column in range(width)]
+    if unknown := set(oids) - _SCALARS.keys() - session.types.keys():
+        found = session.ask(_TYPES, "{" + ",".join(map(str, unknown)) + "}")
+        session.types |= {row["oid"]: _converter(row) for row in found}
+    names = list(_distinct([(result.fname(column) or b"").decode() for column in range(width)]))
+    columns = []
+    for number, oid in enumerate(oids):
+        convert = _SCALARS.get(oid) or session.types.get(oid, bytes.decode)
+        texts = map(result.get_value, kept, repeat(number))
+        columns.append([None if text is None else convert(text) for text in texts])
+    for values in zip(*columns, strict=True) if columns else repeat((), len(kept)):
+        yield encode(dict(zip(names, values))).decode() + ","  # noqa: B905 (the keyword doubles its time)
+
+
+def as_json(session: Session, result: PGresult, rows: range, *, capped: bool, spare: int = 0) -> tuple[str, int]:
+    """As many rows as a reply holds, and how many those are."""
+    room = session.setup.output_chars - spare - len("[]")
+    shown, _ = fit(_lines(session, result, rows, capped=capped), room)
+    return "[" + "\n".join(shown).removesuffix(",") + "]", len(shown)

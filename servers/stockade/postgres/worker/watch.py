@@ -1,0 +1,125 @@
+"""Tells whether the catalogue is still the one that the remembered verdicts rest on.
+
+There are two tests. If the database's snapshot is the same, nothing at all was committed, and asking costs next to
+nothing. Otherwise a digest of the catalogue's rows decides. It covers each row's `xmin`, so it also notices a change
+that was taken back.
+"""
+
+import time
+
+from psycopg.pq.abc import PGresult
+
+from stockade.postgres.connection import SqlError, Step, texts
+from stockade.postgres.pg_catalog import Ask
+
+# A guard that trips puts an error in the server's log, so the snapshot is tried only if it just stood still.
+QUIET_SECONDS = 1.0
+
+# Plain SQL has no RAISE, but reading a setting that does not exist stops the statements behind it.
+_TRIPWIRE = "stockade.catalogue_may_have_changed"
+# A standby's snapshot does not list running transactions, so it proves nothing there.
+_SNAPSHOT = """CASE WHEN NOT pg_catalog.pg_is_in_recovery()
+    THEN pg_catalog.concat(pg_catalog.txid_current_snapshot(), pg_catalog.current_setting('search_path')) END"""
+# Objects that users made have oids from 16384 up. Other sessions' temporary ones come and go, and cannot be read.
+_LOGIN_AND_FUNCTIONS = [
+    "SELECT current_setting('search_path')",
+    """SELECT (oid, rolname, rolsuper, rolinherit, rolcreaterole, rolreplication)::text FROM pg_roles
+        WHERE pg_has_role(session_user, oid, 'MEMBER')""",
+    "SELECT xmin::text FROM pg_auth_members",
+    "SELECT xmin::text FROM pg_namespace WHERE nspname NOT LIKE 'pg\\_%'",
+    """SELECT xmin::text FROM pg_proc WHERE oid >= 16384 OR proname = ANY
+        ('{pg_read_file, pg_read_binary_file, pg_ls_dir, lo_import, lo_export}')""",
+    "SELECT xmin::text FROM pg_operator WHERE oid >= 16384",
+]
+_LASTING = "SELECT oid, xmin AS version FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't'"
+_OF_LASTING = "ANY (ARRAY(SELECT oid FROM lasting))"
+_RELATIONS = [
+    "SELECT version::text FROM lasting",
+    f"SELECT xmin::text FROM pg_attribute WHERE attrelid = {_OF_LASTING} AND attnum > 0",
+    f"SELECT xmin::text FROM pg_rewrite WHERE ev_class = {_OF_LASTING}",
+    "SELECT xmin::text FROM pg_inherits",
+    "SELECT xmin::text FROM pg_description WHERE objoid >= 16384",  # comments mark the stand-ins
+]
+_CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
+
+
+class Stale(Exception):
+    """The catalogue may have changed since the statement was judged."""
+
+
+def tripped(error: SqlError) -> bool:
+    return error.state == "42704" and _TRIPWIRE in error.message
+
+
+class Watch:
+    def __init__(self, *, relations: bool, writer: bool) -> None:
+        parts = list(_LOGIN_AND_FUNCTIONS)
+        if relations or writer:
+            parts += _RELATIONS
+        if writer:
+            parts += _CONSTRAINTS
+        self._digest_sql = f"""(WITH lasting AS ({_LASTING})
+            SELECT concat(count(*), ' ', sum(hashtext(mark))) FROM ({" UNION ALL ".join(parts)}) marks (mark))"""
+        self._both_sql = f"SELECT {_SNAPSHOT} AS snapshot, {self._digest_sql} AS digest"
+        self.in_doubt = False
+        self._digest = ""
+        self._snapshot: str | None = None  # the latest one under which the digest was right
+        self._quiet_until = 0.0
+
+    def restart(self, ask: Ask) -> None:
+        (now,) = ask(self._both_sql)
+        self._digest = now["digest"]
+        self._note(now["snapshot"])
+
+    def distrust(self) -> None:
+        self.in_doubt = True
+        self._quiet_until = 0.0
+
+    def unchanged(self, ask: Ask) -> bool:
+        if self._quiet() and ask(f"SELECT {_SNAPSHOT} AS snapshot")[0]["snapshot"] == self._snapshot:
+            return True
+        (now,) = ask(self._both_sql)
+        if now["digest"] != self._digest:
+            return False
+        self._note(now["snapshot"])
+        return True
+
+    def confirm(self, ask: Ask) -> None:
+        if not self.unchanged(ask):
+            raise Stale
+
+    def guard(self, settings: str) -> Step:
+        """A statement that fails if the catalogue may have changed. It also selects `settings`, to save another."""
+        if self._quiet():
+            test, expected = _SNAPSHOT, self._snapshot
+        else:
+            test, expected = self._digest_sql, self._digest
+        guard = f"CASE WHEN {test} = $1 THEN {_SNAPSHOT} ELSE pg_catalog.current_setting('{_TRIPWIRE}') END"
+        return f"SELECT {guard}, {settings}", texts(expected)
+
+    def passed(self, guarded: PGresult) -> None:
+        self._note(_value(guarded, 0))
+
+    def probe(self) -> Step:
+        """A statement whose result `agrees` reads."""
+        return (f"SELECT {_SNAPSHOT}" if self._quiet() else self._both_sql), ()
+
+    def agrees(self, probed: PGresult) -> bool:
+        """False leaves the question open, for `confirm`."""
+        if probed.nfields == 2:
+            return _value(probed, 1) == self._digest
+        return self._snapshot is not None and _value(probed, 0) == self._snapshot
+
+    def _quiet(self) -> bool:
+        return time.monotonic() < self._quiet_until
+
+    def _note(self, snapshot: str | None) -> None:
+        stood_still = snapshot is not None and snapshot == self._snapshot
+        self._quiet_until = time.monotonic() + QUIET_SECONDS if stood_still else 0.0
+        self._snapshot = snapshot
+        self.in_doubt = False
+
+
+def _value(result: PGresult, column: int) -> str | None:
+    data = result.get_value(0, column)
+    return None if data is None else data.decode()
