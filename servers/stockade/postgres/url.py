@@ -1,8 +1,6 @@
 """A connection URL to libpq's parameters, completed as psql would from the environment and the user's files.
 
 The front does this, so that a worker needs none of those files. No error repeats any part of a URL.
-libpq's own parser does not serve here: it is slow to import, misreads a password that is not percent-encoded, and
-quotes its input in errors.
 """
 
 import configparser
@@ -27,59 +25,54 @@ _FROM_ENVIRONMENT = {
     "channel_binding": "PGCHANNELBINDING", "sslmode": "PGSSLMODE", "sslrootcert": "PGSSLROOTCERT",
     "sslcert": "PGSSLCERT", "sslkey": "PGSSLKEY", "sslcrl": "PGSSLCRL",
 }  # fmt: skip
-_HOST = re.compile(r"(?:\[([^\]]+)\]|([\w.%-]*))(?::(\d{0,5}))?")
-_PAIR = re.compile(r"\s*(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|((?:[^\s'\\]|\\.)*))\s*")
 _MALFORMED = (
-    "The database URL is malformed. Write postgresql://USER:PASSWORD@HOST:PORT/NAME, "
-    "and percent-encode any of @ : / ? # % in the password."
+    "The database URL is malformed, or has an option that libpq does not know. Write "
+    "postgresql://USER:PASSWORD@HOST:PORT/NAME, and percent-encode any of @ : / ? # % in the password."
 )
 
 
 def parse(url: str) -> Parameters:
+    """`url` may also be libpq's `key=value` form."""
+    # psycopg is slow to import, and a server without a database never needs it.
+    from psycopg import Error
+    from psycopg.conninfo import conninfo_to_dict
+
     scheme, _, rest = url.strip().partition("://")
-    if re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme):
-        return _parse_url(rest)
-    if not url.strip() or _PAIR.sub("", url):
+    is_url = re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme)  # SQLAlchemy adds the driver's name
+    if not url.strip() or "\0" in url:
         raise Failure(_MALFORMED)
-    return {key: _unescaped(quoted or plain) for key, quoted, plain in _PAIR.findall(url)}
+    try:
+        found = conninfo_to_dict(f"postgresql://{_percent_encoded(rest)}" if is_url else url)
+    except (Error, UnicodeError):  # libpq's message quotes its input
+        raise Failure(_MALFORMED) from None
+    parameters = {key: str(value) for key, value in found.items()}
+    if is_url:
+        return {key: value for key, value in parameters.items() if value.strip(",")}
+    return parameters
 
 
-def _unescaped(text: str) -> str:
-    return re.sub(r"\\(.)", r"\1", text)
+def _percent_encoded(rest: str) -> str:
+    """What follows `://`, with any character that was left bare encoded.
 
-
-def _parse_url(rest: str) -> Parameters:
-    """`rest` is what follows `://`."""
+    libpq would take the part of a password that follows a bare `@` for the host, and show it in errors.
+    """
     options = []
     if query := re.search(r"\?\w+=[^?]*$", rest):
-        options = query[0][1:].split("&")
         rest = rest[: query.start()]
+        for option in query[0][1:].split("&"):
+            key, _, value = option.partition("=")
+            if value:
+                options.append(f"{key}={_encoded(value)}")
     login, _, place = rest.rpartition("@")
     user, _, password = login.partition(":")
-    authorities, _, name = place.partition("/")
-    hosts = []
-    ports = []
-    for text in authorities.split(","):
-        address = _HOST.fullmatch(text)
-        if not address:
-            raise Failure(_MALFORMED)
-        hosts.append(unquote(address[1] or address[2]))
-        ports.append(address[3] or "")
-    unencoded = re.search(r"[@/]|%(?![0-9a-fA-F]{2})", password)
-    found = {
-        "user": unquote(user),
-        "password": password if unencoded else unquote(password),
-        "host": ",".join(hosts),
-        "port": ",".join(ports),
-        "dbname": unquote(name),
-    }
-    for option in options:
-        key, _, value = option.partition("=")
-        if option == "ssl=true":
-            found["sslmode"] = "require"
-        else:
-            found[key] = unquote(value)
-    return {key: value for key, value in found.items() if value.strip(",")}
+    hosts, _, name = place.partition("/")
+    is_bare = re.search(r"[@/]|%(?![0-9a-fA-F]{2})", password)
+    password = quote(password, "") if is_bare else _encoded(password)
+    return f"{_encoded(user)}:{password}@{hosts}/{_encoded(name)}?{'&'.join(options)}"
+
+
+def _encoded(text: str) -> str:
+    return quote(unquote(text), "")
 
 
 def complete(url: str) -> Parameters:
@@ -139,6 +132,10 @@ def _service(name: str) -> Parameters:
     if name not in services:
         raise Failure("The URL's service is not defined in ~/.pg_service.conf or PGSERVICEFILE.")
     return dict(services[name])
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text)
 
 
 def _stored_password(found: Parameters, path: str) -> str:

@@ -1,4 +1,4 @@
-"""The PostgreSQL worker. The handlers are listed here, so that the front imports neither libpq nor the parser."""
+"""The PostgreSQL worker. The handlers are listed here, so that the front does not import the SQL parser."""
 
 import resource
 import sys
