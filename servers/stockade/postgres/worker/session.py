@@ -15,7 +15,7 @@ from stockade.postgres.arguments import Setup
 from stockade.postgres.connection import Connection, Lost, SqlError, Step, texts
 from stockade.postgres.worker import login
 from stockade.postgres.worker.syntax import Name
-from stockade.postgres.worker.watch import Stale, Watch, tripped
+from stockade.postgres.worker.watch import PROBE, Stale, Watch, tripped
 from stockade_policy import tables
 from stockade_policy.tables import TableAccess
 
@@ -127,7 +127,7 @@ class Session:
         steps = [(BEGIN_READ, ()), self._watch.guard(self._settings), statement]
         if self.has_rules:
             # A migration can commit after the guard, above all while the statement waits for its lock.
-            steps.append(self._watch.probe())
+            steps.append(PROBE)
         results = self._run(steps, END_READ)
         self._watch.passed(results[1])
         if self.has_rules and not self._watch.agrees(results[3]):
@@ -140,7 +140,7 @@ class Session:
 
     def write(self, statement: Step) -> PGresult:
         """Follows `begin_write`. Raises `Stale` as `read` does. The caller ends the transaction."""
-        result, probed = self.connection.run([statement, self._watch.probe()])
+        result, probed = self.connection.run([statement, PROBE])
         if self.login.isolation in ("repeatable read", "serializable"):
             # This transaction cannot see later commits, and the application may depend on its level.
             with closing(Connection(self.setup.parameters)) as other:

@@ -31,7 +31,9 @@ _LOGIN_AND_FUNCTIONS = [
         ('{pg_read_file, pg_read_binary_file, pg_ls_dir, lo_import, lo_export}')""",
     "SELECT xmin::text FROM pg_operator WHERE oid >= 16384",
 ]
-_LASTING = "SELECT oid, xmin AS version FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't'"
+# Indexes and TOAST tables cannot be read either, and are most of pg_class.
+_LASTING = """SELECT oid, xmin AS version FROM pg_class
+    WHERE oid >= 16384 AND relpersistence <> 't' AND relkind NOT IN ('i', 'I', 't')"""
 _OF_LASTING = "ANY (ARRAY(SELECT oid FROM lasting))"
 _RELATIONS = [
     "SELECT version::text FROM lasting",
@@ -41,6 +43,8 @@ _RELATIONS = [
     "SELECT xmin::text FROM pg_description WHERE objoid >= 16384",  # comments mark the stand-ins
 ]
 _CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
+
+PROBE: Step = (f"SELECT {_SNAPSHOT}", ())  # `Watch.agrees` reads its result
 
 
 class Stale(Exception):
@@ -91,24 +95,20 @@ class Watch:
     def guard(self, settings: str) -> Step:
         """A statement that fails if the catalogue may have changed. It also selects `settings`, to save another."""
         if self._quiet():
-            test, expected = _SNAPSHOT, self._snapshot
+            test = _SNAPSHOT
+            expected = self._snapshot
         else:
-            test, expected = self._digest_sql, self._digest
+            test = self._digest_sql
+            expected = self._digest
         guard = f"CASE WHEN {test} = $1 THEN {_SNAPSHOT} ELSE pg_catalog.current_setting('{_TRIPWIRE}') END"
         return f"SELECT {guard}, {settings}", texts(expected)
 
     def passed(self, guarded: PGresult) -> None:
-        self._note(_value(guarded, 0))
-
-    def probe(self) -> Step:
-        """A statement whose result `agrees` reads."""
-        return (f"SELECT {_SNAPSHOT}" if self._quiet() else self._both_sql), ()
+        self._note(_value(guarded))
 
     def agrees(self, probed: PGresult) -> bool:
-        """False leaves the question open, for `confirm`."""
-        if probed.nfields == 2:
-            return _value(probed, 1) == self._digest
-        return self._snapshot is not None and _value(probed, 0) == self._snapshot
+        """Whether nothing was committed since the guard passed. False leaves the question open, for `confirm`."""
+        return self._snapshot is not None and _value(probed) == self._snapshot
 
     def _quiet(self) -> bool:
         return time.monotonic() < self._quiet_until
@@ -120,6 +120,6 @@ class Watch:
         self.in_doubt = False
 
 
-def _value(result: PGresult, column: int) -> str | None:
-    data = result.get_value(0, column)
+def _value(result: PGresult) -> str | None:
+    data = result.get_value(0, 0)
     return None if data is None else data.decode()

@@ -86,7 +86,8 @@ def execute(call: Call, arguments: a.Statement) -> Effect:
     parsed = parse(arguments.sql)
     judged = session.attempt(lambda: _Write(session, parsed, rules))
     returns = "returningList" in parsed.body or "returningClause" in parsed.body
-    before = after = ""
+    before = ""
+    after = ""
     if returns:
         before = 'WITH "stockade rows" AS ('
         after = f'\n) {CAP_BEFORE}TABLE "stockade rows"{cap_after(session, rules.max_affected_rows, 0)}'
