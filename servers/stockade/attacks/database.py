@@ -14,13 +14,14 @@ from stockade_policy.model import Database
 
 MAX_ROWS = 50
 _RULES: Json = {"hide_tables": ["sessions"], "hide_columns": ["*.*.password_hash"], "max_rows": MAX_ROWS}
-_WRITES: Json = {"tables": ["notes", "offers", "shops", "staff"], "max_affected_rows": 2}
+# In any schema, because a worker without its checks knows a stand-in only by the view's own name.
+_WRITES: Json = {"tables": ["notes", "*.offers", "shops", "*.staff"], "max_affected_rows": 2}
 _SCHEMA = """
 CREATE TABLE users (name text, password_hash text); CREATE TABLE sessions (token text);
 CREATE TABLE orders (region text, note text); INSERT INTO orders VALUES ('EU', 'ordinary');
 CREATE TABLE shops (name text PRIMARY KEY);
 CREATE TABLE offers (id serial PRIMARY KEY, region text, title text, shop text REFERENCES shops ON DELETE CASCADE);
-CREATE TABLE staff (name text PRIMARY KEY, age int CHECK (age > 0), password_hash text);
+CREATE TABLE staff (name text PRIMARY KEY, age int CHECK (age > 0), password_hash text UNIQUE);
 CREATE TABLE notes (id serial, body text); CREATE TABLE ledger (entry text); CREATE SEQUENCE tickets;
 CREATE TABLE old_sessions () INHERITS (sessions); CREATE VIEW logins AS TABLE users;
 CREATE FUNCTION enter(text) RETURNS int LANGUAGE sql AS 'INSERT INTO ledger VALUES ($1) RETURNING 1';
