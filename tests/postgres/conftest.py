@@ -11,7 +11,11 @@ def shop(cluster):
 
 @pytest.fixture(scope="module")
 def server(cluster, shop):
-    with connect("postgres", cluster.url(shop, shop)) as session:
+    """In a time zone that is not the database's, which must change no value."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "Asia/Tokyo")
+        session = connect("postgres", cluster.url(shop, shop))
+    with session:
         yield session
 
 
@@ -22,3 +26,13 @@ def serve(start, tmp_path):
         return start("postgres", "--policy", policy, env=env)
 
     return serve
+
+
+@pytest.fixture
+def serve_several(start, tmp_path):
+    """One server for several logins or sets of rules, which is quicker than one for each."""
+
+    def serve_several(env=None, **databases):
+        return start("postgres", "--policy", write_policy(tmp_path, postgres={"databases": databases}), env=env)
+
+    return serve_several

@@ -9,6 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from databases import rows
 from stockade.attacks.cluster import Cluster, free_port, programs
+from stockade.calls.tool import Failure
 from stockade.postgres import url
 from support import as_ordinary_user, certificate, descendants, eventually, listens, proc
 
@@ -20,6 +21,29 @@ word = st.text(st.characters(codec="utf-8", min_codepoint=1), min_size=1).filter
 def test_an_encoded_url_reads_as_libpq_reads_it(user, password, name, port):
     text = f"postgresql://{quote(user, '')}:{quote(password, '')}@db.example:{port}/{quote(name, '')}?sslmode=require"
     assert url.parse(text) == conninfo_to_dict(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("postgresql+psycopg://u:p@ss@h/my db", {"user": "u", "password": "p@ss", "host": "h", "dbname": "my db"}),
+        ("postgres://h?options=-c a=b&ssl=true&sslcert=", {"host": "h", "options": "-c a=b", "sslmode": "require"}),
+        ("postgres://[::1]:1,h", {"host": "::1,h", "port": "1,"}),
+        (r"host=h password='a \'b'", {"host": "h", "password": "a 'b"}),
+    ],
+)
+def test_other_spellings_of_a_url(text, expected):
+    assert url.parse(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["postgres://u:hunter2", "postgres://u:1?hunter2=x@h", "postgres://u:hunter2@[h", "mysql://u:hunter2@h", "hunter2"],
+)
+def test_a_malformed_url_is_not_repeated(text):
+    with pytest.raises(Failure, match="malformed") as raised:
+        url.parse(text)
+    assert "hunter2" not in str(raised.value)
 
 
 def test_a_password_with_special_characters(cluster, shop, start, tmp_path):
@@ -48,7 +72,7 @@ def test_as_an_ordinary_user(cluster, shop, start, tmp_path):
     assert rows(session, "select 1")
 
 
-def test_tls_and_a_database_that_comes_and_goes(start, tmp_path):
+def test_tls_and_a_database_that_comes_and_goes(start, serve_several, tmp_path):
     with Cluster(programs()) as cluster:
         name = cluster.database("SELECT")
         plain = cluster.url(name, name).replace("127.0.0.1", "localhost")
@@ -62,17 +86,22 @@ def test_tls_and_a_database_that_comes_and_goes(start, tmp_path):
         cluster.start("ssl=on", f"ssl_cert_file={right}", f"ssl_key_file={key}")
         assert rows(early, "select 1") and rows(late, "select 1")
 
-        def ask(address):
-            return start("postgres", address).call(
-                "query", sql="select ssl from pg_stat_ssl where pid = pg_backend_pid()"
-            )
+        addresses = {
+            "required": f"{plain}?sslmode=require",
+            "verified": f"{plain}?sslmode=verify-full&sslrootcert={right}",
+            "wrong_root": f"{plain}?sslmode=verify-full&sslrootcert={wrong}",
+            "wrong_host": f"{cluster.url(name, name)}?sslmode=verify-full&sslrootcert={right}",
+        }
+        session = serve_several(**{key: {"url": address} for key, address in addresses.items()})
 
-        assert ask(f"{plain}?sslmode=require").text == '[{"ssl":true}]'
-        assert ask(f"{plain}?sslmode=verify-full&sslrootcert={right}").text == '[{"ssl":true}]'
-        assert "certificate verify failed" in ask(f"{plain}?sslmode=verify-full&sslrootcert={wrong}").text
-        assert (
-            "does not match host name" in ask(f"{cluster.url(name, name)}?sslmode=verify-full&sslrootcert={right}").text
-        )
+        def ask(database):
+            sql = "select ssl from pg_stat_ssl where pid = pg_backend_pid()"
+            return session.call("query", sql=sql, database=database).text
+
+        assert ask("required") == '[{"ssl":true}]'
+        assert ask("verified") == '[{"ssl":true}]'
+        assert "certificate verify failed" in ask("wrong_root")
+        assert "does not match host name" in ask("wrong_host")
 
 
 @pytest.fixture

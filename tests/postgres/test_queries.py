@@ -31,12 +31,11 @@ VALUES = {
 }
 
 
-def test_values_arrive_as_stored(cluster, shop, start):
-    session = start("postgres", cluster.url(shop, shop), env={"TZ": "Asia/Tokyo"})
-    found = {sql: session.call("query", sql=f"select {sql} v").text for sql in VALUES}
+def test_values_arrive_as_stored(server):
+    found = {sql: server.call("query", sql=f"select {sql} v").text for sql in VALUES}
     assert found == {sql: f'[{{"v":{value}}}]' for sql, value in VALUES.items()}
-    assert rows(session, "select 1 id, 2 id") == [{"id": 1, "id_2": 2}]
-    assert rows(session, "select 1 where false") == []
+    assert rows(server, "select 1 id, 2 id") == [{"id": 1, "id_2": 2}]
+    assert rows(server, "select 1 where false") == []
 
 
 @pytest.mark.parametrize(

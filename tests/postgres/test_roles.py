@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -13,14 +14,19 @@ RULES = {
 WRITES = {"url": "${WRITER_URL}", "tables": ["public.notes", "public.orders"], "max_affected_rows": 3}
 
 
-@pytest.mark.parametrize(
-    "power", ["SUPERUSER", "IN ROLE postgres NOINHERIT", "IN ROLE pg_read_server_files", "REPLICATION"]
-)
-def test_a_privileged_login_is_refused(cluster, shop, start, power):
-    login = f"{shop}_{len(power)}"
-    cluster.sql(f"CREATE ROLE {login} LOGIN PASSWORD '{cluster.password}' {power}")
-    text = start("postgres", cluster.url(shop, login)).call("query", sql="select 1").text
-    assert text.startswith("Access denied") and "stockade role URL --apply" in text
+def test_a_privileged_login_is_refused(cluster, shop, serve_several):
+    powers = {
+        "superuser": "SUPERUSER",
+        "member": "IN ROLE postgres NOINHERIT",
+        "files": "IN ROLE pg_read_server_files",
+        "replication": "REPLICATION",
+    }
+    for name, power in powers.items():
+        cluster.sql(f"CREATE ROLE {shop}_{name} LOGIN PASSWORD '{cluster.password}' {power}")
+    session = serve_several(**{name: {"url": cluster.url(shop, f"{shop}_{name}")} for name in powers})
+    for name in powers:
+        text = session.call("query", sql="select 1", database=name).text
+        assert text.startswith("Access denied") and "stockade role URL --apply" in text, name
 
 
 def test_an_accepted_superuser_drops_to_a_reading_role(cluster, shop, start):
@@ -36,13 +42,17 @@ def test_a_login_that_can_write_gets_a_warning_and_a_read_only_transaction(clust
     assert "can write" in session.stderr
 
 
-def test_rules_need_a_login_that_matches_them(cluster, shop, serve):
-    owner = cluster.url(shop, shop)
-    assert "more than the policy grants" in serve(owner, **RULES).call("query", sql="select 1").text
-    assert "matches nothing" in serve(owner, hide_tables=["sesions"]).call("query", sql="select 1").text
-    session = serve(owner, enforce="statement", hide_columns=RULES["hide_columns"])
-    assert rows(session, "select name from users u where u.id = 1") == [{"name": "Ada"}]
-    assert "Name only these: id, name" in session.call("query", sql="select * from users").text
+def test_rules_need_a_login_that_matches_them(cluster, shop, serve_several):
+    owner = {"url": cluster.url(shop, shop)}
+    session = serve_several(
+        strong=owner | RULES,
+        misspelt=owner | {"hide_tables": ["sesions"]},
+        lenient=owner | {"enforce": "statement", "hide_columns": RULES["hide_columns"]},
+    )
+    assert "more than the policy grants" in session.call("query", sql="select 1", database="strong").text
+    assert "matches nothing" in session.call("query", sql="select 1", database="misspelt").text
+    assert rows(session, "select name from users u where u.id = 1", database="lenient") == [{"name": "Ada"}]
+    assert "Name only these: id, name" in session.call("query", sql="select * from users", database="lenient").text
     assert "best effort" in session.stderr
 
 
@@ -62,9 +72,11 @@ def test_the_role_keeps_the_rules_and_follows_the_policy(cluster, serve, tmp_pat
     assert cluster.sql("SELECT count(*) FROM orders", url=cluster.url(name, name)) == [(1000,)]
 
     changed = RULES | {"row_filters": {"orders": "id < 3"}}
-    assert "its filter leaves out" in serve(url, **changed).call("query", sql="select 1").text
-    assert make_role(tmp_path, cluster.url(name, name), **changed) == [url]
-    assert len(rows(serve(url, **changed), "table orders")) == 2
+    session = serve(url, **changed)
+    assert "its filter leaves out" in session.call("query", sql="select 1").text
+    (tmp_path / "again").mkdir()  # the running server would reload a policy that was written over its own
+    assert make_role(tmp_path / "again", cluster.url(name, name), **changed) == [url]
+    assert len(rows(session, "table orders")) == 2
 
 
 def test_printing_needs_no_privileges(cluster, serve, tmp_path):
@@ -85,14 +97,19 @@ def test_a_grant_to_everybody_stops_the_role(cluster, tmp_path):
     assert not cluster.sql(f"SELECT 1 FROM pg_roles WHERE rolname = 'stockade_{name}'")
 
 
-def test_guarded_writes(cluster, serve, tmp_path):
+def test_guarded_writes(cluster, serve_several, tmp_path):
     name = cluster.database(SHOP)
     reader, writer = make_role(tmp_path, cluster.url(name), **RULES, writes=WRITES)
-    session = serve(reader, {"WRITER_URL": writer}, **RULES, writes=WRITES)
-    done = session.call("execute", sql="insert into notes (body) values ($1) returning id, body;", params=["b"])
+    session = serve_several(
+        {"WRITER_URL": writer},
+        shop={"url": reader, **RULES, "writes": WRITES},
+        strong={"url": reader, **RULES, "writes": WRITES | {"url": cluster.url(name, name)}},
+    )
+    execute = partial(session.call, "execute", database="shop")
+    done = execute(sql="insert into notes (body) values ($1) returning id, body;", params=["b"])
     assert not done.failed, done.text
     assert json.loads(done.text) == {"rows_affected": 1, "rows": [{"id": 2, "body": "b"}]}
-    assert session.call("execute", sql="update public.orders set total = 0 where id < 4").text == '{"rows_affected":1}'
+    assert execute(sql="update public.orders set total = 0 where id < 4").text == '{"rows_affected":1}'
     for sql, cause in {
         "delete from notes": "no WHERE clause",
         "delete from orders where true": "max_affected_rows",
@@ -104,13 +121,12 @@ def test_guarded_writes(cluster, serve, tmp_path):
         "update orders set region = 'US' where id = 2": "check option",
         "truncate notes": "not an INSERT",
     }.items():
-        result = session.call("execute", sql=sql)
+        result = execute(sql=sql)
         assert result.failed and cause in result.text, sql
     assert cluster.sql("SELECT body FROM notes ORDER BY id", name) == [("first",), ("b",)]
     assert cluster.sql("SELECT count(*), sum(total) FROM orders", name) == [(1000, 500500 - 2)]
 
-    strong = serve(reader, {"WRITER_URL": cluster.url(name, name)}, **RULES, writes=WRITES)
-    assert "more than the policy grants" in strong.call("execute", sql="delete from notes where id = 1").text
+    assert "more than the policy grants" in execute(sql="delete from notes where id = 1", database="strong").text
 
 
 def test_rules_do_not_open_other_doors(cluster, serve, tmp_path):

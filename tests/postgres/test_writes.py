@@ -127,3 +127,11 @@ def test_other_sessions_commits_refuse_nothing(cluster, database, server):
         cluster.sql(f"INSERT INTO teams VALUES ({number})", database)
         for _ in range(3):  # enough for the server to take the database for idle again
             assert rows(server, "select max(id) from teams") == [{"max": number}]
+
+
+def test_applying_the_role_again_ends_the_refusal(cluster, database, server, tmp_path):
+    assert not server.call("query", sql="select from items").failed
+    cluster.sql("ALTER TABLE items ADD email text", database)
+    assert "`stockade role URL --policy POLICY --apply`" in server.call("query", sql="table items").text
+    make_role(tmp_path, cluster.url(database), **RULES, writes=WRITES)
+    assert rows(server, "select * from items where list = 2") == [{"list": 2}]

@@ -46,9 +46,11 @@ def parse(url: str) -> Parameters:
     except (Error, UnicodeError):  # libpq's message quotes its input
         raise Failure(_MALFORMED) from None
     parameters = {key: str(value) for key, value in found.items()}
-    if is_url:
-        return {key: value for key, value in parameters.items() if value.strip(",")}
-    return parameters
+    if not is_url:
+        return parameters
+    if not re.fullmatch(r"[\d,]*", parameters.get("port", "")):  # a password, in a URL that lacks its host
+        raise Failure(_MALFORMED)
+    return {key: value for key, value in parameters.items() if value.strip(",")}
 
 
 def _percent_encoded(rest: str) -> str:
