@@ -129,6 +129,19 @@ def test_other_sessions_commits_refuse_nothing(cluster, database, server):
             assert rows(server, "select max(id) from teams") == [{"max": number}]
 
 
+def test_a_busy_database_gets_no_error_in_its_log_for_each_call(cluster, database, server):
+    def errors():
+        return (cluster.folder / "log").read_text().count('parameter "stockade.catalogue_may_have_changed"')
+
+    for _ in range(3):
+        assert rows(server, "select 1")
+    before = errors()
+    for number in range(20, 26):
+        cluster.sql(f"INSERT INTO teams VALUES ({number})", database)
+        assert rows(server, "select 1")
+    assert errors() - before <= 1
+
+
 def test_applying_the_role_again_ends_the_refusal(cluster, database, server, tmp_path):
     assert not server.call("query", sql="select from items").failed
     cluster.sql("ALTER TABLE items ADD email text", database)

@@ -12,7 +12,8 @@ from psycopg.pq.abc import PGresult
 from stockade.postgres.connection import SqlError, Step, texts
 from stockade.postgres.pg_catalog import Ask
 
-# A guard that trips puts an error in the server's log, so the snapshot is tried only if it just stood still.
+# A guard that trips puts an error in the server's log, so the snapshot is tried only if it just stood still
+# from one statement to the next.
 QUIET_SECONDS = 1.0
 
 # Plain SQL has no RAISE, but reading a setting that does not exist stops the statements behind it.
@@ -68,6 +69,7 @@ class Watch:
         self.in_doubt = False
         self._digest = ""
         self._snapshot: str | None = None  # the latest one under which the digest was right
+        self._last_guarded: str | None = None  # the snapshot under which the last statement began
         self._quiet_until = 0.0
 
     def restart(self, ask: Ask) -> None:
@@ -104,7 +106,11 @@ class Watch:
         return f"SELECT {guard}, {settings}", texts(expected)
 
     def passed(self, guarded: PGresult) -> None:
-        self._note(_value(guarded))
+        snapshot = _value(guarded)
+        self._note(snapshot)
+        if snapshot is not None and snapshot == self._last_guarded:
+            self._quiet_until = time.monotonic() + QUIET_SECONDS
+        self._last_guarded = snapshot
 
     def agrees(self, probed: PGresult) -> bool:
         """Whether nothing was committed since the guard passed. False leaves the question open, for `confirm`."""
@@ -114,8 +120,8 @@ class Watch:
         return time.monotonic() < self._quiet_until
 
     def _note(self, snapshot: str | None) -> None:
-        stood_still = snapshot is not None and snapshot == self._snapshot
-        self._quiet_until = time.monotonic() + QUIET_SECONDS if stood_still else 0.0
+        if snapshot != self._snapshot:
+            self._quiet_until = 0.0
         self._snapshot = snapshot
         self.in_doubt = False
 
