@@ -1,11 +1,13 @@
 """Writes and migrations under table rules, with the generated role. The attack suite has the hostile ones."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from databases import make_role, rows
-from support import connect, write_policy
+from support import connect, eventually, write_policy
 
 SCHEMA = """
 CREATE TABLE offers (id int PRIMARY KEY, region text, title text, code text UNIQUE);
@@ -120,6 +122,30 @@ def test_a_column_that_a_migration_adds_is_hidden_at_once(cluster, database, ser
         cluster.sql("ALTER TABLE lists DROP email", database)
     assert text.startswith("Access denied") and "hidden@" not in text
     assert not server.call(tool, **arguments).failed
+
+
+@pytest.mark.parametrize(
+    ("tool", "sql", "isolation"),
+    [
+        ("query", "select l::text::int from lists l", "read committed"),
+        ("query", "table lists", "repeatable read"),
+        ("execute", "update lists set id = id where id = 2 returning *", "repeatable read"),
+        ("execute", "update lists set id = id where id = 2 returning *", "read committed"),
+    ],
+)
+def test_a_statement_that_waits_for_a_migration_is_judged_again(cluster, database, server, tool, sql, isolation):
+    sessions = f"FROM pg_stat_activity WHERE datname = '{database}' AND application_name = 'stockade'"
+    cluster.sql(f"ALTER DATABASE {database} SET default_transaction_isolation = '{isolation}'")
+    cluster.sql(f"SELECT pg_terminate_backend(pid) {sessions}")  # so that the server connects anew, at that level
+    eventually(lambda: not cluster.sql(f"SELECT 1 {sessions}"))
+    assert "Access denied" not in server.call(tool, sql=sql).text
+    with ThreadPoolExecutor(1) as thread, psycopg.connect(cluster.url(database)) as migration:
+        migration.execute("ALTER TABLE lists ADD email text DEFAULT 'hidden@example.invalid'")
+        waiting = thread.submit(server.call, tool, sql=sql)
+        eventually(lambda: cluster.sql(f"SELECT 1 {sessions} AND wait_event_type = 'Lock'"))
+    cluster.sql("ALTER TABLE lists DROP email", database)
+    text = waiting.result().text
+    assert text.startswith("Access denied") and "hidden@" not in text
 
 
 def test_other_sessions_commits_refuse_nothing(cluster, database, server):
