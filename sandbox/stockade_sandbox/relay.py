@@ -1,30 +1,89 @@
 """The only way out of a sandbox: the front accepts on its listeners, and connects to granted endpoints alone."""
 
 import asyncio
-import re
 import socket
+import string
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from stockade_sandbox import pipes
 from stockade_sandbox.network import Endpoint, as_address, forwards
 
 MAX_CONNECTIONS = 256
 MAX_HEAD = 1 << 16
+MAX_HOST = 253
+MAX_TROUBLES = 10
 CONNECT_SECONDS = 10
 
 Resolver = Callable[[str, int], Awaitable[list[str]]]
 
-_REQUEST = re.compile(
-    rb"(?:CONNECT |(?P<method>[A-Z]+) http://)(?P<host>[\w.-]{1,253}|\[[\da-fA-F:.]+\])(?::(?P<port>\d{1,5}))?"
-    rb"(?P<rest>(?:/\S*)? HTTP/1\.[01]\r\n)"
-)
-_HOP_HEADERS = re.compile(rb"^(?:proxy-[\w-]+|connection):.*\n", re.IGNORECASE | re.MULTILINE)
+_HOST_CHARACTERS = frozenset(string.ascii_lowercase + string.digits + "._-:")
+_NOT_A_PROXY_REQUEST = "the request is not for an HTTP proxy"
 
 
 class Unreachable(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class _Route:
+    host: str
+    port: int
+    to_server: bytes
+    to_client: bytes = b""  # sent once the server is reached
+
+
+def _proxy_route(received: bytes) -> _Route:
+    """Where a request to the proxy goes. `received` is its head and whatever came behind that."""
+    import h11  # most servers never relay, and it would slow their start
+
+    if received.startswith(b"CONNECT "):
+        # Many clients send CONNECT without a Host header, which h11 accepts only from HTTP/1.0.
+        line, newline, rest = received.partition(b"\r\n")
+        received = line.replace(b" HTTP/1.1", b" HTTP/1.0") + newline + rest
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
+    parser.receive_data(received[:MAX_HEAD])
+    try:
+        request = parser.next_event()
+    except h11.RemoteProtocolError:
+        raise Unreachable(_NOT_A_PROXY_REQUEST) from None
+    if not isinstance(request, h11.Request):
+        raise Unreachable(f"the request's head is longer than {MAX_HEAD} bytes")
+    if request.http_version not in (b"1.0", b"1.1"):
+        raise Unreachable(_NOT_A_PROXY_REQUEST)
+    body = parser.trailing_data[0] + received[MAX_HEAD:]
+
+    if request.method == b"CONNECT":
+        host, port, _ = _split_url(b"http://" + request.target)
+        return _Route(host, port, body, b"HTTP/1.1 200 Connected\r\n\r\n")
+
+    # h11 writes only HTTP/1.1, whose chunked replies an HTTP/1.0 client could not read.
+    host, port, path = _split_url(request.target)
+    lines = [b"%b %b HTTP/%b" % (request.method, path, request.http_version)]
+    for name, value in request.headers.raw_items():
+        if name.lower() != b"connection" and not name.lower().startswith(b"proxy-"):
+            lines.append(b"%b: %b" % (name, value))
+    lines.append(b"Connection: close")  # the next request might be for another host
+    return _Route(host, port, b"\r\n".join(lines) + b"\r\n\r\n" + body)
+
+
+def _split_url(url: bytes) -> tuple[str, int, bytes]:
+    """The host, the port, and the path with its query."""
+    if not url.startswith(b"http://"):
+        raise Unreachable(_NOT_A_PROXY_REQUEST)
+    try:
+        parts = urlsplit(url.decode("ascii"))
+        port = 80 if parts.port is None else parts.port
+    except ValueError:
+        raise Unreachable(_NOT_A_PROXY_REQUEST) from None
+    host = (parts.hostname or "").rstrip(".")
+    if "@" in parts.netloc or not 0 < len(host) <= MAX_HOST or not _HOST_CHARACTERS.issuperset(host):
+        raise Unreachable(_NOT_A_PROXY_REQUEST)
+    path = url.removeprefix(b"http://" + parts.netloc.encode())
+    return host, port, b"/" + path.removeprefix(b"/")
 
 
 async def resolve(host: str, port: int) -> list[str]:
@@ -70,7 +129,9 @@ class _Inner(_End):
     """The sandbox's side. It holds what arrives until the other side is there."""
 
     def __init__(self, relay: "Relay", endpoint: Endpoint | None) -> None:
-        self.relay, self.endpoint, self.held = relay, endpoint, bytearray()
+        self.relay = relay
+        self.endpoint = endpoint
+        self.held = bytearray()
         self.task: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: Any) -> None:
@@ -96,38 +157,25 @@ class _Inner(_End):
         if self.task:
             self.task.cancel()
 
-    def _proxy_request(self) -> tuple[str, int, bytes]:
-        """The host, the port, and what to tell the client once they are reached."""
-        head, whole, body = bytes(self.held).partition(b"\r\n\r\n")
-        if not whole or not (asked := _REQUEST.match(head + b"\r\n")):
-            raise Unreachable("the request is not for an HTTP proxy")
-        host, port = asked["host"].decode().strip("[]").rstrip(".").lower(), int(asked["port"] or 80)
-        if not asked["method"]:
-            self.held[:] = body
-            return host, port, b"HTTP/1.1 200 Connected\r\n\r\n"
-        # One request for each connection, since the next might be for another host.
-        headers = _HOP_HEADERS.sub(b"", (head + b"\r\n")[asked.end() :])
-        target = b"/" + asked["rest"].removeprefix(b"/")
-        self.held[:] = b"%b %b%bConnection: close\r\n\r\n%b" % (asked["method"], target, headers, body)
-        return host, port, b""
-
     async def _join(self) -> None:
+        outer = _End()
+        outer.peer = self
         try:
-            host, port, answer = (
-                (self.endpoint.host, self.endpoint.port, b"") if self.endpoint else self._proxy_request()
-            )
-            outer = _End()
-            outer.peer = self
-            await self.relay.connect(host, port, outer)
+            if self.endpoint:
+                route = _Route(self.endpoint.host, self.endpoint.port, bytes(self.held))
+            else:
+                route = _proxy_route(bytes(self.held))
+            self.held[:] = route.to_server  # more may be added while the connection is made
+            await self.relay.connect(route.host, route.port, outer)
         except Unreachable as error:
-            if len(self.relay.trouble) < 10:
+            if len(self.relay.trouble) < MAX_TROUBLES:
                 self.relay.trouble[str(error)] = None
             if not self.endpoint:
                 self.transport.write(b"HTTP/1.1 502 Refused by Stockade\r\nContent-Length: 0\r\n\r\n")
             self.transport.close()
             return
         self.peer = outer
-        self.transport.write(answer)
+        self.transport.write(route.to_client)
         super().data_received(bytes(self.held))
         self.held.clear()
         if not self.transport.is_closing():
@@ -136,7 +184,8 @@ class _Inner(_End):
 
 class Relay:
     def __init__(self, endpoints: Sequence[Endpoint], resolver: Resolver = resolve) -> None:
-        self._endpoints, self._resolve = endpoints, resolver
+        self._endpoints = endpoints
+        self._resolve = resolver
         self._servers: list[asyncio.Server] = []
         self.open: set[_Inner] = set()
         self.trouble: dict[str, None] = {}  # what failed and why, in order
@@ -179,12 +228,13 @@ class Relay:
         address = as_address(text)
         if address is None:
             return False
-        named = (other.host for other in self._endpoints if other.port == grant.port)
-        return (
-            grant.private
-            or (address.is_global and not address.is_multicast)
-            or any(as_address(host) == address or (host == "localhost" and address.is_loopback) for host in named)
-        )
+        if grant.private or (address.is_global and not address.is_multicast):
+            return True
+        # Any other address must be granted in its own right.
+        granted_hosts = [other.host for other in self._endpoints if other.port == grant.port]
+        if address.is_loopback and "localhost" in granted_hosts:
+            return True
+        return any(as_address(host) == address for host in granted_hosts)
 
     def close(self) -> None:
         for server in self._servers:
