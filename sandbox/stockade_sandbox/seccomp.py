@@ -17,6 +17,7 @@ _REFUSED = (
     "init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "syslog",
 )  # fmt: skip
 _CLONE_NEWUSER = 0x10000000
+_SOCK_TYPE_MASK = 0xF  # the other bits are flags, such as SOCK_CLOEXEC
 _LOW_32 = 0xFFFFFFFF  # the kernel ignores the high bits of an int, so a comparison must too
 
 
@@ -36,13 +37,16 @@ def program(unix_sockets: bool = False) -> bytes:
         rules.add_rule(refuse, "ioctl", seccomp.Arg(1, seccomp.MASKED_EQ, _LOW_32, request))
 
     # The network namespace confines these families. It does not confine Unix or VM sockets.
-    families = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK, *[socket.AF_UNIX] * unix_sockets}
+    families = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}
+    if unix_sockets:
+        families.add(socket.AF_UNIX)
     rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.GT, max(families)))
     for family in set(range(max(families))) - families:
         rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.EQ, family))
-    # One end of a datagram pair can still send to any named socket.
-    for kind in () if unix_sockets else (socket.SOCK_DGRAM, socket.SOCK_RAW):
-        rules.add_rule(refuse, "socketpair", seccomp.Arg(1, seccomp.MASKED_EQ, 0xF, kind))
+    if not unix_sockets:
+        # One end of a datagram pair can still send to any named socket.
+        for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+            rules.add_rule(refuse, "socketpair", seccomp.Arg(1, seccomp.MASKED_EQ, _SOCK_TYPE_MASK, kind))
 
     with open(os.memfd_create("seccomp"), "w+b") as file:
         rules.export_bpf(file)
