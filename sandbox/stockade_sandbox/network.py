@@ -9,9 +9,11 @@ Address = tuple[str, int]
 
 PROXY: Address = ("127.0.0.2", 3128)
 PROXY_URL = f"http://{PROXY[0]}:{PROXY[1]}"
-_UNPRIVILEGED = 1024
+_FIRST_UNPRIVILEGED_PORT = 1024
+_PRIVILEGED_PORT_OFFSET = 20_000  # a sandbox cannot listen on a privileged port
 
 # Runs first in the sandbox: opens the listeners in its network, hands them out, and becomes the command.
+# `socket` and `signal` import enum and more, which would about double this interpreter's start for each command.
 _LISTEN = """\
 import _signal, _socket, os, sys
 channel = _socket.socket(fileno=int(sys.argv[1]))
@@ -35,8 +37,11 @@ class Endpoint:
     private: bool = False  # whether the name may resolve to an address that is not public
 
     def covers(self, host: str, port: int) -> bool:
-        named = host.endswith(self.host[1:]) if self.host.startswith("*.") else host == self.host
-        return named and port == self.port
+        if port != self.port:
+            return False
+        if self.host.startswith("*."):
+            return host.endswith(self.host.removeprefix("*"))
+        return host == self.host
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -52,17 +57,22 @@ def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
 
 def forwards(endpoints: Sequence[Endpoint]) -> dict[Endpoint, Address]:
     """A listener for each plain endpoint. `localhost` keeps its place, so that programs find it unaided."""
-    hosts: dict[str, str] = {}
-    found: dict[Endpoint, Address] = {}
+    loopback_of: dict[str, str] = {}
+    listeners: dict[Endpoint, Address] = {}
     for endpoint in dict.fromkeys(endpoints):
-        if not endpoint.host.startswith("*."):
-            port = endpoint.port + 20_000 * (endpoint.port < _UNPRIVILEGED)
-            if endpoint.host in ("localhost", "127.0.0.1") and ("127.0.0.1", port) not in found.values():
-                found[endpoint] = ("127.0.0.1", port)
-            else:
-                number = len(hosts) + 1
-                found[endpoint] = (hosts.setdefault(endpoint.host, f"127.1.{number >> 8}.{number & 255}"), port)
-    return found
+        if endpoint.host.startswith("*."):
+            continue
+        port = endpoint.port
+        if port < _FIRST_UNPRIVILEGED_PORT:
+            port += _PRIVILEGED_PORT_OFFSET
+        if endpoint.host in ("localhost", "127.0.0.1") and ("127.0.0.1", port) not in listeners.values():
+            listeners[endpoint] = ("127.0.0.1", port)
+            continue
+        if endpoint.host not in loopback_of:
+            high, low = divmod(len(loopback_of) + 1, 256)
+            loopback_of[endpoint.host] = f"127.1.{high}.{low}"
+        listeners[endpoint] = (loopback_of[endpoint.host], port)
+    return listeners
 
 
 def listening(endpoints: Sequence[Endpoint], channel: int, command: Sequence[str]) -> list[str]:

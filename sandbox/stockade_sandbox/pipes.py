@@ -6,13 +6,23 @@ import os
 
 async def ready(fd: int, *, write: bool = False) -> None:
     loop = asyncio.get_running_loop()
-    add, remove = (loop.add_writer, loop.remove_writer) if write else (loop.add_reader, loop.remove_reader)
     future = loop.create_future()
-    add(fd, lambda: None if future.done() else future.set_result(None))
+
+    def wake() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    if write:
+        loop.add_writer(fd, wake)
+    else:
+        loop.add_reader(fd, wake)
     try:
         await future
     finally:
-        remove(fd)
+        if write:
+            loop.remove_writer(fd)
+        else:
+            loop.remove_reader(fd)
 
 
 async def read(fd: int, most: int = 1 << 16) -> bytes:
@@ -30,7 +40,8 @@ async def write(fd: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         try:
-            rest = rest[os.write(fd, rest) :]
+            written = os.write(fd, rest)
+            rest = rest[written:]
         except BlockingIOError:
             await ready(fd, write=True)
 
@@ -65,7 +76,7 @@ class Reader:
             self.release()
 
     def release(self) -> None:
-        """Before the descriptor is closed."""
+        """Stop watching the descriptor. Call this before closing it."""
         if self._loop:
             self._loop.remove_reader(self._fd)
         self._loop = None
