@@ -8,27 +8,29 @@ from functools import cache
 
 from stockade_policy.model import GB, KB, MB
 
-_SIZES = {"": 1, "b": 1} | {
-    letter + suffix: size for letter, size in (("k", KB), ("m", MB), ("g", GB)) for suffix in ("", "b", "ib")
+_SIZES = {
+    **dict.fromkeys(("", "b"), 1),
+    **dict.fromkeys(("k", "kb", "kib"), KB),
+    **dict.fromkeys(("m", "mb", "mib"), MB),
+    **dict.fromkeys(("g", "gb", "gib"), GB),
 }
 _DURATIONS = {
-    name: seconds
-    for names, seconds in (
-        (("ms",), 0.001),
-        (("", "s", "sec", "secs", "second", "seconds"), 1),
-        (("m", "min", "mins", "minute", "minutes"), 60),
-        (("h", "hour", "hours"), 3600),
-    )
-    for name in names
+    "ms": 0.001,
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hour", "hours"), 3600),
 }
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VARIABLE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[^}]*)\}")
+_ENDPOINT = re.compile(r"(?:(?P<name>(?:\*\.)?\w[\w.-]*)|\[(?P<ipv6>[\da-f:.]+)\])(?::(?P<port>\d{1,5}))?", re.ASCII)
 _QUANTITY = re.compile(r"(\d[\d_]{0,18}(?:\.\d{1,9})?) *([a-z]*)")
 
 
 class BadValue(Exception):
     def __init__(self, problem: str, mend: str) -> None:
         super().__init__(problem)
-        self.problem, self.mend = problem, mend
+        self.problem = problem
+        self.mend = mend
 
 
 class Unset(BadValue):
@@ -47,18 +49,24 @@ def expand(text: str, own: Mapping[str, str]) -> str:
     """Fill in `${NAME}`. An empty variable counts as unset, since `${ROOT}/` would grant `/`."""
 
     def value(found: re.Match[str]) -> str:
-        if found[1]:
-            return found[0][1:]
-        if found[2] in own:
-            return own[found[2]]
-        if not os.environ.get(found[2]):
+        name = found["name"]
+        if found["escaped"]:
+            return found[0].removeprefix("$")
+        if name in own:
+            return own[name]
+        if not os.environ.get(name):
             raise Unset(
-                f"the variable {found[2]} is not set",
-                f"Set {found[2]} in the environment that starts Stockade, or write the value here.",
+                f"the variable {name} is not set",
+                f"Set {name} in the environment that starts Stockade, or write the value here.",
             )
-        return os.environ[found[2]]
+        return os.environ[name]
 
-    return re.sub(r"\$(\$)?\{([^}]*)\}", value, text)
+    return _VARIABLE.sub(value, text)
+
+
+def escape(text: str) -> str:
+    """The spelling that `expand` turns back into `text`."""
+    return _VARIABLE.sub(r"$\g<0>", text)
 
 
 def path(text: str, base: str) -> str:
@@ -92,19 +100,23 @@ def integer(text: str) -> int:
 
 
 def boolean(text: str) -> bool:
-    if (word := text.strip().lower()) not in _BOOLEANS:
+    word = text.strip().lower()
+    if word not in _BOOLEANS:
         raise BadValue(f"'{text}' is neither true nor false", "Write true or false.")
     return _BOOLEANS[word]
 
 
 def endpoints(text: str) -> list[tuple[str, int]]:
-    """With no port, the two of the web."""
-    found = re.fullmatch(r"(?:((?:\*\.)?\w[\w.-]*)|\[([\da-f:.]+)\])(?::(\d{1,5}))?", text.strip().lower(), re.ASCII)
-    if not found or not 0 < int(found[3] or 1) < 1 << 16:
+    """A host with no port stands for ports 443 and 80."""
+    found = _ENDPOINT.fullmatch(text.strip().lower())
+    if not found or not 0 < int(found["port"] or 1) < 1 << 16:
         raise BadValue(
             f"'{text}' is not a host and port", "Write it like pypi.org, *.example.com:443 or localhost:5432."
         )
-    return [((found[1] or found[2]).rstrip("."), port) for port in ([int(found[3])] if found[3] else [443, 80])]
+    host = (found["name"] or found["ipv6"]).rstrip(".")
+    if found["port"]:
+        return [(host, int(found["port"]))]
+    return [(host, 443), (host, 80)]
 
 
 @cache

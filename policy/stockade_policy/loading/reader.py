@@ -238,7 +238,7 @@ class Reader:
                 return number
         if form == "remote" and (location := remotes.parse(text)).scheme == "file":
             return scalars.path(location.path, _base(node))
-        if form == "path" and any("${user}" in part != "${user}" for part in node.value.split("/")):
+        if form == "path" and any(_embeds_user(name) for name in node.value.split("/")):
             raise BadValue("one user's path could be another's", "Let ${user} be a whole folder's name.")
         if form == "endpoint":
             scalars.endpoints(text)
@@ -247,6 +247,11 @@ class Reader:
         if form == "variable" and (text == "~" or text.startswith("~/")):
             return os.path.expanduser(text)
         return scalars.path(text, _base(node)) if form == "path" else text
+
+
+def _embeds_user(name: str) -> bool:
+    """Whether the variable `${user}` is only a part of a folder's name."""
+    return name != "${user}" and "${user}" in name.replace("$${user}", "")
 
 
 def _is_null(node: yaml.Node) -> bool:
