@@ -21,10 +21,13 @@ def find(programs: Mapping[str, Program], argv: Sequence[str]) -> str | None:
     return max(keys, key=lambda key: len(key.split()), default=None)
 
 
-def _spelt(kind: WordKind) -> str:
+def _placeholder(kind: WordKind) -> str:
+    """How a usage line shows a value of this kind."""
     if isinstance(kind, Matches):
         return f"/{kind.matches}/"
-    return kind.upper() if isinstance(kind, str) else f"({'|'.join(kind)})"
+    if isinstance(kind, str):
+        return kind.upper()
+    return f"({'|'.join(kind)})"
 
 
 def _has_grammar(program: Program) -> bool:
@@ -33,9 +36,25 @@ def _has_grammar(program: Program) -> bool:
 
 def usage(key: str, program: Program) -> list[str]:
     forms = [" ".join((key, *words)) for words in program.exact or ()]
-    parts = [*program.flags, *(f"{name} {_spelt(kind)}" for name, kind in program.options.items())]
-    parts += [f"{_spelt(program.arguments)}..."] if program.arguments else []
-    return forms + [" ".join((key, *(f"[{part}]" for part in parts)))] * _has_grammar(program)
+    if _has_grammar(program):
+        parts = [f"[{flag}]" for flag in program.flags]
+        parts += [f"[{name} {_placeholder(kind)}]" for name, kind in program.options.items()]
+        if program.arguments:
+            parts.append(f"[{_placeholder(program.arguments)}...]")
+        forms.append(" ".join((key, *parts)))
+    return forms
+
+
+def _quoted(word: str) -> str:
+    return json.dumps(word[:200])
+
+
+def _unknown_program(programs: Mapping[str, Program], argv: Sequence[str]) -> Decision:
+    has_subcommands = any(key.split()[0] == argv[0] for key in programs)
+    name = " ".join(argv[:2]) if has_subcommands else argv[0]
+    allowed = ", ".join(programs) or "none"
+    instead = _NO_SHELL if " " in argv[0] else f"Allowed: {allowed}."
+    return deny("command.programs", f"{_quoted(name)} is not an allowed program", instead)
 
 
 def decide_command(
@@ -43,53 +62,72 @@ def decide_command(
 ) -> Decision:
     key = find(programs, argv)
     if key is None:
-        name = " ".join(argv[: 1 + any(key.split()[0] == argv[0] for key in programs)])
-        instead = _NO_SHELL if " " in argv[0] else f"Allowed: {', '.join(programs) or 'none'}."
-        return deny("command.programs", f"{json.dumps(name[:200])} is not an allowed program", instead)
-    program, words, rule = programs[key], tuple(argv[len(key.split()) :]), f"command.programs.{key}"
+        return _unknown_program(programs, argv)
+    program = programs[key]
+    words = tuple(argv[len(key.split()) :])
+    rule = f"command.programs.{key}"
     if words in (program.exact or ()):
         return allow(f"{rule}.exact")
-    instead = f"Allowed: {'; '.join(usage(key, program))}." + f" {_NO_SHELL}" * bool(_SHELL_WORDS.intersection(words))
+
+    instead = f"Allowed: {'; '.join(usage(key, program))}."
+    if _SHELL_WORDS.intersection(words):
+        instead += f" {_NO_SHELL}"
     if not _has_grammar(program):
         return deny(f"{rule}.exact", f"these are not the allowed arguments of {key}", instead)
-    rest = iter(words)
-    for word in rest:
-        name, joined, tail = word.partition("=")
-        value: str | None = word
+
+    choices = program.arguments if isinstance(program.arguments, tuple) else ()
+    remaining = iter(words)
+    for word in remaining:
         if word in program.flags:
             continue
-        if word in program.options:
-            where, kind, value = f"options[{word}]", program.options[word], next(rest, None)
-        elif joined and name.startswith("--") and name in program.options:
-            where, kind, value = f"options[{name}]", program.options[name], tail
-        elif (
-            word.startswith("-")
-            and word != "-"
-            and not (isinstance(program.arguments, tuple) and word in program.arguments)
-        ):
+        name, equals, attached_value = word.partition("=")
+        if word in program.options:  # --name value
+            value = next(remaining, None)
+            where = f"options[{word}]"
+            kind = program.options[word]
+            own_word = True
+        elif equals and name.startswith("--") and name in program.options:  # --name=value
+            value = attached_value
+            where = f"options[{name}]"
+            kind = program.options[name]
+            own_word = False
+        elif _looks_like_flag(word) and word not in choices:
             advice = "Write each flag and value as a word of its own, and a file such as -x as ./-x."
-            return deny(f"{rule}.flags", f"{json.dumps(word[:200])} is not an allowed flag", f"{advice} {instead}")
+            return deny(f"{rule}.flags", f"{_quoted(word)} is not an allowed flag", f"{advice} {instead}")
         elif program.arguments is None:
-            return deny(f"{rule}.arguments", f"{key} may take no argument such as {json.dumps(word[:200])}", instead)
+            return deny(f"{rule}.arguments", f"{key} may take no argument such as {_quoted(word)}", instead)
         else:
-            where, kind = "arguments", program.arguments
+            value = word
+            where = "arguments"
+            kind = program.arguments
+            own_word = True
+
         if value is None:
             return deny(f"{rule}.{where}", f"{word} needs a value", instead)
-        if problem := _misfit(kind, value, apart=word in program.options or value is word):
-            return deny(f"{rule}.{where}", f"{json.dumps(value[:200])} {problem}", instead)
-        if kind == "path" and (decision := decide_path(value)).denied:
-            return decision
+        if problem := _value_problem(kind, value, own_word=own_word):
+            return deny(f"{rule}.{where}", f"{_quoted(value)} {problem}", instead)
+        if kind == "path":
+            decision = decide_path(value)
+            if decision.denied:
+                return decision
     return allow(rule)
 
 
-def _misfit(kind: WordKind, value: str, *, apart: bool) -> str:
+def _looks_like_flag(word: str) -> bool:
+    return word.startswith("-") and word != "-"
+
+
+def _value_problem(kind: WordKind, value: str, *, own_word: bool) -> str:
+    """Why the value is refused, or nothing if it is of this kind."""
     if isinstance(kind, tuple):
         return "" if value in kind else "is not one of the choices"
     if kind == "integer":
         return "" if re.fullmatch(r"-?[0-9]{1,20}", value) else "is not an integer"
     # Where an option's value is optional, a program reads this as the next flag.
-    if apart and value.startswith("-") and value != "-":
+    if own_word and _looks_like_flag(value):
         return "could be read as a flag"
     if kind == "path" and (value.startswith("@") or value in _SHELL_WORDS):  # many programs read @FILE for arguments
         return "does not look like a path (write ./ before it if it is one)"
-    return "does not match" if isinstance(kind, Matches) and not scalars.regex(kind.matches)(value) else ""
+    if isinstance(kind, Matches) and not scalars.regex(kind.matches)(value):
+        return "does not match"
+    return ""

@@ -37,7 +37,12 @@ def confirm(rule: str, question: str = "") -> Decision:
 
 
 def first_match(globs: Iterable[str], *names: str) -> str | None:
-    return next((glob for glob in globs for name in names if fnmatchcase(name, glob)), None)
+    """The first glob that matches any of the names."""
+    for glob in globs:
+        for name in names:
+            if fnmatchcase(name, glob):
+                return glob
+    return None
 
 
 def decide_tool(tools: Tools, *names: str) -> Decision:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from stockade_policy.decision import Decision, allow, deny, first_match
 from stockade_policy.model import Git, Remote
 from stockade_policy.paths import within
-from stockade_policy.scalars import BadValue, escape
+from stockade_policy.scalars import MAX_PORT, BadValue, escape
 
 PORTS = {"https": 443, "http": 80, "ssh": 22}
 KERNEL_FOLDERS = ("/proc", "/sys", "/dev")  # a path in these can lead somewhere else for each process
@@ -21,6 +21,7 @@ _FLAGS = re.IGNORECASE | re.ASCII
 _URL = re.compile(rf"(?P<scheme>[a-z+]+)://(?:(?P<user>[^/]*)@)?{_HOST}(?::(?P<port>\d{{1,5}}))?(?P<path>/.*)", _FLAGS)
 _SCP = re.compile(rf"(?:(?P<user>[^/@:]+)@)?{_HOST}:(?P<path>(?!:|//).+)", _FLAGS)
 _GLOB_CHARACTERS = frozenset("*?[")
+_SPECIAL_CHARACTERS = frozenset("\\?#%;'`$")
 _SCHEMES: dict[str, Literal["https", "http", "ssh"]] = {
     "https": "https", "http": "http", "ssh": "ssh", "git+ssh": "ssh", "ssh+git": "ssh",
 }  # fmt: skip
@@ -59,11 +60,12 @@ def parse(url: str) -> Location:
     found = _URL.fullmatch(url) or _SCP.fullmatch(url)
     parts = found.groupdict("") if found else {}
     scheme = _SCHEMES.get(parts.get("scheme", "ssh").lower())
-    if not found or not scheme or not 0 < int(parts.get("port") or 1) < 1 << 16:
+    port = int(parts["port"]) if parts.get("port") else None
+    valid_port = port is None or 0 < port <= MAX_PORT
+    if not found or not scheme or not valid_port:
         raise BadValue("the URL is not supported", "Use https://HOST/PATH, ssh://HOST/PATH, USER@HOST:PATH or a path.")
     path = unquote(parts["path"]) if "scheme" in parts else parts["path"]
-    # A server may read any of these as a way out of the path that was matched.
-    if {".", ".."} & set(path.split("/")) or re.search(r"[\\?#%;'`$]|^/?-", path) or not path.isprintable():
+    if not _is_plain_path(path):
         raise BadValue("the URL's path holds `..` or a special character", "Write the plain path of the repository.")
     quoted_user, _, quoted_password = parts["user"].partition(":")
     user = unquote(quoted_user)
@@ -73,8 +75,17 @@ def parse(url: str) -> Location:
     if scheme == "ssh" and path.startswith("/~"):
         path = path[1:]
     host = parts["host"].strip("[]").rstrip(".").lower()
-    port = int(parts["port"]) if parts.get("port") else None
     return Location(scheme, path, host, port, user, password)
+
+
+def _is_plain_path(path: str) -> bool:
+    """Whether every server reads it as it is matched here: with no way up, no escape, no shell syntax, no option."""
+    names = path.split("/")
+    if "." in names or ".." in names:
+        return False
+    if path.startswith(("-", "/-")):
+        return False
+    return path.isprintable() and _SPECIAL_CHARACTERS.isdisjoint(path)
 
 
 def _server(location: Location) -> tuple[str, int | None]:
@@ -136,15 +147,19 @@ def _hint(remote: Location, branch: str | None) -> str:
 def decide_remote(git: Git, spellings: list[Location], branch: str | None) -> tuple[Decision, Remote | None]:
     """Decide on a fetch, or with `branch` on a push. A remote has two spellings if its host is an SSH alias."""
     url = spellings[-1].url
-    protected = [name.lower() for name in git.protected_branches]
-    if branch and (glob := first_match(protected, branch.lower())):
-        reason = f"'{branch}' is a protected branch"
-        return deny(f"git.protected_branches[{glob}]", reason, "Push a new branch, for a person to merge."), None
+    if branch:
+        protected = [name.lower() for name in git.protected_branches]
+        if glob := first_match(protected, branch.lower()):
+            reason = f"'{branch}' is a protected branch"
+            return deny(f"git.protected_branches[{glob}]", reason, "Push a new branch, for a person to merge."), None
+
     rules = [rule for rule in git.remotes if any(matches(parse(rule.url), remote) for remote in spellings)]
-    fitting = [rule for rule in rules if not branch or first_match(rule.push, branch)]
-    if fitting:
-        strictest = min(fitting, key=lambda rule: rule.force != "never")
+    allowing = [rule for rule in rules if not branch or first_match(rule.push, branch)]
+    if allowing:
+        without_force = [rule for rule in allowing if rule.force == "never"]
+        strictest = without_force[0] if without_force else allowing[0]
         return allow(f"git.remotes[{parse(strictest.url).url}]"), strictest
+
     instead = _hint(spellings[-1], branch)
     if not rules:
         return deny("git.remotes", f"no rule allows the remote {url}", instead), None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from stockade_policy import scalars
+from stockade_policy.files import Files
+from stockade_policy.model import Git
 from stockade_policy.paths import within
 from stockade_policy.policy import Policy
 
@@ -11,31 +13,68 @@ _LOCAL = ("localhost", "127.0.0.1", "::1")
 
 
 def risks(policy: Policy) -> Iterator[str]:
-    document, files = policy.document, policy.files
+    yield from _wide_grants(policy.files)
+    if policy.document.git:
+        yield from _wide_pushes(policy.document.git)
+    yield from _risky_programs(policy)
+    yield from _ways_to_leak(policy)
+
+
+def _wide_grants(files: Files) -> Iterator[str]:
     for grant in files.grants:
         if within(files.home, grant.path):
             yield f"{grant.path} holds your whole home directory. Only well-known secrets in it are hidden."
         elif grant.path in _SYSTEM:
             yield f"{grant.path} is a system directory. Grant the part of it that is needed."
-    for rule in document.git.remotes if document.git else ():
+
+
+def _wide_pushes(git: Git) -> Iterator[str]:
+    for rule in git.remotes:
         if "*" in rule.push:
             yield "A remote takes a push to any branch that is not protected. Name a prefix, such as agent/*."
         if rule.push and rule.url.rstrip("*/").endswith((":", ".com", ".org")):
             yield "A remote rule allows a push to anybody's repository on its host. Name the owner."
-    programs = document.command.programs if document.command else {}
-    for key, program in programs.items():
-        if program.unix_sockets:
-            yield f"`{key}` can connect to any Unix socket in its grants (unix_sockets)."
+
+
+def _is_writable(files: Files, path: str) -> bool:
+    grant = files.grant_for(path)
+    return grant is not None and grant.write
+
+
+def _risky_programs(policy: Policy) -> Iterator[str]:
+    document = policy.document
+    if document.command:
+        for key, program in document.command.programs.items():
+            if program.unix_sockets:
+                yield f"`{key}` can connect to any Unix socket in its grants (unix_sockets)."
     for name, server in document.servers.items():
-        if any(
-            (holder := files.grant_for(word)) and holder.write for word in server.command[:2] if word.startswith("/")
-        ):
+        paths = [word for word in server.command[:2] if word.startswith("/")]  # an interpreter and its script
+        if any(_is_writable(policy.files, path) for path in paths):
             yield f"The model can change the program of the server '{name}', and so use all that it is granted."
-    private = ["your files"] * bool(files.grants) + ["a database"] * bool(
-        document.postgres and document.postgres.databases
-    )
-    networks = {key: program.network for key, program in programs.items()}
-    for key, network in (networks | {f"servers.{name}": s.network for name, s in document.servers.items()}).items():
-        outward = [text for text in network if scalars.endpoints(text)[0][0] not in _LOCAL]
-        if private and outward:
+
+
+def _ways_to_leak(policy: Policy) -> Iterator[str]:
+    """Private data and a network grant, in one policy."""
+    document = policy.document
+    private = []
+    if policy.files.grants:
+        private.append("your files")
+    if document.postgres and document.postgres.databases:
+        private.append("a database")
+    if not private:
+        return
+
+    networks = {}
+    if document.command:
+        for key, program in document.command.programs.items():
+            networks[key] = program.network
+    for name, server in document.servers.items():
+        networks[f"servers.{name}"] = server.network
+    for key, network in networks.items():
+        outward = [endpoint for endpoint in network if not _is_local(endpoint)]
+        if outward:
             yield f"The model can read {' and '.join(private)}, and `{key}` can send data to {', '.join(outward)}."
+
+
+def _is_local(endpoint: str) -> bool:
+    return all(host in _LOCAL for host, _ in scalars.endpoints(endpoint))

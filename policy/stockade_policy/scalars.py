@@ -8,6 +8,8 @@ from functools import cache
 
 from stockade_policy.model import GB, KB, MB
 
+MAX_PORT = 65535
+
 _SIZES = {
     **dict.fromkeys(("", "b"), 1),
     **dict.fromkeys(("k", "kb", "kib"), KB),
@@ -23,7 +25,7 @@ _DURATIONS = {
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[^}]*)\}")
 _ENDPOINT = re.compile(r"(?:(?P<name>(?:\*\.)?\w[\w.-]*)|\[(?P<ipv6>[\da-f:.]+)\])(?::(?P<port>\d{1,5}))?", re.ASCII)
-_QUANTITY = re.compile(r"(\d[\d_]{0,18}(?:\.\d{1,9})?) *([a-z]*)")
+_QUANTITY = re.compile(r"(?P<number>\d[\d_]{0,18}(?:\.\d{1,9})?) *(?P<unit>[a-z]*)")
 
 
 class BadValue(Exception):
@@ -37,12 +39,18 @@ class Unset(BadValue):
     pass
 
 
+def _without_separators(word: str) -> str:
+    return re.sub(r"[-_ ]", "", word).lower()
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or else all of them."""
-    spelt = {re.sub(r"[-_ ]", "", choice).lower(): choice for choice in choices}
-    if near := get_close_matches(re.sub(r"[-_ ]", "", word[:100]).lower(), spelt, n=1):
-        return f"Did you mean '{spelt[near[0]]}'?"
-    return f"Use one of: {', '.join(spelt.values())}." if spelt else "Remove it."
+    by_letters = {_without_separators(choice): choice for choice in choices}
+    if not by_letters:
+        return "Remove it."
+    if nearest := get_close_matches(_without_separators(word[:100]), by_letters, n=1):
+        return f"Did you mean '{by_letters[nearest[0]]}'?"
+    return f"Use one of: {', '.join(by_letters.values())}."
 
 
 def expand(text: str, own: Mapping[str, str]) -> str:
@@ -79,9 +87,9 @@ def path(text: str, base: str) -> str:
 
 def _quantity(text: str, units: dict[str, float] | dict[str, int], kind: str, example: str) -> float:
     found = _QUANTITY.fullmatch(text.strip().lower())
-    if not found or found[2] not in units:
+    if not found or found["unit"] not in units:
         raise BadValue(f"'{text}' is not {kind}", f"Write it like {example}.")
-    return float(found[1].replace("_", "")) * units[found[2]]
+    return float(found["number"].replace("_", "")) * units[found["unit"]]
 
 
 def size(text: str) -> int:
@@ -109,7 +117,7 @@ def boolean(text: str) -> bool:
 def endpoints(text: str) -> list[tuple[str, int]]:
     """A host with no port stands for ports 443 and 80."""
     found = _ENDPOINT.fullmatch(text.strip().lower())
-    if not found or not 0 < int(found["port"] or 1) < 1 << 16:
+    if not found or not 0 < int(found["port"] or 1) <= MAX_PORT:
         raise BadValue(
             f"'{text}' is not a host and port", "Write it like pypi.org, *.example.com:443 or localhost:5432."
         )

@@ -13,6 +13,7 @@ _INSTALL = {
     "suse": "sudo zypper install bubblewrap libseccomp2 util-linux",
     "alpine": "sudo apk add bubblewrap libseccomp util-linux-misc",
 }
+_SIGNS_OF_NO_NAMESPACE = ("namespace", "uid map", "loopback", "mount proc", "not permitted")
 _APPARMOR = """\
 AppArmor stops unprivileged user namespaces here, as on Ubuntu 24.04. Save this as /etc/apparmor.d/stockade-bwrap:
 
@@ -51,12 +52,12 @@ def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
             return (sysctl / name.replace(".", "/")).read_text().strip()
         return ""
 
-    said = stderr.strip()[-500:] or "it ended without a message"
-    if "execvp /usr/bin/prlimit" in said:
+    message = stderr.strip()[-500:] or "it ended without a message"
+    if "execvp /usr/bin/prlimit" in message:
         return missing("prlimit")
-    if "source path" in said and "Permission denied" in said:
+    if "source path" in message and "Permission denied" in message:
         fix = "In a sandbox, root cannot enter another user's private folder. Run as that user, or open the folder."
-    elif not any(word in said for word in ("namespace", "uid map", "loopback", "mount proc", "not permitted")):
+    elif not any(word in message for word in _SIGNS_OF_NO_NAMESPACE):
         fix = "Run `stockade doctor` to see the sandbox that was tried."
     elif setting("kernel.apparmor_restrict_unprivileged_userns") == "1":
         fix = _APPARMOR.format(bwrap=os.path.realpath(shutil.which("bwrap") or "/usr/bin/bwrap"))
@@ -66,4 +67,4 @@ def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
         fix = "User namespaces are off. Run: sudo sysctl -w user.max_user_namespaces=15000"
     else:
         fix = f"The kernel refused a namespace. {_CONTAINER}"
-    return SandboxError(f"the sandbox did not start ({said}). {fix}")
+    return SandboxError(f"the sandbox did not start ({message}). {fix}")

@@ -1,4 +1,4 @@
-"""The only way out of a sandbox: the front accepts on its listeners, and connects to granted endpoints alone."""
+"""The only way out of a sandbox: the monitor accepts on its listeners, and connects to granted endpoints alone."""
 
 import asyncio
 import socket

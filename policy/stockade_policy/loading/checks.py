@@ -1,34 +1,41 @@
 """Rules about a policy that its types cannot state."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from stockade_policy import tables
 from stockade_policy.decision import first_match
 from stockade_policy.loading.reader import Reader, Where
-from stockade_policy.model import Database, Document
+from stockade_policy.model import Database, Document, NamedQuery
 from stockade_policy.scalars import BadValue, suggest
 
 PLACEHOLDER = re.compile(r"%%|%\((\w+)\)s")
 SAFE_URL = re.compile(r"https://|http://(localhost|127\.0\.0\.1)(:\d+)?(/|$)")
 _NAME = re.compile(r"[A-Za-z][\w-]{0,58}", re.ASCII)  # what every client accepts for a tool
+MAX_SERVER_NAME = 30
 
 
 def check(document: Document, tools: Collection[str], reader: Reader, warnings: list[str]) -> None:
     known = set(tools)
-    for name, database in document.postgres.databases.items() if document.postgres else ():
-        _check_database(database, ("postgres", "databases", name), known, reader, warnings)
+    if document.postgres:
+        for name, database in document.postgres.databases.items():
+            _check_database(database, ("postgres", "databases", name), known, reader, warnings)
     for name, server in document.servers.items():
-        if not _NAME.fullmatch(name) or len(name) > 30 or not server.command:
+        if not _NAME.fullmatch(name) or len(name) > MAX_SERVER_NAME or not server.command:
             mend = "Use a short name of letters, digits, - and _, and give `command: [PROGRAM, ARGUMENT]`."
             raise reader.error(("servers", name), "the name is not plain, or the command is empty", mend)
         known |= {f"{name}_{tool}" for tool in server.tools}
-    _check_http(document, known, reader)
+    _check_users(document, known, reader)
+    _check_oauth(document, reader)
     # A misspelt denial would leave the tool on.
-    for key, names in (("deny", document.tools.deny), ("confirm", document.tools.confirm)):
-        for index, name in enumerate(names):
-            if not _names_a_tool(name, known):
-                raise reader.error(("tools", key, index), f"no tool is named '{name}'", suggest(name, sorted(known)))
+    _check_tool_names(document.tools.deny, ("tools", "deny"), known, reader)
+    _check_tool_names(document.tools.confirm, ("tools", "confirm"), known, reader)
+
+
+def _check_tool_names(globs: Iterable[str], where: Where, known: set[str], reader: Reader) -> None:
+    for index, glob in enumerate(globs):
+        if not _names_a_tool(glob, known):
+            raise reader.error((*where, index), f"no tool is named '{glob}'", suggest(glob, sorted(known)))
 
 
 def _names_a_tool(glob: str, known: set[str]) -> bool:
@@ -36,29 +43,33 @@ def _names_a_tool(glob: str, known: set[str]) -> bool:
     return bool(first_match([glob], *known) or first_match(known, glob))
 
 
-def _check_http(document: Document, known: set[str], reader: Reader) -> None:
+def _check_users(document: Document, known: set[str], reader: Reader) -> None:
+    databases = document.postgres.databases if document.postgres else {}
     hashes: set[str] = set()
     for name, user in document.http.users.items():
         where = ("http", "users", name)
-        if (digest := user.token_sha256) is not None:
+        digest = user.token_sha256
+        if digest is not None:
             if not re.fullmatch("[0-9a-f]{64}", digest) or digest in hashes:
-                raise reader.error(
-                    (*where, "token_sha256"), "this is no SHA-256, or another user's", "Run `stockade token`."
-                )
+                problem = "this is no SHA-256, or another user's"
+                raise reader.error((*where, "token_sha256"), problem, "Run `stockade token`.")
             hashes.add(digest)
-        databases = document.postgres.databases if document.postgres else {}
-        for which in sorted({*user.databases, *user.writers} - databases.keys()):
-            raise reader.error(where, f"no database is named '{which}'", suggest(which, databases))
-        # Their writes would run, and could return rows, under the shared login.
-        for which in (which for which in user.databases if databases[which].writes and which not in user.writers):
-            raise reader.error(
-                where, f"'{which}' has writes, but this user has no writer", f"Add `writers: {{{which}: URL}}`."
-            )
-        for index, glob in enumerate(user.tools or ()):
-            if not _names_a_tool(glob, known):
-                raise reader.error((*where, "tools", index), f"no tool is named '{glob}'", suggest(glob, sorted(known)))
+        for database in sorted({*user.databases, *user.writers}):
+            if database not in databases:
+                raise reader.error(where, f"no database is named '{database}'", suggest(database, databases))
+        for database in user.databases:
+            # Without a writer, this user's writes would run, and could return rows, under the shared login.
+            if databases[database].writes and database not in user.writers:
+                problem = f"'{database}' has writes, but this user has no writer"
+                raise reader.error(where, problem, f"Add `writers: {{{database}: URL}}`.")
+        _check_tool_names(user.tools or (), (*where, "tools"), known, reader)
+
+
+def _check_oauth(document: Document, reader: Reader) -> None:
     oauth = document.http.oauth
-    for key, url in {"issuer": oauth.issuer, "jwks_uri": oauth.jwks_uri}.items() if oauth else ():
+    if not oauth:
+        return
+    for key, url in (("issuer", oauth.issuer), ("jwks_uri", oauth.jwks_uri)):
         if url and not SAFE_URL.match(url):
             raise reader.error(("http", "oauth", key), "keys must be fetched over https", "Write an https:// URL.")
 
@@ -86,10 +97,16 @@ def _check_database(database: Database, where: Where, known: set[str], reader: R
     if database.allow_privileged_role:
         warnings.append(f"Database {where[-1]}: a privileged login is accepted (allow_privileged_role).")
     for name, query in database.queries.items():
-        at = (*where, "queries", name)
-        if name in known or not _NAME.fullmatch(name):
-            raise reader.error(at, f"'{name}' is taken or is no tool name", "Use a new name of letters, digits and _.")
+        _check_query(name, query, (*where, "queries", name), known, reader)
         known.add(name)
-        if odd := {used for used in PLACEHOLDER.findall(query.sql) if used} ^ query.parameters.keys():
-            problem = f"the parameter '{min(odd)}' is in only one of `sql` and `parameters`"
-            raise reader.error(at, problem, f"Write %({min(odd)})s in the SQL, and give its type under `parameters`.")
+
+
+def _check_query(name: str, query: NamedQuery, where: Where, known: set[str], reader: Reader) -> None:
+    if name in known or not _NAME.fullmatch(name):
+        raise reader.error(where, f"'{name}' is taken or is no tool name", "Use a new name of letters, digits and _.")
+    in_sql = {parameter for parameter in PLACEHOLDER.findall(query.sql) if parameter}
+    unmatched = in_sql.symmetric_difference(query.parameters)
+    if unmatched:
+        parameter = min(unmatched)
+        problem = f"the parameter '{parameter}' is in only one of `sql` and `parameters`"
+        raise reader.error(where, problem, f"Write %({parameter})s in the SQL, and give its type under `parameters`.")

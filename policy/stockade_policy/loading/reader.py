@@ -4,7 +4,7 @@ The model says what each value is, so YAML's own guesses (`no`, `1.10`) never ap
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import yaml
@@ -24,6 +24,7 @@ _PLAIN: dict[type, inspect.Type] = {
     yaml.SequenceNode: inspect.type_info(tuple[Any, ...]),
     yaml.ScalarNode: inspect.type_info(str),
 }
+_NUMBER_FORMS: dict[str, Callable[[str], float]] = {"size": scalars.size, "seconds": scalars.seconds}
 
 Where = tuple[str | int, ...]
 
@@ -80,8 +81,9 @@ def _compose(data: bytes, name: str) -> yaml.Node:
         place = _place(error.problem_mark) if error.problem_mark else name
         raise PolicyError(place, problem, f"{mend} or holds ${{...}}.") from None
     except yaml.reader.ReaderError as error:
-        line, column = data.count(b"\n", 0, error.position), error.position - data.rfind(b"\n", 0, error.position)
-        place = f"{name}:{line + 1}:{column}"
+        line = data.count(b"\n", 0, error.position) + 1
+        column = error.position - data.rfind(b"\n", 0, error.position)
+        place = f"{name}:{line}:{column}"
         raise PolicyError(place, f"not UTF-8 text ({error.reason})", "Save the file as UTF-8.") from None
     if root is None:
         raise PolicyError(f"{name}:1:1", "the file is empty", "Start it with `version: 1`.")
@@ -93,7 +95,9 @@ class Reader:
 
     def __init__(self, name: str, user: str = "", known: Mapping[str, bytes] | None = None) -> None:
         """`known` has the files as they were read before, so that each user gets the same policy."""
-        self._name, self._known, self._variables = name, known or {}, {"user": user}
+        self._name = name
+        self._known = known or {}
+        self._variables = {"user": user}
         self._marks: dict[Where, yaml.Mark] = {}
         self._values = 0
         self.files: dict[str, bytes] = {}  # by absolute path, the named one first
@@ -101,9 +105,16 @@ class Reader:
         self.out_of_service: dict[str, str] = {}  # where an unset variable spares the rest of the policy
 
     def error(self, where: Where, problem: str, mend: str) -> PolicyError:
-        mark = next((self._marks[where[:n]] for n in range(len(where), -1, -1) if where[:n] in self._marks), None)
-        key = ".".join(part for part in where if isinstance(part, str))
-        return PolicyError(_place(mark) if mark else self._name, f"{key}: {problem}" if key else problem, mend)
+        if key := ".".join(part for part in where if isinstance(part, str)):
+            problem = f"{key}: {problem}"
+        return PolicyError(self._nearest_place(where), problem, mend)
+
+    def _nearest_place(self, where: Where) -> str:
+        """The position of the value, or else of the closest section around it."""
+        for length in range(len(where), -1, -1):
+            if mark := self._marks.get(where[:length]):
+                return _place(mark)
+        return self._name
 
     def origin(self, where: Where) -> str:
         return self._marks[where].name if where in self._marks else self._name
@@ -121,43 +132,70 @@ class Reader:
             return []
         self.files[path] = self._known.get(path) or _bytes(path, name)
         root = _compose(self.files[path], name)
-        named = [value for key, value in root.value if key.value == "extends"] if root.tag.endswith(":map") else []
-        bases = self._convert(named, inspect.type_info(tuple[Path, ...]), ("extends",)) if named else ()
-        return [*(layer for base in bases for layer in self._layers(base, (*above, path))), root]
+        layers = []
+        for base in self._extended_files(root):
+            layers += self._layers(base, (*above, path))
+        return [*layers, root]
+
+    def _extended_files(self, root: yaml.Node) -> tuple[str, ...]:
+        if not root.tag.endswith(":map"):
+            return ()
+        nodes = [value for key, value in root.value if key.value == "extends"]
+        if not nodes:
+            return ()
+        paths: tuple[str, ...] = self._convert(nodes, inspect.type_info(tuple[Path, ...]), ("extends",))
+        return paths
 
     def _convert(self, nodes: list[yaml.Node], kind: inspect.Type, where: Where, form: str = "") -> Any:
         """`nodes` are one key's values in several files. Lists add up, and the last single value wins."""
-        self._marks[where] = (node := nodes[-1]).start_mark
+        node = nodes[-1]
+        self._marks[where] = node.start_mark
         try:
             self._count()
             match kind:
                 case inspect.Metadata():
                     return self._convert(nodes, kind.type, where, (kind.extra or {}).get("form", ""))
                 case inspect.UnionType():
-                    shape = _SHAPES.get(type(node), inspect.LiteralType)
-                    member = next((member for member in kind.types if isinstance(member, shape)), kind.types[0])
-                    return self._convert(nodes if len(kind.types) == 2 else [node], member, where)
+                    return self._union(nodes, kind, where)
                 case inspect.AnyType():
                     return self._convert([node], _PLAIN[type(node)], where)
                 case inspect.StructType():
                     return self._struct(nodes, kind, where)
                 case inspect.DictType():
-                    keys = self._keys(nodes, where).items()
-                    return {name: self._convert(values, kind.value_type, (*where, name)) for name, (_, values) in keys}
+                    return self._dict(nodes, kind, where)
                 case inspect.VarTupleType():
-                    whole = where[0] == "servers" and where[-1] == "command"  # two command lines do not add up
-                    items = enumerate(item for each in nodes[-whole:] for item in self._items(each))
-                    return tuple(self._convert([item], kind.item_type, (*where, i)) for i, item in items)
+                    return self._tuple(nodes, kind, where)
             return self._scalar(node, kind, form)
         except BadValue as bad:
-            if isinstance(bad, scalars.Unset) and (
-                form == "url" or (where[0] == "servers" and isinstance(kind, inspect.StrType))
-            ):
-                self.out_of_service[".".join(map(str, where if form == "url" else where[:2]))] = (
-                    f"{bad.problem}. {bad.mend}"
-                )
+            part = _optional_part(kind, where, form)
+            if part and isinstance(bad, scalars.Unset):
+                self.out_of_service[".".join(map(str, part))] = f"{bad.problem}. {bad.mend}"
                 return ""
             raise self.error(where, bad.problem, bad.mend) from None
+
+    def _union(self, nodes: list[yaml.Node], kind: inspect.UnionType, where: Where) -> Any:
+        """The shape of the last value chooses the member."""
+        shape = _SHAPES.get(type(nodes[-1]), inspect.LiteralType)
+        member = next((member for member in kind.types if isinstance(member, shape)), kind.types[0])
+        if len(kind.types) != 2:  # not just `X | None`, so earlier files may have chosen another member
+            nodes = nodes[-1:]
+        return self._convert(nodes, member, where)
+
+    def _dict(self, nodes: list[yaml.Node], kind: inspect.DictType, where: Where) -> dict[str, Any]:
+        converted = {}
+        for name, (_, values) in self._keys(nodes, where).items():
+            converted[name] = self._convert(values, kind.value_type, (*where, name))
+        return converted
+
+    def _tuple(self, nodes: list[yaml.Node], kind: inspect.VarTupleType, where: Where) -> tuple[Any, ...]:
+        if where[0] == "servers" and where[-1] == "command":  # two command lines do not add up
+            nodes = nodes[-1:]
+        converted: list[Any] = []
+        for node in nodes:
+            for item in self._items(node):
+                index = len(converted)
+                converted.append(self._convert([item], kind.item_type, (*where, index)))
+        return tuple(converted)
 
     def _count(self) -> None:
         self._values += 1
@@ -174,15 +212,18 @@ class Reader:
             values[fields[name].name] = self._convert(value, fields[name].type, (*where, name))
         for name, field in fields.items():
             if field.required and field.name not in values:
-                raise BadValue(f"the key '{name}' is missing", f"Add `{name}: {1 if name == 'version' else '...'}`.")
+                example = "1" if name == "version" else "..."
+                raise BadValue(f"the key '{name}' is missing", f"Add `{name}: {example}`.")
         return kind.cls(**values)
 
     def _keys(self, nodes: list[yaml.Node], where: Where) -> dict[str, tuple[yaml.Node, list[yaml.Node]]]:
+        """For each name, its first key node and its value in each file."""
         found: dict[str, tuple[yaml.Node, list[yaml.Node]]] = {}
         for node in nodes:
             self._marks[where] = node.start_mark
             for name, (key, value) in self._pairs(node, where).items():
-                found.setdefault(name, (key, []))[1].append(value)
+                _, values = found.setdefault(name, (key, []))
+                values.append(value)
         return found
 
     def _pairs(self, node: yaml.Node, where: Where, depth: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
@@ -197,12 +238,14 @@ class Reader:
             if key.tag == "tag:yaml.org,2002:merge":
                 for other in self._items(value):
                     merged = self._pairs(other, where, depth + 1) | merged
-            elif not isinstance(key, yaml.ScalarNode) or key.value in own:
+            elif not isinstance(key, yaml.ScalarNode):
                 self._marks[where] = key.start_mark
-                if not isinstance(key, yaml.ScalarNode):
-                    raise BadValue("a key must be plain text", "Put the key in quotes.")
-                first = own[key.value][0].start_mark.line + 1
-                raise BadValue(f"the key '{key.value}' is repeated", f"Merge it with the one on line {first}.")
+                raise BadValue("a key must be plain text", "Put the key in quotes.")
+            elif key.value in own:
+                self._marks[where] = key.start_mark
+                first_key, _ = own[key.value]
+                line = first_key.start_mark.line + 1
+                raise BadValue(f"the key '{key.value}' is repeated", f"Merge it with the one on line {line}.")
             else:
                 own[key.value] = key, value
         return merged | own
@@ -231,22 +274,48 @@ class Reader:
             case inspect.BoolType():
                 return scalars.boolean(text)
             case inspect.IntType() | inspect.FloatType():
-                number = {"size": scalars.size, "seconds": scalars.seconds}.get(form, scalars.integer)(text)
-                if number <= 0 or number < (kind.ge or 0):
-                    least = f"at least {kind.ge}" if kind.ge else "more than 0"
-                    raise BadValue(f"'{text}' is too small", f"Give {least}{' bytes' * (form == 'size')}.")
-                return number
-        if form == "remote" and (location := remotes.parse(text)).scheme == "file":
-            return scalars.path(location.path, _base(node))
-        if form == "path" and any(_embeds_user(name) for name in node.value.split("/")):
-            raise BadValue("one user's path could be another's", "Let ${user} be a whole folder's name.")
-        if form == "endpoint":
+                return _number(text, form, kind.ge)
+        return _text(text, form, node)
+
+
+def _number(text: str, form: str, minimum: float | None) -> float:
+    parse = _NUMBER_FORMS.get(form, scalars.integer)
+    number = parse(text)
+    if number <= 0 or number < (minimum or 0):
+        least = f"at least {minimum}" if minimum else "more than 0"
+        unit = " bytes" if form == "size" else ""
+        raise BadValue(f"'{text}' is too small", f"Give {least}{unit}.")
+    return number
+
+
+def _text(text: str, form: str, node: yaml.ScalarNode) -> str:
+    """Check that the text has its form, and make a path absolute."""
+    match form:
+        case "path":
+            if any(_embeds_user(name) for name in node.value.split("/")):
+                raise BadValue("one user's path could be another's", "Let ${user} be a whole folder's name.")
+            return scalars.path(text, _base(node))
+        case "remote":
+            location = remotes.parse(text)
+            if location.scheme == "file":
+                return scalars.path(location.path, _base(node))
+        case "endpoint":
             scalars.endpoints(text)
-        if form == "regex":
+        case "regex":
             scalars.regex(text)
-        if form == "variable" and (text == "~" or text.startswith("~/")):
-            return os.path.expanduser(text)
-        return scalars.path(text, _base(node)) if form == "path" else text
+        case "variable":
+            if text == "~" or text.startswith("~/"):
+                return os.path.expanduser(text)
+    return text
+
+
+def _optional_part(kind: inspect.Type, where: Where, form: str) -> Where | None:
+    """The login or the server that an unset variable here puts out of service. Elsewhere, it is an error."""
+    if form == "url":
+        return where
+    if where[:1] == ("servers",) and isinstance(kind, inspect.StrType):
+        return where[:2]
+    return None
 
 
 def _embeds_user(name: str) -> bool:

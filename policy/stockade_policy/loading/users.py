@@ -15,22 +15,32 @@ NOBODY = "%user"  # no name is spelt so; it stands in where the policy is read f
 
 def spelt(name: str) -> str:
     """For `${user}`: one harmless folder name, which differs for each user."""
-    text = re.sub(r"^[.-]|~", lambda found: f"%{ord(found[0]):02X}", quote(name, "@+", errors="surrogatepass"))
+    text = quote(name, safe="@+", errors="surrogatepass")
+    # `quote` keeps these, but they could make `..`, an option or a home folder.
+    text = re.sub(r"^[.-]|~", lambda found: f"%{ord(found[0]):02X}", text)
     if not 0 < len(text) <= MAX_NAME:
         raise BadValue("the user's name is empty or too long", f"Use up to {MAX_NAME} plain characters.")
     return text
 
 
 def with_own_logins(document: Document, name: str, reader: Reader) -> Document:
-    if not (user := document.http.users.get(name)) or not document.postgres:
+    """The document with this user's database URLs in place of the shared ones."""
+    user = document.http.users.get(name)
+    if not user or not document.postgres:
         return document
     databases = dict(document.postgres.databases)
-    for key, urls, suffix in (("databases", user.databases, "url"), ("writers", user.writers, "writes.url")):
-        for which, url in urls.items():
-            old = databases[which]
-            new = replace(old, writes=replace(old.writes, url=url)) if key == "writers" and old.writes else old
-            databases[which] = replace(old, url=url) if key == "databases" else new
-            reader.out_of_service.pop(shared := f"postgres.databases.{which}.{suffix}", None)
-            if problem := reader.out_of_service.get(f"http.users.{name}.{key}.{which}"):
-                reader.out_of_service[shared] = problem
+    for database, url in user.databases.items():
+        databases[database] = replace(databases[database], url=url)
+        _take_availability(reader, f"postgres.databases.{database}.url", f"http.users.{name}.databases.{database}")
+    for database, url in user.writers.items():
+        if writes := databases[database].writes:
+            databases[database] = replace(databases[database], writes=replace(writes, url=url))
+        _take_availability(reader, f"postgres.databases.{database}.writes.url", f"http.users.{name}.writers.{database}")
     return replace(document, postgres=Postgres(databases))
+
+
+def _take_availability(reader: Reader, shared_key: str, own_key: str) -> None:
+    """A login is out of service for this user only if a variable in their own URL is unset."""
+    reader.out_of_service.pop(shared_key, None)
+    if problem := reader.out_of_service.get(own_key):
+        reader.out_of_service[shared_key] = problem
