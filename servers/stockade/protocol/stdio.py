@@ -18,14 +18,17 @@ from stockade_sandbox import pipes
 class Stdio:
     def __init__(self, request_bytes: int) -> None:
         # A stray print, or a child, must not reach the protocol.
-        self._in, self._out = os.dup(0), os.dup(1)
+        self._in = os.dup(0)
+        self._out = os.dup(1)
         os.dup2(2, 1)
-        self._blocking = {fd: os.get_blocking(fd) for fd in (self._in, self._out)}
-        for fd in self._blocking:
+        self._was_blocking = {fd: os.get_blocking(fd) for fd in (self._in, self._out)}
+        for fd in self._was_blocking:
             os.set_blocking(fd, False)
-        self._most, self._reader = request_bytes, pipes.Reader(self._in)
-        mode = os.fstat(self._in).st_mode  # a file cannot be waited for
-        self._more = self._reader.read if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) else partial(pipes.read, self._in)
+        self._limit = request_bytes
+        self._reader = pipes.Reader(self._in)
+        mode = os.fstat(self._in).st_mode
+        can_be_polled = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+        self._read_more = self._reader.read if can_be_polled else partial(pipes.read, self._in)
         self._pieces: deque[bytes] = deque()
         self._unsent: deque[bytes] = deque()
         self._sender: asyncio.Task[None] | None = None
@@ -35,19 +38,21 @@ class Stdio:
         await self.flush()  # a client that does not read must not make replies pile up
         if self._pieces:
             await asyncio.sleep(0)  # a flood must not keep the calls that it starts from running
-        line, length = bytearray(), 0
+        line = bytearray()
+        length = 0
         while True:
             if not self._pieces:
-                self._pieces += (await self._more()).splitlines(keepends=True)
+                data = await self._read_more()
+                self._pieces += data.splitlines(keepends=True)
             piece = self._pieces.popleft() if self._pieces else b""
             line += piece
             length += len(piece)
-            if length > self._most:
-                del line[wire.EDGE : -wire.EDGE]
+            if length > self._limit:
+                del line[wire.EDGE : -wire.EDGE]  # only the ends are needed, to find the id
             if not piece or piece.endswith(b"\n"):
                 break
-        if length > self._most:
-            message = f"The message is larger than {size(self._most)} (limits.request_bytes). Send it in parts."
+        if length > self._limit:
+            message = f"The message is larger than {size(self._limit)} (limits.request_bytes). Send it in parts."
             raise wire.reject(types.INVALID_REQUEST, message, bytes(line))
         return bytes(line)
 
@@ -56,7 +61,8 @@ class Stdio:
         data = msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n"
         if not self._unsent:
             with suppress(BlockingIOError, ConnectionError):
-                data = data[os.write(self._out, data) :]
+                written = os.write(self._out, data)
+                data = data[written:]
             if not data:
                 return
             self._sender = asyncio.create_task(self._send())
@@ -74,5 +80,5 @@ class Stdio:
 
     def close(self) -> None:
         self._reader.release()
-        for fd, was in self._blocking.items():  # a terminal is shared with the user's shell
-            os.set_blocking(fd, was)
+        for fd, blocking in self._was_blocking.items():  # a terminal is shared with the user's shell
+            os.set_blocking(fd, blocking)

@@ -1,6 +1,7 @@
 """One line from the client to a JSON-RPC message, or to the error that answers it."""
 
 import re
+from codecs import BOM_UTF8
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, Literal
@@ -10,7 +11,7 @@ import msgspec
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # parsed, each costs far more memory than its bytes
-EDGE = 300
+EDGE = 300  # bytes at each end of a rejected line that are searched for its id
 
 _ID = rb'"id"\s*:\s*(-?\d{1,18}|"[\w .:/-]{0,100}")\s*'
 _OTHERS = rb'"(?:jsonrpc|method)"\s*:\s*"[^"]*"\s*'
@@ -44,16 +45,18 @@ class Rejected(Exception):
 def reject(code: int, message: str, line: bytes) -> Rejected:
     """Clients put the id first or last. Finding it there saves them from waiting for ever."""
     found = _ID_FIRST.match(line[:EDGE]) or _ID_LAST.search(line[-EDGE:])
-    with suppress(msgspec.DecodeError):
-        return Rejected(code, message, msgspec.json.decode(found[1]) if found else None)
-    return Rejected(code, message, None)
+    request_id = None
+    if found:
+        with suppress(msgspec.DecodeError):
+            request_id = msgspec.json.decode(found[1])
+    return Rejected(code, message, request_id)
 
 
 def parse(line: bytes) -> Message:
     if problem := _too_complex(line):
         raise reject(types.INVALID_REQUEST, problem, line)
     try:
-        message = _decode(line.removeprefix(b"\xef\xbb\xbf"))
+        message = _decode(line.removeprefix(BOM_UTF8))
     except msgspec.ValidationError as error:
         raise reject(types.INVALID_REQUEST, f"The message is not JSON-RPC 2.0: {str(error)[:200]}", line) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -64,14 +67,18 @@ def parse(line: bytes) -> Message:
 
 
 def _too_complex(line: bytes) -> str | None:
+    """Why the line must not be parsed. It is judged by its punctuation, which costs little memory."""
     if line.count(b"[") + line.count(b"{") <= MAX_DEPTH and line.count(b",") <= MAX_VALUES:
         return None
-    many = f"The message has over {MAX_VALUES} values."
+    too_many = f"The message has over {MAX_VALUES} values."
     unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 4 * MAX_VALUES:
-        return many
-    structure = b"".join(unescaped.split(b'"')[::2])
-    brackets = structure.translate(None, _NOT_BRACKETS)
-    if max(accumulate(1 if byte in b"[{" else -1 for byte in brackets[: 2 * MAX_VALUES]), default=0) > MAX_DEPTH:
+    if unescaped.count(b'"') > 4 * MAX_VALUES:  # a key and its value have two quotes each
+        return too_many
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    brackets = outside_strings.translate(None, _NOT_BRACKETS)
+    depths = accumulate(1 if byte in b"[{" else -1 for byte in brackets[: 2 * MAX_VALUES])
+    if max(depths, default=0) > MAX_DEPTH:
         return f"The message is nested over {MAX_DEPTH} levels deep."
-    return many if structure.count(b",") > MAX_VALUES or len(brackets) > 2 * MAX_VALUES else None
+    if outside_strings.count(b",") > MAX_VALUES or len(brackets) > 2 * MAX_VALUES:
+        return too_many
+    return None

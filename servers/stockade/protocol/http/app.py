@@ -38,10 +38,12 @@ class Refusal(Exception):
 
 class App:
     def __init__(self, shared: ReloadingGate, host: str) -> None:
-        self._shared, self._own_hosts = shared, {"localhost", "127.0.0.1", "::1", host, socket.gethostname().lower()}
+        self._shared = shared
+        self._own_hosts = {"localhost", "127.0.0.1", "::1", host, socket.gethostname().lower()}
         self._identity = Identity(self.policy.document.http)
         self.users = Users(lambda: self.policy)
-        self.draining, self.unanswered = False, 0
+        self.draining = False
+        self.unanswered = 0  # requests that a shutdown waits for
 
     @property
     def policy(self) -> Policy:
@@ -54,8 +56,11 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            if not (response := self._without_identity(request)):
-                return await self._serve(request, await self._user(request), send)
+            response = self._without_identity(request)
+            if response is None:
+                user = await self._user(request)
+                await self._serve(request, user, send)
+                return
         except Refusal as refusal:
             response = refusal.response
         except wire.Rejected as rejected:
@@ -65,32 +70,51 @@ class App:
         await response(scope, receive, send)
 
     def _without_identity(self, request: Request) -> Response | None:
-        path, http = request.scope["path"], self.policy.document.http
+        """The response to a request that needs no token, or None if it is for MCP."""
+        path = request.scope["path"]
         if path == "/healthz":
             return PlainTextResponse("stopping\n", 503) if self.draining else PlainTextResponse("ok\n")
-        host, origin = (",".join(request.headers.getlist(name)).lower() for name in ("host", "origin"))
-        name = re.sub(r":\d+$", "", host).strip("[]")
-        if name not in self._own_hosts and not {host, name} & set(map(str.lower, http.hosts)):
-            raise Refusal(421, "This Host is not allowed. The operator can list it under http.hosts.")
-        listed = (text.lower().rstrip("/") for text in http.origins)
-        if origin and origin not in (f"http://{host}", f"https://{host}", *listed):
-            raise Refusal(403, "This Origin is not allowed. The operator can list it under http.origins.")
-        if http.oauth and path in (METADATA, f"{METADATA}/mcp"):
-            found = {"resource": self._resource(request), "authorization_servers": [http.oauth.issuer]}
-            return JSONResponse(found | {"bearer_methods_supported": ["header"]})
+        self._check_host_and_origin(request)
+        oauth = self.policy.document.http.oauth
+        if oauth and path in (METADATA, f"{METADATA}/mcp"):
+            metadata = {
+                "resource": self._resource(request),
+                "authorization_servers": [oauth.issuer],
+                "bearer_methods_supported": ["header"],
+            }
+            return JSONResponse(metadata)
         if path not in ("/mcp", "/mcp/"):
             raise Refusal(404, "MCP is served at /mcp.")
         return None
 
+    def _check_host_and_origin(self, request: Request) -> None:
+        http = self.policy.document.http
+        host = _header(request, "host")
+        name = re.sub(r":\d+$", "", host).strip("[]")
+        listed_hosts = {text.lower() for text in http.hosts}
+        if name not in self._own_hosts and name not in listed_hosts and host not in listed_hosts:
+            raise Refusal(421, "This Host is not allowed. The operator can list it under http.hosts.")
+
+        origin = _header(request, "origin")
+        listed_origins = [text.lower().rstrip("/") for text in http.origins]
+        if origin and origin not in (f"http://{host}", f"https://{host}", *listed_origins):
+            raise Refusal(403, "This Origin is not allowed. The operator can list it under http.origins.")
+
     def _resource(self, request: Request) -> str:
         oauth = self.policy.document.http.oauth
-        named = oauth and oauth.audience.startswith(("https://", "http://"))
-        return oauth.audience if oauth and named else f"{request.scope['scheme']}://{request.headers['host']}/mcp"
+        if oauth and oauth.audience.startswith(("https://", "http://")):
+            return oauth.audience
+        return f"{request.scope['scheme']}://{request.headers['host']}/mcp"
 
     async def _user(self, request: Request) -> User:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if not (name := scheme.lower() == "bearer" and await self._identity.user_of(token.strip())):
-            challenge = 'Bearer realm="stockade"' + ', error="invalid_token"' * bool(token)
+        name = None
+        if scheme.lower() == "bearer":
+            name = await self._identity.user_of(token.strip())
+        if not name:
+            challenge = 'Bearer realm="stockade"'
+            if token:
+                challenge += ', error="invalid_token"'
             if self.policy.document.http.oauth:
                 place = urlsplit(self._resource(request))
                 challenge += f', resource_metadata="{place.scheme}://{place.netloc}{METADATA}/mcp"'
@@ -105,35 +129,71 @@ class App:
         return user
 
     async def _body(self, request: Request) -> bytes:
-        body, most = bytearray(), self.policy.document.limits.request_bytes
+        limit = self.policy.document.limits.request_bytes
+        body = bytearray()
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
-                if len(body) > most:
-                    raise Refusal(413, f"The message is larger than {size(most)} (limits.request_bytes).")
+                if len(body) > limit:
+                    raise Refusal(413, f"The message is larger than {size(limit)} (limits.request_bytes).")
         return bytes(body)
 
     async def _serve(self, request: Request, user: User, send: Send) -> None:
-        awaited, posted = False, request.method == "POST"
         user.open += 1
         try:
-            unread: list[Message] = [{"type": "http.request", "body": (body := await self._body(request))}]
-            message = wire.parse(body) if posted else None
-            asks = bool(message and message.method and isinstance(message.id, str | int))
-            resumes = message and str((message.params or {}).get("requestState")).startswith(PREFIX)
-            if (
-                self.draining and not resumes and (asks or not posted)
-            ):  # answers and cancellations still reach the running calls
+            body = await self._body(request)
+            message = wire.parse(body) if request.method == "POST" else None
+            if self.draining and _starts_new_work(message):
                 raise Refusal(503, "The server is stopping. Try again.", {"retry-after": "1"})
-            awaited = bool(asks and message and message.method != "subscriptions/listen")
-            self.unanswered += awaited
 
-            async def receive() -> Message:
-                return unread.pop() if unread else await request.receive()
-
-            request.scope["headers"] = [pair for pair in request.scope["headers"] if pair[0] != b"authorization"]
-            gzip = awaited and "gzip" in request.headers.get("accept-encoding", "")
+            # The SDK never sees the token.
+            headers = request.scope["headers"]
+            request.scope["headers"] = [(name, value) for name, value in headers if name != b"authorization"]
+            receive = _replaying(body, request.receive)
             user.used = time.monotonic()
-            await user.sessions.handle_request(request.scope, receive, Compressing(send) if gzip else send)
+            if message and _is_request(message) and message.method != "subscriptions/listen":
+                await self._answer(request, user, receive, send)
+            else:
+                await user.sessions.handle_request(request.scope, receive, send)
         finally:
-            user.open, user.used, self.unanswered = user.open - 1, time.monotonic(), self.unanswered - awaited
+            user.open -= 1
+            user.used = time.monotonic()
+
+    async def _answer(self, request: Request, user: User, receive: Receive, send: Send) -> None:
+        """Serve a request whose reply ends, unlike a stream of notifications."""
+        if "gzip" in request.headers.get("accept-encoding", ""):
+            send = Compressing(send)
+        self.unanswered += 1
+        try:
+            await user.sessions.handle_request(request.scope, receive, send)
+        finally:
+            self.unanswered -= 1
+
+
+def _header(request: Request, name: str) -> str:
+    """Every value of a repeated header, so that an allowed one cannot hide another."""
+    return ",".join(request.headers.getlist(name)).lower()
+
+
+def _is_request(message: wire.Message) -> bool:
+    return bool(message.method) and isinstance(message.id, str | int)
+
+
+def _starts_new_work(message: wire.Message | None) -> bool:
+    """False for what a running call may need: an answer, a cancellation, or a request that resumes it."""
+    if message is None:  # not a POST
+        return True
+    state = (message.params or {}).get("requestState")
+    return _is_request(message) and not str(state).startswith(PREFIX)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Like `receive`, but it first gives the body that was already read."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        if unread:
+            return unread.pop()
+        return await receive()
+
+    return replay

@@ -32,17 +32,40 @@ def _fetch(url: str) -> Any:
         return json.loads(response.read(MB))
 
 
-def _published_keys(oauth: OAuth) -> list[jwt.PyJWK]:
-    issuer, address = urlsplit(oauth.issuer.rstrip("/")), oauth.jwks_uri
-    places = [f"{issuer.geturl()}/.well-known/openid-configuration"]
-    places += [f"{issuer.scheme}://{issuer.netloc}/.well-known/oauth-authorization-server{issuer.path}"]
-    for place in places:
+def _discover_jwks_uri(oauth: OAuth) -> str:
+    issuer = urlsplit(oauth.issuer.rstrip("/"))
+    metadata_urls = (
+        f"{issuer.geturl()}/.well-known/openid-configuration",
+        f"{issuer.scheme}://{issuer.netloc}/.well-known/oauth-authorization-server{issuer.path}",
+    )
+    for url in metadata_urls:
         with suppress(OSError, ValueError, KeyError):
-            if not address and (metadata := _fetch(place))["issuer"] == oauth.issuer:
-                address = metadata["jwks_uri"]
-    if not address:
-        raise ValueError("it publishes no metadata under its own name; set http.oauth.jwks_uri")
-    return list(jwt.PyJWKSet.from_dict(_fetch(address)).keys)
+            metadata = _fetch(url)
+            if metadata["issuer"] == oauth.issuer and metadata["jwks_uri"]:
+                jwks_uri: str = metadata["jwks_uri"]
+                return jwks_uri
+    raise ValueError("it publishes no metadata under its own name; set http.oauth.jwks_uri")
+
+
+def _published_keys(oauth: OAuth) -> list[jwt.PyJWK]:
+    jwks_uri = oauth.jwks_uri or _discover_jwks_uri(oauth)
+    return list(jwt.PyJWKSet.from_dict(_fetch(jwks_uri)).keys)
+
+
+def _verified_claims(token: str, keys: list[jwt.PyJWK], oauth: OAuth) -> dict[str, Any]:
+    """Empty if none of the keys signed the token. Raises `PyJWTError` if it is invalid in another way."""
+    for key in keys:
+        with suppress(jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):
+            return jwt.decode(
+                token,
+                key.key,
+                algorithms=_ALGORITHMS,
+                options={"require": ["exp", "iss", "aud"]},
+                audience=oauth.audience,
+                issuer=oauth.issuer,
+                leeway=SKEW_SECONDS,
+            )
+    return {}
 
 
 class Identity:
@@ -50,49 +73,45 @@ class Identity:
         self._http = http
         self._hashes = {user.token_sha256: name for name, user in http.users.items() if user.token_sha256}
         self._keys: list[jwt.PyJWK] = []
-        self._fetched = self._tried = float("-inf")
+        self._fetched_at = float("-inf")
+        self._tried_at = float("-inf")
         self._fetching = asyncio.Lock()
 
     async def user_of(self, token: str) -> str | None:
         if name := self._hashes.get(hashlib.sha256(token.encode()).hexdigest()):
             return name
-        if not (oauth := self._http.oauth):
+        oauth = self._http.oauth
+        if not oauth:
             return None
         try:
-            for key in await self._keys_for(oauth, jwt.get_unverified_header(token).get("kid")):
-                with suppress(jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):
-                    required: Any = {"require": ["exp", "iss", "aud"]}
-                    claims = jwt.decode(
-                        token,
-                        key.key,
-                        _ALGORITHMS,
-                        required,
-                        audience=oauth.audience,
-                        issuer=oauth.issuer,
-                        leeway=SKEW_SECONDS,
-                    )
-                    name = claims.get(oauth.claim)
-                    # Whoever can choose a name at the issuer must not become a user who has a token.
-                    return (
-                        name
-                        if isinstance(name, str) and name.isprintable() and name not in self._hashes.values()
-                        else None
-                    )
+            key_id = jwt.get_unverified_header(token).get("kid")
+            keys = await self._keys_for(oauth, key_id)
+            claims = _verified_claims(token, keys, oauth)
         except jwt.PyJWTError as error:
             _log.info("A token was refused: %s", type(error).__name__)
-        return None
+            return None
+        name = claims.get(oauth.claim)
+        if not isinstance(name, str) or not name.isprintable():
+            return None
+        # Whoever can choose a name at the issuer must not become a user who has a token.
+        if name in self._hashes.values():
+            return None
+        return name
+
+    def _cached_keys(self, key_id: object) -> list[jwt.PyJWK]:
+        if time.monotonic() - self._fetched_at >= KEYS_SECONDS:
+            return []
+        return [key for key in self._keys if key_id in (None, key.key_id)]
 
     async def _keys_for(self, oauth: OAuth, key_id: object) -> list[jwt.PyJWK]:
-        def known() -> list[jwt.PyJWK]:
-            fresh = time.monotonic() - self._fetched < KEYS_SECONDS
-            return [key for key in self._keys if fresh and key_id in (None, key.key_id)]
-
-        if not known():
-            async with self._fetching:
-                if time.monotonic() - self._tried > RETRY_SECONDS:
-                    try:
-                        self._keys, self._fetched = await asyncio.to_thread(_published_keys, oauth), time.monotonic()
-                    except Exception as error:
-                        _log.error("The keys of %s cannot be fetched: %s", oauth.issuer, error)
-                    self._tried = time.monotonic()
-        return known()
+        if keys := self._cached_keys(key_id):
+            return keys
+        async with self._fetching:
+            if time.monotonic() - self._tried_at > RETRY_SECONDS:
+                try:
+                    self._keys = await asyncio.to_thread(_published_keys, oauth)
+                    self._fetched_at = time.monotonic()
+                except Exception as error:
+                    _log.error("The keys of %s cannot be fetched: %s", oauth.issuer, error)
+                self._tried_at = time.monotonic()
+        return self._cached_keys(key_id)

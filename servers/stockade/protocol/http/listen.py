@@ -18,41 +18,56 @@ from stockade.monitor.gate import Gate
 from stockade.monitor.reload import ReloadingGate
 from stockade.protocol.http.app import App
 from stockade_policy.policy import Policy
+from stockade_policy.scalars import MAX_PORT
 
 _log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> Any:
-        return nullcontext()  # on its own signal handling, event streams would end at once
+        return nullcontext()  # uvicorn's own signal handlers would end event streams at once
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[?(?P<host>.*?)\]?:)?(?P<port>\d{1,5})", address)
+    if not found or int(found["port"]) > MAX_PORT:
+        raise Failure("The address is HOST:PORT, such as 127.0.0.1:8080.")
+    return found["host"] or "127.0.0.1", int(found["port"])
 
 
 def serve_http(address: str, load: Callable[[], Policy]) -> None:
-    if not (found := re.fullmatch(r"(?:\[?(.*?)\]?:)?(\d{1,5})", address)) or int(found[2]) >= 1 << 16:
-        raise Failure("The address is HOST:PORT, such as 127.0.0.1:8080.")
-    host, shared = found[1] or "127.0.0.1", ReloadingGate(lambda: Gate(load(), []))
-    app, http = App(shared, host), shared.gate.policy.document.http
+    host, port = _host_and_port(address)
+    shared = ReloadingGate(lambda: Gate(load(), []))
+    app = App(shared, host)
+    http = shared.gate.policy.document.http
     if not http.oauth and not any(user.token_sha256 for user in http.users.values()):
         raise Failure("Nobody could sign in. Add a user with `stockade token USER`, or set http.oauth.")
-    certificate, key = (http.tls.certificate, http.tls.key) if http.tls else (None, None)
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False, timeout_keep_alive=75,
-        timeout_graceful_shutdown=1, ssl_certfile=certificate, ssl_keyfile=key,
-    )  # fmt: skip
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=1,
+        ssl_certfile=http.tls.certificate if http.tls else None,
+        ssl_keyfile=http.tls.key if http.tls else None,
+    )
     try:
         config.load()
     except OSError as error:
         raise Failure(f"http.tls cannot be loaded: {error}. Name a PEM certificate and its key.") from None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, int(found[2])), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise Failure(f"{address} cannot be listened on: {error.strerror}.") from None
     shared.start()
     if not http.tls and host not in ("127.0.0.1", "::1", "localhost"):
         _log.warning("Tokens travel in the clear. Set http.tls, or put a TLS proxy in front.")
-    _log.warning("Serving at http%s://%s:%d/mcp", "s" * bool(http.tls), host, listener.getsockname()[1])
+    scheme = "https" if http.tls else "http"
+    _log.warning("Serving at %s://%s:%d/mcp", scheme, host, listener.getsockname()[1])
     telemetry.start()
     uvloop.run(_run(_Server(config), listener, app, shared))
 
@@ -63,12 +78,12 @@ async def _run(server: _Server, listener: socket.socket, app: App, shared: Reloa
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([listener]))
-        chores = [group.create_task(shared.watch(app.follow_policy)), group.create_task(app.users.sweep())]
+        background = [group.create_task(shared.watch(app.follow_policy)), group.create_task(app.users.sweep())]
         await signals.get()
         app.draining = True
         while (app.unanswered or app.users.busy) and signals.empty():  # a second signal ends the wait
             await asyncio.sleep(0.05)
-        for chore in chores:
-            chore.cancel()
+        for task in background:
+            task.cancel()
         await app.users.close()
         server.should_exit = True

@@ -23,9 +23,10 @@ _log = logging.getLogger(__name__)
 
 class User:
     def __init__(self, name: str, shared: Callable[[], Policy]) -> None:
-        self._name, self._shared = name, shared
-        self._live = ReloadingGate(self._gate)
-        self._front = Front("serve", self._live)
+        self._name = name
+        self._shared = shared
+        self._reloading = ReloadingGate(self._gate)
+        self._front = Front("serve", self._reloading)
         # The size of a body has been checked already, by a limit that can change.
         self.sessions = StreamableHTTPSessionManager(
             self._front.server,
@@ -33,8 +34,10 @@ class User:
             max_sessions=MAX_SESSIONS,
             max_request_body_size=1 << 40,
         )
-        self.open, self.used = 0, time.monotonic()
-        self.ready, self._stopping = asyncio.Event(), asyncio.Event()
+        self.open = 0  # requests in progress
+        self.used = time.monotonic()  # when one last began or ended
+        self.ready = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     def _gate(self) -> Gate:
@@ -46,21 +49,21 @@ class User:
             self.ready.set()
             await self._stopping.wait()
         await self._front.conversations.close()
-        await self._live.gate.retire()
-        await self._live.close()
+        await self._reloading.gate.retire()
+        await self._reloading.close()
 
     async def follow_policy(self) -> None:
-        self._live.replace(self._gate())
+        self._reloading.replace(self._gate())
         await self._front.tools_changed()
 
     @property
     def busy(self) -> bool:
-        return self._live.busy
+        return self._reloading.busy
 
     async def rest(self) -> None:
         """Stop the sandboxes. The next call starts new ones."""
-        for service in self._live.gate.services:
-            if not self._live.gate.running:
+        for service in self._reloading.gate.services:
+            if not self._reloading.gate.running:
                 await service.close()
 
     async def stop(self) -> None:
@@ -70,7 +73,8 @@ class User:
 
 class Users:
     def __init__(self, shared: Callable[[], Policy]) -> None:
-        self._shared, self._users = shared, dict[str, User]()
+        self._shared = shared
+        self._users: dict[str, User] = {}
 
     @property
     def busy(self) -> bool:
@@ -98,9 +102,10 @@ class Users:
             idle = self._shared().document.http.idle
             await asyncio.sleep(min(5, idle / 2))
             for name, user in list(self._users.items()):
-                if time.monotonic() - user.used > max(idle, SESSION_SECONDS) and not user.open:
+                unused_for = time.monotonic() - user.used
+                if unused_for > max(idle, SESSION_SECONDS) and not user.open:
                     await self._drop(name)
-                elif time.monotonic() - user.used > idle:
+                elif unused_for > idle:
                     await user.rest()
 
     async def _drop(self, name: str) -> None:
