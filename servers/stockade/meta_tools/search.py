@@ -8,7 +8,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-_FILLER = frozenset(
+_STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
         """a an and are as at be by can do does for from how i in into is it its me my of on or our please so some that
@@ -16,48 +16,88 @@ _FILLER = frozenset(
     )
 )
 
+# Words that people use for one thing. Each gets its group's tag, in a request and in a definition alike.
+_SYNONYMS = (
+    "read show view see display print open get contents",
+    "create make new start open",
+    "write save store",
+    "edit change modify update fix",
+    "delete remove erase forget drop",
+    "copy duplicate clone",
+    "move rename",
+    "search find look locate grep",
+    "directory directories folder",
+    "size large big space",
+    "info information metadata detail when modified",
+    "run execute launch",
+    "text code string",
+    "fetch download",
+    "repository repositories repo",
+    "issue bug ticket",
+)
 
-# Words that people use for one thing. Each adds its group's first word, in a request and in a definition alike.
-_ALIKE = """
-read show view see display print open get contents; create make new start open; write save store; edit change modify
-update fix; delete remove erase forget drop; copy duplicate clone; move rename; search find look locate grep;
-directory directories folder; size large big space; info information metadata detail when modified; run execute launch;
-text code string; fetch download; repository repositories repo; issue bug ticket
-"""
-_MEANS: dict[str, list[str]] = {}
-for _group in map(str.split, _ALIKE.split(";")):
-    for _word in _group:
-        _MEANS.setdefault(_word, []).append(f"like{_group[0]}")
+
+def _tags_by_word() -> dict[str, list[str]]:
+    tags: dict[str, list[str]] = {}
+    for group in _SYNONYMS:
+        words = group.split()
+        for word in words:
+            tags.setdefault(word, []).append(f"like{words[0]}")
+    return tags
 
 
-def _words(text: str) -> str:
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-    meanings = (meaning for word in words for meaning in _MEANS.get(word, _MEANS.get(word.removesuffix("s"), [])))
-    return " ".join((*words, *meanings))
+_TAGS = _tags_by_word()
 
 
-def _covered(name: str, asked: list[str]) -> float:
+def _terms(text: str) -> list[str]:
+    """The words of the text, with camelCase and snake_case split, and then their synonym tags."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)
+    words = re.findall(r"[^\W_]+", spaced.lower())
+    tags: list[str] = []
+    for word in words:
+        known_form = word if word in _TAGS else word.removesuffix("s")
+        tags += _TAGS.get(known_form, [])
+    return words + tags
+
+
+def _name_coverage(name: str, terms: list[str]) -> float:
+    """The share of the name's words that the request mentions."""
     parts = re.split("[_-]", name)
-    return sum(not set(_words(part).split()).isdisjoint(asked) for part in parts) / len(parts)
+    mentioned = [part for part in parts if set(_terms(part)).intersection(terms)]
+    return len(mentioned) / len(parts)
+
+
+def _arguments_text(tool: Json) -> str:
+    texts = []
+    for name, kind in tool["inputSchema"]["properties"].items():
+        description = kind.get("description", "") if isinstance(kind, dict) else ""
+        texts.append(f"{name} {description}")
+    return " ".join(texts)
+
+
+def _bm25(definitions: Sequence[Json], terms: list[str]) -> dict[int, float]:
+    """The score of each tool that matches, by its position. A score is negative, and best when lowest."""
+    with closing(sqlite3.connect(":memory:")) as index:
+        index.execute("CREATE VIRTUAL TABLE tools USING fts5(name, description, arguments, tokenize=porter)")
+        insert = "INSERT INTO tools (rowid, name, description, arguments) VALUES (?, ?, ?, ?)"
+        for number, tool in enumerate(definitions):
+            columns = [" ".join(_terms(text)) for text in (tool["name"], tool["description"], _arguments_text(tool))]
+            index.execute(insert, (number, *columns))
+        any_term = " OR ".join(f'"{term}"' for term in terms)
+        rows = index.execute("SELECT rowid, bm25(tools, 4, 2, 0.5) FROM tools WHERE tools MATCH ?", (any_term,))
+        return dict(rows.fetchall())
 
 
 def rank(definitions: Sequence[Json], query: str, most: int) -> list[Json]:
-    words = [word for word in dict.fromkeys(_words(query).split()) if word not in _FILLER]
-    if not words:
+    terms = [term for term in dict.fromkeys(_terms(query)) if term not in _STOP_WORDS]
+    if not terms:
         return list(definitions[:most])
-    with closing(sqlite3.connect(":memory:")) as index:
-        index.execute("CREATE VIRTUAL TABLE tools USING fts5(name, description, arguments, tokenize=porter)")
-        for number, tool in enumerate(definitions):
-            properties = tool["inputSchema"]["properties"].items()
-            arguments = " ".join(
-                f"{name} {kind.get('description', '') if isinstance(kind, dict) else ''}" for name, kind in properties
-            )
-            row = number, _words(tool["name"]), _words(tool["description"]), _words(arguments)
-            index.execute("INSERT INTO tools (rowid, name, description, arguments) VALUES (?, ?, ?, ?)", row)
-        sql = "SELECT rowid, bm25(tools, 4, 2, 0.5) FROM tools WHERE tools MATCH ?"
-        scores = dict(index.execute(sql, (" OR ".join(f'"{word}"' for word in words),)).fetchall())
-    # BM25 is negative, and best when lowest. It does not see how much of a name the request covers.
-    best = sorted(scores, key=lambda number: scores[number] * (1 + 2 * _covered(definitions[number]["name"], words)))
-    found = [definitions[number] for number in best[:most]]
-    exact = [tool for tool in definitions if tool["name"].replace("-", "_") == query.strip().replace("-", "_")]
-    return [*exact, *(tool for tool in found if tool not in exact)][:most]
+    scores = _bm25(definitions, terms)
+    for number in scores:  # BM25 does not see how much of a name the request covers
+        scores[number] *= 1 + 2 * _name_coverage(definitions[number]["name"], terms)
+    best = sorted(scores, key=lambda number: scores[number])[:most]
+
+    asked_name = query.strip().replace("-", "_")
+    exact = [tool for tool in definitions if tool["name"].replace("-", "_") == asked_name]
+    others = [definitions[number] for number in best if definitions[number] not in exact]
+    return (exact + others)[:most]

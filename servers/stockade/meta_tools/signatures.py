@@ -10,15 +10,19 @@ _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool
 
 def function_name(tool: str, others: Container[str]) -> str:
     name = tool.replace("-", "_")
-    return f"{name}_{zlib.crc32(tool.encode()):x}" if name != tool and name in others else name
+    if name != tool and name in others:  # `a-b` must not take the place of `a_b`
+        return f"{name}_{zlib.crc32(tool.encode()):x}"
+    return name
 
 
 def _type(schema: Any) -> str:
     if not isinstance(schema, dict):
         return "Any"
-    if isinstance(choices := schema.get("enum"), list):
+    choices = schema.get("enum")
+    if isinstance(choices, list):
         return f"Literal{choices!r}"
-    if isinstance(properties := schema.get("properties"), dict) and properties:
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and properties:
         return "{" + ", ".join(f"{name!r}: {_type(kind)}" for name, kind in properties.items()) + "}"
     plain = _TYPES.get(str(schema.get("type")), "Any")
     return f"list[{_type(schema.get('items'))}]" if plain == "list" else plain
@@ -26,14 +30,19 @@ def _type(schema: Any) -> str:
 
 def signature(function: str, definition: dict[str, Any], returns: str) -> str:
     schema = definition["inputSchema"]
-    required, properties = schema.get("required", []), schema["properties"]
-    parameters = ", ".join(
-        f"{name}: {_type(kind)}" + " = ..." * (name not in required) for name, kind in properties.items()
-    )
-    lines = [f"async def {function}({'*, ' * bool(parameters)}{parameters}) -> {returns}"]
-    lines += [definition["description"]]
+    required = schema.get("required", [])
+    properties = schema["properties"]
+
+    parameters = ["*"] if properties else []
     for name, kind in properties.items():
-        lines += [f"{name}: {kind['description']}"] if isinstance(kind, dict) and "description" in kind else []
-    odd = [name for name in properties if not name.isidentifier() or keyword.iskeyword(name)]
-    lines += [f"Pass {name} as **{{{name!r}: ...}}." for name in odd]
+        default = "" if name in required else " = ..."
+        parameters.append(f"{name}: {_type(kind)}{default}")
+
+    lines = [f"async def {function}({', '.join(parameters)}) -> {returns}", definition["description"]]
+    for name, kind in properties.items():
+        if isinstance(kind, dict) and "description" in kind:
+            lines.append(f"{name}: {kind['description']}")
+    for name in properties:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            lines.append(f"Pass {name} as **{{{name!r}: ...}}.")
     return "\n    ".join(lines)

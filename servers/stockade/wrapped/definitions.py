@@ -15,8 +15,14 @@ from stockade.calls.tool import Failure
 
 Json = dict[str, Any]
 
-MAX_DESCRIPTION, MAX_TEXT, MAX_SCHEMA, MAX_DEPTH = 2000, 500, 10_000, 16
-_UNSEEN = {"Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp"}
+MAX_DESCRIPTION = 2000
+MAX_TEXT = 500
+MAX_KEY = 100
+MAX_SCHEMA = 10_000
+MAX_DEPTH = 16
+
+# Control and format characters, surrogates, private and unassigned code points, line and paragraph separators.
+_INVISIBLE_CATEGORIES = {"Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp"}
 # Letters and marks by category, but they show as nothing.
 _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
 
@@ -33,11 +39,10 @@ class Pins(msgspec.Struct):
 
 
 def clean(text: str, most: int) -> str:
-    kept = "".join(
-        c
-        for c in _BLANK.sub("", text[: 10 * most].replace("\t", " "))
-        if c == "\n" or unicodedata.category(c) not in _UNSEEN
-    )
+    """Without the characters that a person who reviews the text would not see, and cut to `most`."""
+    text = text[: 10 * most].replace("\t", " ")
+    text = _BLANK.sub("", text)
+    kept = "".join(char for char in text if char == "\n" or unicodedata.category(char) not in _INVISIBLE_CATEGORIES)
     return kept if len(kept) <= most else f"{kept[:most]}..."
 
 
@@ -45,27 +50,29 @@ def _cleaned(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise Failure(f"its schema is nested over {MAX_DEPTH} levels")
     if isinstance(value, dict):
-        return {clean(key, 100): _cleaned(item, depth + 1) for key, item in value.items() if key != "$schema"}
+        return {clean(key, MAX_KEY): _cleaned(item, depth + 1) for key, item in value.items() if key != "$schema"}
     if isinstance(value, list):
         return [_cleaned(item, depth + 1) for item in value]
     return clean(value, MAX_TEXT) if isinstance(value, str) else value
 
 
+def _is_well_formed(schema: Json) -> bool:
+    properties = schema["properties"]
+    if not isinstance(properties, dict) or not all(isinstance(kind, dict | bool) for kind in properties.values()):
+        return False
+    required = schema.get("required", [])
+    return isinstance(required, list) and all(isinstance(name, str) for name in required)
+
+
 def pin_of(definition: Json) -> Pin:
     """Raises `Failure` for one that cannot be offered."""
-    given, description = definition.get("inputSchema"), definition.get("description") or ""
+    given = definition.get("inputSchema")
+    description = definition.get("description") or ""
     if not isinstance(given, dict) or not isinstance(description, str):
         raise Failure("its definition is malformed")
     schema: Json = {"properties": {}} | {key: value for key, value in _cleaned(given).items() if value is not None}
     schema["type"] = "object"
-    properties, required = schema["properties"], schema.get("required", [])
-    if (
-        not isinstance(properties, dict)
-        or not isinstance(required, list)
-        or not all(isinstance(n, str) for n in required)
-    ):
-        raise Failure("its schema is malformed")
-    if not all(isinstance(kind, dict | bool) for kind in properties.values()):
+    if not _is_well_formed(schema):
         raise Failure("its schema is malformed")
     if len(json.dumps(schema)) > MAX_SCHEMA:
         raise Failure(f"its schema has over {MAX_SCHEMA} characters")
@@ -73,16 +80,16 @@ def pin_of(definition: Json) -> Pin:
     return Pin(digest, clean(description, MAX_DESCRIPTION), schema)
 
 
-def difference(old: Pin | None, new: Pin) -> str:
-    def lines(pin: Pin | None) -> list[str]:
-        return (
-            [*pin.description.splitlines(), *json.dumps(pin.schema, indent=1, ensure_ascii=False).splitlines()]
-            if pin
-            else []
-        )
+def _lines(pin: Pin) -> list[str]:
+    schema = json.dumps(pin.schema, indent=1, ensure_ascii=False)
+    return pin.description.splitlines() + schema.splitlines()
 
-    found = list(difflib.unified_diff(lines(old), lines(new), lineterm=""))[2:]
-    return printable("\n".join(found)) or "The change is in a part that the model does not see."
+
+def difference(old: Pin | None, new: Pin) -> str:
+    old_lines = _lines(old) if old else []
+    diff = list(difflib.unified_diff(old_lines, _lines(new), lineterm=""))
+    hunks = "\n".join(diff[2:])  # the first two lines name the files
+    return printable(hunks) or "The change is in a part that the model does not see."
 
 
 def read_pins(path: str) -> Pins:
@@ -99,6 +106,7 @@ def read_pins(path: str) -> Pins:
 
 
 def write_pins(path: str, pins: Pins) -> None:
-    with open(temporary := f"{path}.{os.urandom(4).hex()}", "xb") as file:
+    temporary = f"{path}.{os.urandom(4).hex()}"
+    with open(temporary, "xb") as file:
         file.write(msgspec.json.format(msgspec.json.encode(pins)) + b"\n")
     os.rename(temporary, path)

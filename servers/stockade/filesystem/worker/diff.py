@@ -2,67 +2,103 @@
 
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from typing import NamedTuple
 
-CONTEXT = 4  # as the reference gives
+CONTEXT = 4  # lines, as in the reference server
 RUN = 3  # equal lines that bring the two sides back in step
 _SHORT = 200
 
-Gap = tuple[int, int, int, int]  # a range of old lines, and the range of new lines that replaces it
+
+class Gap(NamedTuple):
+    """A range of old lines, and the range of new lines that replaces it."""
+
+    old_start: int
+    old_end: int
+    new_start: int
+    new_end: int
 
 
 def unified(old: str, new: str) -> Iterator[str]:
-    a, b = _lines(old), _lines(new)
+    old_lines = _lines(old)
+    new_lines = _lines(new)
     hunks: list[list[Gap]] = []
-    for gap in _gaps(a, b):
-        if hunks and gap[0] - hunks[-1][-1][1] <= 2 * CONTEXT:
+    previous_end = 0
+    for gap in _gaps(old_lines, new_lines):
+        if hunks and gap.old_start - previous_end <= 2 * CONTEXT:
             hunks[-1].append(gap)
         else:
             hunks.append([gap])
+        previous_end = gap.old_end
     for gaps in hunks:
-        lead, trail = min(CONTEXT, gaps[0][0]), min(CONTEXT, len(a) - gaps[-1][1])
-        position, end = gaps[0][0] - lead, gaps[-1][1] + trail
-        yield f"@@ -{_range(position, end)} +{_range(gaps[0][2] - lead, gaps[-1][3] + trail)} @@"
-        for i, i_end, j, j_end in (*gaps, (end, end, 0, 0)):
-            for mark, lines in ((" ", a[position:i]), ("-", a[i:i_end]), ("+", b[j:j_end])):
-                for line in lines:
-                    yield mark + (line[:-1] if line.endswith("\n") else f"{line}\n\\ No newline at end of file")
-            position = i_end
+        yield from _hunk(old_lines, new_lines, gaps)
+
+
+def _hunk(old: list[str], new: list[str], gaps: list[Gap]) -> Iterator[str]:
+    first, last = gaps[0], gaps[-1]
+    before = min(CONTEXT, first.old_start)
+    after = min(CONTEXT, len(old) - last.old_end)
+    old_range = _range(first.old_start - before, last.old_end + after)
+    new_range = _range(first.new_start - before, last.new_end + after)
+    yield f"@@ -{old_range} +{new_range} @@"
+
+    position = first.old_start - before
+    for gap in gaps:
+        yield from _marked(" ", old[position : gap.old_start])
+        yield from _marked("-", old[gap.old_start : gap.old_end])
+        yield from _marked("+", new[gap.new_start : gap.new_end])
+        position = gap.old_end
+    yield from _marked(" ", old[position : position + after])
+
+
+def _marked(mark: str, lines: list[str]) -> list[str]:
+    marked = [mark + line.removesuffix("\n") for line in lines]
+    if lines and not lines[-1].endswith("\n"):
+        marked[-1] += "\n\\ No newline at end of file"
+    return marked
 
 
 def _lines(text: str) -> list[str]:
-    *whole, last = text.split("\n")
-    return [f"{line}\n" for line in whole] + [last] * bool(last)
+    """With their endings. Unlike `splitlines`, only a line feed ends a line."""
+    *whole, unended = text.split("\n")
+    lines = [f"{line}\n" for line in whole]
+    if unended:
+        lines.append(unended)
+    return lines
 
 
 def _range(start: int, end: int) -> str:
-    return f"{start + (end > start)},{end - start}"
+    if start == end:  # an empty range is named by the line before it
+        return f"{start},0"
+    return f"{start + 1},{end - start}"
 
 
-def _gaps(a: list[str], b: list[str]) -> Iterator[Gap]:
-    i = j = 0
-    while i < len(a) or j < len(b):
-        if i < len(a) and j < len(b) and a[i] == b[j]:
-            i, j = i + 1, j + 1
+def _gaps(old: list[str], new: list[str]) -> Iterator[Gap]:
+    i = j = 0  # positions in `old` and in `new`
+    while i < len(old) or j < len(new):
+        if i < len(old) and j < len(new) and old[i] == new[j]:
+            i += 1
+            j += 1
             continue
-        i_end, j_end = _rejoin(a, i, b, j)
+        i_end, j_end = _rejoin(old, i, new, j)
         if max(i_end - i, j_end - j) > _SHORT:
-            yield i, i_end, j, j_end
+            yield Gap(i, i_end, j, j_end)
         else:
-            for tag, i1, i2, j1, j2 in SequenceMatcher(None, a[i:i_end], b[j:j_end]).get_opcodes():
+            for tag, i1, i2, j1, j2 in SequenceMatcher(None, old[i:i_end], new[j:j_end]).get_opcodes():
                 if tag != "equal":
-                    yield i + i1, i + i2, j + j1, j + j2
+                    yield Gap(i + i1, i + i2, j + j1, j + j2)
         i, j = i_end, j_end
 
 
-def _rejoin(a: list[str], i: int, b: list[str], j: int) -> tuple[int, int]:
+def _rejoin(old: list[str], i: int, new: list[str], j: int) -> tuple[int, int]:
     """The nearest place after a difference where both sides go on with the same few lines."""
-    seen_a: dict[tuple[str, ...], int] = {}
-    seen_b: dict[tuple[str, ...], int] = {}
-    for step in range(max(len(a) - i, len(b) - j)):
-        run_a, run_b = tuple(a[i + step : i + step + RUN]), tuple(b[j + step : j + step + RUN])
-        seen_a.setdefault(run_a, i + step)
-        seen_b.setdefault(run_b, j + step)
-        for run in (run_a, run_b):
-            if run and run in seen_a and run in seen_b:
-                return seen_a[run], seen_b[run]
-    return len(a), len(b)
+    seen_old: dict[tuple[str, ...], int] = {}
+    seen_new: dict[tuple[str, ...], int] = {}
+    for step in range(max(len(old) - i, len(new) - j)):
+        old_run = tuple(old[i + step : i + step + RUN])
+        new_run = tuple(new[j + step : j + step + RUN])
+        seen_old.setdefault(old_run, i + step)
+        seen_new.setdefault(new_run, j + step)
+        for run in (old_run, new_run):
+            if run and run in seen_old and run in seen_new:
+                return seen_old[run], seen_new[run]
+    return len(old), len(new)

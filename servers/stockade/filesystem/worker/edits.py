@@ -12,80 +12,110 @@ from stockade.filesystem.arguments import Change
 Span = tuple[int, int, str]  # what to replace, and with what
 
 MAX_MATCHES = 100_000
+MAX_LISTED = 10  # matches that an error names
 
 
 def apply(text: str, changes: Sequence[Change], most: int) -> str:
-    foreign = not text.isascii() and re.search("[\udc80-\udcff]", text)
+    undecodable = not text.isascii() and re.search("[\udc80-\udcff]", text)  # bytes that are not UTF-8
     for number, change in enumerate(changes, 1):
         try:
-            if foreign and not change.new_text.isascii():
+            if undecodable and not change.new_text.isascii():
                 raise Failure("the file is not UTF-8, so only ASCII can be added. Convert it to UTF-8 first.")
             spans = _spans(text, change)
-            if len(text) + sum(len(new) - (end - start) for start, end, new in spans) > most:
+            growth = sum(len(new) - (end - start) for start, end, new in spans)
+            if len(text) + growth > most:
                 raise Failure("the file would grow past what edit_file takes.")
         except Failure as failure:
             raise Failure(f"Nothing was changed. Edit {number} of {len(changes)}: {failure}") from None
-        parts: list[str] = []
-        position = 0
-        for start, end, new in spans:
-            parts += text[position:start], new
-            position = end
-        text = "".join((*parts, text[position:]))
+        text = _replaced(text, spans)
     return text
+
+
+def _replaced(text: str, spans: list[Span]) -> str:
+    parts = []
+    position = 0
+    for start, end, new in spans:
+        parts.append(text[position:start])
+        parts.append(new)
+        position = end
+    parts.append(text[position:])
+    return "".join(parts)
+
+
+def _with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n")
 
 
 def _spans(text: str, change: Change) -> list[Span]:
     if not change.old_text and text:
         raise Failure("oldText is empty. To add to the end, use write_file with append.")
-    # An oldText that spells out its carriage returns is taken at its word.
-    if "\r" not in text or ("\r" in change.old_text and change.old_text in text):
-        old = change.old_text if "\r" in text else change.old_text.replace("\r\n", "\n")
-        return _find(text, old, change.new_text, change.replace_all)
-    plain = text.replace("\r\n", "\n")
-    old, new = (part.replace("\r\n", "\n") for part in (change.old_text, change.new_text))
+    if "\r" not in text:
+        return _find(text, _with_lf(change.old_text), change.new_text, change.replace_all)
+    # An oldText that spells out its carriage returns is matched exactly.
+    if "\r" in change.old_text and change.old_text in text:
+        return _find(text, change.old_text, change.new_text, change.replace_all)
+    return _spans_with_crlf(text, change)
+
+
+def _spans_with_crlf(text: str, change: Change) -> list[Span]:
+    """Match as if every line ended in LF. New lines get the ending of the line where the change starts."""
+    lf_text = _with_lf(text)
+    # The positions in `lf_text` of the line feeds that had a carriage return.
     crlf = [found.start() - count for count, found in enumerate(re.finditer("\r\n", text))]
     spans = []
-    for span in _find(plain, old, new, change.replace_all):
-        start, end, new = _trimmed(plain, *span)
+    for span in _find(lf_text, _with_lf(change.old_text), _with_lf(change.new_text), change.replace_all):
+        start, end, new = _trimmed(lf_text, *span)
         if "\n" in new:
-            line_end = plain.find("\n", start) if plain.find("\n", start) >= 0 else plain.rfind("\n")
-            if bisect_left(crlf, line_end + 1) > bisect_left(crlf, line_end):
+            line_end = lf_text.find("\n", start)
+            if line_end < 0:  # the last line has no ending, so go by the one before
+                line_end = lf_text.rfind("\n")
+            index = bisect_left(crlf, line_end)
+            if index < len(crlf) and crlf[index] == line_end:
                 new = new.replace("\n", "\r\n")
+        # Each carriage return before a position moves it by one in `text`.
         spans.append((start + bisect_left(crlf, start), end + bisect_left(crlf, end), new))
     return spans
+
+
+def _common_suffix_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first[::-1], second[::-1]]))
 
 
 def _trimmed(text: str, start: int, end: int, new: str) -> Span:
     """Without what is the same at both ends, so that those lines keep their own endings."""
     head = len(os.path.commonprefix([text[start:end], new]))
-    tail = len(os.path.commonprefix([text[start + head : end][::-1], new[head:][::-1]]))
+    tail = _common_suffix_length(text[start + head : end], new[head:])
     return start + head, end - tail, new[head : len(new) - tail]
 
 
-def _find(text: str, old: str, new: str, every: bool) -> list[Span]:
-    starts = list(islice(_occurrences(text, old, overlapping=not every), MAX_MATCHES + 1 if every else 11))
+def _find(text: str, old: str, new: str, replace_all: bool) -> list[Span]:
+    """Exact matches, or else matches that differ only in indentation."""
+    limit = MAX_MATCHES if replace_all else MAX_LISTED
+    starts = list(islice(_occurrences(text, old, overlapping=not replace_all), limit + 1))
     if len(starts) > MAX_MATCHES:
         raise Failure(f"oldText matches over {MAX_MATCHES} times.")
+    if "\n" in new:
+        for start in starts:
+            _refuse_shift(text, start, old, new)
     spans = [(start, start + len(old), new) for start in starts]
-    for start in starts if "\n" in new else ():
-        _refuse_shift(text, start, old, new)
-    spans = spans or list(islice(_shifted(text, old, new), MAX_MATCHES if every else 11))
+    if not spans:
+        spans = list(islice(_shifted(text, old, new), MAX_MATCHES if replace_all else MAX_LISTED + 1))
     if not spans:
         raise Failure(f"oldText matches nowhere. {_nearest(text, old)}")
-    if len(spans) > 1 and not every:
-        lines = ", ".join(str(text.count("\n", 0, start) + 1) for start, _, _ in spans[:10])
-        raise Failure(
-            f"oldText matches more than once, at lines {lines}{', ...' * (len(spans) > 10)}. "
-            "Add the lines around it, or set replaceAll."
-        )
+    if len(spans) > 1 and not replace_all:
+        lines = ", ".join(str(text.count("\n", 0, start) + 1) for start, _, _ in spans[:MAX_LISTED])
+        if len(spans) > MAX_LISTED:
+            lines += ", ..."
+        raise Failure(f"oldText matches more than once, at lines {lines}. Add the lines around it, or set replaceAll.")
     return spans
 
 
 def _occurrences(text: str, old: str, *, overlapping: bool) -> Iterator[int]:
+    step = 1 if overlapping else max(1, len(old))
     position = text.find(old)
     while position >= 0:
         yield position
-        position = text.find(old, position + (1 if overlapping else len(old) or 1))
+        position = text.find(old, position + step)
 
 
 def _indent(line: str) -> str:
@@ -103,39 +133,81 @@ def _refuse_shift(text: str, start: int, old: str, new: str) -> None:
 
 def _shifted(text: str, old: str, new: str) -> Iterator[Span]:
     """Whole lines that differ from `old` by one constant indentation. `new` moves by the same."""
+    if not old.strip():
+        return
     wanted = old.removesuffix("\n").split("\n")
     lines = text.split("\n")
-    stripped = "\n" + "\n".join(line.strip(" \t") for line in lines) + "\n"
-    needle = "\n" + "\n".join(line.strip(" \t") for line in wanted) + "\n"
-    row = seen = start = 0
-    position = stripped.find(needle) if old.strip() else -1
+    haystack = _stripped(lines)
+    needle = _stripped(wanted)
+    row = 0  # of the latest match
+    start = 0  # where that row starts in `text`
+    previous = 0  # and in `haystack`
+    position = haystack.find(needle)
     while position >= 0:
-        skipped = stripped.count("\n", seen, position)
+        skipped = haystack.count("\n", previous, position)
         start += sum(len(line) + 1 for line in lines[row : row + skipped])
-        row, seen = row + skipped, position
+        row += skipped
+        previous = position
+
         actual = lines[row : row + len(wanted)]
-        pairs = [(_indent(ours), _indent(theirs)) for ours, theirs in zip(actual, wanted, strict=True) if ours.strip()]
-        ours, theirs = (os.path.commonprefix(side) for side in zip(*pairs, strict=True))
-        common = len(os.path.commonprefix([ours[::-1], theirs[::-1]]))
-        ours, theirs = ours[: len(ours) - common], theirs[: len(theirs) - common]
-        added = new.split("\n")
-        consistent = all(a[len(ours) :] == b[len(theirs) :] for a, b in pairs)
-        if not consistent or (ours and theirs) or any(line.strip() and not line.startswith(theirs) for line in added):
+        reindented = _reindented(new, wanted, actual)
+        if reindented is None:
             raise Failure(f"oldText differs in indentation from the text at line {row + 1}. Copy it exactly.")
-        moved = "\n".join(ours + line[len(theirs) :] if line.strip() else line for line in added)
-        yield start, min(len(text), start + len("\n".join(actual)) + old.endswith("\n")), moved
-        position = stripped.find(needle, position + len(needle) - 1)
+        end = start + len("\n".join(actual))
+        if old.endswith("\n"):
+            end += 1
+        yield start, min(end, len(text)), reindented
+        position = haystack.find(needle, position + len(needle) - 1)  # two matches can share a line feed
+
+
+def _stripped(lines: list[str]) -> str:
+    """With a line feed on both sides of each line, so that a search finds only whole lines."""
+    return "\n" + "\n".join(line.strip(" \t") for line in lines) + "\n"
+
+
+def _reindented(new: str, given: list[str], actual: list[str]) -> str | None:
+    """`new`, moved as `given` must move to become `actual`. None if its lines would not all move alike."""
+    actual_indents = []
+    given_indents = []
+    for actual_line, given_line in zip(actual, given, strict=True):
+        if actual_line.strip():
+            actual_indents.append(_indent(actual_line))
+            given_indents.append(_indent(given_line))
+    actual_margin = os.path.commonprefix(actual_indents)
+    given_margin = os.path.commonprefix(given_indents)
+    shared = _common_suffix_length(actual_margin, given_margin)
+    to_add = actual_margin[: len(actual_margin) - shared]
+    to_remove = given_margin[: len(given_margin) - shared]
+    if to_add and to_remove:  # such as tabs for spaces
+        return None
+    for actual_indent, given_indent in zip(actual_indents, given_indents, strict=True):
+        if actual_indent.removeprefix(to_add) != given_indent.removeprefix(to_remove):
+            return None
+
+    moved = []
+    for line in new.split("\n"):
+        if not line.strip():
+            moved.append(line)
+        elif line.startswith(to_remove):
+            moved.append(to_add + line.removeprefix(to_remove))
+        else:
+            return None
+    return "\n".join(moved)
 
 
 def _nearest(text: str, old: str) -> str:
     from difflib import get_close_matches
 
     lines = text.split("\n")
-    rows = {line.strip()[:200]: row for row, line in reversed(list(enumerate(lines[:20_000])))}
-    # The first line that the file lacks is the one that is wrong.
+    first_rows: dict[str, int] = {}
+    for row, line in enumerate(lines[:20_000]):
+        first_rows.setdefault(line.strip()[:200], row)
     wanted = [line.strip()[:200] for line in old.split("\n") if line.strip()] or [""]
-    near = get_close_matches(next((line for line in wanted if line not in rows), wanted[0]), rows, 1, 0.4)
+    # The first line that the file lacks is the one that is wrong.
+    wrong = next((line for line in wanted if line not in first_rows), wanted[0])
+    near = get_close_matches(wrong, first_rows, n=1, cutoff=0.4)
     if not near:
         return "No line is close to it; read the file again."
-    shown = range(max(0, rows[near[0]] - 2), min(len(lines), rows[near[0]] + 3))
+    middle = first_rows[near[0]]
+    shown = range(max(0, middle - 2), min(len(lines), middle + 3))
     return "The nearest lines are:\n" + "\n".join(f"{row + 1}: {lines[row][:200]}" for row in shown)

@@ -14,14 +14,8 @@ MAX_BYTES = 1 << 20
 
 class Ignores:
     def __init__(self, space: Workspace, start: str) -> None:
-        self._stack: list[tuple[str, Patterns]] = []
-        above: list[str] = []
-        # Rules from outside a repository do not reach into it.
-        while not os.path.lexists(join(start, ".git")) and start != "/":
-            if not space.files.grant_for(start := os.path.dirname(start)):
-                break
-            above.insert(0, start)
-        for path in above:
+        self._stack: list[tuple[str, Patterns]] = []  # folders and their rules, outermost first
+        for path in _folders_above(space, start):
             with suppress(OSError, Denied):
                 self._enter(space.open_directory(space.locate(path, "read")), path)
 
@@ -29,30 +23,49 @@ class Ignores:
         while self._stack and not within(path, self._stack[-1][0]):
             self._stack.pop()
         patterns: list[Pattern] = []
-        for names in ((".git", "info", "exclude"), (".gitignore",)):
-            for line in _lines(fd, names):
+        for line in _lines(fd, ".git", "info", "exclude") + _lines(fd, ".gitignore"):
+            if not line.startswith("#"):
                 with suppress(ValueError):
-                    patterns += [] if line.startswith("#") else [gitignore(line, (path,))]
+                    patterns.append(gitignore(line, (path,)))
         if patterns:
             self._stack.append((path, Patterns(tuple(patterns), fold_case=False)))
 
     def select(self, fd: int, path: str, entries: list[Entry]) -> list[Entry]:
         self._enter(fd, path)
-        return [entry for entry in entries if not self._ignored(path, entry)] if self._stack else entries
+        if not self._stack:
+            return entries
+        return [entry for entry in entries if not self._ignored(path, entry)]
 
     def _ignored(self, path: str, entry: Entry) -> bool:
         for _, patterns in reversed(self._stack):
-            if patterns.may_match(entry.name) and (found := patterns.entry(join(path, entry.name), is_dir(entry))):
+            if not patterns.may_match(entry.name):
+                continue
+            if found := patterns.entry(join(path, entry.name), is_dir(entry)):
                 return not found.negated
         return False
 
 
-def _lines(folder: int, names: tuple[str, ...]) -> list[str]:
+def _folders_above(space: Workspace, path: str) -> list[str]:
+    """The granted ones, outermost first. Rules from outside a repository do not reach into it."""
+    folders: list[str] = []
+    while path != "/" and not os.path.lexists(join(path, ".git")):
+        path = os.path.dirname(path)
+        if not space.files.grant_for(path):
+            break
+        folders.insert(0, path)
+    return folders
+
+
+def _lines(folder: int, name: str, *below: str) -> list[str]:
+    """The lines of a file under `folder`, or none if it cannot be read. No link is followed."""
     with suppress(OSError, Failure):
-        fd = os.open(names[0], STEP, dir_fd=folder) if names[1:] else open_regular(folder, names[0], "")[0]
+        if below:
+            fd = os.open(name, STEP, dir_fd=folder)
+        else:
+            fd, _ = open_regular(folder, name, "")
         try:
-            if names[1:]:
-                return _lines(fd, names[1:])
+            if below:
+                return _lines(fd, *below)
             return os.read(fd, MAX_BYTES).decode("utf-8-sig", "surrogateescape").splitlines()
         finally:
             os.close(fd)
