@@ -44,5 +44,6 @@ def _schema(kind: inspect.Type) -> Json:
 
 
 def _default(field: inspect.Field) -> Json:
-    plain = isinstance(field.default, str | int | float | tuple) and field.default not in ("", ())
-    return {"default": msgspec.to_builtins(field.default)} if plain else {}
+    if not isinstance(field.default, str | int | float | tuple) or field.default in ("", ()):
+        return {}
+    return {"default": msgspec.to_builtins(field.default)}

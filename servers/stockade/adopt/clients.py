@@ -53,5 +53,6 @@ def place_of(path: Path) -> Place:
 
 
 def found() -> list[Place]:
-    paths = dict.fromkeys([*(Path.cwd() / name for name in _IN_PROJECT), *(place.path for place in _personal())])
-    return [place_of(path) for path in paths if path.is_file()]
+    paths = [Path.cwd() / name for name in _IN_PROJECT]
+    paths += [place.path for place in _personal()]
+    return [place_of(path) for path in dict.fromkeys(paths) if path.is_file()]

@@ -14,6 +14,7 @@ from stockade.calls.tool import Failure
 
 Keys = tuple[str, ...]
 
+_BOM = "\ufeff"
 _SPACE = re.compile(r"(?:[\s\ufeff]+|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 _decode = json.JSONDecoder().raw_decode
 MAX_DEPTH = 100
@@ -22,8 +23,8 @@ MAX_DEPTH = 100
 @dataclass
 class _Node:
     start: int
-    end: int = 0
-    value: Any = None
+    end: int
+    value: Any
     members: dict[str, "_Node"] = field(default_factory=dict)
 
 
@@ -34,37 +35,63 @@ def _skip(text: str, at: int) -> int:
 
 def _node(text: str, at: int, depth: int = 0) -> _Node:
     """JSON as editors allow it: with comments and trailing commas."""
-    node = _Node(at := _skip(text, at))
-    if not (closer := {"{": "}", "[": "]"}.get(text[at : at + 1])):
-        node.value, node.end = _decode(text, at)
-        return node
+    start = _skip(text, at)
+    if not text.startswith(("{", "["), start):
+        value, end = _decode(text, start)
+        return _Node(start, end, value)
     if depth > MAX_DEPTH:
-        raise json.JSONDecodeError(f"Nested over {MAX_DEPTH} levels", text, at)
-    node.value, at = {} if closer == "}" else [], _skip(text, at + 1)
-    while not text.startswith(closer, at):
+        raise json.JSONDecodeError(f"Nested over {MAX_DEPTH} levels", text, start)
+    if text.startswith("{", start):
+        return _object(text, start, depth)
+    return _array(text, start, depth)
+
+
+def _array(text: str, start: int, depth: int) -> _Node:
+    values = []
+    at = _skip(text, start + 1)
+    while not text.startswith("]", at):
         item = _node(text, at, depth + 1)
-        if closer == "]":
-            node.value.append(item.value)
-        elif isinstance(name := item.value, str) and text.startswith(":", at := _skip(text, item.end)):
-            item = node.members[name] = _node(text, at + 1, depth + 1)
-            node.value[name] = item.value
-        else:
+        values.append(item.value)
+        at = _after_item(text, item, "]")
+    return _Node(start, at + 1, values)
+
+
+def _object(text: str, start: int, depth: int) -> _Node:
+    members = {}
+    at = _skip(text, start + 1)
+    while not text.startswith("}", at):
+        key = _node(text, at, depth + 1)
+        if not isinstance(key.value, str):
             raise json.JSONDecodeError("Expecting a quoted key and ':'", text, at)
-        if text.startswith(",", at := _skip(text, item.end)):
-            at = _skip(text, at + 1)
-        elif not text.startswith(closer, at):
-            raise json.JSONDecodeError(f"Expecting ',' or '{closer}'", text, at)
-    node.end = at + 1
-    return node
+        at = _skip(text, key.end)
+        if not text.startswith(":", at):
+            raise json.JSONDecodeError("Expecting a quoted key and ':'", text, at)
+        member = _node(text, at + 1, depth + 1)
+        members[key.value] = member
+        at = _after_item(text, member, "}")
+    values = {name: member.value for name, member in members.items()}
+    return _Node(start, at + 1, values, members)
+
+
+def _after_item(text: str, item: _Node, closer: str) -> int:
+    """Where the next item starts, or the closing bracket."""
+    at = _skip(text, item.end)
+    if text.startswith(",", at):
+        return _skip(text, at + 1)
+    if not text.startswith(closer, at):
+        raise json.JSONDecodeError(f"Expecting ',' or '{closer}'", text, at)
+    return at
 
 
 def read(text: str, toml: bool) -> Any:
     try:
         if toml:
-            return tomlkit.parse(text.removeprefix("\ufeff")).unwrap()
+            return tomlkit.parse(text.removeprefix(_BOM)).unwrap()
         if _skip(text, 0) == len(text):
             return {}
-        if (end := _skip(text, (root := _node(text, 0)).end)) < len(text):
+        root = _node(text, 0)
+        end = _skip(text, root.end)
+        if end < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
         return root.value
     except (ValueError, TOMLKitError) as error:
@@ -72,7 +99,7 @@ def read(text: str, toml: bool) -> Any:
 
 
 def _comments(source: str, comment: str) -> str:
-    """Those inside a value that is replaced, each on a line."""
+    """The comments in `source`, each on a line. Strings are matched too, so that none is taken for a comment."""
     found = re.findall(rf""""(?:[^"\\]|\\.)*"|'[^'\n]*'|({comment})""", source, re.DOTALL)
     return "".join(f"{text}\n" for text in found if text)
 
@@ -80,41 +107,72 @@ def _comments(source: str, comment: str) -> str:
 def put(text: str, toml: bool, keys: Keys, value: object) -> str:
     """The object that holds the last key must exist, and not be empty."""
     if toml:
-        mark = text[: text.startswith("\ufeff")]
-        place: Any = (document := tomlkit.parse(text.removeprefix(mark)))
-        for key in keys[:-1]:
-            place = place[key]
-        if isinstance(value, dict):
-            value, members = tomlkit.inline_table(), value
-            value.update(members)
-        if isinstance(value, list) and isinstance(was := place.get(keys[-1]), Array):
-            kept = _comments(was.as_string(), r"#[^\r\n]*")
-            value = tomlkit.array(f"[{kept}{json.dumps(value, ensure_ascii=False)[1:]}")
-        place[keys[-1]] = value
-        changed = mark + document.as_string()
-        return re.sub(r"(?<!\r)\n", "\r\n", changed) if text.count("\r\n") == text.count("\n") > 0 else changed
-    node, spelt = _node(text, 0), json.dumps(value, ensure_ascii=False)
-    for key in keys[:-1]:
+        return _put_toml(text, keys, value)
+    return _put_json(text, keys, value)
+
+
+def _put_toml(text: str, keys: Keys, value: object) -> str:
+    bom = _BOM if text.startswith(_BOM) else ""
+    document = tomlkit.parse(text.removeprefix(bom))
+    *parents, name = keys
+    table: Any = document
+    for key in parents:
+        table = table[key]
+
+    old = table.get(name)
+    if isinstance(value, dict):
+        inline = tomlkit.inline_table()
+        inline.update(value)
+        table[name] = inline
+    elif isinstance(value, list) and isinstance(old, Array):
+        comments = _comments(old.as_string(), r"#[^\r\n]*")
+        items = ", ".join(json.dumps(item, ensure_ascii=False) for item in value)
+        table[name] = tomlkit.array(f"[{comments}{items}]")
+    else:
+        table[name] = value
+
+    changed = bom + document.as_string()
+    only_crlf = "\r\n" in text and text.count("\r\n") == text.count("\n")
+    if only_crlf:
+        return re.sub(r"(?<!\r)\n", "\r\n", changed)
+    return changed
+
+
+def _put_json(text: str, keys: Keys, value: object) -> str:
+    encoded = json.dumps(value, ensure_ascii=False)
+    *parents, name = keys
+    node = _node(text, 0)
+    for key in parents:
         node = node.members[key]
-    if old := node.members.get(keys[-1]):
-        kept = _comments(text[old.start : old.end], r"//[^\r\n]*|/\*.*?\*/")
-        kept = kept.replace("\n", "\r\n") if "\r\n" in text else kept
-        return text[: old.start] + kept + spelt + text[old.end :]
-    last = max(node.members.values(), key=lambda member: member.end)
-    indent = re.match(r"[ \t]*(\r?\n[ \t]*)", text[node.start + 1 : last.end])
-    return f"{text[: last.end]},{indent[1] if indent else ' '}{json.dumps(keys[-1])}: {spelt}{text[last.end :]}"
+
+    if old := node.members.get(name):
+        comments = _comments(text[old.start : old.end], r"//[^\r\n]*|/\*.*?\*/")
+        if "\r\n" in text:
+            comments = comments.replace("\n", "\r\n")
+        return text[: old.start] + comments + encoded + text[old.end :]
+
+    # A new member goes last, indented like the first.
+    end = max(member.end for member in node.members.values())
+    indent = re.match(r"[ \t]*(\r?\n[ \t]*)", text[node.start + 1 : end])
+    separator = indent[1] if indent else " "
+    return f"{text[:end]},{separator}{json.dumps(name)}: {encoded}{text[end:]}"
+
+
+def _table_at(document: Any, keys: Keys) -> dict[str, Any]:
+    """Empty if the keys lead nowhere, or to something else."""
+    value = document
+    for key in keys:
+        if not isinstance(value, dict):
+            return {}
+        value = value.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def entries(document: Any) -> Iterator[tuple[Keys, dict[str, Any]]]:
     """Each server of any of the clients, with the keys that lead to it."""
-
-    def members(value: Any) -> dict[str, Any]:
-        return value if isinstance(value, dict) else {}
-
     tables: list[Keys] = [("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp_servers",)]
-    tables += [("projects", project, "mcpServers") for project in members(members(document).get("projects"))]
+    tables += [("projects", project, "mcpServers") for project in _table_at(document, ("projects",))]
     for keys in tables:
-        place = document
-        for key in keys:
-            place = members(place).get(key)
-        yield from (((*keys, name), entry) for name, entry in members(place).items() if isinstance(entry, dict))
+        for name, entry in _table_at(document, keys).items():
+            if isinstance(entry, dict):
+                yield (*keys, name), entry

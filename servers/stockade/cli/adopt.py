@@ -1,6 +1,5 @@
 """`stockade adopt`: replace the reference servers in a client's configuration with ours."""
 
-import itertools
 import json
 import os
 import re
@@ -27,97 +26,150 @@ def _our_command() -> list[str]:
 
 
 def _policy_path(name: str, text: str, taken: dict[Path, str]) -> Path:
+    """A path that is free, or that already has this very text. `taken` has the policies of this run."""
     stem = re.sub(r"\W+", "-", name.lower()).strip("-")[:80] or "server"
-    for suffix in itertools.chain([""], (f"-{number}" for number in itertools.count(2))):
-        path = Path(config_folder(), f"{stem}{suffix}.yaml")
-        if taken.get(path, text) == text and (not path.exists() or path.read_bytes() == text.encode()):
-            break
+    path = Path(config_folder(), f"{stem}.yaml")
+    number = 1
+    while taken.get(path, text) != text or (path.exists() and path.read_bytes() != text.encode()):
+        number += 1
+        path = Path(config_folder(), f"{stem}-{number}.yaml")
     taken[path] = text
     return path
 
 
-def _prove(argv: list[str], entry: dict[str, Any], conversion: Conversion, project: Path | None) -> str:
-    """What the person should know. Raises `Failure` if the new entry is no use."""
+def _try_entry(argv: list[str], entry: dict[str, Any], conversion: Conversion, project: Path | None) -> str:
+    """What the person should know. Raises `Failure` if the new entry does not work."""
+    wrapped = conversion.arguments == ["serve"]
+    variables = entry.get("env", {}) | conversion.env
     try:
-        env = {name: expand(str(value), project) for name, value in (entry.get("env", {}) | conversion.env).items()}
+        expanded = {name: expand(str(value), project) for name, value in variables.items()}
     except Failure as failure:
-        return f"It was not tried: {failure}." + " Run `stockade policy pin`." * (conversion.arguments == ["serve"])
-    env = {"PATH": os.defpath, **os.environ, **env}
-    if conversion.arguments == ["serve"]:
-        done = subprocess.run(
-            [*_our_command(), "policy", "pin", "--yes", argv[-1]], env=env, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise Failure(
-                f"it does not run in a sandbox. Mend {argv[-1]}, and switch by hand.\n{done.stdout}{done.stderr}"
-            )
-        return f"It starts, and its tools now have its name in front. {done.stdout.splitlines()[-1]}"
+        advice = " Run `stockade policy pin`." if wrapped else ""
+        return f"It was not tried: {failure}.{advice}"
+    env = {"PATH": os.defpath, **os.environ, **expanded}
+    if wrapped:
+        return _pin_tools(argv[-1], env)
+    return _make_trial_call(argv, env, conversion)
+
+
+def _pin_tools(policy: str, env: dict[str, str]) -> str:
+    done = subprocess.run([*_our_command(), "policy", "pin", "--yes", policy], env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise Failure(f"it does not run in a sandbox. Mend {policy}, and switch by hand.\n{done.stdout}{done.stderr}")
+    return f"It starts, and its tools now have its name in front. {done.stdout.splitlines()[-1]}"
+
+
+def _make_trial_call(argv: list[str], env: dict[str, str], conversion: Conversion) -> str:
     try:
         with Session(argv, env) as session:
             session.initialize()
-            result = session.call(conversion.trial[0], **conversion.trial[1]) if conversion.trial else None
+            if not conversion.trial:
+                return "It starts."
+            tool, arguments = conversion.trial
+            result = session.call(tool, **arguments)
     except (Silent, OSError, ValueError) as error:
         raise Failure(f"the new entry did not start: {error}") from None
-    if not result or not result.failed:
-        return "It starts" + " and answers" * bool(result) + "."
+    if not result.failed:
+        return "It starts and answers."
     if conversion.arguments[0] != "postgres" or "(rule: sandbox)" in result.text:
         raise Failure(f"the new entry does not work: {result.text}")
-    advice = " Then put its URL in this entry's DATABASE_URL." * ("stockade role" in result.text)
+    advice = " Then put its URL in this entry's DATABASE_URL." if "stockade role" in result.text else ""
     return f"It starts, but runs no query yet. {result.text}{advice}"
+
+
+def _conversion(name: str, words: list[str], entry: dict[str, Any], project: Path | None, others: bool) -> Conversion:
+    if known := recognise(words):
+        return convert(words, *known, project)
+    if others:
+        return wrap(name, words, entry.get("env", {}), project)
+    raise Failure("it is not one of the reference servers (--wrap sandboxes those too)")
+
+
+def _show_conversion(name: str, conversion: Conversion, policy: Path | None) -> None:
+    heading = f"  {name}: becomes `stockade {' '.join(conversion.arguments)}`"
+    if policy:
+        heading += f", with {policy}:"
+    say(heading, "green")
+    say("\n".join(f"      {line}" for line in conversion.policy.splitlines() if line))
+
+
+def _show_change(old_argv: list[str], new_argv: list[str], env: dict[str, str]) -> None:
+    """Only the values that change: the lines around them may hold tokens."""
+    say(without_passwords(f"    - {json.dumps(old_argv, ensure_ascii=False)}"), "red")
+    say(f"    + {json.dumps(new_argv, ensure_ascii=False)}", "green")
+    if env:
+        say(f"    + env: {', '.join(env)}", "green")
+
+
+def _with_entry(
+    text: str, toml: bool, keys: documents.Keys, old_entry: dict[str, Any], argv: list[str], env: dict[str, str]
+) -> str:
+    text = documents.put(text, toml, (*keys, "command"), argv[0])
+    text = documents.put(text, toml, (*keys, "args"), argv[1:])
+    if old_entry.get("env"):
+        for variable, value in env.items():
+            text = documents.put(text, toml, (*keys, "env", variable), value)
+    elif env:
+        text = documents.put(text, toml, (*keys, "env"), env)
+    return text
 
 
 def _adopt(place: clients.Place, write: bool, others: bool, taken: dict[Path, str]) -> tuple[bool, bool]:
     """Whether anything changes, and whether all went well."""
-    old = new = files.read(place.path)
-    toml, well = place.path.suffix == ".toml", True
+    old = files.read(place.path)
+    new = old
+    toml = place.path.suffix == ".toml"
+    succeeded = True
     for keys, entry in documents.entries(documents.read(old, toml)):
-        name, project = one_line(keys[-1]), Path(keys[1]) if keys[0] == "projects" else place.project
+        name = one_line(keys[-1])
+        project = Path(keys[1]) if keys[0] == "projects" else place.project
         try:
-            if is_ours(words := words_of(entry)):
+            words = words_of(entry)
+            if is_ours(words):
                 say(f"  {name}: already Stockade.")
                 continue
-            project = Path(host_path(entry["cwd"], project)) if isinstance(entry.get("cwd"), str) else project
-            if not (known := recognise(words)) and not others:
-                raise Failure("it is not one of the reference servers (--wrap sandboxes those too)")
-            conversion = convert(words, *known, project) if known else wrap(name, words, entry.get("env", {}), project)
+            if isinstance(entry.get("cwd"), str):
+                project = Path(host_path(entry["cwd"], project))
+            conversion = _conversion(name, words, entry, project, others)
         except Failure as failure:
             say(f"  {name}: left as it is: {failure}.", "yellow")
             continue
-        argv, policy = [*_our_command(), *conversion.arguments], None
-        text = (
-            f"# Made by `stockade adopt` for {name} in {one_line(str(place.path))}.\nversion: 1\n\n{conversion.policy}"
-        )
+
+        argv = [*_our_command(), *conversion.arguments]
+        comment = f"# Made by `stockade adopt` for {name} in {one_line(str(place.path))}."
+        policy_text = f"{comment}\nversion: 1\n\n{conversion.policy}"
+        policy = None
         if conversion.policy:
-            policy = _policy_path(f"{place.client} {name}", text, taken)
+            policy = _policy_path(f"{place.client} {name}", policy_text, taken)
             argv += ["--policy", str(policy)]
-        say(
-            f"  {name}: becomes `stockade {' '.join(conversion.arguments)}`" + f", with {policy}:" * bool(policy),
-            "green",
-        )
-        say("\n".join(f"      {line}" for line in conversion.policy.splitlines() if line))
+        _show_conversion(name, conversion, policy)
+
         if write:
             if policy:
                 policy.parent.mkdir(parents=True, exist_ok=True)
-                policy.write_text(text, "utf-8")
+                policy.write_text(policy_text, "utf-8")
             try:
-                say(f"    {_prove(argv, entry, conversion, project)}")
+                outcome = _try_entry(argv, entry, conversion, project)
             except Failure as failure:
                 say(f"    Left as it is: {failure}", "red")
-                well = False
+                succeeded = False
                 continue
-        # Only the values that change: the lines around them may hold tokens.
-        say(without_passwords(f"    - {json.dumps(words, ensure_ascii=False)}"), "red")
-        say(f"    + {json.dumps(argv, ensure_ascii=False)}", "green")
-        if conversion.env:
-            say(f"    + env: {', '.join(conversion.env)}", "green")
-        new = documents.put(documents.put(new, toml, (*keys, "command"), argv[0]), toml, (*keys, "args"), argv[1:])
-        if conversion.env and not entry.get("env"):
-            new = documents.put(new, toml, (*keys, "env"), conversion.env)
-        for variable, value in conversion.env.items() if entry.get("env") else ():
-            new = documents.put(new, toml, (*keys, "env", variable), value)
+            say(f"    {outcome}")
+        _show_change(words, argv, conversion.env)
+        new = _with_entry(new, toml, keys, entry, argv, conversion.env)
+
     if write and new != old:
-        say(f"Written. The backup is {files.write(place.path, old, new)}")
-    return new != old, well
+        backup = files.write(place.path, old, new)
+        say(f"Written. The backup is {backup}")
+    return new != old, succeeded
+
+
+def _show_own_tools(changed_clients: set[str]) -> None:
+    say("A client's own shell and file tools do not pass through Stockade. Restrict them in the client:")
+    unknown_client = "" in changed_clients
+    for client, where in clients.OWN_TOOLS.items():
+        if unknown_client or client in changed_clients:
+            say(f"  {client}: {where}")
 
 
 @click.command()
@@ -132,24 +184,27 @@ def adopt(file: str | None, write: bool, others: bool, undo: bool) -> None:
     places = [clients.place_of(Path(os.path.abspath(file)))] if file else clients.found()
     if not places:
         raise Mistake("No client's configuration was found here or in your home directory. Name the file.")
-    changed, well, taken = list[clients.Place](), True, dict[Path, str]()
+    changed_clients: set[str] = set()
+    taken: dict[Path, str] = {}
+    failed = False
     for place in places:
-        say(one_line(f"{place.path}" + f" ({place.client})" * bool(place.client)))
+        say(one_line(f"{place.path} ({place.client})" if place.client else str(place.path)))
         try:
             if undo:
-                say("  Restored. Restart the client." if files.undo(place.path) else "  Nothing to undo.")
+                restored = files.undo(place.path)
+                say("  Restored. Restart the client." if restored else "  Nothing to undo.")
                 continue
-            changes, fine = _adopt(place, write, others, taken)
-            changed, well = changed + [place] * changes, well and fine
+            changed, succeeded = _adopt(place, write, others, taken)
+            if changed:
+                changed_clients.add(place.client)
+            if not succeeded:
+                failed = True
         except (Failure, OSError) as error:
             say(f"  Left as it is: {error}.", "red")
-            well = False
-    if changed:
+            failed = True
+    if changed_clients:
         say("\nRestart the client." if write else "\nNothing was written. Run this again with --write.")
-        say("A client's own shell and file tools do not pass through Stockade. Restrict them in the client:")
-        for client, where in clients.OWN_TOOLS.items():
-            if {client, ""} & {place.client for place in changed}:
-                say(f"  {client}: {where}")
+        _show_own_tools(changed_clients)
     elif not undo:
-        say("Nothing to change." if well else "No client was changed: mend what is named above, and run this again.")
-    sys.exit(0 if well else 1)
+        say("No client was changed: mend what is named above, and run this again." if failed else "Nothing to change.")
+    sys.exit(1 if failed else 0)

@@ -82,36 +82,44 @@ def _plant(root: Path) -> None:
 async def play(root: Path) -> bool:
     """Whether every call ended as the demo says that it does."""
     _plant(root)
-    if not (folder := programs()):
+    folder = programs()
+    if not folder:
         print("PostgreSQL is not installed, so its scene is left out.")
-        return await _play(root, {name: pairs for name, pairs in _SCENES.items() if name != "postgres"}, "unused")
+        scenes = {server: pairs for server, pairs in _SCENES.items() if server != "postgres"}
+        return await _play(root, scenes, "unused")
     with Cluster(folder) as cluster:
         name = cluster.database(_ORDERS)
         cluster.sql(f"CREATE ROLE reader LOGIN PASSWORD '{cluster.password}'; GRANT SELECT ON orders TO reader", name)
         return await _play(root, _SCENES, cluster.url(name, "reader"))
 
 
+async def _make_call(client: Client, call: Call, root: Path) -> tuple[Text, bool]:
+    """The call and its reply as a cell of the table, and whether the reply is an error."""
+    name, arguments = call
+    result = await client.call_tool(name, arguments)
+    shown = ", ".join(repr(value) for key, value in arguments.items() if key not in _SHOP)
+    text = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
+    reply = printable(text.replace(f"{root}/", "").rstrip())
+    colour = "red" if result.is_error else "green"
+    return Text.assemble((f"{name}({shown})\n", "bold"), (reply, colour)), result.is_error
+
+
 async def _play(root: Path, scenes: dict[str, list[tuple[Call, Call]]], url: str) -> bool:
-    console, as_told = Console(highlight=False, markup=False), True
+    console = Console(highlight=False, markup=False)
     console.print(f"The policy:\n\n{(root / 'policy.yaml').read_text()}")
+    as_expected = True
     for server, pairs in scenes.items():
         table = Table("Allowed", "Refused", title=f"stockade {server}", show_lines=True, expand=True)
         arguments = ["-I", "-m", "stockade", server, "--policy", str(root / "policy.yaml")]
-        async with Client(
-            StdioServerParameters(command=sys.executable, args=arguments, env={"SHOP_URL": url})
-        ) as client:
-            for pair in pairs:
-                cells = []
-                for (name, given), refuse in zip(pair, (False, True), strict=True):
-                    result = await client.call_tool(name, given)
-                    said = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
-                    as_told &= result.is_error == refuse
-                    shown = (repr(value) for key, value in given.items() if key not in _SHOP)
-                    call = f"{name}({', '.join(shown)})\n"
-                    reply = printable(said.replace(f"{root}/", "").rstrip())
-                    cells.append(Text.assemble((call, "bold"), (reply, "red" if result.is_error else "green")))
-                table.add_row(*cells)
+        parameters = StdioServerParameters(command=sys.executable, args=arguments, env={"SHOP_URL": url})
+        async with Client(parameters) as client:
+            for allowed, refused in pairs:
+                allowed_cell, allowed_failed = await _make_call(client, allowed, root)
+                refused_cell, refused_failed = await _make_call(client, refused, root)
+                table.add_row(allowed_cell, refused_cell)
+                if allowed_failed or not refused_failed:
+                    as_expected = False
         console.print(table)
     lines = len((root / "audit.jsonl").read_text().splitlines())
-    console.print(f"The audit log has {lines} lines." if as_told else "A call went wrong. Run `stockade doctor`.")
-    return as_told
+    console.print(f"The audit log has {lines} lines." if as_expected else "A call went wrong. Run `stockade doctor`.")
+    return as_expected
