@@ -72,6 +72,8 @@ def test_a_folder_is_granted_by_its_literal_name(accept, tmp_path, name):
         "/proc/self/cwd/a",
         "/proc/self/environ",
         "/dev/fd/0",
+        "/proc/version",
+        "/dev/null",
         "{root}/notes/a\nfiles: {{read: [/]}}",
     ],
 )
