@@ -7,8 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-from mcp import Client, StdioServerParameters
-
 from harness import USER_ENV
 from stockade.attacks.session import Session
 from stockade_sandbox import runtime
@@ -105,6 +103,8 @@ def as_ordinary_user(folder):
 
 def sdk(*arguments, env=None, **options):
     """The official client."""
+    from mcp import Client, StdioServerParameters  # slow, and most files do without it
+
     words = [*STOCKADE[1:], *map(str, arguments)]
     return Client(StdioServerParameters(command=STOCKADE[0], args=words, env=env), **options)
 
