@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from forking import forked_starts, real_starts
 from stockade.attacks.cluster import Cluster, programs
 from stockade.attacks.session import Session
 from support import STOCKADE
@@ -28,6 +29,20 @@ def _own_home(tmp_path_factory):
         for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "STOCKADE_POLICY", "DATABASE_URL", "SSH_AUTH_SOCK"):
             patch.delenv(name, raising=False)
         yield home
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_starts(_own_home):
+    """`STOCKADE` starts as a fork of a process that has already imported the libraries."""
+    with forked_starts():
+        yield
+
+
+@pytest.fixture
+def real_start():
+    """Start `STOCKADE` in a new interpreter, for a test of starting, ending or the process's own memory."""
+    with real_starts():
+        yield
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ def test_input_output_and_exit_code(serve):
         assert '["pytest", "-q"]' in session.call("run_command", command=command).text
 
 
+@pytest.mark.usefixtures("real_start")
 def test_endless_output_is_bounded(serve):
     session = serve({"sh": SH})
     before = peak_megabytes(session.process.pid)

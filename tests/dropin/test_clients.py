@@ -74,6 +74,7 @@ def through_inspector(policy):
 
 
 @pytest.mark.parametrize("client", [through_python, through_typescript, through_inspector])
+@pytest.mark.usefixtures("real_start")
 def test_client(client, policy):
     found = client(policy)
     assert set(found["tools"]) >= CALLS.keys() and len(found["tools"]) > 35

@@ -1,6 +1,8 @@
 import os
 import shutil
 
+import pytest
+
 from support import alive, descendants, eventually, plant, stockade, write_policy
 
 
@@ -69,6 +71,7 @@ def test_a_grant_that_is_made_anew_is_seen_anew(start, tmp_path):
     assert session.call("read_text_file", path="a").text == "new"
 
 
+@pytest.mark.usefixtures("real_start")
 def test_when_the_client_goes_everything_ends(start, tmp_path):
     session = start("filesystem", tmp_path)
     assert not session.call("list_directory", path=".").failed

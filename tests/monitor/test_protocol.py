@@ -107,6 +107,7 @@ def test_a_bad_message_gets_an_error_and_the_server_carries_on(session, line, re
     assert session.call("read_file", path="a").text == "text"
 
 
+@pytest.mark.usefixtures("real_start")
 def test_a_huge_line_takes_bounded_memory(start, tmp_path):
     session = start("filesystem", tmp_path)
     before = peak_megabytes(session.process.pid)
@@ -135,6 +136,7 @@ def test_arguments_are_strict_but_accept_what_clients_send(session):
     assert "Did you mean 'oldText'?" in session.call("edit_file", path="a", edits=[{"old_text": "t"}]).text
 
 
+@pytest.mark.usefixtures("real_start")
 def test_a_piped_script_gets_its_replies_and_stdout_is_only_protocol(tmp_path):
     policy = write_policy(plant(tmp_path, {"a": "text"}), files={"read": [".", "gone"]}, sandbox=False)
     call = {"name": "read_file", "arguments": {"path": "a"}, "_meta": MODERN}
