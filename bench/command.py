@@ -18,7 +18,10 @@ from harness import (
     report,
 )
 from stockade.attacks.cluster import Cluster, programs
-from stockade.guards.scan import Scanner
+from stockade.calls.frames import pack
+from stockade.guards.facts import Facts
+from stockade.guards.setup import GuardSetup
+from stockade.guards.worker.survey import Survey
 from stockade.registry import installation
 from stockade_policy.loading.load import load
 
@@ -57,8 +60,8 @@ def main(folder, cluster):
         path.touch()
     rules = load(ours("command", folder, files={"write": ["large"]})[-1], installation()).files
     compare(
-        "a scan of 100,000 files, over find",
-        lambda: Scanner(rules).scan([str(folder / "large")]),
+        "a first scan of 100,000 files, over find",
+        lambda: Survey(GuardSetup(rules, pack(Facts()), "", "/nonexistent")).scan(rules),
         lambda: subprocess.run(["find", folder / "large"], stdout=subprocess.DEVNULL),
         15,
         2,

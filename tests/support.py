@@ -9,6 +9,10 @@ from pathlib import Path
 
 from harness import USER_ENV
 from stockade.attacks.session import Session
+from stockade.calls.frames import pack
+from stockade.guards.facts import Facts
+from stockade.guards.setup import GuardSetup
+from stockade.guards.worker.survey import Survey
 from stockade_sandbox import runtime
 
 STOCKADE = [sys.executable, "-I", "-m", "stockade"]
@@ -32,6 +36,11 @@ def plant(root, files):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     return root
+
+
+def survey_of(files):
+    """As a worker makes one, on a host whose own files make nothing guarded."""
+    return Survey(GuardSetup(files, pack(Facts()), "/usr/bin/git", "/nonexistent"))
 
 
 def write_policy(folder, **keys):

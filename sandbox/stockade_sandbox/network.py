@@ -13,19 +13,18 @@ _FIRST_UNPRIVILEGED_PORT = 1024
 _PRIVILEGED_PORT_OFFSET = 20_000  # a sandbox cannot listen on a privileged port
 
 # Runs first in the sandbox: opens the listeners in its network, hands them out, and becomes the command.
-# `socket` and `signal` import enum and more, which would about double this interpreter's start for each command.
 _LISTEN = """\
-import _signal, _socket, os, sys
-channel = _socket.socket(fileno=int(sys.argv[1]))
+import os, signal, socket, sys
+channel = socket.socket(fileno=int(sys.argv[1]))
 for address in sys.argv[2].split():
     host, port = address.split(':')
-    listener = _socket.socket()
+    listener = socket.socket()
     listener.bind((host, int(port)))
     listener.listen(128)
-    channel.sendmsg([b'.'], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.fileno().to_bytes(4, sys.byteorder))])
+    socket.send_fds(channel, [b'.'], [listener.fileno()])
 channel.close()
-for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
-    _signal.signal(number, _signal.SIG_DFL)
+for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+    signal.signal(number, signal.SIG_DFL)
 os.execv(sys.argv[3], sys.argv[3:])
 """
 

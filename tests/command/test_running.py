@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stockade.attacks.listener import Listener
-from stockade.guards.scan import Scanner
 from stockade.registry import installation
 from stockade_policy.files import decide_path
 from stockade_policy.loading.load import load
@@ -18,6 +17,7 @@ from support import (
     peak_megabytes,
     plant,
     pytest_project,
+    survey_of,
     write_policy,
 )
 
@@ -86,7 +86,7 @@ def test_what_is_revealed_is_not_written(serve, project):
     result = session.run("sh", "-c", "touch new .git/new; echo x > .env; mv .env moved; mkdir .husky")
     assert (project / "new").exists() and not (project / ".git/new").exists()
     assert (project / ".env").read_text() == "KEY=secret\n"
-    assert ".husky is hidden or protected, so it was set aside" in result.notice and not (project / ".husky").exists()
+    assert ".husky appeared while the program ran" in result.notice and not (project / ".husky").exists()
 
 
 def test_a_hooks_folder_is_protected(serve, project):
@@ -155,7 +155,7 @@ def test_the_scan_agrees_with_the_decision(tmp_path_factory, paths):
         os.makedirs(root.joinpath("p", *names), exist_ok=True)
     policy = write_policy(root, files={"write": ["p"], "hide": ["*.key", "config/prod.yml"], "protect": ["a/"]})
     files = load(str(policy), installation()).files
-    found = Scanner(files).scan([str(root / "p")])
+    found = survey_of(files).scan(files)
     for path in (root / "p").rglob("*"):
         above = {str(path), *map(str, path.parents)}
         assert decide_path(files, str(path), "read", True).denied == bool(above & found.hidden.keys())

@@ -35,6 +35,10 @@ def _any_remote(section: object, spellings: Sequence[Location], branch: object) 
     return _ALLOWED, Remote(spellings[0].url, force="confirm")
 
 
+def _unchecked_worker(module: str) -> list[str]:
+    return python_command(_WORKERS.get(module, module))
+
+
 def _take_checks_out() -> None:
     substitute(checks, "by_paths", lambda files, paths: _ALLOWED)
     substitute(commands, "decide_command", lambda *_: _ALLOWED)
@@ -42,7 +46,7 @@ def _take_checks_out() -> None:
     substitute(program_sandbox, "require_guardable", nothing)
     substitute(remotes, "decide_remote", _any_remote)
     substitute(Wrapped, "_require_pinned", nothing)
-    substitute(pool, "python_command", lambda module: python_command(_WORKERS.get(module, module)))
+    substitute(pool, "python_command", _unchecked_worker)
 
 
 if __name__ == "__main__":

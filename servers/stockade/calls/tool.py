@@ -24,6 +24,7 @@ class Reply(Struct, frozen=True):
     question: Decision | None = None  # nothing was done: the person must agree to this first
     warning: str = ""  # for the person, on stderr
     whole: str = ""  # the text before it was cut, where no second call could give the rest
+    unknown: str = ""  # for `policy explain`: what only a real call can tell
     data: bytes = b""  # what a step found out, for the monitor
 
 

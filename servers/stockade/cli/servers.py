@@ -126,13 +126,17 @@ def serve_all(http: str | None, policy_file: str | None) -> None:
             raise Mistake("The policy turns no server on. Add a section, such as `filesystem: {}`.")
         return loaded
 
+    def gate() -> Gate:
+        loaded = policy()
+        return assemble(loaded, turned_on(loaded))
+
     with mistakes():
         if http:
             from stockade.protocol.http.listen import serve_http
 
             serve_http(http, policy)
         else:
-            serve("serve", lambda: assemble(loaded := policy(), turned_on(loaded)))
+            serve("serve", gate)
 
 
 @click.command()

@@ -37,7 +37,7 @@ class Person:
         for number, (key, value) in enumerate(self.settings):
             env[f"GIT_CONFIG_KEY_{number}"] = key
             env[f"GIT_CONFIG_VALUE_{number}"] = value
-        code, out, _ = await host.ask([host.program(self.policy, "git"), *words], env, stdin)
+        code, out, _ = await host.ask([host.program("git", self.policy.writable), *words], env, stdin)
         return code, out
 
     async def http_settings(self, url: str) -> dict[str, str]:
@@ -57,7 +57,7 @@ class Person:
             options += ["-l", location.user]
         with ExitStack() as stack:
             options += self._ssh_file(options, stack)  # of two files, ssh takes the later
-            argv = [host.program(self.policy, "ssh"), *options, "-G", "--", location.host]
+            argv = [host.program("ssh", self.policy.writable), *options, "-G", "--", location.host]
             code, out, errors = await host.ask(argv, host.environment(self.policy))
         if code:
             raise Failure(f"ssh cannot read its configuration: {errors.strip()[-500:]}")

@@ -76,7 +76,7 @@ class Git(Service):
 
     async def _refresh(self) -> None:
         if not self.launcher.git:
-            host.program(self.policy, "git")  # says how to install it
+            host.program("git", self.policy.writable)  # says how to install it
         await self.launcher.refresh(self._readers, exact=True)
         settings.require_readable(self.launcher.view)
 
@@ -96,7 +96,7 @@ class Git(Service):
             return await self._readers.call(tool, arguments, Job(pack(located), env=self._env), act=False)
         await self._destination(arguments, located)
         if unknown := _UNKNOWN.get(tool.name):
-            return Reply(warning=f"Without reaching the remote, this could not know {unknown}.")
+            return Reply(unknown=f"Without reaching the remote, this could not know {unknown}.")
         return Reply()
 
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:

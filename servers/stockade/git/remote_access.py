@@ -144,6 +144,6 @@ def _ssh(destination: Destination) -> RemoteAccess:
     if os.path.exists(agent):
         access.read.append(agent)
         access.env["SSH_AUTH_SOCK"] = agent
-    argv = [host.program(policy, "ssh"), "-F", "none", *(f"-o{option}" for option in options)]
+    argv = [host.program("ssh", policy.writable), "-F", "none", *(f"-o{option}" for option in options)]
     access.env["GIT_SSH_COMMAND"] = shlex.join(argv)
     return access

@@ -1,4 +1,4 @@
-"""What the person's own files, outside the write grants, make guarded. The monitor finds this, and tells the workers."""
+"""What the person's own files, outside the write grants, make guarded. The monitor tells the workers."""
 
 import os
 import subprocess

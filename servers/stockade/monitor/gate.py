@@ -256,7 +256,7 @@ class Gate:
         except StepFailed as failed:
             reply = failed.reply
         assert record.decision
-        return reply.denial or reply.question or record.decision, reply.warning
+        return reply.denial or reply.question or record.decision, reply.unknown
 
     async def retire(self) -> None:
         self._retired = True

@@ -26,8 +26,8 @@ _KEPT = ("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "GCM_INTERACTIVE": "never", "LC_ALL": "C.UTF-8"}
 
 
-def program(policy: Policy, name: str) -> str:
-    if found := trusted_program(name, SYSTEM_PATH.split(":"), policy.writable):
+def program(name: str, untrusted: Sequence[str] = ()) -> str:
+    if found := trusted_program(name, SYSTEM_PATH.split(":"), untrusted):
         return found
     raise Failure(f"{name} is not installed in {SYSTEM_PATH}. Install it with the system's package manager.")
 

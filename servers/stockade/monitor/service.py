@@ -61,7 +61,7 @@ class Service(ABC):
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply: ...
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
-        """Make the worker's checks, and change nothing. A warning says what only a real call can tell."""
+        """Make the worker's checks, and change nothing."""
         return Reply()
 
     async def samples(self) -> list[Sample]:

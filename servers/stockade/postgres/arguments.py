@@ -1,15 +1,15 @@
-"""The arguments of the PostgreSQL tools, and what the front tells a worker."""
+"""The arguments of the PostgreSQL tools, and what the monitor tells a worker."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from stockade.calls.tool import Arguments, Natural
+from stockade.calls.arguments import Arguments, Natural, Text, Value
 from stockade_policy.model import Database
 
 MAX_SQL = 200_000
 
-Name = Annotated[str, Meta(max_length=300)]
+Name = Annotated[Text, Meta(max_length=300)]
 Offset = Annotated[Natural, Meta(description="Rows to skip, to page through a result.")]
 Values = tuple[tuple[str | None, int], ...]  # as text, each with its type's oid, 0 or LIST
 LIST = -1  # the text is JSON, and becomes an array unless the statement wants JSON there
@@ -20,8 +20,8 @@ class InDatabase(Arguments, kw_only=True):
 
 
 class Statement(InDatabase):
-    sql: Annotated[str, Meta(max_length=MAX_SQL)]
-    params: Annotated[tuple[Any, ...], Meta(max_length=10_000, description="The values of $1, $2 and so on.")] = ()
+    sql: Annotated[Text, Meta(max_length=MAX_SQL)]
+    params: Annotated[tuple[Value, ...], Meta(max_length=10_000, description="The values of $1, $2 and so on.")] = ()
 
 
 class Query(Statement):

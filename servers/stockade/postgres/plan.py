@@ -1,9 +1,8 @@
-"""The PostgreSQL server as the front sees it: a pool for each login, in a sandbox that reaches that database alone."""
+"""The PostgreSQL server as the monitor sees it: a pool for each login, whose sandboxes reach that database alone."""
 
 import dataclasses
 import json
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote
@@ -11,16 +10,18 @@ from urllib.parse import parse_qs, quote, unquote
 import msgspec
 from msgspec.structs import replace
 
+from stockade.calls.arguments import Arguments
 from stockade.calls.text import redact
-from stockade.calls.tool import Approval, Arguments, Failure, Reply, Tool
+from stockade.calls.tool import Approval, Failure, Reply, Tool
+from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
-from stockade.monitor.service import Service, bare_spec, with_paths
+from stockade.monitor.service import Deadline, Plan, Sample, Service
+from stockade.monitor.specs import bare_spec, with_paths
 from stockade.postgres import arguments as a
 from stockade.postgres import url
 from stockade.postgres.tools import TOOLS, named_tool
 from stockade.postgres.values import as_text
-from stockade_policy.decision import Decision, allow, deny
-from stockade_policy.files import Files
+from stockade_policy.decision import allow, deny
 from stockade_policy.loading.checks import PLACEHOLDER
 from stockade_policy.model import Database
 from stockade_policy.policy import Policy
@@ -31,13 +32,16 @@ from stockade_sandbox.spec import SandboxSpec
 WORKER = "stockade.postgres.worker.main"
 CONNECTING_SECONDS = 10.0
 _OIDS = {"number": 1700, "boolean": 16}
+_INT4 = 23
+_INT8 = 20
 
 _log = logging.getLogger(__name__)
 
 
 class _Login:
     def __init__(self, policy: Policy, setup: a.Setup) -> None:
-        self.parameters, self._policy = setup.parameters, policy
+        self.parameters = setup.parameters
+        self._policy = policy
         places = url.addresses(setup.parameters)
         self._sockets = [url.socket_path(host, port) for host, port in places if host.startswith("/")]
         reached = [
@@ -50,30 +54,31 @@ class _Login:
             routes = [inside[end] if end else ("", port) for end, (_, port) in zip(reached, places, strict=True)]
             relayed = {"hostaddr": ",".join(host for host, _ in routes), "port": ",".join(str(p) for _, p in routes)}
             setup = replace(setup, parameters=setup.parameters | relayed)
-        self._setup, self.pool = setup, Pool(self._spawn, self._sockets)
+        self._setup = setup
+        self.pool = Pool(self._spawn, self._sockets)
 
-    def grants(self) -> SandboxSpec:
+    def spec(self) -> SandboxSpec:
         files = [self.parameters[key] for key in url.CERTIFICATE_FILES if key in self.parameters]
-        grants = with_paths(bare_spec(self._policy), read=[*files, *self._sockets])
-        return dataclasses.replace(grants, network=self._endpoints, unix_sockets=bool(self._sockets))
+        spec = with_paths(self._policy, bare_spec(self._policy), read=[*files, *self._sockets])
+        return dataclasses.replace(spec, network=self._endpoints, unix_sockets=bool(self._sockets))
 
     def _spawn(self) -> Worker:
-        document, grants = self._policy.document, self.grants()
-        return Worker(WORKER, grants, self._setup, document.limits, confined=document.sandbox)
+        document = self._policy.document
+        return Worker(WORKER, self.spec(), self._setup, document.limits, confined=document.sandbox)
 
 
 class Postgres(Service):
     name = "postgres"
     tools = TOOLS
 
-    def __init__(self, policy: Policy, rules: Policy) -> None:
-        super().__init__(policy, rules)
+    def __init__(self, policy: Policy, launcher: Launcher) -> None:
+        super().__init__(policy, launcher)
         self.databases: dict[str, Database] = policy.document.postgres.databases if policy.document.postgres else {}
         self._named = {
             name: (owner, query) for owner, db in self.databases.items() for name, query in db.queries.items()
         }
         choice = ("database",) if len(self.databases) < 2 else ()
-        listed = f" Databases: {', '.join(self.databases)}." * (not choice)
+        listed = "" if choice else f" Databases: {', '.join(self.databases)}."
         self.tools = {name: replace(t, omit=choice, description=t.description + listed) for name, t in TOOLS.items()}
         self.tools |= {name: named_tool(name, query) for name, (_, query) in self._named.items()}
         self._logins: dict[tuple[str, bool], _Login] = {}
@@ -81,7 +86,8 @@ class Postgres(Service):
 
     def _login(self, name: str, *, write: bool = False) -> _Login:
         if (name, write) not in self._logins:
-            database, key = self.databases[name], f"postgres.databases.{name}{'.writes' * write}.url"
+            database = self.databases[name]
+            key = f"postgres.databases.{name}.writes.url" if write else f"postgres.databases.{name}.url"
             if problem := self.policy.out_of_service.get(key):
                 raise Failure(f"The database '{name}' is out of service: {problem}")
             parameters = url.complete(database.writes.url if write and database.writes else database.url)
@@ -104,17 +110,15 @@ class Postgres(Service):
             return next(iter(self.databases))
         raise Failure(f"Say which database, with `database`. {suggest(arguments.database, self.databases)}")
 
-    def decide(self, tool: Tool, arguments: Arguments) -> Decision:
+    def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         if not self.databases:
-            return deny("postgres", "no database is granted", "The user can give a URL, or set DATABASE_URL.")
-        rule = f"postgres.databases.{(name := self._chosen(tool, arguments))}"
-        if tool.mutates and not self.databases[name].writes:
-            return deny(f"{rule}.writes", f"the database '{name}' is read-only", "Use query.")
-        return allow(f"{rule}.writes" if tool.mutates else rule)
-
-    def deadline(self, tool: Tool, arguments: Arguments) -> tuple[float, str]:
+            return Plan(deny("postgres", "no database is granted", "The user can give a URL, or set DATABASE_URL."))
         name = self._chosen(tool, arguments)
-        return self.databases[name].timeout + CONNECTING_SECONDS, f"postgres.databases.{name}.timeout"
+        rule = f"postgres.databases.{name}"
+        if tool.mutates and not self.databases[name].writes:
+            return Plan(deny(f"{rule}.writes", f"the database '{name}' is read-only", "Use query."))
+        deadline = Deadline(self.databases[name].timeout + CONNECTING_SECONDS, f"{rule}.timeout")
+        return Plan(allow(f"{rule}.writes" if tool.mutates else rule), deadline)
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
         reply = await self._send(tool, arguments, act=False)
@@ -129,7 +133,8 @@ class Postgres(Service):
         login = self._login(self._chosen(tool, arguments), write=tool.mutates)
         values: a.Values = ()
         if tool.name in self._named:
-            tool, (arguments, values) = TOOLS["query"], self._bind(tool, arguments)
+            arguments, values = self._bind(tool, arguments)
+            tool = TOOLS["query"]
         elif isinstance(arguments, a.Statement):
             values = tuple(
                 (json.dumps(v), a.LIST) if isinstance(v, list) else (as_text(v), 0) for v in arguments.params
@@ -149,8 +154,10 @@ class Postgres(Service):
         sql = PLACEHOLDER.sub(lambda found: f"${names.index(found[1]) + 1}" if found[1] else "%", query.sql)
         values = []
         for value, kind in zip(msgspec.structs.astuple(arguments), query.parameters.values(), strict=False):
-            integer = (23 if abs(value) < 1 << 31 else 20) if kind == "integer" else 0  # as a literal is typed
-            values.append((as_text(value), _OIDS.get(kind, integer)))
+            oid = _OIDS.get(kind, 0)
+            if kind == "integer":  # as a literal is typed
+                oid = _INT4 if abs(value) < 1 << 31 else _INT8
+            values.append((as_text(value), oid))
         return a.Query(sql=sql, offset=getattr(arguments, "offset", 0)), tuple(values)
 
     def resource_uri(self, name: str, table: str) -> str:
@@ -164,10 +171,12 @@ class Postgres(Service):
             raise Failure("A resource's URI is postgres://USER@HOST:PORT/TABLE/schema.")
         return {"table": unquote(path.split("/")[-2]), "database": parse_qs(query).get("database", [""])[0]}
 
-    def sandboxes(self) -> Iterator[tuple[str, SandboxSpec, Files | None]]:
+    async def samples(self) -> list[Sample]:
+        samples = []
         for name in self.databases:
             with suppress(Failure):  # it is out of service, which each call says
-                yield f"database {name}", self._login(name).grants(), None
+                samples.append(Sample(f"database {name}", self._login(name).spec(), self.policy))
+        return samples
 
     def warm(self) -> None:
         for name in list(self.databases)[:1]:

@@ -11,6 +11,8 @@ from stockade.calls.schema import Json
 from stockade.monitor.confirm import PATIENCE_SECONDS, digest
 
 MAX_PAUSED = 64
+MIDWAY = "question"  # the key of a question from a call that may have changed things already
+PREFIX = "paused-"  # of such a call's state
 
 
 class Question(NamedTuple):
@@ -81,9 +83,17 @@ class Conversations:
         question = conversation.question.result()
         conversation.question = asyncio.Future()
         state = secrets.token_urlsafe(24)
+        if question.key == MIDWAY:
+            state = PREFIX + state
         self._paused[state] = conversation, question
         result = types.InputRequiredResult(input_requests={question.key: question.request}, request_state=state)
         return result.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def drop_unstarted(self) -> None:
+        """Before a shutdown. These have changed nothing, and their answers can start them anew elsewhere."""
+        for state in list(self._paused):
+            if not state.startswith(PREFIX):
+                self._drop(state)
 
     def _drop(self, state: str) -> None:
         conversation, _ = self._paused.pop(state)

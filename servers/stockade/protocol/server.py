@@ -20,7 +20,7 @@ from stockade.calls.tool import Media, Reply
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.monitor.reload import ReloadingGate
 from stockade.protocol.client import Client
-from stockade.protocol.conversation import Conversation, Conversations
+from stockade.protocol.conversation import MIDWAY, PREFIX, Conversation, Conversations
 from stockade.protocol.dispatch import Dispatcher
 from stockade.protocol.resources import Resources
 
@@ -109,13 +109,12 @@ class Front:
 
     async def _converse(self, name: str, arguments: Json, client: Client) -> Json:
         gate = self._live.gate
-        asks_midway = name in gate.tools and gate.tools[name][1].asks
-        if asks_midway:
-            client.question_key = "question"
+        if name in gate.tools and gate.tools[name][1].asks:
+            client.question_key = MIDWAY
         if client.state:
             if result := await self.conversations.resume((name, arguments), client.state, client.answers):
                 return result
-            if asks_midway:  # any other call has changed nothing yet, so it can start over
+            if client.state.startswith(PREFIX):  # any other call has changed nothing yet, so it can start over
                 return _result(Reply(_NOBODY_WAITS, failed=True), structured=False)
         work = self._run(name, arguments, client)
         if client.stateless and (self._for_roots or gate.may_ask(name)):

@@ -64,9 +64,9 @@ class Connection:
         name = self.entry.command[0]
         if name.startswith("/") and follow(name, self.policy.writable).stopped:
             return name
-        if name.startswith("/") or "/" not in name:
-            if program := trusted_program(name, search.split(":"), self.policy.writable):
-                return program
+        is_relative_path = "/" in name and not name.startswith("/")
+        if not is_relative_path and (program := trusted_program(name, search.split(":"), self.policy.writable)):
+            return program
         raise Failure(f"{name} is not found. The user can give its absolute path in servers.{self.name}.command")
 
     async def prepare(self) -> tuple[SandboxSpec, list[str], Found]:

@@ -1,15 +1,16 @@
 """The git worker. One that only reads finds repositories; one that changes is told all about the one that it sees."""
 
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import Request, pack, unpack
 from stockade.calls.text import lines_of
-from stockade.calls.tool import Reply, table
+from stockade.calls.tool import Effect, Reply, table
 from stockade.git import arguments as a
 from stockade.git import local_remote
 from stockade.git.job import Job, Layout, Located, Personal, Setup

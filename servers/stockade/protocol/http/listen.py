@@ -15,6 +15,7 @@ import uvloop
 from stockade.calls.tool import Failure
 from stockade.monitor import telemetry
 from stockade.monitor.gate import Gate
+from stockade.monitor.launcher import Launcher
 from stockade.monitor.reload import ReloadingGate
 from stockade.protocol.http.app import App
 from stockade_policy.policy import Policy
@@ -37,7 +38,12 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 def serve_http(address: str, load: Callable[[], Policy]) -> None:
     host, port = _host_and_port(address)
-    shared = ReloadingGate(lambda: Gate(load(), []))
+
+    def without_servers() -> Gate:
+        policy = load()
+        return Gate(policy, Launcher(policy), [])
+
+    shared = ReloadingGate(without_servers)
     app = App(shared, host)
     http = shared.gate.policy.document.http
     if not http.oauth and not any(user.token_sha256 for user in http.users.values()):
@@ -74,7 +80,7 @@ def serve_http(address: str, load: Callable[[], Policy]) -> None:
 
 async def _run(server: _Server, listener: socket.socket, app: App, shared: ReloadingGate) -> None:
     signals = asyncio.Queue[None]()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([listener]))
@@ -82,6 +88,7 @@ async def _run(server: _Server, listener: socket.socket, app: App, shared: Reloa
         await signals.get()
         app.draining = True
         while (app.unanswered or app.users.busy) and signals.empty():  # a second signal ends the wait
+            app.users.drop_unstarted()
             await asyncio.sleep(0.05)
         for task in background:
             task.cancel()

@@ -60,6 +60,9 @@ class User:
     def busy(self) -> bool:
         return self._reloading.busy
 
+    def drop_unstarted(self) -> None:
+        self._front.conversations.drop_unstarted()
+
     async def rest(self) -> None:
         """Stop the sandboxes. The next call starts new ones."""
         for service in self._reloading.gate.services:
@@ -80,6 +83,10 @@ class Users:
     def busy(self) -> bool:
         """A call can outlive its request, or wait between two."""
         return any(user.busy for user in self._users.values())
+
+    def drop_unstarted(self) -> None:
+        for user in self._users.values():
+            user.drop_unstarted()
 
     async def get(self, name: str) -> User | None:
         """None if there is no room."""
