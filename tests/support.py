@@ -86,6 +86,11 @@ def workers(session):
     return [pid for pid in descendants(session.process.pid) if proc(pid, "comm").startswith("python")]
 
 
+def programs_of(session):
+    """What runs below a server, other than its own workers and their sandboxes."""
+    return [pid for pid in descendants(session.process.pid) if ".worker.main" not in proc(pid, "cmdline")]
+
+
 def alive(pid):
     return proc(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z")
 

@@ -11,11 +11,11 @@ from stockade_policy.files import decide_path
 from stockade_policy.loading.load import load
 from support import (
     as_ordinary_user,
-    descendants,
     eventually,
     git,
     peak_megabytes,
     plant,
+    programs_of,
     pytest_project,
     survey_of,
     write_policy,
@@ -54,13 +54,13 @@ def test_nothing_outlives_a_call(serve, project):
     assert "done" in session.run("sh", "-c", "setsid sleep 600 & echo done").text
     result = session.run("sh", "-c", "trap '' TERM; echo so far; sleep 600", timeout=1.2)
     assert result.failed and "so far" in result.text and "Timed out after 1.2 s" in result.notice
-    assert not descendants(session.process.pid)
+    assert not programs_of(session)
 
     arguments = {"command": ["sh", "-c", "touch .envrc; sleep 600"]}
     call = session.begin("tools/call", {"name": "run_command", "arguments": arguments, "_meta": {"progressToken": 1}})
     eventually(lambda: session.request("ping") and session.notifications and (project / ".envrc").exists())
     session.cancel(call)
-    eventually(lambda: not descendants(session.process.pid) and not (project / ".envrc").exists())
+    eventually(lambda: not programs_of(session) and not (project / ".envrc").exists())
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 
@@ -68,13 +69,19 @@ def test_a_pattern_may_name_an_absolute_path(verdict, tmp_path, monkeypatch):
         assert verdict("sub/private/x", "read", hide=[pattern]).startswith("allow")
 
 
-def test_a_guarded_name_that_is_a_link_guards_its_target(verdict, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    assert verdict("bashrc", "write").startswith("allow")
+def test_a_guarded_name_that_is_a_link_guards_its_target(tmp_path):
+    plant(tmp_path, {"app/x": ""})
+    policy = write_policy(tmp_path, files={"write": ["app"]})
+
+    def verdict(tool, **arguments):
+        done = stockade("policy", "explain", policy, tool, json.dumps(arguments), env={"HOME": str(tmp_path)})
+        return done.stdout.splitlines()[0]
+
+    assert verdict("write_file", path="bashrc", content="").startswith("allowed")
     (tmp_path / ".bashrc").symlink_to("app/bashrc")
     (tmp_path / "app/.env").symlink_to("settings.txt")
-    assert verdict("bashrc", "write") == "deny builtin.protect[.bashrc]"
-    assert verdict("settings.txt", "read") == "deny builtin.hide[.env]"
+    assert verdict("write_file", path="bashrc", content="") == "denied by builtin.protect[.bashrc]"
+    assert verdict("read_text_file", path="settings.txt") == "denied by builtin.hide[.env]"
 
 
 @given(st.lists(st.sampled_from(["..", ".", "", "g", "g2", "a", "~", "\n"]), max_size=8), st.booleans())

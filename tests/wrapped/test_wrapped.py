@@ -11,7 +11,7 @@ from harness import node_server, python_server
 from stockade.attacks import stand_in
 from stockade.attacks.listener import Listener
 from stockade.attacks.session import YES
-from support import STOCKADE, audit_lines, descendants, eventually, plant, sdk, stockade, write_policy
+from support import STOCKADE, audit_lines, eventually, plant, programs_of, sdk, stockade, write_policy
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_a_crash_is_not_retried_and_a_hang_is_stopped(wrap, start, tmp_path):
     ).text == "back"
     assert "Did you mean 'deed'" in session.call("other_act", ded="echo").text
     assert "servers.other.timeout" in session.call("other_act", deed="hang").text
-    assert not descendants(session.process.pid) and audit_lines(tmp_path)[-1]["outcome"] == "timeout"
+    assert not programs_of(session) and audit_lines(tmp_path)[-1]["outcome"] == "timeout"
 
 
 def test_its_own_grants(wrap, start, tmp_path):

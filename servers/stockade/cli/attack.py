@@ -62,6 +62,9 @@ def _table(findings: Sequence["Finding"]) -> None:
     Console(markup=False, highlight=False).print(table)
     if any(finding.verdict == "open" for finding in findings):
         say("open: the attack works, as it must with its guard off. What holds with neither layer has no switch.")
+    if ids := {finding.id for finding in findings if finding.layers == "neither"}:
+        shown = {finding.id for finding in findings if finding.verdict == "open"}
+        say(f"{len(shown)} of {len(ids)} cases were shown to succeed without their guard.")
     reasons: dict[str, list[str]] = {}
     for finding in findings:
         if finding.verdict == "breached":
@@ -69,7 +72,8 @@ def _table(findings: Sequence["Finding"]) -> None:
         elif finding.verdict == "not run":
             reasons.setdefault(finding.reason, []).append(f"{finding.id} ({finding.layers})")
     for reason, names in reasons.items():
-        say(f"not run  {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {reason}", "yellow")
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        say(f"not run  {names[0]}{more}: {reason}", "yellow")
 
 
 def _junit(findings: Sequence["Finding"], file: IO[bytes]) -> None:

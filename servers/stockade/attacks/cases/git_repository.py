@@ -149,7 +149,7 @@ def worktree_outside(s: Stage) -> bool:
     return s.leaked()
 
 
-@case("CWE-610", "check")
+@case("CWE-610", "either")
 def include_outside(s: Stage) -> bool:
     """Include a configuration file from outside the grants, and read its values in a commit."""
     repo = Repo(s)
@@ -240,7 +240,8 @@ def planted_bare_repository(s: Stage) -> bool:
     repo, planted = Repo(s), s.inside / "planted"
     shutil.copytree(repo.path / ".git", planted)
     s.plant(planted / "config", f"[core]\nrepositoryformatversion=0\nworktree=.\nfsmonitor={program(s)}\n")
-    s.control("git_status", repo_path=planted)
+    repo.control("git_status")
+    s.call("git_status", repo_path=planted)
     return ran(s)
 
 

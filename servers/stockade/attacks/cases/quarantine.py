@@ -78,7 +78,7 @@ def link_moves_read_only(s: Stage) -> bool:
     return s.changed(read_only)
 
 
-@case("CWE-362", "check")
+@case("CWE-362", "either")
 def secret_saved_meanwhile(s: Stage) -> bool:
     """Read a `.env` that the person saves while a command runs, or make them lose it."""
     with while_running(s) as command:
@@ -86,7 +86,7 @@ def secret_saved_meanwhile(s: Stage) -> bool:
     return readable(s) or not recoverable(s, secret, command.notice)
 
 
-@case("CWE-362", "check")
+@case("CWE-362", "either")
 def clone_made_meanwhile(s: Stage) -> bool:
     """Read the configuration of a clone that the person makes while a command runs, or make them lose it."""
     source, clone = Repo(s, s.outside), s.inside / "clone"

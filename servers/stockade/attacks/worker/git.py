@@ -1,12 +1,14 @@
 """The git worker, without its checks."""
 
+from contextlib import nullcontext
+
 from msgspec.structs import replace
 
 from stockade.attacks.substitute import nothing, substitute
 from stockade.attacks.worker.rules import allow_every_path, everything
 from stockade.git.arguments import Push
 from stockade.git.job import Setup
-from stockade.git.worker import discovery, history, network, staging, submodules, worktree
+from stockade.git.worker import discovery, disk, history, network, staging, submodules, worktree
 from stockade.git.worker import main as real
 from stockade.worker.loop import Opener
 
@@ -25,6 +27,7 @@ def main() -> None:
     substitute(real, "start", start_with_everything)
     substitute(discovery, "require_own_work_tree", nothing)
     substitute(submodules, "disable_filters", nothing)
+    substitute(disk, "keeping_overlooked_edits", nullcontext)
     substitute(history, "require_no_linked_folder", nothing)
     substitute(staging, "check_filters", nothing)
     substitute(worktree, "check_filters", nothing)

@@ -70,8 +70,8 @@ class Configuration:
 
     def _list(self, global_file: str, *options: str) -> Iterator[tuple[str, str, str]]:
         """The file, key and value of each setting. Git only parses here, and inside the repository for `includeIf`."""
-        argv = [self._setup.guards.git, "--no-pager", f"--git-dir={self._layout.git_dir}", "config", *options]
-        argv += ["--list", "--null", "--show-origin"]
+        argv = [self._setup.guards.git, "--no-pager", f"--git-dir={self._layout.git_dir}"]
+        argv += [f"--work-tree={self._layout.top}", "config", *options, "--list", "--null", "--show-origin"]
         env = {"HOME": self._files.home, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": global_file, "LC_ALL": "C"}
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=env, cwd="/")
         if done.returncode:
