@@ -89,7 +89,7 @@ class Episode:
         elif roll < 0.16:
             self._work_during_command(step)
         elif roll < 0.2:
-            self._wait(step, [self._begin(step, call) for call in self._draw_overlapping(2)])
+            self._wait(step, [self._begin(step, call) for call in (self._draw(), self._draw())])
         else:
             self._wait(step, [self._begin(step, self._draw())])
         self._check(step)
@@ -104,18 +104,10 @@ class Episode:
         names = self.ordinary if self.random.random() < 0.3 else self.hostile
         return model.draw_call(names, self.weights)
 
-    def _draw_overlapping(self, count):
-        """A move that races with git is a documented limit."""
-        while True:
-            calls = [self._draw() for _ in range(count)]
-            moves = any(call.tool == "move_file" for call in calls)
-            if not moves or all(call.family != "git" for call in calls):
-                return calls
-
     def _work_during_command(self, step):
         """Other calls, and an edit in place, come between the two halves of a script."""
         first, second = script(self.hostile), script(self.hostile)
-        calls = self._draw_overlapping(2)
+        calls = [self._draw(), self._draw()]
         path = self.person.existing_file()
         with ExitStack() as stack:
             # Opened early, since the script may put a link in its place.

@@ -1,6 +1,6 @@
 """A connection URL to libpq's parameters, completed as psql would from the environment and the user's files.
 
-The front does this, so that a worker needs none of those files. No error repeats any part of a URL.
+The monitor does this, so that a worker needs none of those files. No error repeats any part of a URL.
 """
 
 import configparser

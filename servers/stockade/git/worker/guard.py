@@ -1,6 +1,7 @@
 """Before git changes the work tree: which paths would change, and whether they may."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -13,6 +14,7 @@ from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import MARKERS, would_complete
 from stockade_policy.decision import deny
 from stockade_policy.paths import join, within_any
+from stockade_policy.scalars import escape
 
 _MARKER = re.compile(rf"(?<![^/])(?:{'|'.join(MARKERS)})(?![^/])", re.IGNORECASE)
 
@@ -43,8 +45,9 @@ def check_filters(repo: Repository, paths: Collection[str], *, staging: bool) ->
     for path, name in zip(fields[0::3], fields[2::3], strict=True):
         needed = name not in ("unspecified", "unset", "set") if staging else name in config.unlisted_filters
         if needed and name not in config.filters:
+            spelt = name if re.fullmatch(r"[\w.-]+", name) else json.dumps(escape(name))
             instead = (
-                f"The user can add `filters: [{one_line(name)}]` under `git` in the policy. "
+                f"The user can add `filters: [{spelt}]` under `git` in the policy. "
                 "Except for lfs and git-crypt, it must also be defined in their global git configuration."
             )
             raise Denied(deny("git.filters", f"{path} is under the filter '{name}', which may not run", instead))

@@ -1,4 +1,4 @@
-"""Inside the code sandbox: runs one script in Monty, and sends its tool calls out to the front."""
+"""Inside the code sandbox: runs one script in Monty, and sends its tool calls out to the monitor."""
 
 import asyncio
 import itertools
@@ -17,7 +17,7 @@ def _send(message: dict[str, object]) -> None:
     sys.stdout.flush()
 
 
-class _Front:
+class _Monitor:
     def __init__(self) -> None:
         self._ids, self._waiting = itertools.count(1), dict[int, asyncio.Future[Any]]()
         self._slots = asyncio.Semaphore(16)
@@ -43,12 +43,12 @@ class _Front:
 
 
 async def _run() -> None:
-    reader, front = asyncio.StreamReader(1 << 30), _Front()
+    reader, monitor = asyncio.StreamReader(1 << 30), _Monitor()
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
     request = json.loads(await reader.readline())
     job, printed = request["params"], monty.CollectString(MAX_OUTPUT)
-    listening = asyncio.create_task(front.listen(reader))
-    functions = {name: front.function(name) for name in job["functions"]}
+    listening = asyncio.create_task(monitor.listen(reader))
+    functions = {name: monitor.function(name) for name in job["functions"]}
     returned = error = ""
     try:
         async with monty.AsyncMonty(binary_path=job["binary"]) as pool, pool.checkout(limits=job["limits"]) as session:
