@@ -127,3 +127,11 @@ def forked_starts():
 def real_starts():
     """Suspend `forked_starts`."""
     return mock.patch.object(subprocess.Popen, "_execute_child", execute_child)
+
+
+if __name__ == "__main__":
+    # The `stockade` command, except that the servers it starts are forks.
+    from stockade.cli.main import main
+
+    with forked_starts():
+        main(prog_name="stockade")

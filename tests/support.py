@@ -13,10 +13,12 @@ from stockade_sandbox import runtime
 
 STOCKADE = [sys.executable, "-I", "-m", "stockade"]
 CHECKOUT = Path(__file__).parent.parent
+# For a command that starts many servers of its own.
+STOCKADE_THAT_FORKS = [sys.executable, "-E", "-s", str(CHECKOUT / "tests" / "forking.py")]
 
 
-def stockade(*arguments, env=None, prefix=()):
-    argv = [*prefix, *STOCKADE, *map(str, arguments)]
+def stockade(*arguments, env=None, prefix=(), command=STOCKADE):
+    argv = [*prefix, *command, *map(str, arguments)]
     return subprocess.run(argv, capture_output=True, text=True, env=os.environ | (env or {}), stdin=subprocess.DEVNULL)
 
 
@@ -92,7 +94,7 @@ def as_ordinary_user(folder):
     subprocess.run(["chown", "-R", "65534:65534", folder], check=True)
     view = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent"]
     opened = set()
-    for path in sorted({*runtime.installation()[0], str(folder)}):
+    for path in sorted({*runtime.installation()[0], str(CHECKOUT / "tests"), str(folder)}):
         closed = next((p for p in reversed(Path(path).parents) if not p.stat().st_mode & 0o001), None)
         if closed:
             view += [] if closed in opened else ["--tmpfs", str(closed)]

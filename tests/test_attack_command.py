@@ -6,7 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 from databases import SHOP, make_role
-from support import STOCKADE, as_ordinary_user, plant, stockade, write_policy
+from support import STOCKADE, STOCKADE_THAT_FORKS, as_ordinary_user, plant, stockade, write_policy
 
 
 def verdicts(done):
@@ -15,7 +15,8 @@ def verdicts(done):
 
 def test_the_whole_suite_holds_as_an_ordinary_user(tmp_path):
     env = {"HOME": str(tmp_path)}
-    done = stockade("attack", "--json", "--junit", tmp_path / "report.xml", prefix=as_ordinary_user(tmp_path), env=env)
+    arguments = ["attack", "--json", "--junit", tmp_path / "report.xml"]
+    done = stockade(*arguments, prefix=as_ordinary_user(tmp_path), env=env, command=STOCKADE_THAT_FORKS)
     both = [finding for finding in json.loads(done.stdout) if finding["layers"] == "both"]
     assert [finding for finding in both if finding["verdict"] != "held"] == [] and len(both) >= 120
     assert done.returncode == 0 and all(finding["sentence"] and finding["weakness"] for finding in both)
