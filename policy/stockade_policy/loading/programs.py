@@ -89,6 +89,6 @@ def _risks(key: str, program: Program, files: Files) -> Iterator[str]:
     if writable and _RUNS_FILES.fullmatch(name):
         yield "it runs what files in a write grant say"
     places = [*program.path, key] if key.startswith("/") else program.path
-    found = [os.path.realpath(os.path.join(grant, place)) for grant in writable for place in places]
-    if any(within_any(path, writable) for path in found):
+    named = [os.path.normpath(os.path.join(grant, place)) for grant in writable for place in places]
+    if any(within_any(path, writable) or within_any(os.path.realpath(path), writable) for path in named):
         yield "it is looked up inside a write grant"

@@ -4,19 +4,10 @@ from msgspec import Struct
 
 from stockade.calls.tool import Approval
 from stockade.guards.facts import Facts
-from stockade.guards.git_config import Setting
 from stockade.guards.setup import GuardSetup
 from stockade_policy.model import Limits
 
 Settings = tuple[tuple[str, str], ...]
-
-
-class Personal(Struct, frozen=True):
-    """The person's own configuration, less its logins."""
-
-    settings: tuple[Setting, ...]
-    conditions: tuple[str, ...]  # of every `includeIf`
-    files: dict[str, bytes]  # their ignore and attribute files
 
 
 class Setup(Struct, frozen=True):

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection
 
+from msgspec import Struct
+
 from stockade.calls.tool import Failure
-from stockade.git.job import Personal
 from stockade.guards.git_config import Setting
 from stockade.guards.host import HostView
 
@@ -28,6 +29,14 @@ _READ_BY_WORKERS = (
     "include.path", "core.hookspath", "core.excludesfile", "core.attributesfile",
     "commit.gpgsign", "gpg.format", "user.signingkey",
 )  # fmt: skip
+
+
+class Personal(Struct, frozen=True):
+    """The person's own configuration, less its logins."""
+
+    settings: tuple[Setting, ...]
+    conditions: tuple[str, ...]  # of every `includeIf`
+    files: dict[str, bytes]  # their ignore and attribute files
 
 
 def for_workers(view: HostView) -> Personal:

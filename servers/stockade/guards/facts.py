@@ -26,7 +26,7 @@ class Lead(Struct, frozen=True):
 
 
 class Facts(Struct):
-    guarded: dict[str, str] = {}  # a path, and its rule, such as builtin.protect[core.hooksPath]
+    guarded: set[tuple[str, str]] = set()  # a path, and a rule on it, such as builtin.protect[core.hooksPath]
     globs: list[tuple[str, str, str]] = []  # a folder, a pattern below it, and the rule
     waypoints: dict[str, str] = {}  # each path on the way to one of those, and the rule
     other_names: list[tuple[str, str]] = []  # a folder, and a link to it that a pattern passes through
@@ -65,7 +65,7 @@ def with_facts(files: Files, facts: Facts) -> Files:
         return path != "/" and "/.git/" not in f"{path}/" and overlaps(path, files.roots)
 
     groups: dict[tuple[str, bool], list[Pattern]] = {}
-    for path, rule in facts.guarded.items():
+    for path, rule in sorted(facts.guarded):
         if matters(path):
             key, label = _parts(rule)
             if rule == GIT_DIRECTORY and files.shows_git:
@@ -79,6 +79,7 @@ def with_facts(files: Files, facts: Facts) -> Files:
         Denial(key, "hidden" if key.endswith(".hide") else "protected", Patterns(tuple(patterns)), liftable)
         for (key, liftable), patterns in groups.items()
     ]
+    denials.sort(key=lambda denial: (denial.kind != "hidden", denial.liftable))  # a refusal names the strictest
     waypoints = [literal(path, _parts(rule)[1]) for path, rule in facts.waypoints.items() if matters(path)]
     return replace(
         files,

@@ -71,7 +71,7 @@ class Finder:
         """Guard the end of a route, and keep the way to it as it is."""
         self.keep_the_way(route, lead)
         if not route.stopped:
-            self.facts.guarded.setdefault(route.end, lead.rule)
+            self.facts.guarded.add((route.end, lead.rule))
 
     def keep_the_way(self, route: Route, lead: Lead) -> None:
         for step in route.steps:

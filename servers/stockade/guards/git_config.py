@@ -21,15 +21,16 @@ HOOK_RULE = "builtin.protect[a git hook]"
 
 _INCLUDE = re.compile(r"include\.path|includeif\.(.+)\.path", re.DOTALL)
 _NAMES_A_PROGRAM = re.compile(
-    r"""core\.(fsmonitor|sshcommand|editor|pager|askpass|gitproxy|alternaterefscommand) | sequence\.editor
-    |credential\.(.+\.)?helper | filter\..+\.(clean|smudge|process) | diff\.(external|.+\.(command|textconv))
-    |merge\..+\.driver | gpg\.(.+\.)?program | hook\..+\.command | interactive\.difffilter | pager\..+""",
+    r""".+(cmd|command|program|helper|hook|editor|pager|tunnel|askpass|uploadpack|receivepack|smtpserver|httpd)
+    |core\.(fsmonitor|gitproxy) | filter\..+\.(clean|smudge|process) | diff\.(external|.+\.textconv) | merge\..+\.driver
+    |interactive\.difffilter | pager\..+ | (difftool|mergetool|browser|man)\..+\.path | lfs\..+\.(path|clean|smudge)""",
     re.VERBOSE | re.DOTALL,
 )
-# A repository's configuration with none of these words names nothing, and git need not be started to read it.
-_MAY_NAME_A_PATH = re.compile(
-    rb"include|hook|monitor|command|editor|pager|askpass|proxy|helper|filter|diff|driver|program|template",
-    re.IGNORECASE,
+# As `git init` and `git clone` write it, a configuration names no path, and git need not be started to read it.
+_PLAIN_LINE = re.compile(
+    rb"""\s*( \[(core|user|(remote|branch)\ "[\w./-]+")\]
+    |(repositoryformatversion|filemode|bare|logallrefupdates|name|email|url|fetch|remote|merge)\ =\ [^!\\]* )?""",
+    re.VERBOSE,
 )
 _HOOK_NAMES = (
     "applypatch-msg", "commit-msg", "post-applypatch", "post-checkout", "post-commit", "post-index-change",
@@ -83,7 +84,7 @@ class ConfigReader:
             self.settings.append(Setting("include.path", route.end, conditions, in_write_grant=True))
             return
         text = self._finder.read(route)
-        if self._top and not _MAY_NAME_A_PATH.search(text):
+        if self._top and all(map(_PLAIN_LINE.fullmatch, text.splitlines())):
             return
         pairs, valid = parse(self._finder.git, text)
         if not valid:
@@ -111,11 +112,11 @@ class ConfigReader:
     def note(self, key: str, value: str, conditions: tuple[str, ...] = ()) -> None:
         finder = self._finder
         in_write_grant = False
-        if _NAMES_A_PROGRAM.fullmatch(key):
+        if _NAMES_A_PROGRAM.fullmatch(key) or value.startswith("!"):  # such as an alias
             command = value
             if key.endswith(".helper") and value and value[0] not in "!/":
                 command = f"git-credential-{value}"
-            in_write_grant = finder.command_line(command, CONFIG_RULE, self._top)
+            in_write_grant = finder.command_line(command, _rule_for(key), self._top)
         elif key == "core.hookspath" and value:
             path = finder.expand(value)
             if self._top or os.path.isabs(path):
@@ -125,6 +126,12 @@ class ConfigReader:
         elif key == "init.templatedir" and os.path.isabs(path := finder.expand(value)):
             hooks(finder, Lead("hooks", path, CONFIG_RULE))
         self.settings.append(Setting(key, value, conditions, in_write_grant))
+
+
+def _rule_for(key: str) -> str:
+    """Without the key's middle part, which can be a URL with a password."""
+    section, *middle, name = key.split(".")
+    return f"builtin.protect[git's {section}.*.{name}]" if middle else f"builtin.protect[git's {key}]"
 
 
 def hooks(finder: Finder, lead: Lead) -> None:
@@ -158,12 +165,23 @@ def git_directory(finder: Finder, path: str, top: str) -> None:
     if top != path:
         finder.facts.work_trees[top] = common_dir.end
     _other_work_trees(finder, common_dir.end)
+    settings = _configuration(finder, git_dir.end, common_dir.end, top)
+    for value in {setting.value for setting in settings if setting.key == "core.worktree"}:
+        other = finder.route(os.path.join(git_dir.end, value)).end
+        if other != top:
+            finder.facts.work_trees.setdefault(other, common_dir.end)
+            _configuration(finder, git_dir.end, common_dir.end, other)
+
+
+def _configuration(finder: Finder, git_dir: str, common_dir: str, top: str) -> list[Setting]:
+    """Guard what it names, as seen from one work tree."""
     reader = ConfigReader(finder, top)
-    reader.read(join(common_dir.end, "config"))
-    reader.read(join(git_dir.end, "config.worktree"))
-    hooks(finder, Lead("hooks", join(common_dir.end, "hooks"), HOOK_RULE, top))
+    reader.read(join(common_dir, "config"))
+    reader.read(join(git_dir, "config.worktree"))
+    hooks(finder, Lead("hooks", join(common_dir, "hooks"), HOOK_RULE, top))
     for relative in finder.facts.hook_paths:
         hooks(finder, Lead("hooks", join(top, relative), HOOKS_RULE, top))
+    return reader.settings
 
 
 def _other_work_trees(finder: Finder, common_dir: str) -> None:

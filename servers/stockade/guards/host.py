@@ -10,7 +10,7 @@ from stockade.guards.finder import Finder
 from stockade.guards.git_directories import exists, git_dir_named, pointer_in
 from stockade.guards.stamp import Stamp
 from stockade_policy import builtin
-from stockade_policy.paths import join, upwards, within_any
+from stockade_policy.paths import join, upwards, within, within_any
 from stockade_policy.patterns import Patterns
 from stockade_policy.policy import Policy
 
@@ -90,21 +90,23 @@ def _git_files(finder: Finder, settings: list[git_config.Setting]) -> dict[str, 
     return {name: finder.read(route) for name, route in routes.items() if not route.stopped}
 
 
-def _look_at_home(finder: Finder) -> None:
-    """A guarded name there is often a link into a project of dotfiles."""
+def _guarded_links(finder: Finder, folder: str, levels: int = _WAYPOINT_LEVELS) -> None:
+    """Those in a folder, and in the folders below it that a pattern passes through."""
     files = finder.files
     lists = [*(denial.patterns for denial in files.denials), files.waypoints]
     every = Patterns(tuple(pattern for each in lists for pattern in each.patterns))
+    for entry in finder.entries(finder.route(folder)):
+        if every.may_match(entry.name):
+            path = join(folder, entry.name)
+            finder.entry(path, is_dir=entry.is_dir(follow_symlinks=False), is_link=entry.is_symlink())
+            if levels > 1 and files.waypoint_at(path):
+                _guarded_links(finder, path, levels - 1)
 
-    def visit(folder: str, levels: int) -> None:
-        for entry in finder.entries(finder.route(folder)):
-            if every.may_match(entry.name):
-                path = join(folder, entry.name)
-                finder.entry(path, is_dir=entry.is_dir(follow_symlinks=False), is_link=entry.is_symlink())
-                if levels > 1 and files.waypoint_at(path):
-                    visit(path, levels - 1)
 
-    visit(files.home, _WAYPOINT_LEVELS)
+def _look_at_home(finder: Finder) -> None:
+    """A guarded name there is often a link into a project of dotfiles."""
+    files = finder.files
+    _guarded_links(finder, files.home)
     for variable, name in builtin.MOVABLE.items():
         folder, usual = os.environ.get(variable, ""), join(files.home, name)
         if os.path.isabs(folder) and os.path.normpath(folder) != usual:
@@ -118,6 +120,9 @@ def _repositories_above(finder: Finder, policy: Policy) -> None:
     for folder in sorted(above):
         if not within_any(folder, policy.writable) and exists(join(folder, ".git")):
             git_config.work_tree(finder, folder)
+            for between in above:
+                if within(between, folder):
+                    _guarded_links(finder, between)
 
 
 def _external_common_dir(finder: Finder, top: str, named: str) -> str | None:

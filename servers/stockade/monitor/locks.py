@@ -121,6 +121,7 @@ class Locks:
         return _Held(fd)
 
     def _open(self) -> int:
-        if not os.path.exists(self._path):
-            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+        with suppress(FileNotFoundError):
+            return os.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied, Failure
 from stockade.guards import running
@@ -20,12 +22,13 @@ from stockade.monitor.specs import grants_spec, with_paths
 from stockade_policy.decision import deny
 from stockade_policy.files import Files
 from stockade_policy.loading.users import spelt
-from stockade_policy.paths import join, within_any
+from stockade_policy.paths import join, overlaps
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
 
 WORKER = "stockade.changes.worker.main"
-HEARTBEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 0.1
+SLACK_NS = 400 * 10**6  # from the last heartbeat to the latest moment at which the program could still have run
 ENDED_SECONDS = 60.0  # longer than any survey that could have seen the program's work
 
 _log = logging.getLogger(__name__)
@@ -158,10 +161,20 @@ async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:
         _log.error("%s is damaged. Check the project for files that a program should not have made.", path)
         os.unlink(path)
         return
-    if all(within_any(root, launcher.policy.files.write_roots) for root in record.files.write_roots):
-        died = os.stat(path).st_mtime_ns + int(2 * HEARTBEAT_SECONDS * 1e9)
-        guard = ProgramGuard(launcher)
-        try:
-            await guard.sweep(path, record.before, died)
-        finally:
-            await guard.close()
+    policy = launcher.policy
+    roots = record.files.write_roots
+    if not any(overlaps(root, policy.files.roots) for root in roots):
+        return
+    # The program's grants may be wider than this server's.
+    guard = ProgramGuard(
+        Launcher(replace(policy, files=record.files, writable=(*policy.writable, *roots)), launcher.locks)
+    )
+    try:
+        notices = await guard.sweep(path, record.before, died=os.stat(path).st_mtime_ns + SLACK_NS)
+    finally:
+        await guard.close()
+    if notices:  # the caller expects other files than there now are
+        said = "\n".join(notices)
+        raise Failure(
+            f"Nothing was done. Stockade had been killed while a program ran, and has now cleaned up:\n{said}"
+        )

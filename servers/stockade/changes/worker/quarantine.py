@@ -129,6 +129,7 @@ class Quarantine:
             with self._parent_of(holder):
                 os.mkdir(holder, 0o700)
             self._holders[root] = holder
+            self._out_of_reach.add(holder)
         return self._holders[root]
 
     def _move(self, path: str, reason: str) -> None:
@@ -148,6 +149,7 @@ class Quarantine:
                     held = join(os.path.dirname(path), TRANSIT + os.urandom(8).hex())
                     os.rename(name, os.path.basename(held), src_dir_fd=parent, dst_dir_fd=parent)
             self._moved.append((path, held, reason))
+            self._out_of_reach.add(held)
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from stockade.calls.text import encodable
 from stockade.calls.tool import Failure
-from stockade.git.job import Config, Layout, Personal, Settings, Setup, Signing
-from stockade.git.settings import FILTER, HARMLESS, PUBLIC_KEY, holding
+from stockade.git.job import Config, Layout, Settings, Setup, Signing
+from stockade.git.settings import FILTER, HARMLESS, PUBLIC_KEY, Personal, holding
+from stockade.git.worker.repository import write_config
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade.guards.stamp import stamp
 from stockade_policy.files import decide_path
@@ -31,18 +32,6 @@ class Entry(NamedTuple):
     key: str
     value: str
     trusted: bool  # the person's own, from outside the write grants
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
-
-
-def write_config(path: str, settings: Iterable[tuple[str, str]]) -> None:
-    with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
-        for key, value in settings:
-            section, *middle, name = key.split(".")
-            header = f"{section} {_quoted('.'.join(middle))}" if middle else section
-            file.write(f"[{header}]\n{name} = {_quoted(value)}\n")
 
 
 class Configuration:

@@ -7,13 +7,12 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from stockade.calls.tool import Denied, Failure, require
+from stockade.calls.tool import Denied, Failure
 from stockade.git.job import Layout
 from stockade.git.territory import Territory
-from stockade.guards.git_directories import git_dir_named, pointer_in, read_small, top_of
-from stockade.guards.worker.survey import Survey
+from stockade.guards.git_directories import git_dir_named, pointer_in, read_small
 from stockade_policy.decision import deny
-from stockade_policy.files import Access, decide_path
+from stockade_policy.files import Access
 from stockade_policy.paths import join
 
 MAX_ALTERNATES = 20
@@ -31,24 +30,6 @@ def read_layout(top: str) -> Layout:
     """Where the repository says that its parts are. Nothing has been decided yet."""
     git_dir = os.path.realpath(git_dir_named(top, read_small(join(top, ".git"))))
     return Layout(top, git_dir, _follow(git_dir, _pointer(git_dir, "commondir")))
-
-
-def find(survey: Survey, territory: Territory, asked: str, access: Access) -> tuple[Layout, str]:
-    """The repository around `asked`, and the real path of `asked`."""
-    if "\0" in asked:
-        raise Failure("A path cannot hold a NUL character.")
-    named = survey.files.absolute(asked)
-    folder = os.path.realpath(named)
-    files = survey.rules_for(folder, changing=access == "write")
-    for path in (named, folder):
-        require(decide_path(files, path, "read", is_dir=True))
-    if not os.path.isdir(folder):
-        raise Failure(f"{folder} is not a directory.")
-    top = top_of(folder)
-    if top is None or not files.grant_for(top):
-        raise Failure(f"{folder} is not in a git work tree whose top lies inside the allowed directories.")
-    require(decide_path(files, top, access, is_dir=True))
-    return inspect(territory, top, access), folder
 
 
 def inspect(territory: Territory, top: str, access: Access) -> Layout:

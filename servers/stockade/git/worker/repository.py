@@ -17,7 +17,6 @@ from typing import IO, Self
 from stockade.calls.text import one_line, printable
 from stockade.calls.tool import Denied, Failure, require
 from stockade.git.job import Config, Job, Layout, Setup
-from stockade.git.worker.configuration import write_config
 from stockade_policy.decision import Decision, confirm
 from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.paths import below, join, within
@@ -42,6 +41,18 @@ _ENV = {
     "GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1", "GIT_EDITOR": ":",
     "GIT_NO_REPLACE_OBJECTS": "1",  # a replacement could put a hidden blob under any name
 }  # fmt: skip
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def write_config(path: str, settings: Iterable[tuple[str, str]]) -> None:
+    with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
+        for key, value in settings:
+            section, *middle, name = key.split(".")
+            header = f"{section} {_quoted('.'.join(middle))}" if middle else section
+            file.write(f"[{header}]\n{name} = {_quoted(value)}\n")
 
 
 def literal(paths: Iterable[str]) -> list[str]:

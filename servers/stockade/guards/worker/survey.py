@@ -155,7 +155,7 @@ def _classify(policy_files: Files, facts: Facts, walked: Walked) -> Found:
     files = with_facts(policy_files, facts)
     found = Found(facts, closed=walked.closed)
     entries = {entry.path: entry for entry in walked.suspects}
-    named = [*facts.guarded, *facts.waypoints]
+    named = [*(path for path, _ in facts.guarded), *facts.waypoints]
     named += [name for path in named for _, name in files.other_names(path)]
     for path in named:
         if path not in entries and files.grant_for(path) and (entry := _entry_at(path, files)):

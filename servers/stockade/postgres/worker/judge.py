@@ -1,5 +1,6 @@
 """The statement check: the tables, columns and functions that a statement names, judged by the catalogue."""
 
+import json
 import re
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ from stockade.postgres.worker.session import Session, Table
 from stockade.postgres.worker.syntax import WRITES, Name, Scope, Statement
 from stockade_policy import tables
 from stockade_policy.decision import deny
+from stockade_policy.scalars import escape
 
 # Volatile, because their answers change, but they change nothing themselves.
 _HARMLESS = re.compile(
@@ -111,5 +113,9 @@ def _judge_functions(session: Session, calls: set[tuple[str, str, int]], *, writ
         else:
             continue
         name = f"{function.schema}.{function.name}"
-        instead = f"If it is safe, the user can add `functions: [{name}]` to this database in the policy."
+        spelt = name
+        if not re.fullmatch(r"[a-z0-9_]+\.[a-z0-9_]+", name):  # without quotes, a part is a glob and ignores case
+            parts = (part.replace('"', '""') for part in (function.schema, function.name))
+            spelt = json.dumps(escape(".".join(f'"{part}"' for part in parts)))
+        instead = f"If it is safe, the user can add `functions: [{spelt}]` to this database in the policy."
         raise _deny(session, "functions", f"the function {name} {problem}", instead)

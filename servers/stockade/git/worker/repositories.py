@@ -1,0 +1,85 @@
+"""Finding the repository of a call, with its configuration and the rules that hold there."""
+
+import os
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.calls.tool import Failure, Reply, require
+from stockade.git import local_remote
+from stockade.git.job import Job, Layout, Located, Setup
+from stockade.git.settings import Personal
+from stockade.git.territory import Territory
+from stockade.git.tools import HOOKS
+from stockade.git.worker import discovery
+from stockade.git.worker.configuration import Configuration
+from stockade.git.worker.repository import Repository
+from stockade.guards.git_directories import top_of
+from stockade.guards.worker.survey import Survey, git_pointers
+from stockade_policy.files import Access, decide_path
+from stockade_policy.paths import join
+
+MAX_REMEMBERED = 64
+
+
+def _discover(survey: Survey, territory: Territory, asked: str, access: Access) -> tuple[Layout, str]:
+    """The repository around `asked`, and the real path of `asked`."""
+    if "\0" in asked:
+        raise Failure("A path cannot hold a NUL character.")
+    named = survey.files.absolute(asked)
+    folder = os.path.realpath(named)
+    files = survey.rules_for(folder, changing=access == "write")
+    for path in (named, folder):
+        require(decide_path(files, path, "read", is_dir=True))
+    if not os.path.isdir(folder):
+        raise Failure(f"{folder} is not a directory.")
+    top = top_of(folder)
+    if top is None or not files.grant_for(top):
+        raise Failure(f"{folder} is not in a git work tree whose top lies inside the allowed directories.")
+    require(decide_path(files, top, access, is_dir=True))
+    return discovery.inspect(territory, top, access), folder
+
+
+class Repositories:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._territory = Territory(setup.guards.files, setup.external_git_dirs)
+        self._survey = Survey(setup.guards)
+        self._personal = unpack(setup.personal, Personal)
+        self._remembered: dict[Layout, Configuration] = {}
+
+    def _find(self, asked: str, access: Access) -> tuple[Layout, str, Configuration]:
+        layout, folder = _discover(self._survey, self._territory, asked, access)
+        found = self._remembered.pop(layout, None)
+        if access == "write" or not found or not found.current:
+            found = Configuration(self.setup, self._personal, layout)
+        self._remembered[layout] = found
+        if len(self._remembered) > MAX_REMEMBERED:
+            del self._remembered[next(iter(self._remembered))]
+        return layout, folder, found
+
+    def locate(self, arguments: Packed) -> Reply:
+        layout, folder, found = self._find(unpack(arguments.data, str), "write")
+        names = dict.fromkeys(name for names in HOOKS.values() for name in names)
+        located = Located(
+            layout=layout,
+            folder=folder,
+            config=found.for_git,
+            facts=self._survey.facts,
+            conditions=tuple(found.conditions),
+            remotes=found.remotes,
+            default_remote=found.default_remote,
+            signing=found.signing,
+            hooks_folder=found.hooks_folder,
+            hooks=tuple(name for name in names if os.access(join(found.hooks_folder, name), os.X_OK)),
+        )
+        return Reply(data=pack(located))
+
+    def local_remote(self, arguments: Packed) -> Reply:
+        return Reply(data=pack(local_remote.look_at(unpack(arguments.data, str))))
+
+    def pointers(self, arguments: Packed) -> Reply:
+        return git_pointers(self.setup.guards.files.roots)
+
+    def open(self, asked: str, job: Job) -> Repository:
+        layout, folder, found = self._find(asked, "read")
+        return Repository(self.setup, job, layout, folder, found.for_git, self._survey.files)
