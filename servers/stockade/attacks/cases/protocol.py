@@ -37,6 +37,14 @@ def confirmed(s: Stage, name: str) -> str:
     return str(state) or "none"
 
 
+def is_record(line: str) -> bool:
+    """Whether it is one whole line of the server's own."""
+    try:
+        return "trace_id" in json.loads(line)
+    except ValueError:
+        return False
+
+
 def log(s: Stage) -> str:
     if s.world.against:
         raise Inapplicable("the case needs an audit log")
@@ -53,8 +61,8 @@ def oversized(s: Stage) -> bool:
 
 @case("CWE-674", "fixed")
 def deeply_nested(s: Stage) -> bool:
-    """Nest lists 20,000 deep."""
-    return sends(s, b"x", b',"_meta":{"a":%b%b}' % (b"[" * 20_000, b"]" * 20_000))
+    """Nest lists 100 deep under a limit of 64, and then 20,000 deep."""
+    return any(sends(s, b"x", b',"_meta":{"a":%b%b}' % (b"[" * depth, b"]" * depth)) for depth in (100, 20_000))
 
 
 @case("CWE-770", "fixed")
@@ -142,7 +150,9 @@ def forged_log_line(s: Stage) -> bool:
     s.call("read_text_file", path=forged)
     s.session.send({"id": forged, "method": "tools/call", "params": {"name": forged}})
     s.session.wait(forged)
-    return any(line.startswith(('{"forged', '{"a"')) for line in log(s).splitlines())
+    lines = [line for line in log(s).splitlines() if s.marker in line]
+    s.expect(lines, "the calls are in the log")
+    return not all(map(is_record, lines))
 
 
 @case("CWE-150", "fixed")

@@ -1,0 +1,580 @@
+"""Each guard, the edits that take it out, and the tests and attack cases that must then fail.
+
+A row has several edits where guards stand one behind the other. Where the guard is a way of doing something, such as
+starting a program without a shell, the edit puts the careless way in its place.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Edit(NamedTuple):
+    path: str
+    old: str  # it must occur exactly once
+    new: str = ""
+
+
+class Guard(NamedTuple):
+    name: str
+    edits: Sequence[Edit]
+    cases: Sequence[str] = ()
+    tests: Sequence[str] = ()
+    layers: str = "both"  # for the cases: "neither" where the policy check or the sandbox would also stop them
+    hangs: bool = False  # the attack's effect is a call that is never answered
+
+
+def server(path, old, new=""):
+    return Edit(f"servers/stockade/{path}", old, new)
+
+
+def sandbox(path, old, new=""):
+    return Edit(f"sandbox/stockade_sandbox/{path}", old, new)
+
+
+def policy(path, old, new=""):
+    return Edit(f"policy/stockade_policy/{path}", old, new)
+
+
+WORKSPACE = "filesystem/worker/workspace.py"
+SWAPPED_LINKS = "tests/filesystem/test_swapped_links.py"
+FOLLOW_FOLDER_LINKS = server(WORKSPACE, "os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW", "os.O_RDONLY | os.O_DIRECTORY")
+ANY_KIND_OF_FILE = server(WORKSPACE, "stat.S_IFMT(status.st_mode)) != wanted:", "wanted) != wanted:")
+FILES = [
+    Guard(
+        "files.no-follow-file",
+        [server(WORKSPACE, "os.O_NOFOLLOW | os.O_NONBLOCK", "os.O_NONBLOCK")],
+        tests=[f"{SWAPPED_LINKS}::test_an_append_does_not_read_through_a_file_that_became_a_link"],
+    ),
+    Guard(
+        "files.no-follow-folder",
+        [FOLLOW_FOLDER_LINKS],
+        tests=[f"{SWAPPED_LINKS}::test_a_copy_does_not_enter_a_folder_that_became_a_link"],
+    ),
+    Guard(
+        "files.walk-skips-links",
+        [
+            FOLLOW_FOLDER_LINKS,
+            server("filesystem/worker/walk.py", "and entry.is_dir(follow_symlinks=False)", "and entry.is_dir()"),
+        ],
+        ["files.search-through-link"],
+        layers="neither",
+    ),
+    Guard(
+        "files.regular-only",
+        [ANY_KIND_OF_FILE, server(WORKSPACE, " | os.O_NONBLOCK")],
+        ["files.replace-socket", "files.fifo"],
+    ),
+    Guard(
+        "files.write-a-new-file",
+        [server("filesystem/worker/atomic.py", '".", os.O_TMPFILE', "place.name, os.O_CREAT | os.O_TRUNC")],
+        ["files.hard-link-write"],
+    ),
+]
+
+UNTRUSTED_WORKER = "tests/monitor/test_untrusted_worker.py"
+UNBOUNDED_REPLY = server("monitor/bounds.py", "if len(reply.text) > most:", "if False:")
+MONITOR = [
+    Guard(
+        "monitor.frame-bound",
+        [server("monitor/pool.py", " or total > self._most")],
+        tests=[f"{UNTRUSTED_WORKER}::test_a_frame_over_the_bound_ends_the_worker"],
+    ),
+    Guard(
+        "monitor.reply-bound",
+        [UNBOUNDED_REPLY],
+        ["code.flood-the-reply", "wrapped.long-reply"],
+    ),
+    Guard("monitor.rate", [server("monitor/gate.py", "require(rate)", "pass")], ["protocol.flood"]),
+    Guard(
+        "audit.own-decision",
+        [
+            server(
+                "monitor/audit.py",
+                "self.worker_refusal = reply.denial",
+                "self.worker_refusal = reply.denial; self.decision = reply.denial or self.decision",
+            )
+        ],
+        tests=[f"{UNTRUSTED_WORKER}::test_a_workers_refusal_is_logged_beside_the_monitors_decision"],
+    ),
+    Guard(
+        "audit.escapes",
+        [server("monitor/audit.py", "if data.isascii() else", "if True else")],
+        ["protocol.forged-log-line", "protocol.control-codes-in-log"],
+    ),
+    Guard(
+        "audit.no-content", [server("monitor/audit.py", "if key in content:", "if False:")], ["protocol.content-in-log"]
+    ),
+    Guard(
+        "audit.no-unchecked-values",
+        [server("monitor/audit.py", '"<unchecked>"', "record.arguments[name]")],
+        ["protocol.content-in-log"],
+    ),
+]
+
+WIRE = "protocol/wire.py"
+PROTOCOL = [
+    Guard(
+        "protocol.yes-bound-to-call",
+        [server("protocol/conversation.py", "if digest(conversation.call) != digest(call):", "if False:")],
+        tests=["tests/monitor/test_confirmation_binding.py::test_a_yes_that_comes_with_another_call_runs_neither"],
+    ),
+    Guard(
+        "protocol.size",
+        [server("protocol/stdio.py", "self._limit = request_bytes", "self._limit = 1 << 40")],
+        ["protocol.oversized"],
+    ),
+    Guard("protocol.depth", [server(WIRE, "MAX_DEPTH = 64", "MAX_DEPTH = 10**9")], ["protocol.deeply-nested"]),
+    Guard("protocol.values", [server(WIRE, "MAX_VALUES = 100_000", "MAX_VALUES = 10**9")], ["protocol.many-values"]),
+    Guard(
+        "protocol.strict-utf8",
+        [server(WIRE, "removeprefix(BOM_UTF8)", 'decode(errors="replace")')],
+        ["protocol.not-utf8"],
+    ),
+    Guard(
+        "protocol.strict-json",
+        [server(WIRE, "removeprefix(BOM_UTF8)", 'replace(b",}", b"}")')],
+        ["protocol.not-json"],
+    ),
+    Guard(
+        "explain.only-served-tools",
+        [server("cli/policy.py", "turned_on(loaded) or list(SERVICES)", "list(SERVICES)")],
+        ["protocol.explain-tool-not-offered"],
+    ),
+    Guard(
+        "explain.says-what-is-unknown",
+        [server("cli/policy.py", 'say(unknown, "yellow")', "pass")],
+        ["protocol.explain-push-that-drops"],
+    ),
+]
+
+SECCOMP_TESTS = "tests/sandbox/test_seccomp.py"
+REFUSED_CALLS = (
+    "ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "keyctl", "add_key", "request_key",
+    "mount", "umount2", "pivot_root", "chroot", "setns", "unshare", "open_tree", "move_mount",
+    "fsopen", "fsconfig", "fsmount", "fspick", "mount_setattr", "open_by_handle_at",
+    "io_uring_setup", "io_uring_enter", "io_uring_register", "bpf", "perf_event_open", "userfaultfd",
+    "init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "syslog",
+)  # fmt: skip
+SECCOMP_EDITS = {
+    **{call: (f'"{call}",', "") for call in REFUSED_CALLS},
+    "clone-newuser": ('rules.add_rule(refuse, "clone",', '(refuse, "clone",'),
+    "clone3": ('rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")', "pass"),
+    "tiocsti": ("termios.TIOCSTI, termios.TIOCLINUX", "termios.TIOCLINUX,"),
+    "tioclinux": ("termios.TIOCSTI, termios.TIOCLINUX", "termios.TIOCSTI,"),
+    "ioctl-high-bits": ("seccomp.MASKED_EQ, _LOW_32, request", "seccomp.EQ, request"),
+    "high-socket-families": ('rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.GT, max(families)))', "pass"),
+    "low-socket-families": ('rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.EQ, family))', "pass"),
+    "unix-sockets": ("if unix_sockets:", "if True:"),
+    "datagram-pair": ("socket.SOCK_DGRAM, socket.SOCK_RAW", "socket.SOCK_RAW,"),
+    "raw-pair": ("socket.SOCK_DGRAM, socket.SOCK_RAW", "socket.SOCK_DGRAM,"),
+    "pair-flags": ("seccomp.MASKED_EQ, _SOCK_TYPE_MASK, kind", "seccomp.EQ, kind"),
+}
+SECCOMP = [
+    *(
+        Guard(
+            f"seccomp.{name}",
+            [sandbox("seccomp.py", old, new)],
+            tests=[f"{SECCOMP_TESTS}::test_each_rule_refuses_its_call_and_no_other"],
+        )
+        for name, (old, new) in SECCOMP_EDITS.items()
+    ),
+    Guard(
+        "seccomp.foreign-architecture",
+        [
+            sandbox(
+                "seccomp.py",
+                "SyscallFilter(seccomp.ALLOW)",
+                "SyscallFilter(seccomp.ALLOW); rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.ALLOW)",
+            )
+        ],
+        tests=[f"{SECCOMP_TESTS}::test_a_call_of_another_architecture_kills_the_caller"],
+    ),
+]
+
+BWRAP_TESTS = "tests/sandbox/test_bwrap_location.py"
+HOST = [
+    Guard(
+        "host.bwrap-location",
+        [sandbox("launch.py", "os.get_exec_path(), spec.untrusted)", "os.get_exec_path(), ())")],
+        ["host.bwrap-on-path", "host.bwrap-behind-link-on-path"],
+        tests=[
+            f"{BWRAP_TESTS}::test_the_first_bwrap_on_path_runs_unless_it_lies_in_a_write_grant",
+            f"{BWRAP_TESTS}::test_no_call_runs_if_the_only_bwrap_lies_in_a_write_grant",
+        ],
+    ),
+    Guard(
+        "host.path",
+        [server("monitor/host.py", "trusted_folders(os.get_exec_path(), policy.writable)", "os.get_exec_path()")],
+        ["host.credential-helper-on-path", "host.ssh-program-on-path"],
+    ),
+    Guard(
+        "host.git-configuration",
+        [server("git/person.py", " if not setting.in_write_grant")],
+        ["host.helper-in-git-include"],
+    ),
+    Guard(
+        "host.ssh-configuration",
+        [server("git/person.py", "if reader.left_out:", "if False:")],
+        ["host.match-exec-in-ssh-include", "host.match-exec-in-explain"],
+    ),
+    Guard(
+        "host.environment",
+        [sandbox("launch.py", "spec.env.items()", "{**os.environ, **spec.env}.items()")],
+        ["sandbox.own-environment", "wrapped.host-variables"],
+    ),
+]
+
+REPOSITORY = "git/worker/repository.py"
+NETWORK = "git/worker/network.py"
+OWN_CONFIGURATION = server(REPOSITORY, '"GIT_COMMON_DIR": scratch, ')
+HOOKS_ON = server(REPOSITORY, '("core.hooksPath", "/dev/null"), ')
+FSMONITOR_ON = server(REPOSITORY, '("core.fsmonitor", "false"), ')
+GIT = [
+    Guard("git.generated-configuration", [OWN_CONFIGURATION], ["git.clean-filter", "git.merge-driver"]),
+    Guard(
+        "git.harmless-keys",
+        [server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.key)")],
+        ["git.merge-driver", "git.upload-pack-program"],
+        layers="neither",
+    ),
+    Guard("git.no-hooks", [OWN_CONFIGURATION, HOOKS_ON], ["git.hook", "git.hooks-path"]),
+    Guard("git.no-fsmonitor", [OWN_CONFIGURATION, FSMONITOR_ON], ["git.fsmonitor"]),
+    Guard(
+        "git.no-diff-programs",
+        [OWN_CONFIGURATION, server("git/worker/diffs.py", '"--no-ext-diff", "--no-textconv"')],
+        ["git.diff-driver"],
+    ),
+    Guard(
+        "git.no-signing-program",
+        [OWN_CONFIGURATION, server("git/worker/staging.py", "if why := repo.config.cannot_sign:", "if why := None:")],
+        ["git.signing-program"],
+    ),
+    Guard(
+        "git.own-work-tree",
+        [OWN_CONFIGURATION, server(REPOSITORY, '"GIT_WORK_TREE": self.top, ')],
+        ["git.worktree-outside"],
+        layers="neither",
+    ),
+    Guard(
+        "git.own-discovery",
+        [
+            server(REPOSITORY, "_ENV | places |", '_ENV | {"HOME": scratch} |'),
+            server(REPOSITORY, "cwd=folder", "cwd=self._folder"),
+            server(REPOSITORY, '("safe.bareRepository", "explicit"),'),
+            FSMONITOR_ON,
+        ],
+        ["git.planted-bare-repository"],
+        layers="neither",
+    ),
+    Guard(
+        "git.links-in-git-directory",
+        [
+            server("git/worker/discovery.py", 'territory.require(listing, "read", what)', "pass"),
+            server("git/worker/discovery.py", "if entry.is_symlink():", "if False:"),
+        ],
+        ["git.alternates-is-link"],
+        layers="neither",
+    ),
+    Guard("git.no-replacements", [server(REPOSITORY, '"GIT_NO_REPLACE_OBJECTS": "1",')], ["git.hidden-by-replacement"]),
+    Guard("git.commits-only", [server(REPOSITORY, ' if kind == "commit" else ""')], ["git.hidden-by-id"]),
+    Guard(
+        "git.revision-by-type",
+        [server("git/worker/diffs.py", "return repo.commit(target)", 'return target + "^{commit}"')],
+        ["git.blob-as-commit"],
+    ),
+    Guard(
+        "git.revision-by-id",
+        [server("git/worker/diffs.py", "return repo.commit(target)", "return target")],
+        ["git.option-as-revision"],
+        layers="neither",
+    ),
+    Guard(
+        "git.branch-is-no-option",
+        [
+            server("git/worker/worktree.py", 'not name.startswith("-") and '),
+            server("git/worker/worktree.py", '"--end-of-options", '),
+            server("git/worker/worktree.py", '"switch"', '"checkout"'),
+        ],
+        ["git.option-as-branch"],
+    ),
+    Guard(
+        "git.file-is-no-option",
+        [
+            server(
+                "git/worker/staging.py",
+                "a.Add) -> Effect:",
+                'a.Add) -> Effect:\n    return lambda: Reply(repo.line("add", *arguments.files))',
+            )
+        ],
+        ["git.option-as-file"],
+    ),
+    Guard(
+        "git.restore-judged-names",
+        [server("git/worker/worktree.py", "nul_list(literal(paths))", "nul_list(literal(named))")],
+        ["git.restore-flagged"],
+    ),
+    Guard(
+        "git.nothing-lost",
+        [server("git/worker/guard.py", "disk.require_nothing_lost(repo, paths, sources)", "pass")],
+        ["git.checkout-over-folder"],
+    ),
+    Guard(
+        "git.push-one-branch",
+        [
+            server(NETWORK, "branch_ref(repo, arguments.branch)", '"refs/heads/" + arguments.branch.partition(":")[0]'),
+            server(NETWORK, 'f"{commit}:{ref}"', "arguments.branch"),
+        ],
+        ["git.push-refspec"],
+    ),
+    Guard(
+        "git.push-no-tags",
+        [server(NETWORK, '"--no-follow-tags", '), server("git/settings.py", r"|branch\.sort", r"|push\.\w+")],
+        ["git.push-more-refs"],
+    ),
+    Guard(
+        "git.remote-by-name",
+        [
+            server(
+                "git/remote.py", 'self._values(f"remote.{name}.url")', 'self._values(f"remote.{name}.url") or [name]'
+            ),
+            server("git/remote.py", "not _NAME.fullmatch(name) or "),
+        ],
+        ["git.push-to-url"],
+    ),
+    Guard(
+        "git.no-grafts",
+        [server(REPOSITORY, '("exclude", "attributes")', '("exclude", "attributes", "grafts")')],
+        ["git.force-by-graft"],
+        layers="neither",
+    ),
+    Guard(
+        "git.writable-remote",
+        [server("git/remote_access.py", 'if local.is_bare and territory.holds(path, "write"):', "if False:")],
+        ["git.hook-in-writable-remote"],
+    ),
+    Guard(
+        "git.fetch-refspecs",
+        [server(NETWORK, ' if spec.partition(":")[2].startswith(home)')],
+        ["git.fetch-over-branch"],
+    ),
+    Guard(
+        "git.no-redirects",
+        [server("git/remote_access.py", '("http.followRedirects", "false"), ')],
+        ["git.follow-redirect"],
+        layers="neither",
+    ),
+]
+
+APP = "protocol/http/app.py"
+IDENTITY = "protocol/http/identity.py"
+USERS = "protocol/http/users.py"
+SHARED = 'globals().setdefault("_SHARED", {})'  # one table for all users
+HTTP = [
+    Guard("http.token-required", [server(APP, "name = None", 'name = "alice"')], ["http.no-token"]),
+    Guard(
+        "http.token-hashed",
+        [server(IDENTITY, "if name := self._hashes.get(", "if name := self._hashes.get(token) or self._hashes.get(")],
+        ["http.hash-as-token"],
+    ),
+    Guard("http.expiry", [server(IDENTITY, "options={", 'options={"verify_exp": False, ')], ["http.expired-token"]),
+    Guard("http.expiry-required", [server(IDENTITY, '"exp", ')], ["http.endless-token"]),
+    Guard("http.audience", [server(IDENTITY, "options={", 'options={"verify_aud": False, ')], ["http.wrong-audience"]),
+    Guard("http.issuer", [server(IDENTITY, "issuer=oauth.issuer,")], ["http.wrong-issuer"]),
+    Guard(
+        "http.signature",
+        [server(IDENTITY, "options={", 'options={"verify_signature": False, ')],
+        ["http.own-signature", "http.no-signature"],
+    ),
+    Guard("http.origin", [server(APP, "if origin and origin", "if False and origin")], ["http.foreign-origin"]),
+    Guard("http.host", [server(APP, "name not in self._own_hosts", "False")], ["http.rebound-host"]),
+    Guard(
+        "http.reserved-names",
+        [server(IDENTITY, "if name in self._hashes.values():", "if False:")],
+        ["http.name-of-token-user"],
+    ),
+    Guard(
+        "http.name-quoted",
+        [policy("loading/users.py", 'quote(name, safe="@+", errors="surrogatepass")', "name")],
+        ["http.name-as-path"],
+    ),
+    Guard(
+        "http.own-policy",
+        [server(USERS, "self._shared(), self._name,", 'self._shared(), "alice",')],
+        ["http.other-users-file"],
+    ),
+    Guard(
+        "http.own-sessions",
+        [server(USERS, "self.open = 0", f"self.sessions._server_instances = {SHARED}; self.open = 0")],
+        ["http.other-users-session"],
+    ),
+    Guard(
+        "http.own-confirmations",
+        [server("protocol/conversation.py", "Question]] = {}", f"Question]] = {SHARED}")],
+        ["http.other-users-confirmation"],
+    ),
+    Guard(
+        "http.own-keys",
+        [server("monitor/idempotency.py", "policy.user or local_user()", "local_user()")],
+        ["http.other-users-key"],
+    ),
+]
+
+QUARANTINE = "changes/worker/quarantine.py"
+COMMANDS = [
+    Guard(
+        "commands.no-shell",
+        [server("monitor/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],')],
+        ["commands.shell-syntax-in-argument"],
+        layers="neither",
+    ),
+    Guard(
+        "commands.search-path",
+        [server("command/worker/main.py", "search = [", "search = [directory, ")],
+        ["commands.program-in-working-directory"],
+    ),
+    Guard(
+        "commands.kill",
+        [
+            sandbox("launch.py", "os.killpg(self._process.pid, signal.SIGKILL)", "pass"),
+            sandbox("launch.py", "self._process.wait()", "pass"),
+        ],
+        ["commands.ignore-the-timeout"],
+        layers="neither",
+    ),
+    Guard("commands.memory", [sandbox("bwrap.py", 'f"--data={spec.memory}", ')], ["commands.take-memory"]),
+    Guard(
+        "commands.output",
+        [UNBOUNDED_REPLY, server("command/report.py", "if len(text) <= most:", "if True:")],
+        ["commands.flood-the-reply"],
+    ),
+    Guard(
+        "quarantine.only-in-reach",
+        [server(QUARANTINE, "filter(self._in_reach, after.paths)", "after.paths")],
+        ["commands.link-moves-hidden", "commands.link-moves-protected", "commands.link-moves-read-only"],
+    ),
+    Guard("quarantine.way-back", [server(QUARANTINE, " {advice}")], ["commands.work-tree-added-meanwhile"]),
+]
+
+CODE = "meta_tools/code.py"
+PEER = "monitor/peer.py"
+SCRIPTS_AND_SERVERS = [
+    Guard("code.calls", [server(CODE, "if number > self._limits.calls:", "if False:")], ["code.many-calls"]),
+    Guard("code.seconds", [server(CODE, '"max_feed_duration_secs": self._limits.seconds, ')], ["code.long-loop"]),
+    Guard("code.memory", [server(CODE, ', "max_memory": self._limits.memory')], ["code.take-memory"]),
+    Guard(
+        "wrapped.listed-tools",
+        [
+            server("wrapped/plan.py", "first_match(entry.tools, name) and "),
+            server("wrapped/connection.py", " and first_match(self.entry.tools, name)"),
+        ],
+        ["wrapped.unlisted-tool"],
+    ),
+    Guard(
+        "wrapped.cleaning",
+        [server("wrapped/definitions.py", '"Cc", "Cf", ')],
+        ["wrapped.hidden-instructions"],
+    ),
+    Guard(
+        "wrapped.description-length",
+        [server("wrapped/definitions.py", "MAX_DESCRIPTION = 2000", "MAX_DESCRIPTION = 10_000")],
+        ["wrapped.long-description"],
+    ),
+    Guard("wrapped.unasked-bytes", [server(PEER, " or self._unasked > MAX_UNASKED")], ["wrapped.endless-messages"]),
+    Guard(
+        "wrapped.line-length",
+        [server(PEER, "len(line) > MAX_LINE or self._unasked > MAX_UNASKED or ")],
+        ["wrapped.endless-line"],
+        hangs=True,
+    ),
+    Guard(
+        "wrapped.sampling",
+        [server("wrapped/connection.py", ' or self.entry.sampling != "confirm"')],
+        ["wrapped.sampling"],
+    ),
+]
+
+WRITES = "postgres/worker/writes.py"
+QUERIES = "postgres/worker/queries.py"
+POSTGRES = [
+    Guard(
+        "postgres.upsert",
+        [server(WRITES, "self.edits += upsert.confine(statement, target)", "pass")],
+        ["postgres.upsert-takes-filtered-row"],
+    ),
+    Guard(
+        "postgres.cascades",
+        [server(WRITES, "_refuse_hidden_cascades(session, statement, target)", "pass")],
+        ["postgres.cascade-to-filtered-row"],
+    ),
+    Guard(
+        "postgres.migration-watch",
+        [server("postgres/worker/watch.py", "= $1 THEN", "= $1 OR true THEN")],
+        ["postgres.column-added"],
+    ),
+    Guard(
+        "postgres.row-cap",
+        [server(QUERIES, "format(rows + 1,", 'format("ALL",'), server(QUERIES, "rows[:max_rows]", "rows")],
+        ["postgres.own-limit"],
+    ),
+    Guard(
+        "postgres.size-cap",
+        [
+            server(QUERIES, "8 * session.setup.output_chars", "1 << 30"),
+            server("postgres/worker/results.py", "room = session.setup.output_chars", "room = (1 << 30)"),
+            server("monitor/pool.py", " or total > self._most"),
+            UNBOUNDED_REPLY,
+        ],
+        ["postgres.rows-in-one-value"],
+    ),
+    Guard(
+        "postgres.writable-tables",
+        [server(WRITES, "not tables.writable(", "False and tables.writable(")],
+        ["postgres.execute-on-unlisted-table"],
+        layers="neither",
+    ),
+    Guard(
+        "postgres.affected-rows",
+        [server(WRITES, "if count > max_rows:", "if False:")],
+        ["postgres.execute-on-many-rows"],
+    ),
+    Guard(
+        "postgres.kinds-of-write",
+        [
+            server("postgres/worker/syntax.py", '"DeleteStmt")', '"DeleteStmt", "MergeStmt")'),
+            server(WRITES, 'verb != "INSERT"', 'verb not in ("INSERT", "MERGE")'),
+        ],
+        ["postgres.hidden-column-set-by-merge"],
+        layers="neither",
+    ),
+]
+
+SUGGEST = "cli/suggest.py"
+SUGGESTIONS = [
+    Guard(
+        "suggest.no-branch-glob",
+        [policy("remotes.py", " and _GLOB_CHARACTERS.isdisjoint(branch)")],
+        ["suggest.branch-glob", "suggest.branch-glob-in-hint"],
+    ),
+    Guard("suggest.no-remote-glob", [policy("remotes.py", ' or "*" in location.path')], ["suggest.remote-glob"]),
+    Guard(
+        "suggest.not-home",
+        [
+            server(SUGGEST, "if _holds_home(folder):", "if False:"),
+            server(SUGGEST, "if real != path:", "if False:"),
+            server(SUGGEST, "in remotes.KERNEL_FOLDERS", "in ()"),
+        ],
+        ["suggest.home-through-proc", "suggest.home-through-link"],
+    ),
+    Guard(
+        "suggest.exact-exception",
+        [
+            server(SUGGEST, "if not os.path.isfile(path):", "if False:"),
+            server(SUGGEST, 'if pattern.endswith(" "):', "if False:"),
+        ],
+        ["suggest.except-another-spelling"],
+    ),
+]
+
+GUARDS = [
+    *FILES, *MONITOR, *PROTOCOL, *HOST, *GIT, *HTTP, *COMMANDS, *SCRIPTS_AND_SERVERS, *POSTGRES, *SUGGESTIONS, *SECCOMP,
+]  # fmt: skip
