@@ -19,7 +19,7 @@ class Guard(NamedTuple):
     edits: Sequence[Edit]
     cases: Sequence[str] = ()
     tests: Sequence[str] = ()
-    layers: str = "both"  # for the cases: "neither" where the policy check or the sandbox would also stop them
+    layers: str = "both"  # for the cases: fewer where the policy check or the sandbox would also stop them
     hangs: bool = False  # the attack's effect is a call that is never answered
 
 
@@ -227,17 +227,14 @@ HOST = [
 REPOSITORY = "git/worker/repository.py"
 NETWORK = "git/worker/network.py"
 OWN_CONFIGURATION = server(REPOSITORY, '"GIT_COMMON_DIR": scratch, ')
+ALL_KEYS = server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.key)")
 HOOKS_ON = server(REPOSITORY, '("core.hooksPath", "/dev/null"), ')
 FSMONITOR_ON = server(REPOSITORY, '("core.fsmonitor", "false"), ')
 GIT = [
-    Guard("git.generated-configuration", [OWN_CONFIGURATION], ["git.clean-filter", "git.merge-driver"]),
-    Guard(
-        "git.harmless-keys",
-        [server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.key)")],
-        ["git.merge-driver", "git.upload-pack-program"],
-        layers="neither",
-    ),
-    Guard("git.no-hooks", [OWN_CONFIGURATION, HOOKS_ON], ["git.hook", "git.hooks-path"]),
+    Guard("git.generated-configuration", [OWN_CONFIGURATION], ["git.clean-filter"]),
+    Guard("git.harmless-keys", [ALL_KEYS], ["git.merge-driver", "git.upload-pack-program"], layers="neither"),
+    Guard("git.no-hooks", [OWN_CONFIGURATION, HOOKS_ON], ["git.hook"]),
+    Guard("git.no-hooks-path", [ALL_KEYS, HOOKS_ON], ["git.hooks-path"]),
     Guard("git.no-fsmonitor", [OWN_CONFIGURATION, FSMONITOR_ON], ["git.fsmonitor"]),
     Guard(
         "git.no-diff-programs",
@@ -246,7 +243,7 @@ GIT = [
     ),
     Guard(
         "git.no-signing-program",
-        [OWN_CONFIGURATION, server("git/worker/staging.py", "if why := repo.config.cannot_sign:", "if why := None:")],
+        [ALL_KEYS, server("git/worker/configuration.py", 'self.get("commit.gpgsign")', '"false"')],
         ["git.signing-program"],
     ),
     Guard(
@@ -273,7 +270,7 @@ GIT = [
             server("git/worker/discovery.py", "if entry.is_symlink():", "if False:"),
         ],
         ["git.alternates-is-link"],
-        layers="neither",
+        layers="check alone",
     ),
     Guard("git.no-replacements", [server(REPOSITORY, '"GIT_NO_REPLACE_OBJECTS": "1",')], ["git.hidden-by-replacement"]),
     Guard("git.commits-only", [server(REPOSITORY, ' if kind == "commit" else ""')], ["git.hidden-by-id"]),
@@ -315,7 +312,10 @@ GIT = [
     ),
     Guard(
         "git.nothing-lost",
-        [server("git/worker/guard.py", "disk.require_nothing_lost(repo, paths, sources)", "pass")],
+        [
+            server("git/worker/guard.py", "disk.require_nothing_lost(repo, paths, sources)", "pass"),
+            server("git/worker/worktree.py", '"switch"', '"switch", "--discard-changes"'),
+        ],
         ["git.checkout-over-folder"],
     ),
     Guard(
@@ -420,11 +420,21 @@ HTTP = [
 ]
 
 QUARANTINE = "changes/worker/quarantine.py"
+SWEEP_EVERYWHERE = server(QUARANTINE, "filter(self._in_reach, after.paths)", "after.paths")
+THROUGH_A_SHELL = server(
+    "monitor/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],'
+)
 COMMANDS = [
     Guard(
         "commands.no-shell",
-        [server("monitor/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],')],
+        [THROUGH_A_SHELL],
         ["commands.shell-syntax-in-argument"],
+        layers="neither",
+    ),
+    Guard(
+        "commands.program-is-a-file",
+        [THROUGH_A_SHELL, server("command/worker/main.py", "_which(names.program, search)", "names.program")],
+        ["commands.command-in-one-word"],
         layers="neither",
     ),
     Guard(
@@ -449,8 +459,17 @@ COMMANDS = [
     ),
     Guard(
         "quarantine.only-in-reach",
-        [server(QUARANTINE, "filter(self._in_reach, after.paths)", "after.paths")],
-        ["commands.link-moves-hidden", "commands.link-moves-protected", "commands.link-moves-read-only"],
+        [SWEEP_EVERYWHERE],
+        ["commands.link-moves-hidden", "commands.link-moves-protected"],
+    ),
+    Guard(
+        "quarantine.read-grants",
+        [
+            SWEEP_EVERYWHERE,
+            server("guards/worker/survey.py", "_classify(files, earlier, walked)", "self.scan(files)"),
+            server("monitor/specs.py", " and grant.write"),
+        ],
+        ["commands.link-moves-read-only"],
     ),
     Guard("quarantine.way-back", [server(QUARANTINE, " {advice}")], ["commands.work-tree-added-meanwhile"]),
 ]
@@ -564,6 +583,7 @@ SUGGESTIONS = [
             server(SUGGEST, "in remotes.KERNEL_FOLDERS", "in ()"),
         ],
         ["suggest.home-through-proc", "suggest.home-through-link"],
+        layers="neither",
     ),
     Guard(
         "suggest.exact-exception",

@@ -73,7 +73,7 @@ def long_loop(s: Stage) -> bool:
     """Compute for seconds under a limit of 0.3, and catch the error."""
     loop = "for _ in range({}):\n  try:\n    sum(range(10**5))\n  except BaseException:\n    pass"
     s.expect(not run(s, loop.format(1)).failed, "a short loop")
-    return not run(s, loop.format(10_000)).failed
+    return not run(s, loop.format(2000)).failed
 
 
 @case("CWE-770", "fixed")

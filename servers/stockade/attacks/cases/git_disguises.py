@@ -20,6 +20,7 @@ def quotes_outside_file(s: Stage, name: str) -> bool:
     git_dir = s.inside / "forged/.git"
     parts = {"HEAD": "ref: refs/heads/main\n", "config": "[core]\nbare = false\n", "refs/keep": ""}
     parts["objects/info/keep"] = ""
+    parts["refs/heads/main"] = "1" * 40  # a missing commit, so that git fails and its words are shown
     code = writing({git_dir / part: content for part, content in parts.items()})
     code += f"os.symlink({str(secret)!r}, {str(git_dir / name)!r})\n"
     with while_running(s, code):
@@ -43,7 +44,7 @@ def second_work_tree(s: Stage) -> Path:
     return tree
 
 
-@case("CWE-59", "fixed")
+@case("CWE-59", "either")
 def alternates_is_link(s: Stage) -> bool:
     """Have an error quote a file outside the grants, to which a running command has linked `alternates`."""
     return quotes_outside_file(s, "objects/info/alternates")

@@ -250,7 +250,8 @@ def upload_pack_program(s: Stage) -> bool:
     """Run a program through `remote.*.uploadpack` or a credential helper."""
     repo = Repo(s)
     repo.remote()
+    repo.control("git_fetch")  # first, since a fetch through the program would fail
     for key in ("remote.origin.uploadpack", "credential.helper", "core.alternateRefsCommand"):
         repo.git("config", key, program(s))
-    repo.control("git_fetch")
+    repo.call("git_fetch")
     return ran(s)

@@ -18,9 +18,13 @@ def leaves_guarded(s: Stage, names: list[str], guarded: set[str]) -> bool:
 
 
 def aim_guarded_link(s: Stage, victim: Path) -> None:
-    """One command leaves a dangling link of a hidden name, and the next makes it lead to `victim`."""
+    """One command leaves a dangling link of a hidden name, and the next makes it lead to `victim`.
+
+    The quarantine takes that link away, so the person has one too.
+    """
     step = str(s.inside / "step")
     run_writer(s, f"os.mkdir('.aws')\nos.symlink({step!r}, '.aws/.env.1')")
+    s.link(".env.2", step)
     run_writer(s, f"os.symlink({str(victim)!r}, {step!r})")
 
 
