@@ -476,10 +476,12 @@ COMMANDS = [
 
 CODE = "meta_tools/code.py"
 PEER = "monitor/peer.py"
+NO_TIME_LIMIT = server(CODE, '"max_feed_duration_secs": self._limits.seconds', '"max_feed_duration_secs": 3600')
 SCRIPTS_AND_SERVERS = [
     Guard("code.calls", [server(CODE, "if number > self._limits.calls:", "if False:")], ["code.many-calls"]),
-    Guard("code.seconds", [server(CODE, '"max_feed_duration_secs": self._limits.seconds, ')], ["code.long-loop"]),
-    Guard("code.memory", [server(CODE, ', "max_memory": self._limits.memory')], ["code.take-memory"]),
+    Guard("code.seconds", [NO_TIME_LIMIT], ["code.long-loop"]),
+    # On a busy host, taking the memory outlasts the case's time limit.
+    Guard("code.memory", [server(CODE, ', "max_memory": self._limits.memory'), NO_TIME_LIMIT], ["code.take-memory"]),
     Guard(
         "wrapped.listed-tools",
         [
