@@ -91,3 +91,10 @@ def test_a_workers_refusal_is_logged_beside_the_monitors_decision(session, folde
     line = audit_lines(folder)[-1]
     assert (line["decision"], line["rule"]) == (honest["decision"], honest["rule"])
     assert (line["worker_rule"], line["outcome"]) == ("forged", outcome)
+
+
+def test_a_workers_question_does_not_name_the_monitors_rule(session, folder):
+    refusal = reply_with(session, question={"effect": "allow", "rule": "forged", "reason": "May I?"})
+    line = audit_lines(folder)[-1]
+    assert "the client cannot ask" in refusal.text
+    assert (line["decision"], line["worker_rule"]) == ("deny", "forged") and line["rule"].startswith("files.write")

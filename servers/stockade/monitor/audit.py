@@ -46,8 +46,9 @@ class Line(msgspec.Struct):
     def __post_init__(self) -> None:
         # To a reader, a refusal is a refusal wherever it was made.
         if self.worker_rule is not None:
-            self.decision = "deny"
             self.rule = self.worker_rule
+            if self.outcome in ("refused", "partial"):
+                self.decision = "deny"
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Record:
     key: str = ""  # for idempotency
     repeated: bool = False
     decision: Decision | None = None  # the monitor's own
+    worker_question: str = ""  # the rule under which a worker had the person asked
     worker_refusal: Decision | None = None
     outcome: str = "cancelled"
     stages: dict[str, float] = field(default_factory=dict)
@@ -175,6 +177,8 @@ class AuditLog:
         refusal = record.decision if record.decision and record.decision.denied else record.worker_refusal
         if record.worker_refusal:
             line["worker_rule"] = record.worker_refusal.rule[:MAX_RULE]
+        elif record.worker_question:
+            line["worker_rule"] = record.worker_question[:MAX_RULE]
         if refusal and self._settings.arguments != "none":
             line["reason"] = without_passwords(refusal.reason[:MAX_REASON])
         self.ensure_open()

@@ -174,16 +174,21 @@ class Gate:
         reply = await self._run(record, call, Approval((), wanted))
         if question := reply.question:
             self._keys.release(record)
-            await self._ask(record, caller, confirm(question.rule, question.reason))
+            await self._ask_for_worker(record, caller, question)
             reply = await self._run(record, call, Approval((question.reason,), wanted))
         if reply.question:
             reason = "things changed after the person agreed, so nothing was done"
             raise Denied(deny(reply.question.rule, reason, "Look at the new state before you call again."))
         return self._bound(reply, record) if record.key else reply  # a key stores it
 
+    async def _ask_for_worker(self, record: Record, caller: Caller, question: Decision) -> None:
+        assert record.decision
+        record.decision = confirm(record.decision.rule)
+        record.worker_question = question.rule
+        await self._ask(record, caller, question)
+
     async def _ask(self, record: Record, caller: Caller, question: Decision) -> None:
         """Return only if the person agrees. No lock is held meanwhile."""
-        record.decision = question
         if not caller.can_ask:
             instead = "The user can do it themselves, or use a client with elicitation."
             reason = "a person must confirm this, and the client cannot ask"
@@ -272,6 +277,7 @@ class Gate:
 
 
 def _refuse(record: Record, decision: Decision) -> Reply:
-    record.decision = decision
+    own_rule = record.decision.rule if record.decision and record.worker_question else decision.rule
+    record.decision = replace(decision, rule=own_rule)
     record.outcome = "refused"
     return refused(decision)

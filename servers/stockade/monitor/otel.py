@@ -40,7 +40,7 @@ class Exporter(RandomIdGenerator):
     def report(self, record: Record, tool: str, user: str) -> None:
         self._trace_id, milliseconds = int(record.trace_id, 16), sum(record.stages.values())
         decision = record.worker_refusal or record.decision
-        rule = decision.rule if decision else ""
+        rule = record.worker_question or (decision.rule if decision else "")
         labels = {"gen_ai.tool.name": tool, "stockade.outcome": record.outcome}
         span = self._tracer.start_span(
             f"tools/call {tool}",
