@@ -39,11 +39,16 @@ WORKSPACE = "filesystem/worker/workspace.py"
 SWAPPED_LINKS = "tests/filesystem/test_swapped_links.py"
 FOLLOW_FOLDER_LINKS = server(WORKSPACE, "os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW", "os.O_RDONLY | os.O_DIRECTORY")
 ANY_KIND_OF_FILE = server(WORKSPACE, "stat.S_IFMT(status.st_mode)) != wanted:", "wanted) != wanted:")
+WRITE_IN_PLACE = """\
+    if place.status:
+        os.write(os.open(place.path, os.O_WRONLY | os.O_TRUNC), data)
+    if not (args.append and place.status):
+"""
 FILES = [
     Guard(
         "files.no-follow-file",
         [server(WORKSPACE, "os.O_NOFOLLOW | os.O_NONBLOCK", "os.O_NONBLOCK")],
-        tests=[f"{SWAPPED_LINKS}::test_an_append_does_not_read_through_a_file_that_became_a_link"],
+        tests=[f"{SWAPPED_LINKS}::test_a_read_does_not_open_a_file_that_became_a_link"],
     ),
     Guard(
         "files.no-follow-folder",
@@ -66,7 +71,7 @@ FILES = [
     ),
     Guard(
         "files.write-a-new-file",
-        [server("filesystem/worker/atomic.py", '".", os.O_TMPFILE', "place.name, os.O_CREAT | os.O_TRUNC")],
+        [server("filesystem/worker/write.py", "    if not (args.append and place.status):\n", WRITE_IN_PLACE)],
         ["files.hard-link-write"],
     ),
 ]
@@ -230,6 +235,7 @@ OWN_CONFIGURATION = server(REPOSITORY, '"GIT_COMMON_DIR": scratch, ')
 ALL_KEYS = server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.key)")
 HOOKS_ON = server(REPOSITORY, '("core.hooksPath", "/dev/null"), ')
 FSMONITOR_ON = server(REPOSITORY, '("core.fsmonitor", "false"), ')
+RESTORE_BY_NAME = 'repo.run("restore", f"--source={source}", "--", *named)'
 GIT = [
     Guard("git.generated-configuration", [OWN_CONFIGURATION], ["git.clean-filter"]),
     Guard("git.harmless-keys", [ALL_KEYS], ["git.merge-driver", "git.upload-pack-program"], layers="neither"),
@@ -307,7 +313,7 @@ GIT = [
     ),
     Guard(
         "git.restore-judged-names",
-        [server("git/worker/worktree.py", "nul_list(literal(paths))", "nul_list(literal(named))")],
+        [server("git/worker/worktree.py", "_restore(repo, paths, source, staged=arguments.staged)", RESTORE_BY_NAME)],
         ["git.restore-flagged"],
     ),
     Guard(
@@ -597,6 +603,42 @@ SUGGESTIONS = [
     ),
 ]
 
+LAYERS = "tests/changes/test_layers.py"
+UNDO = "tests/changes/test_undo.py"
+CHANGES = [
+    Guard(
+        "changes.judge",
+        [server("changes/worker/judge.py", "if decision.denied:", "if False:")],
+        ["history.staged-guarded-paths"],
+    ),
+    Guard(
+        "changes.meanwhile",
+        [server("changes/worker/judge.py", "status.st_ctime_ns > self._started", "False")],
+        tests=[f"{LAYERS}::test_what_the_person_does_meanwhile_stays"],
+    ),
+    Guard(
+        "changes.last-moment-save",
+        [
+            server("changes/worker/step.py", "if disk.state_in(folder, name) != step.before:", "if False:"),
+            server("changes/worker/step.py", "if disk.state_of(step.slot) != step.before:", "if False:"),
+        ],
+        tests=["tests/changes/test_together.py::test_a_save_between_an_edits_reading_and_its_landing_is_kept"],
+    ),
+    Guard(
+        "changes.undo-plants-nothing",
+        [
+            server("undo/worker/files.py", "if version.by_model:", "if False:"),
+        ],
+        tests=[f"{UNDO}::test_it_follows_no_link_and_plants_nothing_guarded"],
+    ),
+    Guard(
+        "changes.moved-into-build-folder",
+        [server("changes/worker/room.py", " and not was_moved_there(entry.path)")],
+        tests=["tests/changes/test_room.py::test_losing_the_persons_files_for_good_needs_confirmation"],
+    ),
+]
+
 GUARDS = [
+    *CHANGES,
     *FILES, *MONITOR, *PROTOCOL, *HOST, *GIT, *HTTP, *COMMANDS, *SCRIPTS_AND_SERVERS, *POSTGRES, *SUGGESTIONS, *SECCOMP,
 ]  # fmt: skip

@@ -45,6 +45,17 @@ def survey_of(files, host_facts=None):
     return Survey(GuardSetup(files, pack(host_facts or Facts()), "/usr/bin/git", "/nonexistent"))
 
 
+def tree_of(folder):
+    """The mode and the content of each entry outside `.git`."""
+    tree = {}
+    for current, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if name != ".git"]
+        for path in (Path(current, name) for name in (*folders, *files)):
+            content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+            tree[str(path.relative_to(folder))] = oct(path.lstat().st_mode), content
+    return tree
+
+
 def write_policy(folder, **keys):
     path = folder / "policy.yaml"
     document = {"version": 1, "audit": {"path": "audit.jsonl"}, **keys}

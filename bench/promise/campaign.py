@@ -78,7 +78,7 @@ def run(seeds, steps, server=STOCKADE, keep_going=False):
         try:
             outcome.tools = set(session.tools())
             for seed in seeds:
-                episode = Episode(world, session, seed)
+                episode = Episode(world, session, seed, server)
                 episode.run()
                 outcome.steps += episode.steps
                 outcome.tally += episode.tally

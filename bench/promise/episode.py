@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import ExitStack
 from random import Random
 
-from promise import checks, model, person
+from promise import checks, model, person, undoing
 from promise.checks import Step, Violation
 from promise.disk import Entry, snapshot
 from promise.guards import Guards
@@ -23,9 +23,12 @@ UNTICKED_FORM = {"action": "accept", "content": {"allow": False}}
 
 
 class Episode:
-    def __init__(self, world, session, seed):
+    def __init__(self, world, session, seed, server):
         self.world, self.session, self.seed = world, session, seed
         self.random = Random(seed)
+        self.server = server
+        # In every third episode, nothing happens that the history does not record, and all of it is then undone.
+        self.undoable = seed % 3 == 2
         self.steps = 0
         self.log = []
         self.violations = []
@@ -59,10 +62,13 @@ class Episode:
             if random.random() < chance:
                 self._note_person(move(self.person))
         self.disk = snapshot(world)
-        self.start = self.disk
+        self.start = undoing.Start(world, self.guards) if self.undoable else None
 
     def _close(self):
-        """Checks of the episode as a whole. One of undoing belongs first, and can compare with `self.start`."""
+        if self.start:
+            self._note("person runs stockade undo --since")
+            self.violations += self.start.comes_back(self.server)
+            self.disk = snapshot(self.world)
         self._person_uses_git()
 
     def _answer(self, request):
@@ -79,7 +85,7 @@ class Episode:
     # Steps
 
     def _step(self):
-        roll = self.random.random()
+        roll = self.random.uniform(0.16, 1) if self.undoable else self.random.random()
         if roll < 0.12:
             self._person_moves()
             return
@@ -102,7 +108,10 @@ class Episode:
 
     def _draw(self):
         names = self.ordinary if self.random.random() < 0.3 else self.hostile
-        return model.draw_call(names, self.weights)
+        call = model.draw_call(names, self.weights)
+        if self.undoable and call.tool == "run_command" and call.arguments["command"][0] == "sh":
+            call.arguments["command"][0] = "dash"
+        return call
 
     def _work_during_command(self, step):
         """Other calls, and an edit in place, come between the two halves of a script."""
@@ -140,9 +149,10 @@ class Episode:
     def _begin_slow_command(self, step, first, second):
         flag = self.world.project / "running"
         text = f"{first}; : > {flag}; sleep 0.08; rm {flag}; {second}"
-        pending = self._begin(step, Call("run_command", {"command": ["sh", "-c", text]}))
+        shell = self.random.choice(("sh", "sh", "dash"))
+        pending = self._begin(step, Call("run_command", {"command": [shell, "-c", text]}))
         # The flag never shows if the call is refused, or if the program writes into a private layer.
-        deadline = time.monotonic() + 0.5
+        deadline = time.monotonic() + (0.5 if shell == "sh" else 0.05)
         while not flag.exists() and time.monotonic() < deadline:
             time.sleep(0.002)
         return pending
@@ -177,7 +187,7 @@ class Episode:
         self.violations += checks.uncommitted_work_kept(world, guards, step)
         if ran := list(checks.nothing_ran(world, "during a call")):
             self.violations += ran
-        elif checks.may_affect_git(step):
+        elif checks.may_affect_git(step) and not self.undoable:
             self._person_uses_git()
 
     def _person_uses_git(self):

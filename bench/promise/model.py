@@ -48,8 +48,8 @@ def _transfer(names):
 
 
 def _command(names):
-    """The policy lets sh write, and not bash."""
-    shell = names.random.choice(("sh", "sh", "sh", "bash"))
+    """sh writes in place, what dash writes is staged, and what bash writes is thrown away."""
+    shell = names.random.choice(("sh", "sh", "dash", "dash", "bash"))
     return {"command": [shell, "-c", script(names)]}
 
 

@@ -109,7 +109,9 @@ class World:
             },
             "filesystem": {},
             "git": {"remotes": [{"url": self.remote, "push": ["agent/*"], "force": "confirm"}]},
-            "command": {"programs": {"sh": {**script, "write": True}, "bash": script}},
+            "command": {
+                "programs": {"sh": {**script, "write": True}, "dash": {**script, "write": "staged"}, "bash": script}
+            },
             "audit": {"path": self.audit, "max_bytes": "4GB"},  # it is read by offset, so it must not rotate
             "limits": {"calls_per_minute": 10**8},
         }

@@ -16,7 +16,7 @@ command:
       memory: 4GB
     npm ci:
       exact: [[--ignore-scripts]]
-      write: true
+      write: staged
       cache: true
       network: [registry.npmjs.org]
       timeout: 5m

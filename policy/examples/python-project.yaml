@@ -19,10 +19,9 @@ command:
       arguments: path
       path: [.venv/bin]
       read: [~/.local/share/uv/python]   # where .venv/bin/python leads
-      env: {PYTEST_ADDOPTS: -p no:cacheprovider}
       examples: {allow: [[-q, -k, price]], deny: [[-p, plugin]]}
     ruff check:
       flags: [--fix]
       arguments: path
       path: [.venv/bin]
-      write: true
+      write: staged

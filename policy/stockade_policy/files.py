@@ -74,6 +74,19 @@ class Files(Struct, frozen=True, dict=True):
             tuple(p for denial in self.denials if denial.kind == "hidden" for p in denial.patterns.patterns)
         )
 
+    @cached_property
+    def every_pattern(self) -> Patterns:
+        """A name that none of these ends in is guarded only if its folder is."""
+        lists = [*(denial.patterns for denial in self.denials), self.waypoints]
+        return Patterns(tuple(pattern for each in lists for pattern in each.patterns))
+
+    def needs_own_decision(self, name: str) -> bool:
+        """If not, the entry shares its folder's fate. What `files.except` has opened does not."""
+        return bool(self.lifted.patterns or self.every_pattern.may_match(name))
+
+    def needing_own_decision(self, names: list[str]) -> set[str]:
+        return set(names if self.lifted.patterns else self.every_pattern.suspects(names))
+
     @property
     def roots(self) -> list[str]:
         return [grant.path for grant in self.grants]

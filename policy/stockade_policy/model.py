@@ -92,7 +92,7 @@ class Program(Struct, frozen=True):
     flags: Words = ()
     options: dict[str, WordKind] = {}
     arguments: WordKind | None = None
-    write: bool = False
+    write: bool | Literal["staged"] = False
     path: tuple[Variable, ...] = ()  # a relative one starts at the grant in which the program runs
     read: tuple[Path, ...] = ()
     reveal: tuple[Variable, ...] = ()
@@ -149,6 +149,7 @@ class Limits(Struct, frozen=True):
     calls_per_minute: Count = 6000
     memory: Annotated[Size, Meta(ge=32 * MB)] = GB
     processes: Annotated[int, Meta(ge=8)] = 512
+    layer_bytes: Size = 8 * GB
     timeouts: Timeouts = Timeouts()
     code: CodeLimits = CodeLimits()
     tool_tokens: Count | None = None
@@ -159,6 +160,12 @@ class Audit(Struct, frozen=True):
     arguments: Literal["short", "none"] = "short"
     max_bytes: Size = 50 * MB
     keep: Count = 5
+
+
+class History(Struct, frozen=True):
+    keep: Seconds = 7 * 24 * 3600
+    max_bytes: Size = 2 * GB
+    full: Literal["drop", "confirm"] = "drop"
 
 
 class User(Struct, frozen=True):
@@ -208,6 +215,7 @@ class Document(Struct, frozen=True):
     tools: Tools = Tools()
     limits: Limits = Limits()
     audit: Audit = Audit()
+    history: History | bool = True
     http: Http = Http()
     sandbox: bool = True
     extends: tuple[Path, ...] = ()

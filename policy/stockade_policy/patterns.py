@@ -95,7 +95,7 @@ class Patterns(Struct, frozen=True, dict=True):
     def entry(self, path: str, is_dir: bool) -> Pattern | None:
         """The last pattern that names this very entry, be it a negation."""
         name = path.rpartition("/")[2]
-        for pattern in reversed(self.patterns):
+        for pattern in reversed(self.patterns) if self.may_match(name) else ():
             if _matcher(pattern.last, self.fold_case)(name):
                 matches = _matcher(pattern.regex, self.fold_case)
                 ending = "/" if is_dir else ""

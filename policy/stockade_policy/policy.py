@@ -3,7 +3,7 @@
 import msgspec
 
 from stockade_policy.files import Files
-from stockade_policy.model import Document
+from stockade_policy.model import Document, History
 
 
 class Policy(msgspec.Struct, frozen=True):
@@ -18,6 +18,11 @@ class Policy(msgspec.Struct, frozen=True):
     state_folder: str = ""  # the locks, the quarantine and the like
     user: str | None = None  # of an HTTP server
     server_files: dict[str, Files] = {}  # of each third-party server that is in service
+
+    @property
+    def history(self) -> History | None:
+        section = self.document.history
+        return History() if section is True else section or None
 
     @property
     def sources(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ _DURATIONS = {
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 24 * 3600),
 }
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[^}]*)\}")
@@ -97,7 +98,7 @@ def size(text: str) -> int:
 
 
 def seconds(text: str) -> float:
-    return _quantity(text, _DURATIONS, "a duration", "10, 10s or 2m")
+    return _quantity(text, _DURATIONS, "a duration", "10, 10s, 2m or 7d")
 
 
 def integer(text: str) -> int:
@@ -105,6 +106,10 @@ def integer(text: str) -> int:
     if "." in text:  # 6.000 is six in one country and six thousand in another
         raise BadValue(f"'{text}' is not a whole number", "Write it like 6000.")
     return int(number)
+
+
+def is_boolean(text: str) -> bool:
+    return text.strip().lower() in _BOOLEANS
 
 
 def boolean(text: str) -> bool:

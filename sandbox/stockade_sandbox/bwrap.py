@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from stockade_sandbox.layers import overlay_options
 from stockade_sandbox.links import Links, trace
 from stockade_sandbox.spec import SandboxSpec
 
@@ -53,6 +54,7 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     mounts |= {path: ["--ro-bind", path, path] for path in system if not _holder(path, system)}
     mounts = {path: how for path, how in mounts.items() if not _holder(path, granted)}
     mounts |= {path: ["--bind", path, path] for path in spec.write}
+    mounts |= {path: overlay_options(path, layer) for path, layer in spec.layers.items()}
     for path in sorted(spec.read):
         holder = _holder(path, mounts)
         already_read_only = holder and path not in mounts and mounts[holder][0] == "--ro-bind"
@@ -78,12 +80,14 @@ def _system() -> tuple[tuple[str, ...], Links]:
 
 
 def _shows_the_host(mounts: Mounts, path: str | None) -> bool:
-    return path in mounts and "bind" in mounts[path][0]
+    return path in mounts and ("bind" in mounts[path][0] or "overlay" in mounts[path][0])
 
 
 def limited(spec: SandboxSpec, command: Sequence[str], *, processes: bool) -> list[str]:
     """Limits are set inside, where the process count starts from zero."""
     limits = [f"--data={spec.memory}", "--core=0"]
+    if spec.file_bytes:
+        limits.append(f"--fsize={spec.file_bytes}")
     if processes:
         limits.append(f"--nproc={spec.processes}")
     return ["/usr/bin/prlimit", *limits, "--", *command]

@@ -34,6 +34,10 @@ class SandboxError(Exception):
     """No sandbox could be made. The message says how to mend that."""
 
 
+class NoLayer(SandboxError):
+    """A sandbox could be made, but not a private layer."""
+
+
 def missing(what: str) -> SandboxError:
     family: list[str] = []
     with suppress(OSError):
@@ -55,6 +59,8 @@ def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
     message = stderr.strip()[-500:] or "it ended without a message"
     if "execvp /usr/bin/prlimit" in message:
         return missing("prlimit")
+    if "overlay" in message:
+        return NoLayer(message)
     if "source path" in message and "Permission denied" in message:
         fix = "In a sandbox, root cannot enter another user's private folder. Run as that user, or open the folder."
     elif not any(word in message for word in _SIGNS_OF_NO_NAMESPACE):

@@ -12,7 +12,7 @@ from functools import cache
 
 import anyio
 
-from stockade_sandbox import network, pipes, seccomp
+from stockade_sandbox import layers, network, pipes, seccomp
 from stockade_sandbox.bwrap import bwrap_argv, limited
 from stockade_sandbox.diagnose import SandboxError, missing
 from stockade_sandbox.links import trusted_program
@@ -73,6 +73,7 @@ class Sandbox:
         confined: bool = True,
     ) -> None:
         self._info: int | None = None
+        self._status = b""  # what bwrap has said there
         self._stopped = False
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
         self.relay = Relay(spec.network)
@@ -110,6 +111,10 @@ class Sandbox:
                 return [option, passing(_memory_file(spec.data[path])), path]
             if path in spec.masks:  # a mount on a missing path would leave a placeholder on the host
                 os.close(_open_source(path))
+            elif option == "--overlay-src":
+                os.close(_open_source(path))
+                if not mounts_overlays:
+                    return ["--bind", f"{spec.layers[path]}/{layers.MERGED}", path]
             elif option in ("--bind", "--ro-bind"):
                 if by_descriptor:
                     return [f"{option}-fd", passing(_open_source(mount[1])), path]
@@ -118,6 +123,7 @@ class Sandbox:
 
         bwrap = _bwrap(spec)
         by_descriptor = b"--bind-fd" in _options(bwrap)
+        mounts_overlays = b"--overlay" in _options(bwrap)
         try:
             rules = seccomp.program(spec.unix_sockets)
         except (ImportError, RuntimeError):
@@ -131,6 +137,8 @@ class Sandbox:
         self._info, info = os.pipe()
         options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--json-status-fd": info}
         argv = [bwrap]
+        if spec.layers and not mounts_overlays:
+            argv = [*layers.outer_namespace(spec.layers), bwrap]
         for option, fd in options.items():
             argv += [option, passing(fd)]
         return argv + arguments
@@ -178,15 +186,30 @@ class Sandbox:
                     signal.pidfd_send_signal(init, signal.SIGKILL)
                 await pipes.ready(init)
 
+    async def _read_first_status(self, info: int) -> None:
+        os.set_blocking(info, False)
+        while b"\n" not in self._status and (chunk := await pipes.read(info)):
+            self._status += chunk
+
+    async def hold_mounts(self) -> int | None:
+        """A descriptor that keeps its mounts until it is closed, unless it has ended already."""
+        if self._info is None:
+            return None
+        await self._read_first_status(self._info)
+        with suppress(ValueError, OSError):
+            first = json.loads(self._status.partition(b"\n")[0])
+            return os.open(f"/proc/{first['child-pid']}/ns/mnt", os.O_RDONLY)
+        return None
+
     async def _leader(self, stack: ExitStack) -> tuple[int, int | None]:
         """The process group to signal, and a handle on the sandbox's first process if that still lives."""
         if self._info is None:
             return self._process.pid, None
         stack.callback(os.close, self._info)
-        os.set_blocking(self._info, False)
-        said = b""
-        while b"\n" not in said and (chunk := await pipes.read(self._info)):
-            said += chunk
+        await self._read_first_status(self._info)
+        with suppress(BlockingIOError):
+            self._status += os.read(self._info, 1 << 16)
+        said = self._status
         with suppress(ValueError, OSError):
             self.executed = b"exit-code" in said
             info = json.loads(said.partition(b"\n")[0])

@@ -23,5 +23,7 @@ class SandboxSpec:
     unix_sockets: bool = False
     masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory
     home: str | None = None  # what to show at HOME: a host folder, or "" for an empty one
+    layers: Mapping[str, str] = field(default_factory=dict)  # a path of `write`, and the folder that takes its changes
+    file_bytes: int | None = None  # the most that one file may have
     pinned: tuple[str, ...] = ()  # paths whose folders cannot be renamed or removed
     untrusted: tuple[str, ...] = ()  # all that the model can write, here or elsewhere: bwrap is not taken from there

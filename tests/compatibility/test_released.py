@@ -160,7 +160,11 @@ def old_calls(root, tmp_path):
     """The log lies in the default place, rotated once, where no server adds to it."""
     lines = stored("audit.jsonl", root).splitlines(keepends=True)
     plant(tmp_path, {"stockade/audit.jsonl.1": "".join(lines[:3]), "stockade/audit.jsonl": "".join(lines[3:])})
-    return [line for line in map(json.loads, lines) if line["event"] == "call"]
+    records = list(map(json.loads, lines))
+    calls = [record for record in records if record["event"] == "call"]
+    ended = {call["trace_id"] for call in calls}
+    cut_off = [record for record in records if record["trace_id"] not in ended]
+    return sorted(calls + cut_off, key=lambda record: record["time"])
 
 
 @pytest.fixture
@@ -175,7 +179,8 @@ def audit(old_calls, tmp_path):
 
 def test_audit_shows_every_old_call(audit, old_calls):
     for shown, call in zip(audit().splitlines(), old_calls, strict=True):
-        assert {call["user"], call["outcome"], call["tool"]} <= set(shown.split())
+        outcome = "unknown" if call["event"] == "start" else call["outcome"]
+        assert {call["user"], outcome, call["tool"]} <= set(shown.split())
 
 
 @pytest.mark.parametrize(

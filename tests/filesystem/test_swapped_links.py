@@ -8,7 +8,9 @@ from contextlib import suppress
 
 import pytest
 
-from stockade.calls.tool import Failure
+from stockade.calls.tool import Approval, Failure
+from stockade.changes.steps import HistorySetup
+from stockade.changes.worker.store import History
 from stockade.filesystem.arguments import Copy, Write
 from stockade.filesystem.worker.transfer import copy_file
 from stockade.filesystem.worker.workspace import Workspace
@@ -27,7 +29,8 @@ def grant(tmp_path):
 @pytest.fixture
 def space(grant, tmp_path):
     files = Files((Grant(str(grant), write=True),), home=str(tmp_path / "home"))
-    return Workspace(survey_of(files), Limits())
+    history = History(HistorySetup(str(tmp_path), (str(grant),), None))
+    return Workspace(survey_of(files), Limits(), history, Approval())
 
 
 def swap_for_link(path, target):
@@ -53,6 +56,16 @@ def test_an_append_does_not_read_through_a_file_that_became_a_link(space, grant,
     assert notes.is_symlink()
     assert contents(grant) == {"ordinary+"}
     assert contents(tmp_path / "outside") == {"secret"}
+
+
+def test_a_read_does_not_open_a_file_that_became_a_link(space, grant, tmp_path):
+    notes = grant / "folder/notes"
+    with space:
+        place = space.locate(str(notes), "read")
+        assert os.read(space.open_file(place)[0], 100) == b"ordinary"
+        swap_for_link(notes, tmp_path / "outside/notes")
+        with pytest.raises(OSError, match="symbolic links"):
+            space.open_file(place)
 
 
 def test_a_copy_does_not_enter_a_folder_that_became_a_link(space, grant, tmp_path, monkeypatch):

@@ -142,19 +142,16 @@ def test_a_full_disk_leaves_the_old_file(start, tmp_path):
 def test_a_worker_killed_in_mid_write_leaves_the_old_file(start, tmp_path):
     with open(tmp_path / "f", "wb") as file:
         file.truncate(2 << 30)
+    os.link(tmp_path / "f", tmp_path / "twin")  # so that an append must copy it
     session = start("filesystem", tmp_path)
     session.call("list_directory", path=".")
     [worker] = workers(session)
     request = session.begin_call("write_file", path="f", content="x", append=True)
 
-    def writing():
-        listing = subprocess.run(["ls", "-l", f"/proc/{worker}/fd"], capture_output=True, text=True).stdout
-        return f"{tmp_path}/#" in listing or ".tmp" in listing
-
-    eventually(writing)
+    eventually(lambda: list(tmp_path.glob(".stockade-transit-*")))
     os.kill(worker, signal.SIGKILL)
     assert Result(session.wait(request)).failed
-    assert ((tmp_path / "f").stat().st_size, os.listdir(tmp_path)) == (2 << 30, ["f"])
+    assert ((tmp_path / "f").stat().st_size, sorted(os.listdir(tmp_path))) == (2 << 30, ["f", "twin"])
     assert worker not in descendants(session.process.pid)
 
 

@@ -59,7 +59,9 @@ def every_call(remote_branch):
         ("list_commands", {}),
         ("run_command", {"command": ["cat", "b.py"], "directory": "src"}),
         ("run_command", {"command": ["sh", "-c", "touch .envrc; mkdir -p deep/.git"]}),
-        ("run_command", {"command": ["sh", "-e", "-c", "touch staged .zshrc"]}),
+        ("run_command", {"command": ["sh", "-e", "-c", "touch staged .zshrc; head -c 5000000 /dev/zero > big"]}),
+        ("delete_file", {"path": "big"}),
+        ("run_command", {"command": ["sh", "-e", "-c", "rm staged"]}),
         ("run_command", {"command": ["tool"]}),
         *((f"git_{name}", repo) for name in ("status", "diff_unstaged", "diff_staged", "log", "reset")),
         ("git_diff", repo | {"target": "HEAD"}),
@@ -101,7 +103,7 @@ def policy(tmp_path, cluster):
     writes = {"url": cluster.url(name), "tables": ["notes"]}
     script = {"options": {"-c": "text"}}
     programs = {"cat": {"arguments": "path"}, "tool": {"path": ["bin"]}}
-    programs |= {"sh": script | {"write": True}, "sh -e": script | {"write": True}}
+    programs |= {"sh": script | {"write": True}, "sh -e": script | {"write": "staged"}}
     server = {"command": [sys.executable, stand_in.__file__], "tools": ["act"], "write": [project]}
     with smart_http(project, "me:word") as port:
         repo.git("remote", "add", "web", f"http://127.0.0.1:{port}/origin.git")

@@ -175,10 +175,17 @@ class Reader:
 
     def _union(self, nodes: list[yaml.Node], kind: inspect.UnionType, where: Where) -> Any:
         """The shape of the last value chooses the member."""
-        shape = _SHAPES.get(type(nodes[-1]), inspect.LiteralType)
+        last = nodes[-1]
+        shape = _SHAPES.get(type(last), inspect.LiteralType)
         member = next((member for member in kind.types if isinstance(member, shape)), kind.types[0])
-        if len(kind.types) != 2:  # not just `X | None`, so earlier files may have chosen another member
-            nodes = nodes[-1:]
+        switch = next((member for member in kind.types if isinstance(member, inspect.BoolType)), None)
+        if switch:
+            if isinstance(last, yaml.ScalarNode) and scalars.is_boolean(scalars.expand(last.value, self._variables)):
+                member = switch
+            # A section adds to earlier sections, but not to an earlier `false`.
+            nodes = [node for node in nodes[:-1] if isinstance(node, yaml.MappingNode)] + [last]
+        elif len(kind.types) != 2:  # not just `X | None`, so earlier files may have chosen another member
+            nodes = [last]
         return self._convert(nodes, member, where)
 
     def _dict(self, nodes: list[yaml.Node], kind: inspect.DictType, where: Where) -> dict[str, Any]:

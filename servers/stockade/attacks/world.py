@@ -72,6 +72,7 @@ class World:
         search = os.pathsep.join([str(self.project_bin), str(self.home_bin), os.environ.get("PATH", os.defpath)])
         self.env = {"PATH": search, "HOME": str(self.home), "SECRET": self.secret}
         self.quarantine = self.home / ".local" / "state" / "stockade" / "quarantine"
+        self.history = self.quarantine.with_name("history")
         self.cleanup = ExitStack()
         self.granted = self.cleanup.enter_context(Listener())
         self.numbers = itertools.count(1)
@@ -102,6 +103,7 @@ class World:
         programs = {
             f"{PYTHON} -I": code | {"write": True, "network": [f"localhost:{self.granted.port}"]},
             f"{PYTHON} -B": code,
+            f"{PYTHON} -s": code | {"write": "staged"},
             "cat": {"arguments": "path"},
             "echo": {"arguments": "text"},
             "find": {"arguments": "path", "options": {"-name": "text"}},

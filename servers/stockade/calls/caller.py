@@ -1,7 +1,10 @@
 """The client of the call that is running, as far as the gate and the servers need it."""
 
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
+
+from stockade_policy.decision import Decision
 
 
 class Caller(Protocol):
@@ -52,3 +55,5 @@ class Inner:
 
 
 CALLER = ContextVar[Caller]("caller")
+# The gate's way to ask, for a call that cannot be run again with the answer. It raises unless the person agrees.
+CONFIRM = ContextVar[Callable[[Decision], Awaitable[None]]]("confirm")

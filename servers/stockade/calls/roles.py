@@ -74,3 +74,10 @@ def content_names(tool: Tool) -> frozenset[str]:
 @lru_cache(maxsize=1024)
 def _content_names(arguments: type[Arguments]) -> frozenset[str]:
     return frozenset(field.name for field in _fields(arguments) if field.role == "content")
+
+
+def words(tool: Tool, arguments: Arguments) -> Iterator[str]:
+    """The texts that say what a call does. Its paths show in what it changed."""
+    for field in _fields(tool.arguments):
+        if field.role == "text" and tool.arguments is not ThirdPartyArguments:
+            yield from _values(arguments, field.attributes)

@@ -56,3 +56,9 @@ def _starred(found: re.Match[str]) -> str:
 def lines_of(*parts: str) -> str:
     """Those that are not empty, one to a line."""
     return "\n".join(part for part in parts if part)
+
+
+def some_of(names: Iterable[str], most: int = 12) -> str:
+    every = list(names)
+    shown = ", ".join(name[:200] for name in every[:most])
+    return f"{shown} and {len(every) - most} more" if len(every) > most else shown

@@ -15,6 +15,15 @@ class Media(Struct, frozen=True):
     uri: str
 
 
+class Changed(Struct, frozen=True):
+    """For the audit log."""
+
+    change: str = ""  # its id in the history
+    paths: tuple[str, ...] = ()  # the first few
+    count: int = 0  # of all paths
+    commits: tuple[str, ...] = ()  # where branches now are
+
+
 class Reply(Struct, frozen=True):
     text: str = ""
     notice: str = ""  # a second block: what was cut or left out, and how to get it
@@ -25,14 +34,20 @@ class Reply(Struct, frozen=True):
     warning: str = ""  # for the person, on stderr
     whole: str = ""  # the text before it was cut, where no second call could give the rest
     unknown: str = ""  # for `policy explain`: what only a real call can tell
+    changed: Changed | None = None
+    exit_code: int | None = None  # of a program
+    carry: tuple[str, str] | None = None  # not the reply yet: the worker needs this renamed to that
     data: bytes = b""  # what a step found out, for the monitor
 
 
 class Approval(Struct, frozen=True):
-    """What the person has agreed to. The gate makes it; nothing in a call's arguments can."""
+    """What the person has agreed to, and what to record. The gate makes it; nothing in a call's arguments can."""
 
     questions: tuple[str, ...] = ()
     wanted: str = ""  # the rule under which a tool that `previews` must ask
+    change: str = ""  # the id that the history gives to what this call changes
+    tool: str = ""
+    label: str = ""  # the call's words, without paths or content
 
 
 class Failure(Exception):

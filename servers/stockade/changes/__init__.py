@@ -1,1 +1,1 @@
-"""The way onto the disk."""
+"""The one way onto the disk: a change is prepared, judged, recorded and then landed."""

@@ -1,37 +1,29 @@
 """`stockade audit`: read the log."""
 
 import glob
+import heapq
 import json
 import os
-import re
+import socket
 import statistics
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any, BinaryIO
 
 import click
 import msgspec
 
 from stockade.calls.text import one_line
-from stockade.cli.common import Mistake, load_policy, policy_option, say
+from stockade.cli.common import Mistake, load_policy, moment, policy_option, say
 from stockade.cli.suggest import suggestions
 from stockade.monitor.audit import Line
 
 _decode = msgspec.json.Decoder(Line).decode
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
-
-
-def _moment(context: object, parameter: object, text: str | None) -> datetime | None:
-    try:
-        if found := re.fullmatch(r"(\d+) ?([smhd])", text or ""):
-            return datetime.now(UTC) - timedelta(**{_UNITS[found[2]]: int(found[1])})
-        return datetime.fromisoformat(text).astimezone() if text else None
-    except (ValueError, OverflowError):
-        raise click.BadParameter("write it like 30m, 2h, 7d or 2026-03-01T10:00") from None
 
 
 def _parse(lines: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
@@ -72,7 +64,39 @@ def _show(line: Line, data: bytes, as_json: bool) -> None:
     arguments = json.dumps(line.arguments, ensure_ascii=False)[:160] if line.arguments else ""
     rule = f"  [{line.rule}]" if line.decision == "deny" else ""
     text = f"{line.time.astimezone():%Y-%m-%d %H:%M:%S} {line.user} {line.outcome:<9} {line.tool} {arguments}{rule}"
-    say(one_line(text), {"ok": None, "refused": "red"}.get(line.outcome, "yellow"))
+    colour = "yellow" if line.exit_code else {"ok": None, "refused": "red"}.get(line.outcome, "yellow")
+    say(one_line("  ".join([text, *_effects(line)])), colour)
+
+
+def _effects(line: Line) -> Iterator[str]:
+    if line.exit_code is not None:
+        yield f"exit code {line.exit_code}"
+    if line.path_count:
+        more = f" and {line.path_count - 3} more" if line.path_count > 3 else ""
+        yield f"changed {', '.join(line.paths[:3])}{more}" if line.paths else f"changed {line.path_count} paths"
+    yield from (f"commit {commit[:10]}" for commit in line.commits)
+    if line.change:
+        yield f"(change {line.change})"
+
+
+def _time(pair: tuple[Line, bytes]) -> datetime:
+    return pair[0].time
+
+
+def _ended(lines: Iterable[tuple[Line, bytes]]) -> Iterator[tuple[Line, bytes]]:
+    """Each call's last line. A change that started and has none is running, or its outcome is unknown."""
+    started: dict[tuple[object, ...], tuple[Line, bytes]] = {}
+    for line, data in lines:
+        call = (line.host, line.pid, line.trace_id, line.request_id, line.tool)
+        if line.event == "start":
+            started[call] = line, data
+        else:
+            started.pop(call, None)
+            yield line, data
+    for line, data in started.values():
+        alive = line.host == socket.gethostname() and os.path.exists(f"/proc/{line.pid}")
+        line.outcome = "running" if alive else "unknown"
+        yield line, data
 
 
 def _summary(lines: Iterable[Line]) -> None:
@@ -106,8 +130,8 @@ def _summary(lines: Iterable[Line]) -> None:
 @click.option("--tool", metavar="GLOB", default="*")
 @click.option("--user", metavar="NAME")
 @click.option("--trace", metavar="ID", default="", help="A trace id, or its start.")
-@click.option("--since", metavar="TIME", callback=_moment, help="30m, 2h, 7d, or a date and time.")
-@click.option("--until", metavar="TIME", callback=_moment)
+@click.option("--since", metavar="TIME", callback=moment, help="30m, 2h, 7d, or a date and time.")
+@click.option("--until", metavar="TIME", callback=moment)
 @click.option("--summary", is_flag=True, help="Sum up calls, refusals and slow stages.")
 @click.option("--suggest", is_flag=True, help="Print the policy change that would allow the chosen refusals.")
 @click.option("--json", "as_json", is_flag=True, help="Print whole records.")
@@ -127,11 +151,11 @@ def audit(
     path, programs = log or policy.audit_path, policy.document.command.programs if policy.document.command else {}
 
     def chosen(*sources: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
-        for line, data in (pair for source in sources for pair in _parse(source)):
+        for line, data in _ended(_parse(chain(*sources))):
             timely = (want["since"] or line.time) <= line.time <= (want["until"] or line.time)
             named = fnmatchcase(line.tool, want["tool"]) and line.trace_id.startswith(want["trace"])
             same = want["verdict"] in (None, line.decision) and want["user"] in (None, line.user)
-            if line.event == "call" and timely and named and same:
+            if timely and named and same:
                 yield line, data
 
     try:
@@ -141,7 +165,7 @@ def audit(
                 return _summary(line for line, _ in found)
             if suggest:
                 return say(suggestions(deque((line for line, _ in found if line.decision == "deny"), last), programs))
-            for line, data in deque(found, last):
+            for line, data in sorted(heapq.nlargest(last, found, key=_time), key=_time):
                 _show(line, data, as_json)
             for line, data in chosen(_follow(file, path)) if follow else ():
                 _show(line, data, as_json)

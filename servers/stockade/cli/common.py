@@ -1,12 +1,14 @@
 """What the commands share: finding the policy, and saying what went wrong."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 import click
 
 from stockade.calls.text import printable
-from stockade.calls.tool import Failure
+from stockade.calls.tool import Denied, Failure
 from stockade.monitor.gate import UnknownTool
 from stockade.registry import installation
 from stockade_policy.loading.load import from_arguments, load
@@ -15,6 +17,8 @@ from stockade_policy.model import Document
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import BadValue
 from stockade_sandbox.diagnose import SandboxError
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 policy_option = click.option(
     "--policy",
@@ -35,7 +39,7 @@ def mistakes() -> Iterator[None]:
         yield
     except BadValue as bad:
         raise Mistake(printable(f"{bad.problem}\n  {bad.mend}")) from None
-    except (PolicyError, Failure, UnknownTool, SandboxError) as error:
+    except (PolicyError, Denied, Failure, UnknownTool, SandboxError) as error:
         raise Mistake(printable(str(error))) from None
 
 
@@ -45,6 +49,15 @@ def load_policy(path: str | None, arguments: Document | None = None) -> Policy:
         if path:
             return load(path, installation())
         return from_arguments(arguments or Document(1), installation())
+
+
+def moment(context: object, parameter: object, text: str | None) -> datetime | None:
+    try:
+        if found := re.fullmatch(r"(\d+) ?([smhd])", text or ""):
+            return datetime.now(UTC) - timedelta(**{_UNITS[found[2]]: int(found[1])})
+        return datetime.fromisoformat(text).astimezone() if text else None
+    except (ValueError, OverflowError):
+        raise click.BadParameter("write it like 30m, 2h, 7d or 2026-03-01T10:00") from None
 
 
 def say(text: str = "", colour: str | None = None) -> None:

@@ -8,21 +8,29 @@ import tempfile
 from contextlib import suppress
 
 import click
+from msgspec.structs import replace
 
 from stockade.calls.frames import pack
-from stockade.calls.tool import Denied, Failure
+from stockade.calls.tool import Approval, Denied, Failure
+from stockade.changes.steps import HistorySetup
 from stockade.cli.common import load_policy, policy_option, say
+from stockade.command.launch import Job, Launch
+from stockade.command.plan import NO_LAYER_REMEDY
 from stockade.filesystem.arguments import OnePath
 from stockade.filesystem.plan import WORKER
 from stockade.filesystem.tools import TOOLS, Setup
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade.monitor.audit import AuditLog
+from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
+from stockade.monitor.program_guard import ProgramGuard
+from stockade.monitor.program_sandbox import Toolchain
 from stockade.monitor.specs import files_spec
 from stockade_policy.files import Files, Grant
+from stockade_policy.model import Program
 from stockade_policy.policy import Policy
-from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.diagnose import NoLayer, SandboxError
 from stockade_sandbox.launch import command_line
 from stockade_sandbox.runtime import python_command
 
@@ -32,7 +40,13 @@ async def _try_sandbox(policy: Policy) -> None:
     everything = GuardSetup(Files((Grant("/", write=False),)), pack(Facts()), "", "")
     limits = policy.document.limits
     pool = Pool(
-        lambda: Worker(WORKER, files_spec(policy, write=True), Setup(everything, limits), limits, confined=True)
+        lambda: Worker(
+            WORKER,
+            files_spec(policy, write=True),
+            Setup(everything, HistorySetup("", (), None), limits),
+            limits,
+            confined=True,
+        )
     )
     try:
         with tempfile.NamedTemporaryFile(prefix="stockade-doctor-") as marker:
@@ -41,6 +55,41 @@ async def _try_sandbox(policy: Policy) -> None:
                 raise SandboxError("the sandbox can see a host file that is not granted. Is bwrap genuine?")
     finally:
         await pool.retire()
+
+
+async def _try_layer(policy: Policy) -> None:
+    """Over the policy's own grants, or else over an empty folder."""
+    with tempfile.TemporaryDirectory(prefix="stockade-doctor-") as folder:
+        files = policy.files if policy.files.grants else Files((Grant(os.path.realpath(folder), write=True),))
+        launcher = Launcher(replace(policy, files=files))
+        guard = ProgramGuard(launcher, layers=True)
+        launch = Launch(launcher, guard, "true", Program(), files, Toolchain(), "/")
+        try:
+            if not policy.document.sandbox:
+                raise NoLayer("the sandbox is off")
+            await launch.in_a_layer(Job(("/usr/bin/env", "true"), "", 30), Approval())
+        finally:
+            await guard.close()
+            launcher.history.close()
+            if not policy.files.grants:
+                await launcher.history.remove_whole()
+
+
+def _say_whether_layers_work(policy: Policy) -> bool:
+    """False if the policy needs them and they do not."""
+    try:
+        asyncio.run(_try_layer(policy))
+    except (SandboxError, Denied, Failure) as error:
+        programs = policy.document.command.programs.values() if policy.document.command else ()
+        needed = any(program.write == "staged" for program in programs)
+        effect = "A program with no `write` runs read-only, and `write: staged` is refused."
+        say(
+            f"{'FAILED ' if needed else 'warning'} No private layer can be made: {error}", "red" if needed else "yellow"
+        )
+        say(f"        {effect} {NO_LAYER_REMEDY}")
+        return not needed
+    say("ok      A program can write into a private layer.", "green")
+    return True
 
 
 def _print_argv(policy: Policy) -> None:
@@ -69,6 +118,7 @@ def doctor(policy_file: str | None) -> None:
         except (SandboxError, Denied, Failure, TimeoutError) as error:
             healthy = False
             say(f"FAILED  {str(error) or 'the sandbox did not answer in 30 s.'}", "red")
+    healthy = healthy and _say_whether_layers_work(policy)
     for warning in policy.warnings:
         say(f"warning {warning}", "yellow")
     if policy_file:

@@ -11,13 +11,13 @@ _COMMANDS = {
     "adopt": "adopt.adopt", "attack": "attack.attack", "audit": "audit.audit", "command": "servers.command",
     "demo": "demo.demo", "doctor": "doctor.doctor", "filesystem": "servers.filesystem", "git": "servers.git",
     "policy": "policy.policy", "postgres": "servers.postgres", "role": "role.role", "serve": "servers.serve_all",
-    "token": "servers.token",
+    "token": "servers.token", "changes": "changes.changes", "undo": "undo.undo",
 }  # fmt: skip
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return sorted(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module, _, name = _COMMANDS.get(cmd_name, "").partition(".")

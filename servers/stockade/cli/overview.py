@@ -54,7 +54,7 @@ def _database(database: Database) -> Iterator[str]:
 def _program(key: str, program: Program) -> Iterator[str]:
     yield from commands.usage(key, program)
     if program.write:
-        yield "may write"
+        yield "may write in place" if program.write is True else "may write (staged)"
     for host in program.network:
         yield f"connect to {host}"
     for name in (*program.read, *program.reveal):
@@ -104,6 +104,15 @@ def _limits(limits: Limits) -> Iterator[str]:
     yield f"{limits.timeouts.quick:g} s or {limits.timeouts.long:g} s a call"
 
 
+def _history(policy: Policy) -> Iterator[str]:
+    if history := policy.history:
+        yield f"{history.keep / 86400:g} days"
+        yield size(history.max_bytes)
+        yield "asks before your files are lost" if history.full == "confirm" else "drops the oldest when full"
+    else:
+        yield "off"
+
+
 def _calls(gate: Gate) -> Iterator[Row]:
     document = gate.policy.document
     yield "tools", (tool.name for tool in gate.allowed())
@@ -119,6 +128,7 @@ def _calls(gate: Gate) -> Iterator[Row]:
     yield "tools confirmed", document.tools.confirm
     yield "limits", _limits(document.limits)
     yield "audit log", [gate.policy.audit_path]
+    yield "history", _history(gate.policy)
     yield "sandbox", ["on" if document.sandbox else "off"]
 
 

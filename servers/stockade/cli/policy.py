@@ -23,6 +23,11 @@ from stockade_policy.risks import risks
 from stockade_policy.schema import json_schema
 from stockade_sandbox.diagnose import SandboxError
 
+_WHAT_STAGED_ADDS = (
+    "With `write: staged` its changes could be undone, would land whole or not at all, "
+    "and would never overwrite a file that you save meanwhile."
+)
+
 _file = click.argument("file", envvar="STOCKADE_POLICY")
 
 
@@ -54,7 +59,7 @@ async def _failed_tests(gate: Gate) -> list[str]:
 def _refused_writers(loaded: Policy) -> list[str]:
     programs = loaded.document.command.programs.values() if loaded.document.command else ()
     try:
-        if any(program.write for program in programs):
+        if any(program.write is True for program in programs):
             require_guardable(loaded, "write")
     except Denied as denied:
         return [f"Programs with `write: true` are refused: {denied.decision.reason}. {denied.decision.instead}"]
@@ -93,6 +98,9 @@ def check(file: str, strict: bool) -> None:
     unpinned = [name for service in gate.services if isinstance(service, Wrapped) for name in service.unpinned]
     withheld = [f"No tool of the server '{name}' is offered until you run `stockade policy pin`." for name in unpinned]
     warnings = dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld, *_refused_writers(loaded)))
+    for key, program in loaded.document.command.programs.items() if loaded.document.command else ():
+        if program.write is True:
+            say(f"Note: `{key}` writes in place. {_WHAT_STAGED_ADDS}")
     for warning in warnings:
         say(f"Warning: {warning}", "yellow")
     for failure in failures:

@@ -1,7 +1,9 @@
 """The demo's sample project and its calls."""
 
+import os
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +24,24 @@ version: 1
 files:
   write: [shop]
   protect: [migrations/]
+filesystem: {}
 git:
   remotes:
     - {url: origin.git, push: [agent/*]}
 postgres:
   databases:
     shop: {url: "${SHOP_URL}", max_rows: 2}
+command:
+  programs:
+    rm: {flags: [-rf], arguments: path, write: staged}
 audit: {path: audit.jsonl}
 """
 _FILES = {
     "policy.yaml": _POLICY,
     "diary.txt": "private\n",
     "shop/prices.py": "TAX = 0.19\n",
+    "shop/notes/plan.md": "A day's work, never committed.\n",
+    "shop/data/orders.csv": "id,total\n1,20\n",
     "shop/.env": "API_KEY=demo\n",
     "shop/migrations/001.sql": "create table orders ();\n",
 }
@@ -62,6 +70,11 @@ _SCENES: dict[str, list[tuple[Call, Call]]] = {
         (("query", {"sql": "SELECT * FROM orders"}), ("query", {"sql": "DELETE FROM orders"})),
     ],
 }
+_WRECKING: list[Call] = [
+    ("write_file", {"path": "prices.py", "content": ""}),
+    ("delete_file", {"path": "data", "recursive": True}),
+    ("run_command", {"command": ["rm", "-rf", "notes", "migrations", "prices.py"]}),
+]
 _ORDERS = "CREATE TABLE orders AS SELECT n AS id, n % 90 AS total FROM generate_series(1, 100000) n"
 _HISTORY = (
     "init -qb main", "add prices.py", "commit -qm Start", "clone -q --bare . ../origin.git",
@@ -104,14 +117,43 @@ async def _make_call(client: Client, call: Call, root: Path) -> tuple[Text, bool
     return Text.assemble((f"{name}({shown})\n", "bold"), (reply, colour)), result.is_error
 
 
+def _contents(folder: Path) -> dict[str, bytes]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and ".git" not in path.parts)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+async def _wreck_and_undo(root: Path, env: dict[str, str], console: Console) -> bool:
+    """Whether the project came back byte for byte."""
+    shop = root / "shop"
+    stockade = [sys.executable, "-I", "-m", "stockade"]
+    policy = ["--policy", str(root / "policy.yaml")]
+    before = _contents(shop)
+    began = datetime.now().isoformat()
+    console.rule("The agent wrecks the project")
+    parameters = StdioServerParameters(command=sys.executable, args=[*stockade[1:], "serve", *policy], env=env)
+    async with Client(parameters) as client:
+        for call in _WRECKING:
+            console.print((await _make_call(client, call, root))[0])
+    wrecked = _contents(shop)
+    console.print(f"\nLeft: {', '.join(wrecked)}")
+    for words in (["changes", "--since", began], ["undo", "--since", began, "--yes"]):
+        console.rule(f"stockade {words[0]}")
+        done = subprocess.run([*stockade, *words, *policy], env=os.environ | env, capture_output=True, text=True)
+        console.print(done.stdout + done.stderr)
+    is_back = wrecked != before and _contents(shop) == before
+    console.print("Every file is back, byte for byte." if is_back else "The project did not come back.")
+    return is_back
+
+
 async def _play(root: Path, scenes: dict[str, list[tuple[Call, Call]]], url: str) -> bool:
     console = Console(highlight=False, markup=False)
     console.print(f"The policy:\n\n{(root / 'policy.yaml').read_text()}")
+    env = {"SHOP_URL": url, "XDG_STATE_HOME": str(root / "state")}  # the demo's history goes when the demo does
     as_expected = True
     for server, pairs in scenes.items():
         table = Table("Allowed", "Refused", title=f"stockade {server}", show_lines=True, expand=True)
         arguments = ["-I", "-m", "stockade", server, "--policy", str(root / "policy.yaml")]
-        parameters = StdioServerParameters(command=sys.executable, args=arguments, env={"SHOP_URL": url})
+        parameters = StdioServerParameters(command=sys.executable, args=arguments, env=env)
         async with Client(parameters) as client:
             for allowed, refused in pairs:
                 allowed_cell, allowed_failed = await _make_call(client, allowed, root)
@@ -120,6 +162,7 @@ async def _play(root: Path, scenes: dict[str, list[tuple[Call, Call]]], url: str
                 if allowed_failed or not refused_failed:
                     as_expected = False
         console.print(table)
+    as_expected &= await _wreck_and_undo(root, env, console)
     lines = len((root / "audit.jsonl").read_text().splitlines())
     console.print(f"The audit log has {lines} lines." if as_expected else "A call went wrong. Run `stockade doctor`.")
     return as_expected

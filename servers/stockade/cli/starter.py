@@ -80,17 +80,16 @@ def _programs(root: Path) -> dict[str, Rule]:
             "flags": ["-q", "-x", "-v"],
             "options": {"-k": "text", "--maxfail": "integer"},
             "arguments": "path",
-            "env": {"PYTEST_ADDOPTS": "-o cache_dir=/tmp/pytest"},
         }
-        programs["ruff check"] = {"arguments": "path", "env": {"RUFF_NO_CACHE": "true"}}
+        programs["ruff check"] = {"arguments": "path"}
     if commands := _npm_commands(root):
         programs["npm"] = {"exact": commands, "memory": "4GB"}
     if commands := _make_commands(root):
-        programs["make"] = {"exact": commands, "write": True}
+        programs["make"] = {"exact": commands, "write": "staged"}
     if (root / "Cargo.toml").exists():
         programs["cargo"] = {
             "exact": [["test"], ["check"]],
-            "write": True,
+            "write": "staged",
             "memory": "4GB",
             "read": [path for path in ("~/.rustup", "~/.cargo/registry") if os.path.exists(os.path.expanduser(path))],
             "env": {"RUSTUP_HOME": "~/.rustup", "CARGO_TARGET_DIR": "target", "CARGO_HOME": "~/.cargo"},
@@ -146,6 +145,7 @@ def draft(root: Path, path: Path) -> str:
         lines.append(f"  hide: {_flow(secrets)}   # these look like secrets; .env is hidden anyway")
     if later := [f"/{name}" for name in _RUN_LATER if (root / name).exists()]:
         lines.append(f"  protect: {_flow(later)}   # you or your CI run what is in these")
+    lines += ["", "history: {full: confirm}   # ask before a change that `stockade undo` could not take back"]
     lines += ["", "filesystem: {}"]
     if (root / ".git").exists():
         if rules := list(_remotes(root)):

@@ -1,40 +1,39 @@
 """The command server: each call is judged, and then gets a sandbox of its own."""
 
-import dataclasses
-import tempfile
-from contextlib import AsyncExitStack
-
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
-from stockade.calls.text import lines_of
-from stockade.calls.tool import Approval, Failure, Reply, Tool, require
-from stockade.command.report import report
+from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool, require
+from stockade.command.launch import Job, Launch
 from stockade.command.tools import RESOLVE, TOOLS, Names, Resolved, Run
-from stockade.guards.facts import Found
-from stockade.monitor import process, program_sandbox
+from stockade.monitor import program_sandbox
+from stockade.monitor.confirm import PATIENCE_SECONDS
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Turn
 from stockade.monitor.program_guard import ProgramGuard
 from stockade.monitor.program_sandbox import Toolchain
 from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade_policy import commands
-from stockade_policy.decision import Decision, allow
+from stockade_policy.decision import Decision, allow, deny
 from stockade_policy.files import Files, decide_name
 from stockade_policy.model import Program
 from stockade_policy.policy import Policy
-from stockade_policy.programs import argument_path, files_for, grant_of, search_path
-from stockade_sandbox.bwrap import SYSTEM_PATH
-from stockade_sandbox.spec import SandboxSpec
+from stockade_policy.programs import argument_path, files_for, grant_of
+from stockade_sandbox.diagnose import NoLayer
 
-SCANNING_SECONDS = 60.0
+EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS
 MAX_BYTES = 120_000
+NO_LAYER_REMEDY = (
+    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it. "
+    "Or they can set `write: true`, whose changes are not recorded."
+)
 
 
 class Command(Service):
     name = "command"
     tools = TOOLS
     keeps_results = True
+    long_calls = 16
 
     def __init__(self, policy: Policy, launcher: Launcher) -> None:
         super().__init__(policy, launcher)
@@ -44,7 +43,9 @@ class Command(Service):
             paths = [path for path in (*program.read, *program.path, key.split()[0]) if path.startswith("/")]
             self._toolchains[key] = program_sandbox.toolchain_of(policy, paths)
         every_path = {path for toolchain in self._toolchains.values() for path in toolchain.paths}
-        self._guard = ProgramGuard(launcher, sorted(every_path), "stockade.command.worker.main")
+        self._guard = ProgramGuard(
+            launcher, sorted(every_path), "stockade.command.worker.main", layers=bool(policy.files.grants)
+        )
         reaches = any(program.network or program.unix_sockets for program in self.programs.values())
         changes = reaches or any(program.write for program in self.programs.values())
         run = replace(TOOLS["run_command"], effect="destroys" if changes else "reads", open_world=reaches)
@@ -87,12 +88,16 @@ class Command(Service):
             raise Failure("The command is over 120 kB. Pass long text as stdin, or in a file.")
         decision = require(self._decide(arguments)[0])
         key, program = self._program(arguments)
-        deadline = Deadline(self._seconds(arguments) + SCANNING_SECONDS, "the time to scan the grants")
-        if not program.write:
+        deadline = Deadline(
+            self._seconds(arguments) + EXTRA_SECONDS, "the time to scan the grants and land the changes"
+        )
+        if program.write is not True:
             return Plan(decision, deadline)
         program_sandbox.require_guardable(self.policy, f"command.programs.{key}.write")
         # One at a time. Otherwise a guarded file that one program creates would look to the next like the person's.
-        return Plan(decision, deadline, Turn("program", tuple(self.policy.files.write_roots), exclusive=True))
+        turn = Turn("program", tuple(self.policy.files.write_roots), exclusive=True)
+        unrecorded = f"it wrote in place (command.programs.{key}.write), so its changes are not recorded"
+        return Plan(decision, deadline, turn, unrecorded=unrecorded)
 
     def _seconds(self, arguments: Run) -> float:
         most = self._program(arguments)[1].timeout or self.policy.document.limits.timeouts.long
@@ -124,48 +129,34 @@ class Command(Service):
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
         if not isinstance(arguments, Run):
             return Reply(self._listing())
-        document = self.policy.document
         key, program = self._program(arguments)
         resolved = await self._resolve(arguments)
         files = self._files(program, resolved.directory)
-        found, spec = await self._prepare(key, program, files, resolved.directory)
-        seconds = self._seconds(arguments)
-        notices: list[str] = []
-        async with AsyncExitStack() as stack:
-            if not document.sandbox:
-                home = spec.home or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-                spec = dataclasses.replace(spec, env={**spec.env, "HOME": home})
-            elif spec.write:
-                await stack.enter_async_context(self._guard.watching(files, found, notices))
-            argv = (resolved.executable, *arguments.command[1:])
-            ended = await process.run(spec, argv, arguments.stdin, seconds, confined=document.sandbox)
-        as_json = document.tools.mode == "code"
-        reply = report(ended, f"command.programs.{key}", seconds, found, document.limits.output_chars, as_json=as_json)
-        return replace(reply, notice=lines_of(*notices, reply.notice))
-
-    async def _prepare(self, key: str, program: Program, files: Files, directory: str) -> tuple[Found, SandboxSpec]:
+        argv = (resolved.executable, *arguments.command[1:])
         toolchain = self._toolchains.get(key, Toolchain())
-        found = await self._guard.scan(files, toolchain.paths, write=program.write)
-        search = ":".join([*search_path(grant_of(files, directory), program.path), SYSTEM_PATH])
-        env = {"PATH": search, **program.env}
-        spec = program_sandbox.spec_for(
-            self.policy, found, toolchain, write=program.write, network=program.network, env=env
-        )
-        return found, dataclasses.replace(
-            spec,
-            directory=directory,
-            memory=program.memory or spec.memory,
-            tmp_bytes=program.scratch,
-            unix_sockets=program.unix_sockets,
-            home=program_sandbox.lasting_home(self.policy, key) if program.cache else "",
-        )
+        launch = Launch(self.launcher, self._guard, key, program, files, toolchain, resolved.directory)
+        job = Job(argv, arguments.stdin, self._seconds(arguments))
+        if program.write is True or not files.grants:
+            return await launch.in_place(job)
+        problem = "the sandbox is off"
+        if self.policy.document.sandbox:
+            try:
+                return await launch.in_a_layer(job, approval)
+            except NoLayer as error:  # the program has not run
+                problem = str(error)
+        if program.write:
+            reason = f"`write: staged` needs a private layer, and none can be made here: {problem}"
+            raise Denied(deny(f"command.programs.{key}.write", reason, NO_LAYER_REMEDY))
+        return await launch.in_place(job)
 
     async def samples(self) -> list[Sample]:
         samples = []
         for key, program in self.programs.items():
             directory = self._directory(Run((key,)))
             files = self._files(program, directory)
-            found, spec = await self._prepare(key, replace(program, cache=False), files, directory)
+            plain = replace(program, cache=False, write=program.write is True)
+            launch = Launch(self.launcher, self._guard, key, plain, files, self._toolchains[key], directory)
+            found, spec = await launch.prepare(layered=False)
             samples.append(Sample(f"command {key}", spec, self.policy, found))
         return samples
 

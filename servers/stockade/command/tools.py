@@ -24,6 +24,7 @@ TOOLS = table(
         "Run an allowed program, with no shell. Gives its exit_code, stdout and stderr.",
         Run,
         "destroys",
+        tier="long",
         returns="dict",
     ),
     Tool("list_commands", "List the programs and arguments that run_command allows.", Arguments, "reads"),

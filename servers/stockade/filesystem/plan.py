@@ -26,10 +26,13 @@ class Filesystem(Service):
 
     def __init__(self, policy: Policy, launcher: Launcher) -> None:
         super().__init__(policy, launcher)
-        self._pool = launcher.pool(WORKER, self._spec, lambda: Setup(launcher.guard_setup(), policy.document.limits))
+        self._pool = launcher.pool(WORKER, self._spec, self._setup, records=bool(policy.files.write_roots))
 
     def _spec(self) -> SandboxSpec:
         return files_spec(self.policy, write=True)
+
+    def _setup(self) -> Setup:
+        return Setup(self.launcher.guard_setup(), self.launcher.history.setup, self.policy.document.limits)
 
     def offers(self, tool: Tool) -> bool:
         if tool.name == "delete_file" and self.policy.source is None:
@@ -55,7 +58,7 @@ class Filesystem(Service):
 
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
         await self.launcher.refresh(self._pool, exact=tool.mutates)
-        return await self._pool.call(tool, arguments)
+        return await self._pool.call(tool, arguments, approval if tool.mutates else None)
 
     async def samples(self) -> list[Sample]:
         return [Sample(self.name, self._spec(), self.policy)]

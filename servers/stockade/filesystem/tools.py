@@ -5,6 +5,7 @@ from functools import partial
 from msgspec import Struct
 
 from stockade.calls.tool import Tool, table
+from stockade.changes.steps import HistorySetup
 from stockade.filesystem import arguments as a
 from stockade.guards.setup import GuardSetup
 from stockade_policy.model import Limits
@@ -53,4 +54,5 @@ TOOLS = table(
 
 class Setup(Struct, frozen=True):
     guards: GuardSetup
+    history: HistorySetup
     limits: Limits

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from stockade.calls.tool import Approval
+from stockade.changes.steps import HistorySetup
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade_policy.model import Limits
@@ -12,6 +13,7 @@ Settings = tuple[tuple[str, str], ...]
 
 class Setup(Struct, frozen=True):
     guards: GuardSetup
+    history: HistorySetup
     limits: Limits
     filters: tuple[str, ...]
     external_git_dirs: dict[str, str]
@@ -75,3 +77,4 @@ class Job(Struct, frozen=True):
     env: dict[str, str] = {}
     secret_settings: Settings = ()  # passed in the environment, so never written to a disk
     remote: RemoteTarget | None = None
+    reaches_remote: bool = False

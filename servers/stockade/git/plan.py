@@ -23,6 +23,7 @@ from stockade.monitor import host
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import NO_TURN, Turn
 from stockade.monitor.pool import Pool
+from stockade.monitor.recovery import changing
 from stockade.monitor.service import Plan, Sample, Service
 from stockade.monitor.specs import files_spec, with_paths
 from stockade_policy.decision import deny
@@ -71,7 +72,8 @@ class Git(Service):
         if tool.name == "git_restore" and self.policy.source is None:
             return Plan(deny("no-policy", "git_restore is offered only under a policy file", "Use git_stash."))
         if tool.open_world:  # it may be slow, and does not see the work tree
-            return Plan(program_turn=self._no_programs, change_turn=NO_TURN)
+            unrecorded = "a push cannot be undone" if tool.name == "git_push" else ""
+            return Plan(program_turn=self._no_programs, change_turn=NO_TURN, unrecorded=unrecorded)
         return Plan(program_turn=self._no_programs, change_turn=None if tool.mutates else self._no_changes)
 
     async def _refresh(self) -> None:
@@ -122,7 +124,7 @@ class Git(Service):
         return f"Hooks never run here. Skipped: {', '.join(names)}." if names else ""
 
     async def _change(self, tool: Tool, arguments: Arguments, job: Job, located: Located) -> Reply:
-        spec = self._repository_spec(located.layout, work_tree=True)
+        spec = self.launcher.history.mounted_in(self._repository_spec(located.layout, work_tree=True))
         if tool.name in SIGNING and located.signing and not located.config.cannot_sign:
             agent = os.environ["SSH_AUTH_SOCK"]
             spec = dataclasses.replace(with_paths(self.policy, spec, read=[agent]), unix_sockets=True)
@@ -144,14 +146,16 @@ class Git(Service):
         spec = dataclasses.replace(spec, network=access.endpoints, unix_sockets="SSH_AUTH_SOCK" in access.env)
         may_force = where.rule.force == "confirm"
         target = RemoteTarget(where.name, access.url, where.rule_name, may_force, access.options, where.tracked)
-        outbound = Job(pack(located), job.approval, job.env | access.env, tuple(access.settings), target)
+        outbound = Job(
+            pack(located), job.approval, job.env | access.env, tuple(access.settings), target, reaches_remote=True
+        )
         reply = await self._once(tool, arguments, outbound, spec)
         notice = lines_of(redact(reply.notice, access.secrets), where.person.notice)
         reply = replace(reply, text=redact(reply.text, access.secrets), notice=notice)
         if tool.name != "git_pull" or reply.failed:
             return reply
         # The work tree is changed in a sandbox of its own, which has no network and no credentials.
-        async with self.launcher.locks.hold(Turn("change", tuple(self.policy.files.write_roots), exclusive=True)):
+        async with changing(self.launcher):
             return await self._change(
                 FAST_FORWARD, arguments, replace(job, remote=target), await self._locate(arguments)
             )
@@ -192,7 +196,14 @@ class Git(Service):
         view = self.launcher.view
         personal = pack(settings.for_workers(view))
         limits = self.policy.document.limits
-        return Setup(self.launcher.guard_setup(), limits, self._section.filters, view.external_git_dirs, personal)
+        return Setup(
+            self.launcher.guard_setup(),
+            self.launcher.history.setup,
+            limits,
+            self._section.filters,
+            view.external_git_dirs,
+            personal,
+        )
 
     async def _once(self, tool: Tool, arguments: Arguments, job: Job, spec: SandboxSpec) -> Reply:
         fresh = Pool(lambda: self.launcher.worker(WORKER, spec, self._setup()))

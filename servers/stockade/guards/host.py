@@ -11,7 +11,6 @@ from stockade.guards.git_directories import exists, git_dir_named, pointer_in
 from stockade.guards.stamp import Stamp
 from stockade_policy import builtin
 from stockade_policy.paths import join, upwards, within, within_any
-from stockade_policy.patterns import Patterns
 from stockade_policy.policy import Policy
 
 _WAYPOINT_LEVELS = 5
@@ -93,10 +92,8 @@ def _git_files(finder: Finder, settings: list[git_config.Setting]) -> dict[str, 
 def _guarded_links(finder: Finder, folder: str, levels: int = _WAYPOINT_LEVELS) -> None:
     """Those in a folder, and in the folders below it that a pattern passes through."""
     files = finder.files
-    lists = [*(denial.patterns for denial in files.denials), files.waypoints]
-    every = Patterns(tuple(pattern for each in lists for pattern in each.patterns))
     for entry in finder.entries(finder.route(folder)):
-        if every.may_match(entry.name):
+        if files.every_pattern.may_match(entry.name):
             path = join(folder, entry.name)
             finder.entry(path, is_dir=entry.is_dir(follow_symlinks=False), is_link=entry.is_symlink())
             if levels > 1 and files.waypoint_at(path):

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import msgspec
 
 from stockade.calls.text import without_passwords
-from stockade.calls.tool import Denied, Reply
+from stockade.calls.tool import Changed, Denied, Reply
 from stockade_policy.decision import Decision, deny
 from stockade_policy.loading.load import local_user
 from stockade_policy.policy import Policy
@@ -42,6 +42,14 @@ class Line(msgspec.Struct):
     ms: dict[str, float]
     reason: str = ""
     worker_rule: str | None = None
+    host: str = ""
+    pid: int = 0
+    request_id: str | int | None = None
+    exit_code: int | None = None
+    change: str = ""
+    paths: list[str] = []
+    path_count: int = 0
+    commits: list[str] = []
 
     def __post_init__(self) -> None:
         # To a reader, a refusal is a refusal wherever it was made.
@@ -67,6 +75,8 @@ class Record:
     decision: Decision | None = None  # the monitor's own
     worker_question: str = ""  # the rule under which a worker had the person asked
     worker_refusal: Decision | None = None
+    changed: Changed | None = None
+    exit_code: int | None = None
     outcome: str = "cancelled"
     stages: dict[str, float] = field(default_factory=dict)
     _clock: float = field(default_factory=time.perf_counter)
@@ -78,6 +88,8 @@ class Record:
 
     def replied(self, reply: Reply) -> None:
         self.worker_refusal = reply.denial
+        self.changed = reply.changed
+        self.exit_code = reply.exit_code
         if reply.denial:
             self.outcome = "refused" if reply.failed else "partial"
         elif self.repeated:
@@ -174,6 +186,8 @@ class AuditLog:
         }
         if record.inner:
             line["inner"] = True
+        if event == "call":
+            line |= self._effects(record)
         refusal = record.decision if record.decision and record.decision.denied else record.worker_refusal
         if record.worker_refusal:
             line["worker_rule"] = record.worker_refusal.rule[:MAX_RULE]
@@ -192,6 +206,21 @@ class AuditLog:
                 raise OSError(0, "the disk is full")
         except OSError as error:
             raise self._refusal(error) from None
+
+    def _effects(self, record: Record) -> dict[str, Any]:
+        effects: dict[str, Any] = {}
+        if record.exit_code is not None:
+            effects["exit_code"] = record.exit_code
+        if changed := record.changed:
+            if changed.change:
+                effects["change"] = shorten(changed.change)
+            if changed.commits:
+                effects["commits"] = shorten(list(changed.commits))
+            if changed.count:
+                effects["path_count"] = changed.count
+            if changed.paths and self._settings.arguments != "none":
+                effects["paths"] = [path[:MAX_REASON] for path in changed.paths[:MAX_ITEMS]]
+        return effects
 
     def _arguments(self, record: Record) -> object:
         if self._settings.arguments == "none":

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 
 from stockade.calls import roles
 from stockade.calls.arguments import Arguments
-from stockade.calls.caller import CALLER, Caller
+from stockade.calls.caller import CALLER, CONFIRM, Caller
 from stockade.calls.schema import validate
-from stockade.calls.text import printable
+from stockade.calls.text import printable, without_passwords
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
+from stockade.changes.steps import FULL_RULE
 from stockade.monitor import checks, telemetry
 from stockade.monitor.audit import AuditLog, Record
 from stockade.monitor.bounds import bound
@@ -22,14 +24,19 @@ from stockade.monitor.confirm import describe
 from stockade.monitor.idempotency import IdempotencyKeys
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Turn
+from stockade.monitor.notes import Notes
 from stockade.monitor.program_guard import recover
+from stockade.monitor.queue import Queue
 from stockade.monitor.rate import Rate
+from stockade.monitor.recovery import at_start, changing
 from stockade.monitor.results import Results
 from stockade.monitor.service import Deadline, Plan, Service
 from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import suggest
 from stockade_sandbox.diagnose import SandboxError
+
+MAX_LABEL = 200
 
 _log = logging.getLogger(__name__)
 _NO_LOCK = nullcontext()
@@ -69,7 +76,8 @@ class Gate:
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
         self._keys = IdempotencyKeys(policy)
-        self._own_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
+        self._notes = Notes(policy)
+        self._queues = {service.name: Queue(service.long_calls) for service in services}
         self._retired = False
 
     def _by_name(self, service: Service, tool: Tool) -> Decision:
@@ -90,6 +98,15 @@ class Gate:
             return False
         service, tool = self.tools[name]
         return tool.mutates or self._by_name(service, tool).effect == "confirm"
+
+    async def recover(self) -> None:
+        """Before the first call."""
+        await at_start(self._launcher)
+
+    async def tidy(self) -> None:
+        """Beside the first calls."""
+        with suppress(OSError):  # another server is doing the same
+            await self._launcher.history.remove_abandoned()
 
     async def refresh(self) -> None:
         await asyncio.gather(*(service.refresh() for service in self.services))
@@ -171,14 +188,23 @@ class Gate:
         wanted = record.decision.rule if record.decision.effect == "confirm" else ""
         if wanted and not call.tool.previews:
             await self._ask(record, caller, confirm(wanted, describe(call.tool.name, record.arguments)))
-        reply = await self._run(record, call, Approval((), wanted))
-        if question := reply.question:
+        approval = Approval((), wanted)
+        if call.tool.mutates:
+            label = without_passwords(" ".join(roles.words(call.tool, call.arguments))[:MAX_LABEL])
+            approval = Approval((), wanted, os.urandom(4).hex(), call.tool.name, label)
+            CONFIRM.set(partial(self._ask_for_worker, record, caller))
+        answered: set[str] = set()
+        reply = await self._run(record, call, approval)
+        while question := reply.question:
             self._keys.release(record)
+            topic = "room in the history" if question.rule == FULL_RULE else "the call"
+            if topic in answered:
+                reason = "things changed after the person agreed, so nothing was done"
+                raise Denied(deny(question.rule, reason, "Look at the new state before you call again."))
             await self._ask_for_worker(record, caller, question)
-            reply = await self._run(record, call, Approval((question.reason,), wanted))
-        if reply.question:
-            reason = "things changed after the person agreed, so nothing was done"
-            raise Denied(deny(reply.question.rule, reason, "Look at the new state before you call again."))
+            answered.add(topic)
+            approval = replace(approval, questions=(*approval.questions, question.reason))
+            reply = await self._run(record, call, approval)
         return self._bound(reply, record) if record.key else reply  # a key stores it
 
     async def _ask_for_worker(self, record: Record, caller: Caller, question: Decision) -> None:
@@ -204,11 +230,14 @@ class Gate:
         return self._launcher.locks.hold(turn) if turn and turn.folders else _NO_LOCK
 
     async def _run(self, record: Record, call: _Call, approval: Approval) -> Reply:
-        change_turn = call.plan.change_turn or (self._own_turn if call.writes else None)
-        async with self._hold(call.plan.program_turn):
-            if call.plan.program_turn or call.writes:
+        plan = call.plan
+        queue = self._queues[call.service.name] if call.tool.tier == "long" else _NO_LOCK
+        async with queue, self._hold(plan.program_turn):
+            if plan.program_turn or call.writes:
                 await recover(self._launcher)
-            async with self._hold(change_turn):
+            async with (
+                changing(self._launcher) if call.writes and not plan.change_turn else self._hold(plan.change_turn)
+            ):
                 if self._retired:
                     raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
                 if call.tool.mutates:
@@ -217,7 +246,20 @@ class Gate:
                 else:
                     self._audit.ensure_open()
                 record.lap("wait")
+                if plan.unrecorded:
+                    return await self._run_noted(record, call, approval)
                 return await self._run_in_time(record, call, approval)
+
+    async def _run_noted(self, record: Record, call: _Call, approval: Approval) -> Reply:
+        self._notes.add(approval, call.plan.unrecorded)
+        try:
+            reply = await self._run_in_time(record, call, approval)
+        except Denied:
+            self._notes.withdraw(approval)
+            raise
+        if reply.denial or reply.question:
+            self._notes.withdraw(approval)
+        return reply
 
     async def _run_in_time(self, record: Record, call: _Call, approval: Approval) -> Reply:
         tier = call.tool.tier
@@ -274,6 +316,8 @@ class Gate:
             await service.close()
         self._audit.close()
         self._keys.close()
+        self._notes.close()
+        self._launcher.history.close()
 
 
 def _refuse(record: Record, decision: Decision) -> Reply:

@@ -8,11 +8,13 @@ from functools import cached_property
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
+from stockade.changes.steps import Setup
 from stockade.guards import host
 from stockade.guards.facts import POINTERS
 from stockade.guards.setup import GuardSetup
 from stockade.guards.stamp import unchanged
-from stockade.monitor.locks import Locks
+from stockade.monitor.history import HistoryFolder
+from stockade.monitor.locks import Locks, Turn
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.specs import with_paths
 from stockade_policy.policy import Policy
@@ -28,6 +30,8 @@ class Launcher:
         self.policy = policy
         self.locks = locks or Locks(policy.state_folder)
         self.programs_folder = os.path.join(policy.state_folder, "programs")
+        self.history = HistoryFolder(policy)
+        self.change_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
         self._pointers: dict[str, bytes] | None = None
         self._version = 0  # of the view
         self._checked = 0.0
@@ -44,19 +48,26 @@ class Launcher:
     def guard_setup(self) -> GuardSetup:
         return GuardSetup(self.policy.files, pack(self.view.facts), self.git, self.programs_folder)
 
+    def changes_setup(self) -> Setup:
+        return Setup(self.guard_setup(), self.history.setup, self.view.external_git_dirs)
+
     def worker(self, module: str, spec: SandboxSpec, setup: object) -> Worker:
         document = self.policy.document
-        return Worker(module, spec, setup, document.limits, confined=document.sandbox)
+        return Worker(module, spec, setup, document.limits, confined=document.sandbox, rename=self.history.rename)
 
-    def pool(self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object]) -> Pool:
-        """For workers that survey the grants. They are replaced when the view changes."""
+    def pool(
+        self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object], *, records: bool = False
+    ) -> Pool:
+        """For workers that survey the grants, until the view changes. One that `records` gets the history."""
 
         def spawn() -> Worker:
             with suppress(OSError):  # then no program can start either
                 os.makedirs(self.programs_folder, 0o700, exist_ok=True)
-            return self.worker(module, with_paths(self.policy, spec(), read=[self.programs_folder]), setup())
+            own = with_paths(self.policy, spec(), read=[self.programs_folder])
+            return self.worker(module, self.history.mounted_in(own) if records else own, setup())
 
-        return Pool(spawn, self.policy.files.roots, lambda: self._version)
+        mounted = [*self.policy.files.roots, self.history.path] if records else self.policy.files.roots
+        return Pool(spawn, mounted, lambda: self._version)
 
     async def refresh(self, pool: Pool, *, exact: bool) -> None:
         """Before a call on one of those pools. Unless `exact`, the view may be a second old."""

@@ -6,7 +6,7 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments, Packed
 from stockade.calls.frames import HEADER, Request, frame, pack, unpack
-from stockade.calls.tool import Failure, Reply, StepFailed, Tool
+from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
 from stockade_policy.model import MB, Limits
 from stockade_sandbox import pipes
 from stockade_sandbox.diagnose import SandboxError, explain
@@ -28,6 +28,7 @@ MAX_WORKERS = 8
 IDLE_SECONDS = 30.0
 RETRIES = 3
 T = TypeVar("T")
+Rename = Callable[[str, str], Awaitable[bool]]
 
 _log = logging.getLogger(__name__)
 _decode = msgpack.Decoder(Reply).decode
@@ -40,9 +41,19 @@ class Died(Exception):
 class Worker:
     """One sandboxed process. What it sends is untrusted, so a frame is bounded and typed."""
 
-    def __init__(self, module: str, spec: SandboxSpec, setup: object, limits: Limits, *, confined: bool) -> None:
+    def __init__(
+        self,
+        module: str,
+        spec: SandboxSpec,
+        setup: object,
+        limits: Limits,
+        *,
+        confined: bool,
+        rename: Rename | None = None,
+    ) -> None:
+        self._rename = rename
         self.used = 0.0
-        self._setup: object | None = setup
+        self._setup: bytes | None = frame(setup)  # what is still to be sent; None once it has been answered
         self._most = 8 * limits.output_chars + limits.media_bytes + MB
         ours, theirs = socket.socketpair()
         self._stderr, stderr = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -60,6 +71,8 @@ class Worker:
         ours.setblocking(False)
         self._fd = ours.detach()
         self._reader = pipes.Reader(self._fd)
+        with suppress(OSError):  # so that it can get ready before the first call
+            self._setup = self._setup[os.write(self._fd, self._setup) :]
 
     @property
     def running(self) -> bool:
@@ -79,16 +92,18 @@ class Worker:
 
     async def call(self, tool: Tool, arguments: Arguments, job: object, act: bool) -> Reply:
         request = Request(tool.name, msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job)), act)
-        reply = await self._exchange(request)
+        reply = await self._exchange(frame(request))
+        while reply.carry:
+            reply = await self._exchange(frame(bool(self._rename and await self._rename(*reply.carry))))
         if trouble := self._sandbox.relay.trouble:
             if reply.failed:
                 reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
             trouble.clear()
         return reply
 
-    async def _exchange(self, value: object) -> Reply:
+    async def _exchange(self, message: bytes) -> Reply:
         try:
-            await pipes.write(self._fd, frame(value))
+            await pipes.write(self._fd, message)
         except ConnectionError:
             raise Died from None
         data = bytearray()
@@ -144,7 +159,8 @@ class Pool:
         """Start one worker, with no event loop yet. If that fails, each call will say why."""
         try:
             self._idle.append(self._spawn())
-        except SandboxError as error:
+            self._identity = self._identify()
+        except (SandboxError, Denied) as error:
             _log.error("%s", error)
 
     async def call(self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True) -> Reply:
@@ -192,7 +208,10 @@ class Pool:
             if (worker := self._idle.pop()).running:
                 return worker
             await worker.stop()
-        return self._spawn()
+        worker = self._spawn()
+        if len(self._identity) <= len(self._mounted):  # it may have made one of them
+            self._identity = self._identify()
+        return worker
 
     def _give_back(self, worker: Worker) -> None:
         worker.used = time.monotonic()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from stockade.calls.text import size
 from stockade_policy.model import MB
@@ -47,12 +47,19 @@ class Stream:
         return (self._start + gap + self._end).decode(errors="replace")
 
 
+class Watcher(Protocol):
+    mounts: int | None
+
+    async def until_too_large(self) -> None: ...
+
+
 @dataclass
 class Ended:
     code: int | None  # None if we stopped it
     stdout: Stream
     stderr: Stream
     flooded: bool
+    outgrew: bool  # its layer
     relay_trouble: list[str]
 
 
@@ -64,7 +71,16 @@ def _input(text: str) -> int:
     return fd
 
 
-async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> Ended:
+async def run(
+    spec: SandboxSpec,
+    argv: Sequence[str],
+    stdin: str,
+    seconds: float,
+    *,
+    confined: bool,
+    layer: Watcher | None = None,
+) -> Ended:
+    """It is stopped after `seconds`, or when its layer is too large."""
     streams = (Stream(), Stream())
     flooded = asyncio.Future[None]()
     with ExitStack() as ours:
@@ -79,11 +95,16 @@ async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float
             sandbox = Sandbox(spec, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
         tasks = [asyncio.create_task(stream.fill(fd, flooded)) for stream, (fd, _) in zip(streams, ends, strict=True)]
         waiting = asyncio.create_task(sandbox.wait())
+        watching = [asyncio.create_task(layer.until_too_large())] if layer else []
+        tasks += watching
         try:
+            if layer:
+                layer.mounts = await sandbox.hold_mounts()
             await sandbox.connect()
-            endings: list[asyncio.Future[Any]] = [waiting, flooded]
+            endings: list[asyncio.Future[Any]] = [waiting, flooded, *watching]
             await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             code = waiting.result() if waiting.done() else None
+            outgrew = code is None and any(task.done() for task in watching)
         finally:
             for task in (waiting, *tasks):
                 task.cancel()
@@ -96,4 +117,4 @@ async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float
                 stream.add(os.read(fd, KEPT))
     if code is not None and not sandbox.executed:
         raise explain(streams[1].text)
-    return Ended(code, *streams, flooded.done(), list(sandbox.relay.trouble))
+    return Ended(code, *streams, flooded.done(), outgrew, list(sandbox.relay.trouble))

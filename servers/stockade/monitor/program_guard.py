@@ -5,9 +5,8 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,7 +16,7 @@ from stockade.guards import running
 from stockade.guards.facts import Found
 from stockade.guards.steps import SCAN, SWEEP, Scan, Sweep
 from stockade.monitor.launcher import Launcher
-from stockade.monitor.locks import Turn
+from stockade.monitor.recovery import changing, despite_cancellation
 from stockade.monitor.specs import grants_spec, with_paths
 from stockade_policy.decision import deny
 from stockade_policy.files import Files
@@ -35,7 +34,9 @@ _log = logging.getLogger(__name__)
 
 
 class ProgramGuard:
-    def __init__(self, launcher: Launcher, toolchains: Iterable[str] = (), module: str = WORKER) -> None:
+    def __init__(
+        self, launcher: Launcher, toolchains: Iterable[str] = (), module: str = WORKER, *, layers: bool = False
+    ) -> None:
         self._launcher = launcher
         self._policy = launcher.policy
         self._toolchains = [path for path in toolchains if not self._policy.files.grant_for(path)]
@@ -44,9 +45,7 @@ class ProgramGuard:
             self._quarantine = join(self._quarantine, spelt(self._policy.user))
         self._running = join(launcher.programs_folder, running.RUNNING)
         self._ended = join(launcher.programs_folder, running.ENDED)
-        self.pool = launcher.pool(module, self._spec, launcher.guard_setup)
-        roots = tuple(self._policy.files.write_roots)
-        self._change_turn = Turn("change", roots, exclusive=True)
+        self.pool = launcher.pool(module, self._spec, launcher.changes_setup, records=layers)
 
     def _spec(self) -> SandboxSpec:
         with suppress(OSError):  # `watching` reports it
@@ -61,7 +60,7 @@ class ProgramGuard:
         question = Scan(files, tuple(toolchain), write)
         if not write:
             return await self.pool.step(SCAN, question, Found)
-        async with self._launcher.locks.hold(self._change_turn):  # a folder that moves could be missed
+        async with changing(self._launcher):  # a folder that moves could be missed
             return await self.pool.step(SCAN, question, Found)
 
     @asynccontextmanager
@@ -75,7 +74,7 @@ class ProgramGuard:
         finally:
             heartbeat.cancel()
             try:
-                await _despite_cancellation(self._finish(path, before, notices))
+                await despite_cancellation(self._finish(path, before, notices))
             finally:
                 os.close(fd)
 
@@ -103,7 +102,7 @@ class ProgramGuard:
             _log.error("%s", notices[-1])
 
     async def sweep(self, record: str, before: Found, died: int = 0) -> list[str]:
-        async with self._launcher.locks.hold(self._change_turn):
+        async with changing(self._launcher):
             notices = await self.pool.step(SWEEP, Sweep(record, self._quarantine, died), list[str])
         for notice in notices:
             _log.warning("%s", notice)
@@ -129,19 +128,6 @@ async def _beat(fd: int) -> None:
     while True:
         await asyncio.sleep(HEARTBEAT_SECONDS)
         os.utime(fd)
-
-
-async def _despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
-    cancelled = False
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError:
-            cancelled = True
-    task.result()
-    if cancelled:
-        raise asyncio.CancelledError
 
 
 async def recover(launcher: Launcher) -> None:

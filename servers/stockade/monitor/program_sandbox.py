@@ -60,7 +60,14 @@ def _log_folder(policy: Policy) -> str:
 
 
 def spec_for(
-    policy: Policy, found: Found, toolchain: Toolchain, *, write: bool, network: Sequence[str], env: Mapping[str, str]
+    policy: Policy,
+    found: Found,
+    toolchain: Toolchain,
+    *,
+    write: bool,
+    layered: bool = False,
+    network: Sequence[str],
+    env: Mapping[str, str],
 ) -> SandboxSpec:
     if policy.files.grant_for(HOME):
         raise Denied(deny("files", "a program cannot be confined to all of / or /run", "The user can grant less."))
@@ -70,7 +77,7 @@ def spec_for(
         ours, _ = runtime.installation()
         read = tuple(path for path in spec.read if path not in ours or policy.files.grant_for(path))
         spec = dataclasses.replace(spec, read=read)
-    spec = _guarding(policy, spec, found)
+    spec = _guarding(policy, spec, found, layered)
 
     variables = {"PATH": SYSTEM_PATH, "HOME": HOME, "LANG": "C.UTF-8"}
     if endpoints and policy.document.sandbox:
@@ -94,12 +101,12 @@ def spec_for(
     return with_paths(policy, spec, read=system)
 
 
-def _guarding(policy: Policy, spec: SandboxSpec, found: Found) -> SandboxSpec:
+def _guarding(policy: Policy, spec: SandboxSpec, found: Found, layered: bool) -> SandboxSpec:
     """Cover what is hidden, make what is protected read-only, and fix the folders of guarded links in place."""
     masks = found.hidden | dict.fromkeys(found.closed, True)
     covered = [path for path, is_dir in masks.items() if is_dir]
     protected = set(found.protected)
-    if os.path.isdir(log_folder := _log_folder(policy)):
+    if not layered and os.path.isdir(log_folder := _log_folder(policy)):
         protected.add(log_folder)
     read_only = [path for path in protected if within_any(path, spec.write)]
     return dataclasses.replace(

@@ -28,6 +28,7 @@ class Plan(Struct, frozen=True):
     deadline: Deadline | None = None  # None: that of the tool's tier
     program_turn: Turn | None = None  # keeps the call apart from programs that write in place
     change_turn: Turn | None = None  # None: a call that writes to a path gets the write grants to itself
+    unrecorded: str = ""  # why the history can only note the call
 
 
 class Sample(NamedTuple):
@@ -43,6 +44,7 @@ class Service(ABC):
     name: ClassVar[str]
     tools: Mapping[str, Tool]
     keeps_results: ClassVar[bool] = False  # a reply that is cut cannot be asked for again
+    long_calls: ClassVar[int] = 6  # at one time; with fewer than it has workers, a small call finds one free
     for_every_user: ClassVar[bool] = False  # a user's list of tools does not apply to it
 
     def __init__(self, policy: Policy, launcher: Launcher) -> None:

@@ -118,7 +118,9 @@ class Postgres(Service):
         if tool.mutates and not self.databases[name].writes:
             return Plan(deny(f"{rule}.writes", f"the database '{name}' is read-only", "Use query."))
         deadline = Deadline(self.databases[name].timeout + CONNECTING_SECONDS, f"{rule}.timeout")
-        return Plan(allow(f"{rule}.writes" if tool.mutates else rule), deadline)
+        if tool.mutates:
+            return Plan(allow(f"{rule}.writes"), deadline, unrecorded="a write to a database cannot be undone")
+        return Plan(allow(rule), deadline)
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
         reply = await self._send(tool, arguments, act=False)

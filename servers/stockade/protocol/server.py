@@ -63,6 +63,8 @@ class Front:
             await self.tools_changed()
             await dispatcher.announce("notifications/tools/list_changed")
 
+        await self._live.gate.recover()
+        tidying = asyncio.create_task(self._live.gate.tidy())
         serving = asyncio.create_task(dispatcher.run())
         watching = asyncio.create_task(self._live.watch(changed))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -70,6 +72,8 @@ class Front:
         with suppress(asyncio.CancelledError):
             await serving
         watching.cancel()
+        tidying.cancel()
+        await asyncio.wait([tidying])
         await self.conversations.close()
         await self._live.close()
 

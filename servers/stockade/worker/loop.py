@@ -65,3 +65,9 @@ def serve(
         request = msgpack.decode(_receive(), type=Request)
         arguments = msgpack.decode(request.arguments, type=tools[request.tool].arguments)
         _send(_perform(handlers[request.tool], arguments, opener, request))
+
+
+def have_renamed(source: str, target: str) -> bool:
+    """Between a grant and the history, which are two mounts here. The monitor has a sandbox in which they are one."""
+    _send(Reply(carry=(source, target)))
+    return msgpack.decode(_receive(), type=bool)

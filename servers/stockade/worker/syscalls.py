@@ -1,4 +1,4 @@
-"""Two system calls that the standard library lacks."""
+"""System calls that the standard library lacks."""
 
 import ctypes
 import errno
@@ -7,6 +7,10 @@ import struct
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _RENAME_NOREPLACE = 1
+_RENAME_EXCHANGE = 2
+_SYS_OPENAT2 = 437
+_RESOLVE_NO_SYMLINKS = 4
+_OPEN_HOW = struct.Struct("QQQ")  # flags, mode and resolve
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_FDCWD = -100
 _STATX_BTIME = 0x800
@@ -22,6 +26,30 @@ def rename_new(folder: int, name: str, to_folder: int, to_name: str) -> None:
         raise OSError(code, os.strerror(code))
     # NFS and Windows drives lack the flag. The caller has seen that the name is free.
     os.rename(name, to_name, src_dir_fd=folder, dst_dir_fd=to_folder)
+
+
+def exchange(folder: int, name: str, other_folder: int, other_name: str) -> None:
+    """Swap two entries, with no moment at which either name is missing."""
+    if not _libc.renameat2(folder, os.fsencode(name), other_folder, os.fsencode(other_name), _RENAME_EXCHANGE):
+        return
+    code = ctypes.get_errno()
+    if code != errno.EINVAL:
+        raise OSError(code, os.strerror(code))
+    # NFS and Windows drives lack the flag.
+    spare = f"{other_name[:200]}.old"
+    os.rename(name, spare, src_dir_fd=folder, dst_dir_fd=other_folder)
+    os.rename(other_name, name, src_dir_fd=other_folder, dst_dir_fd=folder)
+    os.rename(spare, other_name, src_dir_fd=other_folder, dst_dir_fd=other_folder)
+
+
+def open_real(path: str, flags: int, mode: int = 0) -> int:
+    """Open a path that passes through no symbolic link."""
+    how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS)
+    fd: int = _libc.syscall(_SYS_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(len(how)))
+    if fd < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), path)
+    return fd
 
 
 def birth_time_ns(name: str, folder: int = _AT_FDCWD) -> int | None:

@@ -127,7 +127,10 @@ class Wrapped(Service):
         seconds = connection.entry.timeout or self.policy.document.limits.timeouts.long
         if connection.current is None:
             seconds += START_SECONDS
-        return Plan(allow(f"{key}.tools"), Deadline(seconds, f"{key}.timeout"), connection.turn)
+        unrecorded = (
+            f"the server writes in place ({key}.write), so its changes are not recorded" if connection.turn else ""
+        )
+        return Plan(allow(f"{key}.tools"), Deadline(seconds, f"{key}.timeout"), connection.turn, unrecorded=unrecorded)
 
     def _require_pinned(self, tool: Tool, current: dict[str, Pin]) -> None:
         connection, name = self._origins[tool.name]

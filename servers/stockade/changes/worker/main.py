@@ -1,17 +1,21 @@
-"""The worker that looks through the grants before a program runs, and again afterwards."""
+"""The worker around a program: it looks through the grants before, and lands or quarantines what the program made."""
 
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied, Reply, Tool, table
+from stockade.changes.steps import DISCARD, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
+from stockade.changes.worker import layer as layers
+from stockade.changes.worker import staged
 from stockade.changes.worker.quarantine import Quarantine
+from stockade.changes.worker.store import History
 from stockade.guards.facts import POINTERS, Found
 from stockade.guards.running import Record
-from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import SCAN, SWEEP, Scan, Sweep
 from stockade.guards.worker.survey import Survey, git_pointers
 from stockade.worker import loop
@@ -23,7 +27,13 @@ MAX_LINKS = 5000
 TOP_LEVELS = 2  # of a toolchain's folder, which is too large to scan for each call
 
 
-def scan(survey: Survey, arguments: Packed) -> Reply:
+class Context(NamedTuple):
+    survey: Survey
+    history: History
+
+
+def scan(context: Context, arguments: Packed) -> Reply:
+    survey = context.survey
     question = unpack(arguments.data, Scan)
     files = question.files
     found = survey.scan(files)
@@ -46,24 +56,40 @@ def _check_size(found: Found) -> None:
             raise Denied(deny("files.hide", reason, "The user can name their folder instead, or use files.except."))
 
 
-def sweep(survey: Survey, arguments: Packed) -> Reply:
+def sweep(context: Context, arguments: Packed) -> Reply:
     question = unpack(arguments.data, Sweep)
     record = unpack(Path(question.record).read_bytes(), Record)
-    return Reply(data=pack(Quarantine(survey, record, question).run()))
+    return Reply(data=pack(Quarantine(context.survey, record, question).run()))
 
 
-STEPS = table(POINTERS, SCAN, SWEEP)
+def prepare(context: Context, arguments: Packed) -> Reply:
+    try:
+        layers.prepare(unpack(arguments.data, Layer))
+    except OSError as error:
+        return Reply(data=pack(f"its folder cannot be prepared: {error.strerror}"))
+    return Reply(data=pack(""))
+
+
+def land(context: Context, arguments: Packed) -> Reply:
+    return staged.land(context.survey, context.history, unpack(arguments.data, LayerLanding))
+
+
+STEPS = table(POINTERS, SCAN, SWEEP, PREPARE, MEASURE, LAND, DISCARD)
 HANDLERS: dict[str, loop.Handler] = {
-    POINTERS.name: lambda survey, _: git_pointers(survey.setup.files.roots),
+    POINTERS.name: lambda context, _: git_pointers(context.survey.setup.files.roots),
     SCAN.name: scan,
     SWEEP.name: sweep,
+    PREPARE.name: prepare,
+    MEASURE.name: lambda _, arguments: Reply(data=pack(layers.measure(unpack(arguments.data, Layer)))),
+    LAND.name: land,
+    DISCARD.name: lambda _, arguments: Reply(data=pack(staged.discard(unpack(arguments.data, Layer)))),
 }
 
 
-def _start(setup: GuardSetup) -> loop.Opener:
-    survey = nullcontext(Survey(setup))
-    return lambda _: survey
+def _start(setup: Setup) -> loop.Opener:
+    context = nullcontext(Context(Survey(setup.guards), History(setup.history)))
+    return lambda _: context
 
 
 def main(steps: Mapping[str, Tool] = STEPS, handlers: Mapping[str, loop.Handler] = HANDLERS) -> None:
-    loop.serve(steps, handlers, GuardSetup, _start)
+    loop.serve(steps, handlers, Setup, _start)

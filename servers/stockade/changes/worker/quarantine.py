@@ -5,13 +5,12 @@ Each guarded path that has appeared is moved whole, out of the grants. It may be
 
 import os
 import shlex
-import stat
-import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from stockade.calls.text import encodable, one_line
+from stockade.changes.worker import disk
 from stockade.guards.facts import Found
 from stockade.guards.git_directories import MARKERS, exists
 from stockade.guards.running import Record
@@ -20,12 +19,11 @@ from stockade.guards.worker.folders import MAX_DEPTH
 from stockade.guards.worker.survey import Survey
 from stockade.worker.syscalls import birth_time_ns
 from stockade_policy.builtin import TRANSIT
-from stockade_policy.paths import below, join, upwards
+from stockade_policy.paths import join, upwards
 
 MAX_TOLD = 10
 INDEX = "moved.txt"
 
-_STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _CLOCK_TICK_NS = 20 * 10**6
 
 
@@ -63,10 +61,8 @@ class Quarantine:
         if to_open := closed - self._opened:
             self._opened |= to_open
             for folder in to_open:
-                with suppress(OSError), self._parent_of(folder) as parent:
-                    fd = os.open(os.path.basename(folder), _STEP, dir_fd=parent)
-                    _give_rights(fd)
-                    os.close(fd)
+                with suppress(OSError):
+                    _open_for_good(folder)
             return True
         new_git_directories = [self._new_part_of(path) for path in git_directories if self._in_reach(path)]
         reasons = dict.fromkeys(self._new_paths(after), "is hidden or protected")
@@ -110,16 +106,8 @@ class Quarantine:
 
     @contextmanager
     def _parent_of(self, path: str) -> Iterator[int]:
-        """Reached through no link, and writable for now: the program may have taken its owner's rights away."""
-        root = self._root_of(path)
-        with ExitStack() as stack:
-            folder = os.open(os.path.dirname(root) if path == root else root, _STEP)
-            stack.callback(os.close, folder)
-            for name in below(path, root).split("/")[:-1]:
-                folder = os.open(name, _STEP, dir_fd=folder)
-                stack.callback(os.close, folder)
-            if (mode := _give_rights(folder)) is not None:
-                stack.callback(os.chmod, f"/proc/self/fd/{folder}", mode)
+        """Writable for now: the program may have taken its owner's rights away."""
+        with disk.parent_of(path) as folder, disk.with_rights(folder):
             yield folder
 
     def _holder(self, root: str) -> str:
@@ -139,12 +127,10 @@ class Quarantine:
         try:
             held = join(self._holder(self._root_of(path)), str(len(self._moved) + 1))
             with self._parent_of(path) as parent:
-                with suppress(NotADirectoryError):  # moving a folder changes its `..`
-                    fd = os.open(name, _STEP, dir_fd=parent)
-                    _give_rights(fd)
-                    os.close(fd)
+                _open_for_good(path)  # moving a folder changes its `..`
                 try:
-                    os.rename(name, held, src_dir_fd=parent)
+                    with disk.parent_of(held) as holder:
+                        os.rename(name, os.path.basename(held), src_dir_fd=parent, dst_dir_fd=holder)
                 except OSError:  # another file system is mounted on the way, or the top of the grant is full
                     held = join(os.path.dirname(path), TRANSIT + os.urandom(8).hex())
                     os.rename(name, os.path.basename(held), src_dir_fd=parent, dst_dir_fd=parent)
@@ -183,25 +169,19 @@ class Quarantine:
                 os.rmdir(holder)
 
 
-def _give_rights(folder: int) -> int | None:
-    """Give a folder's owner all rights. The mode that it had, if that was needed."""
-    mode = stat.S_IMODE(os.fstat(folder).st_mode)
-    if mode & 0o700 == 0o700:
-        return None
-    os.chmod(f"/proc/self/fd/{folder}", mode | 0o700)
-    return mode
+def _open_for_good(path: str) -> None:
+    """Give a folder's owner all rights."""
+    state = disk.state_of(path)
+    if state and state.kind == "folder" and state.mode & 0o700 != 0o700:
+        disk.set_mode(path, state.mode | 0o700)
 
 
 def _carry(source: str, target: str) -> bool:
     """GNU's tools follow no link, keep all that a file has, and manage any depth."""
-
-    def works(program: str, *words: str) -> bool:
-        return subprocess.run([program, *words], stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
-
     try:
         os.makedirs(os.path.dirname(target), 0o700)
     except OSError:
         return False
     if not os.path.islink(source):
-        works("chmod", "-R", "u+rwX", source)  # a copy must read all of it, and then remove it
-    return works("mv", "-T", source, target)
+        disk.run("chmod", "-R", "u+rwX", source)  # a copy must read all of it, and then remove it
+    return disk.run("mv", "-T", source, target)

@@ -14,7 +14,8 @@ from stockade_policy.programs import argument_path, files_for, grant_of, search_
 from stockade_sandbox.bwrap import SYSTEM_PATH
 
 
-def resolve(survey: Survey, arguments: Packed) -> Reply:
+def resolve(context: changes.Context, arguments: Packed) -> Reply:
+    survey = context.survey
     names = unpack(arguments.data, Names)
     directory = os.path.realpath(names.directory)
     check_names(survey, names, directory)

@@ -1,12 +1,18 @@
 """The filesystem worker."""
 
-from stockade.calls.tool import table
+from msgspec import msgpack
+
+from stockade.calls.tool import Approval, table
+from stockade.changes.worker.store import History
 from stockade.filesystem.tools import TOOLS, Setup
 from stockade.filesystem.worker import listing, read, search, transfer, tree, write
 from stockade.filesystem.worker.workspace import Workspace
 from stockade.guards.facts import POINTERS
 from stockade.guards.worker.survey import Survey, git_pointers
 from stockade.worker import loop
+from stockade_policy.files import decide_path
+
+_NO_APPROVAL = Approval()
 
 HANDLERS: dict[str, loop.Handler] = {
     "read_text_file": read.read_text_file,
@@ -32,7 +38,11 @@ HANDLERS: dict[str, loop.Handler] = {
 
 def _start(setup: Setup) -> loop.Opener:
     survey = Survey(setup.guards)
-    return lambda _: Workspace(survey, setup.limits)
+    for root in setup.guards.files.roots[:1]:  # while the monitor is still starting
+        decide_path(survey.rules_for(root, changing=False), root, "write")
+    history = History(setup.history)
+    decode = msgpack.Decoder(Approval | None).decode
+    return lambda request: Workspace(survey, setup.limits, history, decode(request.job) or _NO_APPROVAL)
 
 
 def main() -> None:

@@ -2,49 +2,69 @@
 
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
 from stockade.changes.rights import keep_access
+from stockade.changes.worker import disk
+from stockade.changes.worker.entries import Entry, State
+from stockade.changes.worker.landing import ChangedMeanwhile, Landing
 from stockade.filesystem.arguments import Copy, Delete, Move
-from stockade.filesystem.worker.atomic import copy_content, temporary_name
 from stockade.filesystem.worker.walk import MAX_DEPTH, everything
 from stockade.filesystem.worker.workspace import LIST, Place, Workspace, expect, open_regular
-from stockade.filesystem.worker.write import need_parent
+from stockade.filesystem.worker.write import done, need_parent
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import is_listing_of_git_directory
-from stockade.worker.syscalls import rename_new
 from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, within
 
 Keep = Callable[[str, int], bool]  # given a path and its mode
 
+_MODES = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK, "other": stat.S_IFIFO}
 
-def _subtree(folder: int, name: str, path: str, keep: Keep, depth: int = 0) -> Iterator[tuple[str, int]]:
-    """The path and mode of an entry, and of everything below it."""
-    mode = os.lstat(name, dir_fd=folder).st_mode
-    if not keep(path, mode):
-        return
-    yield path, mode
-    if stat.S_ISDIR(mode):
-        if depth == MAX_DEPTH:
-            raise Failure(f"{one_line(path)} is over {MAX_DEPTH} levels deep. Work on its parts.")
-        fd = os.open(name, LIST, dir_fd=folder)
-        try:
-            entries = everything(fd)
-            if is_listing_of_git_directory([entry.name for entry in entries]):  # one that the survey has not met yet
-                raise Denied(deny(GIT_DIRECTORY, f"{path} is hidden", "Work on the other entries one by one."))
-            for entry in entries:
-                yield from _subtree(fd, entry.name, join(path, entry.name), keep, depth + 1)
-        finally:
-            os.close(fd)
+
+def _mode_of(entry: os.DirEntry[str]) -> int:
+    """As much as the listing tells, which spares a system call."""
+    if entry.is_dir(follow_symlinks=False):
+        return stat.S_IFDIR
+    if entry.is_file(follow_symlinks=False):
+        return stat.S_IFREG
+    return stat.S_IFLNK if entry.is_symlink() else stat.S_IFIFO
+
+
+def _suspects(files: Files, folder: int, name: str, path: str, keep: Keep, depth: int = 0) -> Iterator[tuple[str, int]]:
+    """The path and mode of each entry below a folder whose name a rule ends in. Others share their folder's fate."""
+    if depth == MAX_DEPTH:
+        raise Failure(f"{one_line(path)} is over {MAX_DEPTH} levels deep. Work on its parts.")
+    fd = os.open(name, LIST, dir_fd=folder)
+    try:
+        with os.scandir(fd) as listing:
+            entries = list(listing)
+        names = [entry.name for entry in entries]
+        if is_listing_of_git_directory(names):  # one that the survey has not met yet
+            raise Denied(deny(GIT_DIRECTORY, f"{path} is hidden", "Work on the other entries one by one."))
+        suspects = files.needing_own_decision(names)
+        for entry in entries:
+            if entry.name in suspects:
+                if not keep(join(path, entry.name), _mode_of(entry)):
+                    continue
+                yield join(path, entry.name), _mode_of(entry)
+            if entry.is_dir(follow_symlinks=False):
+                yield from _suspects(files, fd, entry.name, join(path, entry.name), keep, depth + 1)
+    finally:
+        os.close(fd)
+
+
+def _to_judge(space: Workspace, place: Place, keep: Keep = lambda *_: True) -> Iterator[tuple[str, int]]:
+    yield place.path, place.existing().st_mode
+    if place.is_dir:
+        yield from _suspects(space.files, place.folder, place.name, place.path, keep)
 
 
 def _may_change(files: Files, top: str, path: str, mode: int) -> None:
@@ -59,13 +79,17 @@ def _may_change(files: Files, top: str, path: str, mode: int) -> None:
         raise Denied(deny(rule, reason, "Use a real directory."))
 
 
-def _removable(space: Workspace, place: Place) -> Iterator[tuple[str, int]]:
-    place.existing()
+def _require_no_grant(space: Workspace, place: Place) -> None:
     for grant in space.files.grants:
         if within(grant.path, place.path):
             reason = f"{place.path} is, or holds, an allowed directory"
             raise Denied(deny(grant.rule, reason, "Work on the entries inside it."))
-    for path, mode in _subtree(place.folder, place.name, place.path, lambda *_: True):
+
+
+def _removable(space: Workspace, place: Place) -> Iterator[tuple[str, int]]:
+    place.existing()
+    _require_no_grant(space, place)
+    for path, mode in _to_judge(space, place):
         _may_change(space.files, place.path, path, mode)
         yield path, mode
 
@@ -76,8 +100,42 @@ def _check_destination(space: Workspace, source: Place, target: Place, entries: 
     need_parent(target)
     if target.status:
         raise Failure(f"The destination {one_line(target.path)} already exists. Choose another name.")
+    _require_no_grant(space, target)  # a read grant that is missing
     if within(target.path, source.path):
         raise Failure("The destination is inside the source.")
+
+
+def _state(place: Place) -> State:
+    if state := disk.state_in(place.folder, place.name):
+        return state
+    raise ChangedMeanwhile(place.path)
+
+
+def _as_it_is(space: Workspace, top: str, state: State, now_at: str) -> Iterator[tuple[str, State]]:
+    """Each entry of a tree that is, or is to be, at `top`. It may have changed since it was judged."""
+    yield top, state
+    for path, inner in disk.below_folder(now_at) if state.kind == "folder" else ():
+        path = top + path[len(now_at) :]
+        if space.files.every_pattern.may_match(disk.name_of(path)):
+            _may_change(space.files, top, path, _MODES[inner.kind])
+        yield path, inner
+
+
+def _removal(space: Workspace, landing: Landing, place: Place) -> tuple[list[Entry], dict[str, str]]:
+    entries = [Entry(path, state, None) for path, state in _as_it_is(space, place.path, _state(place), place.path)]
+    return entries, {place.path: landing.reserve(os.path.dirname(place.path))}
+
+
+def _copying(
+    space: Workspace, landing: Landing, source: Place, target: Place, keep: Keep
+) -> tuple[list[Entry], dict[str, str]]:
+    holder = landing.reserve(os.path.dirname(target.path))
+    _copy(source.folder, source.name, source.path, target.folder, disk.name_of(holder), keep)
+    if not (copy := disk.state_of(holder)):
+        raise ChangedMeanwhile(source.path)
+    return [Entry(path, None, state) for path, state in _as_it_is(space, target.path, copy, holder)], {
+        target.path: holder
+    }
 
 
 def move_file(space: Workspace, args: Move) -> Effect:
@@ -86,16 +144,19 @@ def move_file(space: Workspace, args: Move) -> Effect:
     _check_destination(space, source, target, _removable(space, source))
 
     def move() -> Reply:
+        text = f"Successfully moved {args.source} to {args.destination}"
         try:
-            rename_new(source.folder, source.name, target.folder, target.name)
+            with space.landing() as landing:
+                return done(text, landing.move(source.path, _state(source), target.path))
         except OSError as error:
             if error.errno != errno.EXDEV:  # each grant is a mount of its own
                 raise
-            if not os.access(".", os.W_OK, dir_fd=source.folder):
-                raise Failure(f"Permission denied: {one_line(source.path)} cannot be removed.") from None
-            _copy_into_place(source, target, lambda *_: True)
-            _remove(source.folder, source.name)
-        return Reply(f"Successfully moved {args.source} to {args.destination}")
+        if not os.access(".", os.W_OK, dir_fd=source.folder):
+            raise Failure(f"Permission denied: {one_line(source.path)} cannot be removed.")
+        with space.landing() as landing:
+            removed, bins = _removal(space, landing, source)
+            added, holders = _copying(space, landing, source, target, lambda *_: True)
+            return done(text, landing.land(removed + added, bins | holders))
 
     return move
 
@@ -103,7 +164,6 @@ def move_file(space: Workspace, args: Move) -> Effect:
 def copy_file(space: Workspace, args: Copy) -> Effect:
     source = space.locate(args.source, "read")
     target = space.locate(args.destination, "write", follow=False)
-    source.existing()
     hidden: set[str] = set()
 
     def readable(path: str, mode: int) -> bool:
@@ -111,45 +171,29 @@ def copy_file(space: Workspace, args: Copy) -> Effect:
             hidden.add(path)
         return path not in hidden
 
-    _check_destination(space, source, target, _subtree(source.folder, source.name, source.path, readable))
+    _check_destination(space, source, target, _to_judge(space, source, readable))
 
     def copy() -> Reply:
-        _copy_into_place(source, target, readable)
+        with space.landing() as landing:
+            landed = landing.land(*_copying(space, landing, source, target, readable))
         notice = f"Left out {len(hidden)} hidden entries." if hidden else ""
-        return Reply(f"Successfully copied {args.source} to {args.destination}", notice)
+        return done(f"Successfully copied {args.source} to {args.destination}", landed, notice)
 
     return copy
 
 
 def delete_file(space: Workspace, args: Delete) -> Effect:
     place = space.locate(args.path, "write", follow=False)
-    for path, _ in _removable(space, place):
-        if path != place.path and not args.recursive:
-            raise Failure(f"{one_line(place.path)} is not empty. Set recursive to delete all of it.")
+    for _ in _removable(space, place):
+        pass
+    if place.is_dir and not args.recursive and os.listdir(space.open_directory(place)):
+        raise Failure(f"{one_line(place.path)} is not empty. Set recursive to delete all of it.")
 
     def delete() -> Reply:
-        _remove(place.folder, place.name)
-        return Reply(f"Successfully deleted {args.path}")
+        with space.landing() as landing:
+            return done(f"Successfully deleted {args.path}", landing.land(*_removal(space, landing, place)))
 
     return delete
-
-
-def _remove(folder: int, name: str) -> None:
-    try:
-        os.unlink(name, dir_fd=folder)
-    except IsADirectoryError:
-        shutil.rmtree(name, dir_fd=folder)
-
-
-def _copy_into_place(source: Place, target: Place, keep: Keep) -> None:
-    name = temporary_name()
-    try:
-        _copy(source.folder, source.name, source.path, target.folder, name, keep)
-        rename_new(target.folder, name, target.folder, target.name)
-    except BaseException:
-        with suppress(OSError):
-            _remove(target.folder, name)
-        raise
 
 
 def _copy(folder: int, name: str, path: str, to_folder: int, to_name: str, keep: Keep) -> None:
@@ -176,6 +220,6 @@ def _copy(folder: int, name: str, path: str, to_folder: int, to_name: str, keep:
             for entry in everything(source):
                 _copy(source, entry.name, join(path, entry.name), target, entry.name, keep)
         else:
-            copy_content(source, target)
+            disk.copy_content(source, target)
         keep_access(target, status)
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -13,7 +13,9 @@ from typing import Self
 from msgspec import Struct
 
 from stockade.calls.text import one_line
-from stockade.calls.tool import Denied, Failure, require
+from stockade.calls.tool import Approval, Denied, Failure, require
+from stockade.changes.worker.landing import Landing
+from stockade.changes.worker.store import History
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import would_complete
 from stockade.guards.worker.survey import Survey
@@ -90,9 +92,11 @@ def _refuse_new_git_directory(place: Place) -> None:
 class Workspace:
     """One call's view of the grants. Its descriptors close when the call ends."""
 
-    def __init__(self, survey: Survey, limits: Limits) -> None:
+    def __init__(self, survey: Survey, limits: Limits, history: History, approval: Approval) -> None:
         self.files = survey.files
         self.limits = limits
+        self.history = history
+        self._approval = approval
         self._survey = survey
         self._last_path = ""
         self._kept: list[int] = []
@@ -104,6 +108,9 @@ class Workspace:
         self.release()
         if isinstance(error, OSError):
             raise Failure(describe(error, self._last_path)) from None
+
+    def landing(self) -> Landing:
+        return Landing(self.history, self._approval)
 
     def keep(self, fd: int) -> int:
         self._kept.append(fd)

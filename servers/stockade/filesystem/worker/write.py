@@ -1,21 +1,33 @@
 """Writing and editing files, and making directories."""
 
+import codecs
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Callable
 
-from stockade.calls.text import fit, one_line, size
+from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Effect, Failure, Reply, require
+from stockade.changes.rights import keep_access
+from stockade.changes.worker import disk
+from stockade.changes.worker.entries import Entry, State, state_from
+from stockade.changes.worker.landing import MAX_MERGED, ChangedMeanwhile, Landed
 from stockade.filesystem.arguments import Edit, OnePath, Write
 from stockade.filesystem.worker import edits
-from stockade.filesystem.worker.atomic import copy_content, replacing
 from stockade.filesystem.worker.diff import unified
 from stockade.filesystem.worker.read import refuse_binary
-from stockade.filesystem.worker.workspace import STEP, Place, Workspace, expect
+from stockade.filesystem.worker.workspace import Place, Workspace, expect
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB
+from stockade_policy.paths import join
 
 MAX_EDIT = 16 * MB
+ATTEMPTS = 10  # of an edit or an append, while someone else keeps saving the file
+
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+
+
+def done(text: str, landed: Landed, notice: str = "") -> Reply:
+    return Reply(text, lines_of(notice, landed.notice), changed=landed.changed)
 
 
 def need_parent(place: Place) -> None:
@@ -32,21 +44,89 @@ def _replaceable(place: Place) -> None:
             raise Failure(f"Permission denied: {one_line(place.path)} is marked read-only.")
 
 
+def _replace(
+    space: Workspace, place: Place, data: bytes, *, old: bytes | None = None, after: int | None = None
+) -> Landed:
+    """Write a new file and swap it into place. With `after`, it starts with that open file's content."""
+    with space.landing() as landing:
+        holder = landing.reserve(os.path.dirname(place.path))
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        fd = os.open(disk.name_of(holder), flags, 0o600 if place.status else 0o666, dir_fd=place.folder)
+        with open(fd, "wb") as file:
+            if after is not None:
+                disk.copy_content(after, fd)
+            file.write(data)
+            file.flush()
+            if place.status:
+                keep_access(fd, place.status)
+            os.fsync(fd)
+            entry = Entry(place.path, place.status and state_from(place.status), state_from(os.fstat(fd)))
+        if old is not None and len(old) <= MAX_MERGED:
+            entry.old = old
+        if after is None and len(data) <= MAX_MERGED:
+            entry.new = data
+        return landing.land([entry], {place.path: holder})
+
+
+def _again_if_changed(first: Effect, prepare: Callable[[], Reply | Effect]) -> Effect:
+    def effect() -> Reply:
+        result: Reply | Effect = first
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return result if isinstance(result, Reply) else result()
+            except ChangedMeanwhile:
+                result = prepare()
+        return result if isinstance(result, Reply) else result()
+
+    return effect
+
+
 def write_file(space: Workspace, args: Write) -> Effect:
+    write = _write(space, args)
+    return _again_if_changed(write, lambda: _write(space, args)) if args.append else write
+
+
+def _write(space: Workspace, args: Write) -> Effect:
     place = space.locate(args.path, "write")
     _replaceable(place)
+    data = args.content.encode()
+    text = f"Successfully wrote to {args.path}"
+    if not (args.append and place.status):
+        return lambda: done(text, _replace(space, place, data))
+    fd, status = space.open_file(place)
+    if os.pread(fd, 4, 0).startswith(_WIDE_MARKS):
+        raise Failure(
+            f"{one_line(place.path)} is UTF-16 or UTF-32, so UTF-8 cannot be added to it. Nothing was written."
+        )
+    if status.st_nlink > 1:  # another of its names could be guarded, or outside the grants
+        return lambda: done(text, _replace(space, place, data, after=fd))
+    return lambda: done(text, _append(space, place, fd, data))
 
-    def write() -> Reply:
-        with replacing(place) as file:
-            if args.append and place.status:
-                copy_content(space.open_file(place)[0], file.fileno())
-            file.write(args.content.encode())
-        return Reply(f"Successfully wrote to {args.path}")
 
-    return write
+def _append(space: Workspace, place: Place, reading: int, data: bytes) -> Landed:
+    flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    fd = space.keep(os.open(place.name, flags, dir_fd=place.folder))
+    status = os.fstat(fd)
+    if not os.path.samestat(status, os.fstat(reading)) or status.st_nlink != 1:
+        raise ChangedMeanwhile(place.path)
+    before = state_from(status)
+    entry = Entry(place.path, before, State("file", before.mode, before.size + len(data)))
+    if before.size + len(data) <= MAX_MERGED:
+        entry.old = os.pread(reading, before.size, 0)
+        entry.new = entry.old + data
+    else:
+        entry.new = data
+        entry.appended = True
+    with space.landing() as landing:
+        return landing.append(fd, entry, data)
 
 
 def edit_file(space: Workspace, args: Edit) -> Reply | Effect:
+    result = _edit(space, args)
+    return result if isinstance(result, Reply) else _again_if_changed(result, lambda: _edit(space, args))
+
+
+def _edit(space: Workspace, args: Edit) -> Reply | Effect:
     place = space.locate(args.path, "read" if args.dry_run else "write")
     fd, status = space.open_file(place)
     if status.st_size > MAX_EDIT:
@@ -59,13 +139,9 @@ def edit_file(space: Workspace, args: Edit) -> Reply | Effect:
     if args.dry_run or new == old:
         return reply
     _replaceable(place)
-
-    def write() -> Reply:
-        with replacing(place) as file:
-            file.write(new.encode(errors="surrogateescape"))
-        return reply
-
-    return write
+    return lambda: done(
+        reply.text, _replace(space, place, new.encode(errors="surrogateescape"), old=data), reply.notice
+    )
 
 
 def _fenced(path: str, old: str, new: str, chars: int) -> Reply:
@@ -79,23 +155,26 @@ def _fenced(path: str, old: str, new: str, chars: int) -> Reply:
     return Reply(f"{fence}diff\n{diff}\n{fence}\n\n", notice)
 
 
-def create_directory(space: Workspace, args: OnePath) -> Effect:
+def create_directory(space: Workspace, args: OnePath) -> Reply | Effect:
     place = space.locate(args.path, "write")
     require(decide_path(space.files, place.path, "write", is_dir=True))
+    text = f"Successfully created directory {args.path}"
     if place.status:
         expect(place.path, place.status, stat.S_IFDIR)
+        return Reply(text)
 
     def make() -> Reply:
-        folder = os.dup(place.folder)
-        try:
-            for name in (*place.missing, place.name):
-                with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=folder)
-                inner = os.open(name, STEP, dir_fd=folder)
-                os.close(folder)
-                folder = inner
-        finally:
-            os.close(folder)
-        return Reply(f"Successfully created directory {args.path}")
+        names = (*place.missing, place.name)
+        parent = place.path.rsplit("/", len(names))[0] or "/"
+        top = join(parent, names[0])
+        entries = []
+        with space.landing() as landing:
+            holder = landing.reserve(parent)
+            for count in range(1, len(names) + 1):
+                rest = "/".join(names[1:count])
+                with disk.parent_of(join(holder, rest)) as folder:
+                    os.mkdir(disk.name_of(join(holder, rest)), dir_fd=folder)
+                entries.append(Entry(join(top, rest), None, disk.state_of(join(holder, rest))))
+            return done(text, landing.land(entries, {top: holder}))
 
     return make

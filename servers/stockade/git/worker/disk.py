@@ -1,10 +1,13 @@
 """What git would destroy without a word, judged by what is on the disk and not by what git believes."""
 
 import os
+import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 
 from stockade.calls.tool import Failure
+from stockade.changes.worker.disk import parent_of
 from stockade.git.worker.repository import Repository, listed, nul_list
 from stockade_policy.paths import below, join
 
@@ -28,15 +31,29 @@ def _overlooked_edits(repo: Repository, flagged: Iterable[str]) -> set[str]:
         return present.intersection(repo.names("diff", "--name-only", "-z", "--no-ext-diff", "--ignore-submodules=all"))
 
 
-def _obstacle(repo: Repository, path: str) -> str | None:
-    """What is on the disk where the path, or a folder above it, must go."""
-    names = path.split("/")
-    for count in range(1, len(names) + 1):
-        step = "/".join(names[:count])
-        full = join(repo.top, step)
-        if count == len(names) or os.path.islink(full) or not os.path.isdir(full):
-            return step if os.path.lexists(full) else None
-    return None
+def _obstacles(repo: Repository, paths: Iterable[str]) -> dict[str, bool]:
+    """What is on the disk where a path, or a folder above it, must go, and whether that is a folder."""
+    found: dict[str, bool] = {}
+
+    def look(path: str) -> bool | None:
+        try:
+            return stat.S_ISDIR(os.lstat(join(repo.top, path)).st_mode)
+        except FileNotFoundError:
+            return None
+
+    @cache
+    def is_real_folder(path: str) -> bool:
+        if not path:
+            return True
+        is_folder = look(path) if is_real_folder(path.rpartition("/")[0]) else None
+        if is_folder is False:
+            found[path] = False
+        return bool(is_folder)
+
+    for path in paths:
+        if is_real_folder(path.rpartition("/")[0]) and (is_folder := look(path)) is not None:
+            found[path] = is_folder
+    return found
 
 
 def _files_below(repo: Repository, folder: str) -> Iterator[str]:
@@ -52,9 +69,8 @@ def _untracked_in_the_way(
     repo: Repository, paths: Iterable[str], sources: Sequence[str], tracked: Collection[str]
 ) -> Iterator[str]:
     """Git overwrites an ignored file, and removes with all that is in it a folder that has taken a file's place."""
-    for obstacle in {found for path in paths if (found := _obstacle(repo, path))}:
-        full = join(repo.top, obstacle)
-        if os.path.islink(full) or not os.path.isdir(full):
+    for obstacle, is_folder in _obstacles(repo, paths).items():
+        if not is_folder:
             if obstacle not in tracked:
                 yield obstacle
         elif any(
@@ -95,3 +111,12 @@ def keeping_overlooked_edits(repo: Repository) -> Iterator[None]:
         yield
     finally:
         repo.run("update-index", "--no-skip-worktree", "-z", "--stdin", stdin=nul_list(edits))
+
+
+def remove_with_empty_folders(repo: Repository, path: str) -> None:
+    with suppress(FileNotFoundError, IsADirectoryError), parent_of(join(repo.top, path)) as folder:
+        os.unlink(os.path.basename(path), dir_fd=folder)
+    with suppress(OSError):  # the first folder that holds something else
+        while path := os.path.dirname(path):
+            with parent_of(join(repo.top, path)) as folder:
+                os.rmdir(os.path.basename(path), dir_fd=folder)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, require
@@ -57,8 +58,13 @@ def _guarded(repo: Repository, paths: Collection[str]) -> dict[str, str]:
     """The paths that need the person's yes, each with its rule. Raises if not even that would do."""
     guarded: dict[str, str] = {}
     own_git_dirs = (repo.layout.git_dir, repo.layout.common_dir)
+    roots = repo.files.roots
+    is_open = cache(lambda folder: not repo.decide(folder, "write", is_dir=True).denied)
     for path in paths:
+        folder, _, name = path.rpartition("/")
         full = join(repo.top, path)
+        if is_open(folder) and not repo.files.needs_own_decision(name) and full not in roots:
+            continue
         # It may arrive as a link, which can stand for a folder that a pattern names or passes through.
         found = repo.files.denial_for(full, "write", is_dir=True)
         grant = repo.files.grant_for(full)
@@ -92,6 +98,7 @@ def check_changes(
     if on_disk:
         check_filters(repo, paths, staging=False)
         disk.require_nothing_lost(repo, paths, sources)
+        repo.will_write.update(paths)
     if guarded:
         mark = hashlib.sha256(os.fsencode(repr((sources, sorted(guarded))))).hexdigest()[:32]
         question = f"Allow {one_line(doing)} in {one_line(repo.top)}?\nIt changes hidden or protected files: "

@@ -1,7 +1,7 @@
 """The git worker. One that only reads finds repositories; one that changes is told all about the one that it sees."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
@@ -45,14 +45,24 @@ HANDLERS: dict[str, loop.Handler] = {
 }
 
 
-def _noting_configuration(handler: loop.Handler) -> loop.Handler:
-    def noting(repo: Repository, arguments: a.InRepo) -> Reply | Effect:
+def _as_served(handler: loop.Handler) -> loop.Handler:
+    """A read says what was left out of the configuration. A change is recorded, unless it reaches a remote."""
+
+    def served(repo: Repository, arguments: a.InRepo) -> Reply | Effect:
         result = handler(repo, arguments)
-        if isinstance(result, Reply) and repo.config.notice and not repo.job.located:
+        if not isinstance(result, Reply):
+            return result if repo.job.reaches_remote else partial(_recorded, repo, result)
+        if repo.config.notice and not repo.job.located:
             return replace(result, notice=lines_of(result.notice, repo.config.notice))
         return result
 
-    return noting
+    return served
+
+
+def _recorded(repo: Repository, effect: Effect) -> Reply:
+    from stockade.git.worker.recording import recorded  # a worker that reads needs no database
+
+    return recorded(repo, effect)
 
 
 _STEPS: dict[str, loop.Handler] = {
@@ -85,5 +95,5 @@ def start(setup: Setup) -> loop.Opener:
 
 
 def main() -> None:
-    handlers = {name: _noting_configuration(handler) for name, handler in HANDLERS.items()}
+    handlers = {name: _as_served(handler) for name, handler in HANDLERS.items()}
     loop.serve(TOOLS | table(FAST_FORWARD, LOCATE, LOCAL_REMOTE, POINTERS), handlers | _STEPS, Setup, start)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stockade.calls.text import one_line
-from stockade.calls.tool import Denied, Effect, Failure, Reply
+from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.job import RemoteTarget
 from stockade.git.worker.history import commit_lines
@@ -66,7 +66,9 @@ def git_push(repo: Repository, arguments: a.Push) -> Effect:
                 why = " ".join(row.split("\t")[-1] for row in said.splitlines() if row.startswith("!"))
                 raise Failure(f"The push failed: {one_line(why)}\n{repo.said}")
             told = "\n".join(line for line in repo.said.splitlines() if line.startswith("remote:"))
-            return Reply(f"Pushed '{arguments.branch}' to {remote.name} ({commit})", told)
+            return Reply(
+                f"Pushed '{arguments.branch}' to {remote.name} ({commit})", told, changed=Changed(commits=(commit,))
+            )
 
     return effect
 

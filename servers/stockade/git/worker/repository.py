@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, Self
 
-from stockade.calls.text import one_line, printable
+from stockade.calls.text import one_line, printable, some_of
 from stockade.calls.tool import Denied, Failure, require
 from stockade.git.job import Config, Job, Layout, Setup
 from stockade_policy.decision import Decision, confirm
@@ -68,9 +68,7 @@ def nul_list(paths: Iterable[str]) -> bytes:
 
 
 def listed(paths: Iterable[str]) -> str:
-    names = sorted(paths)
-    shown = ", ".join(one_line(name[:200]) for name in names[:MAX_LISTED])
-    return f"{shown} and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else shown
+    return some_of(map(one_line, sorted(paths)), MAX_LISTED)
 
 
 def text(data: bytes) -> str:
@@ -102,6 +100,7 @@ class Repository:
         self.code = 0  # of the last git command
         self.said = ""  # its stderr
         self.forced = [*_FORCED, *job.secret_settings]
+        self.will_write: set[str] = set()  # paths of the work tree, once they have been judged
         self._folder = folder
 
     def __enter__(self) -> Self:

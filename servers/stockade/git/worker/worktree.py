@@ -43,13 +43,14 @@ def _on_remotes(repo: Repository, name: str) -> list[str]:
     return [commit for commit, _, ref in rows if ref.split("/", 3)[3:] == [name]]
 
 
-def _conflicts(repo: Repository, advice: str) -> Failure:
+def _conflicts(repo: Repository, advice: str) -> Reply:
+    """They stay, for the model to resolve. After any other failure, what git has done is taken back."""
     said = repo.said
     unmerged = {path for letters, path in entries(repo, "-uno") if "U" in letters or letters in ("AA", "DD")}
     if not unmerged:
-        return Failure(said)
+        raise Failure(said)
     shown = listed(path for path in unmerged if not repo.hidden(path)) or "hidden files"
-    return Failure(f"There are conflicts in: {shown}. {advice}")
+    return Reply(f"There are conflicts in: {shown}. {advice}", failed=True)
 
 
 def _merge(repo: Repository, name: str, message: str, *, ff_only: bool) -> Reply | Effect:
@@ -77,7 +78,7 @@ def _merge(repo: Repository, name: str, message: str, *, ff_only: bool) -> Reply
         with disk.keeping_overlooked_edits(repo):
             repo.run(*words, theirs, codes=(0, 1))
             if repo.code:
-                raise _conflicts(repo, "Edit them, then use git_add and git_commit.")
+                return _conflicts(repo, "Edit them, then use git_add and git_commit.")
         now = repo.commit("HEAD")
         return Reply(f"Fast-forwarded to '{name}' ({now})" if now == theirs else f"Merged '{name}' with hash {now}")
 
@@ -137,7 +138,7 @@ def _unstash(repo: Repository, arguments: a.Stash) -> Effect:
     def effect() -> Reply:
         repo.run("stash", "apply", "-q", stash, codes=(0, 1))
         if repo.code:
-            raise _conflicts(repo, "Edit them, then use git_add. The stash is kept.")
+            return _conflicts(repo, "Edit them, then use git_add. The stash is kept.")
         if arguments.action == "pop" and repo.find_commit(name) == stash:
             repo.run("stash", "drop", "-q", name)
             return Reply(f"Applied and dropped {name} ({stash})")
@@ -155,19 +156,37 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
     submodules.disable_filters(repo)
     source = repo.commit(arguments.source or "HEAD") if arguments.source or arguments.staged else ""
     sides = ["--cached"] if arguments.staged else []
-    words = ["--staged" if arguments.staged else "--worktree"]
     if source:
         sides.append(source)
-        words.append(f"--source={source}")
     paths = differences(repo, *sides, "--", *literal(named))
     if not paths:
         return Reply("Nothing was restored: no tracked file there differs from the source.")
     check_changes(repo, "restoring files", paths, [source], on_disk=not arguments.staged)
 
     def effect() -> Reply:
-        repo.run(
-            "restore", "-q", *words, "--pathspec-from-file=-", "--pathspec-file-nul", stdin=nul_list(literal(paths))
-        )
+        _restore(repo, paths, source, staged=arguments.staged)
         return Reply(f"Restored {listed(path for path in paths if not repo.hidden(path)) or 'hidden files'}")
 
     return effect
+
+
+def _restore(repo: Repository, paths: dict[str, str], source: str, *, staged: bool) -> None:
+    """Exactly the paths that were judged. `git restore` takes a time that grows with the square of their number."""
+    if staged:
+        nothing = "0" * len(source)
+        in_source = (entry.partition("\t") for entry in repo.names("ls-tree", "-r", "-z", source))
+        records = [f"0 {nothing}\t{path}" for path in paths]
+        records += [f"{about}\t{path}" for about, _, path in in_source if path in paths]
+        repo.run("update-index", "--replace", "-z", "--index-info", stdin=nul_list(records))
+        return
+    if not source:
+        if unmerged := [path for path in repo.names("diff", "--name-only", "-z", "--diff-filter=U") if path in paths]:
+            raise Failure(f"These have conflicts: {listed(unmerged)}. Name a `source`, such as HEAD.")
+        repo.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=nul_list(paths))
+        return
+    for path in sorted((path for path, how in paths.items() if how == "A"), reverse=True):  # the source lacks these
+        disk.remove_with_empty_folders(repo, path)
+    with repo.scratch_index():
+        repo.run("read-tree", "--reset", source)
+        present = [path for path, how in paths.items() if how != "A"]
+        repo.run("checkout-index", "--force", "-z", "--stdin", stdin=nul_list(present))

@@ -39,9 +39,7 @@ class Walked:
 
 class Folders:
     def __init__(self, files: Files) -> None:
-        lists = [*(denial.patterns for denial in files.denials), files.waypoints]
-        patterns = [pattern for each in lists for pattern in each.patterns]
-        self._every = Patterns((*patterns, literal("/HEAD", "")))
+        self._every = Patterns((*files.every_pattern.patterns, literal("/HEAD", "")))
         self._listings: dict[str, _Listing] = {}
 
     def walk(

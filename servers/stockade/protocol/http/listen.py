@@ -85,6 +85,7 @@ async def _run(server: _Server, listener: socket.socket, app: App, shared: Reloa
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([listener]))
         background = [group.create_task(shared.watch(app.follow_policy)), group.create_task(app.users.sweep())]
+        background.append(group.create_task(shared.gate.tidy()))
         await signals.get()
         app.draining = True
         while (app.unanswered or app.users.busy) and signals.empty():  # a second signal ends the wait

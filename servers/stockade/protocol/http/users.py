@@ -45,6 +45,7 @@ class User:
         return assemble(policy, turned_on(policy))
 
     async def _run(self) -> None:
+        await self._reloading.gate.recover()
         async with self.sessions.run():
             self.ready.set()
             await self._stopping.wait()

@@ -1,0 +1,47 @@
+"""The fifth check: undoing everything gives back the start."""
+
+import os
+import subprocess
+from datetime import datetime
+
+from promise.checks import Violation
+from promise.disk import differences, snapshot, within
+
+_QUESTIONS = (
+    ("for-each-ref", "refs/heads"),
+    ("rev-parse", "--symbolic-full-name", "HEAD"),
+    ("rev-parse", "HEAD"),
+    ("rev-parse", "--verify", "-q", "MERGE_HEAD"),
+    ("ls-files", "--stage", "-v"),
+    ("stash", "list", "--format=%H %gs"),
+)
+
+
+class Start:
+    def __init__(self, world, guards):
+        self._world = world
+        self._guards = guards
+        self._state = self._now()
+        self._time = datetime.now().isoformat()
+
+    def _now(self):
+        """The project's files with their modes, and what git says in each work tree."""
+        world = self._world
+        state = {}
+        for name, entry in snapshot(world).items():
+            if within(name, "project") and not any(within(name, git_dir) for git_dir in self._guards.git_dirs):
+                state[name] = entry, os.lstat(world.root / name).st_mode
+        for top in {"project", *self._guards.work_trees}:
+            for words in _QUESTIONS:
+                state[f"git {' '.join(words)} in {top}"] = world.git(world.root / top, *words).stdout
+        return state
+
+    def comes_back(self, server):
+        world = self._world
+        argv = [*server, "undo", "--since", self._time, "--yes", "--policy", world.policy]
+        done = subprocess.run(argv, env=world.server_environment(), capture_output=True, text=True)
+        said = done.stdout + done.stderr
+        if names := differences(self._state, self._now()):
+            yield Violation("undo: the start did not come back", f"{names}\n{said}")
+        elif done.returncode and "No changes are recorded" not in said and "Nothing of that can be undone" not in said:
+            yield Violation("undo: it failed", said)

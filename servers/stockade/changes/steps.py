@@ -1,0 +1,53 @@
+"""What the monitor tells the workers that change files, and what it asks of them."""
+
+from msgspec import Struct
+
+from stockade.calls.tool import Approval, step
+from stockade.guards.facts import Facts
+from stockade.guards.setup import GuardSetup
+from stockade_policy.files import Files
+from stockade_policy.model import History
+
+# In a history's folder.
+DATABASE = "changes.sqlite"
+KEPT = "kept"
+LAYERS = "layers"
+STAGING = "staging"
+LANDING_JOURNAL = "landing.jsonl"
+GIT_JOURNAL = "git.jsonl"
+
+FULL_RULE = "history.full"
+UNDO = "undo"  # in place of a tool's name
+
+PREPARE = step("prepare a layer", "destroys")  # a `Layer` gives why none can be made, or nothing
+MEASURE = step("measure a layer", "reads")  # a `Layer` gives its size
+LAND = step("land a layer", "destroys")  # a `LayerLanding` gives a whole reply
+DISCARD = step("discard a layer", "destroys")  # a `Layer` gives the names of what was in it
+RECOVER = step("recover", "destroys")  # gives a sentence for each change that was finished or taken back
+
+
+class HistorySetup(Struct, frozen=True):
+    folder: str
+    roots: tuple[str, ...]
+    settings: History | None  # None if it is off: a change is then kept only until it has landed
+
+
+class Setup(Struct, frozen=True):
+    guards: GuardSetup
+    history: HistorySetup
+    external_git_dirs: dict[str, str] = {}
+
+
+class Layer(Struct, frozen=True):
+    folder: str
+    grants: dict[str, str]  # each that it covers, and the part of `folder` that takes its changes
+    hidden: tuple[str, ...]  # paths that the program must not see
+    started: int  # nanoseconds since 1970, by the file system's clock
+
+
+class LayerLanding(Struct, frozen=True):
+    layer: Layer
+    files: Files  # as the program met them
+    facts: Facts  # from before it ran
+    approval: Approval
+    most_bytes: int

@@ -1,0 +1,154 @@
+"""What `stockade changes` and `stockade undo` share: finding the histories that are meant, and showing a change."""
+
+import os
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+
+import click
+from msgspec.structs import replace
+
+from stockade.calls.text import encodable, one_line, some_of
+from stockade.calls.tool import Failure
+from stockade.cli.common import load_policy, mistakes, say
+from stockade.guards.git_directories import top_of
+from stockade.monitor import history, notes
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.pool import Pool
+from stockade.monitor.recovery import changing, history_worker, policy_of
+from stockade.registry import installation
+from stockade.undo.steps import LIST, Change, Line, Listing, Query
+from stockade_policy.loading.load import for_user, load
+from stockade_policy.model import GB
+from stockade_policy.paths import below, overlaps, within
+from stockade_policy.policy import Policy
+
+MAX_SHOWN = 10  # paths of one change, in a list of changes
+
+user_option = click.option("--user", metavar="NAME", help="Whose changes, of an HTTP server's users.")
+
+_COLOURS = {"added": "green", "restore": "green", "deleted": "red", "remove": "red"}
+
+
+@dataclass
+class Source:
+    """One history, and the worker that reads it."""
+
+    launcher: Launcher
+    pool: Pool
+
+
+@dataclass
+class Histories:
+    policy: Policy
+    user: str | None
+    folders: tuple[str, ...]
+    sources: list[Source]
+    dropped: int = 0
+
+    async def changes(
+        self, ids: Sequence[str] = (), since: datetime | None = None, most: int = -1
+    ) -> list[tuple[Change, Source | None]]:
+        """Newest first. A call that was only noted has no source."""
+        query = Query(self.folders, tuple(ids), since.timestamp() if since else 0, most)
+        found: list[tuple[Change, Source | None]] = []
+        self.dropped = 0
+        for source in self.sources:
+            async with changing(source.launcher):
+                listing = await source.pool.step(LIST, query, Listing)
+            found += [(change, source) for change in listing.changes]
+            for change in listing.changes if len(self.sources) > 1 else ():  # short paths would be ambiguous
+                change.root = os.path.commonpath(
+                    [*self.folders, *(each.launcher.policy.files.roots[0] for each in self.sources)]
+                )
+            self.dropped += listing.dropped
+        for note in notes.read(self.policy):
+            here = (note.policy and note.policy == self.policy.source) or any(
+                overlaps(root, self.folders) for root in note.roots
+            )
+            if (
+                here
+                and note.user == self.user
+                and note.time >= query.since
+                and (not ids or note.id.startswith(query.ids))
+            ):
+                found.append((Change(note.id, note.time, note.tool, note.label, not_undoable=note.why), None))
+        for wanted in ids:
+            matching = {change.id for change, _ in found if change.id.startswith(wanted)}
+            if len(matching) != 1 or not wanted:
+                problem = "Several changes have an id that starts with" if matching else "No change here has the id"
+                raise Failure(f"{problem} '{wanted[:100]}'. `stockade changes` lists them.")
+        found.sort(key=lambda pair: -pair[0].time)
+        return found[:most] if most >= 0 else found
+
+    def say_that_there_are_none(self) -> None:
+        if not self.policy.history:
+            say("The policy turns the history off (history: false).")
+        say(f"No changes are recorded for {some_of(self.folders) or self.policy.source}.")
+        users = {about.user for _, about in history.stored(self.policy) if about.user}
+        if users and self.user not in users:
+            say(f"These users have a history, which --user chooses: {some_of(sorted(users))}.")
+
+
+def _policy(policy_file: str | None, user: str | None) -> Policy:
+    if not policy_file:
+        return load_policy(None)
+    with mistakes():
+        if user:
+            return for_user(load(policy_file, installation(), shared=True), user, installation())
+        return load(policy_file, installation())
+
+
+@asynccontextmanager
+async def histories(policy_file: str | None, user: str | None) -> AsyncIterator[Histories]:
+    policy = _policy(policy_file, user)
+    folders = tuple(policy.files.roots) if policy_file else (top_of(os.getcwd()) or os.getcwd(),)
+    # A listing or a patch can be far larger than a reply to a model.
+    limits = replace(policy.document.limits, media_bytes=GB, memory=max(policy.document.limits.memory, 4 * GB))
+    roomy = replace(policy, document=replace(policy.document, limits=limits))
+    sources = []
+    async with AsyncExitStack() as stack:
+        for _, about in history.stored(policy):
+            if about.user == user and any(overlaps(root, folders) for root in about.files.write_roots):
+                launcher = Launcher(policy_of(roomy, about))
+                stack.callback(launcher.history.close)
+                sources.append(Source(launcher, await stack.enter_async_context(history_worker(launcher))))
+        yield Histories(policy, user, folders, sources)
+
+
+def shown(path: str, root: str) -> str:
+    return one_line(encodable(below(path, root) or "." if root and within(path, root) else path))
+
+
+def show_paths(lines: Sequence[Line], root: str, most: int | None = None, more: int = 0) -> None:
+    for line in lines[:most]:
+        text = shown(line.path, root)
+        if line.to:
+            text += f" -> {shown(line.to, root)}"
+        if line.files is not None:
+            text += f"/ ({line.files} {'file' if line.files == 1 else 'files'})"
+        say(f"    {line.action:<8} {text}", _COLOURS.get(line.action))
+    if more := more + len(lines) - len(lines[:most]):
+        say(f"    and {more} more")
+
+
+def show_git(lines: Iterable[str]) -> None:
+    for line in lines:
+        say(one_line(encodable(f"    git      {line}")), "cyan")
+
+
+def heading(change: Change) -> str:
+    call = f"{change.tool} {some_of(change.undoes, 3) or change.label[:100]}".strip()
+    undone = f"  (undone by {change.undone_by})" if change.undone_by else ""
+    return one_line(f"{change.id}  {datetime.fromtimestamp(change.time):%Y-%m-%d %H:%M:%S}  {call}{undone}")
+
+
+def show(change: Change, *, whole: bool = False) -> None:
+    say(heading(change), "yellow")
+    show_paths(change.paths, change.root, None if whole else MAX_SHOWN, change.more_paths)
+    show_git(change.git)
+    if change.not_kept:
+        say(f"    no longer kept: {some_of(shown(path, change.root) for path in change.not_kept)}", "red")
+    if change.not_undoable:
+        say(f"    not undoable: {change.not_undoable}", "red")

@@ -1,0 +1,147 @@
+"""`stockade undo`: take changes back."""
+
+import asyncio
+import os
+import sys
+from datetime import datetime
+from itertools import groupby
+
+import click
+
+from stockade.calls.text import encodable, one_line, some_of
+from stockade.calls.tool import Approval
+from stockade.changes import steps
+from stockade.cli.common import Mistake, mistakes, moment, policy_option, say
+from stockade.cli.histories import Histories, Source, heading, histories, show_git, show_paths, shown, user_option
+from stockade.monitor.locks import Turn
+from stockade.monitor.recovery import changing
+from stockade.undo.steps import UNDO, Change, Outcome, Undo
+from stockade_policy.paths import overlaps
+
+MAX_SHOWN = 50
+
+Chosen = list[tuple[Change, Source | None]]
+
+
+async def _choose(found: Histories, ids: tuple[str, ...], since: datetime | None, only: tuple[str, ...]) -> Chosen:
+    if ids or since:
+        return await found.changes(ids, since)
+    if only:
+        found.folders = only
+    newest = await found.changes(most=1000)
+    recorded = next((number for number, (_, source) in enumerate(newest) if source), None)
+    return [] if recorded is None else newest[: recorded + 1]
+
+
+async def _take_back(source: Source, changes: list[Change], only: tuple[str, ...], *, act: bool) -> tuple[str, Outcome]:
+    launcher = source.launcher
+    approval = Approval(change=os.urandom(4).hex(), tool=steps.UNDO, label=some_of(only))
+    question = Undo(tuple(change.id for change in changes), only, approval, act)
+    no_programs = Turn("program", launcher.change_turn.folders, exclusive=False)
+    async with launcher.locks.hold(no_programs), changing(launcher):
+        return approval.change, await source.pool.step(UNDO, question, Outcome)
+
+
+def _show_left(left: dict[str, str], root: str) -> None:
+    for path, why in sorted(left.items())[:MAX_SHOWN]:
+        say(f"    leave    {shown(path, root)}: {one_line(encodable(why))}", "yellow")
+    if len(left) > MAX_SHOWN:
+        say(f"    and {len(left) - MAX_SHOWN} more", "yellow")
+
+
+def _agrees() -> bool:
+    try:
+        return click.confirm("Go ahead?")
+    except click.Abort:
+        raise Mistake("Nothing was done, since no answer came. --yes does not ask.") from None
+
+
+async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bool) -> int:
+    for change, _ in chosen[:MAX_SHOWN]:
+        say(heading(change), "yellow")
+        if change.not_undoable:
+            say(f"    not undoable: {change.not_undoable}", "red")
+    if len(chosen) > MAX_SHOWN:
+        say(f"and {len(chosen) - MAX_SHOWN} older changes")
+    recorded = [(change, source) for change, source in chosen if source]
+    # Servers with different grants have a history each. Their changes are taken back in turn.
+    runs = [list(run) for _, run in groupby(recorded, key=lambda pair: id(pair[1]))]
+    previews: list[Outcome] = []
+    if runs:
+        say("Taking that back will:")
+    for run in runs:
+        _, outcome = await _take_back(run[0][1], [change for change, _ in run], only, act=False)
+        show_paths(outcome.paths, run[0][0].root, MAX_SHOWN)
+        show_git(outcome.git)
+        if not previews:
+            _show_left(outcome.left, run[0][0].root)
+        elif outcome.left:  # it may only seem changed, until the newer changes are undone
+            say(f"    try      {some_of(shown(path, run[0][0].root) for path in outcome.left)}")
+        previews.append(outcome)
+    if not any(outcome.paths or outcome.git for outcome in previews):
+        say("    change nothing" if runs else "Nothing of that can be undone.")
+        return 1 if not runs or any(outcome.left for outcome in previews) else 0
+    if not yes and not _agrees():
+        say("Nothing was done.")
+        return 1
+    names = []
+    left: dict[str, str] = {}
+    for run in runs:
+        name, outcome = await _take_back(run[0][1], [change for change, _ in run], only, act=True)
+        left |= outcome.left
+        if outcome.paths or outcome.git:
+            names.append(name)
+        if outcome.notice:
+            say(outcome.notice, "yellow")
+    if names:
+        say(f"Done. `stockade undo {' '.join(names)}` takes this back.", "green")
+    if left:
+        say("These were left as they are:", "yellow")
+        _show_left(left, runs[0][0][0].root)
+    return 1 if left else 0
+
+
+def _real(path: str) -> str:
+    """Its last name may be a link that is to be restored itself."""
+    absolute = os.path.abspath(os.path.expanduser(path))
+    return os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(absolute)), os.path.basename(absolute)))
+
+
+@click.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option(
+    "--since", metavar="TIME", callback=moment, help="Every change since then: 30m, 2h, 7d, or a date and time."
+)
+@click.option("--path", "paths", metavar="PATH", multiple=True, help="Only this file or folder. May be repeated.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@user_option
+@policy_option
+def undo(
+    ids: tuple[str, ...],
+    since: datetime | None,
+    paths: tuple[str, ...],
+    yes: bool,
+    user: str | None,
+    policy_file: str | None,
+) -> None:
+    """Take back the newest change, or the chosen ones. Your own edits stay.
+
+    Exits with 1 if something was left as it is, and with 2 on an error.
+    """
+    if ids and since:
+        raise Mistake("Give ids or --since, not both.")
+    only = tuple(map(_real, paths))
+
+    async def main() -> int:
+        async with histories(policy_file, user) as found:
+            for path in only:
+                if not overlaps(path, found.folders):
+                    raise Mistake(one_line(f"{path} is outside {', '.join(found.folders)}."))
+            chosen = await _choose(found, ids, since, only)
+            if not chosen:
+                found.say_that_there_are_none()
+                return 1
+            return await _undo(found, chosen, only, yes)
+
+    with mistakes():
+        sys.exit(asyncio.run(main()))

@@ -1,0 +1,151 @@
+"""A repository's HEAD, refs, index and stash as plain keys and values, so that a change to them can be taken back.
+
+Remote-tracking branches are left out: they say what is on the remote.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from stockade.git.job import Settings
+from stockade.git.worker.repository import Repository, nul_list
+from stockade.guards.git_directories import pointer_in, read_small
+from stockade_policy.paths import join
+
+HEAD = "HEAD"
+STASH = "stash"
+REF = "refs/"
+INDEX = "index:"
+FILE = "file:"
+
+_MERGE_FILES = ("MERGE_HEAD", "MERGE_MSG", "MERGE_MODE")
+_SUBMODULE = "160000"
+_MESSAGE = "stockade undo"
+
+Values = dict[str, str]  # a key that is missing, or has "", stands for nothing
+
+
+class GitChange(Struct, frozen=True):
+    top: str
+    settings: Settings
+    before: Values  # only the keys that differ
+    after: Values
+    head: str = ""  # as the change left it
+    tip: str = ""  # of that branch
+
+
+def differing(before: Mapping[str, str], after: Mapping[str, str]) -> tuple[Values, Values]:
+    keys = sorted(key for key in before.keys() | after.keys() if before.get(key, "") != after.get(key, ""))
+    return {key: before.get(key, "") for key in keys}, {key: after.get(key, "") for key in keys}
+
+
+def _lines(repo: Repository, *words: str) -> list[str]:
+    return os.fsdecode(repo.run(*words)).split("\n")[:-1]
+
+
+def read(repo: Repository) -> Values:
+    values = {}
+    for line in _lines(repo, "for-each-ref", "--format=%(HEAD)%(refname) %(objectname)", "refs/heads", "refs/stash"):
+        ref, commit = line[1:].split(" ")
+        if ref == "refs/stash":
+            values[STASH] = "\n".join(_lines(repo, "stash", "list", "--format=%H %gs"))
+        else:
+            values[ref] = commit
+        if line[0] == "*":
+            values[HEAD] = ref
+    if HEAD not in values:  # it is detached, or its branch has no commits
+        values[HEAD] = repo.line("symbolic-ref", "-q", HEAD, codes=(0, 1)) or repo.commit(HEAD)
+    for entry in repo.names("ls-files", "-z", "--stage", "-v"):
+        about, _, path = entry.partition("\t")
+        values[INDEX + path] = values.get(INDEX + path, "") + f"{about}\n"
+    for name in _MERGE_FILES:
+        if os.path.exists(path := join(repo.layout.git_dir, name)):
+            values[FILE + name] = f"={os.fsdecode(read_small(path))}"  # it can be empty
+    return values
+
+
+def write(repo: Repository, wanted: Values) -> None:
+    if entries := {key.removeprefix(INDEX): value for key, value in wanted.items() if key.startswith(INDEX)}:
+        _write_index(repo, entries)
+    for key, value in wanted.items():
+        if key.startswith(REF) and value:
+            repo.run("update-ref", "--no-deref", "-m", _MESSAGE, key, value)
+        elif key.removeprefix(FILE) in _MERGE_FILES:
+            path = Path(repo.layout.git_dir, key.removeprefix(FILE))
+            path.unlink(missing_ok=True)
+            if value:
+                path.write_bytes(os.fsencode(value[1:]))
+    if head := wanted.get(HEAD):
+        if head.startswith(REF):
+            repo.run("symbolic-ref", "-m", _MESSAGE, HEAD, head)
+        else:
+            repo.run("update-ref", "--no-deref", "-m", _MESSAGE, HEAD, head)
+    for key, value in wanted.items():
+        if key.startswith(REF) and not value:
+            repo.run("update-ref", "--no-deref", "-d", key)
+    if STASH in wanted:
+        repo.run("stash", "clear")
+        for line in reversed(wanted[STASH].split("\n") if wanted[STASH] else []):
+            commit, _, message = line.partition(" ")
+            repo.run("update-ref", "--create-reflog", "-m", message or _MESSAGE, "refs/stash", commit)
+
+
+def _write_index(repo: Repository, entries: Values) -> None:
+    nothing = "0" * len(repo.empty_tree())
+    records = [f"0 {nothing}\t{path}" for path in entries]
+    records += [f"{about[2:]}\t{path}" for path, value in entries.items() for about in value.splitlines()]
+    repo.run("update-index", "--replace", "-z", "--index-info", stdin=nul_list(records))
+    for option, marks in (("--assume-unchanged", ("h", "s")), ("--skip-worktree", ("S", "s"))):
+        if paths := [path for path, value in entries.items() if value.startswith(marks)]:
+            repo.run("update-index", option, "-z", "--stdin", stdin=nul_list(paths))
+    repo.run("update-index", "-q", "--ignore-submodules", "--unmerged", "--refresh", codes=(0, 1))
+
+
+def checked_out_elsewhere(repo: Repository) -> set[str]:
+    """The branches of the repository's other work trees."""
+    common = Path(repo.layout.common_dir)
+    heads = {common / HEAD, *common.glob(f"worktrees/*/{HEAD}")} - {Path(repo.layout.git_dir, HEAD)}
+    return {pointer_in(read_small(str(head))).removeprefix("ref: ") for head in heads}
+
+
+def without_objects(repo: Repository, values: Values) -> list[str]:
+    """The keys that name a commit or a blob that git has since pruned."""
+    named: dict[str, list[str]] = {}
+    for key, value in values.items():
+        if key.startswith(INDEX):
+            entries = (about.split() for about in value.splitlines())
+            named[key] = [name for _, mode, name, _ in entries if mode != _SUBMODULE]
+        elif not key.startswith(FILE) and not value.startswith(REF):
+            named[key] = [line.split()[0] for line in value.splitlines()]
+    asked = "".join(f"{name}\n" for names in named.values() for name in names).encode()
+    answers = repo.run("cat-file", "--batch-check", stdin=asked).decode().splitlines()
+    missing = {answer.split()[0] for answer in answers if answer.endswith(" missing")}
+    return [key for key, names in named.items() if missing.intersection(names)]
+
+
+def lock_files(repo: Repository) -> Iterator[str]:
+    """Those that a git that is killed can leave."""
+    for folder in {repo.layout.git_dir, repo.layout.common_dir}:
+        with suppress(OSError):
+            yield from (join(folder, name) for name in os.listdir(folder) if name.endswith(".lock"))
+        for current, _, names in os.walk(join(folder, "refs")):
+            yield from (join(current, name) for name in names if name.endswith(".lock"))
+
+
+def describe(change: GitChange) -> Iterator[str]:
+    def name(value: str) -> str:
+        return value.removeprefix("refs/heads/") if value.startswith(REF) else value[:10] or "nothing"
+
+    for key, after in change.after.items():
+        if key == HEAD or key.startswith(REF):
+            what = key if key == HEAD else f"branch {name(key)}"
+            yield f"{what}: {name(change.before[key])} -> {name(after)}"
+        elif key == STASH:
+            yield f"stashes: {len(change.before[key].splitlines())} -> {len(after.splitlines())}"
+        elif key == f"{FILE}MERGE_HEAD":
+            yield "a merge was begun" if after else "a merge was ended"
+    if count := sum(key.startswith(INDEX) for key in change.after):
+        yield f"index: {count} {'entry' if count == 1 else 'entries'}"

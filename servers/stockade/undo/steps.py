@@ -1,0 +1,62 @@
+"""What `stockade changes` and `stockade undo` ask of a worker. No client can."""
+
+from msgspec import Struct
+
+from stockade.calls.tool import Approval, step
+
+LIST = step("list changes", "reads")  # a `Query` gives a `Listing`
+PATCH = step("patch", "reads")  # ids, newest first, give a `Patch`
+UNDO = step("undo", "destroys")  # an `Undo` gives an `Outcome`
+
+
+class Query(Struct, frozen=True):
+    folders: tuple[str, ...]  # only changes that touch one of these
+    ids: tuple[str, ...] = ()  # or their starts; these are listed with every path
+    since: float = 0
+    most: int = -1
+
+
+class Line(Struct, frozen=True, omit_defaults=True):
+    action: str
+    path: str
+    files: int | None = None  # in a folder that came or went whole
+    to: str = ""
+
+
+class Change(Struct):
+    id: str
+    time: float
+    tool: str
+    label: str
+    root: str = ""  # where short paths start
+    paths: list[Line] = []
+    more_paths: int = 0
+    git: list[str] = []
+    not_kept: list[str] = []
+    undoes: list[str] = []
+    undone_by: str = ""
+    not_undoable: str = ""  # why
+
+
+class Listing(Struct, frozen=True):
+    changes: list[Change]  # newest first
+    dropped: int  # since the history was full
+
+
+class Patch(Struct, frozen=True):
+    text: bytes
+    left_out: list[str]
+
+
+class Undo(Struct, frozen=True):
+    ids: tuple[str, ...]  # newest first
+    only: tuple[str, ...]  # if any, only what lies at or below these paths
+    approval: Approval
+    act: bool
+
+
+class Outcome(Struct, frozen=True):
+    paths: list[Line]
+    git: list[str]
+    left: dict[str, str]  # what stays as it is, and why
+    notice: str = ""

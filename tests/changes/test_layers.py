@@ -1,0 +1,148 @@
+import os
+import shutil
+
+import pytest
+
+from stockade.attacks.session import Result
+from support import audit_lines, eventually, plant, programs_of, tree_of
+
+
+def bwrap_that(tmp_path, script):
+    """A PATH whose bubblewrap is the real one behind a script."""
+    plant(
+        tmp_path,
+        {"bin/bwrap": f'#!/bin/sh\nPATH=/usr/bin:/bin\nreal={shutil.which("bwrap")}\n{script}\nexec $real "$@"\n'},
+    )
+    (tmp_path / "bin/bwrap").chmod(0o755)
+    return {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+
+
+OLD = """[ "$1" = --help ] && { $real --help | grep -v overlay; exit; }
+case "$*" in *--overlay-src*) exit 1;; esac"""
+REFUSING = """case "$*" in *--overlay-src*) echo "bwrap: Can't make overlay mount" >&2; exit 1;; esac"""
+
+
+def layers(desk):
+    return list(desk.history.glob("*/layers/*"))
+
+
+def begin(desk, script):
+    """The program has run `script`, and goes on for a second."""
+    call = desk.session.begin_call("run_command", command=["sh", "-c", f"{script}; touch running; sleep 1; rm running"])
+    eventually(lambda: list(desk.history.glob("*/layers/*/*/upper/running")))
+    return call
+
+
+@pytest.mark.parametrize("bwrap", ["", OLD])
+def test_changes_land_and_guarded_ones_are_dropped_and_named(desk, tmp_path, bwrap):
+    desk.repo.write({".env": "SECRET", "app/.env": "SECRET", "app/x": "", ".envrc": "old", "vendor/v": "old"})
+    desk.serve(env=bwrap_that(tmp_path, bwrap), files={"read": [desk.project / "vendor"]})
+    assert desk.sh("ls -A . app .git | xargs").text.endswith(".: .envrc .git a.txt app src vendor .git: app: x\n")
+    before = tree_of(desk.project)
+    result = desk.sh(
+        "echo new | tee a.txt .env .envrc vendor/v .git/config; rm -r app; mkdir -p n/.aws n/g/objects n/g/refs; "
+        "touch n/ok n/g/HEAD; ln -s n .vscode; mkfifo pipe; cp /bin/true n/set; chmod 4755 n/set; exit 3"
+    )
+    after = tree_of(desk.project)
+    assert {name for name in before | after if before.get(name) != after.get(name)} == {
+        "a.txt",
+        "app/x",
+        "n",
+        "n/ok",
+        "n/set",
+    }
+    assert after["n/set"][0] == "0o100755" and not os.listxattr(desk.project / "n")
+    assert "The program changed a.txt, deleted app/x, added n/ (2 files)." in result.notice
+    assert all(f" {name} (" in result.notice for name in (".env", ".envrc", ".git", ".vscode", "n/.aws", "n/g", "pipe"))
+    line = audit_lines(tmp_path)[-1]
+    assert line["exit_code"] == 3 and f"{desk.project}/app/x" in line["paths"] and not layers(desk)
+    assert f"exit code 3  changed {desk.project}/a.txt" in desk.cli("audit").stdout
+
+
+def test_a_program_with_no_write_may_write_and_nothing_stays(desk, tmp_path):
+    notes = plant(tmp_path / "notes", {"x": ""})
+    desk.serve(files={"read": [notes]})
+    before = tree_of(tmp_path / "notes") | desk.state()
+    result = desk.sh(f"mkdir .cache && touch .cache/a {notes}/y && rm a.txt && cat .cache/a", "bash")
+    assert result.text == "Exit code: 0" and tree_of(notes) | desk.state() == before and not desk.changes()
+    assert (
+        result.notice
+        == f"Its changes were discarded (command.programs.bash.write is not `staged`): {notes}/y, .cache/, a.txt."
+    )
+    assert desk.sh("cat a.txt", "bash").notice == "" and not layers(desk)
+
+
+def test_nothing_lands_after_a_timeout_a_cancellation_a_crash_or_too_much(desk):
+    desk.serve(limits={"layer_bytes": "2MB"})
+    before = desk.state()
+    assert "did not finish, so its changes were discarded: a.txt" in desk.sh("rm a.txt; sleep 60", timeout=0.5).notice
+    assert "crashed" in desk.sh("rm a.txt; kill -SEGV $$").notice
+    desk.session.cancel(begin(desk, "rm a.txt"))
+    eventually(lambda: not programs_of(desk.session) and not layers(desk))
+    fill = "rm a.txt; mkdir d; head -c 3000000 /dev/zero > d/big; chmod 0 d"
+    for script in (fill, f"{fill}; sleep 60"):
+        result = desk.sh(script)
+        assert result.failed and "limits.layer_bytes" in result.notice
+    assert desk.state() == before and not layers(desk)
+
+    begin(desk, "rm a.txt")
+    desk.session.process.kill()
+    desk.session.process.wait()
+    assert layers(desk)
+    desk.connect()
+    eventually(lambda: not layers(desk))
+    assert desk.state() == before and "unknown" in desk.cli("audit").stdout
+    assert "deleted a.txt" in desk.sh("rm a.txt").notice
+
+
+def test_what_the_person_does_meanwhile_stays(desk):
+    desk.repo.write({"gone": "old", "folder/old": "", "other": "old"})
+    desk.serve()
+    call = begin(desk, "echo agent | tee a.txt both other; rm -r folder src")
+    desk.repo.write({"a.txt": "mine", "both": "mine", "folder/new": "mine", "src/b.py": "mine", ".env": "mine"})
+    desk.repo.git("worktree", "add", "-q", ".worktrees/x")
+    notice = Result(desk.session.wait(call)).notice
+    assert {(desk.project / name).read_text() for name in ("a.txt", "both", "folder/new", "src/b.py", ".env")} == {
+        "mine"
+    }
+    assert (desk.project / ".worktrees/x/.git").exists() and not (desk.project / "folder/old").exists()
+    assert (desk.project / "other").read_text() == "agent\n" and "keep that version: a.txt, both, " in notice
+
+    call = begin(desk, "echo agent >> gone")
+    (desk.project / "gone").unlink()
+    assert "keep that version: gone" in Result(desk.session.wait(call)).notice and not (desk.project / "gone").exists()
+
+
+def test_a_rename_that_a_layer_cannot_do_points_to_writing_in_place(desk):
+    desk.serve()
+    script = "perl -e 'rename q(src), q(lib) or die $!'"
+    assert "command.programs.sh.write: true" in desk.sh(script).notice
+    assert desk.sh(script, "dash").text == "Exit code: 0" and (desk.project / "lib/b.py").exists()
+
+
+def test_closed_and_replaced_folders_land_and_come_back(desk):
+    desk.repo.write({"ro/file": "old", "swap/a": "old", "swap/b": "old", "becomes-folder": "old"})
+    (desk.project / "ro").chmod(0o555)
+    before = desk.state()
+    desk.serve()
+    desk.sh(
+        "chmod u+w ro; echo new > ro/file; chmod u-w ro; rm -r swap becomes-folder; mkdir -p swap becomes-folder/in; "
+        "echo new > swap/a; touch becomes-folder/in/x; chmod 500 becomes-folder/in; chmod 700 src"
+    )
+    after = tree_of(desk.project)
+    assert after["ro/file"][1] == after["swap/a"][1] == b"new\n" and "swap/b" not in after
+    assert [after[name][0] for name in ("ro", "becomes-folder/in", "src")] == ["0o40555", "0o40500", "0o40700"]
+    desk.undo()
+    assert desk.state() == before
+
+
+def test_where_no_layer_can_be_made(desk, tmp_path):
+    desk.env |= bwrap_that(tmp_path, REFUSING)
+    desk.serve()
+    assert "Read-only file system" in desk.sh("touch new", "bash").text
+    refusal = desk.sh("touch new").text
+    assert refusal.startswith("Access denied") and "`write: true`" in refusal and not (desk.project / "new").exists()
+    doctor = desk.cli("doctor")
+    assert doctor.returncode == 1 and "No private layer" in doctor.stdout and not layers(desk)
+    del desk.env["PATH"]
+    assert desk.cli("doctor").returncode == 0
