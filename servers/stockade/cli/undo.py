@@ -94,7 +94,8 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
         if outcome.notice:
             say(outcome.notice, "yellow")
     if names:
-        say(f"Done. `stockade undo {' '.join(names)}` takes this back.", "green")
+        recorded_too = all(source.launcher.policy.history for _, source in recorded)
+        say(f"Done. `stockade undo {' '.join(names)}` takes this back." if recorded_too else "Done.", "green")
     if left:
         say("These were left as they are:", "yellow")
         _show_left(left, runs[0][0][0].root)
