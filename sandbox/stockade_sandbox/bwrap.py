@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 from stockade_sandbox.layers import overlay_options
 from stockade_sandbox.links import Links, trace
@@ -75,6 +76,7 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     return mounts
 
 
+@cache
 def _system() -> tuple[tuple[str, ...], Links]:
     return trace(path for path in SYSTEM if os.path.exists(path))
 

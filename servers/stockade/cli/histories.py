@@ -86,7 +86,7 @@ class Histories:
         if not self.policy.history:
             say("The policy turns the history off (history: false).")
         say(f"No changes are recorded for {some_of(self.folders) or self.policy.source}.")
-        users = {about.user for _, about in history.stored(self.policy) if about.user}
+        users = {about.user for _, about in history.stored(history.folders(self.policy)) if about.user}
         if users and self.user not in users:
             say(f"These users have a history, which --user chooses: {some_of(sorted(users))}.")
 
@@ -109,7 +109,7 @@ async def histories(policy_file: str | None, user: str | None) -> AsyncIterator[
     roomy = replace(policy, document=replace(policy.document, limits=limits))
     sources = []
     async with AsyncExitStack() as stack:
-        for _, about in history.stored(policy):
+        for _, about in history.stored(history.folders(policy)):
             if about.user == user and any(overlaps(root, folders) for root in about.files.write_roots):
                 launcher = Launcher(policy_of(roomy, about))
                 stack.callback(launcher.history.close)

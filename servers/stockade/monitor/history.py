@@ -1,11 +1,12 @@
 """Where the history of a set of write grants lies. Only workers look inside it."""
 
+import asyncio
 import fcntl
 import hashlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -45,11 +46,15 @@ def all_histories(policy: Policy) -> str:
     return join(policy.state_folder, "history")
 
 
-def stored(policy: Policy) -> Iterator[tuple[str, About]]:
-    """The folder of each of this user account's histories."""
-    for path in sorted(Path(all_histories(policy)).glob("*.json")):
+def folders(policy: Policy) -> list[str]:
+    """Of each of this user account's histories."""
+    return sorted(str(path.with_suffix("")) for path in Path(all_histories(policy)).glob("*.json"))
+
+
+def stored(chosen: Iterable[str]) -> Iterator[tuple[str, About]]:
+    for folder in chosen:
         with suppress(OSError, ValueError):
-            yield str(path.with_suffix("")), unpack(path.read_bytes(), About)
+            yield folder, unpack(Path(f"{folder}.json").read_bytes(), About)
 
 
 def was_cut_off(folder: str) -> bool:
@@ -140,7 +145,8 @@ class HistoryFolder:
 
     async def remove_abandoned(self) -> None:
         """Layers whose Stockade was killed, and histories that nobody has added to for longer than they are kept."""
-        for folder, about in stored(self._policy):
+        for folder, about in stored(folders(self._policy)):
+            await asyncio.sleep(0)  # calls come first
             layers = join(folder, LAYERS)
             for name in os.listdir(layers) if os.path.isdir(layers) else ():
                 await self._remove_unless_in_use(join(layers, name))

@@ -85,8 +85,8 @@ async def changing(launcher: Launcher) -> AsyncIterator[None]:
 async def at_start(launcher: Launcher) -> None:
     """Deal with what any Stockade that was killed has left in these grants."""
     policy = launcher.policy
-    for folder, about in history.stored(policy) if policy.files.grants else ():
-        if history.was_cut_off(folder) and any(overlaps(root, policy.files.roots) for root in about.files.write_roots):
+    for _, about in history.stored(filter(history.was_cut_off, history.folders(policy))):
+        if any(overlaps(root, policy.files.roots) for root in about.files.write_roots):
             theirs = Launcher(policy_of(policy, about), launcher.locks)
             try:
                 async with changing(theirs):
