@@ -16,7 +16,7 @@ from stockade.monitor import pool, recovery
 from stockade.registry import assemble, installation, turned_on
 from stockade_policy.loading.load import load
 from stockade_sandbox.runtime import python_command
-from support import audit_lines, eventually, programs_of
+from support import audit_lines, eventually, programs_of, tree_of
 
 CALLER = SimpleNamespace(request_id=1, trace_id="", parent_span="", idempotency_key=None, can_ask=False)
 
@@ -166,3 +166,19 @@ def test_a_cancelled_copy_leaves_nothing(desk):
     desk.session.cancel(request)
     eventually(lambda: audit_lines(desk.folder)[-1]["event"] == "call" and not programs_of(desk.session))
     assert desk.state() == before
+
+
+def test_a_checkout_that_fills_the_disk_is_taken_back(desk, tmp_path):
+    names = [f"file{number}" for number in range(20)]
+    (desk.project / "src/big").unlink()
+    desk.repo.commit(dict.fromkeys(names, "old"))
+    desk.repo.branch("large", dict.fromkeys([*names, "added"], "text\n" * 40_000))
+    original = desk.project.rename(tmp_path / "original")
+    desk.project.mkdir()
+    small_disk = 'mount -t tmpfs -o size=2m none "$1" && cp -a "$2/." "$1" && shift 2 && exec "$@"'
+    desk.prefix = ["unshare", "-Urm", "sh", "-c", small_disk, "sh", str(desk.project), str(original)]
+    session = desk.serve()
+    assert session.call("git_checkout", repo_path=".", branch_name="large").failed
+    assert tree_of(f"/proc/{session.process.pid}/root{desk.project}") == tree_of(original)
+    assert "On branch main" in desk.ok("git_status").text
+    desk.ok("write_file", path="next", content="works")

@@ -64,7 +64,8 @@ async def _recover(launcher: Launcher) -> None:
         try:
             said = await pool.step(RECOVER, None, list[str])
         except Failure as failure:
-            raise Failure(f"A change was cut off, and cannot be finished or taken back yet. {failure}") from None
+            problem = "A change was cut off, and cannot be finished or taken back yet."
+            raise Failure(f"{problem} {failure} Once the user has mended that, the next change does it.") from None
     for sentence in said:
         _log.warning("%s", sentence)
 

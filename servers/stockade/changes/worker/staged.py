@@ -1,5 +1,6 @@
 """Landing what a program wrote into its layer, and telling the model how that went."""
 
+from collections import Counter
 from pathlib import Path
 
 from msgspec import Struct
@@ -87,4 +88,10 @@ def _not_landed(verdict: Verdict, skipped: list[str], start: str) -> str:
 def discard(layer: Layer) -> list[str]:
     """The names of what the program wrote, for one line of a reply."""
     start = next(iter(layer.grants))
-    return [short(path, start)[:200] for path in layers.discard(layer)[:1000]]
+    names = [short(path, start)[:200] for path in layers.discard(layer)]
+    tops = [name.partition("/")[0] for name in names]
+    counts = Counter(tops)
+    grouped = (
+        f"{counts[top]} in {top}/" if top and counts[top] > 1 else name for name, top in zip(names, tops, strict=True)
+    )
+    return list(dict.fromkeys(grouped))[:1000]

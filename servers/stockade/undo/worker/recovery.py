@@ -9,7 +9,7 @@ from stockade.calls.frames import unpack
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.changes.steps import STAGING, Setup
 from stockade.changes.worker import disk, landing
-from stockade.changes.worker.entries import State
+from stockade.changes.worker.entries import State, file_size
 from stockade.changes.worker.landing import Stage
 from stockade.changes.worker.step import Step, take
 from stockade.changes.worker.store import History
@@ -124,7 +124,13 @@ def _is_later_work(now: State | None, died: int) -> bool:
 def _restore_files(setup: Setup, history: History, begun: Begun, died: int) -> None:
     entries = history.stored(begun.number)
     for stored in entries:
-        stored.entry.after = disk.state_of(stored.entry.path)
+        entry = stored.entry
+        entry.after = disk.state_of(entry.path)
+        written_by_git = file_size(entry.after) is not None and entry.after != entry.before
+        saved = file_size(entry.before) is None or stored.has_old or entry.kept
+        if written_by_git and saved and not _is_later_work(entry.after, died):
+            disk.remove(entry.path)  # first, since it may be what has filled the disk
+            entry.after = None
     with files_plan(setup, history) as plan:
         plan.take_back([each for each in entries if not _is_later_work(each.entry.after, died)], by_git=True)
         if changes := plan.changes():
