@@ -42,6 +42,7 @@ ANY_KIND_OF_FILE = server(WORKSPACE, "stat.S_IFMT(status.st_mode)) != wanted:", 
 WRITE_IN_PLACE = """\
     if place.status:
         os.write(os.open(place.path, os.O_WRONLY | os.O_TRUNC), data)
+        return lambda: Reply(text)
     if not (args.append and place.status):
 """
 FILES = [
@@ -235,7 +236,7 @@ OWN_CONFIGURATION = server(REPOSITORY, '"GIT_COMMON_DIR": scratch, ')
 ALL_KEYS = server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.key)")
 HOOKS_ON = server(REPOSITORY, '("core.hooksPath", "/dev/null"), ')
 FSMONITOR_ON = server(REPOSITORY, '("core.fsmonitor", "false"), ')
-RESTORE_BY_NAME = 'repo.run("restore", f"--source={source}", "--", *named)'
+RESTORE_BY_NAME = 'repo.run("restore", "--source=" + (source or "HEAD"), "--", *named)'
 GIT = [
     Guard("git.generated-configuration", [OWN_CONFIGURATION], ["git.clean-filter"]),
     Guard("git.harmless-keys", [ALL_KEYS], ["git.merge-driver", "git.upload-pack-program"], layers="neither"),

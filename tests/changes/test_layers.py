@@ -102,9 +102,8 @@ def test_what_the_person_does_meanwhile_stays(desk):
     desk.repo.write({"a.txt": "mine", "both": "mine", "folder/new": "mine", "src/b.py": "mine", ".env": "mine"})
     desk.repo.git("worktree", "add", "-q", ".worktrees/x")
     notice = Result(desk.session.wait(call)).notice
-    assert {(desk.project / name).read_text() for name in ("a.txt", "both", "folder/new", "src/b.py", ".env")} == {
-        "mine"
-    }
+    contents = {name: content for name, (_, content) in tree_of(desk.project).items()}
+    assert {contents.get(name) for name in ("a.txt", "both", "folder/new", "src/b.py", ".env")} == {b"mine"}
     assert (desk.project / ".worktrees/x/.git").exists() and not (desk.project / "folder/old").exists()
     assert (desk.project / "other").read_text() == "agent\n" and "keep that version: a.txt, both, " in notice
 
