@@ -119,23 +119,31 @@ def schema() -> None:
 @policy.command()
 @click.argument("file", required=False)
 @click.option("--project", type=click.Path(exists=True, file_okay=False), default=".", help="By default, this folder.")
-def init(file: str | None, project: str) -> None:
+@click.option("--network", is_flag=True, help="Let the install commands reach their registries.")
+def init(file: str | None, project: str, network: bool) -> None:
     """Look at a project and write a policy for it, by default to .stockade/policy.yaml."""
-    from stockade.cli.starter import draft
+    from stockade.cli.starter import draft, ignore_itself
 
     root = Path(project).resolve()
     if Path.home().resolve().is_relative_to(root):
         raise Mistake(f"{root} holds your whole home directory. Run this in a project, or give --project.")
     path = Path(file).absolute() if file else root / ".stockade" / "policy.yaml"
+    if not file and path.parent.is_symlink():
+        raise Mistake(f"{path.parent} is a symbolic link. Remove it, or name another file.")
     with mistakes():
-        text = draft(root, path)
+        text, notes = draft(root, path, network=network)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "x", encoding="utf-8") as out:
             out.write(text)
+        ignored = path.parent.name == ".stockade" and ignore_itself(path.parent)
     except OSError as error:
         raise Mistake(f"{path} was not written: {error.strerror}. Name another file.") from None
     say(f"{text}\nWrote {path}. Give your client this command:\n  stockade serve --policy {shlex.quote(str(path))}")
+    if ignored:
+        say(f"Git ignores the policy. To commit it, delete {path.parent / '.gitignore'}.")
+    for note in notes:
+        say(f"Note: {note}", "yellow")
     for warning in _refused_writers(load_policy(str(path))):
         say(f"Warning: {warning}", "yellow")
 

@@ -4,10 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from stockade_policy.paths import within
-from stockade_sandbox.bwrap import SYSTEM, SYSTEM_PATH
 from stockade_sandbox.links import follow
 
 
@@ -34,28 +31,6 @@ def _hops(path: str) -> Iterator[str]:
         if not os.path.islink(path):
             return
         path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
-
-
-def needs(name: str, own: Sequence[str], project: str) -> tuple[list[str], list[str]] | None:
-    """The `path` and `read` of a program, or None if it is not installed. `own` are folders of the project."""
-    home = str(Path.home())
-    search = ":".join([*(os.path.join(project, folder) for folder in own), *filter(os.path.isabs, os.get_exec_path())])
-    if not (program := shutil.which(name, path=search)):
-        return None
-    path: list[str] = []
-    read: list[str] = []
-    for step in _chain(program, search):
-        folder = os.path.dirname(step)
-        if folder not in SYSTEM_PATH.split(":") and shutil.which(os.path.basename(step), path=search) == step:
-            path.append(os.path.relpath(folder, project) if within(folder, project) else folder)
-        for hop in _hops(step):
-            parent = os.path.dirname(hop)
-            prefix = os.path.dirname(parent) if os.path.basename(parent) in ("bin", "shims") else parent
-            # ~/.local holds far more than programs.
-            prefix = parent if within(f"{home}/.local", prefix) else prefix
-            if not any(within(prefix, known) for known in (project, *SYSTEM, *read)) and not within(home, prefix):
-                read = [*(known for known in read if not within(known, prefix)), prefix]
-    return list(dict.fromkeys(path)), read
 
 
 def installation_of(argv: Sequence[str], search: str, writable: Sequence[str]) -> list[str]:

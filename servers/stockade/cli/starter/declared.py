@@ -1,0 +1,91 @@
+"""What a project declares: its ecosystems, its tools, the programs in its scripts and its development servers."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from wcmatch import glob
+
+from stockade.cli.starter.knowledge import Ecosystem, ecosystems
+from stockade.cli.starter.project import Project
+from stockade_policy.scalars import MAX_PORT
+
+_WORD = re.compile(r"[\w.][\w.+/-]*", re.ASCII)
+_COMMENT = re.compile(r"(^|\s)#(?!!).*")
+_PACKAGE = re.compile(r"@?[\w./-]+", re.ASCII)
+_PORT = re.compile(r"(?:--port[ =]|-p |\bPORT=)([0-9]{4,5})\b")
+_MAX_GLOBS = 100
+
+
+def _shows(project: Project, sign: str) -> bool:
+    return any(project.lookup([sign])) if "#" in sign else project.has(sign)
+
+
+def ecosystems_of(project: Project) -> dict[str, Ecosystem]:
+    """One for each language. Where signs of several show, the first in the table wins."""
+    table = ecosystems().ecosystems
+    chosen: dict[str, str] = {}
+    for name, ecosystem in table.items():
+        if any(setting.text.partition("@")[0] == name for setting in project.lookup(ecosystem.named_by)):
+            chosen.setdefault(ecosystem.language, name)
+    for name, ecosystem in table.items():
+        if any(_shows(project, sign) for sign in ecosystem.signs):
+            chosen.setdefault(ecosystem.language, name)
+    return {name: ecosystem for name, ecosystem in table.items() if name in chosen.values()}
+
+
+def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    return glob.globfilter(list(names), list(patterns)[:_MAX_GLOBS], flags=glob.GLOBSTAR | glob.NEGATE)
+
+
+def _folders(project: Project, ecosystem: Ecosystem) -> list[str]:
+    """The top of the project, and each member of its workspace."""
+    patterns = [setting.text.removeprefix("./").rstrip("/") for setting in project.lookup(ecosystem.members)]
+    if not patterns:
+        return [""]
+    return ["", *_matching(sorted({os.path.dirname(name) for name in project.files} - {""}), patterns)]
+
+
+def packages(project: Project, ecosystem: Ecosystem) -> set[str]:
+    """The names of the dependencies and of the tools that have settings."""
+    names = set()
+    for folder in _folders(project, ecosystem):
+        for setting in project.lookup(ecosystem.declared, at=folder):
+            for text in (setting.key, setting.text):
+                if found := _PACKAGE.match(text.strip()):
+                    names.add(found[0].lower().replace("_", "-"))
+    return names
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(_COMMENT.sub("", text))
+
+
+def script_words(project: Project, ecosystem: Ecosystem) -> list[str]:
+    """Whatever could be a program's name in the scripts and recipes, or in a script that they name."""
+    texts = [each.text for at in _folders(project, ecosystem) for each in project.lookup(ecosystem.scripts, at=at)]
+    if ecosystem.recipes:
+        texts += [project.text(name) for name in _matching(project.files, ecosystem.recipes)]
+    words = dict.fromkeys(word for text in texts for word in _words(text))
+    for name in sorted({os.path.normpath(word) for word in words}.intersection(project.files)):
+        text = project.text(name)
+        first_line = text.partition("\n")[0]
+        if name.endswith(".sh") or re.match(r"#!.*sh\b", first_line):
+            words |= dict.fromkeys(_words(text))
+        elif first_line.startswith("#!"):
+            words |= dict.fromkeys(_words(first_line))
+    return list(words)
+
+
+def dev_ports(project: Project, ecosystem: Ecosystem) -> list[int]:
+    """The ports of the known servers that the `dev` scripts start."""
+    ports = []
+    for folder in _folders(project, ecosystem):
+        for script in project.lookup(ecosystem.scripts, at=folder):
+            if script.key != "dev":
+                continue
+            for server, usual in ecosystems().dev_servers.items():
+                if re.search(rf"(?<![\w./-]){server}(?![\w./-]| build)", script.text):
+                    named = _PORT.search(script.text)
+                    ports.append(int(named[1]) if named else usual)
+    return sorted({port for port in ports if 1024 <= port <= MAX_PORT})

@@ -1,0 +1,79 @@
+"""The text of the first policy."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from stockade.cli.starter import programs, repository, secrets
+from stockade.cli.starter.project import Project
+from stockade.cli.starter.rules import Rules, with_tilde
+from stockade.cli.starter.writing import entry, flow, program_lines
+
+_RUN_LATER = (".github", ".gitlab-ci.yml", ".pre-commit-config.yaml", ".venv", "venv")
+_HEAD = (
+    "# Whatever is not granted here is denied. `stockade policy check` shows the effect.",
+    "# prettier-ignore",  # before `---` it covers the whole file, whatever the project's style
+    "---",
+    "version: 1",
+)
+
+
+class Draft(NamedTuple):
+    text: str
+    notes: list[str]
+
+
+def _files(rules: Rules, path: Path) -> Iterator[str]:
+    project = rules.project
+    yield "files:"
+    yield from entry(
+        "  ", "write", ["." if path.parent == Path(project.root, ".stockade") else with_tilde(project.root)]
+    )
+    if hidden := secrets.hide_patterns(project):
+        yield from entry("  ", "hide", hidden, "these look like secrets; .env is hidden anyway")
+    protected = [name for name in _RUN_LATER if project.has(name)]
+    for ecosystem in rules.ecosystems.values():
+        protected += programs.protected(rules, ecosystem)
+    if protected:
+        patterns = [f"/{name}" for name in dict.fromkeys(protected)]
+        yield from entry("  ", "protect", patterns, "you or your CI run what is in these")
+
+
+def _git(project: Project) -> Iterator[str]:
+    if not project.has(".git"):
+        return
+    urls = repository.remote_urls(project.root)
+    yield "git:" if urls else "git: {}"
+    if urls:
+        yield "  remotes:   # listed ones may be fetched"
+    for url in urls:
+        yield f"    - url: {flow(url)}"
+        yield "      # push: [agent/*]   # the branches that the model may push"
+
+
+def _command(rules: Rules, *, network: bool) -> Iterator[str]:
+    lines: list[str] = []
+    for name, ecosystem in rules.ecosystems.items():
+        lines += program_lines(programs.groups(rules, name, ecosystem, network=network), network=network)
+    if not lines:
+        return
+    yield "command:"
+    if rules.project.has(".env"):
+        yield "  # If the tests need .env, give their program `reveal: [.env]`. The model could then print it."
+    yield "  programs:   # these run the project's code, so their sandbox is the boundary"
+    yield from lines
+
+
+def draft(root: Path, path: Path, *, network: bool = False) -> Draft:
+    """`path` is where the policy will be."""
+    rules = Rules(Project(root))
+    sections = [
+        _HEAD,
+        _files(rules, path),
+        ["history: {full: confirm}   # ask before a change that `stockade undo` could not take back"],
+        ["filesystem: {}"],
+        _git(rules.project),
+        _command(rules, network=network),
+    ]
+    texts = ["\n".join(lines) for lines in sections]
+    return Draft("\n\n".join(filter(None, texts)) + "\n", rules.project.notes)

@@ -1,0 +1,143 @@
+"""From the entry of an ecosystem to what its programs need in one project."""
+
+import base64
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from stockade.cli.starter import declared, needs
+from stockade.cli.starter.finder import Finder
+from stockade.cli.starter.knowledge import Ecosystem, Tool, ecosystems
+from stockade.cli.starter.managers import below
+from stockade.cli.starter.needs import Needs
+from stockade.cli.starter.project import Project, expand_all, expand_values
+from stockade.cli.starter.registries import registries
+from stockade.cli.starter.secrets import may_hold_credential
+from stockade_sandbox.bwrap import HOME
+from stockade_sandbox.links import follow
+from stockade_sandbox.network import PROXY
+
+Rule = dict[str, Any]
+
+TIMEOUT = "15m"
+
+
+def with_tilde(text: str) -> str:
+    return re.sub(f"^{re.escape(str(Path.home()))}(?=/)", "~", text)
+
+
+class Rules:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.finder = Finder(project)
+        self.ecosystems = declared.ecosystems_of(project)
+        self.bins = list(dict.fromkeys(folder for each in ecosystems().ecosystems.values() for folder in each.bins))
+
+    def places(self, ecosystem: Ecosystem) -> dict[str, str]:
+        digest = hashlib.sha256(os.fsencode(self.project.root)).digest()
+        places = {
+            "sandbox_home": HOME,
+            "proxy_host": PROXY[0],
+            "proxy_port": str(PROXY[1]),
+            "project_hash": base64.urlsafe_b64encode(digest).decode()[:8],  # as in the names of Poetry's environments
+        }
+        for name, sources in ecosystem.places.items():
+            for setting in self.project.lookup(sources, places):
+                value = os.path.expanduser(setting.text) if setting.text.isprintable() else ""
+                if "*" in value and not setting.file and os.path.isabs(value):
+                    value = "".join(below("/", value[1:])[-1:])
+                if value and (not setting.file or self._is_marked(value, ecosystem.marks.get(name))):
+                    places[name] = value
+                    break
+        return places
+
+    def _is_marked(self, folder: str, mark: str | None) -> bool:
+        """Whether a folder that the project names is what it is said to be."""
+        if not mark or not os.path.isabs(folder) or follow(folder, [self.project.root]).stopped:
+            return False
+        return bool(below(folder, mark))
+
+    def of_ecosystem(self, ecosystem: Ecosystem) -> Needs:
+        """What every program of the ecosystem gets."""
+        places = self.places(ecosystem)
+        found = Needs(
+            read=expand_all(ecosystem.read, places),
+            stores=expand_all(ecosystem.stores, places),
+            env=expand_values(ecosystem.env, places) | registries(self.project, ecosystem, places).env,
+            git=not declared.packages(self.project, ecosystem).isdisjoint(ecosystem.versions_from_git),
+        )
+        found.env |= expand_values(ecosystem.offline, places)
+        for path in expand_all(ecosystem.settings, places):
+            if may_hold_credential(self.project.text(path)):
+                self.project.note(f"{path} may hold a credential, so programs run without it.")
+            else:
+                found.read.append(path)
+        for name in (*ecosystem.programs, *expand_all(ecosystem.uses, places)):
+            if "/" in name:
+                found.add(self.finder.needs_of(self.project.path(name)))
+            else:
+                found.add(self.finder.find(name, last=ecosystem.bins) or Needs())
+        return found
+
+    def of_scripts(self, ecosystem: Ecosystem) -> Needs:
+        """What the programs in the project's scripts need. They are looked up as the person's shell would."""
+        found = Needs()
+        last = () if ecosystem.bins else self.bins  # a package manager adds its own folder
+        for word in declared.script_words(self.project, ecosystem):
+            if "/" in word:
+                if self.project.holds(path := self.project.path(word)) and os.access(path, os.X_OK):
+                    found.add(self.finder.needs_of(path))
+            elif not any(self.project.has(os.path.join(folder, word)) for folder in ecosystem.bins):
+                found.add(self.of_program(word, last=last) or Needs())
+        return found
+
+    def ecosystem_of(self, program: str) -> Ecosystem | None:
+        for ecosystem in self.ecosystems.values():
+            if program in (*ecosystem.programs, *ecosystem.tools):
+                return ecosystem
+        return next((each for each in ecosystems().ecosystems.values() if program == each.programs[0]), None)
+
+    def of_program(self, name: str, first: Sequence[str] = (), last: Sequence[str] = ()) -> Needs | None:
+        found = self.finder.find(name, first, last)
+        if found and (ecosystem := self.ecosystem_of(name)):
+            found.add(self.of_ecosystem(ecosystem))
+            for helper in ecosystem.tools.get(name, Tool()).uses:
+                found.add(self.finder.find(helper) or Needs())
+        return found
+
+    def rule(self, found: Needs, memory: str) -> Rule:
+        rule = {
+            "write": "staged",
+            "cache": True,
+            "memory": memory,
+            "timeout": TIMEOUT,
+            "git": "read" if found.git else None,
+            "path": [with_tilde(path) for path in needs.search_path(self.project, found)],
+            "read": [with_tilde(path) for path in needs.read(self.project, found)],
+            "stores": [with_tilde(path) for path in needs.stores(self.project, found)],
+            "env": {name: with_tilde(value) for name, value in found.env.items()},
+        }
+        return {key: value for key, value in rule.items() if value}
+
+
+def rule_for(program: str, root: Path) -> Rule | None:
+    """The keys, other than the forms of its arguments, that a program needs in a project. None if it is not installed.
+
+    A folder of the project under `path` is relative, as in a policy. Every other path is absolute or starts with `~/`.
+    """
+    if "/" in program or not program.isprintable():
+        return None
+    rules = Rules(Project(root))
+    ecosystem = rules.ecosystem_of(program)
+    if ecosystem and program in ecosystem.programs:
+        found = rules.of_program(program, last=rules.bins)
+        if found:
+            found.add(rules.of_scripts(ecosystem))
+    else:
+        found = rules.of_program(program, first=rules.bins)
+    if found is None:
+        return None
+    return rules.rule(found, ecosystem.memory if ecosystem else "4GB")
