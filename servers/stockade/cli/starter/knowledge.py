@@ -13,6 +13,8 @@ import yaml
 
 Texts = tuple[str, ...]
 
+DEFAULT_MEMORY = "4GB"
+
 
 class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
@@ -52,7 +54,7 @@ class Ecosystem(Entry, frozen=True):
     settings: Texts = ()  # the person's files, which are read only if they hold no credential
     stores: Texts = ()
     env: dict[str, str] = {}
-    memory: str = "4GB"
+    memory: str = DEFAULT_MEMORY
     versions_from_git: Texts = ()  # dependencies that read the history
     protect: Texts = ()  # written by the install commands alone
     install: Texts = ()  # with none, the programs themselves fetch

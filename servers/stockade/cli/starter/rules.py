@@ -10,7 +10,7 @@ from typing import Any
 
 from stockade.cli.starter import declared, needs
 from stockade.cli.starter.finder import Finder
-from stockade.cli.starter.knowledge import Ecosystem, Tool, ecosystems
+from stockade.cli.starter.knowledge import DEFAULT_MEMORY, Ecosystem, Tool, ecosystems
 from stockade.cli.starter.managers import below
 from stockade.cli.starter.needs import Needs
 from stockade.cli.starter.project import Project, expand_all, expand_values
@@ -124,10 +124,7 @@ class Rules:
 
 
 def rule_for(program: str, root: Path) -> Rule | None:
-    """The keys, other than the forms of its arguments, that a program needs in a project. None if it is not installed.
-
-    A folder of the project under `path` is relative, as in a policy. Every other path is absolute or starts with `~/`.
-    """
+    """The keys, other than the forms of its arguments, that a program needs here. None if it is not installed."""
     if "/" in program or not program.isprintable():
         return None
     rules = Rules(Project(root))
@@ -140,4 +137,7 @@ def rule_for(program: str, root: Path) -> Rule | None:
         found = rules.of_program(program, first=rules.bins)
     if found is None:
         return None
-    return rules.rule(found, ecosystem.memory if ecosystem else "4GB")
+    rule = rules.rule(found, ecosystem.memory if ecosystem else DEFAULT_MEMORY)
+    if "path" in rule:  # the policy may have other grants, in which a relative folder would mean something else
+        rule["path"] = [with_tilde(rules.project.path(os.path.expanduser(folder))) for folder in rule["path"]]
+    return rule
