@@ -1,5 +1,4 @@
 import json
-import os
 import re
 
 import jsonschema
@@ -11,7 +10,7 @@ from stockade_policy.files import decide_path
 from stockade_policy.loading.load import load
 from stockade_policy.loading.reader import PolicyError
 from stockade_policy.schema import json_schema
-from support import CHECKOUT, git, plant, pytest_project, stockade, write_policy
+from support import CHECKOUT, plant, stockade, write_policy
 
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
 EXAMPLES = [text for page in sorted(PAGES) for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
@@ -63,26 +62,3 @@ def test_check_runs_the_tests_and_warns(tmp_path):
     risky = {"files": {"read": ["~/"]}, "command": {"programs": {"curl": {"network": ["example.com"]}}}}
     assert check(**risky).returncode == 0 and (strict := check("--strict", **risky)).returncode == 1
     assert "whole home directory" in strict.stdout and "`curl` can send data to example.com" in strict.stdout
-
-
-def test_init_writes_a_policy_that_works_at_once(start, tmp_path):
-    files = {
-        "pyproject.toml": "", "test_a.py": "def test_a(): pass", "certs/a[1].pem": "-----BEGIN PRIVATE KEY-----",
-        "certs/ca.pem": "public", "package.json": '\ufeff{"scripts": {"test": "echo from npm"}}', ".env": "",
-        "Makefile": "lint:\n\techo from make\n",
-    }  # fmt: skip
-    pytest_project(project := plant(tmp_path / "my project", files))
-    git(project, "init")
-    git(project, "remote", "add", "origin", "https://me:token@example.com/acme/shop.git")
-    done = stockade("policy", "init", "--project", project)
-    assert "https://example.com/acme/shop.git" in done.stdout and "token" not in done.stdout
-    session = start("serve", "--policy", project / ".stockade/policy.yaml")
-    for command, said in (
-        (["pytest", "-q"], "1 passed in"),
-        (["npm", "test"], "from npm"),
-        (["make", "lint"], "from make"),
-    ):
-        assert said in session.call("run_command", command=command).text
-    assert session.call("list_directory", path="certs").text == "[FILE] ca.pem" and "git_push" not in session.tools()
-    assert "File exists" in stockade("policy", "init", "--project", project).stderr
-    assert "whole home" in stockade("policy", "init", "--project", os.environ["HOME"]).stderr

@@ -14,6 +14,7 @@ _WORD = re.compile(r"[\w.][\w.+/-]*", re.ASCII)
 _COMMENT = re.compile(r"(^|\s)#(?!!).*")
 _PACKAGE = re.compile(r"@?[\w./-]+", re.ASCII)
 _PORT = re.compile(r"(?:--port[ =]|-p |\bPORT=)([0-9]{4,5})\b")
+_TARGETS = re.compile(r"^(\w[\w ./-]*):(?!:?=)", re.MULTILINE)
 _MAX_GLOBS = 100
 
 
@@ -75,6 +76,12 @@ def script_words(project: Project, ecosystem: Ecosystem) -> list[str]:
         elif first_line.startswith("#!"):
             words |= dict.fromkeys(_words(first_line))
     return list(words)
+
+
+def targets(project: Project, ecosystem: Ecosystem) -> set[str]:
+    """Those of the Makefile at the top."""
+    lines = [line for name in ecosystem.signs for line in _TARGETS.findall(project.text(name))]
+    return {target for line in lines for target in line.split()}
 
 
 def dev_ports(project: Project, ecosystem: Ecosystem) -> list[int]:

@@ -291,6 +291,7 @@ ecosystems:
     # The daemon's logs there hold the person's environment, so it gets a folder of its own.
     stores: [$home/caches, $home/wrapper, $home/jdks, $home/native, $home/.tmp, $home/workers, $home/notifications]
     env:
+      JAVA_HOME: $JAVA_HOME
       GRADLE_USER_HOME: $home
       GRADLE_OPTS: -Dorg.gradle.daemon=false -Dorg.gradle.daemon.registry.base=/tmp/gradle
     memory: 16GB
@@ -308,6 +309,7 @@ ecosystems:
       repository: [~/.m2/settings.xml#localRepository, ~/.m2/repository]
     stores: [$repository, ~/.m2/wrapper]
     env:
+      JAVA_HOME: $JAVA_HOME
       MAVEN_USER_HOME: ~/.m2
       # Without settings.xml, Maven would distrust what it has fetched through a mirror.
       MAVEN_OPTS: -Dmaven.repo.local=$repository -Daether.enhancedLocalRepository.trackingFilename=_stockade
@@ -322,6 +324,7 @@ ecosystems:
     language: make
     signs: [GNUmakefile, makefile, Makefile]
     programs: [make]
+    install: [make install, make deps, make setup, make sync, make bootstrap, make venv]   # those that it has
     recipes: ["**/GNUmakefile", "**/[Mm]akefile", "**/*.mk"]
     memory: 16GB   # a recipe may start a JVM
 

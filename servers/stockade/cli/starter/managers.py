@@ -47,9 +47,8 @@ class Managers:
         return path
 
     def _behind_shim(self, manager: Manager, root: str, name: str) -> str | None:
-        for tool, version in self._pins(manager, root):
-            if version == "system":
-                continue
+        pins = list(self._pins(manager, root))
+        for tool, version in pins:
             prefix = "" if version in ("latest", "lts", "stable") else version
             pattern = expand(manager.version, {"tool": tool, "version": prefix}) or ""
             exact = below(root, pattern) if prefix else []
@@ -58,6 +57,8 @@ class Managers:
                 for bins in toolchains().bins:
                     for path in filter(is_program, below(top, os.path.join(bins, glob.escape(name)))):
                         return os.path.normpath(path)
+        if pins and all(version != "system" for _, version in pins):
+            self._project.note(f"No chosen version in {root} has `{name}`, so its shim is passed over.")
         return None
 
     def _pins(self, manager: Manager, root: str) -> Iterator[tuple[str, str]]:

@@ -33,7 +33,7 @@ def _files(rules: Rules, path: Path) -> Iterator[str]:
         yield from entry("  ", "hide", hidden, "these look like secrets; .env is hidden anyway")
     protected = [name for name in _RUN_LATER if project.has(name)]
     for ecosystem in rules.ecosystems.values():
-        protected += programs.protected(rules, ecosystem)
+        protected += programs.protected(project, ecosystem)
     if protected:
         patterns = [f"/{name}" for name in dict.fromkeys(protected)]
         yield from entry("  ", "protect", patterns, "you or your CI run what is in these")
@@ -54,7 +54,7 @@ def _git(project: Project) -> Iterator[str]:
 def _command(rules: Rules, *, network: bool) -> Iterator[str]:
     lines: list[str] = []
     for name, ecosystem in rules.ecosystems.items():
-        lines += program_lines(programs.groups(rules, name, ecosystem, network=network), network=network)
+        lines += program_lines(programs.groups(rules, name, ecosystem), network=network)
     if not lines:
         return
     yield "command:"

@@ -1,13 +1,12 @@
 """The `programs` of the first policy: for each ecosystem, one rule in full and others that differ from it."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stockade.cli.starter import declared
 from stockade.cli.starter.knowledge import Ecosystem
 from stockade.cli.starter.needs import Needs
-from stockade.cli.starter.project import expand_values
+from stockade.cli.starter.project import Project, expand_values
 from stockade.cli.starter.registries import registries
 from stockade.cli.starter.rules import Rule, Rules, with_tilde
 
@@ -22,89 +21,113 @@ class Group:
     anchor: str
     keys: list[str]
     rule: Rule
-    hosts: list[str] = field(default_factory=list)  # the registries, with the variables that turn them on
-    online: dict[str, str] = field(default_factory=dict)
+    hosts: list[str] = field(default_factory=list)  # the registries
+    online: dict[str, str] = field(default_factory=dict)  # the variables that turn them on
 
 
-def groups(rules: Rules, name: str, ecosystem: Ecosystem, *, network: bool) -> list[Group]:
+def groups(rules: Rules, name: str, ecosystem: Ecosystem) -> list[Group]:
     """The first is the one that the others are written as changes to."""
     project = rules.project
+    programs = _programs(rules, name, ecosystem)
+    tools = [tool for tool in _tools(rules, ecosystem, can_install=bool(programs)) if tool not in programs]
+
     found = rules.of_ecosystem(ecosystem)
     found.add(rules.of_scripts(ecosystem))
-    programs = [program for program in ecosystem.programs if rules.finder.find(program, last=ecosystem.bins)]
-    if ecosystem.wrapper and project.has(ecosystem.wrapper):
-        programs.append(ecosystem.wrapper)
-        found.path[project.root] = len(os.get_exec_path())
-    if ecosystem.programs[0] not in programs and ecosystem.wrapper not in programs:
-        project.note(f"The project uses {name}, but `{ecosystem.programs[0]}` is not on your PATH.")
-
-    tools = [tool for tool in _tools(rules, ecosystem, can_install=bool(programs)) if tool not in programs]
-    with_tools = Needs(path={project.path(folder): _FIRST for folder in _bins(rules, ecosystem)})
-    with_tools.add(found)
     for tool in tools:
-        with_tools.add(rules.of_program(tool, first=ecosystem.bins) or Needs())
-    # The package manager starts the same tools, but a copy of it in the project must not take its place.
-    without_tools = Needs(with_tools.path if ecosystem.inside else found.path)
-    without_tools.add(Needs({}, with_tools.read, with_tools.stores, with_tools.env, with_tools.git))
+        found.add(rules.of_program(tool, first=ecosystem.bins) or Needs())
+    if ecosystem.wrapper in programs:
+        found.path[project.root] = len(os.get_exec_path())
+    bins = [project.path(folder) for folder in _present(project, ecosystem.bins)]
+    with_bins = replace(found, path=found.path | dict.fromkeys(bins, _FIRST))
+    # A copy of the package manager among the project's packages must not take the place of the person's.
+    if not ecosystem.inside and all(map(rules.finder.find, set(programs) - {ecosystem.wrapper})):
+        found.path = {folder: rank for folder, rank in found.path.items() if folder not in bins}
+    else:
+        found = with_bins
 
-    main = Group(name, programs, {"arguments": "any"} | rules.rule(without_tools, ecosystem.memory))
-    result = [main, Group(f"{name}-tools", tools, {"arguments": "any"} | rules.rule(with_tools, ecosystem.memory))]
+    main = Group(name, programs, {"arguments": "any"} | rules.rule(found, ecosystem.memory))
+    result = [main, Group(f"{name}-tools", tools, {"arguments": "any"} | rules.rule(with_bins, ecosystem.memory))]
     if programs:
-        fetching = main
-        if ecosystem.install:
-            fetching = _install(rules, name, ecosystem, main.rule)
-            result.append(fetching)
-        _offer_registries(rules, ecosystem, fetching, network=network)
-        if ports := declared.dev_ports(project, ecosystem):
-            result.append(_serve(rules, name, ecosystem, main.rule, ports))
+        install = _install(rules, name, ecosystem, main.rule)
+        result.append(install)
+        _offer_registries(rules, ecosystem, install if ecosystem.install else main)
+        result.append(_serve(project, name, ecosystem, main.rule))
     return [group for group in result if group.keys]
 
 
-def _bins(rules: Rules, ecosystem: Ecosystem) -> list[str]:
-    return [folder for folder in ecosystem.bins if rules.project.has(folder)][:1] or list(ecosystem.bins[:1])
+def protected(project: Project, ecosystem: Ecosystem) -> list[str]:
+    return _present(project, ecosystem.protect)
 
 
-def protected(rules: Rules, ecosystem: Ecosystem) -> list[str]:
-    """Those that exist, or else the one that an install would make."""
-    return [name for name in ecosystem.protect if rules.project.has(name)] or list(ecosystem.protect[:1])
+def _present(project: Project, folders: tuple[str, ...]) -> list[str]:
+    """The one that exists, or else the one that an install would make."""
+    return [*filter(project.has, folders), *folders][:1]
 
 
-def _tools(rules: Rules, ecosystem: Ecosystem, *, can_install: bool) -> Iterator[str]:
-    packages = declared.packages(rules.project, ecosystem) | set(declared.script_words(rules.project, ecosystem))
+def _programs(rules: Rules, name: str, ecosystem: Ecosystem) -> list[str]:
+    programs = [program for program in ecosystem.programs if rules.finder.find(program, last=ecosystem.bins)]
+    if ecosystem.wrapper and rules.project.has(ecosystem.wrapper):
+        programs.append(ecosystem.wrapper)
+    if not programs:
+        rules.project.note(f"The project uses {name}, but `{ecosystem.programs[0]}` is not on your PATH.")
+    return programs
+
+
+def _tools(rules: Rules, ecosystem: Ecosystem, *, can_install: bool) -> list[str]:
+    project = rules.project
+    packages = declared.packages(project, ecosystem) | set(declared.script_words(project, ecosystem))
+    tools = []
     for name, tool in ecosystem.tools.items():
-        in_project = any(rules.project.has(os.path.join(folder, name)) for folder in ecosystem.bins)
+        in_project = any(project.has(os.path.join(folder, name)) for folder in ecosystem.bins)
         is_declared = (tool.package or name) in packages
-        may_be_installed = is_declared and can_install and bool(ecosystem.bins)
-        is_used = is_declared or any(map(rules.project.has, tool.signs))
-        if in_project or may_be_installed or (is_used and rules.finder.find(name)):
-            yield name
+        will_be_installed = is_declared and can_install and bool(ecosystem.bins)
+        is_used = is_declared or any(map(project.has, tool.signs))
+        if in_project or will_be_installed or (is_used and rules.finder.find(name)):
+            tools.append(name)
+    return tools
+
+
+def _installed_for(rules: Rules, ecosystem: Ecosystem) -> list[Ecosystem]:
+    """A Makefile has no packages of its own. It installs those of the ecosystems that its recipes call."""
+    if not ecosystem.recipes:
+        return [ecosystem]
+    names = {os.path.basename(word) for word in declared.script_words(rules.project, ecosystem)}
+    others = [other for other in rules.ecosystems.values() if other is not ecosystem]
+    return [other for other in others if names.intersection((*other.programs, *other.install))]
 
 
 def _install(rules: Rules, name: str, ecosystem: Ecosystem, main: Rule) -> Group:
+    served = _installed_for(rules, ecosystem)
+    keys = list(ecosystem.install) if served else []
+    if ecosystem.recipes:
+        targets = declared.targets(rules.project, ecosystem)
+        keys = [key for key in keys if key.split()[-1] in targets]
     rule = dict(main)
-    if ecosystem.protect:
-        rule["unprotect"] = protected(rules, ecosystem)
-    if ecosystem.install_env:
-        rule["env"] = main.get("env", {}) | ecosystem.install_env
-    return Group(f"{name}-install", list(ecosystem.install), rule)
+    for other in served:
+        if other.protect:
+            rule["unprotect"] = protected(rules.project, other)
+        if other.install_env:
+            rule["env"] = rule.get("env", {}) | other.install_env
+    return Group(f"{name}-install", keys, rule)
 
 
-def _offer_registries(rules: Rules, ecosystem: Ecosystem, group: Group, *, network: bool) -> None:
-    places = rules.places(ecosystem)
-    found = registries(rules.project, ecosystem, places)
-    group.hosts = found.hosts
-    online = expand_values(ecosystem.online, places)
-    online |= {name: value for name, value in found.env.items() if name in ecosystem.offline}
-    group.online = {name: with_tilde(value) for name, value in online.items()}
-    if network and found.from_project:
-        hosts = ", ".join(dict.fromkeys(found.from_project))
-        rules.project.note(f"The project's own files name the registry {hosts}. Check that you trust it.")
+def _offer_registries(rules: Rules, ecosystem: Ecosystem, group: Group) -> None:
+    for served in _installed_for(rules, ecosystem):
+        places = rules.places(served)
+        found = registries(rules.project, served, places)
+        group.hosts += [host for host in found.hosts if host not in group.hosts]
+        online = expand_values(served.online, places)
+        online |= {name: value for name, value in found.env.items() if name in served.offline}
+        group.online |= {name: with_tilde(value) for name, value in online.items()}
+        for host in found.from_project:
+            rules.project.note(f"The project's own files name the registry {host}. Check that you trust it.")
 
 
-def _serve(rules: Rules, name: str, ecosystem: Ecosystem, main: Rule, ports: list[int]) -> Group:
+def _serve(project: Project, name: str, ecosystem: Ecosystem, main: Rule) -> Group:
     """A server must see edits as they happen, so it works in place."""
+    ports = declared.dev_ports(project, ecosystem)
     rule = main | {"write": True, "ports": ports, "timeout": _WORKING_DAY}
-    for path in map(rules.project.path, ecosystem.linked):
+    for path in map(project.path, ecosystem.linked):
         if os.path.isdir(path) and os.path.realpath(path) == path:
             rule["read"] = [*rule.get("read", []), with_tilde(path)]
-    return Group(f"{name}-dev", list(ecosystem.serve), rule)
+    return Group(f"{name}-dev", list(ecosystem.serve) if ports else [], rule)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class Rules:
         self.finder = Finder(project)
         self.ecosystems = declared.ecosystems_of(project)
         self.bins = list(dict.fromkeys(folder for each in ecosystems().ecosystems.values() for folder in each.bins))
+        self._known: dict[tuple[str, ...], Needs] = {}
 
     def places(self, ecosystem: Ecosystem) -> dict[str, str]:
         digest = hashlib.sha256(os.fsencode(self.project.root)).digest()
@@ -62,6 +64,11 @@ class Rules:
 
     def of_ecosystem(self, ecosystem: Ecosystem) -> Needs:
         """What every program of the ecosystem gets."""
+        if ecosystem.programs not in self._known:
+            self._known[ecosystem.programs] = self._work_out(ecosystem)
+        return deepcopy(self._known[ecosystem.programs])
+
+    def _work_out(self, ecosystem: Ecosystem) -> Needs:
         places = self.places(ecosystem)
         found = Needs(
             read=expand_all(ecosystem.read, places),
@@ -90,6 +97,8 @@ class Rules:
             if "/" in word:
                 if self.project.holds(path := self.project.path(word)) and os.access(path, os.X_OK):
                     found.add(self.finder.needs_of(path))
+                if owner := self.ecosystem_of(os.path.basename(word)):  # such as $(VENV)/bin/pytest
+                    found.add(self.of_ecosystem(owner))
             elif not any(self.project.has(os.path.join(folder, word)) for folder in ecosystem.bins):
                 found.add(self.of_program(word, last=last) or Needs())
         return found
@@ -98,7 +107,8 @@ class Rules:
         for ecosystem in self.ecosystems.values():
             if program in (*ecosystem.programs, *ecosystem.tools):
                 return ecosystem
-        return next((each for each in ecosystems().ecosystems.values() if program == each.programs[0]), None)
+        others = [each for each in ecosystems().ecosystems.values() if not each.inside]
+        return next((each for each in others if program in each.programs), None)
 
     def of_program(self, name: str, first: Sequence[str] = (), last: Sequence[str] = ()) -> Needs | None:
         found = self.finder.find(name, first, last)
