@@ -388,7 +388,7 @@ def agent(start):
 
         def run(command, *, fails=False):
             result = session.call("run_command", command=shlex.split(command))
-            succeeded = result.text.startswith("Exit code 0")
+            succeeded = result.text.startswith("Exit code: 0")
             assert not result.failed and succeeded != fails, f"{result.text}\n{result.notice}"
             return result.text
 
@@ -412,7 +412,7 @@ def test_a_day_with_uv_and_make(home, registry, agent):
     files = {
         "pyproject.toml": '[project]\nname = "shop"\nversion = "1"\ndependencies = ["old"]\n[tool.ruff]\n',
         "test_shop.py": "import old\ndef test_price(): assert old.PRICE == 3\ndef test_tax(): assert False\n",
-        "Makefile": "PYTHON ?= python3\ntest:\n\t@ruff --version\n\t@$(PYTHON) -c 'import sys; print(sys.base_prefix)'\n",
+        "Makefile": "PY ?= python3\ntest:\n\t@ruff --version\n\t@$(PY) -c 'import sys; print(sys.base_prefix)'\n",
     }
     project = plant(home / "shop", files)
     person(project, "uv sync")

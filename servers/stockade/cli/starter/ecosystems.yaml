@@ -174,7 +174,7 @@ ecosystems:
         - $XDG_CONFIG_HOME/pnpm/rc#store-dir
         - $XDG_CONFIG_HOME/pnpm/config.yaml#storeDir
         - $home/store
-    marks: {store: "../v[0-9]*/files/[0-9a-f][0-9a-f]"}
+    marks: {store: "files/[0-9a-f][0-9a-f]"}
     stores: [$store, $XDG_CACHE_HOME/pnpm]
     env:   # pnpm 11 reads only the second spelling
       npm_config_store_dir: $store

@@ -47,11 +47,13 @@ class Finder:
         hops = list(self._hops(program))
         outside = [hop for hop in hops if not self._project.holds(hop)]
         untrusted = chosen_by_project or outside != hops
+        if outside and self._is_on_path(outside[0]):
+            untrusted = False
         if outside and untrusted and not self._is_toolchain(outside[0]):
             self._project.note(f"The project leads to {outside[0]}, which is no known toolchain and is not granted.")
             return needs
         for hop in outside:
-            needs.add(self._installed_with(hop, depth))
+            needs.add(self._installed_with(hop, depth, untrusted))
         if outside:
             needs.read.append(outside[0])
         if not os.path.exists(os.path.join(os.path.dirname(program), "..", "pyvenv.cfg")):
@@ -59,7 +61,7 @@ class Finder:
                 needs.add(self._managers.needs_of(hop))
         for word in _started_by(hops[-1]):
             if os.path.isabs(word):
-                needs.add(self.needs_of(word, depth + 1, chosen_by_project=not outside))
+                needs.add(self.needs_of(word, depth + 1, chosen_by_project=untrusted))
             elif "/" not in word:
                 needs.add(self.find(word, depth=depth + 1) or Needs())
         return needs
@@ -78,21 +80,22 @@ class Finder:
         if os.path.realpath(path) != path:
             yield os.path.realpath(path)
 
+    def _is_on_path(self, path: str) -> bool:
+        folder = os.path.dirname(path)
+        return folder in self._search and not follow(folder, [self._project.root]).stopped and is_program(path)
+
     def _is_toolchain(self, path: str) -> bool:
         route = follow(path)
         known = [*SYSTEM, *self._managers.installs]
-        on_path = [folder for folder in self._search if not follow(folder, [self._project.root]).stopped]
-        if os.path.dirname(path) in on_path:
-            return is_program(path)
         top, kind = _installation(route.end)
         if kind and kind.project_may_choose:
             known.append(top)
         # A link anywhere else might be the model's to redirect later.
         links = [link for link, _ in route.links if not within(str(Path.home()), link)]
-        links = [link for link in links if os.path.dirname(link) not in on_path]
+        links = [link for link in links if not self._is_on_path(link)]
         return all(within_any(step, known) for step in (route.end, *links))
 
-    def _installed_with(self, path: str, depth: int) -> Needs:
+    def _installed_with(self, path: str, depth: int, untrusted: bool) -> Needs:
         """The parts of the installation that the file belongs to."""
         needs = Needs()
         top, kind = _installation(path)
@@ -103,7 +106,7 @@ class Finder:
             needs.read += [part for part in parts if within(os.path.realpath(part), os.path.realpath(top))]
             needs.env |= expand_values(kind.env, {"top": top})
             if kind.starts and not os.path.basename(path).startswith(os.path.basename(kind.starts)):
-                needs.add(self.needs_of(os.path.join(top, kind.starts), depth + 1))
+                needs.add(self.needs_of(os.path.join(top, kind.starts), depth + 1, chosen_by_project=untrusted))
         modules, is_package, _ = path.partition("/node_modules/")
         if is_package:
             needs.read.append(f"{modules}/node_modules")

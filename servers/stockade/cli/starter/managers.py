@@ -49,11 +49,9 @@ class Managers:
     def _behind_shim(self, manager: Manager, root: str, name: str) -> str | None:
         pins = list(self._pins(manager, root))
         for tool, version in pins:
-            prefix = "" if version in ("latest", "lts", "stable") else version
-            pattern = expand(manager.version, {"tool": tool, "version": prefix}) or ""
-            exact = below(root, pattern) if prefix else []
-            later = below(root, f"{pattern}.*" if prefix else f"{pattern}*")
-            for top in [*exact, *_newest_first(later)][:1]:
+            wanted = "*" if version in ("latest", "lts", "stable") else version
+            pattern = expand(manager.version, {"tool": tool, "version": wanted}) or ""
+            for top in _newest_first(below(root, pattern) or below(root, f"{pattern}.*"))[:1]:
                 for bins in toolchains().bins:
                     for path in filter(is_program, below(top, os.path.join(bins, glob.escape(name)))):
                         return os.path.normpath(path)

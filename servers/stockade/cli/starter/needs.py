@@ -21,8 +21,8 @@ class Needs:
     def add(self, other: "Needs") -> None:
         """Where the two disagree, what was there first stays."""
         self.path = self.path | other.path | self.path
-        self.read += other.read
-        self.stores += other.stores
+        self.read = list(dict.fromkeys(self.read + other.read))
+        self.stores = list(dict.fromkeys(self.stores + other.stores))
         self.env = self.env | other.env | self.env
         self.git = self.git or other.git
 
@@ -30,7 +30,8 @@ class Needs:
 def is_private(path: str) -> bool:
     """Whether the path is, or holds, something of the person's that no program should see."""
     private = [str(Path.home()), *expand_all(toolchains().private)]
-    return any(within(os.path.realpath(each), os.path.realpath(path)) for each in private)
+    real = os.path.realpath(path)
+    return any(within(os.path.realpath(each), real) for each in private)
 
 
 def _may_be_granted(project: Project, path: str) -> bool:

@@ -126,7 +126,7 @@ def _offer_registries(rules: Rules, ecosystem: Ecosystem, group: Group) -> None:
 def _serve(project: Project, name: str, ecosystem: Ecosystem, main: Rule) -> Group:
     """A server must see edits as they happen, so it works in place."""
     ports = declared.dev_ports(project, ecosystem)
-    rule = main | {"write": True, "ports": ports, "timeout": _WORKING_DAY}
+    rule: Rule = main | {"write": True, "ports": ports, "timeout": _WORKING_DAY}
     for path in map(project.path, ecosystem.linked):
         if os.path.isdir(path) and os.path.realpath(path) == path:
             rule["read"] = [*rule.get("read", []), with_tilde(path)]

@@ -12,7 +12,7 @@ from stockade_policy.paths import within
 
 MAX_BYTES = 4 << 20
 _SKIPPED = {".git", ".venv", "venv", "node_modules", "target", "__pycache__"}
-_XDG = {"XDG_CACHE_HOME": ".cache", "XDG_CONFIG_HOME": ".config", "XDG_DATA_HOME": ".local/share"}
+_XDG = {"XDG_CACHE_HOME": "~/.cache", "XDG_CONFIG_HOME": "~/.config", "XDG_DATA_HOME": "~/.local/share"}
 
 
 class Setting(NamedTuple):
@@ -23,12 +23,10 @@ class Setting(NamedTuple):
 
 def expand(template: str, places: Mapping[str, str] | None = None) -> str | None:
     """None if the template names something that is not set."""
-    values = {name: str(Path.home() / folder) for name, folder in _XDG.items()}
-    values |= {name: value for name, value in os.environ.items() if value}
-    try:
-        return os.path.expanduser(Template(template).substitute(values | dict(places or {})))
-    except KeyError:
-        return None
+    values = {}
+    for name in Template(template).get_identifiers():
+        values[name] = (places or {}).get(name) or os.environ.get(name) or _XDG.get(name)
+    return os.path.expanduser(Template(template).substitute(values)) if all(values.values()) else None
 
 
 def expand_all(templates: Iterable[str], places: Mapping[str, str] | None = None) -> list[str]:
