@@ -1,4 +1,5 @@
-# Edit a Python project, run its tests and linter, and push to branches for review.
+# Edit a uv project, run its tests and linter, and push to branches for review.
+# `stockade policy init` writes the `command` section for your own project and machine.
 version: 1
 
 files:
@@ -12,16 +13,22 @@ git:
     - {url: "git@github.com:acme/shop", push: [agent/*]}
 
 command:
-  programs:
-    pytest:
-      flags: [-q, -x, -v]
-      options: {-k: text, --maxfail: integer}
-      arguments: path
+  programs:   # these run the project's code, so their sandbox is the boundary
+    pytest: &python
+      arguments: any
+      write: staged
+      cache: true
+      timeout: 15m
       path: [.venv/bin]
       read: [~/.local/share/uv/python]   # where .venv/bin/python leads
-      examples: {allow: [[-q, -k, price]], deny: [[-p, plugin]]}
-    ruff check:
-      flags: [--fix]
-      arguments: path
-      path: [.venv/bin]
-      write: staged
+      env: {PYTHONPYCACHEPREFIX: /run/stockade-home/pycache}
+    ruff: *python
+    mypy: *python
+    uv sync: &install
+      <<: *python
+      path: [~/.local/bin]
+      unprotect: [.venv]
+      stores: [~/.cache/uv]   # read from yours; what it writes there goes to a private copy
+      env: {UV_CACHE_DIR: ~/.cache/uv, UV_PYTHON_INSTALL_DIR: ~/.local/share/uv/python, UV_LINK_MODE: copy}
+      # network: [pypi.org, files.pythonhosted.org]
+    uv add: *install
