@@ -46,7 +46,7 @@ class Finder:
             return needs
         hops = list(self._hops(program))
         outside = [hop for hop in hops if not self._project.holds(hop)]
-        untrusted = chosen_by_project or outside != hops
+        untrusted = chosen_by_project or follow(program, [self._project.root]).stopped
         if outside and self._is_on_path(outside[0]):
             untrusted = False
         if outside and untrusted and not self._is_toolchain(outside[0]):
