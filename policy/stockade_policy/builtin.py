@@ -34,6 +34,9 @@ PROTECTED = (
     "mcp_settings.json", "cline_mcp_settings.json",
 )  # fmt: skip
 
+# Packages ship such files too, and nobody keeps their own there. So the two lists do not hold inside these folders.
+DEPENDENCY_FOLDERS = ("node_modules", "site-packages")
+
 # A variable that moves one of these folders, and the folder's usual name in the home directory.
 MOVABLE = {"XDG_CONFIG_HOME": ".config", "CODEX_HOME": ".codex", "CLAUDE_CONFIG_DIR": ".claude"}
 

@@ -21,6 +21,10 @@ def find(programs: Mapping[str, Program], argv: Sequence[str]) -> str | None:
     return max(keys, key=lambda key: len(key.split()), default=None)
 
 
+def uses_shell_syntax(argv: Sequence[str]) -> bool:
+    return not _SHELL_WORDS.isdisjoint(argv)
+
+
 def _placeholder(kind: WordKind) -> str:
     """How a usage line shows a value of this kind."""
     if isinstance(kind, Matches):
@@ -35,6 +39,8 @@ def _has_grammar(program: Program) -> bool:
 
 
 def usage(key: str, program: Program) -> list[str]:
+    if program.arguments == "any":
+        return [f"{key} [ANY ARGUMENTS...]"]
     forms = [" ".join((key, *words)) for words in program.exact or ()]
     if _has_grammar(program):
         parts = [f"[{flag}]" for flag in program.flags]
@@ -68,9 +74,11 @@ def decide_command(
     rule = f"command.programs.{key}"
     if words in (program.exact or ()):
         return allow(f"{rule}.exact")
+    if program.arguments == "any":
+        return allow(f"{rule}.arguments")
 
     instead = f"Allowed: {'; '.join(usage(key, program))}."
-    if _SHELL_WORDS.intersection(words):
+    if uses_shell_syntax(words):
         instead += f" {_NO_SHELL}"
     if not _has_grammar(program):
         return deny(f"{rule}.exact", f"these are not the allowed arguments of {key}", instead)

@@ -42,6 +42,7 @@ class Files(Struct, frozen=True, dict=True):
     home: str = "/"
     revealed: Patterns = Patterns()  # for one program alone
     shows_git: bool = False  # likewise: git directories may be read
+    unprotected: Patterns = Patterns()  # likewise: `files.protect` does not hold for these
     twins: dict[str, tuple[str, ...]] = {}  # a folder, and others whose rules hold in it too, such as other work trees
 
     def absolute(self, path: str) -> str:
@@ -110,7 +111,8 @@ class Files(Struct, frozen=True, dict=True):
             for name, pattern in self._matches(denial, path, is_dir):
                 revealed = denial.kind == "hidden" and _either(self.revealed, path, name, is_dir)
                 lifted = lift and denial.liftable and _either(self.lifted, path, name, is_dir)
-                if not revealed and not lifted:
+                opened = denial.rule == "files.protect" and _either(self.unprotected, path, name, is_dir)
+                if not revealed and not lifted and not opened:
                     return denial, f"{denial.rule}[{pattern.text}]"
         return None
 

@@ -79,6 +79,7 @@ class Matches(Struct, frozen=True):
 Words = tuple[str, ...]
 WordKind = Literal["text", "integer", "path"] | Words | Matches
 Address = Annotated[str, Meta(extra={"form": "endpoint"})]
+Port = Annotated[int, Meta(ge=1024)]
 Variable = Annotated[str, Meta(extra={"form": "variable"})]
 
 
@@ -91,10 +92,12 @@ class Program(Struct, frozen=True):
     exact: tuple[Words, ...] | None = None
     flags: Words = ()
     options: dict[str, WordKind] = {}
-    arguments: WordKind | None = None
+    arguments: Literal["any", "text", "integer", "path"] | Words | Matches | None = None
     write: bool | Literal["staged"] = False
+    unprotect: tuple[Variable, ...] = ()
     path: tuple[Variable, ...] = ()  # a relative one starts at the grant in which the program runs
     read: tuple[Path, ...] = ()
+    stores: tuple[Path, ...] = ()
     reveal: tuple[Variable, ...] = ()
     git: Literal["hidden", "read"] = "hidden"
     cache: bool = False
@@ -103,6 +106,7 @@ class Program(Struct, frozen=True):
     scratch: Annotated[Size, Meta(ge=MB)] = 512 * MB
     env: dict[str, Variable] = {}
     network: tuple[Address, ...] = ()
+    ports: tuple[Port, ...] = ()
     timeout: Seconds | None = None
     examples: Examples = Examples()
 
@@ -140,6 +144,7 @@ class CodeLimits(Struct, frozen=True):
 class Timeouts(Struct, frozen=True):
     quick: Seconds = 10
     long: Seconds = 120
+    job: Seconds = 2 * 3600
 
 
 class Limits(Struct, frozen=True):
@@ -150,6 +155,7 @@ class Limits(Struct, frozen=True):
     memory: Annotated[Size, Meta(ge=32 * MB)] = GB
     processes: Annotated[int, Meta(ge=8)] = 512
     layer_bytes: Size = 8 * GB
+    jobs: Count = 8
     timeouts: Timeouts = Timeouts()
     code: CodeLimits = CodeLimits()
     tool_tokens: Count | None = None

@@ -6,14 +6,21 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from stockade_policy.files import Denial, Files
-from stockade_policy.patterns import Patterns, gitignore
+from stockade_policy.model import Document, Program
+from stockade_policy.paths import within_any
+from stockade_policy.patterns import Pattern, Patterns, gitignore
 
 
-def files_for(files: Files, grant: str, reveal: Iterable[str], *, shows_git: bool) -> Files:
+def _pattern(text: str, grant: str) -> Pattern:
+    return gitignore(text, ("/",)) if text.startswith("/") else gitignore(f"/{text}", (grant,))
+
+
+def files_for(files: Files, grant: str, program: Program) -> Files:
     """What the program may also read is no longer hidden, but protected. It runs in `grant`."""
-    shown = []
-    for text in reveal:
-        shown.append(gitignore(text, ("/",)) if text.startswith("/") else gitignore(f"/{text}", (grant,)))
+    if program.unprotect:
+        files = replace(files, unprotected=Patterns(tuple(_pattern(text, grant) for text in program.unprotect)))
+    shows_git = program.git == "read"
+    shown = [_pattern(text, grant) for text in program.reveal]
     if shows_git:
         shown.append(gitignore(".git", ("/",)))
     if not shown:
@@ -35,3 +42,34 @@ def grant_of(files: Files, directory: str) -> str:
 
 def search_path(grant: str, folders: Iterable[str]) -> list[str]:
     return [os.path.normpath(os.path.join(grant, folder)) for folder in folders]
+
+
+_WIDER_WITH_MORE = ("unprotect", "read", "stores", "reveal", "network", "ports")
+_NOT_OF_THE_SANDBOX = ("exact", "flags", "options", "arguments", "examples")
+
+
+def gives_no_less(new: Program, old: Program) -> bool:
+    """Whether a sandbox that was made by the old rule is within the new one."""
+    for name in Program.__struct_fields__:
+        was = getattr(old, name)
+        now = getattr(new, name)
+        if name in _WIDER_WITH_MORE:
+            if not set(was) <= set(now):
+                return False
+        elif name not in _NOT_OF_THE_SANDBOX and was != now:
+            return False
+    return True
+
+
+def opens_no_less(new: Document, old: Document) -> bool:
+    """The same, for what all programs share."""
+    was = old.files
+    now = new.files
+    if (new.sandbox, now.hide, now.protect, now.lift) != (old.sandbox, was.hide, was.protect, was.lift):
+        return False
+    if any(within_any(path, was.write) for path in set(now.read) - set(was.read)):
+        return False
+    bounds = [(getattr(new.limits, name), getattr(old.limits, name)) for name in ("memory", "processes", "layer_bytes")]
+    bounds.append((new.limits.timeouts.job, old.limits.timeouts.job))
+    kept = set(was.write) <= set(now.write) and set(was.read) <= set(now.read)
+    return kept and all(bound >= before for bound, before in bounds)

@@ -15,6 +15,7 @@ _SIZES = {
     **dict.fromkeys(("k", "kb", "kib"), KB),
     **dict.fromkeys(("m", "mb", "mib"), MB),
     **dict.fromkeys(("g", "gb", "gib"), GB),
+    **dict.fromkeys(("t", "tb", "tib"), 1024 * GB),
 }
 _DURATIONS = {
     "ms": 0.001,

@@ -21,7 +21,8 @@ CERTIFICATES = (
 )
 HOME = "/run/stockade-home"
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-_NOT_SYSTEM = ("/usr/src", "/usr/local/src")  # container images keep projects here
+# Container images keep projects in the first two, and services their sockets in the others.
+_NOT_SYSTEM = ("/usr/src", "/usr/local/src", "/usr/var/run", "/usr/local/var/run")
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
 
 Mounts = dict[str, list[str]]  # each place in the sandbox, and the options that fill it
@@ -44,6 +45,9 @@ def bwrap_argv(
     for path in ("/proc", "/dev", "/", *_NOT_SYSTEM, *spec.masks):
         if (path == "/" or path in mounts) and not _shows_the_host(mounts, path):
             argv += ["--remount-ro", path]
+    for path, overlay in spec.overlays.items():
+        if not overlay.layer:
+            argv += ["--remount-ro", path]
     return [*argv, "--chdir", spec.directory, "--", *limited(spec, command, processes=True)]
 
 
@@ -51,12 +55,12 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     granted = {*spec.read, *spec.write}
     system, system_links = _system()
     mounts = {"/tmp": [*size, "--tmpfs", "/tmp"]}
-    mounts |= {path: ["--tmpfs", path] for path in _NOT_SYSTEM if os.path.isdir(path)}
+    mounts |= {path: ["--tmpfs", path] for path in _NOT_SYSTEM if os.path.isdir(path) and not os.path.islink(path)}
     mounts |= {path: ["--ro-bind", path, path] for path in system if not _holder(path, system)}
     mounts = {path: how for path, how in mounts.items() if not _holder(path, granted)}
     mounts |= {path: ["--bind", path, path] for path in spec.write}
-    mounts |= {path: overlay_options(path, layer) for path, layer in spec.layers.items()}
-    for path in sorted(spec.read):
+    mounts |= {path: overlay_options(path, overlay) for path, overlay in spec.overlays.items()}
+    for path in sorted(set(spec.read) - set(spec.overlays)):
         holder = _holder(path, mounts)
         already_read_only = holder and path not in mounts and mounts[holder][0] == "--ro-bind"
         if not already_read_only:
@@ -64,6 +68,7 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     # A device cannot be opened on these mounts, so reading a covered file is an error and not an empty text.
     for path, is_dir in spec.masks.items():
         mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/null", path]
+    mounts |= {path: ["--ro-bind", source, path] for path, source in spec.stand_ins.items()}
     mounts |= {path: ["--bind", path, path] for path in _pins(mounts, spec.pinned)}
     mounts |= {path: ["--ro-bind-data", "FD", path] for path in spec.data if not _holder(path, granted)}
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}

@@ -6,17 +6,19 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 
 import anyio
 
-from stockade_sandbox import layers, network, pipes, seccomp
+from stockade_sandbox import layers, network, pause, pipes, seccomp, starter
 from stockade_sandbox.bwrap import bwrap_argv, limited
 from stockade_sandbox.diagnose import SandboxError, missing
 from stockade_sandbox.links import trusted_program
-from stockade_sandbox.relay import Relay
+from stockade_sandbox.loopback import Loopback
+from stockade_sandbox.relay import PortConnector, Relay
 from stockade_sandbox.spec import SandboxSpec
 
 GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary file
@@ -59,6 +61,13 @@ def _memory_file(data: bytes) -> int:
     return fd
 
 
+def _after_starter(spec: SandboxSpec, channel: str, command: Sequence[str]) -> list[str]:
+    features = [name for name, wanted in (("landlock", spec.landlock), ("reachable", spec.reachable)) if wanted]
+    addresses = [f"{host}:{port}" for host, port in network.listeners(spec.network, spec.shared_ports)]
+    script = os.path.realpath(starter.__file__)
+    return [sys.executable, "-I", "-S", "-B", script, channel, " ".join(features), " ".join(addresses), *command]
+
+
 class Sandbox:
     """A running command. Start it from the main thread: `--die-with-parent` follows the thread."""
 
@@ -74,7 +83,11 @@ class Sandbox:
     ) -> None:
         self._info: int | None = None
         self._status = b""  # what bwrap has said there
+        self._spec = spec
         self._stopped = False
+        self._gone = asyncio.Event()
+        self._pausing = asyncio.Lock()
+        self._paused: list[int] = []
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
         self.relay = Relay(spec.network)
         self._channel: socket.socket | None = None
@@ -109,12 +122,15 @@ class Sandbox:
             option, path = mount[0], mount[-1]
             if option == "--ro-bind-data":
                 return [option, passing(_memory_file(spec.data[path])), path]
-            if path in spec.masks:  # a mount on a missing path would leave a placeholder on the host
+            if path in spec.stand_ins:  # a mount on a missing path would leave a placeholder on the host
+                os.close(_open_source(path))
+            if path in spec.masks:
                 os.close(_open_source(path))
             elif option == "--overlay-src":
-                os.close(_open_source(path))
+                for lower in spec.overlays[path].lower:
+                    os.close(_open_source(lower))
                 if not mounts_overlays:
-                    return ["--bind", f"{spec.layers[path]}/{layers.MERGED}", path]
+                    return ["--bind", layers.merged(spec.overlays, path), path]
             elif option in ("--bind", "--ro-bind"):
                 if by_descriptor:
                     return [f"{option}-fd", passing(_open_source(mount[1])), path]
@@ -125,30 +141,56 @@ class Sandbox:
         by_descriptor = b"--bind-fd" in _options(bwrap)
         mounts_overlays = b"--overlay" in _options(bwrap)
         try:
-            rules = seccomp.program(spec.unix_sockets)
+            rules = seccomp.program(spec.unix_sockets, spec.pausable)
         except (ImportError, RuntimeError):
             raise missing("libseccomp") from None
-        if spec.network:
-            self._channel, theirs = socket.socketpair()
-            command = network.listening(spec.network, int(passing(theirs.detach())), command)
+        if spec.needs_starter:
+            channel = ""
+            if spec.needs_channel:
+                self._channel, theirs = socket.socketpair()
+                channel = passing(theirs.detach())
+            command = _after_starter(spec, channel, command)
         arguments = bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
         self._info, info = os.pipe()
         options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--json-status-fd": info}
         argv = [bwrap]
-        if spec.layers and not mounts_overlays:
-            argv = [*layers.outer_namespace(spec.layers), bwrap]
+        if spec.overlays and not mounts_overlays:
+            argv = [*layers.outer_namespace(spec.overlays), bwrap]
         for option, fd in options.items():
             argv += [option, passing(fd)]
         return argv + arguments
 
-    async def connect(self) -> None:
-        """Start relaying, if there is a network grant. Until then, connections from inside wait."""
-        if channel := self._channel:
-            self._channel = None
-            with channel:
-                await self.relay.serve(channel)
+    async def connect(self, shared: PortConnector | None = None) -> bool:
+        """Start relaying; until then, connections from inside wait. False if the starter was needed and never ran."""
+        if not self._channel:
+            return True
+        loopback = self.relay.loopback = Loopback(self._channel)
+        self._channel = None
+        complete = await self.relay.serve(loopback, self._spec.shared_ports, shared)
+        if not self._spec.reachable:
+            loopback.close()
+            self.relay.loopback = None
+        return complete
+
+    async def pause(self) -> bool:
+        """Whether none of it runs any more. Call `connect` first: bubblewrap must have tied its life to ours."""
+        async with self._pausing:
+            if self.running and not self._paused:
+                self._paused = await pause.pause(self._process.pid) or []
+        if self.running:
+            return bool(self._paused)
+        await self._gone.wait()  # what it started can outlive it for a moment
+        return True
+
+    async def until_stopped(self) -> None:
+        await self._gone.wait()
+
+    def resume(self) -> None:
+        if self.running:
+            pause.resume(self._paused)
+            self._paused = []
 
     @property
     def running(self) -> bool:
@@ -172,10 +214,12 @@ class Sandbox:
         running = self.running
         self._stopped = True
         with anyio.CancelScope(shield=True), ExitStack() as stack:
+            stack.callback(self._gone.set)
             stack.callback(self._reap)
             stack.callback(self.relay.close)
-            leader, init = await self._leader(stack)
-            if running:
+            async with self._pausing:  # it signals by number, and the numbers are about to be freed
+                leader, init = await self._leader(stack)
+            if running and not self._paused:
                 with suppress(ProcessLookupError):
                     os.killpg(leader, signal.SIGTERM)
                 with suppress(TimeoutError):

@@ -1,10 +1,12 @@
-"""A private layer over a folder: an overlay whose `upper` folder takes all that a program changes.
+"""Overlays. A private layer is one whose `upper` folder takes all that a program changes.
 
-Bubblewrap before 0.11 cannot mount one. It is then started in an outer namespace in which the overlay is mounted.
+Bubblewrap before 0.11 cannot mount one. It is then started in an outer namespace in which the overlays are mounted.
 """
 
 import sys
 from collections.abc import Mapping
+
+from stockade_sandbox.spec import Overlay
 
 UPPER = "upper"
 WORK = "work"
@@ -17,6 +19,8 @@ libc = ctypes.CDLL(None, use_errno=True)
 def check(result, what):
     if result:
         sys.exit(f"bwrap: the overlay's {what} failed: {os.strerror(ctypes.get_errno())}")
+def opened(path):
+    return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 uid, gid = os.getuid(), os.getgid()
 CLONE_NEWUSER, CLONE_NEWNS = 0x10000000, 0x20000
 check(libc.unshare(CLONE_NEWUSER | CLONE_NEWNS), "namespace")
@@ -26,23 +30,44 @@ for name, text in ("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_ma
             file.write(text)
     except OSError as error:
         sys.exit(f"bwrap: the overlay's namespace failed: {error.strerror}")
-end = sys.argv.index("--")
-for at in range(1, end, 4):
-    *paths, merged = sys.argv[at : at + 4]
-    lower, upper, work = (f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in paths)
-    options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
+words = iter(sys.argv[1:])
+scratch = next(words)
+check(libc.mount(b"tmpfs", os.fsencode(scratch), b"tmpfs", 0, None), "scratch folder")
+os.mkdir(f"{scratch}/empty")
+for merged in iter(words.__next__, "--"):
+    layer, *lower = iter(words.__next__, ";")
+    if layer:
+        options = f"upperdir={opened(layer + '/upper')},workdir={opened(layer + '/work')},"
+    else:
+        options = ""
+        lower.insert(0, f"{scratch}/empty")
+    options += f"lowerdir={':'.join(map(opened, reversed(lower)))},userxattr"
+    os.mkdir(merged)
     check(libc.mount(b"overlay", os.fsencode(merged), b"overlay", 0, options.encode()), "mount")
-os.execve(sys.argv[end + 1], sys.argv[end + 1 :], {})
+bwrap = list(words)
+os.execve(bwrap[0], bwrap, {})
 """
 
 
-def overlay_options(path: str, layer: str) -> list[str]:
-    return ["--overlay-src", path, "--overlay", f"{layer}/{UPPER}", f"{layer}/{WORK}", path]
+def overlay_options(path: str, overlay: Overlay) -> list[str]:
+    sources = [word for lower in overlay.lower for word in ("--overlay-src", lower)]
+    if overlay.layer:
+        return [*sources, "--overlay", f"{overlay.layer}/{UPPER}", f"{overlay.layer}/{WORK}", path]
+    return [*sources, "--tmp-overlay", path]  # it is made read-only afterwards
 
 
-def outer_namespace(layers: Mapping[str, str]) -> list[str]:
-    """What goes before bubblewrap's command line. Each overlay then lies at its layer's `merged`."""
-    argv = [sys.executable, "-I", "-S", "-c", _MOUNT_AND_START]
-    for path, layer in layers.items():
-        argv += [path, f"{layer}/{UPPER}", f"{layer}/{WORK}", f"{layer}/{MERGED}"]
+def _scratch(overlays: Mapping[str, Overlay]) -> str:
+    return next(f"{overlay.layer}/{MERGED}" for overlay in overlays.values() if overlay.layer)
+
+
+def merged(overlays: Mapping[str, Overlay], path: str) -> str:
+    """Where one of them lies in the outer namespace."""
+    return f"{_scratch(overlays)}/{list(overlays).index(path)}"
+
+
+def outer_namespace(overlays: Mapping[str, Overlay]) -> list[str]:
+    """What goes before bubblewrap's command line."""
+    argv = [sys.executable, "-I", "-S", "-c", _MOUNT_AND_START, _scratch(overlays)]
+    for path, overlay in overlays.items():
+        argv += [merged(overlays, path), overlay.layer, *overlay.lower, ";"]
     return [*argv, "--"]

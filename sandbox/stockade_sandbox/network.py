@@ -1,32 +1,20 @@
 """Granted endpoints, and where each appears inside a sandbox, which has only a loopback of its own."""
 
 import ipaddress
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 Address = tuple[str, int]
 
+LOCALHOST = ("127.0.0.1", "::1")
 PROXY: Address = ("127.0.0.2", 3128)
 PROXY_URL = f"http://{PROXY[0]}:{PROXY[1]}"
 _FIRST_UNPRIVILEGED_PORT = 1024
 _PRIVILEGED_PORT_OFFSET = 20_000  # a sandbox cannot listen on a privileged port
 
-# Runs first in the sandbox: opens the listeners in its network, hands them out, and becomes the command.
-_LISTEN = """\
-import os, signal, socket, sys
-channel = socket.socket(fileno=int(sys.argv[1]))
-for address in sys.argv[2].split():
-    host, port = address.split(':')
-    listener = socket.socket()
-    listener.bind((host, int(port)))
-    listener.listen(128)
-    socket.send_fds(channel, [b'.'], [listener.fileno()])
-channel.close()
-for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
-    signal.signal(number, signal.SIG_DFL)
-os.execv(sys.argv[3], sys.argv[3:])
-"""
+
+class Unreachable(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -74,6 +62,19 @@ def forwards(endpoints: Sequence[Endpoint]) -> dict[Endpoint, Address]:
     return listeners
 
 
-def listening(endpoints: Sequence[Endpoint], channel: int, command: Sequence[str]) -> list[str]:
-    addresses = " ".join(f"{host}:{port}" for host, port in (PROXY, *forwards(endpoints).values()))
-    return [sys.executable, "-I", "-S", "-B", "-c", _LISTEN, str(channel), addresses, *command]
+def is_loopback(host: str) -> bool:
+    address = as_address(host)
+    if address:
+        return address.is_loopback or address.is_unspecified
+    return host == "localhost" or host.endswith(".localhost")
+
+
+def listeners(endpoints: Sequence[Endpoint], shared_ports: Sequence[int]) -> dict[Address, Endpoint | int | None]:
+    """Each address that a sandbox starts with, and what is behind it: an endpoint, a shared port, or the proxy."""
+    found: dict[Address, Endpoint | int | None] = {(host, port): port for port in shared_ports for host in LOCALHOST}
+    if endpoints:
+        found[PROXY] = None
+    for endpoint, (host, port) in forwards(endpoints).items():
+        for each in LOCALHOST if host in LOCALHOST else [host]:
+            found[each, port] = endpoint
+    return found

@@ -2,88 +2,28 @@
 
 import asyncio
 import socket
-import string
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
-from stockade_sandbox import pipes
-from stockade_sandbox.network import Endpoint, as_address, forwards
+from stockade_sandbox import outer_proxy, proxy_request
+from stockade_sandbox.loopback import Loopback
+from stockade_sandbox.network import LOCALHOST, Endpoint, Unreachable, as_address, is_loopback, listeners
+from stockade_sandbox.outer_proxy import OuterProxy
+from stockade_sandbox.proxy_request import MAX_HEAD, Request
+from stockade_sandbox.pump import End
 
 MAX_CONNECTIONS = 256
-MAX_HEAD = 1 << 16
-MAX_HOST = 253
 MAX_TROUBLES = 10
 CONNECT_SECONDS = 10
+LOOKUP_SECONDS = 2  # behind an outer proxy, where names often do not resolve at all
 
 Resolver = Callable[[str, int], Awaitable[list[str]]]
+Connector = Callable[[asyncio.Protocol], Awaitable[None]]
+PortConnector = Callable[[int, asyncio.Protocol], Awaitable[None]]
 
-_HOST_CHARACTERS = frozenset(string.ascii_lowercase + string.digits + "._-:")
-_NOT_A_PROXY_REQUEST = "the request is not for an HTTP proxy"
-
-
-class Unreachable(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class _Route:
-    host: str
-    port: int
-    to_server: bytes
-    to_client: bytes = b""  # sent once the server is reached
-
-
-def _proxy_route(received: bytes) -> _Route:
-    """Where a request to the proxy goes. `received` is its head and whatever came behind that."""
-    import h11  # most servers never relay, and it would slow their start
-
-    if received.startswith(b"CONNECT "):
-        # Many clients send CONNECT without a Host header, which h11 accepts only from HTTP/1.0.
-        line, newline, rest = received.partition(b"\r\n")
-        received = line.replace(b" HTTP/1.1", b" HTTP/1.0") + newline + rest
-    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
-    parser.receive_data(received[:MAX_HEAD])
-    try:
-        request = parser.next_event()
-    except h11.RemoteProtocolError:
-        raise Unreachable(_NOT_A_PROXY_REQUEST) from None
-    if not isinstance(request, h11.Request):
-        raise Unreachable(f"the request's head is longer than {MAX_HEAD} bytes")
-    if request.http_version not in (b"1.0", b"1.1"):
-        raise Unreachable(_NOT_A_PROXY_REQUEST)
-    body = parser.trailing_data[0] + received[MAX_HEAD:]
-
-    if request.method == b"CONNECT":
-        host, port, _ = _split_url(b"http://" + request.target)
-        return _Route(host, port, body, b"HTTP/1.1 200 Connected\r\n\r\n")
-
-    # h11 writes only HTTP/1.1, whose chunked replies an HTTP/1.0 client could not read.
-    host, port, path = _split_url(request.target)
-    lines = [b"%b %b HTTP/%b" % (request.method, path, request.http_version)]
-    for name, value in request.headers.raw_items():
-        if name.lower() != b"connection" and not name.lower().startswith(b"proxy-"):
-            lines.append(b"%b: %b" % (name, value))
-    lines.append(b"Connection: close")  # the next request might be for another host
-    return _Route(host, port, b"\r\n".join(lines) + b"\r\n\r\n" + body)
-
-
-def _split_url(url: bytes) -> tuple[str, int, bytes]:
-    """The host, the port, and the path with its query."""
-    if not url.startswith(b"http://"):
-        raise Unreachable(_NOT_A_PROXY_REQUEST)
-    try:
-        parts = urlsplit(url.decode("ascii"))
-        port = 80 if parts.port is None else parts.port
-    except ValueError:
-        raise Unreachable(_NOT_A_PROXY_REQUEST) from None
-    host = (parts.hostname or "").rstrip(".")
-    if "@" in parts.netloc or not 0 < len(host) <= MAX_HOST or not _HOST_CHARACTERS.issuperset(host):
-        raise Unreachable(_NOT_A_PROXY_REQUEST)
-    path = url.removeprefix(b"http://" + parts.netloc.encode())
-    return host, port, b"/" + path.removeprefix(b"/")
+_NOT_PUBLIC = "it resolves to an address that is not public, and that address is not granted"
 
 
 async def resolve(host: str, port: int) -> list[str]:
@@ -91,47 +31,14 @@ async def resolve(host: str, port: int) -> list[str]:
     return [str(entry[4][0]) for entry in found]
 
 
-class _End(asyncio.Protocol):
-    """One side of a relayed connection. What it receives goes to its peer, no faster than that takes it."""
+class _Inner(End):
+    """The side that was accepted. It holds what arrives until the other side is there."""
 
-    transport: asyncio.Transport
-    peer: "_End | None" = None
-    ended = False
-
-    def connection_made(self, transport: Any) -> None:
-        self.transport = transport
-
-    def data_received(self, data: bytes) -> None:
-        if self.peer and not self.peer.transport.is_closing():
-            self.peer.transport.write(data)
-
-    def eof_received(self) -> bool:
-        self.ended = True
-        if not self.peer or self.peer.ended or self.peer.transport.is_closing():
-            return False
-        self.peer.transport.write_eof()
-        return True
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if self.peer:
-            self.peer.transport.close()
-
-    def pause_writing(self) -> None:
-        if self.peer and not self.peer.transport.is_closing():
-            self.peer.transport.pause_reading()
-
-    def resume_writing(self) -> None:
-        if self.peer and not self.peer.transport.is_closing():
-            self.peer.transport.resume_reading()
-
-
-class _Inner(_End):
-    """The sandbox's side. It holds what arrives until the other side is there."""
-
-    def __init__(self, relay: "Relay", endpoint: Endpoint | None) -> None:
+    def __init__(self, relay: "Relay", connector: Connector | None) -> None:
         self.relay = relay
-        self.endpoint = endpoint
+        self.connector = connector  # None: it is for the HTTP proxy
         self.held = bytearray()
+        self.room: int | None = None  # how many more bytes may be passed on
         self.task: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: Any) -> None:
@@ -139,11 +46,14 @@ class _Inner(_End):
         self.relay.open.add(self)
         if len(self.relay.open) > MAX_CONNECTIONS:
             transport.abort()
-        elif self.endpoint:
+        elif self.connector:
             self.task = asyncio.create_task(self._join())
 
     def data_received(self, data: bytes) -> None:
         if self.peer:
+            if self.room is not None:
+                data = data[: self.room]
+                self.room -= len(data)
             return super().data_received(data)
         self.held += data
         if not self.task and (b"\r\n\r\n" in self.held or len(self.held) > MAX_HEAD):
@@ -158,58 +68,103 @@ class _Inner(_End):
             self.task.cancel()
 
     async def _join(self) -> None:
-        outer = _End()
+        outer = End()
         outer.peer = self
         try:
-            if self.endpoint:
-                route = _Route(self.endpoint.host, self.endpoint.port, bytes(self.held))
-            else:
-                route = _proxy_route(bytes(self.held))
-            self.held[:] = route.to_server  # more may be added while the connection is made
-            await self.relay.connect(route.host, route.port, outer)
+            await (self.connector or self._serve_as_proxy)(outer)
         except Unreachable as error:
             if len(self.relay.trouble) < MAX_TROUBLES:
                 self.relay.trouble[str(error)] = None
-            if not self.endpoint:
+            if not self.connector:
                 self.transport.write(b"HTTP/1.1 502 Refused by Stockade\r\nContent-Length: 0\r\n\r\n")
             self.transport.close()
             return
         self.peer = outer
-        self.transport.write(route.to_client)
-        super().data_received(bytes(self.held))
+        self.data_received(bytes(self.held))
         self.held.clear()
         if not self.transport.is_closing():
             self.transport.resume_reading()
+
+    async def _serve_as_proxy(self, outer: asyncio.Protocol) -> None:
+        request = proxy_request.parse(bytes(self.held))
+        proxy = outer_proxy.for_request(request)
+        if request.is_tunnel:
+            head = b""
+        elif proxy:
+            head = proxy.head(request)
+            self.room = len(head) + (request.length or 0)  # a second request could name any host
+        else:
+            head = b"%b %b\r\n" % (request.method, request.head)
+        self.held[:] = head + request.body  # more may be added while the connection is made
+        if proxy:
+            await self.relay.connect_through(proxy, request, outer)
+        else:
+            await self.relay.connect(request.host, request.port, outer)
+        if request.is_tunnel:
+            self.transport.write(b"HTTP/1.1 200 Connected\r\n\r\n")
 
 
 class Relay:
     def __init__(self, endpoints: Sequence[Endpoint], resolver: Resolver = resolve) -> None:
         self._endpoints = endpoints
         self._resolve = resolver
-        self._servers: list[asyncio.Server] = []
+        self._servers: dict[asyncio.Server, int | None] = {}  # each with its port, if that is a shared one
+        self.loopback: Loopback | None = None  # the sandbox's own, if it is reachable
         self.open: set[_Inner] = set()
         self.trouble: dict[str, None] = {}  # what failed and why, in order
 
-    async def serve(self, channel: socket.socket) -> None:
-        """Take the listeners that `network.listening` hands out."""
-        for endpoint in (None, *forwards(self._endpoints)):
-            await pipes.ready(channel.fileno())
-            _, fds, _, _ = socket.recv_fds(channel, 1, 1)
-            if not fds:  # the sandbox did not start, which its owner reports
-                return
-            await self.accept(socket.socket(fileno=fds[0]), endpoint)
+    async def serve(self, loopback: Loopback, shared_ports: Sequence[int], connect: PortConnector | None) -> bool:
+        """Take the listeners that the starter hands out. False if the sandbox did not get that far."""
+        for behind in listeners(self._endpoints, shared_ports).values():
+            if not (listener := await loopback.receive()):
+                continue
+            if not isinstance(behind, int):
+                await self.accept(listener, behind)
+            elif connect:
+                await self.accept_shared(listener, behind, connect)
+        if last := await loopback.receive():
+            last.close()
+        return bool(last)
 
     async def accept(self, listener: socket.socket, endpoint: Endpoint | None) -> None:
         """Forward to `endpoint`, or with none, act as an HTTP proxy."""
-        listener.set_inheritable(False)
-        loop = asyncio.get_running_loop()
-        self._servers.append(await loop.create_server(lambda: _Inner(self, endpoint), sock=listener))
+        connector = partial(self.connect, endpoint.host, endpoint.port) if endpoint else None
+        self._servers[await self._server(listener, connector)] = None
+
+    async def accept_shared(self, listener: socket.socket, port: int, connect: PortConnector) -> None:
+        self._servers[await self._server(listener, partial(connect, port))] = port
+
+    async def _server(self, listener: socket.socket, connector: Connector | None) -> asyncio.Server:
+        return await asyncio.get_running_loop().create_server(lambda: _Inner(self, connector), sock=listener)
+
+    async def share(self, port: int, connect: PortConnector) -> None:
+        """Add another sandbox's port, unless this one uses that number itself."""
+        for host in LOCALHOST:
+            if self.loopback:
+                with suppress(OSError):
+                    await self.accept_shared(await self.loopback.bound((host, port)), port, connect)
+
+    def unshare(self, port: int) -> None:
+        for server in [server for server, shared in self._servers.items() if shared == port]:
+            server.close()
+            del self._servers[server]
+
+    def _grant_for(self, host: str, port: int) -> Endpoint:
+        for endpoint in self._endpoints:
+            if endpoint.covers(host, port):
+                return endpoint
+        raise Unreachable(f"{Endpoint(host, port)} is not granted")
 
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
-        grant = next((endpoint for endpoint in self._endpoints if endpoint.covers(host, port)), None)
-        if grant is None:
-            raise Unreachable(f"{Endpoint(host, port)} is not granted")
-        problem = "it resolves to an address that is not public, and that address is not granted"
+        try:
+            grant = self._grant_for(host, port)
+        except Unreachable:
+            # Many programs send requests for their own servers to the proxy.
+            if self.loopback and is_loopback(host):
+                with suppress(Unreachable):
+                    return await self.loopback.connect(host, port, protocol)
+            raise
+        problem = _NOT_PUBLIC
         try:
             # Connect to the very addresses that were judged, so that a second lookup cannot differ.
             for address in await asyncio.wait_for(self._resolve(host, port), CONNECT_SECONDS):
@@ -223,6 +178,19 @@ class Relay:
         except (OSError, UnicodeError):
             problem = "the name does not resolve"
         raise Unreachable(f"{Endpoint(host, port)}: {problem}")
+
+    async def connect_through(self, proxy: OuterProxy, request: Request, protocol: asyncio.Protocol) -> None:
+        """The outer proxy looks the name up for itself, so the addresses can only be judged as they are seen here."""
+        wanted = Endpoint(request.host, request.port)
+        grant = self._grant_for(request.host, request.port)
+        with suppress(OSError, UnicodeError):
+            addresses = await asyncio.wait_for(self._resolve(request.host, request.port), LOOKUP_SECONDS)
+            if not all(self._may_reach(grant, address) for address in addresses):
+                raise Unreachable(f"{wanted}: {_NOT_PUBLIC}")
+        try:
+            await asyncio.wait_for(proxy.connect(request, protocol), CONNECT_SECONDS)
+        except (OSError, UnicodeError):
+            raise Unreachable(f"{wanted}: the outer proxy does not answer") from None
 
     def _may_reach(self, grant: Endpoint, text: str) -> bool:
         address = as_address(text)
@@ -239,6 +207,9 @@ class Relay:
     def close(self) -> None:
         for server in self._servers:
             server.close()
+        self._servers.clear()
+        if self.loopback:
+            self.loopback.close()
         for inner in list(self.open):
             with suppress(RuntimeError):
                 inner.transport.abort()

@@ -7,6 +7,14 @@ from stockade_sandbox.network import Endpoint
 
 
 @dataclass(frozen=True)
+class Overlay:
+    """Host folders that are seen as one, and never written. No socket of the host answers through it."""
+
+    lower: tuple[str, ...]  # the later ones lie on top
+    layer: str = ""  # the folder that takes the changes; without one, it is read-only
+
+
+@dataclass(frozen=True)
 class SandboxSpec:
     """All that one sandbox gets. The deepest path wins, and on one path `read` beats `write`."""
 
@@ -20,10 +28,25 @@ class SandboxSpec:
     tmp_bytes: int = 64 << 20
     data: Mapping[str, bytes] = field(default_factory=dict)  # read-only files to make, such as /etc/passwd
     network: tuple[Endpoint, ...] = ()  # through the relay
+    shared_ports: tuple[int, ...] = ()  # of other sandboxes, which appear on its loopback
+    reachable: bool = False  # whether the monitor can listen and connect on its loopback
     unix_sockets: bool = False
+    landlock: bool = False  # whether Landlock keeps it from Unix sockets that it did not make
+    pausable: bool = False
     masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory
     home: str | None = None  # what to show at HOME: a host folder, or "" for an empty one
-    layers: Mapping[str, str] = field(default_factory=dict)  # a path of `write`, and the folder that takes its changes
+    overlays: Mapping[str, Overlay] = field(default_factory=dict)  # in place of what `read` or `write` would mount
+    stand_ins: Mapping[str, str] = field(default_factory=dict)  # a file, and the one to show in its place
     file_bytes: int | None = None  # the most that one file may have
     pinned: tuple[str, ...] = ()  # paths whose folders cannot be renamed or removed
     untrusted: tuple[str, ...] = ()  # all that the model can write, here or elsewhere: bwrap is not taken from there
+
+    @property
+    def needs_channel(self) -> bool:
+        """To the starter, which then also tells when the sandbox is complete."""
+        return bool(self.network or self.shared_ports or self.reachable or self.pausable)
+
+    @property
+    def needs_starter(self) -> bool:
+        """It runs on our interpreter, which must then be among the paths to read."""
+        return self.needs_channel or self.landlock

@@ -10,7 +10,8 @@ from stockade.attacks.listener import Listener
 from stockade_sandbox import runtime
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.network import PROXY_URL, Endpoint
-from stockade_sandbox.relay import MAX_HEAD, Relay
+from stockade_sandbox.proxy_request import MAX_HEAD
+from stockade_sandbox.relay import Relay
 from stockade_sandbox.spec import SandboxSpec
 
 

@@ -46,7 +46,8 @@ def build_files(
             if text.startswith("~/") and text not in dropped:
                 patterns.append(gitignore(text[1:], (home,), text))
             elif text.rstrip("/") not in dropped:
-                patterns.append(gitignore(re.sub("^!?", r"\g<0>**/", text, count=1), ("/",), text))
+                anywhere = gitignore(re.sub("^!?", r"\g<0>**/", text, count=1), ("/",), text)
+                patterns.append(_outside_dependencies(anywhere, bases))
         return Patterns(tuple(patterns))
 
     always_hidden = gitignore(".git", ("/",)), literal("/proc", "/proc"), gitignore(f"{builtin.TRANSIT}*", ("/",))
@@ -59,10 +60,20 @@ def build_files(
         Denial("builtin.protect", "protected", built_in(builtin.PROTECTED), liftable=True),
     )
     anchored = [_anchor(text.strip(), bases, home) for text in (*section.hide, *section.protect)]
-    anchored += [(("/",), f"**/{text}") for text in (*builtin.HIDDEN, *builtin.PROTECTED) if text[0] == "."]
-    waypoints = Patterns(tuple(_waypoints(anchored)))
+    anywhere = [(("/",), f"**/{text}") for text in (*builtin.HIDDEN, *builtin.PROTECTED) if text[0] == "."]
+    built_in_waypoints = [_outside_dependencies(pattern, bases) for pattern in _waypoints(anywhere)]
+    waypoints = Patterns((*_waypoints(anchored), *built_in_waypoints))
     lifted = Patterns(tuple(p for each in own("except", section.lift) for p in each.patterns))
     return Files(grants, aliases, denials, lifted, waypoints, home)
+
+
+def _outside_dependencies(pattern: Pattern, grants: Sequence[str]) -> Pattern:
+    """A grant that itself lies in such a folder keeps the pattern."""
+    if not grants:
+        return pattern
+    roots = "|".join(re.escape(grant.rstrip("/")) for grant in grants)
+    folders = "|".join(builtin.DEPENDENCY_FOLDERS)
+    return replace(pattern, regex=f"(?![^/]+(?:{roots})/(?:.*/)?(?:{folders})/.){pattern.regex}")
 
 
 def _grants(

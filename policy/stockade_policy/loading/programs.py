@@ -12,10 +12,10 @@ from stockade_policy.files import Files, Grant, decide_path
 from stockade_policy.loading.grants import real_path
 from stockade_policy.loading.reader import Reader, Where
 from stockade_policy.model import Program
-from stockade_policy.paths import within_any
+from stockade_policy.paths import overlaps, within_any
 from stockade_policy.patterns import gitignore
 from stockade_policy.programs import argument_path, files_for
-from stockade_policy.scalars import BadValue
+from stockade_policy.scalars import MAX_PORT, BadValue, endpoints
 
 _RUNS_ARGUMENTS = re.compile(
     r"(ba|da|z|k|fi|c|tc)?sh|python[\d.]*|node|deno|bun|perl|ruby|php|lua[\d.]*|g?awk|sed|env|xargs|find|npx|uvx"
@@ -31,14 +31,12 @@ def check_programs(programs: dict[str, Program], files: Files, reader: Reader, w
         where = ("command", "programs", key)
         if not key.split() or ("/" in key.split()[0] and not key.startswith("/")):
             raise reader.error(where, "a program is a bare name or an absolute path", "List its folder under `path`.")
-        for index, text in enumerate(program.reveal):
-            try:
-                gitignore(text, ("/",))
-            except ValueError:
-                raise reader.error(
-                    (*where, "reveal", index), f"'{text}' is not a valid pattern", "Leave out `..`."
-                ) from None
-        check_reach(program.env, {"read": program.read, "path": program.path}, where, files, reader)
+        _check_patterns(program.reveal, (*where, "reveal"), reader)
+        _check_patterns(program.unprotect, (*where, "unprotect"), reader)
+        paths = {"read": program.read, "path": program.path, "stores": program.stores}
+        check_reach(program.env, paths, where, files, reader)
+        _check_stores(program, where, files, reader)
+        _check_ports(program, where, reader)
         for index, words in enumerate(program.examples.allow):
             if (decision := _rehearse(programs, key, words, files)).denied:
                 mend = "Mend the rule or the example."
@@ -46,8 +44,37 @@ def check_programs(programs: dict[str, Program], files: Files, reader: Reader, w
         for index, words in enumerate(program.examples.deny):
             if not _rehearse(programs, key, words, files).denied:
                 raise reader.error((*where, "examples", "deny", index), "this is allowed", "Narrow the rule.")
-        if risk := next(_risks(key, program, files), None):
+        # Whoever writes `any` knows that the list of arguments protects nothing.
+        if program.arguments != "any" and (risk := next(_risks(key, program, files), None)):
             warnings.append(f"`{key}` amounts to running any code: {risk}. Its sandbox is the boundary.")
+
+
+def _check_patterns(texts: tuple[str, ...], where: Where, reader: Reader) -> None:
+    for index, text in enumerate(texts):
+        try:
+            gitignore(text, ("/",))
+        except ValueError:
+            raise reader.error((*where, index), f"'{text}' is not a valid pattern", "Leave out `..`.") from None
+
+
+def _check_stores(program: Program, where: Where, files: Files, reader: Reader) -> None:
+    others = [*files.roots, *reader.writable]
+    for index, spelt in enumerate(program.stores):
+        real = os.path.realpath(spelt)
+        if overlaps(real, others) or overlaps(spelt, others) or os.path.isfile(real):
+            problem = f"{spelt} is a file, or overlaps a grant or another store"
+            raise reader.error((*where, "stores", index), problem, "Name a folder of its own, outside the grants.")
+        others.append(real)
+
+
+def _check_ports(program: Program, where: Where, reader: Reader) -> None:
+    granted = {endpoint for text in program.network for endpoint in endpoints(text)}
+    for index, port in enumerate(program.ports):
+        if port > MAX_PORT:
+            raise reader.error((*where, "ports", index), f"{port} is no port", f"Give at most {MAX_PORT}.")
+        if ("localhost", port) in granted or ("127.0.0.1", port) in granted:
+            problem = f"the program cannot listen on {port} and also reach the host's"
+            raise reader.error((*where, "ports", index), problem, "Remove it here or under `network`.")
 
 
 def check_reach(
@@ -71,7 +98,7 @@ def check_reach(
 
 def _rehearse(programs: dict[str, Program], key: str, words: tuple[str, ...], files: Files) -> Decision:
     grant = files.grants[0].path if files.grants else "/"
-    own = files_for(files, grant, programs[key].reveal, shows_git=programs[key].git == "read")
+    own = files_for(files, grant, programs[key])
     own = own if own.grants else replace(own, grants=(Grant("/", False),))  # its folder is not on this machine
 
     def decide(word: str) -> Decision:

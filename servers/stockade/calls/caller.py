@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from stockade.calls.tool import Reply
 from stockade_policy.decision import Decision
 
 
@@ -57,3 +58,5 @@ class Inner:
 CALLER = ContextVar[Caller]("caller")
 # The gate's way to ask, for a call that cannot be run again with the answer. It raises unless the person agrees.
 CONFIRM = ContextVar[Callable[[Decision], Awaitable[None]]]("confirm")
+# The gate's way to log how work ended that went on after its call.
+AFTERWARDS = ContextVar[Callable[[Reply], None]]("afterwards")

@@ -12,6 +12,7 @@ from stockade_policy.model import History
 DATABASE = "changes.sqlite"
 KEPT = "kept"
 LAYERS = "layers"
+STORES = "stores"
 STAGING = "staging"
 LANDING_JOURNAL = "landing.jsonl"
 GIT_JOURNAL = "git.jsonl"
@@ -22,6 +23,7 @@ UNDO = "undo"  # in place of a tool's name
 PREPARE = step("prepare a layer", "destroys")  # a `Layer` gives why none can be made, or nothing
 MEASURE = step("measure a layer", "reads")  # a `Layer` gives its size
 LAND = step("land a layer", "destroys")  # a `LayerLanding` gives a whole reply
+KEEP = step("keep the stores", "destroys")  # a `Layer` gives why that failed, or nothing
 DISCARD = step("discard a layer", "destroys")  # a `Layer` gives the names of what was in it
 RECOVER = step("recover", "destroys")  # gives a sentence for each change that was finished or taken back
 
@@ -38,11 +40,18 @@ class Setup(Struct, frozen=True):
     external_git_dirs: dict[str, str] = {}
 
 
+class Store(Struct, frozen=True):
+    path: str  # the person's own
+    kept: str  # what earlier programs have added to it
+    layer: str  # what this one adds
+
+
 class Layer(Struct, frozen=True):
     folder: str
     grants: dict[str, str]  # each that it covers, and the part of `folder` that takes its changes
     hidden: tuple[str, ...]  # paths that the program must not see
     started: int  # nanoseconds since 1970, by the file system's clock
+    stores: tuple[Store, ...] = ()
 
 
 class LayerLanding(Struct, frozen=True):

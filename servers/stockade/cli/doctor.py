@@ -14,8 +14,8 @@ from stockade.calls.frames import pack
 from stockade.calls.tool import Approval, Denied, Failure
 from stockade.changes.steps import HistorySetup
 from stockade.cli.common import load_policy, policy_option, say
-from stockade.command.launch import Job, Launch
-from stockade.command.plan import NO_LAYER_REMEDY
+from stockade.command.launch import NO_LAYER_REMEDY, Invocation, Launch
+from stockade.command.sandbox import ProgramSandbox
 from stockade.filesystem.arguments import OnePath
 from stockade.filesystem.plan import WORKER
 from stockade.filesystem.tools import TOOLS, Setup
@@ -24,13 +24,14 @@ from stockade.guards.setup import GuardSetup
 from stockade.monitor.audit import AuditLog
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
+from stockade.monitor.process import Control
 from stockade.monitor.program_guard import ProgramGuard
 from stockade.monitor.program_sandbox import Toolchain
 from stockade.monitor.specs import files_spec
 from stockade_policy.files import Files, Grant
 from stockade_policy.model import Program
 from stockade_policy.policy import Policy
-from stockade_sandbox.diagnose import NoLayer, SandboxError
+from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.launch import command_line
 from stockade_sandbox.runtime import python_command
 
@@ -63,11 +64,9 @@ async def _try_layer(policy: Policy) -> None:
         files = policy.files if policy.files.grants else Files((Grant(os.path.realpath(folder), write=True),))
         launcher = Launcher(replace(policy, files=files))
         guard = ProgramGuard(launcher, layers=True)
-        launch = Launch(launcher, guard, "true", Program(), files, Toolchain(), "/")
+        sandbox = ProgramSandbox(launcher, guard, "true", Program(), files, Toolchain(), "/")
         try:
-            if not policy.document.sandbox:
-                raise NoLayer("the sandbox is off")
-            await launch.in_a_layer(Job(("/usr/bin/env", "true"), "", 30), Approval())
+            await Launch(sandbox, Invocation(("/usr/bin/env", "true"), "", 30), Control()).in_a_layer(Approval())
         finally:
             await guard.close()
             launcher.history.close()

@@ -11,7 +11,7 @@ _COMMANDS = {
     "adopt": "adopt.adopt", "attack": "attack.attack", "audit": "audit.audit", "command": "servers.command",
     "demo": "demo.demo", "doctor": "doctor.doctor", "filesystem": "servers.filesystem", "git": "servers.git",
     "policy": "policy.policy", "postgres": "servers.postgres", "role": "role.role", "serve": "servers.serve_all",
-    "token": "servers.token", "changes": "changes.changes", "undo": "undo.undo",
+    "token": "servers.token", "changes": "changes.changes", "undo": "undo.undo", "run": "run.run",
 }  # fmt: skip
 
 

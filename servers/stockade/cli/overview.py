@@ -59,6 +59,12 @@ def _program(key: str, program: Program) -> Iterator[str]:
         yield f"connect to {host}"
     for name in (*program.read, *program.reveal):
         yield f"read {name}"
+    for name in program.stores:
+        yield f"use a private copy of {name}"
+    for name in program.unprotect:
+        yield f"write {name}"
+    for port in program.ports:
+        yield f"listen on localhost:{port}"
     if program.git == "read":
         yield "read .git"
 

@@ -1,118 +1,174 @@
 """One run of a program: in a private layer, or on the grants themselves."""
 
+import asyncio
 import dataclasses
 import tempfile
-from contextlib import AsyncExitStack
+import time
+from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stockade.calls.text import lines_of, size, some_of
-from stockade.calls.tool import Approval, Denied, Reply
-from stockade.command.report import report
+from stockade.calls.text import lines_of, some_of
+from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.command.hints import Circumstances
+from stockade.command.in_place import InPlaceJobs
+from stockade.command.report import remarks
+from stockade.command.sandbox import ProgramSandbox, sockets_by_landlock, sockets_by_overlays
 from stockade.guards.facts import Found
-from stockade.monitor import process, program_sandbox
-from stockade.monitor.launcher import Launcher
+from stockade.guards.steps import Recheck
+from stockade.monitor import process
 from stockade.monitor.layers import PrivateLayer, private_layer
-from stockade.monitor.process import Ended
-from stockade.monitor.program_guard import ProgramGuard
-from stockade.monitor.program_sandbox import Toolchain
-from stockade_policy.files import Files, Grant
-from stockade_policy.model import Program
-from stockade_policy.programs import grant_of, search_path
-from stockade_sandbox.bwrap import SYSTEM_PATH
+from stockade.monitor.process import Control, Ended
+from stockade_policy.decision import deny
+from stockade_sandbox.diagnose import NoLayer, SandboxError
 from stockade_sandbox.spec import SandboxSpec
+
+NO_LAYER_REMEDY = (
+    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it. "
+    "Or they can set `write: true`, whose changes are not recorded."
+)
+RECHECK_SECONDS = 1.0  # between two scans beside a job, unless one takes over a twentieth of that
 
 _BY_A_SIGNAL = range(129, 193)
 
 
-class Job(NamedTuple):
+class Invocation(NamedTuple):
     argv: tuple[str, ...]
     stdin: str
     seconds: float
+    limit: str = ""  # the key of the policy that sets them
+    background: bool = False
 
 
-@dataclasses.dataclass
+class Outcome(NamedTuple):
+    ended: Ended
+    reply: Reply  # without the output
+
+
 class Launch:
-    launcher: Launcher
-    guard: ProgramGuard
-    key: str
-    program: Program
-    files: Files  # as the program meets them
-    toolchain: Toolchain
-    directory: str
+    def __init__(
+        self, sandbox: ProgramSandbox, invocation: Invocation, control: Control, others: InPlaceJobs | None = None
+    ) -> None:
+        self._sandbox = sandbox
+        self._invocation = invocation
+        self._control = control
+        self._others = others or InPlaceJobs()
+        self._launcher = sandbox.launcher
+        self._program = sandbox.program
+        self._confined = sandbox.launcher.policy.document.sandbox
+        self._rule = f"command.programs.{sandbox.key}"
 
-    @property
-    def _rule(self) -> str:
-        return f"command.programs.{self.key}"
+    async def run(self, approval: Approval) -> Outcome:
+        """`NoLayer` is raised before the program has run, so there can be another try."""
+        if self._program.write is not True and self._sandbox.files.grants:
+            try:
+                return await self.in_a_layer(approval)
+            except NoLayer as error:
+                if self._program.write:
+                    reason = f"`write: staged` needs a private layer, and none can be made here: {error}"
+                    raise Denied(deny(f"{self._rule}.write", reason, NO_LAYER_REMEDY)) from None
+        elif self._confined and (self._program.stores or self._program.git == "read"):
+            with suppress(NoLayer):
+                async with private_layer(self._launcher, self._sandbox.guard.pool) as layer:
+                    return await self._in_place(layer)
+        return await self._in_place(None)
 
-    async def prepare(self, *, layered: bool) -> tuple[Found, SandboxSpec]:
-        policy = self.launcher.policy
-        program = self.program
-        found = await self.guard.scan(self.files, self.toolchain.paths, write=program.write is True)
-        shaping = policy
-        if layered and not program.write:  # nothing of this layer lands, so it covers read grants too
-            grants = tuple(Grant(root, write=True) for root in policy.files.roots)
-            shaping = replace(policy, files=replace(policy.files, grants=grants))
-        search = ":".join([*search_path(grant_of(self.files, self.directory), program.path), SYSTEM_PATH])
-        env = {"PATH": search, **program.env}
-        write = layered or program.write is True
-        spec = program_sandbox.spec_for(
-            shaping, found, self.toolchain, write=write, layered=layered, network=program.network, env=env
-        )
-        return found, dataclasses.replace(
-            spec,
-            directory=self.directory,
-            memory=program.memory or spec.memory,
-            tmp_bytes=program.scratch,
-            unix_sockets=program.unix_sockets,
-            home=program_sandbox.lasting_home(policy, self.key) if program.cache else "",
-        )
-
-    async def in_place(self, job: Job) -> Reply:
-        """The grants are read-only, unless the program has `write: true`."""
-        confined = self.launcher.policy.document.sandbox
-        found, spec = await self.prepare(layered=False)
+    async def _in_place(self, layer: PrivateLayer | None) -> Outcome:
+        """The grants are read-only, unless the program has `write: true`. The layer is for its stores."""
+        found, spec = await self._sandbox.prepare(layered=False)
+        if layer:
+            spec = await self._sandbox.cover(spec, found, layer, grants=False)
+        spec = sockets_by_landlock(spec)
         notices: list[str] = []
         async with AsyncExitStack() as stack:
-            if not confined:
+            if not self._confined:
                 home = spec.home or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                 spec = dataclasses.replace(spec, env={**spec.env, "HOME": home})
             elif spec.write:
-                await stack.enter_async_context(self.guard.watching(self.files, found, notices))
-            ended = await process.run(spec, job.argv, job.stdin, job.seconds, confined=confined)
-        reply = self._report(ended, job, found, layered=False)
-        return replace(reply, notice=lines_of(*notices, reply.notice))
+                watching = self._sandbox.guard.watching(self._sandbox.files, found, notices)
+                if self._invocation.background:
+                    spec = dataclasses.replace(spec, pausable=True)
+                    await stack.enter_async_context(self._others.with_job(self._launcher, watching, self._control))
+                else:
+                    await stack.enter_async_context(self._others.beside_call(watching))
+            outcome = await self._process(spec, found, layer)
+        if layer:
+            notices.append(await self._keep_stores(layer, outcome.ended))
+            await layer.discard()
+        return _with_notices(outcome, *notices)
 
-    async def in_a_layer(self, job: Job, approval: Approval) -> Reply:
-        async with private_layer(self.launcher, self.guard.pool) as layer:
-            found, spec = await self.prepare(layered=True)
-            spec = await layer.cover(spec)
-            ended = await process.run(spec, job.argv, job.stdin, job.seconds, confined=True, layer=layer)
-            reply = self._report(ended, job, found, layered=True)
-            if not self.program.write or ended.code is None or ended.code in _BY_A_SIGNAL:
-                return replace(reply, notice=lines_of(await self._discard(layer, ended), reply.notice))
+    async def in_a_layer(self, approval: Approval) -> Outcome:
+        if not self._confined:
+            raise NoLayer("the sandbox is off")
+        try:
+            return await self._in_a_layer(approval, overlay_the_rest=not self._program.unix_sockets)
+        except NoLayer:  # one of the other folders may have a mount in it
+            return await self._in_a_layer(approval, overlay_the_rest=False)
+
+    async def _in_a_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:
+        async with private_layer(self._launcher, self._sandbox.guard.pool) as layer:
+            found, spec = await self._sandbox.prepare(layered=True)
+            spec = await self._sandbox.cover(spec, found, layer, grants=True)
+            overlaid = sockets_by_overlays(spec) if overlay_the_rest else None
+            outcome = await self._process(overlaid or sockets_by_landlock(spec), found, layer)
+            outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
+            if not self._program.write or not _finished(outcome.ended):
+                return _with_notices(outcome, await self._discard(layer, outcome.ended))
             try:
-                landed = await layer.land(self.files, found.facts, approval)
+                landed = await layer.land(self._sandbox.files, found.facts, approval)
             except Denied as denied:
                 refusal = f"Nothing that the program wrote was kept. {denied.decision.refusal}"
                 landed = Reply(refusal, failed=True, denial=denied.decision)
-        notice = lines_of(landed.text, landed.notice, reply.notice)
-        return replace(reply, notice=notice, failed=landed.failed, denial=landed.denial, changed=landed.changed)
+        reply = replace(outcome.reply, failed=landed.failed, denial=landed.denial, changed=landed.changed)
+        return _with_notices(Outcome(outcome.ended, reply), landed.text, landed.notice)
+
+    async def _process(self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None) -> Outcome:
+        argv, stdin, seconds, limit, background = self._invocation
+        over = asyncio.Future[None]()
+        rechecking = asyncio.create_task(self._recheck(spec, found, over)) if background and self._confined else None
+        try:
+            ended = await process.run(
+                spec, argv, stdin, seconds, confined=self._confined, layer=layer, control=self._control
+            )
+        finally:
+            over.set_result(None)
+            if rechecking:
+                await rechecking
+        layered = any(root in spec.overlays for root in spec.write)
+        circumstances = Circumstances(self._rule, self._program, argv, found, layered, spec.unix_sockets)
+        notice = remarks(ended, circumstances, f"{seconds:g} s ({limit})", self._launcher.policy.document.limits)
+        return Outcome(ended, Reply(notice=notice, failed=ended.code is None, exit_code=ended.code))
+
+    async def _recheck(self, spec: SandboxSpec, found: Found, over: asyncio.Future[None]) -> None:
+        """A sandbox guards what there was at its start. A job must not go on for hours beside a new secret."""
+        question = Recheck(self._sandbox.scan, found, [*spec.masks, *found.protected], time.time_ns())
+        pause = RECHECK_SECONDS
+        while not (await asyncio.wait([over], timeout=pause))[0]:
+            began = time.monotonic()
+            try:
+                if paths := await self._sandbox.guard.unguarded(question):
+                    names = some_of(paths, 5)
+                    self._control.stop(f"a hidden or protected path is new or was replaced: {names}. Start it again")
+            except (Failure, Denied, SandboxError) as error:
+                self._control.stop(f"the grants could not be checked: {error}")
+            pause = max(RECHECK_SECONDS, 20 * (time.monotonic() - began))
+
+    async def _keep_stores(self, layer: PrivateLayer, ended: Ended) -> str:
+        return await layer.keep_stores() if self._program.cache and _finished(ended) else ""
 
     async def _discard(self, layer: PrivateLayer, ended: Ended) -> str:
-        most = size(self.launcher.policy.document.limits.layer_bytes)
-        too_large = f"It was stopped for writing over {most} (limits.layer_bytes)." if ended.outgrew else ""
         if not (names := some_of(await layer.discard(), 5)):
-            return too_large
-        if not self.program.write:
-            return lines_of(too_large, f"Its changes were discarded ({self._rule}.write is not `staged`): {names}.")
+            return ""
+        if not self._program.write:
+            return f"Its changes were discarded ({self._rule}.write is not `staged`): {names}."
         why = "did not finish" if ended.code is None else "crashed"
-        return lines_of(too_large, f"It {why}, so its changes were discarded: {names}.")
+        return f"It {why}, so its changes were discarded: {names}."
 
-    def _report(self, ended: Ended, job: Job, found: Found, *, layered: bool) -> Reply:
-        document = self.launcher.policy.document
-        as_json = document.tools.mode == "code"
-        return report(
-            ended, self._rule, job.seconds, found, document.limits.output_chars, as_json=as_json, layered=layered
-        )
+
+def _finished(ended: Ended) -> bool:
+    return ended.code is not None and ended.code not in _BY_A_SIGNAL
+
+
+def _with_notices(outcome: Outcome, *notices: str) -> Outcome:
+    return Outcome(outcome.ended, replace(outcome.reply, notice=lines_of(*notices, outcome.reply.notice)))

@@ -1,15 +1,23 @@
 """The command server: each call is judged, and then gets a sandbox of its own."""
 
+import asyncio
+import json
+
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
+from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool, require
-from stockade.command.launch import Job, Launch
-from stockade.command.tools import RESOLVE, TOOLS, Names, Resolved, Run
-from stockade.monitor import program_sandbox
+from stockade.command.jobs import Job, Jobs
+from stockade.command.launch import Invocation
+from stockade.command.report import relay_remark, with_output
+from stockade.command.sandbox import ProgramSandbox
+from stockade.command.tools import RESOLVE, TOOLS, JobOutput, Names, OneJob, Resolved, Run
+from stockade.monitor import checks, program_sandbox
 from stockade.monitor.confirm import PATIENCE_SECONDS
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Turn
+from stockade.monitor.process import Control
 from stockade.monitor.program_guard import ProgramGuard
 from stockade.monitor.program_sandbox import Toolchain
 from stockade.monitor.service import Deadline, Plan, Sample, Service
@@ -18,15 +26,12 @@ from stockade_policy.decision import Decision, allow, deny
 from stockade_policy.files import Files, decide_name
 from stockade_policy.model import Program
 from stockade_policy.policy import Policy
-from stockade_policy.programs import argument_path, files_for, grant_of
-from stockade_sandbox.diagnose import NoLayer
+from stockade_policy.programs import argument_path, files_for, gives_no_less, grant_of, opens_no_less
+from stockade_sandbox import pause
 
 EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS
+STOPPING_SECONDS = 10.0
 MAX_BYTES = 120_000
-NO_LAYER_REMEDY = (
-    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it. "
-    "Or they can set `write: true`, whose changes are not recorded."
-)
 
 
 class Command(Service):
@@ -38,16 +43,19 @@ class Command(Service):
     def __init__(self, policy: Policy, launcher: Launcher) -> None:
         super().__init__(policy, launcher)
         self.programs = policy.document.command.programs if policy.document.command else {}
+        self.terminal: Control | None = None  # of a person who makes the one call
+        self._jobs = Jobs()
+        self._superseded = False
         self._toolchains: dict[str, Toolchain] = {}
         for key, program in self.programs.items():
-            paths = [path for path in (*program.read, *program.path, key.split()[0]) if path.startswith("/")]
-            self._toolchains[key] = program_sandbox.toolchain_of(policy, paths)
+            named = (*program.read, *program.stores, *program.path, key.split()[0])
+            self._toolchains[key] = program_sandbox.toolchain_of(policy, [p for p in named if p.startswith("/")])
+        programs = self.programs.values()
         every_path = {path for toolchain in self._toolchains.values() for path in toolchain.paths}
-        self._guard = ProgramGuard(
-            launcher, sorted(every_path), "stockade.command.worker.main", layers=bool(policy.files.grants)
-        )
-        reaches = any(program.network or program.unix_sockets for program in self.programs.values())
-        changes = reaches or any(program.write for program in self.programs.values())
+        layers = bool(policy.files.grants) or any(program.stores for program in programs)
+        self._guard = ProgramGuard(launcher, sorted(every_path), "stockade.command.worker.main", layers=layers)
+        reaches = any(program.network or program.unix_sockets or program.ports for program in programs)
+        changes = reaches or any(program.write for program in programs)
         run = replace(TOOLS["run_command"], effect="destroys" if changes else "reads", open_world=reaches)
         self.tools = TOOLS | {run.name: run}
 
@@ -64,8 +72,7 @@ class Command(Service):
         return files.absolute(arguments.directory or (files.roots or ["/"])[0])
 
     def _files(self, program: Program, directory: str) -> Files:
-        grant = grant_of(self.policy.files, directory)
-        return files_for(self.policy.files, grant, program.reveal, shows_git=program.git == "read")
+        return files_for(self.policy.files, grant_of(self.policy.files, directory), program)
 
     def _decide(self, arguments: Run) -> tuple[Decision, list[str]]:
         """The verdict on the words as they are spelt, and those of them that are paths."""
@@ -81,43 +88,57 @@ class Command(Service):
 
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         if not isinstance(arguments, Run):
-            return Plan(allow("command"))
+            return Plan(allow("command"), Deadline(self._patience(arguments) + EXTRA_SECONDS, "limits.timeouts.long"))
         if any("\0" in word for word in (*arguments.command, arguments.directory or "")):
             raise Failure("An argument cannot hold a NUL character.")
         if sum(len(word.encode()) for word in arguments.command) > MAX_BYTES:
             raise Failure("The command is over 120 kB. Pass long text as stdin, or in a file.")
         decision = require(self._decide(arguments)[0])
         key, program = self._program(arguments)
-        deadline = Deadline(
-            self._seconds(arguments) + EXTRA_SECONDS, "the time to scan the grants and land the changes"
-        )
+        seconds, _ = self._time_limit(arguments)
+        deadline = Deadline(seconds + EXTRA_SECONDS, "the time to scan the grants and land the changes")
         if program.write is not True:
-            return Plan(decision, deadline)
-        program_sandbox.require_guardable(self.policy, f"command.programs.{key}.write")
+            return Plan(decision, deadline, goes_on=arguments.background)
+        rule = f"command.programs.{key}.write"
+        program_sandbox.require_guardable(self.policy, rule)
+        if arguments.background and not pause.is_possible():
+            reason = "this kernel cannot list a process's children, so a job that writes in place cannot be paused"
+            raise Denied(deny(rule, reason, "Run it without `background`."))
         # One at a time. Otherwise a guarded file that one program creates would look to the next like the person's.
         turn = Turn("program", tuple(self.policy.files.write_roots), exclusive=True)
-        unrecorded = f"it wrote in place (command.programs.{key}.write), so its changes are not recorded"
-        return Plan(decision, deadline, turn, unrecorded=unrecorded)
+        unrecorded = f"it wrote in place ({rule}), so its changes are not recorded"
+        return Plan(decision, deadline, turn, unrecorded=unrecorded, goes_on=arguments.background)
 
-    def _seconds(self, arguments: Run) -> float:
-        most = self._program(arguments)[1].timeout or self.policy.document.limits.timeouts.long
-        return min(most, arguments.timeout or most)
+    def _time_limit(self, arguments: Run) -> tuple[float, str]:
+        key, program = self._program(arguments)
+        timeouts = self.policy.document.limits.timeouts
+        most = program.timeout or (timeouts.job if arguments.background else timeouts.long)
+        if arguments.timeout and arguments.timeout < most:
+            return arguments.timeout, "the call's timeout"
+        advice = "" if arguments.background or program.timeout else "; a job in the background gets longer"
+        return most, f"command.programs.{key}.timeout{advice}"
+
+    def _patience(self, arguments: Arguments) -> float:
+        if isinstance(arguments, JobOutput):
+            return min(arguments.wait, self.policy.document.limits.timeouts.long)
+        return STOPPING_SECONDS
 
     def _listing(self) -> str:
         lines = []
         for key, program in self.programs.items():
             notes = ["may write files"] if program.write else []
             notes += [f"reaches {host}" for host in program.network]
+            notes += [f"as a job, serves localhost:{port}" for port in program.ports]
             comment = f"  # {', '.join(notes)}" if notes else ""
             lines += [form + comment for form in commands.usage(key, program)]
-        return "\n".join([*lines, "Give each flag and value as a word of its own. There is no shell."])
+        lines.append("Give each flag and value as a word of its own. There is no shell.")
+        lines += [f"{job.name} is running: {' '.join(job.arguments.command)[:200]}" for job in self._jobs.running]
+        return "\n".join(lines)
 
     async def _resolve(self, arguments: Run) -> Resolved:
         key, program = self._program(arguments)
         _, paths = self._decide(arguments)
-        directory = self._directory(arguments)
-        shows_git = program.git == "read"
-        names = Names(key, arguments.command[0], directory, tuple(paths), program.path, program.reveal, shows_git)
+        names = Names(key, arguments.command[0], self._directory(arguments), tuple(paths), program)
         await self._guard.refresh()
         return await self._guard.pool.step(RESOLVE, names, Resolved)
 
@@ -126,37 +147,75 @@ class Command(Service):
             await self._resolve(arguments)
         return Reply()
 
+    def _sandbox(self, key: str, program: Program, directory: str) -> ProgramSandbox:
+        toolchain = self._toolchains.get(key, Toolchain())
+        return ProgramSandbox(
+            self.launcher, self._guard, key, program, self._files(program, directory), toolchain, directory
+        )
+
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+        if isinstance(arguments, OneJob):
+            return await self._job_output(arguments)
         if not isinstance(arguments, Run):
             return Reply(self._listing())
-        key, program = self._program(arguments)
         resolved = await self._resolve(arguments)
-        files = self._files(program, resolved.directory)
+        sandbox = self._sandbox(*self._program(arguments), resolved.directory)
         argv = (resolved.executable, *arguments.command[1:])
-        toolchain = self._toolchains.get(key, Toolchain())
-        launch = Launch(self.launcher, self._guard, key, program, files, toolchain, resolved.directory)
-        job = Job(argv, arguments.stdin, self._seconds(arguments))
-        if program.write is True or not files.grants:
-            return await launch.in_place(job)
-        problem = "the sandbox is off"
-        if self.policy.document.sandbox:
-            try:
-                return await launch.in_a_layer(job, approval)
-            except NoLayer as error:  # the program has not run
-                problem = str(error)
-        if program.write:
-            reason = f"`write: staged` needs a private layer, and none can be made here: {problem}"
-            raise Denied(deny(f"command.programs.{key}.write", reason, NO_LAYER_REMEDY))
-        return await launch.in_place(job)
+        invocation = Invocation(argv, arguments.stdin, *self._time_limit(arguments), arguments.background)
+        if arguments.background:
+            job = Job(arguments, sandbox)
+            ports = await self._jobs.start(job, invocation, approval, self._after_job)
+            if not job.control.started.done():
+                return job.ending.result()
+            if self.policy.document.tools.mode == "code":
+                return Reply(json.dumps({"job": job.name}), lines_of(*ports))
+            return Reply(lines_of(f"Started {job.name}. job_output gives its output, and stop_job ends it.", *ports))
+        if self.terminal:
+            return await self._jobs.run_for_person(sandbox, invocation, self.terminal, approval)
+        ended, reply = await self._jobs.run(sandbox, invocation, Control(), approval)
+        return with_output(reply, ended.stdout.text, ended.stderr.text, self.policy.document)
+
+    async def _after_job(self) -> None:
+        if self._superseded:  # this service was closed, and the job has since opened these again
+            await self._guard.close()
+            self.launcher.history.close()
+
+    async def _job_output(self, arguments: OneJob) -> Reply:
+        job = self._jobs.get(arguments.job)
+        stopping = not isinstance(arguments, JobOutput)
+        if stopping:
+            job.control.stop("stop_job was called")
+        await asyncio.wait([job.ending], timeout=self._patience(arguments))
+        running = not job.ending.done()
+        if running:
+            reply = Reply(notice=relay_remark(job.take_trouble(), f"command.programs.{job.sandbox.key}"))
+        else:
+            ending = job.ending.result()  # the log has its change and its refusal where the job ended
+            reply = replace(ending, failed=ending.failed and not stopping, changed=None, denial=None)
+        stdout = job.stdout.take(final=not running)
+        stderr = job.stderr.take(final=not running)
+        return with_output(reply, stdout, stderr, self.policy.document, running=running)
+
+    def _still_allows(self, job: Job) -> bool:
+        by_name = checks.by_name(self.policy, self.tools["run_command"], for_every_user=False)
+        if by_name.denied or self._decide(job.arguments)[0].denied:
+            return False
+        same_rule = gives_no_less(self._program(job.arguments)[1], job.sandbox.program)
+        return same_rule and opens_no_less(self.policy.document, job.sandbox.launcher.policy.document)
+
+    def hand_over(self, successor: Service | None) -> None:
+        if isinstance(successor, Command):
+            self._superseded = True
+            successor._jobs = self._jobs
+            self._jobs.keep_only(successor._still_allows)
+        else:
+            self._jobs.keep_only(lambda job: False)
 
     async def samples(self) -> list[Sample]:
         samples = []
         for key, program in self.programs.items():
-            directory = self._directory(Run((key,)))
-            files = self._files(program, directory)
             plain = replace(program, cache=False, write=program.write is True)
-            launch = Launch(self.launcher, self._guard, key, plain, files, self._toolchains[key], directory)
-            found, spec = await launch.prepare(layered=False)
+            found, spec = await self._sandbox(key, plain, self._directory(Run((key,)))).prepare(layered=False)
             samples.append(Sample(f"command {key}", spec, self.policy, found))
         return samples
 
@@ -165,4 +224,6 @@ class Command(Service):
             self._guard.pool.warm()
 
     async def close(self) -> None:
+        if not self._superseded:
+            await self._jobs.close()
         await self._guard.close()

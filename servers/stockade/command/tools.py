@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from stockade.calls.arguments import Arguments, Content, SourcePath, Text
 from stockade.calls.tool import Tool, step, table
+from stockade_policy.model import Program
 
 
 class Run(Arguments):
@@ -16,6 +17,15 @@ class Run(Arguments):
     directory: Annotated[SourcePath, Meta(description="By default, the first allowed directory.")] | None = None
     stdin: Content = ""
     timeout: Annotated[float, Meta(gt=0, description="Seconds. It can only shorten the policy's limit.")] | None = None
+    background: Annotated[bool, Meta(description="Return a job at once, for a server or a long run.")] = False
+
+
+class OneJob(Arguments):
+    job: Annotated[Text, Meta(max_length=100)]
+
+
+class JobOutput(OneJob):
+    wait: Annotated[float, Meta(ge=0, description="The most seconds to wait for its end.")] = 0
 
 
 TOOLS = table(
@@ -27,10 +37,15 @@ TOOLS = table(
         tier="long",
         returns="dict",
     ),
+    Tool(
+        "job_output", "Get a job's new output, and its exit_code once it has ended.", JobOutput, "reads", returns="dict"
+    ),
+    Tool("stop_job", "End a job, and get its last output.", OneJob, "destroys", idempotent=True, returns="dict"),
     Tool("list_commands", "List the programs and arguments that run_command allows.", Arguments, "reads"),
 )
 
 RESOLVE = step("resolve", "reads")  # a `Names` gives a `Resolved`
+COPY_INDEXES = step("copy indexes", "reads")  # an `Indexes` gives the path of each index that was copied
 
 
 class Names(Struct, frozen=True):
@@ -40,11 +55,18 @@ class Names(Struct, frozen=True):
     program: str
     directory: str
     paths: tuple[str, ...]  # among its arguments
-    search: tuple[str, ...]  # the rule's `path`
-    reveal: tuple[str, ...]
-    shows_git: bool
+    rule: Program
 
 
 class Resolved(Struct, frozen=True):
     directory: str
     executable: str
+
+
+class Indexes(Struct, frozen=True):
+    work_trees: list[str]
+    hidden: list[str]
+    folder: str  # for the copies
+
+    def copy(self, number: int) -> str:
+        return f"{self.folder}/index{number}"

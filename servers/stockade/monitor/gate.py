@@ -1,6 +1,7 @@
 """The one path of every call: validate, rate, decide, confirm, lock, run under a deadline, bound, audit."""
 
 import asyncio
+import copy
 import logging
 import os
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from stockade.calls import roles
 from stockade.calls.arguments import Arguments
-from stockade.calls.caller import CALLER, CONFIRM, Caller
+from stockade.calls.caller import AFTERWARDS, CALLER, CONFIRM, Caller
 from stockade.calls.schema import validate
 from stockade.calls.text import printable, without_passwords
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
@@ -111,6 +112,12 @@ class Gate:
     async def refresh(self) -> None:
         await asyncio.gather(*(service.refresh() for service in self.services))
 
+    def hand_over(self, successor: "Gate") -> None:
+        self.successor = successor
+        by_name = {service.name: service for service in successor.services}
+        for service in self.services:
+            service.hand_over(by_name.get(service.name))
+
     def in_force(self) -> "Gate":
         return self.successor.in_force() if self.successor else self
 
@@ -193,6 +200,8 @@ class Gate:
             label = without_passwords(" ".join(roles.words(call.tool, call.arguments))[:MAX_LABEL])
             approval = Approval((), wanted, os.urandom(4).hex(), call.tool.name, label)
             CONFIRM.set(partial(self._ask_for_worker, record, caller))
+        if call.plan.goes_on:
+            AFTERWARDS.set(partial(self._log_ending, record))
         answered: set[str] = set()
         reply = await self._run(record, call, approval)
         while question := reply.question:
@@ -206,6 +215,16 @@ class Gate:
             approval = replace(approval, questions=(*approval.questions, question.reason))
             reply = await self._run(record, call, approval)
         return self._bound(reply, record) if record.key else reply  # a key stores it
+
+    def _log_ending(self, record: Record, reply: Reply) -> None:
+        ending = copy.copy(record)
+        ending.stages = {}
+        ending.replied(reply)
+        ending.lap("job")
+        try:
+            self.in_force()._audit.write("call", ending, outcome=ending.outcome)
+        except Denied as denied:
+            _log.error("%s", denied)
 
     async def _ask_for_worker(self, record: Record, caller: Caller, question: Decision) -> None:
         assert record.decision

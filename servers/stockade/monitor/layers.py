@@ -3,10 +3,11 @@
 import asyncio
 import dataclasses
 import fcntl
+import hashlib
 import os
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from stockade.calls.arguments import Packed
 from stockade.calls.caller import CONFIRM
 from stockade.calls.frames import pack
 from stockade.calls.tool import Approval, Failure, Reply
-from stockade.changes.steps import DISCARD, LAND, MEASURE, PREPARE, Layer, LayerLanding
+from stockade.changes.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Layer, LayerLanding, Store
 from stockade.guards.facts import Facts
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
@@ -23,7 +24,7 @@ from stockade.monitor.recovery import changing, despite_cancellation
 from stockade_policy.files import Files
 from stockade_policy.paths import join, upwards
 from stockade_sandbox.diagnose import NoLayer
-from stockade_sandbox.spec import SandboxSpec
+from stockade_sandbox.spec import Overlay, SandboxSpec
 
 MEASURING_SECONDS = 0.25  # between two measurements, unless one takes over a tenth of that
 MAX_UNMOUNTING = 64
@@ -36,24 +37,42 @@ class PrivateLayer:
         self._launcher = launcher
         self._pool = pool
         self._most = launcher.policy.document.limits.layer_bytes
+        self.folder = folder
         self._layer = Layer(folder, {}, (), started)
         # Unmounting an overlay waits until its whole file system is on the disk. So that is put off until the end.
         self.mounts: int | None = None
 
-    async def cover(self, spec: SandboxSpec) -> SandboxSpec:
-        """Put it over all that the sandbox could write. Hidden paths there are then not covered, but absent."""
+    def _store(self, number: int, path: str) -> Store:
+        name = hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+        return Store(path, f"{self._launcher.history.path}/{STORES}/{name}", f"{self.folder}/store{number}")
+
+    async def cover(self, spec: SandboxSpec, stores: Sequence[str], *, grants: bool) -> SandboxSpec:
+        """Put it over the stores, and over the grants that could be written. Hidden paths there are then absent."""
         mounts = {*spec.read, *spec.write}
-        covered = [path for path in spec.write if path not in spec.read]
+        covered = [path for path in spec.write if grants and path not in spec.read]
 
         def in_layer(path: str) -> bool:
             return next((above for above in upwards(path) if above in mounts), None) in covered and path not in mounts
 
-        grants = {path: join(self._layer.folder, str(number)) for number, path in enumerate(covered)}
-        self._layer = replace(self._layer, grants=grants, hidden=tuple(filter(in_layer, spec.masks)))
+        self._layer = replace(
+            self._layer,
+            grants={path: join(self.folder, str(number)) for number, path in enumerate(covered)},
+            hidden=tuple(filter(in_layer, spec.masks)),
+            stores=tuple(self._store(number, path) for number, path in enumerate(stores)),
+        )
         if problem := await self._pool.step(PREPARE, self._layer, str):
             raise NoLayer(problem)
+        overlays = {path: Overlay((path,), folder) for path, folder in self._layer.grants.items()}
+        for store in self._layer.stores:
+            lower = (store.path, store.kept) if os.path.isdir(store.path) else (store.kept,)
+            overlays[store.path] = Overlay(lower, store.layer)
         masks = {path: is_dir for path, is_dir in spec.masks.items() if not in_layer(path)}
-        return dataclasses.replace(spec, layers=grants, masks=masks, file_bytes=max(self._most, spec.tmp_bytes) + 1)
+        file_bytes = max(self._most, spec.tmp_bytes) + 1 if grants else None
+        return dataclasses.replace(spec, overlays=overlays, masks=masks, file_bytes=file_bytes)
+
+    async def keep_stores(self) -> str:
+        """What went wrong, if anything."""
+        return await self._pool.step(KEEP, self._layer, str) if self._layer.stores else ""
 
     async def is_too_large(self) -> bool:
         return await self._pool.step(MEASURE, self._layer, int) > self._most

@@ -32,10 +32,11 @@ _FLOCK = struct.Struct("hhqqi4x")
 class Turn(Struct, frozen=True):
     """Whoever needs both kinds takes the program turn first."""
 
-    kind: Literal["program", "change"]
+    kind: Literal["program", "change", "wanted"]
     folders: tuple[str, ...]
     exclusive: bool
     group: str = ""  # calls of one group share the turn with each other
+    modesty: float = 0.0  # seconds for which it waits before it asks background jobs to make way
 
 
 NO_TURN = Turn("change", (), exclusive=False)
@@ -94,14 +95,31 @@ class Locks:
         return held
 
     async def _wait(self, turn: Turn) -> _Held:
-        for _ in range(int(PATIENCE_SECONDS / POLL_SECONDS)):
-            self._released.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._released.wait()
-            if held := self._try(turn):
-                return held
+        wish = None
+        try:
+            for count in range(int(PATIENCE_SECONDS / POLL_SECONDS)):
+                if turn.kind == "program" and not wish and count * POLL_SECONDS >= turn.modesty:
+                    wish = self._try(Turn("wanted", turn.folders, exclusive=False))
+                self._released.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await self._released.wait()
+                if held := self._try(turn):
+                    return held
+        finally:
+            if wish:
+                os.close(wish.fd)
         raise Failure(f"Another call has been at work in {', '.join(turn.folders)} all this time. Nothing was done.")
+
+    def is_wanted(self, folders: tuple[str, ...]) -> bool:
+        """Whether a call of any process waits for a program turn there."""
+        fd = self._open()
+        try:
+            requests = _requests(Turn("wanted", folders, exclusive=True))
+            answers = (_FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, request)) for request in requests)
+            return any(kind != fcntl.F_UNLCK for kind, *_ in answers)
+        finally:
+            os.close(fd)
 
     def _try(self, turn: Turn) -> _Held | None:
         """All of its ranges or none, so that two turns never wait for each other."""

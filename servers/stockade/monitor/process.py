@@ -1,9 +1,10 @@
 """Running one sandbox to its end, with its output bounded."""
 
 import asyncio
+import codecs
 import fcntl
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,25 +14,34 @@ from stockade_policy.model import MB
 from stockade_sandbox import pipes
 from stockade_sandbox.diagnose import explain
 from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.relay import PortConnector
 from stockade_sandbox.spec import SandboxSpec
 
 KEPT = MB  # of each end of each stream
 MAX_OUTPUT = 256 * MB
 
+Echo = Callable[[bytes], None]
+
 
 class Stream:
-    def __init__(self) -> None:
+    """The start and the end of what a program printed."""
+
+    def __init__(self, kept: int = KEPT, echo: Echo | None = None) -> None:
+        self._kept = kept
+        self._echo = echo
         self._start = bytearray()
         self._end = bytearray()
         self.length = 0
 
     def add(self, data: bytes) -> None:
+        if self._echo:
+            self._echo(data)
         self.length += len(data)
-        if len(self._start) < KEPT:
+        if len(self._start) < self._kept:
             self._start += data
         else:
             self._end += data
-            del self._end[:-KEPT]
+            del self._end[: -self._kept]
 
     async def fill(self, fd: int, flooded: asyncio.Future[None]) -> None:
         while self.length <= MAX_OUTPUT and (data := await pipes.read(fd)):
@@ -40,11 +50,38 @@ class Stream:
         if self.length > MAX_OUTPUT and not flooded.done():
             flooded.set_result(None)
 
-    @property
-    def text(self) -> str:
+    def _joined(self) -> bytearray:
         lost = self.length - len(self._start) - len(self._end)
         gap = f"\n[... {size(lost)} left out ...]\n".encode() if lost else b""
-        return (self._start + gap + self._end).decode(errors="replace")
+        return self._start + gap + self._end
+
+    @property
+    def text(self) -> str:
+        return self._joined().decode(errors="replace")
+
+    def take(self, *, final: bool) -> str:
+        """The text, which is then forgotten. Unless `final`, half a character waits for its rest."""
+        data = self._joined()
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._start = data[used:]
+        self._end.clear()
+        self.length = len(self._start)
+        return text
+
+
+class Control:
+    """How a caller follows a run, and ends it early."""
+
+    def __init__(self) -> None:
+        self.echo: tuple[Echo, Echo] | None = None  # these get stdout and stderr as they come
+        self.stdin: int | None = None  # in place of the text
+        self.shared_ports: PortConnector | None = None
+        self.started = asyncio.Future[Sandbox]()
+        self.stopping = asyncio.Future[str]()
+
+    def stop(self, why: str) -> None:
+        if not self.stopping.done():
+            self.stopping.set_result(why)
 
 
 class Watcher(Protocol):
@@ -61,6 +98,7 @@ class Ended:
     flooded: bool
     outgrew: bool  # its layer
     relay_trouble: list[str]
+    stopped: str = ""  # why its caller stopped it
 
 
 def _input(text: str) -> int:
@@ -79,13 +117,16 @@ async def run(
     *,
     confined: bool,
     layer: Watcher | None = None,
+    control: Control | None = None,
 ) -> Ended:
     """It is stopped after `seconds`, or when its layer is too large."""
-    streams = (Stream(), Stream())
+    control = control or Control()
+    echo_stdout, echo_stderr = control.echo or (None, None)
+    streams = (Stream(echo=echo_stdout), Stream(echo=echo_stderr))
     flooded = asyncio.Future[None]()
     with ExitStack() as ours:
         with ExitStack() as theirs:
-            source = _input(stdin)
+            source = _input(stdin) if control.stdin is None else os.dup(control.stdin)
             theirs.callback(os.close, source)
             ends = [os.pipe(), os.pipe()]
             for reading, writing in ends:
@@ -100,8 +141,9 @@ async def run(
         try:
             if layer:
                 layer.mounts = await sandbox.hold_mounts()
-            await sandbox.connect()
-            endings: list[asyncio.Future[Any]] = [waiting, flooded, *watching]
+            if await sandbox.connect(control.shared_ports) and not control.started.done():
+                control.started.set_result(sandbox)
+            endings: list[asyncio.Future[Any]] = [waiting, flooded, control.stopping, *watching]
             await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             code = waiting.result() if waiting.done() else None
             outgrew = code is None and any(task.done() for task in watching)
@@ -117,4 +159,5 @@ async def run(
                 stream.add(os.read(fd, KEPT))
     if code is not None and not sandbox.executed:
         raise explain(streams[1].text)
-    return Ended(code, *streams, flooded.done(), outgrew, list(sandbox.relay.trouble))
+    stopped = control.stopping.result() if code is None and control.stopping.done() else ""
+    return Ended(code, *streams, flooded.done(), outgrew, list(sandbox.relay.trouble), stopped)

@@ -14,7 +14,7 @@ from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied, Failure
 from stockade.guards import running
 from stockade.guards.facts import Found
-from stockade.guards.steps import SCAN, SWEEP, Scan, Sweep
+from stockade.guards.steps import RECHECK, SCAN, SWEEP, Recheck, Scan, Sweep
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.recovery import changing, despite_cancellation
 from stockade.monitor.specs import grants_spec, with_paths
@@ -50,7 +50,8 @@ class ProgramGuard:
     def _spec(self) -> SandboxSpec:
         with suppress(OSError):  # `watching` reports it
             os.makedirs(self._quarantine, 0o700, exist_ok=True)
-        return with_paths(self._policy, grants_spec(self._policy, write=True), self._toolchains, [self._quarantine])
+        read = [*self._toolchains, *self._launcher.view.external_git_dirs]
+        return with_paths(self._policy, grants_spec(self._policy, write=True), read, [self._quarantine])
 
     async def refresh(self) -> None:
         await self._launcher.refresh(self.pool, exact=True)
@@ -63,18 +64,24 @@ class ProgramGuard:
         async with changing(self._launcher):  # a folder that moves could be missed
             return await self.pool.step(SCAN, question, Found)
 
+    async def unguarded(self, question: Recheck) -> list[str]:
+        """What has become guarded, or has been replaced, since a program's sandbox was made."""
+        await self.refresh()
+        return await self.pool.step(RECHECK, question, list[str])
+
     @asynccontextmanager
-    async def watching(self, files: Files, before: Found, notices: list[str]) -> AsyncIterator[None]:
+    async def watching(self, files: Files, before: Found, notices: list[str]) -> AsyncIterator["Watch"]:
         """For a program that writes in place. However it ends, the guarded paths that have appeared are moved out."""
         path = join(self._running, os.urandom(8).hex())
         fd = self._write_record(path, running.Record(files, before, time.time_ns()))
         heartbeat = asyncio.create_task(_beat(fd))
+        watch = Watch(self, path, before, notices)
         try:
-            yield
+            yield watch
         finally:
             heartbeat.cancel()
             try:
-                await despite_cancellation(self._finish(path, before, notices))
+                await despite_cancellation(watch.finish())
             finally:
                 os.close(fd)
 
@@ -94,24 +101,19 @@ class ProgramGuard:
             reason = f"{self._policy.state_folder} cannot be written: {error.strerror}"
             raise Denied(deny("state", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
 
-    async def _finish(self, path: str, before: Found, notices: list[str]) -> None:
-        try:
-            notices += await self.sweep(path, before)
-        except (Failure, Denied, SandboxError) as error:
-            notices.append(f"What the program made could not be checked, and the next change tries again: {error}")
-            _log.error("%s", notices[-1])
-
-    async def sweep(self, record: str, before: Found, died: int = 0) -> list[str]:
+    async def sweep(self, record: str, died: int = 0) -> list[str]:
         async with changing(self._launcher):
             notices = await self.pool.step(SWEEP, Sweep(record, self._quarantine, died), list[str])
         for notice in notices:
             _log.warning("%s", notice)
+        return notices
+
+    def close_record(self, record: str, before: Found) -> None:
         if before.links:  # a survey that is under way may have missed a link that the program had removed
             self._forget_old_records()
             os.rename(record, join(self._ended, os.path.basename(record)))
         else:
             os.unlink(record)
-        return notices
 
     def _forget_old_records(self) -> None:
         for entry in os.scandir(self._ended):
@@ -121,6 +123,33 @@ class ProgramGuard:
 
     async def close(self) -> None:
         await self.pool.retire()
+
+
+class Watch:
+    """Over one program that writes in place."""
+
+    def __init__(self, guard: ProgramGuard, record: str, before: Found, notices: list[str]) -> None:
+        self._guard = guard
+        self._record = record
+        self._before = before
+        self._finished = False
+        self.notices = notices
+
+    async def sweep(self) -> bool:
+        """False if it failed. The record then stays."""
+        try:
+            self.notices += await self._guard.sweep(self._record)
+        except (Failure, Denied, SandboxError) as error:
+            self.notices.append(f"What the program made could not be checked, and the next change tries again: {error}")
+            _log.error("%s", self.notices[-1])
+            return False
+        return True
+
+    async def finish(self) -> None:
+        if not self._finished:
+            self._finished = True
+            if await self.sweep():
+                self._guard.close_record(self._record, self._before)
 
 
 async def _beat(fd: int) -> None:
@@ -156,7 +185,8 @@ async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:
         Launcher(replace(policy, files=record.files, writable=(*policy.writable, *roots)), launcher.locks)
     )
     try:
-        notices = await guard.sweep(path, record.before, died=os.stat(path).st_mtime_ns + SLACK_NS)
+        notices = await guard.sweep(path, died=os.stat(path).st_mtime_ns + SLACK_NS)
+        guard.close_record(path, record.before)
     finally:
         await guard.close()
     if notices:  # the caller expects other files than there now are

@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 from stockade.calls.tool import Denied
 from stockade.guards.facts import Found
-from stockade.monitor.specs import files_spec, with_paths
+from stockade.monitor.machine import like_the_machine
+from stockade.monitor.specs import files_spec
 from stockade_policy import scalars
 from stockade_policy.decision import deny
 from stockade_policy.paths import within, within_any
 from stockade_policy.policy import Policy
 from stockade_sandbox import runtime
-from stockade_sandbox.bwrap import CERTIFICATES, HOME, SYSTEM_PATH
+from stockade_sandbox.bwrap import HOME, SYSTEM_PATH
 from stockade_sandbox.links import Links, follow
 from stockade_sandbox.network import PROXY_URL, Endpoint, forwards
 from stockade_sandbox.spec import SandboxSpec
 
-_PROXIES = {"HTTP_PROXY": PROXY_URL, "HTTPS_PROXY": PROXY_URL, "NO_PROXY": "localhost,127.0.0.1"}
+_PROXIES = {"HTTP_PROXY": PROXY_URL, "HTTPS_PROXY": PROXY_URL, "NO_PROXY": "localhost,127.0.0.1,::1"}
 _PROXY_VARIABLES = _PROXIES | {name.lower(): value for name, value in _PROXIES.items()} | {"NODE_USE_ENV_PROXY": "1"}
 
 
@@ -73,32 +74,39 @@ def spec_for(
         raise Denied(deny("files", "a program cannot be confined to all of / or /run", "The user can grant less."))
     endpoints = tuple(Endpoint(host, port) for text in network for host, port in scalars.endpoints(text))
     spec = files_spec(policy, write=write)
-    if not endpoints:  # only the relay's listeners need our interpreter
+    if not endpoints:  # only the starter needs our interpreter
         ours, _ = runtime.installation()
         read = tuple(path for path in spec.read if path not in ours or policy.files.grant_for(path))
         spec = dataclasses.replace(spec, read=read)
     spec = _guarding(policy, spec, found, layered)
 
-    variables = {"PATH": SYSTEM_PATH, "HOME": HOME, "LANG": "C.UTF-8"}
+    variables = {"PATH": SYSTEM_PATH, "HOME": HOME}
     if endpoints and policy.document.sandbox:
         variables |= _PROXY_VARIABLES
-    hosts = "127.0.0.1 localhost stockade\n"
+    hosts = "127.0.0.1 localhost stockade\n::1 localhost ip6-localhost\n"
     for endpoint, (address, _) in forwards(endpoints).items():
         if endpoint.host != "localhost":
             hosts += f"{address} {endpoint.host}\n"
+    # A layer shows these already. A mount of its own would go by a name that the model can redirect.
+    covered = policy.files.roots if layered else ()
+    tools = [path for path in toolchain.paths if os.path.exists(path) and not within_any(path, covered)]
     spec = dataclasses.replace(
         spec,
-        read=(*spec.read, *filter(os.path.exists, toolchain.paths)),
+        read=(*spec.read, *tools),
         links=(*spec.links, *toolchain.links),
         home="",
         env={**variables, **env},
         data={**runtime.account(HOME), "/etc/hosts": hosts.encode()},
         network=endpoints,
     )
-    system = ["/etc/protocols", "/etc/services"]
-    if endpoints:
-        system += CERTIFICATES
-    return with_paths(policy, spec, read=system)
+    return like_the_machine(policy, spec)
+
+
+def with_starter(spec: SandboxSpec) -> SandboxSpec:
+    if not spec.needs_starter:
+        return spec
+    ours, _ = runtime.installation()
+    return dataclasses.replace(spec, read=(*spec.read, *(path for path in ours if path not in spec.read)))
 
 
 def _guarding(policy: Policy, spec: SandboxSpec, found: Found, layered: bool) -> SandboxSpec:

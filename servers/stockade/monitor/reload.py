@@ -39,7 +39,7 @@ class ReloadingGate:
 
     def replace(self, gate: Gate) -> None:
         """Calls that are running finish under the old policy."""
-        self.gate.successor = gate
+        self.gate.hand_over(gate)
         task = asyncio.create_task(self.gate.retire())
         self.gate = gate
         self._retiring.add(task)

@@ -29,6 +29,7 @@ class Plan(Struct, frozen=True):
     program_turn: Turn | None = None  # keeps the call apart from programs that write in place
     change_turn: Turn | None = None  # None: a call that writes to a path gets the write grants to itself
     unrecorded: str = ""  # why the history can only note the call
+    goes_on: bool = False  # after its reply; the log then gets a second line
 
 
 class Sample(NamedTuple):
@@ -74,6 +75,9 @@ class Service(ABC):
 
     async def refresh(self) -> None:  # noqa: B027
         """Find out which tools can be offered now."""
+
+    def hand_over(self, successor: "Service | None") -> None:  # noqa: B027
+        """A new policy is in force. Pass on what outlasts a call."""
 
     async def close(self) -> None:  # noqa: B027
         """Stop its sandboxes. A later call starts new ones."""

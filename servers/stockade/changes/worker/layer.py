@@ -22,18 +22,22 @@ def uppers(layer: Layer) -> dict[str, str]:
     return {root: join(folder, UPPER) for root, folder in layer.grants.items()}
 
 
+def _parts(layer: Layer) -> list[str]:
+    return [*layer.grants.values(), *(store.layer for store in layer.stores)]
+
+
 def is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
 def prepare(layer: Layer) -> None:
     """Each hidden path starts out deleted. A `.git` folder starts out empty: many tools look for one."""
-    for root, folder in layer.grants.items():
-        upper = join(folder, UPPER)
+    for folder in _parts(layer):
         os.mkdir(folder, 0o700)
         for name in (UPPER, WORK, MERGED):
             os.mkdir(join(folder, name), 0o700)
         os.setxattr(folder, OPAQUE, b"y")  # an overlay that cannot keep these mounts, and then misbehaves
+    for root, upper in uppers(layer).items():
         above = {root}
         for path in layer.hidden:
             if max((each for each in layer.grants if within(path, each)), key=len) != root:
@@ -71,7 +75,8 @@ def _everything(upper: str) -> Iterator[tuple[str, os.stat_result]]:
 
 def measure(layer: Layer) -> int:
     total = 0
-    for upper in uppers(layer).values():
+    for folder in _parts(layer):
+        upper = join(folder, UPPER)
         try:
             total += sum(max(BLOCK, status.st_size, status.st_blocks * 512) for _, status in _everything(upper))
         except PermissionError:  # below a closed folder
@@ -104,7 +109,7 @@ def discard(layer: Layer) -> list[str]:
 
 
 def remove(layer: Layer) -> None:
-    for folder in layer.grants.values():
+    for folder in _parts(layer):
         with suppress(OSError):  # the overlay leaves it empty and closed
             os.rmdir(join(folder, f"{WORK}/work"))
     disk.remove(layer.folder)

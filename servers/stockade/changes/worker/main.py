@@ -9,16 +9,18 @@ from typing import NamedTuple
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied, Reply, Tool, table
-from stockade.changes.steps import DISCARD, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
+from stockade.changes.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
 from stockade.changes.worker import layer as layers
-from stockade.changes.worker import staged
+from stockade.changes.worker import staged, stores
 from stockade.changes.worker.quarantine import Quarantine
 from stockade.changes.worker.store import History
 from stockade.guards.facts import POINTERS, Found
 from stockade.guards.running import Record
-from stockade.guards.steps import SCAN, SWEEP, Scan, Sweep
+from stockade.guards.steps import RECHECK, SCAN, SWEEP, Recheck, Scan, Sweep
 from stockade.guards.worker.survey import Survey, git_pointers
 from stockade.worker import loop
+from stockade.worker.syscalls import birth_time_ns
+from stockade_policy.builtin import TRANSIT
 from stockade_policy.decision import deny
 from stockade_policy.paths import within_any
 
@@ -32,9 +34,7 @@ class Context(NamedTuple):
     history: History
 
 
-def scan(context: Context, arguments: Packed) -> Reply:
-    survey = context.survey
-    question = unpack(arguments.data, Scan)
+def _scan(survey: Survey, question: Scan) -> Found:
     files = question.files
     found = survey.scan(files)
     outside = [path for path in question.toolchain if os.path.isdir(path) and not files.grant_for(path)]
@@ -45,7 +45,26 @@ def scan(context: Context, arguments: Packed) -> Reply:
     for path in found.paths | found.closed:
         with suppress(OSError):
             found.inodes[path] = os.lstat(path).st_ino
-    return Reply(data=pack(found))
+    return found
+
+
+def scan(context: Context, arguments: Packed) -> Reply:
+    return Reply(data=pack(_scan(context.survey, unpack(arguments.data, Scan))))
+
+
+def recheck(context: Context, arguments: Packed) -> Reply:
+    question = unpack(arguments.data, Recheck)
+    before = question.before
+    now = _scan(context.survey, question.scan)
+    unguarded = {*now.hidden, *now.protected} - before.paths
+    if question.scan.write:
+        unguarded.update(path for path, _ in now.links.items() ^ before.links.items())
+    for path in filter(now.inodes.__contains__, question.mounted):
+        # A new file often gets the number of the one that it replaces.
+        if now.inodes[path] != before.inodes.get(path) or (birth_time_ns(path) or 0) > question.started:
+            unguarded.add(path)
+    passing = f"/{TRANSIT}"  # another call's change, on its way
+    return Reply(data=pack(sorted(path for path in unguarded if passing not in path)))
 
 
 def _check_size(found: Found) -> None:
@@ -63,10 +82,22 @@ def sweep(context: Context, arguments: Packed) -> Reply:
 
 
 def prepare(context: Context, arguments: Packed) -> Reply:
+    layer = unpack(arguments.data, Layer)
     try:
-        layers.prepare(unpack(arguments.data, Layer))
+        layers.prepare(layer)
+        for store in layer.stores:
+            stores.refresh(store)
     except OSError as error:
         return Reply(data=pack(f"its folder cannot be prepared: {error.strerror}"))
+    return Reply(data=pack(""))
+
+
+def keep(context: Context, arguments: Packed) -> Reply:
+    try:
+        for store in unpack(arguments.data, Layer).stores:
+            stores.keep(store)
+    except OSError as error:
+        return Reply(data=pack(f"Not all that it added to its stores was kept: {error.strerror}."))
     return Reply(data=pack(""))
 
 
@@ -74,13 +105,15 @@ def land(context: Context, arguments: Packed) -> Reply:
     return staged.land(context.survey, context.history, unpack(arguments.data, LayerLanding))
 
 
-STEPS = table(POINTERS, SCAN, SWEEP, PREPARE, MEASURE, LAND, DISCARD)
+STEPS = table(POINTERS, SCAN, RECHECK, SWEEP, PREPARE, MEASURE, KEEP, LAND, DISCARD)
 HANDLERS: dict[str, loop.Handler] = {
     POINTERS.name: lambda context, _: git_pointers(context.survey.setup.files.roots),
     SCAN.name: scan,
+    RECHECK.name: recheck,
     SWEEP.name: sweep,
     PREPARE.name: prepare,
     MEASURE.name: lambda _, arguments: Reply(data=pack(layers.measure(unpack(arguments.data, Layer)))),
+    KEEP.name: keep,
     LAND.name: land,
     DISCARD.name: lambda _, arguments: Reply(data=pack(staged.discard(unpack(arguments.data, Layer)))),
 }

@@ -87,7 +87,7 @@ def _not_landed(verdict: Verdict, skipped: list[str], start: str) -> str:
 
 def discard(layer: Layer) -> list[str]:
     """The names of what the program wrote, for one line of a reply."""
-    start = next(iter(layer.grants))
+    start = next(iter(layer.grants), "/")
     names = [short(path, start)[:200] for path in layers.discard(layer)]
     tops = [name.partition("/")[0] for name in names]
     counts = Counter(tops)

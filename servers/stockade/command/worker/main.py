@@ -6,7 +6,8 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Failure, Reply, require, table
 from stockade.changes.worker import main as changes
-from stockade.command.tools import RESOLVE, Names, Resolved
+from stockade.command.tools import COPY_INDEXES, RESOLVE, Indexes, Names, Resolved
+from stockade.command.worker import indexes
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
 from stockade_policy.files import Files, decide_path
@@ -21,7 +22,7 @@ def resolve(context: changes.Context, arguments: Packed) -> Reply:
     check_names(survey, names, directory)
     if not os.path.isdir(directory):
         raise Failure(f"{names.directory} is not a directory.")
-    search = [*search_path(grant_of(survey.setup.files, directory), names.search), *SYSTEM_PATH.split(":")]
+    search = [*search_path(grant_of(survey.setup.files, directory), names.rule.path), *SYSTEM_PATH.split(":")]
     if not (executable := _which(names.program, search)):
         rule = f"command.programs.{names.key}"
         raise Failure(f"{names.program} is not found in {':'.join(search)}. The user can set {rule}.path.")
@@ -33,7 +34,7 @@ def check_names(survey: Survey, names: Names, directory: str) -> None:
         _require_readable(survey.rules_for(directory, changing=False), "/", names.directory)
     if names.paths:
         grant = grant_of(survey.setup.files, directory)
-        own = files_for(survey.setup.files, grant, names.reveal, shows_git=names.shows_git)
+        own = files_for(survey.setup.files, grant, names.rule)
         files = with_facts(own, survey.facts)
         for word in names.paths:
             _require_readable(files, directory, word)
@@ -55,5 +56,10 @@ def _which(program: str, search: list[str]) -> str | None:
     return None
 
 
+def copy_indexes(context: changes.Context, arguments: Packed) -> Reply:
+    return Reply(data=pack(indexes.copy(context.survey.setup.git, unpack(arguments.data, Indexes))))
+
+
 def main() -> None:
-    changes.main(changes.STEPS | table(RESOLVE), changes.HANDLERS | {RESOLVE.name: resolve})
+    handlers = {RESOLVE.name: resolve, COPY_INDEXES.name: copy_indexes}
+    changes.main(changes.STEPS | table(RESOLVE, COPY_INDEXES), changes.HANDLERS | handlers)

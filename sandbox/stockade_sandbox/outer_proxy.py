@@ -1,0 +1,79 @@
+"""The HTTP proxy that Stockade's own environment names, such as a company's. No sandbox learns its password."""
+
+import asyncio
+import base64
+import socket
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from stockade_sandbox.network import Endpoint, Unreachable, is_loopback
+from stockade_sandbox.proxy_request import MAX_HEAD, Request
+
+
+@dataclass(frozen=True)
+class OuterProxy:
+    host: str
+    port: int
+    authorization: bytes  # a header's line, or nothing
+
+    def head(self, request: Request) -> bytes:
+        """The proxy takes orders from this, so the host in it is the one that was judged."""
+        target = str(Endpoint(request.host, request.port)).encode()
+        if request.is_tunnel:
+            return b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (target, target, self.authorization)
+        # TRACE would echo the password, and after a body of unknown length another request could follow.
+        if request.method.upper() == b"TRACE" or request.length is None:
+            raise Unreachable("the outer proxy gets no TRACE and no chunked request without TLS")
+        return b"%b http://%b%b%b\r\n" % (request.method, target, request.head, self.authorization)
+
+    async def connect(self, request: Request, protocol: asyncio.Protocol) -> None:
+        """A tunnel is open when this returns. Any other request is still to be sent."""
+        loop = asyncio.get_running_loop()
+        for family, _, _, _, address in await loop.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM):
+            with socket.socket(family) as connection:
+                connection.setblocking(False)
+                try:
+                    await loop.sock_connect(connection, address)
+                except OSError:
+                    continue
+                if request.is_tunnel:
+                    await loop.sock_sendall(connection, self.head(request))
+                    await _expect_success(connection, request)
+                await loop.create_connection(lambda: protocol, sock=connection.dup())
+                return
+        raise ConnectionError
+
+
+async def _expect_success(connection: socket.socket, request: Request) -> None:
+    """One byte at a time, since what follows the head is the server's."""
+    head = bytearray()
+    while not head.endswith(b"\r\n\r\n"):
+        byte = await asyncio.get_running_loop().sock_recv(connection, 1)
+        if not byte or len(head) > MAX_HEAD:
+            raise ConnectionError
+        head += byte
+    status = head[len(b"HTTP/1.1 ") :][:3].decode(errors="replace")
+    if not status.startswith("2"):
+        raise Unreachable(f"{Endpoint(request.host, request.port)}: the outer proxy answered {status}")
+
+
+def for_request(request: Request) -> OuterProxy | None:
+    import urllib.request  # most servers never relay, and it would slow their start
+
+    scheme = "https" if request.is_tunnel else "http"
+    url = urllib.request.getproxies().get(scheme)
+    if not url or is_loopback(request.host) or urllib.request.proxy_bypass(f"{request.host}:{request.port}"):
+        return None
+    unusable = Unreachable(f"Stockade's {scheme.upper()}_PROXY is not like http://HOST:PORT")
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        port = parts.port or 80
+    except ValueError:
+        raise unusable from None
+    if parts.scheme != "http" or not parts.hostname:
+        raise unusable
+    authorization = b""
+    if parts.username:
+        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        authorization = b"Proxy-Authorization: Basic %b\r\n" % base64.b64encode(login.encode())
+    return OuterProxy(parts.hostname, port, authorization)

@@ -1,0 +1,133 @@
+"""`stockade run`: a listed program, as the agent would get it, for a person at a terminal."""
+
+import asyncio
+import codecs
+import os
+import re
+import select
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Any, TextIO
+
+import click
+
+from stockade.calls.text import printable
+from stockade.calls.tool import Reply
+from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
+from stockade.command.noise import without_escapes
+from stockade.command.plan import Command
+from stockade.monitor.process import Control, Echo
+from stockade.registry import assemble
+from stockade_policy.policy import Policy
+
+STOPPED = 124  # as `timeout` and `env` have them
+NOT_RUN = 125
+
+_COLOUR = re.compile(r"(\x1b\[[0-9;]{0,50}[mK])")
+_CONTROL = re.compile(r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+class _Person:
+    request_id = None
+    parent_span = ""
+    idempotency_key = None
+    stateless = False
+
+    def __init__(self) -> None:
+        self.trace_id = os.urandom(16).hex()
+        self.can_ask = sys.stdin.isatty()
+        self.keyboard = threading.Lock()  # held while a question is open, so that the program does not get the answer
+
+    async def ask(self, question: str) -> bool:
+        with self.keyboard:
+            return click.confirm(question, err=True)
+
+    async def sample(self, params: dict[str, Any]) -> None:
+        return None
+
+
+def _echo(stream: TextIO, control: Control) -> Echo:
+    """A terminal gets colours and no other order: some can set the clipboard, or type into the shell."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def write(data: bytes) -> None:
+        if stream.isatty():
+            parts = _COLOUR.split(decoder.decode(data))
+            parts[::2] = [_CONTROL.sub("", without_escapes(text)) for text in parts[::2]]
+            data = "".join(parts).encode()
+        try:
+            stream.buffer.write(data)
+            stream.buffer.flush()
+        except BrokenPipeError:
+            control.stop("its output is no longer read")
+
+    return write
+
+
+def _pass_input_on(target: int, keyboard: threading.Lock) -> None:
+    """Through a pipe, since a program could open the terminal or the file itself for writing."""
+    with suppress(OSError), open(target, "wb") as pipe:
+        while select.select([0], [], []):
+            with keyboard:
+                if not select.select([0], [], [], 0)[0]:
+                    continue
+                data = os.read(0, 1 << 16)
+            if not data:
+                return
+            pipe.write(data)
+            pipe.flush()
+
+
+async def _call(policy: Policy, words: tuple[str, ...]) -> Reply:
+    gate = assemble(policy, ["command"])
+    service = gate.tools["run_command"][0]
+    assert isinstance(service, Command)
+    person = _Person()
+    terminal = service.terminal = Control()
+    terminal.echo = _echo(sys.stdout, terminal), _echo(sys.stderr, terminal)
+    terminal.stdin, feed = os.pipe()
+    feeding = threading.Thread(target=_pass_input_on, args=(feed, person.keyboard), daemon=True)
+    terminal.started.add_done_callback(lambda _: feeding.start())
+    arguments: dict[str, Any] = {"command": list(words)}
+    if policy.files.grant_for(os.getcwd()):
+        arguments["directory"] = os.getcwd()
+    try:
+        await gate.recover()
+        call = asyncio.create_task(gate.call("run_command", arguments, person))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, _interrupt, call, terminal)
+        return await call
+    finally:
+        await gate.close()
+
+
+def _interrupt(call: asyncio.Task[Reply], terminal: Control) -> None:
+    terminal.stop("you interrupted it")
+    if not terminal.started.done():
+        call.cancel()
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@policy_option
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+def run(policy_file: str | None, words: tuple[str, ...]) -> None:
+    """Run a listed program exactly as the agent would, here in the terminal.
+
+    Exits with the program's code, with 124 if it was stopped, and with 125 if it was refused or its changes were.
+    """
+    if not policy_file:
+        raise Mistake("This needs --policy FILE or STOCKADE_POLICY, such as --policy .stockade/policy.yaml.")
+    try:
+        with mistakes():
+            reply = asyncio.run(_call(load_policy(policy_file), words))
+    except asyncio.CancelledError:
+        sys.exit(STOPPED)
+    if sys.stdout.isatty():
+        click.echo(click.style("", reset=True), nl=False)
+    for said in filter(None, (reply.text, reply.notice)):
+        click.secho(printable(said), fg="red" if reply.failed else "yellow", err=True)
+    if reply.exit_code is None:
+        sys.exit(NOT_RUN if reply.text else STOPPED)
+    sys.exit(NOT_RUN if reply.failed else reply.exit_code)

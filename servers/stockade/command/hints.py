@@ -1,0 +1,107 @@
+"""When a program fails: what it printed on meeting a guard, and what the user can do about that."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from stockade.guards.facts import Found
+from stockade_policy.commands import uses_shell_syntax
+from stockade_policy.model import Program
+
+
+class Circumstances(NamedTuple):
+    rule: str
+    program: Program
+    argv: Sequence[str]
+    found: Found
+    layered: bool
+    unix_sockets: bool
+
+
+class Hint(NamedTuple):
+    sign: str
+    advice: str  # RULE stands for the program's key
+    applies: Callable[[Circumstances], bool] = lambda _: True
+
+
+_SANITIZER = r"Sanitizer(?::| has| failed).{0,80}(?:allocate|mmap|shadow|fatal error)|ReserveShadowMemoryRange"
+
+HINTS = {
+    "git": Hint(r"not a git repository", "set RULE.git: read", lambda met: met.program.git != "read"),
+    "network": Hint(
+        r"is unreachable|ENETUNREACH|name resolution|EAI_AGAIN|resolve host|Connection refused|ECONNREFUSED",
+        "list the host and port under RULE.network",
+    ),
+    "sanitizer": Hint(
+        _SANITIZER,
+        "set RULE.memory: 200TB, since a sanitizer reserves that many addresses, "
+        "and RULE.env: {ASAN_OPTIONS: detect_leaks=0}, since its leak check needs ptrace",
+    ),
+    "memory": Hint(
+        r"MemoryError|out of memory|Cannot allocate|ENOMEM|bad_alloc|memory allocation|insufficient memory",
+        "raise RULE.memory",
+    ),
+    "threads": Hint(
+        r"Resource temporarily unavailable|EAGAIN|can't start new thread",
+        "raise RULE.memory (stacks count), or limits.processes",
+    ),
+    "scratch": Hint(r"No space left|ENOSPC", "raise RULE.scratch"),
+    "sockets": Hint(r"Operation not permitted|EPERM", "set RULE.unix_sockets: true", lambda met: not met.unix_sockets),
+    "path": Hint(
+        r": not found|command not found|env: .{1,100}: No such file|Error 127",
+        "list the missing program's folder under RULE.path, and its installation under RULE.read",
+    ),
+    "read": Hint(
+        r"failed to execute|bad interpreter|loading shared libraries|named 'encodings'|/etc/.{1,200}No such file",
+        "list what it cannot find under RULE.read",
+    ),
+    "store": Hint(
+        r"ERR_PNPM_UNEXPECTED_STORE",
+        "list the store that it names under RULE.stores, and as npm_config_store_dir under RULE.env",
+    ),
+    "read-only": Hint(
+        r"Read-only file system|EROFS",
+        "list the folder under files.write, or under RULE.stores if it is a cache",
+        lambda met: met.layered,
+    ),
+    "write": Hint(
+        r"Read-only file system|EROFS", "set RULE.write", lambda met: not met.layered and not met.program.write
+    ),
+    "protected": Hint(
+        r"Read-only file system|EROFS",
+        "list the path under RULE.unprotect if files.protect has it, or else its folder under files.write",
+        lambda met: met.program.write is True,
+    ),
+    "pinned": Hint(
+        r"resource busy|EBUSY|cross-device|EXDEV",
+        "list the guarded path in that folder under files.except, since the folders above one cannot move",
+        lambda met: not met.layered,
+    ),
+    "rename": Hint(
+        r"cross-device|EXDEV",
+        "set RULE.write: true, since a layer cannot rename a folder that was there before",
+        lambda met: met.layered,
+    ),
+    "owner": Hint(
+        r"Value too large|EOVERFLOW",
+        "set RULE.write: true, since a layer cannot change a file of another owner or group",
+        lambda met: met.layered,
+    ),
+    "size": Hint(r"File too large|EFBIG|File size limit", "raise limits.layer_bytes", lambda met: met.layered),
+}
+
+
+def _advice(output: str, met: Circumstances) -> Iterator[str]:
+    fitting = [name for name, hint in HINTS.items() if hint.applies(met) and re.search(hint.sign, output, re.I)]
+    yield from (HINTS[name].advice for name in (["sanitizer"] if "sanitizer" in fitting else fitting))
+    names = {os.path.basename(path) for path in met.found.hidden} - {".git"}
+    if any(name in output for name in names) or (".env" in names and re.search(r"environ|\.env|KeyError", output)):
+        yield "list the hidden file under RULE.reveal"
+
+
+def hints(output: str, met: Circumstances) -> Iterator[str]:
+    if uses_shell_syntax(met.argv):
+        yield "There is no shell, so the program got |, && or > as an argument."
+    if advice := "; ".join(_advice(output, met)):
+        yield f"The sandbox may be the cause. The user can {advice.replace('RULE', met.rule)}."

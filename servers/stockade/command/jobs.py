@@ -1,0 +1,161 @@
+"""Programs that go on after their call. They belong to a connection, and so outlast a change of the policy."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from stockade.calls.caller import AFTERWARDS, CONFIRM
+from stockade.calls.tool import Approval, Denied, Failure, Reply, refused
+from stockade.command.in_place import InPlaceJobs
+from stockade.command.launch import Invocation, Launch, Outcome
+from stockade.command.ports import Ports
+from stockade.command.sandbox import ProgramSandbox
+from stockade.command.tools import Run
+from stockade.monitor.process import Control, Stream
+from stockade.monitor.recovery import despite_cancellation
+from stockade_policy.decision import Decision, deny
+from stockade_policy.model import KB
+from stockade_sandbox.diagnose import SandboxError
+
+UNREAD_BYTES = 256 * KB  # of each end of each stream
+MAX_ENDED = 16
+
+Cleanup = Callable[[], Awaitable[None]]
+
+_log = logging.getLogger(__name__)
+
+
+async def _cannot_ask(question: Decision) -> None:
+    reason = "a person must confirm this, and a job cannot ask"
+    raise Denied(deny(question.rule, reason, f"Run it without `background`. The question: {question.reason}"))
+
+
+class Job:
+    def __init__(self, arguments: Run, sandbox: ProgramSandbox) -> None:
+        self.name = ""
+        self.arguments = arguments
+        self.sandbox = sandbox
+        self.stdout = Stream(UNREAD_BYTES)
+        self.stderr = Stream(UNREAD_BYTES)
+        self.control = Control()
+        self.control.echo = self.stdout.add, self.stderr.add
+        self.ending = asyncio.Future[Reply]()  # without the output
+
+    def take_trouble(self) -> list[str]:
+        trouble = self.control.started.result().relay.trouble if self.control.started.done() else {}
+        taken = list(trouble)
+        trouble.clear()
+        return taken
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._in_place = InPlaceJobs()
+        self._ports = Ports()
+        self._jobs: dict[str, Job] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._numbers = itertools.count(1)
+        self._allowed: Callable[[Job], bool] = lambda job: True
+
+    @property
+    def running(self) -> list[Job]:
+        return [job for job in self._jobs.values() if not job.ending.done()]
+
+    def get(self, name: str) -> Job:
+        if name not in self._jobs:
+            raise Failure(f"There is no job '{name}'. These are known: {', '.join(self._jobs) or 'none'}.")
+        return self._jobs[name]
+
+    async def run(
+        self, sandbox: ProgramSandbox, invocation: Invocation, control: Control, approval: Approval
+    ) -> Outcome:
+        """Any program, beside the jobs and with their ports."""
+        own = sandbox.program.ports if sandbox.reachable else ()
+        sandbox.shared_ports = tuple(self._ports.open.difference(own))
+        control.shared_ports = self._ports.connect
+        try:
+            return await Launch(sandbox, invocation, control, self._in_place).run(approval)
+        finally:
+            if control.started.done():
+                self._ports.remove(control.started.result())
+
+    async def _open_ports(self, sandbox: ProgramSandbox, control: Control) -> list[str]:
+        policy = sandbox.launcher.policy
+        started = await asyncio.shield(control.started)
+        if not started.running or not policy.document.sandbox:
+            return []
+        return await self._ports.add(started, sandbox.program.ports, sandbox.shared_ports, on_host=not policy.user)
+
+    async def run_for_person(
+        self, sandbox: ProgramSandbox, invocation: Invocation, terminal: Control, approval: Approval
+    ) -> Reply:
+        """They wait for it, and can reach its ports meanwhile."""
+        sandbox.reachable = bool(sandbox.program.ports)
+        opening = asyncio.create_task(self._open_ports(sandbox, terminal))
+        try:
+            return (await self.run(sandbox, invocation, terminal, approval)).reply
+        finally:
+            opening.cancel()
+
+    def _add(self, job: Job) -> None:
+        most = job.sandbox.launcher.policy.document.limits.jobs
+        if len(self.running) >= most:
+            names = ", ".join(other.name for other in self.running)
+            raise Denied(deny("limits.jobs", f"{most} jobs are running already", f"Use stop_job on one of: {names}."))
+        if not self._allowed(job):
+            raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
+        ended = [name for name, other in self._jobs.items() if other.ending.done()]
+        for name in ended[:-MAX_ENDED]:
+            del self._jobs[name]
+        job.name = f"job-{next(self._numbers)}"
+        self._jobs[job.name] = job
+
+    async def start(self, job: Job, invocation: Invocation, approval: Approval, cleanup: Cleanup) -> list[str]:
+        """Return once it runs or has failed to, with a sentence for each of its ports."""
+        self._add(job)
+        job.sandbox.reachable = True
+        task = asyncio.create_task(self._attend(job, invocation, approval, cleanup))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        try:
+            await despite_cancellation(self._settle(job))
+            return await self._open_ports(job.sandbox, job.control) if job.control.started.done() else []
+        except asyncio.CancelledError:
+            job.control.stop("the call that started it was cancelled")
+            raise
+
+    async def _settle(self, job: Job) -> None:
+        either: list[asyncio.Future[Any]] = [job.control.started, job.ending]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if job.sandbox.program.write is True:
+            await self._in_place.settle(job.sandbox.launcher.locks)
+
+    async def _attend(self, job: Job, invocation: Invocation, approval: Approval, cleanup: Cleanup) -> None:
+        CONFIRM.set(_cannot_ask)
+        try:
+            reply = (await self.run(job.sandbox, invocation, job.control, approval)).reply
+        except Denied as denied:
+            reply = refused(denied.decision)
+        except (Failure, SandboxError) as error:
+            reply = Reply(str(error), failed=True)
+        except Exception:
+            _log.exception("internal error in %s", job.name)
+            reply = Reply("Stockade failed on this job. Its stderr has the details.", failed=True)
+        if job.control.started.done():
+            AFTERWARDS.get()(reply)
+        job.ending.set_result(reply)
+        await cleanup()
+
+    def keep_only(self, allowed: Callable[[Job], bool]) -> None:
+        self._allowed = allowed
+        for job in self.running:
+            if not allowed(job):
+                job.control.stop("the policy has changed, and no longer allows it as it was started")
+
+    async def close(self) -> None:
+        for job in self.running:
+            job.control.stop("its connection ended or was idle")
+        if self._tasks:
+            await asyncio.wait(self._tasks)

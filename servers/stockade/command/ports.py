@@ -1,0 +1,93 @@
+"""The ports of jobs. Other commands and the host's loopback reach them through the monitor, and nothing else there."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.network import LOCALHOST, Unreachable
+from stockade_sandbox.relay import Relay
+
+
+@dataclass
+class _Member:
+    own: Sequence[int]
+    shared: set[int]  # of the others, and already on its loopback
+
+
+class Ports:
+    def __init__(self) -> None:
+        self._members: dict[Sandbox, _Member] = {}
+        self._host = Relay(())
+        self._on_host: set[int] = set()
+        self._opening = asyncio.Lock()
+        self._sharing: set[asyncio.Task[None]] = set()
+
+    @property
+    def open(self) -> set[int]:
+        return {port for member in self._members.values() for port in member.own}
+
+    async def connect(self, port: int, protocol: asyncio.Protocol) -> None:
+        """Several jobs can have one rule. The newest that listens answers."""
+        for sandbox, member in reversed(list(self._members.items())):
+            if port in member.own and sandbox.relay.loopback:
+                with suppress(Unreachable):
+                    return await sandbox.relay.loopback.connect("localhost", port, protocol)
+        raise Unreachable(f"localhost:{port}: no job listens there yet")
+
+    async def add(self, sandbox: Sandbox, own: Sequence[int], shared: Sequence[int], *, on_host: bool) -> list[str]:
+        """A sentence for each of its ports."""
+        self._members[sandbox] = _Member(own, set(shared))
+        for other, member in self._members.items():
+            for port in self.open - member.shared - set(member.own):
+                member.shared.add(port)
+                task = asyncio.create_task(self._share(other, port))  # the other one may be standing still
+                self._sharing.add(task)
+                task.add_done_callback(self._sharing.discard)
+        said = []
+        for port in own:
+            async with self._opening:
+                problem = await self._listen_on_host(port) if on_host else "they are not at this machine"
+            who = f"Other commands, but not the user ({problem})," if problem else "Other commands and the user"
+            said.append(f"{who} can reach it at localhost:{port}.")
+        self._close_unused()  # it may have ended meanwhile
+        return said
+
+    async def _share(self, sandbox: Sandbox, port: int) -> None:
+        await sandbox.relay.share(port, self.connect)
+        if port not in self.open or sandbox not in self._members:
+            sandbox.relay.unshare(port)
+
+    async def _listen_on_host(self, port: int) -> str:
+        """Why that is not possible, or nothing."""
+        if port in self._on_host:
+            return ""
+        for host in LOCALHOST:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            try:
+                await self._host.accept_shared(socket.create_server((host, port), family=family), port, self.connect)
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE or family == socket.AF_INET:  # a machine may lack IPv6
+                    self._leave_host(port)
+                    return "the port is in use on their machine"
+        self._on_host.add(port)
+        return ""
+
+    def _leave_host(self, port: int) -> None:
+        self._on_host.discard(port)
+        self._host.unshare(port)
+
+    def remove(self, sandbox: Sandbox) -> None:
+        self._members.pop(sandbox, None)
+        self._close_unused()
+
+    def _close_unused(self) -> None:
+        for port in self._on_host - self.open:
+            self._leave_host(port)
+        for sandbox, member in self._members.items():
+            for port in member.shared - self.open:
+                member.shared.discard(port)
+                sandbox.relay.unshare(port)

@@ -1,0 +1,48 @@
+"""A tracked file that is hidden would look deleted to a program's git. So it gets an index that says to overlook it."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+
+from stockade.changes.worker import disk
+from stockade.command.tools import Indexes
+from stockade.guards.git_directories import git_dir_named, read_small
+from stockade_policy.paths import below, within
+
+
+def _mark(git: str, index: str, names: list[str]) -> bool:
+    """In an empty repository, since the real one's configuration can name programs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {"GIT_INDEX_FILE": index, "GIT_CONFIG_NOSYSTEM": "1", "GIT_LITERAL_PATHSPECS": "1"}
+
+        def run(*words: str, stdin: bytes = b"") -> bytes:
+            return subprocess.run(
+                [git, *words], input=stdin, capture_output=True, cwd=scratch, env=env, check=True
+            ).stdout
+
+        os.makedirs(f"{scratch}/.git/objects")
+        os.mkdir(f"{scratch}/.git/refs")
+        with open(f"{scratch}/.git/HEAD", "w") as head:
+            head.write("ref: refs/heads/main\n")
+        if tracked := run("ls-files", "-z", "--", *names):
+            run("update-index", "--skip-worktree", "-z", "--stdin", stdin=tracked)
+        return bool(tracked)
+
+
+def copy(git: str, question: Indexes) -> list[str]:
+    copied: list[str] = []
+    for top in question.work_trees:
+        names = [below(path, top) for path in question.hidden if within(path, top) and path != top]
+        if not names or not git:
+            continue
+        index = os.path.realpath(os.path.join(git_dir_named(top, read_small(f"{top}/.git")), "index"))
+        target = question.copy(len(copied))
+        with suppress(OSError, ValueError, subprocess.CalledProcessError):  # git then only reports too much
+            with disk.Opened(index, os.O_RDONLY | os.O_NONBLOCK) as fd, open(target, "wb") as file:
+                disk.copy_content(fd, file.fileno())
+            shutil.copystat(index, target)  # git trusts no entry that is as new as the index
+            if _mark(git, target, names):
+                copied.append(index)
+    return copied
