@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import tarfile
@@ -77,6 +78,19 @@ class Drafted:
 
 
 # What it writes
+
+
+@pytest.fixture(autouse=True)
+def addresses(monkeypatch):
+    """Names lead nowhere, unless a test says so."""
+    known = {}
+
+    def answers(host, *_):
+        return [(0, 0, 0, "", (address, 0)) for address in known.get(host, ())]
+
+    monkeypatch.setattr(socket, "getaddrinfo", answers)
+    return known
+
 
 PROJECTS = {
     "uv": ({"pyproject.toml": '[dependency-groups]\ndev = ["Ruff>=1"]', "uv.lock": ""}, "uv add", "pypi.org"),
@@ -189,7 +203,7 @@ def test_toolchains_under_the_home_are_found_without_their_settings(home, monkey
         home / ".rustup",
         home / ".cache/node/corepack",
     ]
-    assert all(map(drafted.shows, needed)) and drafted.programs["mvn"].env["JAVA_HOME"] == str(java.parent / "current")
+    assert all(map(drafted.shows, needed)) and drafted.programs["mvn"].env["JAVA_HOME"] == str(java)
     assert not any(map(drafted.shows, [node / "etc/npmrc", maven / "conf/settings.xml", home / ".cargo/config.toml"]))
     assert "config.toml may hold a credential" in drafted.notes
 
@@ -257,6 +271,14 @@ def test_configured_registries_are_named_without_credentials(home, monkeypatch):
     assert drafted.programs["npm"].env["npm_config_registry"] == "https://npm.acme.test/all/"
     assert [drafted.programs[key].env["GOPROXY"] for key in ("go", "go get")] == ["off", "https://go.acme.test"]
     assert SECRET not in drafted.text + drafted.notes and "name the registry py.acme.test" in drafted.notes
+
+
+def test_a_private_address_is_listed_only_for_the_persons_own_registry(home, addresses):
+    addresses |= {"npm.acme.test": ["10.0.0.7", "127.0.0.1"], "a.test": ["10.0.0.8"]}
+    plant(home, {".npmrc": "registry=https://npm.acme.test:8443"})
+    project = plant(home / "shop", {"package.json": "{}", ".npmrc": "@a:registry=https://a.test"})
+    network = Drafted(project, network=True).programs["npm ci"].network
+    assert network == ("npm.acme.test:8443", "a.test", "10.0.0.7:8443")
 
 
 def test_the_text_of_a_project_stays_in_its_value(home):

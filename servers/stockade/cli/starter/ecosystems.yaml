@@ -114,8 +114,9 @@ ecosystems:
     install: [poetry install, poetry sync, poetry add, poetry remove, poetry lock, poetry update]
     places:
       cache: [$POETRY_CACHE_DIR, $XDG_CONFIG_HOME/pypoetry/config.toml#cache-dir, $XDG_CACHE_HOME/pypoetry]
-      environment: [$cache/virtualenvs/*-$project_hash-py*]
-    uses: [.venv/bin/python, $environment/bin/python, python3]
+      environment: [$project/.venv/, $cache/virtualenvs/*-$project_hash-py*]
+    uses: [$environment/bin/python, python3]
+    bins: [$environment/bin, .venv/bin]
     stores: [$cache/cache, $cache/artifacts, $environment]
     read: [$REQUESTS_CA_BUNDLE]
     env:
@@ -196,7 +197,7 @@ ecosystems:
     places:
       global: [$YARN_GLOBAL_FOLDER, ~/.yarn/berry]
     stores: [$global, $XDG_CACHE_HOME/yarn]
-    env: {YARN_GLOBAL_FOLDER: $global, XDG_CACHE_HOME: $XDG_CACHE_HOME}
+    env: {YARN_GLOBAL_FOLDER: $global, npm_config_cache_folder: $XDG_CACHE_HOME/yarn}
     offline: {YARN_ENABLE_OFFLINE_MODE: "1"}
     online:
       YARN_ENABLE_OFFLINE_MODE: "0"

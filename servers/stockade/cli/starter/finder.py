@@ -35,10 +35,17 @@ class Finder:
         folders = [*map(self._project.path, first), *self._search, *map(self._project.path, last)]
         for rank, folder in enumerate(folders, -len(first)):
             if program := self._managers.program_in(folder, name):
+                program = self._without_linked_folders(program)
                 needs = Needs(path={os.path.dirname(program): rank})
                 needs.add(self.needs_of(program, depth))
                 return needs
         return None
+
+    def _without_linked_folders(self, program: str) -> str:
+        """The version that a link such as SDKMAN's `current` stands for."""
+        folder, name = os.path.split(program)
+        route = follow(folder, [self._project.root])
+        return program if route.stopped or within_any(folder, SYSTEM) else os.path.join(route.end, name)
 
     def needs_of(self, program: str, depth: int = 0, *, chosen_by_project: bool = False) -> Needs:
         needs = Needs()

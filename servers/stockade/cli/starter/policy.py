@@ -54,7 +54,7 @@ def _git(project: Project) -> Iterator[str]:
 def _command(rules: Rules, *, network: bool) -> Iterator[str]:
     lines: list[str] = []
     for name, ecosystem in rules.ecosystems.items():
-        lines += program_lines(programs.groups(rules, name, ecosystem), network=network)
+        lines += program_lines(programs.groups(rules, name, ecosystem, network=network), network=network)
     if not lines:
         return
     yield "command:"

@@ -7,7 +7,7 @@ from stockade.cli.starter import declared
 from stockade.cli.starter.knowledge import Ecosystem
 from stockade.cli.starter.needs import Needs
 from stockade.cli.starter.project import Project, expand_values
-from stockade.cli.starter.registries import registries
+from stockade.cli.starter.registries import private_addresses, registries
 from stockade.cli.starter.rules import Rule, Rules, with_tilde
 
 _FIRST = -100  # a rank before any folder of the PATH
@@ -25,7 +25,7 @@ class Group:
     online: dict[str, str] = field(default_factory=dict)  # the variables that turn them on
 
 
-def groups(rules: Rules, name: str, ecosystem: Ecosystem) -> list[Group]:
+def groups(rules: Rules, name: str, ecosystem: Ecosystem, *, network: bool) -> list[Group]:
     """The first is the one that the others are written as changes to."""
     project = rules.project
     programs = _programs(rules, name, ecosystem)
@@ -50,7 +50,7 @@ def groups(rules: Rules, name: str, ecosystem: Ecosystem) -> list[Group]:
     if programs:
         install = _install(rules, name, ecosystem, main.rule)
         result.append(install)
-        _offer_registries(rules, ecosystem, install if ecosystem.install else main)
+        _offer_registries(rules, ecosystem, install if ecosystem.install else main, network=network)
         result.append(_serve(project, name, ecosystem, main.rule))
     return [group for group in result if group.keys]
 
@@ -111,7 +111,7 @@ def _install(rules: Rules, name: str, ecosystem: Ecosystem, main: Rule) -> Group
     return Group(f"{name}-install", keys, rule)
 
 
-def _offer_registries(rules: Rules, ecosystem: Ecosystem, group: Group) -> None:
+def _offer_registries(rules: Rules, ecosystem: Ecosystem, group: Group, *, network: bool) -> None:
     for served in _installed_for(rules, ecosystem):
         places = rules.places(served)
         found = registries(rules.project, served, places)
@@ -119,8 +119,14 @@ def _offer_registries(rules: Rules, ecosystem: Ecosystem, group: Group) -> None:
         online = expand_values(served.online, places)
         online |= {name: value for name, value in found.env.items() if name in served.offline}
         group.online |= {name: with_tilde(value) for name, value in online.items()}
-        for host in found.from_project:
-            rules.project.note(f"The project's own files name the registry {host}. Check that you trust it.")
+        for host in found.hosts:
+            if host in found.from_project:  # not looked up: the model could have chosen the name
+                rules.project.note(f"The project's own files name the registry {host}. Check that you trust it.")
+            elif network:
+                for address in private_addresses(host):
+                    if address not in group.hosts:
+                        group.hosts.append(address)
+                        rules.project.note(f"{host} is at the private address {address}, so that is listed too.")
 
 
 def _serve(project: Project, name: str, ecosystem: Ecosystem, main: Rule) -> Group:

@@ -1,6 +1,8 @@
 """The registries that an ecosystem fetches from here, without their credentials."""
 
+import ipaddress
 import re
+import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -38,6 +40,20 @@ def _addresses(text: str) -> Iterator[tuple[str, str]]:
 def _chosen(project: Project, registry: Registry, places: Mapping[str, str]) -> list[Setting]:
     settings = [setting for setting in project.lookup(registry.sources, places) if any(_addresses(setting.text))]
     return settings if registry.every else settings[:1]
+
+
+def private_addresses(endpoint: str) -> list[str]:
+    """Where a company's registry really is. The relay refuses a name that leads there, unless that is listed too."""
+    host, colon, port = endpoint.partition(":")
+    if host == "localhost":
+        return []
+    try:
+        answers = socket.getaddrinfo(host, None, socket.AF_INET, socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    addresses = sorted({ipaddress.IPv4Address(answer[4][0]) for answer in answers})
+    local = [each for each in addresses if each.is_loopback or each.is_link_local or each.is_unspecified]
+    return [f"{each}{colon}{port}" for each in addresses if not each.is_global and each not in local]
 
 
 def registries(project: Project, ecosystem: Ecosystem, places: Mapping[str, str]) -> Registries:

@@ -1,6 +1,7 @@
 """From the entry of an ecosystem to what its programs need in one project."""
 
 import base64
+import glob
 import hashlib
 import os
 import re
@@ -9,12 +10,14 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from stockade.cli.starter import declared, needs
 from stockade.cli.starter.finder import Finder
 from stockade.cli.starter.knowledge import DEFAULT_MEMORY, Ecosystem, Tool, ecosystems
 from stockade.cli.starter.managers import below
 from stockade.cli.starter.needs import Needs
-from stockade.cli.starter.project import Project, expand_all, expand_values
+from stockade.cli.starter.project import Project, Setting, expand_all, expand_values
 from stockade.cli.starter.registries import registries
 from stockade.cli.starter.secrets import may_hold_credential
 from stockade_sandbox.bwrap import HOME
@@ -34,13 +37,20 @@ class Rules:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.finder = Finder(project)
-        self.ecosystems = declared.ecosystems_of(project)
-        self.bins = list(dict.fromkeys(folder for each in ecosystems().ecosystems.values() for folder in each.bins))
+        self.ecosystems = {
+            name: replace(each, bins=tuple(expand_all(each.bins, self.places(each))))
+            for name, each in declared.ecosystems_of(project).items()
+        }
+        usual = [folder for each in ecosystems().ecosystems.values() for folder in each.bins if "$" not in folder]
+        self.bins = list(
+            dict.fromkeys([*(folder for each in self.ecosystems.values() for folder in each.bins), *usual])
+        )
         self._known: dict[tuple[str, ...], Needs] = {}
 
     def places(self, ecosystem: Ecosystem) -> dict[str, str]:
         digest = hashlib.sha256(os.fsencode(self.project.root)).digest()
         places = {
+            "project": self.project.root,
             "sandbox_home": HOME,
             "proxy_host": PROXY[0],
             "proxy_port": str(PROXY[1]),
@@ -48,13 +58,20 @@ class Rules:
         }
         for name, sources in ecosystem.places.items():
             for setting in self.project.lookup(sources, places):
-                value = os.path.expanduser(setting.text) if setting.text.isprintable() else ""
-                if "*" in value and not setting.file and os.path.isabs(value):
-                    value = "".join(below("/", value[1:])[-1:])
-                if value and (not setting.file or self._is_marked(value, ecosystem.marks.get(name))):
+                if value := self._place(setting, ecosystem.marks.get(name)):
                     places[name] = value
                     break
         return places
+
+    def _place(self, setting: Setting, mark: str | None) -> str:
+        if not setting.text.isprintable():
+            return ""
+        if setting.file:
+            return setting.text if self._is_marked(setting.text, mark) else ""
+        value = os.path.expanduser(setting.text)
+        if os.path.isabs(value) and ("*" in value or value.endswith("/")):
+            return max(glob.glob(value), default="").rstrip("/")
+        return value
 
     def _is_marked(self, folder: str, mark: str | None) -> bool:
         """Whether a folder that the project names is what it is said to be."""

@@ -5,8 +5,10 @@ import re
 
 from stockade.cli.starter.project import Project
 
-_ALWAYS_SECRET = re.compile(r".*\.(p12|pfx|jks|keystore|tfstate)|secrets?\.(ya?ml|json|toml)|credentials\.(json|toml)")
-_MAY_HOLD_KEY = re.compile(r".*\.(pem|key|json|tfvars)|\.npmrc|\.yarnrc\.yml")
+_ALWAYS_SECRET = re.compile(
+    r".*\.(p12|pfx|jks|keystore|tfstate)|secrets?\.(ya?ml|json|toml)|credentials\.(json|toml)", re.DOTALL
+)
+_MAY_HOLD_KEY = re.compile(r".*\.(pem|key|json|tfvars)|\.npmrc|\.yarnrc\.yml", re.DOTALL)
 _KEY = re.compile(r"""PRIVATE KEY-----|_(auth|authToken|password) *= *["']?[^$\s"']|npmAuthToken: *["']?[^$\s"']""")
 _CREDENTIAL = re.compile(r"token|passw|secret|credential|_auth|key\b|://[^/\s]*@|\[env\b", re.IGNORECASE)
 
