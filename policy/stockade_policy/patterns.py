@@ -1,6 +1,11 @@
-"""Lists of gitignore patterns, matched against absolute paths."""
+"""Lists of gitignore patterns, matched against absolute paths.
+
+An accent can be stored as part of its letter (NFC) or after it (NFD), and both look the same. Patterns are kept in NFC,
+and a name is tried both as it is and in NFC.
+"""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 
@@ -20,10 +25,14 @@ class Pattern(Struct, frozen=True):
     negated: bool = False
 
 
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
 def gitignore(text: str, bases: tuple[str, ...], label: str = "") -> Pattern:
     """Translate one pattern. Raises ValueError if it is malformed."""
     negated = text.startswith("!")
-    body = text.removeprefix("!")
+    body = composed(text).removeprefix("!")
     body = body if body.endswith("\\ ") else body.rstrip(" ")
     slash = "/" if body.endswith("/") else ""
     names = [name for name in body.split("/") if name not in ("", ".")]
@@ -40,7 +49,7 @@ def gitignore(text: str, bases: tuple[str, ...], label: str = "") -> Pattern:
 def literal(path: str, label: str, suffix: str = "") -> Pattern:
     """A pattern for one absolute path, which the regular expression `suffix` may follow."""
     folder, _, name = path.rpartition("/")
-    last = re.escape(name) + suffix
+    last = re.escape(composed(name)) + suffix
     return Pattern(label, (folder or "/",), f"{_TOP}{last}/?", last)
 
 
@@ -62,7 +71,17 @@ def _translate(glob: str) -> str:
 @lru_cache(maxsize=8192)
 def _matcher(regex: str, fold_case: bool) -> Callable[[str], object]:
     # DOTALL: a newline in a folder's name must not end the match.
-    return re.compile(regex, re.DOTALL | (re.IGNORECASE if fold_case else 0)).fullmatch
+    matches = re.compile(regex, re.DOTALL | (re.IGNORECASE if fold_case else 0)).fullmatch
+    return lambda text: matches(text) or (not text.isascii() and matches(composed(text)))
+
+
+def _below(path: str, base: str) -> str:
+    """The part of `path` after `base`, however either spells its accents. Empty if there is none."""
+    if within(path, base):
+        return below(path, base)
+    if not (path.isascii() and base.isascii()) and within(composed(path), composed(base)):
+        return path.split("/", base.count("/") + 1)[-1] if path.count("/") > base.count("/") else ""
+    return ""
 
 
 class Patterns(Struct, frozen=True, dict=True):
@@ -100,7 +119,7 @@ class Patterns(Struct, frozen=True, dict=True):
                 matches = _matcher(pattern.regex, self.fold_case)
                 ending = "/" if is_dir else ""
                 for base in pattern.bases:
-                    if path != base and within(path, base) and matches(_TOP + below(path, base) + ending):
+                    if (rest := _below(path, base)) and matches(_TOP + rest + ending):
                         return pattern
         return None
 
