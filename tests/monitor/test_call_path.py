@@ -1,12 +1,19 @@
 """Deadlines, cancellation, retries and limits. A stopped worker stands for a slow one."""
 
+import json
 import os
+import re
 import signal
 import time
 
 import pytest
 
 from stockade.attacks.session import Result
+from stockade.calls import schema
+from stockade.calls.tool import Failure
+from stockade.command.tools import TOOLS as COMMAND_TOOLS
+from stockade.filesystem.tools import TOOLS as FILE_TOOLS
+from stockade.protocol import wire
 from support import alive, audit_lines, eventually, plant, workers, write_policy
 
 
@@ -128,3 +135,57 @@ def test_without_a_log_no_call_has_an_effect(serve, tmp_path, path):
     for result in (session.call("write_file", path="b", content=""), session.call("read_file", path="a")):
         assert result.text.startswith("Access denied") and "audit.path" in result.text
     assert not (tmp_path / "app/b").exists()
+
+
+def test_a_list_in_a_string_is_understood_and_its_content_is_not_logged(serve, tmp_path):
+    session = serve()
+    edit = {"oldText": "text", "newText": "PRIVATE text"}
+    for edits in (json.dumps([edit]), [json.dumps(edit)]):
+        assert not session.call("edit_file", path="a", edits=edits).failed
+    for edits in (json.dumps([edit])[:-1], json.dumps([edit | {"extra": "PRIVATE"}])):
+        assert session.call("edit_file", path="a", edits=edits).failed
+    assert (tmp_path / "app/a").read_text() == "PRIVATE PRIVATE text"
+    assert "PRIVATE" not in (tmp_path / "audit.jsonl").read_text()
+    assert audit_lines(tmp_path)[0]["arguments"]["edits"] == [
+        {"oldText": "<4 characters>", "newText": "<12 characters>"}
+    ]
+    assert not session.call("write_file", path="b", content='["a"]').failed
+    assert (tmp_path / "app/b").read_text() == '["a"]'
+
+
+def test_a_forwarded_call_in_a_string_meets_the_same_rules(start, tmp_path):
+    plant(tmp_path, {"app/a": "text", "app/.env": "kept"})
+    policy = write_policy(tmp_path, files={"write": ["app"]}, filesystem={}, tools={"mode": "search"})
+    session = start("serve", "--policy", policy)
+    for path in ("a", ".env"):
+        arguments = json.dumps({"path": path, "content": "PRIVATE"})
+        result = session.call("call_tool", name="write_file", arguments=arguments)
+    assert result.text.startswith("Access denied")
+    assert [(tmp_path / "app" / name).read_text() for name in ("a", ".env")] == ["PRIVATE", "kept"]
+    again = json.dumps({"name": "write_file", "arguments": arguments})
+    assert "Invalid arguments" in session.call("call_tool", name="call_tool", arguments=again).text
+    assert "PRIVATE" not in (tmp_path / "audit.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("tool", "name", "value", "words"),
+    [
+        (FILE_TOOLS["read_multiple_files"], "paths", "a.txt", '`paths` must be a list, such as ["src/main.py"]'),
+        (FILE_TOOLS["edit_file"], "edits", "{}", 'such as [{"oldText": "text", "newText": "text"}]'),
+        (FILE_TOOLS["search_files"], "excludePatterns", "*.log", 'such as ["**/*.log"]'),
+        (COMMAND_TOOLS["run_command"], "command", "ls -l", '`command` must be a list, such as ["pytest", "-q"].'),
+        (FILE_TOOLS["edit_file"], "edits", "[" * 62 + "]" * 62, "64 levels"),
+        (FILE_TOOLS["edit_file"], "edits", json.dumps([0] * 100_002), "100000 values"),
+        (FILE_TOOLS["edit_file"], "edits", [json.dumps({"a": [0] * 60_000})] * 2, "100000 values"),
+    ],
+    ids=range(7),
+)
+def test_a_string_that_will_not_do_is_named(tool, name, value, words):
+    assert (schema.MAX_DEPTH, schema.MAX_VALUES) == (wire.MAX_DEPTH, wire.MAX_VALUES)
+    with pytest.raises(Failure, match=re.escape(words)):
+        schema.parse_strings(tool, {name: value})
+
+
+def test_punctuation_in_content_does_not_count_against_the_limits():
+    edits = [{"oldText": '\\"[,' * 110_000, "newText": "\\"}]
+    assert schema.parse_strings(FILE_TOOLS["edit_file"], {"edits": json.dumps(edits)}) == {"edits": edits}

@@ -1,7 +1,9 @@
 """From a tool's argument type: the schema that clients see, and the strict check of a call."""
 
+import re
 from collections.abc import Collection, Iterable
-from functools import cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -22,6 +24,12 @@ _PRIMITIVES = {
 _OUTPUT = {"text": {"type": "string"}, "media": {"type": "array", "items": {"type": "object"}}}
 _MORE_NAMES = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
 _type_info = cache(inspect.type_info)
+
+# The limits on a message, which hold for the JSON inside its strings too.
+MAX_DEPTH = 64
+MAX_VALUES = 100_000
+_ARGUMENT_DEPTH = 3  # an argument lies in the message, its params and their arguments
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def definition(tool: Tool) -> Json:
@@ -68,6 +76,98 @@ def _default(field: inspect.Field) -> Json:
     return {"default": field.default} if field.default and field.default is not msgspec.NODEFAULT else {}
 
 
+def parse_strings(tool: Tool, raw: Json) -> Json:
+    """Some clients send a list or an object as a string of JSON. The checks and the log must meet what it holds."""
+    if tool.schema or not (kinds := _containers(tool.arguments)):
+        return raw
+    if tool.forwards and raw.get("name") == tool.name:  # each round would get the limits afresh
+        return raw
+    parser = _StringParser(tool.name)
+    return {name: parser.parse(name, value, kinds[name]) if name in kinds else value for name, value in raw.items()}
+
+
+def _bare(kind: inspect.Type) -> inspect.Type:
+    match kind:
+        case inspect.Metadata():
+            return _bare(kind.type)
+        case inspect.UnionType():
+            return _bare(kind.types[0])
+    return kind
+
+
+def _is_container(kind: inspect.Type) -> bool:
+    return isinstance(_bare(kind), (inspect.VarTupleType, inspect.DictType, inspect.StructType))
+
+
+@lru_cache(maxsize=1024)
+def _containers(arguments: type[Arguments]) -> dict[str, inspect.Type]:
+    kind = _type_info(arguments)
+    assert isinstance(kind, inspect.StructType)
+    return {field.encode_name: field.type for field in kind.fields if _is_container(field.type)}
+
+
+class _StringParser:
+    """The strings of one call share one allowance of values."""
+
+    def __init__(self, tool: str) -> None:
+        self._tool = tool
+        self._values = 0
+
+    def parse(self, name: str, value: Any, kind: inspect.Type, depth: int = _ARGUMENT_DEPTH) -> Any:
+        bare = _bare(kind)
+        if isinstance(value, str):
+            value = self._decode(name, value.encode(errors="surrogatepass"), depth)
+            wanted, word = (list, "a list") if isinstance(bare, inspect.VarTupleType) else (dict, "an object")
+            if not isinstance(value, wanted):
+                raise self._invalid(name, f"must be {word}, such as {_example(kind)}")
+        if isinstance(bare, inspect.VarTupleType) and isinstance(value, list) and _is_container(bare.item_type):
+            return [self.parse(f"{name}[{n}]", item, bare.item_type, depth + 1) for n, item in enumerate(value)]
+        return value
+
+    def _decode(self, name: str, data: bytes, depth: int) -> Any:
+        """None if it is not JSON. It is first judged by its punctuation, which costs little memory."""
+        too_many = self._invalid(name, f"takes the call over {MAX_VALUES} values")
+        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        if unescaped.count(b'"') > 4 * MAX_VALUES:  # a key and its value have two quotes each
+            raise too_many
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        brackets = outside_strings.translate(None, _NOT_BRACKETS)
+        self._values += max(outside_strings.count(b","), len(brackets) // 2)
+        if self._values > MAX_VALUES:
+            raise too_many
+        if max(accumulate((1 if byte in b"[{" else -1 for byte in brackets), initial=depth)) > MAX_DEPTH:
+            raise self._invalid(name, f"nests the call over {MAX_DEPTH} levels deep")
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
+
+    def _invalid(self, name: str, problem: str) -> Failure:
+        return Failure(f"Invalid arguments for {self._tool}: `{name}` {problem}.")
+
+
+def _example(kind: inspect.Type) -> str:
+    """As JSON. The one in the argument's type or description, or else one of the right shape."""
+    match kind:
+        case inspect.Metadata():
+            extra = kind.extra or {}
+            if "example" in extra:
+                return str(extra["example"])
+            if found := re.search(r"such as (\[.*\])", (kind.extra_json_schema or {}).get("description", "")):
+                return found[1]
+            return '"src/main.py"' if "path" in extra.get("role", "") else _example(kind.type)
+        case inspect.UnionType():
+            return _example(kind.types[0])
+        case inspect.VarTupleType():
+            return f"[{_example(kind.item_type)}]"
+        case inspect.StructType():
+            pairs = [f'"{field.encode_name}": {_example(field.type)}' for field in kind.fields if field.required]
+            return "{" + ", ".join(pairs) + "}"
+        case inspect.DictType():
+            return '{"path": "src/main.py"}'
+    return '"text"'
+
+
 def validate(tool: Tool, raw: Json) -> Arguments:
     if tool.schema:
         return _third_party(tool.name, tool.schema, raw)
@@ -108,8 +208,6 @@ def _tidy(value: Any, kind: inspect.Type) -> Any:
             _unknown(value, fields)
             given = {name: item for name, item in value.items() if item is not None or fields[name].required}
             return {name: _tidy(item, fields[name].type) for name, item in given.items()}
-        case inspect.VarTupleType(), str():
-            raise Failure('Invalid arguments: a string stands where a list is expected, such as ["pytest", "-q"].')
         case inspect.VarTupleType(), list():
             return [_tidy(item, kind.item_type) for item in value]
         case inspect.IntType(), float() if value.is_integer():

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stockade.calls import roles
 from stockade.calls.arguments import Arguments
 from stockade.calls.caller import CALLER, CONFIRM, Caller
-from stockade.calls.schema import validate
+from stockade.calls.schema import parse_strings, validate
 from stockade.calls.text import printable, without_passwords
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
 from stockade.changes.steps import FULL_RULE
@@ -118,7 +118,8 @@ class Gate:
         """A tool that forwards is only another spelling, so every rule meets the real tool."""
         with suppress(Failure):  # the call then fails as an invalid one of the outer tool
             while name in self.tools and self.tools[name][1].forwards:
-                forwarded: Any = validate(self.tools[name][1], raw)
+                tool = self.tools[name][1]
+                forwarded: Any = validate(tool, parse_strings(tool, raw))
                 name = forwarded.name
                 raw = forwarded.arguments
         return name, raw
@@ -168,6 +169,7 @@ class Gate:
             hint = suggest(record.tool, [tool.name for tool in self.allowed()[:100]])
             raise UnknownTool(f"Unknown tool '{record.tool[:100]}'. {hint}")
         service, tool = self.tools[record.tool]
+        record.arguments = parse_strings(tool, record.arguments)
         arguments = validate(tool, record.arguments)
         record.content = roles.content_names(tool)
         record.lap("validate")
