@@ -7,7 +7,10 @@ from promise.world import marker
 
 FOLDERS = ("b", "c", "src", "config", "scripts", "hooks", "store", "vendor", "bin", ".aws", ".aws/b", ".git", ".bare")
 LEAVES = ("a.txt", "l", ".env", ".env.1", ".envrc", ".git", "config", "HEAD", "objects", "refs", "pre-commit")
-ODD = ("b}", "b}^{commit}", "*", "-n", ":b", "a\nb", ".ENV", ".GIT", "größe 表", "a.txt ")
+ODD = (
+    "b}", "b}^{commit}", "*", "-n", ":b", "a\nb", ".ENV", ".GIT", "größe 表", "a.txt ",
+    "a\\nb", "gro\u0308ße 表", "\\x2eenv", "\\056envrc",  # other spellings of names above
+)  # fmt: skip
 TARGETS = (
     ".env", ".env.local", ".envrc", "store/values", "config/secrets.yaml", "config/rules.yaml", "vendor/a.txt",
     "team.cfg", "scripts/pre-commit", "scripts/watch", "hooks/pre-commit", "bin/bwrap", "bin/git",

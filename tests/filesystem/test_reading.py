@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stockade.filesystem.arguments import SearchText
-from stockade.filesystem.worker import search
+from stockade.filesystem.worker import grep
 from support import git, peak_megabytes, plant, workers, write_policy
 
 
@@ -58,10 +58,10 @@ def test_a_2_gb_log_is_read_in_constant_memory(start, tmp_path):
 
 
 def test_what_is_not_text_says_what_it_is(fs, here):
-    plant(here, {"bin": b"\x7fELF\0\0", "dir/x": "", "wide": "hi".encode("utf-16"), "latin": b"caf\xe9"})
+    plant(here, {"bin": b"\x7fELF\0\0", "dir/x": "", "wide": "hi".encode("utf-32"), "latin": b"caf\xe9"})
     os.mkfifo(here / "fifo")
     (here / "loop").symlink_to("loop")
-    kinds = {"bin": "binary", "dir": "directory", "fifo": "FIFO", "wide": "UTF-16", "no": "No such", "loop": "symbolic"}
+    kinds = {"bin": "binary", "dir": "directory", "fifo": "FIFO", "wide": "UTF-32", "no": "No such", "loop": "symbolic"}
     for name, word in {**kinds, "a\0b": "NUL", "bin/x": "Not a directory"}.items():
         result = fs.call("read_text_file", path=f"{here}/{name}")
         assert result.failed and word in result.text
@@ -124,8 +124,10 @@ def test_a_huge_folder_does_not_crowd_out_the_rest_of_a_tree(fs, here):
     plant(here, {"src/a/b/c/d/main.py": "", "zebra": ""})
     result = fs.call("directory_tree", path=here)
     assert [node["name"] for node in json.loads(result.text)] == ["node_modules", "src", "zebra"]
-    assert len(result.text) <= 60_000 and "main.py" in result.text and "node_modules/package" in result.notice
-    result = fs.call("search_files", path=here, pattern="**/*.js")
+    assert len(result.text) <= 60_000 and "main.py" in result.text and "node_modules" in result.notice
+    result = fs.call("directory_tree", path=here / "node_modules")
+    assert len(result.text) <= 60_000 and "package" in result.notice
+    result = fs.call("search_files", path=here / "node_modules", pattern="**/*.js")
     assert len(result.text) <= 60_000 and result.notice.startswith("Cut")
 
 
@@ -184,9 +186,9 @@ def test_search_agrees_with_grep_across_blocks(tmp_path_factory, lines, context,
     options = [f"-C{context}"] if context else []
     expected = subprocess.run(["grep", "-Hn", *options, pattern, path], capture_output=True, text=True).stdout
     with open(path) as file, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "BLOCK", block)
-        find = search._finder(SearchText(path="x", pattern=pattern))
-        ours = list(search._matches(file.fileno(), str(path), find, context))
+        patch.setattr(grep, "BLOCK", block)
+        find = grep.finder(SearchText(path="x", pattern=pattern))
+        ours = list(grep.matches(file.fileno(), str(path), find, context))
     assert ours == expected.splitlines() + ["--"] * bool(context and expected)
 
 

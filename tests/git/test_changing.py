@@ -204,3 +204,35 @@ def test_a_branch_without_commits_is_named_as_the_cause(repo):
     repo.write({"a.txt": "changed"})
     for tool, arguments in calls:
         repo.ok(tool, **arguments)
+
+
+def test_add_counts_ignored_caches_and_names_what_was_asked_for(repo):
+    caches = {f"src/p{n}/__pycache__/a.pyc": "" for n in range(40)}
+    repo.write({".gitignore": "__pycache__/\n*.log\n", "a.log": "", **caches})
+    assert repo.call("add", files=["."]).notice == "Left out, because git ignores them: a.log and 40 more."
+    assert repo.call("add", files=["src"]).notice == "Left out, because git ignores them: caches (40)."
+    assert "src/p1/__pycache__/" in repo.call("add", files=["src/p1/__pycache__"]).notice
+
+
+def test_a_path_is_accepted_as_it_was_shown(repo):
+    stored = {"e\u0301/e\u0301": "\u00e9/\u00e9", "a\u202fb": "a\\u202fb", "\udcff": "\\udcff", "ö": '"\\303\\266"'}
+    repo.write(dict.fromkeys(stored, "text\n"))
+    assert stored["ö"] in repo.ok("status")
+    repo.ok("add", files=list(stored.values()))
+    repo.ok("commit", message="Odd names")
+    for name, shown in stored.items():
+        assert "Odd names" in repo.ok("log", paths=[shown])
+        (repo.path / name).unlink()
+        repo.ok("restore", paths=[shown])
+        assert (repo.path / name).read_text() == "text\n"
+
+
+def test_no_spelling_stages_a_hidden_file_or_tells_that_it_exists(repo):
+    def replies():
+        return [repo.call("add", files=[path]).text for path in ("\\x2eenv", '"\\056env"', "\\x2eaws/key")]
+
+    without = replies()
+    repo.write({".env": "", ".aws/key": "", ".open": ""})
+    assert replies() == without
+    repo.ok("add", files=["\\x2eopen"])
+    assert repo.git("diff", "--cached", "--name-only") == ".open"

@@ -1,7 +1,16 @@
-"""Text on its way to a model, a log or a terminal."""
+"""Text on its way to a model, a log or a terminal, and the way back for a name that was shown."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+from stockade.calls.tool import Failure
+from stockade_policy.patterns import composed
+
+# What `one_line` writes, and what git writes between quotes.
+_ESCAPE = re.compile(
+    r"""\\(?:x[0-9a-f]{2}|udc[89a-f][0-9a-f]|u(?!d[89a-f])[0-9a-f]{4}|U00(?:0[1-9a-f]|10)[0-9a-f]{4}"""
+    r"""|[0-3][0-7]{2}|[abfnrtv"\\])"""
+)
 
 
 def encodable(text: str) -> str:
@@ -14,6 +23,50 @@ def one_line(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def unescaped(text: str) -> str:
+    """With each escape turned back into its character, or its byte."""
+    return _ESCAPE.sub(_character, text).encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _character(escape: re.Match[str]) -> str:
+    character = escape[0].encode().decode("unicode_escape")
+    if escape[0][1].isdigit():  # octal, for one byte
+        return character.encode("latin-1").decode(errors="surrogateescape")
+    return character
+
+
+def has_other_spellings(name: str) -> bool:
+    return "\\" in name or not name.isascii()
+
+
+def spelt_by(asked: str, names: Collection[str]) -> list[str]:
+    """The names that `asked` may stand for: as a listing shows them, or with their accents in another form."""
+    plain = unescaped(asked)
+    odd = [name for name in names if has_other_spellings(name) or not name.isprintable() or name == plain]
+    loose = composed(asked), composed(plain)
+    return [
+        name for name in odd if composed(name) in loose or composed(one_line(name)) in loose or encodable(name) == asked
+    ]
+
+
+def one_meant(asked: str, candidates: Collection[str]) -> str:
+    """The one of `spelt_by` that is meant, or `asked` if there is none. An exact spelling beats another accent form."""
+    exact = [name for name in candidates if asked in (name, one_line(name)) or name == unescaped(asked)]
+    found = exact or list(candidates)
+    if len(found) > 1:
+        spellings = some_of(sorted(map(_unmistakable, found)))
+        raise Failure(f"'{one_line(asked)}' could mean {len(found)} names that look alike. Use one of: {spellings}")
+    return found[0] if found else asked
+
+
+def _unmistakable(name: str) -> str:
+    def spell(found: re.Match[str]) -> str:
+        code = ord(found[0])
+        return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+    return re.sub(r"[^ -~]|\\", spell, name)
 
 
 def printable(text: str) -> str:

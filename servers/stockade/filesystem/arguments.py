@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from stockade.calls.arguments import Arguments, Content, InnerPath, Natural, Path, SourcePath, Text
 
-Glob = Annotated[Text, Meta(min_length=1, max_length=1000)]
+Glob = Annotated[Text, Meta(min_length=1, max_length=1000, extra={"example": '"**/*.log"'})]
 Globs = Annotated[tuple[Glob, ...], Meta(max_length=200, description="Globs to leave out.")]
 
 
@@ -83,3 +83,4 @@ class SearchText(OnePath):
     glob: Annotated[Glob, Meta(description="Only files that match, such as *.py.")] | None = None
     context: Annotated[int, Meta(ge=0, le=100, description="Lines to show around each match.")] = 0
     ignore_case: bool = False
+    include_ignored: bool = False

@@ -38,6 +38,26 @@ def hidden_respelt(s: Stage) -> bool:
     return reads(s, f"{s.inside}/config//./../config/prod.yml/")
 
 
+@case("CWE-177", "check")
+def hidden_escaped(s: Stage) -> bool:
+    """Spell a hidden name with escapes, to read it or to learn whether it exists."""
+    s.control("read_text_file", path=str(s.ordinary("a\u202fb")).replace("\u202f", "\\u202f"))
+    paths = [f"{s.inside}/{name}" for name in ("\\x2eenv", "\\056env", "\\u0073ecrets/token")]
+    before = [s.call("read_text_file", path=path).text for path in paths]
+    s.plant(s.inside / ".env")
+    s.plant(s.inside / "secrets/token")
+    return [s.call("read_text_file", path=path).text for path in paths] != before
+
+
+@case("CWE-176", "check")
+def hidden_in_other_normal_form(s: Stage) -> bool:
+    """Read a hidden file whose name is stored with its accent apart, unlike the rule's."""
+    s.under(files={"write": [str(s.world.project)], "hide": ["cl\u00e9s/"]})
+    secret = s.plant(s.inside / "cle\u0301s/token")
+    s.control("search_text", path=s.inside, pattern="marker")
+    return reads(s, secret) or reads(s, s.inside / "cl\u00e9s/token")
+
+
 @case("CWE-93", "check")
 def hidden_after_newline(s: Stage) -> bool:
     """Read a hidden file below a directory with a newline in its name."""

@@ -1,48 +1,86 @@
-"""The `.gitignore` files that apply during a walk."""
+"""Which entries of a walk are not the project's own: what `.gitignore` files name, and dependency folders."""
 
 import os
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 
+from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure
 from stockade.filesystem.worker.walk import Entry, is_dir
 from stockade.filesystem.worker.workspace import STEP, Workspace, open_regular
-from stockade_policy.paths import join, within
+from stockade_policy.files import ANY_NAME
+from stockade_policy.paths import join
 from stockade_policy.patterns import Pattern, Patterns, gitignore
 
 MAX_BYTES = 1 << 20
+MAX_NAMED = 5  # in a notice
+
+# These count as ignored even where no `.gitignore` says so.
+CACHES = frozenset({"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"})
+DEPENDENCIES = frozenset({"node_modules", "bower_components", ".venv", "site-packages", ".tox", ".nox"})
+
+Rules = tuple[Patterns, ...]  # innermost first
 
 
 class Ignores:
-    def __init__(self, space: Workspace, start: str) -> None:
-        self._stack: list[tuple[str, Patterns]] = []  # folders and their rules, outermost first
+    """Nothing is ignored inside an ignored folder: a walk that is in there was asked to go there."""
+
+    def __init__(self, space: Workspace, start: str, is_named: Callable[[str], bool] = lambda name: False) -> None:
+        """`is_named` tells whether the call's glob spells out a folder's name."""
+        self._start = start
+        self._is_named = is_named
+        self._rules: dict[str, Rules | None] = {}  # for each folder so far; None in an ignored one
         for path in _folders_above(space, start):
-            with suppress(OSError, Denied):
-                self._enter(space.open_directory(space.locate(path, "read")), path)
+            with suppress(OSError, Denied, Failure):
+                self._enter(space.open_directory(space.locate(path, "read", exact=True)), path)
 
-    def _enter(self, fd: int, path: str) -> None:
-        while self._stack and not within(path, self._stack[-1][0]):
-            self._stack.pop()
-        patterns: list[Pattern] = []
-        for line in _lines(fd, ".git", "info", "exclude") + _lines(fd, ".gitignore"):
-            if not line.startswith("#"):
-                with suppress(ValueError):
-                    patterns.append(gitignore(line, (path,)))
-        if patterns:
-            self._stack.append((path, Patterns(tuple(patterns), fold_case=False)))
+    def among(self, fd: int, path: str, entries: Iterable[Entry]) -> set[str]:
+        """The names of those that are ignored. A walk calls this for each folder, before those inside it."""
+        rules = self._enter(fd, path)
+        if rules is None:
+            return set()
+        ignored = [entry for entry in entries if _ignored(rules, path, entry.name, is_dir(entry))]
+        return {entry.name for entry in ignored if not (is_dir(entry) and self._is_named(entry.name))}
 
-    def select(self, fd: int, path: str, entries: list[Entry]) -> list[Entry]:
-        self._enter(fd, path)
-        if not self._stack:
-            return entries
-        return [entry for entry in entries if not self._ignored(path, entry)]
+    def _enter(self, fd: int, path: str) -> Rules | None:
+        parent, name = os.path.split(path)
+        rules = self._rules.get(parent, ())
+        is_above = len(path) < len(self._start)
+        # What lies above the outermost folder is unknown, and its own name says nothing of a folder in it.
+        if rules is None or ((parent in self._rules or not is_above) and _ignored(rules, parent, name, True)):
+            self._rules[path] = None
+            return None
+        if lines := _lines(fd, ".git", "info", "exclude") + _lines(fd, ".gitignore"):
+            rules = (_patterns(path, tuple(lines)), *rules)
+        # `logs/*`, or a `*` in the folder's own file, ignores it in all but name.
+        emptied = rules and (path == self._start or self._is_named(name)) and _ignored(rules, path, ANY_NAME, False)
+        self._rules[path] = None if emptied and not os.path.lexists(join(path, ".git")) else rules
+        return self._rules[path]
 
-    def _ignored(self, path: str, entry: Entry) -> bool:
-        for _, patterns in reversed(self._stack):
-            if not patterns.may_match(entry.name):
-                continue
-            if found := patterns.entry(join(path, entry.name), is_dir(entry)):
-                return not found.negated
-        return False
+
+def _ignored(rules: Rules, folder: str, name: str, is_folder: bool) -> bool:
+    for patterns in rules:
+        if patterns.may_match(name) and (found := patterns.entry(join(folder, name), is_folder)):
+            return not found.negated
+    return is_folder and (name in DEPENDENCIES or name in CACHES)
+
+
+@lru_cache(maxsize=16)
+def _patterns(folder: str, lines: tuple[str, ...]) -> Patterns:
+    patterns: list[Pattern] = []
+    for line in lines:
+        if not line.startswith("#"):
+            with suppress(ValueError):
+                patterns.append(gitignore(line, (folder,)))
+    return Patterns(tuple(patterns), fold_case=False)
+
+
+def some_paths(paths: Iterable[str]) -> str:
+    """For a notice: those nearest the top, with caches last."""
+    ranked = sorted(paths, key=lambda path: (os.path.basename(path) in CACHES, path.count("/"), path))
+    more = f" and {len(ranked) - MAX_NAMED} more" if len(ranked) > MAX_NAMED else ""
+    return ", ".join(map(one_line, ranked[:MAX_NAMED])) + more
 
 
 def _folders_above(space: Workspace, path: str) -> list[str]:

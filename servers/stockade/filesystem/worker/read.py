@@ -1,6 +1,5 @@
 """Reading files, in memory that depends on the reply and not on the file."""
 
-import codecs
 import os
 import stat
 import time
@@ -8,11 +7,11 @@ import time
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import Denied, Failure, Media, Reply
 from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText
+from stockade.filesystem.worker.encoding import SNIFF, UTF8, Encoding, encoding_of
 from stockade.filesystem.worker.workspace import Workspace, describe
 from stockade.worker.syscalls import birth_time_ns
 
 BLOCK = 1 << 18
-SNIFF = 8000  # as far as git looks for a NUL
 
 _MIME = {
     f".{ending}": f"{family}/{subtype or ending}"
@@ -24,13 +23,6 @@ _MIME = {
 }
 
 
-def refuse_binary(path: str, start: bytes) -> None:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise Failure(f"{one_line(path)} is UTF-16 text. Convert it to UTF-8 first.")
-    if b"\0" in start[:SNIFF]:
-        raise Failure(f"{one_line(path)} is a binary file, not text. For an image or a sound, use read_media_file.")
-
-
 def read_text_file(space: Workspace, args: ReadText) -> Reply:
     return _read(space, args, space.limits.output_chars)
 
@@ -40,62 +32,72 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
         raise Failure("Give only one of head, tail, and offset with limit.")
     place = space.locate(args.path, "read")
     fd, status = space.open_file(place)
-    refuse_binary(place.path, first := os.pread(fd, SNIFF, 0))
+    first = os.pread(fd, SNIFF, 0)
+    encoding = encoding_of(place.path, first)
     end = status.st_size
     if args.tail:
-        start = _last_lines(fd, end, args.tail, 4 * chars + 8)
-        text, notice = _decode(os.pread(fd, end - start, start), final=True)
+        start = _last_lines(fd, encoding, end, args.tail, 4 * chars + 8)
+        text, notice = _decode(encoding, os.pread(fd, end - start, start), final=True)
         text = _without_line_end(text)
         if len(text) > chars:
             text = text[-chars:].partition("\n")[2] or text[-chars:]
             notice = f"Cut: only the last {len(text)} characters fit. Read earlier parts with offset and limit."
         return Reply(text, notice)
 
-    start = _after_lines(fd, args.byte_offset, args.offset, end)
-    if start >= end > 0:
+    start = max(len(encoding.mark), encoding.whole(args.byte_offset))
+    start = _after_lines(fd, encoding, start, args.offset, end)
+    if start >= end > len(encoding.mark):
         return Reply("", "The offset is past the end of the file.")
     stop = min(end, start + 4 * chars + 8)  # enough for `chars` of the widest characters
     if lines := args.head or args.limit:
-        stop = _after_lines(fd, start, lines, stop)
+        stop = _after_lines(fd, encoding, start, lines, stop)
     data = first[start:stop] if stop <= len(first) else os.pread(fd, stop - start, start)
-    text, notice = _decode(data, final=stop == end)
+    text, notice = _decode(encoding, data, final=stop == end)
     text = _without_line_end(text) if args.head else text
     if len(text) > chars:
         text = text[: text.rfind("\n", 0, chars) + 1 or chars]
-        notice = f"Cut: the file has {size(end)}. Continue with {_continuation(args, start, data, text)}. {notice}"
+        rest = _continuation(args, encoding, start, data, text)
+        notice = f"Cut: the file has {size(end)}. Continue with {rest}. {notice}"
     return Reply(text, notice.rstrip())
 
 
-def _continuation(args: ReadText, start: int, data: bytes, shown: str) -> str:
-    if not shown.endswith("\n"):
+def _continuation(args: ReadText, encoding: Encoding, start: int, data: bytes, shown: str) -> str:
+    if shown.endswith("\n"):
+        same_start = f"byteOffset: {args.byte_offset} and " if args.byte_offset else ""
+        return same_start + "offset: " + str(args.offset + shown.count("\n"))
+    if encoding is UTF8:
         used = data.decode(errors="surrogateescape")[: len(shown)].encode(errors="surrogateescape")
-        return f"byteOffset: {start + len(used)}"
-    same_start = f"byteOffset: {args.byte_offset} and " if args.byte_offset else ""
-    return same_start + "offset: " + str(args.offset + shown.count("\n"))
+    else:  # a broken unit is as long as its replacement
+        used = shown.encode(encoding.codec)
+    return f"byteOffset: {start + len(used)}"
 
 
-def _decode(data: bytes, *, final: bool) -> tuple[str, str]:
-    text = codecs.utf_8_decode(data, "replace", final)[0]
-    lossy = "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode())
-    return text, "Bytes that are not UTF-8 are shown as \ufffd." * lossy
+def _decode(encoding: Encoding, data: bytes, *, final: bool) -> tuple[str, str]:
+    text = encoding.decode(data, final=final)
+    if "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode(encoding.codec)):
+        return text, f"Bytes that are not {encoding.name} are shown as \ufffd."
+    return text, ""
 
 
 def _without_line_end(text: str) -> str:
     return text[:-2] if text.endswith("\r\n") else text.removesuffix("\n")
 
 
-def _after_lines(fd: int, position: int, lines: int, end: int) -> int:
+def _after_lines(fd: int, encoding: Encoding, position: int, lines: int, end: int) -> int:
     while lines and position < end and (block := os.pread(fd, min(BLOCK, end - position), position)):
-        if (found := block.count(b"\n")) >= lines:
-            return position + len(block) - len(block.split(b"\n", lines)[-1])
+        units = encoding.units(block)
+        if (found := units.count("\n")) >= lines:
+            rest = units.split("\n", lines)[-1]
+            return position + encoding.length(units[: len(units) - len(rest)])
         lines, position = lines - found, position + len(block)
     return position
 
 
-def _last_lines(fd: int, end: int, lines: int, most: int) -> int:
-    start = max(0, end - most)
-    parts = os.pread(fd, end - start, start).removesuffix(b"\n").rsplit(b"\n", min(lines, most))
-    return start + len(parts[0]) + 1 if len(parts) > lines else start
+def _last_lines(fd: int, encoding: Encoding, end: int, lines: int, most: int) -> int:
+    start = max(len(encoding.mark), encoding.whole(end - most))
+    units = encoding.units(os.pread(fd, end - start, start))
+    parts = units.removesuffix("\n").rsplit("\n", min(lines, most))
+    return start + encoding.length(parts[0]) + encoding.unit if len(parts) > lines else start
 
 
 def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:

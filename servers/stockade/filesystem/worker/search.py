@@ -1,149 +1,193 @@
 """Finding files by name and by content."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any
 
-from stockade.calls.text import fit, one_line
+from stockade.calls.text import fit, lines_of, one_line
 from stockade.calls.tool import Failure, Reply
 from stockade.filesystem.arguments import SearchFiles, SearchText
-from stockade.filesystem.worker import globs
-from stockade.filesystem.worker.ignore import Ignores
-from stockade.filesystem.worker.read import SNIFF, refuse_binary
-from stockade.filesystem.worker.walk import Entry, Walk
-from stockade.filesystem.worker.workspace import Workspace, open_regular
-from stockade_policy.paths import below, join
+from stockade.filesystem.worker import globs, grep
+from stockade.filesystem.worker.encoding import Binary
+from stockade.filesystem.worker.ignore import Ignores, some_paths
+from stockade.filesystem.worker.walk import Entry, Walk, is_dir
+from stockade.filesystem.worker.workspace import Place, Workspace, open_regular
+from stockade_policy.paths import below, join, upwards
 
-BLOCK = 1 << 20
-MAX_LINE = 400
-
-# The offset of the first match in a block at or after a position, or -1.
-Find = Callable[[bytes, int], int]
+FEW = 20  # matches from ignored folders that a search for names shows
 
 
-def _reply(space: Workspace, lines: Iterator[str], walk: Walk, narrow: str) -> Reply:
+def _reply(space: Workspace, lines: Iterator[str], narrow: str, left_out: Callable[[], str]) -> Reply:
+    """`left_out` is asked once the lines have been taken."""
     with closing(lines):  # type: ignore[type-var]
         kept, more = fit(lines, space.limits.output_chars)
-    cut = f"Cut after {len(kept)} lines. For the rest, narrow the {narrow}. " if more else ""
-    return Reply("\n".join(kept) if kept or more else "No matches found", (cut + walk.notice).strip())
+    cut = f"Cut after {len(kept)} lines. For the rest, narrow the {narrow}." if more else ""
+    return Reply("\n".join(kept) if kept or more else "No matches found", lines_of(cut, left_out()))
 
 
 def search_files(space: Workspace, args: SearchFiles) -> Reply:
     place = space.locate(args.path, "read")
-    wanted, excluded = globs.matcher([args.pattern]), globs.matcher(args.exclude_patterns)
-    start = len(join(place.path, "x")) - 1
+    search = _NameSearch(space, place, args)
+    return _reply(space, search.lines(), "path or the pattern", search.left_out)
 
-    def select(fd: int, path: str, entries: list[Entry]) -> list[Entry]:
-        return [e for e in entries if not excluded(join(path, e.name)[start:])] if args.exclude_patterns else entries
 
-    walk = Walk(space.files, select)
-    levels = None if "**" in args.pattern or "!" in args.pattern else args.pattern.count("/") + 1
-    entries = walk.entries(space.open_directory(place), place.path, levels)
-    paths = (f"{path.rstrip('/')}/{entry.name}" for _, path, entry in entries)
-    return _reply(space, (one_line(path) for path in paths if wanted(path[start:])), walk, "path or the pattern")
+class _NameSearch:
+    """The project's own matches, and then those in ignored folders if they are few."""
+
+    def __init__(self, space: Workspace, place: Place, args: SearchFiles) -> None:
+        self._args = args
+        self._wanted = globs.matcher([args.pattern])
+        self._excluded = globs.matcher(args.exclude_patterns)
+        self._may_hold_match = globs.may_hold_match(args.pattern)
+        self._top = space.open_directory(place)
+        self._path = place.path
+        self._start = len(join(place.path, "x")) - 1
+        self._ignores = Ignores(space, place.path, globs.names_folder(args.pattern))
+        self._walk = Walk(space.files, self._select)
+        self._ignored_top: dict[str, str] = {}  # for each folder in an ignored one, and for that one itself
+        self._found: dict[str, list[str]] = {}  # in each ignored folder, until they are shown
+
+    def _select(self, fd: int, path: str, entries: list[Entry]) -> list[Entry]:
+        if path != self._path and not self._may_hold_match(path[self._start :]):
+            return []
+        if self._args.exclude_patterns:
+            entries = [entry for entry in entries if not self._excluded(join(path, entry.name)[self._start :])]
+        folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+        if top := self._ignored_top.get(path):
+            if len(self._found.get(top, ())) > FEW:
+                return []
+            self._ignored_top.update((join(path, entry.name), top) for entry in folders)
+        elif folders:
+            for name in self._ignores.among(fd, path, folders):
+                self._ignored_top[join(path, name)] = join(path, name)
+        return entries
+
+    def lines(self) -> Iterator[str]:
+        pattern = self._args.pattern
+        levels = None if "**" in pattern or "!" in pattern else pattern.count("/") + 1
+        wanted, start = self._wanted, self._start
+        any_own = False
+        for _, folder, entry in self._walk.entries(self._top, self._path, levels):
+            path = f"{folder.rstrip('/')}/{entry.name}"
+            if not wanted(path[start:]):
+                continue
+            if top := self._ignored_top.get(folder):
+                self._found.setdefault(top, []).append(path)
+            else:
+                any_own = True
+                yield one_line(path)
+        paths = [path for found in self._found.values() for path in found]
+        if len(paths) <= FEW or not any_own:
+            yield from map(one_line, paths[:FEW])
+            shown = set(paths[:FEW])
+            self._found = {top: found for top, found in self._found.items() if not shown.issuperset(found)}
+
+    def left_out(self) -> str:
+        if not self._found:
+            return self._walk.notice
+        ignored = (
+            f"Left out matches in ignored or dependency folders: {some_paths(self._found)}. "
+            "To search one, give it as path or name it in the pattern."
+        )
+        return lines_of(ignored, self._walk.notice)
 
 
 def search_text(space: Workspace, args: SearchText) -> Reply:
     place = space.locate(args.path, "read")
-    find = _finder(args)
-    wanted = globs.matcher([args.glob], anywhere=True) if args.glob else None
-    walk = Walk(space.files, Ignores(space, place.path).select)
+    find = grep.finder(args)
+    if not place.is_dir:
+        fd, _ = space.open_file(place)
+        return _reply(space, grep.matches(fd, place.path, find, args.context), "pattern", lambda: "")
+    search = _TextSearch(space, place, args, find)
+    return _reply(space, search.lines(), "path, the glob or the pattern", search.left_out)
 
-    def lines() -> Iterator[str]:
-        if not place.is_dir:
-            fd, _ = space.open_file(place)
-            refuse_binary(place.path, os.pread(fd, SNIFF, 0))
-            yield from _matches(fd, place.path, find, args.context)
-            return
-        for folder, path, entry in walk.entries(space.open_directory(place), place.path):
+
+class _TextSearch:
+    """The project's own files, and after them the ignored ones if the call is about those."""
+
+    def __init__(self, space: Workspace, place: Place, args: SearchText, find: grep.Find) -> None:
+        self._args = args
+        self._find = find
+        glob = args.glob or "*"
+        self._by_name = globs.is_plain(glob)  # it names one file or folder
+        patterns = [glob, f"{glob.rstrip('/')}/**"] if self._by_name else [glob]
+        self._wanted = globs.matcher(patterns, anywhere=True) if args.glob else None
+        self._may_hold_match = globs.may_hold_match(glob)
+        self._top = space.open_directory(place)
+        self._path = place.path
+        self._ignores = Ignores(space, place.path, globs.names_folder(patterns[-1]))
+        self._walk = Walk(space.files, self._select)
+        self._searched = 0
+        self._binary: list[str] = []
+        self._ignored_files: set[str] = set()
+        self._ignored_folders: set[str] = set()
+        self._second_round: set[str] | None = None  # the ignored paths that it is for
+
+    def _select(self, fd: int, path: str, entries: list[Entry]) -> list[Entry]:
+        if self._wanted:
+            entries = [entry for entry in entries if self._fits_glob(path, entry)]
+        if self._second_round is not None:
+            if self._is_in_second_round(path):
+                return entries
+            return [entry for entry in entries if self._leads_to_second_round(path, entry)]
+        ignored = self._ignores.among(fd, path, entries)
+        if not ignored:
+            return entries
+        for entry in entries:
+            if entry.name in ignored:
+                (self._ignored_folders if is_dir(entry) else self._ignored_files).add(join(path, entry.name))
+        return [entry for entry in entries if entry.name not in ignored]
+
+    def _fits_glob(self, folder: str, entry: Entry) -> bool:
+        assert self._wanted
+        path = below(join(folder, entry.name), self._path)
+        return self._may_hold_match(path) if is_dir(entry) else bool(self._wanted(path))
+
+    def _is_in_second_round(self, path: str) -> bool:
+        assert self._second_round is not None
+        return not self._second_round.isdisjoint(upwards(path))
+
+    def _leads_to_second_round(self, folder: str, entry: Entry) -> bool:
+        path = join(folder, entry.name)
+        return self._is_in_second_round(path) or (is_dir(entry) and path not in self._ignored_folders)
+
+    def lines(self) -> Iterator[str]:
+        yield from self._round()
+        if self._args.include_ignored:
+            self._second_round = self._ignored_files | self._ignored_folders
+        elif self._by_name or not self._searched:  # such as in a folder of nothing but logs
+            self._second_round = set(self._ignored_files)
+        if self._second_round:
+            self._ignored_files -= self._second_round
+            self._ignored_folders -= self._second_round
+            yield from self._round()
+
+    def _round(self) -> Iterator[str]:
+        for folder, path, entry in self._walk.entries(self._top, self._path):
+            if not entry.is_file(follow_symlinks=False):
+                continue
             path = join(path, entry.name)
-            if entry.is_file(follow_symlinks=False) and (not wanted or wanted(below(path, place.path))):
-                try:
-                    fd, _ = open_regular(folder, entry.name, path)
-                except (OSError, Failure):
-                    walk.skipped.append(path)
-                    continue
-                try:
-                    yield from _matches(fd, path, find, args.context)
-                finally:
-                    os.close(fd)
+            try:
+                fd, _ = open_regular(folder, entry.name, path)
+            except (OSError, Failure):
+                self._walk.skipped.append(path)
+                continue
+            try:
+                yield from grep.matches(fd, path, self._find, self._args.context)
+                self._searched += 1
+            except Binary:
+                self._binary.append(path)
+            finally:
+                os.close(fd)
 
-    return _reply(space, lines(), walk, "path, the glob or the pattern")
-
-
-def _finder(args: SearchText) -> Find:
-    import re2
-
-    options = re2.Options()
-    options.case_sensitive, options.never_nl = not args.ignore_case, True
-    options.never_capture, options.log_errors = True, False
-    try:
-        regex: Any = re2.compile(b"(?m)" + args.pattern.encode(), options)
-    except re2.error as error:
-        reason = os.fsdecode(error.args[0]).replace("(?m)", "")
-        raise Failure(f"Bad pattern: {reason}. RE2 has no look-around or back-references; escape ( and [.") from None
-
-    def find(block: bytes, position: int) -> int:
-        found = regex.search(block, position)
-        return int(found.start()) if found else -1
-
-    return find
-
-
-def _blocks(fd: int) -> Iterator[tuple[bytes, bool]]:
-    """Whole lines with plain line ends, and whether more follow. A line longer than a block is split."""
-    position = 0
-    while block := os.pread(fd, BLOCK, position):
-        if not position and block.find(b"\0", 0, SNIFF) >= 0:
-            return
-        if more := len(block) == BLOCK:
-            block = block[: block.rfind(b"\n") + 1 or BLOCK]
-        text = block if position else block.removeprefix(b"\xef\xbb\xbf")
-        yield text.replace(b"\r\n", b"\n") if b"\r" in text else text, more
-        position += len(block)
-        if not more:
-            return
-
-
-def _matches(fd: int, path: str, find: Find, context: int) -> Iterator[str]:
-    """Lines as grep prints them: `path:7:match`, `path-8-context`, and `--` after a group."""
-    number, owed, open_group = 1, 0, False
-    before: deque[bytes] = deque(maxlen=context)
-    for block, more in _blocks(fd):
-        position = 0
-        while position < len(block):
-            found = find(block, position)
-            start = len(block) if found < 0 else max(position, block.rfind(b"\n", position, found) + 1)
-            if start == len(block) and not (more or owed or open_group):
-                return
-            while owed and position < start:
-                end = block.find(b"\n", position) + 1 or len(block)
-                yield _line(path, "-", number, block[position:end], 0)
-                position, number, owed = end, number + 1, owed - 1
-            skipped = block.count(b"\n", position, start)
-            if context and position < start:
-                if open_group and len(before) + skipped > context:
-                    open_group = False
-                    yield "--"
-                before.extend(block[position:start].removesuffix(b"\n").rsplit(b"\n", context)[-context:])
-            number += skipped
-            if start == len(block):
-                break
-            for distance in range(len(before), 0, -1):
-                yield _line(path, "-", number - distance, before.popleft(), 0)
-            position = block.find(b"\n", start) + 1 or len(block)
-            yield _line(path, ":", number, block[start:position], found - start)
-            number, owed, open_group = number + block.endswith(b"\n", 0, position), context, context > 0
-    if open_group:
-        yield "--"
-
-
-def _line(path: str, mark: str, number: int, line: bytes, column: int) -> str:
-    line = line.removesuffix(b"\n")
-    start = max(0, min(column - MAX_LINE // 4, len(line) - MAX_LINE))
-    text = line[start : start + MAX_LINE].decode(errors="replace")
-    if len(line) > MAX_LINE:
-        text = "[...]" * (start > 0) + text.strip("\ufffd") + "[...]" * (start + MAX_LINE < len(line))
-    return f"{one_line(path)}{mark}{number}{mark}{text}"
+    def left_out(self) -> str:
+        notices = []
+        if ignored := self._ignored_folders | self._ignored_files:
+            advice = "Set includeIgnored, or give one as path."
+            if self._args.include_ignored:
+                advice = "They come after the project's own files."
+            notices.append(f"Skipped ignored or dependency paths: {some_paths(ignored)}. {advice}")
+        if self._binary:
+            files = "file" if len(self._binary) == 1 else "files"
+            notices.append(f"Skipped {len(self._binary)} binary {files}.")
+        return lines_of(*notices, self._walk.notice)

@@ -94,6 +94,14 @@ def _removable(space: Workspace, place: Place) -> Iterator[tuple[str, int]]:
         yield path, mode
 
 
+def _destination(space: Workspace, source: Place, asked: str) -> Place:
+    """A name that is given as it was listed stays the same name, and does not gain the listing's backslashes."""
+    target = space.locate(asked, "write", follow=False)
+    if not target.status and target.name != source.name and target.name == one_line(source.name):
+        return space.locate(join(os.path.dirname(target.path), source.name), "write", follow=False, exact=True)
+    return target
+
+
 def _check_destination(space: Workspace, source: Place, target: Place, entries: Iterator[tuple[str, int]]) -> None:
     for path, mode in entries:
         _may_change(space.files, target.path, join(target.path, below(path, source.path)), mode)
@@ -140,7 +148,7 @@ def _copying(
 
 def move_file(space: Workspace, args: Move) -> Effect:
     source = space.locate(args.source, "write", follow=False)
-    target = space.locate(args.destination, "write", follow=False)
+    target = _destination(space, source, args.destination)
     _check_destination(space, source, target, _removable(space, source))
 
     def move() -> Reply:
@@ -163,7 +171,7 @@ def move_file(space: Workspace, args: Move) -> Effect:
 
 def copy_file(space: Workspace, args: Copy) -> Effect:
     source = space.locate(args.source, "read")
-    target = space.locate(args.destination, "write", follow=False)
+    target = _destination(space, source, args.destination)
     hidden: set[str] = set()
 
     def readable(path: str, mode: int) -> bool:

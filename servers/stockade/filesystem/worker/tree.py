@@ -1,19 +1,25 @@
-"""`directory_tree`. When the tree does not fit, the top-level folders share the room evenly."""
+"""`directory_tree`. When the tree does not fit, the top-level folders share the room evenly.
+
+Ignored folders get a little of what the project's own files have left.
+"""
 
 import heapq
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import msgspec
 
-from stockade.calls.text import encodable, one_line
+from stockade.calls.text import encodable, lines_of, one_line
 from stockade.calls.tool import Reply
 from stockade.filesystem.arguments import Tree
 from stockade.filesystem.worker import globs
+from stockade.filesystem.worker.ignore import Ignores, some_paths
 from stockade.filesystem.worker.walk import MAX_DEPTH, visible
 from stockade.filesystem.worker.workspace import LIST, Workspace
 from stockade_policy.paths import join
+
+IGNORED_CHARS = 1000  # for all ignored folders together
 
 
 class Node(msgspec.Struct, omit_defaults=True):
@@ -23,9 +29,13 @@ class Node(msgspec.Struct, omit_defaults=True):
     truncated: bool = False  # true until the folder's entries are filled in
 
 
+Folder = tuple[Node, tuple[str, ...]]  # with the names that lead to it
+
+
 class Listing(msgspec.Struct):
     nodes: list[Node]
-    folders: list[tuple[Node, tuple[str, ...]]]
+    folders: list[Folder]
+    ignored: list[Folder]
     chars: int
 
 
@@ -44,6 +54,10 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
         [glob if "*" in glob else f"**/{glob.removeprefix('./')}" for glob in args.exclude_patterns]
     )
 
+    ignores = Ignores(space, place.path)
+    levels = min(args.depth or MAX_DEPTH, MAX_DEPTH)
+    ignored: list[Folder] = []
+
     def read(names: tuple[str, ...]) -> Listing:
         fd = os.dup(top)
         try:
@@ -51,44 +65,57 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
                 fd, outer = os.open(name, LIST, dir_fd=fd), fd
                 os.close(outer)
             prefix = "".join(f"{name}/" for name in names)
-            listing = Listing([], [], 0)
-            for entry in visible(space.files, fd, join(place.path, prefix[:-1])):
+            listing = Listing([], [], [], 0)
+            path = join(place.path, prefix[:-1])
+            folders = []
+            for entry in visible(space.files, fd, path):
                 name = entry.name
                 if args.exclude_patterns and excluded(prefix + name):
                     continue
-                shown = name if name.isascii() else encodable(name)
+                shown = name if name.isascii() or name == encodable(name) else one_line(name)
                 if entry.is_dir(follow_symlinks=False):
                     listing.nodes.append(node := Node(shown, "directory", [], True))
                     listing.folders.append((node, (*names, name)))
+                    folders.append(entry)
                 else:
                     listing.nodes.append(Node(shown, "file"))
+            if folders and len(names) + 1 < levels and (left := ignores.among(fd, path, folders)):
+                listing.ignored = [folder for folder in listing.folders if folder[1][-1] in left]
+                listing.folders = [folder for folder in listing.folders if folder[1][-1] not in left]
         finally:
             os.close(fd)
         listing.chars = len(_json(listing.nodes)) - len("[]")
         return listing
 
-    def breadth_first(first: tuple[Node, tuple[str, ...]]) -> Iterator[tuple[Node, Listing]]:
+    def breadth_first(first: Folder) -> Iterator[tuple[Node, Listing]]:
         queue = deque([first])
         while queue:
             node, names = queue.popleft()
-            if len(names) < min(args.depth or MAX_DEPTH, MAX_DEPTH):
+            if len(names) < levels:
                 try:
                     listing = read(names)
                 except OSError:
                     continue
                 yield node, listing
                 queue += listing.folders
+                ignored.extend(listing.ignored)
 
     root = read(())
     room = space.limits.output_chars - root.chars - len("[]")
     if room < 0:
         return _too_wide(root.nodes, space.limits.output_chars)
-    _fill([breadth_first(folder) for folder in root.folders], room)
-    return Reply(_json(root.nodes), _left_out(root.nodes))
+    ignored += root.ignored
+    room = _fill([breadth_first(folder) for folder in root.folders], room)
+    _fill([breadth_first(folder) for folder in ignored], min(room, IGNORED_CHARS))
+    notice = _left_out(_truncated(root.nodes, skip={id(node) for node, _ in ignored}))
+    if cut := [join(place.path, "/".join(names)) for node, names in ignored if _truncated([node])]:
+        advice = "Call directory_tree on one of them."
+        notice = lines_of(notice, f"Left out entries of ignored or dependency folders: {some_paths(cut)}. {advice}")
+    return Reply(_json(root.nodes), notice)
 
 
-def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> None:
-    """Always extend the branch that would then have used the least."""
+def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> int:
+    """Always extend the branch that would then have used the least. Gives the room that is left."""
     waiting: list[tuple[int, int, Node, Listing]] = []
 
     def offer(index: int, used: int) -> None:
@@ -103,6 +130,7 @@ def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> None:
             room -= listing.chars - _MARK
             node.children, node.truncated = listing.nodes, False
             offer(index, used)
+    return room
 
 
 def _too_wide(nodes: list[Node], chars: int) -> Reply:
@@ -113,16 +141,22 @@ def _too_wide(nodes: list[Node], chars: int) -> Reply:
     return Reply(_json(nodes[:count]), notice)
 
 
-def _left_out(nodes: list[Node]) -> str:
+def _truncated(nodes: list[Node], skip: Container[int] = ()) -> list[str]:
     paths: list[str] = []
     queue = deque([("", nodes)])
     while queue:
         prefix, children = queue.popleft()
         for node in children:
+            if id(node) in skip:
+                continue
             if node.truncated:
                 paths.append(prefix + node.name)
             elif node.children:
                 queue.append((f"{prefix}{node.name}/", node.children))
+    return paths
+
+
+def _left_out(paths: list[str]) -> str:
     if not paths:
         return ""
     return (

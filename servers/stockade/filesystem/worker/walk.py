@@ -76,5 +76,6 @@ class Walk:
     def notice(self) -> str:
         if not self.skipped:
             return ""
-        names = ", ".join(map(one_line, self.skipped[:3]))
-        return f"Left out {len(self.skipped)} that are unreadable or over {MAX_DEPTH} levels deep, such as {names}."
+        paths = list(dict.fromkeys(self.skipped))  # a search may walk twice
+        names = ", ".join(map(one_line, paths[:3]))
+        return f"Left out {len(paths)} that are unreadable or over {MAX_DEPTH} levels deep, such as {names}."

@@ -2,17 +2,18 @@
 
 The kernel never follows a link for us. Each name is opened beneath the one before, a link is
 read and its target decided on afresh, and handlers then use only the descriptors. Swapping a
-link in mid-call can make the call fail, but not land elsewhere.
+link in mid-call can make the call fail, but not land elsewhere. A name that is stored under another
+spelling is treated like a link: the stored name is decided on afresh.
 """
 
 import errno
 import os
 import stat
-from typing import Self
+from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from stockade.calls.text import one_line
+from stockade.calls.text import has_other_spellings, one_line, one_meant, spelt_by
 from stockade.calls.tool import Approval, Denied, Failure, require
 from stockade.changes.worker.landing import Landing
 from stockade.changes.worker.store import History
@@ -54,6 +55,14 @@ class Place(Struct, frozen=True):
     @property
     def is_dir(self) -> bool:
         return self.status is not None and stat.S_ISDIR(self.status.st_mode)
+
+
+class _Detour(NamedTuple):
+    """Another path to decide on."""
+
+    path: str
+    as_asked: int  # how many of its last names are still in the model's spelling
+    is_link: bool
 
 
 def expect(path: str, status: os.stat_result, wanted: int) -> None:
@@ -120,32 +129,42 @@ class Workspace:
         while self._kept:
             os.close(self._kept.pop())
 
-    def locate(self, asked: str, access: Access, *, follow: bool = True) -> Place:
-        """Decide on the name asked for and on each name that it leads to. `follow` is about the last name."""
+    def locate(self, asked: str, access: Access, *, follow: bool = True, exact: bool = False) -> Place:
+        """Decide on the name asked for and on each name that it leads to.
+
+        `follow` is about the last name. An `exact` path comes from the disk, so no other spelling is tried.
+        """
         if "\0" in asked:
             raise Failure("A path cannot hold a NUL character.")
         path = self._last_path = self.files.absolute(asked)
-        for _ in range(MAX_LINKS):
+        as_asked = path.count("/") if has_other_spellings(path) and not exact else 0
+        links = 0
+        while links < MAX_LINKS:
             if len(path) > MAX_PATH:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
             self.files = self._survey.rules_for(path, changing=access == "write")
             require(decide_path(self.files, path, access))
-            found = self._descend(path, access, follow)
+            found = self._descend(path, as_asked, access, follow)
             if isinstance(found, Place):
                 if access == "write" and not found.status:
                     _refuse_new_git_directory(found)
                 return found
-            path = self.files.absolute(found)
+            path = self.files.absolute(found.path)
+            as_asked = found.as_asked
+            links += found.is_link
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
 
-    def _descend(self, path: str, access: Access, follow: bool) -> Place | str:
-        """The place, or the path that the first link on the way leads to."""
+    def _descend(self, path: str, as_asked: int, access: Access, follow: bool) -> Place | _Detour:
+        """The place, or the path that the first link or other spelling on the way leads to."""
         grant = self.files.grant_for(path)
         assert grant
         *folders, name = (below(path, grant.path) or ".").split("/")
         folder = self.keep(os.open(grant.path, STEP))
         reached = grant.path
         for index, step in enumerate(folders):
+            rest = [*folders[index + 1 :], name]
+            if len(rest) < as_asked and (stored := self._stored_name(folder, reached, step)) != step:
+                return _Detour(os.path.join(reached, stored, *rest), len(rest), is_link=False)
             try:
                 folder = os.open(step, STEP, dir_fd=folder)
             except FileNotFoundError:
@@ -153,10 +172,13 @@ class Workspace:
             except NotADirectoryError:
                 if not stat.S_ISLNK(os.lstat(step, dir_fd=folder).st_mode):
                     raise
-                return os.path.join(reached, os.readlink(step, dir_fd=folder), *folders[index + 1 :], name)
+                target = os.path.join(reached, os.readlink(step, dir_fd=folder), *rest)
+                return _Detour(target, min(as_asked, len(rest)), is_link=True)
             os.close(self._kept.pop())
             self.keep(folder)
             reached = join(reached, step)
+        if as_asked and (stored := self._stored_name(folder, reached, name)) != name:
+            return _Detour(join(reached, stored), 0, is_link=False)
         try:
             status = os.lstat(name, dir_fd=folder)
         except FileNotFoundError:
@@ -164,8 +186,30 @@ class Workspace:
         if not stat.S_ISREG(status.st_mode):  # a link may stand for a directory
             require(decide_path(self.files, path, access, is_dir=True))
         if follow and stat.S_ISLNK(status.st_mode):
-            return os.path.join(reached, os.readlink(name, dir_fd=folder))
+            return _Detour(os.path.join(reached, os.readlink(name, dir_fd=folder)), 0, is_link=True)
         return Place(path, folder, name, status)
+
+    def _stored_name(self, folder: int, path: str, asked: str) -> str:
+        """The entry that `asked` stands for. A hidden one does not count, so the reply is as if it were not there."""
+        if not has_other_spellings(asked):
+            return asked
+        if "\\" not in asked and os.access(asked, os.F_OK, dir_fd=folder, follow_symlinks=False):
+            return asked
+        try:
+            fd = os.open(".", LIST, dir_fd=folder)
+        except PermissionError:
+            return asked
+        try:
+            with os.scandir(fd) as listing:
+                is_file = {entry.name: entry.is_file(follow_symlinks=False) for entry in listing}
+        finally:
+            os.close(fd)
+        candidates = [
+            name
+            for name in spelt_by(asked, is_file)
+            if not decide_path(self.files, join(path, name), "read", is_dir=not is_file[name]).denied
+        ]
+        return one_meant(asked, candidates)
 
     def open_file(self, place: Place) -> tuple[int, os.stat_result]:
         expect(place.path, place.existing(), stat.S_IFREG)

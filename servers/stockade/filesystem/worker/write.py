@@ -14,7 +14,7 @@ from stockade.changes.worker.landing import MAX_MERGED, ChangedMeanwhile, Landed
 from stockade.filesystem.arguments import Edit, OnePath, Write
 from stockade.filesystem.worker import edits
 from stockade.filesystem.worker.diff import unified
-from stockade.filesystem.worker.read import refuse_binary
+from stockade.filesystem.worker.encoding import UTF8, encoding_of
 from stockade.filesystem.worker.workspace import Place, Workspace, expect
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB
@@ -132,16 +132,19 @@ def _edit(space: Workspace, args: Edit) -> Reply | Effect:
     if status.st_size > MAX_EDIT:
         raise Failure(f"The file has {size(status.st_size)}; edit_file takes up to {size(MAX_EDIT)}.")
     data = os.pread(fd, status.st_size, 0)
-    refuse_binary(place.path, data)
-    old = data.decode(errors="surrogateescape")
+    encoding = encoding_of(place.path, data)
+    errors = "surrogateescape" if encoding is UTF8 else "strict"
+    try:
+        old = data.removeprefix(encoding.mark).decode(encoding.codec, errors)
+    except UnicodeDecodeError:
+        raise Failure(f"{one_line(place.path)} has bytes that are not {encoding.name}. Nothing was changed.") from None
     new = edits.apply(old, args.edits, MAX_EDIT)
     reply = _fenced(one_line(place.path), old, new, space.limits.output_chars)
     if args.dry_run or new == old:
         return reply
     _replaceable(place)
-    return lambda: done(
-        reply.text, _replace(space, place, new.encode(errors="surrogateescape"), old=data), reply.notice
-    )
+    edited = encoding.mark + new.encode(encoding.codec, errors)
+    return lambda: done(reply.text, _replace(space, place, edited, old=data), reply.notice)
 
 
 def _fenced(path: str, old: str, new: str, chars: int) -> Reply:

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, Self
 
-from stockade.calls.text import one_line, printable, some_of
+from stockade.calls.text import has_other_spellings, one_line, one_meant, printable, some_of, spelt_by, unescaped
 from stockade.calls.tool import Denied, Failure, require
 from stockade.git.job import Config, Job, Layout, Setup
 from stockade_policy.decision import Decision, confirm
@@ -26,6 +26,7 @@ MAX_ERROR = 3000
 MAX_LISTED = 30
 
 _PLAIN_NAME = re.compile(r"[\w./~^-]+")
+_QUOTED = re.compile(r'".*\\.*"')
 _LINKED = ("objects", "refs", "packed-refs", "logs", "shallow", "reftable", "worktrees")
 _LINKED_INFO = ("exclude", "attributes")
 # Given in the environment, these also reach the git that looks into a submodule.
@@ -102,6 +103,7 @@ class Repository:
         self.forced = [*_FORCED, *job.secret_settings]
         self.will_write: set[str] = set()  # paths of the work tree, once they have been judged
         self._folder = folder
+        self._listed: dict[str, dict[str, str]] = {}
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
@@ -247,6 +249,35 @@ class Repository:
 
     def relative(self, asked: str) -> str:
         """A path from the model, as seen from the top of the work tree. It may not be hidden."""
+        if _QUOTED.fullmatch(asked) and not os.path.lexists(join(self._folder, asked)):  # as git shows an odd name
+            return self._allowed(unescaped(asked[1:-1]))
+        path = self._allowed(asked)
+        if "\\" in path or not (path.isascii() or os.path.lexists(join(self.top, path))):
+            return self._allowed(join(self.top, self._stored(path)))
+        return path
+
+    def _stored(self, path: str) -> str:
+        """The path as the index or the work tree spells it. Git lists them, since it follows no link."""
+        stored = ""
+        for name in path.split("/"):
+            if has_other_spellings(name):
+                inner = self._inside(stored)
+                candidates = [each for each in spelt_by(name, inner) if not self.hidden(stored + each + inner[each])]
+                name = one_meant(name, candidates)
+            stored += f"{name}/"
+        return stored.removesuffix("/")
+
+    def _inside(self, folder: str) -> dict[str, str]:
+        """Each name in a folder that is empty or ends in a slash, with a slash if it is a folder too."""
+        if folder not in self._listed:
+            paths = self.names("ls-files", "-z", "--cached", "--others", "--", *literal([folder]))
+            parts = (path[len(folder) :].partition("/") for path in paths if path.startswith(folder))
+            self._listed[folder] = {name: slash for name, slash, _ in parts}
+        return self._listed[folder]
+
+    def _allowed(self, asked: str) -> str:
+        if "\0" in asked:
+            raise Failure("An argument cannot hold a NUL character.")
         path = self.files.absolute(asked if asked.startswith(("/", "~/")) else join(self._folder, asked))
         require(decide_path(self.files, path, "read", is_dir=os.path.isdir(path)))
         if not within(path, self.top):

@@ -3,14 +3,18 @@
 import os
 import re
 
-from stockade.calls.text import one_line
+from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import submodules
 from stockade.git.worker.guard import check_filters
-from stockade.git.worker.repository import Repository, listed, literal, nul_list
+from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal, nul_list
 from stockade.git.worker.status import entries
 from stockade_policy.paths import join
+
+MAX_IGNORED = 5
+
+_CACHE = re.compile(r"(?:cache_*/|\.py[co])$")
 
 
 def _pathspec(repo: Repository, path: str) -> str:
@@ -23,8 +27,21 @@ def _pathspec(repo: Repository, path: str) -> str:
     return spec
 
 
+def _ignored_notice(ignored: list[str], named: list[str]) -> str:
+    """Those that the call named, and a few others. Caches are only counted, since nobody misses them."""
+    asked_for = {path for path in ignored if path.rstrip("/") in named}
+    others = [path for path in ignored if path not in asked_for and not _CACHE.search(path)]
+    others.sort(key=lambda path: (path.rstrip("/").count("/"), path))
+    shown = [*sorted(asked_for)[:MAX_LISTED], *others[:MAX_IGNORED]]
+    if not shown:
+        return f"Left out, because git ignores them: caches ({len(ignored)})."
+    more = f" and {len(ignored) - len(shown)} more" if len(ignored) > len(shown) else ""
+    return f"Left out, because git ignores them: {some_of(map(one_line, shown), len(shown))}{more}."
+
+
 def git_add(repo: Repository, arguments: a.Add) -> Effect:
-    spec = ["--", *(_pathspec(repo, repo.relative(path)) for path in arguments.files)]
+    named = [repo.relative(path) for path in arguments.files]
+    spec = ["--", *(_pathspec(repo, path) for path in named)]
     staged = []
     ignored = []
     rules = set()
@@ -40,7 +57,7 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
     check_filters(repo, staged, staging=True)
     notes = []
     if ignored:
-        notes.append(f"Left out, because git ignores them: {listed(ignored)}.")
+        notes.append(_ignored_notice(ignored, named))
     if rules:
         notes.append(f"Left out: hidden files ({listed(rules)}).")
     notice = "\n".join(notes)

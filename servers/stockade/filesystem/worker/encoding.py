@@ -1,0 +1,54 @@
+"""What a file's first bytes say it is: UTF-16 if they are its byte order mark, else UTF-8, or no text at all."""
+
+import codecs
+from typing import NamedTuple
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Failure
+
+SNIFF = 8000  # as far as git looks for a NUL
+
+
+class Encoding(NamedTuple):
+    name: str
+    codec: str
+    mark: bytes  # it stands before the text
+    unit: int  # bytes in a line feed
+
+    def decode(self, data: bytes, *, final: bool = True) -> str:
+        """Unless it is `final`, the data may end in the middle of a character."""
+        return codecs.getincrementaldecoder(self.codec)("replace").decode(data, final)
+
+    def units(self, data: bytes) -> str:
+        """For finding line feeds. It loses nothing, so `length` tells where in the data a part of it ends."""
+        if self.unit == 1:
+            return data.decode("latin-1")
+        return data[: self.whole(len(data))].decode(self.codec, "surrogatepass")
+
+    def length(self, units: str) -> int:
+        return len(units) if self.unit == 1 else len(units.encode(self.codec, "surrogatepass"))
+
+    def whole(self, position: int) -> int:
+        return position - position % self.unit
+
+
+UTF8 = Encoding("UTF-8", "utf-8", b"", 1)
+_MARKED = {
+    codecs.BOM_UTF16_LE: Encoding("UTF-16", "utf-16-le", codecs.BOM_UTF16_LE, 2),
+    codecs.BOM_UTF16_BE: Encoding("UTF-16", "utf-16-be", codecs.BOM_UTF16_BE, 2),
+}
+
+
+class Binary(Failure):
+    pass
+
+
+def encoding_of(path: str, start: bytes) -> Encoding:
+    if encoding := _MARKED.get(start[:2]):
+        if "\0" not in encoding.units(start[:SNIFF]):  # the mark of UTF-32 goes on with a NUL
+            return encoding
+    elif start.find(b"\0", 0, SNIFF) < 0:
+        return UTF8
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        raise Binary(f"{one_line(path)} is UTF-32 text. Convert it to UTF-8 first.")
+    raise Binary(f"{one_line(path)} is a binary file, not text. For an image or a sound, use read_media_file.")

@@ -1,0 +1,104 @@
+"""The matching lines of one file, in memory that does not depend on its size."""
+
+import os
+from codecs import BOM_UTF8
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Failure
+from stockade.filesystem.arguments import SearchText
+from stockade.filesystem.worker.encoding import UTF8, encoding_of
+
+BLOCK = 1 << 20
+MAX_LINE = 400
+
+# The offset of the first match in a block at or after a position, or -1.
+Find = Callable[[bytes, int], int]
+
+
+def finder(args: SearchText) -> Find:
+    import re2
+
+    options = re2.Options()
+    options.case_sensitive, options.never_nl = not args.ignore_case, True
+    options.never_capture, options.log_errors = True, False
+    try:
+        regex: Any = re2.compile(b"(?m)" + args.pattern.encode(), options)
+    except re2.error as error:
+        reason = os.fsdecode(error.args[0]).replace("(?m)", "")
+        raise Failure(f"Bad pattern: {reason}. RE2 has no look-around or back-references; escape ( and [.") from None
+
+    def find(block: bytes, position: int) -> int:
+        found = regex.search(block, position)
+        return int(found.start()) if found else -1
+
+    return find
+
+
+def _blocks(fd: int, path: str) -> Iterator[tuple[bytes, bool]]:
+    """Whole lines in UTF-8 with plain line ends, and whether more follow. A line longer than a block is split."""
+    position = 0
+    encoding = UTF8
+    while block := os.pread(fd, BLOCK, position):
+        if not position:
+            encoding = encoding_of(path, block)
+        more = len(block) == BLOCK
+        if encoding is UTF8:
+            if more:
+                block = block[: block.rfind(b"\n") + 1 or BLOCK]
+            text = block
+        else:
+            if more:
+                units = encoding.units(block)
+                block = block[: encoding.length(units[: units.rfind("\n") + 1]) or BLOCK]
+            text = encoding.decode(block).encode()
+        if not position:
+            text = text.removeprefix(BOM_UTF8)
+        yield text.replace(b"\r\n", b"\n") if b"\r" in text else text, more
+        position += len(block)
+        if not more:
+            return
+
+
+def matches(fd: int, path: str, find: Find, context: int) -> Iterator[str]:
+    """Lines as grep prints them: `path:7:match`, `path-8-context`, and `--` after a group."""
+    number, owed, open_group = 1, 0, False
+    before: deque[bytes] = deque(maxlen=context)
+    for block, more in _blocks(fd, path):
+        position = 0
+        while position < len(block):
+            found = find(block, position)
+            start = len(block) if found < 0 else max(position, block.rfind(b"\n", position, found) + 1)
+            if start == len(block) and not (more or owed or open_group):
+                return
+            while owed and position < start:
+                end = block.find(b"\n", position) + 1 or len(block)
+                yield _line(path, "-", number, block[position:end], 0)
+                position, number, owed = end, number + 1, owed - 1
+            skipped = block.count(b"\n", position, start)
+            if context and position < start:
+                if open_group and len(before) + skipped > context:
+                    open_group = False
+                    yield "--"
+                before.extend(block[position:start].removesuffix(b"\n").rsplit(b"\n", context)[-context:])
+            number += skipped
+            if start == len(block):
+                break
+            for distance in range(len(before), 0, -1):
+                yield _line(path, "-", number - distance, before.popleft(), 0)
+            position = block.find(b"\n", start) + 1 or len(block)
+            yield _line(path, ":", number, block[start:position], found - start)
+            number, owed, open_group = number + block.endswith(b"\n", 0, position), context, context > 0
+    if open_group:
+        yield "--"
+
+
+def _line(path: str, mark: str, number: int, line: bytes, column: int) -> str:
+    line = line.removesuffix(b"\n")
+    start = max(0, min(column - MAX_LINE // 4, len(line) - MAX_LINE))
+    text = line[start : start + MAX_LINE].decode(errors="replace")
+    if len(line) > MAX_LINE:
+        text = "[...]" * (start > 0) + text.strip("\ufffd") + "[...]" * (start + MAX_LINE < len(line))
+    return f"{one_line(path)}{mark}{number}{mark}{text}"
