@@ -68,7 +68,8 @@ def names_folder(pattern: str) -> Callable[[str], bool]:
 
 def may_hold_match(pattern: str) -> Callable[[str], bool]:
     """False for a folder that the pattern's first names rule out, as `src/**` does `docs`."""
-    start = "".join(f"{name}/" for name in takewhile(_PLAIN.fullmatch, _cleaned(pattern).split("/")[:-1]))
+    names = _cleaned(pattern).split("/")
+    start = "".join(f"{name}/" for name in takewhile(_PLAIN.fullmatch, names[:-1]))
     return lambda folder: start.startswith(f"{folder}/") or f"{folder}/".startswith(start)
 
 

@@ -70,6 +70,8 @@ def matches(fd: int, path: str, find: Find, context: int) -> Iterator[str]:
         position = 0
         while position < len(block):
             found = find(block, position)
+            if found < 0 and not (more or owed or open_group):  # most files
+                break
             start = len(block) if found < 0 else max(position, block.rfind(b"\n", position, found) + 1)
             if start == len(block) and not (more or owed or open_group):
                 return

@@ -19,6 +19,7 @@ MAX_NAMED = 5  # in a notice
 # These count as ignored even where no `.gitignore` says so.
 CACHES = frozenset({"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"})
 DEPENDENCIES = frozenset({"node_modules", "bower_components", ".venv", "site-packages", ".tox", ".nox"})
+_ALWAYS = CACHES | DEPENDENCIES
 
 Rules = tuple[Patterns, ...]  # innermost first
 
@@ -40,11 +41,14 @@ class Ignores:
         rules = self._enter(fd, path)
         if rules is None:
             return set()
+        if not rules:
+            entries = [entry for entry in entries if entry.name in _ALWAYS]
         ignored = [entry for entry in entries if _ignored(rules, path, entry.name, is_dir(entry))]
         return {entry.name for entry in ignored if not (is_dir(entry) and self._is_named(entry.name))}
 
     def _enter(self, fd: int, path: str) -> Rules | None:
-        parent, name = os.path.split(path)
+        parent, _, name = path.rpartition("/")
+        parent = parent or "/"
         rules = self._rules.get(parent, ())
         is_above = len(path) < len(self._start)
         # What lies above the outermost folder is unknown, and its own name says nothing of a folder in it.
@@ -63,7 +67,7 @@ def _ignored(rules: Rules, folder: str, name: str, is_folder: bool) -> bool:
     for patterns in rules:
         if patterns.may_match(name) and (found := patterns.entry(join(folder, name), is_folder)):
             return not found.negated
-    return is_folder and (name in DEPENDENCIES or name in CACHES)
+    return is_folder and name in _ALWAYS
 
 
 @lru_cache(maxsize=16)
@@ -77,10 +81,11 @@ def _patterns(folder: str, lines: tuple[str, ...]) -> Patterns:
 
 
 def some_paths(paths: Iterable[str]) -> str:
-    """For a notice: those nearest the top, with caches last."""
-    ranked = sorted(paths, key=lambda path: (os.path.basename(path) in CACHES, path.count("/"), path))
-    more = f" and {len(ranked) - MAX_NAMED} more" if len(ranked) > MAX_NAMED else ""
-    return ", ".join(map(one_line, ranked[:MAX_NAMED])) + more
+    """For a notice: those nearest the top. Caches are named only if there is nothing else."""
+    ranked = sorted(paths, key=lambda path: (path.count("/"), path))
+    named = [path for path in ranked if os.path.basename(path) not in CACHES][:MAX_NAMED] or ranked[:1]
+    more = f" and {len(ranked) - len(named)} more" if len(ranked) > len(named) else ""
+    return ", ".join(map(one_line, named)) + more
 
 
 def _folders_above(space: Workspace, path: str) -> list[str]:
@@ -96,6 +101,8 @@ def _folders_above(space: Workspace, path: str) -> list[str]:
 
 def _lines(folder: int, name: str, *below: str) -> list[str]:
     """The lines of a file under `folder`, or none if it cannot be read. No link is followed."""
+    if not os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False):  # most folders: cheaper than an exception
+        return []
     with suppress(OSError, Failure):
         if below:
             fd = os.open(name, STEP, dir_fd=folder)

@@ -52,7 +52,9 @@ class _NameSearch:
             return []
         if self._args.exclude_patterns:
             entries = [entry for entry in entries if not self._excluded(join(path, entry.name)[self._start :])]
-        folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+        wanted, prefix = self._wanted, f"{path}/"[self._start :] if path != self._path else ""
+        entries = [entry for entry in entries if entry.is_dir(follow_symlinks=False) or wanted(prefix + entry.name)]
+        folders = [entry for entry in entries if is_dir(entry)]
         if top := self._ignored_top.get(path):
             if len(self._found.get(top, ())) > FEW:
                 return []

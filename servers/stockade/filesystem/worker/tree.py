@@ -39,7 +39,7 @@ class Listing(msgspec.Struct):
     chars: int
 
 
-_MARK = len(',"truncated":true')
+_MARK = ',"truncated":true'
 
 
 def _json(value: object) -> str:
@@ -107,11 +107,14 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
     ignored += root.ignored
     room = _fill([breadth_first(folder) for folder in root.folders], room)
     _fill([breadth_first(folder) for folder in ignored], min(room, IGNORED_CHARS))
+    text = _json(root.nodes)
+    if _MARK not in text:
+        return Reply(text)
     notice = _left_out(_truncated(root.nodes, skip={id(node) for node, _ in ignored}))
     if cut := [join(place.path, "/".join(names)) for node, names in ignored if _truncated([node])]:
         advice = "Call directory_tree on one of them."
         notice = lines_of(notice, f"Left out entries of ignored or dependency folders: {some_paths(cut)}. {advice}")
-    return Reply(_json(root.nodes), notice)
+    return Reply(text, notice)
 
 
 def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> int:
@@ -126,8 +129,8 @@ def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> int:
         offer(index, 0)
     while waiting:
         used, index, node, listing = heapq.heappop(waiting)
-        if listing.chars - _MARK <= room:
-            room -= listing.chars - _MARK
+        if listing.chars - len(_MARK) <= room:
+            room -= listing.chars - len(_MARK)
             node.children, node.truncated = listing.nodes, False
             offer(index, used)
     return room
@@ -147,7 +150,7 @@ def _truncated(nodes: list[Node], skip: Container[int] = ()) -> list[str]:
     while queue:
         prefix, children = queue.popleft()
         for node in children:
-            if id(node) in skip:
+            if node.children is None or id(node) in skip:
                 continue
             if node.truncated:
                 paths.append(prefix + node.name)
