@@ -1,13 +1,15 @@
 """A suggestion, once it is loaded as a policy, grants the thing that was refused and nothing like it."""
 
 import sys
-from types import SimpleNamespace
+from datetime import UTC, datetime
 
 import pytest
 import yaml
 
-from stockade.cli.suggest import suggestions
-from stockade.monitor.audit import MAX_REASON
+from stockade.calls.tool import Failure
+from stockade.cli.policy_text import as_yaml, with_change
+from stockade.cli.suggest_calls import Draft
+from stockade.monitor.audit import MAX_REASON, Line
 from stockade.registry import installation
 from stockade_policy import tables
 from stockade_policy.commands import decide_command
@@ -22,10 +24,16 @@ URL = "https://example.test/acme/shop"
 VARIABLES = ["${HOME}", "$${HOME}", "${user}", "${open", "${a${HOME}", "~"]
 
 
-def suggested(decision, tool="a_tool", **arguments):
+def suggestion(decision, tool="a_tool", policy=None, **arguments):
     assert decision.denied
-    line = SimpleNamespace(rule=decision.rule, reason=decision.reason[:MAX_REASON], tool=tool, arguments=arguments)
-    return suggestions([line], {})
+    reason = decision.reason[:MAX_REASON]
+    line = Line(datetime.now(UTC), "me", "call", "", tool, "refused", arguments, "deny", decision.rule, {}, reason)
+    return Draft(policy).suggestion(line)
+
+
+def suggested(decision, tool="a_tool", **arguments):
+    change = suggestion(decision, tool, **arguments).change
+    return as_yaml(change) if change else ""
 
 
 def grants_nothing(change):
@@ -109,7 +117,9 @@ def test_no_exception_is_made_for_a_folder_or_another_spelling(accept, tmp_path,
 def proposals(remote, branch, rules=()):
     """What `audit --suggest` prints, and the rule in the refusal itself."""
     decision, _ = decide_remote(Git(remotes=rules), [remote], branch)
-    return suggested(decision, "git_push", branch=branch), decision.instead.partition("\n")[2]
+    return suggested(decision, "git_push" if branch else "git_fetch", branch=branch), decision.instead.partition("\n")[
+        2
+    ]
 
 
 @pytest.mark.parametrize("rules", [(), (Remote(URL),)])
@@ -201,3 +211,155 @@ def test_a_command_is_allowed_word_for_word(accept):
     assert accept(change).document.command.programs["echo"].exact == (tuple(command[1:]),)
     for command in (["/proc/self/exe"], ["echo", "password=***"]):
         assert grants_nothing(suggested(decide_command({}, command, None), command=command))
+
+
+@pytest.fixture
+def with_programs(accept):
+    return lambda **programs: accept(as_yaml({"command": {"programs": programs}}))
+
+
+def running(policy, *command, **more):
+    decision = decide_command(policy.document.command.programs, command, lambda word: reading(policy, word))
+    return suggestion(decision, "run_command", policy, command=list(command), **more)
+
+
+def programs_in(found):
+    return found.change.get("command", {}).get("programs", {})
+
+
+def program(path, text="#!/bin/sh\n"):
+    plant(path.parent, {path.name: text})
+    path.chmod(0o755)
+    return path
+
+
+def test_the_arguments_go_under_the_key_that_decides(with_programs):
+    policy = with_programs(**{"ls": {"exact": [["a"]]}, "ls -l": {"write": "staged"}, "echo -n": {}})
+    found = running(policy, "ls", "-l", "b")
+    assert programs_in(found) == {"ls -l": {"exact": [[], ["b"]]}} and "has under write" in found.notes[0]
+    assert programs_in(running(policy, "ls", "b")) == {"ls": {"exact": [["b"]]}}
+    assert programs_in(running(policy, "echo", "b"))["echo"]["exact"] == [["b"]]
+
+
+def test_a_listed_program_that_cannot_be_found_gets_only_what_it_lacks(with_programs, tmp_path):
+    program(tmp_path / "project/.venv/bin/tool")
+    rule = programs_in(running(with_programs(tool={"exact": [["a"]], "write": False}), "tool", "b"))["tool"]
+    assert rule["exact"] == [["b"]] and rule["path"] == [f"{tmp_path}/project/.venv/bin"] and "write" not in rule
+    assert programs_in(running(with_programs(tool={"path": [".venv/bin"]}), "tool", "b"))["tool"].keys() == {"exact"}
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        (["echo", *"a" * 19, "<3 more>"], "arguments: any"),
+        (["echo", "a" * 200 + "...<300 characters>"], "arguments: any"),
+        (["no-such-program"], "not installed"),
+        ([".venv/bin/pytest"], "ask for it as pytest"),
+        (["echo hello"], "no shell"),
+        (["/etc"], "not a program"),
+    ],
+)
+def test_a_command_that_no_rule_would_make_work_gets_advice(with_programs, command, advice):
+    found = running(with_programs(), *command)
+    assert not found.change and advice in found.notes[0]
+
+
+@pytest.mark.parametrize("way", ["link", "interpreter", "absolute", "on the path", "link on the path", "other grant"])
+def test_no_program_opens_a_private_folder(accept, tmp_path, monkeypatch, way):
+    private = tmp_path / "users/me/private"
+    real = program(private / "bin/tool")
+    own = program(tmp_path / "project/.venv/bin/other").with_name("tool")
+    if way == "link":
+        own.symlink_to(real)
+    elif way == "interpreter":
+        program(own, f"#!{real}\n")
+    elif way == "on the path":
+        monkeypatch.setenv("PATH", str(real.parent), prepend=":")
+    elif way == "link on the path":
+        program(own, f"#!{program(private / 'tool')}\n")
+        (tmp_path / "project/bin").symlink_to(private)
+        monkeypatch.setenv("PATH", str(tmp_path / "project/bin"), prepend=":")
+    elif way == "other grant":
+        monkeypatch.setenv("PATH", str(program(tmp_path / "other/tool", f"#!{real}\n").parent), prepend=":")
+    found = running(accept("files: {write: [other]}\ncommand: {}"), str(real) if way == "absolute" else "tool")
+    folders = [each for rule in programs_in(found).values() for each in (*rule.get("read", ()), *rule.get("path", ()))]
+    assert found.change or found.notes
+    assert [each for each in folders if "private" in each] == ([str(real.parent)] if way == "on the path" else [])
+
+
+def test_all_that_one_call_lacks_is_suggested_at_once(with_programs, tmp_path):
+    plant(tmp_path, {"one/a": "", "two/.envrc": ""})
+    one, two = str(tmp_path / "one"), str(tmp_path / "two")
+    policy = with_programs(cat={"arguments": "path"})
+    assert running(policy, "cat", f"{one}/a", f"{two}/.envrc").change == {"files": {"read": [one, two]}}
+    found = running(policy, "ls", directory=one)
+    assert found.change["files"] == {"read": [one]} and "ls" in programs_in(found)
+    refusal = decide_path(policy.files, f"{one}/a", "write")
+    found = suggestion(refusal, "move_file", policy, source=f"{one}/a", destination=f"{two}/.envrc")
+    assert found.change == {"files": {"write": [one, two], "except": [f"{two}/.envrc"]}}
+
+
+def test_no_folder_is_granted_for_a_call_that_would_still_be_refused(accept, tmp_path):
+    plant(tmp_path, {"users/me/.ssh/id_rsa": "", "notes/a": "", "notes/mine": ""})
+    policy = accept("files: {protect: [mine]}")
+    for path, access in (("users/me/.ssh/id_rsa", "read"), ("notes/mine", "write")):
+        found = suggestion(decide_path(policy.files, str(tmp_path / path), access), policy=policy)
+        assert not found.change and found.notes
+    assert suggestion(decide_path(policy.files, str(tmp_path / "notes/a"), "write"), policy=policy).change
+
+
+def test_a_change_with_which_the_policy_would_not_load_is_not_suggested(with_programs):
+    found = running(with_programs(ls={"examples": {"deny": [["-R"]]}}), "ls", "-R")
+    assert not found.change and "would not load" in found.notes[0]
+
+
+def test_a_push_keeps_the_credentials_of_the_rule_that_fetches(accept):
+    policy = accept("git: {remotes: [{url: 'https://example.test/acme/*', token_env: TOKEN}]}")
+    decision, _ = decide_remote(policy.document.git, [parse(URL)], "agent/x")
+    change = suggestion(decision, "git_push", policy, branch="agent/x").change
+    assert change == {"git": {"remotes": [{"url": URL, "push": ["agent/x"], "token_env": "TOKEN"}]}}
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason", "mended"),
+    [
+        ("tools.deny[delete_*]", "denied", "tools: {deny: []}"),
+        ("git.protected_branches[main]", "'main' is a protected branch", "git: {protected_branches: []}"),
+        ("builtin.protect[a git hook]", "{project}/a is protected", "files: {except: [a]}"),
+    ],
+)
+def test_a_refusal_is_left_out_once_its_cause_is_gone(accept, tmp_path, rule, reason, mended):
+    refusal = deny(rule, reason.format(project=tmp_path / "project"))
+    before = suggestion(refusal, policy=accept("tools: {deny: [delete_*]}"))
+    after = suggestion(refusal, policy=accept(mended))
+    assert (before.change or before.notes) and not (after.change or after.notes)
+
+
+CHANGE = {"files": {"read": ["/a, b", "no"]}, "command": {"programs": {"ls": {"exact": [["-l"]], "cache": True}}}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "version: 1",
+        "files:\n  read: [/x]  # mine\n\n# mine\ncommand:\n  programs:\n    ls:\n      exact: [[]]\n# mine\n",
+        "files:\n    read:\n    - /x  # mine\n    write:\n        - /y\ncommand:\n    programs:\n        ls:  # mine",
+        "files:\n  read: /x,y  # mine\ncommand: {}  # mine\n",
+        "files: {read: [], }\ncommand: {programs: {ls: , cat: {}}}\n",
+        "\ufefffiles:\r\n  read:\r\ncommand:\r\n  programs: {ls: {}}\r\n",
+        "files:\n  read: [\n    /x,  # mine\n  ]\ncommand:\n  programs:\n    a: &a {}\n    b: *a\n",
+        "command:\n  programs:\n    ls:\n      env:\n        A: |\n          text\nversion: 1\n",
+        '{"version": 1, "files": {"write": ["/y"]}}',
+    ],
+)
+def test_a_change_fits_into_any_layout_and_keeps_its_comments(text):
+    new = with_change(text, CHANGE)
+    document = yaml.safe_load(new)
+    assert document["files"]["read"][-2:] == ["/a, b", "no"]
+    assert document["command"]["programs"]["ls"]["exact"][-1] == ["-l"]
+    assert new.count("# mine") == text.count("# mine") and new.count("\r") in (0, new.count("\n"))
+
+
+def test_what_an_anchor_shares_is_not_edited():
+    with pytest.raises(Failure, match="anchor"):
+        with_change("files:\n  write: &both [/x]\n  read: *both\n", CHANGE)

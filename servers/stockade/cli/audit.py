@@ -4,10 +4,11 @@ import glob
 import heapq
 import json
 import os
+import shlex
 import socket
 import statistics
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -19,8 +20,8 @@ import click
 import msgspec
 
 from stockade.calls.text import one_line
+from stockade.cli import suggest_report
 from stockade.cli.common import Mistake, load_policy, moment, policy_option, say
-from stockade.cli.suggest import suggestions
 from stockade.monitor.audit import Line
 
 _decode = msgspec.json.Decoder(Line).decode
@@ -120,6 +121,17 @@ def _summary(lines: Iterable[Line]) -> None:
         say(one_line(f"  {max(times):7.1f}  {statistics.median(times):7.1f}  {tool} {stage}"))
 
 
+def _command_again(log: str | None) -> str:
+    """The command that chooses the same refusals, without its policy."""
+    context = click.get_current_context()
+    words = ["stockade", "audit", *([log] if log else []), "--suggest"]
+    for name in ("last", "tool", "user", "trace", "since", "until"):
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            value = context.params[name]
+            words += [f"--{name}", value.isoformat() if isinstance(value, datetime) else str(value)]
+    return shlex.join(words)
+
+
 @click.command()
 @click.argument("log", required=False)
 @click.option(
@@ -134,6 +146,7 @@ def _summary(lines: Iterable[Line]) -> None:
 @click.option("--until", metavar="TIME", callback=moment)
 @click.option("--summary", is_flag=True, help="Sum up calls, refusals and slow stages.")
 @click.option("--suggest", is_flag=True, help="Print the policy change that would allow the chosen refusals.")
+@click.option("--write", is_flag=True, help="With --suggest: ask about each change, and add it to the policy.")
 @click.option("--json", "as_json", is_flag=True, help="Print whole records.")
 @policy_option
 def audit(
@@ -142,13 +155,16 @@ def audit(
     follow: bool,
     summary: bool,
     suggest: bool,
+    write: bool,
     as_json: bool,
     policy_file: str | None,
     **want: Any,
 ) -> None:
     """Show recent calls, from LOG, the policy's log or the default one."""
+    if write and (summary or not suggest or not policy_file):
+        raise Mistake("--write goes with --suggest and --policy FILE.")
     policy = load_policy(policy_file)
-    path, programs = log or policy.audit_path, policy.document.command.programs if policy.document.command else {}
+    path = log or policy.audit_path
 
     def chosen(*sources: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
         for line, data in _ended(_parse(chain(*sources))):
@@ -164,7 +180,10 @@ def audit(
             if summary:
                 return _summary(line for line, _ in found)
             if suggest:
-                return say(suggestions(deque((line for line, _ in found if line.decision == "deny"), last), programs))
+                refusals = (line for line, _ in found if line.decision == "deny")
+                if write:
+                    return suggest_report.ask_and_write(refusals, policy, last)
+                return suggest_report.show(refusals, policy, last, _command_again(log))
             for line, data in sorted(heapq.nlargest(last, found, key=_time), key=_time):
                 _show(line, data, as_json)
             for line, data in chosen(_follow(file, path)) if follow else ():

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stockade.calls.text import without_passwords
+from stockade.calls.text import encodable, without_passwords
 from stockade.calls.tool import Changed, Denied, Reply
 from stockade_policy.decision import Decision, deny
 from stockade_policy.loading.load import local_user
@@ -44,6 +44,8 @@ class Line(msgspec.Struct):
     worker_rule: str | None = None
     host: str = ""
     pid: int = 0
+    policy: str = ""
+    policy_file: str | msgspec.UnsetType | None = msgspec.UNSET  # older servers did not write it
     request_id: str | int | None = None
     exit_code: int | None = None
     change: str = ""
@@ -135,7 +137,13 @@ class AuditLog:
         self._inode = (0, 0)
         self._torn = False  # the last line has no end
         self.user = policy.user or local_user()
-        self._who = {"host": socket.gethostname(), "user": self.user, "pid": os.getpid(), "policy": policy.digest}
+        self._who = {
+            "host": socket.gethostname(),
+            "user": self.user,
+            "pid": os.getpid(),
+            "policy": policy.digest,
+            "policy_file": policy.source and encodable(policy.source),
+        }
 
     def ensure_open(self) -> None:
         """Follow another server's rotation, or rotate. Raises `Denied` if there is no log to write to."""
