@@ -20,7 +20,6 @@ import click
 import msgspec
 
 from stockade.calls.text import one_line
-from stockade.cli import suggest_report
 from stockade.cli.common import Mistake, load_policy, moment, policy_option, say
 from stockade.monitor.audit import Line
 
@@ -180,6 +179,8 @@ def audit(
             if summary:
                 return _summary(line for line, _ in found)
             if suggest:
+                from stockade.cli import suggest_report  # slow to import
+
                 refusals = (line for line, _ in found if line.decision == "deny")
                 if write:
                     return suggest_report.ask_and_write(refusals, policy, last)

@@ -50,6 +50,7 @@ _REMOVABLE = ("files.hide", "files.protect", "tools.deny", "git.protected_branch
 class Suggestion:
     change: Change = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    policy: Policy | None = field(default=None, compare=False)  # the draft's, with this change
 
 
 def _split(rule: str | None) -> tuple[str, str]:
@@ -298,13 +299,14 @@ class Draft:
             policy = _extended(self._original.sources[0], merged(self.change, found.change))
         else:
             raise _by_hand(line.rule)
+        found.policy = policy
         before, after = self._policy.files.roots[:1], policy.files.roots[:1]
         if before and before != after:
             found.notes.append(f"Relative paths would then start at {after[0]}, the first write grant")
         return found
 
     def accept(self, suggestion: Suggestion) -> None:
+        """Only the latest suggestion can be accepted."""
         if suggestion.change:
             self.change = merged(self.change, suggestion.change)
-            if self._original:
-                self._policy = _extended(self._original.sources[0], self.change)
+            self._policy = suggestion.policy

@@ -49,7 +49,7 @@ def refusal(policy: Policy, command: list[str], directory: str | None) -> Decisi
 
     def decide_path(word: str) -> Decision:
         program = programs[commands.find(programs, command) or ""]
-        files = files_for(policy.files, grant_of(policy.files, start), program.reveal, shows_git=program.git == "read")
+        files = files_for(policy.files, grant_of(policy.files, start), program)
         return decide_name(files, argument_path(files, start, word), "read")
 
     decision = commands.decide_command(programs, command, decide_path)
