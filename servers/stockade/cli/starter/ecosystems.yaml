@@ -127,7 +127,8 @@ ecosystems:
       VIRTUAL_ENV: $environment
     online: {REQUESTS_CA_BUNDLE: $REQUESTS_CA_BUNDLE}
     registries:
-      - {sources: [], default: [pypi.org]}
+      - sources: [pyproject.toml#tool.poetry.source.priority!=explicit.priority!=supplemental.url]
+        default: [pypi.org]
       - {sources: [pyproject.toml#tool.poetry.source.url], every: true}
 
   pip:

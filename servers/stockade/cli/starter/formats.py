@@ -14,7 +14,7 @@ import yaml
 ERRORS = (ValueError, RecursionError, yaml.YAMLError, ElementTree.ParseError)
 
 _PAIR = re.compile(r"""(?P<key>[^\s=#;][^\s=]*)[\s=]*["']?(?P<value>.*?)["']?""")
-_CONDITION = re.compile(r"(?P<key>\w+)(?P<not>!?)=true")
+_CONDITION = re.compile(r"(?P<key>\w+)(?P<not>!?)=(?P<value>\w+)")
 
 
 def _pairs(text: str) -> dict[str, str]:
@@ -56,7 +56,9 @@ def select(data: object, steps: Sequence[str], key: str = "") -> Iterator[tuple[
             yield key, item
         elif isinstance(item, dict):
             if condition := _CONDITION.fullmatch(steps[0]):
-                if (item.get(condition["key"]) is True) != bool(condition["not"]):
+                value = item.get(condition["key"])
+                is_equal = isinstance(value, str | bool) and str(value).lower() == condition["value"]
+                if is_equal != bool(condition["not"]):
                     yield from select(item, steps[1:], key)
                 continue
             for name, inner in item.items():
