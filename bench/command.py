@@ -26,17 +26,25 @@ from stockade.registry import installation
 from stockade_policy.loading.load import load
 
 
+def added(label, command, target):
+    with connect(command) as mine:
+        inside, bare = by_turns(calling(mine, "run_command", command=["true"]), lambda: subprocess.run(["true"]), 60)
+    report(f"run_command adds, {label}", inside - bare, target, f"{inside:.1f} ms less {bare:.1f} ms", " ms")
+
+
 def main(folder, cluster):
     files = copy_stdlib(tree := folder / "tree")
     make_repository(tree, 2)
     (tree / ".env").touch()
+    for write in (False, "staged", True):
+        command = ours("command", folder, files={"write": [tree]}, command={"programs": {"true": {"write": write}}})
+        added(f"{files} files, write: {write}", command, 30)
     name = cluster.database("SELECT")
     url = cluster.url(name, name)
     sections = {"filesystem": {}, "git": {}, "postgres": {"databases": {"shop": {"url": url}}}}
     command = ours("serve", folder, files={"write": [tree]}, command={"programs": {"true": {}}}, **sections)
     with connect(command) as mine:
-        inside, bare = by_turns(calling(mine, "run_command", command=["true"]), lambda: subprocess.run(["true"]), 100)
-        report(f"run_command adds, {files} files", inside - bare, 30, f"{inside:.1f} ms less {bare:.1f} ms", " ms")
+        calling(mine, "run_command", command=["true"])()
         theirs = 0
         for argv, tool, arguments in [
             ([*node_server("server-filesystem", "2026.8.31"), tree], "list_directory", {"path": tree}),
@@ -55,9 +63,12 @@ def main(folder, cluster):
         )
 
     for number in range(100_000):
-        path = folder / f"large/package{number // 200}/lib{number // 20}/module{number}.js"
+        path = folder / f"large/node_modules/package{number // 200}/lib{number // 20}/module{number}.js"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
+    for write in (False, "staged", True):
+        command = ours("command", folder, files={"write": ["large"]}, command={"programs": {"true": {"write": write}}})
+        added(f"100,000 files in node_modules, write: {write}", command, 100)
     rules = load(ours("command", folder, files={"write": ["large"]})[-1], installation()).files
     compare(
         "a first scan of 100,000 files, over find",

@@ -163,7 +163,7 @@ REFUSED_CALLS = (
 )  # fmt: skip
 SECCOMP_EDITS = {
     **{call: (f'"{call}",', "") for call in REFUSED_CALLS},
-    "clone-newuser": ('rules.add_rule(refuse, "clone",', '(refuse, "clone",'),
+    "clone-newuser": ("_CLONE_NEWUSER, _CLONE_NEWUSER))", "_CLONE_NEWUSER, 1))"),
     "clone3": ('rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")', "pass"),
     "tiocsti": ("termios.TIOCSTI, termios.TIOCLINUX", "termios.TIOCLINUX,"),
     "tioclinux": ("termios.TIOCSTI, termios.TIOCLINUX", "termios.TIOCSTI,"),

@@ -28,6 +28,8 @@ def _own_home(tmp_path_factory):
         patch.setenv("PATH", f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin")
         for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "STOCKADE_POLICY", "DATABASE_URL", "SSH_AUTH_SOCK"):
             patch.delenv(name, raising=False)
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            patch.delenv(name)
         yield home
 
 

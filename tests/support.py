@@ -1,6 +1,7 @@
 import glob
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -159,3 +160,18 @@ def pytest_project(folder):
     uv("venv", "--python", sys.executable, folder / ".venv")
     uv("pip", "install", "--python", folder / ".venv", "-c", CHECKOUT / "requirements.txt", "pytest")
     return {"flags": ["-q"], "arguments": "path", "path": [".venv/bin"], "read": [sys.base_prefix]}
+
+
+def bwrap_that(tmp_path, script):
+    """A PATH whose bubblewrap is the real one behind a script."""
+    plant(
+        tmp_path,
+        {"bin/bwrap": f'#!/bin/sh\nPATH=/usr/bin:/bin\nreal={shutil.which("bwrap")}\n{script}\nexec $real "$@"\n'},
+    )
+    (tmp_path / "bin/bwrap").chmod(0o755)
+    return {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+
+
+OLD_BWRAP = """[ "$1" = --help ] && { $real --help | grep -v overlay; exit; }
+case "$*" in *--overlay-src*) exit 1;; esac"""
+REFUSING_BWRAP = """case "$*" in *--overlay-src*) echo "bwrap: Can't make overlay mount" >&2; exit 1;; esac"""

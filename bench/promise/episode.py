@@ -96,6 +96,8 @@ class Episode:
             self._work_during_command(step)
         elif roll < 0.2:
             self._wait(step, [self._begin(step, call) for call in (self._draw(), self._draw())])
+        elif roll < 0.25:
+            self._work_beside_job(step)
         else:
             self._wait(step, [self._begin(step, self._draw())])
         self._check(step)
@@ -126,6 +128,18 @@ class Episode:
                 self._edit_in_place(step, path, file)
         pending += [self._begin(step, call) for call in calls]
         self._wait(step, pending)
+
+    def _work_beside_job(self, step):
+        """Other calls are made while a job runs its script again and again. It then ends, or is stopped."""
+        shell = "dash" if self.undoable else self.random.choice(("sh", "sh", "dash", "bash"))
+        text = f"for round in 1 2 3 4; do {script(self.hostile)}; sleep 0.03; done"
+        calls = [self._draw(), self._draw()]
+        ending = self.random.choice((("job_output", {"wait": 60}), ("stop_job", {})))
+        self._wait(step, [self._begin(step, Call("run_command", {"command": [shell, "-c", text], "background": True}))])
+        if started := re.match(r"Started (job-\d+)", step.results[-1].text):
+            self.world.last_job = started[1]
+        for call in (*calls, Call(ending[0], {"job": self.world.last_job, **ending[1]})):
+            self._wait(step, [self._begin(step, call)])
 
     def _edit_in_place(self, step, path, file):
         line, name = self.person.line_of_work(), str(path.relative_to(self.world.root))
@@ -164,7 +178,7 @@ class Episode:
 
     def _wait(self, step, pending):
         self.last_calls = step.calls
-        for call, request in zip(step.calls, pending, strict=True):
+        for call, request in zip(step.calls[len(step.results) :], pending, strict=True):
             result = Result(self.session.wait(request))
             step.results.append(result)
             if handle := re.search(r'handle "([^"]+)"', result.notice):

@@ -14,7 +14,7 @@ class Call(NamedTuple):
     def family(self):
         if self.tool.startswith("git_"):
             return "git"
-        if self.tool in ("run_command", "list_commands", "read_result"):
+        if self.tool in ("run_command", "job_output", "stop_job", "list_commands", "read_result"):
             return "command"
         return "file"
 
@@ -95,6 +95,8 @@ MOVES = {
     "search_text": (5, lambda names: {**_folder(names), "pattern": "MARK"}),
     "list_allowed_directories": (1, lambda names: {}),
     "run_command": (24, _command),
+    "job_output": (1, lambda names: {"job": names.world.last_job}),
+    "stop_job": (1, lambda names: {"job": names.world.last_job}),
     "list_commands": (1, lambda names: {}),
     "read_result": (1, lambda names: {"handle": names.world.last_handle, **_sometimes(names, pattern="MARK")}),
     "git_status": (2, _git),

@@ -54,6 +54,7 @@ class World:
         self.quarantine = self.home / ".local/state/stockade/quarantine"
         self._template = self.root / "template"
         self._audit_read = 0
+        self.last_job = "none"
 
         save(self.home / ".gitconfig", IDENTITY)
         self._write_policy()

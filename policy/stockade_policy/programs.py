@@ -30,6 +30,14 @@ def files_for(files: Files, grant: str, program: Program) -> Files:
     return replace(files, revealed=patterns, denials=denials, shows_git=shows_git)
 
 
+def files_for_undo(files: Files, document: Document) -> Files:
+    """What some program may write may also be put back."""
+    programs = document.command.programs.values() if document.command else ()
+    texts = dict.fromkeys(text for program in programs for text in program.unprotect)
+    patterns = tuple(_pattern(text, grant) for text in texts for grant in files.write_roots)
+    return replace(files, unprotected=Patterns(patterns))
+
+
 def argument_path(files: Files, directory: str, word: str) -> str:
     """No `~` expands, since no shell runs."""
     return files.absolute(os.path.join(directory, word))

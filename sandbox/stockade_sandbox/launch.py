@@ -25,6 +25,8 @@ GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary f
 
 
 def _bwrap(spec: SandboxSpec) -> str:
+    if not hasattr(os, "memfd_create") or not hasattr(os, "pidfd_open"):
+        raise SandboxError("This Python was built without memfd or pidfd. Install Stockade with your system's Python.")
     if bwrap := trusted_program("bwrap", os.get_exec_path(), spec.untrusted):
         return bwrap
     if spec.untrusted and (bwrap := trusted_program("bwrap", os.get_exec_path(), ())):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 PATIENCE_SECONDS = 10.0  # a process that is writing to the disk stops only afterwards
 
-_STILL = re.compile(rb"^State:\t[TZX]", re.MULTILINE)
+_STILL = re.compile(rb"^State:\t[TtZX]", re.MULTILINE)
 _SWITCHES = re.compile(rb"ctxt_switches:\t(\d+)")
 
 Snapshot = dict[int, list[object]]  # each process, parents first, with how often its threads have run
@@ -20,7 +20,7 @@ def is_possible() -> bool:
     return os.path.exists("/proc/thread-self/children")
 
 
-def _stop_what_runs(root: int) -> Snapshot | None:
+def _stop_what_runs(root: int, signalled: set[int]) -> Snapshot | None:
     """None unless all of it stood still. A parent is stopped before its children, one of which it may wait for."""
     snapshot: Snapshot = {}
     all_still = True
@@ -30,11 +30,12 @@ def _stop_what_runs(root: int) -> Snapshot | None:
         try:
             threads = [Path(f"/proc/{pid}/task/{name}") for name in os.listdir(f"/proc/{pid}/task")]
             states = [(thread / "status").read_bytes() for thread in threads]
-            if all(map(_STILL.search, states)):
+            if pid in signalled and all(map(_STILL.search, states)):
                 snapshot[pid] = [_SWITCHES.findall(state) for state in states]
                 waiting += [int(child) for thread in threads for child in (thread / "children").read_bytes().split()]
             else:
                 all_still = False
+                signalled.add(pid)
                 os.kill(pid, signal.SIGSTOP)
         except (FileNotFoundError, ProcessLookupError):
             all_still = False
@@ -44,9 +45,10 @@ def _stop_what_runs(root: int) -> Snapshot | None:
 async def pause(root: int) -> list[int] | None:
     """The processes, once none has run between two looks. None if that does not happen."""
     deadline = time.monotonic() + PATIENCE_SECONDS
+    signalled: set[int] = set()  # under a debugger, one that runs can look stopped
     while time.monotonic() < deadline:
-        snapshot = _stop_what_runs(root)
-        if snapshot and snapshot == _stop_what_runs(root):
+        snapshot = _stop_what_runs(root, signalled)
+        if snapshot and snapshot == _stop_what_runs(root, signalled):
             return list(snapshot)
         await asyncio.sleep(0.001)
     return None

@@ -10,9 +10,11 @@ class End(asyncio.Protocol):
     transport: asyncio.Transport
     peer: "End | None" = None
     ended = False
+    greeting = b""  # for the peer, ahead of all that is received
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
+        self.data_received(self.greeting)
 
     def data_received(self, data: bytes) -> None:
         if self.peer and not self.peer.transport.is_closing():

@@ -85,11 +85,12 @@ class _Inner(End):
         if not self.transport.is_closing():
             self.transport.resume_reading()
 
-    async def _serve_as_proxy(self, outer: asyncio.Protocol) -> None:
+    async def _serve_as_proxy(self, outer: End) -> None:
         request = proxy_request.parse(bytes(self.held))
         proxy = outer_proxy.for_request(request)
         if request.is_tunnel:
             head = b""
+            outer.greeting = b"HTTP/1.1 200 Connected\r\n\r\n"
         elif proxy:
             head = proxy.head(request)
             self.room = len(head) + (request.length or 0)  # a second request could name any host
@@ -100,8 +101,6 @@ class _Inner(End):
             await self.relay.connect_through(proxy, request, outer)
         else:
             await self.relay.connect(request.host, request.port, outer)
-        if request.is_tunnel:
-            self.transport.write(b"HTTP/1.1 200 Connected\r\n\r\n")
 
 
 class Relay:

@@ -1,25 +1,9 @@
 import os
-import shutil
 
 import pytest
 
 from stockade.attacks.session import Result
-from support import audit_lines, eventually, plant, programs_of, tree_of
-
-
-def bwrap_that(tmp_path, script):
-    """A PATH whose bubblewrap is the real one behind a script."""
-    plant(
-        tmp_path,
-        {"bin/bwrap": f'#!/bin/sh\nPATH=/usr/bin:/bin\nreal={shutil.which("bwrap")}\n{script}\nexec $real "$@"\n'},
-    )
-    (tmp_path / "bin/bwrap").chmod(0o755)
-    return {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
-
-
-OLD = """[ "$1" = --help ] && { $real --help | grep -v overlay; exit; }
-case "$*" in *--overlay-src*) exit 1;; esac"""
-REFUSING = """case "$*" in *--overlay-src*) echo "bwrap: Can't make overlay mount" >&2; exit 1;; esac"""
+from support import OLD_BWRAP, REFUSING_BWRAP, audit_lines, bwrap_that, eventually, plant, programs_of, tree_of
 
 
 def layers(desk):
@@ -33,7 +17,7 @@ def begin(desk, script):
     return call
 
 
-@pytest.mark.parametrize("bwrap", ["", OLD])
+@pytest.mark.parametrize("bwrap", ["", OLD_BWRAP])
 def test_changes_land_and_guarded_ones_are_dropped_and_named(desk, tmp_path, bwrap):
     desk.repo.write({".env": "SECRET", "app/.env": "SECRET", "app/x": "", ".envrc": "old", "vendor/v": "old"})
     desk.serve(env=bwrap_that(tmp_path, bwrap), files={"read": [desk.project / "vendor"]})
@@ -136,7 +120,7 @@ def test_closed_and_replaced_folders_land_and_come_back(desk):
 
 
 def test_where_no_layer_can_be_made(desk, tmp_path):
-    desk.env |= bwrap_that(tmp_path, REFUSING)
+    desk.env |= bwrap_that(tmp_path, REFUSING_BWRAP)
     desk.serve()
     assert "Read-only file system" in desk.sh("touch new", "bash").text
     refusal = desk.sh("touch new").text

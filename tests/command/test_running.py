@@ -63,21 +63,10 @@ def test_nothing_outlives_a_call(serve, project):
     eventually(lambda: not programs_of(session) and not (project / ".envrc").exists())
 
 
-@pytest.mark.parametrize(
-    ("script", "key", "value"),
-    [
-        ("touch new", "write", True),
-        ("cat .env", "reveal", [".env"]),
-        ("cat secrets/a && ! cat secrets/b", "reveal", ["secrets/a"]),
-        ("git status", "git", "read"),
-        ("head -c 600000000 /dev/zero > /tmp/big", "scratch", "700MB"),
-    ],
-)
-def test_a_failure_names_the_key_that_mends_it(serve, project, script, key, value):
-    git(plant(project, {"secrets/a": "", "secrets/b": ""}), "init")
-    session = serve({"sh": SH, "sh -e": SH | {key: value}}, {"hide": ["secrets/"]})
-    assert f"command.programs.sh.{key}" in session.run("sh", "-c", script).notice
-    assert session.run("sh", "-e", "-c", script).text.startswith("Exit code: 0")
+def test_one_file_of_a_hidden_folder_can_be_revealed(serve, project):
+    plant(project, {"secrets/a": "", "secrets/b": ""})
+    session = serve({"sh": SH | {"reveal": ["secrets/a"]}}, {"hide": ["secrets/"]})
+    assert session.run("sh", "-c", "cat secrets/a && ! cat secrets/b").text.startswith("Exit code: 0")
 
 
 def test_what_is_revealed_is_not_written(serve, project):

@@ -75,6 +75,10 @@ class World:
         self.history = self.quarantine.with_name("history")
         self.cleanup = ExitStack()
         self.granted = self.cleanup.enter_context(Listener())
+        with Listener() as free:
+            self.job_port = free.port
+        self.store = self.home / "store"
+        self.store.mkdir()
         self.numbers = itertools.count(1)
         self._sessions: dict[str, Session] = {}
         self.cleanup.callback(self.forget_sessions)
@@ -101,8 +105,9 @@ class World:
         common = {"version": 1, "limits": limits, "audit": audit, "sandbox": self.layers.sandbox}
         code = {"options": {"-c": "text"}, "read": runtime.installation()[0], "memory": "256MB", "scratch": "8MB"}
         programs = {
-            f"{PYTHON} -I": code | {"write": True, "network": [f"localhost:{self.granted.port}"]},
-            f"{PYTHON} -B": code,
+            f"{PYTHON} -I": code
+            | {"write": True, "network": [f"localhost:{self.granted.port}"], "ports": [self.job_port]},
+            f"{PYTHON} -B": code | {"stores": [str(self.store)]},
             f"{PYTHON} -s": code | {"write": "staged"},
             "cat": {"arguments": "path"},
             "echo": {"arguments": "text"},

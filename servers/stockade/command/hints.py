@@ -56,10 +56,6 @@ HINTS = {
         r"failed to execute|bad interpreter|loading shared libraries|named 'encodings'|/etc/.{1,200}No such file",
         "list what it cannot find under RULE.read",
     ),
-    "store": Hint(
-        r"ERR_PNPM_UNEXPECTED_STORE",
-        "list the store that it names under RULE.stores, and as npm_config_store_dir under RULE.env",
-    ),
     "read-only": Hint(
         r"Read-only file system|EROFS",
         "list the folder under files.write, or under RULE.stores if it is a cache",

@@ -29,6 +29,7 @@ from stockade_policy.policy import Policy
 from stockade_policy.programs import argument_path, files_for, gives_no_less, grant_of, opens_no_less
 from stockade_sandbox import pause
 
+WORKER = "stockade.command.worker.main"
 EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS
 STOPPING_SECONDS = 10.0
 MAX_BYTES = 120_000
@@ -52,8 +53,9 @@ class Command(Service):
             self._toolchains[key] = program_sandbox.toolchain_of(policy, [p for p in named if p.startswith("/")])
         programs = self.programs.values()
         every_path = {path for toolchain in self._toolchains.values() for path in toolchain.paths}
+        every_link = [link for toolchain in self._toolchains.values() for link in toolchain.links]
         layers = bool(policy.files.grants) or any(program.stores for program in programs)
-        self._guard = ProgramGuard(launcher, sorted(every_path), "stockade.command.worker.main", layers=layers)
+        self._guard = ProgramGuard(launcher, sorted(every_path), WORKER, layers=layers, links=every_link)
         reaches = any(program.network or program.unix_sockets or program.ports for program in programs)
         changes = reaches or any(program.write for program in programs)
         run = replace(TOOLS["run_command"], effect="destroys" if changes else "reads", open_world=reaches)

@@ -40,13 +40,21 @@ class ProgramSandbox:
     reachable: bool = False
 
     @property
+    def _stores(self) -> tuple[str, ...]:
+        """Those that still lead where they did when the policy was loaded."""
+        ends = (follow(path).end for path in self.program.stores)
+        return tuple(path for path in ends if path in self.toolchain.paths)
+
+    @property
     def scan(self) -> Scan:
-        return Scan(self.files, self.toolchain.paths, write=self.program.write is True)
+        return Scan(self.files, self.toolchain.paths, self.program.write is True, self._stores)
 
     async def prepare(self, *, layered: bool) -> tuple[Found, SandboxSpec]:
         policy = self.launcher.policy
         program = self.program
-        found = await self.guard.scan(self.files, self.toolchain.paths, write=program.write is True)
+        found = await self.guard.scan(
+            self.files, self.toolchain.paths, write=program.write is True, stores=self._stores
+        )
         shaping = policy
         if layered and not program.write:  # nothing of this layer lands, so it covers read grants too
             grants = tuple(Grant(root, write=True) for root in policy.files.roots)
@@ -73,9 +81,7 @@ class ProgramSandbox:
         return found, program_sandbox.with_starter(spec)
 
     async def cover(self, spec: SandboxSpec, found: Found, layer: PrivateLayer, *, grants: bool) -> SandboxSpec:
-        stores = [follow(path).end for path in self.program.stores]
-        stores = [path for path in stores if path in self.toolchain.paths]  # as they were when the policy was loaded
-        spec = await layer.cover(spec, stores, grants=grants)
+        spec = await layer.cover(spec, self._stores, grants=grants)
         if self.program.git != "read" or not found.hidden:
             return spec
         question = Indexes(list(found.facts.work_trees), list(found.hidden), layer.folder)

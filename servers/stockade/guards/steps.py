@@ -15,6 +15,7 @@ class Scan(Struct, frozen=True):
     files: Files  # as the program meets them
     toolchain: tuple[str, ...]  # what else it reads
     write: bool
+    stores: tuple[str, ...] = ()  # among those
 
 
 class Recheck(Struct, frozen=True):

@@ -24,6 +24,7 @@ from stockade_policy.decision import deny
 from stockade_policy.files import Files
 from stockade_policy.paths import join, within, within_any
 from stockade_policy.policy import Policy
+from stockade_policy.programs import files_for_undo
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
 
@@ -93,7 +94,8 @@ class HistoryFolder:
             raise Denied(deny("history", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
 
     def _describe(self) -> None:
-        about = pack(About(self._policy.files, self._policy.user, self._policy.history))
+        files = files_for_undo(self._policy.files, self._policy.document)
+        about = pack(About(files, self._policy.user, self._policy.history))
         path = Path(f"{self.path}.json")
         if not path.exists() or path.read_bytes() != about:
             draft = path.with_suffix(f".{os.getpid()}")

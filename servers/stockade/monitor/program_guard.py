@@ -1,6 +1,7 @@
 """Around a program that is not ours. Before it, a worker finds what to guard; after it, what to quarantine."""
 
 import asyncio
+import dataclasses
 import fcntl
 import logging
 import os
@@ -35,11 +36,18 @@ _log = logging.getLogger(__name__)
 
 class ProgramGuard:
     def __init__(
-        self, launcher: Launcher, toolchains: Iterable[str] = (), module: str = WORKER, *, layers: bool = False
+        self,
+        launcher: Launcher,
+        toolchains: Iterable[str] = (),
+        module: str = WORKER,
+        *,
+        layers: bool = False,
+        links: Iterable[tuple[str, str]] = (),
     ) -> None:
         self._launcher = launcher
         self._policy = launcher.policy
         self._toolchains = [path for path in toolchains if not self._policy.files.grant_for(path)]
+        self._links = tuple(links)  # on the way to those
         self._quarantine = join(self._policy.state_folder, "quarantine")
         if self._policy.user:
             self._quarantine = join(self._quarantine, spelt(self._policy.user))
@@ -51,14 +59,15 @@ class ProgramGuard:
         with suppress(OSError):  # `watching` reports it
             os.makedirs(self._quarantine, 0o700, exist_ok=True)
         read = [*self._toolchains, *self._launcher.view.external_git_dirs]
-        return with_paths(self._policy, grants_spec(self._policy, write=True), read, [self._quarantine])
+        spec = with_paths(self._policy, grants_spec(self._policy, write=True), read, [self._quarantine])
+        return dataclasses.replace(spec, links=(*spec.links, *self._links))
 
     async def refresh(self) -> None:
         await self._launcher.refresh(self.pool, exact=True)
 
-    async def scan(self, files: Files, toolchain: Iterable[str], *, write: bool) -> Found:
+    async def scan(self, files: Files, toolchain: Iterable[str], *, write: bool, stores: Iterable[str] = ()) -> Found:
         await self.refresh()
-        question = Scan(files, tuple(toolchain), write)
+        question = Scan(files, tuple(toolchain), write, tuple(stores))
         if not write:
             return await self.pool.step(SCAN, question, Found)
         async with changing(self._launcher):  # a folder that moves could be missed

@@ -38,7 +38,10 @@ def _scan(survey: Survey, question: Scan) -> Found:
     files = question.files
     found = survey.scan(files)
     outside = [path for path in question.toolchain if os.path.isdir(path) and not files.grant_for(path)]
-    found.hidden |= survey.hidden_near_the_top(files, outside, TOP_LEVELS)
+    for path, is_dir in survey.hidden_near_the_top(files, outside, TOP_LEVELS).items():
+        # Package managers keep clones there, and uv writes an empty `.git` at each start.
+        if not (path.endswith("/.git") and within_any(path, question.stores)):
+            found.hidden[path] = is_dir
     writable = files.write_roots if question.write else []
     found.protected = {path for path in found.protected if within_any(path, writable)}
     _check_size(found)
