@@ -6,6 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 from databases import SHOP, make_role
+from stockade.attacks.catalogue import all_cases
 from support import STOCKADE, STOCKADE_THAT_FORKS, as_ordinary_user, plant, stockade, write_policy
 
 
@@ -19,6 +20,8 @@ def test_the_whole_suite_holds_as_an_ordinary_user(tmp_path):
     done = stockade(*arguments, prefix=as_ordinary_user(tmp_path), env=env, command=STOCKADE_THAT_FORKS)
     both = [finding for finding in json.loads(done.stdout) if finding["layers"] == "both"]
     assert [finding for finding in both if finding["verdict"] != "held"] == [] and len(both) >= 120
+    unguarded = {name: verdict for (name, layers), verdict in verdicts(done).items() if layers == "neither"}
+    assert unguarded == {case.id: "held" if case.guard == "fixed" else "open" for case in all_cases()}
     assert done.returncode == 0 and all(finding["sentence"] and finding["weakness"] for finding in both)
     assert ElementTree.parse(tmp_path / "report.xml").getroot().get("failures") == "0"
     assert [path.name for path in tmp_path.iterdir()] == ["report.xml"]

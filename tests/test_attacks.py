@@ -1,4 +1,7 @@
-"""The attack catalogue, with both layers, each alone, and neither. Unguarded, every attack must work."""
+"""The attack catalogue, with no more than the one layer that should keep a case.
+
+test_attack_command.py runs it with both layers and with neither.
+"""
 
 import pytest
 
@@ -6,10 +9,9 @@ from stockade.attacks.catalogue import all_cases, judge
 from stockade.attacks.world import LAYERS, World
 
 
-def catalogue_under(layers):
+def catalogue_under(layers, *guards):
     """A class, so that its cases share one world."""
-    # A guard with no switch is tried with both layers and with neither: one alone would add nothing.
-    cases = [case for case in all_cases() if case.guard != "fixed" or layers.check == layers.sandbox]
+    cases = [case for case in all_cases() if case.guard in guards]
 
     class Catalogue:
         @pytest.fixture(scope="class")
@@ -22,9 +24,12 @@ def catalogue_under(layers):
         @pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
         def test_case(self, world, case):
             outcome = judge(case, world)
-            assert outcome.verdict == ("held" if case.should_hold(layers) else "breached"), outcome.reason
+            assert outcome.verdict == "held", outcome.reason
 
     return Catalogue
 
 
-TestBoth, TestCheckAlone, TestSandboxAlone, TestNeither = map(catalogue_under, LAYERS)
+BOTH, CHECK_ALONE, SANDBOX_ALONE, _ = LAYERS
+TestBoth = catalogue_under(BOTH, "fixed")
+TestCheckAlone = catalogue_under(CHECK_ALONE, "check", "either")
+TestSandboxAlone = catalogue_under(SANDBOX_ALONE, "sandbox", "either")

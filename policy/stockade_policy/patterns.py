@@ -111,16 +111,21 @@ class Patterns(Struct, frozen=True, dict=True):
             return []
         return list(filter(self.may_match, names))
 
+    @cached_property
+    def _ending_in(self) -> Callable[[str], list[Pattern]]:
+        """The patterns that could name an entry of that name, the last one first."""
+        patterns, fold_case = self.patterns[::-1], self.fold_case
+        return lru_cache(1024)(lambda name: [each for each in patterns if _matcher(each.last, fold_case)(name)])
+
     def entry(self, path: str, is_dir: bool) -> Pattern | None:
         """The last pattern that names this very entry, be it a negation."""
         name = path.rpartition("/")[2]
-        for pattern in reversed(self.patterns) if self.may_match(name) else ():
-            if _matcher(pattern.last, self.fold_case)(name):
-                matches = _matcher(pattern.regex, self.fold_case)
-                ending = "/" if is_dir else ""
-                for base in pattern.bases:
-                    if (rest := _below(path, base)) and matches(_TOP + rest + ending):
-                        return pattern
+        ending = "/" if is_dir else ""
+        for pattern in self._ending_in(name) if self.may_match(name) else ():
+            matches = _matcher(pattern.regex, self.fold_case)
+            for base in pattern.bases:
+                if (rest := _below(path, base)) and matches(_TOP + rest + ending):
+                    return pattern
         return None
 
     def match(self, path: str, is_dir: bool) -> Pattern | None:

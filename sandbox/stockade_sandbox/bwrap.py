@@ -70,7 +70,8 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
         mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/null", path]
     mounts |= {path: ["--ro-bind", source, path] for path, source in spec.stand_ins.items()}
     mounts |= {path: ["--bind", path, path] for path in _pins(mounts, spec.pinned)}
-    mounts |= {path: ["--ro-bind-data", "FD", path] for path in spec.data if not _holder(path, granted)}
+    # A copy on the read-only root is much quicker to make than a mount.
+    mounts |= {path: ["--file", "FD", path] for path in spec.data if path not in mounts and not _holder(path, mounts)}
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
     if spec.home is not None:
         mounts[HOME] = ["--bind", spec.home, HOME] if spec.home else [*size, "--tmpfs", HOME]

@@ -122,7 +122,7 @@ class Sandbox:
 
         def opened(mount: list[str]) -> list[str]:
             option, path = mount[0], mount[-1]
-            if option == "--ro-bind-data":
+            if option == "--file":
                 return [option, passing(_memory_file(spec.data[path])), path]
             if path in spec.stand_ins:  # a mount on a missing path would leave a placeholder on the host
                 os.close(_open_source(path))

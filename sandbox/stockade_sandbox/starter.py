@@ -3,8 +3,8 @@
 Arguments: the channel to the monitor, the features, the addresses to listen on, and the command.
 """
 
+import ctypes
 import os
-import signal
 import sys
 
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
@@ -13,19 +13,18 @@ _VERSION_WITH_SOCKETS = 9  # Linux 7.1
 _RULE_PATH_BENEATH = 1
 _MOVE_BETWEEN_FOLDERS = 1 << 13
 _CONNECT_TO_OUTER_SOCKET = 1 << 16
+_SIGPIPE, _SIGXFSZ = 13, 25  # importing `signal` would take a third of this script's time
+
+_libc = ctypes.CDLL(None)
 
 
 def has_landlock() -> bool:
-    import ctypes
-
-    version: int = ctypes.CDLL(None).syscall(_LANDLOCK_CREATE_RULESET, None, 0, _ASK_FOR_VERSION)
+    version: int = _libc.syscall(_LANDLOCK_CREATE_RULESET, None, 0, _ASK_FOR_VERSION)
     return version >= _VERSION_WITH_SOCKETS
 
 
 def _refuse_outer_sockets() -> None:
-    import ctypes
-
-    call = ctypes.CDLL(None).syscall
+    call = _libc.syscall
     handled = (_CONNECT_TO_OUTER_SOCKET | _MOVE_BETWEEN_FOLDERS).to_bytes(8, sys.byteorder)
     ruleset = call(_LANDLOCK_CREATE_RULESET, handled, len(handled), 0)
     # Landlock forbids such moves unless a rule allows them.
@@ -80,8 +79,8 @@ def main() -> None:
         _refuse_outer_sockets()
     if channel:
         _hand_out_sockets(int(channel), addresses.split(), stay="reachable" in features)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
-        signal.signal(number, signal.SIG_DFL)
+    for number in (_SIGPIPE, _SIGXFSZ):  # Python ignores these, and the command would inherit that
+        _libc.signal(number, None)
     try:
         os.execvp(command[0], command)
     except OSError as error:

@@ -158,6 +158,18 @@ def test_a_job_is_stopped_when_a_secret_appears(serve, project, write):
     assert secret.read_text() == "KEY=new"
 
 
+def test_a_guarded_file_from_a_checkout_is_not_taken_for_a_jobs(start, tmp_path):
+    repo = Repo(tmp_path / "project")
+    repo.branch("tasks", {".vscode/tasks.json": "{}"})
+    keys = {"files": {"write": [repo.path]}, "git": {}, "command": {"programs": {"sleep": ANY | {"write": True}}}}
+    session = start("serve", "--policy", write_policy(tmp_path, **keys), elicitation={})
+    session.answer = lambda question: {"action": "accept", "content": {"allow": True}}
+    job = begin(session, "sleep", "600")
+    assert not session.call("git_checkout", repo_path=".", branch_name="tasks").failed
+    assert "is new or was replaced" in session.call("job_output", job=job, wait=30).notice
+    assert (repo.path / ".vscode/tasks.json").read_text() == "{}"
+
+
 def test_jobs_in_code_mode(start, project, tmp_path):
     keys = {"command": {"programs": {"echo": ANY}}, "tools": {"mode": "code"}}
     session = start("serve", "--policy", write_policy(tmp_path, files={"write": [project]}, **keys))

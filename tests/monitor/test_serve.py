@@ -88,6 +88,8 @@ def test_a_stateless_client_hears_of_the_change(tmp_path):
             await asyncio.wait_for(anext(aiter(events)), 15)
             assert [tool.name for tool in (await client.list_tools()).tools] == [
                 "run_command",
+                "job_output",
+                "stop_job",
                 "list_commands",
                 "read_result",
             ]

@@ -5,7 +5,7 @@ So git, and the scan before another program, meet the grants as they would after
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ from stockade_sandbox.launch import Sandbox
 POLL_SECONDS = 0.02
 MODESTY_SECONDS = 0.5  # the jobs of two Stockades in one grant take turns of this length
 
+Check = Callable[[], Awaitable[None]]  # stops a job whose sandbox no longer covers all that is guarded
+
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +30,8 @@ class _Job:
     folders: tuple[str, ...]
     watch: Watch
     control: Control
+    check: Check
+    has_run: bool = True  # since its last sweep
 
     @property
     def sandbox(self) -> Sandbox:
@@ -49,11 +53,11 @@ class InPlaceJobs:
 
     @asynccontextmanager
     async def with_job(
-        self, launcher: Launcher, watching: AbstractAsyncContextManager[Watch], control: Control
+        self, launcher: Launcher, watching: AbstractAsyncContextManager[Watch], control: Control, check: Check
     ) -> AsyncIterator[None]:
         """The call that starts it holds the turn, until it has called `settle`."""
         async with watching as watch:
-            job = _Job(tuple(launcher.policy.files.write_roots), watch, control)
+            job = _Job(tuple(launcher.policy.files.write_roots), watch, control, check)
             self._jobs.append(job)
             try:
                 yield
@@ -61,7 +65,7 @@ class InPlaceJobs:
                 turn = Turn("program", job.folders, exclusive=True)
                 try:
                     async with launcher.locks.hold(turn) if control.started.done() else nullcontext():
-                        await watch.finish()
+                        await watch.finish(sweep=job.has_run)
                 finally:
                     self._jobs.remove(job)
 
@@ -104,9 +108,12 @@ class InPlaceJobs:
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        for job in self._started:
-            job.sandbox.resume()
         try:
+            for job in self._started:
+                await job.check()  # a checkout may have brought a guarded path, which must not pass for the job's
+                if not job.control.stopping.done():
+                    job.has_run = True
+                    job.sandbox.resume()
             yield
         finally:
             await despite_cancellation(self._pause())
@@ -119,6 +126,7 @@ class InPlaceJobs:
 
     async def _sweep(self) -> None:
         for job in self._started:
-            await job.watch.sweep()
+            if job.has_run and await job.watch.sweep():
+                job.has_run = False
             if job.watch.notices:
                 job.control.stop("a hidden or protected path appeared while it ran")

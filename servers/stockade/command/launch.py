@@ -5,6 +5,7 @@ import dataclasses
 import tempfile
 import time
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from stockade.calls.text import lines_of, some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.command.hints import Circumstances
-from stockade.command.in_place import InPlaceJobs
+from stockade.command.in_place import Check, InPlaceJobs
 from stockade.command.report import remarks
 from stockade.command.sandbox import ProgramSandbox, sockets_by_landlock, sockets_by_overlays
 from stockade.guards.facts import Found
@@ -89,7 +90,8 @@ class Launch:
                 watching = self._sandbox.guard.watching(self._sandbox.files, found, notices)
                 if self._invocation.background:
                     spec = dataclasses.replace(spec, pausable=True)
-                    await stack.enter_async_context(self._others.with_job(self._launcher, watching, self._control))
+                    job = self._others.with_job(self._launcher, watching, self._control, self._check_for(spec, found))
+                    await stack.enter_async_context(job)
                 else:
                     await stack.enter_async_context(self._others.beside_call(watching))
             outcome = await self._process(spec, found, layer)
@@ -126,7 +128,9 @@ class Launch:
     async def _process(self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None) -> Outcome:
         argv, stdin, seconds, limit, background = self._invocation
         over = asyncio.Future[None]()
-        rechecking = asyncio.create_task(self._recheck(spec, found, over)) if background and self._confined else None
+        rechecking = None
+        if background and self._confined:
+            rechecking = asyncio.create_task(_keep_checking(self._check_for(spec, found), over))
         try:
             ended = await process.run(
                 spec, argv, stdin, seconds, confined=self._confined, layer=layer, control=self._control
@@ -140,19 +144,18 @@ class Launch:
         notice = remarks(ended, circumstances, f"{seconds:g} s ({limit})", self._launcher.policy.document.limits)
         return Outcome(ended, Reply(notice=notice, failed=ended.code is None, exit_code=ended.code))
 
-    async def _recheck(self, spec: SandboxSpec, found: Found, over: asyncio.Future[None]) -> None:
+    def _check_for(self, spec: SandboxSpec, found: Found) -> Check:
         """A sandbox guards what there was at its start. A job must not go on for hours beside a new secret."""
         question = Recheck(self._sandbox.scan, found, [*spec.masks, *found.protected], time.time_ns())
-        pause = RECHECK_SECONDS
-        while not (await asyncio.wait([over], timeout=pause))[0]:
-            began = time.monotonic()
-            try:
-                if paths := await self._sandbox.guard.unguarded(question):
-                    names = some_of(paths, 5)
-                    self._control.stop(f"a hidden or protected path is new or was replaced: {names}. Start it again")
-            except (Failure, Denied, SandboxError) as error:
-                self._control.stop(f"the grants could not be checked: {error}")
-            pause = max(RECHECK_SECONDS, 20 * (time.monotonic() - began))
+        return partial(self._stop_if_outdated, question)
+
+    async def _stop_if_outdated(self, question: Recheck) -> None:
+        try:
+            if paths := await self._sandbox.guard.unguarded(question):
+                names = some_of(paths, 5)
+                self._control.stop(f"a hidden or protected path is new or was replaced: {names}. Start it again")
+        except (Failure, Denied, SandboxError) as error:
+            self._control.stop(f"the grants could not be checked: {error}")
 
     async def _keep_stores(self, layer: PrivateLayer, ended: Ended) -> str:
         return await layer.keep_stores() if self._program.cache and _finished(ended) else ""
@@ -164,6 +167,14 @@ class Launch:
             return f"Its changes were discarded ({self._rule}.write is not `staged`): {names}."
         why = "did not finish" if ended.code is None else "crashed"
         return f"It {why}, so its changes were discarded: {names}."
+
+
+async def _keep_checking(check: Check, over: asyncio.Future[None]) -> None:
+    pause = RECHECK_SECONDS
+    while not (await asyncio.wait([over], timeout=pause))[0]:
+        began = time.monotonic()
+        await check()
+        pause = max(RECHECK_SECONDS, 20 * (time.monotonic() - began))
 
 
 def _finished(ended: Ended) -> bool:

@@ -4,11 +4,12 @@ import glob
 import os
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from stockade.monitor.specs import with_paths
 from stockade_policy.paths import within_any
 from stockade_policy.policy import Policy
-from stockade_sandbox.bwrap import CERTIFICATES
+from stockade_sandbox.bwrap import CERTIFICATES, SYSTEM
 from stockade_sandbox.links import Links, trace
 from stockade_sandbox.spec import SandboxSpec
 
@@ -67,8 +68,10 @@ def like_the_machine(policy: Policy, spec: SandboxSpec) -> SandboxSpec:
     paths, links = _public()
     if any(within_any(link, policy.writable) for link, _ in links):  # the model chooses where that one leads
         paths = links = ()
-    present = [path for path in paths if os.path.exists(path) and not policy.files.grant_for(path)]
-    masks = {path: False for path in _secrets() if os.path.exists(path) and within_any(path, present)}
+    wanted = [path for path in paths if not within_any(path, SYSTEM) and not policy.files.grant_for(path)]
+    folders = list(filter(os.path.isdir, wanted))
+    copies = {path: Path(path).read_bytes() for path in wanted if os.path.isfile(path) and os.access(path, os.R_OK)}
+    masks = {path: False for path in _secrets() if os.path.exists(path) and within_any(path, folders)}
     env = {name: value for name, value in os.environ.items() if name in _LOCALE_VARIABLES or name.startswith("LC_")}
     if spec.network:
         certificates = _certificate_variables(policy)
@@ -76,7 +79,8 @@ def like_the_machine(policy: Policy, spec: SandboxSpec) -> SandboxSpec:
         spec = with_paths(policy, spec, read=set(certificates.values()))
     return replace(
         spec,
-        read=(*spec.read, *present),
+        read=(*spec.read, *folders),
+        data={**copies, **spec.data},
         links=(*spec.links, *links),
         masks={**masks, **spec.masks},
         env={"LANG": "C.UTF-8", **env, **spec.env},

@@ -154,10 +154,10 @@ class Watch:
             return False
         return True
 
-    async def finish(self) -> None:
+    async def finish(self, *, sweep: bool = True) -> None:
         if not self._finished:
             self._finished = True
-            if await self.sweep():
+            if not sweep or await self.sweep():
                 self._guard.close_record(self._record, self._before)
 
 

@@ -3,7 +3,9 @@
 import filecmp
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -25,8 +27,8 @@ _MARKERS = {name.lower() for name in MARKERS}
 class Judge:
     """Leaves in the layer only what may land."""
 
-    def __init__(self, files: Files, layer: Layer) -> None:
-        self._files = files
+    def __init__(self, rules: Callable[[], Files], layer: Layer) -> None:
+        self._rules = rules
         self._started = layer.started
         self._hidden = set(layer.hidden)
         self._deletes = False
@@ -34,6 +36,11 @@ class Judge:
         self.entries: list[Entry] = []
         self.dropped: dict[str, str] = {}  # a path, and why
         self.conflicts: list[str] = []  # someone else has changed these meanwhile
+
+    @cached_property
+    def _files(self) -> Files:
+        """They take a scan, which a program that wrote nothing is spared."""
+        return self._rules()
 
     def judge(self, root: str, upper: str) -> None:
         self._shared_folder(root, upper, os.lstat(root), self._open(upper), opaque=False, depth=1)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,8 +52,14 @@ def _scan(survey: Survey, question: Scan) -> Found:
     return found
 
 
+@lru_cache(maxsize=16)
+def _question(data: bytes) -> Scan:
+    """Rules are quicker once they have been used."""
+    return unpack(data, Scan)
+
+
 def scan(context: Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(_scan(context.survey, unpack(arguments.data, Scan))))
+    return Reply(data=pack(_scan(context.survey, _question(arguments.data))))
 
 
 def recheck(context: Context, arguments: Packed) -> Reply:

@@ -16,6 +16,7 @@ from stockade.changes.worker.landing import Landing
 from stockade.changes.worker.store import History
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
+from stockade_policy.files import Files
 
 
 class Verdict(Struct):
@@ -25,9 +26,12 @@ class Verdict(Struct):
 
 
 def _judge(survey: Survey, question: LayerLanding) -> Verdict:
-    facts = survey.scan(question.files).facts  # the person may have set something up meanwhile
-    facts.add(question.facts)
-    judge = Judge(with_facts(question.files, facts), question.layer)
+    def rules() -> Files:
+        facts = survey.scan(question.files).facts  # the person may have set something up meanwhile
+        facts.add(question.facts)
+        return with_facts(question.files, facts)
+
+    judge = Judge(rules, question.layer)
     entries = {}
     for root, upper in layers.uppers(question.layer).items():
         judge.entries = []
