@@ -32,8 +32,9 @@ def files_for(files: Files, grant: str, program: Program) -> Files:
 
 def files_for_undo(files: Files, document: Document) -> Files:
     """What some program may write may also be put back."""
-    programs = document.command.programs.values() if document.command else ()
-    texts = dict.fromkeys(text for program in programs for text in program.unprotect)
+    if not document.command:
+        return files
+    texts = dict.fromkeys(text for program in document.command.programs.values() for text in program.unprotect)
     patterns = tuple(_pattern(text, grant) for text in texts for grant in files.write_roots)
     return replace(files, unprotected=Patterns(patterns))
 

@@ -66,8 +66,9 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
         if not already_read_only:
             mounts[path] = ["--ro-bind", path, path]
     # A device cannot be opened on these mounts, so reading a covered file is an error and not an empty text.
+    # Not /dev/null: a program that watches the file would hear of every write to that, on the host too.
     for path, is_dir in spec.masks.items():
-        mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/null", path]
+        mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/full", path]
     mounts |= {path: ["--ro-bind", source, path] for path, source in spec.stand_ins.items()}
     mounts |= {path: ["--bind", path, path] for path in _pins(mounts, spec.pinned)}
     # A copy on the read-only root is much quicker to make than a mount.

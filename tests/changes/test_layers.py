@@ -36,7 +36,7 @@ def test_changes_land_and_guarded_ones_are_dropped_and_named(desk, tmp_path, bwr
         "n/set",
     }
     assert after["n/set"][0] == "0o100755" and not os.listxattr(desk.project / "n")
-    assert "The program changed a.txt, deleted app/x, added n/ (2 files)." in result.notice
+    assert "The program changed a.txt, added n/ (2 files), deleted app/x." in result.notice
     assert all(f" {name} (" in result.notice for name in (".env", ".envrc", ".git", ".vscode", "n/.aws", "n/g", "pipe"))
     line = audit_lines(tmp_path)[-1]
     assert line["exit_code"] == 3 and f"{desk.project}/app/x" in line["paths"] and not layers(desk)

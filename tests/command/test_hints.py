@@ -23,6 +23,11 @@ SANITIZED = "echo 'int main() {}' | gcc -fsanitize=address -x c - -o /tmp/a && /
 CASES = {
     "git": ("git status", {}, {"git": "read"}),
     "network": ("bash -c 'echo > /dev/tcp/localhost/PORT'", {}, {"network": ["localhost:PORT"]}),
+    "offline": (
+        "npm dist-tag ls a --cache /tmp/npm --registry http://localhost:PORT --offline=$OFFLINE --fetch-retries=0",
+        {"env": {"OFFLINE": "true"}},
+        {"env": {"OFFLINE": "false"}, "network": ["localhost:PORT"]},
+    ),
     "sanitizer": (SANITIZED, {}, {"memory": "200TB", "env": {"ASAN_OPTIONS": "detect_leaks=0"}}),
     "memory": ("PYTHON -c 'bytes(100 << 20)'", {"memory": "64MB"}, {"memory": "1GB"}),
     "threads": (f"PYTHON -c '{THREADS}'", {"memory": "64MB"}, {"memory": "4GB"}),
@@ -65,6 +70,7 @@ def test_each_hint_mends_the_failure(start, project, tmp_path):
         del cases["sockets"]
 
     with Listener() as listener:
+        listener.reply = b'HTTP/1.0 200 OK\r\n\r\n{"latest": "1.0.0"}'
 
         def filled(value):
             text = json.dumps(value).replace("ROOT", str(tmp_path)).replace("PORT", str(listener.port))
@@ -95,6 +101,11 @@ def test_each_hint_mends_the_failure(start, project, tmp_path):
             session = serve(mended, **mending) if mending.keys() & SECTIONS else after
             passed = session.call("run_command", command=command)
             assert passed.text.startswith("Exit code: 0"), (name, passed.blocks)
+
+
+def test_an_ordinary_failure_gets_no_hint(serve):
+    failed = serve({"sh": {"arguments": "any"}}).run("sh", "-c", "echo '1 failed (setup 0ms, environment 0ms)'; false")
+    assert failed.text.startswith("Exit code: 1") and not failed.notice
 
 
 def test_colours_and_progress_are_left_out(serve):

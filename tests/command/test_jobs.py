@@ -177,3 +177,15 @@ def test_jobs_in_code_mode(start, project, tmp_path):
         "job = (await run_command(command=['echo', 'hi'], background=True))['job']\nawait job_output(job=job, wait=9)"
     )
     assert session.call("execute_code", code=code).text == str({"exit_code": 0, "stdout": "hi\n", "stderr": ""})
+
+
+def test_a_job_outlasts_a_policy_that_is_saved_by_renaming(start, project):
+    (folder := project / ".stockade").mkdir()
+    policy = write_policy(
+        folder, files={"write": ["."]}, command={"programs": {"sleep": ANY | {"write": True}}}, audit={}
+    )
+    session = start("command", "--policy", policy)
+    job = begin(session, "sleep", "600")
+    (folder / "draft").write_text(f"{policy.read_text()}\n# saved\n")
+    (folder / "draft").rename(policy)
+    assert session.call("job_output", job=job, wait=1.5).text == "Still running"

@@ -118,7 +118,8 @@ def test_one_program_may_write_what_is_protected_from_the_others(serve, project,
     for shell, text in (("sh", "old"), ("dash", "new\n")):
         session.run(shell, "-c", "echo new | tee .venv/lib .envrc")
         assert ((project / ".venv/lib").read_text(), (project / ".envrc").read_text()) == (text, "old")
-    assert stockade("undo", "--yes", "--policy", tmp_path / "policy.yaml").returncode == 0
+    for words in (["changes"], ["undo", "--yes"], ["undo", "--yes", "--since", "5m"]):
+        assert stockade(*words, "--policy", tmp_path / "policy.yaml").returncode == 0
     assert (project / ".venv/lib").read_text() == "old"
 
 
@@ -147,3 +148,19 @@ def test_a_folder_of_programs_may_lie_behind_a_link(serve, tmp_path):
     (tmp_path / "sdk/1.0/bin/cat").chmod(0o755)
     (tmp_path / "sdk/current").symlink_to("1.0")
     assert serve({"cat": {"path": [tmp_path / "sdk/current/bin"]}}).run("cat").text.endswith("own\n")
+
+
+def test_a_covered_file_does_not_seem_to_change(serve):
+    session = serve({"sh": ANY | {"write": True}})
+    assert session.run("sh", "-c", "test -c .env && ! test .env -ef /dev/null").text == "Exit code: 0"
+
+
+def test_accents_may_be_in_either_form(serve, project, tmp_path):
+    stored = plant(project / "de\u0301", {"a": "old"})
+    session = serve({"sh": ANY | {"write": "staged"}})
+    session.run("sh", "-c", "echo new > a", directory="d\u00e9")
+    assert (stored / "a").read_text() == "new\n"
+    assert (
+        stockade("undo", "--yes", "--path", project / "d\u00e9/a", "--policy", tmp_path / "policy.yaml").returncode == 0
+    )
+    assert (stored / "a").read_text() == "old"

@@ -1,6 +1,7 @@
 """Text on its way to a model, a log or a terminal, and the way back for a name that was shown."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 
 from stockade.calls.tool import Failure
@@ -39,6 +40,11 @@ def _character(escape: re.Match[str]) -> str:
 
 def has_other_spellings(name: str) -> bool:
     return "\\" in name or not name.isascii()
+
+
+def accent_forms(path: str) -> list[str]:
+    """The path itself, and with its accents composed and decomposed."""
+    return [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
 
 
 def spelt_by(asked: str, names: Collection[str]) -> list[str]:

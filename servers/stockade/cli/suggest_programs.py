@@ -97,6 +97,8 @@ def _needs(name: str, directory: str, policy: Policy) -> Rule | None:
         rule = _rule_in(os.path.realpath(directory), name, policy)  # a part of the project may have its own tools
     if rule is None:
         return None
+    if os.path.basename(name) == "git":
+        rule["git"] = "read"
     if not policy.document.sandbox or not policy.files.write_roots:  # nothing could be staged
         rule.pop("write", None)
     granted = [*policy.files.roots, *policy.writable]

@@ -8,7 +8,7 @@ from itertools import groupby
 
 import click
 
-from stockade.calls.text import encodable, one_line, some_of
+from stockade.calls.text import accent_forms, encodable, one_line, some_of
 from stockade.calls.tool import Approval
 from stockade.changes import steps
 from stockade.cli.common import Mistake, mistakes, moment, policy_option, say
@@ -131,12 +131,12 @@ def undo(
     """
     if ids and since:
         raise Mistake("Give ids or --since, not both.")
-    only = tuple(map(_real, paths))
+    only = tuple(dict.fromkeys(spelling for path in paths for spelling in accent_forms(_real(path))))
 
     async def main() -> int:
         async with histories(policy_file, user) as found:
             for path in only:
-                if not overlaps(path, found.folders):
+                if not any(overlaps(spelling, found.folders) for spelling in accent_forms(path)):
                     raise Mistake(one_line(f"{path} is outside {', '.join(found.folders)}."))
             chosen = await _choose(found, ids, since, only)
             if not chosen:

@@ -31,7 +31,13 @@ HINTS = {
     "git": Hint(r"not a git repository", "set RULE.git: read", lambda met: met.program.git != "read"),
     "network": Hint(
         r"is unreachable|ENETUNREACH|name resolution|EAI_AGAIN|resolve host|Connection refused|ECONNREFUSED",
-        "list the host and port under RULE.network",
+        "list the host and port under RULE.network, or a job's port under `ports` in that job's rule",
+    ),
+    "offline": Hint(
+        r"ENOTCACHED|network (?:was|is) disabled|ERR_PNPM_NO_OFFLINE|--offline was specified|GOPROXY=off",
+        "list the registry under RULE.network and turn offline mode off in RULE.env, "
+        "unless list_commands shows an install command that reaches it",
+        lambda met: not met.program.network,
     ),
     "sanitizer": Hint(
         _SANITIZER,
@@ -92,7 +98,9 @@ def _advice(output: str, met: Circumstances) -> Iterator[str]:
     fitting = [name for name, hint in HINTS.items() if hint.applies(met) and re.search(hint.sign, output, re.I)]
     yield from (HINTS[name].advice for name in (["sanitizer"] if "sanitizer" in fitting else fitting))
     names = {os.path.basename(path) for path in met.found.hidden} - {".git"}
-    if any(name in output for name in names) or (".env" in names and re.search(r"environ|\.env|KeyError", output)):
+    if any(name in output for name in names) or (
+        ".env" in names and re.search(r"os\.environ|environment variable|process\.env|KeyError", output)
+    ):
         yield "list the hidden file under RULE.reveal"
 
 

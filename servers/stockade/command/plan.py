@@ -171,7 +171,9 @@ class Command(Service):
                 return job.ending.result()
             if self.policy.document.tools.mode == "code":
                 return Reply(json.dumps({"job": job.name}), lines_of(*ports))
-            return Reply(lines_of(f"Started {job.name}. job_output gives its output, and stop_job ends it.", *ports))
+            layered = "" if sandbox.program.write is True else "It works in a private layer, and may miss later edits."
+            started = f"Started {job.name}. job_output gives its output, and stop_job ends it."
+            return Reply(lines_of(started, *ports, layered))
         if self.terminal:
             return await self._jobs.run_for_person(sandbox, invocation, self.terminal, approval)
         ended, reply = await self._jobs.run(sandbox, invocation, Control(), approval)

@@ -39,7 +39,7 @@ async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
 
 def policy_of(policy: Policy, about: history.About) -> Policy:
     """The policy of the server that last used a history, as far as an undo needs it."""
-    document = replace(policy.document, history=about.settings or False)
+    document = replace(policy.document, history=about.settings or False, command=None)
     writable = (*policy.writable, *about.files.write_roots)
     return replace(policy, document=document, files=about.files, user=about.user, writable=writable)
 

@@ -74,7 +74,9 @@ def recheck(context: Context, arguments: Packed) -> Reply:
         if now.inodes[path] != before.inodes.get(path) or (birth_time_ns(path) or 0) > question.started:
             unguarded.add(path)
     passing = f"/{TRANSIT}"  # another call's change, on its way
-    return Reply(data=pack(sorted(path for path in unguarded if passing not in path)))
+    # What lies in a protected folder is read-only by that folder's mount.
+    covered = {path for path in now.protected if within_any(os.path.dirname(path), before.protected)}
+    return Reply(data=pack(sorted(path for path in unguarded - covered if passing not in path)))
 
 
 def _check_size(found: Found) -> None:

@@ -73,7 +73,8 @@ def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
         landing.require_room(entries)
         mirrors = {root: landing.bring(uppers[root], root, own) for root, own in verdict.entries.items()}
         landed = landing.land(entries, mirrors)
-    done = some_of(describe(item, start) for item in landed.items)
+    items = sorted(landed.items, key=lambda item: item.path.count("/"))  # a lock file before the files of a package
+    done = some_of(describe(item, start) for item in items)
     said = [f"The program {done}." if done else "", _not_landed(verdict, landed.skipped, start), landed.notice]
     return Reply(notice=lines_of(*said), changed=landed.changed)
 

@@ -222,7 +222,7 @@ ecosystems:
     <<: *node
     signs: [package.json]
     programs: [npm, npx]
-    install: [npm install, npm i, npm ci, npm uninstall, npm update]
+    install: [npm install, npm i, npm add, npm ci, npm uninstall, npm update]
     serve: [npm run dev]
     places:
       cache: [$npm_config_cache, $NPM_CONFIG_CACHE, ~/.npmrc#cache, ~/.npm]

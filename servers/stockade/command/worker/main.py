@@ -2,8 +2,11 @@
 
 import os
 
+from msgspec.structs import replace
+
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
+from stockade.calls.text import accent_forms
 from stockade.calls.tool import Failure, Reply, require, table
 from stockade.changes.worker import main as changes
 from stockade.command.tools import COPY_INDEXES, RESOLVE, Indexes, Names, Resolved
@@ -18,6 +21,7 @@ from stockade_sandbox.bwrap import SYSTEM_PATH
 def resolve(context: changes.Context, arguments: Packed) -> Reply:
     survey = context.survey
     names = unpack(arguments.data, Names)
+    names = replace(names, directory=next(filter(os.path.isdir, accent_forms(names.directory)), names.directory))
     directory = os.path.realpath(names.directory)
     check_names(survey, names, directory)
     if not os.path.isdir(directory):
