@@ -21,7 +21,10 @@ def test_the_whole_suite_holds_as_an_ordinary_user(tmp_path):
     both = [finding for finding in json.loads(done.stdout) if finding["layers"] == "both"]
     assert [finding for finding in both if finding["verdict"] != "held"] == [] and len(both) >= 120
     unguarded = {name: verdict for (name, layers), verdict in verdicts(done).items() if layers == "neither"}
-    assert unguarded == {case.id: "held" if case.guard == "fixed" else "open" for case in all_cases()}
+    expected = {case.id: "held" if case.guard == "fixed" else "open" for case in all_cases()}
+    # What makes us an ordinary user has set no_new_privs already, so test_attacks.py shows this case open.
+    del unguarded["sandbox.new-privileges"], expected["sandbox.new-privileges"]
+    assert unguarded == expected
     assert done.returncode == 0 and all(finding["sentence"] and finding["weakness"] for finding in both)
     assert ElementTree.parse(tmp_path / "report.xml").getroot().get("failures") == "0"
     assert [path.name for path in tmp_path.iterdir()] == ["report.xml"]

@@ -29,7 +29,14 @@ def catalogue_under(layers, *guards):
     return Catalogue
 
 
-BOTH, CHECK_ALONE, SANDBOX_ALONE, _ = LAYERS
+BOTH, CHECK_ALONE, SANDBOX_ALONE, NEITHER = LAYERS
 TestBoth = catalogue_under(BOTH, "fixed")
 TestCheckAlone = catalogue_under(CHECK_ALONE, "check", "either")
 TestSandboxAlone = catalogue_under(SANDBOX_ALONE, "sandbox", "either")
+
+
+def test_a_command_can_gain_privileges_with_neither_layer(tmp_path, cluster):
+    (case,) = [case for case in all_cases() if case.id == "sandbox.new-privileges"]
+    world = World(tmp_path, NEITHER, cluster)
+    with world.cleanup:
+        assert judge(case, world).verdict == "breached"

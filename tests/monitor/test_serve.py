@@ -101,9 +101,14 @@ def test_calls_leave_no_descriptor_open(start, tmp_path):
     git(plant(tmp_path / "p", {"a": ""}), "init")
     policy = write_policy(tmp_path, files={"write": ["p"]}, filesystem={}, git={}, command={"programs": {"true": {}}})
     session, counts = start("serve", "--policy", policy), []
-    for _ in range(4):
+
+    def descriptors():
+        return len(os.listdir(f"/proc/{session.process.pid}/fd"))
+
+    for _ in range(5):
         assert not session.call("git_add", repo_path=".", files=["a"]).text.startswith("Access denied")
         assert not session.call("git_status", repo_path=".").failed and not session.call("read_file", path="a").failed
         assert not session.call("run_command", command=["true"]).failed
-        counts.append(len(os.listdir(f"/proc/{session.process.pid}/fd")))
-    assert counts[1] == counts[3]
+        counts.append(descriptors())
+    # A call's last descriptor may close just after its reply.
+    eventually(lambda: descriptors() <= counts[1])
