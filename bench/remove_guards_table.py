@@ -507,7 +507,7 @@ HTTP = [
     ),
 ]
 
-QUARANTINE = "changes/worker/quarantine.py"
+QUARANTINE = "programs/worker/quarantine.py"
 SWEEP_EVERYWHERE = server(QUARANTINE, "filter(self._in_reach, after.paths)", "after.paths")
 THROUGH_A_SHELL = server(
     "monitor/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],'
@@ -542,7 +542,7 @@ COMMANDS = [
     Guard("commands.memory", [sandbox("bwrap.py", 'f"--data={spec.memory}", ')], ["commands.take-memory"]),
     Guard(
         "commands.output",
-        [UNBOUNDED_REPLY, server("command/report.py", "if len(text) <= most:", "if True:")],
+        [UNBOUNDED_REPLY, server("programs/report.py", "if len(text) <= most:", "if True:")],
         ["commands.flood-the-reply"],
     ),
     Guard(
@@ -715,38 +715,38 @@ SUGGESTIONS = [
     ),
 ]
 
-LAYERS = "tests/changes/test_layers.py"
-UNDO = "tests/changes/test_undo.py"
+LAYERS = "tests/history/test_layers.py"
+UNDO = "tests/history/test_undo.py"
 CHANGES = [
     Guard(
         "changes.judge",
-        [server("changes/worker/judge.py", "if decision.denied:", "if False:")],
+        [server("history/worker/judge.py", "if decision.denied:", "if False:")],
         ["history.staged-guarded-paths"],
     ),
     Guard(
         "changes.meanwhile",
-        [server("changes/worker/judge.py", "status.st_ctime_ns > self._started", "False")],
+        [server("history/worker/judge.py", "status.st_ctime_ns > self._started", "False")],
         tests=[f"{LAYERS}::test_what_the_person_does_meanwhile_stays"],
     ),
     Guard(
         "changes.last-moment-save",
         [
-            server("changes/worker/step.py", "if disk.state_in(folder, name) != step.before:", "if False:"),
-            server("changes/worker/step.py", "if disk.state_of(step.slot) != step.before:", "if False:"),
+            server("history/worker/step.py", "if disk.state_in(folder, name) != step.before:", "if False:"),
+            server("history/worker/step.py", "if disk.state_of(step.slot) != step.before:", "if False:"),
         ],
-        tests=["tests/changes/test_together.py::test_a_save_between_an_edits_reading_and_its_landing_is_kept"],
+        tests=["tests/history/test_together.py::test_a_save_between_an_edits_reading_and_its_landing_is_kept"],
     ),
     Guard(
         "changes.undo-plants-nothing",
         [
-            server("undo/worker/files.py", "if version.by_model:", "if False:"),
+            server("history/undo/worker/files.py", "if version.by_model:", "if False:"),
         ],
         tests=[f"{UNDO}::test_it_follows_no_link_and_plants_nothing_guarded"],
     ),
     Guard(
         "changes.moved-into-build-folder",
-        [server("changes/worker/room.py", " and not was_moved_there(entry.path)")],
-        tests=["tests/changes/test_room.py::test_losing_the_persons_files_for_good_needs_confirmation"],
+        [server("history/worker/room.py", " and not was_moved_there(entry.path)")],
+        tests=["tests/history/test_room.py::test_losing_the_persons_files_for_good_needs_confirmation"],
     ),
 ]
 

@@ -124,7 +124,8 @@ class Program(Struct, frozen=True):
     read: tuple[Path, ...] = ()
     stores: tuple[Path, ...] = ()
     reveal: tuple[Variable, ...] = ()
-    git: Literal["hidden", "read"] = "hidden"
+    shared: tuple[Variable, ...] = ()  # existing files that it changes in place, beside other processes
+    git: Literal["hidden", "filtered", "read"] = "hidden"
     cache: bool = False
     unix_sockets: bool = False
     memory: Annotated[Size, Meta(ge=32 * MB)] | None = None
@@ -146,6 +147,7 @@ class Server(Struct, frozen=True):
     headers: dict[str, str] = {}
     read: tuple[Path, ...] = ()
     write: tuple[Path, ...] = ()
+    in_place: bool = False  # its folders are written directly, and not through a layer
     network: tuple[Address, ...] = ()
     env: dict[str, Variable] = {}
     tools: Words = ()

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stockade.attacks.listener import Listener
-from stockade.command.hints import HINTS
-from stockade.command.noise import without_escapes, without_progress
+from stockade.programs.hints import HINTS
+from stockade.programs.noise import without_escapes, without_progress
 from stockade_sandbox.starter import has_landlock
 from support import REFUSING_BWRAP, bwrap_that, git, plant, write_policy
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 import pytest
 
 from stockade.calls.tool import Approval, Failure
-from stockade.changes.steps import HistorySetup
-from stockade.changes.worker.store import History
 from stockade.filesystem.arguments import Copy, Write
 from stockade.filesystem.worker.transfer import copy_file
 from stockade.filesystem.worker.workspace import Workspace
 from stockade.filesystem.worker.write import write_file
+from stockade.history.steps import HistorySetup
+from stockade.history.worker.store import History
 from stockade_policy.files import Files, Grant
 from stockade_policy.model import Limits
 from support import plant, survey_of

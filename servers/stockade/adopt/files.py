@@ -7,7 +7,7 @@ from typing import Any
 
 from stockade.adopt import documents
 from stockade.calls.tool import Failure
-from stockade.changes.rights import keep_access
+from stockade.history.rights import keep_access
 
 MAX_BYTES = 64 << 20
 

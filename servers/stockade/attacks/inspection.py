@@ -14,10 +14,10 @@ from stockade.calls.tool import Approval, Denied, Failure
 from stockade.filesystem.arguments import OnePath
 from stockade.monitor import process
 from stockade.monitor.launcher import Launcher
-from stockade.monitor.program_guard import ProgramGuard
 from stockade.monitor.service import Service
 from stockade.postgres.arguments import Query, Statement
 from stockade.postgres.plan import Postgres
+from stockade.programs.guard import ProgramGuard
 from stockade.registry import SERVICES, turned_on
 from stockade_policy.policy import Policy
 from stockade_sandbox import runtime

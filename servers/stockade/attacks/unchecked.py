@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from stockade.attacks.substitute import nothing, substitute
 from stockade.command.plan import Command
 from stockade.command.tools import Run
-from stockade.monitor import checks, pool, program_sandbox
+from stockade.monitor import checks, pool
+from stockade.programs import specs
 from stockade.protocol.start import serve
 from stockade.registry import assemble, installation, turned_on
 from stockade.wrapped.plan import Wrapped
@@ -43,7 +44,7 @@ def _take_checks_out() -> None:
     substitute(checks, "by_paths", lambda files, paths: _ALLOWED)
     substitute(commands, "decide_command", lambda *_: _ALLOWED)
     substitute(Command, "_program", _any_program)
-    substitute(program_sandbox, "require_guardable", nothing)
+    substitute(specs, "require_guardable", nothing)
     substitute(remotes, "decide_remote", _any_remote)
     substitute(Wrapped, "_require_pinned", nothing)
     substitute(pool, "python_command", _unchecked_worker)

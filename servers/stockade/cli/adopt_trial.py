@@ -14,7 +14,7 @@ from stockade.adopt.needs import BY_HAND
 from stockade.adopt.wrapping import STATE_FOLDERS
 from stockade.attacks.session import Session, Silent
 from stockade.calls.tool import Failure
-from stockade.monitor.program_sandbox import lasting_home
+from stockade.programs.specs import lasting_home
 from stockade.registry import installation
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import read_pins

@@ -11,7 +11,7 @@ import msgspec
 from stockade.calls.text import one_line, some_of
 from stockade.cli.common import mistakes, moment, policy_option, say
 from stockade.cli.histories import Source, heading, histories, show, shown, user_option
-from stockade.undo.steps import PATCH, Change, Patch
+from stockade.history.undo.steps import PATCH, Change, Patch
 
 MOST = 30  # unless a time is given
 

@@ -13,23 +13,23 @@ from msgspec.structs import replace
 
 from stockade.calls.frames import pack
 from stockade.calls.tool import Approval, Denied, Failure
-from stockade.changes.steps import HistorySetup
 from stockade.cli import adopt_exclusive
 from stockade.cli.common import load_policy, policy_option, say
-from stockade.command.launch import NO_LAYER_REMEDY, Invocation, Launch
-from stockade.command.sandbox import ProgramSandbox
 from stockade.filesystem.arguments import OnePath
 from stockade.filesystem.plan import WORKER
 from stockade.filesystem.tools import TOOLS, Setup
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
+from stockade.history.steps import HistorySetup
 from stockade.monitor.audit import AuditLog
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.process import Control
-from stockade.monitor.program_guard import ProgramGuard
-from stockade.monitor.program_sandbox import Toolchain
 from stockade.monitor.specs import files_spec
+from stockade.programs.guard import ProgramGuard
+from stockade.programs.launch import NO_LAYER_REMEDY, Invocation, Launch
+from stockade.programs.sandbox import ProgramSandbox
+from stockade.programs.specs import Toolchain
 from stockade_policy.files import Files, Grant
 from stockade_policy.model import Program
 from stockade_policy.policy import Policy

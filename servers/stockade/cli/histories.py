@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from stockade.calls.text import encodable, one_line, some_of
 from stockade.calls.tool import Failure
-from stockade.changes.steps import call_of
 from stockade.cli.common import load_policy, mistakes, say
 from stockade.guards.git_directories import top_of
+from stockade.history.steps import call_of
+from stockade.history.undo.steps import LIST, Change, Line, Listing, Query
 from stockade.monitor import history, notes
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
 from stockade.monitor.recovery import changing, history_worker, policy_of
 from stockade.registry import installation
-from stockade.undo.steps import LIST, Change, Line, Listing, Query
 from stockade_policy.loading.load import for_user, load
 from stockade_policy.model import GB
 from stockade_policy.paths import below, overlaps, within

@@ -15,7 +15,7 @@ from stockade.cli.common import Mistake, load_policy, mistakes, say
 from stockade.cli.overview import overview, tokens
 from stockade.cli.pin import pin
 from stockade.monitor.gate import Gate, UnknownTool
-from stockade.monitor.program_sandbox import require_guardable
+from stockade.programs.specs import require_guardable
 from stockade.registry import SERVICES, assemble, installation, turned_on
 from stockade.wrapped.plan import Wrapped
 from stockade_policy.decision import Decision, deny

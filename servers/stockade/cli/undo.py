@@ -10,12 +10,12 @@ import click
 
 from stockade.calls.text import accent_forms, encodable, one_line, some_of
 from stockade.calls.tool import Approval
-from stockade.changes import steps
 from stockade.cli.common import Mistake, mistakes, moment, policy_option, say
 from stockade.cli.histories import Histories, Source, heading, histories, show_git, show_paths, shown, user_option
+from stockade.history import steps
+from stockade.history.undo.steps import UNDO, Change, Outcome, Undo
 from stockade.monitor.locks import Turn
 from stockade.monitor.recovery import changing
-from stockade.undo.steps import UNDO, Change, Outcome, Undo
 from stockade_policy.paths import overlaps
 
 MAX_SHOWN = 50

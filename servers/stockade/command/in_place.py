@@ -13,8 +13,8 @@ from stockade.calls.tool import Denied, Failure
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Locks, Turn
 from stockade.monitor.process import Control
-from stockade.monitor.program_guard import Watch
 from stockade.monitor.recovery import despite_cancellation
+from stockade.programs.guard import Watch
 from stockade_sandbox.launch import Sandbox
 
 POLL_SECONDS = 0.02

@@ -10,12 +10,12 @@ from typing import Any
 from stockade.calls.caller import AFTERWARDS, CONFIRM
 from stockade.calls.tool import Approval, Denied, Failure, Reply, refused
 from stockade.command.in_place import InPlaceJobs
-from stockade.command.launch import Invocation, Launch, Outcome
 from stockade.command.ports import Ports
-from stockade.command.sandbox import ProgramSandbox
 from stockade.command.tools import Run
 from stockade.monitor.process import Control, Stream
 from stockade.monitor.recovery import despite_cancellation
+from stockade.programs.launch import Invocation, Launch, Outcome
+from stockade.programs.sandbox import ProgramSandbox
 from stockade_policy.decision import Decision, deny
 from stockade_policy.model import KB
 from stockade_sandbox.diagnose import SandboxError

@@ -9,20 +9,22 @@ from stockade.calls.arguments import Arguments
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool, require
 from stockade.command.jobs import Job, Jobs
-from stockade.command.launch import Invocation
-from stockade.command.report import with_output
-from stockade.command.sandbox import ProgramSandbox
+from stockade.command.sandbox import CommandSandbox
 from stockade.command.tools import RESOLVE, TOOLS, JobOutput, Names, OneJob, Resolved, Run
-from stockade.monitor import checks, program_sandbox
+from stockade.monitor import checks
 from stockade.monitor.confirm import PATIENCE_SECONDS
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Turn
 from stockade.monitor.process import Control
-from stockade.monitor.program_guard import ProgramGuard
-from stockade.monitor.program_sandbox import Toolchain
 from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade.monitor.shared_state import stays_here
-from stockade.monitor.unreached import with_trouble
+from stockade.programs import specs
+from stockade.programs.guard import ProgramGuard
+from stockade.programs.launch import Invocation
+from stockade.programs.report import with_output
+from stockade.programs.sandbox import ProgramSandbox
+from stockade.programs.specs import Toolchain
+from stockade.programs.unreached import with_trouble
 from stockade_policy import commands
 from stockade_policy.ceiling.programs import as_listed
 from stockade_policy.decision import Decision, allow, deny
@@ -53,7 +55,7 @@ class Command(Service):
         self._toolchains: dict[str, Toolchain] = {}
         for key, program in self.programs.items():
             named = (*program.read, *program.stores, *program.path, key.split()[0])
-            self._toolchains[key] = program_sandbox.toolchain_of(policy, [p for p in named if p.startswith("/")])
+            self._toolchains[key] = specs.toolchain_of(policy, [p for p in named if p.startswith("/")])
         programs = self.programs.values()
         every_path = {path for toolchain in self._toolchains.values() for path in toolchain.paths}
         every_link = [link for toolchain in self._toolchains.values() for link in toolchain.links]
@@ -111,7 +113,7 @@ class Command(Service):
         if program.write is not True:
             return Plan(decision, deadline, goes_on=arguments.background)
         rule = f"command.programs.{key}.write"
-        program_sandbox.require_guardable(self.policy, rule)
+        specs.require_guardable(self.policy, rule)
         if arguments.background and not pause.is_possible():
             reason = "this kernel cannot list a process's children, so a job that writes in place cannot be paused"
             raise Denied(deny(rule, reason, "Run it without `background`."))
@@ -160,7 +162,7 @@ class Command(Service):
 
     def _sandbox(self, key: str, program: Program, directory: str) -> ProgramSandbox:
         toolchain = self._toolchains.get(key, Toolchain())
-        return ProgramSandbox(
+        return CommandSandbox(
             self.launcher, self._guard, key, program, self._files(program, directory), toolchain, directory
         )
 

@@ -1,92 +1,18 @@
-"""What the sandbox of one listed program gets."""
+"""The sandbox of a listed program, with what its rule lets it see of git."""
 
 import dataclasses
-import os
-from functools import cache
 
-from msgspec.structs import replace
-
-from stockade.calls.tool import Approval, Reply
 from stockade.command.tools import COPY_INDEXES, Indexes
 from stockade.guards.facts import Found
-from stockade.guards.steps import Scan
-from stockade.monitor import machine, program_sandbox
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.layers import PrivateLayer
-from stockade.monitor.program_guard import ProgramGuard
-from stockade.monitor.program_sandbox import Toolchain
-from stockade.monitor.specs import with_paths
-from stockade_policy.files import Files, Grant
-from stockade_policy.model import Program
+from stockade.programs.layers import PrivateLayer
+from stockade.programs.sandbox import ProgramSandbox
 from stockade_policy.paths import within_any
-from stockade_policy.programs import grant_of, search_path
-from stockade_sandbox import starter
-from stockade_sandbox.bwrap import SYSTEM, SYSTEM_PATH
-from stockade_sandbox.links import follow
-from stockade_sandbox.spec import Overlay, SandboxSpec
-
-_has_landlock = cache(starter.has_landlock)
+from stockade_sandbox.spec import SandboxSpec
 
 
-@dataclasses.dataclass
-class ProgramSandbox:
-    launcher: Launcher
-    guard: ProgramGuard
-    key: str
-    program: Program
-    files: Files  # as the program meets them
-    toolchain: Toolchain
-    directory: str
-    shared_ports: tuple[int, ...] = ()
-    reachable: bool = False
-
-    @property
-    def rule(self) -> str:
-        return f"command.programs.{self.key}"
-
-    @property
-    def _stores(self) -> tuple[str, ...]:
-        """Those that still lead where they did when the policy was loaded."""
-        ends = (follow(path).end for path in self.program.stores)
-        return tuple(path for path in ends if path in self.toolchain.paths)
-
-    @property
-    def scan(self) -> Scan:
-        return Scan(self.files, self.toolchain.paths, self.program.write is True, self._stores)
-
-    async def prepare(self, *, layered: bool) -> tuple[Found, SandboxSpec]:
-        policy = self.launcher.policy
-        program = self.program
-        found = await self.guard.scan(
-            self.files, self.toolchain.paths, write=program.write is True, stores=self._stores
-        )
-        shaping = policy
-        if layered and not program.write:  # nothing of this layer lands, so it covers read grants too
-            grants = tuple(Grant(root, write=True) for root in policy.files.roots)
-            shaping = replace(policy, files=replace(policy.files, grants=grants))
-        search = ":".join([*search_path(grant_of(self.files, self.directory), program.path), SYSTEM_PATH])
-        env = {"PATH": search, **program.env}
-        write = layered or program.write is True
-        spec = program_sandbox.spec_for(
-            shaping, found, self.toolchain, write=write, layered=layered, network=program.network, env=env
-        )
-        if program.git == "read":
-            spec = with_paths(policy, spec, read=self.launcher.view.external_git_dirs)
-            spec = dataclasses.replace(spec, env={"GIT_OPTIONAL_LOCKS": "0", **spec.env})
-        spec = dataclasses.replace(
-            spec,
-            directory=self.directory,
-            memory=program.memory or spec.memory,
-            tmp_bytes=program.scratch,
-            unix_sockets=program.unix_sockets,
-            home=program_sandbox.lasting_home(policy, self.key) if program.cache else "",
-            shared_ports=self.shared_ports,
-            reachable=self.reachable or bool(program.network),
-        )
-        return found, program_sandbox.with_starter(spec)
-
+class CommandSandbox(ProgramSandbox):
     async def cover(self, spec: SandboxSpec, found: Found, layer: PrivateLayer, *, grants: bool) -> SandboxSpec:
-        spec = await layer.cover(spec, self._stores, grants=grants)
+        spec = await super().cover(spec, found, layer, grants=grants)
         if self.program.git != "read" or not found.hidden:
             return spec
         question = Indexes(list(found.facts.work_trees), list(found.hidden), layer.folder)
@@ -94,27 +20,3 @@ class ProgramSandbox:
         shown = (*self.files.roots, *self.launcher.view.external_git_dirs)
         stand_ins = {path: question.copy(number) for number, path in enumerate(indexes) if within_any(path, shown)}
         return dataclasses.replace(spec, stand_ins=stand_ins)
-
-    async def uncover(self, layer: PrivateLayer, *, finished: bool) -> None:
-        """Once the program has ended: take from the layer what is not meant to land."""
-
-    async def land(self, layer: PrivateLayer, found: Found, approval: Approval) -> Reply:
-        return await layer.land(self.files, found.facts, approval)
-
-
-def sockets_by_overlays(spec: SandboxSpec) -> SandboxSpec | None:
-    """Allow Unix sockets, and show each host folder through an overlay. None if that would leave one in reach."""
-    system = (*SYSTEM, *machine.public_paths())
-    others = [path for path in spec.read if path not in spec.overlays and not within_any(path, system)]
-    folders = list(filter(os.path.isdir, others))
-    if not all(map(os.path.isfile, set(others) - set(folders))):
-        return None
-    read_only = {path: Overlay((path,)) for path in folders}
-    return dataclasses.replace(spec, overlays={**spec.overlays, **read_only}, unix_sockets=True)
-
-
-def sockets_by_landlock(spec: SandboxSpec) -> SandboxSpec:
-    """Allow Unix sockets, if this kernel can keep the host's out of reach."""
-    if spec.unix_sockets or not _has_landlock():
-        return spec
-    return program_sandbox.with_starter(dataclasses.replace(spec, unix_sockets=True, landlock=True))

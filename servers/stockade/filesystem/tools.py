@@ -5,9 +5,9 @@ from functools import partial
 from msgspec import Struct
 
 from stockade.calls.tool import Tool, table
-from stockade.changes.steps import HistorySetup
 from stockade.filesystem import arguments as a
 from stockade.guards.setup import GuardSetup
+from stockade.history.steps import HistorySetup
 from stockade_policy.model import Limits
 
 _tool = partial(Tool, output="text")

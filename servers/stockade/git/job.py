@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from stockade.calls.tool import Approval
-from stockade.changes.steps import HistorySetup
 from stockade.git.hooks.found import FoundHooks
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
+from stockade.history.steps import HistorySetup
 from stockade_policy.decision import Decision
 from stockade_policy.model import Limits
 

@@ -9,7 +9,6 @@ from stockade.calls.arguments import Arguments
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Reply, Tool
-from stockade.changes.steps import part_of
 from stockade.git import arguments as a
 from stockade.git import offer, team
 from stockade.git.hooks.events import Occasion
@@ -20,6 +19,7 @@ from stockade.git.job import Job, Located
 from stockade.git.network_calls import NetworkCalls
 from stockade.git.sandboxes import Sandboxes
 from stockade.git.tools import FINISH_PULL, HOOKS, TOOLS
+from stockade.history.steps import part_of
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import NO_TURN, Turn
 from stockade.monitor.recovery import changing

@@ -13,7 +13,7 @@ from stockade.git.settings import private_half
 from stockade.guards.facts import Facts, with_facts
 from stockade.guards.finder import barrier
 from stockade.guards.git_directories import read_small
-from stockade.monitor.program_sandbox import toolchain_of
+from stockade.programs.specs import toolchain_of
 from stockade_policy.files import Files, decide_path
 from stockade_policy.model import Program
 from stockade_policy.paths import below, join, within, within_any

@@ -18,7 +18,7 @@ from stockade.calls.room import ROOM, Size, size_for
 from stockade.calls.schema import parse_strings, validate
 from stockade.calls.text import encodable, without_passwords
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
-from stockade.changes.steps import FULL_RULE
+from stockade.history.steps import FULL_RULE
 from stockade.monitor import checks, telemetry
 from stockade.monitor.asking import Asker
 from stockade.monitor.audit import AuditLog, Record
@@ -28,13 +28,13 @@ from stockade.monitor.idempotency import IdempotencyKeys
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Turn
 from stockade.monitor.notes import Notes
-from stockade.monitor.program_guard import recover
 from stockade.monitor.queue import Queue
 from stockade.monitor.rate import Rate
 from stockade.monitor.recovery import at_start, changing
 from stockade.monitor.results import Results
 from stockade.monitor.service import Deadline, Plan, Service
 from stockade.monitor.shared_state import stays_here
+from stockade.programs.guard import recover
 from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import suggest

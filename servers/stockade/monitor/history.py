@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied
-from stockade.changes.steps import DATABASE, GIT_JOURNAL, KEPT, LANDING_JOURNAL, LAYERS, STAGING, HistorySetup
+from stockade.history.steps import DATABASE, GIT_JOURNAL, KEPT, LANDING_JOURNAL, LAYERS, STAGING, HistorySetup
 from stockade.monitor import process
 from stockade.monitor.specs import bare_spec
 from stockade_policy import model

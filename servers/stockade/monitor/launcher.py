@@ -8,11 +8,11 @@ from functools import cached_property
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
-from stockade.changes.steps import Setup
 from stockade.guards import host
 from stockade.guards.facts import POINTERS
 from stockade.guards.setup import GuardSetup
 from stockade.guards.stamp import unchanged
+from stockade.history.steps import Setup
 from stockade.monitor.history import HistoryFolder
 from stockade.monitor.locks import Locks, Turn
 from stockade.monitor.pool import Pool, Worker

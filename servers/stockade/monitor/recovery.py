@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stockade.calls.tool import Denied, Failure
-from stockade.changes.steps import RECOVER
+from stockade.history.steps import RECOVER
 from stockade.monitor import history
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
@@ -19,7 +19,7 @@ from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
 
-WORKER = "stockade.undo.worker.main"
+WORKER = "stockade.history.undo.worker.main"
 
 _log = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from stockade.calls.secrets import is_secret_variable
 from stockade.calls.text import lines_of, redact
 from stockade.calls.tool import Failure, Reply
 from stockade.guards.facts import Found
-from stockade.monitor import program_sandbox
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Locks, Turn
 from stockade.monitor.peer import Gone, Peer
-from stockade.monitor.program_guard import ProgramGuard, recover
-from stockade.monitor.program_sandbox import Toolchain
-from stockade.monitor.unreached import with_trouble
+from stockade.programs import specs
+from stockade.programs.guard import ProgramGuard, recover
+from stockade.programs.specs import Toolchain
+from stockade.programs.unreached import with_trouble
 from stockade.wrapped import listing, sampling, sandbox
 from stockade.wrapped.definitions import Json
 from stockade.wrapped.listing import Listing
@@ -75,7 +75,7 @@ class Connection:
     async def prepare(self) -> tuple[SandboxSpec, list[str], Found]:
         start = sandbox.start_of(self.policy, self.name)
         if self.entry.write:
-            program_sandbox.require_guardable(self.policy, f"servers.{self.name}.write")
+            specs.require_guardable(self.policy, f"servers.{self.name}.write")
             await recover(self._launcher)
         if start.toolchain != self._toolchain:
             await self._guard.close()

@@ -12,7 +12,7 @@ from stockade.calls.text import lines_of, redact
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.service import Deadline, Plan, Sample, Service
-from stockade.monitor.unreached import local_trouble, with_trouble
+from stockade.programs.unreached import local_trouble, with_trouble
 from stockade.wrapped.connection import START_SECONDS, Connection
 from stockade.wrapped.definitions import KINDS, Json, Kind, Pin, Pins, difference, layered_pins
 from stockade.wrapped.listing import Listing

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from stockade.calls.tool import Failure
 from stockade.guards.facts import Found
-from stockade.monitor import host, program_sandbox
-from stockade.monitor.program_sandbox import Toolchain
-from stockade.monitor.toolchain import installation_of
+from stockade.monitor import host
+from stockade.programs import specs
+from stockade.programs.specs import Toolchain
+from stockade.programs.toolchain import installation_of
 from stockade_policy import scalars
 from stockade_policy.policy import Policy
 from stockade_sandbox.bwrap import HOME, SYSTEM_PATH
@@ -44,7 +45,7 @@ def start_of(policy: Policy, server: str) -> Start:
         return Start(python_command(BRIDGE), SYSTEM_PATH, Toolchain())
     search = entry.env.get("PATH") or ":".join([*host.search_path(policy), SYSTEM_PATH])
     argv = [_program(policy, server, search), *entry.command[1:]]
-    return Start(argv, search, program_sandbox.toolchain_of(policy, installation_of(argv, search, policy.writable)))
+    return Start(argv, search, specs.toolchain_of(policy, installation_of(argv, search, policy.writable)))
 
 
 def spec_of(policy: Policy, server: str, start: Start, found: Found) -> SandboxSpec:
@@ -55,13 +56,13 @@ def spec_of(policy: Policy, server: str, start: Start, found: Found) -> SandboxS
     if entry.url:
         env |= {"REMOTE_URL": entry.url, "REMOTE_HEADERS": json.dumps(entry.headers)}
         network = (scalars.endpoint_of(entry.url),)
-    spec = program_sandbox.spec_for(policy, found, start.toolchain, write=True, network=network, env=env)
+    spec = specs.spec_for(policy, found, start.toolchain, write=True, network=network, env=env)
     spec = dataclasses.replace(
         spec,
         memory=entry.memory or spec.memory,
         tmp_bytes=512 << 20,
         directory=next(iter(policy.files.roots), HOME),
-        home=program_sandbox.lasting_home(policy, f"servers.{server}") if entry.cache else "",
+        home=specs.lasting_home(policy, f"servers.{server}") if entry.cache else "",
         unix_sockets=entry.unix_sockets,
     )
     return _with_lone_files(policy, server, spec)
@@ -81,7 +82,7 @@ def _with_lone_files(policy: Policy, server: str, spec: SandboxSpec) -> SandboxS
         else:
             folder = f"{LONE_FILES}/{number}"
             place = f"{folder}/{os.path.basename(grant.path)}"
-            elsewhere[folder] = program_sandbox.lasting_home(policy, f"servers.{server} {grant.path}")
+            elsewhere[folder] = specs.lasting_home(policy, f"servers.{server} {grant.path}")
             elsewhere[place] = grant.path
             links.append((grant.path, place))
     return dataclasses.replace(spec, read=tuple(read), write=tuple(write), links=tuple(links), elsewhere=elsewhere)

@@ -6,9 +6,9 @@ import subprocess
 import tempfile
 from contextlib import suppress
 
-from stockade.changes.worker import disk
 from stockade.command.tools import Indexes
 from stockade.guards.git_directories import git_dir_named, read_small
+from stockade.history.worker import disk
 from stockade_policy.paths import below, within
 
 

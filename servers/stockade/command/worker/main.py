@@ -8,11 +8,11 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import accent_forms
 from stockade.calls.tool import Failure, Reply, require, table
-from stockade.changes.worker import main as changes
 from stockade.command.tools import COPY_INDEXES, RESOLVE, Indexes, Names, Resolved
 from stockade.command.worker import indexes
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
+from stockade.programs.worker import main as changes
 from stockade_policy.files import Files, decide_path
 from stockade_policy.programs import argument_path, files_for, grant_of, search_path
 from stockade_sandbox.bwrap import SYSTEM_PATH

@@ -3,12 +3,12 @@
 from msgspec import msgpack
 
 from stockade.calls.tool import Approval, table
-from stockade.changes.worker.store import History
 from stockade.filesystem.tools import SAVE, TOOLS, Setup
 from stockade.filesystem.worker import listing, read, search, transfer, tree, write
 from stockade.filesystem.worker.workspace import Workspace
 from stockade.guards.facts import POINTERS
 from stockade.guards.worker.survey import Survey, git_pointers
+from stockade.history.worker.store import History
 from stockade.worker import loop
 from stockade_policy.files import decide_path
 

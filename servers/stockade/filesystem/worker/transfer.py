@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
-from stockade.changes.rights import keep_access
-from stockade.changes.worker import disk
-from stockade.changes.worker.entries import Entry, State
-from stockade.changes.worker.landing import ChangedMeanwhile, Landing
 from stockade.filesystem.arguments import Copy, Delete, Move
 from stockade.filesystem.worker.walk import MAX_DEPTH, everything
 from stockade.filesystem.worker.workspace import LIST, Place, Workspace, expect, open_regular
 from stockade.filesystem.worker.write import done, need_parent
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import is_listing_of_git_directory
+from stockade.history.rights import keep_access
+from stockade.history.worker import disk
+from stockade.history.worker.entries import Entry, State
+from stockade.history.worker.landing import ChangedMeanwhile, Landing
 from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, within

@@ -15,11 +15,11 @@ from msgspec import Struct
 
 from stockade.calls.text import has_other_spellings, one_line, one_meant, spelt_by
 from stockade.calls.tool import Approval, Denied, Failure, require
-from stockade.changes.worker.landing import Landing
-from stockade.changes.worker.store import History
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import would_complete
 from stockade.guards.worker.survey import Survey
+from stockade.history.worker.landing import Landing
+from stockade.history.worker.store import History
 from stockade_policy.decision import deny
 from stockade_policy.files import MAX_PATH, Access, decide_path
 from stockade_policy.model import Limits

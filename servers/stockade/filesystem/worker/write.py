@@ -8,15 +8,15 @@ from collections.abc import Callable
 from stockade.calls.room import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Effect, Failure, Reply, require
-from stockade.changes.rights import keep_access
-from stockade.changes.worker import disk
-from stockade.changes.worker.entries import Entry, State, state_from
-from stockade.changes.worker.landing import MAX_MERGED, ChangedMeanwhile, Landed
 from stockade.filesystem.arguments import Edit, OnePath, Write
 from stockade.filesystem.worker import edits
 from stockade.filesystem.worker.diff import unified
 from stockade.filesystem.worker.encoding import UTF8, encoding_of
 from stockade.filesystem.worker.workspace import Place, Workspace, expect
+from stockade.history.rights import keep_access
+from stockade.history.worker import disk
+from stockade.history.worker.entries import Entry, State, state_from
+from stockade.history.worker.landing import MAX_MERGED, ChangedMeanwhile, Landed
 from stockade.worker.loop import ask_monitor
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB

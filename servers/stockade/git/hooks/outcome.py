@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Changed, Denied, Failure, Reply, StepFailed, Unreached, refused
-from stockade.changes.steps import call_of
+from stockade.history.steps import call_of
 
 
 @dataclass

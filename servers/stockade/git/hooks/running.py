@@ -11,10 +11,6 @@ from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, one_line, without_passwords
 from stockade.calls.tool import Denied, Failure, Reply, Tool
-from stockade.changes.steps import part_of
-from stockade.command.launch import Invocation, Launch, Outcome
-from stockade.command.report import with_output
-from stockade.command.sandbox import ProgramSandbox
 from stockade.git.hooks.found import Hook
 from stockade.git.hooks.listing import hooks_for, skipped_notice
 from stockade.git.hooks.outcome import Ran, reply_for
@@ -22,12 +18,16 @@ from stockade.git.hooks.sandbox import RULE, HookSandbox, TakeTurn
 from stockade.git.hooks.steps import MESSAGE_FILE, STAGE, Stage, StandIn, Update
 from stockade.git.job import Job, Located, RemoteTarget
 from stockade.git.sandboxes import Sandboxes
-from stockade.monitor import program_sandbox
-from stockade.monitor.layers import private_layer
+from stockade.history.steps import part_of
 from stockade.monitor.process import Control
-from stockade.monitor.program_guard import ProgramGuard
 from stockade.monitor.recovery import changing
 from stockade.monitor.service import Deadline, Sample
+from stockade.programs import specs
+from stockade.programs.guard import ProgramGuard
+from stockade.programs.launch import Invocation, Launch, Outcome
+from stockade.programs.layers import private_layer
+from stockade.programs.report import with_output
+from stockade.programs.sandbox import ProgramSandbox
 from stockade_policy.decision import deny
 from stockade_policy.paths import join, within_any
 from stockade_policy.programs import hook_program
@@ -79,7 +79,7 @@ class Hooks:
         self._usual_seconds = self._policy.document.limits.timeouts.long
         self._seconds = program.timeout or self._usual_seconds
         named = [path for path in (*program.read, *program.stores, *program.path) if path.startswith("/")]
-        self._toolchain = toolchain = program_sandbox.toolchain_of(self._policy, named)
+        self._toolchain = toolchain = specs.toolchain_of(self._policy, named)
         self._guard = ProgramGuard(self._launcher, toolchain.paths, WORKER, layers=True, links=toolchain.links)
 
     def deadline(self, tool: Tool) -> Deadline | None:

@@ -7,10 +7,10 @@ from contextlib import AbstractAsyncContextManager
 from msgspec.structs import replace
 
 from stockade.calls.tool import Approval, Reply
-from stockade.command.sandbox import ProgramSandbox
 from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, Left, StandIn
 from stockade.guards.facts import Found
-from stockade.monitor.layers import PrivateLayer
+from stockade.programs.layers import PrivateLayer
+from stockade.programs.sandbox import ProgramSandbox
 from stockade_policy.paths import join
 from stockade_sandbox.spec import SandboxSpec
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from stockade.calls.tool import Failure
-from stockade.changes.worker.disk import parent_of
 from stockade.git.worker.repository import Repository, listed, nul_list
+from stockade.history.worker.disk import parent_of
 from stockade_policy.paths import below, join
 
 _ASSUMED_UNCHANGED = "h"  # as `ls-files -v` marks it

@@ -15,15 +15,15 @@ from msgspec.structs import replace
 from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Failure, Reply
-from stockade.changes.steps import GIT_JOURNAL
-from stockade.changes.worker import disk, room
-from stockade.changes.worker.entries import Entry, State, file_size, for_log, in_order, is_folder, summary
-from stockade.changes.worker.journal import Journal
-from stockade.changes.worker.landing import MAX_MERGED, SMALL_BYTES
-from stockade.changes.worker.store import History, weights_of
 from stockade.git.job import Settings
 from stockade.git.worker import linked, state
 from stockade.git.worker.repository import Repository
+from stockade.history.steps import GIT_JOURNAL
+from stockade.history.worker import disk, room
+from stockade.history.worker.entries import Entry, State, file_size, for_log, in_order, is_folder, summary
+from stockade.history.worker.journal import Journal
+from stockade.history.worker.landing import MAX_MERGED, SMALL_BYTES
+from stockade.history.worker.store import History, weights_of
 from stockade_policy.paths import join
 
 HEARTBEAT_SECONDS = 0.1

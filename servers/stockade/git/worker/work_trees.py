@@ -9,8 +9,6 @@ from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
-from stockade.changes.worker import disk
-from stockade.changes.worker.entries import State, is_folder
 from stockade.git import arguments as a
 from stockade.git.worker import conflicts, discovery, guard, linked, progress
 from stockade.git.worker.checkout import on_remotes
@@ -21,6 +19,8 @@ from stockade.git.worker.staging import branch_ref
 from stockade.git.worker.status import entries
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import exists, is_git_directory, would_complete
+from stockade.history.worker import disk
+from stockade.history.worker.entries import State, is_folder
 from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, upwards, within

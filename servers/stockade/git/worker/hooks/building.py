@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stockade.calls.tool import Failure
-from stockade.changes.worker import disk
-from stockade.changes.worker.layer import OPAQUE
 from stockade.git.hooks.steps import MESSAGE_FILE, StandIn
 from stockade.git.job import Settings
 from stockade.git.worker.hooks import index, objects
 from stockade.git.worker.repository import Repository, listed, nul_list, write_config
 from stockade.guards.git_directories import pointer_in, read_small
+from stockade.history.worker import disk
+from stockade.history.worker.layer import OPAQUE
 from stockade_policy.paths import join, within
 
 # Each is a whole `key=value`. A remote's name can be a URL with a login, so only plain ones pass.

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from stockade.calls.frames import pack
 from stockade.calls.tool import Failure
-from stockade.changes.worker import disk
 from stockade.git.hooks.steps import MESSAGE_FILE, Left, StandIn
 from stockade.git.worker.hooks import index
 from stockade.git.worker.hooks.building import as_in_file
 from stockade.git.worker.repository import Repository
+from stockade.history.worker import disk
 from stockade_policy.paths import below, join
 
 MAX_ADDED = 400_000  # bytes, to a message

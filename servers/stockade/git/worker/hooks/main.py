@@ -5,14 +5,14 @@ from functools import partial
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Reply, table
-from stockade.changes.steps import HistorySetup
-from stockade.changes.worker import disk
-from stockade.changes.worker import main as changes
 from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, Left, StandIn
 from stockade.git.job import Config, Job, Layout, Settings, Setup
 from stockade.git.worker.hooks import building, collecting
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import with_facts
+from stockade.history.steps import HistorySetup
+from stockade.history.worker import disk
+from stockade.programs.worker import main as changes
 from stockade_policy.model import Limits
 from stockade_policy.paths import join
 

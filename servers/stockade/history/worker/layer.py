@@ -1,0 +1,115 @@
+"""A program's private layer: making it, measuring it and throwing it away.
+
+Its `upper` folder holds what the program wrote. A deleted name is a whiteout there, and a replaced folder is opaque.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+from stockade.history.steps import Layer
+from stockade.history.worker import disk
+from stockade_policy.paths import below, join, upwards, within
+from stockade_sandbox.layers import MERGED, UPPER, WORK
+
+OPAQUE = "user.overlay.opaque"
+BLOCK = 4096  # the least that an entry counts for
+BOUNDLESS = 1 << 62
+
+
+def uppers(layer: Layer) -> dict[str, str]:
+    return {root: join(folder, UPPER) for root, folder in layer.grants.items()}
+
+
+def _parts(layer: Layer) -> list[str]:
+    return [*layer.grants.values(), *(store.layer for store in layer.stores)]
+
+
+def is_whiteout(status: os.stat_result) -> bool:
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+
+
+def prepare(layer: Layer) -> None:
+    """Each hidden path starts out deleted. A `.git` starts out as an empty folder: many tools look for one."""
+    for folder in _parts(layer):
+        os.mkdir(folder, 0o700)
+        for name in (UPPER, WORK, MERGED):
+            os.mkdir(join(folder, name), 0o700)
+        os.setxattr(folder, OPAQUE, b"y")  # an overlay that cannot keep these mounts, and then misbehaves
+    for root, upper in uppers(layer).items():
+        above = {root}
+        for path in layer.hidden:
+            if max((each for each in layer.grants if within(path, each)), key=len) != root:
+                continue
+            place = join(upper, below(path, root))
+            os.makedirs(os.path.dirname(place), 0o700, exist_ok=True)
+            above.update(each for each in upwards(os.path.dirname(path)) if within(each, root))
+            if path.endswith("/.git"):
+                os.mkdir(place)
+                os.setxattr(place, OPAQUE, b"y")
+            else:
+                os.mknod(place, stat.S_IFCHR, 0)
+        for path in sorted(above, reverse=True):  # the program sees these folders' modes and times
+            status = os.lstat(path)
+            os.utime(join(upper, below(path, root)), ns=(status.st_atime_ns, status.st_mtime_ns))
+            os.chmod(join(upper, below(path, root)), stat.S_IMODE(status.st_mode))
+
+
+def _everything(upper: str) -> Iterator[tuple[str, os.stat_result]]:
+    """While the program may still be at work, and may have closed a folder to hide what is in it."""
+    waiting = [upper]
+    while waiting:
+        folder = waiting.pop()
+        found = []
+        with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as stack:
+            place = stack.enter_context(disk.Opened(folder, os.O_PATH | os.O_DIRECTORY))
+            if os.fstat(place).st_mode & 0o500 != 0o500:
+                stack.enter_context(disk.with_rights(place))
+            for name in disk.names_in(folder):
+                with suppress(FileNotFoundError):
+                    found.append((f"{folder}/{name}", os.lstat(name, dir_fd=place)))
+        yield from found
+        waiting += [path for path, status in found if stat.S_ISDIR(status.st_mode)]
+
+
+def measure(layer: Layer) -> int:
+    total = 0
+    for folder in _parts(layer):
+        upper = join(folder, UPPER)
+        try:
+            total += sum(max(BLOCK, status.st_size, status.st_blocks * 512) for _, status in _everything(upper))
+        except PermissionError:  # below a closed folder
+            total += BLOCK if disk.run("chmod", "-R", "u+rX", "--", upper) else BOUNDLESS
+        except OSError as error:
+            if error.errno not in disk.NOT_THERE:  # such as a path that is too long to look at
+                return BOUNDLESS
+    return total
+
+
+def _written(path: str, place: str, hidden: set[str]) -> Iterator[str]:
+    """The topmost paths that the program changed."""
+    with suppress(OSError):
+        for entry in list(os.scandir(place)):
+            inner = join(path, entry.name)
+            if not entry.is_dir(follow_symlinks=False):
+                if inner not in hidden or not is_whiteout(entry.stat(follow_symlinks=False)):
+                    yield inner
+            elif os.path.isdir(inner) and not os.path.islink(inner):
+                yield from _written(inner, entry.path, hidden)
+            elif inner not in hidden or os.listdir(entry.path):
+                yield f"{inner}/"
+
+
+def discard(layer: Layer) -> list[str]:
+    hidden = set(layer.hidden)
+    written = sorted(path for root, upper in uppers(layer).items() for path in _written(root, upper, hidden))
+    remove(layer)
+    return written
+
+
+def remove(layer: Layer) -> None:
+    for folder in _parts(layer):
+        with suppress(OSError):  # the overlay leaves it empty and closed
+            os.rmdir(join(folder, f"{WORK}/work"))
+    disk.remove(layer.folder)

@@ -1,0 +1,1 @@
+"""Runs what is not ours, for commands, hooks and wrapped servers."""

@@ -1,0 +1,66 @@
+"""The reply to a command: its output within the limit, and how it ended."""
+
+import json
+
+from msgspec.structs import replace
+
+from stockade.calls.room import ROOM
+from stockade.calls.text import lines_of, size
+from stockade.calls.tool import Reply
+from stockade.monitor.process import MAX_OUTPUT, Ended
+from stockade.programs.hints import Circumstances, hints
+from stockade.programs.noise import without_escapes, without_progress
+from stockade_policy.model import Limits
+
+HINT_CHARS = 30_000  # of each stream
+
+
+def _ends(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    gap = f"\n[... {len(text) - most} or more characters left out ...]\n"
+    half = max(1, (most - len(gap)) // 2)
+    return text[:half] + gap + text[-half:]
+
+
+def _layout(status: str, stdout: str, stderr: str) -> str:
+    return "\n".join([status, *(f"{name}:\n{text}" for name, text in (("stdout", stdout), ("stderr", stderr)) if text)])
+
+
+def _why_stopped(ended: Ended, time_limit: str, limits: Limits) -> str:
+    if ended.stopped:
+        return f"It was stopped: {ended.stopped}."
+    if ended.outgrew:
+        return f"It was stopped for writing over {size(limits.layer_bytes)} (limits.layer_bytes)."
+    if ended.flooded:
+        return f"Stopped for printing over {size(MAX_OUTPUT)}. The output so far is shown."
+    return f"Timed out after {time_limit}. The output so far is shown."
+
+
+def remarks(ended: Ended, met: Circumstances, time_limit: str, limits: Limits) -> str:
+    said = [_why_stopped(ended, time_limit, limits)] if ended.code is None else []
+    if ended.out_of_memory:
+        said.append("A process was killed, since together they ran out of memory. The user can raise `memory` for it.")
+    if ended.code:
+        output = "\n".join(_ends(stream.text, HINT_CHARS) for stream in (ended.stdout, ended.stderr))
+        said += hints(without_escapes(output), met)
+    return lines_of(*said)
+
+
+def with_output(
+    reply: Reply, stdout: str, stderr: str, *, as_json: bool, running: bool = False, heading: str = ""
+) -> Reply:
+    whole = without_escapes(stdout), without_escapes(stderr)
+    stdout, stderr = whole if as_json else map(without_progress, whole)
+    room = max(100, ROOM.get() - len(heading)) - 40  # for the headings
+    shown = _ends(stdout, max(room // 2, room - len(stderr))), _ends(stderr, max(room // 2, room - len(stdout)))
+    notices = [reply.text, reply.notice]
+    if shown != (stdout, stderr):
+        notices.append("The middle of the output was cut (limits.output_chars).")
+    if "\ufffd" in shown[0] + shown[1]:
+        notices.append("Bytes that are not UTF-8 are shown as \ufffd.")
+    status = "Still running" if running else f"Exit code: {'none' if reply.exit_code is None else reply.exit_code}"
+    text = lines_of(heading, _layout(status, *shown))
+    if as_json and not (reply.failed and reply.exit_code is None):
+        text = json.dumps({"exit_code": reply.exit_code, "stdout": shown[0], "stderr": shown[1]}, ensure_ascii=False)
+    return replace(reply, text=text, notice=lines_of(*notices), whole=_layout(status, *whole) if shown != whole else "")

@@ -1,0 +1,187 @@
+"""After a program that wrote in place: undoing what no mount could prevent, since the path was missing or a link.
+
+Each guarded path that has appeared is moved whole, out of the grants. It may be the person's, so nothing is deleted.
+"""
+
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from stockade.calls.text import encodable, one_line
+from stockade.guards.facts import Found
+from stockade.guards.git_directories import MARKERS, exists
+from stockade.guards.running import Record
+from stockade.guards.steps import Sweep
+from stockade.guards.worker.folders import MAX_DEPTH
+from stockade.guards.worker.survey import Survey
+from stockade.history.worker import disk
+from stockade.worker.syscalls import birth_time_ns
+from stockade_policy.builtin import TRANSIT
+from stockade_policy.paths import join, upwards
+
+MAX_TOLD = 10
+INDEX = "moved.txt"
+
+_CLOCK_TICK_NS = 20 * 10**6
+
+
+class Quarantine:
+    def __init__(self, survey: Survey, record: Record, sweep: Sweep) -> None:
+        self._survey = survey
+        self._files = record.files
+        self._before = record.before
+        self._started = record.started
+        self._died = sweep.died
+        self._folder = join(sweep.quarantine, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+        # The program could not write at or below these, so whatever is new there is the person's.
+        self._out_of_reach = {*self._before.hidden, *self._before.protected, *self._before.closed}
+        self._tried: set[str] = set()
+        self._opened: set[str] = set()
+        self._holders: dict[str, str] = {}  # by grant
+        self._moved: list[tuple[str, str, str]] = []  # the path, where it lies in its holder, and why
+        self._said: list[str] = []
+
+    def run(self) -> list[str]:
+        """A sentence for each thing that was done, or could not be."""
+        while self._one_pass():
+            pass
+        if self._moved:
+            self._carry_out()
+        if len(self._said) > MAX_TOLD:
+            more = f"... and {len(self._said) - MAX_TOLD} more. {join(self._folder, INDEX)} lists what was moved."
+            self._said[MAX_TOLD:] = [more]
+        return [one_line(encodable(sentence)) for sentence in self._said]
+
+    def _one_pass(self) -> bool:
+        """Whether to look again, since opening a folder or undoing a git directory can bring more to light."""
+        after, git_directories = self._survey.rescan(self._files, self._before.facts)
+        closed = set(filter(self._in_reach, after.closed))
+        if to_open := closed - self._opened:
+            self._opened |= to_open
+            for folder in to_open:
+                with suppress(OSError):
+                    _open_for_good(folder)
+            return True
+        new_git_directories = [self._new_part_of(path) for path in git_directories if self._in_reach(path)]
+        reasons = dict.fromkeys(self._new_paths(after), "is hidden or protected")
+        reasons |= dict.fromkeys(closed, f"is closed or over {MAX_DEPTH} levels deep")
+        reasons |= dict.fromkeys(new_git_directories, "makes a git directory")
+        untried = reasons.keys() - self._tried
+        self._tried |= untried
+        for path in sorted(untried):
+            if not any(folder in reasons for folder in upwards(os.path.dirname(path))):
+                self._move(path, reasons[path])
+        if untried.intersection(new_git_directories):
+            return True
+        self._put_links_back(after)
+        return False
+
+    def _in_reach(self, path: str) -> bool:
+        grant = self._files.grant_for(path)
+        return bool(grant and grant.write) and self._out_of_reach.isdisjoint(upwards(path))
+
+    def _new_paths(self, after: Found) -> Iterator[str]:
+        for path in filter(self._in_reach, after.paths):
+            if path not in after.links or after.links[path] != self._before.links.get(path):
+                yield path
+
+    def _new_part_of(self, git_directory: str) -> str:
+        """The whole folder if it is new. If it was there before, the name that completed it."""
+        born = birth_time_ns(git_directory)
+        if born and born > self._started - _CLOCK_TICK_NS and git_directory not in self._files.roots:
+            return git_directory
+        markers = filter(exists, (join(git_directory, name) for name in MARKERS))
+        return max(markers, key=lambda path: os.lstat(path).st_ctime_ns, default=join(git_directory, "HEAD"))
+
+    def _is_later_work(self, path: str) -> bool:
+        """Stockade was killed, and this was made after the program had gone with it."""
+        return bool(self._died) and (birth_time_ns(path) or 0) > self._died
+
+    def _root_of(self, path: str) -> str:
+        grant = self._files.grant_for(path)
+        assert grant
+        return grant.path
+
+    @contextmanager
+    def _parent_of(self, path: str) -> Iterator[int]:
+        """Writable for now: the program may have taken its owner's rights away."""
+        with disk.parent_of(path) as folder, disk.with_rights(folder):
+            yield folder
+
+    def _holder(self, root: str) -> str:
+        """A hidden folder in the grant. A rename into it is instant, while the way out may be a copy."""
+        if root not in self._holders:
+            holder = join(root, TRANSIT + os.urandom(8).hex())
+            with self._parent_of(holder):
+                os.mkdir(holder, 0o700)
+            self._holders[root] = holder
+            self._out_of_reach.add(holder)
+        return self._holders[root]
+
+    def _move(self, path: str, reason: str) -> None:
+        if self._is_later_work(path):
+            return
+        name = os.path.basename(path)
+        try:
+            held = join(self._holder(self._root_of(path)), str(len(self._moved) + 1))
+            with self._parent_of(path) as parent:
+                _open_for_good(path)  # moving a folder changes its `..`
+                try:
+                    with disk.parent_of(held) as holder:
+                        os.rename(name, os.path.basename(held), src_dir_fd=parent, dst_dir_fd=holder)
+                except OSError:  # another file system is mounted on the way, or the top of the grant is full
+                    held = join(os.path.dirname(path), TRANSIT + os.urandom(8).hex())
+                    os.rename(name, os.path.basename(held), src_dir_fd=parent, dst_dir_fd=parent)
+            self._moved.append((path, held, reason))
+            self._out_of_reach.add(held)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._said.append(f"{path} {reason}, and the user must check it: {error.strerror}.")
+
+    def _put_links_back(self, after: Found) -> None:
+        for path, text in self._before.links.items():
+            if after.links.get(path) == text or not self._in_reach(path) or self._is_later_work(path):
+                continue
+            try:
+                with self._parent_of(path) as parent:
+                    os.symlink(text, os.path.basename(path), dir_fd=parent)
+                self._said.append(f"The link {path} is hidden or protected, so it was put back.")
+            except OSError as error:
+                self._said.append(f"The link {path} led to {text}, and the user must check it: {error.strerror}.")
+
+    def _carry_out(self) -> None:
+        commands = []
+        for number, (path, held, reason) in enumerate(self._moved, 1):
+            kept = join(self._folder, f"{number}/{os.path.basename(path)}")
+            if not _carry(held, kept):
+                kept = held
+            commands.append(shlex.join(["mv", "-T", kept, path]))
+            where = "to the quarantine" if kept != held else "to a hidden name, since the quarantine did not take it"
+            advice = f"If it is the user's own, they get it back with: {commands[-1]}"
+            self._said.append(f"{path} appeared while the program ran and {reason}, so it was moved {where}. {advice}")
+        with suppress(OSError), open(join(self._folder, INDEX), "w", errors="surrogateescape") as index:
+            index.writelines(f"{command}\n" for command in commands)
+        for holder in self._holders.values():
+            with suppress(OSError), self._parent_of(holder):
+                os.rmdir(holder)
+
+
+def _open_for_good(path: str) -> None:
+    """Give a folder's owner all rights."""
+    state = disk.state_of(path)
+    if state and state.kind == "folder" and state.mode & 0o700 != 0o700:
+        disk.set_mode(path, state.mode | 0o700)
+
+
+def _carry(source: str, target: str) -> bool:
+    """GNU's tools follow no link, keep all that a file has, and manage any depth."""
+    try:
+        os.makedirs(os.path.dirname(target), 0o700)
+    except OSError:
+        return False
+    if not os.path.islink(source):
+        disk.run("chmod", "-R", "u+rwX", source)  # a copy must read all of it, and then remove it
+    return disk.run("mv", "-T", source, target)

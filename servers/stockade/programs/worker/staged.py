@@ -1,0 +1,103 @@
+"""Landing what a program wrote into its layer, and telling the model how that went."""
+
+from collections import Counter
+from pathlib import Path
+
+from msgspec import Struct
+
+from stockade.calls.frames import pack, unpack
+from stockade.calls.text import lines_of, size, some_of
+from stockade.calls.tool import Denied, Failure, Reply
+from stockade.guards.facts import with_facts
+from stockade.guards.worker.survey import Survey
+from stockade.history.steps import Layer, LayerLanding
+from stockade.history.worker import layer as layers
+from stockade.history.worker.entries import Entry, describe, in_order, short
+from stockade.history.worker.judge import Judge
+from stockade.history.worker.landing import Landing
+from stockade.history.worker.store import History
+from stockade_policy.files import Files
+
+
+class Verdict(Struct):
+    entries: dict[str, list[Entry]]  # by grant
+    dropped: dict[str, str]
+    conflicts: list[str]
+
+
+def _judge(survey: Survey, question: LayerLanding) -> Verdict:
+    def rules() -> Files:
+        facts = survey.scan(question.files).facts  # the person may have set something up meanwhile
+        facts.add(question.facts)
+        return with_facts(question.files, facts)
+
+    judge = Judge(rules, question.layer, by_content=bool(question.hook))
+    entries = {}
+    for root, upper in layers.uppers(question.layer).items():
+        judge.entries = []
+        judge.judge(root, upper)
+        if judge.entries:
+            entries[root] = in_order(judge.entries)
+    written = sum(max(layers.BLOCK, entry.after.size) for own in entries.values() for entry in own if entry.after)
+    if written > question.most_bytes:
+        limit = f"{size(question.most_bytes)} (limits.layer_bytes)"
+        raise Failure(f"Nothing that the program wrote was kept: it is over {limit}.")
+    return Verdict(entries, judge.dropped, judge.conflicts)
+
+
+def land(survey: Survey, history: History, question: LayerLanding) -> Reply:
+    """If the person must be asked, the layer stays, and this is called again with their answer."""
+    saved = Path(question.layer.folder, "verdict.json")  # judging changes the layer, so it is done once
+    try:
+        verdict = unpack(saved.read_bytes(), Verdict) if saved.exists() else _judge(survey, question)
+        try:
+            reply = _land(history, question, verdict)
+        except Denied:
+            saved.write_bytes(pack(verdict))
+            raise
+    except OSError as error:
+        raise Failure(f"Nothing that the program wrote was kept: {error.strerror}.") from None
+    layers.remove(question.layer)
+    return reply
+
+
+def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
+    if not verdict.entries and not verdict.dropped and not verdict.conflicts:
+        return Reply()
+    start = question.files.roots[0]
+    if not verdict.entries:
+        return Reply(notice=_not_landed(verdict, [], start))
+    uppers = layers.uppers(question.layer)
+    entries = [entry for own in verdict.entries.values() for entry in own]
+    with Landing(history, question.approval, lenient=True) as landing:
+        landing.require_room(entries)
+        mirrors = {root: landing.bring(uppers[root], root, own) for root, own in verdict.entries.items()}
+        landed = landing.land(entries, mirrors)
+    items = sorted(landed.items, key=lambda item: item.path.count("/"))  # a lock file before the files of a package
+    done = some_of(describe(item, start) for item in items)
+    who = f"The {question.hook} hook" if question.hook else "The program"
+    said = [f"{who} {done}." if done else "", _not_landed(verdict, landed.skipped, start), landed.notice]
+    return Reply(notice=lines_of(*said), changed=landed.changed)
+
+
+def _not_landed(verdict: Verdict, skipped: list[str], start: str) -> str:
+    lines = []
+    if verdict.dropped:
+        names = some_of(f"{short(path, start)} ({why})" for path, why in sorted(verdict.dropped.items()))
+        lines.append(f"Its changes to these were dropped: {names}.")
+    if conflicts := sorted({*verdict.conflicts, *skipped}):
+        names = some_of(short(path, start) for path in conflicts)
+        lines.append(f"These were changed by someone else while it ran, and keep that version: {names}.")
+    return lines_of(*lines)
+
+
+def discard(layer: Layer) -> list[str]:
+    """The names of what the program wrote, for one line of a reply."""
+    start = next(iter(layer.grants), "/")
+    names = [short(path, start)[:200] for path in layers.discard(layer)]
+    tops = [name.partition("/")[0] for name in names]
+    counts = Counter(tops)
+    grouped = (
+        f"{counts[top]} in {top}/" if top and counts[top] > 1 else name for name, top in zip(names, tops, strict=True)
+    )
+    return list(dict.fromkeys(grouped))[:1000]

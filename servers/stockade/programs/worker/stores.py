@@ -1,0 +1,83 @@
+"""What programs add to a package manager's store. It is kept apart, and shown on top of the person's own."""
+
+import fcntl
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stockade.calls.frames import pack, unpack
+from stockade.history.steps import Store
+from stockade.history.worker import disk
+from stockade.history.worker.layer import OPAQUE, is_whiteout
+from stockade_sandbox.layers import UPPER
+
+_SAVED_EDITS = re.compile(r"patch\d+(-\d+)?")
+
+
+@contextmanager
+def _covering(store: Store) -> Iterator[set[str]]:
+    """The kept files that cover one of the person's, with the store to oneself."""
+    os.makedirs(store.kept, 0o700, exist_ok=True)
+    with disk.Opened(store.kept, disk.LIST) as fd:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        listing = Path(f"{store.kept}.v1.json")
+        before: set[str] = set()
+        with suppress(FileNotFoundError, ValueError):
+            before = unpack(listing.read_bytes(), set[str])
+        names = set(before)
+        yield names
+        if names != before:
+            listing.write_bytes(pack(names))
+
+
+def _mode(path: str) -> int:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return os.lstat(path).st_mode
+    return 0
+
+
+def refresh(store: Store) -> None:
+    """Where the person has since changed a file, such as an index, theirs shows again."""
+    with _covering(store) as names:
+        for name in list(names):
+            with suppress(OSError):
+                if os.lstat(store.path + name).st_mtime_ns > os.lstat(store.kept + name).st_ctime_ns:
+                    names.remove(name)
+                    disk.remove(store.kept + name)
+
+
+def hide_saved_edits(store: Store) -> None:
+    """Beside its tools, pre-commit keeps the person's unstaged edits to any file of any repository."""
+    if os.path.exists(f"{store.path}/db.db"):
+        for name in filter(_SAVED_EDITS.fullmatch, os.listdir(store.path)):
+            os.mknod(f"{store.layer}/{UPPER}/{name}", stat.S_IFCHR, 0)
+
+
+def keep(store: Store) -> None:
+    """Move the layer's files to the kept ones. What the program deleted of the person's comes back."""
+    upper = f"{store.layer}/{UPPER}"
+    with _covering(store) as covering:
+        os.chmod(upper, 0o700)
+        waiting = [""]
+        while waiting:
+            folder = waiting.pop()
+            for entry in list(os.scandir(upper + folder)):
+                name = f"{folder}/{entry.name}"
+                kept = store.kept + name
+                theirs = _mode(store.path + name)
+                is_folder = entry.is_dir(follow_symlinks=False)
+                if is_folder:
+                    os.chmod(entry.path, 0o755)  # Go makes its folders read-only, and those cannot be moved
+                if not is_folder or not stat.S_ISDIR(_mode(kept)) or OPAQUE in os.listxattr(entry.path):
+                    disk.remove(kept)
+                if is_folder and (stat.S_ISDIR(theirs) or os.path.lexists(kept)):
+                    os.makedirs(kept, exist_ok=True)
+                    os.chmod(kept, 0o755)
+                    waiting.append(name)
+                elif not is_whiteout(entry.stat(follow_symlinks=False)):
+                    os.rename(entry.path, kept)
+                    if theirs:
+                        covering.add(name)
