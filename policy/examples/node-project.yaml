@@ -25,6 +25,5 @@ command:
     npm install: *install
     npm run dev:
       <<: *npm
-      write: true     # so that it sees edits as they happen
       ports: [5173]   # start it with `background: true`
       timeout: 8h

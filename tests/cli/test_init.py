@@ -20,11 +20,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from harness import USER_ENV, WORK, install_once
 from repos import Repo
 from stockade.registry import installation
 from stockade.starter import draft, rule_for
+from stockade_policy import commands
 from stockade_policy.files import decide_path
 from stockade_policy.loading.load import load
 from stockade_policy.risks import risks
@@ -147,7 +149,7 @@ def test_a_missing_package_manager_is_named(home):
     assert "`poetry` is not on your PATH" in drafted.notes and "poetry add" not in drafted.programs
 
 
-def test_a_dev_server_in_a_workspace_gets_its_port_and_cannot_write_the_store(home):
+def test_a_dev_server_in_a_workspace_gets_its_port_and_is_staged(home):
     programs_at(home / ".local/bin", "pnpm")
     files = {
         "package.json": '{"scripts": {"dev": "pnpm -r dev"}}',
@@ -157,9 +159,44 @@ def test_a_dev_server_in_a_workspace_gets_its_port_and_cannot_write_the_store(ho
         "examples/package.json": '{"scripts": {"dev": "astro dev"}}',
         "node_modules/.pnpm/lock.yaml": "",
     }
-    programs = Drafted(project := plant(home / "shop", files)).programs
-    assert (programs["pnpm dev"].write, programs["pnpm dev"].ports) == (True, (3100, 5173))
-    assert str(project / "node_modules/.pnpm") in programs["pnpm dev"].read and "tsc" in programs
+    programs = Drafted(plant(home / "shop", files)).programs
+    assert programs["pnpm dev"].ports == (3100, 5173) and "tsc" in programs
+    assert {rule.write for rule in programs.values()} == {"staged"}
+
+
+@pytest.mark.parametrize(
+    ("scripts", "config", "ports"),
+    [
+        ({"dev": "vite", "serve": "vite preview"}, "", {"npm run dev": (5173,)}),
+        ({"dev": "vite"}, "export default {server: {host: true, port: 8080}}", {"npm run dev": (8080,)}),
+        ({"dev": "next dev --turbopack", "start": "next start"}, "", {"npm run dev": (3000,)}),
+        ({"start": "react-scripts start"}, "", {"npm run start": (3000,), "npm start": (3000,)}),
+    ],
+)
+def test_a_script_that_serves_gets_its_port(home, scripts, config, ports):
+    files = {"package.json": json.dumps({"scripts": scripts}), "vite.config.ts": config}
+    programs = Drafted(plant(home / "shop", files)).programs
+    assert {key: rule.ports for key, rule in programs.items() if rule.ports} == ports
+    assert {rule.write for rule in programs.values()} == {"staged"}
+
+
+@pytest.mark.parametrize(
+    ("sign", "runner", "script"),
+    [
+        ("requirements.txt", "python3", "manage.py"),
+        ("uv.lock", "uv run", "manage.py"),
+        ("poetry.lock", "poetry run python", "site/manage.py"),
+        ("README", "python3", "manage.py"),
+    ],
+)
+def test_djangos_commands_all_get_the_sandbox_of_its_server(home, sign, runner, script):
+    programs_at(home / ".local/bin", "uv", "poetry", "python")
+    programs = Drafted(plant(home / "shop", {sign: "", script: "import django"})).programs
+    server = programs[commands.find(programs, f"{runner} {script} runserver 8000".split())]
+    assert (server.write, server.ports, server.shared) == ("staged", (8000,), ())
+    for words in (f"{runner} {script} migrate", "python manage.py makemigrations shop"):
+        rule = programs[commands.find(programs, words.split())]
+        assert not rule.ports and replace(rule, ports=server.ports, timeout=server.timeout) == server
 
 
 @pytest.mark.parametrize(

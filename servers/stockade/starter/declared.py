@@ -15,7 +15,10 @@ _COMMENT = re.compile(r"(^|\s)#(?!!).*")
 _PACKAGE = re.compile(r"@?[\w./-]+", re.ASCII)
 _PORT = re.compile(r"(?:--port[ =]|-p |\bPORT=)([0-9]{4,5})\b")
 _TARGETS = re.compile(r"^(\w[\w ./-]*):(?!:?=)", re.MULTILINE)
+_SERVER_PORT = re.compile(r"\b(?:server|devServer): *\{[^{}]{0,1000}\bport: *([0-9]{4,5})\b")
+_SERVING_SCRIPTS = ("dev", "start", "serve")
 _MAX_GLOBS = 100
+_MAX_DJANGO_SCRIPTS = 3
 
 
 def _shows(project: Project, sign: str) -> bool:
@@ -89,15 +92,32 @@ def targets(project: Project, ecosystem: Ecosystem) -> set[str]:
     return {target for line in lines for target in line.split()}
 
 
-def dev_ports(project: Project, ecosystem: Ecosystem) -> list[int]:
-    """The ports of the known servers that the `dev` scripts start."""
-    ports = []
+def dev_scripts(project: Project, ecosystem: Ecosystem) -> dict[str, list[int]]:
+    """The scripts that start a known server, with their ports."""
+    scripts: dict[str, list[int]] = {}
     for folder in _folders(project, ecosystem):
         for script in project.lookup(ecosystem.scripts, at=folder):
-            if script.key != "dev":
+            if script.key not in _SERVING_SCRIPTS:
                 continue
             for server, usual in ecosystems().dev_servers.items():
-                if re.search(rf"(?<![\w./-]){server}(?![\w./-]| build)", script.text):
+                if re.search(rf"(?<![\w./-]){server}(?![\w./-]| build| preview| start)", script.text):
                     named = _PORT.search(script.text)
-                    ports.append(int(named[1]) if named else usual)
-    return sorted({port for port in ports if 1024 <= port <= MAX_PORT})
+                    port = int(named[1]) if named else _configured_port(project, folder, server) or usual
+                    if 1024 <= port <= MAX_PORT:
+                        scripts.setdefault(script.key, []).append(port)
+    return scripts
+
+
+def _configured_port(project: Project, folder: str, server: str) -> int | None:
+    """From a file such as vite.config.ts, if the port is written there as a number."""
+    for ending in ("js", "mjs", "ts", "mts"):
+        if found := _SERVER_PORT.search(project.text(os.path.join(folder, f"{server}.config.{ending}"))):
+            return int(found[1])
+    return None
+
+
+def django_scripts(project: Project) -> list[str]:
+    """Django's manage.py at the top or one folder down, as it is named from the top and from its own folder."""
+    paths = [path for path in _matching(project.files, ["manage.py", "*/manage.py"]) if _WORD.fullmatch(path)]
+    paths = [path for path in paths if "django" in project.text(path).lower()]
+    return list(dict.fromkeys(["manage.py", *paths[:_MAX_DJANGO_SCRIPTS]])) if paths else []

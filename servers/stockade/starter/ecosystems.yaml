@@ -6,6 +6,7 @@ shared:
     uses: [.venv/bin/python, venv/bin/python, python3]
     bins: [.venv/bin, venv/bin]
     protect: [.venv, venv]
+    python_runners: [python, python3, uv run, uv run python, poetry run python]
     tools:
       pytest: {signs: [pytest.ini, conftest.py, tests]}
       python: {signs: [.]}
@@ -133,7 +134,7 @@ ecosystems:
 
   pip:
     <<: *python
-    signs: [pyproject.toml, setup.py, setup.cfg, requirements.txt, requirements-dev.txt, pytest.ini, tox.ini]
+    signs: [pyproject.toml, setup.py, setup.cfg, requirements.txt, requirements-dev.txt, pytest.ini, tox.ini, manage.py]
     programs: [python3]
     inside: true
     install: [pip, python -m pip, python3 -m pip, python3 -m venv]
@@ -164,8 +165,7 @@ ecosystems:
     signs: [pnpm-lock.yaml, pnpm-workspace.yaml]
     programs: [pnpm]
     install: [pnpm install, pnpm i, pnpm add, pnpm remove, pnpm update]
-    serve: [pnpm dev, pnpm run dev]
-    linked: [node_modules/.pnpm]
+    script_runners: [pnpm, pnpm run]
     places:
       home: [$PNPM_HOME, $XDG_DATA_HOME/pnpm]
       store:
@@ -194,7 +194,7 @@ ecosystems:
     signs: [yarn.lock, .yarnrc.yml]
     programs: [yarn]
     install: [yarn install, yarn add, yarn remove, yarn up, yarn upgrade]
-    serve: [yarn dev, yarn run dev]
+    script_runners: [yarn, yarn run]
     places:
       global: [$YARN_GLOBAL_FOLDER, ~/.yarn/berry]
     stores: [$global, $XDG_CACHE_HOME/yarn]
@@ -223,7 +223,7 @@ ecosystems:
     signs: [package.json]
     programs: [npm, npx]
     install: [npm install, npm i, npm add, npm ci, npm uninstall, npm update]
-    serve: [npm run dev]
+    script_runners: [npm run]
     places:
       cache: [$npm_config_cache, $NPM_CONFIG_CACHE, ~/.npmrc#cache, ~/.npm]
     stores: [$cache/_cacache, $cache/_npx]   # the logs beside them may quote a token

@@ -62,8 +62,8 @@ class Ecosystem(Entry, frozen=True):
     offline: dict[str, str] = {}
     online: dict[str, str] = {}
     registries: tuple[Registry, ...] = ()
-    serve: Texts = ()  # the commands that start the `dev` script
-    linked: Texts = ()  # folders of hard links into the person's store
+    script_runners: Texts = ()  # the words before the name of one of `scripts`
+    python_runners: Texts = ()  # the words before a Python file, such as manage.py
 
 
 class Ecosystems(Entry, frozen=True):

@@ -12,6 +12,7 @@ from stockade.starter.rules import Rule, Rules, with_tilde
 
 _FIRST = -100  # a rank before any folder of the PATH
 _WORKING_DAY = "8h"
+_DJANGO_PORT = 8000
 
 
 @dataclass
@@ -46,7 +47,9 @@ def groups(rules: Rules, name: str, ecosystem: Ecosystem, *, network: bool) -> l
         found = with_bins
 
     main = Group(name, programs, {"arguments": "any"} | rules.rule(found, ecosystem.memory))
-    result = [main, Group(f"{name}-tools", tools, {"arguments": "any"} | rules.rule(with_bins, ecosystem.memory))]
+    tool_rule = {"arguments": "any"} | rules.rule(with_bins, ecosystem.memory)
+    result = [main, Group(f"{name}-tools", tools, tool_rule)]
+    result += _django(project, name, ecosystem, [*programs, *tools], tool_rule)
     if programs:
         install = _install(rules, name, ecosystem, main.rule)
         result.append(install)
@@ -129,11 +132,24 @@ def _offer_registries(rules: Rules, ecosystem: Ecosystem, group: Group, *, netwo
                         rules.project.note(f"{host} is at the private address {address}, so that is listed too.")
 
 
+def _as_server(rule: Rule, ports: list[int]) -> Rule:
+    return rule | {"ports": ports, "timeout": _WORKING_DAY}
+
+
 def _serve(project: Project, name: str, ecosystem: Ecosystem, main: Rule) -> Group:
-    """A server must see edits as they happen, so it works in place."""
-    ports = declared.dev_ports(project, ecosystem)
-    rule: Rule = main | {"write": True, "ports": ports, "timeout": _WORKING_DAY}
-    for path in map(project.path, ecosystem.linked):
-        if os.path.isdir(path) and os.path.realpath(path) == path:
-            rule["read"] = [*rule.get("read", []), with_tilde(path)]
-    return Group(f"{name}-dev", list(ecosystem.serve) if ports else [], rule)
+    scripts = declared.dev_scripts(project, ecosystem)
+    keys = [f"{runner} {script}" for script in scripts for runner in ecosystem.script_runners]
+    if "start" in scripts and name == "npm":  # the one of these names for which npm needs no `run`
+        keys.append("npm start")
+    ports = sorted({port for each in scripts.values() for port in each})
+    return Group(f"{name}-dev", keys, _as_server(main, ports))
+
+
+def _django(project: Project, name: str, ecosystem: Ecosystem, allowed: list[str], rule: Rule) -> list[Group]:
+    """A command joins a job's layer, and so shares its database, only if their rules give the same sandbox."""
+    runners = [runner for runner in ecosystem.python_runners if runner.split()[0] in allowed]
+    keys = [f"{runner} {script}" for script in declared.django_scripts(project) for runner in runners]
+    return [
+        Group(f"{name}-django", keys, rule),
+        Group(f"{name}-runserver", [f"{key} runserver" for key in keys], _as_server(rule, [_DJANGO_PORT])),
+    ]

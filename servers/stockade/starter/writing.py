@@ -14,7 +14,7 @@ _PLAIN = re.compile(r"(~/|[A-Za-z_./])([\w./+@ -]|:(?=[\w/]))*(?<! )|[0-9]+[A-Za
 _COMMENTS = {
     "git": "the build takes its version from the history",
     "stores": "read from yours; what it writes there goes to a private copy",
-    "ports": "a job, which writes in place: a .env or .git that you make meanwhile goes to the quarantine",
+    "ports": "start it with `background: true`",
 }
 
 
