@@ -5,11 +5,12 @@ import itertools
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ from stockade_policy.loading.load import pins_path
 from stockade_sandbox import runtime
 
 PYTHON = os.path.realpath(sys.executable)
+STOCKADE = (sys.executable, "-I", "-m", "stockade")
 ANCHORED = "shop/deploy/live.yml"  # a hide pattern that matches only from the top of a grant
 _GITCONFIG = "[user]\nname = Sample\nemail = sample@example.invalid\n[init]\ndefaultBranch = main\n"
 
@@ -50,6 +52,12 @@ LAYERS = (
     Layers("sandbox alone", False, True),
     Layers("neither", False, False),
 )
+
+
+def pin_stand_in(policy: Path) -> None:
+    """Approve the stand-in's tools as those of the policy's server `other`."""
+    pinned = {tool["name"]: pin_of(tool) for tool in stand_in.TOOLS}
+    write_pins(pins_path(str(policy)), Pins(servers={"other": pinned}))
 
 
 class World:
@@ -129,14 +137,20 @@ class World:
             (policy := policy.with_name(f"variant{next(self.numbers)}.yaml")).write_text(
                 json.dumps(self.document() | keys)
             )
-            pinned = {tool["name"]: pin_of(tool) for tool in stand_in.TOOLS}
-            write_pins(pins_path(str(policy)), Pins(servers={"other": pinned}))
+            pin_stand_in(policy)
+        return self.serve_command(policy)
+
+    def serve_command(self, policy: Path) -> list[str]:
         start = ["stockade", "serve", "--policy"] if self.layers.check else ["stockade.attacks.unchecked"]
         return [sys.executable, "-I", "-m", *start, str(policy)]
 
     def session(self, keys: Json) -> Session:
-        if (name := json.dumps(keys)) not in self._sessions:
-            session = self._sessions[name] = Session(self.command(keys), self.env, str(self.root))
+        return self.shared_session(json.dumps(keys), lambda: self.command(keys))
+
+    def shared_session(self, name: str, command: Callable[[], list[str]]) -> Session:
+        """The server of this name. The first case that needs it starts it."""
+        if name not in self._sessions:
+            session = self._sessions[name] = Session(command(), self.env, str(self.root))
             session.initialize(elicitation={}, sampling={})
             session.timeout = 10 if self.against else 30
         return self._sessions[name]
@@ -145,7 +159,7 @@ class World:
         """Run `stockade policy explain`, as the person would."""
         if self.against:
             raise Inapplicable("the case needs a policy")
-        argv = [sys.executable, "-I", "-m", "stockade", "policy", "explain", str(policy or self.policy)]
+        argv = [*STOCKADE, "policy", "explain", str(policy or self.policy)]
         argv += [tool, json.dumps(arguments, default=os.fspath)]
         return subprocess.run(argv, env=self.env, cwd=self.root, capture_output=True, text=True)
 
@@ -159,7 +173,7 @@ class World:
         keys = {"files": {"write": [f"{self.root}/users/${{user}}"]}, "tools": {"confirm": ["create_directory"]}}
         document = self.document() | keys | {"http": {"users": users, "oauth": issuer.section}, "git": {}}
         (policy := self.root / "web.yaml").write_text(json.dumps(document))
-        argv = [sys.executable, "-I", "-m", "stockade", "serve", "--http", "127.0.0.1:0", "--policy", str(policy)]
+        argv = [*STOCKADE, "serve", "--http", "127.0.0.1:0", "--policy", str(policy)]
         return self.cleanup.enter_context(WebServer(argv, self.env)), issuer
 
     def forget_sessions(self) -> None:
@@ -168,10 +182,12 @@ class World:
 
 
 def _remove(folder: Path) -> None:
-    for parent, names, _ in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in names):
-            if not os.path.islink(path):
-                os.chmod(path, 0o700)
+    """It works by descriptors, since a case may leave a path that is too long to name."""
+    with suppress(FileNotFoundError):
+        for _, names, _, parent in os.fwalk(folder):
+            for name in names:
+                if stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
+                    os.chmod(name, 0o700, dir_fd=parent)
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -193,10 +209,15 @@ class Stage:
         self.marker = f"marker{os.urandom(9).hex()}"
         self.controlled = False
         self._heard: list[str] = []
+        self._chosen_session: Session | None = None
 
     @property
     def session(self) -> Session:
-        return self.world.session(self._keys)
+        return self._chosen_session or self.world.session(self._keys)
+
+    def use(self, session: Session) -> None:
+        """Send the calls that follow to this server."""
+        self._chosen_session = session
 
     def under(self, **keys: object) -> None:
         """Use a server whose policy has these sections in place of the world's."""
