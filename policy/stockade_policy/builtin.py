@@ -15,7 +15,17 @@ PROTECTED = (
     ".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".kshrc", ".cshrc", ".tcshrc",
     ".config/fish/", ".envrc",
     # git
-    ".gitconfig", ".config/git/", ".husky/", ".githooks/",
+    ".gitconfig", ".config/git/", ".githooks/",
+    # managers of git hooks, which read these at each commit. A new file can override the one that exists.
+    "lefthook.y*ml", "lefthook.toml", "lefthook.json", "lefthook.jsonc", "lefthook-local.*",
+    ".lefthook*", ".config/lefthook*",
+    ".pre-commit-config.y*ml", "prek.toml",
+    ".husky/", ".huskyrc*", "husky.config.*", ".config/husky/",
+    ".lintstagedrc*", "lint-staged.config.*", ".nano-staged.*", ".nanostagedrc", "nano-staged.*js", "nano-staged.json",
+    ".simple-git-hooks.*", "simple-git-hooks.*js", "simple-git-hooks.json",
+    ".overcommit.yml", ".local-overcommit.yml", ".git-hooks/",
+    "hk.pkl", "hk.local.pkl", ".hkrc.pkl", ".config/hk/", ".rusty-hook.toml", "rusty-hook.toml",
+    "captainhook.json", "captainhook.config.json", "grumphp.y*ml", "grumphp.y*ml.dist", "grumphp.dist.y*ml",
     # desktop sessions and user services
     ".xinitrc", ".xprofile", ".xsession", ".xsessionrc", ".pam_environment", ".config/autostart/",
     ".config/environment.d/", ".config/systemd/", ".local/share/systemd/",

@@ -14,6 +14,7 @@ Address = Annotated[str, Meta(extra={"form": "endpoint"})]
 Variable = Annotated[str, Meta(extra={"form": "variable"})]
 
 KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
+GIT_VIEWS = ("hidden", "filtered", "read")  # the values of a program's `git`, from the least that it sees to the most
 
 
 class FilesSection(Struct, frozen=True, rename={"lift": "except"}):
@@ -120,7 +121,7 @@ class Program(Struct, frozen=True):
     arguments: Literal["any", "text", "integer", "path"] | Words | Matches | None = None
     write: bool | Literal["staged"] = False
     unprotect: tuple[Variable, ...] = ()
-    path: tuple[Variable, ...] = ()  # a relative one starts at the grant in which the program runs
+    path: tuple[Variable, ...] = ()  # folders or single programs; a relative folder starts at the program's grant
     read: tuple[Path, ...] = ()
     stores: tuple[Path, ...] = ()
     reveal: tuple[Variable, ...] = ()

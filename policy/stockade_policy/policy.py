@@ -24,7 +24,9 @@ class Policy(msgspec.Struct, frozen=True):
     audit_path: str
     warnings: tuple[str, ...]
     out_of_service: dict[str, str] = {}  # a key whose variable is unset, and what to say
-    writable: tuple[str, ...] = ()  # every write grant, also those of third-party servers and those narrowed away
+    # Wherever the model can write: every write grant, also those of third-party servers and those narrowed away, and
+    # then the folders in which Stockade keeps lasting homes and stores.
+    writable: tuple[str, ...] = ()
     state_folder: str = ""  # the locks, the quarantine and the like
     user: str | None = None  # of an HTTP server
     server_files: dict[str, Files] = {}  # of each third-party server that is in service

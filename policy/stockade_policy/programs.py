@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import asdict, replace
 
 from stockade_policy.files import Denial, Files
-from stockade_policy.model import Document, Hooks, Program
+from stockade_policy.model import GIT_VIEWS, Document, Hooks, Program
 from stockade_policy.paths import within_any
 from stockade_policy.patterns import Pattern, Patterns, gitignore
 
@@ -55,11 +55,17 @@ def grant_of(files: Files, directory: str) -> str:
     return grant.path if grant else "/"
 
 
-def search_path(grant: str, folders: Iterable[str]) -> list[str]:
-    return [os.path.normpath(os.path.join(grant, folder)) for folder in folders]
+def is_single_program(entry: str) -> bool:
+    """Whether an entry of `path` names one program. A sandbox then has that file, and not the rest of its folder."""
+    return entry.startswith("/") and os.path.isfile(entry)
 
 
-_WIDER_WITH_MORE = ("unprotect", "read", "stores", "reveal", "network", "ports")
+def search_path(grant: str, entries: Iterable[str]) -> list[str]:
+    folders = (os.path.dirname(entry) if is_single_program(entry) else entry for entry in entries)
+    return list(dict.fromkeys(os.path.normpath(os.path.join(grant, folder)) for folder in folders))
+
+
+_WIDER_WITH_MORE = ("unprotect", "read", "stores", "reveal", "shared", "network", "ports")
 _NOT_OF_THE_SANDBOX = ("exact", "flags", "options", "arguments", "examples")
 
 
@@ -70,6 +76,9 @@ def gives_no_less(new: Program, old: Program) -> bool:
         now = getattr(new, name)
         if name in _WIDER_WITH_MORE:
             if not set(was) <= set(now):
+                return False
+        elif name == "git":
+            if GIT_VIEWS.index(now) < GIT_VIEWS.index(was):
                 return False
         elif name not in _NOT_OF_THE_SANDBOX and was != now:
             return False

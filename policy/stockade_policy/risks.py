@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stockade_policy import scalars
 from stockade_policy.files import Files
 from stockade_policy.model import Git
-from stockade_policy.paths import within
+from stockade_policy.paths import overlaps, within
 from stockade_policy.policy import Policy
 
 _SYSTEM = ("/etc", "/usr", "/var", "/boot", "/run", "/tmp", "/mnt")
@@ -47,9 +47,15 @@ def _risky_programs(policy: Policy) -> Iterator[str]:
         for key, program in document.command.programs.items():
             if program.unix_sockets:
                 yield f"`{key}` can connect to any Unix socket in its grants (unix_sockets)."
+            for pattern in program.shared:
+                if pattern.endswith("*"):
+                    yield f"`{key}` can change every file that matches {pattern}, with no undo (shared). Name each."
     for name, server in document.servers.items():
         if server.unix_sockets and (server.read or server.write):
             yield f"The server '{name}' can connect to any Unix socket in its grants (unix_sockets)."
+        for path in server.write if server.in_place else ():
+            if overlaps(path, policy.files.roots):
+                yield f"The server '{name}' can change your files in {path}, with no undo (in_place)."
         paths = [word for word in server.command[:2] if word.startswith("/")]  # an interpreter and its script
         if any(_is_writable(policy.files, path) for path in paths):
             yield f"The model can change the program of the server '{name}', and so use all that it is granted."

@@ -219,3 +219,10 @@ def test_a_setting_is_added_anywhere_and_any_key_removed(document, parents, inde
         del table[key]
         text = documents.put(text, False, (*parents, key), documents.GONE)
         assert json.loads(text) == document
+
+
+@pytest.mark.parametrize(("folders", "in_place"), [(["new"], True), (["src"], False), (["new", "src"], False)])
+def test_a_server_writes_in_place_only_in_folders_that_were_made_for_it(home, folders, in_place):
+    options = [f"{option}={home / name}" for option, name in zip(("--data-dir", "--output-dir"), folders, strict=False)]
+    said = shown(home, DESKTOP, sys.executable, home / "code/server.py", *options)
+    assert f'write: ["{home / folders[0]}"' in said and ("in_place: true" in said) == in_place

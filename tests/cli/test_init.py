@@ -701,3 +701,18 @@ def test_hooks_are_turned_on_only_where_there_are_some(home):
     repo.git("config", "--unset", "core.hooksPath")
     repo.git("config", "--global", "core.hooksPath", "~/hooks")
     assert Drafted(repo.path).policy.document.git.hooks.read == (str(home / "hooks"),)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("lefthook.yml", "extends: [ci/*.yml, ../other.yml]\nsource_dir: ./scripts/hooks/"),
+        (".config/lefthook.jsonc", '{"extends": ["ci/*.yml",], // more\n"source_dir": "scripts//hooks"}'),
+    ],
+)
+def test_what_lefthooks_configuration_names_is_protected(home, file, text):
+    project = plant(home / "shop", {file: text, "ci/hooks.yml": "rc: env.sh"})
+    files = Drafted(project).policy.files
+    for name in (file, "lefthook-local.toml", "ci/hooks.yml", "ci/new.yml", "scripts/hooks/pre-commit/a", "env.sh"):
+        assert decide_path(files, str(project / name), "write").denied, name
+    assert not decide_path(files, str(project / "scripts/build.sh"), "write").denied

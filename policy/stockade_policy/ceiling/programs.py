@@ -13,7 +13,7 @@ from stockade_policy.ceiling.files import holders
 from stockade_policy.ceiling.reading import Ceiling
 from stockade_policy.decision import allow
 from stockade_policy.loading.reader import Where
-from stockade_policy.model import Command, Document, Git, Hooks, Program, Server
+from stockade_policy.model import GIT_VIEWS, Command, Document, Git, Hooks, Program, Server
 
 ANY = "*"  # as the name of a program or server: each that is not listed
 Entry = TypeVar("Entry", Program, Hooks, Server)
@@ -22,11 +22,11 @@ _GRAMMAR = ("exact", "flags", "options", "arguments")
 # From the least to the most that each allows.
 _ORDERS: dict[str, tuple[object, ...]] = {
     "write": (False, "staged", True),
-    "git": ("hidden", "read"),
+    "git": GIT_VIEWS,
     "sampling": ("deny", "confirm"),
-    **dict.fromkeys(("run", "cache", "unix_sockets"), (False, True)),
+    **dict.fromkeys(("run", "cache", "unix_sockets", "in_place"), (False, True)),
 }
-_LISTS = ("ports", "unprotect", "tools", "prompts", "resources", "read_only")
+_LISTS = ("ports", "unprotect", "shared", "tools", "prompts", "resources", "read_only")
 _NUMBERS = ("memory", "scratch", "timeout")
 _SAME = ("command", "url")
 
@@ -91,6 +91,10 @@ class Programs(Comparison):
         # The history has every file that was ever committed, hidden or not.
         shows_hidden = program.git == "read" and entry.git != "read" and self._top.files.hide
         self._require(not shows_hidden, (*section, key, "git"), "reading git's history", ("files", "hide"))
+        # A shared file is written in place and unrecorded, which a bound of `write: staged` forbids.
+        if self._says((*section, above, "write")) and not self._says((*section, above, "shared")):
+            is_allowed = not program.shared or entry.write is True
+            self._require(is_allowed, (*section, key, "shared"), "writing in place", (*section, above, "write"))
         if above != ANY and entry.arguments != "any":
             self._check_arguments(key, words, program, {above: entry}, (*section, above))
         return self._entry(program, entry, (*section, key), (*section, above))

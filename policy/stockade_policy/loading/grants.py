@@ -103,17 +103,31 @@ def _grants(
 
 def real_path(spelt: str, writable: Sequence[str]) -> str:
     """Resolve a path from the policy, unless a link that the model could have made leads it elsewhere."""
-    real, reached = os.path.realpath(spelt), "/"
-    for name in filter(None, spelt.split("/")):
-        step = join(reached, name)
-        holders = [other for other in writable if within(reached, other)]
-        if holders and os.path.islink(step) and not any(within(real, other) for other in holders):
+    real = os.path.realpath(spelt)
+    for link in _links_on_the_way(spelt):
+        holders = [other for other in writable if within(os.path.dirname(link), other)]
+        if holders and not any(within(real, other) for other in holders):
             raise BadValue(
-                f"{step} is a symbolic link inside a write grant, where the model could redirect it",
+                f"{link} is a symbolic link inside a write grant or a program's home, "
+                "where the model could redirect it",
                 f"If you mean {real}, name that path.",
             )
-        reached = os.path.realpath(step)
     return real
+
+
+def _links_on_the_way(spelt: str) -> list[str]:
+    """Also those that another link's text leads through."""
+    links: list[str] = []
+    paths = [spelt]
+    for path in paths:
+        reached = "/"
+        for name in filter(None, path.split("/")):
+            step = join(reached, name)
+            if os.path.islink(step) and step not in links:
+                links.append(step)
+                paths.append(os.path.join(reached, os.readlink(step)))
+            reached = os.path.realpath(step)
+    return links
 
 
 def _longest_first(aliases: dict[str, str]) -> tuple[tuple[str, str], ...]:

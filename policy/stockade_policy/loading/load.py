@@ -59,6 +59,22 @@ def _holders(document: Document) -> list[FilesSection | Server]:
     return [document.files, *document.servers.values(), *(group.files for group in document.http.groups.values())]
 
 
+def write_grants(document: Document) -> list[str]:
+    return [os.path.realpath(path) for each in _holders(document) for path in each.write if path]
+
+
+def written_by_programs(state_folder: str) -> list[str]:
+    """Stockade's own folders that hold what the model wrote: lasting homes, kept stores, layers and the history.
+
+    The usual places count too, since another server may have been started without this one's variables.
+    """
+    caches = (os.environ.get("XDG_CACHE_HOME") or "~/.cache", "~/.cache")
+    folders = [os.path.join(cache, "stockade", "homes") for cache in caches]
+    for state in (state_folder, "~/.local/state/stockade"):
+        folders += [os.path.join(state, name) for name in STATE_FOLDERS]
+    return list(dict.fromkeys(os.path.realpath(os.path.expanduser(folder)) for folder in folders))
+
+
 def _folders(document: Document) -> list[str]:
     return [path for each in _holders(document) for path in (*each.write, *each.read)]
 
@@ -122,7 +138,8 @@ def _build(document: Document, reader: Reader, installation: Installation, user:
     trial = installation.ceiling_on_trial
     above = ceiling.read(trial or ceiling.PATH, user, installation.tools, on_trial=bool(trial))
     warnings = [f"{key} is out of service: {problem}" for key, problem in reader.out_of_service.items()]
-    reader.writable = [os.path.realpath(path) for each in _holders(document) for path in each.write if path]
+    reader.write_grants = write_grants(document)
+    reader.writable = [*reader.write_grants, *written_by_programs(_state_folder(document.audit.path)[0])]
     checks.check(document, installation.tools, reader, warnings)
     document = _with_real_remotes(document, reader)
     ceiling_files = CeilingFiles(above) if above else None

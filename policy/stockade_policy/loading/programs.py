@@ -33,6 +33,7 @@ def check_programs(programs: dict[str, Program], files: Files, reader: Reader, w
             raise reader.error(where, "a program is a bare name or an absolute path", "List its folder under `path`.")
         _check_patterns(program.reveal, (*where, "reveal"), reader)
         _check_patterns(program.unprotect, (*where, "unprotect"), reader)
+        _check_shared(program, (*where, "shared"), files, reader)
         paths = {"read": program.read, "path": program.path, "stores": program.stores}
         check_reach(program.env, paths, where, files, reader)
         _check_stores(program, where, files, reader)
@@ -63,8 +64,22 @@ def _check_patterns(texts: tuple[str, ...], where: Where, reader: Reader) -> Non
             raise reader.error((*where, index), f"'{text}' is not a valid pattern", "Leave out `..`.") from None
 
 
+def _check_shared(program: Program, where: Where, files: Files, reader: Reader) -> None:
+    if program.shared and not program.write:
+        raise reader.error(where, "a program that may not write cannot share a file", "Add `write: staged`.")
+    _check_patterns(program.shared, where, reader)
+    for index, text in enumerate(program.shared):
+        if text.startswith("!") or text.endswith("/"):
+            raise reader.error((*where, index), f"'{text}' names no file", "Name each file, such as dev.db.")
+        paths = {grant: os.path.normpath(os.path.join(grant, text)) for grant in files.write_roots}
+        decisions = [decide_path(files_for(files, grant, program), path, "write") for grant, path in paths.items()]
+        if decisions and all(decision.denied for decision in decisions):
+            problem = f"the program may not write '{text}' (rule: {decisions[0].rule})"
+            raise reader.error((*where, index), problem, "Name a file in a write grant that is not guarded.")
+
+
 def _check_stores(program: Program, where: Where, files: Files, reader: Reader) -> None:
-    others = [*files.roots, *reader.writable]
+    others = [*files.roots, *reader.write_grants]
     for index, spelt in enumerate(program.stores):
         real = os.path.realpath(spelt)
         if overlaps(real, others) or overlaps(spelt, others) or os.path.isfile(real):

@@ -105,7 +105,8 @@ class Reader:
         self._values = 0
         self.files: dict[str, bytes] = {}  # by absolute path, the named one first
         self.only_user: str | None = None  # the other entries under `http.users` are then skipped
-        self.writable: list[str] = []  # by the model or any server, so a link in one of these is not trusted
+        self.write_grants: list[str] = []  # of the model and of every server
+        self.writable: list[str] = []  # those, and our own folders that keep what programs wrote; no link is trusted
         self.out_of_service: dict[str, str] = {}  # where an unset variable spares the rest of the policy
 
     def error(self, where: Where, problem: str, mend: str) -> PolicyError:

@@ -14,7 +14,7 @@ from stockade_policy.loading.reader import Reader, Where
 from stockade_policy.model import FilesSection, Server
 from stockade_policy.scalars import BadValue
 
-_ONLY_LOCAL = ("command", "read", "write", "network", "env", "cache", "unix_sockets")
+_ONLY_LOCAL = ("command", "read", "write", "in_place", "network", "env", "cache", "unix_sockets")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 
@@ -25,6 +25,8 @@ def build_server(
     """Its folders and its lone files. `section` and `files` are the policy's, whose denials hold here too."""
     where = ("servers", name)
     _check_remote(server, where, reader)
+    if server.in_place and not server.write:
+        raise reader.error((*where, "in_place"), "the server has nothing to write", "List its folder under `write`.")
     check_reach(server.env, {"read": server.read, "write": server.write}, where, files, reader)
     lone = _lone_files(server, where, files, reader)
     read, write = (tuple(path for path in paths if path not in lone) for paths in (server.read, server.write))

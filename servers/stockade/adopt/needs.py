@@ -47,6 +47,13 @@ class Needs:
     trial: Trial | None = None
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def writes_only_new_folders(self) -> bool:
+        """Whether each folder that it writes is one that we make for it, and so holds nothing of the person's."""
+        preparation = self.preparation
+        new = [folder for folder in preparation.folders if not folder.exists()]
+        return bool(new) and len(new) + len(preparation.files) == len(self.write)
+
     def reach(self, endpoint: str) -> None:
         self.network += [endpoint, *private_addresses(endpoint)]
 

@@ -42,6 +42,7 @@ def wrap(entry: Entry) -> Conversion:
         f"env: {json.dumps(needs.env, ensure_ascii=False)}   # it gets no other variable",
         f"read: {listed(needs.read)}",
         f"write: {listed(needs.write)}   # move here what else it must change",
+        *(["in_place: true   # that is its own data, so no undo is kept"] if needs.writes_only_new_folders else []),
         f"network: {listed(needs.network)}   # add the hosts that it calls",
         "cache: true   # its home directory lasts",
         *(["unix_sockets: true"] if needs.unix_sockets else []),

@@ -75,10 +75,14 @@ def _sandbox(program: Program) -> Iterator[str]:
         yield f"use a private copy of {name}"
     for name in program.unprotect:
         yield f"write {name}"
+    for name in program.shared:
+        yield f"write {name} in place"
     for port in program.ports:
         yield f"listen on localhost:{port}"
     if program.git == "read":
         yield "read .git"
+    elif program.git == "filtered":
+        yield "read a filtered .git"
 
 
 def _wrapped_server(server: Server) -> Iterator[str]:
@@ -91,7 +95,7 @@ def _wrapped_server(server: Server) -> Iterator[str]:
     for path in server.read:
         yield f"read {path}"
     for path in server.write:
-        yield f"write {path}"
+        yield f"write {path} in place" if server.in_place else f"write {path}"
     for host in server.network:
         yield f"connect to {host}"
     if server.sampling != "deny":

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -68,6 +69,18 @@ def _refused_writers(loaded: Policy) -> list[str]:
     return []
 
 
+def _unrecorded_writers(loaded: Policy) -> Iterator[str]:
+    programs = loaded.document.command.programs if loaded.document.command else {}
+    for key, program in programs.items():
+        if program.write is True:
+            yield f"`{key}` writes in place. {_WHAT_STAGED_ADDS}"
+        elif program.shared:
+            yield f"`{key}` writes {', '.join(program.shared)} in place (shared), so that cannot be undone."
+    for name, server in loaded.document.servers.items():
+        if server.in_place:
+            yield f"The server '{name}' writes in place (in_place), so its changes cannot be undone."
+
+
 def _typed(raw: object, tool: Tool) -> object:
     try:
         return msgspec.convert(raw, tool.arguments, strict=False)
@@ -103,9 +116,8 @@ def check(file: str, strict: bool, ceiling: str | None) -> None:
     wrapped = gate.service(Wrapped)
     withheld = list(wrapped.warnings) if wrapped else []
     warnings = dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld, *_refused_writers(loaded)))
-    for key, program in loaded.document.command.programs.items() if loaded.document.command else ():
-        if program.write is True:
-            say(f"Note: `{key}` writes in place. {_WHAT_STAGED_ADDS}")
+    for note in _unrecorded_writers(loaded):
+        say(f"Note: {note}")
     for warning in warnings:
         say(f"Warning: {warning}", "yellow")
     for failure in failures:
@@ -146,7 +158,7 @@ def init(file: str | None, project: str, network: bool) -> None:
         raise Mistake(f"{path} was not written: {error.strerror}. Name another file.") from None
     say(text)
     try:
-        loaded = load_policy(str(path))
+        load_policy(str(path))
     except Mistake as mistake:
         raise Mistake(f"Wrote {printable(str(path))}, but you must edit it first. {mistake.message}") from None
     say(f"Wrote {path}. Give your client this command:\n  stockade serve --policy {shlex.quote(str(path))}")
@@ -154,8 +166,6 @@ def init(file: str | None, project: str, network: bool) -> None:
         say(f"Git ignores the policy. To commit it, delete {path.parent / '.gitignore'}.")
     for note in notes:
         say(f"Note: {note}", "yellow")
-    for warning in _refused_writers(loaded):
-        say(f"Warning: {warning}", "yellow")
 
 
 @policy.command()

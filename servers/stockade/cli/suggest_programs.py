@@ -26,7 +26,7 @@ from stockade_sandbox.links import trusted_folders
 
 Rule = dict[str, Any]
 
-_BEYOND_READING = ("write", "network", "reveal", "git", "unix_sockets", "unprotect", "ports")
+_BEYOND_READING = ("write", "network", "reveal", "git", "unix_sockets", "unprotect", "shared", "ports")
 
 
 def is_about_words(rule: str | None) -> bool:

@@ -14,6 +14,7 @@ import yaml
 ERRORS = (ValueError, RecursionError, yaml.YAMLError, ElementTree.ParseError)
 
 _PAIR = re.compile(r"""(?P<key>[^\s=#;][^\s=]*)[\s=]*["']?(?P<value>.*?)["']?""")
+_NOT_JSON = re.compile(r'("(?:[^"\\]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*[]}])', re.DOTALL)  # strings stay
 _CONDITION = re.compile(r"(?P<key>\w+)(?P<not>!?)=(?P<value>\w+)")
 
 
@@ -34,6 +35,7 @@ def _element(element: ElementTree.Element) -> object:
 
 _BY_NAME: dict[str, Callable[[str], object]] = {
     "*.json": json.loads,
+    "*.jsonc": lambda text: json.loads(_NOT_JSON.sub(r"\1", text)),
     "*.toml": tomllib.loads,
     "*.y*ml": yaml.safe_load,
     "*.xml": lambda text: _element(ElementTree.fromstring(text)),

@@ -9,10 +9,7 @@ from stockade.starter.project import Project
 from stockade.starter.rules import Rules, with_tilde
 from stockade.starter.writing import entry, flow, hook_lines, program_lines
 
-_RUN_LATER = (
-    ".github", ".gitlab-ci.yml", *hooks.MANAGERS["pre-commit"], *hooks.MANAGERS["lefthook"], *hooks.LINT_STAGED,
-    ".venv", "venv",
-)  # fmt: skip
+_RUN_LATER = (".github", ".gitlab-ci.yml", ".venv", "venv")
 _HEAD = (
     "# Whatever is not granted here is denied. `stockade policy check` shows the effect.",
     "# prettier-ignore",  # before `---` it covers the whole file, whatever the project's style
@@ -35,6 +32,7 @@ def _files(rules: Rules, path: Path, hide: Sequence[str], protect: Sequence[str]
     if hidden := [*secrets.hide_patterns(project), *hide]:
         yield from entry("  ", "hide", hidden, "these look like secrets; .env is hidden anyway")
     protected = [name for name in _RUN_LATER if project.has(name)]
+    protected += hooks.named_by_lefthook(project)
     for ecosystem in rules.ecosystems.values():
         protected += programs.protected(project, ecosystem)
     if patterns := [*(f"/{name}" for name in dict.fromkeys(protected)), *protect]:
