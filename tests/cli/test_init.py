@@ -139,7 +139,7 @@ def test_a_declared_tool_is_allowed_before_it_is_installed_and_only_installs_wri
     project = plant(home / "shop", {"pyproject.toml": text, "uv.lock": ""})
     drafted = Drafted(project)
     assert drafted.programs["pytest"].path[0] == drafted.programs["mypy"].path[0] == ".venv/bin"
-    assert "black" not in drafted.programs and drafted.programs["uv"].git == "read"
+    assert "black" not in drafted.programs and drafted.programs["uv"].git == "filtered"
     assert decide_path(drafted.policy.files, str(project / ".venv/bin/pytest"), "write").denied
     assert drafted.programs["uv sync"].unprotect and not drafted.programs["pytest"].unprotect
 

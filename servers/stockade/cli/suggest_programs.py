@@ -98,7 +98,7 @@ def _needs(name: str, directory: str, policy: Policy) -> Rule | None:
     if rule is None:
         return None
     if os.path.basename(name) == "git":
-        rule["git"] = "read"
+        rule["git"] = "filtered"
     if not policy.document.sandbox or not policy.files.write_roots:  # nothing could be staged
         rule.pop("write", None)
     granted = [*policy.files.roots, *policy.writable]

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from stockade.calls.arguments import Arguments, Content, SourcePath, Text
 from stockade.calls.tool import Tool, step, table
+from stockade.guards.facts import Facts
 from stockade_policy.model import Program
 
 
@@ -46,6 +47,7 @@ TOOLS = table(
 
 RESOLVE = step("resolve", "reads")  # a `Names` gives a `Resolved`
 COPY_INDEXES = step("copy indexes", "reads")  # an `Indexes` gives the path of each index that was copied
+FILTER_GIT = step("filter a repository", "reads")  # a `FilteredGit` gives each path, and what to show in its place
 
 
 class Names(Struct, frozen=True):
@@ -70,3 +72,15 @@ class Indexes(Struct, frozen=True):
 
     def copy(self, number: int) -> str:
         return f"{self.folder}/index{number}"
+
+
+class FilteredGit(Struct, frozen=True):
+    """The work trees that get a stand-in for their `.git`."""
+
+    tops: list[str]  # one, and then its submodules
+    files: list[str]  # each `.git` that the sandbox has as a file, and not as a folder
+    facts: Facts
+    personal: bytes  # the person's git settings, packed
+    external_git_dirs: dict[str, str]
+    folder: str  # for the stand-ins
+    cache: str  # for the parts that the next command can use again; on the same file system

@@ -143,7 +143,7 @@ class Rules:
             "cache": True,
             "memory": memory,
             "timeout": TIMEOUT,
-            "git": "read" if found.git else None,
+            "git": "filtered" if found.git else None,
             "path": [with_tilde(path) for path in needs.search_path(self.project, found)],
             "read": [with_tilde(path) for path in needs.read(self.project, found)],
             "stores": [with_tilde(path) for path in needs.stores(self.project, found)],

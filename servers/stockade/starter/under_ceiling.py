@@ -7,6 +7,7 @@ from stockade.starter.project import Project
 from stockade_policy import scalars
 from stockade_policy.ceiling import reading
 from stockade_policy.ceiling.files import CeilingFiles
+from stockade_policy.ceiling.programs import ANY
 from stockade_policy.ceiling.settings import covers_remote
 from stockade_policy.model import Remote
 
@@ -30,9 +31,10 @@ class UnderCeiling:
             most = getattr(limits.timeouts, tier)
             if says(("limits", "timeouts", tier)) and scalars.seconds(rule["timeout"]) > most:
                 rule["timeout"] = f"{most:g}s"
-        if rule["git"] and self._ceiling.document.files.hide:
+        programs = self._ceiling.document.command.programs if self._ceiling.document.command else {}
+        if rule["git"] and says(("command", "programs", ANY, "git")) and programs[ANY].git == "hidden":
             rule["git"] = None
-            self._leave_out("`git: read`, by which a build learns its version,")
+            self._leave_out("`git: filtered`, by which a build learns its version,")
         files = CeilingFiles(self._ceiling)
         for key in ("path", "read", "stores"):
             outside = [path for path in rule[key] if path.startswith(("/", "~"))]

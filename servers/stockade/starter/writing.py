@@ -12,7 +12,7 @@ from stockade_policy.scalars import escape
 _WIDTH = 116
 _PLAIN = re.compile(r"(~/|[A-Za-z_./])([\w./+@ -]|:(?=[\w/]))*(?<! )|[0-9]+[A-Za-z]+", re.ASCII)
 _COMMENTS = {
-    "git": "the build takes its version from the history",
+    "git": "the build takes its version from git; this has no URL, stash or hidden file",
     "stores": "read from yours; what it writes there goes to a private copy",
     "ports": "start it with `background: true`",
 }

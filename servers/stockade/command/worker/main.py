@@ -8,7 +8,7 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import accent_forms
 from stockade.calls.tool import Failure, Reply, require, table
-from stockade.command.tools import COPY_INDEXES, RESOLVE, Indexes, Names, Resolved
+from stockade.command.tools import COPY_INDEXES, FILTER_GIT, RESOLVE, FilteredGit, Indexes, Names, Resolved
 from stockade.command.worker import indexes
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
@@ -67,6 +67,12 @@ def copy_indexes(context: changes.Context, arguments: Packed) -> Reply:
     return Reply(data=pack(indexes.copy(context.survey.setup.git, unpack(arguments.data, Indexes))))
 
 
+def filter_git(context: changes.Context, arguments: Packed) -> Reply:
+    from stockade.command.worker import filtered_git  # most policies need none of git's code
+
+    return Reply(data=pack(filtered_git.build(context.survey.setup, unpack(arguments.data, FilteredGit))))
+
+
 def main() -> None:
-    handlers = {RESOLVE.name: resolve, COPY_INDEXES.name: copy_indexes}
-    changes.main(changes.STEPS | table(RESOLVE, COPY_INDEXES), changes.HANDLERS | handlers)
+    handlers = {RESOLVE.name: resolve, COPY_INDEXES.name: copy_indexes, FILTER_GIT.name: filter_git}
+    changes.main(changes.STEPS | table(RESOLVE, COPY_INDEXES, FILTER_GIT), changes.HANDLERS | handlers)

@@ -14,7 +14,6 @@ from stockade.history.steps import HistorySetup
 from stockade.history.worker import disk
 from stockade.programs.worker import main as changes
 from stockade_policy.model import Limits
-from stockade_policy.paths import join
 
 
 def _repository(
@@ -29,15 +28,8 @@ def _repository(
 def build(context: changes.Context, arguments: Packed) -> Reply:
     stand_in = unpack(arguments.data, StandIn)
     layout = stand_in.located.layout
-    ref_storage = (pair for pair in stand_in.located.config.settings if pair[0] == "extensions.refstorage")
-    opened = partial(_repository, context, stand_in, layout, (*building.settings_of(stand_in), *ref_storage))
-    real_objects = join(layout.common_dir, "objects").replace("\\", "\\\\").replace('"', '\\"')
-    env = {
-        "GIT_INDEX_FILE": join(stand_in.place, "index"),
-        "GIT_OBJECT_DIRECTORY": join(stand_in.place, "objects"),
-        "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{real_objects}"',  # in quotes, it may hold a colon
-    }
-    with opened({}) as real, opened(env) as writer:
+    opened = partial(_repository, context, stand_in, layout, building.for_reading(stand_in.located.config))
+    with opened({}) as real, opened(building.writer_env(layout, stand_in.place)) as writer:
         return Reply(data=pack(building.build(real, writer, stand_in)))
 
 

@@ -32,6 +32,17 @@ def _walk(repo: Repository, revisions: list[str], *options: str) -> Commits:
     return {row[0]: row[1:] for row in rows}
 
 
+def recent_commits(repo: Repository, tips: list[str]) -> Commits:
+    return _walk(repo, tips, f"--max-count={RECENT + len(tips)}")
+
+
+def only_commits(repo: Repository, ids: Iterable[str]) -> set[str]:
+    """Those that are commits, or tags that lead to one. A tag of a blob would have no path to judge it by."""
+    questions = _lines(f"{name}^{{commit}} {name}" for name in ids)
+    answers = repo.run("cat-file", "--batch-check=%(objecttype) %(rest)", "--buffer", stdin=questions).decode()
+    return {answer.split()[1] for answer in answers.splitlines() if answer.startswith("commit ")}
+
+
 def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: list[str]) -> Commits:
     """`own` are HEAD and what is being merged into it."""
     commits: Commits = {}
@@ -43,7 +54,7 @@ def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: l
         outgoing = _walk(repo, [update.new, *remote])
         commits |= outgoing
         bases = [*bases, *{parent for _, *parents in outgoing.values() for parent in parents} - outgoing.keys()]
-    commits |= _walk(repo, own, f"--max-count={RECENT + len(own)}")
+    commits |= recent_commits(repo, own)
     tips = list(dict.fromkeys([*own, *bases]))
     if len(tips) > 1:
         common = repo.line("merge-base", "--octopus", *tips, codes=(0, 1)).split()
@@ -96,13 +107,26 @@ def copy(
     # A partial clone lacks some.
     answers = repo.run("cat-file", "--batch-check=%(objectname)", "--buffer", stdin=_lines(wanted)).decode()
     present = {answer for answer in answers.splitlines() if not answer.endswith(" missing")}
-    if present:
-        words = ("pack-objects", "-q", "--window=0", "--compression=0", "--delta-base-offset")
-        repo.run(*words, os.fspath(place / "objects/pack/pack"), stdin=_lines(present))
+    _pack(repo, place, _lines(present))
     # Git would stop at a blob that is missing. It does not check the id of one that it only lists or compares.
     for name in blobs - present:
         path_of_blob = place / "objects" / name[:2] / name[2:]
         path_of_blob.parent.mkdir(exist_ok=True)
         path_of_blob.write_bytes(_EMPTY_BLOB)
+
+
+def copy_history(repo: Repository, place: Path, tips: Iterable[str]) -> None:
+    """These commits and tags, and every commit below them, without any tree or blob."""
+    words = ("rev-list", "--objects", "--filter=tree:0", "--no-object-names", "--stdin")
+    _pack(repo, place, repo.run(*words, stdin=_lines(tips)))
+
+
+def _pack(repo: Repository, place: Path, ids: bytes) -> None:
+    if ids:
+        words = ("pack-objects", "-q", "--window=0", "--compression=0", "--delta-base-offset")
+        repo.run(*words, os.fspath(place / "objects/pack/pack"), stdin=ids)
+
+
+def mark_shallow(place: Path, commits: Commits) -> None:
     if edge := [commit for commit, (_, *parents) in commits.items() if not all(map(commits.__contains__, parents))]:
         (place / "shallow").write_bytes(_lines(edge))
