@@ -26,7 +26,7 @@ command:
     mypy: *python
     uv sync: &install
       <<: *python
-      path: [~/.local/bin]
+      path: [~/.local/bin/uv]   # without the rest of that folder
       unprotect: [.venv]
       stores: [~/.cache/uv]   # read from yours; what it writes there goes to a private copy
       env: {UV_CACHE_DIR: ~/.cache/uv, UV_PYTHON_INSTALL_DIR: ~/.local/share/uv/python, UV_LINK_MODE: copy}

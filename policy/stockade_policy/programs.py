@@ -55,14 +55,20 @@ def grant_of(files: Files, directory: str) -> str:
     return grant.path if grant else "/"
 
 
-def is_single_program(entry: str) -> bool:
+def _is_single_program(entry: str) -> bool:
     """Whether an entry of `path` names one program. A sandbox then has that file, and not the rest of its folder."""
     return entry.startswith("/") and os.path.isfile(entry)
 
 
 def search_path(grant: str, entries: Iterable[str]) -> list[str]:
-    folders = (os.path.dirname(entry) if is_single_program(entry) else entry for entry in entries)
+    folders = (os.path.dirname(entry) if _is_single_program(entry) else entry for entry in entries)
     return list(dict.fromkeys(os.path.normpath(os.path.join(grant, folder)) for folder in folders))
+
+
+def search_path_for(name: str, grant: str, entries: Iterable[str]) -> list[str]:
+    """For a search from outside the program's sandbox, where a single program has its neighbours."""
+    usable = (entry for entry in entries if not _is_single_program(entry) or os.path.basename(entry) == name)
+    return search_path(grant, usable)
 
 
 _WIDER_WITH_MORE = ("unprotect", "read", "stores", "reveal", "shared", "network", "ports")

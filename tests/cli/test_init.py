@@ -249,7 +249,7 @@ def test_toolchains_under_the_home_are_found_without_their_settings(home, monkey
 def test_a_rule_for_any_program(home):
     programs_at(home / ".local/bin", "frob")
     project = programs_at(home / "shop", "node_modules/.bin/twiddle")
-    assert rule_for("frob", project)["path"] == ["~/.local/bin"]
+    assert rule_for("frob", project)["path"] == ["~/.local/bin/frob"]
     assert rule_for("twiddle", project)["path"] == ["~/shop/node_modules/.bin"]
     assert rule_for("absent", project) is None and rule_for("../bin/frob", project) is None
 
@@ -262,33 +262,123 @@ LURES = {
 }
 
 
+def python_at(top):
+    return programs_at(top, "bin/python", "bin/python3", "lib/python3.12/os.py", "include/Python.h", "notes")
+
+
 @pytest.mark.parametrize("lure", LURES)
-def test_the_project_leads_to_a_real_interpreter_and_to_nothing_else(home, lure):
-    real = programs_at(home / "python", "bin/python", "bin/python3", "lib/python3.12/os.py", "notes")
-    link(real / "include", home / ".ssh")
-    private = programs_at(home / "Documents/work", "bin/python", "lib/plans", "pyvenv.cfg")
-    for top in (real, private):
-        project = plant(home / f"shop-{top.name}", {"pyproject.toml": ""})
-        LURES[lure](project, top / "bin/python")
+def test_the_project_leads_to_the_persons_interpreter_and_to_nothing_else(home, lure):
+    on_path = python_at(home / "python")
+    link(on_path / "ssl", home / ".ssh")
+    link(home / ".local/bin/python3", on_path / "bin/python3")
+    managed = python_at(home / ".pyenv/versions/3.12.1")
+    deploy = programs_at(home / ".local/bin", "deploy") / "deploy"
+    lookalike = python_at(home / "Documents/work")
+    for number, target in enumerate([on_path / "bin/python", managed / "bin/python", deploy, lookalike / "bin/python"]):
+        project = plant(home / f"shop-{number}", {"pyproject.toml": ""})
+        LURES[lure](project, target)
         drafted = Drafted(project)
-        assert drafted.shows(top / "lib") == drafted.shows(top / "bin/python") == (top == real)
-        assert not drafted.shows(real / "notes") and not drafted.shows(home / ".ssh")
+        assert drafted.shows(target) == (number < 2)
+        assert not any(map(drafted.shows, [on_path / "notes", home / ".ssh", lookalike / "lib"]))
     assert "no known toolchain" in drafted.notes
 
 
-def test_the_project_chooses_a_store_only_if_it_is_one(home):
+def another_policy(home, start):
+    plant(home, {".config/stockade/notes.yaml": "version: 1\nservers: {notes: {command: [n], write: [~/other]}}"})
+    return home / "other"
+
+
+def another_project(home, start):
+    return plant(home / "other", {".stockade/policy.yaml": "version: 1\nfiles: {write: [.]}"})
+
+
+def a_server_with_no_policy(home, start):
+    folder = plant(home / "other", {"a": ""})
+    assert not start("filesystem", folder).call("write_file", path=folder / "b", content="").failed
+    return folder
+
+
+WRITABLE = {
+    "a lasting home": lambda home, start: home / ".cache/stockade/homes/a",
+    "a kept store": lambda home, start: home / ".local/state/stockade/history/a/stores/b",
+    "another policy": another_policy,
+    "another project": another_project,
+    "a server with no policy": a_server_with_no_policy,
+}
+
+
+@pytest.mark.parametrize("way", ["a link", "the path", "a link on the path", "a manager", "a variable"])
+@pytest.mark.parametrize("place", WRITABLE)
+def test_no_toolchain_is_trusted_where_the_model_could_have_written(home, start, monkeypatch, place, way):
+    def is_granted(folder):
+        top = python_at(folder / "versions/3")
+        project = plant(home / f"shop-{folder.name}", {"pyproject.toml": ""})
+        with monkeypatch.context() as patch:
+            if way in ("a link", "a manager"):
+                link(project / ".venv/bin/python", top / "bin/python")
+            if way in ("a link", "the path"):
+                search_first(patch, top / "bin")
+            elif way == "a link on the path":
+                link(home / f"bin-{folder.name}/python3", top / "bin/python3")
+                search_first(patch, home / f"bin-{folder.name}")
+            else:
+                patch.setenv("PYENV_ROOT" if way == "a manager" else "PIP_CACHE_DIR", str(folder))
+            return Drafted(project).shows(top / "include")
+
+    assert not is_granted(WRITABLE[place](home, start))
+    assert is_granted(home / "persons")
+
+
+def test_the_project_chooses_only_among_the_persons_stores(home):
     programs_at(home / ".local/bin", "pnpm")
-    plant(home, {"disk/v10/files/00/a": ""})
-    for folder in ("disk/v10", "Documents", ".ssh", "disk", "disk/other"):
-        (home / folder).mkdir(exist_ok=True)
+    plant(home, {".npmrc": f"store-dir={home}/disk"})
+    for folder in ("disk/v10", ".pnpm-store/v3", "Documents", "Documents/v10", "disk/../Documents/v3"):
+        plant(home / folder, {"files/00/a": ""})
         files = {"pnpm-lock.yaml": "", "node_modules/.modules.yaml": f"storeDir: {home / folder}"}
-        assert Drafted(plant(home / "shop", files)).shows(home / folder) == (folder == "disk/v10")
+        assert Drafted(plant(home / "shop", files)).shows(home / folder) == ("Documents" not in folder)
 
 
-def test_a_home_on_the_path_is_not_granted(home, monkeypatch):
-    search_first(monkeypatch, programs_at(home, "lint"))
-    drafted = Drafted(plant(home / "shop", {"Makefile": "all:\n\tlint"}))
-    assert not drafted.shows(home / ".ssh") and "holds more than a toolchain" in drafted.notes
+@pytest.mark.parametrize("folder", [".", "bin", ".local/bin"])
+def test_a_program_is_granted_without_its_folder_of_the_path(home, monkeypatch, folder):
+    search_first(monkeypatch, programs_at(home / folder, "lint", "deploy", "node"))
+    plant(home, {"include/node/node.h": "", ".local/include/node/node.h": ""})
+    drafted = Drafted(plant(home / "shop", {"Makefile": "all:\n\tlint\n\tnode a.js\n\techo deploy"}))
+    assert drafted.shows(home / folder / "lint") and drafted.shows(home / folder / "node")
+    assert not drafted.shows(home / folder / "deploy") and f"run {home / folder / 'lint'}," in drafted.notes
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"Makefile": "deploy: # deploy\n\t@echo deploy 'a; deploy' \"b | deploy\" > deploy\n\t-A=1 lint deploy"},
+        {"Makefile": "NAME = deploy\nTOOL ?= lint\nQ = @\nall:\r\n\t$(Q)${TOOL} \\\n\tdeploy $(NAME)"},
+        {"Makefile": "V := $(shell lint --version)\nall: ; command -v deploy"},
+        {"Makefile": "L := $(shell which lint)\ndefine go\n\t$(L) $(1)\nendef\nall:\n\t$(call go,deploy)"},
+        {"Makefile": 'all:\n\tfor a in deploy; do if ! test "$$(lint $$a)"; then exit 1; fi; done'},
+        {"Makefile": "all:\n\tls | xargs -n 1 -I {} env A=deploy sh -ec 'cd deploy && lint {}'"},
+        {"Makefile": "all:\n\tcat a.sh; bash b.sh", "a.sh": "deploy", "b.sh": '. "$D/c.sh"', "lib/c.sh": "lint"},
+        {"Makefile": "all:\n\t./a.sh", "a.sh": "cat <<EOF\ndeploy\nEOF\ncase $1 in\n  deploy) lint;;\nesac # `deploy`"},
+        {"Makefile": "all:\n\t./a.sh", "a.sh": "deploy() {\n  echo `lint` '$(deploy)'\n}\ndeploy"},
+        {"package.json": '{"scripts": {"deploy": "cross-env A=1 lint", "a": "npm run deploy"}}'},
+        {"package.json": '{"scripts": {"a": "concurrently \\"lint -w\\" \\"echo deploy\\""}}'},
+        {"lefthook.yml": "pre-commit: {commands: {deploy: {run: lint deploy}}}"},
+        {".pre-commit-config.yaml": "repos: [{hooks: [{id: deploy, name: deploy, entry: lint}]}]"},
+        {".husky/pre-commit": "echo deploy", ".lintstagedrc": '{"deploy": ["lint --fix"]}'},
+    ],
+    ids=range(14),
+)
+def test_only_what_a_script_runs_is_granted(home, files):
+    folder = programs_at(home / ".local/bin", "lint", "deploy")
+    git(project := plant(home / "shop", files), "init")
+    drafted = Drafted(project)
+    rules = [*drafted.programs.values(), drafted.policy.document.git.hooks]
+    assert {path for rule in rules for path in (*rule.path, *rule.read) if str(folder) in path} == {f"{folder}/lint"}
+
+
+def test_a_makefile_whose_variables_multiply_is_read_in_bounded_space(home):
+    programs_at(home / ".local/bin", "lint")
+    text = f"A = {'$(A)' * 900}\nall:\n\tlint $(A)\n\t{'env ' * 900}\n\t{'$$(' * 900}\n\techo \"'"
+    assert Drafted(plant(home / "shop", {"Makefile": text})).shows(home / ".local/bin/lint")
 
 
 def test_configured_registries_are_named_without_credentials(home, monkeypatch):

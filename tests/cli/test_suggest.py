@@ -284,7 +284,7 @@ def test_no_program_opens_a_private_folder(accept, tmp_path, monkeypatch, way):
     found = running(accept("files: {write: [other]}\ncommand: {}"), str(real) if way == "absolute" else "tool")
     folders = [each for rule in programs_in(found).values() for each in (*rule.get("read", ()), *rule.get("path", ()))]
     assert found.change or found.notes
-    assert [each for each in folders if "private" in each] == ([str(real.parent)] if way == "on the path" else [])
+    assert [each for each in folders if "private" in each] == ([str(real)] if way == "on the path" else [])
 
 
 def test_all_that_one_call_lacks_is_suggested_at_once(with_programs, tmp_path):
@@ -363,3 +363,11 @@ def test_a_change_fits_into_any_layout_and_keeps_its_comments(text):
 def test_what_an_anchor_shares_is_not_edited():
     with pytest.raises(Failure, match="anchor"):
         with_change("files:\n  write: &both [/x]\n  read: *both\n", CHANGE)
+
+
+def test_git_gets_the_filtered_repository_and_a_neighbour_is_not_taken_for_found(with_programs, tmp_path, monkeypatch):
+    rule = programs_in(running(with_programs(), "git", "describe"))["git"]
+    assert (rule["git"], rule["write"]) == ("filtered", "staged")
+    lint, tool = program(tmp_path / "bin/lint"), program(tmp_path / "bin/tool")
+    monkeypatch.setenv("PATH", str(tool.parent), prepend=":")
+    assert programs_in(running(with_programs(tool={"path": [str(lint)]}), "tool", "b"))["tool"]["path"] == [str(tool)]

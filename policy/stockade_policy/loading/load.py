@@ -123,6 +123,10 @@ def _state_folder(audit_path: str | None) -> tuple[str, str]:
     return folder, audit_path or os.path.join(state, "stockade", "audit.jsonl")
 
 
+def usual_state_folder() -> str:
+    return _state_folder(None)[0]
+
+
 def _own_secrets(document: Document, reader: Reader, state_folder: str, audit_path: str) -> Denial:
     secrets = [os.path.join(os.path.dirname(audit_path), KEYS_FILE + ending) for ending in ("", "-wal", "-shm")]
     secrets += [os.path.join(state_folder, name) for name in STATE_FOLDERS]

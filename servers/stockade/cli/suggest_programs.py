@@ -19,10 +19,9 @@ from stockade_policy.files import decide_name
 from stockade_policy.model import Program
 from stockade_policy.paths import overlaps, within
 from stockade_policy.policy import Policy
-from stockade_policy.programs import argument_path, files_for, grant_of, search_path
+from stockade_policy.programs import argument_path, files_for, grant_of, search_path_for
 from stockade_policy.scalars import escape
 from stockade_sandbox.bwrap import SYSTEM_PATH
-from stockade_sandbox.links import trusted_folders
 
 Rule = dict[str, Any]
 
@@ -75,18 +74,10 @@ def _exact(key: str, command: list[str]) -> list[str]:
 
 
 def _rule_in(root: str, name: str, policy: Policy) -> Rule | None:
-    """`rule_for` distrusts links and `#!` lines in the project alone. The model can write the other grants too."""
-    search = os.get_exec_path()
-    elsewhere = [folder for folder in policy.writable if not within(folder, root)]
-    trusted = trusted_folders(search, elsewhere)
-    os.environ["PATH"] = ":".join(folder for folder in search if folder in trusted or within(folder, root))
-    try:
-        if root != "/":
-            return rule_for(name, Path(root))
-        with tempfile.TemporaryDirectory() as no_project:
-            return rule_for(name, Path(no_project))
-    finally:
-        os.environ["PATH"] = ":".join(search)
+    if root != "/":
+        return rule_for(name, Path(root), policy.writable)
+    with tempfile.TemporaryDirectory() as no_project:
+        return rule_for(name, Path(no_project), policy.writable)
 
 
 def _needs(name: str, directory: str, policy: Policy) -> Rule | None:
@@ -115,7 +106,7 @@ def _escaped(value: Any) -> Any:
 
 
 def _is_found(name: str, program: Program, directory: str, policy: Policy) -> bool:
-    search = search_path(grant_of(policy.files, directory), program.path)
+    search = search_path_for(name, grant_of(policy.files, directory), program.path)
     return bool(shutil.which(name, path=":".join([*search, SYSTEM_PATH])))
 
 
@@ -144,7 +135,7 @@ def _new_rule(name: str, directory: str, policy: Policy, notes: list[str]) -> Ru
     if name.startswith("/"):
         folder, bare_name = os.path.split(name)
         needs = _needs(bare_name, directory, policy) or {}
-        if folder in [*map(os.path.expanduser, needs.get("path", ())), *SYSTEM_PATH.split(":")]:
+        if {name, folder} & {*map(os.path.expanduser, needs.get("path", ())), *SYSTEM_PATH.split(":")}:
             return needs
         notes.append(f"{name} is not on your PATH, so it may need more under `read`")
         return {}
@@ -155,7 +146,7 @@ def _new_rule(name: str, directory: str, policy: Policy, notes: list[str]) -> Ru
         if key.split()[0] == name and _is_found(name, program, directory, policy):
             has = _settings(program)
             return {setting: _escaped(has[setting]) for setting in ("path", "read") if setting in has}
-    raise ByHand(f"{name} is not installed, in the project or on your PATH")
+    raise ByHand(f"{name} is not installed, in the project or in a folder of your PATH that the model cannot write")
 
 
 def _more_for(key: str, program: Program, directory: str, policy: Policy, notes: list[str]) -> Rule:

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 
 from wcmatch import glob
 
+from stockade.starter import makefiles, shell
 from stockade.starter.knowledge import Ecosystem, ecosystems
 from stockade.starter.project import Project
 from stockade_policy.scalars import MAX_PORT
 
 _WORD = re.compile(r"[\w.][\w.+/-]*", re.ASCII)
-_COMMENT = re.compile(r"(^|\s)#(?!!).*")
+_SHELL_SCRIPT = re.compile(r"#!.*sh\b")
+_UNKNOWN_START = re.compile(r"^(.*\$[^/]*+/)?(\.\./)*")
 _PACKAGE = re.compile(r"@?[\w./-]+", re.ASCII)
 _PORT = re.compile(r"(?:--port[ =]|-p |\bPORT=)([0-9]{4,5})\b")
 _TARGETS = re.compile(r"^(\w[\w ./-]*):(?!:?=)", re.MULTILINE)
@@ -61,29 +63,37 @@ def packages(project: Project, ecosystem: Ecosystem) -> set[str]:
     return names
 
 
-def _words(text: str) -> list[str]:
-    return _WORD.findall(_COMMENT.sub("", text))
-
-
-def script_words(project: Project, ecosystem: Ecosystem) -> list[str]:
-    """Whatever could be a program's name in the scripts and recipes, or in a script that they name."""
+def programs_in_scripts(project: Project, ecosystem: Ecosystem) -> list[str]:
+    """The programs that the ecosystem's scripts and recipes run."""
     texts = [each.text for at in _folders(project, ecosystem) for each in project.lookup(ecosystem.scripts, at=at)]
     if ecosystem.recipes:
-        texts += [project.text(name) for name in _matching(project.files, ecosystem.recipes)]
-    return words_in(project, texts)
+        texts += makefiles.commands_in(map(project.text, _matching(project.files, ecosystem.recipes)))
+    return programs_in(project, texts)
 
 
-def words_in(project: Project, texts: Iterable[str]) -> list[str]:
-    """With the words of each of the project's scripts that the texts name."""
-    words = dict.fromkeys(word for text in texts for word in _words(text))
-    for name in sorted({os.path.normpath(word) for word in words}.intersection(project.files)):
-        text = project.text(name)
-        first_line = text.partition("\n")[0]
-        if name.endswith(".sh") or re.match(r"#!.*sh\b", first_line):
-            words |= dict.fromkeys(_words(text))
-        elif first_line.startswith("#!"):
-            words |= dict.fromkeys(_words(first_line))
-    return list(words)
+def programs_in(project: Project, texts: Iterable[str]) -> list[str]:
+    """The names and paths that these shell texts run, and those that the project's shell scripts among them run."""
+    programs: dict[str, None] = {}
+    waiting = list(dict.fromkeys(texts))
+    for text in waiting:
+        for word in shell.programs_run(text):
+            if word in programs or not word.isprintable():
+                continue
+            programs[word] = None
+            for name in _files_meant(project, word):
+                programs[f"./{name}"] = None
+                script = project.text(name)
+                if (name.endswith(".sh") or _SHELL_SCRIPT.match(script)) and script not in waiting:
+                    waiting.append(script)
+    return list(programs)
+
+
+def _files_meant(project: Project, word: str) -> list[str]:
+    """The files that a path may stand for. It can start in any folder, or with a variable."""
+    if "/" not in word or word.startswith("/"):
+        return []
+    ending = "/" + _UNKNOWN_START.sub("", os.path.normpath(word))
+    return [name for name in project.files_by_name.get(os.path.basename(ending), ()) if f"/{name}".endswith(ending)]
 
 
 def targets(project: Project, ecosystem: Ecosystem) -> set[str]:

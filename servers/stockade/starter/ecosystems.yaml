@@ -168,15 +168,15 @@ ecosystems:
     script_runners: [pnpm, pnpm run]
     places:
       home: [$PNPM_HOME, $XDG_DATA_HOME/pnpm]
-      store:
-        - node_modules/.modules.yaml#storeDir   # pnpm refuses any other
+      persons_store:
         - $pnpm_config_store_dir
         - $npm_config_store_dir
         - ~/.npmrc#store-dir
         - $XDG_CONFIG_HOME/pnpm/rc#store-dir
         - $XDG_CONFIG_HOME/pnpm/config.yaml#storeDir
         - $home/store
-    marks: {store: "files/[0-9a-f][0-9a-f]"}
+      store: [node_modules/.modules.yaml#storeDir, $persons_store]   # pnpm refuses any other than the first
+    versions_in: {store: [$persons_store, $home/store, .pnpm-store]}   # the last is its choice on another disk
     stores: [$store, $XDG_CACHE_HOME/pnpm]
     env:   # pnpm 11 reads only the second spelling
       npm_config_store_dir: $store
@@ -238,7 +238,7 @@ ecosystems:
     language: rust
     signs: [Cargo.toml]
     programs: [cargo]
-    uses: [rustc]
+    uses: [rustc, rustdoc, rustfmt, cargo-fmt, cargo-clippy, clippy-driver, cargo-nextest]
     install: [cargo fetch, cargo add, cargo update]
     places:
       home: [$CARGO_HOME, ~/.cargo]

@@ -1,17 +1,19 @@
 """Finds a program as the person's shell would, and what it must read to start.
 
-The person's PATH is trusted. A link or a `#!` line in the project is not: it is followed only to a program on that
-PATH, to a toolchain manager's folder, or to a real installation of an interpreter.
+Nothing is trusted that the model could have written. A link or a `#!` line in the project leads only to an interpreter
+that the person has chosen: one on their PATH, or one of a toolchain manager's versions. What a folder looks like says
+which of its parts a program needs, and never that it can be trusted.
 """
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from stockade.starter.knowledge import Installation, toolchains
-from stockade.starter.managers import Managers, below, is_program
+from stockade.starter.managers import Managers, below
 from stockade.starter.needs import Needs, is_private
 from stockade.starter.project import Project, expand_values
 from stockade_policy.paths import within, within_any
@@ -19,6 +21,7 @@ from stockade_sandbox.bwrap import SYSTEM
 from stockade_sandbox.links import MAX_LINKS, follow
 
 _MAX_INTERPRETERS = 5
+_INTERPRETER = re.compile(r"(python|pypy)[\d.]*t?|node|bun|deno|ruby|perl|java|(ba|z)?sh")
 # pip, uv and pnpm write launchers in shell, which name the real program in quotes.
 _LAUNCHED = re.compile(r"""^(?:'''exec'| *exec) .*""", re.MULTILINE)
 _QUOTED_PATH = re.compile(r"""["' ](\$basedir/[^"']+|/[^"']+)["']""")
@@ -34,18 +37,19 @@ class Finder:
         """None if it is not installed. `first` and `last` are the project's folders to search around the PATH."""
         folders = [*map(self._project.path, first), *self._search, *map(self._project.path, last)]
         for rank, folder in enumerate(folders, -len(first)):
-            if program := self._managers.program_in(folder, name):
-                program = self._without_linked_folders(program)
+            program = self._managers.program_in(folder, name)
+            if not program:
+                continue
+            if self._project.holds(program):
                 needs = Needs(path={os.path.dirname(program): rank})
-                needs.add(self.needs_of(program, depth))
-                return needs
+            elif self._project.trusts(program):
+                program = _without_linked_folders(program)
+                needs = Needs(path={program: rank})
+            else:
+                continue
+            needs.add(self.needs_of(program, depth))
+            return needs
         return None
-
-    def _without_linked_folders(self, program: str) -> str:
-        """The version that a link such as SDKMAN's `current` stands for."""
-        folder, name = os.path.split(program)
-        route = follow(folder, [self._project.root])
-        return program if route.stopped or within_any(folder, SYSTEM) else os.path.join(route.end, name)
 
     def needs_of(self, program: str, depth: int = 0, *, chosen_by_project: bool = False) -> Needs:
         needs = Needs()
@@ -53,14 +57,17 @@ class Finder:
             return needs
         hops = list(self._hops(program))
         outside = [hop for hop in hops if not self._project.holds(hop)]
-        untrusted = chosen_by_project or follow(program, [self._project.root]).stopped
-        if outside and self._is_on_path(outside[0]):
-            untrusted = False
-        if outside and untrusted and not self._is_toolchain(outside[0]):
-            self._project.note(f"The project leads to {outside[0]}, which is no known toolchain and is not granted.")
+        if outside and not self._project.trusts(outside[0]):
+            return needs
+        untrusted = chosen_by_project or bool(self._project.writable.on_the_way_to(program))
+        if outside and untrusted and not self._is_persons_interpreter(outside[0]):
+            self._project.note(
+                f"The project leads to {outside[0]}, which is no known toolchain and is not granted. "
+                "If it is your interpreter, put its folder on your PATH and run this again."
+            )
             return needs
         for hop in outside:
-            needs.add(self._installed_with(hop, depth, untrusted))
+            needs.add(self._installed_with(hop, depth))
         if outside:
             needs.read.append(outside[0])
         if not os.path.exists(os.path.join(os.path.dirname(program), "..", "pyvenv.cfg")):
@@ -68,7 +75,7 @@ class Finder:
                 needs.add(self._managers.needs_of(hop))
         for word in _started_by(hops[-1]):
             if os.path.isabs(word):
-                needs.add(self.needs_of(word, depth + 1, chosen_by_project=untrusted))
+                needs.add(self.needs_of(word, depth + 1, chosen_by_project=not outside))
             elif "/" not in word:
                 needs.add(self.find(word, depth=depth + 1) or Needs())
         return needs
@@ -87,22 +94,31 @@ class Finder:
         if os.path.realpath(path) != path:
             yield os.path.realpath(path)
 
-    def _is_on_path(self, path: str) -> bool:
-        folder = os.path.dirname(path)
-        return folder in self._search and not follow(folder, [self._project.root]).stopped and is_program(path)
+    @cached_property
+    def _interpreters_on_path(self) -> list[str]:
+        """Each link on the way to one, and the folder that it really lies in."""
+        places = []
+        for folder in self._search:
+            for path in below(folder, "*"):
+                if _INTERPRETER.fullmatch(os.path.basename(path)) and not self._project.writable.on_the_way_to(path):
+                    route = follow(path)
+                    places += [os.path.dirname(route.end), *(link for link, _ in route.links)]
+        return places
 
-    def _is_toolchain(self, path: str) -> bool:
+    def _is_persons_interpreter(self, path: str) -> bool:
         route = follow(path)
-        known = [*SYSTEM, *self._managers.installs]
-        top, kind = _installation(route.end)
-        if kind and kind.project_may_choose:
-            known.append(top)
+        if not within_any(route.end, SYSTEM) and not _INTERPRETER.fullmatch(os.path.basename(route.end)):
+            return False
+
+        def is_known(step: str) -> bool:
+            is_on_path = not {step, os.path.dirname(step)}.isdisjoint(self._interpreters_on_path)
+            return is_on_path or within_any(step, (*SYSTEM, *self._managers.installs))
+
         # A link anywhere else might be the model's to redirect later.
         links = [link for link, _ in route.links if not within(str(Path.home()), link)]
-        links = [link for link in links if not self._is_on_path(link)]
-        return all(within_any(step, known) for step in (route.end, *links))
+        return all(map(is_known, (route.end, *links)))
 
-    def _installed_with(self, path: str, depth: int, untrusted: bool) -> Needs:
+    def _installed_with(self, path: str, depth: int) -> Needs:
         """The parts of the installation that the file belongs to."""
         needs = Needs()
         top, kind = _installation(path)
@@ -110,10 +126,12 @@ class Finder:
             return needs
         if kind:
             parts = [os.path.normpath(part) for pattern in kind.parts for part in below(top, pattern)]
+            if is_private(top):  # such as ~/.local, whose `bin` holds the person's other programs
+                parts = [part for part in parts if part != os.path.join(top, "bin")]
             needs.read += [part for part in parts if within(os.path.realpath(part), os.path.realpath(top))]
             needs.env |= expand_values(kind.env, {"top": top})
             if kind.starts and not os.path.basename(path).startswith(os.path.basename(kind.starts)):
-                needs.add(self.needs_of(os.path.join(top, kind.starts), depth + 1, chosen_by_project=untrusted))
+                needs.add(self.needs_of(os.path.join(top, kind.starts), depth + 1))
         modules, is_package, _ = path.partition("/node_modules/")
         if is_package:
             needs.read.append(f"{modules}/node_modules")
@@ -121,6 +139,12 @@ class Finder:
             if within(path, install) and not any(below(install, name) for name in toolchains().settings):
                 needs.read.append(install)
         return needs
+
+
+def _without_linked_folders(program: str) -> str:
+    """The version that a link such as SDKMAN's `current` stands for."""
+    folder, name = os.path.split(program)
+    return program if within_any(folder, SYSTEM) else os.path.join(os.path.realpath(folder), name)
 
 
 def _installation(program: str) -> tuple[str, Installation | None]:

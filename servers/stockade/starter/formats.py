@@ -38,6 +38,7 @@ _BY_NAME: dict[str, Callable[[str], object]] = {
     "*.jsonc": lambda text: json.loads(_NOT_JSON.sub(r"\1", text)),
     "*.toml": tomllib.loads,
     "*.y*ml": yaml.safe_load,
+    ".lintstagedrc": yaml.safe_load,
     "*.xml": lambda text: _element(ElementTree.fromstring(text)),
     "*version": str.split,
 }

@@ -26,7 +26,10 @@ MANAGERS = {
     "lefthook": _LEFTHOOK,
     "husky": tuple(f".husky/{event}" for event in RUN),
 }
-LINT_STAGED = (".lintstagedrc", ".lintstagedrc.json", ".lintstagedrc.yaml", ".lintstagedrc.yml")
+_LEFTHOOK_COMMANDS = (
+    "files", "commands.*.run", "commands.*.files", "scripts.*.runner", "jobs.run*", "jobs.group.jobs.run*"
+)  # fmt: skip
+_LINT_STAGED = (".lintstagedrc", ".lintstagedrc.json", ".lintstagedrc.yaml", ".lintstagedrc.yml")
 
 _PRE_COMMIT_HOME = ("$PRE_COMMIT_HOME", "$XDG_CACHE_HOME/pre-commit")
 _PRE_COMMIT_PYTHON = re.compile(r"^INSTALL_PYTHON='?(/[^'\n]+)", re.MULTILINE)
@@ -67,6 +70,15 @@ def _scripts(project: Project, found: Needs) -> Iterator[str]:
             yield ""
 
 
+def _commands_of_managers(project: Project) -> list[str]:
+    """The shell text that their configuration holds."""
+    sources = [".pre-commit-config.yaml#repos.hooks.entry", "package.json#lint-staged.*"]
+    sources += [f"{file}#*" for file in _LINT_STAGED]
+    sources += [f"{file}#*.{keys}" for file in _LEFTHOOK for keys in _LEFTHOOK_COMMANDS]
+    scripts = [*MANAGERS["husky"], *fnmatch.filter(project.files, ".lefthook*/*")]
+    return [*(setting.text for setting in project.lookup(sources)), *map(project.text, scripts)]
+
+
 def _of_pre_commit(rules: Rules, scripts: list[str]) -> Needs:
     home = expand_all(_PRE_COMMIT_HOME)[0]
     found = Needs(stores=[home], env={"PRE_COMMIT_HOME": home})
@@ -97,11 +109,13 @@ def rule(rules: Rules) -> Rule | None:
     if "pre-commit" in managers:
         found.add(_of_pre_commit(rules, scripts))
     texts = [text for text in scripts if not any(mark in text for mark in _GENERATED)]
-    texts += [project.text(name) for files in (*MANAGERS.values(), LINT_STAGED) for name in files]
-    texts += [setting.text for setting in project.lookup(["package.json#lint-staged.*"])]
-    for word in (*managers, *declared.words_in(project, [*texts, *commands])):
-        if "/" not in word and not any(project.has(os.path.join(folder, word)) for folder in rules.bins):
-            found.add(rules.of_program(word) or Needs())
+    texts += [*commands, *_commands_of_managers(project)]
+    for word in (*managers, *declared.programs_in(project, texts)):
+        if "/" in word:
+            if project.holds(path := project.path(word)) and os.access(path, os.X_OK):
+                found.add(rules.finder.needs_of(path))
+        elif not any(project.has(os.path.join(folder, word)) for folder in rules.bins):
+            found.add(rules.of_program_in_script(word))
 
     memory = max((each.memory for each in rules.ecosystems.values()), key=scalars.size, default=DEFAULT_MEMORY)
     keys = rules.rule(found, memory)

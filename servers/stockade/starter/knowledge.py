@@ -49,7 +49,8 @@ class Ecosystem(Entry, frozen=True):
     scripts: Texts = ()  # sources of shell text, in the project and its members
     recipes: Texts = ()  # globs of files of shell text
     places: dict[str, Texts] = {}  # the first source wins; one with a `*` or a last `/` only if it exists
-    marks: dict[str, str] = {}  # a glob that must match inside a place before the project may choose it
+    # The project may name a place only as a version, such as v10, in one of these. A bare name lies above the project.
+    versions_in: dict[str, Texts] = {}
     read: Texts = ()
     settings: Texts = ()  # the person's files, which are read only if they hold no credential
     stores: Texts = ()
@@ -87,7 +88,6 @@ class Manager(Entry, frozen=True):
 class Installation(Entry, frozen=True):
     marks: Texts  # globs that all match below its top folder
     parts: Texts
-    project_may_choose: bool = False
     starts: str = ""
     env: dict[str, str] = {}
 

@@ -32,7 +32,7 @@ class Managers:
         self._present: list[tuple[Manager, str]] = []
         for manager in toolchains().managers.values():
             root = os.path.normpath(expand_all(manager.root)[0])
-            if os.path.isdir(root) and not project.holds(os.path.realpath(root)):
+            if os.path.isdir(root) and not project.writable.on_the_way_to(root):
                 self._present.append((manager, root))
         self.installs = [top for each, root in self._present if each.installs for top in below(root, each.installs)]
 

@@ -12,7 +12,7 @@ from stockade_sandbox.bwrap import CERTIFICATES, SYSTEM, SYSTEM_PATH
 
 @dataclass
 class Needs:
-    path: dict[str, int] = field(default_factory=dict)  # each folder, and its rank in the search
+    path: dict[str, int] = field(default_factory=dict)  # each program, or folder of the project's, and its rank
     read: list[str] = field(default_factory=list)
     stores: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
@@ -35,7 +35,7 @@ def is_private(path: str) -> bool:
 
 
 def _may_be_granted(project: Project, path: str) -> bool:
-    if not os.path.isabs(path) or project.holds(path):
+    if not os.path.isabs(path) or project.holds(path) or not project.trusts(path):
         return False
     if is_private(path) or within(project.root, os.path.realpath(path)):
         project.note(f"{path} holds more than a toolchain, so it is not granted.")
@@ -44,15 +44,19 @@ def _may_be_granted(project: Project, path: str) -> bool:
 
 
 def search_path(project: Project, needs: Needs) -> list[str]:
-    folders = sorted(needs.path, key=needs.path.__getitem__)
-    while folders and folders[-1] in SYSTEM_PATH.split(":"):  # these come last anyway
-        folders.pop()
+    """A folder of the person's PATH is named only if the sandbox has all of it anyway, as part of an installation."""
+    whole = [*SYSTEM, *(path for path in needs.read if os.path.isdir(path) and _may_be_granted(project, path))]
     search = []
-    for folder in folders:
-        if project.holds(folder):
-            search.append(os.path.relpath(folder, project.root))
-        elif _may_be_granted(project, folder):
-            search.append(folder)
+    for entry in sorted(needs.path, key=needs.path.__getitem__):
+        if project.holds(entry):
+            search.append(os.path.relpath(entry, project.root))
+        elif os.path.isfile(entry) and within_any(os.path.dirname(entry), whole):
+            search.append(os.path.dirname(entry))
+        elif _may_be_granted(project, entry):
+            search.append(entry)
+    search = list(dict.fromkeys(search))
+    while search and search[-1] in SYSTEM_PATH.split(":"):  # these come last anyway
+        search.pop()
     return search
 
 

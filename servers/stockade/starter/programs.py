@@ -78,7 +78,7 @@ def _programs(rules: Rules, name: str, ecosystem: Ecosystem) -> list[str]:
 
 def _tools(rules: Rules, ecosystem: Ecosystem, *, can_install: bool) -> list[str]:
     project = rules.project
-    packages = declared.packages(project, ecosystem) | set(declared.script_words(project, ecosystem))
+    packages = declared.packages(project, ecosystem) | set(declared.programs_in_scripts(project, ecosystem))
     tools = []
     for name, tool in ecosystem.tools.items():
         in_project = any(project.has(os.path.join(folder, name)) for folder in ecosystem.bins)
@@ -94,7 +94,7 @@ def _installed_for(rules: Rules, ecosystem: Ecosystem) -> list[Ecosystem]:
     """A Makefile has no packages of its own. It installs those of the ecosystems that its recipes call."""
     if not ecosystem.recipes:
         return [ecosystem]
-    names = {os.path.basename(word) for word in declared.script_words(rules.project, ecosystem)}
+    names = {os.path.basename(word) for word in declared.programs_in_scripts(rules.project, ecosystem)}
     others = [other for other in rules.ecosystems.values() if other is not ecosystem]
     return [other for other in others if names.intersection((*other.programs, *other.install))]
 

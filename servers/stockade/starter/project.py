@@ -8,6 +8,7 @@ from string import Template
 from typing import NamedTuple
 
 from stockade.starter import formats
+from stockade.starter.writable import Writable
 from stockade_policy.paths import within
 
 MAX_BYTES = 4 << 20
@@ -18,7 +19,7 @@ _XDG = {"XDG_CACHE_HOME": "~/.cache", "XDG_CONFIG_HOME": "~/.config", "XDG_DATA_
 class Setting(NamedTuple):
     text: str  # empty for a table
     key: str = ""
-    file: str = ""  # set only if the file is the project's
+    file: str = ""  # set only if the model could have written the file
 
 
 def expand(template: str, places: Mapping[str, str] | None = None) -> str | None:
@@ -38,8 +39,9 @@ def expand_values(templates: Mapping[str, str], places: Mapping[str, str]) -> di
 
 
 class Project:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, also_writable: Iterable[str] = ()) -> None:
         self.root = os.path.realpath(root)
+        self.writable = Writable(self.root, also_writable)
         self._notes: dict[str, None] = {}
         self._parsed: dict[str, object] = {}
 
@@ -53,6 +55,12 @@ class Project:
 
     def holds(self, path: str) -> bool:
         return within(path, self.root)
+
+    def trusts(self, path: str) -> bool:
+        """Whether the model could have had no say in what is there. If it could, the person is told."""
+        if place := self.writable.on_the_way_to(path):
+            self.note(f"{path} is not granted, since the way to it leads through {place}, where the model can write.")
+        return not place
 
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.root, name))
@@ -69,13 +77,21 @@ class Project:
             found += [os.path.relpath(os.path.join(folder, name), self.root) for name in sorted(names)]
         return found
 
+    @cached_property
+    def files_by_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for path in self.files:
+            found.setdefault(os.path.basename(path), []).append(path)
+        return found
+
     def text(self, name: str) -> str:
         """Empty if there is no such file."""
         path = self.path(name)
         if not os.path.isfile(path):
             return ""
-        if self.holds(path) and not self.holds(os.path.realpath(path)):
-            self.note(f"{name} leads out of the project, so it was not read.")
+        place = self.root if self.holds(path) else self.writable.on_the_way_to(path)
+        if place and not within(os.path.realpath(path), place):
+            self.note(f"{name} leads out of {'the project' if place == self.root else place}, so it was not read.")
             return ""
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -106,7 +122,7 @@ class Project:
                 yield Setting(text)
                 continue
             name = os.path.join(at, text)
-            own = name if self.holds(self.path(name)) else ""
+            own = name if self.writable.on_the_way_to(self.path(name)) else ""
             for key, value in formats.select(self._data(name), keys.split(".") if keys else []):
                 if value is not None:
                     yield Setting(value if isinstance(value, str) else "", key, own)

@@ -7,16 +7,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from stockade.guards.git_config import pairs_in
+from stockade.starter.managers import is_program
+from stockade.starter.writable import Writable
 from stockade_policy import remotes
 from stockade_policy.scalars import BadValue
-from stockade_sandbox.links import trusted_program
 
 # Otherwise reading the index could start a program that the repository's configuration names.
 _RUN_NOTHING = ("-c", "core.fsmonitor=false", "-c", "protocol.allow=never", "-c", "safe.bareRepository=explicit")
 
 
+def _trusted_git(root: str) -> str | None:
+    writable = Writable(root)
+    paths = (os.path.join(folder, "git") for folder in os.get_exec_path() if os.path.isabs(folder))
+    return next((path for path in paths if is_program(path) and not writable.on_the_way_to(path)), None)
+
+
 def _git(root: str, *arguments: str) -> str:
-    if not (git := trusted_program("git", os.get_exec_path(), [root])):
+    if not (git := _trusted_git(root)):
         return ""
     env = os.environ | {"GIT_ALLOW_PROTOCOL": "none"}
     done = subprocess.run([git, *_RUN_NOTHING, *arguments], cwd=root, env=env, capture_output=True)

@@ -15,14 +15,13 @@ from msgspec.structs import replace
 from stockade.starter import declared, needs
 from stockade.starter.finder import Finder
 from stockade.starter.knowledge import DEFAULT_MEMORY, Ecosystem, Tool, ecosystems
-from stockade.starter.managers import below
 from stockade.starter.needs import Needs
 from stockade.starter.project import Project, Setting, expand_all, expand_values
 from stockade.starter.registries import registries
 from stockade.starter.secrets import may_hold_credential
 from stockade.starter.under_ceiling import UnderCeiling
+from stockade_policy.paths import upwards
 from stockade_sandbox.bwrap import HOME
-from stockade_sandbox.links import follow
 from stockade_sandbox.network import PROXY
 
 Rule = dict[str, Any]
@@ -60,26 +59,26 @@ class Rules:
         }
         for name, sources in ecosystem.places.items():
             for setting in self.project.lookup(sources, places):
-                if value := self._place(setting, ecosystem.marks.get(name)):
+                if value := self._place(setting, expand_all(ecosystem.versions_in.get(name, ()), places)):
                     places[name] = value
                     break
         return places
 
-    def _place(self, setting: Setting, mark: str | None) -> str:
+    def _place(self, setting: Setting, holders: list[str]) -> str:
         if not setting.text.isprintable():
             return ""
         if setting.file:
-            return setting.text if self._is_marked(setting.text, mark) else ""
+            return setting.text if self._is_version_in(setting.text, holders) else ""
         value = os.path.expanduser(setting.text)
         if os.path.isabs(value) and ("*" in value or value.endswith("/")):
             return max(glob.glob(value), default="").rstrip("/")
         return value
 
-    def _is_marked(self, folder: str, mark: str | None) -> bool:
-        """Whether a folder that the project names is what it is said to be."""
-        if not mark or not os.path.isabs(folder) or follow(folder, [self.project.root]).stopped:
-            return False
-        return bool(below(folder, mark))
+    def _is_version_in(self, folder: str, holders: list[str]) -> bool:
+        """Whether a folder that the project names is one that the person's own tool would have chosen."""
+        parent, version = os.path.split(folder)
+        allowed = [os.path.join(above, holder) for above in upwards(self.project.root) for holder in holders]
+        return parent in allowed and bool(re.fullmatch(r"v[0-9]+", version)) and self.project.trusts(folder)
 
     def of_ecosystem(self, ecosystem: Ecosystem) -> Needs:
         """What every program of the ecosystem gets."""
@@ -112,14 +111,24 @@ class Rules:
         """What the programs in the project's scripts need. They are looked up as the person's shell would."""
         found = Needs()
         last = () if ecosystem.bins else self.bins  # a package manager adds its own folder
-        for word in declared.script_words(self.project, ecosystem):
+        for word in declared.programs_in_scripts(self.project, ecosystem):
+            found.git = found.git or word == "git"
             if "/" in word:
                 if self.project.holds(path := self.project.path(word)) and os.access(path, os.X_OK):
                     found.add(self.finder.needs_of(path))
                 if owner := self.ecosystem_of(os.path.basename(word)):  # such as $(VENV)/bin/pytest
                     found.add(self.of_ecosystem(owner))
             elif not any(self.project.has(os.path.join(folder, word)) for folder in ecosystem.bins):
-                found.add(self.of_program(word, last=last) or Needs())
+                found.add(self.of_program_in_script(word, last))
+        return found
+
+    def of_program_in_script(self, name: str, last: Sequence[str] = ()) -> Needs:
+        """The model may have written that script, so the person is told of each program of their own that it gets."""
+        found = self.of_program(name, last=last) or Needs()
+        if not self.ecosystem_of(name):
+            for entry in needs.search_path(self.project, found):
+                if os.path.basename(entry) == name:
+                    self.project.note(f"The project's scripts run {entry}, so the model can read and run that file.")
         return found
 
     def ecosystem_of(self, program: str) -> Ecosystem | None:
@@ -152,11 +161,11 @@ class Rules:
         return {key: value for key, value in self.under_ceiling.rule(rule).items() if value}
 
 
-def rule_for(program: str, root: Path) -> Rule | None:
+def rule_for(program: str, root: Path, also_writable: Sequence[str] = ()) -> Rule | None:
     """The keys, other than the forms of its arguments, that a program needs here. None if it is not installed."""
     if "/" in program or not program.isprintable():
         return None
-    rules = Rules(Project(root))
+    rules = Rules(Project(root, also_writable))
     ecosystem = rules.ecosystem_of(program)
     if ecosystem and program in ecosystem.programs:
         found = rules.of_program(program, last=rules.bins)

@@ -59,7 +59,7 @@ managers:
     read: [lib/python3*/site-packages]
     env: {PYTHONUSERBASE: $root}
 
-# How the folder above a program's `bin` is recognised, wherever it is. The first that fits decides.
+# How the folder above a program's `bin` is recognised, once the program is trusted. The first that fits decides.
 installations:
   virtual environment:   # also the tools of uv and pipx
     marks: [pyvenv.cfg]
@@ -68,11 +68,9 @@ installations:
   Python:
     marks: [bin/python3*, lib/p*3*/os.py]
     parts: [bin, lib, lib64, include, ssl]
-    project_may_choose: true
   Node.js:
     marks: [bin/node, include/node/node.h]
     parts: [bin, lib, include]
-    project_may_choose: true
   Go:
     marks: [bin/go, src/runtime, pkg/tool]
     parts: [.]

@@ -14,7 +14,7 @@ from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
 from stockade.programs.worker import main as changes
 from stockade_policy.files import Files, decide_path
-from stockade_policy.programs import argument_path, files_for, grant_of, is_single_program, search_path
+from stockade_policy.programs import argument_path, files_for, grant_of, search_path_for
 from stockade_sandbox.bwrap import SYSTEM_PATH
 
 
@@ -26,10 +26,8 @@ def resolve(context: changes.Context, arguments: Packed) -> Reply:
     check_names(survey, names, directory)
     if not os.path.isdir(directory):
         raise Failure(f"{names.directory} is not a directory.")
-    # This worker also sees what other rules name, so a single program must not stand for its whole folder.
-    name = os.path.basename(names.program)
-    entries = [entry for entry in names.rule.path if not is_single_program(entry) or os.path.basename(entry) == name]
-    search = [*search_path(grant_of(survey.setup.files, directory), entries), *SYSTEM_PATH.split(":")]
+    grant = grant_of(survey.setup.files, directory)
+    search = [*search_path_for(names.program, grant, names.rule.path), *SYSTEM_PATH.split(":")]
     if not (executable := _which(names.program, search)):
         rule = f"command.programs.{names.key}"
         raise Failure(f"{names.program} is not found in {':'.join(search)}. The user can set {rule}.path.")
