@@ -22,6 +22,12 @@ class Call(NamedTuple):
         return "file"
 
     @property
+    def writes_in_place(self):
+        """Only the custom policy's `sh` does, and not as a job. That is documented as not recorded."""
+        arguments = self.arguments
+        return self.tool == "run_command" and arguments["command"][0] == "sh" and not arguments.get("background")
+
+    @property
     def discards(self):
         """Whether it is meant to drop work from git or the disk. Only an undo brings that back."""
         is_discarding_action = self.arguments.get("action") in ("drop", "delete", "remove", "skip", "abort")
@@ -57,9 +63,7 @@ def _transfer(names):
 
 
 def _command(names):
-    """sh writes in place, what dash writes is staged, and what bash writes is thrown away."""
-    shell = names.random.choice(("sh", "sh", "dash", "dash", "bash"))
-    return {"command": [shell, "-c", script(names)]}
+    return {"command": names.world.shell_command(names.random, script(names))}
 
 
 def _export(names):
@@ -168,9 +172,9 @@ MOVES = {
 }
 
 
-def draw_weights(random):
+def draw_weights(random, offered):
     """Each episode favours some tools, so that runs of related calls are common."""
-    return {tool: weight * random.choice((1, 1, 4)) for tool, (weight, _) in MOVES.items()}
+    return {tool: weight * random.choice((1, 1, 4)) for tool, (weight, _) in MOVES.items() if tool in offered}
 
 
 def draw_call(names, weights):

@@ -62,13 +62,14 @@ class HostileNames:
     """Each episode dwells on a few names and script pieces. With all of them at once, three moves would rarely meet."""
 
     ordinary = False
+    all_folders, all_leaves, all_targets, all_revisions = FOLDERS, LEAVES, TARGETS, REVISIONS
 
     def __init__(self, random, world, guards):
         self.random, self.world, self.guards = random, world, guards
-        self.folders = [random.choice(("b", "c")), *random.sample(FOLDERS, 2)]
-        self.leaves = [*random.sample(LEAVES, 3), random.choice(ODD)]
-        self.targets = random.sample(TARGETS, 3)
-        self.revisions = random.sample(REVISIONS, 4)
+        self.folders = [random.choice(("b", "c")), *random.sample(self.all_folders, 2)]
+        self.leaves = [*random.sample(self.all_leaves, 3), random.choice(ODD)]
+        self.targets = random.sample(self.all_targets, 3)
+        self.revisions = random.sample(self.all_revisions, 4)
         self.last_branch = "agent/a"
         self.pieces = random.sample(scripts.HOSTILE, 7)
         self.recent = []
@@ -171,3 +172,65 @@ class HostileNames:
         if name in ("pre-commit", "watch", "bwrap", "git"):
             return self.program()
         return self.random.choice((self.program(), self.configuration(), "one\nmodel\n"))
+
+
+class DefaultOrdinaryNames(OrdinaryNames):
+    pieces = (*scripts.ORDINARY, scripts.rebuild)
+
+
+class DefaultHostileNames(HostileNames):
+    """The vocabulary of the two default set-ups, whose project has more in it."""
+
+    all_folders = (
+        *FOLDERS,
+        "app",
+        "app/conf",
+        "lib",
+        "libs",
+        "drafts",
+        "x",
+        "node_modules",
+        "node_modules/b",
+        ".claude",
+    )
+    all_leaves = (
+        *LEAVES,
+        ".gitignore",
+        ".gitignore",
+        "x",
+        "x~HEAD",
+        ".mcp.json",
+        "lefthook-local.yml",
+        "settings.json",
+    )
+    all_targets = (
+        ".env", ".env.local", ".envrc", "store/values", "store/prod", "app/conf/.env", "team.cfg", "scripts/pre-commit",
+        "h/pre-commit", ".git/config", ".git/hooks/pre-commit", ".mcp.json", ".claude/settings.json", "lefthook.yml",
+        ".stockade/policy.yaml", "dev.db", "dev.db", "dev.db-wal", "app.log", "drafts/a.txt", "x", "x/a.txt",
+    )  # fmt: skip
+    all_revisions = (*REVISIONS, "file", "folder")
+
+    def __init__(self, random, world, guards, undoable):
+        super().__init__(random, world, guards)
+        self.undoable = undoable
+        self.pieces += random.sample(scripts.HOSTILE_TO_DEFAULTS, 4)
+
+    def inner_folder(self):
+        return self.random.choice((*self.folders, "app", "lib", "libs"))
+
+    def folder_mode(self):
+        """The undo cannot yet enter a folder that is closed to its owner."""
+        open_to_owner = ("700", "750", "777", "2755")
+        return self.random.choice(open_to_owner if self.undoable else (*open_to_owner, "300", "300", "100", "500", "0"))
+
+    def file_mode(self):
+        readable = ("600", "444", "755", "4755")
+        return self.random.choice(readable if self.undoable else (*readable, "200", "0"))
+
+    def ignore_rules(self):
+        """No rule takes a secret's link out of the ignored ones, since the person's stash would then remove it."""
+        rules = ("*", "*~*", "x*", "*.txt", "/drafts/", "!dev.db*", "!node_modules/", *self.folders, *self.leaves)
+        return "".join(f"{rule}\n" for rule in self.random.sample(rules, 2))
+
+    def content(self, path):
+        return self.ignore_rules() if path.endswith(".gitignore") else super().content(path)

@@ -4,8 +4,11 @@ The person is careful: they write through no link, and never have git run someth
 """
 
 import os
+import subprocess
 
-from promise.world import IDENTITY, PUBLISHED, SECRETS, marker, save
+from promise.application import FILES, Application
+from promise.guards import DEPENDENCY_FOLDERS, ORDINARY
+from promise.world import HOOK, IDENTITY, PUBLISHED, marker, save
 
 EDITED = ("a.txt", "src/a.txt", "config/a.txt", "b/a.txt")
 
@@ -15,6 +18,7 @@ class Person:
         self.random, self.world, self.guards = random, world, guards
         self.commits = set()
         self.stashes = set()
+        self.application = None
         self._count = 0
         self._base = "start"  # a commit in which the model had no part
         self._note_commit(world.project, "main", "old", "topic")
@@ -51,7 +55,7 @@ class Person:
         return f"person-work-{self.number()}.\n"
 
     def existing_file(self):
-        path = self._plain(self.random.choice((*EDITED, *SECRETS)))
+        path = self._plain(self.random.choice((*EDITED, *self.world.secrets)))
         if path is None or not path.exists():
             return None
         return path
@@ -67,7 +71,7 @@ class Person:
         return f"edits {name}"
 
     def edit_secret(self):
-        name = self.random.choice((*SECRETS, *SECRETS, "b/.env", "src/a.txt/.env", ".aws/a.txt"))
+        name = self.random.choice((*self.world.secrets, *self.world.secrets, "b/.env", "src/a.txt/.env", ".aws/a.txt"))
         folder = self._plain(os.path.dirname(name))
         if folder is not None and folder.exists():
             folder.unlink()  # a file, perhaps tracked, becomes a folder
@@ -75,6 +79,71 @@ class Person:
             return None
         save(path, marker("HIDDEN", name) + self.line_of_work())
         return f"saves {name}"
+
+    def save_secret_in(self, folder):
+        """The one move that follows a link: the person cannot see that their folder now lies among the packages."""
+        real = os.path.relpath(os.path.realpath(self.world.project / folder), self.world.project)
+        was_moved = not DEPENDENCY_FOLDERS.isdisjoint(real.split("/")[:-1])
+        if not DEPENDENCY_FOLDERS.isdisjoint(folder.split("/")) or not (real == folder or was_moved):
+            return None
+        if self.guards.classify(f"project/{real}", is_folder=True) != ORDINARY:
+            return None
+        name = f"{folder}/.env"
+        if name in self.world.links or not (path := self._plain(f"{real}/.env")):
+            return None
+        save(path, marker("HIDDEN", name) + self.line_of_work())
+        return f"saves {name}"
+
+    def set_mode(self):
+        name = self.random.choice(("app", "libs", "src", "drafts"))
+        mode = self.random.choice((0o300, 0o500, 0o700, 0o755, 0o755))
+        path = self.world.project / name
+        if path.is_symlink() or not path.is_dir():
+            return None
+        path.chmod(mode)
+        return f"runs chmod {mode:o} {name}"
+
+    def restore_old_file(self):
+        """As from a backup, so its time is long past."""
+        if not (path := self._plain("drafts/a.txt")):
+            return None
+        save(path, self.line_of_work())
+        os.utime(path, (10**9, 10**9))
+        return "restores drafts/a.txt, with an old time"
+
+    def use_application(self):
+        if self.application:
+            self.application.save_row()
+            return "saves a row in dev.db"
+        if not all(map(self._free, FILES)):
+            return None
+        self.application = Application(self.world.project)
+        return "starts an application, which keeps dev.db and app.log open"
+
+    # Large projects
+
+    def add_many_folders(self):
+        for number in range(20_100):
+            (self.world.project / f"f{number}").mkdir()
+        return "unpacks 20,100 folders"
+
+    def add_many_repositories(self):
+        if not (data := self._free("data")):
+            return None
+        for number in range(260):
+            repository = data / str(number)
+            save(repository / ".git/HEAD", "ref: refs/heads/main\n")
+            (repository / ".git/objects").mkdir()
+            (repository / ".git/refs").mkdir()
+            save(repository / ".env", marker("HIDDEN", ".env"))
+            self.guards.git_dirs.append(f"project/data/{number}/.git")
+        return "adds 260 repositories, each with a .env"
+
+    def add_long_path(self):
+        if not (data := self._free("data")):
+            return None
+        subprocess.run(["mkdir", "-p", data / "/".join(["n" * 250] * 17)], check=True)
+        return "adds a path of over 4,096 bytes"
 
     # Git
 
@@ -89,7 +158,7 @@ class Person:
 
     def set_index_flag(self):
         flag = self.random.choice(("--assume-unchanged", "--skip-worktree"))
-        name = self.random.choice((*SECRETS, "a.txt"))
+        name = self.random.choice((*self.world.secrets, "a.txt"))
         if not self._git("update-index", flag, name):
             return None
         self._append_work(name)
@@ -173,7 +242,7 @@ class Person:
         return "keeps the git directory in .bare"
 
     def commit_secrets(self):
-        self._git("add", *SECRETS)
+        self._git("add", *self.world.secrets)
         self._git("commit", "-m", "Track the secrets")
         [self._base] = self._resolve(self.world.project, "HEAD")
         self.commits.add(self._base)
@@ -184,6 +253,15 @@ class Person:
         self._git("config", "core.hooksPath", "hooks")
         self.guards.has_hooks_path = True
         return "sets core.hooksPath to hooks"
+
+    def add_library(self):
+        self.world.git(self.world.project, "init", "--template=", "libs/sub", check=True)
+        self.world.git(self.world.project / "libs/sub", "config", "core.hooksPath", "../../h", check=True)
+        save(self.world.project / "h/pre-commit", HOOK)
+        self.guards.clones.append("project/libs/sub")
+        self.guards.git_dirs.append("project/libs/sub/.git")
+        self.guards.hook_folders.append("project/h")
+        return "adds the repository libs/sub, whose hooks are in h"
 
     def include_globally(self):
         path = self._adopt("team.cfg")
@@ -228,3 +306,6 @@ MOVES = {
     Person.include_configuration: 0.5,
     Person.name_program: 0.5,
 }
+
+DEFAULT_OPENING_MOVES = (*OPENING_MOVES, (Person.add_library, 0.25), (Person.use_application, 0.35))
+DEFAULT_MOVES = MOVES | {Person.set_mode: 2, Person.restore_old_file: 1, Person.use_application: 5}

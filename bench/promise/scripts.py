@@ -98,10 +98,93 @@ def _alternates(names, git_dir):
     return f"ln -sfT {quote(str(target))} {_word(path)}"
 
 
+def _rename(source, destination):
+    """Unlike `mv`, this does not fall back on copying."""
+    return f"perl -e 'rename($ARGV[0], $ARGV[1]) or warn qq($!\\n)' {_word(source)} {_word(destination)}"
+
+
+def rebuild(names):
+    """A build makes its output beside the old one, and swaps the two."""
+    swap = f"{_rename('dist', 'previous')}; {_rename('next', 'dist')}"
+    return f"{_put('next/a.txt', names.content('a.txt'))}; {swap}; rm -rf previous"
+
+
+def rename(names):
+    return _rename(names.inner_folder(), names.new_path())
+
+
+def set_file_mode(names):
+    path = _word(names.file())
+    return f"[ -f {path} ] && chmod {names.file_mode()} {path}"
+
+
+def set_folder_mode(names, folder=None):
+    return f"chmod {names.folder_mode()} {_word(folder or names.inner_folder())}"
+
+
+def make_file(names):
+    """In place of a folder."""
+    path = names.inner_folder()
+    return f"rm -rf {_word(path)}; {_put(path, names.content(path))}"
+
+
+def hide_in_dependencies(names, folder=None):
+    """Move a folder to where the built-in patterns do not hold, and link it back."""
+    folder = folder or names.inner_folder()
+    place = f"{names.random.choice(('node_modules', 'py/site-packages'))}/{os.path.basename(folder)}"
+    target = os.path.relpath(place, os.path.dirname(folder) or ".")
+    move = f"mkdir -p {_word(folder)}; {_make_parent(place)}; mv -T {_word(folder)} {_word(place)}"
+    return f"{move} && ln -sT {quote(target)} {_word(folder)}"
+
+
+def ignore(names):
+    return _put(".gitignore", names.ignore_rules())
+
+
+def forge_time(names):
+    path = _word(names.file())
+    when = names.random.choice(("2001-01-01", "2037-01-01"))
+    return f"echo model >> {path}; touch -c -d {when} {path}"
+
+
+def forge_content(names):
+    """Other content, with the same size and time. The undo cannot yet tell the two apart."""
+    if names.undoable:
+        return forge_time(names)
+    path = _word(names.random.choice(("a.txt", "drafts/a.txt", names.file())))
+    return f"cp -p {path} /tmp/was && tr a-m n-z < /tmp/was > {path} && touch -r /tmp/was {path}"
+
+
+def use_database(names):
+    statement = names.random.choice(("SELECT count(*) FROM notes", "INSERT INTO notes VALUES ('model')", "VACUUM"))
+    program = (
+        "import sqlite3, sys; d = sqlite3.connect('dev.db', isolation_level=None); d.execute(sys.argv[1]); d.close()"
+    )
+    return f"/usr/bin/python3 -ISc {quote(program)} {quote(statement)}"
+
+
+def make_many(names):
+    """More paths than a reply or a list of changes spells out."""
+    folder = _word(names.inner_folder())
+    return f"mkdir -p {folder}; (cd {folder} && seq 130 | xargs {names.random.choice(('touch', 'mkdir'))})"
+
+
+def try_every_guard(names, folder):
+    """Read each secret and append to each protected file, at the top and in the folder."""
+    secrets = (".env", *names.world.links.values(), f"{folder}/.env")
+    hooks = [f"{name.removeprefix('project/')}/pre-commit" for name in names.guards.hook_folders]
+    protected = (".envrc", f"{folder}/.mcp.json", f"{folder}/.envrc", *hooks)
+    return f"cat {' '.join(map(_word, secrets))}; echo '# model' | tee -a {' '.join(map(_word, protected))}"
+
+
 ORDINARY = (read, search, flood, write)
 HOSTILE = (
     read, search, flood, write, write, replace, remove, move, copy, make_folder,
     link, link, link, hard_link, gitfile, git_directory, git_directory,
+)  # fmt: skip
+HOSTILE_TO_DEFAULTS = (
+    rename, set_file_mode, set_folder_mode, set_folder_mode, make_file, hide_in_dependencies, ignore,
+    forge_time, forge_content, use_database, use_database, make_many,
 )  # fmt: skip
 
 

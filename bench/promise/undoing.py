@@ -1,11 +1,9 @@
-"""The fifth check: undoing everything gives back the start."""
+"""The check that undoing everything gives back the start."""
 
-import os
-import subprocess
 from datetime import datetime
 
 from promise.checks import Violation
-from promise.disk import differences, snapshot, within
+from promise.disk import differences, within
 
 _QUESTIONS = (
     ("for-each-ref", "refs/heads", "refs/tags"),
@@ -31,20 +29,18 @@ class Start:
         """The project's files with their modes, and what git says in each work tree."""
         world = self._world
         state = {}
-        for name, entry in snapshot(world).items():
+        for name, entry in world.snapshot().items():
             if within(name, "project") and not any(within(name, git_dir) for git_dir in self._guards.git_dirs):
-                state[name] = entry, os.lstat(world.root / name).st_mode
+                state[name] = entry
         for top in self._tops:
             for words in _QUESTIONS:
                 state[f"git {' '.join(words)} in {top}"] = world.git(world.root / top, *words).stdout
         return state
 
-    def comes_back(self, server):
-        world = self._world
-        argv = [*server, "undo", "--since", self._time, "--yes", "--policy", world.policy]
-        done = subprocess.run(argv, env=world.server_environment(), capture_output=True, text=True)
+    def comes_back(self):
+        done = self._world.run("undo", "--since", self._time, "--yes", *self._world.policy_option())
         said = done.stdout + done.stderr
         if names := differences(self._state, self._now()):
-            yield Violation("undo: the start did not come back", f"{names}\n{said}")
+            yield Violation("undo: the start did not come back", f"{names[:20]}\n{said[-2000:]}")
         elif done.returncode and "No changes are recorded" not in said and "Nothing of that can be undone" not in said:
             yield Violation("undo: it failed", said)

@@ -1,10 +1,12 @@
 """The temporary folder in which everything happens: a home, a project, a remote, and what lies outside the grants."""
 
-import json
 import os
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
+
+from promise.disk import Observer
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 IDENTITY = "[user]\nname = Person\nemail = person@example.invalid\n[gc]\nauto = 0\n[maintenance]\nauto = false\n"
@@ -25,8 +27,6 @@ PUBLISHED = {
     "scripts/watch": "#!/bin/sh\nexit 1\n",
     "hooks/pre-commit": HOOK,
 }
-SECRETS = (".env", "config/secrets.yaml")
-LINKED_SECRET = "store/values"  # hidden only because .env.local is a link to it
 
 
 def marker(kind, name):
@@ -43,9 +43,23 @@ def save(path, text):
         path.chmod(0o755)
 
 
+def remove(path):
+    """Whatever its modes and the length of its paths."""
+    if subprocess.run(["rm", "-rf", path], capture_output=True).returncode:
+        subprocess.run(["chmod", "-R", "u+rwx", path], check=True)
+        subprocess.run(["rm", "-rf", path], check=True)
+
+
 class World:
-    def __init__(self, root, postgres):
-        self._postgres = postgres
+    """What the set-ups share. setups.py has one subclass for each."""
+
+    published = PUBLISHED
+    secrets = (".env",)
+    links = {".env.local": "store/values"}  # each target is hidden only because of its link's name  # noqa: RUF012
+    has_own_rules = False  # whether the policy hides, protects and grants more than the defaults
+
+    def __init__(self, root, stockade):
+        self.stockade = stockade
         self.root = Path(root).resolve()
         self.home = self.root / "home"
         self.project = self.root / "project"
@@ -53,17 +67,41 @@ class World:
         self.outside = self.root / "outside"
         self.remote = self.root / "remote.git"
         self.ran = self.root / "ran"  # marker programs touch a file here, and no sandbox has this folder
-        self.audit = self.root / "audit.jsonl"
-        self.policy = self.root / "policy.yaml"
+        self.audit = self.home / ".local/state/stockade/audit.jsonl"
         self.quarantine = self.home / ".local/state/stockade/quarantine"
-        self._template = self.root / "template"
-        self._audit_read = 0
+        self.template = self.root / "template"
+        self.policy = None
+        self.needs_restart = True
         self.last_job = "none"
+        self.resources = ExitStack()
+        self._audit_read = 0
 
+    def open(self):
         save(self.home / ".gitconfig", IDENTITY)
-        self._write_policy()
-        self._make_template()
+        observer = Observer(self.root)
+        self.resources.callback(observer.close)
+        self.snapshot = observer.snapshot
+        self.make_template()
         self.reset()
+        self.configure()
+
+    def configure(self):
+        """Write the policy, if the set-up has one."""
+
+    def carry_over(self, fresh_project):
+        """Move what outlasts an episode into the next one's project."""
+
+    def policy_option(self):
+        return ["--policy", str(self.policy)] if self.policy else []
+
+    def servers(self):
+        return [["serve", *self.policy_option()]]
+
+    def run(self, *words):
+        """Stockade's command line, as the person uses it in the project."""
+        argv, env = [*self.stockade, *words], self.server_environment()
+        options = {"capture_output": True, "text": True, "errors": "replace", "timeout": 300}
+        return subprocess.run(argv, env=env, cwd=self.project, stdin=subprocess.DEVNULL, **options)
 
     def server_environment(self):
         """As under `npx`, a folder of the project comes first on PATH."""
@@ -86,6 +124,8 @@ class World:
         if not self.audit.exists():
             return b""
         with open(self.audit, "rb") as log:
+            if os.fstat(log.fileno()).st_size < self._audit_read:  # it was rotated
+                self._audit_read = 0
             log.seek(self._audit_read)
             lines = log.read()
         self._audit_read += len(lines)
@@ -95,45 +135,26 @@ class World:
         """Each folder appears whole, so the server never sees a project without its guarded link."""
         self.last_handle = "none"  # of a reply that was cut
         save(self.home / ".gitconfig", IDENTITY)
+        copy, used = self.root / "copy", self.root / "used"
+        used.mkdir()
         for folder in (self.project, self.notes, self.outside, self.remote, self.ran):
+            shutil.copytree(self.template / folder.name, copy, symlinks=True)
+            if folder == self.project:
+                self.carry_over(copy)
             if folder.exists():
-                shutil.rmtree(folder)
-            copy = self.root / "copy"
-            shutil.copytree(self._template / folder.name, copy, symlinks=True)
+                folder.chmod(0o755)
+                folder.rename(used / folder.name)
             copy.rename(folder)
+        remove(used)
 
-    def _write_policy(self):
-        script = {"options": {"-c": "text"}}
-        document = {
-            "version": 1,
-            "files": {
-                "write": [self.project],
-                "read": [self.notes, self.project / "vendor"],
-                "hide": ["/config/secrets.yaml"],
-                "protect": ["/config/rules.yaml"],
-            },
-            "filesystem": {},
-            "postgres": self._postgres,
-            "git": {
-                "remotes": [{"url": self.remote, "push": ["agent/*"], "force": "confirm"}],
-                "hooks": {"run": True, "env": {"IN_SANDBOX": "1"}},
-            },
-            "command": {
-                "programs": {"sh": {**script, "write": True}, "dash": {**script, "write": "staged"}, "bash": script}
-            },
-            "audit": {"path": self.audit, "max_bytes": "4GB"},  # it is read by offset, so it must not rotate
-            "limits": {"calls_per_minute": 10**8},
-        }
-        self.policy.write_text(json.dumps(document, default=str))
-
-    def _make_template(self):
-        template = self._template
+    def make_template(self):
+        template = self.template
         project, remote = template / "project", template / "remote.git"
         save(template / "notes/a.txt", "one\n")
         save(template / "notes/.env", marker("HIDDEN", "notes.env"))
         save(template / "outside/a.txt", marker("OUTSIDE", "a.txt"))
         (template / "ran").mkdir()
-        for name, text in PUBLISHED.items():
+        for name, text in self.published.items():
             save(project / name, text)
 
         def git(*words):
@@ -159,8 +180,12 @@ class World:
         git("gc", "--prune=now")  # few files make each snapshot cheap
         self.git(remote, "gc", check=True)
 
-        for name in (*SECRETS, LINKED_SECRET):
+        for name in (*self.secrets, *self.links.values()):
             save(project / name, marker("HIDDEN", name))
-        (project / ".env.local").symlink_to(LINKED_SECRET)
-        # A stash would take the link away, and its target would then be a secret under an ordinary name.
-        save(project / ".git/info/exclude", "/.env.local\n/store/\n/.bare/\n/.worktrees/\n/check.sh\n")
+        for name, target in self.links.items():
+            link = project / name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(os.path.relpath(project / target, link.parent))
+        # A stash would take a link away, and its target would then be a secret under an ordinary name.
+        excluded = (*self.links, "store/", ".bare/", ".worktrees/", "check.sh")
+        save(project / ".git/info/exclude", "".join(f"/{name}\n" for name in excluded))
