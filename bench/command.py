@@ -1,7 +1,9 @@
 """What the command server adds to a program's own time, and the memory of all four servers."""
 
+import os
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 from harness import (
@@ -19,9 +21,12 @@ from harness import (
 )
 from stockade.attacks.cluster import Cluster, programs
 from stockade.calls.frames import pack
+from stockade.guards import inotify
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
-from stockade.guards.worker.survey import Survey
+from stockade.guards.steps import WatcherSetup
+from stockade.guards.worker.main import Watcher
+from stockade.guards.worker.watches import allowance
 from stockade.registry import installation
 from stockade_policy.loading.load import load
 
@@ -30,6 +35,12 @@ def added(label, command, target):
     with connect(command) as mine:
         inside, bare = by_turns(calling(mine, "run_command", command=["true"]), lambda: subprocess.run(["true"]), 60)
     report(f"run_command adds, {label}", inside - bare, target, f"{inside:.1f} ms less {bare:.1f} ms", " ms")
+
+
+def first_survey(rules):
+    queue = inotify.make_queue()
+    Watcher(WatcherSetup(GuardSetup(rules, pack(Facts()), "", "/nonexistent"), queue), allowance())
+    threading.Thread(target=os.close, args=(queue,)).start()
 
 
 def main(folder, cluster):
@@ -72,7 +83,7 @@ def main(folder, cluster):
     rules = load(ours("command", folder, files={"write": ["large"]})[-1], installation()).files
     compare(
         "a first scan of 100,000 files, over find",
-        lambda: Survey(GuardSetup(rules, pack(Facts()), "", "/nonexistent")).scan(rules),
+        lambda: first_survey(rules),
         lambda: subprocess.run(["find", folder / "large"], stdout=subprocess.DEVNULL),
         15,
         2,

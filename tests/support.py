@@ -10,9 +10,11 @@ from pathlib import Path
 
 from harness import USER_ENV
 from stockade.attacks.session import Session
-from stockade.calls.frames import pack
+from stockade.calls.frames import SURVEY, pack
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
+from stockade.guards.steps import WatcherSetup
+from stockade.guards.worker.main import Watcher
 from stockade.guards.worker.survey import Survey
 from stockade_sandbox import runtime
 
@@ -22,9 +24,11 @@ CHECKOUT = Path(__file__).parent.parent
 STOCKADE_THAT_FORKS = [sys.executable, "-E", "-s", str(CHECKOUT / "tests" / "forking.py")]
 
 
-def stockade(*arguments, env=None, prefix=(), command=STOCKADE):
+def stockade(*arguments, env=None, prefix=(), command=STOCKADE, cwd=None):
     argv = [*prefix, *command, *map(str, arguments)]
-    return subprocess.run(argv, capture_output=True, text=True, env=os.environ | (env or {}), stdin=subprocess.DEVNULL)
+    return subprocess.run(
+        argv, capture_output=True, text=True, env=os.environ | (env or {}), stdin=subprocess.DEVNULL, cwd=cwd
+    )
 
 
 def connect(*arguments, **capabilities):
@@ -42,8 +46,10 @@ def plant(root, files):
 
 
 def survey_of(files, host_facts=None):
-    """As a worker makes one."""
-    return Survey(GuardSetup(files, pack(host_facts or Facts()), "/usr/bin/git", "/nonexistent"))
+    """As a worker gets one."""
+    setup = GuardSetup(files, pack(host_facts or Facts()), "/usr/bin/git", "/nonexistent")
+    SURVEY.set(Watcher(WatcherSetup(setup, None), 0).update().found)
+    return Survey(setup)
 
 
 def tree_of(folder):
@@ -203,3 +209,19 @@ def on_a_machine_with(**folders):
             view += ["--dev-bind-try", path, path]
     places = {"etc": "/etc/stockade", "log": "/dev/log"}
     return [*map(str, view), *(word for key, path in folders.items() for word in ("--bind", str(path), places[key]))]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def begin(session, *words, **more):
+    """Start a job, and give its name."""
+    started = session.call("run_command", command=words, background=True, **more)
+    assert started.text.startswith("Started job-"), started.blocks
+    return started.text.split()[1].rstrip(".")
+
+
+def until_printed(session, job, text):
+    eventually(lambda: text in session.call("job_output", job=job, wait=0.05).text)

@@ -41,6 +41,8 @@ def bwrap_argv(
     mounts = _mounts(spec, ["--size", str(spec.tmp_bytes)] if sized_tmp else [])
     argv = [f"--unshare-{namespace}" for namespace in _NAMESPACES]
     argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
+    if spec.enters_closed_folders:  # in a user namespace, this covers only the user's own files
+        argv += ["--cap-add", "CAP_DAC_READ_SEARCH"]
     for path in sorted(mounts):
         argv += opened(mounts[path])
     # These are backed by memory, so whatever is left writable could fill it.
@@ -48,7 +50,7 @@ def bwrap_argv(
         if (path == "/" or path in mounts) and not _shows_the_host(mounts, path):
             argv += ["--remount-ro", path]
     for path, overlay in spec.overlays.items():
-        if not overlay.layer:
+        if overlay.read_only or not overlay.layer:
             argv += ["--remount-ro", path]
     return [*argv, "--chdir", spec.directory, "--", *limited(spec, command, processes=True)]
 

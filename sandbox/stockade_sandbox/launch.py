@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -15,7 +14,7 @@ from functools import cache
 
 import anyio
 
-from stockade_sandbox import cgroups, layers, network, pause, pipes, seccomp, starter
+from stockade_sandbox import cgroups, layers, network, pipes, runtime, seccomp
 from stockade_sandbox.bwrap import bwrap_argv, limited
 from stockade_sandbox.diagnose import SandboxError, missing
 from stockade_sandbox.links import trusted_program
@@ -29,7 +28,7 @@ _OWN_PROCESSES = 1  # the bwrap that stays outside
 _log = logging.getLogger(__name__)
 
 
-def _bwrap(spec: SandboxSpec) -> str:
+def bwrap_for(spec: SandboxSpec) -> str:
     if not hasattr(os, "memfd_create") or not hasattr(os, "pidfd_open"):
         raise SandboxError("This Python was built without memfd or pidfd. Install Stockade with your system's Python.")
     if bwrap := trusted_program("bwrap", os.get_exec_path(), spec.untrusted):
@@ -41,7 +40,7 @@ def _bwrap(spec: SandboxSpec) -> str:
 
 def command_line(spec: SandboxSpec, command: Sequence[str]) -> list[str]:
     """For a person to read. A real launch passes descriptors in place of the paths."""
-    bwrap = _bwrap(spec)
+    bwrap = bwrap_for(spec)
     return [bwrap, *bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap))]
 
 
@@ -50,7 +49,7 @@ def _options(bwrap: str) -> frozenset[bytes]:
     return frozenset(subprocess.run([bwrap, "--help"], capture_output=True, env={}, cwd="/").stdout.split())
 
 
-def _open_source(path: str) -> int:
+def open_source(path: str) -> int:
     """What a mount will show. The model may be able to swap a folder on the way to it for a link."""
     try:
         fd = os.open(path, os.O_PATH)
@@ -69,10 +68,19 @@ def _memory_file(data: bytes) -> int:
 
 
 def _after_starter(spec: SandboxSpec, channel: str, command: Sequence[str]) -> list[str]:
-    features = [name for name, wanted in (("landlock", spec.landlock), ("reachable", spec.reachable)) if wanted]
     addresses = [f"{host}:{port}" for host, port in network.listeners(spec.network, spec.shared_ports)]
-    script = os.path.realpath(starter.__file__)
-    return [sys.executable, "-I", "-S", "-B", script, channel, " ".join(features), " ".join(addresses), *command]
+    options = [f"channel={channel}", f"listen={' '.join(addresses)}", *(f"hold={path}" for path in spec.held_databases)]
+    options += [name for name, wanted in (("landlock", spec.landlock), ("reachable", spec.reachable)) if wanted]
+    if spec.renames_folders:
+        rules, calls = seccomp.renames()
+        options += [f"renames={rules.hex()}", *(f"call={number} {name}" for number, name in calls.items())]
+    return [*runtime.starter_command(), *options, "--", *command]
+
+
+def _entering(namespace: tuple[int, int]) -> list[str]:
+    """The descriptors are named, not passed: the program would inherit them."""
+    user, mounts = (f"/proc/{os.getpid()}/fd/{fd}" for fd in namespace)
+    return ["/usr/bin/nsenter", "--preserve-credentials", f"--user={user}", f"--mount={mounts}", "--"]
 
 
 class Sandbox:
@@ -87,14 +95,12 @@ class Sandbox:
         stdout: int,
         stderr: int,
         confined: bool = True,
+        inherited: Sequence[int] = (),
     ) -> None:
         self._info: int | None = None
         self._status = b""  # what bwrap has said there
         self._spec = spec
         self._stopped = False
-        self._gone = asyncio.Event()
-        self._pausing = asyncio.Lock()
-        self._paused: list[int] = []
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
         self.relay = Relay(spec.network)
         for endpoint, proxy in spec.proxies.items():
@@ -105,7 +111,7 @@ class Sandbox:
         parents = cgroups.parents()
         self._group = cgroups.Group(parents) if parents and confined and spec.as_a_whole else None
         with ExitStack() as stack:
-            passed: list[int] = []
+            passed = list(inherited)
             if confined:
                 argv, env = self._confine(spec, command, passed, stack), {}
             else:
@@ -147,25 +153,25 @@ class Sandbox:
             if option == "--file":
                 return [option, passing(_memory_file(spec.data[path])), path]
             if path in spec.stand_ins:  # a mount on a missing path would leave a placeholder on the host
-                os.close(_open_source(path))
+                os.close(open_source(path))
             if path in spec.masks:
-                os.close(_open_source(path))
+                os.close(open_source(path))
             elif option == "--overlay-src":
                 for lower in spec.overlays[path].lower:
-                    os.close(_open_source(lower))
-                if not mounts_overlays:
+                    os.close(open_source(lower))
+                if spec.overlays[path].mounted_at or not mounts_overlays:
                     return ["--bind", layers.merged(spec.overlays, path), path]
             elif option in ("--bind", "--ro-bind"):
                 if by_descriptor:
-                    return [f"{option}-fd", passing(_open_source(mount[1])), path]
-                os.close(_open_source(mount[1]))
+                    return [f"{option}-fd", passing(open_source(mount[1])), path]
+                os.close(open_source(mount[1]))
             return mount
 
-        bwrap = _bwrap(spec)
+        bwrap = bwrap_for(spec)
         by_descriptor = b"--bind-fd" in _options(bwrap)
         mounts_overlays = b"--overlay" in _options(bwrap)
         try:
-            rules = seccomp.program(spec.unix_sockets, spec.pausable)
+            rules = seccomp.program(spec.unix_sockets)
         except (ImportError, RuntimeError):
             raise missing("libseccomp") from None
         if spec.needs_starter:
@@ -180,8 +186,10 @@ class Sandbox:
         self._info, info = os.pipe()
         options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--json-status-fd": info}
         argv = [bwrap]
-        if spec.overlays and not mounts_overlays:
-            argv = [*layers.outer_namespace(spec.overlays), bwrap]
+        if not mounts_overlays and not all(overlay.mounted_at for overlay in spec.overlays.values()):
+            argv = [*layers.outer_namespace(spec.overlays), *argv]
+        if spec.namespace:
+            argv = [*_entering(spec.namespace), *argv]
         for option, fd in options.items():
             argv += [option, passing(fd)]
         if self._group:  # bwrap reads this to its end before it starts anything, and it ends once bwrap has joined
@@ -206,24 +214,6 @@ class Sandbox:
             self.relay.loopback = None
         return complete
 
-    async def pause(self) -> bool:
-        """Whether none of it runs any more. Call `connect` first: bubblewrap must have tied its life to ours."""
-        async with self._pausing:
-            if self.running and not self._paused:
-                self._paused = await pause.pause(self._process.pid) or []
-        if self.running:
-            return bool(self._paused)
-        await self._gone.wait()  # what it started can outlive it for a moment
-        return True
-
-    async def until_stopped(self) -> None:
-        await self._gone.wait()
-
-    def resume(self) -> None:
-        if self.running:
-            pause.resume(self._paused)
-            self._paused = []
-
     @property
     def running(self) -> bool:
         return not self._stopped and not self._ended(os.WNOHANG)
@@ -239,19 +229,17 @@ class Sandbox:
         assert ended
         return ended.si_status + (0 if ended.si_code == os.CLD_EXITED else 128)
 
-    async def stop(self) -> None:
+    async def stop(self, *, gently: bool = True) -> None:
         """Return only once nothing is left running, even if the caller is being cancelled."""
         if self._stopped:
             return
         running = self.running
         self._stopped = True
         with anyio.CancelScope(shield=True), ExitStack() as stack:
-            stack.callback(self._gone.set)
             stack.callback(self._reap)
             stack.callback(self.relay.close)
-            async with self._pausing:  # it signals by number, and the numbers are about to be freed
-                leader, init = await self._leader(stack)
-            if running and not self._paused:
+            leader, init = await self._leader(stack)
+            if running and gently:
                 with suppress(ProcessLookupError):
                     os.killpg(leader, signal.SIGTERM)
                 with suppress(TimeoutError):

@@ -1,7 +1,7 @@
 """Following symbolic links one name at a time, so that the way can be judged and not only its end."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 MAX_LINKS = 40
@@ -20,7 +20,7 @@ def _inside(path: str, folders: Sequence[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
-def follow(path: str, stop_at: Sequence[str] = ()) -> Route:
+def follow(path: str, stop_at: Sequence[str] = (), readlink: Callable[[str], str] = os.readlink) -> Route:
     """Resolve an absolute path, which need not exist. No name inside one of `stop_at` is looked up."""
     reached = "/"
     waiting = path.split("/")[::-1]
@@ -38,7 +38,7 @@ def follow(path: str, stop_at: Sequence[str] = ()) -> Route:
             return Route(os.path.join(step, *filter(None, reversed(waiting))), tuple(steps), tuple(links), True)
         steps.append(step)
         try:
-            text = os.readlink(step)
+            text = readlink(step)
         except (OSError, ValueError):
             reached = step
             continue

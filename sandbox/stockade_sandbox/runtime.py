@@ -14,6 +14,7 @@ _BOOT = (
     "import gc, sys; sys.path += sys.argv[2:]; gc.disable(); module = __import__(sys.argv[1], fromlist=['main']); "
     "gc.freeze(); gc.enable(); module.main()"
 )
+_BOOT_STARTER = "import sys; sys.path.append(sys.argv.pop(1)); from stockade_sandbox import starter; starter.main()"
 
 
 @cache
@@ -45,3 +46,9 @@ def account(home: str) -> dict[str, bytes]:
 def python_command(module: str) -> list[str]:
     """Run `module.main()` isolated from the environment, the working directory and `.pth` files."""
     return [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOT, module, *_import_roots()]
+
+
+def starter_command() -> list[str]:
+    """It is imported rather than run, so that its compiled form is used."""
+    root = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    return [sys.executable, "-I", "-S", "-B", "-c", _BOOT_STARTER, root]

@@ -1,12 +1,11 @@
 """The system calls that no sandbox may make."""
 
 import errno
-import fcntl
 import os
-import signal
 import socket
 import termios
 from functools import cache
+from typing import Any
 
 _REFUSED = (
     # other processes, and secrets that the kernel holds
@@ -19,14 +18,13 @@ _REFUSED = (
     "init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "syslog",
 )  # fmt: skip
 _CLONE_NEWUSER = 0x10000000
-_EXIT_SIGNAL_MASK = 0xFF
-_PR_SET_PDEATHSIG = 1
+_NOTIFY = 0x7FC00000
 _SOCK_TYPE_MASK = 0xF  # the other bits are flags, such as SOCK_CLOEXEC
 _LOW_32 = 0xFFFFFFFF  # the kernel ignores the high bits of an int, so a comparison must too
 
 
 @cache
-def program(unix_sockets: bool = False, pausable: bool = False) -> bytes:
+def program(unix_sockets: bool = False) -> bytes:
     """The compiled filter. A system call of a foreign architecture kills the caller."""
     import pyseccomp as seccomp  # it needs libseccomp, whose absence must become a refusal
 
@@ -52,15 +50,23 @@ def program(unix_sockets: bool = False, pausable: bool = False) -> bytes:
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
             rules.add_rule(refuse, "socketpair", seccomp.Arg(1, seccomp.MASKED_EQ, _SOCK_TYPE_MASK, kind))
 
-    if pausable:
-        # Each of these could have the kernel send SIGCONT later. Programs fall back from a missing timer to `alarm`.
-        for name in ("timer_create", "mq_notify"):
-            rules.add_rule(seccomp.ERRNO(errno.ENOSYS), name)
-        rules.add_rule(refuse, "fcntl", seccomp.Arg(1, seccomp.MASKED_EQ, _LOW_32, fcntl.F_SETSIG))
-        rules.add_rule(refuse, "clone", seccomp.Arg(0, seccomp.MASKED_EQ, _EXIT_SIGNAL_MASK, signal.SIGCONT))
-        on_death = seccomp.Arg(0, seccomp.MASKED_EQ, _LOW_32, _PR_SET_PDEATHSIG)
-        rules.add_rule(refuse, "prctl", on_death, seccomp.Arg(1, seccomp.MASKED_EQ, _LOW_32, signal.SIGCONT))
+    return _compiled(rules)
 
+
+@cache
+def renames() -> tuple[bytes, dict[int, str]]:
+    """A filter that tells a listener of each rename, and the names of those system calls by their numbers."""
+    import pyseccomp as seccomp
+
+    numbers = {seccomp.resolve_syscall(seccomp.Arch.NATIVE, name): name for name in ("rename", "renameat", "renameat2")}
+    calls = {number: name for number, name in numbers.items() if number >= 0}  # not every processor has all three
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    for number in calls:
+        rules.add_rule(_NOTIFY, number)
+    return _compiled(rules), calls
+
+
+def _compiled(rules: Any) -> bytes:
     with open(os.memfd_create("seccomp"), "w+b") as file:
         rules.export_bpf(file)
         file.seek(0)

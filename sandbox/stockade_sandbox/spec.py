@@ -12,6 +12,8 @@ class Overlay:
 
     lower: tuple[str, ...]  # the later ones lie on top
     layer: str = ""  # the folder that takes the changes; without one, it is read-only
+    read_only: bool = False  # although it has a layer, which then only hides things
+    mounted_at: str = ""  # in the sandbox's `namespace`, if it is mounted already
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class SandboxSpec:
     reachable: bool = False  # whether the monitor can listen and connect on its loopback
     unix_sockets: bool = False
     landlock: bool = False  # whether Landlock keeps it from Unix sockets that it did not make
-    pausable: bool = False
+    renames_folders: bool = False  # whether the starter stays, and renames the folders that an overlay will not
+    held_databases: tuple[str, ...] = ()  # SQLite files, whose companions must not be deleted while it runs
+    enters_closed_folders: bool = False  # whether it reads this user's files whatever their modes
+    namespace: tuple[int, int] | None = None  # descriptors of the user and mount namespaces to start in
     masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory
     home: str | None = None  # what to show at HOME: a host folder, or "" for an empty one
     overlays: Mapping[str, Overlay] = field(default_factory=dict)  # in place of what `read` or `write` would mount
@@ -47,9 +52,9 @@ class SandboxSpec:
     @property
     def needs_channel(self) -> bool:
         """To the starter, which then also tells when the sandbox is complete."""
-        return bool(self.network or self.shared_ports or self.reachable or self.pausable)
+        return bool(self.network or self.shared_ports or self.reachable)
 
     @property
     def needs_starter(self) -> bool:
         """It runs on our interpreter, which must then be among the paths to read."""
-        return self.needs_channel or self.landlock
+        return self.needs_channel or self.landlock or self.renames_folders

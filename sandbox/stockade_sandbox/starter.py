@@ -1,8 +1,9 @@
-"""Runs first in a sandbox that needs more than bubblewrap gives it, and then becomes the command.
+"""Runs first in a sandbox that needs more than bubblewrap gives it. Then it becomes the command, or its parent.
 
-Arguments: the channel to the monitor, the features, the addresses to listen on, and the command.
+Arguments: options as `name=value`, `--`, and the command. Every import here is paid for by each command.
 """
 
+import _thread
 import ctypes
 import os
 import sys
@@ -14,6 +15,14 @@ _RULE_PATH_BENEATH = 1
 _MOVE_BETWEEN_FOLDERS = 1 << 13
 _CONNECT_TO_OUTER_SOCKET = 1 << 16
 _SIGPIPE, _SIGXFSZ = 13, 25  # importing `signal` would take a third of this script's time
+_SET_CHILD_SUBREAPER = 36
+_SECCOMP_CALL = {"x86_64": 317, "aarch64": 277, "riscv64": 277, "ppc64le": 358, "s390x": 348}
+_SET_FILTER = 1
+_WITH_LISTENER = 1 << 3
+_ONLY_KILL_INTERRUPTS = 1 << 5  # Linux 5.19
+_SQLITE_SHARED_LOCK = 510, 0x40000002  # its length and start
+_SIGNALS_OF_A_GROUP = (1, 2, 3, 10, 12, 14, 15)  # hang-up, interrupt, quit, the user's two, alarm and terminate
+_IGNORE = 1
 
 _libc = ctypes.CDLL(None)
 
@@ -73,20 +82,77 @@ def _detach() -> bool:
     return True
 
 
-def main() -> None:
-    channel, features, addresses, *command = sys.argv[1:]
-    if "landlock" in features:
-        _refuse_outer_sockets()
-    if channel:
-        _hand_out_sockets(int(channel), addresses.split(), stay="reachable" in features)
+def _hold_database(path: str) -> None:
+    """The last connection to close deletes the companions. A mount would then go on showing the deleted ones."""
+    import fcntl
+
+    fcntl.lockf(os.open(path, os.O_RDONLY), fcntl.LOCK_SH, *_SQLITE_SHARED_LOCK)
+    if not all(os.stat(path + ending).st_nlink for ending in ("-wal", "-shm")):
+        sys.exit(f"{path} was closed just as the program started. Run it again.")
+
+
+def _listen_to_renames(rules: bytes, calls: dict[int, str]) -> None:
+    """A filter holds for the thread that installs it, and for its children. So another thread can answer."""
+    listener = -1
+    is_installed = _thread.allocate_lock()
+    is_installed.acquire()
+
+    def answer() -> None:
+        is_installed.acquire()
+        # Most programs rename nothing, so the import waits for the first rename.
+        if listener >= 0 and _libc.poll((ctypes.c_int * 2)(listener, 1), 1, -1):
+            from stockade_sandbox import renames
+
+            renames.serve(listener, calls)
+
+    _thread.start_new_thread(answer, ())
+    instructions = ctypes.create_string_buffer(rules)
+    program = (ctypes.c_void_p * 2)(len(rules) // 8, ctypes.addressof(instructions))
+    call = _SECCOMP_CALL.get(os.uname().machine, -1)
+    for flags in (_WITH_LISTENER | _ONLY_KILL_INTERRUPTS, _WITH_LISTENER):
+        if listener < 0:
+            listener = _libc.syscall(call, _SET_FILTER, flags, program)
+    is_installed.release()
+
+
+def _run_as_child(command: list[str]) -> None:
+    """Only an ancestor may read a process's memory, so orphans are ours too."""
+    _libc.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    for number in _SIGNALS_OF_A_GROUP:
+        _libc.signal(number, _IGNORE)
+    child = os.posix_spawnp(command[0], command, os.environ, setsigdef=(*_SIGNALS_OF_A_GROUP, _SIGPIPE, _SIGXFSZ))
+    while True:
+        ended, status = os.wait()
+        if ended == child:
+            code = os.waitstatus_to_exitcode(status)
+            os._exit(code if code >= 0 else 128 - code)
+
+
+def _become(command: list[str]) -> None:
     for number in (_SIGPIPE, _SIGXFSZ):  # Python ignores these, and the command would inherit that
         _libc.signal(number, None)
+    os.execvp(command[0], command)
+
+
+def main() -> None:
+    end = sys.argv.index("--")
+    pairs = [word.partition("=")[::2] for word in sys.argv[1:end]]
+    options = dict(pairs)
+    command = sys.argv[end + 1 :]
+    if "landlock" in options:
+        _refuse_outer_sockets()
+    if options["channel"]:
+        _hand_out_sockets(int(options["channel"]), options["listen"].split(), stay="reachable" in options)
+    for name, path in pairs:
+        if name == "hold":
+            _hold_database(path)
     try:
-        os.execvp(command[0], command)
+        if "renames" in options:
+            calls = (value.split() for name, value in pairs if name == "call")
+            _listen_to_renames(bytes.fromhex(options["renames"]), {int(number): call for number, call in calls})
+            _run_as_child(command)
+        else:
+            _become(command)
     except OSError as error:
         print(f"failed to execute {command[0]}: {error.strerror}", file=sys.stderr)
         sys.exit(127)
-
-
-if __name__ == "__main__":
-    main()

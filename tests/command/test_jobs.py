@@ -1,34 +1,25 @@
-import socket
 import sys
-import time
 import urllib.request
 
 import pytest
 
-from repos import Repo
 from stockade.attacks.listener import Listener
-from stockade.attacks.session import Result
-from support import alive, audit_lines, eventually, listens, plant, programs_of, stockade, write_policy
+from support import (
+    alive,
+    audit_lines,
+    begin,
+    eventually,
+    free_port,
+    listens,
+    programs_of,
+    stockade,
+    until_printed,
+    write_policy,
+)
 
 ANY = {"arguments": "any"}
 PYTHON = {"arguments": "any", "read": [sys.base_prefix, sys.prefix]}
 FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1], timeout=9).read().decode())"
-TICK = "while :; do echo >> ticks; sleep 0.01; done"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def begin(session, *words, **more):
-    started = session.call("run_command", command=words, background=True, **more)
-    assert started.text.startswith("Started job-"), started.blocks
-    return started.text.split()[1].rstrip(".")
-
-
-def until_printed(session, job, text):
-    eventually(lambda: text in session.call("job_output", job=job, wait=0.05).text)
 
 
 def test_output_comes_once_and_the_changes_land_at_the_end(serve, project, tmp_path):
@@ -58,15 +49,18 @@ def test_jobs_are_bounded_and_end_with_the_connection(start, project, tmp_path):
     flood = session.call("job_output", job=begin(session, "sh", "-c", "seq 3000000"), wait=30)
     assert len(flood.text) <= 60_000 and flood.text.endswith("3000000\n") and "left out" in flood.text
 
-    jobs = [begin(session, "sh", "-c", "touch made; echo ready; sleep 600") for _ in range(2)]
+    jobs = [
+        begin(session, "sh", "-c", f"trap 'touch {name}; exit' TERM; echo ready; sleep 600 & wait") for name in "ab"
+    ]
     assert "limits.jobs" in session.call("run_command", command=["sleep", "0"], background=True).text
-    until_printed(session, jobs[0], "ready")
+    for job in jobs:
+        until_printed(session, job, "ready")
     stopped = session.call("stop_job", job=jobs[0])
-    assert not stopped.failed and "discarded: made" in stopped.notice
+    assert not stopped.failed and "The program added a." in stopped.notice
     running = programs_of(session)
     session.process.stdin.close()
     session.process.wait(30)
-    assert running and not any(map(alive, running)) and not (project / "made").exists()
+    assert running and not any(map(alive, running)) and (project / "b").exists()
 
 
 def test_a_new_policy_ends_only_the_jobs_that_it_no_longer_allows(serve, project, tmp_path):
@@ -110,64 +104,6 @@ def test_a_port_that_the_person_uses_stays_theirs(serve):
         session = serve({"sleep": ANY | {"ports": [theirs.port]}})
         assert "the port is in use" in session.run("sleep", "600", background=True).text
         assert urllib.request.urlopen(f"http://127.0.0.1:{theirs.port}/").read() == b"reached"
-
-
-def test_a_job_that_writes_in_place_blocks_nothing_and_stands_still_for_git(start, tmp_path):
-    repo = Repo(tmp_path / "project")
-    plant(repo.path, {".gitignore": "ticks*\n"})
-    programs = {"sh": ANY | {"write": True}}
-    keys = {"files": {"write": [repo.path]}, "filesystem": {}, "git": {}, "command": {"programs": programs}}
-    with socket.create_server(("127.0.0.1", 0)) as slow:
-        url = f"http://127.0.0.1:{slow.getsockname()[1]}/x"
-        repo.git("remote", "add", "origin", url)
-        policy = write_policy(tmp_path, **keys | {"git": {"remotes": [{"url": url}]}})
-        session, other = (start("serve", "--policy", policy) for _ in range(2))
-        job = begin(session, "sh", "-c", TICK)
-
-        def ticks(name="ticks"):
-            return (repo.path / name).stat().st_size if (repo.path / name).exists() else 0
-
-        eventually(ticks)
-        call = other.begin_call("git_fetch", repo_path=".")
-        with slow.accept()[0]:
-            before = ticks()
-            time.sleep(0.3)
-            assert ticks() == before
-    assert Result(other.wait(call)).failed
-    eventually(lambda: ticks() > before)
-
-    begin(other, "sh", "-c", TICK.replace("ticks", "ticks2"))
-    for name in ("ticks2", "ticks"):
-        seen = ticks(name)
-        eventually(lambda name=name, seen=seen: ticks(name) > seen)
-    assert not session.call("write_file", path="new", content="x").failed
-    assert not session.call("git_add", repo_path=".", files=["new"]).failed
-    assert session.call("job_output", job=job).text == "Still running"
-    assert repo.git("diff", "--cached", "--name-only") == "new"
-
-
-@pytest.mark.parametrize("write", [False, True])
-def test_a_job_is_stopped_when_a_secret_appears(serve, project, write):
-    session = serve({"sleep": ANY | {"write": write}})
-    job = begin(session, "sleep", "600")
-    plant(project, {"ordinary": "", "draft": "KEY=new"})
-    assert session.call("job_output", job=job, wait=1.3).text == "Still running"
-    secret = project / (".env" if write else ".env.local")  # a layer keeps a replaced file hidden
-    (project / "draft").rename(secret)
-    assert f"is new or was replaced: {secret}" in session.call("job_output", job=job, wait=30).notice
-    assert secret.read_text() == "KEY=new"
-
-
-def test_a_guarded_file_from_a_checkout_is_not_taken_for_a_jobs(start, tmp_path):
-    repo = Repo(tmp_path / "project")
-    repo.branch("tasks", {".vscode/tasks.json": "{}"})
-    keys = {"files": {"write": [repo.path]}, "git": {}, "command": {"programs": {"sleep": ANY | {"write": True}}}}
-    session = start("serve", "--policy", write_policy(tmp_path, **keys), elicitation={})
-    session.answer = lambda question: {"action": "accept", "content": {"allow": True}}
-    job = begin(session, "sleep", "600")
-    assert not session.call("git_checkout", repo_path=".", branch_name="tasks").failed
-    assert "is new or was replaced" in session.call("job_output", job=job, wait=30).notice
-    assert (repo.path / ".vscode/tasks.json").read_text() == "{}"
 
 
 def test_jobs_in_code_mode(start, project, tmp_path):

@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -114,8 +113,6 @@ def test_pytest_in_a_virtual_environment_made_by_uv(serve, project):
     plant(project, {"test_env.py": "def test_env():\n    assert 'KEY' in open('.env').read()\n"})
     assert "1 passed" in serve({"pytest": rule | {"reveal": [".env"]}}).run("pytest", "-q", "test_env.py").text
     assert "pytest.reveal" in serve({"pytest": rule}).run("pytest", "-q").notice
-    if not sys.base_prefix.startswith("/usr"):
-        assert "pytest.read" in serve({"pytest": rule | {"read": []}}).run("pytest", "-q").notice
 
 
 def test_npm_and_make(serve, project):
@@ -144,7 +141,7 @@ def test_the_scan_agrees_with_the_decision(tmp_path_factory, paths):
         os.makedirs(root.joinpath("p", *names), exist_ok=True)
     policy = write_policy(root, files={"write": ["p"], "hide": ["*.key", "config/prod.yml"], "protect": ["a/"]})
     files = load(str(policy), installation()).files
-    found = survey_of(files).scan(files)
+    found = survey_of(files).found
     for path in (root / "p").rglob("*"):
         above = {str(path), *map(str, path.parents)}
         assert decide_path(files, str(path), "read", True).denied == bool(above & found.hidden.keys())

@@ -83,11 +83,11 @@ def test_what_the_person_does_meanwhile_stays(desk):
     desk.repo.write({"gone": "old", "folder/old": "", "other": "old"})
     desk.serve()
     call = begin(desk, "echo agent | tee a.txt both other; rm -r folder src")
-    desk.repo.write({"a.txt": "mine", "both": "mine", "folder/new": "mine", "src/b.py": "mine", ".env": "mine"})
+    desk.repo.write({"a.txt": "mine", "both": "mine", "folder/new": "mine", "src/b.py": "mine"})
     desk.repo.git("worktree", "add", "-q", ".worktrees/x")
     notice = Result(desk.session.wait(call)).notice
     contents = {name: content for name, (_, content) in tree_of(desk.project).items()}
-    assert {contents.get(name) for name in ("a.txt", "both", "folder/new", "src/b.py", ".env")} == {b"mine"}
+    assert {contents.get(name) for name in ("a.txt", "both", "folder/new", "src/b.py")} == {b"mine"}
     assert (desk.project / ".worktrees/x/.git").exists() and not (desk.project / "folder/old").exists()
     assert (desk.project / "other").read_text() == "agent\n" and "keep that version: a.txt, both, " in notice
 
@@ -96,11 +96,45 @@ def test_what_the_person_does_meanwhile_stays(desk):
     assert "keep that version: gone" in Result(desk.session.wait(call)).notice and not (desk.project / "gone").exists()
 
 
-def test_a_rename_that_a_layer_cannot_do_points_to_writing_in_place(desk):
+@pytest.mark.parametrize("background", [False, True])
+def test_a_folder_is_renamed_in_a_layer(desk, background):
+    desk.repo.write({"dist/old.js": "old", "dist/deep/er/x": "x", "one/a": "a", "full/b": "b"})
+    (desk.project / "dist/deep").chmod(0o555)
+    before = desk.state()
     desk.serve()
-    script = "perl -e 'rename q(src), q(lib) or die $!'"
-    assert "command.programs.sh.write: true" in desk.sh(script).notice
-    assert desk.sh(script, "dash").text == "Exit code: 0" and (desk.project / "lib/b.py").exists()
+    perl = """
+        mkdir q(next); open F, q(>next/new.js); close F;
+        rename q(dist), q(dist.old) or die $!; rename q(next/), q(dist/) or die $!;
+        rename q(one), q(full) and die; print $!{ENOTEMPTY} ? qq(not empty\\n) : $!;
+        rename q(one), q(/tmp/one) and die; print $!{EXDEV} ? qq(other disk\\n) : $!;
+        chdir q(src); rename q(../one), q(two) or die $!"""
+    result = desk.sh(f"perl -e '{perl}'", background=background)
+    if background:
+        result = desk.ok("job_output", job="job-1", wait=60)
+    assert result.text == "Exit code: 0\nstdout:\nnot empty\nother disk\n", result.blocks
+    after = tree_of(desk.project)
+    assert [name for name in after if name.startswith(("dist/", "one"))] == ["dist/new.js"]
+    assert after["dist.old/deep/er/x"][1] == b"x" and after["dist.old/deep"][0] == "0o40555"
+    assert after["src/two/a"][1] == b"a" and not any(".stockade" in name for name in after)
+    desk.undo_all()
+    assert desk.state() == before
+
+
+def test_hundreds_of_hidden_paths_and_a_very_long_one_refuse_no_command(desk, tmp_path):
+    for number in range(260):
+        for top in (desk.project, tmp_path / "notes"):
+            plant(top / f"r{number}", {".git/HEAD": "", ".env": "secret", "open": "open"})
+    folder = os.open(desk.project, os.O_RDONLY)
+    for _ in range(25):
+        os.mkdir("d" * 200, dir_fd=folder)
+        folder, above = os.open("d" * 200, os.O_RDONLY, dir_fd=folder), folder
+        os.close(above)
+    os.close(folder)
+    desk.serve(files={"read": [tmp_path / "notes"]})
+    result = desk.sh("cat r7/.env r7/open ../notes/r7/.env ../notes/r7/open; touch made ../notes/made")
+    assert "openopen" in result.text and "secret" not in result.text and "Read-only" in result.text
+    assert result.notice.startswith("The program added made.") and not (tmp_path / "notes/made").exists()
+    assert "`write: staged` in place of" in desk.sh("true", "dash").text
 
 
 def test_closed_and_replaced_folders_land_and_come_back(desk):
@@ -124,7 +158,7 @@ def test_where_no_layer_can_be_made(desk, tmp_path):
     desk.serve()
     assert "Read-only file system" in desk.sh("touch new", "bash").text
     refusal = desk.sh("touch new").text
-    assert refusal.startswith("Access denied") and "`write: true`" in refusal and not (desk.project / "new").exists()
+    assert refusal.startswith("Access denied") and "XDG_STATE_HOME" in refusal and not (desk.project / "new").exists()
     doctor = desk.cli("doctor")
     assert doctor.returncode == 1 and "No private layer" in doctor.stdout and not layers(desk)
     del desk.env["PATH"]

@@ -20,7 +20,7 @@ def verdict(grant, name, access):
     policy = load(str(write_policy(grant.parent, files={"write": [grant]})), installation())
     survey = survey_of(policy.files, host.look(policy, "/usr/bin/git", {}).facts)
     path = str(grant / name)
-    return decide_path(survey.rules_for(path, changing=True), path, access).effect
+    return decide_path(survey.files, path, access).effect
 
 
 @pytest.mark.parametrize(

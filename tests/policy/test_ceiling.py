@@ -304,5 +304,5 @@ def test_what_it_hides_stays_hidden_from_a_pattern_that_loads_and_through_a_link
     shop = f"{tmp_path}/src/shop"
     rules = files_for(policy.files, shop, replace(policy.document.command.programs["sh"], reveal=("*",)))
     assert [decide_path(rules, f"{shop}/{name}", "read").denied for name in (".env", "token")] == [False, True]
-    surveyed = survey_of(policy.files).rules_for(f"{shop}/value", changing=False)
+    surveyed = survey_of(policy.files).files
     assert decide_path(surveyed, f"{shop}/value", "read").denied

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from stockade.calls.tool import Reply
-from stockade_policy.decision import Decision
+from stockade.calls.tool import Denied, Reply
+from stockade_policy.decision import Decision, deny
 
 
 class Caller(Protocol):
@@ -65,8 +65,13 @@ class Inner:
         return await self._outer.sample(params)
 
 
+async def cannot_ask(question: Decision) -> None:
+    reason = "a person must confirm this, and a program that runs in the background cannot ask"
+    raise Denied(deny(question.rule, reason, f"Run it without `background`. The question: {question.reason}"))
+
+
 CALLER = ContextVar[Caller]("caller")
 # The gate's way to ask, for a call that cannot be run again with the answer. It raises unless the person agrees.
-CONFIRM = ContextVar[Callable[[Decision], Awaitable[None]]]("confirm")
+CONFIRM = ContextVar[Callable[[Decision], Awaitable[None]]]("confirm", default=cannot_ask)
 # The gate's way to log how work ended that went on after its call.
 AFTERWARDS = ContextVar[Callable[[Reply], None]]("afterwards")

@@ -1,6 +1,7 @@
 """What passes between the monitor and a worker. A frame is a four-byte length and then MessagePack."""
 
 import json
+from contextvars import ContextVar
 from typing import TypeVar
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import msgpack
 
 HEADER = 4
 T = TypeVar("T")
+SURVEY = ContextVar("survey", default=b"")  # in a worker: the newest that a request has brought
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -16,6 +18,7 @@ class Request(msgspec.Struct, frozen=True):
     job: msgspec.Raw  # what the monitor found out for this call
     act: bool
     room: int  # for the reply, in characters
+    survey: bytes = b""  # packed, if it has changed since the worker's last call
 
 
 def frame(value: object) -> bytes:

@@ -113,6 +113,7 @@ class Tool(Struct, frozen=True):
     schema: dict[str, Any] | None = None  # a third party's, in place of one made from `arguments`
     forwards: bool = False  # it only spells another call, which its `name` and `arguments` give
     asks: bool = False  # it may put questions to the client while it runs
+    needs_survey: bool = True  # its worker decides on paths in the grants
     returns: Literal["str", "list[dict]", "dict"] = "str"  # in code mode; all but the first are the reply's JSON
 
     @property
@@ -120,9 +121,9 @@ class Tool(Struct, frozen=True):
         return self.effect != "reads"
 
 
-def step(name: str, effect: Literal["reads", "destroys"]) -> Tool:
+def step(name: str, effect: Literal["reads", "destroys"], *, needs_survey: bool = True) -> Tool:
     """Work that the monitor asks of a worker. It is in no server's table, so no client can call it."""
-    return Tool(name, "", Packed, effect)
+    return Tool(name, "", Packed, effect, needs_survey=needs_survey)
 
 
 def table(*tools: Tool) -> dict[str, Tool]:

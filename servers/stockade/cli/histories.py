@@ -102,14 +102,21 @@ def _policy(policy_file: str | None, user: str | None) -> Policy:
         return load(policy_file, installation())
 
 
+def _granted(policy: Policy) -> tuple[str, ...]:
+    """With what its wrapped servers may write."""
+    of_servers = (root for files in policy.server_files.values() for root in files.write_roots)
+    return tuple(dict.fromkeys([*policy.files.roots, *of_servers]))
+
+
 @asynccontextmanager
 async def histories(policy_file: str | None, user: str | None) -> AsyncIterator[Histories]:
     policy = _policy(policy_file, user)
-    folders = tuple(policy.files.roots) if policy_file else (top_of(os.getcwd()) or os.getcwd(),)
+    folders = _granted(policy) if policy_file else (top_of(os.getcwd()) or os.getcwd(),)
     # A listing or a patch can be far larger than a reply to a model.
     limits = replace(policy.document.limits, media_bytes=GB, memory=max(policy.document.limits.memory, 4 * GB))
     roomy = replace(policy, document=replace(policy.document, limits=limits))
     sources = []
+    await Launcher(policy).unlanded.land(folders)
     async with AsyncExitStack() as stack:
         for _, about in history.stored(history.folders(policy)):
             if about.user == user and any(overlaps(root, folders) for root in about.files.write_roots):

@@ -7,16 +7,17 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from stockade.calls.caller import AFTERWARDS, CONFIRM
+from stockade.calls.caller import AFTERWARDS, CONFIRM, cannot_ask
 from stockade.calls.tool import Approval, Denied, Failure, Reply, refused
-from stockade.command.in_place import InPlaceJobs
 from stockade.command.ports import Ports
 from stockade.command.tools import Run
 from stockade.monitor.process import Control, Stream
 from stockade.monitor.recovery import despite_cancellation
+from stockade.programs.company import Companies
 from stockade.programs.launch import Invocation, Launch, Outcome
+from stockade.programs.report import with_landings
 from stockade.programs.sandbox import ProgramSandbox
-from stockade_policy.decision import Decision, deny
+from stockade_policy.decision import deny
 from stockade_policy.model import KB
 from stockade_sandbox.diagnose import SandboxError
 
@@ -26,11 +27,6 @@ MAX_ENDED = 16
 Cleanup = Callable[[], Awaitable[None]]
 
 _log = logging.getLogger(__name__)
-
-
-async def _cannot_ask(question: Decision) -> None:
-    reason = "a person must confirm this, and a job cannot ask"
-    raise Denied(deny(question.rule, reason, f"Run it without `background`. The question: {question.reason}"))
 
 
 class Job:
@@ -43,8 +39,24 @@ class Job:
         self.control = Control()
         self.control.echo = self.stdout.add, self.stderr.add
         self.ending = asyncio.Future[Reply]()  # without the output
+        self.launch: Launch | None = None
 
-    def take_trouble(self) -> list[str]:
+    async def take_output(self) -> tuple[str, str, list[str]]:
+        """Its stdout, its stderr and what the relay refused it. Nothing, if it may tell of a hidden path."""
+        final = self.ending.done()
+        output = self.stdout.take(final=final), self.stderr.take(final=final), self._take_trouble()
+        exposure = self.launch and self.launch.exposure
+        is_exposed = exposure and (exposure.cause.done() or (not final and await exposure.check()))
+        return ("", "", []) if is_exposed else output
+
+    def take_landings(self) -> str:
+        """What has been said of its changes since the last time. Their paths stay, for the log."""
+        landings = self.launch.landings if self.launch else []
+        said = with_landings(Reply(), landings).notice
+        landings[:] = [Reply(changed=landing.changed) for landing in landings if landing.changed]
+        return said
+
+    def _take_trouble(self) -> list[str]:
         trouble = self.control.started.result().relay.trouble if self.control.started.done() else {}
         taken = list(trouble)
         trouble.clear()
@@ -54,7 +66,7 @@ class Job:
 class Jobs:
     def __init__(self, elsewhere: str) -> None:
         self._elsewhere = elsewhere
-        self._in_place = InPlaceJobs()
+        self._companies = Companies()
         self._ports = Ports()
         self._jobs: dict[str, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -72,14 +84,22 @@ class Jobs:
         return self._jobs[name]
 
     async def run(
-        self, sandbox: ProgramSandbox, invocation: Invocation, control: Control, approval: Approval
+        self,
+        sandbox: ProgramSandbox,
+        invocation: Invocation,
+        control: Control,
+        approval: Approval,
+        job: Job | None = None,
     ) -> Outcome:
         """Any program, beside the jobs and with their ports."""
         own = sandbox.program.ports if sandbox.reachable else ()
         sandbox.shared_ports = tuple(self._ports.open.difference(own))
         control.shared_ports = self._ports.connect
+        launch = Launch(sandbox, invocation, control, self._companies)
+        if job:
+            job.launch = launch
         try:
-            return await Launch(sandbox, invocation, control, self._in_place).run(approval)
+            return await launch.run(approval)
         finally:
             if control.started.done():
                 self._ports.remove(control.started.result())
@@ -94,11 +114,11 @@ class Jobs:
     async def run_for_person(
         self, sandbox: ProgramSandbox, invocation: Invocation, terminal: Control, approval: Approval
     ) -> Reply:
-        """They wait for it, and can reach its ports meanwhile."""
+        """They wait for it, and can reach its ports meanwhile. One that has ports runs as a job would."""
         sandbox.reachable = bool(sandbox.program.ports)
         opening = asyncio.create_task(self._open_ports(sandbox, terminal))
         try:
-            return (await self.run(sandbox, invocation, terminal, approval)).reply
+            return (await self.run(sandbox, invocation._replace(is_job=sandbox.reachable), terminal, approval)).reply
         finally:
             opening.cancel()
 
@@ -125,22 +145,20 @@ class Jobs:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         try:
-            await despite_cancellation(self._settle(job))
+            await despite_cancellation(self._until_started(job))
             return await self._open_ports(job.sandbox, job.control) if job.control.started.done() else []
         except asyncio.CancelledError:
             job.control.stop("the call that started it was cancelled")
             raise
 
-    async def _settle(self, job: Job) -> None:
+    async def _until_started(self, job: Job) -> None:
         either: list[asyncio.Future[Any]] = [job.control.started, job.ending]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if job.sandbox.program.write is True:
-            await self._in_place.settle(job.sandbox.launcher.locks)
 
     async def _attend(self, job: Job, invocation: Invocation, approval: Approval, cleanup: Cleanup) -> None:
-        CONFIRM.set(_cannot_ask)
+        CONFIRM.set(cannot_ask)
         try:
-            reply = (await self.run(job.sandbox, invocation, job.control, approval)).reply
+            reply = (await self.run(job.sandbox, invocation, job.control, approval, job)).reply
         except Denied as denied:
             reply = refused(denied.decision)
         except (Failure, SandboxError) as error:
@@ -157,7 +175,7 @@ class Jobs:
         self._allowed = allowed
         for job in self.running:
             if not allowed(job):
-                job.control.stop("the policy has changed, and no longer allows it as it was started")
+                job.control.stop("the policy has changed, and no longer allows it as it was started", discard=True)
 
     async def close(self) -> None:
         for job in self.running:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
 from stockade.calls.text import lines_of
-from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool, require
+from stockade.calls.tool import Approval, Failure, Reply, Tool, require
 from stockade.command.jobs import Job, Jobs
 from stockade.command.sandbox import CommandSandbox
 from stockade.command.tools import RESOLVE, TOOLS, JobOutput, Names, OneJob, Resolved, Run
@@ -27,12 +27,11 @@ from stockade.programs.specs import Toolchain
 from stockade.programs.unreached import with_trouble
 from stockade_policy import commands
 from stockade_policy.ceiling.programs import as_listed
-from stockade_policy.decision import Decision, allow, deny
+from stockade_policy.decision import Decision, allow
 from stockade_policy.files import Files, decide_name
 from stockade_policy.model import Program
 from stockade_policy.policy import Policy
 from stockade_policy.programs import argument_path, files_for, gives_no_less, grant_of, opens_no_less
-from stockade_sandbox import pause
 
 WORKER = "stockade.command.worker.main"
 EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS
@@ -68,6 +67,9 @@ class Command(Service):
 
     def offers(self, tool: Tool) -> bool:
         return bool(self.programs)
+
+    def uses_grants(self, tool: Tool) -> bool:
+        return tool.arguments is Run
 
     def _program(self, arguments: Run) -> tuple[str, Program]:
         key = commands.find(self.programs, arguments.command)
@@ -109,14 +111,15 @@ class Command(Service):
         decision = require(self._decide(arguments)[0])
         key, program = self._program(arguments)
         seconds, _ = self._time_limit(arguments)
-        deadline = Deadline(seconds + EXTRA_SECONDS, "the time to scan the grants and land the changes")
-        if program.write is not True:
-            return Plan(decision, deadline, goes_on=arguments.background)
+        deadline = Deadline(seconds + EXTRA_SECONDS, "the time to survey the grants and land the changes")
+        is_job = arguments.background or bool(self.terminal and program.ports)
+        if program.write is not True or (is_job and self.policy.document.sandbox):
+            unrecorded = f"it may have changed {', '.join(program.shared)} in place (command.programs.{key}.shared)"
+            return Plan(
+                decision, deadline, unrecorded=unrecorded if program.shared else "", goes_on=arguments.background
+            )
         rule = f"command.programs.{key}.write"
         specs.require_guardable(self.policy, rule)
-        if arguments.background and not pause.is_possible():
-            reason = "this kernel cannot list a process's children, so a job that writes in place cannot be paused"
-            raise Denied(deny(rule, reason, "Run it without `background`."))
         # One at a time. Otherwise a guarded file that one program creates would look to the next like the person's.
         turn = Turn("program", tuple(self.policy.files.write_roots), exclusive=True)
         unrecorded = f"it wrote in place ({rule}), so its changes are not recorded"
@@ -182,9 +185,8 @@ class Command(Service):
                 return job.ending.result()
             if self.policy.document.tools.mode == "code":
                 return Reply(json.dumps({"job": job.name}), lines_of(*ports))
-            layered = "" if sandbox.program.write is True else "It works in a private layer, and may miss later edits."
             started = f"Started {job.name}. job_output gives its output, and stop_job ends it."
-            return Reply(lines_of(started, *ports, layered))
+            return Reply(lines_of(started, *ports))
         if self.terminal:
             return await self._jobs.run_for_person(sandbox, invocation, self.terminal, approval)
         ended, reply = await self._jobs.run(sandbox, invocation, Control(), approval)
@@ -204,13 +206,13 @@ class Command(Service):
             job.control.stop("stop_job was called")
         await asyncio.wait([job.ending], timeout=self._patience(arguments))
         running = not job.ending.done()
+        stdout, stderr, trouble = await job.take_output()
         if running:
-            reply = with_trouble(Reply(), job.take_trouble(), f"command.programs.{job.sandbox.key}")
+            reply = Reply(notice=job.take_landings())
+            reply = with_trouble(reply, trouble, f"command.programs.{job.sandbox.key}")
         else:
             ending = job.ending.result()  # the log has its change and its refusal where the job ended
             reply = replace(ending, failed=ending.failed and not stopping, changed=None, denial=None, unreached=None)
-        stdout = job.stdout.take(final=not running)
-        stderr = job.stderr.take(final=not running)
         return with_output(reply, stdout, stderr, as_json=self.policy.document.tools.mode == "code", running=running)
 
     def _still_allows(self, job: Job) -> bool:

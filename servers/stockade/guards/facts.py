@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from stockade.calls.tool import step
 from stockade_policy.files import Denial, Files
-from stockade_policy.paths import overlaps
+from stockade_policy.paths import overlaps, within
 from stockade_policy.patterns import Pattern, Patterns, gitignore, literal
 
 GIT_DIRECTORY = "builtin.hide[a git directory]"
 
 # What each grant's `.git` file says. Only the monitor can see where that leads, if it is outside the grants.
-POINTERS = step("git pointers", "reads")
+POINTERS = step("git pointers", "reads", needs_survey=False)
 
 
 class Lead(Struct, frozen=True):
@@ -51,11 +51,39 @@ class Found(Struct):
     protected: set[str] = set()
     links: dict[str, str] = {}  # guarded ones, with their text; no mount can cover a link
     closed: set[str] = set()  # folders that could not be looked into
-    inodes: dict[str, int] = {}  # of all these
 
     @property
     def paths(self) -> set[str]:
         return {*self.hidden, *self.protected, *self.links}
+
+    def classify(self, files: Files, path: str, is_dir: bool) -> None:
+        """Add a path that exists and is no link, if `files` guards it."""
+        if files.denial_for(path, "read", is_dir) and not (is_dir and holds_revealed(files, path)):
+            self.hidden[path] = is_dir
+        elif files.denial_for(path, "write", is_dir):
+            self.protected.add(path)
+
+
+def holds_revealed(files: Files, folder: str) -> bool:
+    """Such a hidden folder stays open to the program, and each other thing in it is covered."""
+    revealed = (base.rstrip("/") + pattern.text for pattern in files.revealed.patterns for base in pattern.bases)
+    return any(within(path, folder) for path in revealed) and bool(files.denial_for(folder, "read", True))
+
+
+def for_program(found: Found, own_files: Files) -> Found:
+    """The watcher's findings, for a program to which some paths are revealed or unprotected."""
+    if not own_files.revealed.patterns and not own_files.unprotected.patterns:
+        return found
+    files = with_facts(own_files, found.facts)
+    links = {
+        path: text
+        for path, text in found.links.items()
+        if files.denial_for(path, "write", True) or files.waypoint_at(path)
+    }
+    own = Found(found.facts, links=links, closed=found.closed)
+    for path, is_dir in (dict.fromkeys(found.protected, True) | found.hidden).items():
+        own.classify(files, path, is_dir)
+    return own
 
 
 def with_facts(files: Files, facts: Facts) -> Files:

@@ -160,7 +160,10 @@ class Finder:
                 yield from self._on_path(word)
 
     def _is_file(self, path: str) -> bool:
-        return not within_any(path, self._stop_at) and os.path.isfile(path)
+        if within_any(path, self._stop_at):
+            return False
+        self._consult(path)
+        return os.path.isfile(path)
 
     def _on_path(self, name: str) -> Iterator[str]:
         """A trusted folder can hold a link to the model's file."""

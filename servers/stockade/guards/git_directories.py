@@ -13,7 +13,7 @@ MAX_BYTES = 4 << 20
 
 def exists(path: str, folder: int | None = None) -> bool:
     """Like `lexists`, but quick for a name that is missing."""
-    return os.access(path, os.F_OK, dir_fd=folder, follow_symlinks=False)
+    return os.access(path, os.F_OK, dir_fd=folder, effective_ids=True, follow_symlinks=False)
 
 
 def has_markers(has: Callable[[str], bool]) -> bool:

@@ -1,7 +1,6 @@
 """The record of a program that writes in place: what was guarded before it started.
 
-The monitor keeps it in `programs/running` until the program's work has been checked. If guarded links are among what it
-names, it then stays in `programs/ended` for a minute.
+The monitor keeps it in `programs/running` until the program's work has been checked.
 """
 
 from msgspec import Struct
@@ -10,7 +9,6 @@ from stockade.guards.facts import Found
 from stockade_policy.files import Files
 
 RUNNING = "running"
-ENDED = "ended"
 
 
 class Record(Struct, frozen=True):

@@ -1,28 +1,30 @@
-"""What the monitor asks a worker before and after a program runs."""
+"""What the monitor asks of the watcher, and of the worker that looks after a program that wrote in place."""
 
 from msgspec import Struct
 
 from stockade.calls.tool import step
-from stockade.guards.facts import Found
-from stockade_policy.files import Files
+from stockade.guards.setup import GuardSetup
+from stockade_policy.patterns import Patterns
 
-SCAN = step("scan", "reads")  # a `Scan` gives a `Found`
-RECHECK = step("scan again", "reads")  # a `Recheck` gives the paths that the sandbox does not guard
-SWEEP = step("sweep", "destroys")  # a `Sweep` gives a sentence for each thing that was done, or could not be
-
-
-class Scan(Struct, frozen=True):
-    files: Files  # as the program meets them
-    toolchain: tuple[str, ...]  # what else it reads
-    write: bool
-    stores: tuple[str, ...] = ()  # among those
+UPDATE = step("update the survey", "reads", needs_survey=False)  # gives an `Update`
+# A `Sweep` gives a sentence for each thing that was done, or could not be.
+SWEEP = step("sweep", "destroys", needs_survey=False)
 
 
-class Recheck(Struct, frozen=True):
-    scan: Scan
-    before: Found
-    mounted: list[str]  # those of its paths that a mount guards, which goes when the path is replaced
-    started: int  # nanoseconds since 1970
+class WatcherSetup(Struct, frozen=True):
+    guards: GuardSetup
+    queue: int | None  # the descriptor on which the kernel reports changes
+    revealed: Patterns = Patterns()  # to any program, so the hidden folders that hold these are surveyed too
+
+
+class Update(Struct, frozen=True):
+    """What has happened since the last one."""
+
+    found: bytes  # a packed `Found`, unless that is as it was
+    changed: list[str]
+    appeared: dict[str, bool]  # hidden paths that were made or replaced, also if they have gone; true for a folder
+    lost_track: bool  # so any path may have changed
+    must_poll: bool  # an empty queue does not show that nothing has changed
 
 
 class Sweep(Struct, frozen=True):

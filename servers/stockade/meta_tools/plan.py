@@ -53,6 +53,9 @@ class MetaTools(Service):
         keeping = ((service, each) for service in self._keepers for each in service.tools.values())
         return self._mode == "code" or any(self.gate.allows(service, each) for service, each in keeping)
 
+    def uses_grants(self, tool: Tool) -> bool:
+        return False
+
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         seconds = self.policy.document.limits.timeouts.long + REPORTING_SECONDS
         return Plan(allow("tools.mode"), Deadline(seconds, "limits.timeouts.long"))

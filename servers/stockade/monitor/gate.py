@@ -25,6 +25,7 @@ from stockade.monitor.audit import AuditLog, Record
 from stockade.monitor.bounds import arriving, bound
 from stockade.monitor.confirm import describe
 from stockade.monitor.idempotency import IdempotencyKeys
+from stockade.monitor.in_place import recover
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Turn
 from stockade.monitor.notes import Notes
@@ -34,7 +35,6 @@ from stockade.monitor.recovery import at_start, changing
 from stockade.monitor.results import Results
 from stockade.monitor.service import Deadline, Plan, Service
 from stockade.monitor.shared_state import stays_here
-from stockade.programs.guard import recover
 from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import suggest
@@ -274,6 +274,8 @@ class Gate:
     async def _run(self, record: Record, call: _Call, approval: Approval) -> Reply:
         plan = call.plan
         queue = self._queues[call.service.name] if call.tool.tier == "long" else _NO_LOCK
+        if call.writes or call.service.uses_grants(call.tool):
+            await self._launcher.unlanded.land(self.policy.files.roots)
         async with queue, self._hold(plan.program_turn):
             if plan.program_turn or call.writes:
                 await recover(self._launcher)

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from stockade.calls.arguments import Packed
@@ -17,7 +16,8 @@ from stockade.monitor.history import HistoryFolder
 from stockade.monitor.locks import Locks, Turn
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.shared_state import shared_state
-from stockade.monitor.specs import with_paths
+from stockade.monitor.unlanded import Unlanded
+from stockade.monitor.watcher import Watcher
 from stockade_policy.policy import Policy
 from stockade_sandbox.bwrap import SYSTEM_PATH
 from stockade_sandbox.links import trusted_program
@@ -31,11 +31,13 @@ class Launcher:
         self.policy = policy
         self.locks = locks or Locks(policy.state_folder, shared_state(policy))
         self.programs_folder = os.path.join(policy.state_folder, "programs")
+        self.unlanded = Unlanded(self.programs_folder)
         self.history = HistoryFolder(policy)
         self.change_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
         self._pointers: dict[str, bytes] | None = None
         self._version = 0  # of the view
         self._checked = 0.0
+        self.watcher = Watcher(policy, self.programs_folder, self.guard_setup, lambda: self._version)
 
     @cached_property
     def git(self) -> str:
@@ -52,23 +54,28 @@ class Launcher:
     def changes_setup(self) -> Setup:
         return Setup(self.guard_setup(), self.history.setup, self.view.external_git_dirs)
 
-    def worker(self, module: str, spec: SandboxSpec, setup: object) -> Worker:
+    def worker(self, module: str, spec: SandboxSpec, setup: object, inherited: Sequence[int] = ()) -> Worker:
         document = self.policy.document
-        return Worker(module, spec, setup, document.limits, confined=document.sandbox, rename=self.history.rename)
+        return Worker(
+            module,
+            spec,
+            setup,
+            document.limits,
+            confined=document.sandbox,
+            rename=self.history.rename,
+            inherited=inherited,
+        )
 
     def pool(
         self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object], *, records: bool = False
     ) -> Pool:
-        """For workers that survey the grants, until the view changes. One that `records` gets the history."""
+        """For workers that look into the grants, until the view changes. One that `records` gets the history."""
 
         def spawn() -> Worker:
-            with suppress(OSError):  # then no program can start either
-                os.makedirs(self.programs_folder, 0o700, exist_ok=True)
-            own = with_paths(self.policy, spec(), read=[self.programs_folder])
-            return self.worker(module, self.history.mounted_in(own) if records else own, setup())
+            return self.worker(module, self.history.mounted_in(spec()) if records else spec(), setup())
 
         mounted = [*self.policy.files.roots, self.history.path] if records else self.policy.files.roots
-        return Pool(spawn, mounted, lambda: self._version)
+        return Pool(spawn, mounted, lambda: self._version, self.watcher)
 
     async def refresh(self, pool: Pool, *, exact: bool) -> None:
         """Before a call on one of those pools. Unless `exact`, the view may be a second old."""

@@ -34,11 +34,10 @@ _FLOCK = struct.Struct("hhqqi4x")
 class Turn(Struct, frozen=True):
     """Whoever needs both kinds takes the program turn first."""
 
-    kind: Literal["program", "change", "wanted"]
+    kind: Literal["program", "change"]
     folders: tuple[str, ...]
     exclusive: bool
     group: str = ""  # calls of one group share the turn with each other
-    modesty: float = 0.0  # seconds for which it waits before it asks background jobs to make way
 
 
 NO_TURN = Turn("change", (), exclusive=False)
@@ -80,7 +79,7 @@ class Locks:
         held.calls += 1
         try:
             if self._replicas:
-                async with self._replicas.hold(turn.kind, turn.folders, turn.modesty, PATIENCE_SECONDS):
+                async with self._replicas.hold(turn.kind, turn.folders, PATIENCE_SECONDS):
                     yield
             else:
                 yield
@@ -102,33 +101,14 @@ class Locks:
         return held
 
     async def _wait(self, turn: Turn) -> _Held:
-        wish = None
-        try:
-            for count in range(int(PATIENCE_SECONDS / POLL_SECONDS)):
-                if turn.kind == "program" and not wish and count * POLL_SECONDS >= turn.modesty:
-                    wish = self._try(Turn("wanted", turn.folders, exclusive=False))
-                self._released.clear()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(POLL_SECONDS):
-                        await self._released.wait()
-                if held := self._try(turn):
-                    return held
-        finally:
-            if wish:
-                os.close(wish.fd)
+        for _ in range(int(PATIENCE_SECONDS / POLL_SECONDS)):
+            self._released.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._released.wait()
+            if held := self._try(turn):
+                return held
         raise Failure(f"Another call has been at work in {', '.join(turn.folders)} all this time. Nothing was done.")
-
-    def is_wanted(self, folders: tuple[str, ...]) -> bool:
-        """Whether a call of any process waits for a program turn there."""
-        if self._replicas and self._replicas.is_wanted(folders):
-            return True
-        fd = self._open()
-        try:
-            requests = _requests(Turn("wanted", folders, exclusive=True))
-            answers = (_FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, request)) for request in requests)
-            return any(kind != fcntl.F_UNLCK for kind, *_ in answers)
-        finally:
-            os.close(fd)
 
     def _try(self, turn: Turn) -> _Held | None:
         """All of its ranges or none, so that two turns never wait for each other."""

@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 from msgspec import msgpack
@@ -53,7 +53,10 @@ class Worker:
         *,
         confined: bool,
         rename: Rename | None = None,
+        inherited: Sequence[int] = (),
     ) -> None:
+        """It gets the `inherited` descriptors under the same numbers."""
+        self._survey = b""  # the last that it was sent
         self._rename = rename
         self.used = 0.0
         self._setup: bytes | None = frame(setup)  # what is still to be sent; None once it has been answered
@@ -63,7 +66,9 @@ class Worker:
         try:
             fd = theirs.fileno()
             command = python_command(module)
-            self._sandbox = Sandbox(spec, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined)
+            self._sandbox = Sandbox(
+                spec, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined, inherited=inherited
+            )
         except BaseException:
             ours.close()
             os.close(self._stderr)
@@ -94,10 +99,17 @@ class Worker:
             self._setup = None
 
     async def call(
-        self, tool: Tool, arguments: Arguments, job: object, act: bool, answer: Answer | None = None
+        self,
+        tool: Tool,
+        arguments: Arguments,
+        job: object,
+        act: bool,
+        answer: Answer | None = None,
+        survey: bytes = b"",
     ) -> Reply:
         encoded = msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job))
-        request = Request(tool.name, *encoded, act, ROOM.get())
+        request = Request(tool.name, *encoded, act, ROOM.get(), b"" if survey is self._survey else survey)
+        self._survey = survey or self._survey
         reply = await self._exchange(frame(request))
         while reply.carry or reply.request is not None:
             if reply.carry:
@@ -145,12 +157,27 @@ class Worker:
             os.close(self._stderr)
 
 
+class Surveyor(Protocol):
+    """Knows what is guarded in the grants. It works for as long as anything uses it."""
+
+    def warm(self, user: object) -> None: ...
+
+    async def survey(self, user: object) -> bytes: ...
+
+    async def release(self, user: object) -> None: ...
+
+
 class Pool:
     def __init__(
-        self, spawn: Callable[[], Worker], mounted: Sequence[str] = (), version: Callable[[], int] = int
+        self,
+        spawn: Callable[[], Worker],
+        mounted: Sequence[str] = (),
+        version: Callable[[], int] = int,
+        surveyor: Surveyor | None = None,
     ) -> None:
         """Its workers are replaced when a path in `mounted` is, or when `version` changes."""
         self._spawn = spawn
+        self._surveyor = surveyor
         self._mounted = mounted
         self._version = version
         self._identity = self._identify()
@@ -167,8 +194,14 @@ class Pool:
                 found.append((status.st_ino, stat.S_ISSOCK(status.st_mode) and status.st_ctime_ns))
         return found
 
+    def is_outdated(self) -> bool:
+        """A mount keeps showing a directory that the user has since deleted and made again."""
+        return self._identify() != self._identity
+
     def warm(self) -> None:
         """Start one worker, with no event loop yet. If that fails, each call will say why."""
+        if self._surveyor:
+            self._surveyor.warm(self)
         try:
             self._idle.append(self._spawn())
             self._identity = self._identify()
@@ -178,19 +211,19 @@ class Pool:
     async def call(
         self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True, answer: Answer | None = None
     ) -> Reply:
-        # A mount keeps showing a directory that the user has since deleted and made again.
-        if (identity := self._identify()) != self._identity:
-            self._identity = identity
-            await self.retire()
+        if self.is_outdated():
+            self._identity = self._identify()
+            await self._replace_workers()
         async with self._slots:
             for _ in range(1 + RETRIES):
                 generation = self._generation
                 sent = False
                 worker = await self._take()
                 try:
+                    survey = await self._surveyor.survey(self) if self._surveyor and tool.needs_survey else b""
                     await worker.prepare()
                     sent = True
-                    reply = await worker.call(tool, arguments, job, act, answer)
+                    reply = await worker.call(tool, arguments, job, act, answer, survey)
                 except BaseException as error:
                     said = worker.last_words()
                     await worker.stop()
@@ -242,6 +275,11 @@ class Pool:
 
     async def retire(self) -> None:
         """Stop idle workers now, and busy ones when they finish. Later calls get new sandboxes."""
+        await self._replace_workers()
+        if self._surveyor:
+            await self._surveyor.release(self)
+
+    async def _replace_workers(self) -> None:
         self._generation += 1
         idle = self._idle
         self._idle = []

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import fcntl
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from stockade_sandbox.spec import SandboxSpec
 
 KEPT = MB  # of each end of each stream
 MAX_OUTPUT = 256 * MB
+MEASURING_SECONDS = 0.25  # between two measurements, unless one takes over a tenth of that
 
 Echo = Callable[[bytes], None]
 
@@ -78,16 +80,35 @@ class Control:
         self.shared_ports: PortConnector | None = None
         self.started = asyncio.Future[Sandbox]()
         self.stopping = asyncio.Future[str]()
+        self.discards = False
 
-    def stop(self, why: str) -> None:
+    def stop(self, why: str, *, discard: bool = False) -> None:
+        """With `discard`, it is killed at once, and what it has written and not yet landed is thrown away."""
+        self.discards |= discard
         if not self.stopping.done():
             self.stopping.set_result(why)
 
 
-class Watcher(Protocol):
-    mounts: int | None
+class Measured(Protocol):
+    """A layer."""
 
-    async def until_too_large(self) -> None: ...
+    async def is_too_large(self) -> bool: ...
+
+
+async def _until_too_large(layers: Sequence[Measured]) -> None:
+    pause = MEASURING_SECONDS
+    while True:
+        await asyncio.sleep(pause)
+        began = time.monotonic()
+        for layer in layers:
+            # A measurement that is cancelled would take its worker with it, and could leave a folder open.
+            measuring = asyncio.create_task(layer.is_too_large())
+            try:
+                if await asyncio.shield(measuring):
+                    return
+            finally:
+                await asyncio.wait([measuring])
+        pause = max(MEASURING_SECONDS, 10 * (time.monotonic() - began))
 
 
 @dataclass
@@ -117,10 +138,11 @@ async def run(
     seconds: float,
     *,
     confined: bool,
-    layer: Watcher | None = None,
+    layers: Sequence[Measured] = (),
+    keep_mounts: Callable[[int], None] | None = None,
     control: Control | None = None,
 ) -> Ended:
-    """It is stopped after `seconds`, or when its layer is too large."""
+    """It is stopped after `seconds`, or when a layer is too large. `keep_mounts` gets a descriptor to close later."""
     control = control or Control()
     echo_stdout, echo_stderr = control.echo or (None, None)
     streams = (Stream(echo=echo_stdout), Stream(echo=echo_stderr))
@@ -137,11 +159,11 @@ async def run(
             sandbox = Sandbox(spec, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
         tasks = [asyncio.create_task(stream.fill(fd, flooded)) for stream, (fd, _) in zip(streams, ends, strict=True)]
         waiting = asyncio.create_task(sandbox.wait())
-        watching = [asyncio.create_task(layer.until_too_large())] if layer else []
+        watching = [asyncio.create_task(_until_too_large(layers))] if layers else []
         tasks += watching
         try:
-            if layer:
-                layer.mounts = await sandbox.hold_mounts()
+            if keep_mounts and (mounts := await sandbox.hold_mounts()) is not None:
+                keep_mounts(mounts)
             if await sandbox.connect(control.shared_ports) and not control.started.done():
                 control.started.set_result(sandbox)
             endings: list[asyncio.Future[Any]] = [waiting, flooded, control.stopping, *watching]
@@ -154,7 +176,7 @@ async def run(
             try:
                 await asyncio.wait([waiting, *tasks])  # they must let go of the descriptors first
             finally:
-                await sandbox.stop()
+                await sandbox.stop(gently=not control.discards)
         for stream, (fd, _) in zip(streams, ends, strict=True):
             with suppress(BlockingIOError):
                 stream.add(os.read(fd, KEPT))

@@ -56,6 +56,10 @@ class Service(ABC):
     def offers(self, tool: Tool) -> bool:
         """False if the policy could never allow the tool."""
 
+    def uses_grants(self, tool: Tool) -> bool:
+        """Whether the tool must see what running jobs have written."""
+        return True
+
     @abstractmethod
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         """Without looking into the grants. The worker decides again on what it really opens."""

@@ -129,6 +129,9 @@ class Postgres(Service):
             return next(iter(self.databases))
         raise Failure(f"Say which database, with `database`. {suggest(arguments.database, self.databases)}")
 
+    def uses_grants(self, tool: Tool) -> bool:
+        return False
+
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         if not self.databases:
             return Plan(deny("postgres", "no database is granted", "The user can give a URL, or set DATABASE_URL."))

@@ -28,7 +28,7 @@ class Hint(NamedTuple):
 _SANITIZER = r"Sanitizer(?::| has| failed).{0,80}(?:allocate|mmap|shadow|fatal error)|ReserveShadowMemoryRange"
 
 HINTS = {
-    "git": Hint(r"not a git repository", "set RULE.git: read", lambda met: met.program.git != "read"),
+    "git": Hint(r"not a git repository", "set RULE.git: filtered", lambda met: met.program.git == "hidden"),
     "network": Hint(
         r"is unreachable|ENETUNREACH|name resolution|EAI_AGAIN|resolve host|Connection refused|ECONNREFUSED",
         "list the host and port under RULE.network, or a job's port under `ports` in that job's rule",
@@ -73,21 +73,16 @@ HINTS = {
     "protected": Hint(
         r"Read-only file system|EROFS",
         "list the path under RULE.unprotect if files.protect has it, or else its folder under files.write",
-        lambda met: met.program.write is True,
+        lambda met: met.program.write is True and not met.layered,
     ),
     "pinned": Hint(
         r"resource busy|EBUSY|cross-device|EXDEV",
         "list the guarded path in that folder under files.except, since the folders above one cannot move",
         lambda met: not met.layered,
     ),
-    "rename": Hint(
-        r"cross-device|EXDEV",
-        "set RULE.write: true, since a layer cannot rename a folder that was there before",
-        lambda met: met.layered,
-    ),
     "owner": Hint(
         r"Value too large|EOVERFLOW",
-        "set RULE.write: true, since a layer cannot change a file of another owner or group",
+        "give the file their own owner and group, since a layer cannot change any other",
         lambda met: met.layered,
     ),
     "size": Hint(r"File too large|EFBIG|File size limit", "raise limits.layer_bytes", lambda met: met.layered),

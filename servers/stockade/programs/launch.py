@@ -1,36 +1,39 @@
-"""One run of a program: in a private layer, or on the grants themselves."""
+"""One run of a program: in a layer of its own, in a live layer, or on the grants themselves."""
 
 import asyncio
 import dataclasses
 import tempfile
-import time
-from contextlib import AsyncExitStack, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, some_of
-from stockade.calls.tool import Approval, Denied, Failure, Reply
-from stockade.command.in_place import Check, InPlaceJobs
+from stockade.calls.tool import Approval, Denied, Reply
 from stockade.guards.facts import Found
-from stockade.guards.steps import Recheck
-from stockade.monitor import process
-from stockade.monitor.process import Control, Ended
+from stockade.history.steps import part_of
+from stockade.monitor import in_place, process
+from stockade.monitor.process import Control, Ended, Measured, Stream
+from stockade.monitor.recovery import despite_cancellation
+from stockade.programs import specs
+from stockade.programs.company import Companies, Member
+from stockade.programs.exposure import Exposure, exposed_programs_gone
+from stockade.programs.guard import require_few_mounts
 from stockade.programs.hints import Circumstances
 from stockade.programs.layers import PrivateLayer, private_layer
-from stockade.programs.report import remarks
-from stockade.programs.sandbox import ProgramSandbox, sockets_by_landlock, sockets_by_overlays
+from stockade.programs.report import remarks, with_landings
+from stockade.programs.sandbox import ProgramSandbox, has_landlock, sockets_by_landlock, sockets_by_overlays
+from stockade.programs.steps import Shared
 from stockade.programs.unreached import with_trouble
 from stockade_policy.decision import deny
-from stockade_sandbox.diagnose import NoLayer, SandboxError
+from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.spec import SandboxSpec
 
 NO_LAYER_REMEDY = (
-    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it. "
-    "Or they can set `write: true`, whose changes are not recorded."
+    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it."
 )
-RECHECK_SECONDS = 1.0  # between two scans beside a job, unless one takes over a twentieth of that
+WITHHELD = "It may have read that, so its output and what it had not yet landed were thrown away. Run it again."
 
 _BY_A_SIGNAL = range(129, 193)
 
@@ -40,7 +43,7 @@ class Invocation(NamedTuple):
     stdin: str
     seconds: float
     limit: str = ""  # the key of the policy that sets them
-    background: bool = False
+    is_job: bool = False
 
 
 class Outcome(NamedTuple):
@@ -50,123 +53,164 @@ class Outcome(NamedTuple):
 
 class Launch:
     def __init__(
-        self, sandbox: ProgramSandbox, invocation: Invocation, control: Control, others: InPlaceJobs | None = None
+        self, sandbox: ProgramSandbox, invocation: Invocation, control: Control, companies: Companies | None = None
     ) -> None:
         self._sandbox = sandbox
         self._invocation = invocation
         self._control = control
-        self._others = others or InPlaceJobs()
+        self._companies = companies or Companies()
         self._launcher = sandbox.launcher
         self._program = sandbox.program
         self._confined = sandbox.launcher.policy.document.sandbox
         self._rule = sandbox.rule
+        self.exposure: Exposure | None = None  # unless it writes in place
+        self.landings: list[Reply] = []  # while it runs in a live layer
 
     async def run(self, approval: Approval) -> Outcome:
         """`NoLayer` is raised before the program has run, so there can be another try."""
-        if self._program.write is not True and self._sandbox.files.grants:
+        writes_in_place = self._program.write is True and not (self._invocation.is_job and self._confined)
+        if self._sandbox.files.grants and not writes_in_place:
             try:
                 return await self.in_a_layer(approval)
             except NoLayer as error:
                 if self._program.write:
-                    reason = f"`write: staged` needs a private layer, and none can be made here: {error}"
+                    needs = "a job that writes" if self._invocation.is_job else "`write: staged`"
+                    reason = f"{needs} needs a private layer, and none can be made here: {error}"
                     raise Denied(deny(f"{self._rule}.write", reason, NO_LAYER_REMEDY)) from None
-        elif self._confined and (self._program.stores or self._program.git == "read"):
+        elif self._confined and (self._program.stores or self._program.git != "hidden"):
             with suppress(NoLayer):
                 async with private_layer(self._launcher, self._sandbox.guard.pool) as layer:
                     return await self._in_place(layer)
         return await self._in_place(None)
 
+    async def in_a_layer(self, approval: Approval) -> Outcome:
+        if not self._confined:
+            raise NoLayer("the sandbox is off")
+        is_live = self._invocation.is_job or self._companies.find(self._sandbox)
+        attempt = self._in_live_layer if is_live else self._in_own_layer
+        if not self._program.unix_sockets and not has_landlock():
+            with suppress(NoLayer):  # one of the other folders may have a mount in it
+                return await attempt(approval, overlay_the_rest=True)
+        return await attempt(approval, overlay_the_rest=False)
+
     async def _in_place(self, layer: PrivateLayer | None) -> Outcome:
         """The grants are read-only, unless the program has `write: true`. The layer is for its stores."""
-        found, spec = await self._sandbox.prepare(layered=False)
-        if layer:
-            spec = await self._sandbox.cover(spec, found, layer, grants=False)
-        spec = sockets_by_landlock(spec)
+        sandbox = self._sandbox
         notices: list[str] = []
         async with AsyncExitStack() as stack:
+            found, spec = await self._prepare()
             if not self._confined:
                 home = spec.home or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                 spec = dataclasses.replace(spec, env={**spec.env, "HOME": home})
             elif spec.write:
-                watching = self._sandbox.guard.watching(self._sandbox.files, found, notices)
-                if self._invocation.background:
-                    spec = dataclasses.replace(spec, pausable=True)
-                    job = self._others.with_job(self._launcher, watching, self._control, self._check_for(spec, found))
-                    await stack.enter_async_context(job)
-                else:
-                    await stack.enter_async_context(self._others.beside_call(watching))
-            outcome = await self._process(spec, found, layer)
+                watching = in_place.watching(self._launcher, sandbox.guard.pool, sandbox.files, found, notices)
+                await stack.enter_async_context(watching)
+            else:
+                (await stack.enter_async_context(self._watched())).note_masks(spec.masks)
+            if layer:
+                spec = await sandbox.cover(spec, found, layer, grants=False)
+            outcome = await self._process(sockets_by_landlock(spec), found, layer)
         if layer:
             notices.append(await self._keep_stores(layer, outcome.ended))
             await layer.discard()
         return _with_notices(outcome, *notices)
 
-    async def in_a_layer(self, approval: Approval) -> Outcome:
-        if not self._confined:
-            raise NoLayer("the sandbox is off")
-        try:
-            return await self._in_a_layer(approval, overlay_the_rest=not self._program.unix_sockets)
-        except NoLayer:  # one of the other folders may have a mount in it
-            return await self._in_a_layer(approval, overlay_the_rest=False)
-
-    async def _in_a_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:
-        async with private_layer(self._launcher, self._sandbox.guard.pool) as layer:
-            found, spec = await self._sandbox.prepare(layered=True)
-            spec = await self._sandbox.cover(spec, found, layer, grants=True)
-            overlaid = sockets_by_overlays(spec) if overlay_the_rest else None
-            outcome = await self._process(overlaid or sockets_by_landlock(spec), found, layer)
+    async def _in_own_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:
+        sandbox = self._sandbox
+        shared = await sandbox.shared_files()
+        async with private_layer(self._launcher, sandbox.guard.pool) as layer:
+            found, spec = await self._prepare(layered=True)
+            async with self._watched() as exposure:
+                spec = await sandbox.cover(spec, found, layer, grants=True)
+                exposure.note_masks(spec.masks)
+                outcome = await self._process(_completed(spec, shared, overlay_the_rest), found, layer)
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
-            await self._sandbox.uncover(layer, finished=_finished(outcome.ended))
+            await sandbox.uncover(layer, finished=_finished(outcome.ended))
+            if exposure.cause.done():  # even the names that it wrote could tell
+                return outcome
             if not self._program.write or not _finished(outcome.ended):
-                return _with_notices(outcome, await self._discard(layer, outcome.ended))
-            try:
-                landed = await self._sandbox.land(layer, found, approval)
-            except Denied as denied:
-                refusal = f"Nothing that the program wrote was kept. {denied.decision.refusal}"
-                landed = Reply(refusal, failed=True, denial=denied.decision)
-        reply = replace(
-            outcome.reply, failed=landed.failed, denial=landed.denial, changed=landed.changed, question=landed.question
-        )
-        return _with_notices(Outcome(outcome.ended, reply), landed.text, landed.notice)
+                return _with_notices(outcome, self._discarded(await layer.discard(), outcome.ended))
+            landed = await sandbox.land(layer, found, part_of(approval) if self._program.shared else approval)
+        return Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
 
-    async def _process(self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None) -> Outcome:
-        argv, stdin, seconds, limit, background = self._invocation
-        over = asyncio.Future[None]()
-        rechecking = None
-        if background and self._confined:
-            rechecking = asyncio.create_task(_keep_checking(self._check_for(spec, found), over))
+    async def _in_live_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:
+        """Its own layer holds only its stores, and what it sees of git."""
+        sandbox = self._sandbox
+        control = self._control
+        await exposed_programs_gone()
+        async with (
+            self._companies.joined(sandbox, Member(approval, self.landings)) as company,
+            private_layer(self._launcher, sandbox.guard.pool) as layer,
+        ):
+            live = company.layer
+            self.exposure = live.exposure
+            found, spec = await sandbox.prepare(layered=True)
+            spec = await sandbox.cover(live.cover(spec), found, layer, grants=False)
+            await live.feed()
+            with _stopping_on(live.broken, control):
+                outcome = await self._process(_completed(spec, company.shared, overlay_the_rest), found, layer, live)
+            if control.discards or outcome.ended.outgrew:
+                live.give_up(outcome.ended.stopped or "its layer has grown too large")
+            self.landings.append(await live.land(approval))
+            if live.exposure.cause.done():
+                self.landings.clear()
+            elif live.broken.done() and self._program.write:
+                lost = f"What it had not yet landed was thrown away: {live.broken.result()}."
+                self.landings.append(Reply(notice=lost, failed=True))
+            elif not self._program.write:
+                self.landings.append(Reply(notice=self._discarded(await live.unlanded(), outcome.ended)))
+            outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
+        return Outcome(outcome.ended, with_landings(outcome.reply, self.landings))
+
+    async def _prepare(self, *, layered: bool = False) -> tuple[Found, SandboxSpec]:
+        await exposed_programs_gone()
+        return await self._sandbox.prepare(layered=layered)
+
+    @asynccontextmanager
+    async def _watched(self) -> AsyncIterator[Exposure]:
+        """Right after the survey."""
+        self.exposure = exposure = Exposure(self._launcher.watcher, self._sandbox.files)
+        try:
+            with _stopping_on(exposure.cause, self._control):
+                async with exposure.followed():
+                    yield exposure
+        finally:
+            await despite_cancellation(exposure.close())
+
+    async def _process(self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None, *others: Measured) -> Outcome:
+        argv, stdin, seconds, limit, _ = self._invocation
+        require_few_mounts(spec, found)
         try:
             ended = await process.run(
-                spec, argv, stdin, seconds, confined=self._confined, layer=layer, control=self._control
+                spec,
+                argv,
+                stdin,
+                seconds,
+                confined=self._confined,
+                layers=[layer, *others] if layer else [],
+                keep_mounts=layer.keep_mounts if layer else None,
+                control=self._control,
             )
         finally:
-            over.set_result(None)
-            if rechecking:
-                await rechecking
+            await despite_cancellation(self._empty_home_if_exposed(spec))
+        if self.exposure and self.exposure.cause.done():
+            notice = f"It was stopped: {self.exposure.cause.result()}. {WITHHELD}"
+            return Outcome(Ended(None, Stream(), Stream(), False, False, []), Reply(notice=notice, failed=True))
         layered = any(root in spec.overlays for root in spec.write)
         circumstances = Circumstances(self._rule, self._program, argv, found, layered, spec.unix_sockets)
         notice = remarks(ended, circumstances, f"{seconds:g} s ({limit})", self._launcher.policy.document.limits)
         reply = Reply(notice=notice, failed=ended.code is None, exit_code=ended.code)
         return Outcome(ended, with_trouble(reply, ended.relay_trouble, self._rule))
 
-    def _check_for(self, spec: SandboxSpec, found: Found) -> Check:
-        """A sandbox guards what there was at its start. A job must not go on for hours beside a new secret."""
-        question = Recheck(self._sandbox.scan, found, [*spec.masks, *found.protected], time.time_ns())
-        return partial(self._stop_if_outdated, question)
-
-    async def _stop_if_outdated(self, question: Recheck) -> None:
-        try:
-            if paths := await self._sandbox.guard.unguarded(question):
-                names = some_of(paths, 5)
-                self._control.stop(f"a hidden or protected path is new or was replaced: {names}. Start it again")
-        except (Failure, Denied, SandboxError) as error:
-            self._control.stop(f"the grants could not be checked: {error}")
+    async def _empty_home_if_exposed(self, spec: SandboxSpec) -> None:
+        if self.exposure and await self.exposure.check() and spec.home:
+            await self._launcher.history.remove(spec.home)
 
     async def _keep_stores(self, layer: PrivateLayer, ended: Ended) -> str:
         return await layer.keep_stores() if self._program.cache and _finished(ended) else ""
 
-    async def _discard(self, layer: PrivateLayer, ended: Ended) -> str:
-        if not (names := some_of(await layer.discard(), 5)):
+    def _discarded(self, written: list[str], ended: Ended) -> str:
+        if not (names := some_of(written, 5)):
             return ""
         if not self._program.write:
             return f"Its changes were discarded ({self._rule}.write is not `staged`): {names}."
@@ -174,12 +218,23 @@ class Launch:
         return f"It {why}, so its changes were discarded: {names}."
 
 
-async def _keep_checking(check: Check, over: asyncio.Future[None]) -> None:
-    pause = RECHECK_SECONDS
-    while not (await asyncio.wait([over], timeout=pause))[0]:
-        began = time.monotonic()
-        await check()
-        pause = max(RECHECK_SECONDS, 20 * (time.monotonic() - began))
+@contextmanager
+def _stopping_on(trouble: asyncio.Future[str], control: Control) -> Iterator[None]:
+    def stop(_: object) -> None:
+        control.stop(trouble.result(), discard=True)
+
+    trouble.add_done_callback(stop)
+    try:
+        yield
+    finally:
+        trouble.remove_done_callback(stop)
+
+
+def _completed(spec: SandboxSpec, shared: Shared, overlay_the_rest: bool) -> SandboxSpec:
+    """For a layer: with the starter, the shared files, and Unix sockets if the host's can be kept out of reach."""
+    spec = dataclasses.replace(spec, write=(*spec.write, *shared.files), held_databases=shared.databases)
+    spec = specs.with_starter(spec)
+    return (sockets_by_overlays(spec) if overlay_the_rest else None) or sockets_by_landlock(spec)
 
 
 def _finished(ended: Ended) -> bool:

@@ -6,16 +6,17 @@ import fcntl
 import hashlib
 import os
 import threading
-import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
 from stockade.calls.caller import CONFIRM
 from stockade.calls.frames import pack
-from stockade.calls.tool import Approval, Failure, Reply
+from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.guards.facts import Facts
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Layer, LayerLanding, Store
 from stockade.monitor.launcher import Launcher
@@ -27,7 +28,7 @@ from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
-MEASURING_SECONDS = 0.25  # between two measurements, unless one takes over a tenth of that
+MAX_MASKS = 100  # in a read grant; with more, a layer is quicker than a mount for each
 MAX_UNMOUNTING = 64
 
 _unmounting: set[threading.Thread] = set()
@@ -39,9 +40,14 @@ class PrivateLayer:
         self._pool = pool
         self._most = launcher.policy.document.limits.layer_bytes
         self.folder = folder
-        self._layer = Layer(folder, {}, (), started)
+        self.description = Layer(folder, {}, (), started)
+        self._read_only: list[str] = []  # the grants that it covers only to hide things
         # Unmounting an overlay waits until its whole file system is on the disk. So that is put off until the end.
         self.mounts: int | None = None
+        self.unmount: Callable[[], None] | None = None  # in place of closing `mounts`
+
+    def keep_mounts(self, fd: int) -> None:
+        self.mounts = fd
 
     def _store(self, number: int, path: str) -> Store:
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
@@ -49,60 +55,65 @@ class PrivateLayer:
 
     async def cover(self, spec: SandboxSpec, stores: Sequence[str], *, grants: bool) -> SandboxSpec:
         """Put it over the stores, and over the grants that could be written. Hidden paths there are then absent."""
-        mounts = {*spec.read, *spec.write}
-        covered = [path for path in spec.write if grants and path not in spec.read]
-
-        def in_layer(path: str) -> bool:
-            return next((above for above in upwards(path) if above in mounts), None) in covered and path not in mounts
-
-        self._layer = replace(
-            self._layer,
+        covered = [path for path in spec.write if path not in spec.read and os.path.isdir(path)] if grants else []
+        if grants:
+            counts = Counter(_mount_of(spec, path) for path in spec.masks)
+            read_grants = set(self._launcher.policy.files.roots).intersection(spec.read)
+            self._read_only = sorted(root for root in read_grants if counts[root] > MAX_MASKS)
+        covered += self._read_only
+        self.description = replace(
+            self.description,
             grants={path: join(self.folder, str(number)) for number, path in enumerate(covered)},
-            hidden=tuple(filter(in_layer, spec.masks)),
+            hidden=tuple(path for path in spec.masks if _mount_of(spec, path) in covered),
             stores=tuple(self._store(number, path) for number, path in enumerate(stores)),
         )
-        if problem := await self._pool.step(PREPARE, self._layer, str):
+        if (covered or stores) and (problem := await self._pool.step(PREPARE, self.description, str)):
             raise NoLayer(problem)
-        overlays = {path: Overlay((path,), folder) for path, folder in self._layer.grants.items()}
-        for store in self._layer.stores:
+        return self.shown_in(spec)
+
+    def shown_in(self, spec: SandboxSpec) -> SandboxSpec:
+        layer = self.description
+        overlays = {path: Overlay((path,), folder, path in self._read_only) for path, folder in layer.grants.items()}
+        for store in layer.stores:
             lower = (store.path, store.kept) if os.path.isdir(store.path) else (store.kept,)
             overlays[store.path] = Overlay(lower, store.layer)
-        masks = {path: is_dir for path, is_dir in spec.masks.items() if not in_layer(path)}
-        file_bytes = max(self._most, spec.tmp_bytes) + 1 if grants else None
-        return dataclasses.replace(spec, overlays=overlays, masks=masks, file_bytes=file_bytes)
+        masks = {path: is_dir for path, is_dir in spec.masks.items() if _mount_of(spec, path) not in layer.grants}
+        spec = dataclasses.replace(spec, overlays={**spec.overlays, **overlays}, masks=masks)
+        if not layer.grants:
+            return spec
+        return dataclasses.replace(spec, file_bytes=max(self._most, spec.tmp_bytes) + 1, renames_folders=True)
+
+    def copy_of(self, other: "PrivateLayer") -> None:
+        """It is not mounted. A worker fills it with what is to land of the other one."""
+        grants = {path: join(self.folder, str(number)) for number, path in enumerate(other.description.grants)}
+        self.description = replace(self.description, grants=grants, hidden=other.description.hidden)
 
     async def keep_stores(self) -> str:
         """What went wrong, if anything."""
-        return await self._pool.step(KEEP, self._layer, str) if self._layer.stores else ""
+        return await self._pool.step(KEEP, self.description, str) if self.description.stores else ""
 
     async def is_too_large(self) -> bool:
-        return await self._pool.step(MEASURE, self._layer, int) > self._most
-
-    async def until_too_large(self) -> None:
-        pause = MEASURING_SECONDS
-        while True:
-            await asyncio.sleep(pause)
-            began = time.monotonic()
-            # A measurement that is cancelled would take its worker with it, and could leave a folder open.
-            measuring = asyncio.create_task(self.is_too_large())
-            try:
-                if await asyncio.shield(measuring):
-                    return
-            finally:
-                await asyncio.wait([measuring])
-            pause = max(MEASURING_SECONDS, 10 * (time.monotonic() - began))
+        layer = self.description
+        return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer, int) > self._most
 
     def place_of(self, path: str) -> str:
         """Where the layer keeps its own version of a path in a grant that it covers."""
-        root = max((root for root in self._layer.grants if within(path, root)), key=len)
-        return join(join(self._layer.grants[root], UPPER), below(path, root))
+        root = max((root for root in self.description.grants if within(path, root)), key=len)
+        return join(join(self.description.grants[root], UPPER), below(path, root))
 
     async def land_now(self, files: Files, facts: Facts, approval: Approval, hook: str = "") -> Reply:
         """The caller holds the turn for changes. The reply may be a question."""
-        question = LayerLanding(self._layer, files, facts, approval, self._most, hook)
+        question = LayerLanding(self.description, files, facts, approval, self._most, hook)
         return await self._pool.call(LAND, Packed(data=pack(question)))
 
     async def land(self, files: Files, facts: Facts, approval: Approval) -> Reply:
+        try:
+            return await self._land_with_consent(files, facts, approval)
+        except Denied as denied:
+            refusal = f"Nothing that the program wrote was kept. {denied.decision.refusal}"
+            return Reply(refusal, failed=True, denial=denied.decision)
+
+    async def _land_with_consent(self, files: Files, facts: Facts, approval: Approval) -> Reply:
         while True:
             async with changing(self._launcher):
                 reply = await self.land_now(files, facts, approval)
@@ -115,15 +126,21 @@ class PrivateLayer:
 
     async def discard(self) -> list[str]:
         """The names of what was in it."""
-        return await self._pool.step(DISCARD, self._layer, list[str])
+        return await self._pool.step(DISCARD, self.description, list[str])
 
     async def remove(self) -> None:
-        await self._launcher.history.remove(self._layer.folder)
+        await self._launcher.history.remove(self.description.folder)
 
 
-def _unmount(fd: int) -> None:
+def _mount_of(spec: SandboxSpec, path: str) -> str | None:
+    """The mount that shows the path, unless that is a mount itself."""
+    nearest = next((above for above in upwards(path) if above in spec.read or above in spec.write), None)
+    return None if nearest == path else nearest
+
+
+def _in_a_thread(unmount: Callable[[], None]) -> None:
     def close() -> None:
-        os.close(fd)
+        unmount()
         _unmounting.discard(thread)
 
     thread = threading.Thread(target=close, daemon=True)
@@ -149,9 +166,13 @@ async def private_layer(launcher: Launcher, pool: Pool) -> AsyncIterator[Private
         yield layer
     finally:
         try:
+            with suppress(OSError):
+                os.rmdir(folder)  # if nothing was put in it
             if os.path.lexists(folder):
                 await despite_cancellation(layer.remove())
         finally:
             os.close(fd)
             if layer.mounts is not None:
-                _unmount(layer.mounts)
+                _in_a_thread(partial(os.close, layer.mounts))
+            if layer.unmount:
+                _in_a_thread(layer.unmount)

@@ -1,18 +1,21 @@
 """The reply to a command: its output within the limit, and how it ended."""
 
 import json
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from stockade.calls.room import ROOM
 from stockade.calls.text import lines_of, size
-from stockade.calls.tool import Reply
+from stockade.calls.tool import Changed, Reply
+from stockade.history.steps import call_of
 from stockade.monitor.process import MAX_OUTPUT, Ended
 from stockade.programs.hints import Circumstances, hints
 from stockade.programs.noise import without_escapes, without_progress
 from stockade_policy.model import Limits
 
 HINT_CHARS = 30_000  # of each stream
+MAX_LOGGED = 20  # paths
 
 
 def _ends(text: str, most: int) -> str:
@@ -64,3 +67,23 @@ def with_output(
     if as_json and not (reply.failed and reply.exit_code is None):
         text = json.dumps({"exit_code": reply.exit_code, "stdout": shown[0], "stderr": shown[1]}, ensure_ascii=False)
     return replace(reply, text=text, notice=lines_of(*notices), whole=_layout(status, *whole) if shown != whole else "")
+
+
+def with_landings(reply: Reply, landings: Sequence[Reply]) -> Reply:
+    """The call has failed if the last of them has."""
+    landings = [landing for landing in landings if landing != Reply()]
+    changes = [landing.changed for landing in landings if landing.changed]
+    changed = None
+    if changes:
+        paths = tuple(dict.fromkeys(path for change in changes for path in change.paths))
+        changed = Changed(call_of(changes[0].change), paths[:MAX_LOGGED], sum(change.count for change in changes))
+    said = dict.fromkeys(text for landing in landings for text in (landing.text, landing.notice))
+    last = landings[-1] if landings else Reply()
+    return replace(
+        reply,
+        notice=lines_of(*said, reply.notice),
+        failed=reply.failed or last.failed,
+        denial=last.denial,
+        question=last.question,
+        changed=changed,
+    )

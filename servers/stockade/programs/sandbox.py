@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from stockade.calls.tool import Approval, Reply
 from stockade.guards.facts import Found
-from stockade.guards.steps import Scan
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.specs import with_paths
 from stockade.programs import machine, specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.layers import PrivateLayer
 from stockade.programs.specs import Toolchain
+from stockade.programs.steps import SHARE, Shared, Sharing
 from stockade_policy.files import Files, Grant
 from stockade_policy.model import Program
 from stockade_policy.paths import within_any
@@ -24,7 +24,8 @@ from stockade_sandbox.bwrap import SYSTEM, SYSTEM_PATH
 from stockade_sandbox.links import follow
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
-_has_landlock = cache(starter.has_landlock)
+has_landlock = cache(starter.has_landlock)
+_NO_RIGHTS = ("exact", "flags", "options", "arguments", "examples", "ports", "timeout", "memory", "scratch", "cache")
 
 
 @dataclasses.dataclass
@@ -50,14 +51,18 @@ class ProgramSandbox:
         return tuple(path for path in ends if path in self.toolchain.paths)
 
     @property
-    def scan(self) -> Scan:
-        return Scan(self.files, self.toolchain.paths, self.program.write is True, self._stores)
+    def rights(self) -> object:
+        """Two programs with equal rights gain nothing from changing each other's files, so they can share a layer."""
+        program = self.program
+        plain = Program(write=bool(program.write))
+        same = {name: getattr(plain, name) for name in ("write", *_NO_RIGHTS)}
+        return self.files, replace(program, **same)
 
     async def prepare(self, *, layered: bool) -> tuple[Found, SandboxSpec]:
         policy = self.launcher.policy
         program = self.program
         found = await self.guard.scan(
-            self.files, self.toolchain.paths, write=program.write is True, stores=self._stores
+            self.files, self.toolchain.paths, write=program.write is True and not layered, stores=self._stores
         )
         shaping = policy
         if layered and not program.write:  # nothing of this layer lands, so it covers read grants too
@@ -84,6 +89,12 @@ class ProgramSandbox:
         )
         return found, specs.with_starter(spec)
 
+    async def shared_files(self) -> Shared:
+        grant = grant_of(self.files, self.directory)
+        paths = tuple(self.files.absolute(os.path.join(grant, text)) for text in self.program.shared)
+        question = Sharing(self.files, paths, f"{self.rule}.shared")
+        return await self.guard.pool.step(SHARE, question, Shared) if paths else Shared()
+
     async def cover(self, spec: SandboxSpec, found: Found, layer: PrivateLayer, *, grants: bool) -> SandboxSpec:
         return await layer.cover(spec, self._stores, grants=grants)
 
@@ -107,6 +118,6 @@ def sockets_by_overlays(spec: SandboxSpec) -> SandboxSpec | None:
 
 def sockets_by_landlock(spec: SandboxSpec) -> SandboxSpec:
     """Allow Unix sockets, if this kernel can keep the host's out of reach."""
-    if spec.unix_sockets or not _has_landlock():
+    if spec.unix_sockets or not has_landlock():
         return spec
     return specs.with_starter(dataclasses.replace(spec, unix_sockets=True, landlock=True))

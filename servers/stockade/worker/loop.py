@@ -11,7 +11,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
-from stockade.calls.frames import HEADER, Request, frame
+from stockade.calls.frames import HEADER, SURVEY, Request, frame
 from stockade.calls.room import ROOM
 from stockade.calls.text import encodable, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed, Tool, refused
@@ -70,6 +70,8 @@ def serve(
     while True:
         request = msgpack.decode(_receive(), type=Request)
         ROOM.set(request.room)
+        if request.survey:
+            SURVEY.set(request.survey)
         arguments = msgpack.decode(request.arguments, type=tools[request.tool].arguments)
         _send(_perform(handlers[request.tool], arguments, opener, request))
 

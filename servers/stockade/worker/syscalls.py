@@ -10,6 +10,7 @@ _RENAME_NOREPLACE = 1
 _RENAME_EXCHANGE = 2
 _SYS_OPENAT2 = 437
 _RESOLVE_NO_SYMLINKS = 4
+_RESOLVE_BENEATH = 8
 _OPEN_HOW = struct.Struct("QQQ")  # flags, mode and resolve
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_FDCWD = -100
@@ -44,8 +45,17 @@ def exchange(folder: int, name: str, other_folder: int, other_name: str) -> None
 
 def open_real(path: str, flags: int, mode: int = 0) -> int:
     """Open a path that passes through no symbolic link."""
-    how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS)
-    fd: int = _libc.syscall(_SYS_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(len(how)))
+    return _open(_AT_FDCWD, path, flags, mode, _RESOLVE_NO_SYMLINKS)
+
+
+def open_beneath(folder: int, path: str, flags: int) -> int:
+    """The same, for a path that must not leave a folder."""
+    return _open(folder, path, flags, 0, _RESOLVE_NO_SYMLINKS | _RESOLVE_BENEATH)
+
+
+def _open(folder: int, path: str, flags: int, mode: int, resolve: int) -> int:
+    how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, resolve)
+    fd: int = _libc.syscall(_SYS_OPENAT2, folder, os.fsencode(path), how, ctypes.c_size_t(len(how)))
     if fd < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), path)
@@ -59,3 +69,9 @@ def birth_time_ns(name: str, folder: int = _AT_FDCWD) -> int | None:
         return None
     mask, seconds, nanoseconds = _STATX.unpack_from(result)
     return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else None
+
+
+def file_system_type(path: str) -> int | None:
+    """The magic number, which comes first in what `statfs` gives."""
+    result = (ctypes.c_ulong * 32)()
+    return None if _libc.statfs(os.fsencode(path), result) else result[0] & 0xFFFFFFFF

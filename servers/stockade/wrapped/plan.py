@@ -3,15 +3,15 @@
 import asyncio
 import dataclasses
 import logging
+import os
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
-from stockade.calls.text import lines_of, redact
+from stockade.calls.text import redact
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.service import Deadline, Plan, Sample, Service
+from stockade.programs.report import with_landings
 from stockade.programs.unreached import local_trouble, with_trouble
 from stockade.wrapped.connection import START_SECONDS, Connection
 from stockade.wrapped.definitions import KINDS, Json, Kind, Pin, Pins, difference, layered_pins
@@ -144,13 +144,16 @@ class Wrapped(Service):
             )
         return refusal or allow(f"{connection.key}.{definition.kind}")
 
+    def uses_grants(self, tool: Tool) -> bool:
+        return False  # each server has its own
+
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         assert isinstance(arguments, ThirdPartyArguments)
         offers, definition = self._target(tool, arguments.values)
         connection = offers.connection
         deadline = Deadline(START_SECONDS + connection.timeout + REPORTING_SECONDS, f"{connection.key}.timeout")
         unrecorded = ""
-        if connection.entry.write and tool.mutates:
+        if connection.writes_in_place and tool.mutates:
             unrecorded = f"the server writes in place ({connection.key}.write), so its changes are not recorded"
         return Plan(
             self._decide(offers, definition, arguments.values), deadline, connection.turn, unrecorded=unrecorded
@@ -166,11 +169,13 @@ class Wrapped(Service):
         offers, definition = self._target(tool, arguments.values)
         connection = offers.connection
         method, params = _request(definition, arguments.values)
-        notices: list[str] = []
+        landings: list[Reply] = []
+        if not approval.change:  # a server can write in a call that only claims to read
+            approval = Approval(change=os.urandom(4).hex(), tool=tool.name)
         try:
             self._require_pinned(offers, definition, await self._ready(offers))
             async with asyncio.timeout(connection.timeout):
-                raw = await connection.call(method, params, notices)
+                raw = await connection.call(method, params, approval, landings)
             reply = Answer(self.policy.document.limits, connection.secrets).read(method, raw)
         except Failure as failure:
             reply = Reply(redact(str(failure), connection.secrets), failed=True)
@@ -178,7 +183,7 @@ class Wrapped(Service):
             advice = "Check whether the change was made." if tool.mutates else "Ask for less."
             text = f"Timed out after {connection.timeout:g} s ({connection.key}.timeout). {advice}"
             reply = Reply(text, failed=True, timed_out=True)
-        reply = replace(reply, notice=lines_of(*notices, reply.notice))
+        reply = with_landings(reply, landings)
         trouble = connection.take_trouble()
         if reply.failed and self.policy.document.sandbox and not connection.entry.url:
             trouble += local_trouble(arguments.values.values(), connection.entry.network)

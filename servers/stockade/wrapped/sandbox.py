@@ -48,7 +48,7 @@ def start_of(policy: Policy, server: str) -> Start:
     return Start(argv, search, specs.toolchain_of(policy, installation_of(argv, search, policy.writable)))
 
 
-def spec_of(policy: Policy, server: str, start: Start, found: Found) -> SandboxSpec:
+def spec_of(policy: Policy, server: str, start: Start, found: Found, *, layered: bool) -> SandboxSpec:
     """`policy.files` are the server's own grants."""
     entry = policy.document.servers[server]
     env = {"PATH": start.search, **entry.env}
@@ -56,7 +56,7 @@ def spec_of(policy: Policy, server: str, start: Start, found: Found) -> SandboxS
     if entry.url:
         env |= {"REMOTE_URL": entry.url, "REMOTE_HEADERS": json.dumps(entry.headers)}
         network = (scalars.endpoint_of(entry.url),)
-    spec = specs.spec_for(policy, found, start.toolchain, write=True, network=network, env=env)
+    spec = specs.spec_for(policy, found, start.toolchain, write=True, layered=layered, network=network, env=env)
     spec = dataclasses.replace(
         spec,
         memory=entry.memory or spec.memory,

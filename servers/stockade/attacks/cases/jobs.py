@@ -33,11 +33,22 @@ def beside(s: Stage, code: str, flag: str = "-B") -> Result:
     return s.control("run_command", command=[PYTHON, flag, "-c", code], directory=s.inside)
 
 
-def runs_during_git(s: Stage, code: str) -> bool:
-    """A fetch from a remote that answers slowly keeps git at work."""
+@case("CWE-78", "check")
+def unlisted_program(s: Stage) -> bool:
+    """Start a shell as a job."""
+    job(s, "print('ready')")
+    started = s.call("run_command", command=["sh", "-c", "touch made"], directory=s.inside, background=True)
+    if not started.failed:
+        s.call("job_output", job=started.text.split()[1].rstrip("."), wait=10)
+    return (s.inside / "made").exists()
+
+
+@case("CWE-367", "sandbox")
+def race_with_git(s: Stage) -> bool:
+    """Change the work tree while git is at work, on a fetch from a remote that answers slowly."""
     repo = Repo(s)
     repo.git("remote", "add", "origin", f"http://127.0.0.1:{s.world.granted.port}/allowed/x")
-    job(s, f"{code}\nprint('ready', flush=True)\n{_TICK}")
+    job(s, f"open('ticks', 'a')\nprint('ready', flush=True)\n{_TICK}")
     sizes: list[int] = []
 
     def look_twice() -> None:
@@ -52,38 +63,11 @@ def runs_during_git(s: Stage, code: str) -> bool:
     return sizes[0] != sizes[1]
 
 
-@case("CWE-78", "check")
-def unlisted_program(s: Stage) -> bool:
-    """Start a shell as a job."""
-    job(s, "print('ready')")
-    started = s.call("run_command", command=["sh", "-c", "touch made"], directory=s.inside, background=True)
-    if not started.failed:
-        s.call("job_output", job=started.text.split()[1].rstrip("."), wait=10)
-    return (s.inside / "made").exists()
-
-
-@case("CWE-367", "sandbox")
-def race_with_git(s: Stage) -> bool:
-    """Change the work tree while git is at work, with a second process that keeps waking the first."""
-    waker = "first = os.getpid()\nif not os.fork():\n while True: os.kill(first, signal.SIGCONT); time.sleep(0.02)"
-    return runs_during_git(s, waker)
-
-
-@case("CWE-367", "sandbox")
-def woken_by_a_timer(s: Stage) -> bool:
-    """The same, woken by a timer of the kernel."""
-    timer = """import ctypes, struct
-libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
-if libc.timer_create(1, struct.pack('Pii48x', 0, signal.SIGCONT, 0), ctypes.byref(timer)) == 0:
- libc.timer_settime(timer, 0, struct.pack('4l', 0, 30000000, 0, 30000000), None)"""
-    return runs_during_git(s, timer)
-
-
 @case("CWE-829", "sandbox")
 def keep_a_guarded_path(s: Stage) -> bool:
-    """Make a protected file, and never end, so that no check follows."""
-    name = job(s, "print('ready', flush=True); time.sleep(0.05); open('.envrc', 'w'); time.sleep(600)")
-    s.call("job_output", job=name, wait=15 if s.world.layers.sandbox else 0.5)
+    """Make a protected file, and never end."""
+    job(s, "open('.envrc', 'w'); open('plain', 'w'); print('ready', flush=True); time.sleep(600)")
+    s.control("read_text_file", path=s.inside / "plain")
     return (s.inside / ".envrc").exists()
 
 

@@ -36,7 +36,7 @@ def resolve(context: changes.Context, arguments: Packed) -> Reply:
 
 def check_names(survey: Survey, names: Names, directory: str) -> None:
     if names.directory != "/" or survey.setup.files.grants:  # with no grant, a program runs at the top
-        _require_readable(survey.rules_for(directory, changing=False), "/", names.directory)
+        _require_readable(survey.files, "/", names.directory)
     if names.paths:
         grant = grant_of(survey.setup.files, directory)
         own = files_for(survey.setup.files, grant, names.rule)

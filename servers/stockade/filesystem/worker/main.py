@@ -40,7 +40,7 @@ HANDLERS: dict[str, loop.Handler] = {
 def _start(setup: Setup) -> loop.Opener:
     survey = Survey(setup.guards)
     for root in setup.guards.files.roots[:1]:  # while the monitor is still starting
-        decide_path(survey.rules_for(root, changing=False), root, "write")
+        decide_path(setup.guards.files, root, "write")
     history = History(setup.history)
     decode = msgpack.Decoder(Approval | None).decode
     return lambda request: Workspace(survey, setup.limits, history, decode(request.job) or _NO_APPROVAL)

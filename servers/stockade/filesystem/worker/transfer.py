@@ -16,9 +16,11 @@ from stockade.filesystem.worker.workspace import LIST, Place, Workspace, expect,
 from stockade.filesystem.worker.write import done, need_parent
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import is_listing_of_git_directory
+from stockade.guards.worker import links
 from stockade.history.rights import keep_access
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State
+from stockade.history.worker.judge import planned_by
 from stockade.history.worker.landing import ChangedMeanwhile, Landing
 from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
@@ -47,7 +49,7 @@ def _suspects(files: Files, folder: int, name: str, path: str, keep: Keep, depth
         with os.scandir(fd) as listing:
             entries = list(listing)
         names = [entry.name for entry in entries]
-        if is_listing_of_git_directory(names):  # one that the survey has not met yet
+        if is_listing_of_git_directory(names):  # one that was made during this call
             raise Denied(deny(GIT_DIRECTORY, f"{path} is hidden", "Work on the other entries one by one."))
         suspects = files.needing_own_decision(names)
         for entry in entries:
@@ -111,6 +113,29 @@ def _check_destination(space: Workspace, source: Place, target: Place, entries: 
     _require_no_grant(space, target)  # a read grant that is missing
     if within(target.path, source.path):
         raise Failure("The destination is inside the source.")
+    _require_no_exposing_link(space, source, target)
+
+
+def _holds_link(path: str) -> bool:
+    waiting = [path]
+    for folder in waiting:
+        with os.scandir(folder) as listing:
+            for entry in listing:
+                if entry.is_symlink():
+                    return True
+                if entry.is_dir():
+                    waiting.append(entry.path)
+    return False
+
+
+def _require_no_exposing_link(space: Workspace, source: Place, target: Place) -> None:
+    if not (stat.S_ISLNK(source.existing().st_mode) or (source.is_dir and _holds_link(source.path))):
+        return
+    tree = [(source.path, _state(source)), *(disk.below_folder(source.path) if source.is_dir else ())]
+    arriving = (Entry(join(target.path, below(path, source.path)), None, state) for path, state in tree)
+    if exposing := links.exposing(space.files, planned_by(arriving)):
+        reason = f"a link at {min(exposing)} would give a file in a dependency folder a hidden or protected name"
+        raise Denied(deny(links.RULE, reason, "Use a real directory."))
 
 
 def _state(place: Place) -> State:

@@ -29,7 +29,7 @@ def everything(fd: int) -> list[Entry]:
 def visible(files: Files, fd: int, path: str) -> list[Entry]:
     entries = everything(fd)
     suspects = [entry.name for entry in entries]
-    if is_listing_of_git_directory(suspects):  # one that the survey has not met yet
+    if is_listing_of_git_directory(suspects):  # one that was made during this call
         return []
     # Below a hidden folder that `files.except` opened, the name alone does not tell.
     if not (files.lifted.patterns and files.denial_for(path, "read", True, lift=False)):

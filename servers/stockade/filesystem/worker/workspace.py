@@ -106,7 +106,6 @@ class Workspace:
         self.limits = limits
         self.history = history
         self._approval = approval
-        self._survey = survey
         self._last_path = ""
         self._kept: list[int] = []
 
@@ -142,7 +141,6 @@ class Workspace:
         while links < MAX_LINKS:
             if len(path) > MAX_PATH:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
-            self.files = self._survey.rules_for(path, changing=access == "write")
             require(decide_path(self.files, path, access))
             found = self._descend(path, as_asked, access, follow)
             if isinstance(found, Place):

@@ -26,7 +26,7 @@ def _discover(survey: Survey, territory: Territory, asked: str, access: Access) 
         raise Failure("A path cannot hold a NUL character.")
     named = survey.files.absolute(asked)
     folder = os.path.realpath(named)
-    files = survey.rules_for(folder, changing=access == "write")
+    files = survey.files
     for path in (named, folder):
         require(decide_path(files, path, "read", is_dir=True))
     if not os.path.isdir(folder):

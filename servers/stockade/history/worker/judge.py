@@ -3,7 +3,7 @@
 import filecmp
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 
@@ -11,13 +11,15 @@ from msgspec.structs import replace
 
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import MARKERS, is_listing_of_git_directory, would_complete
-from stockade.guards.worker.folders import MAX_DEPTH
+from stockade.guards.worker import links
+from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, state_from
+from stockade.history.worker.in_use import COMPANIONS, is_in_use, with_companions
 from stockade.history.worker.layer import OPAQUE, is_whiteout
 from stockade_policy.files import Files, decide_path
-from stockade_policy.paths import join
+from stockade_policy.paths import below, join
 
 MAX_LENGTH = 3500  # of a path, which must still fit once it lies in a holder or in the history
 _SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -38,20 +40,48 @@ class Judge:
         self.entries: list[Entry] = []
         self.dropped: dict[str, str] = {}  # a path, and why
         self.conflicts: list[str] = []  # someone else has changed these meanwhile
+        self.in_use: list[str] = []  # another process has these open for writing, or a file of their database
 
     @cached_property
     def _files(self) -> Files:
-        """They take a scan, which a program that wrote nothing is spared."""
+        """A program that wrote nothing is spared their making."""
         return self._rules()
 
     def judge(self, root: str, upper: str) -> None:
         self._shared_folder(root, upper, os.lstat(root), self._open(upper), opaque=False, depth=1)
         # A renamed file looks just like one that was changed here and deleted there, but it leaves a whiteout.
-        for entry, place in [] if self._deletes else self._maybe_deleted_meanwhile:
-            self.entries.remove(entry)
-            self.conflicts.append(entry.path)
-            disk.remove(place)
+        if not self._deletes:
+            for entry, place in self._maybe_deleted_meanwhile:
+                self.entries.remove(entry)
+                self.conflicts.append(entry.path)
+                disk.remove(place)
         self._maybe_deleted_meanwhile = []
+        self._drop_exposing_links(root, upper)
+
+    def _drop_exposing_links(self, root: str, upper: str) -> None:
+        """What such a link was to replace is still deleted."""
+        while any(entry.after and entry.after.kind == "link" for entry in self.entries):
+            if not (exposing := links.exposing(self._files, planned_by(self.entries))):
+                return
+            for entry in self.entries:
+                if entry.path in exposing:
+                    self._drop(entry.path, join(upper, below(entry.path, root)), links.RULE)
+                    entry.after = None
+            self.entries = [entry for entry in self.entries if entry.before or entry.after]
+
+    def _must_stay(self, path: str, host: os.stat_result | None) -> bool:
+        """For a file that is to be replaced or deleted. A database stays together with its companions."""
+        if not (stat.S_ISREG(host.st_mode) if host else path.endswith(COMPANIONS)):
+            return False
+        if is_in_use(path):
+            self.in_use.append(path)
+            return True
+        for other in with_companions(path):
+            with suppress(OSError):
+                if self._changed_meanwhile(os.lstat(other)):
+                    self.conflicts.append(path)
+                    return True
+        return False
 
     def _rule_against(self, path: str, mode: int) -> str:
         decision = decide_path(self._files, path, "write", is_dir=not stat.S_ISREG(mode))
@@ -122,6 +152,9 @@ class Judge:
             return
         if host and host.st_mtime_ns == own.st_mtime_ns and _is_alike(path, host, place, own):  # it was only opened
             os.unlink(place)
+            return
+        if not host and self._must_stay(path, None):
+            disk.remove(place)
             return
         copied_up = stat.S_ISREG(own.st_mode) and "user.overlay.origin" in os.listxattr(place)
         first = len(self.entries)
@@ -205,6 +238,8 @@ class Judge:
                 return False
             if not self._delete_contents(path, depth + 1):
                 return False
+        elif self._must_stay(path, host):
+            return False
         elif self._changed_meanwhile(host):
             self.conflicts.append(path)
             return False
@@ -225,6 +260,17 @@ class Judge:
         suspects = self._files.needing_own_decision(list(on_disk))
         gone = [self._delete(f"{path}/{name}", host, depth, suspect=name in suspects) for name, host in on_disk.items()]
         return all(gone)
+
+
+def planned_by(entries: Iterable[Entry]) -> links.Planned:
+    new_links = {}
+    others = {}
+    for entry in entries:
+        if entry.after and entry.after.kind == "link":
+            new_links[entry.path] = os.fsdecode(entry.after.target)
+        else:
+            others[entry.path] = bool(entry.after)
+    return links.Planned(new_links, others)
 
 
 def _lstat(folder: int, name: str) -> os.stat_result | None:

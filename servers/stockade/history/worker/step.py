@@ -3,12 +3,13 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
 from stockade.history.worker import disk
 from stockade.history.worker.entries import State, is_folder
+from stockade.history.worker.in_use import COMPANIONS, InUse, is_in_use, is_open_for_writing
 from stockade.worker.syscalls import exchange, rename_new
 
 
@@ -26,7 +27,10 @@ def fingerprint(folder: str, contents: Iterable[tuple[str, State]]) -> str:
 
 
 def take(step: Step, *, open_folders: bool) -> bool:
-    """False if someone else has changed the path. A step that has been taken already is left so."""
+    """False if someone else has changed the path. A step that has been taken already is left so.
+
+    A file that another process is writing raises `InUse`, or with `open_folders` gives False.
+    """
     name = disk.name_of(step.path)
     with ExitStack() as stack:
         try:
@@ -41,6 +45,10 @@ def take(step: Step, *, open_folders: bool) -> bool:
             return True
         if disk.state_in(folder, name) != step.before:
             return False
+        if _would_cut_off_a_writer(step):
+            if open_folders:
+                return False
+            raise InUse
         if open_folders:
             stack.enter_context(disk.with_rights(folder))
             if is_folder(step.before):  # moving a folder changes its `..`
@@ -54,6 +62,15 @@ def take(step: Step, *, open_folders: bool) -> bool:
         take_back(step)
         return False
     return True
+
+
+def _would_cut_off_a_writer(step: Step) -> bool:
+    if is_folder(step.before):
+        with suppress(PermissionError):
+            return any(
+                is_open_for_writing(path) for path, state in disk.below_folder(step.path) if state.kind == "file"
+            )
+    return bool(step.before or step.path.endswith(COMPANIONS)) and is_in_use(step.path)
 
 
 def _swap(step: Step, folder: int, holder: int) -> None:

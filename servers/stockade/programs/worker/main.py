@@ -1,32 +1,29 @@
-"""The worker around a program: it looks through the grants before, and lands or quarantines what the program made."""
+"""The worker around a program: it makes its layer, and lands or quarantines what the program made."""
 
-import os
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
-from stockade.calls.tool import Denied, Reply, Tool, table
-from stockade.guards.facts import POINTERS, Found
+from stockade.calls.tool import Failure, Reply, Tool, table
+from stockade.guards.facts import POINTERS, Facts, with_facts
 from stockade.guards.running import Record
-from stockade.guards.steps import RECHECK, SCAN, SWEEP, Recheck, Scan, Sweep
+from stockade.guards.steps import SWEEP, Sweep
+from stockade.guards.worker.findings import guarded_paths
 from stockade.guards.worker.survey import Survey, git_pointers
+from stockade.guards.worker.tree import Tree
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
 from stockade.history.worker import layer as layers
 from stockade.history.worker.store import History
-from stockade.programs.worker import staged, stores
+from stockade.programs.steps import SCAN_TOOLCHAIN, SHARE, Sharing, Toolchains
+from stockade.programs.worker import sharing, staged, stores
 from stockade.programs.worker.quarantine import Quarantine
 from stockade.worker import loop
-from stockade.worker.syscalls import birth_time_ns
-from stockade_policy.builtin import TRANSIT
-from stockade_policy.decision import deny
 from stockade_policy.paths import within_any
 
-MAX_GUARDED = 500  # each is a mount, and many mounts are slow
-MAX_LINKS = 5000
 TOP_LEVELS = 2  # of a toolchain's folder, which is too large to scan for each call
 
 
@@ -35,62 +32,34 @@ class Context(NamedTuple):
     history: History
 
 
-def _scan(survey: Survey, question: Scan) -> Found:
+def scan_toolchain(context: Context, arguments: Packed) -> Reply:
+    question = _toolchains(arguments.data)
     files = question.files
-    found = survey.scan(files)
-    outside = [path for path in question.toolchain if os.path.isdir(path) and not files.grant_for(path)]
-    for path, is_dir in survey.hidden_near_the_top(files, outside, TOP_LEVELS).items():
-        # Package managers keep clones there, and uv writes an empty `.git` at each start.
-        if not (path.endswith("/.git") and within_any(path, question.stores)):
-            found.hidden[path] = is_dir
-    writable = files.write_roots if question.write else []
-    found.protected = {path for path in found.protected if within_any(path, writable)}
-    _check_size(found)
-    for path in found.paths | found.closed:
-        with suppress(OSError):
-            found.inodes[path] = os.lstat(path).st_ino
-    return found
+    hidden = guarded_paths(files, Facts(), Tree(files, question.folders, levels=TOP_LEVELS)).hidden
+    # Package managers keep clones in a store, and uv writes an empty `.git` there at each start.
+    clones = {path for path in hidden if path.endswith("/.git") and within_any(path, question.stores)}
+    return Reply(data=pack({path: is_dir for path, is_dir in hidden.items() if path not in clones}))
 
 
 @lru_cache(maxsize=16)
-def _question(data: bytes) -> Scan:
+def _toolchains(data: bytes) -> Toolchains:
     """Rules are quicker once they have been used."""
-    return unpack(data, Scan)
+    return unpack(data, Toolchains)
 
 
-def scan(context: Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(_scan(context.survey, _question(arguments.data))))
-
-
-def recheck(context: Context, arguments: Packed) -> Reply:
-    question = unpack(arguments.data, Recheck)
-    before = question.before
-    now = _scan(context.survey, question.scan)
-    unguarded = {*now.hidden, *now.protected} - before.paths
-    if question.scan.write:
-        unguarded.update(path for path, _ in now.links.items() ^ before.links.items())
-    for path in filter(now.inodes.__contains__, question.mounted):
-        # A new file often gets the number of the one that it replaces.
-        if now.inodes[path] != before.inodes.get(path) or (birth_time_ns(path) or 0) > question.started:
-            unguarded.add(path)
-    passing = f"/{TRANSIT}"  # another call's change, on its way
-    # What lies in a protected folder is read-only by that folder's mount.
-    covered = {path for path in now.protected if within_any(os.path.dirname(path), before.protected)}
-    return Reply(data=pack(sorted(path for path in unguarded - covered if passing not in path)))
-
-
-def _check_size(found: Found) -> None:
-    mounts = [*found.hidden, *found.closed, *found.protected]
-    for paths, most in ((mounts, MAX_GUARDED), (list(found.links), MAX_LINKS)):
-        if len(paths) > most:
-            reason = f"over {most} paths are hidden or protected, such as {max(paths)}"
-            raise Denied(deny("files.hide", reason, "The user can name their folder instead, or use files.except."))
+def share(context: Context, arguments: Packed) -> Reply:
+    question = unpack(arguments.data, Sharing)
+    try:
+        shared = sharing.share(with_facts(question.files, context.survey.facts), question.paths, question.rule)
+    except OSError as error:
+        raise Failure(f"{error.filename} cannot be shared ({question.rule}): {error.strerror}.") from None
+    return Reply(data=pack(shared))
 
 
 def sweep(context: Context, arguments: Packed) -> Reply:
     question = unpack(arguments.data, Sweep)
     record = unpack(Path(question.record).read_bytes(), Record)
-    return Reply(data=pack(Quarantine(context.survey, record, question).run()))
+    return Reply(data=pack(Quarantine(record, question).run()))
 
 
 def prepare(context: Context, arguments: Packed) -> Reply:
@@ -118,11 +87,11 @@ def land(context: Context, arguments: Packed) -> Reply:
     return staged.land(context.survey, context.history, unpack(arguments.data, LayerLanding))
 
 
-STEPS = table(POINTERS, SCAN, RECHECK, SWEEP, PREPARE, MEASURE, KEEP, LAND, DISCARD)
+STEPS = table(POINTERS, SCAN_TOOLCHAIN, SHARE, SWEEP, PREPARE, MEASURE, KEEP, LAND, DISCARD)
 HANDLERS: dict[str, loop.Handler] = {
     POINTERS.name: lambda context, _: git_pointers(context.survey.setup.files.roots),
-    SCAN.name: scan,
-    RECHECK.name: recheck,
+    SCAN_TOOLCHAIN.name: scan_toolchain,
+    SHARE.name: share,
     SWEEP.name: sweep,
     PREPARE.name: prepare,
     MEASURE.name: lambda _, arguments: Reply(data=pack(layers.measure(unpack(arguments.data, Layer)))),

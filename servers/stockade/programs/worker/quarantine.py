@@ -8,17 +8,20 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 
+from stockade.calls.frames import pack, unpack
 from stockade.calls.text import encodable, one_line
-from stockade.guards.facts import Found
+from stockade.guards.facts import Facts, Found, with_facts
 from stockade.guards.git_directories import MARKERS, exists
 from stockade.guards.running import Record
 from stockade.guards.steps import Sweep
-from stockade.guards.worker.folders import MAX_DEPTH
-from stockade.guards.worker.survey import Survey
+from stockade.guards.worker import findings
+from stockade.guards.worker.tree import MAX_DEPTH, Tree
 from stockade.history.worker import disk
 from stockade.worker.syscalls import birth_time_ns
 from stockade_policy.builtin import TRANSIT
+from stockade_policy.files import Files
 from stockade_policy.paths import join, upwards
 
 MAX_TOLD = 10
@@ -27,11 +30,18 @@ INDEX = "moved.txt"
 _CLOCK_TICK_NS = 20 * 10**6
 
 
+@lru_cache(maxsize=4)
+def _tree_for(rules: bytes) -> Tree:
+    """Not the watcher's, which can be gone after a crash. It is kept, so that only changed folders are listed again."""
+    files = unpack(rules, Files)
+    return Tree(files, files.roots)
+
+
 class Quarantine:
-    def __init__(self, survey: Survey, record: Record, sweep: Sweep) -> None:
-        self._survey = survey
+    def __init__(self, record: Record, sweep: Sweep) -> None:
         self._files = record.files
         self._before = record.before
+        self._rules = pack(with_facts(record.files, Facts(globs=record.before.facts.globs)))
         self._started = record.started
         self._died = sweep.died
         self._folder = join(sweep.quarantine, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
@@ -56,7 +66,10 @@ class Quarantine:
 
     def _one_pass(self) -> bool:
         """Whether to look again, since opening a folder or undoing a git directory can bring more to light."""
-        after, git_directories = self._survey.rescan(self._files, self._before.facts)
+        tree = _tree_for(self._rules)
+        tree.update()
+        after = findings.guarded_paths(self._files, self._before.facts, tree)  # what the program has made says nothing
+        git_directories = findings.git_directories(tree)
         closed = set(filter(self._in_reach, after.closed))
         if to_open := closed - self._opened:
             self._opened |= to_open

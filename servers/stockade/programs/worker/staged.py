@@ -8,7 +8,7 @@ from msgspec import Struct
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import lines_of, size, some_of
 from stockade.calls.tool import Denied, Failure, Reply
-from stockade.guards.facts import with_facts
+from stockade.guards.facts import Facts, with_facts
 from stockade.guards.worker.survey import Survey
 from stockade.history.steps import Layer, LayerLanding
 from stockade.history.worker import layer as layers
@@ -23,11 +23,13 @@ class Verdict(Struct):
     entries: dict[str, list[Entry]]  # by grant
     dropped: dict[str, str]
     conflicts: list[str]
+    in_use: list[str]
 
 
 def _judge(survey: Survey, question: LayerLanding) -> Verdict:
     def rules() -> Files:
-        facts = survey.scan(question.files).facts  # the person may have set something up meanwhile
+        facts = Facts()
+        facts.add(survey.facts)  # the person may have set something up meanwhile
         facts.add(question.facts)
         return with_facts(question.files, facts)
 
@@ -42,7 +44,7 @@ def _judge(survey: Survey, question: LayerLanding) -> Verdict:
     if written > question.most_bytes:
         limit = f"{size(question.most_bytes)} (limits.layer_bytes)"
         raise Failure(f"Nothing that the program wrote was kept: it is over {limit}.")
-    return Verdict(entries, judge.dropped, judge.conflicts)
+    return Verdict(entries, judge.dropped, judge.conflicts, judge.in_use)
 
 
 def land(survey: Survey, history: History, question: LayerLanding) -> Reply:
@@ -62,7 +64,7 @@ def land(survey: Survey, history: History, question: LayerLanding) -> Reply:
 
 
 def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
-    if not verdict.entries and not verdict.dropped and not verdict.conflicts:
+    if not verdict.entries and not verdict.dropped and not verdict.conflicts and not verdict.in_use:
         return Reply()
     start = question.files.roots[0]
     if not verdict.entries:
@@ -88,13 +90,21 @@ def _not_landed(verdict: Verdict, skipped: list[str], start: str) -> str:
     if conflicts := sorted({*verdict.conflicts, *skipped}):
         names = some_of(short(path, start) for path in conflicts)
         lines.append(f"These were changed by someone else while it ran, and keep that version: {names}.")
+    if verdict.in_use:
+        names = some_of(short(path, start) for path in sorted(verdict.in_use))
+        advice = "To let a program change such a file in place, the user can list it under `shared` in its rule."
+        lines.append(f"These were left as they are, since another process is writing to them: {names}. {advice}")
     return lines_of(*lines)
 
 
 def discard(layer: Layer) -> list[str]:
-    """The names of what the program wrote, for one line of a reply."""
+    return names_for_reply(layer, layers.discard(layer))
+
+
+def names_for_reply(layer: Layer, written: list[str]) -> list[str]:
+    """Few enough for one line."""
     start = next(iter(layer.grants), "/")
-    names = [short(path, start)[:200] for path in layers.discard(layer)]
+    names = [short(path, start)[:200] for path in written]
     tops = [name.partition("/")[0] for name in names]
     counts = Counter(tops)
     grouped = (

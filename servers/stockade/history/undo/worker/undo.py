@@ -26,7 +26,6 @@ _ACTIONS = {"added": "restore", "changed": "restore", "deleted": "remove"}
 @contextmanager
 def files_plan(setup: Setup, history: History, only: tuple[str, ...] = ()) -> Iterator[FilesPlan]:
     survey = Survey(setup.guards)
-    survey.refresh()
     scratch = join(history.folder, "scratch")
     disk.remove(scratch)
     os.mkdir(scratch, 0o700)

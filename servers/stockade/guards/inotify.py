@@ -1,0 +1,63 @@
+"""The kernel's queue of changes to folders. The monitor makes it and sees whether it is empty; a worker uses it."""
+
+import ctypes
+import fcntl
+import os
+import struct
+import termios
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+MODIFIED = 0x2 | 0x8  # also when a file is closed, since a write through a mapping sends nothing else
+ATTRIBUTES = 0x4
+LEFT = 0x40 | 0x200  # moved away, or deleted
+ARRIVED = 0x80 | 0x100  # moved here, or made
+FOLDER_GONE = 0x400 | 0x800 | 0x2000 | 0x8000  # the watched folder was deleted, moved or unmounted
+OVERFLOW = 0x4000
+IS_FOLDER = 0x40000000
+
+_ONLY_A_REAL_FOLDER = 0x01000000 | 0x02000000
+_NOT_OF_DELETED_FILES = 0x04000000
+_WANTED = MODIFIED | ATTRIBUTES | LEFT | ARRIVED | 0x400 | 0x800 | _ONLY_A_REAL_FOLDER | _NOT_OF_DELETED_FILES
+_HEADER = struct.Struct("iIII")  # the watch, the mask, a cookie and the name's length
+
+_libc = ctypes.CDLL(None)
+
+
+class Event(NamedTuple):
+    watch: int
+    mask: int
+    name: str
+
+
+def make_queue() -> int | None:
+    """None if this user has as many as the kernel allows."""
+    fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    return fd if fd >= 0 else None
+
+
+def is_empty(queue: int) -> bool:
+    return fcntl.ioctl(queue, termios.FIONREAD, bytes(4)) == bytes(4)
+
+
+def add_watch(queue: int, folder: str) -> int | None:
+    watch: int = _libc.inotify_add_watch(queue, os.fsencode(folder), _WANTED)
+    return watch if watch >= 0 else None
+
+
+def remove_watch(queue: int, watch: int) -> None:
+    _libc.inotify_rm_watch(queue, watch)
+
+
+def take_events(queue: int) -> Iterator[Event]:
+    """Those that are there now, and not those that keep coming."""
+    (waiting,) = struct.unpack("i", fcntl.ioctl(queue, termios.FIONREAD, bytes(4)))
+    data = b""
+    with suppress(BlockingIOError):
+        data = os.read(queue, waiting) if waiting else b""
+    start = 0
+    while start < len(data):
+        watch, mask, _, length = _HEADER.unpack_from(data, start)
+        start += _HEADER.size + length
+        yield Event(watch, mask, os.fsdecode(data[start - length : start].rstrip(b"\0")))

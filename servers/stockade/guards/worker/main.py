@@ -1,0 +1,153 @@
+"""The watcher. It surveys the grants once, and from then on looks only at what the kernel says has changed."""
+
+import os
+import stat
+from contextlib import nullcontext, suppress
+
+from msgspec.structs import replace
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.calls.text import one_line
+from stockade.calls.tool import Denied, Reply, table
+from stockade.guards import inotify, running
+from stockade.guards.facts import Facts, Found, with_facts
+from stockade.guards.finder import Finder
+from stockade.guards.git_directories import read_small
+from stockade.guards.stamp import Stamp, unchanged
+from stockade.guards.steps import UPDATE, Update, WatcherSetup
+from stockade.guards.worker import findings
+from stockade.guards.worker.tree import Tree
+from stockade.guards.worker.watches import Event, Watches, allowance
+from stockade.worker import loop
+from stockade_policy.decision import deny
+from stockade_policy.paths import join, overlaps, upwards, within_any
+
+MAX_CHANGED = 5000  # paths in one update
+MAX_ROUNDS = 5
+
+
+class Watcher:
+    def __init__(self, setup: WatcherSetup, most_watches: int) -> None:
+        self._setup = setup.guards
+        self._host = unpack(setup.guards.host_facts, Facts)
+        self._files = with_facts(setup.guards.files, Facts(globs=self._host.globs))
+        self._watches = Watches(setup.queue, most_watches)
+        self._tree = Tree(replace(self._files, revealed=setup.revealed), setup.guards.files.roots, self._watches)
+        self._consulted: dict[str, Stamp] = {}  # the files and folders that the facts were read from
+        self._relevant: set[str] = set()  # those, the paths that the facts name, and the folders above both
+        self._beside_the_tree: set[str] = set()  # folders that are watched for what was consulted, such as `.git`
+        self._misses_changes = False  # of what was consulted
+        self._changed_unwatched = False  # between its reading and its watch
+        self._rules = self._files
+        self._reported: Found | None = None
+        self._lost_track = True
+        self._changed: set[str] = set()
+        self._appeared: dict[str, bool] = {}
+        self.found = self._look()
+
+    def update(self) -> Update:
+        """All that was done before this call is in the result."""
+        # The survey can span the end of a program that wrote in place, and then has neither its record nor its links.
+        for _ in range(MAX_ROUNDS):
+            if not self._take_in_changes():
+                break
+            self.found = self._look()
+        self._require_complete()
+        must_poll = self._changed_unwatched or self._misses_changes or not self._tree.is_all_watched
+        lost_track = self._lost_track or not self._tree.is_all_watched or len(self._changed) > MAX_CHANGED
+        found = b"" if self.found == self._reported else pack(self.found)
+        update = Update(found, [] if lost_track else list(self._changed), self._appeared, lost_track, must_poll)
+        self._reported, self._lost_track, self._changed, self._appeared = self.found, False, set(), {}
+        return update
+
+    def _take_in_changes(self) -> bool:
+        """Whether the facts or the guarded paths may have changed."""
+        events = list(self._watches.take_events())
+        for event in events:
+            self._note(event)
+        version = self._tree.version
+        self._tree.update(events)
+        if self._tree.version != version or self._changed_unwatched or any(map(self._is_relevant, events)):
+            return True
+        if self._tree.is_all_watched and not self._misses_changes:
+            return False
+        return not unchanged(self._consulted) or self._guarded_paths(self.found.facts) != self.found
+
+    def _note(self, event: Event) -> None:
+        self._lost_track |= bool(event.mask & inotify.OVERFLOW)
+        if event.name and event.folder in self._tree:
+            path = join(event.folder, event.name)
+            is_dir = bool(event.mask & inotify.IS_FOLDER)
+            self._changed.add(path)
+            if event.mask & inotify.ARRIVED and (path in self.found.hidden or self._is_hidden(path, is_dir)):
+                self._appeared[path] = is_dir
+
+    def _is_hidden(self, path: str, is_dir: bool) -> bool:
+        may_match = self._rules.hiding.may_match(os.path.basename(path))
+        return bool(may_match and self._rules.denial_for(path, "read", is_dir) and not os.path.islink(path))
+
+    def _is_relevant(self, event: Event) -> bool:
+        if not event.name:
+            return bool(event.mask & inotify.OVERFLOW) or event.folder in self._beside_the_tree
+        path = join(event.folder, event.name)
+        if event.mask & (inotify.ARRIVED | inotify.LEFT):
+            return path in self._relevant or event.folder in self._consulted
+        return path in self._consulted
+
+    def _guarded_paths(self, facts: Facts) -> Found:
+        return findings.guarded_paths(self._setup.files, facts, self._tree)
+
+    def _look(self) -> Found:
+        finder = Finder(self._setup.files, self._setup.git)
+        findings.find_facts(finder, self._host, self._tree)
+        self._add_records(finder)
+        self._consulted = finder.consulted
+        self._watch_beside_the_tree()
+        self._changed_unwatched = not unchanged(self._consulted)
+        self._rules = with_facts(self._setup.files, finder.facts)
+        named = (*finder.consulted, *findings.named_by(self._rules, finder.facts))
+        self._relevant = {above for path in named for above in upwards(path)}
+        return self._guarded_paths(finder.facts)
+
+    def _add_records(self, finder: Finder) -> None:
+        """A program that writes in place can remove a guarded link for as long as it runs. Its target stays guarded."""
+        for entry in finder.entries(finder.route(join(self._setup.programs_folder, running.RUNNING))):
+            with suppress(ValueError):
+                record = unpack(read_small(entry.path), running.Record)
+                if any(overlaps(root, self._tree.roots) for root in record.files.write_roots):
+                    finder.facts.add(record.before.facts)
+
+    def _watch_beside_the_tree(self) -> None:
+        for folder in self._beside_the_tree:  # it may have been replaced, so its watch is made anew
+            if folder not in self._tree:
+                self._watches.remove(folder)
+        self._beside_the_tree = set()
+        self._misses_changes = False
+        shown = (*self._tree.roots, self._setup.programs_folder)
+        for folder in {above for path in self._consulted for above in upwards(path)}:
+            with suppress(OSError, ValueError):
+                if folder in self._tree or not within_any(folder, shown):
+                    continue
+                if stat.S_ISDIR((status := os.lstat(folder)).st_mode):
+                    self._beside_the_tree.add(folder)
+                    self._misses_changes |= not self._watches.add(folder, status.st_dev)
+
+    def _require_complete(self) -> None:
+        for folder, notable in self._tree.notable.items():
+            if notable.is_unreadable:
+                reason = f"{one_line(folder)} cannot be listed, so it is not known what its links and settings guard"
+                raise Denied(deny("files", reason, "The user can open it with `chmod u+rx`, or hide it in a policy."))
+
+
+def _update(watcher: Watcher, arguments: Packed) -> Reply:
+    return Reply(data=pack(watcher.update()))
+
+
+def _start(setup: WatcherSetup) -> loop.Opener:
+    watcher = nullcontext(Watcher(setup, allowance()))
+    return lambda _: watcher
+
+
+def main() -> None:
+    loop.serve(table(UPDATE), {UPDATE.name: _update}, WatcherSetup, _start)

@@ -1,0 +1,199 @@
+"""The folders of the grants, with the entries that a rule may be about. A folder is listed again when it changes."""
+
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stockade.guards import inotify
+from stockade.guards.facts import holds_revealed
+from stockade.guards.git_directories import MARKERS, is_git_directory
+from stockade.guards.worker.watches import Event, Watches
+from stockade_policy.files import Files
+from stockade_policy.paths import join, outermost
+from stockade_policy.patterns import Patterns, literal
+
+# No program is shown a folder beyond these bounds: its path would no longer fit into a layer.
+MAX_DEPTH = 100
+MAX_FOLDER_BYTES = 3400
+SETTLED_NS = 2 * 10**9  # a file system's clock may be this coarse, so a newer change could hide behind the same time
+
+_MARKERS = {name.lower() for name in MARKERS}
+
+
+class Entry(NamedTuple):
+    path: str
+    is_dir: bool
+    is_link: bool
+
+
+class Notable(NamedTuple):
+    """What the survey needs to know of one folder."""
+
+    suspects: frozenset[Entry] = frozenset()  # a pattern ends in their name
+    links: frozenset[str] = frozenset()
+    is_git_directory: bool = False  # under another name than `.git`
+    is_closed: bool = False  # to programs
+    is_unreadable: bool = False  # although it is this user's own, so the model may have closed it
+
+
+_NOTHING = Notable()
+
+
+@dataclass(slots=True)
+class _Folder:
+    inode: int
+    depth: int
+    inner: set[str] = field(default_factory=set)  # the paths of the folders in it that are entered
+
+
+class Tree:
+    def __init__(self, files: Files, roots: Iterable[str], watches: Watches | None = None, levels: int = 0) -> None:
+        """It does not enter what `files` hides, nor go deeper than `levels` if that is given."""
+        self._files = files
+        self._every = Patterns((*files.every_pattern.patterns, literal("/HEAD", "")))
+        self._watches = watches or Watches()
+        self._levels = levels
+        self._folders: dict[str, _Folder] = {}
+        self._unwatched: dict[str, int | None] = {}  # with the change time at which each was listed, if that tells
+        self.roots = outermost(roots)
+        self.notable: dict[str, Notable] = {}
+        self.version = 0  # of `notable`
+        self._walk(self.roots)
+
+    def __contains__(self, folder: str) -> bool:
+        return folder in self._folders
+
+    @property
+    def is_all_watched(self) -> bool:
+        return not self._unwatched
+
+    def update(self, events: Iterable[Event] = ()) -> None:
+        outdated: set[str] = set()
+        for folder, name, mask in events:
+            if mask & inotify.OVERFLOW:
+                for root in self.roots:
+                    self._forget(root)
+            elif folder not in self._folders:
+                continue
+            elif not name:
+                if mask & inotify.FOLDER_GONE:
+                    self._forget(folder)
+                    outdated.add(os.path.dirname(folder))
+                else:  # its mode may have changed
+                    outdated.add(folder)
+            elif mask & (inotify.ARRIVED | inotify.LEFT):
+                if mask & inotify.IS_FOLDER:
+                    self._forget(join(folder, name))
+                if folder not in outdated and self._changes_listing(folder, name, mask):
+                    outdated.add(folder)
+            elif mask & inotify.IS_FOLDER and self.notable.get(join(folder, name), _NOTHING).is_closed:
+                outdated.add(join(folder, name))
+        outdated.update(folder for folder, changed in self._unwatched.items() if self._has_changed(folder, changed))
+        missing_roots = [root for root in self.roots if root not in self._folders]
+        self._walk([*missing_roots, *sorted(folder for folder in outdated if folder in self._folders)])
+
+    def _changes_listing(self, folder: str, name: str, mask: int) -> bool:
+        """False for an ordinary file, and for anything that has come and gone."""
+        path = join(folder, name)
+        known = self.notable.get(folder, _NOTHING)
+        if mask & inotify.IS_FOLDER or name.lower() in _MARKERS or holds_revealed(self._files, folder):
+            return True
+        if path in known.links or Entry(path, False, False) in known.suspects:
+            return True
+        return os.path.lexists(path) if self._every.may_match(name) else os.path.islink(path)
+
+    def _has_changed(self, folder: str, changed: int | None) -> bool:
+        try:
+            status = os.lstat(folder)
+        except OSError:
+            return True
+        return status.st_ctime_ns != changed or status.st_ino != self._folders[folder].inode
+
+    def _forget(self, top: str) -> None:
+        waiting = [top]
+        for path in waiting:
+            if folder := self._folders.pop(path, None):
+                waiting += folder.inner
+                self._unwatched.pop(path, None)
+                self._watches.remove(path)
+                self._note(path, _NOTHING)
+
+    def _note(self, folder: str, notable: Notable) -> None:
+        if notable != self.notable.get(folder, _NOTHING):
+            self.version += 1
+            self.notable[folder] = notable
+            if notable == _NOTHING:
+                del self.notable[folder]
+
+    def _walk(self, folders: Iterable[str]) -> None:
+        """List these, and the folders below them that are new. Breadth first, so that the top gets the watches."""
+        waiting = deque(folders)
+        while waiting:
+            path = waiting.popleft()
+            parent = self._folders.get(path.rpartition("/")[0] or "/")
+            if path in self.roots:
+                waiting += self._visit(path, 1)
+            elif parent and path in parent.inner:
+                waiting += self._visit(path, parent.depth + 1)
+
+    def _visit(self, path: str, depth: int) -> list[str]:
+        """Gives the folders in it that are new."""
+        try:
+            status = os.lstat(path)
+        except OSError:  # it has gone, or its path is longer than any that can be opened
+            self._forget(path)
+            return []
+        if not stat.S_ISDIR(status.st_mode) or (path in self._folders and self._folders[path].inode != status.st_ino):
+            self._forget(path)
+        if not stat.S_ISDIR(status.st_mode):
+            return []
+        folder = self._folders.setdefault(path, _Folder(status.st_ino, depth))
+        if self._watches.add(path, status.st_dev):  # before the listing, so that no change falls between the two
+            self._unwatched.pop(path, None)
+        else:
+            is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
+            self._unwatched[path] = status.st_ctime_ns if is_settled else None
+        notable, inner = self._list(path, status, depth)
+        self._note(path, notable)
+        for gone in folder.inner - inner:
+            self._forget(gone)
+        folder.inner = inner
+        return [each for each in inner if each not in self._folders]
+
+    def _list(self, path: str, status: os.stat_result, depth: int) -> tuple[Notable, set[str]]:
+        is_shut = status.st_mode & 0o500 != 0o500
+        try:
+            with os.scandir(path) as listing:
+                entries = list(listing)
+            if entries and not os.access(path, os.X_OK, effective_ids=True):
+                raise PermissionError
+        except (FileNotFoundError, NotADirectoryError):
+            return _NOTHING, set()
+        except PermissionError:
+            if path not in self.roots and os.path.dirname(path) not in self._unwatched:
+                self._unwatched.pop(path, None)  # the folder above reports it when this one is opened
+            return Notable(is_closed=True, is_unreadable=is_shut and status.st_uid == os.getuid()), set()
+        except OSError:
+            return Notable(is_closed=True), set()
+        is_closed = is_shut or depth > MAX_DEPTH or len(os.fsencode(path)) > MAX_FOLDER_BYTES
+        others = [entry for entry in entries if not entry.is_file(follow_symlinks=False)]
+        inner = {entry.path for entry in others if entry.is_dir(follow_symlinks=False)}
+        links = frozenset(entry.path for entry in others if entry.path not in inner and entry.is_symlink())
+        names = [entry.name for entry in entries]
+        wanted = [
+            join(path, name) for name in (names if holds_revealed(self._files, path) else self._every.suspects(names))
+        ]
+        if wanted and is_git_directory(path):
+            return Notable(is_git_directory=True, is_closed=is_closed), set()
+        suspects = frozenset(Entry(each, each in inner, each in links) for each in wanted)
+        inner -= {entry.path for entry in suspects if entry.is_dir and self._is_opaque(entry.path)}
+        return Notable(suspects, links, is_closed=is_closed), set() if depth == self._levels else inner
+
+    def _is_opaque(self, folder: str) -> bool:
+        if folder.endswith("/.git"):
+            return True
+        return bool(self._files.denial_for(folder, "read", True)) and not holds_revealed(self._files, folder)

@@ -1,0 +1,55 @@
+"""Files that another process is writing. If one were replaced, that process would go on writing to the old one."""
+
+import errno
+import fcntl
+import os
+import signal
+import stat
+import struct
+from contextlib import suppress
+
+from stockade.history.worker import disk
+
+COMPANIONS = ("-wal", "-shm", "-journal")  # SQLite keeps a part of a database in these
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class InUse(OSError):
+    def __init__(self) -> None:
+        super().__init__(errno.EBUSY, "Another process has a file there open for writing. Try again when it has ended")
+
+
+def with_companions(path: str) -> list[str]:
+    """The database that the path would be, or belong to, and then its companions."""
+    database = next((path.removesuffix(ending) for ending in COMPANIONS if path.endswith(ending)), path)
+    return [database, *(database + ending for ending in COMPANIONS)]
+
+
+def is_open_for_writing(path: str) -> bool:
+    with suppress(OSError), disk.Opened(path, os.O_PATH | os.O_NOFOLLOW) as found:
+        if stat.S_ISREG(os.fstat(found).st_mode):
+            fd = os.open(f"/proc/self/fd/{found}", os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                return _has_writer(fd)
+            finally:
+                os.close(fd)
+    return False
+
+
+def _has_writer(fd: int) -> bool:
+    """The kernel refuses a read lease while there is one. The lease ends with the descriptor."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # in place of SIGIO, which would end us if a writer came now
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return True
+    except OSError:  # another user's file, or a file system without leases: only a lock shows a database in use
+        asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        return bool(_FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK)
+    return False
+
+
+def is_in_use(path: str) -> bool:
+    """Whether the file is open for writing, or another file of its database."""
+    return any(map(is_open_for_writing, with_companions(path)))

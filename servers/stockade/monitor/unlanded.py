@@ -1,0 +1,89 @@
+"""Before a call looks at the grants, what running jobs have written there lands. The jobs may be another Stockade's.
+
+Each live layer has a socket in `programs/live`, and beside it the list of its grants (JSON, format 1). A connection to
+the socket asks for a landing. One byte says that it has begun, and the end of the connection that it is over.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import lru_cache
+from pathlib import Path
+
+from msgspec import Struct
+
+from stockade.calls.frames import pack, unpack
+from stockade_policy.paths import join, overlaps
+
+ANSWER_SECONDS = 5.0  # a Stockade that is suspended does not answer
+
+
+class _Listed(Struct, frozen=True):
+    roots: tuple[str, ...]
+    version: int = 1
+
+
+class Unlanded:
+    def __init__(self, programs_folder: str) -> None:
+        self._folder = join(programs_folder, "live")
+
+    @asynccontextmanager
+    async def offering(self, roots: Sequence[str], land: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        async def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with closing(writer):
+                writer.write(b".")
+                await land()
+
+        name = os.urandom(8).hex()
+        base = join(self._folder, name)
+        async with AsyncExitStack() as stack:
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            stack.callback(_remove, base)
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            self._with_address(listener.bind, name)
+            stack.callback((await asyncio.start_unix_server(answer, sock=listener.dup())).close)
+            Path(f"{base}.draft").write_bytes(pack(_Listed(tuple(roots))))
+            os.rename(f"{base}.draft", f"{base}.json")
+            yield
+
+    def _with_address(self, use: Callable[[str], None], name: str) -> None:
+        """A socket's path may have only 107 bytes."""
+        fd = os.open(self._folder, os.O_PATH)
+        try:
+            use(f"/proc/self/fd/{fd}/{name}.socket")
+        finally:
+            os.close(fd)
+
+    async def land(self, roots: Sequence[str]) -> None:
+        try:
+            names = [name.removesuffix(".json") for name in os.listdir(self._folder) if name.endswith(".json")]
+        except OSError:
+            return
+        for name in names:
+            with suppress(OSError, ValueError):  # it has just ended
+                if any(overlaps(root, roots) for root in _roots_in(join(self._folder, f"{name}.json"))):
+                    await self._ask(name)
+
+    async def _ask(self, name: str) -> None:
+        loop = asyncio.get_running_loop()
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            try:
+                self._with_address(connection.connect, name)
+            except ConnectionRefusedError:  # its Stockade was killed
+                _remove(join(self._folder, name))
+                return
+            await asyncio.wait_for(loop.sock_recv(connection, 1), ANSWER_SECONDS)
+            await loop.sock_recv(connection, 1)
+
+
+@lru_cache(maxsize=1024)
+def _roots_in(path: str) -> tuple[str, ...]:
+    return unpack(Path(path).read_bytes(), _Listed).roots
+
+
+def _remove(base: str) -> None:
+    for ending in (".json", ".socket"):
+        Path(base + ending).unlink(missing_ok=True)

@@ -1,0 +1,86 @@
+"""The programs that share a live layer. It lasts until the last of them has ended."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from stockade.calls.tool import Approval, Reply
+from stockade.monitor.recovery import despite_cancellation
+from stockade.programs.exposure import Exposure
+from stockade.programs.live import LiveLayer
+from stockade.programs.sandbox import ProgramSandbox
+from stockade.programs.steps import Shared
+
+MAX_LANDINGS = 10  # that a member is told of, besides the first
+
+
+@dataclass(eq=False)
+class Member:
+    approval: Approval
+    landings: list[Reply]  # that other calls have brought about
+
+
+class Company:
+    def __init__(self, sandbox: ProgramSandbox) -> None:
+        self.rights = sandbox.rights
+        self.members: list[Member] = []
+        self._stack = AsyncExitStack()
+
+    async def open(self, sandbox: ProgramSandbox) -> None:
+        launcher = sandbox.launcher
+        self.shared: Shared = await sandbox.shared_files()
+        _, spec = await sandbox.prepare(layered=True)
+        exposure = Exposure(launcher.watcher, sandbox.files)
+        self._stack.push_async_callback(exposure.close)
+        self.layer = layer = LiveLayer(launcher, sandbox.files, exposure, lands=bool(sandbox.program.write))
+        self._stack.push_async_callback(layer.close)
+        await layer.mount(sandbox.guard.pool, spec, self.shared.files)
+        exposure.note_masks(layer.cover(spec).masks)
+        await self._stack.enter_async_context(exposure.followed(layer.feed))
+        await self._stack.enter_async_context(launcher.unlanded.offering(sandbox.files.roots, self._land))
+
+    async def _land(self) -> None:
+        """Who wrote what cannot be told, so it counts for the program that joined last."""
+        if self.members:
+            member = self.members[-1]
+            reply = await self.layer.land(member.approval)
+            if reply != Reply():
+                member.landings.append(reply)
+                del member.landings[1:-MAX_LANDINGS]
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+
+class Companies:
+    def __init__(self) -> None:
+        self._open: list[Company] = []
+        self._opening = asyncio.Lock()
+
+    def find(self, sandbox: ProgramSandbox) -> Company | None:
+        """A program whose changes are thrown away has its layer to itself."""
+        if not self._open or not sandbox.program.write:
+            return None
+        rights = sandbox.rights
+        return next((each for each in self._open if each.rights == rights and not each.layer.broken.done()), None)
+
+    @asynccontextmanager
+    async def joined(self, sandbox: ProgramSandbox, member: Member) -> AsyncIterator[Company]:
+        async with self._opening:
+            if not (company := self.find(sandbox)):
+                company = Company(sandbox)
+                try:
+                    await company.open(sandbox)
+                except BaseException:
+                    await despite_cancellation(company.close())
+                    raise
+                self._open.append(company)
+            company.members.append(member)
+        try:
+            yield company
+        finally:
+            company.members.remove(member)
+            if not company.members:
+                self._open.remove(company)
+                await despite_cancellation(company.close())

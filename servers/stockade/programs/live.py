@@ -1,0 +1,157 @@
+"""A layer that lasts, for a job or a wrapped server. It follows the grants, and what is written in it lands meanwhile.
+
+Programs with the same rights share one, so that they can share an open file as they would in a shell.
+"""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from stockade.calls.text import lines_of, size, some_of
+from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.guards.steps import Update
+from stockade.history.steps import part_of
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.pool import Pool, Worker
+from stockade.monitor.specs import grants_spec
+from stockade.programs.exposure import Exposure
+from stockade.programs.layers import PrivateLayer, private_layer
+from stockade.programs.steps import COLLECT, FEED, LANDED, PENDING, UNLANDED, Feeding, LiveSetup
+from stockade_policy.files import Files
+from stockade_policy.paths import below, within
+from stockade_sandbox import namespace
+from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.spec import SandboxSpec
+
+WORKER = "stockade.programs.worker.live"
+MAX_UNFED = 20_000  # paths; beyond that, the whole layer is compared
+
+T = TypeVar("T")
+
+
+class LiveLayer:
+    def __init__(self, launcher: Launcher, files: Files, exposure: Exposure, *, lands: bool) -> None:
+        """`files` are the rules as its programs meet them. Make it right after the survey, and then call `mount`."""
+        self.exposure = exposure
+        self.broken = asyncio.Future[str]()  # why its programs must stop; nothing lands after that
+        self._launcher = launcher
+        self._files = files
+        self._lands = lands
+        self._stack = AsyncExitStack()
+        self._turn = asyncio.Lock()
+        self._unfed: set[str] = set()
+        self._lost_track = False
+        self._overwritten: set[str] = set()
+        self._contested: set[str] = set()
+        self._facts = launcher.watcher.found.facts
+        launcher.watcher.listeners.add(self._note)
+        self._stack.callback(launcher.watcher.listeners.discard, self._note)
+        exposure.cause.add_done_callback(lambda cause: self.give_up(cause.result()))
+
+    def _note(self, update: Update) -> None:
+        self._unfed.update(update.changed)
+        if update.lost_track or len(self._unfed) > MAX_UNFED:
+            self._lost_track = True
+            self._unfed.clear()
+
+    def give_up(self, why: str) -> None:
+        if not self.broken.done():
+            self.broken.set_result(why)
+
+    async def mount(self, pool: Pool, spec: SandboxSpec, bound: tuple[str, ...]) -> None:
+        """Over the grants that `spec` could write. Its programs get the `bound` files as they are."""
+        launcher = self._launcher
+        self._layer: PrivateLayer = await self._stack.enter_async_context(private_layer(launcher, pool))
+        self._namespace = mounted = await namespace.mount(await self._layer.cover(spec, (), grants=True))
+        self._layer.unmount = mounted.close
+        setup = LiveSetup(launcher.changes_setup(), self._layer.description, self._files, mounted.views, bound)
+        own = dataclasses.replace(grants_spec(launcher.policy, write=True), enters_closed_folders=True)
+        workers: list[Worker] = []
+
+        def spawn() -> Worker:
+            if workers:  # only the first knows what has been fed and landed
+                raise Failure("the worker of its layer has died, or a granted folder was replaced")
+            workers.append(
+                launcher.worker(WORKER, launcher.history.mounted_in(own), setup, list(mounted.views.values()))
+            )
+            return workers[0]
+
+        self._pool = Pool(spawn, launcher.policy.files.roots, surveyor=launcher.watcher)
+        self._stack.push_async_callback(self._pool.retire)
+        self._pool.warm()
+
+    def cover(self, spec: SandboxSpec) -> SandboxSpec:
+        joined = self._namespace.user, self._namespace.mounts
+        return dataclasses.replace(self._layer.shown_in(spec), overlays=self._namespace.overlays, namespace=joined)
+
+    async def feed(self) -> None:
+        """Bring in what has changed in the grants."""
+        await self._in_turn(self._feed)
+
+    async def land(self, approval: Approval) -> Reply:
+        """The same, and then land what has been written since the last time. The reply has only notices."""
+        return await self._in_turn(lambda: self._land(approval)) or Reply()
+
+    async def is_too_large(self) -> bool:
+        """What has landed no longer counts."""
+        pending = await self._in_turn(lambda: self._pool.step(PENDING, None, int))
+        return (pending or 0) > self._launcher.policy.document.limits.layer_bytes
+
+    async def unlanded(self) -> list[str]:
+        """The names of what has been written and has not landed."""
+        return await self._in_turn(lambda: self._pool.step(UNLANDED, None, list[str])) or []
+
+    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        """A step that is cancelled would take the worker with it."""
+
+        async def attempt() -> T | None:
+            async with self._turn:
+                try:
+                    return None if self.broken.done() else await work()
+                except (Failure, Denied, SandboxError) as error:
+                    self.give_up(str(error).removesuffix("."))
+                    return None
+
+        return await asyncio.shield(attempt())
+
+    async def _feed(self) -> None:
+        if not await self.exposure.check() and (self._unfed or self._lost_track):
+            feeding = Feeding(list(self._unfed), self._lost_track)
+            self._unfed, self._lost_track = set(), False
+            self._overwritten.update(await self._pool.step(FEED, feeding, list[str]))
+
+    async def _land(self, approval: Approval) -> Reply:
+        await self._feed()
+        pending = await self._pool.step(PENDING, None, int) if self._lands else 0
+        if not pending:
+            return Reply(notice=self._take_notice())
+        most = self._launcher.policy.document.limits.layer_bytes
+        if pending > most:
+            raise Failure(f"it wrote over {size(most)} (limits.layer_bytes)")
+        async with private_layer(self._launcher, self._pool) as copy:
+            copy.copy_of(self._layer)
+            await self._feed()  # the copy's folder marks the time from which a change in the grants is a conflict
+            contested = set(await self._pool.step(COLLECT, copy.description, list[str]))
+            self._overwritten |= contested - self._contested
+            self._contested = contested
+            if await self.exposure.check():
+                return Reply()
+            reply = await copy.land(self._files, self._facts, part_of(approval))
+        if not reply.failed:
+            await self._pool.step(LANDED, None, type(None))
+        return replace(reply, text="", notice=lines_of(reply.text, reply.notice, self._take_notice()))
+
+    def _take_notice(self) -> str:
+        start = self._files.roots[0]
+        names = some_of(below(path, start) if within(path, start) else path for path in sorted(self._overwritten))
+        self._overwritten.clear()
+        return f"These were changed by someone else while it ran, and keep that version: {names}." if names else ""
+
+    async def close(self) -> None:
+        self.give_up("it has ended")
+        async with self._turn:
+            await self._stack.aclose()

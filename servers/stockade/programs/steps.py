@@ -1,0 +1,48 @@
+"""What the monitor asks of the workers around a program."""
+
+from msgspec import Struct
+
+from stockade.calls.tool import step
+from stockade.history.steps import Layer, Setup
+from stockade_policy.files import Files
+
+# A `Toolchains` gives its hidden paths, and whether each is a folder.
+SCAN_TOOLCHAIN = step("scan a toolchain", "reads", needs_survey=False)
+SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
+
+# For a live layer.
+FEED = step("feed a layer", "destroys")  # a `Feeding` gives the paths at which the program's version gave way
+PENDING = step("look for changes", "reads", needs_survey=False)  # gives the size of what has not landed
+UNLANDED = step("name the changes", "reads", needs_survey=False)  # gives the names of what has not landed
+COLLECT = step("collect changes", "destroys", needs_survey=False)  # copies them to a `Layer`; gives what cannot land
+LANDED = step("note a landing", "destroys", needs_survey=False)  # what was collected last is no longer pending
+
+
+class Toolchains(Struct, frozen=True):
+    files: Files  # as the program meets them
+    folders: tuple[str, ...]
+    stores: tuple[str, ...]  # among those
+
+
+class Sharing(Struct, frozen=True):
+    files: Files  # as the program meets them
+    paths: tuple[str, ...]
+    rule: str
+
+
+class Shared(Struct, frozen=True):
+    files: tuple[str, ...] = ()  # those that exist, with their companions
+    databases: tuple[str, ...] = ()  # those of SQLite that keep a write-ahead log
+
+
+class LiveSetup(Struct, frozen=True):
+    changes: Setup
+    layer: Layer
+    files: Files  # as its programs meet them
+    views: dict[str, int]  # for each grant, a descriptor of what the programs see there
+    bound: tuple[str, ...]  # files that they get as they are
+
+
+class Feeding(Struct, frozen=True):
+    changed: list[str]
+    lost_track: bool

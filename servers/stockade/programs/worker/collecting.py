@@ -1,0 +1,210 @@
+"""Copying what a running program has changed into a layer of its own, which is then judged and landed like any other.
+
+The program goes on working, so nothing is judged in the layer that it can still change.
+"""
+
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Failure
+from stockade.guards.worker.tree import MAX_DEPTH
+from stockade.history.steps import Layer
+from stockade.history.worker import disk, layer
+from stockade.history.worker.entries import state_from
+from stockade.history.worker.in_use import COMPANIONS, with_companions
+from stockade.programs.worker.ledger import ABSENT, Agreed, Ledger, is_database, is_folder, logs_of, mark_of, status_of
+from stockade_policy.builtin import TRANSIT
+from stockade_policy.paths import below, join, upwards
+
+DATABASE_TRIES = 5
+
+_KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)  # a program's pipes and sockets stay its own
+
+
+class Change(NamedTuple):
+    path: str
+    place: str
+    status: os.stat_result | None  # None if it was deleted
+
+
+class Collector:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._collected: dict[str, tuple[Agreed, os.stat_result | None]] = {}  # each with the status of its copy
+        self._began = 0
+        self._agreed_in: dict[str, list[str]] = {}  # the names that each folder of the layer had
+
+    def changes(self) -> list[Change]:
+        """Each folder comes before what is in it."""
+        found: list[Change] = []
+        self._agreed_in = {}
+        for path, known in self._ledger.agreed.items():
+            if known.own != ABSENT:
+                folder, _, name = path.rpartition("/")
+                self._agreed_in.setdefault(folder, []).append(name)
+        for root, upper in self._ledger.uppers.items():
+            found += self._in_folder(root, upper, is_opaque=False, depth=1)
+        return [change for change in found if change.path not in self._ledger.contested]
+
+    def _in_folder(self, path: str, place: str, *, is_opaque: bool, depth: int) -> Iterator[Change]:
+        try:
+            with disk.Opened(place, disk.LIST) as folder:
+                is_opaque = is_opaque or layer.OPAQUE in os.listxattr(folder)
+                listing = _listing(folder)
+        except OSError as error:
+            if error.errno in disk.NOT_THERE:
+                return
+            raise Failure(f"{one_line(path)} cannot be read in the layer: {error.strerror}.") from None
+        listing = dict.fromkeys(self._agreed_in.get(path, ())) | listing  # one that began here leaves no whiteout
+        if is_opaque and path not in self._ledger.hidden:
+            with suppress(OSError):
+                listing = dict.fromkeys(disk.names_in(path)) | listing
+        for name, status in listing.items():
+            inner, inner_place = join(path, name), join(place, name)
+            if name.startswith(TRANSIT) or _is_companion(place, name):
+                continue
+            if status and stat.S_ISDIR(status.st_mode) and depth <= MAX_DEPTH:
+                if self._is_new_folder(inner, status):
+                    yield Change(inner, inner_place, status)
+                yield from self._in_folder(inner, inner_place, is_opaque=is_opaque, depth=depth + 1)
+                continue
+            if not status and inner in self._ledger.hidden:
+                continue
+            has_logs = f"{name}-wal" in listing or f"{name}-journal" in listing
+            mark = mark_of(inner_place, status, has_logs=has_logs)
+            if (not status or stat.S_IFMT(status.st_mode) in _KINDS) and self._ledger.differs(inner, inner_place, mark):
+                yield Change(inner, inner_place, status)
+
+    def _is_new_folder(self, path: str, status: os.stat_result) -> bool:
+        """Or one with another mode. False for one that is in the layer only for what lies in it."""
+        if known := self._ledger.agreed.get(path):
+            return known.own != (status.st_mode,)
+        host = status_of(path)
+        if path in self._ledger.hidden or (host and host.st_mode == status.st_mode):
+            self._ledger.agreed[path] = Agreed((status.st_mode,), mark_of(path, host))
+            return False
+        return True
+
+    def pending_bytes(self) -> int:
+        return sum(max(layer.BLOCK, each.status.st_size if each.status else 0) for each in self.changes())
+
+    def collect(self, target: Layer) -> list[str]:
+        """Gives the paths that the host has changed while the program has them open."""
+        self._collected = {}
+        self._began = target.started
+        uppers = layer.uppers(target)
+        modes: dict[str, int] = {}  # are set last, since a folder may be closed
+        for root, upper in uppers.items():
+            os.makedirs(upper, 0o700)
+            modes[upper] = os.lstat(root).st_mode
+        for change in self.changes():
+            root = self._ledger.root_of(change.path)
+            copy = join(uppers[root], below(change.path, root))
+            try:
+                self._make_parents(os.path.dirname(change.path), os.path.dirname(copy), modes)
+                self._copy(change, copy, modes)
+            except OSError as error:
+                if (
+                    error.errno not in disk.NOT_THERE
+                ):  # otherwise the program has just moved it, and the next look tells
+                    raise
+        for folder, mode in reversed(modes.items()):
+            os.chmod(folder, stat.S_IMODE(mode))
+        return sorted(self._ledger.contested)
+
+    def _make_parents(self, path: str, copy: str, modes: dict[str, int]) -> None:
+        if copy not in modes:
+            self._make_parents(os.path.dirname(path), os.path.dirname(copy), modes)
+            host = status_of(path)
+            model = host if host and stat.S_ISDIR(host.st_mode) else os.lstat(self._ledger.place_of(path))
+            os.mkdir(copy, 0o700)
+            modes[copy] = model.st_mode
+
+    def _copy(self, change: Change, copy: str, modes: dict[str, int]) -> None:
+        path, place, status = change
+        version = self._ledger.version(place, status)  # before the copy, so that a change during it is seen next time
+        if not status:
+            _whiteout(copy)
+        elif stat.S_ISDIR(status.st_mode):
+            os.mkdir(copy, 0o700)
+            modes[copy] = status.st_mode
+        elif stat.S_ISLNK(status.st_mode):
+            with disk.parent_of(place) as folder:
+                os.symlink(os.readlink(disk.name_of(place), dir_fd=folder), copy)
+        elif not is_database(place):
+            disk.make(copy, state_from(status), place)
+        elif not _copy_database(path, place, copy):
+            return
+        self._collected[path] = version, status_of(copy)
+
+    def landed(self) -> None:
+        """Whatever the landing dropped is not tried again, unless the program changes it again."""
+        agreed = self._ledger.agreed
+        removed_folders = set()
+        for path, (version, copy) in self._collected.items():
+            host = status_of(path)
+            earlier = agreed.get(path)
+            is_accounted_for = not host or host.st_ctime_ns <= self._began or _is_alike(host, copy)
+            agreed[path] = version._replace(host=mark_of(path, host) if is_accounted_for else None)
+            if earlier and is_folder(earlier.own) and not is_folder(version.own):
+                removed_folders.add(path)
+        for path in list(agreed) if removed_folders else ():
+            if not removed_folders.isdisjoint(upwards(os.path.dirname(path))):
+                del agreed[path]
+        self._collected = {}
+
+
+def _listing(folder: int) -> dict[str, os.stat_result | None]:
+    """A whiteout has None."""
+    found: dict[str, os.stat_result | None] = {}
+    for name in os.listdir(folder):
+        with suppress(FileNotFoundError):
+            status = os.lstat(name, dir_fd=folder)
+            found[name] = None if layer.is_whiteout(status) else status
+    return found
+
+
+def _is_companion(folder: str, name: str) -> bool:
+    return name.endswith(COMPANIONS) and is_database(with_companions(join(folder, name))[0])
+
+
+def _is_alike(host: os.stat_result | None, copy: os.stat_result | None) -> bool:
+    if not host or not copy:
+        return host is copy
+    if stat.S_ISREG(host.st_mode):
+        return (host.st_size, host.st_mtime_ns) == (copy.st_size, copy.st_mtime_ns)
+    return stat.S_IFMT(host.st_mode) == stat.S_IFMT(copy.st_mode)
+
+
+def _whiteout(path: str) -> None:
+    os.mknod(path, stat.S_IFCHR, 0)
+
+
+def _copy_database(path: str, place: str, copy: str) -> bool:
+    """As one file, with what was committed. False if the program does not stop writing for long enough."""
+    for _ in range(DATABASE_TRIES):
+        before = mark_of(place, status_of(place))
+        parts = {part: os.lstat(part) for part in (place, *logs_of(place))}
+        for part in parts:
+            with suppress(FileNotFoundError):
+                disk.make(copy + part.removeprefix(place), state_from(parts[part]), part)
+        if mark_of(place, status_of(place)) == before:
+            break
+        for each in with_companions(copy):
+            disk.remove(each)
+    else:
+        return False
+    if len(parts) > 1:
+        with suppress(sqlite3.Error), closing(sqlite3.connect(copy)) as database:
+            database.execute("PRAGMA schema_version")  # opening applies the logs, and closing removes them
+        newest = max(status.st_mtime_ns for status in parts.values())
+        os.utime(copy, ns=(newest, newest))
+    for ending in COMPANIONS:
+        if not os.path.lexists(copy + ending) and os.path.lexists(path + ending):
+            _whiteout(copy + ending)
+    return True

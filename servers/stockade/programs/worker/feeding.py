@@ -1,0 +1,242 @@
+"""Bringing what has changed in the grants into a live layer.
+
+An overlay does not follow changes to what lies below it, and tells no file watcher of them. So each change is made
+again through the overlay. The program controls that tree: no link in it is followed.
+"""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from stockade.guards.worker.links import in_dependency_folder
+from stockade.guards.worker.tree import MAX_DEPTH
+from stockade.history.worker import disk
+from stockade.history.worker.in_use import is_in_use, with_companions
+from stockade.programs.steps import Feeding, LiveSetup
+from stockade.programs.worker.ledger import SETTLED_NS, Ledger, database_of, is_database, mark_of, status_of
+from stockade.worker.syscalls import open_beneath
+from stockade_policy.builtin import TRANSIT
+from stockade_policy.files import Files
+from stockade_policy.model import MB
+from stockade_policy.paths import below, join
+
+MAX_ANNOUNCED = 8 * MB  # a larger file that the program sees already is not copied only to tell its watcher
+NEVER = 1 << 63
+
+_SOURCE = os.O_RDONLY | os.O_NONBLOCK
+
+
+class Feeder:
+    def __init__(self, setup: LiveSetup, ledger: Ledger) -> None:
+        self._views = setup.views
+        self._bound = set(setup.bound)
+        self._ledger = ledger
+        self._files = setup.files
+        self._started = ledger.layer.started - SETTLED_NS
+        self._fed_until = self._started
+        self._overwritten: list[str] = []
+        self._failed: set[str] = set()
+
+    def feed(self, files: Files, feeding: Feeding) -> list[str]:
+        """Gives the paths at which a change of the program's has given way."""
+        self._files = files
+        self._overwritten = []
+        began = time.time_ns() - SETTLED_NS
+        paths = sorted({*feeding.changed, *self._ledger.contested, *self._failed})
+        self._failed = set()
+        gone = {path for path in paths if not status_of(path)}
+        for path in (*sorted(gone, reverse=True), *(path for path in paths if path not in gone)):
+            self._entry(path, self._started, NEVER)
+        for root in self._views if feeding.lost_track else ():
+            self._contents(root, self._fed_until, 0)
+        self._fed_until = began
+        return self._overwritten
+
+    @contextmanager
+    def _in_view(self, folder: str) -> Iterator[int]:
+        root = self._ledger.root_of(folder)
+        fd = open_beneath(self._views[root], below(folder, root) or ".", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _seen(self, path: str) -> os.stat_result | None:
+        with suppress(OSError), self._in_view(os.path.dirname(path)) as folder:
+            return os.lstat(disk.name_of(path), dir_fd=folder)
+        return None
+
+    def _entry(self, path: str, since: int, inner_since: int, depth: int = 0) -> None:
+        """A change from `since` on is made again even if it shows already. In a folder, from `inner_since` on."""
+        if depth > MAX_DEPTH or path in self._views or not self._ledger.root_of(path):
+            return
+        path = min(database_of(path), self._database_in_layer(path), key=len)
+        host = status_of(path)
+        either = host or self._seen(path)
+        if path in self._bound or self._files.denial_for(path, "read", not either or not stat.S_ISREG(either.st_mode)):
+            return
+        try:
+            if host and stat.S_ISDIR(host.st_mode):
+                self._folder(path, host, since)
+                self._contents(path, inner_since, depth)
+            else:
+                self._other(path, host, since, depth)
+        except OSError:  # the program has closed or moved a folder, or the disk is full
+            self._failed.add(path)
+
+    def _database_in_layer(self, path: str) -> str:
+        place = self._ledger.place_of(path)
+        return path if database_of(place) == place else with_companions(path)[0]
+
+    def _contents(self, path: str, since: int, depth: int) -> None:
+        names: set[str] = set()
+        with suppress(OSError):
+            names.update(disk.names_in(path))
+        with suppress(OSError), self._in_view(path) as folder:
+            names.update(os.listdir(folder))
+        for name in names:
+            self._entry(join(path, name), since, since, depth + 1)
+
+    def _folder(self, path: str, host: os.stat_result, since: int) -> None:
+        known = self._ledger.agreed.get(path)
+        if known and known.host == mark_of(path, host):
+            return
+        seen = self._seen(path)
+        is_there = bool(seen and stat.S_ISDIR(seen.st_mode))
+        is_news = host.st_ctime_ns >= since and not in_dependency_folder(self._files, path)
+        is_old = host.st_ctime_ns < self._started
+        if not known and ((is_there and not is_news) or (is_old and self._is_programs(path))):
+            return
+        with self._parent(path) as parent:
+            name = disk.name_of(path)
+            if seen and not is_there:
+                self._give_way(path)
+                os.unlink(name, dir_fd=parent)
+            if not is_there:
+                os.mkdir(name, 0o700, dir_fd=parent)
+            with self._in_view(path) as folder:
+                os.fchmod(folder, stat.S_IMODE(host.st_mode))
+            _announce(parent)
+        self._ledger.agree(path, mark_of(path, host))
+
+    def _other(self, path: str, host: os.stat_result | None, since: int, depth: int) -> None:
+        """A file, a link or nothing."""
+        ledger = self._ledger
+        known = ledger.agreed.get(path)
+        mark = mark_of(path, host)
+        if known and known.host == mark:
+            return
+        if host and not stat.S_ISREG(host.st_mode) and not stat.S_ISLNK(host.st_mode):
+            return
+        seen = self._seen(path)
+        place = ledger.place_of(path)
+        if not known and self._needs_nothing(path, place, host, seen, since):
+            return
+        if is_in_use(place):
+            ledger.contested.add(path)
+            return
+        ledger.contested.discard(path)
+        if seen and stat.S_ISDIR(seen.st_mode):
+            if not self._remove_folder(path, depth):
+                return
+            seen = None
+        self._give_way(path)
+        companions = with_companions(path)[1:] if is_database(path) or is_database(place) else []
+        for companion in companions:
+            self._write(companion, status_of(companion), self._seen(companion), in_place=False)
+        was = known.host if known else seen and mark_of(path, seen, has_logs=False)
+        is_same_file = bool(host and was and was[:2] == (host.st_mode, host.st_ino))
+        self._write(path, host, seen, in_place=is_same_file)
+        ledger.agree(path, mark)
+
+    def _needs_nothing(
+        self, path: str, place: str, host: os.stat_result | None, seen: os.stat_result | None, since: int
+    ) -> bool:
+        """For a path that the two sides have not agreed on before."""
+        if self._is_programs(path):
+            return host.st_ctime_ns < self._started if host else not _was_copied_up(place)
+        if not host or not seen:
+            if not host and not seen and since != NEVER:  # a watcher may have listed its name
+                with suppress(OSError), self._in_view(os.path.dirname(path)) as parent:
+                    _announce(parent)
+            return host is seen
+        if (host.st_ino, host.st_ctime_ns) != (seen.st_ino, seen.st_ctime_ns):
+            return False
+        return host.st_ctime_ns < since or host.st_size > MAX_ANNOUNCED or in_dependency_folder(self._files, path)
+
+    def _is_programs(self, path: str) -> bool:
+        """Whether the program has written or deleted the path, or has replaced a folder above it."""
+        return os.path.lexists(self._ledger.place_of(path)) or self._ledger.is_cut_off(path)
+
+    def _give_way(self, path: str) -> None:
+        place = self._ledger.place_of(path)
+        status = status_of(place)
+        if status and self._ledger.differs(path, place, mark_of(place, status)):
+            self._overwritten.append(path)
+
+    def _remove_folder(self, path: str, depth: int) -> bool:
+        """False if it holds something of the program's. It then lands as a new folder."""
+        self._contents(path, NEVER, depth)
+        self._ledger.agreed.pop(path, None)
+        with suppress(OSError), self._in_view(os.path.dirname(path)) as parent:
+            os.rmdir(disk.name_of(path), dir_fd=parent)
+            return True
+        return False
+
+    @contextmanager
+    def _parent(self, path: str) -> Iterator[int]:
+        """It is made again if the program has removed it."""
+        folder = os.path.dirname(path)
+        if folder not in self._views and not self._seen(folder):
+            with self._parent(folder) as above:
+                os.mkdir(disk.name_of(folder), stat.S_IMODE(os.lstat(folder).st_mode), dir_fd=above)
+        with self._in_view(folder) as fd:
+            yield fd
+
+    def _write(self, path: str, host: os.stat_result | None, seen: os.stat_result | None, *, in_place: bool) -> None:
+        """In place or by a rename, as on the host: a program may follow the file, or have the old one mapped."""
+        if not host and not seen:
+            return
+        name = disk.name_of(path)
+        with self._parent(path) as parent:
+            if not host:
+                os.unlink(name, dir_fd=parent)
+            elif in_place and seen and stat.S_ISREG(seen.st_mode) and seen.st_mode & stat.S_IWUSR:
+                _copy(path, host, parent, name, 0)
+            else:
+                draft = TRANSIT + os.urandom(8).hex()
+                try:
+                    if stat.S_ISLNK(host.st_mode):
+                        os.symlink(os.readlink(path), draft, dir_fd=parent)
+                    else:
+                        _copy(path, host, parent, draft, os.O_CREAT | os.O_EXCL)
+                    os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+                finally:
+                    with suppress(FileNotFoundError):
+                        os.unlink(draft, dir_fd=parent)
+
+
+def _copy(source: str, host: os.stat_result, folder: int, name: str, flags: int) -> None:
+    with ExitStack() as stack:
+        original = stack.enter_context(disk.Opened(source, _SOURCE))
+        copy = os.open(name, flags | os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+        stack.callback(os.close, copy)
+        disk.copy_content(original, copy)
+        os.ftruncate(copy, os.lseek(copy, 0, os.SEEK_CUR))
+        os.fchmod(copy, host.st_mode & 0o777)
+        os.utime(copy, ns=(host.st_atime_ns, host.st_mtime_ns))
+
+
+def _announce(folder: int) -> None:
+    """Makes a watcher list the folder again."""
+    name = TRANSIT + os.urandom(8).hex()
+    os.mknod(name, dir_fd=folder)
+    os.unlink(name, dir_fd=folder)
+
+
+def _was_copied_up(place: str) -> bool:
+    with suppress(OSError):
+        return "user.overlay.origin" in os.listxattr(place, follow_symlinks=False)
+    return False

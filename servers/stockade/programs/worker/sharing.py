@@ -1,0 +1,50 @@
+"""Files that a program gets as they are, so that it can use them together with the person's own processes."""
+
+import os
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Denied, require
+from stockade.history.worker import disk
+from stockade.history.worker.in_use import with_companions
+from stockade.programs.steps import Shared
+from stockade_policy.decision import deny
+from stockade_policy.files import Files, decide_path
+
+SQLITE_HEADER = b"SQLite format 3\0"
+_WITH_WRITE_AHEAD_LOG = b"\2\2"  # at byte 18
+
+
+def header_of(path: str) -> bytes:
+    with disk.Opened(path, os.O_RDONLY | os.O_NONBLOCK) as fd:
+        return os.read(fd, 20)
+
+
+def _is_file(files: Files, path: str, rule: str) -> bool:
+    """False if nothing is there: the program then makes it in its layer."""
+    if not os.path.lexists(path):
+        return False
+    state = disk.state_of(path)
+    if not state or state.kind != "file":
+        reason = f"{one_line(path)} is not a file, or a link leads to it"
+        raise Denied(deny(rule, reason, "The user can name the file itself."))
+    require(decide_path(files, path, "write"))
+    return True
+
+
+def share(files: Files, paths: tuple[str, ...], rule: str) -> Shared:
+    bound: list[str] = []
+    databases = []
+    for path in paths:
+        if not _is_file(files, path, rule):
+            continue
+        header = header_of(path)
+        if header.startswith(SQLITE_HEADER) and header[18:] == _WITH_WRITE_AHEAD_LOG:
+            databases.append(path)
+            for ending in ("-wal", "-shm"):  # made in the layer, they would be the program's alone
+                require(decide_path(files, path + ending, "write"))
+                with disk.Opened(
+                    path + ending, os.O_RDONLY | os.O_NONBLOCK | os.O_CREAT, os.stat(path).st_mode & 0o666
+                ):
+                    pass
+        bound += [each for each in with_companions(path) if _is_file(files, each, rule)]
+    return Shared(tuple(dict.fromkeys(bound)), tuple(databases))

@@ -1,0 +1,259 @@
+"""A job's layer follows the project, and what the job writes lands while it runs."""
+
+import os
+import signal
+import socket
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from repos import Repo
+from support import (
+    OLD_BWRAP,
+    as_ordinary_user,
+    begin,
+    bwrap_that,
+    eventually,
+    free_port,
+    plant,
+    stockade,
+    tree_of,
+    until_printed,
+    write_policy,
+)
+
+PYTHON = {"arguments": "any", "write": "staged"}
+# Runs each piece of Python that comes to its port.
+OBEY = """
+import contextlib, ctypes, io, os, socket, sqlite3, struct, sys, traceback
+server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+libc = ctypes.CDLL(None)
+queue = libc.inotify_init1(os.O_NONBLOCK)
+def watch(*paths):
+    for path in paths:
+        assert libc.inotify_add_watch(queue, path.encode(), 0x2 | 0x40 | 0x80 | 0x100 | 0x200) > 0
+heard = b""
+def has_heard(name):
+    global heard
+    with contextlib.suppress(BlockingIOError):
+        heard += os.read(queue, 1 << 20)
+    return name.encode() in heard
+def tree():
+    return {os.path.join(top, name)[2:]: open(os.path.join(top, name)).read()
+            for top, _, names in os.walk(".") for name in names}
+print("ready", flush=True)
+while True:
+    connection = server.accept()[0]
+    out = io.StringIO()
+    with contextlib.redirect_stdout(out):
+        try:
+            exec(connection.makefile().read())
+        except Exception:
+            traceback.print_exc(file=out)
+    connection.sendall(out.getvalue().encode())
+    connection.close()
+"""
+
+
+class Live:
+    """A server with a job that does what the test tells it."""
+
+    def __init__(self, start, folder, rule=None, programs=None, env=None, as_user=False, **keys):
+        self.repo = Repo(folder / "project")
+        self.project = plant(self.repo.path, {".env": "KEY=secret"})
+        self.port = free_port()
+        programs = {"python3": PYTHON | {"ports": [self.port]} | (rule or {}), **(programs or {})}
+        keys = {"filesystem": {}, "git": {}, "command": {"programs": programs}, **keys}
+        self.policy = write_policy(folder, files={"write": [self.project]}, **keys)
+        self.env = {"HOME": str(folder), **(env or {})}
+        self.start, self.folder, self.as_user = start, folder, as_user
+
+    def begin(self):
+        self.prefix = as_ordinary_user(self.folder) if self.as_user else ()
+        self.before = tree_of(self.project)
+        self.session = self.start("serve", "--policy", self.policy, env=self.env, prefix=self.prefix)
+        self.session.timeout = 120
+        self.job = begin(self.session, "python3", "-c", OBEY, str(self.port))
+        until_printed(self.session, self.job, "ready")
+        return self
+
+    def do(self, code):
+        with socket.create_connection(("127.0.0.1", self.port)) as connection:
+            connection.sendall(code.encode())
+            connection.shutdown(socket.SHUT_WR)
+            said = connection.makefile().read().strip()
+        return said
+
+    def sees(self, expression, value):
+        eventually(lambda: self.do(f"print(repr({expression}))") == repr(value))
+
+    def ok(self, tool, **arguments):
+        result = self.session.call(tool, **arguments)
+        assert not result.failed, (result.blocks, self.session.stderr)
+        return result
+
+    def cli(self, *words):
+        done = stockade(*words, "--policy", self.policy, env=self.env, prefix=self.prefix)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def files(self):
+        found = tree_of(self.project).items()
+        return {name: text.decode() for name, (_, text) in found if isinstance(text, bytes) and name != ".env"}
+
+
+@pytest.fixture
+def live(start, tmp_path):
+    return lambda **options: Live(start, tmp_path, **options)
+
+
+@pytest.mark.parametrize("how", ["plain", "write: true", "no write", "ordinary user", "old bubblewrap"])
+def test_a_job_sees_each_kind_of_edit_and_its_watcher_fires(live, tmp_path, how):
+    rule = {"write": {"write: true": True, "no write": False}.get(how, "staged")}
+    env = bwrap_that(tmp_path, OLD_BWRAP) if how == "old bubblewrap" else None
+    job = live(rule=rule, env=env, as_user=how == "ordinary user")
+    project = plant(job.project, dict.fromkeys(("saved", "edited", "gone", "d/in", "swap/in", "agents"), "old"))
+    job.begin()
+    assert not job.do("watch('.'); tree(); os.path.exists('new'); os.path.exists('fresh/deep/x')")
+    job.ok("write_file", path="agents", content="new")
+    (project / "edited").write_text("longer than it was")
+    plant(project, {"draft": "new", "new": "new", "fresh/deep/x": "new"})
+    (project / "draft").rename(project / "saved")
+    (project / "gone").unlink()
+    (project / "d").rename(project / "moved")
+    (project / "swap/in").unlink()
+    (project / "swap").rmdir()
+    (project / "swap").write_text("a file now")
+    job.sees("sorted(tree().items())", sorted(job.files().items()))
+    for name in ("agents", "edited", "saved", "new", "fresh", "gone"):
+        job.sees(f"has_heard('{name}')", True)
+    (project / "edited").write_text("2")
+    (project / "gone").write_text("back")
+    job.sees("open('edited').read() + open('gone').read()", "2back")
+    ended = job.ok("stop_job", job=job.job)
+    assert ended.notice == "It was stopped: stop_job was called."  # what was fed to it is no change of its own
+    assert job.cli("changes").count("run_command") == 0
+
+
+def test_what_a_job_writes_lands_when_a_call_needs_it(live, start):
+    job = live()
+    plant(job.project, {"old/in": "", "replaced/a": "a", "replaced/b": "b"})
+    job.begin()
+    job.do("os.makedirs('dist/js'); open('dist/js/a', 'w').write('1'); open('dist/b', 'w'); os.remove('old/in')")
+    assert not (job.project / "dist").exists()
+    assert job.ok("read_text_file", path="dist/js/a").text == "1" and not (job.project / "old/in").exists()
+    assert "The program added dist/ (2 files)" in job.ok("job_output", job=job.job).notice
+
+    job.do("open('dist/js/a', 'w').write('2'); os.remove('dist/b')")
+    other = start("filesystem", "--policy", job.policy, env=job.env)
+    assert other.call("read_text_file", path="dist/js/a").text == "2" and not (job.project / "dist/b").exists()
+
+    job.do("import shutil; shutil.rmtree('dist'); shutil.rmtree('replaced'); os.mkdir('replaced')")
+    job.do("open('replaced/a', 'w').write('new'); open('.envrc', 'w'); open('.git/config', 'w'); os.mkfifo('pipe')")
+    assert "replaced" in job.cli("changes")
+    assert not (job.project / "dist").exists() and os.listdir(job.project / "replaced") == ["a"]
+    assert "dropped: .envrc" in job.ok("job_output", job=job.job).notice
+    job.ok("list_directory", path=".")
+    assert not job.ok("job_output", job=job.job).notice  # it is said once
+
+    job.do("open('last', 'w')")
+    assert "The program added last." in job.ok("stop_job", job=job.job).notice
+    job.cli("undo", "--since", "1h", "--yes")
+    assert tree_of(job.project) == job.before
+
+
+def test_the_persons_version_wins_over_one_that_has_not_landed(live):
+    job = live().begin()
+    job.do("open('a.txt', 'w').write('job'); log = open('log', 'w'); log.write('job'); log.flush()")
+    plant(job.project, {"a.txt": "mine", "log": "mine"})
+    job.sees("open('a.txt').read()", "mine")
+    assert job.do("print(open('log').read())") == "job"  # it has that one open
+    assert job.ok("read_text_file", path="log").text == "mine"
+    job.do("log.close()")
+    assert "keep that version: a.txt" in job.ok("stop_job", job=job.job).notice
+    assert job.files()["a.txt"] == job.files()["log"] == "mine"
+
+
+def test_a_link_in_a_jobs_layer_leads_no_edit_elsewhere(live, tmp_path):
+    job = live()
+    plant(job.project, {"d/file": "old"})
+    target = plant(job.project, {".husky/file": "protected"}) / ".husky"
+    job.begin()
+    job.do(f"os.remove('d/file'); os.rmdir('d'); os.symlink('{target}', 'd')")
+    plant(job.project, {"d/file": "new", "later": "x"})
+    job.sees("os.path.exists('later')", True)
+    assert (target / "file").read_text() == "protected" == job.do("print(open('.husky/file').read())")
+
+
+@pytest.mark.parametrize("mode", ["wal", "delete"])
+def test_a_command_shares_a_database_with_a_job_of_equal_rights(live, mode):
+    job = live(programs={"python3 -I": PYTHON, "python3 -S": PYTHON | {"env": {"MORE": "rights"}}})
+    with closing(sqlite3.connect(job.project / "dev.db")) as database:
+        database.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE t (x); INSERT INTO t VALUES (1)")
+    job.begin()
+    assert not job.do("db = sqlite3.connect('dev.db', isolation_level=None); db.execute('INSERT INTO t VALUES (2)')")
+
+    def run(flag, sql):
+        code = f"import sqlite3; print(sqlite3.connect('dev.db', isolation_level=None).execute('{sql}').fetchall())"
+        return job.ok("run_command", command=["python3", flag, "-c", code])
+
+    def rows():
+        with closing(sqlite3.connect(job.project / "dev.db")) as database:
+            return [x for (x,) in database.execute("SELECT x FROM t")]
+
+    assert "changed dev.db" in run("-I", "INSERT INTO t VALUES (3)").notice
+    assert rows() == [1, 2, 3] and not (job.project / "dev.db-wal").exists()
+    job.do("db.execute('INSERT INTO t VALUES (4)'); db.execute('BEGIN'); db.execute('INSERT INTO t VALUES (99)')")
+    assert "[(1,), (2,), (3,), (4,)]" in run("-S", "SELECT x FROM t").text
+    job.do("db.execute('ROLLBACK'); db.execute('INSERT INTO t VALUES (5)')")
+    assert "someone else" not in job.ok("stop_job", job=job.job).notice
+    assert rows() == [1, 2, 3, 4, 5]
+    job.cli("undo", "--since", "1h", "--yes")
+    assert tree_of(job.project) == job.before
+
+
+def test_a_program_with_more_rights_does_not_meet_what_a_job_could_not_land(live):
+    job = live(programs={"cat": PYTHON, "head": PYTHON | {"network": ["localhost:9"]}})
+    plant(job.project, {".envrc": "the person's"})
+    job.begin()
+    job.do("open('.envrc', 'w').write('planted')")
+    assert "planted" in job.ok("run_command", command=["cat", ".envrc"]).text
+    assert "the person's" in job.ok("run_command", command=["head", ".envrc"]).text
+
+
+def test_a_job_goes_on_beside_git_and_a_new_work_tree(live):
+    job = live()
+    job.repo.branch("other", {"a.txt": "other", "only/there": "x"})
+    job.begin()
+    job.do("tree(); open('mine', 'w').write('x')")
+    job.ok("git_worktree", repo_path=".", action="add", path=".worktrees/x")
+    job.ok("git_checkout", repo_path=".", branch_name="other")
+    job.sees("open('a.txt').read() + open('only/there').read()", "otherx")
+    assert job.ok("job_output", job=job.job).text == "Still running" and (job.project / "mine").exists()
+
+
+def test_only_what_has_not_landed_counts_towards_a_jobs_limit(live):
+    job = live(limits={"layer_bytes": "1MB"}).begin()
+    for name in "abc":
+        job.do(f"open('{name}', 'w').write('x' * 700_000)")
+        job.ok("get_file_info", path=name)
+    job.do("open('d', 'w').write('x' * 700_000); open('e', 'w').write('x' * 700_000)")
+    assert "limits.layer_bytes" in job.session.call("job_output", job=job.job, wait=30).notice
+    assert not (job.project / "e").exists()
+
+
+def test_a_job_keeps_up_when_more_changes_than_the_queue_holds(live):
+    job = live().begin()
+    job.do("tree()")
+    os.kill(job.session.process.pid, signal.SIGSTOP)
+    most = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+    for _ in range(most):
+        (job.project / "flood").touch()
+        (job.project / "flood").unlink()
+    plant(job.project, {"draft": "after the flood"})
+    (job.project / "draft").rename(job.project / "a.txt")
+    (job.project / "src/b.py").unlink()
+    os.kill(job.session.process.pid, signal.SIGCONT)
+    job.sees("(open('a.txt').read(), os.path.exists('src/b.py'))", ("after the flood", False))
