@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -87,7 +87,10 @@ class Live:
         return said
 
     def sees(self, expression, value):
-        eventually(lambda: self.do(f"print(repr({expression}))") == repr(value))
+        with suppress(AssertionError):
+            eventually(lambda: self.do(f"print(repr({expression}))") == repr(value))
+            return
+        assert self.do(f"print(repr({expression}))") == repr(value)
 
     def ok(self, tool, **arguments):
         result = self.session.call(tool, **arguments)

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 
 from stockade.calls.text import some_of
 from stockade.calls.tool import Denied, Failure
-from stockade.guards.facts import with_facts
+from stockade.guards.facts import for_program, holds_revealed, with_facts
 from stockade.guards.steps import Update
 from stockade.monitor.watcher import Watcher
 from stockade_policy.builtin import TRANSIT
@@ -38,7 +38,8 @@ class Exposure:
         """Make it right after the survey by which the sandbox is made."""
         self._watcher = watcher
         self._files = files
-        self._covered = {*watcher.found.hidden, *watcher.found.closed}
+        found = for_program(watcher.found, files)
+        self._covered = {*found.hidden, *found.closed}
         self._masks: dict[str, int] = {}
         self._over = asyncio.Event()
         self.cause = asyncio.Future[str]()
@@ -104,7 +105,7 @@ def _may_hold_secret(files: Files, path: str, is_dir: bool) -> bool:
     """Not the `.git` of a new work tree, which only names a folder, nor another call's change on its way."""
     if f"/{TRANSIT}" in path or (path.endswith("/.git") and not is_dir):
         return False
-    return bool(files.denial_for(path, "read", is_dir))
+    return bool(files.denial_for(path, "read", is_dir)) and not (is_dir and holds_revealed(files, path))
 
 
 async def exposed_programs_gone() -> None:
