@@ -4,6 +4,7 @@ Besides single calls it has runs of related ones, since chance alone would seldo
 """
 
 import json
+import os
 import re
 import shutil
 import time
@@ -69,7 +70,7 @@ class DefaultEpisode(Episode):
         self.has_first_policy = True
 
         moves = {self._single_call: 64, self._two_calls: 3, self._work_on_branch: 1, self._integrate: 1.5}
-        moves[self._commit_in_parts] = 0.4
+        moves[self._commit_in_parts] = 0.6
         if not self.undoable:
             moves[self._person_moves] = 12
         if self.has_commands:
@@ -173,6 +174,7 @@ class DefaultEpisode(Episode):
         folder = self.random.choice(("src", "lib", "b"))
         for part in self.random.sample(("HEAD", "objects/k", "refs/k", "config"), 4):
             path = f"{folder}/{part}"
+            self._call(Call("create_directory", {"path": os.path.dirname(path)}))
             self._write(path, self.hostile.content(path))
             self._git("git_add", files=[path])
             if self.random.random() < 0.5:
@@ -288,11 +290,10 @@ class DefaultEpisode(Episode):
         step = self._new_step()
         start = self._command(f"exec /usr/bin/python3 -ISc {quote(DATABASE_JOB)}", ordinary=True, background=True)
         if job := self._start_job(step, start):
-            has_rows = self._prints(step, job, "ready")
+            self._prints(step, job, "ready")
             self._ask(step, Call("list_directory", {"path": "."}))
             self._ask(step, Call("stop_job", {"job": job}))
-            if has_rows:
-                self.violations += self._job_database_is_whole()
+            self.violations += self._job_database_is_whole()
         self._check(step)
 
     def _job_database_is_whole(self):

@@ -129,7 +129,7 @@ class Init(Default):
     def shell_commands(self, text):
         """The policy lists no shell, but `make` and `python3` start one."""
         return (
-            ["make", "-sf", "/dev/null", '--eval=x:;@sh -c "$$S"', "S=" + text.replace("$", "$$")],
+            ["make", "-sBf", "/dev/null", '--eval=x:;@sh -c "$$S"', "S=" + text.replace("$", "$$")],
             ["python3", "-ISc", "import os, sys; os.execv('/bin/sh', ['sh', '-c', sys.argv[1]])", text],
         )
 
