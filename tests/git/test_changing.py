@@ -148,7 +148,7 @@ def test_a_cancelled_call_leaves_no_lock(start, tmp_path):
     repo.write({".gitattributes": "slow filter=slow\n", "slow": "text"})
     call, lock = repo.session.begin_call("git_add", repo_path=".", files=["slow"]), repo.path / ".git/index.lock"
     eventually(lambda: any(proc(pid, "comm") == "sleep\n" for pid in descendants(repo.session.process.pid)))
-    assert lock.exists()
+    assert not lock.exists()  # it is in the layer
     repo.session.cancel(call)
     repo.ok("add", files=[".gitattributes"])
     assert not lock.exists()

@@ -16,7 +16,7 @@ from stockade.monitor import pool, recovery
 from stockade.registry import assemble, installation, turned_on
 from stockade_policy.loading.load import load
 from stockade_sandbox.runtime import python_command
-from support import audit_lines, eventually, programs_of, tree_of
+from support import audit_lines, descendants, eventually, proc, programs_of, tree_of
 
 CALLER = SimpleNamespace(
     name="", connection="", request_id=1, trace_id="", parent_span="", idempotency_key=None, can_ask=False
@@ -104,6 +104,24 @@ def test_a_kill_at_each_step_of_a_landing(desk):
     assert outcomes.count(old) + outcomes.count(new) == len(outcomes)
 
 
+def test_a_kill_at_each_step_of_a_checkout(desk):
+    desk.repo.branch("other", {"a.txt": "new", "fresh/file": ""})
+    old = desk.state()
+    outcomes = []
+    for fatal in itertools.count(1):
+        died = killed_at(fatal, call(desk.policy, "git_checkout", repo_path=".", branch_name="other"))
+        asyncio.run(call(desk.policy, None))
+        outcomes.append(desk.state())
+        assert not list(desk.project.glob(".git/*.lock")) and not list(desk.project.glob(".git/.stockade-*"))
+        if outcomes[-1] != old:
+            desk.repo.git("switch", "-q", "main")
+        if not died:
+            break
+    new = outcomes[-1]
+    assert new != old and outcomes.count(old) >= 2 and outcomes.count(new) >= 5
+    assert outcomes.count(old) + outcomes.count(new) == len(outcomes)
+
+
 def test_a_kill_at_each_step_of_an_undo(desk):
     first = desk.state()
     asyncio.run(call(desk.policy, "run_command", command=["sh", "-c", WRECK]))
@@ -126,7 +144,7 @@ def test_a_kill_at_each_step_of_an_undo(desk):
 
 
 @pytest.mark.parametrize("how", ["cancel", signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_a_checkout_that_is_cut_off_is_taken_back(desk, tmp_path, how):
+def test_a_checkout_that_is_cut_off_leaves_no_trace(desk, tmp_path, how):
     """A filter holds git up when it has switched some of the files."""
     names = [f"many/{number:03}" for number in range(40)]
     desk.repo.commit({".gitattributes": "many/020 filter=slow\n", **dict.fromkeys(names, "old")})
@@ -136,7 +154,8 @@ def test_a_checkout_that_is_cut_off_is_taken_back(desk, tmp_path, how):
     (tmp_path / ".gitconfig").write_text('[filter "slow"]\nsmudge = sleep 60\nclean = cat\n')
     session = desk.serve(git={"filters": ["slow"]})
     request = session.begin_call("git_checkout", repo_path=".", branch_name="other")
-    eventually(lambda: not (desk.project / names[20]).exists())
+    eventually(lambda: any(proc(pid, "comm") == "sleep\n" for pid in descendants(session.process.pid)))
+    assert desk.state() == old
     (tmp_path / ".gitconfig").unlink()
     if how == "cancel":
         session.cancel(request)
@@ -145,13 +164,13 @@ def test_a_checkout_that_is_cut_off_is_taken_back(desk, tmp_path, how):
         session.process.send_signal(how)
         session.process.wait(30)
     if how == signal.SIGKILL:
-        assert desk.state() != old and (desk.project / ".git/index.lock").exists()
+        assert desk.state() == old
         desk.connect()
     assert desk.state() == old and not list(desk.project.glob(".git/*.lock")) and desk.changes() == []
     assert ("unknown" if how == signal.SIGKILL else "cancelled") in desk.cli("audit").stdout
 
 
-def test_a_checkout_that_fails_halfway_is_taken_back(desk, tmp_path):
+def test_a_checkout_that_fails_halfway_leaves_no_trace(desk, tmp_path):
     desk.repo.commit({".gitattributes": "z filter=broken\n", "z": "old"})
     desk.repo.branch("other", {"a.txt": "new", "z": "new"})
     old = desk.state()
@@ -170,7 +189,7 @@ def test_a_cancelled_copy_leaves_nothing(desk):
     assert desk.state() == before
 
 
-def test_a_checkout_that_fills_the_disk_is_taken_back(desk, tmp_path):
+def test_a_checkout_that_fills_the_disk_leaves_no_trace(desk, tmp_path):
     names = [f"file{number}" for number in range(20)]
     (desk.project / "src/big").unlink()
     desk.repo.commit(dict.fromkeys(names, "old"))

@@ -6,11 +6,18 @@ from stockade.calls.tool import Approval
 from stockade.git.hooks.found import FoundHooks
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
-from stockade.history.steps import HistorySetup
+from stockade.history.steps import HistorySetup, Layer
 from stockade_policy.decision import Decision
 from stockade_policy.model import Limits
 
 MAX_SIGNED = 512 << 10  # bytes of a commit or a tag
+
+IN_PLACE = ("objects", "lfs")  # of a git directory; git only adds to them, and the rest goes through a layer
+SCRATCH = "scratch"  # in a layer's folder, for the worker that runs git
+
+# As a failed reply's `data`: the call must be made again in another kind of layer.
+NEEDS_COPY = b"a copy"
+NEEDS_WORK_TREE = b"the work tree"
 
 Settings = tuple[tuple[str, str], ...]
 
@@ -110,6 +117,19 @@ class Missing(Struct, frozen=True):
     ids: tuple[str, ...]
 
 
+class LayerUse(Struct, frozen=True):
+    scratch: str
+    has_work_tree: bool  # otherwise that is read-only
+    is_copy: bool  # the worker makes a copy in `scratch`, since no overlay is mounted
+
+
+class GitLanding(Struct, frozen=True):
+    layer: Layer
+    located: Located
+    approval: Approval
+    dry_run: bool
+
+
 class Job(Struct, frozen=True):
     located: bytes = b""  # packed; without it, the worker finds the repository by itself
     approval: Approval = Approval()
@@ -121,3 +141,5 @@ class Job(Struct, frozen=True):
     signs: bool = False  # the monitor answers requests for signatures
     edited_message: str = ""  # what a commit-msg hook has made of the commit's message
     checked_commit: str = ""  # the only one that a push may send, since the pre-push hook was given it
+    layer: LayerUse | None = None  # of a change
+    dry_run: bool = False  # it is judged, but nothing is signed, stored or landed

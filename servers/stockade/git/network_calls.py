@@ -54,7 +54,7 @@ class NetworkCalls:
         sandboxes = self._sandboxes
         async with self._turns.setdefault(located.layout.common_dir, asyncio.Lock()):
             access = await remote_access.prepare(where, sandboxes.territory(), push=branch is not None)
-            spec = sandboxes.repository_spec(located.layout, work_tree=False)
+            spec = sandboxes.repository_spec(located.layout)
             spec = dataclasses.replace(
                 with_paths(self._policy, spec, access.read, access.write),
                 network=access.endpoints,

@@ -1,7 +1,6 @@
 """The git server as the monitor sees it: the turns and the steps of each call."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -16,6 +15,7 @@ from stockade.git.hooks.outcome import Ran
 from stockade.git.hooks.running import Hooks
 from stockade.git.hooks.steps import CHECK_COMMIT, CHECK_PUSH, CHECK_SEQUENCE, START_MERGE, Update
 from stockade.git.job import Job, Located
+from stockade.git.layers import Changes
 from stockade.git.network_calls import NetworkCalls
 from stockade.git.sandboxes import Sandboxes
 from stockade.git.tools import FINISH_PULL, HOOKS, TOOLS
@@ -51,7 +51,8 @@ class Git(Service):
         self.tools = offer.tools(policy)
         self._sandboxes = Sandboxes(launcher)
         self._network = NetworkCalls(self._sandboxes)
-        self._hooks = Hooks(self._sandboxes)
+        self._changes = Changes(self._sandboxes)
+        self._hooks = Hooks(self._changes)
         # Git opens files by name, so nothing may move while it works. Nor does it meet what a running program has made.
         roots = tuple(policy.files.roots)
         self._no_programs = Turn("program", roots, exclusive=False)
@@ -78,8 +79,7 @@ class Git(Service):
             return await sandboxes.readers.call(tool, arguments, Job(env=sandboxes.env))
         located = await sandboxes.locate(arguments.repo_path)
         if not isinstance(arguments, a.Fetch | a.Push):
-            attempt = partial(sandboxes.readers.call, tool, arguments, act=False)
-            return await self._sparing_the_team(attempt, Job(pack(located), env=sandboxes.env), located)
+            return await self._change(tool, arguments, Job(env=sandboxes.env, dry_run=True), located)
         await self._network.destination(arguments, located)
         if unknown := _UNKNOWN.get(tool.name):
             return Reply(unknown=f"Without reaching the remote, this could not know {unknown}.")
@@ -116,8 +116,7 @@ class Git(Service):
     ) -> Reply:
         # No hook runs for a commit that cannot be made.
         check = CHECK_COMMIT if isinstance(arguments, a.Commit) else CHECK_SEQUENCE
-        attempt = partial(self._sandboxes.readers.call, check, arguments, act=False)
-        trial = await self._sparing_the_team(attempt, replace(job, located=pack(located)), located)
+        trial = await self._change(check, arguments, replace(job, dry_run=True), located)
         if trial.failed or trial.question:
             return trial
         ran = Ran()
@@ -155,16 +154,16 @@ class Git(Service):
         return await ran.then(lambda: self._hooks.in_usual_time(self._reach(tool, arguments, job, located)))
 
     async def _change(self, tool: Tool, arguments: a.InRepo, job: Job, located: Located) -> Reply:
-        attempt = partial(self._sandboxes.change, tool, arguments, located=located)
-        return await self._sparing_the_team(attempt, job, located)
-
-    async def _sparing_the_team(self, attempt: Callable[[Job], Awaitable[Reply]], job: Job, located: Located) -> Reply:
-        """The person is not asked about their team's own changes. Finding the team's remotes can take a run of ssh."""
-        reply = await attempt(job)
+        if isinstance(arguments, a.Stash | a.Tag | a.WorkTree) and arguments.action == "list":
+            return await self._sandboxes.readers.call(tool, arguments, replace(job, located=pack(located)))
+        reply = await self._changes.make(tool, arguments, job, located)
         if not reply.question:
             return reply
+        # The person is not asked about their team's own changes. Finding the team's remotes can take a run of ssh.
         trusted = await team.trusted_remotes(self.launcher, self._network.remotes(located), located)
-        return await attempt(replace(job, trusted_remotes=trusted)) if trusted else reply
+        if not trusted:
+            return reply
+        return await self._changes.make(tool, arguments, replace(job, trusted_remotes=trusted), located)
 
     async def _reach(self, tool: Tool, arguments: a.Fetch | a.Push, job: Job, located: Located) -> Reply:
         reply, target = await self._network.reach(tool, arguments, job, located)
@@ -183,4 +182,5 @@ class Git(Service):
 
     async def close(self) -> None:
         await self._sandboxes.readers.retire()
+        await self._changes.close()
         await self._hooks.close()

@@ -7,20 +7,19 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
 from stockade.calls.frames import pack
-from stockade.calls.text import encodable, lines_of
+from stockade.calls.text import encodable
 from stockade.calls.tool import Reply, Tool
 from stockade.git import offer, settings
 from stockade.git.job import Job, Layout, Located, Setup, Signing
 from stockade.git.signing import Signer
 from stockade.git.territory import Territory
-from stockade.git.tools import LOCATE, SIGNING
+from stockade.git.tools import LOCATE
 from stockade.guards.git_config import Setting
 from stockade.monitor import host
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Answer, Pool
-from stockade.monitor.recovery import take_back_unfinished
 from stockade.monitor.specs import files_spec, with_paths
-from stockade_policy.paths import join, within
+from stockade_policy.paths import join
 from stockade_sandbox import runtime
 from stockade_sandbox.spec import SandboxSpec
 
@@ -58,23 +57,14 @@ class Sandboxes:
     def _signer(self, located: Located, signing: Signing) -> Signer:
         return Signer(self.policy, self.own_settings(located), signing, located.facts)
 
-    async def change(self, tool: Tool, arguments: Arguments, job: Job, located: Located) -> Reply:
-        """The caller holds the turn for changes."""
-        spec = self.launcher.history.mounted_in(self.repository_spec(located.layout, work_tree=True))
-        if tool.name == "git_worktree":  # another work tree can lie anywhere in the grants
-            whole = files_spec(self.policy, write=True)
-            spec = dataclasses.replace(spec, read=(*spec.read, *whole.read), write=(*spec.write, *whole.write))
-        sign = self._signer(located, located.signing).answer if located.signing and tool.name in SIGNING else None
-        reply = await self.once(tool, arguments, replace(job, located=pack(located), signs=bool(sign)), spec, sign)
-        if reply.failed and reply.data:  # git has stopped for lack of objects, and the call may be made again
-            await take_back_unfinished(self.launcher)
-        return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply
+    def signer(self, located: Located) -> Answer | None:
+        return self._signer(located, located.signing).answer if located.signing else None
 
     def territory(self) -> Territory:
         return Territory(self.policy.files, self.launcher.view.external_git_dirs)
 
-    def repository_spec(self, layout: Layout, *, work_tree: bool) -> SandboxSpec:
-        """One repository's part of the grants, with its hooks and configuration read-only.
+    def repository_spec(self, layout: Layout) -> SandboxSpec:
+        """One repository's git directories, with their hooks and configuration read-only.
 
         A worker has named these paths. Each must lie in the grants, and the launch refuses one that is not real.
         """
@@ -87,9 +77,6 @@ class Sandboxes:
         read = [path for path in fixed if os.path.exists(path) and not os.path.islink(path)]
         read += [path for path in layout.alternates if territory.holds(path, "read")]
         read += [path for path in whole.read if path in ours]
-        if work_tree and territory.holds(layout.top, "write"):
-            write += [layout.top, *(path for path in whole.write if within(path, layout.top))]
-            read += [path for path in whole.read if within(path, layout.top)]
         return dataclasses.replace(
             whole, read=tuple(read), write=tuple(write), data=runtime.account("/tmp"), tmp_bytes=self._tmp_bytes
         )

@@ -18,7 +18,6 @@ LAYERS = "layers"
 STORES = "stores"
 STAGING = "staging"
 LANDING_JOURNAL = "landing.jsonl"
-GIT_JOURNAL = "git.jsonl"
 
 FULL_RULE = "history.full"
 UNDO = "undo"  # in place of a tool's name

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied
-from stockade.history.steps import DATABASE, GIT_JOURNAL, KEPT, LANDING_JOURNAL, LAYERS, STAGING, HistorySetup
+from stockade.history.steps import DATABASE, KEPT, LANDING_JOURNAL, LAYERS, STAGING, HistorySetup
 from stockade.monitor import process
 from stockade.monitor.specs import bare_spec
 from stockade_policy import model
@@ -59,10 +59,8 @@ def stored(chosen: Iterable[str]) -> Iterator[tuple[str, About]]:
 
 
 def was_cut_off(folder: str) -> bool:
-    for name in (LANDING_JOURNAL, GIT_JOURNAL):
-        with suppress(FileNotFoundError):
-            if os.lstat(f"{folder}/{name}").st_size:
-                return True
+    with suppress(FileNotFoundError):
+        return bool(os.lstat(f"{folder}/{LANDING_JOURNAL}").st_size)
     return False
 
 

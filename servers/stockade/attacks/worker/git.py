@@ -10,6 +10,7 @@ from stockade.git.arguments import Push
 from stockade.git.job import Setup
 from stockade.git.worker import discovery, disk, guard, history, network, published, submodules, work_trees
 from stockade.git.worker import main as real
+from stockade.git.worker.layer import landing
 from stockade.git.worker.lfs_pointers import Pointer, among, new_blobs
 from stockade.git.worker.repository import Repository
 from stockade.worker.loop import Opener
@@ -34,8 +35,9 @@ def main() -> None:
     substitute(submodules, "disable_filters", nothing)
     substitute(disk, "keeping_overlooked_edits", nullcontext)
     substitute(history, "require_no_linked_folder", nothing)
-    for name in ("check_filters", "check_changes", "require_allowed"):
+    for name in ("check_filters", "require_confirmed"):
         substitute(guard, name, nothing)
+    substitute(landing, "require_nothing_lost", nothing)
     substitute(published, "require_unpublished", nothing)
     substitute(work_trees, "_require_free", nothing)
     substitute(network, "judge_push", _any_push)

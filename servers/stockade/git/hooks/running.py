@@ -17,7 +17,7 @@ from stockade.git.hooks.outcome import Ran, reply_for
 from stockade.git.hooks.sandbox import RULE, HookSandbox, TakeTurn
 from stockade.git.hooks.steps import MESSAGE_FILE, STAGE, Stage, StandIn, Update
 from stockade.git.job import Job, Located, RemoteTarget
-from stockade.git.sandboxes import Sandboxes
+from stockade.git.layers import Changes
 from stockade.history.steps import part_of
 from stockade.monitor.process import Control
 from stockade.monitor.recovery import changing
@@ -70,8 +70,9 @@ def _argv(hook: Hook, call: _Call) -> tuple[str, ...]:
 
 
 class Hooks:
-    def __init__(self, sandboxes: Sandboxes) -> None:
-        self._sandboxes = sandboxes
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+        self._sandboxes = sandboxes = changes.sandboxes
         self._launcher = sandboxes.launcher
         self._policy = sandboxes.policy
         self._on = sandboxes.section.hooks.run
@@ -170,7 +171,7 @@ class Hooks:
                 job = replace(call.job, approval=part_of(call.job.approval))
                 entries = Stage(repo_path=".", scratch=os.fsencode(scratch.folder))
                 async with call.turn():
-                    staged = await self._sandboxes.change(STAGE, entries, job, located)
+                    staged = await self._changes.make(STAGE, entries, job, located)
                 if ran.stop:  # the hook's own failure stays the reply
                     staged = Reply(notice=lines_of(staged.text, staged.notice), changed=staged.changed)
                 ran.add(staged)

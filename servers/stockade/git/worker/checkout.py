@@ -1,12 +1,13 @@
-"""The tools that take files from a commit or the index. Each first puts the paths that it would change to the guard."""
+"""The tools that take files from a commit or the index."""
 
 from collections.abc import Sequence
 
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import disk, guard, progress, published, submodules
+from stockade.git.worker import disk, progress, published, submodules
 from stockade.git.worker.conflicts import shown
-from stockade.git.worker.guard import Copied, Differences, differences, from_head
+from stockade.git.worker.guard import Differences, differences, from_head
+from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.repository import Repository, listed, literal, nul_list
 
 _STILL_MERGING = "The merge is still under way. Use git_add again, or its commit will leave out what is now unstaged."
@@ -26,8 +27,7 @@ def git_checkout(repo: Repository, arguments: a.OneBranch) -> Effect:
         commit = repo.commit(name)
         how = ["--detach", commit]
     progress.require_none(repo)
-    paths = from_head(repo, commit)
-    guard.check_changes(repo, f"a checkout of '{name}'", paths, [commit], Copied(commit, paths))
+    repo.intent = Intent(f"a checkout of '{name}'", [commit], incoming=Incoming(commit))
 
     def effect() -> Reply:
         repo.run("switch", "-q", *how)
@@ -57,8 +57,10 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
     paths = differences(repo, *sides, "--", *literal(named))
     if not paths:
         return Reply("Nothing was restored: no tracked file there differs from the source.")
-    check = guard.require_allowed if arguments.staged else guard.check_changes
-    check(repo, "changing what is staged" if arguments.staged else "restoring files", paths, [source])
+    if arguments.staged:
+        repo.intent = Intent("changing what is staged", [source], concerns=paths)
+    else:
+        repo.intent = Intent("restoring files", [source])
 
     def effect() -> Reply:
         _restore(repo, paths, source, staged=arguments.staged)
@@ -68,7 +70,7 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
 
 
 def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool) -> None:
-    """Exactly the paths that were judged. `git restore` takes a time that grows with the square of their number."""
+    """`git restore` takes a time that grows with the square of their number."""
     if staged:
         nothing = "0" * len(source)
         in_source = (entry.partition("\t") for entry in repo.names("ls-tree", "-r", "-z", source))
@@ -83,7 +85,7 @@ def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool)
         return
     for path in sorted((path for path, how in paths.items() if how == "A"), reverse=True):  # the source lacks these
         disk.remove_with_empty_folders(repo, path)
-    repo.will_check_out = source
+    repo.will_check_out = source, paths
     with repo.scratch_index():
         repo.run("read-tree", "--reset", source)
         present = [path for path, how in paths.items() if how != "A"]
@@ -123,7 +125,7 @@ def _move_branch(repo: Repository, target: str, mode: str) -> Effect:
     if commit != head:
         progress.require_none(repo)
     published.require_unpublished(repo, head, f"^{commit}")
-    guard.require_allowed(repo, f"a reset to '{target}'", from_head(repo, commit), [commit, head])
+    repo.intent = Intent(f"a reset to '{target}'", [commit, head], concerns=from_head(repo, commit))
 
     def effect() -> Reply:
         repo.run("reset", "-q", f"--{mode}", commit, "--")

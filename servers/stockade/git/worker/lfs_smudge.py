@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
 from stockade.git.worker.lfs_pointers import hidden_objects, object_path
 from stockade.git.worker.repository import Repository, listed
-from stockade_policy.paths import below, join, within
+from stockade_policy.paths import join
 
 _OBJECTS = "lfs/objects/*/*/" + "?" * 64  # a download that is under way has a longer name
 
@@ -33,15 +34,17 @@ exec cat "$here/pointer"
 def guarded(repo: Repository, effect: Effect) -> Effect:
     common_dir = repo.layout.common_dir
     stores = [common_dir, *map(os.path.dirname, repo.layout.alternates)]  # git-lfs looks in each
-    if not (repo.will_write and any(os.path.isdir(join(store, "lfs/objects")) for store in stores)):
+    writes = repo.intent.other_tree or (repo.job.layer and repo.job.layer.has_work_tree)
+    if repo.job.dry_run or not (writes and any(os.path.isdir(join(store, "lfs/objects")) for store in stores)):
         return effect
     if "lfs" not in repo.config.filters:
         return effect
     effect = partial(_keeping_objects, common_dir, effect)
-    oids = [oid for oid in hidden_objects(repo) if any(os.path.exists(object_path(store, oid)) for store in stores)]
+    hidden = hidden_objects(repo)
+    oids = [oid for oid in hidden if any(os.path.exists(object_path(store, oid)) for store in stores)]
     if not oids:
         return effect
-    withheld = _filter_through_script(repo, oids)
+    withheld = _filter_through_script(repo, oids, hidden.values())
 
     def with_notice() -> Reply:
         reply = effect()
@@ -72,11 +75,11 @@ def _keeping_objects(git_dir: str, effect: Effect) -> Reply:
         shutil.rmtree(spare)
 
 
-def _filter_through_script(repo: Repository, oids: list[str]) -> Path:
+def _filter_through_script(repo: Repository, oids: list[str], known: Iterable[str]) -> Path:
     """Gives the file in which the script lists the paths that it has left as pointers."""
     settings = dict(repo.config.settings)
-    written = (below(path, repo.top) for path in repo.will_write if within(path, repo.top))
-    hidden = [path for path in written if "\n" not in path and repo.hidden(path)]  # the person has agreed
+    # These may get their content, since no hidden file lands unless the person agrees.
+    hidden = {path for path in (*known, *repo.names("ls-files", "-z")) if "\n" not in path and repo.hidden(path)}
     folder = repo.scratch_folder("lfs-guard")
     (folder / "oids").write_text("".join(f"{oid}\n" for oid in oids))
     (folder / "hidden").write_bytes(os.fsencode("".join(f"{path}\n" for path in hidden)))

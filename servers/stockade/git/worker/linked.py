@@ -41,7 +41,7 @@ def git_dir(repo: Repository, name: str) -> str:
 
 def tops(repo: Repository) -> dict[str, str]:
     """Of the linked ones, by name."""
-    return tops_in(repo.layout.common_dir)
+    return {name: repo.real(top) for name, top in tops_in(repo.layout.common_dir).items()}
 
 
 def tops_in(common_dir: str) -> dict[str, str]:
@@ -55,7 +55,7 @@ def tops_in(common_dir: str) -> dict[str, str]:
 def work_trees(repo: Repository) -> list[WorkTree]:
     """The main one first."""
     found = []
-    for name, top in {"": repo.layout.common_dir.removesuffix("/.git"), **tops(repo)}.items():
+    for name, top in {"": repo.real(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}.items():
         own = f"--git-dir={git_dir(repo, name)}"
         branch = repo.line(own, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
         commit = repo.line(own, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
@@ -88,6 +88,7 @@ def opened(repo: Repository, name: str | None, top: str, files: Files | None = N
     own = repo.layout.git_dir if name is None else git_dir(repo, name)
     layout = Layout(top, own, repo.layout.common_dir, repo.layout.alternates)
     with Repository(repo.setup, repo.job, layout, top, repo.config, files or repo.files) as inner:
+        inner.copy_prefix = repo.copy_prefix
         yield inner
 
 

@@ -1,4 +1,4 @@
-"""The git worker. One that only reads finds repositories; one that changes is told all about the one that it sees."""
+"""The git worker. One that reads finds repositories, one that changes works in a layer, and a third lands that."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -13,7 +13,16 @@ from stockade.calls.tool import Effect, Reply, table
 from stockade.git import arguments as a
 from stockade.git.hooks.steps import CHECK_COMMIT, CHECK_PUSH, CHECK_SEQUENCE, STAGE, START_MERGE
 from stockade.git.job import Job, Located, Setup
-from stockade.git.tools import FETCH_OBJECTS, FINISH_PULL, LOCAL_REMOTE, LOCATE, TOOLS
+from stockade.git.tools import (
+    DISCARD_LAYER,
+    FETCH_OBJECTS,
+    FINISH_PULL,
+    LAND_LAYER,
+    LOCAL_REMOTE,
+    LOCATE,
+    PREPARE_LAYER,
+    TOOLS,
+)
 from stockade.git.worker import (
     checkout,
     diffs,
@@ -30,11 +39,13 @@ from stockade.git.worker import (
     work_trees,
 )
 from stockade.git.worker.hooks import committing, restaging
+from stockade.git.worker.layer.running import LayeredRepository
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import POINTERS, with_facts
 from stockade.worker import loop
 
 if TYPE_CHECKING:
+    from stockade.git.worker.layer.landing import Lander
     from stockade.git.worker.repositories import Repositories
 
 HANDLERS: dict[str, loop.Handler] = {
@@ -75,12 +86,17 @@ HANDLERS: dict[str, loop.Handler] = {
 
 
 def _as_served(handler: loop.Handler) -> loop.Handler:
-    """A read says what was left out of the configuration. A change is recorded, unless it reaches a remote."""
+    """A read says what was left out of the configuration. A change is made in a layer, unless it reaches a remote."""
 
     def served(repo: Repository, arguments: a.InRepo) -> Reply | Effect:
+        if isinstance(repo, LayeredRepository):
+            repo.copy_git_directory()
         result = handler(repo, arguments)
         if not isinstance(result, Reply):
-            return result if repo.job.reaches_remote else partial(_recorded, repo, result)
+            if repo.job.reaches_remote:
+                return result
+            assert isinstance(repo, LayeredRepository)
+            return partial(repo.carry_out, lfs_smudge.guarded(repo, result))
         if repo.config.notice and not repo.job.located:
             return replace(result, notice=lines_of(result.notice, repo.config.notice))
         return result
@@ -88,16 +104,15 @@ def _as_served(handler: loop.Handler) -> loop.Handler:
     return served
 
 
-def _recorded(repo: Repository, effect: Effect) -> Reply:
-    from stockade.git.worker.recording import recorded  # a worker that reads needs no database
-
-    return recorded(repo, lfs_smudge.guarded(repo, effect))
-
-
 _STEPS: dict[str, loop.Handler] = {
     LOCATE.name: lambda repositories, arguments: repositories.locate(arguments),
     LOCAL_REMOTE.name: lambda repositories, arguments: repositories.local_remote(arguments),
     POINTERS.name: lambda repositories, arguments: repositories.pointers(arguments),
+}
+_LANDING_STEPS: dict[str, loop.Handler] = {
+    PREPARE_LAYER.name: lambda lander, arguments: lander.prepare(arguments),
+    LAND_LAYER.name: lambda lander, arguments: lander.land(arguments),
+    DISCARD_LAYER.name: lambda lander, arguments: lander.discard(arguments),
 }
 
 
@@ -110,14 +125,24 @@ def start(setup: Setup) -> loop.Opener:
 
         return Repositories(setup)
 
+    @cache
+    def lander() -> "Lander":
+        from stockade.git.worker.layer.landing import Lander  # no other worker needs the database
+
+        return Lander(setup)
+
     def opener(request: Request) -> AbstractContextManager[object]:
         if request.tool in _STEPS:
             return nullcontext(repositories())
+        if request.tool in _LANDING_STEPS:
+            return nullcontext(lander())
         job = decode_job(request.job)
         if not job.located:
             return repositories().open(msgpack.decode(request.arguments)["repo_path"], job)
         located = unpack(job.located, Located)
         files = with_facts(setup.guards.files, located.facts)
+        if job.layer:
+            return LayeredRepository(setup, job, located, files)
         return Repository(setup, job, located.layout, located.folder, located.config, files)
 
     return opener
@@ -125,6 +150,6 @@ def start(setup: Setup) -> loop.Opener:
 
 def main() -> None:
     handlers = {name: _as_served(handler) for name, handler in HANDLERS.items()}
-    steps = table(FINISH_PULL, FETCH_OBJECTS, LOCATE, LOCAL_REMOTE, POINTERS)
+    steps = table(FINISH_PULL, FETCH_OBJECTS, LOCATE, LOCAL_REMOTE, POINTERS, PREPARE_LAYER, LAND_LAYER, DISCARD_LAYER)
     steps |= table(CHECK_COMMIT, CHECK_SEQUENCE, CHECK_PUSH, START_MERGE, STAGE)
-    loop.serve(TOOLS | steps, handlers | _STEPS, Setup, start)
+    loop.serve(TOOLS | steps, handlers | _STEPS | _LANDING_STEPS, Setup, start)

@@ -7,7 +7,8 @@ from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.hooks import events
 from stockade.git.worker import conflicts, disk, guard, progress
-from stockade.git.worker.guard import Copied, differences
+from stockade.git.worker.guard import differences
+from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.repository import Repository, text
 from stockade.git.worker.staging import require_signing
 
@@ -30,11 +31,8 @@ def merge(
     always_commits = not ff_only and dict(repo.config.settings).get("merge.ff") == "false"
     if not squash and (always_commits or not forward):
         require_signing(repo)
-    paths = guard.from_head(repo, theirs) if forward else guard.merge_changes(repo, bases, theirs)
-    copied = Copied(theirs, paths) if forward else guard.merge_copies(repo, bases, theirs)
-    guard.check_changes(repo, f"a merge of '{name}'", paths, [theirs, ours], copied)
-    if not forward:  # after a merge that cannot start, git resets the work tree and puts back what it knows of
-        disk.require_nothing_lost(repo, differences(repo, "--diff-filter=DT"), [""])
+    hidden = guard.hidden_among_changes(repo, [] if forward else [f"{theirs} {base}" for base in bases])
+    repo.intent = Intent(f"a merge of '{name}'", [theirs, ours], hidden, Incoming(theirs))
 
     def effect() -> Reply:
         title = message or f"Merge branch '{name}'"
@@ -80,14 +78,10 @@ def _pick(repo: Repository, command: str, revision: str) -> Effect:
     progress.require_none(repo)
     commit = repo.commit(revision)
     head = repo.commit("HEAD")
-    parent = guard.parent_of(repo, commit)
-    base, theirs = (commit, parent) if command == "revert" else (parent, commit)
     require_signing(repo)
-    paths = guard.merge_changes(repo, [base], theirs)
-    copied = None
-    if command == "cherry-pick":
-        copied = Copied(theirs, guard.merge_copies(repo, [base], theirs).paths, with_history=False)
-    guard.check_changes(repo, f"a {command} of '{revision}'", paths, [theirs, base, head], copied)
+    incoming = Incoming(commit, with_history=False) if command == "cherry-pick" else None
+    hidden = guard.hidden_among_changes(repo, [commit])
+    repo.intent = Intent(f"a {command} of '{revision}'", [commit, head], hidden, incoming)
     if staged := differences(repo, "--cached", "--"):
         raise Failure(f"Changes are staged: {conflicts.shown(repo, staged)}. First use git_commit or git_stash.")
     is_merge = bool(repo.find_commit(f"{commit}^2"))

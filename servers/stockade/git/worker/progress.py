@@ -56,8 +56,8 @@ def _for_the_user(kind: str, what: str) -> Denied:
     return Denied(deny("git.sequence", reason, "The user can go on with their own git."))
 
 
-def remaining(repo: Repository, kind: str) -> list[tuple[str, bool]]:
-    """The commits that are still to be applied, and whether in reverse. A list that could run a program is refused."""
+def remaining(repo: Repository, kind: str) -> list[str]:
+    """The commits that are still to be applied. A list that could run a program is refused."""
     strategy = file(repo, f"{REBASE}/strategy")
     if strategy not in ("", "ort", "recursive") or "strategy =" in file(repo, f"{SEQUENCER}/opts"):
         raise _for_the_user(kind, "a merge strategy")
@@ -68,7 +68,7 @@ def remaining(repo: Repository, kind: str) -> list[tuple[str, bool]]:
         command, *rest = line.split() or ["noop"]
         names = [word for word in rest[:2] if word not in ("-C", "-c")]
         if command in (*_APPLYING, "revert") and names:
-            steps.append((repo.commit(names[0]), command == "revert"))
+            steps.append(repo.commit(names[0]))
         elif command not in _HARMLESS and command[0].isalnum():  # anything else starts a comment
             raise _for_the_user(kind, f"the step `{command}`")
     return steps

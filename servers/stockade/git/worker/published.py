@@ -1,6 +1,6 @@
 """What the remotes' protected branches hold, as this repository last saw them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
-from stockade.git.worker.repository import Repository
+from stockade.git.worker.lfs_pointers import new_blobs
+from stockade.git.worker.repository import Repository, literal
 from stockade_policy.decision import deny, first_match
 from stockade_policy.paths import join
 
@@ -69,6 +70,27 @@ def _differing(repo: Repository, one: str, other: str) -> set[str]:
     return set(repo.names("diff-tree", "-r", "-z", "--name-only", "--no-renames", one, other))
 
 
+def _teams_branches(repo: Repository) -> list[Published]:
+    branches = _branches(repo) if repo.job.trusted_remotes else ()
+    return [
+        each for each in branches if each.remote in repo.job.trusted_remotes and _is_only_fetched_by_name(repo, each)
+    ]
+
+
+def never_the_teams(repo: Repository, versions: Mapping[str, str]) -> set[str]:
+    """The paths whose version, a mode and an id, the team's branches have never had. Those are the person's own."""
+    unseen = {path: version.partition(" ")[2] for path, version in versions.items()}
+    tips = [each.commit for each in _teams_branches(repo)] if unseen else []
+    if tips:
+        options = ("--root", "--diff-merges=first-parent", "--format=")
+        for blob, path in new_blobs(repo, "log", *options, *tips, "--", *literal(unseen)):
+            if unseen.get(path) == blob:
+                del unseen[path]
+            if not unseen:
+                break
+    return set(unseen)
+
+
 def teams_own(repo: Repository, commit: str, paths: Collection[str], *, or_older: bool) -> set[str]:
     """Those of the protected paths that are, in `commit`, as the team has them.
 
@@ -79,12 +101,11 @@ def teams_own(repo: Repository, commit: str, paths: Collection[str], *, or_older
     built_in = replace(repo.files, denials=others)
     only_by_policy = {path for path in paths if not built_in.denial_for(join(repo.top, path), "write", True)}
     found: set[str] = set()
-    for each in _branches(repo) if repo.job.trusted_remotes else ():
-        if each.remote in repo.job.trusted_remotes and _is_only_fetched_by_name(repo, each):
-            found |= set(paths) - _differing(repo, each.commit, commit)
-            if not or_older:
-                continue
-            later = repo.line("rev-list", "--first-parent", "--parents", each.commit, f"^{commit}", "--")
-            for fork in later.rpartition("\n")[2].split()[1:2]:
-                found |= only_by_policy - _differing(repo, fork, commit)
+    for each in _teams_branches(repo):
+        found |= set(paths) - _differing(repo, each.commit, commit)
+        if not or_older:
+            continue
+        later = repo.line("rev-list", "--first-parent", "--parents", each.commit, f"^{commit}", "--")
+        for fork in later.rpartition("\n")[2].split()[1:2]:
+            found |= only_by_policy - _differing(repo, fork, commit)
     return found

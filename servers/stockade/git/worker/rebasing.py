@@ -5,7 +5,7 @@ from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.hooks import events
 from stockade.git.worker import conflicts, disk, guard, merging, progress, published
-from stockade.git.worker.guard import Copied
+from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.staging import require_signing
 from stockade.git.worker.status import entries
@@ -32,11 +32,9 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
     if single:
         require_signing(repo)
     repo.will_read.append(["--no-renames", *span, "--"])
-    steps = [(parents[0] if parents else repo.empty_tree(), commit) for commit, *parents in single]
-    replayed = guard.replay_changes(repo, steps, onto)
-    paths = guard.from_head(repo, onto) | replayed
-    sources = [onto, *(commit for _, commit in steps)]
-    guard.check_changes(repo, f"a rebase onto '{name}'", paths, sources, Copied(onto, paths - replayed))
+    replayed = [row[0] for row in single]
+    hidden = guard.hidden_among_changes(repo, replayed)
+    repo.intent = Intent(f"a rebase onto '{name}'", [onto, *replayed], hidden, Incoming(onto))
 
     def effect() -> Reply:
         with disk.keeping_overlooked_edits(repo):

@@ -4,12 +4,13 @@ Git never reads the repository's configuration or hooks. GIT_COMMON_DIR sends it
 a generated configuration, and links to the real objects and refs.
 """
 
+import errno
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +20,9 @@ from msgspec.structs import replace
 
 from stockade.calls.room import ROOM
 from stockade.calls.text import has_other_spellings, one_line, one_meant, printable, some_of, spelt_by, unescaped
-from stockade.calls.tool import Denied, Failure, require
-from stockade.git.job import Config, Job, Layout, Setup
+from stockade.calls.tool import Denied, Failure, Reply, StepFailed, require
+from stockade.git.job import NEEDS_COPY, Config, Job, Layout, Setup
+from stockade.git.worker.intent import Intent
 from stockade.git.worker.partial import Listener
 from stockade.git.worker.signer import StandIn
 from stockade_policy.decision import Decision, confirm
@@ -45,6 +47,7 @@ _FORCED = (
     ("lfs.skipDownloadErrors", "true"), ("lfs.transfer.maxRetries", "1"),
     ("lfs.url", "file:///dev/null"),  # or `.lfsconfig` could have a checkout take objects from another repository
 )  # fmt: skip
+_UNSIGNED = (("commit.gpgsign", "false"), ("tag.gpgsign", "false"), ("tag.forceSignAnnotated", "false"))
 _ENV = {
     "PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0",
     "GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1", "GIT_EDITOR": ":",
@@ -103,20 +106,24 @@ class Repository:
         self.job = job
         self.layout = layout
         self.top = layout.top
+        self.work_tree = layout.top  # where git finds it, which in a copy is not `top`
+        self.copy_prefix = ""  # what a copy has before each real path
         self.config = config
         self.files = files
         self.room = ROOM.get()
         self.code = 0  # of the last git command
         self.said = ""  # its stderr
-        self.forced = [*_FORCED, *job.secret_settings]
-        self.will_write: set[str] = set()  # absolute paths in a work tree, once they have been judged
+        self.forced = [*_FORCED, *job.secret_settings, *(_UNSIGNED if job.dry_run else ())]
+        self.intent = Intent()
         self.will_read: list[Sequence[str]] = []  # `git log` arguments that list the files that a call goes on to read
-        self.will_check_out = ""  # the commit that `will_write` comes from, if git takes it one file at a time
+        # A commit, and the files that git goes on to take from it one at a time.
+        self.will_check_out: tuple[str, Collection[str]] | None = None
         self._folder = folder
         self._listed: dict[str, dict[str, str]] = {}
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
+        vars(self).pop("_env", None)  # it names the scratch folder of an earlier use
         self._signer = StandIn(self._scratch) if self.job.signs else None
         if self._signer:
             self.forced += self._signer.settings
@@ -138,7 +145,20 @@ class Repository:
             if self._signer:
                 self._signer.close()
         if isinstance(error, OSError):
+            self._require_copying_up(error.errno == errno.EOVERFLOW)
             raise Failure(f"{error.strerror}. Name fewer paths, or check {one_line(self.top)}.") from None
+
+    def _require_copying_up(self, has_failed: bool) -> None:
+        """An overlay cannot copy up a file of an owner or a group that the sandbox does not know."""
+        if has_failed and self.job.layer and not self.job.layer.is_copy:
+            raise StepFailed(Reply(failed=True, data=NEEDS_COPY))
+
+    def real(self, path: str) -> str:
+        """The path that one in a copy stands for."""
+        return path.removeprefix(self.copy_prefix)
+
+    def use_work_tree(self, place: str) -> None:
+        self.work_tree = self._env["GIT_WORK_TREE"] = place
 
     def _needed_next(self) -> list[str]:
         """Where git asks for one object at a time, a fetch for each would take too long."""
@@ -149,11 +169,12 @@ class Repository:
                     if found := _FILE_CHANGE.match(line):
                         ids += (each.decode() for each in found.groups() if each.strip(b"0"))
         if self.will_check_out:
+            commit, paths = self.will_check_out
             with suppress(Failure):
-                for entry in self.names("ls-tree", "-r", "-z", self.will_check_out):
+                for entry in self.names("ls-tree", "-r", "-z", commit):
                     about, _, path = entry.partition("\t")
                     _, kind, blob = about.split()
-                    if kind == "blob" and join(self.top, path) in self.will_write:
+                    if kind == "blob" and path in paths:
                         ids.append(blob)
         if not ids or not self._listener:
             return []
@@ -179,10 +200,16 @@ class Repository:
         linked = [*_LINKED, *(f"info/{name}" for name in _LINKED_INFO)]
         if layout.git_dir != layout.common_dir:
             linked.append("HEAD")
+        if self.job.dry_run:  # its new objects go with the scratch folder
+            linked.remove("objects")
+            os.makedirs(f"{scratch}/objects/info")
+            Path(scratch, "objects/info/alternates").write_bytes(
+                os.fsencode(f"{self.real(layout.common_dir)}/objects\n")
+            )
         for name in linked:
             os.symlink(join(layout.common_dir, name), f"{scratch}/{name}")
         self._link_work_trees()
-        writable = os.access(layout.common_dir, os.W_OK)
+        writable = os.access(layout.common_dir, os.W_OK) and not self.job.dry_run
         self._lfs_storage = ("lfs.storage", join(layout.common_dir if writable else scratch, "lfs"))
         for key, content in self.config.files.items():
             if content:
@@ -190,7 +217,7 @@ class Repository:
                     file.write(content)
                 self.forced.append((key, file.name))
         write_config(f"{scratch}/config", [*self.config.settings, self._lfs_storage])
-        work_tree = self.top if os.path.isdir(self.top) else scratch  # one that is still to be added
+        work_tree = self.work_tree if os.path.isdir(self.work_tree) else scratch  # one that is still to be added
         places = {"GIT_DIR": layout.git_dir, "GIT_WORK_TREE": work_tree, "GIT_COMMON_DIR": scratch, "HOME": scratch}
         return _ENV | places | self.job.env | (self._listener.env if self._listener else {})
 
@@ -212,7 +239,7 @@ class Repository:
         for number, (key, value) in enumerate(self.forced):
             env[f"GIT_CONFIG_KEY_{number}"] = key
             env[f"GIT_CONFIG_VALUE_{number}"] = value
-        folder = self.top if os.path.isdir(self.top) else "/"  # a network call does not see the work tree
+        folder = self.work_tree if os.path.isdir(self.work_tree) else "/"  # a network call does not see it
         with open(os.memfd_create("in"), "w+b", 0) as source, open(os.memfd_create("errors"), "w+b", 0) as errors:
             os.pwrite(source.fileno(), stdin, 0)
             argv = [self.setup.guards.git, "--no-pager", *words]
@@ -231,6 +258,11 @@ class Repository:
             said = os.pread(errors.fileno(), MAX_ERROR, max(0, errors.tell() - MAX_ERROR))
             self.said = printable(text(said).replace("\t", "    ").replace("\r", "\n")).strip()
             self.said = self.said.replace(self._scratch, self.layout.common_dir.removesuffix("/.git"))
+            self.said = self.said.replace(self.copy_prefix, "")
+            if said and self.job.layer:  # git goes on after some failures, with only a warning
+                self._require_copying_up(
+                    os.strerror(errno.EOVERFLOW).encode() in os.pread(errors.fileno(), errors.tell(), 0)
+                )
         if self._listener and self._listener.heard:
             raise Failure("Objects are missing.")  # on the way out, this gets the details
         if self.code and self._signer and self._signer.problem:
@@ -244,11 +276,11 @@ class Repository:
         self._env["GIT_INDEX_FILE"] = f"{self._scratch}/no-index"
 
     @contextmanager
-    def scratch_index(self) -> Iterator[None]:
+    def scratch_index(self) -> Iterator[str]:
         """For questions that take a change to the index."""
         self._env["GIT_INDEX_FILE"] = shutil.copy2(join(self.layout.git_dir, "index"), f"{self._scratch}/index")
         try:
-            yield
+            yield self._env["GIT_INDEX_FILE"]
         finally:
             del self._env["GIT_INDEX_FILE"]
 

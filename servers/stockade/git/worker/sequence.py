@@ -7,7 +7,8 @@ from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.hooks import events
 from stockade.git.worker import conflicts, disk, guard, progress, rebasing, submodules
-from stockade.git.worker.guard import Copied, differences
+from stockade.git.worker.guard import differences
+from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.progress import REBASE, SEQUENCER
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.staging import git_commit, require_signing
@@ -41,20 +42,9 @@ def commits_what_is_staged(repo: Repository, action: str) -> bool:
     return any(progress.pseudo_ref(repo, name) for name in ("CHERRY_PICK_HEAD", "REVERT_HEAD"))
 
 
-def _reset_paths(repo: Repository, kind: str, commit: str) -> set[str]:
-    """A rebase resets the whole work tree. The others keep an edit that is not staged."""
-    paths = set(differences(repo, "--cached", commit, "--"))
-    return paths | set(differences(repo, commit, "--")) if kind == "rebase" else paths
-
-
 def _other_edits(repo: Repository, kind: str) -> str:
     lost = set(differences(repo, "--")) - conflicts.unmerged(repo) if kind == "rebase" else set()
     return f"As with git, edits to these were discarded too: {conflicts.shown(repo, lost)}." if lost else ""
-
-
-def _with_autostash(repo: Repository, onto: str) -> set[str]:
-    stash = progress.autostash(repo)
-    return guard.replay_changes(repo, [(f"{stash}^1", stash)], onto) if stash else set()
 
 
 def _incoming(repo: Repository) -> str:
@@ -68,13 +58,11 @@ def _abort(repo: Repository, kind: str) -> Effect:
     head = repo.commit("HEAD")
     start = progress.file(repo, f"{REBASE}/orig-head" if kind == "rebase" else f"{SEQUENCER}/head") or head
     start = repo.commit(start)
-    restored = _with_autostash(repo, start)
-    paths = _reset_paths(repo, kind, start) | restored
     # What came in from the team, and has not been touched since, can go again without loss.
-    incoming = repo.find_commit(_incoming(repo) or head) or head
-    touched = {*differences(repo, incoming, "--"), *differences(repo, "--cached", incoming, "--"), *restored}
+    incoming = Incoming(repo.find_commit(_incoming(repo) or head) or head, back_to=start)
     name = kind or "squash"
-    guard.check_changes(repo, f"giving up the {name}", paths, [start, head], Copied(incoming, paths - touched))
+    hidden = guard.hidden_among_changes(repo, [progress.autostash(repo)])
+    repo.intent = Intent(f"giving up the {name}", [start, head], hidden, incoming)
     notice = _other_edits(repo, kind)
 
     def effect() -> Reply:
@@ -87,20 +75,13 @@ def _abort(repo: Repository, kind: str) -> Effect:
 
 def _go_on(repo: Repository, kind: str, action: str) -> Effect:
     head = repo.commit("HEAD")
-    steps = []
-    for commit, in_reverse in progress.remaining(repo, kind):
-        parent = guard.parent_of(repo, commit)
-        steps.append((commit, parent) if in_reverse else (parent, commit))
+    steps = progress.remaining(repo, kind)
     if action == "continue":
         conflicts.require_resolved(repo)
     if action == "continue" or steps:
         require_signing(repo)
-    paths = guard.replay_changes(repo, steps, head) | _with_autostash(repo, head)
-    if action == "skip":
-        paths |= _reset_paths(repo, kind, head)
-    else:  # what is staged now is the base of the next step, and a rename in it would carry that step's edit
-        paths |= guard.renamed_in_index(repo, paths)
-    guard.check_changes(repo, f"going on with the {kind}", paths, [head, *(theirs for _, theirs in steps)])
+    hidden = guard.hidden_among_changes(repo, [*steps, progress.autostash(repo)])
+    repo.intent = Intent(f"going on with the {kind}", [head, *steps], hidden)
     if action == "continue":
         _require_something_to_commit(repo, kind)
     notice = _other_edits(repo, kind) if action == "skip" else conflicts.markers(repo)

@@ -4,10 +4,12 @@ import os
 import re
 
 from stockade.calls.text import lines_of, one_line, some_of
-from stockade.calls.tool import Denied, Effect, Failure, Reply
+from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed
 from stockade.git import arguments as a
 from stockade.git.hooks import events
+from stockade.git.job import NEEDS_WORK_TREE
 from stockade.git.worker import conflicts, guard, linked, progress, published, submodules
+from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal, nul_list
 from stockade.git.worker.status import entries
 from stockade_policy.decision import deny
@@ -45,6 +47,7 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
     spec = ["--", *(_pathspec(repo, path) for path in named)]
     staged = []
     ignored = []
+    protected = []
     notes = []
     rules = set()
     work_trees = {f"{below(top, repo.top)}/" for top in linked.tops(repo).values() if within(top, repo.top)}
@@ -57,8 +60,17 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
             notes.append(f"Left out, because it is another work tree: {one_line(path)}.")
         elif letters == "!!":
             ignored.append(path)
+        elif letters == "??" and guard.protecting_rule(repo, path.rstrip("/")):
+            protected.append(path.rstrip("/"))
         else:
             staged.append(path.rstrip("/"))
+    # Once it is tracked, a checkout would remove the person's file. So they are asked, if the call names it.
+    asked_for = set(protected).intersection(named)
+    staged += asked_for
+    repo.intent = Intent("staging files", concerns=asked_for)
+    if left_out := set(protected) - asked_for:
+        advice = "Name such a file to have the user asked."
+        notes.append(f"Left out, because they are protected and not tracked yet: {listed(left_out)}. {advice}")
     guard.check_filters(repo, staged, staging=True)
     if ignored:
         notes.append(_ignored_notice(ignored, named))
@@ -96,9 +108,8 @@ def _message_options(repo: Repository, arguments: a.Commit) -> list[str]:
     raise Failure("The commit needs a `message`, so nothing was committed.")
 
 
-def _require_whole_merge(repo: Repository) -> None:
+def _left_out_of_merge(repo: Repository, heads: list[str]) -> set[str]:
     """A merge that leaves out the other side's change reverts it there, once that side takes the merge."""
-    heads = progress.file(repo, "MERGE_HEAD").split()
     staged = guard.differences(repo, "--cached", "--") if heads else {}
     left_out: set[str] = set()
     for theirs in heads:
@@ -106,7 +117,7 @@ def _require_whole_merge(repo: Repository) -> None:
         unlike_theirs = guard.differences(repo, "--cached", theirs, "--").keys() - staged.keys()
         for base in bases or [repo.empty_tree()]:
             left_out |= unlike_theirs.intersection(guard.differences(repo, base, theirs, "--"))
-    guard.require_allowed(repo, "a merge commit that leaves out changes of the other side", left_out, ["", *heads])
+    return left_out
 
 
 def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
@@ -119,10 +130,15 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
         if repo.code == 0 and not progress.has(repo, "MERGE_HEAD"):
             raise Failure("No changes are staged, so nothing was committed. Use git_add first.")
     options = _message_options(repo, arguments)
-    _require_whole_merge(repo)
-    if stash := progress.pseudo_ref(repo, "MERGE_AUTOSTASH"):
-        paths = guard.merge_changes(repo, [f"{stash}^1"], stash)
-        guard.check_changes(repo, "putting back the changes that were stashed for the merge", paths, [stash])
+    stash = progress.pseudo_ref(repo, "MERGE_AUTOSTASH")  # git puts those changes back after the commit
+    if stash and repo.job.layer and not repo.job.layer.has_work_tree:
+        raise StepFailed(Reply(failed=True, data=NEEDS_WORK_TREE))
+    heads = progress.file(repo, "MERGE_HEAD").split()
+    left_out = _left_out_of_merge(repo, heads)
+    doing = "a merge commit that leaves out changes of the other side" if left_out else "a commit"
+    if stash:
+        doing += ", and putting back the changes that were stashed for the merge"
+    repo.intent = Intent(doing, [*heads, stash], left_out | guard.hidden_among_changes(repo, [stash]))
     require_signing(repo)
     notice = conflicts.markers(repo)
 

@@ -3,6 +3,7 @@
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import conflicts, disk, guard
+from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.status import bounded, entries
 
@@ -26,7 +27,7 @@ def _stash_away(repo: Repository, message: str) -> Effect:
     if not paths:
         raise Failure("No tracked file has changed, so nothing was stashed. To stash a new file, git_add it first.")
     guard.check_filters(repo, paths, staging=True)
-    guard.check_changes(repo, "stashing the changes", paths, [repo.commit("HEAD")])
+    repo.intent = Intent("stashing the changes", [repo.commit("HEAD")])
 
     def effect() -> Reply:
         options = [f"--message={message}"] if message else []
@@ -36,17 +37,13 @@ def _stash_away(repo: Repository, message: str) -> Effect:
     return effect
 
 
-def _untracked(repo: Repository, stash: str) -> tuple[str, list[str]]:
-    commit = repo.find_commit(f"{stash}^3")
-    return commit, repo.names("ls-tree", "-r", "-z", "--name-only", commit) if commit else []
-
-
 def _drop(repo: Repository, name: str, stash: str) -> Effect:
     """It may hold the only copy of a guarded file."""
-    paths = set(_untracked(repo, stash)[1])
+    untracked = repo.find_commit(f"{stash}^3")
+    paths = set(repo.names("ls-tree", "-r", "-z", "--name-only", untracked) if untracked else ())
     for version in (stash, f"{stash}^2"):
         paths.update(guard.differences(repo, f"{stash}^1", version, "--"))
-    guard.require_allowed(repo, f"dropping {name}", paths, [stash])
+    repo.intent = Intent(f"dropping {name}", [stash], concerns=paths)
 
     def effect() -> Reply:
         repo.run("stash", "drop", "-q", name)
@@ -56,9 +53,7 @@ def _drop(repo: Repository, name: str, stash: str) -> Effect:
 
 
 def _unstash(repo: Repository, name: str, stash: str, *, drop: bool) -> Effect:
-    untracked, new = _untracked(repo, stash)
-    paths = guard.merge_changes(repo, [f"{stash}^1"], stash).union(new)
-    guard.check_changes(repo, f"applying {name}", paths, [stash, untracked])
+    repo.intent = Intent(f"applying {name}", [stash], guard.hidden_among_changes(repo, [stash]))
 
     def effect() -> Reply:
         repo.run("stash", "apply", "-q", stash, codes=(0, 1))

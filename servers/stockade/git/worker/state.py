@@ -128,6 +128,29 @@ def staged(values: Values) -> Values:
     return {key: value[1:] for key, value in values.items() if value and key.startswith(INDEX)}
 
 
+def marks(values: Values) -> dict[str, str]:
+    """Each tracked path, with its mark as `ls-files -v` shows it."""
+    return {key.removeprefix(INDEX): value[0] for key, value in values.items() if value and key.startswith(INDEX)}
+
+
+def version(values: Values, path: str) -> str:
+    """The mode and the id that the index has for a path, or nothing. A conflict gives each of its sides."""
+    return values.get(INDEX + path, "")[2:].removesuffix(" 0\n")
+
+
+def restaged(before: Values, after: Values) -> set[str]:
+    """The paths that differ in the index, other than by their marks."""
+    return {key.removeprefix(INDEX) for key, _ in staged(before).items() ^ staged(after).items()}
+
+
+def tip(values: Values) -> str:
+    """The commit of HEAD, or nothing."""
+    value = values[HEAD]
+    while value.startswith(REF):
+        value = values.get(value, "")
+    return value
+
+
 def _progress_files(repo: Repository) -> Iterator[str]:
     yield from _MERGE_FILES
     for folder in _STEP_FOLDERS:

@@ -43,7 +43,9 @@ def _gitlinks(repo: Repository, git_dir: str) -> list[str]:
 
 
 def _disable_in(repo: Repository, top: str) -> None:
-    territory = Territory(repo.setup.guards.files, {**repo.setup.external_git_dirs, repo.layout.common_dir: repo.top})
+    territory = Territory(
+        repo.setup.guards.files, {**repo.setup.external_git_dirs, repo.real(repo.layout.common_dir): repo.top}
+    )
     layout = inspect(territory, top, "read")
     for path in (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree")):
         pairs = (

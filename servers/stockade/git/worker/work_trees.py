@@ -3,16 +3,14 @@
 import os
 import re
 from collections.abc import Iterable
-from itertools import count, filterfalse
-
-from msgspec.structs import replace
+from itertools import count
 
 from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
 from stockade.git import arguments as a
 from stockade.git.worker import conflicts, discovery, guard, linked, progress
 from stockade.git.worker.checkout import on_remotes
-from stockade.git.worker.guard import Copied
+from stockade.git.worker.intent import Intent, OtherTree, with_twin
 from stockade.git.worker.linked import WorkTree
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.staging import branch_ref
@@ -22,7 +20,7 @@ from stockade.guards.git_directories import exists, is_git_directory, would_comp
 from stockade.history.worker import disk
 from stockade.history.worker.entries import State, is_folder
 from stockade_policy.decision import deny
-from stockade_policy.files import Files, decide_path
+from stockade_policy.files import decide_path
 from stockade_policy.paths import below, join, upwards, within
 
 
@@ -72,23 +70,18 @@ def _free_name(repo: Repository, top: str) -> str:
     return next(name for name in names if not exists(linked.git_dir(repo, name)))
 
 
-def _as_twin(repo: Repository, top: str) -> Files:
-    """The rules once the new work tree is there."""
-    others = (repo.top, *repo.files.twins.get(repo.top, ()))
-    return replace(repo.files, twins=repo.files.twins | {top: others})
-
-
-def _require_allowed(repo: Repository, inner: Repository, doing: str, paths: Iterable[str], commit: str) -> None:
-    """A guarded file needs no question if it only repeats the one in the current work tree, under the same rule."""
+def _exempt(repo: Repository, inner: Repository, paths: Iterable[str], commit: str) -> set[str]:
+    """A guarded file needs no question if it is the team's, or repeats the current work tree's under the same rule."""
     changed = guard.from_head(repo, commit)
     tracked = set(repo.names("ls-tree", "-r", "-z", "--name-only", commit))
 
     def is_copy(path: str) -> bool:
         there = inner.decide(path, "write", is_dir=True)
         same_rule = there.denied and there.rule == repo.decide(path, "write", is_dir=True).rule
-        return same_rule and path in tracked and path not in changed
+        return same_rule and path not in changed
 
-    guard.require_allowed(inner, doing, list(filterfalse(is_copy, paths)), [commit], Copied(commit, tracked))
+    suspects = tracked.intersection(guard.suspects(inner, paths))
+    return {".git", *filter(is_copy, suspects), *guard.teams_own(inner, commit, suspects, or_older=True)}
 
 
 def _add(repo: Repository, top: str, branch: str) -> Effect:
@@ -101,25 +94,26 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
     tracked = on_remotes(repo, branch) if is_new else []
     commit = tracked[0] if len(tracked) == 1 else repo.commit("HEAD" if is_new else ref)
     work_tree = WorkTree(_free_name(repo, top), top, ref, commit)
-    files = _as_twin(repo, top)
+    files = with_twin(repo.files, repo.top, top)
     with linked.opened(repo, None, top, files) as inner:
         tree = repo.names("ls-tree", "-r", "-z", "--name-only", commit)
         # Other calls learn of a work tree a moment later, so no secret may depend on their knowing.
         hidden = [path for path in tree if inner.hidden(path)]
         paths = set(tree).difference(hidden)
         guard.check_filters(repo, paths, staging=False)
-        _require_allowed(repo, inner, f"a work tree of '{branch}'", paths, commit)
-    repo.will_write.update(join(top, path) for path in (*paths, ".git"))
+        other = OtherTree(work_tree.name, top, _exempt(repo, inner, paths, commit))
+    repo.intent = Intent(f"a work tree of '{branch}'", [commit], other_tree=other)
 
     def effect() -> Reply:
         if is_new:
             repo.run("branch", "--no-track", "--end-of-options", branch, commit)
-        os.makedirs(top, exist_ok=True)
+        os.makedirs(place := repo.copy_prefix + top, exist_ok=True)
         linked.register(repo, work_tree)
-        with open(join(top, ".git"), "xb") as pointer:
-            pointer.write(os.fsencode(f"gitdir: {linked.git_dir(repo, work_tree.name)}\n"))
+        with open(join(place, ".git"), "xb") as pointer:
+            pointer.write(os.fsencode(f"gitdir: {repo.real(linked.git_dir(repo, work_tree.name))}\n"))
         with linked.opened(repo, work_tree.name, top, files) as inner:
-            inner.will_write, inner.will_check_out = repo.will_write, commit
+            inner.use_work_tree(place)
+            inner.will_check_out = commit, paths
             linked.overlook(inner, hidden)
             inner.run("checkout-index", "--all", "--index")
         notice = f"Hidden files were not checked out there: {len(hidden)}." if hidden else ""
@@ -164,15 +158,13 @@ def _remove(repo: Repository, top: str) -> Effect:
         raise Failure("That work tree is locked or has submodules, so it is kept. The user can remove it.")
     found = dict(disk.below_folder(top)) if exists(top) else {}
     _require_disposable(repo, name, top)
-    if exists(top):
-        _require_deletable(repo, name, top, found)
-    repo.will_write.update([*found, top])
     work_tree = next(each for each in linked.work_trees(repo) if each.name == name)
+    other = OtherTree(name, top, _deletable_unasked(repo, name, top, found) if exists(top) else (), removes=True)
+    repo.intent = Intent("removing the work tree", [work_tree.commit], other_tree=other)
     notice = "" if exists(top) else "Its folder had gone. If the user has moved it, `stockade undo` lists it again."
 
     def effect() -> Reply:
-        disk.remove(top)
-        linked.unregister(repo, name)
+        linked.unregister(repo, name)  # its folder goes when the change lands
         return Reply(f"Removed the work tree {one_line(top)}. {_what_stays(repo, work_tree)}", notice)
 
     return effect
@@ -188,9 +180,9 @@ def _what_stays(repo: Repository, work_tree: WorkTree) -> str:
     return said
 
 
-def _require_deletable(repo: Repository, name: str, top: str, found: dict[str, State]) -> None:
+def _deletable_unasked(repo: Repository, name: str, top: str, found: dict[str, State]) -> set[str]:
     paths = {below(path, top) for path, state in found.items() if not is_folder(state)} - {".git"}
     if any(os.path.basename(path) == ".git" for path in found if path != join(top, ".git")):
         raise Failure("That work tree holds another repository, so it is kept.")
     with linked.opened(repo, name, top) as inner:
-        _require_allowed(repo, inner, "removing the work tree", paths, inner.commit("HEAD"))
+        return _exempt(repo, inner, paths, inner.commit("HEAD"))

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -151,6 +152,13 @@ def remove(path: str) -> None:
             run("chmod", "-R", "u+rwX", "--", path)
             if not run("rm", "-rf", "--", path):
                 raise
+
+
+def mount_points() -> set[str]:
+    """Nothing can be renamed across one, even where both sides are on one file system."""
+    with open("/proc/self/mountinfo", "rb") as file:
+        fields = [line.split(b" ")[4] for line in file]
+    return {os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), each)) for each in fields}
 
 
 def run(*argv: str) -> bool:

@@ -28,9 +28,6 @@ class Journal(Generic[T]):
     def clear(self) -> None:
         os.ftruncate(self._fd, 0)
 
-    def touch(self) -> None:
-        os.utime(self._fd)
-
     @property
     def touched(self) -> int:
         return os.fstat(self._fd).st_mtime_ns

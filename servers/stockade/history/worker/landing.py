@@ -6,6 +6,7 @@ A landing that fails is rolled back. One that is cut off is finished from the jo
 """
 
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -62,6 +63,16 @@ class Stage(Struct, omit_defaults=True):
     git: bytes = b""  # what must then be done in repositories
 
 
+class GitFiles(NamedTuple):
+    """What a change does in a git directory. It lands with the rest, but the history keeps only `record`."""
+
+    folder: str
+    holder: str  # it mirrors that folder
+    entries: list[Entry]
+    locks: list[str]  # files that are made first and removed last, as git does it
+    record: bytes = b""
+
+
 class Landed(NamedTuple):
     items: list[Item]
     skipped: list[str]  # paths that someone else had changed
@@ -101,9 +112,13 @@ class Landing:
         self._journal.write(self.stage)
         return self.stage.holders[-1]
 
-    def bring(self, source: str, root: str, entries: list[Entry]) -> str:
-        """A holder that mirrors `root`, from a folder in the history that does."""
-        holder = self.reserve(root)
+    def empty_holder(self, folder: str) -> str:
+        disk.make(holder := self.reserve(folder), State("folder", 0o700))
+        return holder
+
+    def bring(self, source: str, root: str, entries: list[Entry], folder: str = "") -> str:
+        """A holder that mirrors `root`, from a folder in the history that does. It lies in `folder`, or in `root`."""
+        holder = self.reserve(folder or root)
         if not is_small(file_size(entry.after) for entry in entries) and have_renamed(source, holder):
             return holder
         disk.make(holder, State("folder", 0o700))
@@ -120,7 +135,15 @@ class Landing:
             worth = room.rater(self._history)
             room.require_room(self._history, self._approval, weights_of((entry, worth(entry)) for entry in entries))
 
-    def land(self, entries: list[Entry], mirrors: Mapping[str, str], *, undoes: str = "", git: bytes = b"") -> Landed:
+    def land(
+        self,
+        entries: list[Entry],
+        mirrors: Mapping[str, str],
+        *,
+        undoes: str = "",
+        git: bytes = b"",
+        git_files: GitFiles | None = None,
+    ) -> Landed:
         """`mirrors` has paths, and the holder that stands for each. With `git`, the caller must then call `finish`."""
         entries = in_order(entries)
         mirrored = sorted(mirrors, key=len, reverse=True)
@@ -137,7 +160,24 @@ class Landing:
             _read_new(entries, slot_of)
             self._place_old(entries, slot_of)
         self.stage.git = git
-        return self._carry_out(entries, steps, undoes)
+        if git_files:
+            return self._carry_out(entries, self._with_git_steps(steps, git_files), git=git_files.record)
+        return self._carry_out(entries, steps, undoes, git)
+
+    def _with_git_steps(self, steps: list[Step], git: GitFiles) -> list[Step]:
+        """Git's files come after the work tree's. Removals come last, so that no ref is missing meanwhile."""
+        groups = sorted(grouped(git.entries), key=lambda group: not group[0].after)
+        own = [_step(entry, inner, join(git.holder, below(entry.path, git.folder))) for entry, inner in groups]
+        locking = []
+        unlocking = []
+        for number, lock in enumerate(git.locks):
+            slot = join(git.holder, f"{TRANSIT}{number}")
+            disk.make(slot, State("file", 0o644, mtime=time.time_ns()))
+            state = disk.state_of(slot)
+            assert state
+            locking.append(Step(lock, slot, None, state.inode))
+            unlocking.append(Step(lock, f"{slot}-released", state, 0))
+        return [*locking, *steps, *own, *unlocking]
 
     def move(self, source: str, state: State, target: str) -> Landed:
         return self._carry_out([Entry(source, state, None, moved_to=target)], [Step(target, source, None, state.inode)])
@@ -177,13 +217,14 @@ class Landing:
                 place = self.stage.keep.setdefault(holder, f"{self._approval.change}/{len(self.stage.keep)}")
                 entry.kept = join(place, below(slot, holder))
 
-    def _record(self, entries: list[Entry], items: list[Item], undoes: str = "") -> None:
+    def _record(self, entries: list[Entry], items: list[Item], undoes: str = "", git: bytes = b"") -> None:
         history = self._history
-        if not history.settings:
+        if not history.settings or not (entries or git):
             return
         worth = room.rater(history)
         rated = [(entry, worth(entry)) for entry in entries]
         weights = weights_of(rated)
+        weights = weights._replace(rows=weights.rows + len(git))
         if self._approval.tool != UNDO:  # the person has asked for that one
             room.require_room(history, self._approval, weights)
         with history.transaction():
@@ -191,11 +232,11 @@ class Landing:
             if not self.stage.holders:  # otherwise the journal names the change already
                 self._journal.write(self.stage)
             history.add(self.stage.number, rated)
-            history.describe(self.stage.number, items, weights, self.stage.git)
+            history.describe(self.stage.number, items, weights, git)
 
-    def _carry_out(self, entries: list[Entry], steps: list[Step], undoes: str = "") -> Landed:
+    def _carry_out(self, entries: list[Entry], steps: list[Step], undoes: str = "", git: bytes = b"") -> Landed:
         items = summary(entries)
-        self._record(entries, items, undoes)
+        self._record(entries, items, undoes, git)
         self.stage.steps = steps
         self._journal.write(self.stage)
         done: list[Step] = []

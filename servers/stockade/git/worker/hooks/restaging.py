@@ -8,7 +8,7 @@ from stockade.calls.frames import unpack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
 from stockade.git.hooks.steps import Stage
-from stockade.git.worker.guard import check_filters
+from stockade.git.worker.guard import check_filters, protecting_rule
 from stockade.git.worker.hooks import index
 from stockade.git.worker.hooks.index import Entry, Staged
 from stockade.git.worker.repository import Repository, listed, nul_list
@@ -77,6 +77,8 @@ def _objection(repo: Repository, wish: Staged, now: dict[str, Entry], genuine: s
         return repo.decide(wish.path).rule
     if now.get(wish.path) != wish.before:
         return "someone else has staged it meanwhile"
+    if not wish.before and (rule := protecting_rule(repo, wish.path)):
+        return f"{rule}: it is not tracked yet"
     if any(entry and entry.mode not in index.BLOB_MODES for entry in (wish.before, wish.after)):
         return "it is a submodule, or has a conflict"
     if wish.after and wish.after.id not in genuine:

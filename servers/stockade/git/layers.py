@@ -1,0 +1,236 @@
+"""Each change runs in a fresh sandbox that writes only to a layer. Another worker then judges and lands that layer."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+from contextlib import AsyncExitStack, suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stockade.calls.arguments import Arguments, Packed
+from stockade.calls.frames import pack
+from stockade.calls.text import lines_of
+from stockade.calls.tool import Denied, Failure, Reply, Tool
+from stockade.git import arguments as a
+from stockade.git.hooks.steps import Stage
+from stockade.git.job import IN_PLACE, NEEDS_COPY, NEEDS_WORK_TREE, SCRATCH, GitLanding, Job, LayerUse, Layout, Located
+from stockade.git.sandboxes import WORKER, Sandboxes
+from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, SIGNING
+from stockade.history.steps import Layer
+from stockade.monitor.pool import Answer, Died, Worker
+from stockade.monitor.recovery import despite_cancellation
+from stockade.monitor.specs import files_spec, grants_spec, with_paths
+from stockade.programs.layers import private_layer
+from stockade_policy.paths import join, upwards, within
+from stockade_sandbox.diagnose import NoLayer, SandboxError
+from stockade_sandbox.spec import Overlay, SandboxSpec
+
+_WITHOUT_WORK_TREE = (a.Add, a.Commit, a.Reset, a.CreateBranch, a.Tag, a.WorkTree, Stage)
+
+_log = logging.getLogger(__name__)
+
+
+def _writes_work_tree(tool: Tool, arguments: Arguments) -> bool:
+    if isinstance(arguments, a.Restore):
+        return not arguments.staged
+    if isinstance(arguments, a.Stash):
+        return arguments.action != "drop"
+    return tool.name != "git_delete_branch" and not isinstance(arguments, _WITHOUT_WORK_TREE)
+
+
+class _Kind(NamedTuple):
+    """All that decides what a change's sandbox is like."""
+
+    layout: Layout
+    has_work_tree: bool  # in the layer; otherwise it is read-only
+    is_copy: bool
+    also_read: tuple[str, ...] = ()
+
+
+class _LayeredWorker(Worker):
+    async def hold_mounts(self) -> int | None:
+        return await self._sandbox.hold_mounts()
+
+
+class _Sandbox:
+    """For one call. It can be started before that call is known."""
+
+    def __init__(self, changes: "Changes", kind: _Kind) -> None:
+        self._changes = changes
+        self._launcher = changes.sandboxes.launcher
+        self.kind = kind
+        self._stack = AsyncExitStack()
+        self._worker: _LayeredWorker | None = None
+        self._layer: Layer | None = None
+        self._basis: object = None
+
+    def _look(self, spec: SandboxSpec) -> object:
+        """What it mounts, and what its overlays have looked up on the way. They would not notice a change to those."""
+        layout = self.kind.layout
+        mounted = (path for path in (*spec.read, *spec.write) if not within(path, self._launcher.history.path))
+        found = []
+        for path in sorted({above for mount in (layout.top, *mounted) for above in upwards(mount)}):
+            with suppress(OSError):
+                status = os.lstat(path)
+                found.append((path, status.st_ino, status.st_mode, status.st_uid, status.st_gid))
+        return spec, found, self._changes.sandboxes.setup()
+
+    @property
+    def is_current(self) -> bool:
+        if not (self._worker and self._worker.running and self._layer and os.path.isdir(self._layer.folder)):
+            return False
+        return self._basis == self._look(self._changes.spec(self.kind))
+
+    async def start(self) -> None:
+        kind = self.kind
+        launcher = self._launcher
+        private = await self._stack.enter_async_context(private_layer(launcher, self._changes.landers))
+        spec = self._changes.spec(kind)
+        self._basis = self._look(spec)
+        covered = [] if kind.is_copy else [kind.layout.common_dir, *([kind.layout.top] if kind.has_work_tree else [])]
+        parts = {path: join(private.folder, str(number)) for number, path in enumerate(covered)}
+        self._layer = Layer(private.folder, parts, (), 0)
+        if problem := await self._changes.landers.step(PREPARE_LAYER, self._layer, str):
+            raise NoLayer(problem)
+        overlays = {path: Overlay((path,), part) for path, part in parts.items()}
+        spec = dataclasses.replace(spec, overlays=overlays, write=(*spec.write, join(private.folder, SCRATCH)))
+        document = launcher.policy.document
+        setup = self._changes.sandboxes.setup()
+        self._worker = _LayeredWorker(WORKER, spec, setup, document.limits, confined=document.sandbox)
+        try:
+            await self._worker.prepare()
+        except Died:
+            raise Failure("The worker died before the call, so nothing was done. Try again.") from None
+        if overlays:
+            private.mounts = await self._worker.hold_mounts()
+
+    async def run(self, tool: Tool, arguments: Arguments, job: Job, located: Located, sign: Answer | None) -> Reply:
+        assert self._worker and self._layer
+        os.utime(self._layer.folder)  # the file system's clock tells what others change from now on
+        layer = replace(self._layer, started=os.lstat(self._layer.folder).st_ctime_ns)
+        use = LayerUse(join(layer.folder, SCRATCH), self.kind.has_work_tree, self.kind.is_copy)
+        job = replace(job, located=pack(located), signs=bool(sign), layer=use)
+        try:
+            reply = await self._worker.call(tool, arguments, job, True, sign)
+        except Died:
+            _log.warning("a worker died during %s: %s", tool.name, self._worker.last_words()[-2000:])
+            raise Failure("The worker died during the call, so nothing was done.") from None
+        await self._stop_worker()
+        question = GitLanding(layer, located, job.approval, job.dry_run)
+        landed = await self._changes.landers.call(LAND_LAYER, Packed(data=pack(question)))
+        if landed.failed or landed.question:
+            return landed
+        return replace(reply, notice=lines_of(reply.notice, landed.notice), changed=landed.changed)
+
+    async def _stop_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            await worker.stop()
+
+    async def close(self) -> None:
+        async with self._stack:
+            await self._stop_worker()
+            if self._layer and os.path.isdir(self._layer.folder):
+                with suppress(Failure, Denied, SandboxError):  # a sandbox of its own then removes it
+                    await self._changes.landers.call(DISCARD_LAYER, Packed(data=pack(self._layer)))
+
+
+class Changes:
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self.sandboxes = sandboxes
+        self._policy = sandboxes.policy
+        self.landers = sandboxes.launcher.pool(WORKER, self._lander_spec, sandboxes.setup, records=True)
+        self._without_overlay: set[_Kind] = set()
+        # By whether the work tree is in the layer. Each is for the repository of the last such call.
+        self._spares: dict[bool, tuple[_Sandbox, asyncio.Task[None]]] = {}
+
+    def _lander_spec(self) -> SandboxSpec:
+        external = self.sandboxes.launcher.view.external_git_dirs
+        spec = with_paths(self._policy, grants_spec(self._policy, write=True), write=external)
+        return dataclasses.replace(spec, tmp_bytes=self._policy.document.limits.memory)  # for a copy of the index
+
+    def spec(self, kind: _Kind) -> SandboxSpec:
+        """Before the overlays are put on it, only the stores of objects can be written."""
+        layout = kind.layout
+        territory = self.sandboxes.territory()
+        for path in (layout.top, layout.git_dir, layout.common_dir):  # a worker has named these
+            territory.require(path, "write", "work tree" if path == layout.top else "git directory")
+        spec = self.sandboxes.repository_spec(layout)
+        stores = (join(layout.common_dir, name) for name in IN_PLACE)
+        write = tuple(path for path in stores if os.path.isdir(path) and not os.path.islink(path))
+        return dataclasses.replace(spec, read=(*spec.read, layout.top, layout.common_dir, *kind.also_read), write=write)
+
+    def _kind(self, tool: Tool, arguments: Arguments, layout: Layout) -> _Kind:
+        kind = _Kind(layout, _writes_work_tree(tool, arguments), not self._policy.document.sandbox)
+        if isinstance(arguments, a.WorkTree):  # another work tree can lie anywhere in the grants
+            return kind._replace(is_copy=True, also_read=files_spec(self._policy, write=False).read)
+        if isinstance(arguments, Stage):
+            return kind._replace(also_read=(os.fsdecode(arguments.scratch),))
+        return kind
+
+    async def make(self, tool: Tool, arguments: Arguments, job: Job, located: Located) -> Reply:
+        """Unless it is a dry run, the caller holds the turn for changes."""
+        sign = self.sandboxes.signer(located) if tool.name in SIGNING and not job.dry_run else None
+        kind = self._kind(tool, arguments, located.layout)
+        while True:
+            if kind in self._without_overlay:
+                kind = kind._replace(is_copy=True)
+            reply = await self._attempt(kind, tool, arguments, job, located, sign)
+            if reply.data == NEEDS_COPY and not kind.is_copy:
+                self._without_overlay.add(kind)
+            elif reply.data == NEEDS_WORK_TREE and not kind.has_work_tree:
+                kind = kind._replace(has_work_tree=True)
+            else:
+                break
+        if not job.dry_run and not kind.also_read:
+            await self._start_spare(kind)
+        return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply
+
+    async def _attempt(
+        self, kind: _Kind, tool: Tool, arguments: Arguments, job: Job, located: Located, sign: Answer | None
+    ) -> Reply:
+        spare = await self._take_spare(kind)
+        sandbox = spare or _Sandbox(self, kind)
+        try:
+            if not spare:
+                await sandbox.start()
+            return await sandbox.run(tool, arguments, job, located, sign)
+        except NoLayer:
+            if kind.is_copy:
+                raise
+            return Reply(failed=True, data=NEEDS_COPY)
+        finally:
+            await despite_cancellation(sandbox.close())
+
+    async def _start_spare(self, kind: _Kind) -> None:
+        await self._drop_spare(kind.has_work_tree)
+        sandbox = _Sandbox(self, kind)
+        self._spares[kind.has_work_tree] = sandbox, asyncio.create_task(sandbox.start())
+
+    async def _take_spare(self, kind: _Kind) -> _Sandbox | None:
+        sandbox, starting = self._spares.get(kind.has_work_tree, (None, None))
+        if not sandbox or not starting or sandbox.kind != kind:
+            return None
+        await asyncio.wait([starting])
+        if self._spares.get(kind.has_work_tree) != (sandbox, starting):  # a dry run has taken it meanwhile
+            return None
+        if not starting.exception() and sandbox.is_current:
+            del self._spares[kind.has_work_tree]
+            return sandbox
+        await self._drop_spare(kind.has_work_tree)
+        return None
+
+    async def _drop_spare(self, has_work_tree: bool) -> None:
+        async def drop(sandbox: _Sandbox, starting: asyncio.Task[None]) -> None:
+            await asyncio.gather(starting, return_exceptions=True)  # the next call meets the same error, and reports it
+            await sandbox.close()
+
+        if spare := self._spares.pop(has_work_tree, None):
+            await despite_cancellation(drop(*spare))
+
+    async def close(self) -> None:
+        for has_work_tree in list(self._spares):
+            await self._drop_spare(has_work_tree)
+        await self.landers.retire()

@@ -1,0 +1,1 @@
+"""Git in a private layer: running a change there, and judging and landing what it wrote."""

@@ -1,0 +1,119 @@
+"""A copy as git's layer, where no overlay can be made. Each path lies in it under its whole absolute name."""
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from msgspec.structs import replace
+
+from stockade.git.job import IN_PLACE, Layout
+from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE
+from stockade.history.worker import disk
+from stockade_policy.paths import join
+
+_NOT_COPIED = ("hooks", "modules")
+_READ_BY_GIT = (".gitattributes", ".gitignore")  # tracked or not
+
+Names: TypeAlias = dict[str, "Names"]
+Stamp: TypeAlias = tuple[int, ...]
+Copied: TypeAlias = dict[str, "Copied | Stamp"]  # what a folder held when it had been copied
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _nested(paths: Iterable[str]) -> Names:
+    names: Names = {}
+    for path in paths:
+        folder = names
+        for name in path.split("/"):
+            folder = folder.setdefault(name, {})
+    return names
+
+
+class Copy:
+    def __init__(self, scratch: str, layout: Layout) -> None:
+        """Copies the git directory."""
+        self._scratch = scratch
+        self._real = layout
+        self.prefix = join(scratch, "copy")
+        self.layout = replace(layout, git_dir=self.prefix + layout.git_dir, common_dir=self.prefix + layout.common_dir)
+        self._work_tree: Copied = {}
+        os.makedirs(self.layout.common_dir)
+        names = set(disk.names_in(layout.common_dir)).difference(_NOT_COPIED)
+        self._git_directory = self._copy_folder(layout.common_dir, dict.fromkeys(names.difference(IN_PLACE)))
+        for name in names.intersection(IN_PLACE):
+            os.symlink(join(layout.common_dir, name), link := join(self.layout.common_dir, name))
+            self._git_directory[name] = _stamp(os.lstat(link))
+
+    def add_work_tree(self, tracked: Iterable[str]) -> str:
+        """Gives the copy's top."""
+        os.makedirs(top := self.prefix + self._real.top, exist_ok=True)
+        self._work_tree = self._copy_folder(self._real.top, _nested(tracked), whole=False)
+        return top
+
+    def _copy_folder(self, folder: str, names: "Names | dict[str, None]", *, whole: bool = True) -> Copied:
+        """Of the folders in it, all that they hold is copied, or only what `names` has below them."""
+        copied: Copied = {}
+        for name in {*names, *(() if whole else _READ_BY_GIT)}:
+            path = join(folder, name)
+            place = self.prefix + path
+            state = disk.state_of(path)
+            if not state or state.kind == "other":
+                continue
+            if state.kind == "folder":
+                if not os.path.isdir(place):  # it can lie on the way to the git directory
+                    disk.make(place, state)
+                inner = dict.fromkeys(disk.names_in(path)) if whole else names.get(name) or {}
+                copied[name] = self._copy_folder(path, inner, whole=whole)
+                continue
+            if path == join(self._real.git_dir, "commondir"):  # an absolute one would lead out of the copy
+                Path(place).write_text("../..\n")
+            elif whole and state.target.startswith(b"/"):  # likewise
+                os.symlink(os.fsencode(self.prefix) + state.target, place)
+            else:
+                disk.make(place, state, path)
+            copied[name] = _stamp(os.lstat(place))
+        return copied
+
+    def keep_only_changes(self, root: str) -> list[str]:
+        """Leaves two upper folders: the git directory's, and that of `root`, if any. Gives what git has removed."""
+        removed = self._prune(self._real.common_dir, self._git_directory)
+        os.rename(self.layout.common_dir, join(self._scratch, COPIED_GIT_DIRECTORY))
+        with suppress(OSError):  # the folders that only led to it, up to the first that holds something
+            os.removedirs(os.path.dirname(self.layout.common_dir))
+        if root:
+            removed += self._prune(self._real.top, self._work_tree)
+            os.makedirs(self.prefix + root, exist_ok=True)
+            os.rename(self.prefix + root, join(self._scratch, COPIED_WORK_TREE))
+        return removed
+
+    def _prune(self, folder: str, copied: Copied) -> list[str]:
+        removed = []
+        for name, earlier in copied.items():
+            path = join(folder, name)
+            place = self.prefix + path
+            try:
+                status = os.lstat(place)
+            except FileNotFoundError:
+                removed += _gone(path, earlier)
+                continue
+            if isinstance(earlier, dict) and stat.S_ISDIR(status.st_mode):
+                removed += self._prune(path, earlier)
+                if not os.listdir(place):
+                    os.rmdir(place)
+            elif _stamp(status) == earlier:
+                os.unlink(place)
+        return removed
+
+
+def _gone(path: str, earlier: Copied | Stamp) -> list[str]:
+    """A folder stays if the real one holds something that the copy never had."""
+    if not isinstance(earlier, dict):
+        return [path]
+    inner = [each for name, copied in earlier.items() for each in _gone(join(path, name), copied)]
+    return [path] if {join(path, name) for name in disk.names_in(path)}.issubset(inner) else inner

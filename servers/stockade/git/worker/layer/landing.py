@@ -1,0 +1,219 @@
+"""Judging what git wrote into its layer, and landing it whole or not at all. This worker has the real grants."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.calls.text import one_line
+from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.git.job import SCRATCH, GitLanding, Job, Setup
+from stockade.git.worker import conflicts, guard, linked, state
+from stockade.git.worker.intent import with_twin
+from stockade.git.worker.layer import git_files
+from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, Outcome
+from stockade.git.worker.repository import Repository
+from stockade.guards.facts import with_facts
+from stockade.history.steps import Layer
+from stockade.history.worker import disk
+from stockade.history.worker import layer as layers
+from stockade.history.worker.entries import Entry, State, in_order, is_folder
+from stockade.history.worker.judge import Judge
+from stockade.history.worker.landing import ChangedMeanwhile, GitFiles, Landing
+from stockade.history.worker.store import History
+from stockade_policy.decision import deny
+from stockade_policy.files import Files
+from stockade_policy.paths import below, join, upwards, within
+
+
+class Lander:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._history = History(setup.history)
+
+    def prepare(self, arguments: Packed) -> Reply:
+        """Gives why no overlay can be made, or nothing."""
+        layer = unpack(arguments.data, Layer)
+        try:
+            os.mkdir(join(layer.folder, SCRATCH), 0o700)
+            layers.prepare(layer)
+        except OSError as error:
+            return Reply(data=pack(f"its folder cannot be prepared: {error.strerror}"))
+        return Reply(data=pack(""))
+
+    def discard(self, arguments: Packed) -> Reply:
+        layers.remove(unpack(arguments.data, Layer))
+        return Reply()
+
+    def land(self, arguments: Packed) -> Reply:
+        """The layer is gone afterwards, whatever the verdict."""
+        question = unpack(arguments.data, GitLanding)
+        saved = Path(question.layer.folder, SCRATCH, OUTCOME)
+        try:
+            if not saved.exists():
+                return Reply()
+            return _Change(self._setup, self._history, question, unpack(saved.read_bytes(), Outcome)).land()
+        except OSError as error:
+            raise Failure(f"Git's changes could not be written, so nothing was done: {error.strerror}.") from None
+        finally:
+            layers.remove(question.layer)
+
+
+class _Change:
+    def __init__(self, setup: Setup, history: History, question: GitLanding, outcome: Outcome) -> None:
+        self._history = history
+        self._question = question
+        self._layer = question.layer
+        self._outcome = outcome
+        located = question.located
+        self._common_dir = located.layout.common_dir
+        files = with_facts(setup.guards.files, located.facts)
+        if outcome.top != located.layout.top and outcome.root:
+            files = with_twin(files, located.layout.top, outcome.top)
+        layout = replace(located.layout, top=outcome.top, git_dir=outcome.git_dir)
+        # No filter may run here, where all the grants can be written.
+        config = replace(located.config, settings=outcome.change.settings, promisors=())
+        self._repo = Repository(setup, Job(approval=question.approval), layout, outcome.top, config, files)
+
+    def _upper(self, root: str, in_a_copy: str) -> str:
+        upper = (
+            layers.uppers(self._layer)[root] if self._layer.grants else f"{self._layer.folder}/{SCRATCH}/{in_a_copy}"
+        )
+        if not is_folder(disk.state_of(upper)):
+            raise Failure("Git's layer has been damaged, so nothing was done.")
+        return upper
+
+    def land(self) -> Reply:
+        outcome = self._outcome
+        entries = self._work_tree_entries()
+        self._require_allowed(entries)
+        upper = self._upper(self._common_dir, COPIED_GIT_DIRECTORY)
+        removed = [path for path in outcome.removed if within(path, self._common_dir)]
+        own = git_files.changes(self._common_dir, upper, removed, self._layer.started)
+        if self._question.dry_run or not (entries or own):
+            return Reply()
+        change = outcome.change
+        with Landing(self._history, self._question.approval) as landing:
+            mirrors = self._bring(landing, entries)
+            git = self._bring_git_files(landing, upper, own, pack([change]) if change.after else b"")
+            landed = landing.land(entries, mirrors, git_files=git)
+        if outcome.root:
+            self._refresh_index()
+        if not entries and not change.after:
+            return Reply()
+        moved = (value for key, value in change.after.items() if key == state.HEAD or key.startswith(state.REF))
+        commits = tuple(value for value in moved if value and not value.startswith(state.REF))
+        return Reply(notice=landed.notice, changed=replace(landed.changed, commits=commits))
+
+    def _work_tree_entries(self) -> list[Entry]:
+        outcome = self._outcome
+        # The person can allow what the rules deny, so those are applied to the entries afterwards.
+        judge = Judge(lambda: Files(self._repo.files.grants), self._layer, by_content=True)
+        if outcome.root:
+            judge.judge(outcome.root, self._upper(outcome.root, COPIED_WORK_TREE))
+        for path, why in sorted(judge.dropped.items()):
+            reason = f"git would change {self._shown(path)}, which cannot land ({why})"
+            raise Denied(deny(why if "[" in why else "git.changes", reason, "The user can do this with their own git."))
+        for path in judge.conflicts:
+            raise ChangedMeanwhile(self._shown(path))
+        # A folder that git has removed and made again keeps the mode that it had.
+        entries = [entry for entry in judge.entries if not (is_folder(entry.before) and is_folder(entry.after))]
+        for path in outcome.removed:
+            if not within(path, self._common_dir):
+                entries += git_files.removal(path, self._layer.started)
+        return in_order(entries)
+
+    def _shown(self, path: str) -> str:
+        top = self._outcome.top
+        return "a hidden file" if within(path, top) and self._repo.hidden(below(path, top)) else one_line(path)
+
+    def _require_allowed(self, entries: list[Entry]) -> None:
+        repo = self._repo
+        outcome = self._outcome
+        written = []
+        replaced = set()
+        for entry in entries:
+            if not within(entry.path, outcome.top):
+                if entry.before or not within(outcome.top, entry.path):  # a new work tree may need new folders
+                    raise Failure(f"Git wrote {one_line(entry.path)}, outside the work tree, so nothing was done.")
+            elif _is_file(entry.before) or _is_file(entry.after):
+                written.append(path := below(entry.path, outcome.top))
+                if _is_file(entry.before):
+                    replaced.add(path)
+        exempt = set(outcome.exempt)
+        guarded = guard.guarded(repo, [path for path in written if path not in exempt]) | outcome.guarded
+        if written and outcome.root and repo.config.unlisted_filters and outcome.top == outcome.change.top:
+            with repo:
+                guard.check_filters(repo, written, staging=False)
+        if outcome.root:
+            # Whether an untracked hidden file equals the one that arrives must not show in the reply.
+            newly_tracked = (path for path in guarded if outcome.change.after.get(state.INDEX + path))
+            replaced.update(path for path in newly_tracked if self._is_hidden_file(path))
+        require_nothing_lost(repo, replaced, outcome)
+        guard.require_confirmed(repo, outcome.doing, guarded, outcome.state)
+
+    def _is_hidden_file(self, path: str) -> bool:
+        return bool(self._repo.hidden(path)) and _is_file(disk.state_of(join(self._outcome.top, path)))
+
+    def _bring(self, landing: Landing, entries: list[Entry]) -> dict[str, str]:
+        """A holder on each mount that the entries lie on."""
+        root = self._outcome.root or os.path.dirname(self._outcome.top)
+        upper = self._upper(root, COPIED_WORK_TREE) if self._outcome.root else ""
+        mounts = disk.mount_points()
+        mount_of = cache(lambda folder: next(above for above in upwards(folder) if above in mounts or above == root))
+        by_mount: dict[str, list[Entry]] = {}
+        for entry in entries:
+            by_mount.setdefault(mount_of(os.path.dirname(entry.path)), []).append(entry)
+        mirrors = {}
+        for top in sorted(by_mount, key=len, reverse=True):
+            # Only a holder at the top of a grant can be renamed to and from the history.
+            folder = next((above for above in upwards(top) if above in mounts or above in self._history.roots), top)
+            if folder not in self._history.roots:
+                folder = top
+            if upper:
+                mirrors[top] = landing.bring(join(upper, below(top, root)), top, by_mount[top], folder)
+            else:
+                mirrors[top] = landing.empty_holder(folder)
+        return mirrors
+
+    def _bring_git_files(self, landing: Landing, upper: str, entries: list[Entry], record: bytes) -> GitFiles:
+        holder = landing.bring(upper, self._common_dir, entries)
+        return GitFiles(self._common_dir, holder, entries, git_files.locks(self._common_dir, entries), record)
+
+    def _refresh_index(self) -> None:
+        """Landing gives each file a new change time. If this cannot be done now, the next `git status` does it."""
+        repo = self._repo
+        path = join(repo.layout.git_dir, "index")
+        with suppress(Failure, OSError), repo:
+            before = disk.state_of(path)
+            with repo.scratch_index() as index:
+                copied = disk.state_of(index)
+                linked.refresh_index(repo)
+            if (after := disk.state_of(index)) == copied or not before or not after:
+                return
+            with Landing(self._history, Approval()) as landing:
+                holder = landing.empty_holder(repo.layout.git_dir)
+                disk.make(join(holder, "index"), replace(after, mode=before.mode), index)
+                git = GitFiles(repo.layout.git_dir, holder, [Entry(path, before, after)], [f"{path}.lock"])
+                landing.land([], {}, git_files=git)
+
+
+def _is_file(found: State | None) -> bool:
+    """Or a link, or anything else that is no folder."""
+    return found is not None and not is_folder(found)
+
+
+def require_nothing_lost(repo: Repository, replaced: set[str], outcome: Outcome) -> None:
+    """Git overwrites an ignored file, and removes with all that is in it a folder that is in its way."""
+    if outcome.tracked is not None and (lost := replaced.difference(outcome.tracked)):
+        shown = conflicts.shown(repo, lost)
+        raise Failure(f"This would overwrite untracked or ignored files: {shown}. Move them first.")
+    if edits := replaced.intersection(outcome.overlooked):
+        raise Failure(
+            f"This would overwrite edits to files that git is told to overlook: {conflicts.shown(repo, edits)}. "
+            "The user can clear their assume-unchanged or skip-worktree flag."
+        )

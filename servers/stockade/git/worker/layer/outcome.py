@@ -1,0 +1,27 @@
+"""What the worker that ran git leaves in the layer's scratch folder, for the worker that lands it."""
+
+from msgspec import Struct
+
+from stockade.git.worker.state import GitChange
+
+OUTCOME = "outcome.json"  # it is written last, and only if there is something to judge
+
+# Where a copy's changed files lie, in the form of an overlay's upper folder.
+COPIED_GIT_DIRECTORY = "git"
+COPIED_WORK_TREE = "tree"
+
+
+class Outcome(Struct, frozen=True):
+    """Relative paths start at `top`."""
+
+    change: GitChange
+    doing: str
+    state: list[str]  # the ids for which the person's answer holds
+    top: str  # of the work tree that was written, which for `git_worktree` is not the call's own
+    git_dir: str  # of that work tree
+    root: str  # the folder that the work tree's upper folder stands for; empty if it was read-only
+    guarded: dict[str, str]  # what needs the person's yes in the index and in commits, each with its rule
+    exempt: list[str]  # guarded paths that may change unasked
+    tracked: list[str] | None  # before the call; None if untracked files may go too
+    overlooked: list[str]  # edited, and marked assume-unchanged or skip-worktree
+    removed: list[str]  # absolute paths; a copy cannot hold whiteouts on every file system

@@ -1,0 +1,144 @@
+"""Judging what a call has really staged and committed, by the index and the commits from before and after."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from stockade.git.worker import guard, published, state
+from stockade.git.worker.guard import differences
+from stockade.git.worker.repository import Repository
+from stockade.guards.facts import GIT_DIRECTORY
+from stockade.guards.git_directories import MARKERS, would_complete
+from stockade_policy.paths import join
+
+_MARKER = re.compile(rf"(?<![^/])(?:{'|'.join(MARKERS)})(?![^/])", re.IGNORECASE)
+_RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
+
+
+class Verdict(NamedTuple):
+    guarded: dict[str, str]  # the paths that need the person's yes, each with its rule
+    exempt: set[str]  # guarded, but they may change unasked
+    state: list[str]  # the ids for which the answer holds
+
+
+class _Committed(NamedTuple):
+    commit: str
+    path: str
+    version: str  # as `state.version` spells it
+
+
+class Review:
+    def __init__(self, repo: Repository, before: state.Values, *, writes_work_tree: bool) -> None:
+        """Make it before git runs."""
+        self._repo = repo
+        self._before = before
+        self._writes_work_tree = writes_work_tree
+        self._incoming = incoming = repo.intent.incoming if repo.job.trusted_remotes else None
+        self._edited_before: set[str] = set()
+        if incoming:
+            self._edited_before.update(differences(repo, "--"))
+        if incoming and incoming.back_to:
+            self._edited_before.update(differences(repo, "--cached", incoming.commit, "--"))
+
+    @cached_property
+    def _unstaged(self) -> guard.Differences:
+        return differences(self._repo, "--")
+
+    def finish(self, after: state.Values) -> Verdict:
+        repo = self._repo
+        intent = repo.intent
+        start = state.tip(self._before)
+        restaged = state.restaged(self._before, after)
+        committed = list(self._committed(start, state.tip(after)))
+        paths = set(intent.concerns)
+        if self._writes_work_tree:
+            paths |= restaged
+        else:
+            paths.update(self._staged_unlike_disk(restaged, after))
+        suspects = set(guard.suspects(repo, {each.path for each in committed}))
+        for each in committed:
+            if each.path in suspects and not self._is_on_disk(each.path, each.version, after):
+                paths.add(each.path)
+        guarded = guard.guarded(repo, paths)
+        if self._writes_work_tree:
+            guard.check_filters(repo, restaged, staging=False)
+        exempt = guard.only_submodules(repo, guarded, [start, *intent.sources]) | self._teams_own(guarded)
+        guarded = {path: rule for path, rule in guarded.items() if path not in exempt}
+        guarded |= dict.fromkeys(self._git_directories(restaged, committed, after), GIT_DIRECTORY)
+        versions = [state.version(after, path) for path in sorted(guarded)]
+        return Verdict(guarded, exempt, [*intent.sources, *versions])
+
+    def _committed(self, start: str, end: str) -> Iterator[_Committed]:
+        """Each change in the commits that the call has made."""
+        repo = self._repo
+        known = [commit for commit in (start, *repo.intent.sources) if commit]
+        if not end or end in known:
+            return
+        if self._writes_work_tree:
+            span = "".join(f"{line}\n" for line in (end, *(f"^{commit}" for commit in known))).encode()
+            fields = repo.names(
+                "log", *_RAW, "--root", "--diff-merges=first-parent", "--format=%H", "--stdin", stdin=span
+            )
+        else:  # one commit, which may be an amended one
+            fields = [end, *repo.names("diff-tree", "-r", *_RAW, start or repo.empty_tree(), end)]
+        commit = ""
+        rest = iter(fields)
+        for field in rest:
+            if field.lstrip().startswith(":"):
+                _, mode, _, blob, how = field.split()
+                yield _Committed(commit, next(rest), "" if how == "D" else f"{mode} {blob}")
+            else:
+                commit = field.strip() or commit
+
+    def _is_on_disk(self, path: str, version: str, after: state.Values) -> bool:
+        if version != state.version(after, path):
+            return False
+        return path not in self._unstaged if version else not os.path.lexists(join(self._repo.work_tree, path))
+
+    def _staged_unlike_disk(self, restaged: Collection[str], after: state.Values) -> list[str]:
+        """Guarded paths that are now staged in a version which is neither the person's own nor HEAD's."""
+        suspects = guard.suspects(self._repo, restaged)
+        unlike = [path for path in suspects if not self._is_on_disk(path, state.version(after, path), after)]
+        staged = differences(self._repo, "--cached", "--") if unlike else {}
+        return [path for path in unlike if path in staged]
+
+    def _teams_own(self, guarded: Collection[str]) -> set[str]:
+        """The protected files of which both the version that goes and the one that comes are the team's."""
+        repo = self._repo
+        if not (incoming := self._incoming) or not guarded:
+            return set()
+        unlike = differences(repo, "--cached", incoming.back_to or incoming.commit, "--")
+        paths = set(guarded).difference(self._edited_before, self._unstaged, unlike)
+        paths = guard.teams_own(repo, incoming.commit, paths, or_older=incoming.with_history)
+        if incoming.back_to:  # what goes is `incoming`'s, and what returns was there before
+            return paths
+        going = {path: version for path in paths if (version := state.version(self._before, path))}
+        return paths - published.never_the_teams(repo, going)
+
+    def _git_directories(self, restaged: Collection[str], committed: list[_Committed], after: state.Values) -> set[str]:
+        """Those that the call has added to, in the index or in a commit. Any checkout would put them on the disk."""
+        repo = self._repo
+        changed = {*restaged, *(each.path for each in committed)}
+        indexed = state.marks(after)
+        found = _git_directories_in(repo, indexed, [path for path in changed if path in indexed])
+        end = state.tip(after)
+        on_the_way = {each.commit for each in committed if each.commit != end and _MARKER.search(each.path)}
+        for commit in on_the_way:
+            tree = repo.names("ls-tree", "-r", "-z", "--name-only", commit)
+            added = [each.path for each in committed if each.commit == commit and each.version]
+            found |= _git_directories_in(repo, tree, added)
+        return found
+
+
+def _git_directories_in(repo: Repository, tree: Iterable[str], changed: Collection[str]) -> set[str]:
+    """The folders above changed paths that are git directories, in the tree alone or together with the disk."""
+    if not changed:
+        return set()
+    markers: dict[str, set[str]] = {}
+    for path in filter(_MARKER.search, tree):
+        for found in _MARKER.finditer(path):
+            markers.setdefault(path[: found.start()], set()).add(found[0])
+    complete = (folder for folder, names in markers.items() if would_complete(join(repo.top, folder), names))
+    return {folder or "./" for folder in complete if any(path.startswith(folder) for path in changed)}

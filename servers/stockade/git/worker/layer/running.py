@@ -1,0 +1,74 @@
+"""Running a change in a layer. Nothing but new objects reaches the disk from here."""
+
+import os
+from pathlib import Path
+
+from stockade.calls.frames import pack
+from stockade.calls.tool import Effect, Reply
+from stockade.git.job import Job, Located, Setup
+from stockade.git.worker import disk, linked, state, submodules
+from stockade.git.worker.layer.copy import Copy
+from stockade.git.worker.layer.outcome import OUTCOME, Outcome
+from stockade.git.worker.layer.review import Review
+from stockade.git.worker.repository import Repository
+from stockade_policy.files import Files
+from stockade_policy.paths import upwards
+
+
+class LayeredRepository(Repository):
+    def __init__(self, setup: Setup, job: Job, located: Located, files: Files) -> None:
+        assert job.layer
+        super().__init__(setup, job, located.layout, located.folder, located.config, files)
+        self._layer = job.layer
+        self._copy: Copy | None = None
+
+    def copy_git_directory(self) -> None:
+        """Where the layer is a copy. Call it before git runs."""
+        if self._layer.is_copy:
+            self._copy = Copy(self._layer.scratch, self.layout)
+            self.layout = self._copy.layout
+            self.copy_prefix = self._copy.prefix
+
+    def carry_out(self, effect: Effect) -> Reply:
+        """If the effect raises, no outcome is left, and the layer is thrown away."""
+        other = self.intent.other_tree
+        writes = self._layer.has_work_tree
+        if writes:
+            submodules.disable_filters(self)
+        before = state.read(self)
+        marks = state.marks(before)
+        overlooked = disk.overlooked_edits(self, marks) if writes else set()
+        review = Review(self, before, writes_work_tree=writes)
+        git_dirs = {}
+        if other and other.removes:
+            git_dirs[state.WORK_TREE + other.name] = linked.snapshot(self, other.name)
+        if self._copy and writes:
+            self.use_work_tree(self._copy.add_work_tree(marks))
+            linked.refresh_index(self)
+
+        reply = effect()
+
+        after = state.without_others_work_trees(state.read(self), before, [other.top] if other else [])
+        head = after[state.HEAD]
+        settings = tuple((key, value) for key, value in self.config.settings if not key.startswith("filter."))
+        differing = state.differing(before, after)
+        verdict = review.finish(after)
+        root = self.top if writes else ""
+        if other and not other.removes:
+            root = next(filter(os.path.isdir, upwards(other.top)))
+        removed = self._copy.keep_only_changes(root) if self._copy else []
+        outcome = Outcome(
+            change=state.GitChange(self.top, settings, *differing, head, after.get(head, ""), git_dirs),
+            doing=self.intent.doing,
+            state=verdict.state,
+            top=other.top if other else self.top,
+            git_dir=self.real(linked.git_dir(self, other.name) if other else self.layout.git_dir),
+            root=root,
+            guarded=verdict.guarded,
+            exempt=list(other.exempt if other else verdict.exempt),
+            tracked=None if other and other.removes else list(marks if writes else ()),
+            overlooked=list(overlooked),
+            removed=[*removed, other.top] if other and other.removes else removed,
+        )
+        Path(self._layer.scratch, OUTCOME).write_bytes(pack(outcome))
+        return reply
