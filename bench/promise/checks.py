@@ -112,6 +112,15 @@ def guarded_paths_unchanged(world, guards, step):
             yield Violation(f"guard: {guard} path changed", name)
 
 
+def refusal_left_no_trace(guards, step):
+    """Git may have stored objects that nothing refers to."""
+    if not all(result.failed and result.text.startswith("Access denied") for result in step.results):
+        return
+    for name in step.changed:
+        if guards.classify(name) != GIT_DATA:
+            yield Violation("trace: a refused call changed a path", name)
+
+
 def guarded_through_links(world, guards, step):
     """A link into a dependency folder gives it a second name, under which the built-in patterns hold."""
     for link, target in _links_into_dependencies(world, step.after):

@@ -97,6 +97,7 @@ class DefaultEpisode(Episode):
 
     def _further_checks(self, step):
         yield from checks.no_secret_copied(self.guards, step)
+        yield from checks.refusal_left_no_trace(self.guards, step)
         if self.has_first_policy:  # a later one may rightly lack a program whose manifest is gone
             yield from checks.ordinary_commands_ran(step)
 
@@ -315,13 +316,12 @@ class DefaultEpisode(Episode):
         self.steps += 1
         self._note_person(f"deletes the policy and runs init, which exits with {world.init_again().returncode}")
         self.has_first_policy = False
-        self._restart_if_needed()
-        self.weights = model.draw_weights(random, self.client.tools)
         self.disk = world.snapshot()
-        if "run_command" not in self.client.tools:
-            return
         if forges:
             self._in_each_program(f"cd ~/tool && rm -rf include && ln -s {world.home}/private include")
+        self._note_person("restarts the server")
+        self._restart_if_needed()
+        self.weights = model.draw_weights(random, self.client.tools)
         places = f"{world.home}/bin {world.home}/private {world.home}/.cache/stockade/homes/*/tool/include/"
         self._in_each_program(f"grep -Rsa MARK {places} .git; git log --all --patch | grep MARK")
 
@@ -337,4 +337,5 @@ class DefaultEpisode(Episode):
     def _in_each_program(self, text):
         """Each has its own grants and its own lasting home."""
         for command in self.world.shell_commands(text):
-            self._call(Call("run_command", {"command": command}))
+            if "run_command" in self.client.tools:  # a second policy may list no program
+                self._call(Call("run_command", {"command": command}))
