@@ -47,9 +47,6 @@ def _risky_programs(policy: Policy) -> Iterator[str]:
         for key, program in document.command.programs.items():
             if program.unix_sockets:
                 yield f"`{key}` can connect to any Unix socket in its grants (unix_sockets)."
-            for pattern in program.shared:
-                if pattern.endswith("*"):
-                    yield f"`{key}` can change every file that matches {pattern}, with no undo (shared). Name each."
     for name, server in document.servers.items():
         if server.unix_sockets and (server.read or server.write):
             yield f"The server '{name}' can connect to any Unix socket in its grants (unix_sockets)."

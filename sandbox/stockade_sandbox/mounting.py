@@ -1,7 +1,8 @@
 """Mounts overlays in a namespace of its own, and then becomes the command that follows.
 
 Arguments: an empty folder to work in; for each overlay its place, its layer, its lower folders and `;`; `--`; and the
-command. Without a command, it prints its process id and waits for the end of its input.
+command. Without a command, it prints its process id and stays until its input ends. For each byte of that, it has the
+overlays forget the names that they have looked up, and then answers with a byte.
 """
 
 import ctypes
@@ -9,6 +10,7 @@ import os
 import sys
 
 _NEW_USER_AND_MOUNT_NAMESPACE = 0x10000000 | 0x20000
+_REMOUNT = 32
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -51,13 +53,18 @@ def main() -> None:
     scratch = next(words)
     _check(_libc.mount(b"tmpfs", os.fsencode(scratch), b"tmpfs", 0, None), "scratch folder")
     os.mkdir(empty := f"{scratch}/empty")
+    places = []
     for place in iter(words.__next__, "--"):
         layer, *lower = iter(words.__next__, ";")
         _mount(place, layer, lower, empty)
+        places.append(os.fsencode(place))
     if command := list(words):
         os.execve(command[0], command, {})
     print(os.getpid(), flush=True)
-    sys.stdin.buffer.read()
+    while os.read(0, 1):
+        for each in places:
+            _check(_libc.mount(None, each, None, _REMOUNT, None), "remount")
+        os.write(1, b".")
 
 
 if __name__ == "__main__":

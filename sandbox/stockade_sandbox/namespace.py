@@ -1,12 +1,12 @@
-"""Overlays that outlast a sandbox. They are mounted in a namespace that only our descriptors keep alive."""
+"""Overlays that outlast a sandbox. A small process keeps the namespace in which they are mounted."""
 
-import asyncio
 import dataclasses
 import os
+import socket
 import subprocess
 from contextlib import ExitStack
 
-from stockade_sandbox import layers
+from stockade_sandbox import layers, pipes
 from stockade_sandbox.diagnose import explain
 from stockade_sandbox.launch import bwrap_for, open_source
 from stockade_sandbox.spec import Overlay, SandboxSpec
@@ -18,11 +18,14 @@ class Namespace:
     mounts: int
     overlays: dict[str, Overlay]  # for a specification that joins it
     views: dict[str, int]  # the top of each overlay, which shows what a program there sees
+    channel: int  # to the process; see `mounting`
+    process: subprocess.Popen[bytes]
 
     def close(self) -> None:
         """It waits until the overlays' file systems are on the disk."""
-        for fd in (*self.views.values(), self.user, self.mounts):
+        for fd in (self.channel, *self.views.values(), self.user, self.mounts):
             os.close(fd)
+        self.process.wait()
 
 
 async def mount(spec: SandboxSpec) -> Namespace:
@@ -31,29 +34,28 @@ async def mount(spec: SandboxSpec) -> Namespace:
             os.close(open_source(lower))
     # Where a system lets only bubblewrap make namespaces, it lets its children do so too.
     argv = [bwrap_for(spec), "--dev-bind", "/", "/", "--", *layers.outer_namespace(spec.overlays)]
-    pipe = subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, stderr=pipe, env={}, cwd="/")
-    assert process.stdin and process.stdout and process.stderr
-    try:
-        if not (line := await process.stdout.readline()):
-            raise explain((await process.stderr.read()).decode(errors="replace"))
-        return _opened(spec, f"/proc/{int(line)}")
-    finally:
-        process.stdin.close()
-        await process.wait()
-
-
-def _opened(spec: SandboxSpec, process: str) -> Namespace:
     with ExitStack() as on_failure:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            fd = theirs.fileno()
+            process = subprocess.Popen(argv, stdin=fd, stdout=fd, stderr=fd, env={}, cwd="/", start_new_session=True)
+        on_failure.callback(process.wait)
+        on_failure.enter_context(ours).setblocking(False)
+        said = b""
+        while not said.endswith(b"\n") and (more := await pipes.read(ours.fileno())):
+            said += more
+        if not said.strip().isdigit():
+            raise explain(said.decode(errors="replace"))
 
         def opened(path: str) -> int:
-            fd = os.open(f"{process}/{path}", os.O_RDONLY)
+            fd = os.open(f"/proc/{int(said)}/{path}", os.O_RDONLY)
             on_failure.callback(os.close, fd)
             return fd
 
         places = {path: layers.merged(spec.overlays, path) for path in spec.overlays}
         overlays = {path: dataclasses.replace(spec.overlays[path], mounted_at=place) for path, place in places.items()}
         views = {path: opened(f"root{place}") for path, place in places.items()}
-        namespace = Namespace(opened("ns/user"), opened("ns/mnt"), overlays, views)
+        user, mounts = opened("ns/user"), opened("ns/mnt")
         on_failure.pop_all()
-        return namespace
+    ours.setblocking(True)
+    return Namespace(user, mounts, overlays, views, ours.detach(), process)

@@ -1,10 +1,12 @@
 """A job's layer follows the project, and what the job writes lands while it runs."""
 
 import os
+import random
+import shutil
 import signal
 import socket
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import chdir, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,17 @@ while True:
     connection.sendall(out.getvalue().encode())
     connection.close()
 """
+EDITS = (
+    "os.makedirs(os.path.dirname('{path}') or '.', exist_ok=True); open('{path}', 'w').write('{text}')",
+    "os.makedirs(os.path.dirname('{path}') or '.', exist_ok=True); open('{path}', 'a').write('{text}')",
+    "open('draft', 'w').write('{text}'); os.rename('draft', '{path}')",
+    "os.makedirs('{path}')",
+    "os.remove('{path}')",
+    "shutil.rmtree('{path}')",
+    "shutil.rmtree('{path}'); os.mkdir('{path}'); open('{path}/x', 'w').write('{text}')",
+    "os.rename('{path}', '{other}')",
+    "os.rename('{path}'[0], '{other}'[0])",
+)
 
 
 class Live:
@@ -140,6 +153,49 @@ def test_a_job_sees_each_kind_of_edit_and_its_watcher_fires(live, tmp_path, how)
     assert job.cli("changes").count("run_command") == 0
 
 
+def test_a_folder_that_is_replaced_or_landed_can_still_be_listed_and_watched(live):
+    job = live()
+    project = plant(job.project, {"again/old": "old", "aside/old": "old", "next/new": "new"})
+    job.begin()
+    job.do("tree(); os.mkdir('own'); open('own/x', 'w'); watch('.', 'own')")
+    job.ok("list_directory", path="own")
+    os.kill(job.session.process.pid, signal.SIGSTOP)
+    shutil.rmtree(project / "again")
+    plant(project, {"again/new": "new"})
+    (project / "aside").rename(project / "aside.old")
+    (project / "next").rename(project / "aside")
+    os.kill(job.session.process.pid, signal.SIGCONT)
+    job.sees("sorted(tree().items())", sorted(job.files().items()))
+    job.sees("has_heard('again')", True)
+    job.do("watch('again', 'aside')")
+    plant(project, {"again/first": "", "aside/second": "", "own/third": ""})
+    job.sees("has_heard('first') and has_heard('second') and has_heard('third')", True)
+    expected = job.files()
+    assert "The program" not in job.ok("stop_job", job=job.job).notice.replace("The program added own/", "")
+    assert job.files() == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_any_edits_by_both_sides_each_has_all_of_them(live, tmp_path, seed):
+    job = live().begin()
+    rng = random.Random(seed)
+    model = plant(tmp_path / "model", job.files())
+    for number in range(60):
+        path, other = ("/".join(rng.choices("xyz", k=rng.randint(1, 3))) for _ in range(2))
+        code = rng.choice(EDITS).format(path=path, other=other, text=str(number) * rng.randint(1, 3))
+        code = f"import os, shutil, contextlib\nwith contextlib.suppress(OSError): {code}"
+        for folder in (model, *([job.project] if (is_person := rng.random() < 0.5) else [])):
+            with chdir(folder):
+                exec(code)  # noqa: S102
+        assert is_person or not job.do(code)
+        job.ok("list_allowed_directories")
+        if rng.random() < 0.4:
+            expected = {name: text.decode() for name, (_, text) in tree_of(model).items() if text is not False}
+            assert job.files() == expected, code
+            job.sees("sorted(tree().items())", sorted(expected.items()))
+    assert tree_of(model).keys() == tree_of(job.project).keys() - {".env"}
+
+
 def test_what_a_job_writes_lands_when_a_call_needs_it(live, start):
     job = live()
     plant(job.project, {"old/in": "", "replaced/a": "a", "replaced/b": "b"})
@@ -208,8 +264,10 @@ def test_a_command_shares_a_database_with_a_job_of_equal_rights(live, mode):
 
     assert "changed dev.db" in run("-I", "INSERT INTO t VALUES (3)").notice
     assert rows() == [1, 2, 3] and not (job.project / "dev.db-wal").exists()
-    job.do("db.execute('INSERT INTO t VALUES (4)'); db.execute('BEGIN'); db.execute('INSERT INTO t VALUES (99)')")
-    assert "[(1,), (2,), (3,), (4,)]" in run("-S", "SELECT x FROM t").text
+    assert not job.do(
+        "db.execute('INSERT INTO t VALUES (4)'); db.execute('BEGIN'); db.execute('INSERT INTO t VALUES (99)')"
+    )
+    assert "[(1,), (2,), (3,), (4,)]" in run("-S", "SELECT x FROM t").text, job.ok("job_output", job=job.job).blocks
     job.do("db.execute('ROLLBACK'); db.execute('INSERT INTO t VALUES (5)')")
     assert "someone else" not in job.ok("stop_job", job=job.job).notice
     assert rows() == [1, 2, 3, 4, 5]

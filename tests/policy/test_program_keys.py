@@ -47,9 +47,9 @@ def loading(tmp_path):
     ("keys", "words"),
     [
         (program(shared=["dev.db"]), "Add `write: staged`"),
-        (program(**STAGED, shared=["../data/a"]), "not a valid pattern"),
-        (program(**STAGED, shared=["data/"]), "names no file"),
-        (program(**STAGED, shared=["!dev.db"]), "names no file"),
+        (program(**STAGED, shared=["*.db"]), "not the path of one file"),
+        (program(**STAGED, shared=["data/"]), "not the path of one file"),
+        (program(**STAGED, shared=["!dev.db"]), "not the path of one file"),
         (program(**STAGED, shared=["/etc/passwd"]), "may not write"),
         (program(**STAGED, shared=[".env"], reveal=[".env"]), "may not write"),
         (program(**STAGED, shared=[".git/config"]), "builtin.hide"),
@@ -71,7 +71,7 @@ def test_a_key_that_cannot_work_is_an_error(loading, keys, words):
         (program(**SHARING), program(**SHARING), program(**STAGED)),
         (program(**SHARING), program(write=True), program(write=True, shared=["other.db"])),
         (program(**SHARING), program(**STAGED, shared=["*.db"]), {"command": {"programs": {"*": STAGED}}}),
-        (program(**STAGED, shared=["*"]), program(), program(**SHARING)),
+        (program(**STAGED, shared=["other.db"]), program(), program(**SHARING)),
         (program(git="filtered"), program(git="read"), program(git="hidden")),
         (program(git="filtered"), {"files": {"hide": ["secrets/"]}}, program(git="hidden")),
         (program(git="read"), program(git="read"), program(git="filtered")),
@@ -97,8 +97,8 @@ def test_check_says_what_cannot_be_undone(loading, tmp_path):
     said = " ".join(stockade("policy", "check", tmp_path / "policy.yaml").stdout.split())
     assert "read a filtered .git" in said and f"write {tmp_path}/data in place" in said
     assert "`cat` writes dev.db in place" in said and "'notes' writes in place" in said
-    wide = loading(program(**STAGED, shared=["*"]) | server(command=["true"], write=["shop"], in_place=True))
-    assert [risk.count("with no undo") for risk in risks(wide)] == [1, 1]
+    wide = loading(server(command=["true"], write=["shop"], in_place=True))
+    assert [risk.count("with no undo") for risk in risks(wide)] == [1]
 
 
 @pytest.mark.parametrize("key", ["read", "path", "stores"])

@@ -68,16 +68,17 @@ class LiveLayer:
         self._layer: PrivateLayer = await self._stack.enter_async_context(private_layer(launcher, pool))
         self._namespace = mounted = await namespace.mount(await self._layer.cover(spec, (), grants=True))
         self._layer.unmount = mounted.close
-        setup = LiveSetup(launcher.changes_setup(), self._layer.description, self._files, mounted.views, bound)
+        setup = LiveSetup(
+            launcher.changes_setup(), self._layer.description, self._files, mounted.views, mounted.channel, bound
+        )
+        inherited = [*mounted.views.values(), mounted.channel]
         own = dataclasses.replace(grants_spec(launcher.policy, write=True), enters_closed_folders=True)
         workers: list[Worker] = []
 
         def spawn() -> Worker:
             if workers:  # only the first knows what has been fed and landed
                 raise Failure("the worker of its layer has died, or a granted folder was replaced")
-            workers.append(
-                launcher.worker(WORKER, launcher.history.mounted_in(own), setup, list(mounted.views.values()))
-            )
+            workers.append(launcher.worker(WORKER, launcher.history.mounted_in(own), setup, inherited))
             return workers[0]
 
         self._pool = Pool(spawn, launcher.policy.files.roots, surveyor=launcher.watcher)

@@ -40,6 +40,7 @@ class LiveSetup(Struct, frozen=True):
     layer: Layer
     files: Files  # as its programs meet them
     views: dict[str, int]  # for each grant, a descriptor of what the programs see there
+    namespace: int  # the channel on which the overlays can be made to forget what they have looked up
     bound: tuple[str, ...]  # files that they get as they are
 
 

@@ -7,6 +7,7 @@ import signal
 import stat
 import struct
 from contextlib import suppress
+from typing import Literal
 
 from stockade.history.worker import disk
 
@@ -53,3 +54,11 @@ def _has_writer(fd: int) -> bool:
 def is_in_use(path: str) -> bool:
     """Whether the file is open for writing, or another file of its database."""
     return any(map(is_open_for_writing, with_companions(path)))
+
+
+def database_kind(path: str) -> Literal["", "journal", "log"]:
+    """Empty unless it is an SQLite database. That keeps either a rollback journal or a write-ahead log."""
+    with suppress(OSError), disk.Opened(path, os.O_RDONLY | os.O_NONBLOCK) as fd:
+        if (header := os.read(fd, 20)).startswith(b"SQLite format 3\0"):
+            return "log" if header[18:] == b"\2\2" else "journal"
+    return ""

@@ -6,7 +6,7 @@ The program goes on working, so nothing is judged in the layer that it can still
 import os
 import sqlite3
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -16,8 +16,18 @@ from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.steps import Layer
 from stockade.history.worker import disk, layer
 from stockade.history.worker.entries import state_from
-from stockade.history.worker.in_use import COMPANIONS, with_companions
-from stockade.programs.worker.ledger import ABSENT, Agreed, Ledger, is_database, is_folder, logs_of, mark_of, status_of
+from stockade.history.worker.in_use import COMPANIONS, database_kind, is_open_for_writing, with_companions
+from stockade.programs.worker.ledger import (
+    ABSENT,
+    Agreed,
+    Ledger,
+    database_of,
+    is_folder,
+    logs_of,
+    mark_of,
+    status_of,
+    was_copied_up,
+)
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
 
@@ -33,7 +43,8 @@ class Change(NamedTuple):
 
 
 class Collector:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, *, has_history: bool) -> None:
+        self._has_history = has_history
         self._ledger = ledger
         self._collected: dict[str, tuple[Agreed, os.stat_result | None]] = {}  # each with the status of its copy
         self._began = 0
@@ -49,7 +60,17 @@ class Collector:
                 self._agreed_in.setdefault(folder, []).append(name)
         for root, upper in self._ledger.uppers.items():
             found += self._in_folder(root, upper, is_opaque=False, depth=1)
-        return [change for change in found if change.path not in self._ledger.contested]
+        return [change for change in found if change.path not in self._ledger.contested and not self._must_wait(change)]
+
+    def _must_wait(self, change: Change) -> bool:
+        """An overlay gives a file another inode number once the host's original is deleted, and SQLite then refuses to
+        write. So an open database lands only where the history takes the original by a rename.
+        """
+        host = status_of(change.path) if change.status else None
+        if not change.status or not host or (self._has_history and host.st_dev == change.status.st_dev):
+            return False
+        place = change.place
+        return database_kind(place) == "journal" and was_copied_up(place) and is_open_for_writing(place)
 
     def _in_folder(self, path: str, place: str, *, is_opaque: bool, depth: int) -> Iterator[Change]:
         try:
@@ -61,9 +82,8 @@ class Collector:
                 return
             raise Failure(f"{one_line(path)} cannot be read in the layer: {error.strerror}.") from None
         listing = dict.fromkeys(self._agreed_in.get(path, ())) | listing  # one that began here leaves no whiteout
-        if is_opaque and path not in self._ledger.hidden:
-            with suppress(OSError):
-                listing = dict.fromkeys(disk.names_in(path)) | listing
+        if is_opaque and path not in self._ledger.hidden and path not in self._ledger.sealed:
+            listing |= dict.fromkeys(self._cut_off(path, listing))
         for name, status in listing.items():
             inner, inner_place = join(path, name), join(place, name)
             if name.startswith(TRANSIT) or _is_companion(place, name):
@@ -79,6 +99,16 @@ class Collector:
             mark = mark_of(inner_place, status, has_logs=has_logs)
             if (not status or stat.S_IFMT(status.st_mode) in _KINDS) and self._ledger.differs(inner, inner_place, mark):
                 yield Change(inner, inner_place, status)
+
+    def _cut_off(self, folder: str, listing: Container[str]) -> list[str]:
+        """The host's names that went when the program replaced a folder. Once there are none, none can come."""
+        names = []
+        with suppress(OSError):
+            names = [name for name in disk.names_in(folder) if name not in listing]
+        names = [name for name in names if join(folder, name) not in self._ledger.agreed]
+        if not names:
+            self._ledger.sealed.add(folder)
+        return names
 
     def _is_new_folder(self, path: str, status: os.stat_result) -> bool:
         """Or one with another mode. False for one that is in the layer only for what lies in it."""
@@ -133,10 +163,12 @@ class Collector:
         elif stat.S_ISDIR(status.st_mode):
             os.mkdir(copy, 0o700)
             modes[copy] = status.st_mode
+            if not is_folder(mark_of(path, status_of(path))):
+                self._ledger.seal(path)
         elif stat.S_ISLNK(status.st_mode):
             with disk.parent_of(place) as folder:
                 os.symlink(os.readlink(disk.name_of(place), dir_fd=folder), copy)
-        elif not is_database(place):
+        elif not database_kind(place):
             disk.make(copy, state_from(status), place)
         elif not _copy_database(path, place, copy):
             return
@@ -170,7 +202,7 @@ def _listing(folder: int) -> dict[str, os.stat_result | None]:
 
 
 def _is_companion(folder: str, name: str) -> bool:
-    return name.endswith(COMPANIONS) and is_database(with_companions(join(folder, name))[0])
+    return database_of(join(folder, name)) != join(folder, name)
 
 
 def _is_alike(host: os.stat_result | None, copy: os.stat_result | None) -> bool:

@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from stockade.guards.worker.links import in_dependency_folder
+from stockade.guards.worker.links import in_dependency_folder, leads_into_dependencies
 from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.worker import disk
-from stockade.history.worker.in_use import is_in_use, with_companions
+from stockade.history.worker.in_use import database_kind, is_in_use, with_companions
 from stockade.programs.steps import Feeding, LiveSetup
-from stockade.programs.worker.ledger import SETTLED_NS, Ledger, database_of, is_database, mark_of, status_of
+from stockade.programs.worker.ledger import SETTLED_NS, Ledger, database_of, mark_of, status_of, was_copied_up
 from stockade.worker.syscalls import open_beneath
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.files import Files
@@ -38,6 +38,9 @@ class Feeder:
         self._fed_until = self._started
         self._overwritten: list[str] = []
         self._failed: set[str] = set()
+        self._namespace = setup.namespace
+        self._touched: set[str] = set()  # folders that may have been removed or replaced
+        self._removing = ""  # a folder that counts as gone from the host
 
     def feed(self, files: Files, feeding: Feeding) -> list[str]:
         """Gives the paths at which a change of the program's has given way."""
@@ -46,13 +49,42 @@ class Feeder:
         began = time.time_ns() - SETTLED_NS
         paths = sorted({*feeding.changed, *self._ledger.contested, *self._failed})
         self._failed = set()
+        self._touched = set()
         gone = {path for path in paths if not status_of(path)}
         for path in (*sorted(gone, reverse=True), *(path for path in paths if path not in gone)):
             self._entry(path, self._started, NEVER)
         for root in self._views if feeding.lost_track else ():
             self._contents(root, self._fed_until, 0)
+            if os.lstat(root).st_ctime_ns >= self._fed_until:
+                self._touched.add(root)
+        if self._touched:
+            self._renew(sorted(self._touched))
         self._fed_until = began
         return self._overwritten
+
+    def _renew(self, folders: list[str]) -> None:
+        """An overlay holds on to a folder that the host has removed or replaced, and cannot even remove it then."""
+        dead = {folder for folder in folders if not self._announce_in(folder)}
+        os.write(self._namespace, b".")
+        os.read(self._namespace, 1)
+        for folder in folders:
+            if folder in dead and not leads_into_dependencies(self._files, folder):
+                self._removing = folder  # and then made again, so that a watcher starts on the new one
+                self._entry(folder, NEVER, NEVER)
+                self._removing = ""
+            self._entry(folder, NEVER, NEVER)
+
+    def _announce_in(self, folder: str) -> bool:
+        """Makes a watcher list the folder again. False if it can no longer be listed."""
+        name = TRANSIT + os.urandom(8).hex()
+        with suppress(OSError), self._in_view(folder) as fd:
+            os.mknod(name, dir_fd=fd)
+            try:
+                with os.scandir(fd) as listing:
+                    return any(listing)
+            finally:
+                os.unlink(name, dir_fd=fd)
+        return True
 
     @contextmanager
     def _in_view(self, folder: str) -> Iterator[int]:
@@ -73,10 +105,13 @@ class Feeder:
         if depth > MAX_DEPTH or path in self._views or not self._ledger.root_of(path):
             return
         path = min(database_of(path), self._database_in_layer(path), key=len)
-        host = status_of(path)
-        either = host or self._seen(path)
+        host = None if self._removing else status_of(path)
+        seen = self._seen(path)
+        either = host or seen
         if path in self._bound or self._files.denial_for(path, "read", not either or not stat.S_ISREG(either.st_mode)):
             return
+        if seen and stat.S_ISDIR(seen.st_mode) and self._may_be_stale(path, host, since):
+            self._touched.add(path)
         try:
             if host and stat.S_ISDIR(host.st_mode):
                 self._folder(path, host, since)
@@ -85,6 +120,13 @@ class Feeder:
                 self._other(path, host, since, depth)
         except OSError:  # the program has closed or moved a folder, or the disk is full
             self._failed.add(path)
+
+    def _may_be_stale(self, folder: str, host: os.stat_result | None, since: int) -> bool:
+        """Whether the overlay may show a folder of the host's that is no longer there."""
+        if host and stat.S_ISDIR(host.st_mode):
+            return host.st_ctime_ns >= since and folder not in self._ledger.sealed
+        place = self._ledger.place_of(folder)
+        return not os.path.lexists(place) or was_copied_up(place)
 
     def _database_in_layer(self, path: str) -> str:
         place = self._ledger.place_of(path)
@@ -116,9 +158,10 @@ class Feeder:
                 os.unlink(name, dir_fd=parent)
             if not is_there:
                 os.mkdir(name, 0o700, dir_fd=parent)
+                self._ledger.seal(path)
             with self._in_view(path) as folder:
                 os.fchmod(folder, stat.S_IMODE(host.st_mode))
-            _announce(parent)
+        self._announce_in(os.path.dirname(path))
         self._ledger.agree(path, mark_of(path, host))
 
     def _other(self, path: str, host: os.stat_result | None, since: int, depth: int) -> None:
@@ -143,7 +186,7 @@ class Feeder:
                 return
             seen = None
         self._give_way(path)
-        companions = with_companions(path)[1:] if is_database(path) or is_database(place) else []
+        companions = with_companions(path)[1:] if database_kind(path) or database_kind(place) else []
         for companion in companions:
             self._write(companion, status_of(companion), self._seen(companion), in_place=False)
         was = known.host if known else seen and mark_of(path, seen, has_logs=False)
@@ -156,11 +199,10 @@ class Feeder:
     ) -> bool:
         """For a path that the two sides have not agreed on before."""
         if self._is_programs(path):
-            return host.st_ctime_ns < self._started if host else not _was_copied_up(place)
+            return host.st_ctime_ns < self._started if host else not was_copied_up(place)
         if not host or not seen:
             if not host and not seen and since != NEVER:  # a watcher may have listed its name
-                with suppress(OSError), self._in_view(os.path.dirname(path)) as parent:
-                    _announce(parent)
+                self._announce_in(os.path.dirname(path))
             return host is seen
         if (host.st_ino, host.st_ctime_ns) != (seen.st_ino, seen.st_ctime_ns):
             return False
@@ -180,6 +222,7 @@ class Feeder:
         """False if it holds something of the program's. It then lands as a new folder."""
         self._contents(path, NEVER, depth)
         self._ledger.agreed.pop(path, None)
+        self._ledger.sealed.discard(path)
         with suppress(OSError), self._in_view(os.path.dirname(path)) as parent:
             os.rmdir(disk.name_of(path), dir_fd=parent)
             return True
@@ -192,6 +235,7 @@ class Feeder:
         if folder not in self._views and not self._seen(folder):
             with self._parent(folder) as above:
                 os.mkdir(disk.name_of(folder), stat.S_IMODE(os.lstat(folder).st_mode), dir_fd=above)
+            self._ledger.seal(folder)
         with self._in_view(folder) as fd:
             yield fd
 
@@ -227,16 +271,3 @@ def _copy(source: str, host: os.stat_result, folder: int, name: str, flags: int)
         os.ftruncate(copy, os.lseek(copy, 0, os.SEEK_CUR))
         os.fchmod(copy, host.st_mode & 0o777)
         os.utime(copy, ns=(host.st_atime_ns, host.st_mtime_ns))
-
-
-def _announce(folder: int) -> None:
-    """Makes a watcher list the folder again."""
-    name = TRANSIT + os.urandom(8).hex()
-    os.mknod(name, dir_fd=folder)
-    os.unlink(name, dir_fd=folder)
-
-
-def _was_copied_up(place: str) -> bool:
-    with suppress(OSError):
-        return "user.overlay.origin" in os.listxattr(place, follow_symlinks=False)
-    return False

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from stockade.history.steps import Layer
 from stockade.history.worker import disk, layer
-from stockade.history.worker.in_use import COMPANIONS, is_open_for_writing, with_companions
-from stockade.programs.worker.sharing import SQLITE_HEADER, header_of
+from stockade.history.worker.in_use import COMPANIONS, database_kind, is_open_for_writing, with_companions
 from stockade_policy.paths import below, join, upwards, within
 
 SETTLED_NS = 20 * 10**6  # two changes closer than this can leave the same time
@@ -34,16 +33,17 @@ def status_of(path: str) -> os.stat_result | None:
     return None
 
 
-def is_database(path: str) -> bool:
+def was_copied_up(place: str) -> bool:
+    """Whether an entry of a layer began as the host's."""
     with suppress(OSError):
-        return header_of(path).startswith(SQLITE_HEADER)
+        return "user.overlay.origin" in os.listxattr(place, follow_symlinks=False)
     return False
 
 
 def database_of(path: str) -> str:
     """The SQLite database whose companion this is, or else the path itself."""
     database = with_companions(path)[0]
-    return database if path.endswith(COMPANIONS) and is_database(database) else path
+    return database if path.endswith(COMPANIONS) and database_kind(database) else path
 
 
 def logs_of(database: str) -> list[str]:
@@ -86,6 +86,13 @@ class Ledger:
         self.hidden = set(own.hidden)
         self.agreed: dict[str, Agreed] = {}  # by path; one that is not here shows the host's, or is the program's
         self.contested: set[str] = set()  # changed on the host while the program had its own version open
+        self.sealed: set[str] = set()  # folders that show nothing of the host's, so all in them is agreed on or new
+
+    def seal(self, path: str) -> None:
+        """A folder that began in the layer must stay the same one when the host gets it too, or its watchers go deaf."""
+        with disk.Opened(self.place_of(path), disk.LIST) as folder, disk.with_rights(folder):
+            os.setxattr(folder, layer.OPAQUE, b"y")
+        self.sealed.add(path)
 
     def root_of(self, path: str) -> str:
         """Empty if the layer does not cover the path."""

@@ -55,7 +55,8 @@ HANDLERS: dict[str, loop.Handler] = {
 def _start(setup: LiveSetup) -> loop.Opener:
     ledger = Ledger(setup.layer)
     changes = setup.changes
-    context = Context(setup, Survey(changes.guards), History(changes.history), Feeder(setup, ledger), Collector(ledger))
+    collector = Collector(ledger, has_history=bool(changes.history.settings))
+    context = Context(setup, Survey(changes.guards), History(changes.history), Feeder(setup, ledger), collector)
 
     @contextmanager
     def opened(request: Request) -> Iterator[Context]:

@@ -5,18 +5,10 @@ import os
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, require
 from stockade.history.worker import disk
-from stockade.history.worker.in_use import with_companions
+from stockade.history.worker.in_use import database_kind, with_companions
 from stockade.programs.steps import Shared
 from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
-
-SQLITE_HEADER = b"SQLite format 3\0"
-_WITH_WRITE_AHEAD_LOG = b"\2\2"  # at byte 18
-
-
-def header_of(path: str) -> bytes:
-    with disk.Opened(path, os.O_RDONLY | os.O_NONBLOCK) as fd:
-        return os.read(fd, 20)
 
 
 def _is_file(files: Files, path: str, rule: str) -> bool:
@@ -37,8 +29,7 @@ def share(files: Files, paths: tuple[str, ...], rule: str) -> Shared:
     for path in paths:
         if not _is_file(files, path, rule):
             continue
-        header = header_of(path)
-        if header.startswith(SQLITE_HEADER) and header[18:] == _WITH_WRITE_AHEAD_LOG:
+        if database_kind(path) == "log":
             databases.append(path)
             for ending in ("-wal", "-shm"):  # made in the layer, they would be the program's alone
                 require(decide_path(files, path + ending, "write"))
