@@ -68,13 +68,9 @@ def _check_shared(program: Program, where: Where, files: Files, reader: Reader) 
     if program.shared and not program.write:
         raise reader.error(where, "a program that may not write cannot share a file", "Add `write: staged`.")
     for index, text in enumerate(program.shared):
-        is_pattern = text.startswith("!") or "*" in text or "?" in text
-        if (
-            not text or text.endswith("/") or (is_pattern and files.grants)
-        ):  # a ceiling, which has no grants, may use one
-            raise reader.error(
-                (*where, index), f"'{text}' is not the path of one file", "Name each file, such as dev.db."
-            )
+        if not text or text.startswith("!") or text.endswith("/") or "*" in text or "?" in text:
+            problem = f"'{text}' is not the path of one file"
+            raise reader.error((*where, index), problem, "Name each file, such as dev.db.")
         paths = {grant: os.path.normpath(os.path.join(grant, text)) for grant in files.write_roots}
         decisions = [decide_path(files_for(files, grant, program), path, "write") for grant, path in paths.items()]
         if decisions and all(decision.denied for decision in decisions):

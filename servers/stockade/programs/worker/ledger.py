@@ -89,7 +89,7 @@ class Ledger:
         self.sealed: set[str] = set()  # folders that show nothing of the host's, so all in them is agreed on or new
 
     def seal(self, path: str) -> None:
-        """A folder that began in the layer must stay the same one when the host gets it too, or its watchers go deaf."""
+        """Keep a folder that began in the layer from merging with the host's, which would leave its watchers deaf."""
         with disk.Opened(self.place_of(path), disk.LIST) as folder, disk.with_rights(folder):
             os.setxattr(folder, layer.OPAQUE, b"y")
         self.sealed.add(path)
