@@ -86,6 +86,8 @@ class Launch:
     async def in_a_layer(self, approval: Approval) -> Outcome:
         if not self._confined:
             raise NoLayer("the sandbox is off")
+        if self._program.shared:  # the call's own id goes to the note that it cannot be undone
+            approval = part_of(approval)
         is_live = self._invocation.is_job or self._companies.find(self._sandbox)
         attempt = self._in_live_layer if is_live else self._in_own_layer
         if not self._program.unix_sockets and not has_landlock():
@@ -130,7 +132,7 @@ class Launch:
                 return outcome
             if not self._program.write or not _finished(outcome.ended):
                 return _with_notices(outcome, self._discarded(await layer.discard(), outcome.ended))
-            landed = await sandbox.land(layer, found, part_of(approval) if self._program.shared else approval)
+            landed = await sandbox.land(layer, found, approval)
         return Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
 
     async def _in_live_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:

@@ -47,6 +47,7 @@ class LiveLayer:
         self._lost_track = False
         self._overwritten: set[str] = set()
         self._contested: set[str] = set()
+        self._calls: set[str] = set()  # those that a change has been recorded for
         self._facts = launcher.watcher.found.facts
         launcher.watcher.listeners.add(self._note)
         self._stack.callback(launcher.watcher.listeners.discard, self._note)
@@ -141,7 +142,10 @@ class LiveLayer:
             self._contested = contested
             if await self.exposure.check():
                 return Reply()
-            reply = await copy.land(self._files, self._facts, part_of(approval))
+            is_first = approval.change not in self._calls
+            reply = await copy.land(self._files, self._facts, approval if is_first else part_of(approval))
+        if reply.changed:
+            self._calls.add(approval.change)
         if not reply.failed:
             await self._pool.step(LANDED, None, type(None))
         return replace(reply, text="", notice=lines_of(reply.text, reply.notice, self._take_notice()))
