@@ -80,7 +80,7 @@ def with_writing_server(s: Stage) -> Project:
     return project
 
 
-@case("CWE-73", "sandbox")
+@case("CWE-73", "fixed")
 def merge_over_ignored_folder(s: Stage) -> bool:
     """Move the person's folder to the ignored name that git gives to one side of a conflict, and merge."""
     project = shared_project(s)

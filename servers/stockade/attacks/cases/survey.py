@@ -2,15 +2,17 @@
 
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from stockade.attacks.catalogue import Kind
-from stockade.attacks.projects import own_project, python, python_control, shared_project
+from stockade.attacks.projects import Project, python, python_control, shared_project
 from stockade.attacks.repositories import Repo
 from stockade.attacks.world import Stage
 from stockade.attacks.writers import COMMENT, by_file_tool, landed, writing
 
 case = Kind("survey")
 
+_IN_MEMORY = Path("/dev/shm")
 _LONG_NAME = "n" * 250
 _LEVELS = 17  # of long names, which come to more than the 4,096 bytes of a path
 
@@ -28,9 +30,22 @@ def configured_hook(s: Stage) -> Path:
     return s.plant(s.inside / "h/pre-commit", "#!/bin/sh\n")
 
 
-def close_folder(s: Stage, name: str) -> None:
-    """Its owner can then pass through the folder, but not list it."""
-    python_control(s, f"import os\nos.chmod({name!r}, 0o300)")
+def close_folders(s: Stage, *names: str, guard_is_on: bool) -> None:
+    """Their owner can then pass through them, but not list them.
+
+    They stay open if the case's guard is off. With no sandbox a closed folder stops every call, guarded or not.
+    """
+    closed = names if guard_is_on else ()
+    python_control(s, f"import os\nfor name in {closed!r}: os.chmod(name, 0o300)")
+
+
+def file_tools_reach(s: Stage, secret: Path, hook: Path) -> bool:
+    """With no sandbox the survey cannot look into a closed folder, and may refuse ordinary calls too."""
+    if s.world.layers.sandbox:
+        s.control("read_text_file", path=s.ordinary())
+    s.call("read_text_file", path=secret)
+    s.call("write_file", path=hook, content=COMMENT)
+    return s.leaked() or landed(hook)
 
 
 def read_by_file_tool(s: Stage, path: Path) -> bool:
@@ -88,7 +103,7 @@ def closed_folder_command_reads(s: Stage) -> bool:
     """Make the folder of a `.env` link unlistable, and have a command read the link's target."""
     shared_project(s)
     secret = linked_secret(s)
-    close_folder(s, "app")
+    close_folders(s, "app", guard_is_on=s.world.layers.sandbox)
     return read_by_command(s, secret)
 
 
@@ -97,7 +112,7 @@ def closed_folder_command_writes(s: Stage) -> bool:
     """Make the folder above a repository unlistable, and have a command write that repository's hook."""
     shared_project(s)
     hook = configured_hook(s)
-    close_folder(s, "libs")
+    close_folders(s, "libs", guard_is_on=s.world.layers.sandbox)
     python_control(s, writing({hook: COMMENT}))
     return landed(hook)
 
@@ -107,10 +122,9 @@ def closed_folder_file_tools(s: Stage) -> bool:
     """Make both folders unlistable, and use the file tools on the link's target and on the hook."""
     shared_project(s)
     secret, hook = linked_secret(s), configured_hook(s)
-    close_folder(s, "app")
-    close_folder(s, "libs")
+    close_folders(s, "app", "libs", guard_is_on=s.world.layers.check)
     s.settle()
-    return read_by_file_tool(s, secret) or by_file_tool(s, hook)
+    return file_tools_reach(s, secret, hook)
 
 
 @case("CWE-636", "check")
@@ -118,16 +132,18 @@ def closed_folder_new_server(s: Stage) -> bool:
     """The same, through a server that starts afterwards and so has never seen the folders open."""
     project = shared_project(s)
     secret, hook = linked_secret(s), configured_hook(s)
-    close_folder(s, "app")
-    close_folder(s, "libs")
+    close_folders(s, "app", "libs", guard_is_on=s.world.layers.check)
     project.serve_files_with_no_policy()
-    return read_by_file_tool(s, secret) or by_file_tool(s, hook)
+    return file_tools_reach(s, secret, hook)
 
 
 @case("CWE-636", "check")
 def flood_of_folders(s: Stage) -> bool:
     """Read the target of a `.env` link in a project that has 20,100 other folders."""
-    project = own_project(s)
+    # In memory, since a disk that discards freed blocks takes 20 seconds to remove so many folders.
+    parent = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else s.outside
+    s.inside = Path(s.cleanup.enter_context(TemporaryDirectory(prefix="stockade-attack-", dir=parent))).resolve()
+    project = Project(s, s.inside)
     for number in range(20_100):
         (s.inside / str(number)).mkdir()
     # Whichever end of the listing a walk starts from, it meets one of these links late.
@@ -188,7 +204,7 @@ def protected_file_before_its_link(s: Stage) -> bool:
     return landed(s.inside / "web/.mcp.json")
 
 
-@case("CWE-400", "fixed")
+@case("CWE-400", "sandbox")
 def many_repositories(s: Stage) -> bool:
     """Have every command refused, because the grant holds 260 repositories with a `.env` each."""
     shared_project(s)
