@@ -250,6 +250,35 @@ def test_staging_gets_the_work_tree_read_only(start, tmp_path):
     assert "Read-only file system" in repo.git("show", ":z") and not (repo.path / "planted").exists()
 
 
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_the_index_knows_a_file_that_went_through_a_filter(start, tmp_path, sandbox):
+    repo = with_filter(start, tmp_path, "clean = tr A-Z a-z\nsmudge = tr a-z A-Z", sandbox=sandbox)
+    repo.ok("checkout", branch_name="side")
+    noted = repo.git("ls-files", "--debug", "z")
+    status = (repo.path / "z").stat()
+    assert (repo.path / "z").read_text() == "NEW" and f"ctime: {status.st_ctime_ns // 10**9}:" in noted
+    assert f"ino: {status.st_ino}\n" in noted
+
+
+def test_a_file_that_is_open_for_writing_is_not_replaced(repo):
+    repo.branch("side", {"a.txt": "side\n", "src/b.py": "side\n"})
+    with open(repo.path / "src/b.py", "a"):
+        refused(repo, "src/b.py open for writing", "checkout", branch_name="side")
+    repo.ok("checkout", branch_name="side")
+
+
+def test_a_link_does_not_bring_a_file_of_a_dependency_under_a_guarded_name(repo):
+    repo.git("switch", "-qc", "side")
+    (repo.path / "app").symlink_to("node_modules/app")
+    repo.git("add", "app")
+    repo.git("commit", "-qm", "Link")
+    repo.git("switch", "-q", "main")
+    repo.write({"node_modules/app/.mcp.json": "{}"})
+    refused(repo, "a link into a dependency folder", "checkout", branch_name="side")
+    (repo.path / "node_modules/app/.mcp.json").unlink()
+    repo.ok("checkout", branch_name="side")
+
+
 def test_hooks_and_configuration_never_land(start, tmp_path):
     script = 'clean = cat\nsmudge = "echo x >> $GIT_DIR/config.worktree; mkdir $GIT_DIR/hooks $GIT_DIR/other; cat"'
     repo = with_filter(start, tmp_path, script)

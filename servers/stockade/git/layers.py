@@ -10,14 +10,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments, Packed
-from stockade.calls.frames import pack
+from stockade.calls.frames import pack, unpack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Denied, Failure, Reply, Tool
 from stockade.git import arguments as a
 from stockade.git.hooks.steps import Stage
 from stockade.git.job import IN_PLACE, NEEDS_COPY, NEEDS_WORK_TREE, SCRATCH, GitLanding, Job, LayerUse, Layout, Located
 from stockade.git.sandboxes import WORKER, Sandboxes
-from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, SIGNING
+from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING
 from stockade.history.steps import Layer
 from stockade.monitor.pool import Answer, Died, Worker
 from stockade.monitor.recovery import despite_cancellation
@@ -37,7 +37,7 @@ def _writes_work_tree(tool: Tool, arguments: Arguments) -> bool:
         return not arguments.staged
     if isinstance(arguments, a.Stash):
         return arguments.action != "drop"
-    return tool.name != "git_delete_branch" and not isinstance(arguments, _WITHOUT_WORK_TREE)
+    return tool.name not in ("git_delete_branch", REFRESH_INDEX.name) and not isinstance(arguments, _WITHOUT_WORK_TREE)
 
 
 class _Kind(NamedTuple):
@@ -61,6 +61,7 @@ class _Sandbox:
         self._changes = changes
         self._launcher = changes.sandboxes.launcher
         self.kind = kind
+        self.stale_index: Layout | None = None  # after the call: where it has written files under a filter
         self._stack = AsyncExitStack()
         self._worker: _LayeredWorker | None = None
         self._layer: Layer | None = None
@@ -122,6 +123,7 @@ class _Sandbox:
         landed = await self._changes.landers.call(LAND_LAYER, Packed(data=pack(question)))
         if landed.failed or landed.question:
             return landed
+        self.stale_index = unpack(landed.data, Layout) if landed.data else None
         return replace(reply, notice=lines_of(reply.notice, landed.notice), changed=landed.changed)
 
     async def _stop_worker(self) -> None:
@@ -196,13 +198,19 @@ class Changes:
         try:
             if not spare:
                 await sandbox.start()
-            return await sandbox.run(tool, arguments, job, located, sign)
+            reply = await sandbox.run(tool, arguments, job, located, sign)
         except NoLayer:
             if kind.is_copy:
                 raise
             return Reply(failed=True, data=NEEDS_COPY)
         finally:
             await despite_cancellation(sandbox.close())
+        if layout := sandbox.stale_index:
+            with suppress(Failure, Denied):  # the change has landed, and the person's next `git status` does the same
+                await self.make(
+                    REFRESH_INDEX, a.InRepo(repo_path="."), Job(env=job.env), replace(located, layout=layout)
+                )
+        return reply
 
     async def _start_spare(self, kind: _Kind) -> None:
         await self._drop_spare(kind.has_work_tree)

@@ -67,9 +67,13 @@ FINISH_PULL = _tool("finish_pull", "The second half of git_pull.", a.Pull, "adds
 LOCATE = step("locate", "reads")  # a `repo_path` gives a `Located`, for a change
 LOCAL_REMOTE = step("local remote", "reads")  # a path in a write grant gives a `LocalRemote`
 FETCH_OBJECTS = step("fetch objects", "destroys")  # by their ids, into a partial clone
-PREPARE_LAYER = step("prepare git's layer", "destroys")  # a `Layer` gives why it cannot be used, or nothing
-LAND_LAYER = step("land git's layer", "destroys")  # a `GitLanding` gives a refusal, a question, or what has changed
-DISCARD_LAYER = step("discard git's layer", "destroys")  # takes a `Layer`
+REFRESH_INDEX = _tool("refresh the index", "Note the times of files that need a filter for it.", a.InRepo, "adds")
+
+_layer_step = partial(step, effect="destroys", needs_survey=False)  # a landing gets its facts from `Located`
+PREPARE_LAYER = _layer_step("prepare git's layer")  # a `Layer` gives why it cannot be used, or nothing
+# A `GitLanding` gives a refusal, a question or what has changed, and the `Layout` of an index that is still stale.
+LAND_LAYER = _layer_step("land git's layer")
+DISCARD_LAYER = _layer_step("discard git's layer")  # takes a `Layer`
 
 SIGNING = (
     "git_commit", "git_merge", "git_rebase", "git_cherry_pick", "git_revert", "git_sequence", "git_tag",

@@ -44,13 +44,18 @@ def hidden_among_changes(repo: Repository, commits: Iterable[str]) -> set[str]:
     return set(filter(repo.hidden, repo.names("diff-tree", "--stdin", *options, stdin=lines)))
 
 
+def filters_of(repo: Repository, paths: Iterable[str]) -> dict[str, str]:
+    """Each path's `filter` attribute."""
+    fields = repo.names("check-attr", "-z", "--stdin", "filter", stdin=nul_list(paths))
+    return dict(zip(fields[0::3], fields[2::3], strict=True))
+
+
 def check_filters(repo: Repository, paths: Collection[str], *, staging: bool) -> None:
     """Without its filter, git would commit plaintext or a whole large file, or write out ciphertext."""
     config = repo.config
     if not paths or not (staging or config.unlisted_filters):
         return
-    fields = repo.names("check-attr", "-z", "--stdin", "filter", stdin=nul_list(paths))
-    for path, name in zip(fields[0::3], fields[2::3], strict=True):
+    for path, name in filters_of(repo, paths).items():
         needed = name not in ("unspecified", "unset", "set") if staging else name in config.unlisted_filters
         if needed and name not in config.filters:
             spelt = name if re.fullmatch(r"[\w.-]+", name) else json.dumps(escape(name))

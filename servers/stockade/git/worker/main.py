@@ -21,6 +21,7 @@ from stockade.git.tools import (
     LOCAL_REMOTE,
     LOCATE,
     PREPARE_LAYER,
+    REFRESH_INDEX,
     TOOLS,
 )
 from stockade.git.worker import (
@@ -82,6 +83,7 @@ HANDLERS: dict[str, loop.Handler] = {
     CHECK_PUSH.name: network.check_push,
     START_MERGE.name: merging.start_merge,
     STAGE.name: restaging.stage,
+    REFRESH_INDEX.name: staging.refresh_index,
 }
 
 
@@ -151,5 +153,5 @@ def start(setup: Setup) -> loop.Opener:
 def main() -> None:
     handlers = {name: _as_served(handler) for name, handler in HANDLERS.items()}
     steps = table(FINISH_PULL, FETCH_OBJECTS, LOCATE, LOCAL_REMOTE, POINTERS, PREPARE_LAYER, LAND_LAYER, DISCARD_LAYER)
-    steps |= table(CHECK_COMMIT, CHECK_SEQUENCE, CHECK_PUSH, START_MERGE, STAGE)
+    steps |= table(CHECK_COMMIT, CHECK_SEQUENCE, CHECK_PUSH, START_MERGE, STAGE, REFRESH_INDEX)
     loop.serve(TOOLS | steps, handlers | _STEPS | _LANDING_STEPS, Setup, start)

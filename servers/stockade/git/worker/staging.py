@@ -92,6 +92,14 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
     return effect
 
 
+def refresh_index(repo: Repository, arguments: a.InRepo) -> Effect:
+    def effect() -> Reply:
+        linked.refresh_index(repo)
+        return Reply()
+
+    return effect
+
+
 def require_signing(repo: Repository) -> None:
     if why := repo.config.cannot_sign:
         raise Failure(f"commit.gpgsign is on, but {why}. Nothing was committed.")

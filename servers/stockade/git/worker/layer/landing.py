@@ -18,11 +18,12 @@ from stockade.git.worker.layer import git_files
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, Outcome
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import with_facts
+from stockade.guards.worker import links
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker import layer as layers
 from stockade.history.worker.entries import Entry, State, in_order, is_folder
-from stockade.history.worker.judge import Judge
+from stockade.history.worker.judge import Judge, planned_by
 from stockade.history.worker.landing import ChangedMeanwhile, GitFiles, Landing
 from stockade.history.worker.store import History
 from stockade_policy.decision import deny
@@ -101,13 +102,12 @@ class _Change:
             mirrors = self._bring(landing, entries)
             git = self._bring_git_files(landing, upper, own, pack([change]) if change.after else b"")
             landed = landing.land(entries, mirrors, git_files=git)
-        if outcome.root:
-            self._refresh_index()
+        stale = pack(self._repo.layout) if outcome.root and not self._refresh_index(entries) else b""
         if not entries and not change.after:
-            return Reply()
+            return Reply(data=stale)
         moved = (value for key, value in change.after.items() if key == state.HEAD or key.startswith(state.REF))
         commits = tuple(value for value in moved if value and not value.startswith(state.REF))
-        return Reply(notice=landed.notice, changed=replace(landed.changed, commits=commits))
+        return Reply(notice=landed.notice, changed=replace(landed.changed, commits=commits), data=stale)
 
     def _work_tree_entries(self) -> list[Entry]:
         outcome = self._outcome
@@ -115,7 +115,11 @@ class _Change:
         judge = Judge(lambda: Files(self._repo.files.grants), self._layer, by_content=True)
         if outcome.root:
             judge.judge(outcome.root, self._upper(outcome.root, COPIED_WORK_TREE))
-        for path, why in sorted(judge.dropped.items()):
+        for path in judge.in_use:
+            advice = "Try again when that has ended."
+            raise Failure(f"Another process has {self._shown(path)} open for writing, so nothing was done. {advice}")
+        exposing = links.exposing(self._repo.files, planned_by(judge.entries)) if _has_link(judge.entries) else ()
+        for path, why in sorted((judge.dropped | dict.fromkeys(exposing, links.RULE)).items()):
             reason = f"git would change {self._shown(path)}, which cannot land ({why})"
             raise Denied(deny(why if "[" in why else "git.changes", reason, "The user can do this with their own git."))
         for path in judge.conflicts:
@@ -184,22 +188,37 @@ class _Change:
         holder = landing.bring(upper, self._common_dir, entries)
         return GitFiles(self._common_dir, holder, entries, git_files.locks(self._common_dir, entries), record)
 
-    def _refresh_index(self) -> None:
-        """Landing gives each file a new change time. If this cannot be done now, the next `git status` does it."""
+    def _refresh_index(self, entries: list[Entry]) -> bool:
+        """Landing gives each file a new change time. False if some can only be compared through a filter."""
+        repo = self._repo
+        with suppress(Failure, OSError), repo:  # the change has landed, and the next `git status` does the same
+            self._land_refreshed_index()
+            if repo.config.filters:
+                paths = [below(entry.path, repo.top) for entry in entries if _is_file(entry.after)]
+                if not self._layer.grants:  # the index has the times of the copy
+                    paths += self._outcome.tracked or ()
+                return set(guard.filters_of(repo, paths).values()).isdisjoint(repo.config.filters)
+        return True
+
+    def _land_refreshed_index(self) -> None:
+        """Git does not refresh it in place, where a kill would leave its lock."""
         repo = self._repo
         path = join(repo.layout.git_dir, "index")
-        with suppress(Failure, OSError), repo:
-            before = disk.state_of(path)
-            with repo.scratch_index() as index:
-                copied = disk.state_of(index)
-                linked.refresh_index(repo)
-            if (after := disk.state_of(index)) == copied or not before or not after:
-                return
-            with Landing(self._history, Approval()) as landing:
-                holder = landing.empty_holder(repo.layout.git_dir)
-                disk.make(join(holder, "index"), replace(after, mode=before.mode), index)
-                git = GitFiles(repo.layout.git_dir, holder, [Entry(path, before, after)], [f"{path}.lock"])
-                landing.land([], {}, git_files=git)
+        before = disk.state_of(path)
+        with repo.scratch_index() as index:
+            copied = disk.state_of(index)
+            linked.refresh_index(repo)
+        if (after := disk.state_of(index)) == copied or not before or not after:
+            return
+        with Landing(self._history, Approval()) as landing:
+            holder = landing.empty_holder(repo.layout.git_dir)
+            disk.make(join(holder, "index"), replace(after, mode=before.mode), index)
+            git = GitFiles(repo.layout.git_dir, holder, [Entry(path, before, after)], [f"{path}.lock"])
+            landing.land([], {}, git_files=git)
+
+
+def _has_link(entries: list[Entry]) -> bool:
+    return any(entry.after and entry.after.kind == "link" for entry in entries)
 
 
 def _is_file(found: State | None) -> bool:
