@@ -8,8 +8,10 @@ import multiprocessing
 import os
 import shlex
 import shutil
+import signal
 import sys
 import time
+from contextlib import closing
 from multiprocessing.connection import wait
 
 from harness import STOCKADE
@@ -51,11 +53,15 @@ def take_seeds(options, next_seed, steps_made):
             yield seed
 
 
-def work(options, next_seed, steps_made, pipe):
-    for report in campaign.run(take_seeds(options, next_seed, steps_made), options.stockade):
-        with steps_made.get_lock():
-            steps_made.value += report.steps
-        pipe.send(report)
+def work(options, next_seed, steps_made, reader, writer):
+    """It removes its folders and servers also when it is told to stop, or when the main process has gone."""
+    reader.close()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with closing(campaign.run(take_seeds(options, next_seed, steps_made), options.stockade)) as episodes:
+        for report in episodes:
+            with steps_made.get_lock():
+                steps_made.value += report.steps
+            writer.send(report)
 
 
 def reports(options):
@@ -64,7 +70,7 @@ def reports(options):
     workers = {}
     for _ in range(options.jobs):
         reader, writer = multiprocessing.Pipe(duplex=False)
-        workers[reader] = multiprocessing.Process(target=work, args=(options, *counters, writer))
+        workers[reader] = multiprocessing.Process(target=work, args=(options, *counters, reader, writer))
         workers[reader].start()
         writer.close()
     failed = False
@@ -110,6 +116,7 @@ def long_run(options):
         outcome.add(report)
         if report.violations:
             print(f"Seed {report.seed}, after {report.steps} steps, {report.signature}")
+            print(f"    {report.violations[0].detail[:200]!r}\n    {replay_command(options, report.seed)}")
         if time.monotonic() - printed > PROGRESS_SECONDS:
             printed = time.monotonic()
             print(progress(outcome, start))

@@ -6,7 +6,8 @@ from contextlib import closing
 
 from promise.checks import Violation
 
-FILES = ("dev.db", "dev.db-wal", "dev.db-shm", "app.log")
+DATABASE_FILES = ("dev.db", "dev.db-wal", "dev.db-shm")
+FILES = (*DATABASE_FILES, "app.log")
 
 
 class Application:
@@ -17,7 +18,7 @@ class Application:
         self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; CREATE TABLE notes (text)")
         self._log = open(project / "app.log", "a", buffering=1)  # noqa: SIM115
         self.save_row()
-        self._inodes = {name: self._inode(name) for name in FILES}
+        self._inodes = {name: self._inode(name) for name in DATABASE_FILES}
 
     def _inode(self, name):
         try:
@@ -32,9 +33,13 @@ class Application:
 
     def files_kept(self):
         """An open file's inode cannot be used again, so an equal number means the same file."""
-        for name, inode in self._inodes.items():
-            if self._inode(name) != inode:
-                yield Violation("lost: a file that the person's application has open was replaced or removed", name)
+        lost = [name for name, inode in self._inodes.items() if self._inode(name) != inode]
+        # Unlike a database, a log may be moved: what is written to it later still arrives.
+        log = os.readlink(f"/proc/self/fd/{self._log.fileno()}")
+        if not log.startswith(f"{self._project}/") or log.endswith(" (deleted)"):
+            lost.append("app.log")
+        for name in lost:
+            yield Violation("lost: a file that the person's application has open was replaced or removed", name)
 
     def close(self):
         self._database.close()
