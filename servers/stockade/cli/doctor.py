@@ -27,7 +27,8 @@ from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.process import Control
 from stockade.monitor.specs import files_spec
 from stockade.programs.guard import ProgramGuard
-from stockade.programs.launch import NO_LAYER_REMEDY, Invocation, Launch
+from stockade.programs.launch import Invocation, Launch
+from stockade.programs.layers import NO_LAYER_REMEDY
 from stockade.programs.sandbox import ProgramSandbox
 from stockade.programs.specs import Toolchain
 from stockade_policy.files import Files, Grant
@@ -84,8 +85,10 @@ def _say_whether_layers_work(policy: Policy) -> bool:
     except (SandboxError, Denied, Failure) as error:
         programs = policy.document.command.programs.values() if policy.document.command else ()
         needed = any(program.write == "staged" for program in programs)
+        servers = policy.server_files.items()
+        needed = needed or any(own.write_roots and not policy.document.servers[name].in_place for name, own in servers)
         needed = needed or bool(policy.document.git and policy.document.git.hooks.run)
-        effect = "A program with no `write` runs read-only, and `write: staged` is refused, as are git hooks."
+        effect = "A program with no `write` runs read-only. Staged programs, jobs that write, and hooks are refused."
         say(
             f"{'FAILED ' if needed else 'warning'} No private layer can be made: {error}", "red" if needed else "yellow"
         )

@@ -20,6 +20,7 @@ from stockade_policy.paths import upwards
 from stockade_sandbox.diagnose import SandboxError
 
 POLL_SECONDS = 0.03  # between two looks at the watcher's queue, unless an update takes over a quarter of that
+WITHHELD = "It may have read that, so its output and what it had not yet landed were thrown away. Run it again."
 
 _cleaning_up: set[asyncio.Event] = set()  # one for each exposed program whose traces are not yet gone
 

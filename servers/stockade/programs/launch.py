@@ -18,10 +18,10 @@ from stockade.monitor.process import Control, Ended, Measured, Stream
 from stockade.monitor.recovery import despite_cancellation
 from stockade.programs import specs
 from stockade.programs.company import Companies, Member
-from stockade.programs.exposure import Exposure, exposed_programs_gone
+from stockade.programs.exposure import WITHHELD, Exposure, exposed_programs_gone
 from stockade.programs.guard import require_few_mounts
 from stockade.programs.hints import Circumstances
-from stockade.programs.layers import PrivateLayer, private_layer
+from stockade.programs.layers import NO_LAYER_REMEDY, PrivateLayer, private_layer
 from stockade.programs.report import remarks, with_landings
 from stockade.programs.sandbox import ProgramSandbox, has_landlock, sockets_by_landlock, sockets_by_overlays
 from stockade.programs.steps import Shared
@@ -29,11 +29,6 @@ from stockade.programs.unreached import with_trouble
 from stockade_policy.decision import deny
 from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.spec import SandboxSpec
-
-NO_LAYER_REMEDY = (
-    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it."
-)
-WITHHELD = "It may have read that, so its output and what it had not yet landed were thrown away. Run it again."
 
 _BY_A_SIGNAL = range(129, 193)
 

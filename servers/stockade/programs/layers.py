@@ -30,6 +30,9 @@ from stockade_sandbox.spec import Overlay, SandboxSpec
 
 MAX_MASKS = 100  # in a read grant; with more, a layer is quicker than a mount for each
 MAX_UNMOUNTING = 64
+NO_LAYER_REMEDY = (
+    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it."
+)
 
 _unmounting: set[threading.Thread] = set()
 

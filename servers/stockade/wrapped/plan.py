@@ -153,10 +153,10 @@ class Wrapped(Service):
         connection = offers.connection
         deadline = Deadline(START_SECONDS + connection.timeout + REPORTING_SECONDS, f"{connection.key}.timeout")
         unrecorded = ""
-        if connection.writes_in_place and tool.mutates:
+        if connection.grants.is_unrecorded and tool.mutates:
             unrecorded = f"the server writes in place ({connection.key}.write), so its changes are not recorded"
         return Plan(
-            self._decide(offers, definition, arguments.values), deadline, connection.turn, unrecorded=unrecorded
+            self._decide(offers, definition, arguments.values), deadline, connection.grants.turn, unrecorded=unrecorded
         )
 
     def _require_pinned(self, offers: Offers, definition: Definition, current: Listing) -> None:
@@ -194,7 +194,7 @@ class Wrapped(Service):
         problems = [f"{key}: {why}" for key, why in self.policy.out_of_service.items() if key.startswith("servers.")]
         for name, connection in self.connections.items():
             try:
-                spec, _, found = await connection.prepare()
+                spec, _, found = await connection.grants.prepare()
                 samples.append(Sample(f"server {name}", dataclasses.replace(spec, home=""), connection.policy, found))
             except Failure as failure:
                 problems.append(str(failure))

@@ -86,9 +86,3 @@ def _with_lone_files(policy: Policy, server: str, spec: SandboxSpec) -> SandboxS
             elsewhere[place] = grant.path
             links.append((grant.path, place))
     return dataclasses.replace(spec, read=tuple(read), write=tuple(write), links=tuple(links), elsewhere=elsewhere)
-
-
-def lone_inodes(policy: Policy, server: str) -> list[int]:
-    """A mount goes on showing a file that an editor has replaced."""
-    paths = [grant.path for grant in policy.server_lone_files[server].values()]
-    return [os.lstat(path).st_ino for path in paths if os.path.lexists(path)]

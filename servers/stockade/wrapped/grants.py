@@ -1,0 +1,145 @@
+"""A third-party server's folders: what its sandbox guards there, and what becomes of its changes."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from stockade.calls.text import lines_of
+from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.guards.facts import Facts, Found
+from stockade.monitor import in_place
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.locks import Locks, Turn
+from stockade.programs import specs
+from stockade.programs.exposure import WITHHELD, Exposure, inodes_of
+from stockade.programs.guard import ProgramGuard, require_few_mounts
+from stockade.programs.layers import NO_LAYER_REMEDY
+from stockade.programs.live import LiveLayer
+from stockade.programs.specs import Toolchain
+from stockade.wrapped import sandbox
+from stockade_policy.decision import deny
+from stockade_policy.policy import Policy
+from stockade_sandbox.diagnose import NoLayer
+from stockade_sandbox.spec import SandboxSpec
+
+
+class Exposed(Failure):
+    """The server may have read a hidden file, and must be stopped."""
+
+
+class Grants:
+    def __init__(self, name: str, policy: Policy, locks: Locks | None) -> None:
+        """`policy.files` are the server's own grants."""
+        self._name = name
+        self._policy = policy
+        self._confined = policy.document.sandbox
+        self._lone_files = policy.server_lone_files[name].values()
+        roots = tuple(policy.files.write_roots)
+        self._is_layered = bool(roots) and self._confined and not policy.document.servers[name].in_place
+        self.turn = Turn("program", roots, exclusive=True, group=name) if roots and not self._is_layered else None
+        self.is_unrecorded = bool(self.turn) or any(grant.write for grant in self._lone_files)
+        self._launcher = Launcher(policy, locks)
+        self._guard = ProgramGuard(self._launcher, layers=self._is_layered)
+        self._toolchain = Toolchain()
+        # These belong to the sandbox that was opened last.
+        self._found = Found(Facts())
+        self._survey = self._found
+        self._mounted: list[str] = []
+        self._inodes: dict[str, int] = {}
+        self._exposure: Exposure | None = None
+        self._layer: LiveLayer | None = None
+        self._last_approval: Approval | None = None
+
+    async def prepare(self, *, layered: bool = False) -> tuple[SandboxSpec, list[str], Found]:
+        start = sandbox.start_of(self._policy, self._name)
+        if self.turn:
+            specs.require_guardable(self._policy, f"servers.{self._name}.write")
+            await in_place.recover(self._launcher)
+        if start.toolchain != self._toolchain:
+            await self._guard.close()
+            self._toolchain = start.toolchain
+            self._guard = ProgramGuard(self._launcher, start.toolchain.paths, layers=self._is_layered)
+        files = self._policy.files
+        found = await self._guard.scan(files, self._toolchain.paths, write=bool(files.write_roots) and not layered)
+        return sandbox.spec_of(self._policy, self._name, start, found, layered=layered), start.argv, found
+
+    async def open(self) -> tuple[SandboxSpec, list[str]]:
+        """What to start. Call `end` once it has stopped."""
+        spec, argv, self._found = await self.prepare(layered=self._is_layered)
+        self._survey = self._launcher.watcher.found
+        if self._policy.files.grants and self._confined and not self.turn:
+            self._exposure = Exposure(self._launcher.watcher, self._policy.files)
+            if self._is_layered:
+                spec = await self._in_live_layer(spec, self._exposure)
+            self._exposure.note_masks(spec.masks)
+        require_few_mounts(spec, self._found)
+        self._mounted = [*spec.masks, *self._found.protected, *(grant.path for grant in self._lone_files)]
+        self._inodes = inodes_of(self._mounted)
+        if not self._policy.files.grants:  # there is nothing to survey
+            await self._guard.close()
+        return spec, argv
+
+    async def _in_live_layer(self, spec: SandboxSpec, exposure: Exposure) -> SandboxSpec:
+        self._layer = LiveLayer(self._launcher, self._policy.files, exposure, lands=True)
+        try:
+            await self._layer.mount(self._guard.pool, spec, tuple(grant.path for grant in self._lone_files))
+        except NoLayer as error:
+            key = f"servers.{self._name}"
+            reason = f"a folder under `write` needs a private layer, and none can be made here: {error}"
+            instead = f"{NO_LAYER_REMEDY} Or they can set {key}.in_place, whose changes are not recorded."
+            raise Denied(deny(f"{key}.write", reason, instead)) from None
+        return specs.with_starter(self._layer.cover(spec))
+
+    async def is_outdated(self, *, is_idle: bool) -> bool:
+        """Whether the server must be started again. While it has calls, only a hidden path is reason enough."""
+        if self._policy.files.grants:
+            await self._guard.refresh()
+            await self._launcher.watcher.survey(self._guard.pool)
+        if (self._exposure and self._exposure.cause.done()) or (self._layer and self._layer.broken.done()):
+            return True
+        needs_other_mounts = not self._layer and self._launcher.watcher.found != self._survey
+        return is_idle and (needs_other_mounts or inodes_of(self._mounted) != self._inodes)
+
+    @asynccontextmanager
+    async def during_call(self, approval: Approval, landings: list[Reply]) -> AsyncIterator[None]:
+        """However the call ends, `landings` gets what became of its changes."""
+        self._last_approval = approval
+        layer, exposure = self._layer, self._exposure
+        notices: list[str] = []
+        await self._launcher.unlanded.land(self._policy.files.roots)
+        try:
+            if self.turn and self._confined:
+                async with in_place.watching(
+                    self._launcher, self._guard.pool, self._policy.files, self._found, notices
+                ):
+                    yield
+            else:
+                if layer:
+                    await layer.feed()
+                yield
+        finally:
+            landed = await _land(layer, approval) if layer else Reply(notice=lines_of(*notices))
+            if exposure and await exposure.check():
+                raise Exposed(f"The server '{self._name}' was stopped: {exposure.cause.result()}. {WITHHELD}")
+            landings.append(landed)
+
+    async def end(self) -> None:
+        """What the server has written since its last call lands as a part of that call."""
+        layer, exposure = self._layer, self._exposure
+        self._layer = self._exposure = None
+        if layer:
+            if self._last_approval:
+                await layer.land(self._last_approval)
+            await layer.close()
+        if exposure:
+            await exposure.close()
+
+    async def close(self) -> None:
+        await self._guard.close()
+        self._launcher.history.close()
+
+
+async def _land(layer: LiveLayer, approval: Approval) -> Reply:
+    landed = await layer.land(approval)
+    if layer.broken.done():
+        return Reply(notice=f"What the server wrote was thrown away: {layer.broken.result()}.", failed=True)
+    return landed
