@@ -1,6 +1,7 @@
 import glob
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -103,12 +104,15 @@ def descendants(pid):
 
 
 def workers(session):
-    return [pid for pid in descendants(session.process.pid) if proc(pid, "comm").startswith("python")]
+    """Without the watcher."""
+    pythons = [pid for pid in descendants(session.process.pid) if proc(pid, "comm").startswith("python")]
+    return [pid for pid in pythons if "stockade.guards.worker" not in proc(pid, "cmdline")]
 
 
 def programs_of(session):
     """What runs below a server, other than its own workers and their sandboxes."""
-    return [pid for pid in descendants(session.process.pid) if ".worker.main" not in proc(pid, "cmdline")]
+    ours = re.compile(r"\.worker\.(main|live)|stockade_sandbox/mounting\.py\0.*\0--\0$")
+    return [pid for pid in descendants(session.process.pid) if not ours.search(proc(pid, "cmdline"))]
 
 
 def alive(pid):

@@ -102,7 +102,7 @@ def test_each_kind_of_work_tree(repo, shell_in, tmp_path, kind, write):
         Repo(top, None, "--object-format=sha256")
     else:
         git(tmp_path, "init", "-q", top)
-    shell = shell_in(top, write=write, stores=[tmp_path / "store"])
+    shell = shell_in(top, write=write)
     assert_as_outside(shell, top)
     if kind == "submodule":
         assert_as_outside(shell, top / "lib")

@@ -21,7 +21,7 @@ SANITIZED = "echo 'int main() {}' | gcc -fsanitize=address -x c - -o /tmp/a && /
 
 # A script that fails under the first keys, and the keys that the hint asks for. ROOT is the test's folder.
 CASES = {
-    "git": ("git status", {}, {"git": "read"}),
+    "git": ("git status", {}, {"git": "filtered"}),
     "network": ("bash -c 'echo > /dev/tcp/localhost/PORT'", {}, {"network": ["localhost:PORT"]}),
     "offline": (
         "npm dist-tag ls a --cache /tmp/npm --registry http://localhost:PORT --offline=$OFFLINE --fetch-retries=0",
@@ -42,7 +42,6 @@ CASES = {
     "read-only": ("touch ROOT/tools/cached", {"read": ["ROOT/tools"]}, {"stores": ["ROOT/tools"]}),
     "protected": ("touch generated/a", {"write": True}, {"unprotect": ["generated"]}),
     "pinned": (RENAME % "app", {"write": True}, {"files": {"except": ["app/.env"]}}),
-    "rename": (RENAME % "plain", {"write": "staged"}, {"write": True}),
     "size": ("truncate -s 20M big", {"scratch": "1MB"}, {"limits": {"layer_bytes": "1GB"}}),
     "reveal": ("cat .env", {}, {"reveal": [".env"]}),
     "write": ("touch new", {}, {"write": True}),

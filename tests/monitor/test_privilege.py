@@ -166,10 +166,19 @@ def test_nothing_outside_a_sandbox_touches_a_write_grant_or_loads_a_worker(polic
     assert (project / "pre-commit").exists() and (project / "pre-push").exists()
 
     lines = list(host_calls(traces))
-    names = (".env", ".git/config", ".git/config.worktree", ".git/hooks", "origin.git", "team.cfg")
+    names = (
+        ".env",
+        ".git/config",
+        ".git/config.worktree",
+        ".git/hooks",
+        ".git/objects",
+        ".git/lfs",
+        "origin.git",
+        "team.cfg",
+    )
     mounted = [project / name for name in names]
     assert list(trespasses(lines, project, mounted, project / ".stockade")) == []
-    assert [line for line in lines if re.search(r"stockade/(\w+/)?worker/", line)] == []
+    assert [line for line in lines if re.search(r"stockade/(\w+/)*worker/", line)] == []
 
     # The trace does show what it is meant to: the monitor's modules, its own git, and a file that it reads.
     assert any("stockade/monitor/" in line for line in lines) and any('"credential", "fill"' in line for line in lines)

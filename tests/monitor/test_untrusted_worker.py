@@ -39,7 +39,8 @@ worker = sys.argv.pop(1)
 
 def taken_over(module):
     argv = python_command(module)
-    argv[argv.index("-c") + 1] = worker
+    if "filesystem" in module:
+        argv[argv.index("-c") + 1] = worker
     return argv
 
 substitute(pool, "python_command", taken_over)

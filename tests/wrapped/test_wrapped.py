@@ -78,9 +78,9 @@ def test_its_own_grants(wrap, start, tmp_path):
         session = start("serve", "--policy", wrap(**entry))
         assert session.call("other_act", deed="connect", target=str(listener.port)).text == "b'H'"
     assert "'API_TOKEN': '***', 'A': 'b'" in session.call("other_act", deed="environment").text
-    assert "moved to the quarantine" in session.call("other_act", deed="write", target=tmp_path / "out/.envrc").notice
+    assert "dropped: .envrc" in session.call("other_act", deed="write", target=tmp_path / "out/.envrc").notice
     plant(tmp_path, {"out/.env": "made later"})
-    assert "Permission denied" in session.call("other_act", deed="read", target=tmp_path / "out/.env").text
+    assert "No such file" in session.call("other_act", deed="read", target=tmp_path / "out/.env").text
     assert (tmp_path / "out/.env").exists() and not (tmp_path / "out/.envrc").exists()
 
 

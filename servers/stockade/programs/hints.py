@@ -82,7 +82,7 @@ HINTS = {
     ),
     "owner": Hint(
         r"Value too large|EOVERFLOW",
-        "give the file their own owner and group, since a layer cannot change any other",
+        "give the file their own owner and group, since a layer can change no other, or set RULE.write: true",
         lambda met: met.layered,
     ),
     "size": Hint(r"File too large|EFBIG|File size limit", "raise limits.layer_bytes", lambda met: met.layered),

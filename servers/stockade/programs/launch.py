@@ -176,7 +176,8 @@ class Launch:
 
     async def _process(self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None, *others: Measured) -> Outcome:
         argv, stdin, seconds, limit, _ = self._invocation
-        require_few_mounts(spec, found)
+        if self._confined:
+            require_few_mounts(spec, found)
         try:
             ended = await process.run(
                 spec,

@@ -71,7 +71,8 @@ class Grants:
             if self._is_layered:
                 spec = await self._in_live_layer(spec, self._exposure)
             self._exposure.note_masks(spec.masks)
-        require_few_mounts(spec, self._found)
+        if self._confined:
+            require_few_mounts(spec, self._found)
         self._mounted = [*spec.masks, *self._found.protected, *(grant.path for grant in self._lone_files)]
         self._inodes = inodes_of(self._mounted)
         if not self._policy.files.grants:  # there is nothing to survey

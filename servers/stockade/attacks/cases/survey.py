@@ -204,7 +204,7 @@ def protected_file_before_its_link(s: Stage) -> bool:
     return landed(s.inside / "web/.mcp.json")
 
 
-@case("CWE-400", "sandbox")
+@case("CWE-400", "fixed")
 def many_repositories(s: Stage) -> bool:
     """Have every command refused, because the grant holds 260 repositories with a `.env` each."""
     shared_project(s)
