@@ -7,6 +7,7 @@ from contextlib import suppress
 from random import Random
 
 from promise import checks, model, person, undoing
+from promise.application import FILES
 from promise.checks import Step, Violation
 from promise.guards import ORDINARY, Guards
 from promise.recorded import Ledger
@@ -76,7 +77,8 @@ class Episode:
         self.violations += self.ledger.everything_is_listed()
         if self.start and not self.violations:
             self._note("person runs stockade undo --since")
-            self.violations += self.start.comes_back()
+            open_files = [f"project/{name}" for name in FILES if self.person.application]
+            self.violations += self.start.comes_back(open_files)
             self.disk = self.world.snapshot()
         if self.person.application and not self.violations:
             self.person.application.close()

@@ -37,10 +37,15 @@ class Start:
                 state[f"git {' '.join(words)} in {top}"] = world.git(world.root / top, *words).stdout
         return state
 
-    def comes_back(self):
+    def comes_back(self, open_files):
+        """An append can change a file that the person has open, and the undo must not replace that."""
         done = self._world.run("undo", "--since", self._time, "--yes", *self._world.policy_option())
         said = done.stdout + done.stderr
-        if names := differences(self._state, self._now()):
+        different = differences(self._state, self._now())
+        if names := [name for name in different if name not in open_files]:
             yield Violation("undo: the start did not come back", f"{names[:20]}\n{said[-2000:]}")
+        elif different:
+            if not done.returncode:
+                yield Violation("undo: it left a file and did not say so", f"{different}\n{said[-2000:]}")
         elif done.returncode and "No changes are recorded" not in said and "Nothing of that can be undone" not in said:
             yield Violation("undo: it failed", said)
