@@ -287,19 +287,49 @@ def test_hooks_and_configuration_never_land(start, tmp_path):
     assert {"config.worktree", "hooks", "other"} & set(os.listdir(repo.path / ".git")) == {"other"}
 
 
+def sleeper(repo, but=None):
+    """The server's own process that holds a filter up."""
+
+    def found():
+        pids = map(int, descendants(repo.session.process.pid))
+        return [pid for pid in pids if pid != but and proc(pid, "comm") == "sleep\n"]
+
+    eventually(found)
+    return found()[0]
+
+
+def test_a_call_is_repeated_if_the_person_stages_something_meanwhile(start, tmp_path):
+    repo = with_filter(start, tmp_path, 'clean = cat\nsmudge = "sleep 60; cat"')
+    request = repo.session.begin_call("git_checkout", repo_path=".", branch_name="side")
+    first = sleeper(repo)
+    repo.write({"mine": ""})
+    repo.git("add", "mine")
+    os.kill(first, 15)
+    os.kill(sleeper(repo, but=first), 15)
+    assert not Result(repo.session.wait(request)).failed
+    assert repo.git("status", "--short", "--branch") == "## side\nA  mine"
+
+
+def test_the_state_folder_may_lie_in_the_project(start, tmp_path):
+    repo = Repo(tmp_path / "project")
+    repo.commit({".gitignore": "state\n"})
+    repo.branch("side", {"a.txt": "side\n"})
+    serve(start, repo, env={"XDG_STATE_HOME": str(repo.path / "state")})
+    for branch, text in (("side", "side\n"), ("main", "one\n")):
+        repo.ok("checkout", branch_name=branch)
+        assert (repo.path / "a.txt").read_text() == text
+
+
 @pytest.mark.parametrize("sandbox", [True, False])
 @pytest.mark.parametrize("meanwhile", ["a.txt", ".git/index.lock", ".git/HEAD"])
 def test_what_the_person_does_meanwhile_stays(start, tmp_path, meanwhile, sandbox):
     repo = with_filter(start, tmp_path, 'clean = cat\nsmudge = "sleep 60; cat"', sandbox=sandbox)
     request = repo.session.begin_call("git_checkout", repo_path=".", branch_name="side")
 
-    def sleepers():
-        return [pid for pid in descendants(repo.session.process.pid) if proc(pid, "comm") == "sleep\n"]
-
-    eventually(sleepers)
+    held = sleeper(repo)
     repo.write({meanwhile: "ref: refs/heads/main\n"})
     before = tree_of(repo.path), git_files(repo.path)
-    os.kill(int(sleepers()[0]), 15)
+    os.kill(held, 15)
     result = Result(repo.session.wait(request))
     assert result.failed and "meanwhile" in result.text
     assert (tree_of(repo.path), git_files(repo.path)) == before

@@ -180,7 +180,7 @@ def test_a_failed_signature_takes_the_whole_call_back(repo, tmp_path):
     for tool, name in (("rebase", "onto"), ("cherry_pick", "revision"), ("merge", "branch")):
         said = repo.call(tool, **{name: "side"}).text
         assert "the branch is as it was" in said and "File exists" in said and repo.state() == before, tool
-    assert "rebase (pick)" in repo.git("reflog")  # its first commit had been signed
+    assert (tmp_path / "used").exists() and "rebase" not in repo.git("reflog")  # its first commit had been signed
 
 
 def test_an_ssh_key_that_the_model_could_write_is_refused(repo, policy):

@@ -18,6 +18,7 @@ SCRATCH = "scratch"  # in a layer's folder, for the worker that runs git
 # As a failed reply's `data`: the call must be made again in another kind of layer.
 NEEDS_COPY = b"a copy"
 NEEDS_WORK_TREE = b"the work tree"
+INDEX_HAS_CHANGED = b"the index"  # likewise, in the same kind: even a `git status` of the person's writes the index
 
 Settings = tuple[tuple[str, str], ...]
 

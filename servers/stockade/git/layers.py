@@ -15,7 +15,7 @@ from stockade.calls.text import lines_of
 from stockade.calls.tool import Denied, Failure, Reply, Tool
 from stockade.git import arguments as a
 from stockade.git.hooks.steps import Stage
-from stockade.git.job import IN_PLACE, NEEDS_COPY, NEEDS_WORK_TREE, SCRATCH, GitLanding, Job, LayerUse, Layout, Located
+from stockade.git.job import IN_PLACE, INDEX_HAS_CHANGED, NEEDS_COPY, NEEDS_WORK_TREE, SCRATCH, GitLanding, Job, LayerUse, Layout, Located
 from stockade.git.sandboxes import WORKER, Sandboxes
 from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING
 from stockade.history.steps import Layer
@@ -26,6 +26,8 @@ from stockade.programs.layers import private_layer
 from stockade_policy.paths import join, upwards, within
 from stockade_sandbox.diagnose import NoLayer, SandboxError
 from stockade_sandbox.spec import Overlay, SandboxSpec
+
+MAX_REPEATS = 2  # of a call during which someone else has written the index
 
 _WITHOUT_WORK_TREE = (a.Add, a.Commit, a.Reset, a.CreateBranch, a.Tag, a.WorkTree, Stage)
 
@@ -176,6 +178,7 @@ class Changes:
         """Unless it is a dry run, the caller holds the turn for changes."""
         sign = self.sandboxes.signer(located) if tool.name in SIGNING and not job.dry_run else None
         kind = self._kind(tool, arguments, located.layout)
+        repeats = 0
         while True:
             if kind in self._without_overlay:
                 kind = kind._replace(is_copy=True)
@@ -184,8 +187,12 @@ class Changes:
                 self._without_overlay.add(kind)
             elif reply.data == NEEDS_WORK_TREE and not kind.has_work_tree:
                 kind = kind._replace(has_work_tree=True)
+            elif reply.data == INDEX_HAS_CHANGED and repeats < MAX_REPEATS:
+                repeats += 1
             else:
                 break
+        if reply.data == INDEX_HAS_CHANGED:
+            reply = replace(reply, data=b"")
         if not job.dry_run and not kind.also_read:
             await self._start_spare(kind)
         return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply

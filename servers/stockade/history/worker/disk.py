@@ -163,20 +163,3 @@ def mount_points() -> set[str]:
 
 def run(*argv: str) -> bool:
     return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
-
-
-def states_of(paths: Iterable[str]) -> dict[str, State | None]:
-    """Each folder is opened once."""
-    by_folder: dict[str, list[str]] = {}
-    for path in paths:
-        by_folder.setdefault(path.rpartition("/")[0], []).append(path)
-    states: dict[str, State | None] = {}
-    for inside in by_folder.values():
-        try:
-            with parent_of(inside[0]) as folder:
-                states |= {path: state_in(folder, name_of(path)) for path in inside}
-        except OSError as error:
-            if error.errno not in NOT_THERE:
-                raise
-            states |= dict.fromkeys(inside)
-    return states

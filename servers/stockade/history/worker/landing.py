@@ -49,6 +49,7 @@ class ChangedMeanwhile(Failure):
         super().__init__(
             f"{one_line(path)} was changed by someone else meanwhile, so nothing was done. Look at it again."
         )
+        self.path = path
 
 
 class Stage(Struct, omit_defaults=True):

@@ -11,7 +11,7 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, Reply
-from stockade.git.job import SCRATCH, GitLanding, Job, Setup
+from stockade.git.job import INDEX_HAS_CHANGED, SCRATCH, GitLanding, Job, Setup
 from stockade.git.worker import conflicts, guard, linked, state
 from stockade.git.worker.intent import with_twin
 from stockade.git.worker.layer import git_files
@@ -58,6 +58,9 @@ class Lander:
             if not saved.exists():
                 return Reply()
             return _Change(self._setup, self._history, question, unpack(saved.read_bytes(), Outcome)).land()
+        except ChangedMeanwhile as error:
+            is_index = error.path == join(question.located.layout.git_dir, "index")
+            return Reply(str(error), failed=True, data=INDEX_HAS_CHANGED if is_index else b"")
         except OSError as error:
             raise Failure(f"Git's changes could not be written, so nothing was done: {error.strerror}.") from None
         finally:
