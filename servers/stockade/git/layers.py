@@ -15,7 +15,18 @@ from stockade.calls.text import lines_of
 from stockade.calls.tool import Denied, Failure, Reply, Tool
 from stockade.git import arguments as a
 from stockade.git.hooks.steps import Stage
-from stockade.git.job import IN_PLACE, INDEX_HAS_CHANGED, NEEDS_COPY, NEEDS_WORK_TREE, SCRATCH, GitLanding, Job, LayerUse, Layout, Located
+from stockade.git.job import (
+    IN_PLACE,
+    INDEX_HAS_CHANGED,
+    NEEDS_COPY,
+    NEEDS_WORK_TREE,
+    SCRATCH,
+    GitLanding,
+    Job,
+    LayerUse,
+    Layout,
+    Located,
+)
 from stockade.git.sandboxes import WORKER, Sandboxes
 from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING
 from stockade.history.steps import Layer
