@@ -27,7 +27,8 @@ def host_calls(folder):
                 break
             if child := re.match(r"(?:clone3?|v?fork)\(.* = (\d+)$", line):
                 waiting.append(child[1])
-            yield line
+            if not line.startswith('execve("/usr/bin/nsenter"'):  # it only passes bubblewrap's arguments on
+                yield line
 
 
 def trespasses(lines, project, mounted, own_files):
