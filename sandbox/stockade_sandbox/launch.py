@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import marshal
 import os
 import signal
 import socket
@@ -67,9 +68,10 @@ def _memory_file(data: bytes) -> int:
     return fd
 
 
-def _after_starter(spec: SandboxSpec, channel: str, command: Sequence[str]) -> list[str]:
+def _after_starter(spec: SandboxSpec, channel: str, orders: str, command: Sequence[str]) -> list[str]:
     addresses = [f"{host}:{port}" for host, port in network.listeners(spec.network, spec.shared_ports)]
-    options = [f"channel={channel}", f"listen={' '.join(addresses)}", *(f"hold={path}" for path in spec.held_databases)]
+    options = [f"channel={channel}", f"orders={orders}", f"listen={' '.join(addresses)}"]
+    options += [f"hold={path}" for path in spec.held_databases]
     options += [name for name, wanted in (("landlock", spec.landlock), ("reachable", spec.reachable)) if wanted]
     if spec.renames_folders:
         rules, calls = seccomp.renames()
@@ -84,7 +86,10 @@ def _entering(namespace: tuple[int, int]) -> list[str]:
 
 
 class Sandbox:
-    """A running command. Start it from the main thread: `--die-with-parent` follows the thread."""
+    """A running command. Without one, its starter waits for `begin`.
+
+    Start it from the main thread: `--die-with-parent` follows the thread.
+    """
 
     def __init__(
         self,
@@ -106,6 +111,7 @@ class Sandbox:
         for endpoint, proxy in spec.proxies.items():
             self.relay.grant(endpoint, proxy)
         self._channel: socket.socket | None = None
+        self._orders: socket.socket | None = None
         self.ran_out_of_memory = False  # as a whole; known once it is stopped
         self._joining: threading.Thread | None = None
         parents = cgroups.parents()
@@ -179,7 +185,11 @@ class Sandbox:
             if spec.needs_channel:
                 self._channel, theirs = socket.socketpair()
                 channel = passing(theirs.detach())
-            command = _after_starter(spec, channel, command)
+            orders = ""
+            if not command:
+                self._orders, theirs = socket.socketpair()
+                orders = passing(theirs.detach())
+            command = _after_starter(spec, channel, orders, command)
         arguments = bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
@@ -201,6 +211,12 @@ class Sandbox:
             stack.callback(os.close, holding)
             argv += ["--args", passing(waiting)]
         return argv + arguments
+
+    async def begin(self, command: Sequence[str], directory: str) -> None:
+        assert self._orders
+        with self._orders, suppress(ConnectionError):  # it has failed to start, which `wait` then tells
+            self._orders.setblocking(False)
+            await pipes.write(self._orders.fileno(), marshal.dumps((list(command), directory)))
 
     async def connect(self, shared: PortConnector | None = None) -> bool:
         """Start relaying; until then, connections from inside wait. False if the starter was needed and never ran."""
@@ -290,6 +306,8 @@ class Sandbox:
         if self._joining:
             self._joining.join()
         self._process.wait()
+        for unused in filter(None, (self._orders, self._channel)):
+            unused.close()
         os.close(self._pidfd)
         if self._group:
             with suppress(OSError):  # the next Stockade removes it

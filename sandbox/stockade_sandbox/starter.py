@@ -1,10 +1,12 @@
 """Runs first in a sandbox that needs more than bubblewrap gives it. Then it becomes the command, or its parent.
 
-Arguments: options as `name=value`, `--`, and the command. Every import here is paid for by each command.
+Arguments: options as `name=value`, `--`, and the command, unless that comes later over `orders`.
+Every import here is paid for by each command.
 """
 
 import _thread
 import ctypes
+import marshal
 import os
 import sys
 
@@ -128,6 +130,15 @@ def _run_as_child(command: list[str]) -> None:
             os._exit(code if code >= 0 else 128 - code)
 
 
+def _wait_for_command(orders: int) -> list[str]:
+    """One that was cut short does not load."""
+    with open(orders, "rb") as file:
+        command, directory = marshal.loads(file.read())
+    os.chdir(directory)
+    os.environ["PWD"] = directory
+    return list(command)
+
+
 def _become(command: list[str]) -> None:
     for number in (_SIGPIPE, _SIGXFSZ):  # Python ignores these, and the command would inherit that
         _libc.signal(number, None)
@@ -146,13 +157,15 @@ def main() -> None:
     for name, path in pairs:
         if name == "hold":
             _hold_database(path)
+    if "renames" in options:
+        calls = (value.split() for name, value in pairs if name == "call")
+        _listen_to_renames(bytes.fromhex(options["renames"]), {int(number): call for number, call in calls})
     try:
+        command = command or _wait_for_command(int(options["orders"]))
         if "renames" in options:
-            calls = (value.split() for name, value in pairs if name == "call")
-            _listen_to_renames(bytes.fromhex(options["renames"]), {int(number): call for number, call in calls})
             _run_as_child(command)
         else:
             _become(command)
     except OSError as error:
-        print(f"failed to execute {command[0]}: {error.strerror}", file=sys.stderr)
+        print(f"failed to execute {command[0] if command else 'it'}: {error.strerror}", file=sys.stderr)
         sys.exit(127)

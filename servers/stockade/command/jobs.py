@@ -17,6 +17,7 @@ from stockade.programs.company import Companies
 from stockade.programs.launch import Invocation, Launch, Outcome
 from stockade.programs.report import with_landings
 from stockade.programs.sandbox import ProgramSandbox
+from stockade.programs.standby import Spare
 from stockade_policy.decision import deny
 from stockade_policy.model import KB
 from stockade_sandbox.diagnose import SandboxError
@@ -90,12 +91,13 @@ class Jobs:
         control: Control,
         approval: Approval,
         job: Job | None = None,
+        spare: Spare | None = None,
     ) -> Outcome:
         """Any program, beside the jobs and with their ports."""
         own = sandbox.program.ports if sandbox.reachable else ()
         sandbox.shared_ports = tuple(self._ports.open.difference(own))
         control.shared_ports = self._ports.connect
-        launch = Launch(sandbox, invocation, control, self._companies)
+        launch = Launch(sandbox, invocation, control, self._companies, spare)
         if job:
             job.launch = launch
         try:

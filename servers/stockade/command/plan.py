@@ -24,6 +24,7 @@ from stockade.programs.launch import Invocation
 from stockade.programs.report import with_output
 from stockade.programs.sandbox import ProgramSandbox
 from stockade.programs.specs import Toolchain
+from stockade.programs.standby import Spare
 from stockade.programs.unreached import with_trouble
 from stockade_policy import commands
 from stockade_policy.ceiling.programs import as_listed
@@ -51,6 +52,7 @@ class Command(Service):
         self.terminal: Control | None = None  # of a person who makes the one call
         self._jobs = Jobs(stays_here(policy, "Jobs"))
         self._superseded = False
+        self._spare = None if policy.user else Spare()  # over HTTP, many users would each hold one
         self._toolchains: dict[str, Toolchain] = {}
         for key, program in self.programs.items():
             named = (*program.read, *program.stores, *program.path, key.split()[0])
@@ -189,7 +191,7 @@ class Command(Service):
             return Reply(lines_of(started, *ports))
         if self.terminal:
             return await self._jobs.run_for_person(sandbox, invocation, self.terminal, approval)
-        ended, reply = await self._jobs.run(sandbox, invocation, Control(), approval)
+        ended, reply = await self._jobs.run(sandbox, invocation, Control(), approval, spare=self._spare)
         return with_output(
             reply, ended.stdout.text, ended.stderr.text, as_json=self.policy.document.tools.mode == "code"
         )
@@ -251,4 +253,6 @@ class Command(Service):
     async def close(self) -> None:
         if not self._superseded:
             await self._jobs.close()
+        if self._spare:
+            await self._spare.close()
         await self._guard.close()

@@ -319,6 +319,8 @@ class Gate:
             raise Failure(f"Timed out after {deadline.seconds:g} s ({deadline.key}). {advice}") from None
         finally:
             record.lap("run")
+            if call.tool.mutates:
+                self._launcher.watcher.catch_up()
 
     def _size(self, record: Record, caller: Caller) -> Size:
         return Size(self._limits.code.value_chars) if record.inner else size_for(self.policy, caller.name)

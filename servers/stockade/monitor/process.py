@@ -6,7 +6,7 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -123,63 +123,72 @@ class Ended:
     out_of_memory: bool = False  # all its processes together
 
 
-def _input(text: str) -> int:
-    """Sealed, so that the program cannot grow it."""
-    fd = os.memfd_create("stdin", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.pwrite(fd, text.encode(), 0)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
-    return fd
+class Started:
+    """A sandbox with its pipes. Without `argv`, its starter waits for `begin`."""
 
-
-async def run(
-    spec: SandboxSpec,
-    argv: Sequence[str],
-    stdin: str,
-    seconds: float,
-    *,
-    confined: bool,
-    layers: Sequence[Measured] = (),
-    keep_mounts: Callable[[int], None] | None = None,
-    control: Control | None = None,
-) -> Ended:
-    """It is stopped after `seconds`, or when a layer is too large. `keep_mounts` gets a descriptor to close later."""
-    control = control or Control()
-    echo_stdout, echo_stderr = control.echo or (None, None)
-    streams = (Stream(echo=echo_stdout), Stream(echo=echo_stderr))
-    flooded = asyncio.Future[None]()
-    with ExitStack() as ours:
-        with ExitStack() as theirs:
-            source = _input(stdin) if control.stdin is None else os.dup(control.stdin)
-            theirs.callback(os.close, source)
+    def __init__(self, spec: SandboxSpec, argv: Sequence[str], stdin: int | str | None, *, confined: bool) -> None:
+        """`stdin` is a descriptor or a text. With None, `begin` gives the text."""
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._input = os.memfd_create("stdin", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            ours.callback(os.close, self._input)
+            if isinstance(stdin, str):
+                self._give_input(stdin)
             ends = [os.pipe(), os.pipe()]
             for reading, writing in ends:
                 ours.callback(os.close, reading)
                 theirs.callback(os.close, writing)
                 os.set_blocking(reading, False)
-            sandbox = Sandbox(spec, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
-        tasks = [asyncio.create_task(stream.fill(fd, flooded)) for stream, (fd, _) in zip(streams, ends, strict=True)]
-        waiting = asyncio.create_task(sandbox.wait())
-        watching = [asyncio.create_task(_until_too_large(layers))] if layers else []
-        tasks += watching
+            self.outputs = [reading for reading, _ in ends]
+            source = stdin if isinstance(stdin, int) else self._input
+            self.sandbox = Sandbox(spec, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
+            self._descriptors = ours.pop_all()
+
+    def _give_input(self, text: str) -> None:
+        """Sealed, so that the program cannot grow it."""
+        os.pwrite(self._input, text.encode(), 0)
+        fcntl.fcntl(self._input, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
+
+    async def begin(self, argv: Sequence[str], directory: str, stdin: str) -> None:
+        self._give_input(stdin)
+        await self.sandbox.begin(argv, directory)
+
+    async def aclose(self) -> None:
+        with self._descriptors:
+            await self.sandbox.stop(gently=False)
+
+
+async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> Ended:
+    async with aclosing(Started(spec, argv, stdin, confined=confined)) as started:
+        return await attend(started, seconds, Control())
+
+
+async def attend(started: Started, seconds: float, control: Control, layers: Sequence[Measured] = ()) -> Ended:
+    """Until it ends. It is stopped after `seconds`, or when a layer is too large."""
+    sandbox = started.sandbox
+    echo_stdout, echo_stderr = control.echo or (None, None)
+    streams = (Stream(echo=echo_stdout), Stream(echo=echo_stderr))
+    outputs = list(zip(streams, started.outputs, strict=True))
+    flooded = asyncio.Future[None]()
+    waiting = asyncio.create_task(sandbox.wait())
+    watching = [asyncio.create_task(_until_too_large(layers))] if layers else []
+    tasks = [*(asyncio.create_task(stream.fill(fd, flooded)) for stream, fd in outputs), *watching]
+    try:
+        if await sandbox.connect(control.shared_ports) and not control.started.done():
+            control.started.set_result(sandbox)
+        endings: list[asyncio.Future[Any]] = [waiting, flooded, control.stopping, *watching]
+        await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        code = waiting.result() if waiting.done() else None
+        outgrew = code is None and any(task.done() for task in watching)
+    finally:
+        for task in (waiting, *tasks):
+            task.cancel()
         try:
-            if keep_mounts and (mounts := await sandbox.hold_mounts()) is not None:
-                keep_mounts(mounts)
-            if await sandbox.connect(control.shared_ports) and not control.started.done():
-                control.started.set_result(sandbox)
-            endings: list[asyncio.Future[Any]] = [waiting, flooded, control.stopping, *watching]
-            await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            code = waiting.result() if waiting.done() else None
-            outgrew = code is None and any(task.done() for task in watching)
+            await asyncio.wait([waiting, *tasks])  # they must let go of the descriptors first
         finally:
-            for task in (waiting, *tasks):
-                task.cancel()
-            try:
-                await asyncio.wait([waiting, *tasks])  # they must let go of the descriptors first
-            finally:
-                await sandbox.stop(gently=not control.discards)
-        for stream, (fd, _) in zip(streams, ends, strict=True):
-            with suppress(BlockingIOError):
-                stream.add(os.read(fd, KEPT))
+            await sandbox.stop(gently=not control.discards)
+    for stream, fd in outputs:
+        with suppress(BlockingIOError):
+            stream.add(os.read(fd, KEPT))
     if code is not None and not sandbox.executed and not sandbox.ran_out_of_memory:
         raise explain(streams[1].text)
     stopped = control.stopping.result() if code is None and control.stopping.done() else ""

@@ -91,11 +91,19 @@ class Watcher:
         if self._updating and not self._updating.done():  # it may have begun before the newest change
             await asyncio.wait([self._updating])
         if not self.is_current:
-            if not self._updating or self._updating.done():
-                self._updating = asyncio.create_task(self._update())
-                self._updating.add_done_callback(lambda task: task.cancelled() or task.exception())
-            await asyncio.shield(self._updating)  # a first survey of a large grant outlasts a call's deadline
+            await asyncio.shield(self._begin_update())  # a first survey of a large grant outlasts a call's deadline
         return self._packed
+
+    def catch_up(self) -> None:
+        """After a change, so that the next call need not wait for that."""
+        if self._is_trusted and not self.is_current:
+            self._begin_update()
+
+    def _begin_update(self) -> asyncio.Task[None]:
+        if not self._updating or self._updating.done():
+            self._updating = asyncio.create_task(self._update())
+            self._updating.add_done_callback(lambda task: task.cancelled() or task.exception())  # the next call retries
+        return self._updating
 
     async def _update(self) -> None:
         self._is_trusted = False

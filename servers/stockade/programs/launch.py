@@ -4,7 +4,8 @@ import asyncio
 import dataclasses
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from stockade.calls.tool import Approval, Denied, Reply
 from stockade.guards.facts import Found
 from stockade.history.steps import part_of
 from stockade.monitor import in_place, process
-from stockade.monitor.process import Control, Ended, Measured, Stream
+from stockade.monitor.process import Control, Ended, Measured, Started, Stream
 from stockade.monitor.recovery import despite_cancellation
 from stockade.programs import specs
 from stockade.programs.company import Companies, Member
@@ -24,6 +25,7 @@ from stockade.programs.hints import Circumstances
 from stockade.programs.layers import NO_LAYER_REMEDY, PrivateLayer, private_layer
 from stockade.programs.report import remarks, with_landings
 from stockade.programs.sandbox import ProgramSandbox, has_landlock, sockets_by_landlock, sockets_by_overlays
+from stockade.programs.standby import Spare, Standby
 from stockade.programs.steps import Shared
 from stockade.programs.unreached import with_trouble
 from stockade_policy.decision import deny
@@ -48,12 +50,18 @@ class Outcome(NamedTuple):
 
 class Launch:
     def __init__(
-        self, sandbox: ProgramSandbox, invocation: Invocation, control: Control, companies: Companies | None = None
+        self,
+        sandbox: ProgramSandbox,
+        invocation: Invocation,
+        control: Control,
+        companies: Companies | None = None,
+        spare: Spare | None = None,
     ) -> None:
         self._sandbox = sandbox
         self._invocation = invocation
         self._control = control
         self._companies = companies or Companies()
+        self._spare = spare
         self._launcher = sandbox.launcher
         self._program = sandbox.program
         self._confined = sandbox.launcher.policy.document.sandbox
@@ -115,12 +123,21 @@ class Launch:
     async def _in_own_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:
         sandbox = self._sandbox
         shared = await sandbox.shared_files()
-        async with private_layer(self._launcher, sandbox.guard.pool) as layer:
-            found, spec = await self._prepare(layered=True)
+        complete = partial(_completed, shared=shared, overlay_the_rest=overlay_the_rest)
+        found, spec = await self._prepare(layered=True)
+        if self._spare:
+            standby = self._spare.swap(sandbox, found, spec, complete)
+        else:
+            standby = Standby(sandbox, found, spec)
+            standby.start(complete, self._control.stdin)
+        async with aclosing(standby):
             async with self._watched() as exposure:
-                spec = await sandbox.cover(spec, found, layer, grants=True)
-                exposure.note_masks(spec.masks)
-                outcome = await self._process(_completed(spec, shared, overlay_the_rest), found, layer)
+                exposure.note_masks(spec.masks)  # until it is known which of them the layer takes over
+                await standby.ready()
+                layer = standby.layer
+                exposure.note_masks(standby.spec.masks)
+                await standby.started.begin(self._invocation.argv, sandbox.directory, self._invocation.stdin)
+                outcome = await self._attend(standby.started, standby.spec, found, [layer])
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
             await sandbox.uncover(layer, finished=_finished(outcome.ended))
             if exposure.cause.done():  # even the names that it wrote could tell
@@ -175,20 +192,20 @@ class Launch:
             await despite_cancellation(exposure.close())
 
     async def _process(self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None, *others: Measured) -> Outcome:
-        argv, stdin, seconds, limit, _ = self._invocation
         if self._confined:
             require_few_mounts(spec, found)
+        if layer:
+            await layer.begin()
+        stdin = self._invocation.stdin if self._control.stdin is None else self._control.stdin
+        async with aclosing(Started(spec, self._invocation.argv, stdin, confined=self._confined)) as started:
+            if layer:
+                await layer.hold_mounts(started.sandbox)
+            return await self._attend(started, spec, found, [layer, *others] if layer else [])
+
+    async def _attend(self, started: Started, spec: SandboxSpec, found: Found, layers: list[Measured]) -> Outcome:
+        argv, _, seconds, limit, _ = self._invocation
         try:
-            ended = await process.run(
-                spec,
-                argv,
-                stdin,
-                seconds,
-                confined=self._confined,
-                layers=[layer, *others] if layer else [],
-                keep_mounts=layer.keep_mounts if layer else None,
-                control=self._control,
-            )
+            ended = await process.attend(started, seconds, self._control, layers)
         finally:
             await despite_cancellation(self._empty_home_if_exposed(spec))
         if self.exposure and self.exposure.cause.done():

@@ -22,9 +22,11 @@ from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
 from stockade.monitor.recovery import changing, despite_cancellation
+from stockade.programs.steps import REFRESH_STORES
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.diagnose import NoLayer
+from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
@@ -49,8 +51,15 @@ class PrivateLayer:
         self.mounts: int | None = None
         self.unmount: Callable[[], None] | None = None  # in place of closing `mounts`
 
-    def keep_mounts(self, fd: int) -> None:
-        self.mounts = fd
+    async def hold_mounts(self, sandbox: Sandbox) -> None:
+        self.mounts = await sandbox.hold_mounts()
+
+    async def begin(self) -> None:
+        """Just before its program starts. From now on, a change in the grants is someone else's."""
+        os.utime(self.folder)
+        self.description = replace(self.description, started=os.lstat(self.folder).st_ctime_ns)
+        if self.description.stores:
+            await self._pool.step(REFRESH_STORES, self.description, type(None))
 
     def _store(self, number: int, path: str) -> Store:
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:24]

@@ -8,6 +8,7 @@ from stockade_policy.files import Files
 
 # A `Toolchains` gives its hidden paths, and whether each is a folder.
 SCAN_TOOLCHAIN = step("scan a toolchain", "reads", needs_survey=False)
+REFRESH_STORES = step("refresh the stores", "destroys", needs_survey=False)  # of a `Layer`
 SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
 
 # For a live layer.

@@ -1,5 +1,6 @@
 """The worker around a program: it makes its layer, and lands or quarantines what the program made."""
 
+import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import lru_cache
@@ -18,7 +19,7 @@ from stockade.guards.worker.tree import Tree
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
 from stockade.history.worker import layer as layers
 from stockade.history.worker.store import History
-from stockade.programs.steps import SCAN_TOOLCHAIN, SHARE, Sharing, Toolchains
+from stockade.programs.steps import REFRESH_STORES, SCAN_TOOLCHAIN, SHARE, Sharing, Toolchains
 from stockade.programs.worker import sharing, staged, stores
 from stockade.programs.worker.quarantine import Quarantine
 from stockade.worker import loop
@@ -67,11 +68,20 @@ def prepare(context: Context, arguments: Packed) -> Reply:
     try:
         layers.prepare(layer)
         for store in layer.stores:
-            stores.refresh(store)
-            stores.hide_saved_edits(store)
+            os.makedirs(store.kept, 0o700, exist_ok=True)
     except OSError as error:
         return Reply(data=pack(f"its folder cannot be prepared: {error.strerror}"))
     return Reply(data=pack(""))
+
+
+def refresh_stores(context: Context, arguments: Packed) -> Reply:
+    try:
+        for store in unpack(arguments.data, Layer).stores:
+            stores.refresh(store)
+            stores.hide_saved_edits(store)
+    except OSError as error:
+        raise Failure(f"Its stores cannot be prepared: {error.strerror}.") from None
+    return Reply(data=pack(None))
 
 
 def keep(context: Context, arguments: Packed) -> Reply:
@@ -87,7 +97,7 @@ def land(context: Context, arguments: Packed) -> Reply:
     return staged.land(context.survey, context.history, unpack(arguments.data, LayerLanding))
 
 
-STEPS = table(POINTERS, SCAN_TOOLCHAIN, SHARE, SWEEP, PREPARE, MEASURE, KEEP, LAND, DISCARD)
+STEPS = table(POINTERS, SCAN_TOOLCHAIN, SHARE, SWEEP, PREPARE, REFRESH_STORES, MEASURE, KEEP, LAND, DISCARD)
 HANDLERS: dict[str, loop.Handler] = {
     POINTERS.name: lambda context, _: git_pointers(context.survey.setup.files.roots),
     SCAN_TOOLCHAIN.name: scan_toolchain,
@@ -95,6 +105,7 @@ HANDLERS: dict[str, loop.Handler] = {
     SWEEP.name: sweep,
     PREPARE.name: prepare,
     MEASURE.name: lambda _, arguments: Reply(data=pack(layers.measure(unpack(arguments.data, Layer)))),
+    REFRESH_STORES.name: refresh_stores,
     KEEP.name: keep,
     LAND.name: land,
     DISCARD.name: lambda _, arguments: Reply(data=pack(staged.discard(unpack(arguments.data, Layer)))),

@@ -1,0 +1,128 @@
+"""A sandbox in a layer of its own, started and waiting for its command. That start is the slow part of a launch.
+
+So while one program runs, the next sandbox for the same rule is made. It is used only if nothing that it was made from
+has changed.
+"""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+
+from stockade.guards.facts import Found
+from stockade.guards.steps import Update
+from stockade.monitor.process import Started
+from stockade.monitor.recovery import despite_cancellation
+from stockade.programs.guard import require_few_mounts
+from stockade.programs.layers import private_layer
+from stockade.programs.sandbox import ProgramSandbox
+from stockade_policy.paths import upwards
+from stockade_sandbox.spec import SandboxSpec
+
+SPARE_SECONDS = 60.0
+
+Complete = Callable[[SandboxSpec], SandboxSpec]  # adds what goes on top of the layer
+
+
+class Standby:
+    def __init__(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> None:
+        """Make it right after the survey, and then call `start`."""
+        self._sandbox = sandbox
+        self._found = found
+        self._made_from = dataclasses.replace(spec, directory="/")
+        self._stack = AsyncExitStack()
+        self._mounted = [*spec.read, *spec.write, *spec.masks, spec.home or "/"]
+        self._states = _states(self._mounted)
+        # The layer has copied the modes of these folders, or has looked them up on the way to a mount.
+        self._looked_up = {folder for path in self._mounted for folder in upwards(os.path.dirname(path))}
+        self._is_outdated = False
+        sandbox.launcher.watcher.listeners.add(self._note)
+        self._stack.callback(sandbox.launcher.watcher.listeners.discard, self._note)
+
+    def _note(self, update: Update) -> None:
+        is_touched = not self._looked_up.isdisjoint(update.changed)
+        self._is_outdated |= (
+            is_touched or update.lost_track or not self._found.hidden.keys().isdisjoint(update.appeared)
+        )
+
+    def start(self, complete: Complete, stdin: int | None = None, after: "Standby | None" = None) -> None:
+        self._starting = asyncio.create_task(self._start(complete, stdin, after))
+
+    async def _start(self, complete: Complete, stdin: int | None, after: "Standby | None") -> None:
+        if after:  # side by side, they would need a worker each
+            await asyncio.wait([after._starting])
+        sandbox = self._sandbox
+        self.layer = await self._stack.enter_async_context(private_layer(sandbox.launcher, sandbox.guard.pool))
+        self.spec = complete(await sandbox.cover(self._made_from, self._found, self.layer, grants=True))
+        require_few_mounts(self.spec, self._found)
+        self.started = Started(self.spec, (), stdin, confined=True)
+        self._stack.push_async_callback(self.started.aclose)
+        await self.layer.hold_mounts(self.started.sandbox)
+
+    async def ready(self) -> None:
+        """Raises what kept it from starting."""
+        await asyncio.shield(self._starting)
+        await self.layer.begin()
+
+    def fits(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> bool:
+        if self._is_outdated or (self._starting.done() and not self._is_waiting()):
+            return False
+        is_alike = sandbox.key == self._sandbox.key and dataclasses.replace(spec, directory="/") == self._made_from
+        return is_alike and found == self._found and _states(self._mounted) == self._states
+
+    def _is_waiting(self) -> bool:
+        return not self._starting.exception() and self.started.sandbox.running
+
+    async def aclose(self) -> None:
+        async def close() -> None:
+            await asyncio.gather(self._starting, return_exceptions=True)
+            await self._stack.aclose()
+
+        await despite_cancellation(close())
+
+
+def _states(paths: list[str]) -> dict[str, tuple[int, int]]:
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            status = os.lstat(path)
+            found[path] = status.st_ino, status.st_mode
+    return found
+
+
+class Spare:
+    """At most one, for the rule that was used last."""
+
+    def __init__(self) -> None:
+        self._standby: Standby | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def swap(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, complete: Complete) -> Standby:
+        """Right after the survey. Gives a sandbox for this call, and starts one for the next."""
+        standby = self._standby if self._standby and self._standby.fits(sandbox, found, spec) else None
+        if standby:
+            self._standby = None
+        else:
+            standby = Standby(sandbox, found, spec)
+            standby.start(complete)
+        self._drop()
+        if sandbox.program.git == "hidden" and not sandbox.program.shared:  # those must be as of the call
+            self._standby = Standby(sandbox, found, spec)
+            self._standby.start(complete, after=standby)
+            self._expiry = asyncio.get_running_loop().call_later(SPARE_SECONDS, self._drop)
+        return standby
+
+    def _drop(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        if self._standby:
+            closing = asyncio.create_task(self._standby.aclose())
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
+        self._standby = None
+
+    async def close(self) -> None:
+        self._drop()
+        await asyncio.gather(*self._closing)
