@@ -1,10 +1,13 @@
 """The check that undoing everything gives back the start."""
 
+import re
 from datetime import datetime
 
 from promise.checks import Violation
 from promise.disk import differences, within
 
+# Git chooses among these by the reflog, which an undo adds to. Where HEAD points is asked separately.
+_DETACHED = re.compile(rb"^(HEAD detached (at|from) .*|Not currently on any branch\.)")
 _QUESTIONS = (
     ("for-each-ref", "refs/heads", "refs/tags"),
     ("worktree", "list", "--porcelain"),
@@ -34,7 +37,8 @@ class Start:
                 state[name] = entry
         for top in self._tops:
             for words in _QUESTIONS:
-                state[f"git {' '.join(words)} in {top}"] = world.git(world.root / top, *words).stdout
+                answer = world.git(world.root / top, *words).stdout
+                state[f"git {' '.join(words)} in {top}"] = _DETACHED.sub(b"detached", answer)
         return state
 
     def comes_back(self, open_files):
