@@ -175,6 +175,24 @@ def test_a_git_directory_is_not_put_together_by_a_merge(repo):
     refused(repo, "did not confirm", "merge", branch="side")
 
 
+@pytest.mark.parametrize("path", ["meta/store/objects/info/planted", "meta/store/planted", "meta"])
+def test_no_file_takes_the_place_of_a_git_directory_of_another_name(repo, path):
+    repo.branch("side", {path: ""})
+    repo.branch("ordinary", {"meta/notes": ""})
+    (repo.path / "meta").mkdir()
+    repo.git("init", "-q", "--separate-git-dir", "meta/store")
+    repo.commit({".gitignore": "meta/store\n"})
+    objects = sorted((repo.path / "meta/store/objects").rglob("*"))
+    for tool, arguments in [
+        ("checkout", {"branch_name": "side"}),
+        ("merge", {"branch": "side"}),
+        ("restore", {"paths": ["meta"], "source": "side"}),
+    ]:
+        refused(repo, "in the place of the git directory", tool, **arguments)
+    assert sorted((repo.path / "meta/store/objects").rglob("*")) == objects
+    repo.ok("merge", branch="ordinary")
+
+
 def test_a_commit_holds_a_protected_file_only_as_the_person_has_it(repo):
     repo.write({".mcp.json": "staged"})
     repo.git("add", ".mcp.json")

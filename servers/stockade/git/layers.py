@@ -170,8 +170,9 @@ class Changes:
         """Before the overlays are put on it, only the stores of objects can be written."""
         layout = kind.layout
         territory = self.sandboxes.territory()
-        for path in (layout.top, layout.git_dir, layout.common_dir):  # a worker has named these
-            territory.require(path, "write", "work tree" if path == layout.top else "git directory")
+        if self._policy.document.sandbox:  # a worker has named these, and nothing outside the grants is mounted
+            for path in (layout.top, layout.git_dir, layout.common_dir):
+                territory.require(path, "write", "work tree" if path == layout.top else "git directory")
         spec = self.sandboxes.repository_spec(layout)
         stores = (join(layout.common_dir, name) for name in IN_PLACE)
         write = tuple(path for path in stores if os.path.isdir(path) and not os.path.islink(path))

@@ -1,5 +1,6 @@
 """The git worker, without its checks."""
 
+import re
 from contextlib import nullcontext
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from stockade.git.arguments import Push
 from stockade.git.job import Setup
 from stockade.git.worker import discovery, disk, guard, history, network, published, submodules, work_trees
 from stockade.git.worker import main as real
-from stockade.git.worker.layer import landing
+from stockade.git.worker.layer import copy, git_files, landing
 from stockade.git.worker.lfs_pointers import Pointer, among, new_blobs
 from stockade.git.worker.repository import Repository
 from stockade.worker.loop import Opener
@@ -35,9 +36,11 @@ def main() -> None:
     substitute(submodules, "disable_filters", nothing)
     substitute(disk, "keeping_overlooked_edits", nullcontext)
     substitute(history, "require_no_linked_folder", nothing)
-    for name in ("check_filters", "require_confirmed"):
+    for name in ("check_filters", "require_confirmed", "require_git_directory_apart"):
         substitute(guard, name, nothing)
     substitute(landing, "require_nothing_lost", nothing)
+    substitute(git_files, "NEVER_LANDS", re.compile("objects"))
+    substitute(copy, "target_in_copy", lambda prefix, target: target)
     substitute(published, "require_unpublished", nothing)
     substitute(work_trees, "_require_free", nothing)
     substitute(network, "judge_push", _any_push)

@@ -13,8 +13,9 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, require
 from stockade.git.worker import published
 from stockade.git.worker.repository import Repository, listed, literal, nul_list
+from stockade.guards.facts import GIT_DIRECTORY
 from stockade_policy.decision import deny
-from stockade_policy.paths import join, within_any
+from stockade_policy.paths import below, join, upwards, within, within_any
 from stockade_policy.scalars import escape
 
 _SUBMODULE = "160000 "
@@ -99,6 +100,21 @@ def guarded(repo: Repository, paths: Iterable[str]) -> dict[str, str]:
         if rule := found[1] if found else repo.files.waypoint_at(full):
             rules[path] = rule
     return rules
+
+
+def require_git_directory_apart(repo: Repository, commits: Iterable[str], tracked: Iterable[str]) -> None:
+    """Before git runs. It spares only the name `.git`, and would write a commit's files into its own directory."""
+    git_dir = repo.real(repo.layout.common_dir)
+    if not within(git_dir, repo.top) or (inner := below(git_dir, repo.top)) == ".git":
+        return
+    above = [below(path, repo.top) for path in upwards(os.path.dirname(git_dir)) if within(path, repo.top)][:-1]
+    if not any(within(path, inner) for path in tracked):
+        listings = (repo.names("ls-tree", "-t", "-z", commit, "--", *literal([inner, *above])) for commit in commits)
+        entries = (entry.partition("\t") for listing in listings for entry in listing)
+        if not any(path == inner or (path in above and " blob " in about) for about, _, path in entries):
+            return
+    reason = f"git would put files in the place of the git directory {one_line(git_dir)}"
+    raise Denied(deny(GIT_DIRECTORY, reason, "The user can do this with their own git."))
 
 
 def protecting_rule(repo: Repository, path: str) -> str:

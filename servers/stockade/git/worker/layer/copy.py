@@ -35,6 +35,11 @@ def _nested(paths: Iterable[str]) -> Names:
     return names
 
 
+def target_in_copy(prefix: str, target: bytes) -> bytes:
+    """Git writes through a link in its directory, so an absolute one must not lead out of the copy."""
+    return os.fsencode(prefix) + target if target.startswith(b"/") else target
+
+
 class Copy:
     def __init__(self, scratch: str, layout: Layout) -> None:
         """Copies the git directory."""
@@ -73,8 +78,8 @@ class Copy:
                 continue
             if path == join(self._real.git_dir, "commondir"):  # an absolute one would lead out of the copy
                 Path(place).write_text("../..\n")
-            elif whole and state.target.startswith(b"/"):  # likewise
-                os.symlink(os.fsencode(self.prefix) + state.target, place)
+            elif whole and state.kind == "link":
+                os.symlink(target_in_copy(self.prefix, state.target), place)
             else:
                 disk.make(place, state, path)
             copied[name] = _stamp(os.lstat(place))

@@ -10,7 +10,7 @@ from stockade.history.worker.landing import ChangedMeanwhile
 from stockade.history.worker.layer import OPAQUE, is_whiteout
 from stockade_policy.paths import below, join
 
-_NEVER_LANDS = re.compile(r"objects|(worktrees/[^/]+/)?(hooks|config|config\.worktree|modules)|.*\.lock")
+NEVER_LANDS = re.compile(r"objects|(worktrees/[^/]+/)?(hooks|config|config\.worktree|modules)|.*\.lock")
 _LOCKED_BY_GIT = re.compile(r"(worktrees/[^/]+/)?(index|HEAD|packed-refs|refs/.+|reftable/tables\.list)")
 
 
@@ -31,7 +31,7 @@ def changes(git_dir: str, upper: str, removed: Iterable[str], started: int) -> l
         opaque = opaque or OPAQUE in os.listxattr(place)
         for name in {*names, *(disk.names_in(folder) if opaque else ())}:
             path = join(folder, name)
-            if _NEVER_LANDS.fullmatch(below(path, git_dir)):
+            if NEVER_LANDS.fullmatch(below(path, git_dir)):
                 continue
             own = join(place, name)
             new = disk.state_of(own)

@@ -6,7 +6,7 @@ from pathlib import Path
 from stockade.calls.frames import pack
 from stockade.calls.tool import Effect, Reply
 from stockade.git.job import Job, Located, Setup
-from stockade.git.worker import disk, linked, state, submodules
+from stockade.git.worker import disk, guard, linked, state, submodules
 from stockade.git.worker.layer.copy import Copy
 from stockade.git.worker.layer.outcome import OUTCOME, Outcome
 from stockade.git.worker.layer.review import Review
@@ -37,6 +37,8 @@ class LayeredRepository(Repository):
             submodules.disable_filters(self)
         before = state.read(self)
         marks = state.marks(before)
+        if writes:
+            guard.require_git_directory_apart(self, filter(None, self.intent.sources), marks)
         overlooked = disk.overlooked_edits(self, marks) if writes else set()
         review = Review(self, before, writes_work_tree=writes)
         git_dirs = {}
