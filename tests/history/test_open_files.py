@@ -50,7 +50,10 @@ def test_an_open_database_is_left_with_its_companions(served, mode):
         for tool, arguments in [
             ("write_file", {"path": "data/dev.db", "content": ""}),
             ("write_file", {"path": "data/dev.db-wal", "content": ""}),
+            ("write_file", {"path": "data/dev.db", "content": "x", "append": True}),
             ("delete_file", {"path": "data", "recursive": True}),
+            ("move_file", {"source": "data/dev.db", "destination": "moved.db"}),
+            ("move_file", {"source": "a.txt", "destination": "data/dev.db-journal"}),
         ]:
             assert "open for writing" in desk.session.call(tool, **arguments).text
         database.execute("INSERT INTO t VALUES (2)")

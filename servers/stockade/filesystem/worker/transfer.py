@@ -20,6 +20,7 @@ from stockade.guards.worker import links
 from stockade.history.rights import keep_access
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State
+from stockade.history.worker.in_use import require_no_open_database
 from stockade.history.worker.judge import planned_by
 from stockade.history.worker.landing import ChangedMeanwhile, Landing
 from stockade_policy.decision import deny
@@ -41,7 +42,7 @@ def _mode_of(entry: os.DirEntry[str]) -> int:
 
 
 def _suspects(files: Files, folder: int, name: str, path: str, keep: Keep, depth: int = 0) -> Iterator[tuple[str, int]]:
-    """The path and mode of each entry below a folder whose name a rule ends in. Others share their folder's fate."""
+    """The path and mode of each link below a folder, and of each entry whose name a rule ends in."""
     if depth == MAX_DEPTH:
         raise Failure(f"{one_line(path)} is over {MAX_DEPTH} levels deep. Work on its parts.")
     fd = os.open(name, LIST, dir_fd=folder)
@@ -53,7 +54,7 @@ def _suspects(files: Files, folder: int, name: str, path: str, keep: Keep, depth
             raise Denied(deny(GIT_DIRECTORY, f"{path} is hidden", "Work on the other entries one by one."))
         suspects = files.needing_own_decision(names)
         for entry in entries:
-            if entry.name in suspects:
+            if entry.name in suspects or entry.is_symlink():
                 if not keep(join(path, entry.name), _mode_of(entry)):
                     continue
                 yield join(path, entry.name), _mode_of(entry)
@@ -105,7 +106,9 @@ def _destination(space: Workspace, source: Place, asked: str) -> Place:
 
 
 def _check_destination(space: Workspace, source: Place, target: Place, entries: Iterator[tuple[str, int]]) -> None:
+    holds_link = False
     for path, mode in entries:
+        holds_link |= stat.S_ISLNK(mode)
         _may_change(space.files, target.path, join(target.path, below(path, source.path)), mode)
     need_parent(target)
     if target.status:
@@ -113,24 +116,11 @@ def _check_destination(space: Workspace, source: Place, target: Place, entries: 
     _require_no_grant(space, target)  # a read grant that is missing
     if within(target.path, source.path):
         raise Failure("The destination is inside the source.")
-    _require_no_exposing_link(space, source, target)
-
-
-def _holds_link(path: str) -> bool:
-    waiting = [path]
-    for folder in waiting:
-        with os.scandir(folder) as listing:
-            for entry in listing:
-                if entry.is_symlink():
-                    return True
-                if entry.is_dir():
-                    waiting.append(entry.path)
-    return False
+    if holds_link:
+        _require_no_exposing_link(space, source, target)
 
 
 def _require_no_exposing_link(space: Workspace, source: Place, target: Place) -> None:
-    if not (stat.S_ISLNK(source.existing().st_mode) or (source.is_dir and _holds_link(source.path))):
-        return
     tree = [(source.path, _state(source)), *(disk.below_folder(source.path) if source.is_dir else ())]
     arriving = (Entry(join(target.path, below(path, source.path)), None, state) for path, state in tree)
     if exposing := links.exposing(space.files, planned_by(arriving)):
@@ -175,6 +165,8 @@ def move_file(space: Workspace, args: Move) -> Effect:
     source = space.locate(args.source, "write", follow=False)
     target = _destination(space, source, args.destination)
     _check_destination(space, source, target, _removable(space, source))
+    for place in (source, target):
+        require_no_open_database(place.path)
 
     def move() -> Reply:
         text = f"Successfully moved {args.source} to {args.destination}"

@@ -16,6 +16,7 @@ from stockade.filesystem.worker.workspace import Place, Workspace, expect
 from stockade.history.rights import keep_access
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, state_from
+from stockade.history.worker.in_use import require_no_open_database
 from stockade.history.worker.landing import MAX_MERGED, ChangedMeanwhile, Landed
 from stockade.worker.loop import ask_monitor
 from stockade_policy.files import decide_path
@@ -95,6 +96,7 @@ def _write(space: Workspace, args: Write) -> Effect:
     text = f"Successfully wrote to {args.path}"
     if not (args.append and place.status):
         return lambda: done(text, _replace(space, place, data))
+    require_no_open_database(place.path)
     fd, status = space.open_file(place)
     if os.pread(fd, 4, 0).startswith(_WIDE_MARKS):
         raise Failure(

@@ -18,7 +18,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 class InUse(OSError):
     def __init__(self) -> None:
-        super().__init__(errno.EBUSY, "Another process has a file there open for writing. Try again when it has ended")
+        super().__init__(errno.EBUSY, "Nothing was done, since another process has a file here open for writing")
 
 
 def with_companions(path: str) -> list[str]:
@@ -62,3 +62,11 @@ def database_kind(path: str) -> Literal["", "journal", "log"]:
         if (header := os.read(fd, 20)).startswith(b"SQLite format 3\0"):
             return "log" if header[18:] == b"\2\2" else "journal"
     return ""
+
+
+def require_no_open_database(path: str) -> None:
+    """Other files can be moved or appended to while they are open, as logs are."""
+    database, *companions = with_companions(path)
+    is_database = database_kind(database) or any(map(os.path.lexists, companions))
+    if is_database and is_in_use(database):
+        raise InUse
