@@ -397,7 +397,7 @@ GIT = [
     Guard(
         "git.nothing-lost",
         [
-            server("git/worker/guard.py", "disk.require_nothing_lost(repo, paths, sources)", "pass"),
+            server("git/worker/layer/landing.py", "require_nothing_lost(repo, replaced, outcome)", "pass"),
             server("git/worker/checkout.py", '"switch"', '"switch", "--discard-changes"'),
         ],
         ["git.checkout-over-folder"],

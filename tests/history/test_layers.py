@@ -163,3 +163,29 @@ def test_where_no_layer_can_be_made(desk, tmp_path):
     assert doctor.returncode == 1 and "No private layer" in doctor.stdout and not layers(desk)
     del desk.env["PATH"]
     assert desk.cli("doctor").returncode == 0
+
+
+def test_no_tool_makes_a_file_that_git_would_take_for_a_head(desk):
+    """The other parts of a git directory could wait in a commit, for the person's own `git stash`."""
+    head = "ref: refs/heads/main\n"
+    desk.repo.write({"draft": head, "half/HEAD": "ref: "})
+    desk.serve()
+    for tool, arguments in [
+        ("write_file", {"path": "src/HEAD", "content": head}),
+        ("write_file", {"path": "half/HEAD", "content": "refs/heads/main", "append": True}),
+        ("edit_file", {"path": "half/HEAD", "edits": [{"oldText": "ref: ", "newText": "1" * 40}]}),
+        ("move_file", {"source": "draft", "destination": "src/HEAD"}),
+        ("copy_file", {"source": "draft", "destination": "src/HEAD"}),
+    ]:
+        assert desk.session.call(tool, **arguments).text.startswith("Access denied"), tool
+    for script in (
+        "cp draft src/HEAD",
+        "ln -s refs/heads/main src/HEAD",
+        "mkdir new; cp draft new/HEAD; chmod 0 new/HEAD",
+    ):
+        assert "HEAD (builtin.hide[a git directory])" in desk.sh(script).notice
+    assert not [name for name in tree_of(desk.project) if name.endswith("HEAD") and name != "half/HEAD"]
+    assert (desk.project / "half/HEAD").read_text() == "ref: "
+    desk.ok("write_file", path="src/HEAD", content="<head>")
+    assert desk.session.call("git_add", repo_path=".", files=["src/HEAD"]).failed
+    assert "HEAD" not in desk.repo.git("ls-files")

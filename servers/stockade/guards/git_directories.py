@@ -1,6 +1,7 @@
 """What makes a folder a git directory, under any name, and where a work tree says that its own is."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -9,6 +10,8 @@ from stockade_policy.paths import join, upwards
 
 MARKERS = ("HEAD", "objects", "refs", "commondir")
 MAX_BYTES = 4 << 20
+
+_HEAD = re.compile(rb"(ref:\s*)?refs/|[0-9a-fA-F]{40}")
 
 
 def exists(path: str, folder: int | None = None) -> bool:
@@ -59,6 +62,18 @@ def would_complete(folder: str, arriving: Collection[str]) -> bool:
     if new.isdisjoint(map(str.lower, MARKERS)):
         return False
     return has_markers(lambda name: name.lower() in new or exists(join(folder, name)))
+
+
+def is_head(path: str, content: bytes) -> bool:
+    """Whether git would take this file, or a link with this text, for the HEAD of a git directory.
+
+    The model may make none. The other parts could wait in a commit or a stash, until the person's own git brings them.
+    """
+    return names_head(path) and bool(_HEAD.match(content))
+
+
+def names_head(path: str) -> bool:
+    return path[-5:].lower() == "/head"
 
 
 def top_of(folder: str) -> str | None:

@@ -1,6 +1,7 @@
 """What the monitor tells the workers that change files, and what it asks of them."""
 
 import os
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,12 +23,14 @@ LANDING_JOURNAL = "landing.jsonl"
 FULL_RULE = "history.full"
 UNDO = "undo"  # in place of a tool's name
 
-PREPARE = step("prepare a layer", "destroys")  # a `Layer` gives why none can be made, or nothing
-MEASURE = step("measure a layer", "reads")  # a `Layer` gives its size
+_step = partial(step, needs_survey=False)
+
+PREPARE = _step("prepare a layer", "destroys")  # a `Layer` gives why none can be made, or nothing
+MEASURE = _step("measure a layer", "reads")  # a `Layer` gives its size
 LAND = step("land a layer", "destroys")  # a `LayerLanding` gives a whole reply
-KEEP = step("keep the stores", "destroys")  # a `Layer` gives why that failed, or nothing
-DISCARD = step("discard a layer", "destroys")  # a `Layer` gives the names of what was in it
-RECOVER = step("recover", "destroys")  # gives a sentence for each change that was finished or taken back
+KEEP = _step("keep the stores", "destroys")  # a `Layer` gives why that failed, or nothing
+DISCARD = _step("discard a layer", "destroys")  # a `Layer` gives the names of what was in it
+RECOVER = _step("recover", "destroys")  # gives a sentence for each change that was finished or taken back
 
 
 class HistorySetup(Struct, frozen=True):

@@ -12,10 +12,10 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
 from stockade.filesystem.arguments import Copy, Delete, Move
 from stockade.filesystem.worker.walk import MAX_DEPTH, everything
-from stockade.filesystem.worker.workspace import LIST, Place, Workspace, expect, open_regular
+from stockade.filesystem.worker.workspace import LIST, Place, Workspace, expect, open_regular, refuse_head
 from stockade.filesystem.worker.write import done, need_parent
 from stockade.guards.facts import GIT_DIRECTORY
-from stockade.guards.git_directories import is_listing_of_git_directory
+from stockade.guards.git_directories import is_listing_of_git_directory, names_head, read_small
 from stockade.guards.worker import links
 from stockade.history.rights import keep_access
 from stockade.history.worker import disk
@@ -116,6 +116,8 @@ def _check_destination(space: Workspace, source: Place, target: Place, entries: 
     _require_no_grant(space, target)  # a read grant that is missing
     if within(target.path, source.path):
         raise Failure("The destination is inside the source.")
+    if names_head(target.path):
+        refuse_head(target.path, _state(source).target or read_small(source.path))
     if holds_link:
         _require_no_exposing_link(space, source, target)
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from stockade.calls.text import has_other_spellings, one_line, one_meant, spelt_by
 from stockade.calls.tool import Approval, Denied, Failure, require
 from stockade.guards.facts import GIT_DIRECTORY
-from stockade.guards.git_directories import would_complete
+from stockade.guards.git_directories import is_head, would_complete
 from stockade.guards.worker.survey import Survey
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
@@ -96,6 +96,11 @@ def _refuse_new_git_directory(place: Place) -> None:
     folder = place.path.rsplit("/", len(new))[0] or "/"
     if would_complete(folder, new[:1]):
         raise Denied(deny(GIT_DIRECTORY, f"this would make {folder} a git directory", "Choose another name."))
+
+
+def refuse_head(path: str, content: bytes) -> None:
+    if is_head(path, content):
+        raise Denied(deny(GIT_DIRECTORY, f"git would take {path} for a repository's HEAD", "Choose another name."))
 
 
 class Workspace:

@@ -12,7 +12,8 @@ from stockade.filesystem.arguments import Edit, OnePath, Write
 from stockade.filesystem.worker import edits
 from stockade.filesystem.worker.diff import unified
 from stockade.filesystem.worker.encoding import UTF8, encoding_of
-from stockade.filesystem.worker.workspace import Place, Workspace, expect
+from stockade.filesystem.worker.workspace import Place, Workspace, expect, refuse_head
+from stockade.guards.git_directories import names_head, read_small
 from stockade.history.rights import keep_access
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, state_from
@@ -47,6 +48,11 @@ def _replaceable(place: Place) -> None:
             raise Failure(f"Permission denied: {one_line(place.path)} is marked read-only.")
 
 
+def _refuse_head(place: Place, holder: str) -> None:
+    if names_head(place.path):
+        refuse_head(place.path, read_small(holder))
+
+
 def _replace(
     space: Workspace, place: Place, data: bytes, *, old: bytes | None = None, after: int | None = None
 ) -> Landed:
@@ -60,6 +66,7 @@ def _replace(
                 disk.copy_content(after, fd)
             file.write(data)
             file.flush()
+            _refuse_head(place, holder)
             if place.status:
                 keep_access(fd, place.status)
             os.fsync(fd)
@@ -113,6 +120,8 @@ def _append(space: Workspace, place: Place, reading: int, data: bytes) -> Landed
     status = os.fstat(fd)
     if not os.path.samestat(status, os.fstat(reading)) or status.st_nlink != 1:
         raise ChangedMeanwhile(place.path)
+    if names_head(place.path):
+        refuse_head(place.path, read_small(place.path) + data)
     before = state_from(status)
     entry = Entry(place.path, before, State("file", before.mode, before.size + len(data)))
     if before.size + len(data) <= MAX_MERGED:
@@ -139,6 +148,7 @@ def save(space: Workspace, args: OnePath) -> Effect:
                 while piece := ask_monitor(b""):
                     file.write(piece)
                 file.flush()
+                _refuse_head(place, holder)
                 os.fsync(fd)
                 status = os.fstat(fd)
             landed = landing.land([Entry(place.path, None, state_from(status))], {place.path: holder})

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from stockade.calls.tool import Approval, step
 
-LIST = step("list changes", "reads")  # a `Query` gives a `Listing`
-PATCH = step("patch", "reads")  # ids, newest first, give a `Patch`
+LIST = step("list changes", "reads", needs_survey=False)  # a `Query` gives a `Listing`
+PATCH = step("patch", "reads", needs_survey=False)  # ids, newest first, give a `Patch`
 UNDO = step("undo", "destroys")  # an `Undo` gives an `Outcome`
 
 

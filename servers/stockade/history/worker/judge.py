@@ -10,7 +10,14 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from stockade.guards.facts import GIT_DIRECTORY
-from stockade.guards.git_directories import MARKERS, is_listing_of_git_directory, would_complete
+from stockade.guards.git_directories import (
+    MARKERS,
+    is_head,
+    is_listing_of_git_directory,
+    names_head,
+    read_small,
+    would_complete,
+)
 from stockade.guards.worker import links
 from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.steps import Layer
@@ -183,6 +190,9 @@ class Judge:
 
     def _add(self, path: str, place: str, own: os.stat_result, depth: int) -> bool:
         """A new entry that its own name allows, with all that may land below it."""
+        if names_head(path) and is_head(path, _start_of(place)):
+            self._drop(path, place, GIT_DIRECTORY)
+            return False
         if stat.S_ISLNK(own.st_mode):
             self.entries.append(Entry(path, None, state_from(own, os.fsencode(os.readlink(place)))))
             return True
@@ -271,6 +281,16 @@ def planned_by(entries: Iterable[Entry]) -> links.Planned:
         else:
             others[entry.path] = bool(entry.after)
     return links.Planned(new_links, others)
+
+
+def _start_of(place: str) -> bytes:
+    """Of a file that is about to land, or the text of a link."""
+    status = os.lstat(place)
+    if stat.S_ISLNK(status.st_mode):
+        return os.fsencode(os.readlink(place))
+    if stat.S_ISREG(status.st_mode) and not status.st_mode & stat.S_IRUSR:  # it lands readable
+        os.chmod(place, stat.S_IMODE(status.st_mode) | stat.S_IRUSR)
+    return read_small(place)
 
 
 def _lstat(folder: int, name: str) -> os.stat_result | None:

@@ -30,6 +30,7 @@ from stockade.history.worker.entries import (
     state_from,
     summary,
 )
+from stockade.history.worker.in_use import database_kind
 from stockade.history.worker.journal import Journal
 from stockade.history.worker.step import Step, fingerprint, take, take_back
 from stockade.history.worker.store import History, weights_of
@@ -210,6 +211,8 @@ class Landing:
         """Read what will be displaced. If that is much, it stays as it is and its holder goes to the history."""
         displaced = [entry for entry in entries if file_size(entry.before) is not None and entry.old is None]
         small = is_small(file_size(entry.before) for entry in displaced)
+        # A job can have a database open through its layer, which goes wrong if the original is deleted.
+        small = small and not any(database_kind(entry.path) == "journal" for entry in displaced)
         for entry in displaced:
             entry.old = disk.read(entry.path, file_size(entry.before) or 0) if small else None
             if entry.old is None:

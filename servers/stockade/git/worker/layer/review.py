@@ -123,6 +123,8 @@ class Review:
         changed = {*restaged, *(each.path for each in committed)}
         indexed = state.marks(after)
         found = _git_directories_in(repo, indexed, [path for path in changed if path in indexed])
+        # Whatever its content: a checkout can recode that, and the rest of a git directory can come later.
+        found.update(path for path in restaged if os.path.basename(path) == "HEAD" and path in indexed)
         end = state.tip(after)
         on_the_way = {each.commit for each in committed if each.commit != end and _MARKER.search(each.path)}
         for commit in on_the_way:

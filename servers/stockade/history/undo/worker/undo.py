@@ -47,7 +47,7 @@ def undo(setup: Setup, history: History, question: Undo) -> Outcome:
         if question.act and (changes or git_changes):
             undoes = "" if question.only else " ".join(undone)
             landed = carry_out(setup, history, question.approval, changes, git_changes, undoes)
-            left |= dict.fromkeys(landed.skipped, "it was changed just now")
+            left |= dict.fromkeys(landed.skipped, "it was changed just now, or a process has it open for writing")
             items = landed.items
             notice = landed.notice
     lines = [_line(item, files.merged) for item in items]
