@@ -305,6 +305,13 @@ def test_only_what_has_not_landed_counts_towards_a_jobs_limit(live):
     assert not (job.project / "e").exists()
 
 
+@pytest.mark.parametrize("folder", [".stockade-transit-x", "d/" * 110])
+def test_what_would_never_land_counts_towards_it_too(live, folder):
+    job = live(limits={"layer_bytes": "2MB"}).begin()
+    job.do(f"os.makedirs('{folder}'); [open('{folder}/' + name, 'w').write('x' * 900_000) for name in 'abc']")
+    assert "limits.layer_bytes" in job.session.call("job_output", job=job.job, wait=30).notice
+
+
 def test_a_job_keeps_up_when_more_changes_than_the_queue_holds(live):
     job = live().begin()
     job.do("tree()")

@@ -181,7 +181,7 @@ def test_no_tool_makes_a_file_that_git_would_take_for_a_head(desk):
     for script in (
         "cp draft src/HEAD",
         "ln -s refs/heads/main src/HEAD",
-        "mkdir new; cp draft new/HEAD; chmod 0 new/HEAD",
+        "mkdir d; cp draft d/HEAD; chmod 0 d/HEAD",
     ):
         assert "HEAD (builtin.hide[a git directory])" in desk.sh(script).notice
     assert not [name for name in tree_of(desk.project) if name.endswith("HEAD") and name != "half/HEAD"]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stockade.calls.text import lines_of, size, some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.guards.steps import Update
-from stockade.history.steps import part_of
+from stockade.history.steps import MEASURE, part_of
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.specs import grants_spec
@@ -100,8 +100,8 @@ class LiveLayer:
 
     async def is_too_large(self) -> bool:
         """What has landed no longer counts."""
-        pending = await self._in_turn(lambda: self._pool.step(PENDING, None, int))
-        return (pending or 0) > self._launcher.policy.document.limits.layer_bytes
+        measured = await self._in_turn(lambda: self._pool.step(MEASURE, None, int))
+        return (measured or 0) > self._launcher.policy.document.limits.layer_bytes
 
     async def unlanded(self) -> list[str]:
         """The names of what has been written and has not landed."""

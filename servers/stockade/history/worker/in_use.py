@@ -9,6 +9,7 @@ import struct
 from contextlib import suppress
 from typing import Literal
 
+from stockade.guards.git_directories import exists
 from stockade.history.worker import disk
 
 COMPANIONS = ("-wal", "-shm", "-journal")  # SQLite keeps a part of a database in these
@@ -25,6 +26,10 @@ def with_companions(path: str) -> list[str]:
     """The database that the path would be, or belong to, and then its companions."""
     database = next((path.removesuffix(ending) for ending in COMPANIONS if path.endswith(ending)), path)
     return [database, *(database + ending for ending in COMPANIONS)]
+
+
+def present_with_companions(path: str) -> list[str]:
+    return [each for each in with_companions(path) if exists(each)]
 
 
 def is_open_for_writing(path: str) -> bool:
@@ -53,7 +58,7 @@ def _has_writer(fd: int) -> bool:
 
 def is_in_use(path: str) -> bool:
     """Whether the file is open for writing, or another file of its database."""
-    return any(map(is_open_for_writing, with_companions(path)))
+    return any(map(is_open_for_writing, present_with_companions(path)))
 
 
 def database_kind(path: str) -> Literal["", "journal", "log"]:

@@ -23,7 +23,7 @@ from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, state_from
-from stockade.history.worker.in_use import COMPANIONS, is_in_use, with_companions
+from stockade.history.worker.in_use import COMPANIONS, is_open_for_writing, present_with_companions
 from stockade.history.worker.layer import OPAQUE, is_whiteout
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join
@@ -80,14 +80,14 @@ class Judge:
         """For a file that is to be replaced or deleted. A database stays together with its companions."""
         if not (stat.S_ISREG(host.st_mode) if host else path.endswith(COMPANIONS)):
             return False
-        if is_in_use(path):
+        group = present_with_companions(path)
+        if any(map(is_open_for_writing, group)):
             self.in_use.append(path)
             return True
-        for other in with_companions(path):
-            with suppress(OSError):
-                if self._changed_meanwhile(os.lstat(other)):
-                    self.conflicts.append(path)
-                    return True
+        with suppress(FileNotFoundError):
+            if any(self._changed_meanwhile(os.lstat(other)) for other in group if other != path):
+                self.conflicts.append(path)
+                return True
         return False
 
     def _rule_against(self, path: str, mode: int) -> str:

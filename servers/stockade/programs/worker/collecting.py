@@ -25,6 +25,7 @@ from stockade.programs.worker.ledger import (
     is_folder,
     logs_of,
     mark_of,
+    size_in,
     status_of,
     was_copied_up,
 )
@@ -122,6 +123,11 @@ class Collector:
 
     def pending_bytes(self) -> int:
         return sum(max(layer.BLOCK, each.status.st_size if each.status else 0) for each in self.changes())
+
+    def own_bytes(self) -> int:
+        """All that the layer holds, less what it has in common with the grants."""
+        marks = (known.own for known in self._ledger.agreed.values() if known.own != ABSENT)
+        return layer.measure(self._ledger.layer) - sum(max(layer.BLOCK, size_in(mark)) for mark in marks)
 
     def collect(self, target: Layer) -> list[str]:
         """Gives the paths that the host has changed while the program has them open."""

@@ -67,6 +67,10 @@ def is_folder(mark: Mark) -> bool:
     return bool(mark) and stat.S_ISDIR(mark[0])
 
 
+def size_in(mark: Mark) -> int:
+    return 0 if is_folder(mark) else mark[2]
+
+
 def _digest(place: str) -> bytes:
     digest = hashlib.sha256()
     for path in (place, *logs_of(place)):

@@ -9,7 +9,7 @@ from stockade.calls.frames import Request, pack, unpack
 from stockade.calls.tool import Failure, Reply, table
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
-from stockade.history.steps import LAND, Layer, LayerLanding
+from stockade.history.steps import LAND, MEASURE, Layer, LayerLanding
 from stockade.history.worker.store import History
 from stockade.programs.steps import COLLECT, FEED, LANDED, PENDING, UNLANDED, Feeding, LiveSetup
 from stockade.programs.worker import staged
@@ -45,6 +45,7 @@ def _landed(context: Context, arguments: Packed) -> Reply:
 HANDLERS: dict[str, loop.Handler] = {
     FEED.name: _feed,
     PENDING.name: lambda context, _: Reply(data=pack(context.collector.pending_bytes())),
+    MEASURE.name: lambda context, _: Reply(data=pack(context.collector.own_bytes())),
     UNLANDED.name: _unlanded,
     COLLECT.name: lambda context, asked: Reply(data=pack(context.collector.collect(unpack(asked.data, Layer)))),
     LAND.name: lambda context, asked: staged.land(context.survey, context.history, unpack(asked.data, LayerLanding)),
@@ -69,4 +70,4 @@ def _start(setup: LiveSetup) -> loop.Opener:
 
 
 def main() -> None:
-    loop.serve(table(FEED, PENDING, UNLANDED, COLLECT, LAND, LANDED), HANDLERS, LiveSetup, _start)
+    loop.serve(table(FEED, PENDING, MEASURE, UNLANDED, COLLECT, LAND, LANDED), HANDLERS, LiveSetup, _start)
