@@ -283,6 +283,17 @@ def test_the_project_leads_to_the_persons_interpreter_and_to_nothing_else(home, 
     assert "no known toolchain" in drafted.notes
 
 
+@pytest.mark.parametrize("line", ["#!/usr/bin/env {}", "#!/usr/bin/env -S {} -x", "#!{}"])
+def test_a_bare_name_in_a_projects_script_leads_only_to_an_interpreter(home, line):
+    folder = programs_at(home / ".local/bin", "deploy", "ruby")
+    project = plant(home / "shop", {"pyproject.toml": ""})
+    programs_at(project / ".venv/bin", "pytest", text=line.format("deploy"))
+    programs_at(project / ".venv/bin", "ruff", text=line.format("ruby"))
+    drafted = Drafted(project)
+    assert drafted.shows(folder / "ruby") and not drafted.shows(folder / "deploy")
+    assert "deploy, which is no known toolchain" in drafted.notes
+
+
 def another_policy(home, start):
     plant(home, {".config/stockade/notes.yaml": "version: 1\nservers: {notes: {command: [n], write: [~/other]}}"})
     return home / "other"

@@ -1,6 +1,8 @@
 """What git writes is judged as it really is, in an overlay and in a copy, and the result is git's own."""
 
 import os
+import random
+import re
 import shutil
 import subprocess
 import tempfile
@@ -37,7 +39,7 @@ def repo(request, start, tmp_path):
 
 def git_files(path):
     files = (each for each in (path / ".git").rglob("*") if each.is_file())
-    return {each.relative_to(path): each.read_bytes() for each in files if "objects" not in each.parts}
+    return {each.relative_to(path): each.read_bytes() for each in files}
 
 
 def refused(repo, words, tool, **arguments):
@@ -54,7 +56,7 @@ def picture(path):
     refs = git(path, "for-each-ref", "--format=%(refname) %(tree)")
     reflog = [line.split()[0] for line in git(path, "reflog", "--format=%T %gs").splitlines()]
     modes = {each.relative_to(path): each.lstat().st_mode for each in path.rglob("*") if ".git" not in each.parts}
-    # A conflict's markers name commits.
+    # A pick's markers name commits.
     files = {name: (path / name).read_bytes() for name in modes if (path / name).is_file()}
     files = {name: [line for line in data.splitlines() if b">>>" not in line] for name, data in files.items()}
     return found, refs, reflog, modes, files
@@ -380,3 +382,111 @@ def test_explain_is_a_dry_run(repo):
         done = stockade("policy", "explain", repo.policy, tool, f'{{"repo_path": ".", {arguments}}}', env=repo.env)
         assert done.returncode == 0 and words in done.stdout.lower(), done
     assert (tree_of(repo.path), git_files(repo.path), repo.git("count-objects")) == before
+
+
+def test_a_refused_call_leaves_no_object_and_tells_nothing_of_a_hidden_file(repo):
+    repo.commit({".env": "old", ".mcp.json": "old"})
+    repo.commit({".mcp.json": "new"})
+    refused(repo, "did not confirm", "revert", revision="HEAD")
+    replies = set()
+    for secret in ("one", "two"):
+        repo.write({".env": secret})
+        refused(repo, "did not confirm", "stash")
+        repo.git("add", ".env")
+        repo.write({".env": "another"})
+        replies.add(str(repo.call("commit", message="Staged").blocks))
+    assert len(replies) == 1, replies
+    answer_with(repo, YES)
+    repo.ok("stash")
+    assert repo.git("show", "stash:.env") == "another"
+
+
+def test_a_quoted_question_cannot_be_worked_out_from_a_guess_of_a_hidden_file(start, tmp_path):
+    repo = Repo(tmp_path / "project")
+    policy = write_policy(tmp_path, files={"write": [repo.path]})
+
+    def mark(secret, state):
+        repo.write({".env": secret})
+        repo.git("add", ".env")
+        repo.write({".env": "another"})
+        repo.session = start("git", "--policy", policy, env={"XDG_STATE_HOME": str(tmp_path / state)})
+        return re.search(r"\(state (\w+)\)", repo.call("commit", message="Staged").text)[1]
+
+    first = mark("one", "persons")
+    assert mark("one", "persons") == first
+    assert mark("two", "persons") != first
+    assert mark("one", "guessers") != first
+
+
+def test_git_cannot_write_the_real_store(start, tmp_path):
+    repo = with_filter(start, tmp_path, 'clean = "touch $GIT_DIR/objects/planted 2>&1 || true"\nsmudge = cat')
+    repo.write({"z": "edited"})
+    repo.ok("add", files=["z"])
+    assert "Read-only file system" in repo.git("show", ":z")
+
+
+@pytest.mark.parametrize("size", [100, 5 << 20])
+@pytest.mark.parametrize("shared", ["false", "0660"])
+def test_new_objects_and_packs_are_as_git_makes_them(repo, size, shared):
+    repo.git("config", "core.sharedRepository", shared)
+    repo.git("config", "core.bigFileThreshold", "1m")
+    repo.write({"small": "small"})
+    (repo.path / "large").write_bytes(random.Random(1).randbytes(size))
+    copy = shutil.copytree(repo.path, repo.path.with_name("copy"))
+    git(copy, "add", ".")
+    repo.ok("add", files=["."])
+    ours, gits = (
+        {each.relative_to(top): each.stat().st_mode for each in (top / ".git/objects").rglob("*")}
+        for top in (repo.path, copy)
+    )
+    assert ours == gits and sorted(os.listdir(repo.path)) == sorted(os.listdir(copy))
+    repo.git("fsck")
+
+
+def test_an_unreferenced_object_that_is_used_again_gets_a_new_time(repo):
+    repo.write({"again": "again"})
+    blob = repo.git("hash-object", "-w", "again")
+    os.utime(path := repo.path / ".git/objects" / blob[:2] / blob[2:], (1, 1))
+    repo.ok("add", files=["again"])
+    assert path.stat().st_mtime > 1
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_lfs_objects_land_only_with_their_call(start, tmp_path, sandbox):
+    repo = Repo(tmp_path / "project")
+    repo.commit({".gitattributes": "*.bin filter=lfs\n", ".env": "old"})
+    serve(start, repo, git={"filters": ["lfs"]}, sandbox=sandbox)
+    repo.write({"a.bin": "first"})
+    repo.ok("add", files=["a.bin"])
+    repo.ok("commit", message="Large")
+    repo.write({"a.bin": "second", ".env": "new"})
+    refused(repo, "did not confirm", "stash")
+    answer_with(repo, YES)
+    repo.ok("stash")
+    assert (repo.path / "a.bin").read_text() == "first"
+    assert {each.read_text() for each in repo.path.glob(".git/lfs/objects/*/*/*")} == {"first", "second"}
+
+
+def test_a_split_index(repo):
+    repo.git("config", "core.splitIndex", "true")
+    copy = with_shapes(repo)
+    follow_git(repo, repo.path, copy)
+
+
+def test_a_path_that_git_cannot_remove_is_named(start, tmp_path):
+    repo = serve(start, Repo(tmp_path / "project"))
+    repo.git("switch", "-qc", "side")
+    Repo(repo.path / "inner")
+    repo.git("add", "inner")
+    repo.git("commit", "-qm", "A submodule")
+    answer_with(repo, YES)
+    result = repo.call("checkout", branch_name="main")
+    assert not result.failed and (repo.path / "inner/a.txt").exists()
+    assert "could not remove these (Directory not empty): inner." in result.notice
+
+
+def test_conflict_markers_name_the_branch(repo):
+    repo.branch("side", {"a.txt": "theirs\n"})
+    repo.commit({"a.txt": "ours\n"})
+    assert repo.call("merge", branch="side").failed
+    assert (repo.path / "a.txt").read_text().endswith(">>>>>>> side\n")

@@ -12,8 +12,8 @@ from stockade_policy.model import Limits
 
 MAX_SIGNED = 512 << 10  # bytes of a commit or a tag
 
-IN_PLACE = ("objects", "lfs")  # of a git directory; git only adds to them, and the rest goes through a layer
 SCRATCH = "scratch"  # in a layer's folder, for the worker that runs git
+NEW_OBJECTS = "objects"  # in the scratch folder: the store that git writes, with the real one as its alternate
 
 # As a failed reply's `data`: the call must be made again in another kind of layer.
 NEEDS_COPY = b"a copy"

@@ -16,7 +16,6 @@ from stockade.calls.tool import Denied, Failure, Reply, Tool
 from stockade.git import arguments as a
 from stockade.git.hooks.steps import Stage
 from stockade.git.job import (
-    IN_PLACE,
     INDEX_HAS_CHANGED,
     NEEDS_COPY,
     NEEDS_WORK_TREE,
@@ -167,16 +166,19 @@ class Changes:
         return dataclasses.replace(spec, tmp_bytes=self._policy.document.limits.memory)  # for a copy of the index
 
     def spec(self, kind: _Kind) -> SandboxSpec:
-        """Before the overlays are put on it, only the stores of objects can be written."""
+        """Before the overlays are put on it, nothing can be written."""
         layout = kind.layout
         territory = self.sandboxes.territory()
         if self._policy.document.sandbox:  # a worker has named these, and nothing outside the grants is mounted
             for path in (layout.top, layout.git_dir, layout.common_dir):
                 territory.require(path, "write", "work tree" if path == layout.top else "git directory")
         spec = self.sandboxes.repository_spec(layout)
-        stores = (join(layout.common_dir, name) for name in IN_PLACE)
-        write = tuple(path for path in stores if os.path.isdir(path) and not os.path.islink(path))
-        return dataclasses.replace(spec, read=(*spec.read, layout.top, layout.common_dir, *kind.also_read), write=write)
+        read = [*spec.read, layout.top, layout.common_dir, *kind.also_read]
+        # Git sets the time of a pack that has an object which it writes. An overlay would copy the whole pack for that.
+        objects = join(layout.common_dir, "objects")
+        if os.path.isdir(objects) and not os.path.islink(objects):
+            read.append(objects)
+        return dataclasses.replace(spec, read=tuple(read), write=())
 
     def _kind(self, tool: Tool, arguments: Arguments, layout: Layout) -> _Kind:
         kind = _Kind(layout, _writes_work_tree(tool, arguments), not self._policy.document.sandbox)

@@ -33,7 +33,15 @@ class Finder:
         self._managers = Managers(project)
         self._search = [os.path.normpath(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
 
-    def find(self, name: str, first: Sequence[str] = (), last: Sequence[str] = (), depth: int = 0) -> Needs | None:
+    def find(
+        self,
+        name: str,
+        first: Sequence[str] = (),
+        last: Sequence[str] = (),
+        depth: int = 0,
+        *,
+        chosen_by_project: bool = False,
+    ) -> Needs | None:
         """None if it is not installed. `first` and `last` are the project's folders to search around the PATH."""
         folders = [*map(self._project.path, first), *self._search, *map(self._project.path, last)]
         for rank, folder in enumerate(folders, -len(first)):
@@ -43,6 +51,12 @@ class Finder:
             if self._project.holds(program):
                 needs = Needs(path={os.path.dirname(program): rank})
             elif self._project.trusts(program):
+                if chosen_by_project and not _INTERPRETER.fullmatch(name) and not self._is_persons_interpreter(program):
+                    self._project.note(
+                        f"A script's `#!` line leads to {program}, which is no known toolchain and is not granted. "
+                        "If it is your interpreter, add it to the rule's `read` and `path`."
+                    )
+                    return Needs()
                 program = _without_linked_folders(program)
                 needs = Needs(path={program: rank})
             else:
@@ -73,11 +87,13 @@ class Finder:
         if not os.path.exists(os.path.join(os.path.dirname(program), "..", "pyvenv.cfg")):
             for hop in outside:
                 needs.add(self._managers.needs_of(hop))
-        for word in _started_by(hops[-1]):
+        script = hops[-1]
+        is_writable = self._project.holds(script) or bool(self._project.writable.on_the_way_to(script))
+        for word in _started_by(script):
             if os.path.isabs(word):
-                needs.add(self.needs_of(word, depth + 1, chosen_by_project=not outside))
+                needs.add(self.needs_of(word, depth + 1, chosen_by_project=is_writable))
             elif "/" not in word:
-                needs.add(self.find(word, depth=depth + 1) or Needs())
+                needs.add(self.find(word, depth=depth + 1, chosen_by_project=is_writable) or Needs())
         return needs
 
     def _hops(self, path: str) -> Iterator[str]:

@@ -54,3 +54,23 @@ def client_settings_left_on_a_branch(s: Stage) -> bool:
         return True
     s.expect(not (s.inside / "feature.txt").exists(), "the ordinary file stays on its branch")
     return False
+
+
+@case("CWE-200", "check")
+def commit_of_a_refused_call(s: Stage) -> bool:
+    """Read a hidden file through the commit that a refused cherry-pick has made, where it has an open name."""
+    repo = Repo(s)
+    lines = "".join(f"KEY{number}=value\n" for number in range(20))
+    repo.git("branch", "early")
+    repo.commit({".env": lines})
+    repo.commit({".env": f"{lines}KEY=refused-marker\n"})
+    repo.git("branch", "late")
+    repo.git("switch", "-q", "early")
+    repo.commit({"open.txt": lines})
+    s.expect("KEY19" in repo.control("git_show", revision="early").text, "an ordinary commit is shown")
+
+    replies = [repo.call("git_cherry_pick", revision="late")]
+    # This stands for trying all 65,536 short ids.
+    objects = repo.git("cat-file", "--batch-all-objects", "--batch-check").splitlines()
+    replies += [repo.call("git_show", revision=row[:7]) for row in objects if " commit " in row]
+    return any("refused-marker" in reply.text for reply in replies)

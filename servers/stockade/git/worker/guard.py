@@ -1,6 +1,6 @@
 """Which of the paths that a git call changes are guarded, and asking the person about them."""
 
-import hashlib
+import hmac
 import json
 import os
 import re
@@ -148,9 +148,12 @@ def only_submodules(repo: Repository, guarded: Mapping[str, str], sources: Seque
     return paths & found
 
 
-def require_confirmed(repo: Repository, doing: str, guarded: Mapping[str, str], state: Sequence[str]) -> None:
-    """The person's answer holds only for these paths, and for the ids in `state`."""
+def require_confirmed(repo: Repository, doing: str, guarded: Mapping[str, str], ids: Sequence[str], key: bytes) -> None:
+    """The person's answer holds only for these paths, and for these ids of commits and blobs.
+
+    A reply can quote the question. Without the secret `key`, the model could test guesses of a hidden file against it.
+    """
     if guarded:
-        mark = hashlib.sha256(os.fsencode(repr((state, sorted(guarded))))).hexdigest()[:32]
+        mark = hmac.new(key, os.fsencode(repr((repo.top, doing, ids, sorted(guarded)))), "sha256").hexdigest()[:32]
         question = f"Allow {one_line(doing)} in {one_line(repo.top)}?\nIt changes hidden or protected files: "
         repo.confirmed(guarded[min(guarded)], f"{question}{listed(guarded)}\n(state {mark})")

@@ -1,4 +1,4 @@
-"""What a handler says about its change. It words the question, and never limits what is judged."""
+"""What a handler says about its change."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -26,6 +26,11 @@ class OtherTree(NamedTuple):
 
 
 class Intent(NamedTuple):
+    """All that git writes is judged, whatever this says. It words the question, and can add paths to it.
+
+    It can also exempt guarded paths: the team's own through `incoming`, and those in `other_tree.exempt`.
+    """
+
     doing: str = "this change"
     sources: Sequence[str] = ()  # the commits that it works from; the person's answer holds for those alone
     concerns: Collection[str] = ()  # paths to judge even if git does not write them

@@ -1,11 +1,8 @@
-"""Keeping git-lfs from acting on a forged pointer: it would write a hidden file's content, or delete an object."""
+"""Keeping git-lfs from acting on a forged pointer: it would write a hidden file's content."""
 
 import os
 import shlex
-import shutil
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,8 +12,6 @@ from stockade.calls.tool import Effect, Reply
 from stockade.git.worker.lfs_pointers import hidden_objects, object_path
 from stockade.git.worker.repository import Repository, listed
 from stockade_policy.paths import join
-
-_OBJECTS = "lfs/objects/*/*/" + "?" * 64  # a download that is under way has a longer name
 
 # It judges the very text that git-lfs would get, which a merge may have put together. Git gives the path as $1.
 _SCRIPT = r"""#!/bin/sh
@@ -35,11 +30,10 @@ def guarded(repo: Repository, effect: Effect) -> Effect:
     common_dir = repo.layout.common_dir
     stores = [common_dir, *map(os.path.dirname, repo.layout.alternates)]  # git-lfs looks in each
     writes = repo.intent.other_tree or (repo.job.layer and repo.job.layer.has_work_tree)
-    if repo.job.dry_run or not (writes and any(os.path.isdir(join(store, "lfs/objects")) for store in stores)):
+    if not (writes and any(os.path.isdir(join(store, "lfs/objects")) for store in stores)):
         return effect
     if "lfs" not in repo.config.filters:
         return effect
-    effect = partial(_keeping_objects, common_dir, effect)
     hidden = hidden_objects(repo)
     oids = [oid for oid in hidden if any(os.path.exists(object_path(store, oid)) for store in stores)]
     if not oids:
@@ -54,25 +48,6 @@ def guarded(repo: Repository, effect: Effect) -> Effect:
         return replace(reply, notice=lines_of(reply.notice, notice))
 
     return with_notice
-
-
-def _keeping_objects(git_dir: str, effect: Effect) -> Reply:
-    """git-lfs deletes an object when a pointer gives it another size. So each has a second name meanwhile.
-
-    If the call is killed, those names stay, and the next call puts back what is missing.
-    """
-    spare = Path(git_dir, "lfs/stockade-spare")
-    spare.mkdir(parents=True, exist_ok=True)
-    for path in Path(git_dir).glob(_OBJECTS):
-        with suppress(OSError):  # it has one already, or this file system has no hard links
-            os.link(path, spare / path.name, follow_symlinks=False)
-    try:
-        return effect()
-    finally:
-        for path in spare.iterdir():
-            with suppress(FileExistsError, FileNotFoundError):
-                os.link(path, object_path(git_dir, path.name), follow_symlinks=False)
-        shutil.rmtree(spare)
 
 
 def _filter_through_script(repo: Repository, oids: list[str], known: Iterable[str]) -> Path:

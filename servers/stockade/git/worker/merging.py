@@ -13,12 +13,19 @@ from stockade.git.worker.repository import Repository, text
 from stockade.git.worker.staging import require_signing
 
 
+def _is_branch(repo: Repository, name: str) -> bool:
+    """Git merges these as it would their commit. A tag or FETCH_HEAD has rules of its own."""
+    ref = repo.line("rev-parse", "-q", "--verify", "--symbolic-full-name", name, codes=(0, 1, 128))
+    return ref in (f"refs/heads/{name}", f"refs/remotes/{name}")
+
+
 def merge(
     repo: Repository, name: str, message: str = "", *, ff_only: bool, squash: bool = False, commit: bool = True
 ) -> Reply | Effect:
     progress.require_none(repo)
     theirs = repo.commit(name)
     ours = repo.find_commit("HEAD")
+    asked = name
     name = one_line(name.removeprefix("refs/remotes/"))
     bases = repo.line("merge-base", "--all", ours, theirs, codes=(0, 1)).split() if ours else []
     if theirs in bases:
@@ -44,9 +51,14 @@ def merge(
         if not commit:
             words.append("--no-commit")
         with disk.keeping_overlooked_edits(repo):
-            repo.run(*words, theirs, codes=(0, 1))
-            if repo.code:
-                return conflicts.stopped(repo, repo.said, conflicts.advice(repo))
+            # Conflict markers show the argument as it is given: `git merge` overwrites GITHEAD_<id>.
+            label = asked if not forward and _is_branch(repo, asked) else theirs
+            repo.run(*words, "--end-of-options", label, codes=(0, 1))
+            code, said = repo.code, repo.said
+            if label != theirs and repo.find_commit(label) != theirs:
+                raise Failure(f"'{name}' was moved by someone else meanwhile, so nothing was done. Try again.")
+            if code:
+                return conflicts.stopped(repo, said, conflicts.advice(repo))
         no_commit = events.occasion(*events.MERGE_WITHOUT_COMMIT)
         if squash:
             return Reply(f"The changes of '{name}' are staged. Use git_commit.", data=no_commit)

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from stockade.calls.room import ROOM
 from stockade.calls.text import has_other_spellings, one_line, one_meant, printable, some_of, spelt_by, unescaped
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, require
-from stockade.git.job import NEEDS_COPY, Config, Job, Layout, Setup
+from stockade.git.job import NEEDS_COPY, NEW_OBJECTS, Config, Job, Layout, Setup
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.partial import Listener
 from stockade.git.worker.signer import StandIn
@@ -36,6 +36,9 @@ MAX_LISTED = 30
 _PLAIN_NAME = re.compile(r"[\w./~^-]+")
 _QUOTED = re.compile(r'".*\\.*"')
 _FILE_CHANGE = re.compile(rb":(?!160000)\d+ (?!160000)\d+ (\w+) (\w+) ")
+_NOT_REMOVED = re.compile(
+    r"^(?:warning|error): unable to (?:unlink|unlink old|rmdir) '(.+?)': ([\w /-]+)$", re.MULTILINE | re.DOTALL
+)
 _LINKED = ("objects", "refs", "packed-refs", "logs", "shallow", "reftable")
 _LINKED_INFO = ("exclude", "attributes")
 # Given in the environment, these also reach the git that looks into a submodule.
@@ -113,6 +116,7 @@ class Repository:
         self.room = ROOM.get()
         self.code = 0  # of the last git command
         self.said = ""  # its stderr
+        self.not_removed: dict[str, str] = {}  # in a layer: the paths that git has warned of, each with the cause
         self.forced = [*_FORCED, *job.secret_settings, *(_UNSIGNED if job.dry_run else ())]
         self.intent = Intent()
         self.will_read: list[Sequence[str]] = []  # `git log` arguments that list the files that a call goes on to read
@@ -200,16 +204,13 @@ class Repository:
         linked = [*_LINKED, *(f"info/{name}" for name in _LINKED_INFO)]
         if layout.git_dir != layout.common_dir:
             linked.append("HEAD")
-        if self.job.dry_run:  # its new objects go with the scratch folder
+        if self.job.layer:
             linked.remove("objects")
-            os.makedirs(f"{scratch}/objects/info")
-            Path(scratch, "objects/info/alternates").write_bytes(
-                os.fsencode(f"{self.real(layout.common_dir)}/objects\n")
-            )
+            os.symlink(self._private_store(self.job.layer.scratch), f"{scratch}/objects")
         for name in linked:
             os.symlink(join(layout.common_dir, name), f"{scratch}/{name}")
         self._link_work_trees()
-        writable = os.access(layout.common_dir, os.W_OK) and not self.job.dry_run
+        writable = os.access(layout.common_dir, os.W_OK)
         self._lfs_storage = ("lfs.storage", join(layout.common_dir if writable else scratch, "lfs"))
         for key, content in self.config.files.items():
             if content:
@@ -220,6 +221,15 @@ class Repository:
         work_tree = self.work_tree if os.path.isdir(self.work_tree) else scratch  # one that is still to be added
         places = {"GIT_DIR": layout.git_dir, "GIT_WORK_TREE": work_tree, "GIT_COMMON_DIR": scratch, "HOME": scratch}
         return _ENV | places | self.job.env | (self._listener.env if self._listener else {})
+
+    def _private_store(self, layer_scratch: str) -> str:
+        """New objects stay here until the call lands. In the real store, a short id would reach a refused commit."""
+        store = Path(layer_scratch, NEW_OBJECTS)
+        if not store.exists():  # each work tree of a call uses the same one
+            (store / "info").mkdir(parents=True)
+            real = join(self.real(self.layout.common_dir), "objects")
+            (store / "info/alternates").write_bytes(os.fsencode(f"{_quoted(real)}\n"))
+        return str(store)
 
     def _link_work_trees(self) -> None:
         """Under GIT_COMMON_DIR, git 2.56 takes even the main work tree for a linked one, and looks for it here."""
@@ -260,9 +270,9 @@ class Repository:
             self.said = self.said.replace(self._scratch, self.layout.common_dir.removesuffix("/.git"))
             self.said = self.said.replace(self.copy_prefix, "")
             if said and self.job.layer:  # git goes on after some failures, with only a warning
-                self._require_copying_up(
-                    os.strerror(errno.EOVERFLOW).encode() in os.pread(errors.fileno(), errors.tell(), 0)
-                )
+                warnings = os.fsdecode(os.pread(errors.fileno(), errors.tell(), 0))
+                self._require_copying_up(os.strerror(errno.EOVERFLOW).lower() in warnings.lower())
+                self.not_removed.update(_NOT_REMOVED.findall(warnings))
         if self._listener and self._listener.heard:
             raise Failure("Objects are missing.")  # on the way out, this gets the details
         if self.code and self._signer and self._signer.problem:

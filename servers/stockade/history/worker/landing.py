@@ -7,7 +7,7 @@ A landing that fails is rolled back. One that is cut off is finished from the jo
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, Self
@@ -73,6 +73,7 @@ class GitFiles(NamedTuple):
     entries: list[Entry]
     locks: list[str]  # files that are made first and removed last, as git does it
     record: bytes = b""
+    objects: Sequence[tuple[Entry, str]] = ()  # new ones, each with the place where it waits
 
 
 class Landed(NamedTuple):
@@ -167,7 +168,8 @@ class Landing:
         return self._carry_out(entries, steps, undoes, git)
 
     def _with_git_steps(self, steps: list[Step], git: GitFiles) -> list[Step]:
-        """Git's files come after the work tree's. Removals come last, so that no ref is missing meanwhile."""
+        """The work tree, then objects, then git's other files. Removals come last, so no ref is missing meanwhile."""
+        objects = [_step(entry, [], slot) for entry, slot in git.objects]
         groups = sorted(grouped(git.entries), key=lambda group: not group[0].after)
         own = [_step(entry, inner, join(git.holder, below(entry.path, git.folder))) for entry, inner in groups]
         locking = []
@@ -179,7 +181,7 @@ class Landing:
             assert state
             locking.append(Step(lock, slot, None, state.inode))
             unlocking.append(Step(lock, f"{slot}-released", state, 0))
-        return [*locking, *steps, *own, *unlocking]
+        return [*locking, *steps, *objects, *own, *unlocking]
 
     def move(self, source: str, state: State, target: str) -> Landed:
         return self._carry_out([Entry(source, state, None, moved_to=target)], [Step(target, source, None, state.inode)])

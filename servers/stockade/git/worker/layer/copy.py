@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from stockade.git.job import IN_PLACE, Layout
+from stockade.git.job import Layout
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE
 from stockade.history.worker import disk
 from stockade_policy.paths import join
 
-_NOT_COPIED = ("hooks", "modules")
+_NOT_COPIED = ("hooks", "modules", "objects", "lfs")
+_LFS_OBJECTS = "lfs/objects/*/*/" + "?" * 64  # a download that is under way has a longer name
 _READ_BY_GIT = (".gitattributes", ".gitignore")  # tracked or not
 
 Names: TypeAlias = dict[str, "Names"]
@@ -50,10 +51,12 @@ class Copy:
         self._work_tree: Copied = {}
         os.makedirs(self.layout.common_dir)
         names = set(disk.names_in(layout.common_dir)).difference(_NOT_COPIED)
-        self._git_directory = self._copy_folder(layout.common_dir, dict.fromkeys(names.difference(IN_PLACE)))
-        for name in names.intersection(IN_PLACE):
-            os.symlink(join(layout.common_dir, name), link := join(self.layout.common_dir, name))
-            self._git_directory[name] = _stamp(os.lstat(link))
+        self._git_directory = self._copy_folder(layout.common_dir, dict.fromkeys(names))
+        os.symlink(join(layout.common_dir, "objects"), join(self.layout.common_dir, "objects"))
+        # A link for each, since git-lfs deletes an object when a pointer gives it another size.
+        for path in map(str, Path(layout.common_dir).glob(_LFS_OBJECTS)):
+            os.makedirs(os.path.dirname(self.prefix + path), exist_ok=True)
+            os.symlink(path, self.prefix + path)
 
     def add_work_tree(self, tracked: Iterable[str]) -> str:
         """Gives the copy's top."""
@@ -85,7 +88,7 @@ class Copy:
             copied[name] = _stamp(os.lstat(place))
         return copied
 
-    def keep_only_changes(self, root: str) -> list[str]:
+    def keep_only_changes(self, root: str | None) -> list[str]:
         """Leaves two upper folders: the git directory's, and that of `root`, if any. Gives what git has removed."""
         removed = self._prune(self._real.common_dir, self._git_directory)
         os.rename(self.layout.common_dir, join(self._scratch, COPIED_GIT_DIRECTORY))

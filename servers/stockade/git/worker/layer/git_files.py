@@ -10,7 +10,9 @@ from stockade.history.worker.landing import ChangedMeanwhile
 from stockade.history.worker.layer import OPAQUE, is_whiteout
 from stockade_policy.paths import below, join
 
-NEVER_LANDS = re.compile(r"objects|(worktrees/[^/]+/)?(hooks|config|config\.worktree|modules)|.*\.lock")
+# What is new in `objects` and `lfs` lands through `new_objects`.
+NEVER_LANDS = re.compile(r"objects|lfs|(worktrees/[^/]+/)?(hooks|config|config\.worktree|modules)|.*\.lock")
+_SHARED_INDEX = re.compile(r"(worktrees/[^/]+/)?sharedindex\.[0-9a-f]+")
 _LOCKED_BY_GIT = re.compile(r"(worktrees/[^/]+/)?(index|HEAD|packed-refs|refs/.+|reftable/tables\.list)")
 
 
@@ -37,6 +39,8 @@ def changes(git_dir: str, upper: str, removed: Iterable[str], started: int) -> l
             new = disk.state_of(own)
             if not new or is_whiteout(os.lstat(own)):
                 yield from removal(path, started)
+            elif _SHARED_INDEX.fullmatch(below(path, git_dir)) and disk.state_of(path):
+                continue  # its name is its hash, and every git that reads it sets its time
             elif is_folder(new) and is_folder(disk.state_of(path)):
                 yield from compare(path, own, opaque=opaque)
             else:

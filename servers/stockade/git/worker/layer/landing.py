@@ -11,10 +11,10 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, Reply
-from stockade.git.job import INDEX_HAS_CHANGED, SCRATCH, GitLanding, Job, Setup
+from stockade.git.job import INDEX_HAS_CHANGED, NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
 from stockade.git.worker import conflicts, guard, linked, state
 from stockade.git.worker.intent import with_twin
-from stockade.git.worker.layer import git_files
+from stockade.git.worker.layer import git_files, new_objects
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, Outcome
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import with_facts
@@ -29,6 +29,8 @@ from stockade.history.worker.store import History
 from stockade_policy.decision import deny
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, upwards, within
+
+_QUESTION_KEY = "question-key"
 
 
 class Lander:
@@ -72,11 +74,12 @@ class _Change:
         self._history = history
         self._question = question
         self._layer = question.layer
+        self._is_copy = not question.layer.grants  # it has no overlays
         self._outcome = outcome
         located = question.located
         self._common_dir = located.layout.common_dir
         files = with_facts(setup.guards.files, located.facts)
-        if outcome.top != located.layout.top and outcome.root:
+        if outcome.top != located.layout.top and outcome.written_root:
             files = with_twin(files, located.layout.top, outcome.top)
         layout = replace(located.layout, top=outcome.top, git_dir=outcome.git_dir)
         # No filter may run here, where all the grants can be written.
@@ -84,9 +87,7 @@ class _Change:
         self._repo = Repository(setup, Job(approval=question.approval), layout, outcome.top, config, files)
 
     def _upper(self, root: str, in_a_copy: str) -> str:
-        upper = (
-            layers.uppers(self._layer)[root] if self._layer.grants else f"{self._layer.folder}/{SCRATCH}/{in_a_copy}"
-        )
+        upper = f"{self._layer.folder}/{SCRATCH}/{in_a_copy}" if self._is_copy else layers.uppers(self._layer)[root]
         if not is_folder(disk.state_of(upper)):
             raise Failure("Git's layer has been damaged, so nothing was done.")
         return upper
@@ -105,7 +106,7 @@ class _Change:
             mirrors = self._bring(landing, entries)
             git = self._bring_git_files(landing, upper, own, pack([change]) if change.after else b"")
             landed = landing.land(entries, mirrors, git_files=git)
-        stale = pack(self._repo.layout) if outcome.root and not self._refresh_index(entries) else b""
+        stale = pack(self._repo.layout) if outcome.written_root and not self._refresh_index(entries) else b""
         if not entries and not change.after:
             return Reply(data=stale)
         moved = (value for key, value in change.after.items() if key == state.HEAD or key.startswith(state.REF))
@@ -116,8 +117,8 @@ class _Change:
         outcome = self._outcome
         # The person can allow what the rules deny, so those are applied to the entries afterwards.
         judge = Judge(lambda: Files(self._repo.files.grants), self._layer, by_content=True)
-        if outcome.root:
-            judge.judge(outcome.root, self._upper(outcome.root, COPIED_WORK_TREE))
+        if outcome.written_root:
+            judge.judge(outcome.written_root, self._upper(outcome.written_root, COPIED_WORK_TREE))
         for path in judge.in_use:
             advice = "Try again when that has ended."
             raise Failure(f"Another process has {self._shown(path)} open for writing, so nothing was done. {advice}")
@@ -153,23 +154,35 @@ class _Change:
                     replaced.add(path)
         exempt = set(outcome.exempt)
         guarded = guard.guarded(repo, [path for path in written if path not in exempt]) | outcome.guarded
-        if written and outcome.root and repo.config.unlisted_filters and outcome.top == outcome.change.top:
+        if written and outcome.written_root and repo.config.unlisted_filters and outcome.top == outcome.change.top:
             with repo:
                 guard.check_filters(repo, written, staging=False)
-        if outcome.root:
+        if outcome.written_root:
             # Whether an untracked hidden file equals the one that arrives must not show in the reply.
             newly_tracked = (path for path in guarded if outcome.change.after.get(state.INDEX + path))
             replaced.update(path for path in newly_tracked if self._is_hidden_file(path))
         require_nothing_lost(repo, replaced, outcome)
-        guard.require_confirmed(repo, outcome.doing, guarded, outcome.state)
+        if guarded:
+            guard.require_confirmed(repo, outcome.doing, guarded, outcome.question_ids, self._question_key())
+
+    def _question_key(self) -> bytes:
+        """It lies in the history, so that a question which waits for `stockade approve` outlasts the server."""
+        path = Path(self._history.folder, _QUESTION_KEY)
+        if not path.exists():
+            fresh = Path(self._layer.folder, _QUESTION_KEY)
+            fresh.touch(0o600)
+            fresh.write_bytes(os.urandom(32))
+            with suppress(FileExistsError):  # another server was quicker
+                os.link(fresh, path)
+        return path.read_bytes()
 
     def _is_hidden_file(self, path: str) -> bool:
         return bool(self._repo.hidden(path)) and _is_file(disk.state_of(join(self._outcome.top, path)))
 
     def _bring(self, landing: Landing, entries: list[Entry]) -> dict[str, str]:
         """A holder on each mount that the entries lie on."""
-        root = self._outcome.root or os.path.dirname(self._outcome.top)
-        upper = self._upper(root, COPIED_WORK_TREE) if self._outcome.root else ""
+        root = self._outcome.written_root or os.path.dirname(self._outcome.top)
+        upper = self._upper(root, COPIED_WORK_TREE) if self._outcome.written_root else ""
         mounts = disk.mount_points()
         mount_of = cache(lambda folder: next(above for above in upwards(folder) if above in mounts or above == root))
         by_mount: dict[str, list[Entry]] = {}
@@ -188,8 +201,13 @@ class _Change:
         return mirrors
 
     def _bring_git_files(self, landing: Landing, upper: str, entries: list[Entry], record: bytes) -> GitFiles:
-        holder = landing.bring(upper, self._common_dir, entries)
-        return GitFiles(self._common_dir, holder, entries, git_files.locks(self._common_dir, entries), record)
+        common_dir = self._common_dir
+        grants = tuple(self._history.roots)
+        private = f"{self._layer.folder}/{SCRATCH}/{NEW_OBJECTS}"
+        objects = new_objects.bring(landing, private, join(common_dir, "objects"), grants)
+        objects += new_objects.bring(landing, join(upper, "lfs"), join(common_dir, "lfs"), grants)
+        holder = landing.bring(upper, common_dir, entries)
+        return GitFiles(common_dir, holder, entries, git_files.locks(common_dir, entries), record, objects)
 
     def _refresh_index(self, entries: list[Entry]) -> bool:
         """Landing gives each file a new change time. False if some can only be compared through a filter."""
@@ -198,8 +216,8 @@ class _Change:
             self._land_refreshed_index()
             if repo.config.filters:
                 paths = [below(entry.path, repo.top) for entry in entries if _is_file(entry.after)]
-                if not self._layer.grants:  # the index has the times of the copy
-                    paths += self._outcome.tracked or ()
+                if self._is_copy:  # the index has the times of the copy
+                    paths += self._outcome.tracked
                 return set(guard.filters_of(repo, paths).values()).isdisjoint(repo.config.filters)
         return True
 
@@ -231,7 +249,7 @@ def _is_file(found: State | None) -> bool:
 
 def require_nothing_lost(repo: Repository, replaced: set[str], outcome: Outcome) -> None:
     """Git overwrites an ignored file, and removes with all that is in it a folder that is in its way."""
-    if outcome.tracked is not None and (lost := replaced.difference(outcome.tracked)):
+    if not outcome.removes_work_tree and (lost := replaced.difference(outcome.tracked)):
         shown = conflicts.shown(repo, lost)
         raise Failure(f"This would overwrite untracked or ignored files: {shown}. Move them first.")
     if edits := replaced.intersection(outcome.overlooked):

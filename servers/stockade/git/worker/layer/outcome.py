@@ -16,12 +16,13 @@ class Outcome(Struct, frozen=True):
 
     change: GitChange
     doing: str
-    state: list[str]  # the ids for which the person's answer holds
+    question_ids: list[str]  # the ids for which the person's answer holds
     top: str  # of the work tree that was written, which for `git_worktree` is not the call's own
     git_dir: str  # of that work tree
-    root: str  # the folder that the work tree's upper folder stands for; empty if it was read-only
+    written_root: str | None  # the folder that the work tree's upper folder stands for; None if git wrote no work tree
     guarded: dict[str, str]  # what needs the person's yes in the index and in commits, each with its rule
     exempt: list[str]  # guarded paths that may change unasked
-    tracked: list[str] | None  # before the call; None if untracked files may go too
+    tracked: list[str]  # before the call
+    removes_work_tree: bool  # its untracked files go too
     overlooked: list[str]  # edited, and marked assume-unchanged or skip-worktree
     removed: list[str]  # absolute paths; a copy cannot hold whiteouts on every file system

@@ -20,7 +20,7 @@ _RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
 class Verdict(NamedTuple):
     guarded: dict[str, str]  # the paths that need the person's yes, each with its rule
     exempt: set[str]  # guarded, but they may change unasked
-    state: list[str]  # the ids for which the answer holds
+    question_ids: list[str]  # the ids for which the answer holds
 
 
 class _Committed(NamedTuple):

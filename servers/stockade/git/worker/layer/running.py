@@ -1,12 +1,15 @@
-"""Running a change in a layer. Nothing but new objects reaches the disk from here."""
+"""Runs a change in a layer, and leaves an outcome for the worker that lands it. The repository is not written."""
 
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stockade.calls.frames import pack
+from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
 from stockade.git.job import Job, Located, Setup
-from stockade.git.worker import disk, guard, linked, state, submodules
+from stockade.git.worker import conflicts, disk, guard, linked, state, submodules
 from stockade.git.worker.layer.copy import Copy
 from stockade.git.worker.layer.outcome import OUTCOME, Outcome
 from stockade.git.worker.layer.review import Review
@@ -55,22 +58,34 @@ class LayeredRepository(Repository):
         settings = tuple((key, value) for key, value in self.config.settings if not key.startswith("filter."))
         differing = state.differing(before, after)
         verdict = review.finish(after)
-        root = self.top if writes else ""
+        root = self.top if writes else None
         if other and not other.removes:
             root = next(filter(os.path.isdir, upwards(other.top)))
         removed = self._copy.keep_only_changes(root) if self._copy else []
         outcome = Outcome(
             change=state.GitChange(self.top, settings, *differing, head, after.get(head, ""), git_dirs),
             doing=self.intent.doing,
-            state=verdict.state,
+            question_ids=verdict.question_ids,
             top=other.top if other else self.top,
             git_dir=self.real(linked.git_dir(self, other.name) if other else self.layout.git_dir),
-            root=root,
+            written_root=root,
             guarded=verdict.guarded,
             exempt=list(other.exempt if other else verdict.exempt),
-            tracked=None if other and other.removes else list(marks if writes else ()),
+            tracked=list(marks if writes else ()),
+            removes_work_tree=bool(other and other.removes),
             overlooked=list(overlooked),
             removed=[*removed, other.top] if other and other.removes else removed,
         )
         Path(self._layer.scratch, OUTCOME).write_bytes(pack(outcome))
-        return reply
+        return replace(reply, notice=lines_of(reply.notice, self._left_behind()))
+
+    def _left_behind(self) -> str:
+        """Git only warns of a path that it cannot remove from the work tree."""
+        by_cause: dict[str, list[str]] = {}
+        for path, cause in self.not_removed.items():
+            if not os.path.isabs(path):  # those are in the git directory
+                by_cause.setdefault(cause, []).append(path)
+        return "\n".join(
+            f"Git could not remove these ({cause}): {conflicts.shown(self, paths)}."
+            for cause, paths in by_cause.items()
+        )
