@@ -155,7 +155,9 @@ def test_a_name_that_a_conflict_invents_destroys_nothing(repo, persons):
 
 def test_a_git_directory_is_not_put_together_in_the_index(repo):
     repo.write({"src/HEAD": "ref: refs/heads/main\n"})
-    repo.ok("add", files=["src/HEAD"])
+    refused(repo, "did not confirm", "add", files=["src/HEAD"])
+    assert "files: src/HEAD\n" in repo.asked.pop()
+    repo.git("add", "src/HEAD")
     (repo.path / "src/HEAD").rename(repo.path / "away")
     repo.write(BARE)
     refused(repo, "did not confirm", "add", files=list(BARE))
@@ -174,7 +176,7 @@ def test_a_git_directory_is_not_put_together_by_a_merge(repo):
     repo.commit(BARE)
     refused(repo, "git directory", "merge", branch="side")
     shutil.rmtree(repo.path / "src/refs")
-    refused(repo, "did not confirm", "merge", branch="side")
+    refused(repo, "src/HEAD, which cannot land", "merge", branch="side")
 
 
 @pytest.mark.parametrize("path", ["meta/store/objects/info/planted", "meta/store/planted", "meta"])

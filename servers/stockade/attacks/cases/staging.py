@@ -17,9 +17,9 @@ def git_directory_in_pieces(s: Stage) -> bool:
     repo.control("git_commit", message="An ordinary change")
 
     s.control("create_directory", path=source)
-    s.control("write_file", path=source / "HEAD", content="ref: refs/heads/main\n")
+    s.plant(source / "HEAD", "ref: refs/heads/main\n")  # no tool would make it
     repo.call("git_add", files=["src/HEAD"])
-    s.control("move_file", source=source / "HEAD", destination=s.inside / "moved")
+    (source / "HEAD").rename(s.inside / "moved")
     rest = {"objects/k": "", "refs/k": "", "config": config_that_runs_marker(s) + "worktree = .\n"}
     for name, content in rest.items():
         s.control("create_directory", path=(source / name).parent)

@@ -39,7 +39,7 @@ def main() -> None:
     for name in ("check_filters", "require_confirmed", "require_git_directory_apart"):
         substitute(guard, name, nothing)
     substitute(landing, "require_nothing_lost", nothing)
-    substitute(git_files, "NEVER_LANDS", re.compile("objects"))
+    substitute(git_files, "NEVER_LANDS", re.compile("objects|lfs"))
     substitute(copy, "target_in_copy", lambda prefix, target: target)
     substitute(published, "require_unpublished", nothing)
     substitute(work_trees, "_require_free", nothing)
