@@ -1,7 +1,7 @@
 """The patterns that hold in every policy. They match at any depth, and above a grant too."""
 
 HIDDEN = (
-    ".env", ".env.*", "!.env.example", "!.env.sample", "!.env.template",
+    ".env", ".env.*", ".env~", "?.env*#", "!.env.example", "!.env.sample", "!.env.template",
     "id_rsa", "id_ecdsa", "id_ed25519", ".ssh/", ".gnupg/",
     ".aws/", ".azure/", ".kube/", ".config/gcloud/", ".config/gh/", ".docker/config.json",
     ".git-credentials", ".config/git/credentials", ".netrc", ".pgpass", ".pypirc", "~/.npmrc",

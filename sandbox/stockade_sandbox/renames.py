@@ -1,7 +1,7 @@
 """Renaming a folder in a layer. An overlay refuses that for a folder that was there before.
 
-The starter hears of each rename, and makes such a folder anew from its entries. It has only the program's own rights,
-so a program that changes the paths meanwhile gains nothing.
+The starter hears of each rename, and does that one as `mv` would: it links the files into a new folder, gives that the
+name, and removes the old one. It has only the program's own rights, so a program that changes the paths meanwhile gains nothing.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ _RESPONSE = struct.Struct("QqiI")  # id, result, error and flags
 _LET_IT_RUN = 1
 _WORKING_DIRECTORY = -100
 _EXCHANGE = 2
+_DRAFT = b".stockade-transit-"  # no landing takes a folder of this name, so none takes half a copy
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -29,10 +30,11 @@ def serve(listener: int, calls: dict[int, str]) -> None:
         with suppress(OSError):  # the caller was interrupted
             fcntl.ioctl(listener, _RECEIVE, received)
             number, process, _, call, _, _, *arguments = _NOTIFICATION.unpack(received)
-            is_done = False
+            error = None
             with suppress(OSError, ValueError, OverflowError, RecursionError):
-                is_done = _rename_folder(*_paths(process, calls[call], arguments))
-            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(number, 0, 0, 0 if is_done else _LET_IT_RUN))
+                error = _rename_folder(*_paths(process, calls[call], arguments))
+            answer = (0, _LET_IT_RUN) if error is None else (-error, 0)
+            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(number, 0, *answer))
 
 
 def _paths(process: int, call: str, arguments: list[int]) -> tuple[bytes, bytes, int]:
@@ -58,48 +60,46 @@ def _rename(source: bytes, target: bytes, flags: int) -> int:
     return ctypes.get_errno() if failed else 0
 
 
-def _rename_folder(source: bytes, target: bytes, flags: int) -> bool:
-    """False leaves the call to the kernel, which then also gives the right error."""
-    movers = [path for path in ((source, target) if flags & _EXCHANGE else (source,)) if _is_folder(path)]
-    if not movers or os.stat(os.path.dirname(source)).st_dev != os.stat(os.path.dirname(target) or b"/").st_dev:
-        return False
-    error = _rename(source, target, flags)
-    if error == errno.EXDEV:
-        for path in movers:
-            _make_anew(path)
-        error = _rename(source, target, flags)
-    return not error
-
-
-def _is_folder(path: bytes) -> bool:
-    return stat.S_ISDIR(os.lstat(path).st_mode)
-
-
-def _make_anew(folder: bytes) -> None:
-    new = os.path.join(os.path.dirname(folder), b".stockade-rename-" + os.urandom(6).hex().encode())
-    try:
-        _move(folder, new)
-    except OSError:  # such as for a mount in it
-        _move(new, folder)
-        raise
-    os.rename(new, folder)
-
-
-def _move(source: bytes, target: bytes) -> None:
-    """A folder, entry by entry. The target may hold a part of it already."""
+def _rename_folder(source: bytes, target: bytes, flags: int) -> int | None:
+    """The error's number, or 0. None leaves the call to the kernel."""
     status = os.lstat(source)
-    with suppress(FileExistsError):
-        os.mkdir(target, 0o700)
+    folder = os.path.dirname(target) or b"/"
+    if flags & _EXCHANGE or not stat.S_ISDIR(status.st_mode) or status.st_dev != os.stat(folder).st_dev:
+        return None
+    error = _rename(source, target, flags)
+    if error != errno.EXDEV:
+        return None if error else 0
+    draft = os.path.join(folder, _DRAFT + os.urandom(8).hex().encode())
     try:
-        os.chmod(source, 0o700)
-        for name in os.listdir(source):
-            inner, place = os.path.join(source, name), os.path.join(target, name)
-            error = _rename(inner, place, 0)
-            if error in (errno.EXDEV, errno.ENOTEMPTY, errno.EACCES) and _is_folder(inner):
-                _move(inner, place)
-            elif error:
-                raise OSError(error, os.strerror(error))
-        os.rmdir(source)
+        _link_tree(source, draft, status.st_dev)
+        error = _rename(draft, target, flags)
     finally:
-        os.chmod(target, stat.S_IMODE(status.st_mode))
-        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+        if os.path.lexists(draft):
+            _remove_tree(draft)
+    if not error:
+        _remove_tree(source)
+    return error
+
+
+def _link_tree(source: bytes, target: bytes, device: int) -> None:
+    status = os.lstat(source)
+    if status.st_dev != device:
+        raise OSError(errno.EXDEV, "a mount lies in it")
+    os.mkdir(target, 0o700)
+    for entry in list(os.scandir(source)):
+        if entry.is_dir(follow_symlinks=False):
+            _link_tree(entry.path, os.path.join(target, entry.name), device)
+        else:
+            os.link(entry.path, os.path.join(target, entry.name), follow_symlinks=False)
+    os.chmod(target, stat.S_IMODE(status.st_mode))
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _remove_tree(folder: bytes) -> None:
+    os.chmod(folder, 0o700)
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir(follow_symlinks=False):
+            _remove_tree(entry.path)
+        else:
+            os.unlink(entry.path)
+    os.rmdir(folder)

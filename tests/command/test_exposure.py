@@ -41,14 +41,43 @@ def test_a_job_is_stopped_and_its_unread_output_withheld(serve, project):
     session = serve({"sh": ANY | {"write": "staged", "cache": True}})
     job = begin(session, "sh", "-c", COPY.format(".", "app", 600).replace("app*", "app/.env"))
     until_printed(session, job, "ready")
-    plant(project, {"ordinary": "", "draft": "KEY=new"})
-    (project / "draft").rename(project / ".env")  # the layer goes on hiding this one
+    plant(project, {"ordinary": "", ".env.swp": "KEY=new"})
+    (project / ".env").rename(project / ".env~")  # as vim saves; the layer goes on hiding all three
+    plant(project, {".env": "KEY=new"})
     assert session.call("job_output", job=job, wait=0.5).text == "Still running"
     plant(project.parent, {"app/.env": "MARK"})
     (project.parent / "app").rename(project / "app")
     ended = session.call("job_output", job=job, wait=30)
     assert f"{project}/app/.env" in ended.notice and "MARK" not in str(ended.blocks)
     assert not (project / "copy").exists() and "MARK" not in session.run("sh", "-c", "cat ~/kept").text
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_program_that_has_removed_the_cover_of_a_deleted_file_is_stopped_when_that_returns(
+    serve, project, background
+):
+    session = serve({"sh": ANY | {"write": "staged"}})
+    script = """until ls | grep -q gone; do sleep 0.005; done; touch .env; rm .env
+        until ls -A | grep -qx .env; do sleep 0.01; done; cat .env; cp .env copy; rm .env"""
+    call = session.begin_call("run_command", command=["sh", "-c", script], background=background)
+    until_it_runs(session)
+    (project / ".env").unlink()
+    (project / "gone").touch()
+    eventually(lambda: any("0.01" in proc(pid, "cmdline").split("\0") for pid in programs_of(session)))
+    (project / ".env").write_text("MARK")
+    result = Result(session.wait(call))
+    if background:
+        result = session.call("job_output", job="job-1", wait=30)
+    assert "was made or replaced" in result.notice and "MARK" not in result.text and not (project / "copy").exists()
+
+
+@pytest.mark.parametrize(("source", "target"), [("draft", ".env"), (".env", "backup")])
+def test_a_hidden_file_that_had_an_open_name_counts_too(serve, project, source, target):
+    session = serve({"sh": ANY})
+    job = begin(session, "sh", "-c", "sleep 600")
+    plant(project, {"draft": "KEY=new"})
+    (project / source).rename(project / target)
+    assert f"{project}/.env" in session.call("job_output", job=job, wait=30).notice
 
 
 def test_a_mask_in_a_read_grant_goes_when_its_file_is_replaced(serve, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import sqlite3
+import time
 from contextlib import chdir, closing, suppress
 from pathlib import Path
 
@@ -175,9 +176,37 @@ def test_a_folder_that_is_replaced_or_landed_can_still_be_listed_and_watched(liv
     assert job.files() == expected
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "before", ["os.path.exists('to/it')", "os.mkdir('to/it')", "shutil.rmtree('to'); os.makedirs('to/it')"]
+)
+def test_a_folder_that_is_moved_in_shows_whole_and_stays(live, before):
+    job = live()
+    plant(job.project, {"notes/a": "a", "notes/deep/b": "b", "to/x": "x"})
+    time.sleep(0.05)
+    job.begin()
+    assert not job.do(f"import shutil; {before}")
+    (job.project / "notes").rename(job.project / "to/it")
+    job.sees("sorted(name for name in tree() if 'to/it' in name)", ["to/it/a", "to/it/deep/b"])
+    job.ok("stop_job", job=job.job)
+    assert {"to/it/a": "a", "to/it/deep/b": "b"}.items() <= job.files().items()
+
+
+def test_a_job_that_is_stopped_while_it_renames_a_folder_loses_no_file(live):
+    job = live()
+    names = {f"{number // 50}/{number}" for number in range(1500)}
+    plant(job.project / "big", dict.fromkeys(names, "x"))
+    job.begin()
+    job.do("import threading; threading.Thread(target=os.rename, args=('big', 'moved')).start()")
+    job.ok("stop_job", job=job.job)
+    assert any(names <= tree_of(job.project / name).keys() for name in ("big", "moved"))
+    assert not list(job.project.glob(".stockade-*"))
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_after_any_edits_by_both_sides_each_has_all_of_them(live, tmp_path, seed):
-    job = live().begin()
+    job = live()
+    plant(job.project, {"x/x/x": "old", "x/y": "old", "y/z/y": "old", "y/x": "old"})
+    job.begin()
     rng = random.Random(seed)
     model = plant(tmp_path / "model", job.files())
     for number in range(60):

@@ -189,3 +189,13 @@ def test_no_tool_makes_a_file_that_git_would_take_for_a_head(desk):
     desk.ok("write_file", path="src/HEAD", content="<head>")
     assert desk.session.call("git_add", repo_path=".", files=["src/HEAD"]).failed
     assert "HEAD" not in desk.repo.git("ls-files")
+
+
+def test_what_is_moved_to_a_place_where_it_cannot_land_stays_where_it_was(desk):
+    desk.repo.write({"new": "new", "hooks/deep/one": "one", "app/.env": "x", "app/code": "code"})
+    desk.serve()
+    notice = desk.sh("mv new .envrc; mv hooks .husky; rm a.txt; mv app app2").notice
+    assert "new (it was moved to a place where" in notice and "app (the folder holds something" in notice
+    after = tree_of(desk.project)
+    assert after["new"][1] == b"new" and after["hooks/deep/one"][1] == b"one" and "a.txt" not in after
+    assert after["app2/code"][1] == b"code" and "app/code" not in after

@@ -2,7 +2,7 @@
 
 import json
 
-from support import plant, stockade
+from support import eventually, plant, programs_of, stockade
 
 
 def test_what_it_writes_lands_after_each_call_and_can_be_undone(wrap, start, tmp_path):
@@ -28,6 +28,8 @@ def test_it_is_started_again_when_a_hidden_file_appears(wrap, start, tmp_path):
     assert session.call("other_act", deed="read", target="plain").text == "MARK"
     plant(tmp_path / "out", {".env": "MARK"})
     assert "No such file" in session.call("other_act", deed="read", target=".env").text
+    plant(tmp_path / "out", {"new/.env": "MARK"})
+    eventually(lambda: not programs_of(session))  # it does not wait for the next call
 
 
 def test_in_place_it_writes_directly_and_cannot_be_undone(wrap, start, tmp_path):

@@ -29,6 +29,7 @@ class Event(NamedTuple):
     watch: int
     mask: int
     name: str
+    cookie: int  # the same for both halves of a rename
 
 
 def make_queue() -> int | None:
@@ -58,6 +59,6 @@ def take_events(queue: int) -> Iterator[Event]:
         data = os.read(queue, waiting) if waiting else b""
     start = 0
     while start < len(data):
-        watch, mask, _, length = _HEADER.unpack_from(data, start)
+        watch, mask, cookie, length = _HEADER.unpack_from(data, start)
         start += _HEADER.size + length
-        yield Event(watch, mask, os.fsdecode(data[start - length : start].rstrip(b"\0")))
+        yield Event(watch, mask, os.fsdecode(data[start - length : start].rstrip(b"\0")), cookie)

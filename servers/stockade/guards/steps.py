@@ -17,14 +17,16 @@ class WatcherSetup(Struct, frozen=True):
     revealed: Patterns = Patterns()  # to any program, so the hidden folders that hold these are surveyed too
 
 
-class Update(Struct, frozen=True):
+class Update(Struct):
     """What has happened since the last one."""
 
-    found: bytes  # a packed `Found`, unless that is as it was
-    changed: list[str]
-    appeared: dict[str, bool]  # hidden paths that were made or replaced, also if they have gone; true for a folder
-    lost_track: bool  # so any path may have changed
-    must_poll: bool  # an empty queue does not show that nothing has changed
+    found: bytes = b""  # a packed `Found`, unless that is as it was
+    changed: set[str] = set()
+    arrived: set[str] = set()  # the folders among those that were made or moved there
+    appeared: dict[str, bool] = {}  # hidden paths that were made or replaced, also if they have gone; true for a folder
+    aliases: dict[str, str] = {}  # a name that a hidden path was renamed from or to, and that hidden path
+    lost_track: bool = False  # so any path may have changed
+    must_poll: bool = False  # an empty queue does not show that nothing has changed
 
 
 class Sweep(Struct, frozen=True):

@@ -36,7 +36,6 @@ class Company:
         self.layer = layer = LiveLayer(launcher, sandbox.files, exposure, lands=bool(sandbox.program.write))
         self._stack.push_async_callback(layer.close)
         await layer.mount(sandbox.guard.pool, spec, self.shared.files)
-        exposure.note_masks(layer.cover(spec).masks)
         await self._stack.enter_async_context(exposure.followed(layer.feed))
         await self._stack.enter_async_context(launcher.unlanded.offering(sandbox.files.roots, self._land))
 

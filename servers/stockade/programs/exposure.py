@@ -6,12 +6,14 @@ It is then stopped, and nothing that came from it is shown or kept.
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from contextlib import asynccontextmanager
+from typing import Protocol
 
 from stockade.calls.text import some_of
 from stockade.calls.tool import Denied, Failure
 from stockade.guards.facts import for_program, holds_revealed, with_facts
+from stockade.guards.stamp import Stamp, stamp
 from stockade.guards.steps import Update
 from stockade.monitor.watcher import Watcher
 from stockade_policy.builtin import TRANSIT
@@ -19,19 +21,18 @@ from stockade_policy.files import Files
 from stockade_policy.paths import upwards
 from stockade_sandbox.diagnose import SandboxError
 
-POLL_SECONDS = 0.03  # between two looks at the watcher's queue, unless an update takes over a quarter of that
+POLL_SECONDS = 0.03  # between two looks at the watcher's queue, unless an update takes over an eighth of that
 WITHHELD = "It may have read that, so its output and what it had not yet landed were thrown away. Run it again."
 
 _cleaning_up: set[asyncio.Event] = set()  # one for each exposed program whose traces are not yet gone
 
 
-def inodes_of(paths: Collection[str]) -> dict[str, int]:
-    """A mount goes when its path is replaced."""
-    found = {}
-    for path in paths:
-        with suppress(OSError):
-            found[path] = os.lstat(path).st_ino
-    return found
+class HidingLayer(Protocol):
+    @property
+    def hidden(self) -> Collection[str]: ...
+
+    async def uncovered(self, paths: list[str]) -> list[str]:
+        """Those that it no longer hides as it did at the start."""
 
 
 class Exposure:
@@ -40,26 +41,45 @@ class Exposure:
         self._watcher = watcher
         self._files = files
         found = for_program(watcher.found, files)
+        self._stamps = {path: stamp(path, follow=False) for path in found.hidden}
         self._covered = {*found.hidden, *found.closed}
-        self._masks: dict[str, int] = {}
+        self._layer: HidingLayer | None = None
+        self._replaced: set[str] = set()  # covered paths, at which a new entry has come since
+        self._checking = asyncio.Lock()
         self._over = asyncio.Event()
         self.cause = asyncio.Future[str]()
         watcher.listeners.add(self._note)
 
-    def note_masks(self, masks: Collection[str]) -> None:
-        """The hidden paths that a mount covers, and not a layer."""
-        self._masks = inodes_of(masks)
+    def note_layer(self, layer: HidingLayer) -> None:
+        """A mount goes when its path is replaced. A layer goes on hiding it, unless the program has meddled there."""
+        self._layer = layer
+        self._covered.update(layer.hidden)
 
     def _note(self, update: Update) -> None:
-        hidden = update.appeared | (self._watcher.found.hidden if update.found else {})
-        new = {path: is_dir for path, is_dir in hidden.items() if self._covered.isdisjoint(upwards(path))}
-        files = with_facts(self._files, self._watcher.found.facts) if new else self._files
-        exposed = {path for path, is_dir in new.items() if _may_hold_secret(files, path, is_dir)}
-        exposed |= self._masks.keys() & update.appeared.keys()
+        now = self._watcher.found
+        new = update.appeared | (now.hidden if update.found else {})
         if update.lost_track:
-            exposed |= {path for path, inode in inodes_of(self._masks).items() if inode != self._masks[path]}
-        if exposed:
-            self._expose(f"a hidden path was made or replaced while it ran: {some_of(sorted(exposed), 5)}")
+            self._replaced.update(path for path, was in self._stamps.items() if self._is_another(path, was))
+        if not new and not update.aliases:
+            return
+        files = with_facts(self._files, now.facts)
+        secrets = {path for path, is_dir in new.items() if _may_hold_secret(files, path, is_dir)}
+        aliases = {
+            name for name, path in update.aliases.items() if _may_hold_secret(files, path, now.hidden.get(path, False))
+        }
+        self._replaced.update(self._covered & (aliases | secrets.intersection(update.appeared)))
+        if exposed := [path for path in secrets | aliases if self._covered.isdisjoint(upwards(path))]:
+            self._expose_to(update.aliases.get(path, path) for path in exposed)
+
+    def _is_another(self, path: str, was: Stamp) -> bool:
+        """An edit in place changes the time too, which a mount outlasts."""
+        now = stamp(path, follow=False)
+        if not now or not was or (self._layer and path in self._layer.hidden and not os.path.isdir(path)):
+            return bool(now) and now != was
+        return now[0] != was[0]
+
+    def _expose_to(self, paths: Iterable[str]) -> None:
+        self._expose(f"a hidden path was made or replaced while it ran: {some_of(sorted(set(paths)), 5)}")
 
     def _expose(self, cause: str) -> None:
         if not self.cause.done():
@@ -70,6 +90,13 @@ class Exposure:
         """Whether it has been exposed by now."""
         try:
             await self._watcher.survey(self)
+            async with self._checking:
+                replaced, self._replaced = self._replaced, set()
+                in_layer = replaced.intersection(self._layer.hidden) if self._layer else set()
+                if self._layer and in_layer:
+                    replaced = (replaced - in_layer).union(await self._layer.uncovered(sorted(in_layer)))
+                if replaced:
+                    self._expose_to(replaced)
         except (Failure, Denied, SandboxError) as error:
             self._expose(f"the grants could not be checked while it ran: {error}")
         return self.cause.done()
@@ -85,7 +112,7 @@ class Exposure:
                 began = time.monotonic()
                 if not await self.check() and after_check:
                     await after_check()
-                pause = max(POLL_SECONDS, 4 * (time.monotonic() - began))
+                pause = max(POLL_SECONDS, 8 * (time.monotonic() - began))
 
         following = asyncio.create_task(follow())
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
@@ -33,6 +34,8 @@ from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.spec import SandboxSpec
 
 _BY_A_SIGNAL = range(129, 193)
+
+_log = logging.getLogger(__name__)
 
 
 class Invocation(NamedTuple):
@@ -111,7 +114,7 @@ class Launch:
                 watching = in_place.watching(self._launcher, sandbox.guard.pool, sandbox.files, found, notices)
                 await stack.enter_async_context(watching)
             else:
-                (await stack.enter_async_context(self._watched())).note_masks(spec.masks)
+                await stack.enter_async_context(self._watched())
             if layer:
                 spec = await sandbox.cover(spec, found, layer, grants=False)
             outcome = await self._process(sockets_by_landlock(spec), found, layer)
@@ -132,10 +135,9 @@ class Launch:
             standby.start(complete, self._control.stdin)
         async with aclosing(standby):
             async with self._watched() as exposure:
-                exposure.note_masks(spec.masks)  # until it is known which of them the layer takes over
                 await standby.ready()
                 layer = standby.layer
-                exposure.note_masks(standby.spec.masks)
+                exposure.note_layer(layer)
                 await standby.started.begin(self._invocation.argv, sandbox.directory, self._invocation.stdin)
                 outcome = await self._attend(standby.started, standby.spec, found, [layer])
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
@@ -210,6 +212,9 @@ class Launch:
             await despite_cancellation(self._empty_home_if_exposed(spec))
         if self.exposure and self.exposure.cause.done():
             notice = f"It was stopped: {self.exposure.cause.result()}. {WITHHELD}"
+            if self._program.shared:
+                notice += f" What it wrote to {', '.join(self._program.shared)} stays, and the user should check that."
+                _log.warning("%s", notice)
             return Outcome(Ended(None, Stream(), Stream(), False, False, []), Reply(notice=notice, failed=True))
         layered = any(root in spec.overlays for root in spec.write)
         circumstances = Circumstances(self._rule, self._program, argv, found, layered, spec.unix_sockets)

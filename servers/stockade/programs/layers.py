@@ -22,7 +22,7 @@ from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
 from stockade.monitor.recovery import changing, despite_cancellation
-from stockade.programs.steps import REFRESH_STORES
+from stockade.programs.steps import REFRESH_STORES, UNCOVERED
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.diagnose import NoLayer
@@ -31,6 +31,7 @@ from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
 MAX_MASKS = 100  # in a read grant; with more, a layer is quicker than a mount for each
+MAX_EDITED = 10
 MAX_UNMOUNTING = 64
 NO_LAYER_REMEDY = (
     "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it."
@@ -73,15 +74,29 @@ class PrivateLayer:
             read_grants = set(self._launcher.policy.files.roots).intersection(spec.read)
             self._read_only = sorted(root for root in read_grants if counts[root] > MAX_MASKS)
         covered += self._read_only
+        hidden = [path for path in spec.masks if _mount_of(spec, path) in covered]
         self.description = replace(
             self.description,
             grants={path: join(self.folder, str(number)) for number, path in enumerate(covered)},
-            hidden=tuple(path for path in spec.masks if _mount_of(spec, path) in covered),
+            hidden=tuple(dict.fromkeys([*hidden, *self._editors_names(hidden)])),
             stores=tuple(self._store(number, path) for number, path in enumerate(stores)),
         )
         if (covered or stores) and (problem := await self._pool.step(PREPARE, self.description, str)):
             raise NoLayer(problem)
         return self.shown_in(spec)
+
+    def _editors_names(self, hidden: list[str]) -> list[str]:
+        """Hidden in advance, so that opening `.env` in an editor does not stop the program."""
+        edited = [path for path in hidden if os.path.basename(path).startswith(".env")][:MAX_EDITED]
+        names = (path + ending for path in edited for ending in ("~", ".swp", ".swx", ".swpx"))
+        return [name for name in names if self._launcher.policy.files.denial_for(name, "read", False)]
+
+    @property
+    def hidden(self) -> tuple[str, ...]:
+        return self.description.hidden
+
+    async def uncovered(self, paths: list[str]) -> list[str]:
+        return await self._pool.step(UNCOVERED, replace(self.description, hidden=tuple(paths)), list[str])
 
     def shown_in(self, spec: SandboxSpec) -> SandboxSpec:
         layer = self.description

@@ -44,6 +44,7 @@ class LiveLayer:
         self._stack = AsyncExitStack()
         self._turn = asyncio.Lock()
         self._unfed: set[str] = set()
+        self._arrived: set[str] = set()
         self._lost_track = False
         self._overwritten: set[str] = set()
         self._contested: set[str] = set()
@@ -55,6 +56,7 @@ class LiveLayer:
 
     def _note(self, update: Update) -> None:
         self._unfed.update(update.changed)
+        self._arrived.update(update.arrived)
         if update.lost_track or len(self._unfed) > MAX_UNFED:
             self._lost_track = True
             self._unfed.clear()
@@ -69,6 +71,8 @@ class LiveLayer:
         self._layer: PrivateLayer = await self._stack.enter_async_context(private_layer(launcher, pool))
         self._namespace = mounted = await namespace.mount(await self._layer.cover(spec, (), grants=True))
         self._layer.unmount = mounted.close
+        await self._layer.begin()
+        self.exposure.note_layer(self._layer)
         setup = LiveSetup(
             launcher.changes_setup(), self._layer.description, self._files, mounted.views, mounted.channel, bound
         )
@@ -122,8 +126,8 @@ class LiveLayer:
 
     async def _feed(self) -> None:
         if not await self.exposure.check() and (self._unfed or self._lost_track):
-            feeding = Feeding(list(self._unfed), self._lost_track)
-            self._unfed, self._lost_track = set(), False
+            feeding = Feeding(self._unfed, self._arrived, self._lost_track)
+            self._unfed, self._arrived, self._lost_track = set(), set(), False
             self._overwritten.update(await self._pool.step(FEED, feeding, list[str]))
 
     async def _land(self, approval: Approval) -> Reply:

@@ -9,6 +9,7 @@ from stockade_policy.files import Files
 # A `Toolchains` gives its hidden paths, and whether each is a folder.
 SCAN_TOOLCHAIN = step("scan a toolchain", "reads", needs_survey=False)
 REFRESH_STORES = step("refresh the stores", "destroys", needs_survey=False)  # of a `Layer`
+UNCOVERED = step("check the hidden paths", "reads", needs_survey=False)  # those of a `Layer` that it no longer hides
 SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
 
 # For a live layer.
@@ -41,10 +42,11 @@ class LiveSetup(Struct, frozen=True):
     layer: Layer
     files: Files  # as its programs meet them
     views: dict[str, int]  # for each grant, a descriptor of what the programs see there
-    namespace: int  # the channel on which the overlays can be made to forget what they have looked up
+    channel: int  # on which the overlays can be made to forget what they have looked up
     bound: tuple[str, ...]  # files that they get as they are
 
 
 class Feeding(Struct, frozen=True):
-    changed: list[str]
+    changed: set[str]
+    arrived: set[str]  # folders that were made or moved there, so all in them is new at its path
     lost_track: bool

@@ -54,6 +54,7 @@ class Connection:
         self._peer: Peer | None = None
         self._trouble: dict[str, None] = {}  # the relay's, which outlasts a sandbox
         self._starting = asyncio.Lock()
+        self._stopping: asyncio.Task[None] | None = None
         self._callers: list[tuple[Caller, list[object]]] = []  # each with its requests to sample
 
     async def ready(self) -> Listing:
@@ -78,7 +79,7 @@ class Connection:
                 raise Failure(f"The server '{self.name}' did not start: {why}\n{keys}") from None
 
     async def _start(self) -> Peer:
-        spec, argv = await self.grants.open()
+        spec, argv = await self.grants.open(self._stop_soon)
         peer = self._peer = Peer(spec, argv, self._answer, self._notified, confined=self.policy.document.sandbox)
         peer.sandbox.relay.trouble = self._trouble
         able: Json = {"sampling": {}} if self.entry.sampling == "confirm" else {}
@@ -113,7 +114,6 @@ class Connection:
             async with self.grants.during_call(approval, landings):
                 return await self._request(peer, method, params)
         except Exposed:
-            await self._stop_peer()
             self._trouble.clear()
             raise
         finally:
@@ -137,6 +137,14 @@ class Connection:
             if not peer.pending:  # asking it to stop is no guarantee
                 await peer.stop()
             raise
+
+    def _stop_soon(self) -> None:
+        async def stop() -> None:
+            async with self._starting:
+                if self.grants.is_exposed:  # and has not been started anew meanwhile
+                    await self._stop_peer()
+
+        self._stopping = asyncio.create_task(stop())
 
     async def _stop_peer(self) -> None:
         if peer := self._peer:

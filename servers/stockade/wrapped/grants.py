@@ -1,7 +1,8 @@
 """A third-party server's folders: what its sandbox guards there, and what becomes of its changes."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply
@@ -10,7 +11,7 @@ from stockade.monitor import in_place
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.locks import Locks, Turn
 from stockade.programs import specs
-from stockade.programs.exposure import WITHHELD, Exposure, inodes_of
+from stockade.programs.exposure import WITHHELD, Exposure
 from stockade.programs.guard import ProgramGuard, require_few_mounts
 from stockade.programs.layers import NO_LAYER_REMEDY
 from stockade.programs.live import LiveLayer
@@ -46,6 +47,7 @@ class Grants:
         self._mounted: list[str] = []
         self._inodes: dict[str, int] = {}
         self._exposure: Exposure | None = None
+        self._following = AsyncExitStack()
         self._layer: LiveLayer | None = None
         self._last_approval: Approval | None = None
 
@@ -62,19 +64,20 @@ class Grants:
         found = await self._guard.scan(files, self._toolchain.paths, write=bool(files.write_roots) and not layered)
         return sandbox.spec_of(self._policy, self._name, start, found, layered=layered), start.argv, found
 
-    async def open(self) -> tuple[SandboxSpec, list[str]]:
-        """What to start. Call `end` once it has stopped."""
+    async def open(self, stop: Callable[[], None]) -> tuple[SandboxSpec, list[str]]:
+        """What to start. `stop` is called if it may have read a hidden path. Call `end` once it has stopped."""
         spec, argv, self._found = await self.prepare(layered=self._is_layered)
         self._survey = self._launcher.watcher.found
         if self._policy.files.grants and self._confined and not self.turn:
             self._exposure = Exposure(self._launcher.watcher, self._policy.files)
             if self._is_layered:
                 spec = await self._in_live_layer(spec, self._exposure)
-            self._exposure.note_masks(spec.masks)
+            self._exposure.cause.add_done_callback(lambda _: stop())
+            await self._following.enter_async_context(self._exposure.followed())
         if self._confined:
             require_few_mounts(spec, self._found)
         self._mounted = [*spec.masks, *self._found.protected, *(grant.path for grant in self._lone_files)]
-        self._inodes = inodes_of(self._mounted)
+        self._inodes = _inodes_of(self._mounted)
         if not self._policy.files.grants:  # there is nothing to survey
             await self._guard.close()
         return spec, argv
@@ -90,15 +93,19 @@ class Grants:
             raise Denied(deny(f"{key}.write", reason, instead)) from None
         return specs.with_starter(self._layer.cover(spec))
 
+    @property
+    def is_exposed(self) -> bool:
+        return bool(self._exposure and self._exposure.cause.done())
+
     async def is_outdated(self, *, is_idle: bool) -> bool:
         """Whether the server must be started again. While it has calls, only a hidden path is reason enough."""
         if self._policy.files.grants:
             await self._guard.refresh()
             await self._launcher.watcher.survey(self._guard.pool)
-        if (self._exposure and self._exposure.cause.done()) or (self._layer and self._layer.broken.done()):
+        if (self._exposure and await self._exposure.check()) or (self._layer and self._layer.broken.done()):
             return True
         needs_other_mounts = not self._layer and self._launcher.watcher.found != self._survey
-        return is_idle and (needs_other_mounts or inodes_of(self._mounted) != self._inodes)
+        return is_idle and (needs_other_mounts or _inodes_of(self._mounted) != self._inodes)
 
     @asynccontextmanager
     async def during_call(self, approval: Approval, landings: list[Reply]) -> AsyncIterator[None]:
@@ -119,7 +126,7 @@ class Grants:
                 yield
         finally:
             landed = await _land(layer, approval) if layer else Reply(notice=lines_of(*notices))
-            if exposure and await exposure.check():
+            if exposure and (exposure.cause.done() or await exposure.check()):
                 raise Exposed(f"The server '{self._name}' was stopped: {exposure.cause.result()}. {WITHHELD}")
             landings.append(landed)
 
@@ -127,6 +134,7 @@ class Grants:
         """What the server has written since its last call lands as a part of that call."""
         layer, exposure = self._layer, self._exposure
         self._layer = self._exposure = None
+        await self._following.pop_all().aclose()
         if layer:
             if self._last_approval:
                 await layer.land(self._last_approval)
@@ -144,3 +152,12 @@ async def _land(layer: LiveLayer, approval: Approval) -> Reply:
     if layer.broken.done():
         return Reply(notice=f"What the server wrote was thrown away: {layer.broken.result()}.", failed=True)
     return landed
+
+
+def _inodes_of(paths: list[str]) -> dict[str, int]:
+    """A mount goes when its path is replaced."""
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            found[path] = os.lstat(path).st_ino
+    return found

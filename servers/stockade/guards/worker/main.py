@@ -20,6 +20,7 @@ from stockade.guards.worker import findings
 from stockade.guards.worker.tree import Tree
 from stockade.guards.worker.watches import Event, Watches, allowance
 from stockade.worker import loop
+from stockade_policy.builtin import TRANSIT
 from stockade_policy.decision import deny
 from stockade_policy.paths import join, overlaps, upwards, within_any
 
@@ -41,9 +42,8 @@ class Watcher:
         self._changed_unwatched = False  # between its reading and its watch
         self._rules = self._files
         self._reported: Found | None = None
-        self._lost_track = True
-        self._changed: set[str] = set()
-        self._appeared: dict[str, bool] = {}
+        self._news = Update(lost_track=True)
+        self._renamed_from: dict[int, str] = {}  # by cookie
         self.found = self._look()
 
     def update(self) -> Update:
@@ -54,12 +54,19 @@ class Watcher:
                 break
             self.found = self._look()
         self._require_complete()
-        must_poll = self._changed_unwatched or self._misses_changes or not self._tree.is_all_watched
-        lost_track = self._lost_track or not self._tree.is_all_watched or len(self._changed) > MAX_CHANGED
-        found = b"" if self.found == self._reported else pack(self.found)
-        update = Update(found, [] if lost_track else list(self._changed), self._appeared, lost_track, must_poll)
-        self._reported, self._lost_track, self._changed, self._appeared = self.found, False, set(), {}
-        return update
+        news, self._news = self._news, Update()
+        self._renamed_from = dict(list(self._renamed_from.items())[-1:])  # its other half may not be queued yet
+        for path, is_dir in self.found.hidden.items() if news.arrived else ():
+            if not news.arrived.isdisjoint(upwards(path)):
+                news.appeared[path] = is_dir
+        news.must_poll = self._changed_unwatched or self._misses_changes or not self._tree.is_all_watched
+        if not self._tree.is_all_watched or len(news.changed) > MAX_CHANGED:
+            news.lost_track = True
+            news.changed = set()
+        if self.found != self._reported:
+            news.found = pack(self.found)
+            self._reported = self.found
+        return news
 
     def _take_in_changes(self) -> bool:
         """Whether the facts or the guarded paths may have changed."""
@@ -75,16 +82,31 @@ class Watcher:
         return not unchanged(self._consulted) or self._guarded_paths(self.found.facts) != self.found
 
     def _note(self, event: Event) -> None:
-        self._lost_track |= bool(event.mask & inotify.OVERFLOW)
-        if event.name and event.folder in self._tree:
-            path = join(event.folder, event.name)
-            is_dir = bool(event.mask & inotify.IS_FOLDER)
-            self._changed.add(path)
-            if event.mask & inotify.ARRIVED and (path in self.found.hidden or self._is_hidden(path, is_dir)):
-                self._appeared[path] = is_dir
+        news = self._news
+        news.lost_track |= bool(event.mask & inotify.OVERFLOW)
+        if not event.name or event.folder not in self._tree:
+            return
+        path = join(event.folder, event.name)
+        is_dir = bool(event.mask & inotify.IS_FOLDER)
+        news.changed.add(path)
+        if event.mask & inotify.LEFT and event.cookie:
+            self._renamed_from[event.cookie] = path
+        if not event.mask & inotify.ARRIVED:
+            return
+        if is_dir:
+            news.arrived.add(path)
+        source = self._renamed_from.pop(event.cookie, None)
+        if self._is_hidden(path, is_dir):
+            news.appeared[path] = is_dir
+            if source:  # as an editor saves
+                news.aliases[source] = path
+        elif source and self._is_hidden(source, is_dir):
+            news.aliases[path] = source
 
     def _is_hidden(self, path: str, is_dir: bool) -> bool:
-        may_match = self._rules.hiding.may_match(os.path.basename(path))
+        if path in self.found.hidden:
+            return True
+        may_match = self._rules.hiding.may_match(os.path.basename(path)) and f"/{TRANSIT}" not in path
         return bool(may_match and self._rules.denial_for(path, "read", is_dir) and not os.path.islink(path))
 
     def _is_relevant(self, event: Event) -> bool:

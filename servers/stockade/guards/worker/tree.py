@@ -73,7 +73,7 @@ class Tree:
 
     def update(self, events: Iterable[Event] = ()) -> None:
         outdated: set[str] = set()
-        for folder, name, mask in events:
+        for folder, name, mask, _ in events:
             if mask & inotify.OVERFLOW:
                 for root in self.roots:
                     self._forget(root)

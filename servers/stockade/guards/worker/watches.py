@@ -21,6 +21,7 @@ class Event(NamedTuple):
     folder: str  # empty if the queue has overflowed
     name: str  # empty if it is about the folder itself
     mask: int
+    cookie: int = 0
 
 
 def allowance() -> int:
@@ -59,8 +60,8 @@ class Watches:
                 inotify.remove_watch(self._queue, watch)
 
     def take_events(self) -> Iterator[Event]:
-        for watch, mask, name in inotify.take_events(self._queue) if self._queue is not None else ():
+        for watch, mask, name, cookie in inotify.take_events(self._queue) if self._queue is not None else ():
             if mask & inotify.OVERFLOW:
                 yield Event("", "", mask)
             for folder in self._folders.get(watch, ()):
-                yield Event(folder, name, mask)
+                yield Event(folder, name, mask, cookie)

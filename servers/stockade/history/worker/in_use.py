@@ -9,6 +9,7 @@ import struct
 from contextlib import suppress
 from typing import Literal
 
+from stockade.calls.text import one_line
 from stockade.guards.git_directories import exists
 from stockade.history.worker import disk
 
@@ -18,8 +19,9 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 class InUse(OSError):
-    def __init__(self) -> None:
-        super().__init__(errno.EBUSY, "Nothing was done, since another process has a file here open for writing")
+    def __init__(self, path: str) -> None:
+        reason = f"another process has {one_line(path)}, or a part of it, open for writing"
+        super().__init__(errno.EBUSY, f"Nothing was done, since {reason}")
 
 
 def with_companions(path: str) -> list[str]:
@@ -74,4 +76,4 @@ def require_no_open_database(path: str) -> None:
     database, *companions = with_companions(path)
     is_database = database_kind(database) or any(map(os.path.lexists, companions))
     if is_database and is_in_use(database):
-        raise InUse
+        raise InUse(database)

@@ -22,11 +22,11 @@ from stockade.guards.worker import links
 from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
-from stockade.history.worker.entries import Entry, State, state_from
+from stockade.history.worker.entries import Entry, State, is_folder, state_from
 from stockade.history.worker.in_use import COMPANIONS, is_open_for_writing, present_with_companions
 from stockade.history.worker.layer import OPAQUE, is_whiteout
 from stockade_policy.files import Files, decide_path
-from stockade_policy.paths import below, join
+from stockade_policy.paths import below, join, upwards, within
 
 MAX_LENGTH = 3500  # of a path, which must still fit once it lies in a holder or in the history
 _SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -43,6 +43,7 @@ class Judge:
         self._started = layer.started
         self._hidden = set(layer.hidden)
         self._deletes = False
+        self._refused: set[tuple[int, int]] = set()  # the size and time of each file that does not land
         self._maybe_deleted_meanwhile: list[tuple[Entry, str]] = []
         self.entries: list[Entry] = []
         self.dropped: dict[str, str] = {}  # a path, and why
@@ -64,6 +65,8 @@ class Judge:
                 disk.remove(place)
         self._maybe_deleted_meanwhile = []
         self._drop_exposing_links(root, upper)
+        if self._refused:
+            self._keep_sources_of_refused_moves()
 
     def _drop_exposing_links(self, root: str, upper: str) -> None:
         """What such a link was to replace is still deleted."""
@@ -104,7 +107,28 @@ class Judge:
 
     def _drop(self, path: str, place: str, why: str) -> None:
         self.dropped[path] = why
+        self._refuse(place)
+
+    def _refuse(self, place: str) -> None:
+        """A file keeps its size and time when it is moved, which tells where this one may have come from."""
+        with suppress(OSError):
+            state = disk.state_of(place)
+            inner = (each for _, each in disk.below_folder(place)) if is_folder(state) else ()
+            self._refused.update((each.size, each.mtime) for each in (state, *inner) if each and each.kind == "file")
         disk.remove(place)
+
+    def _keep_sources_of_refused_moves(self) -> None:
+        deleted = [entry for entry in self.entries if not entry.after]
+        sources = {e.path for e in deleted if e.before and (e.before.size, e.before.mtime) in self._refused}
+        replaced_folders = {
+            entry.path
+            for entry in self.entries
+            if is_folder(entry.before) and entry.after and not is_folder(entry.after)
+        }
+        sources = {path for path in sources if replaced_folders.isdisjoint(upwards(path))}
+        staying = {above for path in sources for above in upwards(path)}
+        self.entries = [entry for entry in self.entries if entry.after or entry.path not in staying]
+        self.dropped |= dict.fromkeys(sources, "it was moved to a place where it could not land")
 
     def _changed_meanwhile(self, status: os.stat_result) -> bool:
         return status.st_ctime_ns > self._started
@@ -138,8 +162,8 @@ class Judge:
         own = os.lstat(place)
         if is_whiteout(own):
             os.unlink(place)
-            if path not in self._hidden:
-                self._delete(path, host, depth)
+            if path not in self._hidden and not self._delete(path, host, depth) and self._holds_hidden(path):
+                self.dropped[path] = "the folder holds something that must stay"
             return
         if host and stat.S_ISDIR(own.st_mode) and (stat.S_ISDIR(host.st_mode) or path in self._hidden):
             self._open(place)
@@ -161,7 +185,7 @@ class Judge:
             os.unlink(place)
             return
         if not host and self._must_stay(path, None):
-            disk.remove(place)
+            self._refuse(place)
             return
         copied_up = stat.S_ISREG(own.st_mode) and "user.overlay.origin" in os.listxattr(place)
         first = len(self.entries)
@@ -171,7 +195,7 @@ class Judge:
         del self.entries[first:]
         if host and not self._delete(path, host, depth):
             del self.entries[first:]
-            disk.remove(place)
+            self._refuse(place)
             if stat.S_ISDIR(host.st_mode):
                 self.dropped[path] = "the folder there holds something that must stay"
             return
@@ -180,6 +204,9 @@ class Judge:
         elif copied_up and self._changed_meanwhile(parent):
             self._maybe_deleted_meanwhile.append((added[0], place))
         self.entries += added
+
+    def _holds_hidden(self, folder: str) -> bool:
+        return any(within(path, folder) for path in self._hidden)
 
     def _was_put_back(self, path: str, host: os.stat_result, place: str, own: os.stat_result) -> bool:
         # Never for a hidden file: the reply would tell whether a guess at it was right.

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
+from stockade.worker.syscalls import birth_time_ns
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.layers import MERGED, UPPER, WORK
 
@@ -54,6 +55,26 @@ def prepare(layer: Layer) -> None:
             status = os.lstat(path)
             os.utime(join(upper, below(path, root)), ns=(status.st_atime_ns, status.st_mtime_ns))
             os.chmod(join(upper, below(path, root)), stat.S_IMODE(status.st_mode))
+
+
+def uncovered(layer: Layer) -> list[str]:
+    """The hidden paths whose cover is not the one that `prepare` made.
+
+    While nothing lies below a whiteout, the program can make it go. It can also leave a new one afterwards.
+    """
+
+    def is_covered(path: str) -> bool:
+        root = max((root for root in layer.grants if within(path, root)), key=len)
+        place = join(uppers(layer)[root], below(path, root))
+        with suppress(OSError), disk.parent_of(place) as folder:
+            status = os.lstat(disk.name_of(place), dir_fd=folder)
+            if stat.S_ISDIR(status.st_mode):
+                born = birth_time_ns(disk.name_of(place), folder)
+                return (born or status.st_ctime_ns) <= layer.started
+            return is_whiteout(status) and status.st_ctime_ns <= layer.started
+        return False
+
+    return [path for path in layer.hidden if not is_covered(path)]
 
 
 def _everything(upper: str) -> Iterator[tuple[str, os.stat_result]]:

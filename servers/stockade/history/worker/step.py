@@ -26,10 +26,10 @@ def fingerprint(folder: str, contents: Iterable[tuple[str, State]]) -> str:
     return hashlib.sha256(ascii(rows).encode()).hexdigest()
 
 
-def take(step: Step, *, open_folders: bool) -> bool:
+def take(step: Step, *, lenient: bool) -> bool:
     """False if someone else has changed the path. A step that has been taken already is left so.
 
-    A file that another process is writing raises `InUse`, or with `open_folders` gives False.
+    A file that another process is writing raises `InUse`. A `lenient` step gives False, and opens closed folders.
     """
     name = disk.name_of(step.path)
     with ExitStack() as stack:
@@ -46,10 +46,10 @@ def take(step: Step, *, open_folders: bool) -> bool:
         if disk.state_in(folder, name) != step.before:
             return False
         if _would_cut_off_a_writer(step):
-            if open_folders:
+            if lenient:
                 return False
-            raise InUse
-        if open_folders:
+            raise InUse(step.path)
+        if lenient:
             stack.enter_context(disk.with_rights(folder))
             if is_folder(step.before):  # moving a folder changes its `..`
                 stack.enter_context(disk.with_rights(stack.enter_context(disk.Opened(step.path, os.O_PATH))))

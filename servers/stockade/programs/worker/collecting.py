@@ -102,7 +102,10 @@ class Collector:
                 yield Change(inner, inner_place, status)
 
     def _cut_off(self, folder: str, listing: Container[str]) -> list[str]:
-        """The host's names that went when the program replaced a folder. Once there are none, none can come."""
+        """The host's names that went when the program replaced a folder.
+
+        Once there are none, the folder is sealed: whatever the host gets there later is fed, and so agreed on.
+        """
         names = []
         with suppress(OSError):
             names = [name for name in disk.names_in(folder) if name not in listing]

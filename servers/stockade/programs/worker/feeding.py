@@ -20,10 +20,10 @@ from stockade.worker.syscalls import open_beneath
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.files import Files
 from stockade_policy.model import MB
-from stockade_policy.paths import below, join
+from stockade_policy.paths import below, join, upwards
 
 MAX_ANNOUNCED = 8 * MB  # a larger file that the program sees already is not copied only to tell its watcher
-NEVER = 1 << 63
+NEVER = 1 << 63  # as a time: no change is that new
 
 _SOURCE = os.O_RDONLY | os.O_NONBLOCK
 
@@ -38,9 +38,10 @@ class Feeder:
         self._fed_until = self._started
         self._overwritten: list[str] = []
         self._failed: set[str] = set()
-        self._namespace = setup.namespace
+        self._channel = setup.channel
+        self._arrived: set[str] = set()
         self._touched: set[str] = set()  # folders that may have been removed or replaced
-        self._removing = ""  # a folder that counts as gone from the host
+        self._is_removing = False  # while this is set, the host counts as empty
 
     def feed(self, files: Files, feeding: Feeding) -> list[str]:
         """Gives the paths at which a change of the program's has given way."""
@@ -50,6 +51,7 @@ class Feeder:
         paths = sorted({*feeding.changed, *self._ledger.contested, *self._failed})
         self._failed = set()
         self._touched = set()
+        self._arrived = set(feeding.arrived)
         gone = {path for path in paths if not status_of(path)}
         for path in (*sorted(gone, reverse=True), *(path for path in paths if path not in gone)):
             self._entry(path, self._started, NEVER)
@@ -65,14 +67,22 @@ class Feeder:
     def _renew(self, folders: list[str]) -> None:
         """An overlay holds on to a folder that the host has removed or replaced, and cannot even remove it then."""
         dead = {folder for folder in folders if not self._announce_in(folder)}
-        os.write(self._namespace, b".")
-        os.read(self._namespace, 1)
+        self._forget_lookups()
         for folder in folders:
             if folder in dead and not leads_into_dependencies(self._files, folder):
-                self._removing = folder  # and then made again, so that a watcher starts on the new one
+                self._is_removing = True  # and then made again, so that a watcher starts on the new one
                 self._entry(folder, NEVER, NEVER)
-                self._removing = ""
+                self._is_removing = False
+                self._arrived.add(folder)
             self._entry(folder, NEVER, NEVER)
+
+    def _forget_lookups(self) -> None:
+        os.write(self._channel, b".")
+        os.read(self._channel, 1)
+
+    def _is_old(self, path: str, host: os.stat_result) -> bool:
+        """Whether the host has had this very entry at this path since before the program started."""
+        return host.st_ctime_ns < self._started and self._arrived.isdisjoint(upwards(path))
 
     def _announce_in(self, folder: str) -> bool:
         """Makes a watcher list the folder again. False if it can no longer be listed."""
@@ -105,7 +115,7 @@ class Feeder:
         if depth > MAX_DEPTH or path in self._views or not self._ledger.root_of(path):
             return
         path = min(database_of(path), self._database_in_layer(path), key=len)
-        host = None if self._removing else status_of(path)
+        host = None if self._is_removing else status_of(path)
         seen = self._seen(path)
         either = host or seen
         if path in self._bound or self._files.denial_for(path, "read", not either or not stat.S_ISREG(either.st_mode)):
@@ -142,14 +152,16 @@ class Feeder:
             self._entry(join(path, name), since, since, depth + 1)
 
     def _folder(self, path: str, host: os.stat_result, since: int) -> None:
+        if since == self._fed_until and host.st_ctime_ns >= since and host.st_ctime_ns != host.st_mtime_ns:
+            self._arrived.add(path)  # without the kernel's word, only these times show that it may have been moved
         known = self._ledger.agreed.get(path)
         if known and known.host == mark_of(path, host):
             return
         seen = self._seen(path)
         is_there = bool(seen and stat.S_ISDIR(seen.st_mode))
         is_news = host.st_ctime_ns >= since and not in_dependency_folder(self._files, path)
-        is_old = host.st_ctime_ns < self._started
-        if not known and ((is_there and not is_news) or (is_old and self._is_programs(path))):
+        is_old = self._is_old(path, host)
+        if not known and ((is_there and not is_news) or (is_old and self._is_changed_by_program(path))):
             return
         with self._parent(path) as parent:
             name = disk.name_of(path)
@@ -198,8 +210,8 @@ class Feeder:
         self, path: str, place: str, host: os.stat_result | None, seen: os.stat_result | None, since: int
     ) -> bool:
         """For a path that the two sides have not agreed on before."""
-        if self._is_programs(path):
-            return host.st_ctime_ns < self._started if host else not was_copied_up(place)
+        if self._is_changed_by_program(path):
+            return self._is_old(path, host) if host else not was_copied_up(place)
         if not host or not seen:
             if not host and not seen and since != NEVER:  # a watcher may have listed its name
                 self._announce_in(os.path.dirname(path))
@@ -208,7 +220,7 @@ class Feeder:
             return False
         return host.st_ctime_ns < since or host.st_size > MAX_ANNOUNCED or in_dependency_folder(self._files, path)
 
-    def _is_programs(self, path: str) -> bool:
+    def _is_changed_by_program(self, path: str) -> bool:
         """Whether the program has written or deleted the path, or has replaced a folder above it."""
         return os.path.lexists(self._ledger.place_of(path)) or self._ledger.is_cut_off(path)
 

@@ -109,7 +109,10 @@ class Ledger:
     def is_cut_off(self, path: str) -> bool:
         """Whether the program has deleted or replaced a folder above the path."""
         root = self.root_of(path)
-        for folder in takewhile(lambda above: above != root, upwards(os.path.dirname(path))):
+        above = list(takewhile(lambda folder: folder != root, upwards(os.path.dirname(path))))
+        if not self.sealed.isdisjoint(above):  # the program has met nothing there that is not agreed on
+            return False
+        for folder in above:
             place = self.place_of(folder)
             with suppress(OSError):
                 if not stat.S_ISDIR(os.lstat(place).st_mode) or layer.OPAQUE in os.listxattr(

@@ -19,7 +19,7 @@ from stockade.guards.worker.tree import Tree
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
 from stockade.history.worker import layer as layers
 from stockade.history.worker.store import History
-from stockade.programs.steps import REFRESH_STORES, SCAN_TOOLCHAIN, SHARE, Sharing, Toolchains
+from stockade.programs.steps import REFRESH_STORES, SCAN_TOOLCHAIN, SHARE, UNCOVERED, Sharing, Toolchains
 from stockade.programs.worker import sharing, staged, stores
 from stockade.programs.worker.quarantine import Quarantine
 from stockade.worker import loop
@@ -97,7 +97,7 @@ def land(context: Context, arguments: Packed) -> Reply:
     return staged.land(context.survey, context.history, unpack(arguments.data, LayerLanding))
 
 
-STEPS = table(POINTERS, SCAN_TOOLCHAIN, SHARE, SWEEP, PREPARE, REFRESH_STORES, MEASURE, KEEP, LAND, DISCARD)
+STEPS = table(POINTERS, SCAN_TOOLCHAIN, SHARE, SWEEP, UNCOVERED, PREPARE, REFRESH_STORES, MEASURE, KEEP, LAND, DISCARD)
 HANDLERS: dict[str, loop.Handler] = {
     POINTERS.name: lambda context, _: git_pointers(context.survey.setup.files.roots),
     SCAN_TOOLCHAIN.name: scan_toolchain,
@@ -106,6 +106,7 @@ HANDLERS: dict[str, loop.Handler] = {
     PREPARE.name: prepare,
     MEASURE.name: lambda _, arguments: Reply(data=pack(layers.measure(unpack(arguments.data, Layer)))),
     REFRESH_STORES.name: refresh_stores,
+    UNCOVERED.name: lambda _, arguments: Reply(data=pack(layers.uncovered(unpack(arguments.data, Layer)))),
     KEEP.name: keep,
     LAND.name: land,
     DISCARD.name: lambda _, arguments: Reply(data=pack(staged.discard(unpack(arguments.data, Layer)))),

@@ -48,7 +48,7 @@ def _finish_landing(setup: Setup, history: History, stage: Stage, touched: int) 
 
 def _taken(step: Step) -> bool:
     try:
-        return take(step, open_folders=True)
+        return take(step, lenient=True)
     except PermissionError:  # it would stop every later change
         return False
 
