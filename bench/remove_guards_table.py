@@ -554,7 +554,7 @@ COMMANDS = [
         "quarantine.read-grants",
         [
             SWEEP_EVERYWHERE,
-            server("guards/worker/survey.py", "_classify(files, earlier, walked)", "self.scan(files)"),
+            server(QUARANTINE, "self._before.facts, tree)", "Facts(), tree)"),
             server("monitor/specs.py", " and grant.write"),
         ],
         ["commands.link-moves-read-only"],

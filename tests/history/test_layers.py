@@ -10,6 +10,11 @@ def layers(desk):
     return list(desk.history.glob("*/layers/*"))
 
 
+def nothing_is_left(desk):
+    """But for the layer that waits for the next call, in which no program has touched a.txt."""
+    return len(layers(desk)) <= 1 and not list(desk.history.glob("*/layers/*/*/upper/a.txt"))
+
+
 def begin(desk, script):
     """The program has run `script`, and goes on for a second."""
     call = desk.session.begin_call("run_command", command=["sh", "-c", f"{script}; touch running; sleep 1; rm running"])
@@ -39,7 +44,7 @@ def test_changes_land_and_guarded_ones_are_dropped_and_named(desk, tmp_path, bwr
     assert "The program changed a.txt, added n/ (2 files), deleted app/x." in result.notice
     assert all(f" {name} (" in result.notice for name in (".env", ".envrc", ".git", ".vscode", "n/.aws", "n/g", "pipe"))
     line = audit_lines(tmp_path)[-1]
-    assert line["exit_code"] == 3 and f"{desk.project}/app/x" in line["paths"] and not layers(desk)
+    assert line["exit_code"] == 3 and f"{desk.project}/app/x" in line["paths"] and nothing_is_left(desk)
     assert f"exit code 3  changed {desk.project}/a.txt" in desk.cli("audit").stdout
 
 
@@ -53,7 +58,7 @@ def test_a_program_with_no_write_may_write_and_nothing_stays(desk, tmp_path):
         result.notice
         == f"Its changes were discarded (command.programs.bash.write is not `staged`): {notes}/y, .cache/, a.txt."
     )
-    assert desk.sh("cat a.txt", "bash").notice == "" and not layers(desk)
+    assert desk.sh("cat a.txt", "bash").notice == "" and nothing_is_left(desk)
 
 
 def test_nothing_lands_after_a_timeout_a_cancellation_a_crash_or_too_much(desk):
@@ -62,19 +67,19 @@ def test_nothing_lands_after_a_timeout_a_cancellation_a_crash_or_too_much(desk):
     assert "did not finish, so its changes were discarded: a.txt" in desk.sh("rm a.txt; sleep 60", timeout=0.5).notice
     assert "crashed" in desk.sh("rm a.txt; kill -SEGV $$").notice
     desk.session.cancel(begin(desk, "rm a.txt"))
-    eventually(lambda: not programs_of(desk.session) and not layers(desk))
+    eventually(lambda: not programs_of(desk.session) and nothing_is_left(desk))
     fill = "rm a.txt; mkdir d; head -c 3000000 /dev/zero > d/big; chmod 0 d"
     for script in (fill, f"{fill}; sleep 60"):
         result = desk.sh(script)
         assert result.failed and "limits.layer_bytes" in result.notice
-    assert desk.state() == before and not layers(desk)
+    assert desk.state() == before and nothing_is_left(desk)
 
     begin(desk, "rm a.txt")
     desk.session.process.kill()
     desk.session.process.wait()
-    assert layers(desk)
+    assert not nothing_is_left(desk)
     desk.connect()
-    eventually(lambda: not layers(desk))
+    eventually(lambda: layers(desk) == [])
     assert desk.state() == before and "unknown" in desk.cli("audit").stdout
     assert "deleted a.txt" in desk.sh("rm a.txt").notice
 
@@ -160,7 +165,7 @@ def test_where_no_layer_can_be_made(desk, tmp_path):
     refusal = desk.sh("touch new").text
     assert refusal.startswith("Access denied") and "XDG_STATE_HOME" in refusal and not (desk.project / "new").exists()
     doctor = desk.cli("doctor")
-    assert doctor.returncode == 1 and "No private layer" in doctor.stdout and not layers(desk)
+    assert doctor.returncode == 1 and "No private layer" in doctor.stdout and nothing_is_left(desk)
     del desk.env["PATH"]
     assert desk.cli("doctor").returncode == 0
 

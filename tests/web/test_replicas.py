@@ -68,8 +68,8 @@ def test_locks_hold_between_them_and_jobs_stay(pair, tmp_path):
     assert (tmp_path / "users/alice/order").read_text().split() == ["in", "out", "in", "out"]
 
     started = first.call("run_command", command=["sh", "-c", "touch up; sleep 600"], background=True)
-    eventually((tmp_path / "users/alice/up").exists)
-    assert not second.call("run_command", command=["sh", "-c", "touch beside"]).failed  # the job makes way
+    eventually(lambda: not first.call("read_text_file", path="up").failed)
+    assert not second.call("run_command", command=["sh", "-c", "touch beside"]).failed  # the job holds no lock
     job = next(word.strip('.:,"') for word in json.dumps(started.blocks).split() if "job-" in word)
     assert "stay with the replica" in second.call("job_output", job=job).text
     assert "stay with the replica" in second.call("read_result", handle="none").text

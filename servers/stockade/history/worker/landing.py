@@ -249,7 +249,7 @@ class Landing:
         skipped = []
         try:
             for step in steps:
-                if take(step, open_folders=self._lenient):
+                if take(step, lenient=self._lenient):
                     done.append(step)
                 elif self._lenient:
                     skipped.append(step.path)
