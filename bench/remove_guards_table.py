@@ -189,8 +189,8 @@ SECCOMP = [
         [
             sandbox(
                 "seccomp.py",
-                "SyscallFilter(seccomp.ALLOW)",
-                "SyscallFilter(seccomp.ALLOW); rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.ALLOW)",
+                "refuse = seccomp",
+                "rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.ALLOW); refuse = seccomp",
             )
         ],
         tests=[f"{SECCOMP_TESTS}::test_a_call_of_another_architecture_kills_the_caller"],

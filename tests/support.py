@@ -110,8 +110,8 @@ def workers(session):
 
 
 def programs_of(session):
-    """What runs below a server, other than its own workers and their sandboxes."""
-    ours = re.compile(r"\.worker\.(main|live)|stockade_sandbox/mounting\.py\0.*\0--\0$")
+    """What runs below a server, other than its own workers, and sandboxes that have not been given a command."""
+    ours = re.compile(r"\.worker\.(main|live)|stockade_sandbox/(mounting|starter)\.py\0.*\0--\0$")
     return [pid for pid in descendants(session.process.pid) if not ours.search(proc(pid, "cmdline"))]
 
 

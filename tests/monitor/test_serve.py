@@ -105,10 +105,10 @@ def test_calls_leave_no_descriptor_open(start, tmp_path):
     def descriptors():
         return len(os.listdir(f"/proc/{session.process.pid}/fd"))
 
-    for _ in range(5):
+    for _ in range(14):
         assert not session.call("git_add", repo_path=".", files=["a"]).text.startswith("Access denied")
         assert not session.call("git_status", repo_path=".").failed and not session.call("read_file", path="a").failed
         assert not session.call("run_command", command=["true"]).failed
         counts.append(descriptors())
-    # A call's last descriptor may close just after its reply.
-    eventually(lambda: descriptors() <= counts[1])
+    # Some close just after a reply, and others once the next call's sandbox has started. One for each round would show.
+    eventually(lambda: descriptors() <= min(counts[1:7]) + 3)

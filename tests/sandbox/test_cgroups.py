@@ -29,7 +29,8 @@ def test_the_limit_covers_all_processes_or_doctor_says_that_it_does_not(start, t
         assert "survived: 6" not in large.text and "together they ran out of memory" in large.notice
         left = list(cgroups.parents().memory.glob(f"stockade-{session.process.pid}-*"))
         assert len(left) <= 1  # the sandbox that waits for the next call
-        session.close()
+        session.process.terminate()
+        session.process.wait()
         assert not any(group.exists() for group in left)
     else:
         assert "No cgroup is delegated" in said and "survived: 6" in large.text
