@@ -111,7 +111,7 @@ def workers(session):
 
 def programs_of(session):
     """What runs below a server, other than its own workers, and sandboxes that have not been given a command."""
-    ours = re.compile(r"\.worker\.(main|live)|stockade_sandbox/(mounting|starter)\.py\0.*\0--\0$")
+    ours = re.compile(r"\.worker\.(main|live)|(stockade_sandbox/mounting\.py|\0orders=\d+)\0.*\0--\0$")
     return [pid for pid in descendants(session.process.pid) if not ours.search(proc(pid, "cmdline"))]
 
 
