@@ -26,22 +26,30 @@ class InUse(OSError):
 
 def with_companions(path: str) -> list[str]:
     """The database that the path would be, or belong to, and then its companions."""
-    database = next((path.removesuffix(ending) for ending in COMPANIONS if path.endswith(ending)), path)
-    return [database, *(database + ending for ending in COMPANIONS)]
+    database = path.rpartition("-")[0] if path.endswith(COMPANIONS) else path
+    return [database] + [database + ending for ending in COMPANIONS]
 
 
-def present_with_companions(path: str) -> list[str]:
-    return [each for each in with_companions(path) if exists(each)]
+def present_with_companions(folder: int, name: str) -> list[str]:
+    return [each for each in with_companions(name) if exists(each, folder)]
+
+
+def has_writer_in(folder: int, name: str) -> bool:
+    try:
+        if not stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode):
+            return False
+        fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+        try:
+            return _has_writer(fd)
+        finally:
+            os.close(fd)
+    except OSError:
+        return False
 
 
 def is_open_for_writing(path: str) -> bool:
-    with suppress(OSError), disk.Opened(path, os.O_PATH | os.O_NOFOLLOW) as found:
-        if stat.S_ISREG(os.fstat(found).st_mode):
-            fd = os.open(f"/proc/self/fd/{found}", os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                return _has_writer(fd)
-            finally:
-                os.close(fd)
+    with suppress(OSError), disk.parent_of(path) as folder:
+        return has_writer_in(folder, disk.name_of(path))
     return False
 
 
@@ -58,9 +66,15 @@ def _has_writer(fd: int) -> bool:
     return False
 
 
-def is_in_use(path: str) -> bool:
+def is_in_use_in(folder: int, name: str) -> bool:
     """Whether the file is open for writing, or another file of its database."""
-    return any(map(is_open_for_writing, present_with_companions(path)))
+    return any(has_writer_in(folder, each) for each in present_with_companions(folder, name))
+
+
+def is_in_use(path: str) -> bool:
+    with suppress(OSError), disk.parent_of(path) as folder:
+        return is_in_use_in(folder, disk.name_of(path))
+    return False
 
 
 def database_kind(path: str) -> Literal["", "journal", "log"]:

@@ -23,7 +23,7 @@ from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, is_folder, state_from
-from stockade.history.worker.in_use import COMPANIONS, is_open_for_writing, present_with_companions
+from stockade.history.worker.in_use import COMPANIONS, has_writer_in, present_with_companions
 from stockade.history.worker.layer import OPAQUE, is_whiteout
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, upwards, within
@@ -83,12 +83,13 @@ class Judge:
         """For a file that is to be replaced or deleted. A database stays together with its companions."""
         if not (stat.S_ISREG(host.st_mode) if host else path.endswith(COMPANIONS)):
             return False
-        group = present_with_companions(path)
-        if any(map(is_open_for_writing, group)):
-            self.in_use.append(path)
-            return True
-        with suppress(FileNotFoundError):
-            if any(self._changed_meanwhile(os.lstat(other)) for other in group if other != path):
+        name = disk.name_of(path)
+        with suppress(FileNotFoundError, NotADirectoryError), disk.parent_of(path) as folder:
+            group = present_with_companions(folder, name)
+            if any(has_writer_in(folder, each) for each in group):
+                self.in_use.append(path)
+                return True
+            if any(self._changed_meanwhile(os.lstat(other, dir_fd=folder)) for other in group if other != name):
                 self.conflicts.append(path)
                 return True
         return False

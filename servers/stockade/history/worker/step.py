@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from stockade.history.worker import disk
 from stockade.history.worker.entries import State, is_folder
-from stockade.history.worker.in_use import COMPANIONS, InUse, is_in_use, is_open_for_writing
+from stockade.history.worker.in_use import COMPANIONS, InUse, is_in_use_in, is_open_for_writing
 from stockade.worker.syscalls import exchange, rename_new
 
 
@@ -45,7 +45,7 @@ def take(step: Step, *, lenient: bool) -> bool:
             return True
         if disk.state_in(folder, name) != step.before:
             return False
-        if _would_cut_off_a_writer(step):
+        if _would_cut_off_a_writer(step, folder):
             if lenient:
                 return False
             raise InUse(step.path)
@@ -64,13 +64,13 @@ def take(step: Step, *, lenient: bool) -> bool:
     return True
 
 
-def _would_cut_off_a_writer(step: Step) -> bool:
+def _would_cut_off_a_writer(step: Step, folder: int) -> bool:
     if is_folder(step.before):
         with suppress(PermissionError):
             return any(
                 is_open_for_writing(path) for path, state in disk.below_folder(step.path) if state.kind == "file"
             )
-    return bool(step.before or step.path.endswith(COMPANIONS)) and is_in_use(step.path)
+    return bool(step.before or step.path.endswith(COMPANIONS)) and is_in_use_in(folder, disk.name_of(step.path))
 
 
 def _swap(step: Step, folder: int, holder: int) -> None:
