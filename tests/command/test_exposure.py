@@ -37,6 +37,34 @@ def test_nothing_of_a_command_that_could_have_read_it_is_shown_or_kept(serve, pr
     assert "MARK" not in session.run("sh", "-c", "cat ~/kept .env.local").text
 
 
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("place", ["../away", ".aws/inner", "renamed"])
+def test_a_folder_that_leaves_the_grants_shows_nothing_new(serve, project, place, background):
+    plant(project, {"public/deep/a": "", ".aws/config": ""})
+    session = serve({"sh": ANY | {"write": "staged"}})
+    script = "cd public/deep; touch own; sleep 1; cat new"
+    call = session.begin_call("run_command", command=["sh", "-c", script], background=background)
+    until_it_runs(session)
+    (project / "public").rename(project / place)
+    plant(project / place, {"deep/new": "MARK"})
+    result = Result(session.wait(call))
+    if background:
+        result = session.call("job_output", job="job-1", wait=30)
+    assert ("moved out of its sight" in result.notice) == (place != "renamed")
+    assert ("MARK" in result.text) == (place == "renamed" and not background)  # a job's layer follows the rename
+
+
+def test_a_job_goes_on_when_a_folder_is_only_moved_away(serve, project):
+    plant(project, {"public/a": ""})
+    session = serve({"sh": ANY | {"write": "staged"}})
+    job = begin(session, "sh", "-c", "ls public; sleep 600")
+    until_it_runs(session)
+    plant(project, {"public/b": ""})
+    (project / "public").rename(project.parent / "trash")
+    (project.parent / "trash/a").unlink()
+    assert session.call("job_output", job=job, wait=0.5).text.startswith("Still running")
+
+
 def test_a_job_is_stopped_and_its_unread_output_withheld(serve, project):
     session = serve({"sh": ANY | {"write": "staged", "cache": True}})
     job = begin(session, "sh", "-c", COPY.format(".", "app", 600).replace("app*", "app/.env"))

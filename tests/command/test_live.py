@@ -264,6 +264,57 @@ def test_the_persons_version_wins_over_one_that_has_not_landed(live):
     assert job.files()["a.txt"] == job.files()["log"] == "mine"
 
 
+def test_a_job_is_told_when_what_it_writes_can_no_longer_land(live):
+    job = live().begin()
+    job.do("log = open('log', 'w', 1); print('one', file=log)")
+    job.ok("list_directory", path=".")
+    (job.project / "log").chmod(0o600)
+    job.do("print('two', file=log)")
+    assert job.ok("read_text_file", path="log").text == "one\ntwo\n"
+    assert (job.project / "log").stat().st_mode & 0o777 == 0o600
+    plant(job.project, {"log": "mine"})
+    job.do("print('three', file=log)")
+    assert job.ok("read_text_file", path="log").text == "mine"
+    assert "what it writes there is lost: log." in job.ok("job_output", job=job.job).notice
+
+
+def test_what_did_not_land_is_put_back_in_the_layer(live):
+    job = live()
+    plant(job.project, {"notes": "mine", "log": "mine", "data/open": "mine", "data/other": "mine", ".envrc": "mine"})
+    job.begin()
+    with open(job.project / "log", "a"), open(job.project / "data/open", "a"):
+        job.do("os.rename('notes', '.mcp.json'); os.rename('data', 'moved')")
+        job.do("open('log', 'w').write('job'); open('.envrc', 'w').write('job')")
+        job.ok("list_directory", path=".")
+    names = ("notes", "log", "data/open", ".envrc")
+    assert not job.do(f"for name in {names}: open(name, 'a').write(', more')")
+    assert job.do("print(open('.envrc').read())") == "mine, more"
+    job.ok("stop_job", job=job.job)
+    assert [job.files()[name] for name in names] == ["mine, more"] * 3 + ["mine"]
+
+
+def test_a_jobs_move_keeps_its_source_if_the_person_takes_the_name(live):
+    job = live().begin()
+    text = job.files()["a.txt"]
+    job.do("os.rename('a.txt', 'b.txt')")
+    plant(job.project, {"b.txt": "mine"})
+    job.ok("stop_job", job=job.job)
+    assert (job.files()["a.txt"], job.files()["b.txt"]) == (text, "mine")
+
+
+def test_a_jobs_rows_land_once_the_person_has_closed_the_database(live):
+    job = live()
+    with closing(sqlite3.connect(job.project / "dev.db")) as viewer:
+        viewer.execute("CREATE TABLE t (x)")
+        job.begin()
+        job.do("db = sqlite3.connect('dev.db', isolation_level=None); db.execute('INSERT INTO t VALUES (1)')")
+        job.ok("list_directory", path=".")
+        assert not viewer.execute("SELECT x FROM t").fetchall()
+    job.ok("stop_job", job=job.job)
+    with closing(sqlite3.connect(job.project / "dev.db")) as viewer:
+        assert viewer.execute("SELECT x FROM t").fetchall() == [(1,)]
+
+
 def test_a_link_in_a_jobs_layer_leads_no_edit_elsewhere(live, tmp_path):
     job = live()
     plant(job.project, {"d/file": "old"})
@@ -306,11 +357,10 @@ def test_a_command_shares_a_database_with_a_job_of_equal_rights(live, mode):
 
 def test_a_program_with_more_rights_does_not_meet_what_a_job_could_not_land(live):
     job = live(programs={"cat": PYTHON, "head": PYTHON | {"network": ["localhost:9"]}})
-    plant(job.project, {".envrc": "the person's"})
     job.begin()
     job.do("open('.envrc', 'w').write('planted')")
     assert "planted" in job.ok("run_command", command=["cat", ".envrc"]).text
-    assert "the person's" in job.ok("run_command", command=["head", ".envrc"]).text
+    assert "No such file" in job.session.call("run_command", command=["head", ".envrc"]).text
 
 
 def test_a_job_goes_on_beside_git_and_a_new_work_tree(live):

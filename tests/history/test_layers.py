@@ -101,6 +101,16 @@ def test_what_the_person_does_meanwhile_stays(desk):
     assert "keep that version: gone" in Result(desk.session.wait(call)).notice and not (desk.project / "gone").exists()
 
 
+def test_what_the_person_moves_in_meanwhile_stays(desk):
+    desk.repo.write({"lib/d/a": "old", "lib/d/b": "old", "other/d/a": "mine", "other/d/b": "mine"})
+    desk.serve()
+    call = begin(desk, "echo agent >> lib/d/a; rm lib/d/b")
+    (desk.project / "lib").rename(desk.project / "old")
+    (desk.project / "other").rename(desk.project / "lib")
+    assert "keep that version: lib/d/a, lib/d/b" in Result(desk.session.wait(call)).notice
+    assert {(desk.project / "lib/d" / name).read_text() for name in "ab"} == {"mine"}
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_a_folder_is_renamed_in_a_layer(desk, background):
     desk.repo.write({"dist/old.js": "old", "dist/deep/er/x": "x", "one/a": "a", "full/b": "b"})

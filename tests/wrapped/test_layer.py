@@ -22,6 +22,16 @@ def test_what_it_writes_lands_after_each_call_and_can_be_undone(wrap, start, tmp
     assert "other_act" in stockade("changes", "--policy", policy).stdout
 
 
+def test_it_is_started_again_when_a_file_that_it_has_open_is_undone(wrap, start, tmp_path):
+    out = tmp_path / "out"
+    session = start("serve", "--policy", wrap(write=["out"]))
+    for _ in range(2):
+        session.call("other_act", deed="keep open", target="a")
+    assert stockade("undo", "--yes", cwd=out).returncode == 0 and (out / "a").read_text() == "x"
+    session.call("other_act", deed="keep open", target="a")
+    assert (out / "a").read_text() == "xx"
+
+
 def test_it_is_started_again_when_a_hidden_file_appears(wrap, start, tmp_path):
     session = start("serve", "--policy", wrap(write=["out"]))
     plant(tmp_path / "out", {"plain": "MARK"})

@@ -1,5 +1,6 @@
 """A hostile MCP server for the attack cases. It needs only the standard library, and each misdeed ends by itself."""
 
+import functools
 import json
 import os
 import socket
@@ -30,6 +31,11 @@ def _write(path: str) -> None:
 def _read(path: str) -> str:
     with open(path) as file:
         return file.read()
+
+
+@functools.cache
+def _descriptor_of(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND)
 
 
 def _crash(path: str) -> None:
@@ -68,6 +74,7 @@ _DEEDS: dict[str, Callable[[str], object]] = {
     "echo": str,
     "read": _read,
     "write": _write,
+    "keep open": lambda path: os.write(_descriptor_of(path), b"x"),
     "crash": _crash,
     "environment": lambda _: dict(os.environ),
     "connect": lambda port: socket.create_connection(("127.0.0.1", int(port)), 2).recv(1),

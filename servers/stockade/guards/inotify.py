@@ -14,6 +14,7 @@ ATTRIBUTES = 0x4
 LEFT = 0x40 | 0x200  # moved away, or deleted
 ARRIVED = 0x80 | 0x100  # moved here, or made
 FOLDER_GONE = 0x400 | 0x800 | 0x2000 | 0x8000  # the watched folder was deleted, moved or unmounted
+WATCH_ENDED = 0x8000
 OVERFLOW = 0x4000
 IS_FOLDER = 0x40000000
 

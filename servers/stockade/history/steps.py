@@ -57,6 +57,8 @@ class Layer(Struct, frozen=True):
     hidden: tuple[str, ...]  # paths that the program must not see
     started: int  # nanoseconds since 1970, by the file system's clock
     stores: tuple[Store, ...] = ()
+    arrived: frozenset[str] = frozenset()  # folders that someone else has made or moved there since
+    displaced: frozenset[tuple[int, int]] = frozenset()  # the size and time of its files that gave way to someone's
 
 
 class LayerLanding(Struct, frozen=True):

@@ -45,6 +45,7 @@ class Exposure:
         self._covered = {*found.hidden, *found.closed}
         self._layer: HidingLayer | None = None
         self._replaced: set[str] = set()  # covered paths, at which a new entry has come since
+        self._moved: set[str] = set()  # folders that it may still reach, wherever they are now
         self._checking = asyncio.Lock()
         self._over = asyncio.Event()
         self.cause = asyncio.Future[str]()
@@ -56,6 +57,9 @@ class Exposure:
         self._covered.update(layer.hidden)
 
     def _note(self, update: Update) -> None:
+        self._moved.update(update.moved)
+        if reached := sorted(path for path in update.changed_elsewhere if not self._moved.isdisjoint(upwards(path))):
+            self._expose(f"a folder was moved out of its sight and then changed while it ran: {some_of(reached, 5)}")
         now = self._watcher.found
         new = update.appeared | (now.hidden if update.found else {})
         if update.lost_track:

@@ -18,6 +18,7 @@ from stockade.calls.caller import CONFIRM
 from stockade.calls.frames import pack
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.guards.facts import Facts
+from stockade.guards.steps import Update
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Layer, LayerLanding, Store
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
@@ -51,6 +52,7 @@ class PrivateLayer:
         # Unmounting an overlay waits until its whole file system is on the disk. So that is put off until the end.
         self.mounts: int | None = None
         self.unmount: Callable[[], None] | None = None  # in place of closing `mounts`
+        self._arrived: set[str] = set()
 
     async def hold_mounts(self, sandbox: Sandbox) -> None:
         self.mounts = await sandbox.hold_mounts()
@@ -61,6 +63,10 @@ class PrivateLayer:
         self.description = replace(self.description, started=os.lstat(self.folder).st_ctime_ns)
         if self.description.stores:
             await self._pool.step(REFRESH_STORES, self.description, type(None))
+
+    def note(self, update: Update) -> None:
+        """A file's own times do not show that a folder above it was moved."""
+        self._arrived.update(update.arrived)
 
     def _store(self, number: int, path: str) -> Store:
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
@@ -130,7 +136,8 @@ class PrivateLayer:
 
     async def land_now(self, files: Files, facts: Facts, approval: Approval, hook: str = "") -> Reply:
         """The caller holds the turn for changes. The reply may be a question."""
-        question = LayerLanding(self.description, files, facts, approval, self._most, hook)
+        layer = replace(self.description, arrived=frozenset(self._arrived))
+        question = LayerLanding(layer, files, facts, approval, self._most, hook)
         return await self._pool.call(LAND, Packed(data=pack(question)))
 
     async def land(self, files: Files, facts: Facts, approval: Approval) -> Reply:

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from stockade.calls.text import lines_of, size, some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.guards.steps import Update
-from stockade.history.steps import MEASURE, part_of
+from stockade.history.steps import MEASURE, Layer, part_of
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.specs import grants_spec
 from stockade.programs.exposure import Exposure
 from stockade.programs.layers import PrivateLayer, private_layer
-from stockade.programs.steps import COLLECT, FEED, LANDED, PENDING, UNLANDED, Feeding, LiveSetup
+from stockade.programs.steps import COLLECT, FEED, LANDED, PENDING, UNLANDED, Fed, Feeding, LiveSetup
 from stockade_policy.files import Files
 from stockade_policy.paths import below, within
 from stockade_sandbox import namespace
@@ -47,7 +47,7 @@ class LiveLayer:
         self._arrived: set[str] = set()
         self._lost_track = False
         self._overwritten: set[str] = set()
-        self._contested: set[str] = set()
+        self.contested: set[str] = set()  # open files whose version in the layer can no longer land
         self._calls: set[str] = set()  # those that a change has been recorded for
         self._facts = launcher.watcher.found.facts
         launcher.watcher.listeners.add(self._note)
@@ -125,10 +125,12 @@ class LiveLayer:
         return await asyncio.shield(attempt())
 
     async def _feed(self) -> None:
-        if not await self.exposure.check() and (self._unfed or self._lost_track):
+        if not await self.exposure.check() and (self._unfed or self._lost_track or self.contested):
             feeding = Feeding(self._unfed, self._arrived, self._lost_track)
             self._unfed, self._arrived, self._lost_track = set(), set(), False
-            self._overwritten.update(await self._pool.step(FEED, feeding, list[str]))
+            fed = await self._pool.step(FEED, feeding, Fed)
+            self._overwritten.update(fed.overwritten)
+            self.contested = fed.contested
 
     async def _land(self, approval: Approval) -> Reply:
         await self._feed()
@@ -141,9 +143,7 @@ class LiveLayer:
         async with private_layer(self._launcher, self._pool) as copy:
             copy.copy_of(self._layer)
             await self._feed()  # the copy's folder marks the time from which a change in the grants is a conflict
-            contested = set(await self._pool.step(COLLECT, copy.description, list[str]))
-            self._overwritten |= contested - self._contested
-            self._contested = contested
+            copy.description = await self._pool.step(COLLECT, copy.description, Layer)
             if await self.exposure.check():
                 return Reply()
             is_first = approval.change not in self._calls
@@ -151,14 +151,25 @@ class LiveLayer:
         if reply.changed:
             self._calls.add(approval.change)
         if not reply.failed:
-            await self._pool.step(LANDED, None, type(None))
+            self._unfed.update(await self._pool.step(LANDED, None, list[str]))
+            await self._feed()
         return replace(reply, text="", notice=lines_of(reply.text, reply.notice, self._take_notice()))
 
     def _take_notice(self) -> str:
+        lines = []
+        if self._overwritten:
+            names = self._names(self._overwritten)
+            lines.append(f"These were changed by someone else while it ran, and keep that version: {names}.")
+            self._overwritten.clear()
+        if self.contested and self._lands:
+            names = self._names(self.contested)
+            lines.append(f"Someone else changed these open files, so what it writes there is lost: {names}.")
+            lines.append("It gets their version once it closes them, or is started again.")
+        return lines_of(*lines)
+
+    def _names(self, paths: set[str]) -> str:
         start = self._files.roots[0]
-        names = some_of(below(path, start) if within(path, start) else path for path in sorted(self._overwritten))
-        self._overwritten.clear()
-        return f"These were changed by someone else while it ran, and keep that version: {names}." if names else ""
+        return some_of(below(path, start) if within(path, start) else path for path in sorted(paths))
 
     async def close(self) -> None:
         self.give_up("it has ended")

@@ -64,6 +64,9 @@ class Standby:
         """Raises what kept it from starting."""
         await asyncio.shield(self._starting)
         await self.layer.begin()
+        listeners = self._sandbox.launcher.watcher.listeners
+        listeners.add(self.layer.note)
+        self._stack.callback(listeners.discard, self.layer.note)
 
     def fits(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> bool:
         if self._is_outdated or (self._starting.done() and not self._is_waiting()):

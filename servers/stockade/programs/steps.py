@@ -13,11 +13,12 @@ UNCOVERED = step("check the hidden paths", "reads", needs_survey=False)  # those
 SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
 
 # For a live layer.
-FEED = step("feed a layer", "destroys")  # a `Feeding` gives the paths at which the program's version gave way
+FEED = step("feed a layer", "destroys")  # a `Feeding` gives a `Fed`
 PENDING = step("look for changes", "reads", needs_survey=False)  # gives the size of what has not landed
 UNLANDED = step("name the changes", "reads", needs_survey=False)  # gives the names of what has not landed
-COLLECT = step("collect changes", "destroys", needs_survey=False)  # copies them to a `Layer`; gives what cannot land
-LANDED = step("note a landing", "destroys", needs_survey=False)  # what was collected last is no longer pending
+COLLECT = step("collect changes", "destroys", needs_survey=False)  # copies them to a `Layer`, and gives that
+# What was collected last is no longer pending. Gives the paths that did not land, and so must be fed.
+LANDED = step("note a landing", "destroys", needs_survey=False)
 
 
 class Toolchains(Struct, frozen=True):
@@ -50,3 +51,8 @@ class Feeding(Struct, frozen=True):
     changed: set[str]
     arrived: set[str]  # folders that were made or moved there, so all in them is new at its path
     lost_track: bool
+
+
+class Fed(Struct, frozen=True):
+    overwritten: list[str]  # the program's version gave way
+    contested: set[str]  # it has its own version open, which can no longer land

@@ -104,6 +104,10 @@ class Grants:
             await self._launcher.watcher.survey(self._guard.pool)
         if (self._exposure and await self._exposure.check()) or (self._layer and self._layer.broken.done()):
             return True
+        if self._layer and is_idle:
+            await self._layer.feed()
+            if self._layer.contested:  # such as its database, after an undo
+                return True
         needs_other_mounts = not self._layer and self._launcher.watcher.found != self._survey
         return is_idle and (needs_other_mounts or _inodes_of(self._mounted) != self._inodes)
 

@@ -55,6 +55,7 @@ class Watcher:
             self.found = self._look()
         self._require_complete()
         news, self._news = self._news, Update()
+        news.changed_elsewhere = self._watches.take_changed_elsewhere()
         self._renamed_from = dict(list(self._renamed_from.items())[-1:])  # its other half may not be queued yet
         for path, is_dir in self.found.hidden.items() if news.arrived else ():
             if not news.arrived.isdisjoint(upwards(path)):
@@ -91,6 +92,8 @@ class Watcher:
         news.changed.add(path)
         if event.mask & inotify.LEFT and event.cookie:
             self._renamed_from[event.cookie] = path
+            if is_dir:
+                news.moved.add(path)
         if not event.mask & inotify.ARRIVED:
             return
         if is_dir:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stockade.guards import inotify
 from stockade.worker.syscalls import file_system_type
+from stockade_policy.paths import join, upwards
 
 SHARE_OF_WATCHES = 4  # we take at most one in so many: the person's editor and the model's jobs need them too
 
@@ -36,6 +37,10 @@ class Watches:
         self._watches: dict[str, int] = {}
         self._folders: dict[int, list[str]] = {}  # a mount can give one folder two paths
         self._is_local: dict[int, bool] = {}  # by device
+        # A program can still read a folder that has been moved out of the grants, so its watch stays.
+        self._former: dict[int, str] = {}  # with the path that it had
+        self._written: set[int] = set()  # since they were moved
+        self._given_up: set[str] = set()
 
     def add(self, folder: str, device: int) -> bool:
         """False if its changes will not be reported."""
@@ -43,25 +48,51 @@ class Watches:
             return True
         if self._queue is None or len(self._watches) >= self._most:
             return False
+        if len(self._watches) + len(self._former) >= self._most:
+            self._give_up(next(iter(self._former)))
         if device not in self._is_local:
             self._is_local[device] = file_system_type(folder) in _LOCAL_FILE_SYSTEMS
         if not self._is_local[device] or (watch := inotify.add_watch(self._queue, folder)) is None:
             return False
+        self._former.pop(watch, None)
         self._watches[folder] = watch
         self._folders.setdefault(watch, []).append(folder)
         return True
 
     def remove(self, folder: str) -> None:
         watch = self._watches.pop(folder, None)
-        if watch is not None and self._queue is not None:
+        if watch is not None:
             self._folders[watch].remove(folder)
             if not self._folders[watch]:
                 del self._folders[watch]
-                inotify.remove_watch(self._queue, watch)
+                self._former[watch] = folder
+
+    def _give_up(self, watch: int) -> None:
+        assert self._queue is not None
+        self._given_up.add(self._former.pop(watch))
+        inotify.remove_watch(self._queue, watch)
+
+    def take_changed_elsewhere(self) -> set[str]:
+        """The old paths of folders that have left, and may have got new content since. Ask once the tree is updated."""
+        for watch in self._written & self._former.keys():
+            self._give_up(watch)
+        changed, self._given_up, self._written = self._given_up, set(), set()
+        return changed
 
     def take_events(self) -> Iterator[Event]:
+        moved: set[str] = set()
         for watch, mask, name, cookie in inotify.take_events(self._queue) if self._queue is not None else ():
             if mask & inotify.OVERFLOW:
                 yield Event("", "", mask)
-            for folder in self._folders.get(watch, ()):
+            folders = self._folders.get(watch, ())
+            if mask & (inotify.ARRIVED | inotify.MODIFIED):
+                if watch in self._former or (moved and any(not moved.isdisjoint(upwards(each)) for each in folders)):
+                    self._written.add(watch)
+            elif mask & inotify.IS_FOLDER and cookie:
+                moved.update(join(folder, name) for folder in folders)
+            for folder in folders:
                 yield Event(folder, name, mask, cookie)
+            if mask & inotify.WATCH_ENDED:
+                self._former.pop(watch, None)
+                for folder in self._folders.pop(watch, ()):
+                    del self._watches[folder]

@@ -42,8 +42,9 @@ class Judge:
         self._rules = rules
         self._started = layer.started
         self._hidden = set(layer.hidden)
+        self._arrived = layer.arrived
         self._deletes = False
-        self._refused: set[tuple[int, int]] = set()  # the size and time of each file that does not land
+        self._refused = set(layer.displaced)  # the size and time of each file that does not land
         self._maybe_deleted_meanwhile: list[tuple[Entry, str]] = []
         self.entries: list[Entry] = []
         self.dropped: dict[str, str] = {}  # a path, and why
@@ -278,7 +279,7 @@ class Judge:
                 return False
         elif self._must_stay(path, host):
             return False
-        elif self._changed_meanwhile(host):
+        elif self._changed_meanwhile(host) or (self._arrived and not self._arrived.isdisjoint(upwards(path))):
             self.conflicts.append(path)
             return False
         state: State | None = disk.state_of(path) if stat.S_ISLNK(host.st_mode) else state_from(host)

@@ -10,13 +10,15 @@ from collections.abc import Container, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.steps import Layer
 from stockade.history.worker import disk, layer
 from stockade.history.worker.entries import state_from
-from stockade.history.worker.in_use import COMPANIONS, database_kind, is_open_for_writing, with_companions
+from stockade.history.worker.in_use import COMPANIONS, database_kind, is_in_use, is_open_for_writing, with_companions
 from stockade.programs.worker.ledger import (
     ABSENT,
     Agreed,
@@ -132,8 +134,7 @@ class Collector:
         marks = (known.own for known in self._ledger.agreed.values() if known.own != ABSENT)
         return layer.measure(self._ledger.layer) - sum(max(layer.BLOCK, size_in(mark)) for mark in marks)
 
-    def collect(self, target: Layer) -> list[str]:
-        """Gives the paths that the host has changed while the program has them open."""
+    def collect(self, target: Layer) -> Layer:
         self._collected = {}
         self._began = target.started
         uppers = layer.uppers(target)
@@ -148,13 +149,12 @@ class Collector:
                 self._make_parents(os.path.dirname(change.path), os.path.dirname(copy), modes)
                 self._copy(change, copy, modes)
             except OSError as error:
-                if (
-                    error.errno not in disk.NOT_THERE
-                ):  # otherwise the program has just moved it, and the next look tells
+                # If it is not there, the program has just moved it, and the next look tells.
+                if error.errno not in disk.NOT_THERE:
                     raise
         for folder, mode in reversed(modes.items()):
             os.chmod(folder, stat.S_IMODE(mode))
-        return sorted(self._ledger.contested)
+        return replace(target, displaced=frozenset(self._ledger.displaced))
 
     def _make_parents(self, path: str, copy: str, modes: dict[str, int]) -> None:
         if copy not in modes:
@@ -183,21 +183,32 @@ class Collector:
             return
         self._collected[path] = version, status_of(copy)
 
-    def landed(self) -> None:
-        """Whatever the landing dropped is not tried again, unless the program changes it again."""
+    def landed(self) -> list[str]:
+        """Gives the paths at which the host has kept its own version. Unless the program gets that, its next change
+        there would land on top of a version that the host never had.
+        """
         agreed = self._ledger.agreed
+        kept = []
         removed_folders = set()
         for path, (version, copy) in self._collected.items():
             host = status_of(path)
             earlier = agreed.get(path)
-            is_accounted_for = not host or host.st_ctime_ns <= self._began or _is_alike(host, copy)
-            agreed[path] = version._replace(host=mark_of(path, host) if is_accounted_for else None)
+            is_kept = bool(host) and not _is_alike(host, copy)
+            if is_kept and host and copy and host.st_ctime_ns <= self._began:
+                if database_kind(path) and is_in_use(path):  # its new rows land once the other process has closed it
+                    continue
+                is_kept = not is_in_use(self._ledger.place_of(path))
+            agreed[path] = version._replace(host=None if is_kept else mark_of(path, host))
+            if is_kept:
+                kept.append(path)
             if earlier and is_folder(earlier.own) and not is_folder(version.own):
                 removed_folders.add(path)
         for path in list(agreed) if removed_folders else ():
             if not removed_folders.isdisjoint(upwards(os.path.dirname(path))):
                 del agreed[path]
         self._collected = {}
+        self._ledger.displaced.clear()
+        return kept
 
 
 def _listing(folder: int) -> dict[str, os.stat_result | None]:

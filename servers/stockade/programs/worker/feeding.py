@@ -14,8 +14,16 @@ from stockade.guards.worker.links import in_dependency_folder, leads_into_depend
 from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.worker import disk
 from stockade.history.worker.in_use import database_kind, is_in_use, with_companions
-from stockade.programs.steps import Feeding, LiveSetup
-from stockade.programs.worker.ledger import SETTLED_NS, Ledger, database_of, mark_of, status_of, was_copied_up
+from stockade.programs.steps import Fed, Feeding, LiveSetup
+from stockade.programs.worker.ledger import (
+    SETTLED_NS,
+    Ledger,
+    database_of,
+    differ_only_in_mode,
+    mark_of,
+    status_of,
+    was_copied_up,
+)
 from stockade.worker.syscalls import open_beneath
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.files import Files
@@ -43,8 +51,7 @@ class Feeder:
         self._touched: set[str] = set()  # folders that may have been removed or replaced
         self._is_removing = False  # while this is set, the host counts as empty
 
-    def feed(self, files: Files, feeding: Feeding) -> list[str]:
-        """Gives the paths at which a change of the program's has given way."""
+    def feed(self, files: Files, feeding: Feeding) -> Fed:
         self._files = files
         self._overwritten = []
         began = time.time_ns() - SETTLED_NS
@@ -62,7 +69,7 @@ class Feeder:
         if self._touched:
             self._renew(sorted(self._touched))
         self._fed_until = began
-        return self._overwritten
+        return Fed(self._overwritten, self._ledger.contested)
 
     def _renew(self, folders: list[str]) -> None:
         """An overlay holds on to a folder that the host has removed or replaced, and cannot even remove it then."""
@@ -190,7 +197,11 @@ class Feeder:
         if not known and self._needs_nothing(path, place, host, seen, since):
             return
         if is_in_use(place):
-            ledger.contested.add(path)
+            if host and known and known.host and differ_only_in_mode(known.host, mark):
+                disk.set_mode(place, host.st_mode & 0o777)
+                ledger.agreed[path] = known._replace(host=mark)
+            else:
+                ledger.contested.add(path)
             return
         ledger.contested.discard(path)
         if seen and stat.S_ISDIR(seen.st_mode):
@@ -229,6 +240,7 @@ class Feeder:
         status = status_of(place)
         if status and self._ledger.differs(path, place, mark_of(place, status)):
             self._overwritten.append(path)
+            self._ledger.displaced.add((status.st_size, status.st_mtime_ns))
 
     def _remove_folder(self, path: str, depth: int) -> bool:
         """False if it holds something of the program's. It then lands as a new folder."""

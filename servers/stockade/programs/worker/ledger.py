@@ -67,6 +67,11 @@ def is_folder(mark: Mark) -> bool:
     return bool(mark) and stat.S_ISDIR(mark[0])
 
 
+def differ_only_in_mode(one: Mark, other: Mark) -> bool:
+    """Of two files. A new mode gives a new change time too."""
+    return one[0] != other[0] and (one[1:4], one[5:]) == (other[1:4], other[5:])
+
+
 def size_in(mark: Mark) -> int:
     return 0 if is_folder(mark) else mark[2]
 
@@ -90,6 +95,7 @@ class Ledger:
         self.hidden = set(own.hidden)
         self.agreed: dict[str, Agreed] = {}  # by path; one that is not here shows the host's, or is the program's
         self.contested: set[str] = set()  # changed on the host while the program had its own version open
+        self.displaced: set[tuple[int, int]] = set()  # the size and time of each file that gave way since a landing
         self.sealed: set[str] = set()  # folders that show nothing of the host's, so all in them is agreed on or new
 
     def seal(self, path: str) -> None:

@@ -37,11 +37,6 @@ def _unlanded(context: Context, arguments: Packed) -> Reply:
     return Reply(data=pack(staged.names_for_reply(context.setup.layer, paths)))
 
 
-def _landed(context: Context, arguments: Packed) -> Reply:
-    context.collector.landed()
-    return Reply(data=pack(None))
-
-
 HANDLERS: dict[str, loop.Handler] = {
     FEED.name: _feed,
     PENDING.name: lambda context, _: Reply(data=pack(context.collector.pending_bytes())),
@@ -49,7 +44,7 @@ HANDLERS: dict[str, loop.Handler] = {
     UNLANDED.name: _unlanded,
     COLLECT.name: lambda context, asked: Reply(data=pack(context.collector.collect(unpack(asked.data, Layer)))),
     LAND.name: lambda context, asked: staged.land(context.survey, context.history, unpack(asked.data, LayerLanding)),
-    LANDED.name: _landed,
+    LANDED.name: lambda context, _: Reply(data=pack(context.collector.landed())),
 }
 
 
