@@ -148,6 +148,44 @@ def test_stashes_merges_and_conflicts_are_taken_back(desk):
     assert desk.state() == first and not (desk.project / ".git/MERGE_HEAD").exists()
 
 
+def test_a_pruned_stash_does_not_keep_the_others_from_coming_back(desk):
+    repo = desk.repo
+    for name in ("keep", "old"):
+        repo.write({"a.txt": name})
+        repo.git("stash", "-m", name)
+    desk.serve()
+    desk.ok("git_stash", action="drop")
+    repo.git("gc", "-q", "--prune=now")
+    desk.ok("git_stash", action="drop")
+    said = desk.undo_all(code=1)
+    assert repo.git("stash", "list", "--format=%gs") == "On main: keep" and repo.git("show", "stash:a.txt") == "keep"
+    assert "(On main: old)" in said and "git has pruned" in said
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_deleted_branch_comes_back_with_its_reflog(desk, pruned):
+    repo = desk.repo
+    repo.git("switch", "-qc", "topic/x")
+    precious = repo.commit({"g": "precious"}, "Größe")
+    repo.git("reset", "-q", "--hard", "HEAD~")
+    repo.git("switch", "-q", "main")
+    log = repo.git("reflog", "--format=%H %gs", "topic/x")
+    desk.serve()
+    desk.ok("git_delete_branch", branch_name="topic/x")
+    if pruned:
+        repo.git("reflog", "expire", "--expire=now", "--all")
+        repo.git("gc", "-q", "--prune=now")
+    desk.undo()
+    if pruned:
+        repo.git("fsck")
+        assert repo.git("reflog", "--format=%H %gs", "topic/x") == log.splitlines()[-1]
+    else:
+        assert precious in log and repo.git("reflog", "--format=%H %gs", "topic/x") == log
+        desk.undo()
+        desk.undo()
+        assert repo.git("reflog", "--format=%H %gs", "topic/x") == log
+
+
 def test_a_commit_that_the_person_built_on_stays(desk):
     desk.serve()
     desk.ok("write_file", path="new", content="")

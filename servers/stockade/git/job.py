@@ -18,7 +18,8 @@ NEW_OBJECTS = "objects"  # in the scratch folder: the store that git writes, wit
 # As a failed reply's `data`: the call must be made again in another kind of layer.
 NEEDS_COPY = b"a copy"
 NEEDS_WORK_TREE = b"the work tree"
-INDEX_HAS_CHANGED = b"the index"  # likewise, in the same kind: even a `git status` of the person's writes the index
+# Likewise, in the same kind: even a `git status` of the person's writes the index, and their `git gc` packs the refs.
+NEEDS_REPEAT = b"a repeat"
 
 Settings = tuple[tuple[str, str], ...]
 

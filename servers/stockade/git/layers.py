@@ -16,8 +16,8 @@ from stockade.calls.tool import Denied, Failure, Reply, Tool
 from stockade.git import arguments as a
 from stockade.git.hooks.steps import Stage
 from stockade.git.job import (
-    INDEX_HAS_CHANGED,
     NEEDS_COPY,
+    NEEDS_REPEAT,
     NEEDS_WORK_TREE,
     SCRATCH,
     GitLanding,
@@ -201,11 +201,11 @@ class Changes:
                 self._without_overlay.add(kind)
             elif reply.data == NEEDS_WORK_TREE and not kind.has_work_tree:
                 kind = kind._replace(has_work_tree=True)
-            elif reply.data == INDEX_HAS_CHANGED and repeats < MAX_REPEATS:
+            elif reply.data == NEEDS_REPEAT and repeats < MAX_REPEATS:
                 repeats += 1
             else:
                 break
-        if reply.data == INDEX_HAS_CHANGED:
+        if reply.data == NEEDS_REPEAT:
             reply = replace(reply, data=b"")
         if not job.dry_run and not kind.also_read:
             await self._start_spare(kind)

@@ -350,6 +350,11 @@ class Repository:
                     wanted[found] = True
         return [each for each, is_here in wanted.items() if is_here]
 
+    def missing_objects(self, ids: Iterable[str]) -> set[str]:
+        asked = os.fsencode("".join(f"{name}\n" for name in ids))
+        answers = os.fsdecode(self.run("cat-file", "--batch-check", stdin=asked)).splitlines()
+        return {answer.split()[0] for answer in answers if answer.endswith(" missing")}
+
     def has_ref(self, ref: str) -> bool:
         self.run("show-ref", "--verify", "-q", "--", ref, codes=(0, 1))
         return self.code == 0

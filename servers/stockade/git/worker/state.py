@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from stockade.git.job import Settings
-from stockade.git.worker import linked, progress
+from stockade.git.worker import linked, progress, reflogs
 from stockade.git.worker.repository import Repository, literal, nul_list
 from stockade.guards.git_directories import read_small
 from stockade_policy.paths import join
@@ -54,11 +54,17 @@ class GitChange(Struct, frozen=True):
     head: str = ""  # as the change left it
     tip: str = ""  # of that branch
     git_dirs: dict[str, linked.Snapshot] = {}  # of the work trees that it removed or brought back, by key
+    reflogs: dict[str, str] = {}  # of the refs that it deleted or brought back
 
 
 def differing(before: Mapping[str, str], after: Mapping[str, str]) -> tuple[Values, Values]:
     keys = sorted(key for key in before.keys() | after.keys() if before.get(key, "") != after.get(key, ""))
     return {key: before.get(key, "") for key in keys}, {key: after.get(key, "") for key in keys}
+
+
+def deleted(after: Values) -> list[str]:
+    """The refs that a change removes."""
+    return [key for key, value in after.items() if key.startswith(REF) and not value]
 
 
 def _lines(repo: Repository, *words: str) -> list[str]:
@@ -191,7 +197,7 @@ def _remove_finished_folders(repo: Repository) -> None:
             shutil.rmtree(folder)
 
 
-def write(repo: Repository, wanted: Values, git_dirs: Mapping[str, linked.Snapshot]) -> None:
+def write(repo: Repository, wanted: Values, git_dirs: Mapping[str, linked.Snapshot], logs: Mapping[str, str]) -> None:
     if entries := {key.removeprefix(INDEX): value for key, value in wanted.items() if key.startswith(INDEX)}:
         _write_index(repo, entries)
     for key, value in wanted.items():
@@ -199,6 +205,8 @@ def write(repo: Repository, wanted: Values, git_dirs: Mapping[str, linked.Snapsh
             repo.run("symbolic-ref", "-m", _MESSAGE, key, value)
         elif key.startswith(REF) and value:
             repo.run("update-ref", "--no-deref", "-m", _MESSAGE, key, value)
+            if key in logs:
+                reflogs.restore(repo, key, value, logs[key])
         elif key.startswith(PSEUDO_REF):
             name = key.removeprefix(PSEUDO_REF)
             repo.run("update-ref", "--no-deref", *([name, value] if value else ["-d", name]))
@@ -267,9 +275,7 @@ def without_objects(repo: Repository, values: Values) -> list[str]:
             named[key] = [work_tree(key, value).commit] if value else []
         elif not key.startswith(FILE) and not value.startswith(REF):
             named[key] = [line.split()[0] for line in value.splitlines()]
-    asked = "".join(f"{name}\n" for names in named.values() for name in names).encode()
-    answers = repo.run("cat-file", "--batch-check", stdin=asked).decode().splitlines()
-    missing = {answer.split()[0] for answer in answers if answer.endswith(" missing")}
+    missing = repo.missing_objects(name for names in named.values() for name in names)
     return [key for key, names in named.items() if missing.intersection(names)]
 
 

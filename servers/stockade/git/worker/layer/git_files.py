@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterable, Iterator
 
 from stockade.history.worker import disk
-from stockade.history.worker.entries import Entry, grouped, in_order, is_folder
+from stockade.history.worker.entries import Entry, State, grouped, in_order, is_folder
 from stockade.history.worker.landing import ChangedMeanwhile
 from stockade.history.worker.layer import OPAQUE, is_whiteout
-from stockade_policy.paths import below, join
+from stockade_policy.paths import below, join, within
 
 # What is new in `objects` and `lfs` lands through `new_objects`.
 NEVER_LANDS = re.compile(r"objects|lfs|(worktrees/[^/]+/)?(hooks|config|config\.worktree|modules)|.*\.lock")
 _SHARED_INDEX = re.compile(r"(worktrees/[^/]+/)?sharedindex\.[0-9a-f]+")
 _LOCKED_BY_GIT = re.compile(r"(worktrees/[^/]+/)?(index|HEAD|packed-refs|refs/.+|reftable/tables\.list)")
+_PACKED_REFS = "packed-refs"
 
 
 def removal(path: str, started: int) -> list[Entry]:
@@ -28,6 +29,12 @@ def removal(path: str, started: int) -> list[Entry]:
 
 
 def changes(git_dir: str, upper: str, removed: Iterable[str], started: int) -> list[Entry]:
+    def removal_by_git(path: str) -> list[Entry]:
+        found = removal(path, started)
+        if not found and _is_in_refs(git_dir, path):  # it may live on in `packed-refs`
+            raise ChangedMeanwhile(path)
+        return found
+
     def compare(folder: str, place: str, *, opaque: bool) -> Iterator[Entry]:
         names = disk.names_in(place)
         opaque = opaque or OPAQUE in os.listxattr(place)
@@ -38,7 +45,7 @@ def changes(git_dir: str, upper: str, removed: Iterable[str], started: int) -> l
             own = join(place, name)
             new = disk.state_of(own)
             if not new or is_whiteout(os.lstat(own)):
-                yield from removal(path, started)
+                yield from removal_by_git(path)
             elif _SHARED_INDEX.fullmatch(below(path, git_dir)) and disk.state_of(path):
                 continue  # its name is its hash, and every git that reads it sets its time
             elif is_folder(new) and is_folder(disk.state_of(path)):
@@ -51,8 +58,38 @@ def changes(git_dir: str, upper: str, removed: Iterable[str], started: int) -> l
                     if state.kind != "other":
                         yield Entry(join(path, below(inner, own)), None, state)
 
-    gone = (entry for path in removed for entry in removal(path, started))
+    gone = (entry for path in removed for entry in removal_by_git(path))
     return in_order([*compare(git_dir, upper, opaque=False), *gone])
+
+
+def _is_in_refs(git_dir: str, path: str) -> bool:
+    return within(path, join(git_dir, "refs"))
+
+
+def pin_packed_refs(git_dir: str, entries: list[Entry], holder: str, started: int) -> list[Entry]:
+    """Adds an entry that swaps `packed-refs` for a copy, so the landing locks that file and fails if it has changed.
+
+    Removing a loose ref, or making one where there is none, is right only with the packed refs that git saw.
+    """
+    path = join(git_dir, _PACKED_REFS)
+    comes_or_goes = (entry.path for entry in entries if not (entry.before and entry.after))
+    if not any(_is_in_refs(git_dir, each) for each in comes_or_goes) or any(entry.path == path for entry in entries):
+        return entries
+    old = removal(path, started)
+    before = old[0].before if old else None
+    copy = join(holder, _PACKED_REFS)
+    if before:
+        disk.make(copy, before, path)
+    else:  # to git, an empty one is the same as none
+        disk.make(copy, State("file", 0o644, mtime=started))
+    return in_order([*entries, Entry(path, before, disk.state_of(copy))])
+
+
+def may_be_packing(git_dir: str, changed: str) -> bool:
+    """Whether `git pack-refs` explains that this path has changed meanwhile."""
+    if _is_in_refs(git_dir, changed):
+        return changed.endswith(".lock") or not disk.state_of(changed)
+    return changed.removesuffix(".lock") == join(git_dir, _PACKED_REFS)
 
 
 def locks(git_dir: str, entries: list[Entry]) -> list[str]:

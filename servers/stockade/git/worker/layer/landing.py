@@ -11,8 +11,8 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, Reply
-from stockade.git.job import INDEX_HAS_CHANGED, NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
-from stockade.git.worker import conflicts, guard, linked, state
+from stockade.git.job import NEEDS_REPEAT, NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
+from stockade.git.worker import conflicts, guard, linked, reflogs, state
 from stockade.git.worker.intent import with_twin
 from stockade.git.worker.layer import git_files, new_objects
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, Outcome
@@ -61,8 +61,10 @@ class Lander:
                 return Reply()
             return _Change(self._setup, self._history, question, unpack(saved.read_bytes(), Outcome)).land()
         except ChangedMeanwhile as error:
-            is_index = error.path == join(question.located.layout.git_dir, "index")
-            return Reply(str(error), failed=True, data=INDEX_HAS_CHANGED if is_index else b"")
+            layout = question.located.layout
+            is_index = error.path == join(layout.git_dir, "index")
+            repeat = is_index or git_files.may_be_packing(layout.common_dir, error.path)
+            return Reply(str(error), failed=True, data=NEEDS_REPEAT if repeat else b"")
         except OSError as error:
             raise Failure(f"Git's changes could not be written, so nothing was done: {error.strerror}.") from None
         finally:
@@ -101,7 +103,7 @@ class _Change:
         own = git_files.changes(self._common_dir, upper, removed, self._layer.started)
         if self._question.dry_run or not (entries or own):
             return Reply()
-        change = outcome.change
+        change = replace(outcome.change, reflogs=reflogs.read(self._common_dir, state.deleted(outcome.change.after)))
         with Landing(self._history, self._question.approval) as landing:
             mirrors = self._bring(landing, entries)
             git = self._bring_git_files(landing, upper, own, pack([change]) if change.after else b"")
@@ -207,6 +209,7 @@ class _Change:
         objects = new_objects.bring(landing, private, join(common_dir, "objects"), grants)
         objects += new_objects.bring(landing, join(upper, "lfs"), join(common_dir, "lfs"), grants)
         holder = landing.bring(upper, common_dir, entries)
+        entries = git_files.pin_packed_refs(common_dir, entries, holder, self._layer.started)
         return GitFiles(common_dir, holder, entries, git_files.locks(common_dir, entries), record, objects)
 
     def _refresh_index(self, entries: list[Entry]) -> bool:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stockade.calls.tool import Denied, Failure
 from stockade.git import job
 from stockade.git.territory import Territory
-from stockade.git.worker import discovery, linked, state
+from stockade.git.worker import discovery, linked, reflogs, state
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.state import GitChange, Values
 from stockade.guards.git_directories import exists
@@ -39,7 +39,7 @@ def apply(setup: Setup, change: GitChange) -> None:
         wanted = {key: value for key, value in change.after.items() if now.get(key, "") == change.before[key]}
         if state.STASH in change.after and now.get(state.STASH, "") in _on_the_way_to(change.after[state.STASH]):
             wanted[state.STASH] = change.after[state.STASH]
-        state.write(repo, wanted, change.git_dirs)
+        state.write(repo, wanted, change.git_dirs, change.reflogs)
 
 
 def _on_the_way_to(stashes: str) -> list[str]:
@@ -69,6 +69,7 @@ class GitPlan:
         self._repositories: dict[str, str] = {}  # the git directory that each shares with others
         self._going: set[str] = set()  # work trees that go, though an earlier one may come back in their place
         self._returning: dict[tuple[str, str], Returning] = {}  # by repository and key
+        self._reflogs: dict[tuple[str, str], str] = {}  # of deleted refs that come back, by repository and key
         self.unreadable: set[str] = set()
         self.left: dict[str, str] = {}
 
@@ -81,10 +82,10 @@ class GitPlan:
                 with suppress(Failure, Denied):  # it is named when its turn comes
                     self._read(change.top, change.settings)
         planned = {top: dict(values) for top, values in self._planned.items()}
-        earlier = planned, set(self._going), dict(self._returning)
+        earlier = planned, set(self._going), dict(self._returning), dict(self._reflogs)
         if all(self._take_back(change, tool) for change in reversed(changes)):
             return True
-        self._planned, self._going, self._returning = earlier
+        self._planned, self._going, self._returning, self._reflogs = earlier
         return False
 
     def _read(self, top: str, settings: job.Settings) -> None:
@@ -196,6 +197,8 @@ class GitPlan:
             self.left[name] = "it is checked out"
         elif current == after:
             planned[key] = before
+            if not after and key in change.reflogs:
+                self._reflogs[self._repositories[change.top], key] = change.reflogs[key]
         elif current != before and not key.startswith(state.WORK_TREE):  # that one only follows its own HEAD
             self.left[name] = "it has been changed since"
 
@@ -226,9 +229,12 @@ class GitPlan:
         with opened(self._setup, top, self._settings[top]) as repo:
             for lock in state.lock_files(repo):
                 raise Failure(f"Nothing was done, since {lock} exists. If no git is running, remove it.")
+            if state.STASH in wanted:
+                wanted[state.STASH] = self._leave_out_pruned_stashes(repo, top)
             staying = dict.fromkeys(state.without_objects(repo, wanted), _PRUNED)
             staying |= dict.fromkeys(self._used_elsewhere(repo), "another work tree has it checked out")
             git_dirs = {key: linked.snapshot(repo, tree.name) for key, tree in going.items()}
+            logs = reflogs.read(repo.layout.common_dir, state.deleted(wanted))
         for key in wanted:
             if spare_commits and (key == state.STASH or key.startswith(state.REF)):
                 staying[key] = "it may hold what the history no longer keeps"
@@ -236,7 +242,24 @@ class GitPlan:
                 self.left[_name(top, key)] = staying[key]
                 self._planned[top][key] = now.get(key, "")
         self._share(top)
-        return replace(self._change(top, now, self._planned[top] | returning), git_dirs=git_dirs)
+        change = self._change(top, now, self._planned[top] | returning)
+        for (repository, key), log in self._reflogs.items():
+            if repository == self._repositories[top] and change.after.get(key):
+                logs[key] = log
+        return replace(change, git_dirs=git_dirs, reflogs=logs)
+
+    def _leave_out_pruned_stashes(self, repo: Repository, top: str) -> str:
+        """Names each of them, and gives the list that is then planned."""
+        stashes = [line.partition(" ") for line in self._planned[top].get(state.STASH, "").split("\n") if line]
+        missing = repo.missing_objects(commit for commit, _, _ in stashes)
+        kept = []
+        for commit, _, message in stashes:
+            if commit in missing:
+                self.left[f"stash {commit[:10]} ({message}) in {top}"] = _PRUNED
+            else:
+                kept.append(f"{commit} {message}")
+        self._planned[top][state.STASH] = "\n".join(kept)
+        return self._planned[top][state.STASH]
 
     def _bringing_back(
         self, host: str, key: str, returning: Returning, comes_back: Callable[[str], bool]
