@@ -1,5 +1,8 @@
 """A hidden path that appears while a program runs."""
 
+import shutil
+import time
+
 import pytest
 
 from stockade.attacks.session import Result
@@ -52,6 +55,34 @@ def test_a_folder_that_leaves_the_grants_shows_nothing_new(serve, project, place
         result = session.call("job_output", job="job-1", wait=30)
     assert ("moved out of its sight" in result.notice) == (place != "renamed")
     assert ("MARK" in result.text) == (place == "renamed" and not background)  # a job's layer follows the rename
+
+
+def test_a_hidden_file_is_not_read_through_the_old_name_of_its_folder(serve, project):
+    plant(project, {"app/.env": "old", "next/a": ""})
+    session = serve({"sh": ANY | {"write": "staged"}})
+    call = session.begin_call("run_command", command=["sh", "-c", "ls next; sleep 1.5; tee copy < next/.env"])
+    until_it_runs(session)
+    shutil.rmtree(project / "app")
+    (project / "next").rename(project / "app")
+    assert "a" in session.call("run_command", command=["sh", "-c", "ls app"]).text  # the watcher has seen that much
+    plant(project, {"app/.env": "MARK"})
+    result = Result(session.wait(call))
+    assert "app/.env" in result.notice and "MARK" not in str(result.blocks) and not (project / "copy").exists()
+
+
+def test_a_job_goes_on_while_a_build_swaps_folders(serve, project):
+    plant(project, {"dist/a": ""})
+    session = serve({"sh": ANY | {"write": "staged"}})
+    job = begin(session, "sh", "-c", "cat dist/a; sleep 600")
+    until_it_runs(session)
+    for round_ in range(30):
+        plant(project, {"next/inner/a": ""})
+        time.sleep(0.01 * (round_ % 6))
+        (project / "dist").rename(project / "old")
+        (project / "next").rename(project / "dist")
+        plant(project, {"old/lock": "", "dist/inner/stamp": ""})
+        shutil.rmtree(project / "old")
+    assert session.call("job_output", job=job, wait=0.5).text.startswith("Still running")
 
 
 def test_a_job_goes_on_when_a_folder_is_only_moved_away(serve, project):

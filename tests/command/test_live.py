@@ -272,6 +272,9 @@ def test_a_job_is_told_when_what_it_writes_can_no_longer_land(live):
     job.do("print('two', file=log)")
     assert job.ok("read_text_file", path="log").text == "one\ntwo\n"
     assert (job.project / "log").stat().st_mode & 0o777 == 0o600
+    (job.project / "log").touch()
+    job.do("print('more', file=log)")
+    assert job.ok("read_text_file", path="log").text == "one\ntwo\nmore\n"
     plant(job.project, {"log": "mine"})
     job.do("print('three', file=log)")
     assert job.ok("read_text_file", path="log").text == "mine"

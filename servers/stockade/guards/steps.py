@@ -23,7 +23,7 @@ class Update(Struct):
     found: bytes = b""  # a packed `Found`, unless that is as it was
     changed: set[str] = set()
     arrived: set[str] = set()  # the folders among those that were made or moved there
-    moved: set[str] = set()  # the folders that were moved away from there
+    moved: set[str] = set()  # the folders that were moved from there or to there
     changed_elsewhere: set[str] = set()  # the old paths of folders that were written to after they had left the survey
     appeared: dict[str, bool] = {}  # hidden paths that were made or replaced, also if they have gone; true for a folder
     aliases: dict[str, str] = {}  # a name that a hidden path was renamed from or to, and that hidden path

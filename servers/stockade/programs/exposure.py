@@ -72,8 +72,14 @@ class Exposure:
             name for name, path in update.aliases.items() if _may_hold_secret(files, path, now.hidden.get(path, False))
         }
         self._replaced.update(self._covered & (aliases | secrets.intersection(update.appeared)))
-        if exposed := [path for path in secrets | aliases if self._covered.isdisjoint(upwards(path))]:
+        exposed = [path for path in secrets | aliases if self._covered.isdisjoint(upwards(path))]
+        # A cover goes by the path, and a folder that was moved can still be reached by its old one.
+        exposed += [path for path in secrets & update.appeared.keys() if self._is_in_moved_folder(path)]
+        if exposed:
             self._expose_to(update.aliases.get(path, path) for path in exposed)
+
+    def _is_in_moved_folder(self, path: str) -> bool:
+        return not self._moved.isdisjoint(upwards(os.path.dirname(path)))
 
     def _is_another(self, path: str, was: Stamp) -> bool:
         """An edit in place changes the time too, which a mount outlasts."""

@@ -71,7 +71,7 @@ class Watcher:
 
     def _take_in_changes(self) -> bool:
         """Whether the facts or the guarded paths may have changed."""
-        events = list(self._watches.take_events())
+        events = list(self._watches.take_events(self._tree))
         for event in events:
             self._note(event)
         version = self._tree.version
@@ -92,8 +92,8 @@ class Watcher:
         news.changed.add(path)
         if event.mask & inotify.LEFT and event.cookie:
             self._renamed_from[event.cookie] = path
-            if is_dir:
-                news.moved.add(path)
+        if is_dir and event.cookie:
+            news.moved.add(path)
         if not event.mask & inotify.ARRIVED:
             return
         if is_dir:

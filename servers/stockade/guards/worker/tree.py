@@ -64,7 +64,7 @@ class Tree:
         self.version = 0  # of `notable`
         self._walk(self.roots)
 
-    def __contains__(self, folder: str) -> bool:
+    def __contains__(self, folder: object) -> bool:
         return folder in self._folders
 
     @property

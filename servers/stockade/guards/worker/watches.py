@@ -1,6 +1,6 @@
 """Which folders the kernel tells us about. It has only so many watches, and hears nothing from a remote disk."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +39,9 @@ class Watches:
         self._is_local: dict[int, bool] = {}  # by device
         # A program can still read a folder that has been moved out of the grants, so its watch stays.
         self._former: dict[int, str] = {}  # with the path that it had
-        self._written: set[int] = set()  # since they were moved
+        self._outside: set[int] = set()  # those of them that may have left
+        self._written: set[int] = set()  # since they left
+        self._has_one_left = False
         self._given_up: set[str] = set()
 
     def add(self, folder: str, device: int) -> bool:
@@ -55,6 +57,7 @@ class Watches:
         if not self._is_local[device] or (watch := inotify.add_watch(self._queue, folder)) is None:
             return False
         self._former.pop(watch, None)
+        self._outside.discard(watch)
         self._watches[folder] = watch
         self._folders.setdefault(watch, []).append(folder)
         return True
@@ -70,29 +73,57 @@ class Watches:
     def _give_up(self, watch: int) -> None:
         assert self._queue is not None
         self._given_up.add(self._former.pop(watch))
+        self._outside.discard(watch)
         inotify.remove_watch(self._queue, watch)
 
     def take_changed_elsewhere(self) -> set[str]:
         """The old paths of folders that have left, and may have got new content since. Ask once the tree is updated."""
+        if self._has_one_left:
+            self._outside = set(self._former)
+            self._has_one_left = False
         for watch in self._written & self._former.keys():
             self._give_up(watch)
         changed, self._given_up, self._written = self._given_up, set(), set()
         return changed
 
-    def take_events(self) -> Iterator[Event]:
-        moved: set[str] = set()
+    def take_events(self, surveyed: Container[str]) -> Iterator[Event]:
+        moves = _Moves()
         for watch, mask, name, cookie in inotify.take_events(self._queue) if self._queue is not None else ():
             if mask & inotify.OVERFLOW:
                 yield Event("", "", mask)
             folders = self._folders.get(watch, ())
-            if mask & (inotify.ARRIVED | inotify.MODIFIED):
-                if watch in self._former or (moved and any(not moved.isdisjoint(upwards(each)) for each in folders)):
-                    self._written.add(watch)
-            elif mask & inotify.IS_FOLDER and cookie:
-                moved.update(join(folder, name) for folder in folders)
+            is_away = bool(moves.away) and (watch in self._former or any(map(moves.is_away, folders)))
+            if mask & (inotify.ARRIVED | inotify.MODIFIED) and (is_away or watch in self._outside):
+                self._written.add(watch)
             for folder in folders:
-                yield Event(folder, name, mask, cookie)
+                event = Event(folder, name, mask, cookie)
+                if cookie and mask & inotify.IS_FOLDER and folder in surveyed and not is_away:
+                    moves.note(event)
+                yield event
             if mask & inotify.WATCH_ENDED:
                 self._former.pop(watch, None)
+                self._outside.discard(watch)
                 for folder in self._folders.pop(watch, ()):
                     del self._watches[folder]
+        self._has_one_left |= bool(moves.away)
+
+
+class _Moves:
+    """The renames of folders among the events that are read together. Their watches still go by the old paths."""
+
+    def __init__(self) -> None:
+        self.away: set[str] = set()  # those that have not arrived in a surveyed folder
+        self._by_cookie: dict[int, str] = {}
+        self._old_paths: dict[str, str] = {}
+
+    def note(self, event: Event) -> None:
+        path = join(event.folder, event.name)
+        if event.mask & inotify.LEFT:
+            self._by_cookie[event.cookie] = self._old_paths.pop(path, path)
+            self.away.add(self._by_cookie[event.cookie])
+        elif event.cookie in self._by_cookie:
+            self._old_paths[path] = self._by_cookie[event.cookie]
+            self.away.discard(self._old_paths[path])
+
+    def is_away(self, folder: str) -> bool:
+        return not self.away.isdisjoint(upwards(folder))

@@ -19,7 +19,7 @@ from stockade.programs.worker.ledger import (
     SETTLED_NS,
     Ledger,
     database_of,
-    differ_only_in_mode,
+    has_agreed_content,
     mark_of,
     status_of,
     was_copied_up,
@@ -197,7 +197,7 @@ class Feeder:
         if not known and self._needs_nothing(path, place, host, seen, since):
             return
         if is_in_use(place):
-            if host and known and known.host and differ_only_in_mode(known.host, mark):
+            if host and known and has_agreed_content(known, path, mark):
                 disk.set_mode(place, host.st_mode & 0o777)
                 ledger.agreed[path] = known._replace(host=mark)
             else:

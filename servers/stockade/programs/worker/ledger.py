@@ -67,11 +67,6 @@ def is_folder(mark: Mark) -> bool:
     return bool(mark) and stat.S_ISDIR(mark[0])
 
 
-def differ_only_in_mode(one: Mark, other: Mark) -> bool:
-    """Of two files. A new mode gives a new change time too."""
-    return one[0] != other[0] and (one[1:4], one[5:]) == (other[1:4], other[5:])
-
-
 def size_in(mark: Mark) -> int:
     return 0 if is_folder(mark) else mark[2]
 
@@ -86,6 +81,15 @@ def _digest(place: str) -> bytes:
         ):
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.digest()
+
+
+def has_agreed_content(known: Agreed, path: str, mark: Mark) -> bool:
+    """Whether the host's file has only got another mode or time."""
+    was = known.host
+    if not was or was[1:3] != mark[1:3] or is_folder(was):
+        return False
+    is_new_mode = was[0] != mark[0] and (was[3], was[5:]) == (mark[3], mark[5:])
+    return is_new_mode or _digest(path) == known.digest
 
 
 class Ledger:
