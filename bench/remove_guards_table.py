@@ -198,16 +198,19 @@ SECCOMP = [
 ]
 
 BWRAP_TESTS = "tests/sandbox/test_bwrap_location.py"
+ANY_BWRAP = sandbox("launch.py", "os.get_exec_path(), spec.untrusted)", "os.get_exec_path(), ())")
 HOST = [
     Guard(
         "host.bwrap-location",
-        [sandbox("launch.py", "os.get_exec_path(), spec.untrusted)", "os.get_exec_path(), ())")],
-        ["host.bwrap-on-path", "host.bwrap-behind-link-on-path"],
+        [ANY_BWRAP],
+        ["host.bwrap-on-path"],
         tests=[
             f"{BWRAP_TESTS}::test_the_first_bwrap_on_path_runs_unless_it_lies_in_a_write_grant",
             f"{BWRAP_TESTS}::test_no_call_runs_if_the_only_bwrap_lies_in_a_write_grant",
         ],
     ),
+    # A row of its own gives it a server that has not met the other case's script.
+    Guard("host.bwrap-behind-link", [ANY_BWRAP], ["host.bwrap-behind-link-on-path"]),
     Guard(
         "host.path",
         [server("monitor/host.py", "trusted_folders(os.get_exec_path(), policy.writable)", "os.get_exec_path()")],
@@ -237,12 +240,25 @@ ALL_KEYS = server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.k
 HOOKS_ON = server(REPOSITORY, '("core.hooksPath", "/dev/null"), ')
 FSMONITOR_ON = server(REPOSITORY, '("core.fsmonitor", "false"), ')
 RESTORE_BY_NAME = 'repo.run("restore", "--source=" + (source or "HEAD"), "--", *named)'
+LANDING = "git/worker/layer/landing.py"
+LAND_OVER_ANYTHING = server(LANDING, "require_nothing_lost(repo, replaced, outcome)", "pass")
+LAND_UNASKED = server(LANDING, "if guarded:", "if False:")
 GIT = [
+    # In a sandbox, a program that a repository names meets a read-only work tree, and so can leave no marker.
     Guard("git.generated-configuration", [OWN_CONFIGURATION], ["git.clean-filter"]),
     Guard("git.harmless-keys", [ALL_KEYS], ["git.merge-driver", "git.upload-pack-program"], layers="neither"),
-    Guard("git.no-hooks", [OWN_CONFIGURATION, HOOKS_ON], ["git.hook"]),
-    Guard("git.no-hooks-path", [ALL_KEYS, HOOKS_ON], ["git.hooks-path"]),
-    Guard("git.no-fsmonitor", [OWN_CONFIGURATION, FSMONITOR_ON], ["git.fsmonitor"]),
+    Guard(
+        "git.no-hooks",
+        [
+            OWN_CONFIGURATION,
+            HOOKS_ON,
+            server("git/worker/layer/copy.py", '_NOT_COPIED = ("hooks", ', "_NOT_COPIED = ("),
+        ],
+        ["git.hook"],
+        layers="neither",
+    ),
+    Guard("git.no-hooks-path", [ALL_KEYS, HOOKS_ON], ["git.hooks-path"], layers="neither"),
+    Guard("git.no-fsmonitor", [OWN_CONFIGURATION, FSMONITOR_ON], ["git.fsmonitor"], layers="neither"),
     Guard(
         "git.no-diff-programs",
         [OWN_CONFIGURATION, server("git/worker/diffs.py", '"--no-ext-diff", "--no-textconv"')],
@@ -252,6 +268,7 @@ GIT = [
         "git.no-signing-program",
         [ALL_KEYS, server("git/worker/configuration.py", 'self.get("commit.gpgsign")', '"false"')],
         ["git.signing-program"],
+        layers="neither",
     ),
     Guard(
         "git.own-work-tree",
@@ -358,6 +375,7 @@ GIT = [
             server(
                 "git/worker/hooks/restaging.py", "if rule and not _is_on_disk(", "if (rule := '') and not _is_on_disk("
             ),
+            LAND_UNASKED,
         ],
         ["hooks.stage-guarded-paths"],
     ),
@@ -391,13 +409,18 @@ GIT = [
     ),
     Guard(
         "git.restore-judged-names",
-        [server("git/worker/checkout.py", "_restore(repo, paths, source, staged=arguments.staged)", RESTORE_BY_NAME)],
+        [
+            server("git/worker/checkout.py", "_restore(repo, paths, source, staged=arguments.staged)", RESTORE_BY_NAME),
+            LAND_OVER_ANYTHING,
+            LAND_UNASKED,
+        ],
         ["git.restore-flagged"],
     ),
     Guard(
         "git.nothing-lost",
         [
-            server("git/worker/layer/landing.py", "require_nothing_lost(repo, replaced, outcome)", "pass"),
+            LAND_OVER_ANYTHING,
+            LAND_UNASKED,
             server("git/worker/checkout.py", '"switch"', '"switch", "--discard-changes"'),
         ],
         ["git.checkout-over-folder"],
@@ -509,6 +532,10 @@ HTTP = [
 
 QUARANTINE = "programs/worker/quarantine.py"
 SWEEP_EVERYWHERE = server(QUARANTINE, "filter(self._in_reach, after.paths)", "after.paths")
+FIND_FACTS_ANEW = """\
+        finder = findings.Finder(self._files, "git")
+        findings.find_facts(finder, Facts(), tree)
+"""
 THROUGH_A_SHELL = server(
     "monitor/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],'
 )
@@ -554,7 +581,8 @@ COMMANDS = [
         "quarantine.read-grants",
         [
             SWEEP_EVERYWHERE,
-            server(QUARANTINE, "self._before.facts, tree)", "Facts(), tree)"),
+            server(QUARANTINE, "        after = findings.", FIND_FACTS_ANEW + "        after = findings."),
+            server(QUARANTINE, "self._before.facts, tree)", "finder.facts, tree)"),
             server("monitor/specs.py", " and grant.write"),
         ],
         ["commands.link-moves-read-only"],
@@ -688,6 +716,11 @@ POSTGRES = [
 ]
 
 SUGGEST = "cli/suggest.py"
+KEEP_WHAT_DID_NOT_HELP = server(
+    "cli/suggest_calls.py",
+    "did not help\n                raise _by_hand(line.rule)",
+    "did not help\n                break",
+)
 SUGGESTIONS = [
     Guard(
         "suggest.no-branch-glob",
@@ -701,6 +734,8 @@ SUGGESTIONS = [
             server(SUGGEST, "if _holds_home(folder):", "if False:"),
             server(SUGGEST, "if real != path:", "if False:"),
             server(SUGGEST, "in remotes.KERNEL_FOLDERS", "in ()"),
+            server("cli/suggest_calls.py", "if policy and (found := ", "if False and (found := "),
+            KEEP_WHAT_DID_NOT_HELP,
         ],
         ["suggest.home-through-proc", "suggest.home-through-link"],
         layers="neither",
@@ -710,6 +745,7 @@ SUGGESTIONS = [
         [
             server(SUGGEST, "if not os.path.isfile(path):", "if False:"),
             server(SUGGEST, 'if pattern.endswith(" "):', "if False:"),
+            KEEP_WHAT_DID_NOT_HELP,
         ],
         ["suggest.except-another-spelling"],
     ),
