@@ -353,7 +353,7 @@ def test_what_the_person_does_meanwhile_stays(start, tmp_path, meanwhile, sandbo
     before = tree_of(repo.path), git_files(repo.path)
     os.kill(held, 15)
     result = Result(repo.session.wait(request))
-    assert result.failed and "meanwhile" in result.text
+    assert result.failed and ("index.lock exists" if meanwhile.endswith(".lock") else "meanwhile") in result.text
     assert (tree_of(repo.path), git_files(repo.path)) == before
 
 

@@ -9,9 +9,11 @@ import pytest
 
 from repos import Repo
 from stockade.attacks.session import Result
+from stockade.git.worker import state
 from stockade.git.worker.layer import git_files
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry
+from stockade.history.worker.landing import ChangedMeanwhile
 from support import write_policy
 
 
@@ -86,5 +88,27 @@ def test_a_commit_goes_on_top_of_what_the_person_has_packed_meanwhile(repo):
 def test_a_deletion_takes_the_lock_of_the_packed_refs(tmp_path):
     git_dir = str(Repo(tmp_path / "project").path / ".git")
     ref = f"{git_dir}/refs/heads/main"
-    entries = git_files.pin_packed_refs(git_dir, [Entry(ref, disk.state_of(ref), None)], str(tmp_path), time.time_ns())
+    removal = [Entry(ref, disk.state_of(ref), None)]
+    entries = git_files.pin_packed_refs(git_dir, removal, str(tmp_path), time.time_ns(), deletes=False)
     assert git_files.locks(git_dir, entries) == [f"{git_dir}/packed-refs.lock", f"{ref}.lock"]
+
+
+@pytest.mark.parametrize("after", [{"stash": ""}, {"refs/heads/b": ""}])
+def test_a_deletion_that_left_no_entry_notices_the_packing(tmp_path, after):
+    repo = Repo(tmp_path / "project")
+    repo.git("pack-refs", "--all")
+    git_dir = str(repo.path / ".git")
+    assert git_files.pin_packed_refs(git_dir, [], str(tmp_path), 0, deletes=False) == []
+    with pytest.raises(ChangedMeanwhile, match="packed-refs"):
+        git_files.pin_packed_refs(git_dir, [], str(tmp_path), 0, deletes=state.deletes_a_ref(after))
+
+
+def test_a_stale_lock_of_the_packed_refs_does_not_keep_refs_from_being_added(repo):
+    repo.write({"a.txt": "new"})
+    repo.git("add", "a.txt")
+    repo.git("pack-refs", "--all")
+    repo.write({".git/packed-refs.lock": ""})
+    repo.ok("create_branch", branch_name="new")
+    repo.ok("commit", message="Ours")
+    assert repo.git("rev-parse", "main~") == repo.git("rev-parse", "new")
+    assert (repo.path / ".git/packed-refs.lock").exists()

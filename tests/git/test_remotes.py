@@ -47,6 +47,17 @@ def test_a_local_remote(published, tmp_path):
     round_trip(published, published.bare, tmp_path)
 
 
+def test_a_fetch_that_needs_pruning_says_so(published):
+    git(published.bare, "branch", "a/b", "main")
+    published.ok("fetch")
+    git(published.bare, "branch", "-m", "a/b", "a")
+    result = published.call("fetch")
+    assert result.failed and "the user can run `git remote prune origin`" in result.text
+    published.git("remote", "prune", "origin")
+    published.ok("fetch")
+    assert published.git("rev-parse", "origin/a") == git(published.bare, "rev-parse", "a")
+
+
 @pytest.mark.parametrize("options", [["--object-format=sha256"], []], ids=["sha256", "shallow"])
 def test_pushes_where_pygit2_cannot_answer(repo, options):
     other = Repo(repo.path.with_name(repo.path.name + "-2"), repo.session, *options)

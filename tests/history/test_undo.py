@@ -163,6 +163,22 @@ def test_a_pruned_stash_does_not_keep_the_others_from_coming_back(desk):
 
 
 @pytest.mark.parametrize("pruned", [False, True])
+def test_a_pop_stays_if_its_stash_is_pruned(desk, pruned):
+    repo = desk.repo
+    repo.write({"a.txt": "precious"})
+    repo.git("stash")
+    desk.serve()
+    desk.ok("git_stash", action="pop")
+    if pruned:
+        repo.git("gc", "-q", "--prune=now")
+        assert "git has pruned the stash" in desk.undo_all(code=1)
+    else:
+        desk.undo_all()
+        assert repo.git("show", "stash:a.txt") == "precious"
+    assert ((desk.project / "a.txt").read_text() == "precious") == pruned
+
+
+@pytest.mark.parametrize("pruned", [False, True])
 def test_a_deleted_branch_comes_back_with_its_reflog(desk, pruned):
     repo = desk.repo
     repo.git("switch", "-qc", "topic/x")
@@ -178,7 +194,7 @@ def test_a_deleted_branch_comes_back_with_its_reflog(desk, pruned):
     desk.undo()
     if pruned:
         repo.git("fsck")
-        assert repo.git("reflog", "--format=%H %gs", "topic/x") == log.splitlines()[-1]
+        assert repo.git("reflog", "--format=%H %gs", "topic/x") == "\n".join(log.splitlines()[::2])
     else:
         assert precious in log and repo.git("reflog", "--format=%H %gs", "topic/x") == log
         desk.undo()

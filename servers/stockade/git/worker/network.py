@@ -28,6 +28,7 @@ _HINTS = {
 }
 _ADD_KEY = "The user can add their key to the agent with ssh-add, or name one with ssh_key."
 _NO_AGENT = f"Stockade was given no SSH agent. The user can {PASS_AGENT_ON}, or name a key with ssh_key."
+_PRUNE = "A fetch does not prune. If a branch that the remote has deleted is in the way, the user can run `{}`."
 _ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _FETCH = ("fetch", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune")
 
@@ -41,6 +42,7 @@ def _reaching(repo: Repository) -> Iterator[RemoteTarget]:
         yield remote
     except Failure as failure:
         hints = _HINTS | {"Permission denied (": _ADD_KEY if remote.has_agent else _NO_AGENT}
+        hints["some local refs could not be updated"] = _PRUNE.format(f"git remote prune {remote.name}")
         hint = next((f"\n{hint}" for words, hint in hints.items() if words in str(failure)), "")
         raise Failure(f"{failure}{hint}") from None
 

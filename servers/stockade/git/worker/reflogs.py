@@ -1,6 +1,6 @@
 """Keeping the reflog of a ref that is deleted, and putting it back. A repository with a reftable has no such files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stockade.git.worker.repository import Repository
@@ -25,11 +25,25 @@ def _ids(line: str) -> list[str]:
     return [name for name in line.split(" ")[:2] if name.strip("0")]
 
 
+def _without(missing: set[str], lines: list[str]) -> Iterator[str]:
+    """An entry that led to a missing commit goes. One that led away from it follows the last that stays."""
+    previous = ""
+    for line in lines:
+        old, _, rest = line.partition(" ")
+        new = rest.partition(" ")[0]
+        if new in missing:
+            continue
+        if old in missing:
+            old = previous or "0" * len(old)
+        yield f"{old} {rest}"
+        previous = new
+
+
 def restore(repo: Repository, ref: str, commit: str, saved: str) -> None:
-    """For a ref that has just been set to `commit`. Entries that name a pruned commit are left out, for `git fsck`."""
+    """For a ref that has just been set to `commit`. No entry may name a pruned commit, for `git fsck`."""
     lines = [line for line in saved.split("\n") if line]
     missing = repo.missing_objects(name for line in lines for name in _ids(line))
-    lines = [line for line in lines if missing.isdisjoint(_ids(line))]
+    lines = list(_without(missing, lines))
     if not lines:
         return
     log = "".join(f"{line}\n" for line in lines)

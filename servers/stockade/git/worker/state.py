@@ -67,6 +67,11 @@ def deleted(after: Values) -> list[str]:
     return [key for key, value in after.items() if key.startswith(REF) and not value]
 
 
+def deletes_a_ref(after: Values) -> bool:
+    """The last stash takes `refs/stash` with it."""
+    return bool(deleted(after)) or after.get(STASH) == ""
+
+
 def _lines(repo: Repository, *words: str) -> list[str]:
     return os.fsdecode(repo.run(*words)).split("\n")[:-1]
 

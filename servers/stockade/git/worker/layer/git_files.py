@@ -66,16 +66,21 @@ def _is_in_refs(git_dir: str, path: str) -> bool:
     return within(path, join(git_dir, "refs"))
 
 
-def pin_packed_refs(git_dir: str, entries: list[Entry], holder: str, started: int) -> list[Entry]:
+def pin_packed_refs(git_dir: str, entries: list[Entry], holder: str, started: int, *, deletes: bool) -> list[Entry]:
     """Adds an entry that swaps `packed-refs` for a copy, so the landing locks that file and fails if it has changed.
 
     Removing a loose ref, or making one where there is none, is right only with the packed refs that git saw.
+    A change that `deletes` a ref has no entry for it if the loose ref was packed while git ran.
     """
     path = join(git_dir, _PACKED_REFS)
-    comes_or_goes = (entry.path for entry in entries if not (entry.before and entry.after))
-    if not any(_is_in_refs(git_dir, each) for each in comes_or_goes) or any(entry.path == path for entry in entries):
+    refs = [entry for entry in entries if _is_in_refs(git_dir, entry.path)]
+    deletes = deletes or any(not entry.after for entry in refs)
+    adds = any(not entry.before for entry in refs)
+    if not (deletes or adds) or any(entry.path == path for entry in entries):
         return entries
     old = removal(path, started)
+    if not deletes and disk.state_of(f"{path}.lock"):  # it is unchanged, and git too adds a ref without that lock
+        return entries
     before = old[0].before if old else None
     copy = join(holder, _PACKED_REFS)
     if before:

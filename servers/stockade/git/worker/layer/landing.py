@@ -64,7 +64,11 @@ class Lander:
             layout = question.located.layout
             is_index = error.path == join(layout.git_dir, "index")
             repeat = is_index or git_files.may_be_packing(layout.common_dir, error.path)
-            return Reply(str(error), failed=True, data=NEEDS_REPEAT if repeat else b"")
+            said = str(error)
+            if within(error.path, layout.common_dir) and error.path.endswith(".lock") and disk.state_of(error.path):
+                advice = "If no git is running, the user can remove it."
+                said = f"Git's lock {one_line(error.path)} exists, so nothing was done. {advice}"
+            return Reply(said, failed=True, data=NEEDS_REPEAT if repeat else b"")
         except OSError as error:
             raise Failure(f"Git's changes could not be written, so nothing was done: {error.strerror}.") from None
         finally:
@@ -101,7 +105,7 @@ class _Change:
         upper = self._upper(self._common_dir, COPIED_GIT_DIRECTORY)
         removed = [path for path in outcome.removed if within(path, self._common_dir)]
         own = git_files.changes(self._common_dir, upper, removed, self._layer.started)
-        if self._question.dry_run or not (entries or own):
+        if self._question.dry_run or not (entries or own or state.deletes_a_ref(outcome.change.after)):
             return Reply()
         change = replace(outcome.change, reflogs=reflogs.read(self._common_dir, state.deleted(outcome.change.after)))
         with Landing(self._history, self._question.approval) as landing:
@@ -209,7 +213,8 @@ class _Change:
         objects = new_objects.bring(landing, private, join(common_dir, "objects"), grants)
         objects += new_objects.bring(landing, join(upper, "lfs"), join(common_dir, "lfs"), grants)
         holder = landing.bring(upper, common_dir, entries)
-        entries = git_files.pin_packed_refs(common_dir, entries, holder, self._layer.started)
+        deletes = state.deletes_a_ref(self._outcome.change.after)
+        entries = git_files.pin_packed_refs(common_dir, entries, holder, self._layer.started, deletes=deletes)
         return GitFiles(common_dir, holder, entries, git_files.locks(common_dir, entries), record, objects)
 
     def _refresh_index(self, entries: list[Entry]) -> bool:

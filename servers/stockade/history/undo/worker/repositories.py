@@ -73,17 +73,17 @@ class GitPlan:
         self.unreadable: set[str] = set()
         self.left: dict[str, str] = {}
 
-    def take_back(self, changes: list[GitChange], tool: str) -> bool:
+    def take_back(self, changes: list[GitChange], tool: str, *, has_files: bool) -> bool:
         """All that one call did, or nothing. False if its files must stay too."""
         if len(changes) < 2:
-            return all(self._take_back(change, tool) for change in changes)
+            return all(self._take_back(change, tool, has_files) for change in changes)
         for change in changes:
             if change.top not in self._planned:
                 with suppress(Failure, Denied):  # it is named when its turn comes
                     self._read(change.top, change.settings)
         planned = {top: dict(values) for top, values in self._planned.items()}
         earlier = planned, set(self._going), dict(self._returning), dict(self._reflogs)
-        if all(self._take_back(change, tool) for change in reversed(changes)):
+        if all(self._take_back(change, tool, has_files) for change in reversed(changes)):
             return True
         self._planned, self._going, self._returning, self._reflogs = earlier
         return False
@@ -106,7 +106,7 @@ class GitPlan:
         with opened(self._setup, present, self._settings[present]) as repo:
             yield repo
 
-    def _take_back(self, change: GitChange, tool: str) -> bool:
+    def _take_back(self, change: GitChange, tool: str, has_files: bool) -> bool:
         top = change.top
         if top not in self._planned:
             try:
@@ -117,7 +117,8 @@ class GitPlan:
                 return True
         if top not in self._now:
             self._settings[top] = change.settings
-        if why := _has_moved_on(change, self._planned[top]) or self._has_staged_work(change):
+        why = _has_moved_on(change, self._planned[top]) or self._has_staged_work(change)
+        if why := why or self._holds_pruned_stash(change, has_files):
             self.left[f"{tool} in {top}"] = why
             return False
         for key in sorted(change.after):
@@ -129,6 +130,15 @@ class GitPlan:
                     self._follow_work_tree(change, key, earlier)
         self._share(top)
         return True
+
+    def _holds_pruned_stash(self, change: GitChange, has_files: bool) -> str:
+        """After a pop, the files and the index may be all that is left of a stash."""
+        dropped = _stash_commits(change.before) - _stash_commits(change.after)
+        if dropped and (has_files or any(key.startswith(state.INDEX) for key in change.after)):
+            with self._repository_of(change.top) as repo:
+                if repo.missing_objects(dropped):
+                    return "git has pruned the stash, so its edits would be lost"
+        return ""
 
     def _has_staged_work(self, change: GitChange) -> str:
         """In a work tree that the change added. Its files need not show that."""
@@ -301,6 +311,10 @@ def _name(top: str, key: str) -> str:
     if key.startswith(state.INDEX):
         return f"{join(top, key.removeprefix(state.INDEX))} in the index"
     return f"{key.removeprefix(state.FILE)} in {top}"
+
+
+def _stash_commits(values: Values) -> set[str]:
+    return {line.partition(" ")[0] for line in values.get(state.STASH, "").split("\n") if line}
 
 
 def _added_work_trees(change: GitChange) -> list[str]:

@@ -90,7 +90,7 @@ def _take_back(history: History, change: str, files: FilesPlan, git: repositorie
         if files.wants(top) and not files.holds_only(top, stored):
             files.left[top] = "the work tree has been used since"
             return False
-    if not git.take_back(git_changes, tool):
+    if not git.take_back(git_changes, tool, has_files=bool(stored)):
         return False
     files.take_back(stored, by_git=tool.startswith("git_") or tool == "undo")
     recorded = {each.entry.path for each in stored}
