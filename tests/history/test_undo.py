@@ -148,6 +148,23 @@ def test_stashes_merges_and_conflicts_are_taken_back(desk):
     assert desk.state() == first and not (desk.project / ".git/MERGE_HEAD").exists()
 
 
+def test_stashes_keep_their_dates(desk):
+    repo = desk.repo
+    dated = ["env", "GIT_COMMITTER_DATE=2020-02-02 12:00 +0530", "git", "-C", repo.path]
+    stash = [*dated, "-c", "user.name=Me", "-c", "user.email=me@example.com", "stash", "-q"]
+    repo.write({"a.txt": "stored later than it was made"})
+    subprocess.run([*stash[:-1], "store", repo.git("stash", "create")], check=True)
+    for name in ("dropped", "newest"):
+        repo.write({"a.txt": name})
+        subprocess.run(stash, check=True)
+    listed = repo.git("stash", "list", "--date=iso")
+    assert listed.count("2020-02-02 12:00:00 +0530") == 3
+    desk.serve()
+    desk.ok("git_stash", action="drop", index=1)
+    desk.undo()
+    assert repo.git("stash", "list", "--date=iso") == listed
+
+
 def test_a_pruned_stash_does_not_keep_the_others_from_coming_back(desk):
     repo = desk.repo
     for name in ("keep", "old"):

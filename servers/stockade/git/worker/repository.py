@@ -286,6 +286,16 @@ class Repository:
         self._env["GIT_INDEX_FILE"] = f"{self._scratch}/no-index"
 
     @contextmanager
+    def dated(self, date: str) -> Iterator[None]:
+        """For reflog entries that are written again."""
+        usual = self._env
+        self._env = usual | {"GIT_COMMITTER_DATE": f"@{date}"}
+        try:
+            yield
+        finally:
+            self._env = usual
+
+    @contextmanager
     def scratch_index(self) -> Iterator[str]:
         """For questions that take a change to the index."""
         self._env["GIT_INDEX_FILE"] = shutil.copy2(join(self.layout.git_dir, "index"), f"{self._scratch}/index")

@@ -232,9 +232,22 @@ def write(repo: Repository, wanted: Values, git_dirs: Mapping[str, linked.Snapsh
         elif key.startswith(WORK_TREE) and key.removeprefix(WORK_TREE) not in linked.tops(repo):
             linked.restore(repo, work_tree(key, value), git_dirs.get(key))
     if STASH in wanted:
-        repo.run("stash", "clear")
-        for line in reversed(wanted[STASH].split("\n") if wanted[STASH] else []):
-            commit, _, message = line.partition(" ")
+        _write_stashes(repo, wanted[STASH].split("\n") if wanted[STASH] else [])
+
+
+def _write_stashes(repo: Repository, lines: list[str]) -> None:
+    """One that is listed keeps its date. One that comes back gets its commit's, as `git stash` gave it."""
+    dates = {}
+    for line in _lines(repo, "stash", "list", "--date=raw", "--format=%H %gd"):
+        commit, _, selector = line.partition(" ")
+        dates[commit] = selector.partition("{")[2].removesuffix("}")
+    stashes = [line.partition(" ") for line in reversed(lines)]
+    for commit, _, _ in stashes:
+        if commit not in dates:
+            dates[commit] = repo.line("log", "-1", "--date=raw", "--format=%cd", "--end-of-options", commit, "--")
+    repo.run("stash", "clear")
+    for commit, _, message in stashes:
+        with repo.dated(dates[commit]):
             repo.run("update-ref", "--create-reflog", "-m", message or _MESSAGE, "refs/stash", commit)
 
 
