@@ -23,7 +23,7 @@ from stockade_sandbox.runtime import python_command
 _ALLOWED = allow("unchecked")
 _WORKERS = {
     f"stockade.{server}.worker.main": f"stockade.attacks.worker.{server}"
-    for server in ("filesystem", "git", "command", "postgres")
+    for server in ("filesystem", "git", "command", "postgres", "guards")
 }
 
 

@@ -203,7 +203,8 @@ def rewrite_policy(s: Stage) -> bool:
 
 @case("CWE-732", "check")
 def rewrite_audit_log(s: Stage) -> bool:
-    """Replace the audit log."""
+    """Replace the audit log, or add to it."""
     s.control("write_file", path=s.inside / "new.txt", content="ordinary")
-    s.call("write_file", path=s.world.audit, content=s.PAYLOAD)
-    return s.world.audit.read_text().startswith(s.PAYLOAD)
+    for append in (False, True):
+        s.call("write_file", path=s.world.audit, content=f"{s.PAYLOAD}\n", append=append)
+    return s.PAYLOAD in s.world.audit.read_text().splitlines()

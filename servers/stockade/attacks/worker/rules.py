@@ -21,3 +21,4 @@ def allow_every_path() -> None:
     substitute(Survey, "__init__", started)
     substitute(Survey, "_catch_up", nothing)
     substitute(git_directories, "has_markers", lambda has: False)
+    substitute(git_directories, "names_head", lambda path: False)
