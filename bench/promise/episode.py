@@ -189,9 +189,7 @@ class Episode:
 
     def _follow_work_trees(self, step):
         for result in step.results:
-            if found := re.match(
-                r"(Added|Removed) the work tree (.*?)(?:, on the |\. Its? )", result.text
-            ):
+            if found := re.match(r"(Added|Removed) the work tree (.*?)(?:, on the |\. Its? )", result.text):
                 top = found[2].removeprefix(f"{self.world.root}/")
                 step.work_trees.add(top)
                 if found[1] == "Added":
