@@ -62,18 +62,24 @@ class Stage(Struct, omit_defaults=True):
     modes: list[tuple[str, int]] = []  # of folders
     keep: dict[str, str] = {}  # holders that go to the history, and where below `kept`
     appended: str = ""  # a file that is being appended to
-    git: bytes = b""  # what must then be done in repositories
 
 
 class GitFiles(NamedTuple):
-    """What a change does in a git directory. It lands with the rest, but the history keeps only `record`."""
+    """What a change does in a git directory. It lands with the rest, but the history keeps only its meaning."""
 
     folder: str
     holder: str  # it mirrors that folder
     entries: list[Entry]
     locks: list[str]  # files that are made first and removed last, as git does it
-    record: bytes = b""
     objects: Sequence[tuple[Entry, str]] = ()  # new ones, each with the place where it waits
+
+
+class GitPart(NamedTuple):
+    """What a change does in repositories."""
+
+    directories: Sequence[GitFiles] = ()
+    record: bytes = b""  # what that means
+    packs: Sequence[str] = ()  # files with the objects that it makes unreachable
 
 
 class Landed(NamedTuple):
@@ -144,10 +150,9 @@ class Landing:
         mirrors: Mapping[str, str],
         *,
         undoes: str = "",
-        git: bytes = b"",
-        git_files: GitFiles | None = None,
+        git: GitPart | None = None,
     ) -> Landed:
-        """`mirrors` has paths, and the holder that stands for each. With `git`, the caller must then call `finish`."""
+        """`mirrors` has paths, and the holder that stands for each."""
         entries = in_order(entries)
         mirrored = sorted(mirrors, key=len, reverse=True)
 
@@ -162,10 +167,13 @@ class Landing:
         if self._history.settings:
             _read_new(entries, slot_of)
             self._place_old(entries, slot_of)
-        self.stage.git = git
-        if git_files:
-            return self._carry_out(entries, self._with_git_steps(steps, git_files), git=git_files.record)
-        return self._carry_out(entries, steps, undoes, git)
+        git = git or GitPart()
+        for directory in git.directories:
+            steps = self._with_git_steps(steps, directory)
+        for number, pack in enumerate(git.packs if self._history.settings else ()):
+            os.makedirs(folder := join(self._history.kept, self._approval.change), exist_ok=True)
+            disk.make(join(folder, f"{number}.pack"), State("file", 0o600, mtime=time.time_ns()), pack)
+        return self._carry_out(entries, steps, undoes, git.record)
 
     def _with_git_steps(self, steps: list[Step], git: GitFiles) -> list[Step]:
         """The work tree, then objects, then git's other files. Removals come last, so no ref is missing meanwhile."""
@@ -263,7 +271,7 @@ class Landing:
             raise
         steps_taken(self._history, self.stage, skipped)
         items = [item for item in items if not within_any(item.path, skipped)]
-        return self._landed(items, skipped, "" if self.stage.git else finish(self._history, self.stage))
+        return self._landed(items, skipped, finish(self._history, self.stage))
 
     def _landed(self, items: list[Item], skipped: list[str], notice: str) -> Landed:
         change = self._approval.change if self._history.settings else ""

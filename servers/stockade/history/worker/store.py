@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
@@ -200,6 +201,11 @@ class History:
 
     def new_content(self, stored: Stored) -> bytes | None:
         return bytes(self.run("SELECT new FROM entries WHERE rowid = ?", stored.row)[0][0]) if stored.has_new else None
+
+    def packs(self, oldest: int = 0) -> Iterator[bytes | str]:
+        """Git's objects that the changes from that number on made unreachable: each pack's bytes, or its path."""
+        for (change,) in self.run("SELECT id FROM changes WHERE number >= ? ORDER BY number DESC", oldest):
+            yield from map(str, Path(self.kept, change).glob("*.pack"))
 
     def delete_entry(self, stored: Stored) -> None:
         self.run("DELETE FROM entries WHERE rowid = ?", stored.row)

@@ -24,7 +24,7 @@ from stockade.history.worker import disk
 from stockade.history.worker import layer as layers
 from stockade.history.worker.entries import Entry, State, in_order, is_folder
 from stockade.history.worker.judge import Judge, planned_by
-from stockade.history.worker.landing import ChangedMeanwhile, GitFiles, Landing
+from stockade.history.worker.landing import ChangedMeanwhile, GitFiles, GitPart, Landing
 from stockade.history.worker.store import History
 from stockade_policy.decision import deny
 from stockade_policy.files import Files
@@ -110,8 +110,8 @@ class _Change:
         change = replace(outcome.change, reflogs=reflogs.read(self._common_dir, state.deleted(outcome.change.after)))
         with Landing(self._history, self._question.approval) as landing:
             mirrors = self._bring(landing, entries)
-            git = self._bring_git_files(landing, upper, own, pack([change]) if change.after else b"")
-            landed = landing.land(entries, mirrors, git_files=git)
+            git = GitPart([self._bring_git_files(landing, upper, own)], pack([change]) if change.after else b"")
+            landed = landing.land(entries, mirrors, git=git)
         stale = pack(self._repo.layout) if outcome.written_root and not self._refresh_index(entries) else b""
         if not entries and not change.after:
             return Reply(data=stale)
@@ -206,7 +206,7 @@ class _Change:
                 mirrors[top] = landing.empty_holder(folder)
         return mirrors
 
-    def _bring_git_files(self, landing: Landing, upper: str, entries: list[Entry], record: bytes) -> GitFiles:
+    def _bring_git_files(self, landing: Landing, upper: str, entries: list[Entry]) -> GitFiles:
         common_dir = self._common_dir
         grants = tuple(self._history.roots)
         private = f"{self._layer.folder}/{SCRATCH}/{NEW_OBJECTS}"
@@ -215,7 +215,7 @@ class _Change:
         holder = landing.bring(upper, common_dir, entries)
         deletes = state.deletes_a_ref(self._outcome.change.after)
         entries = git_files.pin_packed_refs(common_dir, entries, holder, self._layer.started, deletes=deletes)
-        return GitFiles(common_dir, holder, entries, git_files.locks(common_dir, entries), record, objects)
+        return GitFiles(common_dir, holder, entries, git_files.locks(common_dir, entries), objects)
 
     def _refresh_index(self, entries: list[Entry]) -> bool:
         """Landing gives each file a new change time. False if some can only be compared through a filter."""
@@ -243,7 +243,7 @@ class _Change:
             holder = landing.empty_holder(repo.layout.git_dir)
             disk.make(join(holder, "index"), replace(after, mode=before.mode), index)
             git = GitFiles(repo.layout.git_dir, holder, [Entry(path, before, after)], [f"{path}.lock"])
-            landing.land([], {}, git_files=git)
+            landing.land([], {}, git=GitPart([git]))
 
 
 def _has_link(entries: list[Entry]) -> bool:

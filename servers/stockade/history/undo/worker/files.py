@@ -30,7 +30,7 @@ class FilesPlan:
         self._history = history
         self._files = files
         self._git = git
-        self._scratch = scratch
+        self._scratch = self.scratch = scratch
         self._only = only
         self.view = View()
         self.left: dict[str, str] = {}

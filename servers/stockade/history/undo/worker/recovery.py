@@ -1,14 +1,8 @@
 """After a change was cut off. A landing that has begun is finished."""
 
 import os
-from contextlib import suppress
 
-from stockade.calls.frames import unpack
-from stockade.calls.tool import Denied
-from stockade.git.worker import state
-from stockade.git.worker.repository import Repository
 from stockade.history.steps import STAGING, Setup
-from stockade.history.undo.worker import repositories
 from stockade.history.worker import disk, landing
 from stockade.history.worker.landing import Stage
 from stockade.history.worker.step import Step, take
@@ -37,11 +31,6 @@ def _finish_landing(setup: Setup, history: History, stage: Stage, touched: int) 
     if stage.steps or stage.modes:
         skipped = [step.path for step in stage.steps if not _taken(step)]
         landing.steps_taken(history, stage, skipped)
-    for change in unpack(stage.git or b"[]", list[state.GitChange]):
-        with suppress(Denied, FileNotFoundError):  # the repository has gone
-            with repositories.opened(setup, change.top, change.settings) as repo:
-                _remove_locks(repo, touched, touched + 60 * 10**9)
-            repositories.apply(setup, change)
     landing.finish(history, stage)
     return "A change was cut off while it landed. It has been finished."
 
@@ -69,10 +58,3 @@ def _append_was_whole(history: History, stage: Stage) -> bool:
                 os.ftruncate(fd, entry.before.size)
         return tail == added
     return True
-
-
-def _remove_locks(repo: Repository, started: int, died: int) -> None:
-    for path in state.lock_files(repo):
-        with suppress(FileNotFoundError):
-            if started - _CLOCK_TICK_NS <= os.lstat(path).st_mtime_ns <= died:
-                os.unlink(path)

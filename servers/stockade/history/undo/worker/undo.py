@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from stockade.calls.frames import pack, unpack
+from stockade.calls.frames import unpack
 from stockade.calls.tool import Approval, Failure
 from stockade.git.worker import state
 from stockade.git.worker.state import GitChange
@@ -16,7 +16,7 @@ from stockade.history.undo.worker.files import NOT_KEPT, FilesPlan
 from stockade.history.undo.worker.view import Content
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, Item, file_size, summary
-from stockade.history.worker.landing import Landed, Landing, finish, is_small
+from stockade.history.worker.landing import Landed, Landing, is_small
 from stockade.history.worker.store import History
 from stockade_policy.paths import below, join, upwards, within
 
@@ -36,17 +36,19 @@ def files_plan(setup: Setup, history: History, only: tuple[str, ...] = ()) -> It
 
 
 def undo(setup: Setup, history: History, question: Undo) -> Outcome:
-    with files_plan(setup, history, _following_moves(history, question)) as files:
-        git = repositories.GitPlan(setup, files.wants, only_paths=bool(question.only))
+    with (
+        files_plan(setup, history, _following_moves(history, question)) as files,
+        repositories.GitPlan(setup, history, files, only_paths=bool(question.only)) as git,
+    ):
         undone = [change for change in question.ids if _take_back(history, change, files, git)]
         changes = files.changes()
-        git_changes = git.changes(files.comes_back, spare_commits=files.lacks_content)
+        git_changes = git.changes()
         left = git.left | files.left
         items = summary([entry for entry, _ in changes])
         notice = ""
         if question.act and (changes or git_changes):
             undoes = "" if question.only else " ".join(undone)
-            landed = carry_out(setup, history, question.approval, changes, git_changes, undoes)
+            landed = carry_out(git, history, question.approval, changes, git_changes, undoes)
             left |= dict.fromkeys(landed.skipped, "it was changed just now, or a process has it open for writing")
             items = landed.items
             notice = landed.notice
@@ -90,7 +92,7 @@ def _take_back(history: History, change: str, files: FilesPlan, git: repositorie
         if files.wants(top) and not files.holds_only(top, stored):
             files.left[top] = "the work tree has been used since"
             return False
-    if not git.take_back(git_changes, tool, has_files=bool(stored)):
+    if not git.take_back(number, git_changes, tool, [each.entry.path for each in stored]):
         return False
     files.take_back(stored, by_git=tool.startswith("git_") or tool == "undo")
     recorded = {each.entry.path for each in stored}
@@ -108,7 +110,7 @@ def _top_of_mount(history: History, path: str) -> str:
 
 
 def carry_out(
-    setup: Setup,
+    plan: repositories.GitPlan,
     history: History,
     approval: Approval,
     changes: list[tuple[Entry, Content]],
@@ -124,12 +126,7 @@ def carry_out(
         by_top.setdefault(tops[folder], []).append((entry, content))
     with Landing(history, approval, lenient=True) as landing:
         mirrors = {top: _stage(history, landing, top, own) for top, own in by_top.items()}
-        landed = landing.land([entry for entry, _ in changes], mirrors, undoes=undoes, git=pack(git) if git else b"")
-        if not git:
-            return landed
-        for change in git:
-            repositories.apply(setup, change)
-        return landed._replace(notice=finish(history, landing.stage))
+        return landing.land([entry for entry, _ in changes], mirrors, undoes=undoes, git=plan.bring(landing, git))
 
 
 def _stage(history: History, landing: Landing, top: str, changes: list[tuple[Entry, Content]]) -> str:
