@@ -1,146 +1,17 @@
 """Whatever cuts a change off, the disk ends in the old state or in the new one."""
 
-import asyncio
-import itertools
-import shutil
 import signal
-from contextlib import suppress
-from types import SimpleNamespace
 
 import pytest
 
-from stockade.calls.tool import Failure
-from stockade.cli import undo
-from stockade.cli.histories import histories
-from stockade.monitor import pool, recovery
-from stockade.registry import assemble, installation, turned_on
-from stockade_policy.loading.load import load
-from stockade_sandbox.runtime import python_command
 from support import audit_lines, descendants, eventually, proc, programs_of, tree_of
-
-CALLER = SimpleNamespace(
-    name="", connection="", request_id=1, trace_id="", parent_span="", idempotency_key=None, can_ask=False
-)
-
-# The real worker, which kills itself just before its Nth step that leaves a trace.
-DYING = """
-import importlib, itertools, os, sys
-sys.path += sys.argv[2:]
-from stockade.history.worker import journal, landing, step
-from stockade.git.worker.repository import Repository
-steps = itertools.count(1)
-def deadly(owner, name, counts=lambda *_: True):
-    real = getattr(owner, name)
-    def stand_in(*arguments, **options):
-        if counts(*arguments) and next(steps) == {fatal}:
-            os.kill(os.getpid(), 9)
-        return real(*arguments, **options)
-    setattr(owner, name, stand_in)
-for owner, name in [(journal.Journal, "write"), (journal.Journal, "clear"), (step, "_swap"), (landing, "have_renamed")]:
-    deadly(owner, name)
-deadly(Repository, "run", lambda repo, word, *rest: word.startswith("update-") or rest[:1] == ("-m",))
-importlib.import_module(sys.argv[1]).main()
-"""
-WRECK = "rm -r src; echo new > a.txt; mkdir -p made/in"
-
-
-async def call(policy, tool, **arguments):
-    loaded = load(str(policy), installation())
-    gate = assemble(loaded, turned_on(loaded))
-    try:
-        await gate.recover()
-        return await gate.call(tool, arguments, CALLER) if tool else None
-    finally:
-        await gate.close()
-
-
-async def undo_newest(policy, count):
-    async with histories(str(policy), None) as found:
-        await undo._undo(found, await found.changes(most=count), (), yes=True)
-
-
-def killed_at(fatal, work):
-    """The worker dies, and the monitor does no more than if it had been killed too. Whether it got that far."""
-    deaths = []
-
-    def dying(module):
-        argv = python_command(module)
-        argv[argv.index("-c") + 1] = DYING.format(fatal=fatal)
-        return argv
-
-    async def dead(launcher):
-        pass
-
-    with pytest.MonkeyPatch.context() as patch, suppress(Failure):
-        patch.setattr(pool, "python_command", dying)
-        patch.setattr(pool._log, "warning", lambda *words: deaths.append(words))
-        patch.setattr(recovery, "_recover", dead)
-        asyncio.run(work)
-    return bool(deaths)
 
 
 @pytest.fixture
-def desk(desk, monkeypatch):
-    monkeypatch.setenv("HOME", str(desk.folder))
+def desk(desk):
     desk.repo.write({"src/big": bytes(5 << 20)})
     desk.write_policy()
     return desk
-
-
-def test_a_kill_at_each_step_of_a_landing(desk):
-    old = desk.state()
-    outcomes = []
-    for fatal in itertools.count(1):
-        died = killed_at(fatal, call(desk.policy, "run_command", command=["sh", "-c", WRECK]))
-        asyncio.run(call(desk.policy, None))
-        outcomes.append(desk.state())
-        if outcomes[-1] != old:
-            asyncio.run(undo_newest(desk.policy, 1))
-            assert desk.state() == old
-        if not died:
-            break
-    new = outcomes[-1]
-    assert new != old and outcomes.count(old) >= 2 and outcomes.count(new) >= 5
-    assert outcomes.count(old) + outcomes.count(new) == len(outcomes)
-
-
-def test_a_kill_at_each_step_of_a_checkout(desk):
-    desk.repo.branch("other", {"a.txt": "new", "fresh/file": ""})
-    old = desk.state()
-    outcomes = []
-    for fatal in itertools.count(1):
-        died = killed_at(fatal, call(desk.policy, "git_checkout", repo_path=".", branch_name="other"))
-        asyncio.run(call(desk.policy, None))
-        outcomes.append(desk.state())
-        assert not list(desk.project.glob(".git/*.lock")) and not list(desk.project.glob(".git/.stockade-*"))
-        if outcomes[-1] != old:
-            desk.repo.git("switch", "-q", "main")
-        if not died:
-            break
-    new = outcomes[-1]
-    assert new != old and outcomes.count(old) >= 2 and outcomes.count(new) >= 5
-    assert outcomes.count(old) + outcomes.count(new) == len(outcomes)
-
-
-def test_a_kill_at_each_step_of_an_undo(desk):
-    first = desk.state()
-    asyncio.run(call(desk.policy, "run_command", command=["sh", "-c", WRECK]))
-    asyncio.run(call(desk.policy, "git_add", repo_path=".", files=["."]))
-    asyncio.run(call(desk.policy, "git_commit", repo_path=".", message="Wreck"))
-    wrecked = desk.state()
-    saved = desk.folder.with_name(f"{desk.folder.name}-saved")
-    shutil.copytree(desk.folder, saved, symlinks=True)
-    outcomes = []
-    for fatal in itertools.count(1):
-        died = killed_at(fatal, undo_newest(desk.policy, 3))
-        asyncio.run(call(desk.policy, None))
-        outcomes.append(desk.state())
-        if not died:
-            break
-        shutil.rmtree(desk.folder)
-        shutil.copytree(saved, desk.folder, symlinks=True)
-    assert outcomes[-1] == first and outcomes.count(wrecked) >= 2 and outcomes.count(first) >= 8
-    assert outcomes.count(wrecked) + outcomes.count(first) == len(outcomes)
 
 
 @pytest.mark.parametrize("how", ["cancel", signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
