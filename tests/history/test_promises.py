@@ -1,0 +1,38 @@
+"""Short runs of the three property tests. bench/history_run.py is the long one."""
+
+import re
+import subprocess
+import sys
+
+from support import CHECKOUT
+
+
+def run(promise, seed):
+    """Two episodes. Gives a function that says how often something happened in them."""
+    options = ["--promise", promise, "--seed", str(seed), "--steps", "200", "--jobs", "1"]
+    done = subprocess.run([sys.executable, CHECKOUT / "bench/history_run.py", *options], capture_output=True, text=True)
+    output = done.stdout + done.stderr
+    assert done.returncode == 0, output
+    assert re.search(r" 0 failed episodes, as user [1-9]", output), output
+
+    def count(subject, outcome):
+        return sum(map(int, re.findall(rf"^{subject}: (?:.*, )?{outcome} (\d+)", output, re.MULTILINE)))
+
+    return count
+
+
+def test_an_undo_restores_everything_or_names_the_rest():
+    count = run("exact", seed=0)
+    assert count("undo", "exit 0") and count("undo", "exit 1")
+    assert count("exact", "values that came back") > 20
+
+
+def test_nothing_of_the_persons_is_dropped_without_their_yes():
+    count = run("kept", seed=0)
+    assert count("question", "no") and count("kept", "content had back")
+
+
+def test_an_ordinary_write_works_whatever_came_before():
+    count = run("never-stuck", seed=0)
+    assert count("never stuck", "writes that were listed and undone") >= 3
+    assert count("mishap.kill_in_a_call", "happened") and count("mishap.full_disk", "happened")
