@@ -36,6 +36,8 @@ class Intent(NamedTuple):
     concerns: Collection[str] = ()  # paths to judge even if git does not write them
     incoming: Incoming | None = None
     other_tree: OtherTree | None = None
+    loses_reflog: str = ""  # the ref whose reflog goes, wholly or in part
+    applied_stash: str = ""
 
 
 def with_twin(files: Files, top: str, new_top: str) -> Files:

@@ -6,8 +6,8 @@ import shutil
 import stat
 import tempfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from stockade.git.worker.repository import Repository, nul_list
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade_policy.files import Files
 from stockade_policy.paths import join
+
+COMMON_DIR = "../..\n"  # what `commondir` says. An absolute path would lead out of a copy.
 
 _BEING_REBASED = ("rebase-merge/head-name", "rebase-apply/head-name")
 
@@ -57,7 +59,7 @@ def work_trees(repo: Repository) -> list[WorkTree]:
     found = []
     for name, top in {"": repo.real(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}.items():
         own = f"--git-dir={git_dir(repo, name)}"
-        branch = repo.line(own, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
+        branch = repo.name(own, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
         commit = repo.line(own, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
         found.append(WorkTree(name, top, branch, commit))
     return found
@@ -96,7 +98,7 @@ def register(repo: Repository, work_tree: WorkTree) -> None:
     """`git worktree add` would write down the scratch folder that it takes for the repository."""
     folder = Path(git_dir(repo, work_tree.name))
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "commondir").write_text("../..\n")
+    (folder / "commondir").write_text(COMMON_DIR)
     (folder / "gitdir").write_bytes(os.fsencode(f"{work_tree.top}/.git\n"))
     (folder / "HEAD").write_text("ref: refs/heads/.invalid\n")
     if os.path.isdir(join(repo.layout.common_dir, "reftable")):
@@ -124,14 +126,35 @@ def snapshot(repo: Repository, name: str) -> Snapshot:
             if stat.S_ISLNK(mode):
                 content = os.readlink(path)
             elif stat.S_ISREG(mode):
-                content = base64.b64encode(zlib.compress(path.read_bytes(), 1)).decode()
+                content = _encoded(path.read_bytes())
             found[str(path.relative_to(folder))] = Saved(mode, content)
     return found
 
 
+def _encoded(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 1)).decode()
+
+
+def _decoded(content: str) -> bytes:
+    return zlib.decompress(base64.b64decode(content))
+
+
+def relocated(saved: Snapshot, new_name: Callable[[str], str]) -> Snapshot:
+    """With the absolute paths in its pointers and links passed through `new_name`."""
+    found = dict(saved)
+    for name, (mode, content) in saved.items():
+        if stat.S_ISLNK(mode) and os.path.isabs(content):
+            found[name] = Saved(mode, new_name(content))
+        elif stat.S_ISREG(mode) and name in ("gitdir", "commondir"):
+            path = pointer_in(_decoded(content))
+            if os.path.isabs(path):
+                found[name] = Saved(mode, _encoded(os.fsencode(f"{new_name(path)}\n")))
+    return found
+
+
 def _unpack(saved: Snapshot, folder: str) -> None:
-    """`gitdir` comes last, since a work tree counts as listed once that is there."""
-    for name in sorted(saved, key=lambda name: (name == "gitdir", name)):
+    """All but `commondir`."""
+    for name in sorted(saved.keys() - {"commondir"}):
         mode, content = saved[name]
         path = Path(folder, name)
         if stat.S_ISLNK(mode):
@@ -140,7 +163,7 @@ def _unpack(saved: Snapshot, folder: str) -> None:
             path.mkdir()
             path.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
         elif stat.S_ISREG(mode):
-            path.write_bytes(zlib.decompress(base64.b64decode(content)))
+            path.write_bytes(_decoded(content))
             path.chmod(stat.S_IMODE(mode))
 
 
@@ -148,7 +171,7 @@ def _unpack(saved: Snapshot, folder: str) -> None:
 def previewed(repo: Repository, top: str, saved: Snapshot) -> Iterator[Repository]:
     """A work tree as `restore` would make it, for reading."""
     with tempfile.TemporaryDirectory(prefix="stockade-git-") as folder:
-        _unpack({name: each for name, each in saved.items() if name != "commondir"}, folder)
+        _unpack(saved, folder)
         Path(folder, "commondir").write_bytes(os.fsencode(f"{repo.layout.common_dir}\n"))
         layout = Layout(top, folder, repo.layout.common_dir, repo.layout.alternates)
         with Repository(repo.setup, repo.job, layout, top, repo.config, repo.files) as inner:
@@ -156,17 +179,15 @@ def previewed(repo: Repository, top: str, saved: Snapshot) -> Iterator[Repositor
 
 
 def restore(repo: Repository, work_tree: WorkTree, saved: Snapshot | None) -> None:
-    """Its files are back already. Without a snapshot, it gets a new git directory."""
-    unregister(repo, work_tree.name)  # what is left of an attempt that was cut off
+    """Without a snapshot, it gets a new git directory."""
     if saved:
-        os.makedirs(git_dir(repo, work_tree.name))
-        _unpack(saved, git_dir(repo, work_tree.name))
-    else:
-        register(repo, work_tree)
+        os.makedirs(folder := git_dir(repo, work_tree.name))
+        _unpack(saved, folder)
+        Path(folder, "commondir").write_text(COMMON_DIR)
+        return
+    register(repo, work_tree)
     with opened(repo, work_tree.name, work_tree.top) as inner:
-        if not saved:
-            overlook(inner, [path for path in inner.names("ls-files", "-z", "--deleted") if inner.hidden(path)])
-        refresh_index(inner)
+        overlook(inner, [path for path in inner.names("ls-files", "-z", "--deleted") if inner.hidden(path)])
 
 
 def refresh_index(repo: Repository) -> None:
@@ -174,6 +195,4 @@ def refresh_index(repo: Repository) -> None:
 
 
 def unregister(repo: Repository, name: str) -> None:
-    with suppress(FileNotFoundError):  # first, so that one that is half removed is not listed
-        os.unlink(join(git_dir(repo, name), "gitdir"))
     shutil.rmtree(git_dir(repo, name), ignore_errors=True)

@@ -1,54 +1,105 @@
-"""Keeping the reflog of a ref that is deleted, and putting it back. A repository with a reftable has no such files."""
+"""Reading a reflog, and writing one anew. Its text is that of git's own file, also in a repository with a reftable."""
 
-from collections.abc import Iterable, Iterator
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from stockade.git.worker import progress
 from stockade.git.worker.repository import Repository
-from stockade.history.worker import disk
-from stockade_policy.paths import join
+
+STASH = "refs/stash"
 
 _ANY_BYTES = "latin-1"  # a message need not be UTF-8
+_LINE = re.compile(r"([0-9a-f]{40,64}) ([0-9a-f]{40,64}) ([^<]*?) ?<([^>]*)> (\d+ [-+]\d{4})\t?(.*)")
+_FIELDS = "--format=%H%x00%gn%x00%ge%x00%gD%x00%gs"
 
 
-def read(common_dir: str, refs: Iterable[str]) -> dict[str, str]:
-    """Of those that have one."""
-    found = {}
-    for ref in refs:
-        path = join(common_dir, f"logs/{ref}")
-        if (state := disk.state_of(path)) and state.kind == "file" and (data := disk.read(path, state.size)):
-            found[ref] = data.decode(_ANY_BYTES)
-    return found
+class Entry(NamedTuple):
+    old: str
+    new: str
+    name: str
+    email: str
+    date: str  # in seconds, and then the time zone
+    message: str
 
 
-def _ids(line: str) -> list[str]:
-    """What the ref was before and after, unless that is nothing."""
-    return [name for name in line.split(" ")[:2] if name.strip("0")]
+def parse(log: str) -> list[Entry]:
+    """The oldest first. Like git, it passes over a damaged line."""
+    lines = os.fsdecode(log.encode(_ANY_BYTES)).split("\n")
+    return [Entry(*found.groups()) for line in lines if (found := _LINE.fullmatch(line))]
 
 
-def _without(missing: set[str], lines: list[str]) -> Iterator[str]:
-    """An entry that led to a missing commit goes. One that led away from it follows the last that stays."""
+def _as_bytes(entries: Iterable[Entry]) -> bytes:
+    lines = (f"{each.old} {each.new} {each.name} <{each.email}> {each.date}\t{each.message}\n" for each in entries)
+    return os.fsencode("".join(lines))
+
+
+def _path(repo: Repository, ref: str) -> Path:
+    return Path(repo.layout.git_dir if ref == "HEAD" else repo.layout.common_dir, "logs", ref)
+
+
+def read(repo: Repository, ref: str) -> str:
+    """Nothing if the ref has none."""
+    if not progress.has(repo, "reftable"):
+        path = _path(repo, ref)
+        return path.read_bytes().decode(_ANY_BYTES) if path.is_file() else ""
+    said = repo.run("log", "--walk-reflogs", "-z", "--date=raw", _FIELDS, "--end-of-options", ref, "--", codes=(0, 128))
+    fields = iter(os.fsdecode(said).split("\0"))
+    entries = [
+        Entry("", commit, name, email, selector.rpartition("{")[2].removesuffix("}"), message)
+        for commit, name, email, selector, message in zip(fields, fields, fields, fields, fields, strict=False)
+    ]
+    return _as_bytes(chained(entries[::-1])).decode(_ANY_BYTES)
+
+
+def ids(log: str) -> set[str]:
+    return {name for entry in parse(log) for name in (entry.old, entry.new) if name.strip("0")}
+
+
+def chained(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Each starts where the one before it ended."""
     previous = ""
-    for line in lines:
-        old, _, rest = line.partition(" ")
-        new = rest.partition(" ")[0]
-        if new in missing:
+    for entry in entries:
+        yield entry._replace(old=previous or "0" * len(entry.new))
+        previous = entry.new
+
+
+def without(missing: Collection[str], log: str) -> list[Entry]:
+    """An entry that led to a missing commit goes. One that led away from it follows the last that stays."""
+    kept: list[Entry] = []
+    for entry in parse(log):
+        if entry.new in missing or not entry.new.strip("0"):
             continue
-        if old in missing:
-            old = previous or "0" * len(old)
-        yield f"{old} {rest}"
-        previous = new
+        if entry.old in missing:
+            entry = entry._replace(old=kept[-1].new if kept else "0" * len(entry.old))
+        kept.append(entry)
+    return kept
 
 
-def restore(repo: Repository, ref: str, commit: str, saved: str) -> None:
-    """For a ref that has just been set to `commit`. No entry may name a pruned commit, for `git fsck`."""
-    lines = [line for line in saved.split("\n") if line]
-    missing = repo.missing_objects(name for line in lines for name in _ids(line))
-    lines = list(_without(missing, lines))
-    if not lines:
+def write(repo: Repository, ref: str, entries: Sequence[Entry]) -> None:
+    """In place of the reflog that the ref has. The ref is set to where the last entry leads."""
+    if progress.has(repo, "reftable"):
+        _replay(repo, ref, entries)
         return
-    log = "".join(f"{line}\n" for line in lines)
-    if _ids(lines[-1])[-1:] != [commit]:
-        log += read(repo.layout.common_dir, [ref]).get(ref, "")
-    path = Path(repo.layout.common_dir, "logs", ref)
+    repo.run("update-ref", "--no-deref", "--create-reflog", ref, entries[-1].new)
+    path = _path(repo, ref)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(log.encode(_ANY_BYTES))
+    path.write_bytes(_as_bytes(entries))
+
+
+def _replay(repo: Repository, ref: str, entries: Sequence[Entry]) -> None:
+    """Git writes no entry for a ref that does not move. So two equal stashes get a spacer, which then goes."""
+    update = ("update-ref", "--no-deref", "--create-reflog")
+    repo.run("update-ref", "--no-deref", "-d", ref)
+    previous = ""
+    for entry in entries:
+        is_repeated = ref == STASH and entry.new == previous
+        if is_repeated:
+            repo.run(*update, ref, f"{entry.new}^")
+        with repo.as_committer(entry.name, entry.email, entry.date):
+            repo.run(*update, *(("-m", entry.message) if entry.message else ()), ref, entry.new)
+        if is_repeated:
+            repo.run("reflog", "delete", "--rewrite", f"{ref}@{{1}}")
+        previous = entry.new

@@ -6,6 +6,7 @@ from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import linked, published
+from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.staging import branch_ref
 from stockade.git.worker.status import bounded
@@ -38,6 +39,7 @@ def git_delete_branch(repo: Repository, arguments: a.OneBranch) -> Effect:
         why = "is checked out, or a rebase or bisection needs it, here or in another work tree"
         raise Failure(f"'{one_line(name)}' {why}. Use git_checkout first.")
     commit = repo.commit(ref)
+    repo.intent = Intent(loses_reflog=ref)
 
     def effect() -> Reply:
         repo.run("update-ref", "--no-deref", "-d", ref)
@@ -95,6 +97,7 @@ def _delete_tag(repo: Repository, name: str) -> Effect:
     if not repo.has_ref(ref):
         raise Failure(f"There is no tag '{one_line(name)}'. The action `list` shows what there is.")
     commit = repo.find_commit(ref)
+    repo.intent = Intent(loses_reflog=ref)
 
     def effect() -> Reply:
         repo.run("update-ref", "--no-deref", "-d", ref)

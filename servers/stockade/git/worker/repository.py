@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Self
@@ -88,6 +88,17 @@ def listed(paths: Iterable[str]) -> str:
 
 def text(data: bytes) -> str:
     return data.decode(errors="replace")
+
+
+@contextmanager
+def _as_file(content: bytes | Path) -> Iterator[IO[bytes]]:
+    if isinstance(content, Path):
+        with content.open("rb") as stored:
+            yield stored
+    else:
+        with open(os.memfd_create("in"), "w+b", 0) as file:
+            os.pwrite(file.fileno(), content, 0)
+            yield file
 
 
 def no_commit(revision: str) -> Failure:
@@ -241,7 +252,7 @@ class Repository:
             os.symlink(git_dir, folder / name)
 
     @contextmanager
-    def stream(self, *words: str, stdin: bytes = b"", codes: tuple[int, ...] = (0,)) -> Iterator[IO[bytes]]:
+    def stream(self, *words: str, stdin: bytes | Path = b"", codes: tuple[int, ...] = (0,)) -> Iterator[IO[bytes]]:
         """Git's output as it comes. If the reader stops early, git is stopped too."""
         if any("\0" in word for word in words):
             raise Failure("An argument cannot hold a NUL character.")
@@ -250,8 +261,7 @@ class Repository:
             env[f"GIT_CONFIG_KEY_{number}"] = key
             env[f"GIT_CONFIG_VALUE_{number}"] = value
         folder = self.work_tree if os.path.isdir(self.work_tree) else "/"  # a network call does not see it
-        with open(os.memfd_create("in"), "w+b", 0) as source, open(os.memfd_create("errors"), "w+b", 0) as errors:
-            os.pwrite(source.fileno(), stdin, 0)
+        with _as_file(stdin) as source, open(os.memfd_create("errors"), "w+b", 0) as errors:
             argv = [self.setup.guards.git, "--no-pager", *words]
             process = subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=env, cwd=folder)
             assert process.stdout
@@ -285,11 +295,24 @@ class Repository:
         """For work on commits alone, where git would read the index only to lose time."""
         self._env["GIT_INDEX_FILE"] = f"{self._scratch}/no-index"
 
-    @contextmanager
-    def dated(self, date: str) -> Iterator[None]:
+    def end_history_at(self, commits: Iterable[str]) -> None:
+        """From now on, in place of the commits at which a shallow clone ends."""
+        path = Path(self._scratch, "other-shallow")
+        path.write_text("".join(f"{commit}\n" for commit in commits))
+        self._env["GIT_SHALLOW_FILE"] = str(path)
+
+    def only_real_objects(self) -> AbstractContextManager[None]:
+        """Without those in the layer's store."""
+        return self._with_env(GIT_OBJECT_DIRECTORY=join(self.real(self.layout.common_dir), "objects"))
+
+    def as_committer(self, name: str, email: str, date: str) -> AbstractContextManager[None]:
         """For reflog entries that are written again."""
+        return self._with_env(GIT_COMMITTER_NAME=name, GIT_COMMITTER_EMAIL=email, GIT_COMMITTER_DATE=f"@{date}")
+
+    @contextmanager
+    def _with_env(self, **variables: str) -> Iterator[None]:
         usual = self._env
-        self._env = usual | {"GIT_COMMITTER_DATE": f"@{date}"}
+        self._env = usual | variables
         try:
             yield
         finally:
@@ -304,12 +327,16 @@ class Repository:
         finally:
             del self._env["GIT_INDEX_FILE"]
 
-    def run(self, *words: str, stdin: bytes = b"", codes: tuple[int, ...] = (0,)) -> bytes:
+    def run(self, *words: str, stdin: bytes | Path = b"", codes: tuple[int, ...] = (0,)) -> bytes:
         with self.stream(*words, stdin=stdin, codes=codes) as out:
             return out.read()
 
     def line(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
         return text(self.run(*words, codes=codes)).strip()
+
+    def name(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
+        """One name, in whatever bytes it has."""
+        return os.fsdecode(self.run(*words, codes=codes)).removesuffix("\n")
 
     def names(self, *words: str, stdin: bytes = b"") -> list[str]:
         return os.fsdecode(self.run(*words, stdin=stdin)).split("\0")[:-1]
@@ -363,7 +390,7 @@ class Repository:
     def missing_objects(self, ids: Iterable[str]) -> set[str]:
         asked = os.fsencode("".join(f"{name}\n" for name in ids))
         answers = os.fsdecode(self.run("cat-file", "--batch-check", stdin=asked)).splitlines()
-        return {answer.split()[0] for answer in answers if answer.endswith(" missing")}
+        return {answer.split()[0] for answer in answers if answer.endswith((" missing", " ambiguous"))}
 
     def has_ref(self, ref: str) -> bool:
         self.run("show-ref", "--verify", "-q", "--", ref, codes=(0, 1))

@@ -2,7 +2,7 @@
 
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import conflicts, disk, guard
+from stockade.git.worker import conflicts, disk, guard, reflogs
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.status import bounded, entries
@@ -43,7 +43,7 @@ def _drop(repo: Repository, name: str, stash: str) -> Effect:
     paths = set(repo.names("ls-tree", "-r", "-z", "--name-only", untracked) if untracked else ())
     for version in (stash, f"{stash}^2"):
         paths.update(guard.differences(repo, f"{stash}^1", version, "--"))
-    repo.intent = Intent(f"dropping {name}", [stash], concerns=paths)
+    repo.intent = Intent(f"dropping {name}", [stash], concerns=paths, loses_reflog=reflogs.STASH)
 
     def effect() -> Reply:
         repo.run("stash", "drop", "-q", name)
@@ -53,7 +53,9 @@ def _drop(repo: Repository, name: str, stash: str) -> Effect:
 
 
 def _unstash(repo: Repository, name: str, stash: str, *, drop: bool) -> Effect:
-    repo.intent = Intent(f"applying {name}", [stash], guard.hidden_among_changes(repo, [stash]))
+    hidden = guard.hidden_among_changes(repo, [stash])
+    loses_reflog = reflogs.STASH if drop else ""
+    repo.intent = Intent(f"applying {name}", [stash], hidden, loses_reflog=loses_reflog, applied_stash=stash)
 
     def effect() -> Reply:
         repo.run("stash", "apply", "-q", stash, codes=(0, 1))

@@ -1,6 +1,7 @@
 """A copy as git's layer, where no overlay can be made. Each path lies in it under its whole absolute name."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,11 +11,18 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from stockade.git.job import Layout
+from stockade.git.worker import linked
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE
 from stockade.history.worker import disk
-from stockade_policy.paths import join
+from stockade_policy.paths import below, join
 
 _NOT_COPIED = ("hooks", "modules", "objects", "lfs")
+# The parts of a git directory that hold what `state` reads. Remote-tracking branches are not among them.
+_STATE = re.compile(
+    r"[A-Z_]+|index|sharedindex\.\w+|packed-refs|shallow|logs|logs/HEAD|(logs/)?refs(/(?!remotes$).+)?"
+    r"|(info|reftable|rebase-merge|sequencer|worktrees)(/.+)?"
+)
+_COMMON_DIR = re.compile(r"worktrees/[^/]+/commondir")
 _LFS_OBJECTS = "lfs/objects/*/*/" + "?" * 64  # a download that is under way has a longer name
 _READ_BY_GIT = (".gitattributes", ".gitignore")  # tracked or not
 
@@ -42,8 +50,9 @@ def target_in_copy(prefix: str, target: bytes) -> bytes:
 
 
 class Copy:
-    def __init__(self, scratch: str, layout: Layout) -> None:
-        """Copies the git directory."""
+    def __init__(self, scratch: str, layout: Layout, *, only_state: bool = False) -> None:
+        """Copies the git directory, or only what it takes to set refs, the index and the like."""
+        self._only_state = only_state
         self._scratch = scratch
         self._real = layout
         self.prefix = join(scratch, "copy")
@@ -53,8 +62,12 @@ class Copy:
         names = set(disk.names_in(layout.common_dir)).difference(_NOT_COPIED)
         self._git_directory = self._copy_folder(layout.common_dir, dict.fromkeys(names))
         os.symlink(join(layout.common_dir, "objects"), join(self.layout.common_dir, "objects"))
+        if not only_state:
+            self._link_lfs_objects()
+
+    def _link_lfs_objects(self) -> None:
         # A link for each, since git-lfs deletes an object when a pointer gives it another size.
-        for path in map(str, Path(layout.common_dir).glob(_LFS_OBJECTS)):
+        for path in map(str, Path(self._real.common_dir).glob(_LFS_OBJECTS)):
             os.makedirs(os.path.dirname(self.prefix + path), exist_ok=True)
             os.symlink(path, self.prefix + path)
 
@@ -69,6 +82,9 @@ class Copy:
         copied: Copied = {}
         for name in {*names, *(() if whole else _READ_BY_GIT)}:
             path = join(folder, name)
+            in_git_directory = below(path, self._real.common_dir) if whole else ""
+            if self._only_state and not _STATE.fullmatch(in_git_directory):
+                continue
             place = self.prefix + path
             state = disk.state_of(path)
             if not state or state.kind == "other":
@@ -79,8 +95,8 @@ class Copy:
                 inner = dict.fromkeys(disk.names_in(path)) if whole else names.get(name) or {}
                 copied[name] = self._copy_folder(path, inner, whole=whole)
                 continue
-            if path == join(self._real.git_dir, "commondir"):  # an absolute one would lead out of the copy
-                Path(place).write_text("../..\n")
+            if _COMMON_DIR.fullmatch(in_git_directory):
+                Path(place).write_text(linked.COMMON_DIR)
             elif whole and state.kind == "link":
                 os.symlink(target_in_copy(self.prefix, state.target), place)
             else:

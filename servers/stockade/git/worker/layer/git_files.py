@@ -13,7 +13,7 @@ from stockade_policy.paths import below, join, within
 # What is new in `objects` and `lfs` lands through `new_objects`.
 NEVER_LANDS = re.compile(r"objects|lfs|(worktrees/[^/]+/)?(hooks|config|config\.worktree|modules)|.*\.lock")
 _SHARED_INDEX = re.compile(r"(worktrees/[^/]+/)?sharedindex\.[0-9a-f]+")
-_LOCKED_BY_GIT = re.compile(r"(worktrees/[^/]+/)?(index|HEAD|packed-refs|refs/.+|reftable/tables\.list)")
+_LOCKED_BY_GIT = re.compile(r"(worktrees/[^/]+/)?(index|HEAD|packed-refs|shallow|refs/.+|reftable/tables\.list)")
 _PACKED_REFS = "packed-refs"
 
 
@@ -28,7 +28,9 @@ def removal(path: str, started: int) -> list[Entry]:
     return [Entry(inner, each, None) for inner, each in found]
 
 
-def changes(git_dir: str, upper: str, removed: Iterable[str], started: int) -> list[Entry]:
+def changes(
+    git_dir: str, upper: str, removed: Iterable[str], started: int, never_lands: re.Pattern[str] = NEVER_LANDS
+) -> list[Entry]:
     def removal_by_git(path: str) -> list[Entry]:
         found = removal(path, started)
         if not found and _is_in_refs(git_dir, path):  # it may live on in `packed-refs`
@@ -40,7 +42,7 @@ def changes(git_dir: str, upper: str, removed: Iterable[str], started: int) -> l
         opaque = opaque or OPAQUE in os.listxattr(place)
         for name in {*names, *(disk.names_in(folder) if opaque else ())}:
             path = join(folder, name)
-            if NEVER_LANDS.fullmatch(below(path, git_dir)):
+            if never_lands.fullmatch(below(path, git_dir)):
                 continue
             own = join(place, name)
             new = disk.state_of(own)

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
-from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.calls.tool import Denied, Failure, Reply
 from stockade.git.job import NEEDS_REPEAT, NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
-from stockade.git.worker import conflicts, guard, linked, reflogs, state
+from stockade.git.worker import conflicts, guard, state
 from stockade.git.worker.intent import with_twin
-from stockade.git.worker.layer import git_files, new_objects
-from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, Outcome
+from stockade.git.worker.layer import git_files, new_objects, refreshing
+from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, UNREACHABLE, Outcome
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import with_facts
 from stockade.guards.worker import links
@@ -107,10 +107,13 @@ class _Change:
         own = git_files.changes(self._common_dir, upper, removed, self._layer.started)
         if self._question.dry_run or not (entries or own or state.deletes_a_ref(outcome.change.after)):
             return Reply()
-        change = replace(outcome.change, reflogs=reflogs.read(self._common_dir, state.deleted(outcome.change.after)))
+        change = outcome.change
+        unreachable = join(self._layer.folder, f"{SCRATCH}/{UNREACHABLE}")
+        packs = [unreachable] if disk.state_of(unreachable) else []
         with Landing(self._history, self._question.approval) as landing:
             mirrors = self._bring(landing, entries)
-            git = GitPart([self._bring_git_files(landing, upper, own)], pack([change]) if change.after else b"")
+            record = pack([change]) if change.after else b""
+            git = GitPart([self._bring_git_files(landing, upper, own)], record, packs)
             landed = landing.land(entries, mirrors, git=git)
         stale = pack(self._repo.layout) if outcome.written_root and not self._refresh_index(entries) else b""
         if not entries and not change.after:
@@ -221,29 +224,13 @@ class _Change:
         """Landing gives each file a new change time. False if some can only be compared through a filter."""
         repo = self._repo
         with suppress(Failure, OSError), repo:  # the change has landed, and the next `git status` does the same
-            self._land_refreshed_index()
+            refreshing.land_refreshed_index(repo, self._history)
             if repo.config.filters:
                 paths = [below(entry.path, repo.top) for entry in entries if _is_file(entry.after)]
                 if self._is_copy:  # the index has the times of the copy
                     paths += self._outcome.tracked
                 return set(guard.filters_of(repo, paths).values()).isdisjoint(repo.config.filters)
         return True
-
-    def _land_refreshed_index(self) -> None:
-        """Git does not refresh it in place, where a kill would leave its lock."""
-        repo = self._repo
-        path = join(repo.layout.git_dir, "index")
-        before = disk.state_of(path)
-        with repo.scratch_index() as index:
-            copied = disk.state_of(index)
-            linked.refresh_index(repo)
-        if (after := disk.state_of(index)) == copied or not before or not after:
-            return
-        with Landing(self._history, Approval()) as landing:
-            holder = landing.empty_holder(repo.layout.git_dir)
-            disk.make(join(holder, "index"), replace(after, mode=before.mode), index)
-            git = GitFiles(repo.layout.git_dir, holder, [Entry(path, before, after)], [f"{path}.lock"])
-            landing.land([], {}, git=GitPart([git]))
 
 
 def _has_link(entries: list[Entry]) -> bool:

@@ -5,6 +5,7 @@ from msgspec import Struct
 from stockade.git.worker.state import GitChange
 
 OUTCOME = "outcome.json"  # it is written last, and only if there is something to judge
+UNREACHABLE = "unreachable.pack"  # only if the change leaves objects to `git gc`
 
 # Where a copy's changed files lie, in the form of an overlay's upper folder.
 COPIED_GIT_DIRECTORY = "git"

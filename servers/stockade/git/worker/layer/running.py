@@ -9,13 +9,13 @@ from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
 from stockade.git.job import Job, Located, Setup
-from stockade.git.worker import conflicts, disk, guard, linked, state, submodules
+from stockade.git.worker import conflicts, disk, guard, linked, reflogs, state, submodules, unreachable
 from stockade.git.worker.layer.copy import Copy
-from stockade.git.worker.layer.outcome import OUTCOME, Outcome
+from stockade.git.worker.layer.outcome import OUTCOME, UNREACHABLE, Outcome
 from stockade.git.worker.layer.review import Review
 from stockade.git.worker.repository import Repository
 from stockade_policy.files import Files
-from stockade_policy.paths import upwards
+from stockade_policy.paths import join, upwards
 
 
 class LayeredRepository(Repository):
@@ -47,6 +47,9 @@ class LayeredRepository(Repository):
         git_dirs = {}
         if other and other.removes:
             git_dirs[state.WORK_TREE + other.name] = linked.snapshot(self, other.name)
+        logs = {}
+        if ref := self.intent.loses_reflog:
+            logs[state.STASH if ref == reflogs.STASH else ref] = reflogs.read(self, ref)
         if self._copy and writes:
             self.use_work_tree(self._copy.add_work_tree(marks))
             linked.refresh_index(self)
@@ -54,16 +57,22 @@ class LayeredRepository(Repository):
         reply = effect()
 
         after = state.without_others_work_trees(state.read(self), before, [other.top] if other else [])
-        head = after[state.HEAD]
         settings = tuple((key, value) for key, value in self.config.settings if not key.startswith("filter."))
-        differing = state.differing(before, after)
         verdict = review.finish(after)
+        change = replace(
+            state.change_between(self.top, settings, before, after),
+            git_dirs=git_dirs,
+            reflogs=logs,
+            applied_stash=self.intent.applied_stash,
+        )
+        if self.setup.history.settings and not self.job.dry_run:
+            change = unreachable.keep(self, change, before, after, join(self._layer.scratch, UNREACHABLE))
         root = self.top if writes else None
         if other and not other.removes:
             root = next(filter(os.path.isdir, upwards(other.top)))
         removed = self._copy.keep_only_changes(root) if self._copy else []
         outcome = Outcome(
-            change=state.GitChange(self.top, settings, *differing, head, after.get(head, ""), git_dirs),
+            change=change,
             doing=self.intent.doing,
             question_ids=verdict.question_ids,
             top=other.top if other else self.top,

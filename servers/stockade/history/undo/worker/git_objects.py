@@ -1,0 +1,94 @@
+"""A repository's objects, together with those that the history has kept for it."""
+
+import os
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from stockade.calls.tool import Failure
+from stockade.git.job import NEW_OBJECTS
+from stockade.git.worker import unreachable
+from stockade.git.worker.repository import Repository
+from stockade_policy.paths import join
+
+
+class KeptObjects:
+    """The history's packs are opened only when the repository lacks something."""
+
+    def __init__(self, repo: Repository, anchors: set[str], packs: Callable[[], Iterable[bytes | str]]) -> None:
+        """`repo` has a store of its own in front of the real one. All that the `anchors` reach is taken to be there."""
+        assert repo.job.layer
+        self.repo = repo
+        self._store = join(repo.job.layer.scratch, NEW_OBJECTS)
+        self._anchors = anchors
+        self._packs = packs
+        self._whole = set(anchors)
+        self._opened: set[bytes | str] = set()
+        self._shallow = set(unreachable.shallow_commits(repo))
+        self._lost_shallow: set[str] = set()
+        stores = (join(repo.layout.common_dir, "objects"), *repo.layout.alternates)
+        self._is_partial = any(any(Path(store).glob("pack/*.promisor")) for store in stores)
+        if self._is_partial:
+            repo.forced.append(("remote.stockade.promisor", "true"))
+
+    def add_shallow(self, commits: Iterable[str]) -> None:
+        """Where a shallow clone's history once ended. `git gc` forgets that along with the commit."""
+        if unknown := set(commits) - self._shallow - self._lost_shallow:
+            self._lost_shallow |= self._lacking_in_repository(unknown)
+            self.repo.end_history_at(self._shallow | self._lost_shallow)
+
+    def _lacking_in_repository(self, commits: set[str]) -> set[str]:
+        with self.repo.only_real_objects():
+            return self.repo.missing_objects(commits)
+
+    def missing(self, ids: Iterable[str]) -> set[str]:
+        """Those that cannot be restored with all that they reach."""
+        asked = sorted(set(ids) - self._whole)
+        if not asked:
+            return set()
+        missing = self._incomplete(asked)
+        if missing and self._open_packs():
+            missing = self._incomplete(sorted(missing))
+        self._whole.update(set(asked) - missing)
+        return missing
+
+    def _incomplete(self, ids: list[str]) -> set[str]:
+        if self._is_partial:  # what its remote has promised need not be here
+            return unreachable.incomplete(self.repo, ids, self._anchors, ["--exclude-promisor-objects"])
+        absent = self.repo.missing_objects(ids)
+        return absent | unreachable.incomplete(
+            self.repo, [each for each in ids if each not in absent], self._anchors, []
+        )
+
+    def _open_packs(self) -> bool:
+        """False if there is none that has not been tried."""
+        new = [pack for pack in self._packs() if pack not in self._opened]
+        os.makedirs(join(self._store, "pack"), exist_ok=True)
+        for pack in new:
+            self._opened.add(pack)
+            with suppress(Failure, OSError):  # it is damaged, or from a repository with another kind of hash
+                self.repo.run("index-pack", "--stdin", stdin=pack if isinstance(pack, bytes) else Path(pack))
+        return bool(new)
+
+    def supply(self, ids: Collection[str], store: str) -> set[str]:
+        """Packs into that store what the ids reach and only the history has. Gives the shallow commits among that."""
+        if not self._opened or not ids:
+            return set()
+        os.makedirs(join(store, "pack"), exist_ok=True)
+        present = set(ids) - self.repo.missing_objects(ids)
+        span = unreachable.span(present, self._anchors)
+        options = ("--revs", "--local", "--non-empty", "--quiet", "--no-use-bitmap-index", "--missing=allow-any")
+        self.repo.run("pack-objects", *options, join(store, "pack/pack"), stdin=span)
+        if not self._lost_shallow:
+            return set()
+        return self._lost_shallow.intersection(self.repo.run("rev-list", "--stdin", stdin=span).decode().split())
+
+    def is_reached(self, commit: str, ends: Iterable[str]) -> bool:
+        """From one of those, or from a remote-tracking branch."""
+        words = ("rev-list", "-1", "--ignore-missing", "--stdin", "--not", "--remotes")
+        return not self.repo.run(*words, stdin=unreachable.span([commit], ends), codes=(0, 128)) and not self.repo.code
+
+    def paths_changed(self, before: str, after: str) -> list[str]:
+        """Between two commits, of which the first may be nothing."""
+        self.missing(filter(None, (before, after)))
+        return self.repo.names("diff-tree", "-r", "-z", "--name-only", before or self.repo.empty_tree(), after)

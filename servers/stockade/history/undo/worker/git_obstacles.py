@@ -1,0 +1,94 @@
+"""What keeps a change to a repository from being taken back, as far as its record and git's files show it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from stockade.git.job import Layout
+from stockade.git.worker import state
+from stockade.git.worker.state import GitChange, Values
+from stockade_policy.paths import join
+
+_OWN_LOCKS = ("index.lock", "HEAD.lock", "reftable/tables.list.lock")
+_SHARED_LOCKS = ("packed-refs.lock", "refs/stash.lock", "reftable/tables.list.lock")
+
+
+def lock_files(layout: Layout) -> Iterator[str]:
+    """Those on what an undo may write. A git that is killed leaves them behind."""
+    yield from filter(os.path.lexists, (join(layout.git_dir, name) for name in _OWN_LOCKS))
+    yield from filter(os.path.lexists, (join(layout.common_dir, name) for name in _SHARED_LOCKS))
+    for kind in ("refs/heads", "refs/tags"):
+        for folder, _, names in os.walk(join(layout.common_dir, kind)):
+            yield from (join(folder, name) for name in names if name.endswith(".lock"))
+
+
+def closed_folders(layout: Layout) -> list[str]:
+    folders = [layout.git_dir, layout.common_dir]
+    for kind in ("refs", "logs/refs"):
+        folders += (join(layout.common_dir, f"{kind}{name}") for name in ("", "/heads", "/tags"))
+    return [folder for folder in folders if os.path.isdir(folder) and not os.access(folder, os.W_OK)]
+
+
+def _above(key: str) -> Iterator[str]:
+    while "/" in key:
+        key = key.rpartition("/")[0]
+        yield key
+
+
+def in_the_way_of_ref(ref: str, values: Values) -> str:
+    """Git cannot have both `feature` and `feature/x`."""
+    inner = (key for key in values if key.startswith(f"{ref}/"))
+    with suppress(StopIteration):
+        return next(key for key in (*_above(ref), *inner) if values.get(key))
+    return ""
+
+
+def clashing_entries(now: Values, planned: Values) -> dict[str, str]:
+    """The new entries of the index for which git would drop another: a file in a folder's place, or the reverse."""
+    found = {}
+    for key in planned:
+        if key.startswith(state.INDEX) and planned[key]:
+            for folder in filter(planned.get, _above(key)):
+                if now.get(key) and not now.get(folder):
+                    found[folder] = key
+                elif now.get(folder) and not now.get(key):
+                    found[key] = folder
+    return found
+
+
+def added_work_trees(change: GitChange) -> list[str]:
+    return [key for key, before in change.before.items() if key.startswith(state.WORK_TREE) and not before]
+
+
+def removed_work_trees(change: GitChange) -> list[str]:
+    return [key for key, after in change.after.items() if key.startswith(state.WORK_TREE) and not after]
+
+
+def has_moved_on(change: GitChange, now: Values) -> str:
+    """Why the index and the files of a change no longer go with what is checked out."""
+    for key in removed_work_trees(change):
+        if now.get(key) and state.work_tree(key, now[key]).top != state.work_tree(key, change.before[key]).top:
+            return "another work tree has taken its name since"
+    for key in added_work_trees(change):
+        if now.get(key, "") not in ("", change.after[key]):
+            return "its work tree has been used since"
+    head = now[state.HEAD]
+    if state.HEAD in change.after and head == change.before[state.HEAD]:
+        return ""
+    touches_work_tree = any(key == state.HEAD or key.startswith(state.INDEX) for key in change.after)
+    if touches_work_tree and head != change.head:
+        return "something else has been checked out since"
+    moved_branch = touches_work_tree and head in change.after and now.get(head, "") != change.before[head]
+    if (state.HEAD in change.after or moved_branch) and now.get(head, "") != change.tip:
+        return "the branch has new commits since"
+    return ""
+
+
+def has_lost_its_branch(change: GitChange, now: Values) -> str:
+    """Why HEAD cannot go back to the branch that a change left. The earlier files would not go with it."""
+    branch = change.before.get(state.HEAD, "")
+    if not branch.startswith(state.REF) or now[state.HEAD] == branch or change.earlier_tip is None:
+        return ""
+    if now.get(branch, "") in (change.earlier_tip, change.after.get(branch)):
+        return ""
+    return f"{branch}, which was checked out before, has been {'moved' if now.get(branch) else 'deleted'} since"
