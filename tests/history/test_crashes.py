@@ -149,7 +149,9 @@ class Bench:
             with self.trial(name) as trial:
                 recording = self.run(trial.job())
                 states = [trial.state()]
-                assert states[0] != trial.before and any(recording.states[disk.KILL].values())
+                assert states[0] != trial.before and any(
+                    exposure for _, exposure in recording.states[disk.KILL].values()
+                )
                 for tool, arguments in trial.scenario.calls[:-1]:
                     with trial.server() as server:
                         trial.call(server, tool, **arguments)
@@ -178,13 +180,13 @@ def bench(tmp_path_factory):
 
 
 def chosen(states, count, seed):
-    """Numbers of states. A sample prefers those in the middle of a landing."""
+    """Numbers of states. A sample prefers those with a new outline, in the middle of a landing."""
     numbers = list(range(len(states)))
     if ALL_CRASHES:
         return numbers
-    exposures = list(states.values())
+    ranks = list(states.values())
     random.Random(seed).shuffle(numbers)
-    return sorted(sorted(numbers, key=lambda number: -exposures[number])[:count])
+    return sorted(sorted(numbers, key=ranks.__getitem__, reverse=True)[:count])
 
 
 def require_recovery(trial, recording, number, whole_states=()):
@@ -203,6 +205,18 @@ def require_recovery(trial, recording, number, whole_states=()):
     trial.require_nothing_left()
     damage = git(trial.project, "fsck", "--no-dangling", check=False, capture_output=False, stdout=PIPE, stderr=STDOUT)
     assert not damage, f"the repository is damaged: {damage}"
+
+
+def require_the_persons_work_to_stay(trial, number, act):
+    is_still_there = getattr(scenarios, act)(trial.project, trial.scenario.path)
+    overlapping = number % 2
+    with trial.server(trial.overlapping_policy() if overlapping else None) as server:
+        assert is_still_there(), f"recovery takes the person's work away: {server.stderr}"
+        trial.require_nothing_left()
+        trial.write_later(server)
+    trial.command("undo", "--yes")
+    assert (trial.project / "later.txt").read_text() == "the person's\n", "a later write cannot be undone"
+    assert is_still_there(), "the undo of a later write takes the person's work away"
 
 
 def report(name, recording, crash, numbers, faults):
@@ -254,15 +268,7 @@ def test_the_version_before_is_lost_on_a_disk_that_ignores_syncs(bench, monkeypa
 )
 def test_what_the_person_does_before_the_recovery_stays(bench, name, act):
     def check(trial, recording, number):
-        is_still_there = getattr(scenarios, act)(trial.project, trial.scenario.path)
-        overlapping = number % 2
-        with trial.server(trial.overlapping_policy() if overlapping else None) as server:
-            assert is_still_there(), f"recovery takes the person's work away: {server.stderr}"
-            trial.require_nothing_left()
-            trial.write_later(server)
-        trial.command("undo", "--yes")
-        assert (trial.project / "later.txt").read_text() == "the person's\n", "a later write cannot be undone"
-        assert is_still_there(), "the undo of a later write takes the person's work away"
+        require_the_persons_work_to_stay(trial, number, act)
 
     recording, _ = bench.recorded(name)
     numbers = chosen(recording.states[disk.KILL], 1, name + act)

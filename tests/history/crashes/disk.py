@@ -15,6 +15,7 @@ Data is taken away in place, and each file keeps its inode.
 import functools
 import os
 import random
+import re
 import shutil
 import sqlite3
 import stat
@@ -32,7 +33,9 @@ PROJECT_BEHIND = "the project's file system behind"
 HISTORY_BEHIND = "the history's file system behind"
 
 HOLDER = "/.stockade-"
+INSIDE_SCRATCH = re.compile(r"/\.stockade-[^/]*/|/layers/")
 SQLITE_HEADER = b"SQLite format 3\0"
+LOG_HEADERS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")  # of its write-ahead log
 
 
 class Node(NamedTuple):
@@ -88,6 +91,11 @@ def _signature(tree):
             log = plain.pop(f"{path}-wal", None)
             plain[path] = _rows(node.data, log.data if log else b"")
     return hash(frozenset(plain.items()))
+
+
+def _without_large_data(node):
+    is_large = len(node.data) > 1000 and not node.data.startswith((SQLITE_HEADER, *LOG_HEADERS, b"{"))
+    return node._replace(data=b"large", mtime=0) if is_large else node._replace(mtime=0)
 
 
 class Disk:
@@ -231,6 +239,12 @@ class Disk:
             return (self.signature(KILL), self.signature(ALL_DATA)) if len(self._unsynced()) > 1 else None
         signature = _signature(self._tree_after(crash))
         return None if signature == self.signature(KILL) else signature
+
+    def outline(self, crash):
+        """A signature that ignores what holders and layers contain, and how far the copy of a large file has got."""
+        tree = self._tree_after(KILL if crash == SOME_DATA else crash)
+        outer = {path: node for path, node in tree.items() if not INSIDE_SCRATCH.search(path)}
+        return _signature({path: _without_large_data(node) for path, node in outer.items()})
 
     def suffer(self, crash, seed):
         """Once every process is dead. Gives the paths that it changed."""

@@ -29,7 +29,7 @@ class Job:
 class Recording:
     began: str = ""
     calls: list[str] = field(default_factory=list)  # those that changed or synced something
-    # For each kind of crash, the different states that it can leave, each with its `Disk.exposure`.
+    # For each kind of crash, the different states that it can leave, each with its rank for a sample.
     states: dict[str, dict] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)
 
@@ -86,6 +86,7 @@ def run(job, crash=None, number=None):
         streams = client.streams if client else (output.fileno(), output.fileno())
         recording = Recording()
         model = None
+        outlines = set()
 
         def begin():
             nonlocal model
@@ -104,7 +105,9 @@ def run(job, crash=None, number=None):
                     recording.calls.append(call.name)
                     for kind, states in recording.states.items():
                         if (signature := model.signature(kind)) is not None and signature not in states:
-                            states[signature] = model.exposure
+                            outline = kind, model.outline(kind)
+                            states[signature] = outline not in outlines, model.exposure
+                            outlines.add(outline)
                     if crash and len(recording.states[crash]) > number:
                         break
                 if client:
