@@ -1,6 +1,6 @@
 """A change or an undo is cut off after each system call that touches the disk: by kill -9, or by a power failure.
 
-Each crash state comes from a real run that is stopped there. `crashes/disk.py` says what a power failure takes away.
+Each crash state comes from a real run that is stopped there. tests/crashes/disk.py has the model of the disk.
 A seeded sample of the states is tried. To try them all, and see how many there are:
 
     ALL_CRASHES=1 .venv/bin/pytest -s tests/history/test_crashes.py
@@ -19,9 +19,9 @@ from subprocess import PIPE, STDOUT
 
 import pytest
 
-from history.crashes import disk, scenarios, tracer
-from history.crashes.run import Job, run
-from history.crashes.scenarios import SCENARIOS
+from crashes import disk, scenarios, tracer
+from crashes.run import Job, run
+from crashes.scenarios import SCENARIOS
 from stockade.attacks.session import Session
 from support import STOCKADE, git, plant, stockade, tree_of, write_policy
 

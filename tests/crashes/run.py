@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from history.crashes import disk
-from history.crashes.tracer import Traced
+from crashes import disk
+from crashes.tracer import Traced
 
 PATIENCE_SECONDS = 120
 

@@ -24,7 +24,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from history.crashes.tracer import SYNCS, WRITES
+from crashes.tracer import SYNCS, WRITES
 
 KILL = "kill"
 ALL_DATA = "all unsynced data lost"
