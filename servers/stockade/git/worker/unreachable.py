@@ -13,7 +13,7 @@ from stockade.git.worker.repository import Repository, literal
 from stockade.git.worker.state import GitChange, Values
 
 _ANY_MAY_BE_MISSING = "--missing=allow-any"  # what a partial clone lacks is neither fetched nor kept
-_PACK = ("pack-objects", "--revs", "--stdout", "--quiet", "--delta-base-offset", "--no-use-bitmap-index")
+_PACK = ("pack-objects", "--stdout", "--quiet", "--delta-base-offset", "--no-use-bitmap-index")
 _HEADER = 12  # bytes of a pack, of which the last four count its objects
 _MAX_PATHSPECS = 100
 _OWN_REFS = ("refs/worktree", "refs/bisect")
@@ -58,12 +58,9 @@ def keep(repo: Repository, change: GitChange, before: Values, after: Values, tar
     if not (tips := tips - anchors):
         return change
     try:
-        has_objects = _pack(repo, tips, anchors | trees, target)
-    except Failure:  # some were missing before the change, as an old entry of a reflog can be
-        present = repo.present(tips)
-        present = sorted(set(present) - repo.missing_objects(present))
-        whole = set(present) - incomplete(repo, present, anchors, [_ANY_MAY_BE_MISSING])
-        has_objects = _pack(repo, whole, anchors, target)
+        has_objects = _pack(repo, target, span(tips, anchors | trees), "--revs", _ANY_MAY_BE_MISSING)
+    except Failure:
+        has_objects = _pack(repo, target, _listed_despite_gaps(repo, tips, anchors))
     return replace(change, shallow=shallow_commits(repo)) if has_objects else change
 
 
@@ -72,9 +69,18 @@ def shallow_commits(repo: Repository) -> tuple[str, ...]:
     return tuple(os.fsdecode(path.read_bytes()).split()) if path.is_file() else ()
 
 
-def _pack(repo: Repository, tips: Iterable[str], ends: Iterable[str], target: str) -> bool:
+def _listed_despite_gaps(repo: Repository, tips: Iterable[str], ends: Collection[str]) -> bytes:
+    """Objects can have been missing before the change: a tree in a partial clone, or a commit that a reflog names."""
+    present = repo.present(tips)
+    present = sorted(set(present) - repo.missing_objects(present))
+    whole = set(present) - incomplete(repo, present, ends, [_ANY_MAY_BE_MISSING])
+    return repo.run("rev-list", "--objects", _ANY_MAY_BE_MISSING, "--stdin", stdin=span(whole, ends))
+
+
+def _pack(repo: Repository, target: str, contents: bytes, *options: str) -> bool:
     """False if the pack would be empty."""
-    with repo.stream(*_PACK, _ANY_MAY_BE_MISSING, stdin=span(tips, ends)) as out:
+    Path(target).unlink(missing_ok=True)
+    with repo.stream(*_PACK, *options, stdin=contents) as out:
         header = out.read(_HEADER)
         if not any(header[-4:]):
             out.read()

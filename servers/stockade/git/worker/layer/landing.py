@@ -112,7 +112,7 @@ class _Change:
         packs = [unreachable] if disk.state_of(unreachable) else []
         with Landing(self._history, self._question.approval) as landing:
             mirrors = self._bring(landing, entries)
-            record = pack([change]) if change.after else b""
+            record = pack([change]) if change.after or (entries and change.applied_stash) else b""
             git = GitPart([self._bring_git_files(landing, upper, own)], record, packs)
             landed = landing.land(entries, mirrors, git=git)
         stale = pack(self._repo.layout) if outcome.written_root and not self._refresh_index(entries) else b""

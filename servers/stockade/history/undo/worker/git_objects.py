@@ -77,11 +77,9 @@ class KeptObjects:
         os.makedirs(join(store, "pack"), exist_ok=True)
         present = set(ids) - self.repo.missing_objects(ids)
         span = unreachable.span(present, self._anchors)
-        options = ("--revs", "--local", "--non-empty", "--quiet", "--no-use-bitmap-index", "--missing=allow-any")
-        self.repo.run("pack-objects", *options, join(store, "pack/pack"), stdin=span)
-        if not self._lost_shallow:
-            return set()
-        return self._lost_shallow.intersection(self.repo.run("rev-list", "--stdin", stdin=span).decode().split())
+        listed = self.repo.run("rev-list", "--objects", "--missing=allow-any", "--stdin", stdin=span)
+        self.repo.run("pack-objects", "--local", "--non-empty", "--quiet", join(store, "pack/pack"), stdin=listed)
+        return self._lost_shallow.intersection(os.fsdecode(listed).split("\n"))
 
     def is_reached(self, commit: str, ends: Iterable[str]) -> bool:
         """From one of those, or from a remote-tracking branch."""

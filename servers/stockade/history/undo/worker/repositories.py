@@ -22,7 +22,7 @@ from stockade.history.undo.worker.files import FilesPlan
 from stockade.history.undo.worker.git_draft import PRUNED, Draft, locked
 from stockade.history.undo.worker.git_edits import NOT_BACK, Edits, Removal
 from stockade.history.undo.worker.git_objects import KeptObjects
-from stockade.history.worker.landing import GitPart, Landing
+from stockade.history.worker.landing import ChangedMeanwhile, GitPart, Landing
 from stockade.history.worker.store import History
 from stockade_policy.model import Limits
 from stockade_policy.paths import join
@@ -402,6 +402,8 @@ class GitPlan:
                 self.left |= {_name(plan.top, key): why for key, why in failed.items()}
                 changes.append(replace(change, git_dirs=plan.git_dirs | change.git_dirs))
             why = draft.finish()
+        except ChangedMeanwhile:  # the plan for the files is out of date too
+            raise
         except (Failure, OSError) as error:
             why = str(error)
         if why and repository in self._needed:
