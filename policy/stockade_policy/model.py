@@ -208,7 +208,7 @@ class Audit(Struct, frozen=True):
 class History(Struct, frozen=True):
     keep: Seconds = 7 * 24 * 3600
     max_bytes: Size = 2 * GB
-    full: Literal["drop", "confirm"] = "drop"
+    full: Literal["drop", "confirm"] = "confirm"
 
 
 class User(Struct, frozen=True):

@@ -13,7 +13,7 @@ from stockade.git.worker import state
 from stockade.git.worker.layer import git_files
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry
-from stockade.history.worker.landing import ChangedMeanwhile
+from stockade.history.worker.stage import ChangedMeanwhile
 from support import write_policy
 
 

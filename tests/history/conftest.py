@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from repos import Repo
-from support import stockade, tree_of, write_policy
+from support import as_ordinary_user, stockade, tree_of, write_policy
 
 SCRIPT = {"options": {"-c": "text"}}
 PROGRAMS = {"sh": SCRIPT | {"write": "staged"}, "bash": SCRIPT, "dash": SCRIPT | {"write": True}}
@@ -31,6 +31,18 @@ class Desk:
         self.write_policy(**keys)
         self.began = datetime.now().isoformat()
         return self.connect(env)
+
+    def serve_as_ordinary_user(self, of_root=(), **keys):
+        """Root hides several faults. The paths `of_root` then belong to another user."""
+        self.write_policy(**keys)
+        self.prefix = as_ordinary_user(self.folder)
+        for name in of_root:
+            os.lchown(self.project / name, 0, 0)
+        return self.serve(**keys)
+
+    def kept_bytes(self):
+        """Of the disk, for the files that the history keeps."""
+        return sum(path.stat().st_blocks * 512 for path in self.history.glob("*/contents/*"))
 
     def connect(self, env=None):
         env = self.env | (env or {})

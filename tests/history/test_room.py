@@ -14,24 +14,114 @@ from support import eventually, plant
 KB = 1024
 
 
-def bytes_kept(desk):
-    return sum(path.stat().st_size for path in desk.history.rglob("*") if path.is_file() and "-wal" not in path.name)
+def never_asks(session):
+    session.answer = lambda _: pytest.fail("nobody need be asked")
 
 
-def test_dependencies_go_first_and_the_reply_and_the_list_say_so(desk):
-    desk.repo.write({"work": os.urandom(300 * KB), **{f"node_modules/p/{n}": os.urandom(100 * KB) for n in range(60)}})
-    work = (desk.project / "work").read_bytes()
-    desk.serve(history={"max_bytes": "1MB", "full": "confirm"})
-    assert "no longer keeps earlier versions of node_modules" in desk.sh("rm -r work node_modules").notice
-    assert "no longer kept: node_modules" in desk.cli("changes").stdout and bytes_kept(desk) < 1024 * KB
-    assert "node_modules: the history no longer keeps it" in desk.undo(code=1)
-    assert (desk.project / "work").read_bytes() == work and not (desk.project / "node_modules").exists()
+def test_what_could_never_fit_is_named_in_the_question_and_the_rest_is_kept(desk):
+    desk.repo.write({"work": os.urandom(300 * KB), "node_modules/huge": os.urandom(6000 * KB), "old": "old"})
+    first = desk.state()
+    session = desk.serve(history={"max_bytes": "1MB"})
+    desk.ok("delete_file", path="old")
+    asked = []
+    session.answer = lambda request: asked.append(request["params"]["message"]) or YES
+    assert "no longer keeps earlier versions of node_modules/huge" in desk.sh("rm -r work node_modules").notice
+    assert "could then not be brought back: node_modules/huge." in asked[0] and desk.kept_bytes() < 1024 * KB
+    assert "no longer kept: node_modules/huge" in desk.cli("changes").stdout
+    assert "node_modules/huge: the history no longer keeps it" in desk.undo_all(code=1)
+    assert {name for name in first if desk.state().get(name) != first[name]} == {"node_modules/huge"} | {
+        "status --porcelain"
+    }
+
+
+def test_with_no_policy_a_deletion_that_cannot_be_kept_is_not_done_unasked(desk, start):
+    with open(desk.project / "huge", "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, 2100 * KB * KB)
+    session = start("filesystem", desk.project, env=desk.env)
+    assert "history.full" in session.call("write_file", path="huge", content="").text
+    assert (desk.project / "huge").stat().st_size and not session.call("write_file", path="a.txt", content="").failed
+    (desk.project / "huge").unlink()
+
+
+def test_a_version_is_kept_once_whichever_call_or_name_it_came_from(desk):
+    ours, theirs = os.urandom(5000 * KB), os.urandom(5000 * KB)
+    desk.repo.commit({"large": ours})
+    desk.repo.branch("other", {"large": theirs})
+    desk.repo.write({"twin": ours})
+    first = desk.state()
+    never_asks(desk.serve(history={"max_bytes": "12MB"}))
+    for number in range(11):
+        desk.ok("git_checkout", branch_name="main" if number % 2 else "other")
+    desk.ok("delete_file", path="twin")
+    assert 10_000 * KB <= desk.kept_bytes() < 10_100 * KB
+    desk.undo_all()
+    assert desk.state() == first
+
+
+def test_a_file_that_only_looks_like_the_models_is_the_persons(desk):
+    thesis = os.urandom(600 * KB)
+    desk.repo.write({"data/thesis": thesis, "other": os.urandom(600 * KB)})
+    desk.serve(history={"max_bytes": "1MB"}).answer = lambda _: {"action": "decline"}
+    desk.sh(f"mkdir d; head -c {600 * KB} /dev/urandom > d/thesis; touch -r data/thesis d/thesis")
+    desk.ok("move_file", source="d", destination="away")
+    desk.ok("move_file", source="data", destination="d")
+    assert "added d/sparse" in desk.sh("truncate -s 2100M d/sparse").notice
+    desk.ok("delete_file", path="d", recursive=True)
+    desk.ok("delete_file", path="away", recursive=True)
+    assert "history.full" in desk.session.call("delete_file", path="other").text
+    desk.undo_all()
+    assert (desk.project / "data/thesis").read_bytes() == thesis
+
+
+@pytest.mark.parametrize("precious", ["src/build/plan.py", "node_modules/patched.js", "branch", "stash"])
+def test_nothing_of_the_persons_goes_when_the_model_fills_it(desk, precious):
+    repo = desk.repo
+    repo.commit({"src/build/plan.py": "committed"})
+    repo.branch("branch", {"only-there": "work"})
+    repo.write({"a.txt": "stashed"})
+    repo.git("stash")
+    repo.write({"src/build/plan.py": "uncommitted", "node_modules/patched.js": "patched"})
+    first = desk.state()
+    session = desk.serve(history={"max_bytes": "1MB"})
+    session.answer = lambda request: {"action": "decline"} if "history" in request["params"]["message"] else YES
+    if precious == "branch":
+        desk.ok("git_delete_branch", branch_name="branch")
+    elif precious == "stash":
+        desk.ok("git_stash", action="drop")
+    else:
+        desk.ok("delete_file", path=precious)
+    for _ in range(4):
+        assert "junk" in desk.sh(f"head -c {600 * KB} /dev/urandom > junk").notice
+    assert "history.full" in desk.sh("mkdir many; cd many; seq 4000 | xargs touch").notice
+    desk.undo_all()
+    assert desk.state() == first
+
+
+def test_files_are_weighed_by_the_disk_that_they_take(desk):
+    desk.repo.write({"data/name0": os.urandom(300 * KB), "data/sparse": "start"})
+    os.truncate(desk.project / "data/sparse", 1 << 40)
+    for number in range(1, 30):
+        os.link(desk.project / "data/name0", desk.project / f"data/name{number}")
+
+    def shape(folder):
+        files = [path.stat() for path in sorted((desk.project / folder).iterdir())]
+        return [(each.st_size, each.st_nlink, each.st_blocks < 1000) for each in files]
+
+    first = shape("data")
+    never_asks(desk.serve(history={"max_bytes": "1MB"}))
+    desk.ok("copy_file", source="data", destination="copy")
+    assert shape("copy") == first
+    desk.ok("delete_file", path="data", recursive=True)
+    desk.sh("rm -r copy")
+    assert desk.kept_bytes() < 400 * KB
+    desk.undo(*(change["id"] for change in desk.changes()[:2]))
+    assert shape("data") == shape("copy") == first
 
 
 def test_the_model_cannot_flush_it_with_its_own_files(desk):
     desk.repo.write({"a.txt": "uncommitted", "log": "mine"})
     first = desk.state()
-    desk.serve(history={"max_bytes": "1MB", "full": "confirm"}).answer = lambda _: pytest.fail("nobody need be asked")
+    never_asks(desk.serve(history={"max_bytes": "1MB"}))
     desk.ok("git_stash")
     desk.ok("write_file", path="log", content="agent", append=True)
     desk.ok("delete_file", path="src", recursive=True)
@@ -45,7 +135,7 @@ def test_the_model_cannot_flush_it_with_its_own_files(desk):
 def test_losing_the_persons_files_for_good_needs_confirmation(desk, how):
     desk.repo.commit({"first": "", "second": ""})
     desk.repo.write({"first": os.urandom(700 * KB), "second": os.urandom(700 * KB)})
-    session = desk.serve(history={"max_bytes": "1MB", "full": "confirm"})
+    session = desk.serve(history={"max_bytes": "1MB"})
     desk.ok("delete_file", path="first")
     path = desk.project / "second"
     if how == "through a build folder":
@@ -70,13 +160,24 @@ def test_losing_the_persons_files_for_good_needs_confirmation(desk, how):
     assert path.stat().st_size == 700 * KB
 
 
-def test_by_default_the_oldest_go_unasked_but_not_for_a_change_that_could_never_fit(desk):
+def test_with_full_drop_the_oldest_go_unasked_but_not_for_a_change_that_could_never_fit(desk):
     desk.repo.write({"first": os.urandom(700 * KB), "second": os.urandom(700 * KB), "huge": os.urandom(5000 * KB)})
-    desk.serve(history={"max_bytes": "1MB"})
+    desk.serve(history={"max_bytes": "1MB", "full": "drop"})
     desk.ok("delete_file", path="first")
     assert "earlier versions of huge" in desk.ok("delete_file", path="huge").notice and len(desk.changes()) == 2
     assert "one old change" in desk.ok("delete_file", path="second").notice
     assert "no longer keeps 1 older" in desk.cli("changes").stderr
+    assert "no longer keeps some changes" in desk.undo_all(code=1) and (desk.project / "second").exists()
+
+
+def test_a_server_that_keeps_less_long_does_not_expire_anothers_changes(desk):
+    desk.serve()
+    desk.ok("delete_file", path="a.txt")
+    began = desk.began
+    desk.serve(history={"keep": "1s"})
+    time.sleep(1.1)
+    desk.ok("write_file", path="new", content="")
+    assert any(change["tool"] == "delete_file" for change in desk.changes("--since", began))
 
 
 def test_old_changes_expire_and_so_does_a_history_that_nobody_uses(desk, start, tmp_path):
@@ -109,7 +210,7 @@ def test_it_can_be_turned_off(desk):
         ("", "", History()),
         ("", "history: off", None),
         ("history: false", "history: {keep: 2d}", History(keep=2 * 86400)),
-        ("history: {full: confirm}", "history: {max_bytes: 1 GB}", History(max_bytes=1 << 30, full="confirm")),
+        ("history: {full: drop}", "history: {max_bytes: 1 GB}", History(max_bytes=1 << 30, full="drop")),
     ],
 )
 def test_the_section_as_people_type_it(tmp_path, base, text, expected):

@@ -7,7 +7,7 @@ from typing import Any
 
 from stockade.adopt import documents
 from stockade.calls.tool import Failure
-from stockade.history.rights import keep_access
+from stockade.history.rights import take_over_owner
 
 MAX_BYTES = 64 << 20
 
@@ -45,7 +45,7 @@ def replace(path: Path, old: str, new: str) -> None:
         file.write(new.encode())
         file.flush()
         os.fsync(file.fileno())
-        keep_access(file.fileno(), real.stat())
+        os.fchmod(file.fileno(), take_over_owner(file.fileno(), real.stat()))
         if os.fstat(file.fileno()).st_uid != real.stat().st_uid:
             raise Failure("it belongs to another user. Run this as its owner")
         if read(real) != old:

@@ -43,7 +43,7 @@ async def _print_diff(changes: list[tuple[Change, Source | None]], sources: list
         say(f"# {heading(change)}", "yellow")
     for source in sources:
         if own := [change for change, origin in changes if origin is source]:
-            patch = await source.pool.step(PATCH, [change.id for change in own], Patch)
+            patch = await source.pool.step(PATCH, [change.number for change in own], Patch)
             if patch.left_out:
                 say(f"# Too large or no longer kept: {some_of(shown(path, own[0].root) for path in patch.left_out)}")
             _print_patch(patch.text)
@@ -51,8 +51,9 @@ async def _print_diff(changes: list[tuple[Change, Source | None]], sources: list
 
 async def _as_json(change: Change, source: Source | None, diff: bool) -> dict[str, object]:
     record = msgspec.to_builtins(change) | {"time": datetime.fromtimestamp(change.time, UTC).isoformat()}
+    del record["number"]
     if diff and source:
-        patch = await source.pool.step(PATCH, [change.id], Patch)
+        patch = await source.pool.step(PATCH, [change.number], Patch)
         record["diff"] = patch.text.decode(errors="surrogateescape")
     return dict(record)
 

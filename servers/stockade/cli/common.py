@@ -67,3 +67,10 @@ def moment(context: object, parameter: object, text: str | None) -> datetime | N
 
 def say(text: str = "", colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
+
+
+def agrees() -> bool:
+    try:
+        return click.confirm("Go ahead?")
+    except click.Abort:
+        raise Mistake("Nothing was done, since no answer came. --yes does not ask.") from None

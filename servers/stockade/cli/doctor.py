@@ -12,19 +12,23 @@ import click
 from msgspec.structs import replace
 
 from stockade.calls.frames import pack
+from stockade.calls.text import size
 from stockade.calls.tool import Approval, Denied, Failure
 from stockade.cli import adopt_exclusive
 from stockade.cli.common import load_policy, policy_option, say
+from stockade.cli.histories import histories
 from stockade.filesystem.arguments import OnePath
 from stockade.filesystem.plan import WORKER
 from stockade.filesystem.tools import TOOLS, Setup
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade.history.steps import HistorySetup
+from stockade.history.undo.steps import CHECK, Health
 from stockade.monitor.audit import AuditLog
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.process import Control
+from stockade.monitor.recovery import changing
 from stockade.monitor.specs import files_spec
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation, Launch
@@ -98,6 +102,35 @@ def _say_whether_layers_work(policy: Policy) -> bool:
     return True
 
 
+async def _check_histories(policy_file: str | None) -> bool:
+    """Of the policy's grants, or else of the project that we are in. It finishes a change that was cut off."""
+    is_healthy = True
+    async with histories(policy_file, None) as found:
+        for source in found.sources:
+            try:
+                async with changing(source.launcher):
+                    health = await source.pool.step(CHECK, None, Health)
+            except (Denied, Failure) as error:
+                health = Health(0, 0, [str(error)], [])
+            for fault in health.faults:
+                say(f"FAILED  {fault}", "red")
+                is_healthy = False
+            for warning in health.warnings:
+                say(f"warning {warning}", "yellow")
+            if not health.faults:
+                holds = f"{health.changes} {'change' if health.changes == 1 else 'changes'}, {size(health.weight)}"
+                say(f"ok      The history is sound ({holds}): {source.launcher.history.path}", "green")
+    return is_healthy
+
+
+def _say_whether_histories_are_sound(policy_file: str | None) -> bool:
+    try:
+        return asyncio.run(_check_histories(policy_file))
+    except (SandboxError, Denied, Failure) as error:
+        say(f"FAILED  {error}", "red")
+        return False
+
+
 def _report_clients(policy: Policy) -> None:
     """For the project of the policy, or else for the working directory."""
     source = Path(policy.sources[0]) if policy.sources else None
@@ -115,7 +148,7 @@ def _print_argv(policy: Policy) -> None:
 @click.command()
 @policy_option
 def doctor(policy_file: str | None) -> None:
-    """Check that this machine can sandbox. With a policy, print its sandbox."""
+    """Check that this machine can sandbox, and that the history is sound. With a policy, print its sandbox."""
     policy = load_policy(policy_file)
     checks = {
         "A worker starts in a sandbox, and host files are out of its sight.": lambda: asyncio.run(
@@ -131,7 +164,8 @@ def doctor(policy_file: str | None) -> None:
         except (SandboxError, Denied, Failure, TimeoutError) as error:
             healthy = False
             say(f"FAILED  {str(error) or 'the sandbox did not answer in 30 s.'}", "red")
-    healthy = healthy and _say_whether_layers_work(policy)
+    if healthy:
+        healthy = all([_say_whether_histories_are_sound(policy_file), _say_whether_layers_work(policy)])
     if cgroups.parents():
         say("ok      Memory and process limits cover a program's whole sandbox.", "green")
     else:

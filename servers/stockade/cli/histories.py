@@ -1,7 +1,7 @@
-"""What `stockade changes` and `stockade undo` share: finding the histories that are meant, and showing a change."""
+"""What `stockade changes`, `undo` and `forget` share: finding the histories that are meant, and showing a change."""
 
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,7 +13,8 @@ from stockade.calls.text import encodable, one_line, some_of
 from stockade.calls.tool import Failure
 from stockade.cli.common import load_policy, mistakes, say
 from stockade.guards.git_directories import top_of
-from stockade.history.steps import call_of
+from stockade.history.identity import new_names, with_new_names
+from stockade.history.steps import call_of, renamed
 from stockade.history.undo.steps import LIST, Change, Line, Listing, Query
 from stockade.monitor import history, notes
 from stockade.monitor.launcher import Launcher
@@ -47,13 +48,16 @@ class Histories:
     folders: tuple[str, ...]
     sources: list[Source]
     with_work_trees: bool = False
+    by_path: bool = False
     dropped: int = 0
+    gap: float = 0  # the time of the newest change that is no longer there
 
     async def changes(
         self, ids: Sequence[str] = (), since: datetime | None = None, most: int = -1
     ) -> list[tuple[Change, Source | None]]:
         """Newest first. A call that was only noted has no source."""
-        query = Query(self.folders, tuple(ids), since.timestamp() if since else 0, most, self.with_work_trees)
+        start = since.timestamp() if since else 0
+        query = Query(self.folders, tuple(ids), start, most, self.with_work_trees, self.by_path)
         found: list[tuple[Change, Source | None]] = []
         self.dropped = 0
         for source in self.sources:
@@ -65,23 +69,22 @@ class Histories:
                     [*self.folders, *(each.launcher.policy.files.roots[0] for each in self.sources)]
                 )
             self.dropped += listing.dropped
+            self.gap = max(self.gap, listing.gap)
+        identities = {identity for each in self.sources for identity in each.launcher.history.setup.identities}
         for note in notes.read(self.policy):
-            here = (note.policy and note.policy == self.policy.source) or any(
-                overlaps(root, self.folders) for root in note.roots
+            is_here = any(overlaps(root, self.folders) for root in note.roots) or not identities.isdisjoint(
+                note.identities
             )
-            if (
-                here
-                and note.user == self.user
-                and note.time >= query.since
-                and (not ids or note.id.startswith(query.ids))
-            ):
-                found.append((Change(note.id, note.time, note.tool, note.label, not_undoable=note.why), None))
+            is_here = is_here or bool(note.policy and note.policy == self.policy.source)
+            if is_here and note.user == self.user and note.time >= start and (not ids or note.id.startswith(query.ids)):
+                number = note.number or int(note.time * 10**9)
+                found.append((Change(note.id, note.time, note.tool, note.label, number, not_undoable=note.why), None))
         for wanted in ids:
             matching = {call_of(change.id) for change, _ in found if change.id.startswith(wanted)}
             if len(matching) != 1 or not wanted:
                 problem = "Several changes have an id that starts with" if matching else "No change here has the id"
                 raise Failure(f"{problem} '{wanted[:100]}'. `stockade changes` lists them.")
-        found.sort(key=lambda pair: -pair[0].time)
+        found.sort(key=lambda pair: -pair[0].number)
         return found[:most] if most >= 0 else found
 
     def say_that_there_are_none(self) -> None:
@@ -108,6 +111,18 @@ def _granted(policy: Policy) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*policy.files.roots, *of_servers]))
 
 
+def _stored_for(policy: Policy, user: str | None, folders: tuple[str, ...]) -> Iterator[history.Found]:
+    """Also those that know these folders by an earlier name."""
+    for folder, about in history.stored(history.folders(policy)):
+        if about.user != user:
+            continue
+        if names := new_names(about.identities, folders):
+            identities = {identity: renamed(root, names) for identity, root in about.identities.items()}
+            about = replace(about, files=with_new_names(about.files, names), identities=identities)
+        if any(overlaps(root, folders) for root in about.files.write_roots):
+            yield history.Found(folder, about)
+
+
 @asynccontextmanager
 async def histories(policy_file: str | None, user: str | None) -> AsyncIterator[Histories]:
     policy = _policy(policy_file, user)
@@ -118,11 +133,10 @@ async def histories(policy_file: str | None, user: str | None) -> AsyncIterator[
     sources = []
     await Launcher(policy).unlanded.land(folders)
     async with AsyncExitStack() as stack:
-        for _, about in history.stored(history.folders(policy)):
-            if about.user == user and any(overlaps(root, folders) for root in about.files.write_roots):
-                launcher = Launcher(policy_of(roomy, about))
-                stack.callback(launcher.history.close)
-                sources.append(Source(launcher, await stack.enter_async_context(history_worker(launcher))))
+        for found in _stored_for(policy, user, folders):
+            launcher = Launcher(policy_of(roomy, found.about), history=found)
+            stack.callback(launcher.history.close)
+            sources.append(Source(launcher, await stack.enter_async_context(history_worker(launcher))))
         yield Histories(policy, user, folders, sources, with_work_trees=not policy_file)
 
 

@@ -12,7 +12,7 @@ _COMMANDS = {
     "demo": "demo.demo", "doctor": "doctor.doctor", "filesystem": "servers.filesystem", "git": "servers.git",
     "policy": "policy.policy", "postgres": "servers.postgres", "role": "role.role", "serve": "servers.serve_all",
     "token": "servers.token", "changes": "changes.changes", "undo": "undo.undo", "run": "run.run",
-    "approve": "approve.approve",
+    "approve": "approve.approve", "forget": "forget.forget",
 }  # fmt: skip
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from itertools import groupby
 
@@ -10,12 +12,12 @@ import click
 
 from stockade.calls.text import accent_forms, encodable, one_line, some_of
 from stockade.calls.tool import Approval
-from stockade.cli.common import Mistake, mistakes, moment, policy_option, say
+from stockade.cli.common import Mistake, agrees, mistakes, moment, policy_option, say
 from stockade.cli.histories import Histories, Source, heading, histories, show_git, show_paths, shown, user_option
 from stockade.history import steps
-from stockade.history.undo.steps import UNDO, Change, Outcome, Undo
+from stockade.history.undo.steps import Change, Outcome, Undo
 from stockade.monitor.locks import Turn
-from stockade.monitor.recovery import changing
+from stockade.monitor.recovery import changing, take_back
 from stockade_policy.paths import overlaps
 
 MAX_SHOWN = 50
@@ -29,6 +31,7 @@ async def _choose(found: Histories, ids: tuple[str, ...], since: datetime | None
     if only:
         found.folders = only
         found.with_work_trees = False
+        found.by_path = True
     newest = await found.changes(most=1000)
     recorded = next((number for number, (_, source) in enumerate(newest) if source), None)
     if recorded is None:
@@ -38,13 +41,24 @@ async def _choose(found: Histories, ids: tuple[str, ...], since: datetime | None
     return newest[: recorded + 1] + earlier_parts
 
 
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A terminal gets one line, which is written over and then removed. Anything else gets a line each time."""
+    clear = "\r\x1b[K" if sys.stderr.isatty() else ""
+    try:
+        yield lambda text: click.echo(clear + one_line(text), nl=not clear, err=True)
+    finally:
+        click.echo(clear, nl=False, err=True)
+
+
 async def _take_back(source: Source, changes: list[Change], only: tuple[str, ...], *, act: bool) -> tuple[str, Outcome]:
     launcher = source.launcher
     approval = Approval(change=os.urandom(4).hex(), tool=steps.UNDO, label=some_of(only))
-    question = Undo(tuple(change.id for change in changes), only, approval, act)
+    question = Undo(tuple(change.number for change in changes), only, approval, act)
     no_programs = Turn("program", launcher.change_turn.folders, exclusive=False)
     async with launcher.locks.hold(no_programs), changing(launcher):
-        return approval.change, await source.pool.step(UNDO, question, Outcome)
+        with _progress() as show:
+            return approval.change, await take_back(source.pool, question, show)
 
 
 def _show_left(left: dict[str, str], root: str) -> None:
@@ -52,13 +66,6 @@ def _show_left(left: dict[str, str], root: str) -> None:
         say(f"    leave    {shown(path, root)}: {one_line(encodable(why))}", "yellow")
     if len(left) > MAX_SHOWN:
         say(f"    and {len(left) - MAX_SHOWN} more", "yellow")
-
-
-def _agrees() -> bool:
-    try:
-        return click.confirm("Go ahead?")
-    except click.Abort:
-        raise Mistake("Nothing was done, since no answer came. --yes does not ask.") from None
 
 
 async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bool) -> int:
@@ -69,6 +76,7 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     if len(chosen) > MAX_SHOWN:
         say(f"and {len(chosen) - MAX_SHOWN} older changes")
     recorded = [(change, source) for change, source in chosen if source]
+    is_partial = len(recorded) < len(chosen)
     # Servers with different grants have a history each. Their changes are taken back in turn.
     runs = [list(run) for _, run in groupby(recorded, key=lambda pair: id(pair[1]))]
     previews: list[Outcome] = []
@@ -85,8 +93,8 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
         previews.append(outcome)
     if not any(outcome.paths or outcome.git for outcome in previews):
         say("    change nothing" if runs else "Nothing of that can be undone.")
-        return 1 if not runs or any(outcome.left for outcome in previews) else 0
-    if not yes and not _agrees():
+        return 1 if is_partial or any(outcome.left for outcome in previews) else 0
+    if not yes and not agrees():
         say("Nothing was done.")
         return 1
     names = []
@@ -104,7 +112,9 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     if left:
         say("These were left as they are:", "yellow")
         _show_left(left, runs[0][0][0].root)
-    return 1 if left else 0
+    if is_partial:
+        say("What is listed above as not undoable stays.", "yellow")
+    return 1 if left or is_partial else 0
 
 
 def _real(path: str) -> str:
@@ -144,10 +154,13 @@ def undo(
                 if not any(overlaps(spelling, found.folders) for spelling in accent_forms(path)):
                     raise Mistake(one_line(f"{path} is outside {', '.join(found.folders)}."))
             chosen = await _choose(found, ids, since, only)
+            if has_gap := bool(since and since.timestamp() <= found.gap):
+                until = f"{datetime.fromtimestamp(found.gap):%Y-%m-%d %H:%M:%S}"
+                say(f"The history no longer keeps some changes up to {until}, so those stay.", "yellow")
             if not chosen:
                 found.say_that_there_are_none()
                 return 1
-            return await _undo(found, chosen, only, yes)
+            return await _undo(found, chosen, only, yes) or int(has_gap)
 
     with mistakes():
         sys.exit(asyncio.run(main()))

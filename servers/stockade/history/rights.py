@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 
 
-def keep_access(fd: int, old: os.stat_result) -> None:
-    """Give a new file the owner and mode of the one that it replaces or copies, as far as we may."""
+def take_over_owner(fd: int, old: os.stat_result) -> int:
+    """Give a new file the owner of the one that it replaces or copies, as far as we may. Gives the mode for it."""
     with suppress(OSError):
         os.fchown(fd, old.st_uid, old.st_gid)
     mode = old.st_mode & 0o777
     if os.fstat(fd).st_gid != old.st_gid:  # the new group gets no more than everyone has
         mode &= 0o707 | (mode & 0o007) << 3
-    os.fchmod(fd, mode)
+    return mode

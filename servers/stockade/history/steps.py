@@ -1,6 +1,7 @@
 """What the monitor tells the workers that change files, and what it asks of them."""
 
 import os
+from collections.abc import Mapping
 from functools import partial
 
 from msgspec import Struct
@@ -11,17 +12,23 @@ from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade_policy.files import Files
 from stockade_policy.model import History
+from stockade_policy.paths import below, join, within
 
 # In a history's folder.
 DATABASE = "changes.sqlite"
-KEPT = "kept"
+CONTENTS = "contents"
+INCOMING = "incoming"
+DAMAGED = "damaged"
 LAYERS = "layers"
 STORES = "stores"
-STAGING = "staging"
+SEQUENCE = "sequence"
 LANDING_JOURNAL = "landing.jsonl"
 
 FULL_RULE = "history.full"
-UNDO = "undo"  # in place of a tool's name
+
+# In place of a tool's name.
+UNDO = "undo"
+RECOVERY = "recovery"
 
 _step = partial(step, needs_survey=False)
 
@@ -30,13 +37,19 @@ MEASURE = _step("measure a layer", "reads")  # a `Layer` gives its size
 LAND = step("land a layer", "destroys")  # a `LayerLanding` gives a whole reply
 KEEP = _step("keep the stores", "destroys")  # a `Layer` gives why that failed, or nothing
 DISCARD = _step("discard a layer", "destroys")  # a `Layer` gives the names of what was in it
-RECOVER = _step("recover", "destroys")  # gives a sentence for each change that was finished or taken back
+RECOVER = _step("recover", "destroys")  # gives a `Recovered`
 
 
 class HistorySetup(Struct, frozen=True):
     folder: str
     roots: tuple[str, ...]
     settings: History | None  # None if it is off: a change is then kept only until it has landed
+    identities: dict[str, str] = {}  # each root, by a name that stays the same when it is renamed
+
+
+class Recovered(Struct, frozen=True):
+    said: list[str] = []
+    to_take_back: int = 0  # the number of a change of which only a part could land
 
 
 class Setup(Struct, frozen=True):
@@ -78,3 +91,9 @@ def part_of(approval: Approval) -> Approval:
 def call_of(change: str) -> str:
     """The id that all the changes of one call start with."""
     return change.partition(".")[0]
+
+
+def renamed(path: str, folders: Mapping[str, str]) -> str:
+    """What a path is called now that some folders have new names."""
+    old = max((folder for folder in folders if within(path, folder)), key=len, default=None)
+    return path if old is None else join(folders[old], below(path, old))

@@ -7,22 +7,33 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
-from stockade.calls.tool import Denied
-from stockade.history.steps import DATABASE, KEPT, LANDING_JOURNAL, LAYERS, STAGING, HistorySetup
+from stockade.calls.tool import Denied, Failure
+from stockade.history.identity import identity_of
+from stockade.history.steps import (
+    CONTENTS,
+    DAMAGED,
+    DATABASE,
+    INCOMING,
+    LANDING_JOURNAL,
+    LAYERS,
+    SEQUENCE,
+    HistorySetup,
+)
 from stockade.monitor import process
 from stockade.monitor.specs import bare_spec
 from stockade_policy import model
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.decision import deny
 from stockade_policy.files import Files
-from stockade_policy.paths import join, within, within_any
+from stockade_policy.paths import join, overlaps, within, within_any
 from stockade_policy.policy import Policy
 from stockade_policy.programs import files_for_undo
 from stockade_sandbox.diagnose import SandboxError
@@ -31,6 +42,7 @@ from stockade_sandbox.spec import SandboxSpec
 UNUSED_SECONDS = 24 * 3600  # how long the empty folder of a history that is turned off stays
 REMOVING_SECONDS = 600
 
+_SETTLED_NS = 20 * 10**6  # two changes closer than this can leave the same time
 _RENAME = "import os, sys; os.rename(*sys.argv[1:])"
 
 
@@ -40,7 +52,14 @@ class About(Struct, frozen=True):
     files: Files
     user: str | None
     settings: model.History | None
-    version: int = 1
+    version: int = 2
+    identities: dict[str, str] = {}  # as in `HistorySetup`; version 1 has none
+    longest_keep: float = 0  # of all the servers that have used it
+
+
+class Found(NamedTuple):
+    folder: str
+    about: About
 
 
 def all_histories(policy: Policy) -> str:
@@ -52,28 +71,36 @@ def folders(policy: Policy) -> list[str]:
     return sorted(str(path.with_suffix("")) for path in Path(all_histories(policy)).glob("*.json"))
 
 
-def stored(chosen: Iterable[str]) -> Iterator[tuple[str, About]]:
+def stored(chosen: Iterable[str]) -> Iterator[Found]:
     for folder in chosen:
         with suppress(OSError, ValueError):
-            yield folder, unpack(Path(f"{folder}.json").read_bytes(), About)
+            yield Found(folder, unpack(Path(f"{folder}.json").read_bytes(), About))
 
 
 def was_cut_off(folder: str) -> bool:
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         return bool(os.lstat(f"{folder}/{LANDING_JOURNAL}").st_size)
     return False
 
 
+def _folder_for(policy: Policy, roots: Iterable[str]) -> str:
+    # Without a write grant, it holds only layers that are thrown away.
+    owner = ascii((policy.user, sorted(roots), [] if policy.files.write_roots else sorted(policy.files.roots)))
+    return join(all_histories(policy), hashlib.sha256(owner.encode()).hexdigest()[:24])
+
+
 class HistoryFolder:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, found: Found | None = None) -> None:
+        """Its name comes from what the write grants are, not from what they are called. Or it is the one `found`."""
         self._policy = policy
         self._roots = tuple(policy.files.write_roots)
-        # Without a write grant, it holds only layers that are thrown away.
-        owner = ascii((policy.user, sorted(self._roots), [] if self._roots else sorted(policy.files.roots)))
-        self.path = join(all_histories(policy), hashlib.sha256(owner.encode()).hexdigest()[:24])
+        identities = (found and found.about.identities) or {identity_of(root): root for root in self._roots}
+        self.path = found.folder if found else _folder_for(policy, identities)
         self.layers = join(self.path, LAYERS)
-        self.setup = HistorySetup(self.path, self._roots, policy.history)
+        self.setup = HistorySetup(self.path, self._roots, policy.history, identities)
         self._fd: int | None = None
+        self._neighbours: list[Found] = []
+        self._listed: int | None = None  # the time of the folder of all histories when they were looked up
 
     def open(self) -> None:
         """While it is open, no other process takes it for abandoned."""
@@ -81,24 +108,59 @@ class HistoryFolder:
             return
         self.close()
         try:
+            self._take_over_format_1()
             for folder in (self._policy.state_folder, all_histories(self._policy), self.path, self.layers):
                 os.makedirs(folder, 0o700, exist_ok=True)
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             fcntl.flock(self._fd, fcntl.LOCK_SH)
             self._describe()
+            with suppress(OSError):  # without the link, the clock orders the changes of different histories
+                Path(counter := join(all_histories(self._policy), SEQUENCE)).touch(0o600)
+                os.link(counter, join(self.path, SEQUENCE))
         except OSError as error:
             self.close()
             reason = f"{self.path} cannot be written: {error.strerror}"
             raise Denied(deny("history", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
 
+    def _take_over_format_1(self) -> None:
+        """That named a history by its paths. One that cannot be renamed now is still found by them."""
+        for old, about in stored([_folder_for(self._policy, self._roots)]) if not os.path.lexists(self.path) else ():
+            if about.identities in ({}, self.setup.identities):
+                with suppress(OSError), _alone_in(old):
+                    os.rename(old, self.path)
+                    os.rename(f"{old}.json", f"{self.path}.json")
+
     def _describe(self) -> None:
-        files = files_for_undo(self._policy.files, self._policy.document)
-        about = pack(About(files, self._policy.user, self._policy.history))
-        path = Path(f"{self.path}.json")
-        if not path.exists() or path.read_bytes() != about:
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(about)
-            draft.replace(path)
+        policy = self._policy
+        earlier = next((about for _, about in stored([self.path])), None)
+        keeps = [settings.keep for settings in (policy.history, earlier and earlier.settings) if settings]
+        about = About(
+            files_for_undo(policy.files, policy.document),
+            policy.user,
+            policy.history,
+            identities=self.setup.identities,
+            longest_keep=max([earlier.longest_keep if earlier else 0, *keeps]),
+        )
+        if not earlier or pack(earlier) != pack(about):
+            draft = Path(f"{self.path}.{os.getpid()}")
+            with draft.open("wb") as file:
+                file.write(pack(about))
+                file.flush()
+                os.fsync(file.fileno())  # without it, the history is not found
+            draft.replace(f"{self.path}.json")
+
+    def neighbours(self) -> list[Found]:
+        """The other histories whose write grants overlap these grants."""
+        with suppress(OSError):
+            changed = os.lstat(all_histories(self._policy)).st_mtime_ns
+            if changed != self._listed:
+                self._listed = changed if time.time_ns() - changed > _SETTLED_NS else None
+                others = stored(folder for folder in folders(self._policy) if folder != self.path)
+                roots = self._policy.files.roots
+                self._neighbours = [
+                    each for each in others if any(overlaps(root, roots) for root in each.about.files.write_roots)
+                ]
+        return self._neighbours
 
     def close(self) -> None:
         if self._fd is not None:
@@ -113,9 +175,10 @@ class HistoryFolder:
         """Only a holder, and only between the write grants and this history."""
         if any(os.path.normpath(path) != path or "\0" in path for path in (source, target)):
             return False
-        if os.path.basename(source).startswith(TRANSIT):
-            return within_any(source, self._roots) and within(target, join(self.path, KEPT))
-        from_history = within(source, self.layers) or source == join(self.path, STAGING)
+        incoming = join(self.path, INCOMING)
+        if os.path.dirname(target) == incoming:
+            return os.path.basename(source).startswith(TRANSIT) and within_any(source, self._roots)
+        from_history = within(source, self.layers) or os.path.dirname(source) == incoming
         return from_history and os.path.basename(target).startswith(TRANSIT) and os.path.dirname(target) in self._roots
 
     async def rename(self, source: str, target: str) -> bool:
@@ -135,6 +198,12 @@ class HistoryFolder:
         await self._run(spec, ["/usr/bin/env", "chmod", "-R", "u+rwX", "--", path])
         return await self._run(spec, ["/usr/bin/env", "rm", "-rf", "--", path])
 
+    async def remove_records(self) -> None:
+        """Also while it is in use, and however damaged it is."""
+        for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED):
+            if os.path.lexists(path := join(self.path, name)) and not await self.remove(path):
+                raise Failure(f"{path} cannot be removed. Remove it with the rights of its owner.")
+
     async def remove_whole(self) -> None:
         if await self._remove_unless_in_use(self.path):
             Path(f"{self.path}.json").unlink(missing_ok=True)
@@ -152,19 +221,23 @@ class HistoryFolder:
                 await self._remove_unless_in_use(join(layers, name))
             files = [f"{folder}.json", join(folder, DATABASE), join(folder, f"{DATABASE}-wal")]
             used = max((os.lstat(path).st_mtime for path in files if os.path.lexists(path)), default=0)
-            expired = time.time() - used > (about.settings.keep if about.settings else UNUSED_SECONDS)
+            keep = max(about.longest_keep, about.settings.keep if about.settings else UNUSED_SECONDS)
+            expired = time.time() - used > keep
             if expired and not was_cut_off(folder) and await self._remove_unless_in_use(folder):
                 Path(f"{folder}.json").unlink(missing_ok=True)
 
     async def _remove_unless_in_use(self, folder: str) -> bool:
-        try:
-            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except OSError:
-            return not os.path.lexists(folder)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError, SandboxError), _alone_in(folder):
             return await self.remove(folder)
-        except (BlockingIOError, SandboxError):
-            return False
-        finally:
-            os.close(fd)
+        return not os.path.lexists(folder)
+
+
+@contextmanager
+def _alone_in(folder: str) -> Iterator[None]:
+    """Raises OSError if another process is using it."""
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(fd)

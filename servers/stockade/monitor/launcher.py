@@ -12,7 +12,7 @@ from stockade.guards.facts import POINTERS
 from stockade.guards.setup import GuardSetup
 from stockade.guards.stamp import unchanged
 from stockade.history.steps import Setup
-from stockade.monitor.history import HistoryFolder
+from stockade.monitor.history import Found, HistoryFolder
 from stockade.monitor.locks import Locks, Turn
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.shared_state import shared_state
@@ -27,12 +27,12 @@ FRESH_SECONDS = 1.0
 
 
 class Launcher:
-    def __init__(self, policy: Policy, locks: Locks | None = None) -> None:
+    def __init__(self, policy: Policy, locks: Locks | None = None, history: Found | None = None) -> None:
         self.policy = policy
         self.locks = locks or Locks(policy.state_folder, shared_state(policy))
         self.programs_folder = os.path.join(policy.state_folder, "programs")
         self.unlanded = Unlanded(self.programs_folder)
-        self.history = HistoryFolder(policy)
+        self.history = HistoryFolder(policy, history)
         self.change_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
         self._pointers: dict[str, bytes] | None = None
         self._version = 0  # of the view

@@ -9,6 +9,9 @@ from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Approval, Denied
+from stockade.history.identity import identity_of
+from stockade.history.sequence import next_number
+from stockade.history.steps import SEQUENCE
 from stockade.monitor.history import all_histories
 from stockade_policy.decision import deny
 from stockade_policy.paths import join
@@ -32,6 +35,8 @@ class Note(Struct, frozen=True):
     user: str | None
     roots: list[str]
     policy: str | None
+    number: int = 0  # puts it in order among the changes
+    identities: list[str] = []  # of the write grants
 
 
 def _path(policy: Policy) -> str:
@@ -45,7 +50,6 @@ class Notes:
 
     def _run(self, sql: str, *values: object) -> sqlite3.Cursor:
         if not self._database:
-            os.makedirs(all_histories(self._policy), 0o700, exist_ok=True)
             database = sqlite3.connect(_path(self._policy), isolation_level=None)
             database.executescript(_SCHEMA)
             self._database = database
@@ -57,10 +61,14 @@ class Notes:
         if not policy.history:
             return
         now = time.time()
-        note = Note(
-            approval.change, now, approval.tool, approval.label, why, policy.user, policy.files.roots, policy.source
-        )
         try:
+            os.makedirs(all_histories(policy), 0o700, exist_ok=True)
+            note = Note(
+                *(approval.change, now, approval.tool, approval.label, why),
+                *(policy.user, policy.files.roots, policy.source),
+                number=next_number(join(all_histories(policy), SEQUENCE)),
+                identities=list(map(identity_of, policy.files.write_roots)),
+            )
             added = self._run(
                 "INSERT INTO notes VALUES (NULL, ?, ?, ?)", note.id, now + policy.history.keep, pack(note)
             )

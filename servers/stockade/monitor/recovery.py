@@ -2,21 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
 from msgspec.structs import replace
 
-from stockade.calls.tool import Denied, Failure
-from stockade.history.steps import RECOVER
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.calls.text import one_line
+from stockade.calls.tool import Approval, Denied, Failure, StepFailed
+from stockade.history.steps import RECOVER, RECOVERY, Recovered
+from stockade.history.undo.steps import UNDO, Outcome, Undo
 from stockade.monitor import history
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
 from stockade.monitor.specs import grants_spec, with_paths
-from stockade_policy.paths import overlaps
 from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.relay import Relay
 from stockade_sandbox.spec import SandboxSpec
 
 WORKER = "stockade.history.undo.worker.main"
@@ -59,44 +64,84 @@ async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
         await pool.retire()
 
 
+async def take_back(pool: Pool, question: Undo, progress: Callable[[str], None] = lambda _: None) -> Outcome:
+    """The caller holds the turn for changes."""
+
+    async def hear(said: bytes, _: Relay) -> bytes:
+        progress(said.decode(errors="replace"))
+        return b""
+
+    reply = await pool.call(UNDO, Packed(data=pack(question)), answer=hear)
+    if reply.question:
+        raise Failure(f"Nothing was done, since this would lose something for good. {reply.question.reason}")
+    if reply.failed:
+        raise StepFailed(reply)
+    return unpack(reply.data, Outcome)
+
+
 async def _recover(launcher: Launcher) -> None:
     async with history_worker(launcher) as pool:
         try:
-            said = await pool.step(RECOVER, None, list[str])
+            recovered = await pool.step(RECOVER, None, Recovered)
         except Failure as failure:
             problem = "A change was cut off, and cannot be finished or taken back yet."
             raise Failure(f"{problem} {failure} Once the user has mended that, the next change does it.") from None
-    for sentence in said:
-        _log.warning("%s", sentence)
+        for sentence in recovered.said:
+            _log.warning("%s", sentence)
+        if recovered.to_take_back:
+            approval = Approval(change=os.urandom(4).hex(), tool=RECOVERY)
+            try:
+                outcome = await take_back(pool, Undo((recovered.to_take_back,), (), approval, act=True))
+                for path, why in outcome.left.items():
+                    _log.warning("%s", one_line(f"{path} stays, since {why}."))
+            except Failure as failure:
+                _log.error("%s `stockade undo` can try again.", failure)
 
 
-async def take_back_unfinished(launcher: Launcher) -> None:
+async def _recover_own(launcher: Launcher) -> None:
     """The caller holds the turn for changes."""
     if history.was_cut_off(launcher.history.path):
         await despite_cancellation(_recover(launcher))
 
 
+def _cut_off_neighbours(launcher: Launcher) -> list[history.Found]:
+    return [found for found in launcher.history.neighbours() if history.was_cut_off(found.folder)]
+
+
+async def _recover_neighbours(launcher: Launcher) -> None:
+    """Each under its own turn. One that cannot be recovered does not stop the others' work."""
+    for found in _cut_off_neighbours(launcher):
+        theirs = Launcher(policy_of(launcher.policy, found.about), launcher.locks, found)
+        try:
+            async with theirs.locks.hold(theirs.change_turn):
+                await _recover_own(theirs)
+        except (Failure, Denied, SandboxError) as error:
+            _log.error("%s", error)
+        finally:
+            theirs.history.close()
+
+
 @asynccontextmanager
 async def changing(launcher: Launcher) -> AsyncIterator[None]:
     """The write grants, to oneself. Since every change holds this, a journal that is not empty has no owner."""
-    async with launcher.locks.hold(launcher.change_turn):
-        await take_back_unfinished(launcher)
-        try:
-            yield
-        finally:
-            await take_back_unfinished(launcher)
+    for is_first_try in (True, False):
+        async with launcher.locks.hold(launcher.change_turn):
+            if not is_first_try or not _cut_off_neighbours(launcher):
+                await _recover_own(launcher)
+                try:
+                    yield
+                finally:
+                    await _recover_own(launcher)
+                return
+        await _recover_neighbours(launcher)
 
 
 async def at_start(launcher: Launcher) -> None:
     """Deal with what any Stockade that was killed has left in these grants."""
-    policy = launcher.policy
-    for _, about in history.stored(filter(history.was_cut_off, history.folders(policy))):
-        if any(overlaps(root, policy.files.roots) for root in about.files.write_roots):
-            theirs = Launcher(policy_of(policy, about), launcher.locks)
-            try:
-                async with changing(theirs):
-                    pass
-            except (Failure, Denied, SandboxError) as error:
-                _log.error("%s", error)
-            finally:
-                theirs.history.close()
+    await _recover_neighbours(launcher)
+    if history.was_cut_off(launcher.history.path):
+        try:
+            async with changing(launcher):
+                pass
+        except (Failure, Denied, SandboxError) as error:
+            _log.error("%s", error)

@@ -77,7 +77,6 @@ def draft(
     sections = [
         _HEAD,
         _files(rules, path, hide, protect),
-        ["history: {full: confirm}   # ask before a change that `stockade undo` could not take back"],
         ["filesystem: {}"],
         _git(rules),
         _command(rules, network=network),

@@ -12,10 +12,7 @@ _SYS_OPENAT2 = 437
 _RESOLVE_NO_SYMLINKS = 4
 _RESOLVE_BENEATH = 8
 _OPEN_HOW = struct.Struct("QQQ")  # flags, mode and resolve
-_AT_SYMLINK_NOFOLLOW = 0x100
 _AT_FDCWD = -100
-_STATX_BTIME = 0x800
-_STATX = struct.Struct("=I76xqI")  # stx_mask and stx_btime
 
 
 def rename_new(folder: int, name: str, to_folder: int, to_name: str) -> None:
@@ -62,16 +59,13 @@ def _open(folder: int, path: str, flags: int, mode: int, resolve: int) -> int:
     return fd
 
 
-def birth_time_ns(name: str, folder: int = _AT_FDCWD) -> int | None:
-    """None if the file system keeps none."""
-    result = ctypes.create_string_buffer(256)
-    if _libc.statx(folder, os.fsencode(name), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, result):
-        return None
-    mask, seconds, nanoseconds = _STATX.unpack_from(result)
-    return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else None
-
-
 def file_system_type(path: str) -> int | None:
     """The magic number, which comes first in what `statfs` gives."""
     result = (ctypes.c_ulong * 32)()
     return None if _libc.statfs(os.fsencode(path), result) else result[0] & 0xFFFFFFFF
+
+
+def sync_file_system(fd: int) -> None:
+    if _libc.syncfs(fd):
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))

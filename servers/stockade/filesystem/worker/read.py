@@ -10,7 +10,7 @@ from stockade.calls.tool import Denied, Failure, Media, Reply
 from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText
 from stockade.filesystem.worker.encoding import SNIFF, UTF8, Encoding, encoding_of
 from stockade.filesystem.worker.workspace import Workspace, describe
-from stockade.worker.syscalls import birth_time_ns
+from stockade.guards.birth_time import birth_time_ns
 
 BLOCK = 1 << 18
 

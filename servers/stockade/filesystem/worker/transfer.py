@@ -17,12 +17,13 @@ from stockade.filesystem.worker.write import done, need_parent
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import is_listing_of_git_directory, names_head, read_small
 from stockade.guards.worker import links
-from stockade.history.rights import keep_access
-from stockade.history.worker import disk
+from stockade.history.rights import take_over_owner
+from stockade.history.worker import attributes, disk
 from stockade.history.worker.entries import Entry, State
 from stockade.history.worker.in_use import require_no_open_database
 from stockade.history.worker.judge import planned_by
-from stockade.history.worker.landing import ChangedMeanwhile, Landing
+from stockade.history.worker.landing import Landing
+from stockade.history.worker.stage import ChangedMeanwhile
 from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, within
@@ -155,7 +156,7 @@ def _copying(
     space: Workspace, landing: Landing, source: Place, target: Place, keep: Keep
 ) -> tuple[list[Entry], dict[str, str]]:
     holder = landing.reserve(os.path.dirname(target.path))
-    _copy(source.folder, source.name, source.path, target.folder, disk.name_of(holder), keep)
+    _Copier(keep).copy(source.folder, source.name, source.path, target.folder, holder)
     if not (copy := disk.state_of(holder)):
         raise ChangedMeanwhile(source.path)
     return [Entry(path, None, state) for path, state in _as_it_is(space, target.path, copy, holder)], {
@@ -223,30 +224,44 @@ def delete_file(space: Workspace, args: Delete) -> Effect:
     return delete
 
 
-def _copy(folder: int, name: str, path: str, to_folder: int, to_name: str, keep: Keep) -> None:
-    status = os.lstat(name, dir_fd=folder)
-    if not keep(path, status.st_mode):
-        return
-    if stat.S_ISLNK(status.st_mode):
-        os.symlink(os.readlink(name, dir_fd=folder), to_name, dir_fd=to_folder)
-        return
-    is_dir = stat.S_ISDIR(status.st_mode)
-    if is_dir:
-        os.mkdir(to_name, 0o700, dir_fd=to_folder)
-        source = os.open(name, LIST, dir_fd=folder)
-        flags = LIST
-    else:
-        expect(path, status, stat.S_IFREG)
-        source, _ = open_regular(folder, name, path)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with ExitStack() as stack:
-        stack.callback(os.close, source)
-        target = os.open(to_name, flags, 0o600, dir_fd=to_folder)
-        stack.callback(os.close, target)
+class _Copier:
+    """Holes stay holes, and several names of one file stay names of one file."""
+
+    def __init__(self, keep: Keep) -> None:
+        self._keep = keep
+        self._copies: dict[tuple[int, int], str] = {}  # by the device and inode of a file with several names
+
+    def copy(self, folder: int, name: str, path: str, to_folder: int, to_path: str) -> None:
+        status = os.lstat(name, dir_fd=folder)
+        to_name = disk.name_of(to_path)
+        if not self._keep(path, status.st_mode):
+            return
+        if stat.S_ISLNK(status.st_mode):
+            os.symlink(os.readlink(name, dir_fd=folder), to_name, dir_fd=to_folder)
+            return
+        if first := self._copies.get((status.st_dev, status.st_ino)):
+            with disk.parent_of(first) as other:
+                os.link(disk.name_of(first), to_name, src_dir_fd=other, dst_dir_fd=to_folder, follow_symlinks=False)
+            return
+        is_dir = stat.S_ISDIR(status.st_mode)
         if is_dir:
-            for entry in everything(source):
-                _copy(source, entry.name, join(path, entry.name), target, entry.name, keep)
+            os.mkdir(to_name, 0o700, dir_fd=to_folder)
+            source = os.open(name, LIST, dir_fd=folder)
+            flags = LIST
         else:
-            disk.copy_content(source, target)
-        keep_access(target, status)
-        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+            expect(path, status, stat.S_IFREG)
+            source, _ = open_regular(folder, name, path)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            if status.st_nlink > 1:
+                self._copies[status.st_dev, status.st_ino] = to_path
+        with ExitStack() as stack:
+            stack.callback(os.close, source)
+            target = os.open(to_name, flags, 0o600, dir_fd=to_folder)
+            stack.callback(os.close, target)
+            if is_dir:
+                for entry in everything(source):
+                    self.copy(source, entry.name, join(path, entry.name), target, join(to_path, entry.name))
+            else:
+                disk.copy_content(source, target)
+            attributes.give(target, attributes.read(source) or None, take_over_owner(target, status))
+            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))

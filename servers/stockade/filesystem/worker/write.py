@@ -5,6 +5,8 @@ import os
 import stat
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from stockade.calls.room import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Effect, Failure, Reply, require
@@ -14,11 +16,13 @@ from stockade.filesystem.worker.diff import unified
 from stockade.filesystem.worker.encoding import UTF8, encoding_of
 from stockade.filesystem.worker.workspace import Place, Workspace, expect, refuse_head
 from stockade.guards.git_directories import names_head, read_small
-from stockade.history.rights import keep_access
-from stockade.history.worker import disk
-from stockade.history.worker.entries import Entry, State, state_from
+from stockade.history.rights import take_over_owner
+from stockade.history.worker import attributes, disk
+from stockade.history.worker.arriving import with_attributes
+from stockade.history.worker.entries import Entry, state_from
 from stockade.history.worker.in_use import require_no_open_database
-from stockade.history.worker.landing import MAX_MERGED, ChangedMeanwhile, Landed
+from stockade.history.worker.landing import Landed, lacking_notice
+from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.worker.loop import ask_monitor
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB
@@ -31,7 +35,7 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def done(text: str, landed: Landed, notice: str = "") -> Reply:
-    return Reply(text, lines_of(notice, landed.notice), changed=landed.changed)
+    return Reply(text, lines_of(notice, lacking_notice(landed.lacking), landed.notice), changed=landed.changed)
 
 
 def need_parent(place: Place) -> None:
@@ -53,9 +57,7 @@ def _refuse_head(place: Place, holder: str) -> None:
         refuse_head(place.path, read_small(holder))
 
 
-def _replace(
-    space: Workspace, place: Place, data: bytes, *, old: bytes | None = None, after: int | None = None
-) -> Landed:
+def _replace(space: Workspace, place: Place, data: bytes, *, after: int | None = None) -> Landed:
     """Write a new file and swap it into place. With `after`, it starts with that open file's content."""
     with space.landing() as landing:
         holder = landing.reserve(os.path.dirname(place.path))
@@ -67,15 +69,15 @@ def _replace(
             file.write(data)
             file.flush()
             _refuse_head(place, holder)
+            new = state_from(os.fstat(fd))
             if place.status:
-                keep_access(fd, place.status)
-            os.fsync(fd)
-            entry = Entry(place.path, place.status and state_from(place.status), state_from(os.fstat(fd)))
-        if old is not None and len(old) <= MAX_MERGED:
-            entry.old = old
-        if after is None and len(data) <= MAX_MERGED:
-            entry.new = data
-        return landing.land([entry], {place.path: holder})
+                old = with_attributes(place.path)
+                lists = old.attributes if old else None
+                attributes.give(fd, lists, take_over_owner(fd, place.status))
+                # If the new file cannot be given all that, the landing moves its content into the old one.
+                is_foreign = bool(old and old.is_foreign)
+                new = replace(new, mode=place.status.st_mode & 0o777, is_foreign=is_foreign, attributes=lists)
+        return landing.land([Entry(place.path, place.status and state_from(place.status), new)], {place.path: holder})
 
 
 def _again_if_changed(first: Effect, prepare: Callable[[], Reply | Effect]) -> Effect:
@@ -122,16 +124,8 @@ def _append(space: Workspace, place: Place, reading: int, data: bytes) -> Landed
         raise ChangedMeanwhile(place.path)
     if names_head(place.path):
         refuse_head(place.path, read_small(place.path) + data)
-    before = state_from(status)
-    entry = Entry(place.path, before, State("file", before.mode, before.size + len(data)))
-    if before.size + len(data) <= MAX_MERGED:
-        entry.old = os.pread(reading, before.size, 0)
-        entry.new = entry.old + data
-    else:
-        entry.new = data
-        entry.appended = True
     with space.landing() as landing:
-        return landing.append(fd, entry, data)
+        return landing.append(fd, place.path, state_from(status), data)
 
 
 def save(space: Workspace, args: OnePath) -> Effect:
@@ -149,7 +143,6 @@ def save(space: Workspace, args: OnePath) -> Effect:
                     file.write(piece)
                 file.flush()
                 _refuse_head(place, holder)
-                os.fsync(fd)
                 status = os.fstat(fd)
             landed = landing.land([Entry(place.path, None, state_from(status))], {place.path: holder})
         return done(f"{one_line(place.path)} ({size(status.st_size)})", landed)
@@ -180,7 +173,7 @@ def _edit(space: Workspace, args: Edit) -> Reply | Effect:
         return reply
     _replaceable(place)
     edited = encoding.mark + new.encode(encoding.codec, errors)
-    return lambda: done(reply.text, _replace(space, place, edited, old=data), reply.notice)
+    return lambda: done(reply.text, _replace(space, place, edited), reply.notice)
 
 
 def _fenced(path: str, old: str, new: str, chars: int) -> Reply:

@@ -1,12 +1,14 @@
-"""What `stockade changes` and `stockade undo` ask of a worker. No client can."""
+"""What `stockade changes`, `undo`, `forget` and `doctor` ask of a worker. No client can."""
 
 from msgspec import Struct
 
 from stockade.calls.tool import Approval, step
 
 LIST = step("list changes", "reads", needs_survey=False)  # a `Query` gives a `Listing`
-PATCH = step("patch", "reads", needs_survey=False)  # ids, newest first, give a `Patch`
+PATCH = step("patch", "reads", needs_survey=False)  # numbers, newest first, give a `Patch`
 UNDO = step("undo", "destroys")  # an `Undo` gives an `Outcome`
+FORGET = step("forget", "destroys", needs_survey=False)  # a `Forget` gives the bytes that this frees
+CHECK = step("check the history", "destroys", needs_survey=False)  # gives a `Health`
 
 
 class Query(Struct, frozen=True):
@@ -15,6 +17,8 @@ class Query(Struct, frozen=True):
     since: float = 0
     most: int = -1
     with_work_trees: bool = False  # also the other work trees of those folders' repositories
+    by_path: bool = False  # of changes to a repository, only those to index entries in those folders
+    with_expired: bool = False  # which are still to be removed
 
 
 class Line(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +33,7 @@ class Change(Struct):
     time: float
     tool: str
     label: str
+    number: int  # puts it in order, whatever the clock said
     root: str = ""  # where short paths start
     paths: list[Line] = []
     more_paths: int = 0
@@ -42,6 +47,7 @@ class Change(Struct):
 class Listing(Struct, frozen=True):
     changes: list[Change]  # newest first
     dropped: int  # since the history was full
+    gap: float  # the time of the newest change that it no longer has
 
 
 class Patch(Struct, frozen=True):
@@ -50,10 +56,23 @@ class Patch(Struct, frozen=True):
 
 
 class Undo(Struct, frozen=True):
-    ids: tuple[str, ...]  # newest first
+    numbers: tuple[int, ...]  # newest first
     only: tuple[str, ...]  # if any, only what lies at or below these paths
     approval: Approval
     act: bool
+
+
+class Forget(Struct, frozen=True):
+    numbers: tuple[int, ...]
+    before: float  # what was set aside as damaged before this time goes too
+    act: bool
+
+
+class Health(Struct, frozen=True):
+    changes: int
+    weight: int
+    faults: list[str]  # each with how to mend it
+    warnings: list[str]
 
 
 class Outcome(Struct, frozen=True):

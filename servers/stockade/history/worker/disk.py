@@ -1,6 +1,7 @@
 """Files by their real paths. No link is followed at any step, so one that is swapped in can only cause an error."""
 
 import errno
+import fcntl
 import os
 import re
 import shutil
@@ -9,20 +10,43 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from stockade.history.worker import attributes
 from stockade.history.worker.entries import State, state_from
-from stockade.worker.syscalls import open_real
+from stockade.worker.syscalls import open_beneath, open_real
 
 LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
-_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # a FIFO in a file's place must not hang the worker
+READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # a FIFO in a file's place must not hang the worker
+SPECIAL_FILES = {b"p": stat.S_IFIFO, b"s": stat.S_IFSOCK}  # those that anyone can make
+
+_FICLONE = 0x40049409
+_NAMES_AT_ONCE = 15  # of a path that is too long for one system call
+
+
+def _open(path: str, flags: int, mode: int) -> int:
+    try:
+        return open_real(path, flags, mode)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+    names = path.split("/")[1:]
+    fd = open_real("/", os.O_PATH)
+    for start in range(0, len(names), _NAMES_AT_ONCE):
+        end = start + _NAMES_AT_ONCE
+        above = fd
+        try:
+            fd = open_beneath(above, "/".join(names[start:end]), flags if end >= len(names) else os.O_PATH)
+        finally:
+            os.close(above)
+    return fd
 
 
 class Opened:
     """A descriptor, for a `with` block."""
 
     def __init__(self, path: str, flags: int, mode: int = 0) -> None:
-        self._fd = open_real(path, flags, mode)
+        self._fd = _open(path, flags, mode)
 
     def __enter__(self) -> int:
         return self._fd
@@ -80,37 +104,88 @@ def below_folder(path: str) -> Iterator[tuple[str, State]]:
 
 def read(path: str, size: int) -> bytes | None:
     """None unless it is a readable file of that size."""
-    with suppress(OSError), Opened(path, _READ) as fd:
+    with suppress(OSError), Opened(path, READ) as fd:
         data = os.read(fd, size + 1)
         return data if len(data) == size else None
     return None
 
 
+def data_ranges(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """The parts of a file between two offsets that are no holes."""
+    while start < end:
+        try:
+            start = os.lseek(fd, start, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        stop = min(end, os.lseek(fd, start, os.SEEK_HOLE))
+        if start < stop:
+            yield start, stop
+        start = max(stop, start + 1)
+
+
+def copy_range(source: int, target: int, start: int, end: int) -> None:
+    """To the end of `target`. Holes stay holes."""
+    shift = os.lseek(target, 0, os.SEEK_END) - start
+    for first, last in data_ranges(source, start, end):
+        os.lseek(target, first + shift, os.SEEK_SET)
+        while first < last and (sent := os.sendfile(target, source, first, min(last - first, 1 << 24))):
+            first += sent
+    os.ftruncate(target, end + shift)
+    os.lseek(target, 0, os.SEEK_END)
+
+
 def copy_content(source: int, target: int) -> None:
-    while os.sendfile(target, source, None, 1 << 24):
-        pass
+    """Into an empty file. The two share their blocks if the file system can do that."""
+    try:
+        fcntl.ioctl(target, _FICLONE, source)
+        os.lseek(target, 0, os.SEEK_END)
+    except OSError:
+        copy_range(source, target, 0, os.fstat(source).st_size)
 
 
 def make(path: str, state: State, source: str | bytes = b"") -> None:
-    """Make what `state` describes. A file gets those bytes, or that path's. A folder stays open to its owner."""
+    """Make what `state` describes. A file gets those bytes, or that path's. A folder stays open to its owner.
+
+    If the state has no attributes on record, a copy gets those of its source.
+    """
     with parent_of(path) as folder, ExitStack() as stack:
         name = name_of(path)
         if state.kind == "link":
             os.symlink(state.target, name, dir_fd=folder)
-            return
-        if state.kind == "folder":
+        elif state.kind == "other":
+            os.mknod(name, SPECIAL_FILES[state.target], dir_fd=folder)
+            set_mode(path, state.mode)
+        elif state.kind == "folder":
             os.mkdir(name, 0o700, dir_fd=folder)
-            os.fchmod(stack.enter_context(Opened(path, LIST)), state.mode | 0o700)
-            return
-        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-        with open(fd, "wb") as file:
+            attributes.give(stack.enter_context(Opened(path, LIST)), state.attributes, state.mode | 0o700)
+        else:
+            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            file = stack.enter_context(open(fd, "wb"))
+            wanted = state.attributes
             if isinstance(source, bytes):
                 file.write(source)
                 file.flush()
             else:
-                copy_content(stack.enter_context(Opened(source, _READ)), fd)
-            os.fchmod(fd, state.mode)
+                copy_content(original := stack.enter_context(Opened(source, READ)), fd)
+                if wanted is None:
+                    wanted = attributes.read(original) or None
+            attributes.give(fd, wanted, state.mode)
             os.utime(fd, ns=(state.mtime, state.mtime))
+
+
+def rename(source: str, target: str) -> None:
+    """Within one mount. Folders of ours that are closed are no obstacle."""
+    with parent_of(source) as folder, parent_of(target) as other, with_rights(folder), ExitStack() as stack:
+        if stat.S_ISDIR(os.lstat(name_of(source), dir_fd=folder).st_mode):  # moving it changes its `..`
+            stack.enter_context(with_rights(stack.enter_context(Opened(source, os.O_PATH))))
+        os.rename(name_of(source), name_of(target), src_dir_fd=folder, dst_dir_fd=other)
+
+
+def sync(path: str) -> None:
+    with Opened(path, READ) as fd:
+        os.fsync(fd)
 
 
 def make_folders(path: str) -> None:
@@ -128,8 +203,9 @@ def set_mode(path: str, mode: int) -> None:
 @contextmanager
 def with_rights(folder: int) -> Iterator[None]:
     """For as long as it takes, the folder's owner may change it."""
-    mode = stat.S_IMODE(os.fstat(folder).st_mode)
-    closed = mode & 0o700 != 0o700
+    status = os.fstat(folder)
+    mode = stat.S_IMODE(status.st_mode)
+    closed = mode & 0o700 != 0o700 and status.st_uid == os.geteuid()
     if closed:
         os.chmod(f"/proc/self/fd/{folder}", mode | 0o700)
     try:

@@ -15,6 +15,9 @@ MAX_LOGGED = 20
 
 Kind = Literal["file", "folder", "link", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+Attributes = tuple[tuple[bytes, bytes], ...]  # extended ones and access control lists, sorted by name
+
+_US = os.geteuid(), os.getegid()
 
 
 class State(Struct, frozen=True, array_like=True, gc=False):
@@ -23,14 +26,45 @@ class State(Struct, frozen=True, array_like=True, gc=False):
     size: int = 0
     mtime: int = 0  # nanoseconds since 1970
     inode: int = 0
-    target: bytes = b""  # of a link
+    target: bytes = b""  # of a link; for a pipe, a socket or a device, its letter as `ls -l` shows it
+    ctime: int = 0  # 0 if it is not known
+    used: int = 0  # bytes of the disk
+    links: int = 1
+    is_foreign: bool = False  # its owner or group is one that a sandbox cannot give to a new file
+    # The history adds these two when it examines a path.
+    digest: bytes = b""
+    attributes: Attributes | None = None
 
 
 def state_from(status: os.stat_result, target: bytes = b"") -> State:
     kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
-    if kind == "folder":  # its size and time follow from its entries
-        return State(kind, stat.S_IMODE(status.st_mode), inode=status.st_ino)
-    return State(kind, stat.S_IMODE(status.st_mode), status.st_size, status.st_mtime_ns, status.st_ino, target)
+    mode = stat.S_IMODE(status.st_mode)
+    is_foreign = (status.st_uid, status.st_gid) != _US
+    if kind == "folder":  # its size and times follow from its entries
+        return State(kind, mode, inode=status.st_ino, is_foreign=is_foreign)
+    if kind == "other":
+        target = stat.filemode(status.st_mode)[0].encode()
+    return State(
+        kind,
+        mode,
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ino,
+        target,
+        status.st_ctime_ns,
+        status.st_blocks * 512,
+        status.st_nlink,
+        is_foreign,
+    )
+
+
+def looks_the_same(one: State | None, other: State | None) -> bool:
+    """By all that a rename leaves as it is. That does not show two files to have the same content."""
+    if not one or not other:
+        return one is other
+    if (one.kind, one.inode, one.size, one.mtime) != (other.kind, other.inode, other.size, other.mtime):
+        return False
+    return one.kind == "folder" or one.mode == other.mode
 
 
 def is_folder(state: State | None) -> bool:
@@ -46,11 +80,11 @@ class Entry(Struct, gc=False):
     path: str
     before: State | None
     after: State | None
-    old: bytes | None = None  # a file's content before, unless it is `kept`
-    new: bytes | None = None  # and after, where that is small; it serves for merges and diffs
-    kept: str = ""  # where the old content lies, below the history's `kept` folder
     moved_to: str = ""  # the path was renamed, with all that is below it
     appended: bool = False  # `new` is only what was added to the end
+    old: bytes = b""  # the key under which the history keeps what was there
+    new: bytes = b""  # and what is there now, which it keeps for merges and diffs if that is small
+    maker: int = 0  # the change in which the model made what was there; 0 if that is the person's
 
 
 class Item(Struct, frozen=True, array_like=True):
@@ -76,7 +110,7 @@ def in_order(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def grouped(entries: list[Entry]) -> list[tuple[Entry, list[Entry]]]:
-    """From entries in order: each that stands alone, with those that come or go as a part of it."""
+    """From entries in order: each that stands alone, with those that come or go as a part of it. No moves."""
     groups: list[tuple[Entry, list[Entry]]] = []
     prefix = None
     for entry in entries:
@@ -89,12 +123,12 @@ def grouped(entries: list[Entry]) -> list[tuple[Entry, list[Entry]]]:
 
 
 def summary(entries: list[Entry]) -> list[Item]:
-    items = []
-    for entry, inner in grouped(entries):
+    items = [Item("moved", entry.path, to=entry.moved_to) for entry in entries if entry.moved_to]
+    for entry, inner in grouped([entry for entry in entries if not entry.moved_to]):
         files = None
-        if is_folder(entry.before) != is_folder(entry.after) and not entry.moved_to:
+        if is_folder(entry.before) != is_folder(entry.after):
             files = sum(not is_folder(each.before or each.after) for each in inner)
-        items.append(Item(verb_for(entry), entry.path, files, entry.moved_to))
+        items.append(Item(verb_for(entry), entry.path, files))
     return items
 
 

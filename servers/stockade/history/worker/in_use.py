@@ -15,6 +15,8 @@ from stockade.history.worker import disk
 
 COMPANIONS = ("-wal", "-shm", "-journal")  # SQLite keeps a part of a database in these
 
+DatabaseKind = Literal["", "journal", "log"]
+
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -77,11 +79,16 @@ def is_in_use(path: str) -> bool:
     return False
 
 
-def database_kind(path: str) -> Literal["", "journal", "log"]:
-    """Empty unless it is an SQLite database. That keeps either a rollback journal or a write-ahead log."""
-    with suppress(OSError), disk.Opened(path, os.O_RDONLY | os.O_NONBLOCK) as fd:
-        if (header := os.read(fd, 20)).startswith(b"SQLite format 3\0"):
-            return "log" if header[18:] == b"\2\2" else "journal"
+def kind_of_database(start: bytes) -> DatabaseKind:
+    """From a file's first bytes. An SQLite database keeps either a rollback journal or a write-ahead log."""
+    if not start.startswith(b"SQLite format 3\0"):
+        return ""
+    return "log" if start[18:20] == b"\2\2" else "journal"
+
+
+def database_kind(path: str) -> DatabaseKind:
+    with suppress(OSError), disk.Opened(path, disk.READ) as fd:
+        return kind_of_database(os.read(fd, 20))
     return ""
 
 

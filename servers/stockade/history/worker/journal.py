@@ -1,6 +1,7 @@
 """What a change is about to do, written down first. If it is cut off, the monitor finds the file not empty."""
 
 import os
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from stockade.calls.frames import pack, unpack
@@ -15,19 +16,22 @@ class Journal(Generic[T]):
         self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self._kind = kind
 
-    def write(self, stage: T) -> None:
-        rest = pack(stage) + b"\n"
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def write(self, stage: T, *, durable: bool = False) -> None:
+        """A line that a full disk has cut short ends where the next one starts."""
+        rest = b"\n" + pack(stage) + b"\n"
         while rest:
             rest = rest[os.write(self._fd, rest) :]
+        if durable:
+            os.fsync(self._fd)
 
     def read(self) -> T | None:
-        whole = os.pread(self._fd, os.fstat(self._fd).st_size, 0).rpartition(b"\n")[0]
-        os.ftruncate(self._fd, len(whole) + 1 if whole else 0)
-        return unpack(whole.rpartition(b"\n")[2], self._kind) if whole else None
+        for line in reversed(os.pread(self._fd, os.fstat(self._fd).st_size, 0).split(b"\n")):
+            with suppress(ValueError):
+                return unpack(line, self._kind)
+        return None
 
     def clear(self) -> None:
         os.ftruncate(self._fd, 0)
-
-    @property
-    def touched(self) -> int:
-        return os.fstat(self._fd).st_mtime_ns

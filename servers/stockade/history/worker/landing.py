@@ -2,101 +2,54 @@
 
 New files wait in a holder: a hidden name in the grant. The change is recorded, and its steps go into the journal.
 Each step then swaps a path with its place in the holder, and what was displaced goes to the history.
-A landing that fails is rolled back. One that is cut off is finished from the journal.
+A landing that fails is rolled back. One that is cut off is left to recovery.
 """
 
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cached_property
 from typing import NamedTuple, Self
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from stockade.calls.text import one_line
+from stockade.calls.text import lines_of, one_line, some_of
 from stockade.calls.tool import Approval, Changed, Failure
-from stockade.history.steps import LANDING_JOURNAL, STAGING, UNDO
-from stockade.history.worker import disk, room
-from stockade.history.worker.entries import (
-    Entry,
-    Item,
-    State,
-    file_size,
-    for_log,
-    grouped,
-    in_order,
-    is_folder,
-    state_from,
-    summary,
-)
-from stockade.history.worker.in_use import database_kind
-from stockade.history.worker.journal import Journal
-from stockade.history.worker.step import Step, fingerprint, take, take_back
-from stockade.history.worker.store import History, weights_of
+from stockade.history.worker import arriving, attributes, digests, disk, git_steps, refill
+from stockade.history.worker import stage as stages
+from stockade.history.worker.arriving import MAX_MERGED, Arrivals, with_attributes
+from stockade.history.worker.contents import ROW_BYTES, New, Waiting
+from stockade.history.worker.database import Damaged
+from stockade.history.worker.displaced import are_small, why_not_removable
+from stockade.history.worker.entries import Entry, Item, State, for_log, grouped, in_order, is_folder, summary
+from stockade.history.worker.git_steps import GitPart
+from stockade.history.worker.recording import Recording
+from stockade.history.worker.stage import ChangedMeanwhile, Stage, is_covered, journal_of
+from stockade.history.worker.step import Step, fingerprint
+from stockade.history.worker.store import History, Record
 from stockade.worker.loop import have_renamed
 from stockade_policy.builtin import TRANSIT
-from stockade_policy.model import MB
-from stockade_policy.paths import below, join, within, within_any
+from stockade_policy.paths import below, join, upwards
 
-# Up to here, copying is quicker than the sandbox that a rename between the history and a grant needs.
-SMALL_BYTES = 4 * MB
-SMALL_COUNT = 300
-MAX_MERGED = MB  # of a file whose new content is recorded too
-
-
-class ChangedMeanwhile(Failure):
-    def __init__(self, path: str) -> None:
-        super().__init__(
-            f"{one_line(path)} was changed by someone else meanwhile, so nothing was done. Look at it again."
-        )
-        self.path = path
-
-
-class Stage(Struct, omit_defaults=True):
-    version: int
-    change: str
-    holders: list[str]
-    number: int = 0  # of the change in the history
-    steps: list[Step] | None = None  # None: not yet begun
-    modes: list[tuple[str, int]] = []  # of folders
-    keep: dict[str, str] = {}  # holders that go to the history, and where below `kept`
-    appended: str = ""  # a file that is being appended to
-
-
-class GitFiles(NamedTuple):
-    """What a change does in a git directory. It lands with the rest, but the history keeps only its meaning."""
-
-    folder: str
-    holder: str  # it mirrors that folder
-    entries: list[Entry]
-    locks: list[str]  # files that are made first and removed last, as git does it
-    objects: Sequence[tuple[Entry, str]] = ()  # new ones, each with the place where it waits
-
-
-class GitPart(NamedTuple):
-    """What a change does in repositories."""
-
-    directories: Sequence[GitFiles] = ()
-    record: bytes = b""  # what that means
-    packs: Sequence[str] = ()  # files with the objects that it makes unreachable
+PlaceOf = Callable[[str], str]
 
 
 class Landed(NamedTuple):
     items: list[Item]
-    skipped: list[str]  # paths that someone else had changed
+    skipped: dict[str, str]  # paths that stay as they were, and why
+    lacking: list[str]  # paths that did not get all the attributes that were asked for
     changed: Changed
     notice: str
 
 
-@cache
-def journal_of(history: History) -> Journal[Stage]:
-    return Journal(join(history.folder, LANDING_JOURNAL), Stage)
+def places(mirrors: Mapping[str, str]) -> PlaceOf:
+    """`mirrors` has paths, and the folder that stands for each."""
 
+    def place_of(path: str) -> str:
+        top = next(above for above in upwards(path) if above in mirrors)
+        return join(mirrors[top], below(path, top))
 
-def is_small(sizes: Iterable[int | None]) -> bool:
-    of_files = [size for size in sizes if size is not None]
-    return len(of_files) <= SMALL_COUNT and sum(of_files) <= SMALL_BYTES
+    return place_of
 
 
 class Landing:
@@ -106,20 +59,37 @@ class Landing:
         self._approval = approval
         self._lenient = lenient
         self._journal = journal_of(history)
-        self.stage = Stage(1, approval.change, [])
+        self._stage = Stage(stages.FORMAT, approval.change, history.packed_roots, is_lenient=lenient)
+        self._is_prepared = False
+        self._refilled: set[str] = set()
+        self._borrowed: set[int] = set()  # inodes
+        self._skipped: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self.stage.steps is None:
-            abandon(self._history, self.stage)
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        stage = self._stage
+        try:
+            if isinstance(error, Damaged) and stage.steps is None and not stage.expected:
+                self._history.database.set_aside()
+                stage.number = 0
+            if stage.steps is None and (stage.holders or stage.number):
+                if stage.number:
+                    self._history.forget([stage.number], leaves_gap=False)
+                stages.finish(self._history, self._journal, stage)
+        finally:
+            self._journal.close()
+
+    @cached_property
+    def _recording(self) -> Recording | None:
+        return Recording(self._history, self._approval) if self._history.settings else None
 
     def reserve(self, folder: str) -> str:
         """A holder's path. Nothing is there yet."""
-        self.stage.holders.append(join(folder, TRANSIT + os.urandom(8).hex()))
-        self._journal.write(self.stage)
-        return self.stage.holders[-1]
+        self._stage.holders.append(join(folder, TRANSIT + os.urandom(8).hex()))
+        self._journal.write(self._stage)
+        return self._stage.holders[-1]
 
     def empty_holder(self, folder: str) -> str:
         disk.make(holder := self.reserve(folder), State("folder", 0o700))
@@ -128,239 +98,219 @@ class Landing:
     def bring(self, source: str, root: str, entries: list[Entry], folder: str = "") -> str:
         """A holder that mirrors `root`, from a folder in the history that does. It lies in `folder`, or in `root`."""
         holder = self.reserve(folder or root)
-        if not is_small(file_size(entry.after) for entry in entries) and have_renamed(source, holder):
+        new = {below(entry.path, root): entry.after for entry in entries if entry.after and entry.path != root}
+        is_copied = are_small([state for state in new.values() if state.kind == "file"])
+        if is_copied:
+            found = {name: with_attributes(join(source, name)) for name in new}
+            new = {name: replace(new[name], attributes=state.attributes) for name, state in found.items() if state}
+            is_copied = not any(attributes.foreign_lists(state.attributes) or state.links > 1 for state in new.values())
+        if not is_copied and have_renamed(source, holder):
             return holder
         disk.make(holder, State("folder", 0o700))
-        for entry in entries:
-            relative = below(entry.path, root)
-            if relative and entry.after and disk.state_of(staged := join(source, relative)):
-                disk.make_folders(os.path.dirname(join(holder, relative)))
-                disk.make(join(holder, relative), entry.after, staged)
+        for name, state in new.items():
+            if disk.state_of(staged := join(source, name)):
+                disk.make_folders(os.path.dirname(join(holder, name)))
+                disk.make(join(holder, name), replace(state, attributes=state.attributes or None), staged)
         return holder
 
-    def require_room(self, entries: list[Entry]) -> None:
-        """For a caller that must know before it brings anything."""
-        if self._history.settings and self._history.settings.full == "confirm":
-            worth = room.rater(self._history)
-            room.require_room(self._history, self._approval, weights_of((entry, worth(entry)) for entry in entries))
+    def borrow(self, holder: str, waiting: list[Waiting]) -> None:
+        """Before files leave the history for that holder. Those that then do not land go back."""
+        with self._history.transaction():
+            self._history.contents.expect(holder, self._history.packed_roots, waiting)
+        self._stage.expected.append(holder)
+        self._journal.write(self._stage, durable=True)
+        self._borrowed.update(each.inode for each in waiting)
+
+    def prepare(self, entries: list[Entry], new_at: PlaceOf, git: GitPart | None = None) -> list[Entry]:
+        """All that can refuse the change, or ask the person. Gives the entries that can land.
+
+        `land` does it, unless a caller had to know before it brought anything.
+        """
+        self._is_prepared = True
+        git = git or GitPart()
+        if not entries and not git.record:
+            return entries
+        for entry, inner in grouped([entry for entry in in_order(entries) if not entry.moved_to]):
+            if is_folder(entry.before) and not is_folder(entry.after):
+                self._require_removable(entry, inner)
+        staying = set(self._skipped)
+        entries = [entry for entry in entries if not is_covered(entry.path, staying)]
+
+        def keeps_its_inode(entry: Entry) -> bool:
+            new = entry.before and attributes.needs_its_inode(entry.before) and with_attributes(new_at(entry.path))
+            if new and new.inode not in self._borrowed and refill.is_needed(entry, new) and refill.is_possible(entry):
+                self._refilled.add(entry.path)
+            return entry.path in self._refilled
+
+        if not self._recording:
+            for entry in entries:
+                if entry.before and entry.after and (now := with_attributes(entry.path)):
+                    entry.before = replace(entry.before, attributes=now.attributes)
+                    keeps_its_inode(entry)
+            return entries
+        for path in self._recording.examine(entries, keeps_its_inode):
+            if not self._lenient:  # otherwise its step finds the same
+                raise ChangedMeanwhile(path)
+        self._recording.make_room(entries, git.record, git.packs)
+        return entries
+
+    def _require_removable(self, entry: Entry, inner: list[Entry]) -> None:
+        """A folder can be renamed whoever owns what is in it. But then it could never be removed from the history."""
+        foreign = (each for each in (entry, *inner) if each.before and each.before.is_foreign)
+        for folder in (each.path for each in foreign if is_folder(each.before)):
+            with suppress(FileNotFoundError, NotADirectoryError):  # its step finds that
+                if why := why_not_removable(folder):
+                    self._skipped[entry.path] = f"{one_line(folder)} cannot be emptied, since {why}"
+        if entry.path in self._skipped and not self._lenient:
+            mend = "The user can remove it with that user's rights. Work on the other entries one by one."
+            raise Failure(f"Permission denied, so nothing was done: {self._skipped[entry.path]}. {mend}")
 
     def land(
-        self,
-        entries: list[Entry],
-        mirrors: Mapping[str, str],
-        *,
-        undoes: str = "",
-        git: GitPart | None = None,
+        self, entries: list[Entry], mirrors: Mapping[str, str], *, undoes: str = "", git: GitPart | None = None
     ) -> Landed:
-        """`mirrors` has paths, and the holder that stands for each."""
-        entries = in_order(entries)
-        mirrored = sorted(mirrors, key=len, reverse=True)
-
-        def slot_of(path: str) -> str:
-            top = next(top for top in mirrored if within(path, top))
-            return join(mirrors[top], below(path, top))
-
-        steps = [_step(entry, inner, slot_of(entry.path)) for entry, inner in grouped(entries) if not _only_mode(entry)]
-        self.stage.modes = [
-            (entry.path, entry.after.mode) for entry in entries[::-1] if entry.after and _needs_mode(entry)
-        ]
-        if self._history.settings:
-            _read_new(entries, slot_of)
-            self._place_old(entries, slot_of)
+        """`mirrors` has paths, and the holder that stands for each. What is moved holds no other entry."""
+        slot_of = places(mirrors)
         git = git or GitPart()
+        entries = in_order(entries if self._is_prepared else self.prepare(entries, slot_of, git))
+        moves = [entry for entry in entries if entry.moved_to]
+        others = [entry for entry in entries if not entry.moved_to]
+        swapped = [entry for entry in others if not (is_folder(entry.before) and is_folder(entry.after))]
+        self._stage.folders = [(each.path, each.after) for each in others[::-1] if each.after and _is_set_last(each)]
+        arrivals = Arrivals(swapped, slot_of, hashes=bool(self._history.settings))
+        steps = [_step(entry, inner, slot_of(entry.path), arrivals) for entry, inner in grouped(swapped)]
+        lacking = self._complete(swapped, steps, arrivals)
+        steps = self._with_moves(steps, moves, mirrors)
+        files = [slot_of(path) for path, state in arrivals.states.items() if self._is_new_file(state)]
         for directory in git.directories:
-            steps = self._with_git_steps(steps, directory)
-        for number, pack in enumerate(git.packs if self._history.settings else ()):
-            os.makedirs(folder := join(self._history.kept, self._approval.change), exist_ok=True)
-            disk.make(join(folder, f"{number}.pack"), State("file", 0o600, mtime=time.time_ns()), pack)
-        return self._carry_out(entries, steps, undoes, git.record)
+            steps = git_steps.around(steps, directory)
+            files += git_steps.new_files(directory)
+        arriving.sync(files, self._stage.holders, displaces=any(step.before for step in steps))
+        items = summary(entries)
+        if (entries or git.record) and self._recording:
+            if not self._stage.holders:  # otherwise the journal names the change already
+                self._journal.write(self._stage)
+            record = Record(self._approval, entries, items, undoes, git.record)
+            self._recording.write(self._stage, record, arrivals.contents.values(), slot_of)
+        return self._carry_out(steps, items, lacking)
 
-    def _with_git_steps(self, steps: list[Step], git: GitFiles) -> list[Step]:
-        """The work tree, then objects, then git's other files. Removals come last, so no ref is missing meanwhile."""
-        objects = [_step(entry, [], slot) for entry, slot in git.objects]
-        groups = sorted(grouped(git.entries), key=lambda group: not group[0].after)
-        own = [_step(entry, inner, join(git.holder, below(entry.path, git.folder))) for entry, inner in groups]
-        locking = []
-        unlocking = []
-        for number, lock in enumerate(git.locks):
-            slot = join(git.holder, f"{TRANSIT}{number}")
-            disk.make(slot, State("file", 0o644, mtime=time.time_ns()))
-            state = disk.state_of(slot)
-            assert state
-            locking.append(Step(lock, slot, None, state.inode))
-            unlocking.append(Step(lock, f"{slot}-released", state, 0))
-        return [*locking, *steps, *objects, *own, *unlocking]
+    def _is_new_file(self, state: State | None) -> bool:
+        return bool(state and state.kind == "file" and state.inode not in self._borrowed)
+
+    def _complete(self, entries: list[Entry], steps: list[Step], arrivals: Arrivals) -> list[str]:
+        """Each `after` becomes what will really be there. Gives the paths at which that is less than was asked for."""
+        lacking = []
+        refilled = {step.path: step for step in steps if step.path in self._refilled}
+        for entry in entries:
+            if not entry.after or not (new := arrivals.states[entry.path]):
+                continue
+            if entry.path in refilled:
+                new = refill.wanted_state(entry, new)
+                self._stage.refills.append(refill.Refill(refilled[entry.path], new))
+            if entry.after.attributes is not None and new.attributes not in (None, entry.after.attributes):
+                lacking.append(entry.path)
+            entry.after = replace(new, mode=entry.after.mode) if is_folder(new) else new
+            entry.new = new.digest
+        return lacking
+
+    def _with_moves(self, steps: list[Step], moves: list[Entry], mirrors: Mapping[str, str]) -> list[Step]:
+        """A move whose way is not yet clear goes through a holder: out before the other steps, and in after them."""
+        replaced = {step.path for step in steps} | {entry.path for entry in moves}
+        first = []
+        last: list[Step] = []
+        parking: dict[str, str] = {}
+        for entry in moves:
+            source, target = entry.path, entry.moved_to
+            if not mirrors or (not is_covered(target, replaced) and not disk.state_of(target)):
+                first.append(Step(target, source, None, entry.before, role="move"))
+                continue
+            top = next(above for above in upwards(os.path.dirname(source)) if above in mirrors)
+            if top not in parking:
+                parking[top] = self.empty_holder(top)
+            slot = join(parking[top], str(len(last)))
+            first.append(Step(source, slot, entry.before, None, role="move"))
+            last.append(Step(target, slot, None, entry.before, role="move"))
+        return [*first, *steps, *last]
+
+    def _carry_out(self, steps: list[Step], items: list[Item], lacking: list[str]) -> Landed:
+        stage = self._stage
+        self._journal.write(replace(stage, steps=steps), durable=stages.needs_durable_journal(steps, stage))
+        stage.steps = steps
+        _, not_taken, error = stages.take_all(steps, lenient=self._lenient)
+        said = stages.close(self._history, self._journal, stage, not_taken)
+        finished = stages.finish(self._history, self._journal, stage)
+        if error:
+            raise error
+        for step in not_taken:
+            self._skipped[step.path] = "it was changed just now, is open for writing, or may not be changed"
+        skipped = {step.path for step in not_taken}
+        items = [item for item in items if not is_covered(item.path, skipped)]
+        return self._landed(items, [*lacking, *finished.not_refilled], [*said, *finished.said])
+
+    def _landed(self, items: list[Item], lacking: list[str], said: Iterable[str]) -> Landed:
+        if self._stage.number and self._recording:
+            said = [*said, self._recording.notice, self._recording.trim()]
+        changed = for_log(self._approval.change if self._history.settings else "", items)
+        return Landed(items, self._skipped, lacking, changed, lines_of(*said))
 
     def move(self, source: str, state: State, target: str) -> Landed:
-        return self._carry_out([Entry(source, state, None, moved_to=target)], [Step(target, source, None, state.inode)])
+        return self.land([Entry(source, state, None, moved_to=target)], {})
 
-    def append(self, fd: int, entry: Entry, data: bytes) -> Landed:
+    def append(self, fd: int, path: str, before: State, data: bytes) -> Landed:
         """In place, so that a program that holds the file open goes on writing to it."""
-        assert entry.before
+        entry = Entry(path, before, replace(before, size=before.size + len(data), mtime=0, ctime=0))
         items = summary([entry])
-        self.stage.appended = entry.path
-        self._record([entry], items)
-        self.stage.steps = []
-        self._journal.write(self.stage)
+        stage = self._stage
+        stage.appended = path
+        if self._recording:
+            self._journal.write(stage)
+            self._record_append(self._recording, entry, data, items)
         written = 0
         try:
             while written < len(data):
                 written += os.write(fd, data[written:])
         except OSError:
-            if os.fstat(fd).st_size == entry.before.size + written:
-                os.ftruncate(fd, entry.before.size)
-            self.stage.steps = None
+            if os.fstat(fd).st_size == before.size + written:
+                os.ftruncate(fd, before.size)
             raise
-        after = state_from(os.fstat(fd))
-        for stored in self._history.stored(self.stage.number) if self.stage.number else ():
-            if after.size == entry.before.size + written:  # nobody else has added to it
-                self._history.set_after(stored.row, after, entry.new)
-        return self._landed(items, [], finish(self._history, self.stage))
+        stage.steps = []
+        return self._landed(items, [], stages.finish(self._history, self._journal, stage).said)
 
-    def _place_old(self, entries: list[Entry], slot_of: Callable[[str], str]) -> None:
-        """Read what will be displaced. If that is much, it stays as it is and its holder goes to the history."""
-        displaced = [entry for entry in entries if file_size(entry.before) is not None and entry.old is None]
-        small = is_small(file_size(entry.before) for entry in displaced)
-        # A job can have a database open through its layer, which goes wrong if the original is deleted.
-        small = small and not any(database_kind(entry.path) == "journal" for entry in displaced)
-        for entry in displaced:
-            entry.old = disk.read(entry.path, file_size(entry.before) or 0) if small else None
-            if entry.old is None:
-                slot = slot_of(entry.path)
-                holder = next(holder for holder in self.stage.holders if within(slot, holder))
-                place = self.stage.keep.setdefault(holder, f"{self._approval.change}/{len(self.stage.keep)}")
-                entry.kept = join(place, below(slot, holder))
-
-    def _record(self, entries: list[Entry], items: list[Item], undoes: str = "", git: bytes = b"") -> None:
-        history = self._history
-        if not history.settings or not (entries or git):
-            return
-        worth = room.rater(history)
-        rated = [(entry, worth(entry)) for entry in entries]
-        weights = weights_of(rated)
-        weights = weights._replace(rows=weights.rows + len(git))
-        if self._approval.tool != UNDO:  # the person has asked for that one
-            room.require_room(history, self._approval, weights)
-        with history.transaction():
-            self.stage.number = history.begin(self._approval, undoes)
-            if not self.stage.holders:  # otherwise the journal names the change already
-                self._journal.write(self.stage)
-            history.add(self.stage.number, rated)
-            history.describe(self.stage.number, items, weights, git)
-
-    def _carry_out(self, entries: list[Entry], steps: list[Step], undoes: str = "", git: bytes = b"") -> Landed:
-        items = summary(entries)
-        self._record(entries, items, undoes, git)
-        self.stage.steps = steps
-        self._journal.write(self.stage)
-        done: list[Step] = []
-        skipped = []
-        try:
-            for step in steps:
-                if take(step, lenient=self._lenient):
-                    done.append(step)
-                elif self._lenient:
-                    skipped.append(step.path)
-                else:
-                    raise ChangedMeanwhile(step.path)
-        except (OSError, ChangedMeanwhile):
-            for step in reversed(done):
-                take_back(step)
-            self.stage.steps = None
-            self._journal.write(self.stage)
-            raise
-        steps_taken(self._history, self.stage, skipped)
-        items = [item for item in items if not within_any(item.path, skipped)]
-        return self._landed(items, skipped, finish(self._history, self.stage))
-
-    def _landed(self, items: list[Item], skipped: list[str], notice: str) -> Landed:
-        change = self._approval.change if self._history.settings else ""
-        return Landed(items, skipped, for_log(change, items), notice)
+    def _record_append(self, recording: Recording, entry: Entry, data: bytes, items: list[Item]) -> None:
+        """A small file is kept whole, for merges and diffs. Of a large one, only what is added."""
+        assert entry.before and entry.after
+        old = disk.read(entry.path, entry.before.size) if entry.after.size <= MAX_MERGED else None
+        if old is not None and not recording.examine([entry], lambda _: True):
+            data = old + data
+            entry.after = replace(entry.after, digest=digests.of_bytes(data), attributes=entry.before.attributes)
+        else:
+            entry.appended = True
+        entry.new = digests.of_bytes(data)
+        recording.make_room([entry])
+        new = New(entry.new, ROW_BYTES + len(data), data)
+        recording.write(self._stage, Record(self._approval, [entry], items), [new], str)
 
 
-def _only_mode(entry: Entry) -> bool:
-    return is_folder(entry.before) and is_folder(entry.after)
+def lacking_notice(paths: list[str]) -> str:
+    names = some_of(map(one_line, paths))
+    return f"The access control list or the group of {names} could not be carried over." if paths else ""
 
 
-def _needs_mode(entry: Entry) -> bool:
-    """A new folder has waited with all rights for its owner."""
+def _is_set_last(entry: Entry) -> bool:
+    """A new folder has waited with all rights for its owner, and one that stays has no step."""
     assert entry.after
-    return _only_mode(entry) or (is_folder(entry.after) and entry.after.mode & 0o700 != 0o700)
+    return is_folder(entry.after) and (is_folder(entry.before) or entry.after.mode & 0o700 != 0o700)
 
 
-def _step(entry: Entry, inner: list[Entry], slot: str) -> Step:
-    new = disk.state_of(slot) if entry.after else None
+def _step(entry: Entry, inner: list[Entry], slot: str, arrivals: Arrivals) -> Step:
+    new = arrivals.states.get(entry.path)
     if entry.after and not new:
         raise ChangedMeanwhile(entry.path)
     if not entry.after:
         disk.make_folders(os.path.dirname(slot))
-    contents = ""
+    old_tree = new_tree = ""
     if is_folder(entry.before):
-        contents = fingerprint(entry.path, ((each.path, each.before) for each in inner if each.before))
-    return Step(entry.path, slot, entry.before, new.inode if new else 0, contents)
-
-
-def _read_new(entries: list[Entry], slot_of: Callable[[str], str]) -> None:
-    """As much as a small change has. Files that were there before come first: those the person may edit too."""
-    wanted = [entry for entry in entries if entry.new is None and file_size(entry.after) is not None]
-    wanted.sort(key=lambda entry: entry.before is None)
-    room_left = SMALL_BYTES
-    for count, entry in enumerate(wanted):
-        size = file_size(entry.after) or 0
-        if count >= SMALL_COUNT and not entry.before:
-            return
-        if size <= min(MAX_MERGED, room_left):
-            entry.new = disk.read(slot_of(entry.path), size)
-            room_left -= size
-
-
-def steps_taken(history: History, stage: Stage, skipped: list[str]) -> None:
-    for path, mode in stage.modes:
-        if not within_any(path, skipped):
-            with suppress(OSError):  # it has gone, or is another user's
-                disk.set_mode(path, mode)
-    if skipped and stage.number:
-        with history.transaction():
-            for stored in history.stored(stage.number):
-                if within_any(stored.entry.moved_to or stored.entry.path, skipped):
-                    history.run("DELETE FROM entries WHERE rowid = ?", stored.row)
-            history.summarise_again(stage.number)
-    stage.steps = []
-    stage.modes = []
-    journal_of(history).write(stage)
-
-
-def finish(history: History, stage: Stage) -> str:
-    """Once the steps are taken. Says what the history no longer keeps."""
-    for holder, place in stage.keep.items():
-        _keep(history, holder, join(history.kept, place))
-    for holder in stage.holders:
-        disk.remove(holder)
-    notice = room.trim(history, stage.number) if stage.number else ""
-    journal_of(history).clear()
-    return notice
-
-
-def _keep(history: History, holder: str, target: str) -> None:
-    if os.path.lexists(target) or not disk.state_of(holder):
-        return
-    os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
-    if have_renamed(holder, target):
-        return
-    copy = join(history.folder, STAGING)  # the history is on another file system
-    disk.remove(copy)
-    if not disk.run("cp", "-a", "--", holder, copy):
-        disk.remove(copy)
-        mend = f"No other change is made until the user frees space in {history.folder}, or removes {holder}."
-        raise Failure(f"The change was made, but what it replaced could not be copied to the history. {mend}")
-    os.rename(copy, target)
-
-
-def abandon(history: History, stage: Stage) -> None:
-    """For a landing that has taken no step."""
-    if stage.number:
-        history.forget(stage.number)
-    for holder in stage.holders:
-        disk.remove(holder)
-    if stage.holders or stage.number:
-        journal_of(history).clear()
+        old_tree = fingerprint(entry.path, ((each.path, each.before) for each in inner if each.before))
+    if is_folder(new):
+        arriving_inside = ((each.path, arrivals.states.get(each.path)) for each in inner)
+        new_tree = fingerprint(entry.path, ((path, state) for path, state in arriving_inside if state))
+    return Step(entry.path, slot, entry.before, new, old_tree, new_tree)

@@ -5,12 +5,12 @@ Its `upper` folder holds what the program wrote. A deleted name is a whiteout th
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 
+from stockade.guards.birth_time import birth_time_ns
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
-from stockade.worker.syscalls import birth_time_ns
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.layers import MERGED, UPPER, WORK
 
@@ -94,12 +94,18 @@ def _everything(upper: str) -> Iterator[tuple[str, os.stat_result]]:
         waiting += [path for path, status in found if stat.S_ISDIR(status.st_mode)]
 
 
-def measure(layer: Layer) -> int:
+def weight(status: os.stat_result) -> int:
+    return max(BLOCK, status.st_blocks * 512)
+
+
+def measure(layer: Layer, free: Mapping[int, int] = {}) -> int:
+    """`free` has inodes, and how many bytes of each do not count."""
     total = 0
     for folder in _parts(layer):
         upper = join(folder, UPPER)
         try:
-            total += sum(max(BLOCK, status.st_size, status.st_blocks * 512) for _, status in _everything(upper))
+            weights = {status.st_ino: weight(status) for _, status in _everything(upper)}
+            total += sum(max(0, own - free.get(inode, 0)) for inode, own in weights.items())
         except PermissionError:  # below a closed folder
             total += BLOCK if disk.run("chmod", "-R", "u+rX", "--", upper) else BOUNDLESS
         except OSError as error:

@@ -1,171 +1,174 @@
-"""Keeping the history within its bounds: what goes first, and when the person must be asked."""
+"""Keeping the history within its bounds.
+
+Versions that the model made go unasked, and so does what is kept only for merges and diffs. All else is the person's:
+every other content, git's objects, and the record of each change. That goes only with their yes, or when it expires.
+"""
 
 import os
-import re
 import time
-from collections.abc import Callable
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import datetime
 
-from stockade.calls.frames import pack, unpack
+from msgspec import Struct
+
 from stockade.calls.text import one_line, size, some_of
 from stockade.calls.tool import Approval, Denied
-from stockade.history.steps import FULL_RULE
+from stockade.history.steps import DAMAGED, FULL_RULE, RECOVERY, UNDO
 from stockade.history.worker import disk
-from stockade.history.worker.entries import Entry, short
-from stockade.history.worker.store import ALL_BYTES, DEPENDENCY, PERSONS, REPLACEABLE, History, Weights
+from stockade.history.worker.displaced import Keepsake
+from stockade.history.worker.entries import short
+from stockade.history.worker.store import History
 from stockade_policy.decision import confirm
-from stockade_policy.paths import join, upwards, within
+from stockade_policy.paths import join
 
 MAX_NAMED = 5
-SLACK = 0.9  # once it is full, what is cheap to lose goes down to this share, so that not every change has to trim
+SLACK = 0.9  # once it is full, it is cut down to this share, so that not every change has to make room
+EXPIRY_SECONDS = 60  # the least time between two searches for what has expired
 
-_DEPENDENCY_FOLDER = re.compile(
-    r"/(node_modules|\.pnpm-store|\.yarn/cache|\.venv|venv|\.tox|\.nox|site-packages|__pycache__|\.\w+_cache|\.cache"
-    r"|target|build|dist|\.next|\.nuxt|\.turbo|\.gradle|\.terraform)(?=/)"
-)
-_MAKERS = ("write_file", "edit_file", "copy_file", "run_command")  # what git or an undo writes can be the person's
-_WEIGHTS = "dependency_bytes, replaceable_bytes, persons_bytes, row_bytes"
-
-
-def dependency_folder(history: History, entry: Entry) -> str:
-    """The one that an entry lies in or is, if any. The folders above a grant do not count."""
-    root = next((root for root in history.roots if within(entry.path, root)), "")
-    is_folder = entry.before is not None and entry.before.kind == "folder"
-    found = _DEPENDENCY_FOLDER.search(f"{entry.path}/" if is_folder else entry.path, len(root))
-    return entry.path[: found.end()] if found else ""
+# A version counts as the model's only while the change that made it is there, with whatever it was made from.
+_PERSONS = """
+SELECT key, weight, max(change) FROM contents JOIN (
+    SELECT old AS key, change FROM entries WHERE old IS NOT NULL AND maker NOT IN (SELECT number FROM changes)
+    UNION ALL SELECT key, change FROM packs
+) USING (key) GROUP BY key
+"""
 
 
-def rater(history: History) -> Callable[[Entry], int]:
-    """Gives the worth of an entry's old content."""
-    moved_to: set[str] | None = None
+class Sacrifice(Struct):
+    """What goes so that a change fits."""
 
-    def was_moved_there(path: str) -> bool:
-        nonlocal moved_to
-        if moved_to is None:
-            rows = history.run("SELECT moved_to FROM entries WHERE moved_to IS NOT NULL")
-            moved_to = {os.fsdecode(target) for (target,) in rows}
-        return bool(moved_to) and not moved_to.isdisjoint(upwards(path))
-
-    def worth(entry: Entry) -> int:
-        if not entry.before:
-            return REPLACEABLE
-        if not entry.moved_to and dependency_folder(history, entry) and not was_moved_there(entry.path):
-            return DEPENDENCY
-        after, tool = history.latest_after(entry.path)
-        if after and tool in _MAKERS and (after.size, after.mtime) == (entry.before.size, entry.before.mtime):
-            return REPLACEABLE
-        return PERSONS
-
-    return worth
+    own: list[Keepsake] = []  # of what it displaces
+    changes: list[int] = []
 
 
-def require_room(history: History, approval: Approval, weights: Weights) -> None:
-    """Under `full: confirm`, return only if nothing of the person's would go, or if they have agreed."""
-    settings = history.settings
-    if not settings or settings.full != "confirm" or history.total_bytes + sum(weights) <= settings.max_bytes:
-        return
-    _expire(history)
-    [(needed,)] = history.run("SELECT total(persons_bytes + row_bytes) FROM changes WHERE persons_bytes")
-    if needed + weights.persons + weights.rows <= settings.max_bytes or not (needed or weights.persons):
-        return
-    if weights.persons + weights.rows > settings.max_bytes and weights.persons:
-        loss = f"It replaces or deletes {size(weights.persons)} of your files, which could then not be brought back."
-    else:
-        loss = "To make room, the oldest changes to your files would be forgotten, and could no longer be undone."
-    call = one_line(f"{approval.tool} {approval.label}".strip())
-    question = f"Allow {call}?\nThe history holds at most {size(settings.max_bytes)} (history.max_bytes). {loss}"
-    if question not in approval.questions:
-        raise Denied(confirm(FULL_RULE, question))
+def total_bytes(history: History) -> int:
+    return int(history.run("SELECT bytes FROM totals")[0][0])
 
 
-def trim(history: History, newest: int) -> str:
-    """After a change has landed. Says what is no longer kept."""
-    settings = history.settings
-    if not settings:
-        history.forget(newest)
-        return ""
-    _expire(history)
-    most = settings.max_bytes
-    if history.total_bytes <= most:
-        return ""
-    lost: list[str] = []
-    weights = _weights(history, newest)
-    if weights.persons + weights.rows > most:  # it could never fit, so it pushes nothing out
-        lost += _give_up(history, newest, PERSONS)
-    for worth, column in ((DEPENDENCY, "dependency_bytes"), (REPLACEABLE, "replaceable_bytes")):
-        for (number,) in history.run(f"SELECT number FROM changes WHERE {column} ORDER BY number"):
-            if history.total_bytes > SLACK * most:
-                lost += _give_up(history, number, worth)
-        if history.total_bytes <= most:
-            break
-    dropped = _drop_oldest(history, newest, most, spare_persons=settings.full == "confirm")
-    history.shrink()
-    return _notice(history, lost, dropped)
-
-
-def _expire(history: History) -> None:
+def expire(history: History) -> None:
+    """A change stays for the longer of two times: what its own policy said, and what the present one says."""
     assert history.settings
-    while oldest := history.run("SELECT number, time FROM changes ORDER BY number LIMIT 1"):
-        number, made = oldest[0]
-        if made > time.time() - history.settings.keep:
-            return
-        history.forget(number)
-        history.shrink()
+    keep = history.settings.keep
+    now = time.time()
+    if now < history.run("SELECT next_expiry FROM totals")[0][0]:
+        return
+    if expired := history.run("SELECT number FROM changes WHERE max(until, time + ?) <= ?", keep, now):
+        history.forget(number for (number,) in expired)
+        history.database.shrink()
+    with suppress(OSError, ValueError):
+        for name in os.listdir(damaged := join(history.folder, DAMAGED)):
+            if int(name) / 10**9 + keep <= now:
+                disk.remove(join(damaged, name))
+    soonest = "SELECT coalesce(min(max(until, time + ?1)), ?2 + ?1) FROM changes"
+    history.run(f"UPDATE totals SET next_expiry = max(({soonest}), ?2 + ?3)", keep, now, EXPIRY_SECONDS)
 
 
-def _weights(history: History, number: int) -> Weights:
-    return Weights(*history.run(f"SELECT {_WEIGHTS} FROM changes WHERE number = ?", number)[0])
+def make_room(history: History, approval: Approval, keepsakes: Collection[Keepsake], rows: int) -> Sacrifice:
+    """Decide what must go. Under `full: confirm`, return only if none of it is the person's, or if they have agreed."""
+    assert history.settings
+    most = history.settings.max_bytes
+    sacrifice = Sacrifice([each for each in keepsakes if not each.can_be_kept])
+    keepsakes = [each for each in keepsakes if each.can_be_kept]
+    if total_bytes(history) + rows + sum(each.weight for each in keepsakes if not each.is_held) > most:
+        _choose(history, sacrifice, keepsakes, rows, spare_persons=approval.tool in (UNDO, RECOVERY))
+    lost = [each for each in sacrifice.own if each.is_persons]
+    if history.settings.full == "confirm" and (lost or sacrifice.changes):
+        question = _question(history, approval, lost, sacrifice.changes)
+        if question not in approval.questions:
+            raise Denied(confirm(FULL_RULE, question))
+    return sacrifice
 
 
-def _give_up(history: History, number: int, worth: int) -> list[str]:
-    """The old contents of one worth in one change. Returns the paths that a person would miss."""
-    lost: dict[str, None] = {}
-    with history.transaction():
-        for stored in history.stored(number):
-            if stored.worth != worth or not stored.entry.before or stored.entry.moved_to:
-                continue
-            if worth == DEPENDENCY:  # half of such a folder is worse than none
-                lost[dependency_folder(history, stored.entry)] = None
-                history.delete_entry(stored)
-            elif stored.has_old or stored.entry.kept:
-                lost[stored.entry.path] = None
-                history.run("UPDATE entries SET old = NULL, kept = NULL WHERE rowid = ?", stored.row)
-                if stored.entry.kept:
-                    disk.remove(join(history.kept, stored.entry.kept))
-        weights = list(_weights(history, number))
-        weights[worth] = 0
-        if worth == REPLACEABLE:
-            history.run("UPDATE entries SET new = NULL WHERE change = ?", number)
-        history.weigh(number, Weights(*weights))
-        [(earlier,)] = history.run("SELECT lost FROM changes WHERE number = ?", number)
-        named = [*unpack(earlier or b"[]", list[str]), *lost]
-        history.run("UPDATE changes SET lost = ? WHERE number = ?", pack(named[:1000]), number)
-    return list(lost)
+def _choose(history: History, sacrifice: Sacrifice, keepsakes: list[Keepsake], rows: int, spare_persons: bool) -> None:
+    assert history.settings
+    most = history.settings.max_bytes
+    persons = {key: (weight, last_change) for key, weight, last_change in history.run(_PERSONS)}
+    freed_by = dict(history.run("SELECT number, weight FROM changes ORDER BY number"))
+    for weight, last_change in persons.values():
+        freed_by[last_change] += weight
+    needed = rows + sum(freed_by.values())
+    arriving = sorted((each for each in keepsakes if each.key not in persons), key=lambda each: each.weight)
+    of_person = [each for each in arriving if each.is_persons]
+    needed += sum(each.weight for each in of_person)
+    if needed > most and not spare_persons:
+        if rows + sum(each.weight for each in of_person) > most:  # it could never fit, so it pushes nothing out
+            while of_person and needed > SLACK * most:
+                sacrifice.own.append(of_person.pop())
+                needed -= sacrifice.own[-1].weight
+        if needed > most:
+            for key in (each.key for each in keepsakes if each.is_persons and each.key in persons):
+                weight, last_change = persons[key]
+                freed_by[last_change] -= weight
+            for number, freed in freed_by.items():
+                if needed > SLACK * most:
+                    sacrifice.changes.append(number)
+                    needed -= freed
+    for each in arriving:
+        if not each.is_persons and not each.is_held:
+            needed += each.weight
+            if needed > most:
+                sacrifice.own.append(each)
 
 
-def _drop_oldest(history: History, newest: int, most: int, *, spare_persons: bool) -> int:
-    if history.total_bytes <= most:
-        return 0
-    order = "persons_bytes > 0, number" if spare_persons else "number"
-    excess = history.total_bytes - most
-    if (own := sum(_weights(history, newest))) > most:  # its entries alone are too many, and they stay
-        excess -= own
-    dropped = 0
-    for number, weight in history.run(
-        f"SELECT number, {ALL_BYTES} FROM changes WHERE number != ? ORDER BY {order}", newest
-    ):
-        if excess > 0:
-            history.forget(number)
-            excess -= weight
-            dropped += 1
-    history.run("UPDATE totals SET dropped = dropped + ?", dropped)
-    return dropped
+def _question(history: History, approval: Approval, lost: list[Keepsake], changes: list[int]) -> str:
+    assert history.settings
+    call = one_line(f"{approval.tool} {approval.label}".strip())
+    said = [f"Allow {call}?\nThe history holds at most {size(history.settings.max_bytes)} (history.max_bytes)."]
+    if lost:
+        names = some_of((_name(history, each) for each in lost), MAX_NAMED)
+        weight = size(sum(each.weight for each in lost))
+        said.append(f"It replaces or deletes {weight} of your files, which could then not be brought back: {names}.")
+    if changes:
+        [(made,)] = history.run("SELECT time FROM changes WHERE number = ?", changes[-1])
+        which = f"{_count(changes)}, up to {datetime.fromtimestamp(made):%Y-%m-%d %H:%M:%S},"
+        said.append(f"To make room, {which} would be forgotten, and could no longer be undone.")
+    return " ".join(said)
 
 
-def _notice(history: History, lost: list[str], dropped: int) -> str:
-    names = [short(path, history.roots[0]) for path in dict.fromkeys(lost)]
+def _name(history: History, keepsake: Keepsake) -> str:
+    return (
+        "the commits and staged files that it discards" if keepsake.is_pack else short(keepsake.path, history.roots[0])
+    )
+
+
+def _count(changes: list[int]) -> str:
+    return "one old change" if len(changes) == 1 else f"{len(changes)} old changes"
+
+
+def trim(history: History, sacrifice: Sacrifice) -> str:
+    """After a change has landed. Says what is no longer kept."""
+    assert history.settings
+    most = history.settings.max_bytes
+    lost = [_name(history, each) for each in sacrifice.own]
+    if sacrifice.changes:
+        lost += _drop_models_versions(history, 0)  # without their makers, they would count as the person's
+        history.forget(sacrifice.changes)
+        history.run("UPDATE totals SET dropped = dropped + ?", len(sacrifice.changes))
+        history.database.shrink()
+    elif total_bytes(history) > most:
+        lost += _drop_models_versions(history, int(SLACK * most))
+        history.database.shrink()
     parts = []
-    if names:
+    if names := list(dict.fromkeys(lost)):
         parts.append(f"earlier versions of {some_of(names, MAX_NAMED)}")
-    if dropped:
-        parts.append("one old change" if dropped == 1 else f"{dropped} old changes")
+    if sacrifice.changes:
+        parts.append(_count(sacrifice.changes))
     return f"The history is full (history.max_bytes), and no longer keeps {', or '.join(parts)}." if parts else ""
+
+
+def _drop_models_versions(history: History, target: int) -> list[str]:
+    """The oldest first, until the history weighs no more than `target`. Gives the paths that they were at."""
+    persons = {key for key, _, _ in history.run(_PERSONS)}
+    excess = total_bytes(history) - target
+    keys = []
+    paths = []
+    for key, weight in history.run("SELECT key, weight FROM contents ORDER BY rowid"):
+        if excess > 0 and key not in persons:
+            keys.append(key)
+            excess -= weight
+            sql = "SELECT path, roots FROM entries JOIN changes ON number = change WHERE old = ? LIMIT 1"
+            paths += [history.current_name(roots)(os.fsdecode(path)) for path, roots in history.run(sql, key)]
+    with history.transaction():
+        history.contents.drop(keys)
+    return [short(path, history.roots[0]) for path in paths]

@@ -4,11 +4,13 @@ import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from stockade.history.worker import disk
-from stockade.history.worker.entries import State, is_folder
+from stockade.history.worker import digests, disk
+from stockade.history.worker.entries import State, is_folder, looks_the_same
 from stockade.history.worker.in_use import COMPANIONS, InUse, is_in_use_in, is_open_for_writing
 from stockade.worker.syscalls import exchange, rename_new
 
@@ -17,19 +19,57 @@ class Step(Struct, frozen=True, array_like=True):
     path: str
     slot: str  # where the new entry waits, and where the old one goes
     before: State | None
-    new_inode: int  # 0 if the path is only removed
-    contents: str = ""  # a fingerprint of what a folder that is displaced must hold
+    after: State | None
+    old_tree: str = ""  # a fingerprint of what a folder that is displaced must hold
+    new_tree: str = ""  # and of one that arrives
+    # Only the step of an entry can be skipped. A move carries along whatever has been changed in it.
+    role: Literal["entry", "move", "lock", "object", "git"] = "entry"
 
 
 def fingerprint(folder: str, contents: Iterable[tuple[str, State]]) -> str:
-    rows = sorted((path[len(folder) :], state.inode, state.size, state.mtime) for path, state in contents)
+    """A file with several names changes its ctime when another of them is swapped."""
+    rows = sorted(
+        (path[len(folder) :], state.inode, state.size, state.mtime, state.ctime if state.links == 1 else 0)
+        for path, state in contents
+    )
     return hashlib.sha256(ascii(rows).encode()).hexdigest()
 
 
-def take(step: Step, *, lenient: bool) -> bool:
-    """False if someone else has changed the path. A step that has been taken already is left so.
+def reverse(step: Step) -> Step:
+    """The swap has given both entries a new ctime, so only a hash can show more than their looks."""
+    before, after = (
+        state and (state if state.digest else replace(state, ctime=0)) for state in (step.after, step.before)
+    )
+    return Step(step.path, step.slot, before, after, step.new_tree, step.old_tree, step.role)
 
-    A file that another process is writing raises `InUse`. A `lenient` step gives False, and opens closed folders.
+
+def was_taken(step: Step) -> bool:
+    """For a landing that was cut off."""
+    waiting = disk.state_of(step.slot)
+    if step.after:
+        return not waiting or waiting.inode != step.after.inode
+    return bool(waiting) or not _is_there(step, disk.state_of(step.path))
+
+
+def _is_there(step: Step, found: State | None) -> bool:
+    if step.role == "move" and found and step.before:
+        return found.inode == step.before.inode
+    return looks_the_same(found, step.before)
+
+
+def _is_unchanged(step: Step, found: State | None) -> bool:
+    if not _is_there(step, found):
+        return False
+    before = step.before
+    if step.role == "move" or not found or not before or found.kind != "file" or before.ctime in (0, found.ctime):
+        return True
+    return digests.of_file(step.path) == before.digest if before.digest else before.links > 1
+
+
+def take(step: Step, *, lenient: bool) -> bool:
+    """False if someone else has changed the path.
+
+    A file that another process is writing raises `InUse`. A `lenient` step opens closed folders.
     """
     name = disk.name_of(step.path)
     with ExitStack() as stack:
@@ -40,27 +80,27 @@ def take(step: Step, *, lenient: bool) -> bool:
             if error.errno in disk.NOT_THERE:
                 return False
             raise
-        waiting = disk.state_in(holder, disk.name_of(step.slot))
-        if (waiting.inode if waiting else 0) != step.new_inode:
-            return True
-        if disk.state_in(folder, name) != step.before:
-            return False
-        if _would_cut_off_a_writer(step, folder):
-            if lenient:
-                return False
-            raise InUse(step.path)
         if lenient:
             stack.enter_context(disk.with_rights(folder))
-            if is_folder(step.before):  # moving a folder changes its `..`
-                stack.enter_context(disk.with_rights(stack.enter_context(disk.Opened(step.path, os.O_PATH))))
+            stack.enter_context(disk.with_rights(holder))
+        waiting = disk.state_in(holder, disk.name_of(step.slot))
+        if (waiting and waiting.inode) != (step.after and step.after.inode):
+            return False
+        if not _is_unchanged(step, disk.state_in(folder, name)):
+            return False
+        if step.role != "move" and _would_cut_off_a_writer(step, folder):
+            raise InUse(step.path)
+        for path, state in ((step.path, step.before), (step.slot, step.after)):
+            if lenient and is_folder(state):  # moving a folder changes its `..`
+                stack.enter_context(disk.with_rights(stack.enter_context(disk.Opened(path, os.O_PATH))))
         try:
             _swap(step, folder, holder)
         except (FileExistsError, FileNotFoundError):
             return False
-    # Only now can nobody change it any more, so only now is it certain what was displaced.
-    if step.before and not _displaced_as_recorded(step):
-        take_back(step)
-        return False
+        # Only now can nobody change it any more, so only now is it certain what was displaced.
+        if displaced_something_else(step):
+            _swap(reverse(step), folder, holder)
+            return False
     return True
 
 
@@ -76,7 +116,7 @@ def _would_cut_off_a_writer(step: Step, folder: int) -> bool:
 def _swap(step: Step, folder: int, holder: int) -> None:
     name = disk.name_of(step.path)
     slot = disk.name_of(step.slot)
-    if step.before and step.new_inode:
+    if step.before and step.after:
         exchange(folder, name, holder, slot)
     elif step.before:
         rename_new(folder, name, holder, slot)
@@ -84,13 +124,13 @@ def _swap(step: Step, folder: int, holder: int) -> None:
         rename_new(holder, slot, folder, name)
 
 
-def _displaced_as_recorded(step: Step) -> bool:
-    if disk.state_of(step.slot) != step.before:
+def displaced_something_else(step: Step) -> bool:
+    """For a step that has been taken."""
+    if not step.before or step.role == "move" or not (found := disk.state_of(step.slot)):
         return False
-    return not step.contents or fingerprint(step.slot, disk.below_folder(step.slot)) == step.contents
-
-
-def take_back(step: Step) -> None:
-    mirrored = Step(step.slot, step.path, step.before, step.new_inode)
-    with disk.parent_of(step.path) as folder, disk.parent_of(step.slot) as holder, disk.with_rights(folder):
-        _swap(mirrored, holder, folder)
+    if not looks_the_same(found, step.before):
+        return True
+    try:
+        return bool(step.old_tree) and fingerprint(step.slot, disk.below_folder(step.slot)) != step.old_tree
+    except PermissionError:
+        return True

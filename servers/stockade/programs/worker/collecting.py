@@ -24,10 +24,10 @@ from stockade.programs.worker.ledger import (
     Agreed,
     Ledger,
     database_of,
+    inode_and_size,
     is_folder,
     logs_of,
     mark_of,
-    size_in,
     status_of,
     was_copied_up,
 )
@@ -127,12 +127,14 @@ class Collector:
         return True
 
     def pending_bytes(self) -> int:
-        return sum(max(layer.BLOCK, each.status.st_size if each.status else 0) for each in self.changes())
+        return sum(layer.weight(each.status) if each.status else layer.BLOCK for each in self.changes())
 
     def own_bytes(self) -> int:
         """All that the layer holds, less what it has in common with the grants."""
-        marks = (known.own for known in self._ledger.agreed.values() if known.own != ABSENT)
-        return layer.measure(self._ledger.layer) - sum(max(layer.BLOCK, size_in(mark)) for mark in marks)
+        marks = [known.own for known in self._ledger.agreed.values() if known.own != ABSENT]
+        files = dict(inode_and_size(mark) for mark in marks if not is_folder(mark))
+        free = {inode: size + layer.BLOCK for inode, size in files.items()}
+        return layer.measure(self._ledger.layer, free) - layer.BLOCK * sum(map(is_folder, marks))
 
     def collect(self, target: Layer) -> Layer:
         self._collected = {}

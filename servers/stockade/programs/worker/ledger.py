@@ -67,8 +67,8 @@ def is_folder(mark: Mark) -> bool:
     return bool(mark) and stat.S_ISDIR(mark[0])
 
 
-def size_in(mark: Mark) -> int:
-    return 0 if is_folder(mark) else mark[2]
+def inode_and_size(mark: Mark) -> tuple[int, int]:
+    return mark[1], mark[2]
 
 
 def _digest(place: str) -> bytes:

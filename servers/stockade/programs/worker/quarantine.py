@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import encodable, one_line
+from stockade.guards.birth_time import birth_time_ns
 from stockade.guards.facts import Facts, Found, with_facts
 from stockade.guards.git_directories import MARKERS, exists
 from stockade.guards.running import Record
@@ -19,7 +20,6 @@ from stockade.guards.steps import Sweep
 from stockade.guards.worker import findings
 from stockade.guards.worker.tree import MAX_DEPTH, Tree
 from stockade.history.worker import disk
-from stockade.worker.syscalls import birth_time_ns
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.files import Files
 from stockade_policy.paths import join, upwards

@@ -14,7 +14,7 @@ from stockade.history.steps import Layer, LayerLanding
 from stockade.history.worker import layer as layers
 from stockade.history.worker.entries import Entry, describe, in_order, short
 from stockade.history.worker.judge import Judge
-from stockade.history.worker.landing import Landing
+from stockade.history.worker.landing import Landing, lacking_notice, places
 from stockade.history.worker.store import History
 from stockade_policy.files import Files
 
@@ -40,8 +40,8 @@ def _judge(survey: Survey, question: LayerLanding) -> Verdict:
         judge.judge(root, upper)
         if judge.entries:
             entries[root] = in_order(judge.entries)
-    written = sum(max(layers.BLOCK, entry.after.size) for own in entries.values() for entry in own if entry.after)
-    if written > question.most_bytes:
+    new = {entry.after.inode: entry.after for own in entries.values() for entry in own if entry.after}
+    if sum(max(layers.BLOCK, state.used) for state in new.values()) > question.most_bytes:
         limit = f"{size(question.most_bytes)} (limits.layer_bytes)"
         raise Failure(f"Nothing that the program wrote was kept: it is over {limit}.")
     return Verdict(entries, judge.dropped, judge.conflicts, judge.in_use)
@@ -72,13 +72,14 @@ def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
     uppers = layers.uppers(question.layer)
     entries = [entry for own in verdict.entries.values() for entry in own]
     with Landing(history, question.approval, lenient=True) as landing:
-        landing.require_room(entries)
+        entries = landing.prepare(entries, places(uppers))
         mirrors = {root: landing.bring(uppers[root], root, own) for root, own in verdict.entries.items()}
         landed = landing.land(entries, mirrors)
     items = sorted(landed.items, key=lambda item: item.path.count("/"))  # a lock file before the files of a package
     done = some_of(describe(item, start) for item in items)
     who = f"The {question.hook} hook" if question.hook else "The program"
-    said = [f"{who} {done}." if done else "", _not_landed(verdict, landed.skipped, start), landed.notice]
+    said = [f"{who} {done}." if done else "", _not_landed(verdict, list(landed.skipped), start)]
+    said += [lacking_notice(landed.lacking), landed.notice]
     return Reply(notice=lines_of(*said), changed=landed.changed)
 
 

@@ -23,8 +23,10 @@ from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker import layer as layers
 from stockade.history.worker.entries import Entry, State, in_order, is_folder
+from stockade.history.worker.git_steps import GitFiles, GitPart
 from stockade.history.worker.judge import Judge, planned_by
-from stockade.history.worker.landing import ChangedMeanwhile, GitFiles, GitPart, Landing
+from stockade.history.worker.landing import Landing
+from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.history.worker.store import History
 from stockade_policy.decision import deny
 from stockade_policy.files import Files

@@ -6,8 +6,9 @@ import stat
 from contextlib import suppress
 
 from stockade.history.worker import disk
+from stockade.history.worker.displaced import are_small
 from stockade.history.worker.entries import Entry, State, is_folder
-from stockade.history.worker.landing import Landing, is_small
+from stockade.history.worker.landing import Landing
 from stockade.worker.loop import have_renamed
 from stockade_policy.paths import below, join, upwards
 
@@ -25,7 +26,7 @@ def bring(landing: Landing, private: str, store: str, grants: tuple[str, ...]) -
         return []
     for folder in {os.path.dirname(name) for name in new}:
         _make_folder(join(private, folder), join(store, folder))
-    if is_small(state.size for state in new.values()) or not (holder := _renamed(landing, private, store, grants)):
+    if are_small(list(new.values())) or not (holder := _renamed(landing, private, store, grants)):
         os.mkdir(holder := landing.reserve(store), 0o700)  # it hands a shared store's group down to the copies
         for name, state in new.items():
             os.makedirs(os.path.dirname(join(holder, name)), 0o700, exist_ok=True)

@@ -2,126 +2,148 @@
 
 import os
 import subprocess
-import tempfile
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import MARKERS, has_markers
-from stockade.history.undo.worker.view import Content, Version, View, on_disk, same_content
-from stockade.history.worker import disk
-from stockade.history.worker.entries import Entry, State, in_order, is_folder
-from stockade.history.worker.store import PERSONS, History, Stored
+from stockade.history.undo.worker import versions
+from stockade.history.undo.worker.difference import NOT_KEPT, Difference
+from stockade.history.undo.worker.versions import Comparer, Piece, Version
+from stockade.history.undo.worker.view import PARKED, View, made_folder
+from stockade.history.worker import digests, disk
+from stockade.history.worker.entries import Entry, is_folder
+from stockade.history.worker.in_use import is_in_use
+from stockade.history.worker.stage import is_covered
+from stockade.history.worker.store import History, Stored
 from stockade_policy.files import Files
-from stockade_policy.paths import below, join, within_any
+from stockade_policy.paths import below, join, upwards
 
 CHANGED_SINCE = "it has been changed since"
-NOT_KEPT = "the history no longer keeps it"
 
 
 class FilesPlan:
     """Give it changes from the newest to the oldest."""
 
-    def __init__(self, history: History, files: Files, git: str, scratch: str, only: Sequence[str] = ()) -> None:
+    def __init__(
+        self, history: History, files: Files, git: str, scratch: str, opened: ExitStack, only: Sequence[str] = ()
+    ) -> None:
         self._history = history
         self._files = files
         self._git = git
-        self._scratch = self.scratch = scratch
-        self._only = only
-        self.view = View()
+        self._only = set(only)
+        self._above_only = {folder for path in only for folder in upwards(path)}
+        self._compare = Comparer(scratch)
+        self.scratch = scratch
+        self.view = View(opened)
         self.left: dict[str, str] = {}
         self.merged: set[str] = set()
+        self.returning: list[Stored] = []  # entries whose old version is planned, or was until an older one came
         self.lacks_content = False  # once `changes` has met a version that is no longer kept
 
     def wants(self, path: str) -> bool:
-        return not self._only or within_any(path, self._only)
+        return not self._only or is_covered(path, self._only)
 
     def comes_back(self, path: str) -> bool:
         """Ask after `changes`, which finds out what is no longer kept."""
-        return bool(self.view.planned.get(path)) and path not in self.left
+        return bool(self.view.get(path)) and path not in self.left
 
     def holds_only(self, folder: str, entries: list[Stored]) -> bool:
         """Whether all that is in it is as these entries left it."""
-        recorded = {stored.entry.path: stored for stored in entries}
-        waiting = self.view.children(folder)
-        for path in waiting:
-            current = self.view.get(path)
-            stored = recorded.get(path)
-            if not stored or not stored.entry.after:
-                return False
-            if not same_content(current, Version(stored.entry.after, partial(self._history.new_content, stored))):
-                return False
-            if is_folder(stored.entry.after):
-                waiting += self.view.children(path)
-        return True
+        left = {stored.entry.path: versions.after(self._history, stored) for stored in entries}
+        try:
+            inside = ((path, now) for path, now in self.view.walk(folder) if path != folder)
+            return all(self._compare.is_as_left(now, left.get(path)) for path, now in inside)
+        except PermissionError:
+            return False
 
-    def take_back(self, entries: list[Stored], *, by_git: bool) -> None:
+    def take_back(self, entries: list[Stored]) -> None:
         """What was added goes from the inside out. Then what was there comes back from the outside in."""
-        entries = sorted(entries, key=lambda stored: stored.entry.path)
-        for stored in reversed(entries):
-            if _was_added(stored.entry):
-                self._entry(stored, by_git)
-        for stored in entries:
-            if stored.entry.moved_to:
-                self._move(stored.entry.moved_to, stored.entry.path)
-            elif not _was_added(stored.entry):
-                self._entry(stored, by_git)
+        moves = [stored.entry for stored in entries if stored.entry.moved_to]
+        if len(entries) == len(moves) == 1:
+            self._try(moves[0].moved_to, self._move, moves[0].moved_to, moves[0].moved_to, moves[0].path)
+            return
+        # An undo moves several things at once, and they can be in each other's way.
+        parked = [(f"{PARKED}/{number}", entry) for number, entry in enumerate(moves)]
+        for place, entry in parked:
+            self._try(entry.moved_to, self.view.move, entry.moved_to, place)
+        others = sorted((each for each in entries if not each.entry.moved_to), key=lambda each: each.entry.path)
+        added = [stored for stored in reversed(others) if _was_added(stored.entry)]
+        for stored in (*added, *(stored for stored in others if not _was_added(stored.entry))):
+            if self.wants(stored.entry.path):
+                self._try(stored.entry.path, self._entry, stored)
+        for place, entry in parked:
+            self._try(entry.moved_to, self._move, place, entry.moved_to, entry.path)
+            if self.view.get(place):
+                self.view.move(place, entry.moved_to)
 
-    def _entry(self, stored: Stored, by_git: bool) -> None:
-        entry = stored.entry
-        path = entry.path
-        if not self.wants(path):
-            return
+    def _try(self, path: str, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except OSError as error:
+            self.left[path] = f"it cannot be looked at ({error.strerror})"
+
+    def _entry(self, stored: Stored) -> None:
+        path = stored.entry.path
         current = self.view.get(path)
-        if entry.appended:
-            self._cut_out(stored, current)
+        if stored.entry.appended:
+            self._cut_out(stored.entry, current)
             return
-        by_model = stored.worth != PERSONS and not by_git
-        old = self._history.old_state(stored)
-        before = Version(old, lambda: self._history.old_content(stored), by_model) if old else None
-        after = Version(entry.after, lambda: self._history.new_content(stored)) if entry.after else None
-        if before and after and current and current.state.mode != after.state.mode:  # the person's mode stays
-            before = replace(before, state=replace(before.state, mode=current.state.mode))
-        if same_content(current, after):
-            self._put(path, before)
-        elif same_content(current, before):
+        before = versions.before(self._history, stored)
+        after = versions.after(self._history, stored)
+        if before and after and current:
+            before = _with_later_rights(before, after, current)
+        if self._compare.is_as_left(current, after):
+            if self._put(path, before):
+                self.returning.append(stored)
+        elif self._compare.same(current, before):
             self.left.pop(path, None)
+            if current and after and before and current.state.mode != before.state.mode:
+                self._put(path, before)
         elif current and after and before and (merged := self._merge(current, after, before)) is not None:
-            state = State("file", before.state.mode, len(merged), time.time_ns())
-            self._put(path, Version(state, lambda: merged, by_model))
-            self.merged.add(path)
+            state = replace(before.state, size=len(merged), mtime=time.time_ns(), ctime=0, links=1, digest=b"")
+            if self._put(path, Version(state, lambda: merged, before.by_model, inode_key=before.inode_key)):
+                self.merged.add(path)
         else:
             self.left[path] = CHANGED_SINCE
 
     def _put(self, path: str, version: Version | None) -> bool:
         current = self.view.get(path)
-        if current and is_folder(current.state) and not (version and is_folder(version.state)):
-            if self.view.children(path):  # what stays in it is named by itself, or is the person's
-                if version:
-                    self.left[path] = "a folder with other things in it is in the way"
-                return False
-        elif version and (why := self._obstacle(path, version)):
+        stays_a_folder = bool(current and version and is_folder(current.state) and is_folder(version.state))
+        if current and is_folder(current.state) and not stays_a_folder and self.view.children(path):
+            if version:  # otherwise what stays in it is named by itself, or is the person's
+                self.left[path] = "a folder with other things in it is in the way"
+            return False
+        why = "" if stays_a_folder or not (current or version) else self._why_fixed(path)
+        if why := why or (version and self._obstacle(path, version)) or "":
             self.left[path] = why
             return False
         self.view.set(path, version)
         return True
+
+    def _why_fixed(self, path: str) -> str:
+        """Why what is at the path, if anything, cannot be replaced."""
+        current = self.view.get(path)
+        if current and current.place and current.state.kind == "file" and is_in_use(current.place):
+            return "a process has it open for writing"
+        folder = self.view.get(os.path.dirname(path))
+        if folder and folder.place and folder.state.is_foreign and not os.access(folder.place, os.W_OK):
+            return "its folder belongs to another user"
+        return ""
 
     def _obstacle(self, path: str, version: Version) -> str:
         """Why the version cannot come to lie at the path. If it can, the folders above it are planned too."""
         grant = self._files.grant_for(path)
         if not grant or not grant.write:
             return "it is outside the write grants"
-        if version.state.kind == "other":
-            return "it was a pipe or a socket"
-        if version.by_model:
-            if found := self._files.denial_for(path, "write", version.state.kind != "file"):
-                return f"the model wrote that version, and the path is guarded ({found[1]})"
-            if version.state.kind == "link" and self._files.waypoint_at(path):
-                return "a link there would redirect a guarded path"
+        if version.state.kind == "other" and not version.place and version.state.target not in disk.SPECIAL_FILES:
+            return "it was a special file"
+        if version.by_model and (why := self._why_guarded(path, version)):
+            return why
         if path == grant.path:
             return ""
         folder, name = os.path.split(path)
@@ -130,15 +152,21 @@ class FilesPlan:
         parent = self.view.get(folder)
         if parent:
             return "" if is_folder(parent.state) else "a link or a file is where its folder was"
-        made = Version(State("folder", 0o755), lambda: None)
-        if not (why := self._obstacle(folder, made)):
-            self.view.set(folder, made)
+        if not (why := self._why_fixed(folder) or self._obstacle(folder, made_folder())):
+            self.view.set(folder, made_folder())
         return why
+
+    def _why_guarded(self, path: str, version: Version) -> str:
+        if found := self._files.denial_for(path, "write", version.state.kind != "file"):
+            return f"the model wrote that version, and the path is guarded ({found[1]})"
+        if version.state.kind == "link" and self._files.waypoint_at(path):
+            return "a link there would redirect a guarded path"
+        return ""
 
     def _merge(self, current: Version, after: Version, before: Version) -> bytes | None:
         """The person's edits to `after`, made to `before` instead. None unless that is clean."""
         contents = [version.small_content() for version in (current, after, before)]
-        paths = [join(self._scratch, name) for name in ("current", "after", "before")]
+        paths = [join(self.scratch, name) for name in ("current", "after", "before")]
         for path, content in zip(paths, contents, strict=True):
             if content is None or not self._git:
                 return None
@@ -147,38 +175,37 @@ class FilesPlan:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", env={})
         return None if done.returncode else done.stdout
 
-    def _cut_out(self, stored: Stored, current: Version | None) -> None:
-        """Take out what was appended to a large file, and keep what has been appended since."""
-        entry = stored.entry
+    def _cut_out(self, entry: Entry, current: Version | None) -> None:
+        """Take out what was appended to a large file, and keep what has been appended since. Nothing is copied yet."""
         assert entry.before and entry.after
-        added = self._history.new_content(stored)
-        source = current.content() if current and current.state.kind == "file" else None
-        if not current or source is None or (added is None and current.state != entry.after):
+        start, end = entry.before.size, entry.after.size
+        if not current or current.state.kind != "file":
             self.left[entry.path] = CHANGED_SINCE
             return
-        fd, cut = tempfile.mkstemp(dir=self._scratch)
-        os.close(fd)
-        os.unlink(cut)
-        disk.make(cut, replace(current.state, mode=0o600), source)
-        with open(cut, "r+b") as file:
-            file.seek(entry.before.size)
-            found = file.read(entry.after.size - entry.before.size)
-            if added not in (None, found):
-                self.left[entry.path] = CHANGED_SINCE
-                return
-            later = file.read()
-            file.seek(entry.before.size)
-            file.write(later)
-            size = file.truncate()
+        first = current.pieces or Piece(0, current.state.size)
+        if current.state.size == start and current.state.mtime == entry.before.mtime:
+            return  # it never reached the disk, or has been taken back
+        added = current.read(start, end) if end <= first.end else b""
+        if added is None or digests.of_bytes(added) != entry.new:
+            self.left[entry.path] = NOT_KEPT if added is None else CHANGED_SINCE
+            return
+        later = Piece(end, first.end, first.next) if end < first.end else first.next
         mtime = time.time_ns() if later else entry.before.mtime
-        os.utime(cut, ns=(mtime, mtime))
-        os.chmod(cut, current.state.mode | 0o400)
-        self._put(entry.path, Version(State("file", current.state.mode, size, mtime), lambda: cut))
+        size = current.state.size - (end - start)
+        state = replace(current.state, size=size, mtime=mtime, ctime=0, links=1, digest=b"")
+        state = replace(state, attributes=current.attributes())
+        inode_key = current.inode_key or current.key
+        self._put(entry.path, Version(state, current.content, pieces=Piece(0, start, later), inode_key=inode_key))
 
-    def _move(self, source: str, target: str) -> None:
-        """Back, entry by entry. The person's edits go along, and a guarded path stays where they put it."""
-        version = self.view.get(source)
+    def _move(self, place: str, source: str, target: str) -> None:
+        """Back from `source`, which lies at `place` in the view. The person's edits go along.
+
+        A guarded path stays where they put it, so a folder that holds one goes entry by entry.
+        """
+        version = self.view.get(place)
         wanted = self.wants(source) or self.wants(target)
+        if not wanted and source not in self._above_only and target not in self._above_only:
+            return
         if not version:
             if wanted and not self.view.get(target):
                 self.left[target] = f"{source}, to which it was moved, has gone"
@@ -190,40 +217,52 @@ class FilesPlan:
         if wanted and there and not (is_folder(there.state) and is_folder(version.state)):
             self.left[source] = f"something else is now at {target}"
             return
-        if wanted and not there and not self._put(target, replace(version, by_model=True)):
-            return
-        for child in self.view.children(source) if is_folder(version.state) else ():
-            self._move(child, join(target, below(child, source)))
-        if wanted:
-            self._put(source, None)
+        if wanted and not there:
+            if why := self._why_fixed(target) or self._obstacle(target, replace(version, by_model=True)):
+                self.left[target] = why
+                return
+            if not self._holds_guarded(place, source, target):
+                self.view.move(place, target)
+                return
+            self.view.set(target, Version(replace(version.state, attributes=version.attributes()), lambda: None))
+        for child in self.view.children(place):
+            name = below(child, place)
+            self._try(join(source, name), self._move, child, join(source, name), join(target, name))
+        if wanted and not self.view.children(place):
+            self.view.set(place, None)
 
-    def changes(self) -> list[tuple[Entry, Content]]:
-        """What differs from the disk, each with its new content."""
-        found = []
-        for path, version in self.view.planned.items():
-            current = on_disk(path)
-            alike = same_content(current, version)
-            if alike and (not current or not version or current.state.mode == version.state.mode):
-                continue
-            content = None
-            if version and version.state.kind == "file":
-                content = path if alike else version.content()
-                if content is None:
-                    self.left[path] = NOT_KEPT
-                    self.lacks_content = True
-                    continue
-            entry = Entry(path, current.state if current else None, version.state if version else None)
-            if entry.after and isinstance(content, bytes) and not self._history.knows_only_by_time(path, entry.after):
-                entry.after = replace(entry.after, mtime=time.time_ns())  # so that a build tool sees the change
-            found.append((entry, content))
-        return self._without_orphans(found)
+    def _holds_guarded(self, place: str, source: str, target: str) -> bool:
+        """At either end. A folder that cannot be looked into might."""
+        try:
+            for path, version in self.view.walk(place):
+                if version.state.kind == "link" or self._files.needs_own_decision(disk.name_of(path)):
+                    rest = below(path, place)
+                    if self._files.denial_for(join(source, rest), "write", version.state.kind != "file"):
+                        return True
+                    if self._why_guarded(join(target, rest), version):
+                        return True
+        except PermissionError:
+            return True
+        return False
 
-    def _without_orphans(self, found: list[tuple[Entry, Content]]) -> list[tuple[Entry, Content]]:
-        """A folder stays whole if the file that was to replace it is no longer kept."""
-        staying = [path for path, why in self.left.items() if why == NOT_KEPT and is_folder(disk.state_of(path))]
-        contents = {entry.path: content for entry, content in found}
-        entries = in_order(entry for entry, _ in found if not within_any(entry.path, staying))
-        return [(entry, contents[entry.path]) for entry in entries]
+    def changes(self) -> Difference:
+        difference = Difference(self.view, self._history, self._compare)
+        self.left |= difference.left
+        self.lacks_content = bool(difference.left)
+        return difference
+
+
+def _with_later_rights(before: Version, after: Version, current: Version) -> Version:
+    """A mode or an attribute that the person has set since stays. So does an inode that has stayed all along."""
+    if not before.state.kind == after.state.kind == current.state.kind:
+        return before
+    state = before.state
+    if current.state.mode != after.state.mode:
+        state = replace(state, mode=current.state.mode)
+    if after.state.attributes is None or current.attributes() != after.state.attributes:
+        state = replace(state, attributes=current.attributes())
+    kept_its_inode = before.state.inode == after.state.inode
+    return replace(before, state=state, inode_key=(current.inode_key or current.key) if kept_its_inode else b"")
 
 
 def _was_added(entry: Entry) -> bool:

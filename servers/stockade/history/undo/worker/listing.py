@@ -3,36 +3,51 @@
 import os
 import time
 
+from msgspec.structs import replace
+
 from stockade.calls.frames import unpack
 from stockade.git.worker import discovery, linked, state
+from stockade.git.worker.state import GitChange
 from stockade.history.undo.steps import Change, Line, Listing, Query
 from stockade.history.worker.entries import Item, in_order, is_folder, verb_for
 from stockade.history.worker.store import History
-from stockade_policy.paths import overlaps, within_any
+from stockade_policy.paths import join, overlaps, within_any
+
+MAX_NOT_KEPT = 1000  # paths of one change
 
 
-def _touching(history: History, folders: tuple[str, ...]) -> set[int] | None:
-    """The changes with an entry in one of the folders. None stands for all."""
+def git_changes_of(history: History, roots: bytes, packed: bytes) -> list[GitChange]:
+    name = history.current_name(roots)
+    return [state.relocated(change, name) for change in unpack(packed, list[GitChange])] if packed else []
+
+
+def _touches(history: History, number: int, roots: bytes, repositories: list[GitChange], query: Query) -> bool:
+    folders = query.folders
     if all(within_any(root, folders) for root in history.roots):
-        return None
-    numbers: set[int] = set()
-    for folder in map(os.fsencode, folders):
-        for column in ("path", "moved_to"):
-            sql = f"SELECT DISTINCT change FROM entries WHERE {column} = ? OR {column} BETWEEN ? AND ?"
-            numbers.update(row[0] for row in history.run(sql, folder, folder + b"/", folder + b"/\xff"))
-    return numbers
+        return True
+    for change in repositories:
+        keys = (key.removeprefix(state.INDEX) for key in change.after if key.startswith(state.INDEX))
+        if any(overlaps(join(change.top, key), folders) for key in (keys if query.by_path else [""])):
+            return True
+    name = history.current_name(roots)
+    for path, moved_to in history.run("SELECT path, moved_to FROM entries WHERE change = ?", number):
+        if moved_to and any(overlaps(name(os.fsdecode(end)), folders) for end in (path, moved_to)):
+            return True
+        if within_any(name(os.fsdecode(path)), folders):
+            return True
+    return False
 
 
-def _with_work_trees(history: History, folders: tuple[str, ...], since: float) -> tuple[str, ...]:
+def _with_work_trees(history: History, folders: tuple[str, ...]) -> tuple[str, ...]:
     """The folders, and the other work trees of their repositories, also those that have been removed."""
     found = set(folders)
     for folder in folders:
         common_dir = discovery.read_layout(folder).common_dir
         if tops := linked.tops_in(common_dir):
             found.update(tops.values(), [common_dir.removesuffix("/.git")])
-    sql = "SELECT git FROM changes WHERE time >= ? AND instr(git, ?) ORDER BY number DESC"
-    for (git,) in history.run(sql, since, f'"{state.WORK_TREE}'.encode()):
-        for change in unpack(git, list[state.GitChange]):
+    sql = "SELECT roots, git FROM changes WHERE instr(git, ?) ORDER BY number DESC"
+    for roots, git in history.run(sql, f'"{state.WORK_TREE}'.encode()):
+        for change in git_changes_of(history, roots, git):
             keys = [key for key in change.after if key.startswith(state.WORK_TREE)]
             related = {change.top, *(state.work_tree(key, change.after[key] or change.before[key]).top for key in keys)}
             if related & found:
@@ -48,38 +63,52 @@ def _every_path(history: History, number: int) -> list[Line]:
     return lines
 
 
+def _not_kept(history: History, number: int, roots: bytes) -> list[str]:
+    sql = """SELECT path FROM entries WHERE change = ? AND old IS NOT NULL AND NOT returned
+        AND NOT EXISTS (SELECT * FROM contents WHERE key = old) LIMIT ?"""
+    return [history.current_name(roots)(os.fsdecode(path)) for (path,) in history.run(sql, number, MAX_NOT_KEPT)]
+
+
+def _change(history: History, number: int, query: Query) -> Change | None:
+    columns = "id, time, tool, label, undoes, roots, summary, items, git"
+    [(name, made, tool, label, undoes, roots, summary, count, git)] = history.run(
+        f"SELECT {columns} FROM changes WHERE number = ?", number
+    )
+    repositories = git_changes_of(history, roots, git)
+    if not _touches(history, number, roots, repositories, query):
+        return None
+    change = Change(name, made, tool, label, number, history.roots[0], undoes=undoes.split())
+    if query.ids:
+        change.paths = _every_path(history, number)
+    else:
+        now = history.current_name(roots)
+        items = unpack(summary, list[Item])
+        change.paths = [Line(item.verb, now(item.path), item.files, item.to and now(item.to)) for item in items]
+        change.more_paths = count - len(change.paths)
+    change.git = [line for each in repositories for line in state.describe(each)]
+    change.not_kept = _not_kept(history, number, roots)
+    return change
+
+
 def listing(history: History, query: Query) -> Listing:
-    since = max(query.since, time.time() - history.settings.keep if history.settings else 0)
-    folders = _with_work_trees(history, query.folders, since) if query.with_work_trees else query.folders
-    touching = _touching(history, folders)
+    """Once one change is from after `since`, so are all later ones, even if the clock was set back."""
+    if query.with_work_trees:
+        query = replace(query, folders=_with_work_trees(history, query.folders))
+    keep = history.settings.keep if history.settings else 0
+    [(dropped, gap)] = history.run("SELECT dropped, gap FROM totals")
     undone_by: dict[str, str] = {}
     changes: list[Change] = []
-    sql = "SELECT number, id, time, undoes FROM changes WHERE time >= ? AND summary IS NOT NULL ORDER BY number DESC"
-    for number, name, made, undoes in history.run(sql, since):
-        if name not in undone_by:
-            undone_by = dict.fromkeys(undoes.split(), name) | undone_by
-        if len(changes) == query.most or (query.ids and not name.startswith(query.ids)):
+    sql = """SELECT number, id, time, max(until, time + ?), undoes FROM changes
+        WHERE number >= (SELECT min(number) FROM changes WHERE time >= ?) ORDER BY number DESC"""
+    for number, name, made, until, undoes in history.run(sql, keep, query.since):
+        if until <= time.time() and not query.with_expired:
+            gap = max(gap, made)
             continue
-        columns = "tool, label, summary, items, git, lost"
-        [(tool, label, summary, count, git, lost)] = history.run(
-            f"SELECT {columns} FROM changes WHERE number = ?", number
-        )
-        repositories = unpack(git or b"[]", list[state.GitChange])
-        if (
-            touching is not None
-            and number not in touching
-            and not any(overlaps(each.top, folders) for each in repositories)
-        ):
-            continue
-        change = Change(
-            name, made, tool, label, history.roots[0], undoes=undoes.split(), undone_by=undone_by.get(name, "")
-        )
-        if query.ids:
-            change.paths = _every_path(history, number)
-        else:
-            change.paths = [Line(item.verb, item.path, item.files, item.to) for item in unpack(summary, list[Item])]
-            change.more_paths = count - len(change.paths)
-        change.git = [line for each in repositories for line in state.describe(each)]
-        change.not_kept = unpack(lost or b"[]", list[str])
-        changes.append(change)
-    return Listing(changes, history.run("SELECT dropped FROM totals")[0][0])
+        for undone in undoes.split() if name not in undone_by else ():
+            undone_by.setdefault(undone, name)
+        if len(changes) == query.most:
+            break
+        if (not query.ids or name.startswith(query.ids)) and (change := _change(history, number, query)):
+            change.undone_by = undone_by.get(name, "")
+            changes.append(change)
+    return Listing(changes, dropped, gap)

@@ -1,19 +1,24 @@
-"""The worker behind `stockade changes` and `stockade undo`. It also recovers from a change that was cut off."""
+"""The worker behind `stockade changes`, `undo` and `forget`. It also recovers from a change that was cut off."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import Request, pack, unpack
+from stockade.calls.text import one_line
 from stockade.calls.tool import Failure, Reply, table
 from stockade.guards.facts import POINTERS
 from stockade.guards.worker.survey import git_pointers
 from stockade.history.steps import RECOVER, Setup
-from stockade.history.undo.steps import LIST, PATCH, UNDO, Query, Undo
-from stockade.history.undo.worker import listing, patch, recovery, undo
+from stockade.history.undo.steps import CHECK, FORGET, LIST, PATCH, UNDO, Forget, Query, Undo
+from stockade.history.undo.worker import listing, patch, recovery, undo, upkeep
+from stockade.history.worker import progress
+from stockade.history.worker.database import SPARE, SPARE_BYTES
 from stockade.history.worker.store import History
 from stockade.worker import loop
+from stockade_policy.paths import join
 
 
 class Context(NamedTuple):
@@ -26,11 +31,19 @@ def _list(context: Context, arguments: Packed) -> Reply:
 
 
 def _patch(context: Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(patch.patch(context.history, context.setup.guards.git, unpack(arguments.data, list[str]))))
+    return Reply(data=pack(patch.patch(context.history, context.setup.guards.git, unpack(arguments.data, list[int]))))
 
 
 def _undo(context: Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(undo.undo(context.setup, context.history, unpack(arguments.data, Undo))))
+    listening = progress.LISTENER.set(lambda text: loop.ask_monitor(text.encode()))
+    try:
+        return Reply(data=pack(undo.undo(context.setup, context.history, unpack(arguments.data, Undo))))
+    finally:
+        progress.LISTENER.reset(listening)
+
+
+def _forget(context: Context, arguments: Packed) -> Reply:
+    return Reply(data=pack(upkeep.forget(context.history, unpack(arguments.data, Forget))))
 
 
 HANDLERS: dict[str, loop.Handler] = {
@@ -38,8 +51,16 @@ HANDLERS: dict[str, loop.Handler] = {
     LIST.name: _list,
     PATCH.name: _patch,
     UNDO.name: _undo,
-    RECOVER.name: lambda context, _: Reply(data=pack(recovery.recover(*context))),
+    FORGET.name: _forget,
+    CHECK.name: lambda context, _: Reply(data=pack(upkeep.check(context.history))),
+    RECOVER.name: lambda context, _: Reply(data=pack(recovery.recover(context.history))),
 }
+
+
+def _use_spare_room(history: History) -> None:
+    room = os.statvfs(history.folder)
+    if room.f_bavail * room.f_frsize < SPARE_BYTES and os.path.exists(spare := join(history.folder, SPARE)):
+        os.unlink(spare)
 
 
 def _start(setup: Setup) -> loop.Opener:
@@ -48,12 +69,14 @@ def _start(setup: Setup) -> loop.Opener:
     @contextmanager
     def opened(request: Request) -> Iterator[Context]:
         try:
+            _use_spare_room(context.history)
+            context.history.database.notice_removal()
             yield context
         except OSError as error:
-            raise Failure(f"{error.filename or 'A file'} cannot be used: {error.strerror}.") from None
+            raise Failure(f"{one_line(str(error.filename or 'A file'))} cannot be used: {error.strerror}.") from None
 
     return opened
 
 
 def main() -> None:
-    loop.serve(table(POINTERS, LIST, PATCH, UNDO, RECOVER), HANDLERS, Setup, _start)
+    loop.serve(table(POINTERS, LIST, PATCH, UNDO, FORGET, CHECK, RECOVER), HANDLERS, Setup, _start)

@@ -4,10 +4,14 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 
 from stockade.calls.tool import Failure
 from stockade.history.undo.steps import Patch
-from stockade.history.undo.worker.view import Version, View, on_disk, same_content
+from stockade.history.undo.worker import versions
+from stockade.history.undo.worker.versions import Comparer, Version
+from stockade.history.undo.worker.view import View
+from stockade.history.worker.arriving import MAX_MERGED
 from stockade.history.worker.entries import State, is_folder
 from stockade.history.worker.store import History, Stored
 from stockade_policy.model import MB
@@ -23,34 +27,38 @@ class _Net:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self.old = View()
+        self._compare = Comparer(history.folder)
+        self._view = View()
+        self.old: dict[str, Version | None] = {}
         self.new: dict[str, Version | None] = {}
 
-    def add(self, stored: Stored) -> None:
-        entry = stored.entry
-        if entry.moved_to:
-            self._move(entry.moved_to, entry.path)
-            return
-        history = self._history
-        after = (
-            Version(entry.after, lambda: None if entry.appended else history.new_content(stored))
-            if entry.after
-            else None
-        )
-        if not stored.has_new and same_content(now := on_disk(entry.path), after):
-            after = now
-        self.new.setdefault(entry.path, after)
-        self.old.set(entry.path, Version(entry.before, lambda: history.old_content(stored)) if entry.before else None)
-
-    def _move(self, target: str, source: str) -> None:
+    def add(self, entries: list[Stored]) -> None:
         """A move has no content on record. Its files are taken to be those that are there now."""
-        version = self.old.get(target)
-        for child in self.old.children(target) if version and is_folder(version.state) else ():
-            self._move(child, join(source, below(child, target)))
-        self.new.setdefault(target, version)
-        self.new.setdefault(source, None)
-        self.old.set(target, None)
-        self.old.set(source, version)
+        moved = []
+        for entry in (stored.entry for stored in entries if stored.entry.moved_to):
+            with suppress(OSError):
+                for path, version in list(self._view.walk(entry.moved_to)):
+                    moved.append((join(entry.path, below(path, entry.moved_to)), version))
+                    self._set(path, None, version)
+        for stored in entries:
+            if not stored.entry.moved_to:
+                with suppress(PermissionError):
+                    self._set(stored.entry.path, versions.before(self._history, stored), self._after(stored))
+        for path, version in moved:
+            with suppress(PermissionError):
+                self._set(path, version, None)
+
+    def _after(self, stored: Stored) -> Version | None:
+        after = versions.after(self._history, stored)
+        if after and after.state.size <= MAX_MERGED and stored.entry.path not in self.new and after.content() is None:
+            now = versions.on_disk(stored.entry.path)
+            return now if self._compare.is_as_left(now, after) else after
+        return after
+
+    def _set(self, path: str, old: Version | None, new: Version | None) -> None:
+        self.new.setdefault(path, new)
+        self.old[path] = old
+        self._view.set(path, old)
 
 
 def _content(version: Version | None, only_moved: set[int]) -> bytes | None:
@@ -62,23 +70,22 @@ def _content(version: Version | None, only_moved: set[int]) -> bytes | None:
     return version.state.target if version.state.kind == "link" else version.small_content()
 
 
-def patch(history: History, git: str, changes: list[str]) -> Patch:
+def patch(history: History, git: str, numbers: list[int]) -> Patch:
     net = _Net(history)
-    for change in changes:
-        for stored in history.stored(history.number_of(change) or 0):
-            net.add(stored)
-    only_moved = set(map(id, net.new.values())) & set(map(id, net.old.planned.values()))
+    for number in numbers:
+        net.add(history.stored(number))
+    only_moved = set(map(id, net.new.values())) & set(map(id, net.old.values()))
     old: Side = {}
     new: Side = {}
     left_out = []
     room = MAX_BYTES
     for path, after in net.new.items():
-        versions = (net.old.get(path), after)
-        contents = [_content(version, only_moved) if room > 0 else None for version in versions]
+        sides = (net.old[path], after)
+        contents = [_content(version, only_moved) if room > 0 else None for version in sides]
         if None in contents:
             left_out.append(path)
             continue
-        for side, version, content in zip((old, new), versions, contents, strict=True):
+        for side, version, content in zip((old, new), sides, contents, strict=True):
             if version and content is not None and not is_folder(version.state):
                 side[path] = version.state, content
                 room -= len(content)

@@ -1,60 +1,146 @@
-"""After a change was cut off. A landing that has begun is finished."""
+"""After a change was cut off.
+
+A landing that has begun is finished, if all that it has yet to replace is as it was. If not, its record is cut down
+to what has landed, and the monitor has that taken back by an ordinary undo. Recovery itself destroys nothing.
+"""
 
 import os
+import time
+from contextlib import closing, suppress
 
-from stockade.history.steps import STAGING, Setup
-from stockade.history.worker import disk, landing
-from stockade.history.worker.landing import Stage
-from stockade.history.worker.step import Step, take
+from msgspec.structs import replace
+
+from stockade.calls.text import one_line
+from stockade.history.steps import Recovered
+from stockade.history.worker import disk, migration
+from stockade.history.worker import stage as stages
+from stockade.history.worker.database import Damaged
+from stockade.history.worker.entries import Entry, looks_the_same
+from stockade.history.worker.journal import Journal
+from stockade.history.worker.refill import Refill
+from stockade.history.worker.stage import Stage
+from stockade.history.worker.step import Step, displaced_something_else, reverse, was_taken
 from stockade.history.worker.store import History
-from stockade_policy.paths import join
 
-_CLOCK_TICK_NS = 20 * 10**6
-
-
-def recover(setup: Setup, history: History) -> list[str]:
-    said = []
-    journal = landing.journal_of(history)
-    touched = journal.touched
-    if stage := journal.read():
-        said.append(_finish_landing(setup, history, stage, touched))
-    journal.clear()
-    disk.remove(join(history.folder, STAGING))
-    return said
+_FINISHED = "(cut off, and finished by recovery)"
 
 
-def _finish_landing(setup: Setup, history: History, stage: Stage, touched: int) -> str:
-    if stage.steps is None or (stage.appended and not _append_was_whole(history, stage)):
-        stage.number = history.number_of(stage.change) or 0
-        landing.abandon(history, stage)
-        return "A change was cut off before it landed. Nothing of it stays."
-    if stage.steps or stage.modes:
-        skipped = [step.path for step in stage.steps if not _taken(step)]
-        landing.steps_taken(history, stage, skipped)
-    landing.finish(history, stage)
-    return "A change was cut off while it landed. It has been finished."
+def recover(history: History) -> Recovered:
+    with closing(stages.journal_of(history)) as journal:
+        said = migration.finish_landing(history)
+        if not (stage := journal.read()):
+            journal.clear()
+            return Recovered(said)
+        stage = _with_current_names(history, stage)
+        stage.number = _number_of(history, stage)
+        if not stage.number and stage.expected and stage.steps is not None:
+            said += [
+                f"{one_line(holder)} holds what it replaced." for holder in stage.expected if disk.state_of(holder)
+            ]
+        recovered = _not_begun(history, stage) if stage.steps is None else _begun(history, journal, stage)
+        said = [*recovered.said, *said, *stages.finish(history, journal, stage).said]
+    if history.settings:
+        history.contents.remove_strays()
+    return replace(recovered, said=said)
 
 
-def _taken(step: Step) -> bool:
+def _with_current_names(history: History, stage: Stage) -> Stage:
+    """The project may have been renamed since."""
+    name = history.current_name(stage.roots)
+
+    def moved(step: Step) -> Step:
+        return replace(step, path=name(step.path), slot=name(step.slot))
+
+    return replace(
+        stage,
+        roots=history.packed_roots,
+        holders=list(map(name, stage.holders)),
+        expected=list(map(name, stage.expected)),
+        steps=stage.steps and list(map(moved, stage.steps)),
+        folders=[(name(path), state) for path, state in stage.folders],
+        refills=[Refill(moved(each.step), each.wanted) for each in stage.refills],
+    )
+
+
+def _number_of(history: History, stage: Stage) -> int:
+    """0 if it is not on record. No other change can have come after it."""
     try:
-        return take(step, lenient=True)
-    except PermissionError:  # it would stop every later change
-        return False
+        number, change = history.newest()
+    except Damaged:
+        history.database.set_aside()
+        return 0
+    return number if change == stage.change else 0
 
 
-def _append_was_whole(history: History, stage: Stage) -> bool:
-    """If only a part was written, that is cut off again."""
-    for stored in history.stored(stage.number):
-        entry = stored.entry
-        assert entry.before
-        new = history.new_content(stored) or b""
-        added = new if entry.appended else new[entry.before.size :]
-        now = disk.state_of(entry.path)
-        if not now or now.inode != entry.before.inode:
+def _not_begun(history: History, stage: Stage) -> Recovered:
+    """As far as the journal says. It says nothing of an append, and a power failure can take a single swap from it."""
+    entries = [stored.entry for stored in history.stored(stage.number)] if stage.number else []
+    if len(entries) == 1 and not entries[0].moved_to and _may_have_landed(history, entries[0], stage):
+        return Recovered(["A change was cut off as it ended. It is on record."])
+    if stage.number:
+        history.forget([stage.number], leaves_gap=False)
+    stage.expected = list({*stage.expected, *history.contents.expected().intersection(stage.holders)})
+    return Recovered(["A change was cut off before it landed. Nothing of it stays."])
+
+
+def _may_have_landed(history: History, entry: Entry, stage: Stage) -> bool:
+    now = disk.state_of(entry.path)
+    if not stage.appended:
+        is_waiting = entry.after and any(looks_the_same(disk.state_of(each), entry.after) for each in stage.holders)
+        return not is_waiting and not looks_the_same(now, entry.before)
+    assert entry.before
+    added = history.contents.get(entry.new)
+    if not now or now.inode != entry.before.inode or not isinstance(added, bytes):
+        return True
+    added = added if entry.appended else added[entry.before.size :]
+    with suppress(OSError), disk.Opened(entry.path, os.O_RDWR | os.O_APPEND | os.O_NONBLOCK) as fd:
+        tail = os.pread(fd, len(added), entry.before.size)
+        # The kernel stops a write of a process that is killed only at the end of a page.
+        if tail and tail != added and added.startswith(tail) and not now.size % os.sysconf("SC_PAGE_SIZE"):
+            os.write(fd, added[len(tail) :])
             return True
-        with disk.Opened(entry.path, os.O_RDWR) as fd:
-            tail = os.pread(fd, len(added), entry.before.size)
-            if tail != added and added.startswith(tail) and tail:
-                os.ftruncate(fd, entry.before.size)
         return tail == added
     return True
+
+
+def _begun(history: History, journal: Journal[Stage], stage: Stage) -> Recovered:
+    steps = stage.steps or []
+    said = []
+    pending = []
+    for step in steps:
+        if not _was_taken(step):
+            pending.append(step)
+        elif _displaced_something_else(step):  # someone saved it in the moment of the swap
+            if stages.try_to_take(reverse(step)):
+                pending.append(step)
+            else:
+                said.append(stages.rescue(step.slot, step.path))
+    taken = stages.without(steps, pending)
+    # Nothing else could take back a part of what git's own files, or several moves, mean together.
+    must_go_on = not stage.number or any(step.role in ("git", "move") for step in taken)
+    if must_go_on:
+        not_taken = [step for step in pending if not stages.try_to_take(step)]
+        is_stopped = False
+    else:
+        _, not_taken, error = stages.take_all(pending, lenient=stage.is_lenient)
+        is_stopped = bool(error)
+    said += stages.close(history, journal, stage, not_taken)
+    if is_stopped:
+        sentence = "A change was cut off while it landed, and what it was to replace has been changed since."
+        return Recovered([f"{sentence} It is taken back.", *said], to_take_back=stage.number)
+    if pending and stage.number:
+        sql = "UPDATE changes SET label = trim(label || ' ' || ?), time = ? WHERE number = ?"
+        history.run(sql, _FINISHED, time.time(), stage.number)
+    return Recovered(["A change was cut off while it landed. It has been finished.", *said])
+
+
+def _was_taken(step: Step) -> bool:
+    with suppress(PermissionError):  # the step then fails, and stays undone
+        return was_taken(step)
+    return False
+
+
+def _displaced_something_else(step: Step) -> bool:
+    with suppress(PermissionError):
+        return displaced_something_else(step)
+    return False

@@ -2,168 +2,133 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-from stockade.calls.frames import unpack
+from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Failure
 from stockade.git.worker import state
 from stockade.git.worker.state import GitChange
 from stockade.guards.worker.survey import Survey
-from stockade.history.steps import STAGING, Setup
+from stockade.history.steps import Setup, part_of
 from stockade.history.undo.steps import Line, Outcome, Undo
 from stockade.history.undo.worker import repositories
-from stockade.history.undo.worker.files import NOT_KEPT, FilesPlan
-from stockade.history.undo.worker.view import Content
-from stockade.history.worker import disk
-from stockade.history.worker.entries import Entry, Item, file_size, summary
-from stockade.history.worker.landing import Landed, Landing, is_small
+from stockade.history.undo.worker.difference import Planned
+from stockade.history.undo.worker.files import FilesPlan
+from stockade.history.undo.worker.listing import git_changes_of
+from stockade.history.undo.worker.restoring import Restorer
+from stockade.history.worker import disk, progress
+from stockade.history.worker.entries import Item, in_order, is_folder, summary
+from stockade.history.worker.landing import Landed, Landing
+from stockade.history.worker.stage import is_covered
 from stockade.history.worker.store import History
-from stockade_policy.paths import below, join, upwards, within
+from stockade_policy.paths import below, join, upwards
 
-_ACTIONS = {"added": "restore", "changed": "restore", "deleted": "remove"}
+_ACTIONS = {"added": "restore", "changed": "restore", "deleted": "remove", "moved": "move"}
+_LACKING = "it is back, but its mode, its attributes or its access control list could not be restored"
 
 
 @contextmanager
-def files_plan(setup: Setup, history: History, only: tuple[str, ...] = ()) -> Iterator[FilesPlan]:
+def _files_plan(setup: Setup, history: History, only: tuple[str, ...]) -> Iterator[FilesPlan]:
     survey = Survey(setup.guards)
     scratch = join(history.folder, "scratch")
     disk.remove(scratch)
     os.mkdir(scratch, 0o700)
-    try:
-        yield FilesPlan(history, survey.files, setup.guards.git, scratch, only)
-    finally:
-        disk.remove(scratch)
+    with ExitStack() as stack:
+        stack.callback(disk.remove, scratch)
+        yield FilesPlan(history, survey.files, setup.guards.git, scratch, stack, only)
 
 
 def undo(setup: Setup, history: History, question: Undo) -> Outcome:
+    history.take_in_holders()
     with (
-        files_plan(setup, history, _following_moves(history, question)) as files,
+        _files_plan(setup, history, _following_moves(history, question)) as files,
         repositories.GitPlan(setup, history, files, only_paths=bool(question.only)) as git,
     ):
-        undone = [change for change in question.ids if _take_back(history, change, files, git)]
-        changes = files.changes()
+        numbers = progress.counted(question.numbers, "Reading changes")
+        undone = [name for number in numbers if (name := _take_back(history, number, files, git))]
+        difference = files.changes()
         git_changes = git.changes()
         left = git.left | files.left
-        items = summary([entry for entry, _ in changes])
+        parts = [(difference.first, []), (difference.second, git_changes)]
+        parts = [part for part in parts if any(part)]
+        items = [item for planned, _ in parts for item in summary(in_order(each.entry for each in planned))]
         notice = ""
-        if question.act and (changes or git_changes):
+        if question.act:
+            items = []
             undoes = "" if question.only else " ".join(undone)
-            landed = carry_out(git, history, question.approval, changes, git_changes, undoes)
-            left |= dict.fromkeys(landed.skipped, "it was changed just now, or a process has it open for writing")
-            items = landed.items
-            notice = landed.notice
+            for planned, in_repositories in parts:
+                approval = part_of(question.approval) if len(parts) > 1 else question.approval
+                landed = _carry_out(history, approval, files, planned, git, in_repositories, undoes)
+                left |= landed.skipped | dict.fromkeys(landed.lacking, _LACKING)
+                items += landed.items
+                notice = lines_of(notice, landed.notice)
+            _mark_returned(history, files, set(left))
     lines = [_line(item, files.merged) for item in items]
     return Outcome(lines, [line for change in git_changes for line in state.describe(change)], left, notice)
 
 
 def _following_moves(history: History, question: Undo) -> tuple[str, ...]:
     """The chosen paths, and the other names that they have had during these changes."""
-    only = list(question.only)
-    moves = []
-    for change in question.ids if only else ():
-        sql = "SELECT path, moved_to FROM entries WHERE moved_to IS NOT NULL AND change = ?"
-        moves += [
-            (os.fsdecode(source), os.fsdecode(target)) for source, target in history.run(sql, history.number_of(change))
-        ]
+    only = dict.fromkeys(question.only)
+    above = {folder for path in only for folder in upwards(path)}
+    entries = (stored.entry for number in (question.numbers if only else ()) for stored in history.stored(number))
+    moves = [(entry.path, entry.moved_to) for entry in entries if entry.moved_to]
     backwards = [(target, source) for source, target in moves]
     for start, end in (*reversed(moves), *backwards):
-        for path in list(only):
-            if within(path, start):
-                only.append(join(end, below(path, start)))
-            elif within(start, path):
-                only.append(end)
-        only = list(dict.fromkeys(only))
+        names = [end] if any(folder in only for folder in upwards(start)) else []
+        if not names and start in above:
+            names = [join(end, below(path, start)) for path in only if start in upwards(path)]
+        only |= dict.fromkeys(names)
+        above.update(folder for path in names for folder in upwards(path))
     return tuple(only)
 
 
 def _line(item: Item, merged: set[str]) -> Line:
-    return Line("merge" if item.path in merged else _ACTIONS[item.verb], item.path, item.files)
+    return Line("merge" if item.path in merged else _ACTIONS[item.verb], item.path, item.files, item.to)
 
 
-def _take_back(history: History, change: str, files: FilesPlan, git: repositories.GitPlan) -> bool:
-    """False if the change, or all that it did in a repository, stays."""
-    number = history.number_of(change)
-    if number is None:
-        raise Failure(f"The change {change} is no longer in the history.")
-    [(tool, packed, lost)] = history.run("SELECT tool, git, lost FROM changes WHERE number = ?", number)
-    git_changes = unpack(packed or b"[]", list[GitChange])
+def _take_back(history: History, number: int, files: FilesPlan, git: repositories.GitPlan) -> str:
+    """Gives the change's id, or nothing if the change stays, or all that it did in a repository."""
+    rows = history.run("SELECT id, tool, roots, git FROM changes WHERE number = ?", number)
+    if not rows:
+        raise Failure("One of those changes is no longer in the history. `stockade changes` lists those that are.")
+    [(name, tool, roots, packed)] = rows
+    git_changes = git_changes_of(history, roots, packed)
     stored = history.stored(number)
     for top in repositories.new_folders(git_changes):
         if files.wants(top) and not files.holds_only(top, stored):
             files.left[top] = "the work tree has been used since"
-            return False
+            return ""
     if not git.take_back(number, git_changes, tool, [each.entry.path for each in stored]):
-        return False
-    files.take_back(stored, by_git=tool.startswith("git_") or tool == "undo")
-    recorded = {each.entry.path for each in stored}
-    for folder in unpack(lost or b"[]", list[str]):  # of dependencies, whose entries have gone too
-        if folder not in recorded and files.wants(folder) and files.view.planned.get(folder, True) is not None:
-            files.left[folder] = NOT_KEPT
-    return not any(each.top in git.unreadable for each in git_changes)
+        return ""
+    files.take_back(stored)
+    return "" if any(each.top in git.unreadable for each in git_changes) else str(name)
 
 
-def _top_of_mount(history: History, path: str) -> str:
-    """The highest folder of the path's grant from which it can be renamed."""
-    root = max((root for root in history.roots if within(path, root)), key=len)
-    above = (folder for folder in upwards(os.path.dirname(path)) if folder != root and within(folder, root))
-    return next(filter(os.path.ismount, above), root)
-
-
-def carry_out(
-    plan: repositories.GitPlan,
+def _carry_out(
     history: History,
     approval: Approval,
-    changes: list[tuple[Entry, Content]],
-    git: list[GitChange],
+    files: FilesPlan,
+    planned: list[Planned],
+    git: repositories.GitPlan,
+    git_changes: list[GitChange],
     undoes: str,
 ) -> Landed:
-    tops: dict[str, str] = {}
-    by_top: dict[str, list[tuple[Entry, Content]]] = {}
-    for entry, content in changes:
-        folder = entry.path if entry.path in history.roots else os.path.dirname(entry.path)
-        if folder not in tops:
-            tops[folder] = _top_of_mount(history, join(folder, "name"))
-        by_top.setdefault(tops[folder], []).append((entry, content))
+    entries = [each.entry for each in planned]
+    for entry in entries:
+        if entry.moved_to:  # the first landing may have replaced it
+            entry.before = disk.state_of(entry.path) or entry.before
     with Landing(history, approval, lenient=True) as landing:
-        mirrors = {top: _stage(history, landing, top, own) for top, own in by_top.items()}
-        return landing.land([entry for entry, _ in changes], mirrors, undoes=undoes, git=plan.bring(landing, git))
+        mirrors = Restorer(history, landing, files.returning).bring(planned)
+        landed = landing.land(entries, mirrors, undoes=undoes, git=git.bring(landing, git_changes))
+    files.view.new_modes.update(
+        entry.before.inode for entry in entries if entry.before and is_folder(entry.before) and is_folder(entry.after)
+    )
+    return landed
 
 
-def _stage(history: History, landing: Landing, top: str, changes: list[tuple[Entry, Content]]) -> str:
-    """A holder with the new versions. What is large is linked, from the history or from the grant, and not copied."""
-    staging = join(history.folder, STAGING)
-    disk.remove(staging)
-    os.mkdir(staging, 0o700)
-    small = is_small(file_size(entry.after) for entry, _ in changes)
-    in_grant = []
-    for entry, content in changes:
-        if not entry.after or entry.path == top:
-            continue
-        if isinstance(content, str) and not within(content, history.folder):
-            in_grant.append((entry, content))
-        else:
-            _place(entry, content, join(staging, below(entry.path, top)), link=not small)
-    holder = landing.bring(staging, top, [entry for entry, _ in changes])
-    disk.remove(staging)
-    for entry, path in in_grant:
-        _place(entry, path, join(holder, below(entry.path, top)), link=not small)
-    return holder
-
-
-def _place(entry: Entry, content: Content, place: str, *, link: bool) -> None:
-    assert entry.after
-    disk.make_folders(os.path.dirname(place))
-    if link and isinstance(content, str) and _linked(content, place, entry.after.mode):
-        return
-    disk.make(place, entry.after, content or b"")
-
-
-def _linked(source: str, place: str, mode: int) -> bool:
-    with suppress(OSError), disk.parent_of(source) as folder, disk.parent_of(place) as holder:
-        found = disk.state_in(folder, disk.name_of(source))
-        if found and (found.kind, found.mode) == ("file", mode):
-            os.link(
-                disk.name_of(source), disk.name_of(place), src_dir_fd=folder, dst_dir_fd=holder, follow_symlinks=False
-            )
-            return True
-    return False
+def _mark_returned(history: History, files: FilesPlan, left: set[str]) -> None:
+    """The history need not hold on to their old versions for a later undo."""
+    rows = [(each.change, each.position) for each in files.returning if not is_covered(each.entry.path, left)]
+    with history.transaction():
+        history.database.run_for_each("UPDATE entries SET returned = 1 WHERE change = ? AND position = ?", rows)

@@ -1,77 +1,119 @@
-"""The disk as it would be after an undo: what is planned, laid over what is there."""
+"""The disk as it would be after an undo: a tree of what has been looked at, with what is planned laid over it."""
 
-import filecmp
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
+from stockade.history.undo.worker.versions import Version, on_disk
 from stockade.history.worker import disk
 from stockade.history.worker.entries import State, is_folder
-from stockade.history.worker.landing import MAX_MERGED
 from stockade_policy.paths import join
 
-Content = bytes | str | None  # the bytes, or the path of a file that has them, or None if they are no longer kept
+PARKED = "/\0"  # a folder of the view alone, for what is on its way
+
+_MAY_LOOK_INSIDE = 0o500
 
 
-class Version(Struct, frozen=True):
-    state: State
-    content: Callable[[], Content]
-    by_model: bool = False  # so it must not come to lie at a guarded path
+class Node(Struct, eq=False):
+    version: Version | None
+    origin: str = ""  # the entry on the disk that this one is, or is an edit of. It goes along in a move.
+    children: dict[str, "Node"] = {}
+    is_listed: bool = False  # `children` has all that is in it
 
-    def small_content(self) -> bytes | None:
-        if self.state.kind != "file" or self.state.size > MAX_MERGED:
-            return None
-        content = self.content()
-        return disk.read(content, self.state.size) if isinstance(content, str) else content
-
-
-def same_content(one: Version | None, other: Version | None) -> bool:
-    """Whatever their modes."""
-    if not one or not other:
-        return one is other
-    if (one.state.kind, one.state.size, one.state.target) != (other.state.kind, other.state.size, other.state.target):
-        return False
-    if one.state.kind != "file":
-        return True
-    if one.state.mtime == other.state.mtime and one.state.inode == other.state.inode:
-        return True
-    first = one.content()
-    second = other.content()
-    if first is None or second is None:
-        return one.state.mtime == other.state.mtime
-    if isinstance(first, str) and isinstance(second, str):
-        return filecmp.cmp(first, second, shallow=False)
-    return _bytes(first) == _bytes(second)
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.version and is_folder(self.version.state))
 
 
-def _bytes(content: bytes | str) -> bytes:
-    return Path(content).read_bytes() if isinstance(content, str) else content
-
-
-def on_disk(path: str) -> Version | None:
-    state = disk.state_of(path)
-    return Version(state, lambda: path) if state else None
+def made_folder() -> Version:
+    return Version(State("folder", 0o755), lambda: None)
 
 
 class View:
-    def __init__(self) -> None:
-        self.planned: dict[str, Version | None] = {}
-        self._names: dict[str, set[str]] = {}  # of what is planned in each folder
+    """Looking at a path that cannot be seen raises PermissionError."""
+
+    def __init__(self, opened: ExitStack | None = None) -> None:
+        """With `opened`, a closed folder of our own is opened to look inside, until that stack ends."""
+        self._opened = opened
+        self._found: dict[str, Version | None] = {}
+        self.new_modes: set[int] = set()  # the inodes of folders that have got another mode since they were opened
+        self.root = Node(made_folder(), "/", {PARKED[1:]: Node(made_folder())})
+
+    def on_disk(self, path: str) -> Version | None:
+        if path not in self._found:
+            self._found[path] = found = on_disk(path)
+            if found and is_folder(found.state) and found.state.mode & _MAY_LOOK_INSIDE != _MAY_LOOK_INSIDE:
+                self._open(path, found.state)
+        return self._found[path]
+
+    def _open(self, path: str, state: State) -> None:
+        def close_again(fd: int) -> None:
+            if state.inode not in self.new_modes:
+                os.chmod(f"/proc/self/fd/{fd}", state.mode)
+
+        if self._opened:
+            with suppress(OSError):  # it is another user's
+                fd = self._opened.enter_context(disk.Opened(path, os.O_PATH))
+                os.chmod(f"/proc/self/fd/{fd}", state.mode | 0o700)
+                self._opened.callback(close_again, fd)
+
+    def child(self, node: Node, name: str) -> Node:
+        if name not in node.children:
+            place = join(node.origin, name)
+            found = self.on_disk(place) if node.origin and node.is_folder and not node.is_listed else None
+            node.children[name] = Node(found, place if found else "")
+        return node.children[name]
+
+    def node(self, path: str) -> Node:
+        node = self.root
+        for name in path.split("/")[1:]:
+            node = node.children.get(name) or self.child(node, name)
+        return node
 
     def get(self, path: str) -> Version | None:
-        """A folder is only ever planned away after all that is in it, so the path alone tells."""
-        return self.planned[path] if path in self.planned else on_disk(path)
+        return self.node(path).version if path != "/" else self.root.version
 
     def set(self, path: str, version: Version | None) -> None:
-        self.planned[path] = version
-        folder, name = os.path.split(path)
-        self._names.setdefault(folder, set()).add(name)
+        node = self.node(path)
+        if not (version and node.version and version.state.kind == node.version.state.kind):
+            node.origin = ""
+            node.children = {}
+        node.version = version
+
+    def move(self, source: str, target: str) -> None:
+        """With all that is in it. What is in the way goes, and folders are made as they are needed."""
+        node = self.node(source)
+        folder, name = os.path.split(source)
+        self._folder(folder).children[name] = Node(None)
+        folder, name = os.path.split(target)
+        self._folder(folder).children[name] = node
+
+    def _folder(self, path: str) -> Node:
+        node = self.root
+        for name in filter(None, path.split("/")):
+            node = self.child(node, name)
+            if not node.is_folder:
+                node.version, node.origin, node.children = made_folder(), "", {}
+        return node
+
+    def listed(self, node: Node) -> dict[str, Node]:
+        """All that is in it."""
+        if node.is_folder and node.origin and not node.is_listed:
+            for name in disk.names_in(node.origin):
+                self.child(node, name)
+            node.is_listed = True
+        return {name: child for name, child in node.children.items() if child.version}
 
     def children(self, folder: str) -> list[str]:
-        names = list(self._names.get(folder, ()))
-        if is_folder(disk.state_of(folder)):
-            names += disk.names_in(folder)
-        paths = (join(folder, name) for name in dict.fromkeys(names))
-        return [path for path in paths if self.planned.get(path, True) is not None]
+        return [join(folder, name) for name in self.listed(self.node(folder))]
+
+    def walk(self, top: str) -> Iterator[tuple[str, Version]]:
+        """It and all that is below it, each folder before what it holds."""
+        waiting = [(top, self.node(top))]
+        while waiting:
+            path, node = waiting.pop()
+            if node.version:
+                yield path, node.version
+                waiting += [(f"{path}/{name}", child) for name, child in self.listed(node).items()]

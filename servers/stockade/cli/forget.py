@@ -1,0 +1,88 @@
+"""`stockade forget`: free the room that the history takes."""
+
+import asyncio
+import math
+import sys
+from datetime import datetime
+
+import click
+
+from stockade.calls.text import one_line, size
+from stockade.calls.tool import StepFailed
+from stockade.cli.common import agrees, mistakes, moment, policy_option, say
+from stockade.cli.histories import Histories, Source, heading, histories, user_option
+from stockade.history.undo.steps import FORGET, LIST, Change, Forget, Listing, Query
+from stockade.monitor.recovery import changing
+
+MAX_SHOWN = 10
+
+
+async def _chosen(found: Histories, source: Source, before: float) -> list[Change]:
+    """Newest first. Once one change is from after `before`, so are all later ones."""
+    query = Query(found.folders, with_work_trees=found.with_work_trees, with_expired=True)
+    async with changing(source.launcher):
+        changes = (await source.pool.step(LIST, query, Listing)).changes
+    first_staying = min((change.number for change in changes if change.time >= before), default=math.inf)
+    return [change for change in changes if change.number < first_staying]
+
+
+async def _freed(source: Source, changes: list[Change], before: float, *, act: bool) -> int:
+    async with changing(source.launcher):
+        return await source.pool.step(FORGET, Forget(tuple(change.number for change in changes), before, act), int)
+
+
+async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
+    before = moment.timestamp() if moment else sys.float_info.max
+    chosen = []
+    unusable = []
+    freed = 0
+    for source in found.sources:
+        try:
+            changes = await _chosen(found, source, before)
+            freed += await _freed(source, changes, before, act=False)
+            chosen.append((source, changes))
+        except StepFailed as failure:
+            if moment:
+                raise
+            say(one_line(str(failure)), "red")
+            say("All of that history will be removed.")
+            unusable.append(source)
+    changes = sorted((change for _, own in chosen for change in own), key=lambda change: -change.number)
+    if not changes and not freed and not unusable:
+        say("There is nothing to forget.")
+        return 0
+    for change in changes[:MAX_SHOWN]:
+        say(heading(change), "yellow")
+    if len(changes) > MAX_SHOWN:
+        say(f"and {len(changes) - MAX_SHOWN} older changes")
+    if changes or freed:
+        count = "this change" if len(changes) == 1 else f"these {len(changes)} changes"
+        say(f"Forgetting {count} frees {size(freed)}. What they replaced or deleted can then not be brought back.")
+    if not yes and not agrees():
+        say("Nothing was done.")
+        return 1
+    for source, own in chosen:
+        await _freed(source, own, before, act=True)
+    for source in unusable:
+        async with source.launcher.locks.hold(source.launcher.change_turn):
+            await source.launcher.history.remove_records()
+    say("Done.", "green")
+    return 0
+
+
+@click.command()
+@click.option(
+    "--before", metavar="TIME", callback=moment, help="Only changes older than this: 2h, 7d, or a date and time."
+)
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@user_option
+@policy_option
+def forget(before: datetime | None, yes: bool, user: str | None, policy_file: str | None) -> None:
+    """Remove changes from the history, for good. It shows what that would free, and asks."""
+
+    async def main() -> int:
+        async with histories(policy_file, user) as found:
+            return await _forget(found, before, yes)
+
+    with mistakes():
+        sys.exit(asyncio.run(main()))

@@ -1,0 +1,151 @@
+"""From what an undo has planned to the entries that get the disk there."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stockade.history.undo.worker.versions import Comparer, Version
+from stockade.history.undo.worker.view import PARKED, Node, View
+from stockade.history.worker import digests
+from stockade.history.worker.entries import Entry, State, is_folder
+from stockade.history.worker.store import History
+from stockade_policy.paths import join, upwards
+
+NOT_KEPT = "the history no longer keeps it"
+
+
+class Planned(NamedTuple):
+    entry: Entry
+    version: Version | None  # the new one
+
+
+class Difference:
+    """Two landings. The first edits things that are to be moved, where they are now. The second does all the rest."""
+
+    def __init__(self, view: View, history: History, compare: Comparer) -> None:
+        self._view = view
+        self._history = history
+        self._compare = compare
+        self.first: list[Planned] = []
+        self.second: list[Planned] = []
+        self.left: dict[str, str] = {}
+        self._moved: set[str] = set()  # by their places on the disk
+        moved = self._find_moved()
+        holding_others = {above for path, node in moved for end in (path, node.origin) for above in _above(end)}
+        for path, node in moved:
+            # A folder that something is moved into or out of is made anew, and its entries are moved one by one.
+            if path in holding_others or node.origin in holding_others:
+                self._take_apart(node, holding_others, path)
+            else:
+                self._moved.add(node.origin)
+        self._compare_trees()
+
+    def _find_moved(self) -> list[tuple[str, Node]]:
+        found = []
+        waiting = [("/", self._view.root)]
+        while waiting:
+            path, node = waiting.pop()
+            for name, child in node.children.items():
+                if child.version and child.origin and child.origin != (node.origin and join(node.origin, name)):
+                    found.append((join(path, name), child))
+                if child.children:
+                    waiting.append((join(path, name), child))
+        return found
+
+    def _take_apart(self, top: Node, holding_others: set[str], top_path: str) -> None:
+        waiting = [(top_path, top)]
+        while waiting:
+            path, node = waiting.pop()
+            if not node.origin or not node.version:
+                continue
+            if not node.is_folder or (path not in holding_others and node.origin not in holding_others):
+                self._moved.add(node.origin)
+                continue
+            waiting += [(join(path, name), child) for name, child in self._view.listed(node).items()]
+            node.version = Version(replace(node.version.state, attributes=node.version.attributes()), lambda: None)
+            node.origin = ""
+
+    def _present(self, path: str) -> Version | None:
+        """What is on the disk once the moved things have left."""
+        return None if path in self._moved else self._view.on_disk(path)
+
+    def _compare_trees(self) -> None:
+        tops = {f"/{name}": node for name, node in self._view.root.children.items()}
+        waiting = [(path, node, self._present(path), self.second) for path, node in tops.items() if path != PARKED]
+        while waiting:
+            path, node, present, into = waiting.pop()
+            if node.version and node.origin in self._moved and into is self.second:
+                if not (itself := self._view.on_disk(node.origin)):
+                    continue
+                self.second.append(Planned(Entry(node.origin, itself.state, None, moved_to=path), None))
+                self.second += self._removal(path, present)
+                path, present, into = node.origin, itself, self.first
+            if (version := self._ready(path, node.version, present)) is present:
+                if version is not node.version and not (node.is_folder and present and is_folder(present.state)):
+                    continue
+            elif version and present and is_folder(version.state) and is_folder(present.state):
+                into.append(Planned(Entry(path, present.state, version.state), version))
+            else:
+                into.append(Planned(Entry(path, _state(present), _state(version)), version))
+                into += list(self._removal(path, present))[1:]
+                present = None
+            if not node.is_folder:
+                continue
+            names = set(node.children)
+            if present and node.origin != path:  # the folder there stays, but not what is in it
+                names.update(self._view.listed(Node(present, path)))
+            for name in names:
+                inner = join(path, name)
+                waiting.append((inner, node.children.get(name) or Node(None), present and self._present(inner), into))
+
+    def _removal(self, top: str, present: Version | None) -> Iterator[Planned]:
+        """Its own entry first."""
+        waiting = [(top, present)]
+        while waiting:
+            path, version = waiting.pop()
+            if version:
+                yield Planned(Entry(path, version.state, None), None)
+                inside = (join(path, name) for name in self._view.listed(Node(version, path)))
+                waiting += [(inner, self._present(inner)) for inner in inside]
+
+    def _ready(self, path: str, version: Version | None, present: Version | None) -> Version | None:
+        """The version as it is to be made. `present` itself if nothing needs to be done, or if nothing can."""
+        if version is present or not version:
+            return version
+        is_alike = self._compare.same(present, version)
+        if present and is_alike and _have_same_rights(present, version):
+            return present
+        if version.state.kind != "file":
+            return version
+        content = version.content()
+        if content is None and present and is_alike:
+            return replace(version, content=present.content, key=b"", pieces=None)
+        if content is None or not _is_whole(version, content):
+            self.left[path] = NOT_KEPT
+            return present
+        if version.pieces or not (present or isinstance(content, bytes)):
+            return version
+        return replace(version, state=replace(version.state, mtime=time.time_ns()))  # so that a build tool notices
+
+
+def _state(version: Version | None) -> State | None:
+    return version.state if version else None
+
+
+def _above(path: str) -> list[str]:
+    return list(upwards(path))[1:]
+
+
+def _have_same_rights(present: Version, version: Version) -> bool:
+    wanted = version.state.attributes
+    return present.state.mode == version.state.mode and (wanted is None or wanted == present.attributes())
+
+
+def _is_whole(version: Version, content: bytes | str) -> bool:
+    """A file that is kept as its inode follows writes through its other names, as it would have in its place."""
+    digest = version.state.digest
+    if not digest or version.pieces or (version.key != digest and version.state.links > 1):
+        return True
+    return digest == (digests.of_bytes(content) if isinstance(content, bytes) else digests.of_file(content))

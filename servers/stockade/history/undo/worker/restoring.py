@@ -1,0 +1,152 @@
+"""Getting the versions that an undo brings back into holders.
+
+A file in the history is renamed out of it if nothing else there needs it. So it is not copied, and is its own again.
+"""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from functools import cache, partial
+
+from msgspec.structs import replace
+
+from stockade.history.undo.worker.difference import Planned
+from stockade.history.undo.worker.versions import Version
+from stockade.history.worker import attributes, disk, progress
+from stockade.history.worker.contents import Waiting
+from stockade.history.worker.entries import State, is_folder
+from stockade.history.worker.landing import Landing
+from stockade.history.worker.store import History, Stored
+from stockade.worker.loop import have_renamed
+from stockade_policy.paths import below, join, upwards
+
+Placed = list[tuple[str, Version]]  # each with its path below the holder
+
+
+class Restorer:
+    def __init__(self, history: History, landing: Landing, returning: list[Stored]) -> None:
+        self._history = history
+        self._landing = landing
+        self._returning = {(stored.change, stored.position) for stored in returning}
+        self._uses: Counter[bytes] = Counter()  # how many more times each key is placed
+
+    def bring(self, planned: list[Planned]) -> dict[str, str]:
+        """A holder for each mount, by the folder that it mirrors."""
+        tops = disk.mount_points().union(self._history.roots)
+        top_of = cache(lambda folder: next(above for above in upwards(folder) if above in tops))
+        by_top: dict[str, Placed] = {}
+        for entry, version in sorted(planned, key=lambda each: each.entry.path):
+            if entry.moved_to or not (is_folder(entry.before) and is_folder(entry.after)):
+                top = top_of(os.path.dirname(entry.path))
+                placed = by_top.setdefault(top, [])
+                if version:
+                    placed.append((below(entry.path, top), version))
+                    self._uses[_file_key(version)] += 1
+        return {top: self._holder(top, placed) for top, placed in by_top.items()}
+
+    def _holder(self, top: str, placed: Placed) -> str:
+        history = self._history
+        can_be_renamed = top in history.roots and os.lstat(top).st_dev == os.lstat(history.folder).st_dev
+        if can_be_renamed and (borrowed := self._to_borrow(placed)):
+            holder = self._landing.reserve(top)
+            self._landing.borrow(holder, list(borrowed.values()))
+            self._fill(stopover := history.contents.stopover(holder), placed, borrowed)
+            if have_renamed(stopover, holder):
+                return holder
+            history.take_in_holders()
+        self._fill(holder := self._landing.reserve(top), placed, {})
+        return holder
+
+    def _to_borrow(self, placed: Placed) -> dict[str, Waiting]:
+        """By the path below the holder. Of several places for one file, the last gets it and the others copies."""
+        borrowed = {}
+        linked = set()
+        for name, version in placed:
+            key = _file_key(version)
+            self._uses[key] -= 1
+            state = key and disk.state_of(self._history.contents.path_of(key))
+            if not state:
+                continue
+            if _link_group(version.state):
+                if key in linked:
+                    continue
+                linked.add(key)
+            if attributes.needs_its_inode(version.state) or not version.state.digest or self._is_last_use(key, linked):
+                borrowed[key] = name, Waiting(key, os.fsencode(name), state.inode)
+        return dict(borrowed.values())
+
+    def _is_last_use(self, key: bytes, linked: set[bytes]) -> bool:
+        if self._uses[key] and key not in linked:
+            return False
+        users = self._history.run("SELECT change, position FROM entries WHERE old = ? AND NOT returned", key)
+        return self._returning.issuperset(users)
+
+    def _fill(self, holder: str, placed: Placed, borrowed: dict[str, Waiting]) -> None:
+        disk.make(holder, State("folder", 0o700))
+        first_names: dict[object, str] = {}
+        moved_to: dict[bytes, str] = {}
+        for name, version in progress.counted(placed, "Preparing files"):
+            place = join(holder, name)
+            disk.make_folders(os.path.dirname(place))
+            group = _link_group(version.state)
+            if group in first_names:
+                _link(first_names[group], place)
+            elif name in borrowed:
+                self._take_out(borrowed[name].key, version, place)
+                moved_to[borrowed[name].key] = place
+            elif version.key in moved_to:
+                _copy(replace(version, content=partial(str, moved_to[version.key])), place)
+            else:
+                _copy(version, place)
+            if group:
+                first_names.setdefault(group, place)
+
+    def _take_out(self, key: bytes, version: Version, place: str) -> None:
+        disk.rename(self._history.contents.path_of(key), place)
+        state = version.state
+        if is_folder(state):
+            with suppress(PermissionError):
+                disk.set_mode(place, state.mode | 0o700)
+            return
+        if key != version.key:  # only the inode is wanted
+            with suppress(PermissionError):
+                disk.set_mode(place, 0o600)
+            with disk.Opened(place, os.O_WRONLY | os.O_TRUNC) as fd:
+                version.write_to(fd)
+        elif key != state.digest and state.links > 1:  # it is as it would be had it stayed
+            return
+        with suppress(PermissionError):  # another user's is as it was
+            disk.set_mode(place, 0o600)
+            with disk.Opened(place, disk.READ) as fd:
+                attributes.give(fd, state.attributes or (), state.mode)
+                os.utime(fd, ns=(state.mtime, state.mtime))
+
+
+def _file_key(version: Version) -> bytes:
+    """Of the file in the history that could become this version."""
+    needs_later_inode = version.inode_key and not version.pieces and attributes.needs_its_inode(version.state)
+    return version.inode_key if needs_later_inode else version.key
+
+
+def _link_group(state: State) -> object:
+    """The same for names that were names of one file."""
+    return (state.inode, state.ctime, state.digest) if state.kind == "file" and state.links > 1 else None
+
+
+def _link(source: str, place: str) -> None:
+    with disk.parent_of(source) as folder, disk.parent_of(place) as other:
+        os.link(disk.name_of(source), disk.name_of(place), src_dir_fd=folder, dst_dir_fd=other, follow_symlinks=False)
+
+
+def _copy(version: Version, place: str) -> None:
+    state = version.state
+    if state.kind != "file":
+        disk.make(place, state)
+        return
+    with disk.Opened(place, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) as fd:
+        version.write_to(fd)
+        mode = state.mode
+        if state.is_foreign and os.fstat(fd).st_gid == os.getegid():  # our group gets no more than everyone has
+            mode &= 0o707 | (mode & 0o007) << 3
+        attributes.give(fd, state.attributes, mode)
+        os.utime(fd, ns=(state.mtime, state.mtime))

@@ -1,0 +1,65 @@
+"""What `stockade doctor` and `stockade forget` do in a history."""
+
+import os
+from contextlib import suppress
+
+from stockade.calls.text import one_line, some_of
+from stockade.history.steps import DAMAGED, INCOMING
+from stockade.history.undo.steps import Forget, Health
+from stockade.history.worker import disk, room
+from stockade.history.worker.contents import ROW_BYTES
+from stockade.history.worker.database import Damaged
+from stockade.history.worker.store import History
+from stockade_policy.paths import join
+
+
+def _inside(history: History, name: str) -> list[str]:
+    with suppress(FileNotFoundError):
+        return [join(history.folder, f"{name}/{each}") for each in sorted(os.listdir(join(history.folder, name)))]
+    return []
+
+
+def check(history: History) -> Health:
+    if (verdict := history.run("PRAGMA quick_check(1)")[0][0]) != "ok":
+        raise Damaged(history.folder, one_line(verdict)[:200], mend="`stockade forget` removes it.")
+    with history.transaction():
+        history.run("UPDATE totals SET bytes = bytes + 1")  # to see that it can be written
+        history.run("UPDATE totals SET bytes = bytes - 1")
+    faults = [
+        f"Earlier versions wait in {one_line(holder)}, since the history cannot take them: {why}. Free space for it."
+        for holder, why in history.take_in_holders().items()
+    ]
+    keys = [key for (key,) in history.run("SELECT key FROM contents WHERE data IS NULL")]
+    if not faults and (missing := [key for key in keys if not history.contents.holds(key)]):
+        sql = "SELECT path FROM entries WHERE old = ? LIMIT 1"
+        names = some_of(one_line(os.fsdecode(path)) for key in missing for (path,) in history.run(sql, key))
+        mend = "Put them back from a backup, or let `stockade forget` remove those changes."
+        faults.append(f"Files are missing from {history.contents.folder}, with earlier versions of {names}. {mend}")
+    warnings = [
+        f"A damaged history was set aside in {path}. Its files are your earlier versions. `stockade forget` removes it."
+        for path in _inside(history, DAMAGED)
+    ]
+    if not faults:
+        warnings += [f"{path} could not be removed. Remove it as root." for path in _inside(history, INCOMING)]
+    return Health(history.run("SELECT count(*) FROM changes")[0][0], room.total_bytes(history), faults, warnings)
+
+
+def forget(history: History, question: Forget) -> int:
+    damaged = [path for path in _inside(history, DAMAGED) if os.lstat(path).st_mtime < question.before]
+    freed = sum(state.used for path in damaged for _, state in disk.below_folder(path))
+    chosen = set(question.numbers)
+    weights = history.run("SELECT number, weight FROM changes")
+    freed += sum(weight for number, weight in weights if number in chosen)
+    sql = "SELECT old, change FROM entries UNION SELECT new, change FROM entries UNION SELECT key, change FROM packs"
+    staying = {key for key, number in history.run(sql) if number not in chosen}
+    going = {key: weight for key, weight in history.run("SELECT key, weight FROM contents") if key not in staying}
+    freed += sum(max(0, weight - ROW_BYTES) for weight in going.values())
+    if question.act:
+        for path in (*damaged, *map(history.contents.path_of, going)):  # on a full disk, the rest needs that room
+            disk.remove(path)
+        if len(chosen) == len(weights) and not history.contents.expected():
+            history.database.start_afresh()
+        else:
+            history.forget(question.numbers)
+            history.database.shrink()
+    return freed

@@ -1,0 +1,144 @@
+"""One version of a path, and where its content can be had."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from stockade.history.worker import digests, disk
+from stockade.history.worker.arriving import MAX_MERGED, with_attributes
+from stockade.history.worker.entries import Attributes, State
+from stockade.history.worker.store import History, Stored
+
+Content = bytes | str | None  # the bytes, or the path of a file that has them, or None if they are no longer kept
+
+
+class Piece(NamedTuple):
+    """A range of a file, and those that follow it."""
+
+    start: int
+    end: int
+    next: "Piece | None" = None
+
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        piece: Piece | None = self
+        while piece:
+            yield piece.start, piece.end
+            piece = piece.next
+
+
+class Version(Struct):
+    state: State
+    content: Callable[[], Content]
+    by_model: bool = False  # so it must not come to lie at a guarded path
+    place: str = ""  # where this very entry is on the disk
+    key: bytes = b""  # in the history
+    pieces: Piece | None = None  # if it is only these parts of `content`
+    inode_key: bytes = b""  # of a later version in the history, whose inode was this one's too
+    known_digest: bytes | None = None
+
+    def digest(self, scratch: str) -> bytes:
+        """Empty if it is not known."""
+        if self.known_digest is None:
+            self.known_digest = self.state.digest or self._hash(scratch)
+        return self.known_digest
+
+    def _hash(self, scratch: str) -> bytes:
+        content = self.content()
+        if not self.pieces or content is None:
+            return digests.of_bytes(content) if isinstance(content, bytes) else digests.of_file(content or "")
+        with disk.Opened(scratch, os.O_TMPFILE | os.O_RDWR, 0o600) as fd:
+            self.write_to(fd)
+            return digests.of_open_file(fd, self.state.size)
+
+    def attributes(self) -> Attributes | None:
+        """None if they are not known."""
+        found = with_attributes(self.place) if self.place and self.state.attributes is None else self.state
+        return found.attributes if found else None
+
+    def read(self, start: int, end: int) -> bytes | None:
+        """Of `content`, whatever the pieces."""
+        content = self.content()
+        if not isinstance(content, str):
+            return content and content[start:end]
+        try:
+            with disk.Opened(content, disk.READ) as fd:
+                return os.pread(fd, end - start, start)
+        except OSError:
+            return None
+
+    def _ranges(self) -> Iterator[tuple[int, int]]:
+        return (self.pieces or Piece(0, self.state.size)).ranges()
+
+    def small_content(self) -> bytes | None:
+        if self.state.kind != "file" or self.state.size > MAX_MERGED:
+            return None
+        parts = [self.read(start, end) for start, end in self._ranges()]
+        return None if None in parts else b"".join(filter(None, parts))
+
+    def write_to(self, fd: int) -> None:
+        """An empty file."""
+        content = self.content()
+        if not isinstance(content, str):
+            with open(fd, "wb", closefd=False) as file:
+                file.writelines((content or b"")[start:end] for start, end in self._ranges())
+            return
+        with disk.Opened(content, disk.READ) as source:
+            if not self.pieces:
+                disk.copy_content(source, fd)
+            for start, end in self.pieces.ranges() if self.pieces else ():
+                disk.copy_range(source, fd, start, end)
+
+
+def on_disk(path: str) -> Version | None:
+    state = disk.state_of(path)
+    return Version(state, lambda: path, place=path) if state else None
+
+
+def before(history: History, stored: Stored) -> Version | None:
+    entry = stored.entry
+    if not entry.before:
+        return None
+    return Version(entry.before, lambda: history.contents.get(entry.old), by_model=bool(entry.maker), key=entry.old)
+
+
+def after(history: History, stored: Stored) -> Version | None:
+    entry = stored.entry
+    if not entry.after:
+        return None
+    return Version(entry.after, lambda: None if entry.appended else history.contents.get(entry.new))
+
+
+class Comparer:
+    def __init__(self, scratch: str) -> None:
+        self._scratch = scratch
+
+    def same(self, one: Version | None, other: Version | None) -> bool:
+        """Whether they are shown to have the same content, whatever their modes."""
+        return self._compare(one, other) is True
+
+    def is_as_left(self, current: Version | None, left: Version | None) -> bool:
+        """Without a hash, size and time must do: of a file that cannot be read, or one in a history of format 1."""
+        verdict = self._compare(current, left)
+        return current.state.mtime == left.state.mtime if verdict is None and current and left else bool(verdict)
+
+    def _compare(self, one: Version | None, other: Version | None) -> bool | None:
+        if not one or not other:
+            return one is other
+        if (one.state.kind, one.state.size, one.state.target) != (
+            other.state.kind,
+            other.state.size,
+            other.state.target,
+        ):
+            return False
+        if one.state.kind != "file" or one is other:
+            return True
+        if (
+            one.place
+            and one.state.ctime
+            and (one.state.inode, one.state.ctime) == (other.state.inode, other.state.ctime)
+        ):
+            return True
+        first, second = one.digest(self._scratch), other.digest(self._scratch)
+        return first == second if first and second else None

@@ -1,0 +1,86 @@
+"""Extended attributes and access control lists.
+
+A sandbox knows only one user and one group. A list that names any other can be seen there, with no ids, but it cannot
+be set. Such a list is called foreign here. It lasts only as long as its inode does.
+"""
+
+import errno
+import os
+import struct
+from contextlib import suppress
+
+from stockade.history.worker.entries import Attributes, State
+
+_ACCESS = b"system.posix_acl_access"
+_LISTS = (_ACCESS, b"system.posix_acl_default")
+
+_HEADER = 4
+_RULE = struct.Struct("<HHI")  # a tag, permissions and an id
+_OWNER, _NAMED_USER, _GROUP, _NAMED_GROUP, _MASK, _OTHERS = 1, 2, 4, 8, 16, 32
+_UNKNOWN_ID = 0xFFFFFFFF
+
+
+def _rules(value: bytes) -> list[tuple[int, int, int]]:
+    return list(_RULE.iter_unpack(value[_HEADER:]))
+
+
+def _without_mode(value: bytes) -> bytes:
+    """Three rules of a list only repeat the file's mode, which is recorded by itself."""
+    rules = ((tag, 0 if tag in (_OWNER, _MASK, _OTHERS) else allowed, who) for tag, allowed, who in _rules(value))
+    return value[:_HEADER] + b"".join(_RULE.pack(*rule) for rule in rules)
+
+
+def _is_foreign(name: bytes, value: bytes) -> bool:
+    return name in _LISTS and any(
+        tag in (_NAMED_USER, _NAMED_GROUP) and who == _UNKNOWN_ID for tag, _, who in _rules(value)
+    )
+
+
+def foreign_lists(attributes: Attributes | None) -> Attributes:
+    return tuple((name, value) for name, value in attributes or () if _is_foreign(name, value))
+
+
+def needs_its_inode(state: State) -> bool:
+    """Whether a copy would lack its owner, its group or a list."""
+    return state.is_foreign or bool(state.attributes and foreign_lists(state.attributes))
+
+
+def read(fd: int) -> Attributes:
+    """The user's own and the lists. The system sets all others itself."""
+    try:
+        names = os.listxattr(fd)
+    except OSError as error:
+        if error.errno == errno.ENOTSUP:
+            return ()
+        raise
+    found = []
+    for name in sorted(map(os.fsencode, names)):
+        if name in _LISTS or (name.startswith(b"user.") and not name.startswith(b"user.overlay.")):
+            value = os.getxattr(fd, name)
+            found.append((name, _without_mode(value) if name == _ACCESS else value))
+    return tuple(found)
+
+
+def give(fd: int, wanted: Attributes | None, mode: int) -> None:
+    """Just those attributes, as far as they can be set, and then the mode. With None, those that it has stay."""
+    if wanted is not None and (present := read(fd)) != wanted:
+        for name in dict(present).keys() - dict(wanted).keys():
+            os.removexattr(fd, name)
+        for name, value in reversed(wanted):  # a list takes away the right to set the others
+            if (name, value) not in present and not _has_set(fd, name, value) and name == _ACCESS:
+                with suppress(OSError):  # one that it has inherited
+                    os.removexattr(fd, name)
+                # With a list, the mode's group bits are the most that any named user gets, not what the group gets.
+                own = next(allowed for tag, allowed, _ in _rules(value) if tag == _GROUP)
+                mode &= ~0o070 | own << 3
+    os.fchmod(fd, mode)
+
+
+def _has_set(fd: int, name: bytes, value: bytes) -> bool:
+    try:
+        os.setxattr(fd, name, value)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.ENOTSUP):
+            return False
+        raise
+    return True

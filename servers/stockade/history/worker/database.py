@@ -1,0 +1,171 @@
+"""The history's SQLite database: its format, and what happens when it is removed or damaged."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from stockade.calls.tool import Failure
+from stockade.history.steps import CONTENTS, DAMAGED, DATABASE, INCOMING
+from stockade.history.worker import disk
+from stockade_policy.paths import join
+
+FORMAT = 2
+SCHEMA = (
+    """CREATE TABLE changes (
+        number INTEGER PRIMARY KEY, id TEXT, time REAL, until REAL, tool TEXT, label TEXT, undoes TEXT,
+        weight INT, items INT, roots BLOB, summary BLOB, git BLOB
+    )""",
+    # `made_inode` is set where the model made the new version. `returned` is set once an undo has put the old one back.
+    """CREATE TABLE entries (
+        change INT, position INT, path BLOB, before BLOB, after BLOB, moved_to BLOB, appended INT,
+        old BLOB, new BLOB, maker INT, made_inode INT, returned INT DEFAULT 0, PRIMARY KEY (change, position)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX by_old ON entries (old) WHERE old IS NOT NULL",
+    "CREATE INDEX by_new ON entries (new, made_inode) WHERE new IS NOT NULL",
+    "CREATE TABLE packs (key BLOB, change INT, PRIMARY KEY (key, change)) WITHOUT ROWID",
+    "CREATE INDEX by_change ON packs (change)",
+    # A content with no `data` is a file in the folder `contents`.
+    "CREATE TABLE contents (key BLOB UNIQUE, weight INT, data BLOB)",
+    "CREATE TABLE holders (path BLOB PRIMARY KEY, roots BLOB, waiting BLOB)",
+    # `gap` is the time of the newest change that is no longer there.
+    "CREATE TABLE totals (bytes INT, dropped INT, gap REAL, next_expiry REAL)",
+    "INSERT INTO totals VALUES (0, 0, 0, 0)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+SPARE = "spare"  # a file that is removed when the disk is full, so that `stockade forget` can still work
+SPARE_BYTES = 256 * 1024
+
+_BEGUN = "begun"  # an empty file, which shows that there has been a database
+_LOG = f"{DATABASE}-wal"
+_MEND = "The next change sets it aside and starts a new one. `stockade forget` removes it."
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class Damaged(Failure):
+    def __init__(self, folder: str, cause: object, mend: str = _MEND) -> None:
+        super().__init__(f"The history in {folder} is damaged: {cause}. {mend}")
+
+
+class Database:
+    def __init__(self, folder: str, migrate: Callable[[], None]) -> None:
+        self._folder = folder
+        self._migrate = migrate
+        self._path = join(folder, DATABASE)
+        self._connection: sqlite3.Connection | None = None
+        self._opened: list[int] = []
+
+    def _inodes(self) -> list[int]:
+        with suppress(FileNotFoundError):
+            return [os.lstat(self._path).st_ino, os.lstat(join(self._folder, _LOG)).st_ino]
+        return []
+
+    def notice_removal(self) -> None:
+        """Call it before each use. A connection would go on writing to files that have been removed."""
+        if self._connection and self._inodes() != self._opened:
+            self.close()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if not os.path.isfile(self._path) or not os.path.getsize(self._path):
+            self.set_aside()
+        self._connection = connection = sqlite3.connect(self._path, isolation_level=None)
+        try:
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise Failure(
+                    f"The history in {self._folder} is from a newer Stockade. Upgrade, or remove that folder."
+                )
+            if not version:
+                connection.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
+            # A change is on the disk before anything is displaced for it.
+            connection.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8000000; PRAGMA cache_size = -16000"
+            )
+            if not version:
+                self._create()
+            elif version < FORMAT:
+                self._migrate()
+        except BaseException:
+            self.close()
+            raise
+        with suppress(OSError):
+            self._keep_spare_room()
+        self._opened = self._inodes()
+        return connection
+
+    def _create(self) -> None:
+        with self.transaction():
+            for statement in SCHEMA:
+                self.run(statement)
+            if os.path.exists(join(self._folder, _BEGUN)):
+                self.run("UPDATE totals SET gap = ?", time.time())
+
+    def _keep_spare_room(self) -> None:
+        os.close(os.open(join(self._folder, _BEGUN), os.O_CREAT, 0o600))
+        room = os.statvfs(self._folder)
+        if room.f_bavail * room.f_frsize > 4 * SPARE_BYTES:
+            with disk.Opened(join(self._folder, SPARE), os.O_WRONLY | os.O_CREAT, 0o600) as fd:
+                os.posix_fallocate(fd, 0, SPARE_BYTES)
+
+    def set_aside(self) -> None:
+        """What is left of the history goes to a folder of its own, in which the person can still look for a file."""
+        self.close()
+        disk.remove(f"{self._path}-shm")
+        place = join(self._folder, f"{DAMAGED}/{time.time_ns()}")
+        for name in (_LOG, DATABASE, CONTENTS, INCOMING):
+            if os.path.lexists(path := join(self._folder, name)):
+                os.makedirs(place, 0o700, exist_ok=True)
+                os.rename(path, join(place, name))
+
+    def start_afresh(self) -> None:
+        self.close()
+        for name in (f"{DATABASE}-shm", _LOG, DATABASE, CONTENTS):
+            disk.remove(join(self._folder, name))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.run("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.run("COMMIT")
+        finally:
+            if self._connection and self._connection.in_transaction:
+                self._connection.rollback()
+
+    def run(self, sql: str, *values: object) -> list[Any]:
+        try:
+            return (self._connection or self._connect()).execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+
+    def run_for_each(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        try:
+            (self._connection or self._connect()).executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+
+    def shrink(self) -> None:
+        """Give the room of deleted rows back to the disk."""
+        with suppress(sqlite3.Error):
+            (self._connection or self._connect()).executescript(
+                "PRAGMA incremental_vacuum; PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE);"
+                "PRAGMA busy_timeout = 5000"
+            )
+
+    def _failure(self, error: sqlite3.Error) -> Failure:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in _DAMAGE or str(error).startswith(("no such table", "no such column", "unsupported file format")):
+            return Damaged(self._folder, error)
+        if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
+            mend = "The user must own the files there, and be allowed to write them."
+        else:
+            mend = "If that disk is full, the user can free space on it, as `stockade forget` does."
+        return Failure(f"The history in {self._folder} cannot be used: {error}. {mend}")

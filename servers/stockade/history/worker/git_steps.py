@@ -1,0 +1,70 @@
+"""What a change does in git directories. It lands with the rest, but the history keeps only its meaning."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from stockade.history.worker import disk
+from stockade.history.worker.entries import Entry, State, grouped, is_folder
+from stockade.history.worker.stage import ChangedMeanwhile
+from stockade.history.worker.step import Step, fingerprint
+from stockade_policy.builtin import TRANSIT
+from stockade_policy.paths import below, join
+
+
+class GitFiles(NamedTuple):
+    folder: str
+    holder: str  # it mirrors that folder
+    entries: list[Entry]
+    locks: list[str]  # files that are made first and removed last, as git does it
+    objects: Sequence[tuple[Entry, str]] = ()  # new ones, each with the place where it waits
+
+
+class GitPart(NamedTuple):
+    directories: Sequence[GitFiles] = ()
+    record: bytes = b""  # what their changes mean
+    packs: Sequence[str] = ()  # files with the objects that the change makes unreachable
+
+
+def around(steps: list[Step], git: GitFiles) -> list[Step]:
+    """The work tree, then objects, then git's other files. Removals come last, so no ref is missing meanwhile."""
+    objects = [_step(entry, [], slot, "object") for entry, slot in git.objects]
+    groups = sorted(grouped(git.entries), key=lambda group: not group[0].after)
+    own = [_step(entry, inner, _slot(git, entry), "git") for entry, inner in groups]
+    locking = []
+    unlocking = []
+    for number, lock in enumerate(git.locks):
+        slot = join(git.holder, f"{TRANSIT}{number}")
+        disk.make(slot, State("file", 0o644, mtime=time.time_ns()))
+        state = disk.state_of(slot)
+        assert state
+        state = replace(state, ctime=0)  # the first swap changes it
+        locking.append(Step(lock, slot, None, state, role="lock"))
+        unlocking.append(Step(lock, f"{slot}-released", state, None, role="lock"))
+    return [*locking, *steps, *objects, *own, *unlocking]
+
+
+def new_files(git: GitFiles) -> Iterator[str]:
+    """Where they wait."""
+    yield from (slot for _, slot in git.objects)
+    yield from (_slot(git, entry) for entry in git.entries if entry.after and entry.after.kind == "file")
+
+
+def _slot(git: GitFiles, entry: Entry) -> str:
+    return join(git.holder, below(entry.path, git.folder))
+
+
+def _step(entry: Entry, inner: list[Entry], slot: str, role: Literal["object", "git"]) -> Step:
+    new = disk.state_of(slot) if entry.after else None
+    if entry.after and not new:
+        raise ChangedMeanwhile(entry.path)
+    if not entry.after:
+        disk.make_folders(slot.rpartition("/")[0])
+    old_tree = new_tree = ""
+    if is_folder(entry.before):
+        old_tree = fingerprint(entry.path, ((each.path, each.before) for each in inner if each.before))
+    if is_folder(new):
+        new_tree = fingerprint(slot, disk.below_folder(slot))
+    return Step(entry.path, slot, entry.before, new, old_tree, new_tree, role)

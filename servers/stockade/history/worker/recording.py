@@ -1,0 +1,109 @@
+"""Putting a change into the history before it lands, with all that it will displace."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Approval, Failure
+from stockade.history.steps import RECOVERY, UNDO
+from stockade.history.worker import digests, room
+from stockade.history.worker.contents import ROW_BYTES, New, Waiting
+from stockade.history.worker.database import Damaged
+from stockade.history.worker.displaced import SMALL_BYTES, Examiner, Keepsake
+from stockade.history.worker.entries import Entry
+from stockade.history.worker.stage import ChangedMeanwhile, Stage
+from stockade.history.worker.store import History, Record, row_bytes
+from stockade_policy.paths import below, upwards
+
+_SET_ASIDE = "The history was damaged, so earlier changes can no longer be undone. `stockade doctor` says more."
+
+
+class Recording:
+    def __init__(self, history: History, approval: Approval) -> None:
+        self._history = history
+        self._approval = approval
+        self._keepsakes: list[Keepsake] = []
+        self._packs: list[bytes] = []
+        self._sacrifice = room.Sacrifice()
+        self.notice = ""
+        history.database.notice_removal()
+        try:
+            room.expire(history)
+        except Damaged:
+            history.database.set_aside()
+            self.notice = _SET_ASIDE
+
+    def examine(self, entries: list[Entry], keeps_its_inode: Callable[[Entry], bool]) -> list[str]:
+        """Gives the paths that someone else has changed since their entries were made."""
+        assert self._history.settings
+        budget = math.inf if self._approval.tool in (UNDO, RECOVERY) else self._history.settings.max_bytes
+        examiner = Examiner(self._history, keeps_its_inode, budget)
+        examiner.examine(entries)
+        self._keepsakes = list(examiner.keepsakes.values())
+        return examiner.changed
+
+    def make_room(self, entries: list[Entry], git: bytes = b"", packs: Sequence[str] = ()) -> None:
+        """It raises the question, if the person must be asked."""
+        for pack in packs:
+            self._add_pack(pack)
+        self._sacrifice = room.make_room(self._history, self._approval, self._keepsakes, row_bytes(entries, git))
+        given_up = {each.key for each in self._sacrifice.own}
+        self._keepsakes = [each for each in self._keepsakes if each.key not in given_up]
+
+    def _add_pack(self, path: str) -> None:
+        key = digests.of_file(path)
+        size = os.path.getsize(path)
+        data = Path(path).read_bytes() if size <= SMALL_BYTES else None
+        is_held = self._history.contents.holds(key)
+        self._packs.append(key)
+        self._keepsakes.append(
+            Keepsake(key, ROW_BYTES + size, path, is_held=is_held, data=data, must_be_copied=data is None, is_pack=True)
+        )
+
+    def write(self, stage: Stage, record: Record, new: Iterable[New], slot_of: Callable[[str], str]) -> None:
+        history = self._history
+        missing = [each for each in self._keepsakes if not each.is_held]
+        waiting: dict[str, list[Waiting]] = {}
+        holders = set(stage.holders)
+        for each in missing:
+            if each.data is not None or each.must_be_copied:
+                continue
+            for path, inode in each.inodes.items():
+                slot = slot_of(path)
+                holder = next(above for above in upwards(slot) if above in holders)
+                waiting.setdefault(holder, []).append(Waiting(each.key, os.fsencode(below(slot, holder)), inode))
+        copied = [each for each in missing if each.must_be_copied]
+        try:
+            for each in copied:
+                self._copy(each)
+            with history.transaction():
+                old = (New(each.key, each.weight, each.data) for each in missing)
+                number = history.add(record._replace(packs=self._packs), [*old, *new])
+                for holder, own in waiting.items():
+                    history.contents.expect(holder, history.packed_roots, own)
+        except BaseException:
+            for each in copied:
+                Path(history.contents.path_of(each.key)).unlink(missing_ok=True)
+            raise
+        stage.number = number
+        stage.expected = list(dict.fromkeys([*stage.expected, *waiting]))
+
+    def _copy(self, keepsake: Keepsake) -> None:
+        contents = self._history.contents
+        try:
+            contents.copy_in(keepsake.key, keepsake.path)
+        except OSError as error:
+            what = "git's objects" if keepsake.is_pack else one_line(keepsake.path)
+            mend = f"The user can free space in {self._history.folder}, as `stockade forget` does."
+            raise Failure(f"Nothing was done, since the history cannot take {what}: {error.strerror}. {mend}") from None
+        if digests.of_file(contents.path_of(keepsake.key)) != keepsake.key:
+            raise ChangedMeanwhile(keepsake.path)
+
+    def trim(self) -> str:
+        """Once the change has landed. If that fails, the next change does it."""
+        try:
+            return room.trim(self._history, self._sacrifice)
+        except Failure as failure:
+            return str(failure)

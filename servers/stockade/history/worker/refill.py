@@ -1,0 +1,83 @@
+"""Giving a file new content in its old inode, which alone can have its owner, its group or a foreign list.
+
+The landing swaps the new file in as usual. The old one is then filled in the holder, and swapped back.
+So the path has a whole version at every moment.
+"""
+
+import os
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stockade.history.worker import attributes, disk
+from stockade.history.worker.entries import Entry, State, looks_the_same, state_from
+from stockade.history.worker.step import Step, reverse, take
+
+
+class Refill(Struct, frozen=True, array_like=True):
+    step: Step
+    wanted: State
+
+
+def is_needed(entry: Entry, new: State) -> bool:
+    """`new` is the file that waits to land. If the entry has attributes for it, it is to get just those."""
+    before, after = entry.before, entry.after
+    if not before or not after or before.kind != "file" or after.kind != "file":
+        return False
+    if after.attributes is None:
+        lacks_list = attributes.foreign_lists(before.attributes) and not attributes.foreign_lists(new.attributes)
+        return bool(lacks_list) or (before.is_foreign and not new.is_foreign)
+    lists = attributes.foreign_lists(after.attributes)
+    if lists != attributes.foreign_lists(before.attributes):
+        return False
+    # A list that the new file has inherited can look the same, and name other users.
+    return bool(lists) or (before.is_foreign and after.is_foreign and not new.is_foreign)
+
+
+def is_possible(entry: Entry) -> bool:
+    """Never for a file with another name, which could be guarded or lie outside the grants."""
+    assert entry.before and entry.after
+    with suppress(OSError), disk.Opened(entry.path, os.O_WRONLY | os.O_NONBLOCK) as fd:
+        status = os.fstat(fd)
+        return status.st_nlink == 1 and (status.st_uid == os.geteuid() or entry.after.mode == entry.before.mode)
+    return False
+
+
+def wanted_state(entry: Entry, new: State) -> State:
+    before, after = entry.before, entry.after
+    assert before and after
+    kept = after.attributes
+    if kept is None:
+        kept = tuple(sorted((dict(new.attributes or ()) | dict(attributes.foreign_lists(before.attributes))).items()))
+    return replace(new, mode=after.mode, inode=before.inode, is_foreign=before.is_foreign, attributes=kept)
+
+
+def carry_out(refill: Refill) -> bool:
+    """It may be done twice. False if the new file stays, without what only the old inode has."""
+    step, wanted = refill.step, refill.wanted
+    if (found := disk.state_of(step.path)) and found.inode == wanted.inode:
+        return True
+    filled = None
+    with (
+        suppress(OSError),
+        disk.Opened(step.path, disk.READ) as source,
+        disk.Opened(step.slot, os.O_WRONLY | os.O_NONBLOCK) as target,
+    ):
+        status = os.fstat(target)
+        if (status.st_ino, status.st_nlink) != (wanted.inode, 1):
+            return False
+        if not looks_the_same(state_from(os.fstat(source)), step.after):
+            return False
+        os.ftruncate(target, 0)
+        disk.copy_content(source, target)
+        if status.st_uid == os.geteuid():
+            attributes.give(target, wanted.attributes, wanted.mode)
+            os.utime(target, ns=(wanted.mtime, wanted.mtime))
+        os.fsync(target)
+        filled = state_from(os.fstat(target))
+    if not filled:
+        return False
+    with suppress(OSError):
+        return take(replace(reverse(step), after=filled), lenient=True)
+    return False

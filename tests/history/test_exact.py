@@ -1,0 +1,283 @@
+"""An undo that exits with 0 has restored everything. Any other has restored all that it could."""
+
+import os
+import random
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from support import stockade, tree_of
+
+LARGE = 9 << 20
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
+
+
+def rights(folder):
+    """Owners, modes, lists and extended attributes."""
+    paths = sorted(path for path in folder.rglob("*") if ".git" not in path.parts and not path.is_symlink())
+    return {
+        str(path.relative_to(folder)): (
+            (path.stat().st_uid, path.stat().st_gid, oct(path.stat().st_mode)),
+            {name: os.getxattr(path, name) for name in os.listxattr(path)},
+        )
+        for path in paths
+    }
+
+
+@pytest.mark.parametrize("size", [10, LARGE])
+def test_a_file_with_the_same_size_time_and_inode_is_not_taken_for_the_old_one(desk, size):
+    path = desk.project / "file"
+    path.write_bytes(b"p" * size)
+    old = path.stat()
+    desk.serve()
+    desk.sh(f"touch -r file /tmp/time; head -c {size} /dev/zero | tr '\\0' m > file; touch -r /tmp/time file")
+    assert path.stat().st_mtime_ns == old.st_mtime_ns and path.read_bytes()[:1] == b"m"
+    with closing(sqlite3.connect(next(desk.history.glob("*/changes.sqlite")))) as database, database:
+        # Whether the file system uses an inode again is chance, so the record is made to say that it did.
+        [(before, after)] = database.execute("SELECT before, after FROM entries")
+        inodes = (number.to_bytes(4) for number in (old.st_ino, path.stat().st_ino))
+        database.execute("UPDATE entries SET before = ?", (before.replace(*inodes),))
+    desk.undo()
+    assert path.read_bytes() == b"p" * size
+
+
+def test_the_persons_edit_is_seen_though_it_keeps_the_size_and_the_time(desk):
+    desk.serve()
+    desk.sh(f"head -c {LARGE} /dev/urandom > made")
+    path = desk.project / "made"
+    old = path.stat()
+    with open(path, "r+b") as file:
+        file.write(b"the person's")
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert "made: it has been changed since" in desk.undo(code=1) and path.exists()
+
+
+CHANGES = {
+    "write": lambda desk: desk.ok("write_file", path="shared/file", content="new"),
+    "edit": lambda desk: desk.ok("edit_file", path="shared/file", edits=[{"oldText": "first", "newText": "1"}]),
+    "append": lambda desk: desk.ok("write_file", path="shared/file", content="new", append=True),
+    "in place": lambda desk: desk.sh("echo more >> shared/file"),
+    "by rename": lambda desk: desk.sh("sed -i s/first/1/ shared/file"),
+    "delete": lambda desk: desk.ok("delete_file", path="shared", recursive=True),
+    "remove": lambda desk: desk.sh("rm -r shared"),
+    "write, move": lambda desk: [CHANGES["write"](desk), desk.ok("move_file", source="shared", destination="moved")],
+    "write, delete": lambda desk: [CHANGES["write"](desk), CHANGES["delete"](desk)],
+    "append, delete": lambda desk: [CHANGES["append"](desk), CHANGES["delete"](desk)],
+}
+
+
+@pytest.mark.parametrize(("how", "size"), [*((how, 10) for how in CHANGES), *((how, LARGE) for how in ("write", "append, delete"))])
+def test_lists_and_attributes_survive_a_change_and_its_undo(desk, how, size):
+    desk.repo.write({"shared/file": "first\n" + "x" * size, "shared/plain": "plain"})
+    folder = desk.project / "shared"
+    (folder / "file").chmod(0o600)
+    subprocess.run(["setfacl", "-m", "u:4242:rw", folder / "file"], check=True)
+    subprocess.run(["setfacl", "-m", "u:4343:rx,d:u:4343:r", folder], check=True)
+    for path in (folder, folder / "file", folder / "plain"):
+        os.setxattr(path, "user.origin", b"\0mine")
+    desk.serve_as_ordinary_user()
+    first, first_rights = desk.state(), rights(desk.project)
+    CHANGES[how](desk)
+    changed, changed_rights = desk.state(), rights(desk.project)
+    assert changed != first
+    if how in ("write", "edit", "append", "in place"):
+        assert changed_rights == first_rights
+    desk.undo_all()
+    assert desk.state() == first and rights(desk.project) == first_rights
+    desk.undo()
+    assert desk.state() == changed and rights(desk.project) == changed_rights
+
+
+def test_a_list_that_cannot_be_carried_over_gives_the_group_nothing(desk):
+    path = desk.project / "a.txt"
+    path.chmod(0o600)
+    subprocess.run(["setfacl", "-m", "u:4242:rw", path], check=True)
+    os.link(path, desk.folder / "another name")
+    desk.serve_as_ordinary_user()
+    first = rights(desk.project)
+    assert "could not be carried over" in desk.ok("write_file", path="a.txt", content="new").notice
+    assert path.stat().st_mode & 0o777 == 0o600 and (desk.folder / "another name").read_text() == "one\n"
+    desk.undo()
+    assert rights(desk.project) == first and path.samefile(desk.folder / "another name")
+
+
+def test_a_restored_file_is_its_own(desk):
+    content = os.urandom(LARGE)
+    desk.repo.write({"large": content, "twin": content})
+    desk.serve()
+    desk.ok("delete_file", path="twin")
+    desk.ok("write_file", path="large", content="new")
+    overwritten, deleted = (change["id"] for change in desk.changes())
+    desk.undo(overwritten)
+    with open(desk.project / "large", "r+b") as file:
+        file.write(b"later")
+    desk.undo(deleted)
+    assert (desk.project / "twin").read_bytes() == content and desk.kept_bytes() == 0
+    assert [(desk.project / name).stat().st_nlink for name in ("large", "twin")] == [1, 1]
+
+
+def test_a_kept_file_that_has_been_damaged_is_not_passed_off(desk):
+    desk.repo.write({"large": os.urandom(LARGE)})
+    desk.serve()
+    desk.sh("rm large a.txt")
+    kept = max(desk.history.glob("*/contents/*"), key=lambda path: path.stat().st_size)
+    with open(kept, "r+b") as file:
+        file.write(b"damage")
+    assert "large: the history no longer keeps it" in desk.undo(code=1)
+    assert (desk.project / "a.txt").exists() and not (desk.project / "large").exists()
+
+
+@pytest.mark.parametrize("closer", ["agent", "person"])
+def test_a_closed_folder_does_not_stop_an_undo(desk, closer):
+    desk.serve_as_ordinary_user()
+    first = desk.state()
+    desk.sh("echo agent | tee a.txt src/b.py; mkdir made; touch made/file; chmod 000 made")
+    if closer == "agent":
+        desk.sh("chmod 000 src")
+    else:
+        (desk.project / "src").chmod(0)
+    desk.undo_all()
+    if closer == "person":
+        assert (desk.project / "src").stat().st_mode & 0o777 == 0
+        (desk.project / "src").chmod(int(first["src"][0], 8))
+    assert desk.state() == first
+
+
+@needs_root
+def test_another_users_files_come_back_and_their_folders_are_named(desk):
+    desk.repo.write({"secret": "root's", "readable": "root's too", "later/file": "old"})
+    (desk.project / "secret").chmod(0o600)
+    desk.serve_as_ordinary_user(of_root=["secret", "readable"])
+    first = tree_of(desk.project), rights(desk.project)
+    desk.ok("delete_file", path="secret")
+    desk.ok("write_file", path="readable", content="new")
+    desk.ok("write_file", path="later/file", content="new")
+    os.chown(desk.project / "later", 0, 0)
+    assert "later/file: its folder belongs to another user" in desk.undo_all(code=1)
+    os.chown(desk.project / "later", 65534, 65534)
+    desk.undo(desk.changes()[1]["id"])
+    assert (tree_of(desk.project), rights(desk.project)) == first
+
+
+def test_a_move_that_makes_paths_too_long_is_taken_back(desk):
+    deep = "/".join(["d" * 200] * 11)
+    desk.repo.write({f"one/{deep}/file": "mine", f"other/{deep}/file": "mine too"})
+    first = desk.state()
+    desk.serve()
+    desk.ok("write_file", path=f"one/{deep}/file", content="agent")
+    desk.ok("move_file", source="one", destination=f"other/{deep}/one")
+    desk.undo_all()
+    assert desk.state() == first
+
+
+def test_a_move_is_taken_back_by_a_rename(desk):
+    desk.repo.write({"data/large": os.urandom(LARGE)})
+    inodes = [path.stat().st_ino for path in (desk.project / "data", desk.project / "data/large")]
+    desk.serve()
+    desk.ok("move_file", source="data", destination="src/data")
+    assert "move     src/data -> data" in desk.undo() and desk.kept_bytes() == 0
+    assert inodes == [path.stat().st_ino for path in (desk.project / "data", desk.project / "data/large")]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_moves_that_are_in_each_others_way_are_taken_back_and_made_again(desk, seed):
+    desk.repo.write({f"{folder}/{name}": folder + name for folder in ("p", "q", "p/r") for name in "xyz"})
+    first = desk.state()
+    session = desk.serve()
+    choose = random.Random(seed).choice
+    for _ in range(60):
+        paths = sorted(tree_of(desk.project))
+        folders = [".", *(path for path in paths if (desk.project / path).is_dir())]
+        new = f"{choose(folders)}/{choose('pqrxyz')}"
+        tool = choose(["move_file"] * 6 + ["write_file"] * 3 + ["create_directory", "delete_file"])
+        if tool == "move_file" and paths:
+            session.call(tool, source=choose(paths), destination=new)
+        elif tool == "write_file":
+            session.call(tool, path=new, content=str(choose(range(1000))))
+        elif tool == "create_directory":
+            session.call(tool, path=new)
+        elif paths:
+            session.call(tool, path=choose(paths))
+    changed = desk.state()
+    assert changed != first
+    desk.undo_all()
+    assert desk.state() == first
+    desk.undo()
+    assert desk.state() == changed
+    desk.undo()
+    assert desk.state() == first
+
+
+def test_a_path_chooses_the_newest_change_to_that_path(desk):
+    desk.repo.write({"u.txt": "untracked"})
+    desk.serve()
+    desk.ok("delete_file", path="u.txt")
+    desk.ok("git_create_branch", branch_name="other")
+    desk.ok("write_file", path="a.txt", content="new")
+    desk.ok("git_add", files=["a.txt"])
+    desk.undo("--path", desk.project / "u.txt")
+    assert (desk.project / "u.txt").read_text() == "untracked" and desk.repo.git("branch", "--list", "other")
+
+
+def test_many_appends_to_a_large_log_need_room_for_one_copy(desk):
+    log = desk.project / "log"
+    log.write_bytes(content := os.urandom(1 << 20) * 20)
+    desk.serve()
+    for number in range(100):
+        desk.ok("write_file", path="log", content=f"agent {number}\n", append=True)
+        if not number % 10:
+            with open(log, "a") as file:
+                file.write("mine\n")
+    counting = ["sh", "-c", '"$@" && grep wchar /proc/$$/io', "sh"]
+    said = stockade("undo", "--yes", "--since", desk.began, "--policy", desk.policy, env=desk.env, prefix=counting)
+    assert log.read_bytes() == content + b"mine\n" * 10 and desk.kept_bytes() < 1.1 * len(content)
+    assert int(said.stdout.split()[-1]) < 1.5 * len(content)
+
+
+def test_a_pipe_comes_back(desk):
+    os.mkfifo(desk.project / "src/pipe", 0o640)
+    first = desk.state()
+    desk.serve()
+    desk.ok("delete_file", path="src", recursive=True)
+    desk.undo()
+    assert desk.state() == first
+
+
+@pytest.mark.parametrize("served_again", [False, True])
+def test_a_history_follows_its_project_to_a_new_name(desk, start, served_again):
+    first = desk.state()
+    session = start("filesystem", desk.project, env=desk.env)
+    assert not session.call("move_file", source="src", destination="lib").failed
+    start("git", "--repository", desk.project, env=desk.env).call("git_add", repo_path=desk.project, files=["."])
+    desk.project = desk.repo.path = desk.project.rename(desk.folder / "renamed")
+    if served_again:
+        assert not start("filesystem", desk.project, env=desk.env).call("write_file", path="a.txt", content="").failed
+    assert "src -> lib" in stockade("changes", env=desk.env, cwd=desk.project).stdout
+    done = stockade("undo", "--since", "1h", "--yes", env=desk.env, cwd=desk.project)
+    assert done.returncode == 0 and desk.state() == first, done.stdout + done.stderr
+
+
+def test_changes_keep_their_order_when_the_clock_is_set_back(desk, start):
+    """Two servers with a history each write in turn. Each record is then given an earlier time than the last."""
+    sessions = [desk.serve(), start("filesystem", desk.project / "src", env=desk.env)]
+    for number in range(4):
+        assert not sessions[number % 2].call("write_file", path=desk.project / "src/b.py", content=str(number)).failed
+    for path in desk.history.glob("*/changes.sqlite"):
+        with closing(sqlite3.connect(path)) as database, database:
+            database.execute("UPDATE changes SET time = time - 60 - 100 * (time - strftime('%s') + 5)")
+    newest, *_ = changes = desk.changes()
+    assert newest["time"] == min(change["time"] for change in changes)
+    desk.undo(newest["id"])
+    assert (desk.project / "src/b.py").read_text() == "2"
+    desk.undo(*(change["id"] for change in changes[1:]))
+    assert (desk.project / "src/b.py").read_text() == "two\n"
+
+
+def test_an_undo_that_covers_what_cannot_be_undone_does_not_exit_with_0(desk):
+    desk.serve()
+    desk.ok("write_file", path="new", content="")
+    desk.sh("touch in-place", "dash")
+    assert "not undoable" in desk.undo_all(code=1) and not (desk.project / "new").exists()
