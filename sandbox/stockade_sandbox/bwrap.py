@@ -25,6 +25,7 @@ SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 # Container images keep projects in the first two, and services their sockets in the others.
 _DESCRIPTORS, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # as it was before an HTTP server raised its own
 _NOT_SYSTEM = ("/usr/src", "/usr/local/src", "/usr/var/run", "/usr/local/var/run")
+_UNMAPPED_ID = 65534  # a sandbox shows every other user and group as this one
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
 
 Mounts = dict[str, list[str]]  # each place in the sandbox, and the options that fill it
@@ -43,6 +44,9 @@ def bwrap_argv(
     argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
     if spec.enters_closed_folders:  # in a user namespace, this covers only the user's own files
         argv += ["--cap-add", "CAP_DAC_READ_SEARCH"]
+    for option, own in ("--uid", os.getuid()), ("--gid", os.getgid()):
+        if spec.tells_owners_apart and own == _UNMAPPED_ID:
+            argv += [option, str(_UNMAPPED_ID - 1)]
     for path in sorted(mounts):
         argv += opened(mounts[path])
     # These are backed by memory, so whatever is left writable could fill it.

@@ -7,6 +7,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
+from msgspec import msgpack
 
 from support import stockade, tree_of
 
@@ -37,9 +38,10 @@ def test_a_file_with_the_same_size_time_and_inode_is_not_taken_for_the_old_one(d
     assert path.stat().st_mtime_ns == old.st_mtime_ns and path.read_bytes()[:1] == b"m"
     with closing(sqlite3.connect(next(desk.history.glob("*/changes.sqlite")))) as database, database:
         # Whether the file system uses an inode again is chance, so the record is made to say that it did.
-        [(before, after)] = database.execute("SELECT before, after FROM entries")
-        inodes = (number.to_bytes(4) for number in (old.st_ino, path.stat().st_ino))
-        database.execute("UPDATE entries SET before = ?", (before.replace(*inodes),))
+        [(before,)] = database.execute("SELECT before FROM entries")
+        inodes = (msgpack.encode(number) for number in (old.st_ino, path.stat().st_ino))
+        database.execute("UPDATE entries SET before = ?", (forged := before.replace(*inodes),))
+    assert forged != before
     desk.undo()
     assert path.read_bytes() == b"p" * size
 
@@ -69,7 +71,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize(("how", "size"), [*((how, 10) for how in CHANGES), *((how, LARGE) for how in ("write", "append, delete"))])
+@pytest.mark.parametrize(
+    ("how", "size"), [*((how, 10) for how in CHANGES), *((how, LARGE) for how in ("write", "append, delete"))]
+)
 def test_lists_and_attributes_survive_a_change_and_its_undo(desk, how, size):
     desk.repo.write({"shared/file": "first\n" + "x" * size, "shared/plain": "plain"})
     folder = desk.project / "shared"

@@ -171,7 +171,9 @@ def test_forget_shows_what_it_would_free_and_asks(desk):
 
     def answering(answer):
         argv = [*STOCKADE, "forget", "--before", between]
-        return subprocess.run(argv, input=answer, capture_output=True, text=True, cwd=desk.project, env=os.environ | desk.env)
+        return subprocess.run(
+            argv, input=answer, capture_output=True, text=True, cwd=desk.project, env=os.environ | desk.env
+        )
 
     declined = answering("n\n")
     assert declined.returncode == 1 and "this change frees 5.00 MB" in declined.stdout

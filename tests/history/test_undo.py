@@ -107,7 +107,9 @@ def test_a_large_deletion_and_its_undo_copy_nothing(desk):
     desk.serve()
     for delete in (lambda: desk.ok("delete_file", path="data", recursive=True), lambda: desk.sh("rm -r data")):
         delete()
-        assert not (desk.project / "data").exists() and inode in {p.stat().st_ino for p in desk.history.rglob("big")}
+        assert not (desk.project / "data").exists() and inode in {
+            p.stat().st_ino for p in desk.history.glob("*/contents/*")
+        }
         desk.undo()
         assert desk.state() == first and (desk.project / "data/big").stat().st_ino == inode
 

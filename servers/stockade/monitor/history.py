@@ -169,7 +169,7 @@ class HistoryFolder:
 
     def mounted_in(self, spec: SandboxSpec) -> SandboxSpec:
         self.open()
-        return replace(spec, write=(*spec.write, self.path))
+        return replace(spec, write=(*spec.write, self.path), tells_owners_apart=True)
 
     def _may_rename(self, source: str, target: str) -> bool:
         """Only a holder, and only between the write grants and this history."""

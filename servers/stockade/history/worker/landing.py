@@ -62,6 +62,7 @@ class Landing:
         self._stage = Stage(stages.FORMAT, approval.change, history.packed_roots, is_lenient=lenient)
         self._is_prepared = False
         self._refilled: set[str] = set()
+        self._spare_inodes: dict[str, str] = {}
         self._borrowed: set[int] = set()  # inodes
         self._skipped: dict[str, str] = {}
 
@@ -121,6 +122,10 @@ class Landing:
         self._journal.write(self._stage, durable=True)
         self._borrowed.update(each.inode for each in waiting)
 
+    def use_inode(self, path: str, slot: str) -> None:
+        """Once the new file at `path` has landed, its content moves into the file that waits at `slot`."""
+        self._spare_inodes[path] = slot
+
     def prepare(self, entries: list[Entry], new_at: PlaceOf, git: GitPart | None = None) -> list[Entry]:
         """All that can refuse the change, or ask the person. Gives the entries that can land.
 
@@ -138,7 +143,10 @@ class Landing:
 
         def keeps_its_inode(entry: Entry) -> bool:
             new = entry.before and attributes.needs_its_inode(entry.before) and with_attributes(new_at(entry.path))
-            if new and new.inode not in self._borrowed and refill.is_needed(entry, new) and refill.is_possible(entry):
+            if not new or entry.path in self._spare_inodes:
+                return False
+            is_original = new.inode in self._borrowed and attributes.needs_its_inode(new)
+            if not is_original and refill.is_needed(entry, new) and refill.is_possible(entry):
                 self._refilled.add(entry.path)
             return entry.path in self._refilled
 
@@ -199,13 +207,15 @@ class Landing:
     def _complete(self, entries: list[Entry], steps: list[Step], arrivals: Arrivals) -> list[str]:
         """Each `after` becomes what will really be there. Gives the paths at which that is less than was asked for."""
         lacking = []
-        refilled = {step.path: step for step in steps if step.path in self._refilled}
+        slots = {step.path: step.slot for step in steps if step.path in self._refilled} | self._spare_inodes
         for entry in entries:
             if not entry.after or not (new := arrivals.states[entry.path]):
                 continue
-            if entry.path in refilled:
-                new = refill.wanted_state(entry, new)
-                self._stage.refills.append(refill.Refill(refilled[entry.path], new))
+            if entry.path in slots:
+                inode = with_attributes(slots[entry.path]) if entry.path in self._spare_inodes else entry.before
+                step = Step(entry.path, slots[entry.path], inode, new)
+                new = refill.wanted_state(step, entry.after)
+                self._stage.refills.append(refill.Refill(step, new))
             if entry.after.attributes is not None and new.attributes not in (None, entry.after.attributes):
                 lacking.append(entry.path)
             entry.after = replace(new, mode=entry.after.mode) if is_folder(new) else new

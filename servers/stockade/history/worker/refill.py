@@ -44,9 +44,10 @@ def is_possible(entry: Entry) -> bool:
     return False
 
 
-def wanted_state(entry: Entry, new: State) -> State:
-    before, after = entry.before, entry.after
-    assert before and after
+def wanted_state(step: Step, after: State) -> State:
+    """The step has the inode as its `before`, and the new file as its `after`."""
+    before, new = step.before, step.after
+    assert before and new
     kept = after.attributes
     if kept is None:
         kept = tuple(sorted((dict(new.attributes or ()) | dict(attributes.foreign_lists(before.attributes))).items()))

@@ -119,7 +119,7 @@ def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: li
     for path, state in stage.folders:
         if not has_not_landed(Entry(path, None if is_covered(path, skipped) else state, state)):
             _finish_folder(path, state)
-    stage.refills = [each for each in stage.refills if each.step.path not in skipped]
+    stage.refills = [each for each in stage.refills if not is_covered(each.step.path, skipped)]
     stage.steps = []
     stage.folders = []
     if needs_durable_journal(steps, stage):

@@ -7,7 +7,8 @@ from stockade.git.worker import linked
 from stockade.git.worker.repository import Repository
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry
-from stockade.history.worker.landing import GitFiles, GitPart, Landing
+from stockade.history.worker.git_steps import GitFiles, GitPart
+from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
 from stockade_policy.paths import join
 

@@ -16,7 +16,8 @@ from stockade.git.worker.repository import Repository
 from stockade.git.worker.state import GitChange, Values
 from stockade.history.undo.worker.git_objects import KeptObjects
 from stockade.history.worker.entries import Entry, grouped
-from stockade.history.worker.landing import GitFiles, Landing
+from stockade.history.worker.git_steps import GitFiles
+from stockade.history.worker.landing import Landing
 from stockade_policy.paths import join
 
 PRUNED = "git has pruned the earlier version"

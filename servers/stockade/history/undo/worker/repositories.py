@@ -22,7 +22,9 @@ from stockade.history.undo.worker.files import FilesPlan
 from stockade.history.undo.worker.git_draft import PRUNED, Draft, locked
 from stockade.history.undo.worker.git_edits import NOT_BACK, Edits, Removal
 from stockade.history.undo.worker.git_objects import KeptObjects
-from stockade.history.worker.landing import ChangedMeanwhile, GitPart, Landing
+from stockade.history.worker.git_steps import GitPart
+from stockade.history.worker.landing import Landing
+from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.history.worker.store import History
 from stockade_policy.model import Limits
 from stockade_policy.paths import join

@@ -4,7 +4,6 @@ A file in the history is renamed out of it if nothing else there needs it. So it
 """
 
 import os
-from collections import Counter
 from contextlib import suppress
 from functools import cache, partial
 
@@ -18,6 +17,7 @@ from stockade.history.worker.entries import State, is_folder
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History, Stored
 from stockade.worker.loop import have_renamed
+from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
 
 Placed = list[tuple[str, Version]]  # each with its path below the holder
@@ -28,7 +28,7 @@ class Restorer:
         self._history = history
         self._landing = landing
         self._returning = {(stored.change, stored.position) for stored in returning}
-        self._uses: Counter[bytes] = Counter()  # how many more times each key is placed
+        self._tops: dict[bytes, set[str]] = {}  # the mounts on which each key is placed
 
     def bring(self, planned: list[Planned]) -> dict[str, str]:
         """A holder for each mount, by the folder that it mirrors."""
@@ -41,7 +41,7 @@ class Restorer:
                 placed = by_top.setdefault(top, [])
                 if version:
                     placed.append((below(entry.path, top), version))
-                    self._uses[_file_key(version)] += 1
+                    self._tops.setdefault(version.key, set()).add(top)
         return {top: self._holder(top, placed) for top, placed in by_top.items()}
 
     def _holder(self, top: str, placed: Placed) -> str:
@@ -52,80 +52,72 @@ class Restorer:
             self._landing.borrow(holder, list(borrowed.values()))
             self._fill(stopover := history.contents.stopover(holder), placed, borrowed)
             if have_renamed(stopover, holder):
+                for name, waiting in borrowed.items():
+                    if waiting.place != os.fsencode(name):
+                        self._landing.use_inode(join(top, name), join(holder, os.fsdecode(waiting.place)))
                 return holder
             history.take_in_holders()
         self._fill(holder := self._landing.reserve(top), placed, {})
         return holder
 
     def _to_borrow(self, placed: Placed) -> dict[str, Waiting]:
-        """By the path below the holder. Of several places for one file, the last gets it and the others copies."""
-        borrowed = {}
-        linked = set()
+        """By the path below the holder. Of several places for one file, the first gets it and the others copies."""
+        borrowed: dict[bytes, tuple[str, Waiting]] = {}
         for name, version in placed:
-            key = _file_key(version)
-            self._uses[key] -= 1
-            state = key and disk.state_of(self._history.contents.path_of(key))
-            if not state:
+            needs_later_inode = version.inode_key and attributes.needs_its_inode(version.state)
+            is_own = not needs_later_inode or version.inode_key == version.key
+            key = version.key if is_own else version.inode_key
+            if not key or key in borrowed or not (found := disk.state_of(self._history.contents.path_of(key))):
                 continue
-            if _link_group(version.state):
-                if key in linked:
-                    continue
-                linked.add(key)
-            if attributes.needs_its_inode(version.state) or not version.state.digest or self._is_last_use(key, linked):
-                borrowed[key] = name, Waiting(key, os.fsencode(name), state.inode)
+            if not is_own:
+                borrowed[key] = name, Waiting(key, os.fsencode(f"{TRANSIT}{len(borrowed)}"), found.inode)
+            elif self._may_leave(version):
+                borrowed[key] = name, Waiting(key, os.fsencode(name), found.inode)
         return dict(borrowed.values())
 
-    def _is_last_use(self, key: bytes, linked: set[bytes]) -> bool:
-        if self._uses[key] and key not in linked:
-            return False
-        users = self._history.run("SELECT change, position FROM entries WHERE old = ? AND NOT returned", key)
-        return self._returning.issuperset(users)
+    def _may_leave(self, version: Version) -> bool:
+        state = version.state
+        if not state.digest or (version.key != state.digest and attributes.needs_its_inode(state)):
+            return True  # no copy would do
+        users = self._history.run("SELECT change, position FROM entries WHERE old = ? AND NOT returned", version.key)
+        return len(self._tops[version.key]) == 1 and self._returning.issuperset(users)
 
     def _fill(self, holder: str, placed: Placed, borrowed: dict[str, Waiting]) -> None:
         disk.make(holder, State("folder", 0o700))
         first_names: dict[object, str] = {}
-        moved_to: dict[bytes, str] = {}
+        taken_out: dict[bytes, str] = {}
         for name, version in progress.counted(placed, "Preparing files"):
             place = join(holder, name)
             disk.make_folders(os.path.dirname(place))
             group = _link_group(version.state)
             if group in first_names:
                 _link(first_names[group], place)
-            elif name in borrowed:
-                self._take_out(borrowed[name].key, version, place)
-                moved_to[borrowed[name].key] = place
-            elif version.key in moved_to:
-                _copy(replace(version, content=partial(str, moved_to[version.key])), place)
+            elif name in borrowed and borrowed[name].place == os.fsencode(name):
+                disk.rename(self._history.contents.path_of(version.key), place)
+                _set_rights(version, place)
+                taken_out[version.key] = place
+            elif version.key in taken_out:
+                _copy(replace(version, content=partial(str, taken_out[version.key])), place)
             else:
                 _copy(version, place)
             if group:
                 first_names.setdefault(group, place)
+        for name, waiting in borrowed.items():  # last, since what is left of an appended file is copied from it
+            if waiting.place != os.fsencode(name):
+                disk.rename(self._history.contents.path_of(waiting.key), join(holder, os.fsdecode(waiting.place)))
 
-    def _take_out(self, key: bytes, version: Version, place: str) -> None:
-        disk.rename(self._history.contents.path_of(key), place)
-        state = version.state
+
+def _set_rights(version: Version, place: str) -> None:
+    """Of a file from the history, which may have come there as another with the same content."""
+    state = version.state
+    with suppress(PermissionError):  # another user's is as it was
         if is_folder(state):
-            with suppress(PermissionError):
-                disk.set_mode(place, state.mode | 0o700)
-            return
-        if key != version.key:  # only the inode is wanted
-            with suppress(PermissionError):
-                disk.set_mode(place, 0o600)
-            with disk.Opened(place, os.O_WRONLY | os.O_TRUNC) as fd:
-                version.write_to(fd)
-        elif key != state.digest and state.links > 1:  # it is as it would be had it stayed
-            return
-        with suppress(PermissionError):  # another user's is as it was
+            disk.set_mode(place, state.mode | 0o700)
+        elif version.key == state.digest or state.links == 1:  # under another name, it may be in use
             disk.set_mode(place, 0o600)
             with disk.Opened(place, disk.READ) as fd:
-                attributes.give(fd, state.attributes or (), state.mode)
+                attributes.give(fd, state.attributes, state.mode)
                 os.utime(fd, ns=(state.mtime, state.mtime))
-
-
-def _file_key(version: Version) -> bytes:
-    """Of the file in the history that could become this version."""
-    needs_later_inode = version.inode_key and not version.pieces and attributes.needs_its_inode(version.state)
-    return version.inode_key if needs_later_inode else version.key
 
 
 def _link_group(state: State) -> object:

@@ -1,13 +1,13 @@
 """Taking changes back, as one new change."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Failure
 from stockade.git.worker import state
-from stockade.git.worker.state import GitChange
 from stockade.guards.worker.survey import Survey
 from stockade.history.steps import Setup, part_of
 from stockade.history.undo.steps import Line, Outcome, Undo
@@ -18,6 +18,7 @@ from stockade.history.undo.worker.listing import git_changes_of
 from stockade.history.undo.worker.restoring import Restorer
 from stockade.history.worker import disk, progress
 from stockade.history.worker.entries import Item, in_order, is_folder, summary
+from stockade.history.worker.git_steps import GitPart
 from stockade.history.worker.landing import Landed, Landing
 from stockade.history.worker.stage import is_covered
 from stockade.history.worker.store import History
@@ -49,19 +50,22 @@ def undo(setup: Setup, history: History, question: Undo) -> Outcome:
         difference = files.changes()
         git_changes = git.changes()
         left = git.left | files.left
-        parts = [(difference.first, []), (difference.second, git_changes)]
-        parts = [part for part in parts if any(part)]
-        items = [item for planned, _ in parts for item in summary(in_order(each.entry for each in planned))]
+        parts = difference.first, difference.second
+        items = [item for planned in parts for item in summary(in_order(each.entry for each in planned))]
         notice = ""
-        if question.act:
-            items = []
+        if question.act and (items or git_changes):
+            approval = question.approval
             undoes = "" if question.only else " ".join(undone)
-            for planned, in_repositories in parts:
-                approval = part_of(question.approval) if len(parts) > 1 else question.approval
-                landed = _carry_out(history, approval, files, planned, git, in_repositories, undoes)
+            landings = []
+            if difference.first:
+                landings.append(_carry_out(history, part_of(approval), files, difference.first, undoes))
+                approval = part_of(approval)
+            bring_git = partial(git.bring, changes=git_changes)
+            landings.append(_carry_out(history, approval, files, difference.second, undoes, bring_git))
+            for landed in landings:
                 left |= landed.skipped | dict.fromkeys(landed.lacking, _LACKING)
-                items += landed.items
-                notice = lines_of(notice, landed.notice)
+            items = [item for landed in landings for item in landed.items]
+            notice = lines_of(*(landed.notice for landed in landings))
             _mark_returned(history, files, set(left))
     lines = [_line(item, files.merged) for item in items]
     return Outcome(lines, [line for change in git_changes for line in state.describe(change)], left, notice)
@@ -110,9 +114,8 @@ def _carry_out(
     approval: Approval,
     files: FilesPlan,
     planned: list[Planned],
-    git: repositories.GitPlan,
-    git_changes: list[GitChange],
     undoes: str,
+    bring_git: Callable[[Landing], GitPart] = lambda _: GitPart(),
 ) -> Landed:
     entries = [each.entry for each in planned]
     for entry in entries:
@@ -120,7 +123,7 @@ def _carry_out(
             entry.before = disk.state_of(entry.path) or entry.before
     with Landing(history, approval, lenient=True) as landing:
         mirrors = Restorer(history, landing, files.returning).bring(planned)
-        landed = landing.land(entries, mirrors, undoes=undoes, git=git.bring(landing, git_changes))
+        landed = landing.land(entries, mirrors, undoes=undoes, git=bring_git(landing))
     files.view.new_modes.update(
         entry.before.inode for entry in entries if entry.before and is_folder(entry.before) and is_folder(entry.after)
     )
