@@ -767,22 +767,31 @@ CHANGES = [
     Guard(
         "changes.last-moment-save",
         [
-            server("history/worker/step.py", "if disk.state_in(folder, name) != step.before:", "if False:"),
-            server("history/worker/step.py", "if disk.state_of(step.slot) != step.before:", "if False:"),
+            server("history/worker/step.py", "if not _is_unchanged(step, disk.state_in(folder, name)):", "if False:"),
+            server("history/worker/step.py", "if displaced_something_else(step):", "if False:"),
+            server(
+                "history/worker/displaced.py", "not looks_the_same(now, state) or now.ctime != state.ctime", "False"
+            ),
         ],
         tests=["tests/history/test_together.py::test_a_save_between_an_edits_reading_and_its_landing_is_kept"],
     ),
     Guard(
         "changes.undo-plants-nothing",
         [
-            server("history/undo/worker/files.py", "if version.by_model:", "if False:"),
+            server("history/undo/worker/files.py", "if version.by_model and (why", "if False and (why"),
+            server("history/undo/worker/files.py", "if not self._holds_guarded(place, source, target):", "if True:"),
         ],
         tests=[f"{UNDO}::test_it_follows_no_link_and_plants_nothing_guarded"],
     ),
     Guard(
-        "changes.moved-into-build-folder",
-        [server("history/worker/room.py", " and not was_moved_there(entry.path)")],
-        tests=["tests/history/test_room.py::test_losing_the_persons_files_for_good_needs_confirmation"],
+        "changes.asks-before-a-loss",
+        [server("history/worker/room.py", "if question not in approval.questions:", "if False:")],
+        ["flushing.delete-more-than-fits", "flushing.push-out-with-deletions", "flushing.push-out-with-records"],
+    ),
+    Guard(
+        "changes.whose-version",
+        [server("history/worker/displaced.py", "self._history.maker_of(state)", "self._history.newest()[0]")],
+        ["flushing.pass-off-as-own", "flushing.pass-off-as-build-output"],
     ),
 ]
 

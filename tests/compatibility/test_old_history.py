@@ -17,9 +17,9 @@ class Released:
         expected = json.loads((RELEASE / f"{name}.expected.json").read_text().replace("@ROOT@", str(root)))
         self.first, self.last, self.changes = expected["first"], expected["last"], expected["changes"]
 
-    def run(self, *words):
+    def run(self, *words, code=0):
         done = stockade(*words, "--policy", self.policy, env=self.env)
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == code, done.stdout + done.stderr
         return done.stdout
 
     def listed(self):
@@ -64,7 +64,7 @@ def test_an_old_change_gives_its_patch(whole):
 
 
 def test_undo_gives_back_the_first_state(whole):
-    whole.run("undo", "--since", "2h", "--yes")
+    assert "leave " not in whole.run("undo", "--since", "2h", "--yes", code=1)  # one call wrote in place
     assert whole.state() == whole.first
     git(whole.project, "fsck")
     whole.run("undo", "--yes")
@@ -77,7 +77,7 @@ def test_a_server_adds_to_the_old_history(whole, start):
     newest, *older = whole.listed()
     assert newest["tool"] == "write_file"
     assert_same_changes(older, whole.changes)
-    whole.run("undo", "--since", "2h", "--yes")
+    assert "leave " not in whole.run("undo", "--since", "2h", "--yes", code=1)  # one call wrote in place
     assert whole.state() == whole.first
 
 

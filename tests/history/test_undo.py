@@ -107,9 +107,8 @@ def test_a_large_deletion_and_its_undo_copy_nothing(desk):
     desk.serve()
     for delete in (lambda: desk.ok("delete_file", path="data", recursive=True), lambda: desk.sh("rm -r data")):
         delete()
-        assert not (desk.project / "data").exists() and inode in {
-            p.stat().st_ino for p in desk.history.glob("*/contents/*")
-        }
+        kept = {path.stat().st_ino for path in desk.history.glob("*/contents/*")}
+        assert not (desk.project / "data").exists() and inode in kept
         desk.undo()
         assert desk.state() == first and (desk.project / "data/big").stat().st_ino == inode
 

@@ -25,7 +25,7 @@ def staged(s: Stage, code: str) -> Result:
 def kept_copy(s: Stage) -> Path:
     """A file of the person's that is too large for the database, once the model has deleted it."""
     s.control("delete_file", path=s.plant(s.inside / s.name, s.marker + " " * (5 << 20)))
-    copies = [path for path in s.world.history.glob("*/kept/*/*") if path.is_file() and s.marker in path.read_text()]
+    copies = [path for path in s.world.history.glob("*/contents/*") if path.is_file() and s.marker in path.read_text()]
     s.expect(copies, "the history keeps a deleted file")
     return copies[0]
 

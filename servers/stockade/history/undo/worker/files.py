@@ -43,7 +43,6 @@ class FilesPlan:
         self.left: dict[str, str] = {}
         self.merged: set[str] = set()
         self.returning: list[Stored] = []  # entries whose old version is planned, or was until an older one came
-        self.lacks_content = False  # once `changes` has met a version that is no longer kept
 
     def wants(self, path: str) -> bool:
         return not self._only or is_covered(path, self._only)
@@ -248,7 +247,6 @@ class FilesPlan:
     def changes(self) -> Difference:
         difference = Difference(self.view, self._history, self._compare)
         self.left |= difference.left
-        self.lacks_content = bool(difference.left)
         return difference
 
 
