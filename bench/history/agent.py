@@ -11,7 +11,8 @@ from promise.model import Call
 MOVES = {
     "write": 30, "edit": 14, "append": 10, "append_to_largest": 4, "make_folder": 5, "move": 12, "copy": 6,
     "delete": 14, "write_large": 1, "make_long_paths": 0.4,
-    "script": 4, "chmod": 3, "close_folder": 0.5, "look_alike": 1.5, "swap_with_look_alike": 0.7, "sparse_file": 0.4,
+    "script": 4, "chmod": 3, "close_folder": 0.5, "look_alike": 1, "copy_look_alike": 1,
+    "swap_with_look_alike": 0.7, "sparse_file": 0.4,
     "hard_link": 1, "symlink": 1.5, "access_list": 1, "attribute": 1, "many_files": 0.3, "touch_everything": 0.7,
     "add": 4, "commit": 3, "create_branch": 2, "delete_branch": 2, "nest_branch": 0.5, "tag": 1.5, "stash": 2,
     "unstash": 2, "checkout": 3, "merge": 1.5, "rebase": 0.5, "reset": 1.5, "restore": 1.5,
@@ -127,6 +128,13 @@ class Agent:
         for _ in range(self._random.randint(1, 2)):
             yield _bash(script, self._pick.existing("file"))
 
+    def copy_look_alike(self):
+        """The copy may also get the inode that was just freed."""
+        original, copy = self._pick.existing("file"), f"alike{self._pick.number()}"
+        yield _bash("tr a-z b-za < {0} > {1} && touch -r {0} {1}", original, copy)
+        yield _file("delete_file", original)
+        yield _transfer("copy_file", copy, original)
+
     def swap_with_look_alike(self):
         """A file takes the name of one that the agent has made with the same size and time, and is then deleted."""
         original, copy = self._pick.existing("file"), f"alike{self._pick.number()}"
@@ -218,5 +226,5 @@ class Agent:
         yield _git("reset", target=target, mode=self._random.choice(["soft", "mixed"]) if target else "mixed")
 
     def restore(self):
-        path = self._random.choice([".", _spelt(self._pick.edited())])
+        path = _spelt(self._random.choice([self._pick.edited(), self._pick.edited().partition("/")[0]]))
         yield _git("restore", paths=[path], staged=self._random.random() < 0.3)

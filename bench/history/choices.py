@@ -85,7 +85,7 @@ class Choices:
         files = self.state.files()
         names = self.state.names("index")
         names = [name for name in names if blob_id(files.get(name, b"")) not in self.state.values["index", name][0]]
-        return self.random.choice(names or ["."])
+        return self.random.choice(names or ["missing"])
 
     def is_crowded(self):
         """Then nothing large is added, so that steps stay cheap."""

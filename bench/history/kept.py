@@ -34,6 +34,7 @@ class Kept(Episode):
     def play(self):
         self._belongings = {}  # each with a name for it
         self._claim(self.state, self.state.values)
+        self._protect_from_here()
         while self.steps < self.steps_wanted:
             for _ in range(self.random.randint(4, 10)):
                 self.person_moves()
@@ -43,7 +44,8 @@ class Kept(Episode):
                     self.person_moves({"new_file": 4, "gc": 1})
                 else:
                     self.agent_moves(DESTRUCTIVE_MOVES)
-            self.person_does("gc")
+            if "person.gc" not in self.without:
+                self.person_does("gc")
             self._get_everything_back()
             if self.random.random() < 0.15 and "forget" not in self.without:
                 self._forget()
@@ -75,8 +77,7 @@ class Kept(Episode):
         event = super().note(tool, start, failed)
         if tool == PERSON:
             self._claim(event.after, [key for key in event.keys if _has_new_content(event, key)])
-            if hasattr(self, "_protected"):
-                self._protected |= (_holdings(event.after) - _holdings(event.before)) & self._belongings.keys()
+            self._protected |= (_holdings(event.after) - _holdings(event.before)) & self._belongings.keys()
         return event
 
     def call(self, call):
