@@ -33,7 +33,7 @@ PROJECT_BEHIND = "the project's file system behind"
 HISTORY_BEHIND = "the history's file system behind"
 
 HOLDER = "/.stockade-"
-INSIDE_SCRATCH = re.compile(r"/\.stockade-[^/]*/|/layers/")
+INSIDE_SCRATCH = re.compile(r"/\.stockade-[^/]*/|/(layers|incoming|scratch)/")
 SQLITE_HEADER = b"SQLite format 3\0"
 LOG_HEADERS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")  # of its write-ahead log
 
@@ -241,7 +241,7 @@ class Disk:
         return None if signature == self.signature(KILL) else signature
 
     def outline(self, crash):
-        """A signature that ignores what holders and layers contain, and how far the copy of a large file has got."""
+        """A signature that ignores what holders, layers and drafts contain, and how far the copy of a large file has got."""
         tree = self._tree_after(KILL if crash == SOME_DATA else crash)
         outer = {path: node for path, node in tree.items() if not INSIDE_SCRATCH.search(path)}
         return _signature({path: _without_large_data(node) for path, node in outer.items()})

@@ -64,7 +64,7 @@ class Trial:
         )
 
     def state(self):
-        tree = tree_of(self.project)
+        tree = {path: entry for path, entry in tree_of(self.project).items() if disk.HOLDER not in f"/{path}"}
         tree.pop("warm.txt", None)
         files = {path: (*entry, disk.attributes_of(self.project / path)) for path, entry in tree.items()}
         return files | {words[0]: git(self.project, *words, check=False) for words in GIT_QUESTIONS}
@@ -93,8 +93,8 @@ class Trial:
         self.call(server, "write_file", path="later.txt", content="later\n")
         assert (self.project / "later.txt").read_text() == "later\n", "a later write has no effect"
 
-    def require_nothing_left(self):
-        left = [*self.project.rglob(".stockade-*"), *self.project.glob(".git/**/*.lock")]
+    def require_nothing_left(self, *, but_holders=False):
+        left = [*self.project.glob(".git/**/*.lock"), *([] if but_holders else self.project.rglob(".stockade-*"))]
         assert not left, f"recovery leaves {[str(path.relative_to(self.project)) for path in left]}"
 
     def require_undo_to_give(self, wanted, since):
@@ -190,19 +190,24 @@ def chosen(states, count, seed):
 
 
 def require_recovery(trial, recording, number, whole_states=()):
+    """A kill must leave the old state or one of `whole_states`.
+
+    A power failure has none. It may leave a part of the change, and a holder whose line in the journal was lost.
+    """
+    power_failed = not whole_states
     if number % 4 == 1:
         trial.command("changes")
-        trial.require_nothing_left()
+        trial.require_nothing_left(but_holders=power_failed)
     with trial.server() as server:
-        trial.require_nothing_left()
-        if whole_states and (state := trial.state()) not in (trial.before, *whole_states):
+        trial.require_nothing_left(but_holders=power_failed)
+        if not power_failed and (state := trial.state()) not in (trial.before, *whole_states):
             old, new = differences(state, trial.before), differences(state, whole_states[0])
             raise AssertionError(f"the project is neither old ({old}) nor new ({new})")
         trial.write_later(server)
     trial.require_undo_to_give(trial.before, since=recording.began)
     if trial.scenario.undo:
         trial.require_undo_to_give(trial.original, since=trial.created)
-    trial.require_nothing_left()
+    trial.require_nothing_left(but_holders=power_failed)
     damage = git(trial.project, "fsck", "--no-dangling", check=False, capture_output=False, stdout=PIPE, stderr=STDOUT)
     assert not damage, f"the repository is damaged: {damage}"
 
