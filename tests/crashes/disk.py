@@ -241,7 +241,7 @@ class Disk:
         return None if signature == self.signature(KILL) else signature
 
     def outline(self, crash):
-        """A signature that ignores what holders, layers and drafts contain, and how far the copy of a large file has got."""
+        """A signature that ignores what holders, layers and drafts contain, and the data of large files."""
         tree = self._tree_after(KILL if crash == SOME_DATA else crash)
         outer = {path: node for path, node in tree.items() if not INSIDE_SCRATCH.search(path)}
         return _signature({path: _without_large_data(node) for path, node in outer.items()})
