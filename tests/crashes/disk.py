@@ -153,6 +153,10 @@ class Disk:
         has_holder = any(HOLDER in path for path in self.tree if path.startswith(self._project))
         return has_holder + (visible(self.tree) != visible(self._first_tree))
 
+    @property
+    def has_git_lock(self):
+        return any(path.endswith(".lock") and path.startswith(f"{self._project}/.git/") for path in self.tree)
+
     def _place_for_removed(self, inode):
         folder = next(folder for folder, device in self._devices.items() if device == inode[0])
         os.makedirs(f"{folder}.removed", exist_ok=True)

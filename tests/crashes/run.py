@@ -31,6 +31,7 @@ class Recording:
     calls: list[str] = field(default_factory=list)  # those that changed or synced something
     # For each kind of crash, the different states that it can leave, each with its rank for a sample.
     states: dict[str, dict] = field(default_factory=dict)
+    locked: list[bool] = field(default_factory=list)  # for each state after a kill: whether a lock of git is held
     lost: list[str] = field(default_factory=list)
 
 
@@ -108,6 +109,8 @@ def run(job, crash=None, number=None):
                             outline = kind, model.outline(kind)
                             states[signature] = outline not in outlines, model.exposure
                             outlines.add(outline)
+                            if kind == disk.KILL:
+                                recording.locked.append(model.has_git_lock)
                     if crash and len(recording.states[crash]) > number:
                         break
                 if client:

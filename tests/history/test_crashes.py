@@ -14,6 +14,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
@@ -241,6 +242,15 @@ def test_after_a_kill_the_project_is_wholly_old_or_new(bench, name):
     numbers = chosen(recording.states[disk.KILL], 1, name)
     faults = bench.faults(name, disk.KILL, numbers, lambda *crashed: require_recovery(*crashed, whole_states))
     require_none(report(name, recording, disk.KILL, numbers, faults))
+
+
+def test_a_kill_just_before_git_is_locked_leaves_no_lock(bench):
+    recording, whole_states = bench.recorded("checkout")
+    numbers = [number for number, pair in enumerate(pairwise(recording.locked)) if pair == (False, True)]
+    assert numbers
+    require_none(
+        bench.faults("checkout", disk.KILL, numbers, lambda *crashed: require_recovery(*crashed, whole_states))
+    )
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
