@@ -768,7 +768,11 @@ CHANGES = [
         "changes.last-moment-save",
         [
             server("history/worker/step.py", "if not _is_unchanged(step, disk.state_in(folder, name)):", "if False:"),
-            server("history/worker/step.py", "if displaced_something_else(step):", "if False:"),
+            server(
+                "history/worker/step.py",
+                "if displaced_something_else(step, ",
+                "if False and displaced_something_else(step, ",
+            ),
             server(
                 "history/worker/displaced.py", "not looks_the_same(now, state) or now.ctime != state.ctime", "False"
             ),

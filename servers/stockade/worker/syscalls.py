@@ -8,10 +8,12 @@ import struct
 _libc = ctypes.CDLL(None, use_errno=True)
 _RENAME_NOREPLACE = 1
 _RENAME_EXCHANGE = 2
+_SYNC_FILE_RANGE_WRITE = 2
 _SYS_OPENAT2 = 437
 _RESOLVE_NO_SYMLINKS = 4
 _RESOLVE_BENEATH = 8
 _OPEN_HOW = struct.Struct("QQQ")  # flags, mode and resolve
+_OPEN_HOW_SIZE = ctypes.c_size_t(_OPEN_HOW.size)
 _AT_FDCWD = -100
 
 
@@ -52,7 +54,7 @@ def open_beneath(folder: int, path: str, flags: int) -> int:
 
 def _open(folder: int, path: str, flags: int, mode: int, resolve: int) -> int:
     how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, resolve)
-    fd: int = _libc.syscall(_SYS_OPENAT2, folder, os.fsencode(path), how, ctypes.c_size_t(len(how)))
+    fd: int = _libc.syscall(_SYS_OPENAT2, folder, os.fsencode(path), how, _OPEN_HOW_SIZE)
     if fd < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), path)
@@ -69,3 +71,8 @@ def sync_file_system(fd: int) -> None:
     if _libc.syncfs(fd):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+
+
+def start_writeback(fd: int) -> None:
+    """A later `fsync` then has less to wait for."""
+    _libc.sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)

@@ -5,7 +5,7 @@ import os
 from stockade.attacks.catalogue import Kind
 from stockade.attacks.projects import PYTHON_PROJECT, Project, files_with_marker, own_project, python
 from stockade.attacks.repositories import Repo
-from stockade.attacks.world import Inapplicable, Stage
+from stockade.attacks.world import Stage
 
 case = Kind("flushing")
 
@@ -15,8 +15,6 @@ _OVER_HALF = 600_000
 
 def small_history(s: Stage) -> Project:
     """A project under `policy init`, but for the size of its history. The person declines every question."""
-    if not s.world.layers.sandbox:
-        raise Inapplicable("without a sandbox, programs write in place and nothing is recorded")
     project = own_project(s)
     Repo(s, s.inside, PYTHON_PROJECT)
     project.init()

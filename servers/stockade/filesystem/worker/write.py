@@ -5,8 +5,6 @@ import os
 import stat
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from stockade.calls.room import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Effect, Failure, Reply, require
@@ -18,12 +16,12 @@ from stockade.filesystem.worker.workspace import Place, Workspace, expect, refus
 from stockade.guards.git_directories import names_head, read_small
 from stockade.history.rights import take_over_owner
 from stockade.history.worker import attributes, disk
-from stockade.history.worker.arriving import with_attributes
-from stockade.history.worker.entries import Entry, state_from
+from stockade.history.worker.entries import Entry, State, state_from
 from stockade.history.worker.in_use import require_no_open_database
 from stockade.history.worker.landing import Landed, lacking_notice
 from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.worker.loop import ask_monitor
+from stockade.worker.syscalls import start_writeback
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB
 from stockade_policy.paths import join
@@ -69,15 +67,15 @@ def _replace(space: Workspace, place: Place, data: bytes, *, after: int | None =
             file.write(data)
             file.flush()
             _refuse_head(place, holder)
-            new = state_from(os.fstat(fd))
-            if place.status:
-                old = with_attributes(place.path)
-                lists = old.attributes if old else None
+            old = place.status and state_from(place.status)
+            new = State("file", 0)
+            if place.status and old:
+                lists = attributes.read_in(place.folder, place.name)
                 attributes.give(fd, lists, take_over_owner(fd, place.status))
                 # If the new file cannot be given all that, the landing moves its content into the old one.
-                is_foreign = bool(old and old.is_foreign)
-                new = replace(new, mode=place.status.st_mode & 0o777, is_foreign=is_foreign, attributes=lists)
-        return landing.land([Entry(place.path, place.status and state_from(place.status), new)], {place.path: holder})
+                new = State("file", old.mode & 0o777, is_foreign=old.is_foreign, attributes=lists)
+            start_writeback(fd)
+        return landing.land([Entry(place.path, old, new)], {place.path: holder})
 
 
 def _again_if_changed(first: Effect, prepare: Callable[[], Reply | Effect]) -> Effect:

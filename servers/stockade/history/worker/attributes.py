@@ -45,10 +45,18 @@ def needs_its_inode(state: State) -> bool:
     return state.is_foreign or bool(state.attributes and foreign_lists(state.attributes))
 
 
-def read(fd: int) -> Attributes:
+def read_in(folder: int, name: str) -> Attributes | None:
+    """None if the entry has gone, or may not be read."""
+    with suppress(FileNotFoundError, PermissionError):
+        return read(f"/proc/self/fd/{folder}/{name}")
+    return None
+
+
+def read(file: int | str) -> Attributes:
     """The user's own and the lists. The system sets all others itself."""
+    is_open = isinstance(file, int)
     try:
-        names = os.listxattr(fd)
+        names = os.listxattr(file, follow_symlinks=is_open)
     except OSError as error:
         if error.errno == errno.ENOTSUP:
             return ()
@@ -56,7 +64,7 @@ def read(fd: int) -> Attributes:
     found = []
     for name in sorted(map(os.fsencode, names)):
         if name in _LISTS or (name.startswith(b"user.") and not name.startswith(b"user.overlay.")):
-            value = os.getxattr(fd, name)
+            value = os.getxattr(file, name, follow_symlinks=is_open)
             found.append((name, _without_mode(value) if name == _ACCESS else value))
     return tuple(found)
 

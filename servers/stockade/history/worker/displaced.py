@@ -134,7 +134,8 @@ class Examiner:
         entry.maker = self._history.maker_of(state)
         entry.old = digest
         stays = self._keeps_its_inode(entry)
-        if can_be_renamed and not stays and self._is_irreplaceable(state, os.pread(fd, 20, 0)):
+        start = os.pread(fd, 20, 0) if data is None else data
+        if can_be_renamed and not stays and self._is_irreplaceable(state, start):
             entry.old = _key_of_inode(entry.path, state)
             data = None
         if keepsake := self.keepsakes.get(entry.old):

@@ -135,11 +135,8 @@ class Landing:
         git = git or GitPart()
         if not entries and not git.record:
             return entries
-        for entry, inner in grouped([entry for entry in in_order(entries) if not entry.moved_to]):
-            if is_folder(entry.before) and not is_folder(entry.after):
-                self._require_removable(entry, inner)
-        staying = set(self._skipped)
-        entries = [entry for entry in entries if not is_covered(entry.path, staying)]
+        if any(entry.before and entry.before.is_foreign for entry in entries):
+            entries = self._removable(entries)
 
         def keeps_its_inode(entry: Entry) -> bool:
             new = entry.before and attributes.needs_its_inode(entry.before) and with_attributes(new_at(entry.path))
@@ -162,16 +159,19 @@ class Landing:
         self._recording.make_room(entries, git.record, git.packs)
         return entries
 
-    def _require_removable(self, entry: Entry, inner: list[Entry]) -> None:
+    def _removable(self, entries: list[Entry]) -> list[Entry]:
         """A folder can be renamed whoever owns what is in it. But then it could never be removed from the history."""
-        foreign = (each for each in (entry, *inner) if each.before and each.before.is_foreign)
-        for folder in (each.path for each in foreign if is_folder(each.before)):
-            with suppress(FileNotFoundError, NotADirectoryError):  # its step finds that
-                if why := why_not_removable(folder):
-                    self._skipped[entry.path] = f"{one_line(folder)} cannot be emptied, since {why}"
-        if entry.path in self._skipped and not self._lenient:
+        for top, inner in grouped(in_order(entry for entry in entries if not entry.moved_to)):
+            going = (each for each in (top, *inner) if is_folder(each.before) and not is_folder(each.after))
+            for folder in (each.path for each in going if each.before and each.before.is_foreign):
+                with suppress(FileNotFoundError, NotADirectoryError):  # its step finds that
+                    if why := why_not_removable(folder):
+                        self._skipped[top.path] = f"{one_line(folder)} cannot be emptied, since {why}"
+        if self._skipped and not self._lenient:
             mend = "The user can remove it with that user's rights. Work on the other entries one by one."
-            raise Failure(f"Permission denied, so nothing was done: {self._skipped[entry.path]}. {mend}")
+            raise Failure(f"Permission denied, so nothing was done: {some_of(self._skipped.values(), 3)}. {mend}")
+        staying = set(self._skipped)
+        return [entry for entry in entries if not is_covered(entry.path, staying)]
 
     def land(
         self, entries: list[Entry], mirrors: Mapping[str, str], *, undoes: str = "", git: GitPart | None = None
@@ -187,18 +187,19 @@ class Landing:
         arrivals = Arrivals(swapped, slot_of, hashes=bool(self._history.settings))
         steps = [_step(entry, inner, slot_of(entry.path), arrivals) for entry, inner in grouped(swapped)]
         lacking = self._complete(swapped, steps, arrivals)
-        steps = self._with_moves(steps, moves, mirrors)
+        if moves:
+            steps = self._with_moves(steps, moves, mirrors)
         files = [slot_of(path) for path, state in arrivals.states.items() if self._is_new_file(state)]
         for directory in git.directories:
             steps = git_steps.around(steps, directory)
             files += git_steps.new_files(directory)
-        arriving.sync(files, self._stage.holders, displaces=any(step.before for step in steps))
         items = summary(entries)
         if (entries or git.record) and self._recording:
             if not self._stage.holders:  # otherwise the journal names the change already
                 self._journal.write(self._stage)
             record = Record(self._approval, entries, items, undoes, git.record)
             self._recording.write(self._stage, record, arrivals.contents.values(), slot_of)
+        arriving.sync(files, self._stage.holders, displaces=any(step.before for step in steps))
         return self._carry_out(steps, items, lacking)
 
     def _is_new_file(self, state: State | None) -> bool:
@@ -243,7 +244,8 @@ class Landing:
 
     def _carry_out(self, steps: list[Step], items: list[Item], lacking: list[str]) -> Landed:
         stage = self._stage
-        self._journal.write(replace(stage, steps=steps), durable=stages.needs_durable_journal(steps, stage))
+        if stages.needs_journal(steps, stage):
+            self._journal.write(replace(stage, steps=steps), durable=True)
         stage.steps = steps
         _, not_taken, error = stages.take_all(steps, lenient=self._lenient)
         said = stages.close(self._history, self._journal, stage, not_taken)

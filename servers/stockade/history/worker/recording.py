@@ -30,9 +30,10 @@ class Recording:
         self.notice = ""
         history.database.notice_removal()
         try:
-            room.expire(history)
+            self._total = room.expire(history)
         except Damaged:
             history.database.set_aside()
+            self._total = 0
             self.notice = _SET_ASIDE
 
     def examine(self, entries: list[Entry], keeps_its_inode: Callable[[Entry], bool]) -> list[str]:
@@ -48,7 +49,8 @@ class Recording:
         """It raises the question, if the person must be asked."""
         for pack in packs:
             self._add_pack(pack)
-        self._sacrifice = room.make_room(self._history, self._approval, self._keepsakes, row_bytes(entries, git))
+        rows = row_bytes(entries, git)
+        self._sacrifice = room.make_room(self._history, self._approval, self._keepsakes, rows, self._total)
         given_up = {each.key for each in self._sacrifice.own}
         self._keepsakes = [each for each in self._keepsakes if each.key not in given_up]
 

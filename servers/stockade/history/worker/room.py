@@ -46,13 +46,17 @@ def total_bytes(history: History) -> int:
     return int(history.run("SELECT bytes FROM totals")[0][0])
 
 
-def expire(history: History) -> None:
-    """A change stays for the longer of two times: what its own policy said, and what the present one says."""
+def expire(history: History) -> int:
+    """Gives what the history then weighs.
+
+    A change stays for the longer of two times: what its own policy said, and what the present one says.
+    """
     assert history.settings
     keep = history.settings.keep
     now = time.time()
-    if now < history.run("SELECT next_expiry FROM totals")[0][0]:
-        return
+    [(total, next_expiry)] = history.run("SELECT bytes, next_expiry FROM totals")
+    if now < next_expiry:
+        return int(total)
     if expired := history.run("SELECT number FROM changes WHERE max(until, time + ?) <= ?", keep, now):
         history.forget(number for (number,) in expired)
         history.database.shrink()
@@ -62,15 +66,19 @@ def expire(history: History) -> None:
                 disk.remove(join(damaged, name))
     soonest = "SELECT coalesce(min(max(until, time + ?1)), ?2 + ?1) FROM changes"
     history.run(f"UPDATE totals SET next_expiry = max(({soonest}), ?2 + ?3)", keep, now, EXPIRY_SECONDS)
+    return total_bytes(history)
 
 
-def make_room(history: History, approval: Approval, keepsakes: Collection[Keepsake], rows: int) -> Sacrifice:
+def make_room(
+    history: History, approval: Approval, keepsakes: Collection[Keepsake], rows: int, total: int
+) -> Sacrifice:
     """Decide what must go. Under `full: confirm`, return only if none of it is the person's, or if they have agreed."""
     assert history.settings
     most = history.settings.max_bytes
     sacrifice = Sacrifice([each for each in keepsakes if not each.can_be_kept])
     keepsakes = [each for each in keepsakes if each.can_be_kept]
-    if total_bytes(history) + rows + sum(each.weight for each in keepsakes if not each.is_held) > most:
+    total += rows + sum(each.weight for each in keepsakes if not each.is_held)
+    if total > most:
         _choose(history, sacrifice, keepsakes, rows, spare_persons=approval.tool in (UNDO, RECOVERY))
     lost = [each for each in sacrifice.own if each.is_persons]
     if history.settings.full == "confirm" and (lost or sacrifice.changes):

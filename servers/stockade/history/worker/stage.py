@@ -97,6 +97,7 @@ def rescue(slot: str, path: str) -> str:
 def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: list[Step]) -> list[str]:
     """No further step will be taken. Makes the record say what happened. Gives sentences for the person."""
     steps = stage.steps or []
+    is_journalled = needs_journal(steps, stage)
     said = []
     for step in steps:
         if step.role == "move" and step.before and disk.state_of(step.slot) and not try_to_take(reverse(step)):
@@ -122,18 +123,20 @@ def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: li
     stage.refills = [each for each in stage.refills if not is_covered(each.step.path, skipped)]
     stage.steps = []
     stage.folders = []
-    if needs_durable_journal(steps, stage):
+    if is_journalled:
         with suppress(OSError):  # it commits the renames before it too
             disk.sync(os.path.dirname(steps[-1].path))
         journal.write(stage, durable=True)
     return said
 
 
-def needs_durable_journal(steps: list[Step], stage: Stage) -> bool:
-    """One swap of one file needs none: the path itself shows whether it has happened."""
+def needs_journal(steps: list[Step], stage: Stage) -> bool:
+    """One swap of a file with its own holder needs no line: those two show whether it has happened."""
     if len(steps) != 1:
         return bool(steps)
-    return bool(stage.refills or stage.expected) or steps[0].role != "entry" or bool(steps[0].old_tree)
+    [step] = steps
+    is_simple = stage.holders == [step.slot] and not is_folder(step.before) and not is_folder(step.after)
+    return not is_simple or bool(stage.refills or stage.expected)
 
 
 def _finish_folder(path: str, state: State) -> None:

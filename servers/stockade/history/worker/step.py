@@ -75,7 +75,8 @@ def take(step: Step, *, lenient: bool) -> bool:
     with ExitStack() as stack:
         try:
             folder = stack.enter_context(disk.parent_of(step.path))
-            holder = stack.enter_context(disk.parent_of(step.slot))
+            is_beside = step.slot.rpartition("/")[0] == step.path.rpartition("/")[0]
+            holder = folder if is_beside else stack.enter_context(disk.parent_of(step.slot))
         except OSError as error:
             if error.errno in disk.NOT_THERE:
                 return False
@@ -98,7 +99,7 @@ def take(step: Step, *, lenient: bool) -> bool:
         except (FileExistsError, FileNotFoundError):
             return False
         # Only now can nobody change it any more, so only now is it certain what was displaced.
-        if displaced_something_else(step):
+        if displaced_something_else(step, disk.state_in(holder, disk.name_of(step.slot))):
             _swap(reverse(step), folder, holder)
             return False
     return True
@@ -124,9 +125,9 @@ def _swap(step: Step, folder: int, holder: int) -> None:
         rename_new(holder, slot, folder, name)
 
 
-def displaced_something_else(step: Step) -> bool:
-    """For a step that has been taken."""
-    if not step.before or step.role == "move" or not (found := disk.state_of(step.slot)):
+def displaced_something_else(step: Step, found: State | None) -> bool:
+    """For a step that has been taken, and what is now `found` in its slot."""
+    if not step.before or step.role == "move" or not found:
         return False
     if not looks_the_same(found, step.before):
         return True

@@ -15,7 +15,7 @@ from stockade.history.steps import Recovered
 from stockade.history.worker import disk, migration
 from stockade.history.worker import stage as stages
 from stockade.history.worker.database import Damaged
-from stockade.history.worker.entries import Entry, looks_the_same
+from stockade.history.worker.entries import Entry, is_folder, looks_the_same
 from stockade.history.worker.journal import Journal
 from stockade.history.worker.refill import Refill
 from stockade.history.worker.stage import Stage
@@ -73,22 +73,35 @@ def _number_of(history: History, stage: Stage) -> int:
 
 
 def _not_begun(history: History, stage: Stage) -> Recovered:
-    """As far as the journal says. It says nothing of an append, and a power failure can take a single swap from it."""
+    """As far as the journal says. It has no line for an append, or for the swap of one file with its own holder."""
     entries = [stored.entry for stored in history.stored(stage.number)] if stage.number else []
-    if len(entries) == 1 and not entries[0].moved_to and _may_have_landed(history, entries[0], stage):
-        return Recovered(["A change was cut off as it ended. It is on record."])
+    on_record = "A change was cut off as it ended. It is on record."
+    if stage.appended and entries and _has_appended(history, entries[0]):
+        return Recovered([on_record])
+    if len(entries) == len(stage.holders) == 1 and _has_swapped(entries[0], stage.holders[0]):
+        displaced = disk.state_of(stage.holders[0])
+        if displaced and not looks_the_same(displaced, entries[0].before):  # it was saved in the moment of the swap
+            return Recovered([on_record, stages.rescue(stage.holders[0], entries[0].path)])
+        return Recovered([on_record])
     if stage.number:
         history.forget([stage.number], leaves_gap=False)
     stage.expected = list({*stage.expected, *history.contents.expected().intersection(stage.holders)})
     return Recovered(["A change was cut off before it landed. Nothing of it stays."])
 
 
-def _may_have_landed(history: History, entry: Entry, stage: Stage) -> bool:
-    now = disk.state_of(entry.path)
-    if not stage.appended:
-        is_waiting = entry.after and any(looks_the_same(disk.state_of(each), entry.after) for each in stage.holders)
-        return not is_waiting and not looks_the_same(now, entry.before)
+def _has_swapped(entry: Entry, holder: str) -> bool:
+    waiting = disk.state_of(holder)
+    if entry.moved_to or any(map(is_folder, (waiting, entry.before, entry.after))):
+        return False
+    if entry.after:
+        return not waiting or waiting.inode != entry.after.inode
+    return bool(waiting) or not disk.state_of(entry.path)
+
+
+def _has_appended(history: History, entry: Entry) -> bool:
+    """If only a part was written, the rest is added."""
     assert entry.before
+    now = disk.state_of(entry.path)
     added = history.contents.get(entry.new)
     if not now or now.inode != entry.before.inode or not isinstance(added, bytes):
         return True
@@ -142,5 +155,5 @@ def _was_taken(step: Step) -> bool:
 
 def _displaced_something_else(step: Step) -> bool:
     with suppress(PermissionError):
-        return displaced_something_else(step)
+        return displaced_something_else(step, disk.state_of(step.slot))
     return False
