@@ -118,8 +118,8 @@ def test_a_groups_rights_do_not_pass_to_the_users_own_group(fs, here):
         os.chown(path, -1, group)
         fs.call("copy_file", source=path, destination=(copy := here / f"copy-{group}"))
         edit(fs, path, "a", "b")
-        for file, text in [(path, "b"), (copy, "a")]:
-            assert (file.read_text(), file.stat().st_gid, file.stat().st_mode & 0o777) == (text, os.getegid(), mode)
+        for file, expected in [(path, ("b", group, 0o660)), (copy, ("a", os.getegid(), mode))]:
+            assert (file.read_text(), file.stat().st_gid, file.stat().st_mode & 0o777) == expected
 
 
 def test_a_team_keeps_its_rights_in_its_setgid_folder(fs, here):

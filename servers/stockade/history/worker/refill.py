@@ -31,8 +31,8 @@ def is_needed(entry: Entry, new: State) -> bool:
     lists = attributes.foreign_lists(after.attributes)
     if lists != attributes.foreign_lists(before.attributes):
         return False
-    # A list that the new file has inherited can look the same, and name other users.
-    return bool(lists) or (before.is_foreign and after.is_foreign and not new.is_foreign)
+    # A list or a group that the new file has inherited can look the same, and be another.
+    return bool(lists) or (before.is_foreign and after.is_foreign)
 
 
 def is_possible(entry: Entry) -> bool:

@@ -59,7 +59,7 @@ def take_all(steps: list[Step], *, lenient: bool) -> Progress:
     skipped = []
     for step in progress.counted(steps, "Putting files in place"):
         try:
-            if not take(step, lenient=lenient):
+            if not take(step, lenient=lenient) and not _releases_a_lock(step):
                 raise ChangedMeanwhile(step.path)
             taken.append(step)
         except (OSError, ChangedMeanwhile) as error:
@@ -69,6 +69,11 @@ def take_all(steps: list[Step], *, lenient: bool) -> Progress:
             staying = [each for each in reversed(taken) if not try_to_take(reverse(each))]
             return Progress(staying, without(steps, staying), error)
     return Progress(taken, skipped)
+
+
+def _releases_a_lock(step: Step) -> bool:
+    """That is no failure if someone has removed it already."""
+    return step.role == "lock" and not step.after
 
 
 def without(steps: list[Step], others: list[Step]) -> list[Step]:
@@ -103,7 +108,7 @@ def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: li
         if step.role == "move" and step.before and disk.state_of(step.slot) and not try_to_take(reverse(step)):
             said.append(rescue(step.slot, step.path))
     for step in not_taken:
-        if step.role == "lock" and step.before:
+        if _releases_a_lock(step):
             try_to_take(step)
     skipped = {step.path for step in not_taken if step.role == "entry"}
     unmoved = {step.path for step in not_taken if step.role == "move" and step.after}

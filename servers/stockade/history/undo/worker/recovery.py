@@ -120,9 +120,12 @@ def _begun(history: History, journal: Journal[Stage], stage: Stage) -> Recovered
     steps = stage.steps or []
     said = []
     pending = []
+    waiting_for = set()  # a lock's release and a move's second half look taken while their first halves are not
     for step in steps:
-        if not _was_taken(step):
+        pair = step.path if step.role == "lock" else step.slot
+        if pair in waiting_for or not _was_taken(step):
             pending.append(step)
+            waiting_for.add(pair)
         elif _displaced_something_else(step):  # someone saved it in the moment of the swap
             if stages.try_to_take(reverse(step)):
                 pending.append(step)
