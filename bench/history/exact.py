@@ -117,6 +117,11 @@ class Exact(Episode):
             fail("exit 1 with a difference that is not named", unnamed)
         if done.returncode and not named and self.events[-1].keys:
             raise Broken("exit 1 with nothing named", done.stdout[-1000:])
+        for reason in named.reasons():
+            self.tally[f"undos that left something: '{reason}'"] += 1
+        is_undisturbed = not only and not any(event.keys for event in later) and not named.more
+        if named and is_undisturbed and all(reason.endswith(" since") for reason in named.reasons()):
+            raise Broken("the undo blames later work, and there was none", done.stdout[-1000:])
         if harmed := [key for key in wrong if self._had_to_stay(key, before, expected, events)]:
             fail("the undo changed what was not its business", harmed)
         self._require_later_lines(before, expected, later)

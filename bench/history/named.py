@@ -25,6 +25,10 @@ class Named:
     def __bool__(self):
         return bool(self._lines)
 
+    def reasons(self):
+        """Without the paths and ids in them."""
+        return {re.sub(r"(^|\s)/.*|[0-9a-f]{8,}", "...", line.rpartition(": ")[2])[:70] for line in self._lines}
+
     def _has(self, name, *endings):
         starts = tuple(spelling + ending for spelling in _spellings(name) for ending in endings)
         return any(line.startswith(starts) for line in self._lines)

@@ -104,17 +104,19 @@ class Reader:
         for line in lines("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/tags"):
             target, _, name = line.partition(" ")
             values["ref", name] = target
+        staged = []
         for line in lines("ls-files", "--stage", "-z", end="\0"):
             version, _, name = line.partition("\t")
             values["index", name] = (*values.get(("index", name), ()), version)
+            staged.append(version.split()[1])
         stashes = [(line.split(" ")[1], line.partition("\t")[2]) for line in text("logs/refs/stash").split("\n")[:-1]]
         values |= {("stash", commit): message for commit, message in stashes}
         commits = tuple(commit for commit, _ in stashes)
         if commits:
             values[STASH_ORDER] = commits
-        starts = ["--branches", "--tags", "--indexed-objects", "HEAD", *commits]
+        starts = ["--branches", "--tags", "HEAD", *commits]
         objects = lines("rev-list", "--objects", "--no-object-names", "--ignore-missing", *starts, "--")
-        return values, frozenset(objects)
+        return values, frozenset(objects + staged)
 
 
 def _read_entry(folder, leaf, mode):
