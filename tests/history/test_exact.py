@@ -285,3 +285,11 @@ def test_an_undo_that_covers_what_cannot_be_undone_does_not_exit_with_0(desk):
     desk.ok("write_file", path="new", content="")
     desk.sh("touch in-place", "dash")
     assert "not undoable" in desk.undo_all(code=1) and not (desk.project / "new").exists()
+
+
+def test_a_folder_that_comes_back_without_its_list_is_named(desk):
+    subprocess.run(["setfacl", "-m", "u:4242:rwx", desk.project / "src"], check=True)
+    desk.serve_as_ordinary_user()
+    desk.ok("delete_file", path="src", recursive=True)
+    desk.ok("create_directory", path="src")
+    assert "leave    src: it is back, but" in desk.undo_all(code=1) and (desk.project / "src/b.py").exists()

@@ -9,6 +9,7 @@ import stat
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 
 from stockade.history.worker import attributes
 from stockade.history.worker.entries import State, state_from
@@ -126,23 +127,26 @@ def data_ranges(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
 
 
 def copy_range(source: int, target: int, start: int, end: int) -> None:
-    """To the end of `target`. Holes stay holes."""
-    shift = os.lseek(target, 0, os.SEEK_END) - start
+    """To the position of `target`, which then ends there. Holes are skipped."""
+    shift = os.lseek(target, 0, os.SEEK_CUR) - start
     for first, last in data_ranges(source, start, end):
         os.lseek(target, first + shift, os.SEEK_SET)
         while first < last and (sent := os.sendfile(target, source, first, min(last - first, 1 << 24))):
             first += sent
-    os.ftruncate(target, end + shift)
-    os.lseek(target, 0, os.SEEK_END)
+    os.ftruncate(target, os.lseek(target, end + shift, os.SEEK_SET))
 
 
 def copy_content(source: int, target: int) -> None:
-    """Into an empty file. The two share their blocks if the file system can do that."""
+    """Over whatever a newly opened file has. The two share their blocks if the file system can do that."""
+    size = os.fstat(source).st_size
+    if os.fstat(target).st_size and list(islice(data_ranges(source, 0, size), 2)) != [(0, size)]:
+        os.ftruncate(target, 0)  # the old content would show through the holes
     try:
         fcntl.ioctl(target, _FICLONE, source)
-        os.lseek(target, 0, os.SEEK_END)
     except OSError:
-        copy_range(source, target, 0, os.fstat(source).st_size)
+        copy_range(source, target, 0, size)
+    else:
+        os.ftruncate(target, os.lseek(target, size, os.SEEK_SET))
 
 
 def make(path: str, state: State, source: str | bytes = b"") -> None:

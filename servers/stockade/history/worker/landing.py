@@ -247,6 +247,7 @@ class Landing:
         if stages.needs_journal(steps, stage):
             self._journal.write(replace(stage, steps=steps), durable=True)
         stage.steps = steps
+        folders = stage.folders
         _, not_taken, error = stages.take_all(steps, lenient=self._lenient)
         said = stages.close(self._history, self._journal, stage, not_taken)
         finished = stages.finish(self._history, self._journal, stage)
@@ -254,6 +255,10 @@ class Landing:
             raise error
         for step in not_taken:
             self._skipped[step.path] = "it was changed just now, is open for writing, or may not be changed"
+        for path, wanted in folders:
+            found = with_attributes(path) if wanted.attributes is not None else None
+            if found and found.attributes not in (None, wanted.attributes):
+                lacking.append(path)
         skipped = {step.path for step in not_taken}
         items = [item for item in items if not is_covered(item.path, skipped)]
         return self._landed(items, [*lacking, *finished.not_refilled], [*said, *finished.said])

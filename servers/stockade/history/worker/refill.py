@@ -70,7 +70,6 @@ def carry_out(refill: Refill) -> bool:
             return False
         if not looks_the_same(state_from(os.fstat(source)), step.after):
             return False
-        os.ftruncate(target, 0)
         disk.copy_content(source, target)
         if status.st_uid == os.geteuid():
             attributes.give(target, wanted.attributes, wanted.mode)
