@@ -26,9 +26,19 @@ class NeverStuck(Episode):
                 self.undo("--since", self.random.choice(self.events).since)
             for _ in range(self.random.randint(1, 2)):
                 mishaps.happen(MISHAPS)
-            self._work_as_usual()
+            self._probe()
         if self.random.random() < 0.3 and not self.unlisted and (done := self.stockade("doctor")).returncode:
             raise Broken("`doctor` fails a history that works", done.stdout[:2000])
+
+    def _probe(self):
+        """The call that first meets a damaged database may be refused, if it says so. The next one may not."""
+        try:
+            self._work_as_usual()
+        except Broken as broken:
+            if not self.unlisted or "is damaged" not in str(broken):
+                raise
+            self.tally["never stuck: refusals that reported a damaged database"] += 1
+            self._work_as_usual()
 
     def _work_as_usual(self):
         name = f"ordinary{self.pick.number()}"
