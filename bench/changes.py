@@ -104,6 +104,31 @@ def large_deletion(folder):
     report("deleting 1 GB and undoing it: files copied", copied, 0, f"{deleting:.2f} s and {undoing:.2f} s")
 
 
+def many_changes(folder):
+    """Writes, appends, moves and deletions, over a tenth as many files as there are changes."""
+
+    def undoing(changes):
+        (home := folder / f"undo{changes}").mkdir()
+        (home / "many").mkdir()
+        (tree := home / "tree").mkdir()
+        command = serving(home, tree)
+        with connect(command) as session:
+            for number in range(changes // 5):
+                name = f"file{number % (changes // 10)}"
+                calling(session, "write_file", path=name, content=f"{number}\n")()
+                calling(session, "write_file", path=name, content="more\n", append=True)()
+                calling(session, "move_file", source=name, destination="moved")()
+                calling(session, "copy_file", source="moved", destination=name)()
+                calling(session, "delete_file", path="moved")()
+        argv = [*STOCKADE, "undo", "--yes", "--since", "1h", *command[-2:]]
+        took = seconds(lambda: subprocess.run(argv, check=True, capture_output=True))
+        assert not list(tree.iterdir())
+        return took
+
+    few, many = undoing(3000), undoing(30_000)
+    report("undoing 30,000 changes, over 3,000", many / few, 11, f"{many:.1f} s over {few:.1f} s")
+
+
 def large_restore(folder):
     tree = folder / "restore"
     many_files(tree / "src", 30_000)
@@ -150,6 +175,6 @@ if __name__ == "__main__":
         scratch = Path(name).resolve()
         os.environ["XDG_STATE_HOME"] = str(scratch / "state")
         many_files(scratch / "many", 20_000)
-        for part in (small_changes, landing, large_deletion, large_restore, large_move):
+        for part in (small_changes, landing, large_deletion, many_changes, large_restore, large_move):
             if part.__name__ in sys.argv or len(sys.argv) == 1:
                 part(scratch)
