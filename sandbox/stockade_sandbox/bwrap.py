@@ -44,6 +44,8 @@ def bwrap_argv(
     argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
     if spec.enters_closed_folders:  # in a user namespace, this covers only the user's own files
         argv += ["--cap-add", "CAP_DAC_READ_SEARCH"]
+    if spec.changes_closed_folders:
+        argv += ["--cap-add", "CAP_DAC_OVERRIDE"]
     for option, own in ("--uid", os.getuid()), ("--gid", os.getgid()):
         if spec.tells_owners_apart and own == _UNMAPPED_ID:
             argv += [option, str(_UNMAPPED_ID - 1)]

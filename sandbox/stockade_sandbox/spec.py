@@ -38,6 +38,7 @@ class SandboxSpec:
     renames_folders: bool = False  # whether the starter stays, and renames the folders that an overlay will not
     held_databases: tuple[str, ...] = ()  # SQLite files, whose companions must not be deleted while it runs
     enters_closed_folders: bool = False  # whether it reads this user's files whatever their modes
+    changes_closed_folders: bool = False  # whether it writes them too
     tells_owners_apart: bool = False  # whether this user's files must look different from all others', also for nobody
     namespace: tuple[int, int] | None = None  # descriptors of the user and mount namespaces to start in
     masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory

@@ -293,3 +293,119 @@ def test_a_folder_that_comes_back_without_its_list_is_named(desk):
     desk.ok("delete_file", path="src", recursive=True)
     desk.ok("create_directory", path="src")
     assert "leave    src: it is back, but" in desk.undo_all(code=1) and (desk.project / "src/b.py").exists()
+
+
+@pytest.mark.parametrize("how", ["by path", "move"])
+def test_a_folder_that_is_made_on_the_way_is_as_it_was(desk, how):
+    (desk.project / "src").chmod(0o710)
+    os.setxattr(desk.project / "src", "user.origin", b"mine")
+    first = rights(desk.project)
+    desk.serve()
+    if how == "move":
+        desk.ok("move_file", source="src/b.py", destination="b.py")
+    desk.ok("delete_file", path="src", recursive=True)
+    desk.undo(*(["--path", desk.project / "src/b.py"] if how == "by path" else [desk.changes()[1]["id"]]))
+    assert rights(desk.project) == first
+
+
+def test_a_path_that_has_been_made_again_with_another_mode_is_named(desk):
+    (desk.project / "src").chmod(0o700)
+    desk.serve()
+    desk.ok("delete_file", path="src", recursive=True)
+    desk.ok("create_directory", path="src")
+    assert "src: it has been made again" in desk.undo(desk.changes()[1]["id"], code=1)
+
+
+def test_a_new_file_that_a_later_change_has_moved_is_named(desk):
+    desk.serve()
+    desk.ok("write_file", path="src/new", content="")
+    desk.ok("move_file", source="src", destination="lib")
+    assert "lib/new" in desk.undo(desk.changes()[1]["id"], code=1)
+
+
+def test_a_folder_keeps_its_list_through_moves_out_of_it(desk):
+    subprocess.run(["setfacl", "-m", "u:4242:rwx", desk.project / "src"], check=True)
+    desk.serve_as_ordinary_user()
+    first = rights(desk.project)
+    desk.ok("move_file", source="src", destination="lib")
+    desk.ok("move_file", source="lib/b.py", destination="b.py")
+    desk.ok("move_file", source="a.txt", destination="lib/a.txt")
+    desk.undo_all()
+    assert rights(desk.project) == first
+
+
+def test_attributes_are_restored_one_by_one(desk):
+    os.setxattr(path := desk.project / "a.txt", "user.first", b"1")
+    desk.serve()
+    desk.sh("echo new > draft; mv draft a.txt")
+    os.setxattr(path, "user.later", b"2")
+    desk.undo()
+    assert sorted(os.listxattr(path)) == ["user.first", "user.later"]
+
+
+@needs_root
+def test_a_capability_and_a_setgid_folder_come_back(desk):
+    desk.serve_as_ordinary_user()
+    os.setxattr(desk.project / "src/b.py", "security.capability", bytes([1, 0, 0, 2, 0, 4]) + bytes(14))
+    os.chown(desk.project / "src", -1, 4242)
+    (desk.project / "src").chmod(0o2775)
+    first = rights(desk.project)
+    desk.ok("delete_file", path="src", recursive=True)
+    desk.undo()
+    assert rights(desk.project) == first
+
+
+def test_a_new_folder_under_the_old_name_does_not_get_the_history(desk):
+    first = desk.state()
+    desk.serve()
+    desk.ok("delete_file", path="src", recursive=True)
+    old = desk.project.rename(desk.folder / "old")
+    desk.project.mkdir()
+    assert desk.changes() == [] and "nothing to forget" in desk.cli("forget", "--yes").stdout
+    desk.ok("write_file", path="new", content="")
+    assert [change["tool"] for change in desk.changes()] == ["write_file"]
+    assert stockade("undo", "--since", "1h", "--yes", env=desk.env, cwd=old).returncode == 0
+    assert os.listdir(desk.project) == ["new"]
+    desk.project = desk.repo.path = old
+    assert desk.state() == first
+
+
+@pytest.mark.parametrize("known_from", ["the policy", "another server"])
+def test_an_undo_moves_nothing_out_of_what_is_hidden_now(desk, start, known_from):
+    assert (
+        not start("filesystem", desk.project, env=desk.env).call("move_file", source="src", destination="conf").failed
+    )
+    desk.repo.write({"conf/prod.yml": "secret"})
+    desk.write_policy({"write": [desk.project / "conf"], "hide": ["prod.yml"]})
+    words = ["--policy", desk.policy]
+    if known_from == "another server":
+        desk.connect()
+        words = []
+    done = stockade("undo", "--yes", *words, env=desk.env, cwd=desk.project)
+    assert done.returncode == 1 and os.listdir(desk.project / "src") == ["b.py"], done.stdout + done.stderr
+
+
+def test_an_undo_across_histories_is_one_and_spares_a_commit_with_the_only_copy(desk, start):
+    desk.repo.write({"src/b.py": "the person's edit\n"})
+    desk.serve()
+    desk.ok("git_add", files=["src"])
+    desk.ok("git_commit", message="Agent")
+    desk.ok("write_file", path="a.txt", content="agent")
+    other = start("filesystem", desk.project / "src", env=desk.env)
+    for name in ("b.py", "new"):
+        assert not other.call("write_file", path=name, content="agent").failed
+    desk.repo.write({"src/b.py": "later"})
+    before = desk.state()
+    desk.undo_all(code=1)
+    assert desk.repo.git("show", "HEAD:src/b.py") == "the person's edit"
+    desk.undo()
+    assert desk.state() == before
+
+
+def test_a_merge_that_the_person_has_finished_stays_whole(desk):
+    desk.repo.branch("theirs", {"a.txt": "theirs\n", "clean": "new"})
+    desk.repo.commit({"a.txt": "ours\n"})
+    assert "conflicts" in desk.serve().call("git_merge", repo_path=".", branch="theirs").text
+    desk.repo.commit({"a.txt": "resolved\n"})
+    before = desk.state()
+    assert "new commits since" in desk.undo(code=1) and desk.state() == before

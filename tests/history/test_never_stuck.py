@@ -8,7 +8,7 @@ from datetime import datetime
 
 import pytest
 
-from support import STOCKADE, tree_of
+from support import STOCKADE, stockade, tree_of
 
 MB = 1 << 20
 
@@ -190,3 +190,28 @@ def test_a_long_undo_shows_how_far_it_is(desk):
     done = desk.cli("undo", "--yes")
     assert done.returncode == 0 and " of 40,00" in done.stderr
     assert not (desk.project / "many").exists()
+
+
+@pytest.mark.parametrize("pattern", ["notes.sqlite*", "*.json"])
+def test_doctor_reports_the_other_files_of_the_history(desk, pattern):
+    desk.serve()
+    desk.sh("true", "dash")
+    desk.session.process.terminate()
+    desk.session.process.wait()
+    for path in desk.history.glob(pattern):
+        path.write_bytes(b"damage" * 5000)
+    found = stockade("doctor", env=desk.env, cwd=desk.project)
+    assert found.returncode == 1 and str(desk.history) in found.stdout and desk.cli("changes").returncode == 0
+    desk.connect()
+    assert not (desk.sh("true", "dash").failed and desk.sh("true", "dash").failed)
+    assert works(desk) and desk.cli("doctor").returncode == 0
+
+
+def test_what_is_forgotten_does_not_count_against_a_later_undo(desk):
+    desk.serve()
+    desk.ok("write_file", path="first", content="")
+    assert desk.cli("forget", "--yes").returncode == 0
+    desk.began = datetime.now().isoformat()
+    desk.ok("write_file", path="second", content="")
+    desk.undo_all()
+    assert not (desk.project / "second").exists()

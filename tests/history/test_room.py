@@ -219,3 +219,42 @@ def test_the_section_as_people_type_it(tmp_path, base, text, expected):
     policy = load(str(tmp_path / "policy.yaml"), installation())
     assert policy.history == expected
     assert [program.write for program in policy.document.command.programs.values()] == ["staged", True, False]
+
+
+@pytest.mark.parametrize("then", ["undo", "delete"])
+def test_a_file_that_a_program_has_moved_stays_the_persons_though_it_was_not_kept(desk, then):
+    desk.repo.write({"data/thesis": os.urandom(5000 * KB)})
+    first = desk.state()
+    session = desk.serve(history={"max_bytes": "1MB"})
+    session.answer = lambda _: YES
+    assert "no longer keeps" in desk.sh("mv data moved").notice
+    session.answer = lambda _: {"action": "decline"}
+    if then == "delete":
+        assert "history.full" in session.call("delete_file", path="moved/thesis").text
+    desk.undo()
+    assert desk.state() == first
+
+
+def test_an_edited_file_that_is_deleted_counts_as_the_persons(desk):
+    desk.repo.write({"thesis": os.urandom(300 * KB).hex()[: 400 * KB], "other": os.urandom(700 * KB)})
+    session = desk.serve(history={"max_bytes": "1MB"})
+    desk.ok("write_file", path="thesis", content="agent", append=True)
+    edited = (desk.project / "thesis").read_bytes()
+    desk.ok("delete_file", path="thesis")
+    asked = []
+    session.answer = lambda request: asked.append(request["params"]["message"]) or {"action": "decline"}
+    assert session.call("delete_file", path="other").failed and "Allow delete_file (deleted other)?" in asked[0]
+    desk.undo()
+    assert (desk.project / "thesis").read_bytes() == edited
+
+
+def test_the_persons_version_outlasts_a_version_made_from_it_that_is_dropped(desk):
+    desk.repo.write({"thesis": "the person's"})
+    never_asks(desk.serve(history={"max_bytes": "1MB", "keep": "8s"}))
+    desk.sh(f"head -c {2000 * KB} /dev/urandom >> thesis")
+    expired = time.monotonic() + 8
+    time.sleep(6)
+    assert "no longer keeps" in desk.ok("write_file", path="thesis", content="gone").notice
+    time.sleep(max(0, expired - time.monotonic()))
+    desk.undo_all()
+    assert (desk.project / "thesis").read_text() == "the person's"

@@ -24,6 +24,7 @@ from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade.history.steps import HistorySetup
 from stockade.history.undo.steps import CHECK, Health
+from stockade.monitor import history, notes
 from stockade.monitor.audit import AuditLog
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool, Worker
@@ -106,6 +107,13 @@ async def _check_histories(policy_file: str | None) -> bool:
     """Of the policy's grants, or else of the project that we are in. It finishes a change that was cut off."""
     is_healthy = True
     async with histories(policy_file, None) as found:
+        for path in history.unreadable(found.policy):
+            say(
+                f"FAILED  {path} is damaged. Start a server in the project that it is for, which writes it again.",
+                "red",
+            )
+            is_healthy = False
+        notes.read(found.policy)
         for source in found.sources:
             try:
                 async with changing(source.launcher):

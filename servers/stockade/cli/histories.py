@@ -1,6 +1,7 @@
 """What `stockade changes`, `undo` and `forget` share: finding the histories that are meant, and showing a change."""
 
 import os
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -71,7 +72,13 @@ class Histories:
             self.dropped += listing.dropped
             self.gap = max(self.gap, listing.gap)
         identities = {identity for each in self.sources for identity in each.launcher.history.setup.identities}
-        for note in notes.read(self.policy):
+        try:
+            noted = notes.read(self.policy)
+        except Failure as failure:
+            click.echo(one_line(str(failure)), err=True)
+            noted = []
+            self.gap = time.time()
+        for note in noted:
             is_here = any(overlaps(root, self.folders) for root in note.roots) or not identities.isdisjoint(
                 note.identities
             )
@@ -119,8 +126,15 @@ def _stored_for(policy: Policy, user: str | None, folders: tuple[str, ...]) -> I
         if names := new_names(about.identities, folders):
             identities = {identity: renamed(root, names) for identity, root in about.identities.items()}
             about = replace(about, files=with_new_names(about.files, names), identities=identities)
-        if any(overlaps(root, folders) for root in about.files.write_roots):
-            yield history.Found(folder, about)
+        found = history.Found(folder, about)
+        if not any(overlaps(root, folders) for root in about.files.write_roots):
+            continue
+        if found.is_of_other_folders:
+            if history.was_cut_off(folder):  # it can be recovered only where it was cut off
+                continue
+            names_then = one_line(some_of(about.files.write_roots))
+            click.echo(f"This includes the history of an earlier folder that was also called {names_then}.", err=True)
+        yield found
 
 
 @asynccontextmanager

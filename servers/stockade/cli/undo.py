@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import groupby
 
 import click
+from msgspec.structs import replace
 
 from stockade.calls.text import accent_forms, encodable, one_line, some_of
 from stockade.calls.tool import Approval
@@ -51,14 +52,17 @@ def _progress() -> Iterator[Callable[[str], None]]:
         click.echo(clear, nl=False, err=True)
 
 
-async def _take_back(source: Source, changes: list[Change], only: tuple[str, ...], *, act: bool) -> tuple[str, Outcome]:
+async def _take_back(run: Chosen, question: Undo) -> Outcome:
+    source = run[0][1]
+    assert source
     launcher = source.launcher
-    approval = Approval(change=os.urandom(4).hex(), tool=steps.UNDO, label=some_of(only))
-    question = Undo(tuple(change.number for change in changes), only, approval, act)
+    question = replace(question, numbers=tuple(change.number for change, _ in run))
+    if question.act:
+        launcher.history.belong_to_present_folders()
     no_programs = Turn("program", launcher.change_turn.folders, exclusive=False)
     async with launcher.locks.hold(no_programs), changing(launcher):
         with _progress() as show:
-            return approval.change, await take_back(source.pool, question, show)
+            return await take_back(source.pool, question, show)
 
 
 def _show_left(left: dict[str, str], root: str) -> None:
@@ -75,7 +79,8 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
             say(f"    not undoable: {change.not_undoable}", "red")
     if len(chosen) > MAX_SHOWN:
         say(f"and {len(chosen) - MAX_SHOWN} older changes")
-    recorded = [(change, source) for change, source in chosen if source]
+    recorded: Chosen = [(change, source) for change, source in chosen if source]
+    approval = Approval(change=os.urandom(4).hex(), tool=steps.UNDO, label=some_of(only))
     is_partial = len(recorded) < len(chosen)
     # Servers with different grants have a history each. Their changes are taken back in turn.
     runs = [list(run) for _, run in groupby(recorded, key=lambda pair: id(pair[1]))]
@@ -83,7 +88,7 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     if runs:
         say("Taking that back will:")
     for run in runs:
-        _, outcome = await _take_back(run[0][1], [change for change, _ in run], only, act=False)
+        outcome = await _take_back(run, Undo((), only, approval, act=False))
         show_paths(outcome.paths, run[0][0].root, MAX_SHOWN)
         show_git(outcome.git)
         if not previews:
@@ -97,18 +102,18 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     if not yes and not agrees():
         say("Nothing was done.")
         return 1
-    names = []
+    has_changed = False
     left: dict[str, str] = {}
     for run in runs:
-        name, outcome = await _take_back(run[0][1], [change for change, _ in run], only, act=True)
-        left |= outcome.left
-        if outcome.paths or outcome.git:
-            names.append(name)
+        part = steps.part_of(approval) if len(runs) > 1 else approval
+        outcome = await _take_back(run, Undo((), only, part, act=True, left=left))
+        left = outcome.left
+        has_changed = has_changed or bool(outcome.paths or outcome.git)
         if outcome.notice:
             say(outcome.notice, "yellow")
-    if names:
-        recorded_too = all(source.launcher.policy.history for _, source in recorded)
-        say(f"Done. `stockade undo {' '.join(names)}` takes this back." if recorded_too else "Done.", "green")
+    if has_changed:
+        recorded_too = all(source.launcher.policy.history for _, source in recorded if source)
+        say(f"Done. `stockade undo {approval.change}` takes this back." if recorded_too else "Done.", "green")
     if left:
         say("These were left as they are:", "yellow")
         _show_left(left, runs[0][0][0].root)

@@ -1,7 +1,7 @@
 """Knowing a project's folder again under a new name."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stockade.guards.birth_time import birth_time_ns
 from stockade.history.steps import renamed
 from stockade_policy.files import Files
-from stockade_policy.paths import below, join, upwards
+from stockade_policy.paths import below, join, overlaps, upwards
 from stockade_policy.patterns import Patterns
 
 
@@ -21,19 +21,31 @@ def identity_of(folder: str) -> str:
     return folder
 
 
-def _guesses(root: str, folders: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """The root, or a folder above it, could have become one of the folders, or one above them."""
-    return ((old, new) for folder in folders for new in upwards(folder) for old in upwards(root) if old != "/")
+def is_replaced(root: str, identity: str) -> bool:
+    """Whether another folder has taken its name. A file system can get another id when it is mounted again."""
+    now = identity_of(root)
+    return root not in (identity, now) and now.partition(":")[2] != identity.partition(":")[2]
 
 
-def new_names(identities: Mapping[str, str], folders: Iterable[str]) -> dict[str, str]:
-    """Folders that have been renamed, such that one of these roots now lies in or above one of `folders`."""
+def _guesses(root: str, folders: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The root, or a folder above it, could have become one of the folders, one above them, or one beside itself."""
+    for old in list(upwards(root))[:-1]:
+        yield from ((old, new) for folder in folders for new in upwards(folder))
+        with suppress(OSError):
+            for name in os.listdir(os.path.dirname(old)) if overlaps(root, folders) else ():
+                yield old, join(os.path.dirname(old), name)
+
+
+def new_names(identities: Mapping[str, str], folders: Collection[str]) -> dict[str, str]:
+    """Folders that have been renamed, such that one of these roots now lies elsewhere."""
     found = {}
     for identity, root in identities.items():
         if identity != root and identity_of(root) != identity:
             for old, new in _guesses(root, folders):
-                if identity_of(join(new, below(root, old))) == identity:
+                place = join(new, below(root, old))
+                if identity_of(place) == identity and os.path.realpath(place) == place:
                     found[old] = new
+                    break
     return found
 
 

@@ -9,6 +9,9 @@ def take_over_owner(fd: int, old: os.stat_result) -> int:
     with suppress(OSError):
         os.fchown(fd, old.st_uid, old.st_gid)
     mode = old.st_mode & 0o777
-    if os.fstat(fd).st_gid != old.st_gid:  # the new group gets no more than everyone has
-        mode &= 0o707 | (mode & 0o007) << 3
-    return mode
+    return mode if os.fstat(fd).st_gid == old.st_gid else without_group_rights(mode)
+
+
+def without_group_rights(mode: int) -> int:
+    """The group gets no more than everyone has."""
+    return mode & (~0o070 | (mode & 0o007) << 3)

@@ -85,7 +85,7 @@ class LayerLanding(Struct, frozen=True):
 
 def part_of(approval: Approval) -> Approval:
     """For one of several changes that a call makes. They are taken back together."""
-    return replace(approval, change=f"{approval.change}.{os.urandom(3).hex()}")
+    return replace(approval, change=f"{call_of(approval.change)}.{os.urandom(3).hex()}")
 
 
 def call_of(change: str) -> str:

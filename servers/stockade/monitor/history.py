@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied, Failure
-from stockade.history.identity import identity_of
+from stockade.history.identity import identity_of, is_replaced
 from stockade.history.steps import (
     CONTENTS,
     DAMAGED,
@@ -61,6 +61,12 @@ class Found(NamedTuple):
     folder: str
     about: About
 
+    @property
+    def is_of_other_folders(self) -> bool:
+        """Which had the same names as those that are there now."""
+        roots = self.about.identities.items()
+        return bool(roots) and all(is_replaced(root, identity) for identity, root in roots)
+
 
 def all_histories(policy: Policy) -> str:
     return join(policy.state_folder, "history")
@@ -75,6 +81,11 @@ def stored(chosen: Iterable[str]) -> Iterator[Found]:
     for folder in chosen:
         with suppress(OSError, ValueError):
             yield Found(folder, unpack(Path(f"{folder}.json").read_bytes(), About))
+
+
+def unreadable(policy: Policy) -> list[str]:
+    """The descriptions that are damaged."""
+    return [f"{folder}.json" for folder in folders(policy) if not any(stored([folder]))]
 
 
 def was_cut_off(folder: str) -> bool:
@@ -94,16 +105,32 @@ class HistoryFolder:
         """Its name comes from what the write grants are, not from what they are called. Or it is the one `found`."""
         self._policy = policy
         self._roots = tuple(policy.files.write_roots)
-        identities = (found and found.about.identities) or {identity_of(root): root for root in self._roots}
-        self.path = found.folder if found else _folder_for(policy, identities)
-        self.layers = join(self.path, LAYERS)
-        self.setup = HistorySetup(self.path, self._roots, policy.history, identities)
+        self._found = found
+        self._bind((found and found.about.identities) or self._present_identities())
         self._fd: int | None = None
         self._neighbours: list[Found] = []
         self._listed: int | None = None  # the time of the folder of all histories when they were looked up
 
+    def _present_identities(self) -> dict[str, str]:
+        return {identity_of(root): root for root in self._roots}
+
+    def _bind(self, identities: dict[str, str]) -> None:
+        self.path = self._found.folder if self._found else _folder_for(self._policy, identities)
+        self.layers = join(self.path, LAYERS)
+        self.setup = HistorySetup(self.path, self._roots, self._policy.history, identities)
+
+    def belong_to_present_folders(self) -> None:
+        """If other folders have taken the grants' names, a server gets their history. A found one becomes theirs."""
+        if any(is_replaced(root, identity) for identity, root in self.setup.identities.items()):
+            self.close()
+            self._listed = None
+            self._bind(self._present_identities())
+            self.open()
+
     def open(self) -> None:
         """While it is open, no other process takes it for abandoned."""
+        if not self._found:
+            self.belong_to_present_folders()
         if self._fd is not None and os.path.isdir(self.layers):
             return
         self.close()
@@ -135,7 +162,7 @@ class HistoryFolder:
         earlier = next((about for _, about in stored([self.path])), None)
         keeps = [settings.keep for settings in (policy.history, earlier and earlier.settings) if settings]
         about = About(
-            files_for_undo(policy.files, policy.document),
+            self._found.about.files if self._found else files_for_undo(policy.files, policy.document),
             policy.user,
             policy.history,
             identities=self.setup.identities,

@@ -4,11 +4,12 @@ import os
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 
 from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
-from stockade.calls.tool import Approval, Denied
+from stockade.calls.tool import Approval, Denied, Failure
 from stockade.history.identity import identity_of
 from stockade.history.sequence import next_number
 from stockade.history.steps import SEQUENCE
@@ -74,8 +75,12 @@ class Notes:
             )
             self._run("DELETE FROM notes WHERE until < ? OR number <= ?", now, (added.lastrowid or 0) - MAX_NOTES)
         except (sqlite3.Error, OSError) as error:
+            self.close()
+            if getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                for ending in ("-shm", "-wal", ""):  # so that the next call starts a new one
+                    Path(_path(policy) + ending).unlink(missing_ok=True)
             reason = f"{_path(policy)} cannot be written: {error}"
-            raise Denied(deny("history", reason, "The user can mend that, or set `history: false`.")) from None
+            raise Denied(deny("history", reason, "Call again. If that fails too, the user must mend it.")) from None
 
     def withdraw(self, approval: Approval) -> None:
         """For a call that was refused, or that must first be confirmed."""
@@ -93,7 +98,10 @@ class Notes:
 def read(policy: Policy) -> list[Note]:
     if not os.path.exists(_path(policy)):
         return []
-    with closing(sqlite3.connect(_path(policy))) as database:
-        return [
-            unpack(note, Note) for (note,) in database.execute("SELECT note FROM notes WHERE until > ?", (time.time(),))
-        ]
+    try:
+        with closing(sqlite3.connect(_path(policy))) as database:
+            rows = database.execute("SELECT note FROM notes WHERE until > ?", (time.time(),))
+            return [unpack(note, Note) for (note,) in rows]
+    except (sqlite3.Error, ValueError) as error:
+        problem = f"The list of calls that cannot be undone is unreadable: {error}."
+        raise Failure(f"{problem} Remove {_path(policy)}, and a new one is started.") from None

@@ -1,6 +1,7 @@
 """Around each change: whatever cuts it off, the disk is left in the old state or the new one."""
 
 import asyncio
+import dataclasses
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -19,12 +20,16 @@ from stockade.monitor import history
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
 from stockade.monitor.specs import grants_spec, with_paths
+from stockade_policy.files import CEILING_HIDE, CEILING_PROTECT
+from stockade_policy.paths import overlaps
 from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.relay import Relay
 from stockade_sandbox.spec import SandboxSpec
 
 WORKER = "stockade.history.undo.worker.main"
+
+_OWN_RULES = ("files.hide", "files.protect", CEILING_HIDE, CEILING_PROTECT)  # all servers share the built-in ones
 
 _log = logging.getLogger(__name__)
 
@@ -43,10 +48,19 @@ async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
 
 
 def policy_of(policy: Policy, about: history.About) -> Policy:
-    """The policy of the server that last used a history, as far as an undo needs it."""
+    """The policy of the server that last used a history, as far as an undo needs it.
+
+    What the present policy or any other server on those folders hides or protects is guarded too.
+    """
+    others = [found.about.files for found in history.stored(history.folders(policy))]
+    others = [files for files in others if any(overlaps(root, about.files.roots) for root in files.roots)]
+    theirs = (denial for files in (policy.files, *others) for denial in files.denials if denial.rule in _OWN_RULES)
+    files = replace(
+        about.files, denials=(*about.files.denials, *(each for each in theirs if each not in about.files.denials))
+    )
     document = replace(policy.document, history=about.settings or False, command=None)
     writable = (*policy.writable, *about.files.write_roots)
-    return replace(policy, document=document, files=about.files, user=about.user, writable=writable)
+    return replace(policy, document=document, files=files, user=about.user, writable=writable)
 
 
 @asynccontextmanager
@@ -54,7 +68,8 @@ async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
     policy = launcher.policy
 
     def spec() -> SandboxSpec:
-        return with_paths(policy, grants_spec(policy, write=True), write=launcher.view.external_git_dirs)
+        grants = with_paths(policy, grants_spec(policy, write=True), write=launcher.view.external_git_dirs)
+        return dataclasses.replace(grants, changes_closed_folders=True)
 
     pool = launcher.pool(WORKER, spec, launcher.changes_setup, records=True)
     try:
@@ -105,7 +120,8 @@ async def _recover_own(launcher: Launcher) -> None:
 
 
 def _cut_off_neighbours(launcher: Launcher) -> list[history.Found]:
-    return [found for found in launcher.history.neighbours() if history.was_cut_off(found.folder)]
+    cut_off = (found for found in launcher.history.neighbours() if history.was_cut_off(found.folder))
+    return [found for found in cut_off if not found.is_of_other_folders]
 
 
 async def _recover_neighbours(launcher: Launcher) -> None:

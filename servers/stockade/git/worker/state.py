@@ -31,7 +31,7 @@ INTENDED = "I"  # our mark for an entry of `git add -N`, which `ls-files` shows 
 
 _MERGE_FILES = ("MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "SQUASH_MSG")
 _PSEUDO_REFS = ("CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH")
-_UNFINISHED = {
+UNFINISHED = {
     f"{FILE}MERGE_HEAD": "merge",
     f"{FILE}{progress.REBASE}/orig-head": "rebase",
     f"{PSEUDO_REF}CHERRY_PICK_HEAD": "cherry-pick",
@@ -260,8 +260,8 @@ def describe(change: GitChange) -> Iterator[str]:
             yield f"{what}: {name(change.before[key])} -> {name(after)}"
         elif key == STASH:
             yield f"stashes: {len(stash_list.lines(change.before[key]))} -> {len(stash_list.lines(after))}"
-        elif key in _UNFINISHED:
-            yield f"a {_UNFINISHED[key]} was {'begun' if after else 'ended'}"
+        elif key in UNFINISHED:
+            yield f"a {UNFINISHED[key]} was {'begun' if after else 'ended'}"
         elif key.startswith(WORK_TREE) and not (after and change.before[key]):
             yield f"work tree {work_tree(key, after or change.before[key]).top} was {'added' if after else 'removed'}"
     if count := sum(key.startswith(INDEX) for key in change.after):

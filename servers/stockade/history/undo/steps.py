@@ -60,6 +60,7 @@ class Undo(Struct, frozen=True):
     only: tuple[str, ...]  # if any, only what lies at or below these paths
     approval: Approval
     act: bool
+    left: dict[str, str] = {}  # by the undo of newer changes in another history
 
 
 class Forget(Struct, frozen=True):

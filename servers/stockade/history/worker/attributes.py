@@ -6,12 +6,15 @@ be set. Such a list is called foreign here. It lasts only as long as its inode d
 
 import errno
 import os
+import stat
 import struct
 from contextlib import suppress
 
+from stockade.history.rights import without_group_rights
 from stockade.history.worker.entries import Attributes, State
 
 _ACCESS = b"system.posix_acl_access"
+CAPABILITY = b"security.capability"  # only root can set it, and a write removes it
 _LISTS = (_ACCESS, b"system.posix_acl_default")
 
 _HEADER = 4
@@ -41,8 +44,9 @@ def foreign_lists(attributes: Attributes | None) -> Attributes:
 
 
 def needs_its_inode(state: State) -> bool:
-    """Whether a copy would lack its owner, its group or a list."""
-    return state.is_foreign or bool(state.attributes and foreign_lists(state.attributes))
+    """Whether a copy would lack its owner, its group, a list or a capability."""
+    own = state.attributes
+    return state.is_foreign or bool(own and (foreign_lists(own) or CAPABILITY in dict(own)))
 
 
 def read_in(folder: int, name: str) -> Attributes | None:
@@ -53,7 +57,7 @@ def read_in(folder: int, name: str) -> Attributes | None:
 
 
 def read(file: int | str) -> Attributes:
-    """The user's own and the lists. The system sets all others itself."""
+    """The user's own, the lists and a capability. The system sets all others itself."""
     is_open = isinstance(file, int)
     try:
         names = os.listxattr(file, follow_symlinks=is_open)
@@ -63,7 +67,9 @@ def read(file: int | str) -> Attributes:
         raise
     found = []
     for name in sorted(map(os.fsencode, names)):
-        if name in _LISTS or (name.startswith(b"user.") and not name.startswith(b"user.overlay.")):
+        if name == CAPABILITY:  # a sandbox cannot always read its value
+            found.append((name, b""))
+        elif name in _LISTS or (name.startswith(b"user.") and not name.startswith(b"user.overlay.")):
             value = os.getxattr(file, name, follow_symlinks=is_open)
             found.append((name, _without_mode(value) if name == _ACCESS else value))
     return tuple(found)
@@ -72,7 +78,7 @@ def read(file: int | str) -> Attributes:
 def give(fd: int, wanted: Attributes | None, mode: int) -> None:
     """Just those attributes, as far as they can be set, and then the mode. With None, those that it has stay."""
     if wanted is not None and (present := read(fd)) != wanted:
-        for name in dict(present).keys() - dict(wanted).keys():
+        for name in dict(present).keys() - dict(wanted).keys() - {CAPABILITY}:
             os.removexattr(fd, name)
         for name, value in reversed(wanted):  # a list takes away the right to set the others
             if (name, value) not in present and not _has_set(fd, name, value) and name == _ACCESS:
@@ -81,14 +87,22 @@ def give(fd: int, wanted: Attributes | None, mode: int) -> None:
                 # With a list, the mode's group bits are the most that any named user gets, not what the group gets.
                 own = next(allowed for tag, allowed, _ in _rules(value) if tag == _GROUP)
                 mode &= ~0o070 | own << 3
-    os.fchmod(fd, mode)
+    if stat.S_IMODE(os.fstat(fd).st_mode) != mode:  # for a foreign group, any chmod drops the setgid bit
+        os.fchmod(fd, mode)
 
 
 def _has_set(fd: int, name: bytes, value: bytes) -> bool:
     try:
         os.setxattr(fd, name, value)
     except OSError as error:
-        if error.errno in (errno.EINVAL, errno.ENOTSUP):
+        if error.errno in (errno.EINVAL, errno.ENOTSUP, errno.EPERM):
             return False
         raise
     return True
+
+
+def mode_for_copy(fd: int, state: State) -> int:
+    """Our own group, in place of a foreign one, gets no more than everyone has."""
+    if state.is_foreign and os.fstat(fd).st_gid == os.getegid():
+        return without_group_rights(state.mode)
+    return state.mode

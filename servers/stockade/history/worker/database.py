@@ -18,10 +18,11 @@ SCHEMA = (
         number INTEGER PRIMARY KEY, id TEXT, time REAL, until REAL, tool TEXT, label TEXT, undoes TEXT,
         weight INT, items INT, roots BLOB, summary BLOB, git BLOB
     )""",
-    # `made_inode` is set where the model made the new version. `returned` is set once an undo has put the old one back.
+    # `made_inode` is set where the model made the new version, and `source` is the change that keeps what it was made
+    # from. `returned` is set once an undo has put the old version back.
     """CREATE TABLE entries (
         change INT, position INT, path BLOB, before BLOB, after BLOB, moved_to BLOB, appended INT,
-        old BLOB, new BLOB, maker INT, made_inode INT, returned INT DEFAULT 0, PRIMARY KEY (change, position)
+        old BLOB, new BLOB, maker INT, made_inode INT, source INT, returned INT, PRIMARY KEY (change, position)
     ) WITHOUT ROWID""",
     "CREATE INDEX by_old ON entries (old) WHERE old IS NOT NULL",
     "CREATE INDEX by_new ON entries (new, made_inode) WHERE new IS NOT NULL",
@@ -126,9 +127,13 @@ class Database:
                 os.rename(path, join(place, name))
 
     def start_afresh(self) -> None:
+        """Unlike deleting rows, this needs no room."""
+        [(gap,)] = self.run("SELECT max(gap, (SELECT coalesce(max(time), 0) FROM changes)) FROM totals")
         self.close()
         for name in (f"{DATABASE}-shm", _LOG, DATABASE, CONTENTS):
             disk.remove(join(self._folder, name))
+        with suppress(Failure):
+            self.run("UPDATE totals SET gap = ?", gap)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

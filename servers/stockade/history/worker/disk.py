@@ -201,7 +201,8 @@ def make_folders(path: str) -> None:
 
 def set_mode(path: str, mode: int) -> None:
     with Opened(path, os.O_PATH) as fd:
-        os.chmod(f"/proc/self/fd/{fd}", mode)
+        if stat.S_IMODE(os.fstat(fd).st_mode) != mode:  # for a foreign group, any chmod drops the setgid bit
+            os.chmod(f"/proc/self/fd/{fd}", mode)
 
 
 @contextmanager
@@ -210,6 +211,7 @@ def with_rights(folder: int) -> Iterator[None]:
     status = os.fstat(folder)
     mode = stat.S_IMODE(status.st_mode)
     closed = mode & 0o700 != 0o700 and status.st_uid == os.geteuid()
+    closed = closed and not os.access(f"/proc/self/fd/{folder}", os.R_OK | os.W_OK | os.X_OK, effective_ids=True)
     if closed:
         os.chmod(f"/proc/self/fd/{folder}", mode | 0o700)
     try:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stockade.guards.birth_time import birth_time_ns
 from stockade.history.worker import attributes, digests, disk, progress
 from stockade.history.worker.contents import ROW_BYTES
-from stockade.history.worker.entries import Entry, State, is_folder, looks_the_same, state_from
+from stockade.history.worker.entries import NO_CHANGE, Entry, State, is_folder, looks_the_same, state_from
 from stockade.history.worker.in_use import kind_of_database
 from stockade.history.worker.store import History
 from stockade_policy.model import MB
@@ -112,6 +112,7 @@ class Examiner:
             return
         if first := self._examined.get((status.st_dev, status.st_ino)):
             entry.before, entry.old, entry.maker = first.before, first.old, first.maker
+            entry.is_derived = first.is_derived
             self.keepsakes[entry.old].inodes[entry.path] = state.inode
             return
         if state.links > 1:
@@ -131,7 +132,10 @@ class Examiner:
         data = os.pread(fd, state.size, 0) if self._is_small else None
         digest = digests.of_open_file(fd, state.size) if data is None else digests.of_bytes(data)
         entry.before = state = replace(state, digest=digest)
-        entry.maker = self._history.maker_of(state)
+        entry.maker, entry.is_derived = self._history.maker_of(state)
+        if entry.is_derived and not entry.after:  # it is what has become of the person's file
+            entry.maker = NO_CHANGE
+        is_persons = entry.maker <= 0
         entry.old = digest
         stays = self._keeps_its_inode(entry)
         start = os.pread(fd, 20, 0) if data is None else data
@@ -139,7 +143,7 @@ class Examiner:
             entry.old = _key_of_inode(entry.path, state)
             data = None
         if keepsake := self.keepsakes.get(entry.old):
-            keepsake.is_persons |= not entry.maker
+            keepsake.is_persons |= is_persons
             keepsake.inodes[entry.path] = state.inode
             keepsake.must_be_copied |= keepsake.data is None and (stays or not can_be_renamed)
             return
@@ -147,9 +151,9 @@ class Examiner:
         is_held = self._history.contents.holds(entry.old)
         must_be_copied = data is None and (stays or not can_be_renamed)
         self.keepsakes[entry.old] = Keepsake(
-            entry.old, weight, entry.path, {entry.path: state.inode}, not entry.maker, is_held, data, must_be_copied
+            entry.old, weight, entry.path, {entry.path: state.inode}, is_persons, is_held, data, must_be_copied
         )
-        if not entry.maker:
+        if is_persons:
             self._budget -= weight
             if self._budget >= 0:
                 self._sizes.add(state.size)

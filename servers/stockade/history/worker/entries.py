@@ -12,6 +12,7 @@ from stockade.calls.tool import Changed
 from stockade_policy.paths import below, within
 
 MAX_LOGGED = 20
+NO_CHANGE = -1  # as a maker: the model wrote the version, but it is kept as the person's
 
 Kind = Literal["file", "folder", "link", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
@@ -84,7 +85,8 @@ class Entry(Struct, gc=False):
     appended: bool = False  # `new` is only what was added to the end
     old: bytes = b""  # the key under which the history keeps what was there
     new: bytes = b""  # and what is there now, which it keeps for merges and diffs if that is small
-    maker: int = 0  # the change in which the model made what was there; 0 if that is the person's
+    maker: int = 0  # if the model made what was there: the change without which it would be the person's only copy
+    is_derived: bool = False  # the model made it from something of the person's, which that change keeps
 
 
 class Item(Struct, frozen=True, array_like=True):

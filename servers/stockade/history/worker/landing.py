@@ -176,7 +176,7 @@ class Landing:
     def land(
         self, entries: list[Entry], mirrors: Mapping[str, str], *, undoes: str = "", git: GitPart | None = None
     ) -> Landed:
-        """`mirrors` has paths, and the holder that stands for each. What is moved holds no other entry."""
+        """`mirrors` has paths, and the holder that stands for each. What is moved holds no entry but other moves."""
         slot_of = places(mirrors)
         git = git or GitPart()
         entries = in_order(entries if self._is_prepared else self.prepare(entries, slot_of, git))
@@ -217,7 +217,7 @@ class Landing:
                 step = Step(entry.path, slots[entry.path], inode, new)
                 new = refill.wanted_state(step, entry.after)
                 self._stage.refills.append(refill.Refill(step, new))
-            if entry.after.attributes is not None and new.attributes not in (None, entry.after.attributes):
+            if entry.after.attributes is not None and not _is_set_last(entry) and _lacks(new, entry.after):
                 lacking.append(entry.path)
             entry.after = replace(new, mode=entry.after.mode) if is_folder(new) else new
             entry.new = new.digest
@@ -226,12 +226,14 @@ class Landing:
     def _with_moves(self, steps: list[Step], moves: list[Entry], mirrors: Mapping[str, str]) -> list[Step]:
         """A move whose way is not yet clear goes through a holder: out before the other steps, and in after them."""
         replaced = {step.path for step in steps} | {entry.path for entry in moves}
+        ends = {end for entry in moves for end in (entry.path, entry.moved_to)}
+        are_nested = any(is_covered(os.path.dirname(end), ends) for end in ends)
         first = []
         last: list[Step] = []
         parking: dict[str, str] = {}
-        for entry in moves:
+        for entry in reversed(moves):  # from the inside out
             source, target = entry.path, entry.moved_to
-            if not mirrors or (not is_covered(target, replaced) and not disk.state_of(target)):
+            if not mirrors or not (are_nested or is_covered(target, replaced) or disk.state_of(target)):
                 first.append(Step(target, source, None, entry.before, role="move"))
                 continue
             top = next(above for above in upwards(os.path.dirname(source)) if above in mirrors)
@@ -240,7 +242,7 @@ class Landing:
             slot = join(parking[top], str(len(last)))
             first.append(Step(source, slot, entry.before, None, role="move"))
             last.append(Step(target, slot, None, entry.before, role="move"))
-        return [*first, *steps, *last]
+        return [*first, *steps, *sorted(last, key=lambda step: step.path)]
 
     def _carry_out(self, steps: list[Step], items: list[Item], lacking: list[str]) -> Landed:
         stage = self._stage
@@ -257,7 +259,7 @@ class Landing:
             self._skipped[step.path] = "it was changed just now, is open for writing, or may not be changed"
         for path, wanted in folders:
             found = with_attributes(path) if wanted.attributes is not None else None
-            if found and found.attributes not in (None, wanted.attributes):
+            if found and _lacks(found, wanted):
                 lacking.append(path)
         skipped = {step.path for step in not_taken}
         items = [item for item in items if not is_covered(item.path, skipped)]
@@ -309,7 +311,11 @@ class Landing:
 
 def lacking_notice(paths: list[str]) -> str:
     names = some_of(map(one_line, paths))
-    return f"The access control list or the group of {names} could not be carried over." if paths else ""
+    return f"The group or the attributes of {names} could not be carried over." if paths else ""
+
+
+def _lacks(found: State, wanted: State) -> bool:
+    return found.mode != wanted.mode or found.attributes not in (None, wanted.attributes)
 
 
 def _is_set_last(entry: Entry) -> bool:

@@ -15,7 +15,7 @@ from stockade.history.worker import attributes, digests, disk
 from stockade.history.worker.arriving import with_attributes
 from stockade.history.worker.contents import ROW_BYTES, New, Waiting
 from stockade.history.worker.database import SCHEMA
-from stockade.history.worker.entries import Entry, State, in_order, is_folder, summary
+from stockade.history.worker.entries import NO_CHANGE, Entry, State, in_order, is_folder, summary
 from stockade.history.worker.journal import Journal
 from stockade.history.worker.stage import is_covered, try_to_take
 from stockade.history.worker.step import Step, fingerprint, was_taken
@@ -24,7 +24,6 @@ from stockade_policy.paths import below, join, within
 
 _KEPT = "kept"
 _PERSONS = 2  # as an entry's `worth`
-_UNPROVEN = -1  # as a maker: the version is kept as the person's, and placed as warily as the model's
 
 
 class _Step(Struct, array_like=True):
@@ -150,7 +149,7 @@ class _Converter:
             if is_covered(entry.moved_to or entry.path, not_landed):
                 continue
             if worth != _PERSONS and not tool.startswith(("git_", "undo")):
-                entry.maker = _UNPROVEN
+                entry.maker = NO_CHANGE
             if new is not None and entry.after:
                 entry.new = self._small(new)
                 entry.after = replace(entry.after, digest=b"" if appended else entry.new)

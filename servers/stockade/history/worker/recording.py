@@ -49,8 +49,8 @@ class Recording:
         """It raises the question, if the person must be asked."""
         for pack in packs:
             self._add_pack(pack)
-        rows = row_bytes(entries, git)
-        self._sacrifice = room.make_room(self._history, self._approval, self._keepsakes, rows, self._total)
+        need = room.Need(self._approval, entries, self._keepsakes, row_bytes(entries, git))
+        self._sacrifice = room.make_room(self._history, need, self._total)
         given_up = {each.key for each in self._sacrifice.own}
         self._keepsakes = [each for each in self._keepsakes if each.key not in given_up]
 
@@ -76,13 +76,14 @@ class Recording:
                 slot = slot_of(path)
                 holder = next(above for above in upwards(slot) if above in holders)
                 waiting.setdefault(holder, []).append(Waiting(each.key, os.fsencode(below(slot, holder)), inode))
+        gives_up = any(each.is_persons for each in self._sacrifice.own)
         copied = [each for each in missing if each.must_be_copied]
         try:
             for each in copied:
                 self._copy(each)
             with history.transaction():
                 old = (New(each.key, each.weight, each.data) for each in missing)
-                number = history.add(record._replace(packs=self._packs), [*old, *new])
+                number = history.add(record._replace(packs=self._packs, gives_up=gives_up), [*old, *new])
                 for holder, own in waiting.items():
                     history.contents.expect(holder, history.packed_roots, own)
         except BaseException:
@@ -106,6 +107,6 @@ class Recording:
     def trim(self) -> str:
         """Once the change has landed. If that fails, the next change does it."""
         try:
-            return room.trim(self._history, self._sacrifice)
+            return room.trim(self._history, self._sacrifice, {each.key for each in self._keepsakes})
         except Failure as failure:
             return str(failure)

@@ -38,6 +38,8 @@ def is_needed(entry: Entry, new: State) -> bool:
 def is_possible(entry: Entry) -> bool:
     """Never for a file with another name, which could be guarded or lie outside the grants."""
     assert entry.before and entry.after
+    if attributes.CAPABILITY in dict(entry.before.attributes or ()):
+        return False
     with suppress(OSError), disk.Opened(entry.path, os.O_WRONLY | os.O_NONBLOCK) as fd:
         status = os.fstat(fd)
         return status.st_nlink == 1 and (status.st_uid == os.geteuid() or entry.after.mode == entry.before.mode)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -17,7 +18,7 @@ from stockade.calls.tool import Approval, Denied
 from stockade.history.steps import DAMAGED, FULL_RULE, RECOVERY, UNDO
 from stockade.history.worker import disk
 from stockade.history.worker.displaced import Keepsake
-from stockade.history.worker.entries import short
+from stockade.history.worker.entries import Entry, describe, in_order, short, summary
 from stockade.history.worker.store import History
 from stockade_policy.decision import confirm
 from stockade_policy.paths import join
@@ -33,6 +34,15 @@ SELECT key, weight, max(change) FROM contents JOIN (
     UNION ALL SELECT key, change FROM packs
 ) USING (key) GROUP BY key
 """
+
+
+class Need(NamedTuple):
+    """A change that wants room."""
+
+    approval: Approval
+    entries: list[Entry]
+    keepsakes: list[Keepsake]
+    rows: int  # the weight of its record
 
 
 class Sacrifice(Struct):
@@ -69,21 +79,17 @@ def expire(history: History) -> int:
     return total_bytes(history)
 
 
-def make_room(
-    history: History, approval: Approval, keepsakes: Collection[Keepsake], rows: int, total: int
-) -> Sacrifice:
+def make_room(history: History, need: Need, total: int) -> Sacrifice:
     """Decide what must go. Under `full: confirm`, return only if none of it is the person's, or if they have agreed."""
     assert history.settings
-    most = history.settings.max_bytes
-    sacrifice = Sacrifice([each for each in keepsakes if not each.can_be_kept])
-    keepsakes = [each for each in keepsakes if each.can_be_kept]
-    total += rows + sum(each.weight for each in keepsakes if not each.is_held)
-    if total > most:
-        _choose(history, sacrifice, keepsakes, rows, spare_persons=approval.tool in (UNDO, RECOVERY))
+    sacrifice = Sacrifice([each for each in need.keepsakes if not each.can_be_kept])
+    keepsakes = [each for each in need.keepsakes if each.can_be_kept]
+    if total + need.rows + sum(each.weight for each in keepsakes if not each.is_held) > history.settings.max_bytes:
+        _choose(history, sacrifice, keepsakes, need.rows, spare_persons=need.approval.tool in (UNDO, RECOVERY))
     lost = [each for each in sacrifice.own if each.is_persons]
     if history.settings.full == "confirm" and (lost or sacrifice.changes):
-        question = _question(history, approval, lost, sacrifice.changes)
-        if question not in approval.questions:
+        question = _question(history, need, lost, sacrifice.changes)
+        if question not in need.approval.questions:
             raise Denied(confirm(FULL_RULE, question))
     return sacrifice
 
@@ -119,9 +125,11 @@ def _choose(history: History, sacrifice: Sacrifice, keepsakes: list[Keepsake], r
                 sacrifice.own.append(each)
 
 
-def _question(history: History, approval: Approval, lost: list[Keepsake], changes: list[int]) -> str:
+def _question(history: History, need: Need, lost: list[Keepsake], changes: list[int]) -> str:
     assert history.settings
-    call = one_line(f"{approval.tool} {approval.label}".strip())
+    call = one_line(f"{need.approval.tool} {need.approval.label}".strip())
+    if items := summary(in_order(need.entries)):
+        call += f" ({some_of((describe(item, history.roots[0]) for item in items), MAX_NAMED)})"
     said = [f"Allow {call}?\nThe history holds at most {size(history.settings.max_bytes)} (history.max_bytes)."]
     if lost:
         names = some_of((_name(history, each) for each in lost), MAX_NAMED)
@@ -144,18 +152,28 @@ def _count(changes: list[int]) -> str:
     return "one old change" if len(changes) == 1 else f"{len(changes)} old changes"
 
 
-def trim(history: History, sacrifice: Sacrifice) -> str:
-    """After a change has landed. Says what is no longer kept."""
+def trim(history: History, sacrifice: Sacrifice, displaced: Collection[bytes]) -> str:
+    """After a change that `displaced` those contents has landed. Says what is no longer kept."""
     assert history.settings
     most = history.settings.max_bytes
     lost = [_name(history, each) for each in sacrifice.own]
+    if models := [each.key for each in sacrifice.own if not each.is_persons]:
+        _drop(history, models)
     if sacrifice.changes:
-        lost += _drop_models_versions(history, 0)  # without their makers, they would count as the person's
+        # Without their makers, these would count as the person's.
+        sql = "SELECT old FROM entries WHERE old IS NOT NULL AND maker BETWEEN 1 AND ?"
+        orphans = {key for (key,) in history.run(sql, sacrifice.changes[-1])}.difference(displaced)
+        lost += _drop(history, [key for key, _ in _models_versions(history) if key in orphans])
         history.forget(sacrifice.changes)
         history.run("UPDATE totals SET dropped = dropped + ?", len(sacrifice.changes))
         history.database.shrink()
-    elif total_bytes(history) > most:
-        lost += _drop_models_versions(history, int(SLACK * most))
+    if (total := total_bytes(history)) > most:
+        keys = []
+        for key, weight in sorted(_models_versions(history), key=lambda pair: pair[0] in displaced):
+            if total > (most if key in displaced else SLACK * most):
+                keys.append(key)
+                total -= weight
+        lost += _drop(history, keys)
         history.database.shrink()
     parts = []
     if names := list(dict.fromkeys(lost)):
@@ -165,18 +183,20 @@ def trim(history: History, sacrifice: Sacrifice) -> str:
     return f"The history is full (history.max_bytes), and no longer keeps {', or '.join(parts)}." if parts else ""
 
 
-def _drop_models_versions(history: History, target: int) -> list[str]:
-    """The oldest first, until the history weighs no more than `target`. Gives the paths that they were at."""
+def _models_versions(history: History) -> list[tuple[bytes, int]]:
+    """Their keys and weights, oldest first."""
     persons = {key for key, _, _ in history.run(_PERSONS)}
-    excess = total_bytes(history) - target
-    keys = []
+    return [row for row in history.run("SELECT key, weight FROM contents ORDER BY rowid") if row[0] not in persons]
+
+
+def _drop(history: History, keys: list[bytes]) -> list[str]:
+    """What a version was made from then stays for as long as that version would have. Gives their paths."""
     paths = []
-    for key, weight in history.run("SELECT key, weight FROM contents ORDER BY rowid"):
-        if excess > 0 and key not in persons:
-            keys.append(key)
-            excess -= weight
-            sql = "SELECT path, roots FROM entries JOIN changes ON number = change WHERE old = ? LIMIT 1"
-            paths += [history.current_name(roots)(os.fsdecode(path)) for path, roots in history.run(sql, key)]
+    users = "SELECT path, roots, maker, until FROM entries JOIN changes ON number = change WHERE old = ?"
     with history.transaction():
+        for key in keys:
+            for path, roots, maker, until in history.run(users, key):
+                paths.append(short(history.current_name(roots)(os.fsdecode(path)), history.roots[0]))
+                history.run("UPDATE changes SET until = ?1 WHERE number = ?2 AND until < ?1", until, maker)
         history.contents.drop(keys)
-    return [short(path, history.roots[0]) for path in paths]
+    return paths

@@ -104,7 +104,7 @@ def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: li
     steps = stage.steps or []
     is_journalled = needs_journal(steps, stage)
     said = []
-    for step in steps:
+    for step in reversed(steps):
         if step.role == "move" and step.before and disk.state_of(step.slot) and not try_to_take(reverse(step)):
             said.append(rescue(step.slot, step.path))
     for step in not_taken:
@@ -148,7 +148,7 @@ def _finish_folder(path: str, state: State) -> None:
     with suppress(OSError):  # it has gone, or is another user's
         disk.set_mode(path, state.mode | 0o700)
         with disk.Opened(path, disk.LIST) as fd:
-            attributes.give(fd, state.attributes, state.mode)
+            attributes.give(fd, state.attributes, attributes.mode_for_copy(fd, state))
 
 
 class Finished(NamedTuple):

@@ -15,7 +15,7 @@ from stockade.history.sequence import next_number
 from stockade.history.steps import SEQUENCE, HistorySetup, renamed
 from stockade.history.worker.contents import Contents, New
 from stockade.history.worker.database import Database
-from stockade.history.worker.entries import Entry, Item, State, in_order, summary
+from stockade.history.worker.entries import NO_CHANGE, Entry, Item, State, in_order, summary
 from stockade_policy.paths import join
 
 ROW_BYTES = 400  # what an entry costs without its contents, roughly
@@ -38,6 +38,7 @@ class Record(NamedTuple):
     undoes: str = ""
     git: bytes = b""
     packs: Sequence[bytes] = ()  # their keys
+    gives_up: bool = False  # something of the person's, which may live on only in what it writes
 
 
 class Stored(NamedTuple):
@@ -77,6 +78,9 @@ class History:
         folders = {root: self.identities.get(identity, root) for identity, root in then.items()}
         return str if all(old == new for old, new in folders.items()) else partial(renamed, folders=folders)
 
+    def has_new_names(self, packed_roots: bytes) -> bool:
+        return self.current_name(packed_roots) is not str
+
     def newest(self) -> tuple[int, str]:
         """Its number and its id."""
         rows = self.run("SELECT number, id FROM changes ORDER BY number DESC LIMIT 1")
@@ -97,19 +101,24 @@ class History:
             *(number, approval.change, made, until, approval.tool, encodable(approval.label), record.undoes),
             *(weight, len(record.items), self.packed_roots, pack(record.items[:MAX_ITEMS]), record.git),
         )
-        is_maker = approval.tool in _MAKERS
-        rows = (_row(number, position, entry, is_maker) for position, entry in enumerate(record.entries))
-        self.database.run_for_each("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)", rows)
+        source = _sources(number, record) if approval.tool in _MAKERS else None
+        rows = (_row(number, position, entry, source) for position, entry in enumerate(record.entries))
+        self.database.run_for_each("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)", rows)
         for key in record.packs:
             self.run("INSERT OR IGNORE INTO packs VALUES (?, ?)", key, number)
         weight += self.contents.add(contents)
         self.run("UPDATE totals SET bytes = bytes + ?, next_expiry = min(next_expiry, ?)", weight, until)
 
-    def maker_of(self, state: State) -> int:
-        """The change in which the model made that very file with that very content, or 0."""
-        sql = "SELECT change FROM entries WHERE new = ? AND made_inode = ? ORDER BY change DESC LIMIT 1"
-        rows = self.run(sql, state.digest, state.inode & _INODE_BITS)
-        return int(rows[0][0]) if rows else 0
+    def maker_of(self, state: State) -> tuple[int, bool]:
+        """An entry's `maker` and `is_derived`, if the model made that very file with that very content."""
+        assert self.settings
+        sql = """SELECT change, source, (SELECT time FROM changes WHERE number = source) FROM entries
+            WHERE new = ? AND made_inode = ? ORDER BY change DESC LIMIT 1"""
+        for change, source, since in self.run(sql, state.digest, state.inode & _INODE_BITS):
+            if not source:
+                return change, False
+            return source if since and time.time() < since + self.settings.keep else NO_CHANGE, True
+        return 0, False
 
     def may_have_made(self) -> Callable[[State], bool]:
         """A first test, for files that are too large to hash for nothing."""
@@ -172,12 +181,31 @@ class History:
             self.contents.drop_unused(filter(None, keys))
 
 
-def _row(number: int, position: int, entry: Entry, is_maker: bool) -> tuple[object, ...]:
+def _sources(number: int, record: Record) -> Callable[[Entry], int]:
+    """Gives the change that keeps what an entry's new version may have been made from, or 0 if there is nothing."""
+
+    def displaces_persons(entry: Entry) -> bool:
+        return bool(entry.old) and entry.maker <= 0
+
+    may_move = any(displaces_persons(entry) and not entry.after for entry in record.entries)
+
+    def source(entry: Entry) -> int:
+        if record.gives_up:
+            return NO_CHANGE
+        if may_move or displaces_persons(entry):
+            return number
+        return entry.maker if entry.is_derived else 0
+
+    return source
+
+
+def _row(number: int, position: int, entry: Entry, source_of: Callable[[Entry], int] | None) -> tuple[object, ...]:
     moved_to = os.fsencode(entry.moved_to) if entry.moved_to else None
-    made_inode = None
-    if is_maker and entry.after and entry.after.digest:
+    made_inode = source = None
+    if source_of and entry.after and entry.after.digest:
         made_inode = entry.after.inode & _INODE_BITS
+        source = source_of(entry)
     return (
         *(number, position, os.fsencode(entry.path), _encode(entry.before), _encode(entry.after), moved_to),
-        *(int(entry.appended), entry.old or None, entry.new or None, entry.maker, made_inode),
+        *(int(entry.appended), entry.old or None, entry.new or None, entry.maker, made_inode, source),
     )

@@ -31,16 +31,25 @@ class Difference:
         self.first: list[Planned] = []
         self.second: list[Planned] = []
         self.left: dict[str, str] = {}
-        self._moved: set[str] = set()  # by their places on the disk
         moved = self._find_moved()
-        holding_others = {above for path, node in moved for end in (path, node.origin) for above in _above(end)}
-        for path, node in moved:
-            # A folder that something is moved into or out of is made anew, and its entries are moved one by one.
-            if path in holding_others or node.origin in holding_others:
-                self._take_apart(node, holding_others, path)
-            else:
-                self._moved.add(node.origin)
+        self._moved = {node.origin for _, node in moved}  # by their places on the disk
         self._compare_trees()
+        if self._first_is_in_the_way():
+            # Each folder that something is moved into or out of is made anew, and its entries are moved one by one.
+            self.first, self.second, self._moved = [], [], set()
+            ends = (end for path, node in moved for end in (path, node.origin))
+            holding_others = {above for end in ends for above in _above(end)}
+            for path, node in moved:
+                self._take_apart(node, holding_others, path)
+            self._compare_trees()
+
+    def _first_is_in_the_way(self) -> bool:
+        """Whether it needs the name of something that is still to be moved, or removes a folder that holds one."""
+        holding = {above for origin in self._moved for above in _above(origin)}
+        return any(
+            (not entry.before and entry.path in self._moved) or (entry.path in holding and not is_folder(entry.after))
+            for entry, _ in self.first
+        )
 
     def _find_moved(self) -> list[tuple[str, Node]]:
         found = []
@@ -73,14 +82,16 @@ class Difference:
 
     def _compare_trees(self) -> None:
         tops = {f"/{name}": node for name, node in self._view.root.children.items()}
-        waiting = [(path, node, self._present(path), self.second) for path, node in tops.items() if path != PARKED]
+        waiting = [
+            (path, path, node, self._present(path), self.second) for path, node in tops.items() if path != PARKED
+        ]
         while waiting:
-            path, node, present, into = waiting.pop()
-            if node.version and node.origin in self._moved and into is self.second:
+            final, path, node, present, into = waiting.pop()  # in what is moved, `path` is not yet the `final` one
+            if node.version and node.origin in self._moved:
                 if not (itself := self._view.on_disk(node.origin)):
                     continue
-                self.second.append(Planned(Entry(node.origin, itself.state, None, moved_to=path), None))
-                self.second += self._removal(path, present)
+                self.second.append(Planned(Entry(node.origin, itself.state, None, moved_to=final), None))
+                into += self._removal(path, present)
                 path, present, into = node.origin, itself, self.first
             if (version := self._ready(path, node.version, present)) is present:
                 if version is not node.version and not (node.is_folder and present and is_folder(present.state)):
@@ -98,7 +109,8 @@ class Difference:
                 names.update(self._view.listed(Node(present, path)))
             for name in names:
                 inner = join(path, name)
-                waiting.append((inner, node.children.get(name) or Node(None), present and self._present(inner), into))
+                child = node.children.get(name) or Node(None)
+                waiting.append((join(final, name), inner, child, present and self._present(inner), into))
 
     def _removal(self, top: str, present: Version | None) -> Iterator[Planned]:
         """Its own entry first."""
@@ -115,7 +127,7 @@ class Difference:
         if version is present or not version:
             return version
         is_alike = self._compare.same(present, version)
-        if present and is_alike and _have_same_rights(present, version):
+        if present and is_alike and have_same_rights(present, version):
             return present
         if version.state.kind != "file":
             return version
@@ -138,7 +150,7 @@ def _above(path: str) -> list[str]:
     return list(upwards(path))[1:]
 
 
-def _have_same_rights(present: Version, version: Version) -> bool:
+def have_same_rights(present: Version, version: Version) -> bool:
     wanted = version.state.attributes
     return present.state.mode == version.state.mode and (wanted is None or wanted == present.attributes())
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import MARKERS, has_markers
 from stockade.history.undo.worker import versions
-from stockade.history.undo.worker.difference import NOT_KEPT, Difference
+from stockade.history.undo.worker.difference import NOT_KEPT, Difference, have_same_rights
+from stockade.history.undo.worker.others import OtherChanges
 from stockade.history.undo.worker.versions import Comparer, Piece, Version
 from stockade.history.undo.worker.view import PARKED, View, made_folder
 from stockade.history.worker import digests, disk
@@ -29,17 +30,17 @@ CHANGED_SINCE = "it has been changed since"
 class FilesPlan:
     """Give it changes from the newest to the oldest."""
 
-    def __init__(
-        self, history: History, files: Files, git: str, scratch: str, opened: ExitStack, only: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, history: History, files: Files, git: str, scratch: str, only: Sequence[str] = ()) -> None:
         self._history = history
         self._files = files
         self._git = git
         self._only = set(only)
         self._above_only = {folder for path in only for folder in upwards(path)}
         self._compare = Comparer(scratch)
+        self._others = OtherChanges(history)
+        self._not_emptied: set[str] = set()  # folders that the agent made, and that stay for what else is in them
         self.scratch = scratch
-        self.view = View(opened)
+        self.view = View()
         self.left: dict[str, str] = {}
         self.merged: set[str] = set()
         self.returning: list[Stored] = []  # entries whose old version is planned, or was until an older one came
@@ -62,20 +63,22 @@ class FilesPlan:
 
     def take_back(self, entries: list[Stored]) -> None:
         """What was added goes from the inside out. Then what was there comes back from the outside in."""
+        self._others.covered.update(stored.change for stored in entries[:1])
         moves = [stored.entry for stored in entries if stored.entry.moved_to]
         if len(entries) == len(moves) == 1:
             self._try(moves[0].moved_to, self._move, moves[0].moved_to, moves[0].moved_to, moves[0].path)
             return
         # An undo moves several things at once, and they can be in each other's way.
         parked = [(f"{PARKED}/{number}", entry) for number, entry in enumerate(moves)]
-        for place, entry in parked:
+        for place, entry in sorted(parked, key=lambda pair: pair[1].moved_to, reverse=True):
             self._try(entry.moved_to, self.view.move, entry.moved_to, place)
         others = sorted((each for each in entries if not each.entry.moved_to), key=lambda each: each.entry.path)
+        twins = self._twins(others)
         added = [stored for stored in reversed(others) if _was_added(stored.entry)]
         for stored in (*added, *(stored for stored in others if not _was_added(stored.entry))):
             if self.wants(stored.entry.path):
-                self._try(stored.entry.path, self._entry, stored)
-        for place, entry in parked:
+                self._try(stored.entry.path, self._entry, stored, twins.get(stored.position))
+        for place, entry in sorted(parked, key=lambda pair: pair[1].path):
             self._try(entry.moved_to, self._move, place, entry.moved_to, entry.path)
             if self.view.get(place):
                 self.view.move(place, entry.moved_to)
@@ -86,7 +89,27 @@ class FilesPlan:
         except OSError as error:
             self.left[path] = f"it cannot be looked at ({error.strerror})"
 
-    def _entry(self, stored: Stored) -> None:
+    def _twins(self, entries: list[Stored]) -> dict[int, Version]:
+        """By position: for a deleted file that was not kept, the new file that a program has moved it to."""
+        deleted = [each for each in entries if each.entry.old and each.entry.before and not each.entry.after]
+        if not (lost := [each for each in deleted if not self._history.contents.holds(each.entry.old)]):
+            return {}
+        new: dict[object, Stored] = {}
+        for each in entries:
+            if after := each.entry.after:
+                new[after.digest] = new[after.size, after.mtime] = each
+        found = {}
+        for each in lost:
+            before = each.entry.before
+            assert before
+            if before.kind == "file" and (twin := new.get(before.digest or (before.size, before.mtime))):
+                with suppress(OSError):
+                    now = self.view.get(twin.entry.path)
+                    if now and self._compare.is_as_left(now, versions.after(self._history, twin)):
+                        found[each.position] = now
+        return found
+
+    def _entry(self, stored: Stored, twin: Version | None) -> None:
         path = stored.entry.path
         current = self.view.get(path)
         if stored.entry.appended:
@@ -94,15 +117,25 @@ class FilesPlan:
             return
         before = versions.before(self._history, stored)
         after = versions.after(self._history, stored)
+        if before and twin:
+            before = replace(before, content=twin.content, pieces=twin.pieces, key=b"")
         if before and after and current:
             before = _with_later_rights(before, after, current)
         if self._compare.is_as_left(current, after):
             if self._put(path, before):
                 self.returning.append(stored)
+        elif not current and not before and (place := self._others.moved_since(path, stored.change)):
+            self.left[path] = f"a later change has moved it to {place}"
         elif self._compare.same(current, before):
             self.left.pop(path, None)
-            if current and after and before and current.state.mode != before.state.mode:
-                self._put(path, before)
+            if current and before and not have_same_rights(current, before):
+                if after or path in self._not_emptied:
+                    self._put(path, before)
+                else:
+                    self.left[path] = "it has been made again since, with another mode or other attributes"
+        elif before and current and current.by_model and current.state.kind == "file" and current.content() is None:
+            self.left[path] = f"an older version is back, but not the last one, since {NOT_KEPT}"
+            self._put(path, before)
         elif current and after and before and (merged := self._merge(current, after, before)) is not None:
             state = replace(before.state, size=len(merged), mtime=time.time_ns(), ctime=0, links=1, digest=b"")
             if self._put(path, Version(state, lambda: merged, before.by_model, inode_key=before.inode_key)):
@@ -116,6 +149,7 @@ class FilesPlan:
         if current and is_folder(current.state) and not stays_a_folder and self.view.children(path):
             if version:  # otherwise what stays in it is named by itself, or is the person's
                 self.left[path] = "a folder with other things in it is in the way"
+            self._not_emptied.add(path)
             return False
         why = "" if stays_a_folder or not (current or version) else self._why_fixed(path)
         if why := why or (version and self._obstacle(path, version)) or "":
@@ -151,8 +185,9 @@ class FilesPlan:
         parent = self.view.get(folder)
         if parent:
             return "" if is_folder(parent.state) else "a link or a file is where its folder was"
-        if not (why := self._why_fixed(folder) or self._obstacle(folder, made_folder())):
-            self.view.set(folder, made_folder())
+        made = self._others.last_folder_at(folder) or made_folder()
+        if not (why := self._why_fixed(folder) or self._obstacle(folder, made)):
+            self.view.set(folder, made)
         return why
 
     def _why_guarded(self, path: str, version: Version) -> str:
@@ -257,8 +292,15 @@ def _with_later_rights(before: Version, after: Version, current: Version) -> Ver
     state = before.state
     if current.state.mode != after.state.mode:
         state = replace(state, mode=current.state.mode)
-    if after.state.attributes is None or current.attributes() != after.state.attributes:
+    if state.attributes is None or after.state.attributes is None:
         state = replace(state, attributes=current.attributes())
+    elif (now := current.attributes()) not in (None, after.state.attributes):
+        later, left = dict(now or ()), dict(after.state.attributes)
+        names = (name for name in later.keys() | left.keys() if later.get(name) != left.get(name))
+        merged = dict(state.attributes) | {name: later.get(name) for name in names}
+        state = replace(
+            state, attributes=tuple(sorted((name, value) for name, value in merged.items() if value is not None))
+        )
     kept_its_inode = before.state.inode == after.state.inode
     return replace(before, state=state, inode_key=(current.inode_key or current.key) if kept_its_inode else b"")
 

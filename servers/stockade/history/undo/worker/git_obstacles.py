@@ -79,7 +79,8 @@ def has_moved_on(change: GitChange, now: Values) -> str:
     if touches_work_tree and head != change.head:
         return "something else has been checked out since"
     moved_branch = touches_work_tree and head in change.after and now.get(head, "") != change.before[head]
-    if (state.HEAD in change.after or moved_branch) and now.get(head, "") != change.tip:
+    has_been_ended = any(change.after[key] and not now.get(key) for key in change.after if key in state.UNFINISHED)
+    if (state.HEAD in change.after or moved_branch or has_been_ended) and now.get(head, "") != change.tip:
         return "the branch has new commits since"
     return ""
 

@@ -35,7 +35,8 @@ class _Net:
     def add(self, entries: list[Stored]) -> None:
         """A move has no content on record. Its files are taken to be those that are there now."""
         moved = []
-        for entry in (stored.entry for stored in entries if stored.entry.moved_to):
+        moves = [stored.entry for stored in entries if stored.entry.moved_to]
+        for entry in sorted(moves, key=lambda entry: entry.moved_to, reverse=True):
             with suppress(OSError):
                 for path, version in list(self._view.walk(entry.moved_to)):
                     moved.append((join(entry.path, below(path, entry.moved_to)), version))
@@ -44,7 +45,7 @@ class _Net:
             if not stored.entry.moved_to:
                 with suppress(PermissionError):
                     self._set(stored.entry.path, versions.before(self._history, stored), self._after(stored))
-        for path, version in moved:
+        for path, version in sorted(moved, key=lambda pair: pair[0]):
             with suppress(PermissionError):
                 self._set(path, version, None)
 

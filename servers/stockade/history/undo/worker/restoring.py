@@ -134,11 +134,11 @@ def _copy(version: Version, place: str) -> None:
     state = version.state
     if state.kind != "file":
         disk.make(place, state)
+        if is_folder(state) and state.is_foreign:
+            with disk.Opened(place, disk.LIST) as fd:
+                os.fchmod(fd, os.fstat(fd).st_mode & attributes.mode_for_copy(fd, state) | 0o700)
         return
     with disk.Opened(place, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) as fd:
         version.write_to(fd)
-        mode = state.mode
-        if state.is_foreign and os.fstat(fd).st_gid == os.getegid():  # our group gets no more than everyone has
-            mode &= 0o707 | (mode & 0o007) << 3
-        attributes.give(fd, state.attributes, mode)
+        attributes.give(fd, state.attributes, attributes.mode_for_copy(fd, state))
         os.utime(fd, ns=(state.mtime, state.mtime))

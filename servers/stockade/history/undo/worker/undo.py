@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 from stockade.calls.text import lines_of
@@ -14,10 +14,11 @@ from stockade.history.undo.steps import Line, Outcome, Undo
 from stockade.history.undo.worker import repositories
 from stockade.history.undo.worker.difference import Planned
 from stockade.history.undo.worker.files import FilesPlan
+from stockade.history.undo.worker.git_obstacles import removed_work_trees
 from stockade.history.undo.worker.listing import git_changes_of
 from stockade.history.undo.worker.restoring import Restorer
 from stockade.history.worker import disk, progress
-from stockade.history.worker.entries import Item, in_order, is_folder, summary
+from stockade.history.worker.entries import Item, in_order, summary
 from stockade.history.worker.git_steps import GitPart
 from stockade.history.worker.landing import Landed, Landing
 from stockade.history.worker.stage import is_covered
@@ -34,9 +35,10 @@ def _files_plan(setup: Setup, history: History, only: tuple[str, ...]) -> Iterat
     scratch = join(history.folder, "scratch")
     disk.remove(scratch)
     os.mkdir(scratch, 0o700)
-    with ExitStack() as stack:
-        stack.callback(disk.remove, scratch)
-        yield FilesPlan(history, survey.files, setup.guards.git, scratch, stack, only)
+    try:
+        yield FilesPlan(history, survey.files, setup.guards.git, scratch, only)
+    finally:
+        disk.remove(scratch)
 
 
 def undo(setup: Setup, history: History, question: Undo) -> Outcome:
@@ -45,6 +47,7 @@ def undo(setup: Setup, history: History, question: Undo) -> Outcome:
         _files_plan(setup, history, _following_moves(history, question)) as files,
         repositories.GitPlan(setup, history, files, only_paths=bool(question.only)) as git,
     ):
+        files.left |= question.left
         numbers = progress.counted(question.numbers, "Reading changes")
         undone = [name for number in numbers if (name := _take_back(history, number, files, git))]
         difference = files.changes()
@@ -99,6 +102,11 @@ def _take_back(history: History, number: int, files: FilesPlan, git: repositorie
     [(name, tool, roots, packed)] = rows
     git_changes = git_changes_of(history, roots, packed)
     stored = history.stored(number)
+    if history.has_new_names(roots):
+        for change in git_changes:
+            for key in removed_work_trees(change):
+                link = join(state.work_tree(key, change.before[key]).top, ".git")
+                files.left[link] = "it has the project's earlier name, which `git worktree repair` mends"
     for top in repositories.new_folders(git_changes):
         if files.wants(top) and not files.holds_only(top, stored):
             files.left[top] = "the work tree has been used since"
@@ -123,11 +131,7 @@ def _carry_out(
             entry.before = disk.state_of(entry.path) or entry.before
     with Landing(history, approval, lenient=True) as landing:
         mirrors = Restorer(history, landing, files.returning).bring(planned)
-        landed = landing.land(entries, mirrors, undoes=undoes, git=bring_git(landing))
-    files.view.new_modes.update(
-        entry.before.inode for entry in entries if entry.before and is_folder(entry.before) and is_folder(entry.after)
-    )
-    return landed
+        return landing.land(entries, mirrors, undoes=undoes, git=bring_git(landing))
 
 
 def _mark_returned(history: History, files: FilesPlan, left: set[str]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from functools import cache
 
 from msgspec import Struct
 
@@ -12,8 +12,6 @@ from stockade.history.worker.entries import State, is_folder
 from stockade_policy.paths import join
 
 PARKED = "/\0"  # a folder of the view alone, for what is on its way
-
-_MAY_LOOK_INSIDE = 0o500
 
 
 class Node(Struct, eq=False):
@@ -28,36 +26,16 @@ class Node(Struct, eq=False):
 
 
 def made_folder() -> Version:
-    return Version(State("folder", 0o755), lambda: None)
+    """For one of which nothing is known. It may have been private."""
+    return Version(State("folder", 0o700), lambda: None)
 
 
 class View:
     """Looking at a path that cannot be seen raises PermissionError."""
 
-    def __init__(self, opened: ExitStack | None = None) -> None:
-        """With `opened`, a closed folder of our own is opened to look inside, until that stack ends."""
-        self._opened = opened
-        self._found: dict[str, Version | None] = {}
-        self.new_modes: set[int] = set()  # the inodes of folders that have got another mode since they were opened
+    def __init__(self) -> None:
+        self.on_disk = cache(on_disk)
         self.root = Node(made_folder(), "/", {PARKED[1:]: Node(made_folder())})
-
-    def on_disk(self, path: str) -> Version | None:
-        if path not in self._found:
-            self._found[path] = found = on_disk(path)
-            if found and is_folder(found.state) and found.state.mode & _MAY_LOOK_INSIDE != _MAY_LOOK_INSIDE:
-                self._open(path, found.state)
-        return self._found[path]
-
-    def _open(self, path: str, state: State) -> None:
-        def close_again(fd: int) -> None:
-            if state.inode not in self.new_modes:
-                os.chmod(f"/proc/self/fd/{fd}", state.mode)
-
-        if self._opened:
-            with suppress(OSError):  # it is another user's
-                fd = self._opened.enter_context(disk.Opened(path, os.O_PATH))
-                os.chmod(f"/proc/self/fd/{fd}", state.mode | 0o700)
-                self._opened.callback(close_again, fd)
 
     def child(self, node: Node, name: str) -> Node:
         if name not in node.children:
