@@ -93,6 +93,8 @@ def _has_swapped(entry: Entry, holder: str) -> bool:
     waiting = disk.state_of(holder)
     if entry.moved_to or any(map(is_folder, (waiting, entry.before, entry.after))):
         return False
+    if entry.after and entry.before and entry.after.inode == entry.before.inode:  # the journal has every refill
+        return False
     if entry.after:
         return not waiting or waiting.inode != entry.after.inode
     return bool(waiting) or not disk.state_of(entry.path)
