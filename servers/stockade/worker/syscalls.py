@@ -8,7 +8,6 @@ import struct
 _libc = ctypes.CDLL(None, use_errno=True)
 _RENAME_NOREPLACE = 1
 _RENAME_EXCHANGE = 2
-_SYNC_FILE_RANGE_WRITE = 2
 _SYS_OPENAT2 = 437
 _RESOLVE_NO_SYMLINKS = 4
 _RESOLVE_BENEATH = 8
@@ -71,8 +70,3 @@ def sync_file_system(fd: int) -> None:
     if _libc.syncfs(fd):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
-
-
-def start_writeback(fd: int) -> None:
-    """A later `fsync` then has less to wait for."""
-    _libc.sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)

@@ -21,7 +21,6 @@ from stockade.history.worker.in_use import require_no_open_database
 from stockade.history.worker.landing import Landed, lacking_notice
 from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.worker.loop import ask_monitor
-from stockade.worker.syscalls import start_writeback
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB
 from stockade_policy.paths import join
@@ -74,7 +73,6 @@ def _replace(space: Workspace, place: Place, data: bytes, *, after: int | None =
                 attributes.give(fd, lists, take_over_owner(fd, place.status))
                 # If the new file cannot be given all that, the landing moves its content into the old one.
                 new = State("file", old.mode & 0o777, is_foreign=old.is_foreign, attributes=lists)
-            start_writeback(fd)
         return landing.land([Entry(place.path, old, new)], {place.path: holder})
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from stockade_policy.model import MB
 
 MAX_MERGED = MB  # of a file whose new content is kept too
 MAX_SYNCED_SINGLY = 64
+
+_syncing = ThreadPoolExecutor(1)
 
 
 def with_attributes(path: str) -> State | None:
@@ -60,7 +63,12 @@ class Arrivals:
         return digest
 
 
-def sync(files: Collection[str], holders: Collection[str], *, displaces: bool) -> None:
+def start_sync(files: Collection[str], holders: Collection[str], *, displaces: bool) -> Future[None]:
+    """The history can write its record meanwhile, so that a change waits for the disk only once."""
+    return _syncing.submit(_sync, files, holders, displaces=displaces)
+
+
+def _sync(files: Collection[str], holders: Collection[str], *, displaces: bool) -> None:
     """Many files that only add something, such as installed packages, are not worth the wait."""
     if len(files) <= MAX_SYNCED_SINGLY:
         for path in files:

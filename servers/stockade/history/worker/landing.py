@@ -193,13 +193,14 @@ class Landing:
         for directory in git.directories:
             steps = git_steps.around(steps, directory)
             files += git_steps.new_files(directory)
+        synced = arriving.start_sync(files, self._stage.holders, displaces=any(step.before for step in steps))
         items = summary(entries)
         if (entries or git.record) and self._recording:
             if not self._stage.holders:  # otherwise the journal names the change already
                 self._journal.write(self._stage)
             record = Record(self._approval, entries, items, undoes, git.record)
             self._recording.write(self._stage, record, arrivals.contents.values(), slot_of)
-        arriving.sync(files, self._stage.holders, displaces=any(step.before for step in steps))
+        synced.result()
         return self._carry_out(steps, items, lacking)
 
     def _is_new_file(self, state: State | None) -> bool:
