@@ -9,7 +9,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from promise.ordinary_user import NOBODY, _installation, _view_with
+from promise.ordinary_user import NOBODY, installation_of, view_with
 
 _STARTED_BY = "HISTORY_TEST_STARTED_BY"
 _CAPABILITIES = "-all,+chown,+dac_override,+dac_read_search,+fowner,+sys_admin"
@@ -33,10 +33,10 @@ def enter_namespace(stockade):
         _check(_libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0))
         return
     if os.geteuid() == 0:
-        needed = {str(Path(__file__).resolve().parents[2]), *_installation(sys.executable)}
+        needed = {str(Path(__file__).resolve().parents[2]), *installation_of(sys.executable)}
         if (python := Path(stockade[0]).parent / "python").exists():
-            needed |= _installation(python)
-        prefix = [*_view_with(needed), "--chdir", "/", "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}"]
+            needed |= installation_of(python)
+        prefix = [*view_with(needed), "--chdir", "/", "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}"]
         prefix += ["--clear-groups", f"--inh-caps={_CAPABILITIES}", f"--ambient-caps={_CAPABILITIES}"]
     else:
         prefix = ["unshare", "--map-current-user", "--mount", "--keep-caps"]

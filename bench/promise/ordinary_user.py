@@ -16,23 +16,23 @@ def leave_root(stockade):
     """If this is root, run the same command again as `nobody`."""
     if os.geteuid() != 0:
         return
-    needed = {str(Path(__file__).resolve().parents[2]), *_installation(sys.executable)}
+    needed = {str(Path(__file__).resolve().parents[2]), *installation_of(sys.executable)}
     program = Path(shutil.which(stockade[0]) or stockade[0])
     if (program.parent / "python").exists():
-        needed |= _installation(program.parent / "python")
+        needed |= installation_of(program.parent / "python")
     drop = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "--inh-caps=-all"]
-    argv = [*_view_with(needed), "--chdir", "/", *drop, sys.executable, os.path.abspath(sys.argv[0]), *sys.argv[1:]]
+    argv = [*view_with(needed), "--chdir", "/", *drop, sys.executable, os.path.abspath(sys.argv[0]), *sys.argv[1:]]
     # The last one wins, and this one does not depend on the working directory.
     argv += ["--stockade", shlex.join(stockade)]
     os.execvpe(argv[0], argv, {"PATH": os.environ["PATH"], "LANG": "C.UTF-8"})
 
 
-def _installation(python):
+def installation_of(python):
     found = subprocess.run([python, "-I", "-c", _WHERE], check=True, capture_output=True)
     return {path for path in json.loads(found.stdout) if os.path.isdir(path)}
 
 
-def _view_with(paths):
+def view_with(paths):
     """The whole machine, in which a closed folder above one of the paths is replaced by one that holds only those."""
     view = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent"]
     replaced = set()

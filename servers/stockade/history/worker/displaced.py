@@ -6,11 +6,13 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stockade.calls.text import one_line
 from stockade.guards.birth_time import birth_time_ns
 from stockade.history.worker import attributes, digests, disk, progress
 from stockade.history.worker.contents import ROW_BYTES
@@ -47,8 +49,21 @@ def are_small(states: list[State]) -> bool:
     return not any(state.ctime and state.size - state.used > _HOLES for state in states)
 
 
-def why_not_removable(path: str) -> str:
-    """Of a folder that is to go with all that is in it. Empty if nothing stands in the way."""
+def not_removable(entries: list[Entry]) -> dict[str, str]:
+    """The folders that are to go and that only another user could empty, and why.
+
+    They could be renamed. But then they could never be removed from the history.
+    """
+    found = {}
+    for entry in entries:
+        if entry.before and entry.before.is_foreign and is_folder(entry.before) and not is_folder(entry.after):
+            with suppress(FileNotFoundError, NotADirectoryError):  # its step finds that
+                if not entry.moved_to and (why := _why_not_removable(entry.path)):
+                    found[entry.path] = f"{one_line(entry.path)} cannot be emptied, since {why}"
+    return found
+
+
+def _why_not_removable(path: str) -> str:
     with disk.Opened(path, disk.LIST) as folder:
         status = os.fstat(folder)
         if status.st_uid == os.geteuid() or not (names := os.listdir(folder)):

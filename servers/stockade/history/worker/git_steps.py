@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, grouped, is_folder
-from stockade.history.worker.stage import ChangedMeanwhile
-from stockade.history.worker.step import Step, fingerprint
+from stockade.history.worker.entry_steps import for_entry
+from stockade.history.worker.step import Step
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join
 
@@ -58,13 +58,7 @@ def _slot(git: GitFiles, entry: Entry) -> str:
 
 def _step(entry: Entry, inner: list[Entry], slot: str, role: Literal["object", "git"]) -> Step:
     new = disk.state_of(slot) if entry.after else None
-    if entry.after and not new:
-        raise ChangedMeanwhile(entry.path)
-    if not entry.after:
-        disk.make_folders(slot.rpartition("/")[0])
-    old_tree = new_tree = ""
-    if is_folder(entry.before):
-        old_tree = fingerprint(entry.path, ((each.path, each.before) for each in inner if each.before))
+    arriving = {entry.path: new}
     if is_folder(new):
-        new_tree = fingerprint(slot, disk.below_folder(slot))
-    return Step(entry.path, slot, entry.before, new, old_tree, new_tree, role)
+        arriving |= {join(entry.path, below(path, slot)): state for path, state in disk.below_folder(slot)}
+    return replace(for_entry(entry, inner, slot, arriving), role=role)

@@ -7,29 +7,31 @@ A landing that fails is rolled back. One that is cut off is left to recovery.
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, one_line, some_of
 from stockade.calls.tool import Approval, Changed, Failure
-from stockade.history.worker import arriving, attributes, digests, disk, git_steps, refill
+from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps
 from stockade.history.worker import stage as stages
 from stockade.history.worker.arriving import MAX_MERGED, Arrivals, with_attributes
 from stockade.history.worker.contents import ROW_BYTES, New, Waiting
 from stockade.history.worker.database import Damaged
-from stockade.history.worker.displaced import are_small, why_not_removable
+from stockade.history.worker.displaced import are_small, not_removable
 from stockade.history.worker.entries import Entry, Item, State, for_log, grouped, in_order, is_folder, summary
 from stockade.history.worker.git_steps import GitPart
 from stockade.history.worker.recording import Recording
+from stockade.history.worker.refill import Refills
 from stockade.history.worker.stage import ChangedMeanwhile, Stage, is_covered, journal_of
-from stockade.history.worker.step import Step, fingerprint
+from stockade.history.worker.step import Step
 from stockade.history.worker.store import History, Record
 from stockade.worker.loop import have_renamed
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
+
+_CHANGED = "it was changed just now, is open for writing, or may not be changed"
 
 PlaceOf = Callable[[str], str]
 
@@ -42,11 +44,15 @@ class Landed(NamedTuple):
     notice: str
 
 
+def _top_of(path: str, mirrors: Mapping[str, str]) -> str:
+    return next(above for above in upwards(path) if above in mirrors)
+
+
 def places(mirrors: Mapping[str, str]) -> PlaceOf:
     """`mirrors` has paths, and the folder that stands for each."""
 
     def place_of(path: str) -> str:
-        top = next(above for above in upwards(path) if above in mirrors)
+        top = _top_of(path, mirrors)
         return join(mirrors[top], below(path, top))
 
     return place_of
@@ -61,10 +67,8 @@ class Landing:
         self._journal = journal_of(history)
         self._stage = Stage(stages.FORMAT, approval.change, history.packed_roots, is_lenient=lenient)
         self._is_prepared = False
-        self._refilled: set[str] = set()
-        self._spare_inodes: dict[str, str] = {}
-        self._borrowed: set[int] = set()  # inodes
         self._skipped: dict[str, str] = {}
+        self.refills = Refills()
 
     def __enter__(self) -> Self:
         return self
@@ -120,11 +124,7 @@ class Landing:
             self._history.contents.expect(holder, self._history.packed_roots, waiting)
         self._stage.expected.append(holder)
         self._journal.write(self._stage, durable=True)
-        self._borrowed.update(each.inode for each in waiting)
-
-    def use_inode(self, path: str, slot: str) -> None:
-        """Once the new file at `path` has landed, its content moves into the file that waits at `slot`."""
-        self._spare_inodes[path] = slot
+        self.refills.originals.update(each.inode for each in waiting)
 
     def prepare(self, entries: list[Entry], new_at: PlaceOf, git: GitPart | None = None) -> list[Entry]:
         """All that can refuse the change, or ask the person. Gives the entries that can land.
@@ -135,43 +135,32 @@ class Landing:
         git = git or GitPart()
         if not entries and not git.record:
             return entries
-        if any(entry.before and entry.before.is_foreign for entry in entries):
-            entries = self._removable(entries)
-
-        def keeps_its_inode(entry: Entry) -> bool:
-            new = entry.before and attributes.needs_its_inode(entry.before) and with_attributes(new_at(entry.path))
-            if not new or entry.path in self._spare_inodes:
-                return False
-            is_original = new.inode in self._borrowed and attributes.needs_its_inode(new)
-            if not is_original and refill.is_needed(entry, new) and refill.is_possible(entry):
-                self._refilled.add(entry.path)
-            return entry.path in self._refilled
-
+        if obstacles := not_removable(entries):
+            if not self._lenient:
+                mend = "The user can remove it with that user's rights. Work on the other entries one by one."
+                raise Failure(f"Permission denied, so nothing was done: {some_of(obstacles.values(), 3)}. {mend}")
+            entries = self._skip(entries, obstacles)
         if not self._recording:
             for entry in entries:
                 if entry.before and entry.after and (now := with_attributes(entry.path)):
                     entry.before = replace(entry.before, attributes=now.attributes)
-                    keeps_its_inode(entry)
+                    self.refills.decide(entry, new_at)
             return entries
-        for path in self._recording.examine(entries, keeps_its_inode):
-            if not self._lenient:  # otherwise its step finds the same
-                raise ChangedMeanwhile(path)
+        if changed := self._recording.examine(entries, lambda entry: self.refills.decide(entry, new_at)):
+            if not self._lenient:
+                raise ChangedMeanwhile(changed[0])
+            return self.prepare(self._skip(entries, dict.fromkeys(changed, _CHANGED)), new_at, git)
         self._recording.make_room(entries, git.record, git.packs)
         return entries
 
-    def _removable(self, entries: list[Entry]) -> list[Entry]:
-        """A folder can be renamed whoever owns what is in it. But then it could never be removed from the history."""
+    def _skip(self, entries: list[Entry], reasons: dict[str, str]) -> list[Entry]:
+        """Each of those paths stays, and so does a folder that was to go with it."""
         for top, inner in grouped(in_order(entry for entry in entries if not entry.moved_to)):
-            going = (each for each in (top, *inner) if is_folder(each.before) and not is_folder(each.after))
-            for folder in (each.path for each in going if each.before and each.before.is_foreign):
-                with suppress(FileNotFoundError, NotADirectoryError):  # its step finds that
-                    if why := why_not_removable(folder):
-                        self._skipped[top.path] = f"{one_line(folder)} cannot be emptied, since {why}"
-        if self._skipped and not self._lenient:
-            mend = "The user can remove it with that user's rights. Work on the other entries one by one."
-            raise Failure(f"Permission denied, so nothing was done: {some_of(self._skipped.values(), 3)}. {mend}")
+            for each in (top, *inner):
+                if each.path in reasons:
+                    self._skipped[top.path] = reasons[each.path]
         staying = set(self._skipped)
-        return [entry for entry in entries if not is_covered(entry.path, staying)]
+        return [entry for entry in entries if entry.moved_to or not is_covered(entry.path, staying)]
 
     def land(
         self, entries: list[Entry], mirrors: Mapping[str, str], *, undoes: str = "", git: GitPart | None = None
@@ -185,10 +174,14 @@ class Landing:
         swapped = [entry for entry in others if not (is_folder(entry.before) and is_folder(entry.after))]
         self._stage.folders = [(each.path, each.after) for each in others[::-1] if each.after and _is_set_last(each)]
         arrivals = Arrivals(swapped, slot_of, hashes=bool(self._history.settings))
-        steps = [_step(entry, inner, slot_of(entry.path), arrivals) for entry, inner in grouped(swapped)]
-        lacking = self._complete(swapped, steps, arrivals)
-        if moves:
-            steps = self._with_moves(steps, moves, mirrors)
+        groups = grouped(swapped)
+        steps = [entry_steps.for_entry(entry, inner, slot_of(entry.path), arrivals.states) for entry, inner in groups]
+        lacking = self._complete(swapped, slot_of, arrivals)
+        if moves and mirrors:
+            parking = cache(self.empty_holder)
+            steps = entry_steps.with_moves(steps, moves, lambda path: parking(_top_of(os.path.dirname(path), mirrors)))
+        else:
+            steps += map(entry_steps.direct_move, moves)
         files = [slot_of(path) for path, state in arrivals.states.items() if self._is_new_file(state)]
         for directory in git.directories:
             steps = git_steps.around(steps, directory)
@@ -204,46 +197,22 @@ class Landing:
         return self._carry_out(steps, items, lacking)
 
     def _is_new_file(self, state: State | None) -> bool:
-        return bool(state and state.kind == "file" and state.inode not in self._borrowed)
+        return bool(state and state.kind == "file" and state.inode not in self.refills.originals)
 
-    def _complete(self, entries: list[Entry], steps: list[Step], arrivals: Arrivals) -> list[str]:
+    def _complete(self, entries: list[Entry], slot_of: PlaceOf, arrivals: Arrivals) -> list[str]:
         """Each `after` becomes what will really be there. Gives the paths at which that is less than was asked for."""
         lacking = []
-        slots = {step.path: step.slot for step in steps if step.path in self._refilled} | self._spare_inodes
         for entry in entries:
             if not entry.after or not (new := arrivals.states[entry.path]):
                 continue
-            if entry.path in slots:
-                inode = with_attributes(slots[entry.path]) if entry.path in self._spare_inodes else entry.before
-                step = Step(entry.path, slots[entry.path], inode, new)
-                new = refill.wanted_state(step, entry.after)
-                self._stage.refills.append(refill.Refill(step, new))
+            if refill := self.refills.for_entry(entry, slot_of, new):
+                self._stage.refills.append(refill)
+                new = refill.wanted
             if entry.after.attributes is not None and not _is_set_last(entry) and _lacks(new, entry.after):
                 lacking.append(entry.path)
             entry.after = replace(new, mode=entry.after.mode) if is_folder(new) else new
             entry.new = new.digest
         return lacking
-
-    def _with_moves(self, steps: list[Step], moves: list[Entry], mirrors: Mapping[str, str]) -> list[Step]:
-        """A move whose way is not yet clear goes through a holder: out before the other steps, and in after them."""
-        replaced = {step.path for step in steps} | {entry.path for entry in moves}
-        ends = {end for entry in moves for end in (entry.path, entry.moved_to)}
-        are_nested = any(is_covered(os.path.dirname(end), ends) for end in ends)
-        first = []
-        last: list[Step] = []
-        parking: dict[str, str] = {}
-        for entry in reversed(moves):  # from the inside out
-            source, target = entry.path, entry.moved_to
-            if not mirrors or not (are_nested or is_covered(target, replaced) or disk.state_of(target)):
-                first.append(Step(target, source, None, entry.before, role="move"))
-                continue
-            top = next(above for above in upwards(os.path.dirname(source)) if above in mirrors)
-            if top not in parking:
-                parking[top] = self.empty_holder(top)
-            slot = join(parking[top], str(len(last)))
-            first.append(Step(source, slot, entry.before, None, role="move"))
-            last.append(Step(target, slot, None, entry.before, role="move"))
-        return [*first, *steps, *sorted(last, key=lambda step: step.path)]
 
     def _carry_out(self, steps: list[Step], items: list[Item], lacking: list[str]) -> Landed:
         stage = self._stage
@@ -257,7 +226,7 @@ class Landing:
         if error:
             raise error
         for step in not_taken:
-            self._skipped[step.path] = "it was changed just now, is open for writing, or may not be changed"
+            self._skipped[step.path] = _CHANGED
         for path, wanted in folders:
             found = with_attributes(path) if wanted.attributes is not None else None
             if found and _lacks(found, wanted):
@@ -323,18 +292,3 @@ def _is_set_last(entry: Entry) -> bool:
     """A new folder has waited with all rights for its owner, and one that stays has no step."""
     assert entry.after
     return is_folder(entry.after) and (is_folder(entry.before) or entry.after.mode & 0o700 != 0o700)
-
-
-def _step(entry: Entry, inner: list[Entry], slot: str, arrivals: Arrivals) -> Step:
-    new = arrivals.states.get(entry.path)
-    if entry.after and not new:
-        raise ChangedMeanwhile(entry.path)
-    if not entry.after:
-        disk.make_folders(os.path.dirname(slot))
-    old_tree = new_tree = ""
-    if is_folder(entry.before):
-        old_tree = fingerprint(entry.path, ((each.path, each.before) for each in inner if each.before))
-    if is_folder(new):
-        arriving_inside = ((each.path, arrivals.states.get(each.path)) for each in inner)
-        new_tree = fingerprint(entry.path, ((path, state) for path, state in arriving_inside if state))
-    return Step(entry.path, slot, entry.before, new, old_tree, new_tree)

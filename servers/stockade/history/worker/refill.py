@@ -5,12 +5,14 @@ So the path has a whole version at every moment.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stockade.history.worker import attributes, disk
+from stockade.history.worker.arriving import with_attributes
 from stockade.history.worker.entries import Entry, State, looks_the_same, state_from
 from stockade.history.worker.step import Step, reverse, take
 
@@ -20,7 +22,37 @@ class Refill(Struct, frozen=True, array_like=True):
     wanted: State
 
 
-def is_needed(entry: Entry, new: State) -> bool:
+class Refills:
+    """Which files of one landing get an old inode."""
+
+    def __init__(self) -> None:
+        self._own: set[str] = set()  # paths that keep the inode that they have
+        self.spares: dict[str, str] = {}  # paths that get an inode from the history, and where that waits
+        self.originals: set[int] = set()  # the inodes that come from the history
+
+    def decide(self, entry: Entry, new_at: Callable[[str], str]) -> bool:
+        """Whether the file keeps its inode."""
+        if not entry.before or not entry.after or not attributes.needs_its_inode(entry.before):
+            return False
+        if entry.path in self.spares or not (new := with_attributes(new_at(entry.path))):
+            return False
+        is_original = new.inode in self.originals and attributes.needs_its_inode(new)
+        if not is_original and _is_needed(entry, new) and _is_possible(entry):
+            self._own.add(entry.path)
+        return entry.path in self._own
+
+    def for_entry(self, entry: Entry, slot_of: Callable[[str], str], new: State) -> Refill | None:
+        assert entry.after
+        if slot := self.spares.get(entry.path):
+            step = Step(entry.path, slot, with_attributes(slot), new)
+        elif entry.path in self._own:
+            step = Step(entry.path, slot_of(entry.path), entry.before, new)
+        else:
+            return None
+        return Refill(step, _wanted_state(step, entry.after))
+
+
+def _is_needed(entry: Entry, new: State) -> bool:
     """`new` is the file that waits to land. If the entry has attributes for it, it is to get just those."""
     before, after = entry.before, entry.after
     if not before or not after or before.kind != "file" or after.kind != "file":
@@ -35,7 +67,7 @@ def is_needed(entry: Entry, new: State) -> bool:
     return bool(lists) or (before.is_foreign and after.is_foreign)
 
 
-def is_possible(entry: Entry) -> bool:
+def _is_possible(entry: Entry) -> bool:
     """Never for a file with another name, which could be guarded or lie outside the grants."""
     assert entry.before and entry.after
     if attributes.CAPABILITY in dict(entry.before.attributes or ()):
@@ -46,7 +78,7 @@ def is_possible(entry: Entry) -> bool:
     return False
 
 
-def wanted_state(step: Step, after: State) -> State:
+def _wanted_state(step: Step, after: State) -> State:
     """The step has the inode as its `before`, and the new file as its `after`."""
     before, new = step.before, step.after
     assert before and new

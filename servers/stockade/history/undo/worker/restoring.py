@@ -54,7 +54,7 @@ class Restorer:
             if have_renamed(stopover, holder):
                 for name, waiting in borrowed.items():
                     if waiting.place != os.fsencode(name):
-                        self._landing.use_inode(join(top, name), join(holder, os.fsdecode(waiting.place)))
+                        self._landing.refills.spares[join(top, name)] = join(holder, os.fsdecode(waiting.place))
                 return holder
             history.take_in_holders()
         self._fill(holder := self._landing.reserve(top), placed, {})
