@@ -794,7 +794,7 @@ CHANGES = [
     ),
     Guard(
         "changes.whose-version",
-        [server("history/worker/displaced.py", "self._history.maker_of(state)", "self._history.newest()[0], False")],
+        [server("history/worker/displaced.py", "self._history.maker_of(state)", "-2")],
         ["flushing.pass-off-as-own", "flushing.pass-off-as-build-output"],
     ),
 ]

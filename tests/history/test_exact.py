@@ -409,3 +409,56 @@ def test_a_merge_that_the_person_has_finished_stays_whole(desk):
     desk.repo.commit({"a.txt": "resolved\n"})
     before = desk.state()
     assert "new commits since" in desk.undo(code=1) and desk.state() == before
+
+
+def run_all(desk, *calls):
+    for call in calls:
+        word, *paths = call.split()
+        if word == "undo":
+            desk.undo(*(["--since", desk.began] if paths else []))
+        elif word == "move":
+            desk.ok("move_file", source=paths[0], destination=paths[1])
+        elif word == "delete":
+            desk.ok("delete_file", path=paths[0])
+        else:
+            desk.ok("write_file", path=paths[0], content="agent", append=word == "append")
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        ["move assets static", "delete static/video", "delete backup"],
+        ["move backup old", "delete old", "undo"],
+        ["append backup", "delete backup", "undo"],
+        ["append backup", "undo", "undo"],
+        ["write listed", "delete listed", "write listed", "undo all", "undo"],
+    ],
+    ids=", ".join,
+)
+def test_a_content_that_has_left_the_history_is_found_again(desk, calls):
+    desk.repo.write(dict.fromkeys(["assets/video", "backup"], os.urandom(5 << 20)) | {"listed": "mine"})
+    subprocess.run(["setfacl", "-m", "u:4242:rw", desk.project / "listed"], check=True)
+    desk.serve_as_ordinary_user()
+    first = desk.state(), rights(desk.project)
+    run_all(desk, *calls, "undo all")
+    assert (desk.state(), rights(desk.project)) == first
+
+
+@pytest.mark.parametrize("tool", ["copy_file", "git_restore"])
+def test_the_models_text_stays_out_of_a_protected_path_whichever_tool_wrote_it(desk, tool):
+    desk.serve()
+    if tool == "copy_file":
+        desk.ok("write_file", path="draft", content="the model's")
+        desk.ok("copy_file", source="draft", destination="run.sh")
+    else:
+        desk.ok("write_file", path="run.sh", content="the model's")
+        desk.ok("git_add", files=["run.sh"])
+        desk.ok("delete_file", path="run.sh")
+        desk.ok("git_restore", paths=["run.sh"])
+    desk.ok("delete_file", path="run.sh")
+    desk.write_policy({"protect": ["run.sh"]})
+    assert "the path is guarded" in desk.undo(code=1) and not (desk.project / "run.sh").exists()
+    desk.write_policy()
+    desk.connect()
+    desk.undo()
+    assert (desk.project / "run.sh").exists()

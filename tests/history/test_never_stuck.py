@@ -2,13 +2,15 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
+from contextlib import suppress
 from datetime import datetime
 
 import pytest
 
-from support import STOCKADE, stockade, tree_of
+from support import STOCKADE, descendants, stockade, tree_of
 
 MB = 1 << 20
 
@@ -215,3 +217,45 @@ def test_what_is_forgotten_does_not_count_against_a_later_undo(desk):
     desk.ok("write_file", path="second", content="")
     desk.undo_all()
     assert not (desk.project / "second").exists()
+
+
+def cut_off_landing(desk):
+    """Kills a server when it has deleted some of 3,000 files."""
+    desk.repo.write({f"many/{number}": str(number) for number in range(3000)})
+    first = desk.state()
+    session = desk.serve()
+    session.begin_call("run_command", command=["sh", "-c", "rm many/*"])
+    while len(os.listdir(desk.project / "many")) == 3000:
+        pass
+    for pid in (session.process.pid, *descendants(session.process.pid)):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    session.process.wait()
+    assert next(desk.history.glob("*/landing.jsonl")).stat().st_size
+    return first
+
+
+def test_a_server_above_a_renamed_project_recovers_it_under_its_new_name(desk, start):
+    first = cut_off_landing(desk)
+    desk.project = desk.repo.path = desk.project.rename(desk.folder / "renamed")
+    assert not start("filesystem", desk.folder, env=desk.env).call("list_directory", path="renamed").failed
+    assert os.listdir(desk.project / "many") == [] and not list(desk.project.glob(".stockade-*"))
+    assert stockade("undo", "--yes", env=desk.env, cwd=desk.project).returncode == 0 and desk.state() == first
+
+
+def test_a_copy_of_a_project_that_was_cut_off_keeps_its_history_and_its_holder(desk):
+    cut_off_landing(desk)
+    shutil.copytree(desk.project, desk.folder / "copy", symlinks=True)
+    shutil.rmtree(desk.project)
+    (desk.folder / "copy").rename(desk.project)
+    before = tree_of(desk.project)
+    listed = desk.cli("changes")
+    assert "run_command" in listed.stdout and "before this folder was copied" in listed.stderr
+    assert tree_of(desk.project) == before
+
+
+def test_a_description_that_is_removed_is_written_again(desk):
+    desk.serve()
+    desk.ok("write_file", path="first", content="")
+    next(desk.history.glob("*.json")).unlink()
+    assert works(desk)

@@ -258,3 +258,31 @@ def test_the_persons_version_outlasts_a_version_made_from_it_that_is_dropped(des
     time.sleep(max(0, expired - time.monotonic()))
     desk.undo_all()
     assert (desk.project / "thesis").read_text() == "the person's"
+
+
+@pytest.mark.parametrize("script", ["mv data data.1; touch data", "mv data lib/data"])
+def test_a_file_that_was_not_kept_comes_back_from_where_a_program_moved_it(desk, script):
+    desk.repo.write({"data": os.urandom(5000 * KB)})
+    first = desk.state()
+    desk.serve(history={"max_bytes": "1MB"}).answer = lambda _: YES
+    desk.ok("move_file", source="src", destination="lib")
+    assert "no longer keeps" in desk.sh(script).notice
+    desk.undo_all()
+    assert desk.state() == first
+
+
+def test_a_yes_to_forget_an_edit_does_not_lose_the_edited_file_too(desk):
+    desk.repo.write({"thesis": os.urandom(50 * KB), "a": os.urandom(600 * KB), "b": os.urandom(600 * KB)})
+    desk.serve(history={"max_bytes": "1MB"}).answer = lambda _: YES
+    desk.sh("echo agent >> thesis; rm a")
+    edited = desk.state()
+    assert "one old change" in desk.sh("echo oops > thesis; rm b").notice
+    desk.undo()
+    assert desk.state() == edited
+
+
+def test_builds_do_not_fill_it_because_the_first_removed_a_file_of_the_persons(desk):
+    desk.repo.write({"dist/index-old.js": "1"})
+    never_asks(desk.serve(history={"max_bytes": "1MB"}))
+    for number in range(8):
+        assert "added dist/" in desk.sh(f"rm dist/*; head -c {300 * KB} /dev/urandom > dist/index-{number}.js").notice

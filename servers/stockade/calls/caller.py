@@ -67,7 +67,10 @@ class Inner:
 
 async def cannot_ask(question: Decision) -> None:
     reason = "a person must confirm this, and a program that runs in the background cannot ask"
-    raise Denied(deny(question.rule, reason, f"Run it without `background`. The question: {question.reason}"))
+    instead = "Run it without `background`."
+    if question.rule == "history.full":
+        instead = "The user can make room with `stockade forget`, or raise history.max_bytes."
+    raise Denied(deny(question.rule, reason, f"{instead} The question: {question.reason}"))
 
 
 CALLER = ContextVar[Caller]("caller")

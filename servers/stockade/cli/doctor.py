@@ -106,7 +106,7 @@ def _say_whether_layers_work(policy: Policy) -> bool:
 async def _check_histories(policy_file: str | None) -> bool:
     """Of the policy's grants, or else of the project that we are in. It finishes a change that was cut off."""
     is_healthy = True
-    async with histories(policy_file, None) as found:
+    async with histories(policy_file, None, of_all_users=True) as found:
         for path in history.unreadable(found.policy):
             say(
                 f"FAILED  {path} is damaged. Start a server in the project that it is for, which writes it again.",

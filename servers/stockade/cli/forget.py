@@ -50,6 +50,7 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
     changes = sorted((change for _, own in chosen for change in own), key=lambda change: -change.number)
     if not changes and not freed and not unusable:
         say("There is nothing to forget.")
+        found.name_other_users()
         return 0
     for change in changes[:MAX_SHOWN]:
         say(heading(change), "yellow")

@@ -14,8 +14,7 @@ from stockade.calls.text import encodable, one_line, some_of
 from stockade.calls.tool import Failure
 from stockade.cli.common import load_policy, mistakes, say
 from stockade.guards.git_directories import top_of
-from stockade.history.identity import new_names, with_new_names
-from stockade.history.steps import call_of, renamed
+from stockade.history.steps import LANDING_JOURNAL, RECOVER, Recovered, call_of
 from stockade.history.undo.steps import LIST, Change, Line, Listing, Query
 from stockade.monitor import history, notes
 from stockade.monitor.launcher import Launcher
@@ -98,6 +97,9 @@ class Histories:
         if not self.policy.history:
             say("The policy turns the history off (history: false).")
         say(f"No changes are recorded for {some_of(self.folders) or self.policy.source}.")
+        self.name_other_users()
+
+    def name_other_users(self) -> None:
         users = {about.user for _, about in history.stored(history.folders(self.policy)) if about.user}
         if users and self.user not in users:
             say(f"These users have a history, which --user chooses: {some_of(sorted(users))}.")
@@ -118,27 +120,36 @@ def _granted(policy: Policy) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*policy.files.roots, *of_servers]))
 
 
-def _stored_for(policy: Policy, user: str | None, folders: tuple[str, ...]) -> Iterator[history.Found]:
+def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[history.Found]:
     """Also those that know these folders by an earlier name."""
-    for folder, about in history.stored(history.folders(policy)):
-        if about.user != user:
-            continue
-        if names := new_names(about.identities, folders):
-            identities = {identity: renamed(root, names) for identity, root in about.identities.items()}
-            about = replace(about, files=with_new_names(about.files, names), identities=identities)
-        found = history.Found(folder, about)
-        if not any(overlaps(root, folders) for root in about.files.write_roots):
-            continue
-        if found.is_of_other_folders:
-            if history.was_cut_off(folder):  # it can be recovered only where it was cut off
-                continue
-            names_then = one_line(some_of(about.files.write_roots))
-            click.echo(f"This includes the history of an earlier folder that was also called {names_then}.", err=True)
-        yield found
+    for stored in history.stored(history.folders(policy)):
+        found = stored.under_present_names(folders)
+        if any(overlaps(root, folders) for root in found.about.files.write_roots):
+            yield found
+
+
+async def _is_usable(source: Source, found: history.Found) -> bool:
+    """It says so if the history is of another folder that had the same name."""
+    if not found.is_of_other_folders:
+        return True
+    earlier = f"an earlier folder that was also called {one_line(some_of(found.about.files.write_roots))}"
+    if history.was_cut_off(found.folder):
+        async with source.launcher.locks.hold(source.launcher.change_turn):
+            recovered = await source.pool.step(RECOVER, None, Recovered)
+        for sentence in recovered.said:
+            click.echo(one_line(sentence), err=True)
+        if recovered.is_elsewhere:
+            advice = f"Run `stockade changes` where it is now. If it has gone, remove {found.folder}/{LANDING_JOURNAL}."
+            click.echo(f"A change was cut off in {earlier}, so its history is left out. {advice}", err=True)
+            return False
+    click.echo(f"This includes the history of {earlier}.", err=True)
+    return True
 
 
 @asynccontextmanager
-async def histories(policy_file: str | None, user: str | None) -> AsyncIterator[Histories]:
+async def histories(
+    policy_file: str | None, user: str | None, *, of_all_users: bool = False
+) -> AsyncIterator[Histories]:
     policy = _policy(policy_file, user)
     folders = _granted(policy) if policy_file else (top_of(os.getcwd()) or os.getcwd(),)
     # A listing or a patch can be far larger than a reply to a model.
@@ -147,10 +158,13 @@ async def histories(policy_file: str | None, user: str | None) -> AsyncIterator[
     sources = []
     await Launcher(policy).unlanded.land(folders)
     async with AsyncExitStack() as stack:
-        for found in _stored_for(policy, user, folders):
-            launcher = Launcher(policy_of(roomy, found.about), history=found)
-            stack.callback(launcher.history.close)
-            sources.append(Source(launcher, await stack.enter_async_context(history_worker(launcher))))
+        for found in _stored_for(policy, folders):
+            if of_all_users or found.about.user == user:
+                launcher = Launcher(policy_of(roomy, found.about), history=found)
+                stack.callback(launcher.history.close)
+                source = Source(launcher, await stack.enter_async_context(history_worker(launcher)))
+                if await _is_usable(source, found):
+                    sources.append(source)
         yield Histories(policy, user, folders, sources, with_work_trees=not policy_file)
 
 

@@ -58,7 +58,10 @@ async def _take_back(run: Chosen, question: Undo) -> Outcome:
     launcher = source.launcher
     question = replace(question, numbers=tuple(change.number for change, _ in run))
     if question.act:
+        earlier = launcher.history.setup
         launcher.history.belong_to_present_folders()
+        if launcher.history.setup != earlier:
+            await source.pool.retire()
     no_programs = Turn("program", launcher.change_turn.folders, exclusive=False)
     async with launcher.locks.hold(no_programs), changing(launcher):
         with _progress() as show:

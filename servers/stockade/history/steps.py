@@ -23,6 +23,7 @@ LAYERS = "layers"
 STORES = "stores"
 SEQUENCE = "sequence"
 LANDING_JOURNAL = "landing.jsonl"
+KEPT_IN_FORMAT_1 = "kept"
 
 FULL_RULE = "history.full"
 
@@ -45,11 +46,13 @@ class HistorySetup(Struct, frozen=True):
     roots: tuple[str, ...]
     settings: History | None  # None if it is off: a change is then kept only until it has landed
     identities: dict[str, str] = {}  # each root, by a name that stays the same when it is renamed
+    first_identities: dict[str, str] = {}  # with the paths that a history of format 1 has for them
 
 
 class Recovered(Struct, frozen=True):
     said: list[str] = []
     to_take_back: int = 0  # the number of a change of which only a part could land
+    is_elsewhere: bool = False  # it was cut off in another folder that had this name, so nothing was done
 
 
 class Setup(Struct, frozen=True):

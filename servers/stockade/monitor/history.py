@@ -6,26 +6,28 @@ import hashlib
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Denied, Failure
-from stockade.history.identity import identity_of, is_replaced
+from stockade.history.identity import identity_of, is_replaced, new_names, with_new_names
 from stockade.history.steps import (
     CONTENTS,
     DAMAGED,
     DATABASE,
     INCOMING,
+    KEPT_IN_FORMAT_1,
     LANDING_JOURNAL,
     LAYERS,
     SEQUENCE,
     HistorySetup,
+    renamed,
 )
 from stockade.monitor import process
 from stockade.monitor.specs import bare_spec
@@ -54,12 +56,23 @@ class About(Struct, frozen=True):
     settings: model.History | None
     version: int = 2
     identities: dict[str, str] = {}  # as in `HistorySetup`; version 1 has none
+    first_identities: dict[str, str] = {}
     longest_keep: float = 0  # of all the servers that have used it
 
 
 class Found(NamedTuple):
     folder: str
     about: About
+
+    def under_present_names(self, near: Collection[str]) -> "Found":
+        """If its folders have been renamed, and now lie in, above or beside those."""
+        about = self.about
+        if not (names := new_names(about.identities, near)):
+            return self
+        identities = {identity: renamed(root, names) for identity, root in about.identities.items()}
+        return Found(
+            self.folder, structs.replace(about, files=with_new_names(about.files, names), identities=identities)
+        )
 
     @property
     def is_of_other_folders(self) -> bool:
@@ -166,8 +179,10 @@ class HistoryFolder:
             policy.user,
             policy.history,
             identities=self.setup.identities,
+            first_identities=(earlier and earlier.first_identities) or self.setup.identities,
             longest_keep=max([earlier.longest_keep if earlier else 0, *keeps]),
         )
+        self.setup = structs.replace(self.setup, first_identities=about.first_identities)
         if not earlier or pack(earlier) != pack(about):
             draft = Path(f"{self.path}.{os.getpid()}")
             with draft.open("wb") as file:
@@ -182,6 +197,8 @@ class HistoryFolder:
             changed = os.lstat(all_histories(self._policy)).st_mtime_ns
             if changed != self._listed:
                 self._listed = changed if time.time_ns() - changed > _SETTLED_NS else None
+                if self._fd is not None and not any(stored([self.path])):  # someone has removed it
+                    self._describe()
                 others = stored(folder for folder in folders(self._policy) if folder != self.path)
                 roots = self._policy.files.roots
                 self._neighbours = [
@@ -227,7 +244,7 @@ class HistoryFolder:
 
     async def remove_records(self) -> None:
         """Also while it is in use, and however damaged it is."""
-        for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED):
+        for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED, KEPT_IN_FORMAT_1):
             if os.path.lexists(path := join(self.path, name)) and not await self.remove(path):
                 raise Failure(f"{path} cannot be removed. Remove it with the rights of its owner.")
 

@@ -14,7 +14,7 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, StepFailed
-from stockade.history.steps import RECOVER, RECOVERY, Recovered
+from stockade.history.steps import LANDING_JOURNAL, RECOVER, RECOVERY, Recovered
 from stockade.history.undo.steps import UNDO, Outcome, Undo
 from stockade.monitor import history
 from stockade.monitor.launcher import Launcher
@@ -101,6 +101,9 @@ async def _recover(launcher: Launcher) -> None:
         except Failure as failure:
             problem = "A change was cut off, and cannot be finished or taken back yet."
             raise Failure(f"{problem} {failure} Once the user has mended that, the next change does it.") from None
+        if recovered.is_elsewhere:
+            mend = f"The user can put it back, or remove {launcher.history.path}/{LANDING_JOURNAL}."
+            raise Failure(f"A change was cut off in a folder that has since been moved or replaced. {mend}")
         for sentence in recovered.said:
             _log.warning("%s", sentence)
         if recovered.to_take_back:
@@ -121,7 +124,12 @@ async def _recover_own(launcher: Launcher) -> None:
 
 def _cut_off_neighbours(launcher: Launcher) -> list[history.Found]:
     cut_off = (found for found in launcher.history.neighbours() if history.was_cut_off(found.folder))
-    return [found for found in cut_off if not found.is_of_other_folders]
+    present = (found.under_present_names(launcher.policy.files.roots) for found in cut_off)
+    return [
+        found
+        for found in present
+        if not found.is_of_other_folders and any(map(os.path.isdir, found.about.files.write_roots))
+    ]
 
 
 async def _recover_neighbours(launcher: Launcher) -> None:

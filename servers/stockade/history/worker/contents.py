@@ -120,6 +120,13 @@ class Contents:
     def expected(self) -> set[str]:
         return {os.fsdecode(path) for (path,) in self._database.run("SELECT path FROM holders")}
 
+    def give_up_holders(self) -> None:
+        """They stay as they are, with what is in them."""
+        with self._database.transaction():
+            for (packed,) in self._database.run("DELETE FROM holders RETURNING waiting"):
+                keys = (each.key for each in msgpack.decode(packed, type=list[Waiting]))
+                self.drop([key for key in keys if not self.holds(key)])
+
     def take_in(self, current_name: Callable[[bytes], Callable[[str], str]]) -> dict[str, str]:
         """Empty and remove each holder that is expected. Gives those that must stay for now, and why."""
         staying = {}

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from stockade.calls.tool import Failure
-from stockade.history.steps import CONTENTS, DAMAGED, DATABASE, INCOMING
+from stockade.history.steps import CONTENTS, DAMAGED, DATABASE, INCOMING, KEPT_IN_FORMAT_1
 from stockade.history.worker import disk
 from stockade_policy.paths import join
 
@@ -18,8 +18,8 @@ SCHEMA = (
         number INTEGER PRIMARY KEY, id TEXT, time REAL, until REAL, tool TEXT, label TEXT, undoes TEXT,
         weight INT, items INT, roots BLOB, summary BLOB, git BLOB
     )""",
-    # `made_inode` is set where the model made the new version, and `source` is the change that keeps what it was made
-    # from. `returned` is set once an undo has put the old version back.
+    # `made_inode` is set where the agent wrote the new version, and `source` is then its maker.
+    # `returned` is set once an undo has put the old version back.
     """CREATE TABLE entries (
         change INT, position INT, path BLOB, before BLOB, after BLOB, moved_to BLOB, appended INT,
         old BLOB, new BLOB, maker INT, made_inode INT, source INT, returned INT, PRIMARY KEY (change, position)
@@ -121,7 +121,7 @@ class Database:
         self.close()
         disk.remove(f"{self._path}-shm")
         place = join(self._folder, f"{DAMAGED}/{time.time_ns()}")
-        for name in (_LOG, DATABASE, CONTENTS, INCOMING):
+        for name in (_LOG, DATABASE, CONTENTS, INCOMING, KEPT_IN_FORMAT_1):
             if os.path.lexists(path := join(self._folder, name)):
                 os.makedirs(place, 0o700, exist_ok=True)
                 os.rename(path, join(place, name))

@@ -16,7 +16,7 @@ from stockade.calls.text import one_line
 from stockade.guards.birth_time import birth_time_ns
 from stockade.history.worker import attributes, digests, disk, progress
 from stockade.history.worker.contents import ROW_BYTES
-from stockade.history.worker.entries import NO_CHANGE, Entry, State, is_folder, looks_the_same, state_from
+from stockade.history.worker.entries import AGENT, PERSON, Entry, State, is_folder, looks_the_same, state_from
 from stockade.history.worker.in_use import kind_of_database
 from stockade.history.worker.store import History
 from stockade_policy.model import MB
@@ -40,6 +40,7 @@ class Keepsake(Struct, gc=False):
     data: bytes | None = None  # if it goes into the database
     must_be_copied: bool = False  # beforehand; otherwise it is renamed afterwards
     can_be_kept: bool = True
+    maker: int = PERSON
     is_pack: bool = False  # of git's objects
 
 
@@ -88,6 +89,7 @@ class Examiner:
         self._budget = budget
         self._sizes: set[int] = set()  # of the files that were within the budget
         self._is_small = True
+        self._new_sizes: set[int] = set()  # a program may have moved a file to one of those
         self._names: Counter[int] = Counter()  # how many names of each inode go
         self._examined: dict[tuple[int, int], Entry] = {}  # files with several names, by device and inode
         self.keepsakes: dict[bytes, Keepsake] = {}
@@ -106,6 +108,7 @@ class Examiner:
         going = [(entry, state) for entry, state in going if state.kind in ("file", "folder")]
         files = [state for _, state in going if state.kind == "file"]
         self._is_small = are_small(files)
+        self._new_sizes = {entry.after.size for entry in entries if entry.after}
         self._names.update(state.inode for state in files if state.links > 1)
         going.sort(key=lambda pair: pair[1].used)  # so that the budget ends among the largest
         for entry, state in progress.counted(going, "Reading what is replaced"):
@@ -127,7 +130,6 @@ class Examiner:
             return
         if first := self._examined.get((status.st_dev, status.st_ino)):
             entry.before, entry.old, entry.maker = first.before, first.old, first.maker
-            entry.is_derived = first.is_derived
             self.keepsakes[entry.old].inodes[entry.path] = state.inode
             return
         if state.links > 1:
@@ -147,10 +149,10 @@ class Examiner:
         data = os.pread(fd, state.size, 0) if self._is_small else None
         digest = digests.of_open_file(fd, state.size) if data is None else digests.of_bytes(data)
         entry.before = state = replace(state, digest=digest)
-        entry.maker, entry.is_derived = self._history.maker_of(state)
-        if entry.is_derived and not entry.after:  # it is what has become of the person's file
-            entry.maker = NO_CHANGE
-        is_persons = entry.maker <= 0
+        entry.maker = self._history.maker_of(state)
+        if entry.maker > 0 and not entry.after:  # it is what has become of the person's file
+            entry.maker = AGENT
+        is_persons = entry.maker in (PERSON, AGENT)
         entry.old = digest
         stays = self._keeps_its_inode(entry)
         start = os.pread(fd, 20, 0) if data is None else data
@@ -159,6 +161,7 @@ class Examiner:
             data = None
         if keepsake := self.keepsakes.get(entry.old):
             keepsake.is_persons |= is_persons
+            keepsake.maker = max(keepsake.maker, entry.maker)
             keepsake.inodes[entry.path] = state.inode
             keepsake.must_be_copied |= keepsake.data is None and (stays or not can_be_renamed)
             return
@@ -168,13 +171,14 @@ class Examiner:
         self.keepsakes[entry.old] = Keepsake(
             entry.old, weight, entry.path, {entry.path: state.inode}, is_persons, is_held, data, must_be_copied
         )
+        self.keepsakes[entry.old].maker = entry.maker
         if is_persons:
             self._budget -= weight
             if self._budget >= 0:
                 self._sizes.add(state.size)
 
     def _is_worth_hashing(self, state: State) -> bool:
-        is_twin = state.size in self._sizes and self._budget >= 0
+        is_twin = state.size in self._new_sizes or (state.size in self._sizes and self._budget >= 0)
         return self._is_small or is_twin or state.used + ROW_BYTES in self._held_weights or self._may_have_made(state)
 
     def _is_irreplaceable(self, state: State, start: bytes) -> bool:

@@ -12,7 +12,12 @@ from stockade.calls.tool import Changed
 from stockade_policy.paths import below, within
 
 MAX_LOGGED = 20
-NO_CHANGE = -1  # as a maker: the model wrote the version, but it is kept as the person's
+
+# Who made a version. Any other maker is the number of a change: the model made the version from something of the
+# person's, which that change keeps.
+PERSON = 0
+AGENT = -1  # a tool of the agent's wrote it, but it can be the person's only copy
+MODEL_ALONE = -2
 
 Kind = Literal["file", "folder", "link", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
@@ -85,8 +90,8 @@ class Entry(Struct, gc=False):
     appended: bool = False  # `new` is only what was added to the end
     old: bytes = b""  # the key under which the history keeps what was there
     new: bytes = b""  # and what is there now, which it keeps for merges and diffs if that is small
-    maker: int = 0  # if the model made what was there: the change without which it would be the person's only copy
-    is_derived: bool = False  # the model made it from something of the person's, which that change keeps
+    maker: int = PERSON  # of what was there
+    is_vouched_for: bool = False  # the new version may lie at a guarded path
 
 
 class Item(Struct, frozen=True, array_like=True):

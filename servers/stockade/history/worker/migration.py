@@ -8,21 +8,20 @@ from contextlib import closing, suppress
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from stockade.calls.frames import unpack
+from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Approval
-from stockade.history.steps import LANDING_JOURNAL, renamed
+from stockade.history.steps import KEPT_IN_FORMAT_1, LANDING_JOURNAL, renamed
 from stockade.history.worker import attributes, digests, disk
 from stockade.history.worker.arriving import with_attributes
 from stockade.history.worker.contents import ROW_BYTES, New, Waiting
 from stockade.history.worker.database import SCHEMA
-from stockade.history.worker.entries import NO_CHANGE, Entry, State, in_order, is_folder, summary
+from stockade.history.worker.entries import AGENT, Entry, State, in_order, is_folder, summary
 from stockade.history.worker.journal import Journal
 from stockade.history.worker.stage import is_covered, try_to_take
 from stockade.history.worker.step import Step, fingerprint, was_taken
 from stockade.history.worker.store import History, Record
 from stockade_policy.paths import below, join, within
 
-_KEPT = "kept"
 _PERSONS = 2  # as an entry's `worth`
 
 
@@ -110,7 +109,8 @@ def migrate(history: History) -> None:
 class _Converter:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._kept = join(history.folder, _KEPT)
+        self._roots = pack(history.first_identities)
+        self._kept = join(history.folder, KEPT_IN_FORMAT_1)
         self._stage = _cut_off(history)
         keep = self._stage.keep if self._stage else {}
         self._holders = {join(self._kept, place): holder for holder, place in keep.items() if disk.state_of(holder)}
@@ -135,9 +135,9 @@ class _Converter:
                 entries.append(Entry(path, State("file", 0o644), None, old=os.urandom(32)))
             number = max(number + 1, int(made * 10**9))
             record = Record(Approval(change=name, tool=tool, label=label), entries, items, undoes, git or b"")
-            history.insert(number, made, record, self._new)
+            history.insert(number, made, self._roots, record, self._new)
         for holder, waiting in self._waiting.items():
-            history.contents.expect(holder, history.packed_roots, waiting)
+            history.contents.expect(holder, self._roots, waiting)
 
     def _entries(self, change: int, tool: str, not_landed: set[str]) -> Iterator[Entry]:
         columns = "path, before, after, worth, kept, moved_to, appended, old, new"
@@ -149,7 +149,7 @@ class _Converter:
             if is_covered(entry.moved_to or entry.path, not_landed):
                 continue
             if worth != _PERSONS and not tool.startswith(("git_", "undo")):
-                entry.maker = NO_CHANGE
+                entry.maker = AGENT
             if new is not None and entry.after:
                 entry.new = self._small(new)
                 entry.after = replace(entry.after, digest=b"" if appended else entry.new)

@@ -18,7 +18,7 @@ from stockade.calls.tool import Approval, Denied
 from stockade.history.steps import DAMAGED, FULL_RULE, RECOVERY, UNDO
 from stockade.history.worker import disk
 from stockade.history.worker.displaced import Keepsake
-from stockade.history.worker.entries import Entry, describe, in_order, short, summary
+from stockade.history.worker.entries import MODEL_ALONE, Entry, describe, in_order, short, summary
 from stockade.history.worker.store import History
 from stockade_policy.decision import confirm
 from stockade_policy.paths import join
@@ -27,12 +27,16 @@ MAX_NAMED = 5
 SLACK = 0.9  # once it is full, it is cut down to this share, so that not every change has to make room
 EXPIRY_SECONDS = 60  # the least time between two searches for what has expired
 
-# A version counts as the model's only while the change that made it is there, with whatever it was made from.
-_PERSONS = """
+# A version that the model made from the person's counts as theirs once the change that keeps theirs has gone.
+_PERSONS = f"""
 SELECT key, weight, max(change) FROM contents JOIN (
-    SELECT old AS key, change FROM entries WHERE old IS NOT NULL AND maker NOT IN (SELECT number FROM changes)
+    SELECT old AS key, change FROM entries
+    WHERE old IS NOT NULL AND maker != {MODEL_ALONE} AND maker NOT IN (SELECT number FROM changes)
     UNION ALL SELECT key, change FROM packs
 ) USING (key) GROUP BY key
+"""
+_DERIVED = """
+SELECT key, weight, min(maker), max(change) FROM contents JOIN entries ON old = key WHERE maker > 0 GROUP BY key
 """
 
 
@@ -98,10 +102,8 @@ def _choose(history: History, sacrifice: Sacrifice, keepsakes: list[Keepsake], r
     assert history.settings
     most = history.settings.max_bytes
     persons = {key: (weight, last_change) for key, weight, last_change in history.run(_PERSONS)}
-    freed_by = dict(history.run("SELECT number, weight FROM changes ORDER BY number"))
-    for weight, last_change in persons.values():
-        freed_by[last_change] += weight
-    needed = rows + sum(freed_by.values())
+    needed = rows + sum(weight for weight, _ in persons.values())
+    needed += history.run("SELECT coalesce(sum(weight), 0) FROM changes")[0][0]
     arriving = sorted((each for each in keepsakes if each.key not in persons), key=lambda each: each.weight)
     of_person = [each for each in arriving if each.is_persons]
     needed += sum(each.weight for each in of_person)
@@ -110,19 +112,32 @@ def _choose(history: History, sacrifice: Sacrifice, keepsakes: list[Keepsake], r
             while of_person and needed > SLACK * most:
                 sacrifice.own.append(of_person.pop())
                 needed -= sacrifice.own[-1].weight
-        if needed > most:
-            for key in (each.key for each in keepsakes if each.is_persons and each.key in persons):
-                weight, last_change = persons[key]
-                freed_by[last_change] -= weight
-            for number, freed in freed_by.items():
-                if needed > SLACK * most:
-                    sacrifice.changes.append(number)
-                    needed -= freed
+        for number, freed in _freed_in_turn(history, persons, keepsakes).items() if needed > most else ():
+            if needed > SLACK * most:
+                sacrifice.changes.append(number)
+                needed -= freed
     for each in arriving:
-        if not each.is_persons and not each.is_held:
-            needed += each.weight
-            if needed > most:
+        if not each.is_persons:
+            each.is_persons = bool(sacrifice.changes) and 0 < each.maker <= sacrifice.changes[-1]
+            if needed + each.weight <= most:
+                needed += each.weight
+            elif each.is_persons or not each.is_held:
                 sacrifice.own.append(each)
+
+
+def _freed_in_turn(
+    history: History, persons: dict[bytes, tuple[int, int]], keepsakes: list[Keepsake]
+) -> dict[int, int]:
+    """For each change, oldest first: how much less the person's part weighs once it has gone, after all older ones."""
+    freed = dict(history.run("SELECT number, weight FROM changes ORDER BY number"))
+    staying = {each.key for each in keepsakes if each.is_persons}
+    for key, (weight, last_change) in persons.items():
+        freed[last_change] += 0 if key in staying else weight
+    for key, weight, maker, last_change in history.run(_DERIVED):
+        if key not in persons:
+            freed[maker] -= weight
+            freed[last_change] += weight
+    return freed
 
 
 def _question(history: History, need: Need, lost: list[Keepsake], changes: list[int]) -> str:
@@ -160,10 +175,6 @@ def trim(history: History, sacrifice: Sacrifice, displaced: Collection[bytes]) -
     if models := [each.key for each in sacrifice.own if not each.is_persons]:
         _drop(history, models)
     if sacrifice.changes:
-        # Without their makers, these would count as the person's.
-        sql = "SELECT old FROM entries WHERE old IS NOT NULL AND maker BETWEEN 1 AND ?"
-        orphans = {key for (key,) in history.run(sql, sacrifice.changes[-1])}.difference(displaced)
-        lost += _drop(history, [key for key, _ in _models_versions(history) if key in orphans])
         history.forget(sacrifice.changes)
         history.run("UPDATE totals SET dropped = dropped + ?", len(sacrifice.changes))
         history.database.shrink()

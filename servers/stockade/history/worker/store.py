@@ -15,7 +15,7 @@ from stockade.history.sequence import next_number
 from stockade.history.steps import SEQUENCE, HistorySetup, renamed
 from stockade.history.worker.contents import Contents, New
 from stockade.history.worker.database import Database
-from stockade.history.worker.entries import NO_CHANGE, Entry, Item, State, in_order, summary
+from stockade.history.worker.entries import AGENT, MODEL_ALONE, PERSON, Entry, Item, State, in_order, summary
 from stockade_policy.paths import join
 
 ROW_BYTES = 400  # what an entry costs without its contents, roughly
@@ -57,6 +57,7 @@ class History:
         self.roots = setup.roots
         self.settings = setup.settings
         self.identities = setup.identities
+        self.first_identities = setup.first_identities
         self.database = Database(setup.folder, self._migrate)
         self.contents = Contents(setup.folder, self.database)
         self.run = self.database.run
@@ -89,40 +90,44 @@ class History:
     def add(self, record: Record, contents: Iterable[New]) -> int:
         """In a transaction. Gives its number."""
         number = next_number(join(self.folder, SEQUENCE), self.newest()[0])
-        self.insert(number, time.time(), record, contents)
+        self.insert(number, time.time(), self.packed_roots, record, contents)
         return number
 
-    def insert(self, number: int, made: float, record: Record, contents: Iterable[New]) -> None:
+    def insert(self, number: int, made: float, roots: bytes, record: Record, contents: Iterable[New]) -> None:
         approval = record.approval
         until = made + (self.settings.keep if self.settings else 0)
         weight = row_bytes(record.entries, record.git)
         self.run(
             "INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             *(number, approval.change, made, until, approval.tool, encodable(approval.label), record.undoes),
-            *(weight, len(record.items), self.packed_roots, pack(record.items[:MAX_ITEMS]), record.git),
+            *(weight, len(record.items), roots, pack(record.items[:MAX_ITEMS]), record.git),
         )
-        source = _sources(number, record) if approval.tool in _MAKERS else None
-        rows = (_row(number, position, entry, source) for position, entry in enumerate(record.entries))
+        maker_of_new = _makers(number, record)
+        rows = (_row(number, position, entry, maker_of_new(entry)) for position, entry in enumerate(record.entries))
         self.database.run_for_each("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)", rows)
         for key in record.packs:
             self.run("INSERT OR IGNORE INTO packs VALUES (?, ?)", key, number)
         weight += self.contents.add(contents)
         self.run("UPDATE totals SET bytes = bytes + ?, next_expiry = min(next_expiry, ?)", weight, until)
 
-    def maker_of(self, state: State) -> tuple[int, bool]:
-        """An entry's `maker` and `is_derived`, if the model made that very file with that very content."""
+    def maker_of(self, state: State) -> int:
+        """It is the person, unless the agent wrote that very file with that very content."""
         assert self.settings
-        sql = """SELECT change, source, (SELECT time FROM changes WHERE number = source) FROM entries
+        sql = """SELECT source, (SELECT time FROM changes WHERE number = source) FROM entries
             WHERE new = ? AND made_inode = ? ORDER BY change DESC LIMIT 1"""
-        for change, source, since in self.run(sql, state.digest, state.inode & _INODE_BITS):
-            if not source:
-                return change, False
-            return source if since and time.time() < since + self.settings.keep else NO_CHANGE, True
-        return 0, False
+        for source, since in self.run(sql, state.digest, state.inode & _INODE_BITS):
+            has_lapsed = source > 0 and (not since or since + self.settings.keep <= time.time())
+            return AGENT if has_lapsed else int(source)
+        return PERSON
 
     def may_have_made(self) -> Callable[[State], bool]:
         """A first test, for files that are too large to hash for nothing."""
-        inodes = {inode for (inode,) in self.run("SELECT made_inode FROM entries WHERE made_inode IS NOT NULL")}
+        inodes = {
+            inode
+            for (inode,) in self.run(
+                "SELECT made_inode FROM entries WHERE made_inode IS NOT NULL AND source != ?", AGENT
+            )
+        }
         return lambda state: state.inode & _INODE_BITS in inodes
 
     def stored(self, number: int) -> list[Stored]:
@@ -181,30 +186,27 @@ class History:
             self.contents.drop_unused(filter(None, keys))
 
 
-def _sources(number: int, record: Record) -> Callable[[Entry], int]:
-    """Gives the change that keeps what an entry's new version may have been made from, or 0 if there is nothing."""
+def _makers(number: int, record: Record) -> Callable[[Entry], int]:
+    """Gives the maker of an entry's new version."""
+    deleted = [entry for entry in record.entries if entry.old and not entry.after]
+    may_move_anything = any(entry.maker == PERSON for entry in deleted)
+    may_move = {entry.before.digest for entry in deleted if entry.before and entry.maker == AGENT}
 
-    def displaces_persons(entry: Entry) -> bool:
-        return bool(entry.old) and entry.maker <= 0
-
-    may_move = any(displaces_persons(entry) and not entry.after for entry in record.entries)
-
-    def source(entry: Entry) -> int:
-        if record.gives_up:
-            return NO_CHANGE
-        if may_move or displaces_persons(entry):
+    def maker(entry: Entry) -> int:
+        if entry.is_vouched_for or not entry.after or not entry.after.digest:
+            return PERSON
+        if record.approval.tool not in _MAKERS or record.gives_up:
+            return AGENT
+        if may_move_anything or entry.after.digest in may_move or (entry.old and entry.maker in (PERSON, AGENT)):
             return number
-        return entry.maker if entry.is_derived else 0
+        return entry.maker if entry.old else MODEL_ALONE
 
-    return source
+    return maker
 
 
-def _row(number: int, position: int, entry: Entry, source_of: Callable[[Entry], int] | None) -> tuple[object, ...]:
+def _row(number: int, position: int, entry: Entry, source: int) -> tuple[object, ...]:
     moved_to = os.fsencode(entry.moved_to) if entry.moved_to else None
-    made_inode = source = None
-    if source_of and entry.after and entry.after.digest:
-        made_inode = entry.after.inode & _INODE_BITS
-        source = source_of(entry)
+    made_inode = entry.after.inode & _INODE_BITS if entry.after and source != PERSON else None
     return (
         *(number, position, os.fsencode(entry.path), _encode(entry.before), _encode(entry.after), moved_to),
         *(int(entry.appended), entry.old or None, entry.new or None, entry.maker, made_inode, source),

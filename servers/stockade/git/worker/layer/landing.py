@@ -165,6 +165,9 @@ class _Change:
                     replaced.add(path)
         exempt = set(outcome.exempt)
         guarded = guard.guarded(repo, [path for path in written if path not in exempt]) | outcome.guarded
+        vouched_for = {join(outcome.top, path) for path in (*guarded, *exempt)}  # unless the person declines below
+        for entry in entries:
+            entry.is_vouched_for = entry.path in vouched_for
         if written and outcome.written_root and repo.config.unlisted_filters and outcome.top == outcome.change.top:
             with repo:
                 guard.check_filters(repo, written, staging=False)

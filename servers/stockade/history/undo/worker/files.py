@@ -4,7 +4,6 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from stockade.guards.git_directories import MARKERS, has_markers
 from stockade.history.undo.worker import versions
 from stockade.history.undo.worker.difference import NOT_KEPT, Difference, have_same_rights
 from stockade.history.undo.worker.others import OtherChanges
-from stockade.history.undo.worker.versions import Comparer, Piece, Version
+from stockade.history.undo.worker.versions import Comparer, Piece, Sources, Version
 from stockade.history.undo.worker.view import PARKED, View, made_folder
 from stockade.history.worker import digests, disk
 from stockade.history.worker.entries import Entry, is_folder
@@ -39,6 +38,7 @@ class FilesPlan:
         self._compare = Comparer(scratch)
         self._others = OtherChanges(history)
         self._not_emptied: set[str] = set()  # folders that the agent made, and that stay for what else is in them
+        self.sources = Sources(history)
         self.scratch = scratch
         self.view = View()
         self.left: dict[str, str] = {}
@@ -73,11 +73,10 @@ class FilesPlan:
         for place, entry in sorted(parked, key=lambda pair: pair[1].moved_to, reverse=True):
             self._try(entry.moved_to, self.view.move, entry.moved_to, place)
         others = sorted((each for each in entries if not each.entry.moved_to), key=lambda each: each.entry.path)
-        twins = self._twins(others)
         added = [stored for stored in reversed(others) if _was_added(stored.entry)]
         for stored in (*added, *(stored for stored in others if not _was_added(stored.entry))):
             if self.wants(stored.entry.path):
-                self._try(stored.entry.path, self._entry, stored, twins.get(stored.position))
+                self._try(stored.entry.path, self._entry, stored)
         for place, entry in sorted(parked, key=lambda pair: pair[1].path):
             self._try(entry.moved_to, self._move, place, entry.moved_to, entry.path)
             if self.view.get(place):
@@ -89,39 +88,18 @@ class FilesPlan:
         except OSError as error:
             self.left[path] = f"it cannot be looked at ({error.strerror})"
 
-    def _twins(self, entries: list[Stored]) -> dict[int, Version]:
-        """By position: for a deleted file that was not kept, the new file that a program has moved it to."""
-        deleted = [each for each in entries if each.entry.old and each.entry.before and not each.entry.after]
-        if not (lost := [each for each in deleted if not self._history.contents.holds(each.entry.old)]):
-            return {}
-        new: dict[object, Stored] = {}
-        for each in entries:
-            if after := each.entry.after:
-                new[after.digest] = new[after.size, after.mtime] = each
-        found = {}
-        for each in lost:
-            before = each.entry.before
-            assert before
-            if before.kind == "file" and (twin := new.get(before.digest or (before.size, before.mtime))):
-                with suppress(OSError):
-                    now = self.view.get(twin.entry.path)
-                    if now and self._compare.is_as_left(now, versions.after(self._history, twin)):
-                        found[each.position] = now
-        return found
-
-    def _entry(self, stored: Stored, twin: Version | None) -> None:
+    def _entry(self, stored: Stored) -> None:
         path = stored.entry.path
         current = self.view.get(path)
         if stored.entry.appended:
             self._cut_out(stored.entry, current)
             return
-        before = versions.before(self._history, stored)
+        before = self.sources.before(stored)
         after = versions.after(self._history, stored)
-        if before and twin:
-            before = replace(before, content=twin.content, pieces=twin.pieces, key=b"")
         if before and after and current:
             before = _with_later_rights(before, after, current)
         if self._compare.is_as_left(current, after):
+            self.sources.note(current, after.state.digest if after else b"")
             if self._put(path, before):
                 self.returning.append(stored)
         elif not current and not before and (place := self._others.moved_since(path, stored.change)):
@@ -138,7 +116,7 @@ class FilesPlan:
             self._put(path, before)
         elif current and after and before and (merged := self._merge(current, after, before)) is not None:
             state = replace(before.state, size=len(merged), mtime=time.time_ns(), ctime=0, links=1, digest=b"")
-            if self._put(path, Version(state, lambda: merged, before.by_model, inode_key=before.inode_key)):
+            if self._put(path, Version(state, lambda: merged, before.by_model)):
                 self.merged.add(path)
         else:
             self.left[path] = CHANGED_SINCE
@@ -228,8 +206,7 @@ class FilesPlan:
         size = current.state.size - (end - start)
         state = replace(current.state, size=size, mtime=mtime, ctime=0, links=1, digest=b"")
         state = replace(state, attributes=current.attributes())
-        inode_key = current.inode_key or current.key
-        self._put(entry.path, Version(state, current.content, pieces=Piece(0, start, later), inode_key=inode_key))
+        self._put(entry.path, Version(state, current.content, pieces=Piece(0, start, later)))
 
     def _move(self, place: str, source: str, target: str) -> None:
         """Back from `source`, which lies at `place` in the view. The person's edits go along.
@@ -286,7 +263,7 @@ class FilesPlan:
 
 
 def _with_later_rights(before: Version, after: Version, current: Version) -> Version:
-    """A mode or an attribute that the person has set since stays. So does an inode that has stayed all along."""
+    """A mode or an attribute that the person has set since stays."""
     if not before.state.kind == after.state.kind == current.state.kind:
         return before
     state = before.state
@@ -301,8 +278,7 @@ def _with_later_rights(before: Version, after: Version, current: Version) -> Ver
         state = replace(
             state, attributes=tuple(sorted((name, value) for name, value in merged.items() if value is not None))
         )
-    kept_its_inode = before.state.inode == after.state.inode
-    return replace(before, state=state, inode_key=(current.inode_key or current.key) if kept_its_inode else b"")
+    return replace(before, state=state)
 
 
 def _was_added(entry: Entry) -> bool:

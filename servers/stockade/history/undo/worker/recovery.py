@@ -10,7 +10,9 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
-from stockade.calls.text import one_line
+from stockade.calls.frames import unpack
+from stockade.calls.text import one_line, some_of
+from stockade.history.identity import is_replaced
 from stockade.history.steps import Recovered
 from stockade.history.worker import disk, migration
 from stockade.history.worker import stage as stages
@@ -21,6 +23,7 @@ from stockade.history.worker.refill import Refill
 from stockade.history.worker.stage import Stage
 from stockade.history.worker.step import Step, displaced_something_else, reverse, was_taken
 from stockade.history.worker.store import History
+from stockade_policy.paths import within
 
 _FINISHED = "(cut off, and finished by recovery)"
 
@@ -32,6 +35,8 @@ def recover(history: History) -> Recovered:
             journal.clear()
             return Recovered(said)
         stage = _with_current_names(history, stage)
+        if _is_of_other_folders(history, stage):
+            return _in_a_copy(history, journal, stage)
         stage.number = _number_of(history, stage)
         if not stage.number and stage.expected and stage.steps is not None:
             said += [
@@ -53,13 +58,33 @@ def _with_current_names(history: History, stage: Stage) -> Stage:
 
     return replace(
         stage,
-        roots=history.packed_roots,
         holders=list(map(name, stage.holders)),
         expected=list(map(name, stage.expected)),
         steps=stage.steps and list(map(moved, stage.steps)),
         folders=[(name(path), state) for path, state in stage.folders],
         refills=[Refill(moved(each.step), each.wanted) for each in stage.refills],
     )
+
+
+def _is_of_other_folders(history: History, stage: Stage) -> bool:
+    name = history.current_name(stage.roots)
+    roots = {name(root): identity for identity, root in unpack(stage.roots, dict[str, str]).items()}
+    used = (root for root in roots if any(within(holder, root) for holder in stage.holders))
+    return any(is_replaced(root, roots[root]) or not disk.state_of(root) for root in used)
+
+
+def _in_a_copy(history: History, journal: Journal[Stage], stage: Stage) -> Recovered:
+    """The journal knows files by their inodes, so it says nothing about these. The record stays as it is."""
+    holders = [holder for holder in stage.holders if disk.state_of(holder)]
+    if not holders:
+        return Recovered(is_elsewhere=True)
+    history.contents.give_up_holders()
+    journal.clear()
+    problem = (
+        "A change was cut off before this folder was copied, so it cannot be finished. `stockade undo` takes it back."
+    )
+    names = one_line(some_of(holders))
+    return Recovered([f"{problem} What it replaced may lie in {names}, and git may have left locks."])
 
 
 def _number_of(history: History, stage: Stage) -> int:
@@ -154,6 +179,9 @@ def _begun(history: History, journal: Journal[Stage], stage: Stage) -> Recovered
 
 def _was_taken(step: Step) -> bool:
     with suppress(PermissionError):  # the step then fails, and stays undone
+        if step.role in ("git", "object", "lock") and not disk.state_of(os.path.dirname(step.slot)):
+            found = disk.state_of(step.path)  # the holder has gone, perhaps with its repository
+            return bool(found and step.after and found.inode == step.after.inode)
         return was_taken(step)
     return False
 

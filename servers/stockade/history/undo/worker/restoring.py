@@ -10,12 +10,13 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from stockade.history.undo.worker.difference import Planned
+from stockade.history.undo.worker.files import FilesPlan
 from stockade.history.undo.worker.versions import Version
 from stockade.history.worker import attributes, disk, progress
 from stockade.history.worker.contents import Waiting
 from stockade.history.worker.entries import State, is_folder
 from stockade.history.worker.landing import Landing
-from stockade.history.worker.store import History, Stored
+from stockade.history.worker.store import History
 from stockade.worker.loop import have_renamed
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
@@ -24,10 +25,13 @@ Placed = list[tuple[str, Version]]  # each with its path below the holder
 
 
 class Restorer:
-    def __init__(self, history: History, landing: Landing, returning: list[Stored]) -> None:
+    def __init__(self, history: History, landing: Landing, files: FilesPlan, later: list[Planned]) -> None:
+        """`later` is what another landing of the same undo will need."""
         self._history = history
         self._landing = landing
-        self._returning = {(stored.change, stored.position) for stored in returning}
+        self._returning = {(stored.change, stored.position) for stored in files.returning}
+        self._inodes = files.sources.inodes
+        self._needed_later = {key for _, version in later if version for key in (version.key, version.state.digest)}
         self._tops: dict[bytes, set[str]] = {}  # the mounts on which each key is placed
 
     def bring(self, planned: list[Planned]) -> dict[str, str]:
@@ -63,16 +67,23 @@ class Restorer:
     def _to_borrow(self, placed: Placed) -> dict[str, Waiting]:
         """By the path below the holder. Of several places for one file, the first gets it and the others copies."""
         borrowed: dict[bytes, tuple[str, Waiting]] = {}
+
+        def inode_of(key: bytes) -> int:
+            is_free = key and key not in borrowed and key not in self._needed_later
+            found = disk.state_of(self._history.contents.path_of(key)) if is_free else None
+            return found.inode if found else 0
+
+        lacking = []
         for name, version in placed:
-            needs_later_inode = version.inode_key and attributes.needs_its_inode(version.state)
-            is_own = not needs_later_inode or version.inode_key == version.key
-            key = version.key if is_own else version.inode_key
-            if not key or key in borrowed or not (found := disk.state_of(self._history.contents.path_of(key))):
-                continue
-            if not is_own:
-                borrowed[key] = name, Waiting(key, os.fsencode(f"{TRANSIT}{len(borrowed)}"), found.inode)
-            elif self._may_leave(version):
-                borrowed[key] = name, Waiting(key, os.fsencode(name), found.inode)
+            needs_its_inode = attributes.needs_its_inode(version.state)
+            is_own = bool(version.key) and not (needs_its_inode and version.key == version.state.digest)
+            if is_own and (inode := inode_of(version.key)) and self._may_leave(version):
+                borrowed[version.key] = name, Waiting(version.key, os.fsencode(name), inode)
+            elif needs_its_inode and version.state.kind == "file":
+                lacking.append((name, version.state.inode))
+        for name, inode in lacking:  # the history may have the inode with another content
+            if key := next((key for key in self._inodes.get(inode, ()) if inode_of(key) == inode), None):
+                borrowed[key] = name, Waiting(key, os.fsencode(f"{TRANSIT}{len(borrowed)}"), inode)
         return dict(borrowed.values())
 
     def _may_leave(self, version: Version) -> bool:
@@ -85,7 +96,10 @@ class Restorer:
     def _fill(self, holder: str, placed: Placed, borrowed: dict[str, Waiting]) -> None:
         disk.make(holder, State("folder", 0o700))
         first_names: dict[object, str] = {}
-        taken_out: dict[bytes, str] = {}
+        taken_out: dict[object, str] = {}  # by where each lay in the history
+        sources = {
+            name: content for name, version in placed if borrowed and isinstance(content := version.content(), str)
+        }
         for name, version in progress.counted(placed, "Preparing files"):
             place = join(holder, name)
             disk.make_folders(os.path.dirname(place))
@@ -95,9 +109,9 @@ class Restorer:
             elif name in borrowed and borrowed[name].place == os.fsencode(name):
                 disk.rename(self._history.contents.path_of(version.key), place)
                 _set_rights(version, place)
-                taken_out[version.key] = place
-            elif version.key in taken_out:
-                _copy(replace(version, content=partial(str, taken_out[version.key])), place)
+                taken_out[self._history.contents.path_of(version.key)] = place
+            elif version.state.kind == "file" and sources.get(name) in taken_out:
+                _copy(replace(version, content=partial(str, taken_out[sources[name]])), place)
             else:
                 _copy(version, place)
             if group:

@@ -61,10 +61,12 @@ def undo(setup: Setup, history: History, question: Undo) -> Outcome:
             undoes = "" if question.only else " ".join(undone)
             landings = []
             if difference.first:
-                landings.append(_carry_out(history, part_of(approval), files, difference.first, undoes))
+                landings.append(
+                    _carry_out(history, part_of(approval), files, difference.first, difference.second, undoes)
+                )
                 approval = part_of(approval)
             bring_git = partial(git.bring, changes=git_changes)
-            landings.append(_carry_out(history, approval, files, difference.second, undoes, bring_git))
+            landings.append(_carry_out(history, approval, files, difference.second, [], undoes, bring_git))
             for landed in landings:
                 left |= landed.skipped | dict.fromkeys(landed.lacking, _LACKING)
             items = [item for landed in landings for item in landed.items]
@@ -122,15 +124,17 @@ def _carry_out(
     approval: Approval,
     files: FilesPlan,
     planned: list[Planned],
+    later: list[Planned],
     undoes: str,
     bring_git: Callable[[Landing], GitPart] = lambda _: GitPart(),
 ) -> Landed:
     entries = [each.entry for each in planned]
-    for entry in entries:
+    for entry, version in planned:
+        entry.is_vouched_for = bool(version and not version.by_model)
         if entry.moved_to:  # the first landing may have replaced it
             entry.before = disk.state_of(entry.path) or entry.before
     with Landing(history, approval, lenient=True) as landing:
-        mirrors = Restorer(history, landing, files.returning).bring(planned)
+        mirrors = Restorer(history, landing, files, later).bring(planned)
         return landing.land(entries, mirrors, undoes=undoes, git=bring_git(landing))
 
 

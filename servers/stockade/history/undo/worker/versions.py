@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from stockade.calls.tool import Failure
 from stockade.history.worker import digests, disk
 from stockade.history.worker.arriving import MAX_MERGED, with_attributes
-from stockade.history.worker.entries import Attributes, State
+from stockade.history.worker.entries import Attributes, State, looks_the_same
 from stockade.history.worker.store import History, Stored
 
 Content = bytes | str | None  # the bytes, or the path of a file that has them, or None if they are no longer kept
@@ -35,7 +38,6 @@ class Version(Struct):
     place: str = ""  # where this very entry is on the disk
     key: bytes = b""  # in the history
     pieces: Piece | None = None  # if it is only these parts of `content`
-    inode_key: bytes = b""  # of a later version in the history, whose inode was this one's too
     known_digest: bytes | None = None
 
     def digest(self, scratch: str) -> bytes:
@@ -80,9 +82,11 @@ class Version(Struct):
     def write_to(self, fd: int) -> None:
         """An empty file."""
         content = self.content()
-        if not isinstance(content, str):
+        if content is None:
+            raise Failure("An earlier version has gone from the history meanwhile. Try the undo again.")
+        if isinstance(content, bytes):
             with open(fd, "wb", closefd=False) as file:
-                file.writelines((content or b"")[start:end] for start, end in self._ranges())
+                file.writelines(content[start:end] for start, end in self._ranges())
             return
         with disk.Opened(content, disk.READ) as source:
             if not self.pieces:
@@ -108,6 +112,34 @@ def after(history: History, stored: Stored) -> Version | None:
     if not entry.after:
         return None
     return Version(entry.after, lambda: None if entry.appended else history.contents.get(entry.new))
+
+
+class Sources:
+    """Finds a content in the history, or in a file on the disk: an earlier undo may have moved it there."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._seen: dict[bytes, Version] = {}  # on the disk, by hash
+        self.inodes: dict[int, list[bytes]] = {}  # the keys under which the history has kept each
+
+    def note(self, found: Version | None, digest: bytes) -> None:
+        if found and found.place and digest:
+            self._seen[digest] = found
+
+    def before(self, stored: Stored) -> Version | None:
+        version = before(self._history, stored)
+        if not version or not version.key:
+            return version
+        if version.key != version.state.digest:
+            self.inodes.setdefault(version.state.inode, []).append(version.key)
+        return replace(version, content=partial(self._content, version.key, version.state.digest))
+
+    def _content(self, key: bytes, digest: bytes) -> Content:
+        for each in dict.fromkeys([key, digest]):
+            if (content := self._history.contents.get(each)) is not None:
+                return content
+        seen = self._seen.get(digest)
+        return seen.place if seen and looks_the_same(disk.state_of(seen.place), seen.state) else None
 
 
 class Comparer:
