@@ -5,6 +5,7 @@ import random
 import sqlite3
 import subprocess
 from contextlib import closing
+from datetime import datetime
 
 import pytest
 from msgspec import msgpack
@@ -188,30 +189,38 @@ def test_a_move_is_taken_back_by_a_rename(desk):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_moves_that_are_in_each_others_way_are_taken_back_and_made_again(desk, seed):
-    desk.repo.write({f"{folder}/{name}": folder + name for folder in ("p", "q", "p/r") for name in "xyz"})
+    """Three files are large and alike, so that one content goes into and out of the history under several names."""
+    desk.repo.write({f"{folder}/{name}": folder + name for folder in ("p", "q", "p/r") for name in "xy"})
+    desk.repo.write(dict.fromkeys(["p/z", "q/z", "p/r/z"], b"large" * (1 << 20)))
     first = desk.state()
     session = desk.serve()
     choose = random.Random(seed).choice
-    for _ in range(60):
-        paths = sorted(tree_of(desk.project))
-        folders = [".", *(path for path in paths if (desk.project / path).is_dir())]
-        new = f"{choose(folders)}/{choose('pqrxyz')}"
-        tool = choose(["move_file"] * 6 + ["write_file"] * 3 + ["create_directory", "delete_file"])
-        if tool == "move_file" and paths:
-            session.call(tool, source=choose(paths), destination=new)
-        elif tool == "write_file":
-            session.call(tool, path=new, content=str(choose(range(1000))))
-        elif tool == "create_directory":
-            session.call(tool, path=new)
-        elif paths:
-            session.call(tool, path=choose(paths))
-    changed = desk.state()
-    assert changed != first
+
+    def change():
+        paths = sorted(str(path.relative_to(desk.project)) for path in desk.project.glob("[!.]*/**/*"))
+        folders = [".", *(path for path in (*paths, "p", "q") if (desk.project / path).is_dir())]
+        old, new = choose([*paths, *"pqr"]), f"{choose(folders)}/{choose('pqrxyz')}"
+        calls = [
+            *[("move_file", {"source": old, "destination": new})] * 6,
+            ("write_file", {"path": new, "content": str(choose(range(1000)))}),
+            ("write_file", {"path": old, "content": "more", "append": choose([True, False])}),
+            ("create_directory", {"path": new}),
+            ("delete_file", {"path": old}),
+        ]
+        tool, arguments = choose(calls)
+        session.call(tool, **arguments)
+
+    for _ in range(2):
+        earlier, since = desk.state(), datetime.now().isoformat()
+        for _ in range(40):
+            change()
+        changed = desk.state()
+        assert changed != earlier
+        desk.undo("--since", since)
+        assert desk.state() == earlier
+        desk.undo()
+        assert desk.state() == changed
     desk.undo_all()
-    assert desk.state() == first
-    desk.undo()
-    assert desk.state() == changed
-    desk.undo()
     assert desk.state() == first
 
 
