@@ -440,6 +440,8 @@ def run_all(desk, *calls):
         ["move backup old", "delete old", "undo"],
         ["append backup", "delete backup", "undo"],
         ["append backup", "undo", "undo"],
+        ["delete backup", "undo", "append backup", "move backup moved"],
+        ["delete listed", "undo", "move listed moved"],
         ["write listed", "delete listed", "write listed", "undo all", "undo"],
     ],
     ids=", ".join,
@@ -471,3 +473,38 @@ def test_the_models_text_stays_out_of_a_protected_path_whichever_tool_wrote_it(d
     desk.connect()
     desk.undo()
     assert (desk.project / "run.sh").exists()
+
+
+def test_a_merged_version_is_not_vouched_for(desk):
+    desk.repo.write({"run.sh": "one\n" + "\n" * 10 + "two\n"})
+    desk.serve()
+    for line in ("one", "two"):
+        desk.ok("edit_file", path="run.sh", edits=[{"oldText": line, "newText": "the model's " + line}])
+    assert "merge" in desk.undo(desk.changes()[1]["id"])
+    desk.ok("write_file", path="run.sh", content="harmless")
+    desk.write_policy({"protect": ["run.sh"]})
+    assert "the path is guarded" in desk.undo(code=1) and (desk.project / "run.sh").read_text() == "harmless"
+
+
+def test_a_history_whose_folder_the_agent_has_moved_is_followed_back(desk, start):
+    first = desk.state()
+    desk.serve()
+    assert (
+        not start("filesystem", desk.project / "src", env=desk.env).call("write_file", path="b.py", content="").failed
+    )
+    desk.ok("move_file", source="src", destination="lib")
+    desk.undo_all()
+    assert desk.state() == first
+
+
+def test_an_undo_over_a_time_with_the_history_off_says_so(desk):
+    desk.serve()
+    began = desk.began
+    desk.ok("write_file", path="recorded", content="")
+    desk.serve(history=False)
+    desk.ok("write_file", path="unrecorded", content="")
+    desk.serve()
+    desk.began = datetime.now().isoformat()
+    desk.ok("write_file", path="later", content="")
+    desk.undo_all()
+    assert "or was off" in desk.undo("--since", began, code=1) and not (desk.project / "recorded").exists()

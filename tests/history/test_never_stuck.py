@@ -10,7 +10,7 @@ from datetime import datetime
 
 import pytest
 
-from support import STOCKADE, descendants, stockade, tree_of
+from support import STOCKADE, descendants, plant, stockade, tree_of
 
 MB = 1 << 20
 
@@ -219,11 +219,11 @@ def test_what_is_forgotten_does_not_count_against_a_later_undo(desk):
     assert not (desk.project / "second").exists()
 
 
-def cut_off_landing(desk):
+def cut_off_landing(desk, **keys):
     """Kills a server when it has deleted some of 3,000 files."""
     desk.repo.write({f"many/{number}": str(number) for number in range(3000)})
     first = desk.state()
-    session = desk.serve()
+    session = desk.serve(**keys)
     session.begin_call("run_command", command=["sh", "-c", "rm many/*"])
     while len(os.listdir(desk.project / "many")) == 3000:
         pass
@@ -252,6 +252,8 @@ def test_a_copy_of_a_project_that_was_cut_off_keeps_its_history_and_its_holder(d
     listed = desk.cli("changes")
     assert "run_command" in listed.stdout and "before this folder was copied" in listed.stderr
     assert tree_of(desk.project) == before
+    desk.undo()
+    assert len(os.listdir(desk.project / "many")) == 3000
 
 
 def test_a_description_that_is_removed_is_written_again(desk):
@@ -259,3 +261,23 @@ def test_a_description_that_is_removed_is_written_again(desk):
     desk.ok("write_file", path="first", content="")
     next(desk.history.glob("*.json")).unlink()
     assert works(desk)
+
+
+def test_doctor_finds_a_history_that_a_server_cannot_write(desk):
+    desk.serve_as_ordinary_user()
+    desk.ok("write_file", path="first", content="")
+    path = next(desk.history.glob("*/changes.sqlite"))
+    path.chmod(0o400)
+    found = desk.cli("doctor")
+    assert found.returncode == 1 and f"{path} cannot be written" in found.stdout
+    path.chmod(0o600)
+    assert desk.cli("doctor").returncode == 0
+
+
+def test_a_grant_that_is_deleted_after_a_kill_does_not_jam_the_other(desk, start):
+    other = plant(desk.folder / "other", {"file": "old"})
+    cut_off_landing(desk, files={"write": [desk.project, other]})
+    shutil.rmtree(desk.project)
+    assert not start("filesystem", other, env=desk.env).call("write_file", path="file", content="new").failed
+    done = stockade("undo", "--yes", env=desk.env, cwd=other)
+    assert done.returncode == 0 and "is left out" in done.stderr and (other / "file").read_text() == "old"

@@ -286,3 +286,16 @@ def test_builds_do_not_fill_it_because_the_first_removed_a_file_of_the_persons(d
     never_asks(desk.serve(history={"max_bytes": "1MB"}))
     for number in range(8):
         assert "added dist/" in desk.sh(f"rm dist/*; head -c {300 * KB} /dev/urandom > dist/index-{number}.js").notice
+
+
+def test_a_restored_file_is_the_persons_though_it_has_the_inode_of_the_models_copy(desk):
+    desk.repo.write({"thesis": os.urandom(5000 * KB), "other": os.urandom(7000 * KB)})
+    desk.serve(history={"max_bytes": "10MB"}).answer = lambda _: {"action": "decline"}
+    desk.sh("cp -p thesis backup")
+    inode = (desk.project / "backup").stat().st_ino
+    desk.ok("delete_file", path="backup")
+    desk.ok("delete_file", path="thesis")
+    desk.undo_all()
+    assert (desk.project / "thesis").stat().st_ino == inode
+    desk.ok("delete_file", path="other")
+    assert "history.full" in desk.session.call("delete_file", path="thesis").text

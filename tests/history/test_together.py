@@ -3,6 +3,8 @@
 import codecs
 import os
 import resource
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +14,13 @@ from stockade.filesystem.arguments import Change, Edit, Write
 from stockade.filesystem.worker.workspace import Workspace
 from stockade.filesystem.worker.write import edit_file, write_file
 from stockade.history.steps import HistorySetup
+from stockade.history.worker import disk
+from stockade.history.worker.entries import Entry
+from stockade.history.worker.git_steps import GitFiles, GitPart
+from stockade.history.worker.landing import Landing
+from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.history.worker.store import History
+from stockade_policy import model
 from stockade_policy.files import Files, Grant
 from stockade_policy.model import Limits
 from support import plant, survey_of
@@ -81,3 +89,23 @@ def test_a_save_between_an_edits_reading_and_its_landing_is_kept(tmp_path):
         with pytest.raises(Failure, match="changed by someone else"):
             write()
     assert path.read_text() == "mine again" and os.listdir(path.parent) == ["notes"]
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_the_record_has_the_git_part_just_if_that_has_landed(tmp_path, lenient):
+    """The person saves one of two files once the change is on record."""
+    grant = plant(tmp_path / "grant", {"saved": "old", "other": "old", ".git/HEAD": "old"})
+    history = History(HistorySetup(str(tmp_path), (str(grant),), model.History()))
+    with Landing(history, Approval(change="id", tool="git_checkout"), lenient=lenient) as landing:
+        holder = plant(Path(landing.empty_holder(str(grant))), {"saved": "new", "other": "new", ".git/HEAD": "new"})
+        *entries, head = (
+            Entry(str(grant / name), disk.state_of(str(grant / name)), disk.state_of(str(holder / name)))
+            for name in ("other", "saved", ".git/HEAD")
+        )
+        git = GitPart([GitFiles(str(grant / ".git"), str(holder / ".git"), [head], [])], b"record")
+        entries = landing.prepare(entries, str, git)
+        (grant / "saved").write_text("the person's")
+        with suppress(ChangedMeanwhile):
+            landing.land(entries, {str(grant): str(holder)}, git=git)
+    assert [(grant / name).read_text() for name in ("other", ".git/HEAD")] == ["new" if lenient else "old"] * 2
+    assert history.run("SELECT items, git FROM changes") == ([(1, b"record")] if lenient else [])

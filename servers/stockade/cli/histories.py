@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -39,6 +39,7 @@ class Source:
 
     launcher: Launcher
     pool: Pool
+    found: history.Found
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Histories:
     user: str | None
     folders: tuple[str, ...]
     sources: list[Source]
+    open: Callable[[history.Found], Awaitable[Source]]
     with_work_trees: bool = False
     by_path: bool = False
     dropped: int = 0
@@ -69,7 +71,8 @@ class Histories:
                     [*self.folders, *(each.launcher.policy.files.roots[0] for each in self.sources)]
                 )
             self.dropped += listing.dropped
-            self.gap = max(self.gap, listing.gap)
+            about = source.found.about
+            self.gap = max(self.gap, listing.gap, about.was_off if about.settings else time.time())
         identities = {identity for each in self.sources for identity in each.launcher.history.setup.identities}
         try:
             noted = notes.read(self.policy)
@@ -92,6 +95,18 @@ class Histories:
                 raise Failure(f"{problem} '{wanted[:100]}'. `stockade changes` lists them.")
         found.sort(key=lambda pair: -pair[0].number)
         return found[:most] if most >= 0 else found
+
+    async def follow(self, source: Source) -> None:
+        """Before it is used to change anything. The undo in another history may just have moved its folders."""
+        found = source.found.under_present_names(self.folders)
+        if found != source.found:
+            await source.pool.retire()
+            fresh = await self.open(found)
+            source.launcher, source.pool, source.found = fresh.launcher, fresh.pool, found
+        earlier = source.launcher.history.setup
+        source.launcher.history.belong_to_present_folders()
+        if source.launcher.history.setup != earlier:
+            await source.pool.retire()
 
     def say_that_there_are_none(self) -> None:
         if not self.policy.history:
@@ -128,21 +143,24 @@ def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[history.Fo
             yield found
 
 
-async def _is_usable(source: Source, found: history.Found) -> bool:
+async def _is_usable(source: Source) -> bool:
     """It says so if the history is of another folder that had the same name."""
-    if not found.is_of_other_folders:
-        return True
-    earlier = f"an earlier folder that was also called {one_line(some_of(found.about.files.write_roots))}"
-    if history.was_cut_off(found.folder):
+    found = source.found
+    if not found.is_in_place and history.was_cut_off(found.folder):
         async with source.launcher.locks.hold(source.launcher.change_turn):
             recovered = await source.pool.step(RECOVER, None, Recovered)
         for sentence in recovered.said:
             click.echo(one_line(sentence), err=True)
         if recovered.is_elsewhere:
+            roots = one_line(some_of(found.about.files.write_roots))
             advice = f"Run `stockade changes` where it is now. If it has gone, remove {found.folder}/{LANDING_JOURNAL}."
-            click.echo(f"A change was cut off in {earlier}, so its history is left out. {advice}", err=True)
+            click.echo(
+                f"A change was cut off in a folder that has left {roots}, so its history is left out. {advice}",
+                err=True,
+            )
             return False
-    click.echo(f"This includes the history of {earlier}.", err=True)
+    if names := one_line(some_of(found.replaced_roots)):
+        click.echo(f"This includes the history of an earlier folder that was also called {names}.", err=True)
     return True
 
 
@@ -158,14 +176,16 @@ async def histories(
     sources = []
     await Launcher(policy).unlanded.land(folders)
     async with AsyncExitStack() as stack:
+
+        async def open_source(found: history.Found) -> Source:
+            launcher = Launcher(policy_of(roomy, found.about), history=found)
+            stack.callback(launcher.history.close)
+            return Source(launcher, await stack.enter_async_context(history_worker(launcher)), found)
+
         for found in _stored_for(policy, folders):
-            if of_all_users or found.about.user == user:
-                launcher = Launcher(policy_of(roomy, found.about), history=found)
-                stack.callback(launcher.history.close)
-                source = Source(launcher, await stack.enter_async_context(history_worker(launcher)))
-                if await _is_usable(source, found):
-                    sources.append(source)
-        yield Histories(policy, user, folders, sources, with_work_trees=not policy_file)
+            if (of_all_users or found.about.user == user) and await _is_usable(source := await open_source(found)):
+                sources.append(source)
+        yield Histories(policy, user, folders, sources, open_source, with_work_trees=not policy_file)
 
 
 def shown(path: str, root: str) -> str:

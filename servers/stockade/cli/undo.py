@@ -52,16 +52,13 @@ def _progress() -> Iterator[Callable[[str], None]]:
         click.echo(clear, nl=False, err=True)
 
 
-async def _take_back(run: Chosen, question: Undo) -> Outcome:
+async def _take_back(found: Histories, run: Chosen, question: Undo) -> Outcome:
     source = run[0][1]
     assert source
+    if question.act:
+        await found.follow(source)
     launcher = source.launcher
     question = replace(question, numbers=tuple(change.number for change, _ in run))
-    if question.act:
-        earlier = launcher.history.setup
-        launcher.history.belong_to_present_folders()
-        if launcher.history.setup != earlier:
-            await source.pool.retire()
     no_programs = Turn("program", launcher.change_turn.folders, exclusive=False)
     async with launcher.locks.hold(no_programs), changing(launcher):
         with _progress() as show:
@@ -91,7 +88,7 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     if runs:
         say("Taking that back will:")
     for run in runs:
-        outcome = await _take_back(run, Undo((), only, approval, act=False))
+        outcome = await _take_back(found, run, Undo((), only, approval, act=False))
         show_paths(outcome.paths, run[0][0].root, MAX_SHOWN)
         show_git(outcome.git)
         if not previews:
@@ -109,7 +106,7 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     left: dict[str, str] = {}
     for run in runs:
         part = steps.part_of(approval) if len(runs) > 1 else approval
-        outcome = await _take_back(run, Undo((), only, part, act=True, left=left))
+        outcome = await _take_back(found, run, Undo((), only, part, act=True, left=left))
         left = outcome.left
         has_changed = has_changed or bool(outcome.paths or outcome.git)
         if outcome.notice:
@@ -164,7 +161,7 @@ def undo(
             chosen = await _choose(found, ids, since, only)
             if has_gap := bool(since and since.timestamp() <= found.gap):
                 until = f"{datetime.fromtimestamp(found.gap):%Y-%m-%d %H:%M:%S}"
-                say(f"The history no longer keeps some changes up to {until}, so those stay.", "yellow")
+                say(f"The history no longer keeps some changes up to {until}, or was off, so those stay.", "yellow")
             if not chosen:
                 found.say_that_there_are_none()
                 return 1

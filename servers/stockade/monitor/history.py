@@ -57,6 +57,7 @@ class About(Struct, frozen=True):
     version: int = 2
     identities: dict[str, str] = {}  # as in `HistorySetup`; version 1 has none
     first_identities: dict[str, str] = {}
+    was_off: float = 0  # when a server last took over from one that had the history off
     longest_keep: float = 0  # of all the servers that have used it
 
 
@@ -75,10 +76,13 @@ class Found(NamedTuple):
         )
 
     @property
-    def is_of_other_folders(self) -> bool:
-        """Which had the same names as those that are there now."""
-        roots = self.about.identities.items()
-        return bool(roots) and all(is_replaced(root, identity) for identity, root in roots)
+    def replaced_roots(self) -> list[str]:
+        """Those whose names other folders have taken."""
+        return [root for identity, root in self.about.identities.items() if is_replaced(root, identity)]
+
+    @property
+    def is_in_place(self) -> bool:
+        return not self.replaced_roots and all(map(os.path.isdir, self.about.files.write_roots))
 
 
 def all_histories(policy: Policy) -> str:
@@ -174,12 +178,16 @@ class HistoryFolder:
         policy = self._policy
         earlier = next((about for _, about in stored([self.path])), None)
         keeps = [settings.keep for settings in (policy.history, earlier and earlier.settings) if settings]
+        was_off = earlier.was_off if earlier else 0
+        if earlier and policy.history and not earlier.settings:
+            was_off = time.time()
         about = About(
             self._found.about.files if self._found else files_for_undo(policy.files, policy.document),
             policy.user,
             policy.history,
             identities=self.setup.identities,
             first_identities=(earlier and earlier.first_identities) or self.setup.identities,
+            was_off=was_off,
             longest_keep=max([earlier.longest_keep if earlier else 0, *keeps]),
         )
         self.setup = structs.replace(self.setup, first_identities=about.first_identities)

@@ -125,11 +125,7 @@ async def _recover_own(launcher: Launcher) -> None:
 def _cut_off_neighbours(launcher: Launcher) -> list[history.Found]:
     cut_off = (found for found in launcher.history.neighbours() if history.was_cut_off(found.folder))
     present = (found.under_present_names(launcher.policy.files.roots) for found in cut_off)
-    return [
-        found
-        for found in present
-        if not found.is_of_other_folders and any(map(os.path.isdir, found.about.files.write_roots))
-    ]
+    return [found for found in present if found.is_in_place]
 
 
 async def _recover_neighbours(launcher: Launcher) -> None:

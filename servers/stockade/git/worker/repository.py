@@ -161,6 +161,8 @@ class Repository:
                 self._signer.close()
         if isinstance(error, OSError):
             self._require_copying_up(error.errno == errno.EOVERFLOW)
+            if error.errno == errno.ENOSPC:
+                raise Failure("The disk of the repository, or of Stockade's history, is full.") from None
             raise Failure(f"{error.strerror}. Name fewer paths, or check {one_line(self.top)}.") from None
 
     def _require_copying_up(self, has_failed: bool) -> None:

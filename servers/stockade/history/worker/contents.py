@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct, msgpack
 
 from stockade.history.steps import CONTENTS, INCOMING
-from stockade.history.worker import disk, progress
+from stockade.history.worker import digests, disk, progress
 from stockade.history.worker.database import Database
 from stockade.history.worker.entries import State
 from stockade.worker.loop import have_renamed
@@ -120,12 +120,20 @@ class Contents:
     def expected(self) -> set[str]:
         return {os.fsdecode(path) for (path,) in self._database.run("SELECT path FROM holders")}
 
-    def give_up_holders(self) -> None:
-        """They stay as they are, with what is in them."""
+    def copy_from_holders(self, current_name: Callable[[bytes], Callable[[str], str]]) -> None:
+        """For holders that are copies, in which only a hash can show what a file is. They stay as they are."""
+        for path, roots, packed in self._database.run("SELECT path, roots, waiting FROM holders"):
+            holder = current_name(roots)(os.fsdecode(path))
+            waiting = msgpack.decode(packed, type=list[Waiting])
+            for each in waiting:
+                if digests.of_file(place := join(holder, os.fsdecode(each.place))) == each.key:
+                    self.copy_in(each.key, place)
+            self._stop_expecting(path, waiting)
+
+    def _stop_expecting(self, holder: bytes, waiting: list[Waiting]) -> None:
         with self._database.transaction():
-            for (packed,) in self._database.run("DELETE FROM holders RETURNING waiting"):
-                keys = (each.key for each in msgpack.decode(packed, type=list[Waiting]))
-                self.drop([key for key in keys if not self.holds(key)])
+            self.drop([each.key for each in waiting if not self.holds(each.key)])
+            self._database.run("DELETE FROM holders WHERE path = ?", holder)
 
     def take_in(self, current_name: Callable[[bytes], Callable[[str], str]]) -> dict[str, str]:
         """Empty and remove each holder that is expected. Gives those that must stay for now, and why."""
@@ -138,9 +146,7 @@ class Contents:
             except OSError as error:
                 staying[holder] = error.strerror or str(error)
                 continue
-            with self._database.transaction():
-                self.drop([each.key for each in waiting if not self.holds(each.key)])
-                self._database.run("DELETE FROM holders WHERE path = ?", path)
+            self._stop_expecting(path, waiting)
         return staying
 
     def _empty(self, holder: str, waiting: list[Waiting]) -> None:

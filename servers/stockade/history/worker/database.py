@@ -18,7 +18,7 @@ SCHEMA = (
         number INTEGER PRIMARY KEY, id TEXT, time REAL, until REAL, tool TEXT, label TEXT, undoes TEXT,
         weight INT, items INT, roots BLOB, summary BLOB, git BLOB
     )""",
-    # `made_inode` is set where the agent wrote the new version, and `source` is then its maker.
+    # `made_inode` and `source` are the inode and the maker of the new version.
     # `returned` is set once an undo has put the old version back.
     """CREATE TABLE entries (
         change INT, position INT, path BLOB, before BLOB, after BLOB, moved_to BLOB, appended INT,

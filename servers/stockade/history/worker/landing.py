@@ -59,11 +59,14 @@ def places(mirrors: Mapping[str, str]) -> PlaceOf:
 
 
 class Landing:
-    def __init__(self, history: History, approval: Approval, *, lenient: bool = False) -> None:
+    def __init__(
+        self, history: History, approval: Approval, *, lenient: bool = False, by_program: bool = False
+    ) -> None:
         """A lenient one skips a path that has changed meanwhile, and opens a closed folder for as long as it takes."""
         self._history = history
         self._approval = approval
         self._lenient = lenient
+        self._by_program = by_program
         self._journal = journal_of(history)
         self._stage = Stage(stages.FORMAT, approval.change, history.packed_roots, is_lenient=lenient)
         self._is_prepared = False
@@ -191,7 +194,7 @@ class Landing:
         if (entries or git.record) and self._recording:
             if not self._stage.holders:  # otherwise the journal names the change already
                 self._journal.write(self._stage)
-            record = Record(self._approval, entries, items, undoes, git.record)
+            record = Record(self._approval, entries, items, undoes, git.record, is_by_program=self._by_program)
             self._recording.write(self._stage, record, arrivals.contents.values(), slot_of)
         synced.result()
         return self._carry_out(steps, items, lacking)

@@ -120,7 +120,7 @@ def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: li
             return has_failed
         return entry.moved_to in unmoved if entry.moved_to else is_covered(entry.path, skipped)
 
-    if not_taken and stage.number and not history.leave_out(stage.number, has_not_landed, git=has_git_landed):
+    if not_taken and stage.number and not history.leave_out(stage.number, has_not_landed, keep_git=has_git_landed):
         stage.number = 0
     for path, state in stage.folders:
         if not has_not_landed(Entry(path, None if is_covered(path, skipped) else state, state)):

@@ -21,8 +21,8 @@ from stockade_policy.paths import join
 ROW_BYTES = 400  # what an entry costs without its contents, roughly
 MAX_ITEMS = 200  # in a stored summary
 
-# What git, a copy or an undo writes can be the person's.
-_MAKERS = ("write_file", "edit_file", "run_command")
+# Besides programs. What git, a copy or an undo writes can be the person's.
+_MAKERS = ("write_file", "edit_file")
 _INODE_BITS = (1 << 63) - 1  # as many as SQLite has
 
 _encode = msgpack.Encoder().encode
@@ -38,6 +38,7 @@ class Record(NamedTuple):
     undoes: str = ""
     git: bytes = b""
     packs: Sequence[bytes] = ()  # their keys
+    is_by_program: bool = False
     gives_up: bool = False  # something of the person's, which may live on only in what it writes
 
 
@@ -113,21 +114,20 @@ class History:
     def maker_of(self, state: State) -> int:
         """It is the person, unless the agent wrote that very file with that very content."""
         assert self.settings
-        sql = """SELECT source, (SELECT time FROM changes WHERE number = source) FROM entries
+        sql = """SELECT source, after, (SELECT time FROM changes WHERE number = source) FROM entries
             WHERE new = ? AND made_inode = ? ORDER BY change DESC LIMIT 1"""
-        for source, since in self.run(sql, state.digest, state.inode & _INODE_BITS):
+        for source, after, since in self.run(sql, state.digest, state.inode & _INODE_BITS):
             has_lapsed = source > 0 and (not since or since + self.settings.keep <= time.time())
-            return AGENT if has_lapsed else int(source)
+            # The person may have saved the same content, and got the same inode. An append's time is not on record.
+            made = _decode_state(after)
+            is_saved_again = made and made.mtime not in (0, state.mtime)
+            return AGENT if source != PERSON and (has_lapsed or is_saved_again) else int(source)
         return PERSON
 
     def may_have_made(self) -> Callable[[State], bool]:
         """A first test, for files that are too large to hash for nothing."""
-        inodes = {
-            inode
-            for (inode,) in self.run(
-                "SELECT made_inode FROM entries WHERE made_inode IS NOT NULL AND source != ?", AGENT
-            )
-        }
+        rows = self.run("SELECT made_inode FROM entries WHERE source NOT IN (?, ?)", PERSON, AGENT)
+        inodes = {inode for (inode,) in rows}
         return lambda state: state.inode & _INODE_BITS in inodes
 
     def stored(self, number: int) -> list[Stored]:
@@ -153,11 +153,11 @@ class History:
     def take_in_holders(self) -> dict[str, str]:
         return self.contents.take_in(self.current_name)
 
-    def leave_out(self, number: int, has_not_landed: Callable[[Entry], bool], *, git: bool) -> bool:
-        """Strike those entries from a change, and perhaps what it did in repositories. False if nothing is left."""
+    def leave_out(self, number: int, has_not_landed: Callable[[Entry], bool], *, keep_git: bool) -> bool:
+        """Strike those entries from a change, and its git part unless `keep_git`. False if nothing is left."""
         stored = self.stored(number)
         gone = [each for each in stored if has_not_landed(each.entry)]
-        has_git = not git and bool(self.run("SELECT * FROM changes WHERE number = ? AND length(git)", number))
+        has_git = keep_git and bool(self.run("SELECT * FROM changes WHERE number = ? AND length(git)", number))
         if len(gone) == len(stored) and not has_git:
             self.forget([number], leaves_gap=False)
             return False
@@ -195,7 +195,7 @@ def _makers(number: int, record: Record) -> Callable[[Entry], int]:
     def maker(entry: Entry) -> int:
         if entry.is_vouched_for or not entry.after or not entry.after.digest:
             return PERSON
-        if record.approval.tool not in _MAKERS or record.gives_up:
+        if record.gives_up or not (record.is_by_program or record.approval.tool in _MAKERS):
             return AGENT
         if may_move_anything or entry.after.digest in may_move or (entry.old and entry.maker in (PERSON, AGENT)):
             return number
@@ -206,7 +206,7 @@ def _makers(number: int, record: Record) -> Callable[[Entry], int]:
 
 def _row(number: int, position: int, entry: Entry, source: int) -> tuple[object, ...]:
     moved_to = os.fsencode(entry.moved_to) if entry.moved_to else None
-    made_inode = entry.after.inode & _INODE_BITS if entry.after and source != PERSON else None
+    made_inode = entry.after.inode & _INODE_BITS if entry.after else None
     return (
         *(number, position, os.fsencode(entry.path), _encode(entry.before), _encode(entry.after), moved_to),
         *(int(entry.appended), entry.old or None, entry.new or None, entry.maker, made_inode, source),

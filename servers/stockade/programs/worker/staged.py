@@ -71,7 +71,7 @@ def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
         return Reply(notice=_not_landed(verdict, [], start))
     uppers = layers.uppers(question.layer)
     entries = [entry for own in verdict.entries.values() for entry in own]
-    with Landing(history, question.approval, lenient=True) as landing:
+    with Landing(history, question.approval, lenient=True, by_program=True) as landing:
         entries = landing.prepare(entries, places(uppers))
         mirrors = {root: landing.bring(uppers[root], root, own) for root, own in verdict.entries.items()}
         landed = landing.land(entries, mirrors)

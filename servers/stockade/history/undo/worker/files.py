@@ -102,6 +102,9 @@ class FilesPlan:
             self.sources.note(current, after.state.digest if after else b"")
             if self._put(path, before):
                 self.returning.append(stored)
+                place = self.sources.place_of(before) if before else ""
+                if place and self._files.grant_for(place) == self._files.grant_for(path):
+                    self.view.reuse(place, path)
         elif not current and not before and (place := self._others.moved_since(path, stored.change)):
             self.left[path] = f"a later change has moved it to {place}"
         elif self._compare.same(current, before):
@@ -116,7 +119,7 @@ class FilesPlan:
             self._put(path, before)
         elif current and after and before and (merged := self._merge(current, after, before)) is not None:
             state = replace(before.state, size=len(merged), mtime=time.time_ns(), ctime=0, links=1, digest=b"")
-            if self._put(path, Version(state, lambda: merged, before.by_model)):
+            if self._put(path, Version(state, lambda: merged, before.by_model, is_mixed=True)):
                 self.merged.add(path)
         else:
             self.left[path] = CHANGED_SINCE
@@ -206,7 +209,7 @@ class FilesPlan:
         size = current.state.size - (end - start)
         state = replace(current.state, size=size, mtime=mtime, ctime=0, links=1, digest=b"")
         state = replace(state, attributes=current.attributes())
-        self._put(entry.path, Version(state, current.content, pieces=Piece(0, start, later)))
+        self._put(entry.path, Version(state, current.content, is_mixed=True, pieces=Piece(0, start, later)))
 
     def _move(self, place: str, source: str, target: str) -> None:
         """Back from `source`, which lies at `place` in the view. The person's edits go along.

@@ -1,5 +1,6 @@
 """The worker behind `stockade changes`, `undo` and `forget`. It also recovers from a change that was cut off."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import Request, pack, unpack
-from stockade.calls.text import one_line
+from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Failure, Reply, table
 from stockade.guards.facts import POINTERS
 from stockade.guards.worker.survey import git_pointers
@@ -73,6 +74,9 @@ def _start(setup: Setup) -> loop.Opener:
             context.history.database.notice_removal()
             yield context
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                disks = one_line(some_of([*setup.history.roots, setup.history.folder]))
+                raise Failure(f"A disk is full. Free space for {disks}, and try again.") from None
             raise Failure(f"{one_line(str(error.filename or 'A file'))} cannot be used: {error.strerror}.") from None
 
     return opened

@@ -76,9 +76,9 @@ def _is_of_other_folders(history: History, stage: Stage) -> bool:
 def _in_a_copy(history: History, journal: Journal[Stage], stage: Stage) -> Recovered:
     """The journal knows files by their inodes, so it says nothing about these. The record stays as it is."""
     holders = [holder for holder in stage.holders if disk.state_of(holder)]
-    if not holders:
+    if all(os.path.dirname(holder).endswith("/objects") for holder in holders):  # a local clone brings that one along
         return Recovered(is_elsewhere=True)
-    history.contents.give_up_holders()
+    history.contents.copy_from_holders(history.current_name)
     journal.clear()
     problem = (
         "A change was cut off before this folder was copied, so it cannot be finished. `stockade undo` takes it back."
@@ -174,13 +174,16 @@ def _begun(history: History, journal: Journal[Stage], stage: Stage) -> Recovered
     if pending and stage.number:
         sql = "UPDATE changes SET label = trim(label || ' ' || ?), time = ? WHERE number = ?"
         history.run(sql, _FINISHED, time.time(), stage.number)
-    return Recovered(["A change was cut off while it landed. It has been finished.", *said])
+    but = f", but for {one_line(some_of(step.path for step in not_taken))}" if not_taken else ""
+    return Recovered([f"A change was cut off while it landed. It has been finished{but}.", *said])
 
 
 def _was_taken(step: Step) -> bool:
     with suppress(PermissionError):  # the step then fails, and stays undone
-        if step.role in ("git", "object", "lock") and not disk.state_of(os.path.dirname(step.slot)):
-            found = disk.state_of(step.path)  # the holder has gone, perhaps with its repository
+        if step.role != "move" and not disk.state_of(os.path.dirname(step.slot)):  # someone has removed the holder
+            found = disk.state_of(step.path)
+            if step.role == "entry":
+                return not looks_the_same(found, step.before)
             return bool(found and step.after and found.inode == step.after.inode)
         return was_taken(step)
     return False

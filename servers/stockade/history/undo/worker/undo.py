@@ -130,7 +130,7 @@ def _carry_out(
 ) -> Landed:
     entries = [each.entry for each in planned]
     for entry, version in planned:
-        entry.is_vouched_for = bool(version and not version.by_model)
+        entry.is_vouched_for = bool(version and not version.by_model and not version.is_mixed)
         if entry.moved_to:  # the first landing may have replaced it
             entry.before = disk.state_of(entry.path) or entry.before
     with Landing(history, approval, lenient=True) as landing:

@@ -1,6 +1,7 @@
 """What `stockade doctor` and `stockade forget` do in a history."""
 
 import os
+import stat
 from contextlib import suppress
 
 from stockade.calls.text import one_line, some_of
@@ -19,6 +20,17 @@ def _inside(history: History, name: str) -> list[str]:
     return []
 
 
+def _closed_to_servers(history: History) -> list[str]:
+    """This worker can write its user's files whatever their modes, but a server's cannot."""
+    faults = []
+    for path in (history.folder, *(join(history.folder, name) for name in os.listdir(history.folder))):
+        status = os.lstat(path)
+        needed = 0o700 if stat.S_ISDIR(status.st_mode) else 0o600
+        if status.st_uid != os.geteuid() or status.st_mode & needed != needed:
+            faults.append(f"{one_line(path)} cannot be written. Make it yours, and give it the mode {needed:o}.")
+    return faults
+
+
 def check(history: History) -> Health:
     if (verdict := history.run("PRAGMA quick_check(1)")[0][0]) != "ok":
         raise Damaged(history.folder, one_line(verdict)[:200], mend="`stockade forget` removes it.")
@@ -29,6 +41,7 @@ def check(history: History) -> Health:
         f"Earlier versions wait in {one_line(holder)}, since the history cannot take them: {why}. Free space for it."
         for holder, why in history.take_in_holders().items()
     ]
+    faults += _closed_to_servers(history)
     keys = [key for (key,) in history.run("SELECT key FROM contents WHERE data IS NULL")]
     if not faults and (missing := [key for key in keys if not history.contents.holds(key)]):
         sql = "SELECT path FROM entries WHERE old = ? LIMIT 1"

@@ -35,6 +35,7 @@ class Version(Struct):
     state: State
     content: Callable[[], Content]
     by_model: bool = False  # so it must not come to lie at a guarded path
+    is_mixed: bool = False  # made from what is there, which can hold other text of the model's
     place: str = ""  # where this very entry is on the disk
     key: bytes = b""  # in the history
     pieces: Piece | None = None  # if it is only these parts of `content`
@@ -115,15 +116,15 @@ def after(history: History, stored: Stored) -> Version | None:
 
 
 class Sources:
-    """Finds a content in the history, or in a file on the disk: an earlier undo may have moved it there."""
+    """Finds a content in the history, or in a later version: an earlier undo may have moved it out."""
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._seen: dict[bytes, Version] = {}  # on the disk, by hash
+        self._seen: dict[bytes, Version] = {}  # by hash
         self.inodes: dict[int, list[bytes]] = {}  # the keys under which the history has kept each
 
     def note(self, found: Version | None, digest: bytes) -> None:
-        if found and found.place and digest:
+        if found and digest and (found.place or found.pieces):
             self._seen[digest] = found
 
     def before(self, stored: Stored) -> Version | None:
@@ -132,14 +133,22 @@ class Sources:
             return version
         if version.key != version.state.digest:
             self.inodes.setdefault(version.state.inode, []).append(version.key)
+        seen = self._seen.get(version.state.digest)
+        if seen and seen.pieces and not self._history.contents.holds(version.key):
+            return replace(version, content=seen.content, pieces=seen.pieces)
         return replace(version, content=partial(self._content, version.key, version.state.digest))
+
+    def place_of(self, version: Version) -> str:
+        """Where that very file is on the disk, if it has been seen."""
+        seen = self._seen.get(version.state.digest)
+        return seen.place if seen and seen.state.inode == version.state.inode else ""
 
     def _content(self, key: bytes, digest: bytes) -> Content:
         for each in dict.fromkeys([key, digest]):
             if (content := self._history.contents.get(each)) is not None:
                 return content
         seen = self._seen.get(digest)
-        return seen.place if seen and looks_the_same(disk.state_of(seen.place), seen.state) else None
+        return seen.place if seen and seen.place and looks_the_same(disk.state_of(seen.place), seen.state) else None
 
 
 class Comparer:

@@ -35,6 +35,7 @@ class View:
 
     def __init__(self) -> None:
         self.on_disk = cache(on_disk)
+        self._removed: set[str] = set()  # origins that no node has any more
         self.root = Node(made_folder(), "/", {PARKED[1:]: Node(made_folder())})
 
     def child(self, node: Node, name: str) -> Node:
@@ -56,9 +57,16 @@ class View:
     def set(self, path: str, version: Version | None) -> None:
         node = self.node(path)
         if not (version and node.version and version.state.kind == node.version.state.kind):
+            self._removed.add(node.origin)
             node.origin = ""
             node.children = {}
         node.version = version
+
+    def reuse(self, origin: str, path: str) -> None:
+        """If a file was planned to go, it is moved to the path instead, so that it keeps its inode."""
+        if origin in self._removed:
+            self._removed.remove(origin)
+            self.node(path).origin = origin
 
     def move(self, source: str, target: str) -> None:
         """With all that is in it. What is in the way goes, and folders are made as they are needed."""
