@@ -789,7 +789,7 @@ CHANGES = [
     ),
     Guard(
         "changes.asks-before-a-loss",
-        [server("history/worker/room.py", "if question not in approval.questions:", "if False:")],
+        [server("history/worker/room.py", "if question not in need.approval.questions:", "if False:")],
         ["flushing.delete-more-than-fits", "flushing.push-out-with-deletions", "flushing.push-out-with-records"],
     ),
     Guard(

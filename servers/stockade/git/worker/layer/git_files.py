@@ -29,7 +29,7 @@ def removal(path: str, started: int) -> list[Entry]:
 
 
 def changes(
-    git_dir: str, upper: str, removed: Iterable[str], started: int, never_lands: re.Pattern[str] = NEVER_LANDS
+    git_dir: str, upper: str, removed: Iterable[str], started: int, never_lands: re.Pattern[str]
 ) -> list[Entry]:
     def removal_by_git(path: str) -> list[Entry]:
         found = removal(path, started)

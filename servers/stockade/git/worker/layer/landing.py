@@ -106,7 +106,7 @@ class _Change:
         self._require_allowed(entries)
         upper = self._upper(self._common_dir, COPIED_GIT_DIRECTORY)
         removed = [path for path in outcome.removed if within(path, self._common_dir)]
-        own = git_files.changes(self._common_dir, upper, removed, self._layer.started)
+        own = git_files.changes(self._common_dir, upper, removed, self._layer.started, git_files.NEVER_LANDS)
         if self._question.dry_run or not (entries or own or state.deletes_a_ref(outcome.change.after)):
             return Reply()
         change = outcome.change
