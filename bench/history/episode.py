@@ -32,6 +32,7 @@ class Episode:
         self.log = []
         self.tally = Counter()
         self.steps = 0
+        self.unlisted = 0  # the events before this one need not be listed any more
         self.answers = []  # to the questions of the latest call
 
     def history_settings(self):
@@ -140,6 +141,9 @@ class Episode:
 
     def changes(self):
         done = self.stockade("changes", "--json", "--since", "1d")
+        if done.returncode and self.unlisted and "is damaged" in done.stderr:  # the next change must mend that
+            self.tally["listings that reported a damaged database"] += 1
+            return []
         if done.returncode:
             raise Broken("`changes` failed", done.stderr[-1000:])
         return json.loads(done.stdout)

@@ -14,7 +14,6 @@ class NeverStuck(Episode):
 
     def history_settings(self):
         self._settings = self.random.choice([{}, {}, {}, {"max_bytes": MB // 4}, {"max_bytes": MB, "full": "drop"}])
-        self.unlisted = 0  # the events before this one need not be listed any more
         return self._settings
 
     def play(self):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -508,3 +509,39 @@ def test_an_undo_over_a_time_with_the_history_off_says_so(desk):
     desk.ok("write_file", path="later", content="")
     desk.undo_all()
     assert "or was off" in desk.undo("--since", began, code=1) and not (desk.project / "recorded").exists()
+
+
+@needs_root
+@pytest.mark.parametrize("how", ["it is moved", "it is in a folder that is taken apart"])
+def test_another_users_folder_that_cannot_be_moved_back_is_named(desk, how):
+    desk.serve_as_ordinary_user()
+    desk.ok("write_file", path="new", content="")
+    if how == "it is moved":
+        desk.ok("create_directory", path="theirs")
+        desk.ok("move_file", source="theirs", destination="src/theirs")
+        os.chown(desk.project / "src/theirs", 0, 0)
+    else:
+        desk.ok("delete_file", path="src/b.py")
+        desk.ok("move_file", source="a.txt", destination="src/b.py")
+        desk.ok("move_file", source="src", destination="lib")
+        desk.repo.write({"lib/theirs/file": ""})
+    assert "theirs: it or its folder belongs to another user" in desk.undo_all(code=1)
+    assert not (desk.project / "new").exists() and (desk.project / "src/b.py").read_text() == "two\n"
+
+
+def test_a_file_that_a_program_has_moved_stays_if_it_cannot_go_back(desk):
+    desk.serve()
+    desk.sh("mv a.txt moved")
+    desk.repo.write({"a.txt": "another"})
+    assert "moved: it was moved from" in desk.undo(code=1) and (desk.project / "moved").read_text() == "one\n"
+
+
+def test_a_file_where_an_undo_had_moved_something_into_a_folder_stays(desk):
+    desk.serve()
+    desk.ok("move_file", source="src/b.py", destination="b.py")
+    desk.ok("write_file", path="new", content="")
+    desk.undo_all()
+    shutil.rmtree(desk.project / "src")
+    desk.repo.write({"src": "the person's"})
+    desk.undo(code=1)
+    assert (desk.project / "src").read_text() == "the person's"

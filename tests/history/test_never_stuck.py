@@ -106,6 +106,7 @@ def test_a_full_disk_refuses_changes_whole_and_only_for_as_long_as_it_lasts(desk
 
 DAMAGE = {
     "removed": lambda path: path.unlink(),
+    "emptied": lambda path: path.write_bytes(b""),
     "log removed": lambda path: path.with_name("changes.sqlite-wal").unlink(),
     "folder removed": lambda path: shutil.rmtree(path.parent),
     "all removed": lambda path: shutil.rmtree(path.parents[1]),

@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from stockade.calls.tool import Failure
 from stockade.history.steps import CONTENTS, DAMAGED, DATABASE, INCOMING, KEPT_IN_FORMAT_1
@@ -41,6 +41,7 @@ SPARE = "spare"  # a file that is removed when the disk is full, so that `stocka
 SPARE_BYTES = 256 * 1024
 
 _BEGUN = "begun"  # an empty file, which shows that there has been a database
+_FOUND_DAMAGED = "found-damaged"  # likewise; the next change may not meet the damage itself
 _LOG = f"{DATABASE}-wal"
 _MEND = "The next change sets it aside and starts a new one. `stockade forget` removes it."
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -51,23 +52,37 @@ class Damaged(Failure):
         super().__init__(f"The history in {folder} is damaged: {cause}. {mend}")
 
 
+class _Files(NamedTuple):
+    inodes: tuple[int, ...] = ()  # of the database and its log
+    size: int = 0
+    mtime: int = 0
+
+
 class Database:
     def __init__(self, folder: str, migrate: Callable[[], None]) -> None:
         self._folder = folder
         self._migrate = migrate
         self._path = join(folder, DATABASE)
         self._connection: sqlite3.Connection | None = None
-        self._opened: list[int] = []
+        self._seen = _Files()
 
-    def _inodes(self) -> list[int]:
+    def _files(self) -> _Files:
         with suppress(FileNotFoundError):
-            return [os.lstat(self._path).st_ino, os.lstat(join(self._folder, _LOG)).st_ino]
-        return []
+            own, log = os.lstat(self._path), os.lstat(join(self._folder, _LOG))
+            return _Files((own.st_ino, log.st_ino), own.st_size, own.st_mtime_ns)
+        return _Files()
 
-    def notice_removal(self) -> None:
-        """Call it before each use. A connection would go on writing to files that have been removed."""
-        if self._connection and self._inodes() != self._opened:
+    def notice_damage(self) -> None:
+        """Call it before each use. A connection would go on writing to files that have been removed or overwritten."""
+        seen, self._seen = self._seen, self._files()
+        if self._seen.inodes != seen.inodes or self._seen.size < seen.size:
             self.close()
+        elif self._connection and self._seen != seen:
+            self._connection.execute("PRAGMA shrink_memory")  # it then reads its pages again
+
+    @property
+    def was_found_damaged(self) -> bool:
+        return os.access(join(self._folder, _FOUND_DAMAGED), os.F_OK)
 
     def close(self) -> None:
         if self._connection:
@@ -99,7 +114,7 @@ class Database:
             raise
         with suppress(OSError):
             self._keep_spare_room()
-        self._opened = self._inodes()
+        self._seen = self._files()
         return connection
 
     def _create(self) -> None:
@@ -120,6 +135,7 @@ class Database:
         """What is left of the history goes to a folder of its own, in which the person can still look for a file."""
         self.close()
         disk.remove(f"{self._path}-shm")
+        disk.remove(join(self._folder, _FOUND_DAMAGED))
         place = join(self._folder, f"{DAMAGED}/{time.time_ns()}")
         for name in (_LOG, DATABASE, CONTENTS, INCOMING, KEPT_IN_FORMAT_1):
             if os.path.lexists(path := join(self._folder, name)):
@@ -168,6 +184,8 @@ class Database:
     def _failure(self, error: sqlite3.Error) -> Failure:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in _DAMAGE or str(error).startswith(("no such table", "no such column", "unsupported file format")):
+            with suppress(OSError):
+                os.close(os.open(join(self._folder, _FOUND_DAMAGED), os.O_CREAT, 0o600))
             return Damaged(self._folder, error)
         if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
             mend = "The user must own the files there, and be allowed to write them."

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from stockade.calls.text import one_line
@@ -28,13 +29,14 @@ class Recording:
         self._packs: list[bytes] = []
         self._sacrifice = room.Sacrifice()
         self.notice = ""
-        history.database.notice_removal()
-        try:
-            self._total = room.expire(history)
-        except Damaged:
-            history.database.set_aside()
-            self._total = 0
-            self.notice = _SET_ASIDE
+        history.database.notice_damage()
+        if not history.database.was_found_damaged:
+            with suppress(Damaged):
+                self._total = room.expire(history)
+                return
+        history.database.set_aside()
+        self._total = 0
+        self.notice = _SET_ASIDE
 
     def examine(self, entries: list[Entry], keeps_its_inode: Callable[[Entry], bool]) -> list[str]:
         """Gives the paths that someone else has changed since their entries were made."""

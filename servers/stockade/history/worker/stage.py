@@ -66,6 +66,8 @@ def take_all(steps: list[Step], *, lenient: bool) -> Progress:
             if lenient and step.role == "entry" and isinstance(error, (ChangedMeanwhile, InUse, PermissionError)):
                 skipped.append(step)
                 continue
+            if step.role == "move" and isinstance(error, PermissionError):
+                error.filename = step.path if step.before else step.slot  # what was to be moved
             staying = [each for each in reversed(taken) if not try_to_take(reverse(each))]
             return Progress(staying, without(steps, staying), error)
     return Progress(taken, skipped)

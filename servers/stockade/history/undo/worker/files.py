@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -42,6 +43,7 @@ class FilesPlan:
         self.scratch = scratch
         self.view = View()
         self.left: dict[str, str] = {}
+        self.immovable: set[str] = set()  # places on the disk that a landing could not move
         self.merged: set[str] = set()
         self.returning: list[Stored] = []  # entries whose old version is planned, or was until an older one came
 
@@ -73,7 +75,7 @@ class FilesPlan:
         for place, entry in sorted(parked, key=lambda pair: pair[1].moved_to, reverse=True):
             self._try(entry.moved_to, self.view.move, entry.moved_to, place)
         others = sorted((each for each in entries if not each.entry.moved_to), key=lambda each: each.entry.path)
-        added = [stored for stored in reversed(others) if _was_added(stored.entry)]
+        added = self._removable([stored for stored in reversed(others) if _was_added(stored.entry)], others)
         for stored in (*added, *(stored for stored in others if not _was_added(stored.entry))):
             if self.wants(stored.entry.path):
                 self._try(stored.entry.path, self._entry, stored)
@@ -81,6 +83,22 @@ class FilesPlan:
             self._try(entry.moved_to, self._move, place, entry.moved_to, entry.path)
             if self.view.get(place):
                 self.view.move(place, entry.moved_to)
+
+    def _removable(self, added: list[Stored], entries: list[Stored]) -> list[Stored]:
+        """A program moves a file by deleting it and adding another. That one stays if the first cannot come back."""
+        new = {stored.entry.new for stored in added}
+        blocked = {}
+        for stored in entries:
+            before = stored.entry.before
+            if before and before.digest and before.digest in new and not stored.entry.after:
+                with suppress(OSError):
+                    now = self.view.get(stored.entry.path)
+                    if now and not self._compare.same(now, versions.before(self._history, stored)):
+                        blocked[before.digest] = stored.entry.path
+        for entry in (stored.entry for stored in added):
+            if entry.new in blocked and self.wants(entry.path):
+                self.left[entry.path] = f"it was moved from {blocked[entry.new]}, where something else is now"
+        return [stored for stored in added if stored.entry.new not in blocked]
 
     def _try(self, path: str, work: Callable[..., None], *arguments: object) -> None:
         try:
@@ -128,8 +146,10 @@ class FilesPlan:
         current = self.view.get(path)
         stays_a_folder = bool(current and version and is_folder(current.state) and is_folder(version.state))
         if current and is_folder(current.state) and not stays_a_folder and self.view.children(path):
-            if version:  # otherwise what stays in it is named by itself, or is the person's
+            if version:
                 self.left[path] = "a folder with other things in it is in the way"
+            elif any(child in self.left for child in self.view.children(path)):  # otherwise it holds the person's
+                self.left[path] = "something in it stays"
             self._not_emptied.add(path)
             return False
         why = "" if stays_a_folder or not (current or version) else self._why_fixed(path)
@@ -145,7 +165,7 @@ class FilesPlan:
         if current and current.place and current.state.kind == "file" and is_in_use(current.place):
             return "a process has it open for writing"
         folder = self.view.get(os.path.dirname(path))
-        if folder and folder.place and folder.state.is_foreign and not os.access(folder.place, os.W_OK):
+        if folder and folder.place and folder.state.is_foreign and not _may_write(folder.place):
             return "its folder belongs to another user"
         return ""
 
@@ -232,6 +252,9 @@ class FilesPlan:
             self.left[source] = f"something else is now at {target}"
             return
         if wanted and not there:
+            if self._is_immovable(version, target):
+                self.left[source] = "it or its folder belongs to another user, so it cannot be moved back"
+                return
             if why := self._why_fixed(target) or self._obstacle(target, replace(version, by_model=True)):
                 self.left[target] = why
                 return
@@ -245,10 +268,21 @@ class FilesPlan:
         if wanted and not self.view.children(place):
             self.view.set(place, None)
 
+    def _is_immovable(self, version: Version, target: str) -> bool:
+        """To go into another folder, a folder must be writable itself."""
+        if not version.place:
+            return False
+        above = os.path.dirname(version.place)
+        changes_folder = is_folder(version.state) and self.view.node(os.path.dirname(target)).origin != above
+        needed = [above, version.place] if changes_folder else [above]
+        return version.place in self.immovable or not all(map(_may_write, needed))
+
     def _holds_guarded(self, place: str, source: str, target: str) -> bool:
-        """At either end. A folder that cannot be looked into might."""
+        """At either end. A folder that cannot be looked into might. What cannot be moved counts too."""
         try:
             for path, version in self.view.walk(place):
+                if version.place in self.immovable:
+                    return True
                 if version.state.kind == "link" or self._files.needs_own_decision(disk.name_of(path)):
                     rest = below(path, place)
                     if self._files.denial_for(join(source, rest), "write", version.state.kind != "file"):
@@ -282,6 +316,11 @@ def _with_later_rights(before: Version, after: Version, current: Version) -> Ver
             state, attributes=tuple(sorted((name, value) for name, value in merged.items() if value is not None))
         )
     return replace(before, state=state)
+
+
+def _may_write(folder: str) -> bool:
+    with disk.Opened(folder, os.O_PATH) as fd:
+        return os.fstat(fd).st_uid == os.geteuid() or os.access(f"/proc/self/fd/{fd}", os.W_OK)
 
 
 def _was_added(entry: Entry) -> bool:

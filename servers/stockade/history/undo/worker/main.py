@@ -71,7 +71,7 @@ def _start(setup: Setup) -> loop.Opener:
     def opened(request: Request) -> Iterator[Context]:
         try:
             _use_spare_room(context.history)
-            context.history.database.notice_removal()
+            context.history.database.notice_damage()
             yield context
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -25,6 +25,8 @@ from stockade.history.worker.stage import is_covered
 from stockade.history.worker.store import History
 from stockade_policy.paths import below, join, upwards
 
+MAX_PLANS = 20
+
 _ACTIONS = {"added": "restore", "changed": "restore", "deleted": "remove", "moved": "move"}
 _LACKING = "it is back, but its mode, its attributes or its access control list could not be restored"
 
@@ -42,12 +44,25 @@ def _files_plan(setup: Setup, history: History, only: tuple[str, ...]) -> Iterat
 
 
 def undo(setup: Setup, history: History, question: Undo) -> Outcome:
+    """If a landing finds that something cannot be moved, it is rolled back, and the undo is planned without that."""
+    immovable: set[str] = set()
+    while True:
+        try:
+            return _undo(setup, history, question, immovable)
+        except PermissionError as error:
+            if not isinstance(error.filename, str) or error.filename in immovable or len(immovable) >= MAX_PLANS:
+                raise
+            immovable.add(error.filename)
+
+
+def _undo(setup: Setup, history: History, question: Undo, immovable: set[str]) -> Outcome:
     history.take_in_holders()
     with (
         _files_plan(setup, history, _following_moves(history, question)) as files,
         repositories.GitPlan(setup, history, files, only_paths=bool(question.only)) as git,
     ):
         files.left |= question.left
+        files.immovable = immovable
         numbers = progress.counted(question.numbers, "Reading changes")
         undone = [name for number in numbers if (name := _take_back(history, number, files, git))]
         difference = files.changes()

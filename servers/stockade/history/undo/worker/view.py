@@ -70,7 +70,8 @@ class View:
 
     def move(self, source: str, target: str) -> None:
         """With all that is in it. What is in the way goes, and folders are made as they are needed."""
-        node = self.node(source)
+        if not (node := self.node(source)).version:
+            return
         folder, name = os.path.split(source)
         self._folder(folder).children[name] = Node(None)
         folder, name = os.path.split(target)
