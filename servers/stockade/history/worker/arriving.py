@@ -63,18 +63,17 @@ class Arrivals:
         return digest
 
 
-def start_sync(files: Collection[str], holders: Collection[str], *, displaces: bool) -> Future[None]:
+def start_sync(files: Collection[str], holders: Collection[str]) -> Future[None]:
     """The history can write its record meanwhile, so that a change waits for the disk only once."""
-    return _syncing.submit(_sync, files, holders, displaces=displaces)
+    return _syncing.submit(_sync, files, holders)
 
 
-def _sync(files: Collection[str], holders: Collection[str], *, displaces: bool) -> None:
-    """Many files that only add something, such as installed packages, are not worth the wait."""
+def _sync(files: Collection[str], holders: Collection[str]) -> None:
     if len(files) <= MAX_SYNCED_SINGLY:
         for path in files:
             with suppress(PermissionError):
                 disk.sync(path)
-    elif displaces:
+    else:
         for folder in {os.lstat(each).st_dev: each for each in map(os.path.dirname, holders)}.values():
             with disk.Opened(folder, disk.LIST) as fd:
                 sync_file_system(fd)

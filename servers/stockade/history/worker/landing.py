@@ -189,7 +189,7 @@ class Landing:
         for directory in git.directories:
             steps = git_steps.around(steps, directory)
             files += git_steps.new_files(directory)
-        synced = arriving.start_sync(files, self._stage.holders, displaces=any(step.before for step in steps))
+        synced = arriving.start_sync(files, self._stage.holders)
         items = summary(entries)
         if (entries or git.record) and self._recording:
             if not self._stage.holders:  # otherwise the journal names the change already
