@@ -139,9 +139,9 @@ class Episode:
             self.log += [f"  | {line[:300]}" for line in lines[-40:] if " 20" not in line[8:12]]
         return done
 
-    def changes(self):
+    def changes(self, *, may_be_damaged=True):
         done = self.stockade("changes", "--json", "--since", "1d")
-        if done.returncode and self.unlisted and "is damaged" in done.stderr:  # the next change must mend that
+        if may_be_damaged and self.unlisted and "is damaged" in done.stderr:  # the next change must mend that
             self.tally["listings that reported a damaged database"] += 1
             return []
         if done.returncode:

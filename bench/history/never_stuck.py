@@ -44,7 +44,7 @@ class NeverStuck(Episode):
         write = self.call(Call("write_file", {"path": name, "content": "ordinary\n"}))
         if write.failed or ("path", name) not in write.keys:
             raise Broken("an ordinary write failed", self.reply.blocks)
-        changes = self.changes()
+        changes = self.changes(may_be_damaged=False)
         if not write.ids_in(changes):
             raise Broken("an ordinary write is not listed")
         if not self._settings:
