@@ -92,7 +92,13 @@ class Kept(Episode):
         displaced = self._protected - _holdings(self.state)
         if not displaced:
             return
-        self.undo("--since", self.events[self._first].since)
+        since = self.events[self._first].since
+        self.undo("--since", since)
+        # A commit that replaced the person's stays if it has files that did not come back. It can be undone by itself.
+        for change in self.changes() if displaced - _holdings(self.state) else ():
+            if change["tool"] == "git_commit" and displaced - _holdings(self.state):
+                self.tally["kept: commits that were undone by themselves"] += 1
+                self.undo(change["id"])
         if lost := sorted(self._belongings[each] for each in displaced - _holdings(self.state)):
             raise Broken(f"{' '.join(lost[0].split()[:2])} cannot be had back", *lost[:10])
         if lost := sorted(self._belongings[each] for each in self._protected - _holdings(self.state)):
