@@ -305,6 +305,17 @@ def test_a_folder_that_comes_back_without_its_list_is_named(desk):
     assert "leave    src: it is back, but" in desk.undo_all(code=1) and (desk.project / "src/b.py").exists()
 
 
+def test_a_folder_that_came_back_without_its_list_gets_its_later_mode_again(desk):
+    subprocess.run(["setfacl", "-m", "u:4242:rwx,g::-", desk.project / "src"], check=True)
+    desk.serve_as_ordinary_user()
+    desk.ok("delete_file", path="src", recursive=True)
+    desk.ok("create_directory", path="src")
+    later = rights(desk.project)
+    desk.undo_all(code=1)
+    desk.undo()
+    assert rights(desk.project) == later
+
+
 @pytest.mark.parametrize("how", ["by path", "move"])
 def test_a_folder_that_is_made_on_the_way_is_as_it_was(desk, how):
     (desk.project / "src").chmod(0o710)

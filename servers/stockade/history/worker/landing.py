@@ -234,6 +234,8 @@ class Landing:
             found = with_attributes(path) if wanted.attributes is not None else None
             if found and _lacks(found, wanted):
                 lacking.append(path)
+                if stage.number:
+                    self._history.correct_after(stage.number, path, found)
         skipped = {step.path for step in not_taken}
         items = [item for item in items if not is_covered(item.path, skipped)]
         return self._landed(items, [*lacking, *finished.not_refilled], [*said, *finished.said])

@@ -153,6 +153,12 @@ class History:
     def take_in_holders(self) -> dict[str, str]:
         return self.contents.take_in(self.current_name)
 
+    def correct_after(self, number: int, path: str, found: State) -> None:
+        """For a folder that did not get the rights on record. An undo would take the difference for the person's."""
+        with self.transaction():
+            sql = "UPDATE entries SET after = ? WHERE change = ? AND path = ? AND moved_to IS NULL"
+            self.run(sql, _encode(found), number, os.fsencode(path))
+
     def leave_out(self, number: int, has_not_landed: Callable[[Entry], bool], *, keep_git: bool) -> bool:
         """Strike those entries from a change, and its git part unless `keep_git`. False if nothing is left."""
         stored = self.stored(number)
