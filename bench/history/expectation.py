@@ -5,6 +5,7 @@ it is someone's later work, and stays.
 """
 
 import os
+from pathlib import PurePath
 
 from history.state import STASH_ORDER, Entry
 from promise.disk import within
@@ -79,6 +80,7 @@ class Expectation:
         )
         if is_blocked or is_unsure:
             self.open_trees |= {source, destination}
+            self.open_keys |= {("path", str(above)) for above in PurePath(source).parents}  # they stay for its sake
             return
 
         def moved(key):

@@ -37,6 +37,7 @@ class NeverStuck(Episode):
             if not self.unlisted or "is damaged" not in str(broken):
                 raise
             self.tally["never stuck: refusals that reported a damaged database"] += 1
+            self.unlisted = len(self.events)  # what went into the damaged database is set aside with it
             self._work_as_usual()
 
     def _work_as_usual(self):
