@@ -639,18 +639,18 @@ SCRIPTS_AND_SERVERS = [
     ),
 ]
 
-WRITES = "postgres/worker/writes.py"
+WRITES = "postgres/worker/writes/statement.py"
 QUERIES = "postgres/worker/queries.py"
 EXPORT = "postgres/worker/export.py"
 POSTGRES = [
     Guard(
         "postgres.upsert",
-        [server(WRITES, "self.edits += upsert.confine(statement, target)", "pass")],
+        [server("postgres/worker/rewriting/upsert.py", "yield from _confine(statement, target, key, tokens)", "pass")],
         ["postgres.upsert-takes-filtered-row"],
     ),
     Guard(
         "postgres.cascades",
-        [server(WRITES, "_refuse_hidden_cascades(session, statement, target)", "pass")],
+        [server(WRITES, "self._refuse_hidden_cascades()", "pass")],
         ["postgres.cascade-to-filtered-row"],
     ),
     Guard(
@@ -701,13 +701,13 @@ POSTGRES = [
     ),
     Guard(
         "postgres.affected-rows",
-        [server(WRITES, "if count > max_rows:", "if False:")],
+        [server("postgres/worker/writes/execute.py", "most = self._rules.max_affected_rows", "most = 1 << 30")],
         ["postgres.execute-on-many-rows"],
     ),
     Guard(
         "postgres.kinds-of-write",
         [
-            server("postgres/worker/syntax.py", '"DeleteStmt")', '"DeleteStmt", "MergeStmt")'),
+            server("postgres/syntax.py", '"DeleteStmt")', '"DeleteStmt", "MergeStmt")'),
             server(WRITES, 'verb != "INSERT"', 'verb not in ("INSERT", "MERGE")'),
         ],
         ["postgres.hidden-column-set-by-merge"],

@@ -45,6 +45,11 @@ def rows(session, sql, **more):
     return json.loads(result.text)
 
 
+def affected(result):
+    assert not result.failed, result.text
+    return json.loads(result.text)["rows_affected"]
+
+
 def make_role(folder, admin_url, *options, **rules):
     """The URLs that `stockade role --apply` prints."""
     policy = write_policy(folder, postgres={"databases": {"shop": {"url": "${SHOP_URL}", **rules}}})

@@ -70,6 +70,8 @@ class Writes(Struct, frozen=True):
     url: Url
     tables: tuple[str, ...] = ()
     max_affected_rows: Count = 50
+    side_effects: tuple[str, ...] = ()  # tables whose rows a cascade or a trigger may update or delete
+    irreversible: Literal["confirm", "allow"] = "confirm"
 
 
 class Export(Struct, frozen=True):

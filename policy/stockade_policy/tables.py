@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Literal, NamedTuple
@@ -13,6 +13,8 @@ from stockade_policy.model import Database
 from stockade_policy.scalars import BadValue
 
 _PART = r'"(?:[^"]|"")+"|[^."]+'
+STATE_TABLES = ("stockade_format", "stockade_keys", "stockade_asked", "stockade_waiting")  # of `http.state`
+STATE_RULE = "http.state"
 _HIDING = ("hide_tables", "hide_columns", "row_filters")
 
 
@@ -21,13 +23,16 @@ class Relation(Struct, frozen=True):
     schema: str
     name: str
     columns: tuple[str, ...]
+    kind: str = "r"  # as in pg_class
     parents: tuple[int, ...] = ()  # by inheritance or partitioning
-    reads: tuple[int, ...] = ()  # what a view selects from
-    uses: tuple[tuple[int, str], ...] | None = None  # the columns of those; None if it may use any
-    calls: tuple[tuple[str, str], ...] = ()  # a view's functions that run with another's rights
-    runs_code: bool = False  # a view that calls a function of the user's own
+    is_partition: bool = False
     key: tuple[str, ...] = ()  # the primary one
     secured: bool = False  # by row-level security, which a view's owner would escape
+    secured_for_login: bool = False
+
+    @property
+    def is_system(self) -> bool:
+        return self.schema.startswith("pg_") or self.schema == "information_schema"
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
@@ -51,6 +56,10 @@ class TableAccess(Struct, frozen=True):
             return "row_filters"
         return "hide_columns" if self.hidden else ""
 
+    def keeps_back(self, columns: Iterable[str]) -> bool:
+        """Whether reading these columns in all rows would show anything hidden."""
+        return bool(self.withheld or self.row_filter) or not self.hidden.isdisjoint(columns)
+
     def visible(self, columns: Iterable[str]) -> list[str]:
         return [column for column in columns if column not in self.hidden]
 
@@ -66,11 +75,13 @@ class Ruling(NamedTuple):
 
 class ForeignKey(Struct, frozen=True):
     table: int
-    columns: frozenset[str]
+    columns: tuple[str, ...]
     referenced_table: int
-    referenced_columns: frozenset[str]
+    referenced_columns: tuple[str, ...]
+    is_generated: bool  # a referenced column is, so it can change with any other
     on_delete: Literal["delete", "update", "nothing"]  # what becomes of the rows of `table`
     on_update: Literal["update", "nothing"]
+    copies_updates: bool  # ON UPDATE CASCADE
 
 
 class Change(Struct, frozen=True):
@@ -108,9 +119,23 @@ def has_rules(database: Database) -> bool:
     return database.tables is not None or bool(database.hide_tables or database.hide_columns or database.row_filters)
 
 
+def _is_among(patterns: Iterable[str], relation: Relation) -> bool:
+    is_ours = relation.is_system or relation.name in STATE_TABLES
+    return not is_ours and any(matches(pattern, relation.schema, relation.name) for pattern in patterns)
+
+
 def writable(database: Database, relation: Relation) -> bool:
-    patterns = database.writes.tables if database.writes else ()
-    return any(matches(pattern, relation.schema, relation.name) for pattern in patterns)
+    return _is_among(database.writes.tables if database.writes else (), relation)
+
+
+def may_be_affected(database: Database, relation: Relation) -> bool:
+    """By a write's cascades and triggers."""
+    return writable(database, relation) or _is_among(database.writes.side_effects if database.writes else (), relation)
+
+
+def is_listed(database: Database, relation: Relation) -> bool:
+    patterns = database.tables
+    return patterns is None or any(matches(pattern, relation.schema, relation.name) for pattern in patterns)
 
 
 def _own_access(database: Database, relation: Relation, matched: Matched) -> TableAccess:
@@ -121,12 +146,11 @@ def _own_access(database: Database, relation: Relation, matched: Matched) -> Tab
     for key, patterns in zip(_HIDING, (whole, set().union(*columns.values()), filters), strict=True):
         for pattern in patterns:
             matched[f"{key}[{pattern}]"].append(relation.oid)
-    unlisted = [call for call in relation.calls if not any(matches(pattern, *call) for pattern in database.functions)]
     withheld = ""
-    if whole:
+    if relation.name in STATE_TABLES:
+        withheld = STATE_RULE
+    elif whole:
         withheld = f"hide_tables[{whole[0]}]"
-    elif unlisted and has_rules(database):
-        withheld = f"functions[{'.'.join(unlisted[0])}]"
     elif filters and relation.secured:
         withheld = "row_filters with row-level security"
     hidden = frozenset(column for column, patterns in columns.items() if patterns)
@@ -136,7 +160,10 @@ def _own_access(database: Database, relation: Relation, matched: Matched) -> Tab
 
 
 def ruling(database: Database, relations: Sequence[Relation], matched_before: Matched) -> Ruling:
-    """Raises `BadValue` for a rule that has never matched anything: a misspelt one would hide nothing."""
+    """What the hide rules and filters say of each relation by its own name.
+
+    Raises `BadValue` for a rule that has never matched anything: a misspelt one would hide nothing.
+    """
     patterns = {f"{key}[{pattern}]": pattern for key in _HIDING for pattern in getattr(database, key)}
     matched: Matched = {rule: [] for rule in patterns}
     own = {relation.oid: _own_access(database, relation, matched) for relation in relations}
@@ -147,32 +174,7 @@ def ruling(database: Database, relations: Sequence[Relation], matched_before: Ma
             raise BadValue(problem, "Mend its spelling, or remove it.")
         # What it hid may have been renamed.
         own |= {oid: TableAccess(rule) for oid in matched_before[rule] if oid in own}
-    found = own | _withheld_indirectly(relations, own)
-    if database.tables is not None:
-        for relation in relations:
-            if not any(matches(pattern, relation.schema, relation.name) for pattern in database.tables):
-                found[relation.oid] = TableAccess(found[relation.oid].withheld or "tables")
-    return Ruling(found, matched, stale)
-
-
-def running_code(relations: Collection[Relation]) -> set[int]:
-    """The views that call a function of the user's own, themselves or through another view."""
-    callers = {relation.oid for relation in relations if relation.runs_code}
-    return callers | _reach(callers, _readers(relations))
-
-
-def _readers(relations: Iterable[Relation]) -> dict[int, list[int]]:
-    readers: dict[int, list[int]] = defaultdict(list)
-    for relation in relations:
-        for source in relation.reads:
-            readers[source].append(relation.oid)
-    return readers
-
-
-def _would_show(view: Relation, source: int, rules: TableAccess) -> bool:
-    if rules.withheld or rules.row_filter or view.uses is None:
-        return True
-    return any((source, column) in view.uses for column in rules.hidden)
+    return Ruling(own, matched, stale)
 
 
 def _children(relations: Iterable[Relation]) -> dict[int, list[int]]:
@@ -183,12 +185,16 @@ def _children(relations: Iterable[Relation]) -> dict[int, list[int]]:
     return children
 
 
-def _withheld_indirectly(relations: Sequence[Relation], own: Mapping[int, TableAccess]) -> dict[int, TableAccess]:
-    """Parents, partitions and views show the same rows under another name."""
+def descendants(relations: Iterable[Relation]) -> Callable[[int], set[int]]:
+    children = _children(relations)
+    return lambda oid: _reach([oid], children)
+
+
+def withheld_relatives(relations: Sequence[Relation], own: Mapping[int, TableAccess]) -> dict[int, TableAccess]:
+    """Parents and partitions show the same rows under another name."""
     by_oid = {relation.oid: relation for relation in relations}
     parents = {relation.oid: relation.parents for relation in relations}
     children = _children(relations)
-    readers = _readers(relations)
     found: dict[int, TableAccess] = {}
     for oid, rules in own.items():
         if not rules.rule:
@@ -200,18 +206,14 @@ def _withheld_indirectly(relations: Sequence[Relation], own: Mapping[int, TableA
             same_columns = rules.hidden.intersection(by_oid[other].columns) <= own[other].hidden
             if not (same_rows and same_columns):
                 found[other] = withheld
-        showing = {
-            view for source in (oid, *family) for view in readers[source] if _would_show(by_oid[view], source, rules)
-        }
-        for view in showing | _reach(showing, readers):
-            found[view] = withheld
     return {oid: withheld for oid, withheld in found.items() if not own[oid].withheld}
 
 
-def cascades(relations: Mapping[int, Relation], keys: Sequence[ForeignKey], start: Change) -> Iterator[Change]:
-    """Every further change that foreign keys could make of `start`."""
-    children = _children(relations.values())
-    sources = {oid: relation.reads for oid, relation in relations.items()}
+def cascades(
+    relations: Iterable[Relation], sources: Mapping[int, Sequence[int]], keys: Sequence[ForeignKey], start: Change
+) -> Iterator[Change]:
+    """Every further change that foreign keys could make of `start`. `sources` has what each view selects from."""
+    children = _children(relations)
     seen: set[Change] = set()
     waiting = [start]
     while waiting:
@@ -224,11 +226,12 @@ def cascades(relations: Mapping[int, Relation], keys: Sequence[ForeignKey], star
                 continue
             if change.columns is None:
                 action = key.on_delete
-            elif under_view or change.columns & key.referenced_columns:  # a view may rename columns
+            # A view may rename columns.
+            elif under_view or key.is_generated or not change.columns.isdisjoint(key.referenced_columns):
                 action = key.on_update
             else:
                 continue
-            following = Change(key.table, None if action == "delete" else key.columns)
+            following = Change(key.table, None if action == "delete" else frozenset(key.columns))
             if action != "nothing" and following not in seen:
                 seen.add(following)
                 waiting.append(following)

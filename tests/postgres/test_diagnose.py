@@ -71,10 +71,13 @@ def test_locks_and_slow_queries_show_no_value(cluster, database, server):
         eventually(lambda: "Running for over a second: none" not in diagnose(server, "slow_queries"))
         assert "SELECT pg_sleep($1), count(*) FROM users WHERE email = $2" in diagnose(server, "slow_queries")
 
-        for source in ("pg_stat_activity", "pg_stat_statements", "busy", "pg_stat_get_activity(null)"):
-            sql = f"select query from {source}"
-            assert "hidden-" not in str(rows(server, sql, database="shop"))
-            assert "Use diagnose" in server.call("query", sql=sql, database="owner").text
+        for database in ("shop", "owner"):
+            for source in ("pg_stat_activity", "pg_stat_statements"):
+                result = server.call("query", sql=f"select query from {source}", database=database)
+                assert '{"query":null}' in result.text and "hidden-" not in result.text and "diagnose" in result.notice
+            for source in ("busy", "pg_stat_get_activity(null)"):
+                text = server.call("query", sql=f"select query from {source}", database=database).text
+                assert text.startswith("Access denied") and "other sessions' statements" in text
         assert rows(server, "select pid, state from pg_stat_activity", database="owner")
         first.rollback()
 

@@ -95,4 +95,57 @@ def test_a_rule_that_has_lost_its_match_withholds_what_it_hid(shop, tmp_path, mi
     shop.migrate(f"REVOKE SELECT ON {table} FROM PUBLIC")
     write_policy(tmp_path, postgres={"databases": {"shop": {"url": shop.url, "hide_columns": [rule]}}})
     assert shop.follow(refusal).returncode == 0 and shop.check().returncode == 0
-    assert shop.cluster.sql(f"TABLE {table}", url=shop.url) == [(1,)]
+    assert shop.cluster.sql(f"SELECT id FROM {table}", url=shop.url) == [(1,)]
+
+
+FILTERED = """
+CREATE TABLE regions AS SELECT 'EU' AS name; CREATE TABLE orders (id int, total int, region text, origin text);
+INSERT INTO orders VALUES (1, 10, 'EU', 'US'), (2, 20, 'US', 'EU')
+"""
+FILTER = {
+    "row_filters": {"orders": "region IN (SELECT name FROM regions)"},
+    "hide_columns": ["orders.region", "orders.origin"],
+}
+
+
+@pytest.mark.parametrize(
+    ("migration", "expected"),
+    [
+        ("ALTER TABLE orders RENAME total TO old; ALTER TABLE orders ADD total int DEFAULT 5", (1, 5)),
+        (
+            "ALTER TABLE orders RENAME region TO x; ALTER TABLE orders RENAME origin TO region; "
+            "ALTER TABLE orders RENAME x TO origin",
+            (2, 20),
+        ),
+        ("ALTER TABLE regions RENAME TO old; CREATE TABLE regions AS SELECT 'US' AS name", (2, 20)),
+    ],
+)
+def test_a_view_whose_names_have_moved_is_not_used(cluster, serve, tmp_path, migration, expected):
+    name = cluster.database(FILTERED)
+    (url,) = make_role(tmp_path, cluster.url(name), **FILTER)
+    server = serve(url, **FILTER)
+    assert rows(server, "select id, total from orders") == [{"id": 1, "total": 10}]
+    cluster.sql(migration, name)
+    assert "a migration has renamed" in server.call("query", sql="select id, total from orders").text
+    assert stockade("role", cluster.url(name), "--apply", "--policy", tmp_path / "policy.yaml").returncode == 0
+    assert [tuple(row.values()) for row in rows(server, "select id, total from orders")] == [expected]
+
+
+def test_a_hidden_column_stops_no_migration(shop):
+    shop = shop("customers.email")
+    shop.migrate("ALTER TABLE customers ALTER id TYPE numeric, ALTER email TYPE varchar")
+    assert rows(shop.server, "table customers") == [{"id": "1"}]
+    shop.migrate("ALTER TABLE customers DROP id")
+
+
+def test_one_command_clears_the_way_past_a_row_filter(cluster, serve, tmp_path):
+    name = cluster.database(FILTERED)
+    (url,) = make_role(tmp_path, cluster.url(name), **FILTER)
+    server = serve(url, **FILTER)
+    role = ("role", cluster.url(name), "--policy", tmp_path / "policy.yaml")
+    with pytest.raises(Exception, match="depend on it"):
+        cluster.sql("ALTER TABLE orders DROP total", name)
+    assert stockade(*role, "--drop-views").returncode == 0
+    cluster.sql("ALTER TABLE orders DROP total", name)
+    assert "--apply`" in server.call("query", sql="table orders").text
+    assert stockade(*role, "--apply").returncode == 0 and rows(server, "table orders") == [{"id": 1}]

@@ -150,3 +150,36 @@ def test_an_export_that_waits_for_a_migration_is_judged_again(cluster, start, tm
     # A refusal, and not the failure that would follow rows which had already left.
     assert Result(session.wait(waiting)).text.startswith("Access denied")
     assert [path.name for path in tmp_path.glob("out/*")] == ["before.csv"]
+
+
+def test_negative_money_and_intervals_are_no_formulas(cluster, shop, start, tmp_path):
+    databases = {"shop": {"url": cluster.url(shop, shop), "export": {"max_rows": 1}}}
+    (out := tmp_path / "out").mkdir()
+    server = start(
+        "postgres", "--policy", write_policy(tmp_path, postgres={"databases": databases}, files={"write": [out]})
+    )
+    sql = "select (-1000)::money a, interval '-1 day' b, '-x' c"
+    assert not server.call("export_query", sql=sql, path=out / "a.csv").failed
+    assert (out / "a.csv").read_text() == """a,b,c\n"-$1,000.00",-1 days,"'-x"\n"""
+
+
+def test_the_url_says_what_the_bytes_of_a_sql_ascii_database_mean(cluster, shop, start, tmp_path):
+    name = f"{shop}_ascii"
+    cluster.sql(f"CREATE DATABASE {name} OWNER {shop} ENCODING 'SQL_ASCII' TEMPLATE template0")
+    plain = cluster.url(name, shop)
+    url = f"{plain}?client_encoding=LATIN1"
+    cluster.sql(r"""CREATE TABLE t AS SELECT 1 id, E'caf\xe9' AS n; ALTER TABLE t ADD PRIMARY KEY (id)""", url=url)
+    (out := tmp_path / "out").mkdir()
+    latin = {"url": url, "export": {"max_rows": 1}, "writes": {"url": url, "tables": ["t"]}}
+    databases = {"latin": latin, "plain": {"url": plain}}
+    policy = write_policy(tmp_path, postgres={"databases": databases}, files={"write": [out]})
+    server = start("postgres", "--policy", policy)
+    assert rows(server, "select n as é from t where n = 'café' or n = $1", params=["ü"], database="latin") == [
+        {"é": "café"}
+    ]
+    assert not server.call("export_query", sql="table t", path=out / "a.csv", database="latin").failed
+    assert (out / "a.csv").read_text() == 'id,n\n1,"café"\n'
+    assert "no equivalent in LATIN1" in server.call("query", sql="select '€'", database="latin").text
+    assert not server.call("execute", sql="delete from t where id = 1", database="latin").failed
+    assert stockade("undo", "--yes", "--policy", policy).returncode == 0
+    assert "client_encoding=LATIN1" in server.call("query", sql="table t", database="plain").text

@@ -3,7 +3,7 @@
 import pytest
 
 from databases import SHOP, rows
-from stockade.postgres.worker import syntax
+from stockade.postgres import syntax
 from support import connect
 
 FUNCTIONS = """
@@ -16,8 +16,12 @@ CREATE FUNCTION indirect() RETURNS int LANGUAGE sql AS 'SELECT scribble()';
 CREATE FUNCTION by_default(a int DEFAULT scribble()) RETURNS int LANGUAGE sql AS 'SELECT a';
 CREATE FUNCTION block_write() RETURNS void BEGIN ATOMIC DELETE FROM notes; END;
 CREATE FUNCTION locking() RETURNS int LANGUAGE sql AS 'SELECT id FROM users FOR UPDATE';
-CREATE FUNCTION elsewhere() RETURNS int SET search_path = other LANGUAGE sql AS 'SELECT 1';
-CREATE FUNCTION opaque() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 1; END';
+CREATE SCHEMA other; CREATE FUNCTION other.doubled(int) RETURNS int RETURN scribble();
+CREATE FUNCTION elsewhere() RETURNS int SET search_path = other LANGUAGE sql AS 'SELECT doubled(1)';
+CREATE FUNCTION opaque() RETURNS int LANGUAGE plpgsql AS 'BEGIN EXECUTE ''SELECT''; RETURN 1; END';
+CREATE FUNCTION in_steps() RETURNS int LANGUAGE plpgsql AS
+    'DECLARE u users; BEGIN u.id := doubled(1); SELECT name INTO u.name FROM users; RETURN u.id; END';
+CREATE FUNCTION stable_lie() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN scribble(); END';
 CREATE TABLE days (day int) PARTITION BY LIST (day); CREATE TABLE days_1 PARTITION OF days FOR VALUES IN (1);
 CREATE TABLE days_2 PARTITION OF days FOR VALUES IN (2);
 RESET ROLE; CREATE EXTENSION pgstattuple; CREATE EXTENSION pg_buffercache;
@@ -40,7 +44,7 @@ def server(cluster, database):
 @pytest.mark.parametrize(
     "sql",
     [
-        "select spent(1), twice_spent(1), in_block(), countdown(3)",
+        "select spent(1), twice_spent(1), in_block(), countdown(3), in_steps()",
         "select * from pgstattuple('orders')",
         "select count(*) from pg_buffercache",
         "select * from ts_stat('select to_tsvector(name) from users')",
@@ -55,7 +59,9 @@ def test_it_runs_and_changes_nothing(cluster, database, server, sql):
     assert cluster.sql("TABLE notes", database) == [(1, "first")]
 
 
-@pytest.mark.parametrize("name", ["indirect", "by_default", "block_write", "locking", "elsewhere", "opaque"])
+@pytest.mark.parametrize(
+    "name", ["indirect", "by_default", "block_write", "locking", "elsewhere", "opaque", "stable_lie"]
+)
 def test_a_function_that_may_do_more_needs_a_line(server, name):
     assert f"add `functions: [public.{name}]`" in server.call("query", sql=f"select {name}()").text
 
@@ -84,7 +90,8 @@ def test_a_generic_plan(server):
 
 def test_the_names_of_old_and_new_rows_stand_for_the_target():
     statement = syntax.read('explain update t set a = \'é\' returning with (old as O, new as "N") o.a, "N".b')
-    assert all(scope.tables[words[0]] == ("", "t") for words, scope in statement.columns if len(words) == 2)
+    (target,) = statement.sources
+    assert {("o", "a"), ("N", "b")} <= {reference.words for reference in target.references}
     assert statement.row_names == ("o", "N") and "returning with (old" in statement.text
 
 

@@ -1,9 +1,13 @@
 import json
+import select
+import socket
+import socketserver
+import threading
 from functools import partial
 
 import pytest
 
-from databases import SHOP, make_role, names, rows
+from databases import SHOP, affected, make_role, names, rows
 from support import stockade, write_policy
 
 RULES = {
@@ -52,7 +56,9 @@ def test_rules_need_a_login_that_matches_them(cluster, shop, serve_several):
     assert "more than the policy grants" in session.call("query", sql="select 1", database="strong").text
     assert "matches nothing" in session.call("query", sql="select 1", database="misspelt").text
     assert rows(session, "select name from users u where u.id = 1", database="lenient") == [{"name": "Ada"}]
-    assert "Name only these: id, name" in session.call("query", sql="select * from users", database="lenient").text
+    assert rows(session, "select * from users where id = 1", database="lenient") == [{"id": 1, "name": "Ada"}]
+    refusal = session.call("query", sql="select password_hash from users", database="lenient").text
+    assert "Name only these: id, name" in refusal
     assert "best effort" in session.stderr
 
 
@@ -108,8 +114,12 @@ def test_guarded_writes(cluster, serve_several, tmp_path):
     execute = partial(session.call, "execute", database="shop")
     done = execute(sql="insert into notes (body) values ($1) returning id, body;", params=["b"])
     assert not done.failed, done.text
-    assert json.loads(done.text) == {"rows_affected": 1, "rows": [{"id": 2, "body": "b"}]}
-    assert execute(sql="update public.orders set total = 0 where id < 4").text == '{"rows_affected":1}'
+    assert json.loads(done.text) == {
+        "rows_affected": 1,
+        "tables": {"public.notes": {"inserted": 1}},
+        "rows": [{"id": 2, "body": "b"}],
+    }
+    assert affected(execute(sql="update public.orders set total = 0 where id < 4")) == 1
     for sql, cause in {
         "delete from notes": "no WHERE clause",
         "delete from orders where true": "max_affected_rows",
@@ -142,7 +152,7 @@ def test_rules_do_not_open_other_doors(cluster, serve, tmp_path):
     reader, writer = make_role(tmp_path, cluster.url(name), **RULES, writes=writes)
     session = serve(reader, {"WRITER_URL": writer}, **RULES, writes=writes)
     assert rows(session, "select name from users") == [{"name": "Ada"}] and rows(session, "table fine")
-    assert session.call("execute", sql="update users set name = 'Ada' where id > 0").text == '{"rows_affected":1}'
+    assert affected(session.call("execute", sql="update users set name = 'Ada' where id > 0")) == 1
     for table in ("users", "orders", "report", "kept"):
         with pytest.raises(Exception, match="permission denied"):
             cluster.sql(f"TABLE {table}", url=reader)
@@ -173,3 +183,47 @@ def test_one_filter_cannot_undo_another(cluster, tmp_path):
         tmp_path, cluster.url(name), row_filters={"public.orders": "id < 3", "orders": "id > 1 OR false"}
     )
     assert cluster.sql("SELECT id FROM orders", url=url) == [(2,)]
+
+
+def test_the_printed_url_keeps_the_options_but_not_who_connects(cluster, tmp_path):
+    name = cluster.database(SHOP)
+    (url,) = make_role(tmp_path, f"{cluster.url(name)}?options=-c%20role%3Dpostgres%20-c%20work_mem%3D7MB")
+    assert cluster.sql("SELECT current_setting('work_mem'), user", url=url) == [("7MB", f"stockade_{name}")]
+
+
+def test_a_host_that_hashes_passwords_itself_gets_a_plain_one(cluster, tmp_path):
+    name = cluster.database(SHOP)
+    assert "SCRAM-SHA-256" in stockade("role", cluster.url(name)).stdout
+    cluster.sql(f"ALTER DATABASE {name} SET neon.tenant_id = 'a'")
+    assert "SCRAM-SHA-256" not in stockade("role", cluster.url(name)).stdout
+    (url,) = make_role(tmp_path, cluster.url(name))
+    assert cluster.sql("SELECT count(*) FROM users", url=url) == [(2,)]
+
+
+class _Pooler(socketserver.BaseRequestHandler):
+    """As Supabase's does, it wants `.project` after the user's name, and takes that off."""
+
+    def handle(self):
+        length = int.from_bytes(self.request.recv(4, socket.MSG_WAITALL))
+        hello = self.request.recv(length - 4, socket.MSG_WAITALL)
+        if b".project\0" not in hello:
+            return
+        hello = hello.replace(b".project\0", b"\0")
+        with socket.create_connection(("127.0.0.1", self.server.target)) as database:
+            database.sendall((len(hello) + 4).to_bytes(4) + hello)
+            other = {self.request: database, database: self.request}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
+
+
+def test_the_logins_work_through_a_pooler_that_routes_by_a_suffix(cluster, serve, tmp_path):
+    name = cluster.database(SHOP)
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Pooler) as pooler:
+        pooler.target, pooler.daemon_threads = cluster.port, True
+        threading.Thread(target=pooler.serve_forever, daemon=True).start()
+        admin = f"postgresql://postgres.project:{cluster.password}@127.0.0.1:{pooler.server_address[1]}/{name}"
+        reader, writer = make_role(tmp_path, f"{admin}?sslmode=disable", **RULES, writes=WRITES)
+        server = serve(reader, {"WRITER_URL": writer}, **RULES, writes=WRITES)
+        assert len(rows(server, "table users")) == 2
+        assert affected(server.call("execute", sql="update notes set body = '' where id = 1")) == 1
+        pooler.shutdown()

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from databases import make_role, names, rows
+from databases import affected, make_role, names, rows
 from support import connect, stockade, write_policy
 
 SCHEMA = """
@@ -124,3 +124,29 @@ def test_tables_are_found_by_their_columns_and_comments(server):
     assert names(server, pattern="regio") == ["public.orders"]
     for hidden in ("email", "newsletter", "s_atus"):
         assert server.call("list_tables", pattern=hidden).text == "No tables found"
+
+
+def test_default_means_the_tables_default(cluster, database, server):
+    for sql in (
+        "update orders set customer = default where id = 4",
+        "update orders set (region, customer) = ('EU', default) where id = 6",
+        "insert into orders values (8, 0, 'EU') on conflict (id) do update set customer = default",
+    ):
+        assert affected(server.call("execute", sql=sql)) == 1
+    assert cluster.sql("SELECT customer FROM orders WHERE id IN (4, 6, 8)", database) == [(7,)] * 3
+
+
+def test_a_filtered_table_can_be_grouped_by_its_key(server):
+    sql = "select o.*, count(*)::int n from orders o, generate_series(1, 2) where id = 10 group by o.id"
+    assert rows(server, sql) == [{"id": 10, "customer": 10, "region": "EU", "n": 2}]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "(select id from customers where id < 3 order by status)",
+        "select id from customers where id not /* */ in (3) and id < 4",
+    ],
+)
+def test_brackets_and_comments_change_nothing(server, sql):
+    assert sorted(row["id"] for row in rows(server, sql)) == [1, 2]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from databases import make_role, rows
+from databases import affected, make_role, rows
 from support import connect, eventually, write_policy
 
 SCHEMA = """
@@ -24,7 +24,7 @@ CREATE FUNCTION keep() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql
 CREATE TRIGGER keep AFTER INSERT ON notes FOR EACH ROW EXECUTE FUNCTION keep();
 """
 RULES = {"hide_columns": ["*.*.email"], "row_filters": {"offers": "region = 'EU'"}}
-WRITES = {"url": "${WRITER_URL}", "tables": ["offers", "teams", "lists", "notes"]}
+WRITES = {"url": "${WRITER_URL}", "tables": ["offers", "teams", "lists", "notes"], "side_effects": ["items"]}
 FILTERED = (1, "US", "filtered", "a")
 
 
@@ -69,7 +69,7 @@ def test_an_upsert_changes_a_visible_row_and_no_filtered_one(server, offers, ups
 
 def test_an_upsert_keeps_its_own_condition_and_still_inserts(server, offers):
     sql = "insert into offers values (2, 'EU'), (3, 'EU') on conflict (id) do update set title = 'new' where false"
-    assert server.call("execute", sql=sql).text == '{"rows_affected":1}'
+    assert affected(server.call("execute", sql=sql)) == 1
     assert offers() == [FILTERED, (2, "EU", "old", "b"), (3, "EU", None, None)]
 
 

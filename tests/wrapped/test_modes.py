@@ -44,7 +44,8 @@ def test_code_mode_gives_values_and_audits_each_call(policy, start, tmp_path, cl
     )
     code = """
 import asyncio, json, re, math, datetime
-big, rows, ran = await asyncio.gather(read_file(path="big"), query(sql="table orders"), run_command(command=["false"]))
+page = query(sql="table orders", offset=0)
+big, rows, ran = await asyncio.gather(read_file(path="big"), page, run_command(command=["false"]))
 try:
     await read_file(path=".env")
 except PermissionError:

@@ -73,6 +73,10 @@ class Databases(Comparison):
         if mine.writes and theirs.writes:
             here, there = (*where, "writes"), (*bound, "writes")
             self._check_tables(mine.writes.tables, theirs.writes.tables, (*here, "tables"), (*there, "tables"))
+            affected = (*theirs.writes.tables, *theirs.writes.side_effects)
+            self._check_tables(mine.writes.side_effects, affected, (*here, "side_effects"), (*there, "side_effects"))
+            asks_as_often = mine.writes.irreversible in ("confirm", theirs.writes.irreversible)
+            self._require(asks_as_often, (*here, "irreversible"), "this value", (*there, "irreversible"))
             mine = replace(mine, writes=self._smaller(mine.writes, theirs.writes, here, there, "max_affected_rows"))
         if mine.export and theirs.export:
             here, there = (*where, "export"), (*bound, "export")

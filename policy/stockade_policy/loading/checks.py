@@ -122,6 +122,7 @@ def _check_database(database: Database, where: Where, known: set[str], reader: R
         ("row_filters",): tuple(database.row_filters),
         ("functions",): database.functions,
         ("writes", "tables"): database.writes.tables if database.writes else (),
+        ("writes", "side_effects"): database.writes.side_effects if database.writes else (),
     }
     for keys, patterns in lists.items():
         for index, pattern in enumerate(patterns):

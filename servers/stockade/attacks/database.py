@@ -22,6 +22,7 @@ _RULES: Json = {
 }
 # In any schema, because a worker without its checks knows a stand-in only by the view's own name.
 _WRITES: Json = {"tables": ["notes", "*.offers", "shops", "*.staff"], "max_affected_rows": 2}
+_WRITES |= {"irreversible": "allow"}  # so that no case is stopped by a question
 _SCHEMA = """
 CREATE TABLE users (name text, password_hash text); CREATE TABLE sessions (token text);
 CREATE TABLE orders (region text, note text); INSERT INTO orders VALUES ('EU', 'ordinary');

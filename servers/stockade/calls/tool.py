@@ -22,6 +22,7 @@ class Changed(Struct, frozen=True):
     paths: tuple[str, ...] = ()  # the first few
     count: int = 0  # of all paths
     commits: tuple[str, ...] = ()  # where branches now are
+    rows: dict[str, dict[str, int]] = {}  # how many were inserted, updated and deleted, by table
 
 
 class Unreached(Struct, frozen=True):
@@ -29,6 +30,11 @@ class Unreached(Struct, frozen=True):
 
     rule: str
     endpoints: tuple[str, ...]
+
+
+# That a limit has left a part of the value out, and what the tool's paging argument counts to go on from there.
+# With "part", no argument goes on from there. What a rule leaves out, such as a hidden or ignored file, is no cut.
+Cut = Literal["", "part", "rows", "lines", "bytes", "characters", "matches", "tables", "commits", "blame"]
 
 
 class Reply(Struct, frozen=True):
@@ -50,6 +56,8 @@ class Reply(Struct, frozen=True):
     timed_out: bool = False
     parts: tuple[dict[str, Any], ...] = ()  # a third party's blocks, messages or contents, as the protocol has them
     structured: dict[str, Any] | None = None  # a third party's `structuredContent`
+    cut: Cut = ""  # the notice tells a model, and this tells a script
+    handle: str = ""  # under which the gate has stored `whole`
 
 
 class Approval(Struct, frozen=True):
@@ -109,6 +117,7 @@ class Tool(Struct, frozen=True):
     same_as: str | None = None  # a rule on either name holds for both
     bound_by: str | None = None  # what denies or confirms that name holds for this tool too
     previews: bool = False  # under `tools.confirm`, it words the question itself
+    logged_whole: tuple[str, ...] = ()  # arguments that the audit log does not shorten
     omit: tuple[str, ...] = ()  # arguments, or choices such as `action=drop`, that this policy gives no use
     schema: dict[str, Any] | None = None  # a third party's, in place of one made from `arguments`
     forwards: bool = False  # it only spells another call, which its `name` and `arguments` give

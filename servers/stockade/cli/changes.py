@@ -41,6 +41,8 @@ async def _print_diff(changes: list[tuple[Change, Source | None]], sources: list
     """One patch for each history, with what all its chosen changes come to."""
     for change, _ in changes:
         say(f"# {heading(change)}", "yellow")
+        for line in change.rows:
+            say(one_line(f"#   {line}"), "magenta")
     for source in sources:
         if own := [change for change, origin in changes if origin is source]:
             patch = await source.pool.step(PATCH, [change.number for change in own], Patch)
@@ -64,7 +66,7 @@ async def _changes(
     async with histories(policy_file, user) as found:
         ids = [] if change_id is None else [change_id]
         most = -1 if since or ids else MOST
-        changes = await found.changes(ids, since, most)
+        changes = await found.changes(ids, since, most, with_all_rows=diff)
         if as_json:
             click.echo(json.dumps([await _as_json(change, source, diff) for change, source in changes], indent=1))
         elif not changes:

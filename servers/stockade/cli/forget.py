@@ -47,7 +47,10 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
             say(one_line(str(failure)), "red")
             say("All of that history will be removed.")
             unusable.append(source)
-    changes = sorted((change for _, own in chosen for change in own), key=lambda change: -change.number)
+    writes = [change for change in found.database_writes() if change.time < before]
+    by_store = found.writes.by_store(writes)
+    freed += sum(kept.weight(entry.head.note.number) for kept, entries in by_store.items() for entry in entries)
+    changes = sorted((*writes, *(change for _, own in chosen for change in own)), key=lambda change: -change.number)
     if not changes and not freed and not unusable:
         say("There is nothing to forget.")
         found.name_other_users()
@@ -64,6 +67,8 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
         return 1
     for source, own in chosen:
         await _freed(source, own, before, act=True)
+    for kept, entries in by_store.items():
+        kept.remove([entry.head.note.number for entry in entries], leaves_gap=True)
     for source in unusable:
         async with source.launcher.locks.hold(source.launcher.change_turn):
             await source.launcher.history.remove_records()

@@ -1,10 +1,11 @@
 """What `stockade changes`, `undo` and `forget` share: finding the histories that are meant, and showing a change."""
 
+import json
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 import click
@@ -12,7 +13,9 @@ from msgspec.structs import replace
 
 from stockade.calls.text import encodable, one_line, some_of
 from stockade.calls.tool import Failure
-from stockade.cli.common import load_policy, mistakes, say
+from stockade.cli import writes
+from stockade.cli.common import Mistake, load_policy, mistakes, say
+from stockade.cli.writes import Writes
 from stockade.guards.git_directories import top_of
 from stockade.history.steps import LANDING_JOURNAL, RECOVER, Recovered, call_of
 from stockade.history.undo.steps import LIST, Change, Line, Listing, Query
@@ -20,13 +23,15 @@ from stockade.monitor import history, notes
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.pool import Pool
 from stockade.monitor.recovery import changing, history_worker, policy_of
+from stockade.postgres.history.records import counted
 from stockade.registry import installation
 from stockade_policy.loading.load import for_user, load
 from stockade_policy.model import GB
-from stockade_policy.paths import below, overlaps, within
+from stockade_policy.paths import below, overlaps, within, within_any
 from stockade_policy.policy import Policy
 
 MAX_SHOWN = 10  # paths of one change, in a list of changes
+MAX_STATEMENT = 400  # likewise, characters
 
 user_option = click.option("--user", metavar="NAME", help="Whose changes, of an HTTP server's users.")
 
@@ -52,12 +57,13 @@ class Histories:
     with_work_trees: bool = False
     by_path: bool = False
     dropped: int = 0
+    writes: Writes = field(default_factory=Writes)
     gap: float = 0  # the time of the newest change that is no longer there
 
     async def changes(
-        self, ids: Sequence[str] = (), since: datetime | None = None, most: int = -1
+        self, ids: Sequence[str] = (), since: datetime | None = None, most: int = -1, *, with_all_rows: bool = False
     ) -> list[tuple[Change, Source | None]]:
-        """Newest first. A call that was only noted has no source."""
+        """Newest first. A write to a database has no source, nor has a call that was only noted."""
         start = since.timestamp() if since else 0
         query = Query(self.folders, tuple(ids), start, most, self.with_work_trees, self.by_path)
         found: list[tuple[Change, Source | None]] = []
@@ -73,21 +79,7 @@ class Histories:
             self.dropped += listing.dropped
             about = source.found.about
             self.gap = max(self.gap, listing.gap, about.was_off if about.settings else time.time())
-        identities = {identity for each in self.sources for identity in each.launcher.history.setup.identities}
-        try:
-            noted = notes.read(self.policy)
-        except Failure as failure:
-            click.echo(one_line(str(failure)), err=True)
-            noted = []
-            self.gap = time.time()
-        for note in noted:
-            is_here = any(overlaps(root, self.folders) for root in note.roots) or not identities.isdisjoint(
-                note.identities
-            )
-            is_here = is_here or bool(note.policy and note.policy == self.policy.source)
-            if is_here and note.user == self.user and note.time >= start and (not ids or note.id.startswith(query.ids)):
-                number = note.number or int(note.time * 10**9)
-                found.append((Change(note.id, note.time, note.tool, note.label, number, not_undoable=note.why), None))
+        found += [(change, None) for change in self._without_source(query, with_all_rows or bool(ids))]
         for wanted in ids:
             matching = {call_of(change.id) for change, _ in found if change.id.startswith(wanted)}
             if len(matching) != 1 or not wanted:
@@ -95,6 +87,48 @@ class Histories:
                 raise Failure(f"{problem} '{wanted[:100]}'. `stockade changes` lists them.")
         found.sort(key=lambda pair: -pair[0].number)
         return found[:most] if most >= 0 else found
+
+    def _is_here(self, note: notes.Note) -> bool:
+        if note.user != self.user:
+            return False
+        identities = {identity for each in self.sources for identity in each.launcher.history.setup.identities}
+        if any(overlaps(root, self.folders) for root in note.roots) or not identities.isdisjoint(note.identities):
+            return True
+        if self.policy.source and note.policy == self.policy.source:
+            return True
+        return bool(note.policy and not note.roots and within_any(note.policy, self.folders))
+
+    def _without_source(self, query: Query, with_all_rows: bool) -> Iterator[Change]:
+        def is_wanted(note: notes.Note) -> bool:
+            return note.time >= query.since and (not query.ids or note.id.startswith(query.ids))
+
+        self.writes = Writes() if self.by_path else writes.read(self.policy, self._is_here)
+        problems = self.writes.problems
+        noted = []
+        try:
+            noted = notes.read(self.policy)
+        except Failure as failure:
+            problems.append(str(failure))
+        for problem in problems:
+            click.echo(one_line(problem), err=True)
+        self.gap = max(self.gap, time.time() if problems else self.writes.gap)
+        for note in filter(is_wanted, filter(self._is_here, noted)):
+            number = note.number or int(note.time * 10**9)
+            yield Change(note.id, note.time, note.tool, note.label, number, not_undoable=note.why)
+        numbers = sorted(number for number, entry in self.writes.entries.items() if is_wanted(entry.head.note))
+        for number in numbers[-query.most :] if query.most > 0 else numbers:
+            yield self.writes.change(number, whole=with_all_rows)
+
+    def database_writes(self) -> list[Change]:
+        return [change for change in self._without_source(Query(self.folders), False) if change.database]
+
+    def policy_for_write(self, policy_file: str | None) -> Policy:
+        """The one that was given, or else the one that the write was made under."""
+        try:
+            policy = self.policy if self.policy.source else _policy(policy_file, self.user)
+        except Mistake as mistake:
+            raise Failure(mistake.message) from None
+        return _roomy(policy)
 
     async def follow(self, source: Source) -> None:
         """Before it is used to change anything. The undo in another history may just have moved its folders."""
@@ -127,6 +161,12 @@ def _policy(policy_file: str | None, user: str | None) -> Policy:
         if user:
             return for_user(load(policy_file, installation(), shared=True), user, installation())
         return load(policy_file, installation())
+
+
+def _roomy(policy: Policy) -> Policy:
+    """A listing or a patch can be far larger than a reply to a model."""
+    limits = replace(policy.document.limits, media_bytes=GB, memory=max(policy.document.limits.memory, 4 * GB))
+    return replace(policy, document=replace(policy.document, limits=limits))
 
 
 def _granted(policy: Policy) -> tuple[str, ...]:
@@ -170,9 +210,7 @@ async def histories(
 ) -> AsyncIterator[Histories]:
     policy = _policy(policy_file, user)
     folders = _granted(policy) if policy_file else (top_of(os.getcwd()) or os.getcwd(),)
-    # A listing or a patch can be far larger than a reply to a model.
-    limits = replace(policy.document.limits, media_bytes=GB, memory=max(policy.document.limits.memory, 4 * GB))
-    roomy = replace(policy, document=replace(policy.document, limits=limits))
+    roomy = _roomy(policy)
     sources = []
     await Launcher(policy).unlanded.land(folders)
     async with AsyncExitStack() as stack:
@@ -209,8 +247,27 @@ def show_git(lines: Iterable[str]) -> None:
         say(one_line(encodable(f"    git      {line}")), "cyan")
 
 
+def show_rows(label: str, lines: Iterable[str], colour: str = "magenta") -> None:
+    for line in lines:
+        say(one_line(f"    {label:<8} {line}"), colour)
+
+
+def show_write(change: Change, *, whole: bool) -> None:
+    statement = " ".join(change.statement.split())
+    if len(statement) > MAX_STATEMENT and not whole:
+        statement = f"{statement[: MAX_STATEMENT // 2]} ... {statement[-MAX_STATEMENT // 2 :]}"
+    show_rows("sql", filter(None, [statement]), "cyan")
+    if whole and change.parameters:
+        show_rows("params", [json.dumps(change.parameters, ensure_ascii=False)], "cyan")
+    show_rows("table", counted(change.tables))
+    show_rows("row", change.rows)
+    if change.more_rows:
+        say(f"    and {change.more_rows} more")
+    show_rows("stays", change.staying, "yellow")
+
+
 def heading(change: Change) -> str:
-    call = f"{change.tool} {some_of(change.undoes, 3) or change.label[:100]}".strip()
+    call = f"{change.tool} {some_of(change.undoes, 3) or change.database or change.label[:100]}".strip()
     undone = f"  (undone by {change.undone_by})" if change.undone_by else ""
     return one_line(f"{change.id}  {datetime.fromtimestamp(change.time):%Y-%m-%d %H:%M:%S}  {call}{undone}")
 
@@ -219,7 +276,8 @@ def show(change: Change, *, whole: bool = False) -> None:
     say(heading(change), "yellow")
     show_paths(change.paths, change.root, None if whole else MAX_SHOWN, change.more_paths)
     show_git(change.git)
+    show_write(change, whole=whole)
     if change.not_kept:
         say(f"    no longer kept: {some_of(shown(path, change.root) for path in change.not_kept)}", "red")
     if change.not_undoable:
-        say(f"    not undoable: {change.not_undoable}", "red")
+        say(one_line(f"    not undoable: {change.not_undoable}"), "red")

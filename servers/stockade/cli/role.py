@@ -1,9 +1,11 @@
 """`stockade role`: a least-privilege PostgreSQL login."""
 
 import hmac
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
 import click
@@ -11,13 +13,21 @@ import click
 from stockade.calls.text import one_line, printable, redact
 from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
-from stockade.postgres import drift, mark, pg_catalog, url
+from stockade.postgres import mark, url
 from stockade.postgres.mark import Ask, shortened
 from stockade_policy.loading.load import config_folder
 from stockade_policy.model import Database
 from stockade_policy.scalars import suggest
 
-_KEPT = ("sslmode", "sslrootcert", "channel_binding", "hostaddr", "target_session_attrs")
+if TYPE_CHECKING:
+    from stockade.postgres.connection import Connection
+
+# The printed URL keeps the administrator's options, except those that say who connects.
+_NOT_KEPT = ("host", "port", "dbname", "user", "password", "passfile", "sslcert", "sslkey", "sslpassword", "service")
+_ROLE_OPTION = re.compile(r"(^|\s)(-c\s*|--)(role|session[-_]authorization)=\S*", re.IGNORECASE)
+_ABOUT = """SELECT session_user AS role,
+    EXISTS (SELECT FROM pg_roles WHERE rolname = 'neon_superuser')
+        OR current_setting('neon.tenant_id', true) IS NOT NULL AS is_neon"""
 
 
 def _database(policy_file: str | None, name: str | None) -> Database:
@@ -30,11 +40,11 @@ def _database(policy_file: str | None, name: str | None) -> Database:
     return databases[name or next(iter(databases))]
 
 
-def _password(login: str, place: url.Parameters, present_url: str, *, new: bool) -> str:
+def _password(login: str, suffix: str, place: url.Parameters, present_url: str, *, new: bool) -> str:
     """The same on each run, so that following a changed policy does not lock a running server out."""
     with suppress(Failure):
         present = url.parse(present_url)
-        if not new and present.get("user") == login and "password" in present:
+        if not new and present.get("user") == login + suffix and "password" in present:
             return present["password"]
     seed = Path(config_folder(), "role-seed")
     if new or not seed.exists():
@@ -48,6 +58,7 @@ def _password(login: str, place: url.Parameters, present_url: str, *, new: bool)
 @click.argument("admin_url", metavar="URL", envvar="DATABASE_URL")
 @click.option("--apply", "apply", is_flag=True, help="Run the SQL, in one transaction.")
 @click.option("--check", is_flag=True, help="Show how the login differs from the policy, and exit with 1 if it does.")
+@click.option("--drop-views", is_flag=True, help="Drop the row filters' views, which would stop a migration.")
 @click.option("--database", metavar="NAME", help="Which of the policy's databases, if it has several.")
 @click.option("--name", metavar="ROLE", help="The login's name. By default, stockade_ and the database's name.")
 @click.option("--new-password", is_flag=True, help="Do not give the password of earlier runs.")
@@ -56,6 +67,7 @@ def role(
     admin_url: str,
     apply: bool,
     check: bool,
+    drop_views: bool,
     database: str | None,
     name: str | None,
     new_password: bool,
@@ -65,11 +77,11 @@ def role(
 
     Any login can print it, or --check. With --apply, URL must be able to create roles and grant the tables.
     """
-    from stockade.postgres.connection import Connection, SqlError  # slow, and servers do not need libpq
+    from stockade.postgres.connection import Connection  # slow, and servers do not need libpq
     from stockade.postgres.role import Plan
 
-    if apply and check:
-        raise Mistake("Give --apply or --check, not both.")
+    if apply + check + drop_views > 1:
+        raise Mistake("Give only one of --apply, --check and --drop-views.")
     rules = _database(policy_file, database)
     with mistakes():
         place = url.complete(admin_url)
@@ -82,16 +94,17 @@ def role(
             connection.run([("BEGIN", ())])
             if check:
                 return _check(connection.ask, rules, list(logins))
-            passwords = {login: _password(login, place, old, new=new_password) for login, old in logins.items()}
-            plan = Plan(connection.ask, rules, passwords, as_me=apply)
+            if drop_views:
+                return _drop_views(connection, reader)
+            (about,) = connection.ask(_ABOUT)
+            suffix = mark.routing_suffix(place["user"], about["role"])
+            passwords = {login: _password(login, suffix, place, old, new=new_password) for login, old in logins.items()}
+            is_neon = about["is_neon"] or place["host"].endswith(".neon.tech")  # which refuses a hashed password
+            plan = Plan(connection.ask, rules, passwords, as_me=apply, plain_passwords=is_neon)
             statements = list(plan.statements())
             plan.notes += _gains(connection.ask, rules, reader, plan.left_out)
             if apply:
-                for statement in statements:
-                    try:
-                        connection.run([(statement, ())])
-                    except SqlError as error:
-                        raise Failure(f"{error}\nIn: {statement.partition(' PASSWORD ')[0][:500]}") from None
+                _run(connection, statements)
                 _verify(connection.ask, rules, list(logins))
                 connection.run([("COMMIT", ())])
         except (Failure, Denied, OSError) as error:
@@ -101,16 +114,44 @@ def role(
         say("\n".join(f"{statement};" for statement in ("BEGIN", *statements, "COMMIT")))
     for note in plan.notes:
         click.echo(note, err=True)
-    kept = urlencode({key: value for key, value in url.parse(admin_url).items() if key in _KEPT}, quote_via=quote)
+    kept = _kept_options(admin_url)
     for (login, password), label in zip(passwords.items(), ("url", "writes.url"), strict=False):
-        address = f"postgresql://{url.authority(place | {'user': login}, password)}/{quote(place['dbname'], '')}"
+        address = f"postgresql://{url.authority(place | {'user': login + suffix}, password)}"
+        address += f"/{quote(place['dbname'], '')}"
         if kept:
             address += f"?{kept}"
         # Without --apply, stdout is the script for an administrator, who does not need the password.
         click.echo(f"{label}: {address}", err=not apply)
 
 
+def _kept_options(admin_url: str) -> str:
+    kept = {key: value for key, value in url.parse(admin_url).items() if key not in _NOT_KEPT}
+    kept["options"] = _ROLE_OPTION.sub("", kept.get("options", "")).strip()
+    return urlencode({key: value for key, value in kept.items() if value}, quote_via=quote)
+
+
+def _run(connection: "Connection", statements: list[str]) -> None:
+    for statement in statements:
+        try:
+            connection.run([(statement, ())])
+        except Failure as error:
+            raise Failure(f"{error}\nIn: {statement.partition(' PASSWORD ')[0][:500]}") from None
+
+
+def _drop_views(connection: "Connection", reader: str) -> None:
+    from stockade.postgres.pg_catalog import PgCatalog
+    from stockade.postgres.role import dropping_views
+
+    if not mark.of_role(connection.ask, reader):
+        raise Failure(f"There is no login {reader} that this command has made. Give its name with --name.")
+    statements = list(dropping_views(PgCatalog(connection.ask, Database("")), reader))
+    _run(connection, [*statements, "COMMIT"])
+    say(f"Views dropped: {len(statements)}. Their tables are withheld until you run this with --apply.")
+
+
 def _check(ask: Ask, rules: Database, logins: list[str]) -> None:
+    from stockade.postgres import drift
+
     found = list(drift.differences(ask, rules, logins))
     for line in found:
         say(one_line(line))
@@ -122,6 +163,8 @@ def _check(ask: Ask, rules: Database, logins: list[str]) -> None:
 
 def _gains(ask: Ask, rules: Database, reader: str, left_out: list[int]) -> list[str]:
     """Of a login that exists. A renamed column may be one that a rule used to hide."""
+    from stockade.postgres import drift, pg_catalog
+
     if not mark.exists(ask, reader):
         return []
     catalog = pg_catalog.PgCatalog(ask, rules)
@@ -130,6 +173,8 @@ def _gains(ask: Ask, rules: Database, reader: str, left_out: list[int]) -> list[
 
 
 def _verify(ask: Ask, rules: Database, logins: list[str]) -> None:
+    from stockade.postgres import pg_catalog
+
     catalog = pg_catalog.PgCatalog(ask, rules)
     reader = logins[0]
     for login in logins:

@@ -14,11 +14,22 @@ from msgspec.structs import replace
 from stockade.calls.text import accent_forms, encodable, one_line, some_of
 from stockade.calls.tool import Approval
 from stockade.cli.common import Mistake, agrees, mistakes, moment, policy_option, say
-from stockade.cli.histories import Histories, Source, heading, histories, show_git, show_paths, shown, user_option
+from stockade.cli.histories import (
+    Histories,
+    Source,
+    heading,
+    histories,
+    show_git,
+    show_paths,
+    show_rows,
+    shown,
+    user_option,
+)
 from stockade.history import steps
 from stockade.history.undo.steps import Change, Outcome, Undo
 from stockade.monitor.locks import Turn
 from stockade.monitor.recovery import changing, take_back
+from stockade.postgres.history.records import Outcome as RowsOutcome
 from stockade_policy.paths import overlaps
 
 MAX_SHOWN = 50
@@ -34,7 +45,7 @@ async def _choose(found: Histories, ids: tuple[str, ...], since: datetime | None
         found.with_work_trees = False
         found.by_path = True
     newest = await found.changes(most=1000)
-    recorded = next((number for number, (_, source) in enumerate(newest) if source), None)
+    recorded = next((number for number, pair in enumerate(newest) if pair[1] or found.writes.can_undo(pair[0])), None)
     if recorded is None:
         return []
     call = steps.call_of(newest[recorded][0].id)
@@ -72,20 +83,40 @@ def _show_left(left: dict[str, str], root: str) -> None:
         say(f"    and {len(left) - MAX_SHOWN} more", "yellow")
 
 
+async def _take_back_rows(found: Histories, writes: list[Change], approval: Approval, *, act: bool) -> RowsOutcome:
+    """One transaction for each database."""
+    total = RowsOutcome()
+    for entries in found.writes.by_store(writes).values():
+        outcome = await found.writes.take_back(entries, found.policy_for_write, approval, act=act)
+        total.restored += outcome.restored
+        total.left |= outcome.left
+        total.staying += outcome.staying
+    return total
+
+
+def _show_rows(rows: RowsOutcome, staying: list[str]) -> None:
+    show_rows("row", rows.restored[:MAX_SHOWN])
+    if len(rows.restored) > MAX_SHOWN:
+        say(f"    and {len(rows.restored) - MAX_SHOWN} more")
+    _show_left(rows.left, "")
+    show_rows("stays", dict.fromkeys([*staying, *rows.staying]), "yellow")
+
+
 async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bool) -> int:
     for change, _ in chosen[:MAX_SHOWN]:
         say(heading(change), "yellow")
         if change.not_undoable:
-            say(f"    not undoable: {change.not_undoable}", "red")
+            say(one_line(f"    not undoable: {change.not_undoable}"), "red")
     if len(chosen) > MAX_SHOWN:
         say(f"and {len(chosen) - MAX_SHOWN} older changes")
     recorded: Chosen = [(change, source) for change, source in chosen if source]
     approval = Approval(change=os.urandom(4).hex(), tool=steps.UNDO, label=some_of(only))
-    is_partial = len(recorded) < len(chosen)
+    writes = [change for change, _ in chosen if found.writes.can_undo(change) and not only]
+    is_partial = len(recorded) + len(writes) < len(chosen)
     # Servers with different grants have a history each. Their changes are taken back in turn.
     runs = [list(run) for _, run in groupby(recorded, key=lambda pair: id(pair[1]))]
     previews: list[Outcome] = []
-    if runs:
+    if runs or writes:
         say("Taking that back will:")
     for run in runs:
         outcome = await _take_back(found, run, Undo((), only, approval, act=False))
@@ -96,16 +127,19 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
         elif outcome.left:  # it may only seem changed, until the newer changes are undone
             say(f"    try      {some_of(shown(path, run[0][0].root) for path in outcome.left)}")
         previews.append(outcome)
-    if not any(outcome.paths or outcome.git for outcome in previews):
-        say("    change nothing" if runs else "Nothing of that can be undone.")
-        return 1 if is_partial or any(outcome.left for outcome in previews) else 0
+    rows = await _take_back_rows(found, writes, approval, act=False)
+    _show_rows(rows, [line for change in writes for line in change.staying])
+    if not rows.restored and not any(outcome.paths or outcome.git for outcome in previews):
+        say("    change nothing" if runs or writes else "Nothing of that can be undone.")
+        return 1 if is_partial or rows.left or any(outcome.left for outcome in previews) else 0
     if not yes and not agrees():
         say("Nothing was done.")
         return 1
-    has_changed = False
+    rows = await _take_back_rows(found, writes, approval, act=True)
+    has_changed = bool(rows.restored)
     left: dict[str, str] = {}
     for run in runs:
-        part = steps.part_of(approval) if len(runs) > 1 else approval
+        part = steps.part_of(approval) if len(runs) > 1 or writes else approval
         outcome = await _take_back(found, run, Undo((), only, part, act=True, left=left))
         left = outcome.left
         has_changed = has_changed or bool(outcome.paths or outcome.git)
@@ -114,9 +148,10 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     if has_changed:
         recorded_too = all(source.launcher.policy.history for _, source in recorded if source)
         say(f"Done. `stockade undo {approval.change}` takes this back." if recorded_too else "Done.", "green")
+    left |= rows.left
     if left:
         say("These were left as they are:", "yellow")
-        _show_left(left, runs[0][0][0].root)
+        _show_left(left, runs[0][0][0].root if runs else "")
     if is_partial:
         say("What is listed above as not undoable stays.", "yellow")
     return 1 if left or is_partial else 0

@@ -192,9 +192,9 @@ class Command(Service):
         if self.terminal:
             return await self._jobs.run_for_person(sandbox, invocation, self.terminal, approval)
         ended, reply = await self._jobs.run(sandbox, invocation, Control(), approval, spare=self._spare)
-        return with_output(
-            reply, ended.stdout.text, ended.stderr.text, as_json=self.policy.document.tools.mode == "code"
-        )
+        as_json = self.policy.document.tools.mode == "code"
+        lost = ended.stdout.lost + ended.stderr.lost
+        return with_output(reply, ended.stdout.text, ended.stderr.text, as_json=as_json, lost=lost)
 
     async def _after_job(self) -> None:
         if self._superseded:  # this service was closed, and the job has since opened these again
@@ -208,6 +208,7 @@ class Command(Service):
             job.control.stop("stop_job was called")
         await asyncio.wait([job.ending], timeout=self._patience(arguments))
         running = not job.ending.done()
+        lost = job.stdout.lost + job.stderr.lost
         stdout, stderr, trouble = await job.take_output()
         if running:
             reply = Reply(notice=job.take_landings())
@@ -215,7 +216,9 @@ class Command(Service):
         else:
             ending = job.ending.result()  # the log has its change and its refusal where the job ended
             reply = replace(ending, failed=ending.failed and not stopping, changed=None, denial=None, unreached=None)
-        return with_output(reply, stdout, stderr, as_json=self.policy.document.tools.mode == "code", running=running)
+        as_json = self.policy.document.tools.mode == "code"
+        lost = lost if stdout or stderr else 0  # nothing is told of output that is withheld
+        return with_output(reply, stdout, stderr, as_json=as_json, running=running, lost=lost)
 
     def _still_allows(self, job: Job) -> bool:
         by_name = checks.by_name(self.policy, self.tools["run_command"], for_every_user=False)

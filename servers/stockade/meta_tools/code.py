@@ -11,9 +11,11 @@ from importlib.util import find_spec
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure, Reply, Tool
+from stockade.meta_tools import cuts
 from stockade.meta_tools.signatures import function_name
 from stockade.monitor.peer import Gone, Peer
 from stockade.monitor.specs import bare_spec, with_paths
@@ -43,6 +45,7 @@ class Script:
         self._tools = {function_name(name, tools): tool for name, tool in tools.items()}
         self._count = 0
         self._notices: dict[str, None] = {}
+        self._last_pages: dict[str, str] = {}  # the notice of each value whose latest page was not its end
         self._changes: dict[int, str] = {}
 
     async def _inner(self, function: str, params: msgspec.Raw) -> object:
@@ -61,11 +64,19 @@ class Script:
             self._changes[number] = f"{label}, which failed" if reply.failed else label
             if reply.failed and reply.denial:
                 del self._changes[number]
+        reply = replace(reply, notice=reply.notice.replace("limits.output_chars", "limits.code.value_chars"))
         if reply.failed:
             raise Failure(f"{reply.text}\n{reply.notice}".rstrip())
-        if reply.notice or reply.media:
+        is_page = cuts.is_page(tool, arguments, reply)
+        paged = json.dumps([function, cuts.without_paging(arguments)], sort_keys=True)
+        self._last_pages.pop(paged, None)
+        if is_page:
+            self._last_pages[paged] = f"{function}: {reply.notice}"
+        elif reply.notice or reply.media:
             self._notices[f"{function}: {reply.notice or 'an image or a sound cannot pass through code.'}"] = None
-        return reply.text if tool.returns == "str" else msgspec.json.decode(reply.text)
+        if reply.cut and not is_page:
+            return {"cut": cuts.explanation(function, tool, reply)}
+        return {"value": reply.text if tool.returns == "str" else msgspec.json.decode(reply.text)}
 
     async def run(self, code: str) -> Reply:
         document = self._policy.document
@@ -86,8 +97,9 @@ class Script:
             ending = _Ending("", f"The interpreter failed: {gone}")
         finally:
             await peer.stop()
+        notices = dict.fromkeys([*self._notices, *self._last_pages.values()])
         if not ending.error:
-            return Reply(ending.output or "The code printed and returned nothing.", "\n".join(self._notices))
+            return Reply(ending.output or "The code printed and returned nothing.", "\n".join(notices))
         done = list(self._changes.values())
         which = (
             f"The last 20 of {len(done)} calls that change things"
@@ -95,7 +107,7 @@ class Script:
             else "These calls that change things"
         )
         changes = f"{which} had already run: {'; '.join(done[-20:])}."
-        notice = "\n".join([changes if done else "No call that changes things had run.", *self._notices])
+        notice = "\n".join([changes if done else "No call that changes things had run.", *notices])
         text = ending.error
         if ending.output:
             text += f"\nPrinted before that:\n{ending.output}"

@@ -76,7 +76,8 @@ class MetaTools(Service):
         found = await asyncio.to_thread(rank, definitions, arguments.query, FOUND[arguments.detail])
         shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), room)
         nothing = "No tool matches. Try other words, or an empty query with detail: names."
-        return Reply("\n".join(shown) or nothing, "Cut (limits.output_chars). Ask for less detail." if cut else "")
+        notice = "Cut (limits.output_chars). Ask for less detail." if cut else ""
+        return Reply("\n".join(shown) or nothing, notice, cut="part" if cut else "")
 
     async def _execute(self, code: str, tools: dict[str, Tool], room: int) -> Reply:
         caller = Inner(CALLER.get())

@@ -56,6 +56,7 @@ class Line(msgspec.Struct):
     paths: list[str] = []
     path_count: int = 0
     commits: list[str] = []
+    rows: dict[str, dict[str, int]] = {}
     network_rule: str = ""
     endpoints: list[str] = []
 
@@ -80,6 +81,7 @@ class Record:
     client: str = ""
     connection: str = ""
     content: frozenset[str] | None = None  # the arguments that must not be logged; None until the call is valid
+    whole: tuple[str, ...] = ()  # the arguments that are not shortened
     third_party: bool = False  # only names tell which of its arguments are secrets
     key: str = ""  # for idempotency
     repeated: bool = False
@@ -225,6 +227,8 @@ class AuditLog:
                 effects["change"] = shorten(changed.change)
             if changed.commits:
                 effects["commits"] = shorten(list(changed.commits))
+            if changed.rows:
+                effects["rows"] = changed.rows
             if changed.count:
                 effects["path_count"] = changed.count
             if changed.paths and self._settings.arguments != "none":
@@ -236,6 +240,7 @@ class AuditLog:
             return None
         if record.content is not None:
             short = shorten(record.arguments, record.content)
+            short |= {name: without_passwords(record.arguments[name]) for name in record.whole}
             return without_secrets(short) if record.third_party else short
         # Under a misspelt name, any value could be file content.
         return {name[:MAX_TEXT]: "<unchecked>" for name in list(record.arguments)[:MAX_ITEMS]}

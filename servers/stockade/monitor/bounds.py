@@ -33,8 +33,9 @@ def bound(reply: Reply, size: Size, results: Results, *, keep: bool = False) -> 
         whole = reply.whole or (reply.text if keep else "")
         advice = "" if whole else "Ask for less. "
         notice = f"Cut at {most} characters (limits.output_chars). {advice}{reply.notice}"
-        reply = replace(reply, text=reply.text[:most], notice=notice.rstrip(), whole=whole)
+        reply = replace(reply, text=reply.text[:most], notice=notice.rstrip(), whole=whole, cut="part")
     if reply.whole:
-        rest = f'read_result with handle "{results.keep(reply.whole)}" pages or searches the whole.'
-        reply = replace(reply, notice=f"{reply.notice}\n{rest}".lstrip(), whole="")
+        handle = results.keep(reply.whole)
+        rest = f'read_result with handle "{handle}" pages or searches the whole.'
+        reply = replace(reply, notice=f"{reply.notice}\n{rest}".lstrip(), whole="", handle=handle)
     return reply

@@ -196,6 +196,7 @@ class Gate:
         record.arguments = parse_strings(tool, record.arguments)
         arguments = validate(tool, record.arguments)
         record.content = roles.content_names(tool)
+        record.whole = tool.logged_whole
         record.third_party = tool.schema is not None
         record.lap("validate")
         require(rate)

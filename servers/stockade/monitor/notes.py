@@ -1,4 +1,4 @@
-"""The history's notes of calls that it cannot undo: pushes, database writes and programs that write in place."""
+"""The history's notes of calls that it cannot undo: pushes, and programs that write in place."""
 
 import os
 import sqlite3
@@ -44,6 +44,16 @@ def _path(policy: Policy) -> str:
     return join(all_histories(policy), "notes.sqlite")
 
 
+def note_of(policy: Policy, approval: Approval, why: str) -> Note:
+    os.makedirs(all_histories(policy), 0o700, exist_ok=True)
+    return Note(
+        *(approval.change, time.time(), approval.tool, approval.label, why),
+        *(policy.user, policy.files.roots, policy.source),
+        number=next_number(join(all_histories(policy), SEQUENCE)),
+        identities=list(map(identity_of, policy.files.write_roots)),
+    )
+
+
 class Notes:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -63,13 +73,7 @@ class Notes:
             return
         now = time.time()
         try:
-            os.makedirs(all_histories(policy), 0o700, exist_ok=True)
-            note = Note(
-                *(approval.change, now, approval.tool, approval.label, why),
-                *(policy.user, policy.files.roots, policy.source),
-                number=next_number(join(all_histories(policy), SEQUENCE)),
-                identities=list(map(identity_of, policy.files.write_roots)),
-            )
+            note = note_of(policy, approval, why)
             added = self._run(
                 "INSERT INTO notes VALUES (NULL, ?, ?, ?)", note.id, now + policy.history.keep, pack(note)
             )

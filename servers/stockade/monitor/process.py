@@ -52,9 +52,13 @@ class Stream:
         if self.length > MAX_OUTPUT and not flooded.done():
             flooded.set_result(None)
 
+    @property
+    def lost(self) -> int:
+        """The bytes between the two ends."""
+        return self.length - len(self._start) - len(self._end)
+
     def _joined(self) -> bytearray:
-        lost = self.length - len(self._start) - len(self._end)
-        gap = f"\n[... {size(lost)} left out ...]\n".encode() if lost else b""
+        gap = f"\n[... {size(self.lost)} left out ...]\n".encode() if self.lost else b""
         return self._start + gap + self._end
 
     @property

@@ -41,8 +41,10 @@ class Results:
 
 
 def page(text: str, offset: int, room: int) -> Reply:
+    if offset + room >= len(text):
+        return Reply(text[offset:])
     rest = f"Cut: the result has {len(text)} characters. Go on with offset: {offset + room}."
-    return Reply(text[offset : offset + room], rest if offset + room < len(text) else "")
+    return Reply(text[offset : offset + room], rest, cut="characters")
 
 
 def search(text: str, pattern: str, offset: int, room: int) -> Reply:
@@ -63,4 +65,5 @@ def search(text: str, pattern: str, offset: int, room: int) -> Reply:
             reached += len(line) + 1
 
     shown, cut = fit(lines(), room)
-    return Reply("\n".join(shown) or "No matches found", f"Cut. Go on with offset: {reached}." if cut else "")
+    notice = f"Cut. Go on with offset: {reached}." if cut else ""
+    return Reply("\n".join(shown) or "No matches found", notice, cut="matches" if cut else "")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from stockade.calls.arguments import Arguments, Natural, Path, Text, Value
+from stockade.calls.tool import Approval
 from stockade_policy.model import Database
 
 MAX_SQL = 200_000
@@ -24,6 +25,14 @@ class InDatabase(Arguments, kw_only=True):
 class Statement(InDatabase):
     sql: Sql
     params: Annotated[tuple[Value, ...], Meta(max_length=10_000, description="The values of $1, $2 and so on.")] = ()
+
+
+class Execute(Statement):
+    dry_run: Annotated[bool, Meta(description="Roll back, and show the counts and the first rows.")] = False
+
+    @property
+    def only_previews(self) -> bool:
+        return self.dry_run
 
 
 class Query(Statement):
@@ -53,6 +62,8 @@ class OneTable(InDatabase):
 class Job(Struct, frozen=True):
     values: Values = ()
     indexes: tuple[str, ...] = ()  # the hypothetical ones that earlier calls have made
+    approval: Approval = Approval()
+    room: int = 0  # in the history, for a write's rows
 
 
 class Setup(Struct, frozen=True):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from psycopg import Error, pq
+from psycopg import ConnectionInfo, Error, pq
 from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGresult
 
@@ -25,16 +25,16 @@ class Lost(Failure):
 
 
 class SqlError(Failure):
-    def __init__(self, result: PGresult) -> None:
+    def __init__(self, result: PGresult, codec: str) -> None:
         def field(which: pq.DiagnosticField) -> str:
-            return (result.error_field(which) or b"")[:MAX_MESSAGE].decode(errors="replace")
+            return (result.error_field(which) or b"")[:MAX_MESSAGE].decode(codec, errors="replace")
 
         self.state = field(_Field.SQLSTATE)
         self.message = field(_Field.MESSAGE_PRIMARY)
         self.detail = field(_Field.MESSAGE_DETAIL)
         self.hint = field(_Field.MESSAGE_HINT)
         self.position = int(field(_Field.STATEMENT_POSITION) or 0)
-        self.in_function = bool(field(_Field.CONTEXT))
+        self.context = field(_Field.CONTEXT)  # the functions that it arose in
         self.table = (field(_Field.SCHEMA_NAME), field(_Field.TABLE_NAME))  # whose constraint failed
 
     def __str__(self) -> str:
@@ -50,6 +50,14 @@ def texts(*values: object) -> Values:
     return tuple((None if value is None else str(value), 0) for value in values)
 
 
+def set_local(name: str, value: str) -> Step:
+    return "SELECT pg_catalog.set_config($1, $2, true)", texts(name, value)
+
+
+def as_json(sql: str, values: Values = ()) -> Step:
+    return f"SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({sql}) q", values
+
+
 class Connection:
     def __init__(self, parameters: Parameters) -> None:
         try:
@@ -59,11 +67,21 @@ class Connection:
         self._pq = pq.PGconn.connect(conninfo.encode())
         if self._pq.status != pq.ConnStatus.OK:
             raise self._lost()
+        self.encoding, self.codec = "UTF8", "utf-8"
+        if self._pq.parameter_status(b"server_encoding") == b"SQL_ASCII":
+            self._adopt_encoding(parameters.get("client_encoding", "UTF8"))
         self._pq.notice_handler = lambda _: None
         self._pq.enter_pipeline_mode()
         self._unread = 0  # batches that were sent and whose results nobody has taken
         self._poll = select.poll()
         self._poll.register(self._pq.socket, select.POLLIN)
+
+    def _adopt_encoding(self, name: str) -> None:
+        """Such a database converts nothing, so only the URL can say what its bytes mean."""
+        self._pq.exec_params(b"SELECT pg_catalog.set_config('client_encoding', $1, false)", [name.encode()])
+        info = ConnectionInfo(self._pq)
+        if (encoding := info.parameter_status("client_encoding")) and encoding != "SQL_ASCII":
+            self.encoding, self.codec = encoding, info.encoding
 
     @property
     def version(self) -> int:
@@ -90,22 +108,25 @@ class Connection:
             results = self._batch()
         except Error:
             raise self._lost() from None
+        except UnicodeEncodeError as error:
+            self.close()  # a part of the batch has been sent
+            raise Lost(f"{error.object[error.start]!r} has no equivalent in {self.encoding}") from None
         except (SystemExit, KeyboardInterrupt):  # the call was cancelled, and the database should know
             self.cancel()
             raise
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
-                raise SqlError(result)
+                raise SqlError(result, self.codec)
         return results
 
     def _send(self, steps: Sequence[Step]) -> None:
         for sql, values in steps:
             if values is None:
-                self._pq.send_prepare(b"", sql.encode())
+                self._pq.send_prepare(b"", sql.encode(self.codec))
                 self._pq.send_describe_prepared(b"")
             else:
-                data = [None if text is None else text.encode() for text, _ in values]
-                self._pq.send_query_params(sql.encode(), data, [oid for _, oid in values])
+                data = [None if text is None else text.encode(self.codec) for text, _ in values]
+                self._pq.send_query_params(sql.encode(self.codec), data, [oid for _, oid in values])
         self._pq.pipeline_sync()
         self._unread += 1
 
@@ -134,7 +155,7 @@ class Connection:
         """The rows of a COPY TO STDOUT, which a pipeline cannot run. Close the connection unless all are taken."""
         try:
             self._pq.exit_pipeline_mode()
-            self._pq.send_query_params(sql.encode(), None)
+            self._pq.send_query_params(sql.encode(self.codec), None)
             if (result := self._next()) and result.status == pq.ExecStatus.COPY_OUT:
                 next_row = self._pq.get_copy_data
                 while True:
@@ -154,7 +175,7 @@ class Connection:
         if not result or self._pq.status != pq.ConnStatus.OK:
             raise self._lost()
         if result.status != pq.ExecStatus.COMMAND_OK:
-            raise SqlError(result)
+            raise SqlError(result, self.codec)
 
     def cancel(self) -> None:
         with suppress(Error):
@@ -162,9 +183,11 @@ class Connection:
 
     def json(self, sql: str, values: Values = (), before: Sequence[Step] = (), then: Sequence[Step] = ()) -> list[Any]:
         """The rows of one of our own queries, as dictionaries."""
-        step = (f"SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({sql}) q", values)
-        result = self.run([*before, step], then)[-1]
-        return msgspec.json.decode(result.get_value(0, 0) or b"", type=list[Any])
+        return self.decoded(self.run([*before, as_json(sql, values)], then)[-1])
+
+    def decoded(self, result: PGresult) -> list[Any]:
+        """Of `as_json`."""
+        return msgspec.json.decode((result.get_value(0, 0) or b"").decode(self.codec), type=list[Any])
 
     def ask(self, sql: str, *values: object) -> list[Any]:
         return self.json(sql, texts(*values))

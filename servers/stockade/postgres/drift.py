@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from stockade.postgres import mark, pg_catalog
 from stockade.postgres.mark import Ask
-from stockade.postgres.pg_catalog import PgCatalog, Right, Rights, seal
+from stockade.postgres.pg_catalog import PgCatalog, Rights
+from stockade.postgres.role_views import seal
 from stockade_policy import tables
 from stockade_policy.model import Database
 from stockade_policy.scalars import BadValue
@@ -22,7 +23,7 @@ def _offered(catalog: PgCatalog, left_out: list[int]) -> Iterator[tuple[Relation
 def unreadable(catalog: PgCatalog, rights: Rights, left_out: list[int]) -> Iterator[str]:
     """What the policy offers and the login cannot read."""
     readable = catalog.readable(rights)
-    seals = {table.oid: catalog.seals[oid] for oid, table in catalog.stand_ins.items() if oid in rights}
+    seals = {table.oid: catalog.views.seals[oid] for oid, table in catalog.stand_ins.items() if oid in rights}
     for relation, access in _offered(catalog, left_out):
         visible = access.visible(relation.columns)
         if relation.oid not in readable:
@@ -37,19 +38,7 @@ def unreadable(catalog: PgCatalog, rights: Rights, left_out: list[int]) -> Itera
 def _unwritable(catalog: PgCatalog, rights: Rights, database: Database, left_out: list[int]) -> Iterator[str]:
     written = {catalog.table_of(oid).oid for oid, right in rights.items() if right.writes}
     for relation, _ in _offered(catalog, left_out):
-        if tables.writable(database, relation) and relation.oid not in written:
-            yield str(relation)
-
-
-def _without_view(catalog: PgCatalog, rights: Rights) -> Iterator[str]:
-    shown = {table.oid for oid, table in catalog.stand_ins.items() if oid in rights}
-    for relation, access in _offered(catalog, []):
-        if (
-            access.hidden
-            and not relation.secured
-            and relation.oid not in shown
-            and rights.get(relation.oid, Right()).reads
-        ):
+        if tables.may_be_affected(database, relation) and relation.oid not in written:
             yield str(relation)
 
 
@@ -70,7 +59,7 @@ def differences(ask: Ask, database: Database, logins: list[str]) -> Iterator[str
             yield f"There is no login {login} that this command has made."
             continue
         if made.format < mark.FORMAT:
-            yield f"{login} was made by an earlier version, whose views defeat indexes."
+            yield f"{login} was made by an earlier version, whose views stand in the way of migrations."
         if power := pg_catalog.power(ask, login):
             yield f"{login} {power}."
         rights = catalog.rights(login)
@@ -82,7 +71,6 @@ def differences(ask: Ask, database: Database, logins: list[str]) -> Iterator[str
             )
             continue
         yield from (f"{login} cannot read {what}." for what in unreadable(catalog, rights, made.left_out))
-        yield from (f"{login} has no view of {name}." for name in _without_view(catalog, rights))
         if database.monitor and not pg_catalog.may_monitor(ask, login):
             yield f"{login} lacks what `monitor` needs."
         elif not database.monitor and ask(_MONITORING, mark.shortened(f"{login}_monitor"), login):

@@ -11,13 +11,13 @@ from stockade_policy.tables import Matched
 
 Ask = Callable[..., list[Any]]  # SQL and its parameters, to rows
 
-FORMAT: Literal[2] = 2
+FORMAT: Literal[3] = 3  # format 2 also has views for hidden columns
 _WORDS = "Made by stockade role."  # format 1 has no more than these
 _ROLE = "SELECT coalesce(shobj_description(oid, 'pg_authid'), '') AS comment FROM pg_roles WHERE rolname = $1"
 
 
 class Mark(Struct, frozen=True):
-    format: Literal[1, 2] = FORMAT
+    format: Literal[1, 2, 3] = FORMAT
     matched: Matched = {}  # by these, a migration is told from a misspelt rule
     left_out: list[int] = []  # the relations that the administrator could not grant
 
@@ -48,6 +48,11 @@ def shortened(name: str) -> str:
     if len(data) < 64:
         return name
     return f"{data[:50].decode(errors='ignore')}_{hashlib.sha256(data).hexdigest()[:12]}"
+
+
+def routing_suffix(given: str, role: str) -> str:
+    """What a pooler takes off the user's name, such as Supabase's `.PROJECT`. `role` is the name that arrives."""
+    return given.removeprefix(role) if given.startswith(role) else ""
 
 
 def usual_name(database: str) -> str:

@@ -11,8 +11,8 @@ from urllib.parse import parse_qs, quote, unquote
 import msgspec
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Arguments
-from stockade.calls.frames import unpack
+from stockade.calls.arguments import Arguments, Packed
+from stockade.calls.frames import pack, unpack
 from stockade.calls.text import encodable, redact
 from stockade.calls.tool import Approval, Failure, Reply, Tool
 from stockade.filesystem.plan import Filesystem
@@ -22,6 +22,10 @@ from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade.monitor.specs import bare_spec, with_paths
 from stockade.postgres import arguments as a
 from stockade.postgres import exporting, url
+from stockade.postgres.history import store
+from stockade.postgres.history.recording import Recorder
+from stockade.postgres.history.records import MAX_BYTES, TAKE_BACK, Outcome, Undo
+from stockade.postgres.history.store import Store
 from stockade.postgres.tools import TOOLS, named_tool
 from stockade.postgres.values import as_text
 from stockade_policy import tables
@@ -38,6 +42,7 @@ CONNECTING_SECONDS = 10.0
 _OIDS = {"number": 1700, "boolean": 16}
 _INT4 = 23
 _INT8 = 20
+_PLAIN_JOB = a.Job()
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +53,7 @@ class _Login:
         self.indexes: tuple[str, ...] = ()
         self._policy = policy
         places = url.addresses(setup.parameters)
+        self.address = f"{','.join(f'{host}:{port}' for host, port in places)}/{setup.parameters['dbname']}"
         self._sockets = [url.socket_path(host, port) for host, port in places if host.startswith("/")]
         reached = [
             None if host.startswith("/") else Endpoint(host.lower(), port, private=True) for host, port in places
@@ -87,6 +93,7 @@ class Postgres(Service):
         self.tools = {name: replace(t, omit=choice, description=t.description + listed) for name, t in TOOLS.items()}
         self.tools |= {name: named_tool(name, query) for name, (_, query) in self._named.items()}
         self._logins: dict[tuple[str, bool], _Login] = {}
+        self._stores: dict[str, Store] = {}  # by address
         self._warned: set[str] = set()
         exports = policy.files.write_roots and any(database.export for database in self.databases.values())
         self._files = Filesystem(policy, launcher) if exports else None
@@ -143,7 +150,9 @@ class Postgres(Service):
             return Plan(deny(f"{rule}.writes", f"the database '{name}' is read-only", "Use query."))
         deadline = Deadline(self.databases[name].timeout + CONNECTING_SECONDS, f"{rule}.timeout")
         if tool.mutates:
-            return Plan(allow(f"{rule}.writes"), deadline, unrecorded="a write to a database cannot be undone")
+            return Plan(
+                allow(f"{rule}.writes"), deadline._replace(seconds=2 * deadline.seconds)
+            )  # it may take two trials
         return Plan(allow(rule), deadline)
 
     def _plan_export(self, name: str) -> Plan:
@@ -171,9 +180,48 @@ class Postgres(Service):
     async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
         if isinstance(arguments, a.Export):
             return await self._export(tool, arguments, approval, act=True)
+        if isinstance(arguments, a.Execute):
+            return await self._execute(tool, arguments, approval)
         return await self._send(tool, arguments, act=True)
 
-    async def _send(self, tool: Tool, arguments: Arguments, answer: Answer | None = None, *, act: bool) -> Reply:
+    def _recorder(self, name: str, approval: Approval) -> tuple[Recorder, Store]:
+        address = self._login(name, write=True).address
+        if address not in self._stores:
+            self._stores[address] = store.for_database(self.policy, address)
+        return Recorder(self.policy, self._stores[address], approval, name, address), self._stores[address]
+
+    async def _execute(self, tool: Tool, arguments: a.Execute, approval: Approval) -> Reply:
+        recorder, kept = self._recorder(self._chosen(tool, arguments), approval)
+        room = kept.room(self.policy.history) if self.policy.history else MAX_BYTES
+        reply = await self._send(tool, arguments, recorder.answer, a.Job(approval=approval, room=room), act=True)
+        if reply.changed and recorder.numbers:
+            return replace(reply, changed=replace(reply.changed, change=approval.change))
+        return reply
+
+    def writers(self) -> dict[str, str]:
+        """The databases that it can write to, by their addresses."""
+        found = {}
+        for name, database in self.databases.items():
+            with suppress(Failure):  # it is out of service
+                if database.writes:
+                    found[self._login(name, write=True).address] = name
+        return found
+
+    async def take_back(self, address: str, undo: Undo, approval: Approval) -> Outcome:
+        name = self.writers().get(address)
+        if name is None:
+            causes = "".join(f" {key}: {why}" for key, why in self.policy.out_of_service.items())
+            raise Failure(f"The policy has no writer for {address} now.{causes}")
+        recorder, _ = self._recorder(name, approval)
+        login = self._login(name, write=True)
+        reply = await login.pool.call(TAKE_BACK, Packed(data=pack(undo)), a.Job(), answer=recorder.answer)
+        if reply.failed:
+            raise Failure(redact(reply.text, [login.parameters.get("password", "")]))
+        return unpack(reply.data, Outcome)
+
+    async def _send(
+        self, tool: Tool, arguments: Arguments, answer: Answer | None = None, job: a.Job = _PLAIN_JOB, *, act: bool
+    ) -> Reply:
         login = self._login(self._chosen(tool, arguments), write=tool.name == "execute")
         values: a.Values = ()
         if tool.name in self._named:
@@ -184,7 +232,9 @@ class Postgres(Service):
                 (json.dumps(v), a.LIST) if isinstance(v, list) else (as_text(v), 0) for v in arguments.params
             )
             arguments = replace(arguments, params=())
-        reply = await login.pool.call(tool, arguments, a.Job(values, login.indexes), act=act, answer=answer)
+        reply = await login.pool.call(
+            tool, arguments, replace(job, values=values, indexes=login.indexes), act=act, answer=answer
+        )
         if reply.data:
             login.indexes = unpack(reply.data, tuple[str, ...])
         if reply.warning and reply.warning not in self._warned and len(self._warned) < 100:
@@ -234,5 +284,7 @@ class Postgres(Service):
     async def close(self) -> None:
         for login in self._logins.values():
             await login.pool.retire()
+        for kept in self._stores.values():
+            kept.close()
         if self._files:
             await self._files.close()

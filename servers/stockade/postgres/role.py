@@ -11,7 +11,8 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.postgres import mark
 from stockade.postgres.mark import Ask, Mark, shortened
-from stockade.postgres.pg_catalog import VIEWS_OF, PgCatalog, may_monitor, seal
+from stockade.postgres.pg_catalog import PgCatalog, may_monitor
+from stockade.postgres.role_views import VIEWS_OF, seal
 from stockade.postgres.sql import literal, parse, qualified, quoted
 from stockade_policy import tables
 from stockade_policy.model import Database
@@ -52,9 +53,18 @@ def _names(names: Iterable[str]) -> str:
     return ", ".join(map(quoted, names))
 
 
-def _needs_view(relation: Relation, access: TableAccess) -> bool:
-    """A view would escape row-level security, so such a table gets column grants instead."""
-    return access.narrowed and not relation.secured
+def _if_allowed(statement: str) -> str:
+    """Only a superuser can run it, and none before PostgreSQL 15. The rest works without it."""
+    tolerated = "EXCEPTION WHEN insufficient_privilege OR syntax_error THEN NULL"
+    return f"DO {literal(f'BEGIN EXECUTE {literal(statement)}; {tolerated}; END')}"
+
+
+def dropping_views(catalog: PgCatalog, reader: str) -> Iterator[str]:
+    """They are found by their schema, since a stand-in outlives its table's name."""
+    for oid, schema in catalog.views.schemas.items():
+        view = catalog.relations[oid]
+        if view.schema == shortened(f"{reader}_{schema}"):
+            yield f"DROP VIEW {qualified(view.schema, view.name)}"
 
 
 def _verifier(password: str) -> str:
@@ -73,6 +83,7 @@ class Plan:
     database: Database
     passwords: dict[str, str]  # the reader's first, then any writer's
     as_me: bool  # leave out what the present login could not grant
+    plain_passwords: bool = False  # for a host that hashes them itself
     notes: list[str] = field(default_factory=list)
     left_out: list[int] = field(default_factory=list)
 
@@ -91,14 +102,15 @@ class Plan:
         if not writers and mark.of_role(self.ask, old_writer):
             yield f"ALTER ROLE {quoted(old_writer)} NOLOGIN"
             yield from self._revoke(old_writer)
-        for view in self._old_views(catalog):
-            yield f"DROP VIEW {qualified(view.schema, view.name)}"
+        for writer in writers:  # so that an undo can put back what a trigger would overwrite, such as `updated_at`
+            yield _if_allowed(f"GRANT SET ON PARAMETER session_replication_role TO {quoted(writer)}")
+        yield from dropping_views(catalog, reader)
 
         offered = list(self._offered(catalog))
         view_schemas = {
             relation.schema: shortened(f"{reader}_{relation.schema}")
             for relation, access in offered
-            if _needs_view(relation, access)
+            if access.row_filter
         }
         yield from self._view_schemas(view_schemas)
         table_schemas = [relation.schema for relation, _ in offered]
@@ -112,29 +124,25 @@ class Plan:
         for login in logins:
             yield f"ALTER ROLE {quoted(login)} IN DATABASE {database} SET search_path = {search_path}"
 
-    def _old_views(self, catalog: PgCatalog) -> list[Relation]:
-        """By their schema, since a stand-in outlives its table's name."""
-        reader = next(iter(self.passwords))
-        views = [catalog.relations[oid] for oid in catalog.view_schemas]
-        return [view for view in views if view.schema == shortened(f"{reader}_{catalog.view_schemas[view.oid]}")]
-
     def _grant(self, relation: Relation, access: TableAccess, view_schemas: dict[str, str]) -> Iterator[str]:
         _, *writers = self.passwords
-        targets = {}  # each with its list of columns
-        if _needs_view(relation, access):
-            view = qualified(view_schemas[relation.schema], relation.name)
-            yield from self._view(view, relation, access)
-            targets[view] = ""
+        target = qualified(relation.schema, relation.name)
         visible = access.visible(relation.columns)
-        if not access.row_filter and (visible or not access.hidden):
-            targets[qualified(relation.schema, relation.name)] = f" ({_names(visible)})" if access.hidden else ""
-        for target, columns in targets.items():
-            yield f"GRANT SELECT{columns} ON {target} TO {_names(self.passwords)}"
-        if not tables.writable(self.database, relation):
+        read = written = ""  # lists of columns
+        if access.row_filter:
+            target = qualified(view_schemas[relation.schema], relation.name)
+            yield from self._view(target, relation, access)
+        elif access.hidden and not visible:
+            return
+        elif access.hidden:
+            # By `xmin`, an undo knows that a row's hidden columns are as they were.
+            read = f" ({_names(visible if relation.kind == 'v' else [*visible, 'tableoid', 'xmin'])})"
+            written = f" ({_names(visible)})"
+        yield f"GRANT SELECT{read} ON {target} TO {_names(self.passwords)}"
+        if not tables.may_be_affected(self.database, relation):  # an undo writes to those that a cascade has changed
             return
         for writer in writers:
-            for target, columns in targets.items():
-                yield f"GRANT INSERT{columns}, UPDATE{columns}, DELETE ON {target} TO {quoted(writer)}"
+            yield f"GRANT INSERT{written}, UPDATE{written}, DELETE ON {target} TO {quoted(writer)}"
             for row in self.ask(_SEQUENCES, relation.oid):
                 yield f"GRANT USAGE ON SEQUENCE {qualified(row['schema'], row['name'])} TO {quoted(writer)}"
 
@@ -182,7 +190,8 @@ class Plan:
         role = quoted(login)
         if self._is_new(login):
             yield f"CREATE ROLE {role} LOGIN"
-        yield f"ALTER ROLE {role} LOGIN PASSWORD {literal(_verifier(self.passwords[login]))}"
+        password = self.passwords[login]
+        yield f"ALTER ROLE {role} LOGIN PASSWORD {literal(password if self.plain_passwords else _verifier(password))}"
         milliseconds = max(1, round(self.database.timeout * 1000))
         settings = {
             "statement_timeout": milliseconds,
@@ -207,12 +216,16 @@ class Plan:
         for oid, access in catalog.access.items():
             relation = catalog.relations[oid]
             rule = access.withheld
-            if oid in catalog.extensions or oid in catalog.view_schemas:
+            if oid in catalog.extensions or oid in catalog.views.schemas:
                 continue
+            if not rule:
+                for column, cause in catalog.derived.columns.get(oid, {}).items():
+                    self.notes.append(one_line(f"{relation}.{column} is hidden: {cause}."))
             if " of " in rule:
                 self.notes.append(one_line(f"{relation} is withheld: it would show what {rule} hides."))
             elif rule.startswith(("functions", "row_filters")):
-                self.notes.append(one_line(f"{relation} is withheld: it could get around a rule ({rule})."))
+                allowing = f" {catalog.lines[oid]} would offer it." if oid in catalog.lines else ""
+                self.notes.append(one_line(f"{relation} is withheld: it could get around a rule ({rule}).{allowing}"))
             elif rule:
                 continue
             elif oid in self.left_out:
@@ -230,16 +243,12 @@ class Plan:
                 raise Failure(f"The schema {schema} exists and was not made by this command. Use another --name.")
 
     def _view(self, target: str, relation: Relation, access: TableAccess) -> Iterator[str]:
-        select = f"SELECT {_names(access.visible(relation.columns))} FROM {qualified(relation.schema, relation.name)}"
-        if access.row_filter:
-            select += f" WHERE {access.row_filter}"
+        columns = _names(access.visible(relation.columns))
+        select = f"SELECT {columns} FROM {qualified(relation.schema, relation.name)} WHERE {access.row_filter}"
         for condition in self.database.row_filters.values():
             parse(f"SELECT CASE WHEN {condition}\n THEN 1 END")  # with a stray bracket, it could undo another filter
         parse(select)
-        if access.row_filter and tables.writable(self.database, relation):
+        if tables.may_be_affected(self.database, relation):
             select += " WITH CHECK OPTION"  # so that a write cannot make rows that the filter hides
-        if not access.row_filter:  # with no rows to keep back, a barrier would only defeat the indexes
-            yield f"CREATE VIEW {target} AS {select}"
-            return
         yield f"CREATE VIEW {target} WITH (security_barrier = true) AS {select}"
         yield f"COMMENT ON VIEW {target} IS {literal(seal(access))}"

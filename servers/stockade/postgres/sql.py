@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import pgparse
 
 from stockade.calls.tool import Denied, Failure
+from stockade.postgres.tokens import without_comments
 from stockade_policy.decision import deny
 
 Node = dict[str, Any]
@@ -51,6 +53,10 @@ def literal(text: str) -> str:
     return f"E'{escaped}'" if "\\" in text else f"'{escaped}'"
 
 
+def oid_array(oids: Iterable[int]) -> str:
+    return "{" + ",".join(map(str, oids)) + "}"
+
+
 def at_position(sql: str, position: int) -> str:
     """Point at a character, as psql does."""
     line_start = sql.rfind("\n", 0, position - 1) + 1
@@ -67,6 +73,8 @@ def _tree(sql: str) -> tuple[list[Node], tuple[str, ...]]:
     try:
         return pgparse.parse(sql), ()
     except pgparse.PGQueryError as error:
+        if (plain := without_comments(sql)) != sql:  # the parser stumbles over one in NOT IN, NULLS LAST and the like
+            return _tree(plain)
         clause = _ROW_NAMES.match(sql, max(0, error.position - 1))
         if not clause or not sql[: clause.start()].rstrip().lower().endswith("returning"):
             raise

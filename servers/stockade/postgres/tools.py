@@ -16,7 +16,7 @@ TOOLS = table(
     Tool("list_tables", "List or search the tables and views that can be read, with sizes.", a.ListTables, "reads"),
     Tool("describe_table", "Give a table's columns, keys, indexes, comments and a row estimate.", a.OneTable, "reads"),
     Tool("execute", "Run one INSERT, UPDATE or DELETE and commit it. Only listed tables, and a limited number of rows.",
-         a.Statement, "destroys", returns="dict"),
+         a.Execute, "destroys", previews=True, logged_whole=("sql",), returns="dict"),
     Tool("export_query", "Save all rows of one SELECT in a new file. Gives their number and the first few.", a.Export,
          "adds", "long", bound_by="query"),
     Tool("diagnose", "Report on the database's slow queries, locks, indexes, vacuum or sizes.", a.Diagnose, "reads",

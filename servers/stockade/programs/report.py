@@ -51,8 +51,9 @@ def remarks(ended: Ended, met: Circumstances, time_limit: str, limits: Limits) -
 
 
 def with_output(
-    reply: Reply, stdout: str, stderr: str, *, as_json: bool, running: bool = False, heading: str = ""
+    reply: Reply, stdout: str, stderr: str, *, as_json: bool, running: bool = False, heading: str = "", lost: int = 0
 ) -> Reply:
+    """`lost` counts the bytes that the two streams have not kept."""
     whole = without_escapes(stdout), without_escapes(stderr)
     stdout, stderr = whole if as_json else map(without_progress, whole)
     room = max(100, ROOM.get() - len(heading)) - 40  # for the headings
@@ -60,13 +61,21 @@ def with_output(
     notices = [reply.text, reply.notice]
     if shown != (stdout, stderr):
         notices.append("The middle of the output was cut (limits.output_chars).")
+    if lost:
+        notices.append(f"{size(lost)} in the middle of the output were not kept. A program can write a file instead.")
     if "\ufffd" in shown[0] + shown[1]:
         notices.append("Bytes that are not UTF-8 are shown as \ufffd.")
     status = "Still running" if running else f"Exit code: {'none' if reply.exit_code is None else reply.exit_code}"
     text = lines_of(heading, _layout(status, *shown))
     if as_json and not (reply.failed and reply.exit_code is None):
         text = json.dumps({"exit_code": reply.exit_code, "stdout": shown[0], "stderr": shown[1]}, ensure_ascii=False)
-    return replace(reply, text=text, notice=lines_of(*notices), whole=_layout(status, *whole) if shown != whole else "")
+    return replace(
+        reply,
+        text=text,
+        notice=lines_of(*notices),
+        whole=_layout(status, *whole) if lost or shown != whole else "",
+        cut="part" if lost or shown != (stdout, stderr) else "",
+    )
 
 
 def with_landings(reply: Reply, landings: Sequence[Reply]) -> Reply:

@@ -160,7 +160,7 @@ class Answer:
         if self._chars >= 0:
             return Reply(text, notice, parts=tuple(parts))
         notice = lines_of(f"Cut at {self._most} characters (limits.output_chars).", notice)
-        return Reply(text, notice, parts=tuple(parts), whole="\n".join(self._texts))
+        return Reply(text, notice, parts=tuple(parts), whole="\n".join(self._texts), cut="part")
 
 
 def _only_base64(data: str) -> str:

@@ -26,7 +26,7 @@ def _reply(lines: list[str], chars: int, footer: str = "") -> Reply:
         return Reply(text)
     kept, _ = fit(lines, chars - len(footer))
     notice = f"Cut: {len(kept)} of {len(lines)} entries are shown. Find the others with search_files and a pattern."
-    return Reply("\n".join(kept) + footer, notice)
+    return Reply("\n".join(kept) + footer, notice, cut="part")
 
 
 def list_directory(space: Workspace, args: OnePath) -> Reply:

@@ -43,6 +43,7 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
         if len(text) > chars:
             text = text[-chars:].partition("\n")[2] or text[-chars:]
             notice = f"Cut: only the last {len(text)} characters fit. Read earlier parts with offset and limit."
+            return Reply(text, notice, cut="part")
         return Reply(text, notice)
 
     start = max(len(encoding.mark), encoding.whole(args.byte_offset))
@@ -59,7 +60,8 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
         text = text[: text.rfind("\n", 0, chars) + 1 or chars]
         rest = _continuation(args, encoding, start, data, text)
         notice = f"Cut: the file has {size(end)}. Continue with {rest}. {notice}"
-    return Reply(text, notice.rstrip())
+        return Reply(text, notice.rstrip(), cut="lines" if text.endswith("\n") else "bytes")
+    return Reply(text, notice)
 
 
 def _continuation(args: ReadText, encoding: Encoding, start: int, data: bytes, shown: str) -> str:
@@ -105,6 +107,7 @@ def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:
     parts: list[str] = []
     notices: list[str] = []
     denial = None
+    is_cut = False
     room = ROOM.get()
     for index, path in enumerate(args.paths):
         name = one_line(path)
@@ -119,12 +122,13 @@ def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:
             cause = describe(error, path) if isinstance(error, OSError) else one_line(str(error))
             reply, part = Reply(), f"{name}: Error - {cause}"
         room -= len(part) + 5
+        is_cut = is_cut or bool(reply.cut) or room < 0
         if room < 0:
             notices.append(f"Cut: {len(args.paths) - index} files, from {name} on, did not fit. Ask for them again.")
             break
         parts.append(part)
         notices += [f"{name}: {reply.notice.replace('Continue', 'Call read_text_file')}"] if reply.notice else []
-    return Reply("\n---\n".join(parts), "\n".join(notices), denial=denial)
+    return Reply("\n---\n".join(parts), "\n".join(notices), denial=denial, cut="part" if is_cut else "")
 
 
 def read_media_file(space: Workspace, args: OnePath) -> Reply:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from stockade.calls.room import ROOM
 from stockade.calls.text import fit, lines_of, one_line
 from stockade.calls.tool import Failure, Reply
@@ -23,13 +25,15 @@ def _reply(space: Workspace, lines: Iterator[str], narrow: str, left_out: Callab
     with closing(lines):  # type: ignore[type-var]
         kept, more = fit(lines, ROOM.get())
     cut = f"Cut after {len(kept)} lines. For the rest, narrow the {narrow}." if more else ""
-    return Reply("\n".join(kept) if kept or more else "No matches found", lines_of(cut, left_out()))
+    text = "\n".join(kept) if kept or more else "No matches found"
+    return Reply(text, lines_of(cut, left_out()), cut="part" if more else "")
 
 
 def search_files(space: Workspace, args: SearchFiles) -> Reply:
     place = space.locate(args.path, "read")
     search = _NameSearch(space, place, args)
-    return _reply(space, search.lines(), "path or the pattern", search.left_out)
+    reply = _reply(space, search.lines(), "path or the pattern", search.left_out)
+    return replace(reply, cut="part") if search.shows_only_some else reply
 
 
 class _NameSearch:
@@ -47,6 +51,7 @@ class _NameSearch:
         self._walk = Walk(space.files, self._select)
         self._ignored_top: dict[str, str] = {}  # for each folder in an ignored one, and for that one itself
         self._found: dict[str, list[str]] = {}  # in each ignored folder, until they are shown
+        self.shows_only_some = False  # of the matches in ignored folders
 
     def _select(self, fd: int, path: str, entries: list[Entry]) -> list[Entry]:
         if path != self._path and not self._may_hold_match(path[self._start :]):
@@ -82,6 +87,7 @@ class _NameSearch:
         paths = [path for found in self._found.values() for path in found]
         if len(paths) <= FEW or not any_own:
             yield from map(one_line, paths[:FEW])
+            self.shows_only_some = len(paths) > FEW
             shown = set(paths[:FEW])
             self._found = {top: found for top, found in self._found.items() if not shown.issuperset(found)}
 

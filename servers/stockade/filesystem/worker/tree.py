@@ -106,7 +106,7 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
     if room < 0:
         return _too_wide(root.nodes, ROOM.get())
     ignored += root.ignored
-    room = _fill([breadth_first(folder) for folder in root.folders], room)
+    room, is_cut = _fill([breadth_first(folder) for folder in root.folders], room)
     _fill([breadth_first(folder) for folder in ignored], min(room, IGNORED_CHARS))
     text = _json(root.nodes)
     if _MARK not in text:
@@ -115,12 +115,13 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
     if cut := [join(place.path, "/".join(names)) for node, names in ignored if _truncated([node])]:
         advice = "Call directory_tree on one of them."
         notice = lines_of(notice, f"Left out entries of ignored or dependency folders: {some_paths(cut)}. {advice}")
-    return Reply(text, notice)
+    return Reply(text, notice, cut="part" if is_cut else "")
 
 
-def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> int:
-    """Always extend the branch that would then have used the least. Gives the room that is left."""
+def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> tuple[int, bool]:
+    """Always extend the branch that would then have used the least. Gives the room left, and whether it ran out."""
     waiting: list[tuple[int, int, Node, Listing]] = []
+    ran_out = False
 
     def offer(index: int, used: int) -> None:
         if step := next(branches[index], None):
@@ -134,7 +135,9 @@ def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> int:
             room -= listing.chars - len(_MARK)
             node.children, node.truncated = listing.nodes, False
             offer(index, used)
-    return room
+        else:
+            ran_out = True
+    return room, ran_out
 
 
 def _too_wide(nodes: list[Node], chars: int) -> Reply:
@@ -142,7 +145,7 @@ def _too_wide(nodes: list[Node], chars: int) -> Reply:
     while (chars := chars - len(_json(nodes[count])) - 1) >= 0:
         count += 1
     notice = f"Cut: {count} of {len(nodes)} top-level entries are shown. Use list_directory or search_files."
-    return Reply(_json(nodes[:count]), notice)
+    return Reply(_json(nodes[:count]), notice, cut="part")
 
 
 def _truncated(nodes: list[Node], skip: Container[int] = ()) -> list[str]:

@@ -5,6 +5,8 @@ import os
 import stat
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from stockade.calls.room import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Effect, Failure, Reply, require
@@ -169,7 +171,7 @@ def _edit(space: Workspace, args: Edit) -> Reply | Effect:
         return reply
     _replaceable(place)
     edited = encoding.mark + new.encode(encoding.codec, errors)
-    return lambda: done(reply.text, _replace(space, place, edited), reply.notice)
+    return lambda: replace(done(reply.text, _replace(space, place, edited), reply.notice), cut=reply.cut)
 
 
 def _fenced(path: str, old: str, new: str, chars: int) -> Reply:
@@ -180,7 +182,7 @@ def _fenced(path: str, old: str, new: str, chars: int) -> Reply:
     while fence in diff and len(fence) < 15:
         fence += "`"
     notice = "Cut: the diff is longer. Every edit matched; read the file to see the rest." if more else ""
-    return Reply(f"{fence}diff\n{diff}\n{fence}\n\n", notice)
+    return Reply(f"{fence}diff\n{diff}\n{fence}\n\n", notice, cut="part" if more else "")
 
 
 def create_directory(space: Workspace, args: OnePath) -> Reply | Effect:

@@ -6,7 +6,7 @@ import re
 from itertools import islice
 
 from stockade.calls.text import fit, one_line
-from stockade.calls.tool import Failure, Reply, require
+from stockade.calls.tool import Cut, Failure, Reply, require
 from stockade.git import arguments as a
 from stockade.git.worker.diffs import changed, guarded_diff, next_field, span, stat_lines
 from stockade.git.worker.repository import Repository, literal, no_commit, text
@@ -71,9 +71,11 @@ def git_log(repo: Repository, arguments: a.Log) -> Reply:
 
     heading = "Commit history:\n"
     shown, more = fit(map(entry, records), repo.room - len(heading))
+    how: Cut = "commits" if shown else "part"
     shown = shown or [entry(record)[: repo.room - len(heading)] for record in records[:1]]
     notice = f"Cut after {len(shown)} commits (limits.output_chars). Go on with skip: {arguments.skip + len(shown)}."
-    return Reply(heading + "\n".join(shown), notice if cut or more else "")
+    log = heading + "\n".join(shown)
+    return Reply(log, notice, cut=how) if cut or more else Reply(log)
 
 
 def git_show(repo: Repository, arguments: a.Show) -> Reply:
@@ -107,8 +109,10 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
         names = (entry if " blob " in about else f"{entry}/" for about, entry in rows)
         visible = (one_line(entry) for entry in names if not repo.hidden(posixpath.join(path, entry)))
         shown, cut = fit(islice(visible, offset, None), repo.room)
-        notice = f"Cut (limits.output_chars). Go on with offset: {offset + len(shown)}." if cut else ""
-        return Reply("\n".join(shown), notice)
+        if not cut:
+            return Reply("\n".join(shown))
+        notice = f"Cut (limits.output_chars). Go on with offset: {offset + len(shown)}."
+        return Reply("\n".join(shown), notice, cut="lines" if shown else "part")
     if kind != "blob":
         raise Failure(f"There is no file '{one_line(path)}' in {commit[:12]}.")
     with repo.stream("cat-file", "blob", name) as out:
@@ -121,7 +125,8 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
     if not cut:
         return Reply(said)
     said = said[: said.rfind("\n") + 1] or said
-    return Reply(said, f"Cut (limits.output_chars). Go on with offset: {offset + max(1, said.count(chr(10)))}.")
+    notice = f"Cut (limits.output_chars). Go on with offset: {offset + max(1, said.count(chr(10)))}."
+    return Reply(said, notice, cut="lines" if said.endswith("\n") else "part")
 
 
 def require_no_linked_folder(repo: Repository, path: str) -> None:
@@ -142,7 +147,7 @@ def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
     for how in (["--full-history", "-m", "--no-renames"], ["--follow"]):
         repo.will_read.append([*how, *revision, "--", *literal([path])])
     said, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
-    return bounded(repo, said, cut, "Go on with start_line.")
+    return bounded(repo, said, cut, "Go on with start_line.", pages="blame")
 
 
 def git_branch(repo: Repository, arguments: a.Branches) -> Reply:

@@ -2,7 +2,7 @@
 
 import re
 
-from stockade.calls.tool import Reply
+from stockade.calls.tool import Cut, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import advice, submodules
 from stockade.git.worker.repository import Repository, excluding
@@ -40,10 +40,12 @@ def git_status(repo: Repository, arguments: a.InRepo) -> Reply:
     return bounded(repo, f"Repository status:\n{said}", cut, "Use git_diff_unstaged with stat.", left_out(len(hidden)))
 
 
-def bounded(repo: Repository, said: str, cut: bool, advice: str, notice: str = "") -> Reply:
+def bounded(repo: Repository, said: str, cut: bool, advice: str, notice: str = "", *, pages: Cut = "part") -> Reply:
+    """`pages` holds if the cut falls between two lines."""
     said = said.removesuffix("\n")
     if cut or len(said) > repo.room:
         whole_lines = said[: repo.room].rpartition("\n")[0]
         said = whole_lines if len(whole_lines) > repo.room // 2 else said[: repo.room]
         notice = f"Cut at {repo.room} characters (limits.output_chars). {advice}\n{notice}"
+        return Reply(said, notice.strip(), cut=pages if said == whole_lines else "part")
     return Reply(said, notice.strip())

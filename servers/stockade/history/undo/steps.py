@@ -42,6 +42,14 @@ class Change(Struct):
     undoes: list[str] = []
     undone_by: str = ""
     not_undoable: str = ""  # why
+    # The rest is of a write to a database.
+    database: str = ""
+    statement: str = ""
+    parameters: list[str | None] = []
+    tables: dict[str, dict[str, int]] = {}  # how many rows were inserted, updated and deleted
+    rows: list[str] = []
+    more_rows: int = 0
+    staying: list[str] = []  # after an undo
 
 
 class Listing(Struct, frozen=True):

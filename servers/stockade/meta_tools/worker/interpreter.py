@@ -35,7 +35,9 @@ class _Monitor:
                 _send({"id": (number := next(self._ids)), "method": name, "params": arguments})
                 message = await self._waiting.setdefault(number, asyncio.Future())
             if "error" not in message:
-                return message["result"]
+                if "cut" in message["result"]:  # no RuntimeError, which a script may take for a call to try again
+                    raise OverflowError(message["result"]["cut"])
+                return message["result"]["value"]
             text = message["error"]["message"]
             raise PermissionError(text) if text.startswith("Access denied") else RuntimeError(text)
 

@@ -145,4 +145,9 @@ def diagnose(call: Call, arguments: a.Diagnose) -> Reply:
     session = call.session
     lines = session.look_up(lambda: list(_TOPICS[arguments.topic](session)))
     shown, cut = fit(map(one_line, lines), ROOM.get())
-    return Reply("\n".join(shown), "Cut (limits.output_chars)." if cut else "", warning=session.login.warning)
+    return Reply(
+        "\n".join(shown),
+        "Cut (limits.output_chars)." if cut else "",
+        warning=session.login.warning,
+        cut="part" if cut else "",
+    )

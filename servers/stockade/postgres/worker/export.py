@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from psycopg.pq.abc import PGresult
 
 from stockade.calls.room import ROOM
-from stockade.calls.text import fit, one_line, size
+from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Denied, Effect, Failure, Reply
 from stockade.postgres import arguments as a
-from stockade.postgres.connection import SqlError
-from stockade.postgres.sql import literal, quoted
+from stockade.postgres.connection import SqlError, Step, set_local
+from stockade.postgres.sql import literal, oid_array, quoted
 from stockade.postgres.worker import results
 from stockade.postgres.worker.queries import Call, judged_read
-from stockade.postgres.worker.reading import Reading, set_local
+from stockade.postgres.worker.reading import Reading
 from stockade.postgres.worker.session import Session
 from stockade.worker.loop import ask_monitor
 from stockade_policy.decision import deny
@@ -31,7 +31,7 @@ _SIGNS = "=+@-\uff1d\uff0b\uff20\uff0d"
 _FORMULA = "^([\t\r\n]|[ \t\r\n]*([=+@-]|{}))".format("|".join(_SIGNS[4:]))
 _FIRST = "{" + ",".join(str(ord(character)) for character in f" \t\r\n{_SIGNS}") + "}"
 # By the type's oid.
-_NEVER_A_FORMULA = {16, 17, 20, 21, 23, 26, 700, 701, 1082, 1083, 1114, 1184, 1700, 2950}
+_NEVER_A_FORMULA = {16, 17, 20, 21, 23, 26, 700, 701, 790, 1082, 1083, 1114, 1184, 1186, 1700, 2950}
 _TEXT = {19, 25, 1043}
 _SAME_IN_JSON = {16, 21, 23, 114, 700, 701, 1082, 1114, 1184, 2950, 3802, *_TEXT}  # as `query` gives them
 _JSON = {114, 199}  # unlike jsonb, these keep their line breaks
@@ -158,10 +158,17 @@ def _export(session: Session, reading: Reading, kind: str, sender: _Sender) -> R
     into, back = reading.on_its_path([])
     timeout = set_local("statement_timeout", str(max(1, round(limits.timeout * 1000))))
     try:
+        settings: Sequence[Step] = ()
+        if reading.ranking:
+            session.describe(reading.text)  # whose error has the right position
+            settings = reading.ranking.settings(_limited(reading, limits.max_rows), ())
         with session.streaming([*into, (reading.text, None), *back]) as opened:
             header, sql = _copy(session, reading, opened[len(into) + 1], kind, limits.max_rows)
-            session.connection.run([timeout, *into])
-            sender.send(header, session.connection.copy(sql))
+            session.connection.run([timeout, *into, *settings])
+            rows = session.connection.copy(sql)
+            if (codec := session.connection.codec) != "utf-8":
+                rows = (memoryview(str(row, codec).encode()) for row in rows)
+            sender.send(header, rows)
         if session.has_rules:
             session.confirm()
     except SqlError as error:
@@ -170,7 +177,13 @@ def _export(session: Session, reading: Reading, kind: str, sender: _Sender) -> R
         raise
     lines = (one_line(line.decode(errors="ignore").removesuffix("\n")) for line in [header, *sender.shown] if line)
     shown, _ = fit(lines, ROOM.get() // 2)
-    return Reply("\n".join([f"{sender.rows} rows. It begins:", *shown]) if shown else "0 rows.", reading.left_out)
+    return Reply(
+        "\n".join([f"{sender.rows} rows. It begins:", *shown]) if shown else "0 rows.", lines_of(*reading.notices)
+    )
+
+
+def _limited(reading: Reading, max_rows: int) -> str:
+    return f"{ROWS_BEFORE}{reading.text}\n) q LIMIT {max_rows + 1})"
 
 
 def _copy(session: Session, reading: Reading, described: PGresult, kind: str, max_rows: int) -> tuple[bytes, str]:
@@ -179,10 +192,10 @@ def _copy(session: Session, reading: Reading, described: PGresult, kind: str, ma
     if not numbers:
         raise Failure("The statement selects no column.")
     oids = [described.ftype(number) for number in numbers]
-    names = results.names_of(described, described.nfields)
+    names = results.names_of(session, described, numbers)
     aliases = ", ".join(f"c{number}" for number in numbers)
-    rows = f"{ROWS_BEFORE}{reading.text}\n) q LIMIT {max_rows + 1}) q ({aliases})"
+    rows = f"{_limited(reading, max_rows)} q ({aliases})"
     if kind == "csv":
         return _header(names), _csv(rows, oids, session.connection.is_utf8)
-    types = session.connection.ask(results.TYPES, "{" + ",".join(map(str, oids)) + "}")
+    types = session.connection.ask(results.TYPES, oid_array(oids))
     return b"", _jsonl(rows, oids, names, {row["oid"]: row["element"] for row in types if row["element"]})

@@ -1,81 +1,76 @@
-"""The statement check: the tables, columns and functions that a statement names, judged by the catalogue."""
+"""The statement check: the verdict on all that a statement names, and on all that the walk reaches from there."""
 
 import re
-from collections.abc import Iterable
 
-from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
-from stockade.postgres.worker import columns, functions
+from stockade.postgres.reach.walk import Reach, Read
+from stockade.postgres.syntax import Name, Statement
+from stockade.postgres.worker import refusals
+from stockade.postgres.worker.refusals import refusal, until_mended
 from stockade.postgres.worker.session import Session, Table
-from stockade.postgres.worker.syntax import Name, Statement
+from stockade_policy import tables
 from stockade_policy.decision import deny
 
 _STATISTICS = re.compile(r"pg_stats\w*|pg_statistic(_ext_data)?")  # they hold sample values
-_QUERY_TEXTS = "other sessions' statements, which can hold hidden values"
+_LISTING = "list_tables shows those that are."
 
 
-def _deny(session: Session, key: str, reason: str, instead: str) -> Denied:
-    return Denied(deny(f"{session.rule}.{key}", reason, instead))
-
-
-def _until_mended(session: Session, table: Table, why: str) -> Denied:
-    stale = session.login.catalog.stale if session.login.catalog else []
-    first = f"mend the rule {stale[0]}, which no longer matches, and " if stale else ""
-    instead = f"Other tables still work. The user can {first}run {session.login.mend}."
-    return _deny(session, "enforce", f"{table} is withheld for now: {why}", instead)
+def judge(session: Session, statement: Statement) -> tuple[dict[Name, Table], Reach]:
+    """The columns of the tables that it names itself are left to the rewriting."""
+    found = session.tables(statement.tables)
+    for table in found.values():
+        require_table(session, table)
+    reach = session.walk().from_statement(statement)
+    for obstacle in reach.obstacles:
+        raise refusals.function(session, obstacle)
+    for read in reach.reads:
+        _require_read(session, read)
+    return found, reach
 
 
 def require_table(session: Session, table: Table) -> None:
     login = session.login
     key = table.access.withheld
-    if table.oid in login.drift:
-        raise _until_mended(session, table, f"the login can {login.drift[table.oid]}, which the policy does not grant")
+    if key == tables.STATE_RULE:
+        raise Denied(deny(key, f"the table {table} is Stockade's own, and is never offered", _LISTING))
+    if login.catalog and table.oid in login.catalog.lines:
+        reason = f"{table} is not offered, since it runs a function that could get around the table rules"
+        again = f" Then they run {login.mend}." if login.is_ours else ""
+        raise refusal(session, key, reason, refusals.allowing(login.catalog.lines[table.oid]) + again)
     if login.catalog and key in login.catalog.stale:
-        raise _until_mended(session, table, "a rule on it no longer matches")
+        raise until_mended(session, table, "a rule on it no longer matches")
+    if table.oid in login.drift:
+        raise until_mended(session, table, f"the login can {login.drift[table.oid]}, which the policy does not grant")
     if login.is_ours and table.access.row_filter and not table.view:
-        raise _until_mended(session, table, "the login has no view of it")
-    if table.schema == "pg_catalog" and _STATISTICS.fullmatch(table.name):
-        if login.drift:
-            raise _until_mended(session, table, "it has values of a table on which the login can do too much")
-        if session.best_effort:
-            key = "enforce"
-    if login.drift and table.oid in login.running_code:
-        raise _until_mended(session, table, "its functions could read a table on which the login can do too much")
-    if key == "monitor":
-        raise _deny(session, key, f"{table} could show {_QUERY_TEXTS}", "Use diagnose.")
+        raise until_mended(session, table, "the login has no view of it")
+    _require_statistics(session, table)
     if key:
-        raise _deny(session, key, f"the table {table} is not offered", "list_tables shows those that are.")
+        raise refusal(session, key, f"the table {table} is not offered", _LISTING)
 
 
-def hidden_column(session: Session, table: Table, column: str) -> Denied:
-    visible = ", ".join(table.access.visible(table.columns))
-    instead = f"Name only these: {visible[:1500]}."
-    if table.oid in session.login.query_texts:
-        return _deny(session, "monitor", f"{table}.query has {_QUERY_TEXTS}", f"Use diagnose. {instead}")
-    if session.login.is_ours and not column and not table.secured:
-        instead += f" For `*`, the user can run {session.login.mend}."
-    what = f"the column {table}.{column} is hidden" if column else f"{table} has hidden columns, which this would use"
-    return _deny(session, "hide_columns", what, instead)
+def _require_statistics(session: Session, table: Table) -> None:
+    if table.schema == "pg_catalog" and _STATISTICS.fullmatch(table.name):
+        if session.login.drift:
+            raise until_mended(session, table, "it has values of a table on which the login can do too much")
+        if session.best_effort:
+            raise refusal(session, "enforce", f"the table {table} is not offered", _LISTING)
 
 
-def missing_columns(session: Session, tables: Iterable[Table]) -> str:
-    """A notice, if a migration has added any."""
-    names = {f"{table}.{column}": None for table in tables for column in session.login.missing.get(table.oid, ())}
-    if not names:
-        return ""
-    return one_line(f"Not offered until the user runs {session.login.mend}: {', '.join(names)[:1000]}.")
-
-
-def judge(session: Session, statement: Statement) -> dict[Name, Table]:
-    def judge_one(each: Statement) -> dict[Name, Table]:
-        found = session.tables(each.tables)
-        for table in found.values():
-            require_table(session, table)
-        for table, column in columns.beyond_visible(each, found):
-            if not table.view or each.skips_rights:  # with a stand-in, the database refuses hidden columns itself
-                raise hidden_column(session, table, column)
-        calls.require(each, found)
-        return found
-
-    calls = functions.Check(session, judge_one)
-    return judge_one(statement)
+def _require_read(session: Session, read: Read) -> None:
+    table = session.table(read.table)
+    subject = read.through or "the SQL in a string"
+    for mask in table.masks:
+        if read.columns.intersection(mask.columns):
+            reason = f"{subject} reads {table}, which could show {mask.what}"
+            raise Denied(deny("postgres.catalogue", reason, f"Query {table.name} itself."))
+    if read.rights == "owner" and table.access.withheld != tables.STATE_RULE:
+        catalog = session.login.catalog
+        rules = catalog.hiding.get(table.oid) if catalog else None
+        if rules and rules.keeps_back(read.columns):
+            raise refusal(session, rules.rule, f"{subject} reads what is hidden of {table}", _LISTING)
+        _require_statistics(session, table)
+        return
+    require_table(session, table)
+    if session.best_effort or read.rights == "none":  # otherwise the database refuses hidden columns itself
+        for column in sorted(read.columns & table.access.hidden):
+            raise refusals.hidden_column(session, table, column, subject)

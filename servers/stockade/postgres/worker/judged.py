@@ -1,17 +1,22 @@
 """A statement that has passed the check, as it is sent to the database."""
 
 import re
+from collections.abc import Iterator
 
+from stockade.calls.text import some_of
 from stockade.calls.tool import Denied, Failure
 from stockade.postgres.connection import SqlError
 from stockade.postgres.sql import Edit, at_position
-from stockade.postgres.worker import judge, stand_ins
+from stockade.postgres.syntax import WRITES, Statement
+from stockade.postgres.worker import judge, refusals
+from stockade.postgres.worker.ranking import Ranking
+from stockade.postgres.worker.rewriting.sources import Rewriting
 from stockade.postgres.worker.session import Session
-from stockade.postgres.worker.syntax import WRITES, Statement
 
 _NO_RIGHT = "42501"
 _UNDEFINED_COLUMN = "42703"
 _GROUPING_ERROR = "42803"
+_BAD_BYTES = "22021"
 _NOT_OF_A_VIEW = re.compile(r"TABLESAMPLE|\b(ctid|tableoid|xmin|xmax)\b")
 _TIMEOUTS = ("57014", "55P03")
 
@@ -19,11 +24,32 @@ _TIMEOUTS = ("57014", "55P03")
 class Judged:
     def __init__(self, session: Session, statement: Statement) -> None:
         self._session = session
-        self._statement = statement
+        self.statement = statement
         self._reading = session.readings
-        self.tables = judge.judge(session, statement)
-        self.stood_in = stand_ins.in_use(session, statement, self.tables)
-        self.edits = list(stand_ins.edits(session, statement, self.tables, self.stood_in))
+        self.tables, self.reach = judge.judge(session, statement)
+        self.rewriting = Rewriting(session, statement, self.tables)
+        self.edits = self.rewriting.edits
+        self.reached = [*self.tables.values(), *(session.table(read.table) for read in self.reach.reads)]
+        self.ranking = self._ranking()
+        self.notices = list(filter(None, [refusals.missing_columns(session, self.rewriting.starred), *self._notices()]))
+
+    def _ranking(self) -> Ranking | None:
+        catalog = self._session.login.catalog
+        by_table = catalog.side_channels.ranking_indexes if catalog else {}
+        indexes = {index for table in self.reached for index in by_table.get(table.oid, ())}
+        # The planner takes a stable function's value into account, so this one could change the plan after our look.
+        is_fickle = any(function.name == "statement_timestamp" for function in self.reach.calls)
+        in_functions = any(read.rights != "owner" and read.table.oid in by_table for read in self.reach.reads)
+        return Ranking(self._session, indexes, has_unseen_plans=is_fickle or in_functions) if indexes else None
+
+    def _notices(self) -> Iterator[str]:
+        for name, mask in self.rewriting.masks.items():
+            if mask.is_noted:
+                yield f"{name} is given as null where it could show {mask.what}.{mask.advice}"
+        behind_views = (read.table for read in self.reach.reads if read.table.secured and read.rights == "owner")
+        secured = {str(table) for table in self.reached if table.relation.secured_for_login}
+        if secured := secured.union(map(str, behind_views)):
+            yield f"Row-level security applies to {some_of(sorted(secured))}, so some rows may not show."
 
     @property
     def outdated(self) -> bool:
@@ -31,25 +57,31 @@ class Judged:
 
     @property
     def text(self) -> str:
-        data = self._statement.text.encode()
-        for edit in reversed(self._edits_in_order()):
-            data = data[: edit.start] + edit.text.encode() + data[edit.end :]
-        return data.decode()
+        return self.text_from(0)
 
-    def _edits_in_order(self) -> list[Edit]:
-        return sorted(self.edits, key=lambda edit: (edit.start, edit.end))
+    def text_from(self, start: int, *more: Edit) -> str:
+        data = self.statement.text.encode()
+        parts = []
+        for edit in self._edits_in_order(*more):
+            if edit.start >= start:
+                parts += [data[start : edit.start].decode(), edit.text]
+                start = edit.end
+        return "".join([*parts, data[start:].decode()])
+
+    def _edits_in_order(self, *more: Edit) -> list[Edit]:
+        return sorted(dict.fromkeys([*self.edits, *more]), key=lambda edit: (edit.start, edit.end))
 
     def _original_position(self, position: int) -> int:
-        data = self._statement.text.encode()
+        data = self.statement.text.encode()
         for edit in self._edits_in_order():
             if position > len(data[: edit.start].decode()) + 1:
                 position -= len(edit.text) - len(data[edit.start : edit.end].decode())
         return position
 
     def rehearse(self) -> None:
-        """A stand-in's missing columns are refused by the database, which can say so without running anything."""
+        """The database finds the use of a hidden column, and can do so without running anything."""
         try:
-            if self.stood_in:
+            if self.rewriting.stood_in:
                 self._session.describe(self.text)
         except SqlError as error:
             if isinstance(refusal := self.explain(error, ""), Denied):
@@ -59,26 +91,30 @@ class Judged:
         """The error in terms of the statement as it was written. `prefix` is what was sent before `text`."""
         if error.state == _UNDEFINED_COLUMN:
             for table in self.tables.values():
-                for column in table.access.hidden:
+                for column in sorted(table.lacks):
                     if re.search(rf'[".]{re.escape(column)}"? ', error.message):
-                        return judge.hidden_column(self._session, table, column)
+                        return refusals.hidden_column(self._session, table, column)
         message = str(error)
         position = self._original_position(error.position - len(prefix))
-        if 0 < position <= len(self._statement.text):
-            message += at_position(self._statement.text, position)
-        if error.state == _GROUPING_ERROR and self.stood_in:
-            message += "\nThe table is offered as a view, which has no primary key: group by each selected column."
-        if self.stood_in and _NOT_OF_A_VIEW.search(error.message):
-            message += "\nThe table is offered as a view, which has no system columns and takes no TABLESAMPLE."
-        missing = judge.missing_columns(self._session, self.tables.values())
+        if 0 < position <= len(self.statement.text):
+            message += at_position(self.statement.text, position)
+        if error.state == _GROUPING_ERROR and self.rewriting.stood_in:
+            message += (
+                "\nThe table rules keep the table's primary key out of sight here. Group by each selected column."
+            )
+        if self.rewriting.stood_in and _NOT_OF_A_VIEW.search(error.message):
+            message += "\nThe table rules leave the table no system columns here, and with a row filter no TABLESAMPLE."
+        if error.state == _BAD_BYTES and not self._session.connection.is_utf8:
+            message += "\nThe user can name the data's encoding in the URL, such as client_encoding=LATIN1."
+        missing = refusals.missing_columns(self._session, self.tables.values())
         if error.state in (_UNDEFINED_COLUMN, _NO_RIGHT) and missing:
             message += f"\n{missing}"
-        elif error.state == _NO_RIGHT and self._statement.kind in WRITES and self._statement.options is not None:
+        elif error.state == _NO_RIGHT and self.statement.kind in WRITES and self.statement.options is not None:
             message += "\nEven a plan needs the right to write. EXPLAIN a SELECT with the same WHERE."
         elif error.state == _NO_RIGHT and "hypopg_list_indexes" in error.message:
             message += "\nSELECT * FROM hypopg() lists them too."
-        elif error.state == _NO_RIGHT and error.in_function and self._session.login.views:
-            message += "\nA function finds a table's permitted rows and columns only by its name without the schema."
+        elif error.state == _NO_RIGHT and error.context and self._session.has_rules:
+            message += "\nA function must name the visible columns, and a filtered table without its schema."
         elif error.state == _NO_RIGHT and self._session.login.is_ours and self.tables:
             message += f"\nIf a table is newer than the login, the user can grant it with {self._session.login.mend}."
         if error.state in _TIMEOUTS:

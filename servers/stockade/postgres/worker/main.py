@@ -8,21 +8,25 @@ from functools import cache
 from msgspec import msgpack
 
 from stockade.calls.frames import Request
+from stockade.calls.tool import table
 from stockade.postgres.arguments import Job, Setup
+from stockade.postgres.history.records import TAKE_BACK
 from stockade.postgres.tools import TOOLS
-from stockade.postgres.worker import diagnose, export, queries, schema, writes
+from stockade.postgres.worker import diagnose, export, queries, schema
 from stockade.postgres.worker.session import Session
+from stockade.postgres.worker.writes import execute, undo
 from stockade.worker import loop
 
 _HANDLERS: dict[str, loop.Handler] = {
     "query": queries.query,
-    "execute": writes.execute,
+    "execute": execute.execute,
     "export_query": export.export_query,
     "diagnose": diagnose.diagnose,
     "list_tables": schema.list_tables,
     "describe_table": schema.describe_table,
     "resources/list": schema.list_resources,
     "resources/read": schema.read_resource,
+    TAKE_BACK.name: undo.take_back,
 }
 
 
@@ -31,8 +35,7 @@ def _start(setup: Setup) -> loop.Opener:
     decode = msgpack.Decoder(Job).decode
 
     def open_call(request: Request) -> nullcontext[queries.Call]:
-        job = decode(request.job)
-        return nullcontext(queries.Call(session(), job.values, job.indexes, request.act))
+        return nullcontext(queries.Call(session(), decode(request.job), request.act))
 
     return open_call
 
@@ -42,4 +45,4 @@ def main() -> None:
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_STACK, (100 << 20, resource.getrlimit(resource.RLIMIT_STACK)[1]))
     sys.setrecursionlimit(10_000)
-    loop.serve(TOOLS, _HANDLERS, Setup, _start)
+    loop.serve(TOOLS | table(TAKE_BACK), _HANDLERS, Setup, _start)

@@ -1,14 +1,15 @@
 """An order in which no two rows tie, so that pages neither lose nor repeat one."""
 
-from stockade.postgres.sql import quoted
-from stockade.postgres.worker import functions
-from stockade.postgres.worker.session import Session, Table
-from stockade.postgres.worker.syntax import Name, Statement
+from stockade.postgres.reach.walk import Reach
+from stockade.postgres.sql import Edit, quoted
+from stockade.postgres.syntax import Name, Statement
+from stockade.postgres.tokens import Tokens
+from stockade.postgres.worker.session import Table
 
 _PLAIN = {"targetList", "fromClause", "whereClause", "sortClause", "limitOption", "op"}
 
 
-def tie_breaker(session: Session, statement: Statement, found: dict[Name, Table]) -> str | None:
+def tie_breaker(statement: Statement, found: dict[Name, Table], reach: Reach) -> Edit | None:
     """What to add to the ORDER BY of one table's rows. None if we cannot tell."""
     body = statement.body
     if statement.kind != "SelectStmt" or "sortClause" not in body or not body.keys() <= _PLAIN:
@@ -18,13 +19,15 @@ def tie_breaker(session: Session, statement: Statement, found: dict[Name, Table]
     table = source and found.get((source.get("schemaname", ""), source["relname"]))
     if not source or not table or not table.key or "colnames" in source.get("alias", {}):
         return None
-    unreadable = table.access.hidden.union(session.login.missing.get(table.oid, ()))
-    if unreadable.intersection(table.key):
+    if table.relation.is_system or any(function.reshapes for function in reach.calls):
         return None
-    if any(function.reshapes for function in functions.called(session, statement, found)):
-        return None
+    end = len(statement.text.encode())
+    if b"(" in statement.text.encode()[: source["location"]]:  # the whole SELECT may be in brackets
+        tokens = Tokens(statement.text)
+        order = min((token for token in tokens if token.text == "order"), key=lambda token: token.depth)
+        end = tokens[tokens.find("", tokens.index(order))].start
     alias = source.get("alias", {}).get("aliasname", source["relname"])
-    return "".join(f"\n, {quoted(alias)}.{quoted(column)}" for column in table.key)
+    return Edit(end, end, "".join(f"\n, {quoted(alias)}.{quoted(column)}" for column in table.key))
 
 
 def advice(statement: Statement, offset: int, *, is_total: bool) -> str:

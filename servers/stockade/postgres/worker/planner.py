@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from psycopg.pq.abc import PGresult
 
 from stockade.calls.tool import Denied, Failure
-from stockade.postgres.connection import Step, texts
+from stockade.postgres.connection import Step, set_local, texts
 from stockade.postgres.sql import quoted
+from stockade.postgres.syntax import Statement
 from stockade.postgres.values import as_text
-from stockade.postgres.worker.reading import set_local
 from stockade.postgres.worker.session import Session
-from stockade.postgres.worker.syntax import Statement
 from stockade_policy.decision import deny
 
 MAX_WORK_MEM = 256 << 10  # in kB

@@ -1,6 +1,7 @@
 """The `query` tool."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,12 +10,12 @@ from psycopg.pq.abc import PGresult
 
 from stockade.calls.room import ROOM
 from stockade.calls.text import lines_of
-from stockade.calls.tool import Effect, Failure, Reply
+from stockade.calls.tool import Cut, Effect, Failure, Reply
 from stockade.postgres import arguments as a
-from stockade.postgres.connection import SqlError
+from stockade.postgres.connection import SqlError, Step, set_local
 from stockade.postgres.values import as_text
-from stockade.postgres.worker import paging, planner, results
-from stockade.postgres.worker.reading import Reading, set_local
+from stockade.postgres.worker import paging, planner, ranking, results
+from stockade.postgres.worker.reading import Reading
 from stockade.postgres.worker.session import Session
 
 # The database stops at the row limit, and sends only NULLs once the rows have grown past the size limit.
@@ -25,23 +26,23 @@ CAP_BEFORE = (
 )
 _CAP_AFTER = '\n) q LIMIT {} OFFSET {}) q) q LEFT JOIN LATERAL (SELECT q.* WHERE "stockade size" <= {}) v ON true'
 _JSON_TYPES = (114, 3802)
+_UNDEFINED_COLUMN = "42703"
 _LONGEST_REMEMBERED = 5000
 
 
 @dataclass
 class Call:
     session: Session
-    values: a.Values
-    indexes: tuple[str, ...]  # hypothetical ones
+    job: a.Job
     act: bool  # or it is only for `policy explain`
 
     def bound(self, sql: str) -> a.Values:
         """The values, with each list as JSON or as an array, whichever the statement wants there."""
-        if all(oid != a.LIST for _, oid in self.values):
-            return self.values
+        if all(oid != a.LIST for _, oid in self.job.values):
+            return self.job.values
         described = self.session.describe(sql)
         bound = []
-        for number, (text, oid) in enumerate(self.values):
+        for number, (text, oid) in enumerate(self.job.values):
             if oid != a.LIST:
                 bound.append((text, oid))
             elif number < described.nparams and described.param_type(number) in _JSON_TYPES:
@@ -51,9 +52,9 @@ class Call:
         return tuple(bound)
 
 
-def cap_after(rows: int, offset: int) -> str:
+def cap_after(rows: int, offset: int, more_bytes: int = 0) -> str:
     # A row's own text can be several times longer than its JSON, so the exact cut is made later.
-    return _CAP_AFTER.format(rows + 1, offset, 8 * ROOM.get())
+    return _CAP_AFTER.format(rows + 1, offset, 8 * ROOM.get() + more_bytes)
 
 
 def query(call: Call, arguments: a.Query) -> Effect:
@@ -65,12 +66,9 @@ def query(call: Call, arguments: a.Query) -> Effect:
     before = CAP_BEFORE if reading.is_select else ""
     cap = cap_after(session.setup.database.max_rows, arguments.offset) if reading.is_select else ""
 
-    def read() -> Reply:
-        nonlocal reading
-        reading = judged_read(session, arguments.sql)
-        sql = before + reading.text + (reading.tie_breaker or "") + cap
-        indexes = planner.Hypothetical(session, reading.statement, call.indexes)
-        steps = [*options, *indexes.before, (sql, call.bound(sql))]
+    def run(sql: str, values: a.Values, settings: Sequence[Step]) -> Reply:
+        indexes = planner.Hypothetical(session, reading.statement, call.job.indexes)
+        steps = [*settings, *indexes.before, (sql, values)]
         if reading.generic_plan:
             # Its parameters are NULL, which would prune every partition.
             steps.insert(0, set_local("enable_partition_pruning", "off" if reading.statement.parameters else "on"))
@@ -80,14 +78,32 @@ def query(call: Call, arguments: a.Query) -> Effect:
         reply = _reply(session, reading, found[len(steps) - 1], arguments.offset)
         return replace(reply, data=indexes.kept(found[-1])) if indexes.after else reply
 
+    def read() -> Reply:
+        nonlocal reading
+        reading = judged_read(session, arguments.sql)
+        sql = before + reading.paged_text + cap
+        values = call.bound(sql)
+        if not reading.ranking or not reading.runs:
+            return run(sql, values, options)
+        planned = sql if reading.is_select else reading.text_from(reading.start)
+        try:
+            settings = reading.ranking.settings(planned, values, options)
+        except SqlError:
+            session.describe(sql)  # whose error has the right position
+            raise
+        reply = run(sql, values, settings)
+        if options and settings is not options:
+            return replace(reply, notice=lines_of(reply.notice, ranking.NOTICE))
+        return reply
+
     def effect() -> Reply:
         try:
             try:
                 return session.attempt(read)
             except SqlError as error:
-                if not reading.tie_breaker or error.position <= len(before + reading.text):
+                if not reading.tie_breaker or error.state != _UNDEFINED_COLUMN:
                     raise
-                session.expire()  # the key that we added has been renamed
+                session.expire()  # the key that we added may have been renamed
                 return session.attempt(read)
         except SqlError as error:
             raise reading.explain(error, before) from None
@@ -110,18 +126,17 @@ def _remembered(session: Session, sql: str, catalogue_reading: int) -> Reading:
 def _reply(session: Session, reading: Reading, result: PGresult, offset: int) -> Reply:
     max_rows = session.setup.database.max_rows
     rows = range(0 if reading.is_select else offset, result.ntuples)
-    text, count = results.as_json(session, result, rows[:max_rows], capped=reading.is_select)
+    cap = [result.nfields - 1] if reading.is_select else []
+    text, count = results.as_json(session, result, rows[:max_rows], cap)
     if rows and not count:
         raise Failure(
             f"The first row is over {ROOM.get()} characters (limits.output_chars). "
             "Select fewer columns, or a part of a long value, as with left(body, 1000)."
         )
-    secured = [str(table) for table in reading.tables.values() if table.secured]
     notice = ""
     if count < len(rows):
         key = f"{session.rule}.max_rows" if count == max_rows else "limits.output_chars"
         advice = paging.advice(reading.statement, offset + count, is_total=bool(reading.tie_breaker))
         notice = f"Cut after {count} rows ({key}). {advice}"
-    elif secured and not rows:
-        notice = f"Row-level security is on for {', '.join(secured)}, so it may have rows that this login cannot see."
-    return Reply(text, lines_of(notice, reading.left_out), warning=session.login.warning)
+    cut: Cut = "rows" if count < len(rows) else ""
+    return Reply(text, lines_of(notice, *reading.notices), warning=session.login.warning, cut=cut)

@@ -2,36 +2,56 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
-from stockade.calls.tool import Denied, Failure
-from stockade.postgres.connection import Step, texts
-from stockade.postgres.sql import Edit, literal, parse, quoted
-from stockade.postgres.worker import judge, paging, stand_ins, syntax
+from stockade.calls.tool import Failure
+from stockade.postgres import syntax
+from stockade.postgres.connection import Step, set_local
+from stockade.postgres.sql import Edit, Node, literal, quoted
+from stockade.postgres.worker import paging
 from stockade.postgres.worker.judged import Judged
 from stockade.postgres.worker.session import Session
-from stockade.postgres.worker.syntax import Statement
 
 MAX_PARAMETERS = 10_000
 _PLAN = '"stockade plan"'
-
-
-def set_local(name: str, value: str) -> Step:
-    return "SELECT pg_catalog.set_config($1, $2, true)", texts(name, value)
+_ASKS_THE_CATALOGUE = re.compile(r"pg_|regclass|hypopg|pgstat", re.IGNORECASE)
+_WITHOUT_FIGURES = ("format", "verbose", "settings", "generic_plan")  # options of EXPLAIN
+_STARTS = ("select", "with", "values", "table", "insert", "update", "delete", "(")
 
 
 class Reading(Judged):
     def __init__(self, session: Session, sql: str) -> None:
-        statement = self.statement = syntax.read(sql)
+        statement = syntax.read(sql)
         super().__init__(session, statement)
         self.is_select = statement.kind == "SelectStmt"
-        self.tie_breaker = paging.tie_breaker(session, statement, self.tables)
-        stood_in = [table for table in self.tables.values() if table.oid in self.stood_in]
-        self.left_out = judge.missing_columns(session, stood_in)  # what `*` does not give
-        self._plain_path = stand_ins.needs_plain_path(session, statement, self.tables)
-        self.generic_plan = _generic_plan(statement)  # the statement that follows ours, and gives the rows
-        if self.generic_plan:
-            self.edits.append(Edit(0, _end_of_options(statement), f"PREPARE {_PLAN} AS "))
+        self.tie_breaker = paging.tie_breaker(statement, self.tables, self.reach)  # for `query` alone
+        # A name in a string, as in `pg_relation_size('orders')`, should mean the table. But SQL that we cannot edit,
+        # in a function's body, finds the stand-ins only by the search path.
+        asks_catalogue = bool(session.login.views and _ASKS_THE_CATALOGUE.search(statement.text))
+        self._plain_path = asks_catalogue and not self.reach.runs_unseen_sql and not self.reach.trusts
+        self.generic_plan = ""  # the statement that follows ours, and gives the rows
+        self.runs = statement.kind != "VariableShowStmt"
+        self.start = 0  # of the statement that runs, in bytes
+        if statement.options is not None:
+            self._explain(statement.options)
+        self.paged_text = self.text_from(0, self.tie_breaker) if self.tie_breaker else self.text
+
+    def _explain(self, options: list[Node]) -> None:
+        may_be_filtered = self.reach.trusts and bool(self._session.setup.database.row_filters)
+        if may_be_filtered or any(table.access.row_filter for table in self.reached):
+            options = [option for option in options if option["defname"] in _WITHOUT_FIGURES]
+            options.append({"defname": "costs", "arg": {"String": {"sval": "off"}}})
+            self.notices.append("The plan has no figures, and was not run, since they would count filtered rows.")
+        self.runs = syntax.is_on(options, "analyze") or syntax.is_on(options, "analyse")
+        tokens = self.rewriting.tokens
+        first = tokens.at(self.statement.options[-1]["location"]) if self.statement.options else 1
+        if tokens[first].depth:  # the options are in brackets
+            first = tokens.closing(1)
+        self.start = next(token.start for token in tokens[first:] if token.text in _STARTS)
+        if syntax.is_on(options, "generic_plan") and not self.runs:
+            self.generic_plan = _generic_plan(options, self.statement.parameters)
+            self.edits.append(Edit(0, self.start, f"PREPARE {_PLAN} AS "))
+        elif options is not self.statement.options:
+            self.edits.append(Edit(0, self.start, f"EXPLAIN {_listed(options)} "))
 
     def on_its_path(self, steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
         """`steps` with what must come before them, and what must follow."""
@@ -41,26 +61,16 @@ class Reading(Judged):
         return [set_local("search_path", login.plain_path), *steps], [set_local("search_path", login.search_path)]
 
 
-def _generic_plan(statement: Statement) -> str:
+def _listed(options: list[Node]) -> str:
+    values = {quoted(each["defname"]): syntax.option_value(each) for each in options}
+    listed = ", ".join(f"{name} {value if value in ('0', '1') else literal(value)}" for name, value in values.items())
+    return listed and f"({listed})"
+
+
+def _generic_plan(options: list[Node], parameters: int) -> str:
     """The extended protocol would want values for the parameters. A prepared statement has a generic plan too."""
-    options = statement.options or []
-    if not syntax.is_on(options, "generic_plan") or syntax.is_on(options, "analyze"):
-        return ""
-    if statement.parameters > MAX_PARAMETERS:
+    if parameters > MAX_PARAMETERS:
         raise Failure(f"A statement may have {MAX_PARAMETERS} parameters.")
     others = [option for option in options if option["defname"] != "generic_plan"]
-    values = {quoted(each["defname"]): syntax.option_value(each) for each in others}
-    listed = ", ".join(f"{name} {value if value in ('0', '1') else literal(value)}" for name, value in values.items())
-    nulls = ", ".join(["NULL"] * statement.parameters)
-    return f"EXPLAIN {listed and f'({listed})'} EXECUTE {_PLAN} {nulls and f'({nulls})'}"
-
-
-def _end_of_options(statement: Statement) -> int:
-    """In bytes. The tree does not say, and a bracket may also be in a comment or a string."""
-    assert statement.options
-    data = statement.text.encode()
-    for bracket in list(re.compile(rb"\)").finditer(data, statement.options[-1]["location"]))[:20]:
-        with suppress(Failure, Denied):
-            parse(data[: bracket.end()].decode() + " SELECT")
-            return bracket.end()
-    raise Failure("Write EXPLAIN's options without comments.")
+    nulls = ", ".join(["NULL"] * parameters)
+    return f"EXPLAIN {_listed(others)} EXECUTE {_PLAN} {nulls and f'({nulls})'}"

@@ -1,7 +1,7 @@
 """PostgreSQL's text to JSON, with nothing rounded or shifted."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
@@ -12,6 +12,7 @@ from psycopg.pq.abc import PGresult
 
 from stockade.calls.room import ROOM
 from stockade.calls.text import fit
+from stockade.postgres.sql import oid_array
 from stockade.postgres.worker.session import Session
 
 Convert = Callable[[bytes], Any]
@@ -94,8 +95,9 @@ def _distinct(names: Sequence[str]) -> Iterator[str]:
         yield other
 
 
-def names_of(result: PGresult, width: int) -> list[str]:
-    return list(_distinct([(result.fname(column) or b"").decode() for column in range(width)]))
+def names_of(session: Session, result: PGresult, columns: Iterable[int]) -> list[str]:
+    codec = session.connection.codec
+    return list(_distinct([(result.fname(column) or b"").decode(codec) for column in columns]))
 
 
 @lru_cache(maxsize=100)
@@ -107,32 +109,37 @@ def _row_type(names: tuple[str, ...]) -> Callable[..., object]:
     return defstruct("Row", list(fields), rename=fields, gc=False)
 
 
-def _lines(session: Session, result: PGresult, rows: range, *, capped: bool) -> list[str]:
-    width = result.nfields
-    kept: Sequence[int] = rows
-    if capped:  # the cap adds a last column, which is NULL in the rows that it emptied
-        width -= 1
-        if rows and result.get_value(rows[-1], width) is None:
-            kept = [row for row in rows if result.get_value(row, width) is not None]
-    oids = [result.ftype(column) for column in range(width)]
+def converters(session: Session, oids: Sequence[int]) -> list[Convert]:
     if unknown := set(oids) - _SCALARS.keys() - session.types.keys():
-        found = session.ask(TYPES, "{" + ",".join(map(str, unknown)) + "}")
-        session.types |= {row["oid"]: _converter(row) for row in found}
-    names = names_of(result, width)
+        session.types |= {row["oid"]: _converter(row) for row in session.ask(TYPES, oid_array(unknown))}
+    return [_SCALARS.get(oid) or session.types.get(oid, bytes.decode) for oid in oids]
+
+
+def _lines(session: Session, result: PGresult, rows: range, ours: Collection[int]) -> list[str]:
+    numbers = [number for number in range(result.nfields) if number not in ours]
+    last = result.nfields - 1
+    kept: Sequence[int] = rows
+    if ours and rows and result.get_value(rows[-1], last) is None:  # the cap's column is NULL in rows that it emptied
+        kept = [row for row in rows if result.get_value(row, last) is not None]
+    names = names_of(session, result, numbers)
+    codec = session.connection.codec
     columns = []
-    for number, oid in enumerate(oids):
-        convert = _SCALARS.get(oid) or session.types.get(oid, bytes.decode)
-        texts = map(result.get_value, kept, repeat(number))
+    for number, convert in zip(numbers, converters(session, list(map(result.ftype, numbers))), strict=True):
+        texts: Iterable[bytes | None] = map(result.get_value, kept, repeat(number))
+        if codec != "utf-8":
+            texts = (text and text.decode(codec).encode() for text in texts)
         columns.append([None if text is None else convert(text) for text in texts])
     if not columns:
         return ["{}"] * len(kept)
     return list(map(bytes.decode, map(encode, map(_row_type(tuple(names)), *columns))))
 
 
-def as_json(session: Session, result: PGresult, rows: range, *, capped: bool, spare: int = 0) -> tuple[str, int]:
-    """As many rows as a reply holds, and how many those are."""
+def as_json(
+    session: Session, result: PGresult, rows: range, ours: Collection[int], *, spare: int = 0
+) -> tuple[str, int]:
+    """As many rows as a reply holds, and how many those are. Any columns that are `ours` end in the cap's."""
     room = ROOM.get() - spare - len("[]")
-    lines = _lines(session, result, rows, capped=capped)
+    lines = _lines(session, result, rows, ours)
     text = ",\n".join(lines)
     if len(text) > room:
         shown, _ = fit((f"{line}," for line in lines), room)

@@ -8,15 +8,19 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+import msgspec
+
 from stockade.calls.room import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Failure, Reply
 from stockade.postgres import arguments as a
-from stockade.postgres.pg_catalog import USER_RELATION
-from stockade.postgres.sql import quoted
-from stockade.postgres.worker.judge import missing_columns, require_table
+from stockade.postgres.reach.objects import USER_RELATION
+from stockade.postgres.sql import oid_array, quoted
+from stockade.postgres.worker.judge import require_table
 from stockade.postgres.worker.queries import Call
+from stockade.postgres.worker.refusals import missing_columns
 from stockade.postgres.worker.session import Session, Table
+from stockade_policy.tables import Relation
 
 MAX_COLUMNS = 10  # of a table, in a listing
 MAX_COMMENT = 120
@@ -101,14 +105,10 @@ def offered(session: Session) -> list[tuple[Table, str]]:
     """Each with its kind."""
     found: dict[str, tuple[Table, str]] = {}
     for row in session.ask(_LIST):
-        table = session.table(row)
+        table = session.table(msgspec.convert(row, Relation))
         if not table.access.withheld and (row["oid"] == table.oid or str(table) not in found):
             found[str(table)] = table, _KINDS[row["kind"]] if row["oid"] == table.oid else "table"
     return [found[name] for name in sorted(found)]
-
-
-def _is_offered(session: Session, table: Table, column: str) -> bool:
-    return column not in table.access.hidden and column not in session.login.missing.get(table.oid, ())
 
 
 def _matching(session: Session, pattern: str) -> Iterator[tuple[Table, str, str]]:
@@ -123,7 +123,7 @@ def _matching(session: Session, pattern: str) -> Iterator[tuple[Table, str, str]
     for table, kind in offered(session):
         comment = comments.get(table.oid, "")
         granted = [row["name"] for row in columns[table.oid] if row["is_granted"] or table.view]
-        names = [name for name in granted if _is_offered(session, table, name)]
+        names = [name for name in granted if name not in table.lacks]
         if names or any(fnmatchcase(text.lower(), glob) for text in (str(table), table.name, comment)):
             more = f" columns: {', '.join(names[:MAX_COLUMNS])}" if names else ""
             yield table, kind, more + (f" -- {textwrap.shorten(comment, MAX_COMMENT)}" if comment else "")
@@ -135,7 +135,7 @@ def list_tables(call: Call, arguments: a.ListTables) -> Reply:
     def listing() -> list[str]:
         # No line is as short as 8 characters, so this is more than a reply holds.
         page = list(_matching(session, arguments.pattern))[arguments.offset :][: ROOM.get() // 8]
-        oids = "{" + ",".join(str(table.oid) for table, _, _ in page) + "}"
+        oids = oid_array(table.oid for table, _, _ in page)
         sizes = {row["oid"]: f", {size(row['bytes'])}" for row in session.ask(_SOME_SIZES, oids)}
         return [one_line(f"{_spelt(table)} ({kind}{sizes.get(table.oid, '')}){more}") for table, kind, more in page]
 
@@ -145,7 +145,12 @@ def list_tables(call: Call, arguments: a.ListTables) -> Reply:
         notice = f"Cut (limits.output_chars). Give a pattern, or go on with offset: {arguments.offset + len(shown)}."
     if session.login.drift:
         notice = lines_of(notice, f"Some tables are withheld until the user runs {session.login.mend}.")
-    return Reply("\n".join(shown) or "No tables found", notice, warning=session.login.warning)
+    return Reply(
+        "\n".join(shown) or "No tables found",
+        notice,
+        warning=session.login.warning,
+        cut=("tables" if shown else "part") if cut else "",
+    )
 
 
 def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
@@ -159,7 +164,7 @@ def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
     if table:
         require_table(session, table)
         columns = session.ask(_COLUMNS, table.oid, bool(table.view))
-        rows = [row for row in columns if _is_offered(session, table, row["name"])]
+        rows = [row for row in columns if row["name"] not in table.lacks]
         if rows:
             return table, rows
     newer = f" If it is newer than the login, the user can run {session.login.mend}." if session.login.is_ours else ""
@@ -208,7 +213,7 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
 
     shown, cut = fit(map(one_line, session.look_up(describe)), ROOM.get())
     notice = "Cut (limits.output_chars). Query information_schema.columns for the rest." if cut else ""
-    return Reply("\n".join(shown), notice)
+    return Reply("\n".join(shown), notice, cut="part" if cut else "")
 
 
 def list_resources(call: Call, arguments: a.ListTables) -> Reply:

@@ -1,31 +1,29 @@
 """A worker's connection, its transactions, and what it remembers of the catalogue."""
 
-import json
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 from psycopg.pq.abc import PGresult
 
 from stockade.calls.tool import Denied, Failure
 from stockade.postgres.arguments import Setup
-from stockade.postgres.connection import Connection, Lost, SqlError, Step, texts
-from stockade.postgres.pg_catalog import OWN_FUNCTION, PRIMARY_KEY
+from stockade.postgres.connection import Connection, Lost, SqlError, Step, as_json, texts
+from stockade.postgres.reach import builtin
+from stockade.postgres.reach.objects import Objects
+from stockade.postgres.reach.walk import Walk
+from stockade.postgres.syntax import Name
 from stockade.postgres.worker import login
-from stockade.postgres.worker.syntax import Name
 from stockade.postgres.worker.watch import PROBE, Stale, Watch, tripped
 from stockade_policy import tables
-from stockade_policy.tables import TableAccess
+from stockade_policy.tables import Relation, TableAccess
 
 FRESH_SECONDS = 10.0  # for what the watch does not cover, such as the warning about a login that can write
 MAX_REMEMBERED = 10_000
 MAX_TRIES = 5
 T = TypeVar("T")
-_OPEN = TableAccess()
 
 # Advisory locks and prepared statements outlive a rollback. The chain keeps a pooler on the same server meanwhile.
 CLEAN_UP: list[Step] = [("SELECT pg_catalog.pg_advisory_unlock_all()", ()), ("DEALLOCATE ALL", ()), ("ROLLBACK", ())]
@@ -35,58 +33,49 @@ BEGIN_READ = "BEGIN ISOLATION LEVEL READ COMMITTED, READ ONLY"
 END_READ = ROLLBACK
 # The server must read a statement as our parser did, and write values as we expect them.
 _FIXED = {
-    "standard_conforming_strings": "on", "client_encoding": "UTF8", "DateStyle": "ISO", "IntervalStyle": "postgres",
+    "standard_conforming_strings": "on", "DateStyle": "ISO", "IntervalStyle": "postgres",
     "bytea_output": "hex", "extra_float_digits": "3",
 }  # fmt: skip
-_TABLES = f"""
-SELECT a->>0 AS asked_schema, a->>1 AS asked, c.oid::int8, n.nspname AS schema, c.relname AS name,
-    row_security_active(c.oid) AS secured,
-    CASE WHEN has_table_privilege(c.oid, 'SELECT') THEN {PRIMARY_KEY} ELSE '{{}}' END AS key,
-    ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
-        AS columns
-FROM json_array_elements($1::json) a JOIN pg_class c ON c.relname = a->>1 JOIN pg_namespace n ON n.oid = c.relnamespace
-WHERE CASE WHEN a->>0 = '' THEN pg_table_is_visible(c.oid) ELSE n.nspname = a->>0 END
-"""
-_FUNCTIONS = f"""
-SELECT a AS asked, n.nspname AS schema, p.proname AS name, p.provolatile = 'v' AS volatile, p.prosecdef AS definer,
-    p.prolang IN (12, 13) OR n.nspname = 'pg_catalog' AS compiled, {OWN_FUNCTION} AS own,
-    p.prokind = 'a' OR p.proretset AS reshapes,
-    CASE WHEN p.prolang = 14 AND p.oid >= 16384 AND p.proconfig IS NULL THEN pg_get_functiondef(p.oid) END AS definition
-FROM json_array_elements($1::json) a JOIN pg_proc p ON p.proname = a->>1 JOIN pg_namespace n ON n.oid = p.pronamespace
-WHERE CASE WHEN a->>0 = '' THEN n.nspname = ANY (current_schemas(true)) ELSE n.nspname = a->>0 END
-    AND (a->>2)::int >= p.pronargs - p.pronargdefaults AND ((a->>2)::int <= p.pronargs OR p.provariadic <> 0)
-    AND p.prokind <> 'p' AND NOT 'internal'::regtype = ANY (p.proargtypes::oid[])
-"""
-_OPERATORS = f"""
-SELECT oprname FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode WHERE provolatile = 'v' OR $1 AND {OWN_FUNCTION}
-"""
+_IS_TYPE = "SELECT FROM pg_type WHERE typname = $1::name"
+_HAS_CHILDREN = "SELECT FROM pg_inherits WHERE inhparent = $1 LIMIT 1"
 
 
 class Table(Struct, frozen=True):
-    """A relation under the name that the policy knows. `view` is the schema of its stand-in, if it has one."""
+    """A relation under the name that the policy knows, with what is offered of it."""
 
-    oid: int
-    schema: str
-    name: str
-    columns: tuple[str, ...]
-    secured: bool = False  # by row-level security
-    key: tuple[str, ...] = ()  # the primary one
+    relation: Relation
     access: TableAccess = TableAccess()
-    view: str = ""
+    view: str = ""  # the schema of its stand-in, if the login must use that
+    lacks: frozenset[str] = frozenset()  # the columns that are hidden, or newer than the login's grants
+    masks: tuple[builtin.Mask, ...] = ()
+
+    @property
+    def oid(self) -> int:
+        return self.relation.oid
+
+    @property
+    def schema(self) -> str:
+        return self.relation.schema
+
+    @property
+    def name(self) -> str:
+        return self.relation.name
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.relation.columns
+
+    @property
+    def offered(self) -> list[str]:
+        return [column for column in self.columns if column not in self.lacks]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The primary one, if it is offered."""
+        return self.relation.key if self.lacks.isdisjoint(self.relation.key) else ()
 
     def __str__(self) -> str:
-        return f"{self.schema}.{self.name}"
-
-
-class Function(Struct, frozen=True):
-    schema: str
-    name: str
-    volatile: bool
-    definer: bool
-    compiled: bool  # built in, or an extension's: not a user's function that borrows a harmless name
-    own: bool  # the user's, in SQL or a procedural language
-    reshapes: bool  # it makes one row of many, or many of one
-    definition: str | None  # of one in SQL that finds names as its caller does
+        return str(self.relation)
 
 
 class Session:
@@ -96,19 +85,20 @@ class Session:
         self.has_rules = tables.has_rules(setup.database)
         self.best_effort = self.has_rules and setup.database.enforce == "statement"
         self.login = login.Login()
-        self.doubtful_operators: set[str] = set()
+        self.objects = Objects(self.ask)
         self.types: dict[int, Any] = {}  # converters, by the type's oid
         self.readings = 0  # of the catalogue. A verdict is good until the next one.
-        self._watch = Watch(relations=self.has_rules or setup.database.monitor, writer=bool(setup.reader))
+        self._watch = Watch(relations=self.has_rules, writer=bool(setup.reader))
         self._connection: Connection | None = None
+        self._is_writing = False
         self._expires = 0.0
-        self._tables: dict[Name, Table] = {}
-        self._functions: dict[tuple[str, str, int], list[Function]] = {}
-        self._settings = self._set_config(role="")
+        self._onlooker: Connection | None = None
+        self._settings = ""
 
     def _set_config(self, role: str) -> str:
         milliseconds = str(max(1, round(self.setup.database.timeout * 1000)))
         values = _FIXED | {"statement_timeout": milliseconds, "lock_timeout": milliseconds}
+        values["client_encoding"] = self.connection.encoding
         if role:
             values["role"] = role
         return ", ".join(f"pg_catalog.set_config('{name}', '{value}', true)" for name, value in values.items())
@@ -121,6 +111,7 @@ class Session:
 
     def forget(self) -> None:
         self._connection = None
+        self._onlooker = None
         self.types = {}
         self.expire()
 
@@ -132,14 +123,29 @@ class Session:
 
     def ask(self, sql: str, *values: object) -> list[Any]:
         """Run one of our own queries."""
+        if self._is_writing:
+            return self.connection.ask(sql, *values)
         return self.connection.json(sql, texts(*values), self._begin(), [("ROLLBACK", ())])
+
+    def look_on(self, step: Step) -> PGresult:
+        """From a second connection, which sees what a write has not yet committed as it was before."""
+        steps = [*self._begin(), step]
+        if self._onlooker:
+            with suppress(Lost):  # it may have been closed for being idle
+                return self._onlooker.run(steps, [("ROLLBACK", ())])[-1]
+        self._onlooker = Connection(self.setup.parameters)
+        return self._onlooker.run(steps, [("ROLLBACK", ())])[-1]
 
     def ask_as(self, role: str, sql: str) -> list[Any]:
         become = ("SELECT pg_catalog.set_config('role', $1, true)", texts(role))
         return self.connection.json(sql, (), [*self._begin(), become], [("ROLLBACK", ())])
 
     def describe(self, sql: str) -> PGresult:
-        return self.connection.run([*self._begin(), (sql, None)], ROLLBACK)[-1]
+        return self.rehearse([(sql, None)])
+
+    def rehearse(self, steps: Sequence[Step]) -> PGresult:
+        """For steps whose result the model does not get. Gives the last one's."""
+        return self.connection.run([*self._begin(), *steps], ROLLBACK)[-1]
 
     def read(self, steps: Sequence[Step], clean_up: Sequence[Step] = ()) -> list[PGresult]:
         """Raises `Stale` unless the steps met the catalogue that they were judged by."""
@@ -170,20 +176,33 @@ class Session:
             self.forget()
             raise
 
-    def begin_write(self) -> None:
-        results = self._run([("BEGIN READ WRITE", ()), self._watch.guard(self._settings)], [])
-        self._watch.passed(results[1])
+    @contextmanager
+    def writing(self, opening: Sequence[Step]) -> Iterator[list[PGresult]]:
+        """A transaction that is rolled back, unless `commit` is called. Raises `Stale` as `read` does."""
+        _, guarded, *results = self._run([("BEGIN READ WRITE", ()), self._watch.guard(self._settings), *opening], [])
+        self._watch.passed(guarded)
+        self._is_writing = True
+        try:
+            yield results
+        finally:
+            if self._is_writing:
+                self._is_writing = False
+                with suppress(Lost):
+                    self.connection.run(ROLLBACK)
 
-    def write(self, statement: Step) -> PGresult:
-        """Follows `begin_write`. Raises `Stale` as `read` does. The caller ends the transaction."""
-        result, probed = self.connection.run([statement, PROBE])
+    def write(self, steps: Sequence[Step]) -> list[PGresult]:
+        """Inside `writing`. Raises `Stale` if a migration was committed meanwhile."""
+        *results, probed = self.connection.run([*steps, PROBE])
         if self.login.isolation in ("repeatable read", "serializable"):
             # This transaction cannot see later commits, and the application may depend on its level.
-            with closing(Connection(self.setup.parameters)) as other:
-                self._watch.confirm(other.ask)
+            self._watch.confirm(lambda sql: self.connection.decoded(self.look_on(as_json(sql))))
         elif not self._watch.agrees(probed):
             self._watch.confirm(self.connection.ask)
-        return result
+        return results
+
+    def commit(self) -> None:
+        self._is_writing = False
+        self.connection.run([("COMMIT", ())], [("BEGIN", ()), *ROLLBACK])
 
     def _run(self, steps: list[Step], then: list[Step]) -> list[PGresult]:
         try:
@@ -231,51 +250,55 @@ class Session:
         return self.attempt(confirmed)
 
     def _refresh(self) -> None:
-        keep = time.monotonic() < self._expires and len(self._tables) + len(self._functions) < MAX_REMEMBERED
+        keep = time.monotonic() < self._expires and self.objects.size < MAX_REMEMBERED
         if keep and self._watch.in_doubt:
             keep = self._watch.unchanged(self.ask)
         if keep:
             return
+        was_remembered = self._expires > 0 and self.objects.size < MAX_REMEMBERED
         self._expires = 0.0
-        self._tables = {}
-        self._functions = {}
         self._settings = self._set_config(role="")
         self.readings += 1
-        self._watch.restart(self.ask)  # first, so that a change during the reading is noticed
-        self.login = login.check(self.ask, self.setup)
-        self.doubtful_operators = {row["oprname"] for row in self.ask(_OPERATORS, bool(self.login.drift))}
+        has_changed = self._watch.restart(self.ask)  # first, so that a change during the reading is noticed
+        if has_changed or not was_remembered or not self.has_rules:  # without rules, the watch leaves tables out
+            self.objects = Objects(self.ask)
+        self.login = login.check(self.ask, self.setup, self.objects)
         self._settings = self._set_config(self.login.role)
         self._expires = time.monotonic() + FRESH_SECONDS
 
-    def table(self, row: dict[str, Any]) -> Table:
-        found = msgspec.convert(row, Table)
+    def walk(self) -> Walk:
+        return Walk(self.objects, self.setup.database, self.login.catalog.stand_ins if self.login.catalog else {})
+
+    def table(self, found: Relation) -> Table:
         catalog = self.login.catalog
-        if found.oid in self.login.query_texts and not (catalog and catalog.access.get(found.oid, _OPEN).withheld):
-            return replace(found, access=self.login.query_texts[found.oid])
-        if not catalog or found.schema.startswith("pg_") or found.schema == "information_schema":
-            return found
-        source = catalog.stand_ins.get(found.oid) or found
-        access = catalog.access.get(source.oid, TableAccess("tables"))
-        if catalog.exposed.get(found.oid):
-            access = TableAccess(f"hide_columns of {source}")
-        if source.oid in self.login.drift:
-            access = TableAccess("enforce")
-        view = self.login.views.get(source.oid, "")
-        return Table(source.oid, source.schema, source.name, source.columns, found.secured, source.key, access, view)
+        relation = catalog.stand_ins.get(found.oid, found) if catalog else found
+        masks = builtin.masks(
+            relation,
+            has_filters=bool(self.setup.database.row_filters),
+            reads_all_settings=self.login.reads_all_settings,
+        )
+        if relation.schema.startswith("pg_toast"):  # it holds other tables' long values
+            access = TableAccess("tables")
+        elif relation.name in tables.STATE_TABLES:
+            access = TableAccess(tables.STATE_RULE)
+        elif not catalog or relation.is_system:
+            access = TableAccess()
+        else:
+            access = catalog.access.get(relation.oid, TableAccess("tables"))
+            if relation.oid in self.login.drift and not access.withheld:
+                access = TableAccess("enforce")
+        view = "" if relation.oid in self.login.direct else self.login.views.get(relation.oid, "")
+        return Table(
+            relation, access, view, access.hidden.union(self.login.missing.get(relation.oid, ())), tuple(masks)
+        )
 
     def tables(self, names: Collection[Name]) -> dict[Name, Table]:
-        """Those that exist. For the others, the database's own error is the clearest."""
-        new = [name for name in names if name not in self._tables]
-        if new:
-            for row in self.ask(_TABLES, json.dumps(new)):
-                self._tables[row["asked_schema"], row["asked"]] = self.table(row)
-        return {name: self._tables[name] for name in names if name in self._tables}
+        """Those that exist."""
+        return {name: self.table(found[0]) for name, found in self.objects.named_relations(names).items()}
 
-    def functions(self, calls: Collection[tuple[str, str, int]]) -> list[Function]:
-        """Every overload that a call could mean."""
-        new = {call: list[Function]() for call in calls if call not in self._functions}
-        if new:
-            for row in self.ask(_FUNCTIONS, json.dumps(list(new))):
-                new[tuple(row["asked"])].append(msgspec.convert(row, Function))
-            self._functions |= new
-        return [function for call in calls for function in self._functions[call]]
+    def has_children(self, table: Table) -> bool:
+        return bool(self.ask(_HAS_CHILDREN, table.oid))
+
+    def may_be_function(self, name: str) -> bool:
+        """Of a row, or a cast of one."""
+        return bool(self.objects.named_functions([("", name, 1)]) or self.ask(_IS_TYPE, name))

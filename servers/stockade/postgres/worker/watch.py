@@ -30,8 +30,10 @@ _LOGIN_AND_FUNCTIONS = [
     "SELECT xmin::text FROM pg_namespace WHERE nspname NOT LIKE 'pg\\_%'",
     """SELECT xmin::text FROM pg_proc WHERE oid >= 16384 OR proname = ANY
         ('{pg_read_file, pg_read_binary_file, pg_ls_dir, lo_import, lo_export}')""",
-    "SELECT xmin::text FROM pg_operator WHERE oid >= 16384",
+    # Each operator, cast, check and trigger that calls a function of the user's has a row here.
+    "SELECT xmin::text FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND refobjid >= 16384",
 ]
+_VIEWS = ["SELECT concat(xmin, ev_class::regclass) FROM pg_rewrite WHERE ev_class >= 16384"]
 # Indexes and TOAST tables cannot be read either, and are most of pg_class.
 _LASTING = """SELECT oid, xmin AS version FROM pg_class
     WHERE oid >= 16384 AND relpersistence <> 't' AND relkind NOT IN ('i', 'I', 't')"""
@@ -41,6 +43,7 @@ _RELATIONS = [
     f"SELECT xmin::text FROM pg_attribute WHERE attrelid = {_OF_LASTING} AND attnum > 0",
     f"SELECT xmin::text FROM pg_rewrite WHERE ev_class = {_OF_LASTING}",
     "SELECT xmin::text FROM pg_inherits",
+    "SELECT xmin::text FROM pg_index WHERE indrelid >= 16384 AND (indnatts > 1 OR indpred IS NOT NULL)",
     "SELECT xmin::text FROM pg_description WHERE objoid >= 16384",  # comments mark the stand-ins
 ]
 _CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
@@ -59,8 +62,7 @@ def tripped(error: SqlError) -> bool:
 class Watch:
     def __init__(self, *, relations: bool, writer: bool) -> None:
         parts = list(_LOGIN_AND_FUNCTIONS)
-        if relations or writer:
-            parts += _RELATIONS
+        parts += _RELATIONS if relations or writer else _VIEWS
         if writer:
             parts += _CONSTRAINTS
         self._digest_sql = f"""(WITH lasting AS ({_LASTING})
@@ -72,10 +74,13 @@ class Watch:
         self._last_guarded: str | None = None  # the snapshot under which the last statement began
         self._quiet_until = 0.0
 
-    def restart(self, ask: Ask) -> None:
+    def restart(self, ask: Ask) -> bool:
+        """Whether the catalogue has changed."""
         (now,) = ask(self._both_sql)
+        has_changed = bool(now["digest"] != self._digest)
         self._digest = now["digest"]
         self._note(now["snapshot"])
+        return has_changed
 
     def distrust(self) -> None:
         self.in_doubt = True

@@ -1,0 +1,93 @@
+"""The writes to databases, for `stockade changes`, `undo` and `forget`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from stockade.calls.tool import Approval, Denied, Failure
+from stockade.history.steps import call_of
+from stockade.history.undo.steps import Change
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.notes import Note
+from stockade.postgres.history import records, store
+from stockade.postgres.history.records import Outcome, Undo, Undoing
+from stockade.postgres.history.store import Entry, Store
+from stockade.postgres.plan import Postgres
+from stockade_policy.policy import Policy
+
+MAX_SHOWN = 10  # rows of one write, in a list of changes
+
+
+@dataclass
+class Writes:
+    entries: dict[int, Entry] = field(default_factory=dict)  # by number, oldest first
+    undone_by: dict[int, int] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    gap: float = 0
+
+    def change(self, number: int, *, whole: bool) -> Change:
+        entry = self.entries[number]
+        note, summary = entry.head.note, entry.head.summary
+        change = Change(note.id, note.time, note.tool, note.label, number, not_undoable=summary.irreversible)
+        change.database = entry.head.database
+        change.statement, change.parameters = summary.statement, summary.parameters
+        change.tables, change.staying = summary.counts, summary.staying
+        kept = entry.store.rows(number)
+        rows = [row for row in kept.rows if row.before or row.after]
+        change.rows = [records.described(kept.layouts[row.table], row) for row in rows[: None if whole else MAX_SHOWN]]
+        change.more_rows = len(rows) - len(change.rows)
+        if undone := self.entries.get(entry.undoes):
+            change.undoes = [call_of(undone.head.note.id)]
+        if undo := self.entries.get(self.undone_by.get(number, 0)):
+            change.undone_by = call_of(undo.head.note.id)
+        return change
+
+    def can_undo(self, change: Change) -> bool:
+        return change.number in self.entries and not change.not_undoable
+
+    def by_store(self, changes: list[Change]) -> dict[Store, list[Entry]]:
+        found: dict[Store, list[Entry]] = {}
+        for change in changes:
+            if entry := self.entries.get(change.number):
+                found.setdefault(entry.store, []).append(entry)
+        return found
+
+    def _question(self, entries: list[Entry], act: bool) -> Undo:
+        kept = entries[0].store
+        numbers = [entry.head.note.number for entry in entries]
+        undos = [n for n, entry in self.entries.items() if entry.undoes and entry.store is kept and n > min(numbers)]
+        # A write that is undone in this same run comes back to life when its undo is taken back.
+        revived = {self.entries[number].undoes for number in numbers}
+        writes = [Undoing(n, kept.rows(n), n in self.undone_by and n not in revived) for n in numbers]
+        return Undo(writes, [kept.rows(number) for number in undos], act)
+
+    async def take_back(
+        self, entries: list[Entry], policy_of: Callable[[str | None], Policy], approval: Approval, *, act: bool
+    ) -> Outcome:
+        """Of one database, newest first. If it cannot be reached, they are all left."""
+        head = entries[0].head
+        try:
+            policy = policy_of(head.note.policy)
+            server = Postgres(policy, Launcher(policy))
+            try:
+                return await server.take_back(head.address, self._question(entries, act), approval)
+            finally:
+                await server.close()
+        except (Failure, Denied) as failure:
+            return Outcome(left={f"the rows in the database {head.database}": " ".join(str(failure).split())})
+
+
+def read(policy: Policy, is_wanted: Callable[[Note], bool]) -> Writes:
+    writes = Writes()
+    own = {store.for_database(policy, address).path for address in Postgres(policy, Launcher(policy)).writers()}
+    for kept in store.stores(policy):
+        try:
+            entries = [entry for entry in kept.entries() if is_wanted(entry.head.note)]
+            writes.gap = max(writes.gap, kept.gap() if entries or kept.path in own else 0)
+        except Failure as failure:
+            writes.problems.append(str(failure))
+            continue
+        writes.entries |= {entry.head.note.number: entry for entry in entries}
+        for entry in reversed(entries):  # an undo that was itself undone does not count
+            if entry.undoes and entry.head.note.number not in writes.undone_by:
+                writes.undone_by[entry.undoes] = entry.head.note.number
+    return writes

@@ -1,0 +1,117 @@
+"""What is kept of a write to a database. The worker makes it, and the monitor stores it."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+
+from stockade.calls.tool import step
+
+Image = tuple[str | None, ...]  # a row's values, as PostgreSQL prints them
+Counts = dict[str, dict[str, int]]  # by table, and then by `inserted`, `updated` or `deleted`
+
+VERSION = "xmin"  # among the columns of a table with hidden ones, it tells whether those have changed
+MAX_BYTES = 32 << 20  # of one write's rows
+MAX_SHOWN = 200  # of a value
+ROLLED_BACK = b"rolled back"  # to the monitor, which then removes what it has just recorded
+
+TAKE_BACK = step("undo writes", "destroys", needs_survey=False)  # an `Undo` gives an `Outcome`
+
+
+class Layout(Struct, frozen=True):
+    """Of one table's images."""
+
+    schema: str
+    name: str
+    columns: tuple[str, ...]
+    key: tuple[str, ...]
+    lacks_before: bool = False  # its rows were updated, but without a key their old values cannot be found
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}"
+
+    def values(self, image: Image) -> dict[str, str | None]:
+        return {name: value for name, value in zip(self.columns, image, strict=True) if name != VERSION}
+
+    def pick(self, image: Image, columns: tuple[str, ...]) -> Image:
+        return tuple(image[self.columns.index(column)] for column in columns)
+
+    def naming(self, image: Image) -> str:
+        values = self.values(image)
+        return f"{self} ({_listed({name: values[name] for name in self.key or list(values)[:3]})})"
+
+
+class Row(Struct, array_like=True):
+    table: int  # among the layouts
+    before: Image | None
+    after: Image | None
+    cause: int = -1  # the earlier row whose foreign key carried the change here
+    follows: bool = False  # by ON UPDATE CASCADE, so it goes back with its cause
+    aimed: Image | None = None  # in an undo: what `after` was to be, if it came out otherwise
+
+
+class Rows(Struct):
+    layouts: list[Layout] = []
+    rows: list[Row] = []
+    time_zone: str = ""  # in which they were printed
+    transaction: int = 0
+
+
+class Summary(Struct):
+    statement: str
+    parameters: list[str | None]
+    counts: Counts
+    staying: list[str] = []  # what no undo takes back
+    irreversible: str = ""  # why
+
+
+class Record(Struct):
+    summary: Summary
+    rows: Rows
+    undoes: int = 0  # a write's number
+
+
+class Undoing(Struct, frozen=True):
+    number: int
+    rows: Rows
+    was_undone: bool
+
+
+class Undo(Struct, frozen=True):
+    writes: list[Undoing]  # newest first
+    earlier_undos: list[Rows]
+    act: bool
+
+
+class Outcome(Struct):
+    restored: list[str] = []
+    left: dict[str, str] = {}  # rows, each with why
+    staying: list[str] = []
+
+
+def _value(text: str | None) -> str:
+    if text is None:
+        return "NULL"
+    shown = text if len(text) <= MAX_SHOWN else f"{text[:MAX_SHOWN]}... ({len(text)} characters)"
+    return shown if shown.replace(".", "").lstrip("-").isdecimal() else json.dumps(shown, ensure_ascii=False)
+
+
+def _listed(values: Mapping[str, str | None]) -> str:
+    return ", ".join(f"{name}={_value(value)}" for name, value in values.items())
+
+
+def counted(counts: Counts) -> Iterator[str]:
+    for table, kinds in counts.items():
+        yield f"{table}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
+
+
+def described(layout: Layout, row: Row) -> str:
+    """For a person."""
+    if row.before is None:
+        verb = "update" if layout.lacks_before else "insert"
+        return f"{verb} {layout}: {_listed(layout.values(row.after or ()))}"
+    if row.after is None:
+        return f"delete {layout}: {_listed(layout.values(row.before))}"
+    before, after = layout.values(row.before), layout.values(row.after)
+    changes = [f"{name}: {_value(before[name])} -> {_value(new)}" for name, new in after.items() if new != before[name]]
+    return f"update {layout.naming(row.before)}: {', '.join(changes) or 'no value changes'}"

@@ -1,0 +1,336 @@
+"""The walk: from a statement or a view, through every view and function, to the tables and columns that it reads."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from stockade.calls.tool import Denied, Failure
+from stockade.postgres import syntax
+from stockade.postgres.reach import bodies, builtin
+from stockade.postgres.reach.objects import Function, Hook, Objects, Path
+from stockade.postgres.sql import IDENTIFIER, Node, Parsed, parse, unquoted
+from stockade.postgres.syntax import WRITES, Name, Statement
+from stockade_policy import tables
+from stockade_policy.model import Database
+from stockade_policy.scalars import escape
+from stockade_policy.tables import Relation
+
+MAX_DEPTH = 200  # of views and functions within each other
+
+Calls = list[list[str | None]]  # the arguments of each call of a function, with None for one that is no constant
+
+# The database also runs these for IN, BETWEEN, LIKE, CASE, a join's USING and the like.
+_IMPLIED_OPERATORS = frozenset({"=", "<>", "<", ">", "<=", ">="})
+
+
+class Read(NamedTuple):
+    """Of a table that the statement does not name itself, so that no edit can keep it off hidden columns."""
+
+    table: Relation
+    columns: frozenset[str]
+    rights: Literal["login", "owner", "none"]  # those that the database checks
+    through: str  # the view or function that the statement names
+
+
+class Obstacle(NamedTuple):
+    """A function that may do more than read, or that cannot be followed."""
+
+    function: Function  # the outermost one, which the policy would have to list
+    reason: str
+
+    @property
+    def line(self) -> str:
+        name = str(self.function)
+        if not re.fullmatch(r"[a-z0-9_]+\.[a-z0-9_]+", name):  # without quotes, a part is a glob and ignores case
+            parts = (part.replace('"', '""') for part in (self.function.schema, self.function.name))
+            name = json.dumps(escape(".".join(f'"{part}"' for part in parts)))
+        return f"`functions: [{name}]`"
+
+
+@dataclass
+class Reach:
+    reads: list[Read] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)
+    calls: list[Function] = field(default_factory=list)  # those that the statement names itself
+    runs_unseen_sql: bool = False  # which the statement's own plan does not show
+    trusts: bool = False  # a listed function, which is not followed
+
+
+class _Route(NamedTuple):
+    """How the walk came here."""
+
+    through: str = ""
+    entry: Function | None = None  # the outermost function
+    stored: bool = False  # it ran when a materialized view or a column was filled, and does not run now
+    depth: int = 0
+
+    def into(self, part: Relation | Function) -> "_Route":
+        if self.depth >= MAX_DEPTH:
+            raise Failure(f"Views and functions are nested more than {MAX_DEPTH} deep.")
+        entry = self.entry or (part if isinstance(part, Function) else None)
+        stored = self.stored or (isinstance(part, Relation) and part.kind == "m")
+        return _Route(self.through or str(part), entry, stored, self.depth + 1)
+
+
+def of_parts(parts: Iterable[Node]) -> Statement:
+    """Statements and expressions, surveyed as one."""
+    return syntax.survey(Parsed("SelectStmt", "", {"parts": list(parts)}))
+
+
+class Walk:
+    """Each is used once. `leaves` are the role's own views, which count as their tables."""
+
+    def __init__(self, objects: Objects, database: Database, leaves: dict[int, Relation]) -> None:
+        self._objects = objects
+        self._database = database
+        self._has_rules = tables.has_rules(database)
+        self._leaves = leaves
+        self._reach = Reach()
+        self._seen: set[tuple[str, int, bool]] = set()
+        self._types: set[str] = set()
+        self._table_types: set[str] = set()
+        self._operators = set(_IMPLIED_OPERATORS)
+        self._may_advance_sequences = False
+
+    def from_statement(self, statement: Statement) -> Reach:
+        """The tables that it names itself are followed, but are not among the reads."""
+        self._may_advance_sequences = statement.kind in WRITES
+        route = _Route()
+        for name in statement.settings:
+            self._setting(name, self._objects.named_functions([("pg_catalog", "current_setting", 1)])[0], route)
+        for found in self._objects.named_relations(statement.tables).values():
+            self._relation(found[0], route)
+        self._reach.calls = self._calls(statement, None, route)
+        return self._with_hooks()
+
+    def from_relation(self, relation: Relation) -> Reach:
+        self._relation(relation, _Route())
+        return self._with_hooks()
+
+    def from_stored(self, statement: Statement, path: Path = None, functions: Sequence[int] = ()) -> Reach:
+        """For an expression whose value is kept in a column."""
+        route = _Route(stored=True)
+        self._inner(statement, path, route)
+        for function in self._objects.functions(functions):
+            self._function(function, route)
+        return self._reach
+
+    def _with_hooks(self) -> Reach:
+        waiting = self._objects.hooks
+        while due := {hook.function for hook in waiting if self._may_run(hook)}:
+            waiting = [hook for hook in waiting if hook.function not in due]
+            for function in self._objects.functions(sorted(due)):
+                self._function(function, _Route())
+        return self._reach
+
+    def _may_run(self, hook: Hook) -> bool:
+        if hook.operator and hook.operator not in self._operators:
+            return False
+        in_tables = not hook.is_check and not hook.types.isdisjoint(self._table_types)
+        return not hook.types or in_tables or not hook.types.isdisjoint(self._types)
+
+    def _is_new(self, kind: str, oid: int, route: _Route) -> bool:
+        is_new = (kind, oid, route.stored) not in self._seen
+        self._seen.add((kind, oid, route.stored))
+        return is_new
+
+    def _stop(self, function: Function, route: _Route, why: str) -> None:
+        if route.stored and not self._has_rules:
+            return
+        entry = route.entry or function
+        subject = f"the function {function}"
+        if route.through not in ("", str(function)):
+            subject += f", which {route.through} uses,"
+        self._reach.obstacles.append(Obstacle(entry, f"{subject} {why}"))
+
+    def _is_listed(self, function: Function) -> bool:
+        is_listed = any(tables.matches(each, function.schema, function.name) for each in self._database.functions)
+        self._reach.trusts |= is_listed
+        return is_listed
+
+    def _read(
+        self, table: Relation, columns: Iterable[str], rights: Literal["login", "owner", "none"], route: _Route
+    ) -> None:
+        table = self._leaves.get(table.oid, table)
+        self._reach.reads.append(Read(table, frozenset(columns), "owner" if route.stored else rights, route.through))
+        self._relation(table, route)
+
+    def _relation(self, relation: Relation, route: _Route) -> None:
+        relation = self._leaves.get(relation.oid, relation)
+        self._table_types.add(relation.name)
+        is_masked = builtin.masks(relation, has_filters=False, reads_all_settings=False)
+        if relation.is_system or is_masked or not self._is_new("relation", relation.oid, route):
+            return
+        if relation.kind == "f" and self._has_rules:
+            for handler in self._objects.wrapper(relation.oid):
+                if not self._is_listed(handler):
+                    self._stop(handler, route.into(relation), "reads elsewhere, so it cannot be followed")
+        elif relation.kind in ("v", "m"):
+            view = self._objects.view(relation.oid)
+            inside = route.into(relation)
+            self._types.update(view.types)
+            for table, columns in view.reads.items():
+                self._read(table, columns, "owner", inside)
+            for function in self._objects.functions(view.functions):
+                calls = None
+                if _looks_at_arguments(function):
+                    with suppress(Denied):
+                        calls = _arguments(syntax.read(self._objects.view_text(relation.oid)), function)
+                self._function(function, inside, calls)
+
+    def _inner(
+        self, statement: Statement, path: Path, route: _Route, rights: Literal["login", "none"] = "login"
+    ) -> None:
+        found = self._objects.named_relations(statement.tables, path)
+        for source in statement.sources:
+            for table in found.get(source.name, ()):
+                self._read(table, syntax.used_columns(source, table.columns), rights, route)
+        self._calls(statement, path, route)
+
+    def _calls(self, statement: Statement, path: Path, route: _Route) -> list[Function]:
+        of_values, of_rows = _attributes(statement, self._objects.named_relations(statement.tables, path))
+        self._types |= statement.types | of_values
+        self._operators |= statement.operators
+        called = self._objects.named_functions(statement.functions, path)
+        for function in called:
+            is_listing = function.name == "current_setting" and not route.through and _lists_settings(statement)
+            if not is_listing or self._objects.reads_all_settings:
+                self._function(function, route, _arguments(statement, function))
+        for function in self._objects.named_functions({("", name, 1) for name in of_values | of_rows}, path):
+            if function.name in of_values or function.takes_row:
+                self._function(function, route)
+                called.append(function)
+        return called
+
+    def _function(self, function: Function, route: _Route, calls: Calls | None = None) -> None:
+        if self._is_listed(function):
+            return
+        self._types.update(function.types)
+        if function.definer and self._has_rules and not route.stored:
+            self._stop(function, route, "runs with its owner's rights, so it could read around the table rules")
+        elif function.compiled:
+            self._compiled(function, route, calls)
+        elif not (function.of_extension and function.volatility == "i"):
+            self._body(function, route)
+        if function.parts and self._is_new("parts", function.oid, route):
+            for part in self._objects.functions(function.parts):
+                self._function(part, route.into(function))
+
+    def _compiled(self, function: Function, route: _Route, calls: Calls | None) -> None:
+        if shown := builtin.shown_by(function.name, has_filters=bool(self._database.row_filters)):
+            self._stop(function, route, f"shows {shown}")
+        elif _looks_at_arguments(function):
+            count = builtin.RUNS_TEXT.get(function.symbol, 1)
+            texts = [None] if calls is None else [text for arguments in calls for text in arguments[:count]]
+            for text in texts:
+                if text is None:
+                    self._stop(function, route, "can be followed only if its argument is a constant")
+                elif text:
+                    self._text(function, text, route)
+        elif builtin.BUILDS_SQL.fullmatch(function.symbol):
+            self._stop(function, route, "builds SQL while it runs, so it cannot be followed")
+        elif function.name == "nextval" and (self._may_advance_sequences or route.stored):
+            pass
+        elif function.volatility == "v" and not builtin.HARMLESS.fullmatch(function.name):
+            self._stop(function, route, "is volatile, so it may have side effects")
+
+    def _setting(self, name: str, function: Function, route: _Route) -> None:
+        """An application's own functions and views may read its settings."""
+        is_secret = self._objects.reads_all_settings and name.lower() in ("all", *builtin.SECRET_SETTINGS)
+        is_unknown = not route.through and not self._objects.is_known_setting(name)
+        if (is_secret or is_unknown) and not self._is_listed(function):
+            self._reach.obstacles.append(Obstacle(route.entry or function, f"the setting {name} may hold a credential"))
+
+    def _text(self, function: Function, text: str, route: _Route) -> None:
+        """What is wrong with the SQL in a constant is said as it would be for a statement."""
+        if function.name == "current_setting":
+            return self._setting(text, function, route)
+        self._reach.runs_unseen_sql = True
+        inside = route._replace(depth=route.into(function).depth)
+        if function.symbol == "hypopg_create_index":
+            self._inner(_index(text), None, inside, "none")
+        elif function.symbol.startswith("schema_"):
+            for table in self._objects.in_schema(text):
+                self._read(table, table.columns, "login", inside)
+        elif function.symbol.startswith("table_"):
+            schema, name = ["", "", *map(unquoted, re.findall(IDENTIFIER, text))][-2:]
+            found = self._objects.relations([int(text)]) if text.isdecimal() else self._named(schema, name)
+            if not found:
+                self._stop(function, route, f"is given {text[:100]}, which is no table")
+            for table in found:
+                self._read(table, table.columns, "login", inside)
+        else:
+            self._inner(syntax.read(text), None, inside)
+
+    def _named(self, schema: str, name: str) -> list[Relation]:
+        return self._objects.named_relations([(schema, name)]).get((schema, name), [])
+
+    def _body(self, function: Function, route: _Route) -> None:
+        if not self._is_new("function", function.oid, route):
+            return
+        self._reach.runs_unseen_sql = True
+        body = bodies.of(function.definition)
+        self._types |= body.types
+        # Without table rules, a function's word that it is stable is taken, unless it could be handed SQL to run.
+        if body.gap and (self._has_rules or function.volatility == "v" or function.takes_text):
+            self._stop(function, route, f"{body.gap}, so it cannot be followed")
+        inside = route.into(function)
+        try:
+            self._inner(of_parts(piece.tree for piece in body.pieces), body.path, inside)
+        except (Denied, Failure):
+            self._stop(function, route, "does more than read")
+
+
+def _looks_at_arguments(function: Function) -> bool:
+    """Whether they tell what it reads."""
+    is_by_name = bool(builtin.READS_BY_NAME.fullmatch(function.symbol))
+    return is_by_name or function.symbol in builtin.RUNS_TEXT or function.name == "current_setting"
+
+
+def _arguments(statement: Statement, function: Function) -> Calls:
+    return [list(map(syntax.constant, given)) for name, given in statement.arguments if name == function.name]
+
+
+def _lists_settings(statement: Statement) -> bool:
+    """As psql does: `current_setting` gets only names from pg_settings, which has no made-up ones."""
+    is_renamed = any(source.renames_columns for source in statement.sources)
+    if statement.other_aliases or statement.function_aliases or is_renamed:
+        return False
+    given = (arguments[0] for name, arguments in statement.arguments if name == "current_setting" and arguments)
+    is_name = all(syntax.words_of(each.get("ColumnRef", {}).get("fields", []))[-1:] == ("name",) for each in given)
+    return is_name and {name for _, name in statement.tables} <= {"pg_settings", "pg_parameter_acl"}
+
+
+def _attributes(statement: Statement, found: dict[Name, list[Relation]]) -> tuple[set[str], set[str]]:
+    """`x.f` can be a call of `f(x)`. These are the names for which x could be any value, and those for a row."""
+    columns: dict[str, set[str]] = {}  # that all tables of an alias have
+    for source in statement.sources:
+        for table in found.get(source.name, ()):
+            own = set() if source.renames_columns else set(table.columns)
+            columns[source.alias] = columns.get(source.alias, own) & own
+    of_values = set(statement.fields)
+    of_rows = set()
+    for reference in statement.references:
+        if len(reference.words) > 1 and not reference.is_star:
+            alias, name = reference.words[-2:]
+            is_column = name in columns.get(alias, ())
+            if alias in statement.function_aliases or ("" in statement.function_aliases and not is_column):
+                of_values.add(name)
+            elif alias in statement.other_aliases or not is_column:
+                of_rows.add(name)
+    return of_values, of_rows
+
+
+def _index(sql: str) -> Statement:
+    """A CREATE INDEX, as a SELECT of what it uses."""
+    parsed = parse(sql)
+    if parsed.kind != "IndexStmt":
+        raise Failure("hypopg_create_index takes one CREATE INDEX statement.")
+    elements = [
+        each["IndexElem"] for key in ("indexParams", "indexIncludingParams") for each in parsed.body.get(key, ())
+    ]
+    used = [each.get("expr") or {"ColumnRef": {"fields": [{"String": {"sval": each["name"]}}]}} for each in elements]
+    return of_parts([{"RangeVar": parsed.body["relation"]}, parsed.body.get("whereClause", {}), *used])

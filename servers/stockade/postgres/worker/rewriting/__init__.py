@@ -1,0 +1,1 @@
+"""Edits that make a statement mean what it would if the hidden data were not there."""

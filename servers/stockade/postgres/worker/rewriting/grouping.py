@@ -1,0 +1,53 @@
+"""With GROUP BY a key, a statement may select other columns. A view or a subquery has no key, so they are added."""
+
+from collections.abc import Iterator
+
+from stockade.postgres import syntax
+from stockade.postgres.sql import Edit, Node, quoted
+from stockade.postgres.syntax import Source
+from stockade.postgres.worker.session import Session, Table
+
+# Geometric types, json, xml and jsonpath have no equality.
+_WITH_EQUALITY = """
+SELECT attname FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0),
+        CASE WHEN t.typlen = -1 THEN nullif(t.typelem, 0) END, t.oid)
+WHERE attrelid = $1 AND b.typcategory <> 'G' AND b.typname NOT IN ('json', 'xml', 'jsonpath')
+"""
+
+
+def edits(session: Session, source: Source, table: Table, used: set[str]) -> Iterator[Edit]:
+    select = source.scope.node
+    if not table.key or "groupClause" not in select or source.renames_columns:
+        return
+    starts = {}
+    for item in _flattened(select["groupClause"]):
+        words = syntax.words_of(_meaning(item, select, table).get("ColumnRef", {}).get("fields", []))
+        if words and words[-2:-1] in ((), (source.alias,)):
+            starts[words[-1]] = next(iter(item.values()))["location"]
+    if starts.keys() >= set(table.key):
+        wanted = used.intersection(row["attname"] for row in session.ask(_WITH_EQUALITY, table.oid)) - starts.keys()
+        added = [f"{quoted(source.alias)}.{quoted(column)}, " for column in table.offered if column in wanted]
+        yield Edit(starts[table.key[0]], starts[table.key[0]], "".join(added))
+
+
+def _flattened(items: list[Node]) -> Iterator[Node]:
+    for item in items:
+        row = item.get("RowExpr", {})
+        if row.get("row_format") == "COERCE_IMPLICIT_CAST":  # mere brackets
+            yield from _flattened(row["args"])
+        else:
+            yield item
+
+
+def _meaning(item: Node, select: Node, table: Table) -> Node:
+    """An item may stand for one of the select list, by its number or its name."""
+    targets = [target["ResTarget"] for target in select.get("targetList", ())]
+    if number := item.get("A_Const", {}).get("ival", {}).get("ival"):
+        follows_star = any(syntax.spreads(each["val"]) for each in targets[:number])
+        return dict(targets[number - 1]["val"]) if 0 < number <= len(targets) and not follows_star else {}
+    words = syntax.words_of(item.get("ColumnRef", {}).get("fields", []))
+    is_only_table = len(select["fromClause"]) == 1 and "JoinExpr" not in select["fromClause"][0]
+    if len(words) == 1 and words[0] not in table.columns and is_only_table:  # another table's column would come first
+        return next((dict(each["val"]) for each in targets if each.get("name") == words[0]), {})
+    return item

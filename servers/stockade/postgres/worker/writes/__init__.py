@@ -1,0 +1,1 @@
+"""Making a write, judging it by its effect, and taking it back."""

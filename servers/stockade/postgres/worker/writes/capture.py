@@ -1,0 +1,164 @@
+"""Finds the rows that a write has changed, before it is committed.
+
+The statement returns its own rows. Their old values, and the rows that foreign keys reach, come from a second
+connection: the write has locked them, so that one sees exactly what they were. The database's counts then tell
+whether these are all.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from stockade.postgres.history.records import Image, Layout, Row, Rows
+from stockade.postgres.worker.session import Session
+from stockade.postgres.worker.writes import counts, shapes
+from stockade.postgres.worker.writes.shapes import Shape
+from stockade_policy.tables import ForeignKey, Relation
+
+_UNDONE_BY = {"inserted": "DELETE", "updated": "UPDATE", "deleted": "INSERT"}
+
+
+def kind_of(row: Row) -> str:
+    if row.before is None:
+        return "inserted"
+    return "deleted" if row.after is None else "updated"
+
+
+class Capture:
+    def __init__(self, session: Session, totals: dict[Relation, Counter[str]]) -> None:
+        self._session = session
+        self._totals = totals
+        self._shapes: list[Shape] = []
+        self._known: dict[tuple[int, Image], int] = {}  # from a table and an old image to its row
+        self._repeats = Counter[Relation]()  # updates of a row that two foreign keys reach
+        self.rows = Rows()
+
+    def _table(self, shape: Shape, layout: Layout | None = None) -> int:
+        if shape not in self._shapes:
+            self._shapes.append(shape)
+            self.rows.layouts.append(layout or shape.layout)
+        return self._shapes.index(shape)
+
+    def _add(self, row: Row) -> int:
+        if row.before is not None:
+            self._known[row.table, row.before] = len(self.rows.rows)
+        self.rows.rows.append(row)
+        return len(self.rows.rows) - 1
+
+    def start(self, shape: Shape, kind: str, returned: list[Image], old_keys: list[Image]) -> None:
+        """`kind` is what the statement does to its own rows. An upsert counts as an update."""
+        layout = shape.layout
+        has_updates = self._totals.get(counts.whole(self._session, shape.table.relation), Counter())["updated"] > 0
+        before: dict[int, Image] = {}
+        if kind == "updated" and has_updates and layout.key:
+            keys = old_keys or [layout.pick(image, layout.key) for image in returned]
+            before = dict(self._look_on(shape, shape.matching(layout.key), keys))
+        table = self._table(shape, replace(layout, lacks_before=kind == "updated" and has_updates and not layout.key))
+        added = [
+            self._add(Row(table, image, None) if kind == "deleted" else Row(table, before.get(number), image))
+            for number, image in enumerate(returned)
+        ]
+        waiting = [added] if added else []
+        while waiting:
+            waiting += filter(None, self._cascades(waiting.pop(0)))
+
+    def _look_on(self, shape: Shape, condition: str, given: Sequence[Image]) -> list[tuple[int, Image]]:
+        most = sum(each.total() for each in self._totals.values())
+        step = shape.select(shape.layout.columns, condition, given, f"LIMIT {most + 1}")
+        return shapes.selected(self._session, self._session.look_on(step))
+
+    def _cascades(self, parents: list[int]) -> Iterator[list[int]]:
+        """For each foreign key that refers to these rows of one table, the rows that it has changed."""
+        parent = self._shapes[self.rows.rows[parents[0]].table]
+        for key in self._session.login.foreign_keys:
+            if key.referenced_table != parent.table.oid or not set(key.referenced_columns) <= set(
+                parent.layout.columns
+            ):
+                continue
+            for relation in self._session.objects.relations([key.table]):
+                if counts.whole(self._session, relation) in self._totals:
+                    child = shapes.of(self._session, relation)
+                    causes = [number for number in parents if _sets_off(key, parent.layout, self.rows.rows[number])]
+                    if causes and child.is_readable and set(key.columns) <= set(child.layout.columns):
+                        yield self._children(key, parent, child, causes)
+
+    def _children(self, key: ForeignKey, parent: Shape, child: Shape, causes: list[int]) -> list[int]:
+        rows = self.rows.rows
+        old_values = [parent.layout.pick(rows[cause].before or (), key.referenced_columns) for cause in causes]
+        condition = child.matching(key.columns, [parent.types[column] for column in key.referenced_columns])
+        table = self._table(child)
+        found = self._look_on(child, condition, old_values)
+        known = {image: self._known.get((table, image)) for _, image in found}  # first, since twins are not repeats
+        reached = []
+        updated = []
+        for index, image in found:
+            cause = rows[causes[index]]
+            number = known[image]
+            if number is None:
+                number = self._add(Row(table, image, image, causes[index]))
+            elif rows[number].after is None:
+                self._repeats[counts.whole(self._session, child.table.relation)] += key.on_delete == "update"
+                continue
+            else:
+                self._repeats[counts.whole(self._session, child.table.relation)] += 1
+            row = rows[number]
+            earlier = row.after
+            if cause.after is None and key.on_delete == "delete":
+                row.after = None
+            else:
+                if cause.after is not None and key.copies_updates:
+                    row.follows = known[image] is None
+                    new = dict(zip(key.columns, parent.layout.pick(cause.after, key.referenced_columns), strict=True))
+                    row.after = tuple(new.get(*pair) for pair in zip(child.layout.columns, earlier or (), strict=True))
+                updated.append(row)
+            if known[image] is None or row.after != earlier:
+                reached.append(number)
+        self._read_again(child, table, updated)
+        return reached
+
+    def _read_again(self, shape: Shape, table: int, rows: list[Row]) -> None:
+        layout = shape.layout
+        if rows and not layout.key:
+            self.rows.layouts[table] = replace(layout, lacks_before=True)
+        elif rows:
+            keys = [layout.pick(row.after or (), layout.key) for row in rows]
+            (result,) = self._session.connection.run([shape.select(layout.columns, shape.matching(layout.key), keys)])
+            present = dict(shapes.selected(self._session, result))
+            for number, row in enumerate(rows):
+                row.after = present.get(number)
+
+    def obstacles(self) -> Iterator[str]:
+        """Why the write cannot be taken back."""
+        session = self._session
+        for shape, layout in zip(self._shapes, self.rows.layouts, strict=True):
+            kinds = {kind_of(row) for row in self.rows.rows if self._shapes[row.table] is shape}
+            if layout.lacks_before:
+                yield f"it updates {layout}, which has no key that the writer can read"
+            elif "deleted" in kinds and not shape.is_whole:
+                yield f"it deletes rows of {layout}, whose hidden columns cannot be kept"
+            for right in sorted({_UNDONE_BY[kind] for kind in kinds} - shape.rights):
+                mend = f", until the user runs {session.login.mend}" if session.login.is_ours else ""
+                yield f"the writer has no right to {right} in {layout}{mend}"
+        captured = self.captured()
+        for table in dict.fromkeys([*self._totals, *captured]):
+            ours, theirs = captured[table], self._totals.get(table, Counter())
+            agrees = ours["deleted"] == theirs["deleted"] and ours["inserted"] <= theirs["inserted"]
+            if not agrees or not 0 <= theirs["updated"] - ours["updated"] <= self._repeats[table]:
+                yield f"not all the rows of {table} that it changes can be found, as when a trigger changes them"
+
+    def captured(self) -> dict[Relation, Counter[str]]:
+        found: dict[Relation, Counter[str]] = defaultdict(Counter)
+        wholes = [counts.whole(self._session, shape.table.relation) for shape in self._shapes]
+        for row in self.rows.rows:
+            found[wholes[row.table]][kind_of(row)] += 1
+        return found
+
+
+def _sets_off(key: ForeignKey, layout: Layout, row: Row) -> bool:
+    if row.before is None:
+        return False
+    if row.after is None:
+        return key.on_delete != "nothing"
+    is_changed = layout.pick(row.before, key.referenced_columns) != layout.pick(row.after, key.referenced_columns)
+    return is_changed and key.on_update != "nothing"

@@ -1,0 +1,212 @@
+"""The `execute` tool: run a write, judge it by what it did, and then commit it, show it or ask about it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw, msgpack
+from msgspec import json as fast_json
+from psycopg.pq.abc import PGresult
+
+from stockade.calls.room import ROOM
+from stockade.calls.text import fit, lines_of, some_of
+from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
+from stockade.postgres import arguments as a
+from stockade.postgres.connection import Lost, SqlError
+from stockade.postgres.history import records
+from stockade.postgres.history.records import MAX_BYTES, Record, Rows, Summary
+from stockade.postgres.sql import parse
+from stockade.postgres.worker import results
+from stockade.postgres.worker.queries import Call
+from stockade.postgres.worker.refusals import refusal
+from stockade.postgres.worker.writes import counts, question, shapes
+from stockade.postgres.worker.writes.capture import Capture
+from stockade.postgres.worker.writes.committing import commit
+from stockade.postgres.worker.writes.statement import OLD_KEY, OURS, VALUE, Sent, Write
+from stockade_policy import tables
+from stockade_policy.decision import confirm
+from stockade_policy.tables import Relation
+
+SHOWN_ROWS = 10  # of a dry run
+
+_NO_RIGHT = "42501"
+
+
+@dataclass
+class _Trial:
+    """A write that has run, and is not committed yet."""
+
+    record: Record
+    result: PGresult
+    now: str
+
+
+class _Execution:
+    def __init__(self, call: Call, arguments: a.Execute) -> None:
+        assert call.session.setup.database.writes
+        self._call = call
+        self._session = call.session
+        self._arguments = arguments
+        self._rules = call.session.setup.database.writes
+        self._parsed = parse(arguments.sql)
+        self.write = call.session.attempt(self._judged)
+        self._sent = Sent("", "", captures=False)
+        self._may_capture = True
+
+    def _judged(self) -> Write:
+        return Write(self._session, self._parsed, self._rules)
+
+    def run(self) -> Reply:
+        try:
+            try:
+                return self._session.attempt(self._attempt)
+            except SqlError as error:
+                # Row-level security may let a login add a row that it cannot read back.
+                if error.state != _NO_RIGHT or not self.write.target.relation.secured_for_login:
+                    raise
+                self._may_capture = False
+                return self._session.attempt(self._attempt)
+        except SqlError as error:
+            raise self.write.explain(error, self._sent.prefix) from None
+
+    def _attempt(self) -> Reply:
+        if self.write.outdated:
+            self.write = self._judged()
+        approval = self._call.job.approval
+        name = self._session.setup.name
+        with self._trial() as trial:
+            record = trial.record
+            if self._arguments.dry_run:
+                return self._preview(trial)
+            rule = approval.wanted
+            if record.summary.irreversible and self._rules.irreversible == "confirm":
+                rule = rule or f"{self._session.rule}.writes.irreversible"
+            if not rule or question.text(name, record, question.varying_in(approval.questions)) in approval.questions:
+                reply = self._reply(trial)
+                commit(self._session, [record] if record.summary.counts or record.summary.irreversible else [])
+                return reply
+        varies = []
+        if any(row.after for row in record.rows.rows):
+            with self._trial() as second:
+                varies = question.varying(record, second.record, second.now)
+        raise Denied(confirm(rule, question.text(name, record, varies)))
+
+    @contextmanager
+    def _trial(self) -> Iterator[_Trial]:
+        """Once the statement is sent, a lost connection ends the call: it is not raised as `Lost`, which is retried."""
+        session = self._session
+        sent = self._sent = self.write.sent(may_capture=self._may_capture)
+        values = self._call.bound(sent.sql)
+        settings = self.write.ranking.settings(sent.sql, values) if self.write.ranking else ()
+        with session.writing([*settings, counts.BEFORE]) as opened:
+            try:
+                result, *_, after = session.write([(sent.sql, values), *counts.AFTER])
+                effect = counts.between(session, opened[-1], after)
+                totals = counts.by_whole_table(session, effect)
+                self._require_within_rules(effect, totals, result)
+                yield _Trial(self._record(effect, totals, result), result, effect.now)
+            except Lost as lost:
+                session.forget()
+                raise Failure(f"A connection was lost, or could not be made: {lost}. Nothing was changed.") from None
+
+    def _own_count(self, result: PGresult) -> int:
+        return result.ntuples if self._sent.prefix else result.command_tuples or 0
+
+    def _require_within_rules(
+        self, effect: counts.Effect, totals: dict[Relation, Counter[str]], result: PGresult
+    ) -> None:
+        session = self._session
+        what = some_of(records.counted(counts.named(totals))) or "no row of this database"
+        altered = [table for table, n in effect.by_table.items() if n["updated"] or n["deleted"]] + effect.uncounted
+        for table in altered:
+            if not any(tables.may_be_affected(session.setup.database, each) for each in counts.lineage(session, table)):
+                table = counts.whole(session, table)
+                reason = f"the statement also changed {table}, so it was rolled back ({what})"
+                instead = f"If that is wanted, the user can add {table} to `writes.side_effects`."
+                raise refusal(session, "writes.side_effects", reason, instead)
+        most = self._rules.max_affected_rows
+        if max(self._own_count(result), sum(each.total() for each in totals.values())) > most:
+            reason = f"the statement changed more than {most} rows, so it was rolled back ({what})"
+            raise refusal(session, "writes.max_affected_rows", reason, "Change fewer at a time.")
+
+    def _columns(self, result: PGresult, label: str) -> list[int]:
+        return [n for n in range(result.nfields) if (result.fname(n) or b"").startswith(label.encode())]
+
+    def _record(self, effect: counts.Effect, totals: dict[Relation, Counter[str]], result: PGresult) -> Record:
+        session = self._session
+        write = self.write
+        capture = Capture(session, totals)
+        obstacles = [f"a trigger empties or alters {table}, or it is on another server" for table in effect.uncounted]
+        too_large = "its rows are too large to keep"
+        if not self._sent.captures:
+            if totals or self._own_count(result):
+                obstacles.append(f"{write.target} is no plain table whose rows the writer can read")
+        elif result.ntuples and result.get_value(result.ntuples - 1, result.nfields - 1) is None:
+            obstacles.append(too_large)
+        else:
+            returned = shapes.images(session, result, self._columns(result, VALUE))
+            old_keys = shapes.images(session, result, self._columns(result, OLD_KEY))
+            capture.start(write.shape, write.kind, returned, list(filter(None, old_keys)))
+            obstacles += capture.obstacles()
+        rows = Rows(capture.rows.layouts, capture.rows.rows, effect.time_zone, effect.transaction)
+        weight = len(msgpack.encode(rows))
+        if weight > min(MAX_BYTES, self._call.job.room):
+            obstacles.append(too_large if weight > MAX_BYTES else "the history is full (history.max_bytes)")
+            rows = Rows()
+        captured = capture.captured()
+        by_triggers = {table: n["inserted"] - captured[table]["inserted"] for table, n in totals.items()}
+        staying = [f"the sequence {name}" for name in effect.sequences]
+        staying += [
+            f"{n} inserted by a trigger in {table}" for table, n in by_triggers.items() if n > 0 and not obstacles
+        ]
+        parameters = [text for text, _ in self._call.job.values]
+        irreversible = obstacles[0] if obstacles and (totals or effect.uncounted or self._own_count(result)) else ""
+        return Record(Summary(self._arguments.sql, parameters, counts.named(totals), staying, irreversible), rows)
+
+    def _reply(self, trial: _Trial, extra: dict[str, Any] | None = None, notice: str = "") -> Reply:
+        summary = trial.record.summary
+        count = self._own_count(trial.result)
+        text = fast_json.encode({"rows_affected": count, "tables": summary.counts, **(extra or {})}).decode()
+        is_cut = False
+        if self.write.returns:
+            ours = self._columns(trial.result, OURS)
+            rows, shown = results.as_json(self._session, trial.result, range(count), ours, spare=len(text) + 10)
+            text = f'{text[:-1]},"rows":{rows}}}'
+            if is_cut := shown < count:
+                notice = lines_of(notice, f"Only {shown} of the returned rows fit here (limits.output_chars).")
+        if summary.irreversible:
+            notice = lines_of(notice, f"This write cannot be undone: {summary.irreversible}.")
+        changed = None if self._arguments.dry_run else Changed(rows=summary.counts)
+        notice = lines_of(notice, *self.write.notices)
+        return Reply(text, notice, warning=self._session.login.warning, changed=changed, cut="part" if is_cut else "")
+
+    def _preview(self, trial: _Trial) -> Reply:
+        rows = trial.record.rows
+        lines = (fast_json.encode(self._shown(rows, row)).decode() for row in rows.rows[:SHOWN_ROWS])
+        shown, _ = fit(lines, ROOM.get() // 2)
+        notice = "This was a dry run, and was rolled back."
+        if len(shown) < len(rows.rows):
+            notice += f" `changes` has the first {len(shown)} of {len(rows.rows)} rows."
+        return self._reply(trial, {"dry_run": True, "changes": [Raw(line.encode()) for line in shown]}, notice)
+
+    def _shown(self, rows: Rows, row: records.Row) -> dict[str, Any]:
+        layout = rows.layouts[row.table]
+        place = (layout.schema, layout.name)
+        shape = shapes.of(self._session, self._session.objects.named_relations([place])[place][0])
+        converters = dict(
+            zip(shape.type_oids, results.converters(self._session, list(shape.type_oids.values())), strict=True)
+        )
+        shown: dict[str, Any] = {"table": str(layout)}
+        for label, image in (("before", row.before), ("after", row.after)):
+            values = layout.values(image).items() if image else ()
+            shown[label] = {name: text and converters[name](text.encode()) for name, text in values} or None
+        return shown
+
+
+def execute(call: Call, arguments: a.Execute) -> Effect:
+    execution = _Execution(call, arguments)
+    if not call.act:
+        execution.write.rehearse()
+    return execution.run

@@ -1,0 +1,172 @@
+"""Puts the rows of one write back, inside the undo's transaction."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from psycopg.pq.abc import PGresult
+
+from stockade.calls.tool import Failure
+from stockade.postgres.connection import SqlError, Step, set_local, texts
+from stockade.postgres.history.records import Image, Layout, Row, Rows
+from stockade.postgres.sql import quoted
+from stockade.postgres.worker.session import Session
+from stockade.postgres.worker.writes import counts, shapes
+from stockade.postgres.worker.writes.capture import kind_of
+from stockade.postgres.worker.writes.shapes import Shape, as_parameter, given_rows
+from stockade_policy.tables import Relation
+
+_OPPOSITE = {"inserted": "deleted", "updated": "updated", "deleted": "inserted"}
+_MAY_SILENCE_TRIGGERS = "SELECT WHERE has_parameter_privilege('session_replication_role', 'SET')"
+_SAVEPOINT: Step = ("SAVEPOINT restoring", ())
+_RELEASE: Step = ("RELEASE restoring", ())
+_BACK: Step = ("ROLLBACK TO restoring", ())
+
+
+class Restoring:
+    def __init__(self, session: Session, rows: Rows, by_table: dict[int, Shape]) -> None:
+        self._session = session
+        self._layouts = rows.layouts
+        self._rows = rows.rows
+        self._shapes = by_table
+        self.done: dict[int, Image | None] = {}  # by row, what it is now
+        self.by_triggers = Counter[Relation]()  # rows inserted
+
+    def present(self, table: int, images: list[Image], more: tuple[str, ...] = ()) -> list[list[Image]]:
+        """For each image, the rows that have its key, or else all its values. They stay locked."""
+        shape, layout = self._shapes[table], self._layouts[table]
+        by = layout.key or tuple(shape.settable(layout))
+        condition = shape.matching(by) if layout.key else shape.same_text(by)
+        lock = "FOR UPDATE OF t" if "UPDATE" in shape.rights else ""
+        step = shape.select(layout.columns + more, condition, [layout.pick(image, by) for image in images], lock)
+        found: list[list[Image]] = [[] for _ in images]
+        for number, image in shapes.selected(self._session, self._run([step])[0]) if images else ():
+            found[number].append(image)
+        return found
+
+    def _run(self, steps: list[Step]) -> list[PGresult]:
+        return self._session.connection.run(steps)
+
+    def attempt(self, numbers: list[int], followers: list[int]) -> str:
+        """All of these rows or none. Gives why not. `followers` are all that go back by a foreign key meanwhile."""
+        self._run([_SAVEPOINT])
+        try:
+            steps = [("SET CONSTRAINTS ALL DEFERRED", ()), counts.BEFORE, *self._statements(numbers), *counts.AFTER]
+            _, before, *_, after = self._run(steps)
+            by_triggers = self._require_no_others(counts.between(self._session, before, after), {*numbers, *followers})
+            done = self._read_back(numbers)
+            if differing := [n for n in numbers if self.differences(n, done[n])]:
+                done = self._without_triggers(differing, lambda: self._read_back(numbers)) or done
+        except Failure as failure:
+            self._run([_BACK, _RELEASE])
+            return failure.message if isinstance(failure, SqlError) else str(failure)
+        self._run([_RELEASE])
+        self.done |= done
+        self.by_triggers += by_triggers
+        return ""
+
+    def _by_table(self, numbers: list[int], *kinds: str) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        for number in numbers:
+            if kind_of(self._rows[number]) in kinds:
+                found[self._rows[number].table].append(number)
+        return found
+
+    def _statements(self, numbers: list[int]) -> Iterator[Step]:
+        rows = self._rows
+        for table, group in reversed(self._by_table(numbers, "inserted").items()):
+            yield from _deletes(self._shapes[table], self._layouts[table], [rows[n].after or () for n in group])
+        # As one statement, so that rows which refer to each other can all come back.
+        if deleted := self._by_table(numbers, "deleted"):
+            inserts = []
+            values = []
+            for parameter, (table, group) in enumerate(deleted.items(), 1):
+                inserts.append(f"t{parameter} AS ({_insert(self._shapes[table], self._layouts[table], parameter)})")
+                values.append(as_parameter([rows[n].before or () for n in group]))
+            yield f"WITH {', '.join(inserts)} SELECT", texts(*values)
+        for table, group in self._by_table([n for n in numbers if not rows[n].follows], "updated").items():
+            yield from _update(self._shapes[table], self._layouts[table], [rows[n] for n in group])
+
+    def _require_no_others(self, effect: counts.Effect, numbers: set[int]) -> Counter[Relation]:
+        """A delete could cascade to rows that were added since. Gives what triggers have inserted."""
+        expected: dict[Relation, Counter[str]] = defaultdict(Counter)
+        for number in numbers:
+            row = self._rows[number]
+            table = counts.whole(self._session, self._shapes[row.table].table.relation)
+            expected[table][_OPPOSITE[kind_of(row)]] += 1
+        inserted = Counter[Relation]()
+        for table, counted in counts.by_whole_table(self._session, effect).items():
+            beyond = counted - expected[table]
+            if beyond["updated"] or beyond["deleted"]:
+                raise Failure(f"that would also change other rows of {table}")
+            inserted[table] = beyond["inserted"]
+        for table in effect.uncounted:
+            raise Failure(f"a trigger would also empty or alter {table}")
+        return inserted
+
+    def _read_back(self, numbers: list[int]) -> dict[int, Image | None]:
+        done: dict[int, Image | None] = dict.fromkeys(numbers)
+        for table, group in self._by_table(numbers, "updated", "deleted").items():
+            for number, found in zip(
+                group, self.present(table, [self._rows[n].before or () for n in group]), strict=True
+            ):
+                if not found:
+                    raise Failure("a trigger or a foreign key has kept it from coming back as it was")
+                done[number] = found[0]
+        for table, group in self._by_table(numbers, "inserted").items():
+            if self._layouts[table].key and any(self.present(table, [self._rows[n].after or () for n in group])):
+                raise Failure("a trigger has kept it from being deleted")
+        return done
+
+    def differences(self, number: int, now: Image | None) -> list[str]:
+        row = self._rows[number]
+        if now is None or row.before is None:
+            return []
+        layout = self._layouts[row.table]
+        then, present = layout.values(row.before), layout.values(now)
+        return [column for column in self._shapes[row.table].settable(layout) if then[column] != present[column]]
+
+    def _without_triggers(
+        self, numbers: list[int], read_back: Callable[[], dict[int, Image | None]]
+    ) -> dict[int, Image | None]:
+        """Sets again what a trigger has overwritten, such as `updated_at`. Foreign keys were checked before."""
+        if self._session.connection.version < 150000 or not self._session.ask(_MAY_SILENCE_TRIGGERS):
+            return {}
+        now = read_back()
+        steps = [set_local("session_replication_role", "replica")]
+        for table, group in self._by_table(numbers, "updated", "deleted").items():
+            rows = [Row(table, self._rows[number].before, now[number]) for number in group]
+            steps += _update(self._shapes[table], self._layouts[table], rows)
+        self._run([*steps, set_local("session_replication_role", "origin")])
+        return read_back()
+
+
+def _insert(shape: Shape, layout: Layout, parameter: int) -> str:
+    columns = shape.settable(layout)
+    values = ", ".join(shape.value(column, layout.columns.index(column)) for column in columns)
+    into = f"INSERT INTO {shape.source} ({', '.join(map(quoted, columns))}) OVERRIDING SYSTEM VALUE"
+    return f"{into} SELECT {values} FROM {given_rows(parameter)}"
+
+
+def _update(shape: Shape, layout: Layout, rows: list[Row]) -> Iterator[Step]:
+    pairs = [(layout.values(row.before or ()), layout.values(row.after or ())) for row in rows]
+    if changed := [
+        column for column in shape.settable(layout) if any(old[column] != new[column] for old, new in pairs)
+    ]:
+        sets = ", ".join(f"{quoted(c)} = {shape.value(c, place)}" for place, c in enumerate(changed, len(layout.key)))
+        given = [(*(new[column] for column in layout.key), *(old[column] for column in changed)) for old, new in pairs]
+        sql = f"UPDATE {shape.source} t SET {sets} FROM {given_rows(1)} WHERE {shape.matching(layout.key)}"
+        yield sql, texts(as_parameter(given))
+
+
+def _deletes(shape: Shape, layout: Layout, images: list[Image]) -> Iterator[Step]:
+    delete = f"DELETE FROM {shape.source} t"
+    if layout.key:
+        keys = as_parameter([layout.pick(image, layout.key) for image in images])
+        yield f"{delete} USING {given_rows(1)} WHERE {shape.matching(layout.key)}", texts(keys)
+        return
+    columns = tuple(shape.settable(layout))
+    for image, count in Counter(layout.pick(image, columns) for image in images).items():
+        twins = f"{given_rows(1)} WHERE {shape.same_text(columns)}"
+        places = f"(SELECT t.tableoid, t.ctid FROM {shape.source} t, {twins} LIMIT {count})"
+        sql = f"{delete} WHERE (tableoid, ctid) IN {places}" if shape.has_places else f"{delete} USING {twins}"
+        yield sql, texts(as_parameter([image]))

@@ -1,0 +1,132 @@
+"""How the writer can read a table's rows, find them again and put them back."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from psycopg.pq.abc import PGresult
+
+from stockade.postgres.connection import Step, texts
+from stockade.postgres.history.records import VERSION, Image, Layout
+from stockade.postgres.sql import qualified, quoted
+from stockade.postgres.worker.session import Session, Table
+from stockade.postgres.worker.watch import Stale
+from stockade_policy.tables import Relation
+
+# $1 is the table, and $2 what the login uses for it. A type goes without its length, to which a cast would cut.
+_SHAPE = """
+SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.atttypid, -1),
+            'oid', (SELECT coalesce(nullif(typbasetype, 0), oid)::int8 FROM pg_type WHERE oid = a.atttypid),
+            'is_generated', a.attgenerated <> '', 'is_readable', has_column_privilege($2::oid, used.attnum, 'SELECT'))
+        FROM pg_attribute a LEFT JOIN pg_attribute used ON used.attrelid = $2::oid AND used.attname = a.attname
+        WHERE a.attrelid = c.oid AND NOT a.attisdropped AND (a.attnum > 0 OR a.attname = 'xmin')
+        ORDER BY a.attnum) AS columns,
+    ARRAY(SELECT to_json(array_agg(attname ORDER BY attnum)) FROM pg_index
+        JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1])
+        WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+            AND (relkind = 'p' OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))
+        GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, indexrelid) AS keys,
+    relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid) AS is_plain,
+    array_remove(ARRAY[CASE WHEN has_any_column_privilege($2::oid, 'INSERT') THEN 'INSERT' END,
+        CASE WHEN has_any_column_privilege($2::oid, 'UPDATE') THEN 'UPDATE' END,
+        CASE WHEN has_table_privilege($2::oid, 'DELETE') THEN 'DELETE' END], NULL) AS rights,
+    $2::oid = c.oid AND has_table_privilege(c.oid, 'SELECT') AS has_places
+FROM pg_class c WHERE c.oid = $1::oid
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    table: Table
+    layout: Layout
+    source: str  # in SQL: the table or its stand-in
+    types: dict[str, str]
+    type_oids: dict[str, int]
+    generated: frozenset[str]
+    rights: frozenset[str]
+    is_plain: bool  # a table without rules
+    is_readable: bool
+    is_whole: bool  # its images hold all that a row is made from
+    has_places: bool  # the login may read `ctid`
+
+    def settable(self, layout: Layout) -> list[str]:
+        return [column for column in layout.columns if column != VERSION and column not in self.generated]
+
+    def value(self, column: str, place: int) -> str:
+        """Of a row `j` from `GIVEN`."""
+        return f"(j.r->>{place})::{self.types[column]}"
+
+    def matching(self, columns: Sequence[str], typed_as: Sequence[str] = ()) -> str:
+        """The condition that `t` has the first values of `j`."""
+        types = typed_as or [self.types[column] for column in columns]
+        pairs = enumerate(zip(columns, types, strict=True))
+        return " AND ".join(f"t.{quoted(column)} = (j.r->>{place})::{kind}" for place, (column, kind) in pairs)
+
+    def same_text(self, columns: Sequence[str]) -> str:
+        """As `matching`, for a table with no key. Its columns can be NULL, and their types may have no equality."""
+        values = ", ".join(self.value(column, place) for place, column in enumerate(columns))
+        return f"ROW({listed(columns)})::text = ROW({values})::text"
+
+    def select(self, columns: Sequence[str], condition: str, given: Sequence[Image], ending: str = "") -> Step:
+        """Each row that meets the condition for one of `given`, after that one's index."""
+        selected = f"SELECT j.n - 1, {listed(columns)} FROM {given_rows(1)} JOIN {self.source} t"
+        return f"{selected} ON {condition} {ending}", texts(as_parameter(given))
+
+
+def given_rows(parameter: int) -> str:
+    return f"pg_catalog.json_array_elements(${parameter}::json) WITH ORDINALITY j (r, n)"
+
+
+def as_parameter(images: Sequence[Image]) -> str:
+    return json.dumps(images, ensure_ascii=False)
+
+
+def listed(columns: Sequence[str], alias: str = "t") -> str:
+    return ", ".join(f"{quoted(alias)}.{quoted(column)}" for column in columns)
+
+
+def images(session: Session, result: PGresult, columns: Sequence[int]) -> list[Image]:
+    codec = session.connection.codec
+    rows = ([result.get_value(row, column) for column in columns] for row in range(result.ntuples))
+    return [tuple(None if text is None else text.decode(codec) for text in row) for row in rows]
+
+
+def selected(session: Session, result: PGresult) -> list[tuple[int, Image]]:
+    """Of `Shape.select`."""
+    return [(int(row[0] or 0), row[1:]) for row in images(session, result, range(result.nfields))]
+
+
+def of(session: Session, relation: Relation) -> Shape:
+    return _remembered(session, relation, session.readings)
+
+
+@lru_cache(maxsize=200)
+def _remembered(session: Session, relation: Relation, catalogue_reading: int) -> Shape:
+    table = session.table(relation)
+    place = (table.view or table.schema, table.name)
+    used = session.objects.named_relations([place]).get(place)
+    rows = session.ask(_SHAPE, table.oid, used[0].oid) if used else []
+    if not rows:  # it has just been dropped
+        raise Stale
+    (row,) = rows
+    readable = {column["name"] for column in row["columns"] if column["is_readable"]}
+    generated = frozenset(column["name"] for column in row["columns"] if column["is_generated"])
+    columns = tuple(table.offered)
+    is_whole = table.lacks <= generated
+    if not is_whole and VERSION in readable and relation.kind == "r":  # a partitioned table cannot return it
+        columns += (VERSION,)
+    key = next((tuple(key) for key in row["keys"] if table.lacks.isdisjoint(key)), ())
+    return Shape(
+        table,
+        Layout(table.schema, table.name, columns, key),
+        qualified(*place),
+        {column["name"]: column["type"] for column in row["columns"]},
+        {column["name"]: column["oid"] for column in row["columns"]},
+        generated,
+        frozenset(row["rights"]),
+        is_plain=row["is_plain"],
+        is_readable=bool(columns) and readable.issuperset(columns) and not table.access.withheld,
+        is_whole=is_whole,
+        has_places=row["has_places"],
+    )

@@ -1,0 +1,128 @@
+"""A write that has passed the check, and the edits that make it return the rows that it changes."""
+
+from typing import NamedTuple
+
+from stockade.postgres import syntax
+from stockade.postgres.connection import SqlError
+from stockade.postgres.history.records import MAX_BYTES
+from stockade.postgres.sql import Edit, Parsed, quoted
+from stockade.postgres.worker.judged import Judged
+from stockade.postgres.worker.queries import CAP_BEFORE, cap_after
+from stockade.postgres.worker.refusals import refusal
+from stockade.postgres.worker.rewriting import target, upsert
+from stockade.postgres.worker.session import Session
+from stockade.postgres.worker.writes import shapes
+from stockade_policy import tables
+from stockade_policy.model import Writes
+from stockade_policy.tables import Change
+
+# The labels of the columns that are added to RETURNING begin with these.
+OURS = "stockade "
+VALUE = f"{OURS}value "
+OLD_KEY = f"{OURS}old key "
+
+_CHECK_OPTION = "44000"
+_KINDS = {"InsertStmt": "inserted", "UpdateStmt": "updated", "DeleteStmt": "deleted"}
+_WRAPPED = 'WITH "stockade rows" AS ('
+
+
+class Sent(NamedTuple):
+    sql: str
+    prefix: str  # what is before the statement itself
+    captures: bool
+
+
+class Write(Judged):
+    def __init__(self, session: Session, parsed: Parsed, rules: Writes) -> None:
+        verb = parsed.kind.removesuffix("Stmt").upper()
+        if parsed.kind not in syntax.WRITES:
+            instead = "Use INSERT with ON CONFLICT." if verb == "MERGE" else "To read, use query."
+            raise refusal(session, "writes", f"{verb} is not an INSERT, UPDATE or DELETE", instead)
+        statement = syntax.survey(parsed)
+        if verb != "INSERT" and "whereClause" not in statement.body:
+            raise refusal(session, "writes", f"the {verb} has no WHERE clause", "Say which rows.")
+        super().__init__(session, statement)
+        table = session.tables([statement.target]).get(statement.target)
+        if not table or not tables.writable(session.setup.database, table.relation):
+            reason = f"{table or statement.target[1]} may not be changed"
+            raise refusal(session, "writes.tables", reason, f"These may: {', '.join(rules.tables) or 'none'}.")
+        self._rules = rules
+        self.target = table
+        self.shape = shapes.of(session, table.relation)
+        self.kind = "updated" if upsert.updates(statement) else _KINDS.get(parsed.kind, "")
+        self.returns = "returningList" in parsed.body
+        self._assigned = frozenset(assignment["name"] for assignment in target.assignments(statement))
+        self._refuse_hidden_checks()
+        self._refuse_hidden_cascades()
+
+    def _refuse_hidden_checks(self) -> None:
+        """Whether such an update fails would tell the hidden value, a guess at a time."""
+        catalog = self._session.login.catalog
+        checked = catalog.side_channels.checked_with_hidden.get(self.target.oid, ()) if catalog else ()
+        for column in sorted(self._assigned.intersection(checked)):
+            reason = f"a CHECK constraint compares {self.target}.{column} with a hidden column"
+            raise refusal(self._session, "hide_columns", reason, "The user can make this change.")
+
+    def _refuse_hidden_cascades(self) -> None:
+        """Whichever rows it would reach. To judge this by the counts would tell whether a hidden row is there."""
+        session = self._session
+        catalog = session.login.catalog
+        if not catalog or not session.has_rules or self.kind == "inserted":
+            return
+        start = Change(self.target.oid, None if self.kind == "deleted" else self._assigned)
+        for change in tables.cascades(catalog.relations.values(), catalog.sources, session.login.foreign_keys, start):
+            table = catalog.relations[change.table]
+            is_allowed = tables.may_be_affected(session.setup.database, table)
+            access = (catalog.hiding if is_allowed else catalog.access)[table.oid]
+            if access.keeps_back(change.columns or ()):
+                reason = f"a foreign key would carry this change into what is hidden of {table}"
+                raise refusal(session, access.rule, reason, "The user can make this change.")
+
+    def sent(self, *, may_capture: bool) -> Sent:
+        captures = may_capture and self.shape.is_plain and self.shape.is_readable
+        if not captures and not self.returns:
+            return Sent(self.text, "", captures=False)
+        text = self._capturing() if captures else self.text
+        cap = cap_after(self._rules.max_affected_rows, 0, MAX_BYTES if captures else 0)
+        return Sent(f'{_WRAPPED}{text}\n) {CAP_BEFORE}TABLE "stockade rows"{cap}', _WRAPPED, captures)
+
+    def _capturing(self) -> str:
+        source = next(source for source in self.statement.sources if source.is_target)
+        alias = quoted(source.alias)
+        key = self.shape.layout.key
+        added = [f'{alias}.{quoted(name)} AS "{VALUE}{n}"' for n, name in enumerate(self.shape.layout.columns)]
+        edits = []
+        if self.statement.kind == "UpdateStmt" and self._assigned.intersection(key):
+            # RETURNING gives only the new key. A join of the table with itself carries the old one along.
+            old = ", ".join(f'{quoted(name)} AS "{OURS}key {n}"' for n, name in enumerate(key))
+            same = "".join(f'"{OURS}key {n}" = {alias}.{quoted(name)} AND ' for n, name in enumerate(key))
+            join = f"{',' if 'fromClause' in self.statement.body else 'FROM'} (SELECT {old} FROM {self.shape.source})"
+            tokens = self.rewriting.tokens
+            where = tokens.find("where", tokens.at(source.node["location"]))
+            end = tokens[tokens.find("returning", where)].start
+            opening = f' {join} "{OURS}old" WHERE {same} ('
+            edits = [Edit(tokens[where].start, tokens[where].end, opening), Edit(end, end, "\n) ")]
+            added += [f'"{OURS}key {n}" AS "{OLD_KEY}{n}"' for n in range(len(key))]
+        return f"{self.text_from(0, *edits)}\n{',' if self.returns else 'RETURNING'} {', '.join(added)}"
+
+    def explain(self, error: SqlError, prefix: str) -> Exception:
+        session = self._session
+        if upsert.tripped(error):
+            reason = f"the row of {self.target} with that key is filtered out, or was changed just now"
+            return refusal(session, "row_filters", reason, "Use another key. If query shows the row, try again.")
+        if error.state == _CHECK_OPTION and self.target.access.row_filter:
+            error.hint = f"The row would be outside the filter ({session.rule}.row_filters)."
+        if error.detail and self._may_quote_hidden(error):
+            error.detail = "Left out, since it could quote what the table rules hide."
+        readers = session.login.catalog.derived.readers if session.login.catalog else ()
+        if any(name in error.context for name in readers):
+            error.message = "a trigger has failed. Its words are left out, since it reads what the table rules hide."
+            error.detail = error.hint = ""
+        return super().explain(error, prefix)
+
+    def _may_quote_hidden(self, error: SqlError) -> bool:
+        """A constraint's error quotes rows and keys: the target's, or those of a table that a cascade reached."""
+        if not self._session.has_rules or error.position:  # with a position, it is about the statement's text
+            return False
+        elsewhere = error.table not in (("", ""), (self.target.schema, self.target.name))
+        return self.target.access.narrowed or elsewhere
