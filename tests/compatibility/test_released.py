@@ -100,16 +100,23 @@ def test_a_server_works_through_the_old_role(servers):
     assert json.loads(answer(server, "execute", sql="insert into notes (body) values ('x')"))["rows_affected"] == 1
 
 
-def test_the_old_role_can_be_applied_again(root, cluster, issuer):
-    name = world.database_with_role(cluster)
+@pytest.mark.parametrize("release", ["20573b6", "8fe6fcf"])
+def test_the_old_role_works_and_can_be_applied_again(root, cluster, issuer, start, release):
+    name = world.database_with_role(cluster, release)
     env = world.environment(root, cluster, issuer, name)
+    server = start("postgres", "--policy", root / "policy.yaml", env=env)
+    assert rows(server, "select *, to_json(u) from users u group by id") == [
+        {"id": 1, "name": "Ada", "to_json": {"id": 1, "name": "Ada"}}
+    ]
+    assert rows(server, "table orders") == [{"id": 2, "region": "EU"}]
     cluster.sql("ALTER TABLE users ADD city text DEFAULT 'Oslo'", name)
     check = ("role", cluster.url(name), "--check", "--policy", root / "policy.yaml")
     assert "earlier version" in run(*check, env=env, code=1).stdout
     done = run("role", cluster.url(name), "--apply", "--policy", root / "policy.yaml", env=env)
     assert env["SHOP_URL"] in done.stdout and env["WRITER_URL"] in done.stdout
-    assert cluster.sql("TABLE users", url=env["SHOP_URL"]) == [(1, "Ada", "Oslo")]
+    assert cluster.sql("SELECT id, name, city FROM users", url=env["SHOP_URL"]) == [(1, "Ada", "Oslo")]
     assert "matches the policy" in run(*check, env=env).stdout
+    assert cluster.sql("SELECT viewname FROM pg_views WHERE schemaname ~ '^stockade'", name) == [("orders",)]
 
 
 def test_an_old_key_gives_its_stored_reply(servers, web, root):

@@ -33,9 +33,9 @@ def build(root):
     git(root / "project", "remote", "add", "origin", "https://git.example.invalid/acme/shop")
 
 
-def database_with_role(cluster):
+def database_with_role(cluster, release=RELEASE.name):
     name = cluster.database(stored("shop.sql"))
-    cluster.sql(stored("role.sql").replace("@DATABASE@", name), name)
+    cluster.sql((RELEASE.with_name(release) / "role.sql").read_text().replace("@DATABASE@", name), name)
     return name
 
 

@@ -51,6 +51,14 @@ class Source:
     def renames_columns(self) -> bool:
         return "colnames" in self.node.get("alias", {})
 
+    @property
+    def is_used_as_value(self) -> bool:
+        """As one whole row."""
+        starred = (self.alias, STAR)
+        return any(
+            each.words == (self.alias,) or (each.words == starred and not each.in_list) for each in self.references
+        )
+
 
 class Reference(NamedTuple):
     """A column, a whole row or a star."""

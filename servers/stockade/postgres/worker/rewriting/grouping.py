@@ -26,8 +26,11 @@ def edits(session: Session, source: Source, table: Table, used: set[str]) -> Ite
         if words and words[-2:-1] in ((), (source.alias,)):
             starts[words[-1]] = next(iter(item.values()))["location"]
     if starts.keys() >= set(table.key):
-        wanted = used.intersection(row["attname"] for row in session.ask(_WITH_EQUALITY, table.oid)) - starts.keys()
+        comparable = {row["attname"] for row in session.ask(_WITH_EQUALITY, table.oid)}
+        wanted = (used & comparable) - starts.keys()
         added = [f"{quoted(source.alias)}.{quoted(column)}, " for column in table.offered if column in wanted]
+        if source.is_used_as_value and source.alias not in table.columns and comparable.issuperset(table.offered):
+            added.append(f"{quoted(source.alias)}.*, ")
         yield Edit(starts[table.key[0]], starts[table.key[0]], "".join(added))
 
 

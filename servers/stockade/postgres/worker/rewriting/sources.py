@@ -9,7 +9,7 @@ from functools import cached_property
 from stockade.postgres import syntax
 from stockade.postgres.reach.builtin import Mask
 from stockade.postgres.sql import Edit, qualified, quoted
-from stockade.postgres.syntax import STAR, Name, Reference, Source, Statement
+from stockade.postgres.syntax import Name, Source, Statement
 from stockade.postgres.tokens import Tokens
 from stockade.postgres.worker import refusals
 from stockade.postgres.worker.rewriting import grouping, listings, stars, target
@@ -51,11 +51,11 @@ class Rewriting:
             yield from target.edits(self._session, self._statement, source, self._tables, self._spelling, self.tokens)
         elif masks := [mask for mask in table.masks if used.intersection(mask.columns)]:
             self.masks |= {f"{table.name}.{', '.join(mask.columns)}": mask for mask in masks}
-            subquery = _masked(table, masks), ""
+            subquery = _select_list(source, table, masks), ""
         elif table.lacks and not table.view and used & table.lacks and not self._spelling.suffices(source):
-            if source.renames_columns and any(_is_row_value(each, source) for each in source.references):
+            if source.renames_columns and source.is_used_as_value:
                 raise refusals.row_with_aliases(self._session, table)
-            subquery = ", ".join(map(quoted, table.offered)), ""
+            subquery = _select_list(source, table, []), ""
         else:
             subquery = listings.with_each_table_once(self._session, table)
         if subquery or name:
@@ -110,15 +110,11 @@ class Rewriting:
         yield Edit(tokens[end].end, tokens[end].end, f"{condition}) {alias} ")
 
 
-def _is_row_value(reference: Reference, source: Source) -> bool:
-    return reference.words == (source.alias,) or (reference.words == (source.alias, STAR) and not reference.in_list)
-
-
-def _masked(table: Table, masks: list[Mask]) -> str:
-    unless = {column: mask.unless for mask in masks for column in mask.columns}
-    return ", ".join(
-        f"CASE WHEN {unless[column]} THEN {quoted(column)} END AS {quoted(column)}"
-        if column in unless
-        else quoted(column)
-        for column in table.offered
-    )
+def _select_list(source: Source, table: Table, masks: list[Mask]) -> str:
+    masked = {name: f"CASE WHEN {mask.unless} THEN {quoted(name)} END AS " for mask in masks for name in mask.columns}
+    columns = table.offered
+    takes_all = any(syntax.takes_whole_row(reference, source, table.columns) for reference in source.references)
+    if not takes_all and not source.scope.opaque:  # or it would take these too
+        named = {reference.words[-1] for reference in source.references}
+        columns += sorted(named & syntax.SYSTEM_COLUMNS) if table.relation.kind != "v" else []
+    return ", ".join(masked.get(column, "") + quoted(column) for column in columns)

@@ -1,0 +1,35 @@
+BEGIN;
+CREATE ROLE "stockade_@DATABASE@" LOGIN;
+ALTER ROLE "stockade_@DATABASE@" LOGIN PASSWORD 'SCRAM-SHA-256$4096:XkfRWezn4DLfvy7Gmbd2FA==$dl+pxFzvDWjgc98qxBt+rE8JX36kVKdruBNuMXWwxxw=:q2qpM4en9pduNphwwwzpQerChrcnHX+6WW+oJrFfKrQ=';
+ALTER ROLE "stockade_@DATABASE@" SET statement_timeout = 10000;
+ALTER ROLE "stockade_@DATABASE@" SET lock_timeout = 10000;
+ALTER ROLE "stockade_@DATABASE@" SET idle_in_transaction_session_timeout = 60000;
+ALTER ROLE "stockade_@DATABASE@" SET default_transaction_read_only = 1;
+GRANT CONNECT ON DATABASE "@DATABASE@" TO "stockade_@DATABASE@";
+COMMENT ON ROLE "stockade_@DATABASE@" IS 'Made by stockade role. {"format":2,"matched":{"hide_tables[public.sessions]":[16402],"hide_columns[public.users.password_hash]":[16387],"row_filters[public.orders]":[16395]},"left_out":[]}';
+CREATE ROLE "stockade_@DATABASE@_writer" LOGIN;
+ALTER ROLE "stockade_@DATABASE@_writer" LOGIN PASSWORD 'SCRAM-SHA-256$4096:9OcuOz1QmXcwcNjhbYp01Q==$SWDijtW5e/DnKWvyXVsNIt0p87tk36+v2PtilGa70UY=:pXhQZKYGtQfsohCnGNBeIYxPgvrpe2bmBUIpqIcImEM=';
+ALTER ROLE "stockade_@DATABASE@_writer" SET statement_timeout = 10000;
+ALTER ROLE "stockade_@DATABASE@_writer" SET lock_timeout = 10000;
+ALTER ROLE "stockade_@DATABASE@_writer" SET idle_in_transaction_session_timeout = 60000;
+ALTER ROLE "stockade_@DATABASE@_writer" SET default_transaction_read_only = 0;
+GRANT CONNECT ON DATABASE "@DATABASE@" TO "stockade_@DATABASE@_writer";
+COMMENT ON ROLE "stockade_@DATABASE@_writer" IS 'Made by stockade role. {"format":2,"matched":{"hide_tables[public.sessions]":[16402],"hide_columns[public.users.password_hash]":[16387],"row_filters[public.orders]":[16395]},"left_out":[]}';
+CREATE SCHEMA "stockade_@DATABASE@_public";
+COMMENT ON SCHEMA "stockade_@DATABASE@_public" IS 'Stockade''s views of the schema public';
+GRANT USAGE ON SCHEMA "public" TO "stockade_@DATABASE@", "stockade_@DATABASE@_writer";
+GRANT USAGE ON SCHEMA "stockade_@DATABASE@_public" TO "stockade_@DATABASE@", "stockade_@DATABASE@_writer";
+GRANT SELECT ON "public"."notes" TO "stockade_@DATABASE@", "stockade_@DATABASE@_writer";
+GRANT INSERT, UPDATE, DELETE ON "public"."notes" TO "stockade_@DATABASE@_writer";
+GRANT USAGE ON SEQUENCE "public"."notes_id_seq" TO "stockade_@DATABASE@_writer";
+CREATE VIEW "stockade_@DATABASE@_public"."orders" WITH (security_barrier = true) AS SELECT "id", "region" FROM "public"."orders" WHERE (region = 'EU'
+);
+COMMENT ON VIEW "stockade_@DATABASE@_public"."orders" IS 'Made by stockade role. Rows: (region = ''EU''
+)';
+GRANT SELECT ON "stockade_@DATABASE@_public"."orders" TO "stockade_@DATABASE@", "stockade_@DATABASE@_writer";
+CREATE VIEW "stockade_@DATABASE@_public"."users" AS SELECT "id", "name" FROM "public"."users";
+GRANT SELECT ON "stockade_@DATABASE@_public"."users" TO "stockade_@DATABASE@", "stockade_@DATABASE@_writer";
+GRANT SELECT ("id", "name") ON "public"."users" TO "stockade_@DATABASE@", "stockade_@DATABASE@_writer";
+ALTER ROLE "stockade_@DATABASE@" IN DATABASE "@DATABASE@" SET search_path = "stockade_@DATABASE@_public", "public";
+ALTER ROLE "stockade_@DATABASE@_writer" IN DATABASE "@DATABASE@" SET search_path = "stockade_@DATABASE@_public", "public";
+COMMIT;
