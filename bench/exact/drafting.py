@@ -93,8 +93,11 @@ class Source:
 
     @property
     def grouped(self):
-        if self._relation.narrowed and self._relation.layout == "inherited":
+        relation = self._relation
+        if relation.narrowed and relation.layout == "inherited":
             self._draft.statement.may_fail = "GROUP BY a key that children may repeat"
+        elif relation.row_filter and any(column.type == "json" for column in relation.visible):
+            self._draft.statement.may_fail = "GROUP BY the key of a filtered table with a json column"
         return self.table
 
     @property

@@ -1,10 +1,15 @@
 """All that a statement reaches is judged: SQL in strings, views, functions, and what the catalogue holds."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from databases import make_role, names, rows
+from stockade.postgres import url as urls
+from stockade.postgres.connection import Connection
+from stockade.postgres.pg_catalog import PgCatalog
+from stockade_policy.model import Database
 from support import connect, write_policy
 
 MARK = "hidden-mark"
@@ -15,6 +20,10 @@ CREATE FUNCTION pivot(text) RETURNS SETOF record STABLE LANGUAGE c AS '$libdir/t
 CREATE FUNCTION wrapped(sql text) RETURNS bigint STABLE LANGUAGE sql
     AS 'SELECT count(*) FROM crosstab(sql) t (a text, b int)';
 CREATE FUNCTION run(sql text) RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN EXECUTE sql; RETURN 1; END';
+CREATE SCHEMA app; GRANT USAGE ON SCHEMA app TO PUBLIC;
+CREATE FUNCTION app.last(sql text) RETURNS int STABLE RETURN run(sql);
+CREATE FUNCTION app.middle(sql text) RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN last(sql); END';
+CREATE FUNCTION by_path(sql text) RETURNS int STABLE SET search_path = app, public LANGUAGE sql AS 'SELECT middle(sql)';
 CREATE VIEW report AS SELECT * FROM crosstab('TABLE cells') t (name text, x int); GRANT SELECT ON report TO PUBLIC;
 """
 DERIVED = f"""
@@ -64,6 +73,7 @@ def test_sql_in_a_string_is_judged_without_any_policy(cluster, start):
         f"select * from pivot({inner}) t (a text, b int)",
         f"select wrapped({inner})",
         f"select run({inner})",
+        f"select by_path({inner})",
         f"select * from connectby($$(select {call} a, '' b) t$$, 'a', 'b', '', 0) t (a text, b text, c int)",
         "table writing",
         "select table_to_xml('writing', true, true, '')",
@@ -150,6 +160,7 @@ def test_the_catalogue_shows_no_credential(cluster, start):
         "select r::text from pg_catalog.pg_roles r",
         "select useconfig from pg_user",
         "table pg_foreign_server",
+        "select xmin from pg_user_mappings xmin",
         "table information_schema.user_mapping_options",
     ):
         assert MARK in str(cluster.sql(sql, url=url))
@@ -161,6 +172,7 @@ def test_the_catalogue_shows_no_credential(cluster, start):
         "select current_setting('app.' || 'key')",
         "select current_setting(name) from pg_settings s (other), (select 'app.key' name) t",
         "table mappings",
+        "select table_to_xml(2964, true, true, '')",
         "select table_to_xml('pg_db_role_setting', true, true, '')",
     ):
         assert MARK in str(cluster.sql(sql, url=url))
@@ -194,3 +206,51 @@ def test_the_replicas_own_tables_are_never_offered(cluster, serve, tmp_path):
         ):
             assert server.call(tool, sql=sql).text.startswith("Access denied"), sql
     assert cluster.sql("TABLE stockade_waiting", name) == [(False,)]
+
+
+HELPERS = """
+CREATE TABLE users (id int PRIMARY KEY, name text, email text, copy text); CREATE SCHEMA app;
+CREATE TABLE app.search (id int PRIMARY KEY, copy text); CREATE VIEW entry AS SELECT id, copy AS other FROM app.search;
+CREATE FUNCTION look_up(who int) RETURNS void LANGUAGE sql
+    AS 'INSERT INTO app.search SELECT who, (SELECT email FROM users WHERE id = who)';
+CREATE PROCEDURE keep(what text) LANGUAGE sql AS 'INSERT INTO app.search VALUES (1, what)';
+CREATE FUNCTION tidy(u users) RETURNS users LANGUAGE plpgsql
+    AS 'BEGIN u.name := trim(u.name); u.copy := u.email; RETURN u; END';
+"""
+TRIGGERS = {
+    "PERFORM look_up(1)": "app.search.copy",
+    "CALL keep(NEW.email)": "app.search.copy",
+    "MERGE INTO app.search USING (SELECT) s ON id = 1 WHEN MATCHED THEN UPDATE SET copy = NEW.email": "app.search.copy",
+    "WITH u AS (UPDATE app.search SET copy = NEW.email RETURNING 1) SELECT 1 INTO n FROM u": "app.search.copy",
+    "INSERT INTO search VALUES (NEW.id, NEW.email)": "app.search.copy",
+    "UPDATE app.search SET copy = 'x' WHERE NEW.email > 'm'": "app.search.copy",
+    "INSERT INTO entry (other) VALUES (NEW.email)": "app.search.copy app.search.id",
+    "NEW := tidy(NEW)": "public.users.copy",
+    "r := NEW; r.copy := r.email; RETURN r": "public.users.copy",
+    "a.copy := a.email": "public.users.copy",
+    "IF NEW.email < 'm' THEN RETURN NEW; END IF; NEW.copy := 'late'": "public.users.copy",
+    "IF NEW.email <> OLD.email THEN NEW.copy := 'changed'; END IF": "",
+    "IF NEW.email IS NULL THEN RAISE 'no'; END IF; NEW.copy := NEW.name": "",
+}
+
+
+@pytest.mark.parametrize(("body", "when", "hidden"), [
+    *((body, "", hidden) for body, hidden in TRIGGERS.items()),
+    ("NEW.copy := 'late'", "WHEN (NEW.email > 'm')", "public.users.copy"),
+    ("NEW.copy := 'changed'", "WHEN (NEW.email <> OLD.email)", ""),
+])  # fmt: skip
+def test_a_trigger_is_followed_to_the_columns_that_it_fills(cluster, helpers, body, when, hidden):
+    with closing(Connection(urls.complete(cluster.url(helpers)))) as connection:
+        source = f"DECLARE n int; r users; a ALIAS FOR NEW; BEGIN {body}; RETURN NEW; END"
+        function = f"CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ {source} $$"
+        trigger = f"CREATE TRIGGER t BEFORE UPDATE ON users FOR EACH ROW {when} EXECUTE FUNCTION f()"
+        connection.run([("BEGIN", ()), (function, ()), (trigger, ())])
+        catalog = PgCatalog(connection.ask, Database("", hide_columns=("users.email",)))
+    tables = {catalog.relations[oid]: columns for oid, columns in catalog.derived.columns.items()}
+    found = [f"{table}.{column}" for table, columns in tables.items() for column in columns if table.kind == "r"]
+    assert sorted(found) == hidden.split()
+
+
+@pytest.fixture(scope="module")
+def helpers(cluster):
+    return cluster.database(HELPERS)

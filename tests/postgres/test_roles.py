@@ -227,3 +227,11 @@ def test_the_logins_work_through_a_pooler_that_routes_by_a_suffix(cluster, serve
         assert len(rows(server, "table users")) == 2
         assert affected(server.call("execute", sql="update notes set body = '' where id = 1")) == 1
         pooler.shutdown()
+
+
+def test_an_extension_in_a_schema_of_its_own_keeps_its_operators(cluster, serve, tmp_path):
+    name = cluster.database("""RESET ROLE; CREATE SCHEMA extensions; CREATE EXTENSION citext SCHEMA extensions;
+        CREATE TABLE people AS SELECT 'Ada'::extensions.citext AS login""")
+    cluster.sql(f"ALTER DATABASE {name} SET search_path = public, extensions")
+    (url,) = make_role(tmp_path, cluster.url(name))
+    assert rows(serve(url), "select login from people where login = 'ada'") == [{"login": "Ada"}]

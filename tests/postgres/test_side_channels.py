@@ -53,6 +53,18 @@ def test_neither_does_a_write_or_an_error_meet_them_so(server):
     assert '"x30"' in server.call("query", sql="select (name || id)::int from staff where dept = 3").text
 
 
+def test_a_plan_that_changes_with_the_time_does_not_rank_either(server):
+    for clock in ("now()", "statement_timestamp()"):
+        bound = f"case when extract(microseconds from {clock})::int % 2 = 0 then 0 else 9999 end"
+        sql = f"select array_agg(id) a from staff where dept = 1 and id < {bound}"
+        assert {str(rows(server, sql)[0]["a"]) for _ in range(40)} == {"None", str(list(range(10, 20)))}
+
+
+def test_an_error_points_at_the_statement_as_it_was_written(server):
+    for tool, sql in (("query", "explain analyze select nope from staff"), ("execute", "delete from staff where nope")):
+        assert f"POSITION: {sql.index('nope') + 1}\n" in server.call(tool, sql=sql).text
+
+
 def test_other_indexes_of_the_table_are_still_used(server):
     assert "Index Scan Backward" in str(rows(server, "explain analyze select * from staff order by id desc limit 1"))
 

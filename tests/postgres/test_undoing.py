@@ -44,11 +44,11 @@ WRITES = {
 
 
 class Shop:
-    def __init__(self, cluster, folder, policy=None, **writes):
-        self.cluster, self.name = cluster, cluster.database(SCHEMA)
+    def __init__(self, cluster, folder, policy=None, schema=SCHEMA, rules=RULES, **writes):
+        self.cluster, self.name = cluster, cluster.database(schema)
         writes = WRITES | writes
-        reader, writer = make_role(folder, cluster.url(self.name), **RULES, writes=writes | {"url": "${WRITER}"})
-        databases = {"shop": {"url": reader, **RULES, "writes": writes | {"url": writer}}}
+        reader, writer = make_role(folder, cluster.url(self.name), **rules, writes=writes | {"url": "${WRITER}"})
+        databases = {"shop": {"url": reader, **rules, "writes": writes | {"url": writer}}}
         self.policy = write_policy(folder, postgres={"databases": databases}, **(policy or {}))
         self.server = connect("serve", "--policy", self.policy, elicitation={})
         self.questions = []
@@ -248,7 +248,7 @@ def test_a_yes_holds_only_for_the_effect_that_was_shown(open_shop):
 
     shop.meanwhile = "UPDATE customers SET name = CASE id WHEN 1 THEN 'Bo2' ELSE 'Ada2' END WHERE id < 3"
     assert "things changed" in shop.execute("update customers set name = 'X' where name like 'Ada%'").text
-    assert 'name: "Ada" -> "X"' in shop.questions[1] and not shop.sql("SELECT FROM customers WHERE name = 'X'")
+    assert 'name: "Ada" -> "X"' in shop.questions[1] and not shop.sql("SELECT 1 FROM customers WHERE name = 'X'")
 
 
 def test_the_whole_statement_and_its_effect_are_recorded(shop, tmp_path):
@@ -296,3 +296,111 @@ def test_one_undo_takes_back_files_commits_and_rows(open_shop, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert shop.dump() == before and git(project, "rev-parse", "HEAD") == head
     assert (project / "a.txt").read_text() == "old"
+
+
+def test_a_label_cannot_forge_the_record(shop):
+    before = shop.dump()
+    labels = '2 as "stockade key 0", 2 as "stockade old key 0", 1 as "stockade value 0"'
+    assert affected(shop.execute(f"update customers set name = 'x' where id = 1 returning {labels}"))
+    assert affected(shop.execute(f"update invoices set id = 9 where id = 3 returning {labels}"))
+    assert shop.undo("--since", "1h").returncode == 0 and shop.dump() == before
+
+
+HARD = """
+CREATE TABLE plain (id int PRIMARY KEY, v text); INSERT INTO plain VALUES (1, 'a'), (2, 'b');
+CREATE VIEW shown AS TABLE plain;
+CREATE TABLE choice AS SELECT 1 AS id; CREATE TABLE loose AS SELECT 1 AS id, 'a' AS v;
+CREATE TABLE users (id int PRIMARY KEY, email text, secret text); INSERT INTO users VALUES (1, 'a', 'token');
+CREATE FUNCTION reset() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.secret := NULL; RETURN NEW; END';
+CREATE TRIGGER reset BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION reset();
+CREATE TABLE teams (id int PRIMARY KEY);
+CREATE TABLE prefs (team int PRIMARY KEY REFERENCES teams ON DELETE CASCADE, v text);
+CREATE FUNCTION start() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO prefs VALUES (NEW.id); RETURN NULL; END';
+CREATE TRIGGER start AFTER INSERT ON teams FOR EACH ROW EXECUTE FUNCTION start(); INSERT INTO teams VALUES (1);
+CREATE TABLE numbered (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY); INSERT INTO numbered DEFAULT VALUES;
+CREATE TABLE deals (id int PRIMARY KEY, region text, secret text);
+CREATE TABLE parts (id int PRIMARY KEY, secret text) PARTITION BY HASH (id);
+CREATE TABLE part PARTITION OF parts FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+CREATE TABLE pages (id int PRIMARY KEY, v text, editor int REFERENCES plain); INSERT INTO pages VALUES (1, 'a', 1);
+CREATE FUNCTION sign() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.editor := 2; RETURN NEW; END';
+CREATE TRIGGER sign BEFORE UPDATE ON pages FOR EACH ROW EXECUTE FUNCTION sign();
+"""
+
+
+@pytest.fixture
+def hard(cluster, tmp_path):
+    rules = {"hide_columns": ["*.secret"], "row_filters": {"deals": "region = 'EU'"}}
+    shop = Shop(cluster, tmp_path, schema=HARD, rules=rules, tables=["*"], side_effects=[])
+    with shop.server:
+        yield shop
+
+
+def test_a_write_that_an_undo_could_not_restore_asks(hard):
+    for number, sql in enumerate(
+        (
+            "update users set email = 'b' where id = 1",
+            "delete from teams where id = 1",
+            "insert into teams values (2)",
+            "update numbered set id = default where true",
+            "delete from shown where id = 2",
+        ),
+        1,
+    ):
+        assert "writes.irreversible" in hard.execute(sql).text and len(hard.questions) == number, sql
+    assert hard.sql("SELECT secret, (SELECT count(*) FROM teams) FROM users") == [("token", 1)]
+
+
+@pytest.mark.parametrize(
+    ("sql", "meanwhile"),
+    [
+        ("update shown set v = 'x' where id = (table choice)", "UPDATE choice SET id = 2"),
+        ("update shown set v = 'x' where id = 1", "UPDATE plain SET v = 'mine'"),
+        ("update loose set v = 'x' where id = 1", "UPDATE loose SET v = 'mine'"),
+        ("update loose set v = 'x' where false -- note\n or id = 1", "UPDATE loose SET v = 'mine'"),
+    ],
+)
+def test_a_yes_is_bound_to_the_old_rows_even_without_a_key(hard, sql, meanwhile):
+    hard.answer, hard.meanwhile = YES, meanwhile
+    assert "things changed" in hard.execute(sql).text and "old row of" in hard.questions[0]
+    assert "note or" not in hard.questions[0] and not hard.sql(
+        "SELECT 1 FROM plain, loose WHERE 'x' IN (plain.v, loose.v)"
+    )
+    hard.meanwhile = ""
+    assert affected(hard.execute(sql)) == 1
+
+
+@pytest.mark.parametrize(
+    ("table", "values", "since"),
+    [
+        ("deals", "(7, 'EU')", "UPDATE deals SET secret = 'mine'"),
+        ("parts", "(7)", "UPDATE parts SET secret = 'mine'"),
+        ("loose", "(7, 'x')", "ALTER TABLE loose ADD c text; UPDATE loose SET c = 'mine'"),
+    ],
+)
+def test_an_undo_deletes_no_value_that_it_did_not_see(hard, table, values, since):
+    for change, code in (("SELECT", 0), (since, 1)):
+        returned = json.loads(hard.execute(f"insert into {table} values {values} returning *").text)["rows"]
+        assert returned[0].keys() <= {"id", "region", "v"}
+        hard.sql(change)
+        assert hard.undo().returncode == code and len(hard.sql(f"SELECT 1 FROM {table} WHERE id = 7")) == code
+
+
+def test_a_new_columns_default_is_nobodys_work(hard):
+    assert affected(hard.execute("insert into plain values (7)"))
+    hard.sql("ALTER TABLE plain ADD flag bool NOT NULL DEFAULT false")
+    assert hard.undo().returncode == 0 and not hard.sql("SELECT 1 FROM plain WHERE id = 7")
+
+
+def test_an_undo_breaks_no_foreign_key(hard):
+    assert affected(hard.execute("update pages set v = 'b' where id = 1"))
+    hard.sql("DELETE FROM plain WHERE id = 1")
+    assert "a trigger has set editor" in hard.undo().stdout and hard.sql("TABLE pages") == [(1, "a", 2)]
+
+
+def test_the_rest_of_a_partial_undo_can_follow(hard):
+    assert affected(hard.execute("insert into loose values (7, 'x'), (8, 'y')"))
+    (change,) = json.loads(hard.run("changes", "--json").stdout)
+    hard.sql("UPDATE loose SET v = 'mine' WHERE id = 8")
+    assert hard.undo().returncode == 1
+    hard.sql("UPDATE loose SET v = 'y' WHERE id = 8")
+    assert hard.undo(change["id"]).returncode == 0 and hard.sql("TABLE loose") == [(1, "a")]

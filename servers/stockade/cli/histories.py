@@ -149,7 +149,9 @@ class Histories:
         self.name_other_users()
 
     def name_other_users(self) -> None:
-        users = {about.user for _, about in history.stored(history.folders(self.policy)) if about.user}
+        users = {
+            about.user for _, about in history.stored(history.folders(self.policy)) if about.user
+        } | self.writes.users
         if users and self.user not in users:
             say(f"These users have a history, which --user chooses: {some_of(sorted(users))}.")
 
@@ -253,7 +255,7 @@ def show_rows(label: str, lines: Iterable[str], colour: str = "magenta") -> None
 
 
 def show_write(change: Change, *, whole: bool) -> None:
-    statement = " ".join(change.statement.split())
+    statement = change.statement
     if len(statement) > MAX_STATEMENT and not whole:
         statement = f"{statement[: MAX_STATEMENT // 2]} ... {statement[-MAX_STATEMENT // 2 :]}"
     show_rows("sql", filter(None, [statement]), "cyan")

@@ -39,7 +39,7 @@ Chosen = list[tuple[Change, Source | None]]
 
 async def _choose(found: Histories, ids: tuple[str, ...], since: datetime | None, only: tuple[str, ...]) -> Chosen:
     if ids or since:
-        return await found.changes(ids, since)
+        return [pair for pair in await found.changes(ids, since) if not (only and pair[0].database)]
     if only:
         found.folders = only
         found.with_work_trees = False
@@ -47,7 +47,7 @@ async def _choose(found: Histories, ids: tuple[str, ...], since: datetime | None
     newest = await found.changes(most=1000)
     recorded = next((number for number, pair in enumerate(newest) if pair[1] or found.writes.can_undo(pair[0])), None)
     if recorded is None:
-        return []
+        return [] if only else newest[:1]
     call = steps.call_of(newest[recorded][0].id)
     earlier_parts = [pair for pair in newest[recorded + 1 :] if steps.call_of(pair[0].id) == call]
     return newest[: recorded + 1] + earlier_parts
@@ -111,7 +111,7 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
         say(f"and {len(chosen) - MAX_SHOWN} older changes")
     recorded: Chosen = [(change, source) for change, source in chosen if source]
     approval = Approval(change=os.urandom(4).hex(), tool=steps.UNDO, label=some_of(only))
-    writes = [change for change, _ in chosen if found.writes.can_undo(change) and not only]
+    writes = [change for change, _ in chosen if found.writes.can_undo(change)]
     is_partial = len(recorded) + len(writes) < len(chosen)
     # Servers with different grants have a history each. Their changes are taken back in turn.
     runs = [list(run) for _, run in groupby(recorded, key=lambda pair: id(pair[1]))]

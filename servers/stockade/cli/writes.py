@@ -21,6 +21,7 @@ MAX_SHOWN = 10  # rows of one write, in a list of changes
 class Writes:
     entries: dict[int, Entry] = field(default_factory=dict)  # by number, oldest first
     undone_by: dict[int, int] = field(default_factory=dict)
+    users: set[str] = field(default_factory=set)  # all that have any, here or not
     problems: list[str] = field(default_factory=list)
     gap: float = 0
 
@@ -51,13 +52,20 @@ class Writes:
                 found.setdefault(entry.store, []).append(entry)
         return found
 
+    def _restored(self, number: int, taken_back: list[int]) -> frozenset[int]:
+        """Those of a write's rows that are back by an undo, unless that undo is taken back too."""
+        found: set[int] = set()
+        for undo, entry in self.entries.items():
+            if entry.undoes == number and undo not in taken_back:
+                rows = entry.store.rows(undo).rows
+                found |= {n for n, row in enumerate(rows) if row.before or row.after} - self._restored(undo, taken_back)
+        return frozenset(found)
+
     def _question(self, entries: list[Entry], act: bool) -> Undo:
         kept = entries[0].store
         numbers = [entry.head.note.number for entry in entries]
         undos = [n for n, entry in self.entries.items() if entry.undoes and entry.store is kept and n > min(numbers)]
-        # A write that is undone in this same run comes back to life when its undo is taken back.
-        revived = {self.entries[number].undoes for number in numbers}
-        writes = [Undoing(n, kept.rows(n), n in self.undone_by and n not in revived) for n in numbers]
+        writes = [Undoing(number, kept.rows(number), self._restored(number, numbers)) for number in numbers]
         return Undo(writes, [kept.rows(number) for number in undos], act)
 
     async def take_back(
@@ -81,7 +89,9 @@ def read(policy: Policy, is_wanted: Callable[[Note], bool]) -> Writes:
     own = {store.for_database(policy, address).path for address in Postgres(policy, Launcher(policy)).writers()}
     for kept in store.stores(policy):
         try:
-            entries = [entry for entry in kept.entries() if is_wanted(entry.head.note)]
+            every = kept.entries()
+            entries = [entry for entry in every if is_wanted(entry.head.note)]
+            writes.users.update(filter(None, (entry.head.note.user for entry in every)))
             writes.gap = max(writes.gap, kept.gap() if entries or kept.path in own else 0)
         except Failure as failure:
             writes.problems.append(str(failure))

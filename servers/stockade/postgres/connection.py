@@ -36,6 +36,7 @@ class SqlError(Failure):
         self.position = int(field(_Field.STATEMENT_POSITION) or 0)
         self.context = field(_Field.CONTEXT)  # the functions that it arose in
         self.table = (field(_Field.SCHEMA_NAME), field(_Field.TABLE_NAME))  # whose constraint failed
+        self.earlier: list[PGresult] = []  # of the steps before the one that failed
 
     def __str__(self) -> str:
         lines = [f"ERROR {self.state}: {self.message}"]
@@ -108,15 +109,17 @@ class Connection:
             results = self._batch()
         except Error:
             raise self._lost() from None
-        except UnicodeEncodeError as error:
+        except UnicodeEncodeError as bad:
             self.close()  # a part of the batch has been sent
-            raise Lost(f"{error.object[error.start]!r} has no equivalent in {self.encoding}") from None
+            raise Lost(f"{bad.object[bad.start]!r} has no equivalent in {self.encoding}") from None
         except (SystemExit, KeyboardInterrupt):  # the call was cancelled, and the database should know
             self.cancel()
             raise
-        for result in results:
+        for number, result in enumerate(results):
             if result.status == pq.ExecStatus.FATAL_ERROR:
-                raise SqlError(result, self.codec)
+                error = SqlError(result, self.codec)
+                error.earlier = results[:number]
+                raise error
         return results
 
     def _send(self, steps: Sequence[Step]) -> None:

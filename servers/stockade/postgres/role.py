@@ -114,13 +114,16 @@ class Plan:
         }
         yield from self._view_schemas(view_schemas)
         table_schemas = [relation.schema for relation, _ in offered]
-        for schema in dict.fromkeys([*table_schemas, *view_schemas.values()]):
+        # Without USAGE, a schema on the path is passed over, and `citext` would silently compare as `text` does.
+        path = self._search_path(view_schemas)
+        on_path = [row["name"] for row in self.ask(_SCHEMAS) if row["name"] in path and row["name"] != "pg_catalog"]
+        for schema in dict.fromkeys([*table_schemas, *view_schemas.values(), *on_path]):
             yield f"GRANT USAGE ON SCHEMA {quoted(schema)} TO {_names(logins)}"
         for relation, access in offered:
             yield from self._grant(relation, access, view_schemas)
         for row in self.ask(_HYPOPG_VIEWS, self.as_me):
             yield f"GRANT SELECT ON {qualified(row['schema'], row['name'])} TO {_names(logins)}"
-        search_path = _names(self._search_path(view_schemas))
+        search_path = _names(path)
         for login in logins:
             yield f"ALTER ROLE {quoted(login)} IN DATABASE {database} SET search_path = {search_path}"
 
@@ -243,12 +246,14 @@ class Plan:
                 raise Failure(f"The schema {schema} exists and was not made by this command. Use another --name.")
 
     def _view(self, target: str, relation: Relation, access: TableAccess) -> Iterator[str]:
-        columns = _names(access.visible(relation.columns))
+        is_written = tables.may_be_affected(self.database, relation)
+        version = ["xmin"] if is_written and access.hidden and relation.kind != "v" else []
+        columns = _names([*access.visible(relation.columns), *version])
         select = f"SELECT {columns} FROM {qualified(relation.schema, relation.name)} WHERE {access.row_filter}"
         for condition in self.database.row_filters.values():
             parse(f"SELECT CASE WHEN {condition}\n THEN 1 END")  # with a stray bracket, it could undo another filter
         parse(select)
-        if tables.may_be_affected(self.database, relation):
+        if is_written:
             select += " WITH CHECK OPTION"  # so that a write cannot make rows that the filter hides
         yield f"CREATE VIEW {target} WITH (security_barrier = true) AS {select}"
         yield f"COMMENT ON VIEW {target} IS {literal(seal(access))}"

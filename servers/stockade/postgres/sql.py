@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,18 @@ class Edit:
     start: int
     end: int
     text: str
+
+
+def nodes(tree: Any) -> Iterator[tuple[str, Node]]:
+    """Each dictionary in a tree, with the key that it is under."""
+    if isinstance(tree, list):
+        for item in tree:
+            yield from nodes(item)
+    elif isinstance(tree, dict):
+        for key, value in tree.items():
+            if isinstance(value, dict):
+                yield key, value
+            yield from nodes(value)
 
 
 def quoted(name: str) -> str:

@@ -113,7 +113,10 @@ def constant(node: Node) -> str | None:
     if cast := node.get("TypeCast"):
         is_plain = words_of(cast["typeName"]["names"])[-1] in ("text", "regclass")
         return constant(cast["arg"]) if is_plain else None
-    return node["A_Const"].get("sval", {}).get("sval", "") if "A_Const" in node else None
+    value = node.get("A_Const", {})
+    if "sval" in value or value.get("isnull"):
+        return str(value.get("sval", {}).get("sval", ""))
+    return None
 
 
 def spreads(value: Node) -> bool:
@@ -136,10 +139,11 @@ def used_columns(source: Source, columns: Collection[str]) -> set[str]:
 
 def takes_whole_row(reference: Reference, source: Source, columns: Collection[str]) -> bool:
     *qualifier, last = reference.words
-    if last in columns or last in SYSTEM_COLUMNS:
+    if last in columns:
         return False
-    # After a table's name, what is no column is a star or a function of the row.
-    return bool(qualifier) or last == STAR or last in source.aliases
+    if qualifier:  # after a table's name, what is no column is a star or a function of the row
+        return last not in SYSTEM_COLUMNS
+    return last == STAR or last in source.aliases
 
 
 def read(sql: str) -> Statement:
@@ -180,8 +184,8 @@ class _Place(NamedTuple):
 _Waiting = list[tuple[str, Any, _Place]]
 
 
-def survey(parsed: Parsed) -> Statement:
-    """Note all that the statement names. Anything inside it that is not a plain read is refused."""
+def survey(parsed: Parsed, *, may_write: bool = False) -> Statement:
+    """Note all that the statement names. Unless it `may_write`, anything inside it that is no plain read is refused."""
     statement = Statement(parsed.kind, parsed.text, parsed.body, parsed.row_names)
     if parsed.kind == "VariableShowStmt":
         statement.settings.append(parsed.body["name"])
@@ -192,14 +196,11 @@ def survey(parsed: Parsed) -> Statement:
         if isinstance(node, list):
             waiting += ((kind, item, place) for item in node)
             continue
-        if kind.endswith("Stmt") and kind not in ("SelectStmt", "selectStmt"):  # the second is a field of INSERT
-            raise _refuse(f"the {kind.removesuffix('Stmt').upper()} inside this statement")
-        if kind == "intoClause":
-            raise _refuse("SELECT INTO")
-        if kind == "lockingClause":
-            if statement.kind not in WRITES:
-                raise _refuse("locking rows with FOR UPDATE or FOR SHARE")
-        elif kind == "SelectStmt" or (kind in ("larg", "rarg") and "op" in node):
+        if not may_write:
+            _require_read(statement, kind)
+        if kind in ("lockingClause", "intoClause"):  # which name no source
+            continue
+        if (kind.endswith("Stmt") and kind[0].isupper()) or (kind in ("larg", "rarg") and "op" in node):
             _enter(node, place.scope, waiting)
         else:
             _note(statement, kind, node, place)
@@ -208,6 +209,15 @@ def survey(parsed: Parsed) -> Statement:
             waiting += ((key, value, place) for key, value in _children(node))
     _attach_references(statement)
     return statement
+
+
+def _require_read(statement: Statement, kind: str) -> None:
+    if kind.endswith("Stmt") and kind not in ("SelectStmt", "selectStmt"):  # the second is a field of INSERT
+        raise _refuse(f"the {kind.removesuffix('Stmt').upper()} inside this statement")
+    if kind == "intoClause":
+        raise _refuse("SELECT INTO")
+    if kind == "lockingClause" and statement.kind not in WRITES:
+        raise _refuse("locking rows with FOR UPDATE or FOR SHARE")
 
 
 def _children(node: Node) -> Iterator[tuple[str, Any]]:
@@ -237,7 +247,7 @@ def _note(statement: Statement, kind: str, node: Node, place: _Place) -> None:
     scope = place.scope
     if "relname" in node:
         _note_table(statement, node, place)
-    elif kind == "FuncCall":
+    elif kind in ("FuncCall", "funccall"):
         schema, function = ["", *words_of(node["funcname"])][-2:]
         statement.functions.add((schema, function, len(node.get("args", ()))))
         statement.arguments.append((function, node.get("args", [])))
@@ -270,7 +280,7 @@ def _note(statement: Statement, kind: str, node: Node, place: _Place) -> None:
 
 def _names_target_column(node: Node, place: _Place) -> bool:
     """One that a write sets, or an upsert's key."""
-    return "name" in node and "relation" in place.scope.node and place.clause != "returningList"
+    return "name" in node and "relname" in place.scope.node.get("relation", {}) and place.clause != "returningList"
 
 
 def _alias(node: Node) -> str:

@@ -25,7 +25,9 @@ class Layout(Struct, frozen=True):
     name: str
     columns: tuple[str, ...]
     key: tuple[str, ...]
-    lacks_before: bool = False  # its rows were updated, but without a key their old values cannot be found
+    # Of a write that cannot be undone:
+    lacks_before: bool = False  # its rows were updated, and their old values are not known
+    lacks_after: bool = False  # its rows were updated or deleted, and what became of them is not known
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
@@ -63,6 +65,7 @@ class Summary(Struct):
     counts: Counts
     staying: list[str] = []  # what no undo takes back
     irreversible: str = ""  # why
+    is_all_seen: bool = True  # each row that it updated or deleted is among its rows
 
 
 class Record(Struct):
@@ -74,7 +77,7 @@ class Record(Struct):
 class Undoing(Struct, frozen=True):
     number: int
     rows: Rows
-    was_undone: bool
+    restored: frozenset[int] = frozenset()  # those of its rows that an earlier undo has put back
 
 
 class Undo(Struct, frozen=True):
@@ -108,10 +111,10 @@ def counted(counts: Counts) -> Iterator[str]:
 def described(layout: Layout, row: Row) -> str:
     """For a person."""
     if row.before is None:
-        verb = "update" if layout.lacks_before else "insert"
+        verb = "new row of" if layout.lacks_before else "insert"
         return f"{verb} {layout}: {_listed(layout.values(row.after or ()))}"
     if row.after is None:
-        return f"delete {layout}: {_listed(layout.values(row.before))}"
+        return f"{'old row of' if layout.lacks_after else 'delete'} {layout}: {_listed(layout.values(row.before))}"
     before, after = layout.values(row.before), layout.values(row.after)
     changes = [f"{name}: {_value(before[name])} -> {_value(new)}" for name, new in after.items() if new != before[name]]
     return f"update {layout.naming(row.before)}: {', '.join(changes) or 'no value changes'}"

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pgparse
 
 from stockade.calls.tool import Failure
 from stockade.postgres.reach.objects import Path
-from stockade.postgres.sql import IDENTIFIER, Node, parse, parse_all, unquoted
+from stockade.postgres.sql import IDENTIFIER, Node, nodes, parse, parse_all, unquoted
 from stockade.postgres.syntax import constant
 
 Variable = tuple[str, ...]  # such as ("new", "email")
@@ -18,6 +18,8 @@ _BUILDS_SQL = {"PLpgSQL_stmt_dynexecute", "PLpgSQL_stmt_dynfors", "dynquery"}
 _STATEMENT = 0  # how PL/pgSQL reads a piece of SQL. From `_ASSIGNMENT` up, it begins with a variable.
 _ASSIGNMENT = 3
 _UNKNOWN_FIELD = re.compile(r'"(\w+)\.(\w+)" is not a known variable')
+_ALIAS = re.compile(rf"({IDENTIFIER})\s+alias\s+for\s+(?:new|old)\b", re.IGNORECASE)  # the tree leaves these out
+_LEAVES_EARLY = {"PLpgSQL_stmt_return", "PLpgSQL_stmt_exit"}
 _ASSIGNED = re.compile(r"(?P<variable>[^\[:=]+)(?P<subscripts>\[.*?\])?\s*:?=(?P<value>.*)", re.DOTALL)
 
 
@@ -29,7 +31,10 @@ class Piece(NamedTuple):
 
 class Body(NamedTuple):
     pieces: tuple[Piece, ...]
-    path: Path
+    path: Path  # its own. Without one, it has its caller's.
+    parameters: tuple[str, ...] = ()  # their names, and `$1`
+    aliases: tuple[str, ...] = ()  # for NEW and OLD
+    is_bound: bool = False  # its names were resolved when it was made, and are printed as this session would find them
     types: frozenset[str] = frozenset()  # of its variables
     gap: str = ""  # why the pieces are not all that it runs
 
@@ -48,27 +53,33 @@ def _read(definition: str) -> Body:
     options = [option["DefElem"] for option in created["options"]]
     values = {option["defname"]: option["arg"] for option in options}
     language = values["language"]["String"]["sval"]
-    path = _search_path(options)
-    parameters = (each["FunctionParameter"] for each in created.get("parameters", ()))
-    pieces = [Piece(parameter["defexpr"]) for parameter in parameters if "defexpr" in parameter]
+    parameters = [each["FunctionParameter"] for each in created.get("parameters", ())]
+    defaults = tuple(Piece(parameter["defexpr"]) for parameter in parameters if "defexpr" in parameter)
+    body = Body(defaults, _search_path(options), ("$1", *(each["name"] for each in parameters if "name" in each)))
     if language == "plpgsql":
-        function = _plpgsql(definition)
-        nodes = list(_nodes(function))
-        pieces += _pieces(function, function["PLpgSQL_function"]["datums"])
-        typed = (node["typname"] for kind, node in nodes if kind == "PLpgSQL_type")
-        types = frozenset(unquoted(word) for name in typed for word in re.findall(IDENTIFIER, name))
-        builds_sql = any(kind in _BUILDS_SQL for kind, _ in nodes)
-        return Body(tuple(pieces), path, types, "builds SQL while it runs" if builds_sql else "")
+        return _with_plpgsql(body, definition)
     if language != "sql":
-        return Body(tuple(pieces), path, gap=f"is written in {language}")
-    if "sql_body" in created:  # which is printed with names as this session would find them
-        return Body((*pieces, Piece(created["sql_body"].get("ReturnStmt", created["sql_body"]))), None)
+        return body._replace(gap=f"is written in {language}")
+    if bound := created.get("sql_body"):
+        return body._replace(pieces=(*defaults, Piece(bound.get("ReturnStmt", bound))), is_bound=True)
     source = values["as"]["List"]["items"][0]["String"].get("sval", "")
-    return Body((*pieces, *(Piece(each["stmt"]) for each in parse_all(source)[0])), path)
+    return body._replace(pieces=(*defaults, *(Piece(each["stmt"]) for each in parse_all(source)[0])))
+
+
+def _with_plpgsql(body: Body, definition: str) -> Body:
+    function = _plpgsql(definition)
+    inner = list(nodes(function))
+    typed = (node["typname"] for kind, node in inner if kind == "PLpgSQL_type")
+    return body._replace(
+        pieces=(*body.pieces, *_pieces(function, function["PLpgSQL_function"]["datums"])),
+        aliases=tuple(map(unquoted, _ALIAS.findall(definition))),
+        types=frozenset(unquoted(word) for name in typed for word in re.findall(IDENTIFIER, name)),
+        gap="builds SQL while it runs" if any(kind in _BUILDS_SQL for kind, _ in inner) else "",
+    )
 
 
 def _plpgsql(definition: str) -> Node:
-    """The parser has no catalogue, so it does not know a variable's fields. It is shown the whole variable instead."""
+    """The parser has no catalogue, so it does not know a variable's fields. It is shown `v /*field*/` for `v.field`."""
     while True:
         try:
             return dict(pgparse.parse_pgsql(definition)[0])
@@ -76,9 +87,12 @@ def _plpgsql(definition: str) -> Node:
             unknown = _UNKNOWN_FIELD.match(error.message)
             if not unknown:
                 raise
-            field = rf"\b({unknown[1]})\.{unknown[2]}\b"
-            as_receiver = rf"{field}(?=\s*(?::?=|\[))|(?<=into ){field}"
-            definition, count = re.subn(as_receiver, r"\1\2", definition, flags=re.IGNORECASE)
+            field = rf"({unknown[1]})\.({unknown[2]})\b"
+            assigned = rf"((?:;|\b(?:begin|then|else|loop))\s*){field}(?=\s*[=\[])"
+            count = 0
+            for receiver in (assigned, rf"(\b){field}(?=\s*:=)", rf"(\binto\s+(?:strict\s+)?){field}"):
+                definition, found = re.subn(receiver, r"\1\2 /*\3*/", definition, flags=re.IGNORECASE)
+                count += found
             if not count:
                 raise
 
@@ -89,18 +103,6 @@ def _search_path(options: list[Node]) -> Path:
         if setting["name"] == "search_path":
             return tuple(constant(schema) or "" for schema in setting.get("args", ()))
     return None
-
-
-def _nodes(tree: Any) -> Iterator[tuple[str, Node]]:
-    """Each dictionary in a tree, with the key that it is under."""
-    if isinstance(tree, list):
-        for item in tree:
-            yield from _nodes(item)
-    elif isinstance(tree, dict):
-        for key, value in tree.items():
-            if isinstance(value, dict):
-                yield key, value
-            yield from _nodes(value)
 
 
 def _variable(text: str) -> Variable:
@@ -117,19 +119,21 @@ def _receivers(owner: Node, datums: list[Node]) -> tuple[Variable, ...]:
     return ()
 
 
-def _pieces(tree: Any, datums: list[Node], conditions: tuple[Node, ...] = ()) -> Iterator[Piece]:
-    if isinstance(tree, list):
-        for item in tree:
-            yield from _pieces(item, datums, conditions)
-    elif isinstance(tree, dict):
-        inside = (*conditions, *_conditions(tree))
-        for value in tree.values():
-            for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, dict) and "PLpgSQL_expr" in item:
-                    pieces = _parsed(item["PLpgSQL_expr"], _receivers(tree, datums))
-                    yield from (piece._replace(conditions=conditions) for piece in pieces)
-                else:
-                    yield from _pieces(item, datums, inside)
+def _pieces(tree: Node, datums: list[Node], conditions: tuple[Node, ...] = ()) -> Iterator[Piece]:
+    own = tuple(_conditions(tree))
+    for value in tree.values():
+        inside = (*conditions, *own)
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, dict):
+                continue
+            if "PLpgSQL_expr" in item:
+                pieces = _parsed(item["PLpgSQL_expr"], _receivers(tree, datums))
+                yield from (piece._replace(conditions=conditions) for piece in pieces)
+                continue
+            yield from _pieces(item, datums, inside)
+            inner = list(nodes(item))
+            if any(kind in _LEAVES_EARLY for kind, _ in inner):  # its conditions then decide about what follows too
+                inside += tuple(condition for _, node in inner for condition in _conditions(node))
 
 
 def _conditions(statement: Node) -> Iterator[Node]:

@@ -21,6 +21,8 @@ HARMLESS = re.compile(
     |hypopg(_(drop_index|reset|reset_index|relation_size|get_indexdef))?""",
     re.VERBOSE,
 )
+# Stable, and yet they may give another value to the next statement of a transaction.
+FICKLE = re.compile(r"statement_timestamp|(pg|txid|mxid|has)_\w+|age|current_setting|to_reg\w+|\w+_to_xml\w*")
 # The next three go by the name of the C function, since anybody can declare `crosstab` under another name.
 # These run the SQL in their first arguments, of which there are this many.
 RUNS_TEXT = {

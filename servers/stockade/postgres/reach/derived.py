@@ -1,36 +1,36 @@
 """The columns that the database fills from hidden data: generated ones, and those that a trigger sets."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.calls.tool import Denied, Failure
-from stockade.postgres import syntax
 from stockade.postgres.mark import Ask
-from stockade.postgres.reach import bodies
-from stockade.postgres.reach.objects import CALLS_IN, Function, Objects, Path
+from stockade.postgres.reach.objects import CALLS_IN, Objects, Path
 from stockade.postgres.reach.side_channels import COLUMNS_IN
+from stockade.postgres.reach.triggers import Flow, Taint
 from stockade.postgres.reach.walk import Obstacle, Reach, Walk, of_parts
-from stockade.postgres.sql import Node
+from stockade.postgres.syntax import Statement
 from stockade_policy import tables
 from stockade_policy.model import Database
-from stockade_policy.tables import Relation, TableAccess
+from stockade_policy.tables import TableAccess
 
 _GENERATED = f"""
 SELECT adrelid::int8 AS oid, a.attname AS name, {CALLS_IN.format("adbin")} AS functions,
     {COLUMNS_IN.format(table="adrelid", numbers="'{}'", tree="adbin")} AS sources
 FROM pg_attrdef JOIN pg_attribute a ON a.attrelid = adrelid AND a.attnum = adnum WHERE a.attgenerated <> ''
 """
+# A WHEN clause that has a column both as it was and as it is only asks whether it has changed.
 _TRIGGERS = """
 SELECT tgrelid::int8 AS oid, tgfoid::int8 AS function, encode(tgargs, 'hex') AS arguments,
-    array_remove(ARRAY[tgoldtable, tgnewtable], NULL) AS transition_tables, tgparentid <> 0 AS is_of_parent
+    array_remove(ARRAY[tgoldtable, tgnewtable], NULL) AS transition_tables, tgparentid <> 0 AS is_of_parent,
+    tgtype & 16 <> 0 AS is_on_update,
+    ARRAY(SELECT attname FROM pg_attribute WHERE tgqual IS NOT NULL AND attrelid = tgrelid AND attnum > 0
+        AND (tgqual::text ~ (':varno 1 :varattno ' || attnum || ' '))
+            <> (tgqual::text ~ (':varno 2 :varattno ' || attnum || ' '))) AS decided_by
 FROM pg_trigger WHERE NOT tgisinternal
 """
-_ROWS = ("new", "old")
 _OPEN = TableAccess()
 
 
@@ -38,6 +38,7 @@ _OPEN = TableAccess()
 class Derived:
     columns: dict[int, dict[str, str]] = field(default_factory=dict)  # by table, each with its cause
     readers: set[str] = field(default_factory=set)  # the triggers' functions that see hidden data, and could quote it
+    overwritten: set[int] = field(default_factory=set)  # the tables in which an update may set a hidden column
 
 
 def find(
@@ -57,17 +58,10 @@ def find(
             finder.generated(row)
         for row in triggers:
             finder.trigger(row)
+    for row in triggers:
+        if row["is_on_update"] and access[row["oid"]].hidden & finder.columns_set(row):
+            finder.found.overwritten.add(row["oid"])
     return finder.found
-
-
-class _Taint(Struct):
-    """What holds hidden data inside one function."""
-
-    fields: frozenset[str] = frozenset()  # of NEW and OLD
-    transition_tables: tuple[str, ...] = ()
-    variables: set[str] = set()
-    counts_rows: bool = True  # a whole NEW or OLD
-    is_total: bool = False  # it was called with hidden data, so any variable may
 
 
 class _Finder:
@@ -90,7 +84,7 @@ class _Finder:
         return any(self.access.get(read.table.oid, _OPEN).keeps_back(read.columns) for read in reach.reads)
 
     def generated(self, row: dict[str, Any]) -> None:
-        reach = self._walk().from_stored(of_parts([]), None, row["functions"])
+        reach = self._walk().from_stored(of_parts([]), functions=row["functions"])
         if self.access[row["oid"]].hidden.intersection(row["sources"]) or self._reads_hidden(reach):
             self._hide(row["oid"], row["name"], "it is generated from hidden data")
         for obstacle in reach.obstacles:
@@ -104,88 +98,37 @@ class _Finder:
                 continue
             cause = f"a trigger fills it from hidden data. {Obstacle(function, '').line} would offer it"
             if function.name.startswith("tsvector_update_trigger"):
-                column, *sources = bytes.fromhex(row["arguments"]).decode(errors="replace").split("\0")
+                column, *sources = _arguments(row)
                 if rules.hidden.intersection(sources):
                     self._hide(table.oid, column, cause)
             # Within its own row, a filtered row's value stays filtered. In another table it does not.
             is_all = (rules.withheld or rules.row_filter) and not row["is_of_parent"]  # which has its own turn
             leaving = frozenset(table.columns) if is_all else rules.hidden
-            for fields, is_within in ((rules.hidden, True), (leaving, False)):
-                taint = _Taint(fields, tuple(row["transition_tables"]))
-                for oid, column in self._filled(function, table, taint, set()):
-                    if (oid == table.oid) == is_within:
+            flow = Flow(self._objects, self.access, self._statement_reads_hidden, table)
+            is_decided = not rules.hidden.isdisjoint(row["decided_by"])
+            for fields in dict.fromkeys((rules.hidden, leaving)):
+                taint = Taint(fields, {"new", "old"}, tuple(row["transition_tables"]), is_decided)
+                for oid, column in flow.filled(function, taint):
+                    if oid != table.oid or fields == rules.hidden:
                         self._hide(oid, column, cause)
+            if flow.sees_hidden:
+                self.found.readers.add(function.name)
 
-    def _filled(self, function: Function, table: Relation, taint: _Taint, seen: set[int]) -> Iterator[tuple[int, str]]:
-        """The columns into which a function puts hidden data."""
-        if function.compiled or function.oid in seen:
-            return
-        seen.add(function.oid)
-        body = bodies.of(function.definition)
-        known = -1
-        while known != len(taint.variables):  # a loop can carry a value to an earlier line
-            known = len(taint.variables)
-            for piece in body.pieces:
-                kind, node = next(iter(piece.tree.items()))
-                # To ask whether the row has changed at all, as `NEW IS DISTINCT FROM OLD` does, tells nothing.
-                is_decided = self._is_tainted(list(piece.conditions), body.path, replace(taint, counts_rows=False))
-                if kind in syntax.WRITES:
-                    yield from self._written(node, body.path, taint, is_decided)
-                elif is_decided or self._is_tainted([piece.tree], body.path, taint):
-                    self.found.readers.add(function.name)
-                    taint.variables.update(name[0] for name in piece.into if name and name[0] not in _ROWS)
-                    yield from ((table.oid, name[1]) for name in piece.into if len(name) > 1 and name[0] == "new")
-                    for called in self._called(piece.tree, body.path):
-                        yield from self._filled(called, table, _Taint(is_total=True), seen)
+    def columns_set(self, row: dict[str, Any]) -> set[str]:
+        """All that a trigger may set in its own table. One that is compiled is told of them in its arguments."""
+        (table,) = self._objects.relations([row["oid"]])
+        found = set()
+        for function in self._objects.functions([row["function"]]):
+            flow = Flow(self._objects, self.access, self._statement_reads_hidden, table)
+            taint = Taint(frozenset(), {"new", "old"}, is_decided=True)
+            found |= {column for oid, column in flow.filled(function, taint) if oid == table.oid}
+            if function.compiled:
+                found.update(_arguments(row)[:1])
+        return found
 
-    def _called(self, tree: Node, path: Path) -> list[Function]:
-        with suppress(Denied):
-            return self._objects.named_functions(of_parts([tree]).functions, path)
-        return []
-
-    def _written(self, write: Node, path: Path, taint: _Taint, is_decided: bool) -> Iterator[tuple[int, str]]:
-        name = (write["relation"].get("schemaname", ""), write["relation"]["relname"])
-        for target in self._objects.named_relations([name], path).get(name, ()):
-            hidden = self.access.get(target.oid, _OPEN).hidden
-            for column, parts in _assignments(write, target):
-                if is_decided or self._is_tainted([*parts, write.get("withClause", {})], path, taint, hidden):
-                    yield target.oid, column
-
-    def _is_tainted(self, parts: list[Node], path: Path, taint: _Taint, columns: frozenset[str] = frozenset()) -> bool:
-        """`columns` are the hidden ones of a table that is in sight without being named in `parts`."""
-        with suppress(Denied, Failure):  # it is no expression, and fills no column
-            statement = of_parts(parts)
-            if taint.is_total and (statement.references or statement.parameters):
-                return True
-            for words in (reference.words for reference in statement.references):
-                if words[0] in _ROWS:
-                    is_whole = words[1:] in ((), (syntax.STAR,))
-                    if (taint.fields and taint.counts_rows) if is_whole else words[1] in taint.fields:
-                        return True
-                elif words[0] in taint.variables or words[-1] in columns:
-                    return True
-            for source in statement.sources:
-                if source.name[1] in taint.transition_tables and syntax.used_columns(source, taint.fields):
-                    return True
-            return self._reads_hidden(self._walk().from_stored(statement, path))
-        return False
+    def _statement_reads_hidden(self, statement: Statement, path: Path) -> bool:
+        return self._reads_hidden(self._walk().from_stored(statement, path))
 
 
-def _assignments(write: Node, target: Relation) -> Iterator[tuple[str, list[Node]]]:
-    """Each column that an INSERT or UPDATE sets, with the parts of the statement that its value comes from."""
-    select = write.get("selectStmt", {}).get("SelectStmt")
-    for each in write.get("onConflictClause", write).get("targetList", ()):
-        yield each["ResTarget"]["name"], [each["ResTarget"]["val"], *write.get("fromClause", ())]
-    if not select:
-        return
-    names = [each["ResTarget"]["name"] for each in write["cols"]] if "cols" in write else target.columns
-    selected = [each["ResTarget"]["val"] for each in select.get("targetList", ())]
-    rows = [row["List"]["items"] for row in select.get("valuesLists", ())] or [selected]
-    rest = {key: value for key, value in select.items() if key not in ("valuesLists", "targetList")}
-    for row in rows:
-        for number, name in enumerate(names):
-            # After a star, the values no longer line up with the columns.
-            spreads = next((n for n, value in enumerate(row[: number + 1]) if syntax.spreads(value)), None)
-            values = row[number : number + 1] if spreads is None else row[spreads:]
-            if values or "larg" in select:
-                yield name, [{"SelectStmt": {**rest, "targetList": values}}]
+def _arguments(trigger: dict[str, Any]) -> list[str]:
+    return bytes.fromhex(trigger["arguments"]).decode(errors="replace").split("\0")

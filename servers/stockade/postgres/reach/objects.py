@@ -17,6 +17,8 @@ from stockade_policy.tables import Relation
 Call = tuple[str, str, int]  # the schema, which may be empty, the name and the number of arguments
 Path = tuple[str, ...] | None  # where names are found. None is the session's own search path.
 
+ANY_SCHEMA: Path = ("$user",)  # which could be any, as the user is not known
+
 _WHOLE_ROW = 7  # a stored tree adds this to the number of each column that it reads
 
 USER_RELATION = (
@@ -34,7 +36,7 @@ _RELATION = f"""c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind A
 _RELATIONS = (
     f"SELECT {_RELATION} FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE {{}} ORDER BY 2, 3"
 )
-# `a` is a JSON list. It begins with the schema and the name, and ends with the path. "$user" could be any schema.
+# `a` is a JSON list. It begins with the schema and the name, and ends with the path.
 _ON_PATH = """CASE WHEN a->>0 <> '' THEN n.nspname = a->>0 WHEN a->>-1 IS NULL THEN {}
     ELSE n.nspname = 'pg_catalog' OR (a->-1)::jsonb ?| ARRAY[n.nspname::text, '$user'] END"""
 _NAMED_RELATIONS = f"""
@@ -68,8 +70,8 @@ FROM json_array_elements($1::json) a JOIN pg_proc p ON p.proname = (a->>1)::name
     JOIN pg_namespace n ON n.oid = p.pronamespace
 WHERE {_ON_PATH.format("n.nspname = ANY (current_schemas(true))")}
     AND (a->>2)::int >= p.pronargs - p.pronargdefaults
-    AND ((a->>2)::int <= p.pronargs OR p.provariadic <> 0 OR p.prokind = 'a')
-    AND p.prokind <> 'p' AND NOT 'internal'::regtype = ANY (p.proargtypes::oid[])
+    AND ((a->>2)::int <= p.pronargs OR p.provariadic <> 0 OR p.prokind IN ('a', 'p'))
+    AND NOT 'internal'::regtype = ANY (p.proargtypes::oid[])
 """
 # The functions that a stored expression calls. pg_depend would leave out the built-in ones.
 CALLS_IN = r"""ARRAY(SELECT DISTINCT m[1]::int8

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from stockade.calls.tool import Denied, Failure
 from stockade.postgres import syntax
 from stockade.postgres.reach import bodies, builtin
-from stockade.postgres.reach.objects import Function, Hook, Objects, Path
+from stockade.postgres.reach.objects import ANY_SCHEMA, Function, Hook, Objects, Path
 from stockade.postgres.sql import IDENTIFIER, Node, Parsed, parse, unquoted
 from stockade.postgres.syntax import WRITES, Name, Statement
 from stockade_policy import tables
@@ -56,6 +56,7 @@ class Reach:
     obstacles: list[Obstacle] = field(default_factory=list)
     calls: list[Function] = field(default_factory=list)  # those that the statement names itself
     runs_unseen_sql: bool = False  # which the statement's own plan does not show
+    is_fickle: bool = False  # it calls a stable function whose value may change within a transaction
     trusts: bool = False  # a listed function, which is not followed
 
 
@@ -66,13 +67,14 @@ class _Route(NamedTuple):
     entry: Function | None = None  # the outermost function
     stored: bool = False  # it ran when a materialized view or a column was filled, and does not run now
     depth: int = 0
+    path: Path = None  # the search path in force
 
     def into(self, part: Relation | Function) -> "_Route":
         if self.depth >= MAX_DEPTH:
             raise Failure(f"Views and functions are nested more than {MAX_DEPTH} deep.")
         entry = self.entry or (part if isinstance(part, Function) else None)
         stored = self.stored or (isinstance(part, Relation) and part.kind == "m")
-        return _Route(self.through or str(part), entry, stored, self.depth + 1)
+        return _Route(self.through or str(part), entry, stored, self.depth + 1, ANY_SCHEMA if stored else self.path)
 
 
 def of_parts(parts: Iterable[Node]) -> Statement:
@@ -89,7 +91,7 @@ class Walk:
         self._has_rules = tables.has_rules(database)
         self._leaves = leaves
         self._reach = Reach()
-        self._seen: set[tuple[str, int, bool]] = set()
+        self._seen: set[tuple[str, int, bool, Path]] = set()
         self._types: set[str] = set()
         self._table_types: set[str] = set()
         self._operators = set(_IMPLIED_OPERATORS)
@@ -110,9 +112,9 @@ class Walk:
         self._relation(relation, _Route())
         return self._with_hooks()
 
-    def from_stored(self, statement: Statement, path: Path = None, functions: Sequence[int] = ()) -> Reach:
+    def from_stored(self, statement: Statement, path: Path = ANY_SCHEMA, functions: Sequence[int] = ()) -> Reach:
         """For an expression whose value is kept in a column."""
-        route = _Route(stored=True)
+        route = _Route(stored=True, path=path)
         self._inner(statement, path, route)
         for function in self._objects.functions(functions):
             self._function(function, route)
@@ -123,7 +125,7 @@ class Walk:
         while due := {hook.function for hook in waiting if self._may_run(hook)}:
             waiting = [hook for hook in waiting if hook.function not in due]
             for function in self._objects.functions(sorted(due)):
-                self._function(function, _Route())
+                self._function(function, _Route(path=ANY_SCHEMA))
         return self._reach
 
     def _may_run(self, hook: Hook) -> bool:
@@ -133,8 +135,8 @@ class Walk:
         return not hook.types or in_tables or not hook.types.isdisjoint(self._types)
 
     def _is_new(self, kind: str, oid: int, route: _Route) -> bool:
-        is_new = (kind, oid, route.stored) not in self._seen
-        self._seen.add((kind, oid, route.stored))
+        is_new = (kind, oid, route.stored, route.path) not in self._seen
+        self._seen.add((kind, oid, route.stored, route.path))
         return is_new
 
     def _stop(self, function: Function, route: _Route, why: str) -> None:
@@ -206,6 +208,9 @@ class Walk:
         return called
 
     def _function(self, function: Function, route: _Route, calls: Calls | None = None) -> None:
+        is_builtin = function.schema == "pg_catalog"
+        if function.volatility == "s" and (not is_builtin or builtin.FICKLE.fullmatch(function.name)):
+            self._reach.is_fickle = True
         if self._is_listed(function):
             return
         self._types.update(function.types)
@@ -251,22 +256,22 @@ class Walk:
         self._reach.runs_unseen_sql = True
         inside = route._replace(depth=route.into(function).depth)
         if function.symbol == "hypopg_create_index":
-            self._inner(_index(text), None, inside, "none")
+            self._inner(_index(text), route.path, inside, "none")
         elif function.symbol.startswith("schema_"):
             for table in self._objects.in_schema(text):
                 self._read(table, table.columns, "login", inside)
         elif function.symbol.startswith("table_"):
             schema, name = ["", "", *map(unquoted, re.findall(IDENTIFIER, text))][-2:]
-            found = self._objects.relations([int(text)]) if text.isdecimal() else self._named(schema, name)
+            found = self._objects.relations([int(text)]) if text.isdecimal() else self._named(schema, name, route.path)
             if not found:
                 self._stop(function, route, f"is given {text[:100]}, which is no table")
             for table in found:
                 self._read(table, table.columns, "login", inside)
         else:
-            self._inner(syntax.read(text), None, inside)
+            self._inner(syntax.read(text), route.path, inside)
 
-    def _named(self, schema: str, name: str) -> list[Relation]:
-        return self._objects.named_relations([(schema, name)]).get((schema, name), [])
+    def _named(self, schema: str, name: str, path: Path) -> list[Relation]:
+        return self._objects.named_relations([(schema, name)], path).get((schema, name), [])
 
     def _body(self, function: Function, route: _Route) -> None:
         if not self._is_new("function", function.oid, route):
@@ -278,8 +283,10 @@ class Walk:
         if body.gap and (self._has_rules or function.volatility == "v" or function.takes_text):
             self._stop(function, route, f"{body.gap}, so it cannot be followed")
         inside = route.into(function)
+        if body.path is not None:
+            inside = inside._replace(path=body.path)
         try:
-            self._inner(of_parts(piece.tree for piece in body.pieces), body.path, inside)
+            self._inner(of_parts(piece.tree for piece in body.pieces), None if body.is_bound else inside.path, inside)
         except (Denied, Failure):
             self._stop(function, route, "does more than read")
 

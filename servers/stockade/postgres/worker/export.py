@@ -11,7 +11,7 @@ from stockade.calls.room import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Denied, Effect, Failure, Reply
 from stockade.postgres import arguments as a
-from stockade.postgres.connection import SqlError, Step, set_local
+from stockade.postgres.connection import SqlError, set_local
 from stockade.postgres.sql import literal, oid_array, quoted
 from stockade.postgres.worker import results
 from stockade.postgres.worker.queries import Call, judged_read
@@ -158,13 +158,11 @@ def _export(session: Session, reading: Reading, kind: str, sender: _Sender) -> R
     into, back = reading.on_its_path([])
     timeout = set_local("statement_timeout", str(max(1, round(limits.timeout * 1000))))
     try:
-        settings: Sequence[Step] = ()
-        if reading.ranking:
-            session.describe(reading.text)  # whose error has the right position
-            settings = reading.ranking.settings(_limited(reading, limits.max_rows), ())
         with session.streaming([*into, (reading.text, None), *back]) as opened:
             header, sql = _copy(session, reading, opened[len(into) + 1], kind, limits.max_rows)
-            session.connection.run([timeout, *into, *settings])
+            session.connection.run([timeout, *into])
+            if reading.ranking:
+                reading.ranking.prepare(_limited(reading, limits.max_rows), ())
             rows = session.connection.copy(sql)
             if (codec := session.connection.codec) != "utf-8":
                 rows = (memoryview(str(row, codec).encode()) for row in rows)

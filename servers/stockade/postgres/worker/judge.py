@@ -44,6 +44,8 @@ def require_table(session: Session, table: Table) -> None:
     if login.is_ours and table.access.row_filter and not table.view:
         raise until_mended(session, table, "the login has no view of it")
     _require_statistics(session, table)
+    if not key and table.columns and table.access.hidden.issuperset(table.columns):
+        raise refusals.hidden_column(session, table, table.columns[0])
     if key:
         raise refusal(session, key, f"the table {table} is not offered", _LISTING)
 

@@ -18,6 +18,10 @@ _UNDEFINED_COLUMN = "42703"
 _GROUPING_ERROR = "42803"
 _BAD_BYTES = "22021"
 _NOT_OF_A_VIEW = re.compile(r"TABLESAMPLE|\b(ctid|tableoid|xmin|xmax)\b")
+_IN_FUNCTIONS = (
+    "A function must name the visible columns. It finds a filtered table only without its schema, "
+    "and only if it sets no search_path."
+)
 _TIMEOUTS = ("57014", "55P03")
 
 
@@ -37,8 +41,8 @@ class Judged:
         catalog = self._session.login.catalog
         by_table = catalog.side_channels.ranking_indexes if catalog else {}
         indexes = {index for table in self.reached for index in by_table.get(table.oid, ())}
-        # The planner takes a stable function's value into account, so this one could change the plan after our look.
-        is_fickle = any(function.name == "statement_timestamp" for function in self.reach.calls)
+        # The planner takes a stable function's value into account, so a fickle one could change the plan.
+        is_fickle = self.reach.is_fickle
         in_functions = any(read.rights != "owner" and read.table.oid in by_table for read in self.reach.reads)
         return Ranking(self._session, indexes, has_unseen_plans=is_fickle or in_functions) if indexes else None
 
@@ -99,9 +103,7 @@ class Judged:
         if 0 < position <= len(self.statement.text):
             message += at_position(self.statement.text, position)
         if error.state == _GROUPING_ERROR and self.rewriting.stood_in:
-            message += (
-                "\nThe table rules keep the table's primary key out of sight here. Group by each selected column."
-            )
+            message += "\nThe table rules hide the table's key here. Group by that column too, or leave it out."
         if self.rewriting.stood_in and _NOT_OF_A_VIEW.search(error.message):
             message += "\nThe table rules leave the table no system columns here, and with a row filter no TABLESAMPLE."
         if error.state == _BAD_BYTES and not self._session.connection.is_utf8:
@@ -113,8 +115,10 @@ class Judged:
             message += "\nEven a plan needs the right to write. EXPLAIN a SELECT with the same WHERE."
         elif error.state == _NO_RIGHT and "hypopg_list_indexes" in error.message:
             message += "\nSELECT * FROM hypopg() lists them too."
+        elif error.state == _NO_RIGHT and "for schema" in error.message:
+            message += "\nIf the login should use that schema's functions and types, the user can GRANT USAGE on it."
         elif error.state == _NO_RIGHT and error.context and self._session.has_rules:
-            message += "\nA function must name the visible columns, and a filtered table without its schema."
+            message += f"\n{_IN_FUNCTIONS}"
         elif error.state == _NO_RIGHT and self._session.login.is_ours and self.tables:
             message += f"\nIf a table is newer than the login, the user can grant it with {self._session.login.mend}."
         if error.state in _TIMEOUTS:

@@ -1,7 +1,6 @@
 """The `query` tool."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -57,58 +56,81 @@ def cap_after(rows: int, offset: int, more_bytes: int = 0) -> str:
     return _CAP_AFTER.format(rows + 1, offset, 8 * ROOM.get() + more_bytes)
 
 
-def query(call: Call, arguments: a.Query) -> Effect:
-    session = call.session
-    options = list(planner.options(arguments.settings))
-    reading = session.attempt(lambda: judged_read(session, arguments.sql))
-    if not call.act:
-        reading.rehearse()
-    before = CAP_BEFORE if reading.is_select else ""
-    cap = cap_after(session.setup.database.max_rows, arguments.offset) if reading.is_select else ""
+class _Query:
+    def __init__(self, call: Call, arguments: a.Query) -> None:
+        self._call = call
+        self._session = call.session
+        self._arguments = arguments
+        self._options = list(planner.options(arguments.settings))
+        self.reading = call.session.attempt(lambda: judged_read(call.session, arguments.sql))
+        self._before = CAP_BEFORE if self.reading.is_select else ""
 
-    def run(sql: str, values: a.Values, settings: Sequence[Step]) -> Reply:
-        indexes = planner.Hypothetical(session, reading.statement, call.job.indexes)
-        steps = [*settings, *indexes.before, (sql, values)]
+    def run(self) -> Reply:
+        try:
+            try:
+                return self._session.attempt(self._read)
+            except SqlError as error:
+                if not self.reading.tie_breaker or error.state != _UNDEFINED_COLUMN:
+                    raise
+                self._session.expire()  # the key that we added may have been renamed
+                return self._session.attempt(self._read)
+        except SqlError as error:
+            raise self.reading.explain(error, self._before) from None
+
+    def _read(self) -> Reply:
+        reading = self.reading = judged_read(self._session, self._arguments.sql)
+        cap = cap_after(self._session.setup.database.max_rows, self._arguments.offset) if reading.is_select else ""
+        sql = self._before + reading.paged_text + cap
+        statement = (sql, self._call.bound(sql))
+        if not reading.ranking or not reading.runs:
+            return self._reply(*self._send(self._options, statement))
+        if not reading.ranking.has_unseen_plans and (reply := self._unless_ranked(self._options, statement)):
+            return reply
+        if not (reply := self._unless_ranked(ranking.WITHOUT_INDEX_SCANS, statement)):
+            raise reading.ranking.refusal()
+        return replace(reply, notice=lines_of(reply.notice, ranking.NOTICE if self._options else ""))
+
+    def _unless_ranked(self, settings: list[Step], statement: tuple[str, a.Values]) -> Reply | None:
+        """The plan comes in the same round trip. If it ranks, the rows or the error are thrown away."""
+        reading = self.reading
+        assert reading.ranking
+        sql, values = statement
+        planned = sql if reading.is_select else reading.text_from(reading.start)
+        steps = [*settings, ranking.explaining(planned, values)]
+        place = len(reading.on_its_path(steps)[0]) - 1
+        try:
+            found, result, indexes = self._send(steps, statement)
+        except SqlError as error:
+            if len(error.earlier) == place:
+                raise ranking.as_if_not_explained(error, len(sql) - len(planned)) from None
+            if len(error.earlier) > place and reading.ranking.ranks(error.earlier[place]):
+                return None
+            raise
+        return None if reading.ranking.ranks(found[place]) else self._reply(found, result, indexes)
+
+    def _send(self, before: list[Step], statement: Step) -> tuple[list[PGresult], PGresult, planner.Hypothetical]:
+        """All the results, and the statement's own."""
+        reading = self.reading
+        indexes = planner.Hypothetical(self._session, reading.statement, self._call.job.indexes)
+        steps = [*before, *indexes.before, statement]
         if reading.generic_plan:
             # Its parameters are NULL, which would prune every partition.
             steps.insert(0, set_local("enable_partition_pruning", "off" if reading.statement.parameters else "on"))
             steps += [set_local("plan_cache_mode", "force_generic_plan"), (reading.generic_plan, ())]
         steps, back = reading.on_its_path(steps)
-        found = session.read([*steps, *back, *indexes.after], indexes.clean_up)
-        reply = _reply(session, reading, found[len(steps) - 1], arguments.offset)
+        found = self._session.read([*steps, *back, *indexes.after], indexes.clean_up)
+        return found, found[len(steps) - 1], indexes
+
+    def _reply(self, found: list[PGresult], result: PGresult, indexes: planner.Hypothetical) -> Reply:
+        reply = _rows(self._session, self.reading, result, self._arguments.offset)
         return replace(reply, data=indexes.kept(found[-1])) if indexes.after else reply
 
-    def read() -> Reply:
-        nonlocal reading
-        reading = judged_read(session, arguments.sql)
-        sql = before + reading.paged_text + cap
-        values = call.bound(sql)
-        if not reading.ranking or not reading.runs:
-            return run(sql, values, options)
-        planned = sql if reading.is_select else reading.text_from(reading.start)
-        try:
-            settings = reading.ranking.settings(planned, values, options)
-        except SqlError:
-            session.describe(sql)  # whose error has the right position
-            raise
-        reply = run(sql, values, settings)
-        if options and settings is not options:
-            return replace(reply, notice=lines_of(reply.notice, ranking.NOTICE))
-        return reply
 
-    def effect() -> Reply:
-        try:
-            try:
-                return session.attempt(read)
-            except SqlError as error:
-                if not reading.tie_breaker or error.state != _UNDEFINED_COLUMN:
-                    raise
-                session.expire()  # the key that we added may have been renamed
-                return session.attempt(read)
-        except SqlError as error:
-            raise reading.explain(error, before) from None
-
-    return effect
+def query(call: Call, arguments: a.Query) -> Effect:
+    prepared = _Query(call, arguments)
+    if not call.act:
+        prepared.reading.rehearse()
+    return prepared.run
 
 
 def judged_read(session: Session, sql: str) -> Reading:
@@ -123,7 +145,7 @@ def _remembered(session: Session, sql: str, catalogue_reading: int) -> Reading:
     return Reading(session, sql)
 
 
-def _reply(session: Session, reading: Reading, result: PGresult, offset: int) -> Reply:
+def _rows(session: Session, reading: Reading, result: PGresult, offset: int) -> Reply:
     max_rows = session.setup.database.max_rows
     rows = range(0 if reading.is_select else offset, result.ntuples)
     cap = [result.nfields - 1] if reading.is_select else []

@@ -1,22 +1,25 @@
-"""Keeps a statement from scanning an index that has a hidden column, since its rows would come ranked by that."""
+"""Keeps a statement from scanning an index that has a hidden column, since its rows would come ranked by that.
 
-from collections.abc import Sequence
+The plan is looked at in the statement's own transaction, because `now()` can change it from one to the next.
+"""
 
 import msgspec
 from psycopg.pq.abc import PGresult
 
+from stockade.calls.tool import Denied
 from stockade.postgres.arguments import Values
-from stockade.postgres.connection import Step, set_local
+from stockade.postgres.connection import SqlError, Step, set_local
 from stockade.postgres.worker.refusals import refusal
 from stockade.postgres.worker.session import Session
 
 # A bitmap scan can still use the index, and gives the rows in their stored order.
-_WITHOUT_ORDERED_SCANS = [
+WITHOUT_INDEX_SCANS = [
     set_local("enable_indexscan", "off"),
     set_local("enable_indexonlyscan", "off"),
     set_local("enable_seqscan", "on"),
 ]
 NOTICE = "An index has a hidden column, so index scans were turned off, and `settings` were not applied."
+_EXPLAIN = "EXPLAIN (COSTS off, FORMAT json) "
 
 
 class _Node(msgspec.Struct, rename={"kind": "Node Type", "index": "Index Name", "plans": "Plans"}):
@@ -29,14 +32,22 @@ class _Explained(msgspec.Struct, rename="pascal"):
     plan: _Node
 
 
+def explaining(sql: str, values: Values) -> Step:
+    return _EXPLAIN + sql, values
+
+
+def as_if_not_explained(error: SqlError, skipped: int = 0) -> SqlError:
+    """`skipped` characters of the statement were left out of what was explained."""
+    if error.position:
+        error.position += skipped - len(_EXPLAIN)
+    return error
+
+
 class Ranking:
     def __init__(self, session: Session, indexes: set[str], *, has_unseen_plans: bool) -> None:
         self._session = session
         self._indexes = indexes
         self.has_unseen_plans = has_unseen_plans  # such as those of a function's own statements
-
-    def explaining(self, sql: str, values: Values) -> Step:
-        return f"EXPLAIN (COSTS off, FORMAT json) {sql}", values
 
     def ranks(self, explained: PGresult) -> bool:
         text = (explained.get_value(0, 0) or b"").decode(self._session.connection.codec)
@@ -48,12 +59,17 @@ class Ranking:
             waiting += node.plans
         return False
 
-    def settings(self, sql: str, values: Values, wanted: Sequence[Step] = ()) -> Sequence[Step]:
-        """Under which to run the statement: `wanted` itself, if that is safe."""
-        explaining = self.explaining(sql, values)
-        if not self.has_unseen_plans and not self.ranks(self._session.rehearse([*wanted, explaining])):
-            return wanted
-        if self.ranks(self._session.rehearse([*_WITHOUT_ORDERED_SCANS, explaining])):
-            reason = "the statement's plan would give rows in the order of a hidden column"
-            raise refusal(self._session, "hide_columns", reason, "Select fewer rows, or join fewer tables.")
-        return _WITHOUT_ORDERED_SCANS
+    def refusal(self) -> Denied:
+        """Turning a kind of scan off only makes it dear, so the planner may still choose it."""
+        reason = "the statement's plan would give rows in the order of a hidden column"
+        return refusal(self._session, "hide_columns", reason, "Select fewer rows, or join fewer tables.")
+
+    def prepare(self, sql: str, values: Values) -> None:
+        """In the open transaction, before the statement."""
+        run = self._session.connection.run
+        try:
+            may_rank = self.has_unseen_plans or self.ranks(run([explaining(sql, values)])[-1])
+            if may_rank and self.ranks(run([*WITHOUT_INDEX_SCANS, explaining(sql, values)])[-1]):
+                raise self.refusal()
+        except SqlError as error:
+            raise as_if_not_explained(error) from None

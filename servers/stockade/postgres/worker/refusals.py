@@ -39,7 +39,7 @@ def hidden_column(session: Session, table: Table, column: str, through: str = ""
         what += f": {derived[column]}"
     if through:
         what = f"{through} may read what is hidden: {what}"
-    return refusal(session, "hide_columns", what, f"Name only these: {', '.join(table.offered)[:1500]}.")
+    return refusal(session, "hide_columns", what, f"Name only these: {', '.join(table.offered)[:1500] or 'none'}.")
 
 
 def only_of_view(session: Session, table: Table) -> Denied:

@@ -90,6 +90,7 @@ class Session:
         self.readings = 0  # of the catalogue. A verdict is good until the next one.
         self._watch = Watch(relations=self.has_rules, writer=bool(setup.reader))
         self._connection: Connection | None = None
+        self._tables: dict[Relation, Table] = {}
         self._is_writing = False
         self._expires = 0.0
         self._onlooker: Connection | None = None
@@ -141,11 +142,7 @@ class Session:
         return self.connection.json(sql, (), [*self._begin(), become], [("ROLLBACK", ())])
 
     def describe(self, sql: str) -> PGresult:
-        return self.rehearse([(sql, None)])
-
-    def rehearse(self, steps: Sequence[Step]) -> PGresult:
-        """For steps whose result the model does not get. Gives the last one's."""
-        return self.connection.run([*self._begin(), *steps], ROLLBACK)[-1]
+        return self.connection.run([*self._begin(), (sql, None)], ROLLBACK)[-1]
 
     def read(self, steps: Sequence[Step], clean_up: Sequence[Step] = ()) -> list[PGresult]:
         """Raises `Stale` unless the steps met the catalogue that they were judged by."""
@@ -212,6 +209,7 @@ class Session:
                 self.connection.run(ROLLBACK)
             if tripped(error):
                 raise Stale from None
+            error.earlier = error.earlier[2:]  # after BEGIN and the guard
             raise
 
     def confirm(self) -> None:
@@ -258,11 +256,12 @@ class Session:
         was_remembered = self._expires > 0 and self.objects.size < MAX_REMEMBERED
         self._expires = 0.0
         self._settings = self._set_config(role="")
-        self.readings += 1
         has_changed = self._watch.restart(self.ask)  # first, so that a change during the reading is noticed
-        if has_changed or not was_remembered or not self.has_rules:  # without rules, the watch leaves tables out
+        if has_changed or not was_remembered or not self._watch.covers_tables:
+            self.readings += 1
+            self._tables = {}
             self.objects = Objects(self.ask)
-        self.login = login.check(self.ask, self.setup, self.objects)
+            self.login = login.check(self.ask, self.setup, self.objects)
         self._settings = self._set_config(self.login.role)
         self._expires = time.monotonic() + FRESH_SECONDS
 
@@ -270,6 +269,11 @@ class Session:
         return Walk(self.objects, self.setup.database, self.login.catalog.stand_ins if self.login.catalog else {})
 
     def table(self, found: Relation) -> Table:
+        if found not in self._tables:
+            self._tables[found] = self._table(found)
+        return self._tables[found]
+
+    def _table(self, found: Relation) -> Table:
         catalog = self.login.catalog
         relation = catalog.stand_ins.get(found.oid, found) if catalog else found
         masks = builtin.masks(

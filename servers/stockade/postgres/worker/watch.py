@@ -48,6 +48,11 @@ _RELATIONS = [
 ]
 _CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
 
+# These are looked at only every few seconds.
+_REST = """(SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM (SELECT xmin FROM pg_trigger
+    UNION ALL SELECT xmin FROM pg_index WHERE indrelid >= 16384 UNION ALL SELECT xmin FROM pg_constraint
+    UNION ALL SELECT xmin FROM pg_shdescription UNION ALL SELECT xmin FROM pg_db_role_setting) marks)"""
+
 PROBE: Step = (f"SELECT {_SNAPSHOT}", ())  # `Watch.agrees` reads its result
 
 
@@ -62,7 +67,8 @@ def tripped(error: SqlError) -> bool:
 class Watch:
     def __init__(self, *, relations: bool, writer: bool) -> None:
         parts = list(_LOGIN_AND_FUNCTIONS)
-        parts += _RELATIONS if relations or writer else _VIEWS
+        self.covers_tables = relations or writer
+        parts += _RELATIONS if self.covers_tables else _VIEWS
         if writer:
             parts += _CONSTRAINTS
         self._digest_sql = f"""(WITH lasting AS ({_LASTING})
@@ -70,15 +76,16 @@ class Watch:
         self._both_sql = f"SELECT {_SNAPSHOT} AS snapshot, {self._digest_sql} AS digest"
         self.in_doubt = False
         self._digest = ""
+        self._rest = ""
         self._snapshot: str | None = None  # the latest one under which the digest was right
         self._last_guarded: str | None = None  # the snapshot under which the last statement began
         self._quiet_until = 0.0
 
     def restart(self, ask: Ask) -> bool:
         """Whether the catalogue has changed."""
-        (now,) = ask(self._both_sql)
-        has_changed = bool(now["digest"] != self._digest)
-        self._digest = now["digest"]
+        (now,) = ask(f"{self._both_sql}, {_REST if self.covers_tables else 0} AS rest")
+        has_changed = (now["digest"], now["rest"]) != (self._digest, self._rest)
+        self._digest, self._rest = now["digest"], now["rest"]
         self._note(now["snapshot"])
         return has_changed
 

@@ -32,8 +32,9 @@ def with_each_table_once(session: Session, listing: Table) -> tuple[str, str] | 
         f"coalesce(({facts[column]})::text, {column}) AS {column}" if column in facts else quoted(column)
         for column in listing.columns
     )
+    versions = " AND column_name <> 'xmin'" if listing.name == "columns" else ""
     doubles = [f"{login.views[oid]}.{login.catalog.relations[oid].name}" for oid in login.direct]
     return (
         selected,
-        f"WHERE table_schema || '.' || table_name <> ALL (ARRAY[{', '.join(map(literal, doubles))}]::text[])",
+        f"WHERE table_schema || '.' || table_name <> ALL (ARRAY[{', '.join(map(literal, doubles))}]::text[]){versions}",
     )

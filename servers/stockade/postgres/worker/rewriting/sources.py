@@ -52,7 +52,7 @@ class Rewriting:
         elif masks := [mask for mask in table.masks if used.intersection(mask.columns)]:
             self.masks |= {f"{table.name}.{', '.join(mask.columns)}": mask for mask in masks}
             subquery = _select_list(source, table, masks), ""
-        elif table.lacks and not table.view and used & table.lacks and not self._spelling.suffices(source):
+        elif table.lacks and used & table.lacks and not self._spelling.suffices(source):
             if source.renames_columns and source.is_used_as_value:
                 raise refusals.row_with_aliases(self._session, table)
             subquery = _select_list(source, table, []), ""

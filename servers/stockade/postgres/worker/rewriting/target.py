@@ -31,7 +31,7 @@ def edits(
     if table.view:
         yield from _defaults(session, statement, table, tokens)
         yield from upsert.edits(session, statement, table, tokens)
-    elif table.lacks:
+    if table.lacks:
         yield from _column_list(statement, source, table, tokens)
         for reference in source.references:
             if _is_of_inner_table(reference, source, tables):

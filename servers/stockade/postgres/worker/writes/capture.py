@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from stockade.postgres.history.records import Image, Layout, Row, Rows
+from stockade.postgres.history.records import VERSION, Image, Layout, Row, Rows
 from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
 from stockade.postgres.worker.writes.shapes import Shape
 from stockade_policy.tables import ForeignKey, Relation
 
-_UNDONE_BY = {"inserted": "DELETE", "updated": "UPDATE", "deleted": "INSERT"}
+MAX_SCANNED_PAGES = 20_000  # of a table in which rows are looked for without a key
 
 
 def kind_of(row: Row) -> str:
@@ -49,16 +49,20 @@ class Capture:
     def start(self, shape: Shape, kind: str, returned: list[Image], old_keys: list[Image]) -> None:
         """`kind` is what the statement does to its own rows. An upsert counts as an update."""
         layout = shape.layout
-        has_updates = self._totals.get(counts.whole(self._session, shape.table.relation), Counter())["updated"] > 0
+        updates = self._totals.get(counts.whole(self._session, shape.table.relation), Counter())["updated"]
         before: dict[int, Image] = {}
-        if kind == "updated" and has_updates and layout.key:
+        if kind == "updated" and updates and layout.key:
             keys = old_keys or [layout.pick(image, layout.key) for image in returned]
             before = dict(self._look_on(shape, shape.matching(layout.key), keys))
-        table = self._table(shape, replace(layout, lacks_before=kind == "updated" and has_updates and not layout.key))
+        may_be_new = shape.is_table and len(before) >= updates  # as an upsert's rows may
+        lacks_before = kind == "updated" and len(before) < len(returned) and not may_be_new
+        table = self._table(shape, replace(layout, lacks_before=lacks_before))
         added = [
             self._add(Row(table, image, None) if kind == "deleted" else Row(table, before.get(number), image))
             for number, image in enumerate(returned)
         ]
+        if VERSION in layout.columns and shape.table.relation.kind == "p":
+            self._read_again(shape, table, [row for row in self.rows.rows if row.after])
         waiting = [added] if added else []
         while waiting:
             waiting += filter(None, self._cascades(waiting.pop(0)))
@@ -128,30 +132,51 @@ class Capture:
             for number, row in enumerate(rows):
                 row.after = present.get(number)
 
-    def obstacles(self) -> Iterator[str]:
-        """Why the write cannot be taken back."""
-        session = self._session
-        for shape, layout in zip(self._shapes, self.rows.layouts, strict=True):
-            kinds = {kind_of(row) for row in self.rows.rows if self._shapes[row.table] is shape}
-            if layout.lacks_before:
-                yield f"it updates {layout}, which has no key that the writer can read"
-            elif "deleted" in kinds and not shape.is_whole:
-                yield f"it deletes rows of {layout}, whose hidden columns cannot be kept"
-            for right in sorted({_UNDONE_BY[kind] for kind in kinds} - shape.rights):
-                mend = f", until the user runs {session.login.mend}" if session.login.is_ours else ""
-                yield f"the writer has no right to {right} in {layout}{mend}"
-        captured = self.captured()
+    def by_shape(self) -> Iterator[tuple[Shape, Layout, list[Row]]]:
+        for table, shape in enumerate(self._shapes):
+            if rows := [row for row in self.rows.rows if row.table == table]:
+                yield shape, self.rows.layouts[table], rows
+
+    def incomplete(self) -> Iterator[Relation]:
+        """The tables in which the rows that were found are not those that were counted."""
+        captured = self._captured()
         for table in dict.fromkeys([*self._totals, *captured]):
             ours, theirs = captured[table], self._totals.get(table, Counter())
             agrees = ours["deleted"] == theirs["deleted"] and ours["inserted"] <= theirs["inserted"]
             if not agrees or not 0 <= theirs["updated"] - ours["updated"] <= self._repeats[table]:
-                yield f"not all the rows of {table} that it changes can be found, as when a trigger changes them"
+                yield table
 
-    def captured(self) -> dict[Relation, Counter[str]]:
+    def by_triggers(self) -> dict[Relation, int]:
+        """How many more rows were inserted."""
+        captured = self._captured()
+        return {table: counted["inserted"] - captured[table]["inserted"] for table, counted in self._totals.items()}
+
+    def add_old_rows(self, transaction: int) -> bool:
+        """For the person to see, of a write that cannot be undone. Gives whether those are all.
+
+        To the second connection, each row that the write has changed bears the write's transaction as its `xmax`.
+        """
+        unpaired = {
+            counts.whole(self._session, s.table.relation) for s, layout, _ in self.by_shape() if layout.lacks_before
+        }
+        are_all = True
+        for table in sorted(unpaired.union(self.incomplete()) & self._totals.keys(), key=str):
+            shape = shapes.of(self._session, table)
+            changed = self._totals[table]["updated"] + self._totals[table]["deleted"]
+            found = []
+            if changed and shape.is_readable and shape.has_places and shape.pages <= MAX_SCANNED_PAGES:
+                found = self._look_on(shape, "t.xmax = (j.r->>0)::xid", [(str(transaction % 2**32),)])
+            are_all &= len(found) >= changed
+            self.rows.layouts.append(replace(shape.layout, lacks_after=True))
+            self.rows.rows += [Row(len(self.rows.layouts) - 1, image, None) for _, image in found]
+        return are_all
+
+    def _captured(self) -> dict[Relation, Counter[str]]:
         found: dict[Relation, Counter[str]] = defaultdict(Counter)
         wholes = [counts.whole(self._session, shape.table.relation) for shape in self._shapes]
         for row in self.rows.rows:
-            found[wholes[row.table]][kind_of(row)] += 1
+            if row.table < len(wholes):  # and not one of the old rows
+                found[wholes[row.table]][kind_of(row)] += 1
         return found
 
 

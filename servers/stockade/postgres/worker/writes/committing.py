@@ -1,6 +1,7 @@
 """A transaction is committed only after the monitor has stored its records."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import msgpack
 
@@ -13,8 +14,16 @@ from stockade_policy.decision import deny
 
 PIECE_BYTES = 512 << 10
 
+# After a restore into another cluster, the number may lie in the future, which is an error.
+_WAS_ABORTED = """SELECT WHERE CASE WHEN $1::int8 < txid_snapshot_xmax(txid_current_snapshot())
+    THEN txid_status($1::int8) = 'aborted' END"""
 
-def commit(session: Session, records: Iterable[Record]) -> None:
+
+def was_aborted(session: Session, transaction: int) -> bool:
+    return bool(session.ask(_WAS_ABORTED, transaction))
+
+
+def commit(session: Session, records: Sequence[Record]) -> None:
     for record in records:
         data = msgpack.encode(record)
         for piece in (*(data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)), b""):
@@ -29,5 +38,9 @@ def commit(session: Session, records: Iterable[Record]) -> None:
         raise
     except Lost as lost:
         session.forget()
-        unknown = "Whether the change was committed is unknown. Check before you try again."
-        raise Failure(f"The connection was lost: {lost}. {unknown}") from None
+        outcome = "Whether the change was committed is unknown. Check before you try again."
+        with suppress(Failure):
+            if records and was_aborted(session, records[0].rows.transaction):
+                ask_monitor(ROLLED_BACK)
+                outcome = "Nothing was changed."
+        raise Failure(f"The connection was lost: {lost}. {outcome}") from None

@@ -14,10 +14,12 @@ from stockade_policy.tables import Relation
 
 KINDS = ("inserted", "updated", "deleted")
 
+_LARGE_OBJECTS = (2613, 2995)  # the catalogues that hold them
 # What pg_stat_xact_user_tables shows. Earlier transactions' counts linger, so only a difference tells anything.
 _TABLES = f"""(SELECT pg_catalog.json_agg(t) FROM (
     SELECT oid::int8, {", ".join(f"pg_catalog.pg_stat_get_xact_tuples_{kind}(oid) AS {kind}" for kind in KINDS)}
-    FROM pg_catalog.pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence <> 't') t
+    FROM pg_catalog.pg_class WHERE (oid >= 16384 OR oid IN {_LARGE_OBJECTS})
+        AND relkind = 'r' AND relpersistence <> 't') t
     WHERE inserted + updated + deleted > 0) AS tables"""
 # A TRUNCATE is not counted, and neither are sequences or other servers' rows. Each leaves a lock, though.
 _LOCKED = """(
@@ -38,6 +40,7 @@ AFTER: list[Step] = [
 class Effect(NamedTuple):
     by_table: dict[Relation, Counter[str]]  # each partition on its own
     uncounted: list[Relation]  # emptied, altered, or on another server
+    changes_large_objects: bool
     sequences: list[str]
     transaction: int
     time_zone: str
@@ -52,10 +55,12 @@ def between(session: Session, before: PGresult, after: PGresult) -> Effect:
     counted = {row["oid"]: _counter(row) for row in end["tables"] or ()}
     for row in start["tables"] or ():
         counted[row["oid"]] = counted.get(row["oid"], Counter()) - _counter(row)
+    large_objects = [counted.pop(oid, None) for oid in _LARGE_OBJECTS]
     locked = end["locked"] or []
     return Effect(
         {table: counted[table.oid] for table in session.objects.relations([oid for oid, n in counted.items() if n])},
         session.objects.relations([oid for oid, kind, _ in locked if kind != "S"]),
+        any(large_objects),
         [name for _, kind, name in locked if kind == "S"],
         *(end[key] for key in ("transaction", "time_zone", "now")),
     )

@@ -21,10 +21,10 @@ from stockade.postgres.sql import parse
 from stockade.postgres.worker import results
 from stockade.postgres.worker.queries import Call
 from stockade.postgres.worker.refusals import refusal
-from stockade.postgres.worker.writes import counts, question, shapes
+from stockade.postgres.worker.writes import counts, obstacles, question, shapes
 from stockade.postgres.worker.writes.capture import Capture
 from stockade.postgres.worker.writes.committing import commit
-from stockade.postgres.worker.writes.statement import OLD_KEY, OURS, VALUE, Sent, Write
+from stockade.postgres.worker.writes.statement import Sent, Write
 from stockade_policy import tables
 from stockade_policy.decision import confirm
 from stockade_policy.tables import Relation
@@ -52,8 +52,9 @@ class _Execution:
         self._rules = call.session.setup.database.writes
         self._parsed = parse(arguments.sql)
         self.write = call.session.attempt(self._judged)
-        self._sent = Sent("", "", captures=False)
+        self._sent = Sent("", "")
         self._may_capture = True
+        self._has_room = True  # in the history, for the rows of the last trial
 
     def _judged(self) -> Write:
         return Write(self._session, self._parsed, self._rules)
@@ -85,7 +86,8 @@ class _Execution:
                 rule = rule or f"{self._session.rule}.writes.irreversible"
             if not rule or question.text(name, record, question.varying_in(approval.questions)) in approval.questions:
                 reply = self._reply(trial)
-                commit(self._session, [record] if record.summary.counts or record.summary.irreversible else [])
+                kept = record if self._has_room else Record(record.summary, Rows(transaction=record.rows.transaction))
+                commit(self._session, [kept] if record.summary.counts or record.summary.irreversible else [])
                 return reply
         varies = []
         if any(row.after for row in record.rows.rows):
@@ -99,8 +101,9 @@ class _Execution:
         session = self._session
         sent = self._sent = self.write.sent(may_capture=self._may_capture)
         values = self._call.bound(sent.sql)
-        settings = self.write.ranking.settings(sent.sql, values) if self.write.ranking else ()
-        with session.writing([*settings, counts.BEFORE]) as opened:
+        with session.writing([counts.BEFORE]) as opened:
+            if self.write.ranking:
+                self.write.ranking.prepare(sent.sql, values)
             try:
                 result, *_, after = session.write([(sent.sql, values), *counts.AFTER])
                 effect = counts.between(session, opened[-1], after)
@@ -131,39 +134,36 @@ class _Execution:
             reason = f"the statement changed more than {most} rows, so it was rolled back ({what})"
             raise refusal(session, "writes.max_affected_rows", reason, "Change fewer at a time.")
 
-    def _columns(self, result: PGresult, label: str) -> list[int]:
-        return [n for n in range(result.nfields) if (result.fname(n) or b"").startswith(label.encode())]
-
     def _record(self, effect: counts.Effect, totals: dict[Relation, Counter[str]], result: PGresult) -> Record:
         session = self._session
-        write = self.write
+        sent = self._sent
         capture = Capture(session, totals)
-        obstacles = [f"a trigger empties or alters {table}, or it is on another server" for table in effect.uncounted]
+        capture.rows.time_zone, capture.rows.transaction = effect.time_zone, effect.transaction
         too_large = "its rows are too large to keep"
-        if not self._sent.captures:
-            if totals or self._own_count(result):
-                obstacles.append(f"{write.target} is no plain table whose rows the writer can read")
+        if not sent.values:
+            has_effect = totals or effect.uncounted or self._own_count(result)
+            obstacle = f"{self.write.target} has a rule, or the writer cannot read it" if has_effect else ""
         elif result.ntuples and result.get_value(result.ntuples - 1, result.nfields - 1) is None:
-            obstacles.append(too_large)
+            obstacle = too_large
         else:
-            returned = shapes.images(session, result, self._columns(result, VALUE))
-            old_keys = shapes.images(session, result, self._columns(result, OLD_KEY))
-            capture.start(write.shape, write.kind, returned, list(filter(None, old_keys)))
-            obstacles += capture.obstacles()
-        rows = Rows(capture.rows.layouts, capture.rows.rows, effect.time_zone, effect.transaction)
-        weight = len(msgpack.encode(rows))
-        if weight > min(MAX_BYTES, self._call.job.room):
-            obstacles.append(too_large if weight > MAX_BYTES else "the history is full (history.max_bytes)")
-            rows = Rows()
-        captured = capture.captured()
-        by_triggers = {table: n["inserted"] - captured[table]["inserted"] for table, n in totals.items()}
-        staying = [f"the sequence {name}" for name in effect.sequences]
-        staying += [
-            f"{n} inserted by a trigger in {table}" for table, n in by_triggers.items() if n > 0 and not obstacles
-        ]
-        parameters = [text for text, _ in self._call.job.values]
-        irreversible = obstacles[0] if obstacles and (totals or effect.uncounted or self._own_count(result)) else ""
-        return Record(Summary(self._arguments.sql, parameters, counts.named(totals), staying, irreversible), rows)
+            returned = shapes.images(session, result, sent.value_columns(result))
+            old_keys = shapes.images(session, result, sent.old_key_columns(result)) if sent.old_keys else []
+            capture.start(self.write.shape, self.write.kind, returned, old_keys)
+            obstacle = obstacles.first(session, effect, capture)
+        summary = Summary(self._arguments.sql, [text for text, _ in self._call.job.values], counts.named(totals))
+        summary.staying = [f"the sequence {name}" for name in effect.sequences]
+        if obstacle:
+            summary.is_all_seen = capture.add_old_rows(effect.transaction) and not effect.uncounted
+        else:
+            summary.staying += [
+                f"{n} inserted by a trigger in {table}" for table, n in capture.by_triggers().items() if n
+            ]
+        weight = len(msgpack.encode(capture.rows))
+        self._has_room = weight <= min(MAX_BYTES, self._call.job.room)
+        if totals and not self._has_room and not obstacle:
+            obstacle = too_large if weight > MAX_BYTES else "the history is full (history.max_bytes)"
+        summary.irreversible = obstacle
+        return Record(summary, capture.rows)
 
     def _reply(self, trial: _Trial, extra: dict[str, Any] | None = None, notice: str = "") -> Reply:
         summary = trial.record.summary
@@ -171,7 +171,7 @@ class _Execution:
         text = fast_json.encode({"rows_affected": count, "tables": summary.counts, **(extra or {})}).decode()
         is_cut = False
         if self.write.returns:
-            ours = self._columns(trial.result, OURS)
+            ours = self._sent.our_columns(trial.result)
             rows, shown = results.as_json(self._session, trial.result, range(count), ours, spare=len(text) + 10)
             text = f'{text[:-1]},"rows":{rows}}}'
             if is_cut := shown < count:
@@ -202,6 +202,8 @@ class _Execution:
         for label, image in (("before", row.before), ("after", row.after)):
             values = layout.values(image).items() if image else ()
             shown[label] = {name: text and converters[name](text.encode()) for name, text in values} or None
+        if (layout.lacks_before and not row.before) or layout.lacks_after:
+            shown["after" if layout.lacks_after else "before"] = "unknown"
         return shown
 
 

@@ -1,11 +1,10 @@
 """What the person is asked about a write. Its words stand for one effect, so a yes holds for no other.
 
-Some new values, such as a sequence's or the time, differ on each run. The question names their columns instead.
+Some new values, such as a sequence's or the time, differ on each run. The question names them instead.
 """
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -21,25 +20,35 @@ _VARYING = "New values that differ on each run, and are not shown: "
 _MINUTE = len("2024-01-31 10:00")
 
 
-def _new_values(record: Record) -> dict[str, Counter[str | None]]:
-    found: dict[str, Counter[str | None]] = {}
-    for row in record.rows.rows:
+def _in_order(record: Record) -> list[Row]:
+    """New rows stay in the order in which they were inserted."""
+    return sorted(record.rows.rows, key=lambda row: (row.table, repr(row.before)))
+
+
+def _new_values(record: Record) -> dict[str, dict[int, str | None]]:
+    """By column, and then by the number of the row."""
+    found: dict[str, dict[int, str | None]] = {}
+    for number, row in enumerate(_in_order(record), 1):
         layout = record.rows.layouts[row.table]
         old = layout.values(row.before) if row.before else {}
         for column, value in layout.values(row.after).items() if row.after else ():
             if column not in old or old[column] != value:
-                found.setdefault(f"{layout}.{column}", Counter())[value] += 1
+                found.setdefault(f"{layout}.{column}", {})[number] = value
     return found
 
 
 def varying(first: Record, second: Record, now: str) -> list[str]:
     """By two trials. A time in whole seconds may be the same in both, and differ later."""
     earlier = _new_values(first)
-    return sorted(
-        column
-        for column, values in _new_values(second).items()
-        if values != earlier.get(column) or any((value or "").startswith(now[:_MINUTE]) for value in values)
-    )
+    found = []
+    for column, values in _new_values(second).items():
+        numbers = [
+            number
+            for number, value in values.items()
+            if value != earlier.get(column, {}).get(number) or (value or "").startswith(now[:_MINUTE])
+        ]
+        found += [column] if len(numbers) == len(values) else [f"{column} in row {number}" for number in numbers]
+    return found
 
 
 def varying_in(questions: Sequence[str]) -> list[str]:
@@ -47,11 +56,17 @@ def varying_in(questions: Sequence[str]) -> list[str]:
     return [column for line in lines for column in json.loads(line.removeprefix(_VARYING))]
 
 
-def _steady(layout: Layout, row: Row, varies: Collection[str]) -> Row:
+def _steady(layout: Layout, row: Row, number: int, varies: Collection[str]) -> Row:
     if row.after is None:
         return row
-    pairs = zip(layout.columns, row.after, strict=True)
-    return replace(row, after=tuple("?" if c == VERSION or f"{layout}.{c}" in varies else value for c, value in pairs))
+    labels = ({f"{layout}.{column}", f"{layout}.{column} in row {number}"} for column in layout.columns)
+    is_masked = [
+        column == VERSION or any(label in varies for label in each)
+        for column, each in zip(layout.columns, labels, strict=True)
+    ]
+    return replace(
+        row, after=tuple("?" if masked else value for masked, value in zip(is_masked, row.after, strict=True))
+    )
 
 
 def _cut(text: str) -> str:
@@ -62,22 +77,24 @@ def _cut(text: str) -> str:
 def _lines(database: str, record: Record, varies: list[str]) -> Iterator[str]:
     summary = record.summary
     yield _cut(f"Allow this write to the database {database}?")
-    yield _cut(f"sql: {' '.join(summary.statement.split())}")
+    yield _cut(f"sql: {summary.statement}")
     if summary.parameters:
         yield _cut(f"params: {json.dumps(summary.parameters, ensure_ascii=False)}")
     if summary.irreversible:
         yield _cut(f"It cannot be undone: {summary.irreversible}.")
     yield from map(_cut, list(records.counted(summary.counts)) or ["It changes no row."])
     layouts = record.rows.layouts
-    rows = [_steady(layouts[row.table], row, varies) for row in record.rows.rows]
-    rows.sort(key=lambda row: (row.table, repr((row.before, row.after))))
+    masks = set(varies)
+    rows = [_steady(layouts[row.table], row, number, masks) for number, row in enumerate(_in_order(record), 1)]
     yield from (_cut(f"  {records.described(layouts[row.table], row)}") for row in rows[:SHOWN_ROWS])
     if len(rows) > SHOWN_ROWS:
         yield f"  and {len(rows) - SHOWN_ROWS} more"
+    if not summary.is_all_seen:
+        yield "Some of its rows cannot be read, so a yes holds for any others that it meets in their place."
     if varies:
         yield _VARYING + json.dumps(varies)
     everything = [(str(layouts[row.table]), row.before, row.after) for row in rows]
-    yield f"Fingerprint of all its rows: {hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]}"
+    yield f"Fingerprint of its rows: {hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]}"
 
 
 def text(database: str, record: Record, varies: list[str]) -> str:

@@ -15,6 +15,8 @@ from stockade.postgres.worker.writes.capture import kind_of
 from stockade.postgres.worker.writes.shapes import Shape, as_parameter, given_rows
 from stockade_policy.tables import Relation
 
+_Part = tuple[Callable[[str], str], list[Image]]  # a statement, made from the SQL for its rows, and those rows
+
 _OPPOSITE = {"inserted": "deleted", "updated": "updated", "deleted": "inserted"}
 _MAY_SILENCE_TRIGGERS = "SELECT WHERE has_parameter_privilege('session_replication_role', 'SET')"
 _SAVEPOINT: Step = ("SAVEPOINT restoring", ())
@@ -73,16 +75,15 @@ class Restoring:
 
     def _statements(self, numbers: list[int]) -> Iterator[Step]:
         rows = self._rows
-        for table, group in reversed(self._by_table(numbers, "inserted").items()):
-            yield from _deletes(self._shapes[table], self._layouts[table], [rows[n].after or () for n in group])
-        # As one statement, so that rows which refer to each other can all come back.
-        if deleted := self._by_table(numbers, "deleted"):
-            inserts = []
-            values = []
-            for parameter, (table, group) in enumerate(deleted.items(), 1):
-                inserts.append(f"t{parameter} AS ({_insert(self._shapes[table], self._layouts[table], parameter)})")
-                values.append(as_parameter([rows[n].before or () for n in group]))
-            yield f"WITH {', '.join(inserts)} SELECT", texts(*values)
+        # Each kind goes as one statement, so that rows which refer to each other can go or come together.
+        deletes = []
+        for table, group in self._by_table(numbers, "inserted").items():
+            deletes += _deletes(self._shapes[table], self._layouts[table], [rows[n].after or () for n in group])
+        inserts = [
+            (_insert(self._shapes[table], self._layouts[table]), [rows[n].before or () for n in group])
+            for table, group in self._by_table(numbers, "deleted").items()
+        ]
+        yield from map(_as_one, filter(None, (deletes, inserts)))
         for table, group in self._by_table([n for n in numbers if not rows[n].follows], "updated").items():
             yield from _update(self._shapes[table], self._layouts[table], [rows[n] for n in group])
 
@@ -128,45 +129,50 @@ class Restoring:
     def _without_triggers(
         self, numbers: list[int], read_back: Callable[[], dict[int, Image | None]]
     ) -> dict[int, Image | None]:
-        """Sets again what a trigger has overwritten, such as `updated_at`. Foreign keys were checked before."""
+        """Sets back what a trigger overwrote, such as `updated_at`. Not a foreign key: it would go unchecked."""
         if self._session.connection.version < 150000 or not self._session.ask(_MAY_SILENCE_TRIGGERS):
             return {}
         now = read_back()
         steps = [set_local("session_replication_role", "replica")]
         for table, group in self._by_table(numbers, "updated", "deleted").items():
             rows = [Row(table, self._rows[number].before, now[number]) for number in group]
-            steps += _update(self._shapes[table], self._layouts[table], rows)
+            steps += _update(self._shapes[table], self._layouts[table], rows, self._shapes[table].linked)
         self._run([*steps, set_local("session_replication_role", "origin")])
         return read_back()
 
 
-def _insert(shape: Shape, layout: Layout, parameter: int) -> str:
+def _as_one(parts: list[_Part]) -> Step:
+    ctes = ", ".join(f"t{n} AS ({sql(given_rows(n))})" for n, (sql, _) in enumerate(parts, 1))
+    return f"WITH {ctes} SELECT", texts(*(as_parameter(images) for _, images in parts))
+
+
+def _insert(shape: Shape, layout: Layout) -> Callable[[str], str]:
     columns = shape.settable(layout)
     values = ", ".join(shape.value(column, layout.columns.index(column)) for column in columns)
     into = f"INSERT INTO {shape.source} ({', '.join(map(quoted, columns))}) OVERRIDING SYSTEM VALUE"
-    return f"{into} SELECT {values} FROM {given_rows(parameter)}"
+    return lambda given: f"{into} SELECT {values} FROM {given}"
 
 
-def _update(shape: Shape, layout: Layout, rows: list[Row]) -> Iterator[Step]:
+def _update(shape: Shape, layout: Layout, rows: list[Row], spared: frozenset[str] = frozenset()) -> Iterator[Step]:
     pairs = [(layout.values(row.before or ()), layout.values(row.after or ())) for row in rows]
-    if changed := [
-        column for column in shape.settable(layout) if any(old[column] != new[column] for old, new in pairs)
-    ]:
+    columns = [column for column in shape.settable(layout) if column not in spared]
+    if changed := [column for column in columns if any(old[column] != new[column] for old, new in pairs)]:
         sets = ", ".join(f"{quoted(c)} = {shape.value(c, place)}" for place, c in enumerate(changed, len(layout.key)))
         given = [(*(new[column] for column in layout.key), *(old[column] for column in changed)) for old, new in pairs]
         sql = f"UPDATE {shape.source} t SET {sets} FROM {given_rows(1)} WHERE {shape.matching(layout.key)}"
         yield sql, texts(as_parameter(given))
 
 
-def _deletes(shape: Shape, layout: Layout, images: list[Image]) -> Iterator[Step]:
+def _deletes(shape: Shape, layout: Layout, images: list[Image]) -> list[_Part]:
     delete = f"DELETE FROM {shape.source} t"
-    if layout.key:
-        keys = as_parameter([layout.pick(image, layout.key) for image in images])
-        yield f"{delete} USING {given_rows(1)} WHERE {shape.matching(layout.key)}", texts(keys)
-        return
-    columns = tuple(shape.settable(layout))
-    for image, count in Counter(layout.pick(image, columns) for image in images).items():
-        twins = f"{given_rows(1)} WHERE {shape.same_text(columns)}"
-        places = f"(SELECT t.tableoid, t.ctid FROM {shape.source} t, {twins} LIMIT {count})"
-        sql = f"{delete} WHERE (tableoid, ctid) IN {places}" if shape.has_places else f"{delete} USING {twins}"
-        yield sql, texts(as_parameter([image]))
+    columns = layout.key or tuple(shape.settable(layout))
+    wanted = [layout.pick(image, columns) for image in images]
+    condition = shape.matching(columns) if layout.key else shape.same_text(columns)
+    if layout.key or not shape.has_places:
+        return [(lambda given: f"{delete} USING {given} WHERE {condition}", wanted)]
+    # Of several equal rows, only as many go as were inserted. The count follows each one's values.
+    twins = f"SELECT t.tableoid, t.ctid FROM {shape.source} t WHERE {condition} LIMIT (j.r->>-1)::int"
+    counted = [(*image, str(count)) for image, count in Counter(wanted).items()]
+    return [
+        (lambda given: f"{delete} WHERE (tableoid, ctid) IN (SELECT p.* FROM {given}, LATERAL ({twins}) p)", counted)
+    ]

@@ -14,11 +14,16 @@ from stockade.postgres.worker.session import Session, Table
 from stockade.postgres.worker.watch import Stale
 from stockade_policy.tables import Relation
 
+_EVENTS = {"INSERT": 4, "DELETE": 8, "UPDATE": 16}  # bits of pg_trigger.tgtype
 # $1 is the table, and $2 what the login uses for it. A type goes without its length, to which a cast would cut.
 _SHAPE = """
 SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.atttypid, -1),
             'oid', (SELECT coalesce(nullif(typbasetype, 0), oid)::int8 FROM pg_type WHERE oid = a.atttypid),
-            'is_generated', a.attgenerated <> '', 'is_readable', has_column_privilege($2::oid, used.attnum, 'SELECT'))
+            'is_generated', a.attgenerated <> '', 'is_always_numbered', a.attidentity = 'a',
+            'filler', array_to_string(a.attmissingval, ''), 'is_linked', EXISTS (SELECT FROM pg_constraint
+                WHERE contype = 'f' AND (conrelid = c.oid AND a.attnum = ANY (conkey)
+                    OR confrelid = c.oid AND a.attnum = ANY (confkey))),
+            'is_readable', has_column_privilege($2::oid, used.attnum, 'SELECT'))
         FROM pg_attribute a LEFT JOIN pg_attribute used ON used.attrelid = $2::oid AND used.attname = a.attname
         WHERE a.attrelid = c.oid AND NOT a.attisdropped AND (a.attnum > 0 OR a.attname = 'xmin')
         ORDER BY a.attnum) AS columns,
@@ -27,7 +32,10 @@ SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.a
         WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
             AND (relkind = 'p' OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))
         GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, indexrelid) AS keys,
-    relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid) AS is_plain,
+    EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1') AS has_rules, relpages AS pages,
+    ARRAY(SELECT DISTINCT tgtype FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
+        AND (tgrelid = c.oid OR tgrelid IN (SELECT relid FROM pg_partition_tree(c.oid)))) AS triggers,
+    ARRAY(SELECT conrelid::int8 FROM pg_constraint WHERE confrelid = c.oid) AS referring_tables,
     array_remove(ARRAY[CASE WHEN has_any_column_privilege($2::oid, 'INSERT') THEN 'INSERT' END,
         CASE WHEN has_any_column_privilege($2::oid, 'UPDATE') THEN 'UPDATE' END,
         CASE WHEN has_table_privilege($2::oid, 'DELETE') THEN 'DELETE' END], NULL) AS rights,
@@ -45,10 +53,20 @@ class Shape:
     type_oids: dict[str, int]
     generated: frozenset[str]
     rights: frozenset[str]
-    is_plain: bool  # a table without rules
+    always_numbered: frozenset[str]  # GENERATED ALWAYS AS IDENTITY
+    linked: frozenset[str]  # by a foreign key, at either end
+    fillers: dict[str, str | None]  # what the rows that were there got when a column was added
+    triggers: list[frozenset[str]]  # the events of each
+    referring_tables: frozenset[int]
+    has_rules: bool
+    pages: int
     is_readable: bool
     is_whole: bool  # its images hold all that a row is made from
     has_places: bool  # the login may read `ctid`
+
+    @property
+    def is_table(self) -> bool:
+        return self.table.relation.kind in ("r", "p")
 
     def settable(self, layout: Layout) -> list[str]:
         return [column for column in layout.columns if column != VERSION and column not in self.generated]
@@ -114,9 +132,9 @@ def _remembered(session: Session, relation: Relation, catalogue_reading: int) ->
     generated = frozenset(column["name"] for column in row["columns"] if column["is_generated"])
     columns = tuple(table.offered)
     is_whole = table.lacks <= generated
-    if not is_whole and VERSION in readable and relation.kind == "r":  # a partitioned table cannot return it
-        columns += (VERSION,)
     key = next((tuple(key) for key in row["keys"] if table.lacks.isdisjoint(key)), ())
+    if not is_whole and VERSION in readable and (key or relation.kind == "r"):
+        columns += (VERSION,)
     return Shape(
         table,
         Layout(table.schema, table.name, columns, key),
@@ -125,7 +143,13 @@ def _remembered(session: Session, relation: Relation, catalogue_reading: int) ->
         {column["name"]: column["oid"] for column in row["columns"]},
         generated,
         frozenset(row["rights"]),
-        is_plain=row["is_plain"],
+        always_numbered=frozenset(c["name"] for c in row["columns"] if c["is_always_numbered"]) - table.lacks,
+        linked=frozenset(column["name"] for column in row["columns"] if column["is_linked"]),
+        fillers={column["name"]: column["filler"] for column in row["columns"]},
+        triggers=[frozenset(event for event, bit in _EVENTS.items() if kind & bit) for kind in row["triggers"]],
+        referring_tables=frozenset(row["referring_tables"]),
+        has_rules=row["has_rules"],
+        pages=row["pages"],
         is_readable=bool(columns) and readable.issuperset(columns) and not table.access.withheld,
         is_whole=is_whole,
         has_places=row["has_places"],

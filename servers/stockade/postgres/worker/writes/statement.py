@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from psycopg.pq.abc import PGresult
+
 from stockade.postgres import syntax
 from stockade.postgres.connection import SqlError
-from stockade.postgres.history.records import MAX_BYTES
+from stockade.postgres.history.records import MAX_BYTES, VERSION
 from stockade.postgres.sql import Edit, Parsed, quoted
 from stockade.postgres.worker.judged import Judged
 from stockade.postgres.worker.queries import CAP_BEFORE, cap_after
@@ -16,20 +18,30 @@ from stockade_policy import tables
 from stockade_policy.model import Writes
 from stockade_policy.tables import Change
 
-# The labels of the columns that are added to RETURNING begin with these.
-OURS = "stockade "
-VALUE = f"{OURS}value "
-OLD_KEY = f"{OURS}old key "
-
 _CHECK_OPTION = "44000"
 _KINDS = {"InsertStmt": "inserted", "UpdateStmt": "updated", "DeleteStmt": "deleted"}
+_KEY = "stockade key "
 _WRAPPED = 'WITH "stockade rows" AS ('
 
 
 class Sent(NamedTuple):
     sql: str
     prefix: str  # what is before the statement itself
-    captures: bool
+    values: int = 0  # how many columns we have added to RETURNING for the row's values
+    old_keys: int = 0  # and after those for its old key. The cap's column comes last.
+
+    def value_columns(self, result: PGresult) -> range:
+        """By their places, since the statement's own columns can have any label."""
+        return range(result.nfields - 1 - self.old_keys - self.values, result.nfields - 1 - self.old_keys)
+
+    def old_key_columns(self, result: PGresult) -> range:
+        return range(result.nfields - 1 - self.old_keys, result.nfields - 1)
+
+    def our_columns(self, result: PGresult) -> list[int]:
+        """With those that a star has taken from our join."""
+        first = self.value_columns(result).start
+        joined = [f"{_KEY}{n}".encode() for n in range(self.old_keys)]
+        return [n for n in range(result.nfields) if n >= first or result.fname(n) in joined]
 
 
 class Write(Judged):
@@ -79,31 +91,35 @@ class Write(Judged):
                 raise refusal(session, access.rule, reason, "The user can make this change.")
 
     def sent(self, *, may_capture: bool) -> Sent:
-        captures = may_capture and self.shape.is_plain and self.shape.is_readable
-        if not captures and not self.returns:
-            return Sent(self.text, "", captures=False)
-        text = self._capturing() if captures else self.text
-        cap = cap_after(self._rules.max_affected_rows, 0, MAX_BYTES if captures else 0)
-        return Sent(f'{_WRAPPED}{text}\n) {CAP_BEFORE}TABLE "stockade rows"{cap}', _WRAPPED, captures)
-
-    def _capturing(self) -> str:
+        layout = self.shape.layout
+        if not may_capture or self.shape.has_rules or not self.shape.is_readable:
+            return Sent(self._wrapped(self.text, 0), _WRAPPED) if self.returns else Sent(self.text, "")
         source = next(source for source in self.statement.sources if source.is_target)
-        alias = quoted(source.alias)
-        key = self.shape.layout.key
-        added = [f'{alias}.{quoted(name)} AS "{VALUE}{n}"' for n, name in enumerate(self.shape.layout.columns)]
-        edits = []
-        if self.statement.kind == "UpdateStmt" and self._assigned.intersection(key):
-            # RETURNING gives only the new key. A join of the table with itself carries the old one along.
-            old = ", ".join(f'{quoted(name)} AS "{OURS}key {n}"' for n, name in enumerate(key))
-            same = "".join(f'"{OURS}key {n}" = {alias}.{quoted(name)} AND ' for n, name in enumerate(key))
-            join = f"{',' if 'fromClause' in self.statement.body else 'FROM'} (SELECT {old} FROM {self.shape.source})"
-            tokens = self.rewriting.tokens
-            where = tokens.find("where", tokens.at(source.node["location"]))
-            end = tokens[tokens.find("returning", where)].start
-            opening = f' {join} "{OURS}old" WHERE {same} ('
-            edits = [Edit(tokens[where].start, tokens[where].end, opening), Edit(end, end, "\n) ")]
-            added += [f'"{OURS}key {n}" AS "{OLD_KEY}{n}"' for n in range(len(key))]
-        return f"{self.text_from(0, *edits)}\n{',' if self.returns else 'RETURNING'} {', '.join(added)}"
+        added = [f"{quoted(source.alias)}.{quoted(name)}" for name in layout.columns]
+        if VERSION in layout.columns and self.target.relation.kind == "p":  # which cannot return it
+            added[-1] = "NULL"
+        may_move = self._assigned.union(self.shape.generated).intersection(layout.key)
+        old_key = layout.key if self.statement.kind == "UpdateStmt" and may_move else ()
+        added += [f'"stockade old"."{_KEY}{n}"' for n in range(len(old_key))]
+        text = self.text_from(0, *self._joining_old_key(source)) if old_key else self.text
+        text += f"\n{',' if self.returns else 'RETURNING'} {', '.join(added)}"
+        return Sent(self._wrapped(text, MAX_BYTES), _WRAPPED, len(layout.columns), len(old_key))
+
+    def _wrapped(self, text: str, more_bytes: int) -> str:
+        cap = cap_after(self._rules.max_affected_rows, 0, more_bytes)
+        return f'{_WRAPPED}{text}\n) {CAP_BEFORE}TABLE "stockade rows"{cap}'
+
+    def _joining_old_key(self, source: syntax.Source) -> list[Edit]:
+        """RETURNING gives only the new key. A join of the table with itself carries the old one along."""
+        key = list(enumerate(map(quoted, self.shape.layout.key)))
+        old = ", ".join(f'{name} AS "{_KEY}{n}"' for n, name in key)
+        same = "".join(f'"stockade old"."{_KEY}{n}" = {quoted(source.alias)}.{name} AND ' for n, name in key)
+        join = f"{',' if 'fromClause' in self.statement.body else 'FROM'} (SELECT {old} FROM {self.shape.source})"
+        tokens = self.rewriting.tokens
+        where = tokens.find("where", tokens.at(source.node["location"]))
+        end = tokens[tokens.find("returning", where)].start
+        opening = f' {join} "stockade old" WHERE {same} ('
+        return [Edit(tokens[where].start, tokens[where].end, opening), Edit(end, end, "\n) ")]
 
     def explain(self, error: SqlError, prefix: str) -> Exception:
         session = self._session

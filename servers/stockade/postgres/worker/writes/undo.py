@@ -5,20 +5,20 @@ from collections.abc import Iterator
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
-from stockade.calls.tool import Reply
-from stockade.postgres.connection import set_local
+from stockade.calls.tool import Failure, Reply
+from stockade.postgres.connection import SqlError, set_local
 from stockade.postgres.history import records
 from stockade.postgres.history.records import VERSION, Image, Layout, Outcome, Record, Row, Rows, Summary, Undo, Undoing
 from stockade.postgres.worker.queries import Call
 from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
 from stockade.postgres.worker.writes.capture import kind_of
-from stockade.postgres.worker.writes.committing import commit
+from stockade.postgres.worker.writes.committing import commit, was_aborted
 from stockade.postgres.worker.writes.restoring import Restoring
 from stockade.postgres.worker.writes.shapes import Shape
 from stockade_policy.tables import Relation
 
-_WAS_ABORTED = "SELECT WHERE CASE WHEN $1::int8 < txid_current() THEN txid_status($1::int8) = 'aborted' END"
+_WAITED = ("57014", "55P03")
 
 
 class _Likeness:
@@ -57,17 +57,20 @@ class _OneWrite:
         self._shapes: dict[int, Shape] = {}
         self._restoring = Restoring(session, write.rows, self._shapes)
         self._leaders = [self._leader(number) for number in range(len(self._rows))]
-        self._left: dict[int, str] = {}
+        self.left: dict[int, str] = {}
         self._due: dict[int, Image | None] = {}  # the rows that are as the write left them, and what they are now
 
     def take_back(self) -> Record | None:
         if not self._rows:
             return None
+        if was_aborted(self._session, self._write.rows.transaction):
+            self._outcome.left[f"a write to {self._layouts[0]}"] = "the database says that it was never committed"
+            return None
         self._session.connection.run([set_local("TimeZone", self._write.rows.time_zone)])
         for table, layout in enumerate(self._layouts):
             numbers = [n for n, row in enumerate(self._rows) if row.table == table and (row.before or row.after)]
             if problem := self._find_table(table, layout):
-                self._left |= dict.fromkeys(numbers, problem)
+                self.left |= dict.fromkeys(numbers, problem)
             elif layout.key:
                 self._compare_by_key(table, numbers)
             else:
@@ -89,38 +92,50 @@ class _OneWrite:
         self._shapes[table] = shape
         return ""
 
+    def _newer_columns(self, table: int) -> tuple[str, ...]:
+        shape = self._shapes[table]
+        return tuple(column for column in shape.settable(shape.layout) if column not in self._layouts[table].columns)
+
+    def _has_newer_value(self, table: int, image: Image) -> bool:
+        """`image` ends in the newer columns."""
+        values = image[len(self._layouts[table].columns) :]
+        fillers = self._shapes[table].fillers
+        return any(value != fillers[column] for column, value in zip(self._newer_columns(table), values, strict=True))
+
     def _compare_by_key(self, table: int, numbers: list[int]) -> None:
         layout = self._layouts[table]
         width = len(layout.columns)
-        newer = tuple(column for column in self._shapes[table].table.offered if column not in layout.columns)
+        newer = self._newer_columns(table)
         rows = [self._rows[number] for number in numbers]
         at_new_key = self._restoring.present(table, [row.after or row.before or () for row in rows], newer)
         at_old_key = self._restoring.present(table, [row.before or row.after or () for row in rows])
         for number, row, found, old in zip(numbers, rows, at_new_key, at_old_key, strict=True):
             now = found[0][:width] if found else None
-            if row.before is None and found and any(value is not None for value in found[0][width:]):
-                self._left[number] = "it has a value in a column that was added since"
+            if row.before is None and found and self._has_newer_value(table, found[0]):
+                self.left[number] = "it has a value in a column that was added since"
             elif row.before != row.after and self._likeness.same(layout, now, row.after):
                 self._due[number] = now
             elif not self._likeness.same(layout, old[0] if old else None, row.before):
                 taken = "another row has its key now" if row.after is None else "it was changed since"
-                self._left[number] = taken if found else "it was deleted since, or has another key"
+                self.left[number] = taken if found else "it was deleted since, or has another key"
 
     def _compare_by_value(self, table: int, numbers: list[int]) -> None:
         """Without a key, rows with the same values can only be counted."""
         twins = defaultdict(list)
         for number in numbers:
-            twins[self._rows[number].before, self._rows[number].after].append(number)
-        may_be_back = self._write.was_undone or bool(self._session.ask(_WAS_ABORTED, self._write.rows.transaction))
-        present = self._restoring.present(table, [before or after or () for before, after in twins])
-        for ((_, after), group), found in zip(twins.items(), present, strict=True):
-            if after is None:
-                self._due |= dict.fromkeys(group[len(found) :] if may_be_back else group)
-                continue
-            unchanged = sum(self._likeness.same(self._layouts[table], image, after) for image in found)
-            if not may_be_back:
-                self._due |= dict.fromkeys(group[:unchanged], after)
-                self._left |= dict.fromkeys(group[unchanged:], "it was changed or deleted since")
+            if number not in self._write.restored:
+                twins[self._rows[number].after].append(number)
+        self._due |= dict.fromkeys(twins.pop(None, ()))
+        layout = self._layouts[table]
+        present = self._restoring.present(table, [after or () for after in twins], self._newer_columns(table))
+        for (after, group), found in zip(twins.items(), present, strict=True):
+            unchanged = sum(self._likeness.same(layout, image[: len(layout.columns)], after) for image in found)
+            if (unchanged < len(found) and VERSION in layout.columns) or any(
+                self._has_newer_value(table, image) for image in found
+            ):
+                unchanged = 0  # a delete could not tell the changed twin from the others
+            self._due |= dict.fromkeys(group[:unchanged], after)
+            self.left |= dict.fromkeys(group[unchanged:], "it was changed or deleted since")
 
     def _leader(self, number: int) -> int:
         """The row with which this one goes back."""
@@ -136,8 +151,8 @@ class _OneWrite:
     def _restore(self) -> None:
         """All at once. If that fails, a row at a time, for as long as one makes way for another."""
         for number in sorted(self._due):
-            if self._rows[number].cause in self._left:
-                self._left[number] = "the row that it referred to was left"
+            if self._rows[number].cause in self.left:
+                self.left[number] = "the row that it referred to was left"
                 del self._due[number]
         waiting = [number for number in sorted(self._due) if self._leaders[number] == number]
         if not waiting or not self._attempt(waiting):
@@ -152,27 +167,26 @@ class _OneWrite:
                     problems[number] = problem
             if not problems:
                 return
-        self._left |= {
-            number: problems[leader] for number in self._due if (leader := self._leaders[number]) in problems
-        }
+        self.left |= {number: problems[leader] for number in self._due if (leader := self._leaders[number]) in problems}
 
-    def _naming(self, number: int) -> str:
+    def naming(self, number: int) -> str:
         row = self._rows[number]
         return self._layouts[row.table].naming(row.after or row.before or ())
 
     def _report(self) -> None:
-        self._outcome.left |= {self._naming(number): why for number, why in self._left.items()}
+        for number, why in self.left.items():
+            has_followed = self._leaders[number] in self._restoring.done
+            self._outcome.left[self.naming(number)] = (
+                f"{why}, so only its foreign key went back" if has_followed else why
+            )
         for number, now in self._restoring.done.items():
             row = self._rows[number]
             layout = self._layouts[row.table]
-            line = records.described(layout, Row(row.table, self._due[number], now))
-            if now is None and not self._shapes[row.table].is_whole and VERSION not in layout.columns:
-                line += ", with whatever its hidden columns hold now"
-            self._outcome.restored.append(line)
+            self._outcome.restored.append(records.described(layout, Row(row.table, self._due[number], now)))
             if columns := self._restoring.differences(number, now):
-                why = "the writer may not set session_replication_role"
-                self._outcome.left[self._naming(number)] = (
-                    f"it is back, but a trigger has set {', '.join(columns)}, and {why}"
+                why = "which the writer may not overrule"
+                self._outcome.left[self.naming(number)] = (
+                    f"it is back, but a trigger has set {', '.join(columns)}, {why}"
                 )
         self._outcome.staying += self._staying()
 
@@ -200,6 +214,15 @@ class _OneWrite:
         return Record(summary, Rows(self._layouts, rows, self._write.rows.time_zone, transaction), self._write.number)
 
 
+def rehearse(session: Session, rows: Rows) -> list[str]:
+    """In a write's own transaction, and with no effect. Gives the rows that would be left."""
+    session.connection.run([("SAVEPOINT rehearsal", ())])
+    write = _OneWrite(session, Undoing(0, rows), _Likeness([]), Outcome())
+    write.take_back()
+    session.connection.run([("ROLLBACK TO rehearsal", ())])
+    return list(map(write.naming, write.left))
+
+
 def take_back(call: Call, arguments: Packed) -> Reply:
     session = call.session
     undo = unpack(arguments.data, Undo)
@@ -218,4 +241,9 @@ def take_back(call: Call, arguments: Packed) -> Reply:
                 commit(session, made)
         return outcome
 
-    return Reply(data=pack(session.attempt(attempt)))
+    try:
+        return Reply(data=pack(session.attempt(attempt)))
+    except SqlError as error:
+        if error.state in _WAITED:
+            raise Failure("It took too long. Another session may have locked one of the rows. Try again.") from None
+        raise

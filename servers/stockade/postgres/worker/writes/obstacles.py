@@ -1,0 +1,64 @@
+"""Why a write cannot be taken back."""
+
+from collections.abc import Iterator
+
+from stockade.postgres.history.records import VERSION, Layout, Row
+from stockade.postgres.worker.session import Session
+from stockade.postgres.worker.writes import undo
+from stockade.postgres.worker.writes.capture import Capture, kind_of
+from stockade.postgres.worker.writes.counts import Effect
+from stockade.postgres.worker.writes.shapes import Shape
+
+_UNDONE_BY = {"inserted": "DELETE", "updated": "UPDATE", "deleted": "INSERT"}
+_DONE_BY = {"inserted": "INSERT", "updated": "UPDATE", "deleted": "DELETE"}
+
+
+def first(session: Session, effect: Effect, capture: Capture) -> str:
+    return next(_all(session, effect, capture), "")
+
+
+def _all(session: Session, effect: Effect, capture: Capture) -> Iterator[str]:
+    for table in effect.uncounted:
+        yield f"a trigger empties or alters {table}, or it is on another server"
+    if effect.changes_large_objects:
+        yield "a trigger changes large objects"
+    by_shape = list(capture.by_shape())
+    for shape, layout, rows in by_shape:
+        yield from _in_table(session, shape, layout, rows)
+    for table in capture.incomplete():
+        yield f"it changes rows of {table} by a trigger, through a parent, or that the writer cannot read"
+    inserted_into = {table.oid for table, count in capture.by_triggers().items() if count}
+    if any(_may_meet_triggers(shape, rows, inserted_into) for shape, _, rows in by_shape):
+        for row in undo.rehearse(session, capture.rows):
+            yield f"a trigger would keep {row} from going back"
+
+
+def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -> Iterator[str]:
+    kinds = set(map(kind_of, rows))
+    mend = f", until the user runs {session.login.mend}" if session.login.is_ours else ""
+    catalog = session.login.catalog
+    if not shape.is_table:
+        yield f"{layout} is no plain table"
+    if layout.lacks_before:
+        yield f"it updates {layout}, and there is no key by which to find the old rows"
+    if "deleted" in kinds and not shape.is_whole:
+        yield f"it deletes rows of {layout}, whose hidden columns cannot be kept"
+    if "inserted" in kinds and not shape.is_whole and VERSION not in layout.columns:
+        yield f"the writer cannot read the xmin of {layout}, to tell whether hidden columns change later{mend}"
+    if "updated" in kinds and catalog and shape.table.oid in catalog.derived.overwritten:
+        yield f"a trigger may overwrite a hidden column of {layout}, which cannot be kept"
+    for row in rows:
+        for column in shape.always_numbered if row.before and row.after else ():
+            if layout.values(row.before or ())[column] != layout.values(row.after or ())[column]:
+                yield f"{layout}.{column} is always generated, so it cannot be set back"
+    for right in sorted({_UNDONE_BY[kind] for kind in kinds} - shape.rights):
+        yield f"the writer has no right to {right} in {layout}{mend}"
+
+
+def _may_meet_triggers(shape: Shape, rows: list[Row], inserted_into: set[int]) -> bool:
+    """Then only a trial tells. None is made for a trigger that just keeps a log, whose numbers would get gaps."""
+    if inserted_into & shape.referring_tables:
+        return True
+    kinds = set(map(kind_of, rows))
+    done, undoing = {_DONE_BY[kind] for kind in kinds}, {_UNDONE_BY[kind] for kind in kinds}
+    return any(events & undoing and not (events & done and inserted_into) for events in shape.triggers)
