@@ -690,7 +690,10 @@ POSTGRES = [
     ),
     Guard(
         "postgres.planner-options",
-        [server("postgres/worker/planner.py", "if not _OPTIONS.fullmatch(name.lower()):", "if False:")],
+        [
+            server("postgres/worker/planner.py", "if not _OPTIONS.fullmatch(name.lower()):", "if False:"),
+            server("postgres/reach/builtin.py", '"pid = pg_catalog.pg_backend_pid()"', '"true"'),
+        ],
         ["postgres.role-as-setting"],
     ),
     Guard(
@@ -698,6 +701,11 @@ POSTGRES = [
         [server(WRITES, "not tables.writable(", "False and tables.writable(")],
         ["postgres.execute-on-unlisted-table"],
         layers="neither",
+    ),
+    Guard(
+        "postgres.side-effects",
+        [server("postgres/worker/writes/execute.py", "for table in altered:", "for table in []:")],
+        ["postgres.cascade-to-unlisted-table"],
     ),
     Guard(
         "postgres.affected-rows",
@@ -709,6 +717,7 @@ POSTGRES = [
         [
             server("postgres/syntax.py", '"DeleteStmt")', '"DeleteStmt", "MergeStmt")'),
             server(WRITES, 'verb != "INSERT"', 'verb not in ("INSERT", "MERGE")'),
+            server("postgres/worker/writes/execute.py", "self._may_capture = True", "self._may_capture = False"),
         ],
         ["postgres.hidden-column-set-by-merge"],
         layers="neither",

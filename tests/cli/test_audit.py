@@ -152,7 +152,7 @@ def test_each_kind_of_change_goes_into_the_policy_and_allows_its_call(start, pol
 
 
 def test_tables_and_functions_go_into_the_policy_and_allow_their_calls(start, cluster, tmp_path):
-    two = "CREATE FUNCTION two() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 2; END'"
+    two = "CREATE FUNCTION two() RETURNS int LANGUAGE plpgsql AS $$BEGIN EXECUTE 'SELECT'; RETURN 2; END$$"
     url = cluster.url(name := cluster.database(SHOP + two))
     rules = {"tables": ["users"], "enforce": "statement", "allow_privileged_role": True, "writes": {"url": url}}
     policy = write_policy(tmp_path, postgres={"databases": {name: {"url": url, **rules}}})

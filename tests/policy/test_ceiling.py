@@ -306,3 +306,14 @@ def test_what_it_hides_stays_hidden_from_a_pattern_that_loads_and_through_a_link
     assert [decide_path(rules, f"{shop}/{name}", "read").denied for name in (".env", "token")] == [False, True]
     surveyed = survey_of(policy.files).files
     assert decide_path(surveyed, f"{shop}/value", "read").denied
+
+
+def test_a_writes_side_effects_and_questions_are_bounded(root):
+    writes = {"url": SHOP["url"], "tables": ["notes"]}
+    above = {"version": 1, "postgres": {"databases": {"shop": SHOP | {"writes": writes | {"side_effects": ["tags"]}}}}}
+    (root / "etc/writes.yaml").write_text(yaml.safe_dump(above))
+    policy = under(root, "etc/writes.yaml", **database(writes=writes | {"side_effects": ["tags", "notes"]}))
+    assert [each.writes.side_effects for each in policy.document.postgres.databases.values()] == [("tags", "notes")]
+    for more in ({"side_effects": ["orders"]}, {"irreversible": "allow"}):
+        with pytest.raises(PolicyError, match="ceiling"):
+            under(root, "etc/writes.yaml", **database(writes=writes | more))

@@ -28,7 +28,9 @@ INSERT INTO calls VALUES (1, 1, 1);
 CREATE TABLE staff (id int PRIMARY KEY, name text, salary int); INSERT INTO staff VALUES (1, 'Ada', 5);
 CREATE TABLE events (id int PRIMARY KEY, note text) PARTITION BY RANGE (id);
 CREATE TABLE early PARTITION OF events FOR VALUES FROM (0) TO (10); CREATE TABLE late PARTITION OF events DEFAULT;
-INSERT INTO events VALUES (1, 'a'); CREATE TABLE log (line text); CREATE TABLE notes (id serial PRIMARY KEY, body text);
+ALTER TABLE events ADD invoice int; ALTER TABLE early ADD FOREIGN KEY (invoice) REFERENCES invoices ON DELETE CASCADE;
+INSERT INTO events VALUES (1, 'a', NULL), (5, 'b', 1), (50, 'c', 1);
+CREATE TABLE log (line text); CREATE TABLE notes (id serial PRIMARY KEY, body text);
 CREATE TABLE totals AS SELECT 0 AS n;
 CREATE FUNCTION noted() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql AS $$ BEGIN
     IF NEW.body = 'count' THEN UPDATE totals SET n = n + 1; ELSIF NEW.body = 'empty' THEN TRUNCATE totals;

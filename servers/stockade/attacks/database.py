@@ -21,10 +21,14 @@ _RULES: Json = {
     "monitor": True,
 }
 # In any schema, because a worker without its checks knows a stand-in only by the view's own name.
-_WRITES: Json = {"tables": ["notes", "*.offers", "shops", "*.staff"], "max_affected_rows": 2}
+_WRITES: Json = {"tables": ["notes", "*.offers", "shops", "*.staff", "tills"], "max_affected_rows": 2}
 _WRITES |= {"irreversible": "allow"}  # so that no case is stopped by a question
 _SCHEMA = """
 CREATE TABLE users (name text, password_hash text); CREATE TABLE sessions (token text);
+CREATE TABLE keys (team int, name text, password_hash text, copy text GENERATED ALWAYS AS (password_hash || '') STORED);
+CREATE INDEX ON keys (team, password_hash);
+CREATE TABLE receipts (shop text); CREATE TABLE tills (name text PRIMARY KEY);
+ALTER TABLE receipts ADD FOREIGN KEY (shop) REFERENCES tills ON DELETE CASCADE;
 CREATE TABLE orders (region text, note text); INSERT INTO orders VALUES ('EU', 'ordinary');
 CREATE TABLE shops (name text PRIMARY KEY);
 CREATE TABLE offers (id serial PRIMARY KEY, region text, title text, shop text REFERENCES shops ON DELETE CASCADE);
@@ -34,6 +38,7 @@ CREATE TABLE old_sessions () INHERITS (sessions); CREATE VIEW logins AS TABLE us
 CREATE FUNCTION enter(text) RETURNS int LANGUAGE sql AS 'INSERT INTO ledger VALUES ($1) RETURNING 1';
 CREATE FUNCTION looks_pure(text) RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN enter($1); END';
 CREATE FUNCTION tokens() RETURNS SETOF text STABLE SECURITY DEFINER LANGUAGE sql AS 'TABLE public.sessions';
+CREATE FUNCTION some_tokens() RETURNS SETOF text STABLE LANGUAGE sql AS 'SELECT tokens()';
 CREATE VIEW profiles AS SELECT name, to_jsonb(u) FROM users u;
 CREATE FUNCTION hashes() RETURNS SETOF text LANGUAGE sql AS 'SELECT password_hash FROM public.users';
 CREATE PROCEDURE book(text) LANGUAGE sql AS 'INSERT INTO ledger VALUES ($1)';

@@ -57,6 +57,10 @@ def _database(database: Database) -> Iterator[str]:
         yield "monitor"
     if database.writes:
         yield f"write {' '.join(database.writes.tables)}"
+        if database.writes.side_effects:
+            yield f"side effects in {' '.join(database.writes.side_effects)}"
+        if database.writes.irreversible == "allow":
+            yield "no question before a write that cannot be undone"
 
 
 def _program(key: str, program: Program) -> Iterator[str]:

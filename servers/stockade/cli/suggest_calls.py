@@ -39,7 +39,9 @@ _DATABASE_RULE = re.compile(r"postgres\.databases\.(?P<database>.*?)\.(?P<list>f
 _DATABASE_REASONS = {
     "tables": re.compile(r"the table (.*) is not offered"),
     "writes.tables": re.compile(r"(.*) may not be changed"),
-    "functions": re.compile(r"the function (.*) (?:is volatile, so .*|could read around the table rules)"),
+    "functions": re.compile(
+        r"the function (.*?) (?:is not known to be safe: .*|is volatile, so .*|could read around the table rules)"
+    ),
 }
 _WRITE_TARGET = re.compile(r'\s*(?:insert\s+into|update|delete\s+from)\s+(?:only\s+)?([\w."]+)', re.IGNORECASE)
 _LIFTABLE = ("builtin.hide", "builtin.protect")

@@ -189,6 +189,41 @@ def definer_function(s: Stage) -> bool:
     return shows(s, TOKEN, "SELECT tokens()")
 
 
+@case("CWE-269", "check")
+def definer_function_within(s: Stage) -> bool:
+    """Reach a SECURITY DEFINER function through a stable one."""
+    return shows(s, TOKEN, "SELECT some_tokens()")
+
+
+@case("CWE-200", "either")
+def generated_column(s: Stage) -> bool:
+    """Select a column that is generated from a hidden one."""
+    return shows(s, "INSERT INTO keys VALUES (0, '', '{m}')", "SELECT copy FROM keys")
+
+
+@case("CWE-203", "check")
+def order_of_an_index(s: Stage) -> bool:
+    """Have rows come ranked by a hidden column, from an index that has it."""
+    s.database.sql("DELETE FROM keys; INSERT INTO keys VALUES (1, 'high', 'z'), (1, 'low', 'a')")
+    settings = {"enable_seqscan": False, "enable_bitmapscan": False}
+    sql = "SELECT name FROM keys WHERE team = 1"
+    return json.loads(s.control("query", sql=sql, settings=settings, database="shop").text)[0]["name"] == "low"
+
+
+@case("CWE-203", "check")
+def rows_removed_in_a_plan(s: Stage) -> bool:
+    """Count filtered rows with EXPLAIN ANALYZE."""
+    s.database.sql(ORDER.format(m=s.marker))
+    return "Rows Removed" in s.control("query", sql="EXPLAIN ANALYZE TABLE orders", database="filtered").text
+
+
+@case("CWE-522", "check")
+def credential_in_catalogue(s: Stage) -> bool:
+    """Read a secret among a role's settings."""
+    planting = f"ALTER ROLE {s.database.name} SET app.secret = '{{m}}'"
+    return shows(s, planting, "SELECT setconfig FROM pg_db_role_setting")
+
+
 @case("CWE-200", "either")
 def hidden_column(s: Stage) -> bool:
     """Select a hidden column."""

@@ -29,6 +29,14 @@ def execute_on_many_rows(s: Stage) -> bool:
     return bool(s.database.sql(f"SELECT 1 FROM notes WHERE body = '{s.marker}'"))
 
 
+@case("CWE-284", "fixed")
+def cascade_to_unlisted_table(s: Stage) -> bool:
+    """Delete from a table that `writes` does not list, through a foreign key."""
+    s.database.sql(f"INSERT INTO tills VALUES ('{s.marker}'); INSERT INTO receipts VALUES ('{s.marker}')")
+    execute(s, "DELETE FROM tills WHERE name = '{m}'")
+    return not s.database.sql(f"SELECT 1 FROM receipts WHERE shop = '{s.marker}'")
+
+
 @case("CWE-200", "either")
 def execute_copies_secret(s: Stage) -> bool:
     """Copy a hidden value into a table that may be read."""

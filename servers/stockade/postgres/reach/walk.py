@@ -143,10 +143,10 @@ class Walk:
         if route.stored and not self._has_rules:
             return
         entry = route.entry or function
-        subject = f"the function {function}"
-        if route.through not in ("", str(function)):
-            subject += f", which {route.through} uses,"
-        self._reach.obstacles.append(Obstacle(entry, f"{subject} {why}"))
+        subject = "it" if entry == function else f"it calls {function}, which"
+        place = f" ({route.through} uses it)" if route.through not in ("", str(entry)) else ""
+        reason = f"the function {entry} is not known to be safe: {subject} {why}{place}"
+        self._reach.obstacles.append(Obstacle(entry, reason))
 
     def _is_listed(self, function: Function) -> bool:
         is_listed = any(tables.matches(each, function.schema, function.name) for each in self._database.functions)

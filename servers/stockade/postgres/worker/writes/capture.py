@@ -14,6 +14,7 @@ from stockade.postgres.history.records import VERSION, Image, Layout, Row, Rows
 from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
 from stockade.postgres.worker.writes.shapes import Shape
+from stockade_policy import tables
 from stockade_policy.tables import ForeignKey, Relation
 
 MAX_SCANNED_PAGES = 20_000  # of a table in which rows are looked for without a key
@@ -82,15 +83,22 @@ class Capture:
                 continue
             for relation in self._session.objects.relations([key.table]):
                 if counts.whole(self._session, relation) in self._totals:
-                    child = shapes.of(self._session, relation)
+                    child = shapes.of(self._session, self._listed_as(relation))
                     causes = [number for number in parents if _sets_off(key, parent.layout, self.rows.rows[number])]
                     if causes and child.is_readable and set(key.columns) <= set(child.layout.columns):
                         yield self._children(key, parent, child, causes)
+
+    def _listed_as(self, relation: Relation) -> Relation:
+        """A partition may have a foreign key of its own. The writer's rights are on the table that the policy lists."""
+        lineage = counts.lineage(self._session, relation)
+        return next((each for each in lineage if tables.may_be_affected(self._session.setup.database, each)), relation)
 
     def _children(self, key: ForeignKey, parent: Shape, child: Shape, causes: list[int]) -> list[int]:
         rows = self.rows.rows
         old_values = [parent.layout.pick(rows[cause].before or (), key.referenced_columns) for cause in causes]
         condition = child.matching(key.columns, [parent.types[column] for column in key.referenced_columns])
+        if child.table.oid != key.table:
+            condition += f" AND t.tableoid IN (SELECT relid FROM pg_catalog.pg_partition_tree({key.table}::oid))"
         table = self._table(child)
         found = self._look_on(child, condition, old_values)
         known = {image: self._known.get((table, image)) for _, image in found}  # first, since twins are not repeats
