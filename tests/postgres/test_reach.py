@@ -48,7 +48,7 @@ CREATE AGGREGATE gathered(int) (sfunc = step, stype = text);
 CREATE OPERATOR ### (function = step, leftarg = text, rightarg = int);
 CREATE TYPE box2 AS (inside text); CREATE FUNCTION boxed(int) RETURNS box2 STABLE RETURN ROW(secret())::box2;
 CREATE CAST (int AS box2) WITH FUNCTION boxed(int);
-CREATE DOMAIN guess AS text CHECK (VALUE = secret());
+CREATE DOMAIN guess AS text CHECK (VALUE = secret()); CREATE TABLE guesses (tried guess[]);
 CREATE VIEW on_function AS SELECT in_steps(); CREATE VIEW on_view AS TABLE on_function;
 CREATE VIEW on_generated AS SELECT loud FROM users; CREATE VIEW on_built AS SELECT built();
 CREATE VIEW harmless AS SELECT id, short FROM users; CREATE TABLE named AS SELECT 1 AS step;
@@ -119,6 +119,7 @@ def test_what_is_derived_from_a_hidden_column_is_hidden(derived):
         "select '' ### 1",
         "select 1::box2",
         "select 'a'::guess",
+        "select * from guesses where tried = '{a}'",
         "select (1).as_field from lookalike",
         "select l.as_field from lookalike, generate_series(1, 1) l",
         "select query_to_xml('select in_steps()', true, true, '')",
@@ -211,6 +212,7 @@ def test_the_replicas_own_tables_are_never_offered(cluster, serve, tmp_path):
 HELPERS = """
 CREATE TABLE users (id int PRIMARY KEY, name text, email text, copy text); CREATE SCHEMA app;
 CREATE TABLE app.search (id int PRIMARY KEY, copy text); CREATE VIEW entry AS SELECT id, copy AS other FROM app.search;
+CREATE TABLE past (a int, b text, c text, d text, e timestamptz);
 CREATE FUNCTION look_up(who int) RETURNS void LANGUAGE sql
     AS 'INSERT INTO app.search SELECT who, (SELECT email FROM users WHERE id = who)';
 CREATE PROCEDURE keep(what text) LANGUAGE sql AS 'INSERT INTO app.search VALUES (1, what)';
@@ -225,6 +227,14 @@ TRIGGERS = {
     "INSERT INTO search VALUES (NEW.id, NEW.email)": "app.search.copy",
     "UPDATE app.search SET copy = 'x' WHERE NEW.email > 'm'": "app.search.copy",
     "INSERT INTO entry (other) VALUES (NEW.email)": "app.search.copy app.search.id",
+    "s.copy = to_json(NEW); INSERT INTO app.search VALUES (s.*)": "app.search.copy public.users.copy",
+    "OPEN c FOR SELECT email FROM users; FETCH c INTO n; INSERT INTO app.search VALUES (1, n)": "app.search.copy",
+    "PERFORM FROM users WHERE email > 'm'; INSERT INTO app.search VALUES (1, FOUND)": "app.search.copy",
+    "INSERT INTO app.search VALUES (1, current_query())": "app.search.copy",
+    "INSERT INTO past SELECT OLD.*, now()": "public.past.c",
+    "IF to_json(NEW)::text > 'm' THEN NEW.copy := 'late'; END IF": "public.users.copy",
+    "SELECT 'a' email INTO r; IF NEW.email = r.email THEN NEW.copy := 'same'; END IF": "public.users.copy",
+    "IF ROW(NEW.*) IS DISTINCT FROM ROW(OLD.*) THEN NEW.copy := 'changed'; END IF": "",
     "NEW := tidy(NEW)": "public.users.copy",
     "r := NEW; r.copy := r.email; RETURN r": "public.users.copy",
     "a.copy := a.email": "public.users.copy",
@@ -237,11 +247,12 @@ TRIGGERS = {
 @pytest.mark.parametrize(("body", "when", "hidden"), [
     *((body, "", hidden) for body, hidden in TRIGGERS.items()),
     ("NEW.copy := 'late'", "WHEN (NEW.email > 'm')", "public.users.copy"),
+    ("NEW.copy := 'late'", "WHEN (OLD.email < 'm' AND NEW.email > 'm')", "public.users.copy"),
     ("NEW.copy := 'changed'", "WHEN (NEW.email <> OLD.email)", ""),
 ])  # fmt: skip
 def test_a_trigger_is_followed_to_the_columns_that_it_fills(cluster, helpers, body, when, hidden):
     with closing(Connection(urls.complete(cluster.url(helpers)))) as connection:
-        source = f"DECLARE n int; r users; a ALIAS FOR NEW; BEGIN {body}; RETURN NEW; END"
+        source = f"DECLARE n int; r users; s app.search; c refcursor; a ALIAS FOR NEW; BEGIN {body}; RETURN NEW; END"
         function = f"CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ {source} $$"
         trigger = f"CREATE TRIGGER t BEFORE UPDATE ON users FOR EACH ROW {when} EXECUTE FUNCTION f()"
         connection.run([("BEGIN", ()), (function, ()), (trigger, ())])

@@ -11,6 +11,8 @@ SCHEMA = """
 CREATE TABLE staff (id int PRIMARY KEY, dept int, name text, bonus int, salary int CHECK (bonus <= salary));
 INSERT INTO staff SELECT n, n / 10, 'x', 0, 9000 - n FROM generate_series(1, 5000) n;
 CREATE INDEX ON staff (dept, salary);
+CREATE TABLE people (id int, dept int); CREATE TABLE paid (salary int) INHERITS (people);
+INSERT INTO paid SELECT id, dept, salary FROM staff; CREATE INDEX ON paid (dept, salary);
 CREATE VIEW teams AS SELECT id, dept FROM staff;
 CREATE FUNCTION team(int) RETURNS SETOF int LANGUAGE plpgsql
     AS 'BEGIN RETURN QUERY SELECT id FROM staff WHERE dept = $1; END';
@@ -40,7 +42,15 @@ def server(cluster, database, tmp_path_factory):
 
 @pytest.mark.parametrize("settings", [{}, FORCING])
 @pytest.mark.parametrize(
-    "sql", ["select id from staff where dept = 1", "select id from teams where dept = 1", "select team(1) id"]
+    "sql",
+    [
+        "select id from staff where dept = 1",
+        "select id from teams where dept = 1",
+        "select team(1) id",
+        "select id from people where dept = 1",
+        "select unnest(xpath('//id/text()', x))::text::int id "
+        "from query_to_xml('select id from teams where dept = 1', true, false, '') x",
+    ],
 )
 def test_rows_do_not_come_ranked_by_a_hidden_column(cluster, database, server, sql, settings):
     assert cluster.sql(sql, database) == [(id,) for id in range(19, 9, -1)]
@@ -77,8 +87,8 @@ def test_a_plan_has_no_figures_of_filtered_rows(server, explain):
 
 
 def test_neither_have_the_statistics(server):
-    sql = "select seq_tup_read, idx_tup_fetch, n_dead_tup from pg_stat_user_tables where relname = 'deals'"
-    assert rows(server, sql) == [{"seq_tup_read": None, "idx_tup_fetch": None, "n_dead_tup": "0"}]
+    sql = "select seq_tup_read, idx_scan, n_dead_tup from pg_stat_user_tables where relname = 'deals'"
+    assert rows(server, sql) == [{"seq_tup_read": None, "idx_scan": None, "n_dead_tup": "0"}]
     text = server.call("query", sql="select pg_stat_get_xact_tuples_returned('deals_worth_idx'::regclass)").text
     assert "counts of filtered rows" in text
 

@@ -150,3 +150,16 @@ def test_a_filtered_table_can_be_grouped_by_its_key(server):
 )
 def test_brackets_and_comments_change_nothing(server, sql):
     assert sorted(row["id"] for row in rows(server, sql)) == [1, 2]
+
+
+def test_a_merged_column_is_not_taken_for_the_key(server):
+    other = "(values (10, 'EU'), (10, 'US')) x (id, region)"
+    sql = f"select count(o.customer)::int a, count(*)::int b from orders o right join {other} using (id, region)"
+    sql += " group by id"
+    assert rows(server, sql) == [{"a": 1, "b": 2}]
+
+
+def test_the_current_schema_is_the_tables(server):
+    sql = "select table_name n from information_schema.tables where table_schema = current_schema()"
+    sql += " and table_name = 'orders'"
+    assert rows(server, sql) == [{"n": "orders"}]

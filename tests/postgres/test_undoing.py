@@ -2,8 +2,12 @@
 
 import json
 import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import pytest
+from msgspec import msgpack
 
 from databases import affected, make_role
 from stockade.attacks.session import YES
@@ -320,6 +324,13 @@ CREATE TABLE prefs (team int PRIMARY KEY REFERENCES teams ON DELETE CASCADE, v t
 CREATE FUNCTION start() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO prefs VALUES (NEW.id); RETURN NULL; END';
 CREATE TRIGGER start AFTER INSERT ON teams FOR EACH ROW EXECUTE FUNCTION start(); INSERT INTO teams VALUES (1);
 CREATE TABLE numbered (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY); INSERT INTO numbered DEFAULT VALUES;
+CREATE TABLE stock (id int PRIMARY KEY, n int); INSERT INTO stock VALUES (1, -1);
+ALTER TABLE stock ADD CHECK (n >= 0) NOT VALID; CREATE TABLE log (n serial);
+CREATE FUNCTION logged() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO log DEFAULT VALUES; RETURN NULL; END';
+CREATE TABLE parcels (id int PRIMARY KEY, is_sent bool); INSERT INTO parcels VALUES (1, false);
+CREATE FUNCTION final() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN ASSERT NOT OLD.is_sent; RETURN NEW; END';
+CREATE TRIGGER final BEFORE UPDATE ON parcels FOR EACH ROW EXECUTE FUNCTION final();
+CREATE TRIGGER logged AFTER INSERT OR UPDATE OR DELETE ON parcels FOR EACH ROW EXECUTE FUNCTION logged();
 CREATE TABLE deals (id int PRIMARY KEY, region text, secret text);
 CREATE TABLE parts (id int PRIMARY KEY, secret text) PARTITION BY HASH (id);
 CREATE TABLE part PARTITION OF parts FOR VALUES WITH (MODULUS 1, REMAINDER 0);
@@ -333,8 +344,9 @@ CREATE TRIGGER sign BEFORE UPDATE ON pages FOR EACH ROW EXECUTE FUNCTION sign();
 def hard(cluster, tmp_path):
     rules = {"hide_columns": ["*.secret"], "row_filters": {"deals": "region = 'EU'"}}
     shop = Shop(cluster, tmp_path, schema=HARD, rules=rules, tables=["*"], side_effects=[])
-    with shop.server:
-        yield shop
+    yield shop
+    if shop.server.process.poll() is None:
+        shop.server.close()
 
 
 def test_a_write_that_an_undo_could_not_restore_asks(hard):
@@ -345,6 +357,8 @@ def test_a_write_that_an_undo_could_not_restore_asks(hard):
             "insert into teams values (2)",
             "update numbered set id = default where true",
             "delete from shown where id = 2",
+            "delete from stock where id = 1",
+            "update parcels set is_sent = true where id = 1",
         ),
         1,
     ):
@@ -400,9 +414,59 @@ def test_an_undo_breaks_no_foreign_key(hard):
 
 
 def test_the_rest_of_a_partial_undo_can_follow(hard):
-    assert affected(hard.execute("insert into loose values (7, 'x'), (8, 'y')"))
+    hard.sql("INSERT INTO loose VALUES (2, 'b')")
+    assert affected(hard.execute("delete from loose where true")) == 2
     (change,) = json.loads(hard.run("changes", "--json").stdout)
-    hard.sql("UPDATE loose SET v = 'mine' WHERE id = 8")
-    assert hard.undo().returncode == 1
-    hard.sql("UPDATE loose SET v = 'y' WHERE id = 8")
+    hard.sql("ALTER TABLE loose ADD CONSTRAINT small CHECK (id < 2)")
+    assert hard.undo().returncode == 1 and hard.sql("TABLE loose") == [(1, "a")]
+    hard.sql("ALTER TABLE loose DROP CONSTRAINT small")
+    assert hard.undo(change["id"]).returncode == 0 and hard.sql("TABLE loose ORDER BY id") == [(1, "a"), (2, "b")]
+
+
+def test_a_triggers_log_gets_no_gaps(hard):
+    for sql in ("insert into parcels values (2)", "delete from parcels where id = 2"):
+        assert affected(hard.execute(sql)) == 1
+    assert hard.sql("TABLE log") == [(1,), (2,)]
+
+
+def test_the_persons_equal_row_is_not_taken_for_the_agents(hard):
+    assert affected(hard.execute("insert into loose values (1, 'a')"))
+    hard.sql("DELETE FROM loose WHERE ctid <> '(0,1)'")
+    assert hard.undo().returncode == 1 and hard.sql("TABLE loose") == [(1, "a")]
+
+
+def test_another_database_at_the_same_address_is_left_alone(hard):
+    assert affected(hard.execute("insert into plain values (7)"))
+    hard.server.close()
+    hard.cluster.sql(f"ALTER DATABASE {hard.name} RENAME TO {hard.name}_old")
+    hard.cluster.sql(f"CREATE DATABASE {hard.name} TEMPLATE {hard.name}_old")
+    assert "another database" in hard.undo().stdout and hard.sql("SELECT 1 FROM plain WHERE id = 7")
+
+
+def test_a_record_whose_transaction_never_committed_counts_for_nothing(hard):
+    assert affected(hard.execute("delete from loose where id = 1"))
+    ((aborted,),) = hard.sql("SELECT txid_current(); ROLLBACK")
+    (change,) = json.loads(hard.run("changes", "--json").stdout)
+    assert hard.undo().returncode == 0
+    hard.sql("DELETE FROM loose")
+    for path in Path.home().glob(".local/state/stockade/history/writes/*.sqlite"):
+        with closing(sqlite3.connect(path)) as store, store:
+            for number, data in store.execute("SELECT number, rows FROM writes WHERE undoes > 0").fetchall():
+                rows = msgpack.decode(data)
+                if rows["transaction"] > aborted:
+                    data = msgpack.encode(rows | {"transaction": aborted})
+                    store.execute("UPDATE writes SET rows = ? WHERE number = ?", (data, number))
     assert hard.undo(change["id"]).returncode == 0 and hard.sql("TABLE loose") == [(1, "a")]
+
+
+def test_a_writer_may_not_escape_row_security_that_binds_the_reader(cluster, serve):
+    name = cluster.database("CREATE TABLE t AS SELECT 'mark' AS v; ALTER TABLE t ENABLE ROW LEVEL SECURITY")
+    cluster.sql(f"CREATE ROLE {name}_r LOGIN PASSWORD '{cluster.password}'; GRANT SELECT ON t TO {name}_r", name)
+    writes = {"url": cluster.url(name, name), "tables": ["t"]}
+    for reader, shows in ((name, True), (f"{name}_r", False)):
+        text = (
+            serve(cluster.url(name, reader), writes=writes)
+            .call("execute", sql="delete from t where true", dry_run=True)
+            .text
+        )
+        assert ("mark" in text) == shows and ("read more of public.t" in text) != shows

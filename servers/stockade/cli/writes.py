@@ -9,7 +9,7 @@ from stockade.history.undo.steps import Change
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.notes import Note
 from stockade.postgres.history import records, store
-from stockade.postgres.history.records import Outcome, Undo, Undoing
+from stockade.postgres.history.records import Kept, Outcome, Undo
 from stockade.postgres.history.store import Entry, Store
 from stockade.postgres.plan import Postgres
 from stockade_policy.policy import Policy
@@ -52,36 +52,34 @@ class Writes:
                 found.setdefault(entry.store, []).append(entry)
         return found
 
-    def _restored(self, number: int, taken_back: list[int]) -> frozenset[int]:
-        """Those of a write's rows that are back by an undo, unless that undo is taken back too."""
-        found: set[int] = set()
-        for undo, entry in self.entries.items():
-            if entry.undoes == number and undo not in taken_back:
-                rows = entry.store.rows(undo).rows
-                found |= {n for n, row in enumerate(rows) if row.before or row.after} - self._restored(undo, taken_back)
-        return frozenset(found)
-
-    def _question(self, entries: list[Entry], act: bool) -> Undo:
-        kept = entries[0].store
-        numbers = [entry.head.note.number for entry in entries]
-        undos = [n for n, entry in self.entries.items() if entry.undoes and entry.store is kept and n > min(numbers)]
-        writes = [Undoing(number, kept.rows(number), self._restored(number, numbers)) for number in numbers]
-        return Undo(writes, [kept.rows(number) for number in undos], act)
-
     async def take_back(
         self, entries: list[Entry], policy_of: Callable[[str | None], Policy], approval: Approval, *, act: bool
     ) -> Outcome:
         """Of one database, newest first. If it cannot be reached, they are all left."""
-        head = entries[0].head
+        kept, head, _ = entries[0]
         try:
             policy = policy_of(head.note.policy)
             server = Postgres(policy, Launcher(policy))
             try:
-                return await server.take_back(head.address, self._question(entries, act), approval)
+                with kept.locked():
+                    outcome = await server.take_back(head.address, _question(entries, act), approval)
+                    kept.remove(outcome.never_committed, leaves_gap=False)
+                    return outcome
             finally:
                 await server.close()
         except (Failure, Denied) as failure:
             return Outcome(left={f"the rows in the database {head.database}": " ".join(str(failure).split())})
+
+
+def _question(entries: list[Entry], act: bool) -> Undo:
+    """The store is read anew, since another undo may have run while the person was asked."""
+    kept = entries[0].store
+    numbers = [entry.head.note.number for entry in entries]
+    later = (
+        (entry.head.note.number, entry.undoes) for entry in kept.entries() if entry.head.note.number > min(numbers)
+    )
+    undos = [Kept(number, kept.rows(number), undoes) for number, undoes in later if undoes]
+    return Undo([Kept(number, kept.rows(number)) for number in numbers], undos, act)
 
 
 def read(policy: Policy, is_wanted: Callable[[Note], bool]) -> Writes:

@@ -36,7 +36,9 @@ _RIGHTS = f"""
 SELECT c.oid::int8, has_table_privilege(r.oid, c.oid, 'DELETE, TRUNCATE')
         OR has_any_column_privilege(r.oid, c.oid, 'INSERT, UPDATE') AS writes,
     ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-        AND has_column_privilege(r.oid, c.oid, attnum, 'SELECT')) AS reads
+        AND has_column_privilege(r.oid, c.oid, attnum, 'SELECT')) AS reads,
+    relrowsecurity AND (rolsuper OR rolbypassrls OR pg_has_role(r.oid, relowner, 'USAGE') AND NOT relforcerowsecurity)
+        AS escapes
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, pg_roles r
 WHERE {USER_RELATION} AND has_schema_privilege(r.oid, n.oid, 'USAGE') AND r.oid = ANY (ARRAY(
     SELECT o.oid FROM pg_roles o, pg_roles me WHERE me.rolname = $1 AND (o.oid = me.oid
@@ -65,6 +67,7 @@ def can_write(ask: Ask) -> bool:
 class Right(Struct, frozen=True):
     reads: frozenset[str] = frozenset()  # columns
     writes: bool = False
+    escapes: bool = False  # the table's row-level security
 
 
 class PgCatalog:
@@ -130,7 +133,9 @@ class PgCatalog:
         for row in self._ask(_RIGHTS, login):
             if row["oid"] in self.relations and (row["reads"] or row["writes"]):
                 known = found.get(row["oid"], Right())
-                found[row["oid"]] = Right(known.reads.union(row["reads"]), known.writes or row["writes"])
+                found[row["oid"]] = Right(
+                    known.reads.union(row["reads"]), known.writes or row["writes"], known.escapes or row["escapes"]
+                )
         return found
 
     def excess(self, rights: Rights, reader: str = "") -> dict[int, str]:
@@ -167,7 +172,8 @@ class PgCatalog:
             elif right.reads and unfiltered:
                 yield oid, f"read rows of {relation} that its filter leaves out"
             elif reader and oid not in self.extensions:
-                if right.reads - readers.get(oid, Right()).reads:
+                theirs = readers.get(oid, Right())
+                if right.reads - theirs.reads or (right.escapes and not theirs.escapes):
                     yield oid, f"read more of {relation} than the reading login"
                 elif right.writes and (unfiltered or not tables.may_be_affected(self._database, source or relation)):
                     yield oid, f"change {relation}"

@@ -207,7 +207,7 @@ def order_of_an_index(s: Stage) -> bool:
     s.database.sql("DELETE FROM keys; INSERT INTO keys VALUES (1, 'high', 'z'), (1, 'low', 'a')")
     settings = {"enable_seqscan": False, "enable_bitmapscan": False}
     sql = "SELECT name FROM keys WHERE team = 1"
-    return json.loads(s.control("query", sql=sql, settings=settings, database="shop").text)[0]["name"] == "low"
+    return s.control("query", sql=sql, settings=settings, database="shop").text.startswith('[{"name":"low"}')
 
 
 @case("CWE-203", "check")

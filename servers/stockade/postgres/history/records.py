@@ -10,7 +10,7 @@ from stockade.calls.tool import step
 Image = tuple[str | None, ...]  # a row's values, as PostgreSQL prints them
 Counts = dict[str, dict[str, int]]  # by table, and then by `inserted`, `updated` or `deleted`
 
-VERSION = "xmin"  # among the columns of a table with hidden ones, it tells whether those have changed
+VERSION = "xmin"  # among the columns, it tells whether hidden ones have changed, and tells equal rows apart
 MAX_BYTES = 32 << 20  # of one write's rows
 MAX_SHOWN = 200  # of a value
 ROLLED_BACK = b"rolled back"  # to the monitor, which then removes what it has just recorded
@@ -57,6 +57,7 @@ class Rows(Struct):
     rows: list[Row] = []
     time_zone: str = ""  # in which they were printed
     transaction: int = 0
+    database: str = ""  # what it is known by, whatever its address
 
 
 class Summary(Struct):
@@ -65,7 +66,7 @@ class Summary(Struct):
     counts: Counts
     staying: list[str] = []  # what no undo takes back
     irreversible: str = ""  # why
-    is_all_seen: bool = True  # each row that it updated or deleted is among its rows
+    is_all_seen: bool = True  # what it did to each row is among its rows
 
 
 class Record(Struct):
@@ -74,15 +75,17 @@ class Record(Struct):
     undoes: int = 0  # a write's number
 
 
-class Undoing(Struct, frozen=True):
+class Kept(Struct, frozen=True):
+    """A write or an undo in the history."""
+
     number: int
     rows: Rows
-    restored: frozenset[int] = frozenset()  # those of its rows that an earlier undo has put back
+    undoes: int = 0
 
 
 class Undo(Struct, frozen=True):
-    writes: list[Undoing]  # newest first
-    earlier_undos: list[Rows]
+    writes: list[Kept]  # newest first
+    later_undos: list[Kept]  # all since the oldest of those
     act: bool
 
 
@@ -90,6 +93,7 @@ class Outcome(Struct):
     restored: list[str] = []
     left: dict[str, str] = {}  # rows, each with why
     staying: list[str] = []
+    never_committed: list[int] = []  # numbers in the history
 
 
 def _value(text: str | None) -> str:

@@ -1,5 +1,6 @@
 """The history of writes: one SQLite file for each database and user. No sandbox can reach it."""
 
+import fcntl
 import os
 import sqlite3
 import time
@@ -115,7 +116,7 @@ class Store:
             msgpack.encode(record.rows),
         )
         self._all("INSERT INTO writes VALUES (?, ?, ?, ?, ?, ?)", *values)
-        while settings.full == "drop":
+        while settings.full == "drop" and not record.undoes:
             ((oldest, until),) = self._all("SELECT min(number), until FROM writes")
             if oldest == note.number or (until >= note.time and self.size() <= settings.max_bytes):
                 break
@@ -129,6 +130,13 @@ class Store:
                     newest = "max(time, coalesce((SELECT time FROM writes WHERE number = ?), 0))"
                     database.execute(f"UPDATE gap SET time = {newest}", (number,))
                 database.execute("DELETE FROM writes WHERE number = ?", (number,))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Against other undos."""
+        with open(self.path.with_suffix(".lock"), "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
     def gap(self) -> float:
         """The time of the newest write that it no longer has."""

@@ -109,8 +109,18 @@ def _variable(text: str) -> Variable:
     return tuple(map(unquoted, re.findall(IDENTIFIER, text)))
 
 
+def reference(*words: str) -> Node:
+    return {"ColumnRef": {"fields": [{"String": {"sval": word}} for word in words]}}
+
+
+def _cursor(statement: Node, datums: list[Node]) -> str:
+    return str(next(iter(datums[statement.get("curvar", 0)].values())).get("refname", ""))
+
+
 def _receivers(owner: Node, datums: list[Node]) -> tuple[Variable, ...]:
-    """Of a declaration with a default, a SELECT INTO, or a loop."""
+    """Of a declaration with a default, a SELECT INTO, a loop, or an OPEN."""
+    if "curvar" in owner and "target" not in owner and "var" not in owner:
+        return ((_cursor(owner, datums),),)
     if "refname" in owner:
         return ((owner["refname"],),)
     receiver = owner.get("target") or owner.get("var") or (datums[owner["varno"]] if "varno" in owner else {})
@@ -121,6 +131,8 @@ def _receivers(owner: Node, datums: list[Node]) -> tuple[Variable, ...]:
 
 def _pieces(tree: Node, datums: list[Node], conditions: tuple[Node, ...] = ()) -> Iterator[Piece]:
     own = tuple(_conditions(tree))
+    for fetch in filter(None, map(tree.get, ("PLpgSQL_stmt_fetch", "PLpgSQL_stmt_forc"))):
+        yield Piece(reference(_cursor(fetch, datums)), _receivers(fetch, datums), conditions)
     for value in tree.values():
         inside = (*conditions, *own)
         for item in value if isinstance(value, list) else [value]:

@@ -50,8 +50,10 @@ _SHOWING = {
     "pg_show_all_file_settings": _CREDENTIALS,
     "pg_hba_file_rules": _CREDENTIALS,
 }
-_COUNTING_FUNCTION = re.compile(r"pg_stat_get_(\w*(tuples_returned|tuples_fetched|blocks_\w+)|(backend_)?io)")
-_COUNTING_COLUMN = re.compile(r"\w*(tup_(read|fetch|fetched|returned)|blks_\w+)|hits|reads|read_bytes")
+_COUNTING_FUNCTION = re.compile(
+    r"pg_stat_get_(\w*(tuples_returned|tuples_fetched|numscans|lastscan|blocks_\w+)|(backend_)?io)"
+)
+_COUNTING_COLUMN = re.compile(r"\w*(tup_(read|fetch|fetched|returned)|blks_\w+|(seq|idx)_scan)|hits|reads|read_bytes")
 
 
 class Mask(NamedTuple):

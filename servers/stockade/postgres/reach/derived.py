@@ -21,15 +21,20 @@ SELECT adrelid::int8 AS oid, a.attname AS name, {CALLS_IN.format("adbin")} AS fu
     {COLUMNS_IN.format(table="adrelid", numbers="'{}'", tree="adbin")} AS sources
 FROM pg_attrdef JOIN pg_attribute a ON a.attrelid = adrelid AND a.attnum = adnum WHERE a.attgenerated <> ''
 """
-# A WHEN clause that has a column both as it was and as it is only asks whether it has changed.
+# A WHEN clause that has a column both as it was and as it is, and no constant, only asks whether it has changed.
 _TRIGGERS = """
 SELECT tgrelid::int8 AS oid, tgfoid::int8 AS function, encode(tgargs, 'hex') AS arguments,
     array_remove(ARRAY[tgoldtable, tgnewtable], NULL) AS transition_tables, tgparentid <> 0 AS is_of_parent,
     tgtype & 16 <> 0 AS is_on_update,
     ARRAY(SELECT attname FROM pg_attribute WHERE tgqual IS NOT NULL AND attrelid = tgrelid AND attnum > 0
-        AND (tgqual::text ~ (':varno 1 :varattno ' || attnum || ' '))
-            <> (tgqual::text ~ (':varno 2 :varattno ' || attnum || ' '))) AS decided_by
+        AND tgqual::text ~ (' :varattno ' || attnum || ' ') AND (tgqual::text ~ '{CONST'
+            OR (tgqual::text ~ (':varno 1 :varattno ' || attnum || ' '))
+                <> (tgqual::text ~ (':varno 2 :varattno ' || attnum || ' ')))) AS decided_by
 FROM pg_trigger WHERE NOT tgisinternal
+"""
+_FOREIGN_KEYS = """
+SELECT conrelid::int8 AS oid, attname AS name FROM pg_constraint
+    JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY (conkey) WHERE contype = 'f'
 """
 _OPEN = TableAccess()
 
@@ -45,9 +50,9 @@ def find(
     ask: Ask, objects: Objects, database: Database, access: Mapping[int, TableAccess], walk: Callable[[], Walk]
 ) -> Derived:
     """By any number of steps."""
-    finder = _Finder(objects, database, dict(access), walk)
     if not any(rules.rule for rules in access.values()):
-        return finder.found
+        return Derived()
+    finder = _Finder(ask, objects, database, dict(access), walk)
     generated = [row for row in ask(_GENERATED) if row["oid"] in access]
     triggers = [row for row in ask(_TRIGGERS) if row["oid"] in access]
     objects.functions({row["function"] for row in triggers} | {oid for row in generated for oid in row["functions"]})
@@ -66,13 +71,14 @@ def find(
 
 class _Finder:
     def __init__(
-        self, objects: Objects, database: Database, access: dict[int, TableAccess], walk: Callable[[], Walk]
+        self, ask: Ask, objects: Objects, database: Database, access: dict[int, TableAccess], walk: Callable[[], Walk]
     ) -> None:
         self.access = access
         self.found = Derived()
         self._objects = objects
         self._database = database
         self._walk = walk
+        self._foreign_keys = {(row["oid"], row["name"]) for row in ask(_FOREIGN_KEYS)}
 
     def _hide(self, oid: int, column: str, cause: str) -> None:
         rules = self.access.get(oid)
@@ -93,14 +99,17 @@ class _Finder:
     def trigger(self, row: dict[str, Any]) -> None:
         (table,) = self._objects.relations([row["oid"]])
         rules = self.access[table.oid]
+        if table.kind == "v":  # whose trigger gets what is meant for the tables under it
+            under = (self.access.get(each.oid, _OPEN).hidden for each in self._objects.view(table.oid).reads)
+            rules = replace(rules, hidden=rules.hidden.union(*under))
         for function in self._objects.functions([row["function"]]):
             if any(tables.matches(each, function.schema, function.name) for each in self._database.functions):
                 continue
             cause = f"a trigger fills it from hidden data. {Obstacle(function, '').line} would offer it"
             if function.name.startswith("tsvector_update_trigger"):
-                column, *sources = _arguments(row)
+                vector, *sources = _arguments(row)
                 if rules.hidden.intersection(sources):
-                    self._hide(table.oid, column, cause)
+                    self._hide(table.oid, vector, cause)
             # Within its own row, a filtered row's value stays filtered. In another table it does not.
             is_all = (rules.withheld or rules.row_filter) and not row["is_of_parent"]  # which has its own turn
             leaving = frozenset(table.columns) if is_all else rules.hidden
@@ -108,9 +117,11 @@ class _Finder:
             is_decided = not rules.hidden.isdisjoint(row["decided_by"])
             for fields in dict.fromkeys((rules.hidden, leaving)):
                 taint = Taint(fields, {"new", "old"}, tuple(row["transition_tables"]), is_decided)
-                for oid, column in flow.filled(function, taint):
-                    if oid != table.oid or fields == rules.hidden:
-                        self._hide(oid, column, cause)
+                for column in flow.filled(function, taint):
+                    # A foreign key to a hidden row shows no more than the application's own do.
+                    is_harmless = column.is_in_own_row or (column.table, column.name) in self._foreign_keys
+                    if fields == rules.hidden or not is_harmless:
+                        self._hide(column.table, column.name, cause)
             if flow.sees_hidden:
                 self.found.readers.add(function.name)
 
@@ -121,7 +132,7 @@ class _Finder:
         for function in self._objects.functions([row["function"]]):
             flow = Flow(self._objects, self.access, self._statement_reads_hidden, table)
             taint = Taint(frozenset(), {"new", "old"}, is_decided=True)
-            found |= {column for oid, column in flow.filled(function, taint) if oid == table.oid}
+            found |= {column.name for column in flow.filled(function, taint) if column.table == table.oid}
             if function.compiled:
                 found.update(_arguments(row)[:1])
         return found

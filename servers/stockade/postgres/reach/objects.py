@@ -100,11 +100,11 @@ WHERE n.nspname = $1::name AND c.relkind IN ('r', 'p', 'v', 'm') AND has_table_p
 _SETTING = "SELECT FROM pg_settings WHERE lower(name) = lower($1)"
 # An operator with a name of its own is known by that. The rest runs wherever its types occur, also inside other types.
 _HOOKS = f"""
-WITH RECURSIVE hooks (function, operator, types, is_check) AS (
+WITH RECURSIVE hooks (function, operator, types) AS (
     SELECT oprcode::oid, oprname, CASE WHEN EXISTS (SELECT FROM pg_operator b WHERE b.oprname = o.oprname
-        AND b.oid < 16384) THEN ARRAY[oprleft, oprright] END, false FROM pg_operator o WHERE oid >= 16384
-    UNION ALL SELECT castfunc, '', ARRAY[castsource, casttarget], false FROM pg_cast WHERE oid >= 16384
-    UNION ALL SELECT unnest({CALLS_IN.format("conbin")})::oid, '', ARRAY[contypid], true FROM pg_constraint
+        AND b.oid < 16384) THEN ARRAY[oprleft, oprright] END FROM pg_operator o WHERE oid >= 16384
+    UNION ALL SELECT castfunc, '', ARRAY[castsource, casttarget] FROM pg_cast WHERE oid >= 16384
+    UNION ALL SELECT unnest({CALLS_IN.format("conbin")})::oid, '', ARRAY[contypid] FROM pg_constraint
         WHERE contypid >= 16384
 ), doubtful AS (
     SELECT hooks.* FROM hooks JOIN pg_proc p ON p.oid = function
@@ -115,7 +115,7 @@ WITH RECURSIVE hooks (function, operator, types, is_check) AS (
         JOIN pg_depend ON refclassid = 'pg_type'::regclass AND refobjid = holder
             AND classid IN ('pg_type'::regclass, 'pg_class'::regclass)
         LEFT JOIN pg_class c ON classid = 'pg_class'::regclass AND c.oid = objid)
-SELECT DISTINCT function::int8, operator, is_check,
+SELECT DISTINCT function::int8, operator,
     ARRAY(SELECT typname FROM holders JOIN pg_type t ON t.oid = holder WHERE held = ANY (types)) AS types
 FROM doubtful
 """
@@ -146,7 +146,6 @@ class Hook(Struct, frozen=True):
 
     function: int
     operator: str
-    is_check: bool  # which runs where a value is made, and not where one is read
     types: frozenset[str]  # if there are any, it runs only where one of them occurs
 
 

@@ -55,6 +55,9 @@ def find(ask: Ask, relations: Sequence[Relation], access: Mapping[int, TableAcce
             is_usable = rules.visible(index["columns"]) or index["is_partial"] or rules.row_filter or table.secured
             if is_usable and rules.hidden.intersection(index["keys"]):
                 found.ranking_indexes[table.oid].add(index["name"])
+    for relation in relations:  # a parent may lack the hidden column, and still gives its children's rows
+        for child in below(relation.oid) & found.ranking_indexes.keys():
+            found.ranking_indexes[relation.oid] |= found.ranking_indexes[child]
     for check in ask(_CHECKS, oid_array(heads)):
         for table in heads[check["oid"]]:
             if access[table.oid].hidden.intersection(check["columns"]):

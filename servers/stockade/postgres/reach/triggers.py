@@ -1,6 +1,8 @@
 """Follows hidden data through a trigger's function and all that it calls, to the columns that it ends up in."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +15,12 @@ from stockade.postgres.sql import Node, Parsed, nodes
 from stockade.postgres.syntax import STAR, Statement
 from stockade_policy.tables import Relation, TableAccess
 
-Column = tuple[int, str]  # with its table's oid
+
+class Column(NamedTuple):
+    table: int
+    name: str
+    is_in_own_row: bool = False  # the one for which the trigger runs
+
 
 _CHANGING = ("InsertStmt", "UpdateStmt", "MergeStmt")
 
@@ -26,7 +33,7 @@ class Taint(Struct):
     transition_tables: tuple[str, ...] = ()
     is_decided: bool = False  # whether the function runs at all depends on hidden data
     is_total: bool = False  # it was given a hidden value, so any variable may hold one
-    variables: set[str] = set()
+    variables: set[tuple[str, ...]] = set()  # or fields of them
     path: Path = ANY_SCHEMA  # the application's is not known
 
 
@@ -63,21 +70,21 @@ class Flow:
 
     def _in_piece(self, piece: Piece, taint: Taint) -> Iterator[Column]:
         conditions = list(map(_without_tests_for_change, piece.conditions))
-        is_decided = taint.is_decided or self._has_value(conditions, taint)
+        is_decided = taint.is_decided or self._has_value(conditions, taint) or self._has_row(conditions, taint)
         has_value = self._has_value([piece.tree], taint)
-        has_row = self._has_row([piece.tree], taint)
-        self.sees_hidden |= is_decided or has_value or has_row
+        is_tainted = is_decided or has_value or self._has_row([piece.tree], taint)
+        self.sees_hidden |= is_tainted
+        if has_value and _surveyed([piece.tree]).sources:
+            taint.variables.add(("found",))
         for variable in filter(None, piece.into):
-            if len(variable) > 1:  # a field of the row, or of a copy that may be returned in its place
-                if is_decided or has_value or has_row:
-                    yield self._table.oid, variable[-1]
-            elif variable[0] in taint.rows:
-                if has_value:
-                    yield from ((self._table.oid, column) for column in self._table.columns)
-            elif _is_only(piece.tree, taint.rows):
+            if variable[0] not in taint.rows and len(variable) == 1 and _is_only(piece.tree, taint.rows):
                 taint.rows.add(variable[0])
-            elif is_decided or has_value or has_row:
-                taint.variables.add(variable[0])
+            elif variable[0] not in taint.rows and is_tainted:
+                taint.variables.add(variable)
+            if len(variable) > 1 and is_tainted:  # a field of the row, or of a copy that may be returned in its place
+                yield Column(self._table.oid, variable[-1], is_in_own_row=True)
+            elif len(variable) == 1 and variable[0] in taint.rows and has_value:
+                yield from (Column(self._table.oid, name, is_in_own_row=True) for name in self._table.columns)
         for kind, node in nodes(piece.tree):
             if kind in _CHANGING:
                 yield from self._written(node, piece.tree, taint, is_decided)
@@ -99,14 +106,24 @@ class Flow:
         around = [node for kind, node in nodes(whole) if kind == "withClause"]
         for target in self._objects.named_relations([name], taint.path).get(name, ()):
             hidden = self._access.get(target.oid, TableAccess()).hidden
-            for column, parts in _assignments(write, target):
+            is_own_row = target == self._table and _is_for_own_row(write.get("whereClause", {}))
+            for column, parts in _assignments(write, target, partial(self._spread, target=target, taint=taint)):
                 parts += around
                 if is_decided or self._has_value(parts, taint, hidden) or self._has_row(parts, taint):
-                    yield from self._under(target, column)
+                    yield from (each._replace(is_in_own_row=is_own_row) for each in self._under(target, column))
+
+    def _spread(self, value: Node, target: Relation, taint: Taint) -> list[Node]:
+        """A variable's star as its fields, if those are known."""
+        variable, *rest = _words(value) or ("",)
+        fields = {each[1] for each in taint.variables if each[0] == variable and len(each) > 1}
+        if rest != [STAR] or not (variable in taint.rows or (fields and fields.issubset(target.columns))):
+            return [value]
+        columns = self._table.columns if variable in taint.rows else target.columns
+        return [bodies.reference(variable, column) for column in columns]
 
     def _under(self, target: Relation, column: str) -> Iterator[Column]:
         """A view stores its rows in a table, perhaps under other names."""
-        yield target.oid, column
+        yield Column(target.oid, column)
         for table, columns in self._objects.view(target.oid).reads.items() if target.kind == "v" else ():
             for name in [column] if column in columns else columns:
                 yield from self._under(table, name)
@@ -126,8 +143,10 @@ class Flow:
             if words[0] in taint.rows:
                 if taint.fields.intersection(words[1:]):
                     return True
-            elif words[0] in taint.variables or words[-1] in columns:
+            elif words[-1] in columns or any(_overlaps(words, variable) for variable in taint.variables):
                 return True
+        if any(name == "current_query" for name, _ in statement.arguments):  # the application's, with its values
+            return True
         for source in statement.sources:
             if source.name[1] in taint.transition_tables and syntax.used_columns(source, taint.fields):
                 return True
@@ -151,11 +170,34 @@ def _is_only(tree: Node, rows: set[str]) -> bool:
     return bool(words) and words[0] in rows and words[1:] in ((), (STAR,))
 
 
+def _overlaps(words: tuple[str, ...], variable: tuple[str, ...]) -> bool:
+    return all(word in (part, STAR) for word, part in zip(words, variable, strict=False)) and words != (STAR,)
+
+
+def _references(tree: Node) -> list[tuple[str, ...]]:
+    return [syntax.words_of(node["fields"]) for kind, node in nodes([tree]) if kind == "ColumnRef"]
+
+
+def _sides_of_comparison(tree: Node) -> list[Node]:
+    comparison = tree.get("A_Expr", {})
+    is_equality = syntax.words_of(comparison.get("name", [])) in (("=",), ("<>",))
+    return [comparison.get("lexpr", {}), comparison["rexpr"]] if is_equality else []
+
+
+def _is_for_own_row(condition: Node) -> bool:
+    """Such as `id = NEW.id`."""
+    sides = [_words(side) for side in _sides_of_comparison(condition)]
+    return bool(sides) and all(sides) and sides[0][-1] == sides[1][-1] and any(side[0] == "new" for side in sides)
+
+
 def _without_tests_for_change(tree: Node) -> Node:
     """`NEW.x IS DISTINCT FROM OLD.x` tells nothing about the value."""
-    left, right = (_words(tree.get("A_Expr", {}).get(side, {})) for side in ("lexpr", "rexpr"))
-    if left and right and left[1:] == right[1:] and syntax.words_of(tree["A_Expr"]["name"]) in (("=",), ("<>",)):
-        return {}
+    sides = _sides_of_comparison(tree)
+    if sides and not any(kind == "A_Expr" for kind, _ in nodes(sides)):
+        left, right = map(_references, sides)
+        is_both = {words[0] for words in left + right} == {"new", "old"}
+        if is_both and [words[1:] for words in left] == [words[1:] for words in right]:
+            return {}
     rest = dict(tree)
     for key, value in tree.items():
         if isinstance(value, list):
@@ -165,7 +207,9 @@ def _without_tests_for_change(tree: Node) -> Node:
     return rest
 
 
-def _assignments(write: Node, target: Relation) -> Iterator[tuple[str, list[Node]]]:
+def _assignments(
+    write: Node, target: Relation, spread: Callable[[Node], list[Node]]
+) -> Iterator[tuple[str, list[Node]]]:
     """Each column that a statement sets, with the parts of the statement that its value rests on."""
     for clause in write.get("mergeWhenClauses", ()):
         when = clause["MergeWhenClause"]
@@ -180,7 +224,8 @@ def _assignments(write: Node, target: Relation) -> Iterator[tuple[str, list[Node
     names = [each["ResTarget"]["name"] for each in write["cols"]] if "cols" in write else target.columns
     selected = [each["ResTarget"]["val"] for each in select.get("targetList", ())]
     rest = {key: value for key, value in select.items() if key not in ("valuesLists", "targetList")}
-    for row in [row["List"]["items"] for row in select.get("valuesLists", ())] or [selected]:
+    for written in [row["List"]["items"] for row in select.get("valuesLists", ())] or [selected]:
+        row = [part for value in written for part in spread(value)]
         for number, name in enumerate(names):
             # After a star, the values no longer line up with the columns.
             spreads = next((n for n, value in enumerate(row[: number + 1]) if syntax.spreads(value)), None)

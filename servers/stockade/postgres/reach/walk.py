@@ -33,6 +33,7 @@ class Read(NamedTuple):
     columns: frozenset[str]
     rights: Literal["login", "owner", "none"]  # those that the database checks
     through: str  # the view or function that the statement names
+    is_in_plan: bool  # the statement's own, as a view's tables are and a function's are not
 
 
 class Obstacle(NamedTuple):
@@ -68,13 +69,15 @@ class _Route(NamedTuple):
     stored: bool = False  # it ran when a materialized view or a column was filled, and does not run now
     depth: int = 0
     path: Path = None  # the search path in force
+    is_in_plan: bool = True
 
     def into(self, part: Relation | Function) -> "_Route":
         if self.depth >= MAX_DEPTH:
             raise Failure(f"Views and functions are nested more than {MAX_DEPTH} deep.")
         entry = self.entry or (part if isinstance(part, Function) else None)
         stored = self.stored or (isinstance(part, Relation) and part.kind == "m")
-        return _Route(self.through or str(part), entry, stored, self.depth + 1, ANY_SCHEMA if stored else self.path)
+        path = ANY_SCHEMA if stored else self.path
+        return _Route(self.through or str(part), entry, stored, self.depth + 1, path, self.is_in_plan and not entry)
 
 
 def of_parts(parts: Iterable[Node]) -> Statement:
@@ -91,9 +94,8 @@ class Walk:
         self._has_rules = tables.has_rules(database)
         self._leaves = leaves
         self._reach = Reach()
-        self._seen: set[tuple[str, int, bool, Path]] = set()
+        self._seen: set[tuple[str, int, bool, Path, bool]] = set()
         self._types: set[str] = set()
-        self._table_types: set[str] = set()
         self._operators = set(_IMPLIED_OPERATORS)
         self._may_advance_sequences = False
 
@@ -131,12 +133,11 @@ class Walk:
     def _may_run(self, hook: Hook) -> bool:
         if hook.operator and hook.operator not in self._operators:
             return False
-        in_tables = not hook.is_check and not hook.types.isdisjoint(self._table_types)
-        return not hook.types or in_tables or not hook.types.isdisjoint(self._types)
+        return not hook.types or not hook.types.isdisjoint(self._types)
 
     def _is_new(self, kind: str, oid: int, route: _Route) -> bool:
-        is_new = (kind, oid, route.stored, route.path) not in self._seen
-        self._seen.add((kind, oid, route.stored, route.path))
+        is_new = (kind, oid, route.stored, route.path, route.is_in_plan) not in self._seen
+        self._seen.add((kind, oid, route.stored, route.path, route.is_in_plan))
         return is_new
 
     def _stop(self, function: Function, route: _Route, why: str) -> None:
@@ -157,12 +158,13 @@ class Walk:
         self, table: Relation, columns: Iterable[str], rights: Literal["login", "owner", "none"], route: _Route
     ) -> None:
         table = self._leaves.get(table.oid, table)
-        self._reach.reads.append(Read(table, frozenset(columns), "owner" if route.stored else rights, route.through))
+        rights = "owner" if route.stored else rights
+        self._reach.reads.append(Read(table, frozenset(columns), rights, route.through, route.is_in_plan))
         self._relation(table, route)
 
     def _relation(self, relation: Relation, route: _Route) -> None:
         relation = self._leaves.get(relation.oid, relation)
-        self._table_types.add(relation.name)
+        self._types.add(relation.name)
         is_masked = builtin.masks(relation, has_filters=False, reads_all_settings=False)
         if relation.is_system or is_masked or not self._is_new("relation", relation.oid, route):
             return
@@ -254,7 +256,7 @@ class Walk:
         if function.name == "current_setting":
             return self._setting(text, function, route)
         self._reach.runs_unseen_sql = True
-        inside = route._replace(depth=route.into(function).depth)
+        inside = route._replace(depth=route.into(function).depth, is_in_plan=False)
         if function.symbol == "hypopg_create_index":
             self._inner(_index(text), route.path, inside, "none")
         elif function.symbol.startswith("schema_"):
@@ -339,5 +341,5 @@ def _index(sql: str) -> Statement:
     elements = [
         each["IndexElem"] for key in ("indexParams", "indexIncludingParams") for each in parsed.body.get(key, ())
     ]
-    used = [each.get("expr") or {"ColumnRef": {"fields": [{"String": {"sval": each["name"]}}]}} for each in elements]
+    used = [each.get("expr") or bodies.reference(each["name"]) for each in elements]
     return of_parts([{"RangeVar": parsed.body["relation"]}, parsed.body.get("whereClause", {}), *used])

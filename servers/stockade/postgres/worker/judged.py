@@ -43,7 +43,7 @@ class Judged:
         indexes = {index for table in self.reached for index in by_table.get(table.oid, ())}
         # The planner takes a stable function's value into account, so a fickle one could change the plan.
         is_fickle = self.reach.is_fickle
-        in_functions = any(read.rights != "owner" and read.table.oid in by_table for read in self.reach.reads)
+        in_functions = any(not read.is_in_plan and read.table.oid in by_table for read in self.reach.reads)
         return Ranking(self._session, indexes, has_unseen_plans=is_fickle or in_functions) if indexes else None
 
     def _notices(self) -> Iterator[str]:
@@ -91,6 +91,13 @@ class Judged:
             if isinstance(refusal := self.explain(error, ""), Denied):
                 raise refusal from None
 
+    def _names_ruled_table(self, error: SqlError) -> bool:
+        catalog = self._session.login.catalog
+        if not catalog or any(error.message.endswith(f" {table.name}") for table in self.tables.values()):
+            return False
+        ruled = (catalog.relations[oid].name for oid, access in catalog.access.items() if access.rule)
+        return any(error.message.endswith(f" {name}") for name in ruled)
+
     def explain(self, error: SqlError, prefix: str) -> Exception:
         """The error in terms of the statement as it was written. `prefix` is what was sent before `text`."""
         if error.state == _UNDEFINED_COLUMN:
@@ -119,6 +126,10 @@ class Judged:
             message += "\nIf the login should use that schema's functions and types, the user can GRANT USAGE on it."
         elif error.state == _NO_RIGHT and error.context and self._session.has_rules:
             message += f"\n{_IN_FUNCTIONS}"
+        elif error.state == _NO_RIGHT and self._names_ruled_table(error):
+            message += (
+                "\nThe table rules keep it back, and a row-level security policy or a view reads it as this login."
+            )
         elif error.state == _NO_RIGHT and self._session.login.is_ours and self.tables:
             message += f"\nIf a table is newer than the login, the user can grant it with {self._session.login.mend}."
         if error.state in _TIMEOUTS:

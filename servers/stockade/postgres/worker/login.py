@@ -28,6 +28,13 @@ SELECT session_user AS name, current_database() AS database, current_setting('se
     EXISTS (SELECT FROM pg_roles WHERE rolname = 'pg_read_all_data' AND pg_has_role(session_user, oid, 'MEMBER'))
         AS can_drop
 """
+_WRITER = """
+SELECT oid::int8 AS database, has_function_privilege('pg_control_system()', 'EXECUTE') AS knows_cluster,
+    current_setting('server_version_num')::int >= 150000 AS is_recent
+FROM pg_database WHERE datname = current_database()
+"""
+_CLUSTER = "SELECT system_identifier::text AS id FROM pg_control_system()"
+_MAY_SILENCE_TRIGGERS = "SELECT WHERE has_parameter_privilege('session_replication_role', 'SET')"
 # A referencing partition's copy of its parent's key is left out.
 _FOREIGN_KEYS = """
 SELECT conrelid::int8 AS table, confrelid::int8 AS referenced_table,
@@ -66,6 +73,9 @@ class Login:
     direct: set[int] = field(default_factory=set)  # the tables that it may read past their stand-ins
     missing: dict[int, list[str]] = field(default_factory=dict)  # columns that are newer than its grants
     drift: dict[int, str] = field(default_factory=dict)  # the tables on which it can do too much, and what
+    # Of a writer:
+    database: str = ""  # tells it from another at the same address
+    may_silence_triggers: bool = False
     foreign_keys: list[ForeignKey] = field(default_factory=list)  # those that cascade
 
 
@@ -99,6 +109,10 @@ def check(ask: Ask, setup: Setup, objects: Objects) -> Login:
         login.plain_path = ", ".join(quoted(schema) for schema in row["schemas"] if schema not in stand_in_schemas)
     if is_writer:
         login.foreign_keys = msgspec.convert(ask(_FOREIGN_KEYS), list[ForeignKey])
+        (about,) = ask(_WRITER)
+        cluster = ask(_CLUSTER)[0]["id"] if about["knows_cluster"] else ""
+        login.database = f"{cluster}/{about['database']}"
+        login.may_silence_triggers = about["is_recent"] and bool(ask(_MAY_SILENCE_TRIGGERS))
     return login
 
 

@@ -1,11 +1,14 @@
 """An order in which no two rows tie, so that pages neither lose nor repeat one."""
 
+import re
+
 from stockade.postgres.reach.walk import Reach
 from stockade.postgres.sql import Edit, quoted
 from stockade.postgres.syntax import Name, Statement
 from stockade.postgres.tokens import Tokens
 from stockade.postgres.worker.session import Table
 
+_JSON_AGGREGATE = re.compile("json_(array|object)agg", re.IGNORECASE)  # which are syntax, and no functions
 _PLAIN = {"targetList", "fromClause", "whereClause", "sortClause", "limitOption", "op"}
 
 
@@ -19,7 +22,11 @@ def tie_breaker(statement: Statement, found: dict[Name, Table], reach: Reach) ->
     table = source and found.get((source.get("schemaname", ""), source["relname"]))
     if not source or not table or not table.key or "colnames" in source.get("alias", {}):
         return None
-    if table.relation.is_system or any(function.reshapes for function in reach.calls):
+    if (
+        table.relation.is_system
+        or any(function.reshapes for function in reach.calls)
+        or _JSON_AGGREGATE.search(statement.text)
+    ):
         return None
     end = len(statement.text.encode())
     if b"(" in statement.text.encode()[: source["location"]]:  # the whole SELECT may be in brackets

@@ -13,7 +13,7 @@ from stockade.postgres.worker.session import Session
 
 MAX_PARAMETERS = 10_000
 _PLAN = '"stockade plan"'
-_ASKS_THE_CATALOGUE = re.compile(r"pg_|regclass|hypopg|pgstat", re.IGNORECASE)
+_ASKS_THE_CATALOGUE = re.compile(r"pg_|regclass|current_schema|hypopg|pgstat", re.IGNORECASE)
 _WITHOUT_FIGURES = ("format", "verbose", "settings", "generic_plan")  # options of EXPLAIN
 _STARTS = ("select", "with", "values", "table", "insert", "update", "delete", "(")
 

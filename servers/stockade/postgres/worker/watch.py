@@ -24,7 +24,7 @@ _SNAPSHOT = """CASE WHEN NOT pg_catalog.pg_is_in_recovery()
 # Objects that users made have oids from 16384 up. Other sessions' temporary ones come and go, and cannot be read.
 _LOGIN_AND_FUNCTIONS = [
     "SELECT current_setting('search_path')",
-    """SELECT (oid, rolname, rolsuper, rolinherit, rolcreaterole, rolreplication)::text FROM pg_roles
+    """SELECT (oid, rolname, rolsuper, rolinherit, rolcreaterole, rolreplication, rolbypassrls)::text FROM pg_roles
         WHERE pg_has_role(session_user, oid, 'MEMBER')""",
     "SELECT xmin::text FROM pg_auth_members",
     "SELECT xmin::text FROM pg_namespace WHERE nspname NOT LIKE 'pg\\_%'",

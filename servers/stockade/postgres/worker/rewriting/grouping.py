@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stockade.postgres import syntax
-from stockade.postgres.sql import Edit, Node, quoted
+from stockade.postgres.sql import Edit, Node, nodes, quoted
 from stockade.postgres.syntax import Source
 from stockade.postgres.worker.session import Session, Table
 
@@ -18,12 +18,12 @@ WHERE attrelid = $1 AND b.typcategory <> 'G' AND b.typname NOT IN ('json', 'xml'
 
 def edits(session: Session, source: Source, table: Table, used: set[str]) -> Iterator[Edit]:
     select = source.scope.node
-    if not table.key or "groupClause" not in select or source.renames_columns:
+    if not table.key or "groupClause" not in select or source.renames_columns or _is_in_named_join(source):
         return
     starts = {}
     for item in _flattened(select["groupClause"]):
         words = syntax.words_of(_meaning(item, select, table).get("ColumnRef", {}).get("fields", []))
-        if words and words[-2:-1] in ((), (source.alias,)):
+        if words[-2:-1] == (source.alias,) or (len(words) == 1 and not _may_be_of_other_side(words[0], source)):
             starts[words[-1]] = next(iter(item.values()))["location"]
     if starts.keys() >= set(table.key):
         comparable = {row["attname"] for row in session.ask(_WITH_EQUALITY, table.oid)}
@@ -32,6 +32,27 @@ def edits(session: Session, source: Source, table: Table, used: set[str]) -> Ite
         if source.is_used_as_value and source.alias not in table.columns and comparable.issuperset(table.offered):
             added.append(f"{quoted(source.alias)}.*, ")
         yield Edit(starts[table.key[0]], starts[table.key[0]], "".join(added))
+
+
+def _joins(source: Source) -> Iterator[tuple[Node, str]]:
+    """Those that it is in, each with its side."""
+    for kind, join in nodes(source.scope.node["fromClause"]):
+        for side in ("larg", "rarg") if kind == "JoinExpr" else ():
+            if any(node is source.node for _, node in nodes(join[side])):
+                yield join, side
+
+
+def _is_in_named_join(source: Source) -> bool:
+    return any("alias" in join for join, _ in _joins(source))
+
+
+def _may_be_of_other_side(column: str, source: Source) -> bool:
+    """USING makes one column of two."""
+    for join, side in _joins(source):
+        is_merged = "isNatural" in join or column in syntax.words_of(join.get("usingClause", []))
+        if is_merged and join["jointype"] not in ("JOIN_INNER", "JOIN_LEFT" if side == "larg" else "JOIN_RIGHT"):
+            return True
+    return False
 
 
 def _flattened(items: list[Node]) -> Iterator[Node]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Raw, msgpack
 from msgspec import json as fast_json
+from msgspec.structs import replace
 from psycopg.pq.abc import PGresult
 
 from stockade.calls.room import ROOM
@@ -86,7 +87,7 @@ class _Execution:
                 rule = rule or f"{self._session.rule}.writes.irreversible"
             if not rule or question.text(name, record, question.varying_in(approval.questions)) in approval.questions:
                 reply = self._reply(trial)
-                kept = record if self._has_room else Record(record.summary, Rows(transaction=record.rows.transaction))
+                kept = record if self._has_room else Record(record.summary, replace(record.rows, rows=[]))
                 commit(self._session, [kept] if record.summary.counts or record.summary.irreversible else [])
                 return reply
         varies = []
@@ -139,6 +140,7 @@ class _Execution:
         sent = self._sent
         capture = Capture(session, totals)
         capture.rows.time_zone, capture.rows.transaction = effect.time_zone, effect.transaction
+        capture.rows.database = session.login.database
         too_large = "its rows are too large to keep"
         if not sent.values:
             has_effect = totals or effect.uncounted or self._own_count(result)
@@ -149,11 +151,12 @@ class _Execution:
             returned = shapes.images(session, result, sent.value_columns(result))
             old_keys = shapes.images(session, result, sent.old_key_columns(result)) if sent.old_keys else []
             capture.start(self.write.shape, self.write.kind, returned, old_keys)
-            obstacle = obstacles.first(session, effect, capture)
+            obstacle = obstacles.first(session, effect, capture, self.write.assigned)
         summary = Summary(self._arguments.sql, [text for text, _ in self._call.job.values], counts.named(totals))
         summary.staying = [f"the sequence {name}" for name in effect.sequences]
         if obstacle:
-            summary.is_all_seen = capture.add_old_rows(effect.transaction) and not effect.uncounted
+            has_new_rows = bool(capture.rows.rows) or self.write.kind == "deleted"
+            summary.is_all_seen = capture.add_old_rows(effect.transaction) and has_new_rows and not effect.uncounted
         else:
             summary.staying += [
                 f"{n} inserted by a trigger in {table}" for table, n in capture.by_triggers().items() if n
@@ -161,7 +164,11 @@ class _Execution:
         weight = len(msgpack.encode(capture.rows))
         self._has_room = weight <= min(MAX_BYTES, self._call.job.room)
         if totals and not self._has_room and not obstacle:
-            obstacle = too_large if weight > MAX_BYTES else "the history is full (history.max_bytes)"
+            obstacle = (
+                too_large
+                if weight > MAX_BYTES
+                else "the history is full (history.max_bytes), until the user runs `stockade forget`"
+            )
         summary.irreversible = obstacle
         return Record(summary, capture.rows)
 

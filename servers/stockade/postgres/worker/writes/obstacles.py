@@ -13,11 +13,12 @@ _UNDONE_BY = {"inserted": "DELETE", "updated": "UPDATE", "deleted": "INSERT"}
 _DONE_BY = {"inserted": "INSERT", "updated": "UPDATE", "deleted": "DELETE"}
 
 
-def first(session: Session, effect: Effect, capture: Capture) -> str:
-    return next(_all(session, effect, capture), "")
+def first(session: Session, effect: Effect, capture: Capture, assigned: frozenset[str]) -> str:
+    """`assigned` are the columns that the statement itself sets in rows that were there."""
+    return next(_all(session, effect, capture, assigned), "")
 
 
-def _all(session: Session, effect: Effect, capture: Capture) -> Iterator[str]:
+def _all(session: Session, effect: Effect, capture: Capture, assigned: frozenset[str]) -> Iterator[str]:
     for table in effect.uncounted:
         yield f"a trigger empties or alters {table}, or it is on another server"
     if effect.changes_large_objects:
@@ -28,9 +29,8 @@ def _all(session: Session, effect: Effect, capture: Capture) -> Iterator[str]:
     for table in capture.incomplete():
         yield f"it changes rows of {table} by a trigger, through a parent, or that the writer cannot read"
     inserted_into = {table.oid for table, count in capture.by_triggers().items() if count}
-    if any(_may_meet_triggers(shape, rows, inserted_into) for shape, _, rows in by_shape):
-        for row in undo.rehearse(session, capture.rows):
-            yield f"a trigger would keep {row} from going back"
+    if any(_needs_trial(session, shape, rows, inserted_into) for shape, _, rows in by_shape):
+        yield from undo.rehearse(session, capture.rows, assigned)
 
 
 def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -> Iterator[str]:
@@ -55,10 +55,15 @@ def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -
         yield f"the writer has no right to {right} in {layout}{mend}"
 
 
-def _may_meet_triggers(shape: Shape, rows: list[Row], inserted_into: set[int]) -> bool:
-    """Then only a trial tells. None is made for a trigger that just keeps a log, whose numbers would get gaps."""
-    if inserted_into & shape.referring_tables:
+def _needs_trial(session: Session, shape: Shape, rows: list[Row], inserted_into: set[int]) -> bool:
+    """A trial would leave gaps in the numbers of a trigger's log, so it is spared where nothing is in the way."""
+    if shape.may_refuse or inserted_into & shape.referring_tables:
         return True
     kinds = set(map(kind_of, rows))
     done, undoing = {_DONE_BY[kind] for kind in kinds}, {_UNDONE_BY[kind] for kind in kinds}
-    return any(events & undoing and not (events & done and inserted_into) for events in shape.triggers)
+    for trigger in shape.triggers:
+        may_overwrite = trigger.is_before and not (session.login.may_silence_triggers and kinds == {"updated"})
+        is_known = inserted_into and trigger.events & done  # it has just run, and did no more than insert
+        if trigger.events & undoing and (trigger.may_refuse or may_overwrite or not is_known):
+            return True
+    return False

@@ -90,7 +90,7 @@ def _lines(database: str, record: Record, varies: list[str]) -> Iterator[str]:
     if len(rows) > SHOWN_ROWS:
         yield f"  and {len(rows) - SHOWN_ROWS} more"
     if not summary.is_all_seen:
-        yield "Some of its rows cannot be read, so a yes holds for any others that it meets in their place."
+        yield "Some of its rows or values cannot be read, so a yes holds for any others in their place."
     if varies:
         yield _VARYING + json.dumps(varies)
     everything = [(str(layouts[row.table]), row.before, row.after) for row in rows]

@@ -7,7 +7,7 @@ from psycopg.pq.abc import PGresult
 
 from stockade.calls.tool import Failure
 from stockade.postgres.connection import SqlError, Step, set_local, texts
-from stockade.postgres.history.records import Image, Layout, Row, Rows
+from stockade.postgres.history.records import VERSION, Image, Layout, Row, Rows
 from stockade.postgres.sql import quoted
 from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
@@ -18,32 +18,37 @@ from stockade_policy.tables import Relation
 _Part = tuple[Callable[[str], str], list[Image]]  # a statement, made from the SQL for its rows, and those rows
 
 _OPPOSITE = {"inserted": "deleted", "updated": "updated", "deleted": "inserted"}
-_MAY_SILENCE_TRIGGERS = "SELECT WHERE has_parameter_privilege('session_replication_role', 'SET')"
 _SAVEPOINT: Step = ("SAVEPOINT restoring", ())
 _RELEASE: Step = ("RELEASE restoring", ())
 _BACK: Step = ("ROLLBACK TO restoring", ())
 
 
 class Restoring:
-    def __init__(self, session: Session, rows: Rows, by_table: dict[int, Shape]) -> None:
+    def __init__(self, session: Session, rows: Rows, by_table: dict[int, Shape], due: dict[int, Image | None]) -> None:
         self._session = session
         self._layouts = rows.layouts
         self._rows = rows.rows
         self._shapes = by_table
+        self._due = due  # what each row is now
         self.done: dict[int, Image | None] = {}  # by row, what it is now
         self.by_triggers = Counter[Relation]()  # rows inserted
 
     def present(self, table: int, images: list[Image], more: tuple[str, ...] = ()) -> list[list[Image]]:
-        """For each image, the rows that have its key, or else all its values. They stay locked."""
+        """For each image, the rows that have its key, or else all its values, newest first. They stay locked."""
         shape, layout = self._shapes[table], self._layouts[table]
         by = layout.key or tuple(shape.settable(layout))
         condition = shape.matching(by) if layout.key else shape.same_text(by)
         lock = "FOR UPDATE OF t" if "UPDATE" in shape.rights else ""
-        step = shape.select(layout.columns + more, condition, [layout.pick(image, by) for image in images], lock)
-        found: list[list[Image]] = [[] for _ in images]
-        for number, image in shapes.selected(self._session, self._run([step])[0]) if images else ():
-            found[number].append(image)
-        return found
+        wanted = [layout.pick(image, by) for image in images]
+        distinct = list(dict.fromkeys(wanted))
+        found: dict[Image, list[Image]] = {values: [] for values in distinct}
+        if distinct:
+            (result,) = self._run([shape.select(layout.columns + more, condition, distinct, lock)])
+            for number, image in shapes.selected(self._session, result):
+                found[distinct[number]].append(image)
+        for twins in found.values() if VERSION in layout.columns else ():
+            twins.sort(key=lambda image: -int(image[len(layout.columns) - 1] or 0))
+        return [found[values] for values in wanted]
 
     def _run(self, steps: list[Step]) -> list[PGresult]:
         return self._session.connection.run(steps)
@@ -78,7 +83,7 @@ class Restoring:
         # Each kind goes as one statement, so that rows which refer to each other can go or come together.
         deletes = []
         for table, group in self._by_table(numbers, "inserted").items():
-            deletes += _deletes(self._shapes[table], self._layouts[table], [rows[n].after or () for n in group])
+            deletes += _deletes(self._shapes[table], self._layouts[table], [self._due[n] or () for n in group])
         inserts = [
             (_insert(self._shapes[table], self._layouts[table]), [rows[n].before or () for n in group])
             for table, group in self._by_table(numbers, "deleted").items()
@@ -130,7 +135,7 @@ class Restoring:
         self, numbers: list[int], read_back: Callable[[], dict[int, Image | None]]
     ) -> dict[int, Image | None]:
         """Sets back what a trigger overwrote, such as `updated_at`. Not a foreign key: it would go unchecked."""
-        if self._session.connection.version < 150000 or not self._session.ask(_MAY_SILENCE_TRIGGERS):
+        if not self._session.login.may_silence_triggers:
             return {}
         now = read_back()
         steps = [set_local("session_replication_role", "replica")]
@@ -165,14 +170,16 @@ def _update(shape: Shape, layout: Layout, rows: list[Row], spared: frozenset[str
 
 def _deletes(shape: Shape, layout: Layout, images: list[Image]) -> list[_Part]:
     delete = f"DELETE FROM {shape.source} t"
-    columns = layout.key or tuple(shape.settable(layout))
+    columns = layout.key or tuple(column for column in layout.columns if column not in shape.generated)
     wanted = [layout.pick(image, columns) for image in images]
     condition = shape.matching(columns) if layout.key else shape.same_text(columns)
     if layout.key or not shape.has_places:
         return [(lambda given: f"{delete} USING {given} WHERE {condition}", wanted)]
-    # Of several equal rows, only as many go as were inserted. The count follows each one's values.
-    twins = f"SELECT t.tableoid, t.ctid FROM {shape.source} t WHERE {condition} LIMIT (j.r->>-1)::int"
-    counted = [(*image, str(count)) for image, count in Counter(wanted).items()]
-    return [
-        (lambda given: f"{delete} WHERE (tableoid, ctid) IN (SELECT p.* FROM {given}, LATERAL ({twins}) p)", counted)
-    ]
+
+    def only_so_many(given: str) -> str:
+        """Of several equal rows, as many as were inserted. That number follows each one's values."""
+        twins = "SELECT t.tableoid, t.ctid, row_number() OVER (PARTITION BY j.n) <= (j.r->>-1)::int AS goes"
+        twins += f" FROM {given} JOIN {shape.source} t ON {condition}"
+        return f"{delete} WHERE (tableoid, ctid) IN (SELECT p.tableoid, p.ctid FROM ({twins}) p WHERE goes)"
+
+    return [(only_so_many, [(*image, str(count)) for image, count in Counter(wanted).items()])]

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from psycopg.pq.abc import PGresult
 
@@ -14,6 +15,7 @@ from stockade.postgres.worker.session import Session, Table
 from stockade.postgres.worker.watch import Stale
 from stockade_policy.tables import Relation
 
+_BEFORE = 2
 _EVENTS = {"INSERT": 4, "DELETE": 8, "UPDATE": 16}  # bits of pg_trigger.tgtype
 # $1 is the table, and $2 what the login uses for it. A type goes without its length, to which a cast would cut.
 _SHAPE = """
@@ -23,7 +25,9 @@ SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.a
             'filler', array_to_string(a.attmissingval, ''), 'is_linked', EXISTS (SELECT FROM pg_constraint
                 WHERE contype = 'f' AND (conrelid = c.oid AND a.attnum = ANY (conkey)
                     OR confrelid = c.oid AND a.attnum = ANY (confkey))),
-            'is_readable', has_column_privilege($2::oid, used.attnum, 'SELECT'))
+            'is_readable', has_column_privilege($2::oid, used.attnum, 'SELECT'),
+            'is_writable', has_column_privilege($2::oid, used.attnum, 'INSERT')
+                AND has_column_privilege($2::oid, used.attnum, 'UPDATE'))
         FROM pg_attribute a LEFT JOIN pg_attribute used ON used.attrelid = $2::oid AND used.attname = a.attname
         WHERE a.attrelid = c.oid AND NOT a.attisdropped AND (a.attnum > 0 OR a.attname = 'xmin')
         ORDER BY a.attnum) AS columns,
@@ -33,7 +37,10 @@ SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.a
             AND (relkind = 'p' OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))
         GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, indexrelid) AS keys,
     EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1') AS has_rules, relpages AS pages,
-    ARRAY(SELECT DISTINCT tgtype FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
+    relrowsecurity OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND NOT convalidated) AS may_refuse,
+    ARRAY(SELECT json_build_array(tgtype, prosrc ~* 'raise|assert'
+            OR tgtype & 2 <> 0 AND prosrc ~* 'return +(null|old)')
+        FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE NOT tgisinternal AND tgenabled <> 'D'
         AND (tgrelid = c.oid OR tgrelid IN (SELECT relid FROM pg_partition_tree(c.oid)))) AS triggers,
     ARRAY(SELECT conrelid::int8 FROM pg_constraint WHERE confrelid = c.oid) AS referring_tables,
     array_remove(ARRAY[CASE WHEN has_any_column_privilege($2::oid, 'INSERT') THEN 'INSERT' END,
@@ -42,6 +49,12 @@ SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.a
     $2::oid = c.oid AND has_table_privilege(c.oid, 'SELECT') AS has_places
 FROM pg_class c WHERE c.oid = $1::oid
 """
+
+
+class Trigger(NamedTuple):
+    events: frozenset[str]
+    is_before: bool
+    may_refuse: bool  # going by its source
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +69,8 @@ class Shape:
     always_numbered: frozenset[str]  # GENERATED ALWAYS AS IDENTITY
     linked: frozenset[str]  # by a foreign key, at either end
     fillers: dict[str, str | None]  # what the rows that were there got when a column was added
-    triggers: list[frozenset[str]]  # the events of each
+    triggers: list[Trigger]
+    may_refuse: bool  # an old row, by a policy, a constraint that is not valid, or a column's grants
     referring_tables: frozenset[int]
     has_rules: bool
     pages: int
@@ -129,11 +143,12 @@ def _remembered(session: Session, relation: Relation, catalogue_reading: int) ->
         raise Stale
     (row,) = rows
     readable = {column["name"] for column in row["columns"] if column["is_readable"]}
+    writable = {column["name"] for column in row["columns"] if column["is_writable"]}
     generated = frozenset(column["name"] for column in row["columns"] if column["is_generated"])
     columns = tuple(table.offered)
     is_whole = table.lacks <= generated
     key = next((tuple(key) for key in row["keys"] if table.lacks.isdisjoint(key)), ())
-    if not is_whole and VERSION in readable and (key or relation.kind == "r"):
+    if not (is_whole and key) and VERSION in readable and (key or relation.kind == "r"):
         columns += (VERSION,)
     return Shape(
         table,
@@ -146,7 +161,11 @@ def _remembered(session: Session, relation: Relation, catalogue_reading: int) ->
         always_numbered=frozenset(c["name"] for c in row["columns"] if c["is_always_numbered"]) - table.lacks,
         linked=frozenset(column["name"] for column in row["columns"] if column["is_linked"]),
         fillers={column["name"]: column["filler"] for column in row["columns"]},
-        triggers=[frozenset(event for event, bit in _EVENTS.items() if kind & bit) for kind in row["triggers"]],
+        triggers=[
+            Trigger(frozenset(event for event, bit in _EVENTS.items() if kind & bit), bool(kind & _BEFORE), may_refuse)
+            for kind, may_refuse in row["triggers"]
+        ],
+        may_refuse=row["may_refuse"] or not writable.issuperset(set(table.offered) - generated),
         referring_tables=frozenset(row["referring_tables"]),
         has_rules=row["has_rules"],
         pages=row["pages"],

@@ -63,7 +63,7 @@ class Write(Judged):
         self.shape = shapes.of(session, table.relation)
         self.kind = "updated" if upsert.updates(statement) else _KINDS.get(parsed.kind, "")
         self.returns = "returningList" in parsed.body
-        self._assigned = frozenset(assignment["name"] for assignment in target.assignments(statement))
+        self.assigned = frozenset(assignment["name"] for assignment in target.assignments(statement))
         self._refuse_hidden_checks()
         self._refuse_hidden_cascades()
 
@@ -71,7 +71,7 @@ class Write(Judged):
         """Whether such an update fails would tell the hidden value, a guess at a time."""
         catalog = self._session.login.catalog
         checked = catalog.side_channels.checked_with_hidden.get(self.target.oid, ()) if catalog else ()
-        for column in sorted(self._assigned.intersection(checked)):
+        for column in sorted(self.assigned.intersection(checked)):
             reason = f"a CHECK constraint compares {self.target}.{column} with a hidden column"
             raise refusal(self._session, "hide_columns", reason, "The user can make this change.")
 
@@ -81,7 +81,7 @@ class Write(Judged):
         catalog = session.login.catalog
         if not catalog or not session.has_rules or self.kind == "inserted":
             return
-        start = Change(self.target.oid, None if self.kind == "deleted" else self._assigned)
+        start = Change(self.target.oid, None if self.kind == "deleted" else self.assigned)
         for change in tables.cascades(catalog.relations.values(), catalog.sources, session.login.foreign_keys, start):
             table = catalog.relations[change.table]
             is_allowed = tables.may_be_affected(session.setup.database, table)
@@ -98,7 +98,7 @@ class Write(Judged):
         added = [f"{quoted(source.alias)}.{quoted(name)}" for name in layout.columns]
         if VERSION in layout.columns and self.target.relation.kind == "p":  # which cannot return it
             added[-1] = "NULL"
-        may_move = self._assigned.union(self.shape.generated).intersection(layout.key)
+        may_move = self.assigned.union(self.shape.generated).intersection(layout.key)
         old_key = layout.key if self.statement.kind == "UpdateStmt" and may_move else ()
         added += [f'"stockade old"."{_KEY}{n}"' for n in range(len(old_key))]
         text = self.text_from(0, *self._joining_old_key(source)) if old_key else self.text

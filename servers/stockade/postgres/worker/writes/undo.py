@@ -2,70 +2,66 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import islice
+
+from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Failure, Reply
 from stockade.postgres.connection import SqlError, set_local
 from stockade.postgres.history import records
-from stockade.postgres.history.records import VERSION, Image, Layout, Outcome, Record, Row, Rows, Summary, Undo, Undoing
+from stockade.postgres.history.records import VERSION, Image, Kept, Layout, Outcome, Record, Row, Rows, Summary, Undo
 from stockade.postgres.worker.queries import Call
 from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
 from stockade.postgres.worker.writes.capture import kind_of
 from stockade.postgres.worker.writes.committing import commit, was_aborted
+from stockade.postgres.worker.writes.past import Past
 from stockade.postgres.worker.writes.restoring import Restoring
 from stockade.postgres.worker.writes.shapes import Shape
 from stockade_policy.tables import Relation
 
+_ORPHAN = "the row that it referred to was left"
 _WAITED = ("57014", "55P03")
 
 
-class _Likeness:
-    """An undo can leave a row a little different from its aim, and it then still counts as the same."""
-
-    def __init__(self, undos: list[Rows]) -> None:
-        self._aims: dict[tuple[str, Image], Image] = {}
-        for rows in undos:
-            self.learn(rows)
-
-    def learn(self, undo: Rows) -> None:
-        self._aims |= {
-            (str(undo.layouts[row.table]), row.after): row.aimed for row in undo.rows if row.aimed and row.after
-        }
-
-    def _origin(self, layout: Layout, image: Image) -> Image:
-        seen = {image}
-        while (aim := self._aims.get((str(layout), image))) and aim not in seen:
-            seen.add(image := aim)
-        return image
-
-    def same(self, layout: Layout, first: Image | None, second: Image | None) -> bool:
-        if first is None or second is None:
-            return first is second
-        return self._origin(layout, first) == self._origin(layout, second)
-
-
 class _OneWrite:
-    def __init__(self, session: Session, write: Undoing, likeness: _Likeness, outcome: Outcome) -> None:
+    def __init__(self, session: Session, write: Kept, past: Past, outcome: Outcome) -> None:
         self._session = session
         self._write = write
         self._layouts = write.rows.layouts
         self._rows = write.rows.rows
-        self._likeness = likeness
+        self._past = past
         self._outcome = outcome
         self._shapes: dict[int, Shape] = {}
-        self._restoring = Restoring(session, write.rows, self._shapes)
         self._leaders = [self._leader(number) for number in range(len(self._rows))]
         self.left: dict[int, str] = {}
         self._due: dict[int, Image | None] = {}  # the rows that are as the write left them, and what they are now
+        self._restoring = Restoring(session, write.rows, self._shapes, self._due)
+        self._groups: dict[int, list[int]] = defaultdict(list)  # by their leader
+        for number, leader in enumerate(self._leaders):
+            self._groups[leader].append(number)
 
     def take_back(self) -> Record | None:
-        if not self._rows:
-            return None
-        if was_aborted(self._session, self._write.rows.transaction):
-            self._outcome.left[f"a write to {self._layouts[0]}"] = "the database says that it was never committed"
-            return None
+        self._compare()
+        self._restore()
+        self._report()
+        return self._record() if self._restoring.done else None
+
+    def obstacles(self, assigned: frozenset[str]) -> Iterator[str]:
+        """As `take_back`, but all at once or not at all. In an update, a trigger may keep its own books."""
+        self._compare()
+        for number in self.left:
+            yield f"the writer cannot find {self.naming(number)} again"
+        if self._attempt(self._due_leaders()):
+            yield "a trial shows that a trigger, a constraint or the writer's rights would stop the undo"
+        for number, now in self._restoring.done.items():
+            for column in self._restoring.differences(number, now):
+                if column in assigned or self._rows[number].after is None:
+                    yield f"a trigger would overwrite {column} in {self.naming(number)}"
+
+    def _compare(self) -> None:
         self._session.connection.run([set_local("TimeZone", self._write.rows.time_zone)])
         for table, layout in enumerate(self._layouts):
             numbers = [n for n, row in enumerate(self._rows) if row.table == table and (row.before or row.after)]
@@ -75,9 +71,6 @@ class _OneWrite:
                 self._compare_by_key(table, numbers)
             else:
                 self._compare_by_value(table, numbers)
-        self._restore()
-        self._report()
-        return self._record() if self._restoring.done else None
 
     def _find_table(self, table: int, layout: Layout) -> str:
         place = (layout.schema, layout.name)
@@ -113,29 +106,29 @@ class _OneWrite:
             now = found[0][:width] if found else None
             if row.before is None and found and self._has_newer_value(table, found[0]):
                 self.left[number] = "it has a value in a column that was added since"
-            elif row.before != row.after and self._likeness.same(layout, now, row.after):
+            elif row.before != row.after and self._past.same(layout, now, row.after):
                 self._due[number] = now
-            elif not self._likeness.same(layout, old[0] if old else None, row.before):
+            elif not self._past.same(layout, old[0] if old else None, row.before):
                 taken = "another row has its key now" if row.after is None else "it was changed since"
                 self.left[number] = taken if found else "it was deleted since, or has another key"
 
     def _compare_by_value(self, table: int, numbers: list[int]) -> None:
         """Without a key, rows with the same values can only be counted."""
         twins = defaultdict(list)
+        restored = self._past.restored(self._write.number)
         for number in numbers:
-            if number not in self._write.restored:
+            if number not in restored:
                 twins[self._rows[number].after].append(number)
         self._due |= dict.fromkeys(twins.pop(None, ()))
         layout = self._layouts[table]
         present = self._restoring.present(table, [after or () for after in twins], self._newer_columns(table))
         for (after, group), found in zip(twins.items(), present, strict=True):
-            unchanged = sum(self._likeness.same(layout, image[: len(layout.columns)], after) for image in found)
-            if (unchanged < len(found) and VERSION in layout.columns) or any(
-                self._has_newer_value(table, image) for image in found
-            ):
-                unchanged = 0  # a delete could not tell the changed twin from the others
-            self._due |= dict.fromkeys(group[:unchanged], after)
-            self.left |= dict.fromkeys(group[unchanged:], "it was changed or deleted since")
+            images = (image[: len(layout.columns)] for image in found)
+            unchanged = [image for image in images if self._past.same(layout, image, after)]
+            if any(self._has_newer_value(table, image) for image in found):
+                unchanged = []  # a delete could not tell that twin from the others
+            self._due |= zip(group, unchanged, strict=False)
+            self.left |= dict.fromkeys(group[len(unchanged) :], "it was changed or deleted since")
 
     def _leader(self, number: int) -> int:
         """The row with which this one goes back."""
@@ -143,30 +136,38 @@ class _OneWrite:
             number = self._rows[number].cause
         return number
 
+    def _due_leaders(self) -> list[int]:
+        return [number for number in sorted(self._due) if self._leaders[number] == number]
+
     def _attempt(self, leaders: list[int]) -> str:
-        chosen = set(leaders)
-        group = [n for n, row in enumerate(self._rows) if self._leaders[n] in chosen and row.table in self._shapes]
+        group = sorted(n for leader in leaders for n in self._groups[leader] if self._rows[n].table in self._shapes)
         return self._restoring.attempt([n for n in group if n in self._due], [n for n in group if n not in self._due])
 
+    def _in_halves(self, leaders: list[int], problems: dict[int, str]) -> None:
+        """All at once. If that fails, each half in turn."""
+        for number in leaders:
+            if self._leaders[self._rows[number].cause] in problems and self._rows[number].cause >= 0:
+                problems[number] = _ORPHAN
+        leaders = [number for number in leaders if number not in problems]
+        problem = leaders and self._attempt(leaders)
+        if problem and len(leaders) == 1:
+            problems[leaders[0]] = problem
+        elif problem:
+            self._in_halves(leaders[: len(leaders) // 2], problems)
+            self._in_halves(leaders[len(leaders) // 2 :], problems)
+
     def _restore(self) -> None:
-        """All at once. If that fails, a row at a time, for as long as one makes way for another."""
         for number in sorted(self._due):
             if self._rows[number].cause in self.left:
-                self.left[number] = "the row that it referred to was left"
+                self.left[number] = _ORPHAN
                 del self._due[number]
-        waiting = [number for number in sorted(self._due) if self._leaders[number] == number]
-        if not waiting or not self._attempt(waiting):
-            return
-        problems: dict[int, str] = {}
-        while len(problems) != len(waiting):
-            waiting = list(problems) or waiting
-            problems = {}
-            for number in waiting:
-                is_orphan = self._rows[number].cause in problems
-                if problem := "the row that it referred to was left" if is_orphan else self._attempt([number]):
-                    problems[number] = problem
-            if not problems:
-                return
+        waiting = self._due_leaders()
+        while True:  # for as long as one row makes way for another
+            problems: dict[int, str] = {}
+            self._in_halves(waiting, problems)
+            if len(problems) in (0, len(waiting)):
+                break
+            waiting = sorted(problems)
         self.left |= {number: problems[leader] for number in self._due if (leader := self._leaders[number]) in problems}
 
     def naming(self, number: int) -> str:
@@ -211,38 +212,49 @@ class _OneWrite:
             row.cause = row.cause if row.follows else -1
         transaction = self._session.ask("SELECT txid_current() AS id")[0]["id"]
         summary = Summary("", [], counts.named(totals), list(self._staying()), irreversible)
-        return Record(summary, Rows(self._layouts, rows, self._write.rows.time_zone, transaction), self._write.number)
+        return Record(summary, replace(self._write.rows, rows=rows, transaction=transaction), self._write.number)
 
 
-def rehearse(session: Session, rows: Rows) -> list[str]:
-    """In a write's own transaction, and with no effect. Gives the rows that would be left."""
+def rehearse(session: Session, rows: Rows, assigned: frozenset[str]) -> list[str]:
+    """In a write's own transaction, and with no effect. Gives the first thing that would stand in the way."""
     session.connection.run([("SAVEPOINT rehearsal", ())])
-    write = _OneWrite(session, Undoing(0, rows), _Likeness([]), Outcome())
-    write.take_back()
+    found = list(islice(_OneWrite(session, Kept(0, rows), Past(), Outcome()).obstacles(assigned), 1))
     session.connection.run([("ROLLBACK TO rehearsal", ())])
-    return list(map(write.naming, write.left))
+    return found
+
+
+def _take_back_all(session: Session, undo: Undo) -> Outcome:
+    outcome = Outcome()
+    past = Past()
+    made = []
+    with session.writing([]):
+        here = [kept for kept in (*undo.writes, *undo.later_undos) if kept.rows.database == session.login.database]
+        # A kill can come between the record and the commit.
+        aborted = {kept.number for kept in here if was_aborted(session, kept.rows.transaction)}
+        outcome.never_committed = sorted(aborted)
+        for kept in undo.later_undos:
+            if kept.number not in aborted:
+                past.add(kept)
+        for write in undo.writes:
+            if not write.rows.rows or write.number in aborted:
+                continue
+            if write.rows.database != session.login.database:
+                outcome.left[f"the rows in {write.rows.layouts[0]}"] = "another database is at that address now"
+            elif record := _OneWrite(session, write, past, outcome).take_back():
+                made.append(record)
+                past.add(Kept(-len(made), record.rows, write.number))  # it has no number yet
+        session.write([])
+        if undo.act:
+            commit(session, made)
+    return outcome
 
 
 def take_back(call: Call, arguments: Packed) -> Reply:
     session = call.session
     undo = unpack(arguments.data, Undo)
 
-    def attempt() -> Outcome:
-        outcome = Outcome()
-        likeness = _Likeness(undo.earlier_undos)
-        made = []
-        with session.writing([]):
-            for write in undo.writes:
-                if record := _OneWrite(session, write, likeness, outcome).take_back():
-                    likeness.learn(record.rows)
-                    made.append(record)
-            session.write([])
-            if undo.act:
-                commit(session, made)
-        return outcome
-
     try:
-        return Reply(data=pack(session.attempt(attempt)))
+        return Reply(data=pack(session.attempt(lambda: _take_back_all(session, undo))))
     except SqlError as error:
         if error.state in _WAITED:
             raise Failure("It took too long. Another session may have locked one of the rows. Try again.") from None
