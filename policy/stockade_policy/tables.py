@@ -29,6 +29,7 @@ class Relation(Struct, frozen=True):
     key: tuple[str, ...] = ()  # the primary one
     secured: bool = False  # by row-level security, which a view's owner would escape
     secured_for_login: bool = False
+    is_granted: bool = False  # to the login, with all its columns
 
     @property
     def is_system(self) -> bool:

@@ -117,6 +117,7 @@ FILTER = {
             "ALTER TABLE orders RENAME x TO origin",
             (2, 20),
         ),
+        ("CREATE SCHEMA old; ALTER TABLE regions SET SCHEMA old; CREATE TABLE regions AS SELECT 'US' AS name", (2, 20)),
         ("ALTER TABLE regions RENAME TO old; CREATE TABLE regions AS SELECT 'US' AS name", (2, 20)),
     ],
 )

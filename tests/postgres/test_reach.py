@@ -45,6 +45,7 @@ CREATE FUNCTION built() RETURNS text STABLE LANGUAGE plpgsql
     AS 'DECLARE t text; BEGIN EXECUTE ''SELECT 1'' INTO t; RETURN t; END';
 CREATE FUNCTION step(text, int) RETURNS text STABLE RETURN secret();
 CREATE AGGREGATE gathered(int) (sfunc = step, stype = text);
+CREATE AGGREGATE ordered(int ORDER BY int) (sfunc = step, stype = text);
 CREATE OPERATOR ### (function = step, leftarg = text, rightarg = int);
 CREATE TYPE box2 AS (inside text); CREATE FUNCTION boxed(int) RETURNS box2 STABLE RETURN ROW(secret())::box2;
 CREATE CAST (int AS box2) WITH FUNCTION boxed(int);
@@ -116,6 +117,8 @@ def test_what_is_derived_from_a_hidden_column_is_hidden(derived):
         "table on_view",
         "table on_generated",
         "select gathered(1)",
+        "select ordered(1) within group (order by 1)",
+        "select domain_in('a', 'guess'::regtype, -1) is null",
         "select '' ### 1",
         "select 1::box2",
         "select 'a'::guess",

@@ -13,6 +13,10 @@ INSERT INTO staff SELECT n, n / 10, 'x', 0, 9000 - n FROM generate_series(1, 500
 CREATE INDEX ON staff (dept, salary);
 CREATE TABLE people (id int, dept int); CREATE TABLE paid (salary int) INHERITS (people);
 INSERT INTO paid SELECT id, dept, salary FROM staff; CREATE INDEX ON paid (dept, salary);
+CREATE FUNCTION first_team() RETURNS int[] STABLE LANGUAGE plpgsql
+    AS 'BEGIN RETURN ARRAY(SELECT id FROM staff WHERE dept = 1); END';
+CREATE TABLE raw AS SELECT id, dept, 9000 - id AS pay FROM staff; CREATE INDEX ON raw (dept, pay);
+CREATE VIEW wrapped AS SELECT id, dept, pay AS salary FROM raw;
 CREATE VIEW teams AS SELECT id, dept FROM staff;
 CREATE FUNCTION team(int) RETURNS SETOF int LANGUAGE plpgsql
     AS 'BEGIN RETURN QUERY SELECT id FROM staff WHERE dept = $1; END';
@@ -48,8 +52,7 @@ def server(cluster, database, tmp_path_factory):
         "select id from teams where dept = 1",
         "select team(1) id",
         "select id from people where dept = 1",
-        "select unnest(xpath('//id/text()', x))::text::int id "
-        "from query_to_xml('select id from teams where dept = 1', true, false, '') x",
+        "select id from wrapped where dept = 1",
     ],
 )
 def test_rows_do_not_come_ranked_by_a_hidden_column(cluster, database, server, sql, settings):
@@ -73,6 +76,22 @@ def test_a_plan_that_changes_with_the_time_does_not_rank_either(server):
 def test_an_error_points_at_the_statement_as_it_was_written(server):
     for tool, sql in (("query", "explain analyze select nope from staff"), ("execute", "delete from staff where nope")):
         assert f"POSITION: {sql.index('nope') + 1}\n" in server.call(tool, sql=sql).text
+
+
+def test_nor_does_a_plan_that_was_made_otherwise(cluster, database, server):
+    in_order = [{"id": id} for id in range(10, 20)]
+    generic = FORCING | {"plan_cache_mode": "force_generic_plan"}
+    assert (
+        rows(
+            server, "select id from staff where dept between $1 and $2 and id < 20", params=[1, 9999], settings=generic
+        )
+        == in_order
+    )
+    assert rows(server, "explain select from deals where id = any (first_team())", settings=FORCING)
+    assert rows(server, "select unnest(first_team()) id") == in_order
+    assert "SQL in a string" in server.call("query", sql="select query_to_xml('table teams', true, true, '')").text
+    cluster.sql("ALTER INDEX staff_dept_salary_idx RENAME TO by_pay", database)
+    assert rows(server, "select id from staff where dept = 1", settings=FORCING) == in_order
 
 
 def test_other_indexes_of_the_table_are_still_used(server):

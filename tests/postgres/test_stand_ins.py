@@ -163,3 +163,8 @@ def test_the_current_schema_is_the_tables(server):
     sql = "select table_name n from information_schema.tables where table_schema = current_schema()"
     sql += " and table_name = 'orders'"
     assert rows(server, sql) == [{"n": "orders"}]
+
+
+def test_a_rollup_keeps_its_subtotals(server):
+    sql = "select region from orders where id = 10 group by id, rollup(region) order by 1"
+    assert rows(server, sql) == [{"region": "EU"}, {"region": None}]

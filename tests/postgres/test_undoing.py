@@ -1,7 +1,6 @@
 """A write is judged by its effect, can be seen first, and can be taken back."""
 
 import json
-import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -163,7 +162,8 @@ def test_a_run_of_writes_is_undone_and_the_undo_too(shop):
     assert shop.dump() == before and not shop.questions
     assert "the sequence public.notes_id_seq" in done.stdout and "1 inserted by a trigger in public.log" in done.stdout
 
-    again = shop.undo(re.search(r"stockade undo (\w+)", done.stdout)[1])
+    assert "takes this back" not in done.stdout  # since it has deleted a row with a hidden column
+    again = shop.undo(json.loads(shop.run("changes", "--json").stdout)[0]["id"].partition(".")[0])
     assert "public.staff" in again.stdout
     assert {table: rows for table, rows in shop.dump().items() if table != "staff"} == {
         table: rows for table, rows in after.items() if table != "staff"
@@ -331,6 +331,14 @@ CREATE TABLE parcels (id int PRIMARY KEY, is_sent bool); INSERT INTO parcels VAL
 CREATE FUNCTION final() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN ASSERT NOT OLD.is_sent; RETURN NEW; END';
 CREATE TRIGGER final BEFORE UPDATE ON parcels FOR EACH ROW EXECUTE FUNCTION final();
 CREATE TRIGGER logged AFTER INSERT OR UPDATE OR DELETE ON parcels FOR EACH ROW EXECUTE FUNCTION logged();
+CREATE TABLE staff (id int PRIMARY KEY, name text UNIQUE,
+    boss int REFERENCES staff ON DELETE SET NULL ON UPDATE CASCADE, secret text);
+INSERT INTO staff VALUES (1, 'a', 1, 'kept'), (3, 'c', 1, NULL);
+CREATE TABLE nodes (id int PRIMARY KEY); INSERT INTO nodes VALUES (1);
+CREATE TABLE edges (id int PRIMARY KEY, a int REFERENCES nodes ON UPDATE CASCADE,
+    b int REFERENCES nodes ON UPDATE CASCADE);
+INSERT INTO edges VALUES (1, 1, 1);
+CREATE TABLE ranks (id int PRIMARY KEY, place int UNIQUE); INSERT INTO ranks SELECT n, n FROM generate_series(1, 40) n;
 CREATE TABLE deals (id int PRIMARY KEY, region text, secret text);
 CREATE TABLE parts (id int PRIMARY KEY, secret text) PARTITION BY HASH (id);
 CREATE TABLE part PARTITION OF parts FOR VALUES WITH (MODULUS 1, REMAINDER 0);
@@ -358,6 +366,7 @@ def test_a_write_that_an_undo_could_not_restore_asks(hard):
             "update numbered set id = default where true",
             "delete from shown where id = 2",
             "delete from stock where id = 1",
+            "insert into staff values (5, 'c'), (3, 'd') on conflict (name) do update set id = excluded.id",
             "update parcels set is_sent = true where id = 1",
         ),
         1,
@@ -470,3 +479,33 @@ def test_a_writer_may_not_escape_row_security_that_binds_the_reader(cluster, ser
             .text
         )
         assert ("mark" in text) == shows and ("read more of public.t" in text) != shows
+
+
+def test_rows_that_depend_on_each_other_go_back(hard):
+    def dump():
+        return [hard.sql(f"TABLE {table} ORDER BY id") for table in ("staff", "edges", "ranks")]
+
+    before = dump()
+    for sql in (
+        "update staff set id = 7, boss = 3 where id = 1",
+        "update nodes set id = 2 where true",
+        "update ranks set place = place - 1 where true",
+    ):
+        assert affected(hard.execute(sql))
+    assert hard.undo("--since", "1h").returncode == 0 and dump() == before
+
+
+def test_a_row_that_stayed_the_same_is_no_cover_for_a_cascade(hard):
+    assert affected(
+        hard.execute("insert into staff values (1, 'a'), (2, 'b') on conflict (id) do update set name = 'a'")
+    )
+    hard.sql("UPDATE staff SET boss = 2 WHERE id = 3")
+    assert hard.undo().returncode == 1 and hard.sql("SELECT boss FROM staff WHERE id = 3") == [(2,)]
+
+
+def test_a_row_comes_back_once_by_whichever_undo(hard):
+    assert affected(hard.execute("delete from loose where true"))
+    assert hard.undo().returncode == 0 and hard.undo().returncode == 0
+    again, _, write = (change["id"] for change in json.loads(hard.run("changes", "--json").stdout))
+    assert hard.undo(write).returncode == 0 and hard.undo(again).returncode == 0
+    assert hard.sql("TABLE loose") == [(1, "a")]

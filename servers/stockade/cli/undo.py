@@ -90,6 +90,7 @@ async def _take_back_rows(found: Histories, writes: list[Change], approval: Appr
         outcome = await found.writes.take_back(entries, found.policy_for_write, approval, act=act)
         total.restored += outcome.restored
         total.left |= outcome.left
+        total.is_final |= outcome.is_final
         total.staying += outcome.staying
     return total
 
@@ -146,7 +147,7 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
         if outcome.notice:
             say(outcome.notice, "yellow")
     if has_changed:
-        recorded_too = all(source.launcher.policy.history for _, source in recorded if source)
+        recorded_too = not rows.is_final and all(source.launcher.policy.history for _, source in recorded if source)
         say(f"Done. `stockade undo {approval.change}` takes this back." if recorded_too else "Done.", "green")
     left |= rows.left
     if left:

@@ -75,11 +75,9 @@ def _question(entries: list[Entry], act: bool) -> Undo:
     """The store is read anew, since another undo may have run while the person was asked."""
     kept = entries[0].store
     numbers = [entry.head.note.number for entry in entries]
-    later = (
-        (entry.head.note.number, entry.undoes) for entry in kept.entries() if entry.head.note.number > min(numbers)
-    )
-    undos = [Kept(number, kept.rows(number), undoes) for number, undoes in later if undoes]
-    return Undo([Kept(number, kept.rows(number)) for number in numbers], undos, act)
+    undoes = {entry.head.note.number: entry.undoes for entry in kept.entries() if entry.undoes}
+    later = [Kept(number, kept.rows(number), undoes[number]) for number in undoes if number > min(numbers)]
+    return Undo([Kept(number, kept.rows(number)) for number in numbers], later, list(undoes.items()), act)
 
 
 def read(policy: Policy, is_wanted: Callable[[Note], bool]) -> Writes:

@@ -104,7 +104,7 @@ class PgCatalog:
         self.derived = derived.find(self._ask, self._objects, self._database, with_relatives, self._walk)
         for oid, columns in self.derived.columns.items():
             self.hiding[oid] = replace(self.hiding[oid], hidden=self.hiding[oid].hidden.union(columns))
-        self.side_channels = side_channels.find(self._ask, self._own, self.hiding)
+        self.side_channels = side_channels.find(self._ask, self._objects, self._own, self.hiding)
         self.hiding |= dict.fromkeys(
             self.side_channels.split_by_hidden, TableAccess("hide_columns of its partition key")
         )

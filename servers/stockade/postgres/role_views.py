@@ -51,11 +51,20 @@ class RoleViews:
             for table in objects.view(oid).reads:
                 if (table.schema, table.name) == (self.schemas[oid], relations[oid].name):
                     self.stand_ins[oid] = table
-                elif table.name not in in_filter:
+                elif table.name not in in_filter or self._has_moved(objects, table, in_filter):
                     self.outdated.add(oid)
             if _has_renamed_column(row["tree"], used[oid]):
                 self.outdated.add(oid)
         self.orphans = self.schemas.keys() - self.stand_ins.keys()  # their tables were renamed
+        called = objects.functions([function for oid in self.schemas for function in objects.view(oid).functions])
+        self.run_code = not all(function.compiled for function in called)
+
+    def _has_moved(self, objects: Objects, table: Relation, in_filter: set[str]) -> bool:
+        """To another schema, so that the filter's words now mean another table."""
+        if table.schema in in_filter:
+            return False
+        found = objects.named_relations([(schema, table.name) for schema in ("", *sorted(in_filter))])
+        return any(self.schemas.get(each[0].oid, each[0].schema) != table.schema for each in found.values())
 
 
 def _has_renamed_column(tree: str, used: list[Any]) -> bool:

@@ -109,11 +109,13 @@ def words_of(nodes: list[Node]) -> tuple[str, ...]:
 
 
 def constant(node: Node) -> str | None:
-    """The text of a string, also under a cast to a type that cannot change it. NULL gives an empty one."""
+    """The text of a string or an integer, also under a cast that cannot change it. NULL gives an empty one."""
     if cast := node.get("TypeCast"):
         is_plain = words_of(cast["typeName"]["names"])[-1] in ("text", "regclass")
         return constant(cast["arg"]) if is_plain else None
     value = node.get("A_Const", {})
+    if "ival" in value:
+        return str(value["ival"].get("ival", 0))
     if "sval" in value or value.get("isnull"):
         return str(value.get("sval", {}).get("sval", ""))
     return None

@@ -48,7 +48,7 @@ class Row(Struct, array_like=True):
     before: Image | None
     after: Image | None
     cause: int = -1  # the earlier row whose foreign key carried the change here
-    follows: bool = False  # by ON UPDATE CASCADE, so it goes back with its cause
+    follows: int = 0  # how many keys with ON UPDATE CASCADE changed it. It then goes back with its cause.
     aimed: Image | None = None  # in an undo: what `after` was to be, if it came out otherwise
 
 
@@ -86,6 +86,7 @@ class Kept(Struct, frozen=True):
 class Undo(Struct, frozen=True):
     writes: list[Kept]  # newest first
     later_undos: list[Kept]  # all since the oldest of those
+    undoes: list[tuple[int, int]]  # each undo in the history, and what it takes back
     act: bool
 
 
@@ -93,6 +94,7 @@ class Outcome(Struct):
     restored: list[str] = []
     left: dict[str, str] = {}  # rows, each with why
     staying: list[str] = []
+    is_final: bool = False  # the undo cannot itself be undone
     never_committed: list[int] = []  # numbers in the history
 
 

@@ -23,6 +23,16 @@ HARMLESS = re.compile(
 )
 # Stable, and yet they may give another value to the next statement of a transaction.
 FICKLE = re.compile(r"statement_timestamp|(pg|txid|mxid|has)_\w+|age|current_setting|to_reg\w+|\w+_to_xml\w*")
+# These are told the type by a value.
+MAKES_ANY_TYPE = (
+    "domain_in",
+    "record_in",
+    "array_in",
+    "range_in",
+    "multirange_in",
+    "pg_input_is_valid",
+    "pg_input_error_info",
+)
 # The next three go by the name of the C function, since anybody can declare `crosstab` under another name.
 # These run the SQL in their first arguments, of which there are this many.
 RUNS_TEXT = {
@@ -51,7 +61,7 @@ _SHOWING = {
     "pg_hba_file_rules": _CREDENTIALS,
 }
 _COUNTING_FUNCTION = re.compile(
-    r"pg_stat_get_(\w*(tuples_returned|tuples_fetched|numscans|lastscan|blocks_\w+)|(backend_)?io)"
+    r"pg_stat_get_(\w*(tuples_returned|tuples_fetched|numscans|lastscan|blocks_\w+|function_\w+)|(backend_)?io)|pg_lock_status"
 )
 _COUNTING_COLUMN = re.compile(r"\w*(tup_(read|fetch|fetched|returned)|blks_\w+|(seq|idx)_scan)|hits|reads|read_bytes")
 
@@ -104,7 +114,9 @@ def masks(relation: Relation, *, has_filters: bool, reads_all_settings: bool) ->
     found = [_MASKS[relation.name]] if relation.name in _MASKS else []
     if reads_all_settings and relation.name == "pg_settings":
         found.append(_SETTINGS)
-    if has_filters and relation.name.startswith("pg_stat"):
+    if has_filters and relation.name.endswith("_user_functions"):  # a filter may call one
+        found.append(Mask(_COUNTS, ("calls", "total_time", "self_time")))
+    elif has_filters and relation.name.startswith("pg_stat"):
         found.append(Mask(_COUNTS, tuple(filter(_COUNTING_COLUMN.fullmatch, relation.columns))))
     return found
 

@@ -32,7 +32,8 @@ _RELATION = f"""c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind A
     ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
         AS columns,
     ARRAY(SELECT inhparent::int8 FROM pg_inherits WHERE inhrelid = c.oid) AS parents, c.relispartition AS is_partition,
-    {_PRIMARY_KEY} AS key, c.relrowsecurity AS secured, row_security_active(c.oid) AS secured_for_login"""
+    {_PRIMARY_KEY} AS key, c.relrowsecurity AS secured, row_security_active(c.oid) AS secured_for_login,
+    has_table_privilege(c.oid, 'SELECT') AS is_granted"""
 _RELATIONS = (
     f"SELECT {_RELATION} FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE {{}} ORDER BY 2, 3"
 )
@@ -69,8 +70,8 @@ SELECT a AS asked, {_FUNCTION}
 FROM json_array_elements($1::json) a JOIN pg_proc p ON p.proname = (a->>1)::name
     JOIN pg_namespace n ON n.oid = p.pronamespace
 WHERE {_ON_PATH.format("n.nspname = ANY (current_schemas(true))")}
-    AND (a->>2)::int >= p.pronargs - p.pronargdefaults
-    AND ((a->>2)::int <= p.pronargs OR p.provariadic <> 0 OR p.prokind IN ('a', 'p'))
+    AND (p.prokind IN ('a', 'p')  -- their calls do not list all their arguments
+        OR (a->>2)::int >= p.pronargs - p.pronargdefaults AND ((a->>2)::int <= p.pronargs OR p.provariadic <> 0))
     AND NOT 'internal'::regtype = ANY (p.proargtypes::oid[])
 """
 # The functions that a stored expression calls. pg_depend would leave out the built-in ones.

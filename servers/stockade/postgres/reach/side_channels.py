@@ -1,11 +1,13 @@
-"""Where a hidden column shows without being read: in the order of an index, a partition, or a failing check."""
+"""Where a hidden column shows without being read: in the order of an index, a partition, or a write that fails."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stockade.postgres.mark import Ask
-from stockade.postgres.sql import oid_array
+from stockade.postgres.reach.objects import Objects
+from stockade.postgres.reach.walk import of_parts
+from stockade.postgres.sql import Node, oid_array, parse
 from stockade_policy import tables
 from stockade_policy.tables import Relation, TableAccess
 
@@ -16,11 +18,17 @@ _KEY_NUMBERS = "(indkey::int2[])[0:indnkeyatts - 1]"
 _INDEXES = f"""
 SELECT indrelid::int8 AS oid, relname AS name, indpred IS NOT NULL AS is_partial,
     {COLUMNS_IN.format(table="indrelid", numbers=_KEY_NUMBERS, tree="indexprs")} AS keys,
-    {COLUMNS_IN.format(table="indrelid", numbers="indkey", tree="indexprs")} AS columns
+    {COLUMNS_IN.format(table="indrelid", numbers="indkey", tree="indexprs")} AS columns,
+    {COLUMNS_IN.format(table="indrelid", numbers="'{}'", tree="indexprs")} AS computed_from,
+    {COLUMNS_IN.format(table="indrelid", numbers="'{}'", tree="indpred")} AS in_predicate,
+    indpred::text ~ ':boolop or ' AS has_alternatives
 FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = ANY ($1::oid[])
 """
+# With what the generated ones among them are made from.
 _CHECKS = f"""
-SELECT conrelid::int8 AS oid, {COLUMNS_IN.format(table="conrelid", numbers="conkey", tree="conbin")} AS columns
+SELECT conrelid::int8 AS oid, {COLUMNS_IN.format(table="conrelid", numbers="conkey", tree="conbin")}
+    || ARRAY(SELECT unnest({COLUMNS_IN.format(table="adrelid", numbers="'{}'", tree="adbin")}) FROM pg_attrdef
+        WHERE adrelid = conrelid AND adnum = ANY (conkey)) AS columns
 FROM pg_constraint WHERE contype = 'c' AND conrelid = ANY ($1::oid[])
 """
 _PARTITION_KEYS = f"""
@@ -35,35 +43,65 @@ class SideChannels:
 
     ranking_indexes: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     checked_with_hidden: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # visible columns
+    indexed_by_hidden: set[int] = field(default_factory=set)  # which rows an index has depends on a hidden column
     split_by_hidden: set[int] = field(default_factory=set)
 
+    def note_check(self, table: Relation, rules: TableAccess, columns: Sequence[str]) -> None:
+        if rules.hidden.intersection(columns):
+            self.checked_with_hidden[table.oid].update(rules.visible(columns))
 
-def find(ask: Ask, relations: Sequence[Relation], access: Mapping[int, TableAccess]) -> SideChannels:
+
+def find(ask: Ask, objects: Objects, relations: Sequence[Relation], access: Mapping[int, TableAccess]) -> SideChannels:
     found = SideChannels()
     below = tables.descendants(relations)
-    heads = defaultdict(list)  # for each table, those with hidden columns that show its rows
+    heads = defaultdict(list)  # for each table, those with hidden columns that show its rows, and their rules
     for relation in relations:
-        if access[relation.oid].hidden:
-            for oid in (relation.oid, *below(relation.oid)):
-                heads[oid].append(relation)
+        for stored, rules in _stored_in(objects, relation, access[relation.oid]):
+            for oid in (stored.oid, *below(stored.oid)):
+                heads[oid].append((relation, rules))
     if not heads:
         return found
     for index in ask(_INDEXES, oid_array(heads)):
-        for table in heads[index["oid"]]:
-            rules = access[table.oid]
+        for table, rules in heads[index["oid"]]:
             # The planner needs a reason to scan it: a visible column, its predicate, or a condition that is not ours.
-            is_usable = rules.visible(index["columns"]) or index["is_partial"] or rules.row_filter or table.secured
+            has_own_conditions = rules.row_filter or table.secured or table.kind == "v"
+            is_usable = rules.visible(index["columns"]) or index["is_partial"] or has_own_conditions
             if is_usable and rules.hidden.intersection(index["keys"]):
                 found.ranking_indexes[table.oid].add(index["name"])
+            if index["has_alternatives"] and rules.hidden.intersection(index["in_predicate"]):
+                found.indexed_by_hidden.add(table.oid)
+            found.note_check(table, rules, index["computed_from"])
     for relation in relations:  # a parent may lack the hidden column, and still gives its children's rows
         for child in below(relation.oid) & found.ranking_indexes.keys():
             found.ranking_indexes[relation.oid] |= found.ranking_indexes[child]
+        rules = access[relation.oid]
+        if rules.row_filter and rules.hidden:  # a write must stay within the filter
+            for condition in _conjuncts(parse(f"SELECT WHERE {rules.row_filter}").body["whereClause"]):
+                found.note_check(relation, rules, [each.words[-1] for each in of_parts([condition]).references])
     for check in ask(_CHECKS, oid_array(heads)):
-        for table in heads[check["oid"]]:
-            if access[table.oid].hidden.intersection(check["columns"]):
-                found.checked_with_hidden[table.oid].update(access[table.oid].visible(check["columns"]))
+        for table, rules in heads[check["oid"]]:
+            found.note_check(table, rules, check["columns"])
     for key in ask(_PARTITION_KEYS, oid_array(heads)):
         found.split_by_hidden.update(
-            t.oid for t in heads[key["oid"]] if access[t.oid].hidden.intersection(key["columns"])
+            each.oid for each, rules in heads[key["oid"]] if rules.hidden & set(key["columns"])
         )
     return found
+
+
+def _stored_in(objects: Objects, relation: Relation, rules: TableAccess) -> Iterator[tuple[Relation, TableAccess]]:
+    """Where its hidden columns are kept. Of a view's table, each column counts that the view does not show by name."""
+    if rules.hidden and relation.kind != "v":
+        yield relation, rules
+    elif rules.hidden:
+        for table, columns in objects.view(relation.oid).reads.items():
+            yield from _stored_in(
+                objects, table, TableAccess(hidden=columns.difference(rules.visible(relation.columns)))
+            )
+
+
+def _conjuncts(condition: Node) -> Iterator[Node]:
+    if condition.get("BoolExpr", {}).get("boolop") == "AND_EXPR":
+        for part in condition["BoolExpr"]["args"]:
+            yield from _conjuncts(part)
+    else:
+        yield condition

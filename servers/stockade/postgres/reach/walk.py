@@ -57,6 +57,7 @@ class Reach:
     obstacles: list[Obstacle] = field(default_factory=list)
     calls: list[Function] = field(default_factory=list)  # those that the statement names itself
     runs_unseen_sql: bool = False  # which the statement's own plan does not show
+    runs_text: bool = False  # SQL in a string
     is_fickle: bool = False  # it calls a stable function whose value may change within a transaction
     trusts: bool = False  # a listed function, which is not followed
 
@@ -97,6 +98,7 @@ class Walk:
         self._seen: set[tuple[str, int, bool, Path, bool]] = set()
         self._types: set[str] = set()
         self._operators = set(_IMPLIED_OPERATORS)
+        self._makes_any_type = False
         self._may_advance_sequences = False
 
     def from_statement(self, statement: Statement) -> Reach:
@@ -133,7 +135,7 @@ class Walk:
     def _may_run(self, hook: Hook) -> bool:
         if hook.operator and hook.operator not in self._operators:
             return False
-        return not hook.types or not hook.types.isdisjoint(self._types)
+        return self._makes_any_type or not hook.types or not hook.types.isdisjoint(self._types)
 
     def _is_new(self, kind: str, oid: int, route: _Route) -> bool:
         is_new = (kind, oid, route.stored, route.path, route.is_in_plan) not in self._seen
@@ -216,6 +218,7 @@ class Walk:
         if self._is_listed(function):
             return
         self._types.update(function.types)
+        self._makes_any_type |= function.name in builtin.MAKES_ANY_TYPE
         if function.definer and self._has_rules and not route.stored:
             self._stop(function, route, "runs with its owner's rights, so it could read around the table rules")
         elif function.compiled:
@@ -255,11 +258,14 @@ class Walk:
         """What is wrong with the SQL in a constant is said as it would be for a statement."""
         if function.name == "current_setting":
             return self._setting(text, function, route)
-        self._reach.runs_unseen_sql = True
-        inside = route._replace(depth=route.into(function).depth, is_in_plan=False)
         if function.symbol == "hypopg_create_index":
-            self._inner(_index(text), route.path, inside, "none")
-        elif function.symbol.startswith("schema_"):
+            return self._inner(_index(text), route.path, route, "none")
+        if text.isdecimal() and function.symbol in builtin.RUNS_TEXT:  # it is meant for another overload
+            return None
+        self._reach.runs_unseen_sql = True
+        self._reach.runs_text |= not route.through
+        inside = route._replace(depth=route.into(function).depth, is_in_plan=False)
+        if function.symbol.startswith("schema_"):
             for table in self._objects.in_schema(text):
                 self._read(table, table.columns, "login", inside)
         elif function.symbol.startswith("table_"):

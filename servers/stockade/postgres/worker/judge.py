@@ -51,6 +51,9 @@ def require_table(session: Session, table: Table) -> None:
 
 
 def _require_statistics(session: Session, table: Table) -> None:
+    if str(table) == "pg_catalog.pg_locks" and session.login.catalog and session.login.catalog.views.run_code:
+        reason = "the locks of a row filter's function would show which filtered rows a statement has met"
+        raise refusal(session, "row_filters", reason, "Use diagnose.")
     if table.schema == "pg_catalog" and _STATISTICS.fullmatch(table.name):
         if session.login.drift:
             raise until_mended(session, table, "it has values of a table on which the login can do too much")

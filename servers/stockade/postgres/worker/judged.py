@@ -44,6 +44,9 @@ class Judged:
         # The planner takes a stable function's value into account, so a fickle one could change the plan.
         is_fickle = self.reach.is_fickle
         in_functions = any(not read.is_in_plan and read.table.oid in by_table for read in self.reach.reads)
+        if self.reach.runs_text and any(read.table.oid in by_table for read in self.reach.reads if not read.is_in_plan):
+            reason = "SQL in a string reads a table with an index on a hidden column, and its plan cannot be seen"
+            raise refusals.refusal(self._session, "hide_columns", reason, "Send that SQL as a statement of its own.")
         return Ranking(self._session, indexes, has_unseen_plans=is_fickle or in_functions) if indexes else None
 
     def _notices(self) -> Iterator[str]:
@@ -115,6 +118,7 @@ class Judged:
             message += "\nThe table rules leave the table no system columns here, and with a row filter no TABLESAMPLE."
         if error.state == _BAD_BYTES and not self._session.connection.is_utf8:
             message += "\nThe user can name the data's encoding in the URL, such as client_encoding=LATIN1."
+        has_user_tables = any(not table.relation.is_system for table in self.tables.values())
         missing = refusals.missing_columns(self._session, self.tables.values())
         if error.state in (_UNDEFINED_COLUMN, _NO_RIGHT) and missing:
             message += f"\n{missing}"
@@ -130,7 +134,7 @@ class Judged:
             message += (
                 "\nThe table rules keep it back, and a row-level security policy or a view reads it as this login."
             )
-        elif error.state == _NO_RIGHT and self._session.login.is_ours and self.tables:
+        elif error.state == _NO_RIGHT and self._session.login.is_ours and has_user_tables:
             message += f"\nIf a table is newer than the login, the user can grant it with {self._session.login.mend}."
         if error.state in _TIMEOUTS:
             message += f"\nThe limit is {self._session.setup.database.timeout:g} s ({self._session.rule}.timeout)."

@@ -20,7 +20,7 @@ def tie_breaker(statement: Statement, found: dict[Name, Table], reach: Reach) ->
     sources = body.get("fromClause", [])
     source = sources[0].get("RangeVar") if len(sources) == 1 else None
     table = source and found.get((source.get("schemaname", ""), source["relname"]))
-    if not source or not table or not table.key or "colnames" in source.get("alias", {}):
+    if not source or not table or not table.key or not table.is_granted or "colnames" in source.get("alias", {}):
         return None
     if (
         table.relation.is_system

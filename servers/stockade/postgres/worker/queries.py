@@ -96,7 +96,7 @@ class _Query:
         assert reading.ranking
         sql, values = statement
         planned = sql if reading.is_select else reading.text_from(reading.start)
-        steps = [*settings, ranking.explaining(planned, values)]
+        steps = [*settings, ranking.AS_EXPLAINED, ranking.explaining(planned, values)]
         place = len(reading.on_its_path(steps)[0]) - 1
         try:
             found, result, indexes = self._send(steps, statement)

@@ -13,11 +13,13 @@ from stockade.postgres.worker.refusals import refusal
 from stockade.postgres.worker.session import Session
 
 # A bitmap scan can still use the index, and gives the rows in their stored order.
-WITHOUT_INDEX_SCANS = [
+WITHOUT_INDEX_SCANS: list[Step] = [
     set_local("enable_indexscan", "off"),
     set_local("enable_indexonlyscan", "off"),
     set_local("enable_seqscan", "on"),
+    ("DISCARD PLANS", ()),  # those that functions have kept
 ]
+AS_EXPLAINED = set_local("plan_cache_mode", "force_custom_plan")  # EXPLAIN plans with the parameters' values
 NOTICE = "An index has a hidden column, so index scans were turned off, and `settings` were not applied."
 _EXPLAIN = "EXPLAIN (COSTS off, FORMAT json) "
 
@@ -68,8 +70,8 @@ class Ranking:
         """In the open transaction, before the statement."""
         run = self._session.connection.run
         try:
-            may_rank = self.has_unseen_plans or self.ranks(run([explaining(sql, values)])[-1])
-            if may_rank and self.ranks(run([*WITHOUT_INDEX_SCANS, explaining(sql, values)])[-1]):
+            may_rank = self.has_unseen_plans or self.ranks(run([AS_EXPLAINED, explaining(sql, values)])[-1])
+            if may_rank and self.ranks(run([*WITHOUT_INDEX_SCANS, AS_EXPLAINED, explaining(sql, values)])[-1]):
                 raise self.refusal()
         except SqlError as error:
             raise as_if_not_explained(error) from None

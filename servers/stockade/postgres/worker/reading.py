@@ -37,10 +37,12 @@ class Reading(Judged):
 
     def _explain(self, options: list[Node]) -> None:
         may_be_filtered = self.reach.trusts and bool(self._session.setup.database.row_filters)
-        if may_be_filtered or any(table.access.row_filter for table in self.reached):
+        catalog = self._session.login.catalog
+        by_hidden = catalog.side_channels.indexed_by_hidden if catalog else ()
+        if may_be_filtered or any(table.access.row_filter or table.oid in by_hidden for table in self.reached):
             options = [option for option in options if option["defname"] in _WITHOUT_FIGURES]
             options.append({"defname": "costs", "arg": {"String": {"sval": "off"}}})
-            self.notices.append("The plan has no figures, and was not run, since they would count filtered rows.")
+            self.notices.append("The plan has no figures, and was not run, since they would depend on hidden data.")
         self.runs = syntax.is_on(options, "analyze") or syntax.is_on(options, "analyse")
         tokens = self.rewriting.tokens
         first = tokens.at(self.statement.options[-1]["location"]) if self.statement.options else 1

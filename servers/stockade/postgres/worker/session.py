@@ -48,6 +48,7 @@ class Table(Struct, frozen=True):
     view: str = ""  # the schema of its stand-in, if the login must use that
     lacks: frozenset[str] = frozenset()  # the columns that are hidden, or newer than the login's grants
     masks: tuple[builtin.Mask, ...] = ()
+    is_granted: bool = True  # all that is offered of it
 
     @property
     def oid(self) -> int:
@@ -292,9 +293,9 @@ class Session:
             if relation.oid in self.login.drift and not access.withheld:
                 access = TableAccess("enforce")
         view = "" if relation.oid in self.login.direct else self.login.views.get(relation.oid, "")
-        return Table(
-            relation, access, view, access.hidden.union(self.login.missing.get(relation.oid, ())), tuple(masks)
-        )
+        lacks = access.hidden.union(self.login.missing.get(relation.oid, ()))
+        is_granted = relation.is_granted or bool(catalog and self.login.is_ours)
+        return Table(relation, access, view, lacks, tuple(masks), is_granted)
 
     def tables(self, names: Collection[Name]) -> dict[Name, Table]:
         """Those that exist."""

@@ -43,14 +43,16 @@ _RELATIONS = [
     f"SELECT xmin::text FROM pg_attribute WHERE attrelid = {_OF_LASTING} AND attnum > 0",
     f"SELECT xmin::text FROM pg_rewrite WHERE ev_class = {_OF_LASTING}",
     "SELECT xmin::text FROM pg_inherits",
-    "SELECT xmin::text FROM pg_index WHERE indrelid >= 16384 AND (indnatts > 1 OR indpred IS NOT NULL)",
+    """SELECT concat(xmin, indexrelid::regclass) FROM pg_index
+        WHERE indrelid >= 16384 AND (indnatts > 1 OR indpred IS NOT NULL)""",
     "SELECT xmin::text FROM pg_description WHERE objoid >= 16384",  # comments mark the stand-ins
 ]
 _CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
 
 # These are looked at only every few seconds.
 _REST = """(SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM (SELECT xmin FROM pg_trigger
-    UNION ALL SELECT xmin FROM pg_index WHERE indrelid >= 16384 UNION ALL SELECT xmin FROM pg_constraint
+    UNION ALL SELECT xmin FROM pg_class WHERE relkind = 'i' AND relpersistence <> 't'
+    UNION ALL SELECT xmin FROM pg_constraint
     UNION ALL SELECT xmin FROM pg_shdescription UNION ALL SELECT xmin FROM pg_db_role_setting) marks)"""
 
 PROBE: Step = (f"SELECT {_SNAPSHOT}", ())  # `Watch.agrees` reads its result

@@ -7,12 +7,12 @@ from stockade.postgres.sql import Edit, Node, nodes, quoted
 from stockade.postgres.syntax import Source
 from stockade.postgres.worker.session import Session, Table
 
-# Geometric types, json, xml and jsonpath have no equality.
+# Geometric types, json, xml and jsonpath have no equality, and a composite may hold one of them.
 _WITH_EQUALITY = """
 SELECT attname FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
     JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0),
         CASE WHEN t.typlen = -1 THEN nullif(t.typelem, 0) END, t.oid)
-WHERE attrelid = $1 AND b.typcategory <> 'G' AND b.typname NOT IN ('json', 'xml', 'jsonpath')
+WHERE attrelid = $1 AND b.typcategory NOT IN ('G', 'C') AND b.typname NOT IN ('json', 'xml', 'jsonpath')
 """
 
 
@@ -27,7 +27,14 @@ def edits(session: Session, source: Source, table: Table, used: set[str]) -> Ite
             starts[words[-1]] = next(iter(item.values()))["location"]
     if starts.keys() >= set(table.key):
         comparable = {row["attname"] for row in session.ask(_WITH_EQUALITY, table.oid)}
-        wanted = (used & comparable) - starts.keys()
+        sets = [node for kind, node in nodes(select["groupClause"]) if kind == "GroupingSet"]
+        if any(kind == "A_Const" for kind, _ in nodes(sets)):  # which may stand for any column
+            return
+        in_sets = {syntax.words_of(node["fields"])[-1] for kind, node in nodes(sets) if kind == "ColumnRef"}
+        named = {each["ResTarget"].get("name") for each in select.get("targetList", ())}
+        if in_sets & (named - set(table.columns)):  # and so may a label
+            return
+        wanted = (used & comparable) - starts.keys() - in_sets
         added = [f"{quoted(source.alias)}.{quoted(column)}, " for column in table.offered if column in wanted]
         if source.is_used_as_value and source.alias not in table.columns and comparable.issuperset(table.offered):
             added.append(f"{quoted(source.alias)}.*, ")

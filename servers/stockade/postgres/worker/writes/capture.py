@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from stockade.postgres.history.records import VERSION, Image, Layout, Row, Rows
+from stockade.postgres.history.records import Image, Layout, Row, Rows
 from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
 from stockade.postgres.worker.writes.shapes import Shape
@@ -33,7 +33,12 @@ class Capture:
         self._shapes: list[Shape] = []
         self._known: dict[tuple[int, Image], int] = {}  # from a table and an old image to its row
         self._repeats = Counter[Relation]()  # updates of a row that two foreign keys reach
+        self._followed: set[tuple[ForeignKey, int]] = set()  # from a row
         self.rows = Rows()
+
+    @property
+    def has_repeats(self) -> bool:
+        return self._repeats.total() > 0
 
     def _table(self, shape: Shape, layout: Layout | None = None) -> int:
         if shape not in self._shapes:
@@ -47,12 +52,12 @@ class Capture:
         self.rows.rows.append(row)
         return len(self.rows.rows) - 1
 
-    def start(self, shape: Shape, kind: str, returned: list[Image], old_keys: list[Image]) -> None:
+    def start(self, shape: Shape, kind: str, returned: list[Image], old_keys: list[Image], *, keeps_keys: bool) -> None:
         """`kind` is what the statement does to its own rows. An upsert counts as an update."""
         layout = shape.layout
         updates = self._totals.get(counts.whole(self._session, shape.table.relation), Counter())["updated"]
         before: dict[int, Image] = {}
-        if kind == "updated" and updates and layout.key:
+        if kind == "updated" and updates and layout.key and keeps_keys:
             keys = old_keys or [layout.pick(image, layout.key) for image in returned]
             before = dict(self._look_on(shape, shape.matching(layout.key), keys))
         may_be_new = shape.is_table and len(before) >= updates  # as an upsert's rows may
@@ -62,8 +67,6 @@ class Capture:
             self._add(Row(table, image, None) if kind == "deleted" else Row(table, before.get(number), image))
             for number, image in enumerate(returned)
         ]
-        if VERSION in layout.columns and shape.table.relation.kind == "p":
-            self._read_again(shape, table, [row for row in self.rows.rows if row.after])
         waiting = [added] if added else []
         while waiting:
             waiting += filter(None, self._cascades(waiting.pop(0)))
@@ -85,6 +88,8 @@ class Capture:
                 if counts.whole(self._session, relation) in self._totals:
                     child = shapes.of(self._session, self._listed_as(relation))
                     causes = [number for number in parents if _sets_off(key, parent.layout, self.rows.rows[number])]
+                    causes = [number for number in causes if (key, number) not in self._followed]
+                    self._followed.update((key, number) for number in causes)
                     if causes and child.is_readable and set(key.columns) <= set(child.layout.columns):
                         yield self._children(key, parent, child, causes)
 
@@ -120,7 +125,7 @@ class Capture:
                 row.after = None
             else:
                 if cause.after is not None and key.copies_updates:
-                    row.follows = known[image] is None
+                    row.follows += known[image] is None or row.follows > 0
                     new = dict(zip(key.columns, parent.layout.pick(cause.after, key.referenced_columns), strict=True))
                     row.after = tuple(new.get(*pair) for pair in zip(child.layout.columns, earlier or (), strict=True))
                 updated.append(row)

@@ -150,7 +150,7 @@ class _Execution:
         else:
             returned = shapes.images(session, result, sent.value_columns(result))
             old_keys = shapes.images(session, result, sent.old_key_columns(result)) if sent.old_keys else []
-            capture.start(self.write.shape, self.write.kind, returned, old_keys)
+            capture.start(self.write.shape, self.write.kind, returned, old_keys, keeps_keys=self.write.keeps_keys)
             obstacle = obstacles.first(session, effect, capture, self.write.assigned)
         summary = Summary(self._arguments.sql, [text for text, _ in self._call.job.values], counts.named(totals))
         summary.staying = [f"the sequence {name}" for name in effect.sequences]

@@ -29,7 +29,7 @@ def _all(session: Session, effect: Effect, capture: Capture, assigned: frozenset
     for table in capture.incomplete():
         yield f"it changes rows of {table} by a trigger, through a parent, or that the writer cannot read"
     inserted_into = {table.oid for table, count in capture.by_triggers().items() if count}
-    if any(_needs_trial(session, shape, rows, inserted_into) for shape, _, rows in by_shape):
+    if capture.has_repeats or any(_needs_trial(session, shape, rows, inserted_into) for shape, _, rows in by_shape):
         yield from undo.rehearse(session, capture.rows, assigned)
 
 
@@ -37,14 +37,16 @@ def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -
     kinds = set(map(kind_of, rows))
     mend = f", until the user runs {session.login.mend}" if session.login.is_ours else ""
     catalog = session.login.catalog
-    if not shape.is_table:
-        yield f"{layout} is no plain table"
+    if not shape.is_table or shape.has_rules:
+        yield f"{layout} is no plain table, or has a rule"
     if layout.lacks_before:
-        yield f"it updates {layout}, and there is no key by which to find the old rows"
+        yield f"it updates {layout}, and no key stays the same by which to find the old rows"
     if "deleted" in kinds and not shape.is_whole:
         yield f"it deletes rows of {layout}, whose hidden columns cannot be kept"
     if "inserted" in kinds and not shape.is_whole and VERSION not in layout.columns:
         yield f"the writer cannot read the xmin of {layout}, to tell whether hidden columns change later{mend}"
+    elif "inserted" in kinds and not layout.key and VERSION not in layout.columns:
+        yield f"{layout} has no key, so its new rows cannot be told from equal ones"
     if "updated" in kinds and catalog and shape.table.oid in catalog.derived.overwritten:
         yield f"a trigger may overwrite a hidden column of {layout}, which cannot be kept"
     for row in rows:

@@ -6,24 +6,34 @@ from stockade.postgres.history.records import Image, Kept, Layout
 
 
 class Past:
-    def __init__(self) -> None:
-        self._undos: dict[int, list[Kept]] = defaultdict(list)  # by what they undo
+    def __init__(self, undoes: list[tuple[int, int]]) -> None:
+        self._undoes = dict(undoes)
+        self._is_back: dict[int, dict[int, bool]] = defaultdict(dict)  # by first write, and by row
         self._aims: dict[tuple[str, Image], set[Image]] = defaultdict(set)
 
     def add(self, undo: Kept) -> None:
-        self._undos[undo.undoes].append(undo)
-        for row in undo.rows.rows:
+        """Oldest first."""
+        self._undoes[undo.number] = undo.undoes
+        first, goes_back = self._origin(undo.number)
+        for number, row in enumerate(undo.rows.rows):
+            if row.before or row.after:
+                self._is_back[first][number] = goes_back
             if row.aimed and row.after:
                 self._aims[str(undo.rows.layouts[row.table]), row.after].add(row.aimed)
 
-    def restored(self, number: int) -> set[int]:
-        """Those of a write's rows that are back by an undo which was not itself taken back."""
-        found: set[int] = set()
-        for undo in self._undos.get(number, ()):
-            found |= {n for n, row in enumerate(undo.rows.rows) if row.before or row.after} - self.restored(undo.number)
-        return found
+    def _origin(self, number: int) -> tuple[int, bool]:
+        """The write at the start of a chain of undos, and whether this one takes it back rather than makes it again."""
+        goes_back = False
+        while number in self._undoes:
+            number, goes_back = self._undoes[number], not goes_back
+        return number, goes_back
 
-    def _origins(self, layout: Layout, image: Image) -> set[Image]:
+    def restored(self, number: int) -> set[int]:
+        """Those of its rows in which a later undo has already reversed it."""
+        first, goes_back = self._origin(number)
+        return {row for row, is_back in self._is_back[first].items() if is_back != goes_back}
+
+    def _aims_of(self, layout: Layout, image: Image) -> set[Image]:
         found: set[Image] = set()
         waiting = {image}
         while waiting:
@@ -35,4 +45,4 @@ class Past:
         """An undo can leave a row a little different from its aim, and it then still counts as the same."""
         if first is None or second is None or first == second:
             return first == second
-        return not self._origins(layout, first).isdisjoint(self._origins(layout, second))
+        return not self._aims_of(layout, first).isdisjoint(self._aims_of(layout, second))

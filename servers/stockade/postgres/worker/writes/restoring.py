@@ -53,13 +53,13 @@ class Restoring:
     def _run(self, steps: list[Step]) -> list[PGresult]:
         return self._session.connection.run(steps)
 
-    def attempt(self, numbers: list[int], followers: list[int]) -> str:
-        """All of these rows or none. Gives why not. `followers` are all that go back by a foreign key meanwhile."""
+    def attempt(self, numbers: list[int]) -> str:
+        """All of these rows or none. Gives why not."""
         self._run([_SAVEPOINT])
         try:
             steps = [("SET CONSTRAINTS ALL DEFERRED", ()), counts.BEFORE, *self._statements(numbers), *counts.AFTER]
             _, before, *_, after = self._run(steps)
-            by_triggers = self._require_no_others(counts.between(self._session, before, after), {*numbers, *followers})
+            by_triggers = self._require_no_others(counts.between(self._session, before, after), numbers)
             done = self._read_back(numbers)
             if differing := [n for n in numbers if self.differences(n, done[n])]:
                 done = self._without_triggers(differing, lambda: self._read_back(numbers)) or done
@@ -92,15 +92,19 @@ class Restoring:
         for table, group in self._by_table([n for n in numbers if not rows[n].follows], "updated").items():
             yield from _update(self._shapes[table], self._layouts[table], [rows[n] for n in group])
 
-    def _require_no_others(self, effect: counts.Effect, numbers: set[int]) -> Counter[Relation]:
+    def _require_no_others(self, effect: counts.Effect, numbers: list[int]) -> Counter[Relation]:
         """A delete could cascade to rows that were added since. Gives what triggers have inserted."""
         expected: dict[Relation, Counter[str]] = defaultdict(Counter)
         for number in numbers:
             row = self._rows[number]
             table = counts.whole(self._session, self._shapes[row.table].table.relation)
-            expected[table][_OPPOSITE[kind_of(row)]] += 1
+            is_idle = kind_of(row) == "updated" and not self.differences(number, row.after)  # for which nothing is sent
+            expected[table][_OPPOSITE[kind_of(row)]] += row.follows or not is_idle
         inserted = Counter[Relation]()
-        for table, counted in counts.by_whole_table(self._session, effect).items():
+        totals = counts.by_whole_table(self._session, effect)
+        if any(totals[table]["deleted"] < wanted["deleted"] for table, wanted in expected.items()):
+            raise Failure("a trigger has kept it from being deleted")
+        for table, counted in totals.items():
             beyond = counted - expected[table]
             if beyond["updated"] or beyond["deleted"]:
                 raise Failure(f"that would also change other rows of {table}")
@@ -118,9 +122,6 @@ class Restoring:
                 if not found:
                     raise Failure("a trigger or a foreign key has kept it from coming back as it was")
                 done[number] = found[0]
-        for table, group in self._by_table(numbers, "inserted").items():
-            if self._layouts[table].key and any(self.present(table, [self._rows[n].after or () for n in group])):
-                raise Failure("a trigger has kept it from being deleted")
         return done
 
     def differences(self, number: int, now: Image | None) -> list[str]:
@@ -163,6 +164,7 @@ def _update(shape: Shape, layout: Layout, rows: list[Row], spared: frozenset[str
     columns = [column for column in shape.settable(layout) if column not in spared]
     if changed := [column for column in columns if any(old[column] != new[column] for old, new in pairs)]:
         sets = ", ".join(f"{quoted(c)} = {shape.value(c, place)}" for place, c in enumerate(changed, len(layout.key)))
+        pairs = [(old, new) for old, new in pairs if any(old[column] != new[column] for column in changed)]
         given = [(*(new[column] for column in layout.key), *(old[column] for column in changed)) for old, new in pairs]
         sql = f"UPDATE {shape.source} t SET {sets} FROM {given_rows(1)} WHERE {shape.matching(layout.key)}"
         yield sql, texts(as_parameter(given))

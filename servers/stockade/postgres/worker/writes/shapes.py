@@ -22,6 +22,9 @@ _SHAPE = """
 SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.atttypid, -1),
             'oid', (SELECT coalesce(nullif(typbasetype, 0), oid)::int8 FROM pg_type WHERE oid = a.atttypid),
             'is_generated', a.attgenerated <> '', 'is_always_numbered', a.attidentity = 'a',
+            'equals', coalesce((SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator
+                WHERE a.atttypid >= 16384 AND oprname = '=' AND oprleft = a.atttypid AND oprright = oprleft
+                LIMIT 1), '='),
             'filler', array_to_string(a.attmissingval, ''), 'is_linked', EXISTS (SELECT FROM pg_constraint
                 WHERE contype = 'f' AND (conrelid = c.oid AND a.attnum = ANY (conkey)
                     OR confrelid = c.oid AND a.attnum = ANY (confkey))),
@@ -38,7 +41,7 @@ SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.a
         GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, indexrelid) AS keys,
     EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1') AS has_rules, relpages AS pages,
     relrowsecurity OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND NOT convalidated) AS may_refuse,
-    ARRAY(SELECT json_build_array(tgtype, prosrc ~* 'raise|assert'
+    ARRAY(SELECT json_build_array(tgtype, prosrc ~* 'raise|assert|delete\\s+from|update\\s+\\S+\\s+set'
             OR tgtype & 2 <> 0 AND prosrc ~* 'return +(null|old)')
         FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE NOT tgisinternal AND tgenabled <> 'D'
         AND (tgrelid = c.oid OR tgrelid IN (SELECT relid FROM pg_partition_tree(c.oid)))) AS triggers,
@@ -54,7 +57,7 @@ FROM pg_class c WHERE c.oid = $1::oid
 class Trigger(NamedTuple):
     events: frozenset[str]
     is_before: bool
-    may_refuse: bool  # going by its source
+    may_refuse: bool  # or change other rows, going by its source
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,7 @@ class Shape:
     rights: frozenset[str]
     always_numbered: frozenset[str]  # GENERATED ALWAYS AS IDENTITY
     linked: frozenset[str]  # by a foreign key, at either end
+    equals: dict[str, str]  # the operator, which may be an extension's that is not on the search path
     fillers: dict[str, str | None]  # what the rows that were there got when a column was added
     triggers: list[Trigger]
     may_refuse: bool  # an old row, by a policy, a constraint that is not valid, or a column's grants
@@ -93,7 +97,7 @@ class Shape:
         """The condition that `t` has the first values of `j`."""
         types = typed_as or [self.types[column] for column in columns]
         pairs = enumerate(zip(columns, types, strict=True))
-        return " AND ".join(f"t.{quoted(column)} = (j.r->>{place})::{kind}" for place, (column, kind) in pairs)
+        return " AND ".join(f"t.{quoted(c)} {self.equals[c]} (j.r->>{place})::{kind}" for place, (c, kind) in pairs)
 
     def same_text(self, columns: Sequence[str]) -> str:
         """As `matching`, for a table with no key. Its columns can be NULL, and their types may have no equality."""
@@ -148,7 +152,7 @@ def _remembered(session: Session, relation: Relation, catalogue_reading: int) ->
     columns = tuple(table.offered)
     is_whole = table.lacks <= generated
     key = next((tuple(key) for key in row["keys"] if table.lacks.isdisjoint(key)), ())
-    if not (is_whole and key) and VERSION in readable and (key or relation.kind == "r"):
+    if not (is_whole and key) and VERSION in readable and relation.kind in ("r", "p"):
         columns += (VERSION,)
     return Shape(
         table,
@@ -160,6 +164,7 @@ def _remembered(session: Session, relation: Relation, catalogue_reading: int) ->
         frozenset(row["rights"]),
         always_numbered=frozenset(c["name"] for c in row["columns"] if c["is_always_numbered"]) - table.lacks,
         linked=frozenset(column["name"] for column in row["columns"] if column["is_linked"]),
+        equals={column["name"]: column["equals"] for column in row["columns"]},
         fillers={column["name"]: column["filler"] for column in row["columns"]},
         triggers=[
             Trigger(frozenset(event for event, bit in _EVENTS.items() if kind & bit), bool(kind & _BEFORE), may_refuse)

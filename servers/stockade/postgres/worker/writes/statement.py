@@ -16,7 +16,7 @@ from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import shapes
 from stockade_policy import tables
 from stockade_policy.model import Writes
-from stockade_policy.tables import Change
+from stockade_policy.tables import Change, Relation
 
 _CHECK_OPTION = "44000"
 _KINDS = {"InsertStmt": "inserted", "UpdateStmt": "updated", "DeleteStmt": "deleted"}
@@ -64,15 +64,15 @@ class Write(Judged):
         self.kind = "updated" if upsert.updates(statement) else _KINDS.get(parsed.kind, "")
         self.returns = "returningList" in parsed.body
         self.assigned = frozenset(assignment["name"] for assignment in target.assignments(statement))
-        self._refuse_hidden_checks()
+        self._refuse_hidden_checks(table.relation, self.assigned)
         self._refuse_hidden_cascades()
 
-    def _refuse_hidden_checks(self) -> None:
+    def _refuse_hidden_checks(self, table: Relation, columns: frozenset[str]) -> None:
         """Whether such an update fails would tell the hidden value, a guess at a time."""
         catalog = self._session.login.catalog
-        checked = catalog.side_channels.checked_with_hidden.get(self.target.oid, ()) if catalog else ()
-        for column in sorted(self.assigned.intersection(checked)):
-            reason = f"a CHECK constraint compares {self.target}.{column} with a hidden column"
+        checked = catalog.side_channels.checked_with_hidden.get(table.oid, ()) if catalog else ()
+        for column in sorted(columns.intersection(checked)):
+            reason = f"a CHECK constraint, an index or the row filter compares {table}.{column} with a hidden column"
             raise refusal(self._session, "hide_columns", reason, "The user can make this change.")
 
     def _refuse_hidden_cascades(self) -> None:
@@ -89,6 +89,7 @@ class Write(Judged):
             if access.keeps_back(change.columns or ()):
                 reason = f"a foreign key would carry this change into what is hidden of {table}"
                 raise refusal(session, access.rule, reason, "The user can make this change.")
+            self._refuse_hidden_checks(table, change.columns or frozenset())
 
     def sent(self, *, may_capture: bool) -> Sent:
         layout = self.shape.layout
@@ -97,7 +98,7 @@ class Write(Judged):
         source = next(source for source in self.statement.sources if source.is_target)
         added = [f"{quoted(source.alias)}.{quoted(name)}" for name in layout.columns]
         if VERSION in layout.columns and self.target.relation.kind == "p":  # which cannot return it
-            added[-1] = "NULL"
+            added[-1] = "pg_catalog.txid_current() % 4294967296"
         may_move = self.assigned.union(self.shape.generated).intersection(layout.key)
         old_key = layout.key if self.statement.kind == "UpdateStmt" and may_move else ()
         added += [f'"stockade old"."{_KEY}{n}"' for n in range(len(old_key))]
@@ -105,15 +106,30 @@ class Write(Judged):
         text += f"\n{',' if self.returns else 'RETURNING'} {', '.join(added)}"
         return Sent(self._wrapped(text, MAX_BYTES), _WRAPPED, len(layout.columns), len(old_key))
 
+    @property
+    def keeps_keys(self) -> bool:
+        """Whether each updated row can be found by its old key. An upsert does not return that."""
+        infer = self.statement.body.get("onConflictClause", {}).get("infer", {})
+        by = {each["IndexElem"].get("name") for each in infer.get("indexElems", ())}
+        key = self.shape.layout.key
+        if self.statement.kind == "UpdateStmt" or self.assigned.union(self.shape.generated).isdisjoint(key):
+            return True
+        sets = ((each["name"], each["val"]) for each in target.assignments(self.statement) if each["name"] in key)
+        copies = (
+            syntax.words_of(value.get("ColumnRef", {}).get("fields", [])) == ("excluded", name) for name, value in sets
+        )
+        return by == set(key) and all(copies)
+
     def _wrapped(self, text: str, more_bytes: int) -> str:
         cap = cap_after(self._rules.max_affected_rows, 0, more_bytes)
         return f'{_WRAPPED}{text}\n) {CAP_BEFORE}TABLE "stockade rows"{cap}'
 
     def _joining_old_key(self, source: syntax.Source) -> list[Edit]:
         """RETURNING gives only the new key. A join of the table with itself carries the old one along."""
-        key = list(enumerate(map(quoted, self.shape.layout.key)))
-        old = ", ".join(f'{name} AS "{_KEY}{n}"' for n, name in key)
-        same = "".join(f'"stockade old"."{_KEY}{n}" = {quoted(source.alias)}.{name} AND ' for n, name in key)
+        key = list(enumerate(self.shape.layout.key))
+        old = ", ".join(f'{quoted(name)} AS "{_KEY}{n}"' for n, name in key)
+        alias = quoted(source.alias)
+        same = "".join(f'"stockade old"."{_KEY}{n}" {self.shape.equals[c]} {alias}.{quoted(c)} AND ' for n, c in key)
         join = f"{',' if 'fromClause' in self.statement.body else 'FROM'} (SELECT {old} FROM {self.shape.source})"
         tokens = self.rewriting.tokens
         where = tokens.find("where", tokens.at(source.node["location"]))
@@ -130,6 +146,9 @@ class Write(Judged):
             error.hint = f"The row would be outside the filter ({session.rule}.row_filters)."
         if error.detail and self._may_quote_hidden(error):
             error.detail = "Left out, since it could quote what the table rules hide."
+        if error.state.startswith("22") and self.target.access.hidden and not error.position and not error.context:
+            # A generated column or an index may have failed on a hidden value.
+            error.message = error.message.partition('"')[0] or "a value is not valid"
         readers = session.login.catalog.derived.readers if session.login.catalog else ()
         if any(name in error.context for name in readers):
             error.message = "a trigger has failed. Its words are left out, since it reads what the table rules hide."

@@ -140,8 +140,7 @@ class _OneWrite:
         return [number for number in sorted(self._due) if self._leaders[number] == number]
 
     def _attempt(self, leaders: list[int]) -> str:
-        group = sorted(n for leader in leaders for n in self._groups[leader] if self._rows[n].table in self._shapes)
-        return self._restoring.attempt([n for n in group if n in self._due], [n for n in group if n not in self._due])
+        return self._restoring.attempt(sorted(n for leader in leaders for n in self._groups[leader] if n in self._due))
 
     def _in_halves(self, leaders: list[int], problems: dict[int, str]) -> None:
         """All at once. If that fails, each half in turn."""
@@ -157,6 +156,10 @@ class _OneWrite:
             self._in_halves(leaders[len(leaders) // 2 :], problems)
 
     def _restore(self) -> None:
+        for number in list(self.left):
+            if self._leaders[number] in self._due:
+                self.left[self._leaders[number]] = "a row that would follow it back was changed since"
+                del self._due[self._leaders[number]]
         for number in sorted(self._due):
             if self._rows[number].cause in self.left:
                 self.left[number] = _ORPHAN
@@ -167,7 +170,7 @@ class _OneWrite:
             self._in_halves(waiting, problems)
             if len(problems) in (0, len(waiting)):
                 break
-            waiting = sorted(problems)
+            waiting = [number for number in reversed(waiting) if number in problems]  # as a shifted position needs
         self.left |= {number: problems[leader] for number in self._due if (leader := self._leaders[number]) in problems}
 
     def naming(self, number: int) -> str:
@@ -175,15 +178,13 @@ class _OneWrite:
         return self._layouts[row.table].naming(row.after or row.before or ())
 
     def _report(self) -> None:
-        for number, why in self.left.items():
-            has_followed = self._leaders[number] in self._restoring.done
-            self._outcome.left[self.naming(number)] = (
-                f"{why}, so only its foreign key went back" if has_followed else why
-            )
+        self._outcome.left |= {self.naming(number): why for number, why in self.left.items()}
         for number, now in self._restoring.done.items():
             row = self._rows[number]
             layout = self._layouts[row.table]
             self._outcome.restored.append(records.described(layout, Row(row.table, self._due[number], now)))
+            if self._outcome.left.get(self.naming(number), "").startswith("it is back"):  # by a newer write's undo
+                del self._outcome.left[self.naming(number)]
             if columns := self._restoring.differences(number, now):
                 why = "which the writer may not overrule"
                 self._outcome.left[self.naming(number)] = (
@@ -218,14 +219,14 @@ class _OneWrite:
 def rehearse(session: Session, rows: Rows, assigned: frozenset[str]) -> list[str]:
     """In a write's own transaction, and with no effect. Gives the first thing that would stand in the way."""
     session.connection.run([("SAVEPOINT rehearsal", ())])
-    found = list(islice(_OneWrite(session, Kept(0, rows), Past(), Outcome()).obstacles(assigned), 1))
+    found = list(islice(_OneWrite(session, Kept(0, rows), Past([]), Outcome()).obstacles(assigned), 1))
     session.connection.run([("ROLLBACK TO rehearsal", ())])
     return found
 
 
 def _take_back_all(session: Session, undo: Undo) -> Outcome:
     outcome = Outcome()
-    past = Past()
+    past = Past(undo.undoes)
     made = []
     with session.writing([]):
         here = [kept for kept in (*undo.writes, *undo.later_undos) if kept.rows.database == session.login.database]
@@ -242,6 +243,7 @@ def _take_back_all(session: Session, undo: Undo) -> Outcome:
                 outcome.left[f"the rows in {write.rows.layouts[0]}"] = "another database is at that address now"
             elif record := _OneWrite(session, write, past, outcome).take_back():
                 made.append(record)
+                outcome.is_final |= bool(record.summary.irreversible)
                 past.add(Kept(-len(made), record.rows, write.number))  # it has no number yet
         session.write([])
         if undo.act:
