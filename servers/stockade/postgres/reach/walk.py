@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from stockade.calls.tool import Denied, Failure
@@ -84,6 +85,11 @@ class _Route(NamedTuple):
 def of_parts(parts: Iterable[Node]) -> Statement:
     """Statements and expressions, surveyed as one."""
     return syntax.survey(Parsed("SelectStmt", "", {"parts": list(parts)}))
+
+
+@lru_cache(maxsize=2000)
+def _body_as_statement(definition: str) -> Statement:
+    return of_parts(piece.tree for piece in bodies.of(definition).pieces)
 
 
 class Walk:
@@ -294,7 +300,7 @@ class Walk:
         if body.path is not None:
             inside = inside._replace(path=body.path)
         try:
-            self._inner(of_parts(piece.tree for piece in body.pieces), None if body.is_bound else inside.path, inside)
+            self._inner(_body_as_statement(function.definition), None if body.is_bound else inside.path, inside)
         except (Denied, Failure):
             self._stop(function, route, "does more than read")
 

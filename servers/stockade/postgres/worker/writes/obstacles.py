@@ -65,7 +65,8 @@ def _needs_trial(session: Session, shape: Shape, rows: list[Row], inserted_into:
     done, undoing = {_DONE_BY[kind] for kind in kinds}, {_UNDONE_BY[kind] for kind in kinds}
     for trigger in shape.triggers:
         may_overwrite = trigger.is_before and not (session.login.may_silence_triggers and kinds == {"updated"})
-        is_known = inserted_into and trigger.events & done  # it has just run, and did no more than insert
+        # It has just run, and did no more than insert. It may act otherwise on the opposite event, unless it only logs.
+        is_known = trigger.events & done and (inserted_into or kinds == {"updated"})
         if trigger.events & undoing and (trigger.may_refuse or may_overwrite or not is_known):
             return True
     return False
