@@ -166,9 +166,9 @@ def test_a_folder_that_is_replaced_or_landed_can_still_be_listed_and_watched(liv
     (project / "aside").rename(project / "aside.old")
     (project / "next").rename(project / "aside")
     os.kill(job.session.process.pid, signal.SIGCONT)
+    job.sees("has_heard('again')", True)  # it is removed first, so only a later listing shows that it is back
     job.sees("sorted(tree().items())", sorted(job.files().items()))
-    job.sees("has_heard('again')", True)
-    job.do("watch('again', 'aside')")
+    assert not job.do("watch('again', 'aside')")
     plant(project, {"again/first": "", "aside/second": "", "own/third": ""})
     job.sees("has_heard('first') and has_heard('second') and has_heard('third')", True)
     expected = job.files()
