@@ -52,7 +52,9 @@ def server(cluster, database, tmp_path_factory):
 
 def diagnose(server, topic, database="shop"):
     result = server.call("diagnose", topic=topic, database=database)
-    assert not result.failed and "hidden" not in result.text and "sessions" not in result.text, result.text
+    assert not result.failed and "hidden" not in result.text, result.text
+    if topic not in ("slow_queries", "locks"):  # These two quote statements, which may name any table.
+        assert "sessions" not in result.text
     return result.text
 
 

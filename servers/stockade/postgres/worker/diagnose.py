@@ -1,4 +1,4 @@
-"""The `diagnose` tool. It names only tables that are offered, and shows no value from another session's statement."""
+"""The `diagnose` tool. It reports only on tables that are offered, and quotes statements without their values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
