@@ -105,11 +105,11 @@ def test_calls_leave_no_descriptor_open(start, tmp_path):
     def descriptors():
         return len(os.listdir(f"/proc/{session.process.pid}/fd"))
 
-    for _ in range(26):
+    for _ in range(36):
         assert not session.call("git_add", repo_path=".", files=["a"]).text.startswith("Access denied")
         assert not session.call("git_status", repo_path=".").failed and not session.call("read_file", path="a").failed
         assert not session.call("run_command", command=["true"]).failed
         counts.append(descriptors())
     # Some close just after a reply, and a busy machine may start a further worker, which takes four.
-    # One left open in each round would add twenty.
+    # One left open in each round would add thirty.
     eventually(lambda: descriptors() <= min(counts[:6]) + 12)

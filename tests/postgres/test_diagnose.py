@@ -53,7 +53,7 @@ def server(cluster, database, tmp_path_factory):
 def diagnose(server, topic, database="shop"):
     result = server.call("diagnose", topic=topic, database=database)
     assert not result.failed and "hidden" not in result.text, result.text
-    if topic not in ("slow_queries", "locks"):  # These two quote statements, which may name any table.
+    if topic != "slow_queries":  # It may quote the statements of SCHEMA, and a table's name is no secret.
         assert "sessions" not in result.text
     return result.text
 
