@@ -17,6 +17,7 @@ import anyio
 
 from stockade_sandbox import cgroups, layers, network, pipes, runtime, seccomp
 from stockade_sandbox.bwrap import bwrap_argv, limited
+from stockade_sandbox.descriptors import P_PIDFD, memory_file, open_process, signal_process
 from stockade_sandbox.diagnose import SandboxError, missing
 from stockade_sandbox.links import trusted_program
 from stockade_sandbox.loopback import Loopback
@@ -30,8 +31,6 @@ _log = logging.getLogger(__name__)
 
 
 def bwrap_for(spec: SandboxSpec) -> str:
-    if not hasattr(os, "memfd_create") or not hasattr(os, "pidfd_open"):
-        raise SandboxError("This Python was built without memfd or pidfd. Install Stockade with your system's Python.")
     if bwrap := trusted_program("bwrap", os.get_exec_path(), spec.untrusted):
         return bwrap
     if spec.untrusted and (bwrap := trusted_program("bwrap", os.get_exec_path(), ())):
@@ -59,12 +58,6 @@ def open_source(path: str) -> int:
     if os.readlink(f"/proc/self/fd/{fd}") != path:
         os.close(fd)
         raise SandboxError(f"{path} has become a symbolic link. Restore it, or grant its target.")
-    return fd
-
-
-def _memory_file(data: bytes) -> int:
-    fd = os.memfd_create("stockade")
-    os.pwrite(fd, data, 0)
     return fd
 
 
@@ -135,7 +128,7 @@ class Sandbox:
                 )
             except OSError as error:
                 raise SandboxError(f"{argv[0]} did not start: {error.strerror}.") from None
-            self._pidfd = os.pidfd_open(self._process.pid)
+            self._pidfd = open_process(self._process.pid)
             if self._group:
                 self._joining = threading.Thread(target=self._join, args=(self._group, stack.pop_all()))
                 self._joining.start()
@@ -146,7 +139,7 @@ class Sandbox:
                 group.add(self._process.pid)
             except OSError as error:
                 _log.error("A sandbox cannot join its cgroup, so it is not started: %s", error)
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+                signal_process(self._pidfd, signal.SIGKILL)
 
     def _confine(self, spec: SandboxSpec, command: Sequence[str], passed: list[int], stack: ExitStack) -> list[str]:
         def passing(fd: int) -> str:
@@ -157,7 +150,7 @@ class Sandbox:
         def opened(mount: list[str]) -> list[str]:
             option, path = mount[0], mount[-1]
             if option == "--file":
-                return [option, passing(_memory_file(spec.data[path])), path]
+                return [option, passing(memory_file(spec.data[path])), path]
             if path in spec.stand_ins:  # a mount on a missing path would leave a placeholder on the host
                 os.close(open_source(path))
             if path in spec.masks:
@@ -194,7 +187,7 @@ class Sandbox:
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
         self._info, info = os.pipe()
-        options = {"--seccomp": _memory_file(rules), "--args": _memory_file(environment), "--json-status-fd": info}
+        options = {"--seccomp": memory_file(rules), "--args": memory_file(environment), "--json-status-fd": info}
         argv = [bwrap]
         if not mounts_overlays and not all(overlay.mounted_at for overlay in spec.overlays.values()):
             argv = [*layers.outer_namespace(spec.overlays), *argv]
@@ -236,7 +229,7 @@ class Sandbox:
 
     def _ended(self, flags: int = 0) -> os.waitid_result | None:
         # WNOWAIT keeps the process id ours until `stop` has used it.
-        return os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED | os.WNOWAIT | flags)
+        return os.waitid(P_PIDFD, self._pidfd, os.WEXITED | os.WNOWAIT | flags)
 
     async def wait(self) -> int:
         """The exit code. Signal N shows as 128 + N."""
@@ -263,7 +256,7 @@ class Sandbox:
             if init is not None:
                 # The first process of a namespace takes all the others with it, and ends last.
                 with suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(init, signal.SIGKILL)
+                    signal_process(init, signal.SIGKILL)
                 await pipes.ready(init)
 
     async def _read_first_status(self, info: int) -> None:
@@ -293,7 +286,7 @@ class Sandbox:
         with suppress(ValueError, OSError):
             self.executed = b"exit-code" in said
             info = json.loads(said.partition(b"\n")[0])
-            init = os.pidfd_open(info["child-pid"])
+            init = open_process(info["child-pid"])
             stack.callback(os.close, init)
             # The number may have passed to a stranger, if the sandbox ended long ago.
             if os.stat(f"/proc/{info['child-pid']}/ns/pid").st_ino == info.get("pid-namespace"):

@@ -1,11 +1,12 @@
 """The system calls that no sandbox may make."""
 
 import errno
-import os
 import socket
 import termios
 from functools import cache
 from typing import Any
+
+from stockade_sandbox.descriptors import memory_file
 
 _REFUSED = (
     # other processes, and secrets that the kernel holds
@@ -67,7 +68,7 @@ def renames() -> tuple[bytes, dict[int, str]]:
 
 
 def _compiled(rules: Any) -> bytes:
-    with open(os.memfd_create("seccomp"), "w+b") as file:
+    with open(memory_file(), "w+b") as file:
         rules.export_bpf(file)
         file.seek(0)
         return file.read()

@@ -15,6 +15,7 @@ from stockade.monitor import host
 from stockade_policy.paths import join, within
 from stockade_policy.policy import Policy
 from stockade_policy.remotes import Location
+from stockade_sandbox.descriptors import memory_file
 
 _HELPER = re.compile(r"credential\.(.+\.)?helper")
 _CHOOSES_A_LOGIN = re.compile(r"credential\.(.+\.)?(username|usehttppath)")
@@ -103,9 +104,8 @@ class Person:
                 reader.read(os.path.join("/", path))
         if reader.left_out:
             self._left_out += reader.left_out
-            fd = os.memfd_create("ssh_config")
+            fd = memory_file(os.fsencode("\n".join(reader.lines) + "\n"))
             stack.callback(os.close, fd)
-            os.write(fd, os.fsencode("\n".join(reader.lines) + "\n"))
             return ["-F", f"/proc/{os.getpid()}/fd/{fd}"]
         # ssh finds the home directory in the password file. Git, and the rest of Stockade, go by HOME.
         if not named and os.path.expanduser("~") != _listed_home():

@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import fcntl
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 from stockade.calls.text import size
 from stockade_policy.model import MB
 from stockade_sandbox import pipes
+from stockade_sandbox.descriptors import memory_file, seal
 from stockade_sandbox.diagnose import explain
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.relay import PortConnector
@@ -133,7 +133,7 @@ class Started:
     def __init__(self, spec: SandboxSpec, argv: Sequence[str], stdin: int | str | None, *, confined: bool) -> None:
         """`stdin` is a descriptor or a text. With None, `begin` gives the text."""
         with ExitStack() as ours, ExitStack() as theirs:
-            self._input = os.memfd_create("stdin", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self._input = memory_file()
             ours.callback(os.close, self._input)
             if isinstance(stdin, str):
                 self._give_input(stdin)
@@ -150,7 +150,7 @@ class Started:
     def _give_input(self, text: str) -> None:
         """Sealed, so that the program cannot grow it."""
         os.pwrite(self._input, text.encode(), 0)
-        fcntl.fcntl(self._input, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
+        seal(self._input)
 
     async def begin(self, argv: Sequence[str], directory: str, stdin: str) -> None:
         self._give_input(stdin)

@@ -29,6 +29,7 @@ from stockade_policy.decision import Decision, confirm
 from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.paths import below, join, within
 from stockade_sandbox.bwrap import SYSTEM_PATH
+from stockade_sandbox.descriptors import memory_file
 
 MAX_ERROR = 3000
 MAX_LISTED = 30
@@ -96,8 +97,7 @@ def _as_file(content: bytes | Path) -> Iterator[IO[bytes]]:
         with content.open("rb") as stored:
             yield stored
     else:
-        with open(os.memfd_create("in"), "w+b", 0) as file:
-            os.pwrite(file.fileno(), content, 0)
+        with open(memory_file(content), "w+b", 0) as file:
             yield file
 
 
@@ -263,7 +263,7 @@ class Repository:
             env[f"GIT_CONFIG_KEY_{number}"] = key
             env[f"GIT_CONFIG_VALUE_{number}"] = value
         folder = self.work_tree if os.path.isdir(self.work_tree) else "/"  # a network call does not see it
-        with _as_file(stdin) as source, open(os.memfd_create("errors"), "w+b", 0) as errors:
+        with _as_file(stdin) as source, open(memory_file(), "w+b", 0) as errors:
             argv = [self.setup.guards.git, "--no-pager", *words]
             process = subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=env, cwd=folder)
             assert process.stdout

@@ -1,0 +1,48 @@
+"""Descriptors of processes and of files in memory.
+
+The standard library has these calls only if Python was built on a recent system, and conda-forge's and uv's are not.
+"""
+
+import ctypes
+import fcntl
+import os
+
+P_PIDFD = 3  # for `os.waitid`
+
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_GROW = 4
+_F_SEAL_WRITE = 8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def memory_file(data: bytes = b"") -> int:
+    """A file without a name, positioned at its start."""
+    fd = _checked(_libc.memfd_create(b"stockade", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    os.pwrite(fd, data, 0)
+    return fd
+
+
+def seal(fd: int) -> None:
+    """Nobody can write to this memory file any more, or make it larger."""
+    fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_GROW | _F_SEAL_WRITE)
+
+
+def open_process(pid: int) -> int:
+    """Unlike its number, the descriptor never comes to mean another process. It is readable once that has ended."""
+    return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
+
+
+def signal_process(fd: int, number: int) -> None:
+    _checked(_libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, number, None, 0))
