@@ -182,9 +182,11 @@ def bwrap_that(tmp_path, script):
     return {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
 
 
-OLD_BWRAP = """[ "$1" = --help ] && { $real --help | grep -v overlay; exit; }
-case "$*" in *--overlay-src*) exit 1;; esac"""
-REFUSING_BWRAP = """case "$*" in *--overlay-src*) echo "bwrap: Can't make overlay mount" >&2; exit 1;; esac"""
+# As old as Ubuntu 22.04's.
+OLD_BWRAP = """[ "$1" = --help ] && { $real --help | grep -v -e overlay -e bind-fd -e --size; exit; }
+case "$*" in *--overlay-src*|*bind-fd*|*--size*) exit 1;; esac"""
+# Its children may not mount, so that programs get copies.
+REFUSING_BWRAP = """case "$*" in *mounting.py*) echo "the overlay's mount failed: Not permitted" >&2; exit 1;; esac"""
 
 
 def approve(*answers, options=(), env=None):

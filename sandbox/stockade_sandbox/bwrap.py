@@ -5,7 +5,7 @@ import resource
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
-from stockade_sandbox.layers import overlay_options
+from stockade_sandbox.layers import source_of
 from stockade_sandbox.links import Links, trace
 from stockade_sandbox.spec import SandboxSpec
 
@@ -70,7 +70,7 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     mounts = {path: how for path, how in mounts.items() if not _holder(path, granted)}
     mounts |= {path: ["--bind", path, path] for path in spec.write}
     mounts |= {path: ["--bind", source, path] for path, source in spec.elsewhere.items()}
-    mounts |= {path: overlay_options(path, overlay) for path, overlay in spec.overlays.items()}
+    mounts |= {path: ["--bind", source_of(spec.overlays, path), path] for path in spec.overlays}
     for path in sorted(set(spec.read) - set(spec.overlays)):
         holder = _holder(path, mounts)
         already_read_only = holder and path not in mounts and mounts[holder][0] == "--ro-bind"
@@ -81,7 +81,7 @@ def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     for path, is_dir in spec.masks.items():
         mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/full", path]
     mounts |= {path: ["--ro-bind", source, path] for path, source in spec.stand_ins.items()}
-    mounts |= {path: ["--bind", path, path] for path in _pins(mounts, spec.pinned)}
+    mounts |= {path: ["--bind", path, path] for path in _pins(mounts, spec)}
     # A copy on the read-only root is much quicker to make than a mount.
     mounts |= {path: ["--file", "FD", path] for path in spec.data if path not in mounts and not _holder(path, mounts)}
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
@@ -100,7 +100,7 @@ def _system() -> tuple[tuple[str, ...], Links]:
 
 
 def _shows_the_host(mounts: Mounts, path: str | None) -> bool:
-    return path in mounts and ("bind" in mounts[path][0] or "overlay" in mounts[path][0])
+    return path in mounts and "bind" in mounts[path][0]
 
 
 def limited(spec: SandboxSpec, command: Sequence[str], *, processes: bool) -> list[str]:
@@ -124,10 +124,10 @@ def _holder(path: str, others: Iterable[str]) -> str | None:
     return None
 
 
-def _pins(mounts: Mounts, pinned: Iterable[str]) -> Iterator[str]:
+def _pins(mounts: Mounts, spec: SandboxSpec) -> Iterator[str]:
     """The folders between a writable mount and a mount inside it. As mount points, they cannot be renamed."""
-    for path in [*mounts, *pinned]:
+    for path in [*mounts, *spec.pinned]:
         holder = _holder(path, mounts)
-        if holder and mounts[holder][0] == "--bind":
+        if holder and mounts[holder][0] == "--bind" and holder not in spec.overlays:
             while (path := os.path.dirname(path)) != holder:
                 yield path

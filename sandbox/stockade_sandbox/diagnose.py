@@ -59,7 +59,7 @@ def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
     message = stderr.strip()[-500:] or "it ended without a message"
     if "execvp /usr/bin/prlimit" in message:
         return missing("prlimit")
-    if "overlay" in message:
+    if "the overlay's" in message:
         return NoLayer(message)
     if "source path" in message and "Permission denied" in message:
         fix = "In a sandbox, root cannot enter another user's private folder. Run as that user, or open the folder."

@@ -25,7 +25,6 @@ from stockade_sandbox.relay import PortConnector, Relay
 from stockade_sandbox.spec import SandboxSpec
 
 GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary file
-_OWN_PROCESSES = 1  # the bwrap that stays outside
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +95,6 @@ class Sandbox:
         inherited: Sequence[int] = (),
     ) -> None:
         self._info: int | None = None
-        self._status = b""  # what bwrap has said there
         self._spec = spec
         self._stopped = False
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
@@ -155,11 +153,9 @@ class Sandbox:
                 os.close(open_source(path))
             if path in spec.masks:
                 os.close(open_source(path))
-            elif option == "--overlay-src":
+            elif path in spec.overlays and spec.overlays[path].lower:
                 for lower in spec.overlays[path].lower:
                     os.close(open_source(lower))
-                if spec.overlays[path].mounted_at or not mounts_overlays:
-                    return ["--bind", layers.merged(spec.overlays, path), path]
             elif option in ("--bind", "--ro-bind"):
                 if by_descriptor:
                     return [f"{option}-fd", passing(open_source(mount[1])), path]
@@ -168,7 +164,6 @@ class Sandbox:
 
         bwrap = bwrap_for(spec)
         by_descriptor = b"--bind-fd" in _options(bwrap)
-        mounts_overlays = b"--overlay" in _options(bwrap)
         try:
             rules = seccomp.program(spec.unix_sockets)
         except (ImportError, RuntimeError):
@@ -188,22 +183,23 @@ class Sandbox:
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
         self._info, info = os.pipe()
         options = {"--seccomp": memory_file(rules), "--args": memory_file(environment), "--json-status-fd": info}
-        argv = [bwrap]
-        if not mounts_overlays and not all(overlay.mounted_at for overlay in spec.overlays.values()):
-            argv = [*layers.outer_namespace(spec.overlays), *argv]
-        if spec.namespace:
-            argv = [*_entering(spec.namespace), *argv]
+        inner = [bwrap]
         for option, fd in options.items():
-            argv += [option, passing(fd)]
-        if self._group:  # bwrap reads this to its end before it starts anything, and it ends once bwrap has joined
+            inner += [option, passing(fd)]
+        chain = [[*inner, *arguments]]
+        if layers.to_mount(spec.overlays):
+            chain.insert(0, [bwrap, "--die-with-parent", *layers.outer_arguments(spec.overlays)])
+        if self._group:  # the first bwrap reads this to its end before it starts anything, and it ends once that joined
             try:
-                self._group.make(spec.memory, spec.processes + _OWN_PROCESSES)
+                self._group.make(spec.memory, spec.processes + len(chain))  # each bwrap leaves a process outside
             except OSError as error:
                 raise SandboxError(f"Its cgroup cannot be made: {error.strerror} ({error.filename}).") from None
             waiting, holding = os.pipe()
             stack.callback(os.close, holding)
-            argv += ["--args", passing(waiting)]
-        return argv + arguments
+            chain[0][1:1] = ["--args", passing(waiting)]
+        if spec.namespace:
+            chain.insert(0, _entering(spec.namespace))
+        return [word for argv in chain for word in argv]
 
     async def begin(self, command: Sequence[str], directory: str) -> None:
         assert self._orders
@@ -259,30 +255,17 @@ class Sandbox:
                     signal_process(init, signal.SIGKILL)
                 await pipes.ready(init)
 
-    async def _read_first_status(self, info: int) -> None:
-        os.set_blocking(info, False)
-        while b"\n" not in self._status and (chunk := await pipes.read(info)):
-            self._status += chunk
-
-    async def hold_mounts(self) -> int | None:
-        """A descriptor that keeps its mounts until it is closed, unless it has ended already."""
-        if self._info is None:
-            return None
-        await self._read_first_status(self._info)
-        with suppress(ValueError, OSError):
-            first = json.loads(self._status.partition(b"\n")[0])
-            return os.open(f"/proc/{first['child-pid']}/ns/mnt", os.O_RDONLY)
-        return None
-
     async def _leader(self, stack: ExitStack) -> tuple[int, int | None]:
         """The process group to signal, and a handle on the sandbox's first process if that still lives."""
         if self._info is None:
             return self._process.pid, None
         stack.callback(os.close, self._info)
-        await self._read_first_status(self._info)
+        os.set_blocking(self._info, False)
+        said = b""
+        while b"\n" not in said and (chunk := await pipes.read(self._info)):
+            said += chunk
         with suppress(BlockingIOError):
-            self._status += os.read(self._info, 1 << 16)
-        said = self._status
+            said += os.read(self._info, 1 << 16)
         with suppress(ValueError, OSError):
             self.executed = b"exit-code" in said
             info = json.loads(said.partition(b"\n")[0])

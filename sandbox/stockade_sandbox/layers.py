@@ -1,6 +1,6 @@
 """Overlays. A private layer is one whose `upper` folder takes all that a program changes.
 
-They are mounted in an outer namespace where several sandboxes share them, and where bubblewrap is older than 0.11.
+An outer bubblewrap makes a namespace, `mounting` mounts them in it, and the sandbox is then made from there.
 """
 
 import os
@@ -13,30 +13,32 @@ from stockade_sandbox.spec import Overlay
 UPPER = "upper"
 WORK = "work"
 MERGED = "merged"
+OPAQUE = "user.overlay.opaque"  # marks a folder that shows nothing of those below it
 
 
-def overlay_options(path: str, overlay: Overlay) -> list[str]:
-    sources = [word for lower in overlay.lower for word in ("--overlay-src", lower)]
-    if overlay.layer:
-        return [*sources, "--overlay", f"{overlay.layer}/{UPPER}", f"{overlay.layer}/{WORK}", path]
-    return [*sources, "--tmp-overlay", path]  # it is made read-only afterwards
+def to_mount(overlays: Mapping[str, Overlay]) -> list[str]:
+    return [path for path, overlay in overlays.items() if overlay.lower and not overlay.mounted_at]
 
 
 def _scratch(overlays: Mapping[str, Overlay]) -> str:
+    """An empty folder, on which the outer namespace keeps its mounts."""
     if shared := next((overlay.mounted_at for overlay in overlays.values() if overlay.mounted_at), None):
         return f"{os.path.dirname(shared)}/empty"
     return next(f"{overlay.layer}/{MERGED}" for overlay in overlays.values() if overlay.layer)
 
 
-def merged(overlays: Mapping[str, Overlay], path: str) -> str:
-    """Where one of them lies in the outer namespace."""
-    return overlays[path].mounted_at or f"{_scratch(overlays)}/{list(overlays).index(path)}"
+def source_of(overlays: Mapping[str, Overlay], path: str) -> str:
+    """The folder that the sandbox is to show at `path`."""
+    overlay = overlays[path]
+    if not overlay.lower:
+        return f"{overlay.layer}/{UPPER}"
+    return overlay.mounted_at or f"{_scratch(overlays)}/{list(overlays).index(path)}"
 
 
-def outer_namespace(overlays: Mapping[str, Overlay]) -> list[str]:
-    """What goes before bubblewrap's command line."""
-    argv = [sys.executable, "-I", "-S", "-B", os.path.realpath(mounting.__file__), _scratch(overlays)]
-    for path, overlay in overlays.items():
-        if not overlay.mounted_at:
-            argv += [merged(overlays, path), overlay.layer, *overlay.lower, ";"]
+def outer_arguments(overlays: Mapping[str, Overlay]) -> list[str]:
+    """For the outer bubblewrap. The command that is to see the overlays can follow."""
+    argv = ["--unshare-user", "--cap-add", "ALL", "--dev-bind", "/", "/", "--"]
+    argv += [sys.executable, "-I", "-S", "-B", os.path.realpath(mounting.__file__), _scratch(overlays)]
+    for path in to_mount(overlays):
+        argv += [source_of(overlays, path), overlays[path].layer, *overlays[path].lower, ";"]
     return [*argv, "--"]

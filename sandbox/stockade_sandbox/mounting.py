@@ -1,4 +1,6 @@
-"""Mounts overlays in a namespace of its own, and then becomes the command that follows.
+"""Mounts overlays, gives up the right to mount, and then becomes the command that follows.
+
+It runs below a bubblewrap that has made a namespace for it. Where AppArmor restricts those, only bubblewrap may.
 
 Arguments: an empty folder to work in; for each overlay its place, its layer, its lower folders and `;`; `--`; and the
 command. Without a command, it prints its process id and stays until its input ends. For each byte of that, it has the
@@ -9,15 +11,16 @@ import ctypes
 import os
 import sys
 
-_NEW_USER_AND_MOUNT_NAMESPACE = 0x10000000 | 0x20000
 _REMOUNT = 32
+_PR_CAP_AMBIENT = 47
+_PR_CAP_AMBIENT_CLEAR_ALL = 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _check(result: int, what: str) -> None:
     if result:
-        sys.exit(f"bwrap: the overlay's {what} failed: {os.strerror(ctypes.get_errno())}")
+        sys.exit(f"the overlay's {what} failed: {os.strerror(ctypes.get_errno())}")
 
 
 def _opened(path: str) -> str:
@@ -25,20 +28,10 @@ def _opened(path: str) -> str:
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
-def _enter_new_namespace() -> None:
-    uid, gid = os.getuid(), os.getgid()
-    _check(_libc.unshare(_NEW_USER_AND_MOUNT_NAMESPACE), "namespace")
-    for name, text in ("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1"):
-        try:
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
-        except OSError as error:
-            sys.exit(f"bwrap: the overlay's namespace failed: {error.strerror}")
-
-
 def _mount(place: str, layer: str, lower: list[str], empty: str) -> None:
     if layer:
-        options = f"upperdir={_opened(layer + '/upper')},workdir={_opened(layer + '/work')},"
+        # Unless it is volatile, unmounting waits until the layer's whole file system is on the disk.
+        options = f"upperdir={_opened(layer + '/upper')},workdir={_opened(layer + '/work')},volatile,"
     else:
         options = ""
         lower = [empty, *lower]  # a read-only overlay needs two
@@ -48,7 +41,6 @@ def _mount(place: str, layer: str, lower: list[str], empty: str) -> None:
 
 
 def main() -> None:
-    _enter_new_namespace()
     words = iter(sys.argv[1:])
     scratch = next(words)
     _check(_libc.mount(b"tmpfs", os.fsencode(scratch), b"tmpfs", 0, None), "scratch folder")
@@ -59,6 +51,7 @@ def main() -> None:
         _mount(place, layer, lower, empty)
         places.append(os.fsencode(place))
     if command := list(words):
+        _check(_libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0), "dropping of capabilities")
         os.execve(command[0], command, {})
     print(os.getpid(), flush=True)
     while os.read(0, 1):

@@ -22,7 +22,6 @@ class Namespace:
     process: subprocess.Popen[bytes]
 
     def close(self) -> None:
-        """It waits until the overlays' file systems are on the disk."""
         for fd in (self.channel, *self.views.values(), self.user, self.mounts):
             os.close(fd)
         self.process.wait()
@@ -32,8 +31,7 @@ async def mount(spec: SandboxSpec) -> Namespace:
     for overlay in spec.overlays.values():
         for lower in overlay.lower:
             os.close(open_source(lower))
-    # Where a system lets only bubblewrap make namespaces, it lets its children do so too.
-    argv = [bwrap_for(spec), "--dev-bind", "/", "/", "--", *layers.outer_namespace(spec.overlays)]
+    argv = [bwrap_for(spec), *layers.outer_arguments(spec.overlays)]
     with ExitStack() as on_failure:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -52,7 +50,7 @@ async def mount(spec: SandboxSpec) -> Namespace:
             on_failure.callback(os.close, fd)
             return fd
 
-        places = {path: layers.merged(spec.overlays, path) for path in spec.overlays}
+        places = {path: layers.source_of(spec.overlays, path) for path in layers.to_mount(spec.overlays)}
         overlays = {path: dataclasses.replace(spec.overlays[path], mounted_at=place) for path, place in places.items()}
         views = {path: opened(f"root{place}") for path, place in places.items()}
         user, mounts = opened("ns/user"), opened("ns/mnt")

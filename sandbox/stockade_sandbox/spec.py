@@ -10,7 +10,7 @@ from stockade_sandbox.network import Endpoint
 class Overlay:
     """Host folders that are seen as one, and never written. No socket of the host answers through it."""
 
-    lower: tuple[str, ...]  # the later ones lie on top
+    lower: tuple[str, ...]  # the later ones lie on top; with none, its layer is shown as it is
     layer: str = ""  # the folder that takes the changes; without one, it is read-only
     read_only: bool = False  # although it has a layer, which then only hides things
     mounted_at: str = ""  # in the sandbox's `namespace`, if it is mounted already

@@ -32,7 +32,8 @@ from stockade.history.steps import Layer
 from stockade.monitor.pool import Answer, Died, Worker
 from stockade.monitor.recovery import despite_cancellation
 from stockade.monitor.specs import files_spec, grants_spec, with_paths
-from stockade.programs.layers import private_layer
+from stockade.programs import overlays
+from stockade.programs.layers import PrivateLayer, private_layer
 from stockade_policy.paths import join, upwards, within
 from stockade_sandbox.diagnose import NoLayer, SandboxError
 from stockade_sandbox.spec import Overlay, SandboxSpec
@@ -60,10 +61,9 @@ class _Kind(NamedTuple):
     is_copy: bool
     also_read: tuple[str, ...] = ()
 
-
-class _LayeredWorker(Worker):
-    async def hold_mounts(self) -> int | None:
-        return await self._sandbox.hold_mounts()
+    @property
+    def written(self) -> tuple[str, ...]:
+        return (self.layout.common_dir, self.layout.top) if self.has_work_tree else (self.layout.common_dir,)
 
 
 class _Sandbox:
@@ -75,7 +75,8 @@ class _Sandbox:
         self.kind = kind
         self.stale_index: Layout | None = None  # after the call: where it has written files under a filter
         self._stack = AsyncExitStack()
-        self._worker: _LayeredWorker | None = None
+        self._worker: Worker | None = None
+        self._private: PrivateLayer | None = None
         self._layer: Layer | None = None
         self._basis: object = None
 
@@ -99,30 +100,27 @@ class _Sandbox:
     async def start(self) -> None:
         kind = self.kind
         launcher = self._launcher
-        private = await self._stack.enter_async_context(private_layer(launcher, self._changes.landers))
+        self._private = private = await self._stack.enter_async_context(private_layer(launcher, self._changes.landers))
         spec = self._changes.spec(kind)
         self._basis = self._look(spec)
-        covered = [] if kind.is_copy else [kind.layout.common_dir, *([kind.layout.top] if kind.has_work_tree else [])]
+        covered = () if kind.is_copy else kind.written
         parts = {path: join(private.folder, str(number)) for number, path in enumerate(covered)}
         self._layer = Layer(private.folder, parts, (), 0)
         if problem := await self._changes.landers.step(PREPARE_LAYER, self._layer, str):
             raise NoLayer(problem)
-        overlays = {path: Overlay((path,), part) for path, part in parts.items()}
-        spec = dataclasses.replace(spec, overlays=overlays, write=(*spec.write, join(private.folder, SCRATCH)))
+        shown = {path: Overlay((path,), part) for path, part in parts.items()}
+        spec = dataclasses.replace(spec, overlays=shown, write=(*spec.write, join(private.folder, SCRATCH)))
         document = launcher.policy.document
         setup = self._changes.sandboxes.setup()
-        self._worker = _LayeredWorker(WORKER, spec, setup, document.limits, confined=document.sandbox)
+        self._worker = Worker(WORKER, spec, setup, document.limits, confined=document.sandbox)
         try:
             await self._worker.prepare()
         except Died:
             raise Failure("The worker died before the call, so nothing was done. Try again.") from None
-        if overlays:
-            private.mounts = await self._worker.hold_mounts()
 
     async def run(self, tool: Tool, arguments: Arguments, job: Job, located: Located, sign: Answer | None) -> Reply:
-        assert self._worker and self._layer
-        os.utime(self._layer.folder)  # the file system's clock tells what others change from now on
-        layer = replace(self._layer, started=os.lstat(self._layer.folder).st_ctime_ns)
+        assert self._worker and self._private and self._layer
+        layer = replace(self._layer, started=self._private.now())  # what changes from now on is someone else's
         use = LayerUse(join(layer.folder, SCRATCH), self.kind.has_work_tree, self.kind.is_copy)
         job = replace(job, located=pack(located), signs=bool(sign), layer=use)
         try:
@@ -194,7 +192,7 @@ class Changes:
         kind = self._kind(tool, arguments, located.layout)
         repeats = 0
         while True:
-            if kind in self._without_overlay:
+            if not kind.is_copy and not await self._can_have_overlays(kind):
                 kind = kind._replace(is_copy=True)
             reply = await self._attempt(kind, tool, arguments, job, located, sign)
             if reply.data == NEEDS_COPY and not kind.is_copy:
@@ -211,6 +209,12 @@ class Changes:
             await self._start_spare(kind)
         return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply
 
+    async def _can_have_overlays(self, kind: _Kind) -> bool:
+        if kind in self._without_overlay:
+            return False
+        self.spec(kind)  # it refuses a folder outside the grants
+        return not await overlays.obstacles(self.sandboxes.launcher, kind.written)
+
     async def _attempt(
         self, kind: _Kind, tool: Tool, arguments: Arguments, job: Job, located: Located, sign: Answer | None
     ) -> Reply:
@@ -220,10 +224,6 @@ class Changes:
             if not spare:
                 await sandbox.start()
             reply = await sandbox.run(tool, arguments, job, located, sign)
-        except NoLayer:
-            if kind.is_copy:
-                raise
-            return Reply(failed=True, data=NEEDS_COPY)
         finally:
             await despite_cancellation(sandbox.close())
         if layout := sandbox.stale_index:

@@ -67,12 +67,23 @@ class Store(Struct, frozen=True):
     layer: str  # what this one adds
 
 
+class Copy(Struct, frozen=True):
+    """Where no overlay can be made, a program works in this."""
+
+    folder: str
+    sources: tuple[str, ...]  # the later ones lie on top
+    emptied: frozenset[str]  # paths in it that only give a mount its place
+
+
 class Layer(Struct, frozen=True):
     folder: str
     grants: dict[str, str]  # each that it covers, and the part of `folder` that takes its changes
     hidden: tuple[str, ...]  # paths that the program must not see
-    started: int  # nanoseconds since 1970, by the file system's clock
+    started: int  # nanoseconds since 1970, by the clock of the grants' file system
     stores: tuple[Store, ...] = ()
+    copies: dict[str, Copy] = {}  # of grants and stores, until their changes have been gathered
+    edited: frozenset[str] = frozenset()  # gathered files that began as the host's; an overlay marks those itself
+    covered_at: int = 0  # when its hidden paths were covered, by its own file system's clock
     arrived: frozenset[str] = frozenset()  # folders that someone else has made or moved there since
     displaced: frozenset[tuple[int, int]] = frozenset()  # the size and time of its files that gave way to someone's
 

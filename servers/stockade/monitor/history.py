@@ -29,7 +29,7 @@ from stockade.history.steps import (
     HistorySetup,
     renamed,
 )
-from stockade.monitor import process
+from stockade.monitor import layer_folders, process
 from stockade.monitor.specs import bare_spec
 from stockade_policy import model
 from stockade_policy.builtin import TRANSIT
@@ -41,7 +41,7 @@ from stockade_policy.programs import files_for_undo
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
 
-UNUSED_SECONDS = 24 * 3600  # how long the empty folder of a history that is turned off stays
+UNUSED_SECONDS = 24 * 3600  # how long an unused copy stays, and the empty folder of a history that is turned off
 REMOVING_SECONDS = 600
 
 _SETTLED_NS = 20 * 10**6  # two changes closer than this can leave the same time
@@ -133,8 +133,12 @@ class HistoryFolder:
 
     def _bind(self, identities: dict[str, str]) -> None:
         self.path = self._found.folder if self._found else _folder_for(self._policy, identities)
-        self.layers = join(self.path, LAYERS)
+        self.scratch = self.path  # has the layers and the stores; `open` may choose another
         self.setup = HistorySetup(self.path, self._roots, self._policy.history, identities)
+
+    @property
+    def layers(self) -> str:
+        return join(self.scratch, LAYERS)
 
     def belong_to_present_folders(self) -> None:
         """If other folders have taken the grants' names, a server gets their history. A found one becomes theirs."""
@@ -153,8 +157,10 @@ class HistoryFolder:
         self.close()
         try:
             self._take_over_format_1()
-            for folder in (self._policy.state_folder, all_histories(self._policy), self.path, self.layers):
+            for folder in (self._policy.state_folder, all_histories(self._policy), self.path):
                 os.makedirs(folder, 0o700, exist_ok=True)
+            self.scratch = layer_folders.choose(self._policy, self.path)
+            os.makedirs(self.layers, 0o700, exist_ok=True)
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             fcntl.flock(self._fd, fcntl.LOCK_SH)
             self._describe()
@@ -221,7 +227,7 @@ class HistoryFolder:
 
     def mounted_in(self, spec: SandboxSpec) -> SandboxSpec:
         self.open()
-        return replace(spec, write=(*spec.write, self.path), tells_owners_apart=True)
+        return replace(spec, write=(*spec.write, self.path, self.scratch), tells_owners_apart=True)
 
     def _may_rename(self, source: str, target: str) -> bool:
         """Only a holder, and only between the write grants and this history."""
@@ -238,7 +244,7 @@ class HistoryFolder:
         if not self._may_rename(source, target):
             return False
         root = next(root for root in self._roots if within(source, root) or within(target, root))
-        shared = os.path.commonpath([root, self.path])
+        shared = os.path.commonpath([root, self.scratch if within(source, self.layers) else self.path])
         argv = [sys.executable, "-I", "-S", "-c", _RENAME, source, target]
         with suppress(SandboxError):
             return await self._run(replace(bare_spec(self._policy), write=(shared,)), argv)
@@ -255,10 +261,26 @@ class HistoryFolder:
         for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED, KEPT_IN_FORMAT_1):
             if os.path.lexists(path := join(self.path, name)) and not await self.remove(path):
                 raise Failure(f"{path} cannot be removed. Remove it with the rights of its owner.")
+        await self._remove_layers(self.path, copies_after=0)
 
     async def remove_whole(self) -> None:
-        if await self._remove_unless_in_use(self.path):
-            Path(f"{self.path}.json").unlink(missing_ok=True)
+        await self._remove_history(self.path)
+
+    async def _remove_history(self, folder: str) -> None:
+        if await self._remove_unless_in_use(folder):
+            for place in filter(layer_folders.is_private, layer_folders.places_for(folder)):
+                await self._remove_unless_in_use(place)
+            Path(f"{folder}.json").unlink(missing_ok=True)
+
+    async def _remove_layers(self, history: str, copies_after: float) -> None:
+        """Those that are not in use. A copy goes once it has been unused for that many seconds."""
+        for place in layer_folders.places_for(history):
+            if place == history or layer_folders.is_private(place):
+                for layer in sorted(Path(place, LAYERS).glob("*")):
+                    with suppress(FileNotFoundError):
+                        is_recent = time.time() - layer.lstat().st_mtime < copies_after
+                        if not (layer.name.startswith(layer_folders.COPY) and is_recent):
+                            await self._remove_unless_in_use(str(layer))
 
     async def _run(self, spec: SandboxSpec, argv: list[str]) -> bool:
         ended = await process.run(spec, argv, "", REMOVING_SECONDS, confined=self._policy.document.sandbox)
@@ -268,15 +290,13 @@ class HistoryFolder:
         """Layers whose Stockade was killed, and histories that nobody has added to for longer than they are kept."""
         for folder, about in stored(folders(self._policy)):
             await asyncio.sleep(0)  # calls come first
-            layers = join(folder, LAYERS)
-            for name in os.listdir(layers) if os.path.isdir(layers) else ():
-                await self._remove_unless_in_use(join(layers, name))
+            await self._remove_layers(folder, copies_after=UNUSED_SECONDS)
             files = [f"{folder}.json", join(folder, DATABASE), join(folder, f"{DATABASE}-wal")]
             used = max((os.lstat(path).st_mtime for path in files if os.path.lexists(path)), default=0)
             keep = max(about.longest_keep, about.settings.keep if about.settings else UNUSED_SECONDS)
             expired = time.time() - used > keep
-            if expired and not was_cut_off(folder) and await self._remove_unless_in_use(folder):
-                Path(f"{folder}.json").unlink(missing_ok=True)
+            if expired and not was_cut_off(folder):
+                await self._remove_history(folder)
 
     async def _remove_unless_in_use(self, folder: str) -> bool:
         with suppress(OSError, SandboxError), _alone_in(folder):

@@ -18,16 +18,14 @@ from stockade.history.steps import part_of
 from stockade.monitor import in_place, process
 from stockade.monitor.process import Control, Ended, Measured, Started, Stream
 from stockade.monitor.recovery import despite_cancellation
-from stockade.programs import specs
 from stockade.programs.company import Companies, Member
 from stockade.programs.exposure import WITHHELD, Exposure, exposed_programs_gone
 from stockade.programs.guard import require_few_mounts
 from stockade.programs.hints import Circumstances
 from stockade.programs.layers import NO_LAYER_REMEDY, PrivateLayer, private_layer
 from stockade.programs.report import remarks, with_landings
-from stockade.programs.sandbox import ProgramSandbox, has_landlock, sockets_by_landlock, sockets_by_overlays
+from stockade.programs.sandbox import ProgramSandbox, sockets_by_landlock
 from stockade.programs.standby import Spare, Standby
-from stockade.programs.steps import Shared
 from stockade.programs.unreached import with_trouble
 from stockade_policy.decision import deny
 from stockade_sandbox.diagnose import NoLayer
@@ -95,11 +93,7 @@ class Launch:
         if self._program.shared:  # the call's own id goes to the note that it cannot be undone
             approval = part_of(approval)
         is_live = self._invocation.is_job or self._companies.find(self._sandbox)
-        attempt = self._in_live_layer if is_live else self._in_own_layer
-        if not self._program.unix_sockets and not has_landlock():
-            with suppress(NoLayer):  # one of the other folders may have a mount in it
-                return await attempt(approval, overlay_the_rest=True)
-        return await attempt(approval, overlay_the_rest=False)
+        return await (self._in_live_layer if is_live else self._in_own_layer)(approval)
 
     async def _in_place(self, layer: PrivateLayer | None) -> Outcome:
         """The grants are read-only, unless the program has `write: true`. The layer is for its stores."""
@@ -119,17 +113,19 @@ class Launch:
                 spec = await sandbox.cover(spec, found, layer, grants=False)
             outcome = await self._process(sockets_by_landlock(spec), found, layer)
         if layer:
+            await layer.gather()
             notices.append(await self._keep_stores(layer, outcome.ended))
             await layer.discard()
         return _with_notices(outcome, *notices)
 
-    async def _in_own_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:
+    async def _in_own_layer(self, approval: Approval) -> Outcome:
         sandbox = self._sandbox
         shared = await sandbox.shared_files()
-        complete = partial(_completed, shared=shared, overlay_the_rest=overlay_the_rest)
+        complete = partial(sandbox.completed, shared=shared)
+        spare = None if await sandbox.needs_copies() else self._spare  # a copy must be as of the call
         found, spec = await self._prepare(layered=True)
-        if self._spare:
-            standby = self._spare.swap(sandbox, found, spec, complete)
+        if spare:
+            standby = spare.swap(sandbox, found, spec, complete)
         else:
             standby = Standby(sandbox, found, spec)
             standby.start(complete, self._control.stdin)
@@ -140,8 +136,9 @@ class Launch:
                 exposure.note_layer(layer)
                 await standby.started.begin(self._invocation.argv, sandbox.directory, self._invocation.stdin)
                 outcome = await self._attend(standby.started, standby.spec, found, [layer])
-            outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
             await sandbox.uncover(layer, finished=_finished(outcome.ended))
+            await layer.gather()
+            outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
             if exposure.cause.done():  # even the names that it wrote could tell
                 return outcome
             if not self._program.write or not _finished(outcome.ended):
@@ -149,7 +146,7 @@ class Launch:
             landed = await sandbox.land(layer, found, approval)
         return Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
 
-    async def _in_live_layer(self, approval: Approval, *, overlay_the_rest: bool) -> Outcome:
+    async def _in_live_layer(self, approval: Approval) -> Outcome:
         """Its own layer holds only its stores, and what it sees of git."""
         sandbox = self._sandbox
         control = self._control
@@ -162,9 +159,10 @@ class Launch:
             self.exposure = live.exposure
             found, spec = await sandbox.prepare(layered=True)
             spec = await sandbox.cover(live.cover(spec), found, layer, grants=False)
+            spec = await sandbox.completed(spec, company.shared)
             await live.feed()
             with _stopping_on(live.broken, control):
-                outcome = await self._process(_completed(spec, company.shared, overlay_the_rest), found, layer, live)
+                outcome = await self._process(spec, found, layer, live)
             if control.discards or outcome.ended.outgrew:
                 live.give_up(outcome.ended.stopped or "its layer has grown too large")
             self.landings.append(await live.land(approval))
@@ -175,6 +173,7 @@ class Launch:
                 self.landings.append(Reply(notice=lost, failed=True))
             elif not self._program.write:
                 self.landings.append(Reply(notice=self._discarded(await live.unlanded(), outcome.ended)))
+            await layer.gather()
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
         return Outcome(outcome.ended, with_landings(outcome.reply, self.landings))
 
@@ -200,8 +199,6 @@ class Launch:
             await layer.begin()
         stdin = self._invocation.stdin if self._control.stdin is None else self._control.stdin
         async with aclosing(Started(spec, self._invocation.argv, stdin, confined=self._confined)) as started:
-            if layer:
-                await layer.hold_mounts(started.sandbox)
             return await self._attend(started, spec, found, [layer, *others] if layer else [])
 
     async def _attend(self, started: Started, spec: SandboxSpec, found: Found, layers: list[Measured]) -> Outcome:
@@ -248,13 +245,6 @@ def _stopping_on(trouble: asyncio.Future[str], control: Control) -> Iterator[Non
         yield
     finally:
         trouble.remove_done_callback(stop)
-
-
-def _completed(spec: SandboxSpec, shared: Shared, overlay_the_rest: bool) -> SandboxSpec:
-    """For a layer: with the starter, the shared files, and Unix sockets if the host's can be kept out of reach."""
-    spec = dataclasses.replace(spec, write=(*spec.write, *shared.files), held_databases=shared.databases)
-    spec = specs.with_starter(spec)
-    return (sockets_by_overlays(spec) if overlay_the_rest else None) or sockets_by_landlock(spec)
 
 
 def _finished(ended: Ended) -> bool:

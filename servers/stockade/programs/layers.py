@@ -1,66 +1,67 @@
 """A program's private layer, from the monitor's side. A worker makes it, measures it, and lands or discards it."""
 
-import asyncio
 import dataclasses
-import fcntl
 import hashlib
 import os
-import threading
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
 from stockade.calls.caller import CONFIRM
 from stockade.calls.frames import pack
-from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed
 from stockade.guards.facts import Facts
 from stockade.guards.steps import Update
-from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Layer, LayerLanding, Store
+from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Copy, Layer, LayerLanding, Store
 from stockade.monitor.launcher import Launcher
+from stockade.monitor.layer_folders import folder_for_copy, locked_folder, make_folder
 from stockade.monitor.pool import Pool
 from stockade.monitor.recovery import changing, despite_cancellation
-from stockade.programs.steps import REFRESH_STORES, UNCOVERED
+from stockade.programs import overlays
+from stockade.programs.covering import Covering, covering, mount_of
+from stockade.programs.steps import FILL, GATHER, REFRESH_STORES, UNCOVERED, Filling
 from stockade_policy.files import Files
-from stockade_policy.paths import below, join, upwards, within
+from stockade_policy.paths import below, join, within
 from stockade_sandbox.diagnose import NoLayer
-from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
-MAX_MASKS = 100  # in a read grant; with more, a layer is quicker than a mount for each
 MAX_EDITED = 10
-MAX_UNMOUNTING = 64
-NO_LAYER_REMEDY = (
-    "The user can set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, and grant no folder with a mount in it."
-)
-
-_unmounting: set[threading.Thread] = set()
+NO_LAYER_REMEDY = "The user can run `stockade doctor` with this policy, which says what would mend that."
 
 
 class PrivateLayer:
-    def __init__(self, launcher: Launcher, pool: Pool, folder: str, started: int) -> None:
+    def __init__(self, launcher: Launcher, pool: Pool, folder: str, locks: ExitStack) -> None:
+        """`locks` lasts as long as the layer."""
         self._launcher = launcher
         self._pool = pool
+        self._locks = locks
         self._most = launcher.policy.document.limits.layer_bytes
         self.folder = folder
-        self.description = Layer(folder, {}, (), started)
-        self._read_only: list[str] = []  # the grants that it covers only to hide things
-        # Unmounting an overlay waits until its whole file system is on the disk. So that is put off until the end.
-        self.mounts: int | None = None
-        self.unmount: Callable[[], None] | None = None  # in place of closing `mounts`
+        self.description = Layer(folder, {}, (), self.now())
+        self._covering = Covering()
+        self._copied_bytes = 0
         self._arrived: set[str] = set()
 
-    async def hold_mounts(self, sandbox: Sandbox) -> None:
-        self.mounts = await sandbox.hold_mounts()
+    def now(self) -> int:
+        """By the clock that gives the grants' files their times. A file server has its own."""
+        history = self._launcher.history
+        return _touch(self.folder if history.scratch == history.path or not self._is_beside_grants() else history.path)
+
+    def _is_beside_grants(self) -> bool:
+        device = os.lstat(self._launcher.history.path).st_dev
+        with suppress(OSError):
+            return any(os.lstat(root).st_dev == device for root in self._launcher.policy.files.write_roots)
+        return False
 
     async def begin(self) -> None:
         """Just before its program starts. From now on, a change in the grants is someone else's."""
-        os.utime(self.folder)
-        self.description = replace(self.description, started=os.lstat(self.folder).st_ctime_ns)
+        self.description = replace(self.description, covered_at=_touch(self.folder))
+        if not self.description.copies:  # those show the grants as they were when the layer was made
+            self.description = replace(self.description, started=self.now())
+            self._arrived.clear()
         if self.description.stores:
             await self._pool.step(REFRESH_STORES, self.description, type(None))
 
@@ -70,26 +71,55 @@ class PrivateLayer:
 
     def _store(self, number: int, path: str) -> Store:
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
-        return Store(path, f"{self._launcher.history.path}/{STORES}/{name}", f"{self.folder}/store{number}")
+        kept = f"{self._launcher.history.scratch}/{STORES}/{name}"
+        make_folder(kept)
+        return Store(path, kept, f"{self.folder}/store{number}")
 
     async def cover(self, spec: SandboxSpec, stores: Sequence[str], *, grants: bool) -> SandboxSpec:
         """Put it over the stores, and over the grants that could be written. Hidden paths there are then absent."""
-        covered = [path for path in spec.write if path not in spec.read and os.path.isdir(path)] if grants else []
         if grants:
-            counts = Counter(_mount_of(spec, path) for path in spec.masks)
-            read_grants = set(self._launcher.policy.files.roots).intersection(spec.read)
-            self._read_only = sorted(root for root in read_grants if counts[root] > MAX_MASKS)
-        covered += self._read_only
-        hidden = [path for path in spec.masks if _mount_of(spec, path) in covered]
+            self._covering = await covering(self._launcher, spec)
+        covered = self._covering.roots
+        mounted = self._covering.applied_to(spec)
+        hidden = [path for path in spec.masks if mount_of(mounted, path) in covered]
         self.description = replace(
             self.description,
             grants={path: join(self.folder, str(number)) for number, path in enumerate(covered)},
             hidden=tuple(dict.fromkeys([*hidden, *self._editors_names(hidden)])),
             stores=tuple(self._store(number, path) for number, path in enumerate(stores)),
         )
-        if (covered or stores) and (problem := await self._pool.step(PREPARE, self.description, str)):
-            raise NoLayer(problem)
+        if covered or stores:
+            await self._prepare(mounted)
         return self.shown_in(spec)
+
+    async def _prepare(self, spec: SandboxSpec) -> None:
+        sources = self._sources()
+        obstacles = await overlays.obstacles(self._launcher, [lower[0] for lower in sources.values()])
+        copies = {path: self._copy(spec, path, lower) for path, lower in sources.items() if lower[0] in obstacles}
+        self.description = replace(self.description, copies=copies)
+        if problem := await self._pool.step(PREPARE, self.description, str):
+            raise NoLayer(problem)
+        if copies:
+            try:
+                self._copied_bytes = await self._pool.step(FILL, Filling(self.description, self._most), int)
+            except StepFailed as error:
+                raise NoLayer(f"{next(iter(obstacles.values()))}, and {error}") from None
+
+    def _sources(self) -> dict[str, tuple[str, ...]]:
+        """Each path that it covers, and the folders that are seen there."""
+        sources: dict[str, tuple[str, ...]] = {path: (path,) for path in self.description.grants}
+        for store in self.description.stores:
+            sources[store.path] = (store.path, store.kept) if os.path.isdir(store.path) else (store.kept,)
+        return sources
+
+    def _copy(self, spec: SandboxSpec, root: str, sources: tuple[str, ...]) -> Copy:
+        hidden = set(self.description.hidden)
+        folders = filter(os.path.isdir, (*spec.read, *spec.write, *self._sources()))
+        masks = (path for path in spec.masks if path not in hidden or path.endswith("/.git"))
+        emptied = frozenset(path for path in (*folders, *masks) if within(path, root))
+        # Programs that see the repository have a copy of their own, so that it is not removed and copied in turns.
+        name = root if join(root, ".git") in hidden else join(root, ".git")
+        return Copy(self._locks.enter_context(folder_for_copy(self._launcher.history.layers, name)), sources, emptied)
 
     def _editors_names(self, hidden: list[str]) -> list[str]:
         """Hidden in advance, so that opening `.env` in an editor does not stop the program."""
@@ -106,20 +136,29 @@ class PrivateLayer:
 
     def shown_in(self, spec: SandboxSpec) -> SandboxSpec:
         layer = self.description
-        overlays = {path: Overlay((path,), folder, path in self._read_only) for path, folder in layer.grants.items()}
-        for store in layer.stores:
-            lower = (store.path, store.kept) if os.path.isdir(store.path) else (store.kept,)
-            overlays[store.path] = Overlay(lower, store.layer)
-        masks = {path: is_dir for path, is_dir in spec.masks.items() if _mount_of(spec, path) not in layer.grants}
-        spec = dataclasses.replace(spec, overlays={**spec.overlays, **overlays}, masks=masks)
+        spec = self._covering.applied_to(spec)
+        parts = layer.grants | {store.path: store.layer for store in layer.stores}
+        shown = {}
+        for path, lower in self._sources().items():
+            if copy := layer.copies.get(path):
+                shown[path] = Overlay((), copy.folder)
+            else:
+                shown[path] = Overlay(lower, parts[path], path in self._covering.only_to_hide)
+        masks = {path: is_dir for path, is_dir in spec.masks.items() if mount_of(spec, path) not in layer.grants}
+        spec = dataclasses.replace(spec, overlays={**spec.overlays, **shown}, masks=masks)
         if not layer.grants:
             return spec
         return dataclasses.replace(spec, file_bytes=max(self._most, spec.tmp_bytes) + 1, renames_folders=True)
 
-    def copy_of(self, other: "PrivateLayer") -> None:
+    def take_shape_of(self, other: "PrivateLayer") -> None:
         """It is not mounted. A worker fills it with what is to land of the other one."""
         grants = {path: join(self.folder, str(number)) for number, path in enumerate(other.description.grants)}
         self.description = replace(self.description, grants=grants, hidden=other.description.hidden)
+
+    async def gather(self) -> None:
+        """Once its program has ended. What that changed in a copy then lies in the layer, as under an overlay."""
+        if self.description.copies:
+            self.description = await self._pool.step(GATHER, self.description, Layer)
 
     async def keep_stores(self) -> str:
         """What went wrong, if anything."""
@@ -127,12 +166,14 @@ class PrivateLayer:
 
     async def is_too_large(self) -> bool:
         layer = self.description
-        return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer, int) > self._most
+        most = self._most + self._copied_bytes
+        return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer, int) > most
 
     def place_of(self, path: str) -> str:
         """Where the layer keeps its own version of a path in a grant that it covers."""
         root = max((root for root in self.description.grants if within(path, root)), key=len)
-        return join(join(self.description.grants[root], UPPER), below(path, root))
+        copy = self.description.copies.get(root)
+        return join(join(copy.folder if copy else self.description.grants[root], UPPER), below(path, root))
 
     async def land_now(self, files: Files, facts: Facts, approval: Approval, hook: str = "") -> Reply:
         """The caller holds the turn for changes. The reply may be a question."""
@@ -166,47 +207,22 @@ class PrivateLayer:
         await self._launcher.history.remove(self.description.folder)
 
 
-def _mount_of(spec: SandboxSpec, path: str) -> str | None:
-    """The mount that shows the path, unless that is a mount itself."""
-    nearest = next((above for above in upwards(path) if above in spec.read or above in spec.write), None)
-    return None if nearest == path else nearest
-
-
-def _in_a_thread(unmount: Callable[[], None]) -> None:
-    def close() -> None:
-        unmount()
-        _unmounting.discard(thread)
-
-    thread = threading.Thread(target=close, daemon=True)
-    _unmounting.add(thread)
-    thread.start()
+def _touch(folder: str) -> int:
+    """Gives the time, by its file system's clock."""
+    os.utime(folder)
+    return os.lstat(folder).st_ctime_ns
 
 
 @asynccontextmanager
 async def private_layer(launcher: Launcher, pool: Pool) -> AsyncIterator[PrivateLayer]:
     """Its folder is locked while it is in use, so that one whose Stockade was killed can be told from it."""
-    while len(_unmounting) >= MAX_UNMOUNTING:
-        await asyncio.sleep(0.01)
     launcher.history.open()
-    folder = join(launcher.history.layers, os.urandom(8).hex())
-    try:
-        os.mkdir(folder, 0o700)
-    except OSError as error:
-        raise NoLayer(f"{folder} cannot be made: {error.strerror}") from None
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    layer = PrivateLayer(launcher, pool, folder, os.fstat(fd).st_ctime_ns)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_SH)
-        yield layer
-    finally:
+    with ExitStack() as locks:
+        layer = PrivateLayer(launcher, pool, locks.enter_context(locked_folder(launcher.history.layers)), locks)
         try:
-            with suppress(OSError):
-                os.rmdir(folder)  # if nothing was put in it
-            if os.path.lexists(folder):
-                await despite_cancellation(layer.remove())
+            yield layer
         finally:
-            os.close(fd)
-            if layer.mounts is not None:
-                _in_a_thread(partial(os.close, layer.mounts))
-            if layer.unmount:
-                _in_a_thread(layer.unmount)
+            with suppress(OSError):
+                os.rmdir(layer.folder)  # if nothing was put in it
+            if os.path.lexists(layer.folder):
+                await despite_cancellation(layer.remove())

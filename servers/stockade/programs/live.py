@@ -23,7 +23,7 @@ from stockade.programs.layers import PrivateLayer, private_layer
 from stockade.programs.steps import COLLECT, FEED, LANDED, PENDING, UNLANDED, Fed, Feeding, LiveSetup
 from stockade_policy.files import Files
 from stockade_policy.paths import below, within
-from stockade_sandbox import namespace
+from stockade_sandbox import layers, namespace
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
 
@@ -42,6 +42,7 @@ class LiveLayer:
         self._files = files
         self._lands = lands
         self._stack = AsyncExitStack()
+        self._namespace: namespace.Namespace | None = None
         self._turn = asyncio.Lock()
         self._unfed: set[str] = set()
         self._arrived: set[str] = set()
@@ -69,14 +70,19 @@ class LiveLayer:
         """Over the grants that `spec` could write. Its programs get the `bound` files as they are."""
         launcher = self._launcher
         self._layer: PrivateLayer = await self._stack.enter_async_context(private_layer(launcher, pool))
-        self._namespace = mounted = await namespace.mount(await self._layer.cover(spec, (), grants=True))
-        self._layer.unmount = mounted.close
+        spec = await self._layer.cover(spec, (), grants=True)
+        views: dict[str, int] = {}
+        channel = None
+        inherited = []
+        if layers.to_mount(spec.overlays):  # copies need no mounting
+            self._namespace = await namespace.mount(spec)
+            self._stack.callback(self._namespace.close)
+            views = self._namespace.views
+            channel = self._namespace.channel
+            inherited = [*views.values(), channel]
         await self._layer.begin()
         self.exposure.note_layer(self._layer)
-        setup = LiveSetup(
-            launcher.changes_setup(), self._layer.description, self._files, mounted.views, mounted.channel, bound
-        )
-        inherited = [*mounted.views.values(), mounted.channel]
+        setup = LiveSetup(launcher.changes_setup(), self._layer.description, self._files, views, channel, bound)
         own = dataclasses.replace(grants_spec(launcher.policy, write=True), enters_closed_folders=True)
         workers: list[Worker] = []
 
@@ -91,8 +97,11 @@ class LiveLayer:
         self._pool.warm()
 
     def cover(self, spec: SandboxSpec) -> SandboxSpec:
+        spec = self._layer.shown_in(spec)
+        if not self._namespace:
+            return spec
         joined = self._namespace.user, self._namespace.mounts
-        return dataclasses.replace(self._layer.shown_in(spec), overlays=self._namespace.overlays, namespace=joined)
+        return dataclasses.replace(spec, overlays={**spec.overlays, **self._namespace.overlays}, namespace=joined)
 
     async def feed(self) -> None:
         """Bring in what has changed in the grants."""
@@ -140,14 +149,14 @@ class LiveLayer:
         most = self._launcher.policy.document.limits.layer_bytes
         if pending > most:
             raise Failure(f"it wrote over {size(most)} (limits.layer_bytes)")
-        async with private_layer(self._launcher, self._pool) as copy:
-            copy.copy_of(self._layer)
-            await self._feed()  # the copy's folder marks the time from which a change in the grants is a conflict
-            copy.description = await self._pool.step(COLLECT, copy.description, Layer)
+        async with private_layer(self._launcher, self._pool) as collected:
+            collected.take_shape_of(self._layer)
+            await self._feed()  # its folder marks the time from which a change in the grants is a conflict
+            collected.description = await self._pool.step(COLLECT, collected.description, Layer)
             if await self.exposure.check():
                 return Reply()
             is_first = approval.change not in self._calls
-            reply = await copy.land(self._files, self._facts, approval if is_first else part_of(approval))
+            reply = await collected.land(self._files, self._facts, approval if is_first else part_of(approval))
         if reply.changed:
             self._calls.add(approval.change)
         if not reply.failed:

@@ -10,7 +10,7 @@ from stockade.calls.tool import Approval, Reply
 from stockade.guards.facts import Found
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.specs import with_paths
-from stockade.programs import machine, specs
+from stockade.programs import machine, overlays, specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.layers import PrivateLayer
 from stockade.programs.specs import Toolchain
@@ -98,6 +98,17 @@ class ProgramSandbox:
     async def cover(self, spec: SandboxSpec, found: Found, layer: PrivateLayer, *, grants: bool) -> SandboxSpec:
         return await layer.cover(spec, self._stores, grants=grants)
 
+    async def needs_copies(self) -> bool:
+        return bool(await overlays.obstacles(self.launcher, [*self.files.roots, *self._stores]))
+
+    async def completed(self, spec: SandboxSpec, shared: Shared) -> SandboxSpec:
+        """For a layer: with the starter, the shared files, and Unix sockets if the host's can be kept out of reach."""
+        spec = dataclasses.replace(spec, write=(*spec.write, *shared.files), held_databases=shared.databases)
+        spec = specs.with_starter(spec)
+        if spec.unix_sockets or has_landlock():
+            return sockets_by_landlock(spec)
+        return await _sockets_by_overlays(self.launcher, spec)
+
     async def uncover(self, layer: PrivateLayer, *, finished: bool) -> None:
         """Once the program has ended: take from the layer what is not meant to land."""
 
@@ -105,13 +116,16 @@ class ProgramSandbox:
         return await layer.land(self.files, found.facts, approval)
 
 
-def sockets_by_overlays(spec: SandboxSpec) -> SandboxSpec | None:
-    """Allow Unix sockets, and show each host folder through an overlay. None if that would leave one in reach."""
+async def _sockets_by_overlays(launcher: Launcher, spec: SandboxSpec) -> SandboxSpec:
+    """Allow Unix sockets, and show each host folder through an overlay, unless that would leave a socket in reach."""
     system = (*SYSTEM, *machine.public_paths())
     others = [path for path in spec.read if path not in spec.overlays and not within_any(path, system)]
     folders = list(filter(os.path.isdir, others))
-    if not all(map(os.path.isfile, set(others) - set(folders))):
-        return None
+    has_layer = any(overlay.layer for overlay in spec.overlays.values())
+    if not has_layer or not all(map(os.path.isfile, set(others) - set(folders))):
+        return spec
+    if await overlays.obstacles(launcher, folders, writable=False):
+        return spec
     read_only = {path: Overlay((path,)) for path in folders}
     return dataclasses.replace(spec, overlays={**spec.overlays, **read_only}, unix_sockets=True)
 

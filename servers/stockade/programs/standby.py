@@ -7,7 +7,7 @@ has changed.
 import asyncio
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 
 from stockade.guards.facts import Found
@@ -22,7 +22,7 @@ from stockade_sandbox.spec import SandboxSpec
 
 SPARE_SECONDS = 60.0
 
-Complete = Callable[[SandboxSpec], SandboxSpec]  # adds what goes on top of the layer
+Complete = Callable[[SandboxSpec], Awaitable[SandboxSpec]]  # adds what goes on top of the layer
 
 
 class Standby:
@@ -54,19 +54,17 @@ class Standby:
             await asyncio.wait([after._starting])
         sandbox = self._sandbox
         self.layer = await self._stack.enter_async_context(private_layer(sandbox.launcher, sandbox.guard.pool))
-        self.spec = complete(await sandbox.cover(self._made_from, self._found, self.layer, grants=True))
+        sandbox.launcher.watcher.listeners.add(self.layer.note)
+        self._stack.callback(sandbox.launcher.watcher.listeners.discard, self.layer.note)
+        self.spec = await complete(await sandbox.cover(self._made_from, self._found, self.layer, grants=True))
         require_few_mounts(self.spec, self._found)
         self.started = Started(self.spec, (), stdin, confined=True)
         self._stack.push_async_callback(self.started.aclose)
-        await self.layer.hold_mounts(self.started.sandbox)
 
     async def ready(self) -> None:
         """Raises what kept it from starting."""
         await asyncio.shield(self._starting)
         await self.layer.begin()
-        listeners = self._sandbox.launcher.watcher.listeners
-        listeners.add(self.layer.note)
-        self._stack.callback(listeners.discard, self.layer.note)
 
     def fits(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> bool:
         if self._is_outdated or (self._starting.done() and not self._is_waiting()):

@@ -10,6 +10,8 @@ from stockade_policy.files import Files
 SCAN_TOOLCHAIN = step("scan a toolchain", "reads", needs_survey=False)
 REFRESH_STORES = step("refresh the stores", "destroys", needs_survey=False)  # of a `Layer`
 UNCOVERED = step("check the hidden paths", "reads", needs_survey=False)  # those of a `Layer` that it no longer hides
+FILL = step("fill the copies", "destroys", needs_survey=False)  # a `Filling` gives their size
+GATHER = step("gather the changes", "destroys", needs_survey=False)  # from the copies of a `Layer`; gives that anew
 SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
 
 # For a live layer.
@@ -27,6 +29,11 @@ class Toolchains(Struct, frozen=True):
     stores: tuple[str, ...]  # among those
 
 
+class Filling(Struct, frozen=True):
+    layer: Layer
+    most_bytes: int  # of each copy
+
+
 class Sharing(Struct, frozen=True):
     files: Files  # as the program meets them
     paths: tuple[str, ...]
@@ -42,8 +49,8 @@ class LiveSetup(Struct, frozen=True):
     changes: Setup
     layer: Layer
     files: Files  # as its programs meet them
-    views: dict[str, int]  # for each grant, a descriptor of what the programs see there
-    channel: int  # on which the overlays can be made to forget what they have looked up
+    views: dict[str, int]  # for each overlay, a descriptor of what the programs see there
+    channel: int | None  # on which the overlays can be made to forget what they have looked up
     bound: tuple[str, ...]  # files that they get as they are
 
 

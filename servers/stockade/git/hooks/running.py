@@ -25,7 +25,7 @@ from stockade.monitor.service import Deadline, Sample
 from stockade.programs import specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation, Launch, Outcome
-from stockade.programs.layers import private_layer
+from stockade.programs.layers import NO_LAYER_REMEDY, private_layer
 from stockade.programs.report import with_output
 from stockade.programs.sandbox import ProgramSandbox
 from stockade_policy.decision import deny
@@ -44,10 +44,7 @@ _RUN_BY = {
     "git_merge": ("commit-msg",),
     "git_push": ("pre-push",),
 }
-_NO_LAYER_REMEDY = (
-    "The user can leave the sandbox on, set XDG_STATE_HOME to a folder on ext4, XFS, Btrfs or tmpfs, "
-    "and grant no folder with a mount in it. Or they can turn git.hooks.run off."
-)
+_NO_LAYER_REMEDY = f"{NO_LAYER_REMEDY} Or they can turn git.hooks.run off."
 
 T = TypeVar("T")
 

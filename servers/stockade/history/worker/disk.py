@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import re
 import shutil
 import stat
 import subprocess
@@ -14,6 +13,7 @@ from itertools import islice
 from stockade.history.worker import attributes
 from stockade.history.worker.entries import State, state_from
 from stockade.worker.syscalls import open_beneath, open_real
+from stockade_sandbox import mount_table
 
 LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -238,9 +238,7 @@ def remove(path: str) -> None:
 
 def mount_points() -> set[str]:
     """Nothing can be renamed across one, even where both sides are on one file system."""
-    with open("/proc/self/mountinfo", "rb") as file:
-        fields = [line.split(b" ")[4] for line in file]
-    return {os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), each)) for each in fields}
+    return {mount.path for mount in mount_table.read()}
 
 
 def run(*argv: str) -> bool:

@@ -24,9 +24,10 @@ from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, is_folder, state_from
 from stockade.history.worker.in_use import COMPANIONS, has_writer_in, present_with_companions
-from stockade.history.worker.layer import OPAQUE, is_whiteout
+from stockade.history.worker.layer import is_whiteout, remove_overlay_marks
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, upwards, within
+from stockade_sandbox.layers import OPAQUE
 
 MAX_LENGTH = 3500  # of a path, which must still fit once it lies in a holder or in the history
 _SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -43,6 +44,7 @@ class Judge:
         self._started = layer.started
         self._hidden = set(layer.hidden)
         self._arrived = layer.arrived
+        self._edited = layer.edited
         self._deletes = False
         self._refused = set(layer.displaced)  # the size and time of each file that does not land
         self._maybe_deleted_meanwhile: list[tuple[Entry, str]] = []
@@ -55,6 +57,10 @@ class Judge:
     def _files(self) -> Files:
         """A program that wrote nothing is spared their making."""
         return self._rules()
+
+    @cached_property
+    def _mount_points(self) -> set[str]:
+        return disk.mount_points()
 
     def judge(self, root: str, upper: str) -> None:
         self._shared_folder(root, upper, os.lstat(root), self._open(upper), opaque=False, depth=1)
@@ -189,7 +195,7 @@ class Judge:
         if not host and self._must_stay(path, None):
             self._refuse(place)
             return
-        copied_up = stat.S_ISREG(own.st_mode) and "user.overlay.origin" in os.listxattr(place)
+        copied_up = stat.S_ISREG(own.st_mode) and (path in self._edited or "user.overlay.origin" in os.listxattr(place))
         first = len(self.entries)
         if not self._add(path, place, own, depth):
             return
@@ -241,7 +247,7 @@ class Judge:
         elif own.st_mode & _SET_ID or own.st_mode & 0o600 != 0o600:
             state = replace(state, mode=state.mode & ~_SET_ID | stat.S_IRUSR)
             os.chmod(place, state.mode | stat.S_IWUSR)
-        _remove_overlay_marks(place)
+        remove_overlay_marks(place)
         self.entries.append(Entry(path, None, state))
         if state.kind == "folder":
             self._add_contents(path, place, names, depth + 1)
@@ -267,6 +273,9 @@ class Judge:
             return True
         self._deletes = True
         if path in self._hidden or path in self._files.roots:
+            return False
+        if path in self._mount_points:
+            self.dropped[path] = "something is mounted there"
             return False
         if suspect and (rule := self._rule_against(path, host.st_mode)):
             self.dropped[path] = rule
@@ -335,9 +344,3 @@ def _is_alike(path: str, host: os.stat_result, place: str, own: os.stat_result, 
     if (host.st_mode ^ own.st_mode) & bits or host.st_size != own.st_size:
         return False
     return os.access(path, os.R_OK) and os.access(place, os.R_OK) and filecmp.cmp(path, place, shallow=False)
-
-
-def _remove_overlay_marks(place: str) -> None:
-    for name in os.listxattr(place):
-        if name.startswith("user.overlay."):
-            os.removexattr(place, name)

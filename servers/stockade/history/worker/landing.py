@@ -27,6 +27,7 @@ from stockade.history.worker.refill import Refills
 from stockade.history.worker.stage import ChangedMeanwhile, Stage, is_covered, journal_of
 from stockade.history.worker.step import Step
 from stockade.history.worker.store import History, Record
+from stockade.history.worker.tops import Tops
 from stockade.worker.loop import have_renamed
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
@@ -120,6 +121,24 @@ class Landing:
                 disk.make_folders(os.path.dirname(join(holder, name)))
                 disk.make(join(holder, name), replace(state, attributes=state.attributes or None), staged)
         return holder
+
+    def bring_all(self, source: str, root: str, entries: list[Entry]) -> dict[str, str]:
+        """The same, with a holder wherever the entries need one. Without a `source`, they are all removals."""
+        by_top: dict[str, list[Entry]] = {}
+        tops = Tops(entries, [root])
+        grants = Tops(entries, self._history.roots)
+        for entry in entries:
+            above = root if entry.path == root else os.path.dirname(entry.path)
+            by_top.setdefault(tops.of_folder(above), []).append(entry)
+        mirrors = {}
+        for top in sorted(by_top, key=len, reverse=True):
+            # Only a holder at the top of a grant can be renamed to and from the history.
+            folder = grants.of_folder(top) if grants.of_folder(top) in self._history.roots else top
+            if source:
+                mirrors[top] = self.bring(join(source, below(top, root)), top, by_top[top], folder)
+            else:
+                mirrors[top] = self.empty_holder(folder)
+        return mirrors
 
     def borrow(self, holder: str, waiting: list[Waiting]) -> None:
         """Before files leave the history for that holder. Those that then do not land go back."""

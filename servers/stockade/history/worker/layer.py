@@ -12,15 +12,23 @@ from stockade.guards.birth_time import birth_time_ns
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade_policy.paths import below, join, upwards, within
-from stockade_sandbox.layers import MERGED, UPPER, WORK
+from stockade_sandbox.layers import MERGED, OPAQUE, UPPER, WORK
 
-OPAQUE = "user.overlay.opaque"
 BLOCK = 4096  # the least that an entry counts for
 BOUNDLESS = 1 << 62
 
+_OWN_WHITEOUT = stat.S_IFIFO | stat.S_ISVTX  # a container's file system refuses to make the kernel's kind
+
+
+def written_to(layer: Layer) -> dict[str, str]:
+    """For each grant and store, the folder that has what the program wrote there."""
+    parts = layer.grants | {store.path: store.layer for store in layer.stores}
+    parts |= {path: copy.folder for path, copy in layer.copies.items()}
+    return {path: join(folder, UPPER) for path, folder in parts.items()}
+
 
 def uppers(layer: Layer) -> dict[str, str]:
-    return {root: join(folder, UPPER) for root, folder in layer.grants.items()}
+    return {path: upper for path, upper in written_to(layer).items() if path in layer.grants}
 
 
 def _parts(layer: Layer) -> list[str]:
@@ -28,7 +36,18 @@ def _parts(layer: Layer) -> list[str]:
 
 
 def is_whiteout(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+    return (stat.S_ISCHR(status.st_mode) and status.st_rdev == 0) or status.st_mode == _OWN_WHITEOUT
+
+
+def make_whiteout(place: str) -> None:
+    """In a layer that is never mounted."""
+    os.mknod(place, _OWN_WHITEOUT)
+
+
+def remove_overlay_marks(place: str) -> None:
+    for name in os.listxattr(place):
+        if name.startswith("user.overlay."):
+            os.removexattr(place, name)
 
 
 def prepare(layer: Layer) -> None:
@@ -37,8 +56,9 @@ def prepare(layer: Layer) -> None:
         os.mkdir(folder, 0o700)
         for name in (UPPER, WORK, MERGED):
             os.mkdir(join(folder, name), 0o700)
-        os.setxattr(folder, OPAQUE, b"y")  # an overlay that cannot keep these mounts, and then misbehaves
     for root, upper in uppers(layer).items():
+        if root in layer.copies:
+            continue
         above = {root}
         for path in layer.hidden:
             if max((each for each in layer.grants if within(path, each)), key=len) != root:
@@ -65,13 +85,15 @@ def uncovered(layer: Layer) -> list[str]:
 
     def is_covered(path: str) -> bool:
         root = max((root for root in layer.grants if within(path, root)), key=len)
+        if root in layer.copies:  # nothing lies below a copy
+            return True
         place = join(uppers(layer)[root], below(path, root))
         with suppress(OSError), disk.parent_of(place) as folder:
             status = os.lstat(disk.name_of(place), dir_fd=folder)
             if stat.S_ISDIR(status.st_mode):
                 born = birth_time_ns(disk.name_of(place), folder)
-                return (born or status.st_ctime_ns) <= layer.started
-            return is_whiteout(status) and status.st_ctime_ns <= layer.started
+                return (born or status.st_ctime_ns) <= layer.covered_at
+            return is_whiteout(status) and status.st_ctime_ns <= layer.covered_at
         return False
 
     return [path for path in layer.hidden if not is_covered(path)]
@@ -101,8 +123,7 @@ def weight(status: os.stat_result) -> int:
 def measure(layer: Layer, free: Mapping[int, int] = {}) -> int:
     """`free` has inodes, and how many bytes of each do not count."""
     total = 0
-    for folder in _parts(layer):
-        upper = join(folder, UPPER)
+    for upper in written_to(layer).values():
         try:
             weights = {status.st_ino: weight(status) for _, status in _everything(upper)}
             total += sum(max(0, own - free.get(inode, 0)) for inode, own in weights.items())
@@ -137,6 +158,6 @@ def discard(layer: Layer) -> list[str]:
 
 def remove(layer: Layer) -> None:
     for folder in _parts(layer):
-        with suppress(OSError):  # the overlay leaves it empty and closed
-            os.rmdir(join(folder, f"{WORK}/work"))
+        with suppress(OSError):  # the overlay leaves it closed
+            os.chmod(join(folder, f"{WORK}/work"), 0o700)
     disk.remove(layer.folder)

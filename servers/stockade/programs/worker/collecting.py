@@ -19,10 +19,10 @@ from stockade.history.steps import Layer
 from stockade.history.worker import disk, layer
 from stockade.history.worker.entries import state_from
 from stockade.history.worker.in_use import COMPANIONS, database_kind, is_in_use, is_open_for_writing, with_companions
-from stockade.programs.worker.ledger import (
+from stockade.programs.worker.ledger import Ledger
+from stockade.programs.worker.marks import (
     ABSENT,
     Agreed,
-    Ledger,
     database_of,
     inode_and_size,
     is_folder,
@@ -33,6 +33,7 @@ from stockade.programs.worker.ledger import (
 )
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
+from stockade_sandbox.layers import OPAQUE
 
 DATABASE_TRIES = 5
 
@@ -78,7 +79,7 @@ class Collector:
     def _in_folder(self, path: str, place: str, *, is_opaque: bool, depth: int) -> Iterator[Change]:
         try:
             with disk.Opened(place, disk.LIST) as folder:
-                is_opaque = is_opaque or layer.OPAQUE in os.listxattr(folder)
+                is_opaque = is_opaque or OPAQUE in os.listxattr(folder)
                 listing = _listing(folder)
         except OSError as error:
             if error.errno in disk.NOT_THERE:
@@ -89,7 +90,7 @@ class Collector:
             listing |= dict.fromkeys(self._cut_off(path, listing))
         for name, status in listing.items():
             inner, inner_place = join(path, name), join(place, name)
-            if name.startswith(TRANSIT) or _is_companion(place, name):
+            if name.startswith(TRANSIT) or inner in self._ledger.uppers or _is_companion(place, name):
                 continue
             if status and stat.S_ISDIR(status.st_mode) and depth <= MAX_DEPTH:
                 if self._is_new_folder(inner, status):
@@ -170,7 +171,7 @@ class Collector:
         path, place, status = change
         version = self._ledger.version(place, status)  # before the copy, so that a change during it is seen next time
         if not status:
-            _whiteout(copy)
+            layer.make_whiteout(copy)
         elif stat.S_ISDIR(status.st_mode):
             os.mkdir(copy, 0o700)
             modes[copy] = status.st_mode
@@ -235,10 +236,6 @@ def _is_alike(host: os.stat_result | None, copy: os.stat_result | None) -> bool:
     return stat.S_IFMT(host.st_mode) == stat.S_IFMT(copy.st_mode)
 
 
-def _whiteout(path: str) -> None:
-    os.mknod(path, stat.S_IFCHR, 0)
-
-
 def _copy_database(path: str, place: str, copy: str) -> bool:
     """As one file, with what was committed. False if the program does not stop writing for long enough."""
     for _ in range(DATABASE_TRIES):
@@ -260,5 +257,5 @@ def _copy_database(path: str, place: str, copy: str) -> bool:
         os.utime(copy, ns=(newest, newest))
     for ending in COMPANIONS:
         if not os.path.lexists(copy + ending) and os.path.lexists(path + ending):
-            _whiteout(copy + ending)
+            layer.make_whiteout(copy + ending)
     return True

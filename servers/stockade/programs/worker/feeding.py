@@ -15,9 +15,9 @@ from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.worker import disk
 from stockade.history.worker.in_use import database_kind, is_in_use, with_companions
 from stockade.programs.steps import Fed, Feeding, LiveSetup
-from stockade.programs.worker.ledger import (
+from stockade.programs.worker.ledger import Ledger
+from stockade.programs.worker.marks import (
     SETTLED_NS,
-    Ledger,
     database_of,
     has_agreed_content,
     mark_of,
@@ -38,7 +38,7 @@ _SOURCE = os.O_RDONLY | os.O_NONBLOCK
 
 class Feeder:
     def __init__(self, setup: LiveSetup, ledger: Ledger) -> None:
-        self._views = setup.views
+        self._views = setup.views | {root: os.open(ledger.uppers[root], disk.LIST) for root in setup.layer.copies}
         self._bound = set(setup.bound)
         self._ledger = ledger
         self._files = setup.files
@@ -84,8 +84,9 @@ class Feeder:
             self._entry(folder, NEVER, NEVER)
 
     def _forget_lookups(self) -> None:
-        os.write(self._channel, b".")
-        os.read(self._channel, 1)
+        if self._channel is not None:
+            os.write(self._channel, b".")
+            os.read(self._channel, 1)
 
     def _is_old(self, path: str, host: os.stat_result) -> bool:
         """Whether the host has had this very entry at this path since before the program started."""

@@ -1,11 +1,12 @@
 """The worker around a program: it makes its layer, and lands or quarantines what the program made."""
 
-import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
@@ -17,13 +18,25 @@ from stockade.guards.worker.findings import guarded_paths
 from stockade.guards.worker.survey import Survey, git_pointers
 from stockade.guards.worker.tree import Tree
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
+from stockade.history.worker import disk
 from stockade.history.worker import layer as layers
 from stockade.history.worker.store import History
-from stockade.programs.steps import REFRESH_STORES, SCAN_TOOLCHAIN, SHARE, UNCOVERED, Sharing, Toolchains
-from stockade.programs.worker import sharing, staged, stores
+from stockade.programs.steps import (
+    FILL,
+    GATHER,
+    REFRESH_STORES,
+    SCAN_TOOLCHAIN,
+    SHARE,
+    UNCOVERED,
+    Filling,
+    Sharing,
+    Toolchains,
+)
+from stockade.programs.worker import copying, sharing, staged, stores
 from stockade.programs.worker.quarantine import Quarantine
 from stockade.worker import loop
-from stockade_policy.paths import within_any
+from stockade_policy.paths import join, within_any
+from stockade_sandbox.layers import UPPER
 
 TOP_LEVELS = 2  # of a toolchain's folder, which is too large to scan for each call
 
@@ -67,21 +80,52 @@ def prepare(context: Context, arguments: Packed) -> Reply:
     layer = unpack(arguments.data, Layer)
     try:
         layers.prepare(layer)
-        for store in layer.stores:
-            os.makedirs(store.kept, 0o700, exist_ok=True)
     except OSError as error:
         return Reply(data=pack(f"its folder cannot be prepared: {error.strerror}"))
     return Reply(data=pack(""))
 
 
 def refresh_stores(context: Context, arguments: Packed) -> Reply:
+    layer = unpack(arguments.data, Layer)
     try:
-        for store in unpack(arguments.data, Layer).stores:
-            stores.refresh(store)
-            stores.hide_saved_edits(store)
+        for store in layer.stores:
+            if store.path not in layer.copies:
+                stores.refresh(store)
+                stores.hide_saved_edits(store)
     except OSError as error:
         raise Failure(f"Its stores cannot be prepared: {error.strerror}.") from None
     return Reply(data=pack(None))
+
+
+def fill(context: Context, arguments: Packed) -> Reply:
+    question = unpack(arguments.data, Filling)
+    layer = question.layer
+    absent = set(layer.hidden)
+    total = 0
+    for path, copy in layer.copies.items():
+        try:
+            for store in layer.stores:
+                if store.path == path:
+                    stores.refresh(store)
+                    absent.update(join(path, name) for name in stores.saved_edits(store))
+            total += copying.Filler(path, copy, absent).fill(question.most_bytes)
+        except OSError as error:
+            disk.remove(join(copy.folder, UPPER))  # it may have filled the disk
+            raise Failure(f"{path} cannot be copied to {copy.folder}: {error.strerror}") from None
+    return Reply(data=pack(total))
+
+
+def gather(context: Context, arguments: Packed) -> Reply:
+    layer = unpack(arguments.data, Layer)
+    gathered = replace(layer, copies={})
+    uppers = layers.written_to(gathered)
+    try:
+        edited = [
+            each for path, copy in layer.copies.items() for each in copying.move_changes(path, copy, uppers[path])
+        ]
+    except OSError as error:
+        raise Failure(f"Nothing that the program wrote was kept: {error.strerror}.") from None
+    return Reply(data=pack(replace(gathered, edited=frozenset(edited))))
 
 
 def keep(context: Context, arguments: Packed) -> Reply:
@@ -97,7 +141,21 @@ def land(context: Context, arguments: Packed) -> Reply:
     return staged.land(context.survey, context.history, unpack(arguments.data, LayerLanding))
 
 
-STEPS = table(POINTERS, SCAN_TOOLCHAIN, SHARE, SWEEP, UNCOVERED, PREPARE, REFRESH_STORES, MEASURE, KEEP, LAND, DISCARD)
+STEPS = table(
+    POINTERS,
+    SCAN_TOOLCHAIN,
+    SHARE,
+    SWEEP,
+    UNCOVERED,
+    PREPARE,
+    FILL,
+    REFRESH_STORES,
+    MEASURE,
+    GATHER,
+    KEEP,
+    LAND,
+    DISCARD,
+)
 HANDLERS: dict[str, loop.Handler] = {
     POINTERS.name: lambda context, _: git_pointers(context.survey.setup.files.roots),
     SCAN_TOOLCHAIN.name: scan_toolchain,
@@ -107,6 +165,8 @@ HANDLERS: dict[str, loop.Handler] = {
     MEASURE.name: lambda _, arguments: Reply(data=pack(layers.measure(unpack(arguments.data, Layer)))),
     REFRESH_STORES.name: refresh_stores,
     UNCOVERED.name: lambda _, arguments: Reply(data=pack(layers.uncovered(unpack(arguments.data, Layer)))),
+    FILL.name: fill,
+    GATHER.name: gather,
     KEEP.name: keep,
     LAND.name: land,
     DISCARD.name: lambda _, arguments: Reply(data=pack(staged.discard(unpack(arguments.data, Layer)))),

@@ -73,7 +73,9 @@ def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
     entries = [entry for own in verdict.entries.values() for entry in own]
     with Landing(history, question.approval, lenient=True, by_program=True) as landing:
         entries = landing.prepare(entries, places(uppers))
-        mirrors = {root: landing.bring(uppers[root], root, own) for root, own in verdict.entries.items()}
+        mirrors: dict[str, str] = {}
+        for root, own in verdict.entries.items():
+            mirrors |= landing.bring_all(uppers[root], root, own)
         landed = landing.land(entries, mirrors)
     items = sorted(landed.items, key=lambda item: item.path.count("/"))  # a lock file before the files of a package
     done = some_of(describe(item, start) for item in items)

@@ -11,8 +11,8 @@ from pathlib import Path
 from stockade.calls.frames import pack, unpack
 from stockade.history.steps import Store
 from stockade.history.worker import disk
-from stockade.history.worker.layer import OPAQUE, is_whiteout
-from stockade_sandbox.layers import UPPER
+from stockade.history.worker.layer import is_whiteout
+from stockade_sandbox.layers import OPAQUE, UPPER
 
 _SAVED_EDITS = re.compile(r"patch\d+(-\d+)?")
 
@@ -49,11 +49,16 @@ def refresh(store: Store) -> None:
                     disk.remove(store.kept + name)
 
 
-def hide_saved_edits(store: Store) -> None:
+def saved_edits(store: Store) -> list[str]:
     """Beside its tools, pre-commit keeps the person's unstaged edits to any file of any repository."""
-    if os.path.exists(f"{store.path}/db.db"):
-        for name in filter(_SAVED_EDITS.fullmatch, os.listdir(store.path)):
-            os.mknod(f"{store.layer}/{UPPER}/{name}", stat.S_IFCHR, 0)
+    if not os.path.exists(f"{store.path}/db.db"):
+        return []
+    return list(filter(_SAVED_EDITS.fullmatch, os.listdir(store.path)))
+
+
+def hide_saved_edits(store: Store) -> None:
+    for name in saved_edits(store):
+        os.mknod(f"{store.layer}/{UPPER}/{name}", stat.S_IFCHR, 0)
 
 
 def keep(store: Store) -> None:

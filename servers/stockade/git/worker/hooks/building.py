@@ -15,7 +15,6 @@ from stockade.git.worker.hooks import index, objects
 from stockade.git.worker.repository import Repository, listed, nul_list, write_config
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade.history.worker import disk
-from stockade.history.worker.layer import OPAQUE
 from stockade_policy.paths import join, within
 
 # Each is a whole `key=value`. A remote's name can be a URL with a login, so only plain ones pass.
@@ -65,9 +64,6 @@ def writer_env(layout: Layout, place: str) -> dict[str, str]:
 def build(real: Repository, writer: Repository, stand_in: StandIn) -> str:
     """`writer` reads the real repository too, but has the stand-in's index and object folder. Returns a notice."""
     place = Path(stand_in.place)
-    disk.remove(stand_in.place)
-    place.mkdir()
-    os.setxattr(place, OPAQUE, b"y")
     settings = settings_of(stand_in)
     if not stand_in.copies_hooks:
         settings += (("core.hooksPath", _hooks_path(stand_in)),)

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, grouped, in_order, is_folder
-from stockade.history.worker.layer import OPAQUE, is_whiteout
+from stockade.history.worker.layer import is_whiteout
 from stockade.history.worker.stage import ChangedMeanwhile
 from stockade_policy.paths import below, join, within
+from stockade_sandbox.layers import OPAQUE
 
 # What is new in `objects` and `lfs` lands through `new_objects`.
 NEVER_LANDS = re.compile(r"objects|lfs|(worktrees/[^/]+/)?(hooks|config|config\.worktree|modules)|.*\.lock")

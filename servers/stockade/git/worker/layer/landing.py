@@ -1,8 +1,8 @@
 """Judging what git wrote into its layer, and landing it whole or not at all. This worker has the real grants."""
 
 import os
+import tempfile
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -30,7 +30,7 @@ from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.history.worker.store import History
 from stockade_policy.decision import deny
 from stockade_policy.files import Files
-from stockade_policy.paths import below, join, upwards, within
+from stockade_policy.paths import below, join, within
 
 _QUESTION_KEY = "question-key"
 
@@ -183,36 +183,19 @@ class _Change:
         """It lies in the history, so that a question which waits for `stockade approve` outlasts the server."""
         path = Path(self._history.folder, _QUESTION_KEY)
         if not path.exists():
-            fresh = Path(self._layer.folder, _QUESTION_KEY)
-            fresh.touch(0o600)
-            fresh.write_bytes(os.urandom(32))
-            with suppress(FileExistsError):  # another server was quicker
-                os.link(fresh, path)
+            with tempfile.NamedTemporaryFile(dir=self._history.folder, buffering=0) as fresh:
+                fresh.write(os.urandom(32))
+                with suppress(FileExistsError):  # another server was quicker
+                    os.link(fresh.name, path)
         return path.read_bytes()
 
     def _is_hidden_file(self, path: str) -> bool:
         return bool(self._repo.hidden(path)) and _is_file(disk.state_of(join(self._outcome.top, path)))
 
     def _bring(self, landing: Landing, entries: list[Entry]) -> dict[str, str]:
-        """A holder on each mount that the entries lie on."""
         root = self._outcome.written_root or os.path.dirname(self._outcome.top)
         upper = self._upper(root, COPIED_WORK_TREE) if self._outcome.written_root else ""
-        mounts = disk.mount_points()
-        mount_of = cache(lambda folder: next(above for above in upwards(folder) if above in mounts or above == root))
-        by_mount: dict[str, list[Entry]] = {}
-        for entry in entries:
-            by_mount.setdefault(mount_of(os.path.dirname(entry.path)), []).append(entry)
-        mirrors = {}
-        for top in sorted(by_mount, key=len, reverse=True):
-            # Only a holder at the top of a grant can be renamed to and from the history.
-            folder = next((above for above in upwards(top) if above in mounts or above in self._history.roots), top)
-            if folder not in self._history.roots:
-                folder = top
-            if upper:
-                mirrors[top] = landing.bring(join(upper, below(top, root)), top, by_mount[top], folder)
-            else:
-                mirrors[top] = landing.empty_holder(folder)
-        return mirrors
+        return landing.bring_all(upper, root, entries)
 
     def _bring_git_files(self, landing: Landing, upper: str, entries: list[Entry]) -> GitFiles:
         common_dir = self._common_dir

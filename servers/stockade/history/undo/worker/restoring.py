@@ -5,7 +5,7 @@ A file in the history is renamed out of it if nothing else there needs it. So it
 
 import os
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,9 +17,10 @@ from stockade.history.worker.contents import Waiting
 from stockade.history.worker.entries import State, is_folder
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
+from stockade.history.worker.tops import Tops
 from stockade.worker.loop import have_renamed
 from stockade_policy.builtin import TRANSIT
-from stockade_policy.paths import below, join, upwards
+from stockade_policy.paths import below, join
 
 Placed = list[tuple[str, Version]]  # each with its path below the holder
 
@@ -35,13 +36,12 @@ class Restorer:
         self._tops: dict[bytes, set[str]] = {}  # the mounts on which each key is placed
 
     def bring(self, planned: list[Planned]) -> dict[str, str]:
-        """A holder for each mount, by the folder that it mirrors."""
-        tops = disk.mount_points().union(self._history.roots)
-        top_of = cache(lambda folder: next(above for above in upwards(folder) if above in tops))
+        """A holder for each mount or subvolume, by the folder that it mirrors."""
+        tops = Tops((each.entry for each in planned), self._history.roots)
         by_top: dict[str, Placed] = {}
         for entry, version in sorted(planned, key=lambda each: each.entry.path):
             if entry.moved_to or not (is_folder(entry.before) and is_folder(entry.after)):
-                top = top_of(os.path.dirname(entry.path))
+                top = tops.of_folder(os.path.dirname(entry.path))
                 placed = by_top.setdefault(top, [])
                 if version:
                     placed.append((below(entry.path, top), version))

@@ -1,0 +1,48 @@
+"""What is mounted where, as this process sees it."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Mount(NamedTuple):
+    number: int
+    parent: int  # the number of the mount that it lies on
+    path: str
+    kind: str  # of its file system, such as ext4
+    is_read_only: bool
+
+
+def _unescaped(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), field))
+
+
+def read() -> list[Mount]:
+    mounts = []
+    for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:
+        number, parent, _, _, path, options, *rest = line.split(b" ")
+        kind = rest[rest.index(b"-") + 1].decode()
+        mounts.append(Mount(int(number), int(parent), _unescaped(path), kind, options.startswith(b"ro")))
+    return mounts
+
+
+def showing(mounts: list[Mount], path: str) -> Mount | None:
+    """The one that shows the path. The table also lists mounts that others cover, so the kernel is asked."""
+    try:
+        fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    except OSError:
+        return None
+    try:
+        number = int(Path(f"/proc/self/fdinfo/{fd}").read_text().partition("mnt_id:")[2].split()[0])
+    finally:
+        os.close(fd)
+    return next((mount for mount in mounts if mount.number == number), None)
+
+
+def inside(mounts: list[Mount], folder: str) -> list[Mount]:
+    """Those that lie directly on the folder's own mount, somewhere below the folder."""
+    start = folder.rstrip("/") + "/"
+    below = [mount for mount in mounts if mount.path.startswith(start)]
+    own = showing(mounts, folder) if below else None
+    return [showing(mounts, mount.path) or mount for mount in below if own and mount.parent == own.number]

@@ -1,0 +1,54 @@
+"""Whether a folder can be shown through an overlay here. The kernel is asked once for each pair of file systems."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterable
+
+from stockade.monitor.launcher import Launcher
+from stockade.monitor.layer_folders import locked_folder
+from stockade.monitor.specs import bare_spec
+from stockade_policy.paths import join
+from stockade_sandbox import mount_table, namespace
+from stockade_sandbox.diagnose import NoLayer
+from stockade_sandbox.layers import MERGED, OPAQUE, UPPER, WORK
+from stockade_sandbox.spec import Overlay
+
+_obstacles: dict[tuple[int, int, bool], str] = {}  # by the devices of the layers and the folder, and whether it writes
+
+
+async def obstacles(launcher: Launcher, folders: Iterable[str], *, writable: bool = True) -> dict[str, str]:
+    """Those of the folders that can have no overlay, and why."""
+    launcher.history.open()
+    mounts = mount_table.read()
+    device = os.lstat(launcher.history.layers).st_dev
+    found = {}
+    for folder in filter(os.path.isdir, folders):
+        if inner := mount_table.inside(mounts, folder):
+            found[folder] = f"{inner[0].path} is a mount inside it"
+            continue
+        key = device, os.lstat(folder).st_dev, writable
+        if key not in _obstacles:
+            _obstacles[key] = await _try(launcher, folder, writable)
+        if _obstacles[key]:
+            found[folder] = _obstacles[key]
+    return found
+
+
+async def _try(launcher: Launcher, folder: str, writable: bool) -> str:
+    """Why it failed, or nothing."""
+    layers = launcher.history.layers
+    with locked_folder(layers) as own, tempfile.TemporaryDirectory(dir=own) as layer:
+        for name in (UPPER, WORK, MERGED):
+            os.mkdir(join(layer, name))
+        # The second has no lower folder, so it is not mounted. It gives the first a place.
+        overlays = {folder: Overlay((folder,), layer if writable else ""), layer: Overlay((), layer)}
+        try:
+            if writable:
+                os.setxattr(layer, OPAQUE, b"y")  # without these, an overlay mounts and then misbehaves
+            (await namespace.mount(dataclasses.replace(bare_spec(launcher.policy), overlays=overlays))).close()
+        except (OSError, NoLayer) as error:
+            kind = mount.kind if (mount := mount_table.showing(mount_table.read(), layers)) else "unknown"
+            cause = error.strerror if isinstance(error, OSError) else error
+            return f"the kernel makes no overlay with its layer on {kind} ({cause})"
+    return ""

@@ -1,0 +1,239 @@
+"""A copy in place of an overlay. The program works in it, and its changes are then moved to an ordinary layer.
+
+The copy is kept for the next program, so only what has changed on either side is copied again. A program cannot set a
+change time, so nothing that it leaves there goes unnoticed.
+"""
+
+import errno
+import os
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stockade.calls.text import size
+from stockade.calls.tool import Failure
+from stockade.history.steps import Copy
+from stockade.history.worker import attributes, disk, layer
+from stockade.history.worker.entries import State, state_from
+from stockade.programs.worker import manifest
+from stockade.programs.worker.marks import SETTLED_NS, Agreed, digest_of, is_folder, mark_of
+from stockade.worker.syscalls import file_system_type
+from stockade_policy.paths import below, join
+from stockade_sandbox.layers import MERGED, UPPER
+
+_KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+_REPLACED = (*disk.NOT_THERE, errno.EINVAL, errno.EISDIR)
+_TMPFS = 0x01021994  # where a write through a mapping can leave a file's times as they were
+
+
+class Original(NamedTuple):
+    sources: list[str]  # of a folder, all that it is merged from; none for an entry that is to be empty
+    status: os.stat_result
+
+
+def _listing(folder: str) -> dict[str, os.stat_result]:
+    found = {}
+    with disk.Opened(folder, disk.LIST) as fd:
+        for name in os.listdir(fd):
+            with suppress(FileNotFoundError):
+                found[name] = os.lstat(name, dir_fd=fd)
+    return found
+
+
+def _open_up(place: str, status: os.stat_result) -> None:
+    if status.st_mode & 0o700 != 0o700:
+        os.chmod(place, stat.S_IMODE(status.st_mode) | 0o700)
+
+
+def _is_as_copied(place: str, status: os.stat_result, known: Agreed) -> bool:
+    has_its_mark = mark_of(place, status, has_logs=False) == known.own
+    return has_its_mark and (not known.digest or digest_of(place) == known.digest)
+
+
+class Filler:
+    """Makes a copy equal to what it stands for."""
+
+    def __init__(self, root: str, copy: Copy, absent: set[str]) -> None:
+        self._root = root
+        self._copy = copy
+        self._top = join(copy.folder, UPPER)
+        self._absent = absent
+        self._earlier = manifest.load(copy)
+        self._listed: manifest.Manifest = {}
+        self._folders: list[tuple[str, os.stat_result]] = []  # each before those in it
+        self._missing: list[tuple[str, Original]] = []
+        self._hashes = file_system_type(copy.folder) == _TMPFS
+        self._weight = 0
+
+    def fill(self, most: int) -> int:
+        """Gives its size. Nothing is copied if that is over `most`."""
+        settled = time.time_ns() - SETTLED_NS
+        for name in (UPPER, MERGED):
+            os.makedirs(join(self._copy.folder, name), 0o700, exist_ok=True)
+        sources = list(self._copy.sources)
+        waiting = [(self._root, Original(sources, os.lstat(sources[0])))]
+        while waiting:
+            waiting += self._compare(*waiting.pop())
+            if self._weight > most:
+                raise Failure(f"a copy of {self._root} would be over {size(most)} (limits.layer_bytes)")
+        for path, original in self._missing:
+            self._copy_entry(path, original, settled)
+        for place, status in reversed(self._folders):
+            _finish_folder(place, status)
+        if self._listed != self._earlier:
+            manifest.save(self._copy, self._listed)
+        self._wait_for_the_clock()
+        return self._weight
+
+    def _place_of(self, path: str) -> str:
+        return join(self._top, below(path, self._root))
+
+    def _originals(self, folder: str, sources: list[str]) -> dict[str, Original]:
+        """The later sources lie on top."""
+        found: dict[str, Original] = {}
+        for source in sources:
+            listing = {}
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                listing = _listing(source)
+            for name, status in listing.items():
+                path = f"{folder}/{name}"
+                lower = found.get(name)
+                if path in self._copy.emptied:
+                    found[name] = Original([], status)
+                elif path in self._absent or stat.S_IFMT(status.st_mode) not in _KINDS:
+                    found.pop(name, None)
+                elif lower and stat.S_ISDIR(lower.status.st_mode) and stat.S_ISDIR(status.st_mode):
+                    found[name] = Original([*lower.sources, f"{source}/{name}"], status)
+                else:
+                    found[name] = Original([f"{source}/{name}"], status)
+        return found
+
+    def _compare(self, folder: str, original: Original) -> list[tuple[str, Original]]:
+        """Removes what is wrong in the copy's folder, and notes what is missing. Gives the folders in it."""
+        place = self._place_of(folder)
+        _open_up(place, os.lstat(place))
+        self._folders.append((place, original.status))
+        present = _listing(place)
+        wanted = self._originals(folder, original.sources)
+        earlier = self._earlier.get(folder, {})
+        listed = self._listed[folder] = {}
+        for name in present.keys() - wanted.keys():
+            disk.remove(f"{place}/{name}")
+        folders = []
+        for name, entry in wanted.items():
+            path = f"{folder}/{name}"
+            inner = f"{place}/{name}"
+            own = present.get(name)
+            known = earlier.get(name)
+            host = mark_of(path, entry.status, has_logs=False)
+            self._weight += layer.weight(entry.status)
+            if stat.S_ISDIR(entry.status.st_mode) or (not entry.sources and path.endswith("/.git")):
+                if not own or not stat.S_ISDIR(own.st_mode):
+                    disk.remove(inner)
+                    os.mkdir(inner, 0o700)
+                status = entry.status if stat.S_ISDIR(entry.status.st_mode) else original.status
+                listed[name] = Agreed(mark_of(path, status), host)
+                folders.append((path, Original(entry.sources, status)))
+            elif own and known and known.host == host and entry.sources and _is_as_copied(inner, own, known):
+                listed[name] = known
+            else:
+                if own:
+                    disk.remove(inner)
+                self._missing.append((path, entry))
+        return folders
+
+    def _copy_entry(self, path: str, original: Original, settled: int) -> None:
+        place = self._place_of(path)
+        status = original.status
+        try:
+            _make(place, original)
+        except OSError as error:
+            if error.errno not in _REPLACED:
+                raise
+            disk.remove(place)  # someone else has just removed or replaced the original
+            return
+        own = os.lstat(place)
+        is_known = bool(original.sources) and status.st_ctime_ns < settled
+        host = mark_of(path, status, has_logs=False) if is_known else None
+        digest = digest_of(place) if self._hashes and stat.S_ISREG(own.st_mode) else b""
+        folder, _, name = path.rpartition("/")
+        self._listed[folder][name] = Agreed(mark_of(place, own, has_logs=False), host, digest)
+
+    def _wait_for_the_clock(self) -> None:
+        """It goes in steps. A write during the step in which a file was copied would leave its change time as it is."""
+
+        def now() -> int:
+            Path(self._copy.folder).touch()
+            return os.lstat(self._copy.folder).st_ctime_ns
+
+        copied = now()
+        while self._missing and now() == copied:
+            time.sleep(0.001)
+
+
+def _make(place: str, original: Original) -> None:
+    state = state_from(original.status)
+    if not original.sources:
+        disk.make(place, State("file", 0))
+    elif state.kind == "link":
+        with disk.parent_of(source := original.sources[0]) as folder:
+            os.symlink(os.readlink(disk.name_of(source), dir_fd=folder), place)
+    else:
+        try:
+            disk.make(place, state, original.sources[0])
+        except PermissionError:  # the program could not read the original either
+            disk.remove(place)
+            disk.make(place, replace(state, mode=0))
+
+
+def _finish_folder(place: str, status: os.stat_result) -> None:
+    layer.remove_overlay_marks(place)
+    with disk.Opened(place, disk.LIST) as fd:
+        attributes.give(fd, (), stat.S_IMODE(status.st_mode))
+        os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def move_changes(root: str, copy: Copy, upper: str) -> list[str]:
+    """Once the program has ended: fill `upper` as an overlay would have. Gives the files that began as the host's."""
+    listed = manifest.load(copy)
+    top = join(copy.folder, UPPER)
+    modes: dict[str, int] = {}  # of the folders that both have, each before those in it
+    edited = []
+
+    def target_of(path: str) -> str:
+        target = join(upper, below(path, root))
+        os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
+        return target
+
+    waiting = [(root, os.lstat(top))]
+    while waiting:
+        folder, status = waiting.pop()
+        place = join(top, below(folder, root))
+        modes[folder] = stat.S_IMODE(status.st_mode)
+        _open_up(place, status)
+        present = _listing(place)
+        for name in listed[folder].keys() - present.keys():
+            layer.make_whiteout(target_of(f"{folder}/{name}"))
+        for name, own in present.items():
+            path = f"{folder}/{name}"
+            inner = f"{place}/{name}"
+            known = listed[folder].get(name)
+            if known and is_folder(known.own) and stat.S_ISDIR(own.st_mode):
+                waiting.append((path, own))
+                if mark_of(inner, own) != known.own:
+                    os.mkdir(target_of(path), 0o700)
+            elif not known or not _is_as_copied(inner, own, known):
+                if stat.S_ISDIR(own.st_mode):  # moving it changes its `..`
+                    _open_up(inner, own)
+                    modes[path] = stat.S_IMODE(own.st_mode)
+                os.rename(inner, target_of(path))
+                if known:
+                    edited.append(path)
+    for folder, mode in reversed(modes.items()):
+        with suppress(FileNotFoundError):  # nothing in it has changed
+            os.chmod(join(upper, below(folder, root)), mode)
+    return edited

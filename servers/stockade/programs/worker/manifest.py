@@ -1,0 +1,23 @@
+"""What a copy held when it was last filled. It lies beside the copy, where no program can reach it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from stockade.calls.frames import pack, unpack
+from stockade.history.steps import Copy
+from stockade.programs.worker.marks import Agreed
+
+Manifest = dict[str, dict[str, Agreed]]  # by folder, and then by name
+
+_NAME = "manifest.v1"
+
+
+def load(copy: Copy) -> Manifest:
+    """Without one, all is copied again."""
+    with suppress(FileNotFoundError, ValueError):
+        return unpack(Path(copy.folder, _NAME).read_bytes(), Manifest)
+    return {}
+
+
+def save(copy: Copy, manifest: Manifest) -> None:
+    Path(copy.folder, _NAME).write_bytes(pack(manifest))
