@@ -6,7 +6,6 @@ import shlex
 import sys
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import click
 from msgspec.structs import replace
@@ -14,8 +13,8 @@ from msgspec.structs import replace
 from stockade.calls.frames import pack
 from stockade.calls.text import size
 from stockade.calls.tool import Approval, Denied, Failure
-from stockade.cli import adopt_exclusive
 from stockade.cli.common import load_policy, policy_option, say
+from stockade.cli.doctor_clients import report_clients
 from stockade.cli.histories import histories
 from stockade.filesystem.arguments import OnePath
 from stockade.filesystem.plan import WORKER
@@ -139,13 +138,6 @@ def _say_whether_histories_are_sound(policy_file: str | None) -> bool:
         return False
 
 
-def _report_clients(policy: Policy) -> None:
-    """For the project of the policy, or else for the working directory."""
-    source = Path(policy.sources[0]) if policy.sources else None
-    project = source.parents[1] if source and source.parent.name == ".stockade" else Path.cwd()
-    adopt_exclusive.report(project, policy if source else None)
-
-
 def _print_argv(policy: Policy) -> None:
     argv = command_line(files_spec(policy, write=True), python_command(WORKER))
     command = argv.index("--")
@@ -181,7 +173,7 @@ def doctor(policy_file: str | None) -> None:
         say("        Start Stockade with `systemd-run --user --scope -q -p Delegate=yes`, or in such a unit.")
     for warning in policy.warnings:
         say(f"warning {warning}", "yellow")
-    _report_clients(policy)
+    report_clients(policy)
     if policy_file:
         with suppress(SandboxError):
             _print_argv(policy)
