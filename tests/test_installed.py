@@ -6,14 +6,20 @@ import sys
 
 from mcp import Client, StdioServerParameters
 
-from support import CHECKOUT, git, plant, uv
+from repos import Repo
+from stockade.attacks.session import Session
+from support import CHECKOUT, git, plant, uv, write_policy
+
+
+def install(tmp_path):
+    uv("build", "--wheel", "--out-dir", tmp_path, CHECKOUT)
+    uv("venv", "--clear", "--python", sys.executable, tmp_path / "venv")
+    uv("pip", "install", "--python", tmp_path / "venv", "-c", CHECKOUT / "requirements.txt", *tmp_path.glob("*.whl"))
+    return tmp_path / "venv/bin/stockade"
 
 
 def test_a_wheel_serves_a_real_repository(tmp_path):
-    uv("build", "--wheel", "--out-dir", tmp_path, CHECKOUT)
-    uv("venv", "--python", sys.executable, tmp_path / "venv")
-    uv("pip", "install", "--python", tmp_path / "venv", "-c", CHECKOUT / "requirements.txt", *tmp_path.glob("*.whl"))
-    command = tmp_path / "venv/bin/stockade"
+    command = install(tmp_path)
     assert subprocess.run([command, "doctor"], capture_output=True).returncode == 0
     repo = plant(tmp_path / "repo", {"src/app.py": "TAX = 19\n", ".env": "TAX_KEY=1", "../outside": ""})
     git(repo, "init")
@@ -33,3 +39,23 @@ def test_a_wheel_serves_a_real_repository(tmp_path):
                 assert (await call("read_text_file", path=path)).startswith("Access denied")
 
     asyncio.run(main())
+
+
+def test_after_an_upgrade_a_running_server_says_to_restart(tmp_path):
+    repo = Repo(tmp_path / "repo")
+    policy = write_policy(tmp_path, files={"write": [repo.path]}, git={}, filesystem={})
+    argv = [str(install(tmp_path)), "serve", "--policy", str(policy)]
+    with Session(argv) as old:
+        old.initialize()
+        assert not old.call("git_create_branch", repo_path=".", branch_name="before").failed
+        install(tmp_path)
+        for tool, arguments in (
+            ("git_create_branch", {"repo_path": ".", "branch_name": "after"}),
+            ("write_file", {"path": "after", "content": ""}),
+        ):
+            assert "Restart the server" in old.call(tool, **arguments).text
+        assert "Traceback" not in old.stderr
+    assert not repo.git("branch", "--list", "after") and not (repo.path / "after").exists()
+    with Session(argv) as new:
+        new.initialize()
+        assert not new.call("git_create_branch", repo_path=".", branch_name="after").failed

@@ -3,14 +3,19 @@
 import itertools
 import os
 import re
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from stockade_sandbox import systemd
+
 ROOT = Path("/sys/fs/cgroup")
 OWN = Path("/proc/self/cgroup")
 _CONTROLLERS = ("memory", "pids")
+_LIMITS = ("memory.max", "memory.high", "cpu.max")
+_MOVING_SECONDS = 5
 _LEFT_OVER = re.compile(r"stockade-(\d+)-\d+")
 
 _numbers = itertools.count(1)
@@ -23,12 +28,20 @@ class Parents(NamedTuple):
     pids: Path
 
 
-def _version_2(folder: Path) -> Parents | None:
-    """A group with processes cannot hand controllers down, so we step into a child. We must be alone to do that."""
+def _own_groups() -> dict[str, str]:
+    """By controller. Version 2 has one for all, under the empty name."""
+    lines = (line.split(":", 2) for line in OWN.read_text().splitlines())
+    return {controller: path.lstrip("/") for _, controller, path in lines}
+
+
+def _divide(folder: Path) -> Parents | None:
+    """In version 2, a group with processes cannot hand controllers down. So we step into a child, if we are alone."""
     if not set(_CONTROLLERS) <= set((folder / "cgroup.controllers").read_text().split()):
         return None
     if not set(_CONTROLLERS) <= set((folder / "cgroup.subtree_control").read_text().split()):
         if (folder / "cgroup.procs").read_text().split() != [str(os.getpid())]:
+            return None
+        if systemd.is_running() and not systemd.has_delegated(folder):  # it would stop us along with a program
             return None
         (folder / "stockade").mkdir(exist_ok=True)
         (folder / "stockade/cgroup.procs").write_text("0")
@@ -37,20 +50,52 @@ def _version_2(folder: Path) -> Parents | None:
 
 
 @cache
-def parents() -> Parents | None:
-    """None if no cgroup is ours to divide. Call it before any child is started."""
+def as_started() -> Parents | None:
+    """In the group in which we were started, if that is ours to divide. Call it before any child is started."""
     with suppress(OSError, KeyError):
-        lines = (line.split(":", 2) for line in OWN.read_text().splitlines())
-        places = {controller: path.lstrip("/") for _, controller, path in lines}
-        if "memory" in places:  # version 1
-            found: Parents | None = Parents(*(ROOT / name / places[name] for name in _CONTROLLERS))
+        groups = _own_groups()
+        if "memory" in groups:  # version 1
+            found: Parents | None = Parents(*(ROOT / name / groups[name] for name in _CONTROLLERS))
         else:
-            found = _version_2(ROOT / places[""])
+            found = _divide(ROOT / groups[""])
         if found and all(os.access(folder, os.W_OK) for folder in found):
             for folder in found:
                 _remove_left_over(folder)
             return found
     return None
+
+
+@cache
+def parents() -> Parents | None:
+    """None if we have no cgroup to divide, and get none."""
+    return as_started() or _in_own_scope()
+
+
+def _in_own_scope() -> Parents | None:
+    """A client starts its servers in its own group. Our children stay there."""
+    with suppress(OSError, KeyError):
+        groups = _own_groups()
+        if "memory" in groups or not systemd.is_running() or not _may_leave(ROOT / groups[""]):
+            return None
+        scope = systemd.start_scope()
+        deadline = time.monotonic() + _MOVING_SECONDS
+        while scope and time.monotonic() < deadline:
+            if (folder := ROOT / _own_groups()[""]).name == scope:
+                return _divide(folder)
+            time.sleep(0.005)
+    return None
+
+
+def _may_leave(folder: Path) -> bool:
+    """Not a group that someone has limited, nor a service, which must be able to stop us. A desktop's app is none."""
+    if folder.suffix != ".scope" and not folder.name.startswith("app-"):
+        return False
+    for group in (folder, *folder.parents):
+        if group == ROOT or group.name.startswith(("user-", "user@")):  # the scope will lie in these too
+            break
+        if any((group / name).exists() and not (group / name).read_text().startswith("max") for name in _LIMITS):
+            return False
+    return True
 
 
 def _remove_left_over(folder: Path) -> None:

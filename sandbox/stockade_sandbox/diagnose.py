@@ -1,10 +1,10 @@
 """Why a sandbox did not start, and the fix for this distribution."""
 
-import os
 import platform
-import shutil
 from contextlib import suppress
 from pathlib import Path
+
+from stockade_sandbox import apparmor
 
 _INSTALL = {
     "debian": "sudo apt-get install bubblewrap libseccomp2 util-linux",
@@ -14,16 +14,10 @@ _INSTALL = {
     "alpine": "sudo apk add bubblewrap libseccomp util-linux-misc",
 }
 _SIGNS_OF_NO_NAMESPACE = ("namespace", "uid map", "loopback", "mount proc", "not permitted")
-_APPARMOR = """\
-AppArmor stops unprivileged user namespaces here, as on Ubuntu 24.04. Save this as /etc/apparmor.d/stockade-bwrap:
-
-abi <abi/4.0>,
-include <tunables/global>
-profile stockade-bwrap {bwrap} flags=(unconfined) {{
-  userns,
-}}
-
-Then run: sudo apparmor_parser -r /etc/apparmor.d/stockade-bwrap"""
+_APPARMOR = (
+    "AppArmor restricts user namespaces here, as on Ubuntu 24.04. "
+    "Run `stockade doctor --fix`, which shows the rule that bubblewrap needs and asks before it installs it."
+)
 _CONTAINER = (
     "In a container, allow user namespaces and a fresh /proc. For Docker: --security-opt seccomp=unconfined "
     "--security-opt apparmor=unconfined --security-opt systempaths=unconfined"
@@ -32,6 +26,13 @@ _CONTAINER = (
 
 class SandboxError(Exception):
     """No sandbox could be made. The message says how to mend that."""
+
+
+class Upgraded(SandboxError):
+    """A new sandbox would run other code than this process does."""
+
+    def __init__(self) -> None:
+        super().__init__("Stockade was upgraded or removed while this server ran. Restart the server, or its client.")
 
 
 class NoLayer(SandboxError):
@@ -48,12 +49,12 @@ def missing(what: str) -> SandboxError:
     return SandboxError(f"{what} is not installed. {fix}")
 
 
-def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
+def explain(stderr: str) -> SandboxError:
     """Turn what a failed sandbox printed into its cause and fix."""
 
     def setting(name: str) -> str:
         with suppress(OSError):
-            return (sysctl / name.replace(".", "/")).read_text().strip()
+            return Path("/proc/sys", *name.split(".")).read_text().strip()
         return ""
 
     message = stderr.strip()[-500:] or "it ended without a message"
@@ -65,8 +66,8 @@ def explain(stderr: str, sysctl: Path = Path("/proc/sys")) -> SandboxError:
         fix = "In a sandbox, root cannot enter another user's private folder. Run as that user, or open the folder."
     elif not any(word in message for word in _SIGNS_OF_NO_NAMESPACE):
         fix = "Run `stockade doctor` to see the sandbox that was tried."
-    elif setting("kernel.apparmor_restrict_unprivileged_userns") == "1":
-        fix = _APPARMOR.format(bwrap=os.path.realpath(shutil.which("bwrap") or "/usr/bin/bwrap"))
+    elif apparmor.is_restricting():
+        fix = _APPARMOR
     elif setting("kernel.unprivileged_userns_clone") == "0":
         fix = "User namespaces are off. Run: sudo sysctl -w kernel.unprivileged_userns_clone=1"
     elif setting("user.max_user_namespaces") == "0":

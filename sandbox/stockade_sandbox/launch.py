@@ -105,8 +105,10 @@ class Sandbox:
         self._orders: socket.socket | None = None
         self.ran_out_of_memory = False  # as a whole; known once it is stopped
         self._joining: threading.Thread | None = None
-        parents = cgroups.parents()
-        self._group = cgroups.Group(parents) if parents and confined and spec.as_a_whole else None
+        runtime.require_same_installation()
+        cgroups.as_started()  # it can be divided only before we have children
+        parents = cgroups.parents() if confined and spec.as_a_whole else None
+        self._group = cgroups.Group(parents) if parents else None
         with ExitStack() as stack:
             passed = list(inherited)
             if confined:
@@ -254,6 +256,7 @@ class Sandbox:
                 with suppress(ProcessLookupError):
                     signal_process(init, signal.SIGKILL)
                 await pipes.ready(init)
+                await pipes.ready(self._pidfd)  # each bwrap ends after the one that it has started
 
     async def _leader(self, stack: ExitStack) -> tuple[int, int | None]:
         """The process group to signal, and a handle on the sandbox's first process if that still lives."""

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 
+from stockade_sandbox.diagnose import Upgraded
 from stockade_sandbox.links import trace
 
 _OWN = ("stockade", "stockade_policy", "stockade_sandbox")
@@ -32,6 +34,26 @@ def installation() -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     parts = ("bin", "lib", "lib64", "pyvenv.cfg")
     paths = [os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in parts]
     return trace(path for path in (*paths, *_import_roots(), sys.executable) if os.path.exists(path))
+
+
+def _stamp() -> tuple[int, int] | None:
+    """An installer writes every file anew, so one stands for all."""
+    with suppress(OSError):
+        status = os.stat(__file__)
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+_AS_IMPORTED = _stamp()
+
+
+def is_upgraded() -> bool:
+    return _stamp() != _AS_IMPORTED
+
+
+def require_same_installation() -> None:
+    if is_upgraded():
+        raise Upgraded
 
 
 def account(home: str) -> dict[str, bytes]:

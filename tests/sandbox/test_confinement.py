@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stockade.monitor.specs import files_spec
 from stockade.registry import installation
 from stockade_policy.loading.load import load
-from stockade_sandbox.diagnose import SandboxError, explain
+from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.launch import Sandbox
 from support import alive, as_ordinary_user, descendants, eventually, plant, proc, stockade, write_policy
 
@@ -142,13 +142,6 @@ def test_with_user_namespaces_blocked_each_call_is_refused_with_the_fix(start, t
         reply = session.call("write_file", path="a", content="x").text
         assert reply.startswith("Access denied") and ("max_user_namespaces=" in reply or "AppArmor" in reply)
     assert not (tmp_path / "a").exists()
-
-
-def test_the_apparmor_restriction_gets_its_profile(tmp_path):
-    plant(tmp_path, {"kernel/apparmor_restrict_unprivileged_userns": "1\n"})
-    message = str(explain("bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted", tmp_path))
-    assert f"profile stockade-bwrap {os.path.realpath(shutil.which('bwrap'))} " in message
-    assert "userns," in message and "apparmor_parser -r" in message
 
 
 def test_doctor_prints_the_argv(policy, tmp_path):

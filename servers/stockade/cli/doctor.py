@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 
 import click
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from stockade.calls.frames import pack
 from stockade.calls.text import size
 from stockade.calls.tool import Approval, Denied, Failure
+from stockade.cli import doctor_fix
 from stockade.cli.common import load_policy, policy_option, say
 from stockade.cli.doctor_clients import report_clients
 from stockade.cli.histories import histories
@@ -30,6 +32,7 @@ from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.process import Control
 from stockade.monitor.recovery import changing
 from stockade.monitor.specs import files_spec
+from stockade.programs import overlays
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation, Launch
 from stockade.programs.layers import NO_LAYER_REMEDY
@@ -66,8 +69,8 @@ async def _try_sandbox(policy: Policy) -> None:
         await pool.retire()
 
 
-async def _try_layer(policy: Policy) -> None:
-    """Over the policy's own grants, or else over an empty folder."""
+async def _try_layer(policy: Policy) -> dict[str, str]:
+    """Over the policy's own grants, or else over an empty folder. Gives those that were copied, and why."""
     with tempfile.TemporaryDirectory(prefix="stockade-doctor-") as folder:
         files = policy.files if policy.files.grants else Files((Grant(os.path.realpath(folder), write=True),))
         launcher = Launcher(replace(policy, files=files))
@@ -75,6 +78,7 @@ async def _try_layer(policy: Policy) -> None:
         sandbox = ProgramSandbox(launcher, guard, "true", Program(), files, Toolchain(), "/")
         try:
             await Launch(sandbox, Invocation(("/usr/bin/env", "true"), "", 30), Control()).in_a_layer(Approval())
+            return await overlays.obstacles(launcher, files.write_roots)
         finally:
             await guard.close()
             launcher.history.close()
@@ -85,7 +89,7 @@ async def _try_layer(policy: Policy) -> None:
 def _say_whether_layers_work(policy: Policy) -> bool:
     """False if the policy needs them and they do not."""
     try:
-        asyncio.run(_try_layer(policy))
+        copied = asyncio.run(_try_layer(policy))
     except (SandboxError, Denied, Failure) as error:
         programs = policy.document.command.programs.values() if policy.document.command else ()
         needed = any(program.write == "staged" for program in programs)
@@ -99,6 +103,8 @@ def _say_whether_layers_work(policy: Policy) -> bool:
         say(f"        {effect} {NO_LAYER_REMEDY}")
         return not needed
     say("ok      A program can write into a private layer.", "green")
+    for folder, why in copied.items():
+        say(f"note    Programs get a copy of {folder}, which is slower than an overlay: {why}.")
     return True
 
 
@@ -145,32 +151,38 @@ def _print_argv(policy: Policy) -> None:
     say(shlex.join(argv[:command]).replace(" --", " \\\n  --") + f" \\\n  {shlex.join(argv[command:])}")
 
 
+def _passes(claim: str, check: Callable[[], object]) -> bool:
+    try:
+        check()
+    except (SandboxError, Denied, Failure, TimeoutError) as error:
+        say(f"FAILED  {str(error) or 'the sandbox did not answer in 30 s.'}", "red")
+        return False
+    say(f"ok      {claim}", "green")
+    return True
+
+
+def _say_whether_sandboxes_work(policy: Policy) -> bool:
+    claim = "A worker starts in a sandbox, and host files are out of its sight."
+    return _passes(claim, lambda: asyncio.run(asyncio.wait_for(_try_sandbox(policy), 30)))
+
+
 @click.command()
+@click.option("--fix", is_flag=True, help="Show the AppArmor rule that this machine needs, and install it after a yes.")
 @policy_option
-def doctor(policy_file: str | None) -> None:
+def doctor(fix: bool, policy_file: str | None) -> None:
     """Check that this machine can sandbox, and that the history is sound. With a policy, print its sandbox."""
     policy = load_policy(policy_file)
-    checks = {
-        "A worker starts in a sandbox, and host files are out of its sight.": lambda: asyncio.run(
-            asyncio.wait_for(_try_sandbox(policy), 30)
-        ),
-        f"The audit log can be written: {policy.audit_path}": AuditLog(policy).ensure_open,
-    }
-    healthy = True
-    for claim, check in checks.items():
-        try:
-            check()
-            say(f"ok      {claim}", "green")
-        except (SandboxError, Denied, Failure, TimeoutError) as error:
-            healthy = False
-            say(f"FAILED  {str(error) or 'the sandbox did not answer in 30 s.'}", "red")
+    healthy = _say_whether_sandboxes_work(policy)
+    if not healthy and fix and doctor_fix.offer_profile(policy):
+        healthy = _say_whether_sandboxes_work(policy)
+    healthy &= _passes(f"The audit log can be written: {policy.audit_path}", AuditLog(policy).ensure_open)
     if healthy:
         healthy = all([_say_whether_histories_are_sound(policy_file), _say_whether_layers_work(policy)])
     if cgroups.parents():
         say("ok      Memory and process limits cover a program's whole sandbox.", "green")
     else:
         say("warning No cgroup is delegated here, so the memory limit holds for each process alone.", "yellow")
-        say("        Start Stockade with `systemd-run --user --scope -q -p Delegate=yes`, or in such a unit.")
+        say("        Stockade gets one in a systemd user session. A service needs `Delegate=memory pids`.")
     for warning in policy.warnings:
         say(f"warning {warning}", "yellow")
     report_clients(policy)

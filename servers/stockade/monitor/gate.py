@@ -38,7 +38,8 @@ from stockade.monitor.shared_state import stays_here
 from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import suggest
-from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox import runtime
+from stockade_sandbox.diagnose import SandboxError, Upgraded
 
 MAX_LABEL = 200
 MAX_REREADS = 3
@@ -165,6 +166,8 @@ class Gate:
     async def _attempt(self, record: Record, caller: Caller) -> Reply:
         try:
             call = self._admit(record)
+            if call.tool.mutates:  # it must not get half way with the workers that are already there
+                runtime.require_same_installation()
             if call.tool.mutates and caller.idempotency_key is not None:
                 work = partial(self._confirm_and_run, record, caller, call)
                 reply = await self._keys.once(caller.idempotency_key, record, work)
@@ -173,6 +176,9 @@ class Gate:
             record.replied(reply)
         except Denied as denied:
             reply = _refuse(record, denied.decision)
+        except Upgraded as upgraded:
+            reply = Reply(str(upgraded), failed=True)
+            record.failed()
         except SandboxError as error:
             reply = _refuse(record, deny("sandbox", "no call runs without a sandbox", f"The cause: {error}"))
         except Failure as failure:
@@ -183,7 +189,8 @@ class Gate:
             raise
         except Exception:
             _log.exception("internal error in %s", record.tool)
-            decision = deny("internal-error", "Stockade failed on this call", "Its stderr has the details.")
+            advice = str(Upgraded()) if runtime.is_upgraded() else "Its stderr has the details."
+            decision = deny("internal-error", "Stockade failed on this call", advice)
             reply = _refuse(record, decision)
         return self._bound(reply, record, caller)
 

@@ -29,7 +29,9 @@ from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
 MAX_EDITED = 10
-NO_LAYER_REMEDY = "The user can run `stockade doctor` with this policy, which says what would mend that."
+NO_LAYER_REMEDY = (
+    "The user can set XDG_STATE_HOME to a folder on a local disk with room, raise limits.layer_bytes, or grant less."
+)
 
 
 class PrivateLayer:

@@ -44,7 +44,7 @@ _RUN_BY = {
     "git_merge": ("commit-msg",),
     "git_push": ("pre-push",),
 }
-_NO_LAYER_REMEDY = f"{NO_LAYER_REMEDY} Or they can turn git.hooks.run off."
+_NO_LAYER_REMEDY = f"{NO_LAYER_REMEDY} Or, if the sandbox is off, they can turn it on, or git.hooks.run off."
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from stockade.git.worker import conflicts, discovery, guard, linked, progress
 from stockade.git.worker.checkout import on_remotes
 from stockade.git.worker.intent import Intent, OtherTree, with_twin
 from stockade.git.worker.linked import WorkTree
-from stockade.git.worker.repository import Repository
+from stockade.git.worker.repository import Repository, nul_list
 from stockade.git.worker.staging import branch_ref
 from stockade.git.worker.status import entries
 from stockade.guards.facts import GIT_DIRECTORY
@@ -115,7 +115,8 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
             inner.use_work_tree(place)
             inner.will_check_out = commit, paths
             linked.overlook(inner, hidden)
-            inner.run("checkout-index", "--all", "--index")
+            # Before git 2.36, `--all` would also check out what is overlooked.
+            inner.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_list(sorted(paths)))
         notice = f"Hidden files were not checked out there: {len(hidden)}." if hidden else ""
         if dict(repo.config.settings).get("core.sparsecheckout") == "true":  # keeping it takes configuration
             notice = lines_of(notice, "It is a full checkout. The user can run `git sparse-checkout set` there.")
