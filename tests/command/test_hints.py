@@ -94,7 +94,7 @@ def test_each_hint_mends_the_failure(start, project, tmp_path):
             command = ["env", f"CASE={name}", "sh", "-c", filled(script)]
             advice = HINTS[name].advice if name in HINTS else "RULE.reveal"
             assert all(key in advice for key in mending), name
-            session = serve(programs, bwrap=REFUSING_BWRAP) if name == "write" else before
+            session = serve(programs, limits={"layer_bytes": 1}, bwrap=REFUSING_BWRAP) if name == "write" else before
             failed = session.call("run_command", command=command)
             assert advice.replace("RULE", f"command.programs.env CASE={name}") in failed.notice, (name, failed.blocks)
             session = serve(mended, **mending) if mending.keys() & SECTIONS else after

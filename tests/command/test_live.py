@@ -15,6 +15,7 @@ import pytest
 from repos import Repo
 from support import (
     OLD_BWRAP,
+    REFUSING_BWRAP,
     as_ordinary_user,
     begin,
     bwrap_that,
@@ -126,10 +127,10 @@ def live(start, tmp_path):
     return lambda **options: Live(start, tmp_path, **options)
 
 
-@pytest.mark.parametrize("how", ["plain", "write: true", "no write", "ordinary user", "old bubblewrap"])
+@pytest.mark.parametrize("how", ["plain", "write: true", "no write", "ordinary user", "old bubblewrap", "copy"])
 def test_a_job_sees_each_kind_of_edit_and_its_watcher_fires(live, tmp_path, how):
     rule = {"write": {"write: true": True, "no write": False}.get(how, "staged")}
-    env = bwrap_that(tmp_path, OLD_BWRAP) if how == "old bubblewrap" else None
+    env = bwrap_that(tmp_path, {"old bubblewrap": OLD_BWRAP, "copy": REFUSING_BWRAP}.get(how, ""))
     job = live(rule=rule, env=env, as_user=how == "ordinary user")
     project = plant(job.project, dict.fromkeys(("saved", "edited", "gone", "d/in", "swap/in", "agents"), "old"))
     job.begin()
@@ -202,9 +203,9 @@ def test_a_job_that_is_stopped_while_it_renames_a_folder_loses_no_file(live):
     assert not list(job.project.glob(".stockade-*"))
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_after_any_edits_by_both_sides_each_has_all_of_them(live, tmp_path, seed):
-    job = live()
+@pytest.mark.parametrize(("seed", "bwrap"), list(enumerate([""] * 6 + [REFUSING_BWRAP] * 2)))
+def test_after_any_edits_by_both_sides_each_has_all_of_them(live, tmp_path, seed, bwrap):
+    job = live(env=bwrap_that(tmp_path, bwrap))
     plant(job.project, {"x/x/x": "old", "x/y": "old", "y/z/y": "old", "y/x": "old"})
     job.begin()
     rng = random.Random(seed)

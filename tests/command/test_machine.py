@@ -9,7 +9,7 @@ import pytest
 
 from repos import Repo
 from stockade_sandbox.starter import has_landlock
-from support import OLD_BWRAP, as_ordinary_user, bwrap_that, git, plant, stockade, tree_of
+from support import OLD_BWRAP, REFUSING_BWRAP, as_ordinary_user, bwrap_that, git, plant, stockade, tree_of
 
 ANY = {"arguments": "any"}
 PYTHON = {"arguments": "any", "read": [sys.base_prefix, sys.prefix]}
@@ -123,7 +123,7 @@ def test_one_program_may_write_what_is_protected_from_the_others(serve, project,
     assert (project / ".venv/lib").read_text() == "old"
 
 
-@pytest.mark.parametrize("bwrap", ["", OLD_BWRAP])
+@pytest.mark.parametrize("bwrap", ["", OLD_BWRAP, REFUSING_BWRAP])
 def test_a_store_is_the_persons_to_read_and_the_programs_own_to_write(serve, tmp_path, bwrap):
     store = plant(tmp_path / "store", {"index": "theirs\n", "old/a": "a\n", "gone": "gone\n", "v/.git": ""})
     missing = tmp_path / "missing/store"

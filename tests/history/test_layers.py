@@ -7,7 +7,7 @@ from support import OLD_BWRAP, REFUSING_BWRAP, audit_lines, bwrap_that, eventual
 
 
 def layers(desk):
-    return list(desk.history.glob("*/layers/*"))
+    return [path for path in desk.history.glob("*/layers/*") if not path.name.startswith("copy-")]
 
 
 def nothing_is_left(desk):
@@ -18,11 +18,11 @@ def nothing_is_left(desk):
 def begin(desk, script):
     """The program has run `script`, and goes on for a second."""
     call = desk.session.begin_call("run_command", command=["sh", "-c", f"{script}; touch running; sleep 1; rm running"])
-    eventually(lambda: list(desk.history.glob("*/layers/*/*/upper/running")))
+    eventually(lambda: list(desk.history.glob("*/layers/**/upper/running")))
     return call
 
 
-@pytest.mark.parametrize("bwrap", ["", OLD_BWRAP])
+@pytest.mark.parametrize("bwrap", ["", OLD_BWRAP, REFUSING_BWRAP])
 def test_changes_land_and_guarded_ones_are_dropped_and_named(desk, tmp_path, bwrap):
     desk.repo.write({".env": "SECRET", "app/.env": "SECRET", "app/x": "", ".envrc": "old", "vendor/v": "old"})
     desk.serve(env=bwrap_that(tmp_path, bwrap), files={"read": [desk.project / "vendor"]})
@@ -84,7 +84,13 @@ def test_nothing_lands_after_a_timeout_a_cancellation_a_crash_or_too_much(desk):
     assert "deleted a.txt" in desk.sh("rm a.txt").notice
 
 
-def test_what_the_person_does_meanwhile_stays(desk):
+@pytest.fixture(params=["overlay", "copy"])
+def either_layer(request, desk, tmp_path):
+    if request.param == "copy":
+        desk.env |= bwrap_that(tmp_path, REFUSING_BWRAP)
+
+
+def test_what_the_person_does_meanwhile_stays(desk, either_layer):
     desk.repo.write({"gone": "old", "folder/old": "", "other": "old"})
     desk.serve()
     call = begin(desk, "echo agent | tee a.txt both other; rm -r folder src")
@@ -101,7 +107,7 @@ def test_what_the_person_does_meanwhile_stays(desk):
     assert "keep that version: gone" in Result(desk.session.wait(call)).notice and not (desk.project / "gone").exists()
 
 
-def test_what_the_person_moves_in_meanwhile_stays(desk):
+def test_what_the_person_moves_in_meanwhile_stays(desk, either_layer):
     desk.repo.write({"lib/d/a": "old", "lib/d/b": "old", "other/d/a": "mine", "other/d/b": "mine"})
     desk.serve()
     call = begin(desk, "echo agent >> lib/d/a; rm lib/d/b")
@@ -170,10 +176,11 @@ def test_closed_and_replaced_folders_land_and_come_back(desk):
 
 def test_where_no_layer_can_be_made(desk, tmp_path):
     desk.env |= bwrap_that(tmp_path, REFUSING_BWRAP)
-    desk.serve()
+    desk.repo.write({"large": "x" * 2_000_000})
+    desk.serve(limits={"layer_bytes": "1MB"})
     assert "Read-only file system" in desk.sh("touch new", "bash").text
     refusal = desk.sh("touch new").text
-    assert refusal.startswith("Access denied") and "XDG_STATE_HOME" in refusal and not (desk.project / "new").exists()
+    assert refusal.startswith("Access denied") and "would be over 1" in refusal and not (desk.project / "new").exists()
     doctor = desk.cli("doctor")
     assert doctor.returncode == 1 and "No private layer" in doctor.stdout and nothing_is_left(desk)
     del desk.env["PATH"]

@@ -35,13 +35,13 @@ def mount_of(spec: SandboxSpec, path: str) -> str | None:
 
 
 async def covering(launcher: Launcher, spec: SandboxSpec) -> Covering:
-    """For the grants that `spec` could write. One that is not a write grant is not worth a copy."""
+    """For the grants that `spec` could write. A read grant is not copied only so that it seems writable."""
     files = launcher.policy.files
     writable = [path for path in spec.write if path not in spec.read and os.path.isdir(path)]
     counts = Counter(mount_of(spec, path) for path in spec.masks)
     to_hide = sorted(root for root in set(files.roots).intersection(spec.read) if counts[root] > MAX_MASKS)
     optional = [path for path in writable if not within_any(path, files.write_roots)]
-    obstacles = await overlays.obstacles(launcher, [*optional, *to_hide])
+    obstacles = await overlays.obstacles(launcher, optional)
     read_only = [path for path in optional if path in obstacles]
     writable = [path for path in writable if path not in read_only]
 
@@ -51,4 +51,4 @@ async def covering(launcher: Launcher, spec: SandboxSpec) -> Covering:
             is_shown = mount_of(spec, mount.path) in writable and not within_any(mount.path, spec.masks)
             if is_shown and os.path.isdir(mount.path) and mount.path not in writable:
                 (read_only if mount.is_read_only else writable).append(mount.path)
-    return Covering(tuple(writable), tuple(path for path in to_hide if path not in obstacles), tuple(read_only))
+    return Covering(tuple(writable), tuple(to_hide), tuple(read_only))

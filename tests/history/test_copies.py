@@ -1,0 +1,105 @@
+"""Where no overlay can be made, a program works in a copy that the next program gets too."""
+
+import os
+import random
+import shutil
+import subprocess
+
+import pytest
+
+from support import REFUSING_BWRAP, bwrap_that, plant, tree_of
+
+EDITS = (
+    "mkdir -p $(dirname {a}); echo {text} > {a}",
+    "echo {text} >> {a}",
+    "mkdir -p {a}",
+    "rm -rf {a}",
+    "rm -rf {a}; mkdir {a}; echo {text} > {a}/x",
+    "mv -T {a} {b}",
+    "ln -sfT {text} {a}",
+    "chmod 750 {a}",
+)
+PATHS = ("p", "q", "p/p", "p/q", "q/p", "p/p/q")
+MAPPED = "import mmap; m = mmap.mmap(__import__('os').open('a.txt', 2), 0); m[0]; m[:3] = b'ONE'"
+
+
+@pytest.fixture
+def copied(desk, tmp_path):
+    desk.env |= bwrap_that(tmp_path, REFUSING_BWRAP)
+    return desk
+
+
+def copies(desk):
+    return list(desk.history.glob("*/layers/copy-*/upper"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_edits_land_as_if_they_were_made_in_place(copied, tmp_path, seed):
+    choice = random.Random(seed)
+    twin = shutil.copytree(copied.project, tmp_path / "twin")
+    before = copied.state()
+    copied.serve()
+
+    def some_edits():
+        values = ({"a": choice.choice(PATHS), "b": choice.choice(PATHS), "text": choice.random()} for _ in range(6))
+        return "; ".join(choice.choice(EDITS).format(**each) for each in values)
+
+    for _ in range(8):
+        copied.sh(some_edits(), "bash")  # it has no `write`
+        script = some_edits()
+        copied.sh(script)
+        subprocess.run(["sh", "-c", script], cwd=twin, capture_output=True)
+        assert tree_of(copied.project) == tree_of(twin), script
+    copied.undo_all()
+    assert copied.state() == before and len(copies(copied)) == 1
+
+
+@pytest.mark.parametrize("ending", ["exit 0", "kill -9 $$"])
+@pytest.mark.parametrize("place", ["", "/dev/shm"])
+def test_the_next_program_meets_nothing_that_was_thrown_away(copied, tmp_path, ending, place):
+    outside = plant(tmp_path / "outside", {"b.py": "outside"})
+    copied.repo.write({"same": "old\n", "folder/in": "in\n"})
+    if place:
+        copied.prefix = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--tmpfs", place]
+        copied.env["XDG_STATE_HOME"] = place
+    copied.serve()
+    look = "ls -AR; cat a.txt same src/b.py folder/in; stat -c %a . folder; getfattr -d -m user . folder"
+    fresh = copied.sh(look, "bash").text
+    traces = f'touch -r same /tmp/t; echo new > same; touch -r /tmp/t same; python3 -c "{MAPPED}"; rm -r src; '
+    traces += (
+        f"ln -s {outside} src; mkdir -p new/deep; chmod 0 new; setfattr -n user.note -v x . folder; chmod 0 folder"
+    )
+    assert copied.sh(f"{traces}; cat same a.txt; {ending}", "bash").text.count("new\nONE\n") == 1
+    assert copied.sh(look, "bash").text == fresh and "one\nold\ntwo\nin\n" in fresh
+    assert os.listdir(outside) == ["b.py"]
+    assert "changed a.txt" in copied.sh(f'python3 -c "{MAPPED}"').notice
+
+
+def test_a_copy_follows_the_person_and_holds_nothing_hidden(copied):
+    copied.repo.write({".env": "SECRET", "app/.env": "SECRET", "later": "SECRET"})
+    copied.serve()
+    assert "SECRET" in copied.sh("cat later").text
+    (copied.project / "later").rename(copied.project / "app/.env.local")
+    copied.repo.write({"a.txt": "uno\n"})
+    result = copied.sh("cat a.txt; ls -A . app .git | xargs; echo x > .env; rm -r app")
+    assert "uno\n.: .git a.txt app src .git: app:\n" in result.text and ".env (" in result.notice
+    assert {(copied.project / name).read_text() for name in (".env", "app/.env", "app/.env.local")} == {"SECRET"}
+    [copy] = copies(copied)
+    assert b"SECRET" not in [content for _, content in tree_of(copy).values()]
+    copied.session.close()
+    assert copied.cli("forget", "--all", "--yes").returncode == 0 and not copies(copied)
+
+
+def test_a_mount_stays_whatever_becomes_of_the_folders_around_it(desk, tmp_path):
+    volume = plant(tmp_path / "volume", {"data": "only copy", "own": "own\n", "fixed/x": "x\n"})
+    plant(desk.project, {"app/code": "code", "app/own": "", "app/volume/below": "", "fixed/below": ""})
+    mounts = [("--bind", "", "app/volume"), ("--bind", "own", "app/own"), ("--ro-bind", "fixed", "fixed")]
+    desk.prefix = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent"]
+    desk.prefix += [str(word) for how, name, place in mounts for word in (how, volume / name, desk.project / place)]
+    desk.serve()
+    result = desk.sh("cat app/own fixed/x; touch fixed/y; echo new > app/own; echo new > a.txt")
+    assert "own\nx\n" in result.text and "Read-only" in result.text
+    assert "app/own (something is mounted there)" in result.notice and "changed a.txt" in result.notice
+    before = tree_of(volume)
+    assert "app/volume (something is mounted there)" in desk.sh("mv app moved && echo file > app").notice
+    assert tree_of(volume) == before and (desk.project / "moved/code").read_text() == "code"
