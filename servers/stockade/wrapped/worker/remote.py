@@ -35,7 +35,6 @@ async def _check_status(response: httpx2.Response) -> None:
 async def _send(remote: Any) -> None:
     async for line in anyio.wrap_file(sys.stdin):
         await remote.send(SessionMessage(types.jsonrpc_message_adapter.validate_json(line)))
-    _end("")
 
 
 async def _receive(remote: Any, client: httpx2.AsyncClient) -> None:
@@ -59,8 +58,9 @@ async def _bridge(url: str, headers: dict[str, str]) -> None:
         ) as (incoming, outgoing),
         anyio.create_task_group() as tasks,
     ):
-        tasks.start_soon(_send, outgoing)
         tasks.start_soon(_receive, incoming, client)
+        await _send(outgoing)
+        tasks.cancel_scope.cancel()  # the SDK then ends the session
 
 
 def main() -> None:
