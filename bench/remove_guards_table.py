@@ -617,12 +617,12 @@ SCRIPTS_AND_SERVERS = [
     ),
     Guard(
         "wrapped.cleaning",
-        [server("wrapped/definitions.py", '"Cc", "Cf", ')],
+        [server("wrapped/cleaning.py", '"Cc", "Cf", ')],
         ["wrapped.hidden-instructions"],
     ),
     Guard(
         "wrapped.description-length",
-        [server("wrapped/definitions.py", "MAX_DESCRIPTION = 2000", "MAX_DESCRIPTION = 10_000")],
+        [server("wrapped/cleaning.py", "MAX_DESCRIPTION = 2000", "MAX_DESCRIPTION = 10_000")],
         ["wrapped.long-description"],
     ),
     Guard("wrapped.unasked-bytes", [server(PEER, " or self._unasked > MAX_UNASKED")], ["wrapped.endless-messages"]),

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from stockade.calls.tool import Denied, Reply
 from stockade_policy.decision import Decision, deny
 
+Progress = Callable[[float, float | None, str | None], Awaitable[None]]  # how far, of what total, and a message
+
 
 class Caller(Protocol):
     @property
@@ -36,6 +38,10 @@ class Caller(Protocol):
     def stateless(self) -> bool:
         """Whether a question ends the client's request, which then comes again with the answer."""
 
+    @property
+    def progress(self) -> Progress | None:
+        """Takes a third party's reports on this call, if the client wants them."""
+
     async def ask(self, question: str) -> bool | None:
         """Wait for the person. Only an explicit yes is true. None: the client may have answered by itself."""
 
@@ -47,6 +53,7 @@ class Inner:
     """The caller of a script's own calls: the same client, without the outer call's idempotency key."""
 
     idempotency_key = None
+    progress = None
 
     def __init__(self, outer: Caller) -> None:
         self._outer = outer

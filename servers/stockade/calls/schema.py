@@ -15,6 +15,8 @@ from stockade_policy.scalars import suggest
 
 Json = dict[str, Any]
 
+NOTICE_FIELD = "stockadeNotice"  # in a third party's `structuredContent`
+
 _PRIMITIVES = {
     inspect.StrType: "string",
     inspect.IntType: "integer",
@@ -42,7 +44,17 @@ def definition(tool: Tool) -> Json:
     if tool.output != "plain":
         properties = {"content": _OUTPUT[tool.output], "notice": {"type": "string"}}
         found["outputSchema"] = {"type": "object", "properties": properties, "required": ["content"]}
+    if tool.output_schema:
+        found["outputSchema"] = _allowing_notice(tool.output_schema)
+    if tool.title:
+        found["title"] = tool.title
     return found | {"annotations": annotations}
+
+
+def _allowing_notice(schema: Json) -> Json:
+    if all(schema.get(key, True) in (True, {}) for key in ("additionalProperties", "unevaluatedProperties")):
+        return schema
+    return schema | {"properties": schema.get("properties", {}) | {NOTICE_FIELD: {"type": "string"}}}
 
 
 def _without(properties: Json, omit: Collection[str]) -> Json:

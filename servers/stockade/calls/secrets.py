@@ -27,6 +27,11 @@ def is_secret_variable(name: str) -> bool:
     return bool(_IN_A_VARIABLE.search(name))
 
 
+def secrets_in(text: str) -> list[str]:
+    """What follows `Bearer`, `password=` and the like."""
+    return [found[2].strip("\"'}") for found in _IN_TEXT.finditer(text)]
+
+
 def _names_a_secret(name: object) -> bool:
     return isinstance(name, str) and bool(_SECRET_NAME.search(_WORD_BREAK.sub(" ", name).lower()))
 

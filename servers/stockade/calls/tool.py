@@ -32,6 +32,13 @@ class Unreached(Struct, frozen=True):
     endpoints: tuple[str, ...]
 
 
+class ServerError(Struct, frozen=True):
+    """The rest of a third party's JSON-RPC error, whose message is the reply's text."""
+
+    code: int
+    data: Any = None
+
+
 # That a limit has left a part of the value out, and what the tool's paging argument counts to go on from there.
 # With "part", no argument goes on from there. What a rule leaves out, such as a hidden or ignored file, is no cut.
 Cut = Literal["", "part", "rows", "lines", "bytes", "characters", "matches", "tables", "commits", "blame"]
@@ -54,7 +61,9 @@ class Reply(Struct, frozen=True):
     data: bytes = b""  # what a step found out, for the monitor
     unreached: Unreached | None = None
     timed_out: bool = False
-    parts: tuple[dict[str, Any], ...] = ()  # a third party's blocks, messages or contents, as the protocol has them
+    parts: tuple[dict[str, Any], ...] = ()  # a third party's messages or contents, as the protocol has them
+    blocks: tuple[dict[str, Any], ...] | None = None  # a third party's content, unless that is only `text`
+    server_error: ServerError | None = None
     structured: dict[str, Any] | None = None  # a third party's `structuredContent`
     cut: Cut = ""  # the notice tells a model, and this tells a script
     handle: str = ""  # under which the gate has stored `whole`
@@ -120,6 +129,8 @@ class Tool(Struct, frozen=True):
     logged_whole: tuple[str, ...] = ()  # arguments that the audit log does not shorten
     omit: tuple[str, ...] = ()  # arguments, or choices such as `action=drop`, that this policy gives no use
     schema: dict[str, Any] | None = None  # a third party's, in place of one made from `arguments`
+    title: str = ""  # a third party's
+    output_schema: dict[str, Any] | None = None  # a third party's
     forwards: bool = False  # it only spells another call, which its `name` and `arguments` give
     asks: bool = False  # it may put questions to the client while it runs
     needs_survey: bool = True  # its worker decides on paths in the grants

@@ -4,11 +4,12 @@ import asyncio
 
 import click
 
-from stockade.calls.text import one_line
+from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import load_policy, mistakes, say
 from stockade.meta_tools.plan import MetaTools
 from stockade.registry import SERVICES, turned_on
+from stockade.wrapped.bypasses import bypasses
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import KINDS, Pin, Pins, difference, layered_pins, without_inherited, write_pins
 from stockade.wrapped.listing import Listing
@@ -41,24 +42,31 @@ def _pin_server(connection: Connection, listing: Listing, pins: Pins, taken: set
     server = connection.name
     for name, why in listing.unusable.items():
         say(f"{server}: {name} is left out: {why}.", "yellow")
+    for note, names in listing.notes.items():
+        say(one_line(f"{server}: {note}: {some_of(names, 5)}."), "yellow")
     resources = []
     for kind in KINDS:
         kept, current = pins.of(kind, server), listing.pins[kind]
         for name in kept.keys() - current.keys():
             del kept[name]
-        for name, new in current.items():
+        owners: dict[str, str] = {}  # of each name that is offered
+        for name, new in sorted(current.items(), key=lambda item: item[0] not in kept):
             offered = offered_name(connection, name)
             old = kept.get(name)
             if kind == "tools" and offered in taken:
                 say(f"{offered} is left out: another tool has that name. Set {connection.key}.prefix.", "yellow")
                 kept.pop(name, None)
-            elif old and old.sha256 == new.sha256:
+            elif kind in ("tools", "prompts") and owners.setdefault(offered, name) != name:
+                say(one_line(f"{server}: {name} is left out: {owners[offered]} is offered as {offered} too."), "yellow")
+                kept.pop(name, None)
+            elif old == new:
                 continue
             elif kind in ("resources", "templates"):
                 _review(f"the resource {name}", old, new)
                 resources.append((kept, name, new))
             else:
-                _review(offered if kind == "tools" else f"the prompt {offered}", old, new)
+                titles = {"tools": offered, "prompts": f"the prompt {offered}"}
+                _review(titles.get(kind, f"the instructions of {server}"), old, new)
                 if not ask or click.confirm("Offer it to the model?"):
                     kept[name] = new
     if resources and (not ask or click.confirm(f"Offer these {len(resources)} resources to the model?")):
@@ -67,7 +75,8 @@ def _pin_server(connection: Connection, listing: Listing, pins: Pins, taken: set
     taken.update(offered_name(connection, name) for name in pins.of("tools", server))
 
     counts = {
-        kind: sum(pins.of(kind, server).get(name) == new for name, new in listing.pins[kind].items()) for kind in KINDS
+        kind: sum(name in kept and kept[name].holds_for(new) for name, new in listing.pins[kind].items())
+        for kind, kept in ((kind, pins.of(kind, server)) for kind in KINDS)
     }
     others = ", ".join(f"{kind}: {count}" for kind, count in counts.items() if count and kind != "tools")
     tools = f"{counts['tools']} of the {len(listing.pins['tools'])} tools that match {connection.key}.tools"
@@ -91,7 +100,10 @@ def pin_all(policy: Policy, *, ask: bool) -> bool:
             well = False
             continue
         _pin_server(connection, listing, pins, taken, ask=ask)
-        if misspelt := Offers(connection, pins).misspelt:
+        offers = Offers(connection, pins)
+        for warning in bypasses(offers):
+            say(f"Warning: {warning}", "yellow")
+        if misspelt := offers.misspelt:
             say(f"{misspelt.rule}: {misspelt.reason}. {misspelt.instead}", "red")
             well = False
     try:

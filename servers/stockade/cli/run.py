@@ -35,6 +35,7 @@ class _Person:
     parent_span = ""
     connection = ""
     idempotency_key = None
+    progress = None
     stateless = False
 
     def __init__(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from stockade.calls.blocks import is_binary
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure, Reply, Tool
 from stockade.meta_tools import cuts
@@ -72,7 +73,7 @@ class Script:
         self._last_pages.pop(paged, None)
         if is_page:
             self._last_pages[paged] = f"{function}: {reply.notice}"
-        elif reply.notice or reply.media:
+        elif reply.notice or reply.media or any(map(is_binary, reply.blocks or ())):
             self._notices[f"{function}: {reply.notice or 'an image or a sound cannot pass through code.'}"] = None
         if reply.cut and not is_page:
             return {"cut": cuts.explanation(function, tool, reply)}
@@ -87,7 +88,7 @@ class Script:
         limits = {"max_feed_duration_secs": self._limits.seconds, "max_memory": self._limits.memory}
         limits |= {"max_suspensions": 10 * self._limits.calls + 1000}
         job = {"code": code, "functions": list(self._tools), "binary": binary, "limits": limits}
-        peer = Peer(spec, argv, self._inner, lambda _: None, confined=document.sandbox)
+        peer = Peer(spec, argv, self._inner, lambda *_: None, confined=document.sandbox)
         try:
             async with asyncio.timeout(seconds := document.limits.timeouts.long):
                 ending = msgspec.json.decode(await peer.request("run", job), type=_Ending)

@@ -97,7 +97,10 @@ class MetaTools(Service):
             return name if detail == "names" else f"{name}: {' '.join(tool.description.split())[:300]}"
         if self._mode == "code":
             return signature(name, found, tool.returns)
-        return json.dumps({key: found[key] for key in ("name", "description", "inputSchema")}, ensure_ascii=False)
+        shown = {key: found[key] for key in ("name", "description", "inputSchema")}
+        return json.dumps(
+            shown | ({"outputSchema": tool.output_schema} if tool.output_schema else {}), ensure_ascii=False
+        )
 
     async def close(self) -> None:
         self.gate.results.prune()

@@ -21,12 +21,15 @@ from stockade_sandbox.spec import SandboxSpec
 MAX_LINE = 16 * MB
 MAX_UNASKED = 64 * MB  # between two of our messages; each line counts as a kilobyte more
 MAX_REQUESTS = 256  # of its own, at one time
+INTERNAL_ERROR = -32603
 
 Handler = Callable[[str, msgspec.Raw], Awaitable[object]]
 
 
 class _Error(msgspec.Struct):
-    message: str = ""
+    code: Any = None
+    message: Any = ""
+    data: Any = None
 
 
 class _Message(msgspec.Struct):
@@ -52,13 +55,22 @@ class Gone(Failure):
     pass
 
 
+class Rejected(Failure):
+    """It has answered with an error."""
+
+    def __init__(self, error: _Error) -> None:
+        super().__init__(str(error.message))
+        self.code: int = error.code if type(error.code) is int and abs(error.code) < 1 << 31 else INTERNAL_ERROR
+        self.data = error.data
+
+
 class Peer:
     def __init__(
         self,
         spec: SandboxSpec,
         argv: Sequence[str],
         handle: Handler,
-        notified: Callable[[str], None],
+        notified: Callable[[str, msgspec.Raw], None],
         *,
         confined: bool,
     ) -> None:
@@ -68,8 +80,10 @@ class Peer:
             stdin, self._in = os.pipe()
             self._out, stdout = os.pipe()
             self._err, stderr = os.pipe()
+            self._input = ours.enter_context(open(self._in, "wb", buffering=0))  # it can be closed before the rest
+            ours.callback(os.close, self._out)
+            ours.callback(os.close, self._err)
             for mine, other in ((self._in, stdin), (self._out, stdout), (self._err, stderr)):
-                ours.callback(os.close, mine)
                 theirs.callback(os.close, other)
                 os.set_blocking(mine, False)
             self.sandbox = Sandbox(spec, argv, stdin=stdin, stdout=stdout, stderr=stderr, confined=confined)
@@ -151,7 +165,7 @@ class Peer:
                 waiter.set_result(message)
                 self._unasked = 0
         elif message.id is None:
-            self._notified(message.method)
+            self._notified(message.method, message.params)
         else:
             self._unanswered += 1
             self._spawn(self._answer(message))
@@ -168,6 +182,8 @@ class Peer:
 
     async def _write(self, message: dict[str, object]) -> None:
         async with self._writing:
+            if self._input.closed:
+                return
             with suppress(ConnectionError):
                 await pipes.write(self._in, msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n")
 
@@ -191,8 +207,18 @@ class Peer:
         finally:
             del self.pending[number]
         if message.error:
-            raise Failure(message.error.message[:4000])
+            raise Rejected(message.error)
         return message.result
+
+    def close_input(self) -> None:
+        """After what has been sent. That is how a server is asked to end."""
+
+        async def close() -> None:
+            async with self._writing:
+                self._input.close()
+
+        if not self.ending.done():
+            self._spawn(close())
 
     async def stop(self) -> None:
         self._end("it was stopped")

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import itertools
+import math
 import os
 import re
 from functools import cache, lru_cache
@@ -14,11 +15,13 @@ from mcp.shared.exceptions import MCPError
 from mcp.shared.message import ServerMessageMetadata
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from stockade.calls.caller import Progress
 from stockade.monitor.confirm import PATIENCE_SECONDS
 from stockade.protocol.asked import is_yes
 from stockade.protocol.conversation import CONFIRMATION, Conversation
 
 PROGRESS_SECONDS = 1.0
+SMALL_STEP = 1e-6  # a report must be above the last, and a third party's first one may be 0.01
 ROOTS_SECONDS = 10.0
 Answer = TypeVar("Answer", types.ElicitResult, types.CreateMessageResult, types.ListRootsResult)
 
@@ -59,6 +62,8 @@ class Client:
         parent = _TRACEPARENT.match(str(self._meta.get("traceparent") or headers.get("traceparent", "")))
         self.trace_id, self.parent_span = parent.groups() if parent else (os.urandom(16).hex(), "")
         self.idempotency_key = self._meta.get("stockade/idempotency-key")
+        self._beats: asyncio.Task[None] | None = None
+        self._reported = -math.inf
 
     @property
     def name(self) -> str:
@@ -124,11 +129,26 @@ class Client:
         except (MCPError, ValueError, TimeoutError):
             return None
 
-    def start_progress(self) -> asyncio.Task[None] | None:
-        """Report each second that the call still runs, if the client asked for that."""
-        return asyncio.create_task(self._report()) if "progress_token" in self._meta else None
+    def start_progress(self, *, third_party: bool) -> asyncio.Task[None] | None:
+        """Report each second that the call still runs, if the client asked for that, until a third party reports."""
+        if "progress_token" in self._meta:
+            self._beats = asyncio.create_task(self._beat(SMALL_STEP if third_party else 1))
+        return self._beats
 
-    async def _report(self) -> None:
+    async def _beat(self, step: float) -> None:
         for beat in itertools.count(1):
             await asyncio.sleep(PROGRESS_SECONDS)
-            await self._context.session.report_progress(beat, None, f"Running for {beat} s")
+            self._reported = beat * step
+            await self._context.session.report_progress(self._reported, None, f"Running for {beat} s")
+
+    @property
+    def progress(self) -> Progress | None:
+        return self._pass_progress if "progress_token" in self._meta else None
+
+    async def _pass_progress(self, progress: float, total: float | None, message: str | None) -> None:
+        if self._beats:
+            self._beats.cancel()
+        if self.conversation and self.conversation.has_paused:  # the request that gave the token has been answered
+            return
+        self._reported = progress if progress > self._reported else self._reported + SMALL_STEP
+        await self._context.session.report_progress(self._reported, total, message)

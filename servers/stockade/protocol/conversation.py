@@ -40,6 +40,7 @@ class Conversation:
         self.idempotency_key = idempotency_key
         self.question = asyncio.Future[Question]()
         self._one_at_a_time = asyncio.Lock()
+        self.has_paused = False
 
     async def put(self, key: str, request: types.InputRequest) -> object:
         """The answer, or None if none comes."""
@@ -51,6 +52,7 @@ class Conversation:
         return answer
 
     async def _wait(self, key: str, request: types.InputRequest) -> object:
+        self.has_paused = True
         answer = asyncio.Future[object]()
         if self.question.done():  # an earlier one was given up before it was sent
             self.question = asyncio.Future()

@@ -36,7 +36,9 @@ Send = Callable[[dict[str, object]], None]
 class Dispatcher:
     def __init__(self, server: Server[Any], request_bytes: int) -> None:
         self._server, self._stdio = server, Stdio(request_bytes)
-        options = server.create_initialization_options(NotificationOptions(tools_changed=True))
+        options = server.create_initialization_options(
+            NotificationOptions(prompts_changed=True, resources_changed=True, tools_changed=True)
+        )
         self._connection = Connection.for_loop(self)
         self._runner = ServerRunner(server, self._connection, None, init_options=options)
         self._room = MAX_OPEN_SIZES * request_bytes
@@ -187,5 +189,10 @@ class _Exchange:
         return await self.dispatcher.send_raw_request(method, params, opts)
 
     async def progress(self, progress: float, total: float | None = None, message: str | None = None) -> None:
-        params = {"progressToken": self.meta.get("progressToken"), "progress": progress, "message": message or ""}
-        await self.notify("notifications/progress", params)
+        params = {
+            "progressToken": self.meta.get("progressToken"),
+            "progress": progress,
+            "total": total,
+            "message": message,
+        }
+        await self.notify("notifications/progress", {key: value for key, value in params.items() if value is not None})

@@ -8,23 +8,33 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
-from stockade.calls.text import lines_of
 from stockade.calls.tool import Tool
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.protocol.client import Client
+from stockade.protocol.results import error_of
+from stockade.wrapped.definitions import Pin
 from stockade.wrapped.offers import PROMPT
 from stockade.wrapped.plan import Wrapped
 
 Context = ServerRequestContext[Any]
 
 
-def _prompt(tool: Tool) -> types.Prompt:
-    assert tool.schema
+def _prompt(tool: Tool, pin: Pin) -> types.Prompt:
     arguments = [
-        types.PromptArgument(name=name, description=about["description"], required=name in tool.schema["required"])
-        for name, about in tool.schema["properties"].items()
+        types.PromptArgument(
+            name=name,
+            title=pin.details.get("argumentTitles", {}).get(name),
+            description=about["description"] or None,
+            required=name in pin.schema["required"],
+        )
+        for name, about in pin.schema["properties"].items()
     ]
-    return types.Prompt(name=tool.name.removeprefix(PROMPT), description=tool.description, arguments=arguments)
+    return types.Prompt(
+        name=tool.name.removeprefix(PROMPT),
+        title=pin.details.get("title"),
+        description=pin.description or None,
+        arguments=arguments or None,
+    )
 
 
 class Prompts:
@@ -38,8 +48,8 @@ class Prompts:
         if not (service := gate.service(Wrapped)):
             return types.ListPromptsResult(prompts=[])
         await service.refresh()
-        allowed = [tool for tool in service.prompts() if not gate.turns_off(service, tool)]
-        return types.ListPromptsResult(prompts=list(map(_prompt, allowed)))
+        allowed = [_prompt(tool, pin) for tool, pin in service.prompts() if not gate.turns_off(service, tool)]
+        return types.ListPromptsResult(prompts=allowed)
 
     async def _get(self, context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:
         try:
@@ -47,7 +57,7 @@ class Prompts:
         except UnknownTool:
             raise MCPError(types.INVALID_PARAMS, f"Unknown prompt '{params.name[:100]}'.") from None
         if reply.failed:
-            raise MCPError(types.INVALID_PARAMS, lines_of(reply.text, reply.notice))
+            raise error_of(reply)
         messages = list(reply.parts)
         if reply.notice:
             messages.append({"role": "user", "content": {"type": "text", "text": reply.notice}})

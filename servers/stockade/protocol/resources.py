@@ -9,11 +9,11 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
-from stockade.calls.text import lines_of
 from stockade.calls.tool import Failure, Reply
 from stockade.monitor.gate import Gate
 from stockade.postgres.plan import Postgres
 from stockade.protocol.client import Client
+from stockade.protocol.results import error_of
 from stockade.wrapped.definitions import Kind
 from stockade.wrapped.plan import Wrapped
 
@@ -42,7 +42,7 @@ class Resources:
             return []
         await service.refresh()
         return [
-            {key: uri, "description": pin.description or None, **pin.schema}
+            {key: uri, "description": pin.description or None, **pin.schema, **pin.details}
             for reader, uri, pin in service.resources(kind)
             if not gate.turns_off(service, reader)
         ]
@@ -91,5 +91,5 @@ class Resources:
         except Failure as failure:
             reply = Reply(str(failure), failed=True)
         if reply.failed:
-            raise MCPError(types.INVALID_PARAMS, lines_of(reply.text, reply.notice), {"uri": uri[:500]})
+            raise error_of(reply, {"uri": uri[:500]})
         return types.ReadResourceResult.model_validate({"contents": contents})

@@ -1,30 +1,39 @@
 """The SDK's low-level server, in front of a gate."""
 
 import asyncio
-import base64
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import mcp_types as types
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.lowlevel import Server
-from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from mcp.server.subscriptions import (
+    InMemorySubscriptionBus,
+    ListenHandler,
+    PromptsListChanged,
+    ResourcesListChanged,
+    ToolsListChanged,
+)
 from mcp.shared.exceptions import MCPError
 
 from stockade import __version__
 from stockade.calls.schema import Json, definition
-from stockade.calls.tool import Denied, Media, Reply, refused
+from stockade.calls.tool import Denied, Reply, refused
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.monitor.reload import ForRoots, ReloadingGate
 from stockade.monitor.shared_state import stays_here
 from stockade.protocol.client import Client
+from stockade.protocol.completions import Completions
 from stockade.protocol.conversation import MIDWAY, PREFIX, Conversation, Conversations, Given
 from stockade.protocol.dispatch import Dispatcher
 from stockade.protocol.prompts import Prompts
 from stockade.protocol.resources import Resources
+from stockade.protocol.results import tool_result
+from stockade.wrapped.plan import Wrapped
 
 Context = ServerRequestContext[Any]
 
@@ -54,16 +63,21 @@ class Front:
             Resources(self.server, lambda: live.gate)
         if name == "serve":
             Prompts(self.server, lambda: live.gate)
+            Completions(self.server, lambda: live.gate)
 
     async def tools_changed(self) -> None:
         await self._bus.publish(ToolsListChanged())
+        await self._bus.publish(PromptsListChanged())
+        await self._bus.publish(ResourcesListChanged())
 
     async def serve_stdio(self) -> None:
         dispatcher = Dispatcher(self.server, self._live.gate.policy.document.limits.request_bytes)
 
         async def changed() -> None:
             await self.tools_changed()
-            await dispatcher.announce("notifications/tools/list_changed")
+            for kind in ("tools", "prompts", "resources"):
+                if self.server.get_request_handler(f"{kind}/list"):
+                    await dispatcher.announce(f"notifications/{kind}/list_changed")
 
         await self._live.gate.recover()
         tidying = asyncio.create_task(self._live.gate.tidy())
@@ -85,8 +99,18 @@ class Front:
         tools = self._listed or self._live.gate.offered()
         return types.ListToolsResult(tools=[types.Tool.model_validate(definition(tool)) for tool in tools])
 
+    async def _greet(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """The instructions follow the policy that is in force."""
+        result = await call_next(ctx)
+        gate = self._live.gate
+        service = gate.service(Wrapped)
+        text = service and service.instructions(partial(gate.turns_off, service))
+        return {**result, "instructions": text} if text and isinstance(result, dict) else result
+
     async def _shortcut(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         """Spare a plain call the SDK's three passes through its models. The gate checks the arguments."""
+        if ctx.method in ("initialize", "server/discover"):
+            return await self._greet(ctx, call_next)
         params = ctx.params or {}
         client = Client(ctx)
         name = params.get("name")
@@ -104,11 +128,13 @@ class Front:
         return {"resultType": "complete"} | await self._call(params.name, params.arguments or {}, client)
 
     async def _call(self, name: str, arguments: Json, client: Client) -> Json:
-        progress = client.start_progress()
+        gate = self._live.gate
+        name, arguments = gate.unwrap(name, arguments)
+        progress = client.start_progress(third_party=name in gate.tools and isinstance(gate.tools[name][0], Wrapped))
         try:
-            return await self._converse(*self._live.gate.unwrap(name, arguments), client)
+            return await self._converse(name, arguments, client)
         except Denied as denied:  # the roots are refused, or the replicas' database is out of reach
-            return _result(refused(denied.decision), structured=False)
+            return tool_result(refused(denied.decision))
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
         finally:
@@ -127,9 +153,7 @@ class Front:
             if result:
                 return result
             if client.state.startswith(PREFIX):  # any other call has changed nothing yet, so it can start over
-                return _result(
-                    Reply(_NOBODY_WAITS + stays_here(gate.policy, "Calls under way"), failed=True), structured=False
-                )
+                return tool_result(Reply(_NOBODY_WAITS + stays_here(gate.policy, "Calls under way"), failed=True))
         work = self._run(name, arguments, client)
         if client.stateless and (self._for_roots or gate.may_ask(name)):
             client.conversation = Conversation((name, arguments), client.idempotency_key, gate.policy, given)
@@ -142,8 +166,10 @@ class Front:
         gate = self._live.gate
         reply = await gate.call(name, arguments, client)
         # A client checks `structuredContent` against what it was shown, and in the other modes that was another tool.
-        structured = gate.tools[name][1].output != "plain" and gate.policy.document.tools.mode == "direct"
-        return _result(reply, structured=structured)
+        if gate.policy.document.tools.mode != "direct":
+            return tool_result(reply)
+        _, tool = gate.tools[name]
+        return tool_result(reply, repeats_text=tool.output != "plain", needs_structure=bool(tool.output_schema))
 
     async def _follow_roots(self, client: Client, for_roots: ForRoots) -> None:
         uris = [urlsplit(uri) for uri in await client.roots()]
@@ -160,26 +186,3 @@ async def _cancelled_once(work: Coroutine[Any, Any, Json]) -> Json:
         return await asyncio.shield(task)
     finally:
         task.cancel()
-
-
-def _media_block(media: Media) -> Json:
-    family = media.mime_type.partition("/")[0]
-    data = base64.b64encode(media.data).decode()
-    if family in ("image", "audio"):
-        return {"type": family, "data": data, "mimeType": media.mime_type}
-    return {"type": "resource", "resource": {"uri": media.uri, "mimeType": media.mime_type, "blob": data}}
-
-
-def _result(reply: Reply, *, structured: bool) -> Json:
-    blocks = [_media_block(reply.media) if reply.media else {"type": "text", "text": reply.text}]
-    result: Json = {"content": blocks, "isError": reply.failed}
-    notice = {"notice": reply.notice} if reply.notice else {}
-    if structured and not reply.failed:
-        result["structuredContent"] = {"content": blocks[:] if reply.media else reply.text, **notice}
-    if reply.structured is not None:  # some clients show this in place of the text, so it needs the notice too
-        result["structuredContent"] = reply.structured | ({"stockadeNotice": reply.notice} if reply.notice else {})
-    if reply.media and reply.text:
-        blocks.insert(0, {"type": "text", "text": reply.text})
-    if reply.notice:
-        blocks.append({"type": "text", "text": reply.notice})
-    return result

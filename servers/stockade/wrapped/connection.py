@@ -1,43 +1,39 @@
 """One third-party server: its sandbox, its connection, and the tools that it has now."""
 
 import asyncio
-import re
-from urllib.parse import parse_qsl, urlsplit
+import logging
 
 import msgspec
 from msgspec.structs import replace
 
 from stockade import __version__
 from stockade.calls.caller import CALLER, Caller
-from stockade.calls.secrets import is_secret_variable
-from stockade.calls.text import lines_of, redact
+from stockade.calls.text import lines_of, printable, redact
 from stockade.calls.tool import Approval, Failure, Reply
 from stockade.monitor.locks import Locks
 from stockade.monitor.peer import Gone, Peer
 from stockade.programs.unreached import with_trouble
 from stockade.wrapped import listing, sampling
-from stockade.wrapped.definitions import Json
+from stockade.wrapped.cleaning import Json
 from stockade.wrapped.grants import Exposed, Grants
 from stockade.wrapped.listing import Listing
-from stockade_policy.model import Server
+from stockade.wrapped.reports import Reports
+from stockade.wrapped.secrets import secrets_of
 from stockade_policy.policy import Policy
 
 START_SECONDS = 60
-MIN_SECRET = 8
+SAVE_SECONDS = 2  # the SDKs give a server as long, and give us twice that
 MAX_SAMPLES = 5  # in one call
 
-_PLAIN_HEADER = re.compile(r"accept.*|content-type|user-agent|.*-version", re.IGNORECASE)
+_log = logging.getLogger(__name__)
 
 
-def secrets_of(entry: Server) -> list[str]:
-    """A short one is left alone: it would turn up in ordinary text."""
-    values = [value for name, value in entry.env.items() if is_secret_variable(name)]
-    for name, value in entry.headers.items():
-        if not _PLAIN_HEADER.fullmatch(name):
-            values += [value, value.rpartition(" ")[2]]  # also without `Bearer`
-    url = urlsplit(entry.url or "")
-    values += [url.password or "", *(value for _, value in parse_qsl(url.query))]
-    return [value for value in values if len(value) >= MIN_SECRET]
+class _Task(msgspec.Struct, rename="camel"):
+    task_id: str
+
+
+class _Started(msgspec.Struct):
+    task: _Task | None = None
 
 
 class Connection:
@@ -49,16 +45,19 @@ class Connection:
         self.secrets = secrets_of(self.entry)
         self.policy = replace(policy, files=policy.server_files[name])
         self.grants = Grants(name, self.policy, locks)
+        self.reports = Reports(name, self.secrets, self.grants.may_have_read_hidden)
         self.current: Listing | None = None  # None until it has said what it offers
         self._greeting = msgspec.Raw()  # its answer to `initialize`
         self._peer: Peer | None = None
         self._trouble: dict[str, None] = {}  # the relay's, which outlasts a sandbox
         self._starting = asyncio.Lock()
         self._stopping: asyncio.Task[None] | None = None
+        self._predecessor: asyncio.Task[None] | None = None  # stops the same server under the policy before
         self._callers: list[tuple[Caller, list[object]]] = []  # each with its requests to sample
 
     async def ready(self) -> Listing:
         """Start it if it is not running, and give what it offers that the policy allows."""
+        await self._after_predecessor()
         async with self._starting:
             if self._peer and (self._peer.ending.done() or await self.grants.is_outdated(is_idle=not self._callers)):
                 await self._stop_peer()
@@ -67,13 +66,14 @@ class Connection:
             try:
                 async with asyncio.timeout(START_SECONDS):
                     peer = self._peer or await self._start()
-                    self.current = await listing.read(peer, self.entry, self._greeting)
+                    self.current = await listing.read(peer, self.entry, self._greeting, self.secrets)
                     return self.current
             except BaseException as error:
-                await self.stop()
+                await self._stop_peer(save=False)
+                await self.grants.close()
                 if not isinstance(error, Failure | TimeoutError | msgspec.DecodeError | RecursionError):
                     raise
-                why = redact(str(error), self.secrets) or "no answer"
+                why = redact(str(error), self.secrets)[:4000] or "no answer"
                 which = "url and headers" if self.entry.url else "read, network, env and memory"
                 keys = f"The user can look at {self.key}: {which}."
                 raise Failure(f"The server '{self.name}' did not start: {why}\n{keys}") from None
@@ -89,9 +89,11 @@ class Connection:
         peer.send({"method": "notifications/initialized"})
         return peer
 
-    def _notified(self, method: str) -> None:
+    def _notified(self, method: str, params: msgspec.Raw) -> None:
         if method.endswith("/list_changed"):
             self.current = None
+        else:
+            self.reports.add(method, params)
 
     async def _answer(self, method: str, params: msgspec.Raw) -> object:
         if method == "ping":
@@ -112,7 +114,12 @@ class Connection:
         self._callers.append(mine)
         try:
             async with self.grants.during_call(approval, landings):
-                return await self._request(peer, method, params)
+                if not (progress := CALLER.get().progress):
+                    return await self._request(peer, method, params)
+                with self.reports.following(progress) as token:
+                    answer = await self._request(peer, method, params | {"_meta": {"progressToken": token}})
+                    await self.reports.passed_on()
+                    return answer
         except Exposed:
             self._trouble.clear()
             raise
@@ -130,7 +137,8 @@ class Connection:
 
     async def _request(self, peer: Peer, method: str, params: Json) -> msgspec.Raw:
         try:
-            return await peer.request(method, params)
+            answer = await peer.request(method, params)
+            return await _result_of_task(peer, answer) if "task" in params else answer
         except Gone as gone:
             raise Failure(f"The call was cut off, and not repeated. The server '{self.name}': {gone}") from None
         except asyncio.CancelledError:
@@ -146,12 +154,56 @@ class Connection:
 
         self._stopping = asyncio.create_task(stop())
 
-    async def _stop_peer(self) -> None:
-        if peer := self._peer:
-            self._peer = None
-            await peer.stop()
-        await self.grants.end()
+    async def _stop_peer(self, *, save: bool = True) -> None:
+        try:
+            if save and self._peer and self.grants.may_save:
+                await self._let_save(self._peer)
+        finally:
+            if peer := self._peer:
+                self._peer = None
+                await peer.stop()
+            if said := await self.grants.end():
+                _log.warning("As the server '%s' ended: %s", self.name, printable(said))
+
+    async def _let_save(self, peer: Peer) -> None:
+        peer.close_input()
+        endings = [peer.ending, *self.grants.alarms]
+        ended, _ = await asyncio.wait(endings, timeout=SAVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not ended:
+            self.reports.tell_once(f"still ran {SAVE_SECONDS} s after its input was closed, and was stopped")
+
+    def hand_over(self, successor: "Connection") -> None:
+        """Unless it has calls, it saves before its successor starts and reads what it saved."""
+
+        async def stop() -> None:
+            await self._after_predecessor()
+            async with self._starting:
+                if not self._callers:
+                    await self._stop_peer()
+
+        successor._predecessor = asyncio.create_task(stop())
+
+    async def _after_predecessor(self) -> None:
+        if self._predecessor:
+            await asyncio.wait([self._predecessor])
+            self._predecessor = None
 
     async def stop(self) -> None:
-        await self._stop_peer()
-        await self.grants.close()
+        async with self._starting:
+            await self._stop_peer()
+            await self.grants.close()
+
+
+async def _result_of_task(peer: Peer, answer: msgspec.Raw) -> msgspec.Raw:
+    """The call waits for the task, so that it has a timeout and a landing like any other."""
+    try:
+        task = msgspec.json.decode(answer, type=_Started).task
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise Failure(f"The server's reply is malformed: {str(error)[:200]}") from None
+    if not task:
+        return answer
+    try:
+        return await peer.request("tasks/result", {"taskId": task.task_id})
+    except asyncio.CancelledError:
+        peer.send({"id": f"cancel-{task.task_id}", "method": "tasks/cancel", "params": {"taskId": task.task_id}})
+        raise

@@ -4,46 +4,43 @@ import difflib
 import hashlib
 import json
 import os
-import re
-import unicodedata
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from stockade.calls.text import printable
 from stockade.calls.tool import Failure
+from stockade.wrapped.cleaning import MAX_DESCRIPTION, MAX_TEXT, Cleaner, Json
 
-Json = dict[str, Any]
-Kind = Literal["tools", "prompts", "resources", "templates"]
-KINDS: tuple[Kind, ...] = ("tools", "prompts", "resources", "templates")
+Kind = Literal["instructions", "tools", "prompts", "resources", "templates"]
+KINDS: tuple[Kind, ...] = ("instructions", "tools", "prompts", "resources", "templates")
+INSTRUCTIONS = "instructions"  # the name under which a server's instructions are pinned
 
-MAX_DESCRIPTION = 2000
-MAX_TEXT = 500
-MAX_KEY = 100
-MAX_SCHEMA = 10_000
-MAX_DEPTH = 16
-
-# Control and format characters, surrogates, private and unassigned code points, line and paragraph separators.
-_INVISIBLE_CATEGORIES = {"Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp"}
-# Letters and marks by category, but they show as nothing.
-_BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+FORMAT = 2  # 1 has no instructions, and nothing under `details`
+MAX_INSTRUCTIONS = 10_000
 
 
-class Pin(msgspec.Struct):
+class Pin(msgspec.Struct, omit_defaults=True):
     sha256: str  # of the definition as the server gave it
     description: str
     schema: Json  # of the arguments; for a resource, its name and type
+    details: Json = {}  # whatever else is shown: titles, an output schema, a resource's annotations
+
+    def holds_for(self, now: "Pin") -> bool:
+        """Whether all that is shown from this pin is still what the server says."""
+        return self.sha256 == now.sha256 and all(now.details.get(key) == value for key, value in self.details.items())
 
 
 class Pins(msgspec.Struct):
     """Each table goes by the server, and then by the name or the URI."""
 
-    version: int = 1
+    version: int = FORMAT
     servers: dict[str, dict[str, Pin]] = {}  # their tools
     prompts: dict[str, dict[str, Pin]] = {}
     resources: dict[str, dict[str, Pin]] = {}
     templates: dict[str, dict[str, Pin]] = {}
+    instructions: dict[str, dict[str, Pin]] = {}
 
     def table(self, kind: Kind) -> dict[str, dict[str, Pin]]:
         return self.servers if kind == "tools" else getattr(self, kind)
@@ -52,8 +49,20 @@ class Pins(msgspec.Struct):
         return self.table(kind).setdefault(server, {})
 
 
+class Annotations(msgspec.Struct):
+    """Of a resource or a block."""
+
+    audience: Annotated[list[Literal["user", "assistant"]], msgspec.Meta(max_length=10)] | None = None
+    priority: float | None = None
+
+    def shown(self) -> Json:
+        audience = {} if self.audience is None else {"audience": self.audience}
+        return audience | ({} if self.priority is None else {"priority": min(max(self.priority, 0.0), 1.0)})
+
+
 class _PromptArgument(msgspec.Struct):
     name: str
+    title: str | None = None
     description: str | None = None
     required: bool | None = None
 
@@ -71,61 +80,62 @@ class _Resource(msgspec.Struct, rename="camel"):
     mime_type: str | None = None
 
 
-def clean(text: str, most: int) -> str:
-    """Without the characters that a person who reviews the text would not see, and cut to `most`."""
-    text = text[: 10 * most].replace("\t", " ")
-    text = _BLANK.sub("", text)
-    kept = "".join(char for char in text if char == "\n" or unicodedata.category(char) not in _INVISIBLE_CATEGORIES)
-    return kept if len(kept) <= most else f"{kept[:most]}..."
+def _details(definition: Json, cleaner: Cleaner, title: object = None) -> Json:
+    """Those that every kind has."""
+    for field in ("icons", "_meta", "size"):
+        if definition.get(field):
+            cleaner.notes.append(f"`{field}` is left out")
+    title = definition.get("title") or title
+    return {"title": cleaner.text(title, MAX_TEXT)} if title and isinstance(title, str) else {}
 
 
-def _cleaned(value: Any, depth: int = 0) -> Any:
-    if depth > MAX_DEPTH:
-        raise Failure(f"its schema is nested over {MAX_DEPTH} levels")
-    if isinstance(value, dict):
-        return {clean(key, MAX_KEY): _cleaned(item, depth + 1) for key, item in value.items() if key != "$schema"}
-    if isinstance(value, list):
-        return [_cleaned(item, depth + 1) for item in value]
-    return clean(value, MAX_TEXT) if isinstance(value, str) else value
-
-
-def _is_well_formed(schema: Json) -> bool:
-    properties = schema["properties"]
-    if not isinstance(properties, dict) or not all(isinstance(kind, dict | bool) for kind in properties.values()):
-        return False
-    required = schema.get("required", [])
-    return isinstance(required, list) and all(isinstance(name, str) for name in required)
-
-
-def pin_of(definition: Json) -> Pin:
-    """Raises `Failure` for one that cannot be offered."""
+def pin_of(definition: Json, cleaner: Cleaner | None = None) -> Pin:
+    """That of a tool. Raises `Failure` for one that cannot be offered."""
+    cleaner = cleaner or Cleaner()
     given = definition.get("inputSchema")
     description = definition.get("description") or ""
     if not isinstance(given, dict) or not isinstance(description, str):
         raise Failure("its definition is malformed")
-    schema: Json = {"properties": {}} | {key: value for key, value in _cleaned(given).items() if value is not None}
-    schema["type"] = "object"
-    if not _is_well_formed(schema):
-        raise Failure("its schema is malformed")
-    if len(json.dumps(schema)) > MAX_SCHEMA:
-        raise Failure(f"its schema has over {MAX_SCHEMA} characters")
-    return Pin(_digest(definition), clean(description, MAX_DESCRIPTION), schema)
+    schema = cleaner.input_schema(given)
+    hints = definition.get("annotations")
+    hints = hints if isinstance(hints, dict) else {}
+    if hints.keys() - {"title"}:
+        cleaner.notes.append("The annotations are replaced by what `read_only` says")
+    details = _details(definition, cleaner, hints.get("title"))
+    if (output := definition.get("outputSchema")) and (output := cleaner.output_schema(output)):
+        details["outputSchema"] = output
+    return Pin(_digest(definition), cleaner.text(description, MAX_DESCRIPTION), schema, details)
 
 
-def pin_of_prompt(definition: Json) -> Pin:
+def pin_of_prompt(definition: Json, cleaner: Cleaner) -> Pin:
     prompt = msgspec.convert(definition, _Prompt)
     arguments = prompt.arguments or []
     schema = {
         "properties": {each.name: {"description": each.description or ""} for each in arguments},
         "required": [each.name for each in arguments if each.required],
     }
-    return pin_of({"description": prompt.description, "inputSchema": schema})
+    pin = pin_of({"description": prompt.description, "inputSchema": schema}, cleaner)
+    pin.details = _details(definition, cleaner)
+    if titles := {each.name: cleaner.text(each.title, MAX_TEXT) for each in arguments if each.title}:
+        pin.details["argumentTitles"] = titles
+    return pin
 
 
-def pin_of_resource(definition: Json) -> Pin:
+def pin_of_resource(definition: Json, cleaner: Cleaner) -> Pin:
     resource = msgspec.convert(definition, _Resource)
-    shown = _cleaned({"name": resource.name, "mimeType": resource.mime_type})
-    return Pin(_digest(resource), clean(resource.description or "", MAX_DESCRIPTION), shown)
+    mime_type = resource.mime_type and cleaner.text(resource.mime_type, MAX_TEXT)
+    shown = {"name": cleaner.text(resource.name, MAX_TEXT), "mimeType": mime_type}
+    details = _details(definition, cleaner)
+    if given := definition.get("annotations"):
+        if annotations := msgspec.convert(given, Annotations).shown():
+            details["annotations"] = annotations
+        if "lastModified" in given:
+            cleaner.notes.append("`lastModified` is left out")
+    return Pin(_digest(resource), cleaner.text(resource.description or "", MAX_DESCRIPTION), shown, details)
+
+
+def pin_of_instructions(text: str, cleaner: Cleaner) -> Pin:
+    return Pin(_digest(text), cleaner.text(text, MAX_INSTRUCTIONS), {})
 
 
 def _digest(definition: object) -> str:
@@ -133,8 +143,8 @@ def _digest(definition: object) -> str:
 
 
 def _lines(pin: Pin) -> list[str]:
-    schema = json.dumps(pin.schema, indent=1, ensure_ascii=False)
-    return pin.description.splitlines() + schema.splitlines()
+    parts = [json.dumps(part, indent=1, ensure_ascii=False) for part in (pin.schema, pin.details) if part]
+    return [line for text in (pin.description, *parts) for line in text.splitlines()]
 
 
 def difference(old: Pin | None, new: Pin) -> str:
@@ -152,7 +162,7 @@ def read_pins(path: str) -> Pins:
         return Pins()
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise Failure(f"{path} cannot be read: {error}. Delete it, and run `stockade policy pin`.") from None
-    if pins.version != 1:
+    if not 1 <= pins.version <= FORMAT:
         raise Failure(f"{path} has format {pins.version}. Upgrade Stockade.")
     return pins
 

@@ -1,5 +1,6 @@
 """A third-party server's folders: what its sandbox guards there, and what becomes of its changes."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -97,6 +98,20 @@ class Grants:
     def is_exposed(self) -> bool:
         return bool(self._exposure and self._exposure.cause.done())
 
+    async def may_have_read_hidden(self) -> bool:
+        exposure = self._exposure
+        return bool(exposure and (exposure.cause.done() or await exposure.check()))
+
+    @property
+    def alarms(self) -> list[asyncio.Future[str]]:
+        """Once one of these is done, the server must stop at once."""
+        return [*([self._exposure.cause] if self._exposure else []), *([self._layer.broken] if self._layer else [])]
+
+    @property
+    def may_save(self) -> bool:
+        """Not if a file that it has open was changed or undone: it would save what it remembers over that."""
+        return not any(alarm.done() for alarm in self.alarms) and not (self._layer and self._layer.contested)
+
     async def is_outdated(self, *, is_idle: bool) -> bool:
         """Whether the server must be started again. While it has calls, only a hidden path is reason enough."""
         if self._policy.files.grants:
@@ -134,17 +149,19 @@ class Grants:
                 raise Exposed(f"The server '{self._name}' was stopped: {exposure.cause.result()}. {WITHHELD}")
             landings.append(landed)
 
-    async def end(self) -> None:
-        """What the server has written since its last call lands as a part of that call."""
+    async def end(self) -> str:
+        """What the server has written since its last call lands as a part of that call. Gives what became of it."""
+        landed = Reply()
         layer, exposure = self._layer, self._exposure
         self._layer = self._exposure = None
         await self._following.pop_all().aclose()
         if layer:
             if self._last_approval:
-                await layer.land(self._last_approval)
+                landed = await _land(layer, self._last_approval)
             await layer.close()
         if exposure:
             await exposure.close()
+        return landed.notice
 
     async def close(self) -> None:
         await self._guard.close()

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 from stockade.calls.arguments import ThirdPartyArguments
 from stockade.calls.tool import Tool
 from stockade.wrapped.connection import Connection
-from stockade.wrapped.definitions import KINDS, Kind, Pin, Pins
-from stockade.wrapped.listing import is_listed
+from stockade.wrapped.definitions import INSTRUCTIONS, KINDS, Kind, Pin, Pins
+from stockade.wrapped.listing import MAX_NAME, is_listed
 from stockade_policy import scalars
 from stockade_policy.arguments import Limited, misspelt
 from stockade_policy.decision import first_match
@@ -17,8 +17,12 @@ from stockade_policy.decision import first_match
 # The names of the rows that stand behind the protocol's prompts and resources. They are not listed as tools.
 PROMPT = "prompts/"
 RESOURCES = "resources/of/"
+COMPLETE = "completions/"  # before one of the two
+
+MAX_LINKS = 1000
 
 _URI_SCHEMA = {"type": "object", "properties": {"uri": {"type": "string"}}, "required": ["uri"]}
+_COMPLETE_SCHEMA = {"properties": {"of": {}, "argument": {}, "context": {}}, "required": ["of", "argument"]}
 
 
 class Definition(NamedTuple):
@@ -26,9 +30,16 @@ class Definition(NamedTuple):
     name: str  # the server's own
 
 
+def _prefix(connection: Connection) -> str:
+    return f"{connection.name}_" if connection.entry.prefix is None else connection.entry.prefix
+
+
 def offered_name(connection: Connection, name: str) -> str:
-    prefix = f"{connection.name}_" if connection.entry.prefix is None else connection.entry.prefix
-    return re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name)[:59]
+    return re.sub(r"[^A-Za-z0-9_-]", "_", _prefix(connection) + name)[:59]
+
+
+def _climbs(uri: str) -> bool:
+    return ".." in re.split(r"[/\\]", unquote(uri))
 
 
 def fits_template(template: str, uri: str) -> bool:
@@ -39,8 +50,7 @@ def fits_template(template: str, uri: str) -> bool:
             pattern += re.escape(piece)
         else:
             pattern += "[^/?#]+" if re.fullmatch(r"\{[\w,-]+\}", piece) else ".*"
-    climbs = ".." in re.split(r"[/\\]", unquote(uri))
-    return not climbs and bool(scalars.regex(pattern)(uri))
+    return not _climbs(uri) and bool(scalars.regex(pattern)(uri))
 
 
 class Offers:
@@ -51,6 +61,7 @@ class Offers:
             kind: {name: pin for name, pin in pins.of(kind, connection.name).items() if is_listed(entry, kind, name)}
             for kind in KINDS
         }
+        self._links: dict[str, None] = {}  # the URIs that its replies have linked to, the latest last
         with_arguments = [Definition(kind, name) for kind in ("tools", "prompts") for name in self.pins[kind]]
         self.misspelt = misspelt(connection.name, entry.arguments, [self.limited(each) for each in with_arguments])
 
@@ -60,6 +71,18 @@ class Offers:
     def limited(self, definition: Definition) -> Limited:
         names = definition.name, offered_name(self.connection, definition.name)
         return Limited(names, self.pin(definition).schema["properties"])
+
+    def limited_arguments(self, definition: Definition) -> set[str]:
+        rules, names = self.connection.entry.arguments, self.limited(definition).names
+        return {name for glob, kinds in rules.items() if first_match([glob], *names) for name in kinds}
+
+    @property
+    def instructions(self) -> str:
+        """As pinned, under a line that says whose they are."""
+        prefix = offered_name(self.connection, "")
+        names = f" The names of its tools and prompts start with {prefix} here." if prefix else ""
+        text = self.pins["instructions"][INSTRUCTIONS].description
+        return f"These instructions are from the server '{self.connection.name}'.{names}\n\n{text}"
 
     def rows(self) -> Iterator[tuple[Tool, Definition | None]]:
         """The row for resources has no definition of its own: each call's URI chooses one."""
@@ -73,6 +96,8 @@ class Offers:
                 "reads" if first_match(entry.read_only, name, offered) else "destroys",
                 open_world=True,
                 schema=pin.schema,
+                title=pin.details.get("title", ""),
+                output_schema=pin.details.get("outputSchema"),
                 bound_by=f"{self.connection.name}_{name}",  # so that another prefix escapes no shared denial
                 asks=entry.sampling == "confirm",
             )
@@ -84,10 +109,25 @@ class Offers:
                 PROMPT + offered, pin.description, ThirdPartyArguments, "reads", same_as=offered, schema=pin.schema
             )
             yield tool, Definition("prompts", name)
-        if self.pins["resources"] or self.pins["templates"]:
+            yield _completer(tool), Definition("prompts", name)
+        if entry.resources and any(self.pins.values()):
             rule_name = offered_name(self.connection, "read_resource")
             name = RESOURCES + self.connection.name
-            yield Tool(name, "", ThirdPartyArguments, "reads", same_as=rule_name, schema=_URI_SCHEMA), None
+            tool = Tool(name, "", ThirdPartyArguments, "reads", same_as=rule_name, schema=_URI_SCHEMA)
+            yield tool, None
+            yield _completer(tool), None
+
+    def note_links(self, uris: list[str]) -> None:
+        """A reply could have held what it links to, so reading that needs no pin."""
+        for uri in uris[-MAX_LINKS:]:
+            if len(uri) <= MAX_NAME and not _climbs(uri) and is_listed(self.connection.entry, "resources", uri):
+                self._links.pop(uri, None)
+                self._links[uri] = None
+        while len(self._links) > MAX_LINKS:
+            del self._links[next(iter(self._links))]
+
+    def has_linked(self, uri: str) -> bool:
+        return uri in self._links
 
     def resource(self, uri: str) -> Definition | None:
         if uri in self.pins["resources"]:
@@ -101,4 +141,8 @@ class Offers:
     def is_unchanged(self, definition: Definition, current: dict[Kind, dict[str, Pin]]) -> bool:
         pinned = self.pins[definition.kind].get(definition.name)
         now = current[definition.kind].get(definition.name)
-        return bool(pinned and now and pinned.sha256 == now.sha256)
+        return bool(pinned and now and pinned.holds_for(now))
+
+
+def _completer(row: Tool) -> Tool:
+    return Tool(COMPLETE + row.name, "", ThirdPartyArguments, "reads", same_as=row.same_as, schema=_COMPLETE_SCHEMA)

@@ -4,19 +4,22 @@ import asyncio
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
 from stockade.calls.text import redact
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool
 from stockade.monitor.launcher import Launcher
+from stockade.monitor.peer import Rejected
 from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade.programs.report import with_landings
 from stockade.programs.unreached import local_trouble, with_trouble
+from stockade.wrapped.bypasses import bypasses
+from stockade.wrapped.cleaning import Json
 from stockade.wrapped.connection import START_SECONDS, Connection
-from stockade.wrapped.definitions import KINDS, Json, Kind, Pin, Pins, difference, layered_pins
+from stockade.wrapped.definitions import INSTRUCTIONS, KINDS, Kind, Pin, Pins, difference, layered_pins
 from stockade.wrapped.listing import Listing
-from stockade.wrapped.offers import RESOURCES, Definition, Offers, offered_name
+from stockade.wrapped.offers import COMPLETE, PROMPT, RESOURCES, Definition, Offers, offered_name
 from stockade.wrapped.replies import Answer
 from stockade_policy import arguments as argument_rules
 from stockade_policy.decision import Decision, allow, deny
@@ -65,6 +68,7 @@ class Wrapped(Service):
                 yield f"No tool of the server '{name}' is offered until you run `stockade policy pin`."
             elif offers.misspelt:
                 yield f"Every call to the server '{name}' is refused: {offers.misspelt.reason}."
+            yield from bypasses(offers)
 
     def _stands(self, offers: Offers, definition: Definition) -> bool:
         """As far as is known without starting the server."""
@@ -76,10 +80,25 @@ class Wrapped(Service):
         offers, definition = self._origins[tool.name]
         return bool(definition and definition.kind == "tools" and self._stands(offers, definition))
 
-    def prompts(self) -> Iterator[Tool]:
+    def instructions(self, is_off: Callable[[Tool], bool]) -> str:
+        """Those of the servers that offer a tool or a prompt. No server is started for them."""
+        in_use = {
+            offers
+            for name, (offers, definition) in self._origins.items()
+            if definition and not is_off(self.tools[name])
+        }
+        return "\n\n".join(
+            offers.instructions
+            for offers in self._offers.values()
+            if offers in in_use
+            and offers.pins["instructions"]
+            and self._stands(offers, Definition("instructions", INSTRUCTIONS))
+        )
+
+    def prompts(self) -> Iterator[tuple[Tool, Pin]]:
         for name, (offers, definition) in self._origins.items():
-            if definition and definition.kind == "prompts" and self._stands(offers, definition):
-                yield self.tools[name]
+            if definition and name.startswith(PROMPT) and self._stands(offers, definition):
+                yield self.tools[name], offers.pin(definition)
 
     def resources(self, kind: Kind) -> Iterator[tuple[Tool, str, Pin]]:
         """The row that reads each, and its URI or template."""
@@ -89,7 +108,19 @@ class Wrapped(Service):
                     yield self.tools[RESOURCES + server], uri, pin
 
     def reader_of(self, uri: str) -> str | None:
-        return next((RESOURCES + server for server, offers in self._offers.items() if offers.resource(uri)), None)
+        """A pin counts before a link, so that no server can take over another's resource."""
+        servers = [name for name, offers in self._offers.items() if offers.resource(uri)]
+        servers += [name for name, offers in self._offers.items() if offers.has_linked(uri)]
+        return RESOURCES + servers[0] if servers else None
+
+    def completer_of(self, kind: Kind, name: str) -> str | None:
+        """`name` is a prompt's as it is offered, or a template."""
+        rows = [COMPLETE + PROMPT + name]
+        if kind == "templates":
+            rows = [
+                COMPLETE + RESOURCES + server for server, offers in self._offers.items() if name in offers.pins[kind]
+            ]
+        return next((row for row in rows if row in self.tools), None)
 
     async def refresh(self) -> None:
         for name, offers in self._offers.items():
@@ -117,24 +148,45 @@ class Wrapped(Service):
     def _tell_of_withheld(self, offers: Offers, current: Listing) -> None:
         for kind in KINDS:
             for name, new in current.pins[kind].items():
-                is_news = new.sha256 not in self._told and len(self._told) < MAX_TOLD
-                if is_news and not offers.is_unchanged(Definition(kind, name), current.pins):
+                old = offers.pins[kind].get(name)
+                if old == new or (kind == "resources" and offers.has_linked(name) and not old):
+                    continue
+                if old and old.holds_for(new):
+                    offers.connection.reports.tell_once("has more to show than is pinned. Run `stockade policy pin`")
+                elif new.sha256 not in self._told and len(self._told) < MAX_TOLD:
                     self._told.add(new.sha256)
                     shown = offered_name(offers.connection, name) if kind in ("tools", "prompts") else name
-                    change = difference(offers.pins[kind].get(name), new)
-                    _log.warning("%s is withheld until `stockade policy pin`:\n%s", shown, change)
+                    if kind == "instructions":
+                        shown = f"The new text of the instructions of '{offers.connection.name}'"
+                    _log.warning("%s is withheld until `stockade policy pin`:\n%s", shown, difference(old, new))
 
-    def _target(self, tool: Tool, values: Json) -> tuple[Offers, Definition]:
+    def _target(self, tool: Tool, values: Json) -> tuple[Offers, Definition | None]:
+        """A resource that is known only from a link has no definition."""
         offers, definition = self._origins[tool.name]
-        definition = definition or offers.resource(str(values["uri"]))
-        if not definition:
-            rule = f"{offers.connection.key}.resources"
-            raise Denied(deny(rule, "no such resource is offered", "Use one from the list."))
-        return offers, definition
+        if definition:
+            return offers, definition
+        if tool.name.startswith(COMPLETE):
+            if (template := str(values["of"])) in offers.pins["templates"]:
+                return offers, Definition("templates", template)
+        elif (definition := offers.resource(str(values["uri"]))) or offers.has_linked(str(values["uri"])):
+            return offers, definition
+        rule = f"{offers.connection.key}.resources"
+        raise Denied(deny(rule, "no such resource is offered", "Use one from the list."))
 
-    def _decide(self, offers: Offers, definition: Definition, values: Json) -> Decision:
+    def _decide_completion(self, offers: Offers, definition: Definition) -> Decision:
+        """Suggestions could name what a limit keeps from the model."""
+        entry, key = offers.connection.entry, offers.connection.key
+        if definition.kind == "prompts" and offers.limited_arguments(definition):
+            return deny(f"{key}.arguments", "a prompt with limited arguments is not completed", "Type the value.")
+        if definition.kind == "templates" and "*" not in entry.resources:
+            return deny(f"{key}.resources", "a template is completed only if every URI is allowed", "Type the value.")
+        return offers.misspelt or allow(f"{key}.{'prompts' if definition.kind == 'prompts' else 'resources'}")
+
+    def _decide(self, tool: Tool, offers: Offers, definition: Definition | None, values: Json) -> Decision:
         connection = offers.connection
-        if definition.kind in ("resources", "templates"):
+        if definition and tool.name.startswith(COMPLETE):
+            return self._decide_completion(offers, definition)
+        if not definition or definition.kind in ("resources", "templates"):
             return allow(f"{connection.key}.resources")
         refusal = offers.misspelt
         if rules := connection.entry.arguments:
@@ -156,7 +208,10 @@ class Wrapped(Service):
         if connection.grants.is_unrecorded and tool.mutates:
             unrecorded = f"the server writes in place ({connection.key}.write), so its changes are not recorded"
         return Plan(
-            self._decide(offers, definition, arguments.values), deadline, connection.grants.turn, unrecorded=unrecorded
+            self._decide(tool, offers, definition, arguments.values),
+            deadline,
+            connection.grants.turn,
+            unrecorded=unrecorded,
         )
 
     def _require_pinned(self, offers: Offers, definition: Definition, current: Listing) -> None:
@@ -168,15 +223,25 @@ class Wrapped(Service):
         assert isinstance(arguments, ThirdPartyArguments)
         offers, definition = self._target(tool, arguments.values)
         connection = offers.connection
-        method, params = _request(definition, arguments.values)
+        answer = Answer(self.policy.document.limits, connection.secrets)
         landings: list[Reply] = []
         if not approval.change:  # a server can write in a call that only claims to read
             approval = Approval(change=os.urandom(4).hex(), tool=tool.name)
         try:
-            self._require_pinned(offers, definition, await self._ready(offers))
+            current = await self._ready(offers)
+            if definition:
+                self._require_pinned(offers, definition, current)
+            method, params = _request(tool, definition, arguments.values, current)
+            if method == "completion/complete" and not current.completes:
+                return Reply(parts=({"values": []},))
             async with asyncio.timeout(connection.timeout):
                 raw = await connection.call(method, params, approval, landings)
-            reply = Answer(self.policy.document.limits, connection.secrets).read(method, raw)
+            reply = answer.read(method, raw)
+            offers.note_links(answer.links)
+            for field in answer.unpassed:
+                connection.reports.tell_once(f"has {field} in its replies, which is left out")
+        except Rejected as rejected:
+            reply = answer.error(rejected)
         except Failure as failure:
             reply = Reply(redact(str(failure), connection.secrets), failed=True)
         except TimeoutError:
@@ -202,16 +267,27 @@ class Wrapped(Service):
             raise Failure("; ".join(problems))
         return samples
 
+    def hand_over(self, successor: Service | None) -> None:
+        if isinstance(successor, Wrapped):
+            for name in self.connections.keys() & successor.connections.keys():
+                self.connections[name].hand_over(successor.connections[name])
+
     async def close(self) -> None:
         for check in self._checks.values():
             check.cancel()
         await asyncio.gather(*self._checks.values(), return_exceptions=True)
-        for connection in self.connections.values():
-            await connection.stop()
+        await asyncio.gather(*(connection.stop() for connection in self.connections.values()))
 
 
-def _request(definition: Definition, values: Json) -> tuple[str, Json]:
-    if definition.kind in ("resources", "templates"):
+def _request(tool: Tool, definition: Definition | None, values: Json, current: Listing) -> tuple[str, Json]:
+    if definition and tool.name.startswith(COMPLETE):
+        reference = {"type": "ref/resource", "uri": definition.name}
+        if definition.kind == "prompts":
+            reference = {"type": "ref/prompt", "name": definition.name}
+        return "completion/complete", {key: value for key, value in values.items() if key != "of"} | {"ref": reference}
+    if not definition or definition.kind in ("resources", "templates"):
         return "resources/read", {"uri": values["uri"]}
-    method = "tools/call" if definition.kind == "tools" else "prompts/get"
-    return method, {"name": definition.name, "arguments": values}
+    params = {"name": definition.name, "arguments": values}
+    if definition.kind == "prompts":
+        return "prompts/get", params
+    return "tools/call", params | ({"task": {}} if definition.name in current.tasks else {})

@@ -1,46 +1,66 @@
 """A third party's answers, rebuilt from the parts that we know, within the policy's bounds."""
 
 import base64
-import json
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from stockade.calls.room import ROOM
+from stockade.calls.blocks import is_binary
+from stockade.calls.room import ROOM, weight
 from stockade.calls.text import lines_of, redact
-from stockade.calls.tool import Failure, Media, Reply
-from stockade.wrapped.definitions import MAX_DESCRIPTION, Json, clean
+from stockade.calls.tool import Failure, Reply, ServerError
+from stockade.monitor.peer import Rejected
+from stockade.wrapped.cleaning import MAX_DESCRIPTION, MAX_TEXT, Json, clean
+from stockade.wrapped.definitions import Annotations
+from stockade.wrapped.secrets import blanked, blanked_bytes
 from stockade_policy.model import Limits
 
-MAX_PARTS = 100  # of a prompt or a resource
-MAX_URI = 2000
+MAX_PARTS = 1000  # of a prompt or a resource
 MAX_DEPTH = 64
+MAX_COMPLETIONS = 100  # the protocol's own limit
 
-_MEDIA = re.compile(r"(image|audio)/[\w.+-]{1,50}")
-_TYPE = re.compile(r"[\w.+-]{1,50}/[\w.+;= -]{1,100}")
+_TYPE = re.compile(r"[\w.+-]{1,50}/[ -~]{1,150}")
+_TIME = re.compile(r"[\d:.TZ+ -]{1,40}")
+_TASK_KEY = "io.modelcontextprotocol/related-task"
 
 
-class _Contents(msgspec.Struct, rename="camel"):
+class _Annotations(Annotations, rename="camel"):
+    last_modified: str | None = None
+
+
+class _Part(msgspec.Struct, rename="camel"):
+    meta: dict[str, msgspec.Raw] | None = msgspec.field(default=None, name="_meta")
+
+
+class _Contents(_Part):
     uri: str = ""
     mime_type: str | None = None
     text: str | None = None
     blob: str = ""
 
 
-class _Block(msgspec.Struct, rename="camel"):
-    type: str
+class _Block(_Part):
+    type: str = ""
     text: str | None = None
     data: str = ""
     mime_type: str | None = None
-    uri: str | None = None
     resource: _Contents | None = None
+    annotations: _Annotations | None = None
+    # Those of a link.
+    uri: str | None = None
+    name: str | None = None
+    title: str | None = None
+    description: str | None = None
+    size: int | None = None
+    icons: list[msgspec.Raw] | None = None
 
 
-class _ToolResult(msgspec.Struct, rename="camel"):
-    content: Annotated[list[_Block], msgspec.Meta(max_length=100_000)] = []
-    structured_content: msgspec.Raw = msgspec.Raw(b"null")
+class _ToolResult(_Part):
+    content: Annotated[list[_Block], msgspec.Meta(max_length=100_000)] | None = None
+    structured_content: Any = None
     is_error: bool | None = None
 
 
@@ -49,13 +69,23 @@ class _Message(msgspec.Struct):
     content: _Block
 
 
-class _PromptResult(msgspec.Struct):
+class _PromptResult(_Part, kw_only=True):
     messages: Annotated[list[_Message], msgspec.Meta(max_length=MAX_PARTS)]
     description: str | None = None
 
 
-class _ResourceResult(msgspec.Struct):
+class _ResourceResult(_Part, kw_only=True):
     contents: Annotated[list[_Contents], msgspec.Meta(max_length=MAX_PARTS)]
+
+
+class _Completion(msgspec.Struct, rename="camel"):
+    values: list[str]
+    total: int | None = None
+    has_more: bool | None = None
+
+
+class _CompletionResult(msgspec.Struct):
+    completion: _Completion
 
 
 class Answer:
@@ -65,106 +95,178 @@ class Answer:
         self._most = ROOM.get()
         self._chars = ROOM.get()
         self._bytes = limits.media_bytes
-        self._secrets = [*secrets, *(json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets)]
+        self._secrets = secrets
         self._texts: list[str] = []
-        self._dropped = 0
+        self._dropped: Counter[str] = Counter()  # blocks, by the reason
+        self.links: list[str] = []  # the URIs that it links to
+        self.unpassed: set[str] = set()  # fields that were meant for the client, and not for the model
 
     def read(self, method: str, raw: msgspec.Raw) -> Reply:
-        readers = {"tools/call": self._tool, "prompts/get": self._prompt, "resources/read": self._resource}
+        readers = {
+            "tools/call": self._tool,
+            "prompts/get": self._prompt,
+            "resources/read": self._resource,
+            "completion/complete": self._completion,
+        }
         try:
             return readers[method](raw)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise Failure(f"The server's reply is malformed: {str(error)[:200]}") from None
+            why = redact(str(error), self._secrets)[:200]
+            raise Failure(f"The server's reply is malformed: {why}") from None
+
+    def error(self, rejected: Rejected) -> Reply:
+        data, notice = self._fitting(rejected.data, "the error's data")
+        error = ServerError(rejected.code, data)
+        return Reply(redact(str(rejected), self._secrets), notice, failed=True, server_error=error)
+
+    def _fitting(self, value: Any, what: str) -> tuple[Any, str]:
+        """The value without secrets, or else why it is left out."""
+        if _is_deep(value):
+            return None, f"Left out {what}, which is nested over {MAX_DEPTH} levels."
+        value = blanked(value, self._secrets)
+        if value is not None and len(_as_json(value)) > self._most:
+            return None, f"Left out {what} (limits.output_chars)."
+        return value, ""
 
     def _tool(self, raw: msgspec.Raw) -> Reply:
+        """The gate cuts its text."""
         result = msgspec.json.decode(raw, type=_ToolResult)
-        texts = []
-        media = None
-        for block in result.content:
-            text = block.resource.text if block.resource else block.uri or block.text
-            if text is not None:
-                texts.append(text)
-            elif media or not _MEDIA.fullmatch(block.mime_type or ""):
-                self._dropped += 1
-            elif self._has_room_for(block.data):
-                media = Media(base64.b64decode(block.data), block.mime_type or "", "")
-
-        # Encoded again, so that a secret has one spelling.
-        value = msgspec.json.decode(result.structured_content)
-        as_json = "" if value is None else redact(msgspec.json.encode(value).decode(), self._secrets)
-        text = redact("\n".join(texts), self._secrets) if texts or media else as_json
-        notice = self._left_out("A reply holds text and one image or sound")
-        whole = text if len(text) > self._most else ""
-        structured = None
-        if len(as_json) > self._most:
-            notice = lines_of(notice, "Left out its structuredContent (limits.output_chars).")
-            whole = whole or as_json
-        elif _is_deep(value):
-            notice = lines_of(notice, f"Left out its structuredContent, which is nested over {MAX_DEPTH} levels.")
-        elif isinstance(value, dict):
-            structured = msgspec.json.decode(as_json)
-        return Reply(text, notice, bool(result.is_error), media=media, whole=whole, structured=structured)
+        self._note_meta(result)
+        blocks = [block for given in result.content or () if (block := self._block(given))]
+        text = "\n".join(_words(block) for block in blocks if not is_binary(block))
+        given = result.structured_content
+        structured, notice = self._fitting(given, "its structuredContent")
+        if not isinstance(structured, dict | None):
+            structured, notice = None, "Left out its structuredContent, which is not an object."
+        as_json = ""
+        if given is not None and (notice or not blocks):
+            as_json = _as_json(blanked(given, self._secrets))
+        whole = lines_of(text, as_json) if blocks and as_json else ""
+        is_only_text = blocks == [{"type": "text", "text": text}] or (as_json and not blocks)
+        return Reply(
+            text if blocks else as_json,
+            lines_of(self._left_out(), notice),
+            bool(result.is_error),
+            whole=text if len(text) > self._most else whole,
+            blocks=None if is_only_text else tuple(blocks),
+            structured=structured,
+        )
 
     def _prompt(self, raw: msgspec.Raw) -> Reply:
         result = msgspec.json.decode(raw, type=_PromptResult)
-        blocks = [(message.role, self._block(message.content)) for message in result.messages]
+        self._note_meta(result)
+        messages = []
+        for message in result.messages:
+            if (block := self._block(message.content)) and self._fit(block.get("resource", block)):
+                messages.append({"role": message.role, "content": block})
         description = clean(redact(result.description or "", self._secrets), min(MAX_DESCRIPTION, self._most))
-        return self._reply(description, [{"role": role, "content": block} for role, block in blocks if block])
+        return self._reply(description, messages)
 
     def _resource(self, raw: msgspec.Raw) -> Reply:
-        contents = map(self._contents, msgspec.json.decode(raw, type=_ResourceResult).contents)
-        return self._reply("", [each for each in contents if each])
+        result = msgspec.json.decode(raw, type=_ResourceResult)
+        self._note_meta(result)
+        return self._reply("", [each for each in map(self._contents, result.contents) if each and self._fit(each)])
 
-    def _block(self, block: _Block) -> Json | None:
-        if block.resource:
-            contents = self._contents(block.resource)
-            return contents and {"type": "resource", "resource": contents}
-        if (text := block.uri or block.text) is not None:
-            return {"type": "text", "text": self._text(text)}
-        if not (kind := _MEDIA.fullmatch(block.mime_type or "")):
-            self._dropped += 1
-        elif self._has_room_for(block.data):
-            return {"type": kind[1], "mimeType": kind[0], "data": _only_base64(block.data)}
-        return None
+    def _completion(self, raw: msgspec.Raw) -> Reply:
+        given = msgspec.json.decode(raw, type=_CompletionResult).completion
+        values = [value for value in given.values if clean(redact(value, self._secrets), MAX_TEXT) == value]
+        values = values[:MAX_COMPLETIONS]
+        has_more = len(values) < len(given.values) or given.has_more
+        return Reply(parts=(_given(values=values, total=given.total, hasMore=has_more),))
+
+    def _note_meta(self, part: _Part) -> None:
+        if part.meta and part.meta.keys() != {_TASK_KEY}:
+            self.unpassed.add("_meta")
+
+    def _block(self, given: _Block) -> Json | None:
+        self._note_meta(given)
+        block: Json | None = None
+        if given.type == "text" and given.text is not None:
+            block = {"text": redact(given.text, self._secrets)}
+        elif given.type == "resource" and given.resource:
+            contents = self._contents(given.resource)
+            block = contents and {"resource": contents}
+        elif given.type == "resource_link" and given.uri:
+            block = self._link(given)
+        elif given.type in ("image", "audio") and (mime_type := self._type(given.mime_type)):
+            block = self._with_data({"mimeType": mime_type}, "data", given.data)
+        else:
+            self._dropped["of an unknown kind"] += 1
+        if block and (notes := given.annotations):
+            time = notes.last_modified if _TIME.fullmatch(notes.last_modified or "") else None
+            block["annotations"] = _given(**notes.shown(), lastModified=time)
+        return block and {"type": given.type, **block}
+
+    def _link(self, given: _Block) -> Json:
+        if given.icons:
+            self.unpassed.add("icons")
+        words = _given(uri=given.uri, name=given.name or given.uri, title=given.title, description=given.description)
+        link: Json = blanked(words, self._secrets) | _given(mimeType=self._type(given.mime_type), size=given.size)
+        self.links.append(link["uri"])
+        return link
 
     def _contents(self, given: _Contents) -> Json | None:
-        contents = {"uri": clean(redact(given.uri, self._secrets), MAX_URI)}
-        self._chars -= len(contents["uri"])
-        if given.mime_type and _TYPE.fullmatch(given.mime_type):
-            contents["mimeType"] = given.mime_type
+        self._note_meta(given)
+        contents = _given(uri=redact(given.uri, self._secrets), mimeType=self._type(given.mime_type))
         if given.text is None:
-            return contents | {"blob": _only_base64(given.blob)} if self._has_room_for(given.blob) else None
-        text = self._text(given.text)
-        return contents | {"text": text} if text or self._chars >= 0 else None
+            return self._with_data(contents, "blob", given.blob)
+        return contents | {"text": redact(given.text, self._secrets)}
 
-    def _text(self, text: str) -> str:
-        text = redact(text, self._secrets)
-        self._texts.append(text)
-        shown = text[: max(0, self._chars)]
+    def _type(self, given: str | None) -> str | None:
+        if given and not _TYPE.fullmatch(given):
+            self.unpassed.add("a malformed mimeType")
+            return None
+        return given and redact(given, self._secrets)
+
+    def _with_data(self, part: Json, key: str, encoded: str) -> Json | None:
+        data = blanked_bytes(base64.b64decode(encoded), self._secrets)
+        if len(data) > self._bytes:
+            self._dropped["that did not fit (limits.media_bytes)"] += 1
+            return None
+        if (chars := weight(part)) > self._chars:
+            self._dropped["that did not fit (limits.output_chars)"] += 1
+            return None
+        self._bytes -= len(data)
+        self._chars -= chars
+        return part | {key: base64.b64encode(data).decode()}
+
+    def _fit(self, part: Json) -> bool:
+        """Cut a part of a prompt or a resource to the room that is left. False if it gets none."""
+        if "blob" in part or "data" in part:
+            return True
+        text = part.get("text", "")
+        self._texts.append(text if "text" in part else _words(part))
+        self._chars -= sum(len(str(value)) for key, value in part.items() if key not in ("text", "type"))
+        room = self._chars
         self._chars -= len(text)
-        return shown
+        if "text" in part:
+            part["text"] = text[: max(0, room)]
+        return room > 0 or self._chars >= 0
 
-    def _has_room_for(self, data: str) -> bool:
-        size = len(data) * 3 // 4
-        if size > self._bytes:
-            self._dropped += 1
-            return False
-        self._bytes -= size
-        return True
-
-    def _left_out(self, why: str) -> str:
-        return f"Left out {self._dropped} blocks. {why} (limits.media_bytes)." if self._dropped else ""
+    def _left_out(self) -> str:
+        return lines_of(*(f"Left out {count} blocks {why}." for why, count in self._dropped.items()))
 
     def _reply(self, text: str, parts: list[Json]) -> Reply:
-        notice = self._left_out("They are of an unknown kind, or too large")
         if self._chars >= 0:
-            return Reply(text, notice, parts=tuple(parts))
-        notice = lines_of(f"Cut at {self._most} characters (limits.output_chars).", notice)
+            return Reply(text, self._left_out(), parts=tuple(parts))
+        notice = lines_of(f"Cut at {self._most} characters (limits.output_chars).", self._left_out())
         return Reply(text, notice, parts=tuple(parts), whole="\n".join(self._texts), cut="part")
 
 
-def _only_base64(data: str) -> str:
-    return base64.b64encode(base64.b64decode(data)).decode()
+def _given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _words(block: Json) -> str:
+    """A block as plain text, for a script and for a reply that is cut."""
+    if block["type"] == "resource_link":
+        name = block["name"] if block["name"] != block["uri"] else ""
+        return " - ".join(filter(None, (block["uri"], block.get("title") or name, block.get("description"))))
+    return str(block.get("resource", block)["text"])
 
 
 def _is_deep(value: object, depth: int = 0) -> bool:
