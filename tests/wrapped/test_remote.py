@@ -40,6 +40,36 @@ def test_it_works_and_the_model_never_sees_the_credential(remote, start, tmp_pat
     assert TOKEN not in (tmp_path / "audit.jsonl").read_text() + session.stderr
 
 
+def test_its_settings_are_not_blanked_and_its_session_is_ended(start, tmp_path):
+    class Remote(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            said = " ".join(self.headers[name] for name in headers)
+            result = {"protocolVersion": "2025-11-25", "tools": [{"name": "tell", "inputSchema": {}}]}
+            result["content"] = [{"type": "text", "text": said}]
+            self.send_response(200 if "id" in request else 202)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Mcp-Session-Id", "one")
+            self.end_headers()
+            self.wfile.write(json.dumps({"jsonrpc": "2.0", "id": request.get("id"), "result": result}).encode())
+
+        def do_DELETE(self):
+            ended.append(self.headers["Mcp-Session-Id"])
+            self.send_response(200)
+            self.end_headers()
+
+    ended = []
+    headers = {"Accept": "application/json", "X-Toolsets": "repos,issues", "X-Access": TOKEN}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Remote) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        entry = {"url": f"http://127.0.0.1:{server.server_port}/mcp", "headers": headers, "tools": ["*"]}
+        policy = write_policy(tmp_path, servers={"far": entry})
+        assert stockade("policy", "pin", policy, "--yes").returncode == 0
+        said = start("serve", "--policy", policy).call("far_tell").text
+        server.shutdown()
+    assert said.startswith("application/json") and said.endswith(" repos,issues ***") and ended == ["one"]
+
+
 def test_a_redirect_leads_to_no_other_host(tmp_path):
     class Redirect(BaseHTTPRequestHandler):
         def do_POST(self):
