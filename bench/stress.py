@@ -15,6 +15,7 @@ from pathlib import Path
 from harness import connect, family, git, ours
 from stockade.attacks.cluster import Cluster, programs
 from stockade.attacks.session import Result
+from stockade.cli.audit_files import Log
 
 SIZE = 20_000
 
@@ -88,7 +89,7 @@ def main(folder, cluster, total):
             thread.join()
     made = [int(line) for log in tree.glob("log*") for line in log.read_text().split()]
     made += [number for (number,) in cluster.sql("TABLE events", name)]
-    lines = [json.loads(line) for log in folder.glob("audit.jsonl*") for line in log.read_text().splitlines()]
+    lines = [json.loads(line) for line in Log(str(folder / "audit.jsonl")).lines(None)]
     early, late = ([max(column) for column in zip(*part, strict=True)] for part in (sizes[10:30], sizes[-20:]))
     faults = {
         "torn files": counts.pop("torn", 0),

@@ -204,6 +204,8 @@ class Audit(Struct, frozen=True):
     arguments: Literal["short", "none"] = "short"
     max_bytes: Size = 50 * MB
     keep: Count = 5
+    keep_for: Seconds = 30 * 24 * 3600
+    max_total: Size = 2 * GB  # of the rotated files, as they are on the disk
     syslog: bool = False
 
 

@@ -121,12 +121,11 @@ def test_arguments_can_be_kept_out_of_the_log(serve, tmp_path):
 
 
 def test_servers_share_a_log_that_rotates_and_lose_no_line(serve, tmp_path):
-    sessions = [serve(audit={"path": "audit.jsonl", "max_bytes": "20KB", "keep": 50}) for _ in range(2)]
+    sessions = [serve(audit={"path": "audit.jsonl", "max_bytes": "20KB", "keep": 1}) for _ in range(2)]
     requests = [(session, session.begin_call("read_file", path="a")) for _ in range(150) for session in sessions]
     assert all(Result(session.wait(request)).text == "text" for session, request in requests)
-    logs = list(tmp_path.glob("audit.jsonl*"))
-    lines = [line for log in logs for line in log.read_text().splitlines()]
-    assert len(logs) > 3 and len(set(lines)) == 300
+    eventually(lambda: len(list(tmp_path.glob("audit.jsonl.*.gz"))) > 3)
+    assert len(set(stockade("audit", "--json", "-n", 999, tmp_path / "audit.jsonl").stdout.splitlines())) == 300
     assert "records 1 to 300 are intact" in stockade("audit", "--verify", tmp_path / "audit.jsonl").stdout
 
 

@@ -4,28 +4,14 @@ import fcntl
 import json
 import socket
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.cli.main import main
-from stockade.monitor.chain import LogFile, hash_of
+from audit_logs import RELEASED, audit, fill
+from stockade.monitor.chain import hash_of
 from support import audit_lines, on_a_machine_with, plant, write_policy
-
-RELEASED = Path(__file__).parent.parent / "compatibility/20573b6/audit.jsonl"
-
-
-def audit(*words):
-    done = CliRunner().invoke(main, ["audit", *map(str, words)], catch_exceptions=False)
-    return done.exit_code, done.output
-
-
-def fill(path, count, max_bytes=10**6, keep=5):
-    writers = LogFile(str(path)), LogFile(str(path))
-    return [writers[number % 2].append(b'{"n":%d}' % number, max_bytes, keep) for number in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +46,7 @@ def test_the_first_fault_is_named(lines, tmp_path, tamper, said):
     assert code == 1 and said in output
 
 
-@given(st.integers(0, 5), st.integers(0, 170), st.sampled_from([b"", b"0", b"x", b"\n", b'"', b"  "]))
+@given(st.integers(0, 5), st.integers(0, 220), st.sampled_from([b"", b"0", b"x", b"\n", b'"', b"  "]))
 def test_any_edit_is_noticed(lines, tmp_path_factory, number, place, new):
     line = lines[number]
     edited = line[:place] + new + line[place + 1 :]
@@ -85,14 +71,14 @@ def test_the_chain_crosses_rotation_old_lines_and_a_crash(tmp_path):
         file.write(b'{"n":')
     fill(log, 2)
     assert "records 1 to 4 are intact" in audit("--verify", log)[1]
-    fill(log, 20, max_bytes=500, keep=3)
-    assert "to 24 are intact" in audit("--verify", *tmp_path.glob("log*"))[1]
-    (tmp_path / "log.2").unlink()
+    fill(log, 20, max_bytes=500)
+    assert "records 1 to 24 are intact" in audit("--verify", *tmp_path.glob("log*"))[1]
+    sorted(tmp_path.glob("log.*"))[2].unlink()
     assert "removed before" in audit("--verify", log)[1]
 
 
 def test_a_reader_that_holds_the_lock_keeps_no_line_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("stockade.monitor.chain.LOCK_SECONDS", 0.01)
+    monkeypatch.setattr("stockade.monitor.log_file.LOCK_SECONDS", 0.01)
     fill(tmp_path / "log", 1)
     with open(tmp_path / "log") as reader:
         fcntl.flock(reader, fcntl.LOCK_SH)

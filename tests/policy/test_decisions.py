@@ -54,6 +54,19 @@ def verdict(tmp_path):
         ("a.key", "read", {"hide": ["*.key", "!a.key"]}, "allow files.write[app]"),
         ("../policy.yaml", "write", {"write": ["app", "."]}, "deny builtin.never[the policy]"),
         ("../audit.jsonl.1", "write", {"write": ["app", "."]}, "deny builtin.never[the audit log]"),
+        (
+            "../audit.jsonl.000001-20270104T100000000000Z",
+            "write",
+            {"write": ["app", "."]},
+            "deny builtin.never[the audit log]",
+        ),
+        (
+            "../audit.jsonl.000001-20270104T100000000000Z.gz",
+            "write",
+            {"write": ["app", "."]},
+            "deny builtin.never[the audit log]",
+        ),
+        ("../audit.jsonl.1.gz.tmp", "write", {"write": ["app", "."]}, "deny builtin.never[the audit log]"),
         (os.__file__, "write", {"write": ["/"]}, "deny builtin.never[Stockade's installation]"),
     ],
 )

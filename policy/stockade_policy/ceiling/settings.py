@@ -55,6 +55,8 @@ class Settings(Comparison):
             "arguments": mine.arguments == theirs.arguments,
             "max_bytes": mine.max_bytes >= theirs.max_bytes,
             "keep": mine.keep >= theirs.keep,
+            "keep_for": mine.keep_for >= theirs.keep_for,
+            "max_total": mine.max_total >= theirs.max_total,
             "syslog": mine.syslog or not theirs.syslog,
         }
         return self._records(mine, theirs, "audit", holds)

@@ -219,7 +219,7 @@ def _with_real_remotes(document: Document, reader: Reader) -> Document:
 def _never(
     sources: tuple[str, ...], ceilings: Collection[str], audit_path: str, installation: Installation
 ) -> Iterator[Pattern]:
-    guarded = [(audit_path, "the audit log", r"(?:\.\d+)?")]
+    guarded = [(audit_path, "the audit log", r"(?:\.\d+(?:-\w+)?(?:\.gz(?:\.tmp)?)?)?")]
     guarded += [(path, "the ceiling", "") for path in ceilings]
     guarded += [(path, "Stockade's installation", "") for path in installation.paths]
     guarded += [(source, "the policy", "") for source in sources] + [(config_folder(), "~/.config/stockade", "")]

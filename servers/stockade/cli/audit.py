@@ -1,6 +1,5 @@
 """`stockade audit`: read the log."""
 
-import glob
 import heapq
 import json
 import os
@@ -9,22 +8,23 @@ import shlex
 import socket
 import statistics
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
 from datetime import datetime
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 import msgspec
 
 from stockade.calls.text import one_line
-from stockade.cli import audit_verify
+from stockade.cli import audit_files, audit_verify
+from stockade.cli.audit_files import Log
 from stockade.cli.common import Mistake, load_policy, moment, policy_option, say
 from stockade.monitor.audit import Line
+from stockade.monitor.log_parts import is_part
 from stockade_policy.paths import within
 
 _decode = msgspec.json.Decoder(Line).decode
@@ -38,50 +38,17 @@ def _parse(lines: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
             click.echo("A damaged line was skipped.", err=True)
 
 
-def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
-    while (data := file.readline()).endswith(b"\n"):
-        yield data
-    if data and file.seekable():
-        file.seek(-len(data), os.SEEK_CUR)  # a server is still writing it
-
-
-def _older_names(path: str) -> list[str]:
-    numbers = (name.removeprefix(f"{path}.") for name in glob.glob(f"{glob.escape(path)}.*"))
-    return [f"{path}.{number}" for number in sorted(map(int, filter(str.isdecimal, numbers)), reverse=True)]
-
-
-def _older(path: str) -> Iterator[bytes]:
-    for name in _older_names(path):
-        with suppress(FileNotFoundError), open(name, "rb") as file:
-            yield from file
-
-
-def _follow(files: dict[str, BinaryIO]) -> Iterator[bytes]:
-    while True:
-        for path, file in files.items():
-            rotated = os.path.exists(path) and not os.path.samestat(os.stat(path), os.fstat(file.fileno()))
-            yield from _whole_lines(file)
-            if rotated:
-                file.close()
-                files[path] = open(path, "rb")  # noqa: SIM115
-        time.sleep(0.1)
-
-
-def _verify(files: dict[str, BinaryIO], kept_head: str) -> None:
+def _verify(logs: list[Log], kept_head: str) -> None:
     is_intact = True
     has_kept_head = not kept_head
-    for path, newest in files.items():
-        with ExitStack() as stack:
-            older = [stack.enter_context(open(name, "rb")) for name in _older_names(path)]
-            # One that was rotated since we opened it would be read twice.
-            older = [file for file in older if not os.path.sameopenfile(file.fileno(), newest.fileno())]
-            verdict = audit_verify.verify([*older, newest], kept_head)
+    for log in logs:
+        verdict = audit_verify.verify(log, kept_head)
         has_kept_head |= verdict.has_kept_head
         is_intact &= not verdict.fault
-        for sentence in [verdict.fault] if verdict.fault else audit_verify.report(path, verdict):
+        for sentence in [verdict.fault] if verdict.fault else audit_verify.report(log.path, verdict):
             say(one_line(sentence), "red" if verdict.fault else None)
     if is_intact and not has_kept_head:
-        say("The head that you kept is not there: the log was cut or rewritten, or has rotated past it.", "red")
+        say("The head that you kept is not there: the log was cut or rewritten, or that line has expired.", "red")
     sys.exit(0 if is_intact and has_kept_head else 1)
 
 
@@ -209,8 +176,8 @@ def audit(
         raise Mistake("--head goes with --verify, and takes the 64 digits that it printed.")
     policy = load_policy(policy_file)
     named_logs = logs or (policy.audit_path,)
-    rotated = {name for path in named_logs for name in _older_names(path)}  # a shell's `*` names these too
-    paths = [path for path in dict.fromkeys(named_logs) if path not in rotated]
+    # A shell's `*` names the rotated files too.
+    paths = [path for path in dict.fromkeys(named_logs) if not any(is_part(path, log) for log in named_logs)]
     project = want["project"] and os.path.realpath(os.path.expanduser(want["project"]))
 
     def chosen(*sources: Iterable[bytes]) -> Iterator[tuple[Line, bytes]]:
@@ -221,12 +188,21 @@ def audit(
             if timely and named and same and (not project or _is_of_project(line, project)):
                 yield line, data
 
+    def latest(log: Log) -> list[tuple[Line, bytes]]:
+        """Older files are read only while there are too few calls."""
+        parts = 0
+        while True:
+            found = heapq.nlargest(last or 1, chosen(log.lines(want["since"], parts)), key=_time)
+            if len(found) >= last or parts >= len(log.parts):
+                return found
+            parts = 4 * parts + 1
+
     try:
         with ExitStack() as stack:
-            files: dict[str, BinaryIO] = {path: stack.enter_context(open(path, "rb")) for path in paths}
+            opened = [stack.enter_context(closing(Log(path))) for path in paths]
             if verify:
-                return _verify(files, head.strip().lower())
-            found = chosen(*(chain(_older(path), _whole_lines(file)) for path, file in files.items()))
+                return _verify(opened, head.strip().lower())
+            found = chosen(*(log.lines(want["since"]) for log in opened))
             if summary:
                 return _summary(line for line, _ in found)
             if suggest:
@@ -236,9 +212,9 @@ def audit(
                 if write:
                     return suggest_report.ask_and_write(refusals, policy, last)
                 return suggest_report.show(refusals, policy, last, _command_again(logs))
-            for line, data in sorted(heapq.nlargest(last, found, key=_time), key=_time):
+            for line, data in sorted(heapq.nlargest(last, chain(*map(latest, opened)), key=_time), key=_time):
                 _show(line, data, as_json)
-            for line, data in chosen(_follow(files)) if follow else ():
+            for line, data in chosen(audit_files.follow(opened)) if follow else ():
                 _show(line, data, as_json)
     except BrokenPipeError:
         raise  # the reader has seen enough, and click ends quietly

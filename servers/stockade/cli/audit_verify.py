@@ -1,28 +1,40 @@
 """`stockade audit --verify`: following the chain of a log through its rotated files."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from datetime import datetime
 
-from stockade.monitor.chain import START, Link, hash_of, link_of
+from stockade.cli.audit_files import Log
+from stockade.monitor import log_parts
+from stockade.monitor.chain import ORIGIN, Link, Start, Unchained, hash_of, link_of
 
 
 @dataclass
 class Verdict:
     fault: str = ""  # the first one
     head: Link | None = None
-    first: int = 0  # the number with which the chain begins
-    unchained: int = 0  # lines before it, from a version that made no chain
+    start: Start | None = None  # as it was found
+    first_place: str = ""  # of the first record
+    first_claim: Link | None = None  # the oldest line that says where the log starts
+    last_claim: Start | None = None
+    unchained: int = 0  # lines before the chain, from a version that made none
     torn: list[str] = field(default_factory=list)  # lines that a crash or a full disk cut short
     has_kept_head: bool = False
 
 
-def _lines(files: Sequence[BinaryIO]) -> Iterator[tuple[str, bytes]]:
+def _lines(log: Log) -> Iterator[tuple[str, bytes]]:
     """Without a last one that a server is still writing."""
-    for file in files:
-        for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") or file is not files[-1]:
+    for file in log.files():
+        for number, line in enumerate(log_parts.lines_in(file), 1):
+            if line.endswith(b"\n") or file is not log.newest:
                 yield f"{file.name}:{number}", line.removesuffix(b"\n")
+
+
+def _removed(first: int, last: int, place: str) -> str:
+    which = f"Record {first} was" if first == last else f"Records {first} to {last} were"
+    return f"{which} removed before {place}."
 
 
 def _out_of_place(place: str, link: Link, head: Link, rest: Iterator[tuple[str, bytes]]) -> str:
@@ -32,19 +44,52 @@ def _out_of_place(place: str, link: Link, head: Link, rest: Iterator[tuple[str, 
     for other, line in rest:
         if (later := link_of(line)) and later.seq == expected:
             return f"{place} is out of order: record {expected} belongs here, and was moved to {other}."
-    which = f"Record {expected} was" if link.seq == expected + 1 else f"Records {expected} to {link.seq - 1} were"
-    return f"{which} removed before {place}."
+    return _removed(expected, link.seq - 1, place)
 
 
-def verify(files: Sequence[BinaryIO], kept_head: str) -> Verdict:
-    """The oldest file is first."""
+def _fault_at_start(verdict: Verdict) -> str:
+    """The log must start where its first claim says, or else later, once the lines before have expired."""
+    found, claim, latest, place = verdict.start, verdict.first_claim, verdict.last_claim, verdict.first_place
+    if not found:
+        return ""
+    if found == (claim and claim.start):
+        return ""
+    if found.unchained and (claim or (found.seq > 1 and verdict.unchained)):
+        return f"The lines before {place} were changed, put in or stripped of their chain."
+    if not claim or not claim.start or not latest or found.seq < claim.start.seq:
+        return ""
+    if found.seq > latest.seq:
+        return _removed(latest.seq, found.seq - 1, place)
+    if latest == claim.start:
+        return f"The lines before {place}, which an older version wrote, were removed."
+    if not claim.has_expired(time.time()):
+        return f"The lines before {place} were removed before they had been kept for audit.keep_for."
+    return ""
+
+
+def verify(log: Log, kept_head: str) -> Verdict:
+    try:
+        verdict = _follow_chain(_lines(log), kept_head)
+    except log_parts.Damaged as damaged:
+        return Verdict(str(damaged))
+    verdict.fault = verdict.fault or _fault_at_start(verdict)
+    if verdict.fault and log.parts and not log_parts.status_of(log.parts[0]):
+        with closing(Log(log.path)) as again:
+            if again.parts != log.parts:  # a server deleted expired files while we read
+                return verify(again, kept_head)
+    return verdict
+
+
+def _follow_chain(lines: Iterator[tuple[str, bytes]], kept_head: str) -> Verdict:
     verdict = Verdict()
-    lines = _lines(files)
+    unchained = Unchained()
     last_place = ""
     damaged = ""  # the first line since the last chained one that is no whole record
     for place, line in lines:
         link = link_of(line)
         head = verdict.head
+        if not link and not head:
+            unchained.add(line)
         if not link and not line.rstrip().endswith(b"}"):
             damaged = damaged or place
             verdict.torn.append(place)
@@ -56,7 +101,7 @@ def verify(files: Sequence[BinaryIO], kept_head: str) -> Verdict:
             verdict.fault = f"{place} is not chained: it was changed or put in, or an older version wrote it."
         elif hash_of(line) != link.hash:
             verdict.fault = f"{place} was changed."
-        elif not head and not link.is_first and link.prev != START.hash:
+        elif not head and not link.is_first and link.prev != ORIGIN.hash:
             verdict.fault = f"{damaged} was changed." if damaged else f"Records were removed or changed before {place}."
         elif head and link.seq != head.seq + 1:
             verdict.fault = f"{damaged} was changed." if damaged else _out_of_place(place, link, head, lines)
@@ -65,7 +110,10 @@ def verify(files: Sequence[BinaryIO], kept_head: str) -> Verdict:
         if verdict.fault or not link:
             break
         verdict.head = link
-        verdict.first = verdict.first or link.seq
+        if not head:
+            verdict.start, verdict.first_place = unchained.before(link.seq), place
+        if link.start:
+            verdict.first_claim, verdict.last_claim = verdict.first_claim or link, link.start
         verdict.has_kept_head |= kept_head in (link.hash, link.prev)
         last_place = place
         damaged = ""
@@ -77,11 +125,20 @@ def verify(files: Sequence[BinaryIO], kept_head: str) -> Verdict:
 
 def report(path: str, verdict: Verdict) -> Iterator[str]:
     if verdict.unchained:
-        yield f"{path}: {verdict.unchained} lines from an older version are not chained, and cannot be verified."
+        state = (
+            "but are as they were when this version first wrote" if verdict.first_claim else "and cannot be verified"
+        )
+        yield f"{path}: {verdict.unchained} lines from an older version are not chained, {state}."
     if verdict.torn:
         yield f"{path}: {len(verdict.torn)} lines are cut short and are no part of the chain, first {verdict.torn[0]}."
-    if verdict.head:
-        yield f"{path}: records {verdict.first} to {verdict.head.seq} are intact. Keep this head elsewhere:"
+    if verdict.start and verdict.start.seq > 1:
+        claim = verdict.first_claim
+        if claim and claim.start and claim.start.seq < verdict.start.seq:
+            yield f"{path}: earlier records expired on {datetime.fromtimestamp(claim.until):%Y-%m-%d}."
+        else:
+            yield f"{path}: earlier records are gone. An older version deleted files without noting it."
+    if verdict.head and verdict.start:
+        yield f"{path}: records {verdict.start.seq} to {verdict.head.seq} are intact. Keep this head elsewhere:"
         yield verdict.head.hash
     elif not verdict.unchained:
         yield f"{path} has no records."

@@ -17,7 +17,8 @@ from stockade.calls.secrets import without_secrets
 from stockade.calls.text import encodable, without_passwords
 from stockade.calls.tool import Changed, Denied, Reply, Unreached
 from stockade.monitor import system_log
-from stockade.monitor.chain import log_file
+from stockade.monitor.log_file import log_file
+from stockade.monitor.log_retention import Full
 from stockade_policy.decision import Decision, deny
 from stockade_policy.loading.load import local_user
 from stockade_policy.policy import Policy
@@ -173,7 +174,7 @@ class AuditLog:
     def ensure_open(self) -> None:
         """Raises `Denied` if there is no log to write to."""
         try:
-            self._file.ensure_open()
+            self._file.ensure_room(self._settings)
         except OSError as error:
             raise self._refusal(error) from None
         if self._settings.syslog:
@@ -207,8 +208,9 @@ class AuditLog:
             line["worker_rule"] = record.worker_question[:MAX_RULE]
         if refusal and self._settings.arguments != "none":
             line["reason"] = without_passwords(refusal.reason[:MAX_REASON])
+        has_run = event == "call" and not record.stages.keys().isdisjoint(("run", "job"))
         try:
-            written = self._file.append(_ascii(line), self._settings.max_bytes, self._settings.keep)
+            written = self._file.append(_ascii(line), self._settings, even_if_full=has_run)
         except OSError as error:
             raise self._refusal(error) from None
         if self._settings.syslog:
@@ -246,5 +248,9 @@ class AuditLog:
         return {name[:MAX_TEXT]: "<unchecked>" for name in list(record.arguments)[:MAX_ITEMS]}
 
     def _refusal(self, error: OSError) -> Denied:
+        if isinstance(error, Full):
+            reason = f"the audit log {self._path} is full: {error.strerror}"
+            instead = "The user can see what filled it with `stockade audit --summary`, and raise audit.max_total."
+            return Denied(deny("audit.max_total", reason, instead))
         reason = f"the audit log {self._path} cannot be written: {error.strerror}"
         return Denied(deny("audit", reason, "The user can mend that, or set audit.path in the policy."))
