@@ -257,6 +257,16 @@ def test_a_yes_holds_only_for_the_effect_that_was_shown(open_shop):
     assert 'name: "Ada" -> "X"' in shop.questions[1] and not shop.sql("SELECT 1 FROM customers WHERE name = 'X'")
 
 
+def test_a_question_shows_the_whole_statement_and_its_parameters(open_shop):
+    shop = open_shop({"tools": {"confirm": ["execute"]}})
+    sql = f"delete from tags where tag = $1{' ' * 2000}or true -- \u202e\n/* {'x' * 5000} */ or false"
+    assert shop.execute(sql, params=["y" * 5000 + "end"]).failed and len(shop.sql("TABLE tags")) == 3
+    for part in ("$1⟨space *2000⟩or true -- ⟨U+202E⟩\n  | /* x", "x */ or false\n", 'yend"]'):
+        assert part in shop.questions[0]
+    shop.answer = YES
+    assert affected(shop.execute(sql, params=["y"])) == 3 and not shop.sql("TABLE tags")
+
+
 def test_the_whole_statement_and_its_effect_are_recorded(shop, tmp_path):
     sql = f"/* {'x' * 5000} */ delete from invoices where id = 3"
     assert affected(shop.execute(sql)) == 1

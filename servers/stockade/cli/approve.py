@@ -1,10 +1,12 @@
 """`stockade approve`: a person answers the questions that a client could not put to them."""
 
+import shutil
 import sys
 import time
 
 import click
 
+from stockade.calls.questions import legible
 from stockade.calls.text import one_line
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
 from stockade.monitor.waiting import Waiting, waiting
@@ -13,11 +15,17 @@ from stockade.monitor.waiting import Waiting, waiting
 def _show(each: Waiting) -> None:
     question = each.question
     when = time.strftime("%H:%M:%S", time.localtime(each.asked))
-    say(one_line(f"{when}  {question.user} called {question.tool} (rule: {question.rule})"), "cyan")
+    heading = [one_line(f"{when}  {question.user} called {question.tool} (rule: {question.rule})")]
     if question.policy_file:
-        say(one_line(f"under {question.policy_file}"), "cyan")
-    for line in question.text.split("\n"):  # the bar keeps the model's text apart from ours
-        say(f"| {line}")
+        heading.append(one_line(f"under {question.policy_file}"))
+    # The bar keeps the model's text apart from ours.
+    lines = [f"| {line}" for line in legible(question.text).split("\n")]
+    text = "\n".join([*(click.style(line, "cyan") for line in heading), *lines])
+    columns, rows = shutil.get_terminal_size()
+    if sum(len(line) // columns + 1 for line in (*heading, *lines)) < rows:
+        click.echo(text)
+    else:  # its start would scroll away
+        click.echo_via_pager(text)
 
 
 @click.command()

@@ -4,6 +4,7 @@ import asyncio
 
 import click
 
+from stockade.calls.questions import legible
 from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import load_policy, mistakes, say
@@ -34,7 +35,7 @@ def _own_tools(policy: Policy) -> set[str]:
 
 def _review(title: str, old: Pin | None, new: Pin) -> None:
     say(one_line(f"{title} ({'changed' if old else 'new'})"), "cyan")
-    say(f"{difference(old, new)}\n")
+    say(f"{legible(difference(old, new))}\n")
 
 
 def _pin_server(connection: Connection, listing: Listing, pins: Pins, taken: set[str], *, ask: bool) -> None:

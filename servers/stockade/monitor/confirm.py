@@ -1,24 +1,50 @@
 """What the person is asked about a call."""
 
 import hashlib
+import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from stockade.calls.text import one_line
+from stockade.calls.questions import MAX_QUESTION, exactly, quoted
 
 PATIENCE_SECONDS = 600.0
-MAX_SHOWN = 2000  # of one argument
 
 
 def describe(tool: str, arguments: dict[str, Any]) -> str:
+    """Every argument, whole. It stops only once it is too long to be asked at all."""
     lines = [f"Allow this call of {tool}?"]
-    for name, value in arguments.items():
-        text = msgspec.json.encode(value).decode()
-        if len(text) > MAX_SHOWN:
-            text = f"{text[:MAX_SHOWN]}... and {len(text) - MAX_SHOWN} more characters, not shown"
-        lines.append(one_line(f"{name}: {text}"))
+    length = 0
+    for line in (line for name, value in arguments.items() for line in _lines(_label(name), value)):
+        lines.append(line)
+        length += len(line) + 1
+        if length > MAX_QUESTION:
+            break
     return "\n".join(lines)
+
+
+def _label(name: str) -> str:
+    """A third party's tool may take any name."""
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name)
+
+
+def _is_one_line(value: object) -> bool:
+    return not isinstance(value, dict | list) and not (isinstance(value, str) and "\n" in value)
+
+
+def _lines(label: str, value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from quoted(label, value)
+    elif isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _lines(f"{label}.{_label(name)}", item)
+    elif isinstance(value, list) and not all(map(_is_one_line, value)):
+        for index, item in enumerate(value):
+            yield from _lines(f"{label}[{index}]", item)
+    else:
+        yield f"{label}: {exactly(json.dumps(value, ensure_ascii=False))}"
 
 
 def digest(call: object) -> bytes:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from stockade.calls.caller import Caller
-from stockade.calls.text import printable
+from stockade.calls.questions import MAX_THROUGH_CLIENT, as_shown, quoted
 from stockade.calls.tool import Failure
 
 MAX_PROMPT = 10_000  # more than this, nobody reads
@@ -29,16 +29,23 @@ class _Request(msgspec.Struct, rename="camel", omit_defaults=True):
     system_prompt: str | None = None
 
 
+async def _agrees(caller: Caller, heading: str, texts: list[tuple[str, str]]) -> bool:
+    question = as_shown("\n".join([heading, *(line for label, text in texts for line in quoted(label, text))]))
+    if len(question) > MAX_THROUGH_CLIENT:
+        raise Failure(f"The person can be shown {MAX_THROUGH_CLIENT} characters at most. Ask for less.")
+    return bool(await caller.ask(question))
+
+
 async def sample(server: str, params: msgspec.Raw, caller: Caller) -> object:
     request = msgspec.json.decode(params, type=_Request)
-    turns = [f"system: {request.system_prompt}"] if request.system_prompt else []
-    prompt = "\n".join([*turns, *(f"{turn.role}: {turn.content.text}" for turn in request.messages)])
-    if len(prompt) > MAX_PROMPT:
+    turns = [("system", request.system_prompt)] if request.system_prompt else []
+    turns += [(turn.role, turn.content.text) for turn in request.messages]
+    if sum(len(role) + len(text) for role, text in turns) > MAX_PROMPT:
         raise Failure(f"A prompt may have {MAX_PROMPT} characters.")
-    if not await caller.ask(printable(f"Let the server '{server}' send this prompt to your model?\n\n{prompt}")):
+    if not await _agrees(caller, f"Let the server '{server}' send this prompt to your model?", turns):
         raise Failure("The person did not allow this prompt.")
     if (text := await caller.sample(msgspec.to_builtins(request))) is None:
         raise Failure("The client gave no answer.")
-    if not await caller.ask(printable(f"Send this answer back to the server '{server}'?\n\n{text}")):
+    if not await _agrees(caller, f"Send this answer back to the server '{server}'?", [("answer", text)]):
         raise Failure("The person did not allow the answer.")
     return {"role": "assistant", "content": {"type": "text", "text": text}, "model": "undisclosed"}

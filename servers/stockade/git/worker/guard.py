@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, require
 from stockade.git.worker import published
-from stockade.git.worker.repository import Repository, listed, literal, nul_list
+from stockade.git.worker.repository import Repository, all_listed, literal, nul_list
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade_policy.decision import deny
 from stockade_policy.paths import below, join, upwards, within, within_any
@@ -156,4 +156,4 @@ def require_confirmed(repo: Repository, doing: str, guarded: Mapping[str, str], 
     if guarded:
         mark = hmac.new(key, os.fsencode(repr((repo.top, doing, ids, sorted(guarded)))), "sha256").hexdigest()[:32]
         question = f"Allow {one_line(doing)} in {one_line(repo.top)}?\nIt changes hidden or protected files: "
-        repo.confirmed(guarded[min(guarded)], f"{question}{listed(guarded)}\n(state {mark})")
+        repo.confirmed(guarded[min(guarded)], f"{question}{all_listed(guarded)}\n(state {mark})")

@@ -157,11 +157,8 @@ def git_branch(repo: Repository, arguments: a.Branches) -> Reply:
     return bounded(repo, *repo.head("branch", "--list", *words), "Narrow the list with `contains`.")
 
 
-def commit_lines(repo: Repository, *span: str, most: int = 20) -> str:
-    """For a person to read."""
-    total = int(repo.line("rev-list", "--count", *span, "--"))
-    found = text(repo.run(*_LOG, f"--max-count={most}", "--format=%h %<(72,trunc)%s (%an)", *span, "--"))
+def commit_lines(repo: Repository, *span: str) -> str:
+    """Each of them, for a person who is asked about them."""
+    found = text(repo.run(*_LOG, "--format=%h %<(72,trunc)%s (%an)", *span, "--"))
     lines = [f"  {one_line(' '.join(line.split())[:200])}" for line in found.split("\0")[:-1]]
-    if total > most:
-        lines.append(f"  and {total - most} more")
     return "\n".join(lines) or "  none"

@@ -17,7 +17,7 @@ from stockade.git.job import PASS_AGENT_ON, RemoteTarget
 from stockade.git.worker import lfs_pointers
 from stockade.git.worker.history import commit_lines
 from stockade.git.worker.lfs_pointers import MAX_POINTER, Pointer
-from stockade.git.worker.repository import Repository, listed
+from stockade.git.worker.repository import Repository, all_listed
 from stockade.git.worker.staging import branch_ref
 from stockade_policy.decision import deny
 
@@ -195,7 +195,7 @@ def judge_push(
     if pointers := lfs_pointers.among(repo, small):
         owners = lfs_pointers.hidden_objects(repo)
         hidden |= {owners[pointer.oid] for pointer in pointers if pointer.oid in owners}
-    warning = f"\nIt sends hidden files that the remote lacks: {listed(hidden)}" if hidden else ""
+    warning = f"\nIt sends hidden files that the remote lacks: {all_listed(hidden)}" if hidden else ""
     where = f"'{branch}' to {remote.name} ({remote.url})"
     if drops:
         if not repo.find_commit(old):  # to show what would be lost, without moving a ref

@@ -87,6 +87,11 @@ def listed(paths: Iterable[str]) -> str:
     return some_of(map(one_line, sorted(paths)), MAX_LISTED)
 
 
+def all_listed(paths: Iterable[str]) -> str:
+    """For a question, since the answer covers each of them."""
+    return ", ".join(map(one_line, sorted(paths)))
+
+
 def text(data: bytes) -> str:
     return data.decode(errors="replace")
 

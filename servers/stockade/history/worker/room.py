@@ -147,7 +147,7 @@ def _question(history: History, need: Need, lost: list[Keepsake], changes: list[
         call += f" ({some_of((describe(item, history.roots[0]) for item in items), MAX_NAMED)})"
     said = [f"Allow {call}?\nThe history holds at most {size(history.settings.max_bytes)} (history.max_bytes)."]
     if lost:
-        names = some_of((_name(history, each) for each in lost), MAX_NAMED)
+        names = ", ".join(_name(history, each) for each in lost)  # all, since the answer covers each
         weight = size(sum(each.weight for each in lost))
         said.append(f"It replaces or deletes {weight} of your files, which could then not be brought back: {names}.")
     if changes:

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from stockade.calls.questions import exactly, quoted
 from stockade.calls.text import one_line
 from stockade.postgres.history import records
 from stockade.postgres.history.records import VERSION, Layout, Record, Row
 
 SHOWN_ROWS = 10
-MAX_LINE = 2000
+MAX_LINE = 2000  # of a row, which only illustrates the statement
 
 _VARYING = "New values that differ on each run, and are not shown: "
 _MINUTE = len("2024-01-31 10:00")
@@ -76,13 +77,13 @@ def _cut(text: str) -> str:
 
 def _lines(database: str, record: Record, varies: list[str]) -> Iterator[str]:
     summary = record.summary
-    yield _cut(f"Allow this write to the database {database}?")
-    yield _cut(f"sql: {summary.statement}")
+    yield one_line(f"Allow this write to the database {database}?")
+    yield from quoted("sql", summary.statement)
     if summary.parameters:
-        yield _cut(f"params: {json.dumps(summary.parameters, ensure_ascii=False)}")
+        yield f"params: {exactly(json.dumps(summary.parameters, ensure_ascii=False))}"
     if summary.irreversible:
-        yield _cut(f"It cannot be undone: {summary.irreversible}.")
-    yield from map(_cut, list(records.counted(summary.counts)) or ["It changes no row."])
+        yield one_line(f"It cannot be undone: {summary.irreversible}.")
+    yield from map(one_line, list(records.counted(summary.counts)) or ["It changes no row."])
     layouts = record.rows.layouts
     masks = set(varies)
     rows = [_steady(layouts[row.table], row, number, masks) for number, row in enumerate(_in_order(record), 1)]
