@@ -219,7 +219,7 @@ class User(Struct, frozen=True):
     token_sha256: str | None = None
     databases: dict[str, Url] = {}  # in place of each named database's `url`
     writers: dict[str, Url] = {}  # and of its `writes.url`
-    tools: tuple[str, ...] | None = None  # None: all that the policy allows
+    tools: tuple[str, ...] | None = None  # None: all that the policy allows, unless a group lists any
 
 
 class Credentials(Struct, frozen=True):

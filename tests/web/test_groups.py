@@ -15,6 +15,8 @@ def test_a_group_has_its_own_files_tools_and_credentials(web, tmp_path):
         "alice": {"users": ["alice"], "servers": {"other": {"env": {"ACCOUNT": "${OF_ALICE}"}}}},
         "bob": {"users": ["bob"], "servers": {"other": {"env": {"ACCOUNT": "${NOT_SET}"}}}},
         "readers": {"claim": {"scope": "read"}, "tools": ["read_*"]},
+        "writers": {"claim": {"scope": "write"}, "tools": ["write_*"]},
+        "everyone": {"users": ["*"], "tools": ["other_*"]},
     }
     with Issuer() as issuer:
         http = {"groups": groups, "oauth": issuer.section | {"scopes": ["read", "write"]}}
@@ -23,13 +25,18 @@ def test_a_group_has_its_own_files_tools_and_credentials(web, tmp_path):
         alice, bob = WebClient(port, "alice"), WebClient(port, "bob")
         member = WebClient(port, issuer.token("cy", groups=["staff", "finance"], scope="openid read"))
         former = WebClient(port, issuer.token("cy", groups="finance-alumni"))
+        outsider = WebClient(port, issuer.token("cy", groups="finance-alumni", scope="read"))
 
-        readers = [each for each in (alice, member, former) if "marker" in read(each, tmp_path / "books/ledger")]
+        readers = [
+            each for each in (alice, member, former, outsider) if "marker" in read(each, tmp_path / "books/ledger")
+        ]
         assert readers == [member]
         assert member.call("write_file", path="a", content="").failed and not (tmp_path / "users/cy/a").exists()
-        assert not former.call("write_file", path="a", content="").failed
+        assert former.call("write_file", path="a", content="").failed and not (tmp_path / "users/cy/a").exists()
+        assert not WebClient(port, issuer.token("cy", scope="write")).call("write_file", path="a", content="").failed
+        assert (tmp_path / "users/cy/a").exists()
         assert "alice-upstream" in alice.call("other_act", deed="environment").text
-        assert "alice-upstream" not in former.call("other_act", deed="environment").text
+        assert "Unknown tool" in former.call("other_act", deed="environment").text
         assert "other_act" not in json.dumps(bob.request("tools/list", {}))
 
     metadata = json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/.well-known/oauth-protected-resource"))

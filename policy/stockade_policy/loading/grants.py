@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,13 +19,33 @@ from stockade_policy.scalars import BadValue
 _WILDCARD = re.compile(r"[*?\[\\]")
 
 
+class GroupFolders(NamedTuple):
+    """Patterns start at these too. One that denies starts at every group's, so that leaving a group escapes none."""
+
+    own: Sequence[str] = ()
+    every: Sequence[str] = ()
+
+
+_NO_GROUPS = GroupFolders()
+
+
 def build_files(
-    section: FilesSection, never: Iterable[Pattern], reader: Reader, warnings: list[str], where: Where = ("files",)
+    section: FilesSection,
+    never: Iterable[Pattern],
+    reader: Reader,
+    warnings: list[str],
+    where: Where = ("files",),
+    of_groups: GroupFolders = _NO_GROUPS,
 ) -> Files:
     """`where` is the key that holds `read` and `write`."""
     grants, aliases = _grants(section, reader, warnings, where)
     bases = tuple(grant.path for grant in grants)
     home = os.path.realpath(os.path.expanduser("~"))
+
+    def anchored_at(key: str, text: str) -> tuple[tuple[str, ...], str]:
+        denies = text.strip().startswith("!") == (key == "except")
+        starts = dict.fromkeys((*bases, *(of_groups.every if denies else of_groups.own)))
+        return anchor(text.strip(), tuple(starts), home)
 
     def own(key: str, texts: Sequence[str]) -> list[Patterns]:
         """One list for each file, so that a `!` cannot take back another file's denial."""
@@ -32,7 +53,7 @@ def build_files(
         for index, text in enumerate(texts):
             patterns = by_file.setdefault(reader.origin(("files", key, index)), [])
             try:
-                starts, body = anchor(text.strip(), bases, home)
+                starts, body = anchored_at(key, text)
                 patterns.append(gitignore(body, starts, text))
             except ValueError:
                 mend = 'Use gitignore syntax, such as secrets/ or "*.key", without `..`.'
@@ -59,7 +80,7 @@ def build_files(
         *(Denial("files.protect", "protected", patterns) for patterns in own("protect", section.protect)),
         Denial("builtin.protect", "protected", built_in(builtin.PROTECTED), liftable=True),
     )
-    anchored = [anchor(text.strip(), bases, home) for text in (*section.hide, *section.protect)]
+    anchored = [anchored_at(key, text) for key in ("hide", "protect") for text in getattr(section, key)]
     anywhere = [(("/",), f"**/{text}") for text in (*builtin.HIDDEN, *builtin.PROTECTED) if text[0] == "."]
     built_in_waypoints = [_outside_dependencies(pattern, bases) for pattern in waypoints(anywhere)]
     on_the_way = Patterns((*waypoints(anchored), *built_in_waypoints))

@@ -5,7 +5,7 @@ import hashlib
 import operator
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -17,12 +17,12 @@ from stockade_policy.ceiling.files import CeilingFiles
 from stockade_policy.ceiling.programs import Programs, programs_of
 from stockade_policy.ceiling.settings import Settings
 from stockade_policy.files import Denial
-from stockade_policy.loading import checks, users
-from stockade_policy.loading.grants import build_files, real_path
+from stockade_policy.loading import checks, groups, users
+from stockade_policy.loading.grants import GroupFolders, build_files, real_path
 from stockade_policy.loading.programs import check_hooks, check_programs
 from stockade_policy.loading.reader import Reader
 from stockade_policy.loading.servers import build_server
-from stockade_policy.model import Document, FilesSection, Server
+from stockade_policy.model import Document, FilesSection, Group, Server
 from stockade_policy.paths import upwards, within
 from stockade_policy.patterns import Pattern, Patterns, literal
 from stockade_policy.policy import Above, Policy
@@ -85,7 +85,8 @@ def for_user(shared: Policy, name: str, installation: Installation, claimed: Col
     reader.only_user = name
     document = users.with_own_logins(reader.read(), name, reader)
     pairs = list(zip(_folders(document), _folders(shared.document), strict=True))
-    document = users.with_groups(document, name, users.groups_of(document, name, claimed), reader)
+    own = groups.groups_of(document, name, claimed)
+    document = groups.with_groups(document, name, own, reader)
     written = [*document.files.write, *(path for server in document.servers.values() for path in server.write)]
     fixed = [*(common for _, common in pairs), *shared.sources, shared.audit_path]
     for path in (mine for mine, common in pairs if mine != common):
@@ -96,7 +97,7 @@ def for_user(shared: Policy, name: str, installation: Installation, claimed: Col
             )
         if path in written:
             os.makedirs(path, 0o700, exist_ok=True)
-    return replace(_build(document, reader, installation, users.spelt(name)), user=name)
+    return replace(_build(document, reader, installation, users.spelt(name), own.values()), user=name)
 
 
 def from_arguments(document: Document, installation: Installation) -> Policy:
@@ -137,7 +138,13 @@ def _own_secrets(document: Document, reader: Reader, state_folder: str, audit_pa
     return Denial("builtin.hide", "hidden", Patterns(tuple(literal(path, OWN_SECRETS) for path in spellings)))
 
 
-def _build(document: Document, reader: Reader, installation: Installation, user: str | None = None) -> Policy:
+def _build(
+    document: Document,
+    reader: Reader,
+    installation: Installation,
+    user: str | None = None,
+    own_groups: Iterable[Group] = (),
+) -> Policy:
     """`user` is that of an HTTP server, as a path spells it."""
     trial = installation.ceiling_on_trial
     above = ceiling.read(trial or ceiling.PATH, user, installation.tools, on_trial=bool(trial))
@@ -152,7 +159,10 @@ def _build(document: Document, reader: Reader, installation: Installation, user:
         document = _under(above, document, reader, installation)
     state_folder, audit_path = _state_folder(document.audit.path)
     never = _never(tuple(reader.files), above.reader.files if above else (ceiling.PATH,), audit_path, installation)
-    files = build_files(document.files, never, reader, warnings)
+    of_groups = GroupFolders(
+        groups.folders_of(own_groups), groups.folders_of(document.http.groups.values() if user else ())
+    )
+    files = build_files(document.files, never, reader, warnings, of_groups=of_groups)
     files = ceiling_files.apply(files) if ceiling_files else files
     check_programs(document.command.programs if document.command else {}, files, reader, warnings)
     if document.git:

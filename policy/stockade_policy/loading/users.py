@@ -1,14 +1,12 @@
 """What a policy means for one of the users of an HTTP server."""
 
-import operator
 import re
-from collections.abc import Collection
 from urllib.parse import quote
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from stockade_policy.loading.reader import Reader
-from stockade_policy.model import Document, FilesSection, Group, Postgres, User
+from stockade_policy.model import Document, Postgres
 from stockade_policy.scalars import BadValue
 
 MAX_NAME = 200
@@ -39,27 +37,6 @@ def with_own_logins(document: Document, name: str, reader: Reader) -> Document:
             databases[database] = replace(databases[database], writes=replace(writes, url=url))
         _take_availability(reader, f"postgres.databases.{database}.writes.url", f"http.users.{name}.writers.{database}")
     return replace(document, postgres=Postgres(databases))
-
-
-def groups_of(document: Document, name: str, claimed: Collection[str]) -> dict[str, Group]:
-    return {key: group for key, group in document.http.groups.items() if key in claimed or name in group.users}
-
-
-def with_groups(document: Document, name: str, groups: dict[str, Group], reader: Reader) -> Document:
-    """Lists add up. Of two values for one variable, the later group's counts."""
-    files = document.files
-    servers = dict(document.servers)
-    user = document.http.users.get(name, User())
-    for key, group in groups.items():
-        files = FilesSection(*map(operator.add, astuple(files), astuple(group.files)))
-        if group.tools is not None:
-            user = replace(user, tools=(*(user.tools or ()), *group.tools))
-        for server, own in group.servers.items():
-            shared = servers[server]
-            servers[server] = replace(shared, env=shared.env | own.env, headers=shared.headers | own.headers)
-            if problem := reader.out_of_service.get(f"http.groups.{key}.servers.{server}"):
-                reader.out_of_service[f"servers.{server}"] = problem
-    return replace(document, files=files, servers=servers, http=replace(document.http, users={name: user}))
 
 
 def _take_availability(reader: Reader, shared_key: str, own_key: str) -> None:

@@ -148,7 +148,9 @@ def _calls(gate: Gate) -> Iterator[Row]:
     yield "tools", (tool.name for tool in gate.allowed())
     for name, user in document.http.users.items():
         tools = "all tools"
-        if user.tools is not None:
+        if any(group.tools is not None for group in document.http.groups.values()):
+            tools = " ".join((*(user.tools or ()), "their groups' tools"))
+        elif user.tools is not None:
             tools = " ".join(user.tools) or "no tools"
         logins = [f"own login to {database}" for database in user.databases]
         yield f"user {name}", [tools, *logins]
