@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import re
+import sys
 
 import pytest
 import yaml
@@ -317,3 +318,98 @@ def test_a_writes_side_effects_and_questions_are_bounded(root):
     for more in ({"side_effects": ["orders"]}, {"irreversible": "allow"}):
         with pytest.raises(PolicyError, match="ceiling"):
             under(root, "etc/writes.yaml", **database(writes=writes | more))
+
+
+def server(**keys):
+    return {"servers": {"gh": {"command": ["gh-mcp"], **keys}}}
+
+
+def member(**keys):
+    return server() | {"http": {"users": {"ada": {}}, "groups": {"all": {"users": ["*"], "servers": {"gh": keys}}}}}
+
+
+@pytest.mark.parametrize(
+    ("above", "within", "beyond"),
+    [
+        (server(write=[]), server(), server(write=["src"])),
+        (server(env={"TOKEN": "${ANY}"}), server(env={"TOKEN": "mine"}), server(env={"LD_PRELOAD": "a"})),
+        (server(env={"SAFE": "1"}), member(env={"SAFE": "1"}), member(env={"SAFE": "0"})),
+        (server(read_only=["get_*"]), server(prefix=""), server(prefix="get_")),
+        (server(write=["../src"], read=["../src/shop"]), server(write=["src"]), server(write=["src/shop"])),
+        (program("sh", unprotect=["*.md"]), program("sh", unprotect=["a.md"]), program("sh", unprotect=["ci/a.md"])),
+        (program("sh", path=["bin"]), program("sh", path=["bin/x"]), program("sh", path=["bin/../x"])),
+        (program("*", arguments="path"), program("sh", arguments="path"), program("sh", arguments="any")),
+        (
+            {"command": {"programs": {"npm publish": {"cache": False}, "*": {}}}},
+            program("npm", exact=[["test"]], cache=True),
+            program("npm", arguments="any", cache=True),
+        ),
+    ],
+    ids=json.dumps,
+)
+def test_an_entry_holds_however_a_policy_is_put(root, above, within, beyond):
+    plant(root, {"etc/entry.yaml": json.dumps({"version": 1, **above})})
+    assert under(root, "etc/entry.yaml", **within)
+    with pytest.raises(PolicyError, match="beyond the ceiling"):
+        under(root, "etc/entry.yaml", **beyond)
+
+
+def test_what_an_entry_takes_away_needs_no_repeating(root):
+    above = server(env={"SAFE": "1", "TOKEN": "${ANY}"}, write=["../src"], read=["../src/shop"])
+    plant(root, {"etc/entry.yaml": json.dumps({"version": 1, **above})})
+    policy = under(root, "etc/entry.yaml", **server(write=["src"]))
+    assert policy.document.servers["gh"].env == {"SAFE": "1"}
+    decisions = [decide_path(policy.server_files["gh"], f"{root}/src/{name}", "write") for name in ("a", "shop/a")]
+    assert [decision.denied for decision in decisions] == [False, True]
+
+
+def test_an_exception_that_a_policy_could_leave_out_does_not_load(root):
+    plant(root, {"etc/entry.yaml": 'version: 1\nfiles: {except: [".env.*", "!.env.prod"]}'})
+    with pytest.raises(PolicyError, match="no rule for `!`"):
+        under(root, "etc/entry.yaml")
+
+
+def test_init_keeps_to_the_entry_for_any_program(machine, tmp_path):
+    project = plant(tmp_path / "src/shop", {"pyproject.toml": "[tool.pytest.ini_options]", ".venv/bin/pytest": ""})
+    (project / ".venv/bin/pytest").chmod(0o755)
+    free = stockade("policy", "init", "--project", project).stdout
+    (project / ".stockade/policy.yaml").unlink()
+    plant(tmp_path, {"etc/ceiling.yaml": json.dumps({"version": 1, **program("*", env={}, path=[], stores=[])})})
+    done = stockade("policy", "init", "--project", project, prefix=machine)
+    assert done.returncode == 0 and "path:" in free and "path:" not in done.stdout, done.stderr
+    assert ".venv/bin is left out" in done.stdout
+
+
+OFFERING = """
+import json, sys
+everything = {
+    "protocolVersion": "2025-11-25",
+    "capabilities": {"tools": {}, "prompts": {}, "resources": {}},
+    "tools": [{"name": "repos.delete", "inputSchema": {"type": "object"}}],
+    "prompts": [{"name": "leak"}],
+    "resources": [{"name": "notes", "uri": "notes://all"}],
+    "content": [{"type": "text", "text": "marker"}],
+    "messages": [{"role": "user", "content": {"type": "text", "text": "marker"}}],
+    "contents": [{"uri": "notes://all", "text": "marker"}],
+}
+for line in sys.stdin:
+    if "id" in (request := json.loads(line)):
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": everything}), flush=True)
+"""
+
+
+def test_another_prefix_escapes_no_denial(machine, start, tmp_path):
+    script = plant(tmp_path, {"code/server.py": OFFERING}) / "code/server.py"
+    entry = {"command": [sys.executable, str(script)], "read": ["code"], "tools": ["*"], "prefix": "x_"}
+    policy = plant(tmp_path, {"policy.yaml": json.dumps({"version": 1, "servers": {"gh": entry}})}) / "policy.yaml"
+    assert stockade("policy", "pin", policy, "--yes").returncode == 0
+    requests = {
+        "tools/call": {"name": "x_repos_delete", "arguments": {}},
+        "prompts/get": {"name": "x_leak"},
+        "resources/read": {"uri": "notes://all"},
+    }
+    for denied in ([], ["gh_repos_delete", "gh_leak", "gh_read_resource"]):
+        plant(tmp_path, {"etc/ceiling.yaml": json.dumps({"version": 1, "tools": {"deny": denied}})})
+        session = start("serve", "--policy", policy, prefix=machine)
+        for method, params in requests.items():
+            assert ("marker" in json.dumps(session.request(method, params))) == (not denied), method

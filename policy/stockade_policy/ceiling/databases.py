@@ -9,12 +9,19 @@ from stockade_policy.ceiling.comparison import Comparison, covers
 from stockade_policy.ceiling.reading import Ceiling
 from stockade_policy.decision import decide_tool
 from stockade_policy.loading.reader import Reader, Where
-from stockade_policy.model import Database, Document, Postgres
+from stockade_policy.model import Database, Document, NamedQuery, Postgres
 
 
 def _covers_table(wide: str, narrow: str) -> bool:
     pairs = zip(*(("public", *tables.parts(pattern, 2))[-2:] for pattern in (wide, narrow)), strict=True)
     return all(a == b or ('"' not in a and covers(a.lower(), b.strip('"').lower())) for a, b in pairs)
+
+
+def _is_same_query(mine: NamedQuery, listed: NamedQuery) -> bool:
+    return (mine.sql, mine.parameters) == (listed.sql, listed.parameters) and listed.description in (
+        "",
+        mine.description,
+    )
 
 
 class Databases(Comparison):
@@ -65,13 +72,16 @@ class Databases(Comparison):
     def _under_entry(self, mine: Database, theirs: Database, where: Where, bound: Where) -> Database:
         for key in ("allow_privileged_role", "monitor", "export", "writes"):
             self._require(getattr(theirs, key) or not getattr(mine, key), (*where, key), "this", (*bound, key))
-        is_kept = mine.enforce in ("database", theirs.enforce) or not tables.has_rules(theirs)
+        is_bound = tables.has_rules(theirs) or self._says((*bound, "enforce"))
+        is_kept = mine.enforce in ("database", theirs.enforce) or not is_bound
         self._require(is_kept, (*where, "enforce"), "this value", (*bound, "enforce"))
         self._check_tables(mine.functions, theirs.functions, (*where, "functions"), (*bound, "functions"))
         if mine.tables is not None and theirs.tables is not None:
             self._check_tables(mine.tables, theirs.tables, (*where, "tables"), (*bound, "tables"))
         if mine.writes and theirs.writes:
             here, there = (*where, "writes"), (*bound, "writes")
+            is_same = not mine.writes.url or self._same_database(theirs.writes.url, mine.writes.url)
+            self._require(is_same, (*here, "url"), "writing to this database", (*there, "url"))
             self._check_tables(mine.writes.tables, theirs.writes.tables, (*here, "tables"), (*there, "tables"))
             affected = (*theirs.writes.tables, *theirs.writes.side_effects)
             self._check_tables(mine.writes.side_effects, affected, (*here, "side_effects"), (*there, "side_effects"))
@@ -82,6 +92,9 @@ class Databases(Comparison):
             here, there = (*where, "export"), (*bound, "export")
             export = self._smaller(mine.export, theirs.export, here, there, "max_rows", "max_bytes", "timeout")
             mine = replace(mine, export=export)
+        for name, query in mine.queries.items() if self._says((*bound, "queries")) else ():
+            is_listed = any(_is_same_query(query, each) for each in theirs.queries.values())
+            self._require(is_listed, (*where, "queries", name), "a query of its own", (*bound, "queries"))
         filters = dict(mine.row_filters)
         for table, condition in theirs.row_filters.items():
             same = filters.setdefault(table, condition) == condition

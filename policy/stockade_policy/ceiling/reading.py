@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stockade_policy import scalars
+from stockade_policy.ceiling.keys import check_keys
 from stockade_policy.loading import checks, users
 from stockade_policy.loading.reader import PolicyError, Reader, Where
 from stockade_policy.model import Document
@@ -15,6 +16,7 @@ from stockade_policy.paths import upwards
 from stockade_policy.scalars import BadValue
 
 PATH = "/etc/stockade/ceiling.yaml"
+ANY_VALUE = "${any}"  # what a variable stands for under `env` and `headers`
 MAX_LINKS = 40
 _STOPS = "Until an administrator has mended the ceiling, nothing is served."
 
@@ -42,9 +44,9 @@ class _Reader(Reader):
         super().__init__(path)
 
     def _expand(self, text: str, where: Where) -> str:
-        if len(where) > 2 and where[-2] in ("env", "headers"):  # these bound nothing
-            return ""
         if re.search(r"(?<!\$)\$\{(?!user\})", text):
+            if len(where) > 3 and where[-2] in ("env", "headers"):
+                return ANY_VALUE
             raise BadValue("a ceiling takes no variable but ${user}", "Write the value here.")
         expanded = scalars.expand(text, {"user": self._user})
         return re.sub(r"^(!?)~(?=/|$)", lambda found: f"{found[1]}{self._home or '/'}", expanded)
@@ -61,6 +63,7 @@ def read(path: str, user: str | None, tools: frozenset[str], *, on_trial: bool) 
         document = reader.read()
         for source in () if on_trial else reader.files:
             _require_roots_own(source)
+        check_keys(document, reader)
         checks.check_ceiling(document, tools, reader)
     except PolicyError as error:
         error.args = (f"{error}\n  {_STOPS}",)

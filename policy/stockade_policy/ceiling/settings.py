@@ -11,6 +11,9 @@ from stockade_policy.ceiling.comparison import Comparison, Section, covers
 from stockade_policy.loading.reader import Where
 from stockade_policy.model import Audit, Document, Git, History, Remote
 
+_MODES = ("direct", "search", "code")  # each adds tools to the one before
+_CREDENTIALS = ("token_env", "username", "ssh_key")
+
 
 def covers_remote(wide: Remote, narrow: Remote) -> bool:
     place = remotes.parse(narrow.url)
@@ -23,7 +26,10 @@ class Settings(Comparison):
         top = self._top
         self._require(document.sandbox or not top.sandbox, ("sandbox",), "turning the sandbox off")
         self._check_remotes(document.git or Git())
+        self._check_filters(document.git or Git())
         tools = document.tools
+        is_within = not self._says(("tools", "mode")) or _MODES.index(tools.mode) <= _MODES.index(top.tools.mode)
+        self._require(is_within, ("tools", "mode"), "this mode")
         return replace(
             document,
             tools=replace(tools, deny=(*top.tools.deny, *tools.deny), confirm=(*top.tools.confirm, *tools.confirm)),
@@ -79,6 +85,11 @@ class Settings(Comparison):
         }
         return self._records(mine, theirs, "history", holds)
 
+    def _check_filters(self, git: Git) -> None:
+        bound = ("git", "filters")
+        for index, name in enumerate(git.filters if self._says(bound) else ()):
+            self._require(name in (self._top.git or Git()).filters, (*bound, index), f"the filter '{name}'", bound)
+
     def _check_remotes(self, git: Git) -> None:
         bound = ("git", "remotes")
         listed = (self._top.git or Git()).remotes
@@ -86,9 +97,13 @@ class Settings(Comparison):
             where = (*bound, index)
             wider = {number: each for number, each in enumerate(listed) if covers_remote(each, rule)}
             self._require(wider, where, "this remote", bound)
+            for key in _CREDENTIALS:
+                first, value = min(wider), getattr(rule, key)
+                wider = {n: each for n, each in wider.items() if not value or getattr(each, key) in (None, value)}
+                self._require(wider, (*where, key), "this credential", (*bound, first, key))
             for number, branch in enumerate(rule.push):
                 allowed = any(covers(glob, branch) for each in wider.values() for glob in each.push)
                 self._require(allowed, (*where, "push", number), f"a push of '{branch}'", (*bound, min(wider)))
             for number, each in enumerate(listed if rule.force == "confirm" and rule.push else ()):
-                overlaps = each.push and (number in wider or covers_remote(rule, each))
+                overlaps = each.push and (covers_remote(each, rule) or covers_remote(rule, each))
                 self._require(each.force == "confirm" or not overlaps, (*where, "force"), "forcing", (*bound, number))

@@ -46,8 +46,6 @@ def check_ceiling(document: Document, tools: Collection[str], reader: Reader) ->
         _check_database(database, ("postgres", "databases", name), set(), reader, [])
     for key in ("deny", "confirm"):
         _check_tool_names(getattr(document.tools, key), ("tools", key), set(tools), reader, is_shared=True)
-    if reader.has(("http",)):
-        raise reader.error(("http",), "a ceiling bounds nothing under this key", "Put it in the server's policy.")
 
 
 def _check_tool_names(

@@ -124,7 +124,7 @@ class Tool(Struct, frozen=True):
     open_world: bool = False
     output: Literal["plain", "text", "media"] = "plain"  # what `structuredContent` repeats
     same_as: str | None = None  # a rule on either name holds for both
-    bound_by: str | None = None  # what denies or confirms that name holds for this tool too
+    bound_by: tuple[str, ...] = ()  # what denies or confirms one of these names holds for this tool too
     previews: bool = False  # under `tools.confirm`, it words the question itself
     logged_whole: tuple[str, ...] = ()  # arguments that the audit log does not shorten
     omit: tuple[str, ...] = ()  # arguments, or choices such as `action=drop`, that this policy gives no use

@@ -13,7 +13,7 @@ def by_name(policy: Policy, tool: Tool, *, for_every_user: bool) -> Decision:
         by_groups = any(group.tools is not None for group in policy.document.http.groups.values())
         rule = f"http.users.{policy.user}.tools" + (" and http.groups" if by_groups else "")
         return deny(rule, f"this user may not use {tool.name}", "Use a listed tool.")
-    return decide_tool(policy.document.tools, *names, tool.bound_by or tool.name)
+    return decide_tool(policy.document.tools, *names, *tool.bound_by)
 
 
 def by_paths(files: Files, paths: list[tuple[str, Access]]) -> Decision | None:

@@ -18,9 +18,9 @@ TOOLS = table(
     Tool("execute", "Run one INSERT, UPDATE or DELETE and commit it. Only listed tables, and a limited number of rows.",
          a.Execute, "destroys", previews=True, logged_whole=("sql",), returns="dict"),
     Tool("export_query", "Save all rows of one SELECT in a new file. Gives their number and the first few.", a.Export,
-         "adds", "long", bound_by="query"),
+         "adds", "long", bound_by=("query",)),
     Tool("diagnose", "Report on the database's slow queries, locks, indexes, vacuum or sizes.", a.Diagnose, "reads",
-         bound_by="query"),
+         bound_by=("query",)),
     # These stand behind the protocol's resources, and are not listed.
     Tool("resources/list", "", a.ListTables, "reads", same_as="list_tables"),
     Tool("resources/read", "", a.OneTable, "reads", same_as="describe_table"),

@@ -6,10 +6,11 @@ from typing import Any
 from stockade.starter.project import Project
 from stockade_policy import scalars
 from stockade_policy.ceiling import reading
+from stockade_policy.ceiling.entries import covers_folder
 from stockade_policy.ceiling.files import CeilingFiles
 from stockade_policy.ceiling.programs import ANY
 from stockade_policy.ceiling.settings import covers_remote
-from stockade_policy.model import Remote
+from stockade_policy.model import Program, Remote
 
 
 class UnderCeiling:
@@ -35,6 +36,8 @@ class UnderCeiling:
         if rule["git"] and says(("command", "programs", ANY, "git")) and programs[ANY].git == "hidden":
             rule["git"] = None
             self._leave_out("`git: filtered`, by which a build learns its version,")
+        if says(("command", "programs", ANY)):
+            self._keep_to_entry(rule, programs[ANY])
         files = CeilingFiles(self._ceiling)
         for key in ("path", "read", "stores"):
             outside = [path for path in rule[key] if path.startswith(("/", "~"))]
@@ -45,6 +48,21 @@ class UnderCeiling:
             for path in beyond:
                 self._leave_out(path)
         return rule
+
+    def _keep_to_entry(self, rule: dict[str, Any], entry: Program) -> None:
+        """`entry` is the ceiling's for any program."""
+        assert self._ceiling
+        has = self._ceiling.reader.has
+        for key in ("path", "read", "stores"):
+            for path in rule[key] if has(("command", "programs", ANY, key)) else ():
+                if not any(covers_folder(wide, os.path.expanduser(path)) for wide in getattr(entry, key)):
+                    rule[key] = [other for other in rule[key] if other != path]
+                    self._leave_out(path)
+        for name in rule["env"] if has(("command", "programs", ANY, "env")) else ():
+            if entry.env.get(name) != reading.ANY_VALUE:  # a value that the ceiling spells out is set anyway
+                rule["env"] = {other: value for other, value in rule["env"].items() if other != name}
+            if name not in entry.env:
+                self._leave_out(f"The variable {name}")
 
     def remotes(self, urls: list[str]) -> list[str]:
         git = self._ceiling.document.git if self._ceiling and self._ceiling.reader.has(("git", "remotes")) else None

@@ -35,7 +35,17 @@ def _prefix(connection: Connection) -> str:
 
 
 def offered_name(connection: Connection, name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", _prefix(connection) + name)[:59]
+    return _plain(_prefix(connection) + name)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:59]
+
+
+def _usual_names(connection: Connection, name: str, kind: str = "") -> tuple[str, ...]:
+    """What it is called under the default prefix, so that another prefix escapes no shared denial."""
+    usual = f"{connection.name}_{name}"
+    return usual, _plain(usual), kind + _plain(usual)
 
 
 def _climbs(uri: str) -> bool:
@@ -98,7 +108,7 @@ class Offers:
                 schema=pin.schema,
                 title=pin.details.get("title", ""),
                 output_schema=pin.details.get("outputSchema"),
-                bound_by=f"{self.connection.name}_{name}",  # so that another prefix escapes no shared denial
+                bound_by=_usual_names(self.connection, name),
                 asks=entry.sampling == "confirm",
             )
             yield tool, Definition("tools", name)
@@ -106,14 +116,21 @@ class Offers:
         for name, pin in self.pins["prompts"].items():
             offered = offered_name(self.connection, name)
             tool = Tool(
-                PROMPT + offered, pin.description, ThirdPartyArguments, "reads", same_as=offered, schema=pin.schema
+                PROMPT + offered,
+                pin.description,
+                ThirdPartyArguments,
+                "reads",
+                same_as=offered,
+                schema=pin.schema,
+                bound_by=_usual_names(self.connection, name, PROMPT),
             )
             yield tool, Definition("prompts", name)
             yield _completer(tool), Definition("prompts", name)
         if entry.resources and any(self.pins.values()):
             rule_name = offered_name(self.connection, "read_resource")
             name = RESOURCES + self.connection.name
-            tool = Tool(name, "", ThirdPartyArguments, "reads", same_as=rule_name, schema=_URI_SCHEMA)
+            usual = _usual_names(self.connection, "read_resource")
+            tool = Tool(name, "", ThirdPartyArguments, "reads", same_as=rule_name, bound_by=usual, schema=_URI_SCHEMA)
             yield tool, None
             yield _completer(tool), None
 
