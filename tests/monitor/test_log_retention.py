@@ -182,11 +182,11 @@ def test_an_older_chain_verifies_whole_before_and_after_a_server_adds_to_it(log)
     assert calls and audit("--json", log)[1].startswith(calls)
 
 
-def test_an_older_chain_whose_oldest_file_was_stripped_is_reported(log):
+@pytest.mark.parametrize("tampering", ["stripped", "edited", "a record before", "junk before", "first line gone"])
+def test_a_changed_start_of_an_older_chain_is_reported(log, tampering):
     copy_chain_of_8fe6fcf(log)
-    rewrite(older(log)[0], without_chain)
-    code, output = audit("--verify", log)
-    assert code == 1 and "stripped" in output
+    TAMPERINGS[tampering](older(log)[0])
+    assert audit("--verify", log)[0] == 1
 
 
 class Crash(BaseException):

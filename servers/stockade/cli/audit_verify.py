@@ -103,6 +103,8 @@ def _follow_chain(lines: Iterator[tuple[str, bytes]], kept_head: str) -> Verdict
             verdict.fault = f"{place} was changed."
         elif not head and not link.is_first and link.prev != ORIGIN.hash:
             verdict.fault = f"{damaged} was changed." if damaged else f"Records were removed or changed before {place}."
+        elif not head and link.is_first and not place.endswith(":1"):
+            verdict.fault = f"Lines were put in before {place}, which opened its file."
         elif head and link.seq != head.seq + 1:
             verdict.fault = f"{damaged} was changed." if damaged else _out_of_place(place, link, head, lines)
         elif head and link.prev != head.hash:
