@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stockade.adopt import clients, documents
 from stockade.adopt.convert import convert, recognise
-from stockade.adopt.entry import Entry
+from stockade.adopt.entry import Entry, is_ours
 from stockade.attacks.session import Session
 from stockade.calls.tool import Failure
 from support import as_ordinary_user, git, plant, stockade
@@ -155,3 +155,27 @@ def test_only_the_reference_servers_change_and_get_no_more_than_before(adopt, tm
     path.write_text(path.read_text().replace('"old"', '"new"'))
     adopt(path, "--undo")
     assert json.loads(path.read_text())["mcpServers"] == entries | {"mine": {"command": "stockade", "args": ["new"]}}
+
+
+@pytest.mark.parametrize(
+    ("line", "ours"),
+    [
+        ("systemd-run --user --scope -q -p Delegate=yes /bin/stockade serve", True),
+        ("/usr/bin/systemd-run --user --scope -qp Delegate=yes -- env A=1 python -I -m stockade git", True),
+        ("env -u DEBUG -C /srv A=1 stockade serve", True),
+        (r"C:\Windows\System32\WSL.EXE --distribution Ubuntu --cd ~ --exec /bin/stockade git", True),
+        ("wsl ~ -d Ubuntu -- stockade git", True),
+        ("/opt/homebrew/bin/limactl --tty=false shell --workdir / default -- /bin/stockade git", True),
+        ("lima stockade git", True),
+        ("limactl shell stockade npx server", False),
+        ("limactl start default stockade", False),
+        ("wsl.exe -d stockade npx server", False),
+        ("systemd-run --user --unit stockade npx server", False),
+        ("env -C /srv/stockade npx server /srv/stockade", False),
+        ("env HOME=/srv/stockade", False),
+        ("npx stockade", False),
+    ],
+)
+def test_an_entry_is_known_as_ours_behind_a_launcher(line, ours):
+    command, *arguments = line.split()
+    assert is_ours({"command": command, "args": arguments}) == ours

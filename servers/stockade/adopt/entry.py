@@ -8,6 +8,7 @@ from typing import Any
 
 from stockade.adopt.clients import Client, Place
 from stockade.adopt.documents import Keys
+from stockade.adopt.launchers import launched
 from stockade.calls.tool import Failure
 from stockade_policy import scalars
 
@@ -89,8 +90,10 @@ def words_of(settings: dict[str, Any]) -> list[str]:
 
 def is_ours(settings: dict[str, Any]) -> bool:
     try:
-        words = words_of(settings)
+        words = launched(words_of(settings))
     except Failure:
+        return False
+    if not words:
         return False
     return os.path.basename(words[0]) == "stockade" or words[1:4] == ["-I", "-m", "stockade"]
 
