@@ -226,3 +226,34 @@ def test_a_server_writes_in_place_only_in_folders_that_were_made_for_it(home, fo
     options = [f"{option}={home / name}" for option, name in zip(("--data-dir", "--output-dir"), folders, strict=False)]
     said = shown(home, DESKTOP, sys.executable, home / "code/server.py", *options)
     assert f'write: ["{home / folders[0]}"' in said and ("in_place: true" in said) == in_place
+
+
+@pytest.mark.parametrize(
+    ("file", "words", "keys"),
+    [
+        (".gemini/settings.json", ["npm", "run", "start"], {"cwd": "$HOME/project"}),
+        ("project/.mcp.json", ["npm", "--silent", "start"], {}),
+        ("project/.mcp.json", ["/usr/bin/python3", "-m", "server"], {}),
+        (".gemini/settings.json", ["/usr/bin/python3", "-c", "import runpy; runpy.run_module('server', {}, '__main__')"],
+         {"cwd": "$HOME/project"}),
+    ],
+)  # fmt: skip
+def test_a_server_that_is_started_from_its_project_still_starts(home, file, words, keys):
+    manifest = json.dumps({"scripts": {"start": "/usr/bin/python3 server.py"}})
+    plant(home / "project", {"package.json": manifest, "server.py": (home / "code/server.py").read_text()})
+    said = shown(home, file, *words, **keys, options=["--write"])
+    assert f'read: ["{home}/project"]' in said and "write: []" in said and "It starts." in said, said
+    assert "stockade" in (home / file).read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keys", "why"),
+    [
+        ([], {}, "Give it a `cwd`"),
+        ([], {"cwd": "$HOME"}, "holds all your files"),
+        (["--", "--data-dir", "~/src"], {"cwd": "$HOME/project"}, "which it writes"),
+    ],
+)
+def test_a_server_that_could_not_start_in_its_project_is_left(home, arguments, keys, why):
+    said = shown(home, ".gemini/settings.json", "npm", "run", "start", *arguments, **keys)
+    assert "left as it is" in said and why in said

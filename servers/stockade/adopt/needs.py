@@ -131,7 +131,7 @@ class Needs:
             self._add_script(Path(self.entry.fixed_path(word)))
         else:
             self.read.append(spelt)
-            _refuse_home(path)
+            refuse_home(path)
         return spelt
 
     def _add_script(self, script: Path) -> None:
@@ -149,7 +149,7 @@ class Needs:
         if within_any(str(path), _SYSTEM):
             return spelt
         if path.is_dir() or (not path.exists() and (_NAMES_A_FOLDER.search(name) or not path.suffix)):
-            _refuse_home(path)
+            refuse_home(path)
             self.write.append(spelt)
             self.preparation.folders.append(path)
             return spelt
@@ -185,7 +185,7 @@ def _keeps_a_log_beside(database: Path) -> bool:
         return file.read(19)[18:] == _WAL_FORMAT
 
 
-def _refuse_home(folder: Path) -> None:
+def refuse_home(folder: Path) -> None:
     if within(str(Path.home()), str(folder)):
         raise Failure(f"it is given {folder}, which holds all your files. Give it less, and run this again")
 

@@ -9,6 +9,7 @@ from stockade.adopt import recipes
 from stockade.adopt.conversion import Conversion, listed
 from stockade.adopt.entry import Entry
 from stockade.adopt.needs import BY_HAND, Needs
+from stockade.adopt.start_folder import add_start_folder
 from stockade.calls.tool import Failure
 
 STATE_FOLDERS = (".config", ".local/share", ".local/state")
@@ -34,6 +35,7 @@ def wrap(entry: Entry) -> Conversion:
     recipes.apply(needs)
     needs.add_command()
     needs.add_variables()
+    add_start_folder(needs)
     if not needs.trial:  # else a recipe knows where its data is
         _refuse_data_at_home(needs)
     name = re.sub(r"[^A-Za-z0-9]+", "_", entry.name).lstrip("_0123456789")[:30] or "server"
