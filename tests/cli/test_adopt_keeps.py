@@ -257,3 +257,19 @@ def test_a_server_that_is_started_from_its_project_still_starts(home, file, word
 def test_a_server_that_could_not_start_in_its_project_is_left(home, arguments, keys, why):
     said = shown(home, ".gemini/settings.json", "npm", "run", "start", *arguments, **keys)
     assert "left as it is" in said and why in said
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        ".config/Code/User/profiles/-5a1b/mcp.json",
+        ".config/Code - Insiders/User/mcp.json",
+        ".vscode-server/data/User/mcp.json",
+        ".vscode-server/data/Machine/settings.json",
+    ],
+)
+def test_vs_codes_other_files_are_found(home, file):
+    servers = {"servers": {"it": {"command": "npx", "args": [FILES, "${userHome}/src"]}}}
+    plant(home, {file: json.dumps({"mcp": servers} if "settings" in file else servers)})
+    said = adopt(home).stdout
+    assert f"{home / file} (VS Code)" in said and f'write: ["{home}/src"]' in said

@@ -77,6 +77,15 @@ def claude_settings(projects: list[Path]) -> list[Path]:
     return paths + [project / f".claude/settings{part}.json" for project in projects for part in ("", ".local")]
 
 
+def _vs_code(config: Path, home: Path) -> list[Path]:
+    """Its editions, each with its profiles, and the server that it installs on a remote machine."""
+    servers = [home / name / "data" for name in (".vscode-server", ".vscode-server-insiders")]
+    users = [folder / "User" for folder in (config / "Code", config / "Code - Insiders", config / "VSCodium", *servers)]
+    profiles = [profile for user in users for profile in (user, *sorted(user.glob("profiles/*")))]
+    paths = [profile / name for profile in profiles for name in ("mcp.json", "settings.json")]
+    return paths + [server / "Machine/settings.json" for server in servers]
+
+
 def personal() -> list[Place]:
     home = Path.home()
     config = _folder("XDG_CONFIG_HOME", ".config")
@@ -84,8 +93,7 @@ def personal() -> list[Place]:
         Place(_folder("CLAUDE_CONFIG_DIR", "") / ".claude.json", CLAUDE_CODE),
         Place(config / "Claude/claude_desktop_config.json", DESKTOP),
         Place(home / ".cursor/mcp.json", CURSOR),
-        Place(config / "Code/User/mcp.json", VS_CODE),
-        Place(config / "Code/User/settings.json", VS_CODE),
+        *(Place(path, VS_CODE) for path in _vs_code(config, home)),
         Place(_folder("CODEX_HOME", ".codex") / "config.toml", CODEX),
         Place(home / ".gemini/settings.json", GEMINI),
         Place(config / "zed/settings.json", ZED),
@@ -112,4 +120,4 @@ def place_of(path: Path) -> Place:
 def found() -> list[Place]:
     paths = [Path.cwd() / name for name in _IN_PROJECT]
     paths += [place.path for place in personal()]
-    return [place_of(path) for path in dict.fromkeys(paths) if path.is_file()]
+    return [place_of(path) for path in dict.fromkeys(paths) if os.path.isfile(path)]
