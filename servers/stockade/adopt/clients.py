@@ -5,6 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from stockade.adopt import hosts
+from stockade.adopt.hosts import Host, Windows
+
 _BRACED = re.compile(r"\$\{(?:env:)?(?P<name>[^}]*?)(?::-(?P<default>[^}]*))?\}")
 _BRACED_OR_BARE = re.compile(r"\$(?P<brace>\{)?(?P<name>\w+)(?(brace)(?::-(?P<default>[^}]*))?\})")
 _NONE = re.compile(r"(?!)")
@@ -66,14 +69,20 @@ class Place:
     client: Client
     project: Path | None = None  # where the client starts its servers, if that is known
 
+    @property
+    def host(self) -> Host | None:
+        return hosts.holding(self.path)
 
-def _folder(variable: str, usual: str) -> Path:
-    return Path(os.environ.get(variable) or Path.home() / usual)
+
+def _folder(variable: str, usual: str, host: Host | None) -> Path:
+    """The host's variables cannot be seen from here."""
+    return host.home / usual if host else Path(os.environ.get(variable) or Path.home() / usual)
 
 
-def claude_settings(projects: list[Path]) -> list[Path]:
+def claude_settings(projects: list[Path], host: Host | None) -> list[Path]:
     """Where Claude Code keeps its permissions and hooks."""
-    paths = [Path("/etc/claude-code/managed-settings.json"), _folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json"]
+    managed = [] if host else [Path("/etc/claude-code/managed-settings.json")]
+    paths = [*managed, _folder("CLAUDE_CONFIG_DIR", ".claude", host) / "settings.json"]
     return paths + [project / f".claude/settings{part}.json" for project in projects for part in ("", ".local")]
 
 
@@ -86,24 +95,36 @@ def _vs_code(config: Path, home: Path) -> list[Path]:
     return paths + [server / "Machine/settings.json" for server in servers]
 
 
-def personal() -> list[Place]:
-    home = Path.home()
-    config = _folder("XDG_CONFIG_HOME", ".config")
+def _personal(host: Host | None) -> list[Place]:
+    home = host.home if host else Path.home()
+    config = _folder("XDG_CONFIG_HOME", ".config", host)
+    app_data = host.app_data if host else config
+    # Windows gives an app from its store a folder of its own.
+    desktop = [app_data, *sorted(home.glob("AppData/Local/Packages/Claude_*/LocalCache/Roaming"))]
     return [
-        Place(_folder("CLAUDE_CONFIG_DIR", "") / ".claude.json", CLAUDE_CODE),
-        Place(config / "Claude/claude_desktop_config.json", DESKTOP),
+        Place(_folder("CLAUDE_CONFIG_DIR", "", host) / ".claude.json", CLAUDE_CODE),
+        *(Place(folder / "Claude/claude_desktop_config.json", DESKTOP) for folder in desktop),
         Place(home / ".cursor/mcp.json", CURSOR),
-        *(Place(path, VS_CODE) for path in _vs_code(config, home)),
-        Place(_folder("CODEX_HOME", ".codex") / "config.toml", CODEX),
-        Place(home / ".gemini/settings.json", GEMINI),
-        Place(config / "zed/settings.json", ZED),
+        *(Place(path, VS_CODE) for path in _vs_code(app_data, home)),
+        Place(_folder("CODEX_HOME", ".codex", host) / "config.toml", CODEX),
+        Place(_folder("GEMINI_CLI_HOME", "", host) / ".gemini/settings.json", GEMINI),
+        Place((app_data / "Zed" if isinstance(host, Windows) else config / "zed") / "settings.json", ZED),
         Place(home / ".codeium/windsurf/mcp_config.json", WINDSURF),
     ]
 
 
-def files_of(client: Client, project: Path) -> list[Path]:
-    """Where it finds its servers, the person's file first. They need not exist."""
-    own = [place.path for place in personal() if place.client == client]
+def personal() -> list[Place]:
+    host = hosts.current()
+    return _personal(None) + (_personal(host) if host else [])
+
+
+def personal_file(client: Client, host: Host | None) -> Path:
+    return next(place.path for place in _personal(host) if place.client == client)
+
+
+def files_of(client: Client, project: Path, host: Host | None) -> list[Path]:
+    """Where it finds its servers, the person's files first. They need not exist."""
+    own = [place.path for place in _personal(host) if place.client == client]
     return own + [project / name for name, reader in _IN_PROJECT.items() if reader == client]
 
 

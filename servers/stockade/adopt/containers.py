@@ -26,8 +26,9 @@ def _mounts(entry: Entry, words: list[str]) -> Iterator[_Mount]:
         writable = given.get("ro", given.get("readonly", "false")) in ("false", "0")
         yield _Mount(given.get("src") or given.get("source", ""), os.path.normpath(inside), writable)
     for text in values_of(words, "-v", "--volume"):
-        source, inside, modes, *_ = (*re.split(r":(?![^{]*\})", text), "", "")  # but not within ${env:NAME}
-        if not entry.expand(source).startswith(("/", ".", "~")):
+        # Not after a drive's letter, nor within ${env:NAME}.
+        source, inside, modes, *_ = (*re.split(r"(?<!^[A-Za-z]):(?![^{]*\})", text), "", "")
+        if not re.match(r"[/.~]|[A-Za-z]:", entry.expand(source)):
             raise Failure("it uses a volume, which has no folder on the host")
         yield _Mount(source, os.path.normpath(entry.expand(inside)), "ro" not in modes.split(","))
 

@@ -7,6 +7,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from stockade.adopt.entry import Entry
+
 
 class Trial(NamedTuple):
     """A harmless call that shows that the new entry works."""
@@ -33,6 +35,13 @@ class Conversion:
     trial: Trial | None = None
     notes: list[str] = field(default_factory=list)  # what the person should know
     preparation: Preparation = field(default_factory=Preparation)
+
+    def variables(self, entry: Entry) -> dict[str, str]:
+        """Those that reach Stockade. Of a host's entry, only the database's mean anything on Linux."""
+        if not entry.host:
+            return entry.env | self.env
+        is_database = self.arguments == ["postgres"]
+        return {name: value for name, value in entry.env.items() if is_database and name.startswith("PG")} | self.env
 
 
 def listed(values: Iterable[str]) -> str:

@@ -8,9 +8,11 @@ from pathlib import Path
 from stockade.adopt import containers
 from stockade.adopt.conversion import Conversion, Trial, listed, values_of
 from stockade.adopt.entry import Entry
+from stockade.adopt.hosts import Host
 from stockade.calls.tool import Failure
 from stockade.guards.git_directories import top_of
 from stockade.registry import SERVICES
+from stockade_policy.paths import within
 
 _NAMES = {
     "filesystem": r"@modelcontextprotocol/server-filesystem(/dist/index\.js)?|mcp-server-filesystem|mcp/filesystem",
@@ -48,10 +50,10 @@ _VERIFY_TLS = "      verify_tls: true   # as the reference server does, whenever
 
 def recognise(words: list[str]) -> tuple[str, int] | None:
     """Which reference server this starts, and where its name stands."""
-    for index, word in enumerate(words):
+    for index, word in enumerate(word.replace("\\", "/") for word in words):
         for kind, name in _NAMES.items():
             if (
-                re.fullmatch(rf"([/.~$].*/|docker\.io/)?({name})((@|==|:)[\w.:^~-]+)?", word)
+                re.fullmatch(rf"(([/.~$]|[A-Za-z]:).*/|docker\.io/)?({name})((@|==|:)[\w.:^~-]+)?", word)
                 and words[index - 1] not in _NAMES_A_PACKAGE
             ):
                 if index and not _LAUNCHERS.fullmatch(os.path.basename(words[0])):
@@ -65,7 +67,7 @@ def _added_tools(kind: str) -> list[str]:
 
 
 def _is_contained(entry: Entry) -> bool:
-    return os.path.basename(entry.words[0]) in ("docker", "podman")
+    return os.path.basename(entry.command[0]) in ("docker", "podman")
 
 
 def _database(entry: Entry, launcher: list[str], own: list[str]) -> Conversion:
@@ -80,7 +82,10 @@ def _database(entry: Entry, launcher: list[str], own: list[str]) -> Conversion:
     elif "NODE_EXTRA_CA_CERTS" in entry.env and "PGSSLROOTCERT" not in entry.env and re.search(r"[?&]ssl", url):
         env["PGSSLROOTCERT"] = entry.env["NODE_EXTRA_CA_CERTS"]
     policy = _DATABASE if "uselibpqcompat=true" in url else _DATABASE + _VERIFY_TLS
-    return Conversion(["postgres"], policy, env | {"DATABASE_URL": url}, Trial("query", {"sql": "SELECT 1"}))
+    notes = []
+    if entry.host and re.search(r"[@/](localhost|127\.0\.0\.1)\b", url):
+        notes.append(f"Its URL is now opened from Linux, whose localhost may not be that of {entry.host.name}.")
+    return Conversion(["postgres"], policy, env | {"DATABASE_URL": url}, Trial("query", {"sql": "SELECT 1"}), notes)
 
 
 def _folders(entry: Entry, kind: str, launcher: list[str], own: list[str]) -> dict[str, bool]:
@@ -95,7 +100,7 @@ def _folders(entry: Entry, kind: str, launcher: list[str], own: list[str]) -> di
         return dict.fromkeys(folders, True)
     if entry.project and (top := top_of(str(entry.project))):
         return {top: True}
-    if entry.project or not entry.client.starts_in_project:
+    if entry.project or entry.host or not entry.client.starts_in_project:
         raise Failure(
             "it names no repository and is not started in one, so it would be granted none. "
             'Add "-r" and the repository to its `args`, and run this again'
@@ -103,16 +108,27 @@ def _folders(entry: Entry, kind: str, launcher: list[str], own: list[str]) -> di
     return {}
 
 
+def refuse_host_home(host: Host, folders: list[str]) -> None:
+    """The default guards know where Linux's programs keep their settings and logins, and not the host's."""
+    for folder in folders:
+        if within(str(host.app_data).casefold(), os.path.realpath(folder).casefold()):
+            raise Failure(f"{folder} holds the settings of {host.name}'s programs, which are not guarded. Name less")
+
+
 def _files(entry: Entry, kind: str, launcher: list[str], own: list[str]) -> Conversion:
     for folder in values_of(launcher, "--directory", "-C", "--cwd"):
         entry = replace(entry, project=Path(entry.fixed_path(folder)))
     folders = _folders(entry, kind, launcher, own)
+    if not folders and entry.host:
+        raise Failure(f"its client would name folders as {entry.host.name} does. Name them in its `args`")
     if not folders and kind == "filesystem":
         return Conversion([kind, "--trust-roots"])
     if not folders:
         return Conversion([kind], notes=["It serves only the repository in which the client is started."])
 
     paths = [entry.host_path(folder) for folder in folders]
+    if entry.host:
+        refuse_host_home(entry.host, paths)
     first = next(filter(os.path.isdir, paths), "")
     if not first and not any(map(entry.varies, folders)):
         raise Failure(f"{paths[0]} does not exist")
@@ -134,8 +150,8 @@ def _files(entry: Entry, kind: str, launcher: list[str], own: list[str]) -> Conv
 
 
 def convert(entry: Entry, kind: str, index: int, restricted_by: str) -> Conversion:
-    launcher = entry.words[:index]
-    own = [word for word in entry.words[index + 1 :] if word != "--"]
+    launcher = entry.command[:index]
+    own = [word for word in entry.command[index + 1 :] if word != "--"]
     conversion = _database(entry, launcher, own) if kind == "postgres" else _files(entry, kind, launcher, own)
     added = _added_tools(kind)
     if restricted_by and not conversion.policy:

@@ -8,6 +8,7 @@ from typing import Any
 
 from stockade.adopt.clients import Client, Place
 from stockade.adopt.documents import Keys
+from stockade.adopt.hosts import Host
 from stockade.adopt.launchers import launched
 from stockade.calls.tool import Failure
 from stockade_policy import scalars
@@ -23,10 +24,18 @@ class Entry:
     words: list[str]
     env: dict[str, str]
     settings: dict[str, Any]  # all of it
+    host: Host | None = None  # where its client runs, if not here
+
+    @property
+    def command(self) -> list[str]:
+        """Its words, without what only Windows needs to start a program."""
+        return self.host.command_of(self.words) if self.host else self.words
 
     def _fixed(self) -> dict[str, str]:
         """The variables that have the same value at each start."""
-        fixed = dict.fromkeys(("HOME", "userHome"), str(Path.home()))
+        fixed = dict.fromkeys(("HOME", "userHome"), str(self.host.home if self.host else Path.home()))
+        if self.host:
+            fixed["USERPROFILE"] = str(self.host.home)
         if self.project:
             fixed |= dict.fromkeys(_PROJECT_VARIABLES, str(self.project))
         return fixed
@@ -40,17 +49,20 @@ class Entry:
     def expand(self, word: str) -> str:
         """As if the client were started here and now."""
         here = dict.fromkeys(("PWD", "workspaceFolder"), str(self.project or Path.cwd()))
-        known = {**os.environ, **here, **self._fixed()}
+        known = self._fixed() if self.host else {**os.environ, **here, **self._fixed()}
 
         def value(found: re.Match[str]) -> str:
-            if not (text := known.get(found["name"]) or found["default"]):
+            if (text := known.get(found["name"]) or found["default"]) is None:
                 raise Failure(f"only the client knows the value of {found[0]}")
             return text
 
         return self.client.variable.sub(value, word)
 
     def host_path(self, word: str) -> str:
-        path = os.path.expanduser(self.expand(word))
+        path = self.expand(word)
+        if self.host:
+            path = self.host.path(re.sub(r"^~(?=$|[/\\])", lambda _: self._fixed()["HOME"], path))
+        path = os.path.expanduser(path)
         if not os.path.isabs(path) and not self.project:
             raise Failure(f"{word} is not an absolute Linux path, so its meaning depends on the client")
         return os.path.normpath(os.path.join(self.project or "/", path))
@@ -107,8 +119,11 @@ def entry_at(place: Place, keys: Keys, settings: dict[str, Any]) -> Entry:
     env = launch_of(keys, settings)[2].get("env") or {}
     if not isinstance(env, dict) or any("=" in name for name in env):
         raise Failure("its `env` is not an object of variables")
-    project = Path(keys[1]) if keys[0] == "projects" else place.project
-    entry = Entry(keys[-1], place.client, project, words, {name: str(value) for name, value in env.items()}, settings)
+    host, project = place.host, place.project
+    if keys[0] == "projects":
+        project = Path(host.path(keys[1]) if host else keys[1])
+    env = {name: str(value) for name, value in env.items()}
+    entry = Entry(keys[-1], place.client, project, words, env, settings, host)
     if not isinstance(folder := settings.get("cwd"), str):
         return entry
     return replace(entry, project=None if entry.varies(folder) else Path(entry.host_path(folder)))

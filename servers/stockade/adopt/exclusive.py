@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stockade.adopt import clients, documents, files
+from stockade.adopt import clients, documents, files, hosts
 from stockade.adopt.clients import CLAUDE_CODE, CODEX, GEMINI, Client
 from stockade.adopt.documents import Keys, list_at, table_at, value_at
 from stockade.adopt.entry import is_off, is_ours
@@ -60,7 +60,10 @@ def in_use(project: Path) -> list[Client]:
         client
         for client, program in PROGRAMS.items()
         if shutil.which(program)
-        or any(path.exists() for path in (*clients.files_of(client, project), *files_of(client, project)))
+        or any(
+            path.exists()
+            for path in (*clients.files_of(client, project, hosts.holding(project)), *files_of(client, project))
+        )
     ]
 
 
@@ -147,7 +150,7 @@ def _check_room(document: Any, setting: Setting) -> None:
 
 
 def _codex_trusts(project: Path) -> bool:
-    projects = table_at(files.document(clients.files_of(CODEX, project)[0]), ("projects",))
+    projects = table_at(files.document(clients.personal_file(CODEX, hosts.holding(project))), ("projects",))
     return bool(value_at(projects, (str(project), "trust_level")) == "trusted")
 
 
@@ -161,7 +164,7 @@ def why_not_closed(client: Client, project: Path) -> str:
 
 
 def _bare_servers(client: Client, project: Path) -> Iterator[str]:
-    for path in clients.files_of(client, project):
+    for path in clients.files_of(client, project, hosts.holding(project)):
         for keys, settings in documents.entries(files.document(path)):
             applies = keys[0] != "projects" or keys[1] == str(project)
             if applies and not is_ours(settings) and not is_off(settings):

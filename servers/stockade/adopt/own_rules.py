@@ -1,11 +1,10 @@
 """The rules that a client has for its own tools. Under `--exclusive`, ours do that work, and must not do more."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stockade.adopt import clients, files
+from stockade.adopt import clients, files, hosts
 from stockade.adopt.documents import list_at
 from stockade.registry import SERVICES
 from stockade_policy.policy import Policy
@@ -57,7 +56,12 @@ def _pattern(spelt: str, project: Path) -> list[str]:
     """Claude Code's spelling of paths in ours. Nothing, if they lie outside the project."""
     if not spelt.startswith(("//", "~/")):
         return [spelt.removeprefix(".") if spelt.startswith("./") else spelt]
-    path = os.path.expanduser(spelt.removeprefix("/"))
+    path = spelt.removeprefix("/")
+    host = hosts.holding(project)
+    if path.startswith("~/"):
+        path = f"{host.home if host else Path.home()}{path[1:]}"
+    elif isinstance(host, hosts.Windows) and re.match(r"/[A-Za-z]/", path):  # its spelling of a drive
+        path = host.path(f"{path[1]}:{path[2:]}")
     above, anywhere, rest = path.partition("/**")
     if anywhere and project.is_relative_to(above or "/"):
         return [f"**{rest}"]
@@ -71,7 +75,7 @@ def _add_command(rules: OwnRules, spelt: str, effect: str) -> None:
 
 def _claude(project: Path) -> OwnRules:
     rules = OwnRules()
-    documents = [files.document(path) for path in clients.claude_settings([project])]
+    documents = [files.document(path) for path in clients.claude_settings([project], hosts.holding(project))]
     for effect in ("deny", "ask"):
         texts = [str(text) for document in documents for text in list_at(document, ("permissions", effect))]
         for rule in filter(None, map(_RULE.fullmatch, texts)):
@@ -91,7 +95,7 @@ def _gemini(project: Path) -> OwnRules:
     if (ignored := project / ".geminiignore").is_file():
         lines = (line.strip() for line in files.read(ignored).removeprefix("\ufeff").splitlines())
         rules.hide = [line for line in lines if line and not line.startswith(("#", "!"))]
-    for path in clients.files_of(clients.GEMINI, project):
+    for path in clients.files_of(clients.GEMINI, project, hosts.holding(project)):
         document = files.document(path)
         for rule in filter(None, map(_RULE.fullmatch, map(str, list_at(document, ("tools", "exclude"))))):
             _add_command(rules, rule["what"], "deny")
@@ -102,7 +106,7 @@ def _gemini(project: Path) -> OwnRules:
 
 
 def _codex(project: Path) -> OwnRules:
-    paths = clients.files_of(clients.CODEX, project)
+    paths = clients.files_of(clients.CODEX, project, hosts.holding(project))
     unread = [str(rules) for path in paths for rules in path.parent.glob("rules/*.rules")]
     return OwnRules(unread=unread + [str(path) for path in paths if "permissions" in files.document(path)])
 

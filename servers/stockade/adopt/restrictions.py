@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,16 @@ def _projects(entry: Entry) -> list[Path]:
     """A server of the person's own file serves each project that the client knows."""
     if entry.project:
         return [entry.project]
-    own = files.document(clients.files_of(entry.client, Path.cwd())[0])
-    return [Path.cwd(), *map(Path, table_at(own, ("projects",)))]
+    projects = [Path.cwd()]
+    for name in table_at(files.document(clients.personal_file(entry.client, entry.host)), ("projects",)):
+        with suppress(Failure):  # it cannot be seen from here
+            projects.append(Path(entry.host.path(name) if entry.host else name))
+    return projects
 
 
 def _claude(entry: Entry) -> Iterator[str]:
     server = re.sub(r"[^\w-]", "_", entry.name, flags=re.ASCII)
-    for path in clients.claude_settings(_projects(entry)):
+    for path in clients.claude_settings(_projects(entry), entry.host):
         settings = files.document(path)
         for key in ("deniedMcpServers", "allowedMcpServers"):
             if any(list_at(rule, ("serverCommand",)) == entry.words for rule in list_at(settings, (key,))):
@@ -55,7 +59,7 @@ def _is_hooked(hooks: list[Any], prefix: str) -> bool:
 
 def _gemini(entry: Entry) -> Iterator[str]:
     """Its rules may give a tool's bare name, so any rule counts but those that `--exclusive` writes."""
-    for path in (path for project in _projects(entry) for path in clients.files_of(entry.client, project)):
+    for path in (path for project in _projects(entry) for path in clients.files_of(entry.client, project, entry.host)):
         settings = files.document(path)
         rules = {*map(str, list_at(settings, ("tools", "exclude")) + list_at(settings, ("excludeTools",)))}
         hooked = _is_hooked(list_at(settings, ("hooks", "BeforeTool")), f"mcp_{entry.name}_")
@@ -66,13 +70,13 @@ def _gemini(entry: Entry) -> Iterator[str]:
 
 def _codex(entry: Entry) -> Iterator[str]:
     """One file may add to an entry of another."""
-    for path in (path for project in _projects(entry) for path in clients.files_of(entry.client, project)):
+    for path in (path for project in _projects(entry) for path in clients.files_of(entry.client, project, entry.host)):
         if _own_lists(table_at(files.document(path), ("mcp_servers", entry.name))):
             yield str(path)
 
 
 def _zed(entry: Entry) -> Iterator[str]:
-    for path in clients.files_of(entry.client, entry.project or Path.cwd()):
+    for path in clients.files_of(entry.client, entry.project or Path.cwd(), entry.host):
         agent = table_at(files.document(path), ("agent",))
         profiles = table_at(agent, ("profiles",)).values()
         switched = any(table_at(profile, ("context_servers", entry.name, "tools")) for profile in profiles)

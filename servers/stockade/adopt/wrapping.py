@@ -26,6 +26,8 @@ def _refuse_data_at_home(needs: Needs) -> None:
 
 def wrap(entry: Entry) -> Conversion:
     """All that another server needs cannot be known, so it gets little, and the policy says where to add more."""
+    if entry.host:
+        raise Failure(f"it is a program of {entry.host.name}, and a sandbox runs only those of Linux")
     launcher = os.path.basename(entry.words[0])
     if launcher in ("docker", "podman", "ssh", "sudo", "wsl"):
         raise Failure(f"{launcher} cannot run inside a sandbox")

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from stockade.adopt import backups, clients, exclusive
+from stockade.adopt import backups, clients, exclusive, hosts
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run, adopt_entries
 from stockade.cli.adopt_exclusive import close_side_door, ensure_policy
-from stockade.cli.common import Mistake, say
+from stockade.cli.common import Mistake, mistakes, say
 
 
 @contextmanager
@@ -27,7 +27,8 @@ def _step(heading: str, run: Run) -> Iterator[None]:
 
 
 def _heading(place: clients.Place) -> str:
-    return f"{place.path} ({place.client.name})" if place.client.name else str(place.path)
+    reader = ", ".join(filter(None, [place.client.name, f"on {place.host.name}" if place.host else ""]))
+    return f"{place.path} ({reader})" if reader else str(place.path)
 
 
 def _undo(places: list[clients.Place], settings: list[Path], run: Run) -> None:
@@ -69,6 +70,8 @@ def _conclude(run: Run, closed: list[clients.Client]) -> None:
 @click.option("--undo", is_flag=True, help="Take the last change back.")
 def adopt(file: str | None, write: bool, others: bool, alone: bool, undo: bool) -> None:
     """Replace the reference servers in FILE, or in each client's configuration that is found."""
+    with mistakes():
+        host = hosts.current()
     if file:
         place = clients.place_of(Path(os.path.abspath(file)))
         places, project = [place], place.project or Path.cwd()
@@ -76,6 +79,8 @@ def adopt(file: str | None, write: bool, others: bool, alone: bool, undo: bool) 
     else:
         places, project = clients.found(), Path.cwd()
         closable = exclusive.in_use(project)
+    if not host and "WSL_DISTRO_NAME" in os.environ and hosts.HOME_VARIABLE not in os.environ:
+        say(f"To include the clients of Windows, set {hosts.HOME_VARIABLE} to /mnt/c/Users/NAME.", "yellow")
     if alone and not closable:
         raise Mistake("--exclusive is for Claude Code, Codex and Gemini CLI. Name a configuration file of one of them.")
     if not places and not alone and not (undo and closable):

@@ -41,13 +41,18 @@ class Run:
 
 def _conversion(entry: Entry, others: bool) -> tuple[Conversion, str]:
     """With where the client restricts its tools."""
-    known = recognise(entry.words)
+    known = recognise(entry.command)
     if not known and not others:
         raise Failure("it is not one of the reference servers (--wrap sandboxes those too)")
     if is_off(entry.settings):
         raise Failure("it is turned off")
     restricted_by = restrictions.restricted_by(entry)
     return convert(entry, *known, restricted_by) if known else wrap(entry), restricted_by
+
+
+def _launcher(entry: Entry, conversion: Conversion) -> tuple[list[str], dict[str, str]]:
+    """What goes in front of Stockade's command, and what the entry's `env` needs for that."""
+    return entry.host.launcher(list(conversion.variables(entry))) if entry.host else ([], {})
 
 
 def _show_conversion(name: str, conversion: Conversion, policy: Path | None) -> None:
@@ -91,6 +96,7 @@ def adopt_entries(place: clients.Place, run: Run) -> None:
         try:
             entry = entry_at(place, keys, settings)
             conversion, restricted_by = _conversion(entry, run.others)
+            launcher, passing = _launcher(entry, conversion)
         except (Failure, OSError) as failure:
             say(one_line(f"  {name}: left as it is: {failure}."), "yellow")
             continue
@@ -114,8 +120,8 @@ def adopt_entries(place: clients.Place, run: Run) -> None:
                 say(f"    Left as it is: {failure}", "red")
                 run.failed = True
                 continue
-        _show_change(entry.words, argv, conversion.env)
-        new = _with_entry(new, toml, keys, entry, argv, conversion.env)
+        _show_change(entry.words, launcher + argv, conversion.env | passing)
+        new = _with_entry(new, toml, keys, entry, launcher + argv, conversion.env | passing)
 
     if new != old:
         if run.write:

@@ -67,7 +67,7 @@ def try_entry(argv: list[str], entry: Entry, conversion: Conversion, restricted_
     wrapped = conversion.arguments == ["serve"]
     with _prepared(conversion.preparation):
         try:
-            variables = {name: entry.expand(value) for name, value in (entry.env | conversion.env).items()}
+            variables = {name: entry.expand(value) for name, value in conversion.variables(entry).items()}
         except Failure as failure:
             if wrapped:
                 raise Failure(f"it cannot be tried: {failure}. Set that here, and run this again.") from None
