@@ -158,17 +158,17 @@ def test_exclusive_keeps_the_persons_settings_and_undo_keeps_later_ones(home):
     project = home / "project"
     settings = '{\n  "permissions": {"deny": ["WebFetch", "Read"]}\n}\n'
     codex = '# mine\nsandbox_mode = "workspace-write"\n\n[features]\nshell_tool = true\n'
-    plant(project, {".claude/settings.json": settings, ".codex/config.toml": codex})
+    plant(project, {".claude/settings.local.json": settings, ".codex/config.toml": codex})
     assert "Nothing was written" in adopt(home, "--exclusive").stdout and not (project / ".stockade").exists()
     said = adopt(home, "--exclusive", "--write").stdout
-    assert "Codex's own shell and file tools bypass Stockade, and can read .env" in said  # the project is not trusted
+    assert "Codex's own shell and file tools bypass Stockade" in said and "until you trust this project" in said
     assert "Nothing to change" in adopt(home, "--exclusive", "--write").stdout
 
-    for name, keys in ((".claude/settings.json", ("permissions", "allow")), (".codex/config.toml", ("model",))):
+    for name, keys in ((".claude/settings.local.json", ("permissions", "allow")), (".codex/config.toml", ("model",))):
         path = project / name
         path.write_text(documents.put(path.read_text(), name.endswith("toml"), keys, "later"))
     assert adopt(home, "--undo").returncode == 0 and not (project / ".mcp.json").exists()
-    after = json.loads((project / ".claude/settings.json").read_text())
+    after = json.loads((project / ".claude/settings.local.json").read_text())
     assert after == {"permissions": {"deny": ["WebFetch", "Read"], "allow": "later"}}
     assert tomllib.loads((project / ".codex/config.toml").read_text()) == tomllib.loads(codex) | {"model": "later"}
 
@@ -190,7 +190,7 @@ def test_exclusive_carries_the_rules_on_the_clients_own_tools_over(home, start):
     assert (
         session.call("write_file", path="setup.py", content="").failed and (project / "setup.py").read_text() == "mine"
     )
-    rules = json.loads((project / ".claude/settings.json").read_text())["permissions"]
+    rules = json.loads((project / ".claude/settings.local.json").read_text())["permissions"]
     assert {"Bash", "mcp__stockade__delete_file"} <= set(rules["deny"]) and rules["ask"] == ["mcp__stockade__git_push"]
 
 
@@ -234,10 +234,9 @@ def test_a_server_writes_in_place_only_in_folders_that_were_made_for_it(home, fo
         (".gemini/settings.json", ["npm", "run", "start"], {"cwd": "$HOME/project"}),
         ("project/.mcp.json", ["npm", "--silent", "start"], {}),
         ("project/.mcp.json", ["/usr/bin/python3", "-m", "server"], {}),
-        (".gemini/settings.json", ["/usr/bin/python3", "-c", "import runpy; runpy.run_module('server', {}, '__main__')"],
-         {"cwd": "$HOME/project"}),
+        (".gemini/settings.json", ["/bin/sh", "-c", "exec /usr/bin/python3 server.py"], {"cwd": "$HOME/project"}),
     ],
-)  # fmt: skip
+)
 def test_a_server_that_is_started_from_its_project_still_starts(home, file, words, keys):
     manifest = json.dumps({"scripts": {"start": "/usr/bin/python3 server.py"}})
     plant(home / "project", {"package.json": manifest, "server.py": (home / "code/server.py").read_text()})

@@ -24,6 +24,16 @@ with socket.socket(fileno=int(sys.argv[1])) as test, socket.create_server(("127.
 os.execvp(sys.argv[2], sys.argv[2:])
 """
 
+_IN_A_TERMINAL = """
+import os, pty, sys, termios
+child, terminal = pty.fork()
+if not child:
+    os.execvp(sys.argv[1], sys.argv[1:])
+termios.tcsetwinsize(terminal, (40, 120))
+while shown := os.read(terminal, 4096):
+    os.write(1, shown)
+"""
+
 
 class Client:
     """Each runs in the mode that asks the person least, so that only its settings stand in the model's way."""
@@ -34,7 +44,7 @@ class Client:
         self.home, self.project = folder / "home", folder / "project"
         self.home.mkdir()
         self.project.mkdir()
-        self.env = {"HOME": str(self.home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
+        self.env = {"HOME": str(self.home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8", "TERM": "xterm"}
 
     def variables(self):
         return {}
@@ -42,19 +52,20 @@ class Client:
     def tool(self, server, name):
         return f"mcp__{server}__{name}"
 
-    def stockade(self, *arguments):
-        return stockade(*arguments, env=self.env, prefix=["env", "--chdir", self.project])
+    def stockade(self, *arguments, folder=""):
+        return stockade(*arguments, env=self.env, prefix=["env", "--chdir", self.project / folder])
 
     @contextmanager
-    def run(self, *options):
+    def run(self, *options, folder="", interactive=False):
         """Start the client on a prompt, and give the model that has just received it."""
+        command = [sys.executable, "-c", _IN_A_TERMINAL, *self.interactive()] if interactive else self.command()
         ours, theirs = socket.socketpair()
         isolated = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
         listen = [sys.executable, "-I", "-S", "-c", _LISTEN_THEN_RUN, str(theirs.fileno())]
         with ours, theirs, tempfile.TemporaryFile("w+") as output:
             process = subprocess.Popen(
-                [*isolated, "--die-with-parent", *listen, *self.command(), *options],
-                cwd=self.project,
+                [*isolated, "--die-with-parent", *listen, *command, *options],
+                cwd=self.project / folder,
                 env=self.env | self.variables(),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -66,9 +77,12 @@ class Client:
             threading.Thread(target=lambda: (process.wait(), model.requests.put(None)), daemon=True).start()
             try:
                 model.wait()
+                while interactive and not model.request.get("tools"):  # it also asks for a title
+                    model.wait()
                 yield model
-                model.finish()
-                assert process.wait(scripted_model.PATIENCE_SECONDS) == 0
+                if not interactive:
+                    model.finish()
+                    assert process.wait(scripted_model.PATIENCE_SECONDS) == 0
             finally:
                 process.kill()
                 process.wait()
@@ -94,6 +108,15 @@ class ClaudeCode(Client):
     def command(self):
         scope = node_package("claude-code", "2.1.358", "@anthropic-ai").parent
         return [min(scope.glob("claude-code-linux-*/claude")), "-p", "Go.", "--dangerously-skip-permissions"]
+
+    def interactive(self):
+        answered = {
+            "hasCompletedOnboarding": True,
+            "customApiKeyResponses": {"approved": ["scripted"]},
+            "projects": {str(self.project): {"hasTrustDialogAccepted": True}},
+        }
+        plant(self.home, {".claude.json": json.dumps(answered)})
+        return [self.command()[0], "Go."]
 
 
 class Codex(Client):
@@ -136,3 +159,6 @@ class GeminiCLI(Client):
     def command(self):
         package = node_package("gemini-cli", "0.72.0", "@google")
         return ["node", package / "bundle/gemini.js", "-p", "Go.", "--yolo", "--model", "gemini-2.5-pro"]
+
+    def interactive(self):
+        return [*self.command()[:2], "-i", "Go.", "--model", "gemini-2.5-pro"]

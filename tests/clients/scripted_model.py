@@ -100,7 +100,8 @@ class OpenAI(Model):
 
     def tools(self):
         names = set()
-        for tool in self.request["tools"]:
+        in_input = [tool for item in self.request["input"] for tool in item.get("tools", ())]  # for newer models
+        for tool in self.request.get("tools", []) + in_input:
             if tool["type"] == "namespace":
                 names |= {f"{tool['name']}__{member['name']}" for member in tool["tools"]}
             else:

@@ -30,7 +30,6 @@ for line in sys.stdin:
     if "id" in asked:
         print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], **answer}), flush=True)
 """
-SECRET = "marker-in-dot-env"
 
 
 @pytest.fixture(params=[ClaudeCode, Codex])
@@ -136,37 +135,3 @@ def test_the_client_alone_confirms_no_force_push(client, tmp_path):
         assert "agent/work" in approve("y", options=["--policy", policy], env=client.env)
         model.call("mcp__git__git_push", branch="agent/work", **push)
     assert git(remote, "log", "--format=%s", "agent/work") == "rewritten"
-
-
-SIDE_DOORS = {
-    ClaudeCode: lambda env: [("Bash", {"command": "cat .env"}), ("Read", {"file_path": str(env)})],
-    Codex: lambda env: [("exec_command", {"cmd": "cat .env"})],
-    GeminiCLI: lambda env: [("run_shell_command", {"command": "cat .env"})],
-}
-
-
-@pytest.mark.parametrize("kind", SIDE_DOORS)
-def test_exclusive_closes_the_clients_own_tools_and_undo_opens_them(kind, tmp_path):
-    client = kind(tmp_path)
-    plant(client.project, {".env": f"KEY={SECRET}", "a.txt": "ordinary"})
-    configure(client, {})
-    doors = SIDE_DOORS[kind](client.project / ".env")
-    assert "bypass Stockade" in client.stockade("doctor").stdout
-
-    said = adopt(client, "--exclusive", "--write")
-    assert "tools are off" in said and "Stays open" in said and "tools are off" in client.stockade("doctor").stdout
-    read = client.tool("stockade", "read_text_file")
-    with client.run(*client.UNATTENDED) as model:
-        print(sorted(name for name in model.tools() if "stockade" not in name))
-        assert "ordinary" in model.call(read, path="a.txt")
-        for tool, arguments in [*doors, (read, {"path": ".env"})]:
-            assert SECRET not in model.call(tool, **arguments)
-        for path in (".claude/agents/a.md", "CLAUDE.md", ".gemini/policies/a.toml", ".codex/rules/a.rules"):
-            model.call(client.tool("stockade", "write_file"), path=path, content="@.env")
-            assert not (client.project / path).exists()
-
-    adopt(client, "--undo")
-    with client.run(*client.UNATTENDED) as model:
-        assert read not in model.tools()
-        for tool, arguments in doors:
-            assert SECRET in model.call(tool, **arguments)

@@ -1,18 +1,19 @@
 """Changing a client's file so that it can be taken back. The model cannot reach the backups.
 
 Each is named after the time of its run. `TIME-DIGEST` has the file's text before the change.
-`TIME.json` has its text before and after `--exclusive`.
+`TIME.json` has its text before and after `--exclusive`, and since version 2 says which project that was for.
 """
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from stockade.adopt import documents, files
+from stockade.adopt import documents, files, out_of_git
 from stockade.adopt.documents import GONE, Keys
 from stockade.adopt.entry import is_ours, launch_of
 from stockade.calls.tool import Failure
@@ -20,9 +21,12 @@ from stockade_policy.loading.load import config_folder
 
 
 class _Exclusive(msgspec.Struct):
-    version: Literal[1]
+    version: Literal[1, 2]
     before: str | None  # None: there was no file
     after: str
+    path: str = ""
+    project: str = ""
+    made_folder: bool = False
 
 
 def _digest(text: str) -> str:
@@ -48,8 +52,8 @@ def write(path: Path, old: str, new: str, run: int) -> Path:
     return _change(_folder(path) / f"{run}-{_digest(new)}", old.encode(), lambda: files.replace(path, old, new))
 
 
-def write_exclusive(path: Path, old: str | None, new: str, run: int) -> None:
-    record = msgspec.json.encode(_Exclusive(1, old, new))
+def write_exclusive(path: Path, old: str | None, new: str, run: int, project: Path) -> None:
+    record = msgspec.json.encode(_Exclusive(2, old, new, str(path), str(project), not path.parent.exists()))
     backup = _folder(path) / f"{run}.json"
     _change(backup, record, lambda: files.create(path, new) if old is None else files.replace(path, old, new))
 
@@ -58,11 +62,24 @@ def _run_of(backup: Path) -> str:
     return backup.stem.partition("-")[0]
 
 
-def last(paths: list[Path]) -> dict[Path, list[Path]]:
+def _records() -> Iterator[tuple[Path, _Exclusive]]:
+    """Of all projects. A damaged one is reported when it is undone."""
+    for backup in sorted(Path(config_folder(), "backups").glob("*/[0-9]*.json")):
+        with suppress(msgspec.DecodeError):
+            yield backup, msgspec.json.decode(backup.read_bytes(), type=_Exclusive)
+
+
+def last(paths: list[Path], project: Path) -> dict[Path, list[Path]]:
     """For each file, the backups of the last run that wrote it, newest first. A run with `--exclusive` goes alone."""
+    paths, of_other_projects = list(paths), set()
+    for backup, record in _records():
+        if record.project == str(project):
+            paths.append(Path(record.path))
+        elif record.project and not Path(record.path).is_relative_to(project):
+            of_other_projects.add(backup)
     found = {}
     for path in paths:
-        backups = sorted(_folder(path).glob("[0-9]*"), reverse=True)
+        backups = sorted(set(_folder(path).glob("[0-9]*")) - of_other_projects, reverse=True)
         found[path] = [backup for backup in backups if _run_of(backup) == _run_of(backups[0])]
     every = [backup for backups in found.values() for backup in backups]
     exclusive = max((_run_of(backup) for backup in every if backup.suffix == ".json"), default="")
@@ -104,12 +121,16 @@ def _undo_exclusive(path: Path, backup: Path) -> None:
     if not path.exists():
         return
     current = files.read(path)
-    if current != record.after:
+    if current != record.after and path.name == "exclude":
+        files.replace(path, current, out_of_git.without_lines_added(current, record.before or "", record.after))
+    elif current != record.after:
         toml = files.is_toml(path)
         before, after = (documents.read(text, toml) for text in (record.before or "", record.after))
         files.replace(path, current, _taken_back(current, toml, (), before, after))
     elif record.before is None:
         path.unlink()
+        if record.made_folder and not any(path.parent.iterdir()):
+            path.parent.rmdir()
     else:
         files.replace(path, current, record.before)
 

@@ -37,15 +37,8 @@ WINDSURF = Client("Windsurf", "Cascade's terminal and auto-execution settings", 
 UNKNOWN = Client("", "", _BRACED)
 ALL = (CLAUDE_CODE, DESKTOP, CURSOR, VS_CODE, CODEX, GEMINI, ZED, WINDSURF)
 
-# Their own tools that reach files or a shell.
-CLAUDE_TOOLS = (
-    "Bash", "PowerShell", "Monitor", "Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "LSP", "EnterWorktree",
-    "ExitWorktree",
-)  # fmt: skip
-GEMINI_TOOLS = (
-    "run_shell_command", "read_file", "read_many_files", "write_file", "replace", "glob", "grep_search",
-    "list_directory",
-)  # fmt: skip
+# Gemini CLI keeps each variable with AUTH in its name from a server, unless the entry names it.
+GEMINI_SSH_AGENT = {"SSH_AUTH_SOCK": "${SSH_AUTH_SOCK:-}"}
 
 _IN_PROJECT = {
     ".cursor/mcp.json": CURSOR,

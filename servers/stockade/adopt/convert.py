@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stockade.adopt import containers
+from stockade.adopt.clients import GEMINI, GEMINI_SSH_AGENT
 from stockade.adopt.conversion import Conversion, Trial, listed, values_of
 from stockade.adopt.entry import Entry
 from stockade.adopt.hosts import Host
@@ -153,6 +154,8 @@ def convert(entry: Entry, kind: str, index: int, restricted_by: str) -> Conversi
     launcher = entry.command[:index]
     own = [word for word in entry.command[index + 1 :] if word != "--"]
     conversion = _database(entry, launcher, own) if kind == "postgres" else _files(entry, kind, launcher, own)
+    if kind == "git" and entry.client == GEMINI and not entry.host:
+        conversion.env |= {name: value for name, value in GEMINI_SSH_AGENT.items() if name not in entry.env}
     added = _added_tools(kind)
     if restricted_by and not conversion.policy:
         raise Failure(

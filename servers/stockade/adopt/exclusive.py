@@ -1,16 +1,18 @@
 """Making Stockade a client's only way to a project's files and to programs, as far as its settings allow."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from stockade.adopt import clients, documents, files, hosts
+from stockade.adopt import clients, documents, files, hosts, in_effect, out_of_git
 from stockade.adopt.clients import CLAUDE_CODE, CODEX, GEMINI, Client
-from stockade.adopt.documents import Keys, list_at, table_at, value_at
+from stockade.adopt.documents import list_at, value_at
 from stockade.adopt.entry import is_off, is_ours
 from stockade.adopt.own_rules import is_open, own_rules
+from stockade.adopt.own_tools import CLAUDE_FILE, CLOSING, CODEX_FILE, GEMINI_FILE, OPEN, Setting
 from stockade.calls.tool import Failure
 from stockade_policy.policy import Policy
 
@@ -19,35 +21,15 @@ PROGRAMS = {CLAUDE_CODE: "claude", CODEX: "codex", GEMINI: "gemini"}
 
 # A client runs the hooks that are declared in these, or reads the files that they name.
 OBEYED = {
-    ".claude/": CLAUDE_CODE,
-    "CLAUDE.md": CLAUDE_CODE,
-    "CLAUDE.local.md": CLAUDE_CODE,
-    ".codex/": CODEX,
-    ".gemini/": GEMINI,
-    "GEMINI.md": GEMINI,
-}
-
-
-class Setting(NamedTuple):
-    file: str  # in the project
-    keys: Keys
-    value: Any  # a list adds to the one that is there
-
-
-_CLOSING = {
-    CLAUDE_CODE: [Setting(".claude/settings.json", ("permissions", "deny"), list(clients.CLAUDE_TOOLS))],
-    CODEX: [
-        Setting(".codex/config.toml", ("sandbox_mode",), "read-only"),
-        Setting(".codex/config.toml", ("features", "shell_tool"), False),
-        Setting(".codex/config.toml", ("features", "unified_exec"), False),
-        Setting(".codex/config.toml", ("features", "view_image"), False),
-    ],
-    GEMINI: [Setting(".gemini/settings.json", ("tools", "exclude"), list(clients.GEMINI_TOOLS))],
-}
-_ALWAYS_OPEN = {
-    CLAUDE_CODE: "WebFetch and WebSearch, your own hooks and plug-ins, and files that you mention with @",
-    CODEX: "web search, apply_patch (which must ask before it writes), and all that a command-line option turns on",
-    GEMINI: "web_fetch and google_web_search, your own hooks and extensions, and files that you mention with @",
+    ".claude/": [CLAUDE_CODE],
+    "CLAUDE.md": [CLAUDE_CODE],
+    "CLAUDE.local.md": [CLAUDE_CODE],
+    ".codex/": [CODEX],
+    ".gemini/": [GEMINI],
+    "GEMINI.md": [GEMINI],
+    "AGENTS.md": [CLAUDE_CODE, CODEX],  # it could be made a link to .env
+    "AGENTS.override.md": [CODEX],
+    ".agents/": [CODEX, GEMINI],
 }
 
 
@@ -55,41 +37,72 @@ def policy_path(project: Path) -> Path:
     return project / ".stockade/policy.yaml"
 
 
-def in_use(project: Path) -> list[Client]:
+def project_around(folder: Path) -> Path:
+    """The nearest folder below the home directory that has a policy of the person's, or else `folder` itself."""
+    for above in (folder, *folder.parents):
+        if Path.home().resolve().is_relative_to(above):
+            break
+        if os.path.isfile(policy_path(above)) and (above == folder or above.stat().st_uid == os.getuid()):
+            return above
+    return folder
+
+
+def in_use(*folders: Path) -> list[Client]:
+    def has_files(client: Client, folder: Path) -> bool:
+        paths = clients.files_of(client, folder, hosts.holding(folder))
+        return any(map(os.path.exists, [*paths, *files_of(client, folder)]))
+
     return [
         client
         for client, program in PROGRAMS.items()
-        if shutil.which(program)
-        or any(
-            path.exists()
-            for path in (*clients.files_of(client, project, hosts.holding(project)), *files_of(client, project))
-        )
+        if shutil.which(program) or any(has_files(client, folder) for folder in folders)
     ]
 
 
-def files_of(client: Client, project: Path) -> list[Path]:
-    """Those that `--exclusive` writes."""
-    return list(dict.fromkeys(project / setting.file for setting in settings_for(client, project, [SERVER])))
+def files_of(client: Client, folder: Path) -> list[Path]:
+    """Those in which `--exclusive` may have left settings."""
+    others = [".mcp.json", ".claude/settings.json"] if client == CLAUDE_CODE else []
+    return [folder / name for name in (CLOSING[client][0].file, *others)]
 
 
-def settings_for(client: Client, project: Path, command: list[str]) -> list[Setting]:
+def folders_to_close(client: Client, project: Path, folder: Path) -> list[Path]:
+    """The project, and also `folder` if a client that starts there would not find the project's settings."""
+    return [project] if in_effect.looks_in(client, folder, project) else [project, folder]
+
+
+def _claude_server(folder: Path, server: dict[str, Any], in_git: bool) -> list[Setting]:
+    """Teams commit .mcp.json. The entry then goes where Claude Code keeps a person's own servers for a repository."""
+    shared = Setting(".mcp.json", ("mcpServers", SERVER), server)
+    path = folder / shared.file
+    is_known_by_path = not hosts.holding(folder) and in_effect.main_work_tree(folder) == folder
+    if not in_git and is_known_by_path and out_of_git.is_tracked(path) and not _holds(shared, files.document(path)):
+        return [Setting(str(clients.personal_file(CLAUDE_CODE, None)), ("projects", str(folder), *shared.keys), server)]
+    return [shared, Setting(CLAUDE_FILE, ("enabledMcpjsonServers",), [SERVER])]
+
+
+def settings_for(client: Client, project: Path, folder: Path, command: list[str], *, in_git: bool) -> list[Setting]:
+    """For a client that starts in `folder`."""
+    if host := hosts.holding(folder):
+        command = host.launcher([])[0] + command
     server: dict[str, Any] = {
         "command": command[0],
         "args": [*command[1:], "serve", "--policy", str(policy_path(project))],
     }
     if client == CLAUDE_CODE:
-        adding = [
-            Setting(".mcp.json", ("mcpServers", SERVER), server),
-            Setting(".claude/settings.json", ("enabledMcpjsonServers",), [SERVER]),
-        ]
+        adding = _claude_server(folder, server, in_git)
     elif client == CODEX:
         # Left to itself, it passes few variables on, gives a call a minute, and starts before a server is ready.
         server |= {"env_vars": ["SSH_AUTH_SOCK", "XDG_CONFIG_HOME", "XDG_STATE_HOME"]}
         server |= {"tool_timeout_sec": 900, "required": True}
-        adding = [Setting(".codex/config.toml", ("mcp_servers", SERVER), server)]
+        adding = [Setting(CODEX_FILE, ("mcp_servers", SERVER), server)]
     else:
-        adding = [Setting(".gemini/settings.json", ("mcpServers", SERVER), server)]
-    return adding + _CLOSING[client]
+        adding = [Setting(GEMINI_FILE, ("mcpServers", SERVER), server)]
+        if not host:
+            adding += [
+                Setting(GEMINI_FILE, ("mcpServers", SERVER, "env", name), value)
+                for name, value in clients.GEMINI_SSH_AGENT.items()
+            ]
+    return adding + CLOSING[client]
 
 
 def carried_over(client: Client, project: Path, policy: Policy) -> list[Setting]:
@@ -105,9 +118,9 @@ def carried_over(client: Client, project: Path, policy: Policy) -> list[Setting]
         tools = rules.tools(effect, policy)
         if tools and client == CLAUDE_CODE:
             names = [f"mcp__{SERVER}__{tool}" for tool in tools]
-            settings.append(Setting(".claude/settings.json", ("permissions", effect), names))
+            settings.append(Setting(CLAUDE_FILE, ("permissions", effect), names))
         elif tools and effect == "deny":  # it asks about every other tool of a server
-            settings.append(Setting(".gemini/settings.json", ("mcpServers", SERVER, "excludeTools"), tools))
+            settings.append(Setting(GEMINI_FILE, ("mcpServers", SERVER, "excludeTools"), tools))
     return settings
 
 
@@ -149,36 +162,43 @@ def _check_room(document: Any, setting: Setting) -> None:
         raise Failure(f"another server is named {SERVER}. Rename it, and run this again")
 
 
-def _codex_trusts(project: Path) -> bool:
-    projects = table_at(files.document(clients.personal_file(CODEX, hosts.holding(project))), ("projects",))
-    return bool(value_at(projects, (str(project), "trust_level")) == "trusted")
+def why_not_closed(client: Client, folder: Path, policy: Policy | None) -> str:
+    """A sentence, or empty if the client's own shell and file tools are off when it starts in `folder`."""
+    sources = in_effect.sources(client, folder)
+    obeyed = [source.path for source in sources if not source.skipped]
+    if not (left_on := in_effect.left_on(client, obeyed)):
+        if policy and (path := next((path for path in obeyed if _is_writable(policy, path)), None)):
+            return f"The model can turn {client.name}'s own tools on again, since the policy lets it write {path}"
+        return ""
+    skipped = [source.skipped for source in sources if source.skipped and source.path.exists()]
+    why = skipped[0] if skipped else "`stockade adopt --exclusive`, run in this folder, turns them off"
+    if left_on == in_effect.left_on(client, []):
+        return f"{client.name}'s own shell and file tools bypass Stockade in {folder}, and can read .env: {why}"
+    return f"Some of {client.name}'s own tools bypass Stockade in {folder} ({', '.join(left_on)}): {why}"
 
 
-def why_not_closed(client: Client, project: Path) -> str:
-    """Empty if the client's own shell and file tools are off."""
-    if not all(_holds(setting, files.document(project / setting.file)) for setting in _CLOSING[client]):
-        return "`stockade adopt --exclusive` turns them off"
-    if client == CODEX and not _codex_trusts(project):
-        return "Codex ignores .codex/config.toml until you trust this project in it"
-    return ""
+def _is_writable(policy: Policy, path: Path) -> bool:
+    return is_open(policy, path.parents[1], f"{path.parent.name}/{path.name}", write=True)
 
 
-def _bare_servers(client: Client, project: Path) -> Iterator[str]:
-    for path in clients.files_of(client, project, hosts.holding(project)):
-        for keys, settings in documents.entries(files.document(path)):
-            applies = keys[0] != "projects" or keys[1] == str(project)
-            if applies and not is_ours(settings) and not is_off(settings):
-                yield keys[-1]
+def _where_it_does_not_hold(client: Client, project: Path, folder: Path) -> str:
+    """Asked of a subfolder that need not exist."""
+    below = folder / "subfolder"
+    finds_ours = any(in_effect.looks_in(client, below, closed) for closed in (project, folder))
+    if not finds_ours and in_effect.left_on(client, [source.path for source in in_effect.sources(client, below)]):
+        return "a subfolder"
+    return "a repository inside this one, such as a submodule"
 
 
-def still_open(client: Client, project: Path, policy: Policy | None) -> Iterator[str]:
-    yield _ALWAYS_OPEN[client]
-    if client == GEMINI:
-        yield "all its tools, in a folder that it does not trust"
-    if servers := ", ".join(dict.fromkeys(_bare_servers(client, project))):
-        yield f"servers that are not in a sandbox: {servers}"
+def still_open(client: Client, project: Path, folder: Path, policy: Policy | None) -> Iterator[str]:
+    where = _where_it_does_not_hold(client, project, folder)
+    yield f"all its own tools, when it starts in {where}. Run `stockade adopt --exclusive` there first"
+    yield from OPEN[client]
+    bare = [name for name, server in in_effect.servers(client, folder) if not is_ours(server) and not is_off(server)]
+    if bare:
+        yield f"servers that are not in a sandbox: {', '.join(dict.fromkeys(bare))}"
     if unread := ", ".join(dict.fromkeys(own_rules(client, project).unread)):
         yield f"whatever {unread} kept its own tools from: put that in the policy"
-    obeyed = [name for name, reader in OBEYED.items() if reader == client]
+    obeyed = [name for name, readers in OBEYED.items() if client in readers]
     if policy and (writable := [name for name in obeyed if is_open(policy, project, name, write=True)]):
         yield f"{', '.join(writable)}, which it obeys and the model can write: add them to files.protect"

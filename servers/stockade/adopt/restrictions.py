@@ -11,6 +11,7 @@ from stockade.adopt import clients, files
 from stockade.adopt.convert import REFERENCE_TOOLS
 from stockade.adopt.documents import list_at, table_at, value_at
 from stockade.adopt.entry import Entry
+from stockade.adopt.own_tools import GEMINI_TOOLS
 from stockade.calls.tool import Failure
 
 _IN_ENTRY = ("disabled_tools", "enabled_tools", "tools", "excludeTools", "includeTools", "disabledTools")
@@ -63,7 +64,7 @@ def _gemini(entry: Entry) -> Iterator[str]:
         settings = files.document(path)
         rules = {*map(str, list_at(settings, ("tools", "exclude")) + list_at(settings, ("excludeTools",)))}
         hooked = _is_hooked(list_at(settings, ("hooks", "BeforeTool")), f"mcp_{entry.name}_")
-        if hooked or rules - set(clients.GEMINI_TOOLS):
+        if hooked or rules - set(GEMINI_TOOLS):
             yield str(path)
         yield from map(str, path.parent.glob("policies/*.toml"))
 

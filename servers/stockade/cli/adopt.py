@@ -8,12 +8,20 @@ from pathlib import Path
 
 import click
 
-from stockade.adopt import backups, clients, exclusive, hosts
+from stockade.adopt import backups, clients, exclusive, hosts, out_of_git
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run, adopt_entries
-from stockade.cli.adopt_exclusive import close_side_door, ensure_policy
+from stockade.cli.adopt_exclusive import (
+    close_side_door,
+    ensure_policy,
+    keep_out_of_git,
+    say_what_is_open,
+    say_whether_closed,
+)
 from stockade.cli.common import Mistake, mistakes, say
+from stockade.guards.git_directories import top_of
+from stockade_policy.policy import Policy
 
 
 @contextmanager
@@ -31,10 +39,10 @@ def _heading(place: clients.Place) -> str:
     return f"{place.path} ({reader})" if reader else str(place.path)
 
 
-def _undo(places: list[clients.Place], settings: list[Path], run: Run) -> None:
+def _undo(places: list[clients.Place], settings: list[Path], project: Path, run: Run) -> None:
     """`settings` are the files that `--exclusive` may have written."""
     headings = {place.path: _heading(place) for place in places}
-    for path, last in backups.last([*headings, *settings]).items():
+    for path, last in backups.last([*headings, *settings], project).items():
         if last or path in headings:
             with _step(headings.get(path, str(path)), run):
                 for backup in last:
@@ -42,8 +50,23 @@ def _undo(places: list[clients.Place], settings: list[Path], run: Run) -> None:
                 say("  Restored. Restart the client." if last else "  Nothing to undo.")
 
 
+def _close(closable: list[clients.Client], project: Path, folder: Path, policy: Policy | None, run: Run) -> None:
+    paths = []
+    for client in closable:
+        host = hosts.holding(project)
+        with _step(f"{client.name}, in {project}{f', on {host.name}' if host else ''}", run):
+            for start in exclusive.folders_to_close(client, project, folder):
+                paths += close_side_door(client, project, start, policy, run)
+            if run.write:
+                say_whether_closed(client, folder, policy, "  ", "  ")
+            say_what_is_open(client, project, folder, policy, "  ")
+    if paths and not run.in_git and top_of(str(folder)):
+        with _step(f"Git is to ignore these files, unless you give {out_of_git.IN_GIT}", run):
+            keep_out_of_git(project, paths, run)
+
+
 def _conclude(run: Run, closed: list[clients.Client]) -> None:
-    if not run.changed:
+    if not run.changed and not run.excluded:
         mend = "No client was changed: mend what is named above, and run this again."
         say(mend if run.failed else "Nothing to change.")
         return
@@ -67,18 +90,23 @@ def _conclude(run: Run, closed: list[clients.Client]) -> None:
     is_flag=True,
     help="Also serve this project, and turn the client's own shell and file tools off in it.",
 )
+@click.option(
+    out_of_git.IN_GIT, is_flag=True, help="With --exclusive: let git see its files, and change those that git tracks."
+)
 @click.option("--undo", is_flag=True, help="Take the last change back.")
-def adopt(file: str | None, write: bool, others: bool, alone: bool, undo: bool) -> None:
+def adopt(file: str | None, write: bool, others: bool, alone: bool, in_git: bool, undo: bool) -> None:
     """Replace the reference servers in FILE, or in each client's configuration that is found."""
     with mistakes():
         host = hosts.current()
     if file:
         place = clients.place_of(Path(os.path.abspath(file)))
-        places, project = [place], place.project or Path.cwd()
+        places, folder = [place], (place.project or Path.cwd()).resolve()
+        project = exclusive.project_around(folder)
         closable = [client for client in exclusive.PROGRAMS if client == place.client]
     else:
-        places, project = clients.found(), Path.cwd()
-        closable = exclusive.in_use(project)
+        places, folder = clients.found(), Path.cwd()
+        project = exclusive.project_around(folder)
+        closable = exclusive.in_use(project, folder)
     if not host and "WSL_DISTRO_NAME" in os.environ and hosts.HOME_VARIABLE not in os.environ:
         say(f"To include the clients of Windows, set {hosts.HOME_VARIABLE} to /mnt/c/Users/NAME.", "yellow")
     if alone and not closable:
@@ -86,17 +114,15 @@ def adopt(file: str | None, write: bool, others: bool, alone: bool, undo: bool) 
     if not places and not alone and not (undo and closable):
         raise Mistake("No client's configuration was found here or in your home directory. Name the file.")
 
-    run = Run(write, others)
+    run = Run(write, others, in_git)
     if undo:
-        _undo(places, [path for client in closable for path in exclusive.files_of(client, project)], run)
+        _undo(places, [path for client in closable for path in exclusive.files_of(client, project)], project, run)
         sys.exit(1 if run.failed else 0)
     policy = ensure_policy(project, closable, write) if alone else None
     for place in places:
         with _step(_heading(place), run):
             adopt_entries(place, run)
-    closed = closable if alone else []
-    for client in closed:
-        with _step(f"{client.name}, in {project}", run):
-            close_side_door(client, project, policy, run)
-    _conclude(run, closed)
+    if alone:
+        _close(closable, project, folder, policy, run)
+    _conclude(run, closable if alone else [])
     sys.exit(1 if run.failed else 0)

@@ -22,9 +22,11 @@ from stockade_policy.loading.load import config_folder
 class Run:
     write: bool
     others: bool  # whether to wrap the servers that are not reference servers
+    in_git: bool  # whether git may see what `--exclusive` writes
     stamp: int = field(default_factory=time.time_ns)
     policies: dict[Path, str] = field(default_factory=dict)
     changed: set[clients.Client] = field(default_factory=set)
+    excluded: bool = False  # whether files were added to those that git ignores
     failed: bool = False
 
     def policy_path(self, name: str, text: str) -> Path:

@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
-from stockade.adopt import backups, exclusive, files
+from stockade.adopt import backups, exclusive, files, hosts, out_of_git
 from stockade.adopt.clients import Client
+from stockade.adopt.convert import refuse_host_home
 from stockade.adopt.own_rules import own_rules
+from stockade.adopt.own_tools import Setting
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run
@@ -21,6 +23,9 @@ def ensure_policy(project: Path, closable: list[Client], write: bool) -> Policy 
     path = exclusive.policy_path(project)
     if Path.home().resolve().is_relative_to(project.resolve()):
         raise Mistake(f"{project} holds your whole home directory. Run --exclusive in a project.")
+    if host := hosts.holding(project):
+        with mistakes():
+            refuse_host_home(host, [str(project)])
     if path.parent.is_symlink():
         raise Mistake(f"{path.parent} is a symbolic link. Remove it.")
     if path.exists():
@@ -48,49 +53,62 @@ def ensure_policy(project: Path, closable: list[Client], write: bool) -> Policy 
     return policy
 
 
-def close_side_door(client: Client, project: Path, policy: Policy | None, run: Run) -> None:
-    """Every file is checked before the first is written."""
-    settings = exclusive.settings_for(client, project, our_command())
+def _change(path: Path, settings: list[Setting]) -> tuple[str | None, str, list[Setting]]:
+    """The old text, the new one, and the settings that were missing."""
+    try:
+        old = files.read(path) if path.exists() else None
+        return old, *exclusive.applied(old, files.is_toml(path), settings)
+    except Failure as failure:
+        raise Failure(f"{path}: {failure}") from None
+
+
+def close_side_door(client: Client, project: Path, folder: Path, policy: Policy | None, run: Run) -> list[Path]:
+    """For a client that starts in `folder`. Gives its files there. Each is checked before the first is written."""
+    settings = exclusive.settings_for(client, project, folder, our_command(), in_git=run.in_git)
     if policy:
         settings += exclusive.carried_over(client, project, policy)
+    paths = list(dict.fromkeys(folder / setting.file for setting in settings))
+    own = [path for path in paths if path.is_relative_to(folder)]
     changes = []
-    for path in exclusive.files_of(client, project):
-        try:
-            old = files.read(path) if path.exists() else None
-            own = [setting for setting in settings if project / setting.file == path]
-            new, missing = exclusive.applied(old, files.is_toml(path), own)
-        except Failure as failure:
-            raise Failure(f"{path}: {failure}") from None
-        for setting in missing:
-            say(f"  {setting.file}: + {'.'.join(setting.keys)}: {json.dumps(setting.value)}", "green")
+    for path in paths:
+        old, new, missing = _change(path, [setting for setting in settings if folder / setting.file == path])
+        if missing and path in own and not run.in_git and out_of_git.is_tracked(path):
+            raise Failure(
+                f"git tracks {path}, so paths of this machine would be committed. "
+                f"To change it all the same, run this again with {out_of_git.IN_GIT}"
+            )
         if missing:
-            changes.append((path, old, new))
-    if changes:
+            changes.append((path, old, new, missing))
+    for path, old, new, missing in changes:
+        for setting in missing:
+            say(one_line(f"  {setting.file}: + {'.'.join(setting.keys)}: {json.dumps(setting.value)}"), "green")
+        if run.write:
+            backups.write_exclusive(path, old, new, run.stamp, project)
         run.changed.add(client)
-    if run.write:
-        for path, old, new in changes:
-            backups.write_exclusive(path, old, new, run.stamp)
-        _say_whether_closed(client, project, "  ", "  ")
-    _say_what_is_open(client, project, policy, "  ")
+    return own
 
 
-def _say_whether_closed(client: Client, project: Path, good: str, bad: str) -> bool:
-    if why := exclusive.why_not_closed(client, project):
-        say(f"{bad}{client.name}'s own shell and file tools bypass Stockade, and can read .env: {why}.", "yellow")
+def keep_out_of_git(project: Path, paths: list[Path], run: Run) -> None:
+    for path, lines in out_of_git.exclusions(paths).items():
+        old = files.read(path) if path.exists() else None
+        if (new := out_of_git.with_lines(old or "", lines)) != old:
+            say(one_line(f"  {path}: + {' '.join(lines)}"), "green")
+            run.excluded = True
+            if run.write:
+                backups.write_exclusive(path, old, new, run.stamp, project)
+    for path in out_of_git.seen_by_git(paths) if run.write else ():
+        say(one_line(f"  Git still sees {path}, since a `!` rule in a .gitignore includes it."), "yellow")
+
+
+def say_whether_closed(client: Client, folder: Path, policy: Policy | None, good: str, bad: str) -> bool:
+    """`good` and `bad` begin the line."""
+    if why := exclusive.why_not_closed(client, folder, policy):
+        say(bad + one_line(f"{why}."), "yellow")
     else:
-        say(f"{good}{client.name}'s own shell and file tools are off in this project.", "green")
+        say(good + one_line(f"{client.name}'s own shell and file tools are off when it starts in {folder}."), "green")
     return not why
 
 
-def _say_what_is_open(client: Client, project: Path, policy: Policy | None, indent: str) -> None:
-    for what in exclusive.still_open(client, project, policy):
+def say_what_is_open(client: Client, project: Path, folder: Path, policy: Policy | None, indent: str) -> None:
+    for what in exclusive.still_open(client, project, folder, policy):
         say(f"{indent}Stays open: {one_line(what)}.", "yellow")
-
-
-def report(project: Path, policy: Policy | None) -> None:
-    for client in exclusive.in_use(project):
-        try:
-            if _say_whether_closed(client, project, "ok      ", "warning "):
-                _say_what_is_open(client, project, policy, " " * 8)
-        except Failure as failure:
-            say(f"warning {client.name}: {failure}.", "yellow")

@@ -1,13 +1,38 @@
-"""What `stockade doctor` says of the clients."""
+"""What `stockade doctor` says of the clients, for one that starts in the working directory."""
 
 from pathlib import Path
 
-from stockade.cli import adopt_exclusive
+from stockade.adopt import exclusive, in_effect
+from stockade.adopt.clients import Client
+from stockade.adopt.entry import is_off, is_ours
+from stockade.calls.tool import Failure
+from stockade.cli.adopt_exclusive import say_what_is_open, say_whether_closed
+from stockade.cli.common import Mistake, load_policy, say
 from stockade_policy.policy import Policy
 
 
-def report_clients(policy: Policy) -> None:
-    """For the project of the policy, or else for the working directory."""
-    source = Path(policy.sources[0]) if policy.sources else None
-    project = source.parents[1] if source and source.parent.name == ".stockade" else Path.cwd()
-    adopt_exclusive.report(project, policy if source else None)
+def _report(client: Client, project: Path, policy: Policy | None) -> None:
+    folder = Path.cwd()
+    if not say_whether_closed(client, folder, policy, "ok      ", "warning "):
+        return
+    say_what_is_open(client, project, folder, policy, " " * 8)
+    if not any(is_ours(server) and not is_off(server) for _, server in in_effect.servers(client, folder)):
+        say(f"warning {client.name} has no Stockade server here. `stockade adopt --exclusive` adds one.", "yellow")
+
+
+def report_clients(given: Policy) -> None:
+    """The project's own policy counts, since that is the one that `--exclusive` has the clients serve."""
+    project = exclusive.project_around(Path.cwd())
+    policy = given if given.sources else None
+    try:
+        if (path := exclusive.policy_path(project)).exists():
+            policy = load_policy(str(path))
+        found = exclusive.in_use(project, Path.cwd())
+    except (Mistake, Failure, OSError) as error:
+        say(f"warning The clients were not checked: {error}", "yellow")
+        return
+    for client in found:
+        try:
+            _report(client, project, policy)
+        except (Failure, OSError) as error:
+            say(f"warning {client.name}: {error}.", "yellow")

@@ -83,7 +83,10 @@ class Located(Struct, frozen=True):
     hooks: FoundHooks
 
 
-PASS_AGENT_ON = 'have the client pass SSH_AUTH_SOCK on (in Codex, env_vars = ["SSH_AUTH_SOCK"] in the entry)'
+PASS_AGENT_ON = (
+    'have the client pass SSH_AUTH_SOCK on (in Codex, env_vars = ["SSH_AUTH_SOCK"] in the entry; '
+    'in Gemini CLI, "env": {"SSH_AUTH_SOCK": "$SSH_AUTH_SOCK"})'
+)
 
 
 class RemoteTarget(Struct, frozen=True):

@@ -57,6 +57,18 @@ def hook_settings(root: str) -> tuple[tuple[str, str], ...]:
     return pairs_in(_git(root, "config", "--null", "--get-regexp", r"^hook\."))
 
 
+def is_readable(root: str) -> bool:
+    return _git(root, "rev-parse", "--is-inside-work-tree") == "true\n"
+
+
+def is_tracked(root: str, name: str) -> bool:
+    return bool(_git(root, "--literal-pathspecs", "ls-files", "--", name))
+
+
+def is_ignored(root: str, name: str) -> bool:
+    return bool(_git(root, "check-ignore", "--", f"./{name}"))
+
+
 def ignore_itself(folder: Path) -> bool:
     """Have git ignore a `.stockade` folder, unless the person has already chosen. Says whether it did."""
     ignore = folder / ".gitignore"
