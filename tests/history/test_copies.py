@@ -66,9 +66,8 @@ def test_the_next_program_meets_nothing_that_was_thrown_away(copied, tmp_path, e
     look = "ls -AR; cat a.txt same src/b.py folder/in; stat -c %a . folder; getfattr -d -m user . folder"
     fresh = copied.sh(look, "bash").text
     traces = f'touch -r same /tmp/t; echo new > same; touch -r /tmp/t same; python3 -c "{MAPPED}"; rm -r src; '
-    traces += (
-        f"ln -s {outside} src; mkdir -p new/deep; chmod 0 new; setfattr -n user.note -v x . folder; chmod 0 folder"
-    )
+    traces += f"ln -s {outside} src; mkdir -p new/deep; chmod 0 new; "
+    traces += "setfattr -n user.note -v x . folder; chmod 0 folder"
     assert copied.sh(f"{traces}; cat same a.txt; {ending}", "bash").text.count("new\nONE\n") == 1
     assert copied.sh(look, "bash").text == fresh and "one\nold\ntwo\nin\n" in fresh
     assert os.listdir(outside) == ["b.py"]
@@ -86,8 +85,7 @@ def test_a_copy_follows_the_person_and_holds_nothing_hidden(copied):
     assert {(copied.project / name).read_text() for name in (".env", "app/.env", "app/.env.local")} == {"SECRET"}
     [copy] = copies(copied)
     assert b"SECRET" not in [content for _, content in tree_of(copy).values()]
-    copied.session.close()
-    assert copied.cli("forget", "--all", "--yes").returncode == 0 and not copies(copied)
+    assert copied.cli("forget", "--yes").returncode == 0 and not copies(copied)
 
 
 def test_a_mount_stays_whatever_becomes_of_the_folders_around_it(desk, tmp_path):

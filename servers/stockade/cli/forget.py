@@ -72,6 +72,8 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
     for source in unusable:
         async with source.launcher.locks.hold(source.launcher.change_turn):
             await source.launcher.history.remove_records()
+    for source in found.sources:
+        await source.launcher.history.remove_copies()
     say("Done.", "green")
     return 0
 

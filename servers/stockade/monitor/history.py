@@ -261,6 +261,9 @@ class HistoryFolder:
         for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED, KEPT_IN_FORMAT_1):
             if os.path.lexists(path := join(self.path, name)) and not await self.remove(path):
                 raise Failure(f"{path} cannot be removed. Remove it with the rights of its owner.")
+
+    async def remove_copies(self) -> None:
+        """One can hold a file that the grants no longer have."""
         await self._remove_layers(self.path, copies_after=0)
 
     async def remove_whole(self) -> None:

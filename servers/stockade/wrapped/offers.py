@@ -162,4 +162,7 @@ class Offers:
 
 
 def _completer(row: Tool) -> Tool:
-    return Tool(COMPLETE + row.name, "", ThirdPartyArguments, "reads", same_as=row.same_as, schema=_COMPLETE_SCHEMA)
+    name = COMPLETE + row.name
+    return Tool(
+        name, "", ThirdPartyArguments, "reads", same_as=row.same_as, bound_by=row.bound_by, schema=_COMPLETE_SCHEMA
+    )
