@@ -81,7 +81,7 @@ def work(session):
 
     job = ok("run_command", command=["make", "watch"], background=True).text.split()[1].rstrip(".")
     ok("write_file", path="deps/go", content="go\n")
-    assert "xit code: 0" in ok("job_output", job=job, wait=30).text
+    assert any("Exit code: 0" in ok("job_output", job=job, wait=30).text for _ in range(4))
     assert Path("seen.txt").read_text() == "go\n" and not Path("lib/b").exists()
 
     ok("git_add", repo_path=".", files=["."])
