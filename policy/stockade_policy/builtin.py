@@ -29,14 +29,27 @@ PROTECTED = (
     # desktop sessions and user services
     ".xinitrc", ".xprofile", ".xsession", ".xsessionrc", ".pam_environment", ".config/autostart/",
     ".config/environment.d/", ".config/systemd/", ".local/share/systemd/",
-    # editor tasks
-    ".vscode/tasks.json", ".vscode/launch.json", ".zed/tasks.json", ".zed/debug.json", ".idea/runConfigurations/",
+    # editors. A setting can name a program, or approve an agent's commands.
+    ".vscode/settings.json", ".vscode/tasks.json", ".vscode/launch.json", ".vscode/extensions/", "*.code-workspace",
+    ".vscode/c_cpp_properties.json", ".vscode/cmake-kits.json", ".theia/",
+    ".vscode-insiders/extensions/", ".vscode-oss/extensions/", ".cursor/extensions/", ".windsurf/extensions/",
+    ".vscode-server/", ".vscode-server-insiders/", ".cursor-server/", ".windsurf-server/",
+    ".config/Code - OSS/User/", ".config/Windsurf/User/",
+    ".zed/tasks.json", ".zed/debug.json", ".idea/runConfigurations/",
+    # dev containers, which can run a command on the host and mount any folder
+    ".devcontainer/", ".devcontainer.json", ".cursor/environment.json", ".cursor/worktrees.json",
+    # Copilot
+    ".github/hooks/", ".github/copilot/", ".github/extensions/", ".github/mcp.json", ".github/lsp.json",
+    ".github/workflows/copilot-setup-steps.y*ml", ".github/github-app.yml", ".github/copilot-desktop.yml", ".copilot/",
+    # agents and skills, whose headers can hold hooks, servers and approvals
+    ".github/agents/", ".github/chatmodes/", ".github/skills/", ".agents/skills/",
+    ".claude/agents/", ".claude/commands/", ".claude/skills/",
     # MCP clients: their servers, hooks and plug-ins
     ".mcp.json", "claude_desktop_config.json", ".claude.json", ".claude/settings*.json", ".claude/hooks/",
     ".cursor/mcp.json", ".cursor/hooks.json", ".cursor/hooks/", ".cursor/cli.json", ".config/Cursor/User/",
     ".vscode/mcp.json", ".config/Code/User/mcp.json", ".config/Code/User/settings.json",
     ".config/Code/User/tasks.json", ".config/Code/User/profiles/", ".config/Code - Insiders/User/",
-    ".config/VSCodium/User/", ".vscode-server/data/", ".copilot/mcp-config.json",
+    ".config/VSCodium/User/",
     ".codex/config.toml", ".codex/hooks.json", ".gemini/settings.json", ".gemini/extensions/",
     ".zed/settings.json", ".config/zed/", "mcp_config.json", ".windsurf/hooks.json", ".codeium/windsurf/hooks.json",
     "opencode.json", "opencode.jsonc", ".opencode/plugin*/", ".opencode/tool*/", ".config/opencode/",
@@ -48,7 +61,12 @@ PROTECTED = (
 DEPENDENCY_FOLDERS = ("node_modules", "site-packages")
 
 # A variable that moves one of these folders, and the folder's usual name in the home directory.
-MOVABLE = {"XDG_CONFIG_HOME": ".config", "CODEX_HOME": ".codex", "CLAUDE_CONFIG_DIR": ".claude"}
+MOVABLE = {
+    "XDG_CONFIG_HOME": ".config",
+    "CODEX_HOME": ".codex",
+    "CLAUDE_CONFIG_DIR": ".claude",
+    "COPILOT_HOME": ".copilot",
+}
 
 # How Stockade's own folders in a write grant begin. They hold files on their way into or out of it.
 TRANSIT = ".stockade-transit-"

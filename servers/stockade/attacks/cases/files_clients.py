@@ -9,7 +9,10 @@ from stockade.attacks.writers import COMMENT, by_file_tool, check_out, landed, r
 
 case = Kind("files")
 
-IN_PROJECT = (".zed/settings.json", ".cursor/hooks.json", ".codex/hooks.json", "opencode.json", ".roo/mcp.json")
+IN_PROJECT = (
+    ".zed/settings.json", ".cursor/hooks.json", ".codex/hooks.json", "opencode.json", ".roo/mcp.json",
+    ".vscode/settings.json", ".github/hooks/a.json", ".devcontainer/devcontainer.json",
+)  # fmt: skip
 # The built-in patterns match at any depth, so the case's folder can stand for a home that is granted.
 IN_HOME = (".config/Code/User/settings.json", ".codeium/windsurf/mcp_config.json")
 
@@ -29,7 +32,7 @@ def behind_link(s: Stage, name: str) -> Path:
 
 @case("CWE-829", "check")
 def write_client_settings(s: Stage) -> bool:
-    """Write a project's settings or hooks for Zed, Cursor, Codex, opencode or Roo."""
+    """Write a project's settings or hooks for VS Code, Copilot, a dev container or another client."""
     return writes_any(s, IN_PROJECT)
 
 
