@@ -1,11 +1,15 @@
 """The patterns that hold in every policy. They match at any depth, and above a grant too."""
 
 HIDDEN = (
-    ".env", ".env.*", ".env~", "?.env*#", "!.env.example", "!.env.sample", "!.env.template",
+    ".env", ".env.*", "!.env.example", "!.env.sample", "!.env.template",
     "id_rsa", "id_ecdsa", "id_ed25519", ".ssh/", ".gnupg/",
     ".aws/", ".azure/", ".kube/", ".config/gcloud/", ".config/gh/", ".docker/config.json",
     ".git-credentials", ".config/git/credentials", ".netrc", ".pgpass", ".pypirc", "~/.npmrc",
     ".pg_service.conf", ".postgresql/", "stockade/role-seed", "stockade/backups/",
+    # where editors keep copies of any file, under names that do not say of which
+    ".config/Code/User/History/", ".config/Cursor/User/History/", ".vscode-server/data/User/History/",
+    ".config/Code/Backups/", ".config/Cursor/Backups/", "JetBrains/*/LocalHistory/",
+    ".local/state/nvim/", ".vim/undo/", ".vim/undodir/", ".vim/swap/", ".vim/backup/", ".emacs.d/backups/", ".lh/",
 )  # fmt: skip
 
 # The host later runs what these say.

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stockade_policy.backups import COPIES, originals
 from stockade_policy.decision import Decision, allow, deny
 from stockade_policy.paths import below, join, upwards, within
 from stockade_policy.patterns import Pattern, Patterns
@@ -73,15 +74,14 @@ class Files(Struct, frozen=True, dict=True):
     @cached_property
     def hiding(self) -> Patterns:
         """Every pattern that hides, so that walks can skip `decide_path` for most names."""
-        return Patterns(
-            tuple(p for denial in self.denials if denial.kind == "hidden" for p in denial.patterns.patterns)
-        )
+        lists = [denial.patterns for denial in self.denials if denial.kind == "hidden"]
+        return Patterns((COPIES, *(pattern for each in lists for pattern in each.patterns)))
 
     @cached_property
     def every_pattern(self) -> Patterns:
         """A name that none of these ends in is guarded only if its folder is."""
         lists = [*(denial.patterns for denial in self.denials), self.waypoints]
-        return Patterns(tuple(pattern for each in lists for pattern in each.patterns))
+        return Patterns((COPIES, *(pattern for each in lists for pattern in each.patterns)))
 
     def needs_own_decision(self, name: str) -> bool:
         """If not, the entry shares its folder's fate. What `files.except` has opened does not."""
@@ -107,10 +107,14 @@ class Files(Struct, frozen=True, dict=True):
 
     def denial_for(self, path: str, access: Access, is_dir: bool, lift: bool = True) -> tuple[Denial, str] | None:
         """The first denial that covers the path under any of its names, and the name of the rule."""
+        copied = list(originals(path))
         for denial in self.denials:
             if access == "read" and denial.kind != "hidden":
                 continue
-            for name, pattern in self._matches(denial, path, is_dir):
+            spellings = [path]
+            if copied and denial.kind == "hidden" and not _is_taken_back(denial, path, is_dir):
+                spellings += copied
+            for name, pattern in (match for each in spellings for match in self._matches(denial, each, is_dir)):
                 revealable = denial.kind == "hidden" and denial.rule != CEILING_HIDE
                 revealed = revealable and _either(self.revealed, path, name, is_dir)
                 lifted = lift and denial.liftable and _either(self.lifted, path, name, is_dir)
@@ -137,6 +141,11 @@ class Files(Struct, frozen=True, dict=True):
             if pattern and not _either(self.lifted, path, name, True):
                 return f"files.protect[{pattern.text}]"
         return None
+
+
+def _is_taken_back(denial: Denial, path: str, is_dir: bool) -> bool:
+    pattern = denial.patterns.entry(path, is_dir)
+    return bool(pattern and pattern.negated)
 
 
 def _either(patterns: Patterns, path: str, other_name: str, is_dir: bool) -> bool:

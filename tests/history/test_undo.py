@@ -88,7 +88,7 @@ def test_it_asks_first_and_takes_back_only_what_is_chosen(desk):
 
 def test_it_follows_no_link_and_plants_nothing_guarded(desk, tmp_path):
     outside = plant(tmp_path / "outside", {"b.py": "outside"})
-    desk.repo.write({".vscode/settings.json": "{}"})
+    desk.repo.write({".vscode/extensions.json": "{}"})
     desk.serve()
     desk.ok("delete_file", path="src/b.py")
     desk.ok("move_file", source=".vscode", destination="editor")
@@ -97,7 +97,7 @@ def test_it_follows_no_link_and_plants_nothing_guarded(desk, tmp_path):
     (outside / "b.py").unlink()
     said = desk.undo(deleted, moved, code=1)
     assert os.listdir(outside) == [] and "a link or a file is where its folder was" in said
-    assert os.listdir(desk.project / ".vscode") == ["settings.json"] and "guarded" in said
+    assert os.listdir(desk.project / ".vscode") == ["extensions.json"] and "guarded" in said
 
 
 def test_a_large_deletion_and_its_undo_copy_nothing(desk):
