@@ -4,7 +4,6 @@ import getpass
 import hashlib
 import operator
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
@@ -16,6 +15,7 @@ from stockade_policy.ceiling.databases import Databases
 from stockade_policy.ceiling.files import CeilingFiles
 from stockade_policy.ceiling.programs import Programs, programs_of
 from stockade_policy.ceiling.settings import Settings
+from stockade_policy.credentials import holds_credential
 from stockade_policy.files import Denial
 from stockade_policy.loading import checks, groups, users
 from stockade_policy.loading.grants import GroupFolders, build_files, real_path
@@ -31,7 +31,6 @@ from stockade_policy.scalars import BadValue
 KEYS_FILE = "idempotency.sqlite"  # beside the audit log
 STATE_FOLDERS = ("locks", "programs", "quarantine", "history", "questions")
 OWN_SECRETS = "Stockade's own secrets"
-_PASSWORD = re.compile(rb"://[^\s:@/]*:(?!\$\{)\S{1,500}@|password *= *(?!\$\{)")
 
 
 class Installation(msgspec.Struct, frozen=True):
@@ -131,7 +130,7 @@ def usual_state_folder() -> str:
 def _own_secrets(document: Document, reader: Reader, state_folder: str, audit_path: str) -> Denial:
     secrets = [os.path.join(os.path.dirname(audit_path), KEYS_FILE + ending) for ending in ("", "-wal", "-shm")]
     secrets += [os.path.join(state_folder, name) for name in STATE_FOLDERS]
-    secrets += [source for source, data in reader.files.items() if _PASSWORD.search(data)]
+    secrets += [source for source, data in reader.files.items() if holds_credential(data)]
     if document.http.tls:
         secrets.append(document.http.tls.key)
     spellings = sorted({*secrets, *map(os.path.realpath, secrets)})
