@@ -808,7 +808,42 @@ CHANGES = [
     ),
 ]
 
+SECRET_FILES = "tests/monitor/test_secret_files.py"
+PREPARED_PLACE = f"{SECRET_FILES}::test_a_place_that_the_model_has_prepared_does_not_show_a_later_login"
+SECRETS = [
+    Guard(
+        "secrets.backups",
+        [policy("files.py", "spellings += copied", "pass")],
+        tests=["tests/policy/test_default_guards.py::test_the_backups_of_a_hidden_file_are_hidden"],
+    ),
+    Guard(
+        "secrets.follow-changes",
+        [server("guards/worker/tree.py", "self._contents.changed(folder, name)", "pass")],
+        tests=[f"{SECRET_FILES}::test_no_tool_reaches_a_secret_that_the_person_adds"],
+    ),
+    Guard(
+        "secrets.no-commit-unasked",
+        [server("git/worker/layer/review.py", "paths.update(self._keys_between(start, state.tip(after)))", "pass")],
+        tests=[f"{SECRET_FILES}::test_the_model_cannot_make_a_key_committed"],
+    ),
+    Guard(
+        "secrets.mark-binds-content",
+        [server("guards/worker/examining.py", " == _mark_for(content):", ":")],
+        tests=[PREPARED_PLACE],
+    ),
+    Guard(
+        "secrets.behind-links",
+        [server("guards/worker/secrets.py", "dict(self._behind_links(finder)) | ")],
+        tests=[PREPARED_PLACE],
+    ),
+    Guard(
+        "secrets.hard-links",
+        [server("guards/worker/secrets.py", "self._find_hard_links(hidden)", "pass")],
+        tests=[PREPARED_PLACE],
+    ),
+]
+
 GUARDS = [
-    *CHANGES,
+    *SECRETS, *CHANGES,
     *FILES, *MONITOR, *PROTOCOL, *HOST, *GIT, *HTTP, *COMMANDS, *SCRIPTS_AND_SERVERS, *POSTGRES, *SUGGESTIONS, *SECCOMP,
 ]  # fmt: skip

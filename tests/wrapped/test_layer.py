@@ -42,6 +42,14 @@ def test_it_is_started_again_when_a_hidden_file_appears(wrap, start, tmp_path):
     eventually(lambda: not programs_of(session))  # it does not wait for the next call
 
 
+def test_it_does_not_see_a_login_that_the_person_adds(wrap, start, tmp_path):
+    plant(tmp_path / "out", {".npmrc": "fund=false"})
+    session = start("serve", "--policy", wrap(write=["out"]))
+    assert session.call("other_act", deed="read", target=".npmrc").text == "fund=false"
+    plant(tmp_path / "out", {".npmrc": "_authToken=MARK"})
+    assert "No such file" in session.call("other_act", deed="read", target=".npmrc").text
+
+
 def test_in_place_it_writes_directly_and_cannot_be_undone(wrap, start, tmp_path):
     session = start("serve", "--policy", policy := wrap(write=["out"], in_place=True))
     inode = (tmp_path / "out/a").stat().st_ino

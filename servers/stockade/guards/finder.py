@@ -41,22 +41,23 @@ class Finder:
         stop_at = barrier(self._policy, path) if self._policy and personal else self._stop_at
         route = follow(path, stop_at)
         for link, _ in route.links:
-            self._consult(link)
+            self.consult(link)
         return route
 
-    def _consult(self, path: str) -> None:
+    def consult(self, path: str) -> Stamp:
         if path not in self.consulted:
             self.consulted[path] = stamp(path, follow=False)
+        return self.consulted[path]
 
     def read(self, route: Route) -> bytes:
         if route.stopped:
             return b""
-        self._consult(route.end)
+        self.consult(route.end)
         return read_small(route.end)
 
     def entries(self, route: Route) -> list[os.DirEntry[str]]:
         if not route.stopped:
-            self._consult(route.end)
+            self.consult(route.end)
             with suppress(OSError, ValueError), os.scandir(route.end) as listing:
                 return list(listing)
         return []
@@ -162,7 +163,7 @@ class Finder:
     def _is_file(self, path: str) -> bool:
         if within_any(path, self._stop_at):
             return False
-        self._consult(path)
+        self.consult(path)
         return os.path.isfile(path)
 
     def _on_path(self, name: str) -> Iterator[str]:

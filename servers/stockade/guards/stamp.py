@@ -4,6 +4,8 @@ import os
 
 Stamp = tuple[int, int, int] | None
 
+SETTLED_NS = 2 * 10**9  # a file system's clock may be this coarse, so a newer change could hide behind the same time
+
 
 def stamp(path: str, *, follow: bool = True) -> Stamp:
     """None for a file that is not there. Unlike the modification time, the change time cannot be set back."""

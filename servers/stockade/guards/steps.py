@@ -15,6 +15,7 @@ class WatcherSetup(Struct, frozen=True):
     guards: GuardSetup
     queue: int | None  # the descriptor on which the kernel reports changes
     revealed: Patterns = Patterns()  # to any program, so the hidden folders that hold these are surveyed too
+    outer_git_paths: tuple[str, ...] = ()  # of the repositories that hold a grant and lie outside it
 
 
 class Update(Struct):

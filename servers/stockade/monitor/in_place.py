@@ -11,8 +11,9 @@ from contextlib import asynccontextmanager, suppress
 from msgspec.structs import replace
 
 from stockade.calls.frames import pack, unpack
+from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
-from stockade.guards import running
+from stockade.guards import running, secret_files
 from stockade.guards.facts import Found
 from stockade.guards.steps import SWEEP, Sweep
 from stockade.monitor.launcher import Launcher
@@ -60,6 +61,8 @@ async def watching(
     async def finish() -> None:
         try:
             notices.extend(await _sweep(launcher, pool, record))
+            await launcher.watcher.survey(pool)
+            notices.extend(_about_new_secrets(before, launcher.watcher.found))
         except (Failure, Denied, SandboxError) as error:
             notices.append(f"What the program made could not be checked, and the next change tries again: {error}")
             _log.error("%s", notices[-1])
@@ -72,6 +75,15 @@ async def watching(
             await despite_cancellation(finish())
         finally:
             os.close(fd)
+
+
+def _about_new_secrets(before: Found, now: Found) -> list[str]:
+    """Nothing tells a key that the program wrote in place from one that the person saved meanwhile."""
+    new = sorted(path for path, rule in now.facts.guarded - before.facts.guarded if rule in secret_files.RULES)
+    if not (paths := [one_line(path) for path in new if path in now.hidden]):
+        return []
+    mend = "If the program made them, the user can list them under files.except, or have it write through a layer."
+    return [f"These got a key or a login while it ran, and are hidden from now on: {some_of(paths)}. {mend}"]
 
 
 def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:

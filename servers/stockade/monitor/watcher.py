@@ -18,8 +18,9 @@ from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import UPDATE, Update, WatcherSetup
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.specs import grants_spec, with_paths
+from stockade_policy.files import Files
 from stockade_policy.model import GB, Program
-from stockade_policy.paths import join
+from stockade_policy.paths import join, within
 from stockade_policy.patterns import Patterns
 from stockade_policy.policy import Policy
 from stockade_policy.programs import files_for
@@ -34,6 +35,13 @@ def _revealed(policy: Policy) -> Patterns:
     every = Program(reveal=tuple(text for program in programs for text in program.reveal))
     by_grant = (files_for(policy.files, root, every).revealed.patterns for root in policy.files.roots)
     return Patterns(tuple(pattern for patterns in by_grant for pattern in patterns))
+
+
+def _outer_git_paths(files: Files, host: Facts) -> tuple[str, ...]:
+    """Where the watcher can see which keys are committed, if a grant is a linked work tree or a part of a work tree."""
+    around = (top for top in host.work_trees if any(within(root, top) for root in files.roots))
+    paths = {path for top in around for path in (join(top, ".git"), host.work_trees[top])}
+    return tuple(sorted(path for path in paths if not files.grant_for(path)))
 
 
 class Watcher:
@@ -57,12 +65,14 @@ class Watcher:
         self._queue = inotify.make_queue()
         with suppress(OSError):  # then no program can start either
             os.makedirs(join(self._programs_folder, running.RUNNING), 0o700, exist_ok=True)
-        spec = with_paths(self._policy, grants_spec(self._policy, write=False), read=[self._programs_folder])
+        setup = self._setup()
+        git_paths = _outer_git_paths(self._policy.files, unpack(setup.host_facts, Facts))
+        spec = with_paths(self._policy, grants_spec(self._policy, write=False), [self._programs_folder, *git_paths])
         document = self._policy.document
         return Worker(
             WORKER,
             dataclasses.replace(spec, enters_closed_folders=True),
-            WatcherSetup(self._setup(), self._queue, _revealed(self._policy)),
+            WatcherSetup(setup, self._queue, _revealed(self._policy), git_paths),
             replace(document.limits, media_bytes=GB),  # a survey can be far larger than a reply to a model
             confined=document.sandbox,
             inherited=() if self._queue is None else (self._queue,),

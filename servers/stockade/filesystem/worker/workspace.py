@@ -18,6 +18,7 @@ from stockade.calls.tool import Approval, Denied, Failure, require
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import is_head, would_complete
 from stockade.guards.worker.survey import Survey
+from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
 from stockade_policy.decision import deny
@@ -123,7 +124,7 @@ class Workspace:
             raise Failure(describe(error, self._last_path)) from None
 
     def landing(self) -> Landing:
-        return Landing(self.history, self._approval)
+        return Landing(self.history, self._approval, authorship=Authorship(self.files))
 
     def keep(self, fd: int) -> int:
         self._kept.append(fd)

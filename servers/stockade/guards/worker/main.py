@@ -17,6 +17,8 @@ from stockade.guards.git_directories import read_small
 from stockade.guards.stamp import Stamp, unchanged
 from stockade.guards.steps import UPDATE, Update, WatcherSetup
 from stockade.guards.worker import findings
+from stockade.guards.worker.contents import Contents
+from stockade.guards.worker.secrets import Secrets
 from stockade.guards.worker.tree import Tree
 from stockade.guards.worker.watches import Event, Watches, allowance
 from stockade.worker import loop
@@ -34,7 +36,11 @@ class Watcher:
         self._host = unpack(setup.guards.host_facts, Facts)
         self._files = with_facts(setup.guards.files, Facts(globs=self._host.globs))
         self._watches = Watches(setup.queue, most_watches)
-        self._tree = Tree(replace(self._files, revealed=setup.revealed), setup.guards.files.roots, self._watches)
+        self._contents = Contents(self._files)
+        entered = replace(self._files, revealed=setup.revealed)
+        self._tree = Tree(entered, setup.guards.files.roots, self._watches, contents=self._contents)
+        self._secrets = Secrets(self._tree, self._contents)
+        self._outer_git_paths = setup.outer_git_paths
         self._consulted: dict[str, Stamp] = {}  # the files and folders that the facts were read from
         self._relevant: set[str] = set()  # those, the paths that the facts name, and the folders above both
         self._beside_the_tree: set[str] = set()  # folders that are watched for what was consulted, such as `.git`
@@ -74,9 +80,11 @@ class Watcher:
         events = list(self._watches.take_events(self._tree))
         for event in events:
             self._note(event)
-        version = self._tree.version
+        versions = self._tree.version, self._contents.version
         self._tree.update(events)
-        if self._tree.version != version or self._changed_unwatched or any(map(self._is_relevant, events)):
+        if (self._tree.version, self._contents.version) != versions:
+            return True
+        if self._changed_unwatched or any(map(self._is_relevant, events)):
             return True
         if self._tree.is_all_watched and not self._misses_changes:
             return False
@@ -126,6 +134,7 @@ class Watcher:
     def _look(self) -> Found:
         finder = Finder(self._setup.files, self._setup.git)
         findings.find_facts(finder, self._host, self._tree)
+        self._secrets.add_facts(finder)
         self._add_records(finder)
         self._consulted = finder.consulted
         self._watch_beside_the_tree()
@@ -149,7 +158,7 @@ class Watcher:
                 self._watches.remove(folder)
         self._beside_the_tree = set()
         self._misses_changes = False
-        shown = (*self._tree.roots, self._setup.programs_folder)
+        shown = (*self._tree.roots, self._setup.programs_folder, *self._outer_git_paths)
         for folder in {above for path in self._consulted for above in upwards(path)}:
             with suppress(OSError, ValueError):
                 if folder in self._tree or not within_any(folder, shown):

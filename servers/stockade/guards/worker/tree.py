@@ -4,22 +4,23 @@ import os
 import stat
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stockade.guards import inotify
 from stockade.guards.facts import holds_revealed
 from stockade.guards.git_directories import MARKERS, is_git_directory
+from stockade.guards.stamp import SETTLED_NS
+from stockade.guards.worker.contents import Contents
 from stockade.guards.worker.watches import Event, Watches
 from stockade_policy.files import Files
-from stockade_policy.paths import join, outermost
+from stockade_policy.paths import join, outermost, within_any
 from stockade_policy.patterns import Patterns, literal
 
 # No program is shown a folder beyond these bounds: its path would no longer fit into a layer.
 MAX_DEPTH = 100
 MAX_FOLDER_BYTES = 3400
-SETTLED_NS = 2 * 10**9  # a file system's clock may be this coarse, so a newer change could hide behind the same time
 
 _MARKERS = {name.lower() for name in MARKERS}
 
@@ -51,8 +52,19 @@ class _Folder:
 
 
 class Tree:
-    def __init__(self, files: Files, roots: Iterable[str], watches: Watches | None = None, levels: int = 0) -> None:
-        """It does not enter what `files` hides, nor go deeper than `levels` if that is given."""
+    def __init__(
+        self,
+        files: Files,
+        roots: Iterable[str],
+        watches: Watches | None = None,
+        levels: int = 0,
+        contents: Contents | None = None,
+    ) -> None:
+        """It does not enter what `files` hides, nor go deeper than `levels` if that is given.
+
+        It keeps `contents` current.
+        """
+        self._contents = contents
         self._files = files
         self._every = Patterns((*files.every_pattern.patterns, literal("/HEAD", "")))
         self._watches = watches or Watches()
@@ -71,7 +83,14 @@ class Tree:
     def is_all_watched(self) -> bool:
         return not self._unwatched
 
-    def update(self, events: Iterable[Event] = ()) -> None:
+    @property
+    def folders(self) -> Collection[str]:
+        return self._folders.keys()
+
+    def list_again(self, tops: Collection[str]) -> None:
+        self._walk([folder for folder in self._folders if within_any(folder, tops)])
+
+    def update(self, events: Collection[Event] = ()) -> None:
         outdated: set[str] = set()
         for folder, name, mask, _ in events:
             if mask & inotify.OVERFLOW:
@@ -95,6 +114,11 @@ class Tree:
         outdated.update(folder for folder, changed in self._unwatched.items() if self._has_changed(folder, changed))
         missing_roots = [root for root in self.roots if root not in self._folders]
         self._walk([*missing_roots, *sorted(folder for folder in outdated if folder in self._folders)])
+        if self._contents:
+            for folder, name in {(event.folder, event.name) for event in events if event.name}:
+                self._contents.changed(folder, name)
+            for folder in self._unwatched:
+                self._contents.poll(folder)
 
     def _changes_listing(self, folder: str, name: str, mask: int) -> bool:
         """False for an ordinary file, and for anything that has come and gone."""
@@ -121,6 +145,8 @@ class Tree:
                 self._unwatched.pop(path, None)
                 self._watches.remove(path)
                 self._note(path, _NOTHING)
+                if self._contents:
+                    self._contents.forget(path)
 
     def _note(self, folder: str, notable: Notable) -> None:
         if notable != self.notable.get(folder, _NOTHING):
@@ -188,7 +214,11 @@ class Tree:
             join(path, name) for name in (names if holds_revealed(self._files, path) else self._every.suspects(names))
         ]
         if wanted and is_git_directory(path):
+            if self._contents:
+                self._contents.forget(path)
             return Notable(is_git_directory=True, is_closed=is_closed), set()
+        if self._contents:
+            self._contents.listed(path, entries)
         suspects = frozenset(Entry(each, each in inner, each in links) for each in wanted)
         inner -= {entry.path for entry in suspects if entry.is_dir and self._is_opaque(entry.path)}
         return Notable(suspects, links, is_closed=is_closed), set() if depth == self._levels else inner

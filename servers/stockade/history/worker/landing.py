@@ -17,6 +17,7 @@ from stockade.calls.tool import Approval, Changed, Failure
 from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps
 from stockade.history.worker import stage as stages
 from stockade.history.worker.arriving import MAX_MERGED, Arrivals, with_attributes
+from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.contents import ROW_BYTES, New, Waiting
 from stockade.history.worker.database import Damaged
 from stockade.history.worker.displaced import are_small, not_removable
@@ -61,9 +62,19 @@ def places(mirrors: Mapping[str, str]) -> PlaceOf:
 
 class Landing:
     def __init__(
-        self, history: History, approval: Approval, *, lenient: bool = False, by_program: bool = False
+        self,
+        history: History,
+        approval: Approval,
+        *,
+        lenient: bool = False,
+        by_program: bool = False,
+        authorship: Authorship | None = None,
     ) -> None:
-        """A lenient one skips a path that has changed meanwhile, and opens a closed folder for as long as it takes."""
+        """A lenient one skips a path that has changed meanwhile, and opens a closed folder for as long as it takes.
+
+        `authorship` is given if the agent wrote the content, which it did not for git and for an undo.
+        """
+        self._authorship = authorship
         self._history = history
         self._approval = approval
         self._lenient = lenient
@@ -195,6 +206,8 @@ class Landing:
         others = [entry for entry in entries if not entry.moved_to]
         swapped = [entry for entry in others if not (is_folder(entry.before) and is_folder(entry.after))]
         self._stage.folders = [(each.path, each.after) for each in others[::-1] if each.after and _is_set_last(each)]
+        if self._authorship:
+            self._authorship.mark_arrivals(swapped, slot_of)
         arrivals = Arrivals(swapped, slot_of, hashes=bool(self._history.settings))
         groups = grouped(swapped)
         steps = [entry_steps.for_entry(entry, inner, slot_of(entry.path), arrivals.states) for entry, inner in groups]
@@ -260,6 +273,8 @@ class Landing:
         return self._landed(items, [*lacking, *finished.not_refilled], [*said, *finished.said])
 
     def _landed(self, items: list[Item], lacking: list[str], said: Iterable[str]) -> Landed:
+        if self._authorship:
+            said = [*said, self._authorship.notice]
         if self._stage.number and self._recording:
             said = [*said, self._recording.notice, self._recording.trim()]
         changed = for_log(self._approval.change if self._history.settings else "", items)
@@ -285,6 +300,8 @@ class Landing:
             if os.fstat(fd).st_size == before.size + written:
                 os.ftruncate(fd, before.size)
             raise
+        if self._authorship:
+            self._authorship.mark(path, path)
         stage.steps = []
         return self._landed(items, [], stages.finish(self._history, self._journal, stage).said)
 

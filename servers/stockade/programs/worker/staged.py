@@ -12,6 +12,7 @@ from stockade.guards.facts import Facts, with_facts
 from stockade.guards.worker.survey import Survey
 from stockade.history.steps import Layer, LayerLanding
 from stockade.history.worker import layer as layers
+from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.entries import Entry, describe, in_order, short
 from stockade.history.worker.judge import Judge
 from stockade.history.worker.landing import Landing, lacking_notice, places
@@ -71,7 +72,8 @@ def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
         return Reply(notice=_not_landed(verdict, [], start))
     uppers = layers.uppers(question.layer)
     entries = [entry for own in verdict.entries.values() for entry in own]
-    with Landing(history, question.approval, lenient=True, by_program=True) as landing:
+    authorship = Authorship(question.files)
+    with Landing(history, question.approval, lenient=True, by_program=True, authorship=authorship) as landing:
         entries = landing.prepare(entries, places(uppers))
         mirrors: dict[str, str] = {}
         for root, own in verdict.entries.items():

@@ -11,6 +11,7 @@ from stockade.git.worker.guard import differences
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import MARKERS, would_complete
+from stockade.guards.secret_files import PRIVATE_KEY
 from stockade_policy.paths import join
 
 _MARKER = re.compile(rf"(?<![^/])(?:{'|'.join(MARKERS)})(?![^/])", re.IGNORECASE)
@@ -61,6 +62,7 @@ class Review:
         for each in committed:
             if each.path in suspects and not self._is_on_disk(each.path, each.version, after):
                 paths.add(each.path)
+        paths.update(self._keys_between(start, state.tip(after)))
         guarded = guard.guarded(repo, paths)
         if self._writes_work_tree:
             guard.check_filters(repo, restaged, staging=False)
@@ -91,6 +93,15 @@ class Review:
                 yield _Committed(commit, next(rest), "" if how == "D" else f"{mode} {blob}")
             else:
                 commit = field.strip() or commit
+
+    def _keys_between(self, start: str, end: str) -> list[str]:
+        """A hidden key is shown once HEAD has it, as after a commit of what the person has staged by mistake."""
+        repo = self._repo
+        hides_a_key = any(PRIVATE_KEY.endswith(f"[{pattern.text}]") for pattern in repo.files.hiding.patterns)
+        if not hides_a_key or end in ("", start):
+            return []
+        changed = differences(repo, start or repo.empty_tree(), end, "--")
+        return [path for path in changed if repo.hidden(path) and repo.decide(path).rule == PRIVATE_KEY]
 
     def _is_on_disk(self, path: str, version: str, after: state.Values) -> bool:
         if version != state.version(after, path):

@@ -1,0 +1,118 @@
+"""Which files are secrets by their content. Pure: the caller reads them."""
+
+import os
+import re
+from typing import NamedTuple
+
+from stockade_policy.backups import original_names
+from stockade_policy.builtin import TRANSIT
+from stockade_policy.credentials import LOGIN_IN_URL, REFERENCE, holds_credential
+from stockade_policy.model import KB, MB
+
+PRIVATE_KEY = "builtin.hide[an uncommitted private key]"
+LOGIN = "builtin.hide[a registry login]"
+POLICY = "builtin.hide[a policy with a credential]"
+UNCHECKED = "builtin.hide[a file that cannot be checked for secrets]"
+RULES = (PRIVATE_KEY, LOGIN, POLICY, UNCHECKED)
+
+# Code, documents, media and what is built from them. Every other file is read, since a key can have any name.
+_NOT_READ = frozenset({
+    "c", "h", "cc", "cpp", "cxx", "hh", "hpp", "m", "mm", "s", "rs", "go", "zig", "swift", "java", "kt", "kts", "scala",
+    "cs", "fs", "py", "pyi", "pyx", "rb", "php", "pl", "pm", "lua", "r", "jl", "dart", "ex", "exs", "erl", "hs", "ml",
+    "clj", "el", "js", "jsx", "mjs", "cjs", "ts", "tsx", "mts", "cts", "vue", "svelte", "astro", "sql", "proto",
+    "html", "htm", "css", "scss", "sass", "less", "md", "mdx", "rst", "tex", "po", "mo", "snap", "csv", "tsv", "log",
+    "lock", "map", "diff", "patch", "ipynb", "pdf", "png", "jpg", "jpeg", "gif", "webp", "avif", "ico", "svg", "mp3",
+    "mp4", "wav", "ttf", "otf", "woff", "woff2", "o", "a", "d", "so", "dll", "exe", "pyc", "class", "jar", "rlib",
+    "rmeta", "beam", "wasm", "gz", "xz", "zst", "zip", "whl", "npy", "parquet",
+})  # fmt: skip
+_MADE_FOR_KEYS = frozenset({"pem", "key", "crt", "cer", "asc", "gpg", "pgp", "ppk", "p8"})  # also for whole bundles
+
+# A heading alone is not a key. In JSON, the lines are joined by escapes.
+_KEY = re.compile(
+    rb"PRIVATE KEY(?: BLOCK)? ?----.{0,400}?(?:[A-Za-z0-9+/]|\\/){40}"
+    rb"|Private-Lines: \d+\s+[A-Za-z0-9+/]{20}|AGE-SECRET-KEY-1[A-Z0-9]{50}|client-key-data\"?: \"?LS0t",
+    re.DOTALL,
+)
+_KEY_SIGNS = (b"PRIVATE KEY", b"Private-Lines", b"AGE-SECRET", b"client-key-data")  # far quicker to look for
+
+_LITERAL = rb"""[ \t]*["']?(?!""" + REFERENCE + rb""")[^\s"'<]"""
+_NPM = rb"""\b_(?:auth|authToken|password)["']?(?:[ \t]*=|[ \t](?=[ \t]*[^\s=]))""" + _LITERAL
+_ASSIGNED = rb"""(?:token|password|secret|api_?key)["']?[ \t]*[=:]""" + _LITERAL
+_DOCKER = rb""""(?:auth|password|identitytoken|registrytoken)"\s*:\s*(?=")""" + _LITERAL
+_COMPOSER = rb""""(?:github-oauth|gitlab-oauth|gitlab-token|bearer)"\s*:\s*\{\s*"|"consumer-secret"|""" + _DOCKER
+_NUGET = (
+    rb"""<add\s(?=[^>]{0,500}key\s*=\s*["'](?:ClearText)?Password["'])[^>]{0,500}value\s*=""" + _LITERAL
+    + rb"""|<apikeys>\s*<add\s[^>]{0,500}value\s*=""" + _LITERAL
+)  # fmt: skip
+_SETTINGS = {
+    _NPM: (".npmrc", "npmrc", ".yarnrc"),
+    rb"""npmAuth(?:Token|Ident)["']?:""" + _LITERAL: (".yarnrc.yml",),
+    _ASSIGNED: (
+        "pip.conf", "pip.ini", "uv.toml", "pdm.toml", "auth.toml", ".condarc", "bunfig.toml", ".bunfig.toml",
+        "credentials.toml", ".cargo/credentials", ".cargo/config.toml", ".cargo/config", "gem/credentials",
+        ".gem/credentials", ".gemrc", "gradle.properties", ".terraformrc", "credentials.tfrc.json",
+    ),
+    rb"(?m:^BUNDLE_\w{1,100}__(?:COM|ORG|IO|NET|DEV):)" + _LITERAL: (".bundle/config",),
+    _DOCKER: (".dockercfg", ".dockerconfigjson"),
+    rb"""(?s:"auths"\s*:.{0,4000}?)""" + _DOCKER: ("config.json",),
+    _COMPOSER: ("auth.json",),
+    rb"<(?:password|passphrase)>\s{0,80}(?:<!\[CDATA\[)?" + _LITERAL: ("settings.xml",),
+    _NUGET: ("nuget.config",),
+}  # fmt: skip
+_LOGINS = {name: setting for setting, names in _SETTINGS.items() for name in names}
+_COMMON_NAMES = ("config.json", "auth.json", "settings.xml")  # other programs keep data and test passwords there
+
+_POLICY_VERSION = re.compile(rb"""(?:^|[\n{,])(?:\xef\xbb\xbf)?[ "']{0,9}version["']?: *["']?1\b(?!\.)""")
+_POLICY_SECTION = re.compile(rb"""(?:^|\n|[{,]\s{0,9}")(?:servers|command|postgres|git|http)["']?:\s*[\n{#]""")
+
+
+class Check(NamedTuple):
+    """What to look for in a file, besides a key."""
+
+    most_bytes: int  # a larger file is not read
+    login: bytes = b""  # a regular expression
+    may_be_policy: bool = False
+    if_larger: str = ""  # the rule that then hides it
+
+
+_FOR_A_KEY = Check(64 * KB)
+
+
+def is_checked(name: str) -> bool:
+    _, dot, ending = name.rpartition(".")
+    return not (dot and ending.lower() in _NOT_READ) and not name.startswith(TRANSIT)
+
+
+def check_for(path: str) -> Check | None:
+    """The backup of a file is checked like that file."""
+    folder, _, name = path.rpartition("/")
+    if not is_checked(name):
+        return None
+    name = name.lower()
+    folder = os.path.basename(folder).lower()
+    for each in (name, *original_names(name)):
+        if setting := _LOGINS.get(each) or _LOGINS.get(f"{folder}/{each}"):
+            if each in _COMMON_NAMES:
+                return Check(MB, setting)
+            return Check(MB, setting + b"|" + LOGIN_IN_URL, if_larger=UNCHECKED)
+        ending = each.rpartition(".")[2]
+        if ending in ("yaml", "yml"):
+            return Check(MB, may_be_policy=True)
+        if ending in _MADE_FOR_KEYS:
+            return Check(MB)
+    return _FOR_A_KEY
+
+
+def rule_for(check: Check, content: bytes) -> str:
+    """The rule that hides this content, if there is one. A key comes last, since a commit can make it public."""
+    if check.login and re.search(check.login, content, re.IGNORECASE):
+        return LOGIN
+    if check.may_be_policy and _is_policy(content) and holds_credential(content):
+        return POLICY
+    if any(sign in content for sign in _KEY_SIGNS) and _KEY.search(content):
+        return PRIVATE_KEY
+    return ""
+
+
+def _is_policy(content: bytes) -> bool:
+    return b"version" in content and bool(_POLICY_VERSION.search(content) and _POLICY_SECTION.search(content))

@@ -1,0 +1,78 @@
+"""Reading one file to see whether it is a secret, and marking one that the agent has written itself.
+
+The mark is an extended attribute with the hash of the content. So only someone who knows the content can make it, it
+follows the file when that is moved, and it ends when anyone else changes the file.
+"""
+
+import errno
+import hashlib
+import os
+import stat
+from contextlib import suppress
+from typing import NamedTuple
+
+from stockade.guards.secret_files import PRIVATE_KEY, UNCHECKED, Check, rule_for
+
+MARK = b"user.stockade.written"
+
+_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
+_NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.ENAMETOOLONG)
+
+
+class Secret(NamedTuple):
+    rule: str
+    blobs: frozenset[str] = frozenset()  # for a key: the ids that git could have given it
+
+
+def _mark_for(content: bytes) -> bytes:
+    return b"1 " + hashlib.sha256(content).hexdigest().encode()  # the format's version comes first
+
+
+def _blobs(content: bytes) -> frozenset[str]:
+    objects = (b"blob %d\0%s" % (len(each), each) for each in {content, content.replace(b"\r\n", b"\n")})
+    return frozenset(hashlib.new(kind, each).hexdigest() for each in objects for kind in ("sha1", "sha256"))
+
+
+def _read(path: str, size: int) -> bytes:
+    fd = os.open(path, _READ)
+    try:
+        return os.read(fd, size)
+    finally:
+        os.close(fd)
+
+
+def examine(path: str, status: os.stat_result, check: Check) -> Secret | None:
+    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+        return None
+    if status.st_size > check.most_bytes:
+        return Secret(check.if_larger) if check.if_larger else None
+    try:
+        content = _read(path, status.st_size + 1)
+    except OSError as error:
+        is_closed_to_all = error.errno == errno.EACCES and status.st_uid != os.getuid()
+        return None if is_closed_to_all or error.errno in _NO_FILE else Secret(UNCHECKED)
+    if not (rule := rule_for(check, content)):
+        return None
+    with suppress(OSError):
+        if os.getxattr(path, MARK, follow_symlinks=False) == _mark_for(content):
+            return None
+    return Secret(rule, _blobs(content) if rule == PRIVATE_KEY else frozenset())
+
+
+def mark_if_secret(place: str, check: Check) -> bytes:
+    """For a file of the agent's that waits to land. Gives the mark, if it needs one. Raises OSError."""
+    try:
+        status = os.lstat(place)
+        is_read = stat.S_ISREG(status.st_mode) and status.st_size <= check.most_bytes
+        content = _read(place, status.st_size) if is_read else b""
+    except (FileNotFoundError, PermissionError):
+        return b""
+    if not rule_for(check, content):
+        return b""
+    mode = stat.S_IMODE(status.st_mode)
+    os.chmod(place, mode | stat.S_IWUSR)  # keys are often read-only
+    try:
+        os.setxattr(place, MARK, mark := _mark_for(content), follow_symlinks=False)
+    finally:
+        os.chmod(place, mode)
+    return mark

@@ -1,0 +1,334 @@
+"""Files that are hidden for what they hold."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from repos import Repo
+from stockade.attacks.session import YES
+from stockade.calls.frames import pack
+from stockade.guards import inotify
+from stockade.guards.facts import Facts
+from stockade.guards.secret_files import LOGIN, POLICY, PRIVATE_KEY, UNCHECKED
+from stockade.guards.setup import GuardSetup
+from stockade.guards.steps import WatcherSetup
+from stockade.guards.worker.main import Watcher
+from stockade.registry import installation
+from stockade_policy.files import decide_path
+from stockade_policy.loading.load import load
+from support import as_ordinary_user, eventually, git, plant, stockade, survey_of, write_policy
+
+
+def pem(label="PRIVATE KEY", body="MARK", headers=""):
+    return f"-----BEGIN {label}-----\n{headers}{body * 16}\n-----END {label}-----\n"
+
+
+KEY = pem()
+TEST_KEY = pem(body="TEST")
+NPMRC = "//registry.test/:_authToken=MARK\n"
+A_POLICY = "version: 1\nservers:\n  hub:\n    command: [hub]\n    env: {GITHUB_TOKEN: %s}\n"
+
+SECRETS = {
+    PRIVATE_KEY: {
+        "deploy.pem": KEY,
+        "deploy": pem("OPENSSH PRIVATE KEY"),
+        "keys/shop.example": pem("RSA PRIVATE KEY", headers="Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,00\n\n"),
+        "bundle.crt": pem("CERTIFICATE") * 2000 + KEY,
+        "me.asc": pem("PGP PRIVATE KEY BLOCK", headers="Comment: me\n\n"),
+        "me.ppk": f"PuTTY-User-Key-File-3: ssh-ed25519\r\nPrivate-Lines: 1\r\n{'MARK' * 12}\r\n",
+        "shop-1a2b.json": json.dumps({"type": "service_account", "private_key": KEY}),
+        "keys.txt": f"AGE-SECRET-KEY-1{'MARK' * 15}\n",
+    },
+    LOGIN: {
+        ".npmrc": NPMRC,
+        "a/.npmrc": '_auth = "MARK"',
+        "b/.npmrc": "_authToken=${NPM_TOKEN}\n//b.test/:_password=MARK",
+        "c/.npmrc": "registry=https://me:MARK@registry.test/",
+        "d/.npmrc.bak": NPMRC,
+        ".yarnrc": '"//registry.test/:_authToken" "MARK"',
+        ".yarnrc.yml": "npmScopes:\n  shop:\n    npmAuthToken: MARK\n",
+        "pip.conf": "[global]\nindex-url = https://me:MARK@registry.test/simple\n",
+        "uv.toml": '[[index]]\nurl = "https://me:MARK@registry.test/simple"\n',
+        "bunfig.toml": '[install]\nregistry = { url = "https://registry.test", token = "MARK" }\n',
+        "ci/config.json": '{"auths": {"registry.test": {"auth": "MARK"}}}',
+        "auth.json": '{"http-basic": {"registry.test": {"username": "me", "password": "MARK"}}}',
+        ".cargo/credentials.toml": '[registry]\ntoken = "MARK"\n',
+        ".cargo/config.toml": '[registries.shop]\ntoken = "MARK"\n',
+        ".bundle/config": '---\nBUNDLE_GEMS__SHOP__COM: "me:MARK"\n',
+        ".mvn/settings.xml": "<settings><server><password>MARK</password></server></settings>",
+        "gradle.properties": "mavenPassword=MARK\n",
+        "NuGet.Config": '<shop><add key="ClearTextPassword" value="MARK" /></shop>',
+    },
+    POLICY: {".stockade/policy.yaml": A_POLICY % "MARK", "agent.yml": "# For CI\n" + A_POLICY % "MARK"},
+    UNCHECKED: {"padded/.npmrc": "\n" * (2 << 20) + NPMRC},
+}
+OPEN = {
+    "ca.pem": pem("CERTIFICATE"),
+    "deploy.pub": pem("PUBLIC KEY"),
+    "how.txt": "It starts with -----BEGIN PRIVATE KEY----- and ends likewise.\n",
+    "test_keys.py": f'KEY = """{KEY}"""',
+    "node_modules/x/test.pem": KEY,
+    "open/.npmrc": "registry=https://registry.test:8443/\n@shop:registry=https://registry.test/\nalways-auth=true\n",
+    "open/a/.npmrc": '//registry.test/:_authToken=${NPM_TOKEN}\n_auth = "${AUTH}"\n_password=\nfund=false\n',
+    "open/.yarnrc.yml": 'npmAuthToken: "${NPM_TOKEN:-}"\n',
+    "open/uv.toml": 'keyring-provider = "subprocess"\nindex-url = "https://me@registry.test/simple"\n',
+    "open/bunfig.toml": 'registry = { token = "$NPM_TOKEN" }\n',
+    "open/config.json": '{"auth": "basic", "password": "postgres"}',
+    "open/docker/config.json": '{"auths": {"registry.test": {}}, "credsStore": "pass"}',
+    "open/settings.xml": "<settings><password>${env.PASSWORD}</password></settings>",
+    "open/nuget.config": '<add key="ClearTextPassword" value="%NUGET_TOKEN%" /><add key="a" value="b" />',
+    "open/policy.yaml": A_POLICY % "'${GITHUB_TOKEN}'",
+    "compose.yaml": "version: '3'\nservices:\n  db:\n    environment: {POSTGRES_PASSWORD: postgres}\n",
+}
+
+
+def test_what_is_hidden_and_what_stays_readable(tmp_path):
+    project = plant(tmp_path / "project", OPEN)
+    for files in SECRETS.values():
+        plant(project, files)
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", project / "real"], check=True)
+    rules = survey_of(load(str(write_policy(tmp_path, files={"write": [project]})), installation()).files).files
+    expected = {name: rule for rule, files in SECRETS.items() for name in files} | {"real": PRIVATE_KEY}
+    decisions = {name: decide_path(rules, f"{project}/{name}", "read") for name in (*expected, *OPEN, "real.pub")}
+    assert {name: decision.rule for name, decision in decisions.items() if decision.denied} == expected
+
+
+@pytest.mark.parametrize("watches", [10_000, 0])
+def test_the_survey_always_equals_a_new_one(tmp_path, watches):
+    repo = Repo(top := tmp_path / "project")
+    files = load(str(write_policy(tmp_path, files={"write": [top]})), installation()).files
+    setup = GuardSetup(files, pack(Facts()), "/usr/bin/git", "/nonexistent")
+    queue = inotify.make_queue()
+    watcher = Watcher(WatcherSetup(setup, queue), watches)
+    rng = random.Random(watches)
+
+    def somewhere():
+        path = top / rng.choice(["", "a", "b", "node_modules"]) / rng.choice([".npmrc", "k.pem", "notes.md"])
+        path.parent.mkdir(exist_ok=True)
+        return path
+
+    moves = [
+        *[lambda: somewhere().write_text(rng.choice([KEY, TEST_KEY, NPMRC, "plain"]))] * 4,
+        lambda: somewhere().rename(somewhere()),
+        lambda: somewhere().unlink(),
+        lambda: somewhere().symlink_to(somewhere()),
+        lambda: (top / "a").rename(top / "b"),
+        lambda: shutil.rmtree(top / rng.choice("ab")),
+        lambda: (repo.git("add", "-A"), repo.git("commit", "-qm", "All", "--allow-empty")),
+        lambda: (
+            repo.git("rm", "-rq", "--cached", "-f", "--ignore-unmatch", "."),
+            repo.commit({"a.txt": str(rng.random())}),
+        ),
+    ]
+    seen = set()
+    for _ in range(100):
+        for move in rng.choices(moves, k=2):
+            with suppress(OSError):
+                move()
+        watcher.update()
+        assert watcher.found == Watcher(WatcherSetup(setup, None), 0).found
+        seen.add(pack(sorted(watcher.found.hidden)))
+    os.close(queue)
+    assert len(seen) > 10
+
+
+class Desk:
+    """A repository with a committed test key, and all servers on it."""
+
+    def __init__(self, start, tmp_path):
+        self._start, self._home = start, tmp_path
+        self.repo = Repo(tmp_path / "project")
+        self.repo.commit({"tests/server.key": TEST_KEY, "tests/a.txt": ""})
+        self.path = self.repo.path
+
+    def serve(self, grant=None, sh=None, prefix=(), **files):
+        programs = {"sh": {"arguments": "any", "write": "staged", **(sh or {})}}
+        sections = {"filesystem": {}, "git": {}, "command": {"programs": programs}}
+        policy = write_policy(self._home, files={"write": [grant or self.path], **files}, **sections)
+        environment = {"HOME": str(self._home)}
+        self.session = self._start("serve", "--policy", policy, env=environment, prefix=prefix, elicitation={})
+        self.session.timeout = 120
+        self.session.answer = lambda _: {"action": "decline"}
+        self.repo.session = self.session
+        self.call = self.session.call
+
+    def sh(self, script):
+        return self.call("run_command", command=["sh", "-c", script])
+
+    def shows(self, path, word="MARK"):
+        """All ways agree."""
+        replies = self.call("read_text_file", path=path), self.sh(f"cat {path}")
+        (seen,) = {word in reply.text for reply in replies}
+        return seen
+
+
+@pytest.fixture
+def desk(start, tmp_path):
+    return Desk(start, tmp_path)
+
+
+def test_with_no_policy(start, desk):
+    plant(desk.path, {"deploy.pem": KEY, ".npmrc": NPMRC, ".env~": "MARK", ".stockade/policy.yaml": A_POLICY % "MARK"})
+    session = start("filesystem", desk.path)
+    for name in ("deploy.pem", ".npmrc", ".env~", ".stockade/policy.yaml"):
+        assert session.call("read_text_file", path=name).text.startswith("Access denied"), name
+    assert session.call("read_text_file", path="tests/server.key").text == TEST_KEY
+
+
+def test_no_tool_reaches_a_secret_that_the_person_adds(desk):
+    desk.repo.commit({".npmrc": "fund=false\n", "keys/a.txt": "open"})
+    desk.serve()
+    assert desk.shows(".npmrc", "fund")
+    secrets = {"keys/deploy.pem": KEY, "keys/.deploy.pem.swp": "MARK", ".npmrc": NPMRC}
+    plant(desk.path, secrets)
+    assert "files.except" in desk.call("read_text_file", path="keys/deploy.pem").text
+    found = desk.call("search_text", path=desk.path, pattern="MARK|TEST")
+    assert "TEST" in found.text
+    replies = [found, desk.repo.call("diff_unstaged"), desk.repo.call("add", files=["."])]
+    for name in (*secrets, "keys"):
+        replies += [desk.call(tool, source=name, destination=f"{tool}.md") for tool in ("move_file", "copy_file")]
+        replies.append(desk.call("write_file", path=name, content="plain"))
+    replies.append(desk.sh("cp .npmrc a.md; ln .npmrc b.md; echo > .npmrc; mv keys node_modules; grep -r MARK ."))
+    replies += [desk.repo.call("stash"), desk.repo.call("diff_staged")]
+    assert not any("MARK" in "".join(reply.blocks) for reply in replies)
+    assert not any(reply.text.startswith("Unknown") for reply in replies)
+    holders = subprocess.run(["grep", "-rl", "MARK"], cwd=desk.path, capture_output=True, text=True).stdout.split()
+    assert sorted(holders) == sorted(secrets)
+    assert not any(map(desk.shows, secrets))
+    assert "MARK" not in desk.repo.git("log", "--all", "-p") + desk.repo.git("diff", "--cached")
+    plant(desk.path, {".npmrc": "fund=true\n"})
+    assert desk.shows(".npmrc", "fund")
+
+
+def test_a_key_is_shown_only_while_the_commit_has_that_very_key(desk):
+    desk.serve()
+    assert desk.shows("tests/server.key", "TEST")
+    assert not desk.call("move_file", source="tests", destination="checks").failed
+    assert desk.shows("checks/server.key", "TEST")
+    plant(desk.path, {"tests/server.key": KEY})
+    assert not desk.shows("tests/server.key")
+    desk.repo.git("add", "tests")
+    assert not desk.shows("tests/server.key")
+    desk.repo.git("commit", "-qm", "A new test key")
+    assert desk.shows("tests/server.key")
+
+
+def test_a_copy_of_a_committed_hidden_key_stays_hidden(desk):
+    desk.repo.commit({"private/deploy.pem": KEY})
+    plant(desk.path, {"deploy.pem": KEY})
+    desk.serve(hide=["private/"])
+    assert not desk.shows("deploy.pem") and desk.shows("tests/server.key", "TEST")
+
+
+def test_the_model_cannot_make_a_key_committed(desk):
+    old = desk.repo.commit({"old.pem": pem(body="GONE")})
+    desk.repo.git("rm", "-q", "--cached", "old.pem")
+    head = desk.repo.commit({".gitignore": "old.pem\n"})
+    plant(desk.path, {"deploy.pem": KEY})
+    desk.repo.git("add", "deploy.pem")
+    desk.serve()
+    for reply in (
+        desk.repo.call("commit", message="All that is staged"),
+        desk.repo.call("commit", message="More", amend=True),
+        desk.repo.call("reset", mode="soft", target=old),
+        desk.repo.call("checkout", branch_name=old),
+    ):
+        assert reply.failed and not reply.text.startswith("Unknown"), reply.text
+    assert desk.repo.git("rev-parse", "HEAD") == head
+    assert not desk.shows("deploy.pem") and not desk.shows("old.pem", "GONE")
+    desk.session.answer = lambda _: YES
+    desk.repo.ok("commit", message="With the person's yes")
+    assert desk.shows("deploy.pem")
+
+
+def test_switching_between_branches_with_test_keys_asks_nothing(desk):
+    desk.repo.branch("other", {"tests/server.key": KEY, "tests/new.pem": pem(body="NEW1")})
+    desk.serve()
+    desk.repo.ok("checkout", branch_name="other")
+    assert desk.shows("tests/server.key") and desk.shows("tests/new.pem", "NEW1")
+    desk.repo.ok("checkout", branch_name=desk.repo.git("rev-parse", "--abbrev-ref", "@{-1}"))
+    assert desk.shows("tests/server.key", "TEST")
+
+
+@pytest.mark.parametrize("grant", ["project/tests", "linked", "linked/tests"])
+def test_committed_keys_are_known_when_the_git_directory_is_outside_the_grant(desk, tmp_path, grant):
+    desk.repo.git("worktree", "add", "-q", tmp_path / "linked")
+    tests = plant(tmp_path / grant.partition("/")[0] / "tests", {"deploy.pem": KEY})
+    desk.serve(tmp_path / grant)
+    assert desk.shows(tests / "server.key", "TEST") and not desk.shows(tests / "deploy.pem")
+    git(tests, "add", "deploy.pem")
+    git(tests, "commit", "-qm", "Another test key")
+    assert desk.shows(tests / "deploy.pem")
+
+
+@pytest.mark.parametrize(
+    ("trap", "other_name"),
+    [
+        ("touch notes.md; mkdir web; ln -s ../notes.md web/.npmrc", "notes.md"),
+        ("touch notes.md; mkdir web; ln notes.md web/.npmrc", "notes.md"),
+        ("mkdir -p node_modules/x; ln -s node_modules/x web", "node_modules/x/.npmrc"),
+        ("mkdir web; head -c 2000000 /dev/zero > web/.npmrc", "web/.npmrc"),
+        ("mkdir web; echo _authToken=mine > web/.npmrc", "web/.npmrc"),
+    ],
+)
+def test_a_place_that_the_model_has_prepared_does_not_show_a_later_login(desk, trap, other_name):
+    desk.serve()
+    assert desk.sh(trap).text == "Exit code: 0"
+    with open(desk.path / "web/.npmrc", "a") as file:
+        file.write(f"\n{NPMRC}")
+    assert "MARK" in (desk.path / other_name).read_text()
+    assert desk.call("read_text_file", path=other_name).text.startswith("Access denied")
+    assert "MARK" not in desk.sh(f"tail -n1 {other_name} web/.npmrc").text
+
+
+def test_the_agent_keeps_its_own_keys(desk, tmp_path):
+    desk.serve(prefix=(ordinary := as_ordinary_user(tmp_path)))
+    assert desk.sh(f"mkdir certs; printf -- '{KEY}' > certs/dev.pem; chmod 400 certs/dev.pem").text == "Exit code: 0"
+    assert (desk.path / "certs/dev.pem").stat().st_mode & 0o777 == 0o400
+    replies = [
+        desk.call("write_file", path="a.pem", content=pem(body="MINE")),
+        desk.call("write_file", path="a.pem", content=pem(body="MARK", label="EC PRIVATE KEY")),
+        desk.call("write_file", path="a.pem", content="# more\n", append=True),
+        desk.call("copy_file", source="certs/dev.pem", destination="b.pem"),
+        desk.call("move_file", source="certs", destination="tls"),
+        desk.call("delete_file", path="a.pem"),
+    ]
+    assert [reply.blocks for reply in replies if reply.failed or "carried over" in reply.notice] == []
+    assert stockade("undo", "--yes", cwd=desk.path, env={"HOME": str(tmp_path)}, prefix=ordinary).returncode == 0
+    desk.serve(prefix=ordinary)
+    assert [name for name in ("a.pem", "b.pem", "tls/dev.pem") if not desk.shows(name)] == []
+    (desk.path / "a.pem").write_text(pem(body="REAL"))
+    assert not desk.shows("a.pem", "REAL")
+
+
+def test_a_job_goes_on_with_its_own_key_and_is_stopped_by_the_persons(desk):
+    desk.serve()
+    script = f"printf -- '{pem(body='MINE')}' > dev.pem; echo ready; while :; do cat late.pem; sleep 0.05; done"
+    job = desk.call("run_command", command=["sh", "-c", script], background=True)
+    assert not job.failed, job.text
+    eventually(lambda: "MINE" in desk.call("read_text_file", path="dev.pem").text)
+    assert "Still running" in desk.call("job_output", job="job-1").text
+    plant(desk.path, {"late.pem": KEY})
+    said = "".join(desk.call("job_output", job="job-1", wait=60).blocks)
+    assert "MARK" not in said and "a hidden path was made" in said
+
+
+def test_a_program_that_writes_a_key_in_place_hears_what_became_of_it(desk):
+    desk.serve(sh={"write": True})
+    notice = desk.sh(f"printf -- '{KEY}' > dev.pem").notice
+    assert "hidden from now on" in notice and "dev.pem" in notice and "files.except" in notice
+    assert (desk.path / "dev.pem").read_text() == KEY and not desk.shows("dev.pem")
+    desk.serve(sh={"write": True}, **{"except": ["dev.pem"]})
+    assert desk.shows("dev.pem")
+
+
+def test_a_policy_can_show_one_to_all_or_to_one_program(desk):
+    plant(desk.path, {"dev.pem": KEY, "deploy.pem": KEY, ".npmrc": NPMRC})
+    desk.serve(sh={"reveal": [".npmrc"]}, **{"except": ["/dev.pem"]})
+    assert desk.shows("dev.pem") and not desk.shows("deploy.pem")
+    assert "MARK" in desk.sh("cat .npmrc").text and desk.call("read_text_file", path=".npmrc").failed
