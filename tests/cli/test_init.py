@@ -432,7 +432,7 @@ def test_the_text_of_a_project_stays_in_its_value(home):
     project = plant(home / 'a: "b" #${c}', dict.fromkeys(names, "") | {"package.json": "{}", ".npmrc": npmrc})
     drafted = Drafted(project, network=True)
     assert drafted.policy.document.sandbox and [grant.path for grant in drafted.policy.files.grants] == [str(project)]
-    assert all(decide_path(drafted.policy.files, str(project / name), "read").denied for name in (*names, ".npmrc"))
+    assert all(decide_path(drafted.policy.files, str(project / name), "read").denied for name in names)
     assert drafted.programs["npm"].env["npm_config_registry"] == "https://a.test/${HOME}]"
     assert drafted.programs["npm ci"].network == ("a.test", "b.test")
 
@@ -464,7 +464,8 @@ def test_a_manifest_that_is_a_pipe_or_leads_out_is_not_read(home):
 
 
 def test_the_command_hides_secrets_runs_nothing_and_keeps_the_policy_out_of_git(home, start, monkeypatch):
-    files = {"certs/a[1].pem": "-----BEGIN PRIVATE KEY-----", "certs/ca.pem": "public", "pyproject.toml": ""}
+    key = f"-----BEGIN PRIVATE KEY-----\n{'A' * 64}\n"
+    files = {"certs/a[1].pem": key, "certs/ca.pem": "public", "pyproject.toml": ""}
     project = plant(home / "my project", files)
     git(project, "init")
     git(project, "add", "pyproject.toml")

@@ -30,7 +30,7 @@ def _files(rules: Rules, path: Path, hide: Sequence[str], protect: Sequence[str]
         "  ", "write", ["." if path.parent == Path(project.root, ".stockade") else with_tilde(project.root)]
     )
     if hidden := [*secrets.hide_patterns(project), *hide]:
-        yield from entry("  ", "hide", hidden, "these look like secrets; .env is hidden anyway")
+        yield from entry("  ", "hide", hidden, "these look like secrets; .env, keys and logins are hidden anyway")
     protected = [name for name in _RUN_LATER if project.has(name)]
     protected += hooks.named_by_lefthook(project)
     for ecosystem in rules.ecosystems.values():

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from stockade.starter.knowledge import Ecosystem, Registry, ecosystems
 from stockade.starter.project import Project, Setting, expand_all
-from stockade.starter.secrets import looks_secret
+from stockade.starter.secrets import is_hidden_by_content
 
 _URL = re.compile(r"https?://[^\s,|]+")
 _HOST = re.compile(r"[a-z0-9][a-z0-9._-]*")
@@ -67,7 +67,7 @@ def registries(project: Project, ecosystem: Ecosystem, places: Mapping[str, str]
             found.hosts += endpoints
             if setting.file:
                 found.from_project += endpoints
-            if setting.file and not looks_secret(project, setting.file):
+            if setting.file and not is_hidden_by_content(project, setting.file):
                 continue
             if any(_TOKEN.search(urlsplit(url).path) for url in urls):
                 project.note(f"The address of the registry at {endpoints[0]} may hold a token, so it is left out.")
