@@ -18,6 +18,7 @@ from stockade.guards.secret_files import LOGIN, POLICY, PRIVATE_KEY, UNCHECKED
 from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import WatcherSetup
 from stockade.guards.worker.main import Watcher
+from stockade.guards.worker.tree import Tree
 from stockade.registry import installation
 from stockade_policy.files import decide_path
 from stockade_policy.loading.load import load
@@ -108,7 +109,7 @@ def test_the_survey_always_equals_a_new_one(tmp_path, watches):
     rng = random.Random(watches)
 
     def somewhere():
-        path = top / rng.choice(["", "a", "b", "node_modules"]) / rng.choice([".npmrc", "k.pem", "notes.md"])
+        path = top / rng.choice(["", "a", "b", "node_modules"]) / rng.choice([".npmrc", "k.pem", "k.pem~", "notes.md"])
         path.parent.mkdir(exist_ok=True)
         return path
 
@@ -135,6 +136,15 @@ def test_the_survey_always_equals_a_new_one(tmp_path, watches):
         seen.add(pack(sorted(watcher.found.hidden)))
     os.close(queue)
     assert len(seen) > 10
+
+
+def test_the_backups_of_open_files_are_not_judged_one_by_one(tmp_path):
+    names = [f".history/{stem}_2025010203040{number}.yml" for stem in ("keys", "open") for number in range(3)]
+    project = plant(tmp_path / "project", dict.fromkeys(names, ""))
+    files = load(str(write_policy(tmp_path, files={"write": [project], "hide": ["/keys.yml"]})), installation()).files
+    suspects = Tree(files, files.roots).notable[f"{project}/.history"].suspects
+    hidden = {f"{project}/{name}" for name in names[:3]}
+    assert {entry.path for entry in suspects} == hidden == set(survey_of(files).found.hidden)
 
 
 class Desk:

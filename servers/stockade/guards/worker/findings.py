@@ -88,8 +88,9 @@ def named_by(files: Files, facts: Facts) -> list[str]:
 def guarded_paths(policy_files: Files, facts: Facts, tree: Tree) -> Found:
     files = with_facts(policy_files, facts)
     found = Found(facts, closed={folder for folder, notable in tree.notable.items() if notable.is_closed})
-    entries = {entry.path: entry for entry in _suspects(tree)}
-    for path in named_by(files, facts):
+    named = named_by(files, facts)
+    entries = {entry.path: entry for entry in (*_suspects(tree), *tree.backups_of(named))}
+    for path in named:
         if path not in entries and files.grant_for(path) and (entry := _entry_at(path, files)):
             entries[path] = entry
     for path, is_dir, is_link in entries.values():

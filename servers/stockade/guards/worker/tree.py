@@ -4,7 +4,7 @@ import os
 import stat
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,9 +14,10 @@ from stockade.guards.git_directories import MARKERS, is_git_directory
 from stockade.guards.stamp import SETTLED_NS
 from stockade.guards.worker.contents import Contents
 from stockade.guards.worker.watches import Event, Watches
+from stockade_policy.backups import COPIES, original_names
 from stockade_policy.files import Files
 from stockade_policy.paths import join, outermost, within_any
-from stockade_policy.patterns import Patterns, literal
+from stockade_policy.patterns import Patterns, composed, literal
 
 # No program is shown a folder beyond these bounds: its path would no longer fit into a layer.
 MAX_DEPTH = 100
@@ -34,14 +35,20 @@ class Entry(NamedTuple):
 class Notable(NamedTuple):
     """What the survey needs to know of one folder."""
 
-    suspects: frozenset[Entry] = frozenset()  # a pattern ends in their name
+    suspects: frozenset[Entry] = frozenset()  # a pattern ends in their name, or in that of their original
     links: frozenset[str] = frozenset()
+    # The other backups, by the folded names of their originals. They are many, and matter only if a fact names one.
+    backups: Mapping[str, set[Entry]] = {}
     is_git_directory: bool = False  # under another name than `.git`
     is_closed: bool = False  # to programs
     is_unreadable: bool = False  # although it is this user's own, so the model may have closed it
 
 
 _NOTHING = Notable()
+
+
+def _folded(name: str) -> str:
+    return composed(name).lower()
 
 
 @dataclass(slots=True)
@@ -67,6 +74,7 @@ class Tree:
         self._contents = contents
         self._files = files
         self._every = Patterns((*files.every_pattern.patterns, literal("/HEAD", "")))
+        self._named = Patterns(tuple(pattern for pattern in self._every.patterns if pattern != COPIES))
         self._watches = watches or Watches()
         self._levels = levels
         self._folders: dict[str, _Folder] = {}
@@ -86,6 +94,12 @@ class Tree:
     @property
     def folders(self) -> Collection[str]:
         return self._folders.keys()
+
+    def backups_of(self, paths: Iterable[str]) -> set[Entry]:
+        """Those that are no suspects, and whose name could stand for one of these paths."""
+        names = {_folded(os.path.basename(path)) for path in paths}
+        by_folder = (notable.backups for notable in self.notable.values() if notable.backups)
+        return {entry for backups in by_folder for name in backups.keys() & names for entry in backups[name]}
 
     def list_again(self, tops: Collection[str]) -> None:
         self._walk([folder for folder in self._folders if within_any(folder, tops)])
@@ -127,6 +141,8 @@ class Tree:
         if mask & inotify.IS_FOLDER or name.lower() in _MARKERS or holds_revealed(self._files, folder):
             return True
         if path in known.links or Entry(path, False, False) in known.suspects:
+            return True
+        if any(Entry(path, False, False) in known.backups.get(_folded(each), ()) for each in original_names(name)):
             return True
         return os.path.lexists(path) if self._every.may_match(name) else os.path.islink(path)
 
@@ -210,18 +226,26 @@ class Tree:
         inner = {entry.path for entry in others if entry.is_dir(follow_symlinks=False)}
         links = frozenset(entry.path for entry in others if entry.path not in inner and entry.is_symlink())
         names = [entry.name for entry in entries]
-        wanted = [
-            join(path, name) for name in (names if holds_revealed(self._files, path) else self._every.suspects(names))
-        ]
+        wants_all = holds_revealed(self._files, path)
+        wanted = names if wants_all else self._every.suspects(names)
         if wanted and is_git_directory(path):
             if self._contents:
                 self._contents.forget(path)
             return Notable(is_git_directory=True, is_closed=is_closed), set()
         if self._contents:
             self._contents.listed(path, entries)
-        suspects = frozenset(Entry(each, each in inner, each in links) for each in wanted)
+        suspects = set()
+        backups: dict[str, set[Entry]] = {}
+        for name in wanted:
+            entry = Entry(each := join(path, name), each in inner, each in links)
+            if wants_all or any(map(self._named.may_match, (name, *original_names(name)))):
+                suspects.add(entry)
+            else:
+                for original in original_names(name):
+                    backups.setdefault(_folded(original), set()).add(entry)
         inner -= {entry.path for entry in suspects if entry.is_dir and self._is_opaque(entry.path)}
-        return Notable(suspects, links, is_closed=is_closed), set() if depth == self._levels else inner
+        notable = Notable(frozenset(suspects), links, backups, is_closed=is_closed)
+        return notable, set() if depth == self._levels else inner
 
     def _is_opaque(self, folder: str) -> bool:
         if folder.endswith("/.git"):
