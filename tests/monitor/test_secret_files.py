@@ -337,6 +337,16 @@ def test_a_program_that_writes_a_key_in_place_hears_what_became_of_it(desk):
     assert desk.shows("dev.pem")
 
 
+def test_so_does_one_who_writes_a_key_where_it_cannot_be_marked(start, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    on_ramfs = ["unshare", "-Urm", "sh", "-c", f'mount -t ramfs none {project} && exec "$@"', "sh"]
+    session = start("filesystem", project, prefix=on_ramfs)
+    assert not session.call("write_file", path="ca.pem", content=pem("CERTIFICATE")).notice
+    notice = session.call("write_file", path="dev.pem", content=KEY).notice
+    assert "hidden from now on" in notice and "files.except" in notice
+    assert [session.call("read_text_file", path=name).failed for name in ("ca.pem", "dev.pem")] == [False, True]
+
+
 def test_a_policy_can_show_one_to_all_or_to_one_program(desk):
     plant(desk.path, {"dev.pem": KEY, "deploy.pem": KEY, ".npmrc": NPMRC})
     desk.serve(sh={"reveal": [".npmrc"]}, **{"except": ["/dev.pem"]})

@@ -50,6 +50,12 @@ def test_it_does_not_see_a_login_that_the_person_adds(wrap, start, tmp_path):
     assert "No such file" in session.call("other_act", deed="read", target=".npmrc").text
 
 
+def test_it_sees_a_login_that_is_granted_as_a_single_file(wrap, start, tmp_path):
+    login = plant(tmp_path, {"logins/.npmrc": "_authToken=MARK"}) / "logins/.npmrc"
+    session = start("serve", "--policy", wrap(read=["code", str(login)]))
+    assert session.call("other_act", deed="read", target=str(login)).text == "_authToken=MARK"
+
+
 def test_in_place_it_writes_directly_and_cannot_be_undone(wrap, start, tmp_path):
     session = start("serve", "--policy", policy := wrap(write=["out"], in_place=True))
     inode = (tmp_path / "out/a").stat().st_ino
