@@ -7,8 +7,8 @@ the socket asks for a landing. One byte says that it has begun, and the end of t
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -42,17 +42,18 @@ class Unlanded:
             os.makedirs(self._folder, 0o700, exist_ok=True)
             stack.callback(_remove, base)
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            self._with_address(listener.bind, name)
+            listener.bind(stack.enter_context(self._address(name)))  # from Python 3.13 on, the server uses it again
             stack.callback((await asyncio.start_unix_server(answer, sock=listener.dup())).close)
             Path(f"{base}.draft").write_bytes(pack(_Listed(tuple(roots))))
             os.rename(f"{base}.draft", f"{base}.json")
             yield
 
-    def _with_address(self, use: Callable[[str], None], name: str) -> None:
+    @contextmanager
+    def _address(self, name: str) -> Iterator[str]:
         """A socket's path may have only 107 bytes."""
         fd = os.open(self._folder, os.O_PATH)
         try:
-            use(f"/proc/self/fd/{fd}/{name}.socket")
+            yield f"/proc/self/fd/{fd}/{name}.socket"
         finally:
             os.close(fd)
 
@@ -71,7 +72,8 @@ class Unlanded:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
             try:
-                self._with_address(connection.connect, name)
+                with self._address(name) as address:
+                    connection.connect(address)
             except ConnectionRefusedError:  # its Stockade was killed
                 _remove(join(self._folder, name))
                 return
