@@ -1,9 +1,11 @@
 """What the command server adds to a program's own time, and the memory of all four servers."""
 
 import os
+import statistics
 import subprocess
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 from harness import (
@@ -37,6 +39,26 @@ def added(label, command, target):
     report(f"run_command adds, {label}", inside - bare, target, f"{inside:.1f} ms less {bare:.1f} ms", " ms")
 
 
+def after_a_pause(label, command):
+    """As an agent calls it: the next sandbox is ready by then."""
+    with connect(command) as mine:
+        call = calling(mine, "run_command", command=["true"])
+        times = []
+        for _ in range(11):
+            began = time.perf_counter()
+            call()
+            times.append(1000 * (time.perf_counter() - began))
+            time.sleep(0.2)
+    print(f"run_command after a pause, {label}: {statistics.median(times[1:]):.0f} ms; the first {times[0]:.0f} ms")
+
+
+def overlay_and_copy(label, folder, project):
+    """A mount in the project rules an overlay out."""
+    command = ours("command", folder, files={"write": [project]}, command={"programs": {"true": {"write": "staged"}}})
+    after_a_pause(f"{label}, overlay", command)
+    after_a_pause(f"{label}, copy", ["bwrap", "--dev-bind", "/", "/", "--tmpfs", project / "volume", *command])
+
+
 def first_survey(rules):
     queue = inotify.make_queue()
     Watcher(WatcherSetup(GuardSetup(rules, pack(Facts()), "", "/nonexistent"), queue), allowance())
@@ -50,6 +72,7 @@ def main(folder, cluster):
     for write in (False, "staged", True):
         command = ours("command", folder, files={"write": [tree]}, command={"programs": {"true": {"write": write}}})
         added(f"{files} files, write: {write}", command, 30)
+    overlay_and_copy(f"{files} files", folder, tree)
     name = cluster.database("SELECT")
     url = cluster.url(name, name)
     sections = {"filesystem": {}, "git": {}, "postgres": {"databases": {"shop": {"url": url}}}}
@@ -80,6 +103,7 @@ def main(folder, cluster):
     for write in (False, "staged", True):
         command = ours("command", folder, files={"write": ["large"]}, command={"programs": {"true": {"write": write}}})
         added(f"100,000 files in node_modules, write: {write}", command, 100)
+    overlay_and_copy("100,000 files", folder, folder / "large")
     rules = load(ours("command", folder, files={"write": ["large"]})[-1], installation()).files
     compare(
         "a first scan of 100,000 files, over find",

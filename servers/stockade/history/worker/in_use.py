@@ -12,11 +12,14 @@ from typing import Literal
 from stockade.calls.text import one_line
 from stockade.guards.git_directories import exists
 from stockade.history.worker import disk
+from stockade.worker.syscalls import file_system_type
 
 COMPANIONS = ("-wal", "-shm", "-journal")  # SQLite keeps a part of a database in these
 
 DatabaseKind = Literal["", "journal", "log"]
 
+# These also refuse a lease whenever their server has not handed the file over, which many servers never do.
+_SERVED = {0x6969: "NFS", 0xFF534D42: "CIFS", 0xFE534D42: "SMB2"}
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -60,9 +63,10 @@ def _has_writer(fd: int) -> bool:
     try:
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # in place of SIGIO, which would end us if a writer came now
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except BlockingIOError:
-        return True
-    except OSError:  # another user's file, or a file system without leases: only a lock shows a database in use
+    except OSError as error:
+        if isinstance(error, BlockingIOError) and file_system_type(f"/proc/self/fd/{fd}") not in _SERVED:
+            return True
+        # Another user's file, or a file system without leases: only a lock shows a database in use.
         asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
         return bool(_FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK)
     return False
