@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+PATH = Path("/proc/self/mountinfo")
+
 
 class Mount(NamedTuple):
     number: int
@@ -20,7 +22,7 @@ def _unescaped(field: bytes) -> str:
 
 def read() -> list[Mount]:
     mounts = []
-    for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:
+    for line in PATH.read_bytes().split(b"\n")[:-1]:
         number, parent, _, _, path, options, *rest = line.split(b" ")
         kind = rest[rest.index(b"-") + 1].decode()
         mounts.append(Mount(int(number), int(parent), _unescaped(path), kind, options.startswith(b"ro")))

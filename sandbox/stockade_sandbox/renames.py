@@ -12,6 +12,10 @@ import os
 import stat
 import struct
 from contextlib import suppress
+from functools import cache
+from pathlib import PurePath
+
+from stockade_sandbox import mount_table
 
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")  # id, process, flags, call, architecture, instruction and arguments
@@ -67,6 +71,8 @@ def _rename_folder(source: bytes, target: bytes, flags: int) -> int | None:
     folder = os.path.dirname(target) or b"/"
     if flags & _EXCHANGE or not stat.S_ISDIR(status.st_mode) or status.st_dev != os.stat(folder).st_dev:
         return None
+    if os.fsdecode(os.path.realpath(source)) in _above_mounts():  # what is mounted there would not land under the name
+        return errno.EBUSY
     error = _rename(source, target, flags)
     if error != errno.EXDEV:
         return None if error else 0
@@ -80,6 +86,11 @@ def _rename_folder(source: bytes, target: bytes, flags: int) -> int | None:
     if not error:
         _remove_tree(source)
     return error
+
+
+@cache
+def _above_mounts() -> set[str]:
+    return {str(folder) for mount in mount_table.read() for folder in PurePath(mount.path).parents}
 
 
 def _link_tree(source: bytes, target: bytes, device: int) -> None:

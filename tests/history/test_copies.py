@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import REFUSING_BWRAP, bwrap_that, plant, tree_of
+from support import REFUSING_BWRAP, begin, bwrap_that, eventually, plant, tree_of
 
 EDITS = (
     "mkdir -p $(dirname {a}); echo {text} > {a}",
@@ -99,5 +99,41 @@ def test_a_mount_stays_whatever_becomes_of_the_folders_around_it(desk, tmp_path)
     assert "own\nx\n" in result.text and "Read-only" in result.text
     assert "app/own (something is mounted there)" in result.notice and "changed a.txt" in result.notice
     before = tree_of(volume)
-    assert "app/volume (something is mounted there)" in desk.sh("mv app moved && echo file > app").notice
-    assert tree_of(volume) == before and (desk.project / "moved/code").read_text() == "code"
+    assert "resource busy" in desk.sh("mv app moved").text and not (desk.project / "moved").exists()
+    assert "something is mounted at" in desk.session.call("write_file", path="app/own", content="new").text
+    assert tree_of(volume) == before and (desk.project / "app/code").read_text() == "code"
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_what_cannot_be_read_is_left_out_and_stays(copied, background):
+    copied.repo.write({"data/closed": "only copy", "data/open": "open", "data/locked/in": "only copy"})
+    for name in ("closed", "locked"):
+        (copied.project / "data" / name).chmod(0)
+    copied.serve()
+    result = copied.sh("chmod -R u+rwX .; mv data moved; mkdir data; echo new > data/closed", background=background)
+    if background:
+        eventually(lambda: not copied.session.call("list_directory", path="moved").failed)
+    else:
+        assert "data/closed (it cannot be read" in result.notice
+    for name in ("closed", "locked"):
+        (copied.project / "data" / name).chmod(0o700)
+    assert {(copied.project / "data" / name).read_text() for name in ("closed", "locked/in")} == {"only copy"}
+    assert os.listdir(copied.project / "moved") == ["open"]
+
+
+def test_a_volume_that_is_mounted_later_is_guarded_and_written_to(desk, tmp_path):
+    volume = plant(tmp_path / "volume", {".env": "SECRET", "plain": "plain\n"})
+    (desk.project / "volume").mkdir()
+    desk.prefix = ["unshare", "-Urm"]
+    desk.serve()
+    assert desk.sh("ls volume").blocks == ["Exit code: 0"]
+    job = begin(desk.session, "sh", "-c", "sleep 100")
+    inside = ["nsenter", "--preserve-credentials", "-U", "-m", "-t", str(desk.session.process.pid)]
+    subprocess.run([*inside, "mount", "--bind", volume, desk.project / "volume"], check=True)
+    result = desk.sh("cat volume/plain volume/.env; touch volume/new")
+    desk.ok("write_file", path="volume/written", content="")
+    assert "plain\n" in result.text and "SECRET" not in result.text
+    assert sorted(os.listdir(volume)) == [".env", "new", "plain", "written"]
+    assert "It was stopped" in desk.session.call("job_output", job=job, wait=30).notice
+    subprocess.run([*inside, "umount", desk.project / "volume"], check=True)
+    assert desk.sh("ls volume").blocks == ["Exit code: 0"]

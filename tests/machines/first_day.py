@@ -16,12 +16,14 @@ STOCKADE = [sys.executable, "-I", "-m", "stockade"]
 MAKEFILE = """\
 build:
 \ttest ! -e .env
+\tgit log --format=%s | grep First
 \tcat deps/old/index lib/cache/a >out.txt
 \techo built >>main.txt
 \trm -r deps/old && mkdir deps/new && echo new >deps/new/index
 \thead -c 3000000 /dev/urandom >deps/large
 \techo changed >lib/cache/a
 \tmv docs manual
+\trm -r examples && touch examples
 test:
 \tcat main.txt deps/new/index && test ! -e deps/old
 watch:
@@ -32,6 +34,8 @@ FILES = {
     "Makefile": MAKEFILE,
     "main.txt": "main\n",
     "docs/page": "page\n",
+    "examples/deep/one": "one\n",
+    "notes/deep/note": "note\n",
     "lib/b": "b\n",
     "lib/cache/a": "a\n",
     "deps/old/index": "old\n",
@@ -76,6 +80,8 @@ def work(session):
     assert Path("out.txt").read_text() == "old\na\n" and Path("lib/cache/a").read_text() == "changed\n", built.blocks
     assert sorted(os.listdir("deps")) == ["large", "new"] and os.listdir("manual") == ["page"], built.blocks
     assert not Path("docs").exists()
+    ok("move_file", source="notes", destination="manual/notes")
+    assert Path("manual/notes/deep/note").exists() and not Path("notes").exists() and Path("examples").is_file()
     ok("write_file", path="deps/new/index", content="edited\n")
     assert "main\nbuilt\nedited\n" in ok("run_command", command=["make", "test"]).text
 
@@ -97,7 +103,8 @@ def work(session):
 
 def main(folder):
     os.chdir(folder)
-    make_project()
+    if not Path("Makefile").exists():
+        make_project()
     before = state()
     began = time.strftime("%Y-%m-%dT%H:%M:%S")
     run(*STOCKADE, "policy", "init")

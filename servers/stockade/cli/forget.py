@@ -37,6 +37,7 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
     unusable = []
     freed = 0
     for source in found.sources:
+        await source.launcher.history.remove_copies()  # the next program makes them again, so nothing is asked
         try:
             changes = await _chosen(found, source, before)
             freed += await _freed(source, changes, before, act=False)
@@ -72,8 +73,6 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
     for source in unusable:
         async with source.launcher.locks.hold(source.launcher.change_turn):
             await source.launcher.history.remove_records()
-    for source in found.sources:
-        await source.launcher.history.remove_copies()
     say("Done.", "green")
     return 0
 

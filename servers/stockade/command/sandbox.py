@@ -37,7 +37,7 @@ class CommandSandbox(ProgramSandbox):
             pack(settings.for_workers(view)),
             view.external_git_dirs,
             join(layer.folder, f"git-{os.urandom(8).hex()}"),  # several commands can share one layer
-            join(self.launcher.history.path, GIT_CACHE),
+            join(self.launcher.history.scratch, GIT_CACHE),
         )
         try:
             stand_ins = await self.guard.pool.step(FILTER_GIT, question, dict[str, str])

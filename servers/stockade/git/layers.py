@@ -83,7 +83,7 @@ class _Sandbox:
     def _look(self, spec: SandboxSpec) -> object:
         """What it mounts, and what its overlays have looked up on the way. They would not notice a change to those."""
         layout = self.kind.layout
-        mounted = (path for path in (*spec.read, *spec.write) if not within(path, self._launcher.history.path))
+        mounted = (path for path in (*spec.read, *spec.write) if not within(path, self._launcher.history.scratch))
         found = []
         for path in sorted({above for mount in (layout.top, *mounted) for above in upwards(mount)}):
             with suppress(OSError):

@@ -83,6 +83,7 @@ class Layer(Struct, frozen=True):
     stores: tuple[Store, ...] = ()
     copies: dict[str, Copy] = {}  # of grants and stores, until their changes have been gathered
     edited: frozenset[str] = frozenset()  # gathered files that began as the host's; an overlay marks those itself
+    not_copied: frozenset[str] = frozenset()  # paths that its copies lack, since they cannot be read
     covered_at: int = 0  # when its hidden paths were covered, by its own file system's clock
     arrived: frozenset[str] = frozenset()  # folders that someone else has made or moved there since
     displaced: frozenset[tuple[int, int]] = frozenset()  # the size and time of its files that gave way to someone's

@@ -14,6 +14,7 @@ from stockade.guards.stamp import unchanged
 from stockade.history.steps import Setup
 from stockade.monitor.history import Found, HistoryFolder
 from stockade.monitor.locks import Locks, Turn
+from stockade.monitor.mounts import GrantMounts
 from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.shared_state import shared_state
 from stockade.monitor.unlanded import Unlanded
@@ -35,9 +36,14 @@ class Launcher:
         self.history = HistoryFolder(policy, history)
         self.change_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
         self._pointers: dict[str, bytes] | None = None
-        self._version = 0  # of the view
+        self.mounts = GrantMounts(policy.files.roots)
+        self._view_version = 0
         self._checked = 0.0
-        self.watcher = Watcher(policy, self.programs_folder, self.guard_setup, lambda: self._version)
+        self.watcher = Watcher(policy, self.programs_folder, self.guard_setup, self._version)
+
+    def _version(self) -> int:
+        """Workers are replaced when it changes."""
+        return self._view_version + self.mounts.version()
 
     @cached_property
     def git(self) -> str:
@@ -75,7 +81,7 @@ class Launcher:
             return self.worker(module, self.history.mounted_in(spec()) if records else spec(), setup())
 
         mounted = [*self.policy.files.roots, self.history.path] if records else self.policy.files.roots
-        return Pool(spawn, mounted, lambda: self._version, self.watcher)
+        return Pool(spawn, mounted, self._version, self.watcher)
 
     async def refresh(self, pool: Pool, *, exact: bool) -> None:
         """Before a call on one of those pools. Unless `exact`, the view may be a second old."""
@@ -94,5 +100,5 @@ class Launcher:
     def _look_again(self) -> None:
         view = host.look(self.policy, self.git, self._pointers or {})
         if view != self.view:
-            self._version += 1
+            self._view_version += 1
         self.view = view

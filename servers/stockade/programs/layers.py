@@ -21,7 +21,7 @@ from stockade.monitor.pool import Pool
 from stockade.monitor.recovery import changing, despite_cancellation
 from stockade.programs import overlays
 from stockade.programs.covering import Covering, covering, mount_of
-from stockade.programs.steps import FILL, GATHER, REFRESH_STORES, UNCOVERED, Filling
+from stockade.programs.steps import FILL, GATHER, REFRESH_STORES, UNCOVERED, Filled, Filling
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, within
 from stockade_sandbox.diagnose import NoLayer
@@ -103,9 +103,11 @@ class PrivateLayer:
             raise NoLayer(problem)
         if copies:
             try:
-                self._copied_bytes = await self._pool.step(FILL, Filling(self.description, self._most), int)
+                filled = await self._pool.step(FILL, Filling(self.description, self._most), Filled)
             except StepFailed as error:
                 raise NoLayer(f"{next(iter(obstacles.values()))}, and {error}") from None
+            self._copied_bytes = filled.size
+            self.description = replace(self.description, not_copied=filled.unreadable)
 
     def _sources(self) -> dict[str, tuple[str, ...]]:
         """Each path that it covers, and the folders that are seen there."""
@@ -155,7 +157,8 @@ class PrivateLayer:
     def take_shape_of(self, other: "PrivateLayer") -> None:
         """It is not mounted. A worker fills it with what is to land of the other one."""
         grants = {path: join(self.folder, str(number)) for number, path in enumerate(other.description.grants)}
-        self.description = replace(self.description, grants=grants, hidden=other.description.hidden)
+        model = other.description
+        self.description = replace(self.description, grants=grants, hidden=model.hidden, not_copied=model.not_copied)
 
     async def gather(self) -> None:
         """Once its program has ended. What that changed in a copy then lies in the layer, as under an overlay."""

@@ -50,12 +50,15 @@ class LiveLayer:
         self._overwritten: set[str] = set()
         self.contested: set[str] = set()  # open files whose version in the layer can no longer land
         self._calls: set[str] = set()  # those that a change has been recorded for
+        self._mounts = launcher.mounts.version()
         self._facts = launcher.watcher.found.facts
         launcher.watcher.listeners.add(self._note)
         self._stack.callback(launcher.watcher.listeners.discard, self._note)
         exposure.cause.add_done_callback(lambda cause: self.give_up(cause.result()))
 
     def _note(self, update: Update) -> None:
+        if self._launcher.mounts.version() != self._mounts:
+            self.give_up("something was mounted or unmounted in the grants")
         self._unfed.update(update.changed)
         self._arrived.update(update.arrived)
         if update.lost_track or len(self._unfed) > MAX_UNFED:

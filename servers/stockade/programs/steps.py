@@ -10,7 +10,7 @@ from stockade_policy.files import Files
 SCAN_TOOLCHAIN = step("scan a toolchain", "reads", needs_survey=False)
 REFRESH_STORES = step("refresh the stores", "destroys", needs_survey=False)  # of a `Layer`
 UNCOVERED = step("check the hidden paths", "reads", needs_survey=False)  # those of a `Layer` that it no longer hides
-FILL = step("fill the copies", "destroys", needs_survey=False)  # a `Filling` gives their size
+FILL = step("fill the copies", "destroys", needs_survey=False)  # a `Filling` gives a `Filled`
 GATHER = step("gather the changes", "destroys", needs_survey=False)  # from the copies of a `Layer`; gives that anew
 SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
 
@@ -32,6 +32,11 @@ class Toolchains(Struct, frozen=True):
 class Filling(Struct, frozen=True):
     layer: Layer
     most_bytes: int  # of each copy
+
+
+class Filled(Struct, frozen=True):
+    size: int
+    unreadable: frozenset[str]
 
 
 class Sharing(Struct, frozen=True):

@@ -55,7 +55,7 @@ def build(guards: GuardSetup, question: FilteredGit) -> dict[str, str]:
             _build_one(setup, question, layout, place, shown_at)
             stand_ins[shown_at] = str(place)
     except OSError as error:
-        raise Failure(f"The filtered .git cannot be built: {error.strerror}. Try again.") from None
+        raise Failure(f"The filtered .git cannot be built: {error.strerror or error}. Try again.") from None
     return stand_ins
 
 

@@ -24,7 +24,7 @@ from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, is_folder, state_from
 from stockade.history.worker.in_use import COMPANIONS, has_writer_in, present_with_companions
-from stockade.history.worker.layer import is_whiteout, remove_overlay_marks
+from stockade.history.worker.layer import is_whiteout, remove_overlay_marks, written
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.layers import OPAQUE
@@ -45,6 +45,7 @@ class Judge:
         self._hidden = set(layer.hidden)
         self._arrived = layer.arrived
         self._edited = layer.edited
+        self._not_copied = layer.not_copied
         self._deletes = False
         self._refused = set(layer.displaced)  # the size and time of each file that does not land
         self._maybe_deleted_meanwhile: list[tuple[Entry, str]] = []
@@ -178,6 +179,9 @@ class Judge:
             if path in self._hidden:  # what is in it on the disk must not even be named
                 if os.listdir(place):
                     self._drop(path, place, self._rule_against(path, own.st_mode) or "it cannot be checked")
+            elif _is_read_only_folder(path, host):
+                if any(written(path, place, self._hidden)):
+                    self._drop(path, place, "it is read-only")
             elif depth >= MAX_DEPTH or not os.access(path, os.R_OK | os.X_OK):
                 self._drop(path, place, "it cannot be checked")
             else:
@@ -274,8 +278,8 @@ class Judge:
         self._deletes = True
         if path in self._hidden or path in self._files.roots:
             return False
-        if path in self._mount_points:
-            self.dropped[path] = "something is mounted there"
+        if obstacle := self._obstacle_at(path, host):
+            self.dropped[path] = obstacle
             return False
         if suspect and (rule := self._rule_against(path, host.st_mode)):
             self.dropped[path] = rule
@@ -294,6 +298,14 @@ class Judge:
         state: State | None = disk.state_of(path) if stat.S_ISLNK(host.st_mode) else state_from(host)
         self.entries.append(Entry(path, state, None))
         return True
+
+    def _obstacle_at(self, path: str, host: os.stat_result) -> str:
+        """Why an entry of the host's cannot be changed, whatever the rules say."""
+        if path in self._mount_points:
+            return "something is mounted there"
+        if path in self._not_copied:
+            return "it cannot be read, so the program's copy lacked it"
+        return "it is read-only" if _is_read_only_folder(path, host) else ""
 
     def _delete_contents(self, path: str, depth: int) -> bool:
         try:
@@ -329,6 +341,12 @@ def _start_of(place: str) -> bytes:
     if stat.S_ISREG(status.st_mode) and not status.st_mode & stat.S_IRUSR:  # it lands readable
         os.chmod(place, stat.S_IMODE(status.st_mode) | stat.S_IRUSR)
     return read_small(place)
+
+
+def _is_read_only_folder(path: str, status: os.stat_result) -> bool:
+    """One of ours that cannot be written although its mode allows that, such as a Btrfs snapshot."""
+    is_open = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_IWUSR and status.st_uid == os.geteuid()
+    return bool(is_open) and not os.access(path, os.W_OK)
 
 
 def _lstat(folder: int, name: str) -> os.stat_result | None:

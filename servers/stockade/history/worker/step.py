@@ -1,5 +1,6 @@
 """One step of a landing: a path is swapped with its place in a holder, unless someone else has changed it."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Iterable
@@ -9,10 +10,13 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.history.worker import digests, disk
+from stockade.calls.text import one_line
+from stockade.history.worker import digests, disk, piecewise
 from stockade.history.worker.entries import State, is_folder, looks_the_same
 from stockade.history.worker.in_use import COMPANIONS, InUse, is_in_use_in, is_open_for_writing
 from stockade.worker.syscalls import exchange, rename_new
+from stockade_policy.builtin import TRANSIT
+from stockade_policy.paths import join
 
 
 class Step(Struct, frozen=True, array_like=True):
@@ -98,6 +102,12 @@ def take(step: Step, *, lenient: bool) -> bool:
             _swap(step, folder, holder)
         except (FileExistsError, FileNotFoundError):
             return False
+        except OSError as error:
+            if error.errno == errno.EXDEV and step.role != "move" and is_folder(step.before):
+                return _swap_piecewise(step)
+            if error.errno == errno.EBUSY:
+                error.strerror = f"Nothing was done, since something is mounted at {one_line(step.path)}"
+            raise
         # Only now can nobody change it any more, so only now is it certain what was displaced.
         if displaced_something_else(step, disk.state_in(holder, disk.name_of(step.slot))):
             _swap(reverse(step), folder, holder)
@@ -123,6 +133,31 @@ def _swap(step: Step, folder: int, holder: int) -> None:
         rename_new(folder, name, holder, slot)
     else:
         rename_new(holder, slot, folder, name)
+
+
+def _swap_piecewise(step: Step) -> bool:
+    """False if someone else has changed the folder. Each file gets a new ctime, so those are compared first."""
+
+    def looks_of(folder: str) -> str:
+        return fingerprint(folder, ((path, replace(state, ctime=0)) for path, state in _files_below(folder)))
+
+    if step.old_tree and fingerprint(step.path, disk.below_folder(step.path)) != step.old_tree:
+        return False
+    looks = looks_of(step.path)
+    arriving = join(os.path.dirname(step.slot), TRANSIT + os.urandom(8).hex())
+    if step.after:
+        piecewise.rename(step.slot, arriving)
+    piecewise.move(step.path, step.slot)
+    if looks_of(step.slot) != looks:
+        piecewise.rename(step.slot, step.path)
+        return False
+    if step.after:
+        piecewise.rename(arriving, step.path)
+    return True
+
+
+def _files_below(folder: str) -> Iterable[tuple[str, State]]:
+    return ((path, state) for path, state in disk.below_folder(folder) if not is_folder(state))
 
 
 def displaced_something_else(step: Step, found: State | None) -> bool:

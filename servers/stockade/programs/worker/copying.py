@@ -12,8 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from stockade.calls.text import size
 from stockade.calls.tool import Failure
 from stockade.history.steps import Copy
@@ -26,7 +24,7 @@ from stockade_policy.paths import below, join
 from stockade_sandbox.layers import MERGED, UPPER
 
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
-_REPLACED = (*disk.NOT_THERE, errno.EINVAL, errno.EISDIR)
+_REPLACED = (*disk.NOT_THERE, errno.EINVAL, errno.EISDIR)  # someone else has just removed or replaced the original
 _TMPFS = 0x01021994  # where a write through a mapping can leave a file's times as they were
 
 
@@ -68,6 +66,7 @@ class Filler:
         self._missing: list[tuple[str, Original]] = []
         self._hashes = file_system_type(copy.folder) == _TMPFS
         self._weight = 0
+        self.unreadable: set[str] = set()  # they are left out
 
     def fill(self, most: int) -> int:
         """Gives its size. Nothing is copied if that is over `most`."""
@@ -97,7 +96,7 @@ class Filler:
         found: dict[str, Original] = {}
         for source in sources:
             listing = {}
-            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 listing = _listing(source)
             for name, status in listing.items():
                 path = f"{folder}/{name}"
@@ -106,6 +105,8 @@ class Filler:
                     found[name] = Original([], status)
                 elif path in self._absent or stat.S_IFMT(status.st_mode) not in _KINDS:
                     found.pop(name, None)
+                elif stat.S_ISDIR(status.st_mode) and not os.access(f"{source}/{name}", os.R_OK | os.X_OK):
+                    self.unreadable.add(path)
                 elif lower and stat.S_ISDIR(lower.status.st_mode) and stat.S_ISDIR(status.st_mode):
                     found[name] = Original([*lower.sources, f"{source}/{name}"], status)
                 else:
@@ -152,9 +153,11 @@ class Filler:
         try:
             _make(place, original)
         except OSError as error:
-            if error.errno not in _REPLACED:
+            if isinstance(error, PermissionError):
+                self.unreadable.add(path)
+            elif error.errno not in _REPLACED:
                 raise
-            disk.remove(place)  # someone else has just removed or replaced the original
+            disk.remove(place)
             return
         own = os.lstat(place)
         is_known = bool(original.sources) and status.st_ctime_ns < settled
@@ -183,11 +186,7 @@ def _make(place: str, original: Original) -> None:
         with disk.parent_of(source := original.sources[0]) as folder:
             os.symlink(os.readlink(disk.name_of(source), dir_fd=folder), place)
     else:
-        try:
-            disk.make(place, state, original.sources[0])
-        except PermissionError:  # the program could not read the original either
-            disk.remove(place)
-            disk.make(place, replace(state, mode=0))
+        disk.make(place, state, original.sources[0])
 
 
 def _finish_folder(place: str, status: os.stat_result) -> None:

@@ -28,6 +28,7 @@ from stockade.programs.steps import (
     SCAN_TOOLCHAIN,
     SHARE,
     UNCOVERED,
+    Filled,
     Filling,
     Sharing,
     Toolchains,
@@ -102,17 +103,20 @@ def fill(context: Context, arguments: Packed) -> Reply:
     layer = question.layer
     absent = set(layer.hidden)
     total = 0
+    unreadable: set[str] = set()
     for path, copy in layer.copies.items():
         try:
             for store in layer.stores:
                 if store.path == path:
                     stores.refresh(store)
                     absent.update(join(path, name) for name in stores.saved_edits(store))
-            total += copying.Filler(path, copy, absent).fill(question.most_bytes)
+            filler = copying.Filler(path, copy, absent)
+            total += filler.fill(question.most_bytes)
+            unreadable |= filler.unreadable
         except OSError as error:
             disk.remove(join(copy.folder, UPPER))  # it may have filled the disk
             raise Failure(f"{path} cannot be copied to {copy.folder}: {error.strerror}") from None
-    return Reply(data=pack(total))
+    return Reply(data=pack(Filled(total, frozenset(unreadable))))
 
 
 def gather(context: Context, arguments: Packed) -> Reply:
