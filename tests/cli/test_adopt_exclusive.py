@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from stockade.adopt import backups
 from support import git, plant, stockade
@@ -119,3 +120,71 @@ def test_gemini_cli_is_closed_only_in_a_folder_that_it_trusts(rules, trusted, ru
     said = run(tmp_path / "project", "adopt", "--exclusive", "--write").stdout
     assert ("Gemini CLI's own shell and file tools are off" in said) == trusted
     assert ("until you trust this folder" in said) != trusted
+
+
+def report(run, folder):
+    """What `doctor` says of each client, by the first word of its name."""
+    lines = [line for line in run(folder, "doctor").stdout.splitlines() if "'s own" in line and line[0] != " "]
+    return {name: line for name in ("Claude", "Codex", "Gemini") for line in lines if name in line}
+
+
+def trust(tmp_path):
+    codex = "".join(f'[projects."{tmp_path / name}"]\ntrust_level = "trusted"\n' for name in ("project", "other"))
+    gemini = json.dumps({str(tmp_path): "TRUST_FOLDER"})
+    plant(tmp_path / "home", {".codex/config.toml": codex, ".gemini/trustedFolders.json": gemini})
+
+
+def close(run, folder, *options):
+    done = run(folder, "adopt", "--exclusive", "--write", *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def denying(*rules):
+    return json.dumps({"permissions": {"deny": rules}})
+
+
+@pytest.mark.parametrize("name", ["lib", "[a] b*"])
+def test_the_rules_of_the_start_folder_count_anchored_there(name, run, start, tmp_path):
+    trust(tmp_path)
+    project = repository(tmp_path / "project", {"view.js": "", "utils.js": "", "up": "", "a.c": ""})
+    rules = {".geminiignore": "utils.js\n*.[ch]\n", ".claude/settings.json": denying("Read(./view.js)", "Read(../up)")}
+    hidden = ["view.js", "utils.js", "deep/utils.js", "a.c"]
+    folder = plant(project / name, rules | dict.fromkeys([*hidden, "deep/view.js"], ""))
+    close(run, project)
+    said = report(run, folder)
+    assert said["Claude"].startswith("warning") and "view.js" in said["Claude"]
+
+    refused = run(folder, "adopt", "--exclusive", "--write")
+    assert refused.returncode == 1 and not (folder / ".gemini").exists()
+    patterns = [line.partition("Add hide: ")[2].partition(" under")[0] for line in refused.stdout.splitlines()]
+    hide = [pattern for text in filter(None, patterns) for pattern in yaml.safe_load(text)]
+    policy = project / ".stockade/policy.yaml"
+    policy.write_text(json.dumps({"version": 1, "files": {"write": [str(project)], "hide": hide}, "filesystem": {}}))
+    close(run, folder)
+    assert all(line.startswith("ok") for line in report(run, folder).values())
+    session = start("serve", "--policy", policy)
+    for path in (*(folder / each for each in hidden), project / "up"):
+        assert session.call("read_text_file", path=str(path)).failed
+    for path in (project / "view.js", project / "utils.js", project / "a.c", folder / "deep/view.js"):
+        assert not session.call("read_text_file", path=str(path)).failed
+
+    plant(folder, {".geminiignore": "later\n"})
+    assert report(run, folder)["Gemini"].startswith("warning")
+
+
+def test_a_subfolders_rules_on_commands_are_repeated_and_its_hooks_named(run, tmp_path):
+    files = {"lib/.claude/settings.json": denying("Bash(rm:*)"), "lib/.codex/rules/a.rules": ""}
+    project = repository(tmp_path / "project", files)
+    close(run, project)
+    assert "do not hold for mcp__stockade__delete_file" in report(run, project / "lib")["Claude"]
+    assert "lib/.codex/rules/a.rules" in close(run, project / "lib")
+    assert report(run, project / "lib")["Claude"].startswith("ok")
+
+
+def test_a_relative_rule_from_further_up_counts_where_it_names_something(run, tmp_path):
+    project = repository(tmp_path / "project", {"lib/private/a": "", "src/a": ""})
+    plant(tmp_path / "home", {".claude/settings.json": denying("Read(./private/**)")})
+    close(run, project)
+    assert report(run, project / "src")["Claude"].startswith("ok")
+    assert "/lib/private/**" in report(run, project / "lib")["Claude"]

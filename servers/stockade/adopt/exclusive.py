@@ -17,6 +17,7 @@ from stockade.calls.tool import Failure
 from stockade_policy.policy import Policy
 
 SERVER = "stockade"
+RUN_HERE = "Run `stockade adopt --exclusive --write` in this folder"
 PROGRAMS = {CLAUDE_CODE: "claude", CODEX: "codex", GEMINI: "gemini"}
 
 # A client runs the hooks that are declared in these, or reads the files that they name.
@@ -105,13 +106,13 @@ def settings_for(client: Client, project: Path, folder: Path, command: list[str]
     return adding + CLOSING[client]
 
 
-def carried_over(client: Client, project: Path, policy: Policy) -> list[Setting]:
+def carried_over(client: Client, project: Path, folder: Path, policy: Policy) -> list[Setting]:
     """The client's rules on commands, for our tools that do the same. Its rules on paths must be in the policy."""
-    rules = own_rules(client, project)
+    rules = own_rules(client, project, folder)
     if missing := rules.missing_from(policy, project):
         raise Failure(
             f"its settings keep it from files that the policy grants. Add {' and '.join(missing)} "
-            f"under `files` in {policy_path(project)}, and run this again"
+            f"under `files` in {policy.sources[0]}, and run this again"
         )
     settings = []
     for effect in ("deny", "ask"):
@@ -177,6 +178,22 @@ def why_not_closed(client: Client, folder: Path, policy: Policy | None) -> str:
     return f"Some of {client.name}'s own tools bypass Stockade in {folder} ({', '.join(left_on)}): {why}"
 
 
+def why_rules_are_lost(client: Client, project: Path, folder: Path, policy: Policy) -> str:
+    """Empty if what the person forbade the client's own tools in `folder` is forbidden to ours."""
+    try:
+        settings = carried_over(client, project, folder, policy)
+    except Failure as failure:
+        return str(failure)
+    contents = [files.document(source.path) for source in in_effect.sources(client, folder) if not source.skipped]
+    lost = [
+        tool
+        for setting in settings
+        for tool in setting.value
+        if not any(tool in list_at(content, setting.keys) for content in contents)
+    ]
+    return f"your rules on commands do not hold for {', '.join(lost)}. {RUN_HERE}" if lost else ""
+
+
 def _is_writable(policy: Policy, path: Path) -> bool:
     return is_open(policy, path.parents[1], f"{path.parent.name}/{path.name}", write=True)
 
@@ -193,11 +210,13 @@ def _where_it_does_not_hold(client: Client, project: Path, folder: Path) -> str:
 def still_open(client: Client, project: Path, folder: Path, policy: Policy | None) -> Iterator[str]:
     where = _where_it_does_not_hold(client, project, folder)
     yield f"all its own tools, when it starts in {where}. Run `stockade adopt --exclusive` there first"
+    if client == CLAUDE_CODE:
+        yield "what only a subfolder's own settings forbid. Run `stockade adopt --exclusive` there first"
     yield from OPEN[client]
     bare = [name for name, server in in_effect.servers(client, folder) if not is_ours(server) and not is_off(server)]
     if bare:
         yield f"servers that are not in a sandbox: {', '.join(dict.fromkeys(bare))}"
-    if unread := ", ".join(dict.fromkeys(own_rules(client, project).unread)):
+    if unread := ", ".join(dict.fromkeys(own_rules(client, project, folder).unread)):
         yield f"whatever {unread} kept its own tools from: put that in the policy"
     obeyed = [name for name, readers in OBEYED.items() if client in readers]
     if policy and (writable := [name for name in obeyed if is_open(policy, project, name, write=True)]):

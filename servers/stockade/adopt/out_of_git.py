@@ -34,12 +34,16 @@ def seen_by_git(paths: list[Path]) -> list[Path]:
     return [path for path, at in found.items() if not repository.is_tracked(*at) and not repository.is_ignored(*at)]
 
 
+def escaped(name: str) -> str:
+    """A pattern that matches this name."""
+    return re.sub(r"[\\*?\[]", r"\\\g<0>", name).replace("\n", "?")
+
+
 def exclusions(paths: list[Path]) -> dict[Path, list[str]]:
     """For each repository's list, the lines that it lacks."""
     lines: dict[Path, list[str]] = {}
     for top, name in filter(None, map(_located, seen_by_git(paths))):
-        pattern = "/" + re.sub(r"[\\*?\[]", r"\\\g<0>", name).replace("\n", "?")
-        lines.setdefault(Path(repository.common_dir(top), "info/exclude"), []).append(pattern)
+        lines.setdefault(Path(repository.common_dir(top), "info/exclude"), []).append(f"/{escaped(name)}")
     return lines
 
 

@@ -55,10 +55,17 @@ def _close(closable: list[clients.Client], project: Path, folder: Path, policy: 
     for client in closable:
         host = hosts.holding(project)
         with _step(f"{client.name}, in {project}{f', on {host.name}' if host else ''}", run):
-            for start in exclusive.folders_to_close(client, project, folder):
-                paths += close_side_door(client, project, start, policy, run)
+            starts = exclusive.folders_to_close(client, project, folder)
+            # The last one's settings are those that the client reads in `folder`.
+            ruled_by = {project: project, starts[-1]: folder}
+            rules = {
+                start: exclusive.carried_over(client, project, ruled_by[start], policy) if policy else []
+                for start in starts
+            }
+            for start in rules:
+                paths += close_side_door(client, project, start, rules[start], run)
             if run.write:
-                say_whether_closed(client, folder, policy, "  ", "  ")
+                say_whether_closed(client, project, folder, policy, "  ", "  ")
             say_what_is_open(client, project, folder, policy, "  ")
     if paths and not run.in_git and top_of(str(folder)):
         with _step(f"Git is to ignore these files, unless you give {out_of_git.IN_GIT}", run):
@@ -118,7 +125,7 @@ def adopt(file: str | None, write: bool, others: bool, alone: bool, in_git: bool
     if undo:
         _undo(places, [path for client in closable for path in exclusive.files_of(client, project)], project, run)
         sys.exit(1 if run.failed else 0)
-    policy = ensure_policy(project, closable, write) if alone else None
+    policy = ensure_policy(project, folder, closable, write) if alone else None
     for place in places:
         with _step(_heading(place), run):
             adopt_entries(place, run)

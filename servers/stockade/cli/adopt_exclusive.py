@@ -18,7 +18,11 @@ from stockade.starter import draft, ignore_itself
 from stockade_policy.policy import Policy
 
 
-def ensure_policy(project: Path, closable: list[Client], write: bool) -> Policy | None:
+def _once(patterns: list[str]) -> list[str]:
+    return list(dict.fromkeys(patterns))
+
+
+def ensure_policy(project: Path, folder: Path, closable: list[Client], write: bool) -> Policy | None:
     """The project's own, or else a first one. None if that is only shown."""
     path = exclusive.policy_path(project)
     if Path.home().resolve().is_relative_to(project.resolve()):
@@ -32,10 +36,10 @@ def ensure_policy(project: Path, closable: list[Client], write: bool) -> Policy 
         say(f"The project's policy is {path}. `stockade policy check` shows what it grants.")
     else:
         with mistakes():
-            rules = [own_rules(client, project) for client in closable]
+            rules = [own_rules(client, project, folder) for client in closable]
             hide = [pattern for each in rules for pattern in each.hide]
             protect = [*exclusive.OBEYED, *(pattern for each in rules for pattern in each.protect)]
-            text, notes = draft(project.resolve(), path.resolve(), hide=hide, protect=protect)
+            text, notes = draft(project.resolve(), path.resolve(), hide=_once(hide), protect=_once(protect))
         say(f"The project gets the policy {path}:", "green")
         say("\n".join(f"      {line}" for line in text.splitlines() if line))
         for note in notes:
@@ -62,11 +66,9 @@ def _change(path: Path, settings: list[Setting]) -> tuple[str | None, str, list[
         raise Failure(f"{path}: {failure}") from None
 
 
-def close_side_door(client: Client, project: Path, folder: Path, policy: Policy | None, run: Run) -> list[Path]:
+def close_side_door(client: Client, project: Path, folder: Path, rules: list[Setting], run: Run) -> list[Path]:
     """For a client that starts in `folder`. Gives its files there. Each is checked before the first is written."""
-    settings = exclusive.settings_for(client, project, folder, our_command(), in_git=run.in_git)
-    if policy:
-        settings += exclusive.carried_over(client, project, policy)
+    settings = exclusive.settings_for(client, project, folder, our_command(), in_git=run.in_git) + rules
     paths = list(dict.fromkeys(folder / setting.file for setting in settings))
     own = [path for path in paths if path.is_relative_to(folder)]
     changes = []
@@ -100,12 +102,15 @@ def keep_out_of_git(project: Path, paths: list[Path], run: Run) -> None:
         say(one_line(f"  Git still sees {path}, since a `!` rule in a .gitignore includes it."), "yellow")
 
 
-def say_whether_closed(client: Client, folder: Path, policy: Policy | None, good: str, bad: str) -> bool:
+def say_whether_closed(client: Client, project: Path, folder: Path, policy: Policy | None, good: str, bad: str) -> bool:
     """`good` and `bad` begin the line."""
+    closed = f"{client.name}'s own shell and file tools are off when it starts in {folder}"
     if why := exclusive.why_not_closed(client, folder, policy):
         say(bad + one_line(f"{why}."), "yellow")
+    elif policy and (fault := exclusive.why_rules_are_lost(client, project, folder, policy)):
+        say(bad + one_line(f"{closed}, but {fault}."), "yellow")
     else:
-        say(good + one_line(f"{client.name}'s own shell and file tools are off when it starts in {folder}."), "green")
+        say(good + one_line(f"{closed}."), "green")
     return not why
 
 

@@ -13,7 +13,7 @@ from stockade_policy.policy import Policy
 
 def _report(client: Client, project: Path, policy: Policy | None) -> None:
     folder = Path.cwd()
-    if not say_whether_closed(client, folder, policy, "ok      ", "warning "):
+    if not say_whether_closed(client, project, folder, policy, "ok      ", "warning "):
         return
     say_what_is_open(client, project, folder, policy, " " * 8)
     if not any(is_ours(server) and not is_off(server) for _, server in in_effect.servers(client, folder)):
