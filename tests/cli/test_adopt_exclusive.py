@@ -1,6 +1,8 @@
 """What `adopt --exclusive` leaves in git and takes back, and what `doctor` makes of it."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -188,3 +190,45 @@ def test_a_relative_rule_from_further_up_counts_where_it_names_something(run, tm
     close(run, project)
     assert report(run, project / "src")["Claude"].startswith("ok")
     assert "/lib/private/**" in report(run, project / "lib")["Claude"]
+
+
+@pytest.mark.parametrize(("how", "fault"), [(shutil.copytree, "does not grant this folder"), (os.rename, "is missing")])
+def test_an_entry_with_the_policy_of_the_old_place_is_noticed_and_rewritten(how, fault, run, tmp_path):
+    trust(tmp_path)
+    project, other = repository(tmp_path / "project", {}), tmp_path / "other"
+    close(run, project)
+    how(project, other)
+    assert [line.startswith("warning") and fault in line for line in report(run, other).values()] == [True] * 3
+    assert "already Stockade" not in close(run, other)
+    assert [line[:2] for line in report(run, other).values()] == ["ok"] * 3
+    for name in (".mcp.json", ".codex/config.toml", ".gemini/settings.json"):
+        assert f"{project}/" not in (other / name).read_text()
+
+
+def test_a_policy_that_the_person_chose_stays_in_the_entry(run, tmp_path):
+    project = repository(tmp_path / "project", {})
+    plant(tmp_path, {"mine/policy.yaml": f"version: 1\nfiles: {{read: [{tmp_path}/mine]}}\nfilesystem: {{}}\n"})
+    entry = {"command": "stockade", "args": ["serve", f"--policy={tmp_path}/mine/policy.yaml"]}
+    plant(project, {".mcp.json": json.dumps({"mcpServers": {"stockade": entry}})})
+    assert "does not grant this folder. Grant the folder there" in close(run, project)
+    assert json.loads((project / ".mcp.json").read_text())["mcpServers"]["stockade"] == entry
+
+
+def test_claude_code_in_a_linked_work_tree_is_warned_of_and_the_advice_works(run, tmp_path):
+    project, linked = repository(tmp_path / "project", {".mcp.json": "{}"}), tmp_path / "other"
+    close(run, project)
+    git(project, "worktree", "add", str(linked))
+    said = report(run, linked)["Claude"]
+    assert said.startswith("warning") and f"Add {linked} to files.write" in said
+
+    both = f"version: 1\nfiles: {{write: [{project}, {linked}]}}\nfilesystem: {{}}\n"
+    policy = project / ".stockade/policy.yaml"
+    first = policy.read_text()
+    policy.write_text(both)
+    assert report(run, linked)["Claude"].startswith("ok")
+
+    policy.write_text(first)
+    run(project, "adopt", "--undo")
+    for tree in (project, linked):
+        close(run, tree, "--in-git")
+    assert all(report(run, tree)["Claude"].startswith("ok") for tree in (project, linked))

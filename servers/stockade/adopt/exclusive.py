@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stockade.adopt import clients, documents, files, hosts, in_effect, out_of_git
+from stockade.adopt import clients, documents, files, hosts, in_effect, out_of_git, served
 from stockade.adopt.clients import CLAUDE_CODE, CODEX, GEMINI, Client
-from stockade.adopt.documents import list_at, value_at
+from stockade.adopt.documents import list_at, table_at, value_at
 from stockade.adopt.entry import is_off, is_ours
 from stockade.adopt.own_rules import is_open, own_rules
 from stockade.adopt.own_tools import CLAUDE_FILE, CLOSING, CODEX_FILE, GEMINI_FILE, OPEN, Setting
+from stockade.adopt.served import RUN_HERE, SERVER
 from stockade.calls.tool import Failure
 from stockade_policy.policy import Policy
 
-SERVER = "stockade"
-RUN_HERE = "Run `stockade adopt --exclusive --write` in this folder"
 PROGRAMS = {CLAUDE_CODE: "claude", CODEX: "codex", GEMINI: "gemini"}
 
 # A client runs the hooks that are declared in these, or reads the files that they name.
@@ -35,7 +34,7 @@ OBEYED = {
 
 
 def policy_path(project: Path) -> Path:
-    return project / ".stockade/policy.yaml"
+    return project / served.POLICY
 
 
 def project_around(folder: Path) -> Path:
@@ -71,13 +70,15 @@ def folders_to_close(client: Client, project: Path, folder: Path) -> list[Path]:
     return [project] if in_effect.looks_in(client, folder, project) else [project, folder]
 
 
-def _claude_server(folder: Path, server: dict[str, Any], in_git: bool) -> list[Setting]:
+def _claude_server(project: Path, folder: Path, server: dict[str, Any], in_git: bool) -> list[Setting]:
     """Teams commit .mcp.json. The entry then goes where Claude Code keeps a person's own servers for a repository."""
     shared = Setting(".mcp.json", ("mcpServers", SERVER), server)
     path = folder / shared.file
     is_known_by_path = not hosts.holding(folder) and in_effect.main_work_tree(folder) == folder
-    if not in_git and is_known_by_path and out_of_git.is_tracked(path) and not _holds(shared, files.document(path)):
-        return [Setting(str(clients.personal_file(CLAUDE_CODE, None)), ("projects", str(folder), *shared.keys), server)]
+    own = Setting(str(clients.personal_file(CLAUDE_CODE, None)), ("projects", str(folder), *shared.keys), server)
+    if not in_git and is_known_by_path and out_of_git.is_tracked(path):
+        if not _holds(shared, files.document(path)) or repointed(CLAUDE_CODE, project, folder, [shared]):
+            return [own]
     return [shared, Setting(CLAUDE_FILE, ("enabledMcpjsonServers",), [SERVER])]
 
 
@@ -90,7 +91,7 @@ def settings_for(client: Client, project: Path, folder: Path, command: list[str]
         "args": [*command[1:], "serve", "--policy", str(policy_path(project))],
     }
     if client == CLAUDE_CODE:
-        adding = _claude_server(folder, server, in_git)
+        adding = _claude_server(project, folder, server, in_git)
     elif client == CODEX:
         # Left to itself, it passes few variables on, gives a call a minute, and starts before a server is ready.
         server |= {"env_vars": ["SSH_AUTH_SOCK", "XDG_CONFIG_HOME", "XDG_STATE_HOME"]}
@@ -103,7 +104,18 @@ def settings_for(client: Client, project: Path, folder: Path, command: list[str]
                 Setting(GEMINI_FILE, ("mcpServers", SERVER, "env", name), value)
                 for name, value in clients.GEMINI_SSH_AGENT.items()
             ]
-    return adding + CLOSING[client]
+    return adding + repointed(client, project, folder, adding) + CLOSING[client]
+
+
+def repointed(client: Client, project: Path, folder: Path, settings: list[Setting]) -> list[Setting]:
+    """New arguments for each entry that is already there, but names a missing policy or another project's."""
+    found = []
+    for setting in (setting for setting in settings if isinstance(setting.value, dict)):
+        entry = table_at(files.document(folder / setting.file), setting.keys)
+        if is_ours(entry) and served.is_stale(served.policy_of(client, entry, folder), project):
+            arguments = served.arguments_with(entry, policy_path(project))
+            found.append(Setting(setting.file, (*setting.keys, "args"), arguments, replaces=True))
+    return found
 
 
 def carried_over(client: Client, project: Path, folder: Path, policy: Policy) -> list[Setting]:
@@ -129,7 +141,7 @@ def _holds(setting: Setting, document: Any) -> bool:
     value = value_at(document, setting.keys)
     if isinstance(setting.value, dict):
         return isinstance(value, dict) and is_ours(value)
-    if isinstance(setting.value, list):
+    if isinstance(setting.value, list) and not setting.replaces:
         return all(item in list_at(document, setting.keys) for item in setting.value)
     return bool(value == setting.value)
 
@@ -142,7 +154,7 @@ def applied(text: str | None, toml: bool, settings: list[Setting]) -> tuple[str,
     for setting in missing:
         _check_room(document, setting)
         value = setting.value
-        if isinstance(value, list):
+        if isinstance(value, list) and not setting.replaces:
             present = list_at(documents.read(new, toml), setting.keys)
             value = present + [item for item in value if item not in present]
         new = documents.put(new, toml, setting.keys, value)
@@ -178,10 +190,11 @@ def why_not_closed(client: Client, folder: Path, policy: Policy | None) -> str:
     return f"Some of {client.name}'s own tools bypass Stockade in {folder} ({', '.join(left_on)}): {why}"
 
 
-def why_rules_are_lost(client: Client, project: Path, folder: Path, policy: Policy) -> str:
-    """Empty if what the person forbade the client's own tools in `folder` is forbidden to ours."""
+def why_not_served(client: Client, project: Path, folder: Path, policy: Policy | None) -> str:
+    """Empty if our tools reach `folder`, and are forbidden what the client's own were. Its entry's policy counts."""
     try:
-        settings = carried_over(client, project, folder, policy)
+        policy = served.policy_served(client, project, folder) or policy
+        settings = carried_over(client, project, folder, policy) if policy else []
     except Failure as failure:
         return str(failure)
     contents = [files.document(source.path) for source in in_effect.sources(client, folder) if not source.skipped]

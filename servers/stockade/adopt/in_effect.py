@@ -125,14 +125,16 @@ def left_on(client: Client, paths: list[Path]) -> list[str]:
 
 
 def servers(client: Client, folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each one that it knows there, by name."""
+    """Each one that it knows there, by name. Of two with one name, it uses the later."""
     if client == CLAUDE_CODE:
-        paths = [above / ".mcp.json" for above in (folder, *folder.parents)]
-        found = [*map(_claude_source, paths), Source(clients.personal_file(client, hosts.holding(folder)))]
+        paths = [above / ".mcp.json" for above in reversed((folder, *folder.parents))]
+        found = [Source(clients.personal_file(client, hosts.holding(folder))), *map(_claude_source, paths)]
     else:
         found = sources(client, folder)
     main = main_work_tree(folder)
-    for path in (source.path for source in found if not source.skipped):
-        for keys, settings in documents.entries(files.document(path)):
-            if keys[0] != "projects" or _is_named(main, keys[1]):
-                yield keys[-1], settings
+    entries = [
+        entry for source in found if not source.skipped for entry in documents.entries(files.document(source.path))
+    ]
+    for keys, settings in sorted(entries, key=lambda entry: entry[0][0] == "projects"):
+        if keys[0] != "projects" or _is_named(main, keys[1]):
+            yield keys[-1], settings

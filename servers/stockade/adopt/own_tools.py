@@ -10,6 +10,7 @@ class Setting(NamedTuple):
     file: str  # relative to a folder in which the client starts, or absolute
     keys: Keys
     value: Any  # a list adds to the one that is there
+    replaces: bool = False  # a list takes its place instead
 
 
 # Unlike settings.json, this one is also read from the top of the repository when Claude Code starts further down.

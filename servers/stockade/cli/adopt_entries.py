@@ -5,8 +5,9 @@ import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from stockade.adopt import backups, clients, documents, files, restrictions
+from stockade.adopt import backups, clients, documents, exclusive, files, restrictions, served
 from stockade.adopt.conversion import Conversion
 from stockade.adopt.convert import convert, recognise
 from stockade.adopt.entry import Entry, entry_at, is_off, is_ours, launch_of
@@ -87,13 +88,21 @@ def _with_entry(text: str, toml: bool, keys: documents.Keys, old: Entry, argv: l
     return text
 
 
+def _say_it_is_ours(name: str, place: clients.Place, settings: dict[str, Any]) -> None:
+    named = served.policy_of(place.client, settings, place.project) if place.project else None
+    if place.project and served.is_stale(named, exclusive.project_around(place.project)):
+        say(one_line(f"  {name}: Stockade, but its policy {named} is missing or another project's."), "yellow")
+    else:
+        say(f"  {name}: already Stockade.")
+
+
 def adopt_entries(place: clients.Place, run: Run) -> None:
     old = new = files.read(place.path)
     toml = files.is_toml(place.path)
     for keys, settings in documents.entries(documents.read(old, toml)):
         name = one_line(keys[-1])
         if is_ours(settings):
-            say(f"  {name}: already Stockade.")
+            _say_it_is_ours(name, place, settings)
             continue
         try:
             entry = entry_at(place, keys, settings)

@@ -107,7 +107,7 @@ def say_whether_closed(client: Client, project: Path, folder: Path, policy: Poli
     closed = f"{client.name}'s own shell and file tools are off when it starts in {folder}"
     if why := exclusive.why_not_closed(client, folder, policy):
         say(bad + one_line(f"{why}."), "yellow")
-    elif policy and (fault := exclusive.why_rules_are_lost(client, project, folder, policy)):
+    elif fault := exclusive.why_not_served(client, project, folder, policy):
         say(bad + one_line(f"{closed}, but {fault}."), "yellow")
     else:
         say(good + one_line(f"{closed}."), "green")

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from stockade.adopt import exclusive, in_effect
+from stockade.adopt import exclusive
 from stockade.adopt.clients import Client
-from stockade.adopt.entry import is_off, is_ours
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_exclusive import say_what_is_open, say_whether_closed
 from stockade.cli.common import Mistake, load_policy, say
@@ -13,11 +12,8 @@ from stockade_policy.policy import Policy
 
 def _report(client: Client, project: Path, policy: Policy | None) -> None:
     folder = Path.cwd()
-    if not say_whether_closed(client, project, folder, policy, "ok      ", "warning "):
-        return
-    say_what_is_open(client, project, folder, policy, " " * 8)
-    if not any(is_ours(server) and not is_off(server) for _, server in in_effect.servers(client, folder)):
-        say(f"warning {client.name} has no Stockade server here. `stockade adopt --exclusive` adds one.", "yellow")
+    if say_whether_closed(client, project, folder, policy, "ok      ", "warning "):
+        say_what_is_open(client, project, folder, policy, " " * 8)
 
 
 def report_clients(given: Policy) -> None:
