@@ -158,6 +158,27 @@ def test_claude_code_gets_the_server_without_a_change_to_a_committed_file(tmp_pa
         assert client.tool("stockade", "read_text_file") not in model.tools()
 
 
+def test_claude_code_prefers_the_main_trees_entry_in_a_linked_work_tree(tmp_path):
+    client = in_a_project(ClaudeCode, tmp_path)
+    plant(client.project, {".mcp.json": '{"mcpServers": {}}'})
+    git(client.project, "add", ".mcp.json", "a.txt")
+    git(client.project, "commit", "-m", "first")
+    close(client)
+    git(client.project, "worktree", "add", "../linked")
+    linked = client.project.parent / "linked"
+
+    def is_served():
+        assert client.stockade("adopt", "--exclusive", "--in-git", "--write", folder="../linked").returncode == 0
+        with client.run(*client.UNATTENDED, folder="../linked") as model:
+            served = "ordinary" in model.call(client.tool("stockade", "read_text_file"), path=str(linked / "a.txt"))
+        assert doctor(client, "../linked").startswith("ok" if served else "warning")
+        return served
+
+    assert not is_served()
+    client.stockade("adopt", "--undo")
+    assert is_served()
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "interactive"),
     [
