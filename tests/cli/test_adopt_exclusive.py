@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stockade.adopt import backups
+from stockade.adopt import records
 from support import git, plant, stockade
 
 CLIENTS = {".claude.json": "{}", ".codex/config.toml": "", ".gemini/settings.json": "{}"}
@@ -82,7 +82,7 @@ def test_a_backup_of_the_first_version_is_undone(run, tmp_path, monkeypatch):
     after = '{"permissions": {"deny": ["Bash"]}}'
     path = plant(tmp_path / "project", {".claude/settings.json": after}) / ".claude/settings.json"
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    plant(backups._folder(path), {"1.json": json.dumps({"version": 1, "before": None, "after": after})})
+    plant(records.folder_for(path), {"1.json": json.dumps({"version": 1, "before": None, "after": after})})
     said = run(path.parents[1], "doctor").stdout
     assert "Some of Claude Code's own tools bypass" in said and "CronCreate" in said
     assert run(path.parents[1], "adopt", "--undo").returncode == 0 and not path.exists()
@@ -232,3 +232,53 @@ def test_claude_code_in_a_linked_work_tree_is_warned_of_and_the_advice_works(run
     for tree in (project, linked):
         close(run, tree, "--in-git")
     assert all(report(run, tree)["Claude"].startswith("ok") for tree in (project, linked))
+
+
+@pytest.mark.parametrize("name", ["", "package"])
+@pytest.mark.parametrize("again", [False, True])
+def test_undo_follows_a_renamed_project(name, again, run, tmp_path):
+    top = repository(tmp_path / "project", {".mcp.json": "{}", "package/a": ""})
+    exclude = (top / ".git/info/exclude").read_text()
+    close(run, top / name)
+    top = top.rename(tmp_path / "other")
+    if again:
+        close(run, top / name)
+        assert "still holds" in run(top / name, "adopt", "--undo").stdout
+    assert run(top / name, "adopt", "--undo").returncode == 0
+    assert not any((top / name / folder).exists() for folder in (".claude", ".codex", ".gemini"))
+    assert (top / ".git/info/exclude").read_text() == exclude and not status(top)
+    assert "policy.yaml" not in (tmp_path / "home/.claude.json").read_text()
+
+
+def test_a_new_project_under_the_old_name_does_not_use_up_the_backups(run, tmp_path):
+    project = repository(tmp_path / "project", {})
+    close(run, project)
+    other = project.rename(tmp_path / "other")
+    run(repository(project, {}), "adopt", "--undo")
+    assert run(other, "adopt", "--undo").returncode == 0 and not (other / ".claude").exists()
+
+
+def test_undo_in_a_copy_names_what_to_remove_and_leaves_the_original(run, tmp_path):
+    project = repository(tmp_path / "project", {})
+    close(run, project)
+    copy = shutil.copytree(project, tmp_path / "other")
+    done = run(copy, "adopt", "--undo")
+    assert done.returncode == 1 and f"{copy}/.mcp.json: mcpServers.stockade" in done.stdout
+    assert f"{copy}/.claude/settings.local.json: Bash, " in done.stdout
+    assert run(project, "adopt", "--undo").returncode == 0 and not (project / ".claude").exists()
+
+
+@pytest.mark.parametrize("main_first", [True, False])
+def test_a_line_stays_excluded_until_the_last_work_tree_is_undone(main_first, run, tmp_path):
+    project, linked = repository(tmp_path / "project", {"src/a": ""}), tmp_path / "other"
+    exclude = (project / ".git/info/exclude").read_text()
+    close(run, project)
+    git(project, "worktree", "add", str(tmp_path / "first"))
+    for folder in ("", "src"):
+        close(run, tmp_path / "first" / folder)
+    git(project, "worktree", "move", str(tmp_path / "first"), str(linked))
+    for tree in (project, linked, linked) if main_first else (linked, linked, project):
+        assert run(tree, "adopt", "--undo").returncode == 0
+        assert not status(project) and not status(linked)
+    assert not (project / ".gemini").exists() and not (linked / ".gemini").exists()
+    assert (project / ".git/info/exclude").read_text() == exclude

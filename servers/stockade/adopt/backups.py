@@ -1,40 +1,17 @@
-"""Changing a client's file so that it can be taken back. The model cannot reach the backups.
+"""Changing a client's file so that it can be taken back."""
 
-Each is named after the time of its run. `TIME-DIGEST` has the file's text before the change.
-`TIME.json` has its text before and after `--exclusive`, and since version 2 says which project that was for.
-"""
-
-import hashlib
-import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from stockade.adopt import documents, files, out_of_git
+from stockade.adopt import documents, files, out_of_git, records, shared_lines
 from stockade.adopt.documents import GONE, Keys
 from stockade.adopt.entry import is_ours, launch_of
+from stockade.adopt.records import Record, digest, folder_for, is_exclude, run_of
 from stockade.calls.tool import Failure
-from stockade_policy.loading.load import config_folder
-
-
-class _Exclusive(msgspec.Struct):
-    version: Literal[1, 2]
-    before: str | None  # None: there was no file
-    after: str
-    path: str = ""
-    project: str = ""
-    made_folder: bool = False
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
-
-
-def _folder(path: Path) -> Path:
-    return Path(config_folder(), "backups", f"{path.name.lstrip('.')}-{_digest(str(path.resolve()))}")
+from stockade.history.identity import identity_of
 
 
 def _change(backup: Path, content: bytes, change: Callable[[], None]) -> Path:
@@ -49,44 +26,38 @@ def _change(backup: Path, content: bytes, change: Callable[[], None]) -> Path:
 
 
 def write(path: Path, old: str, new: str, run: int) -> Path:
-    return _change(_folder(path) / f"{run}-{_digest(new)}", old.encode(), lambda: files.replace(path, old, new))
+    return _change(folder_for(path) / f"{run}-{digest(new)}", old.encode(), lambda: files.replace(path, old, new))
 
 
 def write_exclusive(path: Path, old: str | None, new: str, run: int, project: Path) -> None:
-    record = msgspec.json.encode(_Exclusive(2, old, new, str(path), str(project), not path.parent.exists()))
-    backup = _folder(path) / f"{run}.json"
-    _change(backup, record, lambda: files.create(path, new) if old is None else files.replace(path, old, new))
-
-
-def _run_of(backup: Path) -> str:
-    return backup.stem.partition("-")[0]
-
-
-def _records() -> Iterator[tuple[Path, _Exclusive]]:
-    """Of all projects. A damaged one is reported when it is undone."""
-    for backup in sorted(Path(config_folder(), "backups").glob("*/[0-9]*.json")):
-        with suppress(msgspec.DecodeError):
-            yield backup, msgspec.json.decode(backup.read_bytes(), type=_Exclusive)
+    record = Record(2, old, new, str(path), str(project), not path.parent.exists(), identity_of(str(project)))
+    if is_exclude(path):
+        record.git_folder_identity = identity_of(str(path.parents[1]))
+    _change(
+        folder_for(path) / f"{run}.json",
+        msgspec.json.encode(record),
+        lambda: files.create(path, new) if old is None else files.replace(path, old, new),
+    )
 
 
 def last(paths: list[Path], project: Path) -> dict[Path, list[Path]]:
     """For each file, the backups of the last run that wrote it, newest first. A run with `--exclusive` goes alone."""
     paths, of_other_projects = list(paths), set()
-    for backup, record in _records():
+    for backup, record in records.every():
         if record.project == str(project):
             paths.append(Path(record.path))
-        elif record.project and not Path(record.path).is_relative_to(project):
+        elif record.project and (is_exclude(Path(record.path)) or not Path(record.path).is_relative_to(project)):
             of_other_projects.add(backup)
     found = {}
     for path in paths:
-        backups = sorted(set(_folder(path).glob("[0-9]*")) - of_other_projects, reverse=True)
-        found[path] = [backup for backup in backups if _run_of(backup) == _run_of(backups[0])]
+        backups = sorted(set(folder_for(path).glob("[0-9]*")) - of_other_projects, reverse=True)
+        found[path] = [backup for backup in backups if run_of(backup) == run_of(backups[0])]
     every = [backup for backups in found.values() for backup in backups]
-    exclusive = max((_run_of(backup) for backup in every if backup.suffix == ".json"), default="")
+    exclusive = max((run_of(backup) for backup in every if backup.suffix == ".json"), default="")
     if not exclusive:
         return found
-    newest = max(map(_run_of, every))
-    return {path: [backup for backup in backups if _run_of(backup) == newest] for path, backups in found.items()}
+    newest = max(map(run_of, every))
+    return {path: [backup for backup in backups if run_of(backup) == newest] for path, backups in found.items()}
 
 
 def undo(path: Path, backup: Path) -> None:
@@ -95,7 +66,7 @@ def undo(path: Path, backup: Path) -> None:
         _undo_exclusive(path, backup)
     else:
         current, old = files.read(path), files.read(backup)
-        untouched = backup.name.endswith(_digest(current))
+        untouched = backup.name.endswith(digest(current))
         files.replace(path, current, old if untouched else _with_old_entries(current, old, files.is_toml(path)))
     backup.unlink()
 
@@ -115,14 +86,16 @@ def _with_old_entries(current: str, old: str, toml: bool) -> str:
 
 def _undo_exclusive(path: Path, backup: Path) -> None:
     try:
-        record = msgspec.json.decode(backup.read_bytes(), type=_Exclusive)
+        record = msgspec.json.decode(backup.read_bytes(), type=Record)
     except msgspec.DecodeError:
         raise Failure(f"{backup} is damaged, or from a later Stockade") from None
     if not path.exists():
         return
     current = files.read(path)
-    if current != record.after and path.name == "exclude":
-        files.replace(path, current, out_of_git.without_lines_added(current, record.before or "", record.after))
+    kept = shared_lines.hand_over(path, record, current) if is_exclude(path) else set()
+    if is_exclude(path) and (kept or current != record.after):
+        added = out_of_git.lines_added(record.before or "", record.after)
+        files.replace(path, current, out_of_git.without_lines(current, added - kept))
     elif current != record.after:
         toml = files.is_toml(path)
         before, after = (documents.read(text, toml) for text in (record.before or "", record.after))

@@ -65,6 +65,20 @@ def files_of(client: Client, folder: Path) -> list[Path]:
     return [folder / name for name in (CLOSING[client][0].file, *others)]
 
 
+def left_in(client: Client, folder: Path) -> Iterator[tuple[Path, str]]:
+    """What `--exclusive` has left in this folder's files, in words."""
+    first = CLOSING[client][0].file
+    if not in_effect.left_on(client, [folder / first]):
+        for setting in CLOSING[client]:
+            key = ".".join(setting.keys)
+            yield folder / first, f"{', '.join(setting.value)} in {key}" if isinstance(setting.value, list) else key
+    path = folder / (".mcp.json" if client == CLAUDE_CODE else first)
+    for keys, entry in documents.entries(files.document(path)):
+        named = served.policy_of(client, entry, folder)
+        if keys[-1] == SERVER and is_ours(entry) and named and named.match(served.POLICY):
+            yield path, ".".join(keys)
+
+
 def folders_to_close(client: Client, project: Path, folder: Path) -> list[Path]:
     """The project, and also `folder` if a client that starts there would not find the project's settings."""
     return [project] if in_effect.looks_in(client, folder, project) else [project, folder]
@@ -75,10 +89,11 @@ def _claude_server(project: Path, folder: Path, server: dict[str, Any], in_git: 
     shared = Setting(".mcp.json", ("mcpServers", SERVER), server)
     path = folder / shared.file
     is_known_by_path = not hosts.holding(folder) and in_effect.main_work_tree(folder) == folder
-    own = Setting(str(clients.personal_file(CLAUDE_CODE, None)), ("projects", str(folder), *shared.keys), server)
     if not in_git and is_known_by_path and out_of_git.is_tracked(path):
-        if not _holds(shared, files.document(path)) or repointed(CLAUDE_CODE, project, folder, [shared]):
-            return [own]
+        is_usable = _holds(shared, files.document(path)) and not repointed(CLAUDE_CODE, project, folder, [shared])
+        if not is_usable:
+            own = clients.personal_file(CLAUDE_CODE, None)
+            return [Setting(str(own), ("projects", str(folder), *shared.keys), server)]
     return [shared, Setting(CLAUDE_FILE, ("enabledMcpjsonServers",), [SERVER])]
 
 

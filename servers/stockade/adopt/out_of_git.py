@@ -54,6 +54,20 @@ def with_lines(text: str, lines: list[str]) -> str:
     return text + "".join(f"{line}\n" for line in new)
 
 
-def without_lines_added(text: str, before: str, after: str) -> str:
-    added = set(after.splitlines()) - set(before.splitlines())
-    return "".join(line for line in text.splitlines(keepends=True) if line.rstrip("\r\n") not in added)
+def line_for(path: Path, exclude: Path) -> str:
+    """The line that keeps this file out of git. Empty if it needs none in that list."""
+    real = path.resolve()
+    if not real.exists() or not (top := top_of(str(real.parent))):
+        return ""
+    name = str(real.relative_to(top))
+    if Path(repository.common_dir(top), "info/exclude") != exclude or repository.is_tracked(top, name):
+        return ""
+    return f"/{escaped(name)}"
+
+
+def lines_added(before: str, after: str) -> set[str]:
+    return set(after.splitlines()) - set(before.splitlines()) - {""}
+
+
+def without_lines(text: str, lines: set[str]) -> str:
+    return "".join(line for line in text.splitlines(keepends=True) if line.rstrip("\r\n") not in lines)

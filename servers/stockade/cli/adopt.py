@@ -3,12 +3,12 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
 
-from stockade.adopt import backups, clients, exclusive, hosts, out_of_git
+from stockade.adopt import backups, clients, exclusive, hosts, out_of_git, records, renames
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run, adopt_entries
@@ -48,6 +48,19 @@ def _undo(places: list[clients.Place], settings: list[Path], project: Path, run:
                 for backup in last:
                     backups.undo(path, backup)
                 say("  Restored. Restart the client." if last else "  Nothing to undo.")
+
+
+def _say_what_is_left(closable: list[clients.Client], project: Path, folder: Path, run: Run) -> None:
+    """A copy of a project has the settings of `--exclusive`, but none of the backups."""
+    if any(record.project == str(project) for _, record in records.every()):
+        say("An earlier `--exclusive` still holds in this project. Run this again to take it back too.", "yellow")
+        return
+    for client in closable:
+        with suppress(Failure):  # a file that cannot be read has no setting to name
+            for start in dict.fromkeys((project, folder)):
+                for path, what in exclusive.left_in(client, start):
+                    say(one_line(f"No backup covers this, so remove it by hand from {path}: {what}."), "yellow")
+                    run.failed = True
 
 
 def _close(closable: list[clients.Client], project: Path, folder: Path, policy: Policy | None, run: Run) -> None:
@@ -122,8 +135,15 @@ def adopt(file: str | None, write: bool, others: bool, alone: bool, in_git: bool
         raise Mistake("No client's configuration was found here or in your home directory. Name the file.")
 
     run = Run(write, others, in_git)
+    if undo or (alone and write):
+        try:
+            renames.follow(project)
+        except OSError as error:
+            raise Mistake(f"The backups cannot be used, so nothing was changed: {error}. Mend that file.") from None
     if undo:
         _undo(places, [path for client in closable for path in exclusive.files_of(client, project)], project, run)
+        if not run.failed:
+            _say_what_is_left(closable, project, folder, run)
         sys.exit(1 if run.failed else 0)
     policy = ensure_policy(project, folder, closable, write) if alone else None
     for place in places:
