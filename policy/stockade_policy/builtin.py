@@ -40,8 +40,11 @@ PROTECTED = (
     ".vscode-server/", ".vscode-server-insiders/", ".cursor-server/", ".windsurf-server/",
     ".config/Code - OSS/User/", ".config/Windsurf/User/",
     ".zed/tasks.json", ".zed/debug.json", ".idea/runConfigurations/",
+    ".idea/workspace.xml", ".idea/watcherTasks.xml", ".idea/startup.xml", "*.run.xml", ".kiro/hooks/",
+    ".nvim.lua", ".nvimrc", ".lazy.lua", ".exrc", ".vimrc", ".lvimrc", ".dir-locals.el", ".dir-locals-2.el",
     # dev containers, which can run a command on the host and mount any folder
     ".devcontainer/", ".devcontainer.json", ".cursor/environment.json", ".cursor/worktrees.json",
+    ".gitpod.y*ml", ".gitpod/automations.y*ml",
     # Copilot
     ".github/hooks/", ".github/copilot/", ".github/extensions/", ".github/mcp.json", ".github/lsp.json",
     ".github/workflows/copilot-setup-steps.y*ml", ".github/github-app.yml", ".github/copilot-desktop.yml", ".copilot/",

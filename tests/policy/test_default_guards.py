@@ -14,11 +14,14 @@ RUN_BY_THEMSELVES = (
     ".github/workflows/copilot-setup-steps.yml", ".github/copilot/settings.local.json", ".github/mcp.json",
     ".github/lsp.json", ".github/agents/a.agent.md", ".github/extensions/a/extension.mjs", ".github/github-app.yml",
     ".copilot/hooks/a.json", ".copilot/mcp-config.json", ".claude/agents/a.md", ".vscode-server/data/Machine/x",
+    ".idea/workspace.xml", ".idea/watcherTasks.xml", ".idea/startup.xml", ".run/Tests.run.xml", "ci/a.run.xml",
+    ".kiro/hooks/a.kiro.hook", ".nvim.lua", ".exrc", ".dir-locals.el", ".gitpod.yml",
 )  # fmt: skip
 ORDINARY = (
     ".vscode/extensions.json", ".github/workflows/test.yml", ".github/CODEOWNERS", ".github/copilot-instructions.md",
     "src/hooks/a.json", "node_modules/x/.vscode/settings.json", "node_modules/x/.devcontainer/devcontainer.json",
     "main.py~", "main.py.orig", ".main.py.swp", ".history/src/main_20250102030405.py", "keys.yml.md", ".gitignore~",
+    ".idea/misc.xml", ".run/server.pid", ".kiro/specs/a.md",
 )  # fmt: skip
 COPIES = (
     "{}~", "{}.~2~", "{}.bak", "{}.BAK", "{}.bak.1", "{}.bak~", "{}.orig", "{}.old", "{}.save", "{}.save.1", "{}.rej",
