@@ -14,7 +14,7 @@ from stockade.attacks.session import YES
 from stockade.calls.frames import pack
 from stockade.guards import inotify
 from stockade.guards.facts import Facts
-from stockade.guards.secret_files import LOGIN, POLICY, PRIVATE_KEY, UNCHECKED
+from stockade.guards.secret_files import LOGIN, POLICY, PRIVATE_KEY, UNCHECKED, VARIABLES
 from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import WatcherSetup
 from stockade.guards.worker.main import Watcher
@@ -62,13 +62,31 @@ SECRETS = {
         ".cargo/config.toml": '[registries.shop]\ntoken = "MARK"\n',
         ".bundle/config": '---\nBUNDLE_GEMS__SHOP__COM: "me:MARK"\n',
         ".mvn/settings.xml": "<settings><server><password>MARK</password></server></settings>",
+        "a/.bundle/config": '---\nBUNDLE_GEMS__EXAMPLE__CO__UK: "me:MARK"\n',
+        "b/.bundle/config": '---\nBUNDLE_GEMS__INTERNAL: "MARK"\n',
+        "c/.bundle/config": '---\nBUNDLE_GEM__FURY__IO: "MARK"\n',
         "gradle.properties": "mavenPassword=MARK\n",
+        "a/gradle.properties": "gpr.key=MARK\n",
+        "b/gradle.properties": "mavenPass=MARK\n",
+        "c/gradle.properties": "ossrhPwd = MARK\n",
+        "d/gradle.properties": f"hub=ghp_{'aB1' * 12}\n",
+        "e/.npmrc": "_authToken=YOUR_TOKEN_HERE\n_password=xxxxMARK\n",
         "NuGet.Config": '<shop><add key="ClearTextPassword" value="MARK" /></shop>',
     },
-    POLICY: {".stockade/policy.yaml": A_POLICY % "MARK", "agent.yml": "# For CI\n" + A_POLICY % "MARK"},
+    POLICY: {
+        ".stockade/policy.yaml": A_POLICY % "MARK",
+        "agent.yml": "# For CI\n" + A_POLICY % "MARK",
+        "agent.conf": A_POLICY % "MARK",
+        "p.json": json.dumps({"version": 1, "servers": {"hub": {"env": {"GITHUB_TOKEN": "MARK"}}}}),
+    },
+    VARIABLES: dict.fromkeys((".envbak", ".env-prod", ".env_prod", ".env2", ".env2~"), "A=MARK\n"),
     UNCHECKED: {"padded/.npmrc": "\n" * (2 << 20) + NPMRC},
 }
 OPEN = {
+    **dict.fromkeys((".env-example", ".env_sample", ".envrc", "open/.env2/pyvenv.cfg"), "A=b\n"),
+    "open/b/.npmrc": "//registry.test/:_authToken=YOUR_TOKEN_HERE\n_password=changeme\n",
+    "open/gradle.properties": "sonar.projectKey=shop\nproxy.bypass=a.test\norg.gradle.jvmargs=-Xmx2g\n",
+    "open/.bundle/config": 'BUNDLE_PATH: "vendor"\nBUNDLE_BUILD__PG: "--with-pg"\nBUNDLE_GEM__TEST: "rspec"\n',
     "ca.pem": pem("CERTIFICATE"),
     "deploy.pub": pem("PUBLIC KEY"),
     "how.txt": "It starts with -----BEGIN PRIVATE KEY----- and ends likewise.\n",
@@ -92,9 +110,11 @@ def test_what_is_hidden_and_what_stays_readable(tmp_path):
     project = plant(tmp_path / "project", OPEN)
     for files in SECRETS.values():
         plant(project, files)
+    (project / "a/NuGet.Config").write_text(SECRETS[LOGIN]["NuGet.Config"], encoding="utf-16")
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", project / "real"], check=True)
     rules = survey_of(load(str(write_policy(tmp_path, files={"write": [project]})), installation()).files).files
-    expected = {name: rule for rule, files in SECRETS.items() for name in files} | {"real": PRIVATE_KEY}
+    expected = {name: rule for rule, files in SECRETS.items() for name in files}
+    expected |= {"real": PRIVATE_KEY, "a/NuGet.Config": LOGIN}
     decisions = {name: decide_path(rules, f"{project}/{name}", "read") for name in (*expected, *OPEN, "real.pub")}
     assert {name: decision.rule for name, decision in decisions.items() if decision.denied} == expected
 

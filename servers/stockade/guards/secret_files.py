@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from stockade_policy.backups import original_names
 from stockade_policy.builtin import TRANSIT
-from stockade_policy.credentials import LOGIN_IN_URL, REFERENCE, holds_credential
+from stockade_policy.credentials import KNOWN_TOKEN, LOGIN_IN_URL, NO_VALUE, holds_credential
 from stockade_policy.model import KB, MB
 
 PRIVATE_KEY = "builtin.hide[an uncommitted private key]"
 LOGIN = "builtin.hide[a registry login]"
 POLICY = "builtin.hide[a policy with a credential]"
 UNCHECKED = "builtin.hide[a file that cannot be checked for secrets]"
-RULES = (PRIVATE_KEY, LOGIN, POLICY, UNCHECKED)
+VARIABLES = "builtin.hide[a variant of .env]"
+RULES = (PRIVATE_KEY, LOGIN, POLICY, UNCHECKED, VARIABLES)
 
 # Code, documents, media and what is built from them. Every other file is read, since a key can have any name.
 _NOT_READ = frozenset({
@@ -35,7 +36,7 @@ _KEY = re.compile(
 )
 _KEY_SIGNS = (b"PRIVATE KEY", b"Private-Lines", b"AGE-SECRET", b"client-key-data")  # far quicker to look for
 
-_LITERAL = rb"""[ \t]*["']?(?!""" + REFERENCE + rb""")[^\s"'<]"""
+_LITERAL = rb"""[ \t]*["']?(?!""" + NO_VALUE + rb""")[^\s"'<]"""
 _NPM = rb"""\b_(?:auth|authToken|password)["']?(?:[ \t]*=|[ \t](?=[ \t]*[^\s=]))""" + _LITERAL
 _ASSIGNED = rb"""(?:token|password|secret|api_?key)["']?[ \t]*[=:]""" + _LITERAL
 _DOCKER = rb""""(?:auth|password|identitytoken|registrytoken)"\s*:\s*(?=")""" + _LITERAL
@@ -44,15 +45,25 @@ _NUGET = (
     rb"""<add\s(?=[^>]{0,500}key\s*=\s*["'](?:ClearText)?Password["'])[^>]{0,500}value\s*=""" + _LITERAL
     + rb"""|<apikeys>\s*<add\s[^>]{0,500}value\s*=""" + _LITERAL
 )  # fmt: skip
+_GRADLE = (
+    rb"(?:(?<!by)pass(?:wd|phrase)?|pwd|[._]pat|credentials?|(?:gpr|api|access|secret|private|signing|publish|auth"
+    rb"|deploy|license|memory)[._-]?key)[ \t]*[=:](?![ \t]*(?:true|false)\b)" + _LITERAL + b"|" + _ASSIGNED
+)  # fmt: skip
+# Bundler names a login after its host, with `__` for each dot. Only a few of its own settings have that too.
+_BUNDLER = (
+    rb"""(?m:^)BUNDLE_(?!(?:BUILD|LOCAL|MIRROR)__\S{1,200}: ["']?(?:[-/~.]|https?:|\d{1,4}\b)"""
+    rb"""|GEM__(?:TEST|CI|LINTER|PUSH_KEY):)(?:\S{1,200}__\S{1,200}|LOCALHOST\S{0,9}):(?= )(?! ["']?(?:true|false)\b)"""
+) + _LITERAL
 _SETTINGS = {
     _NPM: (".npmrc", "npmrc", ".yarnrc"),
     rb"""npmAuth(?:Token|Ident)["']?:""" + _LITERAL: (".yarnrc.yml",),
     _ASSIGNED: (
         "pip.conf", "pip.ini", "uv.toml", "pdm.toml", "auth.toml", ".condarc", "bunfig.toml", ".bunfig.toml",
         "credentials.toml", ".cargo/credentials", ".cargo/config.toml", ".cargo/config", "gem/credentials",
-        ".gem/credentials", ".gemrc", "gradle.properties", ".terraformrc", "credentials.tfrc.json",
+        ".gem/credentials", ".gemrc", ".terraformrc", "credentials.tfrc.json",
     ),
-    rb"(?m:^BUNDLE_\w{1,100}__(?:COM|ORG|IO|NET|DEV):)" + _LITERAL: (".bundle/config",),
+    _GRADLE: ("gradle.properties",),
+    _BUNDLER: (".bundle/config",),
     _DOCKER: (".dockercfg", ".dockerconfigjson"),
     rb"""(?s:"auths"\s*:.{0,4000}?)""" + _DOCKER: ("config.json",),
     _COMPOSER: ("auth.json",),
@@ -62,20 +73,27 @@ _SETTINGS = {
 _LOGINS = {name: setting for setting, names in _SETTINGS.items() for name in names}
 _COMMON_NAMES = ("config.json", "auth.json", "settings.xml")  # other programs keep data and test passwords there
 
+# No pattern could hide these without hiding a virtual environment of such a name.
+_VARIABLES = re.compile(
+    r"\.env(?!.*(?:example|sample|template))(?:[-_\d].*|bak|backup|old|orig|local|(?:prod|dev|stag|test)\w*)", re.DOTALL
+)
+
 _POLICY_VERSION = re.compile(rb"""(?:^|[\n{,])(?:\xef\xbb\xbf)?[ "']{0,9}version["']?: *["']?1\b(?!\.)""")
-_POLICY_SECTION = re.compile(rb"""(?:^|\n|[{,]\s{0,9}")(?:servers|command|postgres|git|http)["']?:\s*[\n{#]""")
+_POLICY_SECTION = re.compile(rb"""(?:^|\n|[{,]\s{0,9}["']?)(?:servers|command|postgres|git|http)["']?:\s*[\n{#]""")
 
 
 class Check(NamedTuple):
-    """What to look for in a file, besides a key."""
+    """What to look for in a file, besides a key and a policy."""
 
     most_bytes: int  # a larger file is not read
     login: bytes = b""  # a regular expression
-    may_be_policy: bool = False
     if_larger: str = ""  # the rule that then hides it
+    always: str = ""  # the rule that hides it, whatever it holds
+    is_likely: bool = True  # to hold more than a key, by its name
+    is_for_keys: bool = False  # by its name
 
 
-_FOR_A_KEY = Check(64 * KB)
+_ANY_FILE = Check(64 * KB, is_likely=False)
 
 
 def is_checked(name: str) -> bool:
@@ -94,20 +112,28 @@ def check_for(path: str) -> Check | None:
         if setting := _LOGINS.get(each) or _LOGINS.get(f"{folder}/{each}"):
             if each in _COMMON_NAMES:
                 return Check(MB, setting)
-            return Check(MB, setting + b"|" + LOGIN_IN_URL, if_larger=UNCHECKED)
+            return Check(MB, b"|".join((setting, LOGIN_IN_URL, KNOWN_TOKEN)), if_larger=UNCHECKED)
+        if _VARIABLES.fullmatch(each):
+            return Check(MB, if_larger=VARIABLES, always=VARIABLES)
         ending = each.rpartition(".")[2]
         if ending in ("yaml", "yml"):
-            return Check(MB, may_be_policy=True)
-        if ending in _MADE_FOR_KEYS:
             return Check(MB)
-    return _FOR_A_KEY
+        if ending in _MADE_FOR_KEYS:
+            return Check(MB, is_likely=False, is_for_keys=True)
+    if name.endswith(".json"):
+        return Check(64 * KB)
+    return _ANY_FILE
 
 
 def rule_for(check: Check, content: bytes) -> str:
     """The rule that hides this content, if there is one. A key comes last, since a commit can make it public."""
+    if check.always:
+        return check.always
+    if b"\0" in content[:4]:  # UTF-16 or UTF-32
+        content = content.replace(b"\0", b"").lstrip(b"\xff\xfe")
     if check.login and re.search(check.login, content, re.IGNORECASE):
         return LOGIN
-    if check.may_be_policy and _is_policy(content) and holds_credential(content):
+    if _is_policy(content) and holds_credential(content):
         return POLICY
     if any(sign in content for sign in _KEY_SIGNS) and _KEY.search(content):
         return PRIVATE_KEY
