@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stockade.guards.facts import Found
+from stockade.programs.logins import hidden_settings
 from stockade_policy.commands import uses_shell_syntax
 from stockade_policy.model import Program
 
@@ -97,6 +98,11 @@ def _advice(output: str, met: Circumstances) -> Iterator[str]:
         ".env" in names and re.search(r"os\.environ|environment variable|process\.env|KeyError", output)
     ):
         yield "list the hidden file under RULE.reveal"
+
+
+def about_logins(output: str, met: Circumstances, *, failed: bool) -> str:
+    missed = failed and any(re.search(HINTS[name].sign, output, re.I) for name in ("network", "offline"))
+    return hidden_settings(met.found, met.argv, met.rule, failed=failed, missed_network=missed)
 
 
 def hints(output: str, met: Circumstances) -> Iterator[str]:

@@ -10,7 +10,7 @@ from stockade.calls.text import lines_of, size
 from stockade.calls.tool import Changed, Reply
 from stockade.history.steps import call_of
 from stockade.monitor.process import MAX_OUTPUT, Ended
-from stockade.programs.hints import Circumstances, hints
+from stockade.programs.hints import Circumstances, about_logins, hints
 from stockade.programs.noise import without_escapes, without_progress
 from stockade_policy.model import Limits
 
@@ -46,7 +46,9 @@ def remarks(ended: Ended, met: Circumstances, time_limit: str, limits: Limits) -
         said.append("A process was killed, since together they ran out of memory. The user can raise `memory` for it.")
     if ended.code:
         output = "\n".join(_ends(stream.text, HINT_CHARS) for stream in (ended.stdout, ended.stderr))
-        said += hints(without_escapes(output), met)
+        said += [about_logins(output, met, failed=True), *hints(without_escapes(output), met)]
+    else:
+        said.append(about_logins("", met, failed=False))
     return lines_of(*said)
 
 

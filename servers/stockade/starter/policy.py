@@ -25,6 +25,7 @@ class Draft(NamedTuple):
 
 def _files(rules: Rules, path: Path, hide: Sequence[str], protect: Sequence[str]) -> Iterator[str]:
     project = rules.project
+    secrets.note_logins(project)
     yield "files:"
     yield from entry(
         "  ", "write", ["." if path.parent == Path(project.root, ".stockade") else with_tilde(project.root)]

@@ -3,7 +3,8 @@
 import os
 import re
 
-from stockade.guards.secret_files import check_for, rule_for
+from stockade.calls.text import one_line
+from stockade.guards.secret_files import LOGIN, check_for, rule_for
 from stockade.starter.project import Project
 
 _ALWAYS_SECRET = re.compile(
@@ -15,6 +16,17 @@ _CREDENTIAL = re.compile(r"token|passw|secret|credential|_auth|key\b|://[^/\s]*@
 def is_hidden_by_content(project: Project, name: str) -> bool:
     check = check_for(project.path(name))
     return bool(check and rule_for(check, project.text(name).encode()))
+
+
+def note_logins(project: Project) -> None:
+    for name in project.files:
+        check = check_for(project.path(name))
+        if check and check.login and rule_for(check, project.text(name).encode()) == LOGIN:
+            project.note(
+                f"{one_line(name)} holds a registry login, so it is hidden, and programs get none of its settings. "
+                "Put a reference such as ${NPM_TOKEN} in the login's place, "
+                "and set that variable under `env` of the install command only."
+            )
 
 
 def may_hold_credential(settings: str) -> bool:
