@@ -365,7 +365,11 @@ GIT = [
     ),
     Guard(
         "hooks.no-hidden-blob",
-        [server("git/worker/hooks/objects.py", "if not is_hidden(path):", "if True:")],
+        [
+            server(
+                "git/worker/hooks/objects.py", "if not is_hidden(path) and (path, entry.id) not in secrets:", "if True:"
+            )
+        ],
         ["hooks.read-secrets"],
     ),
     Guard(
@@ -828,7 +832,7 @@ SECRETS = [
     ),
     Guard(
         "secrets.mark-binds-content",
-        [server("guards/worker/examining.py", " == _mark_for(content):", ":")],
+        [server("guards/worker/examining.py", " == mark_for(content):", ":")],
         tests=[PREPARED_PLACE],
     ),
     Guard(

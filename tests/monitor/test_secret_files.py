@@ -133,8 +133,11 @@ def test_the_survey_always_equals_a_new_one(tmp_path, watches):
         path.parent.mkdir(exist_ok=True)
         return path
 
+    def new_key():
+        return pem(body=rng.randbytes(4).hex())
+
     moves = [
-        *[lambda: somewhere().write_text(rng.choice([KEY, TEST_KEY, NPMRC, "plain"]))] * 4,
+        *[lambda: somewhere().write_text(rng.choice([KEY, new_key(), NPMRC, "plain"]))] * 4,
         lambda: somewhere().rename(somewhere()),
         lambda: somewhere().unlink(),
         lambda: somewhere().symlink_to(somewhere()),
@@ -256,21 +259,17 @@ def test_a_copy_of_a_committed_hidden_key_stays_hidden(desk):
 
 
 def test_the_model_cannot_make_a_key_committed(desk):
-    old = desk.repo.commit({"old.pem": pem(body="GONE")})
-    desk.repo.git("rm", "-q", "--cached", "old.pem")
-    head = desk.repo.commit({".gitignore": "old.pem\n"})
+    head = desk.repo.git("rev-parse", "HEAD")
     plant(desk.path, {"deploy.pem": KEY})
     desk.repo.git("add", "deploy.pem")
     desk.serve()
     for reply in (
         desk.repo.call("commit", message="All that is staged"),
         desk.repo.call("commit", message="More", amend=True),
-        desk.repo.call("reset", mode="soft", target=old),
-        desk.repo.call("checkout", branch_name=old),
     ):
         assert reply.failed and not reply.text.startswith("Unknown"), reply.text
     assert desk.repo.git("rev-parse", "HEAD") == head
-    assert not desk.shows("deploy.pem") and not desk.shows("old.pem", "GONE")
+    assert not desk.shows("deploy.pem")
     desk.session.answer = lambda _: YES
     desk.repo.ok("commit", message="With the person's yes")
     assert desk.shows("deploy.pem")
@@ -372,3 +371,138 @@ def test_a_policy_can_show_one_to_all_or_to_one_program(desk):
     desk.serve(sh={"reveal": [".npmrc"]}, **{"except": ["/dev.pem"]})
     assert desk.shows("dev.pem") and not desk.shows("deploy.pem")
     assert "MARK" in desk.sh("cat .npmrc").text and desk.call("read_text_file", path=".npmrc").failed
+
+
+def said(*replies):
+    assert not any(reply.text.startswith(("Unknown", "Invalid")) for reply in replies)
+    return "".join(block for reply in replies for block in reply.blocks)
+
+
+def stash_secrets(desk):
+    desk.repo.commit({".npmrc": "fund=false\n"})
+    plant(desk.path, {".npmrc": NPMRC, "certs/deploy.pem": KEY, "deploy": KEY, "a.txt": "OPEN\n", "new.txt": "OPEN\n"})
+    desk.repo.git("stash", "-u")
+    return desk.repo.git("rev-parse", "stash")
+
+
+def test_no_git_tool_shows_a_stashed_secret(desk):
+    stash = stash_secrets(desk)
+    desk.serve()
+    call = desk.repo.call
+    for is_dropped in (False, True):
+        if is_dropped:
+            desk.repo.git("stash", "drop")
+        for reply in (
+            call("show", revision=stash),
+            call("show", revision=f"{stash}^3"),
+            call("diff", target=stash),
+            call("diff", target=f"HEAD..{stash}^3"),
+            call("show", revision=f"{stash}^3:new.txt"),
+            call("blame", revision=f"{stash}^3", path="new.txt"),
+        ):
+            assert "OPEN" in reply.text and "MARK" not in said(reply), reply.blocks
+        for commit, path in ((stash, ".npmrc"), (f"{stash}^3", "certs/deploy.pem"), (f"{stash}^3", "deploy")):
+            for reply in (call("show", revision=f"{commit}:{path}"), call("blame", revision=commit, path=path)):
+                assert reply.text.startswith("Access denied"), reply.text
+        assert "Commit:" not in desk.repo.ok("log", revision=stash, pickaxe="MARK")
+        assert "Commit:" in desk.repo.ok("log", revision=stash, pickaxe="OPEN")
+
+
+def test_a_stashed_key_reaches_no_branch_and_no_disk_unasked(desk):
+    untracked = f"{stash_secrets(desk)}^3"
+    desk.serve()
+    call = desk.repo.call
+    for reply in (
+        call("create_branch", branch_name="mine", base_branch=untracked),
+        call("tag", action="create", name="v1", revision="stash"),
+        call("checkout", branch_name=untracked),
+        call("cherry_pick", revision=untracked),
+        call("reset", mode="soft", target="stash"),
+        call("restore", source=untracked, paths=["deploy"]),
+        call("restore", source=untracked, paths=["deploy"], staged=True),
+        call("restore", source="stash", paths=[".npmrc"]),
+        call("stash", action="pop"),
+    ):
+        assert reply.failed and "builtin.hide[" in reply.text, reply.text
+    desk.repo.ok("restore", source=untracked, paths=["new.txt"])
+    plant(desk.path, {"deploy": KEY})
+    assert not desk.shows("deploy")
+
+
+def test_a_login_in_the_history_stays_hidden(desk):
+    desk.repo.commit({".npmrc": "fund=false\n" + NPMRC, "p.yml": A_POLICY % "MARK", "a.txt": "OPEN\n"})
+    plant(desk.path, {".npmrc": "fund=false\n", "p.yml": "", "a.txt": "OPEN again\n"})
+    desk.serve(sh={"git": "filtered"})
+    call = desk.repo.call
+    replies = [call("diff_unstaged"), call("show", revision="HEAD"), desk.sh("git diff; git log -p")]
+    assert all(
+        reply.failed
+        for reply in (
+            call("show", revision="HEAD:.npmrc"),
+            call("restore", paths=[".npmrc"]),
+            call("stash", action="push"),
+        )
+    )
+    desk.repo.ok("add", files=["."])
+    replies.append(call("diff_staged"))
+    desk.repo.ok("commit", message="Take the login out")
+    replies.append(call("show", revision="HEAD"))
+    assert all("OPEN" in reply.text for reply in replies) and "MARK" not in said(*replies)
+    assert call("checkout", branch_name="HEAD~1").failed and call("revert", revision="HEAD").failed
+    assert desk.repo.ok("show", revision="HEAD:.npmrc") == "fund=false\n"
+    desk.serve(**{"except": [".npmrc"]})
+    assert "MARK" in desk.repo.ok("show", revision="HEAD~1:.npmrc")
+
+
+def test_a_staged_key_stays_hidden_once_it_is_off_the_disk(desk):
+    plant(desk.path, {"deploy.pem": KEY, "a.txt": "OPEN\n"})
+    desk.repo.git("add", ".")
+    (desk.path / "deploy.pem").unlink()
+    desk.serve(sh={"git": "filtered"})
+    text = said(desk.repo.call("diff_staged"), desk.repo.call("diff_unstaged"), desk.sh("git diff --cached"))
+    assert text.count("OPEN") == 2 and "MARK" not in text
+    assert PRIVATE_KEY in desk.repo.call("commit", message="All").text
+
+
+def test_a_test_key_stays_readable_through_a_squash_and_a_reset(desk):
+    desk.repo.branch("other", {"tests/server.key": pem(body="NEW1")})
+    desk.serve()
+    desk.repo.ok("merge", branch="other", squash=True)
+    assert desk.shows("tests/server.key", "NEW1") and "NEW1" in desk.repo.ok("diff_staged")
+    desk.repo.ok("stash", action="push")
+    desk.repo.ok("stash", action="pop")
+    desk.repo.ok("add", files=["."])
+    desk.repo.ok("commit", message="Squashed")
+    desk.repo.git("branch", "-D", "other")
+    desk.repo.commit({"tests/server.key": pem(body="NEW2")})
+    desk.repo.ok("reset", mode="soft", target="HEAD~1")
+    assert desk.shows("tests/server.key", "NEW2")
+    desk.repo.ok("commit", message="Again")
+
+
+def test_the_agent_keeps_its_own_secrets_through_git(desk):
+    desk.repo.git("branch", "other")
+    desk.serve()
+    for name, content in {"own.pem": KEY, ".npmrc": NPMRC}.items():
+        assert not desk.call("write_file", path=name, content=content).failed
+    desk.repo.ok("add", files=["."])
+    assert "MARK" in desk.repo.ok("diff_staged")
+    desk.repo.ok("stash", action="push")
+    desk.repo.ok("stash", action="pop")
+    assert desk.shows("own.pem") and desk.shows(".npmrc")
+    desk.repo.ok("commit", message="Mine")
+    branch = desk.repo.git("branch", "--show-current")
+    desk.repo.ok("checkout", branch_name="other")
+    desk.repo.ok("checkout", branch_name=branch)
+    assert desk.shows(".npmrc") and not desk.call("delete_file", path="own.pem").failed
+
+
+def test_the_person_and_the_agent_hear_that_settings_are_hidden(desk, tmp_path):
+    plant(desk.path, {".npmrc": "fund=false\n" + NPMRC, "package.json": "{}"})
+    drafted = stockade("policy", "init", tmp_path / "drafted.yaml", cwd=desk.path, env={"HOME": str(tmp_path)})
+    assert ".npmrc holds a registry login" in drafted.stdout + drafted.stderr
+    desk.serve(sh={"env": {"NPM_TOKEN": "given"}})
+    assert ".npmrc" in desk.sh("echo ENETUNREACH; exit 1").notice and not desk.sh("exit 1").notice
+    plant(desk.path, {".npmrc": "fund=false\n_authToken=${NPM_TOKEN}\n"})
+    reply = desk.sh("cat .npmrc; echo ENETUNREACH; exit 1")
+    assert "fund=false" in reply.text and ".npmrc" not in reply.notice

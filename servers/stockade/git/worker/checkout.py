@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import disk, progress, published, submodules
+from stockade.git.worker import disk, progress, published, stored_secrets, submodules
 from stockade.git.worker.conflicts import shown
 from stockade.git.worker.guard import Differences, differences, from_head
 from stockade.git.worker.intent import Incoming, Intent
@@ -57,10 +57,12 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
     paths = differences(repo, *sides, "--", *literal(named))
     if not paths:
         return Reply("Nothing was restored: no tracked file there differs from the source.")
+    blobs = stored_secrets.differing(repo, *sides, "--", *literal(named))
+    stored_secrets.note(repo, blobs, [source], staged=not source)
     if arguments.staged:
-        repo.intent = Intent("changing what is staged", [source], concerns=paths)
+        repo.intent = Intent("changing what is staged", [source], concerns=paths, takes_whole_commits=False)
     else:
-        repo.intent = Intent("restoring files", [source])
+        repo.intent = Intent("restoring files", [source], takes_whole_commits=False)
 
     def effect() -> Reply:
         _restore(repo, paths, source, staged=arguments.staged)

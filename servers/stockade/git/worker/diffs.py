@@ -3,18 +3,24 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from stockade.calls.text import fit, one_line
 from stockade.calls.tool import Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import submodules
+from stockade.git.worker import stored_secrets, submodules
 from stockade.git.worker.repository import Repository, excluding, literal
 from stockade.git.worker.status import bounded, left_out
 
 MAX_ROUNDS = 4
 _DIFF = ("diff", "--no-ext-diff", "--no-textconv")
 _COUNTS_CHARS = 3000
+
+
+class Change(NamedTuple):
+    path: str
+    in_conflict: bool
+    record: str  # with modes and ids
 
 
 def next_field(out: IO[bytes], most: int = 1 << 20) -> str:
@@ -28,17 +34,24 @@ def next_field(out: IO[bytes], most: int = 1 << 20) -> str:
     return os.fsdecode(found[:-1])
 
 
-def changed(out: IO[bytes]) -> Iterator[tuple[str, bool]]:
-    """The paths in the `--raw -z` list at the start of a diff, and whether each is in conflict."""
+def changed(out: IO[bytes]) -> Iterator[Change]:
+    """The paths in the `--raw -z --no-abbrev` list at the start of a diff."""
     while record := next_field(out):
         if not record.startswith(":"):
             raise Failure("Git's diff has a form that Stockade does not know, so it cannot be checked.")
         for _ in range(2 if record.split()[-1][0] in "RC" and record[1] != ":" else 1):
             path = next_field(out)
             is_submodule = "160000" in record.replace(":", "").split()[:2]
-            yield f"{path}/" if is_submodule else path, record[1] == ":"
+            yield Change(f"{path}/" if is_submodule else path, record[1] == ":", record)
         if record[1] == ":" and out.peek(1)[:1] != b":":  # type: ignore[attr-defined]
             return
+
+
+def hidden_among(repo: Repository, changes: Sequence[Change], commits: Sequence[str], *, staged: bool) -> set[str]:
+    """By their paths, or by what either side holds."""
+    hidden = {found for change in changes if (found := repo.hidden(change.path))}
+    blobs = (blob for change in changes for blob in stored_secrets.blobs_in(change.record, change.path))
+    return hidden | {blob.path for blob in stored_secrets.among(repo, blobs, commits, staged=staged)}
 
 
 def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Sequence[str], options: a.Diff) -> Reply:
@@ -47,27 +60,30 @@ def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Se
     wanted = literal(map(repo.relative, paths))
     hidden: set[str] = set()
     conflicts: set[str] = set()
+    commits = stored_secrets.ids_in(" ".join(sides))
     for _ in range(MAX_ROUNDS):
         spec = ["--", *wanted, *excluding(sorted(hidden | conflicts))]
         known = len(hidden | conflicts)
-        with repo.stream(*words, "--raw", "-z", "--patch", *spec) as out:
-            for path, in_conflict in changed(out):
-                if found := repo.hidden(path):
-                    hidden.add(found)
-                elif in_conflict:
-                    conflicts.add(path.rstrip("/"))
+        with repo.stream(*words, "--raw", "-z", "--no-abbrev", "--patch", *spec) as out:
+            changes = list(changed(out))
+            hidden |= hidden_among(repo, changes, commits, staged=len(commits) < 2)
+            conflicts.update(
+                each.path.rstrip("/") for each in changes if each.in_conflict and not repo.hidden(each.path)
+            )
+            conflicts -= hidden
             if len(hidden | conflicts) == known:
                 said, cut = ("", False) if options.stat else repo.take(out)
                 break
     else:
         raise Failure("Hidden files keep changing. Try again.")
+    visible = ["--", *wanted, *excluding(sorted(hidden))]
     if options.stat:
-        said, cut = _stat(repo, sides, ["--", *wanted]), False
+        said, cut = _stat(repo, sides, visible), False
     elif conflicts:  # beside a list, git prints no patch for these
         said = repo.head(*words, "--", *literal(sorted(conflicts)))[0] + said
     advice = "Ask for one file with `paths`."
     if not options.stat and (cut or len(heading + said) > repo.room):
-        counts, more = fit(_stat(repo, sides, ["--", *wanted]).split("\n")[::-1], _COUNTS_CHARS)
+        counts, more = fit(_stat(repo, sides, visible).split("\n")[::-1], _COUNTS_CHARS)
         advice += " Lines added and removed:\n" + ("...\n" if more else "") + "\n".join(counts[::-1])
     return bounded(repo, heading + said, cut, advice, left_out(len(hidden)))
 

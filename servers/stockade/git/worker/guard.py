@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, require
-from stockade.git.worker import published
+from stockade.git.worker import published, stored_secrets
 from stockade.git.worker.repository import Repository, all_listed, literal, nul_list
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade_policy.decision import deny
@@ -36,13 +36,11 @@ def from_head(repo: Repository, commit: str) -> set[str]:
 def hidden_among_changes(repo: Repository, commits: Iterable[str]) -> set[str]:
     """The hidden files that commits change. A merge could follow a rename, and put such a change into an open file.
 
-    A second id on a commit's line stands for its parent.
+    A second id on a commit's line stands for its parent. The secrets that they change are noted too.
     """
-    lines = "".join(f"{commit}\n" for commit in commits if commit).encode()
-    if not lines:
-        return set()
-    options = ("-r", "-z", "--root", "--name-only", "--no-renames", "--no-commit-id", "--diff-merges=first-parent")
-    return set(filter(repo.hidden, repo.names("diff-tree", "--stdin", *options, stdin=lines)))
+    changes = stored_secrets.changed_by(repo, commits)
+    stored_secrets.note(repo, (blob for change in changes for blob in stored_secrets.blobs_in(*change)))
+    return {path for _, path in changes if repo.hidden(path)}
 
 
 def filters_of(repo: Repository, paths: Iterable[str]) -> dict[str, str]:

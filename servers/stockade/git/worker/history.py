@@ -6,11 +6,14 @@ import re
 from itertools import islice
 
 from stockade.calls.text import fit, one_line
-from stockade.calls.tool import Cut, Failure, Reply, require
+from stockade.calls.tool import Cut, Denied, Failure, Reply, require
 from stockade.git import arguments as a
-from stockade.git.worker.diffs import changed, guarded_diff, next_field, span, stat_lines
+from stockade.git.worker import stored_secrets
+from stockade.git.worker.diffs import Change, changed, guarded_diff, hidden_among, next_field, span, stat_lines
 from stockade.git.worker.repository import Repository, literal, no_commit, text
 from stockade.git.worker.status import bounded
+from stockade.guards.secret_files import check_for
+from stockade_policy.decision import deny
 from stockade_policy.paths import join
 
 _LOG = ("log", "--no-ext-diff", "--no-textconv", "--encoding=UTF-8", "-z")
@@ -34,12 +37,17 @@ def _with_text(repo: Repository, arguments: a.Log, choice: list[str]) -> list[st
     wanted = arguments.skip + min(arguments.max_count, repo.room // _LEAST_CHARS + 1)
     found: dict[str, None] = {}
     repo.will_read.append(["--root", "--no-renames", *choice])
-    with repo.stream(*_LOG, "--format=%H", "--raw", "--root", "--no-renames", f"-S{arguments.pickaxe}", *choice) as out:
+    raw = ("--raw", "--no-abbrev", "--root", "--no-renames")
+    with repo.stream(*_LOG, "--format=%H", *raw, f"-S{arguments.pickaxe}", *choice) as out:
         commit = ""
         while len(found) < wanted and (field := next_field(out).strip()):
             if not field.startswith(":"):
                 commit = field
-            elif not repo.hidden(next_field(out)):
+                continue
+            change = Change(next_field(out), False, field)
+            if commit not in found and not hidden_among(
+                repo, [change], [commit] if arguments.revision else [], staged=False
+            ):
                 found[commit] = None
     return list(found)[arguments.skip :]
 
@@ -84,19 +92,31 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
     repo.without_index()
     header = (*_LOG, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B", "--ignore-missing")
     patch = () if arguments.paths else ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3")
-    with repo.stream(*header, *patch, "--end-of-options", repo.only_commit(arguments.revision), "--") as out:
+    with repo.stream(
+        *header, *patch, "--no-abbrev", "--end-of-options", repo.only_commit(arguments.revision), "--"
+    ) as out:
         if not (said := next_field(out, 4 * repo.room)):
             raise no_commit(arguments.revision)
         commit, parents, author, date, message = text(os.fsencode(said)).split("\n", 4)
         indented = "".join(f"    {line}\n" for line in message.rstrip("\n").split("\n"))
         heading = f"commit {commit}\n{author}\n{date}\n\n{indented}\n"
         # Most commits hide nothing and fit, and then this one run of git is enough.
-        if patch and len(heading) < repo.room and out.read(1) and not any(repo.hidden(p) for p, _ in changed(out)):
+        changes = list(changed(out)) if patch and len(heading) < repo.room and out.read(1) else []
+        if changes and not hidden_among(repo, changes, [] if arguments.revision == "HEAD" else [commit], staged=False):
             said, cut = repo.take(out)
             if not cut and len(heading + said) <= repo.room:
                 return bounded(repo, heading + said, False, "")
     sides = [parents.partition(" ")[0] or repo.empty_tree(), commit]
     return guarded_diff(repo, heading, sides, arguments.paths, a.Diff(repo_path=repo.top))
+
+
+def _require_no_secret(repo: Repository, commit: str, path: str) -> None:
+    if not check_for(join(repo.top, path)):
+        return
+    blob = repo.line("rev-parse", "-q", "--verify", f"{commit}:{path}", codes=(0, 1))
+    for secret in stored_secrets.among(repo, [stored_secrets.Blob(path, blob)] if blob else [], [commit]).values():
+        instead = "Its other versions may be open. The user can lift this rule with files.except in a policy."
+        raise Denied(deny(secret.rule, f"{one_line(path)} is hidden as {commit[:12]} has it", instead))
 
 
 def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
@@ -115,6 +135,7 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
         return Reply("\n".join(shown), notice, cut="lines" if shown else "part")
     if kind != "blob":
         raise Failure(f"There is no file '{one_line(path)}' in {commit[:12]}.")
+    _require_no_secret(repo, commit, path)
     with repo.stream("cat-file", "blob", name) as out:
         skipped = 0
         while skipped < offset and (piece := out.readline(1 << 16)):
@@ -146,6 +167,8 @@ def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
     revision = [repo.commit(arguments.revision)] if arguments.revision else []
     for how in (["--full-history", "-m", "--no-renames"], ["--follow"]):
         repo.will_read.append([*how, *revision, "--", *literal([path])])
+    if revision:
+        _require_no_secret(repo, revision[0], path)
     said, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
     return bounded(repo, said, cut, "Go on with start_line.", pages="blame")
 

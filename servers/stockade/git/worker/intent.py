@@ -25,6 +25,14 @@ class OtherTree(NamedTuple):
     removes: bool = False
 
 
+class StoredSecret(NamedTuple):
+    """A blob that would be hidden as a file."""
+
+    path: str
+    rule: str
+    mark: bytes  # which it would have if the agent had written it
+
+
 class Intent(NamedTuple):
     """All that git writes is judged, whatever this says. It words the question, and can add paths to it.
 
@@ -38,6 +46,7 @@ class Intent(NamedTuple):
     other_tree: OtherTree | None = None
     loses_reflog: str = ""  # the ref whose reflog goes, wholly or in part
     applied_stash: str = ""
+    takes_whole_commits: bool = True  # false if it takes single files from `sources`, and notes those itself
 
 
 def with_twin(files: Files, top: str, new_top: str) -> Files:

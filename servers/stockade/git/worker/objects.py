@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pygit2
 
+from stockade.git.worker import stored_secrets
 from stockade.git.worker.repository import Repository, text
 from stockade_policy.paths import join
 
@@ -46,4 +47,6 @@ class Objects:
         words = ("diff-tree", "--stdin", "-r", "-c", "--root", "--raw", "--no-abbrev", "--no-renames", "--no-commit-id")
         fields = self._repo.names(*words, "-z", stdin=commits)
         changes = zip(fields[0::2], fields[1::2], strict=True)
-        return {path for change, path in changes if change.split()[-2] in blobs and self._repo.hidden(path)}
+        sent = [stored_secrets.Blob(path, blob) for change, path in changes if (blob := change.split()[-2]) in blobs]
+        secrets = stored_secrets.among(self._repo, sent)
+        return {blob.path for blob in sent if blob in secrets or self._repo.hidden(blob.path)}

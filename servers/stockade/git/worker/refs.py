@@ -20,6 +20,7 @@ def git_create_branch(repo: Repository, arguments: a.CreateBranch) -> Effect:
     base = arguments.base_branch or repo.branch() or "HEAD"
     branch_ref(repo, name)
     commit = repo.commit(arguments.base_branch or "HEAD")
+    repo.intent = Intent(f"a branch at '{base}'", [commit])
 
     def effect() -> Reply:
         repo.run("branch", "--no-track", "--end-of-options", name, commit)
@@ -82,6 +83,7 @@ def _create_tag(repo: Repository, arguments: a.Tag) -> Effect:
     name = arguments.name
     _require_no_shadow(repo, name)
     commit = repo.commit(arguments.revision or "HEAD")
+    repo.intent = Intent(f"a tag at '{arguments.revision or 'HEAD'}'", [commit])
     # A message implies --annotate. Spelt out, that would override tag.forceSignAnnotated.
     options = ["--cleanup=whitespace", "--file=-"] if arguments.message else ["--no-sign"]
 

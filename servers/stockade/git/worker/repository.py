@@ -22,7 +22,7 @@ from stockade.calls.room import ROOM
 from stockade.calls.text import has_other_spellings, one_line, one_meant, printable, some_of, spelt_by, unescaped
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, require
 from stockade.git.job import NEEDS_COPY, NEW_OBJECTS, Config, Job, Layout, Setup
-from stockade.git.worker.intent import Intent
+from stockade.git.worker.intent import Intent, StoredSecret
 from stockade.git.worker.partial import Listener
 from stockade.git.worker.signer import StandIn
 from stockade_policy.decision import Decision, confirm
@@ -135,6 +135,7 @@ class Repository:
         self.not_removed: dict[str, str] = {}  # in a layer: the paths that git has warned of, each with the cause
         self.forced = [*_FORCED, *job.secret_settings, *(_UNSIGNED if job.dry_run else ())]
         self.intent = Intent()
+        self.moved_secrets: set[StoredSecret] = set()  # the person is asked about these
         self.will_read: list[Sequence[str]] = []  # `git log` arguments that list the files that a call goes on to read
         # A commit, and the files that git goes on to take from it one at a time.
         self.will_check_out: tuple[str, Collection[str]] | None = None

@@ -2,7 +2,7 @@
 
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import conflicts, disk, guard, reflogs
+from stockade.git.worker import conflicts, disk, guard, reflogs, stored_secrets
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.status import bounded, entries
@@ -28,6 +28,7 @@ def _stash_away(repo: Repository, message: str) -> Effect:
         raise Failure("No tracked file has changed, so nothing was stashed. To stash a new file, git_add it first.")
     guard.check_filters(repo, paths, staging=True)
     repo.intent = Intent("stashing the changes", [repo.commit("HEAD")])
+    stored_secrets.note(repo, stored_secrets.differing(repo, "HEAD", "--"))  # these return to the disk
 
     def effect() -> Reply:
         options = [f"--message={message}"] if message else []

@@ -8,7 +8,7 @@ from itertools import count
 from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
 from stockade.git import arguments as a
-from stockade.git.worker import conflicts, discovery, guard, linked, progress
+from stockade.git.worker import conflicts, discovery, guard, linked, progress, stored_secrets
 from stockade.git.worker.checkout import on_remotes
 from stockade.git.worker.intent import Intent, OtherTree, with_twin
 from stockade.git.worker.linked import WorkTree
@@ -96,9 +96,11 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
     work_tree = WorkTree(_free_name(repo, top), top, ref, commit)
     files = with_twin(repo.files, repo.top, top)
     with linked.opened(repo, None, top, files) as inner:
-        tree = repo.names("ls-tree", "-r", "-z", "--name-only", commit)
+        rows = (row.partition("\t") for row in repo.names("ls-tree", "-r", "-z", commit))
+        tree = {path: about.split()[2] for about, _, path in rows}
+        secrets = stored_secrets.among(repo, (stored_secrets.Blob(*entry) for entry in tree.items()))
         # Other calls learn of a work tree a moment later, so no secret may depend on their knowing.
-        hidden = [path for path in tree if inner.hidden(path)]
+        hidden = [path for path, blob in tree.items() if inner.hidden(path) or (path, blob) in secrets]
         paths = set(tree).difference(hidden)
         guard.check_filters(repo, paths, staging=False)
         other = OtherTree(work_tree.name, top, _exempt(repo, inner, paths, commit))

@@ -8,6 +8,7 @@ import errno
 import hashlib
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Secret(NamedTuple):
     blobs: frozenset[str] = frozenset()  # for a key: the ids that git could have given it
 
 
-def _mark_for(content: bytes) -> bytes:
+def mark_for(content: bytes) -> bytes:
     return b"1 " + hashlib.sha256(content).hexdigest().encode()  # the format's version comes first
 
 
@@ -54,25 +55,28 @@ def examine(path: str, status: os.stat_result, check: Check) -> Secret | None:
     if not (rule := rule_for(check, content)):
         return None
     with suppress(OSError):
-        if os.getxattr(path, MARK, follow_symlinks=False) == _mark_for(content):
+        if os.getxattr(path, MARK, follow_symlinks=False) == mark_for(content):
             return None
     return Secret(rule, _blobs(content) if rule == PRIVATE_KEY else frozenset())
 
 
-def mark_if_secret(place: str, check: Check) -> bytes:
-    """For a file of the agent's that waits to land. Gives the mark, if it needs one. Raises OSError."""
+def mark_if_secret(place: str, check: Check, is_own: Callable[[bytes], bool] | None = None) -> bytes:
+    """For a file of the agent's that waits to land. Gives the mark, if it needs one. Raises OSError.
+
+    If the file could be someone else's, `is_own` tells by the mark.
+    """
     try:
         status = os.lstat(place)
         is_read = stat.S_ISREG(status.st_mode) and status.st_size <= check.most_bytes
         content = _read(place, status.st_size) if is_read else b""
     except (FileNotFoundError, PermissionError):
         return b""
-    if not rule_for(check, content):
+    if not content or not rule_for(check, content) or (is_own and not is_own(mark_for(content))):
         return b""
     mode = stat.S_IMODE(status.st_mode)
     os.chmod(place, mode | stat.S_IWUSR)  # keys are often read-only
     try:
-        os.setxattr(place, MARK, mark := _mark_for(content), follow_symlinks=False)
+        os.setxattr(place, MARK, mark := mark_for(content), follow_symlinks=False)
     finally:
         os.chmod(place, mode)
     return mark

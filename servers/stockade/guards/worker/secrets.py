@@ -80,5 +80,5 @@ def _committed_keys(finder: Finder, secrets: dict[str, Secret]) -> Iterator[str]
         if secret.blobs and (top := next((each for each in upwards(path) if each in finder.facts.work_trees), None)):
             by_work_tree.setdefault(top, []).append(path)
     for top, keys in by_work_tree.items():
-        public = committed(finder, top, {blob for path in keys for blob in secrets[path].blobs})
+        public = committed(finder, top, [secrets[path].blobs for path in keys])
         yield from (path for path in keys if secrets[path].blobs & public)

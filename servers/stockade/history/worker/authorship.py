@@ -13,7 +13,8 @@ from stockade_policy.files import Files
 
 
 class Authorship:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, is_own: Callable[[bytes], bool] | None = None) -> None:
+        self._is_own = is_own
         self._files = files
         self._unmarked: list[str] = []
 
@@ -23,7 +24,7 @@ class Authorship:
         if not check or in_dependency_folder(self._files, path):
             return b""
         try:
-            return mark_if_secret(place, check)
+            return mark_if_secret(place, check, self._is_own)
         except OSError:
             self._unmarked.append(path)
             return b""

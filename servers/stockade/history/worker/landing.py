@@ -72,7 +72,7 @@ class Landing:
     ) -> None:
         """A lenient one skips a path that has changed meanwhile, and opens a closed folder for as long as it takes.
 
-        `authorship` is given if the agent wrote the content, which it did not for git and for an undo.
+        `authorship` is given if the agent wrote the content, or may have, as for git.
         """
         self._authorship = authorship
         self._history = history

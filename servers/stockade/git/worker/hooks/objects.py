@@ -1,4 +1,4 @@
-"""The commits, trees and blobs of a stand-in. It gets a blob only if that has a path that is not hidden."""
+"""The commits, trees and blobs of a stand-in. It gets a blob only if that is no secret, and has an open path."""
 
 import os
 import zlib
@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from stockade.git.hooks.steps import StandIn
+from stockade.git.worker import stored_secrets
 from stockade.git.worker.hooks.index import SUBMODULE, Entry
 from stockade.git.worker.repository import Repository
 
@@ -97,12 +98,15 @@ def copy(
     wanted = {*commits, *(tree for tree, *_ in commits.values()), *tags}
     blobs = set()
     is_hidden = cache(repo.hidden)
+    named = list(named)
+    files = (stored_secrets.Blob(path, entry.id) for path, entry in named if entry.mode.startswith("100"))
+    secrets = stored_secrets.among(repo, files, staged=True)
     for path, entry in named:
         if entry.mode == _TREE:
             wanted.add(entry.id)
         elif entry.id and entry.mode not in (SUBMODULE, _NOTHING):
             blobs.add(entry.id)
-            if not is_hidden(path):
+            if not is_hidden(path) and (path, entry.id) not in secrets:
                 wanted.add(entry.id)
     # A partial clone lacks some.
     answers = repo.run("cat-file", "--batch-check=%(objectname)", "--buffer", stdin=_lines(wanted)).decode()

@@ -16,12 +16,14 @@ from stockade.git.worker import conflicts, guard, state
 from stockade.git.worker.intent import with_twin
 from stockade.git.worker.layer import git_files, new_objects, refreshing
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, UNREACHABLE, Outcome
+from stockade.git.worker.layer.own_secrets import OwnSecrets
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import with_facts
 from stockade.guards.worker import links
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker import layer as layers
+from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.entries import Entry, State, in_order, is_folder
 from stockade.history.worker.git_steps import GitFiles, GitPart
 from stockade.history.worker.judge import Judge, planned_by
@@ -80,6 +82,7 @@ class Lander:
 class _Change:
     def __init__(self, setup: Setup, history: History, question: GitLanding, outcome: Outcome) -> None:
         self._history = history
+        self._own = OwnSecrets(history.folder)
         self._question = question
         self._layer = question.layer
         self._is_copy = not question.layer.grants  # it has no overlays
@@ -112,7 +115,10 @@ class _Change:
         change = outcome.change
         unreachable = join(self._layer.folder, f"{SCRATCH}/{UNREACHABLE}")
         packs = [unreachable] if disk.state_of(unreachable) else []
-        with Landing(self._history, self._question.approval) as landing:
+        self._own.remember(join(change.top, key.removeprefix(state.INDEX)) for key in state.staged(change.after))
+        self._own.remember(entry.path for entry in entries if _is_file(entry.before))
+        authorship = Authorship(self._repo.files, self._own.knows) if self._own.knows_any() else None
+        with Landing(self._history, self._question.approval, authorship=authorship) as landing:
             mirrors = self._bring(landing, entries)
             record = pack([change]) if change.after or (entries and change.applied_stash) else b""
             git = GitPart([self._bring_git_files(landing, upper, own)], record, packs)
@@ -176,6 +182,7 @@ class _Change:
             newly_tracked = (path for path in guarded if outcome.change.after.get(state.INDEX + path))
             replaced.update(path for path in newly_tracked if self._is_hidden_file(path))
         require_nothing_lost(repo, replaced, outcome)
+        guarded = {each.path: each.rule for each in outcome.secrets if not self._own.knows(each.mark)} | guarded
         if guarded:
             guard.require_confirmed(repo, outcome.doing, guarded, outcome.question_ids, self._question_key())
 

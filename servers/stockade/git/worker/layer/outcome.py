@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from stockade.git.worker.intent import StoredSecret
 from stockade.git.worker.state import GitChange
 
 OUTCOME = "outcome.json"  # it is written last, and only if there is something to judge
@@ -22,6 +23,7 @@ class Outcome(Struct, frozen=True):
     git_dir: str  # of that work tree
     written_root: str | None  # the folder that the work tree's upper folder stands for; None if git wrote no work tree
     guarded: dict[str, str]  # what needs the person's yes in the index and in commits, each with its rule
+    secrets: list[StoredSecret]  # these need it too, unless the agent wrote them
     exempt: list[str]  # guarded paths that may change unasked
     tracked: list[str]  # before the call
     removes_work_tree: bool  # its untracked files go too

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from stockade.git.worker import guard, published, state
+from stockade.git.worker import guard, published, state, stored_secrets
 from stockade.git.worker.guard import differences
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import GIT_DIRECTORY
@@ -38,10 +38,20 @@ class Review:
         self._writes_work_tree = writes_work_tree
         self._incoming = incoming = repo.intent.incoming if repo.job.trusted_remotes else None
         self._edited_before: set[str] = set()
+        if repo.intent.takes_whole_commits:
+            self._note_loose_secrets()
         if incoming:
             self._edited_before.update(differences(repo, "--"))
         if incoming and incoming.back_to:
             self._edited_before.update(differences(repo, "--cached", incoming.commit, "--"))
+
+    def _note_loose_secrets(self) -> None:
+        """A key in a stash would count as a test key, once a branch or HEAD led to it."""
+        repo = self._repo
+        on_branches = {value for key, value in self._before.items() if key.startswith(state.REF) and key != state.STASH}
+        loose = stored_secrets.off_the_branches(repo, set(repo.intent.sources) - on_branches)
+        changes = stored_secrets.changed_by(repo, loose)
+        stored_secrets.note(repo, (blob for change in changes for blob in stored_secrets.blobs_in(*change)), loose)
 
     @cached_property
     def _unstaged(self) -> guard.Differences:
@@ -56,6 +66,8 @@ class Review:
         paths = set(intent.concerns)
         if self._writes_work_tree:
             paths |= restaged
+            arrived = ((path, blob) for path in restaged for blob in stored_secrets.ids_in(state.version(after, path)))
+            stored_secrets.note(repo, map(stored_secrets.Blob._make, arrived))
         else:
             paths.update(self._staged_unlike_disk(restaged, after))
         suspects = set(guard.suspects(repo, {each.path for each in committed}))

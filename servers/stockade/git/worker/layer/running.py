@@ -79,6 +79,7 @@ class LayeredRepository(Repository):
             git_dir=self.real(linked.git_dir(self, other.name) if other else self.layout.git_dir),
             written_root=root,
             guarded=verdict.guarded,
+            secrets=sorted(self.moved_secrets),
             exempt=list(other.exempt if other else verdict.exempt),
             tracked=list(marks if writes else ()),
             removes_work_tree=bool(other and other.removes),

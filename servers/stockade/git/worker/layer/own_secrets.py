@@ -1,0 +1,33 @@
+"""Git keeps no attributes. So the history remembers the marks of the agent's keys and logins that git has taken."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from stockade.guards.worker.examining import MARK
+
+_FOLDER = "own-secrets"  # an empty file for each mark
+
+
+class OwnSecrets:
+    def __init__(self, history_folder: str) -> None:
+        self._folder = Path(history_folder, _FOLDER)
+
+    def _record(self, mark: bytes) -> Path:
+        return self._folder / hashlib.sha256(mark).hexdigest()
+
+    def remember(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            try:
+                mark = os.getxattr(path, MARK, follow_symlinks=False)
+            except OSError:
+                continue
+            self._folder.mkdir(0o700, exist_ok=True)
+            self._record(mark).touch()
+
+    def knows_any(self) -> bool:
+        return self._folder.exists()
+
+    def knows(self, mark: bytes) -> bool:
+        return bool(mark) and self._record(mark).exists()
