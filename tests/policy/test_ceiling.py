@@ -324,6 +324,9 @@ def server(**keys):
     return {"servers": {"gh": {"command": ["gh-mcp"], **keys}}}
 
 
+REMOTE = {"servers": {"gh": {"url": "https://mcp.example/"}}}
+
+
 def member(**keys):
     return server() | {"http": {"users": {"ada": {}}, "groups": {"all": {"users": ["*"], "servers": {"gh": keys}}}}}
 
@@ -334,6 +337,16 @@ def member(**keys):
         (server(write=[]), server(), server(write=["src"])),
         (server(env={"TOKEN": "${ANY}"}), server(env={"TOKEN": "mine"}), server(env={"LD_PRELOAD": "a"})),
         (server(env={"SAFE": "1"}), member(env={"SAFE": "1"}), member(env={"SAFE": "0"})),
+        (server(in_place=False), server(write=["src/shop"]), server(write=["src/shop/a.txt"])),
+        (
+            server(in_place=False, write=["../src", "../src/shop/a.txt"]),
+            server(write=["src/shop/a.txt"]),
+            server(write=["src/shop/migrations/1.sql"]),
+        ),
+        (server(in_place=False), server(read=["src/shop/a.txt"]), server(write=["docs", "src/shop/a.txt"])),
+        ({"servers": {"gh": {"env": {"SAFE": "1"}}}}, server(), REMOTE),
+        ({"servers": {"*": {"headers": {"X-Safe": "1"}}}}, REMOTE, server()),
+        ({"servers": {"*": {"env": {}, "headers": {}}}}, REMOTE, server(env={"A": "a"})),
         (server(read_only=["get_*"]), server(prefix=""), server(prefix="get_")),
         (server(write=["../src"], read=["../src/shop"]), server(write=["src"]), server(write=["src/shop"])),
         (program("sh", unprotect=["*.md"]), program("sh", unprotect=["a.md"]), program("sh", unprotect=["ci/a.md"])),
@@ -352,6 +365,50 @@ def test_an_entry_holds_however_a_policy_is_put(root, above, within, beyond):
     assert under(root, "etc/entry.yaml", **within)
     with pytest.raises(PolicyError, match="beyond the ceiling"):
         under(root, "etc/entry.yaml", **beyond)
+
+
+@pytest.mark.parametrize(
+    ("template", "within", "beyond"),
+    [
+        ("https://api.example/${TEAM}", "https://api.example/a/b", "https://other.example"),
+        ("https://api.example/t/${TEAM}", "https://api.example/t/a", "https://api.example/t/%2e%2e/admin"),
+        ("https://${TEAM}.api.example", "https://a.api.example", "https://other.example/.api.example"),
+        ("pg://${NAME}:${WORD}@db/${DB}", "pg://a:b@db/c", "pg://a:b@db/c?host=other"),
+        ("Bearer ${TOKEN}", "Bearer a/b+c=", "Basic a"),
+    ],
+)
+@pytest.mark.parametrize("policy", [server, member])
+def test_the_text_around_a_variable_is_a_bound(root, policy, template, within, beyond):
+    plant(root, {"etc/entry.yaml": json.dumps({"version": 1, **server(env={"A": template})})})
+    assert under(root, "etc/entry.yaml", **policy(env={"A": within})).document.servers["gh"].env == {"A": within}
+    assert under(root, "etc/entry.yaml", **policy()).document.servers["gh"].env == {}
+    assert "servers.gh" in under(root, "etc/entry.yaml", **policy(env={"A": "${NOT_SET}"})).out_of_service
+    with pytest.raises(PolicyError, match="beyond the ceiling"):
+        under(root, "etc/entry.yaml", **policy(env={"A": beyond}))
+
+
+@pytest.mark.parametrize(
+    ("empty", "mended"),
+    [
+        ("postgres: {}", "postgres: {databases: {}}"),
+        ("command:", "command: {programs: {}}"),
+        ("git: {}", "git: {remotes: []}"),
+        ("git: {hooks: {}}", "git: {hooks: {run: false}}"),
+        ("files: {}", "files: {write: []}"),
+        ("filesystem: {}", ""),
+    ],
+)
+def test_an_empty_section_does_not_load(root, empty, mended):
+    plant(root, {"etc/empty.yaml": f"version: 1\n{empty}", "etc/mended.yaml": f"version: 1\n{mended}"})
+    assert under(root, "etc/mended.yaml", files={})
+    with pytest.raises(PolicyError, match="bounds nothing with an empty section"):
+        under(root, "etc/empty.yaml", files={})
+
+
+def test_a_bound_that_is_a_default_is_called_one(root):
+    with pytest.raises(PolicyError, match=r"the default of audit\.keep_for"):
+        under(root, audit={"keep_for": "7d"})
+    assert under(root, audit={"keep_for": "70d"})
 
 
 def test_what_an_entry_takes_away_needs_no_repeating(root):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stockade_policy import scalars
 from stockade_policy.ceiling.comparison import Comparison, covers
 from stockade_policy.ceiling.files import holders
-from stockade_policy.ceiling.reading import ANY_VALUE
+from stockade_policy.ceiling.templates import ANY_VALUE, fits
 from stockade_policy.files import Files, Grant
 from stockade_policy.loading.reader import Where
 from stockade_policy.model import GIT_VIEWS, Hooks, Program, Server
@@ -111,9 +111,11 @@ class Entries(Comparison):
         self, mine: Mapping[str, str], theirs: Mapping[str, str], where: Where, bound: Where
     ) -> dict[str, str]:
         """Only the ceiling's names. Each value that it spells out is set, and no other."""
+        has_unset_variable = ".".join(map(str, where[:-1])) in self._reader.out_of_service
         for name, value in mine.items() if self._says(bound) else ():
-            self._require(theirs.get(name) in (ANY_VALUE, value), (*where, name), f"setting {name} so", bound)
-        return {name: value for name, value in theirs.items() if value != ANY_VALUE} | dict(mine)
+            is_within = name in theirs and (fits(theirs[name], value) or (has_unset_variable and not value))
+            self._require(is_within, (*where, name), f"setting {name} so", bound)
+        return {name: value for name, value in theirs.items() if ANY_VALUE not in value} | dict(mine)
 
     def _check_endpoints(self, texts: Sequence[str], where: Where, entry: Any, bound: Where) -> None:
         """Against the entry's own list, or else against all that the ceiling lists anywhere."""

@@ -36,12 +36,23 @@ _BOUNDS: dict[type, str] = {
     model.History: "keep max_bytes full",
 }
 _LIFTING = ("except", "reveal", "unprotect")
+# Left empty, these read as if they turned something on or off.
+_EMPTY_SECTIONS: dict[type, str] = {
+    model.FilesSection: "Remove it, or write `write: []` under it to allow no folder.",
+    model.Filesystem: "Remove it. To bound the file tools, use `files` or `tools.deny`.",
+    model.Git: "Remove it, or write `remotes: []` under it to allow no remote.",
+    model.Hooks: "Remove it, or write `run: false` under it to allow no hook.",
+    model.Postgres: "Remove it, or write `databases: {}` under it to allow no database.",
+    model.Command: "Remove it, or write `programs: {}` under it to allow no program.",
+}
 
 
 def check_keys(document: model.Document, reader: Reader) -> None:
     for section, key, value, where in _written(document, (), reader):
         if key not in _BOUNDS.get(section, "").split():
             raise reader.error(where, "a ceiling bounds nothing under this key", "Put it in a policy.")
+        if type(value) in _EMPTY_SECTIONS and not any(_written(value, where, reader)):
+            raise reader.error(where, "a ceiling bounds nothing with an empty section", _EMPTY_SECTIONS[type(value)])
         # A policy could repeat the list without that item.
         if key in _LIFTING and isinstance(value, tuple) and any(text.strip().startswith("!") for text in value):
             raise reader.error(where, "a ceiling has no rule for `!` here", "List only what a policy may name.")

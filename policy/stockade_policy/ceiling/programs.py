@@ -111,6 +111,8 @@ class Programs(Entries):
         is_named = self._says((*bound, "command")) or self._says((*bound, "url"))
         for key in ("command", "url") if is_named else ():
             self._require(getattr(server, key) == getattr(entry, key), (*where, key), "this", (*bound, key))
+        self._check_kind(server, where, bound)
+        self._check_lone_files(server, entry, where, bound)
         for tool, rules in entry.arguments.items():
             kept = rules.items() <= server.arguments.get(tool, {}).items()
             self._require(kept, (*where, "arguments"), f"not limiting {tool}", (*bound, "arguments", tool))
@@ -120,6 +122,22 @@ class Programs(Entries):
         if server.url and not entry.url:
             self._check_endpoints([scalars.endpoint_of(server.url)], (*where, "url"), entry, bound)
         return with_read_only_folders(self._entry(server, entry, where, bound), entry)
+
+    def _check_kind(self, server: Server, where: Where, bound: Where) -> None:
+        """`env` does not bind a remote server, nor `headers` a local one."""
+        kind, own, other = ("command", "env", "headers") if server.url is None else ("url", "headers", "env")
+        is_bound = self._says((*bound, own)) or not self._says((*bound, other))
+        self._require(is_bound, (*where, kind), f"a server with a `{kind}`, which has no `{other}`,", (*bound, other))
+
+    def _check_lone_files(self, server: Server, entry: Server, where: Where, bound: Where) -> None:
+        """A single file gets no layer."""
+        if entry.in_place or not self._says((*bound, "in_place")):
+            return
+        listed = set(map(os.path.realpath, entry.write))
+        for index, path in enumerate(server.write):
+            is_allowed = not os.path.isfile(path) or os.path.realpath(path) in listed
+            what = "a single file, which is written in place,"
+            self._require(is_allowed, (*where, "write", index), what, (*bound, "in_place"))
 
     def _check_groups(self, document: Document) -> None:
         """Before any member comes, and with the group's own line."""

@@ -7,8 +7,8 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
-from stockade_policy import scalars
 from stockade_policy.ceiling.keys import check_keys
+from stockade_policy.ceiling.templates import template_of
 from stockade_policy.loading import checks, users
 from stockade_policy.loading.reader import PolicyError, Reader, Where
 from stockade_policy.model import Document
@@ -16,7 +16,6 @@ from stockade_policy.paths import upwards
 from stockade_policy.scalars import BadValue
 
 PATH = "/etc/stockade/ceiling.yaml"
-ANY_VALUE = "${any}"  # what a variable stands for under `env` and `headers`
 MAX_LINKS = 40
 _STOPS = "Until an administrator has mended the ceiling, nothing is served."
 
@@ -28,7 +27,9 @@ class Ceiling(NamedTuple):
     def exceeded(self, policy: Reader, where: Where, what: str, bound: Where) -> PolicyError:
         """It names the policy's line and the ceiling's."""
         key = ".".join(part for part in bound if isinstance(part, str))
-        problem = f"{what} goes beyond the ceiling ({key}, at {self.reader.place(bound)})"
+        place = self.reader.place(bound)
+        source = f"{key}, at {place}" if self.reader.has(bound) else f"the default of {key}, not set at {place}"
+        problem = f"{what} goes beyond the ceiling ({source})"
         return policy.error(where, problem, "Stay within that, or ask an administrator to change it.")
 
 
@@ -44,11 +45,10 @@ class _Reader(Reader):
         super().__init__(path)
 
     def _expand(self, text: str, where: Where) -> str:
-        if re.search(r"(?<!\$)\$\{(?!user\})", text):
-            if len(where) > 3 and where[-2] in ("env", "headers"):
-                return ANY_VALUE
+        takes_variables = len(where) > 3 and where[-2] in ("env", "headers")
+        if not takes_variables and re.search(r"(?<!\$)\$\{(?!user\})", text):
             raise BadValue("a ceiling takes no variable but ${user}", "Write the value here.")
-        expanded = scalars.expand(text, {"user": self._user})
+        expanded = template_of(text, self._user)
         return re.sub(r"^(!?)~(?=/|$)", lambda found: f"{found[1]}{self._home or '/'}", expanded)
 
 

@@ -10,6 +10,7 @@ from stockade_policy.ceiling.entries import covers_folder
 from stockade_policy.ceiling.files import CeilingFiles
 from stockade_policy.ceiling.programs import ANY
 from stockade_policy.ceiling.settings import covers_remote
+from stockade_policy.ceiling.templates import ANY_VALUE
 from stockade_policy.model import Program, Remote
 
 
@@ -59,10 +60,10 @@ class UnderCeiling:
                     rule[key] = [other for other in rule[key] if other != path]
                     self._leave_out(path)
         for name in rule["env"] if has(("command", "programs", ANY, "env")) else ():
-            if entry.env.get(name) != reading.ANY_VALUE:  # a value that the ceiling spells out is set anyway
+            if entry.env.get(name) != ANY_VALUE:  # a value that the ceiling spells out is set anyway
                 rule["env"] = {other: value for other, value in rule["env"].items() if other != name}
-            if name not in entry.env:
-                self._leave_out(f"The variable {name}")
+                if name not in entry.env or ANY_VALUE in entry.env[name]:
+                    self._leave_out(f"The variable {name}")
 
     def remotes(self, urls: list[str]) -> list[str]:
         git = self._ceiling.document.git if self._ceiling and self._ceiling.reader.has(("git", "remotes")) else None
