@@ -227,6 +227,9 @@ class Credentials(Struct, frozen=True):
     headers: dict[str, str] = {}
 
 
+EVERYONE = "*"  # under a group's `users`
+
+
 class Group(Struct, frozen=True):
     users: Words = ()
     claim: dict[str, Words] = {}  # a token is a member's if each of these claims has one of its values

@@ -4,7 +4,7 @@ import json
 from itertools import combinations
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 
 from stockade.filesystem.tools import TOOLS
@@ -12,6 +12,7 @@ from stockade.monitor.checks import by_name
 from stockade.registry import installation
 from stockade_policy.files import decide_path
 from stockade_policy.loading.load import for_user, load
+from stockade_policy.loading.reader import PolicyError
 from stockade_policy.schema import json_schema
 from support import plant
 
@@ -80,31 +81,36 @@ def test_the_property_draws_every_key_of_a_group():
 )
 @example({}, [{"tools": ["read_*"]}], {})
 @example({"write": ["a"]}, [{"files": {"read": ["a/b"]}}, {"files": {"hide": ["x"], "protect": ["sub/"]}}], {})
-@example({}, [{"files": {"write": ["a"]}}, {"files": {"read": ["a/b"]}}], {})
+@example({}, [{"files": {"write": ["a", "a/b"]}}, {"files": {"read": ["a/b"]}}], {})
 @example({"read": ["a"], "hide": ["sub/x"]}, [{"files": {"write": ["a/b"]}}], {})
-@example({"except": ["/.env"]}, [{"files": {"write": ["a"]}}, {"files": {"read": ["a/b"]}}], {})
+@example({"except": ["/.env"]}, [{"files": {"write": ["a"], "read": ["a/b"]}}, {"files": {"read": ["a/b"]}}], {})
 @example({"read": ["a"], "except": [".env"]}, [{"files": {"except": ["!.env"]}}], {})
 def test_fewer_groups_never_give_more(root, files, groups, user):
     groups = {f"g{number}": group for number, group in enumerate(groups)}
-    shared = team(root, files, groups, user)
+    try:
+        shared = team(root, files, groups, user)
+    except PolicyError as error:
+        assert "a member of both" in str(error)
+        reject()
     granted = {}
     for claimed in (each for count in range(len(groups) + 1) for each in combinations(groups, count)):
         policy = for_user(shared, "ada", installation(), claimed)
         granted[claimed] = rights(root, policy)
+        torn = {("use", key.removeprefix("servers.")) for key, why in policy.out_of_service.items() if "differ" in why}
         for fewer in combinations(claimed, len(claimed) - 1) if claimed else ():
-            assert granted[fewer] - granted[claimed] == set()
+            assert granted[fewer] - granted[claimed] <= torn
         # A value that a group sets is never replaced by the shared one, or left out.
         for name in policy.server_files:
             (key,) = CREDENTIALS[name]
             given = {each: group.get("servers", {}).get(name, {}).get(key, {}) for each, group in groups.items()}
             for variable in set().union(*given.values()):
                 value = getattr(policy.document.servers[name], key)[variable]
-                assert value in [given[each].get(variable) for each in claimed]
+                assert {value} == {given[each][variable] for each in claimed if variable in given[each]}
 
 
 def test_members_get_what_their_groups_give(root):
     groups = {
-        "editors": {"files": {"write": ["a"], "read": ["a/b/c"], "except": [".env"]}, "tools": ["write_file"]},
+        "editors": {"files": {"write": ["a", "a/b"], "read": ["a/b/c"], "except": [".env"]}, "tools": ["write_file"]},
         "readers": {"files": {"read": ["a/b", "d"]}, "servers": {"local": {"env": {"TOKEN": "own"}}}},
         "everyone": {"users": ["*"], "tools": ["read_file"]},
     }
@@ -120,3 +126,53 @@ def test_what_a_group_means_for_others_is_warned_of(root):
     assert len(team(root, {}, {"some": group}).warnings) == 3
     everyone = {"users": ["*"], "tools": [], "servers": group["servers"]}
     assert team(root, {}, {"everyone": everyone, "some": group | {"files": {}}}).warnings == ()
+
+
+def test_a_read_inside_another_groups_write_must_be_settled(root):
+    def writes(staff, claimed, **more):
+        groups = {"staff": {"files": staff}, "contractors": {"files": {"read": ["a/b"]}}, **more}
+        return ("write", "a/b/x") in rights(root, for_user(team(root, {}, groups), "ada", installation(), claimed))
+
+    both = ["staff", "contractors"]
+    with pytest.raises(PolicyError, match=r"contractors\.files\.read: the group staff may write"):
+        writes({"write": ["a"]}, both)
+    assert not writes({"write": ["a"], "read": ["a/b"]}, both)
+    assert writes({"write": ["a", "a/b"]}, both)
+    assert writes({"write": ["a"], "read": ["a/b"]}, ["staff", "owners"], owners={"files": {"write": ["a/b"]}})
+
+
+def test_groups_with_no_member_in_common_may_overlap(root):
+    staff = {"claim": {}, "users": ["ada"], "files": {"write": ["a"]}}
+    guests = {"claim": {}, "users": ["bob"], "files": {"read": ["a/b"]}}
+    assert team(root, {}, {"staff": staff, "guests": guests})
+    with pytest.raises(PolicyError, match="a member of both"):
+        team(root, {}, {"staff": staff, "guests": guests | {"users": ["ada"]}})
+
+
+def sets(*users, **env):
+    return {"servers": {"local": {"env": env}}} | ({"users": users, "claim": {}} if users else {})
+
+
+def env_of(shared, *claimed):
+    policy = for_user(shared, "ada", installation(), claimed)
+    return policy.document.servers["local"].env if "local" in policy.server_files else None
+
+
+@pytest.mark.parametrize("name", ["READ_ONLY", "TOKEN"])
+def test_a_user_with_two_values_gets_neither(root, name):
+    groups = {"a": sets(**{name: "0"}), "b": sets(**{name: "1"}), "c": sets(**{name: "1"})}
+    shared = team(root, {}, groups)
+    assert [env_of(shared, *claimed)[name] for claimed in ("a", "b", "bc")] == ["0", "1", "1"]
+    assert env_of(shared, "a", "b") is None
+    settled = team(root, {}, groups | {"ada": sets("ada", **{name: "2"})})
+    assert [env_of(settled, *claimed)[name] for claimed in ("", "a", "ab")] == ["2", "2", "2"]
+
+
+def test_a_claim_replaces_everyones_login_but_not_their_settings(root):
+    shared = team(root, {}, {"all": sets("*", TOKEN="0", DB_USER="0"), "a": sets(TOKEN="1", DB_USER="1")})
+    assert [env_of(shared, *claimed)["TOKEN"] for claimed in ("", "a")] == ["0", "1"]
+    with pytest.raises(PolicyError, match="without the claim would get the READ_ONLY"):
+        team(root, {}, {"all": sets("*", READ_ONLY="0"), "a": sets(READ_ONLY="1")})
+    assert (
+        env_of(team(root, {}, {"all": sets("*", READ_ONLY="0"), "a": sets("ada", READ_ONLY="1")}))["READ_ONLY"] == "1"
+    )

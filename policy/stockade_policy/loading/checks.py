@@ -6,9 +6,9 @@ from difflib import get_close_matches
 
 from stockade_policy import tables
 from stockade_policy.decision import first_match
-from stockade_policy.loading import groups
+from stockade_policy.loading import group_values, groups
 from stockade_policy.loading.reader import Reader, Where
-from stockade_policy.model import Database, Document, NamedQuery
+from stockade_policy.model import EVERYONE, Database, Document, NamedQuery
 from stockade_policy.scalars import BadValue, suggest
 
 PLACEHOLDER = re.compile(r"%%|%\((\w+)\)s")
@@ -35,6 +35,8 @@ def check(document: Document, tools: Collection[str], reader: Reader, warnings: 
     _check_groups(document, known, reader)
     _check_oauth(document, reader)
     if reader.only_user is None:
+        groups.check_folders(document, document.http.groups, reader)
+        group_values.check_values(document, reader)
         warnings += groups.consequences(document)
     # A misspelt denial would leave the tool on.
     _check_tool_names(document.tools.deny, ("tools", "deny"), known, reader)
@@ -91,7 +93,7 @@ def _check_groups(document: Document, known: set[str], reader: Reader) -> None:
         if group.claim and not document.http.oauth:
             raise reader.error((*where, "claim"), "only an OAuth token has claims", "Set http.oauth, or list `users`.")
         for index, user in enumerate(group.users):
-            is_known = user == groups.EVERYONE or user in document.http.users
+            is_known = user == EVERYONE or user in document.http.users
             if reader.only_user is None and not document.http.oauth and not is_known:
                 mend = suggest(user, list(document.http.users)[:50])
                 raise reader.error((*where, "users", index), f"no user is named '{user}'", mend)

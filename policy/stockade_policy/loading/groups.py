@@ -6,14 +6,14 @@ a group takes from the policy is taken from everyone.
 
 import os
 from collections.abc import Collection, Iterable, Iterator
+from itertools import permutations
 
 from msgspec.structs import replace
 
 from stockade_policy.files import Files, Grant
+from stockade_policy.loading.group_values import names_set_by, server_for
 from stockade_policy.loading.reader import Reader
-from stockade_policy.model import Credentials, Document, FilesSection, Group, Server, User
-
-EVERYONE = "*"  # under a group's `users`
+from stockade_policy.model import EVERYONE, Document, FilesSection, Group, User
 
 
 def groups_of(document: Document, name: str, claimed: Collection[str]) -> dict[str, Group]:
@@ -27,10 +27,11 @@ def folders_of(groups: Iterable[Group]) -> list[str]:
 
 def with_groups(document: Document, name: str, own: dict[str, Group], reader: Reader) -> Document:
     """`own` are the groups that the user is in."""
+    check_folders(document, own, reader)  # with this user's name in the paths
     user = document.http.users.get(name, User())
     if any(group.tools is not None for group in document.http.groups.values()):
         user = replace(user, tools=(*(user.tools or ()), *(tool for each in own.values() for tool in each.tools or ())))
-    servers = {key: _server(document, key, own, reader) for key in document.servers}
+    servers = {key: server_for(document, key, name, own, reader) for key in document.servers}
     http = replace(document.http, users={name: user})
     return replace(document, files=_files(document, own), servers=servers, http=http)
 
@@ -48,17 +49,35 @@ def _made_read_only(document: Document, group: Group) -> list[str]:
     return [path for path in group.files.read if path not in common.write and _lets_write(path, common)]
 
 
+def _common_files(document: Document) -> FilesSection:
+    read_only = [path for group in document.http.groups.values() for path in _made_read_only(document, group)]
+    return replace(document.files, read=(*document.files.read, *read_only))
+
+
+def _may_share_a_member(one: Group, other: Group) -> bool:
+    return any(each.claim or EVERYONE in each.users for each in (one, other)) or bool({*one.users} & {*other.users})
+
+
+def check_folders(document: Document, groups: dict[str, Group], reader: Reader) -> None:
+    """A `read` inside another group's `write` is either a restriction that a member could shed, or none at all."""
+    common = _common_files(document)
+    for (name, group), (other_name, other) in permutations(groups.items(), 2):
+        for index, path in enumerate(group.files.read if _may_share_a_member(group, other) else ()):
+            if _lets_write(path, common, other.files) and not _lets_write(path, common, other.files, group.files):
+                problem = f"the group {other_name} may write {path}, so it is unclear whether a member of both may"
+                mend = (
+                    f"List it for {other_name} too: under `read` to keep it read-only, or under `write`. "
+                    "If only some may write it, give them a group with it under `write`."
+                )
+                raise reader.error(("http", "groups", name, "files", "read", index), problem, mend)
+
+
 def _files(document: Document, own: dict[str, Group]) -> FilesSection:
-    every = document.http.groups
-    read_only = [path for group in every.values() for path in _made_read_only(document, group)]
-    files = common = replace(document.files, read=(*document.files.read, *read_only))
-    for key, group in every.items():
+    files = _common_files(document)
+    for key, group in document.http.groups.items():
         given = group.files
         if key in own:
-            # What another of the user's groups may write does not become read-only.
-            others = [other.files for name, other in own.items() if name != key]
-            read = [path for path in given.read if not any(_lets_write(path, common, other) for other in others)]
-            files = replace(files, write=(*files.write, *given.write), read=(*files.read, *read))
+            files = replace(files, write=(*files.write, *given.write), read=(*files.read, *given.read))
         files = replace(
             files,
             hide=(*files.hide, *(text for text in given.hide if key in own or not _is_negated(text))),
@@ -72,25 +91,6 @@ def _is_negated(text: str) -> bool:
     return text.strip().startswith("!")
 
 
-def _names(groups: Iterable[Group], server: str) -> set[str]:
-    credentials = (group.servers.get(server, Credentials()) for group in groups)
-    return {name for each in credentials for name in (*each.env, *each.headers)}
-
-
-def _server(document: Document, name: str, own: dict[str, Group], reader: Reader) -> Server:
-    """Of two values for one variable, the later group's counts."""
-    server = document.servers[name]
-    # Nothing says whether the shared value, or none at all, allows less than a group's.
-    if missing := _names(document.http.groups.values(), name) - _names(own.values(), name):
-        reader.out_of_service[f"servers.{name}"] = f"none of this user's groups sets {min(missing)} for it."
-    for key, group in own.items():
-        given = group.servers.get(name, Credentials())
-        server = replace(server, env=server.env | given.env, headers=server.headers | given.headers)
-        if problem := reader.out_of_service.get(f"http.groups.{key}.servers.{name}"):
-            reader.out_of_service[f"servers.{name}"] = problem
-    return server
-
-
 def consequences(document: Document) -> Iterator[str]:
     """Warnings of what a group means for those who are not in it."""
     groups = document.http.groups
@@ -99,7 +99,7 @@ def consequences(document: Document) -> Iterator[str]:
     if any(group.tools is not None for group in groups.values()) and all(group.tools is None for group in common):
         yield f"A group lists `tools`, so a user for whom nothing lists any has none. {mend} some to everyone."
     for server in document.servers:
-        if missing := _names(groups.values(), server) - _names(common, server):
+        if missing := names_set_by(groups.values(), server) - names_set_by(common, server):
             names = ", ".join(sorted(missing))
             yield f"The server {server} serves only users whose groups set {names}. {mend} a value to everyone."
     for name, group in groups.items():
