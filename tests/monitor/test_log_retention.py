@@ -278,3 +278,32 @@ def test_a_flood_is_refused_and_erases_nothing(start, tmp_path):
     write_policy(tmp_path, files={"write": ["src"]}, audit=limits | {"max_total": "1MB"})
     eventually(lambda: not session.call("write_file", path="c", content="").failed)
     assert records(log)[0] == 1
+
+
+def test_a_compressed_file_must_be_a_copy_of_its_plain_twin(log):
+    fill(log, 12, **SMALL)
+    packed = older(log)[0]
+    lines = gzip.decompress(packed.read_bytes())
+    packed.with_suffix("").write_bytes(lines)
+    assert records(log) == (1, 12)
+    packed.write_bytes(gzip.compress(lines.splitlines(keepends=True)[0]))  # a line came after it was compressed
+    assert records(log) == (1, 12)
+    for forged in (b'{"n":"forged"}\n', lines + b'{"n":"forged"}\n'):
+        packed.write_bytes(gzip.compress(forged))
+        code, output = audit("--verify", log)
+        assert code == 1 and f"{packed} is no copy" in output
+
+
+def test_one_rotated_file_is_not_taken_for_a_cut_log(log):
+    fill(log, 12, **SMALL)
+    code, output = audit("--verify", older(log)[1])
+    assert code == 1 and "is one file of a log" in output and f"give {log}." in output and "removed" not in output
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root reads any file")
+def test_only_a_missing_log_is_said_to_come_with_the_first_call(log):
+    assert "The first call" in audit("--verify", log)[1]
+    fill(log, 12, **SMALL)
+    older(log)[0].chmod(0)
+    code, output = audit("--verify", log)
+    assert code and "Permission denied" in output and "The first call" not in output

@@ -24,7 +24,7 @@ from stockade.cli import audit_files, audit_verify
 from stockade.cli.audit_files import Log
 from stockade.cli.common import Mistake, load_policy, moment, policy_option, say
 from stockade.monitor.audit import Line
-from stockade.monitor.log_parts import is_part
+from stockade.monitor.log_parts import is_part, log_of
 from stockade_policy.paths import within
 
 _decode = msgspec.json.Decoder(Line).decode
@@ -220,4 +220,5 @@ def audit(
         raise  # the reader has seen enough, and click ends quietly
     except OSError as error:
         path = error.filename or paths[0]
-        raise Mistake(one_line(f"{path} cannot be read: {error.strerror}. The first call makes the log.")) from None
+        hint = " The first call makes the log." if isinstance(error, FileNotFoundError) and not log_of(path) else ""
+        raise Mistake(one_line(f"{path} cannot be read: {error.strerror}.{hint}")) from None

@@ -67,12 +67,25 @@ def _fault_at_start(verdict: Verdict) -> str:
     return ""
 
 
+def _only_a_part(log: Log, verdict: Verdict) -> str:
+    whole, start, head = log_parts.log_of(log.path), verdict.start, verdict.head
+    if not whole or log.parts or not start or not head or start.unchained:
+        return ""
+    return (
+        f"{log.path} is one file of a log. Its records {start.seq} to {head.seq} fit together, "
+        f"but only the whole log can be verified: give {whole}."
+    )
+
+
 def verify(log: Log, kept_head: str) -> Verdict:
     try:
+        if part := next(filter(log_parts.twins_differ, log.parts), None):
+            return Verdict(f"{part}{log_parts.COMPRESSED} is no copy of {part}: one of them was changed or put in.")
         verdict = _follow_chain(_lines(log), kept_head)
     except log_parts.Damaged as damaged:
         return Verdict(str(damaged))
-    verdict.fault = verdict.fault or _fault_at_start(verdict)
+    if not verdict.fault and (fault := _fault_at_start(verdict)):
+        verdict.fault = _only_a_part(log, verdict) or fault
     if verdict.fault and log.parts and not log_parts.status_of(log.parts[0]):
         with closing(Log(log.path)) as again:
             if again.parts != log.parts:  # a server deleted expired files while we read

@@ -48,6 +48,12 @@ def is_part(path: str, log: str) -> bool:
     return path.startswith(log) and bool(_SUFFIX.fullmatch(path, len(log)))
 
 
+def log_of(path: str) -> str | None:
+    """The log that it would be a part of, by its name."""
+    found = re.fullmatch(f"(.+?){_SUFFIX.pattern}", path, re.ASCII)
+    return found[1] if found else None
+
+
 def next_name(log: str) -> str:
     """The count gives the order, whatever the clock does. The time keeps two servers from choosing one name."""
     count = max((int(suffix["number"]) for suffix in _suffixes(log) if suffix["time"]), default=0)
@@ -76,6 +82,13 @@ def opened(part: str) -> Iterator[IO[bytes]]:
         with file:
             yield file
         return
+
+
+def twins_differ(part: str) -> bool:
+    """Where both files exist, the compressed one holds the plain one, or its start if a line was added late."""
+    with suppress(FileNotFoundError), open_file(part) as plain, open_file(part + COMPRESSED) as packed:
+        return any(plain.read(len(line)) != line for line in lines_in(packed))
+    return False
 
 
 def lines_of(*names: str) -> Iterator[bytes]:
