@@ -31,6 +31,8 @@ def misspelt(server: str, rules: Rules, pinned: Sequence[Limited]) -> Decision |
                 rule, f"the policy limits '{glob}', but no such tool is pinned", f"The user can mend it. {hint}"
             )
         known = {name for tool in meant for name in tool.properties}
+        if not known and all(glob in tool.names for tool in meant):
+            continue  # such a tool takes only what the rules name, so a misspelt one opens nothing
         for name in kinds:
             if name not in known:
                 reason = f"the policy limits the argument '{name}', which '{glob}' does not have"
@@ -40,17 +42,19 @@ def misspelt(server: str, rules: Rules, pinned: Sequence[Limited]) -> Decision |
 
 def refusal(server: str, rules: Rules, tool: Limited, given: Mapping[str, Any], files: Files) -> Decision | None:
     """`files` are the server's own grants."""
-    for glob, kinds in rules.items():
-        limits = {name: kind for name, kind in kinds.items() if name in tool.properties}
-        if not limits or not first_match([glob], *tool.names):
-            continue
+    own = {glob: kinds for glob, kinds in rules.items() if kinds and first_match([glob], *tool.names)}
+    known = tool.properties
+    if not known and (given or not own.keys().isdisjoint(tool.names)):  # its schema does not say what it takes
+        known = {name: {} for kinds in own.values() for name in kinds}
+    for glob, kinds in own.items():
+        limits = {name: kind for name, kind in kinds.items() if name in known}
         rule = f"servers.{server}.arguments.{glob}"
         # Some servers take `URL` for `url`.
-        if given.keys() - tool.properties.keys():
-            return deny(rule, "an argument is not in the tool's schema", f"Allowed: {', '.join(tool.properties)}.")
+        if given.keys() - known.keys():
+            return deny(rule, "an argument is not in the tool's schema", f"Allowed: {', '.join(known)}.")
         for name, kind in limits.items():
             value = given.get(name)
-            if value is None and isinstance(schema := tool.properties[name], dict):
+            if value is None and isinstance(schema := known[name], dict):
                 value = schema.get("default")
             if problem := _problem(kind, value, files):
                 # The value is not repeated: it may be a secret, and the reason is logged.

@@ -208,7 +208,8 @@ def _unknown(names: Iterable[str], known: Collection[str]) -> None:
 
 def _third_party(name: str, schema: Json, raw: Json) -> ThirdPartyArguments:
     """Only the names: to check values we would have to run the third party's own patterns."""
-    if not any(schema.get(key) not in (None, False) for key in _MORE_NAMES):
+    is_closed = schema["properties"] or schema.get("additionalProperties") is False
+    if is_closed and not any(schema.get(key) not in (None, False) for key in _MORE_NAMES):
         _unknown(raw, schema["properties"])
     # Some list an argument as required although they give it a default.
     optional = [key for key, kind in schema["properties"].items() if isinstance(kind, dict) and "default" in kind]

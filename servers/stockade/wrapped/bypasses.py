@@ -1,24 +1,21 @@
 """A limit on a tool's argument does not bind a resource, or a prompt of another name, that gives the same data."""
 
-import re
 from collections.abc import Iterator
 
 from stockade.calls.text import one_line, some_of
 from stockade.wrapped.offers import Definition, Offers
 from stockade_policy.decision import first_match
 
-_EVERYTHING = re.compile(r"([\w+.-]+:/*)?\*+")  # such as `*` and `repo://*`
-
 
 def bypasses(offers: Offers) -> Iterator[str]:
     """Warnings. What the policy picks out by name or by folder is taken as meant."""
     entry, key = offers.connection.entry, offers.connection.key
-    limited = {name for kinds in entry.arguments.values() for name, kind in kinds.items() if kind != "text"}
+    limited = offers.limits
     if not limited:
         return
     start = f"{key}.arguments limits {some_of(sorted(limited))}, but not in"
 
-    broad = list(filter(_EVERYTHING.fullmatch, entry.resources))
+    broad = offers.broad_resources
     if uris := [uri for kind in ("templates", "resources") for uri in offers.pins[kind] if first_match(broad, uri)]:
         mend = f"List those that the model may read in {key}.resources, or set it to []."
         yield one_line(f"{start} the resources {some_of(uris, 5)}. {mend}")

@@ -21,6 +21,7 @@ COMPLETE = "completions/"  # before one of the two
 
 MAX_LINKS = 1000
 
+_EVERYTHING = re.compile(r"([^:/]*:)?[/?]*\*[/*?]*|[\w+.-]+\*+")  # such as `*` and `repo://*`
 _URI_SCHEMA = {"type": "object", "properties": {"uri": {"type": "string"}}, "required": ["uri"]}
 _COMPLETE_SCHEMA = {"properties": {"of": {}, "argument": {}, "context": {}}, "required": ["of", "argument"]}
 
@@ -71,6 +72,8 @@ class Offers:
             kind: {name: pin for name, pin in pins.of(kind, connection.name).items() if is_listed(entry, kind, name)}
             for kind in KINDS
         }
+        self.limits = {name for kinds in entry.arguments.values() for name, kind in kinds.items() if kind != "text"}
+        self.broad_resources = list(filter(_EVERYTHING.fullmatch, entry.resources))
         self._links: dict[str, None] = {}  # the URIs that its replies have linked to, the latest last
         with_arguments = [Definition(kind, name) for kind in ("tools", "prompts") for name in self.pins[kind]]
         self.misspelt = misspelt(connection.name, entry.arguments, [self.limited(each) for each in with_arguments])
@@ -135,11 +138,19 @@ class Offers:
             yield _completer(tool), None
 
     def note_links(self, uris: list[str]) -> None:
-        """A reply could have held what it links to, so reading that needs no pin."""
+        """Reading what a reply links to needs no pin. But a link could lead round a limit on an argument."""
+        entry, key = self.connection.entry, self.connection.key
+        meant = [glob for glob in entry.resources if not self.limits or glob not in self.broad_resources]
         for uri in uris[-MAX_LINKS:]:
-            if len(uri) <= MAX_NAME and not _climbs(uri) and is_listed(self.connection.entry, "resources", uri):
+            if len(uri) > MAX_NAME or _climbs(uri):
+                continue
+            if first_match(meant, uri):
                 self._links.pop(uri, None)
                 self._links[uri] = None
+            elif first_match(entry.resources, uri) and not self.resource(uri):
+                self.connection.reports.tell_once(
+                    f"has limited arguments, so its links are not followed. List those that may be in {key}.resources"
+                )
         while len(self._links) > MAX_LINKS:
             del self._links[next(iter(self._links))]
 
