@@ -6,9 +6,10 @@ import json
 import pytest
 
 from server_scripts import resources, text, tool, tools
-from stockade.calls.text import redact
+from stockade.wrapped.blanking import blanked, redact
 from stockade.wrapped.secrets import secrets_of
 from stockade_policy.model import Server
+from support import eventually
 
 MARK = "marker-of-a-secret"
 URL = "https://example.invalid/mcp"
@@ -33,6 +34,13 @@ def header(name, value):
         env("SSH_KEY_PATH", "/home/ada/key.pem"),
         env("GOOGLE_APPLICATION_CREDENTIALS", "/home/ada/google.json"),
         env("AUTH_MODE", "password"),
+        env("AUTH_USER", "administrator"),
+        env("AUTH0_DOMAIN", "dev-x8k2j3.us.auth0.com"),
+        env("OAUTH_SCOPES", "read:user,repo"),
+        env("PROXY_BYPASS", "localhost,127.0.0.1"),
+        header("X-Project-Id", "0b9f6c1e-52a7-4c1d-9e3b-7a5d2f8c4e61"),
+        (Server(command=("x", "--enable-auth", "production")), "--enable-auth production"),
+        (Server(command=("x", "--require-token", "my-project")), "my-project"),
         env("OAUTH_TOKEN_URL", "https://example.invalid/token"),
         env("PATH", "/usr/local/bin:/usr/bin"),
         env("DATABASE_URL", "postgres://ada@db/shop?sslmode=verify-full"),
@@ -53,6 +61,24 @@ def test_a_setting_is_left_alone(entry, value):
     [
         *(env(name, MARK) for name in ("API_KEY", "APIKEY", "GITHUB_PAT", "MYSQL_PWD", "PGPASSWORD", "AUTHORIZATION")),
         *(header(name, MARK) for name in ("X-Unheard-Of", "Accept-Token", "X-Secret-Version")),
+        env("SLACK_TOKEN_USER", "xoxp-marker"),
+        env("API_KEY_PROVIDER", "sk-marker-of-it"),
+        env("AUTH_TYPE", "MARK5555abcd"),
+        env("DB_PASSWORD_HOST", MARK),
+        env("VERCEL_PROTECTION_BYPASS", "MARK33333333"),
+        env("SECRET_URL", "https://h.example/s/abcdefgh"),
+        env("SECRET_PATH", "/abcdefgh"),
+        env("KEY_PATH", "/MARK5555abcd"),
+        env("API_KEY", "abcdefgh"),
+        header("X-Workspace", "MARK5555abcd"),
+        (env("GIT_AUTH_URL", "https://MARK5555abcd@h.example/a/b")[0], "MARK5555abcd"),
+        (env("REMOTE", "https://ghp_marker:x-oauth-basic@h.example/a/b")[0], "ghp_marker"),
+        (env("AUTH_URL", f"{URL}?code={MARK}")[0], MARK),
+        (env("TOKEN_URL", f"{URL}/MARKabcdefgh")[0], "MARKabcdefgh"),
+        (env("DATABASE_URL", f"postgres://me@corp:{MARK}@h/db")[0], MARK),
+        (env("DATABASE_URL", "postgres://me:mark#[er?5@h/db")[0], "mark#[er?5"),
+        (Server(url=f"https://me@corp.example:{MARK}@h.example/mcp"), MARK),
+        (Server(command=("x", "--use-token", "ghp_marker")), "ghp_marker"),
         env("AWS_SECRET_ACCESS_KEY", "/starts/like/a/path"),
         env("SLACK_WEBHOOK_URL", f"{URL}/{MARK}"),
         (header("Authorization", f"Bearer {MARK}")[0], MARK),
@@ -90,3 +116,42 @@ def test_no_part_of_what_a_server_says_carries_a_secret(scripted, start, tmp_pat
     assert result["structuredContent"] == {"***": ["***", "***"]}
     others = [session.tools(), session.request("resources/list"), session.request("resources/read", {"uri": "a://b"})]
     assert MARK not in json.dumps([result, others]) + scripted.said + (tmp_path / "policy.pins.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("variables", "word"),
+    [
+        ({"DATABASE_URL": "postgresql://postgres:postgres@localhost/app"}, "postgres"),
+        ({"DATABASE_URL": "mysql://root:password@localhost/app"}, "password"),
+        ({"DATABASE_URL": "mysql://app_user1:app_user1@localhost/app"}, "app_user1"),
+        ({"CONNECTION": "user=app_user1 password=app_user1"}, "app_user1"),
+        ({"PGUSER": "app_user1", "PGPASSWORD": "app_user1"}, "app_user1"),
+    ],
+)
+def test_a_common_password_is_blanked_only_in_its_place(variables, word):
+    secrets = secrets_of(Server(command=("x",), env=variables))
+    for place in ("pg://a:{}@h", "PGPASSWORD={}", '"password": "{}"', "--password {}", "password: {}"):
+        assert redact(place.format(word), secrets) == place.format("***")
+    assert redact(f"image: {word}:16, {word}_query", secrets) == f"image: {word}:16, {word}_query"
+    assert blanked({"pwd": word, "image": word}, secrets) == {"pwd": "***", "image": word}
+    assert redact(word, secrets_of(Server(command=("x",), env=variables | {"TOKEN": word}))) == "***"
+
+
+def test_no_definition_is_dropped_for_a_common_password(scripted, start):
+    script = tools(tool("postgres_query"), tool("create_user", inputSchema={"properties": {"password": {}}}))
+    urls = {"A": "postgresql://postgres:postgres@localhost/app", "B": "mysql://root:password@localhost/app"}
+    session = start("serve", "--policy", scripted(script, env=urls))
+    assert {"postgres_query", "create_user"} <= session.tools().keys()
+    reply = session.call("postgres_query", result={"content": [text(f"postgres:16 {urls['A']}")]})
+    assert reply.text == "postgres:16 postgresql://postgres:***@localhost/app"
+
+
+def test_it_is_said_why_a_pinned_tool_is_left_out(scripted, start):
+    script = tools(tool(), tool("other", inputSchema={"properties": {MARK: {}}}))
+    scripted(script)
+    session = start("serve", "--policy", scripted(script, pin=False, env={"TOKEN": MARK}))
+    why = "other is left out, since a name in its schema has a secret"
+    assert not session.call("give").failed and why in session.call("other").text
+    eventually(lambda: why in session.stderr)
+    scripted(script, env={"TOKEN": MARK})
+    assert "1 of the 2 tools" in scripted.said

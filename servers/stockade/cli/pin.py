@@ -80,7 +80,8 @@ def _pin_server(connection: Connection, listing: Listing, pins: Pins, taken: set
         for kind, kept in ((kind, pins.of(kind, server)) for kind in KINDS)
     }
     others = ", ".join(f"{kind}: {count}" for kind, count in counts.items() if count and kind != "tools")
-    tools = f"{counts['tools']} of the {len(listing.pins['tools'])} tools that match {connection.key}.tools"
+    matching = len(listing.pins["tools"]) + len(listing.left_out.get("tools", ()))
+    tools = f"{counts['tools']} of the {matching} tools that match {connection.key}.tools"
     say(one_line(f"{server}: {tools} are pinned.{f' Also pinned: {others}.' if others else ''}"))
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from stockade.calls.text import redact
 from stockade.calls.tool import Failure
+from stockade.wrapped.blanking import redact
 
 Json = dict[str, Any]
 

@@ -6,9 +6,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from stockade.calls.text import one_line, redact
+from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.monitor.peer import Gone, Peer, Rejected
+from stockade.wrapped.blanking import redact
 from stockade.wrapped.cleaning import Cleaner, Json, clean
 from stockade.wrapped.definitions import (
     INSTRUCTIONS,
@@ -68,6 +69,7 @@ class _Greeting(msgspec.Struct):
 class Listing:
     pins: dict[Kind, dict[str, Pin]] = field(default_factory=lambda: {kind: {} for kind in KINDS})
     unusable: dict[str, str] = field(default_factory=dict)  # why each is left out
+    left_out: dict[Kind, dict[str, str]] = field(default_factory=dict)  # the same for definitions, by their own names
     notes: dict[str, list[str]] = field(default_factory=dict)  # what was changed, and in which definitions
     tasks: set[str] = field(default_factory=set)  # the tools that must be called as tasks
     completes: bool = False
@@ -129,6 +131,7 @@ async def _add(listing: Listing, peer: Peer, entry: Server, kind: Kind, secrets:
                     listing.tasks.add(name)
             except (Failure, msgspec.ValidationError) as failure:
                 listing.unusable[one_line(shown[:100])] = str(failure)
+                listing.left_out.setdefault(kind, {})[name] = str(failure)
 
 
 def _member(value: object, key: str) -> object:

@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable, Iterator
 
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
-from stockade.calls.text import redact
+from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool
 from stockade.monitor.launcher import Launcher
 from stockade.monitor.peer import Rejected
 from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade.programs.report import with_landings
 from stockade.programs.unreached import local_trouble, with_trouble
+from stockade.wrapped.blanking import redact
 from stockade.wrapped.bypasses import bypasses
 from stockade.wrapped.cleaning import Json
 from stockade.wrapped.connection import START_SECONDS, Connection
@@ -147,6 +148,9 @@ class Wrapped(Service):
 
     def _tell_of_withheld(self, offers: Offers, current: Listing) -> None:
         for kind in KINDS:
+            for name in offers.pins[kind]:
+                if why := _why_left_out(offers, Definition(kind, name), current):
+                    offers.connection.reports.tell_once(f"has a pinned definition that cannot be offered. {why}")
             for name, new in current.pins[kind].items():
                 old = offers.pins[kind].get(name)
                 if old == new or (kind == "resources" and offers.has_linked(name) and not old):
@@ -212,9 +216,13 @@ class Wrapped(Service):
             deadline,
             connection.grants.turn,
             unrecorded=unrecorded,
+            goes_on=True,  # it may save at its end
         )
 
     def _require_pinned(self, offers: Offers, definition: Definition, current: Listing) -> None:
+        if why := _why_left_out(offers, definition, current):
+            instead = "The user can look at the server's entry. Pinning again does not help."
+            raise Denied(deny(offers.connection.key, why, instead))
         if not offers.is_unchanged(definition, current.pins):
             reason = f"the definition of {definition.name} has changed since it was pinned"
             raise Denied(deny(f"{offers.connection.key}.pins", reason, "The user can run `stockade policy pin`."))
@@ -277,6 +285,11 @@ class Wrapped(Service):
             check.cancel()
         await asyncio.gather(*self._checks.values(), return_exceptions=True)
         await asyncio.gather(*(connection.stop() for connection in self.connections.values()))
+
+
+def _why_left_out(offers: Offers, definition: Definition, current: Listing) -> str:
+    why = current.left_out.get(definition.kind, {}).get(definition.name)
+    return one_line(redact(f"{definition.name} is left out, since {why}", offers.connection.secrets)) if why else ""
 
 
 def _request(tool: Tool, definition: Definition | None, values: Json, current: Listing) -> tuple[str, Json]:

@@ -10,12 +10,12 @@ import msgspec
 
 from stockade.calls.blocks import is_binary
 from stockade.calls.room import ROOM, weight
-from stockade.calls.text import lines_of, redact
+from stockade.calls.text import lines_of
 from stockade.calls.tool import Failure, Reply, ServerError
 from stockade.monitor.peer import Rejected
+from stockade.wrapped.blanking import blanked, blanked_bytes, redact
 from stockade.wrapped.cleaning import MAX_DESCRIPTION, MAX_TEXT, Json, clean
 from stockade.wrapped.definitions import Annotations
-from stockade.wrapped.secrets import blanked, blanked_bytes
 from stockade_policy.model import Limits
 
 MAX_PARTS = 1000  # of a prompt or a resource

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from stockade.calls.caller import Progress
-from stockade.calls.text import one_line, redact
+from stockade.calls.text import one_line
 from stockade.monitor.rate import Rate
+from stockade.wrapped.blanking import blanked, redact
 from stockade.wrapped.cleaning import MAX_DESCRIPTION, MAX_TEXT, clean
-from stockade.wrapped.secrets import blanked
 
 MAX_PER_MINUTE = 1200  # of each kind
 

@@ -1,64 +1,119 @@
-"""Which values of a server's entry are secrets, and blanking them in what the server says."""
+"""Which values of a server's entry are secrets. No name exempts a value that does not look harmless."""
 
 import base64
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
-from urllib.parse import unquote, unquote_plus
+from itertools import pairwise
+from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
 
-from stockade.calls.secrets import HIDDEN, is_secret_variable, secrets_in
-from stockade.calls.text import redact
+from stockade.calls.secrets import is_secret_variable, secrets_in
+from stockade.wrapped import harmless
+from stockade.wrapped.blanking import CommonWord
 from stockade_policy.model import Server
 
 MIN_SECRET = 8  # a shorter one would turn up in ordinary text
 
 _HARMLESS_WORD = re.compile(r"author(?!i[sz])|authority|key(board|word|space)|tokeniz|max.?tokens|(by|com)pass", re.I)
 _SECRET_WORD = re.compile(r"(?<![a-z])(pat|jwt|dsn|sig|signature|webhook|bearer)(?![a-z])|.pwd", re.I)
-# Such a name tells about a secret, and holds none: AUTH_MODE, KEY_FILE, TOKEN_URL.
-_ABOUT_A_SECRET = re.compile(r"[_-](mode|type|method|provider|scopes?|user(name)?|host|domain|enabled)$", re.I)
+_PASSWORD = re.compile(r"(?<!by)(?<!com)pass|pwd", re.I)
+# Such a name may tell about a secret, and hold none: AUTH_MODE, AUTH_USER, AUTH_HOST, KEY_FILE, TOKEN_URL.
+_ABOUT_A_SECRET = re.compile(r"[_-](mode|type|method|provider|scopes?|enabled)$", re.I)
+_USER_NAME = re.compile(r"user(name)?$", re.I)
+_HOST_NAME = re.compile(r"[_-](host|domain)$", re.I)
 _PLACE_NAME = re.compile(r"[_-](file|path|dir|url|uri|endpoint|credentials)$", re.I)
-_PLACE = re.compile(r"[~.]{0,2}/[\w./ -]*|https?://.*")
 # A header or a part of a URL's query is taken for a secret, unless its name ends in one of these.
 _SETTING = re.compile(
     r"(^|[_-])(accept|encoding|language|charset|type|agent|version|control|origin|referer|format|transport|mode"
     r"|region|locale|lang|timezone|tools|toolsets|features|read.?only|env|environment"
-    r"|(project|org|organization|workspace|tenant|team|repo|database)([_-]?(id|ref|name))?)$",
+    r"|(project|org|organization|workspace|tenant|team|repo|database)([_-]?((?P<id>id|ref)|name))?)$",
     re.I,
 )
-_FLAG = re.compile(r"--(?!no-)[\w.-]+")
-_URL = re.compile(r"\w://(?:[^/:@\s]*:(?P<password>[^/\s]*)@)?(?P<path>[^?#\s]*)(?:\?(?P<query>[^#\s]*))?")
-_GENERATED = re.compile(r"(?=[\w=-]*\d)(?=[\w=-]*[A-Za-z])(?=[\w=-]*[A-Za-z0-9]{12})[\w=-]{20,}")
+_STANDARD_HEADER = re.compile(r"accept.*|content-type|user-agent|.*-version", re.I)
+_FLAG = re.compile(r"--[\w.-]+")
+_SWITCH = re.compile(r"--(no|enable|disable|use|with|without|require|skip|allow|ignore)-.*|.*-(required|disabled)")
+_AFTER_SCHEME = re.compile(r"(?<=\w):(?=(//[^\s\"]*))")
+_LOOSE_LOGIN = re.compile(r"\w://([^/:\s]*):([^/\s]*)@")  # drivers take a `#`, `?` or `[` that urlsplit does not
+
+
+def _only_tells_of_a_secret(name: str, value: str) -> bool:
+    if _ABOUT_A_SECRET.search(name):
+        return harmless.is_plain(value)
+    if _HOST_NAME.search(name) and harmless.is_host(value):
+        return True
+    if _USER_NAME.search(name) or _HOST_NAME.search(name):  # TOKEN_USER is rather the user's token
+        return not re.search("pass|pwd|secret|token|key", name, re.I) and harmless.is_plain(value)
+    if _PLACE_NAME.search(name) and not _SECRET_WORD.search(name):  # SECRET_URL is rather a secret URL
+        return harmless.is_on_disk(value) if "secret" in name.lower() else harmless.is_place(value)
+    return False
 
 
 def _names_a_secret(name: str, value: str) -> bool:
-    if _ABOUT_A_SECRET.search(name):
+    if _only_tells_of_a_secret(name, value):
         return False
-    if _SECRET_WORD.search(name):
-        return True
-    is_a_place = _PLACE_NAME.search(name) and _PLACE.fullmatch(value)
-    return not is_a_place and is_secret_variable(_HARMLESS_WORD.sub("", name))
+    if harmless.is_plain(value) or harmless.is_place(value):
+        name = _HARMLESS_WORD.sub("", name)
+    return bool(_SECRET_WORD.search(name)) or is_secret_variable(name)
 
 
 def _is_setting(name: str, value: str) -> bool:
-    return bool(_SETTING.search(name)) and not _names_a_secret(name, value)
+    setting = _SETTING.search(name)
+    if not setting or _names_a_secret(name, value):
+        return False
+    is_an_id = setting["id"] and harmless.is_identifier(value)
+    return bool(is_an_id or _STANDARD_HEADER.fullmatch(name) or harmless.is_plain(value))
 
 
-def _query(url: re.Match[str]) -> list[tuple[str, str]]:
-    """As it is spelt."""
-    return [pair.partition("=")[::2] for pair in (url["query"] or "").split("&")]
+def _password(value: str, users: Collection[str | None] = ()) -> str:
+    is_common = harmless.is_word(value) or (value in users and not harmless.is_token(value))
+    return CommonWord(value) if is_common else value
 
 
-def _inside(text: str) -> Iterator[str]:
+def _urls(text: str) -> Iterator[SplitResult]:
+    for rest in _AFTER_SCHEME.findall(text):
+        with suppress(ValueError):
+            yield urlsplit(rest)
+
+
+def _of_url(url: SplitResult, *, is_secret: bool) -> Iterator[str]:
+    """Of one that `is_secret`, each part that could be what makes it so."""
+    for password in (url.password or "", unquote(url.password or "")):
+        yield _password(password, [url.username])
+    for part in (url.username or "", *url.path.split("/"), url.fragment):
+        if harmless.is_token(part) or (is_secret and not harmless.is_plain(unquote(part))):
+            yield from (part, unquote(part))
+    for name, _, value in (pair.partition("=") for pair in url.query.split("&")):
+        if _names_a_secret(name, value) or (is_secret and not _is_setting(name, value)):
+            for spelling in (value, unquote_plus(value)):
+                yield _password(spelling) if _PASSWORD.search(name) else spelling
+
+
+def _inside(text: str, *, is_secret: bool = False) -> Iterator[str]:
     """In a connection string, or in headers that are given as one text."""
-    yield from secrets_in(text)
-    for url in _URL.finditer(text):
-        yield from (url["password"] or "", unquote(url["password"] or ""))
-        yield from filter(_GENERATED.fullmatch, url["path"].split("/")[1:])
-        for name, value in _query(url):
-            if _names_a_secret(name, value):
-                yield from (value, unquote_plus(value))
+    users = re.findall(r"\b(?:user(?:name| id)?|uid) ?= ?([^\s&;]+)", text, re.I)
+    yield from (_password(value, users) for value in secrets_in(text))
+    yield from (_password(password, [user]) for user, password in _LOOSE_LOGIN.findall(text))
+    for url in _urls(text):
+        yield from _of_url(url, is_secret=is_secret)
+
+
+def _of_variables(env: dict[str, str]) -> Iterator[str]:
+    users = [value for name, value in env.items() if _USER_NAME.search(name) and not _names_a_secret(name, value)]
+    for name, value in env.items():
+        if is_secret := _names_a_secret(name, value):
+            yield _password(value, users) if _PASSWORD.search(name) else value
+        yield from _inside(value, is_secret=is_secret)
+
+
+def _of_command(command: tuple[str, ...]) -> Iterator[str]:
+    for before, word in pairwise(command):
+        flag, _, value = word.partition("=") if word.startswith("-") else (before, "", word)
+        follows_a_switch = value == word and _SWITCH.fullmatch(flag) and not harmless.is_token(value)
+        is_exempt = follows_a_switch or harmless.is_place(value)
+        if _FLAG.fullmatch(flag) and _names_a_secret(flag, value) and not is_exempt:
+            yield _password(value)
+        yield from _inside(word)
 
 
 def _of_header(name: str, value: str) -> Iterator[str]:
@@ -66,51 +121,26 @@ def _of_header(name: str, value: str) -> Iterator[str]:
     yield from (value, credential)
     if scheme.lower() == "basic":
         with suppress(ValueError):
-            yield base64.b64decode(credential).decode().partition(":")[2]
+            user, _, password = base64.b64decode(credential).decode().partition(":")
+            yield _password(password, [user])
     if name.lower() == "cookie":
         yield from (cookie.partition("=")[2] for cookie in value.split(";"))
 
 
 def _candidates(entry: Server) -> Iterator[str]:
-    for name, value in entry.env.items():
-        if _names_a_secret(name, value):
-            yield value
-        yield from _inside(value)
-    for before, word in zip(entry.command, entry.command[1:], strict=False):
-        flag, _, value = word.partition("=") if word.startswith("-") else (before, "", word)
-        if _FLAG.fullmatch(flag) and _names_a_secret(flag, value) and not _PLACE.fullmatch(value):
-            yield value
-        yield from _inside(word)
+    yield from _of_variables(entry.env)
+    yield from _of_command(entry.command)
     for name, value in entry.headers.items():
         if not _is_setting(name, value):
             yield from _of_header(name, value)
-    if url := _URL.search(entry.url or ""):
-        yield from _inside(entry.url or "")
-        for name, value in _query(url):
-            if not _is_setting(name, value):
-                yield from (value, unquote_plus(value))
+    yield from _inside(entry.url or "")
+    for url in _urls(entry.url or ""):
+        yield from _of_url(url._replace(path=""), is_secret=True)
 
 
 def secrets_of(entry: Server) -> list[str]:
-    """Each also as it is spelt inside JSON."""
+    """Each also as it is spelt inside JSON. A word that is also a token is blanked everywhere."""
     found = [value for value in _candidates(entry) if len(value) >= MIN_SECRET]
-    return list(dict.fromkeys([*found, *(json.dumps(value, ensure_ascii=False)[1:-1] for value in found)]))
-
-
-def blanked(value: Any, secrets: Sequence[str]) -> Any:
-    """A JSON value without them."""
-    if not secrets:
-        return value
-    if isinstance(value, dict):
-        return {redact(key, secrets): blanked(item, secrets) for key, item in value.items()}
-    if isinstance(value, list):
-        return [blanked(item, secrets) for item in value]
-    if isinstance(value, str):
-        return redact(value, secrets)
-    return HIDDEN if str(value) in secrets else value
-
-
-def blanked_bytes(data: bytes, secrets: Sequence[str]) -> bytes:
-    for secret in sorted(secrets, key=len, reverse=True):
-        data = data.replace(secret.encode(errors="surrogateescape"), HIDDEN.encode())
-    return data
+    words = [value for value in found if isinstance(value, CommonWord)]
+    others = [value for value in found if not isinstance(value, CommonWord)]
+    return list(dict.fromkeys([*others, *(json.dumps(value, ensure_ascii=False)[1:-1] for value in others), *words]))
