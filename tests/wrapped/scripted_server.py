@@ -2,10 +2,12 @@
 
 A key there is a method, with or without a space and the request's name, URI or cursor. Its value has a `result` or an
 `error`, and perhaps notifications to send `first`. A tool with no answer gives the `result` among its arguments.
-At the end of its input, the server appends "saved" to each path in `saves`, and then ends unless it `lingers`.
+At the end of its input, the server appends "saved" to each path in `saves`, and then ends. If it `lingers`, it
+empties that file, closes its output if it is `mute`, and waits.
 """
 
 import json
+import os
 import signal
 import sys
 
@@ -25,6 +27,9 @@ def answer(script, method, params):
     if method == "tools/call" and "read" in params["arguments"]:
         with open(params["arguments"]["read"]) as file:
             return {"result": {"content": [{"type": "text", "text": file.read()}]}}
+    if method == "tools/call" and "hang" in params["arguments"]:
+        with open(params["arguments"]["hang"], "w"):
+            signal.pause()
     if method == "tools/call":
         return {"result": params["arguments"].get("result", {"content": []})}
     return {"error": {"code": -32601, "message": "Method not found"}}
@@ -42,8 +47,11 @@ def main():
     for path in script.get("saves", []):
         with open(path, "a") as file:
             file.write("saved")
-    if script.get("lingers"):
-        signal.pause()
+    if path := script.get("lingers"):
+        with open(path, "w"):
+            if script.get("mute"):
+                os.close(1)
+            signal.pause()
 
 
 if __name__ == "__main__":

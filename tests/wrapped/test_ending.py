@@ -3,7 +3,7 @@
 import pytest
 
 from server_scripts import tools
-from support import eventually, plant, programs_of, stockade
+from support import audit_lines, eventually, plant, programs_of, stockade
 
 
 def end(session):
@@ -11,17 +11,42 @@ def end(session):
     assert session.process.wait(60) == 0
 
 
-@pytest.mark.parametrize("lingers", [False, True])
-def test_what_it_saves_lands_and_can_be_undone(scripted, start, tmp_path, lingers):
+def test_what_it_saves_lands_and_can_be_undone(scripted, start, tmp_path):
     out = tmp_path / "out"
-    session = start(
-        "serve", "--policy", scripted(tools() | {"saves": ["a", ".envrc"], "lingers": lingers}, write=["out"])
-    )
+    session = start("serve", "--policy", scripted(tools() | {"saves": ["a", ".envrc"]}, write=["out"]))
     assert not session.call("give").failed and (out / "a").read_text() == ""
     end(session)
     assert (out / "a").read_text() == "saved" and not (out / ".envrc").exists() and "dropped: .envrc" in session.stderr
-    assert not lingers or "after its input was closed" in session.stderr
+    *_, call, ending = audit_lines(tmp_path)
+    assert "paths" not in call and ending["paths"] == [str(out / "a")] and ending["change"]
+    assert [ending[key] for key in ("event", "tool", "trace_id")] == ["call", "give", call["trace_id"]]
     assert stockade("undo", "--yes", cwd=out).returncode == 0 and (out / "a").read_text() == ""
+
+
+@pytest.mark.parametrize("mute", [False, True])
+def test_a_save_that_is_cut_off_does_not_land(scripted, start, tmp_path, mute):
+    policy = scripted(tools() | {"saves": ["b"], "lingers": "a", "mute": mute}, write=["out"])
+    out = plant(tmp_path, {"out/a": "old"}) / "out"
+    session = start("serve", "--policy", policy)
+    assert not session.call("give").failed
+    end(session)
+    assert (out / "a").read_text() == "old" and not (out / "b").exists()
+    assert "thrown away: a, b" in session.stderr and audit_lines(tmp_path)[-1]["outcome"] == "error"
+
+
+def test_what_a_call_wrote_before_its_timeout_does_not_land(scripted, start, tmp_path):
+    session = start("serve", "--policy", scripted(tools(), write=["out"], timeout=2))
+    plant(tmp_path, {"out/a": "old"})
+    assert "Timed out" in session.call("give", hang="a").text
+    end(session)
+    assert (tmp_path / "out/a").read_text() == "old"
+
+
+def test_an_end_with_nothing_saved_adds_no_line(scripted, start, tmp_path):
+    session = start("serve", "--policy", scripted(tools(), write=["out"]))
+    session.call("give")
+    end(session)
+    assert [line["event"] for line in audit_lines(tmp_path)] == ["start", "call"]
 
 
 def test_it_saves_when_stockade_is_terminated(scripted, start, tmp_path):
@@ -33,7 +58,7 @@ def test_it_saves_when_stockade_is_terminated(scripted, start, tmp_path):
 
 
 def test_it_saves_before_a_changed_policy_starts_it_again(scripted, start):
-    script = tools() | {"saves": ["a"], "lingers": True}
+    script = tools() | {"saves": ["a"]}
     session = start("serve", "--policy", scripted(script, write=["out"]))
     assert session.call("give", read="a").text == ""
     scripted(script, pin=False, write=["out"], timeout=99)

@@ -94,6 +94,7 @@ class Peer:
         self._writing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unanswered = 0  # its own requests
+        self.was_killed = False  # it did not end by itself
         self.pending: dict[object, asyncio.Future[_Message]] = {}
         self.ending: asyncio.Future[str] = asyncio.Future()
         self._life = asyncio.create_task(self._live())
@@ -119,6 +120,7 @@ class Peer:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             with self._descriptors:
+                self.was_killed = self.sandbox.running
                 await self.sandbox.stop()
                 with suppress(BlockingIOError):
                     self._said += os.read(self._err, 1 << 16)

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from stockade import __version__
 from stockade.calls.caller import CALLER, Caller
-from stockade.calls.text import lines_of, printable, redact
+from stockade.calls.text import lines_of, printable
 from stockade.calls.tool import Approval, Failure, Reply
 from stockade.monitor.locks import Locks
 from stockade.monitor.peer import Gone, Peer
 from stockade.programs.unreached import with_trouble
 from stockade.wrapped import listing, sampling
+from stockade.wrapped.blanking import redact
 from stockade.wrapped.cleaning import Json
 from stockade.wrapped.grants import Exposed, Grants
 from stockade.wrapped.listing import Listing
@@ -113,7 +114,7 @@ class Connection:
         mine: tuple[Caller, list[object]] = (CALLER.get(), [])
         self._callers.append(mine)
         try:
-            async with self.grants.during_call(approval, landings):
+            async with self.grants.during_call(approval, landings, lambda: peer.was_killed):
                 if not (progress := CALLER.get().progress):
                     return await self._request(peer, method, params)
                 with self.reports.following(progress) as token:
@@ -162,7 +163,7 @@ class Connection:
             if peer := self._peer:
                 self._peer = None
                 await peer.stop()
-            if said := await self.grants.end():
+            if said := await self.grants.end(was_killed=bool(peer and peer.was_killed)):
                 _log.warning("As the server '%s' ended: %s", self.name, printable(said))
 
     async def _let_save(self, peer: Peer) -> None:

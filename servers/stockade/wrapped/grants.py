@@ -5,7 +5,8 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from stockade.calls.text import lines_of
+from stockade.calls.caller import AFTERWARDS
+from stockade.calls.text import lines_of, some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.guards.facts import Facts, Found
 from stockade.monitor import in_place
@@ -51,6 +52,7 @@ class Grants:
         self._following = AsyncExitStack()
         self._layer: LiveLayer | None = None
         self._last_approval: Approval | None = None
+        self._log_ending: Callable[[Reply], None] | None = None  # as a second line of the last call
 
     async def prepare(self, *, layered: bool = False) -> tuple[SandboxSpec, list[str], Found]:
         start = sandbox.start_of(self._policy, self._name)
@@ -127,9 +129,12 @@ class Grants:
         return is_idle and (needs_other_mounts or _inodes_of(self._mounted) != self._inodes)
 
     @asynccontextmanager
-    async def during_call(self, approval: Approval, landings: list[Reply]) -> AsyncIterator[None]:
+    async def during_call(
+        self, approval: Approval, landings: list[Reply], was_killed: Callable[[], bool]
+    ) -> AsyncIterator[None]:
         """However the call ends, `landings` gets what became of its changes."""
         self._last_approval = approval
+        self._log_ending = AFTERWARDS.get(None)
         layer, exposure = self._layer, self._exposure
         notices: list[str] = []
         await self._launcher.unlanded.land(self._policy.files.roots)
@@ -144,12 +149,12 @@ class Grants:
                     await layer.feed()
                 yield
         finally:
-            landed = await _land(layer, approval) if layer else Reply(notice=lines_of(*notices))
+            landed = await _land(layer, approval, was_killed()) if layer else Reply(notice=lines_of(*notices))
             if exposure and (exposure.cause.done() or await exposure.check()):
                 raise Exposed(f"The server '{self._name}' was stopped: {exposure.cause.result()}. {WITHHELD}")
             landings.append(landed)
 
-    async def end(self) -> str:
+    async def end(self, *, was_killed: bool) -> str:
         """What the server has written since its last call lands as a part of that call. Gives what became of it."""
         landed = Reply()
         layer, exposure = self._layer, self._exposure
@@ -157,7 +162,9 @@ class Grants:
         await self._following.pop_all().aclose()
         if layer:
             if self._last_approval:
-                landed = await _land(layer, self._last_approval)
+                landed = await _land(layer, self._last_approval, was_killed)
+            if self._log_ending and (landed.changed or landed.failed):
+                self._log_ending(landed)
             await layer.close()
         if exposure:
             await exposure.close()
@@ -168,11 +175,19 @@ class Grants:
         self._launcher.history.close()
 
 
-async def _land(layer: LiveLayer, approval: Approval) -> Reply:
-    landed = await layer.land(approval)
+async def _land(layer: LiveLayer, approval: Approval, was_killed: bool) -> Reply:
+    landed = await (_leave(layer) if was_killed else layer.land(approval))
     if layer.broken.done():
         return Reply(notice=f"What the server wrote was thrown away: {layer.broken.result()}.", failed=True)
     return landed
+
+
+async def _leave(layer: LiveLayer) -> Reply:
+    await layer.feed()
+    if not (names := await layer.unlanded()):
+        return Reply()
+    why = "It had to be stopped, so what it last wrote may be unfinished"
+    return Reply(notice=f"{why}, and was thrown away: {some_of(names)}.", failed=True)
 
 
 def _inodes_of(paths: list[str]) -> dict[str, int]:
