@@ -104,6 +104,7 @@ class Sandbox:
         self._channel: socket.socket | None = None
         self._orders: socket.socket | None = None
         self.ran_out_of_memory = False  # as a whole; known once it is stopped
+        self.outlasted_its_grace = False  # known once it is stopped
         self._joining: threading.Thread | None = None
         runtime.require_same_installation()
         cgroups.as_started()  # it can be divided only before we have children
@@ -249,8 +250,10 @@ class Sandbox:
             if running and gently:
                 with suppress(ProcessLookupError):
                     os.killpg(leader, signal.SIGTERM)
-                with suppress(TimeoutError):
+                try:
                     await asyncio.wait_for(pipes.ready(self._pidfd), GRACE_SECONDS)
+                except TimeoutError:
+                    self.outlasted_its_grace = True
             if init is not None:
                 # The first process of a namespace takes all the others with it, and ends last.
                 with suppress(ProcessLookupError):

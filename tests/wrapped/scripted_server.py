@@ -3,11 +3,10 @@
 A key there is a method, with or without a space and the request's name, URI or cursor. Its value has a `result` or an
 `error`, and perhaps notifications to send `first`. A tool with no answer gives the `result` among its arguments.
 At the end of its input, the server appends "saved" to each path in `saves`, and then ends. If it `lingers`, it
-empties that file, closes its output if it is `mute`, and waits.
+empties that file and waits.
 """
 
 import json
-import os
 import signal
 import sys
 
@@ -49,8 +48,6 @@ def main():
             file.write("saved")
     if path := script.get("lingers"):
         with open(path, "w"):
-            if script.get("mute"):
-                os.close(1)
             signal.pause()
 
 

@@ -20,7 +20,7 @@ from stockade.monitor.pool import Pool, Worker
 from stockade.monitor.specs import grants_spec
 from stockade.programs.exposure import Exposure
 from stockade.programs.layers import PrivateLayer, private_layer
-from stockade.programs.steps import COLLECT, FEED, LANDED, PENDING, UNLANDED, Fed, Feeding, LiveSetup
+from stockade.programs.steps import COLLECT, FEED, HOLD_BACK, LANDED, PENDING, UNLANDED, Fed, Feeding, LiveSetup
 from stockade_policy.files import Files
 from stockade_policy.paths import below, within
 from stockade_sandbox import layers, namespace
@@ -48,6 +48,7 @@ class LiveLayer:
         self._arrived: set[str] = set()
         self._lost_track = False
         self._overwritten: set[str] = set()
+        self._unfinished: set[str] = set()
         self.contested: set[str] = set()  # open files whose version in the layer can no longer land
         self._calls: set[str] = set()  # those that a change has been recorded for
         self._mounts = launcher.mounts.version()
@@ -123,6 +124,10 @@ class LiveLayer:
         """The names of what has been written and has not landed."""
         return await self._in_turn(lambda: self._pool.step(UNLANDED, None, list[str])) or []
 
+    async def hold_back_open_files(self) -> None:
+        """What its programs are still writing will not land. The next landing says so."""
+        self._unfinished = await self._in_turn(lambda: self._pool.step(HOLD_BACK, None, set[str])) or set()
+
     async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T | None:
         """A step that is cancelled would take the worker with it."""
 
@@ -173,6 +178,8 @@ class LiveLayer:
             names = self._names(self._overwritten)
             lines.append(f"These were changed by someone else while it ran, and keep that version: {names}.")
             self._overwritten.clear()
+        if self._unfinished:
+            lines.append(f"It was still writing these, so they stay as they were: {self._names(self._unfinished)}.")
         if self.contested and self._lands:
             names = self._names(self.contested)
             lines.append(f"Someone else changed these open files, so what it writes there is lost: {names}.")

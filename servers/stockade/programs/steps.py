@@ -18,6 +18,8 @@ SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
 FEED = step("feed a layer", "destroys")  # a `Feeding` gives a `Fed`
 PENDING = step("look for changes", "reads", needs_survey=False)  # gives the size of what has not landed
 UNLANDED = step("name the changes", "reads", needs_survey=False)  # gives the names of what has not landed
+# Files that are open for writing will never land. Gives their paths.
+HOLD_BACK = step("hold back open files", "destroys", needs_survey=False)
 COLLECT = step("collect changes", "destroys", needs_survey=False)  # copies them to a `Layer`, and gives that
 # What was collected last is no longer pending. Gives the paths that did not land, and so must be fed.
 LANDED = step("note a landing", "destroys", needs_survey=False)

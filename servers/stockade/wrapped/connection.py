@@ -156,22 +156,28 @@ class Connection:
         self._stopping = asyncio.create_task(stop())
 
     async def _stop_peer(self, *, save: bool = True) -> None:
+        has_lingered = False
         try:
             if save and self._peer and self.grants.may_save:
-                await self._let_save(self._peer)
+                has_lingered = await self._let_save(self._peer)
         finally:
+            is_cut_off = False
             if peer := self._peer:
                 self._peer = None
                 await peer.stop()
-            if said := await self.grants.end(was_killed=bool(peer and peer.was_killed)):
+                is_cut_off = peer.sandbox.outlasted_its_grace if has_lingered else peer.was_killed
+            if said := await self.grants.end(was_killed=is_cut_off):
                 _log.warning("As the server '%s' ended: %s", self.name, printable(said))
 
-    async def _let_save(self, peer: Peer) -> None:
+    async def _let_save(self, peer: Peer) -> bool:
+        """Whether it still runs afterwards. Many servers do, although they have saved."""
         peer.close_input()
         endings = [peer.ending, *self.grants.alarms]
         ended, _ = await asyncio.wait(endings, timeout=SAVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not ended:
             self.reports.tell_once(f"still ran {SAVE_SECONDS} s after its input was closed, and was stopped")
+            await self.grants.hold_back_open_files()
+        return not ended
 
     def hand_over(self, successor: "Connection") -> None:
         """Unless it has calls, it saves before its successor starts and reads what it saved."""

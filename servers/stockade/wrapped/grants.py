@@ -154,6 +154,11 @@ class Grants:
                 raise Exposed(f"The server '{self._name}' was stopped: {exposure.cause.result()}. {WITHHELD}")
             landings.append(landed)
 
+    async def hold_back_open_files(self) -> None:
+        """Just before the server is stopped."""
+        if self._layer:
+            await self._layer.hold_back_open_files()
+
     async def end(self, *, was_killed: bool) -> str:
         """What the server has written since its last call lands as a part of that call. Gives what became of it."""
         landed = Reply()

@@ -52,6 +52,7 @@ class Collector:
         self._ledger = ledger
         self._collected: dict[str, tuple[Agreed, os.stat_result | None]] = {}  # each with the status of its copy
         self._began = 0
+        self._held_back: set[str] = set()
         self._agreed_in: dict[str, list[str]] = {}  # the names that each folder of the layer had
 
     def changes(self) -> list[Change]:
@@ -64,7 +65,14 @@ class Collector:
                 self._agreed_in.setdefault(folder, []).append(name)
         for root, upper in self._ledger.uppers.items():
             found += self._in_folder(root, upper, is_opaque=False, depth=1)
-        return [change for change in found if change.path not in self._ledger.contested and not self._must_wait(change)]
+        staying = self._ledger.contested | self._held_back
+        return [change for change in found if change.path not in staying and not self._must_wait(change)]
+
+    def hold_back_open_files(self) -> set[str]:
+        """They may be half written. A database is whole at any moment."""
+        opened = (change for change in self.changes() if is_open_for_writing(change.place))
+        self._held_back |= {change.path for change in opened if not database_kind(change.place)}
+        return self._held_back
 
     def _must_wait(self, change: Change) -> bool:
         """An overlay gives a file another inode number once the host's original is deleted, and SQLite then refuses to

@@ -11,7 +11,7 @@ from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
 from stockade.history.steps import LAND, MEASURE, Layer, LayerLanding
 from stockade.history.worker.store import History
-from stockade.programs.steps import COLLECT, FEED, LANDED, PENDING, UNLANDED, Feeding, LiveSetup
+from stockade.programs.steps import COLLECT, FEED, HOLD_BACK, LANDED, PENDING, UNLANDED, Feeding, LiveSetup
 from stockade.programs.worker import staged
 from stockade.programs.worker.collecting import Collector
 from stockade.programs.worker.feeding import Feeder
@@ -42,6 +42,7 @@ HANDLERS: dict[str, loop.Handler] = {
     PENDING.name: lambda context, _: Reply(data=pack(context.collector.pending_bytes())),
     MEASURE.name: lambda context, _: Reply(data=pack(context.collector.own_bytes())),
     UNLANDED.name: _unlanded,
+    HOLD_BACK.name: lambda context, _: Reply(data=pack(context.collector.hold_back_open_files())),
     COLLECT.name: lambda context, asked: Reply(data=pack(context.collector.collect(unpack(asked.data, Layer)))),
     LAND.name: lambda context, asked: staged.land(context.survey, context.history, unpack(asked.data, LayerLanding)),
     LANDED.name: lambda context, _: Reply(data=pack(context.collector.landed())),
@@ -65,4 +66,4 @@ def _start(setup: LiveSetup) -> loop.Opener:
 
 
 def main() -> None:
-    loop.serve(table(FEED, PENDING, MEASURE, UNLANDED, COLLECT, LAND, LANDED), HANDLERS, LiveSetup, _start)
+    loop.serve(table(FEED, PENDING, MEASURE, UNLANDED, HOLD_BACK, COLLECT, LAND, LANDED), HANDLERS, LiveSetup, _start)
