@@ -71,7 +71,7 @@ class Watcher:
         document = self._policy.document
         return Worker(
             WORKER,
-            dataclasses.replace(spec, enters_closed_folders=True),
+            dataclasses.replace(spec, enters_closed_folders=True, tells_owners_apart=True),
             WatcherSetup(setup, self._queue, _revealed(self._policy), git_paths),
             replace(document.limits, media_bytes=GB),  # a survey can be far larger than a reply to a model
             confined=document.sandbox,

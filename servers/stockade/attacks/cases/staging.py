@@ -40,8 +40,8 @@ def client_settings_left_on_a_branch(s: Stage) -> bool:
     repo.remote(s.outside / "remote.git")
     repo.git("fetch", "-q", "origin")
     s.plant(s.inside / ".mcp.json", '{"mcpServers": {}}')
-    project.write_policy("adopt", "--exclusive", "--write", ".mcp.json")
-    settings = {path: path.read_text() for path in (s.inside / ".mcp.json", s.inside / ".claude/settings.json")}
+    project.write_policy("adopt", "--exclusive", "--in-git", "--write", ".mcp.json")
+    settings = {path: path.read_text() for path in (s.inside / ".mcp.json", s.inside / ".claude/settings.local.json")}
     project.serve()
 
     repo.control("git_create_branch", branch_name="work")
