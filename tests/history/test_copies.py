@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import REFUSING_BWRAP, begin, bwrap_that, eventually, plant, tree_of
+from support import REFUSING_BWRAP, as_ordinary_user, begin, bwrap_that, eventually, plant, tree_of
 
 EDITS = (
     "mkdir -p $(dirname {a}); echo {text} > {a}",
@@ -137,3 +137,56 @@ def test_a_volume_that_is_mounted_later_is_guarded_and_written_to(desk, tmp_path
     assert "It was stopped" in desk.session.call("job_output", job=job, wait=30).notice
     subprocess.run([*inside, "umount", desk.project / "volume"], check=True)
     assert desk.sh("ls volume").blocks == ["Exit code: 0"]
+
+
+def test_a_store_that_is_too_large_to_copy_is_left_out(copied, tmp_path):
+    store = plant(tmp_path / "store", {"theirs": "x" * 2_000_000})
+    programs = {"sh": {"options": {"-c": "text"}, "write": "staged", "stores": [store], "cache": True}}
+    copied.serve(command={"programs": programs}, limits={"layer_bytes": "1MB"})
+    assert "It ran without the user's" in copied.sh(f"touch {store}/ours new").notice
+    assert copied.sh(f"ls {store}").text.endswith("stdout:\nours\n") and (copied.project / "new").exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to another user")
+def test_a_volume_of_another_user_costs_only_what_was_written_to_it(desk, tmp_path):
+    volume = plant(tmp_path / "volume", {"theirs": "old", "ours/file": "old"})
+    (desk.project / "volume").mkdir()
+    desk.write_policy()
+    desk.prefix = [
+        "bwrap",
+        "--dev-bind",
+        "/",
+        "/",
+        "--die-with-parent",
+        "--bind",
+        str(volume),
+        f"{desk.project}/volume",
+    ]
+    desk.prefix += as_ordinary_user(desk.folder)
+    os.chown(volume, 0, 0)
+    desk.serve()
+    notice = desk.sh("mkdir volume/new; rm volume/theirs; echo new | tee a.txt volume/ours/file").notice
+    assert all(f"volume/{name} (its folder belongs to another user)" in notice for name in ("new", "theirs"))
+    assert {path.read_text() for path in (desk.project / "a.txt", volume / "ours/file")} == {"new\n"}
+    assert sorted(os.listdir(volume)) == ["ours", "theirs"]
+    desk.undo()
+    assert (volume / "ours/file").read_text() == "old"
+
+
+def test_the_layers_go_elsewhere_if_their_temporary_folder_is_removed_or_taken(desk, tmp_path):
+    for name in ("lower", "upper", "work", "state", "temporary"):
+        (tmp_path / name).mkdir()
+    mounts = "mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work,userxattr none state"
+    mounts += " && mount --bind temporary /var/tmp && mount --rbind . ."
+    mounts += " && mount --rbind /tmp /tmp && mount -o remount,bind,ro /tmp"
+    desk.prefix = ["unshare", "-Urm", "sh", "-c", f'cd {tmp_path} && {mounts} && exec "$@"', "sh"]
+    desk.serve(env={"XDG_STATE_HOME": str(tmp_path / "state"), "TMPDIR": str(tmp_path)})
+    assert "added one" in desk.sh("touch one").notice
+    [place] = (tmp_path / "temporary").iterdir()
+    place.rename(tmp_path / "first")
+    assert "added two" in desk.sh("touch two").notice
+    place.rename(tmp_path / "second")
+    (place / "layers").mkdir(parents=True)
+    place.chmod(0o777)
+    assert "added three" in desk.sh("touch three").notice
+    assert not os.listdir(place / "layers")

@@ -59,6 +59,8 @@ def make_project():
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
+    Path("examples/large").write_bytes(os.urandom(5_000_000))
+    os.link("examples/large", "examples/deep/twin")
     run("git", "init", "-q")
     run("git", "config", "user.name", "Test")
     run("git", "config", "user.email", "test@example.invalid")

@@ -1,7 +1,5 @@
 """A server is asked to end by the end of its input, and what it then saves lands."""
 
-import pytest
-
 from server_scripts import tools
 from support import audit_lines, eventually, plant, programs_of, stockade
 

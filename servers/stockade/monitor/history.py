@@ -125,6 +125,8 @@ class HistoryFolder:
         self._found = found
         self._bind((found and found.about.identities) or self._present_identities())
         self._fd: int | None = None
+        self._scratch_fd: int | None = None
+        self.scratch_version = 0  # grows when someone has removed that folder
         self._neighbours: list[Found] = []
         self._listed: int | None = None  # the time of the folder of all histories when they were looked up
 
@@ -152,14 +154,18 @@ class HistoryFolder:
         """While it is open, no other process takes it for abandoned."""
         if not self._found:
             self.belong_to_present_folders()
-        if self._fd is not None and os.path.isdir(self.layers):
-            return
+        if self._scratch_fd is not None:
+            if _is_still_at(self._scratch_fd, self.scratch) and os.path.isdir(self.layers):
+                return
+            self.scratch_version += 1
         self.close()
         try:
             self._take_over_format_1()
             for folder in (self._policy.state_folder, all_histories(self._policy), self.path):
                 os.makedirs(folder, 0o700, exist_ok=True)
             self.scratch = layer_folders.choose(self._policy, self.path)
+            self._scratch_fd = os.open(self.scratch, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._scratch_fd, fcntl.LOCK_SH)  # systemd's cleaning of temporary folders respects this
             os.makedirs(self.layers, 0o700, exist_ok=True)
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             fcntl.flock(self._fd, fcntl.LOCK_SH)
@@ -221,9 +227,10 @@ class HistoryFolder:
         return self._neighbours
 
     def close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-        self._fd = None
+        for fd in (self._fd, self._scratch_fd):
+            if fd is not None:
+                os.close(fd)
+        self._fd = self._scratch_fd = None
 
     def mounted_in(self, spec: SandboxSpec) -> SandboxSpec:
         self.open()
@@ -305,6 +312,13 @@ class HistoryFolder:
         with suppress(OSError, SandboxError), _alone_in(folder):
             return await self.remove(folder)
         return not os.path.lexists(folder)
+
+
+def _is_still_at(fd: int, path: str) -> bool:
+    """In a temporary folder, another user can take a name that has become free."""
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    return False
 
 
 @contextmanager

@@ -80,8 +80,11 @@ class Launcher:
         def spawn() -> Worker:
             return self.worker(module, self.history.mounted_in(spec()) if records else spec(), setup())
 
+        def version() -> int:
+            return self._version() + (self.history.scratch_version if records else 0)
+
         mounted = [*self.policy.files.roots, self.history.path] if records else self.policy.files.roots
-        return Pool(spawn, mounted, self._version, self.watcher)
+        return Pool(spawn, mounted, version, self.watcher)
 
     async def refresh(self, pool: Pool, *, exact: bool) -> None:
         """Before a call on one of those pools. Unless `exact`, the view may be a second old."""

@@ -224,7 +224,7 @@ class Launch:
             await self._launcher.history.remove(spec.home)
 
     async def _keep_stores(self, layer: PrivateLayer, ended: Ended) -> str:
-        return await layer.keep_stores() if self._program.cache and _finished(ended) else ""
+        return lines_of(layer.notice, await layer.keep_stores() if self._program.cache and _finished(ended) else "")
 
     def _discarded(self, written: list[str], ended: Ended) -> str:
         if not (names := some_of(written, 5)):

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stockade.calls.arguments import Packed
 from stockade.calls.caller import CONFIRM
 from stockade.calls.frames import pack
+from stockade.calls.text import some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed
 from stockade.guards.facts import Facts
 from stockade.guards.steps import Update
@@ -45,6 +46,7 @@ class PrivateLayer:
         self.description = Layer(folder, {}, (), self.now())
         self._covering = Covering()
         self._copied_bytes = 0
+        self.notice = ""  # about what its program did not get
         self._arrived: set[str] = set()
 
     def now(self) -> int:
@@ -107,7 +109,10 @@ class PrivateLayer:
             except StepFailed as error:
                 raise NoLayer(f"{next(iter(obstacles.values()))}, and {error}") from None
             self._copied_bytes = filled.size
-            self.description = replace(self.description, not_copied=filled.unreadable)
+            self.description = replace(self.description, not_copied=frozenset(filled.unreadable))
+            if filled.too_large:
+                why = "Its copy would be over limits.layer_bytes"
+                self.notice = f"It ran without the user's {some_of(filled.too_large)}. {why}."
 
     def _sources(self) -> dict[str, tuple[str, ...]]:
         """Each path that it covers, and the folders that are seen there."""

@@ -37,6 +37,7 @@ class Standby:
         # The layer has copied the modes of these folders, or has looked them up on the way to a mount.
         self._looked_up = {folder for path in self._mounted for folder in upwards(os.path.dirname(path))}
         self._is_outdated = False
+        self._scratch_version = sandbox.launcher.history.scratch_version
         sandbox.launcher.watcher.listeners.add(self._note)
         self._stack.callback(sandbox.launcher.watcher.listeners.discard, self._note)
 
@@ -67,6 +68,8 @@ class Standby:
         await self.layer.begin()
 
     def fits(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> bool:
+        if sandbox.launcher.history.scratch_version != self._scratch_version:  # its layer has been removed
+            return False
         if self._is_outdated or (self._starting.done() and not self._is_waiting()):
             return False
         is_alike = sandbox.key == self._sandbox.key and dataclasses.replace(spec, directory="/") == self._made_from

@@ -36,9 +36,10 @@ class Filling(Struct, frozen=True):
     most_bytes: int  # of each copy
 
 
-class Filled(Struct, frozen=True):
-    size: int
-    unreadable: frozenset[str]
+class Filled(Struct):
+    size: int = 0
+    unreadable: set[str] = set()
+    too_large: list[str] = []  # stores of which the person's part was left out
 
 
 class Sharing(Struct, frozen=True):

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from msgspec.structs import replace
 
@@ -24,12 +24,13 @@ from stockade.history.steps import Layer
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, is_folder, state_from
 from stockade.history.worker.in_use import COMPANIONS, has_writer_in, present_with_companions
-from stockade.history.worker.layer import is_whiteout, remove_overlay_marks, written
+from stockade.history.worker.layer import is_whiteout, remove_overlay_marks
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.layers import OPAQUE
 
 MAX_LENGTH = 3500  # of a path, which must still fit once it lies in a holder or in the history
+_READ_ONLY = "it is read-only"
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _MARKERS = {name.lower() for name in MARKERS}
 
@@ -46,6 +47,7 @@ class Judge:
         self._arrived = layer.arrived
         self._edited = layer.edited
         self._not_copied = layer.not_copied
+        self._folder_obstacle = cache(_folder_obstacle)
         self._deletes = False
         self._refused = set(layer.displaced)  # the size and time of each file that does not land
         self._maybe_deleted_meanwhile: list[tuple[Entry, str]] = []
@@ -179,9 +181,6 @@ class Judge:
             if path in self._hidden:  # what is in it on the disk must not even be named
                 if os.listdir(place):
                     self._drop(path, place, self._rule_against(path, own.st_mode) or "it cannot be checked")
-            elif _is_read_only_folder(path, host):
-                if any(written(path, place, self._hidden)):
-                    self._drop(path, place, "it is read-only")
             elif depth >= MAX_DEPTH or not os.access(path, os.R_OK | os.X_OK):
                 self._drop(path, place, "it cannot be checked")
             else:
@@ -195,6 +194,9 @@ class Judge:
             return
         if host and host.st_mtime_ns == own.st_mtime_ns and _is_alike(path, host, place, own):  # it was only opened
             os.unlink(place)
+            return
+        if obstacle := self._folder_obstacle(os.path.dirname(path)):
+            self._drop(path, place, obstacle)
             return
         if not host and self._must_stay(path, None):
             self._refuse(place)
@@ -305,7 +307,9 @@ class Judge:
             return "something is mounted there"
         if path in self._not_copied:
             return "it cannot be read, so the program's copy lacked it"
-        return "it is read-only" if _is_read_only_folder(path, host) else ""
+        if stat.S_ISDIR(host.st_mode) and self._folder_obstacle(path) == _READ_ONLY:
+            return _READ_ONLY
+        return self._folder_obstacle(os.path.dirname(path))
 
     def _delete_contents(self, path: str, depth: int) -> bool:
         try:
@@ -343,10 +347,13 @@ def _start_of(place: str) -> bytes:
     return read_small(place)
 
 
-def _is_read_only_folder(path: str, status: os.stat_result) -> bool:
-    """One of ours that cannot be written although its mode allows that, such as a Btrfs snapshot."""
-    is_open = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_IWUSR and status.st_uid == os.geteuid()
-    return bool(is_open) and not os.access(path, os.W_OK)
+def _folder_obstacle(folder: str) -> str:
+    """Why no name in it can be changed. One of ours that only its mode closes is opened for the landing."""
+    if os.access(folder, os.W_OK) or not (state := disk.state_of(folder)):
+        return ""
+    if os.lstat(folder).st_uid != os.geteuid():
+        return "its folder belongs to another user"
+    return _READ_ONLY if state.mode & stat.S_IWUSR else ""  # such as a Btrfs snapshot
 
 
 def _lstat(folder: int, name: str) -> os.stat_result | None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, one_line, some_of
 from stockade.calls.tool import Approval, Changed, Failure
-from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps
+from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps, image
 from stockade.history.worker import stage as stages
 from stockade.history.worker.arriving import MAX_MERGED, Arrivals, with_attributes
 from stockade.history.worker.authorship import Authorship
@@ -168,6 +168,7 @@ class Landing:
         git = git or GitPart()
         if not entries and not git.record:
             return entries
+        image.settle_inodes(entries)
         if obstacles := not_removable(entries):
             if not self._lenient:
                 mend = "The user can remove it with that user's rights. Work on the other entries one by one."

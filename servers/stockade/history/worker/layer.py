@@ -135,7 +135,7 @@ def measure(layer: Layer, free: Mapping[int, int] = {}) -> int:
     return total
 
 
-def written(path: str, place: str, hidden: set[str]) -> Iterator[str]:
+def _written(path: str, place: str, hidden: set[str]) -> Iterator[str]:
     """The topmost paths that the program changed."""
     with suppress(OSError):
         for entry in list(os.scandir(place)):
@@ -144,14 +144,14 @@ def written(path: str, place: str, hidden: set[str]) -> Iterator[str]:
                 if inner not in hidden or not is_whiteout(entry.stat(follow_symlinks=False)):
                     yield inner
             elif os.path.isdir(inner) and not os.path.islink(inner):
-                yield from written(inner, entry.path, hidden)
+                yield from _written(inner, entry.path, hidden)
             elif inner not in hidden or os.listdir(entry.path):
                 yield f"{inner}/"
 
 
 def discard(layer: Layer) -> list[str]:
     hidden = set(layer.hidden)
-    paths = sorted(path for root, upper in uppers(layer).items() for path in written(root, upper, hidden))
+    paths = sorted(path for root, upper in uppers(layer).items() for path in _written(root, upper, hidden))
     remove(layer)
     return paths
 

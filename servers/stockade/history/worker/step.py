@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stockade.calls.text import one_line
-from stockade.history.worker import digests, disk, piecewise
+from stockade.history.worker import digests, disk, image
 from stockade.history.worker.entries import State, is_folder, looks_the_same
 from stockade.history.worker.in_use import COMPANIONS, InUse, is_in_use_in, is_open_for_writing
 from stockade.worker.syscalls import exchange, rename_new
@@ -146,13 +146,13 @@ def _swap_piecewise(step: Step) -> bool:
     looks = looks_of(step.path)
     arriving = join(os.path.dirname(step.slot), TRANSIT + os.urandom(8).hex())
     if step.after:
-        piecewise.rename(step.slot, arriving)
-    piecewise.move(step.path, step.slot)
+        image.rename(step.slot, arriving)
+    image.move_piecewise(step.path, step.slot)
     if looks_of(step.slot) != looks:
-        piecewise.rename(step.slot, step.path)
+        image.rename(step.slot, step.path)
         return False
     if step.after:
-        piecewise.rename(arriving, step.path)
+        image.rename(arriving, step.path)
     return True
 
 

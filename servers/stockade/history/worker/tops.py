@@ -24,10 +24,14 @@ class Tops:
 
     def _decide(self, folder: str) -> bool:
         """A subvolume that goes as a whole moves like any other folder."""
-        return folder in self._known or (not is_covered(folder, self._swapped) and _starts_a_device(folder))
+        return folder in self._known or (not is_covered(folder, self._swapped) and _is_set_apart(folder))
 
 
-def _starts_a_device(folder: str) -> bool:
+def _is_set_apart(folder: str) -> bool:
+    """Whether it starts a device, or lies in another user's folder that takes no holder."""
+    above = os.path.dirname(folder)
     with suppress(OSError):
-        return os.lstat(folder).st_dev != os.lstat(os.path.dirname(folder)).st_dev
+        outer = os.lstat(above)
+        is_closed = outer.st_uid != os.geteuid() and not os.access(above, os.W_OK)
+        return os.lstat(folder).st_dev != outer.st_dev or (is_closed and os.access(folder, os.W_OK))
     return False

@@ -28,6 +28,10 @@ _REPLACED = (*disk.NOT_THERE, errno.EINVAL, errno.EISDIR)  # someone else has ju
 _TMPFS = 0x01021994  # where a write through a mapping can leave a file's times as they were
 
 
+class TooLarge(Failure):
+    pass
+
+
 class Original(NamedTuple):
     sources: list[str]  # of a folder, all that it is merged from; none for an entry that is to be empty
     status: os.stat_result
@@ -78,7 +82,7 @@ class Filler:
         while waiting:
             waiting += self._compare(*waiting.pop())
             if self._weight > most:
-                raise Failure(f"a copy of {self._root} would be over {size(most)} (limits.layer_bytes)")
+                raise TooLarge(f"a copy of {self._root} would be over {size(most)} (limits.layer_bytes)")
         for path, original in self._missing:
             self._copy_entry(path, original, settled)
         for place, status in reversed(self._folders):

@@ -17,7 +17,7 @@ from stockade.guards.steps import SWEEP, Sweep
 from stockade.guards.worker.findings import guarded_paths
 from stockade.guards.worker.survey import Survey, git_pointers
 from stockade.guards.worker.tree import Tree
-from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, Layer, LayerLanding, Setup
+from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, Copy, Layer, LayerLanding, Setup, Store
 from stockade.history.worker import disk
 from stockade.history.worker import layer as layers
 from stockade.history.worker.store import History
@@ -100,23 +100,31 @@ def refresh_stores(context: Context, arguments: Packed) -> Reply:
 
 def fill(context: Context, arguments: Packed) -> Reply:
     question = unpack(arguments.data, Filling)
-    layer = question.layer
-    absent = set(layer.hidden)
-    total = 0
-    unreadable: set[str] = set()
-    for path, copy in layer.copies.items():
+    by_path = {store.path: store for store in question.layer.stores}
+    filled = Filled()
+    for path, copy in question.layer.copies.items():
         try:
-            for store in layer.stores:
-                if store.path == path:
-                    stores.refresh(store)
-                    absent.update(join(path, name) for name in stores.saved_edits(store))
-            filler = copying.Filler(path, copy, absent)
-            total += filler.fill(question.most_bytes)
-            unreadable |= filler.unreadable
+            if store := by_path.get(path):
+                _fill_store(store, copy, question.most_bytes, filled)
+            else:
+                filler = copying.Filler(path, copy, set(question.layer.hidden))
+                filled.size += filler.fill(question.most_bytes)
+                filled.unreadable |= filler.unreadable
         except OSError as error:
             disk.remove(join(copy.folder, UPPER))  # it may have filled the disk
             raise Failure(f"{path} cannot be copied to {copy.folder}: {error.strerror}") from None
-    return Reply(data=pack(Filled(total, frozenset(unreadable))))
+    return Reply(data=pack(filled))
+
+
+def _fill_store(store: Store, copy: Copy, most: int, filled: Filled) -> None:
+    """A program can do without the person's part of a store."""
+    stores.refresh(store)
+    absent = {join(store.path, name) for name in stores.saved_edits(store)}
+    try:
+        filled.size += copying.Filler(store.path, copy, absent).fill(most)
+    except copying.TooLarge:
+        filled.size += copying.Filler(store.path, replace(copy, sources=(store.kept,)), absent).fill(most)
+        filled.too_large.append(store.path)
 
 
 def gather(context: Context, arguments: Packed) -> Reply:
