@@ -29,6 +29,7 @@ class Policy(msgspec.Struct, frozen=True):
     writable: tuple[str, ...] = ()
     state_folder: str = ""  # the locks, the quarantine and the like
     user: str | None = None  # of an HTTP server
+    groups: tuple[str, ...] = ()  # those that the user is in
     server_files: dict[str, Files] = {}  # of each third-party server that is in service
     server_lone_files: dict[str, dict[str, Grant]] = {}  # by server, and then by the path that the policy gives
     sets_output_chars: bool = False  # otherwise the size of a reply follows the client

@@ -1,5 +1,6 @@
 """`stockade approve`, for a client that cannot ask."""
 
+import json
 import os
 import time
 
@@ -76,3 +77,32 @@ def test_over_http_the_operator_approves_for_one_user(tmp_path, monkeypatch):
         assert bob.call("write_file", path="a", content="new").failed and (tmp_path / "work/a").read_text() == "old"
         assert not alice.call("write_file", path="a", content="new").failed
     assert (tmp_path / "work/a").read_text() == "new"
+
+
+@pytest.mark.parametrize("variable", ["PROJECT", "TARGET"])
+def test_a_yes_holds_only_with_the_same_variables_and_outlasts_a_restart(start, tmp_path, monkeypatch, variable):
+    plant(tmp_path, {"one/a": "old", "two/a": "old"})
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("PROJECT", "one")
+    monkeypatch.setenv("TARGET", "marker-of-a-secret")
+    keys = {"files": {"write": ["${PROJECT}"]}, "filesystem": {}, "tools": {"confirm": ["write_file"]}}
+    policy = write_policy(tmp_path, command={"programs": {"ls": {"env": {"X": "${TARGET}"}}}}, **keys)
+
+    def write():
+        return start("serve", "--policy", policy).call("write_file", path="a", content="new")
+
+    assert write().failed
+    (question,) = tmp_path.glob("state/stockade/questions/*/*.waiting")
+    assert "marker" not in question.read_text()
+    assert f"in {tmp_path / 'one'}\n" in approve("y")
+    with monkeypatch.context() as other:
+        other.setenv(variable, "two")
+        assert "stockade approve" in write().text
+    assert not write().failed
+    assert [(tmp_path / name).read_text() for name in ("one/a", "two/a")] == ["new", "old"]
+
+
+def test_a_question_without_folders_and_groups_opens(policy, tmp_path):
+    question = {"version": 1, "user": "ada", "policy_file": "", "tool": "write_file", "rule": "r", "text": "Allow?"}
+    plant(tmp_path, {"work/state/stockade/questions/user/call.waiting": json.dumps(question)})
+    assert "ada called write_file" in approve("n")

@@ -96,7 +96,8 @@ def for_user(shared: Policy, name: str, installation: Installation, claimed: Col
             )
         if path in written:
             os.makedirs(path, 0o700, exist_ok=True)
-    return replace(_build(document, reader, installation, users.spelt(name), own.values()), user=name)
+    policy = _build(document, reader, installation, users.spelt(name), own.values())
+    return replace(policy, user=name, groups=tuple(own))
 
 
 def from_arguments(document: Document, installation: Installation) -> Policy:

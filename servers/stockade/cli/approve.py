@@ -18,6 +18,10 @@ def _show(each: Waiting) -> None:
     heading = [one_line(f"{when}  {question.user} called {question.tool} (rule: {question.rule})")]
     if question.policy_file:
         heading.append(one_line(f"under {question.policy_file}"))
+    if question.folders:
+        heading.append(one_line(f"in {', '.join(question.folders)}"))
+    if question.groups:
+        heading.append(one_line(f"as a member of {', '.join(question.groups)}"))
     # The bar keeps the model's text apart from ours.
     lines = [f"| {line}" for line in legible(question.text).split("\n")]
     text = "\n".join([*(click.style(line, "cyan") for line in heading), *lines])

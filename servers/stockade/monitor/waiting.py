@@ -11,6 +11,7 @@ import msgspec
 from stockade.calls.text import encodable
 from stockade.calls.tool import Denied
 from stockade.monitor.confirm import PATIENCE_SECONDS, digest
+from stockade.monitor.scope import scope
 from stockade.monitor.shared_state import SharedState, shared_state
 from stockade_policy.decision import Decision, deny
 from stockade_policy.loading.load import local_user
@@ -38,6 +39,8 @@ class Question(msgspec.Struct, frozen=True):
     tool: str
     rule: str
     text: str
+    folders: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
 
 
 class Waiting(NamedTuple):
@@ -92,8 +95,15 @@ def _source(policy: Policy) -> str:
     return encodable(os.path.realpath(policy.source)) if policy.source else ""
 
 
+def _project_folders(policy: Policy) -> tuple[str, ...]:
+    """Where a relative path starts, and then those that a call could change."""
+    grants = [grant for files in (policy.files, *policy.server_files.values()) for grant in files.grants]
+    shown = [*grants[:1], *(grant for grant in grants if grant.write)]
+    return tuple(dict.fromkeys(encodable(grant.path) for grant in shown))
+
+
 class Questions:
-    """One user's. A file's name is a digest of the policy, the call and the question, so a yes fits nothing else."""
+    """One user's. A file's name is a digest of the scope, the call and the question, so a yes fits nothing else."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -102,8 +112,8 @@ class Questions:
         self._state = shared_state(policy)
 
     def _path(self, tool: str, arguments: object, question: Decision) -> Path:
-        policy = self._policy.digest if self._state else (_source(self._policy), self._policy.digest)
-        bound_to = policy, self._user, tool, arguments, question.rule, question.reason
+        source = "" if self._state else _source(self._policy)
+        bound_to = source, scope(self._policy), self._user, tool, arguments, question.rule, question.reason
         return self._folder / f"{digest(bound_to).hex()}.waiting"
 
     async def take_approval(self, tool: str, arguments: object, question: Decision) -> bool:
@@ -120,7 +130,9 @@ class Questions:
 
     async def leave(self, tool: str, arguments: object, question: Decision) -> None:
         path = self._path(tool, arguments, question)
-        text = Question(FORMAT, self._user, _source(self._policy), tool, question.rule, question.reason)
+        policy = self._policy
+        where = _project_folders(policy), policy.groups
+        text = Question(FORMAT, self._user, _source(policy), tool, question.rule, question.reason, *where)
         if self._state:
             await self._state.run(_LEAVE, path.name, self._user, msgspec.json.encode(text))
             await self._state.run(_PRUNE, self._user)

@@ -1,12 +1,14 @@
 """A stateless client's open confirmation, kept where each replica finds it.
 
-The replica that gets the answer starts the call anew, and the answer counts only for the very same question.
+The replica that gets the answer starts the call anew, and the answer counts only for the very same question,
+in the same scope.
 """
 
 import mcp_types as types
 import msgspec
 
 from stockade.monitor.confirm import PATIENCE_SECONDS, digest
+from stockade.monitor.scope import scope
 from stockade.monitor.shared_state import shared_state
 from stockade_policy.policy import Policy
 
@@ -33,14 +35,18 @@ def is_yes(answer: object) -> bool:
     )
 
 
+def _key(policy: Policy, call: object, state: str) -> bytes:
+    return digest((scope(policy), call, state))
+
+
 async def add(policy: Policy, call: object, state: str, asked: Asked) -> None:
     if shared := shared_state(policy):
-        await shared.run(_ADD, digest((policy.user, call, state)), msgspec.json.encode(asked))
+        await shared.run(_ADD, _key(policy, call, state), msgspec.json.encode(asked))
 
 
 async def take(policy: Policy, call: object, state: str) -> Asked | None:
     """Only one replica gets it."""
     shared = shared_state(policy)
     assert shared
-    rows = (await shared.run(_TAKE, digest((policy.user, call, state)))).rows
+    rows = (await shared.run(_TAKE, _key(policy, call, state))).rows
     return msgspec.json.decode(rows[0][0], type=Asked) if rows else None
