@@ -176,3 +176,21 @@ def test_a_claim_replaces_everyones_login_but_not_their_settings(root):
     assert (
         env_of(team(root, {}, {"all": sets("*", READ_ONLY="0"), "a": sets("ada", READ_ONLY="1")}))["READ_ONLY"] == "1"
     )
+
+
+def test_a_header_replaces_one_of_another_case(root):
+    spellings = {"a": "token", "b": "Token"}
+    shared = team(root, {}, {key: {"servers": {"remote": {"headers": {name: key}}}} for key, name in spellings.items()})
+    for group in spellings:
+        policy = for_user(shared, "ada", installation(), [group])
+        assert policy.document.servers["remote"].headers == {"TOKEN": group} and not policy.out_of_service
+    assert "servers.remote" in for_user(shared, "ada", installation()).out_of_service
+
+
+def test_a_header_replaces_an_inherited_one_of_another_case(tmp_path):
+    own = {"local": {"env": {"token": "own"}}, "remote": {"headers": {"token": "own"}}}
+    files = {"base.yaml": {"servers": SERVERS}, "policy.yaml": {"extends": ["base.yaml"], "servers": own}}
+    plant(tmp_path, {name: json.dumps({"version": 1, **keys}) for name, keys in files.items()})
+    servers = load(str(tmp_path / "policy.yaml"), installation()).document.servers
+    assert servers["remote"].headers == {"TOKEN": "own"}
+    assert servers["local"].env == {"TOKEN": "shared", "token": "own"}

@@ -24,9 +24,23 @@ class _Setting(NamedTuple):
     value: str
 
 
-def names_set_by(groups: Iterable[Group], server: str) -> set[str]:
-    credentials = (group.servers.get(server, Credentials()) for group in groups)
-    return {name for each in credentials for name in (*each.env, *each.headers)}
+def _names(groups: Iterable[Group], server: str) -> dict[str, str]:
+    """Each as it is compared, and as it is spelt. A header's name has no case."""
+    names: dict[str, str] = {}
+    for given in (group.servers.get(server, Credentials()) for group in groups):
+        names |= {name: name for name in given.env} | {name.lower(): name for name in given.headers}
+    return names
+
+
+def unset_by(own: Iterable[Group], groups: Iterable[Group], server: str) -> set[str]:
+    """What one of `groups` sets, and none of `own`."""
+    has = _names(own, server)
+    return {spelt for name, spelt in _names(groups, server).items() if name not in has}
+
+
+def _with_headers(earlier: dict[str, str], later: dict[str, str]) -> dict[str, str]:
+    spelt = {name.lower(): name for name in earlier}
+    return earlier | {spelt.get(name.lower(), name): value for name, value in later.items()}
 
 
 def _is_shared_login(setting: _Setting) -> bool:
@@ -64,7 +78,7 @@ def server_for(document: Document, name: str, user: str, own: dict[str, Group], 
     """`own` are the groups that the user is in."""
     server = document.servers[name]
     # The shared value, or none at all, may allow more than a group's.
-    if missing := names_set_by(document.http.groups.values(), name) - names_set_by(own.values(), name):
+    if missing := unset_by(own.values(), document.http.groups.values(), name):
         reader.out_of_service[f"servers.{name}"] = f"none of this user's groups sets {min(missing)} for it."
     for earlier, last in _conflicts(own, name, user):
         reader.out_of_service[f"servers.{name}"] = (
@@ -73,7 +87,7 @@ def server_for(document: Document, name: str, user: str, own: dict[str, Group], 
         )
     for key, group in own.items():
         given = group.servers.get(name, Credentials())
-        server = replace(server, env=server.env | given.env, headers=server.headers | given.headers)
+        server = replace(server, env=server.env | given.env, headers=_with_headers(server.headers, given.headers))
         if problem := reader.out_of_service.get(f"http.groups.{key}.servers.{name}"):
             reader.out_of_service[f"servers.{name}"] = problem
     return server

@@ -11,7 +11,7 @@ from itertools import permutations
 from msgspec.structs import replace
 
 from stockade_policy.files import Files, Grant
-from stockade_policy.loading.group_values import names_set_by, server_for
+from stockade_policy.loading.group_values import server_for, unset_by
 from stockade_policy.loading.reader import Reader
 from stockade_policy.model import EVERYONE, Document, FilesSection, Group, User
 
@@ -99,7 +99,7 @@ def consequences(document: Document) -> Iterator[str]:
     if any(group.tools is not None for group in groups.values()) and all(group.tools is None for group in common):
         yield f"A group lists `tools`, so a user for whom nothing lists any has none. {mend} some to everyone."
     for server in document.servers:
-        if missing := names_set_by(groups.values(), server) - names_set_by(common, server):
+        if missing := unset_by(common, groups.values(), server):
             names = ", ".join(sorted(missing))
             yield f"The server {server} serves only users whose groups set {names}. {mend} a value to everyone."
     for name, group in groups.items():

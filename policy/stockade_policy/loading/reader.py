@@ -238,9 +238,11 @@ class Reader:
     def _keys(self, nodes: list[yaml.Node], where: Where) -> dict[str, tuple[yaml.Node, list[yaml.Node]]]:
         """For each name, its first key node and its value in each file."""
         found: dict[str, tuple[yaml.Node, list[yaml.Node]]] = {}
+        first_spelling: dict[str, str] = {}
         for node in nodes:
             self._marks[where] = node.start_mark
-            for name, (key, value) in self._pairs(node, where).items():
+            for spelt, (key, value) in self._pairs(node, where).items():
+                name = first_spelling.setdefault(spelt.lower(), spelt) if _holds_headers(where) else spelt
                 _, values = found.setdefault(name, (key, []))
                 values.append(value)
         return found
@@ -340,6 +342,12 @@ def _optional_part(kind: inspect.Type, where: Where, form: str) -> Where | None:
     if where[:2] == ("http", "groups") and where[3:4] == ("servers",):
         return where[:5]
     return None
+
+
+def _holds_headers(where: Where) -> bool:
+    """A server's, or those that a group sets for it. Their names have no case."""
+    inner = where[3:] if where[:2] == ("http", "groups") else where
+    return inner[:1] == ("servers",) and inner[2:] == ("headers",)
 
 
 def _embeds_user(name: str) -> bool:
