@@ -1,7 +1,9 @@
 """Secrets are blanked in what a server says, and settings are not."""
 
 import base64
+import html
 import json
+from urllib.parse import quote, quote_plus
 
 import pytest
 
@@ -155,3 +157,40 @@ def test_it_is_said_why_a_pinned_tool_is_left_out(scripted, start):
     eventually(lambda: why in session.stderr)
     scripted(script, env={"TOKEN": MARK})
     assert "1 of the 2 tools" in scripted.said
+
+
+ENCODERS = {
+    "none": str,
+    "path": quote,
+    "form": quote_plus,
+    "lower case": lambda value: quote_plus(value).lower(),
+    "URL twice": lambda value: quote(quote(value, safe="")),
+    "JSON": lambda value: json.dumps(value)[1:-1],
+    "JSON twice": lambda value: json.dumps(json.dumps(value))[3:-3],
+    "JSON in a URL": lambda value: quote(json.dumps(value)[1:-1]),
+    "PHP": lambda value: json.dumps(value)[1:-1].replace("/", "\\/"),
+    "Go": lambda value: json.dumps(value, ensure_ascii=False)[1:-1].replace("&", "\\u0026"),
+    "HTML": html.escape,
+    "bytes": lambda value: repr(value.encode())[2:-1],
+}
+
+
+@pytest.mark.parametrize("encode", ENCODERS.values(), ids=ENCODERS)
+def test_an_escaped_secret_is_blanked(encode):
+    secret = "+ab/cd== ä😀&\"'\\\\\n%9"
+    secrets = secrets_of(env("API_KEY", secret)[0])
+    assert redact(f"<{encode(secret)}>", secrets) == "<***>"
+    other = encode(secret.replace("cd", "ce"))
+    assert redact(other, secrets) == other
+
+
+@pytest.mark.parametrize("name", ["SA", "GOOGLE_CREDENTIALS"])
+def test_a_secret_inside_json_is_blanked(name):
+    key = f"-----BEGIN PRIVATE KEY-----\n{MARK}+/=\n-----END PRIVATE KEY-----\n"
+    settings = {"type": "service_account", "project_id": "shop-123456", "token_uri": "https://login.example/token"}
+    value = json.dumps(settings | {"private_key": key, "more": [{"api_keys": {"live": "MARK5555abcd"}}]})
+    for entry in (env(name, value)[0], Server(command=("x", f"--config={value}"))):
+        secrets = secrets_of(entry)
+        said = redact(" ".join([value, json.dumps(value), key, "MARK5555abcd"]), secrets)
+        assert MARK not in said and "MARK5555abcd" not in said
+        assert all(redact(setting, secrets) == setting for setting in settings.values())

@@ -14,7 +14,8 @@ _WORDS = (
 _SECRET_NAME = re.compile(rf"\b({_WORDS})\b|passw|secret|token\b")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z]+")
 _IN_TEXT = re.compile(
-    r"""(\b(?:bearer|basic) +(?=[\w.~+/=-]{8})|(?:passw(?:or)?d|pwd|secret|token|api[_-]?key)["']? *[=:] *)"""
+    r"""(\b(?:bearer|basic) +(?=[\w.~+/=-]{8})"""
+    r"""|(?:pass(?:w(?:or)?d|phrase)|pwd|secret|token|(?:api|access|account|private|secret)[_-]?key)["']? *[=:] *)"""
     r"""("[^"]*"?|'[^']*'?|[^\s&;,]+)""",
     re.IGNORECASE,
 )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stockade.calls.secrets import HIDDEN
+from stockade.wrapped.spellings import spellings
 
 # What stands before a password: `PGPASSWORD=`, `"password": "`, `--password ` or `Bearer `.
 _NAME = r"(?:pass|pwd|secret|token|key|auth)[\w-]{0,40}"
@@ -17,11 +18,12 @@ class CommonWord(str):
 
 def redact(text: str, secrets: Sequence[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
+        spelt = spellings(secret)
         if not isinstance(secret, CommonWord):
-            text = text.replace(secret, HIDDEN)
-        elif secret in text:
-            word = re.escape(secret)
-            text = re.sub(rf"({_LABEL}){word}(?!\w)|(:){word}(?=@)", rf"\1\2{HIDDEN}", text)
+            text = spelt.sub(HIDDEN, text)
+        elif spelt.search(text):
+            word = spelt.pattern
+            text = re.sub(rf"({_LABEL}){word}(?!\w)|(:|%3[Aa]){word}(?=@|%40)", rf"\1\2{HIDDEN}", text)
     return text
 
 

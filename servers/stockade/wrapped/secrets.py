@@ -34,6 +34,7 @@ _STANDARD_HEADER = re.compile(r"accept.*|content-type|user-agent|.*-version", re
 _FLAG = re.compile(r"--[\w.-]+")
 _SWITCH = re.compile(r"--(no|enable|disable|use|with|without|require|skip|allow|ignore)-.*|.*-(required|disabled)")
 _AFTER_SCHEME = re.compile(r"(?<=\w):(?=(//[^\s\"]*))")
+_JSON_START = re.compile(r'\{\s*"|\[\s*["{]')
 _LOOSE_LOGIN = re.compile(r"\w://([^/:\s]*):([^/\s]*)@")  # drivers take a `#`, `?` or `[` that urlsplit does not
 
 
@@ -89,8 +90,32 @@ def _of_url(url: SplitResult, *, is_secret: bool) -> Iterator[str]:
                 yield _password(spelling) if _PASSWORD.search(name) else spelling
 
 
+def _of_member(name: str, value: object, *, in_a_secret: bool) -> Iterator[str]:
+    """A part of a JSON value, with its key."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _of_member(key, item, in_a_secret=in_a_secret or _names_a_secret(name, ""))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _of_member(name, item, in_a_secret=in_a_secret)
+    elif isinstance(value, str):
+        for text in dict.fromkeys((value, value.strip())):
+            yield from _of_variables({name: text})
+        if in_a_secret and not (harmless.is_plain(value) or harmless.is_place(value) or _is_setting(name, value)):
+            yield value
+
+
+def _of_json(text: str, *, is_secret: bool) -> Iterator[str]:
+    """It may follow a flag or a name."""
+    if start := _JSON_START.search(text):
+        with suppress(ValueError, RecursionError):
+            value, _ = json.JSONDecoder(parse_int=str, strict=False).raw_decode(text, start.start())
+            yield from _of_member("", value, in_a_secret=is_secret)
+
+
 def _inside(text: str, *, is_secret: bool = False) -> Iterator[str]:
-    """In a connection string, or in headers that are given as one text."""
+    """In a connection string, in JSON, or in headers that are given as one text."""
+    yield from _of_json(text, is_secret=is_secret)
     users = re.findall(r"\b(?:user(?:name| id)?|uid) ?= ?([^\s&;]+)", text, re.I)
     yield from (_password(value, users) for value in secrets_in(text))
     yield from (_password(password, [user]) for user, password in _LOOSE_LOGIN.findall(text))
@@ -119,6 +144,7 @@ def _of_command(command: tuple[str, ...]) -> Iterator[str]:
 def _of_header(name: str, value: str) -> Iterator[str]:
     scheme, _, credential = value.rpartition(" ")
     yield from (value, credential)
+    yield from _of_json(value, is_secret=False)
     if scheme.lower() == "basic":
         with suppress(ValueError):
             user, _, password = base64.b64decode(credential).decode().partition(":")
@@ -139,8 +165,8 @@ def _candidates(entry: Server) -> Iterator[str]:
 
 
 def secrets_of(entry: Server) -> list[str]:
-    """Each also as it is spelt inside JSON. A word that is also a token is blanked everywhere."""
+    """A word that is also a token is blanked everywhere."""
     found = [value for value in _candidates(entry) if len(value) >= MIN_SECRET]
     words = [value for value in found if isinstance(value, CommonWord)]
     others = [value for value in found if not isinstance(value, CommonWord)]
-    return list(dict.fromkeys([*others, *(json.dumps(value, ensure_ascii=False)[1:-1] for value in others), *words]))
+    return list(dict.fromkeys([*others, *words]))
