@@ -18,6 +18,7 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Failure, Reply, Tool
 from stockade.meta_tools import cuts
 from stockade.meta_tools.signatures import function_name
+from stockade.meta_tools.structured import text_with_data
 from stockade.monitor.peer import Gone, Peer
 from stockade.monitor.specs import bare_spec, with_paths
 from stockade_policy.policy import Policy
@@ -67,7 +68,7 @@ class Script:
                 del self._changes[number]
         reply = replace(reply, notice=reply.notice.replace("limits.output_chars", "limits.code.value_chars"))
         if reply.failed:
-            raise Failure(f"{reply.text}\n{reply.notice}".rstrip())
+            raise Failure(f"{text_with_data(reply)}\n{reply.notice}".rstrip())
         is_page = cuts.is_page(tool, arguments, reply)
         paged = json.dumps([function, cuts.without_paging(arguments)], sort_keys=True)
         self._last_pages.pop(paged, None)
@@ -77,7 +78,7 @@ class Script:
             self._notices[f"{function}: {reply.notice or 'an image or a sound cannot pass through code.'}"] = None
         if reply.cut and not is_page:
             return {"cut": cuts.explanation(function, tool, reply)}
-        return {"value": reply.text if tool.returns == "str" else msgspec.json.decode(reply.text)}
+        return {"value": text_with_data(reply) if tool.returns == "str" else msgspec.json.decode(reply.text)}
 
     async def run(self, code: str) -> Reply:
         document = self._policy.document

@@ -96,7 +96,7 @@ class MetaTools(Service):
         if detail != "full":
             return name if detail == "names" else f"{name}: {' '.join(tool.description.split())[:300]}"
         if self._mode == "code":
-            return signature(name, found, tool.returns)
+            return signature(name, found, tool.returns, tool.output_schema)
         shown = {key: found[key] for key in ("name", "description", "inputSchema")}
         return json.dumps(
             shown | ({"outputSchema": tool.output_schema} if tool.output_schema else {}), ensure_ascii=False

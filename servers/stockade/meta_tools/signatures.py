@@ -28,7 +28,9 @@ def _type(schema: Any) -> str:
     return f"list[{_type(schema.get('items'))}]" if plain == "list" else plain
 
 
-def signature(function: str, definition: dict[str, Any], returns: str) -> str:
+def signature(
+    function: str, definition: dict[str, Any], returns: str, output_schema: dict[str, Any] | None = None
+) -> str:
     schema = definition["inputSchema"]
     required = schema.get("required", [])
     properties = schema["properties"]
@@ -45,4 +47,9 @@ def signature(function: str, definition: dict[str, Any], returns: str) -> str:
     for name in properties:
         if not name.isidentifier() or keyword.iskeyword(name):
             lines.append(f"Pass {name} as **{{{name!r}: ...}}.")
+    if output_schema:
+        lines.append(
+            f"Its data is {_type(output_schema)}. The text ends in a line with that as JSON, "
+            "unless the text is itself that JSON or its only value."
+        )
     return "\n    ".join(lines)
