@@ -16,9 +16,20 @@ from stockade.protocol.client import Client
 from stockade.protocol.results import error_of
 from stockade.wrapped.definitions import Kind
 from stockade.wrapped.plan import Wrapped
+from stockade_policy.policy import Policy
 
 Context = ServerRequestContext[Any]
 _JSON = "application/json"
+
+
+def _no_such_resource(policy: Policy) -> str:
+    out = [name for name in policy.document.servers if name not in policy.server_files]
+    sentences = ["There is no such resource."]
+    sentences += [f"The server '{name}' is out of service, so none of its own is offered." for name in out]
+    if policy.server_files:
+        whose = "Another server's" if out else "A server's"
+        sentences.append(f"{whose} own are offered after `stockade policy pin`.")
+    return " ".join(sentences)
 
 
 class Resources:
@@ -87,7 +98,7 @@ class Resources:
                 notice = [{"uri": uri, "mimeType": "text/plain", "text": reply.notice}] if reply.notice else []
                 contents = [*reply.parts, *notice]
             else:
-                raise Failure("There is no such resource. A server's own are offered after `stockade policy pin`.")
+                raise Failure(_no_such_resource(self._gate().policy))
         except Failure as failure:
             reply = Reply(str(failure), failed=True)
         if reply.failed:

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
 from stockade.calls.text import one_line
@@ -146,13 +147,34 @@ class Wrapped(Service):
             self._tell_of_withheld(offers, current)
         return current
 
+    def _clashes(self, offers: Offers, kind: Kind, current: Listing) -> dict[str, str]:
+        """Why no pin can help these. An earlier server keeps a name, and then the definition that is pinned."""
+        if kind not in ("tools", "prompts"):
+            return {}
+        connection = offers.connection
+        earlier = takewhile(lambda other: other is not offers, self._offers.values())
+        taken = {offered_name(other.connection, name) for other in earlier for name in other.pins["tools"]}
+        owners: dict[str, str] = {}
+        clashes = {}
+        for name in sorted(current.pins[kind], key=lambda name: name not in offers.pins[kind]):
+            offered = offered_name(connection, name)
+            if kind == "tools" and offered in taken:
+                clashes[name] = f"{offered} is left out: another tool has that name. Set {connection.key}.prefix"
+            elif owners.setdefault(offered, name) != name:
+                clashes[name] = one_line(f"{name} is left out: {owners[offered]} is offered as {offered} too")
+        return clashes
+
     def _tell_of_withheld(self, offers: Offers, current: Listing) -> None:
         for kind in KINDS:
             for name in offers.pins[kind]:
                 if why := _why_left_out(offers, Definition(kind, name), current):
                     offers.connection.reports.tell_once(f"has a pinned definition that cannot be offered. {why}")
+            clashes = self._clashes(offers, kind, current)
             for name, new in current.pins[kind].items():
                 old = offers.pins[kind].get(name)
+                if name in clashes:
+                    offers.connection.reports.tell_once(f"has a name that is taken. {clashes[name]}")
+                    continue
                 if old == new or (kind == "resources" and offers.has_linked(name) and not old):
                     continue
                 if old and old.holds_for(new):
