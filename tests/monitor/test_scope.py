@@ -43,3 +43,19 @@ def test_a_confirmation_that_replicas_share(team, cluster):
     asyncio.run(asked.add(stage, "call", "state", question))
     assert asyncio.run(asked.take(prod, "call", "state")) is None
     assert asyncio.run(asked.take(stage, "call", "state")) == question
+
+
+@pytest.mark.parametrize("variable", ["PGHOST", "FORGE_TOKEN"])
+def test_a_variable_that_is_not_expanded_in_the_policy(tmp_path, monkeypatch, variable):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    git = {"remotes": [{"url": "https://forge.example/a/b", "token_env": "FORGE_TOKEN"}]}
+    file = write_policy(tmp_path, git=git, postgres={"databases": {"shop": {"url": "postgresql:///shop"}}})
+
+    def questions(value):
+        monkeypatch.setenv(variable, value)
+        return Questions(load(str(file), installation()))
+
+    asyncio.run(questions("stage").leave(*CALL))
+    approve("y")
+    assert not asyncio.run(questions("prod").take_approval(*CALL))
+    assert asyncio.run(questions("stage").take_approval(*CALL))
