@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stockade.calls.secrets import HIDDEN
-from stockade.wrapped.spellings import spellings
+from stockade.wrapped.spellings import never_escaped, spellings
 
 # What stands before a password: `PGPASSWORD=`, `"password": "`, `--password ` or `Bearer `.
 _NAME = r"(?:pass|pwd|secret|token|key|auth)[\w-]{0,40}"
@@ -18,6 +18,8 @@ class CommonWord(str):
 
 def redact(text: str, secrets: Sequence[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
+        if never_escaped(secret) not in text:
+            continue
         spelt = spellings(secret)
         if not isinstance(secret, CommonWord):
             text = spelt.sub(HIDDEN, text)

@@ -43,3 +43,9 @@ def _run(char: str, count: int) -> str:
 def spellings(text: str) -> re.Pattern[str]:
     """Encoders differ in which characters they escape, so each may be escaped or not."""
     return re.compile("".join(_run(char, len(list(run))) for char, run in groupby(text)))
+
+
+@lru_cache(maxsize=4096)
+def never_escaped(text: str) -> str:
+    """The longest part that is in every spelling. It is far quicker to look for."""
+    return max(re.split(r"[^A-Za-z0-9]+", text), key=len)
