@@ -1,3 +1,4 @@
+import glob
 import os
 
 import pytest
@@ -18,7 +19,7 @@ def nothing_is_left(desk):
 def begin(desk, script):
     """The program has run `script`, and goes on for a second."""
     call = desk.session.begin_call("run_command", command=["sh", "-c", f"{script}; touch running; sleep 1; rm running"])
-    eventually(lambda: list(desk.history.glob("*/layers/**/upper/running")))
+    eventually(lambda: any(glob.glob(f"{desk.history}/*/layers/{part}/upper/running") for part in ("*/*", "copy-*")))
     return call
 
 
