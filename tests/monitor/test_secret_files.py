@@ -506,3 +506,24 @@ def test_the_person_and_the_agent_hear_that_settings_are_hidden(desk, tmp_path):
     plant(desk.path, {".npmrc": "fund=false\n_authToken=${NPM_TOKEN}\n"})
     reply = desk.sh("cat .npmrc; echo ENETUNREACH; exit 1")
     assert "fund=false" in reply.text and ".npmrc" not in reply.notice
+
+
+@pytest.mark.parametrize("place", ["node_modules/wt", "fixtures/wt", "fixtures.bak", ".history"])
+def test_the_place_of_a_work_tree_lifts_no_check(desk, place):
+    desk.repo.commit({".npmrc": NPMRC, ".env": "A=MARK\n", "a.txt": "OPEN\n"})
+    desk.repo.git("rm", "-q", ".npmrc", ".env")
+    desk.repo.git("commit", "-qm", "Remove")
+    plant(desk.path, {"deploy.pem": KEY, "new.txt": "OPEN\n"})
+    desk.repo.git("stash", "-u")
+    desk.repo.git("stash", "apply")
+    desk.serve(**{"except": ["fixtures/"]})
+    desk.repo.ok("worktree", action="add", path=place, branch="linked")
+
+    def call(tool, **arguments):
+        return desk.call(f"git_{tool}", repo_path=str(desk.path / place), **arguments)
+
+    for revision in ("HEAD~1", "stash@{0}^3"):
+        reply = call("show", revision=revision)
+        assert "OPEN" in reply.text and "MARK" not in said(reply)
+    assert PRIVATE_KEY in call("create_branch", branch_name="mine", base_branch="stash@{0}^3").text
+    assert not call("create_branch", branch_name="mine").failed and not desk.shows("deploy.pem")

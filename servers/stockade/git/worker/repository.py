@@ -412,7 +412,26 @@ class Repository:
         return self.line("hash-object", "-t", "tree", "--stdin")
 
     def decide(self, path: str, access: Access = "read", is_dir: bool = False) -> Decision:
-        return decide_path(self.files, join(self.top, path.rstrip("/")), access, is_dir or path.endswith("/"))
+        is_dir = is_dir or path.endswith("/")
+        decision = decide_path(self.files, join(self.top, path.rstrip("/")), access, is_dir)
+        if decision.denied or access == "write" or not self.files.lifted.patterns:
+            return decision
+        elsewhere = (decide_path(self.files, name, access, is_dir) for name in self.judged_as(path))
+        return next((each for each in elsewhere if each.denied), decision)
+
+    def judged_as(self, path: str) -> list[str]:
+        """The path here and in the main work tree, since the model chooses the place and the name of a linked one.
+
+        If the main one is unknown or not granted, each of the others stands in for it.
+        """
+        path = path.rstrip("/")
+        tops = list(self.files.twins.get(self.top, ()))
+        main, name = os.path.split(self.real(self.layout.common_dir))
+        if self.layout.git_dir == self.layout.common_dir:
+            tops = []
+        elif name == ".git" and self.files.grant_for(join(main, path)):
+            tops = [main]
+        return [join(self.top, path), *(join(top, path) for top in tops if self.files.grant_for(join(top, path)))]
 
     def hidden(self, path: str) -> str | None:
         """The first folder of `path` that is hidden, or `path` if only that is."""

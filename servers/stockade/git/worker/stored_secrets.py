@@ -14,7 +14,7 @@ from stockade.guards.facts import Facts, with_facts
 from stockade.guards.secret_files import PRIVATE_KEY, Check, check_for, rule_for
 from stockade.guards.worker import commits as history
 from stockade.guards.worker.examining import MARK, mark_for
-from stockade.guards.worker.links import in_dependency_folder
+from stockade_policy.builtin import DEPENDENCY_FOLDERS
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB
 from stockade_policy.paths import join
@@ -71,7 +71,7 @@ def among(
     """Logins and policies count wherever they are. Keys count if they may be `staged`, or come from `commits` that are
     on no branch. Only then is a file read whose name suggests no secret, so most diffs need no further run of git.
     """
-    checks = {blob: check for blob in blobs if (check := check_for(join(repo.top, blob.path)))}
+    checks = {blob: check for blob in blobs if (check := _check_for(repo, blob.path))}
     is_loose = bool(checks and off_the_branches(repo, commits, "--max-count=1"))
     if not is_loose:
         checks = {blob: check for blob, check in checks.items() if check.is_likely or (staged and check.is_for_keys)}
@@ -85,6 +85,15 @@ def among(
 def note(repo: Repository, blobs: Iterable[Blob], commits: Sequence[str] = (), *, staged: bool = False) -> None:
     """The call is to move these blobs. The person is asked about the secrets among them."""
     repo.moved_secrets.update(among(repo, blobs, commits, staged=staged).values())
+
+
+def _check_for(repo: Repository, path: str) -> Check | None:
+    """Only a dependency folder inside the repository counts, and none that its work tree lies in."""
+    folders = path.lower().split("/")[:-1]
+    if folders:
+        return check_for(path) if set(folders).isdisjoint(DEPENDENCY_FOLDERS) else None
+    checks = [check for name in repo.judged_as(path) if (check := check_for(name))]  # the top can be `.cargo`
+    return max(checks, key=lambda check: bool(check.login), default=None)
 
 
 def _test_keys(repo: Repository, keys: Collection[str]) -> set[str]:
@@ -104,8 +113,10 @@ def _is_hidden(repo: Repository, secret: StoredSecret) -> bool:
     with suppress(OSError):
         if secret.mark and os.getxattr(path, MARK, follow_symlinks=False) == secret.mark:
             return False
-    files = replace(with_facts(repo.files, Facts(guarded={(path, secret.rule)})), twins=repo.files.twins)
-    return not in_dependency_folder(files, path) and decide_path(files, path, "read").denied
+    names = repo.judged_as(secret.path)
+    facts = Facts(guarded={(name, secret.rule) for name in names})
+    files = replace(with_facts(repo.files, facts), twins={})
+    return any(decide_path(files, name, "read").denied for name in names)
 
 
 def _read(repo: Repository, checks: dict[Blob, Check]) -> Iterator[tuple[Blob, StoredSecret]]:
