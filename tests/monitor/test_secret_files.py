@@ -454,10 +454,11 @@ def test_a_login_in_the_history_stays_hidden(desk):
     assert "MARK" in desk.repo.ok("show", revision="HEAD~1:.npmrc")
 
 
-def test_a_staged_key_stays_hidden_once_it_is_off_the_disk(desk):
-    plant(desk.path, {"deploy.pem": KEY, "a.txt": "OPEN\n"})
+@pytest.mark.parametrize("name", ["deploy.pem", "deploy_key", "key.txt"])
+def test_a_staged_key_stays_hidden_once_it_is_off_the_disk(desk, name):
+    plant(desk.path, {name: KEY, "a.txt": "OPEN\n"})
     desk.repo.git("add", ".")
-    (desk.path / "deploy.pem").unlink()
+    (desk.path / name).unlink()
     desk.serve(sh={"git": "filtered"})
     text = said(desk.repo.call("diff_staged"), desk.repo.call("diff_unstaged"), desk.sh("git diff --cached"))
     assert text.count("OPEN") == 2 and "MARK" not in text

@@ -12,7 +12,6 @@ from stockade.git.worker import conflicts, guard, linked, progress, published, s
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal, nul_list
 from stockade.git.worker.status import entries
-from stockade.guards.secret_files import PRIVATE_KEY
 from stockade_policy.decision import deny
 from stockade_policy.paths import below, join, within
 
@@ -148,9 +147,7 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
     if stash:
         doing += ", and putting back the changes that were stashed for the merge"
     repo.intent = Intent(doing, [*heads, stash], left_out | guard.hidden_among_changes(repo, [stash]))
-    # A staged key may have left the disk, and would count as a test key from now on.
-    secrets = stored_secrets.among(repo, stored_secrets.differing(repo, "--cached", "--", new=True), staged=True)
-    repo.moved_secrets.update(secret for secret in secrets.values() if secret.rule == PRIVATE_KEY)
+    stored_secrets.note_staged_keys(repo)
     require_signing(repo)
     notice = conflicts.markers(repo)
 

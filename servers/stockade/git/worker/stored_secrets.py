@@ -69,12 +69,14 @@ def among(
     repo: Repository, blobs: Iterable[Blob], commits: Sequence[str] = (), *, staged: bool = False
 ) -> dict[Blob, StoredSecret]:
     """Logins and policies count wherever they are. Keys count if they may be `staged`, or come from `commits` that are
-    on no branch. Only then is a file read whose name suggests no secret, so most diffs need no further run of git.
+    on no branch. Only then is a file read whose name suggests no secret, so a diff of commits reads few.
     """
     checks = {blob: check for blob in blobs if (check := _check_for(repo, blob.path))}
     is_loose = bool(checks and off_the_branches(repo, commits, "--max-count=1"))
     if not is_loose:
-        checks = {blob: check for blob, check in checks.items() if check.is_likely or (staged and check.is_for_keys)}
+        unlikely = {blob for blob, check in checks.items() if not (check.is_likely or (staged and check.is_for_keys))}
+        uncommitted = {blob.id for blob in _staged(repo)} if staged and unlikely else set()
+        checks = {blob: check for blob, check in checks.items() if blob not in unlikely or blob.id in uncommitted}
     found = {each: secret for each, secret in _read(repo, checks) if _is_hidden(repo, secret)}
     keys = {blob.id for blob, secret in found.items() if secret.rule == PRIVATE_KEY}
     if keys and (is_loose or staged):
@@ -85,6 +87,16 @@ def among(
 def note(repo: Repository, blobs: Iterable[Blob], commits: Sequence[str] = (), *, staged: bool = False) -> None:
     """The call is to move these blobs. The person is asked about the secrets among them."""
     repo.moved_secrets.update(among(repo, blobs, commits, staged=staged).values())
+
+
+def note_staged_keys(repo: Repository) -> None:
+    """The call is to commit the index. A key in it may have left the disk, and would count as a test key afterwards."""
+    secrets = among(repo, _staged(repo), staged=True)
+    repo.moved_secrets.update(secret for secret in secrets.values() if secret.rule == PRIVATE_KEY)
+
+
+def _staged(repo: Repository) -> list[Blob]:
+    return differing(repo, "--cached", "--", new=True)
 
 
 def _check_for(repo: Repository, path: str) -> Check | None:
