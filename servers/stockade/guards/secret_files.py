@@ -40,7 +40,11 @@ _LITERAL = rb"""[ \t]*["']?(?!""" + NO_VALUE + rb""")[^\s"'<]"""
 _NPM = rb"""\b_(?:auth|authToken|password)["']?(?:[ \t]*=|[ \t](?=[ \t]*[^\s=]))""" + _LITERAL
 _ASSIGNED = rb"""(?:token|password|secret|api_?key)["']?[ \t]*[=:]""" + _LITERAL
 _DOCKER = rb""""(?:auth|password|identitytoken|registrytoken)"\s*:\s*(?=")""" + _LITERAL
-_COMPOSER = rb""""(?:github-oauth|gitlab-oauth|gitlab-token|bearer)"\s*:\s*\{\s*"|"consumer-secret"|""" + _DOCKER
+# Composer and Podman keep logins by host, in sections of their own. Translations go by the same file name.
+_COMPOSER = (
+    rb""""(?:github-oauth|gitlab-oauth|gitlab-token|forgejo-token|bearer)"\s*:\s*\{\s*"|"consumer-secret"|"""
+    rb"""(?s:\A(?=.*"(?:http-basic|auths)"\s*:\s*\{).*?)""" + _DOCKER
+)  # fmt: skip
 _NUGET = (
     rb"""<add\s(?=[^>]{0,500}key\s*=\s*["'](?:ClearText)?Password["'])[^>]{0,500}value\s*=""" + _LITERAL
     + rb"""|<apikeys>\s*<add\s[^>]{0,500}value\s*=""" + _LITERAL
@@ -80,6 +84,18 @@ _VARIABLES = re.compile(
 
 _POLICY_VERSION = re.compile(rb"""(?:^|[\n{,])(?:\xef\xbb\xbf)?[ "']{0,9}version["']?: *["']?1\b(?!\.)""")
 _POLICY_SECTION = re.compile(rb"""(?:^|\n|[{,]\s{0,9}["']?)(?:servers|command|postgres|git|http)["']?:\s*[\n{#]""")
+# Other programs have a version and such sections too. A policy also has a key of its own in one, or beside it.
+_POLICY_KEYS = {
+    b"servers": b"command|url|env|headers|arguments",
+    b"command": b"programs",
+    b"postgres": b"databases",
+    b"git": b"remotes|hooks|protected_branches|filters",
+    b"http": b"users|groups|state|oauth|hosts|origins|tls|idle",
+}
+_POLICY_ELSEWHERE = re.compile(
+    rb"""(?:^|\n|[{,]\s{0,9})["']?(?:(?:files|filesystem|extends|tools|tests|audit)["']?\s*:"""
+    rb"""|(?:servers|command|postgres|git|http)["']?:\s*\{\s*\})"""
+)
 
 
 class Check(NamedTuple):
@@ -141,4 +157,11 @@ def rule_for(check: Check, content: bytes) -> str:
 
 
 def _is_policy(content: bytes) -> bool:
-    return b"version" in content and bool(_POLICY_VERSION.search(content) and _POLICY_SECTION.search(content))
+    if not (b"version" in content and _POLICY_VERSION.search(content) and _POLICY_SECTION.search(content)):
+        return False
+    has_own_key = any(_has_key(content, section) and _has_key(content, keys) for section, keys in _POLICY_KEYS.items())
+    return has_own_key or bool(_POLICY_ELSEWHERE.search(content))
+
+
+def _has_key(content: bytes, names: bytes) -> bool:
+    return bool(re.search(rb"""(?<![\w-])(?:%s)["']?\s*:""" % names, content))
