@@ -541,3 +541,29 @@ def test_the_place_of_a_work_tree_lifts_no_check(desk, place):
         assert "OPEN" in reply.text and "MARK" not in said(reply)
     assert PRIVATE_KEY in call("create_branch", branch_name="mine", base_branch="stash@{0}^3").text
     assert not call("create_branch", branch_name="mine").failed and not desk.shows("deploy.pem")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_right_guess_opens_no_old_login(desk, packed):
+    desk.repo.commit({".npmrc": NPMRC, "a.txt": "OPEN\n"})
+    desk.repo.git("rm", "-q", ".npmrc")
+    desk.repo.git("commit", "-qm", "Remove")
+    if packed:
+        desk.repo.git("gc", "-q")
+    desk.serve()
+    assert not desk.call("write_file", path=".npmrc", content=NPMRC).failed
+    assert desk.repo.call("show", revision="HEAD~1:.npmrc").text.startswith("Access denied")
+    desk.repo.ok("add", files=[".npmrc"])
+    assert desk.repo.call("show", revision="HEAD~1:.npmrc").text.startswith("Access denied")
+    assert "OPEN" in desk.repo.ok("show", revision="HEAD~1:a.txt")
+
+
+def test_the_agent_sees_each_version_that_it_has_stored(desk):
+    desk.serve()
+    for token in ("first", "second"):
+        assert not desk.call("write_file", path=".npmrc", content=NPMRC.replace("MARK", token)).failed
+        desk.repo.ok("add", files=[".npmrc"])
+        desk.repo.ok("commit", message="A token")
+    desk.serve()
+    shown = desk.repo.ok("show", revision="HEAD")
+    assert "=first" in shown and "=second" in shown

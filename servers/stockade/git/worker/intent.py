@@ -30,7 +30,6 @@ class StoredSecret(NamedTuple):
 
     path: str
     rule: str
-    mark: bytes  # which it would have if the agent had written it
 
 
 class Intent(NamedTuple):

@@ -1,30 +1,27 @@
 """The secrets among a repository's blobs. The watcher knows only of those that are on the disk now."""
 
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stockade.git.worker import own_blobs
 from stockade.git.worker.intent import StoredSecret
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import Facts, with_facts
 from stockade.guards.secret_files import PRIVATE_KEY, Check, check_for, rule_for
 from stockade.guards.worker import commits as history
-from stockade.guards.worker.examining import MARK, mark_for
 from stockade_policy.builtin import DEPENDENCY_FOLDERS
 from stockade_policy.files import decide_path
 from stockade_policy.model import MB
-from stockade_policy.paths import join
 
 MAX_REMEMBERED = 100_000
 
 _ID = re.compile(r"\b(?!0+\b)[0-9a-f]{40,64}\b")
 _RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
 
-_verdicts: dict[tuple[str, str, Check], tuple[str, bytes]] = {}  # by repository, blob and check: a rule and a mark
+_verdicts: dict[tuple[str, str, Check], str] = {}  # by repository, blob and check: a rule
 
 
 class Blob(NamedTuple):
@@ -77,7 +74,11 @@ def among(
         unlikely = {blob for blob, check in checks.items() if not (check.is_likely or (staged and check.is_for_keys))}
         uncommitted = {blob.id for blob in _staged(repo)} if staged and unlikely else set()
         checks = {blob: check for blob, check in checks.items() if blob not in unlikely or blob.id in uncommitted}
-    found = {each: secret for each, secret in _read(repo, checks) if _is_hidden(repo, secret)}
+    found = {
+        blob: secret
+        for blob, secret in _read(repo, checks)
+        if not own_blobs.has(repo, blob.id) and _is_hidden(repo, secret)
+    }
     keys = {blob.id for blob, secret in found.items() if secret.rule == PRIVATE_KEY}
     if keys and (is_loose or staged):
         keys = _test_keys(repo, keys)
@@ -120,11 +121,7 @@ def _test_keys(repo: Repository, keys: Collection[str]) -> set[str]:
 
 
 def _is_hidden(repo: Repository, secret: StoredSecret) -> bool:
-    """As a file with this content would be. The agent's own is not."""
-    path = join(repo.top, secret.path)
-    with suppress(OSError):
-        if secret.mark and os.getxattr(path, MARK, follow_symlinks=False) == secret.mark:
-            return False
+    """As a file with this content would be."""
     names = repo.judged_as(secret.path)
     facts = Facts(guarded={(name, secret.rule) for name in names})
     files = replace(with_facts(repo.files, facts), twins={})
@@ -143,11 +140,10 @@ def _read(repo: Repository, checks: dict[Blob, Check]) -> Iterator[tuple[Blob, S
         for check in unread[name]:
             is_read = size <= check.most_bytes
             rule = (rule_for(check, content) if is_read else check.if_larger) if size else ""
-            _verdicts[store, name, check] = rule, mark_for(content) if rule and is_read else b""
+            _verdicts[store, name, check] = rule
     for blob, check in checks.items():
-        rule, mark = _verdicts.get((store, blob.id, check), ("", b""))  # git cannot show one that is missing
-        if rule:
-            yield blob, StoredSecret(blob.path, rule, mark)
+        if rule := _verdicts.get((store, blob.id, check), ""):  # git cannot show one that is missing
+            yield blob, StoredSecret(blob.path, rule)
 
 
 def _contents(repo: Repository, ids: Sequence[str]) -> Iterator[tuple[str, int, bytes]]:

@@ -29,6 +29,16 @@ def mark_for(content: bytes) -> bytes:
     return b"1 " + hashlib.sha256(content).hexdigest().encode()  # the format's version comes first
 
 
+def blobs_if_marked(path: str) -> frozenset[str]:
+    """The ids that git could give a file, if it holds a secret just as the agent wrote it."""
+    try:
+        mark = os.getxattr(path, MARK, follow_symlinks=False)
+        content = _read(path, os.lstat(path).st_size)
+    except OSError:
+        return frozenset()
+    return _blobs(content) if mark == mark_for(content) else frozenset()
+
+
 def _blobs(content: bytes) -> frozenset[str]:
     objects = (b"blob %d\0%s" % (len(each), each) for each in {content, content.replace(b"\r\n", b"\n")})
     return frozenset(hashlib.new(kind, each).hexdigest() for each in objects for kind in ("sha1", "sha256"))

@@ -12,7 +12,7 @@ from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure, Reply
 from stockade.git.job import NEEDS_REPEAT, NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
-from stockade.git.worker import conflicts, guard, state
+from stockade.git.worker import conflicts, guard, own_blobs, state
 from stockade.git.worker.intent import with_twin
 from stockade.git.worker.layer import git_files, new_objects, refreshing
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, UNREACHABLE, Outcome
@@ -115,14 +115,17 @@ class _Change:
         change = outcome.change
         unreachable = join(self._layer.folder, f"{SCRATCH}/{UNREACHABLE}")
         packs = [unreachable] if disk.state_of(unreachable) else []
-        self._own.remember(join(change.top, key.removeprefix(state.INDEX)) for key in state.staged(change.after))
-        self._own.remember(entry.path for entry in entries if _is_file(entry.before))
+        taken = [join(change.top, key.removeprefix(state.INDEX)) for key in state.staged(change.after)]
+        taken += (entry.path for entry in entries if _is_file(entry.before))
+        self._own.remember(taken)
+        first_stored = own_blobs.about_to_arrive(self._repo, taken, f"{self._layer.folder}/{SCRATCH}/{NEW_OBJECTS}")
         authorship = Authorship(self._repo.files, self._own.knows) if self._own.knows_any() else None
         with Landing(self._history, self._question.approval, authorship=authorship) as landing:
             mirrors = self._bring(landing, entries)
             record = pack([change]) if change.after or (entries and change.applied_stash) else b""
             git = GitPart([self._bring_git_files(landing, upper, own)], record, packs)
             landed = landing.land(entries, mirrors, git=git)
+        own_blobs.remember(self._repo, first_stored)
         stale = pack(self._repo.layout) if outcome.written_root and not self._refresh_index(entries) else b""
         if not entries and not change.after:
             return Reply(data=stale)
@@ -182,7 +185,7 @@ class _Change:
             newly_tracked = (path for path in guarded if outcome.change.after.get(state.INDEX + path))
             replaced.update(path for path in newly_tracked if self._is_hidden_file(path))
         require_nothing_lost(repo, replaced, outcome)
-        guarded = {each.path: each.rule for each in outcome.secrets if not self._own.knows(each.mark)} | guarded
+        guarded = {each.path: each.rule for each in outcome.secrets} | guarded
         if guarded:
             guard.require_confirmed(repo, outcome.doing, guarded, outcome.question_ids, self._question_key())
 

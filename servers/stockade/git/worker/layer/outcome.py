@@ -23,7 +23,7 @@ class Outcome(Struct, frozen=True):
     git_dir: str  # of that work tree
     written_root: str | None  # the folder that the work tree's upper folder stands for; None if git wrote no work tree
     guarded: dict[str, str]  # what needs the person's yes in the index and in commits, each with its rule
-    secrets: list[StoredSecret]  # these need it too, unless the agent wrote them
+    secrets: list[StoredSecret]  # these need it too
     exempt: list[str]  # guarded paths that may change unasked
     tracked: list[str]  # before the call
     removes_work_tree: bool  # its untracked files go too
