@@ -272,3 +272,15 @@ def test_vs_codes_other_files_are_found(home, file):
     plant(home, {file: json.dumps({"mcp": servers} if "settings" in file else servers)})
     said = adopt(home).stdout
     assert f"{home / file} (VS Code)" in said and f'write: ["{home}/src"]' in said
+
+
+def test_doctor_names_the_list_that_turns_the_server_off(home):
+    def doctor():
+        return stockade("doctor", env={"HOME": str(home)}, prefix=["env", "--chdir", home / "project"]).stdout
+
+    path = plant(home / "project", {".claude/settings.local.json": "{}"}) / ".claude/settings.local.json"
+    adopt(home, "--exclusive", "--write")
+    settings = json.loads(path.read_text())
+    for name in ("other", "stockade"):
+        path.write_text(json.dumps(settings | {"disabledMcpjsonServers": [name]}))
+        assert ("disabledMcpjsonServers" in doctor()) == (name == "stockade")

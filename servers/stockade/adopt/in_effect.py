@@ -124,6 +124,24 @@ def left_on(client: Client, paths: list[Path]) -> list[str]:
     return found
 
 
+def why_disabled(client: Client, folder: Path, name: str) -> str:
+    """Empty unless a list outside the server's own entry keeps Claude Code from starting it."""
+    if client != CLAUDE_CODE:
+        return ""
+    own = clients.personal_file(client, hosts.holding(folder))
+    personal, main = files.document(own), main_work_tree(folder)
+    projects = [table for key, table in table_at(personal, ("projects",)).items() if _is_named(main, key)]
+    lists: list[tuple[Path, Any, str]] = [(own, table, "disabledMcpServers") for table in projects]
+    if not any(name in table_at(table, ("mcpServers",)) for table in (personal, *projects)):  # so it is in .mcp.json
+        obeyed = [(each.path, files.document(each.path)) for each in sources(client, folder) if not each.skipped]
+        tables = [*obeyed, *((own, table) for table in projects)]
+        lists += [(path, table, "disabledMcpjsonServers") for path, table in tables]
+    for path, table, key in lists:
+        if name in list_at(table, (key,)):
+            return f"{key} in {path} turns its Stockade server off. Remove {name} from that list"
+    return ""
+
+
 def servers(client: Client, folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each one that it knows there, by name. Of two with one name, it uses the later."""
     if client == CLAUDE_CODE:

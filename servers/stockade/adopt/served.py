@@ -98,9 +98,11 @@ def policy_served(client: Client, project: Path, folder: Path) -> Policy | None:
     if not ours:
         raise Failure(f"it has no Stockade server here. {RUN_HERE}")
     faults = []
-    for entry in [ours[SERVER]] if SERVER in ours else ours.values():
+    for name in [SERVER] if SERVER in ours else ours:
         try:
-            path = policy_of(client, entry, folder)
+            if why := in_effect.why_disabled(client, folder, name):
+                raise Failure(why)
+            path = policy_of(client, ours[name], folder)
             return _checked(client, project, folder, path) if path else None
         except Failure as failure:
             faults.append(failure)
