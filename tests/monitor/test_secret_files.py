@@ -567,3 +567,16 @@ def test_the_agent_sees_each_version_that_it_has_stored(desk):
     desk.serve()
     shown = desk.repo.ok("show", revision="HEAD")
     assert "=first" in shown and "=second" in shown
+
+
+def test_going_on_with_a_pick_commits_no_staged_key_unasked(desk):
+    desk.repo.branch("other", {"a.txt": "theirs\n"})
+    desk.repo.commit({"a.txt": "ours\n"})
+    desk.serve()
+    assert desk.repo.call("cherry_pick", revision="other").failed
+    plant(desk.path, {"a.txt": "both\n", "deploy_key": KEY})
+    desk.repo.git("add", ".")
+    (desk.path / "deploy_key").unlink()
+    assert PRIVATE_KEY in desk.repo.call("sequence", action="continue").text
+    desk.repo.git("rm", "-q", "--cached", "deploy_key")
+    desk.repo.ok("sequence", action="continue")

@@ -6,7 +6,7 @@ from pathlib import Path
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.hooks import events
-from stockade.git.worker import conflicts, disk, guard, progress, rebasing, submodules
+from stockade.git.worker import conflicts, disk, guard, progress, rebasing, stored_secrets, submodules
 from stockade.git.worker.guard import differences
 from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.progress import REBASE, SEQUENCER
@@ -84,6 +84,7 @@ def _go_on(repo: Repository, kind: str, action: str) -> Effect:
     repo.intent = Intent(f"going on with the {kind}", [head, *steps], hidden)
     if action == "continue":
         _require_something_to_commit(repo, kind)
+        stored_secrets.note_staged_keys(repo)
     notice = _other_edits(repo, kind) if action == "skip" else conflicts.markers(repo)
     commits = commits_what_is_staged(repo, action)
 
