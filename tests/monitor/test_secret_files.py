@@ -580,3 +580,34 @@ def test_going_on_with_a_pick_commits_no_staged_key_unasked(desk):
     assert PRIVATE_KEY in desk.repo.call("sequence", action="continue").text
     desk.repo.git("rm", "-q", "--cached", "deploy_key")
     desk.repo.ok("sequence", action="continue")
+
+
+@pytest.mark.parametrize("content", ["fund=false\n", NPMRC])
+def test_a_rebase_follows_no_rename_of_a_login_unasked(desk, content):
+    desk.repo.commit({"f/.npmrc": "audit=false\n"})
+    desk.repo.branch("other", {"f/.npmrc": f"audit=false\n{content}"})
+    desk.serve()
+    assert not desk.session.call("move_file", source="f/.npmrc", destination="f/notes.md").failed
+    desk.repo.ok("add", files=["f"])
+    desk.repo.ok("commit", message="Rename")
+    result = desk.repo.call("rebase", onto="other")
+    assert (LOGIN in result.text) == result.failed == (content == NPMRC)
+    assert (content in (desk.path / "f/notes.md").read_text()) == (content != NPMRC)
+
+
+@pytest.mark.parametrize("content", ["plain\n", KEY])
+def test_a_stash_moves_no_staged_key_into_an_open_file_unasked(desk, content):
+    desk.repo.git("switch", "-qc", "other")
+    desk.repo.commit({"deploy.pem": "decoy\n"})
+    desk.repo.git("mv", "deploy.pem", "notes.md")
+    desk.repo.git("stash", "-q")
+    desk.repo.git("switch", "-q", "-")
+    plant(desk.path, {"deploy.pem": content})
+    desk.repo.git("add", "deploy.pem")
+    (desk.path / "deploy.pem").unlink()
+    desk.serve()
+    result = desk.repo.call("stash", action="apply")
+    if content == KEY:
+        assert PRIVATE_KEY in result.text and not (desk.path / "notes.md").exists()
+    else:
+        assert content in (desk.path / "notes.md").read_text()

@@ -14,6 +14,7 @@ from stockade.calls.tool import Denied, require
 from stockade.git.worker import published, stored_secrets
 from stockade.git.worker.repository import Repository, all_listed, literal, nul_list
 from stockade.guards.facts import GIT_DIRECTORY
+from stockade.guards.secret_files import PRIVATE_KEY
 from stockade_policy.decision import deny
 from stockade_policy.paths import below, join, upwards, within, within_any
 from stockade_policy.scalars import escape
@@ -33,13 +34,15 @@ def from_head(repo: Repository, commit: str) -> set[str]:
     return set(differences(repo, repo.find_commit("HEAD") or repo.empty_tree(), commit, "--"))
 
 
-def hidden_among_changes(repo: Repository, commits: Iterable[str]) -> set[str]:
+def hidden_among_changes(repo: Repository, commits: Iterable[str], onto: str = "HEAD") -> set[str]:
     """The hidden files that commits change. A merge could follow a rename, and put such a change into an open file.
 
-    A second id on a commit's line stands for its parent. The secrets that they change are noted too.
+    A second id on a commit's line stands for its parent. The secrets that they change are noted too, and those that
+    `onto` or the index has under a name that they could rename.
     """
     changes = stored_secrets.changed_by(repo, commits)
     stored_secrets.note(repo, (blob for change in changes for blob in stored_secrets.blobs_in(*change)))
+    stored_secrets.note_renamable(repo, {path for record, path in changes if record.endswith(("A", "D"))}, onto)
     return {path for _, path in changes if repo.hidden(path)}
 
 
@@ -154,4 +157,7 @@ def require_confirmed(repo: Repository, doing: str, guarded: Mapping[str, str], 
     if guarded:
         mark = hmac.new(key, os.fsencode(repr((repo.top, doing, ids, sorted(guarded)))), "sha256").hexdigest()[:32]
         question = f"Allow {one_line(doing)} in {one_line(repo.top)}?\nIt changes hidden or protected files: "
-        repo.confirmed(guarded[min(guarded)], f"{question}{all_listed(guarded)}\n(state {mark})")
+        question += all_listed(guarded)
+        if PRIVATE_KEY in guarded.values():
+            question += "\nA private key is among them. Once one is in a commit on a branch, the agent can read it."
+        repo.confirmed(guarded[min(guarded)], f"{question}\n(state {mark})")

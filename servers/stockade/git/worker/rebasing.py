@@ -33,7 +33,7 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
         require_signing(repo)
     repo.will_read.append(["--no-renames", *span, "--"])
     replayed = [row[0] for row in single]
-    hidden = guard.hidden_among_changes(repo, replayed)
+    hidden = guard.hidden_among_changes(repo, replayed, onto)
     repo.intent = Intent(f"a rebase onto '{name}'", [onto, *replayed], hidden, Incoming(onto))
 
     def effect() -> Reply:

@@ -96,6 +96,18 @@ def note_staged_keys(repo: Repository) -> None:
     repo.moved_secrets.update(secret for secret in secrets.values() if secret.rule == PRIVATE_KEY)
 
 
+def note_renamable(repo: Repository, paths: Collection[str], onto: str) -> None:
+    """The call is to merge a change that may rename these paths. Git would move what the other side has there."""
+    checked = {path for path in paths if _check_for(repo, path)}
+    if not checked:
+        return
+    rows = [entry.split("\t", 1) for entry in repo.names("ls-files", "-z", "--stage")]
+    commits = [commit] if (commit := repo.find_commit(onto)) else []
+    rows += [entry.split("\t", 1) for commit in commits for entry in repo.names("ls-tree", "-r", "-z", commit)]
+    files = ((about, path) for about, path in rows if path in checked and about.startswith("100"))
+    note(repo, (Blob(path, name) for about, path in files for name in ids_in(about)), commits, staged=True)
+
+
 def _staged(repo: Repository) -> list[Blob]:
     return differing(repo, "--cached", "--", new=True)
 
