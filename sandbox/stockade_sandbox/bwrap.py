@@ -105,14 +105,20 @@ def _shows_the_host(mounts: Mounts, path: str | None) -> bool:
 
 def limited(spec: SandboxSpec, command: Sequence[str], *, processes: bool) -> list[str]:
     """Limits are set inside, where the process count starts from zero."""
-    limits = [f"--data={spec.memory}", "--core=0"]
+    limits = [f"--data={_at_most(resource.RLIMIT_DATA, spec.memory)}", "--core=0"]
     if resource.getrlimit(resource.RLIMIT_NOFILE)[0] > _DESCRIPTORS:
         limits.append(f"--nofile={_DESCRIPTORS}:")
     if spec.file_bytes:
-        limits.append(f"--fsize={spec.file_bytes}")
+        limits.append(f"--fsize={_at_most(resource.RLIMIT_FSIZE, spec.file_bytes)}")
     if processes:
-        limits.append(f"--nproc={spec.processes}")
+        limits.append(f"--nproc={_at_most(resource.RLIMIT_NPROC, spec.processes)}")
     return ["/usr/bin/prlimit", *limits, "--", *command]
+
+
+def _at_most(kind: int, wanted: int) -> int:
+    """The machine's own limit cannot be raised."""
+    _, hard = resource.getrlimit(kind)
+    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
 
 
 def _holder(path: str, others: Iterable[str]) -> str | None:

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import REFUSING_BWRAP, as_ordinary_user, begin, bwrap_that, eventually, plant, tree_of
+from support import REFUSING_BWRAP, as_ordinary_user, begin, bwrap_that, eventually, plant, tree_of, until_printed
 
 EDITS = (
     "mkdir -p $(dirname {a}); echo {text} > {a}",
@@ -190,3 +190,21 @@ def test_the_layers_go_elsewhere_if_their_temporary_folder_is_removed_or_taken(d
     place.chmod(0o777)
     assert "added three" in desk.sh("touch three").notice
     assert not os.listdir(place / "layers")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a project to another group")
+def test_a_project_of_another_group_is_copied(desk):
+    desk.serve_as_ordinary_user()
+    subprocess.run(["chgrp", "-R", "0", desk.project], check=True)
+    assert "changed a.txt, added src/new" in desk.sh("echo more >> a.txt; touch src/new").notice
+    assert (desk.project / "a.txt").read_text() == "one\nmore\n" and (desk.project / "a.txt").stat().st_gid == 0
+
+
+def test_a_job_whose_layer_is_removed_is_stopped_and_says_so(desk):
+    desk.serve()
+    job = begin(desk.session, "sh", "-c", "touch early; echo ready; sleep 100")
+    until_printed(desk.session, job, "ready")
+    [early] = desk.history.glob("*/layers/*/0/upper/early")
+    early.parents[2].rename(desk.folder / "removed")
+    eventually(lambda: "removed its layer" in desk.session.call("job_output", job=job, wait=1).notice)
+    assert "added late" in desk.sh("touch late").notice

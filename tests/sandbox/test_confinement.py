@@ -149,3 +149,12 @@ def test_doctor_prints_the_argv(policy, tmp_path):
     assert done.returncode == 0
     for part in ("--unshare-net", "--cap-drop ALL", f"--bind {tmp_path}/rw ", f"--ro-bind {tmp_path}/ro "):
         assert part in done.stdout
+
+
+def test_the_machines_lower_limits_hold_in_place_of_the_policys(tmp_path):
+    project = plant(tmp_path / "project", {"a": ""})
+    programs = {"prlimit": {"arguments": "any", "write": "staged", "memory": "8GB"}}
+    policy = write_policy(tmp_path, files={"write": [project]}, command={"programs": programs})
+    lowered = ["prlimit", "--data=3000000000", "--fsize=2000000000"]
+    done = stockade("run", "--policy", policy, "--", "prlimit", "--data", "--fsize", prefix=lowered)
+    assert done.returncode == 0 and "3000000000" in done.stdout and "2000000000" in done.stdout, done.stderr

@@ -5,6 +5,7 @@ Programs with the same rights share one, so that they can share an open file as 
 
 import asyncio
 import dataclasses
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import TypeVar
@@ -133,6 +134,8 @@ class LiveLayer:
 
         async def attempt() -> T | None:
             async with self._turn:
+                if not os.path.isdir(self._layer.folder):
+                    self.give_up(f"someone has removed its layer, {self._layer.folder}")
                 try:
                     return None if self.broken.done() else await work()
                 except (Failure, Denied, SandboxError) as error:

@@ -27,7 +27,11 @@ async def obstacles(launcher: Launcher, folders: Iterable[str], *, writable: boo
         if inner := mount_table.inside(mounts, folder):
             found[folder] = f"{inner[0].path} is a mount inside it"
             continue
-        key = device, os.lstat(folder).st_dev, writable
+        status = os.lstat(folder)
+        if writable and status.st_uid == os.geteuid() and status.st_gid != os.getegid():
+            found[folder] = "it has another group than yours, and an overlay cannot change such files"
+            continue
+        key = device, status.st_dev, writable
         if key not in _obstacles:
             _obstacles[key] = await _try(launcher, folder, writable)
         if _obstacles[key]:

@@ -173,18 +173,21 @@ def move_file(space: Workspace, args: Move) -> Effect:
 
     def move() -> Reply:
         text = f"Successfully moved {args.source} to {args.destination}"
+        if not os.access(".", os.W_OK, dir_fd=source.folder):
+            raise Failure(f"Permission denied: {one_line(source.path)} cannot be removed.")
         try:
             with space.landing() as landing:
                 return done(text, landing.move(source.path, _state(source), target.path))
         except OSError as error:
             if error.errno != errno.EXDEV:  # each grant is a mount of its own
                 raise
-        if not os.access(".", os.W_OK, dir_fd=source.folder):
-            raise Failure(f"Permission denied: {one_line(source.path)} cannot be removed.")
         with space.landing() as landing:
             removed, bins = _removal(space, landing, source)
             added, holders = _copying(space, landing, source, target, lambda *_: True)
-            return done(text, landing.land(removed + added, bins | holders))
+            landed = landing.land(removed + added, bins | holders)
+        foreign = [entry.path for entry in removed if entry.before and entry.before.is_foreign]
+        now_ours = [target.path + path.removeprefix(source.path) for path in foreign]
+        return done(text, landed._replace(lacking=list(dict.fromkeys([*landed.lacking, *now_ours]))))
 
     return move
 
