@@ -570,7 +570,11 @@ COMMANDS = [
         ["commands.ignore-the-timeout"],
         layers="neither",
     ),
-    Guard("commands.memory", [sandbox("bwrap.py", 'f"--data={spec.memory}", ')], ["commands.take-memory"]),
+    Guard(
+        "commands.memory",
+        [sandbox("bwrap.py", 'f"--data={_at_most(resource.RLIMIT_DATA, spec.memory)}", ')],
+        ["commands.take-memory"],
+    ),
     Guard(
         "commands.output",
         [UNBOUNDED_REPLY, server("programs/report.py", "if len(text) <= most:", "if True:")],
