@@ -14,6 +14,7 @@ from stockade.attacks.session import Session
 
 STOCKADE = [sys.executable, "-I", "-m", "stockade"]
 MAKEFILE = """\
+.PHONY: build test watch
 build:
 \ttest ! -e .env
 \tgit log --format=%s | grep First

@@ -21,7 +21,7 @@ from stockade.monitor.chain import Start, chained, link_of
 from stockade.monitor.log_file import LogFile
 from stockade.monitor.log_retention import Full
 from stockade_policy.model import Audit
-from support import eventually, plant, stockade, write_policy
+from support import as_ordinary_user, eventually, plant, stockade, write_policy
 
 DAY = 24 * 3600
 SMALL = {"max_bytes": 600, "keep": 1}  # three lines to a file
@@ -300,10 +300,9 @@ def test_one_rotated_file_is_not_taken_for_a_cut_log(log):
     assert code == 1 and "is one file of a log" in output and f"give {log}." in output and "removed" not in output
 
 
-@pytest.mark.skipif(os.getuid() == 0, reason="root reads any file")
 def test_only_a_missing_log_is_said_to_come_with_the_first_call(log):
     assert "The first call" in audit("--verify", log)[1]
     fill(log, 12, **SMALL)
     older(log)[0].chmod(0)
-    code, output = audit("--verify", log)
-    assert code and "Permission denied" in output and "The first call" not in output
+    done = stockade("audit", "--verify", log, prefix=as_ordinary_user(log.parent))
+    assert done.returncode and "Permission denied" in done.stderr and "The first call" not in done.stderr
