@@ -52,9 +52,11 @@ class PrivateLayer:
     def now(self) -> int:
         """By the clock that gives the grants' files their times. A file server has its own."""
         history = self._launcher.history
-        return _touch(self.folder if history.scratch == history.path or not self._is_beside_grants() else history.path)
+        if history.scratch != history.path and self._history_shares_a_disk_with_grants():
+            return _touch(history.path)
+        return _touch(self.folder)
 
-    def _is_beside_grants(self) -> bool:
+    def _history_shares_a_disk_with_grants(self) -> bool:
         device = os.lstat(self._launcher.history.path).st_dev
         with suppress(OSError):
             return any(os.lstat(root).st_dev == device for root in self._launcher.policy.files.write_roots)
