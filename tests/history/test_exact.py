@@ -556,3 +556,16 @@ def test_a_file_where_an_undo_had_moved_something_into_a_folder_stays(desk):
     desk.repo.write({"src": "the person's"})
     desk.undo(code=1)
     assert (desk.project / "src").read_text() == "the person's"
+
+
+@needs_root
+def test_a_move_names_the_folder_or_group_that_is_in_its_way(desk, tmp_path):
+    desk.repo.write({"vendor/mine/a": "a", "shared/b": "b", "own/c": "c"})
+    (tmp_path / "other").mkdir()
+    desk.serve_as_ordinary_user(of_root=["vendor"], files={"write": [desk.project, tmp_path / "other"]})
+    os.chown(desk.project / "shared/b", -1, 0)
+    refusal = desk.session.call("move_file", source="vendor/mine", destination="mine").text
+    assert "vendor/mine cannot be removed" in refusal and (desk.project / "vendor/mine/a").exists()
+    assert not desk.ok("move_file", source="own", destination=tmp_path / "other/own").notice
+    notice = desk.ok("move_file", source="shared", destination=tmp_path / "other/shared").notice
+    assert f"{tmp_path}/other/shared/b could not be carried over" in notice
