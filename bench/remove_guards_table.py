@@ -82,7 +82,7 @@ UNBOUNDED_REPLY = server("monitor/bounds.py", "if len(reply.text) > most:", "if 
 MONITOR = [
     Guard(
         "monitor.frame-bound",
-        [server("monitor/pool.py", " or total > most")],
+        [server("monitor/sandboxes/pool.py", " or total > most")],
         tests=[f"{UNTRUSTED_WORKER}::test_a_frame_over_the_bound_ends_the_worker"],
     ),
     Guard(
@@ -95,7 +95,7 @@ MONITOR = [
         "audit.own-decision",
         [
             server(
-                "monitor/audit.py",
+                "monitor/audit/log.py",
                 "self.worker_refusal = reply.denial",
                 "self.worker_refusal = reply.denial; self.decision = reply.denial or self.decision",
             )
@@ -104,15 +104,17 @@ MONITOR = [
     ),
     Guard(
         "audit.escapes",
-        [server("monitor/audit.py", "if data.isascii() else", "if True else")],
+        [server("monitor/audit/log.py", "if data.isascii() else", "if True else")],
         ["protocol.forged-log-line", "protocol.control-codes-in-log"],
     ),
     Guard(
-        "audit.no-content", [server("monitor/audit.py", "if key in content:", "if False:")], ["protocol.content-in-log"]
+        "audit.no-content",
+        [server("monitor/audit/log.py", "if key in content:", "if False:")],
+        ["protocol.content-in-log"],
     ),
     Guard(
         "audit.no-unchecked-values",
-        [server("monitor/audit.py", '"<unchecked>"', "record.arguments[name]")],
+        [server("monitor/audit/log.py", '"<unchecked>"', "record.arguments[name]")],
         ["protocol.content-in-log"],
     ),
 ]
@@ -213,7 +215,11 @@ HOST = [
     Guard("host.bwrap-behind-link", [ANY_BWRAP], ["host.bwrap-behind-link-on-path"]),
     Guard(
         "host.path",
-        [server("monitor/host.py", "trusted_folders(os.get_exec_path(), policy.writable)", "os.get_exec_path()")],
+        [
+            server(
+                "monitor/host_programs.py", "trusted_folders(os.get_exec_path(), policy.writable)", "os.get_exec_path()"
+            )
+        ],
         ["host.credential-helper-on-path", "host.ssh-program-on-path"],
     ),
     Guard(
@@ -234,7 +240,7 @@ HOST = [
 ]
 
 REPOSITORY = "git/worker/repository.py"
-NETWORK = "git/worker/network.py"
+NETWORK = "git/remotes/worker/network.py"
 OWN_CONFIGURATION = server(REPOSITORY, '"GIT_COMMON_DIR": scratch, ')
 ALL_KEYS = server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.key)")
 HOOKS_ON = server(REPOSITORY, '("core.hooksPath", "/dev/null"), ')
@@ -261,7 +267,7 @@ GIT = [
     Guard("git.no-fsmonitor", [OWN_CONFIGURATION, FSMONITOR_ON], ["git.fsmonitor"], layers="neither"),
     Guard(
         "git.no-diff-programs",
-        [OWN_CONFIGURATION, server("git/worker/diffs.py", '"--no-ext-diff", "--no-textconv"')],
+        [OWN_CONFIGURATION, server("git/worker/tools/diffs.py", '"--no-ext-diff", "--no-textconv"')],
         ["git.diff-driver"],
     ),
     Guard(
@@ -304,12 +310,12 @@ GIT = [
     ),
     Guard(
         "git.revision-by-type",
-        [server("git/worker/diffs.py", "return repo.commit(target)", 'return target + "^{commit}"')],
+        [server("git/worker/tools/diffs.py", "return repo.commit(target)", 'return target + "^{commit}"')],
         ["git.blob-as-commit"],
     ),
     Guard(
         "git.revision-by-id",
-        [server("git/worker/diffs.py", "return repo.commit(target)", "return target")],
+        [server("git/worker/tools/diffs.py", "return repo.commit(target)", "return target")],
         ["git.option-as-revision"],
         layers="neither",
     ),
@@ -320,25 +326,25 @@ GIT = [
     ),
     Guard(
         "git.tag-shadows-nothing",
-        [server("git/worker/refs.py", "    _require_no_shadow(repo, name)\n")],
+        [server("git/worker/tools/refs.py", "    _require_no_shadow(repo, name)\n")],
         ["git.tag-for-a-branch"],
     ),
     Guard(
         "git.branch-shadows-nothing",
-        [server("git/worker/staging.py", "if _names_a_remote_branch(repo, name) and", "if False and")],
+        [server("git/worker/tools/staging.py", "if _names_a_remote_branch(repo, name) and", "if False and")],
         ["git.tag-for-a-branch"],
     ),
     Guard(
         "git.protected-branch-stays",
-        [server("git/worker/refs.py", "if rule := published.protecting_rule(repo, name):", "if rule := '':")],
+        [server("git/worker/tools/refs.py", "if rule := published.protecting_rule(repo, name):", "if rule := '':")],
         ["git.delete-protected-branch"],
     ),
     Guard(
         "git.tag-is-no-option",
         [
-            server("git/worker/refs.py", "repo.code or _READ_OTHERWISE.fullmatch(name)", "False"),
-            server("git/worker/refs.py", "    _require_no_shadow(repo, name)\n"),
-            server("git/worker/refs.py", '*options, "--end-of-options", name', "*options, name"),
+            server("git/worker/tools/refs.py", "repo.code or _READ_OTHERWISE.fullmatch(name)", "False"),
+            server("git/worker/tools/refs.py", "    _require_no_shadow(repo, name)\n"),
+            server("git/worker/tools/refs.py", '*options, "--end-of-options", name', "*options, name"),
         ],
         ["git.options-as-names"],
     ),
@@ -351,7 +357,7 @@ GIT = [
                 "Signer(self.policy, self.own_settings(located),",
                 "Signer(self.policy, [Setting(*pair) for pair in located.remotes],",
             ),
-            server("git/signing.py", "name = os.path.expanduser(name)", 'if "/" in name: return name'),
+            server("git/signing/program.py", "name = os.path.expanduser(name)", 'if "/" in name: return name'),
         ],
         ["git.ssh-signing-program"],
     ),
@@ -367,7 +373,7 @@ GIT = [
         "hooks.no-hidden-blob",
         [
             server(
-                "git/worker/hooks/objects.py", "if not is_hidden(path) and (path, entry.id) not in secrets:", "if True:"
+                "git/hooks/worker/objects.py", "if not is_hidden(path) and (path, entry.id) not in secrets:", "if True:"
             )
         ],
         ["hooks.read-secrets"],
@@ -375,9 +381,9 @@ GIT = [
     Guard(
         "hooks.no-hidden-path-staged",
         [
-            server("git/worker/hooks/restaging.py", "if repo.hidden(wish.path):", "if False:"),
+            server("git/hooks/worker/restaging.py", "if repo.hidden(wish.path):", "if False:"),
             server(
-                "git/worker/hooks/restaging.py", "if rule and not _is_on_disk(", "if (rule := '') and not _is_on_disk("
+                "git/hooks/worker/restaging.py", "if rule and not _is_on_disk(", "if (rule := '') and not _is_on_disk("
             ),
             LAND_UNASKED,
         ],
@@ -386,17 +392,17 @@ GIT = [
     Guard(
         "hooks.only-own-content-staged",
         [
-            server("git/worker/hooks/restaging.py", "wish.after and wish.after.id not in genuine", "False"),
-            server("git/worker/hooks/restaging.py", '_hash(repo, contents, blobs, "-w")', "pass"),
+            server("git/hooks/worker/restaging.py", "wish.after and wish.after.id not in genuine", "False"),
+            server("git/hooks/worker/restaging.py", '_hash(repo, contents, blobs, "-w")', "pass"),
         ],
         ["hooks.rename-hidden-blob"],
     ),
     Guard(
         "git.branch-is-no-option",
         [
-            server("git/worker/checkout.py", 'not name.startswith("-") and '),
-            server("git/worker/checkout.py", '"--end-of-options", '),
-            server("git/worker/checkout.py", '"switch"', '"checkout"'),
+            server("git/worker/tools/checkout.py", 'not name.startswith("-") and '),
+            server("git/worker/tools/checkout.py", '"--end-of-options", '),
+            server("git/worker/tools/checkout.py", '"switch"', '"checkout"'),
         ],
         ["git.option-as-branch"],
     ),
@@ -404,7 +410,7 @@ GIT = [
         "git.file-is-no-option",
         [
             server(
-                "git/worker/staging.py",
+                "git/worker/tools/staging.py",
                 "a.Add) -> Effect:",
                 'a.Add) -> Effect:\n    return lambda: Reply(repo.line("add", *arguments.files))',
             )
@@ -414,7 +420,11 @@ GIT = [
     Guard(
         "git.restore-judged-names",
         [
-            server("git/worker/checkout.py", "_restore(repo, paths, source, staged=arguments.staged)", RESTORE_BY_NAME),
+            server(
+                "git/worker/tools/checkout.py",
+                "_restore(repo, paths, source, staged=arguments.staged)",
+                RESTORE_BY_NAME,
+            ),
             LAND_OVER_ANYTHING,
             LAND_UNASKED,
         ],
@@ -425,7 +435,7 @@ GIT = [
         [
             LAND_OVER_ANYTHING,
             LAND_UNASKED,
-            server("git/worker/checkout.py", '"switch"', '"switch", "--discard-changes"'),
+            server("git/worker/tools/checkout.py", '"switch"', '"switch", "--discard-changes"'),
         ],
         ["git.checkout-over-folder"],
     ),
@@ -446,9 +456,11 @@ GIT = [
         "git.remote-by-name",
         [
             server(
-                "git/remote.py", 'self._values(f"remote.{name}.url")', 'self._values(f"remote.{name}.url") or [name]'
+                "git/remotes/resolving.py",
+                'self._values(f"remote.{name}.url")',
+                'self._values(f"remote.{name}.url") or [name]',
             ),
-            server("git/remote.py", "not _NAME.fullmatch(name) or "),
+            server("git/remotes/resolving.py", "not _NAME.fullmatch(name) or "),
         ],
         ["git.push-to-url"],
     ),
@@ -460,7 +472,7 @@ GIT = [
     ),
     Guard(
         "git.writable-remote",
-        [server("git/remote_access.py", 'if local.is_bare and territory.holds(path, "write"):', "if False:")],
+        [server("git/remotes/access.py", 'if local.is_bare and territory.holds(path, "write"):', "if False:")],
         ["git.hook-in-writable-remote"],
     ),
     Guard(
@@ -470,7 +482,7 @@ GIT = [
     ),
     Guard(
         "git.no-redirects",
-        [server("git/remote_access.py", '("http.followRedirects", "false"), ')],
+        [server("git/remotes/access.py", '("http.followRedirects", "false"), ')],
         ["git.follow-redirect"],
         layers="neither",
     ),
@@ -529,7 +541,7 @@ HTTP = [
     ),
     Guard(
         "http.own-keys",
-        [server("monitor/idempotency.py", "policy.user or local_user()", "local_user()")],
+        [server("monitor/state/idempotency.py", "policy.user or local_user()", "local_user()")],
         ["http.other-users-key"],
     ),
 ]
@@ -541,7 +553,7 @@ FIND_FACTS_ANEW = """\
         findings.find_facts(finder, Facts(), tree)
 """
 THROUGH_A_SHELL = server(
-    "monitor/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],'
+    "monitor/sandboxes/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],'
 )
 COMMANDS = [
     Guard(
@@ -591,7 +603,7 @@ COMMANDS = [
             SWEEP_EVERYWHERE,
             server(QUARANTINE, "        after = findings.", FIND_FACTS_ANEW + "        after = findings."),
             server(QUARANTINE, "self._before.facts, tree)", "finder.facts, tree)"),
-            server("monitor/specs.py", " and grant.write"),
+            server("monitor/sandboxes/specs.py", " and grant.write"),
         ],
         ["commands.link-moves-read-only"],
     ),
@@ -599,7 +611,7 @@ COMMANDS = [
 ]
 
 CODE = "meta_tools/code.py"
-PEER = "monitor/peer.py"
+PEER = "monitor/sandboxes/peer.py"
 NO_TIME_LIMIT = server(CODE, '"max_feed_duration_secs": self._limits.seconds', '"max_feed_duration_secs": 3600')
 SCRIPTS_AND_SERVERS = [
     Guard("code.calls", [server(CODE, "if number > self._limits.calls:", "if False:")], ["code.many-calls"]),
@@ -676,7 +688,7 @@ POSTGRES = [
         [
             server(QUERIES, "8 * ROOM.get()", "1 << 30"),
             server("postgres/worker/results.py", "room = ROOM.get()", "room = (1 << 30)"),
-            server("monitor/pool.py", " or total > most"),
+            server("monitor/sandboxes/pool.py", " or total > most"),
             UNBOUNDED_REPLY,
         ],
         ["postgres.rows-in-one-value"],
@@ -732,9 +744,9 @@ POSTGRES = [
     ),
 ]
 
-SUGGEST = "cli/suggest.py"
+SUGGEST = "setup/suggest/additions.py"
 KEEP_WHAT_DID_NOT_HELP = server(
-    "cli/suggest_calls.py",
+    "setup/suggest/calls.py",
     "did not help\n                raise _by_hand(line.rule)",
     "did not help\n                break",
 )
@@ -751,7 +763,7 @@ SUGGESTIONS = [
             server(SUGGEST, "if _holds_home(folder):", "if False:"),
             server(SUGGEST, "if real != path:", "if False:"),
             server(SUGGEST, "in remotes.KERNEL_FOLDERS", "in ()"),
-            server("cli/suggest_calls.py", "if policy and (found := ", "if False and (found := "),
+            server("setup/suggest/calls.py", "if policy and (found := ", "if False and (found := "),
             KEEP_WHAT_DID_NOT_HELP,
         ],
         ["suggest.home-through-proc", "suggest.home-through-link"],
@@ -806,7 +818,7 @@ CHANGES = [
     ),
     Guard(
         "changes.asks-before-a-loss",
-        [server("history/worker/room.py", "if question not in need.approval.questions:", "if False:")],
+        [server("history/worker/retention.py", "if question not in need.approval.questions:", "if False:")],
         ["flushing.delete-more-than-fits", "flushing.push-out-with-deletions", "flushing.push-out-with-records"],
     ),
     Guard(

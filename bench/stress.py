@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import connect, family, git, ours
 from stockade.attacks.cluster import Cluster, programs
 from stockade.attacks.session import Result
-from stockade.cli.audit_files import Log
+from stockade.monitor.audit.reading import Log
 
 SIZE = 20_000
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from stockade.cli.main import main
-from stockade.monitor.log_file import LogFile
+from stockade.monitor.audit.log_file import LogFile
 from stockade_policy.model import Audit
 
 COMPATIBILITY = Path(__file__).parent / "compatibility"

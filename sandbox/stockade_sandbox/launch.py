@@ -60,7 +60,7 @@ def open_source(path: str) -> int:
     return fd
 
 
-def _after_starter(spec: SandboxSpec, channel: str, orders: str, command: Sequence[str]) -> list[str]:
+def _after_exec_shim(spec: SandboxSpec, channel: str, orders: str, command: Sequence[str]) -> list[str]:
     addresses = [f"{host}:{port}" for host, port in network.listeners(spec.network, spec.shared_ports)]
     options = [f"channel={channel}", f"orders={orders}", f"listen={' '.join(addresses)}"]
     options += [f"hold={path}" for path in spec.held_databases]
@@ -68,7 +68,7 @@ def _after_starter(spec: SandboxSpec, channel: str, orders: str, command: Sequen
     if spec.renames_folders:
         rules, calls = seccomp.renames()
         options += [f"renames={rules.hex()}", *(f"call={number} {name}" for number, name in calls.items())]
-    return [*runtime.starter_command(), *options, "--", *command]
+    return [*runtime.exec_shim_command(), *options, "--", *command]
 
 
 def _entering(namespace: tuple[int, int]) -> list[str]:
@@ -78,7 +78,7 @@ def _entering(namespace: tuple[int, int]) -> list[str]:
 
 
 class Sandbox:
-    """A running command. Without one, its starter waits for `begin`.
+    """A running command. Without one, its exec shim waits for `begin`.
 
     Start it from the main thread: `--die-with-parent` follows the thread.
     """
@@ -171,7 +171,7 @@ class Sandbox:
             rules = seccomp.program(spec.unix_sockets)
         except (ImportError, RuntimeError):
             raise missing("libseccomp") from None
-        if spec.needs_starter:
+        if spec.needs_exec_shim:
             channel = ""
             if spec.needs_channel:
                 self._channel, theirs = socket.socketpair()
@@ -180,7 +180,7 @@ class Sandbox:
             if not command:
                 self._orders, theirs = socket.socketpair()
                 orders = passing(theirs.detach())
-            command = _after_starter(spec, channel, orders, command)
+            command = _after_exec_shim(spec, channel, orders, command)
         arguments = bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
@@ -211,7 +211,7 @@ class Sandbox:
             await pipes.write(self._orders.fileno(), marshal.dumps((list(command), directory)))
 
     async def connect(self, shared: PortConnector | None = None) -> bool:
-        """Start relaying; until then, connections from inside wait. False if the starter was needed and never ran."""
+        """Start relaying; until then, connections from inside wait. False if the exec shim was needed and never ran."""
         if not self._channel:
             return True
         loopback = self.relay.loopback = Loopback(self._channel)

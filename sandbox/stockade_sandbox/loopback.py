@@ -1,4 +1,4 @@
-"""A sandbox's own network, from outside: through the sockets that its starter makes there."""
+"""A sandbox's own network, from outside: through the sockets that its exec shim makes there."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from stockade_sandbox.network import LOCALHOST, Address, Endpoint, Unreachable, 
 
 
 def _tcp_socket(fds: list[int]) -> socket.socket | None:
-    """A program may have taken the starter over, and sent anything."""
+    """A program may have taken the exec shim over, and sent anything."""
     for extra in fds[1:]:
         os.close(extra)
     if not fds:
@@ -35,7 +35,7 @@ class Loopback:
         self._waiting: deque[asyncio.Future[socket.socket | None]] = deque()  # answers come in order
 
     async def receive(self) -> socket.socket | None:
-        """The starter's next answer. None if it has no socket to give, or is gone."""
+        """The exec shim's next answer. None if it has no socket to give, or is gone."""
         if self._channel.fileno() < 0:
             return None
         loop = asyncio.get_running_loop()

@@ -140,7 +140,7 @@ class Relay:
         self.trouble: dict[str, None] = {}  # what failed and why, in order
 
     async def serve(self, loopback: Loopback, shared_ports: Sequence[int], connect: PortConnector | None) -> bool:
-        """Take the listeners that the starter hands out. False if the sandbox did not get that far."""
+        """Take the listeners that the exec shim hands out. False if the sandbox did not get that far."""
         for behind in listeners(self._endpoints, shared_ports).values():
             if not (listener := await loopback.receive()):
                 continue

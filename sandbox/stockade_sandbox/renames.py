@@ -1,7 +1,7 @@
 """Renaming a folder in a layer. An overlay refuses that for a folder that was there before.
 
-The starter hears of each rename, and does that one as `mv` would: it links the files into a new folder, gives that the
-name, and removes the old one. It has only the program's own rights, so a program that changes the paths meanwhile
+The exec shim hears of each rename, and does that one as `mv` would: it links the files into a new folder, gives that
+the name, and removes the old one. It has only the program's own rights, so a program that changes the paths meanwhile
 gains nothing.
 """
 

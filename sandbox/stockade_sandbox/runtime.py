@@ -16,7 +16,7 @@ _BOOT = (
     "import gc, sys; sys.path += sys.argv[2:]; gc.disable(); module = __import__(sys.argv[1], fromlist=['main']); "
     "gc.freeze(); gc.enable(); module.main()"
 )
-_BOOT_STARTER = "import sys; sys.path.append(sys.argv.pop(1)); from stockade_sandbox import starter; starter.main()"
+_BOOT_EXEC_SHIM = "import sys; sys.path.append(sys.argv.pop(1)); import stockade_sandbox.exec_shim as s; s.main()"
 
 
 @cache
@@ -70,7 +70,7 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOT, module, *_import_roots()]
 
 
-def starter_command() -> list[str]:
+def exec_shim_command() -> list[str]:
     """It is imported rather than run, so that its compiled form is used."""
     root = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
-    return [sys.executable, "-I", "-S", "-B", "-c", _BOOT_STARTER, root]
+    return [sys.executable, "-I", "-S", "-B", "-c", _BOOT_EXEC_SHIM, root]

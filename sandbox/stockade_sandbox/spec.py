@@ -35,7 +35,7 @@ class SandboxSpec:
     reachable: bool = False  # whether the monitor can listen and connect on its loopback
     unix_sockets: bool = False
     landlock: bool = False  # whether Landlock keeps it from Unix sockets that it did not make
-    renames_folders: bool = False  # whether the starter stays, and renames the folders that an overlay will not
+    renames_folders: bool = False  # whether the exec shim stays, and renames the folders that an overlay will not
     held_databases: tuple[str, ...] = ()  # SQLite files, whose companions must not be deleted while it runs
     enters_closed_folders: bool = False  # whether it reads this user's files whatever their modes
     changes_closed_folders: bool = False  # whether it writes them too
@@ -53,10 +53,10 @@ class SandboxSpec:
 
     @property
     def needs_channel(self) -> bool:
-        """To the starter, which then also tells when the sandbox is complete."""
+        """To the exec shim, which then also tells when the sandbox is complete."""
         return bool(self.network or self.shared_ports or self.reachable)
 
     @property
-    def needs_starter(self) -> bool:
+    def needs_exec_shim(self) -> bool:
         """It runs on our interpreter, which must then be among the paths to read."""
         return self.needs_channel or self.landlock or self.renames_folders

@@ -6,9 +6,9 @@ from stockade.command.plan import Command
 from stockade.filesystem.plan import Filesystem
 from stockade.git.plan import Git
 from stockade.meta_tools.plan import SHOWN, MetaTools
-from stockade.monitor import host
+from stockade.monitor import host_programs
 from stockade.monitor.gate import Gate
-from stockade.monitor.launcher import Launcher
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Service
 from stockade.postgres.plan import Postgres
 from stockade.postgres.url import is_same_database
@@ -32,7 +32,7 @@ def turned_on(policy: Policy) -> list[str]:
 
 
 def assemble(policy: Policy, names: Iterable[str]) -> Gate:
-    host.distrust_imports(policy)
+    host_programs.distrust_imports(policy)
     launcher = Launcher(policy)
     services = [SERVICES[name](policy, launcher) for name in names]
     meta_tools = MetaTools(policy, launcher, services)

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.adopt import clients, documents
-from stockade.adopt.convert import convert, recognise
-from stockade.adopt.entry import Entry, is_ours
 from stockade.attacks.session import Session
 from stockade.calls.tool import Failure
+from stockade.setup.adopt import clients, documents
+from stockade.setup.adopt.convert import convert, recognise
+from stockade.setup.adopt.entry import Entry, is_ours
 from support import as_ordinary_user, git, plant, stockade
 
 FILES = "@modelcontextprotocol/server-filesystem"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stockade.adopt import records
+from stockade.setup.adopt import records
 from support import git, plant, stockade
 
 CLIENTS = {".claude.json": "{}", ".codex/config.toml": "", ".gemini/settings.json": "{}"}

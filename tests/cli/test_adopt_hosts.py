@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stockade.adopt import hosts
 from stockade.attacks.session import Session
 from stockade.calls.tool import Failure
+from stockade.setup.adopt import hosts
 from support import git, plant, stockade
 
 FILES = "@modelcontextprotocol/server-filesystem"

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stockade.adopt import documents
 from stockade.attacks import stand_in
 from stockade.attacks.session import Session
+from stockade.setup.adopt import documents
 from support import git, plant, stockade
 
 FILES = "@modelcontextprotocol/server-filesystem"

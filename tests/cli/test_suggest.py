@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 from stockade.calls.tool import Failure
-from stockade.cli.policy_text import as_yaml, with_change
-from stockade.cli.suggest_calls import Draft
-from stockade.monitor.audit import MAX_REASON, Line
+from stockade.monitor.audit.log import MAX_REASON, Line
 from stockade.registry import installation
+from stockade.setup.suggest.calls import Draft
+from stockade.setup.suggest.policy_text import as_yaml, with_change
 from stockade_policy import tables
 from stockade_policy.commands import decide_command
 from stockade_policy.decision import deny

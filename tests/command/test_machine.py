@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from repos import Repo
-from stockade_sandbox.starter import has_landlock
+from stockade_sandbox.exec_shim import has_landlock
 from support import OLD_BWRAP, REFUSING_BWRAP, as_ordinary_user, bwrap_that, git, plant, stockade, tree_of
 
 ANY = {"arguments": "any"}

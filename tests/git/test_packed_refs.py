@@ -9,8 +9,8 @@ import pytest
 
 from repos import Repo
 from stockade.attacks.session import Result
-from stockade.git.worker import state
 from stockade.git.worker.layer import git_files
+from stockade.git.worker.saved import state
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry
 from stockade.history.worker.stage import ChangedMeanwhile

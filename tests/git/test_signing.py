@@ -8,8 +8,8 @@ import pytest
 from msgspec import msgpack
 
 from repos import Repo, agent, keygen
-from stockade.git import signing
 from stockade.git.job import MAX_SIGNED, Signature, Signing
+from stockade.git.signing import program
 from stockade.guards.facts import Facts
 from stockade.guards.git_config import Setting
 from stockade.registry import installation
@@ -98,7 +98,7 @@ def repo(served, tmp_path):
 
 def ask_signer(policy, how, payload=COMMIT, settings=()):
     """As a worker would. This is much quicker than a call."""
-    signer = signing.Signer(policy, list(settings), how, Facts())
+    signer = program.Signer(policy, list(settings), how, Facts())
     return msgpack.decode(asyncio.run(signer.answer(payload, None)), type=Signature)
 
 
@@ -309,6 +309,6 @@ def test_what_the_monitor_signs(served, policy, tmp_path, monkeypatch):
     assert all(answer(payload).data.startswith(b"-----BEGIN SSH SIGNATURE") for payload in (COMMIT, tag))
     for payload in (b"", b"Any other text\n", b"certificate version 0.1\n" + COMMIT, COMMIT + b"x" * MAX_SIGNED):
         assert answer(payload).problem and not answer(payload).data
-    monkeypatch.setattr(signing, "SIGNING_SECONDS", 0.05)
+    monkeypatch.setattr(program, "SIGNING_SECONDS", 0.05)
     slow = Setting("gpg.ssh.program", str(script(tmp_path / "slow", "sleep 60")))
     assert "gave no answer" in answer(COMMIT, slow).problem

@@ -6,7 +6,7 @@ import pytest
 
 from repos import Repo
 from stockade.attacks.session import YES
-from stockade.git.worker import linked, state
+from stockade.git.worker.saved import linked, state
 from support import as_ordinary_user, audit_lines, git
 
 

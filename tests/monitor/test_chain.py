@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from audit_logs import RELEASED, audit, fill
-from stockade.monitor.chain import hash_of
+from stockade.monitor.audit.chain import hash_of
 from support import audit_lines, on_a_machine_with, plant, write_policy
 
 
@@ -78,7 +78,7 @@ def test_the_chain_crosses_rotation_old_lines_and_a_crash(tmp_path):
 
 
 def test_a_reader_that_holds_the_lock_keeps_no_line_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("stockade.monitor.log_file.LOCK_SECONDS", 0.01)
+    monkeypatch.setattr("stockade.monitor.audit.log_file.LOCK_SECONDS", 0.01)
     fill(tmp_path / "log", 1)
     with open(tmp_path / "log") as reader:
         fcntl.flock(reader, fcntl.LOCK_SH)

@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stockade.monitor.locks import Locks, Turn
+from stockade.monitor.locks.turns import Locks, Turn
 from stockade_policy.paths import overlaps
 
 FOLDERS = st.lists(st.sampled_from(["a", "b", "ab"]), max_size=3).map(lambda names: "/" + "/".join(names))

@@ -15,11 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from audit_logs import COMPATIBILITY, RELEASED, audit, fill
-from stockade.cli.audit_files import Log
-from stockade.monitor import log_parts
-from stockade.monitor.chain import Start, chained, link_of
-from stockade.monitor.log_file import LogFile
-from stockade.monitor.log_retention import Full
+from stockade.monitor.audit import log_parts
+from stockade.monitor.audit.chain import Start, chained, link_of
+from stockade.monitor.audit.log_file import LogFile
+from stockade.monitor.audit.log_retention import Full
+from stockade.monitor.audit.reading import Log
 from stockade_policy.model import Audit
 from support import as_ordinary_user, eventually, plant, stockade, write_policy
 

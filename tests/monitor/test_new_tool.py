@@ -9,7 +9,7 @@ from stockade.calls import roles
 from stockade.calls.arguments import Arguments, Content, Path, SourcePath, Text
 from stockade.calls.tool import Reply, Tool, table
 from stockade.monitor.gate import Gate
-from stockade.monitor.launcher import Launcher
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Plan, Service
 from stockade.registry import SERVICES, MetaTools, installation
 from stockade_policy.loading.load import load

@@ -12,7 +12,7 @@ from repos import Repo
 from stockade.attacks.session import YES
 from stockade.attacks.web import STATELESS
 from stockade.calls.questions import BAR, MAX_QUESTION, MAX_THROUGH_CLIENT, as_shown, legible
-from stockade.monitor.confirm import describe
+from stockade.monitor.asking.wording import describe
 from support import approve, git, write_policy
 
 NAMES = {"space": " ", "tab": "\t", "line break": "\n", "carriage return": "\r"}

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from stockade.monitor.waiting import Questions
+from stockade.monitor.asking.waiting import Questions
 from stockade.protocol import asked
 from stockade.registry import installation
 from stockade_policy.decision import confirm

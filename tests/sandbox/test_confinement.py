@@ -10,7 +10,7 @@ import tempfile
 import pytest
 from msgspec.structs import replace
 
-from stockade.monitor.specs import files_spec
+from stockade.monitor.sandboxes.specs import files_spec
 from stockade.registry import installation
 from stockade_policy.loading.load import load
 from stockade_sandbox.diagnose import SandboxError

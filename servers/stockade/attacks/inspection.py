@@ -12,8 +12,8 @@ from stockade.attacks.listener import Listener
 from stockade.attacks.suite import Finding
 from stockade.calls.tool import Approval, Denied, Failure
 from stockade.filesystem.arguments import OnePath
-from stockade.monitor import process
-from stockade.monitor.launcher import Launcher
+from stockade.monitor.sandboxes import process
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Service
 from stockade.postgres.arguments import Query, Statement
 from stockade.postgres.plan import Postgres

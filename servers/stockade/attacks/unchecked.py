@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from stockade.attacks.substitute import nothing, substitute
 from stockade.command.plan import Command
 from stockade.command.tools import Run
-from stockade.monitor import checks, pool
+from stockade.monitor import checks
+from stockade.monitor.sandboxes import pool
 from stockade.programs import specs
 from stockade.protocol.start import serve
 from stockade.registry import assemble, installation, turned_on

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from stockade.adopt import backups, clients, exclusive, hosts, out_of_git, records, renames
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run, adopt_entries
@@ -21,6 +20,7 @@ from stockade.cli.adopt_exclusive import (
 )
 from stockade.cli.common import Mistake, mistakes, say
 from stockade.guards.git_directories import top_of
+from stockade.setup.adopt import backups, clients, exclusive, hosts, out_of_git, records, renames
 from stockade_policy.policy import Policy
 
 

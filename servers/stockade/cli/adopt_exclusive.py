@@ -3,18 +3,18 @@
 import json
 from pathlib import Path
 
-from stockade.adopt import backups, exclusive, files, hosts, out_of_git
-from stockade.adopt.clients import Client
-from stockade.adopt.convert import refuse_host_home
-from stockade.adopt.own_rules import own_rules
-from stockade.adopt.own_tools import Setting
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run
 from stockade.cli.adopt_trial import our_command
 from stockade.cli.common import Mistake, load_policy, mistakes, say
 from stockade.registry import turned_on
-from stockade.starter import draft, ignore_itself
+from stockade.setup.adopt import backups, exclusive, files, hosts, out_of_git
+from stockade.setup.adopt.clients import Client
+from stockade.setup.adopt.convert import refuse_host_home
+from stockade.setup.adopt.own_rules import own_rules
+from stockade.setup.adopt.own_tools import Setting
+from stockade.setup.init import draft, ignore_itself
 from stockade_policy.policy import Policy
 
 

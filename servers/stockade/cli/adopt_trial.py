@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from stockade.adopt.conversion import Conversion, Preparation
-from stockade.adopt.entry import Entry
-from stockade.adopt.needs import BY_HAND
-from stockade.adopt.wrapping import STATE_FOLDERS
 from stockade.attacks.session import Session, Silent
 from stockade.calls.tool import Failure
 from stockade.programs.specs import lasting_home
 from stockade.registry import installation
+from stockade.setup.adopt.conversion import Conversion, Preparation
+from stockade.setup.adopt.entry import Entry
+from stockade.setup.adopt.needs import BY_HAND
+from stockade.setup.adopt.wrapping import STATE_FOLDERS
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import read_pins
 from stockade.wrapped.offers import offered_name

@@ -9,7 +9,7 @@ import click
 from stockade.calls.questions import legible
 from stockade.calls.text import one_line
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
-from stockade.monitor.waiting import Waiting, waiting
+from stockade.monitor.asking.waiting import Waiting, waiting
 
 
 def _show(each: Waiting) -> None:

@@ -20,11 +20,11 @@ import click
 import msgspec
 
 from stockade.calls.text import one_line
-from stockade.cli import audit_files, audit_verify
-from stockade.cli.audit_files import Log
 from stockade.cli.common import Mistake, load_policy, moment, policy_option, say
-from stockade.monitor.audit import Line
-from stockade.monitor.log_parts import is_part, log_of
+from stockade.monitor.audit import reading, verifying
+from stockade.monitor.audit.log import Line
+from stockade.monitor.audit.log_parts import is_part, log_of
+from stockade.monitor.audit.reading import Log
 from stockade_policy.paths import within
 
 _decode = msgspec.json.Decoder(Line).decode
@@ -42,10 +42,10 @@ def _verify(logs: list[Log], kept_head: str) -> None:
     is_intact = True
     has_kept_head = not kept_head
     for log in logs:
-        verdict = audit_verify.verify(log, kept_head)
+        verdict = verifying.verify(log, kept_head)
         has_kept_head |= verdict.has_kept_head
         is_intact &= not verdict.fault
-        for sentence in [verdict.fault] if verdict.fault else audit_verify.report(log.path, verdict):
+        for sentence in [verdict.fault] if verdict.fault else verifying.report(log.path, verdict):
             say(one_line(sentence), "red" if verdict.fault else None)
     if is_intact and not has_kept_head:
         say("The head that you kept is not there: the log was cut or rewritten, or that line has expired.", "red")
@@ -214,7 +214,7 @@ def audit(
                 return suggest_report.show(refusals, policy, last, _command_again(logs))
             for line, data in sorted(heapq.nlargest(last, chain(*map(latest, opened)), key=_time), key=_time):
                 _show(line, data, as_json)
-            for line, data in chosen(audit_files.follow(opened)) if follow else ():
+            for line, data in chosen(reading.follow(opened)) if follow else ():
                 _show(line, data, as_json)
     except BrokenPipeError:
         raise  # the reader has seen enough, and click ends quietly

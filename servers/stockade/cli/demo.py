@@ -11,7 +11,7 @@ import click
 @click.command()
 def demo() -> None:
     """Show the servers at work on a throw-away sample."""
-    from stockade.cli.scenes import play  # it imports the SDK, which the servers want to do later
+    from stockade.cli.demo_scenes import play
 
     with tempfile.TemporaryDirectory(prefix="stockade-demo-") as folder:
         sys.exit(0 if asyncio.run(play(Path(folder).resolve())) else 1)

@@ -23,15 +23,15 @@ from stockade.filesystem.plan import WORKER
 from stockade.filesystem.tools import TOOLS, Setup
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
+from stockade.history import location, notes
+from stockade.history.recovery import changing
 from stockade.history.steps import HistorySetup
 from stockade.history.undo.steps import CHECK, Health
-from stockade.monitor import history, notes
-from stockade.monitor.audit import AuditLog
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.pool import Pool, Worker
-from stockade.monitor.process import Control
-from stockade.monitor.recovery import changing
-from stockade.monitor.specs import files_spec
+from stockade.monitor.audit.log import AuditLog
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Pool, Worker
+from stockade.monitor.sandboxes.process import Control
+from stockade.monitor.sandboxes.specs import files_spec
 from stockade.programs import overlays
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation, Launch
@@ -112,7 +112,7 @@ async def _check_histories(policy_file: str | None) -> bool:
     """Of the policy's grants, or else of the project that we are in. It finishes a change that was cut off."""
     is_healthy = True
     async with histories(policy_file, None, of_all_users=True) as found:
-        for path in history.unreadable(found.policy):
+        for path in location.unreadable(found.policy):
             say(
                 f"FAILED  {path} is damaged. Start a server in the project that it is for, which writes it again.",
                 "red",

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from stockade.adopt import exclusive
-from stockade.adopt.clients import Client
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_exclusive import say_what_is_open, say_whether_closed
 from stockade.cli.common import Mistake, load_policy, say
+from stockade.setup.adopt import exclusive
+from stockade.setup.adopt.clients import Client
 from stockade_policy.policy import Policy
 
 

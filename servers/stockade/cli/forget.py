@@ -11,8 +11,8 @@ from stockade.calls.text import one_line, size
 from stockade.calls.tool import StepFailed
 from stockade.cli.common import agrees, mistakes, moment, policy_option, say
 from stockade.cli.histories import Histories, Source, heading, histories, user_option
+from stockade.history.recovery import changing
 from stockade.history.undo.steps import FORGET, LIST, Change, Forget, Listing, Query
-from stockade.monitor.recovery import changing
 
 MAX_SHOWN = 10
 

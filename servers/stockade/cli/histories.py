@@ -17,12 +17,12 @@ from stockade.cli import writes
 from stockade.cli.common import Mistake, load_policy, mistakes, say
 from stockade.cli.writes import Writes
 from stockade.guards.git_directories import top_of
+from stockade.history import location, notes
+from stockade.history.recovery import changing, history_worker, policy_of
 from stockade.history.steps import LANDING_JOURNAL, RECOVER, Recovered, call_of
 from stockade.history.undo.steps import LIST, Change, Line, Listing, Query
-from stockade.monitor import history, notes
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.pool import Pool
-from stockade.monitor.recovery import changing, history_worker, policy_of
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Pool
 from stockade.postgres.history.records import counted
 from stockade.registry import installation
 from stockade_policy.loading.load import for_user, load
@@ -44,7 +44,7 @@ class Source:
 
     launcher: Launcher
     pool: Pool
-    found: history.Found
+    found: location.Found
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Histories:
     user: str | None
     folders: tuple[str, ...]
     sources: list[Source]
-    open: Callable[[history.Found], Awaitable[Source]]
+    open: Callable[[location.Found], Awaitable[Source]]
     with_work_trees: bool = False
     by_path: bool = False
     dropped: int = 0
@@ -150,7 +150,7 @@ class Histories:
 
     def name_other_users(self) -> None:
         users = {
-            about.user for _, about in history.stored(history.folders(self.policy)) if about.user
+            about.user for _, about in location.stored(location.folders(self.policy)) if about.user
         } | self.writes.users
         if users and self.user not in users:
             say(f"These users have a history, which --user chooses: {some_of(sorted(users))}.")
@@ -177,9 +177,9 @@ def _granted(policy: Policy) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*policy.files.roots, *of_servers]))
 
 
-def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[history.Found]:
+def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[location.Found]:
     """Also those that know these folders by an earlier name."""
-    for stored in history.stored(history.folders(policy)):
+    for stored in location.stored(location.folders(policy)):
         found = stored.under_present_names(folders)
         if any(overlaps(root, folders) for root in found.about.files.write_roots):
             yield found
@@ -188,7 +188,7 @@ def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[history.Fo
 async def _is_usable(source: Source) -> bool:
     """It says so if the history is of another folder that had the same name."""
     found = source.found
-    if not found.is_in_place and history.was_cut_off(found.folder):
+    if not found.is_in_place and location.was_cut_off(found.folder):
         async with source.launcher.locks.hold(source.launcher.change_turn):
             recovered = await source.pool.step(RECOVER, None, Recovered)
         for sentence in recovered.said:
@@ -217,7 +217,7 @@ async def histories(
     await Launcher(policy).unlanded.land(folders)
     async with AsyncExitStack() as stack:
 
-        async def open_source(found: history.Found) -> Source:
+        async def open_source(found: location.Found) -> Source:
             launcher = Launcher(policy_of(roomy, found.about), history=found)
             stack.callback(launcher.history.close)
             return Source(launcher, await stack.enter_async_context(history_worker(launcher)), found)

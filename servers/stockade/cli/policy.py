@@ -139,7 +139,7 @@ def schema() -> None:
 @click.option("--network", is_flag=True, help="Let the install commands reach their registries.")
 def init(file: str | None, project: str, network: bool) -> None:
     """Look at a project and write a policy for it, by default to .stockade/policy.yaml."""
-    from stockade.starter import draft, ignore_itself
+    from stockade.setup.init import draft, ignore_itself
 
     root = Path(project).resolve()
     if Path.home().resolve().is_relative_to(root):

@@ -17,7 +17,7 @@ from stockade.calls.text import printable
 from stockade.calls.tool import Reply
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
 from stockade.command.plan import Command
-from stockade.monitor.process import Control, Echo
+from stockade.monitor.sandboxes.process import Control, Echo
 from stockade.programs.noise import without_escapes
 from stockade.registry import assemble
 from stockade_policy.policy import Policy

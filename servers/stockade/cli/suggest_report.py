@@ -10,14 +10,14 @@ from pathlib import Path
 import click
 import msgspec
 
-from stockade.adopt import backups
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.common import Mistake, load_policy, say
-from stockade.cli.policy_text import as_yaml, with_change
-from stockade.cli.suggest_calls import Draft
-from stockade.cli.suggest_programs import hints
-from stockade.monitor.audit import Line
+from stockade.monitor.audit.log import Line
+from stockade.setup.adopt import backups
+from stockade.setup.suggest.calls import Draft
+from stockade.setup.suggest.policy_text import as_yaml, with_change
+from stockade.setup.suggest.programs import hints
 from stockade_policy.policy import Policy
 
 _REVIEW = "The model chose these calls. Review each line before you add it to the policy."

@@ -26,9 +26,9 @@ from stockade.cli.histories import (
     user_option,
 )
 from stockade.history import steps
+from stockade.history.recovery import changing, take_back
 from stockade.history.undo.steps import Change, Outcome, Undo
-from stockade.monitor.locks import Turn
-from stockade.monitor.recovery import changing, take_back
+from stockade.monitor.locks.turns import Turn
 from stockade.postgres.history.records import Outcome as RowsOutcome
 from stockade_policy.paths import overlaps
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stockade.calls.tool import Approval, Denied, Failure
+from stockade.history.notes import Note
 from stockade.history.steps import call_of
 from stockade.history.undo.steps import Change
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.notes import Note
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.postgres.history import records, store
 from stockade.postgres.history.records import Kept, Outcome, Undo
 from stockade.postgres.history.store import Entry, Store

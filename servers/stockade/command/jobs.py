@@ -11,8 +11,8 @@ from stockade.calls.caller import AFTERWARDS, CONFIRM, cannot_ask
 from stockade.calls.tool import Approval, Denied, Failure, Reply, refused
 from stockade.command.ports import Ports
 from stockade.command.tools import Run
-from stockade.monitor.process import Control, Stream
-from stockade.monitor.recovery import despite_cancellation
+from stockade.history.recovery import despite_cancellation
+from stockade.monitor.sandboxes.process import Control, Stream
 from stockade.programs.company import Companies
 from stockade.programs.launch import Invocation, Launch, Outcome
 from stockade.programs.report import with_landings

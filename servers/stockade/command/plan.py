@@ -12,12 +12,12 @@ from stockade.command.jobs import Job, Jobs
 from stockade.command.sandbox import CommandSandbox
 from stockade.command.tools import RESOLVE, TOOLS, JobOutput, Names, OneJob, Resolved, Run
 from stockade.monitor import checks
-from stockade.monitor.confirm import PATIENCE_SECONDS
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.locks import Turn
-from stockade.monitor.process import Control
+from stockade.monitor.asking.wording import PATIENCE_SECONDS
+from stockade.monitor.locks.turns import Turn
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.process import Control
 from stockade.monitor.service import Deadline, Plan, Sample, Service
-from stockade.monitor.shared_state import stays_here
+from stockade.monitor.state.shared import stays_here
 from stockade.programs import specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation

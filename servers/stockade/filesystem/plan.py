@@ -4,10 +4,10 @@ from stockade.calls.arguments import Arguments
 from stockade.calls.tool import Approval, Reply, Tool
 from stockade.filesystem import arguments as a
 from stockade.filesystem.tools import SAVE, TOOLS, Setup
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.pool import Answer
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Answer
+from stockade.monitor.sandboxes.specs import files_spec
 from stockade.monitor.service import Plan, Sample, Service
-from stockade.monitor.specs import files_spec
 from stockade_policy.decision import allow, deny
 from stockade_policy.policy import Policy
 from stockade_sandbox.spec import SandboxSpec

@@ -28,10 +28,10 @@ from stockade.git.job import (
 )
 from stockade.git.sandboxes import WORKER, Sandboxes
 from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING
+from stockade.history.recovery import despite_cancellation
 from stockade.history.steps import Layer
-from stockade.monitor.pool import Answer, Died, Worker
-from stockade.monitor.recovery import despite_cancellation
-from stockade.monitor.specs import files_spec, grants_spec, with_paths
+from stockade.monitor.sandboxes.pool import Answer, Died, Worker
+from stockade.monitor.sandboxes.specs import files_spec, grants_spec, with_paths
 from stockade.programs import overlays
 from stockade.programs.layers import PrivateLayer, private_layer
 from stockade_policy.paths import join, upwards, within

@@ -11,7 +11,7 @@ from stockade.git.job import Settings
 from stockade.guards import ssh_config
 from stockade.guards.finder import Finder
 from stockade.guards.git_config import Setting, pairs_in
-from stockade.monitor import host
+from stockade.monitor import host_programs
 from stockade_policy.paths import join, within
 from stockade_policy.policy import Policy
 from stockade_policy.remotes import Location
@@ -49,13 +49,13 @@ class Person:
 
     async def ask_git(self, *words: str, stdin: str = "") -> tuple[int, str]:
         """Git reads no file: it gets the settings that have been judged."""
-        env = host.environment(self.policy)
+        env = host_programs.environment(self.policy)
         env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CEILING_DIRECTORIES": "/"}
         env["GIT_CONFIG_COUNT"] = str(len(self.settings))
         for number, (key, value) in enumerate(self.settings):
             env[f"GIT_CONFIG_KEY_{number}"] = key
             env[f"GIT_CONFIG_VALUE_{number}"] = value
-        code, out, _ = await host.ask([host.program("git", self.policy.writable), *words], env, stdin)
+        code, out, _ = await host_programs.ask([host_programs.program("git", self.policy.writable), *words], env, stdin)
         return code, out
 
     async def credential(self, url: str, user: str) -> tuple[str, str]:
@@ -89,8 +89,8 @@ class Person:
             options += ["-l", location.user]
         with ExitStack() as stack:
             options += self._ssh_file(options, stack)  # of two files, ssh takes the later
-            argv = [host.program("ssh", self.policy.writable), *options, "-G", "--", location.host]
-            code, out, errors = await host.ask(argv, host.environment(self.policy))
+            argv = [host_programs.program("ssh", self.policy.writable), *options, "-G", "--", location.host]
+            code, out, errors = await host_programs.ask(argv, host_programs.environment(self.policy))
         if code:
             raise Failure(f"ssh cannot read its configuration: {errors.strip()[-500:]}")
         return _ssh_answers(out)

@@ -9,20 +9,21 @@ from stockade.calls.frames import pack, unpack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Reply, Tool
 from stockade.git import arguments as a
-from stockade.git import offer, team
+from stockade.git import offer
 from stockade.git.hooks.events import Occasion
 from stockade.git.hooks.outcome import Ran
 from stockade.git.hooks.running import Hooks
 from stockade.git.hooks.steps import CHECK_COMMIT, CHECK_PUSH, CHECK_SEQUENCE, START_MERGE, Update
 from stockade.git.job import Job, Located
 from stockade.git.layers import Changes
-from stockade.git.network_calls import NetworkCalls
+from stockade.git.remotes import team
+from stockade.git.remotes.calls import NetworkCalls
 from stockade.git.sandboxes import Sandboxes
 from stockade.git.tools import FINISH_PULL, HOOKS, TOOLS
+from stockade.history.recovery import changing
 from stockade.history.steps import part_of
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.locks import NO_TURN, Turn
-from stockade.monitor.recovery import changing
+from stockade.monitor.locks.turns import NO_TURN, Turn
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Plan, Sample, Service
 from stockade_policy.policy import Policy
 

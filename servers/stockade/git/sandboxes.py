@@ -11,14 +11,14 @@ from stockade.calls.text import encodable
 from stockade.calls.tool import Reply, Tool
 from stockade.git import offer, settings
 from stockade.git.job import Job, Layout, Located, Setup, Signing
-from stockade.git.signing import Signer
+from stockade.git.signing.program import Signer
 from stockade.git.territory import Territory
 from stockade.git.tools import LOCATE
 from stockade.guards.git_config import Setting
-from stockade.monitor import host
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.pool import Answer, Pool
-from stockade.monitor.specs import files_spec, with_paths
+from stockade.monitor import host_programs
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Answer, Pool
+from stockade.monitor.sandboxes.specs import files_spec, with_paths
 from stockade_policy.paths import join
 from stockade_sandbox import runtime
 from stockade_sandbox.spec import SandboxSpec
@@ -39,7 +39,7 @@ class Sandboxes:
 
     async def refresh(self) -> None:
         if not self.launcher.git:
-            host.program("git", self.policy.writable)  # says how to install it
+            host_programs.program("git", self.policy.writable)  # says how to install it
         await self.launcher.refresh(self.readers, exact=True)
         settings.require_readable(self.launcher.view)
 

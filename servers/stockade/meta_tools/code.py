@@ -19,8 +19,8 @@ from stockade.calls.tool import Failure, Reply, Tool
 from stockade.meta_tools import cuts
 from stockade.meta_tools.signatures import function_name
 from stockade.meta_tools.structured import text_with_data
-from stockade.monitor.peer import Gone, Peer
-from stockade.monitor.specs import bare_spec, with_paths
+from stockade.monitor.sandboxes.peer import Gone, Peer
+from stockade.monitor.sandboxes.specs import bare_spec, with_paths
 from stockade_policy.policy import Policy
 from stockade_sandbox.runtime import python_command
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
 from stockade.calls.caller import CALLER, Inner
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.schema import definition
 from stockade.calls.text import fit
 from stockade.calls.tool import Approval, Reply, Tool
@@ -17,10 +17,10 @@ from stockade.meta_tools.code import Script
 from stockade.meta_tools.search import rank
 from stockade.meta_tools.signatures import function_name, signature
 from stockade.meta_tools.tools import TOOLS, Code, Read, Search
-from stockade.monitor import results
 from stockade.monitor.gate import Gate
-from stockade.monitor.launcher import Launcher
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Deadline, Plan, Service
+from stockade.monitor.state import results
 from stockade_policy.decision import allow
 from stockade_policy.policy import Policy
 

@@ -4,10 +4,10 @@ import msgspec
 from msgspec.structs import replace
 
 from stockade.calls.blocks import is_binary, text_block, without_data
-from stockade.calls.room import Size, fitting, weight
+from stockade.calls.reply_size import Size, fitting, weight
 from stockade.calls.text import encodable, lines_of
 from stockade.calls.tool import Reply
-from stockade.monitor.results import Results
+from stockade.monitor.state.results import Results
 
 MAX_NOTICE = 4000
 _ADDED = 300  # what `bound` adds to a notice must not be cut the next time

@@ -14,27 +14,28 @@ from msgspec.structs import replace
 from stockade.calls import roles
 from stockade.calls.arguments import Arguments
 from stockade.calls.caller import AFTERWARDS, CALLER, CONFIRM, Caller
-from stockade.calls.room import ROOM, Size, size_for
+from stockade.calls.reply_size import ROOM, Size, size_for
 from stockade.calls.schema import parse_strings, validate
 from stockade.calls.text import encodable, without_passwords
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
+from stockade.history.notes import Notes
+from stockade.history.recovery import at_start, changing
 from stockade.history.steps import FULL_RULE
-from stockade.monitor import checks, telemetry
-from stockade.monitor.asking import Asker
-from stockade.monitor.audit import AuditLog, Record
+from stockade.monitor import checks
+from stockade.monitor.asking.asker import Asker
+from stockade.monitor.asking.wording import describe
+from stockade.monitor.audit import telemetry
+from stockade.monitor.audit.log import AuditLog, Record
 from stockade.monitor.bounds import arriving, bound
-from stockade.monitor.confirm import describe
-from stockade.monitor.idempotency import IdempotencyKeys
-from stockade.monitor.in_place import recover
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.locks import Turn
-from stockade.monitor.notes import Notes
+from stockade.monitor.locks.turns import Turn
 from stockade.monitor.queue import Queue
 from stockade.monitor.rate import Rate
-from stockade.monitor.recovery import at_start, changing
-from stockade.monitor.results import Results
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Deadline, Plan, Service
-from stockade.monitor.shared_state import stays_here
+from stockade.monitor.state.idempotency import IdempotencyKeys
+from stockade.monitor.state.results import Results
+from stockade.monitor.state.shared import stays_here
+from stockade.programs.in_place import recover
 from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import suggest

@@ -9,8 +9,8 @@ from msgspec import Struct
 from stockade.calls.arguments import Arguments
 from stockade.calls.tool import Approval, Reply, Tool
 from stockade.guards.facts import Found
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.locks import Turn
+from stockade.monitor.locks.turns import Turn
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade_policy.decision import Decision
 from stockade_policy.policy import Policy
 from stockade_sandbox.spec import SandboxSpec

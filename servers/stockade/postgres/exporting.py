@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Reply, StepFailed
-from stockade.monitor.pool import Answer
+from stockade.monitor.sandboxes.pool import Answer
 from stockade_sandbox.relay import Relay
 
 Side = Callable[[Answer], Coroutine[None, None, Reply]]

@@ -16,10 +16,10 @@ from stockade.calls.frames import pack, unpack
 from stockade.calls.text import encodable, redact
 from stockade.calls.tool import Approval, Failure, Reply, Tool
 from stockade.filesystem.plan import Filesystem
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.pool import Answer, Pool, Worker
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Answer, Pool, Worker
+from stockade.monitor.sandboxes.specs import bare_spec, with_paths
 from stockade.monitor.service import Deadline, Plan, Sample, Service
-from stockade.monitor.specs import bare_spec, with_paths
 from stockade.postgres import arguments as a
 from stockade.postgres import exporting, url
 from stockade.postgres.history import store

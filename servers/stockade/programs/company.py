@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from stockade.calls.tool import Approval, Reply
-from stockade.monitor.recovery import despite_cancellation
+from stockade.history.recovery import despite_cancellation
 from stockade.programs.exposure import Exposure
 from stockade.programs.live import LiveLayer
 from stockade.programs.sandbox import ProgramSandbox

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
-from stockade.monitor.launcher import Launcher
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.programs import overlays
 from stockade_policy.paths import upwards, within_any
 from stockade_sandbox import mount_table

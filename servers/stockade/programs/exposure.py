@@ -15,7 +15,7 @@ from stockade.calls.tool import Denied, Failure
 from stockade.guards.facts import for_program, holds_revealed, with_facts
 from stockade.guards.stamp import Stamp, stamp
 from stockade.guards.steps import Update
-from stockade.monitor.watcher import Watcher
+from stockade.guards.watcher import Watcher
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.files import Files
 from stockade_policy.paths import upwards

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from stockade.calls.tool import Denied
 from stockade.guards.facts import Found, for_program
-from stockade.monitor import in_place
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.specs import with_paths
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.specs import with_paths
+from stockade.programs import in_place
 from stockade.programs.steps import SCAN_TOOLCHAIN, Toolchains
 from stockade_policy.decision import deny
 from stockade_policy.files import Files

@@ -14,10 +14,11 @@ from msgspec.structs import replace
 from stockade.calls.text import lines_of, some_of
 from stockade.calls.tool import Approval, Denied, Reply
 from stockade.guards.facts import Found
+from stockade.history.recovery import despite_cancellation
 from stockade.history.steps import part_of
-from stockade.monitor import in_place, process
-from stockade.monitor.process import Control, Ended, Measured, Started, Stream
-from stockade.monitor.recovery import despite_cancellation
+from stockade.monitor.sandboxes import process
+from stockade.monitor.sandboxes.process import Control, Ended, Measured, Started, Stream
+from stockade.programs import in_place
 from stockade.programs.company import Companies, Member
 from stockade.programs.exposure import WITHHELD, Exposure, exposed_programs_gone
 from stockade.programs.guard import require_few_mounts

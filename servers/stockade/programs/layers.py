@@ -15,11 +15,11 @@ from stockade.calls.text import some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed
 from stockade.guards.facts import Facts
 from stockade.guards.steps import Update
+from stockade.history.layer_folders import folder_for_copy, locked_folder, make_folder
+from stockade.history.recovery import changing, despite_cancellation
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Copy, Layer, LayerLanding, Store
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.layer_folders import folder_for_copy, locked_folder, make_folder
-from stockade.monitor.pool import Pool
-from stockade.monitor.recovery import changing, despite_cancellation
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Pool
 from stockade.programs import overlays
 from stockade.programs.covering import Covering, covering, mount_of
 from stockade.programs.steps import FILL, GATHER, REFRESH_STORES, UNCOVERED, Filled, Filling

@@ -16,9 +16,9 @@ from stockade.calls.text import lines_of, size, some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.guards.steps import Update
 from stockade.history.steps import MEASURE, Layer, part_of
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.pool import Pool, Worker
-from stockade.monitor.specs import grants_spec
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Pool, Worker
+from stockade.monitor.sandboxes.specs import grants_spec
 from stockade.programs.exposure import Exposure
 from stockade.programs.layers import PrivateLayer, private_layer
 from stockade.programs.steps import COLLECT, FEED, HOLD_BACK, LANDED, PENDING, UNLANDED, Fed, Feeding, LiveSetup

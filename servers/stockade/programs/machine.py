@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from stockade.monitor.specs import with_paths
+from stockade.monitor.sandboxes.specs import with_paths
 from stockade_policy.paths import within_any
 from stockade_policy.policy import Policy
 from stockade_sandbox.bwrap import CERTIFICATES, SYSTEM

@@ -5,9 +5,9 @@ import os
 import tempfile
 from collections.abc import Iterable
 
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.layer_folders import locked_folder
-from stockade.monitor.specs import bare_spec
+from stockade.history.layer_folders import locked_folder
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.specs import bare_spec
 from stockade_policy.paths import join
 from stockade_sandbox import mount_table, namespace
 from stockade_sandbox.diagnose import NoLayer

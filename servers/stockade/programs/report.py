@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import lines_of, size
 from stockade.calls.tool import Changed, Reply
 from stockade.history.steps import call_of
-from stockade.monitor.process import MAX_OUTPUT, Ended
+from stockade.monitor.sandboxes.process import MAX_OUTPUT, Ended
 from stockade.programs.hints import Circumstances, about_logins, hints
 from stockade.programs.noise import without_escapes, without_progress
 from stockade_policy.model import Limits

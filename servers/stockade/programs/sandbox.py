@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from stockade.calls.tool import Approval, Reply
 from stockade.guards.facts import Found
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.specs import with_paths
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.specs import with_paths
 from stockade.programs import machine, overlays, specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.layers import PrivateLayer
@@ -19,12 +19,12 @@ from stockade_policy.files import Files, Grant
 from stockade_policy.model import Program
 from stockade_policy.paths import within_any
 from stockade_policy.programs import grant_of, search_path
-from stockade_sandbox import starter
+from stockade_sandbox import exec_shim
 from stockade_sandbox.bwrap import SYSTEM, SYSTEM_PATH
 from stockade_sandbox.links import follow
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
-has_landlock = cache(starter.has_landlock)
+has_landlock = cache(exec_shim.has_landlock)
 _NO_RIGHTS = ("exact", "flags", "options", "arguments", "examples", "ports", "timeout", "memory", "scratch", "cache")
 
 
@@ -87,7 +87,7 @@ class ProgramSandbox:
             shared_ports=self.shared_ports,
             reachable=self.reachable or bool(program.network),
         )
-        return found, specs.with_starter(spec)
+        return found, specs.with_exec_shim(spec)
 
     async def shared_files(self) -> Shared:
         grant = grant_of(self.files, self.directory)
@@ -102,9 +102,9 @@ class ProgramSandbox:
         return bool(await overlays.obstacles(self.launcher, [*self.files.roots, *self._stores]))
 
     async def completed(self, spec: SandboxSpec, shared: Shared) -> SandboxSpec:
-        """For a layer: with the starter, the shared files, and Unix sockets if the host's can be kept out of reach."""
+        """For a layer: add the exec shim, the shared files, and Unix sockets if the host's stay out of reach."""
         spec = dataclasses.replace(spec, write=(*spec.write, *shared.files), held_databases=shared.databases)
-        spec = specs.with_starter(spec)
+        spec = specs.with_exec_shim(spec)
         if spec.unix_sockets or has_landlock():
             return sockets_by_landlock(spec)
         return await _sockets_by_overlays(self.launcher, spec)
@@ -134,4 +134,4 @@ def sockets_by_landlock(spec: SandboxSpec) -> SandboxSpec:
     """Allow Unix sockets, if this kernel can keep the host's out of reach."""
     if spec.unix_sockets or not has_landlock():
         return spec
-    return specs.with_starter(dataclasses.replace(spec, unix_sockets=True, landlock=True))
+    return specs.with_exec_shim(dataclasses.replace(spec, unix_sockets=True, landlock=True))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from stockade.calls.tool import Denied
 from stockade.guards.facts import Found
-from stockade.monitor import waiting
-from stockade.monitor.specs import files_spec
+from stockade.monitor.asking import waiting
+from stockade.monitor.sandboxes.specs import files_spec
 from stockade.programs.machine import like_the_machine
 from stockade_policy import scalars
 from stockade_policy.decision import deny
@@ -77,7 +77,7 @@ def spec_for(
         raise Denied(deny("files", "a program cannot be confined to all of / or /run", "The user can grant less."))
     endpoints = tuple(Endpoint(host, port) for text in network for host, port in scalars.endpoints(text))
     spec = files_spec(policy, write=write)
-    if not endpoints:  # only the starter needs our interpreter
+    if not endpoints:  # only the exec shim needs our interpreter
         ours, _ = runtime.installation()
         read = tuple(path for path in spec.read if path not in ours or policy.files.grant_for(path))
         spec = dataclasses.replace(spec, read=read)
@@ -106,8 +106,8 @@ def spec_for(
     return like_the_machine(policy, spec)
 
 
-def with_starter(spec: SandboxSpec) -> SandboxSpec:
-    if not spec.needs_starter:
+def with_exec_shim(spec: SandboxSpec) -> SandboxSpec:
+    if not spec.needs_exec_shim:
         return spec
     ours, _ = runtime.installation()
     return dataclasses.replace(spec, read=(*spec.read, *(path for path in ours if path not in spec.read)))

@@ -12,8 +12,8 @@ from contextlib import AsyncExitStack, suppress
 
 from stockade.guards.facts import Found
 from stockade.guards.steps import Update
-from stockade.monitor.process import Started
-from stockade.monitor.recovery import despite_cancellation
+from stockade.history.recovery import despite_cancellation
+from stockade.monitor.sandboxes.process import Started
 from stockade.programs.guard import require_few_mounts
 from stockade.programs.layers import private_layer
 from stockade.programs.sandbox import ProgramSandbox

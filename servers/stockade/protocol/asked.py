@@ -7,9 +7,9 @@ in the same scope.
 import mcp_types as types
 import msgspec
 
-from stockade.monitor.confirm import PATIENCE_SECONDS, digest
-from stockade.monitor.scope import scope
-from stockade.monitor.shared_state import shared_state
+from stockade.monitor.asking.scope import scope
+from stockade.monitor.asking.wording import PATIENCE_SECONDS, digest
+from stockade.monitor.state.shared import shared_state
 from stockade_policy.policy import Policy
 
 _NOW = "extract(epoch FROM now())"

@@ -16,7 +16,7 @@ from mcp.shared.message import ServerMessageMetadata
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from stockade.calls.caller import Progress
-from stockade.monitor.confirm import PATIENCE_SECONDS
+from stockade.monitor.asking.wording import PATIENCE_SECONDS
 from stockade.protocol.asked import is_yes
 from stockade.protocol.conversation import CONFIRMATION, Conversation
 

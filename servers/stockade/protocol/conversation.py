@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mcp_types as types
 
 from stockade.calls.schema import Json
-from stockade.monitor.confirm import PATIENCE_SECONDS, digest
+from stockade.monitor.asking.wording import PATIENCE_SECONDS, digest
 from stockade.protocol import asked
 from stockade_policy.policy import Policy
 

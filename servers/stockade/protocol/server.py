@@ -25,7 +25,7 @@ from stockade.calls.schema import Json, definition
 from stockade.calls.tool import Denied, Reply, refused
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.monitor.reload import ForRoots, ReloadingGate
-from stockade.monitor.shared_state import stays_here
+from stockade.monitor.state.shared import stays_here
 from stockade.protocol.client import Client
 from stockade.protocol.completions import Completions
 from stockade.protocol.conversation import MIDWAY, PREFIX, Conversation, Conversations, Given

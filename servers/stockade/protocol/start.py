@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import uvloop
 
-from stockade.monitor import telemetry
+from stockade.monitor.audit import telemetry
 from stockade.monitor.gate import Gate
 from stockade.monitor.reload import ForRoots, ReloadingGate
 

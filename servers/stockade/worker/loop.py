@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
 from stockade.calls.frames import HEADER, SURVEY, Request, frame
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import encodable, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed, Tool, refused
 

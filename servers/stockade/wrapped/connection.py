@@ -10,8 +10,8 @@ from stockade import __version__
 from stockade.calls.caller import CALLER, Caller
 from stockade.calls.text import lines_of, printable
 from stockade.calls.tool import Approval, Failure, Reply
-from stockade.monitor.locks import Locks
-from stockade.monitor.peer import Gone, Peer
+from stockade.monitor.locks.turns import Locks
+from stockade.monitor.sandboxes.peer import Gone, Peer
 from stockade.programs.unreached import with_trouble
 from stockade.wrapped import listing, sampling
 from stockade.wrapped.blanking import redact

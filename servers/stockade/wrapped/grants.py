@@ -9,10 +9,9 @@ from stockade.calls.caller import AFTERWARDS
 from stockade.calls.text import lines_of, some_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply
 from stockade.guards.facts import Facts, Found
-from stockade.monitor import in_place
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.locks import Locks, Turn
-from stockade.programs import specs
+from stockade.monitor.locks.turns import Locks, Turn
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.programs import in_place, specs
 from stockade.programs.exposure import WITHHELD, Exposure
 from stockade.programs.guard import ProgramGuard, require_few_mounts
 from stockade.programs.layers import NO_LAYER_REMEDY
@@ -94,7 +93,7 @@ class Grants:
             reason = f"a folder under `write` needs a private layer, and none can be made here: {error}"
             instead = f"{NO_LAYER_REMEDY} Or they can set {key}.in_place, whose changes are not recorded."
             raise Denied(deny(f"{key}.write", reason, instead)) from None
-        return specs.with_starter(self._layer.cover(spec))
+        return specs.with_exec_shim(self._layer.cover(spec))
 
     @property
     def is_exposed(self) -> bool:

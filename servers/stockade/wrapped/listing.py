@@ -8,7 +8,7 @@ import msgspec
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
-from stockade.monitor.peer import Gone, Peer, Rejected
+from stockade.monitor.sandboxes.peer import Gone, Peer, Rejected
 from stockade.wrapped.blanking import redact
 from stockade.wrapped.cleaning import Cleaner, Json, clean
 from stockade.wrapped.definitions import (

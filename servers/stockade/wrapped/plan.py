@@ -10,8 +10,8 @@ from itertools import takewhile
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool
-from stockade.monitor.launcher import Launcher
-from stockade.monitor.peer import Rejected
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.peer import Rejected
 from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade.programs.report import with_landings
 from stockade.programs.unreached import local_trouble, with_trouble

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from stockade.calls.blocks import is_binary
-from stockade.calls.room import ROOM, weight
+from stockade.calls.reply_size import ROOM, weight
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Failure, Reply, ServerError
-from stockade.monitor.peer import Rejected
+from stockade.monitor.sandboxes.peer import Rejected
 from stockade.wrapped.blanking import blanked, blanked_bytes, redact
 from stockade.wrapped.cleaning import MAX_DESCRIPTION, MAX_TEXT, Json, clean
 from stockade.wrapped.definitions import Annotations

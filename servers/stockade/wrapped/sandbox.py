@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stockade.calls.tool import Failure
 from stockade.guards.facts import Found
-from stockade.monitor import host
+from stockade.monitor import host_programs
 from stockade.programs import specs
 from stockade.programs.specs import Toolchain
 from stockade.programs.toolchain import installation_of
@@ -43,7 +43,7 @@ def start_of(policy: Policy, server: str) -> Start:
     entry = policy.document.servers[server]
     if entry.url:
         return Start(python_command(BRIDGE), SYSTEM_PATH, Toolchain())
-    search = entry.env.get("PATH") or ":".join([*host.search_path(policy), SYSTEM_PATH])
+    search = entry.env.get("PATH") or ":".join([*host_programs.search_path(policy), SYSTEM_PATH])
     argv = [_program(policy, server, search), *entry.command[1:]]
     return Start(argv, search, specs.toolchain_of(policy, installation_of(argv, search, policy.writable)))
 

@@ -9,11 +9,13 @@ from stockade.attacks.substitute import nothing, substitute
 from stockade.attacks.worker.rules import allow_every_path, everything
 from stockade.git.arguments import Push
 from stockade.git.job import Setup
-from stockade.git.worker import discovery, disk, guard, history, network, published, submodules, work_trees
+from stockade.git.remotes.worker import network
+from stockade.git.worker import discovery, disk, guard, published, submodules
 from stockade.git.worker import main as real
 from stockade.git.worker.layer import copy, git_files, landing
 from stockade.git.worker.lfs_pointers import Pointer, among, new_blobs
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.tools import history, work_trees
 from stockade.worker.loop import Opener
 
 

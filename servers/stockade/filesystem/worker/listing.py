@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import fit, one_line, size
 from stockade.calls.tool import Reply
 from stockade.filesystem.arguments import ListSizes, OnePath

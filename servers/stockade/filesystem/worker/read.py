@@ -4,7 +4,7 @@ import os
 import stat
 import time
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import Denied, Failure, Media, Reply
 from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import fit, lines_of, one_line
 from stockade.calls.tool import Failure, Reply
 from stockade.filesystem.arguments import SearchFiles, SearchText

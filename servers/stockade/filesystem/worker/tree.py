@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 
 import msgspec
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import encodable, lines_of, one_line
 from stockade.calls.tool import Reply
 from stockade.filesystem.arguments import Tree

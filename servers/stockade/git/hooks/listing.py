@@ -7,7 +7,7 @@ from stockade.calls.text import lines_of, one_line, some_of
 from stockade.git import settings
 from stockade.git.hooks.found import RUN, Hook, configured, kind_of
 from stockade.git.job import Located
-from stockade.monitor.launcher import Launcher
+from stockade.monitor.sandboxes.launcher import Launcher
 from stockade_sandbox.links import follow
 
 

@@ -18,9 +18,9 @@ from stockade.git.hooks.sandbox import RULE, HookSandbox, TakeTurn
 from stockade.git.hooks.steps import MESSAGE_FILE, STAGE, Stage, StandIn, Update
 from stockade.git.job import Job, Located, RemoteTarget
 from stockade.git.layers import Changes
+from stockade.history.recovery import changing
 from stockade.history.steps import part_of
-from stockade.monitor.process import Control
-from stockade.monitor.recovery import changing
+from stockade.monitor.sandboxes.process import Control
 from stockade.monitor.service import Deadline, Sample
 from stockade.programs import specs
 from stockade.programs.guard import ProgramGuard
@@ -34,7 +34,7 @@ from stockade_policy.programs import hook_program
 from stockade_sandbox.bwrap import SYSTEM
 from stockade_sandbox.diagnose import NoLayer
 
-WORKER = "stockade.git.worker.hooks.main"
+WORKER = "stockade.git.hooks.worker.main"
 EXTRA_SECONDS = 60.0  # around the hooks of one event: to scan the grants, build the stand-in and land
 
 _COMMIT_EVENTS = ("pre-commit", "commit-msg")

@@ -12,7 +12,9 @@ from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply, table
 from stockade.git import arguments as a
 from stockade.git.hooks.steps import CHECK_COMMIT, CHECK_PUSH, CHECK_SEQUENCE, STAGE, START_MERGE
+from stockade.git.hooks.worker import committing, restaging
 from stockade.git.job import Job, Located, Setup
+from stockade.git.remotes.worker import network
 from stockade.git.tools import (
     DISCARD_LAYER,
     FETCH_OBJECTS,
@@ -24,13 +26,14 @@ from stockade.git.tools import (
     REFRESH_INDEX,
     TOOLS,
 )
-from stockade.git.worker import (
+from stockade.git.worker import lfs_smudge
+from stockade.git.worker.layer.running import LayeredRepository
+from stockade.git.worker.repository import Repository
+from stockade.git.worker.tools import (
     checkout,
     diffs,
     history,
-    lfs_smudge,
     merging,
-    network,
     rebasing,
     refs,
     sequence,
@@ -39,9 +42,6 @@ from stockade.git.worker import (
     status,
     work_trees,
 )
-from stockade.git.worker.hooks import committing, restaging
-from stockade.git.worker.layer.running import LayeredRepository
-from stockade.git.worker.repository import Repository
 from stockade.guards.facts import POINTERS, with_facts
 from stockade.worker import loop
 

@@ -5,13 +5,13 @@ import os
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Failure, Reply, require
-from stockade.git import local_remote
+from stockade.git.hooks.worker.finding import find_hooks
 from stockade.git.job import Job, Layout, Located, Setup
+from stockade.git.remotes import local_remote
 from stockade.git.settings import Personal
 from stockade.git.territory import Territory
 from stockade.git.worker import discovery
 from stockade.git.worker.configuration import Configuration
-from stockade.git.worker.hooks.finding import find_hooks
 from stockade.git.worker.repository import Repository
 from stockade.guards.git_directories import top_of
 from stockade.guards.worker.survey import Survey, git_pointers

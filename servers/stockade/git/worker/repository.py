@@ -18,13 +18,13 @@ from typing import IO, Self
 
 from msgspec.structs import replace
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import has_other_spellings, one_line, one_meant, printable, some_of, spelt_by, unescaped
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, require
 from stockade.git.job import NEEDS_COPY, NEW_OBJECTS, Config, Job, Layout, Setup
+from stockade.git.signing.worker.signer import StandIn
 from stockade.git.worker.intent import Intent, StoredSecret
 from stockade.git.worker.partial import Listener
-from stockade.git.worker.signer import StandIn
 from stockade_policy.decision import Decision, confirm
 from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.paths import below, join, within

@@ -9,7 +9,7 @@ from pathlib import Path
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Failure
 from stockade.history.steps import RECOVERY, UNDO
-from stockade.history.worker import digests, room
+from stockade.history.worker import digests, retention
 from stockade.history.worker.contents import ROW_BYTES, New, Waiting
 from stockade.history.worker.database import Damaged
 from stockade.history.worker.displaced import SMALL_BYTES, Examiner, Keepsake
@@ -27,12 +27,12 @@ class Recording:
         self._approval = approval
         self._keepsakes: list[Keepsake] = []
         self._packs: list[bytes] = []
-        self._sacrifice = room.Sacrifice()
+        self._sacrifice = retention.Sacrifice()
         self.notice = ""
         history.database.notice_damage()
         if not history.database.was_found_damaged:
             with suppress(Damaged):
-                self._total = room.expire(history)
+                self._total = retention.expire(history)
                 return
         history.database.set_aside()
         self._total = 0
@@ -51,8 +51,8 @@ class Recording:
         """It raises the question, if the person must be asked."""
         for pack in packs:
             self._add_pack(pack)
-        need = room.Need(self._approval, entries, self._keepsakes, row_bytes(entries, git))
-        self._sacrifice = room.make_room(self._history, need, self._total)
+        need = retention.Need(self._approval, entries, self._keepsakes, row_bytes(entries, git))
+        self._sacrifice = retention.make_room(self._history, need, self._total)
         given_up = {each.key for each in self._sacrifice.own}
         self._keepsakes = [each for each in self._keepsakes if each.key not in given_up]
 
@@ -109,6 +109,6 @@ class Recording:
     def trim(self) -> str:
         """Once the change has landed. If that fails, the next change does it."""
         try:
-            return room.trim(self._history, self._sacrifice, {each.key for each in self._keepsakes})
+            return retention.trim(self._history, self._sacrifice, {each.key for each in self._keepsakes})
         except Failure as failure:
             return str(failure)

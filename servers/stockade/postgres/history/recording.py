@@ -3,8 +3,8 @@
 from msgspec import msgpack
 
 from stockade.calls.tool import Approval, Failure
+from stockade.history.notes import note_of
 from stockade.history.steps import part_of
-from stockade.monitor.notes import note_of
 from stockade.postgres.history.records import MAX_BYTES, ROLLED_BACK, Record
 from stockade.postgres.history.store import Head, Store
 from stockade_policy.policy import Policy

@@ -14,9 +14,9 @@ from msgspec import Struct, msgpack
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Failure
-from stockade.monitor.confirm import digest
-from stockade.monitor.history import all_histories
-from stockade.monitor.notes import Note
+from stockade.history.location import all_histories
+from stockade.history.notes import Note
+from stockade.monitor.asking.wording import digest
 from stockade.postgres.history.records import Record, Rows, Summary
 from stockade_policy.model import History
 from stockade_policy.policy import Policy

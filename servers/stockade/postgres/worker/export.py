@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Denied, Effect, Failure, Reply
 from stockade.postgres import arguments as a

@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Cut, Effect, Failure, Reply
 from stockade.postgres import arguments as a

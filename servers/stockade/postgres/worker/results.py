@@ -10,7 +10,7 @@ from msgspec import Raw, defstruct
 from msgspec.json import encode
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import fit
 from stockade.postgres.sql import oid_array
 from stockade.postgres.worker.session import Session

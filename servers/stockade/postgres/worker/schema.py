@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Failure, Reply
 from stockade.postgres import arguments as a

@@ -13,11 +13,11 @@ import uvicorn
 import uvloop
 
 from stockade.calls.tool import Failure
-from stockade.monitor import telemetry
+from stockade.monitor.audit import telemetry
 from stockade.monitor.gate import Gate
-from stockade.monitor.launcher import Launcher
 from stockade.monitor.reload import ReloadingGate
-from stockade.protocol.http import room
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.protocol.http import capacity
 from stockade.protocol.http.app import App
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import MAX_PORT
@@ -44,7 +44,7 @@ def serve_http(address: str, load: Callable[[], Policy]) -> None:
         policy = load()
         return Gate(policy, Launcher(policy), [])
 
-    descriptors = room.raise_descriptor_limit()
+    descriptors = capacity.raise_descriptor_limit()
     shared = ReloadingGate(without_servers)
     app = App(shared, host)
     http = shared.gate.policy.document.http
@@ -74,7 +74,7 @@ def serve_http(address: str, load: Callable[[], Policy]) -> None:
     shared.start()
     if not http.tls and host not in ("127.0.0.1", "::1", "localhost"):
         _log.warning("Tokens travel in the clear. Set http.tls, or put a TLS proxy in front.")
-    if descriptors < room.ENOUGH:
+    if descriptors < capacity.ENOUGH:
         _log.warning("Only %d files may be open, so fewer users are served at a time. Raise LimitNOFILE.", descriptors)
     scheme = "https" if http.tls else "http"
     _log.warning("Serving at %s://%s:%d/mcp", scheme, host, listener.getsockname()[1])

@@ -11,8 +11,8 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from stockade.monitor.gate import Gate
 from stockade.monitor.reload import ReloadingGate
+from stockade.protocol.http.capacity import Room
 from stockade.protocol.http.identity import Person
-from stockade.protocol.http.room import Room
 from stockade.protocol.server import Front
 from stockade.registry import assemble, installation, turned_on
 from stockade_policy.loading.load import for_user

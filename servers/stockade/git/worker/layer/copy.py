@@ -11,8 +11,8 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from stockade.git.job import Layout
-from stockade.git.worker import linked
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE
+from stockade.git.worker.saved import linked
 from stockade.history.worker import disk
 from stockade_policy.paths import below, join
 

@@ -12,12 +12,13 @@ from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure, Reply
 from stockade.git.job import NEEDS_REPEAT, NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
-from stockade.git.worker import conflicts, guard, own_blobs, state
+from stockade.git.worker import conflicts, guard, own_blobs
 from stockade.git.worker.intent import with_twin
 from stockade.git.worker.layer import git_files, new_objects, refreshing
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, UNREACHABLE, Outcome
 from stockade.git.worker.layer.own_secrets import OwnSecrets
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.saved import state
 from stockade.guards.facts import with_facts
 from stockade.guards.worker import links
 from stockade.history.steps import Layer

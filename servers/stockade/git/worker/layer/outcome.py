@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from stockade.git.worker.intent import StoredSecret
-from stockade.git.worker.state import GitChange
+from stockade.git.worker.saved.state import GitChange
 
 OUTCOME = "outcome.json"  # it is written last, and only if there is something to judge
 UNREACHABLE = "unreachable.pack"  # only if the change leaves objects to `git gc`

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from stockade.calls.tool import Approval
-from stockade.git.worker import linked
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.saved import linked
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry
 from stockade.history.worker.git_steps import GitFiles, GitPart

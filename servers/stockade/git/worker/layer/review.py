@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from stockade.git.worker import guard, published, state, stored_secrets
+from stockade.git.worker import guard, published, stored_secrets
 from stockade.git.worker.guard import differences
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.saved import state
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import MARKERS, would_complete
 from stockade.guards.secret_files import PRIVATE_KEY

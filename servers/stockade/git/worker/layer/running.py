@@ -9,11 +9,12 @@ from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
 from stockade.git.job import Job, Located, Setup
-from stockade.git.worker import conflicts, disk, guard, linked, reflogs, state, submodules, unreachable
+from stockade.git.worker import conflicts, disk, guard, submodules
 from stockade.git.worker.layer.copy import Copy
 from stockade.git.worker.layer.outcome import OUTCOME, UNREACHABLE, Outcome
 from stockade.git.worker.layer.review import Review
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.saved import linked, reflogs, state, unreachable
 from stockade_policy.files import Files
 from stockade_policy.paths import join, upwards
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stockade.git.job import NEW_OBJECTS, Job, LayerUse, Layout
-from stockade.git.worker import linked, reflogs, restoring, stash_list, state, unreachable
 from stockade.git.worker.layer import git_files, new_objects
 from stockade.git.worker.layer.copy import Copy
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY
 from stockade.git.worker.repository import Repository
-from stockade.git.worker.state import GitChange, Values
+from stockade.git.worker.saved import linked, reflogs, restoring, stash_list, state, unreachable
+from stockade.git.worker.saved.state import GitChange, Values
 from stockade.history.undo.worker.git_objects import KeptObjects
 from stockade.history.worker.entries import Entry, grouped
 from stockade.history.worker.git_steps import GitFiles

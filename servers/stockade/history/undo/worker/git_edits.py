@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stockade.calls.tool import Failure
-from stockade.git.worker import state
+from stockade.git.worker.saved import state
 from stockade.history.undo.worker.files import FilesPlan
 from stockade.history.undo.worker.git_objects import KeptObjects
 from stockade.history.worker.in_use import is_open_for_writing

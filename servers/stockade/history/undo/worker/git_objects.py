@@ -7,8 +7,8 @@ from pathlib import Path
 
 from stockade.calls.tool import Failure
 from stockade.git.job import NEW_OBJECTS
-from stockade.git.worker import unreachable
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.saved import unreachable
 from stockade_policy.paths import join
 
 

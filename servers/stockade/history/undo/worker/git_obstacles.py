@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from stockade.git.job import Layout
-from stockade.git.worker import state
-from stockade.git.worker.state import GitChange, Values
+from stockade.git.worker.saved import state
+from stockade.git.worker.saved.state import GitChange, Values
 from stockade_policy.paths import join
 
 _OWN_LOCKS = ("index.lock", "HEAD.lock", "reftable/tables.list.lock")

@@ -6,8 +6,9 @@ import time
 from msgspec.structs import replace
 
 from stockade.calls.frames import unpack
-from stockade.git.worker import discovery, linked, state
-from stockade.git.worker.state import GitChange
+from stockade.git.worker import discovery
+from stockade.git.worker.saved import linked, state
+from stockade.git.worker.saved.state import GitChange
 from stockade.history.undo.steps import Change, Line, Listing, Query
 from stockade.history.worker.entries import Item, in_order, is_folder, verb_for
 from stockade.history.worker.store import History

@@ -12,10 +12,11 @@ from stockade.calls.frames import pack
 from stockade.calls.tool import Denied, Failure
 from stockade.git import job
 from stockade.git.territory import Territory
-from stockade.git.worker import discovery, linked, stash_list, state
+from stockade.git.worker import discovery
 from stockade.git.worker.layer import refreshing
 from stockade.git.worker.repository import Repository
-from stockade.git.worker.state import GitChange, Values
+from stockade.git.worker.saved import linked, stash_list, state
+from stockade.git.worker.saved.state import GitChange, Values
 from stockade.history.steps import Setup
 from stockade.history.undo.worker import git_obstacles as obstacles
 from stockade.history.undo.worker.files import FilesPlan

@@ -7,7 +7,7 @@ from functools import partial
 
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Failure
-from stockade.git.worker import state
+from stockade.git.worker.saved import state
 from stockade.guards.worker.survey import Survey
 from stockade.history.steps import Setup, part_of
 from stockade.history.undo.steps import Line, Outcome, Undo

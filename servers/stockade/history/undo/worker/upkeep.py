@@ -7,7 +7,7 @@ from contextlib import suppress
 from stockade.calls.text import one_line, some_of
 from stockade.history.steps import DAMAGED, INCOMING
 from stockade.history.undo.steps import Forget, Health
-from stockade.history.worker import disk, room
+from stockade.history.worker import disk, retention
 from stockade.history.worker.contents import ROW_BYTES
 from stockade.history.worker.database import Damaged
 from stockade.history.worker.store import History
@@ -57,7 +57,7 @@ def check(history: History) -> Health:
     ]
     if not faults:
         warnings += [f"{path} could not be removed. Remove it as root." for path in _inside(history, INCOMING)]
-    return Health(history.run("SELECT count(*) FROM changes")[0][0], room.total_bytes(history), faults, warnings)
+    return Health(history.run("SELECT count(*) FROM changes")[0][0], retention.total_bytes(history), faults, warnings)
 
 
 def forget(history: History, question: Forget) -> int:

@@ -11,7 +11,7 @@ from msgspec import json as fast_json
 from msgspec.structs import replace
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.room import ROOM
+from stockade.calls.reply_size import ROOM
 from stockade.calls.text import fit, lines_of, some_of
 from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
 from stockade.postgres import arguments as a

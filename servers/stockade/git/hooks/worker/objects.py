@@ -1,0 +1,136 @@
+"""The commits, trees and blobs of a stand-in. It gets a blob only if that is no secret, and has an open path."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from stockade.git.hooks.steps import StandIn
+from stockade.git.hooks.worker.index import SUBMODULE, Entry
+from stockade.git.worker import stored_secrets
+from stockade.git.worker.repository import Repository
+
+RECENT = 10  # commits below HEAD
+MAX_TO_BASES = 200  # commits between HEAD and the branches that a hook is likely to compare it with
+
+_TREE = "040000"
+_NOTHING = "000000"
+_EMPTY_BLOB = zlib.compress(b"blob 0\0")
+
+Commits = dict[str, list[str]]  # each commit's tree, and then its parents
+
+
+def _lines(names: Iterable[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode()
+
+
+def _walk(repo: Repository, revisions: list[str], *options: str) -> Commits:
+    if not revisions:
+        return {}
+    words = ("rev-list", "--no-commit-header", "--format=%H %T %P", *options, "--stdin")
+    rows = (row.split() for row in repo.run(*words, stdin=_lines(revisions)).decode().splitlines())
+    return {row[0]: row[1:] for row in rows}
+
+
+def recent_commits(repo: Repository, tips: list[str]) -> Commits:
+    return _walk(repo, tips, f"--max-count={RECENT + len(tips)}")
+
+
+def only_commits(repo: Repository, ids: Iterable[str]) -> set[str]:
+    """Those that are commits, or tags that lead to one. A tag of a blob would have no path to judge it by."""
+    questions = _lines(f"{name}^{{commit}} {name}" for name in ids)
+    answers = repo.run("cat-file", "--batch-check=%(objecttype) %(rest)", "--buffer", stdin=questions).decode()
+    return {answer.split()[1] for answer in answers.splitlines() if answer.startswith("commit ")}
+
+
+def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: list[str]) -> Commits:
+    """`own` are HEAD and what is being merged into it."""
+    commits: Commits = {}
+    if update := stand_in.update:
+        own = [*own, update.new]
+        if repo.find_commit(update.old):
+            bases = [*bases, update.old]
+        remote = repo.line("for-each-ref", "--format=^%(objectname)", f"refs/remotes/{stand_in.remote}/").split()
+        outgoing = _walk(repo, [update.new, *remote])
+        commits |= outgoing
+        bases = [*bases, *{parent for _, *parents in outgoing.values() for parent in parents} - outgoing.keys()]
+    commits |= recent_commits(repo, own)
+    tips = list(dict.fromkeys([*own, *bases]))
+    if len(tips) > 1:
+        common = repo.line("merge-base", "--octopus", *tips, codes=(0, 1)).split()
+        commits |= _walk(repo, [*tips, *common], "--no-walk")
+        if common:
+            commits |= _walk(repo, [*tips, f"^{common[0]}"], f"--max-count={MAX_TO_BASES}")
+    return commits
+
+
+def named_in(repo: Repository, commits: list[str], first: dict[str, Entry]) -> Iterator[tuple[str, Entry]]:
+    """Each path that a commit gives to an object: all of the first commit's, and then what each next one changes."""
+    yield from first.items()
+    if len(commits) > 1:
+        pairs = (f"{commit} {other}" for commit, other in zip(commits[1:], commits, strict=False))
+        words = ("diff-tree", "--stdin", "-r", "-t", "-z", "--raw", "--no-abbrev", "--no-renames", "--no-commit-id")
+        fields = repo.names(*words, stdin=_lines(pairs))
+        for about, path in zip(fields[0::2], fields[1::2], strict=True):
+            _, mode, _, name, _ = about.split()
+            yield path, Entry(mode, name)
+
+
+def tree_of(repo: Repository, commit: str) -> dict[str, Entry]:
+    """With its folders."""
+    found = {}
+    for row in repo.names("ls-tree", "-r", "-t", "-z", "--full-tree", commit):
+        about, _, path = row.partition("\t")
+        mode, _, name = about.split()
+        found[path] = Entry(mode, name)
+    return found
+
+
+def without_folders(tree: dict[str, Entry]) -> dict[str, Entry]:
+    return {path: entry for path, entry in tree.items() if entry.mode != _TREE}
+
+
+def copy(
+    repo: Repository, place: Path, commits: Commits, named: Iterable[tuple[str, Entry]], tags: Iterable[str]
+) -> None:
+    """`repo` writes its objects to `place`."""
+    wanted = {*commits, *(tree for tree, *_ in commits.values()), *tags}
+    blobs = set()
+    is_hidden = cache(repo.hidden)
+    named = list(named)
+    files = (stored_secrets.Blob(path, entry.id) for path, entry in named if entry.mode.startswith("100"))
+    secrets = stored_secrets.among(repo, files, staged=True)
+    for path, entry in named:
+        if entry.mode == _TREE:
+            wanted.add(entry.id)
+        elif entry.id and entry.mode not in (SUBMODULE, _NOTHING):
+            blobs.add(entry.id)
+            if not is_hidden(path) and (path, entry.id) not in secrets:
+                wanted.add(entry.id)
+    # A partial clone lacks some.
+    answers = repo.run("cat-file", "--batch-check=%(objectname)", "--buffer", stdin=_lines(wanted)).decode()
+    present = {answer for answer in answers.splitlines() if not answer.endswith(" missing")}
+    _pack(repo, place, _lines(present))
+    # Git would stop at a blob that is missing. It does not check the id of one that it only lists or compares.
+    for name in blobs - present:
+        path_of_blob = place / "objects" / name[:2] / name[2:]
+        path_of_blob.parent.mkdir(exist_ok=True)
+        path_of_blob.write_bytes(_EMPTY_BLOB)
+
+
+def copy_history(repo: Repository, place: Path, tips: Iterable[str]) -> None:
+    """These commits and tags, and every commit below them, without any tree or blob."""
+    words = ("rev-list", "--objects", "--filter=tree:0", "--no-object-names", "--stdin")
+    _pack(repo, place, repo.run(*words, stdin=_lines(tips)))
+
+
+def _pack(repo: Repository, place: Path, ids: bytes) -> None:
+    if ids:
+        words = ("pack-objects", "-q", "--window=0", "--compression=0", "--delta-base-offset")
+        repo.run(*words, os.fspath(place / "objects/pack/pack"), stdin=ids)
+
+
+def mark_shallow(place: Path, commits: Commits) -> None:
+    if edge := [commit for commit, (_, *parents) in commits.items() if not all(map(commits.__contains__, parents))]:
+        (place / "shallow").write_bytes(_lines(edge))

@@ -1,0 +1,1 @@
+"""Fetch, pull and push: where a remote leads, and what a sandbox needs to reach it."""

@@ -1,0 +1,1 @@
+"""Talking to a remote. Runs only inside a sandbox."""

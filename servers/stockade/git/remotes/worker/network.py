@@ -1,0 +1,212 @@
+"""Fetch and push. The monitor has judged the URL and the branch; what depends on the remote's state is judged here."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.calls.text import lines_of, one_line
+from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
+from stockade.git import arguments as a
+from stockade.git.hooks.steps import Update
+from stockade.git.job import PASS_AGENT_ON, RemoteTarget
+from stockade.git.worker import lfs_pointers
+from stockade.git.worker.lfs_pointers import MAX_POINTER, Pointer
+from stockade.git.worker.repository import Repository, all_listed
+from stockade.git.worker.tools.history import commit_lines
+from stockade.git.worker.tools.staging import branch_ref
+from stockade_policy.decision import deny
+
+_HINTS = {
+    "could not read Username": "The remote wants a login. The user can set up a git credential helper, or token_env.",
+    "Host key verification failed": "The user must check the host's key, by connecting once with ssh.",
+    "returned error: 30": "Redirects are not followed. The user can give the remote its final URL.",
+}
+_ADD_KEY = "The user can add their key to the agent with ssh-add, or name one with ssh_key."
+_NO_AGENT = f"Stockade was given no SSH agent. The user can {PASS_AGENT_ON}, or name a key with ssh_key."
+_PRUNE = "A fetch does not prune. If a branch that the remote has deleted is in the way, the user can run `{}`."
+_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_FETCH = ("fetch", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune")
+
+
+@contextmanager
+def _reaching(repo: Repository) -> Iterator[RemoteTarget]:
+    remote = repo.job.remote
+    assert remote
+    repo.forced += [(f"remote.{remote.name}.url", remote.url), ("core.commitGraph", "false")]
+    try:
+        yield remote
+    except Failure as failure:
+        hints = _HINTS | {"Permission denied (": _ADD_KEY if remote.has_agent else _NO_AGENT}
+        hints["some local refs could not be updated"] = _PRUNE.format(f"git remote prune {remote.name}")
+        hint = next((f"\n{hint}" for words, hint in hints.items() if words in str(failure)), "")
+        raise Failure(f"{failure}{hint}") from None
+
+
+def git_fetch(repo: Repository, arguments: a.Fetch) -> Effect:
+    def effect() -> Reply:
+        with _reaching(repo) as remote:
+            own = [value for key, value in repo.config.settings if key == f"remote.{remote.name}.fetch"]
+            home = f"refs/remotes/{remote.name}/"
+            refspecs = [spec for spec in own if spec.partition(":")[2].startswith(home)] or [f"+refs/heads/*:{home}*"]
+            repo.run(*_FETCH, "--refmap=", "--end-of-options", remote.name, *refspecs)
+            return Reply(f"Fetched {remote.name}\n{repo.said or 'Nothing is new.'}")
+
+    return effect
+
+
+def git_pull(repo: Repository, arguments: a.Fetch) -> Effect:
+    """The first half, which also downloads the LFS objects that the second will check out."""
+    fetch = git_fetch(repo, arguments)
+
+    def effect() -> Reply:
+        reply = fetch()
+        assert repo.job.remote
+        try:
+            if "lfs" in repo.config.filters:
+                _download_lfs(repo, repo.job.remote)
+        except (Denied, Failure, OSError) as error:
+            return replace(reply, notice=f"Some LFS files stay pointers, until the user runs `git lfs pull`. {error}")
+        return reply
+
+    return effect
+
+
+def _download_lfs(repo: Repository, remote: RemoteTarget) -> None:
+    settings = dict(repo.config.settings)
+    branch = repo.branch()
+    if settings.get(f"branch.{branch}.remote") == remote.name:
+        branch = settings.get(f"branch.{branch}.merge", branch).removeprefix("refs/heads/")
+    if not (theirs := branch and repo.find_commit(f"refs/remotes/{remote.name}/{branch}")):
+        return
+    ours = repo.find_commit("HEAD") or repo.empty_tree()
+    changed = dict(lfs_pointers.new_blobs(repo, "diff-tree", "-r", ours, theirs))
+    if repo.config.promisors and changed:  # the pointers themselves, which the checkout needs anyway
+        _fetch_by_id(repo, remote, list(changed))
+    if pointers := lfs_pointers.among(repo, changed):
+        from stockade.git.remotes.worker import lfs_transfer
+
+        lfs_transfer.download(repo, remote, pointers, theirs, f"refs/heads/{branch}")
+
+
+def _fetch_by_id(repo: Repository, remote: RemoteTarget, ids: list[str]) -> None:
+    if wanted := set(ids).difference(repo.present(ids)):
+        words = ("-c", "fetch.negotiationAlgorithm=noop", *_FETCH, "--no-tags", "--refmap=", "--filter=blob:none")
+        repo.run(*words, "--stdin", "--end-of-options", remote.name, stdin="\n".join(wanted).encode() + b"\n")
+
+
+def fetch_objects(repo: Repository, arguments: Packed) -> Reply:
+    """As git does when a partial clone lacks them. No ref moves."""
+    ids = unpack(arguments.data, list[str])
+    if not all(map(_ID.fullmatch, ids)):
+        raise Failure("Objects are fetched only by their ids.")
+    with _reaching(repo) as remote:
+        _fetch_by_id(repo, remote, ids)
+    return Reply()
+
+
+def _branch_to_push(repo: Repository, arguments: a.Push) -> tuple[str, str]:
+    """Its ref and its commit."""
+    ref = branch_ref(repo, arguments.branch)
+    if not repo.has_ref(ref):
+        raise Failure(f"There is no local branch '{arguments.branch}'. git_branch lists them.")
+    commit = repo.commit(ref)
+    if repo.job.checked_commit not in ("", commit):
+        raise Failure(f"'{arguments.branch}' moved while the pre-push hook ran, so nothing was pushed. Push again.")
+    return ref, commit
+
+
+def _remote_refs(repo: Repository, remote: RemoteTarget) -> tuple[dict[str, str], list[str]]:
+    """The commit of each, and the names of those that are symbolic."""
+    rows = [row.split("\t") for row in repo.line("ls-remote", "--symref", remote.name).splitlines()]
+    refs = {name: value for value, name in rows if not value.startswith("ref:")}
+    aliases = [name for value, name in rows if value.startswith("ref:")]
+    return refs, aliases
+
+
+def check_push(repo: Repository, arguments: a.Push) -> Reply:
+    """Before a pre-push hook: whether the push is allowed, and what it would do."""
+    ref, commit = _branch_to_push(repo, arguments)
+    with _reaching(repo) as remote:
+        refs, aliases = _remote_refs(repo, remote)
+        if refs.get(ref) != commit or ref in aliases:
+            judge_push(repo, remote, arguments, commit, refs, aliases)
+    return Reply(data=pack(Update(ref, commit, refs.get(ref, "0" * len(commit)))))
+
+
+def git_push(repo: Repository, arguments: a.Push) -> Effect:
+    ref, commit = _branch_to_push(repo, arguments)
+
+    def effect() -> Reply:
+        with _reaching(repo) as remote:
+            refs, aliases = _remote_refs(repo, remote)
+            if refs.get(ref) == commit and ref not in aliases:
+                return Reply(f"'{arguments.branch}' is already up to date on {remote.name}")
+            lease, pointers = judge_push(repo, remote, arguments, commit, refs, aliases)
+            uploaded = ""
+            if pointers:  # first, so that the remote never holds a pointer without its object
+                from stockade.git.remotes.worker import lfs_transfer
+
+                uploaded = f"LFS objects uploaded: {lfs_transfer.upload(repo, remote, pointers, commit, ref)}."
+            words = ("push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no", "--no-verify", "--no-signed")
+            said = repo.line(*words, *remote.options, *lease, remote.name, f"{commit}:{ref}", codes=(0, 1))
+            if repo.code:
+                why = " ".join(row.split("\t")[-1] for row in said.splitlines() if row.startswith("!"))
+                raise Failure(f"The push failed: {one_line(why)}\n{repo.said}")
+            told = "\n".join(line for line in repo.said.splitlines() if line.startswith("remote:"))
+            pushed = f"Pushed '{arguments.branch}' to {remote.name} ({commit})"
+            return Reply(pushed, lines_of(uploaded, told), changed=Changed(commits=(commit,)))
+
+    return effect
+
+
+def judge_push(
+    repo: Repository, remote: RemoteTarget, arguments: a.Push, commit: str, refs: dict[str, str], aliases: list[str]
+) -> tuple[list[str], list[Pointer]]:
+    """Refuse, ask the person, or return the push's options and LFS objects. `refs` are the remote's."""
+    os.environ["SSL_CERT_DIR"] = "/"  # pygit2 will not load without one, though it makes no connection here
+    from stockade.git.remotes.worker.objects import Objects
+
+    branch = arguments.branch
+    ref = f"refs/heads/{branch}"
+    if ref in aliases:
+        raise Denied(deny(remote.rule, f"on the remote, '{branch}' is another name for another branch"))
+    objects = Objects(repo)
+    old = refs.get(ref, "")
+    drops = bool(old) and not (repo.find_commit(old) and objects.descends(commit, old))
+    if drops and not (remote.may_force and arguments.force):
+        how = (
+            "With force: true, the person is asked."
+            if remote.may_force
+            else "Only a rule with `force: confirm` allows it."
+        )
+        reason = f"the push would drop commits from '{branch}' on the remote"
+        raise Denied(deny(f"{remote.rule}.force", reason, f"Use git_fetch and git_merge, or push a new branch. {how}"))
+    known = list(refs.values())
+    if remote.tracked:  # the remote may have moved on to commits that are not here
+        known += repo.line("for-each-ref", "--format=%(objectname)", f"refs/remotes/{remote.name}/").split()
+    outgoing = objects.outgoing(commit, known)
+    hidden = objects.hidden_paths(outgoing)
+    small = {sent.id: sent.path for sent in outgoing if sent.kind == "blob" and sent.size <= MAX_POINTER}
+    if pointers := lfs_pointers.among(repo, small):
+        owners = lfs_pointers.hidden_objects(repo)
+        hidden |= {owners[pointer.oid] for pointer in pointers if pointer.oid in owners}
+    warning = f"\nIt sends hidden files that the remote lacks: {all_listed(hidden)}" if hidden else ""
+    where = f"'{branch}' to {remote.name} ({remote.url})"
+    if drops:
+        if not repo.find_commit(old):  # to show what would be lost, without moving a ref
+            repo.run(*_FETCH, "--no-tags", "--refmap=", remote.name, ref)
+        lost = commit_lines(repo, f"{commit}..{repo.commit(old)}")
+        question = (
+            f"Force-push {where}?{warning}\nIt moves from {old} to {commit}.\nThese commits would be lost:\n{lost}"
+        )
+        repo.confirmed(f"{remote.rule}.force", question)
+        return [f"--force-with-lease={ref}:{old}"], pointers
+    if rule := repo.decide(min(hidden)).rule if hidden else repo.job.approval.wanted:
+        sent = commit_lines(repo, "--ignore-missing", commit, *(f"^{other}" for other in known[:2000]))
+        repo.confirmed(rule, f"Push {where}, at {commit}?{warning}\nThe commits that are new there:\n{sent}")
+    return [], pointers

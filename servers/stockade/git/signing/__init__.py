@@ -1,0 +1,1 @@
+"""Signing commits and tags."""

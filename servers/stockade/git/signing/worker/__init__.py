@@ -1,0 +1,1 @@
+"""Runs only inside a sandbox."""

@@ -1,0 +1,115 @@
+"""Packing the objects that a change makes unreachable, so that the history still has them after `git gc`."""
+
+import os
+import shutil
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stockade.calls.tool import Failure
+from stockade.git.worker.repository import Repository, literal
+from stockade.git.worker.saved import linked, reflogs, stash_list, state
+from stockade.git.worker.saved.state import GitChange, Values
+
+_ANY_MAY_BE_MISSING = "--missing=allow-any"  # what a partial clone lacks is neither fetched nor kept
+_PACK = ("pack-objects", "--stdout", "--quiet", "--delta-base-offset", "--no-use-bitmap-index")
+_HEADER = 12  # bytes of a pack, of which the last four count its objects
+_MAX_PATHSPECS = 100
+_OWN_REFS = ("refs/worktree", "refs/bisect")
+
+
+def span(tips: Iterable[str], ends: Iterable[str]) -> bytes:
+    """As git reads revisions from its input."""
+    return "".join([*(f"{tip}\n" for tip in tips), *(f"^{end}\n" for end in ends)]).encode()
+
+
+def incomplete(repo: Repository, tips: Sequence[str], ends: Collection[str], options: Sequence[str]) -> set[str]:
+    """The tips from which git cannot walk to the ends, or to the first commit."""
+    if not tips:
+        return set()
+    repo.run("rev-list", "--objects", "--quiet", *options, "--stdin", stdin=span(tips, ends), codes=(0, 1, 128))
+    if not repo.code:
+        return set()
+    if len(tips) == 1:
+        return set(tips)
+    half = len(tips) // 2
+    return incomplete(repo, tips[:half], ends, options) | incomplete(repo, tips[half:], ends, options)
+
+
+def keep(repo: Repository, change: GitChange, before: Values, after: Values, target: str) -> GitChange:
+    """Writes a pack to `target`, unless nothing has become unreachable. Gives the record that goes with it."""
+    anchors = state.anchors(after)
+    earlier_tip = state.tip(before)
+    # A commit that stays vouches for its files, which saves a look at each replaced entry of the index.
+    trees = {f"{tip}^{{tree}}" for tip in (earlier_tip, state.tip(after)) if tip in anchors}
+    tips: set[str] = set()
+    for key, value in change.before.items():
+        if key == state.STASH:
+            tips.update(map(stash_list.commit_of, stash_list.only_in(value, change.after[key])))
+        elif not key.startswith(state.INDEX):
+            tips.update(set(state.objects_in(key, value)).difference(state.objects_in(key, change.after[key])))
+        if key.startswith(state.REF) and key in change.reflogs:
+            tips |= reflogs.ids(change.reflogs[key])
+        if value and not change.after[key] and key in change.git_dirs:
+            tips |= of_work_tree(repo, state.work_tree(key, value).top, change.git_dirs[key])
+    replaced = {key: value for key, value in change.before.items() if value[1:] != change.after[key][1:]}
+    tips |= _blobs(replaced) if earlier_tip in anchors else _uncommitted_blobs(repo, replaced, earlier_tip)
+    if not (tips := tips - anchors):
+        return change
+    try:
+        has_objects = _pack(repo, target, span(tips, anchors | trees), "--revs", _ANY_MAY_BE_MISSING)
+    except Failure:
+        has_objects = _pack(repo, target, _listed_despite_gaps(repo, tips, anchors))
+    return replace(change, shallow=shallow_commits(repo)) if has_objects else change
+
+
+def shallow_commits(repo: Repository) -> tuple[str, ...]:
+    path = Path(repo.layout.common_dir, "shallow")
+    return tuple(os.fsdecode(path.read_bytes()).split()) if path.is_file() else ()
+
+
+def _listed_despite_gaps(repo: Repository, tips: Iterable[str], ends: Collection[str]) -> bytes:
+    """Objects can have been missing before the change: a tree in a partial clone, or a commit that a reflog names."""
+    present = repo.present(tips)
+    present = sorted(set(present) - repo.missing_objects(present))
+    whole = set(present) - incomplete(repo, present, ends, [_ANY_MAY_BE_MISSING])
+    return repo.run("rev-list", "--objects", _ANY_MAY_BE_MISSING, "--stdin", stdin=span(whole, ends))
+
+
+def _pack(repo: Repository, target: str, contents: bytes, *options: str) -> bool:
+    """False if the pack would be empty."""
+    Path(target).unlink(missing_ok=True)
+    with repo.stream(*_PACK, *options, stdin=contents) as out:
+        header = out.read(_HEADER)
+        if not any(header[-4:]):
+            out.read()
+            return False
+        with open(target, "wb") as file:
+            file.write(header)
+            shutil.copyfileobj(out, file)
+    return True
+
+
+def _blobs(values: Values) -> set[str]:
+    return {blob for key in values if key.startswith(state.INDEX) for blob in state.objects_in(key, values[key])}
+
+
+def _uncommitted_blobs(repo: Repository, values: Values, commit: str) -> set[str]:
+    """Those of the index entries that the commit does not have."""
+    blobs = _blobs(values)
+    if not blobs or not commit:
+        return blobs
+    paths = [key.removeprefix(state.INDEX) for key in values if key.startswith(state.INDEX)]
+    entries = repo.names("ls-tree", "-r", "-z", commit, "--", *(literal(paths) if len(paths) <= _MAX_PATHSPECS else ()))
+    return blobs - {entry.partition("\t")[0].split(" ")[2] for entry in entries}
+
+
+def of_work_tree(repo: Repository, top: str, saved: linked.Snapshot) -> set[str]:
+    """The ids in a work tree's own git directory: its HEAD and reflog, its own refs, and what is only in its index."""
+    with linked.previewed(repo, top, saved) as inner:
+        values = state.read(inner)
+        own = state.own_values(values)
+        found = {name for key in own if not key.startswith(state.INDEX) for name in state.objects_in(key, own[key])}
+        found.update(inner.line("for-each-ref", "--format=%(objectname)", *_OWN_REFS).split())
+        return found | reflogs.ids(reflogs.read(inner, state.HEAD)) | _uncommitted_blobs(inner, own, state.tip(values))

@@ -1,0 +1,1 @@
+"""The handlers of the git tools that need no network."""

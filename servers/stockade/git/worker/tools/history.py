@@ -1,0 +1,187 @@
+"""The tools that read commits and branches."""
+
+import os
+import posixpath
+import re
+from itertools import islice
+
+from stockade.calls.text import fit, one_line
+from stockade.calls.tool import Cut, Denied, Failure, Reply, require
+from stockade.git import arguments as a
+from stockade.git.worker import stored_secrets
+from stockade.git.worker.repository import Repository, literal, no_commit, text
+from stockade.git.worker.tools.diffs import Change, changed, guarded_diff, hidden_among, next_field, span, stat_lines
+from stockade.git.worker.tools.status import bounded
+from stockade.guards.secret_files import check_for
+from stockade_policy.decision import deny
+from stockade_policy.paths import join
+
+_LOG = ("log", "--no-ext-diff", "--no-textconv", "--encoding=UTF-8", "-z")
+_REV_PATH = re.compile(r"((?:[^:{]|\{[^}]*\})+):(.*)", re.DOTALL)
+_FROM_HEAD = ("--ignore-missing", "HEAD")
+_LEAST_CHARS = 100  # of one commit in a log
+
+
+def _filters(arguments: a.Log) -> list[str]:
+    options = {
+        "since": arguments.start_timestamp,
+        "until": arguments.end_timestamp,
+        "grep": arguments.grep,
+        "author": arguments.author,
+    }
+    return [f"--{name}={value}" for name, value in options.items() if value]
+
+
+def _with_text(repo: Repository, arguments: a.Log, choice: list[str]) -> list[str]:
+    """A match in a hidden file does not count, or its content could be guessed letter by letter."""
+    wanted = arguments.skip + min(arguments.max_count, repo.room // _LEAST_CHARS + 1)
+    found: dict[str, None] = {}
+    repo.will_read.append(["--root", "--no-renames", *choice])
+    raw = ("--raw", "--no-abbrev", "--root", "--no-renames")
+    with repo.stream(*_LOG, "--format=%H", *raw, f"-S{arguments.pickaxe}", *choice) as out:
+        commit = ""
+        while len(found) < wanted and (field := next_field(out).strip()):
+            if not field.startswith(":"):
+                commit = field
+                continue
+            change = Change(next_field(out), False, field)
+            if commit not in found and not hidden_among(
+                repo, [change], [commit] if arguments.revision else [], staged=False
+            ):
+                found[commit] = None
+    return list(found)[arguments.skip :]
+
+
+def git_log(repo: Repository, arguments: a.Log) -> Reply:
+    spec = ["--", *literal(map(repo.relative, arguments.paths))]
+    choice = [*_filters(arguments), *([span(repo, arguments.revision)] if arguments.revision else _FROM_HEAD), *spec]
+    if arguments.pickaxe:
+        choice = ["--no-walk=unsorted", *_with_text(repo, arguments, choice), "--"]
+        if len(choice) == 2:
+            return Reply("Commit history:\n")
+    else:
+        choice = [f"--max-count={arguments.max_count}", f"--skip={arguments.skip}", *choice]
+    said, cut = repo.head(*_LOG, "--format=%H%n%an%n%ai%n%B", *choice)
+    records = said.split("\0")
+    if arguments.stat:
+        commits = [record.partition("\n")[0] for record in records[:-1]]
+        repo.will_read.append(["--no-walk", "--no-renames", "--diff-merges=first-parent", *commits, *spec])
+    records = records[:-1] or [record for record in records if record.count("\n") >= 3]
+
+    def entry(record: str) -> str:
+        commit, author, date, message = record.split("\n", 3)
+        date = f"{date[:19]}{date[20:23]}:{date[23:]}"
+        stat = ""
+        if arguments.stat:
+            numbers = ("--numstat", "--no-renames", "--diff-merges=first-parent", "--format=", "-1")
+            stat = stat_lines(repo, repo.names(*_LOG, *numbers, commit, *spec)) + "\n"
+        return f"Commit: {commit}\nAuthor: {author}\nDate: {date}\nMessage: {message}\n{stat}"
+
+    heading = "Commit history:\n"
+    shown, more = fit(map(entry, records), repo.room - len(heading))
+    how: Cut = "commits" if shown else "part"
+    shown = shown or [entry(record)[: repo.room - len(heading)] for record in records[:1]]
+    notice = f"Cut after {len(shown)} commits (limits.output_chars). Go on with skip: {arguments.skip + len(shown)}."
+    log = heading + "\n".join(shown)
+    return Reply(log, notice, cut=how) if cut or more else Reply(log)
+
+
+def git_show(repo: Repository, arguments: a.Show) -> Reply:
+    if found := _REV_PATH.fullmatch(arguments.revision):
+        return _show_path(repo, repo.commit(found[1]), found[2], arguments.offset)
+    repo.without_index()
+    header = (*_LOG, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B", "--ignore-missing")
+    patch = () if arguments.paths else ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3")
+    with repo.stream(
+        *header, *patch, "--no-abbrev", "--end-of-options", repo.only_commit(arguments.revision), "--"
+    ) as out:
+        if not (said := next_field(out, 4 * repo.room)):
+            raise no_commit(arguments.revision)
+        commit, parents, author, date, message = text(os.fsencode(said)).split("\n", 4)
+        indented = "".join(f"    {line}\n" for line in message.rstrip("\n").split("\n"))
+        heading = f"commit {commit}\n{author}\n{date}\n\n{indented}\n"
+        # Most commits hide nothing and fit, and then this one run of git is enough.
+        changes = list(changed(out)) if patch and len(heading) < repo.room and out.read(1) else []
+        if changes and not hidden_among(repo, changes, [] if arguments.revision == "HEAD" else [commit], staged=False):
+            said, cut = repo.take(out)
+            if not cut and len(heading + said) <= repo.room:
+                return bounded(repo, heading + said, False, "")
+    sides = [parents.partition(" ")[0] or repo.empty_tree(), commit]
+    return guarded_diff(repo, heading, sides, arguments.paths, a.Diff(repo_path=repo.top))
+
+
+def _require_no_secret(repo: Repository, commit: str, path: str) -> None:
+    if not check_for(join(repo.top, path)):
+        return
+    blob = repo.line("rev-parse", "-q", "--verify", f"{commit}:{path}", codes=(0, 1))
+    for secret in stored_secrets.among(repo, [stored_secrets.Blob(path, blob)] if blob else [], [commit]).values():
+        instead = "Its other versions may be open. The user can lift this rule with files.except in a policy."
+        raise Denied(deny(secret.rule, f"{one_line(path)} is hidden as {commit[:12]} has it", instead))
+
+
+def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
+    path = repo.relative(asked if asked.startswith(("./", "../")) else join(repo.top, asked))
+    name = f"{commit}:{path}"
+    kind = repo.line("cat-file", "-t", name, codes=(0, 128))
+    if kind == "tree":
+        require(repo.decide(path, is_dir=True))
+        rows = (row.split("\t", 1) for row in repo.names("ls-tree", "-z", "--full-tree", name))
+        names = (entry if " blob " in about else f"{entry}/" for about, entry in rows)
+        visible = (one_line(entry) for entry in names if not repo.hidden(posixpath.join(path, entry)))
+        shown, cut = fit(islice(visible, offset, None), repo.room)
+        if not cut:
+            return Reply("\n".join(shown))
+        notice = f"Cut (limits.output_chars). Go on with offset: {offset + len(shown)}."
+        return Reply("\n".join(shown), notice, cut="lines" if shown else "part")
+    if kind != "blob":
+        raise Failure(f"There is no file '{one_line(path)}' in {commit[:12]}.")
+    _require_no_secret(repo, commit, path)
+    with repo.stream("cat-file", "blob", name) as out:
+        skipped = 0
+        while skipped < offset and (piece := out.readline(1 << 16)):
+            skipped += piece.endswith(b"\n")
+        said, cut = repo.take(out)
+    if "\0" in said[:8000]:
+        return Reply(f"{one_line(path)} is a binary file of {repo.line('cat-file', '-s', name)} bytes.")
+    if not cut:
+        return Reply(said)
+    said = said[: said.rfind("\n") + 1] or said
+    notice = f"Cut (limits.output_chars). Go on with offset: {offset + max(1, said.count(chr(10)))}."
+    return Reply(said, notice, cut="lines" if said.endswith("\n") else "part")
+
+
+def require_no_linked_folder(repo: Repository, path: str) -> None:
+    """Unlike the other commands, blame reads the work tree through one."""
+    folder = os.path.dirname(join(repo.top, path))
+    if os.path.realpath(folder) != folder:
+        raise Failure(f"{one_line(path)} lies beyond a symbolic link. Name its real path, or a revision.")
+
+
+def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
+    path = repo.relative(arguments.path)
+    if not arguments.revision:
+        require_no_linked_folder(repo, path)
+    lines = []
+    if arguments.start_line or arguments.end_line:
+        lines.append(f"-L{arguments.start_line or 1},{arguments.end_line or ''}")
+    revision = [repo.commit(arguments.revision)] if arguments.revision else []
+    for how in (["--full-history", "-m", "--no-renames"], ["--follow"]):
+        repo.will_read.append([*how, *revision, "--", *literal([path])])
+    if revision:
+        _require_no_secret(repo, revision[0], path)
+    said, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
+    return bounded(repo, said, cut, "Go on with start_line.", pages="blame")
+
+
+def git_branch(repo: Repository, arguments: a.Branches) -> Reply:
+    words = {"local": [], "remote": ["--remotes"], "all": ["--all"]}[arguments.branch_type]
+    for option, revision in (("--contains", arguments.contains), ("--no-contains", arguments.not_contains)):
+        words += [f"{option}={repo.commit(revision)}"] if revision else []
+    return bounded(repo, *repo.head("branch", "--list", *words), "Narrow the list with `contains`.")
+
+
+def commit_lines(repo: Repository, *span: str) -> str:
+    """Each of them, for a person who is asked about them."""
+    found = text(repo.run(*_LOG, "--format=%h %<(72,trunc)%s (%an)", *span, "--"))
+    lines = [f"  {one_line(' '.join(line.split())[:200])}" for line in found.split("\0")[:-1]]
+    return "\n".join(lines) or "  none"

@@ -1,0 +1,79 @@
+"""`git_rebase`, and the second half of `git_pull`."""
+
+from stockade.calls.text import one_line
+from stockade.calls.tool import Effect, Failure, Reply
+from stockade.git import arguments as a
+from stockade.git.hooks import events
+from stockade.git.worker import conflicts, disk, guard, progress, published
+from stockade.git.worker.intent import Incoming, Intent
+from stockade.git.worker.repository import Repository
+from stockade.git.worker.tools import merging
+from stockade.git.worker.tools.staging import require_signing
+from stockade.git.worker.tools.status import entries
+
+MAX_COMMITS = 2000
+
+
+def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
+    """The commits after `upstream` are replayed. By default that is the new base itself."""
+    progress.require_none(repo)
+    onto = repo.commit(name)
+    head = repo.commit("HEAD")
+    name = one_line(name.removeprefix("refs/remotes/"))
+    span = (head, f"^{upstream or onto}")
+    rows = [row.split() for row in repo.line("rev-list", "--parents", *span, "--").splitlines()]
+    single = [row for row in rows if len(row) <= 2]
+    if head == onto or (single == rows and rows and rows[-1][1:] == [onto]):
+        return Reply("Already up to date.")
+    if len(single) > MAX_COMMITS:
+        raise Failure(f"This would replay over {MAX_COMMITS} commits. Check `onto`, or use git_merge.")
+    published.require_unpublished(repo, *span)
+    if edited := [path for _, path in entries(repo, "-uno", "--ignore-submodules=all")]:
+        raise Failure(f"These have uncommitted changes: {conflicts.shown(repo, edited)}. Use git_commit or git_stash.")
+    if single:
+        require_signing(repo)
+    repo.will_read.append(["--no-renames", *span, "--"])
+    replayed = [row[0] for row in single]
+    hidden = guard.hidden_among_changes(repo, replayed, onto)
+    repo.intent = Intent(f"a rebase onto '{name}'", [onto, *replayed], hidden, Incoming(onto))
+
+    def effect() -> Reply:
+        with disk.keeping_overlooked_edits(repo):
+            repo.run("rebase", "-q", "--merge", "--no-fork-point", f"--onto={onto}", upstream or onto, codes=(0, 1))
+            if repo.code:
+                return stopped(repo)
+        now = repo.commit("HEAD")
+        replayed_hooks = () if now == onto else (*events.PICK, *events.REBASE_END)
+        hooks = events.occasion(*events.REBASE_START, *replayed_hooks)
+        return Reply(f"Rebased onto '{name}'. HEAD is now at {now}. It was at {head}.", data=hooks)
+
+    return effect
+
+
+def stopped(repo: Repository) -> Reply:
+    said = repo.said
+    commit = progress.pseudo_ref(repo, "REBASE_HEAD")
+    where = f"The rebase has stopped at {commit[:12]}. " if commit else ""
+    return conflicts.stopped(repo, said, where + conflicts.advice(repo))
+
+
+def git_rebase(repo: Repository, arguments: a.Rebase) -> Reply | Effect:
+    return _rebase(repo, arguments.onto)
+
+
+def finish_pull(repo: Repository, arguments: a.Pull) -> Reply | Effect:
+    """The second half of a pull."""
+    assert repo.job.remote
+    remote = repo.job.remote.name
+    branch = repo.branch()
+    settings = dict(repo.config.settings)
+    if not branch:
+        raise Failure(f"Fetched {remote}, but HEAD is detached, so there is no branch to move. Use git_checkout.")
+    if settings.get(f"branch.{branch}.remote") == remote:
+        branch = settings.get(f"branch.{branch}.merge", branch).removeprefix("refs/heads/")
+    if not repo.has_ref(ref := f"refs/remotes/{remote}/{branch}"):
+        raise Failure(f"Fetched {remote}, but it has no branch '{branch}' to pull.")
+    if not arguments.rebase or not repo.find_commit("HEAD"):
+        return merging.merge(repo, ref, ff_only=True)
+    # As git does: what the remote once had, and has since rewritten, is not replayed.
+    return _rebase(repo, ref, repo.line("merge-base", "--fork-point", ref, "HEAD", codes=(0, 1)))

@@ -1,0 +1,179 @@
+"""The tools that change the index and make commits, but not the work tree."""
+
+import os
+import re
+
+from stockade.calls.text import lines_of, one_line, some_of
+from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed
+from stockade.git import arguments as a
+from stockade.git.hooks import events
+from stockade.git.job import NEEDS_WORK_TREE
+from stockade.git.worker import conflicts, guard, progress, published, stored_secrets, submodules
+from stockade.git.worker.intent import Intent
+from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal, nul_list
+from stockade.git.worker.saved import linked
+from stockade.git.worker.tools.status import entries
+from stockade_policy.decision import deny
+from stockade_policy.paths import below, join, within
+
+MAX_IGNORED = 5
+
+_CACHE = re.compile(r"(?:cache_*/|\.py[co])$")
+
+
+def _pathspec(repo: Repository, path: str) -> str:
+    """A glob is safe here, because what it matches is judged name by name."""
+    if os.path.lexists(join(repo.top, path)):
+        return literal([path])[0]
+    spec = f":(top){path}" if re.search(r"[*?\[]", path) else literal([path])[0]
+    if not repo.run("ls-files", "-z", "--cached", "--others", "--", spec):
+        raise Failure(f"'{one_line(path)}' matches no file, so nothing was staged.")
+    return spec
+
+
+def _ignored_notice(ignored: list[str], named: list[str]) -> str:
+    """Those that the call named, and a few others. Caches are only counted, since nobody misses them."""
+    asked_for = {path for path in ignored if path.rstrip("/") in named}
+    others = [path for path in ignored if path not in asked_for and not _CACHE.search(path)]
+    others.sort(key=lambda path: (path.rstrip("/").count("/"), path))
+    shown = [*sorted(asked_for)[:MAX_LISTED], *others[:MAX_IGNORED]]
+    if not shown:
+        return f"Left out, because git ignores them: caches ({len(ignored)})."
+    more = f" and {len(ignored) - len(shown)} more" if len(ignored) > len(shown) else ""
+    return f"Left out, because git ignores them: {some_of(map(one_line, shown), len(shown))}{more}."
+
+
+def git_add(repo: Repository, arguments: a.Add) -> Effect:
+    named = [repo.relative(path) for path in arguments.files]
+    spec = ["--", *(_pathspec(repo, path) for path in named)]
+    staged = []
+    ignored = []
+    protected = []
+    notes = []
+    rules = set()
+    work_trees = {f"{below(top, repo.top)}/" for top in linked.tops(repo).values() if within(top, repo.top)}
+    for letters, path in entries(repo, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *spec):
+        if letters[1] == " ":
+            continue
+        if repo.hidden(path):
+            rules.add(repo.decide(path).rule)
+        elif path in work_trees and letters == "??":
+            notes.append(f"Left out, because it is another work tree: {one_line(path)}.")
+        elif letters == "!!":
+            ignored.append(path)
+        elif letters == "??" and guard.protecting_rule(repo, path.rstrip("/")):
+            protected.append(path.rstrip("/"))
+        else:
+            staged.append(path.rstrip("/"))
+    # Once it is tracked, a checkout would remove the person's file. So they are asked, if the call names it.
+    asked_for = set(protected).intersection(named)
+    staged += asked_for
+    repo.intent = Intent("staging files", concerns=asked_for)
+    if left_out := set(protected) - asked_for:
+        advice = "Name such a file to have the user asked."
+        notes.append(f"Left out, because they are protected and not tracked yet: {listed(left_out)}. {advice}")
+    guard.check_filters(repo, staged, staging=True)
+    if ignored:
+        notes.append(_ignored_notice(ignored, named))
+    if rules:
+        notes.append(f"Left out: hidden files ({listed(rules)}).")
+    notice = "\n".join(notes)
+
+    def effect() -> Reply:
+        if not staged:
+            return Reply("No changes were staged: these paths hold nothing new that may be added.", notice)
+        if dict(repo.config.settings).get("core.sparsecheckout") == "true":  # git objects outside the cone
+            repo.run(
+                "add", "--dry-run", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=nul_list(literal(staged))
+            )
+        # Not `git add`: exactly the names that were judged, whatever happens to .gitignore meanwhile.
+        repo.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=nul_list(staged))
+        return Reply("Files staged successfully", lines_of(notice, conflicts.markers(repo, set(staged))))
+
+    return effect
+
+
+def refresh_index(repo: Repository, arguments: a.InRepo) -> Effect:
+    def effect() -> Reply:
+        linked.refresh_index(repo)
+        return Reply()
+
+    return effect
+
+
+def require_signing(repo: Repository) -> None:
+    if why := repo.config.cannot_sign:
+        raise Failure(f"commit.gpgsign is on, but {why}. Nothing was committed.")
+
+
+def _message_options(repo: Repository, arguments: a.Commit) -> list[str]:
+    edited = ["--file=-"] if repo.job.edited_message else []
+    if arguments.message.strip():
+        return ["--cleanup=whitespace", "--file=-"]
+    if arguments.amend:
+        return ["--no-edit", *edited]
+    if progress.has(repo, "MERGE_MSG") or progress.has(repo, "SQUASH_MSG"):
+        return ["--no-edit", "--cleanup=strip", *edited]
+    raise Failure("The commit needs a `message`, so nothing was committed.")
+
+
+def _left_out_of_merge(repo: Repository, heads: list[str]) -> set[str]:
+    """A merge that leaves out the other side's change reverts it there, once that side takes the merge."""
+    staged = guard.differences(repo, "--cached", "--") if heads else {}
+    left_out: set[str] = set()
+    for theirs in heads:
+        bases = repo.line("merge-base", "--all", "HEAD", repo.commit(theirs), codes=(0, 1)).split()
+        unlike_theirs = guard.differences(repo, "--cached", theirs, "--").keys() - staged.keys()
+        for base in bases or [repo.empty_tree()]:
+            left_out |= unlike_theirs.intersection(guard.differences(repo, base, theirs, "--"))
+    return left_out
+
+
+def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
+    submodules.disable_filters(repo)
+    conflicts.require_resolved(repo)
+    if arguments.amend:
+        published.require_unpublished(repo, f"{repo.commit('HEAD')}^!")
+    else:
+        repo.run("diff", "--cached", "--quiet", "--no-ext-diff", "--ignore-submodules=none", codes=(0, 1))
+        if repo.code == 0 and not progress.has(repo, "MERGE_HEAD"):
+            raise Failure("No changes are staged, so nothing was committed. Use git_add first.")
+    options = _message_options(repo, arguments)
+    stash = progress.pseudo_ref(repo, "MERGE_AUTOSTASH")  # git puts those changes back after the commit
+    if stash and repo.job.layer and not repo.job.layer.has_work_tree:
+        raise StepFailed(Reply(failed=True, data=NEEDS_WORK_TREE))
+    heads = progress.file(repo, "MERGE_HEAD").split()
+    left_out = _left_out_of_merge(repo, heads)
+    doing = "a merge commit that leaves out changes of the other side" if left_out else "a commit"
+    if stash:
+        doing += ", and putting back the changes that were stashed for the merge"
+    repo.intent = Intent(doing, [*heads, stash], left_out | guard.hidden_among_changes(repo, [stash]))
+    stored_secrets.note_staged_keys(repo)
+    require_signing(repo)
+    notice = conflicts.markers(repo)
+
+    def effect() -> Reply:
+        amend = ["--amend"] if arguments.amend else []
+        message = repo.job.edited_message or arguments.message
+        repo.run("commit", "-q", *amend, *options, stdin=message.encode())
+        hooks = events.occasion(*(events.AMEND if amend else events.COMMIT))
+        return Reply(f"Changes committed successfully with hash {repo.commit('HEAD')}", notice, data=hooks)
+
+    return effect
+
+
+def branch_ref(repo: Repository, name: str) -> str:
+    repo.run("check-ref-format", f"refs/heads/{name}", codes=(0, 1))
+    if repo.code or name.startswith(("-", "+", "refs/", "heads/")) or name in ("HEAD", "@"):
+        raise Failure(f"'{one_line(name)}' is not a valid branch name. Give a plain one, such as agent/fix-tax.")
+    if _names_a_remote_branch(repo, name) and not repo.has_ref(f"refs/heads/{name}"):
+        reason = f"a local branch '{name}' would stand in for the remote's branch of that name"
+        raise Denied(deny("git.branches", reason, "Give a name without the remote's, such as agent/fix-tax."))
+    return f"refs/heads/{name}"
+
+
+def _names_a_remote_branch(repo: Repository, name: str) -> bool:
+    remote, _, branch = name.partition("/")
+    if not any(key.startswith(f"remote.{remote}.") for key, _ in repo.config.settings):
+        return False
+    return bool(published.protecting_rule(repo, branch)) or repo.has_ref(f"refs/remotes/{name}")

@@ -1,0 +1,167 @@
+"""Around each change: whatever cuts it off, the disk is left in the old state or the new one."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.calls.text import one_line
+from stockade.calls.tool import Approval, Denied, Failure, StepFailed
+from stockade.history import location
+from stockade.history.steps import LANDING_JOURNAL, RECOVER, RECOVERY, Recovered
+from stockade.history.undo.steps import UNDO, Outcome, Undo
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Pool
+from stockade.monitor.sandboxes.specs import grants_spec, with_paths
+from stockade_policy.files import CEILING_HIDE, CEILING_PROTECT
+from stockade_policy.paths import overlaps
+from stockade_policy.policy import Policy
+from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.relay import Relay
+from stockade_sandbox.spec import SandboxSpec
+
+WORKER = "stockade.history.undo.worker.main"
+
+_OWN_RULES = ("files.hide", "files.protect", CEILING_HIDE, CEILING_PROTECT)  # all servers share the built-in ones
+
+_log = logging.getLogger(__name__)
+
+
+async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    cancelled = False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            cancelled = True
+    task.result()
+    if cancelled:
+        raise asyncio.CancelledError
+
+
+def policy_of(policy: Policy, about: location.About) -> Policy:
+    """The policy of the server that last used a history, as far as an undo needs it.
+
+    What the present policy or any other server on those folders hides or protects is guarded too.
+    """
+    others = [found.about.files for found in location.stored(location.folders(policy))]
+    others = [files for files in others if any(overlaps(root, about.files.roots) for root in files.roots)]
+    theirs = (denial for files in (policy.files, *others) for denial in files.denials if denial.rule in _OWN_RULES)
+    files = replace(
+        about.files, denials=(*about.files.denials, *(each for each in theirs if each not in about.files.denials))
+    )
+    document = replace(policy.document, history=about.settings or False, command=None)
+    writable = (*policy.writable, *about.files.write_roots)
+    return replace(policy, document=document, files=files, user=about.user, writable=writable)
+
+
+@asynccontextmanager
+async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
+    policy = launcher.policy
+
+    def spec() -> SandboxSpec:
+        grants = with_paths(policy, grants_spec(policy, write=True), write=launcher.view.external_git_dirs)
+        return dataclasses.replace(grants, changes_closed_folders=True)
+
+    pool = launcher.pool(WORKER, spec, launcher.changes_setup, records=True)
+    try:
+        await launcher.refresh(pool, exact=True)
+        yield pool
+    finally:
+        await pool.retire()
+
+
+async def take_back(pool: Pool, question: Undo, progress: Callable[[str], None] = lambda _: None) -> Outcome:
+    """The caller holds the turn for changes."""
+
+    async def hear(said: bytes, _: Relay) -> bytes:
+        progress(said.decode(errors="replace"))
+        return b""
+
+    reply = await pool.call(UNDO, Packed(data=pack(question)), answer=hear)
+    if reply.question:
+        raise Failure(f"Nothing was done, since this would lose something for good. {reply.question.reason}")
+    if reply.failed:
+        raise StepFailed(reply)
+    return unpack(reply.data, Outcome)
+
+
+async def _recover(launcher: Launcher) -> None:
+    async with history_worker(launcher) as pool:
+        try:
+            recovered = await pool.step(RECOVER, None, Recovered)
+        except Failure as failure:
+            problem = "A change was cut off, and cannot be finished or taken back yet."
+            raise Failure(f"{problem} {failure} Once the user has mended that, the next change does it.") from None
+        if recovered.is_elsewhere:
+            mend = f"The user can put it back, or remove {launcher.history.path}/{LANDING_JOURNAL}."
+            raise Failure(f"A change was cut off in a folder that has since been moved or replaced. {mend}")
+        for sentence in recovered.said:
+            _log.warning("%s", sentence)
+        if recovered.to_take_back:
+            approval = Approval(change=os.urandom(4).hex(), tool=RECOVERY)
+            try:
+                outcome = await take_back(pool, Undo((recovered.to_take_back,), (), approval, act=True))
+                for path, why in outcome.left.items():
+                    _log.warning("%s", one_line(f"{path} stays, since {why}."))
+            except Failure as failure:
+                _log.error("%s `stockade undo` can try again.", failure)
+
+
+async def _recover_own(launcher: Launcher) -> None:
+    """The caller holds the turn for changes."""
+    if location.was_cut_off(launcher.history.path):
+        await despite_cancellation(_recover(launcher))
+
+
+def _cut_off_neighbours(launcher: Launcher) -> list[location.Found]:
+    cut_off = (found for found in launcher.history.neighbours() if location.was_cut_off(found.folder))
+    present = (found.under_present_names(launcher.policy.files.roots) for found in cut_off)
+    return [found for found in present if found.is_in_place]
+
+
+async def _recover_neighbours(launcher: Launcher) -> None:
+    """Each under its own turn. One that cannot be recovered does not stop the others' work."""
+    for found in _cut_off_neighbours(launcher):
+        theirs = Launcher(policy_of(launcher.policy, found.about), launcher.locks, found)
+        try:
+            async with theirs.locks.hold(theirs.change_turn):
+                await _recover_own(theirs)
+        except (Failure, Denied, SandboxError) as error:
+            _log.error("%s", error)
+        finally:
+            theirs.history.close()
+
+
+@asynccontextmanager
+async def changing(launcher: Launcher) -> AsyncIterator[None]:
+    """The write grants, to oneself. Since every change holds this, a journal that is not empty has no owner."""
+    for is_first_try in (True, False):
+        async with launcher.locks.hold(launcher.change_turn):
+            if not is_first_try or not _cut_off_neighbours(launcher):
+                await _recover_own(launcher)
+                try:
+                    yield
+                finally:
+                    await _recover_own(launcher)
+                return
+        await _recover_neighbours(launcher)
+
+
+async def at_start(launcher: Launcher) -> None:
+    """Deal with what any Stockade that was killed has left in these grants."""
+    await _recover_neighbours(launcher)
+    if location.was_cut_off(launcher.history.path):
+        try:
+            async with changing(launcher):
+                pass
+        except (Failure, Denied, SandboxError) as error:
+            _log.error("%s", error)

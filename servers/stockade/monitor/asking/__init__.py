@@ -1,0 +1,1 @@
+"""Asking the person, through the client or `stockade approve`."""

@@ -1,0 +1,64 @@
+"""Putting a question to the person: through the client, or else by leaving it for `stockade approve`."""
+
+import shlex
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from stockade.calls.caller import Caller
+from stockade.calls.questions import MAX_QUESTION, MAX_THROUGH_CLIENT, as_shown
+from stockade.calls.tool import Denied
+from stockade.monitor.asking.waiting import Questions
+from stockade.monitor.audit.log import AuditLog, Record
+from stockade_policy.decision import Decision, deny
+from stockade_policy.policy import Policy
+
+MAX_QUOTED = 2000  # characters of a question that a refusal repeats to the model
+
+
+class Asker:
+    def __init__(self, policy: Policy, audit: AuditLog) -> None:
+        self._audit = audit
+        self._questions = Questions(policy)
+        if policy.user:
+            self._how = "The server's operator can run `stockade approve`"
+        else:
+            option = f" --policy {shlex.quote(policy.source)}" if policy.source else ""
+            self._how = f"The user can run `stockade approve{option}` in a terminal"
+
+    async def ask(self, record: Record, caller: Caller, question: Decision) -> None:
+        """Return only if the person agrees. No lock is held meanwhile."""
+        question = _whole(question)
+        if await self._questions.take_approval(record.tool, record.arguments, question):
+            record.approved.append(question)
+            return
+        if not caller.can_ask:
+            await self._leave(record, question, "a person must confirm this, and the client cannot ask")
+        if len(question.reason) > MAX_THROUGH_CLIENT:
+            await self._leave(record, question, "a person must confirm this, and it is too long for the client to show")
+        if caller.stateless:  # this request ends here, and the answer may never come
+            self._audit.write("call", record, outcome="asked")
+        agreed = await caller.ask(question.reason)
+        record.lap("confirm")
+        if agreed is None:
+            await self._leave(record, question, "the person did not confirm this, and may not have been asked")
+        if not agreed:
+            raise Denied(deny(question.rule, "the person did not confirm this", "Ask them what they want."))
+
+    async def _leave(self, record: Record, question: Decision, why: str) -> NoReturn:
+        # This attempt has used up its earlier answers, so the person gets all of the call's questions together.
+        for each in (*record.approved, question):
+            await self._questions.leave(record.tool, record.arguments, each)
+        quote = question.reason[:MAX_QUOTED]
+        if len(question.reason) > MAX_QUOTED:
+            quote += "... (the person is shown all of it)"
+        instead = f"{self._how}. Then make the same call again within ten minutes. The question: {quote}"
+        raise Denied(deny(question.rule, f"{why}, so the call waits for `stockade approve`", instead))
+
+
+def _whole(question: Decision) -> Decision:
+    """As the person will see it, however they are asked."""
+    if len(question.reason) <= MAX_QUESTION:
+        return replace(question, reason=as_shown(question.reason))
+    reason = f"a person must confirm this, and showing all of it would take over {MAX_QUESTION:,} characters"
+    raise Denied(deny(question.rule, reason, "Split it into smaller calls, or ask the user to do it."))

@@ -1,0 +1,1 @@
+"""The audit log: writing, rotating, reading and verifying it, and its copies for syslog and OpenTelemetry."""

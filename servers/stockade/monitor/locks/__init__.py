@@ -1,0 +1,1 @@
+"""Locks that all of a user's Stockade processes respect."""

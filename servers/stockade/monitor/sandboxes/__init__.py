@@ -1,0 +1,1 @@
+"""Starting sandboxes for a policy, and talking to what runs in them."""

@@ -1,0 +1,107 @@
+"""Starting the workers that look into the grants, and telling them what the person's own files make guarded."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from stockade.calls.arguments import Packed
+from stockade.calls.frames import pack, unpack
+from stockade.guards import host
+from stockade.guards.facts import POINTERS
+from stockade.guards.setup import GuardSetup
+from stockade.guards.stamp import unchanged
+from stockade.guards.watcher import Watcher
+from stockade.history.location import Found, HistoryFolder
+from stockade.history.steps import Setup
+from stockade.monitor.locks.turns import Locks, Turn
+from stockade.monitor.sandboxes.mounts import GrantMounts
+from stockade.monitor.sandboxes.pool import Pool, Worker
+from stockade.monitor.state.shared import shared_state
+from stockade.programs.unlanded import Unlanded
+from stockade_policy.policy import Policy
+from stockade_sandbox.bwrap import SYSTEM_PATH
+from stockade_sandbox.links import trusted_program
+from stockade_sandbox.spec import SandboxSpec
+
+FRESH_SECONDS = 1.0
+
+
+class Launcher:
+    def __init__(self, policy: Policy, locks: Locks | None = None, history: Found | None = None) -> None:
+        self.policy = policy
+        self.locks = locks or Locks(policy.state_folder, shared_state(policy))
+        self.programs_folder = os.path.join(policy.state_folder, "programs")
+        self.unlanded = Unlanded(self.programs_folder)
+        self.history = HistoryFolder(policy, history)
+        self.change_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
+        self._pointers: dict[str, bytes] | None = None
+        self.mounts = GrantMounts(policy.files.roots)
+        self._view_version = 0
+        self._checked = 0.0
+        self.watcher = Watcher(policy, self.programs_folder, self.guard_setup, self._version)
+
+    def _version(self) -> int:
+        """Workers are replaced when it changes."""
+        return self._view_version + self.mounts.version()
+
+    @cached_property
+    def git(self) -> str:
+        """Empty if it is not installed."""
+        return trusted_program("git", SYSTEM_PATH.split(":"), self.policy.writable) or ""
+
+    @cached_property
+    def view(self) -> host.HostView:
+        return host.look(self.policy, self.git, {})
+
+    def guard_setup(self) -> GuardSetup:
+        return GuardSetup(self.policy.files, pack(self.view.facts), self.git, self.programs_folder)
+
+    def changes_setup(self) -> Setup:
+        return Setup(self.guard_setup(), self.history.setup, self.view.external_git_dirs)
+
+    def worker(self, module: str, spec: SandboxSpec, setup: object, inherited: Sequence[int] = ()) -> Worker:
+        document = self.policy.document
+        return Worker(
+            module,
+            spec,
+            setup,
+            document.limits,
+            confined=document.sandbox,
+            rename=self.history.rename,
+            inherited=inherited,
+        )
+
+    def pool(
+        self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object], *, records: bool = False
+    ) -> Pool:
+        """For workers that look into the grants, until the view changes. One that `records` gets the history."""
+
+        def spawn() -> Worker:
+            return self.worker(module, self.history.mounted_in(spec()) if records else spec(), setup())
+
+        def version() -> int:
+            return self._version() + (self.history.scratch_version if records else 0)
+
+        mounted = [*self.policy.files.roots, self.history.path] if records else self.policy.files.roots
+        return Pool(spawn, mounted, version, self.watcher)
+
+    async def refresh(self, pool: Pool, *, exact: bool) -> None:
+        """Before a call on one of those pools. Unless `exact`, the view may be a second old."""
+        if self._pointers is None:
+            reply = await pool.call(POINTERS, Packed())
+            pointers = unpack(reply.data, dict[str, bytes])
+            self._pointers = {root: pointers[root] for root in self.policy.files.roots if root in pointers}
+            if self._pointers:
+                self._look_again()
+        now = time.monotonic()
+        if exact or now - self._checked > FRESH_SECONDS:
+            self._checked = now
+            if not unchanged(self.view.consulted):
+                self._look_again()
+
+    def _look_again(self) -> None:
+        view = host.look(self.policy, self.git, self._pointers or {})
+        if view != self.view:
+            self._view_version += 1
+        self.view = view

@@ -1,0 +1,287 @@
+"""The monitor's side of the workers: a small pool that grows on demand and shrinks when idle."""
+
+import asyncio
+import logging
+import os
+import socket
+import stat
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+import msgspec
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from stockade.calls.arguments import Arguments, Packed
+from stockade.calls.frames import HEADER, Request, frame, pack, unpack
+from stockade.calls.reply_size import ROOM
+from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
+from stockade_policy.model import MB, Limits
+from stockade_sandbox import pipes
+from stockade_sandbox.diagnose import SandboxError, explain
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.relay import Relay
+from stockade_sandbox.runtime import python_command
+from stockade_sandbox.spec import SandboxSpec
+
+MAX_WORKERS = 8
+IDLE_SECONDS = 30.0
+RETRIES = 3
+T = TypeVar("T")
+Rename = Callable[[str, str], Awaitable[bool]]
+Answer = Callable[[bytes, Relay], Awaitable[bytes]]  # to a worker's request; it may open the relay further
+
+_log = logging.getLogger(__name__)
+_decode = msgpack.Decoder(Reply).decode
+
+
+class Died(Exception):
+    """The worker ended, or broke the protocol."""
+
+
+class Worker:
+    """One sandboxed process. What it sends is untrusted, so a frame is bounded and typed."""
+
+    def __init__(
+        self,
+        module: str,
+        spec: SandboxSpec,
+        setup: object,
+        limits: Limits,
+        *,
+        confined: bool,
+        rename: Rename | None = None,
+        inherited: Sequence[int] = (),
+    ) -> None:
+        """It gets the `inherited` descriptors under the same numbers."""
+        self._survey = b""  # the last that it was sent
+        self._rename = rename
+        self.used = 0.0
+        self._setup: bytes | None = frame(setup)  # what is still to be sent; None once it has been answered
+        self._limits = limits
+        ours, theirs = socket.socketpair()
+        self._stderr, stderr = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            fd = theirs.fileno()
+            command = python_command(module)
+            self._sandbox = Sandbox(
+                spec, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined, inherited=inherited
+            )
+        except BaseException:
+            ours.close()
+            os.close(self._stderr)
+            raise
+        finally:
+            theirs.close()
+            os.close(stderr)
+        ours.setblocking(False)
+        self._fd = ours.detach()
+        self._reader = pipes.Reader(self._fd)
+        with suppress(OSError):  # so that it can get ready before the first call
+            self._setup = self._setup[os.write(self._fd, self._setup) :]
+
+    @property
+    def running(self) -> bool:
+        return self._sandbox.running
+
+    async def prepare(self) -> None:
+        """Send the set-up, if that has not happened. Until it is answered, no call has been seen."""
+        if self._setup is not None:
+            await self._sandbox.connect()
+            try:
+                await self._exchange(self._setup)
+            except Died:
+                if said := self.last_words():
+                    raise explain(said) from None
+                raise
+            self._setup = None
+
+    async def call(
+        self,
+        tool: Tool,
+        arguments: Arguments,
+        job: object,
+        act: bool,
+        answer: Answer | None = None,
+        survey: bytes = b"",
+    ) -> Reply:
+        encoded = msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job))
+        request = Request(tool.name, *encoded, act, ROOM.get(), b"" if survey is self._survey else survey)
+        self._survey = survey or self._survey
+        reply = await self._exchange(frame(request))
+        while reply.carry or reply.request is not None:
+            if reply.carry:
+                reply = await self._exchange(frame(bool(self._rename and await self._rename(*reply.carry))))
+            elif answer:
+                reply = await self._exchange(frame(await answer(reply.request or b"", self._sandbox.relay)))
+            else:
+                raise Died
+        if trouble := self._sandbox.relay.trouble:
+            if reply.failed:
+                reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
+            trouble.clear()
+        return reply
+
+    async def _exchange(self, message: bytes) -> Reply:
+        try:
+            await pipes.write(self._fd, message)
+        except ConnectionError:
+            raise Died from None
+        most = 8 * max(self._limits.output_chars, ROOM.get()) + self._limits.media_bytes + MB
+        data = bytearray()
+        total = HEADER
+        while len(data) < total:
+            chunk = await self._reader.read()
+            data += chunk
+            total = HEADER + int.from_bytes(data[:HEADER])
+            if not chunk or total > most:
+                raise Died
+        try:
+            return _decode(memoryview(data)[HEADER:])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise Died from None
+
+    def last_words(self) -> str:
+        with suppress(BlockingIOError):
+            return os.read(self._stderr, 1 << 16).decode(errors="replace")
+        return ""
+
+    async def stop(self) -> None:
+        try:
+            await self._sandbox.stop()
+        finally:
+            self._reader.release()
+            os.close(self._fd)
+            os.close(self._stderr)
+
+
+class Surveyor(Protocol):
+    """Knows what is guarded in the grants. It works for as long as anything uses it."""
+
+    def warm(self, user: object) -> None: ...
+
+    async def survey(self, user: object) -> bytes: ...
+
+    async def release(self, user: object) -> None: ...
+
+
+class Pool:
+    def __init__(
+        self,
+        spawn: Callable[[], Worker],
+        mounted: Sequence[str] = (),
+        version: Callable[[], int] = int,
+        surveyor: Surveyor | None = None,
+    ) -> None:
+        """Its workers are replaced when a path in `mounted` is, or when `version` changes."""
+        self._spawn = spawn
+        self._surveyor = surveyor
+        self._mounted = mounted
+        self._version = version
+        self._identity = self._identify()
+        self._idle: list[Worker] = []
+        self._slots = asyncio.Semaphore(MAX_WORKERS)
+        self._generation = 0
+        self._shrinker: asyncio.Task[None] | None = None
+
+    def _identify(self) -> list[object]:
+        found: list[object] = [self._version()]
+        for path in self._mounted:
+            with suppress(OSError):
+                status = os.lstat(path)  # a socket that is made again often gets its old number
+                found.append((status.st_ino, stat.S_ISSOCK(status.st_mode) and status.st_ctime_ns))
+        return found
+
+    def is_outdated(self) -> bool:
+        """A mount keeps showing a directory that the user has since deleted and made again."""
+        return self._identify() != self._identity
+
+    def warm(self) -> None:
+        """Start one worker, with no event loop yet. If that fails, each call will say why."""
+        if self._surveyor:
+            self._surveyor.warm(self)
+        try:
+            self._idle.append(self._spawn())
+            self._identity = self._identify()
+        except (SandboxError, Denied) as error:
+            _log.error("%s", error)
+
+    async def call(
+        self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True, answer: Answer | None = None
+    ) -> Reply:
+        if self.is_outdated():
+            self._identity = self._identify()
+            await self._replace_workers()
+        async with self._slots:
+            for _ in range(1 + RETRIES):
+                generation = self._generation
+                sent = False
+                worker = await self._take()
+                try:
+                    survey = await self._surveyor.survey(self) if self._surveyor and tool.needs_survey else b""
+                    await worker.prepare()
+                    sent = True
+                    reply = await worker.call(tool, arguments, job, act, answer, survey)
+                except BaseException as error:
+                    said = worker.last_words()
+                    await worker.stop()
+                    if not isinstance(error, Died):
+                        raise
+                    _log.warning("a worker died during %s: %s", tool.name, said[-2000:])
+                    if sent and tool.mutates:
+                        raise Failure(
+                            "The worker died during the call, which was not repeated. "
+                            "Check whether the change was made before you try again."
+                        ) from None
+                    continue
+                if generation == self._generation:
+                    self._give_back(worker)
+                else:
+                    await worker.stop()
+                return reply
+        raise Failure(f"The worker died {1 + RETRIES} times on this call. Ask for less, or raise limits.memory.")
+
+    async def step(self, step: Tool, question: object, answer: type[T]) -> T:
+        """Have a worker find something out. If it refuses or fails, so does the call."""
+        reply = await self.call(step, Packed(data=pack(question)))
+        if reply.failed:
+            raise StepFailed(reply)
+        return unpack(reply.data, answer)
+
+    async def _take(self) -> Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).running:
+                return worker
+            await worker.stop()
+        worker = self._spawn()
+        if len(self._identity) <= len(self._mounted):  # it may have made one of them
+            self._identity = self._identify()
+        return worker
+
+    def _give_back(self, worker: Worker) -> None:
+        worker.used = time.monotonic()
+        self._idle.append(worker)
+        if len(self._idle) > 1 and (self._shrinker is None or self._shrinker.done()):
+            self._shrinker = asyncio.create_task(self._shrink())
+
+    async def _shrink(self) -> None:
+        while len(self._idle) > 1:
+            await asyncio.sleep(IDLE_SECONDS / 2)
+            # The list is a stack, so the first entry has been unused the longest.
+            while len(self._idle) > 1 and time.monotonic() - self._idle[0].used > IDLE_SECONDS:
+                await self._idle.pop(0).stop()
+
+    async def retire(self) -> None:
+        """Stop idle workers now, and busy ones when they finish. Later calls get new sandboxes."""
+        await self._replace_workers()
+        if self._surveyor:
+            await self._surveyor.release(self)
+
+    async def _replace_workers(self) -> None:
+        self._generation += 1
+        idle = self._idle
+        self._idle = []
+        for worker in idle:
+            await worker.stop()

@@ -1,0 +1,200 @@
+"""Running one sandbox to its end, with its output bounded."""
+
+import asyncio
+import codecs
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from stockade.calls.text import size
+from stockade_policy.model import MB
+from stockade_sandbox import pipes
+from stockade_sandbox.descriptors import memory_file, seal
+from stockade_sandbox.diagnose import explain
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.relay import PortConnector
+from stockade_sandbox.spec import SandboxSpec
+
+KEPT = MB  # of each end of each stream
+MAX_OUTPUT = 256 * MB
+MEASURING_SECONDS = 0.25  # between two measurements, unless one takes over a tenth of that
+
+Echo = Callable[[bytes], None]
+
+
+class Stream:
+    """The start and the end of what a program printed."""
+
+    def __init__(self, kept: int = KEPT, echo: Echo | None = None) -> None:
+        self._kept = kept
+        self._echo = echo
+        self._start = bytearray()
+        self._end = bytearray()
+        self.length = 0
+
+    def add(self, data: bytes) -> None:
+        if self._echo:
+            self._echo(data)
+        self.length += len(data)
+        if len(self._start) < self._kept:
+            self._start += data
+        else:
+            self._end += data
+            del self._end[: -self._kept]
+
+    async def fill(self, fd: int, flooded: asyncio.Future[None]) -> None:
+        while self.length <= MAX_OUTPUT and (data := await pipes.read(fd)):
+            self.add(data)
+            await asyncio.sleep(0)  # a flood must not keep other calls waiting
+        if self.length > MAX_OUTPUT and not flooded.done():
+            flooded.set_result(None)
+
+    @property
+    def lost(self) -> int:
+        """The bytes between the two ends."""
+        return self.length - len(self._start) - len(self._end)
+
+    def _joined(self) -> bytearray:
+        gap = f"\n[... {size(self.lost)} left out ...]\n".encode() if self.lost else b""
+        return self._start + gap + self._end
+
+    @property
+    def text(self) -> str:
+        return self._joined().decode(errors="replace")
+
+    def take(self, *, final: bool) -> str:
+        """The text, which is then forgotten. Unless `final`, half a character waits for its rest."""
+        data = self._joined()
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._start = data[used:]
+        self._end.clear()
+        self.length = len(self._start)
+        return text
+
+
+class Control:
+    """How a caller follows a run, and ends it early."""
+
+    def __init__(self) -> None:
+        self.echo: tuple[Echo, Echo] | None = None  # these get stdout and stderr as they come
+        self.stdin: int | None = None  # in place of the text
+        self.shared_ports: PortConnector | None = None
+        self.started = asyncio.Future[Sandbox]()
+        self.stopping = asyncio.Future[str]()
+        self.discards = False
+
+    def stop(self, why: str, *, discard: bool = False) -> None:
+        """With `discard`, it is killed at once, and what it has written and not yet landed is thrown away."""
+        self.discards |= discard
+        if not self.stopping.done():
+            self.stopping.set_result(why)
+
+
+class Measured(Protocol):
+    """A layer."""
+
+    async def is_too_large(self) -> bool: ...
+
+
+async def _until_too_large(layers: Sequence[Measured]) -> None:
+    pause = MEASURING_SECONDS
+    while True:
+        await asyncio.sleep(pause)
+        began = time.monotonic()
+        for layer in layers:
+            # A measurement that is cancelled would take its worker with it, and could leave a folder open.
+            measuring = asyncio.create_task(layer.is_too_large())
+            try:
+                if await asyncio.shield(measuring):
+                    return
+            finally:
+                await asyncio.wait([measuring])
+        pause = max(MEASURING_SECONDS, 10 * (time.monotonic() - began))
+
+
+@dataclass
+class Ended:
+    code: int | None  # None if we stopped it
+    stdout: Stream
+    stderr: Stream
+    flooded: bool
+    outgrew: bool  # its layer
+    relay_trouble: list[str]
+    stopped: str = ""  # why its caller stopped it
+    out_of_memory: bool = False  # all its processes together
+
+
+class Started:
+    """A sandbox with its pipes. Without `argv`, its exec shim waits for `begin`."""
+
+    def __init__(self, spec: SandboxSpec, argv: Sequence[str], stdin: int | str | None, *, confined: bool) -> None:
+        """`stdin` is a descriptor or a text. With None, `begin` gives the text."""
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._input = memory_file()
+            ours.callback(os.close, self._input)
+            if isinstance(stdin, str):
+                self._give_input(stdin)
+            ends = [os.pipe(), os.pipe()]
+            for reading, writing in ends:
+                ours.callback(os.close, reading)
+                theirs.callback(os.close, writing)
+                os.set_blocking(reading, False)
+            self.outputs = [reading for reading, _ in ends]
+            source = stdin if isinstance(stdin, int) else self._input
+            self.sandbox = Sandbox(spec, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
+            self._descriptors = ours.pop_all()
+
+    def _give_input(self, text: str) -> None:
+        """Sealed, so that the program cannot grow it."""
+        os.pwrite(self._input, text.encode(), 0)
+        seal(self._input)
+
+    async def begin(self, argv: Sequence[str], directory: str, stdin: str) -> None:
+        self._give_input(stdin)
+        await self.sandbox.begin(argv, directory)
+
+    async def aclose(self) -> None:
+        with self._descriptors:
+            await self.sandbox.stop(gently=False)
+
+
+async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> Ended:
+    async with aclosing(Started(spec, argv, stdin, confined=confined)) as started:
+        return await attend(started, seconds, Control())
+
+
+async def attend(started: Started, seconds: float, control: Control, layers: Sequence[Measured] = ()) -> Ended:
+    """Until it ends. It is stopped after `seconds`, or when a layer is too large."""
+    sandbox = started.sandbox
+    echo_stdout, echo_stderr = control.echo or (None, None)
+    streams = (Stream(echo=echo_stdout), Stream(echo=echo_stderr))
+    outputs = list(zip(streams, started.outputs, strict=True))
+    flooded = asyncio.Future[None]()
+    waiting = asyncio.create_task(sandbox.wait())
+    watching = [asyncio.create_task(_until_too_large(layers))] if layers else []
+    tasks = [*(asyncio.create_task(stream.fill(fd, flooded)) for stream, fd in outputs), *watching]
+    try:
+        if await sandbox.connect(control.shared_ports) and not control.started.done():
+            control.started.set_result(sandbox)
+        endings: list[asyncio.Future[Any]] = [waiting, flooded, control.stopping, *watching]
+        await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        code = waiting.result() if waiting.done() else None
+        outgrew = code is None and any(task.done() for task in watching)
+    finally:
+        for task in (waiting, *tasks):
+            task.cancel()
+        try:
+            await asyncio.wait([waiting, *tasks])  # they must let go of the descriptors first
+        finally:
+            await sandbox.stop(gently=not control.discards)
+    for stream, fd in outputs:
+        with suppress(BlockingIOError):
+            stream.add(os.read(fd, KEPT))
+    if code is not None and not sandbox.executed and not sandbox.ran_out_of_memory:
+        raise explain(streams[1].text)
+    stopped = control.stopping.result() if code is None and control.stopping.done() else ""
+    trouble = list(sandbox.relay.trouble)
+    return Ended(code, *streams, flooded.done(), outgrew, trouble, stopped, sandbox.ran_out_of_memory)

@@ -1,0 +1,1 @@
+"""What the monitor remembers between calls: idempotency keys, long results, and the replicas' database."""

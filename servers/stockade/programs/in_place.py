@@ -1,0 +1,155 @@
+"""Around a program that writes in place: the guarded paths that it has made are quarantined when it has ended."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from msgspec.structs import replace
+
+from stockade.calls.frames import pack, unpack
+from stockade.calls.text import one_line, some_of
+from stockade.calls.tool import Denied, Failure
+from stockade.guards import running, secret_files
+from stockade.guards.facts import Found
+from stockade.guards.steps import SWEEP, Sweep
+from stockade.history.recovery import changing, despite_cancellation
+from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.pool import Pool
+from stockade.monitor.sandboxes.specs import grants_spec, with_paths
+from stockade_policy.decision import deny
+from stockade_policy.files import Files
+from stockade_policy.loading.users import spelt
+from stockade_policy.paths import join, overlaps
+from stockade_policy.policy import Policy
+from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.spec import SandboxSpec
+
+WORKER = "stockade.programs.worker.main"
+HEARTBEAT_SECONDS = 0.1
+SLACK_NS = 400 * 10**6  # from the last heartbeat to the latest moment at which the program could still have run
+
+_log = logging.getLogger(__name__)
+
+
+def _quarantine(policy: Policy) -> str:
+    folder = join(policy.state_folder, "quarantine")
+    return join(folder, spelt(policy.user)) if policy.user else folder
+
+
+def sweeping_spec(launcher: Launcher) -> SandboxSpec:
+    """What a worker needs in order to sweep."""
+    policy = launcher.policy
+    for folder in (_quarantine(policy), launcher.programs_folder):
+        with suppress(OSError):  # `watching` reports it
+            os.makedirs(folder, 0o700, exist_ok=True)
+    return with_paths(policy, grants_spec(policy, write=True), [launcher.programs_folder], [_quarantine(policy)])
+
+
+@asynccontextmanager
+async def watching(
+    launcher: Launcher, pool: Pool, files: Files, before: Found, notices: list[str]
+) -> AsyncIterator[None]:
+    """However the program ends, the guarded paths that have appeared are moved out."""
+    record = join(launcher.programs_folder, f"{running.RUNNING}/{os.urandom(8).hex()}")
+    fd = _write_record(launcher, record, running.Record(files, before, time.time_ns()))
+    heartbeat = asyncio.create_task(_beat(fd))
+
+    async def finish() -> None:
+        try:
+            notices.extend(await _sweep(launcher, pool, record))
+            await launcher.watcher.survey(pool)
+            notices.extend(_about_new_secrets(before, launcher.watcher.found))
+        except (Failure, Denied, SandboxError) as error:
+            notices.append(f"What the program made could not be checked, and the next change tries again: {error}")
+            _log.error("%s", notices[-1])
+
+    try:
+        yield
+    finally:
+        heartbeat.cancel()
+        try:
+            await despite_cancellation(finish())
+        finally:
+            os.close(fd)
+
+
+def _about_new_secrets(before: Found, now: Found) -> list[str]:
+    """Nothing tells a key that the program wrote in place from one that the person saved meanwhile."""
+    new = sorted(path for path, rule in now.facts.guarded - before.facts.guarded if rule in secret_files.RULES)
+    if not (paths := [one_line(path) for path in new if path in now.hidden]):
+        return []
+    mend = "If the program made them, the user can list them under files.except, or have it write through a layer."
+    return [f"These got a key or a login while it ran, and are hidden from now on: {some_of(paths)}. {mend}"]
+
+
+def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:
+    """It is locked for as long as this process watches the program. It appears whole and locked."""
+    draft = join(launcher.programs_folder, os.path.basename(path))
+    try:
+        for folder in (os.path.dirname(path), _quarantine(launcher.policy)):
+            os.makedirs(folder, 0o700, exist_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(pack(record))
+            file.flush()
+            os.rename(draft, path)
+            return os.dup(file.fileno())
+    except OSError as error:
+        reason = f"{launcher.policy.state_folder} cannot be written: {error.strerror}"
+        raise Denied(deny("state", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
+
+
+async def _beat(fd: int) -> None:
+    """If Stockade is killed, the record's time tells the program's work from what the person did afterwards."""
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        os.utime(fd)
+
+
+async def _sweep(launcher: Launcher, pool: Pool, record: str, died: int = 0) -> list[str]:
+    """The record stays if this fails."""
+    async with changing(launcher):
+        notices = await pool.step(SWEEP, Sweep(record, _quarantine(launcher.policy), died), list[str])
+    for notice in notices:
+        _log.warning("%s", notice)
+    os.unlink(record)
+    return notices
+
+
+async def recover(launcher: Launcher) -> None:
+    """Check the work of each program that was running in these grants when its Stockade was killed."""
+    folder = join(launcher.programs_folder, running.RUNNING)
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        with suppress(FileNotFoundError, BlockingIOError), open(join(folder, name), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.exists(file.name):
+                await _recover_one(launcher, file.name, file.read())
+
+
+async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:
+    try:
+        record = unpack(data, running.Record)
+    except ValueError:
+        _log.error("%s is damaged. Check the project for files that a program should not have made.", path)
+        os.unlink(path)
+        return
+    policy = launcher.policy
+    roots = record.files.write_roots
+    if not any(overlaps(root, policy.files.roots) for root in roots):
+        return
+    # The program's grants may be wider than this server's.
+    theirs = Launcher(replace(policy, files=record.files, writable=(*policy.writable, *roots)), launcher.locks)
+    pool = theirs.pool(WORKER, lambda: sweeping_spec(theirs), theirs.changes_setup)
+    try:
+        notices = await _sweep(theirs, pool, path, died=os.stat(path).st_mtime_ns + SLACK_NS)
+    finally:
+        await pool.retire()
+    if notices:  # the caller expects other files than there now are
+        said = "\n".join(notices)
+        raise Failure(
+            f"Nothing was done. Stockade had been killed while a program ran, and has now cleaned up:\n{said}"
+        )

@@ -1,0 +1,1 @@
+"""What writes a policy for a person. No server imports it."""
