@@ -3,12 +3,14 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from msgspec import msgpack
 
 from repos import Repo, agent, keygen
-from stockade.git.job import MAX_SIGNED, Signature, Signing
+from stockade.calls.requests import Sign
+from stockade.calls.tool import Failure
+from stockade.git.job import MAX_SIGNED, Signing
 from stockade.git.signing import program
 from stockade.guards.facts import Facts
 from stockade.guards.git_config import Setting
@@ -99,7 +101,10 @@ def repo(served, tmp_path):
 def ask_signer(policy, how, payload=COMMIT, settings=()):
     """As a worker would. This is much quicker than a call."""
     signer = program.Signer(policy, list(settings), how, Facts())
-    return msgpack.decode(asyncio.run(signer.answer(payload, None)), type=Signature)
+    try:
+        return SimpleNamespace(data=asyncio.run(signer.answer(Sign(payload))), problem="")
+    except Failure as failure:
+        return SimpleNamespace(data=b"", problem=str(failure))
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 import json
 import sys
+from typing import get_args
 
 import pytest
 
 from stockade.attacks.session import Session
-from support import audit_lines, write_policy
+from stockade.calls.requests import AnyRequest, Request
+from support import CHECKOUT, audit_lines, write_policy
 
 # In place of writing, it sends the reply that the call's `content` describes. The path `honest` is served as usual.
 WORKER = """
@@ -14,7 +16,9 @@ import json, sys
 sys.path += sys.argv[2:]
 import msgspec
 from stockade.calls.tool import Reply
+from stockade.calls.requests import AnyRequest
 from stockade.filesystem.worker import main
+from stockade.worker.loop import ask_monitor
 
 honest = main.HANDLERS["write_file"]
 
@@ -22,6 +26,8 @@ def write_file(space, arguments):
     if arguments.path == "honest":
         return honest(space, arguments)
     fields = json.loads(arguments.content)
+    if "request" in fields:
+        return Reply(repr(ask_monitor(msgspec.convert(fields["request"], AnyRequest))))
     fields["data"] = bytes(fields.pop("padding", 0))
     return msgspec.convert(fields, Reply)
 
@@ -32,7 +38,7 @@ MONITOR = """
 import sys
 from stockade.attacks.substitute import substitute
 from stockade.cli.main import main
-from stockade.monitor import pool
+from stockade.monitor.sandboxes import pool
 from stockade_sandbox.runtime import python_command
 
 worker = sys.argv.pop(1)
@@ -77,6 +83,29 @@ def test_a_frame_over_the_bound_ends_the_worker(session, folder):
 
     assert not session.call("write_file", path="honest", content="by the next worker").failed
     assert (folder / "grant/honest").read_text() == "by the next worker"
+
+
+@pytest.mark.parametrize(
+    "request_made",
+    [{"type": "TakeRows"}, {"type": "WithdrawRecords"}, {"type": "ShowProgress", "text": "forged"}],
+    ids=lambda each: each["type"],
+)
+def test_a_request_that_the_call_does_not_allow_ends_the_worker(session, request_made):
+    assert "The worker died" in reply_with(session, request=request_made).text
+
+
+def test_an_allowed_request_is_still_judged(session, folder):
+    source, target = folder / "grant/kept", folder / "moved"
+    source.write_text("marker")
+    assert reply_with(session, request={"type": "Rename", "source": str(source), "target": str(target)}).text == "False"
+    assert source.read_text() == "marker" and not target.exists()
+
+
+def test_every_kind_of_request_is_in_the_table_and_in_the_manual():
+    kinds = set(Request.__subclasses__())
+    assert kinds == set(get_args(AnyRequest))
+    manual = (CHECKOUT / "docs/architecture.md").read_text()
+    assert [kind.__name__ for kind in kinds if f"`{kind.__name__}`" not in manual] == []
 
 
 @pytest.mark.parametrize("effect", ["allow", "deny"])

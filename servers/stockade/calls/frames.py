@@ -9,10 +9,12 @@ from msgspec import msgpack
 
 HEADER = 4
 T = TypeVar("T")
-SURVEY = ContextVar("survey", default=b"")  # in a worker: the newest that a request has brought
+SURVEY = ContextVar("survey", default=b"")  # in a worker: the newest that an order has brought
 
 
-class Request(msgspec.Struct, frozen=True):
+class Order(msgspec.Struct, frozen=True):
+    """One call, as the monitor sends it to a worker."""
+
     tool: str
     arguments: msgspec.Raw
     job: msgspec.Raw  # what the monitor found out for this call

@@ -5,7 +5,7 @@ from stockade.calls.tool import Approval, Reply, Tool
 from stockade.filesystem import arguments as a
 from stockade.filesystem.tools import SAVE, TOOLS, Setup
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.sandboxes.pool import Answer
+from stockade.monitor.sandboxes.pool import Allowed
 from stockade.monitor.sandboxes.specs import files_spec
 from stockade.monitor.service import Plan, Sample, Service
 from stockade_policy.decision import allow, deny
@@ -61,10 +61,10 @@ class Filesystem(Service):
         await self.launcher.refresh(self._pool, exact=tool.mutates)
         return await self._pool.call(tool, arguments, approval if tool.mutates else None)
 
-    async def save(self, path: str, approval: Approval, pieces: Answer, *, act: bool) -> Reply:
+    async def save(self, path: str, approval: Approval, allowed: Allowed, *, act: bool) -> Reply:
         """A new file, for another server. The gate has seen `path` among that server's arguments."""
         await self.launcher.refresh(self._pool, exact=True)
-        return await self._pool.call(SAVE, a.OnePath(path=path), approval, act=act, answer=pieces)
+        return await self._pool.call(SAVE, a.OnePath(path=path), approval, act=act, allowed=allowed)
 
     async def samples(self) -> list[Sample]:
         return [Sample(self.name, self._spec(), self.policy)]

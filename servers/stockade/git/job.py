@@ -7,7 +7,6 @@ from stockade.git.hooks.found import FoundHooks
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade.history.steps import HistorySetup, Layer
-from stockade_policy.decision import Decision
 from stockade_policy.model import Limits
 
 MAX_SIGNED = 512 << 10  # bytes of a commit or a tag
@@ -64,11 +63,6 @@ class Signing(Struct, frozen=True):
     ignored: str = ""  # a setting with which the repository names a signing program
 
 
-class Signature(Struct, frozen=True):
-    data: bytes = b""
-    problem: str = ""
-
-
 class Located(Struct, frozen=True):
     """A repository, as a worker that only reads has found it."""
 
@@ -102,17 +96,6 @@ class RemoteTarget(Struct, frozen=True):
     lfs_settings: Settings = ()  # those of git's configuration that name another
     notice: str = ""  # from the first half of a pull, for the second
     has_agent: bool = False
-
-
-class LfsQuestion(Struct, frozen=True):
-    url: str
-    configured: bool  # `lfs.url` names it, and not a server
-
-
-class LfsAnswer(Struct, frozen=True):
-    settings: Settings = ()  # git's `http.*` for that URL
-    refusal: Decision | None = None
-    problem: str = ""
 
 
 class Missing(Struct, frozen=True):

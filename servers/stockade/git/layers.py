@@ -30,7 +30,7 @@ from stockade.git.sandboxes import WORKER, Sandboxes
 from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING
 from stockade.history.recovery import despite_cancellation
 from stockade.history.steps import Layer
-from stockade.monitor.sandboxes.pool import Answer, Died, Worker
+from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Died, Worker
 from stockade.monitor.sandboxes.specs import files_spec, grants_spec, with_paths
 from stockade.programs import overlays
 from stockade.programs.layers import PrivateLayer, private_layer
@@ -110,21 +110,19 @@ class _Sandbox:
             raise NoLayer(problem)
         shown = {path: Overlay((path,), part) for path, part in parts.items()}
         spec = dataclasses.replace(spec, overlays=shown, write=(*spec.write, join(private.folder, SCRATCH)))
-        document = launcher.policy.document
-        setup = self._changes.sandboxes.setup()
-        self._worker = Worker(WORKER, spec, setup, document.limits, confined=document.sandbox)
+        self._worker = launcher.worker(WORKER, spec, self._changes.sandboxes.setup())
         try:
             await self._worker.prepare()
         except Died:
             raise Failure("The worker died before the call, so nothing was done. Try again.") from None
 
-    async def run(self, tool: Tool, arguments: Arguments, job: Job, located: Located, sign: Answer | None) -> Reply:
+    async def run(self, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: Allowed) -> Reply:
         assert self._worker and self._private and self._layer
         layer = replace(self._layer, started=self._private.now())  # what changes from now on is someone else's
         use = LayerUse(join(layer.folder, SCRATCH), self.kind.has_work_tree, self.kind.is_copy)
-        job = replace(job, located=pack(located), signs=bool(sign), layer=use)
+        job = replace(job, located=pack(located), signs=bool(signing), layer=use)
         try:
-            reply = await self._worker.call(tool, arguments, job, True, sign)
+            reply = await self._worker.call(tool, arguments, job, True, signing)
         except Died:
             _log.warning("a worker died during %s: %s", tool.name, self._worker.last_words()[-2000:])
             raise Failure("The worker died during the call, so nothing was done.") from None
@@ -188,13 +186,13 @@ class Changes:
 
     async def make(self, tool: Tool, arguments: Arguments, job: Job, located: Located) -> Reply:
         """Unless it is a dry run, the caller holds the turn for changes."""
-        sign = self.sandboxes.signer(located) if tool.name in SIGNING and not job.dry_run else None
+        signing = self.sandboxes.signing(located) if tool.name in SIGNING and not job.dry_run else NO_REQUESTS
         kind = self._kind(tool, arguments, located.layout)
         repeats = 0
         while True:
             if not kind.is_copy and not await self._can_have_overlays(kind):
                 kind = kind._replace(is_copy=True)
-            reply = await self._attempt(kind, tool, arguments, job, located, sign)
+            reply = await self._attempt(kind, tool, arguments, job, located, signing)
             if reply.data == NEEDS_COPY and not kind.is_copy:
                 self._without_overlay.add(kind)
             elif reply.data == NEEDS_WORK_TREE and not kind.has_work_tree:
@@ -216,14 +214,14 @@ class Changes:
         return not await overlays.obstacles(self.sandboxes.launcher, kind.written)
 
     async def _attempt(
-        self, kind: _Kind, tool: Tool, arguments: Arguments, job: Job, located: Located, sign: Answer | None
+        self, kind: _Kind, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: Allowed
     ) -> Reply:
         spare = await self._take_spare(kind)
         sandbox = spare or _Sandbox(self, kind)
         try:
             if not spare:
                 await sandbox.start()
-            reply = await sandbox.run(tool, arguments, job, located, sign)
+            reply = await sandbox.run(tool, arguments, job, located, signing)
         finally:
             await despite_cancellation(sandbox.close())
         if layout := sandbox.stale_index:

@@ -5,19 +5,18 @@ import os
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Arguments
 from stockade.calls.frames import pack
+from stockade.calls.requests import Sign
 from stockade.calls.text import encodable
-from stockade.calls.tool import Reply, Tool
 from stockade.git import offer, settings
-from stockade.git.job import Job, Layout, Located, Setup, Signing
+from stockade.git.job import Layout, Located, Setup, Signing
 from stockade.git.signing.program import Signer
 from stockade.git.territory import Territory
 from stockade.git.tools import LOCATE
 from stockade.guards.git_config import Setting
 from stockade.monitor import host_programs
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.sandboxes.pool import Answer, Pool
+from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed
 from stockade.monitor.sandboxes.specs import files_spec, with_paths
 from stockade_policy.paths import join
 from stockade_sandbox import runtime
@@ -57,8 +56,8 @@ class Sandboxes:
     def _signer(self, located: Located, signing: Signing) -> Signer:
         return Signer(self.policy, self.own_settings(located), signing, located.facts)
 
-    def signer(self, located: Located) -> Answer | None:
-        return self._signer(located, located.signing).answer if located.signing else None
+    def signing(self, located: Located) -> Allowed:
+        return {Sign: self._signer(located, located.signing).answer} if located.signing else NO_REQUESTS
 
     def territory(self) -> Territory:
         return Territory(self.policy.files, self.launcher.view.external_git_dirs)
@@ -103,12 +102,3 @@ class Sandboxes:
             self.section.protected_branches,
             offer.usable(self.policy),
         )
-
-    async def once(
-        self, tool: Tool, arguments: Arguments, job: Job, spec: SandboxSpec, answer: Answer | None = None
-    ) -> Reply:
-        fresh = Pool(lambda: self.launcher.worker(WORKER, spec, self.setup()))
-        try:
-            return await fresh.call(tool, arguments, job, answer=answer)
-        finally:
-            await fresh.retire()

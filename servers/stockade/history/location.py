@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from stockade.calls.frames import pack, unpack
+from stockade.calls.requests import Rename
 from stockade.calls.tool import Denied, Failure
 from stockade.history import layer_folders
 from stockade.history.identity import identity_of, is_replaced, new_names, with_new_names
@@ -247,8 +248,9 @@ class HistoryFolder:
         from_history = within(source, self.layers) or os.path.dirname(source) == incoming
         return from_history and os.path.basename(target).startswith(TRANSIT) and os.path.dirname(target) in self._roots
 
-    async def rename(self, source: str, target: str) -> bool:
+    async def rename(self, request: Rename) -> bool:
         """In a sandbox that has both on one mount, and that runs nothing else. False if that cannot be done."""
+        source, target = request.source, request.target
         if not self._may_rename(source, target):
             return False
         root = next(root for root in self._roots if within(source, root) or within(target, root))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
+from stockade.calls.requests import ShowProgress
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, StepFailed
 from stockade.history import location
@@ -24,7 +25,6 @@ from stockade_policy.files import CEILING_HIDE, CEILING_PROTECT
 from stockade_policy.paths import overlaps
 from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
-from stockade_sandbox.relay import Relay
 from stockade_sandbox.spec import SandboxSpec
 
 WORKER = "stockade.history.undo.worker.main"
@@ -82,11 +82,10 @@ async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
 async def take_back(pool: Pool, question: Undo, progress: Callable[[str], None] = lambda _: None) -> Outcome:
     """The caller holds the turn for changes."""
 
-    async def hear(said: bytes, _: Relay) -> bytes:
-        progress(said.decode(errors="replace"))
-        return b""
+    async def show(request: ShowProgress) -> None:
+        progress(request.text)
 
-    reply = await pool.call(UNDO, Packed(data=pack(question)), answer=hear)
+    reply = await pool.call(UNDO, Packed(data=pack(question)), allowed={ShowProgress: show})
     if reply.question:
         raise Failure(f"Nothing was done, since this would lose something for good. {reply.question.reason}")
     if reply.failed:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Coroutine
 
 from msgspec.structs import replace
 
+from stockade.calls.requests import GiveRows, TakeRows
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Reply, StepFailed
-from stockade.monitor.sandboxes.pool import Answer
-from stockade_sandbox.relay import Relay
+from stockade.monitor.sandboxes.pool import Allowed
 
-Side = Callable[[Answer], Coroutine[None, None, Reply]]
+Side = Callable[[Allowed], Coroutine[None, None, Reply]]
 
 
 async def export(read: Side, save: Side) -> Reply:
@@ -18,14 +18,13 @@ async def export(read: Side, save: Side) -> Reply:
     pieces: asyncio.Queue[bytes] = asyncio.Queue(2)
     reading: asyncio.Task[Reply] | None = None
 
-    async def put(piece: bytes, _: Relay) -> bytes:
-        if piece:
-            await pieces.put(piece)
-        return b""
+    async def put(request: GiveRows) -> None:
+        if request.piece:
+            await pieces.put(request.piece)
 
-    async def take(_: bytes, __: Relay) -> bytes:
+    async def take(_: TakeRows) -> bytes:
         nonlocal reading
-        reading = reading or asyncio.create_task(read(put))
+        reading = reading or asyncio.create_task(read({GiveRows: put}))
         if pieces.empty():
             piece = asyncio.create_task(pieces.get())
             try:
@@ -41,7 +40,7 @@ async def export(read: Side, save: Side) -> Reply:
         return b""
 
     try:
-        saved = await save(take)
+        saved = await save({TakeRows: take})
     finally:
         if reading:
             reading.cancel()

@@ -17,7 +17,7 @@ from stockade.calls.text import encodable, redact
 from stockade.calls.tool import Approval, Failure, Reply, Tool
 from stockade.filesystem.plan import Filesystem
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.sandboxes.pool import Answer, Pool, Worker
+from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Pool, Worker
 from stockade.monitor.sandboxes.specs import bare_spec, with_paths
 from stockade.monitor.service import Deadline, Plan, Sample, Service
 from stockade.postgres import arguments as a
@@ -193,7 +193,7 @@ class Postgres(Service):
     async def _execute(self, tool: Tool, arguments: a.Execute, approval: Approval) -> Reply:
         recorder, kept = self._recorder(self._chosen(tool, arguments), approval)
         room = kept.room(self.policy.history) if self.policy.history else MAX_BYTES
-        reply = await self._send(tool, arguments, recorder.answer, a.Job(approval=approval, room=room), act=True)
+        reply = await self._send(tool, arguments, recorder.allowed, a.Job(approval=approval, room=room), act=True)
         if reply.changed and recorder.numbers:
             return replace(reply, changed=replace(reply.changed, change=approval.change))
         return reply
@@ -214,13 +214,13 @@ class Postgres(Service):
             raise Failure(f"The policy has no writer for {address} now.{causes}")
         recorder, _ = self._recorder(name, approval)
         login = self._login(name, write=True)
-        reply = await login.pool.call(TAKE_BACK, Packed(data=pack(undo)), a.Job(), answer=recorder.answer)
+        reply = await login.pool.call(TAKE_BACK, Packed(data=pack(undo)), a.Job(), allowed=recorder.allowed)
         if reply.failed:
             raise Failure(redact(reply.text, [login.parameters.get("password", "")]))
         return unpack(reply.data, Outcome)
 
     async def _send(
-        self, tool: Tool, arguments: Arguments, answer: Answer | None = None, job: a.Job = _PLAIN_JOB, *, act: bool
+        self, tool: Tool, arguments: Arguments, allowed: Allowed = NO_REQUESTS, job: a.Job = _PLAIN_JOB, *, act: bool
     ) -> Reply:
         login = self._login(self._chosen(tool, arguments), write=tool.name == "execute")
         values: a.Values = ()
@@ -233,7 +233,7 @@ class Postgres(Service):
             )
             arguments = replace(arguments, params=())
         reply = await login.pool.call(
-            tool, arguments, replace(job, values=values, indexes=login.indexes), act=act, answer=answer
+            tool, arguments, replace(job, values=values, indexes=login.indexes), act=act, allowed=allowed
         )
         if reply.data:
             login.indexes = unpack(reply.data, tuple[str, ...])

@@ -94,7 +94,7 @@ class LiveLayer:
         def spawn() -> Worker:
             if workers:  # only the first knows what has been fed and landed
                 raise Failure("the worker of its layer has died, or a granted folder was replaced")
-            workers.append(launcher.worker(WORKER, launcher.history.mounted_in(own), setup, inherited))
+            workers.append(launcher.worker(WORKER, own, setup, inherited, records=True))
             return workers[0]
 
         self._pool = Pool(spawn, launcher.policy.files.roots, surveyor=launcher.watcher)

@@ -5,31 +5,33 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
-from stockade.calls.frames import HEADER, SURVEY, Request, frame
+from stockade.calls.frames import HEADER, SURVEY, Order, frame
 from stockade.calls.reply_size import ROOM
+from stockade.calls.requests import Answer, AnyRequest, FromWorker, Request
 from stockade.calls.text import encodable, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed, Tool, refused
 
+A = TypeVar("A")
 Setup = TypeVar("Setup")
 Handler = Callable[[Any, Any], Reply | Effect]
-Opener = Callable[[Request], AbstractContextManager[Any]]  # gives what one call's handler works with
+Opener = Callable[[Order], AbstractContextManager[Any]]  # gives what one call's handler works with
 
 _talking = threading.Lock()  # a handler's thread may ask the monitor too
 
 
-def _perform(handler: Handler, arguments: Arguments, opener: Opener, request: Request) -> Reply:
+def _perform(handler: Handler, arguments: Arguments, opener: Opener, order: Order) -> Reply:
     try:
-        with opener(request) as context:
+        with opener(order) as context:
             result = handler(context, arguments)
             if isinstance(result, Reply):
                 return result
-            return result() if request.act else Reply()
+            return result() if order.act else Reply()
     except Denied as denied:
         decision = replace(
             denied.decision, rule=encodable(denied.decision.rule), instead=encodable(denied.decision.instead)
@@ -50,11 +52,15 @@ def _receive() -> bytes:
     return sys.stdin.buffer.read(length) or sys.exit()
 
 
-def _send(reply: Reply) -> None:
+def _send(message: FromWorker) -> None:
+    sys.stdout.buffer.write(frame(message))
+    sys.stdout.buffer.flush()
+
+
+def _reply(reply: Reply) -> None:
     if not (reply.text.isascii() and reply.notice.isascii()):
         reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
-    sys.stdout.buffer.write(frame(reply))
-    sys.stdout.buffer.flush()
+    _send(FromWorker(reply))
 
 
 def serve(
@@ -66,25 +72,22 @@ def serve(
     # Unwinding, rather than dying, removes a half-written temporary file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     opener = start(msgpack.decode(_receive(), type=setup_type))
-    _send(Reply())
+    _reply(Reply())
     while True:
-        request = msgpack.decode(_receive(), type=Request)
-        ROOM.set(request.room)
-        if request.survey:
-            SURVEY.set(request.survey)
-        arguments = msgpack.decode(request.arguments, type=tools[request.tool].arguments)
-        _send(_perform(handlers[request.tool], arguments, opener, request))
+        order = msgpack.decode(_receive(), type=Order)
+        ROOM.set(order.room)
+        if order.survey:
+            SURVEY.set(order.survey)
+        arguments = msgpack.decode(order.arguments, type=tools[order.tool].arguments)
+        _reply(_perform(handlers[order.tool], arguments, opener, order))
 
 
-def have_renamed(source: str, target: str) -> bool:
-    """Between a grant and the history, which are two mounts here. The monitor has a sandbox in which they are one."""
+def ask_monitor(request: Request[A]) -> A:
     with _talking:
-        _send(Reply(carry=(source, target)))
-        return msgpack.decode(_receive(), type=bool)
-
-
-def ask_monitor(request: bytes) -> bytes:
-    """Only in a call that the monitor has started with an answer for it."""
-    with _talking:
-        _send(Reply(request=request))
-        return msgpack.decode(_receive(), type=bytes)
+        _send(FromWorker(request=cast(AnyRequest, request)))
+        answer = msgpack.decode(_receive(), type=Answer)
+    if answer.refusal:
+        raise Denied(answer.refusal)
+    if answer.problem is not None:
+        raise Failure(answer.problem)
+    return cast(A, answer.value)

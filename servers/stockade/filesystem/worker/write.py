@@ -8,6 +8,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from stockade.calls.reply_size import ROOM
+from stockade.calls.requests import TakeRows
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Effect, Failure, Reply, require
 from stockade.filesystem.arguments import Edit, OnePath, Write
@@ -137,7 +138,7 @@ def save(space: Workspace, args: OnePath) -> Effect:
             holder = landing.reserve(os.path.dirname(place.path))
             fd = os.open(disk.name_of(holder), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=place.folder)
             with open(fd, "wb") as file:
-                while piece := ask_monitor(b""):
+                while piece := ask_monitor(TakeRows()):
                     file.write(piece)
                 file.flush()
                 _refuse_head(place, holder)

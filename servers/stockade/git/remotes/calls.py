@@ -3,12 +3,14 @@
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
+from functools import partial
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments, Packed
 from stockade.calls.frames import pack, unpack
+from stockade.calls.requests import ReachLfsServer
 from stockade.calls.text import lines_of, one_line, redact
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
 from stockade.git import arguments as a
@@ -17,10 +19,12 @@ from stockade.git.person import Person
 from stockade.git.remotes import lfs_servers
 from stockade.git.remotes.access import prepare
 from stockade.git.remotes.resolving import Destination, Remotes
-from stockade.git.sandboxes import Sandboxes
+from stockade.git.sandboxes import WORKER, Sandboxes
 from stockade.git.tools import FETCH_OBJECTS, TOOLS
 from stockade.monitor import checks
+from stockade.monitor.sandboxes.pool import Pool, Worker
 from stockade.monitor.sandboxes.specs import with_paths
+from stockade_sandbox.spec import SandboxSpec
 
 MAX_FETCHES = 10  # for one call
 
@@ -83,9 +87,23 @@ class NetworkCalls:
                 checked_commit=job.checked_commit,
             )
             servers = lfs_servers.LfsServers(where, branch, access.http)
-            reply = await sandboxes.once(tool, arguments, outbound, spec, servers.answer)
+            reply = await self._in_fresh_worker(tool, arguments, outbound, spec, servers)
         notice = lines_of(redact(reply.notice, servers.secrets), where.person.notice)
         return replace(reply, text=redact(reply.text, servers.secrets), notice=notice), target
+
+    async def _in_fresh_worker(
+        self, tool: Tool, arguments: Arguments, job: Job, spec: SandboxSpec, servers: lfs_servers.LfsServers
+    ) -> Reply:
+        def spawn() -> Worker:
+            worker = self._sandboxes.launcher.worker(WORKER, spec, self._sandboxes.setup())
+            worker.always_allowed = {ReachLfsServer: partial(servers.answer, worker.relay)}
+            return worker
+
+        pool = Pool(spawn)
+        try:
+            return await pool.call(tool, arguments, job)
+        finally:
+            await pool.retire()
 
     async def completing(self, repo_path: str, call: Callable[[], Awaitable[Reply]]) -> Reply:
         """Make a call. While it fails for objects that a partial clone lacks, fetch those and make it again."""

@@ -4,14 +4,14 @@ The worker asks about each URL before it connects. It learns them from `lfs.url`
 """
 
 import json
+import os
 from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import replace
 
-from stockade.calls.frames import pack, unpack
+from stockade.calls.requests import ReachLfsServer
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure
-from stockade.git.job import LfsAnswer, LfsQuestion
 from stockade.git.remotes import http_access
 from stockade.git.remotes.http_access import HttpAccess
 from stockade.git.remotes.resolving import Destination
@@ -65,18 +65,12 @@ class LfsServers:
         self._without_login: dict[Origin, HttpAccess] = {}
         self.secrets = list(own.secrets) if own else []  # all that the worker has been given
 
-    async def answer(self, request: bytes, relay: Relay) -> bytes:
-        question = unpack(request, LfsQuestion)
-        try:
-            location = _parse(question.url)
-            access = await (self._configured(location) if question.configured else self._referred_to(location))
-        except Denied as denied:
-            return pack(LfsAnswer(refusal=denied.decision))
-        except Failure as failure:
-            return pack(LfsAnswer(problem=str(failure)))
+    async def answer(self, relay: Relay, request: ReachLfsServer) -> list[tuple[bytes, bytes]]:
+        location = _parse(os.fsdecode(request.url))
+        access = await (self._configured(location) if request.is_configured else self._referred_to(location))
         self.secrets += (secret for secret in access.secrets if secret not in self.secrets)
         relay.grant(access.endpoint, access.proxy)
-        return pack(LfsAnswer(tuple(access.settings)))
+        return [(os.fsencode(key), os.fsencode(value)) for key, value in access.settings]
 
     async def _configured(self, location: Location) -> HttpAccess:
         """The model can write `.lfsconfig`, so only a rule that spells out this very server will do."""

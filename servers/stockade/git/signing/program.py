@@ -7,12 +7,12 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
+from stockade.calls.requests import Sign
 from stockade.calls.text import lines_of, printable
 from stockade.calls.tool import Failure
-from stockade.git.job import MAX_SIGNED, PASS_AGENT_ON, Config, Signature, Signing
+from stockade.git.job import MAX_SIGNED, PASS_AGENT_ON, Config, Signing
 from stockade.git.settings import PUBLIC_KEY
 from stockade.git.signing import keys
 from stockade.guards.facts import Facts
@@ -21,7 +21,6 @@ from stockade.guards.git_directories import read_small
 from stockade.monitor import host_programs
 from stockade_policy.policy import Policy
 from stockade_sandbox.links import follow, trusted_program
-from stockade_sandbox.relay import Relay
 
 SIGNING_SECONDS = 60  # for the person to touch a key, or to answer a dialog
 
@@ -61,11 +60,11 @@ class Signer:
                 return replace(config, cannot_sign=str(failure))
         return config
 
-    async def answer(self, payload: bytes, relay: Relay) -> bytes:
+    async def answer(self, request: Sign) -> bytes:
         """To a worker, which may have been taken over by a filter."""
         try:
             async with asyncio.timeout(SIGNING_SECONDS):
-                return msgpack.encode(Signature(await self._sign(payload)))
+                return await self._sign(request.payload)
         except TimeoutError:
             problem = f"the signing program gave no answer in {SIGNING_SECONDS} s. It may be waiting for the user"
         except OSError as error:
@@ -77,7 +76,7 @@ class Signer:
         )
         if self._signing.ignored:
             message += f"\n{self._signing.ignored} is taken only from the user's global git configuration."
-        return msgpack.encode(Signature(problem=printable(os.fsencode(message).decode(errors="replace"))))
+        raise Failure(printable(os.fsencode(message).decode(errors="replace")))
 
     def _own(self, *names: str) -> str:
         setting = next((each for each in reversed(self._settings) if each.key in names), None)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from stockade.calls.frames import Request, unpack
+from stockade.calls.frames import Order, unpack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply, table
 from stockade.git import arguments as a
@@ -133,14 +133,14 @@ def start(setup: Setup) -> loop.Opener:
 
         return Lander(setup)
 
-    def opener(request: Request) -> AbstractContextManager[object]:
-        if request.tool in _STEPS:
+    def opener(order: Order) -> AbstractContextManager[object]:
+        if order.tool in _STEPS:
             return nullcontext(repositories())
-        if request.tool in _LANDING_STEPS:
+        if order.tool in _LANDING_STEPS:
             return nullcontext(lander())
-        job = decode_job(request.job)
+        job = decode_job(order.job)
         if not job.located:
-            return repositories().open(msgpack.decode(request.arguments)["repo_path"], job)
+            return repositories().open(msgpack.decode(order.arguments)["repo_path"], job)
         located = unpack(job.located, Located)
         files = with_facts(setup.guards.files, located.facts)
         if job.layer:

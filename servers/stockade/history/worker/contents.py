@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
+from stockade.calls.requests import Rename
 from stockade.history.steps import CONTENTS, INCOMING
 from stockade.history.worker import digests, disk, progress
 from stockade.history.worker.database import Database
 from stockade.history.worker.entries import State
-from stockade.worker.loop import have_renamed
+from stockade.worker.loop import ask_monitor
 from stockade_policy.paths import join
 
 ROW_BYTES = 100  # what a content costs besides its own bytes, roughly
@@ -159,7 +160,7 @@ class Contents:
             return bool(found and found.inode == each.inode) and not os.path.lexists(self.path_of(each.key))
 
         if not os.path.lexists(stopover) and any(is_in(holder, each) for each in waiting):
-            have_renamed(holder, stopover)
+            ask_monitor(Rename(holder, stopover))
         for top in (stopover, holder):
             if disk.state_of(top):
                 for each in progress.counted(waiting, "Saving what is replaced"):

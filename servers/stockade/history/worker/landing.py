@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
+from stockade.calls.requests import Rename
 from stockade.calls.text import lines_of, one_line, some_of
 from stockade.calls.tool import Approval, Changed, Failure
 from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps, image
@@ -29,7 +30,7 @@ from stockade.history.worker.stage import ChangedMeanwhile, Stage, is_covered, j
 from stockade.history.worker.step import Step
 from stockade.history.worker.store import History, Record
 from stockade.history.worker.tops import Tops
-from stockade.worker.loop import have_renamed
+from stockade.worker.loop import ask_monitor
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
 
@@ -124,7 +125,7 @@ class Landing:
             found = {name: with_attributes(join(source, name)) for name in new}
             new = {name: replace(new[name], attributes=state.attributes) for name, state in found.items() if state}
             is_copied = not any(attributes.foreign_lists(state.attributes) or state.links > 1 for state in new.values())
-        if not is_copied and have_renamed(source, holder):
+        if not is_copied and ask_monitor(Rename(source, holder)):
             return holder
         disk.make(holder, State("folder", 0o700))
         for name, state in new.items():

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
+from stockade.calls.requests import Rename
 from stockade.guards import host
 from stockade.guards.facts import POINTERS
 from stockade.guards.setup import GuardSetup
@@ -60,25 +61,24 @@ class Launcher:
     def changes_setup(self) -> Setup:
         return Setup(self.guard_setup(), self.history.setup, self.view.external_git_dirs)
 
-    def worker(self, module: str, spec: SandboxSpec, setup: object, inherited: Sequence[int] = ()) -> Worker:
+    def worker(
+        self, module: str, spec: SandboxSpec, setup: object, inherited: Sequence[int] = (), *, records: bool = False
+    ) -> Worker:
+        """One that `records` gets the history, and may have holders renamed into it and out of it."""
         document = self.policy.document
-        return Worker(
-            module,
-            spec,
-            setup,
-            document.limits,
-            confined=document.sandbox,
-            rename=self.history.rename,
-            inherited=inherited,
-        )
+        spec = self.history.mounted_in(spec) if records else spec
+        worker = Worker(module, spec, setup, document.limits, confined=document.sandbox, inherited=inherited)
+        if records:
+            worker.always_allowed = {Rename: self.history.rename}
+        return worker
 
     def pool(
         self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object], *, records: bool = False
     ) -> Pool:
-        """For workers that look into the grants, until the view changes. One that `records` gets the history."""
+        """For workers that look into the grants, until the view changes."""
 
         def spawn() -> Worker:
-            return self.worker(module, self.history.mounted_in(spec()) if records else spec(), setup())
+            return self.worker(module, spec(), setup(), records=records)
 
         def version() -> int:
             return self._version() + (self.history.scratch_version if records else 0)

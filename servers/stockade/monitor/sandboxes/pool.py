@@ -6,17 +6,19 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments, Packed
-from stockade.calls.frames import HEADER, Request, frame, pack, unpack
+from stockade.calls.frames import HEADER, Order, frame, pack, unpack
 from stockade.calls.reply_size import ROOM
+from stockade.calls.requests import Answer, AnyRequest, FromWorker
+from stockade.calls.text import encodable
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
 from stockade_policy.model import MB, Limits
 from stockade_sandbox import pipes
@@ -30,11 +32,11 @@ MAX_WORKERS = 8
 IDLE_SECONDS = 30.0
 RETRIES = 3
 T = TypeVar("T")
-Rename = Callable[[str, str], Awaitable[bool]]
-Answer = Callable[[bytes, Relay], Awaitable[bytes]]  # to a worker's request; it may open the relay further
+Allowed = Mapping[type[AnyRequest], Callable[[Any], Awaitable[object]]]  # the requests, each with what answers it
+NO_REQUESTS: Allowed = {}
 
 _log = logging.getLogger(__name__)
-_decode = msgpack.Decoder(Reply).decode
+_decode = msgpack.Decoder(FromWorker).decode
 
 
 class Died(Exception):
@@ -52,12 +54,11 @@ class Worker:
         limits: Limits,
         *,
         confined: bool,
-        rename: Rename | None = None,
         inherited: Sequence[int] = (),
     ) -> None:
         """It gets the `inherited` descriptors under the same numbers."""
         self._survey = b""  # the last that it was sent
-        self._rename = rename
+        self.always_allowed = NO_REQUESTS  # in each of its calls
         self.used = 0.0
         self._setup: bytes | None = frame(setup)  # what is still to be sent; None once it has been answered
         self._limits = limits
@@ -86,6 +87,10 @@ class Worker:
     def running(self) -> bool:
         return self._sandbox.running
 
+    @property
+    def relay(self) -> Relay:
+        return self._sandbox.relay
+
     async def prepare(self) -> None:
         """Send the set-up, if that has not happened. Until it is answered, no call has been seen."""
         if self._setup is not None:
@@ -104,27 +109,36 @@ class Worker:
         arguments: Arguments,
         job: object,
         act: bool,
-        answer: Answer | None = None,
+        allowed: Allowed = NO_REQUESTS,
         survey: bytes = b"",
     ) -> Reply:
         encoded = msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job))
-        request = Request(tool.name, *encoded, act, ROOM.get(), b"" if survey is self._survey else survey)
+        order = Order(tool.name, *encoded, act, ROOM.get(), b"" if survey is self._survey else survey)
         self._survey = survey or self._survey
-        reply = await self._exchange(frame(request))
-        while reply.carry or reply.request is not None:
-            if reply.carry:
-                reply = await self._exchange(frame(bool(self._rename and await self._rename(*reply.carry))))
-            elif answer:
-                reply = await self._exchange(frame(await answer(reply.request or b"", self._sandbox.relay)))
-            else:
-                raise Died
-        if trouble := self._sandbox.relay.trouble:
+        message = await self._exchange(frame(order))
+        while not (reply := message.reply):
+            message = await self._exchange(frame(await self._answer(message.request, allowed)))
+        if trouble := self.relay.trouble:
             if reply.failed:
                 reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
             trouble.clear()
         return reply
 
-    async def _exchange(self, message: bytes) -> Reply:
+    async def _answer(self, request: AnyRequest | None, allowed: Allowed) -> Answer:
+        handler = request and (allowed.get(type(request)) or self.always_allowed.get(type(request)))
+        if not handler:
+            _log.warning("a worker made a request that its call does not allow: %s", type(request).__name__)
+            raise Died
+        try:
+            return Answer(await handler(request))
+        except StepFailed:  # another worker of this call has failed, and its reply ends the call
+            raise
+        except Denied as denied:
+            return Answer(refusal=denied.decision)
+        except Failure as failure:
+            return Answer(problem=encodable(str(failure)))
+
+    async def _exchange(self, message: bytes) -> FromWorker:
         try:
             await pipes.write(self._fd, message)
         except ConnectionError:
@@ -209,7 +223,7 @@ class Pool:
             _log.error("%s", error)
 
     async def call(
-        self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True, answer: Answer | None = None
+        self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True, allowed: Allowed = NO_REQUESTS
     ) -> Reply:
         if self.is_outdated():
             self._identity = self._identify()
@@ -223,7 +237,7 @@ class Pool:
                     survey = await self._surveyor.survey(self) if self._surveyor and tool.needs_survey else b""
                     await worker.prepare()
                     sent = True
-                    reply = await worker.call(tool, arguments, job, act, answer, survey)
+                    reply = await worker.call(tool, arguments, job, act, allowed, survey)
                 except BaseException as error:
                     said = worker.last_words()
                     await worker.stop()

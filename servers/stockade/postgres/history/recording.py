@@ -1,14 +1,17 @@
 """Takes a write's record from the worker, which commits only once the record is stored."""
 
+from contextlib import suppress
+
 from msgspec import msgpack
 
+from stockade.calls.requests import StoreRecord, WithdrawRecords
 from stockade.calls.tool import Approval, Failure
 from stockade.history.notes import note_of
 from stockade.history.steps import part_of
-from stockade.postgres.history.records import MAX_BYTES, ROLLED_BACK, Record
+from stockade.monitor.sandboxes.pool import Allowed
+from stockade.postgres.history.records import MAX_BYTES, Record
 from stockade.postgres.history.store import Head, Store
 from stockade_policy.policy import Policy
-from stockade_sandbox.relay import Relay
 
 
 class Recorder:
@@ -21,23 +24,23 @@ class Recorder:
         self._place = database, address
         self._pieces = bytearray()
         self.numbers: list[int] = []
+        self.allowed: Allowed = {StoreRecord: self._take_piece, WithdrawRecords: self._withdraw}
 
-    async def answer(self, piece: bytes, _: Relay) -> bytes:
-        """A record comes in pieces, and ends with an empty one. The answer is empty, or says why it was not stored."""
-        try:
-            if piece == ROLLED_BACK and not self._pieces:
-                self._store.remove(self.numbers, leaves_gap=False)
-                self.numbers = []
-            elif len(self._pieces) > 4 * MAX_BYTES:
-                raise Failure("The write's record is too large.")
-            elif piece:
-                self._pieces += piece
-            else:
-                self._add(msgpack.decode(self._pieces, type=Record))
-                self._pieces = bytearray()
-        except (Failure, OSError) as failure:
-            return str(failure).encode(errors="replace")
-        return b""
+    async def _take_piece(self, request: StoreRecord) -> None:
+        if len(self._pieces) > 4 * MAX_BYTES:
+            raise Failure("The write's record is too large.")
+        self._pieces += request.piece
+        if request.is_last:
+            pieces, self._pieces = self._pieces, bytearray()
+            try:
+                self._add(msgpack.decode(pieces, type=Record))
+            except OSError as error:
+                raise Failure(str(error)) from None
+
+    async def _withdraw(self, _: WithdrawRecords) -> None:
+        with suppress(Failure, OSError):  # an undo finds out that its transaction was aborted
+            self._store.remove(self.numbers, leaves_gap=False)
+            self.numbers = []
 
     def _add(self, record: Record) -> None:
         if not self._policy.history:

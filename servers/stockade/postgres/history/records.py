@@ -13,7 +13,7 @@ Counts = dict[str, dict[str, int]]  # by table, and then by `inserted`, `updated
 VERSION = "xmin"  # among the columns, it tells whether hidden ones have changed, and tells equal rows apart
 MAX_BYTES = 32 << 20  # of one write's rows
 MAX_SHOWN = 200  # of a value
-ROLLED_BACK = b"rolled back"  # to the monitor, which then removes what it has just recorded
+
 
 TAKE_BACK = step("undo writes", "destroys", needs_survey=False)  # an `Undo` gives an `Outcome`
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from psycopg.pq.abc import PGresult
 
 from stockade.calls.reply_size import ROOM
+from stockade.calls.requests import GiveRows
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Denied, Effect, Failure, Reply
 from stockade.postgres import arguments as a
@@ -117,7 +118,7 @@ class _Sender:
         if self._bytes > self.limits.max_bytes:
             raise self._too_much("max_bytes", size(self.limits.max_bytes))
         for start in range(0, len(waiting), 2 * PIECE_BYTES):
-            ask_monitor(bytes(waiting[start : start + 2 * PIECE_BYTES]))
+            ask_monitor(GiveRows(bytes(waiting[start : start + 2 * PIECE_BYTES])))
         waiting.clear()
 
     def _too_much(self, key: str, most: str) -> Denied:

@@ -7,7 +7,7 @@ from functools import cache
 
 from msgspec import msgpack
 
-from stockade.calls.frames import Request
+from stockade.calls.frames import Order
 from stockade.calls.tool import table
 from stockade.postgres.arguments import Job, Setup
 from stockade.postgres.history.records import TAKE_BACK
@@ -34,8 +34,8 @@ def _start(setup: Setup) -> loop.Opener:
     session = cache(lambda: Session(setup))
     decode = msgpack.Decoder(Job).decode
 
-    def open_call(request: Request) -> nullcontext[queries.Call]:
-        return nullcontext(queries.Call(session(), decode(request.job), request.act))
+    def open_call(order: Order) -> nullcontext[queries.Call]:
+        return nullcontext(queries.Call(session(), decode(order.job), order.act))
 
     return open_call
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from stockade.calls.arguments import Packed
-from stockade.calls.frames import Request, pack, unpack
+from stockade.calls.frames import Order, pack, unpack
 from stockade.calls.tool import Failure, Reply, table
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
@@ -56,7 +56,7 @@ def _start(setup: LiveSetup) -> loop.Opener:
     context = Context(setup, Survey(changes.guards), History(changes.history), Feeder(setup, ledger), collector)
 
     @contextmanager
-    def opened(request: Request) -> Iterator[Context]:
+    def opened(order: Order) -> Iterator[Context]:
         try:
             yield context
         except OSError as error:

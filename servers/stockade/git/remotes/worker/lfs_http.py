@@ -10,10 +10,10 @@ from functools import cache
 from typing import IO
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from stockade.calls.frames import pack, unpack
+from stockade.calls.requests import ReachLfsServer
 from stockade.calls.text import one_line, redact
-from stockade.calls.tool import Denied, Failure
-from stockade.git.job import LfsAnswer, LfsQuestion, Settings
+from stockade.calls.tool import Failure
+from stockade.git.job import Settings
 from stockade.worker import loop
 
 _BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
@@ -21,12 +21,8 @@ _BLOCK = 1 << 18
 
 
 def settings_for(url: str, *, configured: bool = False) -> Settings:
-    answer = unpack(loop.ask_monitor(pack(LfsQuestion(url, configured))), LfsAnswer)
-    if answer.refusal:
-        raise Denied(answer.refusal)
-    if answer.problem:
-        raise Failure(answer.problem)
-    return answer.settings
+    settings = loop.ask_monitor(ReachLfsServer(os.fsencode(url), configured))
+    return tuple((os.fsdecode(key), os.fsdecode(value)) for key, value in settings)
 
 
 @cache

@@ -4,9 +4,9 @@ import os
 import threading
 from pathlib import Path
 
-from msgspec import msgpack
-
-from stockade.git.job import MAX_SIGNED, Signature
+from stockade.calls.requests import Sign
+from stockade.calls.tool import Failure
+from stockade.git.job import MAX_SIGNED
 from stockade.worker import loop
 
 # Git stores whatever its `gpg.program` prints, so this serves SSH and X.509 signatures too.
@@ -40,17 +40,19 @@ class StandIn:
 
     def _serve(self) -> None:
         while os.read(self._asked, 1) == b"\n":
+            self.problem = ""
             try:
                 self._sign()
+            except Failure as failure:
+                self.problem = str(failure)
             except OSError as error:
                 self.problem = f"The signature could not be passed to git: {error.strerror}."
             os.write(self._answered, b"refused\n" if self.problem else b"signed\n")
 
     def _sign(self) -> None:
         with open(self._folder / "payload", "rb") as payload:
-            answer = msgpack.decode(loop.ask_monitor(payload.read(MAX_SIGNED + 1)), type=Signature)
-        self.problem = answer.problem
-        (self._folder / "signature").write_bytes(answer.data)
+            signature = loop.ask_monitor(Sign(payload.read(MAX_SIGNED + 1)))
+        (self._folder / "signature").write_bytes(signature)
 
     def close(self) -> None:
         os.write(self._asked, b".")

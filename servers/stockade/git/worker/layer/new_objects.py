@@ -5,11 +5,12 @@ import re
 import stat
 from contextlib import suppress
 
+from stockade.calls.requests import Rename
 from stockade.history.worker import disk
 from stockade.history.worker.displaced import are_small
 from stockade.history.worker.entries import Entry, State, is_folder
 from stockade.history.worker.landing import Landing
-from stockade.worker.loop import have_renamed
+from stockade.worker.loop import ask_monitor
 from stockade_policy.paths import below, join, upwards
 
 _OBJECT = re.compile(
@@ -71,4 +72,4 @@ def _renamed(landing: Landing, private: str, store: str, grants: tuple[str, ...]
     if top is None or top not in grants:
         return None
     holder = landing.reserve(top)
-    return holder if have_renamed(private, holder) else None
+    return holder if ask_monitor(Rename(private, holder)) else None

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from stockade.calls.arguments import Packed
-from stockade.calls.frames import Request, pack, unpack
+from stockade.calls.frames import Order, pack, unpack
+from stockade.calls.requests import ShowProgress
 from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Failure, Reply, table
 from stockade.guards.facts import POINTERS
@@ -36,7 +37,7 @@ def _patch(context: Context, arguments: Packed) -> Reply:
 
 
 def _undo(context: Context, arguments: Packed) -> Reply:
-    listening = progress.LISTENER.set(lambda text: loop.ask_monitor(text.encode()))
+    listening = progress.LISTENER.set(lambda text: loop.ask_monitor(ShowProgress(text)))
     try:
         return Reply(data=pack(undo.undo(context.setup, context.history, unpack(arguments.data, Undo))))
     finally:
@@ -68,7 +69,7 @@ def _start(setup: Setup) -> loop.Opener:
     context = Context(setup, History(setup.history))
 
     @contextmanager
-    def opened(request: Request) -> Iterator[Context]:
+    def opened(order: Order) -> Iterator[Context]:
         try:
             _use_spare_room(context.history)
             context.history.database.notice_damage()

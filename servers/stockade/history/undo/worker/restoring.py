@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from stockade.calls.requests import Rename
 from stockade.history.undo.worker.difference import Planned
 from stockade.history.undo.worker.files import FilesPlan
 from stockade.history.undo.worker.versions import Version
@@ -18,7 +19,7 @@ from stockade.history.worker.entries import State, is_folder
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
 from stockade.history.worker.tops import Tops
-from stockade.worker.loop import have_renamed
+from stockade.worker.loop import ask_monitor
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join
 
@@ -55,7 +56,7 @@ class Restorer:
             holder = self._landing.reserve(top)
             self._landing.borrow(holder, list(borrowed.values()))
             self._fill(stopover := history.contents.stopover(holder), placed, borrowed)
-            if have_renamed(stopover, holder):
+            if ask_monitor(Rename(stopover, holder)):
                 for name, waiting in borrowed.items():
                     if waiting.place != os.fsencode(name):
                         self._landing.refills.spares[join(top, name)] = join(holder, os.fsdecode(waiting.place))
