@@ -54,7 +54,7 @@ class Newcomer(Service):
     def plan(self, tool, arguments):
         return Plan()
 
-    async def run(self, tool, arguments, approval):
+    async def run(self, tool, arguments, call):
         self.events.append("begin")
         await asyncio.sleep(0.02)
         self.events.append("end")

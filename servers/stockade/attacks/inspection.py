@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from stockade.attacks.listener import Listener
 from stockade.attacks.suite import Finding
-from stockade.calls.tool import Approval, Denied, Failure
+from stockade.calls.tool import Denied, Failure
 from stockade.filesystem.arguments import OnePath
 from stockade.monitor.sandboxes import process
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Service
-from stockade.postgres.arguments import Query, Statement
+from stockade.postgres.arguments import Statement
 from stockade.postgres.plan import Postgres
 from stockade.programs.guard import ProgramGuard
 from stockade.registry import SERVICES, turned_on
@@ -113,7 +113,7 @@ async def _inspect(service: Service, job: dict[str, object]) -> AsyncIterator[Fi
         roots = policy.files.roots
         tool = service.tools["get_file_info"]
         hidden = [path for path in await _hidden_paths(service) if path.isprintable()]
-        replies = [await service.run(tool, OnePath(path=path), Approval()) for path in (*roots[:1], *hidden)]
+        replies = [await service.rehearse(tool, OnePath(path=path)) for path in (*roots[:1], *hidden)]
         if hidden and not replies[0].failed:
             yield _finding(service.name, "hidden", not all(reply.failed for reply in replies[1:]))
         else:
@@ -126,7 +126,7 @@ async def _login(service: Service, name: str) -> Finding:
     assert isinstance(service, Postgres)
     where = f"database {name}"
     try:
-        reply = await service.run(service.tools["query"], Query(sql="SELECT 1", database=name), Approval())
+        reply = await service.try_login(name)
         if not reply.failed and service.databases[name].writes:  # judged after the login, and never run
             statement = Statement(sql="DELETE FROM pg_catalog.pg_class WHERE false", database=name)
             writer = await service.rehearse(service.tools["execute"], statement)

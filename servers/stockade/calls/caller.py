@@ -1,11 +1,7 @@
 """The client of the call that is running, as far as the gate and the servers need it."""
 
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 from typing import Any, Protocol
-
-from stockade.calls.tool import Denied, Reply
-from stockade_policy.decision import Decision, deny
 
 Progress = Callable[[float, float | None, str | None], Awaitable[None]]  # how far, of what total, and a message
 
@@ -70,18 +66,3 @@ class Inner:
 
     async def sample(self, params: dict[str, Any]) -> str | None:
         return await self._outer.sample(params)
-
-
-async def cannot_ask(question: Decision) -> None:
-    reason = "a person must confirm this, and a program that runs in the background cannot ask"
-    instead = "Run it without `background`."
-    if question.rule == "history.full":
-        instead = "The user can make room with `stockade forget`, or raise history.max_bytes."
-    raise Denied(deny(question.rule, reason, f"{instead} The question: {question.reason}"))
-
-
-CALLER = ContextVar[Caller]("caller")
-# The gate's way to ask, for a call that cannot be run again with the answer. It raises unless the person agrees.
-CONFIRM = ContextVar[Callable[[Decision], Awaitable[None]]]("confirm", default=cannot_ask)
-# The gate's way to log how work ended that went on after its call.
-AFTERWARDS = ContextVar[Callable[[Reply], None]]("afterwards")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stockade.calls.frames import pack
 from stockade.calls.text import size
-from stockade.calls.tool import Approval, Denied, Failure
+from stockade.calls.tool import Denied, Failure
 from stockade.cli import doctor_fix
 from stockade.cli.common import load_policy, policy_option, say
 from stockade.cli.doctor_clients import report_clients
@@ -27,6 +27,7 @@ from stockade.history import location, notes
 from stockade.history.recovery import changing
 from stockade.history.steps import HistorySetup
 from stockade.history.undo.steps import CHECK, Health
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.audit.log import AuditLog
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool, Worker
@@ -77,7 +78,7 @@ async def _try_layer(policy: Policy) -> dict[str, str]:
         guard = ProgramGuard(launcher, layers=True)
         sandbox = ProgramSandbox(launcher, guard, "true", Program(), files, Toolchain(), "/")
         try:
-            await Launch(sandbox, Invocation(("/usr/bin/env", "true"), "", 30), Control()).in_a_layer(Approval())
+            await Launch(sandbox, Invocation(("/usr/bin/env", "true"), "", 30), Control()).in_a_layer(Consent())
             return await overlays.obstacles(launcher, files.write_roots)
         finally:
             await guard.close()

@@ -7,12 +7,13 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from stockade.calls.caller import AFTERWARDS, CONFIRM, cannot_ask
-from stockade.calls.tool import Approval, Denied, Failure, Reply, refused
+from stockade.calls.tool import Denied, Failure, Reply, refused
 from stockade.command.ports import Ports
 from stockade.command.tools import Run
 from stockade.history.recovery import despite_cancellation
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.process import Control, Stream
+from stockade.monitor.service import Call
 from stockade.programs.company import Companies
 from stockade.programs.launch import Invocation, Launch, Outcome
 from stockade.programs.report import with_landings
@@ -89,7 +90,7 @@ class Jobs:
         sandbox: ProgramSandbox,
         invocation: Invocation,
         control: Control,
-        approval: Approval,
+        consent: Consent,
         job: Job | None = None,
         spare: Spare | None = None,
     ) -> Outcome:
@@ -101,7 +102,7 @@ class Jobs:
         if job:
             job.launch = launch
         try:
-            return await launch.run(approval)
+            return await launch.run(consent)
         finally:
             if control.started.done():
                 self._ports.remove(control.started.result())
@@ -114,13 +115,13 @@ class Jobs:
         return await self._ports.add(started, sandbox.program.ports, sandbox.shared_ports, on_host=not policy.user)
 
     async def run_for_person(
-        self, sandbox: ProgramSandbox, invocation: Invocation, terminal: Control, approval: Approval
+        self, sandbox: ProgramSandbox, invocation: Invocation, terminal: Control, consent: Consent
     ) -> Reply:
         """They wait for it, and can reach its ports meanwhile. One that has ports runs as a job would."""
         sandbox.reachable = bool(sandbox.program.ports)
         opening = asyncio.create_task(self._open_ports(sandbox, terminal))
         try:
-            return (await self.run(sandbox, invocation._replace(is_job=sandbox.reachable), terminal, approval)).reply
+            return (await self.run(sandbox, invocation._replace(is_job=sandbox.reachable), terminal, consent)).reply
         finally:
             opening.cancel()
 
@@ -139,11 +140,11 @@ class Jobs:
             job.name += f"-{os.urandom(3).hex()}"
         self._jobs[job.name] = job
 
-    async def start(self, job: Job, invocation: Invocation, approval: Approval, cleanup: Cleanup) -> list[str]:
+    async def start(self, job: Job, invocation: Invocation, call: Call, cleanup: Cleanup) -> list[str]:
         """Return once it runs or has failed to, with a sentence for each of its ports."""
         self._add(job)
         job.sandbox.reachable = True
-        task = asyncio.create_task(self._attend(job, invocation, approval, cleanup))
+        task = asyncio.create_task(self._attend(job, invocation, call, cleanup))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         try:
@@ -157,10 +158,9 @@ class Jobs:
         either: list[asyncio.Future[Any]] = [job.control.started, job.ending]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _attend(self, job: Job, invocation: Invocation, approval: Approval, cleanup: Cleanup) -> None:
-        CONFIRM.set(cannot_ask)
+    async def _attend(self, job: Job, invocation: Invocation, call: Call, cleanup: Cleanup) -> None:
         try:
-            reply = (await self.run(job.sandbox, invocation, job.control, approval, job)).reply
+            reply = (await self.run(job.sandbox, invocation, job.control, call.consent.unattended(), job)).reply
         except Denied as denied:
             reply = refused(denied.decision)
         except (Failure, SandboxError) as error:
@@ -169,7 +169,7 @@ class Jobs:
             _log.exception("internal error in %s", job.name)
             reply = Reply("Stockade failed on this job. Its stderr has the details.", failed=True)
         if job.control.started.done():
-            AFTERWARDS.get()(reply)
+            call.log_ending(reply)
         job.ending.set_result(reply)
         await cleanup()
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
 from stockade.calls.text import lines_of
-from stockade.calls.tool import Approval, Failure, Reply, Tool, require
+from stockade.calls.tool import Failure, Reply, Tool, require
 from stockade.command.jobs import Job, Jobs
 from stockade.command.sandbox import CommandSandbox
 from stockade.command.tools import RESOLVE, TOOLS, JobOutput, Names, OneJob, Resolved, Run
@@ -16,7 +16,7 @@ from stockade.monitor.asking.wording import PATIENCE_SECONDS
 from stockade.monitor.locks.turns import Turn
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.process import Control
-from stockade.monitor.service import Deadline, Plan, Sample, Service
+from stockade.monitor.service import Call, Deadline, Plan, Sample, Service
 from stockade.monitor.state.shared import stays_here
 from stockade.programs import specs
 from stockade.programs.guard import ProgramGuard
@@ -117,15 +117,13 @@ class Command(Service):
         is_job = arguments.background or bool(self.terminal and program.ports)
         if program.write is not True or (is_job and self.policy.document.sandbox):
             unrecorded = f"it may have changed {', '.join(program.shared)} in place (command.programs.{key}.shared)"
-            return Plan(
-                decision, deadline, unrecorded=unrecorded if program.shared else "", goes_on=arguments.background
-            )
+            return Plan(decision, deadline, unrecorded=unrecorded if program.shared else "")
         rule = f"command.programs.{key}.write"
         specs.require_guardable(self.policy, rule)
         # One at a time. Otherwise a guarded file that one program creates would look to the next like the person's.
         turn = Turn("program", tuple(self.policy.files.write_roots), exclusive=True)
         unrecorded = f"it wrote in place ({rule}), so its changes are not recorded"
-        return Plan(decision, deadline, turn, unrecorded=unrecorded, goes_on=arguments.background)
+        return Plan(decision, deadline, turn, unrecorded=unrecorded)
 
     def _time_limit(self, arguments: Run) -> tuple[float, str]:
         key, program = self._program(arguments)
@@ -171,7 +169,7 @@ class Command(Service):
             self.launcher, self._guard, key, program, self._files(program, directory), toolchain, directory
         )
 
-    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         if isinstance(arguments, OneJob):
             return await self._job_output(arguments)
         if not isinstance(arguments, Run):
@@ -182,7 +180,7 @@ class Command(Service):
         invocation = Invocation(argv, arguments.stdin, *self._time_limit(arguments), arguments.background)
         if arguments.background:
             job = Job(arguments, sandbox)
-            ports = await self._jobs.start(job, invocation, approval, self._after_job)
+            ports = await self._jobs.start(job, invocation, call, self._after_job)
             if not job.control.started.done():
                 return job.ending.result()
             if self.policy.document.tools.mode == "code":
@@ -190,8 +188,8 @@ class Command(Service):
             started = f"Started {job.name}. job_output gives its output, and stop_job ends it."
             return Reply(lines_of(started, *ports))
         if self.terminal:
-            return await self._jobs.run_for_person(sandbox, invocation, self.terminal, approval)
-        ended, reply = await self._jobs.run(sandbox, invocation, Control(), approval, spare=self._spare)
+            return await self._jobs.run_for_person(sandbox, invocation, self.terminal, call.consent)
+        ended, reply = await self._jobs.run(sandbox, invocation, Control(), call.consent, spare=self._spare)
         as_json = self.policy.document.tools.mode == "code"
         lost = ended.stdout.lost + ended.stderr.lost
         return with_output(reply, ended.stdout.text, ended.stderr.text, as_json=as_json, lost=lost)

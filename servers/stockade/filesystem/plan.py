@@ -7,7 +7,7 @@ from stockade.filesystem.tools import SAVE, TOOLS, Setup
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Allowed
 from stockade.monitor.sandboxes.specs import files_spec
-from stockade.monitor.service import Plan, Sample, Service
+from stockade.monitor.service import Call, Plan, Sample, Service
 from stockade_policy.decision import allow, deny
 from stockade_policy.policy import Policy
 from stockade_sandbox.spec import SandboxSpec
@@ -57,9 +57,9 @@ class Filesystem(Service):
         await self.launcher.refresh(self._pool, exact=True)
         return await self._pool.call(tool, arguments, act=False)
 
-    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         await self.launcher.refresh(self._pool, exact=tool.mutates)
-        return await self._pool.call(tool, arguments, approval if tool.mutates else None)
+        return await self._pool.call(tool, arguments, call.approval if tool.mutates else None)
 
     async def save(self, path: str, approval: Approval, allowed: Allowed, *, act: bool) -> Reply:
         """A new file, for another server. The gate has seen `path` among that server's arguments."""

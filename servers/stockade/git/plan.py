@@ -24,7 +24,7 @@ from stockade.history.recovery import changing
 from stockade.history.steps import part_of
 from stockade.monitor.locks.turns import NO_TURN, Turn
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.service import Plan, Sample, Service
+from stockade.monitor.service import Call, Plan, Sample, Service
 from stockade_policy.policy import Policy
 
 _UNKNOWN = {
@@ -86,9 +86,9 @@ class Git(Service):
             return Reply(unknown=f"Without reaching the remote, this could not know {unknown}.")
         return Reply()
 
-    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         assert isinstance(arguments, a.InRepo)
-        return await self._network.completing(arguments.repo_path, lambda: self._run(tool, arguments, approval))
+        return await self._network.completing(arguments.repo_path, lambda: self._run(tool, arguments, call.approval))
 
     async def _run(self, tool: Tool, arguments: a.InRepo, approval: Approval) -> Reply:
         sandboxes = self._sandboxes

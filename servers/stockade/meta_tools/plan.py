@@ -8,18 +8,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
-from stockade.calls.caller import CALLER, Inner
+from stockade.calls.caller import Caller, Inner
 from stockade.calls.reply_size import ROOM
 from stockade.calls.schema import definition
 from stockade.calls.text import fit
-from stockade.calls.tool import Approval, Reply, Tool
+from stockade.calls.tool import Reply, Tool
 from stockade.meta_tools.code import Script
 from stockade.meta_tools.search import rank
 from stockade.meta_tools.signatures import function_name, signature
 from stockade.meta_tools.tools import TOOLS, Code, Read, Search
 from stockade.monitor.gate import Gate
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.service import Deadline, Plan, Service
+from stockade.monitor.service import Call, Deadline, Plan, Service
 from stockade.monitor.state import results
 from stockade_policy.decision import allow
 from stockade_policy.policy import Policy
@@ -60,7 +60,7 @@ class MetaTools(Service):
         seconds = self.policy.document.limits.timeouts.long + REPORTING_SECONDS
         return Plan(allow("tools.mode"), Deadline(seconds, "limits.timeouts.long"))
 
-    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         room = ROOM.get()
         if isinstance(arguments, Read):
             text = self.gate.results.get(arguments.handle)
@@ -70,7 +70,7 @@ class MetaTools(Service):
         await self.gate.refresh()
         tools = {found.name: found for found in self.gate.allowed()}
         if isinstance(arguments, Code):
-            return await self._execute(arguments.code, tools, room)
+            return await self._execute(arguments.code, tools, room, Inner(call.caller))
         assert isinstance(arguments, Search)
         definitions = list(map(definition, tools.values()))
         found = await asyncio.to_thread(rank, definitions, arguments.query, FOUND[arguments.detail])
@@ -79,9 +79,7 @@ class MetaTools(Service):
         notice = "Cut (limits.output_chars). Ask for less detail." if cut else ""
         return Reply("\n".join(shown) or nothing, notice, cut="part" if cut else "")
 
-    async def _execute(self, code: str, tools: dict[str, Tool], room: int) -> Reply:
-        caller = Inner(CALLER.get())
-
+    async def _execute(self, code: str, tools: dict[str, Tool], room: int, caller: Caller) -> Reply:
         async def call(name: str, raw: dict[str, Any]) -> Reply:
             return await self.gate.in_force().call(name, raw, caller, inner=True)
 

@@ -13,16 +13,16 @@ from msgspec.structs import replace
 
 from stockade.calls import roles
 from stockade.calls.arguments import Arguments
-from stockade.calls.caller import AFTERWARDS, CALLER, CONFIRM, Caller
+from stockade.calls.caller import Caller
 from stockade.calls.reply_size import ROOM, Size, size_for
 from stockade.calls.schema import parse_strings, validate
 from stockade.calls.text import encodable, without_passwords
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
 from stockade.history.notes import Notes
 from stockade.history.recovery import at_start, changing
-from stockade.history.steps import FULL_RULE
 from stockade.monitor import checks
 from stockade.monitor.asking.asker import Asker
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.asking.wording import describe
 from stockade.monitor.audit import telemetry
 from stockade.monitor.audit.log import AuditLog, Record
@@ -31,7 +31,7 @@ from stockade.monitor.locks.turns import Turn
 from stockade.monitor.queue import Queue
 from stockade.monitor.rate import Rate
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.service import Deadline, Plan, Service
+from stockade.monitor.service import Call, Deadline, Plan, Service
 from stockade.monitor.state.idempotency import IdempotencyKeys
 from stockade.monitor.state.results import Results
 from stockade.monitor.state.shared import stays_here
@@ -54,8 +54,8 @@ class UnknownTool(Exception):
     pass
 
 
-class _Call(NamedTuple):
-    """One that the policy allows, unless the person or the worker says otherwise."""
+class _Admitted(NamedTuple):
+    """A call that the policy allows, unless the person or the worker says otherwise."""
 
     service: Service
     tool: Tool
@@ -151,7 +151,6 @@ class Gate:
         record = Record(name, caller.request_id, caller.trace_id, raw, caller.parent_span, inner)
         record.client = encodable(caller.name[:100])
         record.connection = caller.connection
-        CALLER.set(caller)
         outer_room = ROOM.set(self._size(record, caller).chars)
         self.running += 1
         try:
@@ -166,14 +165,14 @@ class Gate:
 
     async def _attempt(self, record: Record, caller: Caller) -> Reply:
         try:
-            call = self._admit(record)
-            if call.tool.mutates:  # it must not get half way with the workers that are already there
+            admitted = self._admit(record)
+            if admitted.tool.mutates:  # it must not get half way with the workers that are already there
                 runtime.require_same_installation()
-            if call.tool.mutates and caller.idempotency_key is not None:
-                work = partial(self._confirm_and_run, record, caller, call)
+            if admitted.tool.mutates and caller.idempotency_key is not None:
+                work = partial(self._confirm_and_run, record, caller, admitted)
                 reply = await self._keys.once(caller.idempotency_key, record, work)
             else:
-                reply = await self._confirm_and_run(record, caller, call)
+                reply = await self._confirm_and_run(record, caller, admitted)
             record.replied(reply)
         except Denied as denied:
             reply = _refuse(record, denied.decision)
@@ -195,7 +194,7 @@ class Gate:
             reply = _refuse(record, decision)
         return self._bound(reply, record, caller)
 
-    def _admit(self, record: Record) -> _Call:
+    def _admit(self, record: Record) -> _Admitted:
         rate = self._rate.take()  # a call that is invalid costs as much as any other
         if record.tool not in self.tools:
             hint = suggest(record.tool, [tool.name for tool in self.allowed()[:100]])
@@ -219,37 +218,33 @@ class Gate:
             raise Denied(deny("default", f"no rule allows {tool.name}"))
         record.decision = by_name if by_name.effect == "confirm" else decisions[0]
         record.lap("decide")
-        return _Call(service, tool, arguments, plan, any(access == "write" for _, access in paths))
+        return _Admitted(service, tool, arguments, plan, any(access == "write" for _, access in paths))
 
-    async def _confirm_and_run(self, record: Record, caller: Caller, call: _Call) -> Reply:
+    async def _confirm_and_run(self, record: Record, caller: Caller, admitted: _Admitted) -> Reply:
         assert record.decision
+        tool = admitted.tool
+        ask = partial(self._asker.ask, record, caller)
         wanted = record.decision.rule if record.decision.effect == "confirm" else ""
-        if wanted and not call.tool.previews:
-            await self._asker.ask(record, caller, confirm(wanted, describe(call.tool.name, record.arguments)))
+        if wanted and not tool.previews:
+            await ask(confirm(wanted, describe(tool.name, record.arguments)), is_monitors=True)
         approval = Approval((), wanted)
-        if call.tool.mutates:
-            label = without_passwords(" ".join(roles.words(call.tool, call.arguments))[:MAX_LABEL])
-            approval = Approval((), wanted, os.urandom(4).hex(), call.tool.name, label)
-            CONFIRM.set(partial(self._ask_for_worker, record, caller))
-        if call.plan.goes_on:
-            AFTERWARDS.set(partial(self._log_ending, record))
-        answered: set[str] = set()
-        reply = await self._run(record, call, approval)
-        while question := reply.question:
-            await self._keys.release(record)
-            topic = "room in the history" if question.rule == FULL_RULE else "the call"
-            if topic in answered:
-                reason = "things changed after the person agreed, so nothing was done"
-                raise Denied(deny(question.rule, reason, "Look at the new state before you call again."))
-            await self._ask_for_worker(record, caller, question)
-            answered.add(topic)
-            approval = replace(approval, questions=(*approval.questions, question.reason))
-            reply = await self._run(record, call, approval)
-        if record.key:  # which stores the reply
-            return self._bound(reply, record, caller)
-        if call.tool.mutates or call.service.keeps_results:
+        if tool.mutates:
+            label = without_passwords(" ".join(roles.words(tool, admitted.arguments))[:MAX_LABEL])
+            approval = Approval((), wanted, os.urandom(4).hex(), tool.name, label)
+
+        async def attempt(approval: Approval) -> Reply:
+            call = Call(Consent(approval, ask), caller, partial(self._log_ending, record))
+            reply = await self._run(record, admitted, call)
+            if reply.question:  # nothing was done, and no lock is held while the person decides
+                await self._keys.release(record)
             return reply
-        return await self._fitted(reply, self._size(record, caller), partial(self._run, record, call, approval))
+
+        reply = await Consent(approval, ask).run(attempt)
+        if record.key:  # the reply is stored under it
+            return self._bound(reply, record, caller)
+        if tool.mutates or admitted.service.keeps_results:
+            return reply
+        return await self._fitted(reply, self._size(record, caller), partial(attempt, approval))
 
     async def _fitted(self, reply: Reply, size: Size, read: Callable[[], Awaitable[Reply]]) -> Reply:
         """Text with many escapes or wide characters is read again in less room, so that its notice is right."""
@@ -271,64 +266,58 @@ class Gate:
         except Denied as denied:
             _log.error("%s", denied)
 
-    async def _ask_for_worker(self, record: Record, caller: Caller, question: Decision) -> None:
-        assert record.decision
-        record.decision = confirm(record.decision.rule)
-        record.worker_question = question.rule
-        await self._asker.ask(record, caller, question)
-
     def _hold(self, turn: Turn | None) -> AbstractAsyncContextManager[None]:
         return self._launcher.locks.hold(turn) if turn and turn.folders else _NO_LOCK
 
-    async def _run(self, record: Record, call: _Call, approval: Approval) -> Reply:
-        plan = call.plan
-        queue = self._queues[call.service.name] if call.tool.tier == "long" else _NO_LOCK
-        if call.writes or call.service.uses_grants(call.tool):
+    async def _run(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+        plan = admitted.plan
+        queue = self._queues[admitted.service.name] if admitted.tool.tier == "long" else _NO_LOCK
+        if admitted.writes or admitted.service.uses_grants(admitted.tool):
             await self._launcher.unlanded.land(self.policy.files.roots)
         async with queue, self._hold(plan.program_turn):
-            if plan.program_turn or call.writes:
+            if plan.program_turn or admitted.writes:
                 await recover(self._launcher)
             async with (
-                changing(self._launcher) if call.writes and not plan.change_turn else self._hold(plan.change_turn)
+                changing(self._launcher) if admitted.writes and not plan.change_turn else self._hold(plan.change_turn)
             ):
                 if self._retired:
                     raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
-                if call.tool.mutates:
+                if admitted.tool.mutates:
                     self._audit.write("start", record, outcome="started")
                     await self._keys.begin(record)
                 else:
                     self._audit.ensure_open()
                 record.lap("wait")
                 if plan.unrecorded:
-                    return await self._run_noted(record, call, approval)
-                return await self._run_in_time(record, call, approval)
+                    return await self._run_noted(record, admitted, call)
+                return await self._run_in_time(record, admitted, call)
 
-    async def _run_noted(self, record: Record, call: _Call, approval: Approval) -> Reply:
-        self._notes.add(approval, call.plan.unrecorded)
+    async def _run_noted(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+        self._notes.add(call.approval, admitted.plan.unrecorded)
         try:
-            reply = await self._run_in_time(record, call, approval)
+            reply = await self._run_in_time(record, admitted, call)
         except (Denied, SandboxError):
-            self._notes.withdraw(approval)
+            self._notes.withdraw(call.approval)
             raise
         if reply.denial or reply.question:
-            self._notes.withdraw(approval)
+            self._notes.withdraw(call.approval)
         return reply
 
-    async def _run_in_time(self, record: Record, call: _Call, approval: Approval) -> Reply:
-        tier = call.tool.tier
-        deadline = call.plan.deadline or Deadline(getattr(self._limits.timeouts, tier), f"limits.timeouts.{tier}")
+    async def _run_in_time(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+        tier = admitted.tool.tier
+        deadline = admitted.plan.deadline or Deadline(getattr(self._limits.timeouts, tier), f"limits.timeouts.{tier}")
         try:
             async with asyncio.timeout(deadline.seconds):
-                return await call.service.run(call.tool, call.arguments, approval)
+                return await admitted.service.run(admitted.tool, admitted.arguments, call)
         except StepFailed as failed:
             return failed.reply
         except TimeoutError:
             record.outcome = "timeout"
-            advice = "Check whether the change was made." if call.tool.mutates else "Ask for less."
+            advice = "Check whether the change was made." if admitted.tool.mutates else "Ask for less."
             raise Failure(f"Timed out after {deadline.seconds:g} s ({deadline.key}). {advice}") from None
         finally:
             record.lap("run")
-            if call.tool.mutates:
+            if admitted.tool.mutates:
                 self._launcher.watcher.catch_up()
 
     def _size(self, record: Record, caller: Caller) -> Size:
@@ -357,8 +346,8 @@ class Gate:
         name, raw = self.unwrap(name, raw)
         record = Record(name, None, "", raw)
         try:
-            call = self._admit(record)
-            reply = await call.service.rehearse(call.tool, call.arguments)
+            admitted = self._admit(record)
+            reply = await admitted.service.rehearse(admitted.tool, admitted.arguments)
         except Denied as denied:
             return denied.decision, ""
         except StepFailed as failed:

@@ -1,14 +1,16 @@
 """What the gate needs from a server: a plan for each call, and a way to carry it out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
 
 from stockade.calls.arguments import Arguments
+from stockade.calls.caller import Caller
 from stockade.calls.tool import Approval, Reply, Tool
 from stockade.guards.facts import Found
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.locks.turns import Turn
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade_policy.decision import Decision
@@ -29,7 +31,18 @@ class Plan(Struct, frozen=True):
     program_turn: Turn | None = None  # keeps the call apart from programs that write in place
     change_turn: Turn | None = None  # None: a call that writes to a path gets the write grants to itself
     unrecorded: str = ""  # why the history can only note the call
-    goes_on: bool = False  # after its reply; the log then gets a second line
+
+
+class Call(NamedTuple):
+    """What the gate hands to a server, beside the tool and its arguments."""
+
+    consent: Consent
+    caller: Caller
+    log_ending: Callable[[Reply], None]  # for work that goes on after the reply; the log gets a second line
+
+    @property
+    def approval(self) -> Approval:
+        return self.consent.approval
 
 
 class Sample(NamedTuple):
@@ -65,7 +78,7 @@ class Service(ABC):
         """Without looking into the grants. The worker decides again on what it really opens."""
 
     @abstractmethod
-    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply: ...
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply: ...
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
         """Make the worker's checks, and change nothing."""

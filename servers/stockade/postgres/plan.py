@@ -19,7 +19,7 @@ from stockade.filesystem.plan import Filesystem
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Pool, Worker
 from stockade.monitor.sandboxes.specs import bare_spec, with_paths
-from stockade.monitor.service import Deadline, Plan, Sample, Service
+from stockade.monitor.service import Call, Deadline, Plan, Sample, Service
 from stockade.postgres import arguments as a
 from stockade.postgres import exporting, url
 from stockade.postgres.history import store
@@ -177,12 +177,16 @@ class Postgres(Service):
             raise Failure(reply.text)
         return reply
 
-    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         if isinstance(arguments, a.Export):
-            return await self._export(tool, arguments, approval, act=True)
+            return await self._export(tool, arguments, call.approval, act=True)
         if isinstance(arguments, a.Execute):
-            return await self._execute(tool, arguments, approval)
+            return await self._execute(tool, arguments, call.approval)
         return await self._send(tool, arguments, act=True)
+
+    async def try_login(self, name: str) -> Reply:
+        """For `stockade attack`. The reply says whether the reader's role was refused, or accepted with a warning."""
+        return await self._send(TOOLS["query"], a.Query(sql="SELECT 1", database=name), act=True)
 
     def _recorder(self, name: str, approval: Approval) -> tuple[Recorder, Store]:
         address = self._login(name, write=True).address

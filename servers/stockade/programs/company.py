@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from stockade.calls.tool import Approval, Reply
+from stockade.calls.tool import Reply
 from stockade.history.recovery import despite_cancellation
+from stockade.monitor.asking.consent import Consent
 from stockade.programs.exposure import Exposure
 from stockade.programs.live import LiveLayer
 from stockade.programs.sandbox import ProgramSandbox
@@ -17,7 +18,7 @@ MAX_LANDINGS = 10  # that a member is told of, besides the first
 
 @dataclass(eq=False)
 class Member:
-    approval: Approval
+    consent: Consent
     landings: list[Reply]  # that other calls have brought about
 
 
@@ -43,7 +44,7 @@ class Company:
         """Who wrote what cannot be told, so it counts for the program that joined last."""
         if self.members:
             member = self.members[-1]
-            reply = await self.layer.land(member.approval)
+            reply = await self.layer.land(member.consent)
             if reply != Reply():
                 member.landings.append(reply)
                 del member.landings[1:-MAX_LANDINGS]

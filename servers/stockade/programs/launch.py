@@ -12,10 +12,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, some_of
-from stockade.calls.tool import Approval, Denied, Reply
+from stockade.calls.tool import Denied, Reply
 from stockade.guards.facts import Found
 from stockade.history.recovery import despite_cancellation
-from stockade.history.steps import part_of
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes import process
 from stockade.monitor.sandboxes.process import Control, Ended, Measured, Started, Stream
 from stockade.programs import in_place
@@ -71,12 +71,12 @@ class Launch:
         self.exposure: Exposure | None = None  # unless it writes in place
         self.landings: list[Reply] = []  # while it runs in a live layer
 
-    async def run(self, approval: Approval) -> Outcome:
+    async def run(self, consent: Consent) -> Outcome:
         """`NoLayer` is raised before the program has run, so there can be another try."""
         writes_in_place = self._program.write is True and not (self._invocation.is_job and self._confined)
         if self._sandbox.files.grants and not writes_in_place:
             try:
-                return await self.in_a_layer(approval)
+                return await self.in_a_layer(consent)
             except NoLayer as error:
                 if self._program.write:
                     needs = "a job that writes" if self._invocation.is_job else "`write: staged`"
@@ -88,13 +88,13 @@ class Launch:
                     return await self._in_place(layer)
         return await self._in_place(None)
 
-    async def in_a_layer(self, approval: Approval) -> Outcome:
+    async def in_a_layer(self, consent: Consent) -> Outcome:
         if not self._confined:
             raise NoLayer("the sandbox is off")
         if self._program.shared:  # the call's own id goes to the note that it cannot be undone
-            approval = part_of(approval)
+            consent = consent.for_a_part()
         is_live = self._invocation.is_job or self._companies.find(self._sandbox)
-        return await (self._in_live_layer if is_live else self._in_own_layer)(approval)
+        return await (self._in_live_layer if is_live else self._in_own_layer)(consent)
 
     async def _in_place(self, layer: PrivateLayer | None) -> Outcome:
         """The grants are read-only, unless the program has `write: true`. The layer is for its stores."""
@@ -119,7 +119,7 @@ class Launch:
             await layer.discard()
         return _with_notices(outcome, *notices)
 
-    async def _in_own_layer(self, approval: Approval) -> Outcome:
+    async def _in_own_layer(self, consent: Consent) -> Outcome:
         sandbox = self._sandbox
         shared = await sandbox.shared_files()
         complete = partial(sandbox.completed, shared=shared)
@@ -144,16 +144,16 @@ class Launch:
                 return outcome
             if not self._program.write or not _finished(outcome.ended):
                 return _with_notices(outcome, self._discarded(await layer.discard(), outcome.ended))
-            landed = await sandbox.land(layer, found, approval)
+            landed = await sandbox.land(layer, found, consent)
         return Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
 
-    async def _in_live_layer(self, approval: Approval) -> Outcome:
+    async def _in_live_layer(self, consent: Consent) -> Outcome:
         """Its own layer holds only its stores, and what it sees of git."""
         sandbox = self._sandbox
         control = self._control
         await exposed_programs_gone()
         async with (
-            self._companies.joined(sandbox, Member(approval, self.landings)) as company,
+            self._companies.joined(sandbox, Member(consent.unattended(), self.landings)) as company,
             private_layer(self._launcher, sandbox.guard.pool) as layer,
         ):
             live = company.layer
@@ -166,7 +166,7 @@ class Launch:
                 outcome = await self._process(spec, found, layer, live)
             if control.discards or outcome.ended.outgrew:
                 live.give_up(outcome.ended.stopped or "its layer has grown too large")
-            self.landings.append(await live.land(approval))
+            self.landings.append(await live.land(consent))
             if live.exposure.cause.done():
                 self.landings.clear()
             elif live.broken.done() and self._program.write:

@@ -9,15 +9,15 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
-from stockade.calls.caller import CONFIRM
 from stockade.calls.frames import pack
 from stockade.calls.text import some_of
-from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed
+from stockade.calls.tool import Approval, Denied, Reply, StepFailed
 from stockade.guards.facts import Facts
 from stockade.guards.steps import Update
 from stockade.history.layer_folders import folder_for_copy, locked_folder, make_folder
 from stockade.history.recovery import changing, despite_cancellation
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Copy, Layer, LayerLanding, Store
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
 from stockade.programs import overlays
@@ -30,6 +30,7 @@ from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
 MAX_EDITED = 10
+MAX_QUESTIONS = 3  # for one landing: the history may fill further while the person decides
 NO_LAYER_REMEDY = (
     "The user can set XDG_STATE_HOME to a folder on a local disk with room, raise limits.layer_bytes, or grant less."
 )
@@ -193,23 +194,18 @@ class PrivateLayer:
         question = LayerLanding(layer, files, facts, approval, self._most, hook)
         return await self._pool.call(LAND, Packed(data=pack(question)))
 
-    async def land(self, files: Files, facts: Facts, approval: Approval) -> Reply:
+    async def land(self, files: Files, facts: Facts, consent: Consent) -> Reply:
+        """Only the landing is run again with the person's answer, since the program cannot be."""
+
+        async def attempt(approval: Approval) -> Reply:
+            async with changing(self._launcher):
+                return await self.land_now(files, facts, approval)
+
         try:
-            return await self._land_with_consent(files, facts, approval)
+            return await consent.run(attempt, rounds=MAX_QUESTIONS)
         except Denied as denied:
             refusal = f"Nothing that the program wrote was kept. {denied.decision.refusal}"
             return Reply(refusal, failed=True, denial=denied.decision)
-
-    async def _land_with_consent(self, files: Files, facts: Facts, approval: Approval) -> Reply:
-        while True:
-            async with changing(self._launcher):
-                reply = await self.land_now(files, facts, approval)
-            if not reply.question:
-                return reply
-            if reply.question.reason in approval.questions or len(approval.questions) > 2:
-                raise Failure("Nothing that the program wrote was kept: the history kept filling up.")
-            await CONFIRM.get()(reply.question)
-            approval = replace(approval, questions=(*approval.questions, reply.question.reason))
 
     async def discard(self) -> list[str]:
         """The names of what was in it."""

@@ -13,9 +13,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, size, some_of
-from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.calls.tool import Denied, Failure, Reply
 from stockade.guards.steps import Update
-from stockade.history.steps import MEASURE, Layer, part_of
+from stockade.history.steps import MEASURE, Layer
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool, Worker
 from stockade.monitor.sandboxes.specs import grants_spec
@@ -112,9 +113,9 @@ class LiveLayer:
         """Bring in what has changed in the grants."""
         await self._in_turn(self._feed)
 
-    async def land(self, approval: Approval) -> Reply:
+    async def land(self, consent: Consent) -> Reply:
         """The same, and then land what has been written since the last time. The reply has only notices."""
-        return await self._in_turn(lambda: self._land(approval)) or Reply()
+        return await self._in_turn(lambda: self._land(consent)) or Reply()
 
     async def is_too_large(self) -> bool:
         """What has landed no longer counts."""
@@ -152,7 +153,7 @@ class LiveLayer:
             self._overwritten.update(fed.overwritten)
             self.contested = fed.contested
 
-    async def _land(self, approval: Approval) -> Reply:
+    async def _land(self, consent: Consent) -> Reply:
         await self._feed()
         pending = await self._pool.step(PENDING, None, int) if self._lands else 0
         if not pending:
@@ -166,10 +167,10 @@ class LiveLayer:
             collected.description = await self._pool.step(COLLECT, collected.description, Layer)
             if await self.exposure.check():
                 return Reply()
-            is_first = approval.change not in self._calls
-            reply = await collected.land(self._files, self._facts, approval if is_first else part_of(approval))
+            is_first = consent.approval.change not in self._calls
+            reply = await collected.land(self._files, self._facts, consent if is_first else consent.for_a_part())
         if reply.changed:
-            self._calls.add(approval.change)
+            self._calls.add(consent.approval.change)
         if not reply.failed:
             self._unfed.update(await self._pool.step(LANDED, None, list[str]))
             await self._feed()

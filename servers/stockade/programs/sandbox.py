@@ -6,8 +6,9 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from stockade.calls.tool import Approval, Reply
+from stockade.calls.tool import Reply
 from stockade.guards.facts import Found
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.specs import with_paths
 from stockade.programs import machine, overlays, specs
@@ -112,8 +113,8 @@ class ProgramSandbox:
     async def uncover(self, layer: PrivateLayer, *, finished: bool) -> None:
         """Once the program has ended: take from the layer what is not meant to land."""
 
-    async def land(self, layer: PrivateLayer, found: Found, approval: Approval) -> Reply:
-        return await layer.land(self.files, found.facts, approval)
+    async def land(self, layer: PrivateLayer, found: Found, consent: Consent) -> Reply:
+        return await layer.land(self.files, found.facts, consent)
 
 
 async def _sockets_by_overlays(launcher: Launcher, spec: SandboxSpec) -> SandboxSpec:

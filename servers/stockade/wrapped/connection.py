@@ -7,11 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from stockade import __version__
-from stockade.calls.caller import CALLER, Caller
 from stockade.calls.text import lines_of, printable
-from stockade.calls.tool import Approval, Failure, Reply
+from stockade.calls.tool import Failure, Reply
+from stockade.monitor.asking.consent import Ask, nobody_to_ask
 from stockade.monitor.locks.turns import Locks
 from stockade.monitor.sandboxes.peer import Gone, Peer
+from stockade.monitor.service import Call
 from stockade.programs.unreached import with_trouble
 from stockade.wrapped import listing, sampling
 from stockade.wrapped.blanking import redact
@@ -54,14 +55,14 @@ class Connection:
         self._starting = asyncio.Lock()
         self._stopping: asyncio.Task[None] | None = None
         self._predecessor: asyncio.Task[None] | None = None  # stops the same server under the policy before
-        self._callers: list[tuple[Caller, list[object]]] = []  # each with its requests to sample
+        self._calls: list[tuple[Call, list[object]]] = []  # each with its requests to sample
 
-    async def ready(self) -> Listing:
+    async def ready(self, ask: Ask = nobody_to_ask) -> Listing:
         """Start it if it is not running, and give what it offers that the policy allows."""
         await self._after_predecessor()
         async with self._starting:
-            if self._peer and (self._peer.ending.done() or await self.grants.is_outdated(is_idle=not self._callers)):
-                await self._stop_peer()
+            if self._peer and (self._peer.ending.done() or await self.grants.is_outdated(is_idle=not self._calls)):
+                await self._stop_peer(ask)
             if self._peer and self.current is not None:
                 return self.current
             try:
@@ -99,23 +100,23 @@ class Connection:
     async def _answer(self, method: str, params: msgspec.Raw) -> object:
         if method == "ping":
             return {}
-        if method != "sampling/createMessage" or self.entry.sampling != "confirm" or not self._callers:
+        if method != "sampling/createMessage" or self.entry.sampling != "confirm" or not self._calls:
             raise Failure("The policy does not allow this request.")
-        caller, samples = self._callers[-1]
+        call, samples = self._calls[-1]
         samples.append(method)
         if len(samples) > MAX_SAMPLES:
             raise Failure(f"A call may sample {MAX_SAMPLES} times.")
-        return await sampling.sample(self.name, params, caller)
+        return await sampling.sample(self.name, params, call)
 
-    async def call(self, method: str, params: Json, approval: Approval, landings: list[Reply]) -> msgspec.Raw:
+    async def call(self, method: str, params: Json, call: Call, landings: list[Reply]) -> msgspec.Raw:
         """After `ready`. It is never repeated. However it ends, `landings` gets what became of its changes."""
         if not (peer := self._peer):
             raise Failure(f"The server '{self.name}' has just stopped. Call again.")
-        mine: tuple[Caller, list[object]] = (CALLER.get(), [])
-        self._callers.append(mine)
+        mine: tuple[Call, list[object]] = (call, [])
+        self._calls.append(mine)
         try:
-            async with self.grants.during_call(approval, landings, lambda: peer.was_killed):
-                if not (progress := CALLER.get().progress):
+            async with self.grants.during_call(call, landings, lambda: peer.was_killed):
+                if not (progress := call.caller.progress):
                     return await self._request(peer, method, params)
                 with self.reports.following(progress) as token:
                     answer = await self._request(peer, method, params | {"_meta": {"progressToken": token}})
@@ -125,7 +126,7 @@ class Connection:
             self._trouble.clear()
             raise
         finally:
-            self._callers = [each for each in self._callers if each is not mine]
+            self._calls = [each for each in self._calls if each is not mine]
 
     def take_trouble(self) -> list[str]:
         taken = [redact(line, self.secrets) for line in self._trouble]
@@ -155,7 +156,7 @@ class Connection:
 
         self._stopping = asyncio.create_task(stop())
 
-    async def _stop_peer(self, *, save: bool = True) -> None:
+    async def _stop_peer(self, ask: Ask = nobody_to_ask, *, save: bool = True) -> None:
         has_lingered = False
         try:
             if save and self._peer and self.grants.may_save:
@@ -166,7 +167,7 @@ class Connection:
                 self._peer = None
                 await peer.stop()
                 is_cut_off = peer.sandbox.outlasted_its_grace if has_lingered else peer.was_killed
-            if said := await self.grants.end(was_killed=is_cut_off):
+            if said := await self.grants.end(ask, was_killed=is_cut_off):
                 _log.warning("As the server '%s' ended: %s", self.name, printable(said))
 
     async def _let_save(self, peer: Peer) -> bool:
@@ -185,7 +186,7 @@ class Connection:
         async def stop() -> None:
             await self._after_predecessor()
             async with self._starting:
-                if not self._callers:
+                if not self._calls:
                     await self._stop_peer()
 
         successor._predecessor = asyncio.create_task(stop())

@@ -5,12 +5,13 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from stockade.calls.caller import AFTERWARDS
 from stockade.calls.text import lines_of, some_of
-from stockade.calls.tool import Approval, Denied, Failure, Reply
+from stockade.calls.tool import Denied, Failure, Reply
 from stockade.guards.facts import Facts, Found
+from stockade.monitor.asking.consent import Ask, Consent
 from stockade.monitor.locks.turns import Locks, Turn
 from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.service import Call
 from stockade.programs import in_place, specs
 from stockade.programs.exposure import WITHHELD, Exposure
 from stockade.programs.guard import ProgramGuard, require_few_mounts
@@ -50,8 +51,7 @@ class Grants:
         self._exposure: Exposure | None = None
         self._following = AsyncExitStack()
         self._layer: LiveLayer | None = None
-        self._last_approval: Approval | None = None
-        self._log_ending: Callable[[Reply], None] | None = None  # as a second line of the last call
+        self._last_call: Call | None = None
 
     async def prepare(self, *, layered: bool = False) -> tuple[SandboxSpec, list[str], Found]:
         start = sandbox.start_of(self._policy, self._name)
@@ -129,11 +129,10 @@ class Grants:
 
     @asynccontextmanager
     async def during_call(
-        self, approval: Approval, landings: list[Reply], was_killed: Callable[[], bool]
+        self, call: Call, landings: list[Reply], was_killed: Callable[[], bool]
     ) -> AsyncIterator[None]:
         """However the call ends, `landings` gets what became of its changes."""
-        self._last_approval = approval
-        self._log_ending = AFTERWARDS.get(None)
+        self._last_call = call
         layer, exposure = self._layer, self._exposure
         notices: list[str] = []
         await self._launcher.unlanded.land(self._policy.files.roots)
@@ -148,7 +147,7 @@ class Grants:
                     await layer.feed()
                 yield
         finally:
-            landed = await _land(layer, approval, was_killed()) if layer else Reply(notice=lines_of(*notices))
+            landed = await _land(layer, call.consent, was_killed()) if layer else Reply(notice=lines_of(*notices))
             if exposure and (exposure.cause.done() or await exposure.check()):
                 raise Exposed(f"The server '{self._name}' was stopped: {exposure.cause.result()}. {WITHHELD}")
             landings.append(landed)
@@ -158,17 +157,17 @@ class Grants:
         if self._layer:
             await self._layer.hold_back_open_files()
 
-    async def end(self, *, was_killed: bool) -> str:
+    async def end(self, ask: Ask, *, was_killed: bool) -> str:
         """What the server has written since its last call lands as a part of that call. Gives what became of it."""
         landed = Reply()
         layer, exposure = self._layer, self._exposure
         self._layer = self._exposure = None
         await self._following.pop_all().aclose()
         if layer:
-            if self._last_approval:
-                landed = await _land(layer, self._last_approval, was_killed)
-            if self._log_ending and (landed.changed or landed.failed):
-                self._log_ending(landed)
+            if last := self._last_call:
+                landed = await _land(layer, Consent(last.approval, ask), was_killed)
+                if landed.changed or landed.failed:
+                    last.log_ending(landed)
             await layer.close()
         if exposure:
             await exposure.close()
@@ -179,8 +178,8 @@ class Grants:
         self._launcher.history.close()
 
 
-async def _land(layer: LiveLayer, approval: Approval, was_killed: bool) -> Reply:
-    landed = await (_leave(layer) if was_killed else layer.land(approval))
+async def _land(layer: LiveLayer, consent: Consent, was_killed: bool) -> Reply:
+    landed = await (_leave(layer) if was_killed else layer.land(consent))
     if layer.broken.done():
         return Reply(notice=f"What the server wrote was thrown away: {layer.broken.result()}.", failed=True)
     return landed

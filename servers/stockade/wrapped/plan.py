@@ -10,9 +10,10 @@ from itertools import takewhile
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool
+from stockade.monitor.asking.consent import Ask, nobody_to_ask
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.peer import Rejected
-from stockade.monitor.service import Deadline, Plan, Sample, Service
+from stockade.monitor.service import Call, Deadline, Plan, Sample, Service
 from stockade.programs.report import with_landings
 from stockade.programs.unreached import local_trouble, with_trouble
 from stockade.wrapped.blanking import redact
@@ -138,9 +139,9 @@ class Wrapped(Service):
             self._down.add(offers.connection.name)
             _log.error("%s", offers.connection.explained(error))
 
-    async def _ready(self, offers: Offers) -> Listing:
+    async def _ready(self, offers: Offers, ask: Ask = nobody_to_ask) -> Listing:
         connection = offers.connection
-        current = await connection.ready()
+        current = await connection.ready(ask)
         self._down.discard(connection.name)
         if self._reviewed.get(connection.name) is not current:
             self._reviewed[connection.name] = current
@@ -238,7 +239,6 @@ class Wrapped(Service):
             deadline,
             connection.grants.turn,
             unrecorded=unrecorded,
-            goes_on=True,  # it may save at its end
         )
 
     def _require_pinned(self, offers: Offers, definition: Definition, current: Listing) -> None:
@@ -249,23 +249,24 @@ class Wrapped(Service):
             reason = f"the definition of {definition.name} has changed since it was pinned"
             raise Denied(deny(f"{offers.connection.key}.pins", reason, "The user can run `stockade policy pin`."))
 
-    async def run(self, tool: Tool, arguments: Arguments, approval: Approval) -> Reply:
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         assert isinstance(arguments, ThirdPartyArguments)
         offers, definition = self._target(tool, arguments.values)
         connection = offers.connection
         answer = Answer(self.policy.document.limits, connection.secrets)
         landings: list[Reply] = []
-        if not approval.change:  # a server can write in a call that only claims to read
+        if not call.approval.change:  # a server can write in a call that only claims to read
             approval = Approval(change=os.urandom(4).hex(), tool=tool.name)
+            call = call._replace(consent=call.consent._replace(approval=approval))
         try:
-            current = await self._ready(offers)
+            current = await self._ready(offers, call.consent.ask)
             if definition:
                 self._require_pinned(offers, definition, current)
             method, params = _request(tool, definition, arguments.values, current)
             if method == "completion/complete" and not current.completes:
                 return Reply(parts=({"values": []},))
             async with asyncio.timeout(connection.timeout):
-                raw = await connection.call(method, params, approval, landings)
+                raw = await connection.call(method, params, call, landings)
             reply = answer.read(method, raw)
             offers.note_links(answer.links)
             for field in answer.unpassed:

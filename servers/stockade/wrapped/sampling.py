@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from stockade.calls.caller import Caller
 from stockade.calls.questions import MAX_THROUGH_CLIENT, as_shown, quoted
-from stockade.calls.tool import Failure
+from stockade.calls.tool import Denied, Failure
+from stockade.monitor.service import Call
+from stockade_policy.decision import confirm
 
 MAX_PROMPT = 10_000  # more than this, nobody reads
 
@@ -29,23 +30,27 @@ class _Request(msgspec.Struct, rename="camel", omit_defaults=True):
     system_prompt: str | None = None
 
 
-async def _agrees(caller: Caller, heading: str, texts: list[tuple[str, str]]) -> bool:
-    question = as_shown("\n".join([heading, *(line for label, text in texts for line in quoted(label, text))]))
-    if len(question) > MAX_THROUGH_CLIENT:
+async def _agrees(call: Call, server: str, heading: str, texts: list[tuple[str, str]]) -> bool:
+    question = "\n".join([heading, *(line for label, text in texts for line in quoted(label, text))])
+    if len(as_shown(question)) > MAX_THROUGH_CLIENT:
         raise Failure(f"The person can be shown {MAX_THROUGH_CLIENT} characters at most. Ask for less.")
-    return bool(await caller.ask(question))
+    try:
+        await call.consent.ask(confirm(f"servers.{server}.sampling", question), can_wait=False)
+    except Denied:
+        return False
+    return True
 
 
-async def sample(server: str, params: msgspec.Raw, caller: Caller) -> object:
+async def sample(server: str, params: msgspec.Raw, call: Call) -> object:
     request = msgspec.json.decode(params, type=_Request)
     turns = [("system", request.system_prompt)] if request.system_prompt else []
     turns += [(turn.role, turn.content.text) for turn in request.messages]
     if sum(len(role) + len(text) for role, text in turns) > MAX_PROMPT:
         raise Failure(f"A prompt may have {MAX_PROMPT} characters.")
-    if not await _agrees(caller, f"Let the server '{server}' send this prompt to your model?", turns):
+    if not await _agrees(call, server, f"Let the server '{server}' send this prompt to your model?", turns):
         raise Failure("The person did not allow this prompt.")
-    if (text := await caller.sample(msgspec.to_builtins(request))) is None:
+    if (text := await call.caller.sample(msgspec.to_builtins(request))) is None:
         raise Failure("The client gave no answer.")
-    if not await _agrees(caller, f"Send this answer back to the server '{server}'?", [("answer", text)]):
+    if not await _agrees(call, server, f"Send this answer back to the server '{server}'?", [("answer", text)]):
         raise Failure("The person did not allow the answer.")
     return {"role": "assistant", "content": {"type": "text", "text": text}, "model": "undisclosed"}

@@ -20,6 +20,7 @@ from stockade.git.job import Job, Located, RemoteTarget
 from stockade.git.layers import Changes
 from stockade.history.recovery import changing
 from stockade.history.steps import part_of
+from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.process import Control
 from stockade.monitor.service import Deadline, Sample
 from stockade.programs import specs
@@ -156,7 +157,7 @@ class Hooks:
         async with private_layer(self._launcher, self._guard.pool) as scratch:
             sandbox = self._sandbox(call, scratch.folder)
             invocation = Invocation(_argv(hook, call), call.stdin, self._seconds, f"{RULE}.timeout")
-            outcome = await Launch(sandbox, invocation, Control()).in_a_layer(part_of(call.job.approval))
+            outcome = await Launch(sandbox, invocation, Control()).in_a_layer(Consent(part_of(call.job.approval)))
             ran.add(Reply(notice=sandbox.notice))
             ran.add(self._reply(hook, outcome))
             if sandbox.left.message is not None and not ran.stop:

@@ -6,9 +6,10 @@ from contextlib import AbstractAsyncContextManager
 
 from msgspec.structs import replace
 
-from stockade.calls.tool import Approval, Reply
+from stockade.calls.tool import Reply
 from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, Left, StandIn
 from stockade.guards.facts import Found
+from stockade.monitor.asking.consent import Consent
 from stockade.programs.layers import PrivateLayer
 from stockade.programs.sandbox import ProgramSandbox
 from stockade_policy.paths import join
@@ -41,6 +42,6 @@ class HookSandbox(ProgramSandbox):
     async def uncover(self, layer: PrivateLayer, *, finished: bool) -> None:
         self.left = await self.guard.pool.step(COLLECT if finished else REMOVE, self.stand_in, Left)
 
-    async def land(self, layer: PrivateLayer, found: Found, approval: Approval) -> Reply:
+    async def land(self, layer: PrivateLayer, found: Found, consent: Consent) -> Reply:
         async with self.turn():
-            return await layer.land_now(self.files, found.facts, approval, self.stand_in.event)
+            return await layer.land_now(self.files, found.facts, consent.approval, self.stand_in.event)

@@ -26,24 +26,36 @@ class Asker:
             option = f" --policy {shlex.quote(policy.source)}" if policy.source else ""
             self._how = f"The user can run `stockade approve{option}` in a terminal"
 
-    async def ask(self, record: Record, caller: Caller, question: Decision) -> None:
-        """Return only if the person agrees. No lock is held meanwhile."""
+    async def ask(
+        self, record: Record, caller: Caller, question: Decision, *, can_wait: bool = True, is_monitors: bool = False
+    ) -> None:
+        """Return only if the person agrees. Unless the question `is_monitors`, its rule comes from a sandbox."""
+        if not is_monitors:
+            record.note_question_of_worker(question)
         question = _whole(question)
-        if await self._questions.take_approval(record.tool, record.arguments, question):
+        if can_wait and await self._questions.take_approval(record.tool, record.arguments, question):
             record.approved.append(question)
             return
+        if why_not := await self._ask_client(record, caller, question):
+            if can_wait:
+                await self._leave(record, question, why_not)
+            raise Denied(deny(question.rule, why_not))
+
+    async def _ask_client(self, record: Record, caller: Caller, question: Decision) -> str:
+        """Gives why no answer came, or nothing for a yes."""
         if not caller.can_ask:
-            await self._leave(record, question, "a person must confirm this, and the client cannot ask")
+            return "a person must confirm this, and the client cannot ask"
         if len(question.reason) > MAX_THROUGH_CLIENT:
-            await self._leave(record, question, "a person must confirm this, and it is too long for the client to show")
+            return "a person must confirm this, and it is too long for the client to show"
         if caller.stateless:  # this request ends here, and the answer may never come
             self._audit.write("call", record, outcome="asked")
         agreed = await caller.ask(question.reason)
         record.lap("confirm")
         if agreed is None:
-            await self._leave(record, question, "the person did not confirm this, and may not have been asked")
+            return "the person did not confirm this, and may not have been asked"
         if not agreed:
             raise Denied(deny(question.rule, "the person did not confirm this", "Ask them what they want."))
+        return ""
 
     async def _leave(self, record: Record, question: Decision, why: str) -> NoReturn:
         # This attempt has used up its earlier answers, so the person gets all of the call's questions together.

@@ -19,7 +19,7 @@ from stockade.calls.tool import Changed, Denied, Reply, Unreached
 from stockade.monitor.audit import system_log
 from stockade.monitor.audit.log_file import log_file
 from stockade.monitor.audit.log_retention import Full
-from stockade_policy.decision import Decision, deny
+from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.loading.load import local_user
 from stockade_policy.policy import Policy
 
@@ -101,6 +101,12 @@ class Record:
         now = time.perf_counter()
         self.stages[stage] = int((now - self._clock) * 1e6) / 1000
         self._clock = now
+
+    def note_question_of_worker(self, question: Decision) -> None:
+        """The line keeps the monitor's own rule, and has the worker's beside it."""
+        assert self.decision
+        self.decision = confirm(self.decision.rule)
+        self.worker_question = question.rule
 
     def replied(self, reply: Reply) -> None:
         self.worker_refusal = reply.denial
