@@ -66,6 +66,11 @@ class Reply(Struct, frozen=True):
     cut: Cut = ""  # the notice tells a model, and this tells a script
     handle: str = ""  # under which the gate has stored `whole`
 
+    @property
+    def is_unfinished(self) -> bool:
+        """It has failed, or waits for the person. Either way, no later step of the call may run."""
+        return self.failed or self.question is not None
+
 
 class Approval(Struct, frozen=True):
     """What the person has agreed to, and what to record. The gate makes it; nothing in a call's arguments can."""
@@ -105,6 +110,12 @@ def require(decision: Decision) -> Decision:
 
 def refused(decision: Decision) -> Reply:
     return Reply(decision.refusal, failed=True, denial=decision)
+
+
+def reply_for(error: Denied | Failure) -> Reply:
+    if isinstance(error, Denied):
+        return refused(error.decision)
+    return error.reply if isinstance(error, StepFailed) else Reply(str(error), failed=True)
 
 
 # A handler that changes something makes all its checks first and returns the change as a function.

@@ -14,12 +14,6 @@ MAX_SIGNED = 512 << 10  # bytes of a commit or a tag
 SCRATCH = "scratch"  # in a layer's folder, for the worker that runs git
 NEW_OBJECTS = "objects"  # in the scratch folder: the store that git writes, with the real one as its alternate
 
-# As a failed reply's `data`: the call must be made again in another kind of layer.
-NEEDS_COPY = b"a copy"
-NEEDS_WORK_TREE = b"the work tree"
-# Likewise, in the same kind: even a `git status` of the person's writes the index, and their `git gc` packs the refs.
-NEEDS_REPEAT = b"a repeat"
-
 Settings = tuple[tuple[str, str], ...]
 
 
@@ -96,13 +90,6 @@ class RemoteTarget(Struct, frozen=True):
     lfs_settings: Settings = ()  # those of git's configuration that name another
     notice: str = ""  # from the first half of a pull, for the second
     has_agent: bool = False
-
-
-class Missing(Struct, frozen=True):
-    """Objects that a partial clone needs for a call."""
-
-    promisors: tuple[str, ...]
-    ids: tuple[str, ...]
 
 
 class LayerUse(Struct, frozen=True):

@@ -10,15 +10,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments, Packed
-from stockade.calls.frames import pack, unpack
+from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Denied, Failure, Reply, Tool
 from stockade.git import arguments as a
+from stockade.git.details import details_of
 from stockade.git.hooks.steps import Stage
 from stockade.git.job import (
-    NEEDS_COPY,
-    NEEDS_REPEAT,
-    NEEDS_WORK_TREE,
     SCRATCH,
     GitLanding,
     Job,
@@ -129,9 +127,9 @@ class _Sandbox:
         await self._stop_worker()
         question = GitLanding(layer, located, job.approval, job.dry_run)
         landed = await self._changes.landers.call(LAND_LAYER, Packed(data=pack(question)))
-        if landed.failed or landed.question:
+        if landed.is_unfinished:
             return landed
-        self.stale_index = unpack(landed.data, Layout) if landed.data else None
+        self.stale_index = details_of(landed).stale_index
         return replace(reply, notice=lines_of(reply.notice, landed.notice), changed=landed.changed)
 
     async def _stop_worker(self) -> None:
@@ -193,16 +191,15 @@ class Changes:
             if not kind.is_copy and not await self._can_have_overlays(kind):
                 kind = kind._replace(is_copy=True)
             reply = await self._attempt(kind, tool, arguments, job, located, signing)
-            if reply.data == NEEDS_COPY and not kind.is_copy:
+            repeat = details_of(reply).repeat
+            if repeat == "in a copy" and not kind.is_copy:
                 self._without_overlay.add(kind)
-            elif reply.data == NEEDS_WORK_TREE and not kind.has_work_tree:
+            elif repeat == "with the work tree" and not kind.has_work_tree:
                 kind = kind._replace(has_work_tree=True)
-            elif reply.data == NEEDS_REPEAT and repeats < MAX_REPEATS:
+            elif repeat == "as it was" and repeats < MAX_REPEATS:
                 repeats += 1
             else:
                 break
-        if reply.data == NEEDS_REPEAT:
-            reply = replace(reply, data=b"")
         if not job.dry_run and not kind.also_read:
             await self._start_spare(kind)
         return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply

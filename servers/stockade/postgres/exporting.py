@@ -45,7 +45,7 @@ async def export(read: Side, save: Side) -> Reply:
         if reading:
             reading.cancel()
             await asyncio.gather(reading, return_exceptions=True)
-    if saved.failed or saved.question or not reading:
+    if saved.is_unfinished or not reading:
         return saved
     rows = reading.result()
     return replace(saved, text=f"Saved {saved.text} with {rows.text}", notice=lines_of(rows.notice, saved.notice))

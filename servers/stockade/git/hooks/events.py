@@ -1,8 +1,6 @@
 """The events for which git runs hooks, as each kind of work brings them about."""
 
-from msgspec import Struct
-
-from stockade.calls.frames import pack
+from stockade.git.details import Details
 
 COMMIT = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit")
 AMEND = (*COMMIT, "post-rewrite")
@@ -15,13 +13,6 @@ REBASE_END = ("post-rewrite",)
 ALL = tuple(dict.fromkeys((*AMEND, *MERGE, *REBASE_START, "pre-push")))
 
 
-class Occasion(Struct, frozen=True):
-    """A worker's word on which hooks the person's own git would run for a call."""
-
-    events: tuple[str, ...] = ()
-    message: str | None = None  # of a commit that is still to be made
-
-
 def occasion(*events: str, message: str | None = None) -> bytes:
-    """For a reply's `data`."""
-    return pack(Occasion(events, message))
+    """For a reply's `data`: the events of a call, and the message of a commit that is still to be made."""
+    return Details(events, message).packed()

@@ -2,23 +2,22 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Iterable
-from contextlib import nullcontext
-from functools import partial
-from typing import NamedTuple, TypeVar
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stockade.calls.text import lines_of, one_line, without_passwords
-from stockade.calls.tool import Denied, Failure, Reply, Tool
+from stockade.calls.tool import Denied, Failure, Reply, Tool, reply_for
+from stockade.git.details import Update
 from stockade.git.hooks.found import Hook
 from stockade.git.hooks.listing import hooks_for, skipped_notice
-from stockade.git.hooks.outcome import Ran, reply_for
-from stockade.git.hooks.sandbox import RULE, HookSandbox, TakeTurn
-from stockade.git.hooks.steps import MESSAGE_FILE, STAGE, Stage, StandIn, Update
+from stockade.git.hooks.report import Report
+from stockade.git.hooks.sandbox import RULE, HookSandbox
+from stockade.git.hooks.steps import MESSAGE_FILE, STAGE, Stage, StandIn
 from stockade.git.job import Job, Located, RemoteTarget
 from stockade.git.layers import Changes
-from stockade.history.recovery import changing
 from stockade.history.steps import part_of
 from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.process import Control
@@ -47,24 +46,22 @@ _RUN_BY = {
 }
 _NO_LAYER_REMEDY = f"{NO_LAYER_REMEDY} Or, if the sandbox is off, they can turn it on, or git.hooks.run off."
 
-T = TypeVar("T")
 
-
-class _Call(NamedTuple):
+class _Input(NamedTuple):
     """What every hook of one event gets."""
 
     job: Job
     stand_in: StandIn
-    turn: TakeTurn
     words: tuple[str, ...] = ()
     stdin: str = ""
+    needs_turn: bool = False  # for changes; a commit holds it already
 
 
-def _argv(hook: Hook, call: _Call) -> tuple[str, ...]:
+def _argv(hook: Hook, given: _Input) -> tuple[str, ...]:
     if hook.command:  # as git runs it
-        return ("/bin/sh", "-c", f'{hook.command} "$@"', hook.command, *call.words)
+        return ("/bin/sh", "-c", f'{hook.command} "$@"', hook.command, *given.words)
     # Like git, prlimit gives a script that has no `#!` to sh.
-    return ("/usr/bin/prlimit", "--", join(call.stand_in.hooks_folder, hook.event), *call.words)
+    return ("/usr/bin/prlimit", "--", join(given.stand_in.hooks_folder, hook.event), *given.words)
 
 
 class Hooks:
@@ -87,13 +84,12 @@ class Hooks:
         seconds = 2 * self._usual_seconds + len(events) * (self._seconds + EXTRA_SECONDS)
         return Deadline(seconds, f"limits.timeouts.long and {RULE}.timeout")
 
-    async def in_usual_time(self, work: Awaitable[T]) -> T:
+    @asynccontextmanager
+    async def in_usual_time(self) -> AsyncIterator[None]:
         """A remote that does not answer must not get the time that is meant for hooks."""
-        if not self._on:
-            return await work
         try:
-            async with asyncio.timeout(self._usual_seconds):
-                return await work
+            async with asyncio.timeout(self._usual_seconds if self._on else None):
+                yield
         except TimeoutError:
             limit = f"{self._usual_seconds:g} s (limits.timeouts.long)"
             raise Failure(f"Timed out after {limit}. Check whether the change was made.") from None
@@ -109,42 +105,42 @@ class Hooks:
         off = [] if self._on else [hook for hook in hooks if hook.runs]
         return skipped_notice(off, [hook for hook in hooks if not hook.runs])
 
-    async def before_commit(self, tool: Tool, located: Located, job: Job, message: str, ran: Ran) -> None:
+    async def before_commit(self, tool: Tool, located: Located, job: Job, message: str, report: Report) -> None:
         """The caller holds the turn for changes, so what the hooks saw gets committed."""
         for hook in self._to_run(located, _RUN_BY[tool.name]):
             if hook.event == "commit-msg":
-                stand_in = StandIn(located, hook.event, message=ran.edited_message or message)
-                call = _Call(job, stand_in, nullcontext, (f".git/{MESSAGE_FILE}",))
+                stand_in = StandIn(located, hook.event, message=report.edited_message or message)
+                given = _Input(job, stand_in, words=(f".git/{MESSAGE_FILE}",))
             else:
-                call = _Call(job, StandIn(located, hook.event), nullcontext)
-            if not await self._run(hook, call, ran):
+                given = _Input(job, StandIn(located, hook.event))
+            if not await self._run(hook, given, report):
                 break
 
-    async def before_push(self, located: Located, job: Job, remote: RemoteTarget, update: Update) -> Ran:
+    async def before_push(
+        self, located: Located, job: Job, remote: RemoteTarget, update: Update, report: Report
+    ) -> None:
         """Run pre-push. The caller does not hold the turn for changes."""
-        ran = Ran()
         if update.new == update.old:
-            return ran
+            return
         stand_in = StandIn(located, "pre-push", update=update, remote=remote.name)
         words = (remote.name, without_passwords(remote.url))
         stdin = f"{update.ref} {update.new} {update.ref} {update.old}\n"
-        call = _Call(job, stand_in, partial(changing, self._launcher), words, stdin)
+        given = _Input(job, stand_in, words, stdin, needs_turn=True)
         for hook in self._to_run(located, ("pre-push",)):
-            if not await self._run(hook, call, ran):
+            if not await self._run(hook, given, report):
                 break
-        return ran
 
-    async def _run(self, hook: Hook, call: _Call, ran: Ran) -> bool:
+    async def _run(self, hook: Hook, given: _Input, report: Report) -> bool:
         """Whether the call may go on."""
         try:
             self._require_readable(hook)
-            await self._run_and_stage(hook, call, ran)
+            await self._run_and_stage(hook, given, report)
         except NoLayer as error:
             reason = f"the {one_line(hook.label)} hook needs a private layer, and none can be made here: {error}"
-            ran.add(reply_for(Denied(deny(f"{RULE}.run", reason, _NO_LAYER_REMEDY))))
+            report.add(reply_for(Denied(deny(f"{RULE}.run", reason, _NO_LAYER_REMEDY))))
         except (Denied, Failure) as error:
-            ran.add(reply_for(error))
-        return not ran.stop
+            report.add(reply_for(error))
+        return not report.ending
 
     def _require_readable(self, hook: Hook) -> None:
         """The repository's configuration chooses the folder, so it is not mounted unasked."""
@@ -152,32 +148,32 @@ class Hooks:
             reason = f"the {hook.event} hook is {one_line(hook.outside)}, outside what hooks may read"
             raise Denied(deny(f"{RULE}.read", reason, f"The user can list its folder under {RULE}.read."))
 
-    async def _run_and_stage(self, hook: Hook, call: _Call, ran: Ran) -> None:
-        located = call.stand_in.located
+    async def _run_and_stage(self, hook: Hook, given: _Input, report: Report) -> None:
+        located = given.stand_in.located
         async with private_layer(self._launcher, self._guard.pool) as scratch:
-            sandbox = self._sandbox(call, scratch.folder)
-            invocation = Invocation(_argv(hook, call), call.stdin, self._seconds, f"{RULE}.timeout")
-            outcome = await Launch(sandbox, invocation, Control()).in_a_layer(Consent(part_of(call.job.approval)))
-            ran.add(Reply(notice=sandbox.notice))
-            ran.add(self._reply(hook, outcome))
-            if sandbox.left.message is not None and not ran.stop:
+            sandbox = self._sandbox(given, scratch.folder)
+            invocation = Invocation(_argv(hook, given), given.stdin, self._seconds, f"{RULE}.timeout")
+            outcome = await Launch(sandbox, invocation, Control()).in_a_layer(Consent(part_of(given.job.approval)))
+            report.add(Reply(notice=sandbox.notice))
+            report.add(self._reply(hook, outcome))
+            if sandbox.left.message is not None and not report.ending:
                 if not sandbox.left.message.strip():
                     raise Failure(f"The {one_line(hook.label)} hook emptied the message, so nothing was committed.")
-                ran.edited_message = sandbox.left.message
-                ran.add(Reply(notice=f"The {one_line(hook.label)} hook changed the message."))
-            if sandbox.left.staged and not outcome.reply.failed and not outcome.reply.question:
-                job = replace(call.job, approval=part_of(call.job.approval))
+                report.edited_message = sandbox.left.message
+                report.add(Reply(notice=f"The {one_line(hook.label)} hook changed the message."))
+            if sandbox.left.staged and not outcome.reply.is_unfinished:
+                job = replace(given.job, approval=part_of(given.job.approval))
                 entries = Stage(repo_path=".", scratch=os.fsencode(scratch.folder))
-                async with call.turn():
+                async with sandbox.turn():
                     staged = await self._changes.make(STAGE, entries, job, located)
-                if ran.stop:  # the hook's own failure stays the reply
+                if report.ending:  # the hook's own failure stays the reply
                     staged = Reply(notice=lines_of(staged.text, staged.notice), changed=staged.changed)
-                ran.add(staged)
+                report.add(staged)
             await scratch.discard()
 
-    def _sandbox(self, call: _Call, scratch: str) -> HookSandbox:
+    def _sandbox(self, given: _Input, scratch: str) -> HookSandbox:
         env = {"GIT_EDITOR": ":", "GIT_PREFIX": "", **self._sandboxes.env}
-        if call.stand_in.event in _COMMIT_EVENTS:
+        if given.stand_in.event in _COMMIT_EVENTS:
             env["GIT_INDEX_FILE"] = ".git/index"
         return HookSandbox(
             self._launcher,
@@ -186,9 +182,9 @@ class Hooks:
             replace(self._program, env=env | self._program.env),
             self._policy.files,
             self._toolchain,
-            call.stand_in.located.layout.top,
-            stand_in=replace(call.stand_in, scratch=scratch, most_bytes=self._policy.document.limits.layer_bytes),
-            turn=call.turn,
+            given.stand_in.located.layout.top,
+            stand_in=replace(given.stand_in, scratch=scratch, most_bytes=self._policy.document.limits.layer_bytes),
+            needs_turn=given.needs_turn,
         )
 
     def _reply(self, hook: Hook, outcome: Outcome) -> Reply:

@@ -1,14 +1,14 @@
 """The sandbox of one hook: a staged program's, with a stand-in repository in its layer."""
 
 import dataclasses
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from msgspec.structs import replace
 
 from stockade.calls.tool import Reply
 from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, Left, StandIn
 from stockade.guards.facts import Found
+from stockade.history.recovery import changing
 from stockade.monitor.asking.consent import Consent
 from stockade.programs.layers import PrivateLayer
 from stockade.programs.sandbox import ProgramSandbox
@@ -17,13 +17,11 @@ from stockade_sandbox.spec import SandboxSpec
 
 RULE = "git.hooks"
 
-TakeTurn = Callable[[], AbstractAsyncContextManager[None]]  # the turn for changes, unless the call holds it
-
 
 @dataclasses.dataclass(kw_only=True)
 class HookSandbox(ProgramSandbox):
     stand_in: StandIn
-    turn: TakeTurn
+    needs_turn: bool
     notice: str = ""
     left: Left = dataclasses.field(default_factory=Left)
 
@@ -41,6 +39,10 @@ class HookSandbox(ProgramSandbox):
 
     async def uncover(self, layer: PrivateLayer, *, finished: bool) -> None:
         self.left = await self.guard.pool.step(COLLECT if finished else REMOVE, self.stand_in, Left)
+
+    def turn(self) -> AbstractAsyncContextManager[None]:
+        """The turn for changes, unless the call holds it."""
+        return changing(self.launcher) if self.needs_turn else nullcontext()
 
     async def land(self, layer: PrivateLayer, found: Found, consent: Consent) -> Reply:
         async with self.turn():

@@ -4,18 +4,11 @@ from msgspec import Struct
 
 from stockade.calls.tool import Tool, step
 from stockade.git import arguments as a
+from stockade.git.details import Update
 from stockade.git.job import Located
 from stockade_policy.paths import join, within_any
 
 MESSAGE_FILE = "COMMIT_EDITMSG"
-
-
-class Update(Struct, frozen=True):
-    """What a push would do to one branch of the remote."""
-
-    ref: str
-    new: str
-    old: str  # zeros, if the remote lacks the branch
 
 
 class StandIn(Struct, frozen=True):
@@ -57,7 +50,7 @@ BUILD = step("build a stand-in", "destroys")  # a `StandIn` gives a notice, or n
 COLLECT = step("collect a stand-in", "destroys")  # a `StandIn` gives a `Left`
 REMOVE = step("remove a stand-in", "destroys")  # a `StandIn` gives an empty `Left`
 STAGE = Tool("stage for a hook", "Stage what a hook has staged in its stand-in.", Stage, "adds")
-CHECK_COMMIT = Tool("check a commit", "Judge a commit without making it. Gives an `Occasion`.", a.Commit, "adds")
-CHECK_SEQUENCE = Tool("check a sequence", "Judge a step without taking it. Gives an `Occasion`.", a.Sequence, "adds")
-START_MERGE = Tool("start a merge", "Merge, but stop before a merge commit. Gives an `Occasion`.", a.Merge, "adds")
-CHECK_PUSH = Tool("check a push", "Judge a push without making it. Gives an `Update`.", a.Push, "adds")
+CHECK_COMMIT = Tool("check a commit", "Judge a commit without making it. Gives its message.", a.Commit, "adds")
+CHECK_SEQUENCE = Tool("check a sequence", "Judge a step without taking it. Gives its message.", a.Sequence, "adds")
+START_MERGE = Tool("start a merge", "Merge, but stop before a merge commit. Gives its message.", a.Merge, "adds")
+CHECK_PUSH = Tool("check a push", "Judge a push without making it. Gives its `Update`.", a.Push, "adds")

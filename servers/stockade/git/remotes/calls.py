@@ -2,31 +2,27 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments, Packed
-from stockade.calls.frames import pack, unpack
+from stockade.calls.frames import pack
 from stockade.calls.requests import ReachLfsServer
-from stockade.calls.text import lines_of, one_line, redact
-from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
+from stockade.calls.text import lines_of, redact
+from stockade.calls.tool import Reply, Tool
 from stockade.git import arguments as a
-from stockade.git.job import Job, Located, Missing, RemoteTarget
+from stockade.git.job import Job, Located, RemoteTarget
 from stockade.git.person import Person
 from stockade.git.remotes import lfs_servers
 from stockade.git.remotes.access import prepare
 from stockade.git.remotes.resolving import Destination, Remotes
 from stockade.git.sandboxes import WORKER, Sandboxes
-from stockade.git.tools import FETCH_OBJECTS, TOOLS
-from stockade.monitor import checks
+from stockade.git.tools import FETCH_OBJECTS
 from stockade.monitor.sandboxes.pool import Pool, Worker
 from stockade.monitor.sandboxes.specs import with_paths
 from stockade_sandbox.spec import SandboxSpec
-
-MAX_FETCHES = 10  # for one call
 
 
 class NetworkCalls:
@@ -51,6 +47,11 @@ class NetworkCalls:
         branch = arguments.branch if isinstance(arguments, a.Push) else None
         reply, target = await self._call(tool, arguments, job, located, where, branch)
         return reply, replace(target, notice=reply.notice)
+
+    async def fetch_objects(self, located: Located, remote: str, ids: tuple[str, ...]) -> Reply:
+        where = await self.remotes(located).resolve(remote, None)
+        reply, _ = await self._call(FETCH_OBJECTS, Packed(data=pack(ids)), Job(), located, where, None)
+        return reply
 
     async def _call(
         self, tool: Tool, arguments: Arguments, job: Job, located: Located, where: Destination, branch: str | None
@@ -104,54 +105,3 @@ class NetworkCalls:
             return await pool.call(tool, arguments, job)
         finally:
             await pool.retire()
-
-    async def completing(self, repo_path: str, call: Callable[[], Awaitable[Reply]]) -> Reply:
-        """Make a call. While it fails for objects that a partial clone lacks, fetch those and make it again."""
-        fetched: set[str] = set()
-        reply = await _attempt(call)
-        for _ in range(MAX_FETCHES):
-            if not (reply.failed and reply.data):
-                return reply
-            missing = unpack(reply.data, Missing)
-            if fetched.issuperset(missing.ids):
-                return _still_missing(reply, "The remote did not send them.")
-            if problem := await self._fetch_missing(repo_path, missing):
-                return _still_missing(reply, problem)
-            fetched.update(missing.ids)
-            reply = await _attempt(call)
-        if reply.failed and reply.data:
-            return _still_missing(reply, f"{MAX_FETCHES} fetches were not enough. Call again, or ask for less.")
-        return reply
-
-    async def _fetch_missing(self, repo_path: str, missing: Missing) -> str:
-        """Gives why it could not be done."""
-        by_name = checks.by_name(self._policy, TOOLS["git_fetch"], for_every_user=False)
-        if by_name.effect != "allow":
-            return f"They were not fetched, since git_fetch is not freely allowed ({by_name.rule})."
-        problem = ""
-        for name in missing.promisors:
-            try:
-                located = await self._sandboxes.locate(repo_path)
-                where = await self.remotes(located).resolve(name, None)
-                wanted = Packed(data=pack(missing.ids))
-                reply, _ = await self._call(FETCH_OBJECTS, wanted, Job(), located, where, None)
-            except (Denied, Failure) as error:
-                reply = Reply(str(error), failed=True)
-            if not reply.failed:
-                return ""
-            problem = problem or lines_of(
-                f"They could not be fetched from {one_line(name)}: {reply.text}", reply.notice
-            )
-        return problem
-
-
-async def _attempt(call: Callable[[], Awaitable[Reply]]) -> Reply:
-    try:
-        return await call()
-    except StepFailed as failed:
-        return failed.reply
-
-
-def _still_missing(reply: Reply, why: str) -> Reply:
-    advice = "The user's own git fetches them when it runs the same command."
-    return replace(reply, text=f"{reply.text} {advice}\n{why}", data=b"")

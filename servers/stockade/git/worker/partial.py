@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
-from stockade.calls.frames import pack
 from stockade.calls.tool import Reply, StepFailed
-from stockade.git.job import Missing
+from stockade.git.details import Details, Missing
 
 MAX_MISSING = 15_000  # in one reply
 
@@ -50,5 +49,9 @@ class Listener:
         some = f"{len(ids)} objects that this call needs are" if len(ids) > 1 else "an object that this call needs is"
         missing = Missing(self._promisors, tuple(dict.fromkeys(ids + also))[:MAX_MISSING])
         return StepFailed(
-            Reply(f"This is a partial clone, and {some} not on the disk.", failed=True, data=pack(missing))
+            Reply(
+                f"This is a partial clone, and {some} not on the disk.",
+                failed=True,
+                data=Details(missing=missing).packed(),
+            )
         )

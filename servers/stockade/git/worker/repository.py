@@ -21,7 +21,8 @@ from msgspec.structs import replace
 from stockade.calls.reply_size import ROOM
 from stockade.calls.text import has_other_spellings, one_line, one_meant, printable, some_of, spelt_by, unescaped
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, require
-from stockade.git.job import NEEDS_COPY, NEW_OBJECTS, Config, Job, Layout, Setup
+from stockade.git.details import Details
+from stockade.git.job import NEW_OBJECTS, Config, Job, Layout, Setup
 from stockade.git.signing.worker.signer import StandIn
 from stockade.git.worker.intent import Intent, StoredSecret
 from stockade.git.worker.partial import Listener
@@ -174,7 +175,7 @@ class Repository:
     def _require_copying_up(self, has_failed: bool) -> None:
         """An overlay cannot copy up a file of an owner or a group that the sandbox does not know."""
         if has_failed and self.job.layer and not self.job.layer.is_copy:
-            raise StepFailed(Reply(failed=True, data=NEEDS_COPY))
+            raise StepFailed(Reply(failed=True, data=Details(repeat="in a copy").packed()))
 
     def real(self, path: str) -> str:
         """The path that one in a copy stands for."""

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack, unpack
+from stockade.calls.frames import unpack
 from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.hooks.steps import Update
+from stockade.git.details import Details, Update
 from stockade.git.job import PASS_AGENT_ON, RemoteTarget
 from stockade.git.worker import lfs_pointers
 from stockade.git.worker.lfs_pointers import MAX_POINTER, Pointer
@@ -135,7 +135,7 @@ def check_push(repo: Repository, arguments: a.Push) -> Reply:
         refs, aliases = _remote_refs(repo, remote)
         if refs.get(ref) != commit or ref in aliases:
             judge_push(repo, remote, arguments, commit, refs, aliases)
-    return Reply(data=pack(Update(ref, commit, refs.get(ref, "0" * len(commit)))))
+    return Reply(data=Details(update=Update(ref, commit, refs.get(ref, "0" * len(commit)))).packed())
 
 
 def git_push(repo: Repository, arguments: a.Push) -> Effect:

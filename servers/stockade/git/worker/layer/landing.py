@@ -11,7 +11,8 @@ from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure, Reply
-from stockade.git.job import NEEDS_REPEAT, NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
+from stockade.git.details import Details
+from stockade.git.job import NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
 from stockade.git.worker import conflicts, guard, own_blobs
 from stockade.git.worker.intent import with_twin
 from stockade.git.worker.layer import git_files, new_objects, refreshing
@@ -73,7 +74,7 @@ class Lander:
             if within(error.path, layout.common_dir) and error.path.endswith(".lock") and disk.state_of(error.path):
                 advice = "If no git is running, the user can remove it."
                 said = f"Git's lock {one_line(error.path)} exists, so nothing was done. {advice}"
-            return Reply(said, failed=True, data=NEEDS_REPEAT if repeat else b"")
+            return Reply(said, failed=True, data=Details(repeat="as it was" if repeat else "").packed())
         except OSError as error:
             raise Failure(f"Git's changes could not be written, so nothing was done: {error.strerror}.") from None
         finally:
@@ -127,12 +128,13 @@ class _Change:
             git = GitPart([self._bring_git_files(landing, upper, own)], record, packs)
             landed = landing.land(entries, mirrors, git=git)
         own_blobs.remember(self._repo, first_stored)
-        stale = pack(self._repo.layout) if outcome.written_root and not self._refresh_index(entries) else b""
+        is_stale = outcome.written_root and not self._refresh_index(entries)
+        details = Details(stale_index=self._repo.layout if is_stale else None).packed()
         if not entries and not change.after:
-            return Reply(data=stale)
+            return Reply(data=details)
         moved = (value for key, value in change.after.items() if key == state.HEAD or key.startswith(state.REF))
         commits = tuple(value for value in moved if value and not value.startswith(state.REF))
-        return Reply(notice=landed.notice, changed=replace(landed.changed, commits=commits), data=stale)
+        return Reply(notice=landed.notice, changed=replace(landed.changed, commits=commits), data=details)
 
     def _work_tree_entries(self) -> list[Entry]:
         outcome = self._outcome

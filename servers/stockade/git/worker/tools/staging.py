@@ -6,8 +6,8 @@ import re
 from stockade.calls.text import lines_of, one_line, some_of
 from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed
 from stockade.git import arguments as a
+from stockade.git.details import Details
 from stockade.git.hooks import events
-from stockade.git.job import NEEDS_WORK_TREE
 from stockade.git.worker import conflicts, guard, progress, published, stored_secrets, submodules
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal, nul_list
@@ -141,7 +141,7 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
     options = _message_options(repo, arguments)
     stash = progress.pseudo_ref(repo, "MERGE_AUTOSTASH")  # git puts those changes back after the commit
     if stash and repo.job.layer and not repo.job.layer.has_work_tree:
-        raise StepFailed(Reply(failed=True, data=NEEDS_WORK_TREE))
+        raise StepFailed(Reply(failed=True, data=Details(repeat="with the work tree").packed()))
     heads = progress.file(repo, "MERGE_HEAD").split()
     left_out = _left_out_of_merge(repo, heads)
     doing = "a merge commit that leaves out changes of the other side" if left_out else "a commit"
