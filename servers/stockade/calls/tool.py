@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from stockade.calls.arguments import Arguments, Packed
+from stockade.calls.arguments import Arguments
 from stockade_policy.decision import Decision
 
 
@@ -148,11 +148,6 @@ class Tool(Struct, frozen=True):
     @property
     def mutates(self) -> bool:
         return self.effect != "reads"
-
-
-def step(name: str, effect: Literal["reads", "destroys"], *, needs_survey: bool = True) -> Tool:
-    """Work that the monitor asks of a worker. It is in no server's table, so no client can call it."""
-    return Tool(name, "", Packed, effect, needs_survey=needs_survey)
 
 
 def table(*tools: Tool) -> dict[str, Tool]:

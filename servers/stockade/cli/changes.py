@@ -11,7 +11,7 @@ import msgspec
 from stockade.calls.text import one_line, some_of
 from stockade.cli.common import mistakes, moment, policy_option, say
 from stockade.cli.histories import Source, heading, histories, show, shown, user_option
-from stockade.history.undo.steps import PATCH, Change, Patch
+from stockade.history.undo.steps import PATCH, Change
 
 MOST = 30  # unless a time is given
 
@@ -45,7 +45,7 @@ async def _print_diff(changes: list[tuple[Change, Source | None]], sources: list
             say(one_line(f"#   {line}"), "magenta")
     for source in sources:
         if own := [change for change, origin in changes if origin is source]:
-            patch = await source.pool.step(PATCH, [change.number for change in own], Patch)
+            patch = await source.pool.step(PATCH, [change.number for change in own])
             if patch.left_out:
                 say(f"# Too large or no longer kept: {some_of(shown(path, own[0].root) for path in patch.left_out)}")
             _print_patch(patch.text)
@@ -55,7 +55,7 @@ async def _as_json(change: Change, source: Source | None, diff: bool) -> dict[st
     record = msgspec.to_builtins(change) | {"time": datetime.fromtimestamp(change.time, UTC).isoformat()}
     del record["number"]
     if diff and source:
-        patch = await source.pool.step(PATCH, [change.number], Patch)
+        patch = await source.pool.step(PATCH, [change.number])
         record["diff"] = patch.text.decode(errors="surrogateescape")
     return dict(record)
 

@@ -123,7 +123,7 @@ async def _check_histories(policy_file: str | None) -> bool:
         for source in found.sources:
             try:
                 async with changing(source.launcher):
-                    health = await source.pool.step(CHECK, None, Health)
+                    health = await source.pool.step(CHECK, None)
             except (Denied, Failure) as error:
                 health = Health(0, 0, [str(error)], [])
             for fault in health.faults:

@@ -12,7 +12,7 @@ from stockade.calls.tool import StepFailed
 from stockade.cli.common import agrees, mistakes, moment, policy_option, say
 from stockade.cli.histories import Histories, Source, heading, histories, user_option
 from stockade.history.recovery import changing
-from stockade.history.undo.steps import FORGET, LIST, Change, Forget, Listing, Query
+from stockade.history.undo.steps import FORGET, LIST, Change, Forget, Query
 
 MAX_SHOWN = 10
 
@@ -21,14 +21,14 @@ async def _chosen(found: Histories, source: Source, before: float) -> list[Chang
     """Newest first. Once one change is from after `before`, so are all later ones."""
     query = Query(found.folders, with_work_trees=found.with_work_trees, with_expired=True)
     async with changing(source.launcher):
-        changes = (await source.pool.step(LIST, query, Listing)).changes
+        changes = (await source.pool.step(LIST, query)).changes
     first_staying = min((change.number for change in changes if change.time >= before), default=math.inf)
     return [change for change in changes if change.number < first_staying]
 
 
 async def _freed(source: Source, changes: list[Change], before: float, *, act: bool) -> int:
     async with changing(source.launcher):
-        return await source.pool.step(FORGET, Forget(tuple(change.number for change in changes), before, act), int)
+        return await source.pool.step(FORGET, Forget(tuple(change.number for change in changes), before, act))
 
 
 async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:

@@ -19,8 +19,8 @@ from stockade.cli.writes import Writes
 from stockade.guards.git_directories import top_of
 from stockade.history import location, notes
 from stockade.history.recovery import changing, history_worker, policy_of
-from stockade.history.steps import LANDING_JOURNAL, RECOVER, Recovered, call_of
-from stockade.history.undo.steps import LIST, Change, Line, Listing, Query
+from stockade.history.steps import LANDING_JOURNAL, RECOVER, call_of
+from stockade.history.undo.steps import LIST, Change, Line, Query
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
 from stockade.postgres.history.records import counted
@@ -70,7 +70,7 @@ class Histories:
         self.dropped = 0
         for source in self.sources:
             async with changing(source.launcher):
-                listing = await source.pool.step(LIST, query, Listing)
+                listing = await source.pool.step(LIST, query)
             found += [(change, source) for change in listing.changes]
             for change in listing.changes if len(self.sources) > 1 else ():  # short paths would be ambiguous
                 change.root = os.path.commonpath(
@@ -190,7 +190,7 @@ async def _is_usable(source: Source) -> bool:
     found = source.found
     if not found.is_in_place and location.was_cut_off(found.folder):
         async with source.launcher.locks.hold(source.launcher.change_turn):
-            recovered = await source.pool.step(RECOVER, None, Recovered)
+            recovered = await source.pool.step(RECOVER, None)
         for sentence in recovered.said:
             click.echo(one_line(sentence), err=True)
         if recovered.is_elsewhere:

@@ -156,7 +156,7 @@ class Command(Service):
         _, paths = self._decide(arguments)
         names = Names(key, arguments.command[0], self._directory(arguments), tuple(paths), program)
         await self._guard.refresh()
-        return await self._guard.pool.step(RESOLVE, names, Resolved)
+        return await self._guard.pool.step(RESOLVE, names)
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
         if isinstance(arguments, Run):

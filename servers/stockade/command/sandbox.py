@@ -40,7 +40,7 @@ class CommandSandbox(ProgramSandbox):
             join(self.launcher.history.scratch, GIT_CACHE),
         )
         try:
-            stand_ins = await self.guard.pool.step(FILTER_GIT, question, dict[str, str])
+            stand_ins = await self.guard.pool.step(FILTER_GIT, question)
         except Failure as error:
             raise Failure(f"{error} Or the user can set {self.rule}.git: hidden.") from None
         masks = {path: is_dir for path, is_dir in spec.masks.items() if path not in stand_ins}
@@ -48,7 +48,7 @@ class CommandSandbox(ProgramSandbox):
 
     async def _with_own_indexes(self, spec: SandboxSpec, found: Found, layer: PrivateLayer) -> SandboxSpec:
         question = Indexes(list(found.facts.work_trees), list(found.hidden), layer.folder)
-        indexes = await self.guard.pool.step(COPY_INDEXES, question, list[str])
+        indexes = await self.guard.pool.step(COPY_INDEXES, question)
         shown = (*self.files.roots, *self.launcher.view.external_git_dirs)
         stand_ins = {path: question.copy(number) for number, path in enumerate(indexes) if within_any(path, shown)}
         return dataclasses.replace(spec, stand_ins=stand_ins)

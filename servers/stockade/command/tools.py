@@ -5,7 +5,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from stockade.calls.arguments import Arguments, Content, SourcePath, Text
-from stockade.calls.tool import Tool, step, table
+from stockade.calls.step import Step
+from stockade.calls.tool import Tool, table
 from stockade.guards.facts import Facts
 from stockade_policy.model import Program
 
@@ -45,10 +46,6 @@ TOOLS = table(
     Tool("list_commands", "List the programs and arguments that run_command allows.", Arguments, "reads"),
 )
 
-RESOLVE = step("resolve", "reads")  # a `Names` gives a `Resolved`
-COPY_INDEXES = step("copy indexes", "reads")  # an `Indexes` gives the path of each index that was copied
-FILTER_GIT = step("filter a repository", "reads")  # a `FilteredGit` gives each path, and what to show in its place
-
 
 class Names(Struct, frozen=True):
     """What a command names on the disk."""
@@ -84,3 +81,10 @@ class FilteredGit(Struct, frozen=True):
     external_git_dirs: dict[str, str]
     folder: str  # for the stand-ins
     cache: str  # for the parts that the next command can use again; on the same file system
+
+
+RESOLVE = Step("resolve", Names, Resolved, "reads", needs_survey=True)
+# Gives the path of each index that was copied.
+COPY_INDEXES = Step("copy indexes", Indexes, list[str], "reads", needs_survey=True)
+# Gives each path, and what to show in its place.
+FILTER_GIT = Step("filter a repository", FilteredGit, dict[str, str], "reads", needs_survey=True)

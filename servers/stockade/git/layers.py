@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Arguments, Packed
+from stockade.calls.arguments import Arguments
 from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Denied, Failure, Reply, Tool
@@ -104,7 +104,7 @@ class _Sandbox:
         covered = () if kind.is_copy else kind.written
         parts = {path: join(private.folder, str(number)) for number, path in enumerate(covered)}
         self._layer = Layer(private.folder, parts, (), 0)
-        if problem := await self._changes.landers.step(PREPARE_LAYER, self._layer, str):
+        if problem := await self._changes.landers.step(PREPARE_LAYER, self._layer):
             raise NoLayer(problem)
         shown = {path: Overlay((path,), part) for path, part in parts.items()}
         spec = dataclasses.replace(spec, overlays=shown, write=(*spec.write, join(private.folder, SCRATCH)))
@@ -125,8 +125,7 @@ class _Sandbox:
             _log.warning("a worker died during %s: %s", tool.name, self._worker.last_words()[-2000:])
             raise Failure("The worker died during the call, so nothing was done.") from None
         await self._stop_worker()
-        question = GitLanding(layer, located, job.approval, job.dry_run)
-        landed = await self._changes.landers.call(LAND_LAYER, Packed(data=pack(question)))
+        landed = await self._changes.landers.step(LAND_LAYER, GitLanding(layer, located, job.approval, job.dry_run))
         if landed.is_unfinished:
             return landed
         self.stale_index = details_of(landed).stale_index
@@ -142,7 +141,7 @@ class _Sandbox:
             await self._stop_worker()
             if self._layer and os.path.isdir(self._layer.folder):
                 with suppress(Failure, Denied, SandboxError):  # a sandbox of its own then removes it
-                    await self._changes.landers.call(DISCARD_LAYER, Packed(data=pack(self._layer)))
+                    await self._changes.landers.step(DISCARD_LAYER, self._layer)
 
 
 class Changes:

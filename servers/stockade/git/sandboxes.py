@@ -44,7 +44,7 @@ class Sandboxes:
 
     async def locate(self, repo_path: str) -> Located:
         """For a change."""
-        located = await self.readers.step(LOCATE, repo_path, Located)
+        located = await self.readers.step(LOCATE, repo_path)
         if located.signing:
             located = replace(located, config=self._signer(located, located.signing).configured(located.config))
         return located

@@ -2,8 +2,12 @@
 
 from functools import partial
 
-from stockade.calls.tool import Tool, step, table
+from stockade.calls.step import NOTHING, Step
+from stockade.calls.tool import Reply, Tool, table
 from stockade.git import arguments as a
+from stockade.git.job import GitLanding, Located
+from stockade.git.remotes.local_remote import LocalRemote
+from stockade.history.steps import Layer
 
 _tool = partial(Tool, tier="long")
 
@@ -64,16 +68,16 @@ TOOLS = table(
 )
 # fmt: on
 FINISH_PULL = _tool("finish_pull", "The second half of git_pull.", a.Pull, "adds")
-LOCATE = step("locate", "reads")  # a `repo_path` gives a `Located`, for a change
-LOCAL_REMOTE = step("local remote", "reads")  # a path in a write grant gives a `LocalRemote`
-FETCH_OBJECTS = step("fetch objects", "destroys")  # by their ids, into a partial clone
 REFRESH_INDEX = _tool("refresh the index", "Note the times of files that need a filter for it.", a.InRepo, "adds")
 
-_layer_step = partial(step, effect="destroys", needs_survey=False)  # a landing gets its facts from `Located`
-PREPARE_LAYER = _layer_step("prepare git's layer")  # a `Layer` gives why it cannot be used, or nothing
-# A `GitLanding` gives a refusal, a question or what has changed, and the `Layout` of an index that is still stale.
-LAND_LAYER = _layer_step("land git's layer")
-DISCARD_LAYER = _layer_step("discard git's layer")  # takes a `Layer`
+LOCATE = Step("locate", str, Located, "reads", needs_survey=True)  # takes the `repo_path` of a change
+LOCAL_REMOTE = Step("local remote", str, LocalRemote, "reads", needs_survey=True)  # takes a path in a write grant
+FETCH_OBJECTS = Step("fetch objects", tuple[str, ...], Reply, "destroys")  # by their ids, into a partial clone
+
+# These get their facts from `Located`, and not from the survey.
+PREPARE_LAYER = Step("prepare git's layer", Layer, str, "destroys")  # gives why it cannot be used, or nothing
+LAND_LAYER = Step("land git's layer", GitLanding, Reply, "destroys")
+DISCARD_LAYER = Step("discard git's layer", Layer, NOTHING, "destroys")
 
 SIGNING = (
     "git_commit", "git_merge", "git_rebase", "git_cherry_pick", "git_revert", "git_sequence", "git_tag",

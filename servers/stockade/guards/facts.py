@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.calls.tool import step
+from stockade.calls.step import NOTHING, Step
 from stockade_policy.files import Denial, Files
 from stockade_policy.paths import overlaps, within
 from stockade_policy.patterns import Pattern, Patterns, gitignore, literal
@@ -13,7 +13,7 @@ from stockade_policy.patterns import Pattern, Patterns, gitignore, literal
 GIT_DIRECTORY = "builtin.hide[a git directory]"
 
 # What each grant's `.git` file says. Only the monitor can see where that leads, if it is outside the grants.
-POINTERS = step("git pointers", "reads", needs_survey=False)
+POINTERS = Step("git pointers", NOTHING, dict[str, bytes], "reads")
 
 
 class Lead(Struct, frozen=True):

@@ -2,13 +2,9 @@
 
 from msgspec import Struct
 
-from stockade.calls.tool import step
+from stockade.calls.step import NOTHING, Step
 from stockade.guards.setup import GuardSetup
 from stockade_policy.patterns import Patterns
-
-UPDATE = step("update the survey", "reads", needs_survey=False)  # gives an `Update`
-# A `Sweep` gives a sentence for each thing that was done, or could not be.
-SWEEP = step("sweep", "destroys", needs_survey=False)
 
 
 class WatcherSetup(Struct, frozen=True):
@@ -36,3 +32,7 @@ class Sweep(Struct, frozen=True):
     record: str  # the path of the program's record
     quarantine: str
     died: int = 0  # if Stockade was killed: a time by which the program had ended, in nanoseconds since 1970
+
+
+UPDATE = Step("update the survey", NOTHING, Update, "reads")
+SWEEP = Step("sweep", Sweep, list[str], "destroys")  # gives a sentence for each thing that was done, or could not be

@@ -120,7 +120,7 @@ class Watcher:
         if not self._policy.files.grants:
             self._packed = self._packed or pack(self.found)
             return
-        update = await self._pool.step(UPDATE, None, Update)
+        update = await self._pool.step(UPDATE, None)
         if update.found:
             self._packed = update.found
             self.found = unpack(update.found, Found)

@@ -10,13 +10,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack, unpack
 from stockade.calls.requests import ShowProgress
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, StepFailed
 from stockade.history import location
-from stockade.history.steps import LANDING_JOURNAL, RECOVER, RECOVERY, Recovered
+from stockade.history.steps import LANDING_JOURNAL, RECOVER, RECOVERY
 from stockade.history.undo.steps import UNDO, Outcome, Undo
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
@@ -79,24 +77,24 @@ async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
         await pool.retire()
 
 
-async def take_back(pool: Pool, question: Undo, progress: Callable[[str], None] = lambda _: None) -> Outcome:
+async def take_back(pool: Pool, undo: Undo, progress: Callable[[str], None] = lambda _: None) -> Outcome:
     """The caller holds the turn for changes."""
 
     async def show(request: ShowProgress) -> None:
         progress(request.text)
 
-    reply = await pool.call(UNDO, Packed(data=pack(question)), allowed={ShowProgress: show})
-    if reply.question:
-        raise Failure(f"Nothing was done, since this would lose something for good. {reply.question.reason}")
-    if reply.failed:
-        raise StepFailed(reply)
-    return unpack(reply.data, Outcome)
+    try:
+        return await pool.step(UNDO, undo, allowed={ShowProgress: show})
+    except StepFailed as failed:
+        if question := failed.reply.question:
+            raise Failure(f"Nothing was done, since this would lose something for good. {question.reason}") from None
+        raise
 
 
 async def _recover(launcher: Launcher) -> None:
     async with history_worker(launcher) as pool:
         try:
-            recovered = await pool.step(RECOVER, None, Recovered)
+            recovered = await pool.step(RECOVER, None)
         except Failure as failure:
             problem = "A change was cut off, and cannot be finished or taken back yet."
             raise Failure(f"{problem} {failure} Once the user has mended that, the next change does it.") from None

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.calls.tool import Approval, step
+from stockade.calls.step import NOTHING, Step
+from stockade.calls.tool import Approval, Reply
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade_policy.files import Files
@@ -30,15 +30,6 @@ FULL_RULE = "history.full"
 # In place of a tool's name.
 UNDO = "undo"
 RECOVERY = "recovery"
-
-_step = partial(step, needs_survey=False)
-
-PREPARE = _step("prepare a layer", "destroys")  # a `Layer` gives why none can be made, or nothing
-MEASURE = _step("measure a layer", "reads")  # a `Layer` gives its size
-LAND = step("land a layer", "destroys")  # a `LayerLanding` gives a whole reply
-KEEP = _step("keep the stores", "destroys")  # a `Layer` gives why that failed, or nothing
-DISCARD = _step("discard a layer", "destroys")  # a `Layer` gives the names of what was in it
-RECOVER = _step("recover", "destroys")  # gives a `Recovered`
 
 
 class HistorySetup(Struct, frozen=True):
@@ -112,3 +103,11 @@ def renamed(path: str, folders: Mapping[str, str]) -> str:
     """What a path is called now that some folders have new names."""
     old = max((folder for folder in folders if within(path, folder)), key=len, default=None)
     return path if old is None else join(folders[old], below(path, old))
+
+
+PREPARE = Step("prepare a layer", Layer, str, "destroys")  # gives why none can be made, or nothing
+MEASURE = Step("measure a layer", Layer, int, "reads")  # in bytes
+LAND = Step("land a layer", LayerLanding, Reply, "destroys", needs_survey=True)
+KEEP = Step("keep the stores", Layer, str, "destroys")  # gives why that failed, or nothing
+DISCARD = Step("discard a layer", Layer, list[str], "destroys")  # gives the names of what was in it
+RECOVER = Step("recover", NOTHING, Recovered, "destroys")

@@ -11,10 +11,10 @@ from urllib.parse import parse_qs, quote, unquote
 import msgspec
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Arguments, Packed
-from stockade.calls.frames import pack, unpack
+from stockade.calls.arguments import Arguments
+from stockade.calls.frames import unpack
 from stockade.calls.text import encodable, redact
-from stockade.calls.tool import Approval, Failure, Reply, Tool
+from stockade.calls.tool import Approval, Failure, Reply, StepFailed, Tool
 from stockade.filesystem.plan import Filesystem
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Pool, Worker
@@ -218,10 +218,10 @@ class Postgres(Service):
             raise Failure(f"The policy has no writer for {address} now.{causes}")
         recorder, _ = self._recorder(name, approval)
         login = self._login(name, write=True)
-        reply = await login.pool.call(TAKE_BACK, Packed(data=pack(undo)), a.Job(), allowed=recorder.allowed)
-        if reply.failed:
-            raise Failure(redact(reply.text, [login.parameters.get("password", "")]))
-        return unpack(reply.data, Outcome)
+        try:
+            return await login.pool.step(TAKE_BACK, undo, a.Job(), allowed=recorder.allowed)
+        except StepFailed as failed:
+            raise Failure(redact(failed.reply.text, [login.parameters.get("password", "")])) from None
 
     async def _send(
         self, tool: Tool, arguments: Arguments, allowed: Allowed = NO_REQUESTS, job: a.Job = _PLAIN_JOB, *, act: bool

@@ -53,7 +53,7 @@ class ProgramGuard:
         in_toolchain = {}
         if outside := tuple(path for path in toolchain if not files.grant_for(path) and os.path.isdir(path)):
             question = Toolchains(files, outside, tuple(stores))
-            in_toolchain = await self.pool.step(SCAN_TOOLCHAIN, question, dict[str, bool])
+            in_toolchain = await self.pool.step(SCAN_TOOLCHAIN, question)
         watcher = self._launcher.watcher
         await watcher.survey(self.pool)
         found = for_program(watcher.found, files)

@@ -113,7 +113,7 @@ async def _beat(fd: int) -> None:
 async def _sweep(launcher: Launcher, pool: Pool, record: str, died: int = 0) -> list[str]:
     """The record stays if this fails."""
     async with changing(launcher):
-        notices = await pool.step(SWEEP, Sweep(record, _quarantine(launcher.policy), died), list[str])
+        notices = await pool.step(SWEEP, Sweep(record, _quarantine(launcher.policy), died))
     for notice in notices:
         _log.warning("%s", notice)
     os.unlink(record)

@@ -8,8 +8,6 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack
 from stockade.calls.text import some_of
 from stockade.calls.tool import Approval, Denied, Reply, StepFailed
 from stockade.guards.facts import Facts
@@ -22,7 +20,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
 from stockade.programs import overlays
 from stockade.programs.covering import Covering, covering, mount_of
-from stockade.programs.steps import FILL, GATHER, REFRESH_STORES, UNCOVERED, Filled, Filling
+from stockade.programs.steps import FILL, GATHER, REFRESH_STORES, UNCOVERED, Filling
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, within
 from stockade_sandbox.diagnose import NoLayer
@@ -70,7 +68,7 @@ class PrivateLayer:
             self.description = replace(self.description, started=self.now())
             self._arrived.clear()
         if self.description.stores:
-            await self._pool.step(REFRESH_STORES, self.description, type(None))
+            await self._pool.step(REFRESH_STORES, self.description)
 
     def note(self, update: Update) -> None:
         """A file's own times do not show that a folder above it was moved."""
@@ -104,11 +102,11 @@ class PrivateLayer:
         obstacles = await overlays.obstacles(self._launcher, [lower[0] for lower in sources.values()])
         copies = {path: self._copy(spec, path, lower) for path, lower in sources.items() if lower[0] in obstacles}
         self.description = replace(self.description, copies=copies)
-        if problem := await self._pool.step(PREPARE, self.description, str):
+        if problem := await self._pool.step(PREPARE, self.description):
             raise NoLayer(problem)
         if copies:
             try:
-                filled = await self._pool.step(FILL, Filling(self.description, self._most), Filled)
+                filled = await self._pool.step(FILL, Filling(self.description, self._most))
             except StepFailed as error:
                 raise NoLayer(f"{next(iter(obstacles.values()))}, and {error}") from None
             self._copied_bytes = filled.size
@@ -144,7 +142,7 @@ class PrivateLayer:
         return self.description.hidden
 
     async def uncovered(self, paths: list[str]) -> list[str]:
-        return await self._pool.step(UNCOVERED, replace(self.description, hidden=tuple(paths)), list[str])
+        return await self._pool.step(UNCOVERED, replace(self.description, hidden=tuple(paths)))
 
     def shown_in(self, spec: SandboxSpec) -> SandboxSpec:
         layer = self.description
@@ -171,16 +169,16 @@ class PrivateLayer:
     async def gather(self) -> None:
         """Once its program has ended. What that changed in a copy then lies in the layer, as under an overlay."""
         if self.description.copies:
-            self.description = await self._pool.step(GATHER, self.description, Layer)
+            self.description = await self._pool.step(GATHER, self.description)
 
     async def keep_stores(self) -> str:
         """What went wrong, if anything."""
-        return await self._pool.step(KEEP, self.description, str) if self.description.stores else ""
+        return await self._pool.step(KEEP, self.description) if self.description.stores else ""
 
     async def is_too_large(self) -> bool:
         layer = self.description
         most = self._most + self._copied_bytes
-        return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer, int) > most
+        return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer) > most
 
     def place_of(self, path: str) -> str:
         """Where the layer keeps its own version of a path in a grant that it covers."""
@@ -191,8 +189,7 @@ class PrivateLayer:
     async def land_now(self, files: Files, facts: Facts, approval: Approval, hook: str = "") -> Reply:
         """The caller holds the turn for changes. The reply may be a question."""
         layer = replace(self.description, arrived=frozenset(self._arrived))
-        question = LayerLanding(layer, files, facts, approval, self._most, hook)
-        return await self._pool.call(LAND, Packed(data=pack(question)))
+        return await self._pool.step(LAND, LayerLanding(layer, files, facts, approval, self._most, hook))
 
     async def land(self, files: Files, facts: Facts, consent: Consent) -> Reply:
         """Only the landing is run again with the person's answer, since the program cannot be."""
@@ -209,7 +206,7 @@ class PrivateLayer:
 
     async def discard(self) -> list[str]:
         """The names of what was in it."""
-        return await self._pool.step(DISCARD, self.description, list[str])
+        return await self._pool.step(DISCARD, self.description)
 
     async def remove(self) -> None:
         await self._launcher.history.remove(self.description.folder)

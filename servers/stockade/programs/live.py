@@ -15,14 +15,23 @@ from msgspec.structs import replace
 from stockade.calls.text import lines_of, size, some_of
 from stockade.calls.tool import Denied, Failure, Reply
 from stockade.guards.steps import Update
-from stockade.history.steps import MEASURE, Layer
 from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool, Worker
 from stockade.monitor.sandboxes.specs import grants_spec
 from stockade.programs.exposure import Exposure
 from stockade.programs.layers import PrivateLayer, private_layer
-from stockade.programs.steps import COLLECT, FEED, HOLD_BACK, LANDED, PENDING, UNLANDED, Fed, Feeding, LiveSetup
+from stockade.programs.steps import (
+    COLLECT,
+    FEED,
+    HOLD_BACK,
+    LANDED,
+    OWN_BYTES,
+    PENDING_BYTES,
+    PENDING_NAMES,
+    Feeding,
+    LiveSetup,
+)
 from stockade_policy.files import Files
 from stockade_policy.paths import below, within
 from stockade_sandbox import layers, namespace
@@ -119,16 +128,16 @@ class LiveLayer:
 
     async def is_too_large(self) -> bool:
         """What has landed no longer counts."""
-        measured = await self._in_turn(lambda: self._pool.step(MEASURE, None, int))
+        measured = await self._in_turn(lambda: self._pool.step(OWN_BYTES, None))
         return (measured or 0) > self._launcher.policy.document.limits.layer_bytes
 
     async def unlanded(self) -> list[str]:
         """The names of what has been written and has not landed."""
-        return await self._in_turn(lambda: self._pool.step(UNLANDED, None, list[str])) or []
+        return await self._in_turn(lambda: self._pool.step(PENDING_NAMES, None)) or []
 
     async def hold_back_open_files(self) -> None:
         """What its programs are still writing will not land. The next landing says so."""
-        self._unfinished = await self._in_turn(lambda: self._pool.step(HOLD_BACK, None, set[str])) or set()
+        self._unfinished = await self._in_turn(lambda: self._pool.step(HOLD_BACK, None)) or set()
 
     async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T | None:
         """A step that is cancelled would take the worker with it."""
@@ -149,13 +158,13 @@ class LiveLayer:
         if not await self.exposure.check() and (self._unfed or self._lost_track or self.contested):
             feeding = Feeding(self._unfed, self._arrived, self._lost_track)
             self._unfed, self._arrived, self._lost_track = set(), set(), False
-            fed = await self._pool.step(FEED, feeding, Fed)
+            fed = await self._pool.step(FEED, feeding)
             self._overwritten.update(fed.overwritten)
             self.contested = fed.contested
 
     async def _land(self, consent: Consent) -> Reply:
         await self._feed()
-        pending = await self._pool.step(PENDING, None, int) if self._lands else 0
+        pending = await self._pool.step(PENDING_BYTES, None) if self._lands else 0
         if not pending:
             return Reply(notice=self._take_notice())
         most = self._launcher.policy.document.limits.layer_bytes
@@ -164,7 +173,7 @@ class LiveLayer:
         async with private_layer(self._launcher, self._pool) as collected:
             collected.take_shape_of(self._layer)
             await self._feed()  # its folder marks the time from which a change in the grants is a conflict
-            collected.description = await self._pool.step(COLLECT, collected.description, Layer)
+            collected.description = await self._pool.step(COLLECT, collected.description)
             if await self.exposure.check():
                 return Reply()
             is_first = consent.approval.change not in self._calls
@@ -172,7 +181,7 @@ class LiveLayer:
         if reply.changed:
             self._calls.add(consent.approval.change)
         if not reply.failed:
-            self._unfed.update(await self._pool.step(LANDED, None, list[str]))
+            self._unfed.update(await self._pool.step(LANDED, None))
             await self._feed()
         return replace(reply, text="", notice=lines_of(reply.text, reply.notice, self._take_notice()))
 

@@ -94,7 +94,7 @@ class ProgramSandbox:
         grant = grant_of(self.files, self.directory)
         paths = tuple(self.files.absolute(os.path.join(grant, text)) for text in self.program.shared)
         question = Sharing(self.files, paths, f"{self.rule}.shared")
-        return await self.guard.pool.step(SHARE, question, Shared) if paths else Shared()
+        return await self.guard.pool.step(SHARE, question) if paths else Shared()
 
     async def cover(self, spec: SandboxSpec, found: Found, layer: PrivateLayer, *, grants: bool) -> SandboxSpec:
         return await layer.cover(spec, self._stores, grants=grants)

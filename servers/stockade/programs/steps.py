@@ -2,27 +2,9 @@
 
 from msgspec import Struct
 
-from stockade.calls.tool import step
+from stockade.calls.step import NOTHING, Step
 from stockade.history.steps import Layer, Setup
 from stockade_policy.files import Files
-
-# A `Toolchains` gives its hidden paths, and whether each is a folder.
-SCAN_TOOLCHAIN = step("scan a toolchain", "reads", needs_survey=False)
-REFRESH_STORES = step("refresh the stores", "destroys", needs_survey=False)  # of a `Layer`
-UNCOVERED = step("check the hidden paths", "reads", needs_survey=False)  # those of a `Layer` that it no longer hides
-FILL = step("fill the copies", "destroys", needs_survey=False)  # a `Filling` gives a `Filled`
-GATHER = step("gather the changes", "destroys", needs_survey=False)  # from the copies of a `Layer`; gives that anew
-SHARE = step("share files", "destroys")  # a `Sharing` gives a `Shared`
-
-# For a live layer.
-FEED = step("feed a layer", "destroys")  # a `Feeding` gives a `Fed`
-PENDING = step("look for changes", "reads", needs_survey=False)  # gives the size of what has not landed
-UNLANDED = step("name the changes", "reads", needs_survey=False)  # gives the names of what has not landed
-# Files that are open for writing will never land. Gives their paths.
-HOLD_BACK = step("hold back open files", "destroys", needs_survey=False)
-COLLECT = step("collect changes", "destroys", needs_survey=False)  # copies them to a `Layer`, and gives that
-# What was collected last is no longer pending. Gives the paths that did not land, and so must be fed.
-LANDED = step("note a landing", "destroys", needs_survey=False)
 
 
 class Toolchains(Struct, frozen=True):
@@ -71,3 +53,23 @@ class Feeding(Struct, frozen=True):
 class Fed(Struct, frozen=True):
     overwritten: list[str]  # the program's version gave way
     contested: set[str]  # it has its own version open, which can no longer land
+
+
+# Gives the hidden paths, and whether each is a folder.
+SCAN_TOOLCHAIN = Step("scan a toolchain", Toolchains, dict[str, bool], "reads")
+REFRESH_STORES = Step("refresh the stores", Layer, NOTHING, "destroys")
+UNCOVERED = Step("check the hidden paths", Layer, list[str], "reads")  # gives those that the layer no longer hides
+FILL = Step("fill the copies", Filling, Filled, "destroys")
+GATHER = Step("gather the changes", Layer, Layer, "destroys")  # from the layer's copies into its upper folders
+SHARE = Step("share files", Sharing, Shared, "destroys", needs_survey=True)
+
+# For a live layer. "Pending" is what its programs have written, and has not landed.
+FEED = Step("feed a layer", Feeding, Fed, "destroys", needs_survey=True)
+OWN_BYTES = Step("measure a live layer", NOTHING, int, "reads")
+PENDING_BYTES = Step("measure what is pending", NOTHING, int, "reads")
+PENDING_NAMES = Step("name what is pending", NOTHING, list[str], "reads")
+# Files that are open for writing will never land. Gives their paths.
+HOLD_BACK = Step("hold back open files", NOTHING, set[str], "destroys")
+COLLECT = Step("collect changes", Layer, Layer, "destroys")  # copies what is pending into another layer
+# What was collected last is no longer pending. Gives the paths that did not land, and so must be fed.
+LANDED = Step("note a landing", NOTHING, list[str], "destroys")

@@ -3,7 +3,7 @@
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -14,6 +14,7 @@ from stockade.calls.arguments import Arguments
 from stockade.calls.frames import HEADER, SURVEY, Order, frame
 from stockade.calls.reply_size import ROOM
 from stockade.calls.requests import Answer, AnyRequest, FromWorker, Request
+from stockade.calls.step import HandledStep
 from stockade.calls.text import encodable, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed, Tool, refused
 
@@ -64,11 +65,16 @@ def _reply(reply: Reply) -> None:
 
 
 def serve(
-    tools: Mapping[str, Tool],
-    handlers: Mapping[str, Handler],
     setup_type: type[Setup],
     start: Callable[[Setup], Opener],
+    *,
+    tools: Mapping[str, Tool] = {},
+    handlers: Mapping[str, Handler] = {},
+    steps: Sequence[HandledStep] = (),
 ) -> None:
+    """`handlers` has one for each of the `tools`, by its name."""
+    tools = {**tools, **{step.tool.name: step.tool for step in steps}}
+    handlers = {**handlers, **{step.tool.name: step.handler for step in steps}}
     # Unwinding, rather than dying, removes a half-written temporary file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     opener = start(msgpack.decode(_receive(), type=setup_type))

@@ -4,10 +4,8 @@ import os
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack, unpack
 from stockade.calls.text import accent_forms
-from stockade.calls.tool import Failure, Reply, require, table
+from stockade.calls.tool import Failure, require
 from stockade.command.tools import COPY_INDEXES, FILTER_GIT, RESOLVE, FilteredGit, Indexes, Names, Resolved
 from stockade.command.worker import indexes
 from stockade.guards.facts import with_facts
@@ -18,9 +16,8 @@ from stockade_policy.programs import argument_path, files_for, grant_of, search_
 from stockade_sandbox.bwrap import SYSTEM_PATH
 
 
-def resolve(context: changes.Context, arguments: Packed) -> Reply:
+def resolve(context: changes.Context, names: Names) -> Resolved:
     survey = context.survey
-    names = unpack(arguments.data, Names)
     names = replace(names, directory=next(filter(os.path.isdir, accent_forms(names.directory)), names.directory))
     directory = os.path.realpath(names.directory)
     check_names(survey, names, directory)
@@ -31,7 +28,7 @@ def resolve(context: changes.Context, arguments: Packed) -> Reply:
     if not (executable := _which(names.program, search)):
         rule = f"command.programs.{names.key}"
         raise Failure(f"{names.program} is not found in {':'.join(search)}. The user can set {rule}.path.")
-    return Reply(data=pack(Resolved(directory, executable)))
+    return Resolved(directory, executable)
 
 
 def check_names(survey: Survey, names: Names, directory: str) -> None:
@@ -61,16 +58,15 @@ def _which(program: str, search: list[str]) -> str | None:
     return None
 
 
-def copy_indexes(context: changes.Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(indexes.copy(context.survey.setup.git, unpack(arguments.data, Indexes))))
+def copy_indexes(context: changes.Context, wanted: Indexes) -> list[str]:
+    return indexes.copy(context.survey.setup.git, wanted)
 
 
-def filter_git(context: changes.Context, arguments: Packed) -> Reply:
+def filter_git(context: changes.Context, wanted: FilteredGit) -> dict[str, str]:
     from stockade.command.worker import filtered_git  # most policies need none of git's code
 
-    return Reply(data=pack(filtered_git.build(context.survey.setup, unpack(arguments.data, FilteredGit))))
+    return filtered_git.build(context.survey.setup, wanted)
 
 
 def main() -> None:
-    handlers = {RESOLVE.name: resolve, COPY_INDEXES.name: copy_indexes, FILTER_GIT.name: filter_git}
-    changes.main(changes.STEPS | table(RESOLVE, COPY_INDEXES, FILTER_GIT), changes.HANDLERS | handlers)
+    changes.main(RESOLVE.handled_by(resolve), COPY_INDEXES.handled_by(copy_indexes), FILTER_GIT.handled_by(filter_git))

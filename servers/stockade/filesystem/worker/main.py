@@ -33,7 +33,6 @@ HANDLERS: dict[str, loop.Handler] = {
     "get_file_info": read.get_file_info,
     "list_allowed_directories": read.list_allowed_directories,
     SAVE.name: write.save,
-    POINTERS.name: lambda space, _: git_pointers(space.files.roots),
 }
 
 
@@ -43,8 +42,9 @@ def _start(setup: Setup) -> loop.Opener:
         decide_path(setup.guards.files, root, "write")
     history = History(setup.history)
     decode = msgpack.Decoder(Approval | None).decode
-    return lambda request: Workspace(survey, setup.limits, history, decode(request.job) or _NO_APPROVAL)
+    return lambda order: Workspace(survey, setup.limits, history, decode(order.job) or _NO_APPROVAL)
 
 
 def main() -> None:
-    loop.serve(TOOLS | table(POINTERS, SAVE), HANDLERS, Setup, _start)
+    pointers = POINTERS.handled_by(lambda space, _: git_pointers(space.files.roots))
+    loop.serve(Setup, _start, tools=TOOLS | table(SAVE), handlers=HANDLERS, steps=[pointers])

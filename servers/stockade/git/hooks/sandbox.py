@@ -34,11 +34,11 @@ class HookSandbox(ProgramSandbox):
         spec = dataclasses.replace(spec, masks={**spec.masks, dot_git: True})  # also if it is a link
         spec = await super().cover(spec, found, layer, grants=grants)
         self.stand_in = replace(self.stand_in, place=layer.place_of(dot_git))
-        self.notice = await self.guard.pool.step(BUILD, self.stand_in, str)
+        self.notice = await self.guard.pool.step(BUILD, self.stand_in)
         return spec
 
     async def uncover(self, layer: PrivateLayer, *, finished: bool) -> None:
-        self.left = await self.guard.pool.step(COLLECT if finished else REMOVE, self.stand_in, Left)
+        self.left = await self.guard.pool.step(COLLECT if finished else REMOVE, self.stand_in)
 
     def turn(self) -> AbstractAsyncContextManager[None]:
         """The turn for changes, unless the call holds it."""

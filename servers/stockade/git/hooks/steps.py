@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from stockade.calls.tool import Tool, step
+from stockade.calls.step import Step
+from stockade.calls.tool import Tool
 from stockade.git import arguments as a
 from stockade.git.details import Update
 from stockade.git.job import Located
@@ -46,9 +47,9 @@ class Stage(a.InRepo):
     scratch: bytes
 
 
-BUILD = step("build a stand-in", "destroys")  # a `StandIn` gives a notice, or nothing
-COLLECT = step("collect a stand-in", "destroys")  # a `StandIn` gives a `Left`
-REMOVE = step("remove a stand-in", "destroys")  # a `StandIn` gives an empty `Left`
+BUILD = Step("build a stand-in", StandIn, str, "destroys", needs_survey=True)  # gives a notice, or nothing
+COLLECT = Step("collect a stand-in", StandIn, Left, "destroys", needs_survey=True)
+REMOVE = Step("remove a stand-in", StandIn, Left, "destroys", needs_survey=True)  # as if the hook had changed nothing
 STAGE = Tool("stage for a hook", "Stage what a hook has staged in its stand-in.", Stage, "adds")
 CHECK_COMMIT = Tool("check a commit", "Judge a commit without making it. Gives its message.", a.Commit, "adds")
 CHECK_SEQUENCE = Tool("check a sequence", "Judge a step without taking it. Gives its message.", a.Sequence, "adds")

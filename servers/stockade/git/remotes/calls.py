@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Arguments, Packed
+from stockade.calls.arguments import Arguments
 from stockade.calls.frames import pack
 from stockade.calls.requests import ReachLfsServer
 from stockade.calls.text import lines_of, redact
@@ -50,7 +50,7 @@ class NetworkCalls:
 
     async def fetch_objects(self, located: Located, remote: str, ids: tuple[str, ...]) -> Reply:
         where = await self.remotes(located).resolve(remote, None)
-        reply, _ = await self._call(FETCH_OBJECTS, Packed(data=pack(ids)), Job(), located, where, None)
+        reply, _ = await self._call(FETCH_OBJECTS.tool, FETCH_OBJECTS.arguments(ids), Job(), located, where, None)
         return reply
 
     async def _call(

@@ -78,7 +78,7 @@ class Remotes:
         writable = self._policy.writable
         local = look_at(os.path.join(self._top, os.path.expanduser(named)), writable)
         if not local.looked_at:
-            local = await self._readers.step(LOCAL_REMOTE, local.path, LocalRemote)
+            local = await self._readers.step(LOCAL_REMOTE, local.path)
             if not within_any(local.path, writable):  # a link has led out again, where the worker sees nothing
                 local = look_at(local.path, writable)
         return local

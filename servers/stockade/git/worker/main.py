@@ -14,6 +14,7 @@ from stockade.git import arguments as a
 from stockade.git.hooks.steps import CHECK_COMMIT, CHECK_PUSH, CHECK_SEQUENCE, STAGE, START_MERGE
 from stockade.git.hooks.worker import committing, restaging
 from stockade.git.job import Job, Located, Setup
+from stockade.git.remotes import local_remote
 from stockade.git.remotes.worker import network
 from stockade.git.tools import (
     DISCARD_LAYER,
@@ -43,6 +44,7 @@ from stockade.git.worker.tools import (
     work_trees,
 )
 from stockade.guards.facts import POINTERS, with_facts
+from stockade.guards.worker.survey import git_pointers
 from stockade.worker import loop
 
 if TYPE_CHECKING:
@@ -77,7 +79,6 @@ HANDLERS: dict[str, loop.Handler] = {
     "git_pull": network.git_pull,
     "git_push": network.git_push,
     FINISH_PULL.name: rebasing.finish_pull,
-    FETCH_OBJECTS.name: network.fetch_objects,
     CHECK_COMMIT.name: committing.check_commit,
     CHECK_SEQUENCE.name: committing.check_sequence,
     CHECK_PUSH.name: network.check_push,
@@ -106,16 +107,16 @@ def _as_served(handler: loop.Handler) -> loop.Handler:
     return served
 
 
-_STEPS: dict[str, loop.Handler] = {
-    LOCATE.name: lambda repositories, arguments: repositories.locate(arguments),
-    LOCAL_REMOTE.name: lambda repositories, arguments: repositories.local_remote(arguments),
-    POINTERS.name: lambda repositories, arguments: repositories.pointers(arguments),
-}
-_LANDING_STEPS: dict[str, loop.Handler] = {
-    PREPARE_LAYER.name: lambda lander, arguments: lander.prepare(arguments),
-    LAND_LAYER.name: lambda lander, arguments: lander.land(arguments),
-    DISCARD_LAYER.name: lambda lander, arguments: lander.discard(arguments),
-}
+_FINDING_STEPS = (
+    LOCATE.handled_by(lambda repositories, repo_path: repositories.locate(repo_path)),
+    LOCAL_REMOTE.handled_by(lambda _, path: local_remote.look_at(path)),
+    POINTERS.handled_by(lambda repositories, _: git_pointers(repositories.setup.guards.files.roots)),
+)
+_LANDING_STEPS = (
+    PREPARE_LAYER.handled_by(lambda lander, layer: lander.prepare(layer)),
+    LAND_LAYER.handled_by(lambda lander, landing: lander.land(landing)),
+    DISCARD_LAYER.handled_by(lambda lander, layer: lander.discard(layer)),
+)
 
 
 def start(setup: Setup) -> loop.Opener:
@@ -134,9 +135,9 @@ def start(setup: Setup) -> loop.Opener:
         return Lander(setup)
 
     def opener(order: Order) -> AbstractContextManager[object]:
-        if order.tool in _STEPS:
+        if any(step.tool.name == order.tool for step in _FINDING_STEPS):
             return nullcontext(repositories())
-        if order.tool in _LANDING_STEPS:
+        if any(step.tool.name == order.tool for step in _LANDING_STEPS):
             return nullcontext(lander())
         job = decode_job(order.job)
         if not job.located:
@@ -152,6 +153,6 @@ def start(setup: Setup) -> loop.Opener:
 
 def main() -> None:
     handlers = {name: _as_served(handler) for name, handler in HANDLERS.items()}
-    steps = table(FINISH_PULL, FETCH_OBJECTS, LOCATE, LOCAL_REMOTE, POINTERS, PREPARE_LAYER, LAND_LAYER, DISCARD_LAYER)
-    steps |= table(CHECK_COMMIT, CHECK_SEQUENCE, CHECK_PUSH, START_MERGE, STAGE, REFRESH_INDEX)
-    loop.serve(TOOLS | steps, handlers | _STEPS | _LANDING_STEPS, Setup, start)
+    tools = TOOLS | table(FINISH_PULL, CHECK_COMMIT, CHECK_SEQUENCE, CHECK_PUSH, START_MERGE, STAGE, REFRESH_INDEX)
+    steps = (*_FINDING_STEPS, *_LANDING_STEPS, FETCH_OBJECTS.handled_by(network.fetch_objects))
+    loop.serve(Setup, start, tools=tools, handlers=handlers, steps=steps)

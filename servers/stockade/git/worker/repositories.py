@@ -2,19 +2,17 @@
 
 import os
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack, unpack
-from stockade.calls.tool import Failure, Reply, require
+from stockade.calls.frames import unpack
+from stockade.calls.tool import Failure, require
 from stockade.git.hooks.worker.finding import find_hooks
 from stockade.git.job import Job, Layout, Located, Setup
-from stockade.git.remotes import local_remote
 from stockade.git.settings import Personal
 from stockade.git.territory import Territory
 from stockade.git.worker import discovery
 from stockade.git.worker.configuration import Configuration
 from stockade.git.worker.repository import Repository
 from stockade.guards.git_directories import top_of
-from stockade.guards.worker.survey import Survey, git_pointers
+from stockade.guards.worker.survey import Survey
 from stockade_policy.files import Access, decide_path
 
 MAX_REMEMBERED = 64
@@ -56,9 +54,9 @@ class Repositories:
             del self._remembered[next(iter(self._remembered))]
         return layout, folder, found
 
-    def locate(self, arguments: Packed) -> Reply:
-        layout, folder, found = self._find(unpack(arguments.data, str), "write")
-        located = Located(
+    def locate(self, repo_path: str) -> Located:
+        layout, folder, found = self._find(repo_path, "write")
+        return Located(
             layout=layout,
             folder=folder,
             config=found.for_git,
@@ -69,13 +67,6 @@ class Repositories:
             signing=found.signing,
             hooks=find_hooks(found),
         )
-        return Reply(data=pack(located))
-
-    def local_remote(self, arguments: Packed) -> Reply:
-        return Reply(data=pack(local_remote.look_at(unpack(arguments.data, str))))
-
-    def pointers(self, arguments: Packed) -> Reply:
-        return git_pointers(self.setup.guards.files.roots)
 
     def open(self, asked: str, job: Job) -> Repository:
         layout, folder, found = self._find(asked, "read")

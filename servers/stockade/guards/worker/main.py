@@ -6,10 +6,9 @@ from contextlib import nullcontext, suppress
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
-from stockade.calls.tool import Denied, Reply, table
+from stockade.calls.tool import Denied
 from stockade.guards import inotify, running
 from stockade.guards.facts import Facts, Found, with_facts
 from stockade.guards.finder import Finder
@@ -174,14 +173,10 @@ class Watcher:
                 raise Denied(deny("files", reason, "The user can open it with `chmod u+rx`, or hide it in a policy."))
 
 
-def _update(watcher: Watcher, arguments: Packed) -> Reply:
-    return Reply(data=pack(watcher.update()))
-
-
 def _start(setup: WatcherSetup) -> loop.Opener:
     watcher = nullcontext(Watcher(setup, allowance()))
     return lambda _: watcher
 
 
 def main() -> None:
-    loop.serve(table(UPDATE), {UPDATE.name: _update}, WatcherSetup, _start)
+    loop.serve(WatcherSetup, _start, steps=[UPDATE.handled_by(lambda watcher, _: watcher.update())])

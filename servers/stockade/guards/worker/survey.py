@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from stockade.calls.frames import SURVEY, pack, unpack
-from stockade.calls.tool import Reply
+from stockade.calls.frames import SURVEY, unpack
 from stockade.guards.facts import Facts, Found, with_facts
 from stockade.guards.git_directories import read_small
 from stockade.guards.setup import GuardSetup
@@ -42,6 +41,6 @@ class Survey:
         return self._files
 
 
-def git_pointers(roots: Iterable[str]) -> Reply:
+def git_pointers(roots: Iterable[str]) -> dict[str, bytes]:
     found = {root: read_small(join(root, ".git"))[:5000] for root in roots}
-    return Reply(data=pack({root: text for root, text in found.items() if text}))
+    return {root: text for root, text in found.items() if text}

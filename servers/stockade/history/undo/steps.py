@@ -2,13 +2,8 @@
 
 from msgspec import Struct
 
-from stockade.calls.tool import Approval, step
-
-LIST = step("list changes", "reads", needs_survey=False)  # a `Query` gives a `Listing`
-PATCH = step("patch", "reads", needs_survey=False)  # numbers, newest first, give a `Patch`
-UNDO = step("undo", "destroys")  # an `Undo` gives an `Outcome`
-FORGET = step("forget", "destroys", needs_survey=False)  # a `Forget` gives the bytes that this frees
-CHECK = step("check the history", "destroys", needs_survey=False)  # gives a `Health`
+from stockade.calls.step import NOTHING, Step
+from stockade.calls.tool import Approval
 
 
 class Query(Struct, frozen=True):
@@ -89,3 +84,10 @@ class Outcome(Struct, frozen=True):
     git: list[str]
     left: dict[str, str]  # what stays as it is, and why
     notice: str = ""
+
+
+LIST = Step("list changes", Query, Listing, "reads")
+PATCH = Step("patch", list[int], Patch, "reads")  # takes the changes' numbers, newest first
+UNDO = Step("undo", Undo, Outcome, "destroys", needs_survey=True)
+FORGET = Step("forget", Forget, int, "destroys")  # gives the bytes that this frees
+CHECK = Step("check the history", NOTHING, Health, "destroys")

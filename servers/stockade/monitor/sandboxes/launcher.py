@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack, unpack
+from stockade.calls.frames import pack
 from stockade.calls.requests import Rename
 from stockade.guards import host
 from stockade.guards.facts import POINTERS
@@ -89,8 +88,7 @@ class Launcher:
     async def refresh(self, pool: Pool, *, exact: bool) -> None:
         """Before a call on one of those pools. Unless `exact`, the view may be a second old."""
         if self._pointers is None:
-            reply = await pool.call(POINTERS, Packed())
-            pointers = unpack(reply.data, dict[str, bytes])
+            pointers = await pool.step(POINTERS, None)
             self._pointers = {root: pointers[root] for root in self.policy.files.roots if root in pointers}
             if self._pointers:
                 self._look_again()

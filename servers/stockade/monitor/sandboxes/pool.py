@@ -8,16 +8,17 @@ import stat
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Arguments, Packed
-from stockade.calls.frames import HEADER, Order, frame, pack, unpack
+from stockade.calls.arguments import Arguments
+from stockade.calls.frames import HEADER, Order, frame
 from stockade.calls.reply_size import ROOM
 from stockade.calls.requests import Answer, AnyRequest, FromWorker
+from stockade.calls.step import Gives, Step, Takes
 from stockade.calls.text import encodable
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
 from stockade_policy.model import MB, Limits
@@ -31,7 +32,6 @@ from stockade_sandbox.spec import SandboxSpec
 MAX_WORKERS = 8
 IDLE_SECONDS = 30.0
 RETRIES = 3
-T = TypeVar("T")
 Allowed = Mapping[type[AnyRequest], Callable[[Any], Awaitable[object]]]  # the requests, each with what answers it
 NO_REQUESTS: Allowed = {}
 
@@ -257,12 +257,10 @@ class Pool:
                 return reply
         raise Failure(f"The worker died {1 + RETRIES} times on this call. Ask for less, or raise limits.memory.")
 
-    async def step(self, step: Tool, question: object, answer: type[T]) -> T:
-        """Have a worker find something out. If it refuses or fails, so does the call."""
-        reply = await self.call(step, Packed(data=pack(question)))
-        if reply.failed:
-            raise StepFailed(reply)
-        return unpack(reply.data, answer)
+    async def step(
+        self, step: Step[Takes, Gives], value: Takes, job: object = None, *, allowed: Allowed = NO_REQUESTS
+    ) -> Gives:
+        return step.result(await self.call(step.tool, step.arguments(value), job, allowed=allowed))
 
     async def _take(self) -> Worker:
         while self._idle:

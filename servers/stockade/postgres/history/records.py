@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from stockade.calls.tool import step
+from stockade.calls.step import Step
 
 Image = tuple[str | None, ...]  # a row's values, as PostgreSQL prints them
 Counts = dict[str, dict[str, int]]  # by table, and then by `inserted`, `updated` or `deleted`
@@ -13,9 +13,6 @@ Counts = dict[str, dict[str, int]]  # by table, and then by `inserted`, `updated
 VERSION = "xmin"  # among the columns, it tells whether hidden ones have changed, and tells equal rows apart
 MAX_BYTES = 32 << 20  # of one write's rows
 MAX_SHOWN = 200  # of a value
-
-
-TAKE_BACK = step("undo writes", "destroys", needs_survey=False)  # an `Undo` gives an `Outcome`
 
 
 class Layout(Struct, frozen=True):
@@ -124,3 +121,6 @@ def described(layout: Layout, row: Row) -> str:
     before, after = layout.values(row.before), layout.values(row.after)
     changes = [f"{name}: {_value(before[name])} -> {_value(new)}" for name, new in after.items() if new != before[name]]
     return f"update {layout.naming(row.before)}: {', '.join(changes) or 'no value changes'}"
+
+
+TAKE_BACK = Step("undo writes", Undo, Outcome, "destroys")

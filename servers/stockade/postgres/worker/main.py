@@ -8,7 +8,6 @@ from functools import cache
 from msgspec import msgpack
 
 from stockade.calls.frames import Order
-from stockade.calls.tool import table
 from stockade.postgres.arguments import Job, Setup
 from stockade.postgres.history.records import TAKE_BACK
 from stockade.postgres.tools import TOOLS
@@ -26,7 +25,6 @@ _HANDLERS: dict[str, loop.Handler] = {
     "describe_table": schema.describe_table,
     "resources/list": schema.list_resources,
     "resources/read": schema.read_resource,
-    TAKE_BACK.name: undo.take_back,
 }
 
 
@@ -45,4 +43,4 @@ def main() -> None:
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_STACK, (100 << 20, resource.getrlimit(resource.RLIMIT_STACK)[1]))
     sys.setrecursionlimit(10_000)
-    loop.serve(TOOLS | table(TAKE_BACK), _HANDLERS, Setup, _start)
+    loop.serve(Setup, _start, tools=TOOLS, handlers=_HANDLERS, steps=[TAKE_BACK.handled_by(undo.take_back)])

@@ -4,14 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import Order, pack, unpack
-from stockade.calls.tool import Failure, Reply, table
+from stockade.calls.frames import Order
+from stockade.calls.tool import Failure
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
-from stockade.history.steps import LAND, MEASURE, Layer, LayerLanding
+from stockade.history.steps import LAND
 from stockade.history.worker.store import History
-from stockade.programs.steps import COLLECT, FEED, HOLD_BACK, LANDED, PENDING, UNLANDED, Feeding, LiveSetup
+from stockade.programs.steps import (
+    COLLECT,
+    FEED,
+    HOLD_BACK,
+    LANDED,
+    OWN_BYTES,
+    PENDING_BYTES,
+    PENDING_NAMES,
+    Fed,
+    Feeding,
+    LiveSetup,
+)
 from stockade.programs.worker import staged
 from stockade.programs.worker.collecting import Collector
 from stockade.programs.worker.feeding import Feeder
@@ -27,26 +37,26 @@ class Context(NamedTuple):
     collector: Collector
 
 
-def _feed(context: Context, arguments: Packed) -> Reply:
+def _feed(context: Context, feeding: Feeding) -> Fed:
     files = with_facts(context.setup.files, context.survey.facts)
-    return Reply(data=pack(context.feeder.feed(files, unpack(arguments.data, Feeding))))
+    return context.feeder.feed(files, feeding)
 
 
-def _unlanded(context: Context, arguments: Packed) -> Reply:
+def _pending_names(context: Context, _: None) -> list[str]:
     paths = sorted(change.path for change in context.collector.changes())
-    return Reply(data=pack(staged.names_for_reply(context.setup.layer, paths)))
+    return staged.names_for_reply(context.setup.layer, paths)
 
 
-HANDLERS: dict[str, loop.Handler] = {
-    FEED.name: _feed,
-    PENDING.name: lambda context, _: Reply(data=pack(context.collector.pending_bytes())),
-    MEASURE.name: lambda context, _: Reply(data=pack(context.collector.own_bytes())),
-    UNLANDED.name: _unlanded,
-    HOLD_BACK.name: lambda context, _: Reply(data=pack(context.collector.hold_back_open_files())),
-    COLLECT.name: lambda context, asked: Reply(data=pack(context.collector.collect(unpack(asked.data, Layer)))),
-    LAND.name: lambda context, asked: staged.land(context.survey, context.history, unpack(asked.data, LayerLanding)),
-    LANDED.name: lambda context, _: Reply(data=pack(context.collector.landed())),
-}
+STEPS = (
+    FEED.handled_by(_feed),
+    OWN_BYTES.handled_by(lambda context, _: context.collector.own_bytes()),
+    PENDING_BYTES.handled_by(lambda context, _: context.collector.pending_bytes()),
+    PENDING_NAMES.handled_by(_pending_names),
+    HOLD_BACK.handled_by(lambda context, _: context.collector.hold_back_open_files()),
+    COLLECT.handled_by(lambda context, layer: context.collector.collect(layer)),
+    LAND.handled_by(lambda context, landing: staged.land(context.survey, context.history, landing)),
+    LANDED.handled_by(lambda context, _: context.collector.landed()),
+)
 
 
 def _start(setup: LiveSetup) -> loop.Opener:
@@ -66,4 +76,4 @@ def _start(setup: LiveSetup) -> loop.Opener:
 
 
 def main() -> None:
-    loop.serve(table(FEED, PENDING, MEASURE, UNLANDED, HOLD_BACK, COLLECT, LAND, LANDED), HANDLERS, LiveSetup, _start)
+    loop.serve(LiveSetup, _start, steps=STEPS)

@@ -1,6 +1,5 @@
 """The worker around a program: it makes its layer, and lands or quarantines what the program made."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
@@ -8,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack, unpack
-from stockade.calls.tool import Failure, Reply, Tool, table
+from stockade.calls.frames import unpack
+from stockade.calls.step import HandledStep
+from stockade.calls.tool import Failure, Reply
 from stockade.guards.facts import POINTERS, Facts, with_facts
 from stockade.guards.running import Record
 from stockade.guards.steps import SWEEP, Sweep
@@ -30,12 +29,14 @@ from stockade.programs.steps import (
     UNCOVERED,
     Filled,
     Filling,
+    Shared,
     Sharing,
     Toolchains,
 )
 from stockade.programs.worker import copying, sharing, staged, stores
 from stockade.programs.worker.quarantine import Quarantine
 from stockade.worker import loop
+from stockade_policy.files import Files
 from stockade_policy.paths import join, within_any
 from stockade_sandbox.layers import UPPER
 
@@ -47,47 +48,42 @@ class Context(NamedTuple):
     history: History
 
 
-def scan_toolchain(context: Context, arguments: Packed) -> Reply:
-    question = _toolchains(arguments.data)
-    files = question.files
-    hidden = guarded_paths(files, Facts(), Tree(files, question.folders, levels=TOP_LEVELS)).hidden
+def scan_toolchain(context: Context, toolchains: Toolchains) -> dict[str, bool]:
+    files = _used_before(toolchains.files)
+    hidden = guarded_paths(files, Facts(), Tree(files, toolchains.folders, levels=TOP_LEVELS)).hidden
     # Package managers keep clones in a store, and uv writes an empty `.git` there at each start.
-    clones = {path for path in hidden if path.endswith("/.git") and within_any(path, question.stores)}
-    return Reply(data=pack({path: is_dir for path, is_dir in hidden.items() if path not in clones}))
+    clones = {path for path in hidden if path.endswith("/.git") and within_any(path, toolchains.stores)}
+    return {path: is_dir for path, is_dir in hidden.items() if path not in clones}
 
 
 @lru_cache(maxsize=16)
-def _toolchains(data: bytes) -> Toolchains:
-    """Rules are quicker once they have been used."""
-    return unpack(data, Toolchains)
+def _used_before(files: Files) -> Files:
+    """Gives the same rules from an earlier call, whose patterns are compiled already."""
+    return files
 
 
-def share(context: Context, arguments: Packed) -> Reply:
-    question = unpack(arguments.data, Sharing)
+def share(context: Context, wanted: Sharing) -> Shared:
     try:
-        shared = sharing.share(with_facts(question.files, context.survey.facts), question.paths, question.rule)
+        shared = sharing.share(with_facts(wanted.files, context.survey.facts), wanted.paths, wanted.rule)
     except OSError as error:
-        raise Failure(f"{error.filename} cannot be shared ({question.rule}): {error.strerror}.") from None
-    return Reply(data=pack(shared))
+        raise Failure(f"{error.filename} cannot be shared ({wanted.rule}): {error.strerror}.") from None
+    return shared
 
 
-def sweep(context: Context, arguments: Packed) -> Reply:
-    question = unpack(arguments.data, Sweep)
-    record = unpack(Path(question.record).read_bytes(), Record)
-    return Reply(data=pack(Quarantine(record, question).run()))
+def sweep(context: Context, wanted: Sweep) -> list[str]:
+    record = unpack(Path(wanted.record).read_bytes(), Record)
+    return Quarantine(record, wanted).run()
 
 
-def prepare(context: Context, arguments: Packed) -> Reply:
-    layer = unpack(arguments.data, Layer)
+def prepare(context: Context, layer: Layer) -> str:
     try:
         layers.prepare(layer)
     except OSError as error:
-        return Reply(data=pack(f"its folder cannot be prepared: {error.strerror}"))
-    return Reply(data=pack(""))
+        return f"its folder cannot be prepared: {error.strerror}"
+    return ""
 
 
-def refresh_stores(context: Context, arguments: Packed) -> Reply:
-    layer = unpack(arguments.data, Layer)
+def refresh_stores(context: Context, layer: Layer) -> None:
     try:
         for store in layer.stores:
             if store.path not in layer.copies:
@@ -95,25 +91,23 @@ def refresh_stores(context: Context, arguments: Packed) -> Reply:
                 stores.hide_saved_edits(store)
     except OSError as error:
         raise Failure(f"Its stores cannot be prepared: {error.strerror}.") from None
-    return Reply(data=pack(None))
 
 
-def fill(context: Context, arguments: Packed) -> Reply:
-    question = unpack(arguments.data, Filling)
-    by_path = {store.path: store for store in question.layer.stores}
+def fill(context: Context, filling: Filling) -> Filled:
+    by_path = {store.path: store for store in filling.layer.stores}
     filled = Filled()
-    for path, copy in question.layer.copies.items():
+    for path, copy in filling.layer.copies.items():
         try:
             if store := by_path.get(path):
-                _fill_store(store, copy, question.most_bytes, filled)
+                _fill_store(store, copy, filling.most_bytes, filled)
             else:
-                filler = copying.Filler(path, copy, set(question.layer.hidden))
-                filled.size += filler.fill(question.most_bytes)
+                filler = copying.Filler(path, copy, set(filling.layer.hidden))
+                filled.size += filler.fill(filling.most_bytes)
                 filled.unreadable |= filler.unreadable
         except OSError as error:
             disk.remove(join(copy.folder, UPPER))  # it may have filled the disk
             raise Failure(f"{path} cannot be copied to {copy.folder}: {error.strerror}") from None
-    return Reply(data=pack(filled))
+    return filled
 
 
 def _fill_store(store: Store, copy: Copy, most: int, filled: Filled) -> None:
@@ -127,8 +121,7 @@ def _fill_store(store: Store, copy: Copy, most: int, filled: Filled) -> None:
         filled.too_large.append(store.path)
 
 
-def gather(context: Context, arguments: Packed) -> Reply:
-    layer = unpack(arguments.data, Layer)
+def gather(context: Context, layer: Layer) -> Layer:
     gathered = replace(layer, copies={})
     uppers = layers.written_to(gathered)
     try:
@@ -137,52 +130,37 @@ def gather(context: Context, arguments: Packed) -> Reply:
         ]
     except OSError as error:
         raise Failure(f"Nothing that the program wrote was kept: {error.strerror}.") from None
-    return Reply(data=pack(replace(gathered, edited=frozenset(edited))))
+    return replace(gathered, edited=frozenset(edited))
 
 
-def keep(context: Context, arguments: Packed) -> Reply:
+def keep(context: Context, layer: Layer) -> str:
     try:
-        for store in unpack(arguments.data, Layer).stores:
+        for store in layer.stores:
             stores.keep(store)
     except OSError as error:
-        return Reply(data=pack(f"Not all that it added to its stores was kept: {error.strerror}."))
-    return Reply(data=pack(""))
+        return f"Not all that it added to its stores was kept: {error.strerror}."
+    return ""
 
 
-def land(context: Context, arguments: Packed) -> Reply:
-    return staged.land(context.survey, context.history, unpack(arguments.data, LayerLanding))
+def land(context: Context, landing: LayerLanding) -> Reply:
+    return staged.land(context.survey, context.history, landing)
 
 
-STEPS = table(
-    POINTERS,
-    SCAN_TOOLCHAIN,
-    SHARE,
-    SWEEP,
-    UNCOVERED,
-    PREPARE,
-    FILL,
-    REFRESH_STORES,
-    MEASURE,
-    GATHER,
-    KEEP,
-    LAND,
-    DISCARD,
+STEPS = (
+    POINTERS.handled_by(lambda context, _: git_pointers(context.survey.setup.files.roots)),
+    SCAN_TOOLCHAIN.handled_by(scan_toolchain),
+    SHARE.handled_by(share),
+    SWEEP.handled_by(sweep),
+    PREPARE.handled_by(prepare),
+    MEASURE.handled_by(lambda _, layer: layers.measure(layer)),
+    REFRESH_STORES.handled_by(refresh_stores),
+    UNCOVERED.handled_by(lambda _, layer: layers.uncovered(layer)),
+    FILL.handled_by(fill),
+    GATHER.handled_by(gather),
+    KEEP.handled_by(keep),
+    LAND.handled_by(land),
+    DISCARD.handled_by(lambda _, layer: staged.discard(layer)),
 )
-HANDLERS: dict[str, loop.Handler] = {
-    POINTERS.name: lambda context, _: git_pointers(context.survey.setup.files.roots),
-    SCAN_TOOLCHAIN.name: scan_toolchain,
-    SHARE.name: share,
-    SWEEP.name: sweep,
-    PREPARE.name: prepare,
-    MEASURE.name: lambda _, arguments: Reply(data=pack(layers.measure(unpack(arguments.data, Layer)))),
-    REFRESH_STORES.name: refresh_stores,
-    UNCOVERED.name: lambda _, arguments: Reply(data=pack(layers.uncovered(unpack(arguments.data, Layer)))),
-    FILL.name: fill,
-    GATHER.name: gather,
-    KEEP.name: keep,
-    LAND.name: land,
-    DISCARD.name: lambda _, arguments: Reply(data=pack(staged.discard(unpack(arguments.data, Layer)))),
-}
 
 
 def _start(setup: Setup) -> loop.Opener:
@@ -190,5 +168,5 @@ def _start(setup: Setup) -> loop.Opener:
     return lambda _: context
 
 
-def main(steps: Mapping[str, Tool] = STEPS, handlers: Mapping[str, loop.Handler] = HANDLERS) -> None:
-    loop.serve(steps, handlers, Setup, _start)
+def main(*more_steps: HandledStep) -> None:
+    loop.serve(Setup, _start, steps=(*STEPS, *more_steps))

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import unpack
 from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
 from stockade.git import arguments as a
@@ -99,13 +97,12 @@ def _fetch_by_id(repo: Repository, remote: RemoteTarget, ids: list[str]) -> None
         repo.run(*words, "--stdin", "--end-of-options", remote.name, stdin="\n".join(wanted).encode() + b"\n")
 
 
-def fetch_objects(repo: Repository, arguments: Packed) -> Reply:
+def fetch_objects(repo: Repository, ids: tuple[str, ...]) -> Reply:
     """As git does when a partial clone lacks them. No ref moves."""
-    ids = unpack(arguments.data, list[str])
     if not all(map(_ID.fullmatch, ids)):
         raise Failure("Objects are fetched only by their ids.")
     with _reaching(repo) as remote:
-        _fetch_by_id(repo, remote, ids)
+        _fetch_by_id(repo, remote, list(ids))
     return Reply()
 
 

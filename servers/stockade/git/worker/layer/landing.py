@@ -7,7 +7,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure, Reply
@@ -44,23 +43,20 @@ class Lander:
         self._setup = setup
         self._history = History(setup.history)
 
-    def prepare(self, arguments: Packed) -> Reply:
+    def prepare(self, layer: Layer) -> str:
         """Gives why no overlay can be made, or nothing."""
-        layer = unpack(arguments.data, Layer)
         try:
             os.mkdir(join(layer.folder, SCRATCH), 0o700)
             layers.prepare(layer)
         except OSError as error:
-            return Reply(data=pack(f"its folder cannot be prepared: {error.strerror}"))
-        return Reply(data=pack(""))
+            return f"its folder cannot be prepared: {error.strerror}"
+        return ""
 
-    def discard(self, arguments: Packed) -> Reply:
-        layers.remove(unpack(arguments.data, Layer))
-        return Reply()
+    def discard(self, layer: Layer) -> None:
+        layers.remove(layer)
 
-    def land(self, arguments: Packed) -> Reply:
+    def land(self, question: GitLanding) -> Reply:
         """The layer is gone afterwards, whatever the verdict."""
-        question = unpack(arguments.data, GitLanding)
         saved = Path(question.layer.folder, SCRATCH, OUTCOME)
         try:
             if not saved.exists():

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import Order, pack, unpack
+from stockade.calls.frames import Order
 from stockade.calls.requests import ShowProgress
 from stockade.calls.text import one_line, some_of
-from stockade.calls.tool import Failure, Reply, table
+from stockade.calls.tool import Failure
 from stockade.guards.facts import POINTERS
 from stockade.guards.worker.survey import git_pointers
 from stockade.history.steps import RECOVER, Setup
-from stockade.history.undo.steps import CHECK, FORGET, LIST, PATCH, UNDO, Forget, Query, Undo
+from stockade.history.undo.steps import CHECK, FORGET, LIST, PATCH, UNDO, Outcome, Undo
 from stockade.history.undo.worker import listing, patch, recovery, undo, upkeep
 from stockade.history.worker import progress
 from stockade.history.worker.database import SPARE, SPARE_BYTES
@@ -28,35 +27,23 @@ class Context(NamedTuple):
     history: History
 
 
-def _list(context: Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(listing.listing(context.history, unpack(arguments.data, Query))))
-
-
-def _patch(context: Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(patch.patch(context.history, context.setup.guards.git, unpack(arguments.data, list[int]))))
-
-
-def _undo(context: Context, arguments: Packed) -> Reply:
+def _undo(context: Context, wanted: Undo) -> Outcome:
     listening = progress.LISTENER.set(lambda text: loop.ask_monitor(ShowProgress(text)))
     try:
-        return Reply(data=pack(undo.undo(context.setup, context.history, unpack(arguments.data, Undo))))
+        return undo.undo(context.setup, context.history, wanted)
     finally:
         progress.LISTENER.reset(listening)
 
 
-def _forget(context: Context, arguments: Packed) -> Reply:
-    return Reply(data=pack(upkeep.forget(context.history, unpack(arguments.data, Forget))))
-
-
-HANDLERS: dict[str, loop.Handler] = {
-    POINTERS.name: lambda context, _: git_pointers(context.setup.guards.files.roots),
-    LIST.name: _list,
-    PATCH.name: _patch,
-    UNDO.name: _undo,
-    FORGET.name: _forget,
-    CHECK.name: lambda context, _: Reply(data=pack(upkeep.check(context.history))),
-    RECOVER.name: lambda context, _: Reply(data=pack(recovery.recover(context.history))),
-}
+STEPS = (
+    POINTERS.handled_by(lambda context, _: git_pointers(context.setup.guards.files.roots)),
+    LIST.handled_by(lambda context, query: listing.listing(context.history, query)),
+    PATCH.handled_by(lambda context, numbers: patch.patch(context.history, context.setup.guards.git, numbers)),
+    UNDO.handled_by(_undo),
+    FORGET.handled_by(lambda context, wanted: upkeep.forget(context.history, wanted)),
+    CHECK.handled_by(lambda context, _: upkeep.check(context.history)),
+    RECOVER.handled_by(lambda context, _: recovery.recover(context.history)),
+)
 
 
 def _use_spare_room(history: History) -> None:
@@ -84,4 +71,4 @@ def _start(setup: Setup) -> loop.Opener:
 
 
 def main() -> None:
-    loop.serve(table(POINTERS, LIST, PATCH, UNDO, FORGET, CHECK, RECOVER), HANDLERS, Setup, _start)
+    loop.serve(Setup, _start, steps=STEPS)

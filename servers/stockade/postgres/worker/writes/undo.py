@@ -6,9 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from stockade.calls.arguments import Packed
-from stockade.calls.frames import pack, unpack
-from stockade.calls.tool import Failure, Reply
+from stockade.calls.tool import Failure
 from stockade.postgres.connection import SqlError, set_local
 from stockade.postgres.history import records
 from stockade.postgres.history.records import VERSION, Image, Kept, Layout, Outcome, Record, Row, Rows, Summary, Undo
@@ -251,12 +249,10 @@ def _take_back_all(session: Session, undo: Undo) -> Outcome:
     return outcome
 
 
-def take_back(call: Call, arguments: Packed) -> Reply:
+def take_back(call: Call, undo: Undo) -> Outcome:
     session = call.session
-    undo = unpack(arguments.data, Undo)
-
     try:
-        return Reply(data=pack(session.attempt(lambda: _take_back_all(session, undo))))
+        return session.attempt(lambda: _take_back_all(session, undo))
     except SqlError as error:
         if error.state in _WAITED:
             raise Failure("It took too long. Another session may have locked one of the rows. Try again.") from None
