@@ -1,6 +1,5 @@
 """Where a history's layers lie. An overlay needs them on a local disk, and a copy is slow on any other."""
 
-import fcntl
 import hashlib
 import itertools
 import os
@@ -8,6 +7,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
+from stockade.monitor.locks import liveness
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import join
 from stockade_policy.policy import Policy
@@ -64,28 +64,17 @@ def make_folder(folder: str) -> None:
 
 
 @contextmanager
-def _locked(folder: str) -> Iterator[int]:
-    """While it is, no other process uses it or takes it for abandoned. Raises BlockingIOError if one has it."""
-    make_folder(folder)
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield fd
-    finally:
-        os.close(fd)
-
-
-@contextmanager
 def _first_free(names: Iterator[str]) -> Iterator[str]:
+    """Meanwhile, no other process uses it or takes it for abandoned."""
     for folder in names:
+        make_folder(folder)
         with ExitStack() as stack:
             try:
-                fd = stack.enter_context(_locked(folder))
-            except (BlockingIOError, FileNotFoundError):
+                stack.enter_context(liveness.claim_folder(folder))
+            except (BlockingIOError, FileNotFoundError):  # in use, or removed as abandoned just now
                 continue
-            if os.fstat(fd).st_nlink:  # otherwise it was removed as abandoned just now
-                yield folder
-                return
+            yield folder
+            return
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """Where the history of a set of write grants lies. Only workers look inside it."""
 
 import asyncio
-import fcntl
 import hashlib
 import os
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +30,7 @@ from stockade.history.steps import (
     HistorySetup,
     renamed,
 )
+from stockade.monitor.locks import liveness
 from stockade.monitor.sandboxes import process
 from stockade.monitor.sandboxes.specs import bare_spec
 from stockade_policy import model
@@ -167,10 +167,10 @@ class HistoryFolder:
                 os.makedirs(folder, 0o700, exist_ok=True)
             self.scratch = layer_folders.choose(self._policy, self.path)
             self._scratch_fd = os.open(self.scratch, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(self._scratch_fd, fcntl.LOCK_SH)  # systemd's cleaning of temporary folders respects this
+            liveness.hold(self._scratch_fd)  # systemd's cleaning of temporary folders respects this
             os.makedirs(self.layers, 0o700, exist_ok=True)
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(self._fd, fcntl.LOCK_SH)
+            liveness.hold(self._fd)
             self._describe()
             with suppress(OSError):  # without the link, the clock orders the changes of different histories
                 Path(counter := join(all_histories(self._policy), SEQUENCE)).touch(0o600)
@@ -184,7 +184,7 @@ class HistoryFolder:
         """That named a history by its paths. One that cannot be renamed now is still found by them."""
         for old, about in stored([_folder_for(self._policy, self._roots)]) if not os.path.lexists(self.path) else ():
             if about.identities in ({}, self.setup.identities):
-                with suppress(OSError), _alone_in(old):
+                with suppress(OSError), liveness.claim_folder(old):
                     os.rename(old, self.path)
                     os.rename(f"{old}.json", f"{self.path}.json")
 
@@ -312,7 +312,7 @@ class HistoryFolder:
                 await self._remove_history(folder)
 
     async def _remove_unless_in_use(self, folder: str) -> bool:
-        with suppress(OSError, SandboxError), _alone_in(folder):
+        with suppress(OSError, SandboxError), liveness.claim_folder(folder):
             return await self.remove(folder)
         return not os.path.lexists(folder)
 
@@ -322,14 +322,3 @@ def _is_still_at(fd: int, path: str) -> bool:
     with suppress(OSError):
         return os.path.samestat(os.fstat(fd), os.lstat(path))
     return False
-
-
-@contextmanager
-def _alone_in(folder: str) -> Iterator[None]:
-    """Raises OSError if another process is using it."""
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(fd)

@@ -1,7 +1,6 @@
 """Around a program that writes in place: the guarded paths that it has made are quarantined when it has ended."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import time
@@ -17,6 +16,7 @@ from stockade.guards import running, secret_files
 from stockade.guards.facts import Found
 from stockade.guards.steps import SWEEP, Sweep
 from stockade.history.recovery import changing, despite_cancellation
+from stockade.monitor.locks import liveness
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
 from stockade.monitor.sandboxes.specs import grants_spec, with_paths
@@ -87,13 +87,13 @@ def _about_new_secrets(before: Found, now: Found) -> list[str]:
 
 
 def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:
-    """It is locked for as long as this process watches the program. It appears whole and locked."""
+    """It is held for as long as this process watches the program. It appears whole and already held."""
     draft = join(launcher.programs_folder, os.path.basename(path))
     try:
         for folder in (os.path.dirname(path), _quarantine(launcher.policy)):
             os.makedirs(folder, 0o700, exist_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            liveness.hold(file.fileno())
             file.write(pack(record))
             file.flush()
             os.rename(draft, path)
@@ -124,10 +124,9 @@ async def recover(launcher: Launcher) -> None:
     """Check the work of each program that was running in these grants when its Stockade was killed."""
     folder = join(launcher.programs_folder, running.RUNNING)
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        with suppress(FileNotFoundError, BlockingIOError), open(join(folder, name), "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.exists(file.name):
-                await _recover_one(launcher, file.name, file.read())
+        path = join(folder, name)
+        with suppress(FileNotFoundError, BlockingIOError), liveness.claim_file(path) as file:
+            await _recover_one(launcher, path, file.read())
 
 
 async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:

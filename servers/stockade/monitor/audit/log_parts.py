@@ -3,7 +3,6 @@
 A part goes by its name without `.gz`, and keeps that name for good. So a reader cannot miss one or meet one twice.
 """
 
-import fcntl
 import gzip
 import os
 import re
@@ -15,6 +14,7 @@ from datetime import UTC, datetime
 from typing import IO, cast
 
 from stockade.monitor.audit.chain import Link, link_of
+from stockade.monitor.locks import liveness
 
 COMPRESSED = ".gz"
 _UNFINISHED = ".gz.tmp"
@@ -131,9 +131,8 @@ def sync(path: str) -> None:
 
 def compress(part: str) -> None:
     """Unless that has been done, or another server is doing it. After a crash at any step, it can be done again."""
-    with suppress(FileNotFoundError, BlockingIOError), open(part, "rb") as plain:
-        fcntl.flock(plain, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        status = os.stat(part)  # another server may have finished before we got the lock
+    with suppress(FileNotFoundError, BlockingIOError), liveness.claim_file(part) as plain:
+        status = os.stat(part)
         fd = os.open(part + _UNFINISHED, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
         with open(fd, "wb") as target:
             with gzip.GzipFile("", "wb", 6, target) as packed:
