@@ -81,10 +81,10 @@ def adoption(root):
     name = str(backup.relative_to(root / "home/.config"))
     name = name.replace(world.digest(client), "@PATH_DIGEST@").replace(world.digest(client.read_text()), "@DIGEST@")
     return {
-        "setup/adopt/backup-name": name + "\n",
-        "setup/adopt/backup": backup.read_text(),
-        "setup/adopt/client.json": client.read_text().replace(os.path.dirname(sys.executable), "/opt/stockade/bin"),
-        "setup/adopt/policy.yaml": policy.read_text(),
+        "adopt/backup-name": name + "\n",
+        "adopt/backup": backup.read_text(),
+        "adopt/client.json": client.read_text().replace(os.path.dirname(sys.executable), "/opt/stockade/bin"),
+        "adopt/policy.yaml": policy.read_text(),
     }
 
 

@@ -236,26 +236,26 @@ def test_a_server_adds_to_the_old_log_with_the_old_fields(servers, root):
 @pytest.fixture
 def adopted(tmp_path, monkeypatch):
     """A client's file as `adopt --write` left it, with its backup."""
-    client, text = tmp_path / "client.json", stored("setup/adopt/client.json", tmp_path)
-    name = stored("setup/adopt/backup-name").strip()
+    client, text = tmp_path / "client.json", stored("adopt/client.json", tmp_path)
+    name = stored("adopt/backup-name").strip()
     name = name.replace("@PATH_DIGEST@", world.digest(client)).replace("@DIGEST@", world.digest(text))
-    plant(tmp_path, {client.name: text, f"config/{name}": stored("setup/adopt/backup", tmp_path)})
+    plant(tmp_path, {client.name: text, f"config/{name}": stored("adopt/backup", tmp_path)})
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     return client
 
 
 def test_undo_restores_an_old_backup(adopted, tmp_path):
     run("adopt", adopted, "--undo")
-    assert adopted.read_text() == stored("setup/adopt/backup", tmp_path)
+    assert adopted.read_text() == stored("adopt/backup", tmp_path)
 
 
 def test_undo_from_an_old_backup_keeps_later_changes(adopted, tmp_path):
     adopted.write_text(json.dumps(json.loads(adopted.read_text()) | {"theme": "dark"}))
     run("adopt", adopted, "--undo")
-    assert json.loads(adopted.read_text()) == json.loads(stored("setup/adopt/backup", tmp_path)) | {"theme": "dark"}
+    assert json.loads(adopted.read_text()) == json.loads(stored("adopt/backup", tmp_path)) | {"theme": "dark"}
 
 
 def test_a_policy_that_adopt_wrote_gives_the_same_verdicts(root, tmp_path):
-    policy = plant(tmp_path, {"files.yaml": stored("setup/adopt/policy.yaml", root)}) / "files.yaml"
+    policy = plant(tmp_path, {"files.yaml": stored("adopt/policy.yaml", root)}) / "files.yaml"
     assert run("policy", "explain", policy, "write_file", '{"path": "a.txt", "content": ""}').output
     assert "tools.deny" in run("policy", "explain", policy, "delete_file", '{"path": "a.txt"}', code=1).output
