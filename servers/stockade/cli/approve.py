@@ -9,7 +9,8 @@ import click
 from stockade.calls.questions import legible
 from stockade.calls.text import one_line
 from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
-from stockade.monitor.asking.waiting import Waiting, waiting
+from stockade.monitor.asking.question_stores import Waiting
+from stockade.monitor.asking.waiting import waiting
 
 
 def _show(each: Waiting) -> None:
@@ -50,7 +51,7 @@ def approve(policy_file: str | None) -> None:
         agreed = click.confirm("Allow this once?")
         try:
             with mistakes():
-                each.answer(agreed=agreed)
+                each.answer(agreed)
         except FileNotFoundError:
             say("It waits no more. Have the call made again.", "yellow")
         else:

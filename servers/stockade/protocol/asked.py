@@ -9,13 +9,12 @@ import msgspec
 
 from stockade.monitor.asking.scope import scope
 from stockade.monitor.asking.wording import PATIENCE_SECONDS, digest
-from stockade.monitor.state.shared import shared_state
+from stockade.monitor.state.shared import NOW, shared_state
 from stockade_policy.policy import Policy
 
-_NOW = "extract(epoch FROM now())"
-_ADD = f"""WITH old AS (DELETE FROM stockade_asked WHERE made < {_NOW} - {PATIENCE_SECONDS})
-    INSERT INTO stockade_asked VALUES (%s, {_NOW}, %s)"""
-_TAKE = f"DELETE FROM stockade_asked WHERE name = %s AND made > {_NOW} - {PATIENCE_SECONDS} RETURNING asked"
+_ADD = f"""WITH old AS (DELETE FROM stockade_asked WHERE made < {NOW} - {PATIENCE_SECONDS})
+    INSERT INTO stockade_asked VALUES (%s, {NOW}, %s)"""
+_TAKE = f"DELETE FROM stockade_asked WHERE name = %s AND made > {NOW} - {PATIENCE_SECONDS} RETURNING asked"
 
 
 class Asked(msgspec.Struct):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import psycopg
 
 FORMAT = 1
+NOW = "extract(epoch FROM now())"  # by the database's clock, since the replicas' clocks may differ
 
 # The server drops a vanished replica's connection, and with it its locks, after about 25 s.
 _SETTINGS = """
