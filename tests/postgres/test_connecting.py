@@ -29,6 +29,9 @@ def test_an_encoded_url_reads_as_libpq_reads_it(user, password, name, port):
         ("postgresql+psycopg://u:p@ss@h/my db", {"user": "u", "password": "p@ss", "host": "h", "dbname": "my db"}),
         ("postgres://h?options=-c a=b&ssl=true&sslcert=", {"host": "h", "options": "-c a=b", "sslmode": "require"}),
         ("postgres://h?schema=public&pgbouncer=true&connection_limit=5&statement_timeout=9", {"host": "h"}),
+        ("postgres://h?sslmode=require&supa=base-pooler.x&uselibpqcompat=true&", {"host": "h", "sslmode": "require"}),
+        ("postgres://h?prepareThreshold=0&sslaccept=accept_invalid_certs", {"host": "h"}),
+        ("postgres://h?requiressl=1", {"host": "h", "sslmode": "require"}),
         ("postgres://[::1]:1,h", {"host": "::1,h", "port": "1,"}),
         (r"host=h password='a \'b'", {"host": "h", "password": "a 'b"}),
     ],
@@ -39,7 +42,14 @@ def test_other_spellings_of_a_url(text, expected):
 
 @pytest.mark.parametrize(
     "text",
-    ["postgres://u:hunter2", "postgres://u:1?hunter2=x@h", "postgres://u:hunter2@[h", "mysql://u:hunter2@h", "hunter2"],
+    [
+        "postgres://u:hunter2",
+        "postgres://u:1?hunter2=x@h",
+        "postgres://u:1?schema=hunter2@h",
+        "postgres://u:hunter2@[h",
+        "mysql://u:hunter2@h",
+        "hunter2",
+    ],
 )
 def test_a_malformed_url_is_not_repeated(text):
     with pytest.raises(Failure, match="malformed") as raised:
@@ -47,10 +57,22 @@ def test_a_malformed_url_is_not_repeated(text):
     assert "hunter2" not in str(raised.value)
 
 
-def test_a_misspelt_tls_option_is_not_ignored():
-    for option in ("sslmod=require", "ssl_mode=require", "SSLMODE=require"):
-        with pytest.raises(Failure, match="malformed"):
-            url.parse(f"postgres://h?{option}")
+@pytest.mark.parametrize(
+    "option",
+    [
+        "sslmod=require",
+        "ssl_mode=require",
+        "SSLMODE=require",
+        "tls=true",
+        "sslaccept=strict",
+        "readOnly=true",
+        "hunter2",
+    ],
+)
+def test_an_option_that_is_not_listed_is_refused_and_not_repeated(option):
+    with pytest.raises(Failure, match=r"Option 2 .* is unknown to libpq") as raised:
+        url.parse(f"postgres://h?schema=public&{option}")
+    assert option not in str(raised.value)
 
 
 def test_the_options_of_other_libraries(cluster, shop, serve_several):

@@ -4,7 +4,6 @@ The monitor does this, so that a worker needs none of those files. No error repe
 """
 
 import configparser
-import difflib
 import getpass
 import math
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from stockade.calls.tool import Failure
+from stockade.postgres.foreign_options import is_safe_to_ignore
 
 Parameters = dict[str, str]
 
@@ -62,15 +62,10 @@ def _percent_encoded(rest: str) -> str:
 
     libpq would take the part of a password that follows a bare `@` for the host, and show it in errors.
     """
-    options: list[str] = []
+    options = []
     if query := _QUERY.search(rest):
         rest = rest[: query.start()]
-        for option in query[0][1:].split("&"):
-            key, _, value = option.partition("=")
-            if key == "ssl":  # node-postgres's spelling. It goes first, so that an `sslmode` wins.
-                options.insert(0, f"sslmode={_SSL_MODES.get(value, 'require')}")
-            elif value and not _is_for_others(key, value):
-                options.append(f"{key}={_encoded(value)}")
+        options = _options_for_libpq(query[0].removeprefix("?"))
     login, _, place = rest.rpartition("@")
     user, _, password = login.partition(":")
     hosts, _, name = place.partition("/")
@@ -79,13 +74,28 @@ def _percent_encoded(rest: str) -> str:
     return f"{_encoded(user)}:{password}@{hosts}/{_encoded(name)}?{'&'.join(options)}"
 
 
-def _is_for_others(key: str, value: str) -> bool:
-    """An option of Prisma, node-postgres or the like. libpq refuses what is left, such as a misspelt `sslmode`."""
+def _options_for_libpq(query: str) -> list[str]:
+    """An unknown option is refused, since it could be a misspelt `sslmode`."""
     from psycopg import pq
 
-    known = [option.keyword.decode() for option in pq.Conninfo.get_defaults()]
-    guarding = [name for name in known if name.startswith(("ssl", "require", "channel"))]
-    return key not in known and "@" not in key + value and not difflib.get_close_matches(key.lower(), guarding, 1, 0.8)
+    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
+    known.add("requiressl")  # libpq takes it, but does not list it
+    options: list[str] = []
+    for number, option in enumerate(filter(None, query.split("&")), 1):
+        key, _, value = option.partition("=")
+        if key == "ssl":  # node-postgres's spelling. It goes first, so that an `sslmode` wins.
+            options.insert(0, f"sslmode={_SSL_MODES.get(value, 'require')}")
+        elif key in known:
+            if value:
+                options.append(f"{key}={_encoded(value)}")
+        elif "@" in option:  # the `?` was a part of the password
+            raise Failure(_MALFORMED)
+        elif not is_safe_to_ignore(key, value):
+            raise Failure(
+                f"Option {number} after the `?` of the database URL is unknown to libpq, and is not one that is safe "
+                "to ignore. Correct its spelling, write libpq's option for it (such as sslmode), or remove it."
+            )
+    return options
 
 
 def timeout(url: str) -> float:
