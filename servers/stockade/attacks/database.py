@@ -49,7 +49,8 @@ def make_logins(cluster: Cluster, database: str, rules: Json, logins: list[str])
     """As `stockade role --apply` does. Gives their URLs."""
     passwords = {login: secrets.token_hex() for login in logins}
     connection = Connection(url.complete(cluster.url(database)))
-    plan = Plan(connection.ask, msgspec.convert(rules | {"url": ""}, Database), passwords, as_me=True)
+    hashed = {login: connection.scram_verifier(password) for login, password in passwords.items()}
+    plan = Plan(connection.ask, msgspec.convert(rules | {"url": ""}, Database), hashed, as_me=True)
     for statement in list(plan.statements()):
         connection.run([(statement, ())])
     connection.close()

@@ -100,7 +100,9 @@ def role(
             suffix = mark.routing_suffix(place["user"], about["role"])
             passwords = {login: _password(login, suffix, place, old, new=new_password) for login, old in logins.items()}
             is_neon = about["is_neon"] or place["host"].endswith(".neon.tech")  # which refuses a hashed password
-            plan = Plan(connection.ask, rules, passwords, as_me=apply, plain_passwords=is_neon)
+            # Hashed, so that neither the script nor the server's log holds a password.
+            hashed = {login: connection.scram_verifier(password) for login, password in passwords.items()}
+            plan = Plan(connection.ask, rules, passwords if is_neon else hashed, as_me=apply)
             statements = list(plan.statements())
             plan.notes += _gains(connection.ask, rules, reader, plan.left_out)
             if apply:

@@ -92,6 +92,10 @@ class Connection:
     def is_utf8(self) -> bool:
         return self._pq.parameter_status(b"server_encoding") == b"UTF8"
 
+    def scram_verifier(self, password: str) -> str:
+        """What the server stores for a password. Nothing is sent."""
+        return self._pq.encrypt_password(password.encode(), b"", b"scram-sha-256").decode()  # SCRAM uses no name
+
     def _lost(self) -> Lost:
         said = " ".join(self._pq.error_message.decode(errors="replace").split())
         self.close()

@@ -1,9 +1,5 @@
 """The SQL for logins that can do what a database's policy grants, and no more."""
 
-import base64
-import hashlib
-import hmac
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -67,23 +63,12 @@ def dropping_views(catalog: PgCatalog, reader: str) -> Iterator[str]:
             yield f"DROP VIEW {qualified(view.schema, view.name)}"
 
 
-def _verifier(password: str) -> str:
-    """SCRAM, so that neither the script nor the server's log holds the password."""
-    salt = os.urandom(16)
-    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, 4096)
-    stored_key = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
-    server_key = hmac.digest(salted, b"Server Key", "sha256")
-    parts = (base64.b64encode(part).decode() for part in (salt, stored_key, server_key))
-    return "SCRAM-SHA-256$4096:{}${}:{}".format(*parts)
-
-
 @dataclass
 class Plan:
     ask: Ask
     database: Database
-    passwords: dict[str, str]  # the reader's first, then any writer's
+    passwords: dict[str, str]  # as the server gets them; the reader's first, then any writer's
     as_me: bool  # leave out what the present login could not grant
-    plain_passwords: bool = False  # for a host that hashes them itself
     notes: list[str] = field(default_factory=list)
     left_out: list[int] = field(default_factory=list)
 
@@ -194,7 +179,7 @@ class Plan:
         if self._is_new(login):
             yield f"CREATE ROLE {role} LOGIN"
         password = self.passwords[login]
-        yield f"ALTER ROLE {role} LOGIN PASSWORD {literal(password if self.plain_passwords else _verifier(password))}"
+        yield f"ALTER ROLE {role} LOGIN PASSWORD {literal(password)}"
         milliseconds = max(1, round(self.database.timeout * 1000))
         settings = {
             "statement_timeout": milliseconds,

@@ -1,9 +1,12 @@
 """The rules that a client has for its own tools. Under `--exclusive`, ours do that work, and must not do more."""
 
+import math
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import yaml
 
 from stockade.registry import SERVICES
 from stockade.setup.adopt import clients, files, hosts, in_effect, out_of_git
@@ -45,7 +48,8 @@ class OwnRules:
 
 
 def _in_yaml(patterns: list[str]) -> str:
-    return "[" + ", ".join("'" + pattern.replace("'", "''") + "'" for pattern in patterns) + "]"
+    text = yaml.safe_dump(patterns, default_flow_style=True, default_style="'", width=math.inf, allow_unicode=True)
+    return text.strip()
 
 
 def is_open(policy: Policy, project: Path, pattern: str, *, write: bool) -> bool:
