@@ -123,16 +123,22 @@ def test_a_cancelled_export_stops_in_the_database(cluster, database, server, fol
 def test_it_is_offered_only_where_the_policy_says(cluster, database, start, tmp_path):
     url = cluster.url(database, database)
     assert "export_query" not in start("postgres", url).tools()
-    queries = {"diagnose": {"sql": "select 1 a"}}  # a name that was free in the first release
-    databases = {"open": {"url": url, "export": EXPORT}, "shut": {"url": url, "queries": queries}}
+    databases = {"open": {"url": url, "export": EXPORT}, "shut": {"url": url}}
     (tmp_path / "out").mkdir()
     keys = {"postgres": {"databases": databases}, "files": {"write": ["out"]}}
     session = start("postgres", "--policy", write_policy(tmp_path, **keys))
     assert "shut.export" in session.call("export_query", sql="select 1", path="a.csv", database="shut").text
-    assert not list(tmp_path.glob("out/*")) and session.call("diagnose").text == '[{"a":1}]'
+    assert not list(tmp_path.glob("out/*"))
     policy = write_policy(tmp_path, **keys, tools={"deny": ["query"]})
     arguments = '{"sql": "select 1", "path": "a.csv", "database": "open"}'
     assert "tools.deny[query]" in stockade("policy", "explain", policy, "export_query", arguments).stdout
+
+
+@pytest.mark.parametrize("name", ["diagnose", "export_query"])
+def test_a_named_query_cannot_replace_a_tool(tmp_path, name):
+    shop = {"url": "postgres://h/shop", "queries": {name: {"sql": "select 1"}}}
+    done = stockade("policy", "check", write_policy(tmp_path, postgres={"databases": {"shop": shop}}))
+    assert done.returncode and f"'{name}' is taken" in done.stderr
 
 
 def test_an_export_that_waits_for_a_migration_is_judged_again(cluster, start, tmp_path):

@@ -15,16 +15,13 @@ PLACEHOLDER = re.compile(r"%%|%\((\w+)\)s")
 SAFE_URL = re.compile(r"https://|http://(localhost|127\.0\.0\.1)(:\d+)?(/|$)")
 _NAME = re.compile(r"[A-Za-z][\w-]{0,58}", re.ASCII)  # what every client accepts for a tool
 MAX_SERVER_NAME = 30
-_YIELDING = {"diagnose", "export_query"}  # released policies may have a named query of such a name
 
 
 def check(document: Document, tools: Collection[str], reader: Reader, warnings: list[str]) -> None:
     known = set(tools)
     if document.postgres:
-        taken = known - _YIELDING
         for name, database in document.postgres.databases.items():
-            _check_database(database, ("postgres", "databases", name), taken, reader, warnings)
-        known |= taken
+            _check_database(database, ("postgres", "databases", name), known, reader, warnings)
     for name, server in document.servers.items():
         if not _NAME.fullmatch(name) or len(name) > MAX_SERVER_NAME or not (server.command or server.url is not None):
             mend = "Use a short name of letters, digits, - and _, and give `command: [PROGRAM, ARGUMENT]` or a `url`."
