@@ -54,10 +54,10 @@ def _groups(refusals: Iterable[Line], given: Policy) -> dict[str | None, _Group]
     if own:
         groups[own] = _Group(given.source, given)
     real_paths: dict[str, str] = {}
-    older = []
+    unnamed = []
     for line in refusals:
         if line.policy_file is msgspec.UNSET:
-            older.append(line)
+            unnamed.append(line)
         elif line.policy_file:
             if line.policy_file not in real_paths:
                 real_paths[line.policy_file] = os.path.realpath(line.policy_file)
@@ -67,13 +67,15 @@ def _groups(refusals: Iterable[Line], given: Policy) -> dict[str | None, _Group]
             groups[real].add(line)
         elif not own:
             groups[None].add(line)
-
-    # An older line names no file. Its digest may match one, or the log may be the policy's own.
-    by_digest = {group.policy.digest: group for group in reversed(groups.values()) if group.policy}
-    otherwise = groups[own if given.document.audit.path else None]
-    for line in older:
-        by_digest.get(line.policy, otherwise).add(line)
+    _add_unnamed(unnamed, groups.values(), otherwise=groups[own if given.document.audit.path else None])
     return groups
+
+
+def _add_unnamed(lines: list[Line], groups: Iterable[_Group], otherwise: _Group) -> None:
+    """An older server's line has no `policy_file`. Its digest may match one, or the log may be the policy's own."""
+    by_digest = {group.policy.digest: group for group in reversed(list(groups)) if group.policy}
+    for line in lines:
+        by_digest.get(line.policy, otherwise).add(line)
 
 
 def _comments(notes: Iterable[str]) -> list[str]:

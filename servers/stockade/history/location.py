@@ -181,8 +181,10 @@ class HistoryFolder:
             raise Denied(deny("history", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
 
     def _take_over_format_1(self) -> None:
-        """That named a history by its paths. One that cannot be renamed now is still found by them."""
-        for old, about in stored([_folder_for(self._policy, self._roots)]) if not os.path.lexists(self.path) else ():
+        """Format 1 named a history's folder by its grants' paths. One that cannot be renamed now is found by them."""
+        if os.path.lexists(self.path):
+            return
+        for old, about in stored([_folder_for(self._policy, self._roots)]):
             if about.identities in ({}, self.setup.identities):
                 with suppress(OSError), liveness.claim_folder(old):
                     os.rename(old, self.path)

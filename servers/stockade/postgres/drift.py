@@ -58,7 +58,7 @@ def differences(ask: Ask, database: Database, logins: list[str]) -> Iterator[str
         if not made:
             yield f"There is no login {login} that this command has made."
             continue
-        if made.format < mark.FORMAT:
+        if made.has_views_for_hidden_columns:
             yield f"{login} was made by an earlier version, whose views stand in the way of migrations."
         if power := pg_catalog.power(ask, login):
             yield f"{login} {power}."

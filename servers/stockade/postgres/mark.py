@@ -1,4 +1,8 @@
-"""The comment on a role that `stockade role` has made, and the names that it gives."""
+"""The comment on a role that `stockade role` has made, and the names that it gives.
+
+The comment is `_WORDS` and a `Mark` as JSON. In format 1 it is `_WORDS` alone. Roles of formats 1 and 2 have views for
+hidden columns as well as for row filters.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -11,8 +15,8 @@ from stockade_policy.tables import Matched
 
 Ask = Callable[..., list[Any]]  # SQL and its parameters, to rows
 
-FORMAT: Literal[3] = 3  # format 2 also has views for hidden columns
-_WORDS = "Made by stockade role."  # format 1 has no more than these
+FORMAT: Literal[3] = 3
+_WORDS = "Made by stockade role."
 _ROLE = "SELECT coalesce(shobj_description(oid, 'pg_authid'), '') AS comment FROM pg_roles WHERE rolname = $1"
 
 
@@ -20,6 +24,10 @@ class Mark(Struct, frozen=True):
     format: Literal[1, 2, 3] = FORMAT
     matched: Matched = {}  # by these, a migration is told from a misspelt rule
     left_out: list[int] = []  # the relations that the administrator could not grant
+
+    @property
+    def has_views_for_hidden_columns(self) -> bool:
+        return self.format in (1, 2)
 
     @property
     def comment(self) -> str:

@@ -66,7 +66,7 @@ class History:
         self.current_name = lru_cache(self._current_name)
 
     def _migrate(self) -> None:
-        from stockade.history.worker.migration import migrate  # it needs this module
+        from stockade.history.worker.format_1 import migrate  # it needs this module
 
         migrate(self)
 

@@ -18,7 +18,7 @@ from stockade.monitor.locks import liveness
 
 COMPRESSED = ".gz"
 _UNFINISHED = ".gz.tmp"
-# A count and the time of the rotation. Older servers wrote a number alone, which is highest for the oldest file.
+# A count and the time of the rotation, or a number alone.
 _SUFFIX = re.compile(r"(?P<part>\.(?P<number>\d+)(?:-(?P<time>\d{8}T\d{12}Z))?)(?:\.gz(?:\.tmp)?)?", re.ASCII)
 
 
@@ -36,7 +36,10 @@ def _suffixes(log: str) -> list[re.Match[str]]:
 
 
 def _age(suffix: re.Match[str]) -> tuple[int, str]:
-    return (int(suffix["number"]), suffix["time"]) if suffix["time"] else (-int(suffix["number"]), "")
+    number = int(suffix["number"])
+    if suffix["time"]:
+        return number, suffix["time"]
+    return -number, ""  # older servers wrote a number alone, which is highest for the oldest file
 
 
 def parts(log: str) -> list[str]:

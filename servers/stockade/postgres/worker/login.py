@@ -151,7 +151,7 @@ def _check_rights(login: Login, catalog: PgCatalog, setup: Setup, name: str, rea
     for oid, table in catalog.stand_ins.items():
         if oid in rights:
             login.views[table.oid] = catalog.relations[oid].schema
-            # The roles of earlier formats also have views for hidden columns.
+            # A role that `has_views_for_hidden_columns` does without them, since its grants hide the same.
             if rights.get(table.oid, Right()).reads and not catalog.access.get(table.oid, TableAccess()).row_filter:
                 login.direct.add(table.oid)
     for oid, readable in catalog.readable(rights).items() if login.is_ours else ():

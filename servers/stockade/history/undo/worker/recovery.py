@@ -14,7 +14,7 @@ from stockade.calls.frames import unpack
 from stockade.calls.text import one_line, some_of
 from stockade.history.identity import is_replaced
 from stockade.history.steps import Recovered
-from stockade.history.worker import disk, migration
+from stockade.history.worker import disk, format_1
 from stockade.history.worker import stage as stages
 from stockade.history.worker.database import Damaged
 from stockade.history.worker.entries import Entry, is_folder, looks_the_same
@@ -30,7 +30,7 @@ _FINISHED = "(cut off, and finished by recovery)"
 
 def recover(history: History) -> Recovered:
     with closing(stages.journal_of(history)) as journal:
-        said = migration.finish_landing(history)
+        said = format_1.finish_landing(history)
         if not (stage := journal.read()):
             journal.clear()
             return Recovered(said)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from stockade.calls.text import one_line, some_of
 from stockade.history.steps import DAMAGED, INCOMING
 from stockade.history.undo.steps import Forget, Health
-from stockade.history.worker import disk, retention
+from stockade.history.worker import disk, format_1, retention
 from stockade.history.worker.contents import ROW_BYTES
 from stockade.history.worker.database import Damaged
 from stockade.history.worker.store import History
@@ -48,9 +48,7 @@ def check(history: History) -> Health:
         names = some_of(one_line(os.fsdecode(path)) for key in missing for (path,) in history.run(sql, key))
         mend = "Put them back from a backup, or let `stockade forget` remove those changes."
         faults.append(f"Files are missing from {history.contents.folder}, with earlier versions of {names}. {mend}")
-    if (journal := disk.state_of(path := join(history.folder, "git.jsonl"))) and journal.size:
-        mend = f"Look at `git status`, remove any lock that it names, and then remove {path}."
-        faults.append(f"An earlier version of Stockade was killed during a git call, which is half done. {mend}")
+    faults += format_1.faults(history)
     warnings = [
         f"A damaged history was set aside in {path}. Its files are your earlier versions. `stockade forget` removes it."
         for path in _inside(history, DAMAGED)

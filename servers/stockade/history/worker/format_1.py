@@ -1,4 +1,7 @@
-"""Opening a history of format 1, which kept each change's contents with that change, and knew no hashes."""
+"""Opening a history of format 1, which kept each change's contents with that change, and knew no hashes.
+
+All that reads its tables and journals is here. Its folder is renamed by the monitor, in `history/location.py`.
+"""
 
 import hashlib
 import os
@@ -23,6 +26,7 @@ from stockade.history.worker.store import History, Record
 from stockade_policy.paths import below, join, within
 
 _PERSONS = 2  # as an entry's `worth`
+_GIT_JOURNAL = "git.jsonl"
 
 
 class _Step(Struct, array_like=True):
@@ -80,6 +84,16 @@ def finish_landing(history: History) -> list[str]:
     if stage.git:
         return ["An undo was cut off before it had restored a repository. Give the same `stockade undo` again."]
     return ["A change was cut off while it landed. It has been finished."]
+
+
+def faults(history: History) -> list[str]:
+    """A git call that was cut off had a journal of its own, which nothing takes back."""
+    path = join(history.folder, _GIT_JOURNAL)
+    journal = disk.state_of(path)
+    if not journal or not journal.size:
+        return []
+    mend = f"Look at `git status`, remove any lock that it names, and then remove {path}."
+    return [f"An earlier version of Stockade was killed during a git call, which is half done. {mend}"]
 
 
 def migrate(history: History) -> None:
