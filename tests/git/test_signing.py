@@ -13,7 +13,7 @@ from stockade.calls.tool import Failure
 from stockade.git.job import MAX_SIGNED, Signing
 from stockade.git.signing import program
 from stockade.guards.facts import Facts
-from stockade.guards.git_config import Setting
+from stockade.guards.git_inputs import Setting
 from stockade.registry import installation
 from stockade_policy.loading.load import load
 from support import connect, plant, tree_of, write_policy

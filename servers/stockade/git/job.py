@@ -5,6 +5,7 @@ from msgspec import Struct
 from stockade.calls.tool import Approval
 from stockade.git.hooks.found import FoundHooks
 from stockade.guards.facts import Facts
+from stockade.guards.git_config import Settings
 from stockade.guards.setup import GuardSetup
 from stockade.history.steps import HistorySetup, Layer
 from stockade_policy.model import Limits
@@ -13,8 +14,6 @@ MAX_SIGNED = 512 << 10  # bytes of a commit or a tag
 
 SCRATCH = "scratch"  # in a layer's folder, for the worker that runs git
 NEW_OBJECTS = "objects"  # in the scratch folder: the store that git writes, with the real one as its alternate
-
-Settings = tuple[tuple[str, str], ...]
 
 
 class Setup(Struct, frozen=True):

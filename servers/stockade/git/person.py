@@ -7,10 +7,10 @@ import shlex
 from contextlib import ExitStack
 
 from stockade.calls.tool import Failure
-from stockade.git.job import Settings
-from stockade.guards import ssh_config
+from stockade.guards import git_config, ssh_config
 from stockade.guards.finder import Finder
-from stockade.guards.git_config import Setting, pairs_in
+from stockade.guards.git_config import Settings
+from stockade.guards.git_inputs import Setting
 from stockade.monitor import host_programs
 from stockade_policy.paths import join, within
 from stockade_policy.policy import Policy
@@ -51,10 +51,7 @@ class Person:
         """Git reads no file: it gets the settings that have been judged."""
         env = host_programs.environment(self.policy)
         env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CEILING_DIRECTORIES": "/"}
-        env["GIT_CONFIG_COUNT"] = str(len(self.settings))
-        for number, (key, value) in enumerate(self.settings):
-            env[f"GIT_CONFIG_KEY_{number}"] = key
-            env[f"GIT_CONFIG_VALUE_{number}"] = value
+        env |= git_config.as_environment(self.settings)
         code, out, _ = await host_programs.ask([host_programs.program("git", self.policy.writable), *words], env, stdin)
         return code, out
 
@@ -69,13 +66,16 @@ class Person:
         answer = {key: value for key, _, value in (line.partition("=") for line in out.split("\n"))}
         return answer.get("username", ""), answer.get("password", "")
 
-    async def http_settings(self, url: str) -> dict[str, str]:
-        _, out = await self.ask_git("config", "--null", "--get-urlmatch", "http", url)
-        return dict(pairs_in(out))
+    async def http_settings(self, url: str) -> Settings:
+        async def run(*words: str) -> str:
+            _, out = await self.ask_git(*words)
+            return out
+
+        return await git_config.read_for_url(run, "http", url)
 
     async def ask_ssh(self, location: Location, *, is_jump: bool = False) -> dict[str, list[str]]:
         """What `ssh -G` says about a host."""
-        own = os.environ.get("GIT_SSH_COMMAND") or dict(self.settings).get("core.sshcommand", "")
+        own = os.environ.get("GIT_SSH_COMMAND") or git_config.get(self.settings, "core.sshcommand")
         try:
             options = [os.path.expanduser(word) for word in shlex.split(own)[1:]]
         except ValueError as error:

@@ -13,7 +13,7 @@ from stockade.git.job import Layout, Located, Setup, Signing
 from stockade.git.signing.program import Signer
 from stockade.git.territory import Territory
 from stockade.git.tools import LOCATE
-from stockade.guards.git_config import Setting
+from stockade.guards.git_inputs import Setting
 from stockade.monitor import host_programs
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed

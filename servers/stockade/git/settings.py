@@ -6,7 +6,7 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from stockade.calls.tool import Failure
-from stockade.guards.git_config import Setting
+from stockade.guards.git_inputs import Setting
 from stockade.guards.host import HostView
 
 # Git sees no other key as it was written. None of these names a program or a path.

@@ -1,193 +1,190 @@
-"""What git takes configuration, hooks or programs from. The person's own git will run what these say."""
+"""The only reader of git's configuration: how git is asked for it, how the answer is parsed, and what a value means.
+
+A caller says how git is run, and decides what to do with the values. Which keys name a program is in `git_inputs.py`,
+and which may pass into a sandbox is in `git/settings.py`.
+"""
 
 import os
 import re
 import subprocess
+from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
 
-from msgspec import Struct
+from stockade.guards.git_directories import pointer_in
 
-from stockade.guards.facts import GIT_DIRECTORY, Lead
-from stockade.guards.finder import Finder
-from stockade.guards.git_directories import git_dir_named, pointer_in
-from stockade_policy.paths import join, within
+Pair = tuple[str, str]  # a key and its value; git gives a key in lower case, except for its subsection
+Settings = tuple[Pair, ...]  # in the order in which git reads them
+RunGit = Callable[..., str]  # takes git's arguments, and returns what git printed
 
-MAX_INCLUDES = 10  # levels, as in git
-MAX_FILES = 200  # that one configuration includes
-
-CONFIG_RULE = "builtin.protect[git configuration]"
-HOOKS_RULE = "builtin.protect[core.hooksPath]"
-HOOK_RULE = "builtin.protect[a git hook]"
-
+_LIST = ("config", "--null", "--list")
+_NO_FILES = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": "/dev/null"}  # as the whole environment, so there is no HOME
+_VARIABLES = ("GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_", "GIT_CONFIG_PARAMETERS")
+_FALSE = ("", "false", "no", "off", "0")
 _INCLUDE = re.compile(r"include\.path|includeif\.(.+)\.path", re.DOTALL)
-_NAMES_A_PROGRAM = re.compile(
-    r""".+(cmd|command|program|helper|hook|editor|pager|tunnel|askpass|uploadpack|receivepack|smtpserver|httpd)
-    |core\.(fsmonitor|gitproxy) | filter\..+\.(clean|smudge|process) | diff\.(external|.+\.textconv) | merge\..+\.driver
-    |interactive\.difffilter | pager\..+ | (difftool|mergetool|browser|man)\..+\.path | lfs\..+\.(path|clean|smudge)""",
-    re.VERBOSE | re.DOTALL,
-)
-# As `git init` and `git clone` write it, a configuration names no path, and git need not be started to read it.
 _PLAIN_LINE = re.compile(
     rb"""\s*( \[(core|user|(remote|branch)\ "[\w./-]+")\]
     |(repositoryformatversion|filemode|bare|logallrefupdates|name|email|url|fetch|remote|merge)\ =\ [^!\\]* )?""",
     re.VERBOSE,
 )
-_HOOK_NAMES = (
-    "applypatch-msg", "commit-msg", "post-applypatch", "post-checkout", "post-commit", "post-index-change",
-    "post-merge", "post-rewrite", "pre-applypatch", "pre-auto-gc", "pre-commit", "pre-merge-commit", "pre-push",
-    "pre-rebase", "prepare-commit-msg", "reference-transaction", "sendemail-validate",
-)  # fmt: skip
 
 
-class Setting(Struct, frozen=True):
-    key: str
-    value: str
-    conditions: tuple[str, ...] = ()  # of each `includeIf` above it
-    in_write_grant: bool = False  # it names a file that the model could have written, so the host must not use it
+# Where settings come from
+
+
+def personal_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+
+
+def personal_files(git: str) -> list[str]:
+    """The system's and the person's own, in the order in which git reads them."""
+    paths = []
+    if not is_true(os.environ.get("GIT_CONFIG_NOSYSTEM", "")):
+        usual = "/usr/local/etc/gitconfig" if git.startswith("/usr/local/") else "/etc/gitconfig"
+        paths.append(os.environ.get("GIT_CONFIG_SYSTEM", usual))
+    if "GIT_CONFIG_GLOBAL" in os.environ:
+        paths.append(os.environ["GIT_CONFIG_GLOBAL"])
+    else:
+        paths += [os.path.join(personal_folder(), "config"), os.path.expanduser("~/.gitconfig")]
+    return [path for path in paths if os.path.isabs(path)]
+
+
+def as_environment(settings: Iterable[Pair]) -> dict[str, str]:
+    """The variables that give git these settings."""
+    pairs = list(settings)
+    env = {"GIT_CONFIG_COUNT": str(len(pairs))}
+    for number, (key, value) in enumerate(pairs):
+        env[f"GIT_CONFIG_KEY_{number}"] = key
+        env[f"GIT_CONFIG_VALUE_{number}"] = value
+    return env
+
+
+# Asking a git that opens no file, which is safe outside a sandbox
 
 
 @lru_cache(maxsize=256)
-def parse(git: str, text: bytes) -> tuple[tuple[tuple[str, str], ...], bool]:
-    """The keys and values, and whether all of the text was valid. Git gets the text alone, and opens nothing."""
+def read_text(git: str, text: bytes) -> tuple[Settings, bool]:
+    """The settings, and whether all of the text was valid. Includes are listed, and not followed."""
     if not git or not text:
         return (), True
-    argv = [git, "config", "--null", "--list", "--no-includes", "--file", "-"]
-    env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": "/dev/null"}
-    done = subprocess.run(argv, input=text, capture_output=True, env=env, cwd="/")
-    return pairs_in(os.fsdecode(done.stdout)), done.returncode == 0
+    argv = [git, *_LIST, "--no-includes", "--file", "-"]
+    done = subprocess.run(argv, input=text, capture_output=True, env=_NO_FILES, cwd="/")
+    return _parse(os.fsdecode(done.stdout)), done.returncode == 0
 
 
-def pairs_in(listing: str) -> tuple[tuple[str, str], ...]:
-    """From the output of `git config --null --list`."""
-    entries = (entry.partition("\n") for entry in listing.split("\0")[:-1])
-    return tuple((key, value if has_value else "true") for key, has_value, value in entries)
+def read_environment(git: str) -> Settings:
+    """What this process's own GIT_CONFIG_* variables set."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    if not git or not variables:
+        return ()
+    argv = [git, *_LIST, "--no-includes"]
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=variables | _NO_FILES, cwd="/")
+    return _parse(os.fsdecode(done.stdout))
 
 
-class ConfigReader:
-    """Reads one configuration with all that it includes, under whatever condition, and guards what it names."""
-
-    def __init__(self, finder: Finder, top: str = "") -> None:
-        """`top` is the work tree, unless this is the person's own configuration."""
-        self._finder = finder
-        self._top = top
-        self._files = 0
-        self.settings: list[Setting] = []
-        self.damaged: list[str] = []
-
-    def read(self, path: str, conditions: tuple[str, ...] = (), depth: int = 0) -> None:
-        self._files += 1
-        if depth > MAX_INCLUDES or self._files > MAX_FILES:
-            return
-        route = self._finder.route(path, personal=not self._top)
-        self._finder.guard(route, Lead("git config", path, CONFIG_RULE, self._top))
-        if route.stopped:
-            self.settings.append(Setting("include.path", route.end, conditions, in_write_grant=True))
-            return
-        text = self._finder.read(route)
-        if self._top and all(map(_PLAIN_LINE.fullmatch, text.splitlines())):
-            return
-        pairs, valid = parse(self._finder.git, text)
-        if not valid:
-            self.damaged.append(path)
-        for key, value in pairs:
-            if include := _INCLUDE.fullmatch(key):
-                folder = os.path.dirname(path)
-                inner = (
-                    (*conditions, self._absolute(include[1], os.path.dirname(route.end))) if include[1] else conditions
-                )
-                if value:
-                    self.read(os.path.join(folder, self._finder.expand(value)), inner, depth + 1)
-            else:
-                self.note(key, value, conditions)
-
-    def _absolute(self, condition: str, folder: str) -> str:
-        """A sandbox's git has another home, and reads the condition from another file."""
-        kind, _, pattern = condition.partition(":")
-        if kind not in ("gitdir", "gitdir/i"):
-            return condition
-        if pattern.startswith("./"):
-            return f"{kind}:{join(folder, '')}{pattern[1:]}"
-        return f"{kind}:{self._finder.expand(pattern)}"
-
-    def note(self, key: str, value: str, conditions: tuple[str, ...] = ()) -> None:
-        finder = self._finder
-        in_write_grant = False
-        if _NAMES_A_PROGRAM.fullmatch(key) or value.startswith("!"):  # such as an alias
-            command = value
-            if key.endswith(".helper") and value and value[0] not in "!/":
-                command = f"git-credential-{value}"
-            in_write_grant = finder.command_line(command, _rule_for(key), self._top)
-        elif key == "core.hookspath" and value:
-            path = finder.expand(value)
-            if self._top or os.path.isabs(path):
-                hooks(finder, Lead("hooks", os.path.join(self._top, path), HOOKS_RULE, self._top))
-            elif path not in finder.facts.hook_paths:
-                finder.facts.hook_paths.append(path)
-        elif key == "init.templatedir" and os.path.isabs(path := finder.expand(value)):
-            hooks(finder, Lead("hooks", path, CONFIG_RULE))
-        self.settings.append(Setting(key, value, conditions, in_write_grant))
+# Asking the caller's git
 
 
-def _rule_for(key: str) -> str:
-    """Without the key's middle part, which can be a URL with a password."""
-    section, *middle, name = key.split(".")
-    return f"builtin.protect[git's {section}.*.{name}]" if middle else f"builtin.protect[git's {key}]"
+def read_file(run: RunGit, path: str) -> Settings:
+    """Includes are listed, and not followed."""
+    return _parse(run(*_LIST, "--no-includes", "--file", path))
 
 
-def hooks(finder: Finder, lead: Lead) -> None:
-    route = finder.route(lead.path)
-    if lead.top and within(lead.top, route.end):  # protecting the folder would protect the whole project
-        for name in _HOOK_NAMES:
-            finder.program(Lead("program", join(route.end, name), lead.rule))
-        return
-    finder.guard(route, lead)
-    finder.links_inside(route, HOOK_RULE, levels=2)
+def read_blob(run: RunGit, blob: str) -> Settings:
+    """Includes are listed, and not followed."""
+    return _parse(run(*_LIST, "--no-includes", f"--blob={blob}"))
 
 
-def work_tree(finder: Finder, top: str) -> None:
-    """For a folder that holds a `.git`."""
-    dot_git = finder.route(join(top, ".git"))
-    is_file = not dot_git.stopped and os.path.isfile(dot_git.end)
-    git_directory(finder, git_dir_named(top, finder.read(dot_git) if is_file else b""), top)
+def read_section(run: RunGit, section: str) -> Settings:
+    return _parse(run("config", "--null", "--get-regexp", rf"^{section}\."))
 
 
-def git_directory(finder: Finder, path: str, top: str) -> None:
-    """`top` is its work tree, or the directory itself if that is not known."""
-    git_dir = finder.route(path)
-    pointer = pointer_in(finder.read(finder.route(join(git_dir.end, "commondir"))))
-    common_dir = finder.route(os.path.join(git_dir.end, pointer))
-    for route in (git_dir, common_dir):
-        # A `.git` file that names the project itself, or a folder above, is no reason to hide that.
-        if top == path or not within(top, route.end):
-            finder.guard(route, Lead("target", route.end, GIT_DIRECTORY, join(top, ".git")))
-    if git_dir.stopped or common_dir.stopped:
-        return
-    if top != path:
-        finder.facts.work_trees[top] = common_dir.end
-    _other_work_trees(finder, common_dir.end)
-    settings = _configuration(finder, git_dir.end, common_dir.end, top)
-    for value in {setting.value for setting in settings if setting.key == "core.worktree"}:
-        other = finder.route(os.path.join(git_dir.end, value)).end
-        if other != top:
-            finder.facts.work_trees.setdefault(other, common_dir.end)
-            _configuration(finder, git_dir.end, common_dir.end, other)
+async def read_for_url(run: Callable[..., Awaitable[str]], section: str, url: str) -> Settings:
+    """Of each `section.URL.name`, the one that matches best, as `section.name`."""
+    return _parse(await run("config", "--null", "--get-urlmatch", section, url))
 
 
-def _configuration(finder: Finder, git_dir: str, common_dir: str, top: str) -> list[Setting]:
-    """Guard what it names, as seen from one work tree."""
-    reader = ConfigReader(finder, top)
-    reader.read(join(common_dir, "config"))
-    reader.read(join(git_dir, "config.worktree"))
-    hooks(finder, Lead("hooks", join(common_dir, "hooks"), HOOK_RULE, top))
-    for relative in finder.facts.hook_paths:
-        hooks(finder, Lead("hooks", join(top, relative), HOOKS_RULE, top))
-    return reader.settings
+def read_with_files(run: RunGit, *, only_global: bool = False) -> list[tuple[str, Pair]]:
+    """Each setting, after the file that it is in. Includes are followed."""
+    options = ("--global", "--includes") if only_global else ()
+    fields = run(*_LIST, "--show-origin", *options).split("\0")[:-1]
+    files = (origin.removeprefix("file:") for origin in fields[0::2])
+    return list(zip(files, map(_pair, fields[1::2]), strict=True))
 
 
-def _other_work_trees(finder: Finder, common_dir: str) -> None:
-    if common_dir.endswith("/.git"):
-        finder.facts.work_trees.setdefault(os.path.dirname(common_dir), common_dir)
-    for entry in finder.entries(finder.route(join(common_dir, "worktrees"))):
-        if dot_git := pointer_in(finder.read(finder.route(join(entry.path, "gitdir")))):
-            top = os.path.dirname(os.path.normpath(os.path.join(entry.path, dot_git)))
-            finder.facts.work_trees.setdefault(top, common_dir)
+def read_path(run: RunGit, key: str) -> tuple[str, bool]:
+    """The path with `~` expanded, and whether it is set by the person's or the system's configuration."""
+    scope, _, path = run("config", "--show-scope", "--type=path", key).rstrip("\n").partition("\t")
+    return path, scope in ("global", "system")
+
+
+def _parse(listing: str) -> Settings:
+    return tuple(map(_pair, listing.split("\0")[:-1]))
+
+
+def _pair(entry: str) -> Pair:
+    key, has_value, value = entry.partition("\n")
+    return key, value if has_value else "true"
+
+
+# Two questions that are asked too often to start git for them
+
+
+def is_plain(text: bytes) -> bool:
+    """Whether it has only what `git init` and `git clone` write, and so names no file and no program."""
+    return all(map(_PLAIN_LINE.fullmatch, text.splitlines()))
+
+
+def work_trees_named(text: bytes) -> list[str]:
+    """Each `core.worktree`, if it is written as git writes it: on a line of its own, and with no escapes."""
+    lines = (line.partition("=") for line in pointer_in(text).splitlines())
+    return [value.strip(' \t"') for name, _, value in lines if name.strip() == "worktree"]
+
+
+# What settings say
+
+
+def get_all(settings: Iterable[Pair], key: str) -> list[str]:
+    return [value for each, value in settings if each == key]
+
+
+def find(settings: Iterable[Pair], key: str) -> str | None:
+    """The last value, which is the one that counts. None if the key is not set."""
+    values = get_all(settings, key)
+    return values[-1] if values else None
+
+
+def get(settings: Iterable[Pair], key: str, default: str = "") -> str:
+    value = find(settings, key)
+    return default if value is None else value
+
+
+def boolean(settings: Iterable[Pair], key: str, *, default: bool = False) -> bool:
+    value = find(settings, key)
+    return default if value is None else is_true(value)
+
+
+def is_true(value: str) -> bool:
+    """A word that is no boolean, such as the `only` of merge.ff, counts as true."""
+    return value.lower() not in _FALSE
+
+
+def by_subsection(settings: Iterable[Pair], section: str, *names: str) -> list[tuple[str, str]]:
+    """The subsection and the value of each `section.SUBSECTION.name`. With no `names`, any name will do."""
+    found = []
+    for key, value in settings:
+        first, _, rest = key.partition(".")
+        subsection, has_subsection, name = rest.rpartition(".")
+        if first == section and has_subsection and (not names or name in names):
+            found.append((subsection, value))
+    return found
+
+
+def subsections(settings: Iterable[Pair], section: str, *names: str) -> list[str]:
+    """Each once, in the order in which they first appear."""
+    return list(dict.fromkeys(subsection for subsection, _ in by_subsection(settings, section, *names)))
+
+
+def include_condition(key: str) -> str | None:
+    """The condition of an `includeIf`, which is empty for a plain `include`. None for any other key."""
+    found = _INCLUDE.fullmatch(key)
+    return (found[1] or "") if found else None

@@ -1,10 +1,9 @@
 """What the person's own files, outside the write grants, make guarded. The monitor tells the workers."""
 
 import os
-import subprocess
 from dataclasses import dataclass, field
 
-from stockade.guards import git_config, ssh_config
+from stockade.guards import git_config, git_inputs, ssh_config
 from stockade.guards.facts import Facts, Lead
 from stockade.guards.finder import Finder
 from stockade.guards.git_directories import exists, git_dir_named, pointer_in
@@ -21,30 +20,26 @@ _USER_FILES = {"core.excludesfile": "ignore", "core.attributesfile": "attributes
 @dataclass(frozen=True)
 class HostView:
     facts: Facts
-    git_settings: list[git_config.Setting]
+    git_settings: list[git_inputs.Setting]
     git_files: dict[str, bytes]  # the person's ignore and attribute files, by the path that names each
     damaged: list[str]  # git configuration that cannot be parsed
     external_git_dirs: dict[str, str]  # of grants that are linked work trees or submodules, and each one's grant
     consulted: dict[str, Stamp] = field(compare=False)
 
 
-def git_folder() -> str:
-    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
-
-
 def look(policy: Policy, git: str, pointers: dict[str, bytes]) -> HostView:
     """`pointers` has the `.git` file of each grant that has one, as a sandbox read it."""
     finder = Finder(policy.files, git, policy)
-    reader = _read_git_configuration(finder)
+    walker = _walk_git_configuration(finder)
     ssh = ssh_config.SshReader(finder)
     ssh.read(join(policy.files.home, ".ssh/config"))
     ssh.read(ssh_config.SYSTEM)
-    commands = [setting.value for setting in reader.settings if setting.key == "core.sshcommand"]
+    commands = git_config.get_all(git_inputs.as_pairs(walker.settings), "core.sshcommand")
     for command in (*commands, os.environ.get("GIT_SSH_COMMAND", "")):
         if os.path.isabs(path := finder.expand(ssh_config.file_named_in(command))):
             ssh.read(path)
     for name in _PROGRAM_VARIABLES:
-        finder.command_line(os.environ.get(name, ""), git_config.CONFIG_RULE)
+        finder.command_line(os.environ.get(name, ""), git_inputs.CONFIG_RULE)
     _look_at_home(finder)
     _repositories_above(finder, policy)
     external = {}
@@ -52,38 +47,24 @@ def look(policy: Policy, git: str, pointers: dict[str, bytes]) -> HostView:
         git_dir = git_dir_named(top, dot_git)
         if common_dir := _external_common_dir(finder, top, git_dir):
             external[common_dir] = top
-            git_config.git_directory(finder, git_dir, top)
-    files = _git_files(finder, reader.settings)
-    return HostView(finder.facts, reader.settings, files, reader.damaged, external, finder.consulted)
+            git_inputs.git_directory(finder, git_dir, top)
+    files = _git_files(finder, walker.settings)
+    return HostView(finder.facts, walker.settings, files, walker.damaged, external, finder.consulted)
 
 
-def _read_git_configuration(finder: Finder) -> git_config.ConfigReader:
-    paths = []
-    if os.environ.get("GIT_CONFIG_NOSYSTEM", "").lower() in ("", "0", "false", "no", "off"):
-        usual = "/usr/local/etc/gitconfig" if finder.git.startswith("/usr/local/") else "/etc/gitconfig"
-        paths.append(os.environ.get("GIT_CONFIG_SYSTEM", usual))
-    if "GIT_CONFIG_GLOBAL" in os.environ:
-        paths.append(os.environ["GIT_CONFIG_GLOBAL"])
-    else:
-        paths += [join(git_folder(), "config"), os.path.expanduser("~/.gitconfig")]
-    reader = git_config.ConfigReader(finder)
-    for path in filter(os.path.isabs, paths):
-        reader.read(path)
-    prefixes = ("GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_", "GIT_CONFIG_PARAMETERS")
-    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
-    if variables and finder.git:
-        env = {**variables, "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": "/dev/null"}
-        argv = [finder.git, "config", "--null", "--list", "--no-includes"]
-        listing = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=env, cwd="/").stdout
-        for key, value in git_config.pairs_in(os.fsdecode(listing)):
-            if not key.startswith("include"):
-                reader.note(key, value)
-    return reader
+def _walk_git_configuration(finder: Finder) -> git_inputs.ConfigWalker:
+    walker = git_inputs.ConfigWalker(finder)
+    for path in git_config.personal_files(finder.git):
+        walker.read(path)
+    for key, value in git_config.read_environment(finder.git):
+        if not key.startswith("include"):
+            walker.note(key, value)
+    return walker
 
 
-def _git_files(finder: Finder, settings: list[git_config.Setting]) -> dict[str, bytes]:
+def _git_files(finder: Finder, settings: list[git_inputs.Setting]) -> dict[str, bytes]:
     """The usual ones go by their key. A worker reads those that lie in a write grant."""
-    paths = {key: join(git_folder(), name) for key, name in _USER_FILES.items()}
+    paths = {key: join(git_config.personal_folder(), name) for key, name in _USER_FILES.items()}
     paths |= {each.value: finder.expand(each.value) for each in settings if each.key in _USER_FILES}
     routes = {name: finder.route(path, personal=True) for name, path in paths.items() if os.path.isabs(path)}
     return {name: finder.read(route) for name, route in routes.items() if not route.stopped}
@@ -116,7 +97,7 @@ def _repositories_above(finder: Finder, policy: Policy) -> None:
     above = {folder for root in roots for folder in upwards(os.path.dirname(root))}
     for folder in sorted(above):
         if not within_any(folder, policy.writable) and exists(join(folder, ".git")):
-            git_config.work_tree(finder, folder)
+            git_inputs.work_tree(finder, folder)
             for between in above:
                 if within(between, folder):
                     _guarded_links(finder, between)
@@ -140,6 +121,6 @@ def _external_common_dir(finder: Finder, top: str, named: str) -> str | None:
     if back := pointer("gitdir"):
         registered = os.path.dirname(git_dir.end) == join(common_dir, "worktrees")
         return common_dir if registered and resolved(back) == join(top, ".git") else None
-    pairs, _ = git_config.parse(finder.git, finder.read(finder.route(join(git_dir.end, "config"))))
-    trees = [resolved(value) for key, value in pairs if key == "core.worktree"]
+    settings, _ = git_config.read_text(finder.git, finder.read(finder.route(join(git_dir.end, "config"))))
+    trees = [resolved(value) for value in git_config.get_all(settings, "core.worktree")]
     return common_dir if common_dir == git_dir.end and top in trees else None

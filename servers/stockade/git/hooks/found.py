@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
+from stockade.guards import git_config
+from stockade.guards.git_config import Settings
 from stockade.guards.git_directories import read_small
 
 RUN = ("pre-commit", "commit-msg", "pre-push")  # no other hook ever does
@@ -15,15 +16,13 @@ Kind = Literal["script", "git-lfs"]
 
 _HUSKY_STUB = re.compile(rb'#![^\n]*\n\. "(\$\(dirname "\$0"\)|\$\{0%/\*\})/h"\s*')
 _LFS_HOOK = re.compile(rb'#!/bin/sh\n(command -v git-lfs [^\n]*\n)?git lfs [\w-]+ "\$@"\s*')
-_SETTING = re.compile(r"hook\.(.+)\.(command|event|enabled)", re.DOTALL)
-_OFF = ("", "false", "no", "off", "0")
 
 
 class FoundHooks(Struct, frozen=True):
     folder: str
     kinds: dict[str, Kind]  # of the hooks that the worker sees
     unseen: dict[str, str]  # for each name at which it sees nothing, where that leads
-    settings: tuple[tuple[str, str], ...]  # the repository's own `hook.*`
+    settings: Settings  # the repository's own `hook.*`
 
 
 class Hook(Struct, frozen=True):
@@ -50,25 +49,17 @@ def kind_of(path: str) -> Kind | None:
     return "git-lfs" if _LFS_HOOK.fullmatch(text) else "script"
 
 
-def configured(settings: Iterable[tuple[str, str]], event: str) -> list[Hook]:
+def configured(settings: Settings, event: str) -> list[Hook]:
     """In the order in which git runs them."""
     names: dict[str, None] = {}
-    commands = {}
-    enabled = {}
-    for key, value in settings:
-        if not (found := _SETTING.fullmatch(key)):
-            continue
-        name, what = found.groups()
-        if what == "command":
-            commands[name] = value
-        elif what == "enabled":
-            enabled[name] = value.lower() not in _OFF
-        elif value in (event, ""):  # an empty one clears the hook's events
+    for name, value in git_config.by_subsection(settings, "hook", "event"):
+        if value in (event, ""):  # an empty one clears the hook's events
             names.pop(name, None)
             if value:
                 names[name] = None
-    return [
-        Hook(event, name, commands[name], runs=event in RUN)
-        for name in names
-        if commands.get(name) and enabled.get(name, True)
-    ]
+    hooks = []
+    for name in names:
+        command = git_config.get(settings, f"hook.{name}.command")
+        if command and git_config.boolean(settings, f"hook.{name}.enabled", default=True):
+            hooks.append(Hook(event, name, command, runs=event in RUN))
+    return hooks

@@ -7,6 +7,7 @@ from stockade.calls.text import lines_of, one_line, some_of
 from stockade.git import settings
 from stockade.git.hooks.found import RUN, Hook, configured, kind_of
 from stockade.git.job import Located
+from stockade.guards.git_inputs import as_pairs
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade_sandbox.links import follow
 
@@ -14,7 +15,7 @@ from stockade_sandbox.links import follow
 def hooks_for(launcher: Launcher, located: Located, events: Iterable[str]) -> Iterator[Hook]:
     found = located.hooks
     persons = settings.holding(launcher.view.git_settings, located.conditions)
-    pairs = [*((setting.key, setting.value) for setting in persons), *found.settings]
+    pairs = as_pairs(persons) + found.settings
     for event in events:
         yield from configured(pairs, event)
         kind = found.kinds.get(event)

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from stockade.calls.tool import Failure
 from stockade.git.person import Person
+from stockade.guards import git_config
 from stockade_policy.model import Remote
 from stockade_policy.remotes import PORTS, Location
 from stockade_sandbox import outer_proxy
@@ -46,14 +47,16 @@ async def prepare(person: Person, location: Location, rule: Remote | None, remot
     access = HttpAccess(endpoint_of(location))
     own = await person.http_settings(location.url)
     for key, variable in _FILES.items():
-        if path := os.path.expanduser(os.environ.get(variable) or own.get(key, "")):
+        if path := os.path.expanduser(os.environ.get(variable) or git_config.get(own, key)):
             access.read.append(path)
             access.settings.append((key, path))
-    access.settings += [(key, own[key]) for key in _VALUES if key in own]
-    configured = dict(person.settings).get(f"remote.{remote}.proxy", own.get("http.proxy"))
+    access.settings += [(key, value) for key, value in own if key in _VALUES]
+    configured = git_config.find(person.settings, f"remote.{remote}.proxy")
+    if configured is None:
+        configured = git_config.find(own, "http.proxy")
     await _add_proxy(access, person, location.scheme, configured)
     if rule:
-        if header := own.get("http.extraheader"):
+        if header := git_config.get(own, "http.extraheader"):
             access.settings.append(("http.extraheader", header))
             access.secrets += header.split()[-1:]
         user, password = await _login(person, location, rule)

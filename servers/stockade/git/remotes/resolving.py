@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from stockade.calls.tool import Denied, require
-from stockade.git.job import Located, Settings
+from stockade.git.job import Located
 from stockade.git.person import Person
 from stockade.git.remotes.local_remote import LocalRemote, look_at
 from stockade.git.tools import LOCAL_REMOTE
+from stockade.guards import git_config
+from stockade.guards.git_config import Settings
 from stockade.monitor.sandboxes.pool import Pool
 from stockade_policy import remotes
 from stockade_policy.decision import deny
@@ -42,37 +44,34 @@ class Remotes:
         self._top = located.layout.top
         self._readers = readers
 
-    def _values(self, wanted: str) -> list[str]:
-        return [value for key, value in self._settings if key == wanted]
-
     def lfs_settings(self, name: str) -> Settings:
         keys = ("lfs.url", "lfs.pushurl", f"remote.{name}.lfsurl", f"remote.{name}.lfspushurl")
         return tuple((key, value) for key, value in self._settings if key in keys)
 
-    def _rewritten(self, url: str, suffix: str) -> str | None:
-        rules = [(key, start) for key, start in self._settings if key.startswith("url.") and key.endswith(suffix)]
-        matching = [(key, start) for key, start in rules if url.startswith(start)]
+    def _rewritten(self, url: str, name: str) -> str | None:
+        """By the longest `url.BASE.name` that the URL starts with."""
+        rules = git_config.by_subsection(self._settings, "url", name)
+        matching = [(base, start) for base, start in rules if url.startswith(start)]
         if not matching:
             return None
-        key, start = max(matching, key=lambda rule: len(rule[1]))
-        return key.removeprefix("url.").removesuffix(suffix) + url.removeprefix(start)
+        base, start = max(matching, key=lambda rule: len(rule[1]))
+        return base + url.removeprefix(start)
 
     def effective_url(self, name: str, *, push: bool) -> str:
         """As git would find it, after `pushurl`, `pushInsteadOf` and `insteadOf`."""
-        urls = self._values(f"remote.{name}.url")
+        urls = git_config.get_all(self._settings, f"remote.{name}.url")
         if not urls or not _NAME.fullmatch(name) or ".." in name:
-            keys = (re.fullmatch(r"remote\.(.+)\.url", key) for key, _ in self._settings)
-            names = ", ".join(dict.fromkeys(key[1] for key in keys if key)) or "none"
+            names = ", ".join(git_config.subsections(self._settings, "remote", "url")) or "none"
             raise Denied(
                 deny("git.remotes", "`remote` must be the name of a remote, never a URL", f"Remotes: {names}.")
             )
-        for_push = self._values(f"remote.{name}.pushurl") if push else []
+        for_push = git_config.get_all(self._settings, f"remote.{name}.pushurl") if push else []
         if push and len(for_push or urls) > 1:
             reason = f"the remote '{name}' pushes to several URLs"
             raise Denied(deny("git.remotes", reason, "The user can give each URL a remote of its own."))
         url = (for_push or urls)[0]
-        only_push = self._rewritten(url, ".pushinsteadof") if push and not for_push else None
-        return only_push or self._rewritten(url, ".insteadof") or url
+        only_push = self._rewritten(url, "pushinsteadof") if push and not for_push else None
+        return only_push or self._rewritten(url, "insteadof") or url
 
     async def _local(self, named: str) -> LocalRemote:
         writable = self._policy.writable

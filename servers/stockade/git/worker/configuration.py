@@ -4,15 +4,16 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import cached_property, partial
 
 from stockade.calls.text import encodable
 from stockade.calls.tool import Failure
-from stockade.git.job import Config, Layout, Settings, Setup, Signing
+from stockade.git.job import Config, Layout, Setup, Signing
 from stockade.git.settings import FILTER, HARMLESS, PUBLIC_KEY, Personal, holding, private_half
 from stockade.git.worker.repository import write_config
+from stockade.guards import git_config
+from stockade.guards.git_config import Pair, Settings
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade.guards.stamp import stamp
 from stockade_policy.files import decide_path
@@ -24,18 +25,15 @@ _KNOWN_FILTERS = {
     "git-crypt": {"clean": "git-crypt clean", "smudge": "git-crypt smudge"},
 }
 _USER_FILES = ("core.excludesfile", "core.attributesfile")
-_INCLUDE = re.compile(r"include(if\..+)?\.path", re.DOTALL)
 _HOLDS = "stockade.holds"
 _ABOUT_REMOTES = ("remote.", "url.", "credential.", "lfs.url", "lfs.pushurl")
-_PROMISOR = re.compile(r"remote\.(.+)\.promisor")
-_FALSE = ("", "false", "no", "off", "0")
+_SIGNING_SWITCHES = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
 _SIGNER = re.compile(r"gpg\.(\w+\.)?(program|defaultkeycommand)")
 
 
-class Entry(NamedTuple):
-    key: str
-    value: str
-    trusted: bool  # the person's own, from outside the write grants
+def _filter_defined_by(key: str) -> str | None:
+    found = FILTER.fullmatch(key)
+    return found[1] if found else None
 
 
 class Configuration:
@@ -48,39 +46,45 @@ class Configuration:
         own = [join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree"), join(layout.git_dir, "HEAD")]
         self._stamps = {path: stamp(path) for path in own}
         self.conditions: list[str] = []
-        own_entries = self._read_repository()
-        self.entries: list[Entry] = []
+        self._settings: list[Pair] = []
+        self._trusted: list[Pair] = []  # those that are the person's own, from outside the write grants
+        self.untrusted: list[Pair] = []  # the rest
+        of_repository = self._read_repository()
         for setting in holding(personal.settings, self.conditions):
             if setting.key == "include.path":  # it lies in a write grant, so the monitor has not read it
-                self.entries += self._read_included(setting.value)
+                self._add(self._read_included(setting.value), trusted=False)
             else:
-                self.entries.append(Entry(setting.key, setting.value, trusted=True))
-        self.entries += own_entries
+                self._add([(setting.key, setting.value)], trusted=True)
+        self._add(of_repository, trusted=False)
+
+    def _add(self, pairs: list[Pair], *, trusted: bool) -> None:
+        self._settings += pairs
+        if trusted:
+            self._trusted += pairs
+        else:
+            self.untrusted += pairs
 
     @property
     def current(self) -> bool:
         return all(stamp(path) == old for path, old in self._stamps.items())
 
-    def _list(self, global_file: str, *options: str) -> Iterator[tuple[str, str, str]]:
-        """The file, key and value of each setting. Git only parses here, and inside the repository for `includeIf`."""
+    def _run_git(self, global_file: str, *words: str) -> str:
+        """Git only parses here, and inside the repository for `includeIf`."""
         argv = [self._setup.guards.git, "--no-pager", f"--git-dir={self._layout.git_dir}"]
-        argv += [f"--work-tree={self._layout.top}", "config", *options, "--list", "--null", "--show-origin"]
+        argv += [f"--work-tree={self._layout.top}", *words]
         env = {"HOME": self._files.home, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": global_file, "LC_ALL": "C"}
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=env, cwd="/")
         if done.returncode:
             # Git's own message could quote an included file that is hidden.
             line = re.search(rb"bad config line \d+", done.stderr)
             raise self._unreadable(line[0].decode() if line else "it is damaged, or too new for this git")
-        fields = os.fsdecode(done.stdout).split("\0")
-        for origin, pair in zip(fields[0::2], fields[1::2], strict=False):
-            key, has_value, value = pair.partition("\n")
-            yield origin.removeprefix("file:"), key, value if has_value else "true"
+        return os.fsdecode(done.stdout)
 
     def _unreadable(self, cause: str) -> Failure:
         top = self._layout.top
         return Failure(f"Git cannot read the repository at {top}: {cause}. The user can run `git status` there.")
 
-    def _read_repository(self) -> list[Entry]:
+    def _read_repository(self) -> list[Pair]:
         """In the same run, git says which of the person's conditions hold: each includes a file with its number."""
         with tempfile.TemporaryDirectory(prefix="stockade-git-") as scratch:
             includes = []
@@ -88,38 +92,40 @@ class Configuration:
                 write_config(f"{scratch}/{number}", [(_HOLDS, str(number))])
                 includes.append((f"includeIf.{condition}.path", f"{scratch}/{number}"))
             write_config(f"{scratch}/config", includes)
-            listed = list(self._list(f"{scratch}/config"))
+            listed = git_config.read_with_files(partial(self._run_git, f"{scratch}/config"))
         own = []
-        for source, key, value in listed:
+        for source, (key, value) in listed:
             if os.path.dirname(source) != scratch:
-                own.append((source, key, value))
+                own.append((source, (key, value)))
             elif key == _HOLDS:
                 self.conditions.append(self._personal.conditions[int(value)])
         if not own:
             raise self._unreadable("it is damaged, or too new for this git")
         return self._admitted(own)
 
-    def _read_included(self, path: str) -> list[Entry]:
+    def _read_included(self, path: str) -> list[Pair]:
         self._stamps[path] = stamp(path)
-        return self._admitted(self._list(path, "--global", "--includes")) if os.path.isfile(path) else []
+        if not os.path.isfile(path):
+            return []
+        return self._admitted(git_config.read_with_files(partial(self._run_git, path), only_global=True))
 
-    def _admitted(self, listed: Iterable[tuple[str, str, str]]) -> list[Entry]:
+    def _admitted(self, listed: Iterable[tuple[str, Pair]]) -> list[Pair]:
         """Only what comes from files that the model may read anyway, or from the repository itself."""
-        entries = []
+        admitted = []
         readable: dict[str, bool] = {}
-        for source, key, value in listed:
+        for source, (key, value) in listed:
             sources = [source]
-            if _INCLUDE.fullmatch(key):
+            if git_config.include_condition(key) is not None:
                 sources.append(os.path.join(os.path.dirname(source), self._expand(value)))
             for path in sources:
                 if path not in readable:
                     self._stamps.setdefault(path, stamp(path))
                     readable[path] = self._readable(os.path.realpath(path))
             if readable[source]:
-                entries.append(Entry(key, value, trusted=False))
+                admitted.append((key, value))
         if not all(readable.values()):
             self._notice = "The repository includes configuration from outside the grants. That was ignored."
-        return entries
+        return admitted
 
     def _readable(self, path: str) -> bool:
         ours = within_any(path, (self._layout.git_dir, self._layout.common_dir))
@@ -131,40 +137,31 @@ class Configuration:
     def _path(self, value: str) -> str:
         return os.path.join(self._layout.top, self._expand(value))
 
-    def get(self, key: str, *, trusted: bool = False) -> str:
-        values = (
-            entry.value for entry in reversed(self.entries) if entry.key == key and (entry.trusted or not trusted)
-        )
-        return next(values, "")
+    def _get(self, key: str) -> str:
+        return git_config.get(self._settings, key)
 
     @property
     def hooks_folder(self) -> str:
-        setting = self.get("core.hookspath")
+        setting = self._get("core.hookspath")
         return os.path.normpath(self._path(setting)) if setting else join(self._layout.common_dir, "hooks")
 
     @property
     def remotes(self) -> Settings:
-        own = (entry for entry in self.entries if not entry.trusted)
-        return tuple((entry.key, entry.value) for entry in own if entry.key.startswith(_ABOUT_REMOTES))
+        return tuple((key, value) for key, value in self.untrusted if key.startswith(_ABOUT_REMOTES))
 
     @property
     def default_remote(self) -> str:
         branch = pointer_in(read_small(join(self._layout.git_dir, "HEAD"))).removeprefix("ref: refs/heads/")
-        return self.get(f"branch.{branch}.remote") or "origin"
+        return self._get(f"branch.{branch}.remote") or "origin"
 
     @property
     def signing(self) -> Signing | None:
-        values = {
-            "commit.gpgsign": self.get("commit.gpgsign"),
-            "tag.gpgsign": self.get("tag.gpgsign"),
-            "tag.forcesignannotated": self.get("tag.forcesignannotated"),
-        }
-        switches = tuple(key for key, value in values.items() if value.lower() not in _FALSE)
+        switches = tuple(key for key in _SIGNING_SWITCHES if git_config.boolean(self._settings, key))
         if not switches:
             return None
-        kind = self.get("gpg.format") or "openpgp"
-        key = self.get("user.signingkey")
-        ignored = next((each.key for each in self.entries if _SIGNER.fullmatch(each.key) and not each.trusted), "")
+        kind = self._get("gpg.format") or "openpgp"
+        key = self._get("user.signingkey")
+        ignored = next((name for name, _ in self.untrusted if _SIGNER.fullmatch(name)), "")
         if kind != "ssh" or not key:
             return Signing(switches, kind, key, ignored=ignored)
         if not (public := PUBLIC_KEY.match(key)):
@@ -178,27 +175,27 @@ class Configuration:
 
     @cached_property
     def for_git(self) -> Config:
-        settings = [(entry.key, entry.value) for entry in self.entries if HARMLESS.fullmatch(entry.key)]
-        defined = [(found[1], entry) for entry in self.entries if (found := FILTER.fullmatch(entry.key))]
+        settings = [(key, value) for key, value in self._settings if HARMLESS.fullmatch(key)]
         runnable = []
         for name in self._setup.filters:
-            persons = [(entry.key, entry.value) for owner, entry in defined if owner == name and entry.trusted]
+            persons = [(key, value) for key, value in self._trusted if _filter_defined_by(key) == name]
             known = [(f"filter.{name}.{step}", line) for step, line in _KNOWN_FILTERS.get(name, {}).items()]
             if persons or known:
                 settings += [*(persons or known), (f"filter.{name}.required", "true")]
                 runnable.append(name)
         files = {}
         for key in _USER_FILES:
-            named = self.get(key)
+            named = self._get(key)
             if named and self._readable(path := os.path.realpath(self._path(named))):
                 settings.append((key, path))
             else:
-                files[key] = self._personal.files.get(self.get(key, trusted=True) or key, b"")
-        unlisted = {encodable(name) for name, _ in defined} - set(runnable)
+                files[key] = self._personal.files.get(git_config.get(self._trusted, key) or key, b"")
+        defined = (_filter_defined_by(key) for key, _ in self._settings)
+        unlisted = {encodable(name) for name in defined if name} - set(runnable)
         return Config(tuple(settings), files, tuple(runnable), tuple(unlisted), self._notice, promisors=self._promisors)
 
     @property
     def _promisors(self) -> tuple[str, ...]:
-        keys = (_PROMISOR.fullmatch(entry.key) for entry in self.entries if entry.value.lower() not in _FALSE)
-        names = [self.get("extensions.partialclone"), *(key[1] for key in keys if key)]
+        marked = git_config.by_subsection(self._settings, "remote", "promisor")
+        names = [self._get("extensions.partialclone"), *(name for name, value in marked if git_config.is_true(value))]
         return tuple(dict.fromkeys(filter(None, names)))

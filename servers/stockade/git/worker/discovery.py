@@ -10,6 +10,7 @@ from contextlib import suppress
 from stockade.calls.tool import Denied, Failure
 from stockade.git.job import Layout
 from stockade.git.territory import Territory
+from stockade.guards import git_config
 from stockade.guards.git_directories import git_dir_named, pointer_in, read_small
 from stockade_policy.decision import deny
 from stockade_policy.files import Access
@@ -61,8 +62,8 @@ def _is_own_work_tree(layout: Layout) -> bool:
         return registered and os.path.realpath(os.path.dirname(back)) == layout.top
     if layout.git_dir == join(layout.top, ".git"):
         return True
-    lines = (line.partition("=") for line in _pointer(layout.git_dir, "config").splitlines())
-    trees = [_follow(layout.git_dir, value.strip(' \t"')) for key, _, value in lines if key.strip() == "worktree"]
+    named = git_config.work_trees_named(read_small(join(layout.git_dir, "config")))
+    trees = [_follow(layout.git_dir, path) for path in named]
     # One made with --separate-git-dir names no work tree. The rules then hold in each folder that leads to it.
     return layout.top in trees if trees else not layout.git_dir.endswith("/.git")
 

@@ -33,7 +33,7 @@ def keeping_overlooked_edits(repo: Repository) -> Iterator[None]:
     if not edits:
         yield
         return
-    if dict(repo.config.settings).get("core.sparsecheckout") == "true":  # there, git sets that mark as it likes
+    if repo.is_sparse():  # there, git sets that mark as it likes
         raise Failure(
             f"Git could reset files that are marked assume-unchanged: {conflicts.shown(repo, edits)}. Nothing was done."
         )

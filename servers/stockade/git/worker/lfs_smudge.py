@@ -11,6 +11,7 @@ from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
 from stockade.git.worker.lfs_pointers import hidden_objects, object_path
 from stockade.git.worker.repository import Repository, listed
+from stockade.guards import git_config
 from stockade_policy.paths import join
 
 # It judges the very text that git-lfs would get, which a merge may have put together. Git gives the path as $1.
@@ -52,17 +53,18 @@ def guarded(repo: Repository, effect: Effect) -> Effect:
 
 def _filter_through_script(repo: Repository, oids: list[str], known: Iterable[str]) -> Path:
     """Gives the file in which the script lists the paths that it has left as pointers."""
-    settings = dict(repo.config.settings)
+    settings = repo.config.settings
     # These may get their content, since no hidden file lands unless the person agrees.
     hidden = {path for path in (*known, *repo.names("ls-files", "-z")) if "\n" not in path and repo.hidden(path)}
     folder = repo.scratch_folder("lfs-guard")
     (folder / "oids").write_text("".join(f"{oid}\n" for oid in oids))
     (folder / "hidden").write_bytes(os.fsencode("".join(f"{path}\n" for path in hidden)))
-    (folder / "smudge").write_text(settings.get("filter.lfs.smudge", "git-lfs smudge -- %f").replace("%f", '"$1"'))
+    smudge = git_config.get(settings, "filter.lfs.smudge", "git-lfs smudge -- %f")
+    (folder / "smudge").write_text(smudge.replace("%f", '"$1"'))
     (folder / "guard").write_text(_SCRIPT)
     (folder / "withheld").touch()
-    kept = [(key, value) for key, value in repo.config.settings if key != "filter.lfs.process"]
-    kept.append(("filter.lfs.clean", settings.get("filter.lfs.clean", "git-lfs clean -- %f")))
+    kept = [(key, value) for key, value in settings if key != "filter.lfs.process"]
+    kept.append(("filter.lfs.clean", git_config.get(settings, "filter.lfs.clean", "git-lfs clean -- %f")))
     kept.append(("filter.lfs.smudge", f"sh {shlex.quote(str(folder / 'guard'))} %f"))
     repo.use_settings(kept)
     return folder / "withheld"

@@ -10,6 +10,7 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
 from stockade.git.worker.lfs_pointers import new_blobs
 from stockade.git.worker.repository import Repository, literal
+from stockade.guards import git_config
 from stockade_policy.decision import deny, first_match
 from stockade_policy.paths import join
 
@@ -30,10 +31,9 @@ def protecting_rule(repo: Repository, branch: str) -> str:
 
 def _refspecs(repo: Repository) -> Iterator[tuple[str, str, str]]:
     """Each remote, with a source and the place where it is kept."""
-    for key, value in repo.config.settings:
-        if key.startswith("remote.") and key.endswith(".fetch"):
-            source, _, place = value.removeprefix("+").partition(":")
-            yield key.removeprefix("remote.").removesuffix(".fetch"), source, place
+    for remote, refspec in git_config.by_subsection(repo.config.settings, "remote", "fetch"):
+        source, _, place = refspec.removeprefix("+").partition(":")
+        yield remote, source, place
 
 
 def _branches(repo: Repository) -> Iterator[Published]:

@@ -26,6 +26,7 @@ from stockade.git.job import NEW_OBJECTS, Config, Job, Layout, Setup
 from stockade.git.signing.worker.signer import StandIn
 from stockade.git.worker.intent import Intent, StoredSecret
 from stockade.git.worker.partial import Listener
+from stockade.guards import git_config
 from stockade_policy.decision import Decision, confirm
 from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.paths import below, join, within
@@ -151,7 +152,7 @@ class Repository:
             self.forced += self._signer.settings
         self._listener = None
         if self.config.promisors and not self.job.reaches_remote:
-            sha256 = ("extensions.objectformat", "sha256") in self.config.settings
+            sha256 = git_config.get(self.config.settings, "extensions.objectformat") == "sha256"
             self._listener = Listener(self.scratch_folder("partial"), self.config.promisors, SYSTEM_PATH, sha256=sha256)
             self.forced += self._listener.settings
         return self
@@ -265,10 +266,7 @@ class Repository:
         """Git's output as it comes. If the reader stops early, git is stopped too."""
         if any("\0" in word for word in words):
             raise Failure("An argument cannot hold a NUL character.")
-        env = self._env | {"GIT_CONFIG_COUNT": str(len(self.forced))}
-        for number, (key, value) in enumerate(self.forced):
-            env[f"GIT_CONFIG_KEY_{number}"] = key
-            env[f"GIT_CONFIG_VALUE_{number}"] = value
+        env = self._env | git_config.as_environment(self.forced)
         folder = self.work_tree if os.path.isdir(self.work_tree) else "/"  # a network call does not see it
         with _as_file(stdin) as source, open(memory_file(), "w+b", 0) as errors:
             argv = [self.setup.guards.git, "--no-pager", *words]
@@ -408,6 +406,19 @@ class Repository:
     def branch(self) -> str:
         """The current branch, or nothing if HEAD is detached."""
         return self.line("symbolic-ref", "-q", "HEAD", codes=(0, 1)).removeprefix("refs/heads/")
+
+    def pulled_from(self, remote: str, branch: str) -> str:
+        """The remote's branch that `branch` follows, or else the one of the same name."""
+        settings = self.config.settings
+        if git_config.get(settings, f"branch.{branch}.remote") != remote:
+            return branch
+        return git_config.get(settings, f"branch.{branch}.merge", branch).removeprefix("refs/heads/")
+
+    def is_sparse(self) -> bool:
+        return git_config.boolean(self.config.settings, "core.sparsecheckout")
+
+    def has_remote(self, name: str) -> bool:
+        return name in git_config.subsections(self.config.settings, "remote")
 
     def empty_tree(self) -> str:
         return self.line("hash-object", "-t", "tree", "--stdin")

@@ -8,6 +8,7 @@ from stockade.calls.tool import Denied
 from stockade.git.territory import Territory
 from stockade.git.worker.discovery import inspect, read_layout
 from stockade.git.worker.repository import Repository
+from stockade.guards import git_config
 from stockade.guards.stamp import stamp
 from stockade_policy.decision import deny
 from stockade_policy.paths import join
@@ -48,16 +49,14 @@ def _disable_in(repo: Repository, top: str) -> None:
     )
     layout = inspect(territory, top, "read")
     for path in (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree")):
-        pairs = (
-            repo.names("config", "--null", "--list", "--no-includes", "--file", path) if os.path.exists(path) else []
-        )
-        for key, _, value in (pair.partition("\n") for pair in pairs):
+        if not os.path.exists(path):
+            continue
+        for key, value in git_config.read_file(repo.name, path):
             elsewhere = key == "core.worktree" and os.path.realpath(os.path.join(layout.git_dir, value)) != top
             if elsewhere or key.startswith(("include", "hook.")):
                 raise _refusal(top, f"sets {key}, which could lead git anywhere")
             if key.startswith("filter."):
-                own = dict(repo.config.settings)
-                repo.forced.append((key, own.get(key, "")))
+                repo.forced.append((key, git_config.get(repo.config.settings, key)))
 
 
 def _refusal(top: str, reason: str) -> Denied:

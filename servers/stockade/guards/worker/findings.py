@@ -4,7 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
-from stockade.guards import git_config
+from stockade.guards import git_inputs
 from stockade.guards.facts import Facts, Found, Lead, with_facts
 from stockade.guards.finder import Finder
 from stockade.guards.ssh_config import SshReader
@@ -33,9 +33,9 @@ def find_facts(finder: Finder, host: Facts, tree: Tree) -> None:
     suspects = _suspects(tree)
     for entry in suspects:
         if entry.path.endswith("/.git"):
-            git_config.work_tree(finder, os.path.dirname(entry.path))
+            git_inputs.work_tree(finder, os.path.dirname(entry.path))
     for folder in git_directories(tree):
-        git_config.git_directory(finder, folder, folder)
+        git_inputs.git_directory(finder, folder, folder)
     links = sorted(link for notable in tree.notable.values() for link in notable.links)
     # A link can give a folder another name, under which a link inside it is guarded or gives yet another.
     named = -1
@@ -72,9 +72,9 @@ def _follow(finder: Finder, lead: Lead) -> None:
         case "program":
             finder.program(lead)
         case "hooks":
-            git_config.hooks(finder, lead)
+            git_inputs.hooks(finder, lead)
         case "git config":
-            git_config.ConfigReader(finder, lead.top).read(lead.path)
+            git_inputs.ConfigWalker(finder, lead.top).read(lead.path)
         case "ssh config":
             SshReader(finder).matching(lead.path)
 

@@ -4,9 +4,10 @@ import os
 import re
 import subprocess
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from stockade.guards.git_config import pairs_in
+from stockade.guards import git_config
 from stockade.setup.init.managers import is_program
 from stockade.setup.init.writable import Writable
 from stockade_policy import remotes
@@ -47,14 +48,14 @@ def common_dir(root: str) -> str:
 
 def hooks_folder(root: str) -> tuple[str, bool]:
     """Where git looks for hooks, and whether the person's own configuration chose that place."""
-    scope, _, named = _git(root, "config", "--show-scope", "--type=path", "core.hooksPath").rstrip("\n").partition("\t")
+    named, is_persons = git_config.read_path(partial(_git, root), "core.hooksPath")
     if not named:
         return os.path.join(common_dir(root), "hooks"), False
-    return os.path.join(root, named), scope in ("global", "system") and os.path.isabs(named)
+    return os.path.join(root, named), is_persons and os.path.isabs(named)
 
 
-def hook_settings(root: str) -> tuple[tuple[str, str], ...]:
-    return pairs_in(_git(root, "config", "--null", "--get-regexp", r"^hook\."))
+def hook_settings(root: str) -> git_config.Settings:
+    return git_config.read_section(partial(_git, root), "hook")
 
 
 def is_readable(root: str) -> bool:

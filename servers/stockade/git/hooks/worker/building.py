@@ -11,8 +11,9 @@ from typing import NamedTuple
 from stockade.calls.tool import Failure
 from stockade.git.hooks.steps import MESSAGE_FILE, StandIn
 from stockade.git.hooks.worker import index, objects
-from stockade.git.job import Config, Layout, Settings
+from stockade.git.job import Config, Layout
 from stockade.git.worker.repository import Repository, listed, nul_list, write_config
+from stockade.guards.git_config import Settings
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade.history.worker import disk
 from stockade_policy.paths import join, within

@@ -18,5 +18,5 @@ def find_hooks(configuration: Configuration) -> FoundHooks:
             unseen[name] = os.path.realpath(path)
         elif kind := kind_of(path):
             kinds[name] = kind
-    own = (entry for entry in configuration.entries if not entry.trusted and entry.key.startswith("hook."))
-    return FoundHooks(folder, kinds, unseen, tuple((entry.key, entry.value) for entry in own))
+    own = tuple((key, value) for key, value in configuration.untrusted if key.startswith("hook."))
+    return FoundHooks(folder, kinds, unseen, own)

@@ -4,9 +4,10 @@ from functools import partial
 
 from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, Left, StandIn
 from stockade.git.hooks.worker import building, collecting
-from stockade.git.job import Config, Job, Layout, Settings, Setup
+from stockade.git.job import Config, Job, Layout, Setup
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import with_facts
+from stockade.guards.git_config import Settings
 from stockade.history.steps import HistorySetup
 from stockade.history.worker import disk
 from stockade.programs.worker import main as changes

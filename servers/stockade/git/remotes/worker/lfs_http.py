@@ -13,7 +13,8 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from stockade.calls.requests import ReachLfsServer
 from stockade.calls.text import one_line, redact
 from stockade.calls.tool import Failure
-from stockade.git.job import Settings
+from stockade.guards import git_config
+from stockade.guards.git_config import Settings
 from stockade.worker import loop
 
 _BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
@@ -27,22 +28,22 @@ def settings_for(url: str, *, configured: bool = False) -> Settings:
 
 @cache
 def _tls(settings: Settings) -> ssl.SSLContext:
-    own = dict(settings)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if own.get("http.sslverify", "true").lower() in ("false", "no", "off", "0"):
+    verify = git_config.get(settings, "http.sslverify")
+    if verify and not git_config.is_true(verify):  # an empty value does not turn the check off
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     else:
-        bundle = own.get("http.sslcainfo") or next(filter(os.path.exists, _BUNDLES), None)
-        context.load_verify_locations(bundle, own.get("http.sslcapath", "/etc/ssl/certs"))
-    if "http.sslcert" in own:
-        context.load_cert_chain(own["http.sslcert"], own.get("http.sslkey"), password="")
+        bundle = git_config.get(settings, "http.sslcainfo") or next(filter(os.path.exists, _BUNDLES), None)
+        context.load_verify_locations(bundle, git_config.get(settings, "http.sslcapath", "/etc/ssl/certs"))
+    if certificate := git_config.get(settings, "http.sslcert"):
+        context.load_cert_chain(certificate, git_config.find(settings, "http.sslkey"), password="")
     return context
 
 
 def _connect(url: SplitResult, settings: Settings, headers: dict[str, str]) -> tuple[http.client.HTTPConnection, str]:
     """The connection, and what to ask it for."""
-    proxy = urlsplit(dict(settings)["http.proxy"])
+    proxy = urlsplit(git_config.get(settings, "http.proxy"))
     host = url.hostname or ""
     port = url.port or (443 if url.scheme == "https" else 80)
     first = (proxy.hostname, proxy.port) if proxy.hostname else (host, port)
@@ -69,7 +70,7 @@ def request(
     """A header that the server has given goes before the person's. No redirect is followed."""
     settings = settings_for(url)
     parts = urlsplit(url)
-    own = (value.partition(":") for key, value in settings if key == "http.extraheader")
+    own = (value.partition(":") for value in git_config.get_all(settings, "http.extraheader"))
     sent = {"User-Agent": "git-lfs (Stockade)"} | {name.title(): value.strip() for name, _, value in own}
     sent |= {name.title(): value for name, value in headers.items() if name.lower() != "transfer-encoding"}
     server = f"The LFS server at {one_line(parts.hostname or '')}"  # the rest of the URL can hold a token

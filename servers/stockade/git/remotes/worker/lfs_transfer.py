@@ -10,6 +10,7 @@ import stat
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import IO, Literal
 from urllib.parse import urlsplit
 
@@ -22,6 +23,7 @@ from stockade.git.job import RemoteTarget
 from stockade.git.remotes.worker import lfs_http
 from stockade.git.worker.lfs_pointers import Pointer, object_path
 from stockade.git.worker.repository import Repository, text
+from stockade.guards import git_config
 from stockade_policy import remotes
 from stockade_policy.paths import join
 
@@ -141,13 +143,13 @@ def _store(git_dir: str, pointer: Pointer, content: IO[bytes]) -> None:
 
 def _configured_url(repo: Repository, remote: RemoteTarget, commit: str, operation: Operation) -> str:
     """As git-lfs would find it, but with the `.lfsconfig` of the commit."""
-    listing = repo.run("config", "--null", "--list", "--no-includes", f"--blob={commit}:.lfsconfig", codes=(0, 128))
-    pairs = (entry.partition("\n") for entry in text(listing).split("\0"))
-    settings = {key: value for key, _, value in pairs} | dict(remote.lfs_settings)
+    committed = git_config.read_blob(partial(repo.line, codes=(0, 128)), f"{commit}:.lfsconfig")
+    settings = committed + remote.lfs_settings
     keys = ["lfs.pushurl", "lfs.url", f"remote.{remote.name}.lfspushurl", f"remote.{remote.name}.lfsurl"]
     if operation == "download":
         keys = keys[1::2]
-    return next((settings[key].rstrip("/") for key in keys if settings.get(key)), "")
+    urls = (git_config.get(settings, key) for key in keys)
+    return next(filter(None, urls), "").rstrip("/")
 
 
 def _server(repo: Repository, remote: RemoteTarget, commit: str, operation: Operation) -> Action | None:

@@ -17,6 +17,7 @@ from stockade.git.worker.lfs_pointers import MAX_POINTER, Pointer
 from stockade.git.worker.repository import Repository, all_listed
 from stockade.git.worker.tools.history import commit_lines
 from stockade.git.worker.tools.staging import branch_ref
+from stockade.guards import git_config
 from stockade_policy.decision import deny
 
 _HINTS = {
@@ -48,7 +49,7 @@ def _reaching(repo: Repository) -> Iterator[RemoteTarget]:
 def git_fetch(repo: Repository, arguments: a.Fetch) -> Effect:
     def effect() -> Reply:
         with _reaching(repo) as remote:
-            own = [value for key, value in repo.config.settings if key == f"remote.{remote.name}.fetch"]
+            own = git_config.get_all(repo.config.settings, f"remote.{remote.name}.fetch")
             home = f"refs/remotes/{remote.name}/"
             refspecs = [spec for spec in own if spec.partition(":")[2].startswith(home)] or [f"+refs/heads/*:{home}*"]
             repo.run(*_FETCH, "--refmap=", "--end-of-options", remote.name, *refspecs)
@@ -75,10 +76,7 @@ def git_pull(repo: Repository, arguments: a.Fetch) -> Effect:
 
 
 def _download_lfs(repo: Repository, remote: RemoteTarget) -> None:
-    settings = dict(repo.config.settings)
-    branch = repo.branch()
-    if settings.get(f"branch.{branch}.remote") == remote.name:
-        branch = settings.get(f"branch.{branch}.merge", branch).removeprefix("refs/heads/")
+    branch = repo.pulled_from(remote.name, repo.branch())
     if not (theirs := branch and repo.find_commit(f"refs/remotes/{remote.name}/{branch}")):
         return
     ours = repo.find_commit("HEAD") or repo.empty_tree()

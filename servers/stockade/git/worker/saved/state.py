@@ -13,10 +13,10 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.git.job import Settings
 from stockade.git.worker import progress
 from stockade.git.worker.repository import Repository, literal
 from stockade.git.worker.saved import linked, stash_list
+from stockade.guards.git_config import Settings
 from stockade_policy.paths import join
 
 HEAD = "HEAD"

@@ -11,6 +11,7 @@ from stockade.git.worker.guard import differences
 from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.repository import Repository, text
 from stockade.git.worker.tools.staging import require_signing
+from stockade.guards import git_config
 
 
 def _is_branch(repo: Repository, name: str) -> bool:
@@ -35,7 +36,7 @@ def merge(
         other_way = ", or git_rebase" if "git_rebase" in repo.setup.usable else ""
         advice = f"Use git_merge without ff_only{other_way}."
         raise Failure(f"The branch and '{name}' have diverged, so nothing was changed. {advice}")
-    always_commits = not ff_only and dict(repo.config.settings).get("merge.ff") == "false"
+    always_commits = not ff_only and not git_config.boolean(repo.config.settings, "merge.ff", default=True)
     if not squash and (always_commits or not forward):
         require_signing(repo)
     hidden = guard.hidden_among_changes(repo, [] if forward else [f"{theirs} {base}" for base in bases])

@@ -66,11 +66,9 @@ def finish_pull(repo: Repository, arguments: a.Pull) -> Reply | Effect:
     assert repo.job.remote
     remote = repo.job.remote.name
     branch = repo.branch()
-    settings = dict(repo.config.settings)
     if not branch:
         raise Failure(f"Fetched {remote}, but HEAD is detached, so there is no branch to move. Use git_checkout.")
-    if settings.get(f"branch.{branch}.remote") == remote:
-        branch = settings.get(f"branch.{branch}.merge", branch).removeprefix("refs/heads/")
+    branch = repo.pulled_from(remote, branch)
     if not repo.has_ref(ref := f"refs/remotes/{remote}/{branch}"):
         raise Failure(f"Fetched {remote}, but it has no branch '{branch}' to pull.")
     if not arguments.rebase or not repo.find_commit("HEAD"):

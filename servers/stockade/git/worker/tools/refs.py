@@ -11,6 +11,7 @@ from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked
 from stockade.git.worker.tools.staging import branch_ref
 from stockade.git.worker.tools.status import bounded
+from stockade.guards import git_config
 from stockade_policy.decision import deny
 
 _READ_OTHERWISE = re.compile(r"[-+].*|(refs|heads|tags|remotes)/.*|@|[A-Z_]*HEAD|stash|[0-9a-fA-F]{40,}")
@@ -51,7 +52,7 @@ def git_delete_branch(repo: Repository, arguments: a.OneBranch) -> Effect:
             notes.append(
                 f"Commits that were on no other branch: {lost}. git_create_branch at that id brings them back."
             )
-        if f"branch.{name}.merge" in dict(repo.config.settings):
+        if git_config.get_all(repo.config.settings, f"branch.{name}.merge"):
             notes.append("Its upstream stays in the configuration, so a new branch of this name would pull from there.")
         return Reply(f"Deleted branch '{one_line(name)}' (was {commit})", lines_of(*notes))
 
@@ -74,7 +75,7 @@ def _require_no_shadow(repo: Repository, name: str) -> None:
     if repo.has_ref(f"refs/tags/{name}"):
         raise Failure(f"The tag '{one_line(name)}' exists already.")
     first, _, rest = name.partition("/")
-    is_remote = any(key.startswith(f"remote.{first}.") for key, _ in repo.config.settings)
+    is_remote = repo.has_remote(first)
     if is_remote or repo.find_commit(name) or any(published.protecting_rule(repo, each) for each in (name, rest)):
         reason = f"a tag '{name}' would stand in for a branch or a commit of that name"
         raise Denied(deny("git.tags", reason, "Choose another name, such as v1.2.0."))

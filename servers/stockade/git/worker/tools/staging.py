@@ -82,7 +82,7 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
     def effect() -> Reply:
         if not staged:
             return Reply("No changes were staged: these paths hold nothing new that may be added.", notice)
-        if dict(repo.config.settings).get("core.sparsecheckout") == "true":  # git objects outside the cone
+        if repo.is_sparse():  # git objects outside the cone
             repo.run(
                 "add", "--dry-run", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=nul_list(literal(staged))
             )
@@ -174,6 +174,6 @@ def branch_ref(repo: Repository, name: str) -> str:
 
 def _names_a_remote_branch(repo: Repository, name: str) -> bool:
     remote, _, branch = name.partition("/")
-    if not any(key.startswith(f"remote.{remote}.") for key, _ in repo.config.settings):
+    if not repo.has_remote(remote):
         return False
     return bool(published.protecting_rule(repo, branch)) or repo.has_ref(f"refs/remotes/{name}")

@@ -121,7 +121,7 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
             # Before git 2.36, `--all` would also check out what is overlooked.
             inner.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_list(sorted(paths)))
         notice = f"Hidden files were not checked out there: {len(hidden)}." if hidden else ""
-        if dict(repo.config.settings).get("core.sparsecheckout") == "true":  # keeping it takes configuration
+        if repo.is_sparse():  # keeping it takes configuration
             notice = lines_of(notice, "It is a full checkout. The user can run `git sparse-checkout set` there.")
         return Reply(
             f"Added the work tree {one_line(top)}, on {'the new' if is_new else 'the'} branch '{branch}'", notice

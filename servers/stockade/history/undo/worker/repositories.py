@@ -17,6 +17,7 @@ from stockade.git.worker.layer import refreshing
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked, stash_list, state
 from stockade.git.worker.saved.state import GitChange, Values
+from stockade.guards.git_config import Settings
 from stockade.history.steps import Setup
 from stockade.history.undo.worker import git_obstacles as obstacles
 from stockade.history.undo.worker.files import FilesPlan
@@ -59,7 +60,7 @@ class GitPlan:
         self._started = 0  # when the first repository was read, by the file system's clock
         self._now: dict[str, Values] = {}  # by work tree, as it is on the disk
         self._planned: dict[str, Values] = {}  # by work tree, also one that is still to come back
-        self._settings: dict[str, job.Settings] = {}
+        self._settings: dict[str, Settings] = {}
         self._git_dirs: dict[str, str] = {}
         self._repositories: dict[str, str] = {}
         self._objects: dict[str, KeptObjects] = {}  # by repository
@@ -86,7 +87,7 @@ class GitPlan:
             with suppress(Failure, Denied, OSError), self._repository(top, self._settings[top], job.Job()) as repo:
                 refreshing.land_refreshed_index(repo, self._history)
 
-    def _repository(self, top: str, settings: job.Settings, use: job.Job) -> Repository:
+    def _repository(self, top: str, settings: Settings, use: job.Job) -> Repository:
         setup = self._setup
         files = setup.guards.files
         layout = discovery.inspect(Territory(files, setup.external_git_dirs), top, "write")
@@ -96,7 +97,7 @@ class GitPlan:
     def _new_folder(self) -> str:
         return tempfile.mkdtemp(prefix="git-", dir=self._files.scratch)
 
-    def _read(self, top: str, settings: job.Settings) -> None:
+    def _read(self, top: str, settings: Settings) -> None:
         if top in self._going:
             raise Failure("its work tree is removed")
         scratch = self._new_folder()
