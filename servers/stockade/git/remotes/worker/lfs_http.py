@@ -1,14 +1,12 @@
 """Requests to LFS servers. Each URL is first put to the monitor, which says whether it may be reached, and how."""
 
-import base64
-import http.client
 import os
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cache
-from typing import IO
-from urllib.parse import SplitResult, unquote, urlsplit
+from typing import IO, TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from stockade.calls.requests import ReachLfsServer
 from stockade.calls.text import one_line, redact
@@ -17,8 +15,12 @@ from stockade.guards import git_config
 from stockade.guards.git_config import Settings
 from stockade.worker import loop
 
+if TYPE_CHECKING:
+    import httpx2
+
 _BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
-_BLOCK = 1 << 18
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # for plain HTTP, which needs none of the person's TLS files
+_MAX_ERROR = 1 << 18  # bytes of an error's body that are read
 
 
 def settings_for(url: str, *, configured: bool = False) -> Settings:
@@ -41,50 +43,77 @@ def _tls(settings: Settings) -> ssl.SSLContext:
     return context
 
 
-def _connect(url: SplitResult, settings: Settings, headers: dict[str, str]) -> tuple[http.client.HTTPConnection, str]:
-    """The connection, and what to ask it for."""
-    proxy = urlsplit(git_config.get(settings, "http.proxy"))
-    host = url.hostname or ""
-    port = url.port or (443 if url.scheme == "https" else 80)
-    first = (proxy.hostname, proxy.port) if proxy.hostname else (host, port)
-    target = f"{url.path}?{url.query}" if url.query else url.path
-    for_proxy = {}
-    if proxy.username:  # only with no sandbox, since the relay keeps this to itself
-        login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
-        for_proxy["Proxy-Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    if url.scheme == "https":
-        secure = http.client.HTTPSConnection(*first, context=_tls(settings), blocksize=_BLOCK)
-        if proxy.hostname:
-            secure.set_tunnel(host, port, for_proxy)
-        return secure, target
-    if proxy.hostname:
-        headers |= for_proxy
-        target = f"http://{url.netloc.rpartition('@')[2]}{target}"
-    return http.client.HTTPConnection(*first, blocksize=_BLOCK), target
+def _headers(settings: Settings, given: Mapping[str, str]) -> dict[str, str]:
+    """A header that the server has given goes before the person's."""
+    own = (value.partition(":") for value in git_config.get_all(settings, "http.extraheader"))
+    headers = {"User-Agent": "git-lfs (Stockade)", "Accept-Encoding": "identity"}
+    headers |= {name.title(): value.strip() for name, _, value in own}
+    headers |= {name.title(): value.strip() for name, value in given.items() if name.lower() != "transfer-encoding"}
+    return headers
+
+
+def _keep_brackets(message: "httpx2.Request") -> None:
+    """For an IPv6 address. httpx2 names it to a proxy without its brackets, which no proxy can read."""
+    import httpx2
+
+    class Bracketed(httpx2.URL):
+        @property
+        def raw_host(self) -> bytes:
+            return b"[%b]" % super().raw_host
+
+    message.extensions = {**message.extensions, "sni_hostname": message.url.host}  # what the certificate must name
+    message.url = Bracketed(message.url)
+
+
+def first_bytes(blocks: Iterable[bytes], most: int) -> bytes:
+    data = bytearray()
+    for block in blocks:
+        data += block
+        if len(data) >= most:
+            break
+    return bytes(data[:most])
 
 
 @contextmanager
 def request(
     method: str, url: str, headers: Mapping[str, str], body: bytes | IO[bytes] | None = None
-) -> Iterator[http.client.HTTPResponse]:
-    """A header that the server has given goes before the person's. No redirect is followed."""
+) -> Iterator[Iterator[bytes]]:
+    """The answer's body as it comes, never decompressed. No redirect is followed."""
+    # These are slow to load, and most fetches and pushes ask no LFS server.
+    import h11
+    import httpx2
+
     settings = settings_for(url)
     parts = urlsplit(url)
-    own = (value.partition(":") for value in git_config.get_all(settings, "http.extraheader"))
-    sent = {"User-Agent": "git-lfs (Stockade)"} | {name.title(): value.strip() for name, _, value in own}
-    sent |= {name.title(): value for name, value in headers.items() if name.lower() != "transfer-encoding"}
+    sent = _headers(settings, headers)
+    proxy = git_config.get(settings, "http.proxy")
+    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     server = f"The LFS server at {one_line(parts.hostname or '')}"  # the rest of the URL can hold a token
     try:
-        connection, target = _connect(parts, settings, sent)
-        with closing(connection):
-            connection.request(method, target, body, sent)
-            response = connection.getresponse()
-            if response.status >= 300:
+        message = httpx2.Request(
+            method,
+            httpx2.URL(scheme=parts.scheme, host=parts.hostname, port=parts.port),  # as the monitor has parsed it
+            headers=httpx2.Headers(sent, encoding="latin-1"),
+            content=body,
+            extensions={"target": target.encode("ascii")},  # not normalised, since a signature can cover it
+        )
+        if proxy and ":" in message.url.host:
+            _keep_brackets(message)
+        # Unlike a client, a transport follows no redirect, keeps no cookie, looks for no login and has no time limit.
+        transport = httpx2.HTTPTransport(
+            verify=_tls(settings) if parts.scheme == "https" else _NO_TLS,
+            proxy=proxy or None,
+            trust_env=False,
+        )
+        with transport, closing(transport.handle_request(message)) as response:
+            if not response.is_success:
                 tokens = [parts.query, *sent.get("Authorization", "").split()[-1:]]
-                said = redact(response.read(_BLOCK).decode(errors="replace"), tokens)
-                raise Failure(f"{server} answered {response.status}: {one_line(said[:300])}")
-            yield response
-    except OSError as error:
+                said = redact(first_bytes(response.iter_raw(), _MAX_ERROR).decode(errors="replace"), tokens)
+                raise Failure(f"{server} answered {response.status_code}: {one_line(said[:300])}")
+            yield response.iter_raw()
+    except httpx2.ProxyError as error:
+        raise Failure(f"{server} cannot be used: Tunnel connection failed: {one_line(str(error))}") from None
+    except (OSError, httpx2.NetworkError, httpx2.TimeoutException) as error:
         raise Failure(f"{server} cannot be used: {one_line(str(error))}") from None
-    except (ValueError, http.client.HTTPException):
+    except (ValueError, httpx2.InvalidURL, httpx2.TransportError, h11.ProtocolError):  # their text can quote a login
         raise Failure(f"{server} does not speak HTTP as it should.") from None

@@ -8,7 +8,7 @@ import os
 import shlex
 import stat
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import IO, Literal
@@ -61,7 +61,7 @@ def upload(repo: Repository, remote: RemoteTarget, pointers: Sequence[Pointer], 
         for pointer in _distinct(pointers):
             if not os.path.exists(object_path(_git_dir(remote), pointer.oid)):
                 with _content(_stores(repo), pointer) as content:
-                    _store(_git_dir(remote), pointer, content)
+                    _store(_git_dir(remote), pointer, _blocks(content))
                 count += 1
         return count
     for pointer, actions in _negotiate(server, "upload", pointers, ref):
@@ -83,7 +83,7 @@ def download(repo: Repository, remote: RemoteTarget, pointers: Sequence[Pointer]
     if not (server := _server(repo, remote, commit, "download")):
         for pointer in wanted:
             with _content([_git_dir(remote)], pointer) as content:
-                _store(git_dir, pointer, content)
+                _store(git_dir, pointer, _blocks(content))
         return
     for pointer, actions in _negotiate(server, "download", wanted, ref):
         if not (get := actions.get("download")):
@@ -121,7 +121,12 @@ def _content(git_dirs: Sequence[str], pointer: Pointer) -> IO[bytes]:
     )
 
 
-def _store(git_dir: str, pointer: Pointer, content: IO[bytes]) -> None:
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    while block := file.read(1 << 18):
+        yield block
+
+
+def _store(git_dir: str, pointer: Pointer, blocks: Iterable[bytes]) -> None:
     path = object_path(git_dir, pointer.oid)
     if os.path.realpath(path) != path:
         raise Failure(f"The LFS store of {one_line(git_dir)} holds a symbolic link. The user can remove it.")
@@ -130,9 +135,11 @@ def _store(git_dir: str, pointer: Pointer, content: IO[bytes]) -> None:
     digest = hashlib.sha256()
     try:
         with open(draft, "xb") as file:
-            while file.tell() <= pointer.size and (block := content.read(1 << 18)):
+            for block in blocks:
                 digest.update(block)
                 file.write(block)
+                if file.tell() > pointer.size:
+                    break
         if digest.hexdigest() != pointer.oid:
             raise Failure(f"What the remote sent for {one_line(pointer.path)} is not its LFS object.")
         os.rename(draft, path)
@@ -182,7 +189,7 @@ def _authenticate(command: str, remote: RemoteTarget, operation: Operation) -> A
 
 def _post(action: Action, url: str, message: object) -> bytes:
     with lfs_http.request("POST", url, _JSON | (action.header or {}), msgspec.json.encode(message)) as response:
-        return response.read(MAX_ANSWER)
+        return lfs_http.first_bytes(response, MAX_ANSWER)
 
 
 def _negotiate(
