@@ -10,8 +10,6 @@ import subprocess
 from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
 
-from stockade.guards.git_directories import pointer_in
-
 Pair = tuple[str, str]  # a key and its value; git gives a key in lower case, except for its subsection
 Settings = tuple[Pair, ...]  # in the order in which git reads them
 RunGit = Callable[..., str]  # takes git's arguments, and returns what git printed
@@ -126,18 +124,12 @@ def _pair(entry: str) -> Pair:
     return key, value if has_value else "true"
 
 
-# Two questions that are asked too often to start git for them
-
-
 def is_plain(text: bytes) -> bool:
-    """Whether it has only what `git init` and `git clone` write, and so names no file and no program."""
+    """Whether it has only what `git init` and `git clone` write, and so names no file and no program.
+
+    It spares the watcher a run of git for each repository. Any other text goes to `read_text`.
+    """
     return all(map(_PLAIN_LINE.fullmatch, text.splitlines()))
-
-
-def work_trees_named(text: bytes) -> list[str]:
-    """Each `core.worktree`, if it is written as git writes it: on a line of its own, and with no escapes."""
-    lines = (line.partition("=") for line in pointer_in(text).splitlines())
-    return [value.strip(' \t"') for name, _, value in lines if name.strip() == "worktree"]
 
 
 # What settings say

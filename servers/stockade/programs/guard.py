@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from stockade.calls.frames import pack
 from stockade.calls.tool import Denied
 from stockade.guards.facts import Found, for_program
 from stockade.monitor.sandboxes.launcher import Launcher
@@ -52,7 +53,7 @@ class ProgramGuard:
         await self.refresh()
         in_toolchain = {}
         if outside := tuple(path for path in toolchain if not files.grant_for(path) and os.path.isdir(path)):
-            question = Toolchains(files, outside, tuple(stores))
+            question = Toolchains(pack(files), outside, tuple(stores))
             in_toolchain = await self.pool.step(SCAN_TOOLCHAIN, question)
         watcher = self._launcher.watcher
         await watcher.survey(self.pool)

@@ -8,7 +8,7 @@ from stockade_policy.files import Files
 
 
 class Toolchains(Struct, frozen=True):
-    files: Files  # as the program meets them
+    files: bytes  # packed `Files`  # as the program meets them
     folders: tuple[str, ...]
     stores: tuple[str, ...]  # among those
 

@@ -42,7 +42,7 @@ def build(guards: GuardSetup, question: FilteredGit) -> dict[str, str]:
     stand_ins: dict[str, str] = {}
     try:
         for number, top in enumerate(question.tops):
-            layout = discovery.inspect(territory, top, "read")
+            layout = discovery.inspect(guards.git, territory, top, "read")
             place = Path(question.folder, str(number))
             shown_at = dot_git = join(top, ".git")
             if dot_git in question.files:  # no folder can be mounted on it, so it points to one

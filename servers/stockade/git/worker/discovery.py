@@ -33,7 +33,7 @@ def read_layout(top: str) -> Layout:
     return Layout(top, git_dir, _follow(git_dir, _pointer(git_dir, "commondir")))
 
 
-def inspect(territory: Territory, top: str, access: Access) -> Layout:
+def inspect(git: str, territory: Territory, top: str, access: Access) -> Layout:
     layout = read_layout(top)
     for folder in {layout.git_dir, layout.common_dir}:
         territory.require(folder, access, "git directory")
@@ -41,29 +41,29 @@ def inspect(territory: Territory, top: str, access: Access) -> Layout:
             raise Failure(f"The .git of {top} does not lead to a git directory.")
         for link in _links(folder, deep=access == "write"):
             territory.require(os.path.realpath(link), access, f"link {os.path.basename(link)}")
-    require_own_work_tree(layout)
+    require_own_work_tree(git, layout)
     alternates = tuple(_alternates(territory, join(layout.common_dir, "objects")))
     return Layout(top, layout.git_dir, layout.common_dir, alternates)
 
 
-def require_own_work_tree(layout: Layout) -> None:
+def require_own_work_tree(git: str, layout: Layout) -> None:
     """Seen from another folder, a repository's files would have names that its rules do not match."""
-    if not _is_own_work_tree(layout):
+    if not _is_own_work_tree(git, layout):
         reason = f"the .git of {layout.top} leads to a repository that does not list it as a work tree"
         raise Denied(
             deny("git.worktrees", reason, "If it has been moved, the user can run `git worktree repair` there.")
         )
 
 
-def _is_own_work_tree(layout: Layout) -> bool:
+def _is_own_work_tree(git: str, layout: Layout) -> bool:
     if layout.git_dir != layout.common_dir:
         registered = os.path.dirname(layout.git_dir) == join(layout.common_dir, "worktrees")
         back = os.path.join(layout.git_dir, _pointer(layout.git_dir, "gitdir"))
         return registered and os.path.realpath(os.path.dirname(back)) == layout.top
     if layout.git_dir == join(layout.top, ".git"):
         return True
-    named = git_config.work_trees_named(read_small(join(layout.git_dir, "config")))
-    trees = [_follow(layout.git_dir, path) for path in named]
+    settings, _ = git_config.read_text(git, read_small(join(layout.git_dir, "config")))
+    trees = [_follow(layout.git_dir, path) for path in git_config.get_all(settings, "core.worktree")]
     # One made with --separate-git-dir names no work tree. The rules then hold in each folder that leads to it.
     return layout.top in trees if trees else not layout.git_dir.endswith("/.git")
 

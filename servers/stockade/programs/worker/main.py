@@ -49,7 +49,7 @@ class Context(NamedTuple):
 
 
 def scan_toolchain(context: Context, toolchains: Toolchains) -> dict[str, bool]:
-    files = _used_before(toolchains.files)
+    files = _unpacked(toolchains.files)
     hidden = guarded_paths(files, Facts(), Tree(files, toolchains.folders, levels=TOP_LEVELS)).hidden
     # Package managers keep clones in a store, and uv writes an empty `.git` there at each start.
     clones = {path for path in hidden if path.endswith("/.git") and within_any(path, toolchains.stores)}
@@ -57,9 +57,9 @@ def scan_toolchain(context: Context, toolchains: Toolchains) -> dict[str, bool]:
 
 
 @lru_cache(maxsize=16)
-def _used_before(files: Files) -> Files:
-    """Gives the same rules from an earlier call, whose patterns are compiled already."""
-    return files
+def _unpacked(files: bytes) -> Files:
+    """Cached, so that their patterns are compiled only once."""
+    return unpack(files, Files)
 
 
 def share(context: Context, wanted: Sharing) -> Shared:

@@ -133,7 +133,7 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
 def _require_disposable(repo: Repository, name: str, top: str) -> None:
     """As git, which spares a work tree with changes, but not its ignored files. A missing file is no loss."""
     if exists(top):
-        discovery.require_own_work_tree(discovery.read_layout(top))
+        discovery.require_own_work_tree(repo.setup.guards.git, discovery.read_layout(top))
     with linked.opened(repo, name, top) as inner:
         if not exists(top):
             if staged := inner.names("diff", "--cached", "--name-only", "-z", "--no-renames"):

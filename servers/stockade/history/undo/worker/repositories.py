@@ -90,7 +90,7 @@ class GitPlan:
     def _repository(self, top: str, settings: Settings, use: job.Job) -> Repository:
         setup = self._setup
         files = setup.guards.files
-        layout = discovery.inspect(Territory(files, setup.external_git_dirs), top, "write")
+        layout = discovery.inspect(setup.guards.git, Territory(files, setup.external_git_dirs), top, "write")
         git_setup = job.Setup(setup.guards, setup.history, Limits(), (), setup.external_git_dirs, b"")
         return Repository(git_setup, use, layout, top, job.Config(settings), files)
 
