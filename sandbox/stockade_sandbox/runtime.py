@@ -56,6 +56,21 @@ def require_same_installation() -> None:
         raise Upgraded
 
 
+class _UpgradeCheck:
+    """Python asks it before each first import. It finds nothing, which leaves the module to the usual finders."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name.partition(".")[0] in _OWN:
+            require_same_installation()
+
+
+def refuse_imports_after_upgrade() -> None:
+    """A changed policy can turn on a server that is not loaded yet. It would be of another version than the rest."""
+    if _UpgradeCheck not in sys.meta_path:
+        sys.meta_path.insert(0, _UpgradeCheck)
+
+
 def account(home: str) -> dict[str, bytes]:
     """Enough of /etc for programs that look up their own user, as ssh does. It names nobody else."""
     uid, gid = os.getuid(), os.getgid()

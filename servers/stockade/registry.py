@@ -1,42 +1,91 @@
-"""Which servers exist, and how a policy becomes a gate."""
+"""Which servers exist, and how a policy becomes a gate.
 
-from collections.abc import Iterable
+Classes are named here and not imported, so that a process loads only the servers that it runs.
+"""
 
-from stockade.command.plan import Command
-from stockade.filesystem.plan import Filesystem
-from stockade.git.plan import Git
-from stockade.meta_tools.plan import SHOWN, MetaTools
+from collections.abc import Collection
+from pkgutil import resolve_name
+from typing import NamedTuple
+
 from stockade.monitor import host_programs
 from stockade.monitor.gate import Gate
+from stockade.monitor.offering import ThirdPartyService
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Service
-from stockade.postgres.plan import Postgres
-from stockade.postgres.url import is_same_database
-from stockade.wrapped.plan import Wrapped
 from stockade_policy.loading.load import Installation
 from stockade_policy.policy import Policy
 from stockade_sandbox import runtime
 
-SERVICES: dict[str, type[Service]] = {
-    service.name: service for service in (Filesystem, Git, Postgres, Command, Wrapped)
+
+class Server(NamedTuple):
+    service: str  # its class
+    tools: str  # their names, as in its `tools.py`. A policy can name the tools of a server that is not loaded.
+
+
+# By the policy's section.
+SERVERS = {
+    "filesystem": Server(
+        "stockade.filesystem.plan:Filesystem",
+        """read_text_file read_file read_media_file read_multiple_files write_file edit_file create_directory
+        list_directory list_directory_with_sizes directory_tree move_file copy_file delete_file search_files
+        search_text get_file_info list_allowed_directories""",
+    ),
+    "git": Server(
+        "stockade.git.plan:Git",
+        """git_status git_diff_unstaged git_diff_staged git_diff git_log git_show git_blame git_branch git_add
+        git_reset git_commit git_create_branch git_delete_branch git_tag git_worktree git_checkout git_merge
+        git_rebase git_cherry_pick git_revert git_sequence git_stash git_restore git_fetch git_pull git_push""",
+    ),
+    "postgres": Server(
+        "stockade.postgres.plan:Postgres",
+        "query list_tables describe_table execute export_query diagnose resources/list resources/read",
+    ),
+    "command": Server("stockade.command.plan:Command", "run_command job_output stop_job list_commands"),
+    "servers": Server("stockade.wrapped.plan:Wrapped", ""),
 }
+# By `tools.mode`.
+_MODES = {
+    "direct": "stockade.meta_tools.plan:MetaTools",
+    "search": "stockade.meta_tools.search_mode:SearchMode",
+    "code": "stockade.meta_tools.code_mode:CodeMode",
+}
+_META_TOOLS = "search_tools call_tool execute_code read_result"
+
+
+def service_class(name: str) -> type[Service]:
+    found: type[Service] = resolve_name(SERVERS[name].service)
+    return found
+
+
+def _is_same_database(listed: str, url: str) -> bool:
+    """Asked only where both the ceiling and the policy name databases."""
+    return bool(resolve_name("stockade.postgres.url:is_same_database")(listed, url))
 
 
 def installation() -> Installation:
-    tools = frozenset(name for service in SERVICES.values() for name in service.tools).union(MetaTools.tools)
-    return Installation(runtime.installation()[0], tools, is_same_database)
+    tools = frozenset(name for server in SERVERS.values() for name in server.tools.split()).union(_META_TOOLS.split())
+    return Installation(runtime.installation()[0], tools, _is_same_database)
 
 
 def turned_on(policy: Policy) -> list[str]:
-    return [name for name in SERVICES if getattr(policy.document, name) not in (None, {})]
+    return [name for name in SERVERS if getattr(policy.document, name) not in (None, {})]
 
 
-def assemble(policy: Policy, names: Iterable[str]) -> Gate:
+def import_servers(policy: Policy, names: Collection[str]) -> None:
+    """When a policy is loaded, so that no call waits for an import, or fails on one after an upgrade."""
     host_programs.distrust_imports(policy)
+    runtime.refuse_imports_after_upgrade()
+    for name in names:
+        service_class(name)
+    resolve_name(_MODES[policy.document.tools.mode])
+
+
+def assemble(policy: Policy, names: Collection[str]) -> Gate:
+    import_servers(policy, names)
     launcher = Launcher(policy)
-    services = [SERVICES[name](policy, launcher) for name in names]
-    meta_tools = MetaTools(policy, launcher, services)
+    services = [service_class(name)(policy, launcher) for name in names]
+    meta_tools = resolve_name(_MODES[policy.document.tools.mode])(policy, launcher, services)
     # Third parties come last, so that none can take the name of one of our tools.
-    ordered = sorted([*services, meta_tools], key=lambda service: isinstance(service, Wrapped))
-    meta_tools.gate = Gate(policy, launcher, ordered, SHOWN.get(policy.document.tools.mode, ()))
-    return meta_tools.gate
+    ordered = sorted([*services, meta_tools], key=lambda service: isinstance(service, ThirdPartyService))
+    gate = meta_tools.gate = Gate(policy, launcher, ordered, meta_tools.shown)
+    return gate

@@ -8,10 +8,11 @@ import pytest
 from stockade.calls import roles
 from stockade.calls.arguments import Arguments, Content, Path, SourcePath, Text
 from stockade.calls.tool import Reply, Tool, table
+from stockade.meta_tools.plan import MetaTools
 from stockade.monitor.gate import Gate
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Plan, Service
-from stockade.registry import SERVICES, MetaTools, installation
+from stockade.registry import SERVERS, installation, service_class
 from stockade_policy.loading.load import load
 from support import audit_lines, plant, write_policy
 
@@ -110,6 +111,13 @@ def test_it_must_state_its_effect():
 
 
 def test_each_argument_of_our_tools_has_a_role():
-    tools = [tool for service in (*SERVICES.values(), MetaTools) for tool in service.tools.values()]
+    tools = [tool for service in (*map(service_class, SERVERS), MetaTools) for tool in service.tools.values()]
     content = {name for tool in tools for name in roles.content_names(tool)}
     assert content == {"content", "oldText", "newText", "stdin", "code"}
+
+
+def test_the_registry_has_the_name_of_each_tool():
+    for name, server in SERVERS.items():
+        assert set(server.tools.split()) == set(service_class(name).tools), "bring SERVERS in registry.py up to date"
+    listed = {tool for server in SERVERS.values() for tool in server.tools.split()}
+    assert installation().tools == listed | set(MetaTools.tools)

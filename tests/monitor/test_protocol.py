@@ -14,7 +14,7 @@ from stockade.attacks.session import Session
 from stockade.calls.schema import definition
 from stockade.meta_tools.plan import MetaTools
 from stockade.protocol import wire
-from stockade.registry import SERVICES
+from stockade.registry import SERVERS, service_class
 from support import STOCKADE, connect, peak_megabytes, plant, sdk, write_policy
 
 MODERN = {
@@ -69,7 +69,9 @@ def test_a_client_may_probe_and_then_shake_hands(tmp_path):
         assert not session.call("list_directory", path=".").failed
 
 
-@pytest.mark.parametrize("service", [s for s in (*SERVICES.values(), MetaTools) if s.tools], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "service", [s for s in (*map(service_class, SERVERS), MetaTools) if s.tools], ids=lambda s: s.name
+)
 def test_tool_schemas_match_the_snapshot(service):
     """A difference here may break clients. If it is meant, run with UPDATE_SNAPSHOTS=1."""
     path = Path(__file__).with_name("schemas") / f"{service.name}.jsonl"

@@ -18,7 +18,7 @@ from stockade.monitor.service import Service
 from stockade.postgres.arguments import Statement
 from stockade.postgres.plan import Postgres
 from stockade.programs.guard import ProgramGuard
-from stockade.registry import SERVICES, turned_on
+from stockade.registry import service_class, turned_on
 from stockade_policy.policy import Policy
 from stockade_sandbox import runtime
 from stockade_sandbox.diagnose import SandboxError
@@ -79,7 +79,7 @@ async def inspect(policy: Policy) -> AsyncIterator[Finding]:
         # `stockade filesystem` and `stockade git` serve a policy that has no section for them.
         single = ["filesystem", "git"] if policy.files.grants else []
         for name in dict.fromkeys([*turned_on(policy), *single]):
-            service = SERVICES[name](policy, Launcher(policy))
+            service = service_class(name)(policy, Launcher(policy))
             try:
                 async for finding in _inspect(service, job):
                     yield finding

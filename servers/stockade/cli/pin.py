@@ -9,7 +9,7 @@ from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import load_policy, mistakes, say
 from stockade.meta_tools.plan import MetaTools
-from stockade.registry import SERVICES, turned_on
+from stockade.registry import service_class, turned_on
 from stockade.wrapped.bypasses import bypasses
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import KINDS, Pin, Pins, difference, layered_pins, without_inherited, write_pins
@@ -30,7 +30,7 @@ async def _listing(connection: Connection) -> Listing:
 
 
 def _own_tools(policy: Policy) -> set[str]:
-    return {*MetaTools.tools, *(tool for name in turned_on(policy) for tool in SERVICES[name].tools)}
+    return {*MetaTools.tools, *(tool for name in turned_on(policy) for tool in service_class(name).tools)}
 
 
 def _review(title: str, old: Pin | None, new: Pin) -> None:

@@ -17,7 +17,7 @@ from stockade.cli.overview import overview, tokens
 from stockade.cli.pin import pin
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.programs.specs import require_guardable
-from stockade.registry import SERVICES, assemble, installation, turned_on
+from stockade.registry import SERVERS, assemble, installation, service_class, turned_on
 from stockade.wrapped.plan import Wrapped
 from stockade_policy.decision import Decision, deny
 from stockade_policy.loading.load import load
@@ -102,10 +102,10 @@ def check(file: str, strict: bool, ceiling: str | None) -> None:
     under = f" under the ceiling {loaded.ceiling.sources[0]}" if loaded.ceiling else ""
     say(f"{file} is valid (sha256 {loaded.digest[:12]}){under}.", "green")
     with mistakes():
-        gate = assemble(loaded, turned_on(loaded) or SERVICES)
+        gate = assemble(loaded, turned_on(loaded) or SERVERS)
         for line in overview(gate):
             say(line)
-        failures = asyncio.run(_failed_tests(assemble(loaded, SERVICES)))
+        failures = asyncio.run(_failed_tests(assemble(loaded, SERVERS)))
     count = len(gate.offered())
     cost = tokens(gate)
     budget = loaded.document.limits.tool_tokens
@@ -198,11 +198,12 @@ def explain(file: str, tool: str, arguments: str) -> None:
 
 async def _explain(loaded: Policy, tool: str, raw: dict[str, object]) -> tuple[Decision, str]:
     """As `stockade serve` would answer. A policy that turns no server on is one for the single servers."""
-    served = turned_on(loaded) or list(SERVICES)
+    served = turned_on(loaded) or list(SERVERS)
     gate = assemble(loaded, served)
     try:
         name, _ = gate.unwrap(tool, raw)
-        for key, service in SERVICES.items():
+        for key in SERVERS:
+            service = service_class(key)
             if key not in served and name in service.tools and name not in gate.tools:
                 instead = f"The user can add a `{key}` section to the policy."
                 return deny(key, f"`stockade serve` does not offer {name} under this policy", instead), ""

@@ -13,7 +13,7 @@ class Search(Arguments):
     detail: Literal["names", "descriptions", "full"] = "full"
 
 
-class Call(Arguments):
+class Forwarded(Arguments):
     name: Text
     arguments: dict[str, Value] = {}  # noqa: RUF012
 
@@ -34,7 +34,7 @@ class Read(Arguments):
 # fmt: off
 TOOLS = table(
     Tool("search_tools", "Find tools by keywords. `full` detail gives their arguments.", Search, "reads"),
-    Tool("call_tool", "Call a tool that search_tools found.", Call, "destroys", open_world=True, forwards=True),
+    Tool("call_tool", "Call a tool that search_tools found.", Forwarded, "destroys", open_world=True, forwards=True),
     Tool("execute_code", "Run Python that calls the tools from search_tools as async functions, such as "
          "`text = await read_text_file(path='a')`. Only what it prints, and its last expression, come back. A refusal "
          "raises PermissionError. It has asyncio.gather, json, re, math and datetime, but no files or network.",

@@ -208,6 +208,7 @@ class Gate:
         record.lap("validate")
         require(rate)
         if self.stopped:
+            runtime.require_same_installation()
             raise Denied(deny("ceiling", "the policy no longer loads under this machine's ceiling", self.stopped))
         by_name = require(self._by_name(service, tool))
         plan = service.plan(tool, arguments)

@@ -12,6 +12,7 @@ from stockade_policy.ceiling import reading as ceiling
 from stockade_policy.loading.load import pins_path
 from stockade_policy.loading.users import NOBODY
 from stockade_policy.policy import Policy
+from stockade_sandbox import runtime
 
 POLL_SECONDS = 0.25
 
@@ -77,10 +78,12 @@ class ReloadingGate:
                 try:
                     self.replace(self._build())
                 except Exception as error:
-                    if seen[1] == obeyed and not self.gate.stopped:
+                    # After an upgrade the policy may be valid and stricter, and only its code fail to load.
+                    if seen[1] == obeyed and not self.gate.stopped and not runtime.is_upgraded():
                         _log.error("The changed policy is not used, and the old one stays: %s", error)
                         continue
-                    _log.error("Every call is refused, since the policy does not load under the ceiling: %s", error)
+                    when = "after the upgrade" if runtime.is_upgraded() else "under the ceiling"
+                    _log.error("Every call is refused, since the policy does not load %s: %s", when, error)
                     self.gate.stop(str(error))
                     await self.gate.rest()  # a third-party server can work between calls
                 else:

@@ -16,10 +16,11 @@ from stockade.calls.frames import unpack
 from stockade.calls.text import encodable, redact
 from stockade.calls.tool import Approval, Failure, Reply, StepFailed, Tool
 from stockade.filesystem.plan import Filesystem
+from stockade.monitor.offering import TableService
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Pool, Worker
 from stockade.monitor.sandboxes.specs import bare_spec, with_paths
-from stockade.monitor.service import Call, Deadline, Plan, Sample, Service
+from stockade.monitor.service import Call, Deadline, Plan, Sample
 from stockade.postgres import arguments as a
 from stockade.postgres import exporting, url
 from stockade.postgres.history import store
@@ -78,7 +79,7 @@ class _Login:
         return Worker(WORKER, self.spec(), self._setup, document.limits, confined=document.sandbox)
 
 
-class Postgres(Service):
+class Postgres(TableService):
     name = "postgres"
     tools = TOOLS
 

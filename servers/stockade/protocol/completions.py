@@ -9,9 +9,9 @@ from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
 from stockade.monitor.gate import Gate
+from stockade.monitor.offering import ThirdPartyService
 from stockade.protocol.client import Client
 from stockade.protocol.results import error_of
-from stockade.wrapped.plan import Wrapped
 
 Context = ServerRequestContext[Any]
 
@@ -23,7 +23,7 @@ class Completions:
 
     async def _complete(self, context: Context, params: types.CompleteRequestParams) -> types.CompleteResult:
         gate = self._gate()
-        service = gate.service(Wrapped)
+        service = gate.service(ThirdPartyService)
         if isinstance(params.ref, types.PromptReference):
             name = params.ref.name
             row = service and service.completer_of("prompts", name)

@@ -8,33 +8,12 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
-from stockade.calls.tool import Tool
 from stockade.monitor.gate import Gate, UnknownTool
+from stockade.monitor.offering import PROMPT, ThirdPartyService
 from stockade.protocol.client import Client
 from stockade.protocol.results import error_of
-from stockade.wrapped.definitions import Pin
-from stockade.wrapped.offers import PROMPT
-from stockade.wrapped.plan import Wrapped
 
 Context = ServerRequestContext[Any]
-
-
-def _prompt(tool: Tool, pin: Pin) -> types.Prompt:
-    arguments = [
-        types.PromptArgument(
-            name=name,
-            title=pin.details.get("argumentTitles", {}).get(name),
-            description=about["description"] or None,
-            required=name in pin.schema["required"],
-        )
-        for name, about in pin.schema["properties"].items()
-    ]
-    return types.Prompt(
-        name=tool.name.removeprefix(PROMPT),
-        title=pin.details.get("title"),
-        description=pin.description or None,
-        arguments=arguments or None,
-    )
 
 
 class Prompts:
@@ -45,11 +24,11 @@ class Prompts:
 
     async def _list(self, context: Context, params: object) -> types.ListPromptsResult:
         gate = self._gate()
-        if not (service := gate.service(Wrapped)):
+        if not (service := gate.service(ThirdPartyService)):
             return types.ListPromptsResult(prompts=[])
         await service.refresh()
-        allowed = [_prompt(tool, pin) for tool, pin in service.prompts() if not gate.turns_off(service, tool)]
-        return types.ListPromptsResult(prompts=allowed)
+        allowed = [prompt for tool, prompt in service.prompts() if not gate.turns_off(service, tool)]
+        return types.ListPromptsResult.model_validate({"prompts": allowed})
 
     async def _get(self, context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:
         try:

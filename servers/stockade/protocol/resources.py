@@ -1,7 +1,7 @@
 """Each table as a resource, and those of third-party servers. Reading one passes through the gate, like a call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import mcp_types as types
 import msgspec
@@ -11,11 +11,9 @@ from mcp.shared.exceptions import MCPError
 
 from stockade.calls.tool import Failure, Reply
 from stockade.monitor.gate import Gate
-from stockade.postgres.plan import Postgres
+from stockade.monitor.offering import TableService, ThirdPartyService
 from stockade.protocol.client import Client
 from stockade.protocol.results import error_of
-from stockade.wrapped.definitions import Kind
-from stockade.wrapped.plan import Wrapped
 from stockade_policy.policy import Policy
 
 Context = ServerRequestContext[Any]
@@ -39,32 +37,28 @@ class Resources:
         server.add_request_handler("resources/read", types.ReadResourceRequestParams, self._read)
         server.add_request_handler("resources/templates/list", types.PaginatedRequestParams, self._templates)
 
-    def _postgres(self) -> Postgres | None:
-        service = self._gate().service(Postgres)
+    def _postgres(self) -> TableService | None:
+        service = self._gate().service(TableService)
         return service if service and service.databases else None
 
     async def _call(self, context: Context, name: str, arguments: dict[str, Any]) -> Reply:
         gate = self._gate()
         return await gate.call(name, arguments, Client(context), inner=gate.policy.document.tools.mode == "code")
 
-    async def _pinned(self, kind: Kind, key: str) -> list[dict[str, Any]]:
+    async def _pinned(self, kind: Literal["resources", "templates"]) -> list[dict[str, Any]]:
         gate = self._gate()
-        if not (service := gate.service(Wrapped)):
+        if not (service := gate.service(ThirdPartyService)):
             return []
         await service.refresh()
-        return [
-            {key: uri, "description": pin.description or None, **pin.schema, **pin.details}
-            for reader, uri, pin in service.resources(kind)
-            if not gate.turns_off(service, reader)
-        ]
+        return [resource for reader, resource in service.resources(kind) if not gate.turns_off(service, reader)]
 
     async def _templates(self, context: Context, params: object) -> types.ListResourceTemplatesResult:
-        templates = await self._pinned("templates", "uriTemplate")
+        templates = await self._pinned("templates")
         return types.ListResourceTemplatesResult.model_validate({"resourceTemplates": templates})
 
     async def _list(self, context: Context, params: types.PaginatedRequestParams) -> types.ListResourcesResult:
         service = self._postgres()
-        pinned = [] if params.cursor else await self._pinned("resources", "uri")
+        pinned = [] if params.cursor else await self._pinned("resources")
         found = list(map(types.Resource.model_validate, pinned))
         names = list(service.databases) if service else []
         try:
@@ -87,7 +81,7 @@ class Resources:
     async def _read(self, context: Context, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
         uri = str(params.uri)
         postgres = self._postgres()
-        wrapped = self._gate().service(Wrapped)
+        wrapped = self._gate().service(ThirdPartyService)
         reader = wrapped and wrapped.reader_of(uri)
         try:
             if postgres and (not reader or uri.startswith("postgres://")):  # no third party can pose as a table

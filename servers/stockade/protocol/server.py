@@ -5,6 +5,7 @@ import signal
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -24,19 +25,22 @@ from stockade import __version__
 from stockade.calls.schema import Json, definition
 from stockade.calls.tool import Denied, Reply, refused
 from stockade.monitor.gate import Gate, UnknownTool
+from stockade.monitor.offering import ThirdPartyService
 from stockade.monitor.reload import ForRoots, ReloadingGate
 from stockade.monitor.state.shared import stays_here
 from stockade.protocol.client import Client
-from stockade.protocol.completions import Completions
 from stockade.protocol.conversation import MIDWAY, PREFIX, Conversation, Conversations, Given
 from stockade.protocol.dispatch import Dispatcher
-from stockade.protocol.prompts import Prompts
-from stockade.protocol.resources import Resources
 from stockade.protocol.results import tool_result
-from stockade.wrapped.plan import Wrapped
 
 Context = ServerRequestContext[Any]
 
+# By command. Each class adds its handlers to the SDK's server, and is imported only for a command that has it.
+_RESOURCES = "stockade.protocol.resources:Resources"
+_BESIDES_TOOLS = {
+    "postgres": (_RESOURCES,),
+    "serve": (_RESOURCES, "stockade.protocol.prompts:Prompts", "stockade.protocol.completions:Completions"),
+}
 _PLAIN = {"name", "arguments", "_meta"}
 _NOBODY_WAITS = "No call waits for this answer. Check what had been done before you call again."
 
@@ -59,11 +63,8 @@ class Front:
         self._bus = InMemorySubscriptionBus()
         listen = ListenHandler(self._bus, max_subscriptions=64)
         self.server.add_request_handler("subscriptions/listen", types.SubscriptionsListenRequestParams, listen)
-        if name in ("postgres", "serve"):
-            Resources(self.server, lambda: live.gate)
-        if name == "serve":
-            Prompts(self.server, lambda: live.gate)
-            Completions(self.server, lambda: live.gate)
+        for handlers in _BESIDES_TOOLS.get(name, ()):
+            resolve_name(handlers)(self.server, lambda: live.gate)
 
     async def tools_changed(self) -> None:
         await self._bus.publish(ToolsListChanged())
@@ -103,7 +104,7 @@ class Front:
         """The instructions follow the policy that is in force."""
         result = await call_next(ctx)
         gate = self._live.gate
-        service = gate.service(Wrapped)
+        service = gate.service(ThirdPartyService)
         text = service and service.instructions(partial(gate.turns_off, service))
         return {**result, "instructions": text} if text and isinstance(result, dict) else result
 
@@ -130,7 +131,8 @@ class Front:
     async def _call(self, name: str, arguments: Json, client: Client) -> Json:
         gate = self._live.gate
         name, arguments = gate.unwrap(name, arguments)
-        progress = client.start_progress(third_party=name in gate.tools and isinstance(gate.tools[name][0], Wrapped))
+        third_party = name in gate.tools and isinstance(gate.tools[name][0], ThirdPartyService)
+        progress = client.start_progress(third_party=third_party)
         try:
             return await self._converse(name, arguments, client)
         except Denied as denied:  # the roots are refused, or the replicas' database is out of reach

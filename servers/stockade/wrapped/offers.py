@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from stockade.calls.arguments import ThirdPartyArguments
 from stockade.calls.tool import Tool
+from stockade.monitor.offering import PROMPT
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import INSTRUCTIONS, KINDS, Kind, Pin, Pins
 from stockade.wrapped.listing import MAX_NAME, is_listed
@@ -15,7 +16,6 @@ from stockade_policy.arguments import Limited, misspelt
 from stockade_policy.decision import first_match
 
 # The names of the rows that stand behind the protocol's prompts and resources. They are not listed as tools.
-PROMPT = "prompts/"
 RESOURCES = "resources/of/"
 COMPLETE = "completions/"  # before one of the two
 

@@ -11,6 +11,7 @@ from stockade.calls.arguments import Arguments, ThirdPartyArguments
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool
 from stockade.monitor.asking.consent import Ask, nobody_to_ask
+from stockade.monitor.offering import PROMPT, ThirdPartyService
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.peer import Rejected
 from stockade.monitor.service import Call, Deadline, Plan, Sample, Service
@@ -22,7 +23,7 @@ from stockade.wrapped.cleaning import Json
 from stockade.wrapped.connection import START_SECONDS, Connection
 from stockade.wrapped.definitions import INSTRUCTIONS, KINDS, Kind, Pin, Pins, difference, layered_pins
 from stockade.wrapped.listing import Listing
-from stockade.wrapped.offers import COMPLETE, PROMPT, RESOURCES, Definition, Offers, offered_name
+from stockade.wrapped.offers import COMPLETE, RESOURCES, Definition, Offers, offered_name
 from stockade.wrapped.replies import Answer
 from stockade_policy import arguments as argument_rules
 from stockade_policy.decision import Decision, allow, deny
@@ -37,7 +38,7 @@ MAX_TOLD = 5000
 _log = logging.getLogger(__name__)
 
 
-class Wrapped(Service):
+class Wrapped(ThirdPartyService):
     name = "servers"
     tools: dict[str, Tool] = {}  # noqa: RUF012
     keeps_results = True
@@ -98,17 +99,18 @@ class Wrapped(Service):
             and self._stands(offers, Definition("instructions", INSTRUCTIONS))
         )
 
-    def prompts(self) -> Iterator[tuple[Tool, Pin]]:
+    def prompts(self) -> Iterator[tuple[Tool, Json]]:
         for name, (offers, definition) in self._origins.items():
             if definition and name.startswith(PROMPT) and self._stands(offers, definition):
-                yield self.tools[name], offers.pin(definition)
+                yield self.tools[name], _prompt(name.removeprefix(PROMPT), offers.pin(definition))
 
-    def resources(self, kind: Kind) -> Iterator[tuple[Tool, str, Pin]]:
-        """The row that reads each, and its URI or template."""
+    def resources(self, kind: Kind) -> Iterator[tuple[Tool, Json]]:
+        key = "uriTemplate" if kind == "templates" else "uri"
         for server, offers in self._offers.items():
             for uri, pin in offers.pins[kind].items():
                 if self._stands(offers, Definition(kind, uri)):
-                    yield self.tools[RESOURCES + server], uri, pin
+                    shown = {key: uri, "description": pin.description or None, **pin.schema, **pin.details}
+                    yield self.tools[RESOURCES + server], shown
 
     def reader_of(self, uri: str) -> str | None:
         """A pin counts before a link, so that no server can take over another's resource."""
@@ -117,7 +119,6 @@ class Wrapped(Service):
         return RESOURCES + servers[0] if servers else None
 
     def completer_of(self, kind: Kind, name: str) -> str | None:
-        """`name` is a prompt's as it is offered, or a template."""
         rows = [COMPLETE + PROMPT + name]
         if kind == "templates":
             rows = [
@@ -308,6 +309,24 @@ class Wrapped(Service):
             check.cancel()
         await asyncio.gather(*self._checks.values(), return_exceptions=True)
         await asyncio.gather(*(connection.stop() for connection in self.connections.values()))
+
+
+def _prompt(name: str, pin: Pin) -> Json:
+    arguments = [
+        {
+            "name": argument,
+            "title": pin.details.get("argumentTitles", {}).get(argument),
+            "description": about["description"] or None,
+            "required": argument in pin.schema["required"],
+        }
+        for argument, about in pin.schema["properties"].items()
+    ]
+    return {
+        "name": name,
+        "title": pin.details.get("title"),
+        "description": pin.description or None,
+        "arguments": arguments or None,
+    }
 
 
 def _why_left_out(offers: Offers, definition: Definition, current: Listing) -> str:

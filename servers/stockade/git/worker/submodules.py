@@ -47,7 +47,7 @@ def _disable_in(repo: Repository, top: str) -> None:
     territory = Territory(
         repo.setup.guards.files, {**repo.setup.external_git_dirs, repo.real(repo.layout.common_dir): repo.top}
     )
-    layout = inspect(territory, top, "read")
+    layout = inspect(repo.setup.guards.git, territory, top, "read")
     for path in (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree")):
         if not os.path.exists(path):
             continue

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stockade.calls.tool import Failure
 from stockade.guards.git_directories import top_of
-from stockade.registry import SERVICES
+from stockade.registry import service_class
 from stockade.setup.adopt import containers
 from stockade.setup.adopt.clients import GEMINI, GEMINI_SSH_AGENT
 from stockade.setup.adopt.conversion import Conversion, Trial, listed, values_of
@@ -64,7 +64,7 @@ def recognise(words: list[str]) -> tuple[str, int] | None:
 
 
 def _added_tools(kind: str) -> list[str]:
-    return [name for name in SERVICES[kind].tools if name not in REFERENCE_TOOLS[kind] and "/" not in name]
+    return [name for name in service_class(kind).tools if name not in REFERENCE_TOOLS[kind] and "/" not in name]
 
 
 def _is_contained(entry: Entry) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from stockade.registry import SERVICES
+from stockade.registry import service_class
 from stockade.setup.adopt import clients, files, hosts, in_effect, out_of_git
 from stockade.setup.adopt.documents import list_at
 from stockade_policy.policy import Policy
@@ -43,7 +43,7 @@ class OwnRules:
                 found.append(_FILE_TOOLS[program])
             if wanted == effect and program == "git":
                 start = f"git_{rest[0].replace('-', '_')}" if rest else "git_"
-                found += [tool for tool in SERVICES["git"].tools if tool.startswith(start)]
+                found += [tool for tool in service_class("git").tools if tool.startswith(start)]
         return list(dict.fromkeys(found))
 
 

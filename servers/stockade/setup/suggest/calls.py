@@ -17,7 +17,7 @@ from stockade.calls.schema import validate
 from stockade.calls.tool import Failure
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.monitor.audit.log import MAX_REASON, Line
-from stockade.registry import SERVICES, installation
+from stockade.registry import SERVERS, installation, service_class
 from stockade.setup.suggest import additions, programs
 from stockade.setup.suggest.additions import SHORTENED, ByHand, Change
 from stockade.setup.suggest.policy_text import as_yaml, merged
@@ -32,7 +32,7 @@ from stockade_policy.scalars import BadValue, escape
 
 MAX_STEPS = 25
 
-_TOOLS = {name: tool for service in SERVICES.values() for name, tool in service.tools.items()}
+_TOOLS = {name: tool for server in SERVERS for name, tool in service_class(server).tools.items()}
 _PATH_REASON = re.compile(r"(?P<path>/.*) is (?P<state>outside the allowed directories|read-only|hidden|protected)")
 _REMOTE_REASON = re.compile(r"no rule allows (?:the remote|a push of '(?P<branch>.*)' to) (?P<url>.*)")
 _DATABASE_RULE = re.compile(r"postgres\.databases\.(?P<database>.*?)\.(?P<list>functions|tables|writes\.tables)")

@@ -1,0 +1,55 @@
+"""`tools.mode: search`: the client is shown `search_tools` and `call_tool` in place of all the others."""
+
+import asyncio
+import json
+from typing import Any
+
+from stockade.calls.arguments import Arguments
+from stockade.calls.reply_size import ROOM
+from stockade.calls.schema import definition
+from stockade.calls.text import fit
+from stockade.calls.tool import Reply, Tool
+from stockade.meta_tools.plan import MetaTools
+from stockade.meta_tools.search import rank
+from stockade.meta_tools.tools import Search
+from stockade.monitor.service import Call
+
+FOUND = {"names": 50, "descriptions": 8, "full": 5}
+
+
+class SearchMode(MetaTools):
+    """The gate unwraps `call_tool` before any service sees it."""
+
+    shown: tuple[str, ...] = ("search_tools", "call_tool")
+
+    async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
+        if not isinstance(arguments, Search):
+            return await super().run(tool, arguments, call)
+        tools = await self._allowed()
+        definitions = list(map(definition, tools.values()))
+        found = await asyncio.to_thread(rank, definitions, arguments.query, FOUND[arguments.detail])
+        shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), ROOM.get())
+        nothing = "No tool matches. Try other words, or an empty query with detail: names."
+        notice = "Cut (limits.output_chars). Ask for less detail." if cut else ""
+        return Reply("\n".join(shown) or nothing, notice, cut="part" if cut else "")
+
+    async def _allowed(self) -> dict[str, Tool]:
+        await self.gate.refresh()
+        return {tool.name: tool for tool in self.gate.allowed()}
+
+    def _show(self, found: dict[str, Any], tools: dict[str, Tool], detail: str) -> str:
+        tool = tools[found["name"]]
+        name = self._name(tool, tools)
+        if detail == "full":
+            return self._in_full(name, found, tool)
+        return name if detail == "names" else f"{name}: {' '.join(tool.description.split())[:300]}"
+
+    def _name(self, tool: Tool, tools: dict[str, Tool]) -> str:
+        """What the model calls it by."""
+        return tool.name
+
+    def _in_full(self, name: str, found: dict[str, Any], tool: Tool) -> str:
+        shown = {key: found[key] for key in ("name", "description", "inputSchema")}
+        if tool.output_schema:
+            shown["outputSchema"] = tool.output_schema
+        return json.dumps(shown, ensure_ascii=False)
