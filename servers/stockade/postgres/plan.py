@@ -15,7 +15,6 @@ from stockade.calls.arguments import Arguments
 from stockade.calls.frames import unpack
 from stockade.calls.text import encodable, redact
 from stockade.calls.tool import Approval, Failure, Reply, StepFailed, Tool
-from stockade.filesystem.plan import Filesystem
 from stockade.monitor.offering import TableService
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Pool, Worker
@@ -97,7 +96,11 @@ class Postgres(TableService):
         self._stores: dict[str, Store] = {}  # by address
         self._warned: set[str] = set()
         exports = policy.files.write_roots and any(database.export for database in self.databases.values())
-        self._files = Filesystem(policy, launcher) if exports else None
+        self._files = None
+        if exports:
+            from stockade.filesystem.plan import Filesystem  # only an export needs that server's code
+
+            self._files = Filesystem(policy, launcher)
 
     def _login(self, name: str, *, write: bool = False) -> _Login:
         if (name, write) not in self._logins:
