@@ -19,7 +19,6 @@ from typing import Literal
 from msgspec import Struct
 
 from stockade.calls.tool import Denied, Failure
-from stockade.monitor.locks.among_replicas import SharedLocks
 from stockade.monitor.state.shared import SharedState
 from stockade_policy.decision import deny
 from stockade_policy.paths import upwards
@@ -67,7 +66,7 @@ class _Held:
 
 class Locks:
     def __init__(self, state_folder: str, state: SharedState | None = None) -> None:
-        self._replicas = SharedLocks(state) if state else None
+        self._replicas = state
         self._path = os.path.join(state_folder, "locks")
         self._queues: dict[tuple[str, tuple[str, ...]], asyncio.Lock] = {}
         self._groups: dict[Turn, _Held] = {}

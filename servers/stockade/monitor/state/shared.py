@@ -1,37 +1,12 @@
-"""The PostgreSQL database that the replicas of an HTTP server share. One connection serves a whole process."""
+"""What the monitor asks of the database that replicas share. `monitor/replicas/` has the code behind it."""
 
-import asyncio
-import select
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple
 
-from stockade.calls.tool import Denied
-from stockade_policy.decision import deny
 from stockade_policy.policy import Policy
 
-if TYPE_CHECKING:
-    import psycopg
-
-FORMAT = 1
 NOW = "extract(epoch FROM now())"  # by the database's clock, since the replicas' clocks may differ
-
-# The server drops a vanished replica's connection, and with it its locks, after about 25 s.
-_SETTINGS = """
-SET statement_timeout = '10s'; SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5;
-SET tcp_keepalives_count = 3
-"""
-_TABLES = f"""
-SELECT pg_advisory_xact_lock(hashtext('stockade'), 0);
-CREATE TABLE IF NOT EXISTS stockade_format AS SELECT {FORMAT} AS version;
-CREATE TABLE IF NOT EXISTS stockade_keys (
-    "user" text, key text, call bytea, made float8, reply bytea, PRIMARY KEY ("user", key));
-CREATE INDEX IF NOT EXISTS stockade_keys_by_age ON stockade_keys (made);
-CREATE TABLE IF NOT EXISTS stockade_asked (name bytea PRIMARY KEY, made float8, asked bytea);
-CREATE TABLE IF NOT EXISTS stockade_waiting (
-    name text PRIMARY KEY, "user" text, made float8, approved bool, question bytea)
-"""
-_OPTIONS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "application_name": "stockade state"}
 
 
 class Rows(NamedTuple):
@@ -40,76 +15,31 @@ class Rows(NamedTuple):
     session: int = 0  # differs after the connection was lost
 
 
-class SharedState:
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._thread = ThreadPoolExecutor(1)
-        self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
-        self._session = 0
-
+class SharedState(ABC):
+    @abstractmethod
     async def run(self, sql: str, *values: object) -> Rows:
         """Once it has begun, it runs to its end even if the caller is cancelled. Raises `Denied`."""
-        return await asyncio.wrap_future(self._thread.submit(self.run_now, sql, *values))
 
+    @abstractmethod
+    def run_now(self, sql: str, *values: object) -> Rows:
+        """For a caller with no event loop."""
+
+    @abstractmethod
     def run_later(self, session: int, sql: str, *values: object) -> None:
         """For giving up what that session holds."""
-        self._thread.submit(lambda: session == self._session and self.run_now(sql, *values))
 
-    def run_now(self, sql: str, *values: object) -> Rows:
-        import psycopg  # slow, and one machine alone does without it
-
-        try:
-            cursor = self._connected().execute(sql.encode(), values)
-            return Rows(cursor.fetchall() if cursor.description else [], cursor.rowcount, self._session)
-        except psycopg.OperationalError as error:
-            raise _unusable(str(error)) from None
-        except (psycopg.Error, UnicodeError) as error:  # libpq's words about a malformed URL could quote its password
-            raise _unusable(
-                str(error) if getattr(error, "sqlstate", None) else "the URL or a value is malformed"
-            ) from None
-
-    def _connected(self) -> "psycopg.Connection[tuple[Any, ...]]":
-        import psycopg
-
-        if self._connection and not self._connection.closed and not _has_spoken(self._connection.fileno()):
-            return self._connection
-        if self._connection:
-            self._connection.close()
-        self._session += 1
-        options: dict[str, Any] = _OPTIONS | psycopg.conninfo.conninfo_to_dict(self._url)
-        connection = psycopg.connect(autocommit=True, **options)
-        try:
-            connection.execute(_SETTINGS)
-            connection.execute(_TABLES.encode())
-            if connection.execute("TABLE stockade_format").fetchone() != (FORMAT,):
-                raise _unusable("a later version of Stockade has made its tables")
-        except BaseException:
-            connection.close()
-            raise
-        self._connection = connection
-        return connection
-
-
-def _has_spoken(fd: int) -> bool:
-    """An idle connection has something to read only when the server has ended it, as at a restart."""
-    poll = select.poll()
-    poll.register(fd, select.POLLIN)
-    return bool(poll.poll(0))
-
-
-def _unusable(why: str) -> Denied:
-    reason = f"the replicas' shared database cannot be used: {' '.join(why.split())[:300]}"
-    return Denied(deny("http.state", reason, "Try again. If it lasts, the operator must mend that."))
-
-
-@cache
-def _of_url(url: str) -> SharedState:
-    return SharedState(url)
+    @abstractmethod
+    def hold(self, kind: str, folders: tuple[str, ...], patience: float) -> AbstractAsyncContextManager[None]:
+        """A turn on the folders, among the replicas."""
 
 
 def shared_state(policy: Policy) -> SharedState | None:
     url = policy.document.http.state
-    return None if url is None else _of_url(url)
+    if url is None:
+        return None
+    from stockade.monitor.replicas import database  # and libpq with it, which one machine alone does without
+
+    return database.at(url)
 
 
 def stays_here(policy: Policy, what: str) -> str:

@@ -1,0 +1,1 @@
+"""What the replicas of an HTTP server share. It is loaded only for a policy with `http.state`."""
