@@ -12,6 +12,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -20,9 +21,11 @@ from stockade_sandbox.bwrap import bwrap_argv, limited
 from stockade_sandbox.descriptors import P_PIDFD, memory_file, open_process, signal_process
 from stockade_sandbox.diagnose import SandboxError, missing
 from stockade_sandbox.links import trusted_program
-from stockade_sandbox.loopback import Loopback
-from stockade_sandbox.relay import PortConnector, Relay
+from stockade_sandbox.network_access import NetworkAccess, PortConnector
 from stockade_sandbox.spec import SandboxSpec
+
+if TYPE_CHECKING:
+    from stockade_sandbox.relay import Relay
 
 GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary file
 
@@ -77,6 +80,13 @@ def _entering(namespace: tuple[int, int]) -> list[str]:
     return ["/usr/bin/nsenter", "--preserve-credentials", f"--user={user}", f"--mount={mounts}", "--"]
 
 
+def _relay(access: NetworkAccess) -> "Relay":
+    """A server that gives no sandbox a network never loads the relay. The registry loads it for the others."""
+    from stockade_sandbox.relay import Relay
+
+    return Relay(access)
+
+
 class Sandbox:
     """A running command. Without one, its exec shim waits for `begin`.
 
@@ -98,9 +108,10 @@ class Sandbox:
         self._spec = spec
         self._stopped = False
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
-        self.relay = Relay(spec.network)
+        self.network = NetworkAccess(spec.network)
         for endpoint, proxy in spec.proxies.items():
-            self.relay.grant(endpoint, proxy)
+            self.network.grant(endpoint, proxy)
+        self.relay = _relay(self.network) if spec.needs_channel else None
         self._channel: socket.socket | None = None
         self._orders: socket.socket | None = None
         self.ran_out_of_memory = False  # as a whole; known once it is stopped
@@ -212,15 +223,10 @@ class Sandbox:
 
     async def connect(self, shared: PortConnector | None = None) -> bool:
         """Start relaying; until then, connections from inside wait. False if the exec shim was needed and never ran."""
-        if not self._channel:
+        if not self._channel or not self.relay:
             return True
-        loopback = self.relay.loopback = Loopback(self._channel)
-        self._channel = None
-        complete = await self.relay.serve(loopback, self._spec.shared_ports, shared)
-        if not self._spec.reachable:
-            loopback.close()
-            self.relay.loopback = None
-        return complete
+        channel, self._channel = self._channel, None
+        return await self.relay.serve(channel, self._spec, shared)
 
     @property
     def running(self) -> bool:
@@ -245,7 +251,8 @@ class Sandbox:
         self._stopped = True
         with anyio.CancelScope(shield=True), ExitStack() as stack:
             stack.callback(self._reap)
-            stack.callback(self.relay.close)
+            if self.relay:
+                stack.callback(self.relay.close)
             leader, init = await self._leader(stack)
             if running and gently:
                 with suppress(ProcessLookupError):

@@ -1,9 +1,8 @@
 """The only way out of a sandbox: the monitor accepts on its listeners, and connects to granted endpoints alone."""
 
 import asyncio
-import re
 import socket
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,9 +20,11 @@ from stockade_sandbox.network import (
     is_public,
     listeners,
 )
+from stockade_sandbox.network_access import NetworkAccess, PortConnector
 from stockade_sandbox.outer_proxy import OuterProxy
 from stockade_sandbox.proxy_request import MAX_HEAD, Request
 from stockade_sandbox.pump import End
+from stockade_sandbox.spec import SandboxSpec
 
 MAX_CONNECTIONS = 256
 MAX_TROUBLES = 10
@@ -32,15 +33,9 @@ LOOKUP_SECONDS = 2  # behind an outer proxy, where names often do not resolve at
 
 Resolver = Callable[[str, int], Awaitable[list[str]]]
 Connector = Callable[[asyncio.Protocol], Awaitable[None]]
-PortConnector = Callable[[int, asyncio.Protocol], Awaitable[None]]
+
 
 _NOT_PUBLIC = "it resolves to an address that is not public, and that address is not granted"
-_UNGRANTED = re.compile(r"(\S+) is not granted")
-
-
-def ungranted(trouble: Iterable[str]) -> tuple[str, ...]:
-    """The endpoints among a relay's complaints that a grant would open."""
-    return tuple(found[1] for line in trouble if (found := _UNGRANTED.fullmatch(line)))
 
 
 async def resolve(host: str, port: int) -> list[str]:
@@ -97,8 +92,8 @@ class _Inner(End):
         try:
             await (self.connector or self._serve_as_proxy)(outer)
         except Unreachable as error:
-            if len(self.relay.trouble) < MAX_TROUBLES:
-                self.relay.trouble[str(error)] = None
+            if len(self.relay.access.trouble) < MAX_TROUBLES:
+                self.relay.access.trouble[str(error)] = None
             if not self.connector:
                 self.transport.write(b"HTTP/1.1 502 Refused by Stockade\r\nContent-Length: 0\r\n\r\n")
             self.transport.close()
@@ -111,7 +106,7 @@ class _Inner(End):
 
     async def _serve_as_proxy(self, outer: End) -> None:
         request = proxy_request.parse(bytes(self.held))
-        proxy = outer_proxy.for_request(request, self.relay.proxies)
+        proxy = outer_proxy.for_request(request, self.relay.access.proxies)
         if proxy:
             request = await self.relay.judged(request)
         if request.is_tunnel:
@@ -130,18 +125,17 @@ class _Inner(End):
 
 
 class Relay:
-    def __init__(self, endpoints: Sequence[Endpoint], resolver: Resolver = resolve) -> None:
-        self._endpoints = list(endpoints)
-        self.proxies: dict[tuple[str, int], str] = {}  # by host and port, in place of the environment's
+    def __init__(self, access: NetworkAccess, resolver: Resolver = resolve) -> None:
+        self.access = access
         self._resolve = resolver
         self._servers: dict[asyncio.Server, int | None] = {}  # each with its port, if that is a shared one
         self.loopback: Loopback | None = None  # the sandbox's own, if it is reachable
         self.open: set[_Inner] = set()
-        self.trouble: dict[str, None] = {}  # what failed and why, in order
 
-    async def serve(self, loopback: Loopback, shared_ports: Sequence[int], connect: PortConnector | None) -> bool:
+    async def serve(self, channel: socket.socket, spec: SandboxSpec, connect: PortConnector | None) -> bool:
         """Take the listeners that the exec shim hands out. False if the sandbox did not get that far."""
-        for behind in listeners(self._endpoints, shared_ports).values():
+        loopback = self.loopback = Loopback(channel)
+        for behind in listeners(self.access.endpoints, spec.shared_ports).values():
             if not (listener := await loopback.receive()):
                 continue
             if not isinstance(behind, int):
@@ -150,6 +144,9 @@ class Relay:
                 await self.accept_shared(listener, behind, connect)
         if last := await loopback.receive():
             last.close()
+        if not spec.reachable:
+            loopback.close()
+            self.loopback = None
         return bool(last)
 
     async def accept(self, listener: socket.socket, endpoint: Endpoint | None) -> None:
@@ -175,21 +172,9 @@ class Relay:
             server.close()
             del self._servers[server]
 
-    def grant(self, endpoint: Endpoint, proxy: str) -> None:
-        """Let a running sandbox reach one more endpoint over HTTP. `proxy` is the outer one's URL, or nothing."""
-        if endpoint not in self._endpoints:
-            self._endpoints.append(endpoint)
-        self.proxies[endpoint.host, endpoint.port] = proxy
-
-    def _grant_for(self, host: str, port: int) -> Endpoint:
-        for endpoint in sorted(self._endpoints, key=lambda each: each.host == PUBLIC):
-            if endpoint.covers(host, port):
-                return endpoint
-        raise Unreachable(f"{Endpoint(host, port)} is not granted")
-
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
         try:
-            grant = self._grant_for(host, port)
+            grant = self.access.grant_for(host, port)
         except Unreachable:
             # Many programs send requests for their own servers to the proxy.
             if self.loopback and is_loopback(host):
@@ -214,7 +199,7 @@ class Relay:
     async def judged(self, request: Request) -> Request:
         """As the outer proxy may get it. That looks names up for itself, and may find other addresses."""
         wanted = Endpoint(request.host, request.port)
-        grant = self._grant_for(request.host, request.port)
+        grant = self.access.grant_for(request.host, request.port)
         addresses: list[str] = []
         if not grant.private:
             with suppress(OSError, UnicodeError):
@@ -236,7 +221,7 @@ class Relay:
         if grant.host == PUBLIC:
             return False
         # Any other address must be granted in its own right.
-        granted_hosts = [other.host for other in self._endpoints if other.port == grant.port]
+        granted_hosts = [other.host for other in self.access.endpoints if other.port == grant.port]
         if address.is_loopback and "localhost" in granted_hosts:
             return True
         return any(as_address(host) == address for host in granted_hosts)

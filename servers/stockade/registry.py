@@ -20,6 +20,7 @@ from stockade_sandbox import runtime
 class Server(NamedTuple):
     service: str  # its class
     tools: str  # their names, as in its `tools.py`. A policy can name the tools of a server that is not loaded.
+    has_network: bool = True  # whether one of its sandboxes can have any
 
 
 # By the policy's section.
@@ -29,6 +30,7 @@ SERVERS = {
         """read_text_file read_file read_media_file read_multiple_files write_file edit_file create_directory
         list_directory list_directory_with_sizes directory_tree move_file copy_file delete_file search_files
         search_text get_file_info list_allowed_directories""",
+        has_network=False,
     ),
     "git": Server(
         "stockade.git.plan:Git",
@@ -49,6 +51,7 @@ _MODES = {
     "search": "stockade.meta_tools.search_mode:SearchMode",
     "code": "stockade.meta_tools.code_mode:CodeMode",
 }
+_RELAY = "stockade_sandbox.relay:Relay"
 _META_TOOLS = "search_tools call_tool execute_code read_result"
 
 
@@ -77,6 +80,8 @@ def import_servers(policy: Policy, names: Collection[str]) -> None:
     runtime.refuse_imports_after_upgrade()
     for name in names:
         service_class(name)
+        if SERVERS[name].has_network:
+            resolve_name(_RELAY)
     resolve_name(_MODES[policy.document.tools.mode])
 
 

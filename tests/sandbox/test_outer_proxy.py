@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from stockade_sandbox.network import Endpoint
+from stockade_sandbox.network_access import NetworkAccess
 from stockade_sandbox.relay import Relay
 
 LOGIN = b"Proxy-Authorization: Basic bWU6cEB3\r\n"
@@ -32,7 +33,7 @@ def chained(monkeypatch):
                 for name in ("https_proxy", "http_proxy"):
                     monkeypatch.setenv(name, f"http://me:p%40w@127.0.0.1:{server.sockets[0].getsockname()[1]}")
                 monkeypatch.setenv("no_proxy", "direct.example.test")
-                relay = Relay([Endpoint("*.example.test", 80)], resolver)
+                relay = Relay(NetworkAccess([Endpoint("*.example.test", 80)]), resolver)
                 await relay.accept(proxy := socket.create_server(("127.0.0.1", 0)), None)
                 reader, writer = await asyncio.open_connection(*proxy.getsockname())
                 writer.write(sent)
@@ -40,7 +41,7 @@ def chained(monkeypatch):
                 heard = await asyncio.wait_for(reader.read(), 20)
                 writer.close()
                 relay.close()
-                return heard, bytes(received), "".join(relay.trouble)
+                return heard, bytes(received), "".join(relay.access.trouble)
 
         return asyncio.run(main())
 

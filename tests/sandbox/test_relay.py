@@ -12,6 +12,7 @@ from stockade_policy.scalars import endpoints
 from stockade_sandbox import runtime
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.network import PROXY_URL, Endpoint
+from stockade_sandbox.network_access import NetworkAccess
 from stockade_sandbox.proxy_request import MAX_HEAD
 from stockade_sandbox.relay import Relay, Unreachable
 from stockade_sandbox.spec import SandboxSpec
@@ -75,7 +76,9 @@ def test_a_name_leads_to_a_private_address_only_if_that_is_named(listener, addre
         return [address]
 
     async def main():
-        relay = Relay([Endpoint(name, listener.port) for name in ("*.example.test", also) if name], stand_in)
+        relay = Relay(
+            NetworkAccess([Endpoint(name, listener.port) for name in ("*.example.test", also) if name]), stand_in
+        )
         await relay.accept(proxy := socket.create_server(("127.0.0.1", 0)), None)
         reader, writer = await asyncio.open_connection(*proxy.getsockname())
         writer.write(f"CONNECT {host}:{listener.port} HTTP/1.1\r\n\r\nhello".encode())
@@ -93,8 +96,8 @@ def test_a_name_leads_to_a_private_address_only_if_that_is_named(listener, addre
 def test_which_addresses_are_private(address):
     """Judged only: nothing is connected to."""
     grant = Endpoint("example.test", 80)
-    assert not Relay([grant])._may_reach(grant, address)
-    assert Relay([grant])._may_reach(replace(grant, private=True), address)
+    assert not Relay(NetworkAccess([grant]))._may_reach(grant, address)
+    assert Relay(NetworkAccess([grant]))._may_reach(replace(grant, private=True), address)
 
 
 def through_proxy(*pieces):
@@ -112,7 +115,9 @@ def through_proxy(*pieces):
     async def main():
         async with await asyncio.start_server(record, "127.0.0.1", 0, limit=1 << 20) as server:
             port = server.sockets[0].getsockname()[1]
-            relay = Relay([Endpoint(host, port) for host in ("localhost", "::1", "*.example.test")], loopback)
+            relay = Relay(
+                NetworkAccess([Endpoint(host, port) for host in ("localhost", "::1", "*.example.test")]), loopback
+            )
             proxy = socket.create_server(("127.0.0.1", 0))
             await relay.accept(proxy, None)
             reader, writer = await asyncio.open_connection(*proxy.getsockname())
@@ -122,7 +127,7 @@ def through_proxy(*pieces):
             heard = await asyncio.wait_for(reader.read(), 20)
             writer.close()
             relay.close()
-            return heard, received, list(relay.trouble)
+            return heard, received, list(relay.access.trouble)
 
     return asyncio.run(main())
 
@@ -221,7 +226,7 @@ def test_public_means_only_public_addresses(answers, wanted):
         asyncio.get_running_loop().create_connection = dial
         grants = [Endpoint(host, port) for text in ("public", "localhost:443") for host, port in endpoints(text)]
         with suppress(Unreachable):
-            await Relay(grants, resolve).connect("shop.example.test", 443, asyncio.Protocol())
+            await Relay(NetworkAccess(grants), resolve).connect("shop.example.test", 443, asyncio.Protocol())
 
     asyncio.run(main())
     assert dialled == wanted

@@ -59,7 +59,7 @@ class Job:
         return said
 
     def _take_trouble(self) -> list[str]:
-        trouble = self.control.started.result().relay.trouble if self.control.started.done() else {}
+        trouble = self.control.started.result().network.trouble if self.control.started.done() else {}
         taken = list(trouble)
         trouble.clear()
         return taken

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.network import LOCALHOST, Unreachable
+from stockade_sandbox.network_access import NetworkAccess
 from stockade_sandbox.relay import Relay
 
 
@@ -21,7 +22,7 @@ class _Member:
 class Ports:
     def __init__(self) -> None:
         self._members: dict[Sandbox, _Member] = {}
-        self._host = Relay(())
+        self._host = Relay(NetworkAccess(()))
         self._on_host: set[int] = set()
         self._opening = asyncio.Lock()
         self._sharing: set[asyncio.Task[None]] = set()
@@ -33,7 +34,7 @@ class Ports:
     async def connect(self, port: int, protocol: asyncio.Protocol) -> None:
         """Several jobs can have one rule. The newest that listens answers."""
         for sandbox, member in reversed(list(self._members.items())):
-            if port in member.own and sandbox.relay.loopback:
+            if port in member.own and sandbox.relay and sandbox.relay.loopback:
                 with suppress(Unreachable):
                     return await sandbox.relay.loopback.connect("localhost", port, protocol)
         raise Unreachable(f"localhost:{port}: no job listens there yet")
@@ -57,6 +58,8 @@ class Ports:
         return said
 
     async def _share(self, sandbox: Sandbox, port: int) -> None:
+        if not sandbox.relay:
+            return
         await sandbox.relay.share(port, self.connect)
         if port not in self.open or sandbox not in self._members:
             sandbox.relay.unshare(port)
@@ -90,4 +93,5 @@ class Ports:
         for sandbox, member in self._members.items():
             for port in member.shared - self.open:
                 member.shared.discard(port)
-                sandbox.relay.unshare(port)
+                if sandbox.relay:
+                    sandbox.relay.unshare(port)

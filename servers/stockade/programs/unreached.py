@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Reply, Unreached
 from stockade_policy import scalars
-from stockade_sandbox.relay import ungranted
+from stockade_sandbox.network_access import ungranted
 
 _LOCAL_URL = re.compile(r"\w+://(localhost|127\.0\.0\.1):(\d{1,5})\b")
 

@@ -83,7 +83,7 @@ class Connection:
     async def _start(self) -> Peer:
         spec, argv = await self.grants.open(self._stop_soon)
         peer = self._peer = Peer(spec, argv, self._answer, self._notified, confined=self.policy.document.sandbox)
-        peer.sandbox.relay.trouble = self._trouble
+        peer.sandbox.network.trouble = self._trouble
         able: Json = {"sampling": {}} if self.entry.sampling == "confirm" else {}
         client = {"name": "stockade", "version": __version__}
         hello = {"protocolVersion": "2025-11-25", "capabilities": able, "clientInfo": client}

@@ -97,7 +97,7 @@ class NetworkCalls:
     ) -> Reply:
         def spawn() -> Worker:
             worker = self._sandboxes.launcher.worker(WORKER, spec, self._sandboxes.setup())
-            worker.always_allowed = {ReachLfsServer: partial(servers.answer, worker.relay)}
+            worker.always_allowed = {ReachLfsServer: partial(servers.answer, worker.network)}
             return worker
 
         pool = Pool(spawn)

@@ -20,7 +20,7 @@ from stockade_policy.decision import deny
 from stockade_policy.model import Git, Remote
 from stockade_policy.remotes import PORTS, Location
 from stockade_policy.scalars import BadValue, escape
-from stockade_sandbox.relay import Relay
+from stockade_sandbox.network_access import NetworkAccess
 
 Origin = tuple[str, str, int]
 
@@ -65,11 +65,11 @@ class LfsServers:
         self._without_login: dict[Origin, HttpAccess] = {}
         self.secrets = list(own.secrets) if own else []  # all that the worker has been given
 
-    async def answer(self, relay: Relay, request: ReachLfsServer) -> list[tuple[bytes, bytes]]:
+    async def answer(self, network: NetworkAccess, request: ReachLfsServer) -> list[tuple[bytes, bytes]]:
         location = _parse(os.fsdecode(request.url))
         access = await (self._configured(location) if request.is_configured else self._referred_to(location))
         self.secrets += (secret for secret in access.secrets if secret not in self.secrets)
-        relay.grant(access.endpoint, access.proxy)
+        network.grant(access.endpoint, access.proxy)
         return [(os.fsencode(key), os.fsencode(value)) for key, value in access.settings]
 
     async def _configured(self, location: Location) -> HttpAccess:

@@ -25,7 +25,7 @@ from stockade_policy.model import MB, Limits
 from stockade_sandbox import pipes
 from stockade_sandbox.diagnose import SandboxError, explain
 from stockade_sandbox.launch import Sandbox
-from stockade_sandbox.relay import Relay
+from stockade_sandbox.network_access import NetworkAccess
 from stockade_sandbox.runtime import python_command
 from stockade_sandbox.spec import SandboxSpec
 
@@ -88,8 +88,8 @@ class Worker:
         return self._sandbox.running
 
     @property
-    def relay(self) -> Relay:
-        return self._sandbox.relay
+    def network(self) -> NetworkAccess:
+        return self._sandbox.network
 
     async def prepare(self) -> None:
         """Send the set-up, if that has not happened. Until it is answered, no call has been seen."""
@@ -118,7 +118,7 @@ class Worker:
         message = await self._exchange(frame(order))
         while not (reply := message.reply):
             message = await self._exchange(frame(await self._answer(message.request, allowed)))
-        if trouble := self.relay.trouble:
+        if trouble := self.network.trouble:
             if reply.failed:
                 reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
             trouble.clear()

@@ -15,7 +15,7 @@ from stockade_sandbox import pipes
 from stockade_sandbox.descriptors import memory_file, seal
 from stockade_sandbox.diagnose import explain
 from stockade_sandbox.launch import Sandbox
-from stockade_sandbox.relay import PortConnector
+from stockade_sandbox.network_access import PortConnector
 from stockade_sandbox.spec import SandboxSpec
 
 KEPT = MB  # of each end of each stream
@@ -196,5 +196,5 @@ async def attend(started: Started, seconds: float, control: Control, layers: Seq
     if code is not None and not sandbox.executed and not sandbox.ran_out_of_memory:
         raise explain(streams[1].text)
     stopped = control.stopping.result() if code is None and control.stopping.done() else ""
-    trouble = list(sandbox.relay.trouble)
+    trouble = list(sandbox.network.trouble)
     return Ended(code, *streams, flooded.done(), outgrew, trouble, stopped, sandbox.ran_out_of_memory)
