@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from stockade.registry import installation
-from stockade_policy.ceiling.programs import as_listed
+from stockade_policy.ceiling.listed import as_listed
 from stockade_policy.commands import decide_command
 from stockade_policy.decision import allow
 from stockade_policy.files import decide_path

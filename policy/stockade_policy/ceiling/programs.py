@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from stockade_policy import commands, scalars
 from stockade_policy.ceiling.entries import GRAMMAR, Entries, with_read_only_folders
+from stockade_policy.ceiling.listed import ANY, as_listed
 from stockade_policy.ceiling.reading import Ceiling
 from stockade_policy.decision import allow
 from stockade_policy.loading.reader import Where
 from stockade_policy.model import Command, Document, Git, Program, Server
-
-ANY = "*"  # as the name of a program or server: each that is not listed
 
 
 def programs_of(ceiling: Ceiling) -> dict[str, Program] | None:
@@ -25,16 +24,6 @@ def programs_of(ceiling: Ceiling) -> dict[str, Program] | None:
         else replace(program, arguments="any")
         for key, program in ceiling.document.command.programs.items()
     }
-
-
-def as_listed(listed: Mapping[str, Program], argv: Sequence[str]) -> tuple[str, ...]:
-    """The command as an entry spells its program, if one does. No other path makes it one of `"*"`'s."""
-    names = [argv[0]]
-    if ANY in listed:
-        names += [key.split()[0] for key in listed if os.path.basename(key.split()[0]) == os.path.basename(argv[0])]
-        names.append(ANY)
-    spellings = ((name, *argv[1:]) for name in names)
-    return next((words for words in spellings if commands.find(listed, words)), ())
 
 
 def _subcommands(key: str, programs: Mapping[str, Program], listed: Mapping[str, Program]) -> Iterator[str]:

@@ -15,7 +15,6 @@ from stockade_policy.model import Document
 from stockade_policy.paths import upwards
 from stockade_policy.scalars import BadValue
 
-PATH = "/etc/stockade/ceiling.yaml"
 MAX_LINKS = 40
 _STOPS = "Until an administrator has mended the ceiling, nothing is served."
 
@@ -52,10 +51,8 @@ class _Reader(Reader):
         return re.sub(r"^(!?)~(?=/|$)", lambda found: f"{found[1]}{self._home or '/'}", expanded)
 
 
-def read(path: str, user: str | None, tools: frozenset[str], *, on_trial: bool) -> Ceiling | None:
+def read(path: str, user: str | None, tools: frozenset[str], *, on_trial: bool) -> Ceiling:
     """`user` is an HTTP user's name, as it is spelt in a path. One on trial may be anybody's file."""
-    if not on_trial and not exists(path):
-        return None
     reader = _Reader(path, user)
     try:
         if not on_trial:
@@ -69,17 +66,6 @@ def read(path: str, user: str | None, tools: frozenset[str], *, on_trial: bool) 
         error.args = (f"{error}\n  {_STOPS}",)
         raise
     return Ceiling(document, reader)
-
-
-def exists(path: str) -> bool:
-    """A folder that we may not look into could hold one."""
-    try:
-        os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    except OSError:
-        pass
-    return True
 
 
 def _require_roots_own(path: str, links: int = 0) -> None:

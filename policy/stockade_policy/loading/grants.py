@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stockade_policy import builtin
 from stockade_policy.files import Denial, Files, Grant
 from stockade_policy.loading.reader import Reader, Where
-from stockade_policy.model import FilesSection
+from stockade_policy.model import Document, FilesSection
 from stockade_policy.paths import join, within
 from stockade_policy.patterns import Pattern, Patterns, gitignore, literal
 from stockade_policy.scalars import BadValue
@@ -200,3 +200,17 @@ def narrow(files: Files, directories: Sequence[str], warnings: list[str]) -> Fil
 
 def read_only(files: Files) -> Files:
     return replace(files, grants=tuple(Grant(grant.path, False) for grant in files.grants))
+
+
+def with_real_remotes(document: Document, reader: Reader) -> Document:
+    """A local remote is compared by its real path."""
+    if not document.git:
+        return document
+    rules = list(document.git.remotes)
+    for index, rule in enumerate(rules):
+        if rule.url.startswith("/"):
+            try:
+                rules[index] = replace(rule, url=real_path(rule.url, reader.writable))
+            except BadValue as bad:
+                raise reader.error(("git", "remotes", index, "url"), bad.problem, bad.mend) from None
+    return replace(document, git=replace(document.git, remotes=tuple(rules)))

@@ -10,22 +10,18 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from stockade_policy.ceiling import reading as ceiling
-from stockade_policy.ceiling.databases import Databases
-from stockade_policy.ceiling.files import CeilingFiles
-from stockade_policy.ceiling.programs import Programs, programs_of
-from stockade_policy.ceiling.settings import Settings
+from stockade_policy.ceiling import location as ceiling
 from stockade_policy.credentials import holds_credential
 from stockade_policy.files import Denial
 from stockade_policy.loading import checks, groups, users
-from stockade_policy.loading.grants import GroupFolders, build_files, real_path
+from stockade_policy.loading.grants import GroupFolders, build_files, with_real_remotes
 from stockade_policy.loading.programs import check_hooks, check_programs
 from stockade_policy.loading.reader import Reader
 from stockade_policy.loading.servers import build_server
 from stockade_policy.model import Document, FilesSection, Group, Server
 from stockade_policy.paths import upwards, within
 from stockade_policy.patterns import Pattern, Patterns, literal
-from stockade_policy.policy import Above, Policy
+from stockade_policy.policy import Policy
 from stockade_policy.scalars import BadValue
 
 KEYS_FILE = "idempotency.sqlite"  # beside the audit log
@@ -147,23 +143,27 @@ def _build(
 ) -> Policy:
     """`user` is that of an HTTP server, as a path spells it."""
     trial = installation.ceiling_on_trial
-    above = ceiling.read(trial or ceiling.PATH, user, installation.tools, on_trial=bool(trial))
+    above = None
+    if trial or ceiling.exists(ceiling.PATH):
+        from stockade_policy.ceiling.applying import Bounds  # most machines have no ceiling
+
+        above = Bounds(trial or ceiling.PATH, user, installation.tools, on_trial=bool(trial))
     warnings = [f"{key} is out of service: {problem}" for key, problem in reader.out_of_service.items()]
     reader.write_grants = write_grants(document)
     reader.writable = [*reader.write_grants, *written_by_programs(_state_folder(document.audit.path)[0])]
     checks.check(document, installation.tools, reader, warnings)
-    document = _with_real_remotes(document, reader)
-    ceiling_files = CeilingFiles(above) if above else None
-    if above and ceiling_files:
-        ceiling_files.check(document, reader)
-        document = _under(above, document, reader, installation)
+    document = with_real_remotes(document, reader)
+    if above:
+        document = above.apply(document, reader, installation.same_database)
     state_folder, audit_path = _state_folder(document.audit.path)
-    never = _never(tuple(reader.files), above.reader.files if above else (ceiling.PATH,), audit_path, installation)
+    if above:
+        above.check_log(audit_path, reader)
+    never = _never(tuple(reader.files), above.sources if above else (ceiling.PATH,), audit_path, installation)
     of_groups = GroupFolders(
         groups.folders_of(own_groups), groups.folders_of(document.http.groups.values() if user else ())
     )
     files = build_files(document.files, never, reader, warnings, of_groups=of_groups)
-    files = ceiling_files.apply(files) if ceiling_files else files
+    files = above.narrow(files) if above else files
     check_programs(document.command.programs if document.command else {}, files, reader, warnings)
     if document.git:
         check_hooks(document.git.hooks, files, reader)
@@ -177,8 +177,8 @@ def _build(
     for name, server in document.servers.items():
         if f"servers.{name}" not in reader.out_of_service:
             server_files[name], lone_files[name] = build_server(name, server, document.files, files, reader, warnings)
-            if ceiling_files:
-                server_files[name] = ceiling_files.apply(server_files[name])
+            if above:
+                server_files[name] = above.narrow(server_files[name])
     digest = hashlib.sha256(b"".join(reader.files.values()) or repr(document.files).encode()).hexdigest()
     return Policy(
         document,
@@ -193,37 +193,8 @@ def _build(
         server_files=server_files,
         server_lone_files=lone_files,
         sets_output_chars=reader.has(("limits", "output_chars")),
-        ceiling=_remains(above) if above else None,
+        ceiling=above.remains() if above else None,
     )
-
-
-def _under(above: ceiling.Ceiling, document: Document, reader: Reader, installation: Installation) -> Document:
-    above = above._replace(document=_with_real_remotes(above.document, above.reader))
-    settings = Settings(above, reader)
-    for part in (settings, Programs(above, reader), Databases(above, reader, installation.same_database)):
-        document = part.apply(document)
-    settings.check_log(_state_folder(document.audit.path)[1])
-    return document
-
-
-def _remains(above: ceiling.Ceiling) -> Above:
-    branches = above.document.git.protected_branches if above.document.git else ()
-    digest = hashlib.sha256(b"".join(above.reader.files.values())).hexdigest()
-    return Above(tuple(above.reader.files), digest, above.document.files, branches, programs_of(above))
-
-
-def _with_real_remotes(document: Document, reader: Reader) -> Document:
-    """A local remote is compared by its real path."""
-    if not document.git:
-        return document
-    rules = list(document.git.remotes)
-    for index, rule in enumerate(rules):
-        if rule.url.startswith("/"):
-            try:
-                rules[index] = replace(rule, url=real_path(rule.url, reader.writable))
-            except BadValue as bad:
-                raise reader.error(("git", "remotes", index, "url"), bad.problem, bad.mend) from None
-    return replace(document, git=replace(document.git, remotes=tuple(rules)))
 
 
 def _never(

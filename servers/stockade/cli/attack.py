@@ -14,7 +14,7 @@ import click
 
 from stockade.calls.text import one_line
 from stockade.cli.common import Mistake, load_policy, mistakes, say
-from stockade_policy.ceiling import reading as ceiling
+from stockade_policy.ceiling import location as ceiling
 
 if TYPE_CHECKING:
     from stockade.attacks.suite import Finding

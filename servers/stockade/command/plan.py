@@ -27,7 +27,7 @@ from stockade.programs.specs import Toolchain
 from stockade.programs.standby import Spare
 from stockade.programs.unreached import with_trouble
 from stockade_policy import commands
-from stockade_policy.ceiling.programs import as_listed
+from stockade_policy.ceiling.listed import as_listed
 from stockade_policy.decision import Decision, allow
 from stockade_policy.files import Files, decide_name
 from stockade_policy.model import Program

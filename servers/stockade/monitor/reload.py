@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from stockade.guards.stamp import Stamp, stamp
 from stockade.monitor.gate import Gate
-from stockade_policy.ceiling import reading as ceiling
+from stockade_policy.ceiling import location as ceiling
 from stockade_policy.loading.load import pins_path
 from stockade_policy.loading.users import NOBODY
 from stockade_policy.policy import Policy

@@ -5,10 +5,10 @@ from typing import Any
 
 from stockade.setup.init.project import Project
 from stockade_policy import scalars
-from stockade_policy.ceiling import reading
+from stockade_policy.ceiling import location, reading
 from stockade_policy.ceiling.entries import covers_folder
 from stockade_policy.ceiling.files import CeilingFiles
-from stockade_policy.ceiling.programs import ANY
+from stockade_policy.ceiling.listed import ANY
 from stockade_policy.ceiling.settings import covers_remote
 from stockade_policy.ceiling.templates import ANY_VALUE
 from stockade_policy.model import Program, Remote
@@ -16,7 +16,8 @@ from stockade_policy.model import Program, Remote
 
 class UnderCeiling:
     def __init__(self, project: Project) -> None:
-        self._ceiling = reading.read(reading.PATH, None, frozenset(), on_trial=False)
+        is_there = location.exists(location.PATH)
+        self._ceiling = reading.read(location.PATH, None, frozenset(), on_trial=False) if is_there else None
         self._project = project
 
     def _leave_out(self, what: str) -> None:
