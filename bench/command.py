@@ -23,7 +23,7 @@ from harness import (
 )
 from stockade.attacks.cluster import Cluster, programs
 from stockade.calls.frames import pack
-from stockade.guards import inotify
+from stockade.guards import change_queue
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import WatcherSetup
@@ -60,7 +60,7 @@ def overlay_and_copy(label, folder, project):
 
 
 def first_survey(rules):
-    queue = inotify.make_queue()
+    queue = change_queue.make_queue()
     Watcher(WatcherSetup(GuardSetup(rules, pack(Facts()), "", "/nonexistent"), queue), allowance())
     threading.Thread(target=os.close, args=(queue,)).start()
 

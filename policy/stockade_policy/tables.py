@@ -1,18 +1,16 @@
 """What a database's table, column and row rules mean for each relation. Pure: the caller reads the catalogue."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from stockade_policy.model import Database
 from stockade_policy.scalars import BadValue
+from stockade_policy.table_rules import parts
 
-_PART = r'"(?:[^"]|"")+"|[^."]+'
 STATE_TABLES = ("stockade_format", "stockade_keys", "stockade_asked", "stockade_waiting")  # of `http.state`
 STATE_RULE = "http.state"
 _HIDING = ("hide_tables", "hide_columns", "row_filters")
@@ -90,16 +88,6 @@ class Change(Struct, frozen=True):
     columns: frozenset[str] | None  # those that are set, or None if rows are deleted
 
 
-@cache
-def parts(pattern: str, count: int) -> tuple[str, ...]:
-    """`count` parts, or one fewer if the schema is left out."""
-    found = tuple(re.findall(_PART, pattern))
-    if ".".join(found) != pattern or len(found) not in (count - 1, count):
-        example = "public.users.email" if count == 3 else "public.users"
-        raise BadValue(f"'{pattern}' is not a name of {count} parts", f"Write it like {example}; * matches any part.")
-    return found
-
-
 def matches(pattern: str, *names: str, schema: str = "public") -> bool:
     """`schema` stands in for one that is left out. Case counts only in quotes."""
     wanted = (schema, *parts(pattern, len(names)))[-len(names) :]
@@ -114,10 +102,6 @@ def _part_matches(part: str, name: str) -> bool:
 
 def _hiding(patterns: Iterable[str], *names: str) -> list[str]:
     return [pattern for pattern in patterns if matches(pattern, *names, schema="*")]
-
-
-def has_rules(database: Database) -> bool:
-    return database.tables is not None or bool(database.hide_tables or database.hide_columns or database.row_filters)
 
 
 def _is_among(patterns: Iterable[str], relation: Relation) -> bool:

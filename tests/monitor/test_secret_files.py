@@ -12,9 +12,9 @@ import pytest
 from repos import Repo
 from stockade.attacks.session import YES
 from stockade.calls.frames import pack
-from stockade.guards import inotify
+from stockade.guards import change_queue
 from stockade.guards.facts import Facts
-from stockade.guards.secret_files import LOGIN, POLICY, PRIVATE_KEY, UNCHECKED, VARIABLES
+from stockade.guards.secret_rules import LOGIN, POLICY, PRIVATE_KEY, UNCHECKED, VARIABLES
 from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import WatcherSetup
 from stockade.guards.worker.main import Watcher
@@ -137,7 +137,7 @@ def test_the_survey_always_equals_a_new_one(tmp_path, watches):
     repo = Repo(top := tmp_path / "project")
     files = load(str(write_policy(tmp_path, files={"write": [top]})), installation()).files
     setup = GuardSetup(files, pack(Facts()), "/usr/bin/git", "/nonexistent")
-    queue = inotify.make_queue()
+    queue = change_queue.make_queue()
     watcher = Watcher(WatcherSetup(setup, queue), watches)
     rng = random.Random(watches)
 

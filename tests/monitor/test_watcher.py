@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from stockade.calls.frames import pack
-from stockade.guards import inotify
+from stockade.guards import change_queue
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import WatcherSetup
@@ -53,7 +53,7 @@ def test_it_always_equals_a_new_survey(tmp_path, seed, watches):
     (top := tmp_path / "project").mkdir()
     files = load(str(write_policy(tmp_path, files={"write": [top]})), installation()).files
     setup = GuardSetup(files, pack(Facts()), "/usr/bin/git", "/nonexistent")
-    queue = inotify.make_queue()
+    queue = change_queue.make_queue()
     watcher = Watcher(WatcherSetup(setup, queue), watches)
     rng = random.Random(seed)
     seen = set()

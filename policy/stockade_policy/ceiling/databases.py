@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from stockade_policy import tables
+from stockade_policy import table_rules
 from stockade_policy.ceiling.comparison import Comparison, covers
 from stockade_policy.ceiling.reading import Ceiling
 from stockade_policy.decision import decide_tool
@@ -13,7 +13,7 @@ from stockade_policy.model import Database, Document, NamedQuery, Postgres
 
 
 def _covers_table(wide: str, narrow: str) -> bool:
-    pairs = zip(*(("public", *tables.parts(pattern, 2))[-2:] for pattern in (wide, narrow)), strict=True)
+    pairs = zip(*(("public", *table_rules.parts(pattern, 2))[-2:] for pattern in (wide, narrow)), strict=True)
     return all(a == b or ('"' not in a and covers(a.lower(), b.strip('"').lower())) for a, b in pairs)
 
 
@@ -72,7 +72,7 @@ class Databases(Comparison):
     def _under_entry(self, mine: Database, theirs: Database, where: Where, bound: Where) -> Database:
         for key in ("allow_privileged_role", "monitor", "export", "writes"):
             self._require(getattr(theirs, key) or not getattr(mine, key), (*where, key), "this", (*bound, key))
-        is_bound = tables.has_rules(theirs) or self._says((*bound, "enforce"))
+        is_bound = table_rules.has_rules(theirs) or self._says((*bound, "enforce"))
         is_kept = mine.enforce in ("database", theirs.enforce) or not is_bound
         self._require(is_kept, (*where, "enforce"), "this value", (*bound, "enforce"))
         self._check_tables(mine.functions, theirs.functions, (*where, "functions"), (*bound, "functions"))

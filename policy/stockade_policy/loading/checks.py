@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-from stockade_policy import tables
+from stockade_policy import table_rules
 from stockade_policy.decision import first_match
 from stockade_policy.loading import group_values, groups
 from stockade_policy.loading.reader import Reader, Where
@@ -128,7 +128,7 @@ def _check_database(database: Database, where: Where, known: set[str], reader: R
     for keys, patterns in lists.items():
         for index, pattern in enumerate(patterns):
             try:
-                tables.parts(pattern, 3 if keys == ("hide_columns",) else 2)
+                table_rules.parts(pattern, 3 if keys == ("hide_columns",) else 2)
             except BadValue as bad:
                 raise reader.error((*where, *keys, index), bad.problem, bad.mend) from None
     if database.enforce == "statement":

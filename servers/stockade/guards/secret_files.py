@@ -4,17 +4,11 @@ import os
 import re
 from typing import NamedTuple
 
+from stockade.guards.secret_rules import LOGIN, POLICY, PRIVATE_KEY, UNCHECKED, VARIABLES
 from stockade_policy.backups import original_names
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.credentials import KNOWN_TOKEN, LOGIN_IN_URL, NO_VALUE, holds_credential
 from stockade_policy.model import KB, MB
-
-PRIVATE_KEY = "builtin.hide[an uncommitted private key]"
-LOGIN = "builtin.hide[a registry login]"
-POLICY = "builtin.hide[a policy with a credential]"
-UNCHECKED = "builtin.hide[a file that cannot be checked for secrets]"
-VARIABLES = "builtin.hide[a variant of .env]"
-RULES = (PRIVATE_KEY, LOGIN, POLICY, UNCHECKED, VARIABLES)
 
 # Code, documents, media and what is built from them. Every other file is read, since a key can have any name.
 _NOT_READ = frozenset({

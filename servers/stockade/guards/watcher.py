@@ -12,7 +12,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stockade.calls.frames import pack, unpack
-from stockade.guards import inotify, running
+from stockade.guards import change_queue, running
 from stockade.guards.facts import Facts, Found
 from stockade.guards.setup import GuardSetup
 from stockade.guards.steps import UPDATE, Update, WatcherSetup
@@ -62,7 +62,7 @@ class Watcher:
 
     def _spawn(self) -> Worker:
         self._close_queue()
-        self._queue = inotify.make_queue()
+        self._queue = change_queue.make_queue()
         with suppress(OSError):  # then no program can start either
             os.makedirs(join(self._programs_folder, running.RUNNING), 0o700, exist_ok=True)
         setup = self._setup()
@@ -93,7 +93,7 @@ class Watcher:
     def is_current(self) -> bool:
         if not self._is_trusted or self._queue is None:
             return False
-        return inotify.is_empty(self._queue) and not self._pool.is_outdated()
+        return change_queue.is_empty(self._queue) and not self._pool.is_outdated()
 
     async def survey(self, user: object) -> bytes:
         """A packed `Found`, with all that was done on the disk before this call. `found` is the same, unpacked."""

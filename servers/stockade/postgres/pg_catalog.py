@@ -11,7 +11,7 @@ from stockade.postgres.reach import derived, side_channels
 from stockade.postgres.reach.objects import USER_RELATION, Objects
 from stockade.postgres.reach.walk import Walk
 from stockade.postgres.role_views import seal
-from stockade_policy import tables
+from stockade_policy import table_rules, tables
 from stockade_policy.model import Database
 from stockade_policy.tables import Matched, Relation, TableAccess
 
@@ -88,7 +88,7 @@ class PgCatalog:
         self.side_channels = side_channels.SideChannels()
         self.sources: dict[int, list[int]] = {}  # of each view
         self.lines: dict[int, str] = {}  # of the policy, which would offer a view or a foreign table
-        if tables.has_rules(database):
+        if table_rules.has_rules(database):
             self._hide_what_follows()
         self.access = {oid: self._listed(oid, access) for oid, access in self.hiding.items()}
         self.access |= dict.fromkeys(self.views.orphans, TableAccess("enforce"))

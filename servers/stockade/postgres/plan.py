@@ -28,7 +28,7 @@ from stockade.postgres.history.records import MAX_BYTES, TAKE_BACK, Outcome, Und
 from stockade.postgres.history.store import Store
 from stockade.postgres.tools import TOOLS, named_tool
 from stockade.postgres.values import as_text
-from stockade_policy import tables
+from stockade_policy import table_rules
 from stockade_policy.decision import allow, deny
 from stockade_policy.loading.checks import PLACEHOLDER
 from stockade_policy.model import Database
@@ -120,7 +120,7 @@ class Postgres(TableService):
 
     def _role_options(self, name: str) -> tuple[str, ...]:
         database = self.databases[name]
-        if not self.policy.source or not (tables.has_rules(database) or database.writes or database.monitor):
+        if not self.policy.source or not (table_rules.has_rules(database) or database.writes or database.monitor):
             return ()
         which = ("--database", name) if len(self.databases) > 1 else ()
         return "--policy", encodable(self.policy.source), *which

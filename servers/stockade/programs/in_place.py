@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
-from stockade.guards import running, secret_files
+from stockade.guards import running, secret_rules
 from stockade.guards.facts import Found
 from stockade.guards.steps import SWEEP, Sweep
 from stockade.history.recovery import changing, despite_cancellation
@@ -79,7 +79,7 @@ async def watching(
 
 def _about_new_secrets(before: Found, now: Found) -> list[str]:
     """Nothing tells a key that the program wrote in place from one that the person saved meanwhile."""
-    new = sorted(path for path, rule in now.facts.guarded - before.facts.guarded if rule in secret_files.RULES)
+    new = sorted(path for path, rule in now.facts.guarded - before.facts.guarded if rule in secret_rules.RULES)
     if not (paths := [one_line(path) for path in new if path in now.hidden]):
         return []
     mend = "If the program made them, the user can list them under files.except, or have it write through a layer."

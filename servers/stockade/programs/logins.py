@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stockade.calls.text import one_line, some_of
 from stockade.guards.facts import Found
-from stockade.guards.secret_files import LOGIN
+from stockade.guards.secret_rules import LOGIN
 
 _NODE = ("npm", "npx", "pnpm", "pnpx", "yarn", "bun", "bunx")
 _READERS = {

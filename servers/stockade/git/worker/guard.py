@@ -14,7 +14,7 @@ from stockade.calls.tool import Denied, require
 from stockade.git.worker import published, stored_secrets
 from stockade.git.worker.repository import Repository, all_listed, literal, nul_list
 from stockade.guards.facts import GIT_DIRECTORY
-from stockade.guards.secret_files import PRIVATE_KEY
+from stockade.guards.secret_rules import PRIVATE_KEY
 from stockade_policy.decision import deny
 from stockade_policy.paths import below, join, upwards, within, within_any
 from stockade_policy.scalars import escape

@@ -10,7 +10,8 @@ from stockade.git.worker import own_blobs
 from stockade.git.worker.intent import StoredSecret
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import Facts, with_facts
-from stockade.guards.secret_files import PRIVATE_KEY, Check, check_for, rule_for
+from stockade.guards.secret_files import Check, check_for, rule_for
+from stockade.guards.secret_rules import PRIVATE_KEY
 from stockade.guards.worker import commits as history
 from stockade_policy.builtin import DEPENDENCY_FOLDERS
 from stockade_policy.files import decide_path

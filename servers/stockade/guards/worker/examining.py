@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from stockade.guards.secret_files import PRIVATE_KEY, UNCHECKED, Check, rule_for
+from stockade.guards.secret_files import Check, rule_for
+from stockade.guards.secret_rules import PRIVATE_KEY, UNCHECKED
 
 MARK = b"user.stockade.written"
 

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from stockade.calls.frames import pack, unpack
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
-from stockade.guards import inotify, running
+from stockade.guards import running
 from stockade.guards.facts import Facts, Found, with_facts
 from stockade.guards.finder import Finder
 from stockade.guards.git_directories import read_small
 from stockade.guards.stamp import Stamp, unchanged
 from stockade.guards.steps import UPDATE, Update, WatcherSetup
-from stockade.guards.worker import findings
+from stockade.guards.worker import findings, inotify
 from stockade.guards.worker.contents import Contents
 from stockade.guards.worker.secrets import Secrets
 from stockade.guards.worker.tree import Tree

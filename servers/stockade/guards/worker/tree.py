@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stockade.guards import inotify
 from stockade.guards.facts import holds_revealed
 from stockade.guards.git_directories import MARKERS, is_git_directory
 from stockade.guards.stamp import SETTLED_NS
+from stockade.guards.worker import inotify
 from stockade.guards.worker.contents import Contents
 from stockade.guards.worker.watches import Event, Watches
 from stockade_policy.backups import COPIES, original_names

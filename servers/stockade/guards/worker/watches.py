@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from stockade.guards import inotify
+from stockade.guards.worker import inotify
 from stockade.worker.syscalls import file_system_type
 from stockade_policy.paths import join, upwards
 

@@ -14,7 +14,7 @@ from stockade.postgres.reach import bodies, builtin
 from stockade.postgres.reach.objects import ANY_SCHEMA, Function, Hook, Objects, Path
 from stockade.postgres.sql import IDENTIFIER, Node, Parsed, parse, unquoted
 from stockade.postgres.syntax import WRITES, Name, Statement
-from stockade_policy import tables
+from stockade_policy import table_rules, tables
 from stockade_policy.model import Database
 from stockade_policy.scalars import escape
 from stockade_policy.tables import Relation
@@ -98,7 +98,7 @@ class Walk:
     def __init__(self, objects: Objects, database: Database, leaves: dict[int, Relation]) -> None:
         self._objects = objects
         self._database = database
-        self._has_rules = tables.has_rules(database)
+        self._has_rules = table_rules.has_rules(database)
         self._leaves = leaves
         self._reach = Reach()
         self._seen: set[tuple[str, int, bool, Path, bool]] = set()

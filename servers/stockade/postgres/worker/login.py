@@ -12,7 +12,7 @@ from stockade.postgres.mark import Ask, Mark
 from stockade.postgres.pg_catalog import PgCatalog, Right
 from stockade.postgres.reach.objects import Objects
 from stockade.postgres.sql import quoted
-from stockade_policy import tables
+from stockade_policy import table_rules, tables
 from stockade_policy.decision import deny
 from stockade_policy.scalars import BadValue
 from stockade_policy.tables import ForeignKey, TableAccess
@@ -83,7 +83,7 @@ def check(ask: Ask, setup: Setup, objects: Objects) -> Login:
     (row,) = ask(_LOGIN)
     name = row["name"]
     is_writer = bool(setup.reader)
-    has_rules = tables.has_rules(setup.database)
+    has_rules = table_rules.has_rules(setup.database)
     made = mark.of_role(ask, name)
     login = Login(isolation=row["isolation"], extensions=row["extensions"] or {}, search_path=row["search_path"])
     login.sees_queries = row["sees_queries"] and not row["can_drop"]

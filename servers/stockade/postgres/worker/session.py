@@ -17,7 +17,7 @@ from stockade.postgres.reach.walk import Walk
 from stockade.postgres.syntax import Name
 from stockade.postgres.worker import login
 from stockade.postgres.worker.watch import PROBE, Stale, Watch, tripped
-from stockade_policy import tables
+from stockade_policy import table_rules, tables
 from stockade_policy.tables import Relation, TableAccess
 
 FRESH_SECONDS = 10.0  # for what the watch does not cover, such as the warning about a login that can write
@@ -83,7 +83,7 @@ class Session:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.rule = f"postgres.databases.{setup.name}"
-        self.has_rules = tables.has_rules(setup.database)
+        self.has_rules = table_rules.has_rules(setup.database)
         self.best_effort = self.has_rules and setup.database.enforce == "statement"
         self.login = login.Login()
         self.objects = Objects(self.ask)

@@ -4,7 +4,8 @@ import os
 import re
 
 from stockade.calls.text import one_line
-from stockade.guards.secret_files import LOGIN, check_for, rule_for
+from stockade.guards.secret_files import check_for, rule_for
+from stockade.guards.secret_rules import LOGIN
 from stockade.setup.init.project import Project
 
 _ALWAYS_SECRET = re.compile(

@@ -21,7 +21,7 @@ from stockade.registry import SERVERS, installation, service_class
 from stockade.setup.suggest import additions, programs
 from stockade.setup.suggest.additions import SHORTENED, ByHand, Change
 from stockade.setup.suggest.policy_text import as_yaml, merged
-from stockade_policy import remotes, tables
+from stockade_policy import remotes, table_rules, tables
 from stockade_policy.decision import Decision, deny
 from stockade_policy.files import Access, decide_path
 from stockade_policy.loading.load import OWN_SECRETS, load
@@ -186,7 +186,7 @@ def _database_change(line: Line, database: str, key: str, name: str, policy: Pol
         change = additions.database_object(database, wanted, name)
         if patterns is None or any(tables.matches(pattern, *name.split(".")) for pattern in patterns):
             continue
-        if rules.enforce == "database" and (tables.has_rules(rules) or wanted == "writes.tables"):
+        if rules.enforce == "database" and (table_rules.has_rules(rules) or wanted == "writes.tables"):
             notes.append(f"{database}: its logins need the rights too, so run `stockade role ADMIN_URL --apply` next")
         notes.append(f"{database}: the log shows only the first table or function that a statement was refused")
         return change

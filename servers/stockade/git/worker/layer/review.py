@@ -12,7 +12,7 @@ from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import state
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import MARKERS, would_complete
-from stockade.guards.secret_files import PRIVATE_KEY
+from stockade.guards.secret_rules import PRIVATE_KEY
 from stockade_policy.paths import join
 
 _MARKER = re.compile(rf"(?<![^/])(?:{'|'.join(MARKERS)})(?![^/])", re.IGNORECASE)

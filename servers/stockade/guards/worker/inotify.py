@@ -1,4 +1,4 @@
-"""The kernel's queue of changes to folders. The monitor makes it and sees whether it is empty; a worker uses it."""
+"""Watching folders, and reading their events from the queue that the monitor has made."""
 
 import ctypes
 import fcntl
@@ -31,16 +31,6 @@ class Event(NamedTuple):
     mask: int
     name: str
     cookie: int  # the same for both halves of a rename
-
-
-def make_queue() -> int | None:
-    """None if this user has as many as the kernel allows."""
-    fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-    return fd if fd >= 0 else None
-
-
-def is_empty(queue: int) -> bool:
-    return fcntl.ioctl(queue, termios.FIONREAD, bytes(4)) == bytes(4)
 
 
 def add_watch(queue: int, folder: str) -> int | None:
