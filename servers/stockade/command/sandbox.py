@@ -6,7 +6,7 @@ import os
 from stockade.calls.frames import pack
 from stockade.calls.tool import Failure
 from stockade.command.tools import COPY_INDEXES, FILTER_GIT, FilteredGit, Indexes
-from stockade.git import settings
+from stockade.guards import git_settings
 from stockade.guards.facts import Found
 from stockade.programs.layers import PrivateLayer
 from stockade.programs.sandbox import ProgramSandbox
@@ -34,7 +34,7 @@ class CommandSandbox(ProgramSandbox):
             tops,
             [path for path, is_dir in spec.masks.items() if path.endswith("/.git") and not is_dir],
             found.facts,
-            pack(settings.for_workers(view)),
+            pack(git_settings.for_workers(view)),
             view.external_git_dirs,
             join(layer.folder, f"git-{os.urandom(8).hex()}"),  # several commands can share one layer
             join(self.launcher.history.scratch, GIT_CACHE),

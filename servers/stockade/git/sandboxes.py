@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from stockade.calls.frames import pack
 from stockade.calls.requests import Sign
 from stockade.calls.text import encodable
-from stockade.git import offer, settings
+from stockade.git import offer
 from stockade.git.job import Layout, Located, Setup, Signing
 from stockade.git.signing.program import Signer
 from stockade.git.territory import Territory
 from stockade.git.tools import LOCATE
+from stockade.guards import git_settings
 from stockade.guards.git_inputs import Setting
 from stockade.monitor import host_programs
 from stockade.monitor.sandboxes.launcher import Launcher
@@ -40,7 +41,7 @@ class Sandboxes:
         if not self.launcher.git:
             host_programs.program("git", self.policy.writable)  # says how to install it
         await self.launcher.refresh(self.readers, exact=True)
-        settings.require_readable(self.launcher.view)
+        git_settings.require_readable(self.launcher.view)
 
     async def locate(self, repo_path: str) -> Located:
         """For a change."""
@@ -51,7 +52,7 @@ class Sandboxes:
 
     def own_settings(self, located: Located) -> list[Setting]:
         """The person's git configuration, as it holds in one repository."""
-        return settings.holding(self.launcher.view.git_settings, located.conditions)
+        return git_settings.holding(self.launcher.view.git_settings, located.conditions)
 
     def _signer(self, located: Located, signing: Signing) -> Signer:
         return Signer(self.policy, self.own_settings(located), signing, located.facts)
@@ -90,7 +91,7 @@ class Sandboxes:
 
     def setup(self) -> Setup:
         view = self.launcher.view
-        personal = pack(settings.for_workers(view))
+        personal = pack(git_settings.for_workers(view))
         limits = self.policy.document.limits
         return Setup(
             self.launcher.guard_setup(),

@@ -17,13 +17,13 @@ from stockade.command.tools import FilteredGit
 from stockade.command.worker.parts_cache import PartsCache
 from stockade.git.hooks.worker import building, objects
 from stockade.git.job import Config, Job, Layout, Setup
-from stockade.git.settings import Personal
 from stockade.git.territory import Territory
 from stockade.git.worker import discovery
 from stockade.git.worker.configuration import Configuration
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import with_facts
 from stockade.guards.git_directories import read_small
+from stockade.guards.git_settings import Personal
 from stockade.guards.setup import GuardSetup
 from stockade.history.steps import HistorySetup
 from stockade_policy.model import Limits

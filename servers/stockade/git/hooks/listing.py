@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 
 from stockade.calls.text import lines_of, one_line, some_of
-from stockade.git import settings
 from stockade.git.hooks.found import RUN, Hook, configured, kind_of
 from stockade.git.job import Located
+from stockade.guards import git_settings
 from stockade.guards.git_inputs import as_pairs
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade_sandbox.links import follow
@@ -14,7 +14,7 @@ from stockade_sandbox.links import follow
 
 def hooks_for(launcher: Launcher, located: Located, events: Iterable[str]) -> Iterator[Hook]:
     found = located.hooks
-    persons = settings.holding(launcher.view.git_settings, located.conditions)
+    persons = git_settings.holding(launcher.view.git_settings, located.conditions)
     pairs = as_pairs(persons) + found.settings
     for event in events:
         yield from configured(pairs, event)

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from stockade.calls.tool import Failure
-from stockade.git.settings import private_half
 from stockade.guards.facts import Facts, with_facts
 from stockade.guards.finder import barrier
 from stockade.guards.git_directories import read_small
+from stockade.guards.git_settings import private_half
 from stockade.programs.specs import toolchain_of
 from stockade_policy.files import Files, decide_path
 from stockade_policy.model import Program

@@ -13,11 +13,11 @@ from stockade.calls.requests import Sign
 from stockade.calls.text import lines_of, printable
 from stockade.calls.tool import Failure
 from stockade.git.job import MAX_SIGNED, PASS_AGENT_ON, Config, Signing
-from stockade.git.settings import PUBLIC_KEY
 from stockade.git.signing import keys
 from stockade.guards.facts import Facts
 from stockade.guards.git_directories import read_small
 from stockade.guards.git_inputs import Setting
+from stockade.guards.git_settings import PUBLIC_KEY
 from stockade.monitor import host_programs
 from stockade_policy.policy import Policy
 from stockade_sandbox.links import follow, trusted_program

@@ -10,11 +10,11 @@ from functools import cached_property, partial
 from stockade.calls.text import encodable
 from stockade.calls.tool import Failure
 from stockade.git.job import Config, Layout, Setup, Signing
-from stockade.git.settings import FILTER, HARMLESS, PUBLIC_KEY, Personal, holding, private_half
 from stockade.git.worker.repository import write_config
 from stockade.guards import git_config
 from stockade.guards.git_config import Pair, Settings
 from stockade.guards.git_directories import pointer_in, read_small
+from stockade.guards.git_settings import FILTER, HARMLESS, PUBLIC_KEY, Personal, holding, private_half
 from stockade.guards.stamp import stamp
 from stockade_policy.files import decide_path
 from stockade_policy.paths import join, within_any

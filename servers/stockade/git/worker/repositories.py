@@ -6,12 +6,12 @@ from stockade.calls.frames import unpack
 from stockade.calls.tool import Failure, require
 from stockade.git.hooks.worker.finding import find_hooks
 from stockade.git.job import Job, Layout, Located, Setup
-from stockade.git.settings import Personal
 from stockade.git.territory import Territory
 from stockade.git.worker import discovery
 from stockade.git.worker.configuration import Configuration
 from stockade.git.worker.repository import Repository
 from stockade.guards.git_directories import top_of
+from stockade.guards.git_settings import Personal
 from stockade.guards.worker.survey import Survey
 from stockade_policy.files import Access, decide_path
 
