@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
-from stockade.calls.text import has_other_spellings, one_line, unescaped
+from stockade.calls.text import one_line, unescaped
 from stockade.calls.tool import Failure
+from stockade.worker.spellings import has_other_spellings
 from stockade_policy.patterns import composed
 
 MAX_STARS = 4  # a backtracking match takes time to this power

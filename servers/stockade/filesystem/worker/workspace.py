@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from stockade.calls.text import has_other_spellings, one_line, one_meant, spelt_by
+from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, require
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import is_head, would_complete
@@ -21,6 +21,7 @@ from stockade.guards.worker.survey import Survey
 from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
+from stockade.worker.spellings import has_other_spellings, one_meant, spelt_by
 from stockade_policy.decision import deny
 from stockade_policy.files import MAX_PATH, Access, decide_path
 from stockade_policy.model import Limits

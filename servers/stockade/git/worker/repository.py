@@ -19,7 +19,7 @@ from typing import IO, Self
 from msgspec.structs import replace
 
 from stockade.calls.reply_size import ROOM
-from stockade.calls.text import has_other_spellings, one_line, one_meant, printable, some_of, spelt_by, unescaped
+from stockade.calls.text import one_line, printable, some_of, unescaped
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, require
 from stockade.git.details import Details
 from stockade.git.job import NEW_OBJECTS, Config, Job, Layout, Setup
@@ -27,6 +27,7 @@ from stockade.git.signing.worker.signer import StandIn
 from stockade.git.worker.intent import Intent, StoredSecret
 from stockade.git.worker.partial import Listener
 from stockade.guards import git_config
+from stockade.worker.spellings import has_other_spellings, one_meant, spelt_by
 from stockade_policy.decision import Decision, confirm
 from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.paths import below, join, within
