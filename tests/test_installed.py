@@ -8,7 +8,7 @@ from mcp import Client, StdioServerParameters
 
 from repos import Repo
 from stockade.attacks.session import Session
-from support import CHECKOUT, git, plant, uv, write_policy
+from support import CHECKOUT, eventually, git, plant, uv, write_policy
 
 
 def install(tmp_path):
@@ -59,3 +59,20 @@ def test_after_an_upgrade_a_running_server_says_to_restart(tmp_path):
     with Session(argv) as new:
         new.initialize()
         assert not new.call("git_create_branch", repo_path=".", branch_name="after").failed
+
+
+def test_after_an_upgrade_a_changed_policy_loads_no_new_code_and_the_old_policy_does_not_stay(tmp_path):
+    repo = Repo(tmp_path / "repo")
+    plant(repo.path, {"notes": "private"})
+    files = {"write": [repo.path]}
+    policy = write_policy(tmp_path, files=files, filesystem={})
+    with Session([str(install(tmp_path)), "serve", "--policy", str(policy)]) as old:
+        old.initialize()
+        write_policy(tmp_path, files=files, filesystem={}, git={})
+        eventually(lambda: "git_status" in old.tools())
+        assert old.call("read_text_file", path="notes").text == "private"
+        install(tmp_path)
+        write_policy(tmp_path, files=files | {"hide": ["notes"]}, filesystem={}, command={"programs": {"true": {}}})
+        eventually(lambda: "does not load after the upgrade" in old.stderr)
+        assert "run_command" not in old.tools()
+        assert "Restart the server" in old.call("read_text_file", path="notes").text
