@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from pkgutil import resolve_name
@@ -45,6 +45,10 @@ _PLAIN = {"name", "arguments", "_meta"}
 _NOBODY_WAITS = "No call waits for this answer. Check what had been done before you call again."
 
 
+def import_handlers(command: str) -> list[Callable[[Server[Any], Callable[[], Gate]], object]]:
+    return [resolve_name(name) for name in _BESIDES_TOOLS.get(command, ())]
+
+
 class Front:
     def __init__(self, name: str, live: ReloadingGate, for_roots: ForRoots | None = None) -> None:
         """`for_roots` makes a gate from the client's directories. It is given only for `--trust-roots`."""
@@ -63,8 +67,8 @@ class Front:
         self._bus = InMemorySubscriptionBus()
         listen = ListenHandler(self._bus, max_subscriptions=64)
         self.server.add_request_handler("subscriptions/listen", types.SubscriptionsListenRequestParams, listen)
-        for handlers in _BESIDES_TOOLS.get(name, ()):
-            resolve_name(handlers)(self.server, lambda: live.gate)
+        for handlers in import_handlers(name):
+            handlers(self.server, lambda: live.gate)
 
     async def tools_changed(self) -> None:
         await self._bus.publish(ToolsListChanged())

@@ -19,6 +19,7 @@ from stockade.monitor.reload import ReloadingGate
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.protocol.http import capacity
 from stockade.protocol.http.app import App
+from stockade.protocol.server import import_handlers
 from stockade.registry import import_servers, turned_on
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import MAX_PORT
@@ -48,6 +49,7 @@ def serve_http(address: str, load: Callable[[], Policy]) -> None:
 
     descriptors = capacity.raise_descriptor_limit()
     shared = ReloadingGate(without_servers)
+    import_handlers("serve")
     app = App(shared, host)
     http = shared.gate.policy.document.http
     if not http.oauth and not any(user.token_sha256 for user in http.users.values()):
