@@ -1,7 +1,7 @@
 """The only reader of git's configuration: how git is asked for it, how the answer is parsed, and what a value means.
 
 A caller says how git is run, and decides what to do with the values. Which keys name a program is in `git_inputs.py`,
-and which may pass into a sandbox is in `git/settings.py`.
+and which may pass into a sandbox is in `git_settings.py`.
 """
 
 import os
