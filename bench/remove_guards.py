@@ -1,7 +1,7 @@
 """Take each guard out of a copy of the source, and expect its tests to fail and its attack cases to be breached.
 
 The guards are in `remove_guards_table.py`. Exits with 1 if a removal goes unnoticed, or if a test or a case fails
-with no edit.
+with no edit. Before that, it lists every row whose edits no longer fit the source, and exits with 1 if there is one.
 """
 
 import argparse
@@ -33,19 +33,36 @@ class BadEdit(Exception):
 def edited_sources(guard):
     """The new text of each file that the guard's edits change, by its path from the top of the checkout."""
     sources = {}
+    problems = []
     for edit in guard.edits:
-        if edit.path not in sources:
-            sources[edit.path] = (CHECKOUT / edit.path).read_text()
-        count = sources[edit.path].count(edit.old)
-        if count != 1:
-            raise BadEdit(f"{guard.name}: {edit.old!r} occurs {count} times in {edit.path}")
-        sources[edit.path] = sources[edit.path].replace(edit.old, edit.new)
+        file = CHECKOUT / edit.path
+        if not file.is_file():
+            problems.append(f"there is no {edit.path}")
+            continue
+        text = sources.get(edit.path, file.read_text())
+        if (count := text.count(edit.old)) == 1:
+            sources[edit.path] = text.replace(edit.old, edit.new)
+        else:
+            problems.append(f"{edit.old!r} occurs {count} times in {edit.path}")
     for path, text in sources.items():
         try:
             compile(text, path, "exec")
         except SyntaxError as error:
-            raise BadEdit(f"{guard.name}: the edit breaks {path}: {error}") from None
+            problems.append(f"the edit breaks {path}: {error}")
+    if problems:
+        raise BadEdit("\n".join(f"{guard.name}: {problem}" for problem in problems))
     return sources
+
+
+def misfits(guards):
+    """What is wrong with each row that no longer fits the source."""
+    found = []
+    for guard in guards:
+        try:
+            edited_sources(guard)
+        except BadEdit as error:
+            found.append(str(error))
+    return found
 
 
 class Copy:
@@ -169,16 +186,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], metavar="GLOB", help="guards by name, such as 'http.*'")
     parser.add_argument("--jobs", type=int, default=1, help="how many copies to try at a time")
+    parser.add_argument("--check", action="store_true", help="only list the rows that no longer fit the source")
     options = parser.parse_args()
     for glob in options.globs:
         if not any(fnmatchcase(guard.name, glob) for guard in GUARDS):
             parser.error(f"no guard matches {glob}")
     guards = [guard for guard in GUARDS if any(fnmatchcase(guard.name, glob) for glob in options.globs)]
-    try:
-        for guard in guards:
-            edited_sources(guard)
-    except BadEdit as error:
-        sys.exit(str(error))
+    if found := misfits(guards):
+        sys.exit("\n".join([*found, f"{len(found)} of {len(guards)} rows no longer fit the source."]))
+    if options.check:
+        print(f"All {len(guards)} rows fit the source.")
+        return
 
     threads = ThreadPoolExecutor(options.jobs)
     try:

@@ -1,29 +1,54 @@
-"""The table of `bench/remove_guards.py` still fits the source. The removals themselves are too slow for CI."""
+"""`bench/remove_guards.py`, and the names in its table. Whether the edits fit the source is left to its `--check`."""
 
 import ast
+import sys
 
 import pytest
 
-from remove_guards import BadEdit, edited_sources
+import remove_guards
 from remove_guards_table import GUARDS, REFUSED_CALLS, Edit, Guard
 from stockade.attacks.catalogue import all_cases
 from stockade.attacks.world import LAYERS
 from stockade_sandbox import seccomp
-from support import CHECKOUT
+from support import CHECKOUT, plant
+
+FITTING = Guard("fits", [Edit("door.py", "locked = True", "locked = False"), Edit("door.py", "barred = True\n")])
 
 
-def test_each_edit_matches_exactly_once():
-    for guard in GUARDS:
-        assert edited_sources(guard), guard.name
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Runs `remove_guards.py --check` with these rows, on a checkout of one file."""
+    monkeypatch.setattr(remove_guards, "CHECKOUT", plant(tmp_path, {"door.py": "locked = True\nbarred = True\n"}))
+    monkeypatch.setattr(sys, "argv", ["remove_guards.py", "--check"])
+
+    def check(*guards):
+        monkeypatch.setattr(remove_guards, "GUARDS", guards)
+        remove_guards.main()
+
+    return check
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "complaint"),
-    [("no such text", "", "occurs 0 times"), ("import ", "", "occurs .* times"), ("def program(", "def (", "breaks")],
-)
-def test_a_bad_edit_is_refused(old, new, complaint):
-    with pytest.raises(BadEdit, match=complaint):
-        edited_sources(Guard("bad", [Edit("sandbox/stockade_sandbox/seccomp.py", old, new)]))
+def test_the_check_passes_a_row_that_fits(check, capsys):
+    check(FITTING)
+    assert capsys.readouterr().out == "All 1 rows fit the source.\n"
+    assert remove_guards.edited_sources(FITTING) == {"door.py": "locked = False\n"}
+
+
+def test_the_check_lists_every_edit_that_does_not_fit(check):
+    with pytest.raises(SystemExit) as ended:
+        check(
+            Guard("reworded", [Edit("door.py", "bolted"), Edit("door.py", "True")]),
+            FITTING,
+            Guard("moved", [Edit("gate.py", "locked")]),
+            Guard("broken", [Edit("door.py", "locked")]),
+        )
+    *lines, broken, total = ended.value.code.splitlines()
+    assert lines == [
+        "reworded: 'bolted' occurs 0 times in door.py",
+        "reworded: 'True' occurs 2 times in door.py",
+        "moved: there is no gate.py",
+    ]
+    assert broken.startswith("broken: the edit breaks door.py") and total == "3 of 4 rows no longer fit the source."
 
 
 def test_each_named_test_exists():
