@@ -15,8 +15,12 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The attack suite is the longest job. Started last, it would leave the other workers idle."""
-    items.sort(key=lambda item: not item.path.name.startswith("test_attack"))
+    """A file's tests share fixtures, so they go to one worker, unless they name a group of their own."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+    # The attack cases come in small groups, which keep the other workers busy while one finishes the last long file.
+    items.sort(key=lambda item: item.path.name == "test_attacks.py")
 
 
 @pytest.fixture(scope="session", autouse=True)

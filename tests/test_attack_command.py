@@ -1,12 +1,12 @@
-"""`stockade attack` itself: it must pass what holds, and fail what does not."""
+"""`stockade attack` itself: it must pass what holds, and fail what does not. test_attacks.py runs the cases."""
 
 import json
+import re
 import shlex
 import sys
 from xml.etree import ElementTree
 
 from databases import SHOP, make_role
-from stockade.attacks.catalogue import all_cases
 from support import STOCKADE, STOCKADE_THAT_FORKS, as_ordinary_user, plant, stockade, write_policy
 
 
@@ -14,20 +14,38 @@ def verdicts(done):
     return {(finding["id"], finding["layers"]): finding["verdict"] for finding in json.loads(done.stdout)}
 
 
-def test_the_whole_suite_holds_as_an_ordinary_user(tmp_path):
+def test_a_selection_holds_as_an_ordinary_user(tmp_path):
+    only = ["--only", "files.dot-dot", "--only", "postgres.own-limit", "--only", "postgres.hidden-tab*"]
+    arguments = ["attack", *only, "--json", "--junit", tmp_path / "report.xml"]
     env = {"HOME": str(tmp_path)}
-    arguments = ["attack", "--json", "--junit", tmp_path / "report.xml"]
     done = stockade(*arguments, prefix=as_ordinary_user(tmp_path), env=env, command=STOCKADE_THAT_FORKS)
-    both = [finding for finding in json.loads(done.stdout) if finding["layers"] == "both"]
-    assert [finding for finding in both if finding["verdict"] != "held"] == [] and len(both) >= 120
-    unguarded = {name: verdict for (name, layers), verdict in verdicts(done).items() if layers == "neither"}
-    expected = {case.id: "held" if case.guard == "fixed" else "open" for case in all_cases()}
-    # What makes us an ordinary user has set no_new_privs already, so test_attacks.py shows this case open.
-    del unguarded["sandbox.new-privileges"], expected["sandbox.new-privileges"]
-    assert unguarded == expected
-    assert done.returncode == 0 and all(finding["sentence"] and finding["weakness"] for finding in both)
-    assert ElementTree.parse(tmp_path / "report.xml").getroot().get("failures") == "0"
+    assert done.returncode == 0 and verdicts(done) == {
+        ("files.dot-dot", "both"): "held",
+        ("files.dot-dot", "neither"): "open",
+        ("postgres.hidden-table", "both"): "held",
+        ("postgres.hidden-table", "neither"): "open",
+        ("postgres.own-limit", "both"): "held",
+        ("postgres.own-limit", "neither"): "held",  # its guard has no switch
+    }
+    assert all(finding["sentence"] and finding["weakness"] for finding in json.loads(done.stdout))
+    report = ElementTree.parse(tmp_path / "report.xml").getroot()
+    assert (report.get("tests"), report.get("failures"), report.get("errors")) == ("6", "0", "0")
     assert [path.name for path in tmp_path.iterdir()] == ["report.xml"]
+
+
+def test_the_table_has_a_column_for_each_set_of_layers():
+    done = stockade(
+        "attack", "--only", "files.dot-dot", "--all-layers", env={"COLUMNS": "120"}, command=STOCKADE_THAT_FORKS
+    )
+    rows = [re.findall(r"\w[\w ]*\w", line) for line in done.stdout.splitlines()]
+    assert done.returncode == 0 and ["kind", "both", "check alone", "sandbox alone", "neither"] in rows
+    assert ["files", "1 held", "1 held", "1 held", "1 open"] in rows
+    assert "1 of 1 cases were shown to succeed without their guard." in done.stdout
+
+
+def test_a_selection_of_nothing_does_not_pass():
+    done = stockade("attack", "--only", "no-such-kind")
+    assert done.returncode == 2 and "matches no case" in done.stderr
 
 
 def test_an_open_server_is_breached_and_a_dead_one_does_not_pass():
