@@ -145,7 +145,7 @@ def test_rules_do_not_open_other_doors(cluster, serve, tmp_path):
         + """ALTER TABLE users ENABLE ROW LEVEL SECURITY; CREATE POLICY ada ON users USING (name = 'Ada');
         ALTER TABLE orders ENABLE ROW LEVEL SECURITY; CREATE VIEW fine AS SELECT doubled(1);
         CREATE FUNCTION tokens() RETURNS SETOF text SECURITY DEFINER LANGUAGE sql AS 'TABLE sessions';
-        CREATE FUNCTION plain() RETURNS SETOF text LANGUAGE sql AS 'TABLE sessions';
+        CREATE FUNCTION plain() RETURNS SETOF text LANGUAGE sql AS 'TABLE public.sessions';
         CREATE VIEW report AS SELECT tokens(); CREATE MATERIALIZED VIEW kept AS SELECT plain();"""
     )
     writes = WRITES | {"tables": ["users"]}
