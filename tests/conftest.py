@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from forking import forked_starts, real_starts
+from postgres_container import in_container, wants_container
 from stockade.attacks.cluster import Cluster, programs
 from stockade.attacks.session import Session
 from support import STOCKADE
@@ -66,7 +67,18 @@ def start():
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(request):
+    """A `Server`, which may be in a container."""
+    if wants_container():
+        with in_container() as running:
+            yield running
+    else:
+        yield request.getfixturevalue("local_cluster")
+
+
+@pytest.fixture(scope="session")
+def local_cluster():
+    """A `Cluster`, for a test that needs the server's log, its socket or the `psql` of its version."""
     assert programs(), "PostgreSQL is not installed. Run scripts/setup test."
     with Cluster(programs()) as running:
         yield running

@@ -20,3 +20,5 @@ jobs:
       - name: Give the same right to unshare, with which a few tests make their own mounts
         run: sed 's|stockade-bwrap [^ ]*|tests-unshare /usr/bin/unshare|' /etc/apparmor.d/stockade-bwrap | sudo apparmor_parser -r
       - run: .ci/run
+        env:
+          TEST_POSTGRES: container # PostgreSQL 18, through testcontainers

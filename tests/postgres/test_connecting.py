@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 from urllib.parse import quote
@@ -98,8 +99,9 @@ def test_a_password_with_special_characters(cluster, shop, start, tmp_path):
     assert rows(start("postgres", env=env), "select 1")
 
 
-def test_a_unix_socket(cluster, shop, start):
-    text = f"postgresql://{shop}:{cluster.password}@/{shop}?host={cluster.folder}&port={cluster.port}"
+def test_a_unix_socket(local_cluster, start):
+    name = local_cluster.database("SELECT")
+    text = f"postgresql://{name}:{local_cluster.password}@/{name}?host={local_cluster.folder}&port={local_cluster.port}"
     assert rows(start("postgres", text), "select inet_client_addr() a") == [{"a": None}]
 
 
@@ -153,15 +155,16 @@ def test_tls_and_a_database_that_comes_and_goes(start, serve_several, tmp_path):
 
 
 @pytest.fixture
-def bouncer(cluster, shop):
-    port, settings = free_port(), cluster.folder / "pgbouncer.ini"
-    (cluster.folder / "users").write_text(f'"{shop}" "{cluster.password}"\n')
+def bouncer(cluster, shop, tmp_path):
+    port, settings = free_port(), tmp_path / "pgbouncer.ini"
+    (tmp_path / "users").write_text(f'"{shop}" "{cluster.password}"\n')
     settings.write_text(
         f"[databases]\n{shop} = host=127.0.0.1 port={cluster.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
-        f"listen_port = {port}\nunix_socket_dir =\nauth_type = scram-sha-256\nauth_file = {cluster.folder}/users\n"
+        f"listen_port = {port}\nunix_socket_dir =\nauth_type = scram-sha-256\nauth_file = {tmp_path}/users\n"
         "pool_mode = transaction\ndefault_pool_size = 1\n"
     )
-    with subprocess.Popen([shutil.which("pgbouncer"), "-q", settings], **cluster.as_owner) as process:
+    as_user = ["--user", "nobody"] if os.geteuid() == 0 else []  # it will not run as root
+    with subprocess.Popen([shutil.which("pgbouncer"), "-q", *as_user, settings]) as process:
         try:
             eventually(lambda: listens(port))
             yield cluster.url(shop, shop).replace(f":{cluster.port}/", f":{port}/")

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from databases import VALUES, names, rows
+from databases import SHOP, VALUES, names, rows
 from support import eventually, peak_megabytes, sdk, workers, write_policy
 
 
@@ -42,22 +42,24 @@ def test_ordinary_reads_run(server, sql):
     assert rows(server, sql)
 
 
-def test_the_catalogue_queries_of_postgresql_itself_run(cluster, shop, server):
-    url = cluster.url(shop, shop)
+def test_the_catalogue_queries_of_postgresql_itself_run(local_cluster, start):
+    shop = local_cluster.database(SHOP)
+    url = local_cluster.url(shop, shop)
+    server = start("postgres", url)
     views = "SELECT definition FROM pg_views WHERE schemaname = 'information_schema'"
-    queries = [definition for (definition,) in cluster.sql(views, shop)]
+    queries = [definition for (definition,) in local_cluster.sql(views, shop)]
     commands = "d da dA dAc dAf dAo dAp db dc dconfig dC dd dD ddp dE des det deu dew df dF dFd dFp dFt dg di dl dL dm"
     commands += " dn do dO dp dP drds dRp dRs ds dt dT du dv dx dX dy l"
     lines = [f"\\{command}{plus}" for command in commands.split() for plus in ("", "+")]
     lines += [f"\\d+ {name}" for name in ("orders", "users", "logins", "by_region", "users_id_seq")] + ["\\sf doubled"]
-    psql = [cluster.programs / "psql", "-X", "-E", url]
+    psql = [local_cluster.programs / "psql", "-X", "-E", url]
     echoed = subprocess.run(psql, input="\n".join(lines), text=True, capture_output=True).stdout
     queries += re.findall(r"\*+ QUERY \*+/?\n(.*?)\n/?\*{10}", echoed, re.DOTALL)
     assert len(queries) > 150
     for sql in queries:
         if (result := server.call("query", sql=sql)).failed:
             with pytest.raises(Exception, match="permission denied"):
-                cluster.sql(sql, url=url)
+                local_cluster.sql(sql, url=url)
             assert not result.text.startswith("Access denied")
 
 

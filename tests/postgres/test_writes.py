@@ -156,15 +156,19 @@ def test_other_sessions_commits_refuse_nothing(cluster, database, server):
             assert rows(server, "select max(id) from teams") == [{"max": number}]
 
 
-def test_a_busy_database_gets_no_error_in_its_log_for_each_call(cluster, database, server):
+def test_a_busy_database_gets_no_error_in_its_log_for_each_call(local_cluster, serve, tmp_path):
+    database = local_cluster.database(SCHEMA)
+    reader, writer = make_role(tmp_path, local_cluster.url(database), **RULES, writes=WRITES)
+    server = serve(reader, **RULES, writes=WRITES | {"url": writer})
+
     def errors():
-        return (cluster.folder / "log").read_text().count('parameter "stockade.catalogue_may_have_changed"')
+        return (local_cluster.folder / "log").read_text().count('parameter "stockade.catalogue_may_have_changed"')
 
     for _ in range(3):
         assert rows(server, "select 1")
     before = errors()
     for number in range(20, 26):
-        cluster.sql(f"INSERT INTO teams VALUES ({number})", database)
+        local_cluster.sql(f"INSERT INTO teams VALUES ({number})", database)
         assert rows(server, "select 1")
     assert errors() - before <= 1
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 NOBODY = 65534  # PostgreSQL will not run as root
+INITDB_OPTIONS = "-A scram-sha-256 -E UTF8 --locale=C --no-sync"
 
 
 def programs() -> Path | None:
@@ -27,9 +28,39 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-class Cluster:
+class Server:
+    """PostgreSQL as a client sees it, whoever runs it."""
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        self.password = secrets.token_hex(12)
+
+    def url(self, database: str = "postgres", user: str = "postgres", password: str = "") -> str:
+        return f"postgresql://{user}:{password or self.password}@127.0.0.1:{self.port}/{database}"
+
+    def sql(self, script: str, database: str = "postgres", url: str = "") -> list[tuple[Any, ...]]:
+        """As the superuser, unless `url` says otherwise. The rows of the first statement."""
+        import psycopg
+
+        with psycopg.connect(url or self.url(database), autocommit=True) as connection:
+            cursor = connection.execute(script.encode())
+            return cursor.fetchall() if cursor.description else []
+
+    def database(self, script: str, name: str = "") -> str:
+        """A new one. Its owner has the same name, is no superuser, and has run `script`."""
+        name = name or f"db{secrets.token_hex(4)}"
+        self.sql(f"CREATE ROLE {name} LOGIN PASSWORD '{self.password}'")
+        self.sql(f"CREATE DATABASE {name} OWNER {name}")
+        self.sql(f"GRANT ALL ON SCHEMA public TO {name}; SET ROLE {name}; {script}", name)
+        return name
+
+
+class Cluster(Server):
+    """A server that is run from this machine's programs, with its log and socket in `folder`."""
+
     def __init__(self, folder_of_programs: Path) -> None:
-        self.programs, self.port, self.password = folder_of_programs, free_port(), secrets.token_hex(12)
+        super().__init__()
+        self.programs = folder_of_programs
         self.as_owner: dict[str, Any] = (
             {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
         )
@@ -40,7 +71,7 @@ class Cluster:
         try:
             (self.folder / "password").write_text(self.password)
             self.own(self.folder, self.folder / "password")
-            options = "-D data -U postgres -A scram-sha-256 --pwfile=password -E UTF8 --locale=C --no-sync"
+            options = f"-D data -U postgres --pwfile=password {INITDB_OPTIONS}"
             argv = [str(self.programs / "initdb"), *options.split()]
             subprocess.run(argv, cwd=self.folder, env={}, check=True, capture_output=True, **self.as_owner)
             (self.folder / "password").unlink()
@@ -74,22 +105,3 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.stop()
         shutil.rmtree(self.folder)
-
-    def url(self, database: str = "postgres", user: str = "postgres", password: str = "") -> str:
-        return f"postgresql://{user}:{password or self.password}@127.0.0.1:{self.port}/{database}"
-
-    def sql(self, script: str, database: str = "postgres", url: str = "") -> list[tuple[Any, ...]]:
-        """As the superuser, unless `url` says otherwise. The rows of the first statement."""
-        import psycopg
-
-        with psycopg.connect(url or self.url(database), autocommit=True) as connection:
-            cursor = connection.execute(script.encode())
-            return cursor.fetchall() if cursor.description else []
-
-    def database(self, script: str, name: str = "") -> str:
-        """A new one. Its owner has the same name, is no superuser, and has run `script`."""
-        name = name or f"db{secrets.token_hex(4)}"
-        self.sql(f"CREATE ROLE {name} LOGIN PASSWORD '{self.password}'")
-        self.sql(f"CREATE DATABASE {name} OWNER {name}")
-        self.sql(f"GRANT ALL ON SCHEMA public TO {name}; SET ROLE {name}; {script}", name)
-        return name
