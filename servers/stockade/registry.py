@@ -18,12 +18,14 @@ from stockade_sandbox import runtime
 
 
 class Server(NamedTuple):
-    service: str  # its class
-    tools: str  # their names, as in its `tools.py`. A policy can name the tools of a server that is not loaded.
-    has_network: bool = True  # whether one of its sandboxes can have any
+    service: str  # the service's class, as `module:name`
+    # Its tools' names, as in its `tools.py`. They are repeated here, since a policy can name the tools of a server that
+    # is not loaded.
+    tools: str
+    has_network: bool = True  # whether any of its sandboxes can have a network
 
 
-# By the policy's section.
+# The key is the server's section in the policy.
 SERVERS = {
     "filesystem": Server(
         "stockade.filesystem.plan:Filesystem",
@@ -45,7 +47,7 @@ SERVERS = {
     "command": Server("stockade.command.plan:Command", "run_command job_output stop_job list_commands"),
     "servers": Server("stockade.wrapped.plan:Wrapped", ""),
 }
-# By `tools.mode`.
+# The key is the value of `tools.mode`.
 _MODES = {
     "direct": "stockade.meta_tools.plan:MetaTools",
     "search": "stockade.meta_tools.search_mode:SearchMode",
@@ -61,7 +63,7 @@ def service_class(name: str) -> type[Service]:
 
 
 def _is_same_database(listed: str, url: str) -> bool:
-    """Asked only where both the ceiling and the policy name databases."""
+    """Import the PostgreSQL code late. This is called only if both the ceiling and the policy name databases."""
     return bool(resolve_name("stockade.postgres.url:is_same_database")(listed, url))
 
 
@@ -75,8 +77,8 @@ def turned_on(policy: Policy) -> list[str]:
 
 
 def import_servers(policy: Policy, names: Collection[str]) -> None:
-    """When a policy is loaded, so that no call waits for an import, or fails on one after an upgrade."""
-    host_programs.distrust_imports(policy)
+    """Import all that these servers need, so that no call waits for an import, or fails on one after an upgrade."""
+    host_programs.remove_writable_import_paths(policy)
     runtime.refuse_imports_after_upgrade()
     for name in names:
         service_class(name)

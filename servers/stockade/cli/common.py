@@ -32,11 +32,14 @@ policy_option = click.option(
 
 
 class Mistake(click.ClickException):
+    """An error that the person can correct. Click prints it without a traceback."""
+
     exit_code = 2
 
 
 @contextmanager
 def mistakes() -> Iterator[None]:
+    """Turn each expected error into a `Mistake`."""
     try:
         yield
     except BadValue as bad:
@@ -46,7 +49,7 @@ def mistakes() -> Iterator[None]:
 
 
 def load_policy(path: str | None, arguments: Document | None = None) -> Policy:
-    """The file if there is one. If not, the arguments become a policy."""
+    """Load the policy at `path`. With no path, make a policy from the command line's `arguments`."""
     with mistakes():
         if path:
             return load(path, installation())
@@ -54,6 +57,7 @@ def load_policy(path: str | None, arguments: Document | None = None) -> Policy:
 
 
 def moment(context: object, parameter: object, text: str | None) -> datetime | None:
+    """Parse an option such as `2h`, `yesterday` or an ISO time. This is a click callback."""
     try:
         words = (text or "").strip().lower()
         if words in _DAYS_AGO:

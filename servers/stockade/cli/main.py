@@ -6,7 +6,7 @@ import click
 
 from stockade import __version__
 
-# A server must not wait for the imports of the other commands.
+# Each command's `module.function`. They are imported on demand, so that a server does not wait for the others.
 _COMMANDS = {
     "adopt": "adopt.adopt", "attack": "attack.attack", "audit": "audit.audit", "command": "servers.command",
     "demo": "demo.demo", "doctor": "doctor.doctor", "filesystem": "servers.filesystem", "git": "servers.git",

@@ -27,6 +27,7 @@ from stockade_policy.policy import Policy
 
 
 def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_only: bool = False) -> Policy:
+    """Load the policy and narrow it to the directories. With no policy file, the directories become the grants."""
     with mistakes():
         paths = tuple(scalars.path(directory, os.getcwd()) for directory in directories)
         policy = load_policy(
@@ -58,14 +59,15 @@ def filesystem(directories: tuple[str, ...], read_only: bool, trust_roots: bool,
             return assemble(_policy_for(paths, policy_file, read_only=read_only), ["filesystem"])
 
     def for_roots(paths: Sequence[str] | None) -> Gate:
+        if paths is None:
+            # This gate only lists tools. Any grant makes it list those that a root would allow.
+            policy = _policy_for((), None)
+            files = replace(policy.files, grants=(Grant("/usr", write=not read_only),))
+            return assemble(replace(policy, files=files), ["filesystem"])
         try:
-            if paths is not None:
-                return gate_for([path for path in paths if os.path.isdir(path)])
+            return gate_for([path for path in paths if os.path.isdir(path)])
         except Mistake as mistake:
             raise Denied(deny("roots", "the client's roots cannot be granted", mistake.message)) from None
-        policy = _policy_for((), None)
-        files = replace(policy.files, grants=(Grant("/usr", write=not read_only),))
-        return assemble(replace(policy, files=files), ["filesystem"])
 
     use_roots = trust_roots and not directories and not policy_file
     serve("filesystem", lambda: gate_for(directories), for_roots if use_roots else None)
@@ -111,7 +113,7 @@ def postgres(url: str | None, allow_privileged_role: bool, policy_file: str | No
     serve("postgres", lambda: assemble(load_policy(policy_file, arguments), ["postgres"]))
 
 
-def _required(policy_file: str | None, *, shared: bool = False) -> Policy:
+def _load_required_policy(policy_file: str | None, *, shared: bool = False) -> Policy:
     if not policy_file:
         raise Mistake("This needs --policy FILE or STOCKADE_POLICY. `stockade policy init` writes one.")
     with mistakes():
@@ -123,7 +125,7 @@ def _required(policy_file: str | None, *, shared: bool = False) -> Policy:
 def command(policy_file: str | None) -> None:
     """Serve the programs that the policy allows, with no shell."""
     diagnostics.start()
-    serve("command", lambda: assemble(_required(policy_file), ["command"]))
+    serve("command", lambda: assemble(_load_required_policy(policy_file), ["command"]))
 
 
 @click.command("serve")
@@ -134,7 +136,8 @@ def serve_all(http: str | None, policy_file: str | None) -> None:
     diagnostics.start()
 
     def policy() -> Policy:
-        if not turned_on(loaded := _required(policy_file, shared=bool(http))):
+        loaded = _load_required_policy(policy_file, shared=bool(http))
+        if not turned_on(loaded):
             raise Mistake("The policy turns no server on. Add a section, such as `filesystem: {}`.")
         return loaded
 

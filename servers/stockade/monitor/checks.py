@@ -1,4 +1,4 @@
-"""The checks that the gate makes on every call, from the tool's row in its table alone."""
+"""The checks that the gate makes on every call. They need only the tool's row in its table, and no server's code."""
 
 from stockade.calls.tool import Tool
 from stockade_policy.decision import Decision, decide_tool, deny, first_match
@@ -7,6 +7,7 @@ from stockade_policy.policy import Policy
 
 
 def by_name(policy: Policy, tool: Tool, *, for_every_user: bool) -> Decision:
+    """Decide on the tool by its names alone: first by the HTTP user's list of tools, then by the `tools` section."""
     names = (tool.name, tool.same_as or tool.name)
     user = policy.document.http.users.get(policy.user or "")
     if user and user.tools is not None and not for_every_user and not first_match(user.tools, *names):
@@ -17,7 +18,7 @@ def by_name(policy: Policy, tool: Tool, *, for_every_user: bool) -> Decision:
 
 
 def by_paths(files: Files, paths: list[tuple[str, Access]]) -> Decision | None:
-    """The first refusal, or else the decision on the last path."""
+    """Return the first refusal, or else the decision on the last path. Return None if there are no paths."""
     decision = None
     for path, access in paths:
         decision = decide_name(files, files.absolute(path), access)

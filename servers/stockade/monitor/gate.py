@@ -1,4 +1,8 @@
-"""The one path of every call: validate, rate, decide, confirm, lock, run under a deadline, bound, audit."""
+"""The one path of every call: validate, rate, decide, confirm, lock, run under a deadline, bound, audit.
+
+The methods of `Gate` stand in that order, starting at `call`. After them come the dry run and the gate's own life
+cycle.
+"""
 
 import asyncio
 import copy
@@ -7,7 +11,7 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,7 +30,8 @@ from stockade.monitor.asking.consent import Consent
 from stockade.monitor.asking.wording import describe
 from stockade.monitor.audit import telemetry
 from stockade.monitor.audit.log import AuditLog, Record
-from stockade.monitor.bounds import arriving, bound
+from stockade.monitor.bounds import bound, chars_that_fit
+from stockade.monitor.catalogue import Catalogue
 from stockade.monitor.locks.turns import Turn
 from stockade.monitor.queue import Queue
 from stockade.monitor.rate import Rate
@@ -35,16 +40,15 @@ from stockade.monitor.service import Call, Deadline, Plan, Service
 from stockade.monitor.state.idempotency import IdempotencyKeys
 from stockade.monitor.state.results import Results
 from stockade.monitor.state.shared import stays_here
-from stockade.programs.in_place import recover
+from stockade.programs import in_place
 from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import suggest
 from stockade_sandbox import runtime
 from stockade_sandbox.diagnose import SandboxError, Upgraded
 
-MAX_LABEL = 200
+MAX_LABEL_CHARS = 200  # of the words that label a change in the history
 MAX_REREADS = 3
-SomeService = TypeVar("SomeService", bound=Service)
 
 _log = logging.getLogger(__name__)
 _NO_LOCK = nullcontext()
@@ -55,32 +59,25 @@ class UnknownTool(Exception):
 
 
 class _Admitted(NamedTuple):
-    """A call that the policy allows, unless the person or the worker says otherwise."""
+    """A call that the policy allows. The person or the worker may still refuse it."""
 
     service: Service
     tool: Tool
     arguments: Arguments
     plan: Plan
-    writes: bool  # to a path among its arguments
+    writes_to_a_path: bool  # whether the call changes a path that is among its arguments
 
 
-class Gate:
+class Gate(Catalogue):
     def __init__(
         self, policy: Policy, launcher: Launcher, services: Sequence[Service], shown: Sequence[str] = ()
     ) -> None:
-        """Of two tools with one name, the earlier service's counts. If `shown` names tools, only those are listed."""
-        self.policy = policy
-        self.services = services
-        self.tools: dict[str, tuple[Service, Tool]] = {}
-        for service in services:
-            for name, tool in service.tools.items():
-                self.tools.setdefault(name, (service, tool))
+        super().__init__(policy, services, shown)
         self.results = Results(stays_here(policy, "Results"))
-        self.running = 0
-        self.successor: Gate | None = None
-        self.stopped = ""  # why every call is refused
+        self.running_calls = 0
+        self.successor: Gate | None = None  # the gate that replaced this one when the policy changed
+        self.stop_reason = ""  # if set, every call is refused for this reason
         self._launcher = launcher
-        self._shown = shown
         self._limits = policy.document.limits
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
@@ -90,90 +87,37 @@ class Gate:
         self._queues = {service.name: Queue(service.long_calls) for service in services}
         self._retired = False
 
-    def service(self, kind: type[SomeService]) -> SomeService | None:
-        return next((service for service in self.services if isinstance(service, kind)), None)
-
-    def _by_name(self, service: Service, tool: Tool) -> Decision:
-        return checks.by_name(self.policy, tool, for_every_user=service.for_every_user)
-
-    def turns_off(self, service: Service, tool: Tool) -> bool:
-        return self._by_name(service, tool).denied
-
-    def allows(self, service: Service, tool: Tool) -> bool:
-        return service.offers(tool) and not self.turns_off(service, tool)
-
-    def allowed(self) -> list[Tool]:
-        return [tool for service, tool in self.tools.values() if self.allows(service, tool)]
-
-    def offered(self) -> list[Tool]:
-        """What the client is shown."""
-        return [self.tools[name][1] for name in self._shown] or self.allowed()
-
-    def may_ask(self, name: str) -> bool:
-        if name not in self.tools:
-            return False
-        service, tool = self.tools[name]
-        return tool.mutates or tool.asks or self._by_name(service, tool).effect == "confirm"
-
-    async def recover(self) -> None:
-        """Before the first call."""
-        await at_start(self._launcher)
-
-    async def tidy(self) -> None:
-        """Beside the first calls."""
-        with suppress(OSError):  # another server is doing the same
-            await self._launcher.history.remove_abandoned()
-
-    async def refresh(self) -> None:
-        await asyncio.gather(*(service.refresh() for service in self.services))
-
-    def hand_over(self, successor: "Gate") -> None:
-        self.successor = successor
-        by_name = {service.name: service for service in successor.services}
-        for service in self.services:
-            service.hand_over(by_name.get(service.name))
-
-    def in_force(self) -> "Gate":
-        return self.successor.in_force() if self.successor else self
-
-    def unwrap(self, name: str, raw: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """A tool that forwards is only another spelling, so every rule meets the real tool."""
-        with suppress(Failure):  # the call then fails as an invalid one of the outer tool
-            while name in self.tools and self.tools[name][1].forwards:
-                tool = self.tools[name][1]
-                forwarded: Any = validate(tool, parse_strings(tool, raw))
-                name = forwarded.name
-                raw = forwarded.arguments
-        return name, raw
-
     async def call(self, name: str, raw: dict[str, Any], caller: Caller, *, inner: bool = False) -> Reply:
+        """Run one call, and log it however it ends. An `inner` call gets code mode's limit on the size of a value."""
         name, raw = self.unwrap(name, raw)
         record = Record(name, caller.request_id, caller.trace_id, raw, caller.parent_span, inner)
         record.client = encodable(caller.name[:100])
         record.connection = caller.connection
-        outer_room = ROOM.set(self._size(record, caller).chars)
-        self.running += 1
+        outer_room = ROOM.set(self._reply_size(record, caller).chars)
+        self.running_calls += 1
         try:
             reply = await self._attempt(record, caller)
         except BaseException:
-            self._finish(record, Reply())
+            self._audit_and_reply(record, Reply())
             raise
         finally:
-            self.running -= 1
+            self.running_calls -= 1
             ROOM.reset(outer_room)
-        return self._finish(record, reply)
+        return self._audit_and_reply(record, reply)
 
     async def _attempt(self, record: Record, caller: Caller) -> Reply:
+        """Admit and run the call. Every error except `UnknownTool` and a cancellation becomes a reply."""
         try:
             admitted = self._admit(record)
-            if admitted.tool.mutates:  # it must not get half way with the workers that are already there
+            if admitted.tool.mutates:
+                # After an upgrade no new worker can start, so a change could stop half way with those already running.
                 runtime.require_same_installation()
             if admitted.tool.mutates and caller.idempotency_key is not None:
                 work = partial(self._confirm_and_run, record, caller, admitted)
                 reply = await self._keys.once(caller.idempotency_key, record, work)
             else:
                 reply = await self._confirm_and_run(record, caller, admitted)
-            record.replied(reply)
+            record.note_reply(reply)
         except Denied as denied:
             reply = _refuse(record, denied.decision)
         except Upgraded as upgraded:
@@ -195,7 +139,8 @@ class Gate:
         return self._bound(reply, record, caller)
 
     def _admit(self, record: Record) -> _Admitted:
-        rate = self._rate.take()  # a call that is invalid costs as much as any other
+        """Validate the arguments, check the rate and ask the policy. Raise unless the call may go on."""
+        rate = self._rate.take()  # taken first, so that an invalid call counts against the rate too
         if record.tool not in self.tools:
             hint = suggest(record.tool, [tool.name for tool in self.allowed()[:100]])
             raise UnknownTool(f"Unknown tool '{record.tool[:100]}'. {hint}")
@@ -206,11 +151,12 @@ class Gate:
         record.whole = tool.logged_whole
         record.third_party = tool.schema is not None
         record.lap("validate")
+
         require(rate)
-        if self.stopped:
+        if self.stop_reason:
             runtime.require_same_installation()
-            raise Denied(deny("ceiling", "the policy no longer loads under this machine's ceiling", self.stopped))
-        by_name = require(self._by_name(service, tool))
+            raise Denied(deny("ceiling", "the policy no longer loads under this machine's ceiling", self.stop_reason))
+        by_name = require(self.decide_by_name(service, tool))
         plan = service.plan(tool, arguments)
         paths = roles.paths(tool, arguments)
         by_paths = checks.by_paths(self.policy.files, paths)
@@ -219,84 +165,76 @@ class Gate:
             raise Denied(deny("default", f"no rule allows {tool.name}"))
         record.decision = by_name if by_name.effect == "confirm" else decisions[0]
         record.lap("decide")
-        return _Admitted(service, tool, arguments, plan, any(access == "write" for _, access in paths))
+        writes_to_a_path = any(access == "write" for _, access in paths)
+        return _Admitted(service, tool, arguments, plan, writes_to_a_path)
 
     async def _confirm_and_run(self, record: Record, caller: Caller, admitted: _Admitted) -> Reply:
+        """Ask the person if the policy says so, and run the call. If a worker then has a question, ask and rerun."""
         assert record.decision
         tool = admitted.tool
         ask = partial(self._asker.ask, record, caller)
-        wanted = record.decision.rule if record.decision.effect == "confirm" else ""
-        if wanted and not tool.previews:
-            await ask(confirm(wanted, describe(tool.name, record.arguments)), is_monitors=True)
-        approval = Approval((), wanted)
+        confirming_rule = record.decision.rule if record.decision.effect == "confirm" else ""
+        if confirming_rule and not tool.previews:  # a tool that previews words the question itself
+            await ask(confirm(confirming_rule, describe(tool.name, record.arguments)), from_monitor=True)
         if tool.mutates:
-            label = without_passwords(" ".join(roles.words(tool, admitted.arguments))[:MAX_LABEL])
-            approval = Approval((), wanted, os.urandom(4).hex(), tool.name, label)
+            label = without_passwords(" ".join(roles.words(tool, admitted.arguments))[:MAX_LABEL_CHARS])
+            approval = Approval(wanted=confirming_rule, change=os.urandom(4).hex(), tool=tool.name, label=label)
+        else:
+            approval = Approval(wanted=confirming_rule)
 
-        async def attempt(approval: Approval) -> Reply:
+        async def run_once(approval: Approval) -> Reply:
             call = Call(Consent(approval, ask), caller, partial(self._log_ending, record))
-            reply = await self._run(record, admitted, call)
-            if reply.question:  # nothing was done, and no lock is held while the person decides
+            reply = await self._lock_and_run(record, admitted, call)
+            if reply.question:  # nothing was done, so the idempotency key must not be held while the person decides
                 await self._keys.release(record)
             return reply
 
-        reply = await Consent(approval, ask).run(attempt)
-        if record.key:  # the reply is stored under it
+        reply = await Consent(approval, ask).run(run_once)
+        if record.key:  # bounded now, since the reply is about to be stored under its idempotency key
             return self._bound(reply, record, caller)
-        if tool.mutates or admitted.service.keeps_results:
+        if tool.mutates or admitted.service.keeps_results:  # such a call cannot be repeated
             return reply
-        return await self._fitted(reply, self._size(record, caller), partial(attempt, approval))
+        return await self._reread_until_it_fits(reply, self._reply_size(record, caller), partial(run_once, approval))
 
-    async def _fitted(self, reply: Reply, size: Size, read: Callable[[], Awaitable[Reply]]) -> Reply:
-        """Text with many escapes or wide characters is read again in less room, so that its notice is right."""
-        for _ in range(MAX_REREADS):
-            chars = arriving(reply, size)
-            if chars == len(reply.text):
-                break
-            ROOM.set(max(100, chars * 9 // 10))
-            reply = await read()
-        return reply
-
-    def _log_ending(self, record: Record, reply: Reply) -> None:
-        ending = copy.copy(record)
-        ending.stages = {}
-        ending.replied(reply)
-        ending.lap("job")
-        try:
-            self.in_force()._audit.write("call", ending, outcome=ending.outcome)
-        except Denied as denied:
-            _log.error("%s", denied)
-
-    def _hold(self, turn: Turn | None) -> AbstractAsyncContextManager[None]:
-        return self._launcher.locks.hold(turn) if turn and turn.folders else _NO_LOCK
-
-    async def _run(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+    async def _lock_and_run(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+        """Wait for the call's turns, log that a change is starting, and run the call."""
         plan = admitted.plan
         queue = self._queues[admitted.service.name] if admitted.tool.tier == "long" else _NO_LOCK
-        if admitted.writes or admitted.service.uses_grants(admitted.tool):
+        if admitted.writes_to_a_path or admitted.service.uses_grants(admitted.tool):
+            # The call must see what running jobs have written.
             await self._launcher.unlanded.land(self.policy.files.roots)
         async with queue, self._hold(plan.program_turn):
-            if plan.program_turn or admitted.writes:
-                await recover(self._launcher)
-            async with (
-                changing(self._launcher) if admitted.writes and not plan.change_turn else self._hold(plan.change_turn)
-            ):
+            if plan.program_turn or admitted.writes_to_a_path:
+                # Quarantine what a program that wrote in place left behind when Stockade was killed.
+                await in_place.recover(self._launcher)
+            async with self._change_turn(admitted):
                 if self._retired:
                     raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
                 if admitted.tool.mutates:
+                    # No change starts unless its log line and its idempotency key have been written.
                     self._audit.write("start", record, outcome="started")
                     await self._keys.begin(record)
                 else:
                     self._audit.ensure_open()
                 record.lap("wait")
                 if plan.unrecorded:
-                    return await self._run_noted(record, admitted, call)
-                return await self._run_in_time(record, admitted, call)
+                    return await self._run_unrecorded(record, admitted, call)
+                return await self._run_under_deadline(record, admitted, call)
 
-    async def _run_noted(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+    def _hold(self, turn: Turn | None) -> AbstractAsyncContextManager[None]:
+        return self._launcher.locks.hold(turn) if turn and turn.folders else _NO_LOCK
+
+    def _change_turn(self, admitted: _Admitted) -> AbstractAsyncContextManager[None]:
+        """Return the turn that the plan names. By default, a call that writes gets the write grants to itself."""
+        if admitted.writes_to_a_path and not admitted.plan.change_turn:
+            return changing(self._launcher)
+        return self._hold(admitted.plan.change_turn)
+
+    async def _run_unrecorded(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+        """Run a call whose changes the history cannot record. Leave a note there, unless the call did nothing."""
         self._notes.add(call.approval, admitted.plan.unrecorded)
         try:
-            reply = await self._run_in_time(record, admitted, call)
+            reply = await self._run_under_deadline(record, admitted, call)
         except (Denied, SandboxError):
             self._notes.withdraw(call.approval)
             raise
@@ -304,7 +242,7 @@ class Gate:
             self._notes.withdraw(call.approval)
         return reply
 
-    async def _run_in_time(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
+    async def _run_under_deadline(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
         tier = admitted.tool.tier
         deadline = admitted.plan.deadline or Deadline(getattr(self._limits.timeouts, tier), f"limits.timeouts.{tier}")
         try:
@@ -321,29 +259,57 @@ class Gate:
             if admitted.tool.mutates:
                 self._launcher.watcher.catch_up()
 
-    def _size(self, record: Record, caller: Caller) -> Size:
+    async def _reread_until_it_fits(self, reply: Reply, size: Size, read: Callable[[], Awaitable[Reply]]) -> Reply:
+        """Repeat a read with less room while its text is too large for the client.
+
+        That happens with many escapes or wide characters. If the gate cut the text instead, the tool's notice of where
+        to continue would be wrong.
+        """
+        for _ in range(MAX_REREADS):
+            chars = chars_that_fit(reply, size)
+            if chars == len(reply.text):
+                break
+            ROOM.set(max(100, chars * 9 // 10))
+            reply = await read()
+        return reply
+
+    def _reply_size(self, record: Record, caller: Caller) -> Size:
         return Size(self._limits.code.value_chars) if record.inner else size_for(self.policy, caller.name)
 
     def _bound(self, reply: Reply, record: Record, caller: Caller) -> Reply:
-        keep = record.tool in self.tools and self.tools[record.tool][0].keeps_results
-        return bound(reply, self._size(record, caller), self.results, keep=keep)
+        keep = record.tool in self.tools and self.tools[record.tool].service.keeps_results
+        return bound(reply, self._reply_size(record, caller), self.results, keep=keep)
 
-    def _finish(self, record: Record, reply: Reply) -> Reply:
+    def _audit_and_reply(self, record: Record, reply: Reply) -> Reply:
+        """Log the call and return its reply. If logging fails, refuse instead, unless a change has already run."""
         telemetry.report(record, self._audit.user, known=record.tool in self.tools)
         try:
             self._audit.write("call", record, outcome=record.outcome)
         except Denied as denied:
             _log.error("%s", denied)
-            if "run" in record.stages and self.tools[record.tool][1].mutates:  # too late to refuse
+            if "run" in record.stages and self.tools[record.tool].tool.mutates:  # too late to refuse
                 return replace(reply, notice=f"{reply.notice} The call ran, but {denied.decision.reason}.".lstrip())
             if denied.decision.rule == "audit.syslog" and record.outcome != "refused":
-                # The file has the line all the same, and must not say that the reply was given.
-                return self._finish(record, _refuse(record, denied.decision))
+                # Only syslog failed, so the file has a line that says the reply was given. Log the refusal too.
+                return self._audit_and_reply(record, _refuse(record, denied.decision))
             return refused(denied.decision)
         return reply
 
+    def _log_ending(self, record: Record, reply: Reply) -> None:
+        """Write a second log line for work that went on after its call's reply, such as a job."""
+        ending = copy.copy(record)
+        ending.stages = {}
+        ending.note_reply(reply)
+        ending.lap("job")
+        try:
+            self.in_force()._audit.write("call", ending, outcome=ending.outcome)
+        except Denied as denied:
+            _log.error("%s", denied)
+
+    # The dry run.
+
     async def explain(self, name: str, raw: dict[str, Any]) -> tuple[Decision, str]:
-        """The verdict that `call` would reach, and what only a real call can tell. Nothing is changed or logged."""
+        """Return the verdict that `call` would reach, and what only a real call can tell. Change and log nothing."""
         name, raw = self.unwrap(name, raw)
         record = Record(name, None, "", raw)
         try:
@@ -356,25 +322,48 @@ class Gate:
         assert record.decision
         return reply.denial or reply.question or record.decision, reply.unknown
 
+    # The gate's life cycle.
+
+    async def recover(self) -> None:
+        """Deal with the changes that a crash interrupted. This runs before the first call."""
+        await at_start(self._launcher)
+
+    async def remove_abandoned(self) -> None:
+        """Remove expired histories, and the layers of killed servers. This runs beside the first calls."""
+        with suppress(OSError):  # another server is removing them too
+            await self._launcher.history.remove_abandoned()
+
+    def hand_over(self, successor: "Gate") -> None:
+        """Let each service pass what outlasts a call, such as its jobs, to its counterpart under the new policy."""
+        self.successor = successor
+        by_name = {service.name: service for service in successor.services}
+        for service in self.services:
+            service.hand_over(by_name.get(service.name))
+
+    def in_force(self) -> "Gate":
+        """Return the gate of the newest policy."""
+        return self.successor.in_force() if self.successor else self
+
     def stop(self, why: str) -> None:
-        """Jobs end too, since the rules that they started under may be gone."""
-        self.stopped = why
+        """Refuse every call from now on. Jobs end too, since the rules that they started under may be gone."""
+        self.stop_reason = why
         self._retired = True
         for service in self.services:
             service.hand_over(None)
 
     async def retire(self) -> None:
+        """Refuse the calls that still wait for a turn, let the running ones finish, and close."""
         self._retired = True
-        while self.running:
+        while self.running_calls:
             await asyncio.sleep(0.05)
         await self.close()
 
-    async def rest(self) -> None:
-        """Stop the sandboxes and close the files, unless a call comes. The next call opens them again."""
+    async def suspend(self) -> None:
+        """Stop the sandboxes and close the files, unless a call is running. The next call opens them again."""
         for service in self.services:
-            if not self.running:
+            if not self.running_calls:
                 await service.close()
-        if not self.running:
+        if not self.running_calls:
             self._close_files()
 
     async def close(self) -> None:
@@ -389,6 +378,7 @@ class Gate:
 
 
 def _refuse(record: Record, decision: Decision) -> Reply:
+    """Note the refusal in the record. If a worker had the person asked, the record keeps the monitor's own rule."""
     own_rule = record.decision.rule if record.decision and record.worker_question else decision.rule
     record.decision = replace(decision, rule=own_rule)
     record.outcome = "refused"

@@ -1,6 +1,6 @@
 """The programs that run outside a sandbox: the person's git, ssh and credential helpers.
 
-None is taken from a write grant, and none gets a PATH, or any other variable, that leads into one.
+No such program is taken from a write grant, and none gets a PATH, or any other variable, that leads into one.
 """
 
 import asyncio
@@ -19,10 +19,10 @@ from stockade_sandbox import runtime
 from stockade_sandbox.bwrap import SYSTEM_PATH
 from stockade_sandbox.links import follow, trusted_folders, trusted_program
 
-MAX_ANSWER = 4 << 20
+MAX_OUTPUT_BYTES = 4 << 20
 
-_LEFT_OUT = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG", "GIT_INDEX_FILE", "PWD", "OLDPWD")
-_KEPT = ("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+_REMOVED_PREFIXES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG", "GIT_INDEX_FILE", "PWD", "OLDPWD")
+_ALWAYS_KEPT = ("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "GCM_INTERACTIVE": "never", "LC_ALL": "C.UTF-8"}
 
 
@@ -43,18 +43,26 @@ def _leads_into_write_grant(policy: Policy, value: str) -> bool:
 
 
 def environment(policy: Policy) -> dict[str, str]:
-    """Variables such as PYTHONPATH or LD_PRELOAD would make a helper run the model's code."""
+    """Return our environment without any variable that leads into a write grant.
+
+    Through a variable such as PYTHONPATH or LD_PRELOAD, a helper would run code that the model wrote.
+    """
     kept = {}
     for name, value in os.environ.items():
-        if name in _KEPT or not (name.startswith(_LEFT_OUT) or _leads_into_write_grant(policy, value)):
+        if name in _ALWAYS_KEPT or not (name.startswith(_REMOVED_PREFIXES) or _leads_into_write_grant(policy, value)):
             kept[name] = value
-    if os.path.isdir(home := kept.get("HOME", "")) and follow(home, policy.writable).stopped:
-        kept["PYTHONNOUSERSITE"] = "1"
+    home = kept.get("HOME", "")
+    if os.path.isdir(home) and follow(home, policy.writable).stopped:
+        kept["PYTHONNOUSERSITE"] = "1"  # the model could plant code in ~/.local/lib
     return kept | _NO_PROMPTS | {"PATH": ":".join(search_path(policy)) or SYSTEM_PATH}
 
 
-def distrust_imports(policy: Policy) -> None:
-    """Python puts the working directory and PYTHONPATH first, and some of our imports come late."""
+def remove_writable_import_paths(policy: Policy) -> None:
+    """Remove from `sys.path` each entry that leads into a write grant, except Stockade's own installation.
+
+    Python puts the working directory and PYTHONPATH first, and some of our imports come late. Without this, the monitor
+    could import a module that the model wrote.
+    """
     ours, _ = runtime.installation()
 
     def trusted(entry: str) -> bool:
@@ -65,7 +73,7 @@ def distrust_imports(policy: Policy) -> None:
 
 
 async def ask(argv: Sequence[str], env: Mapping[str, str], stdin: str = "") -> tuple[int, str, str]:
-    """The exit code, stdout and stderr."""
+    """Run a program outside any sandbox, and return its exit code, stdout and stderr."""
     pipe = subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd="/", start_new_session=True
@@ -74,7 +82,7 @@ async def ask(argv: Sequence[str], env: Mapping[str, str], stdin: str = "") -> t
 
     async def drain(stream: asyncio.StreamReader) -> str:
         try:
-            await stream.readexactly(MAX_ANSWER)
+            await stream.readexactly(MAX_OUTPUT_BYTES)
         except asyncio.IncompleteReadError as ended:
             return os.fsdecode(ended.partial)
         raise Failure(f"{os.path.basename(argv[0])} printed over 4 MB of configuration. Shorten it.")

@@ -1,4 +1,4 @@
-"""What a service can offer besides tools. The protocol asks through these, and so imports no server."""
+"""What a service can offer besides tools. The protocol uses only these interfaces, and so imports no server."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -9,11 +9,14 @@ from stockade.calls.tool import Tool
 from stockade.monitor.service import Service
 from stockade_policy.model import Database
 
-PROMPT = "prompts/"  # with a prompt's name after it, the name of the row that gets that prompt
+PROMPT = "prompts/"  # this prefix and a prompt's name make the name of the tool row that fetches the prompt
 
 
 class TableService(Service):
-    """Each table of its databases is a resource, behind its tools `resources/list` and `resources/read`."""
+    """A service that offers each table of its databases as a resource.
+
+    It does so through its tools `resources/list` and `resources/read`.
+    """
 
     databases: Mapping[str, Database]
 
@@ -22,27 +25,30 @@ class TableService(Service):
 
     @abstractmethod
     def resource_arguments(self, uri: str) -> dict[str, str]:
-        """For `resources/read`."""
+        """Return the arguments with which the tool `resources/read` reads this URI."""
 
 
 class ThirdPartyService(Service):
-    """It passes on what other servers define. Each prompt, resource and completion has a row among its tools."""
+    """A service that passes on what other servers define. Each prompt, resource and completion has a tool row."""
 
     @abstractmethod
     def instructions(self, is_off: Callable[[Tool], bool]) -> str: ...
 
     @abstractmethod
     def prompts(self) -> Iterator[tuple[Tool, Json]]:
-        """The row that gets each, and its definition as MCP spells it."""
+        """Yield each prompt's tool row, and the prompt's definition in MCP's form."""
 
     @abstractmethod
     def resources(self, kind: Literal["resources", "templates"]) -> Iterator[tuple[Tool, Json]]:
-        """The row that reads each, and its definition as MCP spells it."""
+        """Yield the tool row that reads each resource or template, and its definition in MCP's form."""
 
     @abstractmethod
     def reader_of(self, uri: str) -> str | None:
-        """The name of the row that reads this resource."""
+        """Return the name of the tool row that reads this resource."""
 
     @abstractmethod
     def completer_of(self, kind: Literal["prompts", "templates"], name: str) -> str | None:
-        """The name of the row that completes the arguments of this prompt, as it is offered, or template."""
+        """Return the name of the tool row that completes the arguments of this prompt or template.
+
+        A prompt goes by the name under which it is offered.
+        """

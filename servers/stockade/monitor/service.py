@@ -20,17 +20,17 @@ from stockade_sandbox.spec import SandboxSpec
 
 class Deadline(NamedTuple):
     seconds: float
-    key: str  # of the policy
+    key: str  # the policy key that sets this deadline
 
 
 class Plan(Struct, frozen=True):
     """What a server adds to the checks and locks that follow from a tool's argument types."""
 
     decision: Decision | None = None  # None: the paths among the arguments decide
-    deadline: Deadline | None = None  # None: that of the tool's tier
+    deadline: Deadline | None = None  # None: the timeout of the tool's tier
     program_turn: Turn | None = None  # keeps the call apart from programs that write in place
     change_turn: Turn | None = None  # None: a call that writes to a path gets the write grants to itself
-    unrecorded: str = ""  # why the history can only note the call
+    unrecorded: str = ""  # if set, why the history cannot record the call's changes and gets only a note
 
 
 class Call(NamedTuple):
@@ -57,9 +57,10 @@ class Sample(NamedTuple):
 class Service(ABC):
     name: ClassVar[str]
     tools: Mapping[str, Tool]
-    keeps_results: ClassVar[bool] = False  # a reply that is cut cannot be asked for again
-    long_calls: ClassVar[int] = 6  # at one time; with fewer than it has workers, a small call finds one free
-    for_every_user: ClassVar[bool] = False  # a user's list of tools does not apply to it
+    keeps_results: ClassVar[bool] = False  # whether to store a reply that is cut, since the call cannot be repeated
+    # The most long calls at one time. It is below the number of workers, so that a quick call finds one free.
+    long_calls: ClassVar[int] = 6
+    for_every_user: ClassVar[bool] = False  # whether its tools are exempt from an HTTP user's list of tools
 
     def __init__(self, policy: Policy, launcher: Launcher) -> None:
         self.policy = policy
@@ -75,7 +76,7 @@ class Service(ABC):
 
     @abstractmethod
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
-        """Without looking into the grants. The worker decides again on what it really opens."""
+        """Plan the call without looking into the grants. The worker decides again on what it really opens."""
 
     @abstractmethod
     async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply: ...
@@ -89,7 +90,7 @@ class Service(ABC):
 
     @property
     def has_jobs(self) -> bool:
-        """Whether work goes on that `close` would end."""
+        """Whether background work is running that `close` would end."""
         return False
 
     def warm(self) -> None:  # noqa: B027
@@ -99,7 +100,7 @@ class Service(ABC):
         """Find out which tools can be offered now."""
 
     def hand_over(self, successor: "Service | None") -> None:  # noqa: B027
-        """A new policy is in force. Pass on what outlasts a call."""
+        """Pass whatever outlasts a call to the same service under the new policy, if there is one."""
 
     async def close(self) -> None:  # noqa: B027
-        """Stop its sandboxes. A later call starts new ones."""
+        """Stop the service's sandboxes. A later call starts new ones."""

@@ -1,7 +1,7 @@
-"""A stateless client's open confirmation, kept where each replica finds it.
+"""A stateless client's open confirmation, stored in the replicas' database.
 
-The replica that gets the answer starts the call anew, and the answer counts only for the very same question,
-in the same scope.
+The replica that gets the answer starts the call anew. The answer counts only for the very same question, in the same
+scope.
 """
 
 import mcp_types as types
@@ -18,8 +18,8 @@ _TAKE = f"DELETE FROM stockade_asked WHERE name = %s AND made > {NOW} - {PATIENC
 
 
 class Asked(msgspec.Struct):
-    question: str
-    agreed: list[str]  # the call's earlier questions
+    question: str  # the question's digest, from `name_of`
+    agreed: list[str]  # the digests of the call's earlier questions, to which the person said yes
 
 
 def name_of(request: types.InputRequest) -> str:
@@ -44,7 +44,7 @@ async def add(policy: Policy, call: object, state: str, asked: Asked) -> None:
 
 
 async def take(policy: Policy, call: object, state: str) -> Asked | None:
-    """Only one replica gets it."""
+    """Remove and return the open confirmation. Of several replicas that try, only one gets it."""
     shared = shared_state(policy)
     assert shared
     rows = (await shared.run(_TAKE, _key(policy, call, state))).rows

@@ -18,18 +18,19 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from stockade.calls.caller import Progress
 from stockade.monitor.asking.wording import PATIENCE_SECONDS
 from stockade.protocol.asked import is_yes
-from stockade.protocol.conversation import CONFIRMATION, Conversation
+from stockade.protocol.conversation import CONFIRMATION_KEY, Conversation
 
 PROGRESS_SECONDS = 1.0
-SMALL_STEP = 1e-6  # a report must be above the last, and a third party's first one may be 0.01
+SMALL_PROGRESS_STEP = 1e-6  # a progress report must be above the last, and a third party's first one may be 0.01
 ROOTS_SECONDS = 10.0
 Answer = TypeVar("Answer", types.ElicitResult, types.CreateMessageResult, types.ListRootsResult)
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16}-[0-9a-f]{2})")
 
 
-# Some clients accept a form by themselves if it requires nothing.
-_DECLINE_UNASKED = ("codex-mcp-client",)  # when it runs unattended. Others cancel.
+# These clients decline without asking the person when they run unattended. Other clients cancel.
+_DECLINE_UNASKED = ("codex-mcp-client",)
+# The field is required, because some clients accept a form by themselves if it requires nothing.
 _FORM = {
     "type": "object",
     "properties": {"allow": {"type": "boolean", "title": "Allow", "description": "Choose yes to allow this once."}},
@@ -39,6 +40,7 @@ _FORM = {
 
 @lru_cache(maxsize=1024)
 def _connection_id(name: str | None) -> str:
+    """Return a keyed hash of a session's id, so that reading the log is of no use in taking the session over."""
     return hashlib.blake2b(str(name).encode(), digest_size=8, key=_process_key()).hexdigest()
 
 
@@ -54,7 +56,7 @@ class Client:
         self.state = state
         self.answers = answers or {}
         self.conversation: Conversation | None = None
-        self.question_key = CONFIRMATION
+        self.question_key = CONFIRMATION_KEY
         self.request_id = context.request_id
         self._context = context
         self._meta: dict[str, Any] = dict(context.meta or {})
@@ -62,7 +64,7 @@ class Client:
         parent = _TRACEPARENT.match(str(self._meta.get("traceparent") or headers.get("traceparent", "")))
         self.trace_id, self.parent_span = parent.groups() if parent else (os.urandom(16).hex(), "")
         self.idempotency_key = self._meta.get("stockade/idempotency-key")
-        self._beats: asyncio.Task[None] | None = None
+        self._heartbeat: asyncio.Task[None] | None = None
         self._reported = -math.inf
 
     @property
@@ -85,8 +87,8 @@ class Client:
 
     @property
     def can_ask(self) -> bool:
-        able = self._capabilities.elicitation
-        if not able or (able.url is not None and able.form is None):
+        elicitation = self._capabilities.elicitation
+        if not elicitation or (elicitation.url is not None and elicitation.form is None):
             return False
         return not self.stateless or self.conversation is not None
 
@@ -119,7 +121,7 @@ class Client:
     async def _request(
         self, key: str, request: types.InputRequest, kind: type[Answer], seconds: float = PATIENCE_SECONDS
     ) -> Answer | None:
-        """The one way in which a client is asked anything."""
+        """Send a request to the client and return its answer, or None. Every request to a client goes through here."""
         if self.conversation:
             answer = await self.conversation.put(key, request)
             return answer if isinstance(answer, kind) else None
@@ -132,10 +134,10 @@ class Client:
     def start_progress(self, *, third_party: bool) -> asyncio.Task[None] | None:
         """Report each second that the call still runs, if the client asked for that, until a third party reports."""
         if "progress_token" in self._meta:
-            self._beats = asyncio.create_task(self._beat(SMALL_STEP if third_party else 1))
-        return self._beats
+            self._heartbeat = asyncio.create_task(self._report_each_second(SMALL_PROGRESS_STEP if third_party else 1))
+        return self._heartbeat
 
-    async def _beat(self, step: float) -> None:
+    async def _report_each_second(self, step: float) -> None:
         for beat in itertools.count(1):
             await asyncio.sleep(PROGRESS_SECONDS)
             self._reported = beat * step
@@ -146,9 +148,9 @@ class Client:
         return self._pass_progress if "progress_token" in self._meta else None
 
     async def _pass_progress(self, progress: float, total: float | None, message: str | None) -> None:
-        if self._beats:
-            self._beats.cancel()
+        if self._heartbeat:
+            self._heartbeat.cancel()
         if self.conversation and self.conversation.has_paused:  # the request that gave the token has been answered
             return
-        self._reported = progress if progress > self._reported else self._reported + SMALL_STEP
+        self._reported = progress if progress > self._reported else self._reported + SMALL_PROGRESS_STEP
         await self._context.session.report_progress(self._reported, total, message)

@@ -13,26 +13,26 @@ from stockade.protocol import asked
 from stockade_policy.policy import Policy
 
 MAX_PAUSED = 64
-CONFIRMATION = "confirm"
-MIDWAY = "question"  # the key of a question from a call that may have changed things already
-PREFIX = "paused-"  # of such a call's state
+CONFIRMATION_KEY = "confirm"
+MIDWAY_KEY = "question"  # the key of a question from a call that may have changed things already
+MIDWAY_STATE_PREFIX = "paused-"  # starts the `requestState` of such a call
 
-Given = dict[str, object]  # answers, by the name of their question
+KnownAnswers = dict[str, object]  # answers that are known already, by the digest of their question
 _YES = types.ElicitResult(action="accept", content={"allow": True})
 
 
 class Question(NamedTuple):
-    key: str  # under which the answer comes
+    key: str  # the key under which the client sends the answer
     request: types.InputRequest
     answer: asyncio.Future[object]
 
 
 class Conversation:
-    """One call, for as long as it may ask."""
+    """One call that may put questions to a stateless client, from its start to its result."""
 
     task: asyncio.Task[Json]
 
-    def __init__(self, call: object, idempotency_key: object, policy: Policy, given: Given) -> None:
+    def __init__(self, call: object, idempotency_key: object, policy: Policy, given: KnownAnswers) -> None:
         self.call = call
         self.policy = policy
         self.agreed: list[str] = []  # the questions so far to which the answer was yes
@@ -43,7 +43,7 @@ class Conversation:
         self.has_paused = False
 
     async def put(self, key: str, request: types.InputRequest) -> object:
-        """The answer, or None if none comes."""
+        """Put a request to the client. Return its answer, or None if none comes."""
         name = asked.name_of(request)
         async with self._one_at_a_time:
             answer = self._given.pop(name) if name in self._given else await self._wait(key, request)
@@ -54,7 +54,7 @@ class Conversation:
     async def _wait(self, key: str, request: types.InputRequest) -> object:
         self.has_paused = True
         answer = asyncio.Future[object]()
-        if self.question.done():  # an earlier one was given up before it was sent
+        if self.question.done():  # an earlier question was given up before it was sent
             self.question = asyncio.Future()
         self.question.set_result(Question(key, request, answer))
         await asyncio.wait([answer], timeout=PATIENCE_SECONDS)
@@ -62,27 +62,33 @@ class Conversation:
 
 
 class Conversations:
-    """The state that a client holds is only a random key to this table. It is good for one call, once."""
+    """The calls that wait for an answer. A client's `requestState` is only a random key to them, good for one use."""
 
     def __init__(self) -> None:
         self._paused: dict[str, tuple[Conversation, Question]] = {}
 
     async def begin(self, conversation: Conversation, work: Coroutine[Any, Any, Json]) -> Json:
         for state, (other, _) in list(self._paused.items()):
-            # The client has started over. The earlier call holds the key that this one would wait for.
+            # With the same idempotency key, the client has started over. The earlier call holds the key, and would
+            # block this one.
             if other.task.done() or (other.idempotency_key and other.idempotency_key == conversation.idempotency_key):
                 self._drop(state)
         conversation.task = asyncio.create_task(work)
-        return await self._follow(conversation)
+        return await self._result_or_question(conversation)
 
     async def resume(
         self, policy: Policy, call: object, state: str, answers: types.InputResponses
-    ) -> tuple[Json | None, Given]:
-        """The result, if a question about this very call waits here. If not, the answers to start it anew with."""
-        given: Given = {}
-        is_shared = policy.document.http.state is not None and not state.startswith(PREFIX)
-        if is_shared and (found := await asked.take(policy, call, state)):
-            given = dict.fromkeys(found.agreed, _YES) | {found.question: answers.get(CONFIRMATION)}
+    ) -> tuple[Json | None, KnownAnswers]:
+        """Pass the answers to the call that waits under `state`, and return its result or its next question.
+
+        If this very call does not wait here, return None and the answers with which to start it anew.
+        """
+        given: KnownAnswers = {}
+        is_shared = policy.document.http.state is not None and not state.startswith(MIDWAY_STATE_PREFIX)
+        if is_shared:
+            found = await asked.take(policy, call, state)
+            if found:
+                given = dict.fromkeys(found.agreed, _YES) | {found.question: answers.get(CONFIRMATION_KEY)}
         if state not in self._paused or digest(self._paused[state][0].call) != digest(call):
             return None, given
         if is_shared and not given:  # another replica has had the answer
@@ -90,10 +96,10 @@ class Conversations:
             return None, given
         conversation, question = self._paused.pop(state)
         question.answer.set_result(answers.get(question.key))
-        return await self._follow(conversation), {}
+        return await self._result_or_question(conversation), {}
 
-    async def _follow(self, conversation: Conversation) -> Json:
-        """The call's result, or else its next question."""
+    async def _result_or_question(self, conversation: Conversation) -> Json:
+        """Wait for the call's result or its next question, and return that as MCP's result."""
         endings: list[asyncio.Future[Any]] = [conversation.task, conversation.question]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -107,19 +113,19 @@ class Conversations:
         question = conversation.question.result()
         conversation.question = asyncio.Future()
         state = secrets.token_urlsafe(24)
-        if question.key == MIDWAY:
-            state = PREFIX + state
+        if question.key == MIDWAY_KEY:
+            state = MIDWAY_STATE_PREFIX + state
         self._paused[state] = conversation, question
-        if question.key == CONFIRMATION:
+        if question.key == CONFIRMATION_KEY:
             open_question = asked.Asked(asked.name_of(question.request), conversation.agreed)
             await asked.add(conversation.policy, conversation.call, state, open_question)
         result = types.InputRequiredResult(input_requests={question.key: question.request}, request_state=state)
         return result.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     def drop_unstarted(self) -> None:
-        """Before a shutdown. These have changed nothing, and their answers can start them anew elsewhere."""
+        """Before a shutdown, cancel the waiting calls that have changed nothing. Their answers can restart them."""
         for state in list(self._paused):
-            if not state.startswith(PREFIX):
+            if not state.startswith(MIDWAY_STATE_PREFIX):
                 self._drop(state)
 
     def _drop(self, state: str) -> None:

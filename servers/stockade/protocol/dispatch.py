@@ -25,7 +25,7 @@ from stockade.calls.schema import Json
 from stockade.protocol import wire
 from stockade.protocol.stdio import Stdio
 
-MAX_OPEN = 1024
+MAX_OPEN_REQUESTS = 1024
 MAX_OPEN_SIZES = 4  # open requests may together hold this many times `limits.request_bytes`
 DRAIN_SECONDS = 2.0
 
@@ -35,15 +35,16 @@ Send = Callable[[dict[str, object]], None]
 
 class Dispatcher:
     def __init__(self, server: Server[Any], request_bytes: int) -> None:
-        self._server, self._stdio = server, Stdio(request_bytes)
+        self._server = server
+        self._stdio = Stdio(request_bytes)
         options = server.create_initialization_options(
             NotificationOptions(prompts_changed=True, resources_changed=True, tools_changed=True)
         )
         self._connection = Connection.for_loop(self)
         self._runner = ServerRunner(server, self._connection, None, init_options=options)
-        self._room = MAX_OPEN_SIZES * request_bytes
+        self._bytes_left = MAX_OPEN_SIZES * request_bytes
         self._open: dict[wire.Id, asyncio.Task[None]] = {}
-        self._asked: dict[object, asyncio.Future[wire.Message]] = {}
+        self._awaited_responses: dict[object, asyncio.Future[wire.Message]] = {}
         self._ids = itertools.count(1)
 
     async def run(self) -> None:
@@ -61,6 +62,7 @@ class Dispatcher:
             self._stdio.close()
 
     async def _receive(self) -> bool:
+        """Read and route one line. Return False at the end of the input."""
         try:
             if not (line := await self._stdio.read()):
                 return False
@@ -75,8 +77,8 @@ class Dispatcher:
     async def _route_batch(self, line: bytes) -> None:
         replies: list[dict[str, object]] = []
         earlier = set(self._open.values())
-        agreed = self._connection.protocol_version if self._connection.client_params else ""
-        for member in wire.split(line, agreed):
+        agreed_version = self._connection.protocol_version if self._connection.client_params else ""
+        for member in wire.split(line, agreed_version):
             try:
                 await self._route(wire.parse_member(member), len(member), replies.append)
             except wire.Rejected as rejected:
@@ -91,11 +93,11 @@ class Dispatcher:
     async def _route(self, message: wire.Message, length: int, send: Send) -> None:
         params = message.params or {}
         if not message.method:
-            if answer := self._asked.pop(message.id, None):
+            if answer := self._awaited_responses.pop(message.id, None):
                 answer.set_result(message)
         elif isinstance(message.id, str | int):
-            task = self._begin(message.id, message, length, send)
-            if message.method == "initialize":  # a request sent right behind it must find it done
+            task = self._start_request(message.id, message, length, send)
+            if message.method == "initialize":  # a request sent right behind `initialize` must find it done
                 await task
         elif message.method == "notifications/cancelled":
             request_id = params.get("requestId")
@@ -106,24 +108,25 @@ class Dispatcher:
             ):
                 self._open[request_id].cancel()
         else:
-            await self._runner.on_notify(_Exchange(self, None, params, False), message.method, message.params)
+            exchange = _Exchange(self, None, params, can_send_request=False)
+            await self._runner.on_notify(exchange, message.method, message.params)
 
-    def _begin(self, request_id: wire.Id, message: wire.Message, length: int, send: Send) -> asyncio.Task[None]:
+    def _start_request(self, request_id: wire.Id, message: wire.Message, length: int, send: Send) -> asyncio.Task[None]:
         if request_id in self._open:
             raise wire.Rejected(types.INVALID_REQUEST, "That id belongs to a request that is still open.", None)
-        if len(self._open) >= MAX_OPEN or length > self._room:
+        if len(self._open) >= MAX_OPEN_REQUESTS or length > self._bytes_left:
             raise wire.Rejected(types.INVALID_REQUEST, "Too many open requests. Wait for replies.", request_id)
 
         def ended(_: object) -> None:
-            self._room += length
+            self._bytes_left += length
             del self._open[request_id]
 
-        self._room -= length
-        task = self._open[request_id] = asyncio.create_task(self._answer(request_id, message, send))
+        self._bytes_left -= length
+        task = self._open[request_id] = asyncio.create_task(self._respond(request_id, message, send))
         task.add_done_callback(ended)
         return task
 
-    async def _answer(self, request_id: wire.Id, message: wire.Message, send: Send) -> None:
+    async def _respond(self, request_id: wire.Id, message: wire.Message, send: Send) -> None:
         try:
             reply = {"result": await self._handle(request_id, message.method, message.params)}
         except Exception as error:
@@ -134,32 +137,33 @@ class Dispatcher:
         meta = (params or {}).get("_meta")
         meta = meta if isinstance(meta, dict) else {}
         if method == "initialize" or types.PROTOCOL_VERSION_META_KEY not in meta:
-            return await self._runner.on_request(_Exchange(self, request_id, meta, True), method, params)
+            exchange = _Exchange(self, request_id, meta, can_send_request=True)
+            return await self._runner.on_request(exchange, method, params)
         route = classify_inbound_request({"method": method, "params": params})
         if isinstance(route, InboundLadderRejection):
             raise MCPError(route.code, route.message, route.data)
         connection = Connection.from_envelope(
             route.protocol_version, route.client_info, route.client_capabilities, outbound=NotifyOnlyOutbound(self)
         )
-        exchange = _Exchange(self, request_id, meta, False)
+        exchange = _Exchange(self, request_id, meta, can_send_request=False)
         return await serve_one(self._server, exchange, method, params, connection=connection, lifespan_state=None)
 
     async def notify(self, method: str, params: Params, opts: CallOptions | None = None) -> None:
         self._stdio.write({"method": method, "params": params or {}})
 
     async def announce(self, method: str) -> None:
-        """To a client that shook hands. A stateless one subscribes."""
+        """Notify a client that has sent `initialize`. A stateless client must subscribe instead."""
         if self._connection.client_params:
             await self.notify(method, None)
 
     async def send_raw_request(self, method: str, params: Params, opts: CallOptions | None = None) -> Json:
         request_id = next(self._ids)
-        answer = self._asked[request_id] = asyncio.Future[wire.Message]()
+        answer = self._awaited_responses[request_id] = asyncio.Future[wire.Message]()
         self._stdio.write({"id": request_id, "method": method, "params": params or {}})
         try:
             message = await asyncio.wait_for(asyncio.shield(answer), (opts or {}).get("timeout"))
         finally:
-            if self._asked.pop(request_id, None):
+            if self._awaited_responses.pop(request_id, None):
                 await self.notify("notifications/cancelled", {"requestId": request_id})
         if message.result is None:
             raise MCPError(types.INTERNAL_ERROR, f"The client could not answer {method}.")

@@ -27,7 +27,7 @@ class Prompts:
         if not (service := gate.service(ThirdPartyService)):
             return types.ListPromptsResult(prompts=[])
         await service.refresh()
-        allowed = [prompt for tool, prompt in service.prompts() if not gate.turns_off(service, tool)]
+        allowed = [prompt for tool, prompt in service.prompts() if not gate.is_denied_by_name(service, tool)]
         return types.ListPromptsResult.model_validate({"prompts": allowed})
 
     async def _get(self, context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:

@@ -21,11 +21,11 @@ _JSON = "application/json"
 
 
 def _no_such_resource(policy: Policy) -> str:
-    out = [name for name in policy.document.servers if name not in policy.server_files]
+    out_of_service = [name for name in policy.document.servers if name not in policy.server_files]
     sentences = ["There is no such resource."]
-    sentences += [f"The server '{name}' is out of service, so none of its own is offered." for name in out]
+    sentences += [f"The server '{name}' is out of service, so none of its own is offered." for name in out_of_service]
     if policy.server_files:
-        whose = "Another server's" if out else "A server's"
+        whose = "Another server's" if out_of_service else "A server's"
         sentences.append(f"{whose} own are offered after `stockade policy pin`.")
     return " ".join(sentences)
 
@@ -50,13 +50,14 @@ class Resources:
         if not (service := gate.service(ThirdPartyService)):
             return []
         await service.refresh()
-        return [resource for reader, resource in service.resources(kind) if not gate.turns_off(service, reader)]
+        return [resource for reader, resource in service.resources(kind) if not gate.is_denied_by_name(service, reader)]
 
     async def _templates(self, context: Context, params: object) -> types.ListResourceTemplatesResult:
         templates = await self._pinned("templates")
         return types.ListResourceTemplatesResult.model_validate({"resourceTemplates": templates})
 
     async def _list(self, context: Context, params: types.PaginatedRequestParams) -> types.ListResourcesResult:
+        """List the pinned resources, and then the tables. A cursor is `index of the database:offset`."""
         service = self._postgres()
         pinned = [] if params.cursor else await self._pinned("resources")
         found = list(map(types.Resource.model_validate, pinned))
@@ -74,7 +75,7 @@ class Resources:
             for table in msgspec.json.decode(reply.text, type=list[str]):
                 uri = service.resource_uri(names[index], table)
                 found.append(types.Resource(uri=uri, name=f'"{table}" database schema', mime_type=_JSON))
-            if reply.notice:
+            if reply.notice:  # for this tool, the notice is the next offset
                 return types.ListResourcesResult(resources=found, next_cursor=f"{index}:{reply.notice}")
         return types.ListResourcesResult(resources=found)
 

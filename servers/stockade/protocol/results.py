@@ -12,7 +12,7 @@ from stockade.calls.text import lines_of
 from stockade.calls.tool import Media, Reply, ServerError
 
 _RESOURCE_NOT_FOUND = -32002
-# The protocol's other codes make a client act: open a URL, or speak another version.
+# The protocol's other codes would let a third party make the client act: open a URL, or speak another version.
 _PROTOCOL_CODES = range(-32768, -31999)
 _PASSED_CODES = (types.INVALID_PARAMS, types.INTERNAL_ERROR, types.METHOD_NOT_FOUND, _RESOURCE_NOT_FOUND)
 _MARKED_AS_ERROR = (
@@ -34,7 +34,11 @@ def _described(error: ServerError) -> str:
 
 
 def tool_result(reply: Reply, *, repeats_text: bool = False, needs_structure: bool = False) -> Json:
-    """`repeats_text` is for our own output schemas, and `needs_structure` for those of a third party."""
+    """Turn a reply into the result of `tools/call`.
+
+    With `repeats_text`, `structuredContent` repeats the text, as our own output schemas require. `needs_structure` says
+    that the tool has a third party's output schema.
+    """
     failed, notice = reply.failed, reply.notice
     if reply.server_error:
         notice = lines_of(_described(reply.server_error), notice)
@@ -58,7 +62,7 @@ def tool_result(reply: Reply, *, repeats_text: bool = False, needs_structure: bo
 
 
 def error_of(reply: Reply, data: Json | None = None) -> MCPError:
-    """For a request whose result cannot say that it failed. `data` goes with an error of our own."""
+    """Turn a failed reply into an error, for a request whose result cannot fail. `data` is added to our own errors."""
     message = lines_of(reply.text, reply.notice)
     if not (error := reply.server_error):
         return MCPError(types.INVALID_PARAMS, message, data)

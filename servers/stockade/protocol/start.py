@@ -11,8 +11,8 @@ from stockade.monitor.reload import ForRoots, ReloadingGate
 
 
 def serve(name: str, build: Callable[[], Gate], for_roots: ForRoots | None = None) -> None:
-    live = ReloadingGate(build)
-    live.start()
+    reloading = ReloadingGate(build)
+    reloading.start()
     telemetry.start()
     # The import makes a great many objects and frees few: collecting would only cost time.
     gc.disable()
@@ -20,4 +20,4 @@ def serve(name: str, build: Callable[[], Gate], for_roots: ForRoots | None = Non
 
     gc.freeze()
     gc.enable()
-    uvloop.run(Front(name, live, for_roots).serve_stdio())
+    uvloop.run(Front(name, reloading, for_roots).serve_stdio())

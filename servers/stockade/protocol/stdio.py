@@ -17,7 +17,7 @@ from stockade_sandbox import pipes
 
 class Stdio:
     def __init__(self, request_bytes: int) -> None:
-        # A stray print, or a child, must not reach the protocol.
+        # Move the protocol off descriptor 1, so that a stray print or a child process cannot write into it.
         self._in = os.dup(0)
         self._out = os.dup(1)
         os.dup2(2, 1)
@@ -34,7 +34,7 @@ class Stdio:
         self._sender: asyncio.Task[None] | None = None
 
     async def read(self) -> bytes:
-        """One line, or none at the end. Raises `Rejected` once a line that is too long has passed."""
+        """Return one line, or no bytes at the end of the input. A line that is too long is consumed and `Rejected`."""
         await self.flush()  # a client that does not read must not make replies pile up
         if self._pieces:
             await asyncio.sleep(0)  # a flood must not keep the calls that it starts from running
@@ -48,7 +48,7 @@ class Stdio:
             line += piece
             length += len(piece)
             if length > self._limit:
-                del line[wire.EDGE : -wire.EDGE]  # only the ends are needed, to find the id
+                del line[wire.EDGE_BYTES : -wire.EDGE_BYTES]  # only the ends are needed, to find the id
             if not piece or piece.endswith(b"\n"):
                 break
         if length > self._limit:
@@ -63,7 +63,7 @@ class Stdio:
         self._write_line([{"jsonrpc": "2.0", **message} for message in messages])
 
     def _write_line(self, value: object) -> None:
-        """Never waits, so no cancellation can cut a line in half."""
+        """Write or queue the line without waiting, so that no cancellation can cut it in half."""
         data = msgspec.json.encode(value) + b"\n"
         if not self._unsent:
             with suppress(BlockingIOError, ConnectionError):
@@ -81,6 +81,7 @@ class Stdio:
             self._unsent.popleft()
 
     async def flush(self, above: int = 64) -> None:
+        """If more than `above` lines are unsent, wait until all have been sent."""
         if self._sender and len(self._unsent) > above:
             await asyncio.shield(self._sender)
 

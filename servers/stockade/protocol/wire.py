@@ -13,7 +13,7 @@ BATCH_VERSION = "2025-03-26"
 MAX_BATCH = 64
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # parsed, each costs far more memory than its bytes
-EDGE = 300  # bytes at each end of a rejected line that are searched for its id
+EDGE_BYTES = 300  # bytes at each end of a rejected line that are searched for its id
 
 _ID = rb'"id"\s*:\s*(-?\d{1,18}|"[\w .:/-]{0,100}")\s*'
 _OTHERS = rb'"(?:jsonrpc|method)"\s*:\s*"[^"]*"\s*'
@@ -46,8 +46,11 @@ class Rejected(Exception):
 
 
 def reject(code: int, message: str, line: bytes) -> Rejected:
-    """Clients put the id first or last. Finding it there saves them from waiting for ever."""
-    found = _ID_FIRST.match(line[:EDGE]) or _ID_LAST.search(line[-EDGE:])
+    """Return a rejection with the request's id, if that is near either end of the line, where clients put it.
+
+    Without the id, the client would wait for ever.
+    """
+    found = _ID_FIRST.match(line[:EDGE_BYTES]) or _ID_LAST.search(line[-EDGE_BYTES:])
     request_id = None
     if found:
         with suppress(msgspec.DecodeError):
@@ -60,7 +63,7 @@ def is_batch(line: bytes) -> bool:
 
 
 def split(line: bytes, version: str) -> list[bytes]:
-    """The messages of a batch."""
+    """Return the messages of a batch."""
     if version != BATCH_VERSION:
         raise Rejected(types.INVALID_REQUEST, f"Only protocol version {BATCH_VERSION} has batches.", None)
     if problem := _too_complex(line):
@@ -96,7 +99,7 @@ def parse(line: bytes) -> Message:
 
 
 def _too_complex(line: bytes) -> str | None:
-    """Why the line must not be parsed. It is judged by its punctuation, which costs little memory."""
+    """Return why the line must not be parsed, or None. Only its punctuation is looked at, which costs little memory."""
     if line.count(b"[") + line.count(b"{") <= MAX_DEPTH and line.count(b",") <= MAX_VALUES:
         return None
     too_many = f"The message has over {MAX_VALUES} values."

@@ -28,16 +28,16 @@ class Consent(NamedTuple):
     ask: Ask = nobody_to_ask
 
     async def run(self, work: Callable[[Approval], Awaitable[Reply]], *, rounds: int = 1) -> Reply:
-        """Work that needs a yes does nothing, and replies with its question. It is then run again with the answer.
+        """Run `work`. While it replies with a question, ask the person and run it again with their yes.
 
-        If it asks again, what the person agreed to has changed. They are asked `rounds` times at most about the work
-        itself, and as often about room in the history.
+        Work that replies with a question has done nothing. A further question means that what the person agreed to has
+        changed. They are asked at most `rounds` times about the work itself, and as often about a full history.
         """
         approval = self.approval
         topics: list[str] = []
         reply = await work(approval)
         while question := reply.question:
-            topic = "room" if question.rule == FULL_RULE else "the work"
+            topic = "full history" if question.rule == FULL_RULE else "the work"
             if topics.count(topic) == rounds:
                 reason = "things changed after the person agreed, so nothing was done"
                 raise Denied(deny(question.rule, reason, "Look at the new state before you call again."))
@@ -48,9 +48,9 @@ class Consent(NamedTuple):
         return reply
 
     def for_a_part(self) -> "Consent":
-        """For one of several changes that a call makes."""
+        """Return the consent for one of several changes that a call makes."""
         return Consent(part_of(self.approval), self.ask)
 
     def unattended(self) -> "Consent":
-        """For work that goes on after the call has been answered."""
+        """Return a consent that cannot ask, for work that goes on after the call's reply."""
         return Consent(self.approval)

@@ -16,7 +16,7 @@ from stockade.monitor.state.shared import NOW, SharedState
 from stockade_policy.decision import deny
 
 FORMAT = 1
-KEPT_SECONDS = 3600  # without an answer
+KEPT_SECONDS = 3600  # how long a question waits for an answer
 MAX_WAITING = 50  # for each user
 
 _APPROVE = f"UPDATE stockade_waiting SET approved = true, made = {NOW} WHERE name = %s AND NOT approved"
@@ -43,24 +43,25 @@ class Question(msgspec.Struct, frozen=True):
 class Waiting(NamedTuple):
     asked: float
     question: Question
-    answer: Callable[[bool], None]  # whether the person agrees; raises `FileNotFoundError` if it waits no more
+    # Takes whether the person agrees. Raises `FileNotFoundError` if the question no longer waits.
+    answer: Callable[[bool], None]
 
 
 class QuestionStore(Protocol):
     """A question's name ends in `.waiting`."""
 
     async def leave(self, name: str, question: Question) -> None:
-        """Raises `Denied` if it cannot be kept."""
+        """Store the question. Raise `Denied` if that fails."""
 
     async def take_approval(self, name: str, user: str) -> bool:
-        """Of several servers that try, only one gets it."""
+        """Use up the person's yes to this question, if there is one. Of several servers that try, only one gets it."""
 
     def waiting(self) -> Iterator[Waiting]:
-        """Of all users."""
+        """Yield the unanswered questions of all users."""
 
 
 class QuestionFiles:
-    """Each user has a folder. A yes renames the file."""
+    """Keeps questions as files, in a folder for each user. A yes renames the file to end in `.approved`."""
 
     def __init__(self, state_folder: str) -> None:
         self._folder = Path(state_folder, "questions")
@@ -100,7 +101,7 @@ class QuestionFiles:
 
     def _answer(self, path: Path, agreed: bool) -> None:
         if agreed:
-            os.utime(path)  # the ten minutes start now
+            os.utime(path)  # the yes is good for PATIENCE_SECONDS from now
             path.rename(path.with_suffix(".approved"))
         else:
             path.unlink()
@@ -113,7 +114,7 @@ def _age(path: Path) -> float:
 
 
 def _prune(folder: Path) -> None:
-    """A flood of questions pushes out older questions, but no answer."""
+    """Delete stale files and the oldest questions over the limit. A flood of questions cannot push out a yes."""
     newest_first = sorted(folder.glob("*.waiting"), key=_age)
     stale = [path for path in folder.iterdir() if _age(path) > KEPT_SECONDS]
     for path in (*newest_first[MAX_WAITING:], *stale):
@@ -121,7 +122,7 @@ def _prune(folder: Path) -> None:
 
 
 class QuestionRows:
-    """`state/shared.py` makes the table."""
+    """Keeps questions in the replicas' database. `replicas/database.py` creates the table."""
 
     def __init__(self, state: SharedState) -> None:
         self._state = state

@@ -11,7 +11,10 @@ from stockade_policy.policy import Policy
 
 
 def scope(policy: Policy) -> bytes:
-    """The same after a restart, and for replicas, which may each have their own address and log."""
+    """Return a digest of the policy as applied, to which each yes is bound.
+
+    The digest is the same after a restart, and among replicas, which may each have their own address and log.
+    """
     http = replace(policy.document.http, state=None, tls=None, hosts=(), origins=())
     document = replace(policy.document, http=http, audit=Audit(), extends=())
     real_folders = [files.grants for files in (policy.files, *policy.server_files.values())]
@@ -20,7 +23,7 @@ def scope(policy: Policy) -> bytes:
 
 
 def _from_environment(policy: Policy) -> list[tuple[str, str]]:
-    """What chooses a database or a login without being expanded in the policy, such as PGHOST or a `token_env`."""
+    """Return the variables that choose a database or a login but are not expanded in the policy, such as PGHOST."""
     tokens = {rule.token_env for rule in policy.git.remotes}
     has_database = policy.document.postgres is not None
     names = (name for name in os.environ if name in tokens or (has_database and name.startswith("PG")))
@@ -29,5 +32,5 @@ def _from_environment(policy: Policy) -> list[tuple[str, str]]:
 
 @lru_cache(maxsize=2048)
 def _stretched(digest: bytes, salt: bytes) -> bytes:
-    """A policy holds passwords. Whoever reads the replicas' database must get no quick test for a guess."""
+    """Hash slowly: a policy holds passwords, and whoever reads the replicas' database must not test guesses quickly."""
     return hashlib.scrypt(digest, salt=salt, n=1 << 14, r=8, p=1, dklen=32)

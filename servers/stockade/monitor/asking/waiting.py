@@ -24,7 +24,7 @@ def make_folder(policy: Policy) -> None:
 
 
 def waiting(policy: Policy) -> list[Waiting]:
-    """Those of this policy's servers, or of all if it has no file. The oldest is first."""
+    """Return the open questions of this policy's servers, oldest first. With no policy file, return every server's."""
     found = list(QuestionFiles(policy.state_folder).waiting())
     if policy.source:
         found = [each for each in found if each.question.policy_file == _source(policy)]
@@ -38,14 +38,14 @@ def _source(policy: Policy) -> str:
 
 
 def _project_folders(policy: Policy) -> tuple[str, ...]:
-    """Where a relative path starts, and then those that a call could change."""
+    """Return the folder where relative paths start, and then the folders that a call could change."""
     grants = [grant for files in (policy.files, *policy.server_files.values()) for grant in files.grants]
     shown = [*grants[:1], *(grant for grant in grants if grant.write)]
     return tuple(dict.fromkeys(encodable(grant.path) for grant in shown))
 
 
 class Questions:
-    """One user's."""
+    """The waiting questions of one user."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -55,8 +55,8 @@ class Questions:
         self._store: QuestionStore = QuestionRows(state) if state else QuestionFiles(policy.state_folder)
 
     def _name(self, tool: str, arguments: object, question: Decision) -> str:
-        """A digest of the scope, the call and the question, so that a yes fits nothing else."""
-        source = "" if self._has_replicas else _source(self._policy)  # each replica may keep it at another path
+        """Return a digest of the scope, the call and the question, so that a yes cannot be used for anything else."""
+        source = "" if self._has_replicas else _source(self._policy)  # each replica may keep the policy at another path
         bound_to = source, scope(self._policy), self._user, tool, arguments, question.rule, question.reason
         return f"{digest(bound_to).hex()}.waiting"
 

@@ -10,11 +10,11 @@ import msgspec
 
 from stockade.calls.questions import MAX_QUESTION, exactly, quoted
 
-PATIENCE_SECONDS = 600.0
+PATIENCE_SECONDS = 600.0  # how long the person has to answer through the client, and how long a yes stays good
 
 
 def describe(tool: str, arguments: dict[str, Any]) -> str:
-    """Every argument, whole. It stops only once it is too long to be asked at all."""
+    """Return a question that shows every argument in full. It is cut only once it is too long to be asked at all."""
     lines = [f"Allow this call of {tool}?"]
     length = 0
     for line in (line for name, value in arguments.items() for line in _lines(_label(name), value)):
@@ -26,7 +26,7 @@ def describe(tool: str, arguments: dict[str, Any]) -> str:
 
 
 def _label(name: str) -> str:
-    """A third party's tool may take any name."""
+    """Quote an unusual name. A third party's argument can have any name, including one that poses as our text."""
     return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name)
 
 
@@ -48,5 +48,5 @@ def _lines(label: str, value: object) -> Iterator[str]:
 
 
 def digest(call: object) -> bytes:
-    """Binds an answer, or an idempotency key, to one call."""
+    """Return a hash that binds an answer, or an idempotency key, to one call."""
     return hashlib.sha256(msgspec.json.encode(call, order="sorted")).digest()

@@ -1,4 +1,7 @@
-"""The audit log's chain. Each line ends in where the log starts, its number, the hash before it, and its own hash."""
+"""The audit log's hash chain.
+
+Each line ends with where the log starts, the line's number, the previous line's hash, and its own hash.
+"""
 
 import hashlib
 import re
@@ -6,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 KEPT_FORMAT = 1
-MAX_ENDING = 400  # bytes
+MAX_ENDING_BYTES = 400
 
 _ENDING = re.compile(
     rb'(?:"kept":\{"version":1,"from":(?P<start>\d{1,18})(?:,"unchained":"(?P<unchained>[0-9a-f]{64})")?'
@@ -25,11 +28,13 @@ class Start(NamedTuple):
 
 
 class Link(NamedTuple):
+    """The chain's fields of one line."""
+
     seq: int
     hash: str
     prev: str = ""
-    is_first: bool = False  # in its file
-    start: Start | None = None  # older servers did not write it
+    is_first: bool = False  # whether the line opened its file
+    start: Start | None = None  # None in lines from older servers
     until: int = 0  # the Unix time before which neither this line nor an earlier one may be deleted
 
     def has_expired(self, now: float) -> bool:
@@ -40,7 +45,7 @@ ORIGIN = Link(0, "0" * 64)
 
 
 class Unchained:
-    """The lines before the first record: those of a version that made no chain, and any that were cut short."""
+    """Hashes the lines before the first record: those of a version that made no chain, and any that were cut short."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
@@ -51,11 +56,12 @@ class Unchained:
         self._is_empty = False
 
     def before(self, seq: int) -> Start:
+        """Return the log's start, if the record `seq` follows these lines."""
         return Start(seq, "" if self._is_empty else self._hash.hexdigest())
 
 
 def start_of(lines: Iterable[bytes]) -> Start:
-    """Of a log as it is now. If it has no record, the next one will be its first."""
+    """Return where a log with these lines starts. If it has no record, the next one written will be its first."""
     unchained = Unchained()
     for line in (each.removesuffix(b"\n") for each in lines):
         if link := link_of(line):
@@ -71,10 +77,10 @@ def _link(found: re.Match[bytes]) -> Link:
 
 
 def link_of(line: bytes) -> Link | None:
-    """The line is given without its line break."""
+    """Return the link of a line that is given without its line break, or None if the line is not chained."""
     if not line.startswith(b',"hash":"', len(line) - _HASH_BYTES):  # quicker, for a long log without a chain
         return None
-    found = _ENDING.search(line, max(0, len(line) - MAX_ENDING))
+    found = _ENDING.search(line, max(0, len(line) - MAX_ENDING_BYTES))
     return _link(found) if found else None
 
 
@@ -90,7 +96,7 @@ def hash_of(line: bytes) -> str:
 
 
 def chained(record: bytes, head: Link, start: Start, until: int, *, is_first: bool) -> tuple[bytes, Link]:
-    """The line that follows `head`, and its link. `record` is a JSON object."""
+    """Return the line that follows `head`, and its link. `record` is a JSON object."""
     seq = head.seq + 1
     unchained = f',"unchained":"{start.unchained}"' if start.unchained else ""
     kept = f'"kept":{{"version":{KEPT_FORMAT},"from":{start.seq}{unchained},"until":{until}}}'

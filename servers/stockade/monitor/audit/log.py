@@ -32,7 +32,7 @@ MAX_DEPTH = 4
 
 
 class Line(msgspec.Struct):
-    """As much of a written line as readers use."""
+    """The fields of a written line that the log's readers use."""
 
     time: Annotated[datetime, msgspec.Meta(tz=True)]
     user: str
@@ -62,7 +62,7 @@ class Line(msgspec.Struct):
     endpoints: list[str] = []
 
     def __post_init__(self) -> None:
-        # To a reader, a refusal is a refusal wherever it was made.
+        # Readers treat a worker's refusal like the monitor's own.
         if self.worker_rule is not None:
             self.rule = self.worker_rule
             if self.outcome in ("refused", "partial"):
@@ -77,15 +77,15 @@ class Record:
     request_id: str | int | None
     trace_id: str
     arguments: dict[str, Any]
-    parent_span: str = ""  # its id and flags, as in `traceparent`
+    parent_span: str = ""  # the parent's id and flags, as in `traceparent`
     inner: bool = False  # made by a script
     client: str = ""
     connection: str = ""
     content: frozenset[str] | None = None  # the arguments that must not be logged; None until the call is valid
     whole: tuple[str, ...] = ()  # the arguments that are not shortened
-    third_party: bool = False  # only names tell which of its arguments are secrets
-    key: str = ""  # for idempotency
-    repeated: bool = False
+    third_party: bool = False  # if so, secrets among its arguments can be recognised only by their names
+    key: str = ""  # the idempotency key
+    repeated: bool = False  # whether the key had been used, so that the call was not run again
     decision: Decision | None = None  # the monitor's own
     worker_question: str = ""  # the rule under which a worker had the person asked
     worker_refusal: Decision | None = None
@@ -98,17 +98,21 @@ class Record:
     _clock: float = field(default_factory=time.perf_counter)
 
     def lap(self, stage: str) -> None:
+        """Record the milliseconds since the previous stage ended."""
         now = time.perf_counter()
         self.stages[stage] = int((now - self._clock) * 1e6) / 1000
         self._clock = now
 
     def note_question_of_worker(self, question: Decision) -> None:
-        """The line keeps the monitor's own rule, and has the worker's beside it."""
+        """Note that a worker had the person asked.
+
+        The line keeps the monitor's own rule, with the worker's beside it.
+        """
         assert self.decision
         self.decision = confirm(self.decision.rule)
         self.worker_question = question.rule
 
-    def replied(self, reply: Reply) -> None:
+    def note_reply(self, reply: Reply) -> None:
         self.worker_refusal = reply.denial
         self.changed = reply.changed
         self.exit_code = reply.exit_code
@@ -130,6 +134,7 @@ class Record:
 
 
 def shorten(value: Any, content: frozenset[str] = frozenset(), key: str = "", depth: int = 0) -> Any:
+    """Return a bounded copy of a value for the log. A text under a key in `content` is replaced by its length."""
     if depth > MAX_DEPTH:
         return "<nested>"
     if isinstance(value, str):
@@ -146,8 +151,8 @@ def shorten(value: Any, content: frozenset[str] = frozenset(), key: str = "", de
     return value
 
 
-def _ascii(line: object) -> bytes:
-    """With every control character escaped, so that the log is safe to print."""
+def _ascii_json(line: object) -> bytes:
+    """Encode the line as ASCII JSON. Every control character is escaped, so that the log is safe to print."""
     data = msgspec.json.encode(line)
     return data if data.isascii() else json.dumps(json.loads(data), separators=(",", ":")).encode()
 
@@ -166,7 +171,7 @@ class AuditLog:
         self._settings = policy.document.audit
         self._file = log_file(self._path)
         self.user = policy.user or local_user()
-        self._who = {
+        self._common_fields = {
             "host": socket.gethostname(),
             "user": self.user,
             "pid": os.getpid(),
@@ -175,7 +180,7 @@ class AuditLog:
             "project": next(map(encodable, policy.files.roots), None),
         }
         if policy.ceiling:
-            self._who["ceiling"] = policy.ceiling.digest
+            self._common_fields["ceiling"] = policy.ceiling.digest
 
     def ensure_open(self) -> None:
         """Raises `Denied` if there is no log to write to."""
@@ -190,7 +195,7 @@ class AuditLog:
         line = {
             "version": FORMAT,
             "time": datetime.now(UTC),
-            **self._who,
+            **self._common_fields,
             "client": record.client,
             "connection": record.connection,
             "event": event,
@@ -216,7 +221,7 @@ class AuditLog:
             line["reason"] = without_passwords(refusal.reason[:MAX_REASON])
         has_run = event == "call" and not record.stages.keys().isdisjoint(("run", "job"))
         try:
-            written = self._file.append(_ascii(line), self._settings, even_if_full=has_run)
+            written = self._file.append(_ascii_json(line), self._settings, even_if_full=has_run)
         except OSError as error:
             raise self._refusal(error) from None
         if self._settings.syslog:
@@ -250,7 +255,7 @@ class AuditLog:
             short = shorten(record.arguments, record.content)
             short |= {name: without_passwords(record.arguments[name]) for name in record.whole}
             return without_secrets(short) if record.third_party else short
-        # Under a misspelt name, any value could be file content.
+        # The call is invalid, so any value could be file content under a misspelt name.
         return {name[:MAX_TEXT]: "<unchecked>" for name in list(record.arguments)[:MAX_ITEMS]}
 
     def _refusal(self, error: OSError) -> Denied:

@@ -1,6 +1,6 @@
 """The files that the audit log has rotated into: their names and order, reading them, and compressing them.
 
-A part goes by its name without `.gz`, and keeps that name for good. So a reader cannot miss one or meet one twice.
+A part is known by its name without `.gz`, which never changes. So a reader cannot miss a part or read one twice.
 """
 
 import gzip
@@ -35,7 +35,7 @@ def _suffixes(log: str) -> list[re.Match[str]]:
     return [found for each in names if each.startswith(name) and (found := _SUFFIX.fullmatch(each, len(name)))]
 
 
-def _age(suffix: re.Match[str]) -> tuple[int, str]:
+def _oldest_first_key(suffix: re.Match[str]) -> tuple[int, str]:
     number = int(suffix["number"])
     if suffix["time"]:
         return number, suffix["time"]
@@ -43,8 +43,8 @@ def _age(suffix: re.Match[str]) -> tuple[int, str]:
 
 
 def parts(log: str) -> list[str]:
-    """The oldest is first."""
-    return list(dict.fromkeys(log + suffix["part"] for suffix in sorted(_suffixes(log), key=_age)))
+    """Return the names of the rotated parts, oldest first."""
+    return list(dict.fromkeys(log + suffix["part"] for suffix in sorted(_suffixes(log), key=_oldest_first_key)))
 
 
 def is_part(path: str, log: str) -> bool:
@@ -52,13 +52,13 @@ def is_part(path: str, log: str) -> bool:
 
 
 def log_of(path: str) -> str | None:
-    """The log that it would be a part of, by its name."""
+    """Return the log that `path` would be a part of, going by its name."""
     found = re.fullmatch(f"(.+?){_SUFFIX.pattern}", path, re.ASCII)
     return found[1] if found else None
 
 
 def next_name(log: str) -> str:
-    """The count gives the order, whatever the clock does. The time keeps two servers from choosing one name."""
+    """Name the next part. The count gives the order whatever the clock does, and the time keeps names distinct."""
     count = max((int(suffix["number"]) for suffix in _suffixes(log) if suffix["time"]), default=0)
     return f"{log}.{count + 1:06}-{datetime.now(UTC):%Y%m%dT%H%M%S%f}Z"
 
@@ -76,7 +76,10 @@ def lines_in(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def opened(part: str) -> Iterator[IO[bytes]]:
-    """Its file, or none if it has been deleted. The plain file goes only once the compressed one is whole."""
+    """Yield the part's open file, or nothing if the part has been deleted.
+
+    The plain file is tried first, since it is removed only once the compressed one is complete.
+    """
     for path in (part, part + COMPRESSED):
         try:
             file = open_file(path)
@@ -87,15 +90,18 @@ def opened(part: str) -> Iterator[IO[bytes]]:
         return
 
 
-def twins_differ(part: str) -> bool:
-    """Where both files exist, the compressed one holds the plain one, or its start if a line was added late."""
+def compressed_copy_differs(part: str) -> bool:
+    """Return whether a part has both a plain and a compressed file, and the two disagree.
+
+    The plain file may be longer, since a line can be added late.
+    """
     with suppress(FileNotFoundError), open_file(part) as plain, open_file(part + COMPRESSED) as packed:
         return any(plain.read(len(line)) != line for line in lines_in(packed))
     return False
 
 
 def lines_of(*names: str) -> Iterator[bytes]:
-    """As many as can be read, for a server. It is for `--verify` to report damage."""
+    """Yield all the lines that can be read. Damage is skipped here, and reported by `--verify`."""
     for name in names:
         for file in opened(name):
             with suppress(Damaged):
@@ -133,7 +139,7 @@ def sync(path: str) -> None:
 
 
 def compress(part: str) -> None:
-    """Unless that has been done, or another server is doing it. After a crash at any step, it can be done again."""
+    """Compress the part, unless that is done or another server is doing it. It can be rerun after a crash."""
     with suppress(FileNotFoundError, BlockingIOError), liveness.claim_file(part) as plain:
         status = os.stat(part)
         fd = os.open(part + _UNFINISHED, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)

@@ -25,7 +25,7 @@ class Full(OSError):
 
 
 def _possible_starts(files: list[str]) -> Iterator[tuple[int, Start]]:
-    """Each file before which all have expired, by its index, and the log's start without those."""
+    """Yield each index in `files` before which all files have expired, with the log's start once those are deleted."""
     now = time.time()
     for index, name in enumerate(files):
         link = log_parts.first_link(name)
@@ -36,7 +36,10 @@ def _possible_starts(files: list[str]) -> Iterator[tuple[int, Start]]:
 
 
 def plan_rotation(log: str, settings: Audit) -> Start | None:
-    """Where the log will start once it has rotated, if that moves. Raises `Full`."""
+    """Return where the log will start once it has rotated, or None if the start stays.
+
+    Raise `Full` if there is no room.
+    """
     parts = log_parts.parts(log)
     sizes = list(map(log_parts.size_of, parts))
     start, total = None, sum(sizes)
@@ -57,8 +60,8 @@ def tidy(log: str, start: Start) -> None:
         parts = log_parts.parts(log)
         first = next((index for index, later in _possible_starts(parts) if later == start), 0)
         if first:
-            with suppress(FileNotFoundError):  # it is being rotated
-                log_parts.sync(log)  # the announcement must outlast a power cut, as the deletion may
+            with suppress(FileNotFoundError):  # the newest file is being rotated
+                log_parts.sync(log)  # if the deletion survives a power cut, the line that announces it must too
         for part in parts[:first]:
             log_parts.delete(part)
         for part in parts[first:]:

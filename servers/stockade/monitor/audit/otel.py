@@ -17,7 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from stockade.monitor.audit.log import Record
 
 
-def _wanted(signal: str) -> bool:
+def _is_exported(signal: str) -> bool:
     named = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
     return bool(named) and os.environ.get(f"OTEL_{signal}_EXPORTER") != "none"
 
@@ -26,19 +26,21 @@ class Exporter(RandomIdGenerator):
     def __init__(self) -> None:
         resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "stockade")})
         traces = TracerProvider(resource=resource, id_generator=self)
-        if _wanted("TRACES"):
+        if _is_exported("TRACES"):
             traces.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-        readers = [PeriodicExportingMetricReader(OTLPMetricExporter())] if _wanted("METRICS") else []
+        readers = [PeriodicExportingMetricReader(OTLPMetricExporter())] if _is_exported("METRICS") else []
         meter = MeterProvider(readers, resource).get_meter("stockade")
-        self._tracer, self._trace_id = traces.get_tracer("stockade"), 0
+        self._tracer = traces.get_tracer("stockade")
+        self._trace_id = 0
         self._duration = meter.create_histogram("stockade.call.duration", "ms")
         self._refusals = meter.create_counter("stockade.refusals")
 
     def generate_trace_id(self) -> int:
-        return self._trace_id  # the audit log's
+        return self._trace_id  # so that a span has the same trace id as its line in the audit log
 
     def report(self, record: Record, tool: str, user: str) -> None:
-        self._trace_id, milliseconds = int(record.trace_id, 16), sum(record.stages.values())
+        self._trace_id = int(record.trace_id, 16)
+        milliseconds = sum(record.stages.values())
         decision = record.worker_refusal or record.decision
         rule = record.worker_question or (decision.rule if decision else "")
         labels = {"gen_ai.tool.name": tool, "stockade.outcome": record.outcome}

@@ -20,7 +20,7 @@ class Log:
         self.path = path
         self.parts = log_parts.parts(path)
         self.newest = self._open()
-        # A file that was rotated in between would be missed, or read twice.
+        # List the parts again until they are stable: a file rotated in between would be missed, or read twice.
         while (parts := log_parts.parts(path)) != self.parts:
             self.parts = parts
             self.newest.close()
@@ -32,20 +32,24 @@ class Log:
         except FileNotFoundError:
             if not self.parts:
                 raise
-        return io.BytesIO()  # it was rotated, and no line has followed
+        return io.BytesIO()  # the newest file was rotated, and no line has been written since
 
     def close(self) -> None:
         self.newest.close()
 
     def files(self) -> Iterator[IO[bytes]]:
-        """The oldest is first."""
+        """Yield the log's open files, oldest first."""
         for part in self.parts:
             yield from log_parts.opened(part)
         yield self.newest
 
     def lines(self, since: datetime | None, parts: int | None = None) -> Iterator[bytes]:
-        """Of the newest file, and of so many parts before it. Parts that ended before `since` are passed over."""
-        for part in self.parts if parts is None else self.parts[max(0, len(self.parts) - parts) :]:
+        """Yield the lines of the last `parts` parts (or of all) and of the newest file.
+
+        Skip parts older than `since`.
+        """
+        chosen = self.parts if parts is None else self.parts[max(0, len(self.parts) - parts) :]
+        for part in chosen:
             status = log_parts.status_of(part)
             if status and (not since or status.st_mtime + _MTIME_LAG >= since.timestamp()):
                 for file in log_parts.opened(part):
@@ -63,7 +67,7 @@ class Log:
             yield line
 
     def further_lines(self) -> Iterator[bytes]:
-        """Those that have been added since the last reading."""
+        """Yield the lines that have been added since the last reading, following any rotation."""
         is_replaced = os.path.exists(self.path) and (
             isinstance(self.newest, io.BytesIO)
             or not os.path.samestat(os.stat(self.path), os.fstat(self.newest.fileno()))
@@ -72,8 +76,9 @@ class Log:
         if is_replaced:
             later = Log(self.path)
             new_parts = [part for part in later.parts if part not in self.parts]
-            # The first of them is the file that we have just read to its end.
-            yield from log_parts.lines_of(*new_parts[0 if isinstance(self.newest, io.BytesIO) else 1 :])
+            if not isinstance(self.newest, io.BytesIO):
+                del new_parts[:1]  # this is the file that we have just read to its end
+            yield from log_parts.lines_of(*new_parts)
             self.close()
             self.parts, self.newest = later.parts, later.newest
 

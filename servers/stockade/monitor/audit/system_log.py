@@ -16,7 +16,7 @@ def _sender() -> socket.socket:
 
 
 def connect() -> None:
-    """Each time, since the daemon may have restarted. Raises `OSError`."""
+    """Connect anew each time, since the daemon may have restarted. Raises `OSError`."""
     _sender().connect(SOCKET)
 
 

@@ -13,53 +13,59 @@ from stockade.monitor.audit.reading import Log
 
 @dataclass
 class Verdict:
-    fault: str = ""  # the first one
+    fault: str = ""  # the first fault that was found
     head: Link | None = None
-    start: Start | None = None  # as it was found
-    first_place: str = ""  # of the first record
+    start: Start | None = None  # where the log really starts
+    first_place: str = ""  # the file and line number of the first record
     first_claim: Link | None = None  # the oldest line that says where the log starts
-    last_claim: Start | None = None
+    last_claim: Start | None = None  # where the newest such line says that the log starts
     unchained: int = 0  # lines before the chain, from a version that made none
     torn: list[str] = field(default_factory=list)  # lines that a crash or a full disk cut short
-    has_kept_head: bool = False
+    has_kept_head: bool = False  # whether the chain holds the hash that the person kept elsewhere
 
 
 def _lines(log: Log) -> Iterator[tuple[str, bytes]]:
-    """Without a last one that a server is still writing."""
+    """Yield each line after its `file:number`. Leave out a last line that a server is still writing."""
     for file in log.files():
         for number, line in enumerate(log_parts.lines_in(file), 1):
             if line.endswith(b"\n") or file is not log.newest:
                 yield f"{file.name}:{number}", line.removesuffix(b"\n")
 
 
-def _removed(first: int, last: int, place: str) -> str:
+def _describe_removal(first: int, last: int, place: str) -> str:
     which = f"Record {first} was" if first == last else f"Records {first} to {last} were"
     return f"{which} removed before {place}."
 
 
-def _out_of_place(place: str, link: Link, head: Link, rest: Iterator[tuple[str, bytes]]) -> str:
+def _describe_misplaced(place: str, link: Link, head: Link, rest: Iterator[tuple[str, bytes]]) -> str:
     expected = head.seq + 1
     if link.seq < expected:
         return f"{place} was moved or repeated: it is record {link.seq}, where {expected} belongs."
     for other, line in rest:
         if (later := link_of(line)) and later.seq == expected:
             return f"{place} is out of order: record {expected} belongs here, and was moved to {other}."
-    return _removed(expected, link.seq - 1, place)
+    return _describe_removal(expected, link.seq - 1, place)
 
 
 def _fault_at_start(verdict: Verdict) -> str:
-    """The log must start where its first claim says, or else later, once the lines before have expired."""
-    found, claim, latest, place = verdict.start, verdict.first_claim, verdict.last_claim, verdict.first_place
+    """Describe what is wrong with the log's start, if anything.
+
+    The log must start where its first claim says, or else later, once the lines before have expired.
+    """
+    found = verdict.start
+    claim = verdict.first_claim
+    latest = verdict.last_claim
+    place = verdict.first_place
     if not found:
         return ""
-    if found == (claim and claim.start):
+    if claim and found == claim.start:
         return ""
     if found.unchained and (claim or (found.seq > 1 and verdict.unchained)):
         return f"The lines before {place} were changed, put in or stripped of their chain."
     if not claim or not claim.start or not latest or found.seq < claim.start.seq:
         return ""
     if found.seq > latest.seq:
-        return _removed(latest.seq, found.seq - 1, place)
+        return _describe_removal(latest.seq, found.seq - 1, place)
     if latest == claim.start:
         return f"The lines before {place}, which an older version wrote, were removed."
     if not claim.has_expired(time.time()):
@@ -67,7 +73,8 @@ def _fault_at_start(verdict: Verdict) -> str:
     return ""
 
 
-def _only_a_part(log: Log, verdict: Verdict) -> str:
+def _describe_lone_part(log: Log, verdict: Verdict) -> str:
+    """Return an explanation if the person gave one rotated part in place of the whole log."""
     whole, start, head = log_parts.log_of(log.path), verdict.start, verdict.head
     if not whole or log.parts or not start or not head or start.unchained:
         return ""
@@ -79,13 +86,13 @@ def _only_a_part(log: Log, verdict: Verdict) -> str:
 
 def verify(log: Log, kept_head: str) -> Verdict:
     try:
-        if part := next(filter(log_parts.twins_differ, log.parts), None):
+        if part := next(filter(log_parts.compressed_copy_differs, log.parts), None):
             return Verdict(f"{part}{log_parts.COMPRESSED} is no copy of {part}: one of them was changed or put in.")
         verdict = _follow_chain(_lines(log), kept_head)
     except log_parts.Damaged as damaged:
         return Verdict(str(damaged))
     if not verdict.fault and (fault := _fault_at_start(verdict)):
-        verdict.fault = _only_a_part(log, verdict) or fault
+        verdict.fault = _describe_lone_part(log, verdict) or fault
     if verdict.fault and log.parts and not log_parts.status_of(log.parts[0]):
         with closing(Log(log.path)) as again:
             if again.parts != log.parts:  # a server deleted expired files while we read
@@ -119,16 +126,18 @@ def _follow_chain(lines: Iterator[tuple[str, bytes]], kept_head: str) -> Verdict
         elif not head and link.is_first and not place.endswith(":1"):
             verdict.fault = f"Lines were put in before {place}, which opened its file."
         elif head and link.seq != head.seq + 1:
-            verdict.fault = f"{damaged} was changed." if damaged else _out_of_place(place, link, head, lines)
+            verdict.fault = f"{damaged} was changed." if damaged else _describe_misplaced(place, link, head, lines)
         elif head and link.prev != head.hash:
             verdict.fault = f"{last_place} was changed, and given a new hash."
         if verdict.fault or not link:
             break
         verdict.head = link
         if not head:
-            verdict.start, verdict.first_place = unchained.before(link.seq), place
+            verdict.start = unchained.before(link.seq)
+            verdict.first_place = place
         if link.start:
-            verdict.first_claim, verdict.last_claim = verdict.first_claim or link, link.start
+            verdict.first_claim = verdict.first_claim or link
+            verdict.last_claim = link.start
         verdict.has_kept_head |= kept_head in (link.hash, link.prev)
         last_place = place
         damaged = ""

@@ -12,13 +12,13 @@ from typing import BinaryIO
 
 
 def hold(fd: int) -> None:
-    """Until the descriptor is closed, nobody can claim it. Others may hold it too. Waits for a claim to end."""
+    """Keep anyone from claiming the file until `fd` is closed. Others may hold it too. Waits for a claim to end."""
     fcntl.flock(fd, fcntl.LOCK_SH)
 
 
 @contextmanager
 def claim_folder(path: str) -> Iterator[None]:
-    """Raises `BlockingIOError` if it is held or claimed, and `FileNotFoundError` if it has gone."""
+    """Claim the folder. Raise `BlockingIOError` if it is held or claimed, and `FileNotFoundError` if it has gone."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         _claim(fd, path)
@@ -29,7 +29,7 @@ def claim_folder(path: str) -> Iterator[None]:
 
 @contextmanager
 def claim_file(path: str) -> Iterator[BinaryIO]:
-    """Gives it open for reading. Raises as `claim_folder` does."""
+    """Claim the file, and yield it open for reading. Raises as `claim_folder` does."""
     with open(path, "rb") as file:
         _claim(file.fileno(), path)
         yield file
@@ -37,6 +37,6 @@ def claim_file(path: str) -> Iterator[BinaryIO]:
 
 def _claim(fd: int, path: str) -> None:
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    # The previous claimant may have removed it between our opening and our locking.
+    # The previous claimant may have removed the path between our opening and our locking.
     if not os.path.samestat(os.fstat(fd), os.stat(path)):
         raise FileNotFoundError(path)

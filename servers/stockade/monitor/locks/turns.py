@@ -2,7 +2,7 @@
 
 They are byte-range locks on one file outside the grants, so no program can take one, and none outlives its process.
 A folder has a span of bytes. A turn locks that span, and one byte in the span of each folder above.
-Two turns therefore meet if their folders are the same, or if one holds the other.
+Two turns therefore conflict if their folders are the same, or if one folder contains the other.
 """
 
 import asyncio
@@ -26,12 +26,12 @@ from stockade_policy.paths import upwards
 POLL_SECONDS = 0.01  # for a turn that another process holds
 PATIENCE_SECONDS = 900.0
 
-_SPAN = 1 << 22
+_SPAN_BYTES = 1 << 22
 _FLOCK = struct.Struct("hhqqi4x")
 
 
 class Turn(Struct, frozen=True):
-    """Whoever needs both kinds takes the program turn first."""
+    """A lock on some folders. A call that needs both kinds takes the program turn first, so that none can deadlock."""
 
     kind: Literal["program", "change"]
     folders: tuple[str, ...]
@@ -47,14 +47,17 @@ def _hash(kind: str, folder: str) -> int:
 
 
 @lru_cache(maxsize=256)
-def _requests(turn: Turn) -> list[bytes]:
+def _lock_requests(turn: Turn) -> list[bytes]:
+    """Return the byte ranges that the turn locks, each as a packed `struct flock`."""
     mode = fcntl.F_WRLCK if turn.exclusive else fcntl.F_RDLCK
     requests = []
     for folder in turn.folders:
         own = _hash(turn.kind, folder)
-        requests.append(_FLOCK.pack(mode, os.SEEK_SET, own * _SPAN, _SPAN, 0))
+        requests.append(_FLOCK.pack(mode, os.SEEK_SET, own * _SPAN_BYTES, _SPAN_BYTES, 0))
         for above in list(upwards(folder))[1:]:
-            requests.append(_FLOCK.pack(mode, os.SEEK_SET, _hash(turn.kind, above) * _SPAN + own % _SPAN, 1, 0))
+            requests.append(
+                _FLOCK.pack(mode, os.SEEK_SET, _hash(turn.kind, above) * _SPAN_BYTES + own % _SPAN_BYTES, 1, 0)
+            )
     return requests
 
 
@@ -94,7 +97,7 @@ class Locks:
             return self._groups[turn]
         # In order of arrival, so that shared turns cannot keep an exclusive one waiting for ever.
         async with self._queues.setdefault((turn.kind, turn.folders), asyncio.Lock()):
-            held = self._groups.get(turn) or self._try(turn) or await self._wait(turn)
+            held = self._groups.get(turn) or self._try_acquire(turn) or await self._wait(turn)
         if turn.group:
             self._groups[turn] = held
         return held
@@ -105,16 +108,16 @@ class Locks:
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS):
                     await self._released.wait()
-            if held := self._try(turn):
+            if held := self._try_acquire(turn):
                 return held
         raise Failure(f"Another call has been at work in {', '.join(turn.folders)} all this time. Nothing was done.")
 
-    def _try(self, turn: Turn) -> _Held | None:
-        """All of its ranges or none, so that two turns never wait for each other."""
+    def _try_acquire(self, turn: Turn) -> _Held | None:
+        """Lock all of the turn's ranges or none of them, so that two turns never wait for each other."""
         try:
             fd = self._open()
             try:
-                for request in _requests(turn):
+                for request in _lock_requests(turn):
                     fcntl.fcntl(fd, fcntl.F_OFD_SETLK, request)
             except OSError:
                 os.close(fd)

@@ -45,7 +45,11 @@ class SharedDatabase(SharedState):
         return await asyncio.wrap_future(self._thread.submit(self.run_now, sql, *values))
 
     def run_later(self, session: int, sql: str, *values: object) -> None:
-        self._thread.submit(lambda: session == self._session and self.run_now(sql, *values))
+        def run_if_same_session() -> None:
+            if session == self._session:
+                self.run_now(sql, *values)
+
+        self._thread.submit(run_if_same_session)
 
     def run_now(self, sql: str, *values: object) -> Rows:
         try:
@@ -53,7 +57,7 @@ class SharedDatabase(SharedState):
             return Rows(cursor.fetchall() if cursor.description else [], cursor.rowcount, self._session)
         except psycopg.OperationalError as error:
             raise _unusable(str(error)) from None
-        except (psycopg.Error, UnicodeError) as error:  # libpq's words about a malformed URL could quote its password
+        except (psycopg.Error, UnicodeError) as error:  # libpq's error for a malformed URL could quote its password
             raise _unusable(
                 str(error) if getattr(error, "sqlstate", None) else "the URL or a value is malformed"
             ) from None
@@ -62,7 +66,7 @@ class SharedDatabase(SharedState):
         return SharedLocks(self).hold(kind, folders, patience)
 
     def _connected(self) -> psycopg.Connection[tuple[Any, ...]]:
-        if self._connection and not self._connection.closed and not _has_spoken(self._connection.fileno()):
+        if self._connection and not self._connection.closed and not _is_closed_by_server(self._connection.fileno()):
             return self._connection
         if self._connection:
             self._connection.close()
@@ -81,8 +85,8 @@ class SharedDatabase(SharedState):
         return connection
 
 
-def _has_spoken(fd: int) -> bool:
-    """An idle connection has something to read only when the server has ended it, as at a restart."""
+def _is_closed_by_server(fd: int) -> bool:
+    """Return whether the server has closed an idle connection, as at a restart. Only then is there anything to read."""
     poll = select.poll()
     poll.register(fd, select.POLLIN)
     return bool(poll.poll(0))

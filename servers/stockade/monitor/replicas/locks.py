@@ -1,6 +1,7 @@
-"""Turns among replicas, as advisory locks. `Locks` has settled a turn on this machine before it is asked for here.
+"""Turns among replicas, as advisory locks. They are taken after `Locks` has got the same turn on this machine.
 
-A turn locks its folders, and shares each folder above. Between two replicas, even shared turns are taken in turn.
+A turn locks its folders exclusively, and each folder above in shared mode. So even shared turns exclude each other
+when they are on two replicas.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ def _keys(kind: str, folders: Iterable[str]) -> list[int]:
     return [int.from_bytes(hashlib.blake2b(name, digest_size=7).digest()) for name in names]
 
 
-def _above(folders: Iterable[str]) -> set[str]:
+def _ancestors(folders: Iterable[str]) -> set[str]:
     return {above for folder in folders for above in list(upwards(folder))[1:]}
 
 
@@ -42,7 +43,7 @@ class SharedLocks:
     @asynccontextmanager
     async def hold(self, kind: str, folders: tuple[str, ...], patience: float) -> AsyncIterator[None]:
         began = time.monotonic()
-        while not (release := await self._try(_keys(kind, folders), _keys(kind, _above(folders)))):
+        while not (release := await self._try_acquire(_keys(kind, folders), _keys(kind, _ancestors(folders)))):
             if time.monotonic() - began > patience:
                 raise Failure(f"Another replica has been at work in {', '.join(folders)} all this time.")
             await asyncio.sleep(POLL_SECONDS)
@@ -51,8 +52,8 @@ class SharedLocks:
         finally:
             release()
 
-    async def _try(self, alone: list[int], shared: list[int]) -> Callable[[], None] | None:
-        """All or none. Gives the way to release them."""
+    async def _try_acquire(self, alone: list[int], shared: list[int]) -> Callable[[], None] | None:
+        """Take all of the locks or none. Return a function that releases them, or None."""
         modes = [True] * len(alone) + [False] * len(shared)
         trying = asyncio.ensure_future(self._state.run(_TRY, [*alone, *shared], modes))
         try:

@@ -24,7 +24,7 @@ from stockade_sandbox.bwrap import SYSTEM_PATH
 from stockade_sandbox.links import trusted_program
 from stockade_sandbox.spec import SandboxSpec
 
-FRESH_SECONDS = 1.0
+MAX_VIEW_AGE_SECONDS = 1.0  # how old the view of the person's own files may be, for a call that does not need it exact
 
 
 class Launcher:
@@ -38,16 +38,16 @@ class Launcher:
         self._pointers: dict[str, bytes] | None = None
         self.mounts = GrantMounts(policy.files.roots)
         self._view_version = 0
-        self._checked = 0.0
+        self._view_checked_at = 0.0
         self.watcher = Watcher(policy, self.programs_folder, self.guard_setup, self._version)
 
     def _version(self) -> int:
-        """Workers are replaced when it changes."""
+        """Return a number that grows when the view or the mounts change. Workers are then replaced."""
         return self._view_version + self.mounts.version()
 
     @cached_property
     def git(self) -> str:
-        """Empty if it is not installed."""
+        """The path of a trusted git, or an empty string if none is installed."""
         return trusted_program("git", SYSTEM_PATH.split(":"), self.policy.writable) or ""
 
     @cached_property
@@ -63,7 +63,7 @@ class Launcher:
     def worker(
         self, module: str, spec: SandboxSpec, setup: object, inherited: Sequence[int] = (), *, records: bool = False
     ) -> Worker:
-        """One that `records` gets the history, and may have holders renamed into it and out of it."""
+        """Start a worker. With `records`, it gets the history, and may have holders renamed into and out of it."""
         document = self.policy.document
         spec = self.history.mounted_in(spec) if records else spec
         worker = Worker(module, spec, setup, document.limits, confined=document.sandbox, inherited=inherited)
@@ -74,7 +74,7 @@ class Launcher:
     def pool(
         self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object], *, records: bool = False
     ) -> Pool:
-        """For workers that look into the grants, until the view changes."""
+        """Make a pool of workers that look into the grants. They are replaced when the view changes."""
 
         def spawn() -> Worker:
             return self.worker(module, spec(), setup(), records=records)
@@ -86,19 +86,19 @@ class Launcher:
         return Pool(spawn, mounted, version, self.watcher)
 
     async def refresh(self, pool: Pool, *, exact: bool) -> None:
-        """Before a call on one of those pools. Unless `exact`, the view may be a second old."""
+        """Update the view of the person's own files before a call on `pool`. Unless `exact`, it may be a second old."""
         if self._pointers is None:
             pointers = await pool.step(POINTERS, None)
             self._pointers = {root: pointers[root] for root in self.policy.files.roots if root in pointers}
             if self._pointers:
-                self._look_again()
+                self._rebuild_view()
         now = time.monotonic()
-        if exact or now - self._checked > FRESH_SECONDS:
-            self._checked = now
+        if exact or now - self._view_checked_at > MAX_VIEW_AGE_SECONDS:
+            self._view_checked_at = now
             if not unchanged(self.view.consulted):
-                self._look_again()
+                self._rebuild_view()
 
-    def _look_again(self) -> None:
+    def _rebuild_view(self) -> None:
         view = host.look(self.policy, self.git, self._pointers or {})
         if view != self.view:
             self._view_version += 1

@@ -9,8 +9,8 @@ from stockade_policy.paths import overlaps
 from stockade_sandbox import mount_table
 
 
-class _Changes:
-    """The kernel tells a descriptor of the mount table once that it has changed, so one counter serves the process."""
+class _ChangeCounter:
+    """Counts changes of the mount table. The kernel reports each only once, so the process shares one counter."""
 
     def __init__(self) -> None:
         self._poll = select.poll()
@@ -22,23 +22,25 @@ class _Changes:
         return self._count
 
 
-_changes = cache(_Changes)
+_change_counter = cache(_ChangeCounter)
 
 
 class GrantMounts:
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots = roots
-        self._looked_at = _changes().count()
-        self._mounts = self._look()
+        self._count_when_read = _change_counter().count()
+        self._mounts = self._read_mounts()
         self._version = 0
 
-    def _look(self) -> list[mount_table.Mount]:
+    def _read_mounts(self) -> list[mount_table.Mount]:
         return [mount for mount in mount_table.read() if overlaps(mount.path, self._roots)]
 
     def version(self) -> int:
-        """It grows whenever the mounts in and above the grants have changed."""
-        if (count := _changes().count()) != self._looked_at:
-            self._looked_at = count
-            earlier, self._mounts = self._mounts, self._look()
-            self._version += self._mounts != earlier
+        """Return a number that grows whenever the mounts in or above the grants have changed."""
+        if (count := _change_counter().count()) != self._count_when_read:
+            self._count_when_read = count
+            mounts = self._read_mounts()
+            if mounts != self._mounts:
+                self._version += 1
+            self._mounts = mounts
         return self._version

@@ -18,9 +18,9 @@ from stockade_sandbox.diagnose import explain
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.spec import SandboxSpec
 
-MAX_LINE = 16 * MB
-MAX_UNASKED = 64 * MB  # between two of our messages; each line counts as a kilobyte more
-MAX_REQUESTS = 256  # of its own, at one time
+MAX_LINE_BYTES = 16 * MB
+MAX_UNPROMPTED_BYTES = 64 * MB  # bytes that the process may send unprompted; each line counts as a kilobyte more
+MAX_OPEN_REQUESTS = 256  # unanswered requests from the process at one time
 INTERNAL_ERROR = -32603
 
 Handler = Callable[[str, msgspec.Raw], Awaitable[object]]
@@ -47,16 +47,16 @@ _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNOREC
 def _parse(line: bytes) -> _Message:
     try:
         return _decode(line)
-    except msgspec.DecodeError:  # JavaScript writes half a character where it has cut a string
+    except msgspec.DecodeError:  # JavaScript writes a lone surrogate where it has cut a string
         return _decode(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], line))
 
 
 class Gone(Failure):
-    pass
+    """The process ended before it replied."""
 
 
 class Rejected(Failure):
-    """It has answered with an error."""
+    """The process replied with a JSON-RPC error."""
 
     def __init__(self, error: _Error) -> None:
         super().__init__(str(error.message))
@@ -80,7 +80,7 @@ class Peer:
             stdin, self._in = os.pipe()
             self._out, stdout = os.pipe()
             self._err, stderr = os.pipe()
-            self._input = ours.enter_context(open(self._in, "wb", buffering=0))  # it can be closed before the rest
+            self._input = ours.enter_context(open(self._in, "wb", buffering=0))  # can be closed before the others
             ours.callback(os.close, self._out)
             ours.callback(os.close, self._err)
             for mine, other in ((self._in, stdin), (self._out, stdout), (self._err, stderr)):
@@ -89,15 +89,15 @@ class Peer:
             self.sandbox = Sandbox(spec, argv, stdin=stdin, stdout=stdout, stderr=stderr, confined=confined)
             self._descriptors = ours.pop_all()
         self._ids = itertools.count(1)
-        self._unasked = 0  # bytes that it has sent since our last message
-        self._said = b""  # the end of its stderr
+        self._unprompted_bytes = 0  # bytes received since the last real exchange
+        self._stderr_tail = b""
         self._writing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._unanswered = 0  # its own requests
-        self.was_killed = False  # it did not end by itself
+        self._open_requests = 0
+        self.was_killed = False  # whether the process was still running when we stopped its sandbox
         self.pending: dict[object, asyncio.Future[_Message]] = {}
-        self.ending: asyncio.Future[str] = asyncio.Future()
-        self._life = asyncio.create_task(self._live())
+        self.ending: asyncio.Future[str] = asyncio.Future()  # its result says why the connection ended
+        self._supervisor = asyncio.create_task(self._supervise())
 
     def _end(self, why: str) -> None:
         if not self.ending.done():
@@ -108,7 +108,8 @@ class Peer:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _live(self) -> None:
+    async def _supervise(self) -> None:
+        """Read from the process until the connection ends. Then stop its sandbox, and fail the pending requests."""
         for work in (self.sandbox.connect(), self._read(), self._read_errors()):
             self._spawn(work)
         try:
@@ -123,22 +124,22 @@ class Peer:
                 self.was_killed = self.sandbox.running
                 await self.sandbox.stop()
                 with suppress(BlockingIOError):
-                    self._said += os.read(self._err, 1 << 16)
-            said = self._said[-1000:].decode(errors="replace").strip()
+                    self._stderr_tail += os.read(self._err, 1 << 16)
+            stderr_tail = self._stderr_tail[-1000:].decode(errors="replace").strip()
             why = self.ending.result()
             if self.sandbox.ran_out_of_memory:
                 why += ", after its processes together ran out of memory"
-            if said.startswith("bwrap: ") and not self.sandbox.executed:
-                why = str(explain(said))
-            elif said:
-                why += f". Its last words:\n{printable(said)}"
+            if stderr_tail.startswith("bwrap: ") and not self.sandbox.executed:
+                why = str(explain(stderr_tail))
+            elif stderr_tail:
+                why += f". Its last words:\n{printable(stderr_tail)}"
             for waiter in self.pending.values():
                 if not waiter.done():
                     waiter.set_exception(Gone(why))
 
     async def _read_errors(self) -> None:
         while data := await pipes.read(self._err):
-            self._said = self._said[-1000:] + data
+            self._stderr_tail = self._stderr_tail[-1000:] + data
             await asyncio.sleep(len(data) / (8 * MB))  # a flood slows only its sender
 
     async def _read(self) -> None:
@@ -146,15 +147,20 @@ class Peer:
         line = bytearray()
         try:
             while data := await reader.read():
-                *ends, rest = data.split(b"\n")
-                self._unasked += len(data) + 1024 * len(ends)
-                for end in ends:
-                    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # many servers print
+                *line_ends, rest = data.split(b"\n")
+                self._unprompted_bytes += len(data) + 1024 * len(line_ends)
+                for end in line_ends:
+                    # Many servers print other text on stdout, so a line that is no message is skipped.
+                    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                         self._route(_parse(bytes(line + end)))
                     line.clear()
                 line += rest
-                if len(line) > MAX_LINE or self._unasked > MAX_UNASKED or self._unanswered > MAX_REQUESTS:
-                    return self._end(f"it was stopped for sending too much (a message may have {size(MAX_LINE)})")
+                if (
+                    len(line) > MAX_LINE_BYTES
+                    or self._unprompted_bytes > MAX_UNPROMPTED_BYTES
+                    or self._open_requests > MAX_OPEN_REQUESTS
+                ):
+                    return self._end(f"it was stopped for sending too much (a message may have {size(MAX_LINE_BYTES)})")
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.sandbox.wait(), 1)
             self._end("it ended")
@@ -165,22 +171,22 @@ class Peer:
         if not message.method:
             if (waiter := self.pending.get(message.id)) and not waiter.done():
                 waiter.set_result(message)
-                self._unasked = 0
+                self._unprompted_bytes = 0
         elif message.id is None:
             self._notified(message.method, message.params)
         else:
-            self._unanswered += 1
-            self._spawn(self._answer(message))
+            self._open_requests += 1
+            self._spawn(self._serve_request(message))
 
-    async def _answer(self, message: _Message) -> None:
+    async def _serve_request(self, message: _Message) -> None:
         try:
             reply = {"result": await self._handle(message.method, message.params)}
         except (Failure, msgspec.DecodeError, RecursionError) as error:
             reply = {"error": {"code": -1, "message": str(error)}}
         if "result" in reply and message.method != "ping":
-            self._unasked = 0
+            self._unprompted_bytes = 0
         await self._write({"id": message.id, **reply})
-        self._unanswered -= 1
+        self._open_requests -= 1
 
     async def _write(self, message: dict[str, object]) -> None:
         async with self._writing:
@@ -190,8 +196,8 @@ class Peer:
                 await pipes.write(self._in, msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n")
 
     def send(self, message: dict[str, object]) -> None:
-        """In a task of its own, so that no cancellation cuts a line in half."""
-        self._unasked = 0
+        """Send from a task of its own, so that no cancellation cuts a line in half."""
+        self._unprompted_bytes = 0
         if not self.ending.done():
             self._spawn(self._write(message))
 
@@ -213,7 +219,7 @@ class Peer:
         return message.result
 
     def close_input(self) -> None:
-        """After what has been sent. That is how a server is asked to end."""
+        """Close the process's stdin, after what has been sent so far. That is how an MCP server is asked to end."""
 
         async def close() -> None:
             async with self._writing:
@@ -224,4 +230,4 @@ class Peer:
 
     async def stop(self) -> None:
         self._end("it was stopped")
-        await asyncio.shield(self._life)
+        await asyncio.shield(self._supervisor)

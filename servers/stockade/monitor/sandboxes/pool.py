@@ -32,7 +32,8 @@ from stockade_sandbox.spec import SandboxSpec
 MAX_WORKERS = 8
 IDLE_SECONDS = 30.0
 RETRIES = 3
-Allowed = Mapping[type[AnyRequest], Callable[[Any], Awaitable[object]]]  # the requests, each with what answers it
+# The requests that a worker may make, each with its handler.
+Allowed = Mapping[type[AnyRequest], Callable[[Any], Awaitable[object]]]
 NO_REQUESTS: Allowed = {}
 
 _log = logging.getLogger(__name__)
@@ -56,11 +57,11 @@ class Worker:
         confined: bool,
         inherited: Sequence[int] = (),
     ) -> None:
-        """It gets the `inherited` descriptors under the same numbers."""
-        self._survey = b""  # the last that it was sent
-        self.always_allowed = NO_REQUESTS  # in each of its calls
-        self.used = 0.0
-        self._setup: bytes | None = frame(setup)  # what is still to be sent; None once it has been answered
+        """The worker gets the `inherited` descriptors under the same numbers."""
+        self._survey = b""  # the last survey that the worker was sent
+        self.always_allowed = NO_REQUESTS  # requests that the worker may make in any call
+        self.last_used = 0.0
+        self._setup: bytes | None = frame(setup)  # the part still to be sent; None once the worker has replied to it
         self._limits = limits
         ours, theirs = socket.socketpair()
         self._stderr, stderr = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -80,7 +81,7 @@ class Worker:
         ours.setblocking(False)
         self._fd = ours.detach()
         self._reader = pipes.Reader(self._fd)
-        with suppress(OSError):  # so that it can get ready before the first call
+        with suppress(OSError):  # sent at once, so that the worker can get ready before the first call
             self._setup = self._setup[os.write(self._fd, self._setup) :]
 
     @property
@@ -92,14 +93,14 @@ class Worker:
         return self._sandbox.network
 
     async def prepare(self) -> None:
-        """Send the set-up, if that has not happened. Until it is answered, no call has been seen."""
+        """Finish sending the set-up, and wait for its reply. Until that comes, the worker has seen no call."""
         if self._setup is not None:
             await self._sandbox.connect()
             try:
                 await self._exchange(self._setup)
             except Died:
-                if said := self.last_words():
-                    raise explain(said) from None
+                if stderr_text := self.last_words():
+                    raise explain(stderr_text) from None
                 raise
             self._setup = None
 
@@ -112,19 +113,26 @@ class Worker:
         allowed: Allowed = NO_REQUESTS,
         survey: bytes = b"",
     ) -> Reply:
-        encoded = msgspec.Raw(msgpack.encode(arguments)), msgspec.Raw(msgpack.encode(job))
-        order = Order(tool.name, *encoded, act, ROOM.get(), b"" if survey is self._survey else survey)
+        order = Order(
+            tool=tool.name,
+            arguments=msgspec.Raw(msgpack.encode(arguments)),
+            job=msgspec.Raw(msgpack.encode(job)),
+            act=act,
+            room=ROOM.get(),
+            survey=b"" if survey is self._survey else survey,
+        )
         self._survey = survey or self._survey
         message = await self._exchange(frame(order))
         while not (reply := message.reply):
-            message = await self._exchange(frame(await self._answer(message.request, allowed)))
+            message = await self._exchange(frame(await self._serve_request(message.request, allowed)))
         if trouble := self.network.trouble:
             if reply.failed:
                 reply = replace(reply, notice=f"{reply.notice}\nThe relay says: {'; '.join(trouble)}.".lstrip())
             trouble.clear()
         return reply
 
-    async def _answer(self, request: AnyRequest | None, allowed: Allowed) -> Answer:
+    async def _serve_request(self, request: AnyRequest | None, allowed: Allowed) -> Answer:
+        """Handle a worker's request. One that its call does not allow raises `Died`, which ends the worker."""
         handler = request and (allowed.get(type(request)) or self.always_allowed.get(type(request)))
         if not handler:
             _log.warning("a worker made a request that its call does not allow: %s", type(request).__name__)
@@ -139,18 +147,19 @@ class Worker:
             return Answer(problem=encodable(str(failure)))
 
     async def _exchange(self, message: bytes) -> FromWorker:
+        """Send one frame and read one back. A frame that is too large or malformed raises `Died`."""
         try:
             await pipes.write(self._fd, message)
         except ConnectionError:
             raise Died from None
-        most = 8 * max(self._limits.output_chars, ROOM.get()) + self._limits.media_bytes + MB
+        max_bytes = 8 * max(self._limits.output_chars, ROOM.get()) + self._limits.media_bytes + MB
         data = bytearray()
         total = HEADER
         while len(data) < total:
             chunk = await self._reader.read()
             data += chunk
             total = HEADER + int.from_bytes(data[:HEADER])
-            if not chunk or total > most:
+            if not chunk or total > max_bytes:
                 raise Died
         try:
             return _decode(memoryview(data)[HEADER:])
@@ -172,7 +181,7 @@ class Worker:
 
 
 class Surveyor(Protocol):
-    """Knows what is guarded in the grants. It works for as long as anything uses it."""
+    """Knows what is guarded in the grants. It runs from the first use until its last user has released it."""
 
     def warm(self, user: object) -> None: ...
 
@@ -186,39 +195,40 @@ class Pool:
         self,
         spawn: Callable[[], Worker],
         mounted: Sequence[str] = (),
-        version: Callable[[], int] = int,
+        version: Callable[[], int] = lambda: 0,
         surveyor: Surveyor | None = None,
     ) -> None:
-        """Its workers are replaced when a path in `mounted` is, or when `version` changes."""
+        """The workers are replaced when a path in `mounted` is replaced, or when `version` changes."""
         self._spawn = spawn
         self._surveyor = surveyor
         self._mounted = mounted
         self._version = version
-        self._identity = self._identify()
+        self._fingerprint = self._fingerprint_now()
         self._idle: list[Worker] = []
         self._slots = asyncio.Semaphore(MAX_WORKERS)
         self._generation = 0
         self._shrinker: asyncio.Task[None] | None = None
 
-    def _identify(self) -> list[object]:
+    def _fingerprint_now(self) -> list[object]:
+        """Return the version, and then the identity of each mounted path that exists."""
         found: list[object] = [self._version()]
         for path in self._mounted:
             with suppress(OSError):
-                status = os.lstat(path)  # a socket that is made again often gets its old number
+                status = os.lstat(path)  # a socket that is made again often gets its old inode, so its ctime counts too
                 found.append((status.st_ino, stat.S_ISSOCK(status.st_mode) and status.st_ctime_ns))
         return found
 
     def is_outdated(self) -> bool:
-        """A mount keeps showing a directory that the user has since deleted and made again."""
-        return self._identify() != self._identity
+        """Return whether the workers must be replaced. A mount still shows a folder that was deleted and made again."""
+        return self._fingerprint_now() != self._fingerprint
 
     def warm(self) -> None:
-        """Start one worker, with no event loop yet. If that fails, each call will say why."""
+        """Start one worker, which needs no event loop. If that fails, each call will say why."""
         if self._surveyor:
             self._surveyor.warm(self)
         try:
             self._idle.append(self._spawn())
-            self._identity = self._identify()
+            self._fingerprint = self._fingerprint_now()
         except (SandboxError, Denied) as error:
             _log.error("%s", error)
 
@@ -226,7 +236,7 @@ class Pool:
         self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True, allowed: Allowed = NO_REQUESTS
     ) -> Reply:
         if self.is_outdated():
-            self._identity = self._identify()
+            self._fingerprint = self._fingerprint_now()
             await self._replace_workers()
         async with self._slots:
             for _ in range(1 + RETRIES):
@@ -239,11 +249,11 @@ class Pool:
                     sent = True
                     reply = await worker.call(tool, arguments, job, act, allowed, survey)
                 except BaseException as error:
-                    said = worker.last_words()
+                    stderr_text = worker.last_words()
                     await worker.stop()
                     if not isinstance(error, Died):
                         raise
-                    _log.warning("a worker died during %s: %s", tool.name, said[-2000:])
+                    _log.warning("a worker died during %s: %s", tool.name, stderr_text[-2000:])
                     if sent and tool.mutates:
                         raise Failure(
                             "The worker died during the call, which was not repeated. "
@@ -268,12 +278,13 @@ class Pool:
                 return worker
             await worker.stop()
         worker = self._spawn()
-        if len(self._identity) <= len(self._mounted):  # it may have made one of them
-            self._identity = self._identify()
+        was_a_path_missing = len(self._fingerprint) <= len(self._mounted)
+        if was_a_path_missing:  # starting the worker may have created that path
+            self._fingerprint = self._fingerprint_now()
         return worker
 
     def _give_back(self, worker: Worker) -> None:
-        worker.used = time.monotonic()
+        worker.last_used = time.monotonic()
         self._idle.append(worker)
         if len(self._idle) > 1 and (self._shrinker is None or self._shrinker.done()):
             self._shrinker = asyncio.create_task(self._shrink())
@@ -282,7 +293,7 @@ class Pool:
         while len(self._idle) > 1:
             await asyncio.sleep(IDLE_SECONDS / 2)
             # The list is a stack, so the first entry has been unused the longest.
-            while len(self._idle) > 1 and time.monotonic() - self._idle[0].used > IDLE_SECONDS:
+            while len(self._idle) > 1 and time.monotonic() - self._idle[0].last_used > IDLE_SECONDS:
                 await self._idle.pop(0).stop()
 
     async def retire(self) -> None:

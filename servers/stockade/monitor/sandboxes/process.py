@@ -18,7 +18,7 @@ from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.network_access import PortConnector
 from stockade_sandbox.spec import SandboxSpec
 
-KEPT = MB  # of each end of each stream
+KEPT_BYTES = MB  # of the start, and again of the end, of each stream
 MAX_OUTPUT = 256 * MB
 MEASURING_SECONDS = 0.25  # between two measurements, unless one takes over a tenth of that
 
@@ -28,7 +28,7 @@ Echo = Callable[[bytes], None]
 class Stream:
     """The start and the end of what a program printed."""
 
-    def __init__(self, kept: int = KEPT, echo: Echo | None = None) -> None:
+    def __init__(self, kept: int = KEPT_BYTES, echo: Echo | None = None) -> None:
         self._kept = kept
         self._echo = echo
         self._start = bytearray()
@@ -54,7 +54,7 @@ class Stream:
 
     @property
     def lost(self) -> int:
-        """The bytes between the two ends."""
+        """How many bytes were dropped between the start and the end."""
         return self.length - len(self._start) - len(self._end)
 
     def _joined(self) -> bytearray:
@@ -66,7 +66,7 @@ class Stream:
         return self._joined().decode(errors="replace")
 
     def take(self, *, final: bool) -> str:
-        """The text, which is then forgotten. Unless `final`, half a character waits for its rest."""
+        """Return the text so far, and forget it. Unless `final`, an incomplete last character is kept for next time."""
         data = self._joined()
         text, used = codecs.utf_8_decode(data, "replace", final)
         self._start = data[used:]
@@ -80,21 +80,21 @@ class Control:
 
     def __init__(self) -> None:
         self.echo: tuple[Echo, Echo] | None = None  # these get stdout and stderr as they come
-        self.stdin: int | None = None  # in place of the text
+        self.stdin: int | None = None  # a descriptor to use as stdin, in place of the call's text
         self.shared_ports: PortConnector | None = None
         self.started = asyncio.Future[Sandbox]()
         self.stopping = asyncio.Future[str]()
         self.discards = False
 
     def stop(self, why: str, *, discard: bool = False) -> None:
-        """With `discard`, it is killed at once, and what it has written and not yet landed is thrown away."""
+        """End the run. With `discard`, the program is killed at once, and what has not yet landed is thrown away."""
         self.discards |= discard
         if not self.stopping.done():
             self.stopping.set_result(why)
 
 
 class Measured(Protocol):
-    """A layer."""
+    """A layer, whose size can be measured."""
 
     async def is_too_large(self) -> bool: ...
 
@@ -105,7 +105,7 @@ async def _until_too_large(layers: Sequence[Measured]) -> None:
         await asyncio.sleep(pause)
         began = time.monotonic()
         for layer in layers:
-            # A measurement that is cancelled would take its worker with it, and could leave a folder open.
+            # Cancelling a measurement would kill its worker, and could leave a folder open.
             measuring = asyncio.create_task(layer.is_too_large())
             try:
                 if await asyncio.shield(measuring):
@@ -121,14 +121,14 @@ class Ended:
     stdout: Stream
     stderr: Stream
     flooded: bool
-    outgrew: bool  # its layer
+    outgrew: bool  # whether one of its layers became too large
     relay_trouble: list[str]
     stopped: str = ""  # why its caller stopped it
-    out_of_memory: bool = False  # all its processes together
+    out_of_memory: bool = False  # whether its processes together ran out of memory
 
 
 class Started:
-    """A sandbox with its pipes. Without `argv`, its exec shim waits for `begin`."""
+    """A sandbox that has been started, with its pipes. Without `argv`, its exec shim waits for `begin`."""
 
     def __init__(self, spec: SandboxSpec, argv: Sequence[str], stdin: int | str | None, *, confined: bool) -> None:
         """`stdin` is a descriptor or a text. With None, `begin` gives the text."""
@@ -148,7 +148,7 @@ class Started:
             self._descriptors = ours.pop_all()
 
     def _give_input(self, text: str) -> None:
-        """Sealed, so that the program cannot grow it."""
+        """Write the program's stdin, and seal that file so that the program cannot grow it."""
         os.pwrite(self._input, text.encode(), 0)
         seal(self._input)
 
@@ -167,7 +167,7 @@ async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float
 
 
 async def attend(started: Started, seconds: float, control: Control, layers: Sequence[Measured] = ()) -> Ended:
-    """Until it ends. It is stopped after `seconds`, or when a layer is too large."""
+    """Collect the program's output until it ends. Stop it after `seconds`, or when a layer is too large."""
     sandbox = started.sandbox
     echo_stdout, echo_stderr = control.echo or (None, None)
     streams = (Stream(echo=echo_stdout), Stream(echo=echo_stderr))
@@ -187,12 +187,12 @@ async def attend(started: Started, seconds: float, control: Control, layers: Seq
         for task in (waiting, *tasks):
             task.cancel()
         try:
-            await asyncio.wait([waiting, *tasks])  # they must let go of the descriptors first
+            await asyncio.wait([waiting, *tasks])  # the tasks must let go of the descriptors first
         finally:
             await sandbox.stop(gently=not control.discards)
     for stream, fd in outputs:
         with suppress(BlockingIOError):
-            stream.add(os.read(fd, KEPT))
+            stream.add(os.read(fd, KEPT_BYTES))
     if code is not None and not sandbox.executed and not sandbox.ran_out_of_memory:
         raise explain(streams[1].text)
     stopped = control.stopping.result() if code is None and control.stopping.done() else ""

@@ -14,7 +14,7 @@ from stockade_sandbox.spec import SandboxSpec
 
 
 def bare_spec(policy: Policy) -> SandboxSpec:
-    """The interpreter and our code."""
+    """Return a sandbox that has only the system, the interpreter and our code."""
     ours, links = runtime.installation()
     limits = policy.document.limits
     env = {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8"}
@@ -22,7 +22,7 @@ def bare_spec(policy: Policy) -> SandboxSpec:
 
 
 def grants_spec(policy: Policy, *, write: bool) -> SandboxSpec:
-    """The bare sandbox, and the policy's directories."""
+    """Return the bare sandbox, with the policy's directories added."""
     bare = bare_spec(policy)
     readable = []
     writable = []
@@ -38,7 +38,10 @@ def grants_spec(policy: Policy, *, write: bool) -> SandboxSpec:
 
 
 def files_spec(policy: Policy, *, write: bool) -> SandboxSpec:
-    """The same, with the folders that hold policies read-only. A mount on a lone file would not outlast an editor."""
+    """Return `grants_spec`, with the `.stockade` folders read-only, so that the model cannot change a policy.
+
+    The whole folder is mounted, because a mount on one file is lost when an editor replaces that file.
+    """
     spec = grants_spec(policy, write=write)
     folders = [os.path.join(path, ".stockade") for path in spec.write]
     for folder in map(os.path.dirname, policy.sources):
@@ -49,7 +52,10 @@ def files_spec(policy: Policy, *, write: bool) -> SandboxSpec:
 
 
 def with_paths(policy: Policy, spec: SandboxSpec, read: Iterable[str] = (), write: Iterable[str] = ()) -> SandboxSpec:
-    """Add those of the paths that exist, and the links that lead to them. No link of the model's is followed."""
+    """Add those of the paths that exist, and the links that lead to them.
+
+    No link that the model can change is followed.
+    """
     links = list(spec.links)
 
     def resolved(paths: Iterable[str]) -> list[str]:

@@ -17,9 +17,9 @@ from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 
 KEPT_SECONDS = 7 * 24 * 3600
-MAX_KEY = 200
+MAX_KEY_CHARS = 200
 
-_UNKNOWN = (
+_OUTCOME_UNKNOWN = (
     "The outcome is unknown: a call with this idempotency key was cut off, or runs elsewhere. It was not run again. "
     "Check whether the change was made."
 )
@@ -29,27 +29,28 @@ class IdempotencyKeys:
     def __init__(self, policy: Policy) -> None:
         self._user = policy.user or local_user()
         self._store = key_store(policy)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._key_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._begun: set[str] = set()
 
     async def once(self, key: object, record: Record, work: Callable[[], Awaitable[Reply]]) -> Reply:
-        if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY:
-            raise Failure(f"An idempotency key is a string of 1 to {MAX_KEY} characters. Nothing was done.")
-        async with self._turns.setdefault(key, asyncio.Lock()):
+        """Run `work`, unless the key has been used. In that case, return the stored reply."""
+        if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY_CHARS:
+            raise Failure(f"An idempotency key is a string of 1 to {MAX_KEY_CHARS} characters. Nothing was done.")
+        async with self._key_locks.setdefault(key, asyncio.Lock()):
             await self._store.run(self._store.sql.expire, time.time() - KEPT_SECONDS)
             found = await self._store.run(self._store.sql.find, self._user, key)
             for call, stored in found.rows:
                 if call != digest((record.tool, record.arguments)):
                     raise Failure("This idempotency key was used with other arguments. Nothing was done.")
                 record.repeated = True
-                return msgpack.decode(stored, type=Reply) if stored else Reply(_UNKNOWN, failed=True)
+                return msgpack.decode(stored, type=Reply) if stored else Reply(_OUTCOME_UNKNOWN, failed=True)
             record.key = key
             try:
                 reply = await work()
-                await self._end(key, reply)
+                await self._store_reply(key, reply)
                 return reply
             except Failure as failure:
-                await self._end(key, Reply(str(failure), failed=True))
+                await self._store_reply(key, Reply(str(failure), failed=True))
                 raise
             except (Denied, SandboxError):
                 await self.release(record)
@@ -58,21 +59,21 @@ class IdempotencyKeys:
                 self._begun.discard(key)
 
     async def begin(self, record: Record) -> None:
-        """On the disk before anything changes."""
+        """Store the call's key, if it has one. This must be on the disk before anything changes."""
         if record.key:
             row = self._user, record.key, digest((record.tool, record.arguments)), time.time()
             added = await self._store.run(self._store.sql.add, *row)
             if not added.changed:
-                raise Failure(_UNKNOWN)
+                raise Failure(_OUTCOME_UNKNOWN)
             self._begun.add(record.key)
 
     async def release(self, record: Record) -> None:
-        """For a call that has changed nothing."""
+        """Free the key of a call that has changed nothing, so that the call can be made again."""
         if record.key in self._begun:
             self._begun.remove(record.key)
             await self._store.run(self._store.sql.remove, self._user, record.key)
 
-    async def _end(self, key: str, reply: Reply) -> None:
+    async def _store_reply(self, key: str, reply: Reply) -> None:
         with suppress(Denied):  # too late to refuse; a repeat will hear that the outcome is unknown
             if key in self._begun:
                 await self._store.run(self._store.sql.set_reply, msgpack.encode(reply), self._user, key)

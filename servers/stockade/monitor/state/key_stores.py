@@ -19,7 +19,7 @@ CREATE INDEX IF NOT EXISTS by_age ON keys (made);
 
 
 class Statements(NamedTuple):
-    """Each store has them in its own SQL, with the same parameters."""
+    """The statements that each store has in its own SQL dialect. The comments give their parameters."""
 
     expire: str  # a time
     find: str  # user, key
@@ -75,7 +75,7 @@ class _SqliteKeys:
 
 
 class _PostgresKeys:
-    """`shared.py` makes the table."""
+    """`replicas/database.py` creates the table."""
 
     sql = Statements(
         expire="DELETE FROM stockade_keys WHERE made < %s",

@@ -9,13 +9,14 @@ import re2
 from stockade.calls.text import fit
 from stockade.calls.tool import Failure, Reply
 
-MAX_CHARS = 32_000_000
+MAX_CHARS = 32_000_000  # of all stored results together
 KEPT_SECONDS = 1800
-MAX_SHOWN = 500  # of a line that matches
+MAX_MATCH_CHARS = 500  # of a line that matches
 
 
 class Results:
     def __init__(self, elsewhere: str = "") -> None:
+        """`elsewhere` is added to the error for an unknown handle, to say that another replica may have the result."""
         self._elsewhere = elsewhere
         self._texts: dict[str, tuple[float, str]] = {}
 
@@ -60,8 +61,8 @@ def search(text: str, pattern: str, offset: int, room: int) -> Reply:
         nonlocal reached
         for line in text[offset:].split("\n"):
             if found := find(line):
-                start = max(0, found.start() - MAX_SHOWN // 2) if len(line) > MAX_SHOWN else 0
-                yield f"{reached + start}: {line[start : start + min(MAX_SHOWN, room - 20)]}"
+                start = max(0, found.start() - MAX_MATCH_CHARS // 2) if len(line) > MAX_MATCH_CHARS else 0
+                yield f"{reached + start}: {line[start : start + min(MAX_MATCH_CHARS, room - 20)]}"
             reached += len(line) + 1
 
     shown, cut = fit(lines(), room)

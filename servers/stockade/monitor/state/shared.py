@@ -11,39 +11,42 @@ NOW = "extract(epoch FROM now())"  # by the database's clock, since the replicas
 
 class Rows(NamedTuple):
     rows: list[tuple[Any, ...]]
-    changed: int
-    session: int = 0  # differs after the connection was lost
+    changed: int  # how many rows the statement affected
+    session: int = 0  # the number of the connection, which changes when it was lost and made again
 
 
 class SharedState(ABC):
     @abstractmethod
     async def run(self, sql: str, *values: object) -> Rows:
-        """Once it has begun, it runs to its end even if the caller is cancelled. Raises `Denied`."""
+        """Run a statement, which goes on to its end even if the caller is cancelled. Raises `Denied`."""
 
     @abstractmethod
     def run_now(self, sql: str, *values: object) -> Rows:
-        """For a caller with no event loop."""
+        """Run a statement and block, for a caller with no event loop."""
 
     @abstractmethod
     def run_later(self, session: int, sql: str, *values: object) -> None:
-        """For giving up what that session holds."""
+        """Run a statement in the background, unless `session` has ended. This is for releasing that session's locks."""
 
     @abstractmethod
     def hold(self, kind: str, folders: tuple[str, ...], patience: float) -> AbstractAsyncContextManager[None]:
-        """A turn on the folders, among the replicas."""
+        """Hold a turn on the folders among the replicas. Wait up to `patience` seconds for it."""
 
 
 def shared_state(policy: Policy) -> SharedState | None:
     url = policy.document.http.state
     if url is None:
         return None
-    from stockade.monitor.replicas import database  # and libpq with it, which one machine alone does without
+    from stockade.monitor.replicas import database  # imported late: it loads libpq, which only replicas need
 
     return database.at(url)
 
 
 def stays_here(policy: Policy, what: str) -> str:
-    """A sentence for an error, where there are replicas."""
+    """Return a sentence for an error, saying that `what` stays with one replica.
+
+    It is empty if there are no replicas.
+    """
     if policy.document.http.state is None:
         return ""
     return f" {what} stay with the replica that made them, and this call may have reached another."

@@ -1,4 +1,4 @@
-"""The way of one HTTP request: Host, Origin, identity and size, and then that user's sessions."""
+"""The path of one HTTP request: check Host, Origin, identity and size, and then pass it to that user's sessions."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from stockade.calls.text import size
 from stockade.monitor.reload import ReloadingGate
 from stockade.protocol import wire
-from stockade.protocol.conversation import PREFIX
+from stockade.protocol.conversation import MIDWAY_STATE_PREFIX
 from stockade.protocol.http.batch import Batch
 from stockade.protocol.http.gzip import Compressing
 from stockade.protocol.http.identity import Identity, Person
@@ -27,8 +27,8 @@ from stockade_policy.policy import Policy
 from stockade_policy.scalars import BadValue
 
 BODY_SECONDS = 60
-MAX_OPEN = 256  # for each user
-MAX_QUEUED = 64  # of users whose sandboxes have yet to start
+MAX_OPEN = 256  # requests in progress, for each user
+MAX_QUEUED = 64  # requests of users whose sandboxes have yet to start
 METADATA = "/.well-known/oauth-protected-resource"
 
 _STOPPING = "The server is stopping. Try again."
@@ -61,16 +61,16 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        if not self.users.room.keeps_connections:
-            send = _closing(send)
+        if not self.users.capacity.can_keep_connections:
+            send = _with_connection_close(send)
         try:
-            response = self._without_identity(request)
+            response = self._public_response(request)
             if response is None:
                 identity = self._identity
-                person = await self._person(request)
-                async with self._turn(request, person):
+                person = await self._authenticate(request)
+                async with self._turn_to_start(request, person):
                     if identity is not self._identity:  # the token may have been withdrawn meanwhile
-                        person = await self._person(request)
+                        person = await self._authenticate(request)
                     await self._serve(request, await self._user(request, person), send)
                 return
         except Refusal as refusal:
@@ -81,8 +81,8 @@ class App:
             response = Response(status_code=408)
         await response(scope, receive, send)
 
-    def _without_identity(self, request: Request) -> Response | None:
-        """The response to a request that needs no token, or None if it is for MCP."""
+    def _public_response(self, request: Request) -> Response | None:
+        """Return the response to a request that needs no token, or None if the request is for MCP."""
         path = request.scope["path"]
         if path == "/healthz":
             return PlainTextResponse("stopping\n", 503) if self.draining else PlainTextResponse("ok\n")
@@ -100,6 +100,7 @@ class App:
         return None
 
     def _check_host_and_origin(self, request: Request) -> None:
+        """Refuse requests that a web page makes a browser send, whether across origins or by DNS rebinding."""
         http = self.policy.document.http
         host = _header(request, "host")
         name = re.sub(r":\d+$", "", host).strip("[]")
@@ -118,7 +119,7 @@ class App:
             return oauth.audience
         return f"{request.scope['scheme']}://{request.headers['host']}/mcp"
 
-    async def _person(self, request: Request) -> Person:
+    async def _authenticate(self, request: Request) -> Person:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         person = None
         if scheme.lower() == "bearer":
@@ -135,7 +136,8 @@ class App:
             raise Refusal(401, "Send a valid token as `Authorization: Bearer TOKEN`.", {"www-authenticate": challenge})
         return person
 
-    def _turn(self, request: Request, person: Person) -> AbstractAsyncContextManager[None]:
+    def _turn_to_start(self, request: Request, person: Person) -> AbstractAsyncContextManager[None]:
+        """Return the queue that a request must pass if it would start its user's sandboxes."""
         if request.method != "POST" or self.users.is_awake(person):
             return nullcontext()
         if self.users.queued >= MAX_QUEUED:
@@ -143,20 +145,22 @@ class App:
         return self.users.turn_to_start()
 
     async def _user(self, request: Request, person: Person) -> User:
-        if self._shared.gate.stopped:
+        if self._shared.gate.stop_reason:
             raise Refusal(403, "The policy does not load under this machine's ceiling. The server's stderr says why.")
-        if request.method == "GET" and not self.users.room.keeps_connections:  # a stream would hold its connection
+        if (
+            request.method == "GET" and not self.users.capacity.can_keep_connections
+        ):  # a stream would hold its connection
             raise Refusal(429, _FULL, {"retry-after": "5"})
         try:
             user = await self.users.get(person)
         except (PolicyError, BadValue, OSError) as error:
             _log.error("The policy does not load for %r: %s", person.name, error)
             raise Refusal(403, "The policy does not load for this user. The server's stderr says why.") from None
-        if not user or user.open >= MAX_OPEN:
+        if not user or user.open_requests >= MAX_OPEN:
             raise Refusal(429, "Too many users or open requests. Try again later.", {"retry-after": "5"})
         return user
 
-    async def _body(self, request: Request) -> bytes:
+    async def _read_body(self, request: Request) -> bytes:
         limit = self.policy.document.limits.request_bytes
         body = bytearray()
         async with asyncio.timeout(BODY_SECONDS):
@@ -167,10 +171,10 @@ class App:
         return bytes(body)
 
     async def _serve(self, request: Request, user: User, send: Send) -> None:
-        user.open += 1
+        user.open_requests += 1
         try:
-            body = await self._body(request)
-            user.used = time.monotonic()
+            body = await self._read_body(request)
+            user.last_used = time.monotonic()
             # The SDK never sees the token.
             headers = request.scope["headers"]
             request.scope["headers"] = [(name, value) for name, value in headers if name != b"authorization"]
@@ -182,30 +186,30 @@ class App:
                 raise Refusal(503, _STOPPING, {"retry-after": "1"})
             if message and _starts_new_work(message) and not await self.users.make_room(user):
                 raise Refusal(429, _FULL, {"retry-after": "1"})
-            if message and _is_answered(message) and "gzip" in request.headers.get("accept-encoding", ""):
+            if message and _expects_reply(message) and "gzip" in request.headers.get("accept-encoding", ""):
                 send = Compressing(send)
             await self._pass_on(request, user, body, message, send)
         finally:
-            user.open -= 1
-            user.used = time.monotonic()
+            user.open_requests -= 1
+            user.last_used = time.monotonic()
 
     async def _serve_batch(self, request: Request, user: User, body: bytes, send: Send) -> None:
         # A client of that version sends no header that names it.
         members = wire.split(body, request.headers.get("mcp-protocol-version", wire.BATCH_VERSION))
         if self.draining:
             raise Refusal(503, _STOPPING, {"retry-after": "1"})
-        if user.open + len(members) > MAX_OPEN or not await self.users.make_room(user, len(members)):
+        if user.open_requests + len(members) > MAX_OPEN or not await self.users.make_room(user, len(members)):
             raise Refusal(429, "Too many open requests. Try again later.", {"retry-after": "5"})
-        user.open += len(members)
+        user.open_requests += len(members)
         try:
             await Batch(send).serve(members, partial(self._pass_on, request, user))
         finally:
-            user.open -= len(members)
+            user.open_requests -= len(members)
 
     async def _pass_on(
         self, request: Request, user: User, body: bytes, message: wire.Message | None, send: Send
     ) -> None:
-        awaited = int(bool(message and _is_answered(message)))
+        awaited = 1 if message and _expects_reply(message) else 0
         self.unanswered += awaited
         user.calls += awaited
         try:
@@ -215,7 +219,7 @@ class App:
             user.calls -= awaited
 
 
-def _closing(send: Send) -> Send:
+def _with_connection_close(send: Send) -> Send:
     async def closing(message: Message) -> None:
         if message["type"] == "http.response.start":
             message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
@@ -225,7 +229,7 @@ def _closing(send: Send) -> Send:
 
 
 def _header(request: Request, name: str) -> str:
-    """Every value of a repeated header, so that an allowed one cannot hide another."""
+    """Return all values of a header, joined, so that an allowed value cannot hide a second one."""
     return ",".join(request.headers.getlist(name)).lower()
 
 
@@ -233,21 +237,21 @@ def _is_request(message: wire.Message) -> bool:
     return bool(message.method) and isinstance(message.id, str | int)
 
 
-def _is_answered(message: wire.Message) -> bool:
-    """Whether it has a reply that ends, unlike a stream of notifications."""
+def _expects_reply(message: wire.Message) -> bool:
+    """Return whether the message gets a reply that ends, unlike a stream of notifications."""
     return _is_request(message) and message.method != "subscriptions/listen"
 
 
 def _starts_new_work(message: wire.Message | None) -> bool:
-    """False for what a running call may need: an answer, a cancellation, or a request that resumes it."""
+    """Return False for what a running call may need: an answer, a cancellation, or a request that resumes it."""
     if message is None:  # not a POST
         return True
     state = (message.params or {}).get("requestState")
-    return _is_request(message) and not str(state).startswith(PREFIX)
+    return _is_request(message) and not str(state).startswith(MIDWAY_STATE_PREFIX)
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
-    """Like `receive`, but it first gives the body that was already read."""
+    """Return a `receive` that first gives the body that was already read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

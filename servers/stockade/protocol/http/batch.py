@@ -16,11 +16,11 @@ _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cach
 class Batch:
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._status = 0  # of our response, once that has begun
+        self._status = 0  # the status of our response, once that has begun
 
     async def serve(self, members: list[bytes], serve: Serve) -> None:
         await asyncio.gather(*(self._serve_member(member, serve) for member in members))
-        await self._begin(202, [])  # if none has a reply
+        await self._begin(202, [])  # takes effect only if no member had a reply
         await self._send({"type": "http.response.body"})
 
     async def _serve_member(self, body: bytes, serve: Serve) -> None:

@@ -19,7 +19,10 @@ class _Compressor(Protocol):
 
 
 class Compressing:
-    """Holds the headers back until the first piece of the body shows whether it is worth it."""
+    """A `send` that compresses.
+
+    It holds the headers back until the body's first piece shows whether that is worth it.
+    """
 
     def __init__(self, send: Send) -> None:
         self._send = send

@@ -15,8 +15,8 @@ import jwt
 from stockade_policy.loading.checks import SAFE_URL
 from stockade_policy.model import MB, Group, Http, OAuth
 
-KEYS_SECONDS = 600
-SKEW_SECONDS = 30
+KEY_CACHE_SECONDS = 600
+CLOCK_SKEW_SECONDS = 30
 RETRY_SECONDS = 10  # a stranger's tokens must not make us flood the issuer
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
@@ -53,7 +53,7 @@ def _published_keys(oauth: OAuth) -> list[jwt.PyJWK]:
 
 
 def _verified_claims(token: str, keys: list[jwt.PyJWK], oauth: OAuth) -> dict[str, Any]:
-    """Empty if none of the keys signed the token. Raises `PyJWTError` if it is invalid in another way."""
+    """Return the claims, or none if no key signed the token. Raise `PyJWTError` if it is invalid in another way."""
     for key in keys:
         with suppress(jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):
             return jwt.decode(
@@ -63,7 +63,7 @@ def _verified_claims(token: str, keys: list[jwt.PyJWK], oauth: OAuth) -> dict[st
                 options={"require": ["exp", "iss", "aud"]},
                 audience=oauth.audience,
                 issuer=oauth.issuer,
-                leeway=SKEW_SECONDS,
+                leeway=CLOCK_SKEW_SECONDS,
             )
     return {}
 
@@ -109,13 +109,13 @@ class Identity:
         name = claims.get(oauth.claim)
         if not isinstance(name, str) or not name or not name.isprintable():
             return None
-        # Whoever can choose a name at the issuer must not become a user who has a token.
+        # Whoever can choose their name at the issuer must not be able to become a user who has a static token.
         if name in self._hashes.values():
             return None
         return Person(name, frozenset(key for key, group in self._http.groups.items() if _is_member(claims, group)))
 
     def _cached_keys(self, key_id: object) -> list[jwt.PyJWK]:
-        if time.monotonic() - self._fetched_at >= KEYS_SECONDS:
+        if time.monotonic() - self._fetched_at >= KEY_CACHE_SECONDS:
             return []
         return [key for key in self._keys if key_id in (None, key.key_id)]
 

@@ -78,7 +78,7 @@ def serve_http(address: str, load: Callable[[], Policy]) -> None:
     shared.start()
     if not http.tls and host not in ("127.0.0.1", "::1", "localhost"):
         _log.warning("Tokens travel in the clear. Set http.tls, or put a TLS proxy in front.")
-    if descriptors < capacity.ENOUGH:
+    if descriptors < capacity.RECOMMENDED_DESCRIPTORS:
         _log.warning("Only %d files may be open, so fewer users are served at a time. Raise LimitNOFILE.", descriptors)
     scheme = "https" if http.tls else "http"
     _log.warning("Serving at %s://%s:%d/mcp", scheme, host, listener.getsockname()[1])
@@ -93,7 +93,7 @@ async def _run(server: _Server, listener: socket.socket, app: App, shared: Reloa
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([listener]))
         background = [group.create_task(shared.watch(app.follow_policy)), group.create_task(app.users.sweep())]
-        background.append(group.create_task(shared.gate.tidy()))
+        background.append(group.create_task(shared.gate.remove_abandoned()))
         await signals.get()
         app.draining = True
         while (app.unanswered or app.users.busy) and signals.empty():  # a second signal ends the wait

@@ -11,7 +11,7 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from stockade.monitor.gate import Gate
 from stockade.monitor.reload import ReloadingGate
-from stockade.protocol.http.capacity import Room
+from stockade.protocol.http.capacity import Capacity
 from stockade.protocol.http.identity import Person
 from stockade.protocol.server import Front
 from stockade.registry import assemble, installation, turned_on
@@ -30,24 +30,24 @@ class User:
     def __init__(self, person: Person, shared: Callable[[], Policy]) -> None:
         self._person = person
         self._shared = shared
-        self._reloading = ReloadingGate(self._gate)
+        self._reloading = ReloadingGate(self._build_gate)
         self._front = Front("serve", self._reloading)
-        # The size of a body has been checked already, by a limit that can change.
+        # The SDK's limit on a body is lifted: `App` has checked the size already, against a limit that can change.
         self.sessions = StreamableHTTPSessionManager(
             self._front.server,
             session_idle_timeout=SESSION_SECONDS,
             max_sessions=MAX_SESSIONS,
             max_request_body_size=1 << 40,
         )
-        self.open = 0  # requests in progress
-        self.calls = 0  # those of them that have a reply to come
+        self.open_requests = 0  # requests in progress
+        self.calls = 0  # the open requests that still await a reply
         self.is_outdated = False  # the policy has changed
-        self.used = time.monotonic()  # when one last began or ended
+        self.last_used = time.monotonic()  # when a request last began or ended
         self.ready = asyncio.Event()
         self._stopping = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
-    def _gate(self) -> Gate:
+    def _build_gate(self) -> Gate:
         policy = for_user(self._shared(), self._person.name, installation(), self._person.claimed)
         return assemble(policy, turned_on(policy))
 
@@ -61,7 +61,7 @@ class User:
         await self._reloading.close()
 
     async def follow_policy(self) -> None:
-        self._reloading.replace(self._gate())
+        self._reloading.replace(self._build_gate())
         self.is_outdated = False
         await self._front.tools_changed()
 
@@ -73,11 +73,11 @@ class User:
         self._front.conversations.drop_unstarted()
 
     @property
-    def can_rest(self) -> bool:
+    def can_suspend(self) -> bool:
         return not (self.calls or self.busy or any(service.has_jobs for service in self._reloading.gate.services))
 
-    async def rest(self) -> None:
-        await self._reloading.gate.rest()
+    async def suspend(self) -> None:
+        await self._reloading.gate.suspend()
 
     async def stop(self) -> None:
         self._stopping.set()
@@ -88,14 +88,14 @@ class Users:
     def __init__(self, shared: Callable[[], Policy]) -> None:
         self._shared = shared
         self._users: dict[Person, User] = {}
-        self._awake: dict[User, None] = {}  # those that may have sandboxes, the least recently used first
+        self._awake: dict[User, None] = {}  # the users that may have sandboxes, the least recently used first
         self._starting = asyncio.Semaphore(2 * (os.cpu_count() or 1))
         self.queued = 0  # requests that wait for their turn to start sandboxes
-        self.room = Room()
+        self.capacity = Capacity()
 
     @property
     def busy(self) -> bool:
-        """A call can outlive its request, or wait between two."""
+        """Whether any call runs. A call can outlive its request, or wait between two requests."""
         return any(user.busy for user in self._users.values())
 
     def drop_unstarted(self) -> None:
@@ -107,7 +107,10 @@ class Users:
 
     @asynccontextmanager
     async def turn_to_start(self) -> AsyncIterator[None]:
-        """A crowd of starting workers would leave no time for anyone else. A slow call gives its turn up early."""
+        """Limit how many users start sandboxes at once, so that the others are still served.
+
+        A slow call gives its turn up after START_SECONDS.
+        """
         self.queued += 1
         try:
             await self._starting.acquire()
@@ -119,7 +122,7 @@ class Users:
             yield
 
     async def get(self, person: Person) -> User | None:
-        """None if there is no room."""
+        """Return the person's `User`, made at their first request, or None if there are too many users."""
         if person in self._users and self._users[person].is_outdated:
             await self._update(person)
         if person not in self._users and len(self._users) < MAX_USERS:
@@ -129,23 +132,26 @@ class Users:
         return user
 
     async def make_room(self, user: User, calls: int = 1) -> bool:
-        """For more calls of this user, by stopping the sandboxes of others who are between calls."""
+        """Make room for more calls of this user, by suspending idle users. Return whether that succeeded."""
         exact = False
         while True:
-            has_seat = user in self._awake or len(self._awake) < self.room.most_awake
-            if has_seat and self.room.fits(calls + sum(each.calls for each in self._awake), exact=exact):
+            may_be_awake = user in self._awake or len(self._awake) < self.capacity.max_awake
+            if may_be_awake and self.capacity.fits(calls + sum(each.calls for each in self._awake), exact=exact):
                 self._awake.pop(user, None)
                 self._awake[user] = None
                 return True
-            idle = next((other for other in self._awake if other.can_rest), None)
+            idle = next((other for other in self._awake if other.can_suspend), None)
             if not idle:
                 return False
             del self._awake[idle]
-            await idle.rest()
+            await idle.suspend()
             exact = True
 
     async def follow_policy(self) -> None:
-        """One by one, so that others are served meanwhile. No request of a user gets past before their turn."""
+        """Move the users to the new policy one by one, so that others are served meanwhile.
+
+        All are marked first. `get` updates a marked user, so no new request is served under the old policy.
+        """
         for user in self._users.values():
             user.is_outdated = True
         for person in list(self._users):
@@ -161,16 +167,17 @@ class Users:
             await self._drop(person)
 
     async def sweep(self) -> None:
+        """For ever, suspend the users who are idle, and drop those whose sessions have expired."""
         while True:
             idle = self._shared().document.http.idle
             await asyncio.sleep(min(5, idle / 2))
             for person, user in list(self._users.items()):
-                unused_for = time.monotonic() - user.used
-                if unused_for > max(idle, SESSION_SECONDS) and not user.open:
+                unused_for = time.monotonic() - user.last_used
+                if unused_for > max(idle, SESSION_SECONDS) and not user.open_requests:
                     await self._drop(person)
                 elif unused_for > idle and user in self._awake and not user.busy:
                     del self._awake[user]
-                    await user.rest()
+                    await user.suspend()
 
     async def _drop(self, person: Person) -> None:
         if user := self._users.pop(person, None):
