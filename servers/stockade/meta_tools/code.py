@@ -24,6 +24,7 @@ from stockade.monitor.sandboxes.specs import bare_spec, with_paths
 from stockade_policy.policy import Policy
 from stockade_sandbox.runtime import python_command
 
+MAX_LISTED_CHANGES = 20  # in the notice of a script that failed
 InnerCall = Callable[[str, dict[str, Any]], Awaitable[Reply]]
 
 
@@ -32,7 +33,7 @@ class _Ending(msgspec.Struct):
     error: str
 
 
-def _binary() -> str:
+def _interpreter_path() -> str:
     folders = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", f"{os.name}_user"))
     if not find_spec("pydantic_monty") or not (binary := shutil.which("monty", path=":".join(folders))):
         raise Failure("Code mode is not installed. The user can install Stockade with its `code` extra.")
@@ -45,14 +46,16 @@ class Script:
         self._call = call
         self._limits = policy.document.limits.code
         self._tools = {function_name(name, tools): tool for name, tool in tools.items()}
-        self._count = 0
+        self._calls_made = 0
         self._notices: dict[str, None] = {}
-        self._last_pages: dict[str, str] = {}  # the notice of each value whose latest page was not its end
-        self._changes: dict[int, str] = {}
+        # for each paged value whose latest page was not its last, that page's notice
+        self._last_pages: dict[str, str] = {}
+        self._changes: dict[int, str] = {}  # a label for each call that may have changed something, by its number
 
-    async def _inner(self, function: str, params: msgspec.Raw) -> object:
-        self._count += 1
-        number = self._count
+    async def _call_tool(self, function: str, params: msgspec.Raw) -> object:
+        """Run one of the script's tool calls through the gate, and return what the script gets."""
+        self._calls_made += 1
+        number = self._calls_made
         if number > self._limits.calls:
             raise Failure(f"A script may make {self._limits.calls} calls (limits.code.calls).")
         if not (tool := self._tools.get(function)) or len(params) > self._policy.document.limits.request_bytes:
@@ -82,16 +85,17 @@ class Script:
 
     async def run(self, code: str) -> Reply:
         document = self._policy.document
-        binary = _binary()
+        binary = _interpreter_path()
         spec = with_paths(self._policy, bare_spec(self._policy), read=[binary])
         spec = dataclasses.replace(spec, memory=spec.memory + self._limits.memory)
         argv = python_command("stockade.meta_tools.worker.interpreter")
         limits = {"max_feed_duration_secs": self._limits.seconds, "max_memory": self._limits.memory}
         limits |= {"max_suspensions": 10 * self._limits.calls + 1000}
         job = {"code": code, "functions": list(self._tools), "binary": binary, "limits": limits}
-        peer = Peer(spec, argv, self._inner, lambda *_: None, confined=document.sandbox)
+        peer = Peer(spec, argv, self._call_tool, lambda *_: None, confined=document.sandbox)
         try:
-            async with asyncio.timeout(seconds := document.limits.timeouts.long):
+            seconds = document.limits.timeouts.long
+            async with asyncio.timeout(seconds):
                 ending = msgspec.json.decode(await peer.request("run", job), type=_Ending)
         except TimeoutError:
             ending = _Ending("", f"Timed out after {seconds:g} s (limits.timeouts.long).")
@@ -103,15 +107,14 @@ class Script:
         if not ending.error:
             return Reply(ending.output or "The code printed and returned nothing.", "\n".join(notices))
         done = list(self._changes.values())
-        which = (
-            f"The last 20 of {len(done)} calls that change things"
-            if len(done) > 20
-            else "These calls that change things"
-        )
-        changes = f"{which} had already run: {'; '.join(done[-20:])}."
+        has_too_many = len(done) > MAX_LISTED_CHANGES
+        which = "These calls that change things"
+        if has_too_many:
+            which = f"The last {MAX_LISTED_CHANGES} of {len(done)} calls that change things"
+        changes = f"{which} had already run: {'; '.join(done[-MAX_LISTED_CHANGES:])}."
         notice = "\n".join([changes if done else "No call that changes things had run.", *notices])
         text = ending.error
         if ending.output:
             text += f"\nPrinted before that:\n{ending.output}"
-        whole = "\n".join([text, "Calls that change things:", *done]) if len(done) > 20 else ""
+        whole = "\n".join([text, "Calls that change things:", *done]) if has_too_many else ""
         return Reply(text, notice, failed=True, whole=whole)

@@ -23,7 +23,7 @@ class CodeMode(SearchMode):
         if not isinstance(arguments, Code):
             return await super().run(tool, arguments, call)
         room = ROOM.get()
-        tools = await self._allowed()
+        tools = await self._allowed_tools()
         caller = Inner(call.caller)
 
         async def call_tool(name: str, raw: dict[str, Any]) -> Reply:
@@ -37,5 +37,5 @@ class CodeMode(SearchMode):
     def _name(self, tool: Tool, tools: dict[str, Tool]) -> str:
         return function_name(tool.name, tools)
 
-    def _in_full(self, name: str, found: dict[str, Any], tool: Tool) -> str:
+    def _full_description(self, name: str, found: dict[str, Any], tool: Tool) -> str:
         return signature(name, found, tool.returns, tool.output_schema)

@@ -1,4 +1,4 @@
-"""A script cannot read a notice, so it gets a part of a value only if it asked for a page."""
+"""Values that were cut, in code mode. A script cannot read a notice, so it gets a part only if it asked for a page."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -12,8 +12,8 @@ _NOTICE_LINES = 8  # a traceback is shown only up to 30 lines
 
 
 class _Paging(NamedTuple):
-    arguments: tuple[str, ...]  # each of them asks for a page
-    loop: str = ""
+    arguments: tuple[str, ...]  # giving any of these asks for a page
+    loop: str = ""  # example code that fetches every page
     remark: str = ""
 
 
@@ -74,7 +74,10 @@ _PAGING: dict[Cut, _Paging] = {
 
 
 def _paging(tool: Tool, cut: Cut) -> _Paging | None:
-    """A named query's own parameter can take the name `offset`, and then nothing pages it."""
+    """Return how the tool pages, or None.
+
+    A named query's own parameter can take the name `offset`, and so prevent it.
+    """
     if cut == "rows" and not any(field.name == "offset" for field in fields(tool.arguments)):
         return None
     return _PAGING.get(cut)
@@ -86,31 +89,31 @@ def is_page(tool: Tool, arguments: Collection[str], reply: Reply) -> bool:
 
 
 def without_paging(arguments: dict[str, object]) -> dict[str, object]:
-    """What the pages of one value have in common."""
+    """Return the arguments that all pages of one value have in common."""
     names = {name for paging in _PAGING.values() for name in paging.arguments}
     return {name: value for name, value in arguments.items() if name not in names}
 
 
 def explanation(function: str, tool: Tool, reply: Reply) -> str:
-    """What was cut, and how to get all of it."""
+    """Tell the model what was cut, and how to get all of it."""
     ran = ""
     if tool.mutates or reply.handle:
         ending = "" if reply.exit_code is None else f" with exit code {reply.exit_code}"
         ran = f"The call itself ran{ending}, and what it changed stands. Do not repeat it to get the rest."
     notice = "\n".join(reply.notice.split("\n")[:_NOTICE_LINES])
     return lines_of(
-        f"The value of {function} was cut, so it is not returned.", ran, notice, _way(function, tool, reply)
+        f"The value of {function} was cut, so it is not returned.", ran, notice, _how_to_get_all(function, tool, reply)
     )
 
 
-def _way(function: str, tool: Tool, reply: Reply) -> str:
+def _how_to_get_all(function: str, tool: Tool, reply: Reply) -> str:
     if reply.handle:
         loop = _CHARACTERS.replace("FUNCTION(**arguments", f'read_result(handle="{reply.handle}"')
         return f"This gets all that was kept, as text:\n{loop}"
     paging = _paging(tool, reply.cut)
     if not paging:
         return "It has no pages. Ask for it in smaller parts, or the user can raise the limit."
-    way = f"Pass {paging.arguments[0]} to get one page."
+    advice = f"Pass {paging.arguments[0]} to get one page."
     if paging.loop:
-        way += f" This gets them all, with the call's other arguments in the dict `arguments`. {paging.remark}"
-    return lines_of(way.rstrip(), paging.loop.replace("FUNCTION", function))
+        advice += f" This gets them all, with the call's other arguments in the dict `arguments`. {paging.remark}"
+    return lines_of(advice.rstrip(), paging.loop.replace("FUNCTION", function))

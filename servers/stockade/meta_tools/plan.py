@@ -14,37 +14,37 @@ from stockade.monitor.state import results
 from stockade_policy.decision import allow
 from stockade_policy.policy import Policy
 
-REPORTING_SECONDS = 30  # a script reports its own timeout
+GRACE_SECONDS = 30  # added to the gate's deadline, so that a script can report its own timeout first
 
 
 class MetaTools(Service):
     name = "meta_tools"
     tools = TOOLS
     for_every_user = True
-    shown: tuple[str, ...] = ()  # to the client, in place of all other tools
+    shown: tuple[str, ...] = ()  # if set, the client is shown these tools in place of all others
     keeps_own_results = False  # whether a reply of its own can carry a handle
     gate: Gate
 
     def __init__(self, policy: Policy, launcher: Launcher, others: Sequence[Service]) -> None:
         super().__init__(policy, launcher)
-        self._keepers = [service for service in others if service.keeps_results]
+        self._services_keeping_results = [service for service in others if service.keeps_results]
         names = list(self.shown)
-        if self.keeps_own_results or self._keepers:
+        if self.keeps_own_results or self._services_keeping_results:
             names.append("read_result")
         self.tools = {name: TOOLS[name] for name in names}
 
     def offers(self, tool: Tool) -> bool:
-        """`read_result` alone, and only if some reply could carry a handle for it."""
+        """Offer only `read_result`, and only if some reply could carry a handle for it."""
         if tool.name != "read_result":
             return False
-        keeping = ((service, each) for service in self._keepers for each in service.tools.values())
+        keeping = ((service, each) for service in self._services_keeping_results for each in service.tools.values())
         return self.keeps_own_results or any(self.gate.allows(service, each) for service, each in keeping)
 
     def uses_grants(self, tool: Tool) -> bool:
         return False
 
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
-        seconds = self.policy.document.limits.timeouts.long + REPORTING_SECONDS
+        seconds = self.policy.document.limits.timeouts.long + GRACE_SECONDS
         return Plan(allow("tools.mode"), Deadline(seconds, "limits.timeouts.long"))
 
     async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:

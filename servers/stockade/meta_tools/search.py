@@ -61,7 +61,7 @@ def _terms(text: str) -> list[str]:
 
 
 def _name_coverage(name: str, terms: list[str]) -> float:
-    """The share of the name's words that the request mentions."""
+    """Return the share of the name's words that the request mentions."""
     parts = re.split("[_-]", name)
     mentioned = [part for part in parts if set(_terms(part)).intersection(terms)]
     return len(mentioned) / len(parts)
@@ -76,7 +76,7 @@ def _arguments_text(tool: Json) -> str:
 
 
 def _bm25(definitions: Sequence[Json], terms: list[str]) -> dict[int, float]:
-    """The score of each tool that matches, by its position. A score is negative, and best when lowest."""
+    """Return the score of each tool that matches, by its position. A score is negative, and best when lowest."""
     with closing(sqlite3.connect(":memory:")) as index:
         index.execute("CREATE VIRTUAL TABLE tools USING fts5(name, description, arguments, tokenize=porter)")
         insert = "INSERT INTO tools (rowid, name, description, arguments) VALUES (?, ?, ?, ?)"

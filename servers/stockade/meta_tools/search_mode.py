@@ -14,7 +14,7 @@ from stockade.meta_tools.search import rank
 from stockade.meta_tools.tools import Search
 from stockade.monitor.service import Call
 
-FOUND = {"names": 50, "descriptions": 8, "full": 5}
+MAX_RESULTS = {"names": 50, "descriptions": 8, "full": 5}  # by the level of detail
 
 
 class SearchMode(MetaTools):
@@ -25,15 +25,15 @@ class SearchMode(MetaTools):
     async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         if not isinstance(arguments, Search):
             return await super().run(tool, arguments, call)
-        tools = await self._allowed()
+        tools = await self._allowed_tools()
         definitions = list(map(definition, tools.values()))
-        found = await asyncio.to_thread(rank, definitions, arguments.query, FOUND[arguments.detail])
+        found = await asyncio.to_thread(rank, definitions, arguments.query, MAX_RESULTS[arguments.detail])
         shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), ROOM.get())
         nothing = "No tool matches. Try other words, or an empty query with detail: names."
         notice = "Cut (limits.output_chars). Ask for less detail." if cut else ""
         return Reply("\n".join(shown) or nothing, notice, cut="part" if cut else "")
 
-    async def _allowed(self) -> dict[str, Tool]:
+    async def _allowed_tools(self) -> dict[str, Tool]:
         await self.gate.refresh()
         return {tool.name: tool for tool in self.gate.allowed()}
 
@@ -41,14 +41,14 @@ class SearchMode(MetaTools):
         tool = tools[found["name"]]
         name = self._name(tool, tools)
         if detail == "full":
-            return self._in_full(name, found, tool)
+            return self._full_description(name, found, tool)
         return name if detail == "names" else f"{name}: {' '.join(tool.description.split())[:300]}"
 
     def _name(self, tool: Tool, tools: dict[str, Tool]) -> str:
-        """What the model calls it by."""
+        """Return the name by which the model calls the tool."""
         return tool.name
 
-    def _in_full(self, name: str, found: dict[str, Any], tool: Tool) -> str:
+    def _full_description(self, name: str, found: dict[str, Any], tool: Tool) -> str:
         shown = {key: found[key] for key in ("name", "description", "inputSchema")}
         if tool.output_schema:
             shown["outputSchema"] = tool.output_schema

@@ -30,7 +30,7 @@ def redact(text: str, secrets: Sequence[str]) -> str:
 
 
 def blanked(value: Any, secrets: Sequence[str], name: str = "") -> Any:
-    """A JSON value without them. `name` is its key."""
+    """Return a JSON value with the secrets blanked. `name` is the key under which the value stands."""
     if not secrets:
         return value
     if isinstance(value, dict):

@@ -24,7 +24,7 @@ from stockade.wrapped.secrets import secrets_of
 from stockade_policy.policy import Policy
 
 START_SECONDS = 60
-SAVE_SECONDS = 2  # the SDKs give a server as long, and give us twice that
+SAVE_SECONDS = 2  # for a server to save and exit; the SDKs give a server as long, and give us twice that
 MAX_SAMPLES = 5  # in one call
 
 _log = logging.getLogger(__name__)
@@ -48,17 +48,17 @@ class Connection:
         self.policy = replace(policy, files=policy.server_files[name])
         self.grants = Grants(name, self.policy, locks)
         self.reports = Reports(name, self.secrets, self.grants.may_have_read_hidden)
-        self.current: Listing | None = None  # None until it has said what it offers
-        self._greeting = msgspec.Raw()  # its answer to `initialize`
+        self.current: Listing | None = None  # None until the server has said what it offers
+        self._greeting = msgspec.Raw()  # the server's reply to `initialize`
         self._peer: Peer | None = None
-        self._trouble: dict[str, None] = {}  # the relay's, which outlasts a sandbox
+        self._trouble: dict[str, None] = {}  # the relay's complaints, which are kept across restarts of the sandbox
         self._starting = asyncio.Lock()
         self._stopping: asyncio.Task[None] | None = None
-        self._predecessor: asyncio.Task[None] | None = None  # stops the same server under the policy before
-        self._calls: list[tuple[Call, list[object]]] = []  # each with its requests to sample
+        self._predecessor: asyncio.Task[None] | None = None  # the task that stops this server under the previous policy
+        self._calls: list[tuple[Call, list[object]]] = []  # the running calls, each with its sampling requests
 
     async def ready(self, ask: Ask = nobody_to_ask) -> Listing:
-        """Start it if it is not running, and give what it offers that the policy allows."""
+        """Start the server if it is not running, and return what it offers that the policy allows."""
         await self._after_predecessor()
         async with self._starting:
             if self._peer and (self._peer.ending.done() or await self.grants.is_outdated(is_idle=not self._calls)):
@@ -81,12 +81,12 @@ class Connection:
                 raise Failure(f"The server '{self.name}' did not start: {why}\n{keys}") from None
 
     async def _start(self) -> Peer:
-        spec, argv = await self.grants.open(self._stop_soon)
-        peer = self._peer = Peer(spec, argv, self._answer, self._notified, confined=self.policy.document.sandbox)
+        spec, argv = await self.grants.open(self._stop_if_exposed)
+        peer = self._peer = Peer(spec, argv, self._serve_request, self._notified, confined=self.policy.document.sandbox)
         peer.sandbox.network.trouble = self._trouble
-        able: Json = {"sampling": {}} if self.entry.sampling == "confirm" else {}
+        capabilities: Json = {"sampling": {}} if self.entry.sampling == "confirm" else {}
         client = {"name": "stockade", "version": __version__}
-        hello = {"protocolVersion": "2025-11-25", "capabilities": able, "clientInfo": client}
+        hello = {"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": client}
         self._greeting = await peer.request("initialize", hello)
         peer.send({"method": "notifications/initialized"})
         return peer
@@ -97,7 +97,8 @@ class Connection:
         else:
             self.reports.add(method, params)
 
-    async def _answer(self, method: str, params: msgspec.Raw) -> object:
+    async def _serve_request(self, method: str, params: msgspec.Raw) -> object:
+        """Handle a request from the server. Only `ping`, and sampling during a call, can be allowed."""
         if method == "ping":
             return {}
         if method != "sampling/createMessage" or self.entry.sampling != "confirm" or not self._calls:
@@ -109,24 +110,27 @@ class Connection:
         return await sampling.sample(self.name, params, call)
 
     async def call(self, method: str, params: Json, call: Call, landings: list[Reply]) -> msgspec.Raw:
-        """After `ready`. It is never repeated. However it ends, `landings` gets what became of its changes."""
+        """Send one request, which is never repeated. Call `ready` first.
+
+        However the request ends, `landings` gets what became of the server's changes.
+        """
         if not (peer := self._peer):
             raise Failure(f"The server '{self.name}' has just stopped. Call again.")
-        mine: tuple[Call, list[object]] = (call, [])
-        self._calls.append(mine)
+        this_call: tuple[Call, list[object]] = (call, [])
+        self._calls.append(this_call)
         try:
             async with self.grants.during_call(call, landings, lambda: peer.was_killed):
                 if not (progress := call.caller.progress):
                     return await self._request(peer, method, params)
                 with self.reports.following(progress) as token:
-                    answer = await self._request(peer, method, params | {"_meta": {"progressToken": token}})
-                    await self.reports.passed_on()
-                    return answer
+                    response = await self._request(peer, method, params | {"_meta": {"progressToken": token}})
+                    await self.reports.flush()
+                    return response
         except Exposed:
             self._trouble.clear()
             raise
         finally:
-            self._calls = [each for each in self._calls if each is not mine]
+            self._calls = [each for each in self._calls if each is not this_call]
 
     def take_trouble(self) -> list[str]:
         taken = [redact(line, self.secrets) for line in self._trouble]
@@ -134,29 +138,30 @@ class Connection:
         return taken
 
     def explained(self, error: Exception) -> str:
-        """For the person: why it did not start, with what the relay refused it."""
+        """Tell the person why the server did not start, and what the relay refused it."""
         return lines_of(str(error), with_trouble(Reply(), self.take_trouble(), self.key).notice)
 
     async def _request(self, peer: Peer, method: str, params: Json) -> msgspec.Raw:
         try:
-            answer = await peer.request(method, params)
-            return await _result_of_task(peer, answer) if "task" in params else answer
+            response = await peer.request(method, params)
+            return await _result_of_task(peer, response) if "task" in params else response
         except Gone as gone:
             raise Failure(f"The call was cut off, and not repeated. The server '{self.name}': {gone}") from None
         except asyncio.CancelledError:
-            if not peer.pending:  # asking it to stop is no guarantee
+            if not peer.pending:  # the server may ignore a cancellation, so stop it unless other calls need it
                 await peer.stop()
             raise
 
-    def _stop_soon(self) -> None:
+    def _stop_if_exposed(self) -> None:
         async def stop() -> None:
             async with self._starting:
-                if self.grants.is_exposed:  # and has not been started anew meanwhile
+                if self.grants.is_exposed:  # false if the server has been restarted meanwhile
                     await self._stop_peer()
 
         self._stopping = asyncio.create_task(stop())
 
     async def _stop_peer(self, ask: Ask = nobody_to_ask, *, save: bool = True) -> None:
+        """Stop the server and land its last changes. With `save`, first give it time to save its state."""
         has_lingered = False
         try:
             if save and self._peer and self.grants.may_save:
@@ -167,21 +172,21 @@ class Connection:
                 self._peer = None
                 await peer.stop()
                 is_cut_off = peer.sandbox.outlasted_its_grace if has_lingered else peer.was_killed
-            if said := await self.grants.end(ask, was_killed=is_cut_off):
-                _log.warning("As the server '%s' ended: %s", self.name, printable(said))
+            if notice := await self.grants.end(ask, was_killed=is_cut_off):
+                _log.warning("As the server '%s' ended: %s", self.name, printable(notice))
 
     async def _let_save(self, peer: Peer) -> bool:
-        """Whether it still runs afterwards. Many servers do, although they have saved."""
+        """Close the server's input, and wait. Return whether it still runs, as many servers do after saving."""
         peer.close_input()
         endings = [peer.ending, *self.grants.alarms]
         ended, _ = await asyncio.wait(endings, timeout=SAVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not ended:
-            self.reports.tell_once(f"still ran {SAVE_SECONDS} s after its input was closed, and was stopped")
+            self.reports.warn_once(f"still ran {SAVE_SECONDS} s after its input was closed, and was stopped")
             await self.grants.hold_back_open_files()
         return not ended
 
     def hand_over(self, successor: "Connection") -> None:
-        """Unless it has calls, it saves before its successor starts and reads what it saved."""
+        """Stop the server unless it has calls, so that it saves its state before its successor reads that."""
 
         async def stop() -> None:
             await self._after_predecessor()
@@ -202,14 +207,17 @@ class Connection:
             await self.grants.close()
 
 
-async def _result_of_task(peer: Peer, answer: msgspec.Raw) -> msgspec.Raw:
-    """The call waits for the task, so that it has a timeout and a landing like any other."""
+async def _result_of_task(peer: Peer, response: msgspec.Raw) -> msgspec.Raw:
+    """If the server replied with a task, wait for its result.
+
+    The call then has a timeout and a landing like any other.
+    """
     try:
-        task = msgspec.json.decode(answer, type=_Started).task
+        task = msgspec.json.decode(response, type=_Started).task
     except (msgspec.DecodeError, RecursionError) as error:
         raise Failure(f"The server's reply is malformed: {str(error)[:200]}") from None
     if not task:
-        return answer
+        return response
     try:
         return await peer.request("tasks/result", {"taskId": task.task_id})
     except asyncio.CancelledError:

@@ -28,12 +28,12 @@ class Pin(msgspec.Struct, omit_defaults=True):
     details: Json = {}  # whatever else is shown: titles, an output schema, a resource's annotations
 
     def holds_for(self, now: "Pin") -> bool:
-        """Whether all that is shown from this pin is still what the server says."""
+        """Return whether all that is shown from this pin is still what the server says."""
         return self.sha256 == now.sha256 and all(now.details.get(key) == value for key, value in self.details.items())
 
 
 class Pins(msgspec.Struct):
-    """Each table goes by the server, and then by the name or the URI."""
+    """The pins file. Each table is keyed by the server, and then by the name or the URI."""
 
     version: int = FORMAT
     servers: dict[str, dict[str, Pin]] = {}  # their tools
@@ -50,7 +50,7 @@ class Pins(msgspec.Struct):
 
 
 class Annotations(msgspec.Struct):
-    """Of a resource or a block."""
+    """The annotations of a resource or of a content block."""
 
     audience: Annotated[list[Literal["user", "assistant"]], msgspec.Meta(max_length=10)] | None = None
     priority: float | None = None
@@ -73,7 +73,7 @@ class _Prompt(msgspec.Struct):
 
 
 class _Resource(msgspec.Struct, rename="camel"):
-    """Without its size and time of change, which are no part of what a person agreed to."""
+    """The fields of a resource that are pinned. Its size and time of change are no part of what a person agreed to."""
 
     name: str
     description: str | None = None
@@ -81,7 +81,7 @@ class _Resource(msgspec.Struct, rename="camel"):
 
 
 def _details(definition: Json, cleaner: Cleaner, title: object = None) -> Json:
-    """Those that every kind has."""
+    """Return the details that every kind of definition can have, and note the fields that are left out."""
     for field in ("icons", "_meta", "size"):
         if definition.get(field):
             cleaner.notes.append(f"`{field}` is left out")
@@ -90,7 +90,7 @@ def _details(definition: Json, cleaner: Cleaner, title: object = None) -> Json:
 
 
 def pin_of(definition: Json, cleaner: Cleaner | None = None) -> Pin:
-    """That of a tool. Raises `Failure` for one that cannot be offered."""
+    """Return the pin of a tool. Raise `Failure` if the tool cannot be offered."""
     cleaner = cleaner or Cleaner()
     given = definition.get("inputSchema")
     description = definition.get("description") or ""
@@ -102,8 +102,10 @@ def pin_of(definition: Json, cleaner: Cleaner | None = None) -> Pin:
     if hints.keys() - {"title"}:
         cleaner.notes.append("The annotations are replaced by what `read_only` says")
     details = _details(definition, cleaner, hints.get("title"))
-    if (output := definition.get("outputSchema")) and (output := cleaner.output_schema(output)):
-        details["outputSchema"] = output
+    if definition.get("outputSchema"):
+        output_schema = cleaner.output_schema(definition["outputSchema"])
+        if output_schema:
+            details["outputSchema"] = output_schema
     return Pin(_digest(definition), cleaner.text(description, MAX_DESCRIPTION), schema, details)
 
 
@@ -168,7 +170,7 @@ def read_pins(path: str) -> Pins:
 
 
 def layered_pins(paths: Sequence[str]) -> Pins:
-    """Those of a policy and of the files that it extends. An earlier file's pin counts."""
+    """Merge the pins of a policy and of the files that it extends. An earlier file's pin wins."""
     pins = Pins()
     for layer in map(read_pins, reversed(paths)):
         for kind in KINDS:
@@ -178,7 +180,7 @@ def layered_pins(paths: Sequence[str]) -> Pins:
 
 
 def without_inherited(pins: Pins, inherited: Pins) -> Pins:
-    """So that a later change to the baseline's pins takes effect."""
+    """Return the pins that differ from the inherited ones, so that a later change to the baseline takes effect."""
     own = Pins()
     for kind in KINDS:
         for server, pinned in pins.table(kind).items():

@@ -67,7 +67,10 @@ class Grants:
         return sandbox.spec_of(self._policy, self._name, start, found, layered=layered), start.argv, found
 
     async def open(self, stop: Callable[[], None]) -> tuple[SandboxSpec, list[str]]:
-        """What to start. `stop` is called if it may have read a hidden path. Call `end` once it has stopped."""
+        """Prepare the sandbox, and return its spec and argv. Call `end` once the server has stopped.
+
+        `stop` is called if the server may have read a hidden path.
+        """
         spec, argv, self._found = await self.prepare(layered=self._is_layered)
         self._survey = self._launcher.watcher.found
         if self._policy.files.grants and self._confined and not self.turn:
@@ -105,16 +108,25 @@ class Grants:
 
     @property
     def alarms(self) -> list[asyncio.Future[str]]:
-        """Once one of these is done, the server must stop at once."""
-        return [*([self._exposure.cause] if self._exposure else []), *([self._layer.broken] if self._layer else [])]
+        """The futures that, once any is done, mean that the server must stop at once."""
+        alarms = []
+        if self._exposure:
+            alarms.append(self._exposure.cause)
+        if self._layer:
+            alarms.append(self._layer.broken)
+        return alarms
 
     @property
     def may_save(self) -> bool:
-        """Not if a file that it has open was changed or undone: it would save what it remembers over that."""
+        """Whether the server may be given time to save before it is stopped.
+
+        It may not after an alarm, or if a file that it has open was changed or undone: it would overwrite that file
+        with what it remembers.
+        """
         return not any(alarm.done() for alarm in self.alarms) and not (self._layer and self._layer.contested)
 
     async def is_outdated(self, *, is_idle: bool) -> bool:
-        """Whether the server must be started again. While it has calls, only a hidden path is reason enough."""
+        """Return whether the server must be restarted. While it has calls, only exposure or a broken layer counts."""
         if self._policy.files.grants:
             await self._guard.refresh()
             await self._launcher.watcher.survey(self._guard.pool)
@@ -122,7 +134,7 @@ class Grants:
             return True
         if self._layer and is_idle:
             await self._layer.feed()
-            if self._layer.contested:  # such as its database, after an undo
+            if self._layer.contested:  # a file that the server has open was changed, such as its database by an undo
                 return True
         needs_other_mounts = not self._layer and self._launcher.watcher.found != self._survey
         return is_idle and (needs_other_mounts or _inodes_of(self._mounted) != self._inodes)
@@ -131,7 +143,10 @@ class Grants:
     async def during_call(
         self, call: Call, landings: list[Reply], was_killed: Callable[[], bool]
     ) -> AsyncIterator[None]:
-        """However the call ends, `landings` gets what became of its changes."""
+        """Guard one call. However it ends, `landings` gets what became of the server's changes.
+
+        If the server may have read a hidden file, `Exposed` is raised in place of its reply.
+        """
         self._last_call = call
         layer, exposure = self._layer, self._exposure
         notices: list[str] = []
@@ -153,12 +168,12 @@ class Grants:
             landings.append(landed)
 
     async def hold_back_open_files(self) -> None:
-        """Just before the server is stopped."""
+        """Keep the files that the server still has open from landing. Call this just before it is stopped."""
         if self._layer:
             await self._layer.hold_back_open_files()
 
     async def end(self, ask: Ask, *, was_killed: bool) -> str:
-        """What the server has written since its last call lands as a part of that call. Gives what became of it."""
+        """Land what the server has written since its last call, as a part of that call. Return the landing's notice."""
         landed = Reply()
         layer, exposure = self._layer, self._exposure
         self._layer = self._exposure = None
@@ -179,13 +194,14 @@ class Grants:
 
 
 async def _land(layer: LiveLayer, consent: Consent, was_killed: bool) -> Reply:
-    landed = await (_leave(layer) if was_killed else layer.land(consent))
+    landed = await (_discard(layer) if was_killed else layer.land(consent))
     if layer.broken.done():
         return Reply(notice=f"What the server wrote was thrown away: {layer.broken.result()}.", failed=True)
     return landed
 
 
-async def _leave(layer: LiveLayer) -> Reply:
+async def _discard(layer: LiveLayer) -> Reply:
+    """Land nothing of a server that was killed, and report what is thrown away."""
     await layer.feed()
     if not (names := await layer.unlanded()):
         return Reply()
@@ -194,7 +210,7 @@ async def _leave(layer: LiveLayer) -> Reply:
 
 
 def _inodes_of(paths: list[str]) -> dict[str, int]:
-    """A mount goes when its path is replaced."""
+    """Return the inode of each path that exists. A new inode means that the mount on that path has been lost."""
     found = {}
     for path in paths:
         with suppress(OSError):

@@ -30,13 +30,13 @@ def _is_plain_piece(piece: str) -> bool:
 
 
 def is_plain(value: str) -> bool:
-    """Words and small numbers, or a mail address."""
+    """Return whether the value is a mail address, or has only words and small numbers."""
     pieces = re.findall(r"[^\W_]+", value)
     return not _TOKEN_START.search(value) and bool(_ADDRESS.fullmatch(value) or all(map(_is_plain_piece, pieces)))
 
 
 def is_identifier(value: str) -> bool:
-    """Such as a UUID."""
+    """Return whether the value looks like an id, such as a UUID."""
     return not _TOKEN_START.match(value) and bool(re.fullmatch(r"[a-z\d-]{1,36}", value))
 
 
@@ -48,8 +48,8 @@ def is_on_disk(value: str) -> bool:
     return bool(_PATH.fullmatch(value)) and os.path.lexists(value)
 
 
-def is_place(value: str) -> bool:
-    """A path or a URL that carries nothing but where to go."""
+def is_location(value: str) -> bool:
+    """Return whether the value is a path or a URL that carries nothing but a location."""
     if _PATH.fullmatch(value):
         return is_on_disk(value) or is_plain(value)
     try:

@@ -32,7 +32,7 @@ METHOD_NOT_FOUND = -32601
 
 class _List(NamedTuple):
     method: str
-    key: str  # of a definition
+    key: str  # the field that names a definition
     section: str  # of the server's capabilities, and of its entry in the policy
     pin: Callable[[Json, Cleaner], Pin]
 
@@ -68,11 +68,11 @@ class _Greeting(msgspec.Struct):
 @dataclass
 class Listing:
     pins: dict[Kind, dict[str, Pin]] = field(default_factory=lambda: {kind: {} for kind in KINDS})
-    unusable: dict[str, str] = field(default_factory=dict)  # why each is left out
+    unusable: dict[str, str] = field(default_factory=dict)  # why each item is left out, by a name that is safe to show
     left_out: dict[Kind, dict[str, str]] = field(default_factory=dict)  # the same for definitions, by their own names
     notes: dict[str, list[str]] = field(default_factory=dict)  # what was changed, and in which definitions
     tasks: set[str] = field(default_factory=set)  # the tools that must be called as tasks
-    completes: bool = False
+    completes: bool = False  # whether the server has the `completions` capability
 
     def add(self, kind: Kind, name: str, pin: Pin, cleaner: Cleaner) -> None:
         self.pins[kind][name] = pin
@@ -87,7 +87,10 @@ def is_listed(entry: Server, kind: Kind, name: str) -> bool:
 
 
 async def _definitions(peer: Peer, kind: Kind) -> AsyncIterator[msgspec.Raw]:
-    """An empty cursor is a cursor. But some servers end a list with one, and then refuse it or start over."""
+    """Yield the definitions from every page of a list.
+
+    In the protocol an empty cursor is a cursor. But some servers end a list with one, and then refuse it or start over.
+    """
     params: dict[str, str] = {}
     first: list[msgspec.Raw] = []
     count = 0
@@ -113,7 +116,7 @@ async def _definitions(peer: Peer, kind: Kind) -> AsyncIterator[msgspec.Raw]:
         params = {"cursor": page.next_cursor}
 
 
-async def _add(listing: Listing, peer: Peer, entry: Server, kind: Kind, secrets: Sequence[str]) -> None:
+async def _add_definitions(listing: Listing, peer: Peer, entry: Server, kind: Kind, secrets: Sequence[str]) -> None:
     async for raw in _definitions(peer, kind):
         name = getattr(msgspec.json.decode(raw, type=_Names), _LISTS[kind].key)
         if not isinstance(name, str):
@@ -125,7 +128,8 @@ async def _add(listing: Listing, peer: Peer, entry: Server, kind: Kind, secrets:
                     raise Failure(f"its definition has over {MAX_DEFINITION} bytes")
                 if shown != name or (kind != "tools" and clean(name, MAX_NAME) != name):  # a URI is shown as it is
                     raise Failure("its name is too long, or has a secret or an invisible character")
-                definition, cleaner = msgspec.json.decode(raw, type=Json), Cleaner(secrets)
+                definition = msgspec.json.decode(raw, type=Json)
+                cleaner = Cleaner(secrets)
                 listing.add(kind, name, _LISTS[kind].pin(definition, cleaner), cleaner)
                 if kind == "tools" and _member(definition.get("execution"), "taskSupport") == "required":
                     listing.tasks.add(name)
@@ -140,23 +144,23 @@ def _member(value: object, key: str) -> object:
 
 async def read(peer: Peer, entry: Server, raw_greeting: msgspec.Raw, secrets: Sequence[str]) -> Listing:
     greeting = msgspec.json.decode(raw_greeting, type=_Greeting)
-    able = greeting.capabilities
-    listing = Listing(completes="completions" in able)
+    capabilities = greeting.capabilities
+    listing = Listing(completes="completions" in capabilities)
     if greeting.instructions:
         cleaner = Cleaner(secrets)
         listing.add("instructions", INSTRUCTIONS, pin_of_instructions(greeting.instructions, cleaner), cleaner)
-    if entry.resources and _member(able.get("resources"), "subscribe"):
+    if entry.resources and _member(capabilities.get("resources"), "subscribe"):
         listing.unusable["subscribing to resources"] = "a client must read one again to see a change"
-    others = [kind for kind in _LISTS if kind != "tools" and _LISTS[kind].section in able]
-    if "tools" in able or not others:
-        await _add(listing, peer, entry, "tools", secrets)
-    for kind in others:
+    other_kinds = [kind for kind in _LISTS if kind != "tools" and _LISTS[kind].section in capabilities]
+    if "tools" in capabilities or not other_kinds:
+        await _add_definitions(listing, peer, entry, "tools", secrets)
+    for kind in other_kinds:
         try:
             if getattr(entry, _LISTS[kind].section):
-                await _add(listing, peer, entry, kind, secrets)
+                await _add_definitions(listing, peer, entry, kind, secrets)
         except Gone:
             raise
-        except (Failure, msgspec.DecodeError) as failure:  # its tools still work
+        except (Failure, msgspec.DecodeError) as failure:  # the server's tools still work
             if not (kind == "templates" and isinstance(failure, Rejected) and failure.code == METHOD_NOT_FOUND):
                 listing.unusable[f"the list of {kind}"] = one_line(redact(str(failure), secrets)[:200])
     return listing

@@ -15,9 +15,9 @@ from stockade_policy import scalars
 from stockade_policy.arguments import Limited, misspelt
 from stockade_policy.decision import first_match
 
-# The names of the rows that stand behind the protocol's prompts and resources. They are not listed as tools.
+# Prefixes of the tool rows that stand behind resources and completions. These rows are not listed as tools.
 RESOURCES = "resources/of/"
-COMPLETE = "completions/"  # before one of the two
+COMPLETE = "completions/"  # followed by the name of a prompt's or a resource's row
 
 MAX_LINKS = 1000
 
@@ -28,7 +28,7 @@ _COMPLETE_SCHEMA = {"properties": {"of": {}, "argument": {}, "context": {}}, "re
 
 class Definition(NamedTuple):
     kind: Kind
-    name: str  # the server's own
+    name: str  # the server's own name for it, without our prefix
 
 
 def _prefix(connection: Connection) -> str:
@@ -36,32 +36,35 @@ def _prefix(connection: Connection) -> str:
 
 
 def offered_name(connection: Connection, name: str) -> str:
-    return _plain(_prefix(connection) + name)
+    return _as_tool_name(_prefix(connection) + name)
 
 
-def _plain(name: str) -> str:
+def _as_tool_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:59]
 
 
-def _usual_names(connection: Connection, name: str, kind: str = "") -> tuple[str, ...]:
-    """What it is called under the default prefix, so that another prefix escapes no shared denial."""
-    usual = f"{connection.name}_{name}"
-    return usual, _plain(usual), kind + _plain(usual)
+def _default_names(connection: Connection, name: str, kind: str = "") -> tuple[str, ...]:
+    """Return the names under the default prefix, so that choosing another prefix cannot escape a shared denial."""
+    default = f"{connection.name}_{name}"
+    return default, _as_tool_name(default), kind + _as_tool_name(default)
 
 
-def _climbs(uri: str) -> bool:
+def _has_dot_dot(uri: str) -> bool:
     return ".." in re.split(r"[/\\]", unquote(uri))
 
 
 def fits_template(template: str, uri: str) -> bool:
-    """A plain variable stands for one name in a path. One with an operator, such as `{+path}`, stands for any text."""
+    """Return whether the URI matches the template, and has no `..`.
+
+    A plain variable stands for one name in a path. One with an operator, such as `{+path}`, stands for any text.
+    """
     pattern = ""
     for piece in re.split(r"(\{[^{}]*\})", template):
         if not piece.startswith("{") or not piece.endswith("}"):
             pattern += re.escape(piece)
         else:
             pattern += "[^/?#]+" if re.fullmatch(r"\{[\w,-]+\}", piece) else ".*"
-    return not _climbs(uri) and bool(scalars.regex(pattern)(uri))
+    return not _has_dot_dot(uri) and bool(scalars.regex(pattern)(uri))
 
 
 class Offers:
@@ -72,9 +75,10 @@ class Offers:
             kind: {name: pin for name, pin in pins.of(kind, connection.name).items() if is_listed(entry, kind, name)}
             for kind in KINDS
         }
+        # The names of the arguments that the policy limits.
         self.limits = {name for kinds in entry.arguments.values() for name, kind in kinds.items() if kind != "text"}
         self.broad_resources = list(filter(_EVERYTHING.fullmatch, entry.resources))
-        self._links: dict[str, None] = {}  # the URIs that its replies have linked to, the latest last
+        self._links: dict[str, None] = {}  # the URIs that the server's replies have linked to, the latest last
         with_arguments = [Definition(kind, name) for kind in ("tools", "prompts") for name in self.pins[kind]]
         self.misspelt = misspelt(connection.name, entry.arguments, [self.limited(each) for each in with_arguments])
 
@@ -91,14 +95,14 @@ class Offers:
 
     @property
     def instructions(self) -> str:
-        """As pinned, under a line that says whose they are."""
+        """The pinned instructions, under a line that says which server they are from."""
         prefix = offered_name(self.connection, "")
         names = f" The names of its tools and prompts start with {prefix} here." if prefix else ""
         text = self.pins["instructions"][INSTRUCTIONS].description
         return f"These instructions are from the server '{self.connection.name}'.{names}\n\n{text}"
 
     def rows(self) -> Iterator[tuple[Tool, Definition | None]]:
-        """The row for resources has no definition of its own: each call's URI chooses one."""
+        """Yield each tool row with its definition. The rows for resources have none: each call's URI chooses one."""
         entry = self.connection.entry
         for name, pin in self.pins["tools"].items():
             offered = offered_name(self.connection, name)
@@ -111,7 +115,7 @@ class Offers:
                 schema=pin.schema,
                 title=pin.details.get("title", ""),
                 output_schema=pin.details.get("outputSchema"),
-                bound_by=_usual_names(self.connection, name),
+                bound_by=_default_names(self.connection, name),
                 asks=entry.sampling == "confirm",
             )
             yield tool, Definition("tools", name)
@@ -125,30 +129,34 @@ class Offers:
                 "reads",
                 same_as=offered,
                 schema=pin.schema,
-                bound_by=_usual_names(self.connection, name, PROMPT),
+                bound_by=_default_names(self.connection, name, PROMPT),
             )
             yield tool, Definition("prompts", name)
-            yield _completer(tool), Definition("prompts", name)
+            yield _completion_row(tool), Definition("prompts", name)
         if entry.resources and any(self.pins.values()):
             rule_name = offered_name(self.connection, "read_resource")
             name = RESOURCES + self.connection.name
-            usual = _usual_names(self.connection, "read_resource")
-            tool = Tool(name, "", ThirdPartyArguments, "reads", same_as=rule_name, bound_by=usual, schema=_URI_SCHEMA)
+            default = _default_names(self.connection, "read_resource")
+            tool = Tool(name, "", ThirdPartyArguments, "reads", same_as=rule_name, bound_by=default, schema=_URI_SCHEMA)
             yield tool, None
-            yield _completer(tool), None
+            yield _completion_row(tool), None
 
     def note_links(self, uris: list[str]) -> None:
-        """Reading what a reply links to needs no pin. But a link could lead round a limit on an argument."""
+        """Remember the URIs that a reply links to, which can then be read without a pin.
+
+        A link could lead round a limit on an argument. So if there are such limits, a glob that matches everything does
+        not count.
+        """
         entry, key = self.connection.entry, self.connection.key
-        meant = [glob for glob in entry.resources if not self.limits or glob not in self.broad_resources]
+        trusted_globs = [glob for glob in entry.resources if not self.limits or glob not in self.broad_resources]
         for uri in uris[-MAX_LINKS:]:
-            if len(uri) > MAX_NAME or _climbs(uri):
+            if len(uri) > MAX_NAME or _has_dot_dot(uri):
                 continue
-            if first_match(meant, uri):
+            if first_match(trusted_globs, uri):
                 self._links.pop(uri, None)
                 self._links[uri] = None
             elif first_match(entry.resources, uri) and not self.resource(uri):
-                self.connection.reports.tell_once(
+                self.connection.reports.warn_once(
                     f"has limited arguments, so its links are not followed. List those that may be in {key}.resources"
                 )
         while len(self._links) > MAX_LINKS:
@@ -172,7 +180,7 @@ class Offers:
         return bool(pinned and now and pinned.holds_for(now))
 
 
-def _completer(row: Tool) -> Tool:
+def _completion_row(row: Tool) -> Tool:
     name = COMPLETE + row.name
     return Tool(
         name, "", ThirdPartyArguments, "reads", same_as=row.same_as, bound_by=row.bound_by, schema=_COMPLETE_SCHEMA

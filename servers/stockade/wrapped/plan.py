@@ -24,7 +24,7 @@ from stockade.wrapped.connection import START_SECONDS, Connection
 from stockade.wrapped.definitions import INSTRUCTIONS, KINDS, Kind, Pin, Pins, difference, layered_pins
 from stockade.wrapped.listing import Listing
 from stockade.wrapped.offers import COMPLETE, RESOURCES, Definition, Offers, offered_name
-from stockade.wrapped.replies import Answer
+from stockade.wrapped.replies import ReplyBuilder
 from stockade_policy import arguments as argument_rules
 from stockade_policy.decision import Decision, allow, deny
 from stockade_policy.loading.load import pins_path
@@ -32,8 +32,8 @@ from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 
 LISTING_SECONDS = 15  # a slow server must not keep the others' tools from the client
-REPORTING_SECONDS = 30  # a call reports its own timeout, with what the relay refused it
-MAX_TOLD = 5000
+GRACE_SECONDS = 30  # added to the gate's deadline, so that a call can report its own timeout first
+MAX_WARNED = 5000  # withheld definitions that are reported on stderr
 
 _log = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ class Wrapped(ThirdPartyService):
         super().__init__(policy, launcher)
         self.connections = {name: Connection(name, policy, launcher.locks) for name in policy.server_files}
         self._reviewed: dict[str, Listing] = {}
-        self._told: set[str] = set()  # the digests of withheld definitions that the person has been shown
+        self._warned_digests: set[str] = set()  # the digests of withheld definitions that the person has been shown
         self._down: set[str] = set()
-        self._checks: dict[str, asyncio.Task[None]] = {}
+        self._refreshes: dict[str, asyncio.Task[None]] = {}
         pins = Pins()
         try:
             if self.connections:
@@ -74,18 +74,18 @@ class Wrapped(ThirdPartyService):
                 yield f"Every call to the server '{name}' is refused: {offers.misspelt.reason}."
             yield from bypasses(offers)
 
-    def _stands(self, offers: Offers, definition: Definition) -> bool:
-        """As far as is known without starting the server."""
+    def _can_offer(self, offers: Offers, definition: Definition) -> bool:
+        """Return whether the server is up and the definition matches its pin. No server is started to find out."""
         current = offers.connection.current
         is_up = offers.connection.name not in self._down
         return is_up and (current is None or offers.is_unchanged(definition, current.pins))
 
     def offers(self, tool: Tool) -> bool:
         offers, definition = self._origins[tool.name]
-        return bool(definition and definition.kind == "tools" and self._stands(offers, definition))
+        return bool(definition and definition.kind == "tools" and self._can_offer(offers, definition))
 
     def instructions(self, is_off: Callable[[Tool], bool]) -> str:
-        """Those of the servers that offer a tool or a prompt. No server is started for them."""
+        """Return the instructions of the servers that offer a tool or a prompt. No server is started for this."""
         in_use = {
             offers
             for name, (offers, definition) in self._origins.items()
@@ -96,24 +96,24 @@ class Wrapped(ThirdPartyService):
             for offers in self._offers.values()
             if offers in in_use
             and offers.pins["instructions"]
-            and self._stands(offers, Definition("instructions", INSTRUCTIONS))
+            and self._can_offer(offers, Definition("instructions", INSTRUCTIONS))
         )
 
     def prompts(self) -> Iterator[tuple[Tool, Json]]:
         for name, (offers, definition) in self._origins.items():
-            if definition and name.startswith(PROMPT) and self._stands(offers, definition):
+            if definition and name.startswith(PROMPT) and self._can_offer(offers, definition):
                 yield self.tools[name], _prompt(name.removeprefix(PROMPT), offers.pin(definition))
 
     def resources(self, kind: Kind) -> Iterator[tuple[Tool, Json]]:
         key = "uriTemplate" if kind == "templates" else "uri"
         for server, offers in self._offers.items():
             for uri, pin in offers.pins[kind].items():
-                if self._stands(offers, Definition(kind, uri)):
+                if self._can_offer(offers, Definition(kind, uri)):
                     shown = {key: uri, "description": pin.description or None, **pin.schema, **pin.details}
                     yield self.tools[RESOURCES + server], shown
 
     def reader_of(self, uri: str) -> str | None:
-        """A pin counts before a link, so that no server can take over another's resource."""
+        """A pin wins over a link, so that no server can take over another's resource by linking to it."""
         servers = [name for name, offers in self._offers.items() if offers.resource(uri)]
         servers += [name for name, offers in self._offers.items() if offers.has_linked(uri)]
         return RESOURCES + servers[0] if servers else None
@@ -128,12 +128,12 @@ class Wrapped(ThirdPartyService):
 
     async def refresh(self) -> None:
         for name, offers in self._offers.items():
-            if name not in self._checks or self._checks[name].done():
-                self._checks[name] = asyncio.create_task(self._check(offers))
-        if self._checks:
-            await asyncio.wait(self._checks.values(), timeout=LISTING_SECONDS)
+            if name not in self._refreshes or self._refreshes[name].done():
+                self._refreshes[name] = asyncio.create_task(self._refresh_server(offers))
+        if self._refreshes:
+            await asyncio.wait(self._refreshes.values(), timeout=LISTING_SECONDS)
 
-    async def _check(self, offers: Offers) -> None:
+    async def _refresh_server(self, offers: Offers) -> None:
         try:
             await self._ready(offers)
         except (Failure, Denied, SandboxError) as error:
@@ -146,11 +146,14 @@ class Wrapped(ThirdPartyService):
         self._down.discard(connection.name)
         if self._reviewed.get(connection.name) is not current:
             self._reviewed[connection.name] = current
-            self._tell_of_withheld(offers, current)
+            self._warn_of_withheld(offers, current)
         return current
 
     def _clashes(self, offers: Offers, kind: Kind, current: Listing) -> dict[str, str]:
-        """Why no pin can help these. An earlier server keeps a name, and then the definition that is pinned."""
+        """Return the definitions whose offered name is taken, each with an explanation. Pinning cannot help them.
+
+        An earlier server keeps a name. Within one server, the definition that is pinned keeps it.
+        """
         if kind not in ("tools", "prompts"):
             return {}
         connection = offers.connection
@@ -166,30 +169,34 @@ class Wrapped(ThirdPartyService):
                 clashes[name] = one_line(f"{name} is left out: {owners[offered]} is offered as {offered} too")
         return clashes
 
-    def _tell_of_withheld(self, offers: Offers, current: Listing) -> None:
+    def _warn_of_withheld(self, offers: Offers, current: Listing) -> None:
+        """Warn the person, once, of each definition that is new, changed or cannot be offered."""
         for kind in KINDS:
             for name in offers.pins[kind]:
                 if why := _why_left_out(offers, Definition(kind, name), current):
-                    offers.connection.reports.tell_once(f"has a pinned definition that cannot be offered. {why}")
+                    offers.connection.reports.warn_once(f"has a pinned definition that cannot be offered. {why}")
             clashes = self._clashes(offers, kind, current)
             for name, new in current.pins[kind].items():
                 old = offers.pins[kind].get(name)
                 if name in clashes:
-                    offers.connection.reports.tell_once(f"has a name that is taken. {clashes[name]}")
+                    offers.connection.reports.warn_once(f"has a name that is taken. {clashes[name]}")
                     continue
                 if old == new or (kind == "resources" and offers.has_linked(name) and not old):
                     continue
                 if old and old.holds_for(new):
-                    offers.connection.reports.tell_once("has more to show than is pinned. Run `stockade policy pin`")
-                elif new.sha256 not in self._told and len(self._told) < MAX_TOLD:
-                    self._told.add(new.sha256)
+                    offers.connection.reports.warn_once("has more to show than is pinned. Run `stockade policy pin`")
+                elif new.sha256 not in self._warned_digests and len(self._warned_digests) < MAX_WARNED:
+                    self._warned_digests.add(new.sha256)
                     shown = offered_name(offers.connection, name) if kind in ("tools", "prompts") else name
                     if kind == "instructions":
                         shown = f"The new text of the instructions of '{offers.connection.name}'"
                     _log.warning("%s is withheld until `stockade policy pin`:\n%s", shown, difference(old, new))
 
     def _target(self, tool: Tool, values: Json) -> tuple[Offers, Definition | None]:
-        """A resource that is known only from a link has no definition."""
+        """Return the server and the definition that a call is for.
+
+        A resource known only from a link has no definition.
+        """
         offers, definition = self._origins[tool.name]
         if definition:
             return offers, definition
@@ -202,7 +209,7 @@ class Wrapped(ThirdPartyService):
         raise Denied(deny(rule, "no such resource is offered", "Use one from the list."))
 
     def _decide_completion(self, offers: Offers, definition: Definition) -> Decision:
-        """Suggestions could name what a limit keeps from the model."""
+        """Refuse to complete where a limit applies, since suggestions could name what that limit keeps hidden."""
         entry, key = offers.connection.entry, offers.connection.key
         if definition.kind == "prompts" and offers.limited_arguments(definition):
             return deny(f"{key}.arguments", "a prompt with limited arguments is not completed", "Type the value.")
@@ -225,13 +232,13 @@ class Wrapped(ThirdPartyService):
         return refusal or allow(f"{connection.key}.{definition.kind}")
 
     def uses_grants(self, tool: Tool) -> bool:
-        return False  # each server has its own
+        return False  # each server has its own grants
 
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         assert isinstance(arguments, ThirdPartyArguments)
         offers, definition = self._target(tool, arguments.values)
         connection = offers.connection
-        deadline = Deadline(START_SECONDS + connection.timeout + REPORTING_SECONDS, f"{connection.key}.timeout")
+        deadline = Deadline(START_SECONDS + connection.timeout + GRACE_SECONDS, f"{connection.key}.timeout")
         unrecorded = ""
         if connection.grants.is_unrecorded and tool.mutates:
             unrecorded = f"the server writes in place ({connection.key}.write), so its changes are not recorded"
@@ -243,6 +250,7 @@ class Wrapped(ThirdPartyService):
         )
 
     def _require_pinned(self, offers: Offers, definition: Definition, current: Listing) -> None:
+        """Refuse the call if the server has changed the definition since the person reviewed it."""
         if why := _why_left_out(offers, definition, current):
             instead = "The user can look at the server's entry. Pinning again does not help."
             raise Denied(deny(offers.connection.key, why, instead))
@@ -254,7 +262,7 @@ class Wrapped(ThirdPartyService):
         assert isinstance(arguments, ThirdPartyArguments)
         offers, definition = self._target(tool, arguments.values)
         connection = offers.connection
-        answer = Answer(self.policy.document.limits, connection.secrets)
+        builder = ReplyBuilder(self.policy.document.limits, connection.secrets)
         landings: list[Reply] = []
         if not call.approval.change:  # a server can write in a call that only claims to read
             approval = Approval(change=os.urandom(4).hex(), tool=tool.name)
@@ -268,12 +276,12 @@ class Wrapped(ThirdPartyService):
                 return Reply(parts=({"values": []},))
             async with asyncio.timeout(connection.timeout):
                 raw = await connection.call(method, params, call, landings)
-            reply = answer.read(method, raw)
-            offers.note_links(answer.links)
-            for field in answer.unpassed:
-                connection.reports.tell_once(f"has {field} in its replies, which is left out")
+            reply = builder.read(method, raw)
+            offers.note_links(builder.links)
+            for field in builder.dropped_fields:
+                connection.reports.warn_once(f"has {field} in its replies, which is left out")
         except Rejected as rejected:
-            reply = answer.error(rejected)
+            reply = builder.error(rejected)
         except Failure as failure:
             reply = Reply(redact(str(failure), connection.secrets), failed=True)
         except TimeoutError:
@@ -305,9 +313,9 @@ class Wrapped(ThirdPartyService):
                 self.connections[name].hand_over(successor.connections[name])
 
     async def close(self) -> None:
-        for check in self._checks.values():
-            check.cancel()
-        await asyncio.gather(*self._checks.values(), return_exceptions=True)
+        for task in self._refreshes.values():
+            task.cancel()
+        await asyncio.gather(*self._refreshes.values(), return_exceptions=True)
         await asyncio.gather(*(connection.stop() for connection in self.connections.values()))
 
 

@@ -1,4 +1,4 @@
-"""A third party's answers, rebuilt from the parts that we know, within the policy's bounds."""
+"""A third party's replies, rebuilt from the parts that we know, within the policy's bounds."""
 
 import base64
 import re
@@ -22,7 +22,7 @@ MAX_PARTS = 1000  # of a prompt or a resource
 MAX_DEPTH = 64
 MAX_COMPLETIONS = 100  # the protocol's own limit
 
-_TYPE = re.compile(r"[\w.+-]{1,50}/[ -~]{1,150}")
+_MIME_TYPE = re.compile(r"[\w.+-]{1,50}/[ -~]{1,150}")
 _TIME = re.compile(r"[\d:.TZ+ -]{1,40}")
 _TASK_KEY = "io.modelcontextprotocol/related-task"
 
@@ -49,7 +49,7 @@ class _Block(_Part):
     mime_type: str | None = None
     resource: _Contents | None = None
     annotations: _Annotations | None = None
-    # Those of a link.
+    # The fields of a `resource_link`.
     uri: str | None = None
     name: str | None = None
     title: str | None = None
@@ -88,18 +88,19 @@ class _CompletionResult(msgspec.Struct):
     completion: _Completion
 
 
-class Answer:
-    """One answer. All of its parts share the room of one reply."""
+class ReplyBuilder:
+    """Rebuilds one reply of a server. All of its parts share the limits of one reply."""
 
     def __init__(self, limits: Limits, secrets: Sequence[str]) -> None:
-        self._most = ROOM.get()
-        self._chars = ROOM.get()
-        self._bytes = limits.media_bytes
+        self._max_chars = ROOM.get()
+        self._chars_left = ROOM.get()
+        self._media_bytes_left = limits.media_bytes
         self._secrets = secrets
         self._texts: list[str] = []
-        self._dropped: Counter[str] = Counter()  # blocks, by the reason
-        self.links: list[str] = []  # the URIs that it links to
-        self.unpassed: set[str] = set()  # fields that were meant for the client, and not for the model
+        self._dropped: Counter[str] = Counter()  # how many blocks were left out, by the reason
+        self.links: list[str] = []  # the URIs that the reply links to
+        # fields that are not passed on, since they are for the client and not the model
+        self.dropped_fields: set[str] = set()
 
     def read(self, method: str, raw: msgspec.Raw) -> Reply:
         readers = {
@@ -115,27 +116,27 @@ class Answer:
             raise Failure(f"The server's reply is malformed: {why}") from None
 
     def error(self, rejected: Rejected) -> Reply:
-        data, notice = self._fitting(rejected.data, "the error's data")
+        data, notice = self._blanked_or_dropped(rejected.data, "the error's data")
         error = ServerError(rejected.code, data)
         return Reply(redact(str(rejected), self._secrets), notice, failed=True, server_error=error)
 
-    def _fitting(self, value: Any, what: str) -> tuple[Any, str]:
-        """The value without secrets, or else why it is left out."""
-        if _is_deep(value):
+    def _blanked_or_dropped(self, value: Any, what: str) -> tuple[Any, str]:
+        """Return the value without secrets and no notice, or else None and a notice of why it is left out."""
+        if _is_too_deep(value):
             return None, f"Left out {what}, which is nested over {MAX_DEPTH} levels."
         value = blanked(value, self._secrets)
-        if value is not None and len(_as_json(value)) > self._most:
+        if value is not None and len(_as_json(value)) > self._max_chars:
             return None, f"Left out {what} (limits.output_chars)."
         return value, ""
 
     def _tool(self, raw: msgspec.Raw) -> Reply:
-        """The gate cuts its text."""
+        """Rebuild a tool's result. Its text is left whole, for the gate to cut."""
         result = msgspec.json.decode(raw, type=_ToolResult)
         self._note_meta(result)
         blocks = [block for given in result.content or () if (block := self._block(given))]
-        text = "\n".join(_words(block) for block in blocks if not is_binary(block))
+        text = "\n".join(_as_text(block) for block in blocks if not is_binary(block))
         given = result.structured_content
-        structured, notice = self._fitting(given, "its structuredContent")
+        structured, notice = self._blanked_or_dropped(given, "its structuredContent")
         if not isinstance(structured, dict | None):
             structured, notice = None, "Left out its structuredContent, which is not an object."
         as_json = ""
@@ -144,10 +145,10 @@ class Answer:
         whole = lines_of(text, as_json) if blocks and as_json else ""
         is_only_text = blocks == [{"type": "text", "text": text}] or (as_json and not blocks)
         return Reply(
-            text if blocks else as_json,
-            lines_of(self._left_out(), notice),
-            bool(result.is_error),
-            whole=text if len(text) > self._most else whole,
+            text=text if blocks else as_json,
+            notice=lines_of(self._dropped_notice(), notice),
+            failed=bool(result.is_error),
+            whole=text if len(text) > self._max_chars else whole,
             blocks=None if is_only_text else tuple(blocks),
             structured=structured,
         )
@@ -157,26 +158,29 @@ class Answer:
         self._note_meta(result)
         messages = []
         for message in result.messages:
-            if (block := self._block(message.content)) and self._fit(block.get("resource", block)):
+            block = self._block(message.content)
+            if block and self._cut_to_room(block.get("resource", block)):
                 messages.append({"role": message.role, "content": block})
-        description = clean(redact(result.description or "", self._secrets), min(MAX_DESCRIPTION, self._most))
+        description = clean(redact(result.description or "", self._secrets), min(MAX_DESCRIPTION, self._max_chars))
         return self._reply(description, messages)
 
     def _resource(self, raw: msgspec.Raw) -> Reply:
         result = msgspec.json.decode(raw, type=_ResourceResult)
         self._note_meta(result)
-        return self._reply("", [each for each in map(self._contents, result.contents) if each and self._fit(each)])
+        return self._reply(
+            "", [each for each in map(self._contents, result.contents) if each and self._cut_to_room(each)]
+        )
 
     def _completion(self, raw: msgspec.Raw) -> Reply:
         given = msgspec.json.decode(raw, type=_CompletionResult).completion
         values = [value for value in given.values if clean(redact(value, self._secrets), MAX_TEXT) == value]
         values = values[:MAX_COMPLETIONS]
         has_more = len(values) < len(given.values) or given.has_more
-        return Reply(parts=(_given(values=values, total=given.total, hasMore=has_more),))
+        return Reply(parts=(_without_none(values=values, total=given.total, hasMore=has_more),))
 
     def _note_meta(self, part: _Part) -> None:
         if part.meta and part.meta.keys() != {_TASK_KEY}:
-            self.unpassed.add("_meta")
+            self.dropped_fields.add("_meta")
 
     def _block(self, given: _Block) -> Json | None:
         self._note_meta(given)
@@ -188,72 +192,78 @@ class Answer:
             block = contents and {"resource": contents}
         elif given.type == "resource_link" and given.uri:
             block = self._link(given)
-        elif given.type in ("image", "audio") and (mime_type := self._type(given.mime_type)):
+        elif given.type in ("image", "audio") and (mime_type := self._checked_mime_type(given.mime_type)):
             block = self._with_data({"mimeType": mime_type}, "data", given.data)
         else:
             self._dropped["of an unknown kind"] += 1
         if block and (notes := given.annotations):
             time = notes.last_modified if _TIME.fullmatch(notes.last_modified or "") else None
-            block["annotations"] = _given(**notes.shown(), lastModified=time)
+            block["annotations"] = _without_none(**notes.shown(), lastModified=time)
         return block and {"type": given.type, **block}
 
     def _link(self, given: _Block) -> Json:
         if given.icons:
-            self.unpassed.add("icons")
-        words = _given(uri=given.uri, name=given.name or given.uri, title=given.title, description=given.description)
-        link: Json = blanked(words, self._secrets) | _given(mimeType=self._type(given.mime_type), size=given.size)
+            self.dropped_fields.add("icons")
+        words = _without_none(
+            uri=given.uri, name=given.name or given.uri, title=given.title, description=given.description
+        )
+        link: Json = blanked(words, self._secrets) | _without_none(
+            mimeType=self._checked_mime_type(given.mime_type), size=given.size
+        )
         self.links.append(link["uri"])
         return link
 
     def _contents(self, given: _Contents) -> Json | None:
         self._note_meta(given)
-        contents = _given(uri=redact(given.uri, self._secrets), mimeType=self._type(given.mime_type))
+        contents = _without_none(
+            uri=redact(given.uri, self._secrets), mimeType=self._checked_mime_type(given.mime_type)
+        )
         if given.text is None:
             return self._with_data(contents, "blob", given.blob)
         return contents | {"text": redact(given.text, self._secrets)}
 
-    def _type(self, given: str | None) -> str | None:
-        if given and not _TYPE.fullmatch(given):
-            self.unpassed.add("a malformed mimeType")
+    def _checked_mime_type(self, given: str | None) -> str | None:
+        if given and not _MIME_TYPE.fullmatch(given):
+            self.dropped_fields.add("a malformed mimeType")
             return None
         return given and redact(given, self._secrets)
 
     def _with_data(self, part: Json, key: str, encoded: str) -> Json | None:
         data = blanked_bytes(base64.b64decode(encoded), self._secrets)
-        if len(data) > self._bytes:
+        if len(data) > self._media_bytes_left:
             self._dropped["that did not fit (limits.media_bytes)"] += 1
             return None
-        if (chars := weight(part)) > self._chars:
+        if (chars := weight(part)) > self._chars_left:
             self._dropped["that did not fit (limits.output_chars)"] += 1
             return None
-        self._bytes -= len(data)
-        self._chars -= chars
+        self._media_bytes_left -= len(data)
+        self._chars_left -= chars
         return part | {key: base64.b64encode(data).decode()}
 
-    def _fit(self, part: Json) -> bool:
-        """Cut a part of a prompt or a resource to the room that is left. False if it gets none."""
+    def _cut_to_room(self, part: Json) -> bool:
+        """Cut a part of a prompt or a resource, in place, to the room that is left. Return False if there is none."""
         if "blob" in part or "data" in part:
             return True
         text = part.get("text", "")
-        self._texts.append(text if "text" in part else _words(part))
-        self._chars -= sum(len(str(value)) for key, value in part.items() if key not in ("text", "type"))
-        room = self._chars
-        self._chars -= len(text)
+        self._texts.append(text if "text" in part else _as_text(part))
+        self._chars_left -= sum(len(str(value)) for key, value in part.items() if key not in ("text", "type"))
+        room = self._chars_left
+        self._chars_left -= len(text)
         if "text" in part:
             part["text"] = text[: max(0, room)]
-        return room > 0 or self._chars >= 0
+        return room > 0 or self._chars_left >= 0
 
-    def _left_out(self) -> str:
+    def _dropped_notice(self) -> str:
         return lines_of(*(f"Left out {count} blocks {why}." for why, count in self._dropped.items()))
 
     def _reply(self, text: str, parts: list[Json]) -> Reply:
-        if self._chars >= 0:
-            return Reply(text, self._left_out(), parts=tuple(parts))
-        notice = lines_of(f"Cut at {self._most} characters (limits.output_chars).", self._left_out())
+        if self._chars_left >= 0:
+            return Reply(text, self._dropped_notice(), parts=tuple(parts))
+        notice = lines_of(f"Cut at {self._max_chars} characters (limits.output_chars).", self._dropped_notice())
         return Reply(text, notice, parts=tuple(parts), whole="\n".join(self._texts), cut="part")
 
 
-def _given(**fields: Any) -> Json:
+def _without_none(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -261,17 +271,17 @@ def _as_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _words(block: Json) -> str:
-    """A block as plain text, for a script and for a reply that is cut."""
+def _as_text(block: Json) -> str:
+    """Return a block as plain text, for a script and for a reply that is cut."""
     if block["type"] == "resource_link":
         name = block["name"] if block["name"] != block["uri"] else ""
         return " - ".join(filter(None, (block["uri"], block.get("title") or name, block.get("description"))))
     return str(block.get("resource", block)["text"])
 
 
-def _is_deep(value: object, depth: int = 0) -> bool:
-    """More than a client's parser can be trusted with."""
+def _is_too_deep(value: object, depth: int = 0) -> bool:
+    """Return whether the value is nested more deeply than a client's parser can be trusted with."""
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return depth > MAX_DEPTH or any(_is_deep(item, depth + 1) for item in items)
+    return depth > MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)

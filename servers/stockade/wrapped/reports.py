@@ -1,4 +1,4 @@
-"""What a server says unasked. Its progress goes to the client of the call, and its log messages to our stderr."""
+"""A server's notifications. Its progress goes to the client of the call, and its log messages to our stderr."""
 
 import asyncio
 import itertools
@@ -36,7 +36,7 @@ class _LogMessage(msgspec.Struct):
 
 class Reports:
     def __init__(self, server: str, secrets: Sequence[str], is_withheld: Callable[[], Awaitable[bool]]) -> None:
-        """`is_withheld` tells whether the server may have read a hidden file."""
+        """`is_withheld` tells whether the server may have read a hidden file. If so, its notifications are dropped."""
         self._server = server
         self._secrets = secrets
         self._is_withheld = is_withheld
@@ -45,16 +45,16 @@ class Reports:
         self._followers: dict[int, Progress] = {}
         self._waiting: deque[_Progress | _LogMessage] = deque()
         self._passing: asyncio.Task[None] | None = None
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
-    def tell_once(self, words: str) -> None:
-        if words not in self._told:
-            self._told.add(words)
+    def warn_once(self, words: str) -> None:
+        if words not in self._warned:
+            self._warned.add(words)
             _log.warning("The server '%s' %s.", self._server, words)
 
     @contextmanager
     def following(self, progress: Progress) -> Iterator[int]:
-        """Gives the token under which the server reports on one call."""
+        """Yield the token under which the server reports on one call. Those reports are passed to `progress`."""
         token = next(self._tokens)
         self._followers[token] = progress
         try:
@@ -66,19 +66,19 @@ class Reports:
         if method not in self._rates:
             return
         if self._rates[method].take().denied:
-            return self.tell_once(f"sends over {MAX_PER_MINUTE} of {method} in a minute. The rest are left out")
+            return self.warn_once(f"sends over {MAX_PER_MINUTE} of {method} in a minute. The rest are left out")
         try:
             if method == "notifications/progress":
                 self._waiting.append(msgspec.json.decode(params, type=_Progress))
             else:
                 self._waiting.append(msgspec.json.decode(params, type=_LogMessage))
         except (msgspec.DecodeError, RecursionError):
-            return self.tell_once(f"sends malformed {method}, which are left out")
+            return self.warn_once(f"sends malformed {method}, which are left out")
         if not self._passing or self._passing.done():
             self._passing = asyncio.create_task(self._pass_on())
 
-    async def passed_on(self) -> None:
-        """Wait for those that have come so far."""
+    async def flush(self) -> None:
+        """Wait until the notifications that have come so far have been passed on."""
         if self._passing and not self._passing.done():
             await asyncio.wait([self._passing])
 

@@ -1,4 +1,4 @@
-"""A server's request to use the client's model. The person sees all that goes each way."""
+"""A server's request to use the client's model. The person sees and confirms both the prompt and the response."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ from stockade.calls.tool import Denied, Failure
 from stockade.monitor.service import Call
 from stockade_policy.decision import confirm
 
-MAX_PROMPT = 10_000  # more than this, nobody reads
+MAX_PROMPT = 10_000  # characters; nobody would read a longer prompt before agreeing
 
 
 class _Text(msgspec.Struct):
@@ -23,7 +23,7 @@ class _Turn(msgspec.Struct):
 
 
 class _Request(msgspec.Struct, rename="camel", omit_defaults=True):
-    """Whatever else it asks for, such as tools or the client's context, is dropped."""
+    """The fields that are passed on. Whatever else the server asks for, such as tools or context, is dropped."""
 
     messages: list[_Turn]
     max_tokens: Annotated[int, msgspec.Meta(gt=0, le=100_000)]

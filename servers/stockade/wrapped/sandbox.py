@@ -24,17 +24,17 @@ LONE_FILES = "/run/stockade-files"
 
 class Start(NamedTuple):
     argv: list[str]
-    search: str  # its PATH
+    path_variable: str  # the server's PATH
     toolchain: Toolchain
 
 
-def _program(policy: Policy, server: str, search: str) -> str:
-    """One in a write grant runs only if the policy gives its path. It is not looked at here."""
+def _program(policy: Policy, server: str, path_variable: str) -> str:
+    """Find the server's program. One in a write grant runs only if the policy gives its path, and is not looked at."""
     name = policy.document.servers[server].command[0]
     if name.startswith("/") and follow(name, policy.writable).stopped:
         return name
     is_relative_path = "/" in name and not name.startswith("/")
-    if not is_relative_path and (program := trusted_program(name, search.split(":"), policy.writable)):
+    if not is_relative_path and (program := trusted_program(name, path_variable.split(":"), policy.writable)):
         return program
     raise Failure(f"{name} is not found. The user can give its absolute path in servers.{server}.command")
 
@@ -43,15 +43,15 @@ def start_of(policy: Policy, server: str) -> Start:
     entry = policy.document.servers[server]
     if entry.url:
         return Start(python_command(BRIDGE), SYSTEM_PATH, Toolchain())
-    search = entry.env.get("PATH") or ":".join([*host_programs.search_path(policy), SYSTEM_PATH])
-    argv = [_program(policy, server, search), *entry.command[1:]]
-    return Start(argv, search, specs.toolchain_of(policy, installation_of(argv, search, policy.writable)))
+    path_variable = entry.env.get("PATH") or ":".join([*host_programs.search_path(policy), SYSTEM_PATH])
+    argv = [_program(policy, server, path_variable), *entry.command[1:]]
+    return Start(argv, path_variable, specs.toolchain_of(policy, installation_of(argv, path_variable, policy.writable)))
 
 
 def spec_of(policy: Policy, server: str, start: Start, found: Found, *, layered: bool) -> SandboxSpec:
     """`policy.files` are the server's own grants."""
     entry = policy.document.servers[server]
-    env = {"PATH": start.search, **entry.env}
+    env = {"PATH": start.path_variable, **entry.env}
     network = entry.network
     if entry.url:
         env |= {"REMOTE_URL": entry.url, "REMOTE_HEADERS": json.dumps(entry.headers)}
@@ -69,7 +69,11 @@ def spec_of(policy: Policy, server: str, start: Start, found: Found, *, layered:
 
 
 def _with_lone_files(policy: Policy, server: str, spec: SandboxSpec) -> SandboxSpec:
-    """A file to write is a link into a lasting folder, where SQLite can keep its journal beside it."""
+    """Add the files that are granted singly.
+
+    A writable file outside the granted folders becomes a link into a lasting folder, where SQLite can keep its journal
+    beside it.
+    """
     read, write, links = list(spec.read), list(spec.write), list(spec.links)
     elsewhere = {}
     for number, (spelt, grant) in enumerate(policy.server_lone_files[server].items()):

@@ -13,7 +13,7 @@ from stockade.wrapped import harmless
 from stockade.wrapped.blanking import CommonWord
 from stockade_policy.model import Server
 
-MIN_SECRET = 8  # a shorter one would turn up in ordinary text
+MIN_SECRET_CHARS = 8  # a shorter one would turn up in ordinary text
 
 _HARMLESS_WORD = re.compile(r"author(?!i[sz])|authority|key(board|word|space)|tokeniz|max.?tokens|(by|com)pass", re.I)
 _SECRET_WORD = re.compile(r"(?<![a-z])(pat|jwt|dsn|sig|signature|webhook|bearer)(?![a-z])|.pwd", re.I)
@@ -38,7 +38,7 @@ _JSON_START = re.compile(r'\{\s*"|\[\s*["{]')
 _LOOSE_LOGIN = re.compile(r"\w://([^/:\s]*):([^/\s]*)@")  # drivers take a `#`, `?` or `[` that urlsplit does not
 
 
-def _only_tells_of_a_secret(name: str, value: str) -> bool:
+def _only_describes_a_secret(name: str, value: str) -> bool:
     if _ABOUT_A_SECRET.search(name):
         return harmless.is_plain(value)
     if _HOST_NAME.search(name) and harmless.is_host(value):
@@ -46,14 +46,14 @@ def _only_tells_of_a_secret(name: str, value: str) -> bool:
     if _USER_NAME.search(name) or _HOST_NAME.search(name):  # TOKEN_USER is rather the user's token
         return not re.search("pass|pwd|secret|token|key", name, re.I) and harmless.is_plain(value)
     if _PLACE_NAME.search(name) and not _SECRET_WORD.search(name):  # SECRET_URL is rather a secret URL
-        return harmless.is_on_disk(value) if "secret" in name.lower() else harmless.is_place(value)
+        return harmless.is_on_disk(value) if "secret" in name.lower() else harmless.is_location(value)
     return False
 
 
 def _names_a_secret(name: str, value: str) -> bool:
-    if _only_tells_of_a_secret(name, value):
+    if _only_describes_a_secret(name, value):
         return False
-    if harmless.is_plain(value) or harmless.is_place(value):
+    if harmless.is_plain(value) or harmless.is_location(value):
         name = _HARMLESS_WORD.sub("", name)
     return bool(_SECRET_WORD.search(name)) or is_secret_variable(name)
 
@@ -67,6 +67,7 @@ def _is_setting(name: str, value: str) -> bool:
 
 
 def _password(value: str, users: Collection[str | None] = ()) -> str:
+    """Mark a password as a `CommonWord` if it is an ordinary word, or the same as a user's name."""
     is_common = harmless.is_word(value) or (value in users and not harmless.is_token(value))
     return CommonWord(value) if is_common else value
 
@@ -77,8 +78,8 @@ def _urls(text: str) -> Iterator[SplitResult]:
             yield urlsplit(rest)
 
 
-def _of_url(url: SplitResult, *, is_secret: bool) -> Iterator[str]:
-    """Of one that `is_secret`, each part that could be what makes it so."""
+def _secrets_in_url(url: SplitResult, *, is_secret: bool) -> Iterator[str]:
+    """Yield the secrets in a URL. If the URL itself `is_secret`, yield each part that could be what makes it so."""
     for password in (url.password or "", unquote(url.password or "")):
         yield _password(password, [url.username])
     for part in (url.username or "", *url.path.split("/"), url.fragment):
@@ -90,61 +91,64 @@ def _of_url(url: SplitResult, *, is_secret: bool) -> Iterator[str]:
                 yield _password(spelling) if _PASSWORD.search(name) else spelling
 
 
-def _of_member(name: str, value: object, *, in_a_secret: bool) -> Iterator[str]:
-    """A part of a JSON value, with its key."""
+def _secrets_in_member(name: str, value: object, *, in_a_secret: bool) -> Iterator[str]:
+    """Yield the secrets in a part of a JSON value. `name` is that part's key."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _of_member(key, item, in_a_secret=in_a_secret or _names_a_secret(name, ""))
+            yield from _secrets_in_member(key, item, in_a_secret=in_a_secret or _names_a_secret(name, ""))
     elif isinstance(value, list):
         for item in value:
-            yield from _of_member(name, item, in_a_secret=in_a_secret)
+            yield from _secrets_in_member(name, item, in_a_secret=in_a_secret)
     elif isinstance(value, str):
         for text in dict.fromkeys((value, value.strip())):
-            yield from _of_variables({name: text})
-        if in_a_secret and not (harmless.is_plain(value) or harmless.is_place(value) or _is_setting(name, value)):
+            yield from _secrets_in_variables({name: text})
+        if in_a_secret and not (harmless.is_plain(value) or harmless.is_location(value) or _is_setting(name, value)):
             yield value
 
 
-def _of_json(text: str, *, is_secret: bool) -> Iterator[str]:
-    """It may follow a flag or a name."""
+def _secrets_in_json(text: str, *, is_secret: bool) -> Iterator[str]:
+    """Yield the secrets in JSON that the text holds, which may follow a flag or a name."""
     if start := _JSON_START.search(text):
         with suppress(ValueError, RecursionError):
             value, _ = json.JSONDecoder(parse_int=str, strict=False).raw_decode(text, start.start())
-            yield from _of_member("", value, in_a_secret=is_secret)
+            yield from _secrets_in_member("", value, in_a_secret=is_secret)
 
 
-def _inside(text: str, *, is_secret: bool = False) -> Iterator[str]:
-    """In a connection string, in JSON, or in headers that are given as one text."""
-    yield from _of_json(text, is_secret=is_secret)
+def _secrets_in_text(text: str, *, is_secret: bool = False) -> Iterator[str]:
+    """Yield the secrets inside a text: a connection string, JSON, or headers that are given as one text."""
+    yield from _secrets_in_json(text, is_secret=is_secret)
     users = re.findall(r"\b(?:user(?:name| id)?|uid) ?= ?([^\s&;]+)", text, re.I)
     yield from (_password(value, users) for value in secrets_in(text))
     yield from (_password(password, [user]) for user, password in _LOOSE_LOGIN.findall(text))
     for url in _urls(text):
-        yield from _of_url(url, is_secret=is_secret)
+        yield from _secrets_in_url(url, is_secret=is_secret)
 
 
-def _of_variables(env: dict[str, str]) -> Iterator[str]:
+def _secrets_in_variables(env: dict[str, str]) -> Iterator[str]:
     users = [value for name, value in env.items() if _USER_NAME.search(name) and not _names_a_secret(name, value)]
     for name, value in env.items():
         if is_secret := _names_a_secret(name, value):
             yield _password(value, users) if _PASSWORD.search(name) else value
-        yield from _inside(value, is_secret=is_secret)
+        yield from _secrets_in_text(value, is_secret=is_secret)
 
 
-def _of_command(command: tuple[str, ...]) -> Iterator[str]:
+def _secrets_in_command(command: tuple[str, ...]) -> Iterator[str]:
     for before, word in pairwise(command):
-        flag, _, value = word.partition("=") if word.startswith("-") else (before, "", word)
+        if word.startswith("-"):
+            flag, _, value = word.partition("=")
+        else:
+            flag, value = before, word
         follows_a_switch = value == word and _SWITCH.fullmatch(flag) and not harmless.is_token(value)
-        is_exempt = follows_a_switch or harmless.is_place(value)
+        is_exempt = follows_a_switch or harmless.is_location(value)
         if _FLAG.fullmatch(flag) and _names_a_secret(flag, value) and not is_exempt:
             yield _password(value)
-        yield from _inside(word)
+        yield from _secrets_in_text(word)
 
 
-def _of_header(name: str, value: str) -> Iterator[str]:
+def _secrets_in_header(name: str, value: str) -> Iterator[str]:
     scheme, _, credential = value.rpartition(" ")
     yield from (value, credential)
-    yield from _of_json(value, is_secret=False)
+    yield from _secrets_in_json(value, is_secret=False)
     if scheme.lower() == "basic":
         with suppress(ValueError):
             user, _, password = base64.b64decode(credential).decode().partition(":")
@@ -154,19 +158,19 @@ def _of_header(name: str, value: str) -> Iterator[str]:
 
 
 def _candidates(entry: Server) -> Iterator[str]:
-    yield from _of_variables(entry.env)
-    yield from _of_command(entry.command)
+    yield from _secrets_in_variables(entry.env)
+    yield from _secrets_in_command(entry.command)
     for name, value in entry.headers.items():
         if not _is_setting(name, value):
-            yield from _of_header(name, value)
-    yield from _inside(entry.url or "")
+            yield from _secrets_in_header(name, value)
+    yield from _secrets_in_text(entry.url or "")
     for url in _urls(entry.url or ""):
-        yield from _of_url(url._replace(path=""), is_secret=True)
+        yield from _secrets_in_url(url._replace(path=""), is_secret=True)
 
 
 def secrets_of(entry: Server) -> list[str]:
-    """A word that is also a token is blanked everywhere."""
-    found = [value for value in _candidates(entry) if len(value) >= MIN_SECRET]
+    """Return the secrets in a server's entry. A value found both as a `CommonWord` and not is blanked everywhere."""
+    found = [value for value in _candidates(entry) if len(value) >= MIN_SECRET_CHARS]
     words = [value for value in found if isinstance(value, CommonWord)]
     others = [value for value in found if not isinstance(value, CommonWord)]
     return list(dict.fromkeys([*others, *words]))

@@ -10,20 +10,24 @@ _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 
 
 def _escapes(char: str) -> list[str]:
-    """Those in which case does not matter."""
+    """Return a pattern for each escape of the character in which case does not matter."""
     utf8 = char.encode(errors="surrogatepass")
     utf16 = char.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
-    return [
+    escapes = [
         "".join(f"%(?:25)?{byte:02x}" for byte in utf8),
         "".join(f"{_BACKSLASH}u{unit}" for unit in utf16),
         "".join(f"{_BACKSLASH}x{byte:02x}" for byte in utf8),
-        *([f"{_BACKSLASH}x{ord(char):02x}"] if 127 < ord(char) < 256 else []),
-        f"&#(?:0*{ord(char)}|x0*{ord(char):x});",
-        *([f"&{_ENTITIES[char]};"] if char in _ENTITIES else []),
     ]
+    if 127 < ord(char) < 256:  # Latin-1
+        escapes.append(f"{_BACKSLASH}x{ord(char):02x}")
+    escapes.append(f"&#(?:0*{ord(char)}|x0*{ord(char):x});")
+    if char in _ENTITIES:
+        escapes.append(f"&{_ENTITIES[char]};")
+    return escapes
 
 
-def _run(char: str, count: int) -> str:
+def _pattern_for_run(char: str, count: int) -> str:
+    """Return a pattern for `count` of this character in a row, each escaped or not."""
     if char.isascii() and char.isalnum():
         return char * count
     escaped = f"(?i:{'|'.join(_escapes(char))})"
@@ -41,11 +45,11 @@ def _run(char: str, count: int) -> str:
 
 @lru_cache(maxsize=4096)
 def spellings(text: str) -> re.Pattern[str]:
-    """Encoders differ in which characters they escape, so each may be escaped or not."""
-    return re.compile("".join(_run(char, len(list(run))) for char, run in groupby(text)))
+    """Return a pattern for every spelling of the text. Encoders differ, so each character may be escaped or not."""
+    return re.compile("".join(_pattern_for_run(char, len(list(run))) for char, run in groupby(text)))
 
 
 @lru_cache(maxsize=4096)
 def never_escaped(text: str) -> str:
-    """The longest part that is in every spelling. It is far quicker to look for."""
+    """Return the longest part that is the same in every spelling. It is far quicker to look for than the pattern."""
     return max(re.split(r"[^A-Za-z0-9]+", text), key=len)

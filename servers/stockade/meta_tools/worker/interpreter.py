@@ -19,12 +19,15 @@ def _send(message: dict[str, object]) -> None:
 
 class _Monitor:
     def __init__(self) -> None:
-        self._ids, self._waiting = itertools.count(1), dict[int, asyncio.Future[Any]]()
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._slots = asyncio.Semaphore(16)
 
     async def listen(self, reader: asyncio.StreamReader) -> None:
         while line := await reader.readline():
-            if (waiter := self._waiting.pop((message := json.loads(line)).get("id"), None)) and not waiter.done():
+            message = json.loads(line)
+            waiter = self._waiting.pop(message.get("id"), None)
+            if waiter and not waiter.done():
                 waiter.set_result(message)
 
     def function(self, name: str) -> Callable[..., Any]:
@@ -32,10 +35,11 @@ class _Monitor:
             if positional:
                 raise TypeError(f"{name} takes keyword arguments only")
             async with self._slots:
-                _send({"id": (number := next(self._ids)), "method": name, "params": arguments})
+                number = next(self._ids)
+                _send({"id": number, "method": name, "params": arguments})
                 message = await self._waiting.setdefault(number, asyncio.Future())
             if "error" not in message:
-                if "cut" in message["result"]:  # no RuntimeError, which a script may take for a call to try again
+                if "cut" in message["result"]:  # not RuntimeError, which a script may catch in order to try again
                     raise OverflowError(message["result"]["cut"])
                 return message["result"]["value"]
             text = message["error"]["message"]
@@ -45,25 +49,27 @@ class _Monitor:
 
 
 async def _run() -> None:
-    reader, monitor = asyncio.StreamReader(1 << 30), _Monitor()
+    reader = asyncio.StreamReader(limit=1 << 30)
+    monitor = _Monitor()
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
     request = json.loads(await reader.readline())
-    job, printed = request["params"], monty.CollectString(MAX_OUTPUT)
+    job = request["params"]
+    printed = monty.CollectString(MAX_OUTPUT)
     listening = asyncio.create_task(monitor.listen(reader))
     functions = {name: monitor.function(name) for name in job["functions"]}
     returned = error = ""
     try:
         async with monty.AsyncMonty(binary_path=job["binary"]) as pool, pool.checkout(limits=job["limits"]) as session:
             value = await session.feed_run(job["code"], external_lookup=functions, print_callback=printed)
-        returned = "" if value is None else value if isinstance(value, str) else repr(value)
+        if value is not None:
+            returned = value if isinstance(value, str) else repr(value)
     except (monty.MontyRuntimeError, monty.MontySyntaxError) as failure:
         error = failure.display()
     except (monty.MontyError, ValueError, RecursionError) as failure:
         error = f"{type(failure).__name__}: {failure}"
     output = printed.output + returned
-    output = output[:MAX_OUTPUT] + f"\n[... {len(output) - MAX_OUTPUT} more characters, not kept]" * (
-        len(output) > MAX_OUTPUT
-    )
+    if len(output) > MAX_OUTPUT:
+        output = f"{output[:MAX_OUTPUT]}\n[... {len(output) - MAX_OUTPUT} more characters, not kept]"
     error = "\n".join(line[:1000] for line in error.splitlines()[-30:])
     _send({"id": request["id"], "result": {"output": output, "error": error}})
     listening.cancel()

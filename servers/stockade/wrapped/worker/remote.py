@@ -18,7 +18,7 @@ MAX_EVENT = 16 << 20
 
 
 def _end(why: str) -> NoReturn:
-    """The monitor passes these words on, and starts a new connection at the next call."""
+    """Exit with a message on stderr. The monitor passes it on, and starts a new connection at the next call."""
     print(why, file=sys.stderr, flush=True)
     os._exit(1)
 
