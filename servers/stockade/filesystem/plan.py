@@ -18,7 +18,7 @@ _NO_DIRECTORY = (
     "The user can name one on the command line or under `files` in a policy. "
     "The client's roots are used only with --trust-roots."
 )
-_BY_PATHS = Plan()
+_DECIDED_BY_PATHS = Plan()
 
 
 class Filesystem(Service):
@@ -39,19 +39,22 @@ class Filesystem(Service):
         if tool.name == "delete_file" and self.policy.source is None:
             return False
         files = self.policy.files
-        return tool.arguments is a.Nothing or bool(files.write_roots if tool.mutates else files.roots)
+        if tool.arguments is a.Nothing:
+            return True
+        return bool(files.write_roots if tool.mutates else files.roots)
 
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         if not self.policy.files.grants:
             return Plan(deny("files", "no directory is granted", _NO_DIRECTORY))
         if tool.name == "delete_file" and self.policy.source is None:
             return Plan(deny("no-policy", "delete_file is offered only under a policy file", "Use move_file."))
-        if isinstance(arguments, (a.Nothing, a.ReadMany)):  # the worker refuses the latter's paths one by one
+        if isinstance(arguments, (a.Nothing, a.ReadMany)):  # the worker decides on each path of a `ReadMany` separately
             return Plan(allow("files"))
-        return _BY_PATHS
+        return _DECIDED_BY_PATHS
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
-        if isinstance(arguments, a.OnePath) and not tool.mutates:  # the verdict does not need the search
+        # the verdict depends only on the path, so skip the real reading
+        if isinstance(arguments, a.OnePath) and not tool.mutates:
             tool = TOOLS["get_file_info"]
             arguments = a.OnePath(path=arguments.path)
         await self.launcher.refresh(self._pool, exact=True)
@@ -62,7 +65,7 @@ class Filesystem(Service):
         return await self._pool.call(tool, arguments, call.approval if tool.mutates else None)
 
     async def save(self, path: str, approval: Approval, allowed: Allowed, *, act: bool) -> Reply:
-        """A new file, for another server. The gate has seen `path` among that server's arguments."""
+        """Save a new file for another server. The gate has checked `path` among that server's arguments."""
         await self.launcher.refresh(self._pool, exact=True)
         return await self._pool.call(SAVE, a.OnePath(path=path), approval, act=act, allowed=allowed)
 

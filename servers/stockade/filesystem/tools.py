@@ -50,7 +50,7 @@ TOOLS = table(
           a.Nothing, "reads"),
 )
 # fmt: on
-# For another server. The worker asks the monitor for each piece of the content, until one is empty.
+# Saves a file for another server. The worker asks the monitor for pieces of the content until one is empty.
 SAVE = Tool("save", "", a.OnePath, "adds")
 
 

@@ -5,8 +5,8 @@ from difflib import SequenceMatcher
 from typing import NamedTuple
 
 CONTEXT = 4  # lines, as in the reference server
-RUN = 3  # equal lines that bring the two sides back in step
-_SHORT = 200
+REJOIN_LINES = 3  # equal lines that bring the two sides back in step
+_MAX_DIFFLIB_LINES = 200  # lines; a longer stretch is reported as one gap, without difflib
 
 
 class Gap(NamedTuple):
@@ -58,7 +58,7 @@ def _marked(mark: str, lines: list[str]) -> list[str]:
 
 
 def _lines(text: str) -> list[str]:
-    """With their endings. Unlike `splitlines`, only a line feed ends a line."""
+    """Split the text into lines, with their endings. Unlike in `splitlines`, only a line feed ends a line."""
     *whole, unended = text.split("\n")
     lines = [f"{line}\n" for line in whole]
     if unended:
@@ -80,7 +80,7 @@ def _gaps(old: list[str], new: list[str]) -> Iterator[Gap]:
             j += 1
             continue
         i_end, j_end = _rejoin(old, i, new, j)
-        if max(i_end - i, j_end - j) > _SHORT:
+        if max(i_end - i, j_end - j) > _MAX_DIFFLIB_LINES:
             yield Gap(i, i_end, j, j_end)
         else:
             for tag, i1, i2, j1, j2 in SequenceMatcher(None, old[i:i_end], new[j:j_end]).get_opcodes():
@@ -90,12 +90,12 @@ def _gaps(old: list[str], new: list[str]) -> Iterator[Gap]:
 
 
 def _rejoin(old: list[str], i: int, new: list[str], j: int) -> tuple[int, int]:
-    """The nearest place after a difference where both sides go on with the same few lines."""
+    """Return the nearest positions after a difference at which both sides go on with the same few lines."""
     seen_old: dict[tuple[str, ...], int] = {}
     seen_new: dict[tuple[str, ...], int] = {}
     for step in range(max(len(old) - i, len(new) - j)):
-        old_run = tuple(old[i + step : i + step + RUN])
-        new_run = tuple(new[j + step : j + step + RUN])
+        old_run = tuple(old[i + step : i + step + REJOIN_LINES])
+        new_run = tuple(new[j + step : j + step + REJOIN_LINES])
         seen_old.setdefault(old_run, i + step)
         seen_new.setdefault(new_run, j + step)
         for run in (old_run, new_run):

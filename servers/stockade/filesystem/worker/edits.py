@@ -9,13 +9,13 @@ from itertools import islice
 from stockade.calls.tool import Failure
 from stockade.filesystem.arguments import Change
 
-Span = tuple[int, int, str]  # what to replace, and with what
+Span = tuple[int, int, str]  # the start and the end of the text to replace, and the new text
 
 MAX_MATCHES = 100_000
 MAX_LISTED = 10  # matches that an error names
 
 
-def apply(text: str, changes: Sequence[Change], most: int) -> str:
+def apply(text: str, changes: Sequence[Change], max_chars: int) -> str:
     undecodable = not text.isascii() and re.search("[\udc80-\udcff]", text)  # bytes that are not UTF-8
     for number, change in enumerate(changes, 1):
         try:
@@ -23,7 +23,7 @@ def apply(text: str, changes: Sequence[Change], most: int) -> str:
                 raise Failure("the file is not UTF-8, so only ASCII can be added. Convert it to UTF-8 first.")
             spans = _spans(text, change)
             growth = sum(len(new) - (end - start) for start, end, new in spans)
-            if len(text) + growth > most:
+            if len(text) + growth > max_chars:
                 raise Failure("the file would grow past what edit_file takes.")
         except Failure as failure:
             raise Failure(f"Nothing was changed. Edit {number} of {len(changes)}: {failure}") from None
@@ -82,14 +82,14 @@ def _common_suffix_length(first: str, second: str) -> int:
 
 
 def _trimmed(text: str, start: int, end: int, new: str) -> Span:
-    """Without what is the same at both ends, so that those lines keep their own endings."""
+    """Shrink the span by what is the same at both ends, so that those lines keep their own endings."""
     head = len(os.path.commonprefix([text[start:end], new]))
     tail = _common_suffix_length(text[start + head : end], new[head:])
     return start + head, end - tail, new[head : len(new) - tail]
 
 
 def _find(text: str, old: str, new: str, replace_all: bool) -> list[Span]:
-    """Exact matches, or else matches that differ only in indentation."""
+    """Return the exact matches, or else the matches that differ only in indentation."""
     limit = MAX_MATCHES if replace_all else MAX_LISTED
     starts = list(islice(_occurrences(text, old, overlapping=not replace_all), limit + 1))
     if len(starts) > MAX_MATCHES:
@@ -99,9 +99,9 @@ def _find(text: str, old: str, new: str, replace_all: bool) -> list[Span]:
             _refuse_shift(text, start, old, new)
     spans = [(start, start + len(old), new) for start in starts]
     if not spans:
-        spans = list(islice(_shifted(text, old, new), MAX_MATCHES if replace_all else MAX_LISTED + 1))
+        spans = list(islice(_matches_with_other_indent(text, old, new), MAX_MATCHES if replace_all else MAX_LISTED + 1))
     if not spans:
-        raise Failure(f"oldText matches nowhere. {_nearest(text, old)}")
+        raise Failure(f"oldText matches nowhere. {_describe_nearest_lines(text, old)}")
     if len(spans) > 1 and not replace_all:
         lines = ", ".join(str(text.count("\n", 0, start) + 1) for start, _, _ in spans[:MAX_LISTED])
         if len(spans) > MAX_LISTED:
@@ -123,7 +123,10 @@ def _indent(line: str) -> str:
 
 
 def _refuse_shift(text: str, start: int, old: str, new: str) -> None:
-    """A line given with too little indentation still matches, but the lines added after it would shift."""
+    """Refuse an `old` that lacks some of its indentation.
+
+    It still matches, but the lines added after it would shift.
+    """
     before = text[max(0, start - 200) : start].rpartition("\n")[2]
     one_line = "\n" not in old.rstrip("\n")
     added = [line for line in new.split("\n")[1:] if line.strip()]
@@ -131,8 +134,8 @@ def _refuse_shift(text: str, start: int, old: str, new: str) -> None:
         raise Failure("oldText lacks some of its line's indentation. Give both texts from the start of the line.")
 
 
-def _shifted(text: str, old: str, new: str) -> Iterator[Span]:
-    """Whole lines that differ from `old` by one constant indentation. `new` moves by the same."""
+def _matches_with_other_indent(text: str, old: str, new: str) -> Iterator[Span]:
+    """Yield runs of whole lines that differ from `old` by one constant indentation. `new` is moved by the same."""
     if not old.strip():
         return
     wanted = old.removesuffix("\n").split("\n")
@@ -141,7 +144,7 @@ def _shifted(text: str, old: str, new: str) -> Iterator[Span]:
     needle = _stripped(wanted)
     row = 0  # of the latest match
     start = 0  # where that row starts in `text`
-    previous = 0  # and in `haystack`
+    previous = 0  # where that match starts in `haystack`
     position = haystack.find(needle)
     while position >= 0:
         skipped = haystack.count("\n", previous, position)
@@ -161,12 +164,15 @@ def _shifted(text: str, old: str, new: str) -> Iterator[Span]:
 
 
 def _stripped(lines: list[str]) -> str:
-    """With a line feed on both sides of each line, so that a search finds only whole lines."""
+    """Join the stripped lines with a line feed on both sides of each, so that a search finds only whole lines."""
     return "\n" + "\n".join(line.strip(" \t") for line in lines) + "\n"
 
 
 def _reindented(new: str, given: list[str], actual: list[str]) -> str | None:
-    """`new`, moved as `given` must move to become `actual`. None if its lines would not all move alike."""
+    """Indent `new` as `given` must be indented to become `actual`.
+
+    Return None if the lines would not all move alike.
+    """
     actual_indents = []
     given_indents = []
     for actual_line, given_line in zip(actual, given, strict=True):
@@ -195,7 +201,7 @@ def _reindented(new: str, given: list[str], actual: list[str]) -> str | None:
     return "\n".join(moved)
 
 
-def _nearest(text: str, old: str) -> str:
+def _describe_nearest_lines(text: str, old: str) -> str:
     from difflib import get_close_matches
 
     lines = text.split("\n")

@@ -6,29 +6,33 @@ from typing import NamedTuple
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 
-SNIFF = 8000  # as far as git looks for a NUL
+SNIFF_BYTES = 8000  # how far git looks for a NUL
 
 
 class Encoding(NamedTuple):
     name: str
     codec: str
-    mark: bytes  # it stands before the text
+    mark: bytes  # the byte order mark, which stands before the text
     unit: int  # bytes in a line feed
 
     def decode(self, data: bytes, *, final: bool = True) -> str:
-        """Unless it is `final`, the data may end in the middle of a character."""
+        """Decode the data. Unless `final`, it may end in the middle of a character."""
         return codecs.getincrementaldecoder(self.codec)("replace").decode(data, final)
 
     def units(self, data: bytes) -> str:
-        """For finding line feeds. It loses nothing, so `length` tells where in the data a part of it ends."""
+        """Decode the data without loss, for finding line feeds.
+
+        `length` then gives the bytes of any part of the result.
+        """
         if self.unit == 1:
             return data.decode("latin-1")
-        return data[: self.whole(len(data))].decode(self.codec, "surrogatepass")
+        return data[: self.align(len(data))].decode(self.codec, "surrogatepass")
 
     def length(self, units: str) -> int:
         return len(units) if self.unit == 1 else len(units.encode(self.codec, "surrogatepass"))
 
-    def whole(self, position: int) -> int:
+    def align(self, position: int) -> int:
+        """Round a position down to the start of a code unit."""
         return position - position % self.unit
 
 
@@ -45,9 +49,9 @@ class Binary(Failure):
 
 def encoding_of(path: str, start: bytes) -> Encoding:
     if encoding := _MARKED.get(start[:2]):
-        if "\0" not in encoding.units(start[:SNIFF]):  # the mark of UTF-32 goes on with a NUL
+        if "\0" not in encoding.units(start[:SNIFF_BYTES]):  # the mark of UTF-32 goes on with a NUL
             return encoding
-    elif start.find(b"\0", 0, SNIFF) < 0:
+    elif start.find(b"\0", 0, SNIFF_BYTES) < 0:
         return UTF8
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         raise Binary(f"{one_line(path)} is UTF-32 text. Convert it to UTF-8 first.")

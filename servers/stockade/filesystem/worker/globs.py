@@ -18,7 +18,7 @@ _ESCAPE = re.compile(r"\\(?:[nrt\\]|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 def matcher(patterns: Sequence[str], *, anywhere: bool = False) -> Callable[[str], object]:
-    """With `anywhere`, a pattern without a slash matches a name at any depth."""
+    """Return a test for paths. With `anywhere`, a pattern without a slash matches a name at any depth."""
     if not patterns:
         return lambda path: False
     from wcmatch import glob
@@ -45,11 +45,11 @@ def matcher(patterns: Sequence[str], *, anywhere: bool = False) -> Callable[[str
 
 
 def _cleaned(pattern: str) -> str:
-    return composed(_ESCAPE.sub(_as_listed, pattern)).removeprefix("./").rstrip("/")
+    return composed(_ESCAPE.sub(_unescape_listed, pattern)).removeprefix("./").rstrip("/")
 
 
-def _as_listed(escape: re.Match[str]) -> str:
-    """Only what a listing spells out is turned back. Any other backslash is the glob's own."""
+def _unescape_listed(escape: re.Match[str]) -> str:
+    """Undo an escape only if a listing would write it. Any other backslash is a part of the glob's own syntax."""
     character = unescaped(escape[0])
     return character if one_line(character) == escape[0] else escape[0]
 
@@ -59,7 +59,7 @@ def is_plain(pattern: str) -> bool:
 
 
 def names_folder(pattern: str) -> Callable[[str], bool]:
-    """Whether the pattern spells out a folder's name, as `.venv*/**` and `**/{dist,build}/*.js` do."""
+    """Return a test of whether the pattern spells out a folder's name, as `.venv*/**` and `**/{dist,build}/*.js` do."""
     folders = "" if pattern.startswith("!") else _cleaned(pattern).rpartition("/")[0]
     parts = [part for part in re.split(r"[/{},()|]", folders) if part.strip("*?")]
     if not parts:
@@ -68,7 +68,7 @@ def names_folder(pattern: str) -> Callable[[str], bool]:
 
 
 def may_hold_match(pattern: str) -> Callable[[str], bool]:
-    """False for a folder that the pattern's first names rule out, as `src/**` does `docs`."""
+    """Return a test that is false for a folder that the pattern's first names rule out, as `src/**` does `docs`."""
     names = _cleaned(pattern).split("/")
     start = "".join(f"{name}/" for name in takewhile(_PLAIN.fullmatch, names[:-1]))
     return lambda folder: start.startswith(f"{folder}/") or f"{folder}/".startswith(start)

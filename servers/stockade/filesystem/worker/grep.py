@@ -12,7 +12,7 @@ from stockade.filesystem.arguments import SearchText
 from stockade.filesystem.worker.encoding import UTF8, encoding_of
 
 BLOCK = 1 << 20
-MAX_LINE = 400
+MAX_LINE_BYTES = 400
 
 # The offset of the first match in a block at or after a position, or -1.
 Find = Callable[[bytes, int], int]
@@ -22,8 +22,10 @@ def finder(args: SearchText) -> Find:
     import re2
 
     options = re2.Options()
-    options.case_sensitive, options.never_nl = not args.ignore_case, True
-    options.never_capture, options.log_errors = True, False
+    options.case_sensitive = not args.ignore_case
+    options.never_nl = True
+    options.never_capture = True
+    options.log_errors = False
     try:
         regex: Any = re2.compile(b"(?m)" + args.pattern.encode(), options)
     except re2.error as error:
@@ -38,7 +40,7 @@ def finder(args: SearchText) -> Find:
 
 
 def _blocks(fd: int, path: str) -> Iterator[tuple[bytes, bool]]:
-    """Whole lines in UTF-8 with plain line ends, and whether more follow. A line longer than a block is split."""
+    """Yield blocks of whole lines, in UTF-8 with LF endings, and whether more follow. An overlong line is split."""
     position = 0
     encoding = UTF8
     while block := os.pread(fd, BLOCK, position):
@@ -63,22 +65,26 @@ def _blocks(fd: int, path: str) -> Iterator[tuple[bytes, bool]]:
 
 
 def matches(fd: int, path: str, find: Find, context: int) -> Iterator[str]:
-    """Lines as grep prints them: `path:7:match`, `path-8-context`, and `--` after a group."""
-    number, owed, open_group = 1, 0, False
+    """Yield lines as grep prints them: `path:7:match`, `path-8-context`, and `--` after a group."""
+    number = 1  # of the line at `position`
+    context_left = 0  # lines of context still to print after the last match
+    open_group = False  # whether a group has been printed without its `--`
     before: deque[bytes] = deque(maxlen=context)
     for block, more in _blocks(fd, path):
         position = 0
         while position < len(block):
             found = find(block, position)
-            if found < 0 and not (more or owed or open_group):  # most files
+            if found < 0 and not (more or context_left or open_group):  # most files
                 break
             start = len(block) if found < 0 else max(position, block.rfind(b"\n", position, found) + 1)
-            if start == len(block) and not (more or owed or open_group):
+            if start == len(block) and not (more or context_left or open_group):
                 return
-            while owed and position < start:
+            while context_left and position < start:
                 end = block.find(b"\n", position) + 1 or len(block)
                 yield _line(path, "-", number, block[position:end], 0)
-                position, number, owed = end, number + 1, owed - 1
+                position = end
+                number += 1
+                context_left -= 1
             skipped = block.count(b"\n", position, start)
             if context and position < start:
                 if open_group and len(before) + skipped > context:
@@ -92,15 +98,22 @@ def matches(fd: int, path: str, find: Find, context: int) -> Iterator[str]:
                 yield _line(path, "-", number - distance, before.popleft(), 0)
             position = block.find(b"\n", start) + 1 or len(block)
             yield _line(path, ":", number, block[start:position], found - start)
-            number, owed, open_group = number + block.endswith(b"\n", 0, position), context, context > 0
+            if block.endswith(b"\n", 0, position):
+                number += 1
+            context_left = context
+            open_group = context > 0
     if open_group:
         yield "--"
 
 
 def _line(path: str, mark: str, number: int, line: bytes, column: int) -> str:
     line = line.removesuffix(b"\n")
-    start = max(0, min(column - MAX_LINE // 4, len(line) - MAX_LINE))
-    text = line[start : start + MAX_LINE].decode(errors="replace")
-    if len(line) > MAX_LINE:
-        text = "[...]" * (start > 0) + text.strip("\ufffd") + "[...]" * (start + MAX_LINE < len(line))
+    start = max(0, min(column - MAX_LINE_BYTES // 4, len(line) - MAX_LINE_BYTES))
+    text = line[start : start + MAX_LINE_BYTES].decode(errors="replace")
+    if len(line) > MAX_LINE_BYTES:
+        text = text.strip("\ufffd")  # the cut may have split a character
+        if start > 0:
+            text = f"[...]{text}"
+        if start + MAX_LINE_BYTES < len(line):
+            text = f"{text}[...]"
     return f"{one_line(path)}{mark}{number}{mark}{text}"

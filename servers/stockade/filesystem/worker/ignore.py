@@ -8,7 +8,7 @@ from functools import lru_cache
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure
 from stockade.filesystem.worker.walk import Entry, is_dir
-from stockade.filesystem.worker.workspace import STEP, Workspace, open_regular
+from stockade.filesystem.worker.workspace import STEP_FLAGS, Workspace, open_regular
 from stockade_policy.files import ANY_NAME
 from stockade_policy.paths import join
 from stockade_policy.patterns import Pattern, Patterns, gitignore
@@ -19,13 +19,13 @@ MAX_NAMED = 5  # in a notice
 # These count as ignored even where no `.gitignore` says so.
 CACHES = frozenset({"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"})
 DEPENDENCIES = frozenset({"node_modules", "bower_components", ".venv", "site-packages", ".tox", ".nox"})
-_ALWAYS = CACHES | DEPENDENCIES
+_ALWAYS_IGNORED = CACHES | DEPENDENCIES
 
 Rules = tuple[Patterns, ...]  # innermost first
 
 
 class Ignores:
-    """Nothing is ignored inside an ignored folder: a walk that is in there was asked to go there."""
+    """Tracks the ignore rules during a walk. Nothing inside an ignored folder is ignored: the walk was sent there."""
 
     def __init__(self, space: Workspace, start: str, is_named: Callable[[str], bool] = lambda name: False) -> None:
         """`is_named` tells whether the call's glob spells out a folder's name."""
@@ -36,38 +36,42 @@ class Ignores:
             with suppress(OSError, Denied, Failure):
                 self._enter(space.open_directory(space.locate(path, "read", exact=True)), path)
 
-    def among(self, fd: int, path: str, entries: Iterable[Entry]) -> set[str]:
-        """The names of those that are ignored. A walk calls this for each folder, before those inside it."""
+    def ignored_names(self, fd: int, path: str, entries: Iterable[Entry]) -> set[str]:
+        """Return the names of the entries that are ignored. A walk calls this for each folder before its subfolders."""
         rules = self._enter(fd, path)
         if rules is None:
             return set()
         if not rules:
-            entries = [entry for entry in entries if entry.name in _ALWAYS]
-        ignored = [entry for entry in entries if _ignored(rules, path, entry.name, is_dir(entry))]
+            entries = [entry for entry in entries if entry.name in _ALWAYS_IGNORED]
+        ignored = [entry for entry in entries if _is_ignored(rules, path, entry.name, is_dir(entry))]
         return {entry.name for entry in ignored if not (is_dir(entry) and self._is_named(entry.name))}
 
     def _enter(self, fd: int, path: str) -> Rules | None:
+        """Work out and remember the rules that hold in a folder. Return None if the folder itself is ignored."""
         parent, _, name = path.rpartition("/")
         parent = parent or "/"
         rules = self._rules.get(parent, ())
         is_above = len(path) < len(self._start)
-        # What lies above the outermost folder is unknown, and its own name says nothing of a folder in it.
-        if rules is None or ((parent in self._rules or not is_above) and _ignored(rules, parent, name, True)):
+        # A folder above the start is not judged if its parent's rules are unknown: its name alone says nothing about
+        # the folder that the call asked for.
+        can_be_judged = parent in self._rules or not is_above
+        if rules is None or (can_be_judged and _is_ignored(rules, parent, name, is_folder=True)):
             self._rules[path] = None
             return None
         if lines := _lines(fd, ".git", "info", "exclude") + _lines(fd, ".gitignore"):
             rules = (_patterns(path, tuple(lines)), *rules)
-        # `logs/*`, or a `*` in the folder's own file, ignores it in all but name.
-        emptied = rules and (path == self._start or self._is_named(name)) and _ignored(rules, path, ANY_NAME, False)
+        # A rule such as `logs/*`, or a `*` in the folder's own file, in effect ignores the folder itself.
+        was_asked_for = bool(rules) and (path == self._start or self._is_named(name))
+        emptied = was_asked_for and _is_ignored(rules, path, ANY_NAME, is_folder=False)
         self._rules[path] = None if emptied and not os.path.lexists(join(path, ".git")) else rules
         return self._rules[path]
 
 
-def _ignored(rules: Rules, folder: str, name: str, is_folder: bool) -> bool:
+def _is_ignored(rules: Rules, folder: str, name: str, is_folder: bool) -> bool:
     for patterns in rules:
         if patterns.may_match(name) and (found := patterns.entry(join(folder, name), is_folder)):
             return not found.negated
-    return is_folder and name in _ALWAYS
+    return is_folder and name in _ALWAYS_IGNORED
 
 
 @lru_cache(maxsize=16)
@@ -81,7 +85,7 @@ def _patterns(folder: str, lines: tuple[str, ...]) -> Patterns:
 
 
 def some_paths(paths: Iterable[str]) -> str:
-    """For a notice: those nearest the top. Caches are named only if there is nothing else."""
+    """List the paths nearest the top, for a notice. Caches are named only if there is nothing else."""
     ranked = sorted(paths, key=lambda path: (path.count("/"), path))
     named = [path for path in ranked if os.path.basename(path) not in CACHES][:MAX_NAMED] or ranked[:1]
     more = f" and {len(ranked) - len(named)} more" if len(ranked) > len(named) else ""
@@ -89,7 +93,7 @@ def some_paths(paths: Iterable[str]) -> str:
 
 
 def _folders_above(space: Workspace, path: str) -> list[str]:
-    """The granted ones, outermost first. Rules from outside a repository do not reach into it."""
+    """Return the granted folders above `path`, outermost first. Stop at a repository's top, as git's rules do."""
     folders: list[str] = []
     while path != "/" and not os.path.lexists(join(path, ".git")):
         path = os.path.dirname(path)
@@ -100,12 +104,12 @@ def _folders_above(space: Workspace, path: str) -> list[str]:
 
 
 def _lines(folder: int, name: str, *below: str) -> list[str]:
-    """The lines of a file under `folder`, or none if it cannot be read. No link is followed."""
+    """Return the lines of a file under `folder`, or none if it cannot be read. No link is followed."""
     if not os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False):  # most folders: cheaper than an exception
         return []
     with suppress(OSError, Failure):
         if below:
-            fd = os.open(name, STEP, dir_fd=folder)
+            fd = os.open(name, STEP_FLAGS, dir_fd=folder)
         else:
             fd, _ = open_regular(folder, name, "")
         try:

@@ -41,7 +41,10 @@ def _size(entry: Entry) -> int:
 
 def list_directory_with_sizes(space: Workspace, args: ListSizes) -> Reply:
     entries = _entries(space, args.path)
-    entries.sort(key=(lambda entry: -_size(entry)) if args.sort_by == "size" else lambda entry: entry.name.lower())
+    if args.sort_by == "size":
+        entries.sort(key=lambda entry: -_size(entry))
+    else:
+        entries.sort(key=lambda entry: entry.name.lower())
     lines = [
         f"{line:<36} " if is_dir(entry) else f"{line:<37} {size(_size(entry)):>10}"
         for entry, line in zip(entries, _lines(entries), strict=True)

@@ -38,7 +38,7 @@ HANDLERS: dict[str, loop.Handler] = {
 
 def _start(setup: Setup) -> loop.Opener:
     survey = Survey(setup.guards)
-    for root in setup.guards.files.roots[:1]:  # while the monitor is still starting
+    for root in setup.guards.files.roots[:1]:  # warms the policy's caches while the monitor is still starting
         decide_path(setup.guards.files, root, "write")
     history = History(setup.history)
     decode = msgpack.Decoder(Approval | None).decode

@@ -8,19 +8,26 @@ from stockade.calls.reply_size import ROOM
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import Denied, Failure, Media, Reply
 from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText
-from stockade.filesystem.worker.encoding import SNIFF, UTF8, Encoding, encoding_of
+from stockade.filesystem.worker.encoding import SNIFF_BYTES, UTF8, Encoding, encoding_of
 from stockade.filesystem.worker.workspace import Workspace, describe
 from stockade.guards.birth_time import birth_time_ns
 
 BLOCK = 1 << 18
 
-_MIME = {
-    f".{ending}": f"{family}/{subtype or ending}"
-    for family, names in (
-        ("image", "png jpeg jpg:jpeg gif webp bmp avif svg:svg+xml"),
-        ("audio", "mp3:mpeg wav ogg flac m4a:mp4"),
-    )
-    for ending, _, subtype in (name.partition(":") for name in names.split())
+_MIME_TYPES = {
+    ".png": "image/png",
+    ".jpeg": "image/jpeg",
+    ".jpg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+    ".bmp": "image/bmp",
+    ".avif": "image/avif",
+    ".svg": "image/svg+xml",
+    ".mp3": "audio/mpeg",
+    ".wav": "audio/wav",
+    ".ogg": "audio/ogg",
+    ".flac": "audio/flac",
+    ".m4a": "audio/mp4",
 }
 
 
@@ -33,11 +40,12 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
         raise Failure("Give only one of head, tail, and offset with limit.")
     place = space.locate(args.path, "read")
     fd, status = space.open_file(place)
-    first = os.pread(fd, SNIFF, 0)
+    first = os.pread(fd, SNIFF_BYTES, 0)
     encoding = encoding_of(place.path, first)
     end = status.st_size
+    max_bytes = 4 * chars + 8  # enough for `chars` of the widest characters
     if args.tail:
-        start = _last_lines(fd, encoding, end, args.tail, 4 * chars + 8)
+        start = _start_of_last_lines(fd, encoding, end, args.tail, max_bytes)
         text, notice = _decode(encoding, os.pread(fd, end - start, start), final=True)
         text = _without_line_end(text)
         if len(text) > chars:
@@ -46,11 +54,11 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
             return Reply(text, notice, cut="part")
         return Reply(text, notice)
 
-    start = max(len(encoding.mark), encoding.whole(args.byte_offset))
+    start = max(len(encoding.mark), encoding.align(args.byte_offset))
     start = _after_lines(fd, encoding, start, args.offset, end)
     if start >= end > len(encoding.mark):
         return Reply("", "The offset is past the end of the file.")
-    stop = min(end, start + 4 * chars + 8)  # enough for `chars` of the widest characters
+    stop = min(end, start + max_bytes)
     if lines := args.head or args.limit:
         stop = _after_lines(fd, encoding, start, lines, stop)
     data = first[start:stop] if stop <= len(first) else os.pread(fd, stop - start, start)
@@ -65,6 +73,7 @@ def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
 
 
 def _continuation(args: ReadText, encoding: Encoding, start: int, data: bytes, shown: str) -> str:
+    """Return the arguments with which the model can read on after the text that was shown."""
     if shown.endswith("\n"):
         same_start = f"byteOffset: {args.byte_offset} and " if args.byte_offset else ""
         return same_start + "offset: " + str(args.offset + shown.count("\n"))
@@ -87,19 +96,22 @@ def _without_line_end(text: str) -> str:
 
 
 def _after_lines(fd: int, encoding: Encoding, position: int, lines: int, end: int) -> int:
+    """Return the position after so many more lines, or where the search ended."""
     while lines and position < end and (block := os.pread(fd, min(BLOCK, end - position), position)):
         units = encoding.units(block)
         if (found := units.count("\n")) >= lines:
             rest = units.split("\n", lines)[-1]
             return position + encoding.length(units[: len(units) - len(rest)])
-        lines, position = lines - found, position + len(block)
+        lines -= found
+        position += len(block)
     return position
 
 
-def _last_lines(fd: int, encoding: Encoding, end: int, lines: int, most: int) -> int:
-    start = max(len(encoding.mark), encoding.whole(end - most))
+def _start_of_last_lines(fd: int, encoding: Encoding, end: int, lines: int, max_bytes: int) -> int:
+    """Return where the last `lines` lines start, looking back at most `max_bytes` bytes."""
+    start = max(len(encoding.mark), encoding.align(end - max_bytes))
     units = encoding.units(os.pread(fd, end - start, start))
-    parts = units.removesuffix("\n").rsplit("\n", min(lines, most))
+    parts = units.removesuffix("\n").rsplit("\n", min(lines, max_bytes))
     return start + encoding.length(parts[0]) + encoding.unit if len(parts) > lines else start
 
 
@@ -112,22 +124,25 @@ def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:
     for index, path in enumerate(args.paths):
         name = one_line(path)
         # Later files keep some room, so that one large file does not crowd them all out.
-        later = min(room // 2, sum(len(other) + 2000 for other in args.paths[index + 1 : index + 50]))
+        room_for_later = min(room // 2, sum(len(other) + 2000 for other in args.paths[index + 1 : index + 50]))
         try:
             space.release()
-            reply = _read(space, ReadText(path=path), max(1, room - later - len(name) - 8))
+            reply = _read(space, ReadText(path=path), max(1, room - room_for_later - len(name) - 8))
             part = f"{name}:\n{reply.text}\n"
         except (Denied, Failure, OSError) as error:
-            denial = error.decision if isinstance(error, Denied) else denial
+            if isinstance(error, Denied):
+                denial = error.decision
             cause = describe(error, path) if isinstance(error, OSError) else one_line(str(error))
-            reply, part = Reply(), f"{name}: Error - {cause}"
+            reply = Reply()
+            part = f"{name}: Error - {cause}"
         room -= len(part) + 5
         is_cut = is_cut or bool(reply.cut) or room < 0
         if room < 0:
             notices.append(f"Cut: {len(args.paths) - index} files, from {name} on, did not fit. Ask for them again.")
             break
         parts.append(part)
-        notices += [f"{name}: {reply.notice.replace('Continue', 'Call read_text_file')}"] if reply.notice else []
+        if reply.notice:
+            notices.append(f"{name}: {reply.notice.replace('Continue', 'Call read_text_file')}")
     return Reply("\n---\n".join(parts), "\n".join(notices), denial=denial, cut="part" if is_cut else "")
 
 
@@ -136,9 +151,10 @@ def read_media_file(space: Workspace, args: OnePath) -> Reply:
 
     place = space.locate(args.path, "read")
     fd, status = space.open_file(place)
-    if status.st_size > (most := space.limits.media_bytes):
-        raise Failure(f"The file has {size(status.st_size)}, and limits.media_bytes allows {size(most)}.")
-    mime_type = _MIME.get(os.path.splitext(place.name)[1].lower(), "application/octet-stream")
+    max_bytes = space.limits.media_bytes
+    if status.st_size > max_bytes:
+        raise Failure(f"The file has {size(status.st_size)}, and limits.media_bytes allows {size(max_bytes)}.")
+    mime_type = _MIME_TYPES.get(os.path.splitext(place.name)[1].lower(), "application/octet-stream")
     return Reply(media=Media(os.pread(fd, status.st_size, 0), mime_type, f"file://{quote(os.fsencode(place.path))}"))
 
 

@@ -17,11 +17,11 @@ from stockade.filesystem.worker.walk import Entry, Walk, is_dir
 from stockade.filesystem.worker.workspace import Place, Workspace, open_regular
 from stockade_policy.paths import below, join, upwards
 
-FEW = 20  # matches from ignored folders that a search for names shows
+MAX_IGNORED_MATCHES = 20  # the most matches from ignored folders that a search for names shows
 
 
 def _reply(space: Workspace, lines: Iterator[str], narrow: str, left_out: Callable[[], str]) -> Reply:
-    """`left_out` is asked once the lines have been taken."""
+    """Take as many lines as fit. `left_out` is called after that, for its notice. `narrow` names what to narrow."""
     with closing(lines):  # type: ignore[type-var]
         kept, more = fit(lines, ROOM.get())
     cut = f"Cut after {len(kept)} lines. For the rest, narrow the {narrow}." if more else ""
@@ -37,7 +37,7 @@ def search_files(space: Workspace, args: SearchFiles) -> Reply:
 
 
 class _NameSearch:
-    """The project's own matches, and then those in ignored folders if they are few."""
+    """Finds the project's own matches, and then those in ignored folders if they are few."""
 
     def __init__(self, space: Workspace, place: Place, args: SearchFiles) -> None:
         self._args = args
@@ -46,38 +46,41 @@ class _NameSearch:
         self._may_hold_match = globs.may_hold_match(args.pattern)
         self._top = space.open_directory(place)
         self._path = place.path
-        self._start = len(join(place.path, "x")) - 1
+        self._prefix_length = (
+            len(join(place.path, "x")) - 1
+        )  # the length of the prefix to remove to make a path relative
         self._ignores = Ignores(space, place.path, globs.names_folder(args.pattern))
         self._walk = Walk(space.files, self._select)
-        self._ignored_top: dict[str, str] = {}  # for each folder in an ignored one, and for that one itself
-        self._found: dict[str, list[str]] = {}  # in each ignored folder, until they are shown
+        self._ignored_top: dict[str, str] = {}  # for each folder in or at an ignored folder, that ignored folder
+        self._found: dict[str, list[str]] = {}  # the matches not yet shown, by their ignored folder
         self.shows_only_some = False  # of the matches in ignored folders
 
     def _select(self, fd: int, path: str, entries: list[Entry]) -> list[Entry]:
-        if path != self._path and not self._may_hold_match(path[self._start :]):
+        if path != self._path and not self._may_hold_match(path[self._prefix_length :]):
             return []
         if self._args.exclude_patterns:
-            entries = [entry for entry in entries if not self._excluded(join(path, entry.name)[self._start :])]
-        wanted, prefix = self._wanted, f"{path}/"[self._start :] if path != self._path else ""
+            entries = [entry for entry in entries if not self._excluded(join(path, entry.name)[self._prefix_length :])]
+        wanted = self._wanted
+        prefix = f"{path}/"[self._prefix_length :] if path != self._path else ""
         entries = [entry for entry in entries if entry.is_dir(follow_symlinks=False) or wanted(prefix + entry.name)]
         folders = [entry for entry in entries if is_dir(entry)]
         if top := self._ignored_top.get(path):
-            if len(self._found.get(top, ())) > FEW:
+            if len(self._found.get(top, ())) > MAX_IGNORED_MATCHES:
                 return []
             self._ignored_top.update((join(path, entry.name), top) for entry in folders)
         elif folders:
-            for name in self._ignores.among(fd, path, folders):
+            for name in self._ignores.ignored_names(fd, path, folders):
                 self._ignored_top[join(path, name)] = join(path, name)
         return entries
 
     def lines(self) -> Iterator[str]:
         pattern = self._args.pattern
         levels = None if "**" in pattern or "!" in pattern else pattern.count("/") + 1
-        wanted, start = self._wanted, self._start
+        wanted, prefix_length = self._wanted, self._prefix_length
         any_own = False
         for _, folder, entry in self._walk.entries(self._top, self._path, levels):
             path = f"{folder.rstrip('/')}/{entry.name}"
-            if not wanted(path[start:]):
+            if not wanted(path[prefix_length:]):
                 continue
             if top := self._ignored_top.get(folder):
                 self._found.setdefault(top, []).append(path)
@@ -85,10 +88,10 @@ class _NameSearch:
                 any_own = True
                 yield one_line(path)
         paths = [path for found in self._found.values() for path in found]
-        if len(paths) <= FEW or not any_own:
-            yield from map(one_line, paths[:FEW])
-            self.shows_only_some = len(paths) > FEW
-            shown = set(paths[:FEW])
+        if len(paths) <= MAX_IGNORED_MATCHES or not any_own:
+            yield from map(one_line, paths[:MAX_IGNORED_MATCHES])
+            self.shows_only_some = len(paths) > MAX_IGNORED_MATCHES
+            shown = set(paths[:MAX_IGNORED_MATCHES])
             self._found = {top: found for top, found in self._found.items() if not shown.issuperset(found)}
 
     def left_out(self) -> str:
@@ -112,13 +115,13 @@ def search_text(space: Workspace, args: SearchText) -> Reply:
 
 
 class _TextSearch:
-    """The project's own files, and after them the ignored ones if the call is about those."""
+    """Searches the project's own files, and in a second round the ignored ones if the call is about those."""
 
     def __init__(self, space: Workspace, place: Place, args: SearchText, find: grep.Find) -> None:
         self._args = args
         self._find = find
         glob = args.glob or "*"
-        self._by_name = globs.is_plain(glob)  # it names one file or folder
+        self._by_name = globs.is_plain(glob)  # whether the glob names one file or folder
         patterns = [glob, f"{glob.rstrip('/')}/**"] if self._by_name else [glob]
         self._wanted = globs.matcher(patterns, anywhere=True) if args.glob else None
         self._may_hold_match = globs.may_hold_match(glob)
@@ -130,7 +133,7 @@ class _TextSearch:
         self._binary: list[str] = []
         self._ignored_files: set[str] = set()
         self._ignored_folders: set[str] = set()
-        self._second_round: set[str] | None = None  # the ignored paths that it is for
+        self._second_round: set[str] | None = None  # the ignored paths that the second round searches
 
     def _select(self, fd: int, path: str, entries: list[Entry]) -> list[Entry]:
         if self._wanted:
@@ -139,12 +142,13 @@ class _TextSearch:
             if self._is_in_second_round(path):
                 return entries
             return [entry for entry in entries if self._leads_to_second_round(path, entry)]
-        ignored = self._ignores.among(fd, path, entries)
+        ignored = self._ignores.ignored_names(fd, path, entries)
         if not ignored:
             return entries
         for entry in entries:
             if entry.name in ignored:
-                (self._ignored_folders if is_dir(entry) else self._ignored_files).add(join(path, entry.name))
+                skipped = self._ignored_folders if is_dir(entry) else self._ignored_files
+                skipped.add(join(path, entry.name))
         return [entry for entry in entries if entry.name not in ignored]
 
     def _fits_glob(self, folder: str, entry: Entry) -> bool:

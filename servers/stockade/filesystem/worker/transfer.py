@@ -11,9 +11,16 @@ from msgspec.structs import replace
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
 from stockade.filesystem.arguments import Copy, Delete, Move
-from stockade.filesystem.worker.walk import MAX_DEPTH, everything
-from stockade.filesystem.worker.workspace import LIST, Place, Workspace, expect, open_regular, refuse_head
-from stockade.filesystem.worker.write import done, need_parent
+from stockade.filesystem.worker.walk import MAX_DEPTH, sorted_entries
+from stockade.filesystem.worker.workspace import (
+    LIST_FLAGS,
+    Place,
+    Workspace,
+    open_regular,
+    refuse_head,
+    require_file_type,
+)
+from stockade.filesystem.worker.write import landed_reply, require_parent
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import is_listing_of_git_directory, names_head, read_small
 from stockade.guards.worker import links
@@ -28,13 +35,13 @@ from stockade_policy.decision import deny
 from stockade_policy.files import Files, decide_path
 from stockade_policy.paths import below, join, within
 
-Keep = Callable[[str, int], bool]  # given a path and its mode
+Keep = Callable[[str, int], bool]  # takes a path and its mode, and tells whether to include that entry
 
 _MODES = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK, "other": stat.S_IFIFO}
 
 
 def _mode_of(entry: os.DirEntry[str]) -> int:
-    """As much as the listing tells, which spares a system call."""
+    """Return the entry's file type as far as the listing tells it, which spares a system call."""
     if entry.is_dir(follow_symlinks=False):
         return stat.S_IFDIR
     if entry.is_file(follow_symlinks=False):
@@ -42,16 +49,21 @@ def _mode_of(entry: os.DirEntry[str]) -> int:
     return stat.S_IFLNK if entry.is_symlink() else stat.S_IFIFO
 
 
-def _suspects(files: Files, folder: int, name: str, path: str, keep: Keep, depth: int = 0) -> Iterator[tuple[str, int]]:
-    """The path and mode of each link below a folder, and of each entry whose name a rule ends in."""
+def _entries_to_judge_below(
+    files: Files, folder: int, name: str, path: str, keep: Keep, depth: int = 0
+) -> Iterator[tuple[str, int]]:
+    """Yield the path and mode of each entry below a folder that needs a decision of its own.
+
+    Those are the links, and the entries whose name a rule ends in.
+    """
     if depth == MAX_DEPTH:
         raise Failure(f"{one_line(path)} is over {MAX_DEPTH} levels deep. Work on its parts.")
-    fd = os.open(name, LIST, dir_fd=folder)
+    fd = os.open(name, LIST_FLAGS, dir_fd=folder)
     try:
         with os.scandir(fd) as listing:
             entries = list(listing)
         names = [entry.name for entry in entries]
-        if is_listing_of_git_directory(names):  # one that was made during this call
+        if is_listing_of_git_directory(names):  # a git directory that was made during this call, after the survey
             raise Denied(deny(GIT_DIRECTORY, f"{path} is hidden", "Work on the other entries one by one."))
         suspects = files.needing_own_decision(names)
         for entry in entries:
@@ -60,20 +72,21 @@ def _suspects(files: Files, folder: int, name: str, path: str, keep: Keep, depth
                     continue
                 yield join(path, entry.name), _mode_of(entry)
             if entry.is_dir(follow_symlinks=False):
-                yield from _suspects(files, fd, entry.name, join(path, entry.name), keep, depth + 1)
+                yield from _entries_to_judge_below(files, fd, entry.name, join(path, entry.name), keep, depth + 1)
     finally:
         os.close(fd)
 
 
-def _to_judge(space: Workspace, place: Place, keep: Keep = lambda *_: True) -> Iterator[tuple[str, int]]:
+def _entries_to_judge(space: Workspace, place: Place, keep: Keep = lambda *_: True) -> Iterator[tuple[str, int]]:
     yield place.path, place.existing().st_mode
     if place.is_dir:
-        yield from _suspects(space.files, place.folder, place.name, place.path, keep)
+        yield from _entries_to_judge_below(space.files, place.folder, place.name, place.path, keep)
 
 
-def _may_change(files: Files, top: str, path: str, mode: int) -> None:
+def _require_changeable(files: Files, top: str, path: str, mode: int) -> None:
+    """Raise `Denied` unless `path`, which is `top` or lies below it, may be changed."""
     decision = decide_path(files, path, "write", is_dir=not stat.S_ISREG(mode))
-    if decision.denied and path != top:  # without the name, which may be hidden
+    if decision.denied and path != top:  # leave out the entry's name, which may be hidden
         reason = f"{top} holds, or would hold, something that may not be changed"
         decision = replace(decision, reason=reason, instead="Work on its other entries one by one.")
     require(decision)
@@ -90,16 +103,20 @@ def _require_no_grant(space: Workspace, place: Place) -> None:
             raise Denied(deny(grant.rule, reason, "Work on the entries inside it."))
 
 
-def _removable(space: Workspace, place: Place) -> Iterator[tuple[str, int]]:
+def _checked_for_removal(space: Workspace, place: Place) -> Iterator[tuple[str, int]]:
+    """Yield the entries of `place` that need a decision, and raise at the first that may not be removed."""
     place.existing()
     _require_no_grant(space, place)
-    for path, mode in _to_judge(space, place):
-        _may_change(space.files, place.path, path, mode)
+    for path, mode in _entries_to_judge(space, place):
+        _require_changeable(space.files, place.path, path, mode)
         yield path, mode
 
 
 def _destination(space: Workspace, source: Place, asked: str) -> Place:
-    """A name that is given as it was listed stays the same name, and does not gain the listing's backslashes."""
+    """Locate the destination.
+
+    If its name is the source's name as a listing escapes it, the real name is kept, and gains no backslashes.
+    """
     target = space.locate(asked, "write", follow=False)
     if not target.status and target.name != source.name and target.name == one_line(source.name):
         return space.locate(join(os.path.dirname(target.path), source.name), "write", follow=False, exact=True)
@@ -110,11 +127,11 @@ def _check_destination(space: Workspace, source: Place, target: Place, entries: 
     holds_link = False
     for path, mode in entries:
         holds_link |= stat.S_ISLNK(mode)
-        _may_change(space.files, target.path, join(target.path, below(path, source.path)), mode)
-    need_parent(target)
+        _require_changeable(space.files, target.path, join(target.path, below(path, source.path)), mode)
+    require_parent(target)
     if target.status:
         raise Failure(f"The destination {one_line(target.path)} already exists. Choose another name.")
-    _require_no_grant(space, target)  # a read grant that is missing
+    _require_no_grant(space, target)  # the destination could be a read grant that does not exist yet
     if within(target.path, source.path):
         raise Failure("The destination is inside the source.")
     if names_head(target.path):
@@ -137,37 +154,45 @@ def _state(place: Place) -> State:
     raise ChangedMeanwhile(place.path)
 
 
-def _as_it_is(space: Workspace, top: str, state: State, now_at: str) -> Iterator[tuple[str, State]]:
-    """Each entry of a tree that is, or is to be, at `top`. It may have changed since it was judged."""
+def _rechecked_tree(space: Workspace, top: str, state: State, now_at: str) -> Iterator[tuple[str, State]]:
+    """Yield each entry of the tree that now lies at `now_at`, under the path that it has or will have below `top`.
+
+    The entries are checked again, since the tree may have changed after it was judged.
+    """
     yield top, state
-    for path, inner in disk.below_folder(now_at) if state.kind == "folder" else ():
+    if state.kind != "folder":
+        return
+    for path, inner in disk.below_folder(now_at):
         path = top + path[len(now_at) :]
         if space.files.every_pattern.may_match(disk.name_of(path)):
-            _may_change(space.files, top, path, _MODES[inner.kind])
+            _require_changeable(space.files, top, path, _MODES[inner.kind])
         yield path, inner
 
 
-def _removal(space: Workspace, landing: Landing, place: Place) -> tuple[list[Entry], dict[str, str]]:
-    entries = [Entry(path, state, None) for path, state in _as_it_is(space, place.path, _state(place), place.path)]
+def _stage_removal(space: Workspace, landing: Landing, place: Place) -> tuple[list[Entry], dict[str, str]]:
+    """Return the entries and the holder with which a landing removes `place`."""
+    entries = [
+        Entry(path, state, None) for path, state in _rechecked_tree(space, place.path, _state(place), place.path)
+    ]
     return entries, {place.path: landing.reserve(os.path.dirname(place.path))}
 
 
-def _copying(
+def _stage_copy(
     space: Workspace, landing: Landing, source: Place, target: Place, keep: Keep
 ) -> tuple[list[Entry], dict[str, str]]:
+    """Copy the source into a holder. Return the entries and the holder with which a landing puts it at `target`."""
     holder = landing.reserve(os.path.dirname(target.path))
     _Copier(keep).copy(source.folder, source.name, source.path, target.folder, holder)
     if not (copy := disk.state_of(holder)):
         raise ChangedMeanwhile(source.path)
-    return [Entry(path, None, state) for path, state in _as_it_is(space, target.path, copy, holder)], {
-        target.path: holder
-    }
+    entries = [Entry(path, None, state) for path, state in _rechecked_tree(space, target.path, copy, holder)]
+    return entries, {target.path: holder}
 
 
 def move_file(space: Workspace, args: Move) -> Effect:
     source = space.locate(args.source, "write", follow=False)
     target = _destination(space, source, args.destination)
-    _check_destination(space, source, target, _removable(space, source))
+    _check_destination(space, source, target, _checked_for_removal(space, source))
     for place in (source, target):
         require_no_open_database(place.path)
 
@@ -177,17 +202,17 @@ def move_file(space: Workspace, args: Move) -> Effect:
             raise Failure(f"Permission denied: {one_line(source.path)} cannot be removed.")
         try:
             with space.landing() as landing:
-                return done(text, landing.move(source.path, _state(source), target.path))
+                return landed_reply(text, landing.move(source.path, _state(source), target.path))
         except OSError as error:
-            if error.errno != errno.EXDEV:  # each grant is a mount of its own
+            if error.errno != errno.EXDEV:  # each grant is a mount of its own, so a move between two must copy
                 raise
         with space.landing() as landing:
-            removed, bins = _removal(space, landing, source)
-            added, holders = _copying(space, landing, source, target, lambda *_: True)
-            landed = landing.land(removed + added, bins | holders)
+            removed, removal_holders = _stage_removal(space, landing, source)
+            added, holders = _stage_copy(space, landing, source, target, lambda *_: True)
+            landed = landing.land(removed + added, removal_holders | holders)
         foreign = [entry.path for entry in removed if entry.before and entry.before.is_foreign]
         now_ours = [target.path + path.removeprefix(source.path) for path in foreign]
-        return done(text, landed._replace(lacking=list(dict.fromkeys([*landed.lacking, *now_ours]))))
+        return landed_reply(text, landed._replace(lacking=list(dict.fromkeys([*landed.lacking, *now_ours]))))
 
     return move
 
@@ -202,33 +227,35 @@ def copy_file(space: Workspace, args: Copy) -> Effect:
             hidden.add(path)
         return path not in hidden
 
-    _check_destination(space, source, target, _to_judge(space, source, readable))
+    _check_destination(space, source, target, _entries_to_judge(space, source, readable))
 
     def copy() -> Reply:
         with space.landing() as landing:
-            landed = landing.land(*_copying(space, landing, source, target, readable))
+            landed = landing.land(*_stage_copy(space, landing, source, target, readable))
         notice = f"Left out {len(hidden)} hidden entries." if hidden else ""
-        return done(f"Successfully copied {args.source} to {args.destination}", landed, notice)
+        return landed_reply(f"Successfully copied {args.source} to {args.destination}", landed, notice)
 
     return copy
 
 
 def delete_file(space: Workspace, args: Delete) -> Effect:
     place = space.locate(args.path, "write", follow=False)
-    for _ in _removable(space, place):
+    for _ in _checked_for_removal(space, place):  # the generator makes the checks
         pass
     if place.is_dir and not args.recursive and os.listdir(space.open_directory(place)):
         raise Failure(f"{one_line(place.path)} is not empty. Set recursive to delete all of it.")
 
     def delete() -> Reply:
         with space.landing() as landing:
-            return done(f"Successfully deleted {args.path}", landing.land(*_removal(space, landing, place)))
+            return landed_reply(
+                f"Successfully deleted {args.path}", landing.land(*_stage_removal(space, landing, place))
+            )
 
     return delete
 
 
 class _Copier:
-    """Holes stay holes, and several names of one file stay names of one file."""
+    """Copies a tree. Holes stay holes, and several names of one file stay names of one file."""
 
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
@@ -249,10 +276,10 @@ class _Copier:
         is_dir = stat.S_ISDIR(status.st_mode)
         if is_dir:
             os.mkdir(to_name, 0o700, dir_fd=to_folder)
-            source = os.open(name, LIST, dir_fd=folder)
-            flags = LIST
+            source = os.open(name, LIST_FLAGS, dir_fd=folder)
+            flags = LIST_FLAGS
         else:
-            expect(path, status, stat.S_IFREG)
+            require_file_type(path, status, stat.S_IFREG)
             source, _ = open_regular(folder, name, path)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             if status.st_nlink > 1:
@@ -262,7 +289,7 @@ class _Copier:
             target = os.open(to_name, flags, 0o600, dir_fd=to_folder)
             stack.callback(os.close, target)
             if is_dir:
-                for entry in everything(source):
+                for entry in sorted_entries(source):
                     self.copy(source, entry.name, join(path, entry.name), target, join(to_path, entry.name))
             else:
                 disk.copy_content(source, target)

@@ -17,7 +17,7 @@ from stockade.filesystem.arguments import Tree
 from stockade.filesystem.worker import globs
 from stockade.filesystem.worker.ignore import Ignores, some_paths
 from stockade.filesystem.worker.walk import MAX_DEPTH, visible
-from stockade.filesystem.worker.workspace import LIST, Workspace
+from stockade.filesystem.worker.workspace import LIST_FLAGS, Workspace
 from stockade_policy.paths import join
 
 IGNORED_CHARS = 1000  # for all ignored folders together
@@ -30,7 +30,7 @@ class Node(msgspec.Struct, omit_defaults=True):
     truncated: bool = False  # true until the folder's entries are filled in
 
 
-Folder = tuple[Node, tuple[str, ...]]  # with the names that lead to it
+Folder = tuple[Node, tuple[str, ...]]  # a folder's node, and the names that lead to it from the top
 
 
 class Listing(msgspec.Struct):
@@ -40,7 +40,7 @@ class Listing(msgspec.Struct):
     chars: int
 
 
-_MARK = ',"truncated":true'
+_TRUNCATED_MARK = ',"truncated":true'
 
 
 def _json(value: object) -> str:
@@ -63,7 +63,8 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
         fd = os.dup(top)
         try:
             for name in names:
-                fd, outer = os.open(name, LIST, dir_fd=fd), fd
+                outer = fd
+                fd = os.open(name, LIST_FLAGS, dir_fd=outer)
                 os.close(outer)
             prefix = "".join(f"{name}/" for name in names)
             listing = Listing([], [], [], 0)
@@ -75,14 +76,17 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
                     continue
                 shown = name if name.isascii() or name == encodable(name) else one_line(name)
                 if entry.is_dir(follow_symlinks=False):
-                    listing.nodes.append(node := Node(shown, "directory", [], True))
+                    node = Node(shown, "directory", children=[], truncated=True)
+                    listing.nodes.append(node)
                     listing.folders.append((node, (*names, name)))
                     folders.append(entry)
                 else:
                     listing.nodes.append(Node(shown, "file"))
-            if folders and len(names) + 1 < levels and (left := ignores.among(fd, path, folders)):
-                listing.ignored = [folder for folder in listing.folders if folder[1][-1] in left]
-                listing.folders = [folder for folder in listing.folders if folder[1][-1] not in left]
+            if folders and len(names) + 1 < levels:
+                ignored_names = ignores.ignored_names(fd, path, folders)
+                if ignored_names:
+                    listing.ignored = [(node, way) for node, way in listing.folders if way[-1] in ignored_names]
+                    listing.folders = [(node, way) for node, way in listing.folders if way[-1] not in ignored_names]
         finally:
             os.close(fd)
         listing.chars = len(_json(listing.nodes)) - len("[]")
@@ -109,30 +113,34 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
     room, is_cut = _fill([breadth_first(folder) for folder in root.folders], room)
     _fill([breadth_first(folder) for folder in ignored], min(room, IGNORED_CHARS))
     text = _json(root.nodes)
-    if _MARK not in text:
+    if _TRUNCATED_MARK not in text:
         return Reply(text)
-    notice = _left_out(_truncated(root.nodes, skip={id(node) for node, _ in ignored}))
-    if cut := [join(place.path, "/".join(names)) for node, names in ignored if _truncated([node])]:
+    notice = _truncation_notice(_truncated_paths(root.nodes, skip={id(node) for node, _ in ignored}))
+    if cut := [join(place.path, "/".join(names)) for node, names in ignored if _truncated_paths([node])]:
         advice = "Call directory_tree on one of them."
         notice = lines_of(notice, f"Left out entries of ignored or dependency folders: {some_paths(cut)}. {advice}")
     return Reply(text, notice, cut="part" if is_cut else "")
 
 
 def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> tuple[int, bool]:
-    """Always extend the branch that would then have used the least. Gives the room left, and whether it ran out."""
+    """Fill in folders, always in the branch that would then have used the least room.
+
+    Return the room that is left, and whether any folder did not fit.
+    """
     waiting: list[tuple[int, int, Node, Listing]] = []
     ran_out = False
 
     def offer(index: int, used: int) -> None:
         if step := next(branches[index], None):
-            heapq.heappush(waiting, (used + step[1].chars, index, *step))
+            node, listing = step
+            heapq.heappush(waiting, (used + listing.chars, index, node, listing))
 
     for index in range(len(branches)):
         offer(index, 0)
     while waiting:
         used, index, node, listing = heapq.heappop(waiting)
-        if listing.chars - len(_MARK) <= room:
-            room -= listing.chars - len(_MARK)
+        if listing.chars - len(_TRUNCATED_MARK) <= room:
+            room -= listing.chars - len(_TRUNCATED_MARK)
             node.children, node.truncated = listing.nodes, False
             offer(index, used)
         else:
@@ -141,14 +149,19 @@ def _fill(branches: list[Iterator[tuple[Node, Listing]]], room: int) -> tuple[in
 
 
 def _too_wide(nodes: list[Node], chars: int) -> Reply:
-    count, chars = 0, chars - 1
-    while (chars := chars - len(_json(nodes[count])) - 1) >= 0:
+    """Return as many top-level entries as fit, when not all of them do."""
+    count = 0
+    used = len("[")
+    for node in nodes:
+        used += len(_json(node)) + len(",")  # the last one is followed by the closing bracket instead
+        if used > chars:
+            break
         count += 1
     notice = f"Cut: {count} of {len(nodes)} top-level entries are shown. Use list_directory or search_files."
     return Reply(_json(nodes[:count]), notice, cut="part")
 
 
-def _truncated(nodes: list[Node], skip: Container[int] = ()) -> list[str]:
+def _truncated_paths(nodes: list[Node], skip: Container[int] = ()) -> list[str]:
     paths: list[str] = []
     queue = deque([("", nodes)])
     while queue:
@@ -163,7 +176,7 @@ def _truncated(nodes: list[Node], skip: Container[int] = ()) -> list[str]:
     return paths
 
 
-def _left_out(paths: list[str]) -> str:
+def _truncation_notice(paths: list[str]) -> str:
     if not paths:
         return ""
     return (

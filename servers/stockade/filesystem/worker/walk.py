@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from stockade.calls.text import one_line
-from stockade.filesystem.worker.workspace import LIST
+from stockade.filesystem.worker.workspace import LIST_FLAGS
 from stockade.guards.git_directories import is_listing_of_git_directory
 from stockade_policy.files import Files
 from stockade_policy.paths import join
@@ -20,19 +20,21 @@ def is_dir(entry: Entry) -> bool:
     return entry.is_dir(follow_symlinks=False)
 
 
-def everything(fd: int) -> list[Entry]:
-    """Sorted by name. The entries are good only while `fd` is open."""
+def sorted_entries(fd: int) -> list[Entry]:
+    """Return all entries, sorted by name. They are valid only while `fd` is open."""
     with os.scandir(fd) as found:
         return sorted(found, key=_by_name)
 
 
 def visible(files: Files, fd: int, path: str) -> list[Entry]:
-    entries = everything(fd)
+    """Return the folder's entries that the policy does not hide."""
+    entries = sorted_entries(fd)
     suspects = [entry.name for entry in entries]
-    if is_listing_of_git_directory(suspects):  # one that was made during this call
+    if is_listing_of_git_directory(suspects):  # a git directory that was made during this call, after the survey
         return []
-    # Below a hidden folder that `files.except` opened, the name alone does not tell.
-    if not (files.lifted.patterns and files.denial_for(path, "read", True, lift=False)):
+    # In a hidden folder that `files.except` has opened, every entry needs a decision. Elsewhere, only those whose names
+    # could match a hiding rule do.
+    if not (files.lifted.patterns and files.denial_for(path, "read", is_dir=True, lift=False)):
         suspects = files.hiding.suspects(suspects)
     if not (names := set(suspects)):
         return entries
@@ -45,7 +47,7 @@ def visible(files: Files, fd: int, path: str) -> list[Entry]:
 
 
 class Walk:
-    """Depth first and in name order. It remembers what it could not open, for the reply's notice."""
+    """Walks depth first and in name order. It remembers what it could not open, for the reply's notice."""
 
     def __init__(self, files: Files, select: Callable[[int, str, list[Entry]], list[Entry]]) -> None:
         self._files = files
@@ -55,7 +57,7 @@ class Walk:
     def entries(
         self, fd: int, path: str, levels: int | None = None, depth: int = 1
     ) -> Iterator[tuple[int, str, Entry]]:
-        """Each selected entry, after the descriptor and the path of its folder."""
+        """Yield each selected entry, after the descriptor and the path of its folder."""
         for entry in self._select(fd, path, visible(self._files, fd, path)):
             yield fd, path, entry
             if depth != levels and entry.is_dir(follow_symlinks=False):
@@ -63,7 +65,7 @@ class Walk:
                 try:
                     if depth == MAX_DEPTH:
                         raise OSError
-                    inner = os.open(entry.name, LIST, dir_fd=fd)
+                    inner = os.open(entry.name, LIST_FLAGS, dir_fd=fd)
                 except OSError:
                     self.skipped.append(inner_path)
                     continue

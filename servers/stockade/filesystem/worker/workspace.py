@@ -28,8 +28,8 @@ from stockade_policy.model import Limits
 from stockade_policy.paths import below, join
 
 MAX_LINKS = 40
-STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+STEP_FLAGS = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW  # for a folder that is only passed through
+LIST_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW  # for a folder whose entries are read
 
 _KINDS = {
     stat.S_IFREG: "a file",
@@ -60,25 +60,25 @@ class Place(Struct, frozen=True):
 
 
 class _Detour(NamedTuple):
-    """Another path to decide on."""
+    """The path that a link or another spelling leads to, which must be decided on afresh."""
 
     path: str
-    as_asked: int  # how many of its last names are still in the model's spelling
+    unresolved_names: int  # how many of the path's last names are still in the model's spelling
     is_link: bool
 
 
-def expect(path: str, status: os.stat_result, wanted: int) -> None:
+def require_file_type(path: str, status: os.stat_result, wanted: int) -> None:
     if (kind := stat.S_IFMT(status.st_mode)) != wanted:
         hint = " Use list_directory." if kind == stat.S_IFDIR else ""
         raise Failure(f"{one_line(path)} is {_KINDS.get(kind, 'a device')}, not {_KINDS[wanted]}.{hint}")
 
 
 def open_regular(folder: int, name: str, path: str) -> tuple[int, os.stat_result]:
-    # O_NONBLOCK: a FIFO put there since the last look must not hang the call.
+    # With O_NONBLOCK, a FIFO that was put there since the last look cannot hang the call.
     fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
     try:
         status = os.fstat(fd)
-        expect(path, status, stat.S_IFREG)
+        require_file_type(path, status, stat.S_IFREG)
     except BaseException:
         os.close(fd)
         raise
@@ -93,7 +93,7 @@ def describe(error: OSError, path: str) -> str:
 
 
 def _refuse_new_git_directory(place: Place) -> None:
-    """The person's git would obey a `config` in it."""
+    """Refuse a new entry that would make its folder a git directory. The person's git would obey a `config` there."""
     new = (*place.missing, place.name)
     folder = place.path.rsplit("/", len(new))[0] or "/"
     if would_complete(folder, new[:1]):
@@ -101,6 +101,7 @@ def _refuse_new_git_directory(place: Place) -> None:
 
 
 def refuse_head(path: str, content: bytes) -> None:
+    """Refuse a file that git would take for a HEAD, since that can turn its folder into a git directory."""
     if is_head(path, content):
         raise Denied(deny(GIT_DIRECTORY, f"git would take {path} for a repository's HEAD", "Choose another name."))
 
@@ -114,7 +115,7 @@ class Workspace:
         self.history = history
         self._approval = approval
         self._last_path = ""
-        self._kept: list[int] = []
+        self._open_fds: list[int] = []
 
     def __enter__(self) -> Self:
         return self
@@ -128,61 +129,64 @@ class Workspace:
         return Landing(self.history, self._approval, authorship=Authorship(self.files))
 
     def keep(self, fd: int) -> int:
-        self._kept.append(fd)
+        """Return `fd`, and close it when the call ends or at `release`."""
+        self._open_fds.append(fd)
         return fd
 
     def release(self) -> None:
-        while self._kept:
-            os.close(self._kept.pop())
+        while self._open_fds:
+            os.close(self._open_fds.pop())
 
     def locate(self, asked: str, access: Access, *, follow: bool = True, exact: bool = False) -> Place:
-        """Decide on the name asked for and on each name that it leads to.
+        """Find the place that a path names. Decide on the path asked for, and on each path that it leads to.
 
-        `follow` is about the last name. An `exact` path comes from the disk, so no other spelling is tried.
+        `follow` says whether to follow a link at the last name. An `exact` path comes from the disk, so no other
+        spelling of it is tried.
         """
         if "\0" in asked:
             raise Failure("A path cannot hold a NUL character.")
         path = self._last_path = self.files.absolute(asked)
-        as_asked = path.count("/") if has_other_spellings(path) and not exact else 0
+        unresolved_names = path.count("/") if has_other_spellings(path) and not exact else 0
         links = 0
         while links < MAX_LINKS:
             if len(path) > MAX_PATH:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
             require(decide_path(self.files, path, access))
-            found = self._descend(path, as_asked, access, follow)
+            found = self._descend(path, unresolved_names, access, follow)
             if isinstance(found, Place):
                 if access == "write" and not found.status:
                     _refuse_new_git_directory(found)
                 return found
             path = self.files.absolute(found.path)
-            as_asked = found.as_asked
-            links += found.is_link
+            unresolved_names = found.unresolved_names
+            if found.is_link:
+                links += 1
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
 
-    def _descend(self, path: str, as_asked: int, access: Access, follow: bool) -> Place | _Detour:
-        """The place, or the path that the first link or other spelling on the way leads to."""
+    def _descend(self, path: str, unresolved_names: int, access: Access, follow: bool) -> Place | _Detour:
+        """Open the path's folders one by one from its grant. Return the place, or the first detour on the way."""
         grant = self.files.grant_for(path)
         assert grant
         *folders, name = (below(path, grant.path) or ".").split("/")
-        folder = self.keep(os.open(grant.path, STEP))
+        folder = self.keep(os.open(grant.path, STEP_FLAGS))
         reached = grant.path
         for index, step in enumerate(folders):
             rest = [*folders[index + 1 :], name]
-            if len(rest) < as_asked and (stored := self._stored_name(folder, reached, step)) != step:
+            if len(rest) < unresolved_names and (stored := self._stored_name(folder, reached, step)) != step:
                 return _Detour(os.path.join(reached, stored, *rest), len(rest), is_link=False)
             try:
-                folder = os.open(step, STEP, dir_fd=folder)
+                folder = os.open(step, STEP_FLAGS, dir_fd=folder)
             except FileNotFoundError:
                 return Place(path, folder, name, None, tuple(folders[index:]))
             except NotADirectoryError:
                 if not stat.S_ISLNK(os.lstat(step, dir_fd=folder).st_mode):
                     raise
                 target = os.path.join(reached, os.readlink(step, dir_fd=folder), *rest)
-                return _Detour(target, min(as_asked, len(rest)), is_link=True)
-            os.close(self._kept.pop())
+                return _Detour(target, min(unresolved_names, len(rest)), is_link=True)
+            os.close(self._open_fds.pop())  # only the deepest folder stays open
             self.keep(folder)
             reached = join(reached, step)
-        if as_asked and (stored := self._stored_name(folder, reached, name)) != name:
+        if unresolved_names and (stored := self._stored_name(folder, reached, name)) != name:
             return _Detour(join(reached, stored), 0, is_link=False)
         try:
             status = os.lstat(name, dir_fd=folder)
@@ -195,13 +199,13 @@ class Workspace:
         return Place(path, folder, name, status)
 
     def _stored_name(self, folder: int, path: str, asked: str) -> str:
-        """The entry that `asked` stands for. A hidden one does not count, so the reply is as if it were not there."""
+        """Return the name on disk that `asked` stands for. Hidden entries are ignored, so the reply reveals none."""
         if not has_other_spellings(asked):
             return asked
         if "\\" not in asked and os.access(asked, os.F_OK, dir_fd=folder, follow_symlinks=False):
             return asked
         try:
-            fd = os.open(".", LIST, dir_fd=folder)
+            fd = os.open(".", LIST_FLAGS, dir_fd=folder)
         except PermissionError:
             return asked
         try:
@@ -217,10 +221,10 @@ class Workspace:
         return one_meant(asked, candidates)
 
     def open_file(self, place: Place) -> tuple[int, os.stat_result]:
-        expect(place.path, place.existing(), stat.S_IFREG)
+        require_file_type(place.path, place.existing(), stat.S_IFREG)
         fd, status = open_regular(place.folder, place.name, place.path)
         return self.keep(fd), status
 
     def open_directory(self, place: Place) -> int:
-        expect(place.path, place.existing(), stat.S_IFDIR)
-        return self.keep(os.open(place.name, LIST, dir_fd=place.folder))
+        require_file_type(place.path, place.existing(), stat.S_IFDIR)
+        return self.keep(os.open(place.name, LIST_FLAGS, dir_fd=place.folder))
