@@ -78,11 +78,11 @@ FILES = [
 ]
 
 UNTRUSTED_WORKER = "tests/monitor/test_untrusted_worker.py"
-UNBOUNDED_REPLY = server("monitor/bounds.py", "if len(reply.text) > most:", "if False:")
+UNBOUNDED_REPLY = server("monitor/bounds.py", "if len(reply.text) > max_chars:", "if False:")
 MONITOR = [
     Guard(
         "monitor.frame-bound",
-        [server("monitor/sandboxes/pool.py", " or total > most")],
+        [server("monitor/sandboxes/pool.py", " or total > max_bytes")],
         tests=[f"{UNTRUSTED_WORKER}::test_a_frame_over_the_bound_ends_the_worker"],
     ),
     Guard(
@@ -531,7 +531,11 @@ HTTP = [
     ),
     Guard(
         "http.own-sessions",
-        [server(USERS, "self.open = 0", f"self.sessions._server_instances = {SHARED}; self.open = 0")],
+        [
+            server(
+                USERS, "self.open_requests = 0", f"self.sessions._server_instances = {SHARED}; self.open_requests = 0"
+            )
+        ],
         ["http.other-users-session"],
     ),
     Guard(
@@ -645,10 +649,19 @@ SCRIPTS_AND_SERVERS = [
         [server("wrapped/cleaning.py", "MAX_DESCRIPTION = 2000", "MAX_DESCRIPTION = 10_000")],
         ["wrapped.long-description"],
     ),
-    Guard("wrapped.unasked-bytes", [server(PEER, " or self._unasked > MAX_UNASKED")], ["wrapped.endless-messages"]),
+    Guard(
+        "wrapped.unasked-bytes",
+        [server(PEER, "or self._unprompted_bytes > MAX_UNPROMPTED_BYTES")],
+        ["wrapped.endless-messages"],
+    ),
     Guard(
         "wrapped.line-length",
-        [server(PEER, "len(line) > MAX_LINE or self._unasked > MAX_UNASKED or ")],
+        [
+            server(
+                PEER,
+                "len(line) > MAX_LINE_BYTES\n                    or self._unprompted_bytes > MAX_UNPROMPTED_BYTES\n                    or ",
+            )
+        ],
         ["wrapped.endless-line"],
         hangs=True,
     ),
@@ -688,7 +701,7 @@ POSTGRES = [
         [
             server(QUERIES, "8 * ROOM.get()", "1 << 30"),
             server("postgres/worker/results.py", "room = ROOM.get()", "room = (1 << 30)"),
-            server("monitor/sandboxes/pool.py", " or total > most"),
+            server("monitor/sandboxes/pool.py", " or total > max_bytes"),
             UNBOUNDED_REPLY,
         ],
         ["postgres.rows-in-one-value"],

@@ -68,6 +68,16 @@ def test_edits_apply_all_or_none_and_a_dry_run_never_writes(fs, here):
     assert path.read_text() == "b b\n"
 
 
+@pytest.mark.parametrize("old", ["  a\n", "\ta\n"], ids=["exact", "other indentation"])
+def test_too_many_matches_change_nothing(fs, here, old):
+    edits = [{"oldText": old, "newText": old.replace("a", "b"), "replaceAll": True}]
+    plant(here, {"few": "  a\n" * 3, "many": "  a\n" * 100_001})
+    fs.call("edit_file", path=here / "few", edits=edits)
+    assert (here / "few").read_text() == "  b\n" * 3
+    assert "matches over 100000 times" in fs.call("edit_file", path=here / "many", edits=edits).text
+    assert "b" not in (here / "many").read_text()
+
+
 def test_parallel_edits_all_land_whatever_the_file_is_called(fs, here):
     path = plant(here, {"f": "".join(f"<{n}>\n" for n in range(20))}) / "f"
     (here / "link").symlink_to("f")

@@ -92,14 +92,14 @@ def _find(text: str, old: str, new: str, replace_all: bool) -> list[Span]:
     """Return the exact matches, or else the matches that differ only in indentation."""
     limit = MAX_MATCHES if replace_all else MAX_LISTED
     starts = list(islice(_occurrences(text, old, overlapping=not replace_all), limit + 1))
-    if len(starts) > MAX_MATCHES:
+    spans = [(start, start + len(old), new) for start in starts]
+    if not spans:
+        spans = list(islice(_matches_with_other_indent(text, old, new), limit + 1))
+    if len(spans) > MAX_MATCHES:
         raise Failure(f"oldText matches over {MAX_MATCHES} times.")
     if "\n" in new:
         for start in starts:
             _refuse_shift(text, start, old, new)
-    spans = [(start, start + len(old), new) for start in starts]
-    if not spans:
-        spans = list(islice(_matches_with_other_indent(text, old, new), MAX_MATCHES if replace_all else MAX_LISTED + 1))
     if not spans:
         raise Failure(f"oldText matches nowhere. {_describe_nearest_lines(text, old)}")
     if len(spans) > 1 and not replace_all:

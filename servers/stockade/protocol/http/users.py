@@ -52,7 +52,10 @@ class User:
         return assemble(policy, turned_on(policy))
 
     async def _run(self) -> None:
-        await self._reloading.gate.recover()
+        try:
+            await self._reloading.gate.recover()
+        except OSError as error:  # the user's requests must not wait for ever; their next change tries again
+            _log.error("a cut-off change could not be recovered: %s", error)
         async with self.sessions.run():
             self.ready.set()
             await self._stopping.wait()
