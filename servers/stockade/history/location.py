@@ -1,116 +1,36 @@
 """Where the history of a set of write grants lies. Only workers look inside it."""
 
-import asyncio
 import hashlib
 import os
-import sys
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from stockade.calls.frames import pack, unpack
+from stockade.calls.frames import pack
 from stockade.calls.requests import Rename
-from stockade.calls.tool import Denied, Failure
-from stockade.history import layer_folders
-from stockade.history.identity import identity_of, is_replaced, new_names, with_new_names
+from stockade.calls.tool import Denied
+from stockade.history import holder_rename, layer_folders, removal
+from stockade.history.descriptions import About, Found, all_histories, folders, stored, unreadable, was_cut_off
+from stockade.history.identity import identity_of, is_replaced
 from stockade.history.steps import (
-    CONTENTS,
-    DAMAGED,
-    DATABASE,
-    INCOMING,
-    KEPT_IN_FORMAT_1,
-    LANDING_JOURNAL,
     LAYERS,
     SEQUENCE,
     HistorySetup,
-    renamed,
 )
 from stockade.monitor.locks import liveness
-from stockade.monitor.sandboxes import process
-from stockade.monitor.sandboxes.specs import bare_spec
-from stockade_policy import model
-from stockade_policy.builtin import TRANSIT
 from stockade_policy.decision import deny
-from stockade_policy.files import Files
-from stockade_policy.paths import join, overlaps, within, within_any
+from stockade_policy.paths import join, overlaps
 from stockade_policy.policy import Policy
 from stockade_policy.programs import files_for_undo
-from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
 
-UNUSED_SECONDS = 24 * 3600  # how long an unused copy stays, and the empty folder of a history that is turned off
-REMOVING_SECONDS = 600
+__all__ = ["Found", "HistoryFolder", "all_histories", "folders", "stored", "unreadable", "was_cut_off"]
 
 _SETTLED_NS = 20 * 10**6  # two changes closer than this can leave the same time
-_RENAME = "import os, sys; os.rename(*sys.argv[1:])"
-
-
-class About(Struct, frozen=True):
-    """Lies beside a history's folder, where no worker can change it."""
-
-    files: Files
-    user: str | None
-    settings: model.History | None
-    version: int = 2
-    identities: dict[str, str] = {}  # as in `HistorySetup`; version 1 has none
-    first_identities: dict[str, str] = {}
-    was_off: float = 0  # when a server last took over from one that had the history off
-    longest_keep: float = 0  # of all the servers that have used it
-
-
-class Found(NamedTuple):
-    folder: str
-    about: About
-
-    def under_present_names(self, near: Collection[str]) -> "Found":
-        """If its folders have been renamed, and now lie in, above or beside those."""
-        about = self.about
-        if not (names := new_names(about.identities, near)):
-            return self
-        identities = {identity: renamed(root, names) for identity, root in about.identities.items()}
-        return Found(
-            self.folder, structs.replace(about, files=with_new_names(about.files, names), identities=identities)
-        )
-
-    @property
-    def replaced_roots(self) -> list[str]:
-        """Those whose names other folders have taken."""
-        return [root for identity, root in self.about.identities.items() if is_replaced(root, identity)]
-
-    @property
-    def is_in_place(self) -> bool:
-        return not self.replaced_roots and all(map(os.path.isdir, self.about.files.write_roots))
-
-
-def all_histories(policy: Policy) -> str:
-    return join(policy.state_folder, "history")
-
-
-def folders(policy: Policy) -> list[str]:
-    """Of each of this user account's histories."""
-    return sorted(str(path.with_suffix("")) for path in Path(all_histories(policy)).glob("*.json"))
-
-
-def stored(chosen: Iterable[str]) -> Iterator[Found]:
-    for folder in chosen:
-        with suppress(OSError, ValueError):
-            yield Found(folder, unpack(Path(f"{folder}.json").read_bytes(), About))
-
-
-def unreadable(policy: Policy) -> list[str]:
-    """The descriptions that are damaged."""
-    return [f"{folder}.json" for folder in folders(policy) if not any(stored([folder]))]
-
-
-def was_cut_off(folder: str) -> bool:
-    with suppress(OSError):
-        return bool(os.lstat(f"{folder}/{LANDING_JOURNAL}").st_size)
-    return False
 
 
 def _folder_for(policy: Policy, roots: Iterable[str]) -> str:
@@ -240,83 +160,24 @@ class HistoryFolder:
         self.open()
         return replace(spec, write=(*spec.write, self.path, self.scratch), tells_owners_apart=True)
 
-    def _may_rename(self, source: str, target: str) -> bool:
-        """Only a holder, and only between the write grants and this history."""
-        if any(os.path.normpath(path) != path or "\0" in path for path in (source, target)):
-            return False
-        incoming = join(self.path, INCOMING)
-        if os.path.dirname(target) == incoming:
-            return os.path.basename(source).startswith(TRANSIT) and within_any(source, self._roots)
-        from_history = within(source, self.layers) or os.path.dirname(source) == incoming
-        return from_history and os.path.basename(target).startswith(TRANSIT) and os.path.dirname(target) in self._roots
-
     async def rename(self, request: Rename) -> bool:
-        """In a sandbox that has both on one mount, and that runs nothing else. False if that cannot be done."""
-        source, target = request.source, request.target
-        if not self._may_rename(source, target):
-            return False
-        root = next(root for root in self._roots if within(source, root) or within(target, root))
-        shared = os.path.commonpath([root, self.scratch if within(source, self.layers) else self.path])
-        argv = [sys.executable, "-I", "-S", "-c", _RENAME, source, target]
-        with suppress(SandboxError):
-            return await self._run(replace(bare_spec(self._policy), write=(shared,)), argv)
-        return False
+        return await holder_rename.rename(self._policy, request, self.setup, self.scratch)
 
     async def remove(self, path: str) -> bool:
-        """Something that workers or programs have filled."""
-        spec = replace(bare_spec(self._policy), write=(os.path.dirname(path),))
-        await self._run(spec, ["/usr/bin/env", "chmod", "-R", "u+rwX", "--", path])
-        return await self._run(spec, ["/usr/bin/env", "rm", "-rf", "--", path])
+        return await removal.remove(self._policy, path)
 
     async def remove_records(self) -> None:
-        """Also while it is in use, and however damaged it is."""
-        for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED, KEPT_IN_FORMAT_1):
-            if os.path.lexists(path := join(self.path, name)) and not await self.remove(path):
-                raise Failure(f"{path} cannot be removed. Remove it with the rights of its owner.")
+        await removal.remove_records(self._policy, self.path)
 
     async def remove_copies(self) -> None:
-        """One can hold a file that the grants no longer have."""
-        await self._remove_layers(self.path, copies_after=0)
+        """Remove the copies kept for later programs, since a copy can hold a file that the grants no longer have."""
+        await removal.remove_layers(self._policy, self.path, copies_after=0)
 
     async def remove_whole(self) -> None:
-        await self._remove_history(self.path)
-
-    async def _remove_history(self, folder: str) -> None:
-        if await self._remove_unless_in_use(folder):
-            for place in filter(layer_folders.is_private, layer_folders.places_for(folder)):
-                await self._remove_unless_in_use(place)
-            Path(f"{folder}.json").unlink(missing_ok=True)
-
-    async def _remove_layers(self, history: str, copies_after: float) -> None:
-        """Those that are not in use. A copy goes once it has been unused for that many seconds."""
-        for place in layer_folders.places_for(history):
-            if place == history or layer_folders.is_private(place):
-                for layer in sorted(Path(place, LAYERS).glob("*")):
-                    with suppress(FileNotFoundError):
-                        is_recent = time.time() - layer.lstat().st_mtime < copies_after
-                        if not (layer.name.startswith(layer_folders.COPY) and is_recent):
-                            await self._remove_unless_in_use(str(layer))
-
-    async def _run(self, spec: SandboxSpec, argv: list[str]) -> bool:
-        ended = await process.run(spec, argv, "", REMOVING_SECONDS, confined=self._policy.document.sandbox)
-        return ended.code == 0
+        await removal.remove_history(self._policy, self.path)
 
     async def remove_abandoned(self) -> None:
-        """Layers whose Stockade was killed, and histories that nobody has added to for longer than they are kept."""
-        for folder, about in stored(folders(self._policy)):
-            await asyncio.sleep(0)  # calls come first
-            await self._remove_layers(folder, copies_after=UNUSED_SECONDS)
-            files = [f"{folder}.json", join(folder, DATABASE), join(folder, f"{DATABASE}-wal")]
-            used = max((os.lstat(path).st_mtime for path in files if os.path.lexists(path)), default=0)
-            keep = max(about.longest_keep, about.settings.keep if about.settings else UNUSED_SECONDS)
-            expired = time.time() - used > keep
-            if expired and not was_cut_off(folder):
-                await self._remove_history(folder)
-
-    async def _remove_unless_in_use(self, folder: str) -> bool:
-        with suppress(OSError, SandboxError), liveness.claim_folder(folder):
-            return await self.remove(folder)
-        return not os.path.lexists(folder)
+        await removal.remove_abandoned(self._policy)
 
 
 def _is_still_at(fd: int, path: str) -> bool:

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Approval, Denied, Failure
+from stockade.history.descriptions import all_histories
 from stockade.history.identity import identity_of
-from stockade.history.location import all_histories
 from stockade.history.sequence import next_number
 from stockade.history.steps import SEQUENCE
 from stockade_policy.decision import deny

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stockade.calls.requests import ShowProgress
 from stockade.calls.text import one_line
 from stockade.calls.tool import Approval, Denied, Failure, StepFailed
-from stockade.history import location
+from stockade.history import descriptions
 from stockade.history.steps import LANDING_JOURNAL, RECOVER, RECOVERY
 from stockade.history.undo.steps import UNDO, Outcome, Undo
 from stockade.monitor.sandboxes.launcher import Launcher
@@ -45,12 +45,12 @@ async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
         raise asyncio.CancelledError
 
 
-def policy_of(policy: Policy, about: location.About) -> Policy:
+def policy_of(policy: Policy, about: descriptions.About) -> Policy:
     """The policy of the server that last used a history, as far as an undo needs it.
 
     What the present policy or any other server on those folders hides or protects is guarded too.
     """
-    others = [found.about.files for found in location.stored(location.folders(policy))]
+    others = [found.about.files for found in descriptions.stored(descriptions.folders(policy))]
     others = [files for files in others if any(overlaps(root, about.files.roots) for root in files.roots)]
     theirs = (denial for files in (policy.files, *others) for denial in files.denials if denial.rule in _OWN_RULES)
     files = replace(
@@ -115,12 +115,12 @@ async def _recover(launcher: Launcher) -> None:
 
 async def _recover_own(launcher: Launcher) -> None:
     """The caller holds the turn for changes."""
-    if location.was_cut_off(launcher.history.path):
+    if descriptions.was_cut_off(launcher.history.path):
         await despite_cancellation(_recover(launcher))
 
 
-def _cut_off_neighbours(launcher: Launcher) -> list[location.Found]:
-    cut_off = (found for found in launcher.history.neighbours() if location.was_cut_off(found.folder))
+def _cut_off_neighbours(launcher: Launcher) -> list[descriptions.Found]:
+    cut_off = (found for found in launcher.history.neighbours() if descriptions.was_cut_off(found.folder))
     present = (found.under_present_names(launcher.policy.files.roots) for found in cut_off)
     return [found for found in present if found.is_in_place]
 
@@ -156,7 +156,7 @@ async def changing(launcher: Launcher) -> AsyncIterator[None]:
 async def at_start(launcher: Launcher) -> None:
     """Deal with what any Stockade that was killed has left in these grants."""
     await _recover_neighbours(launcher)
-    if location.was_cut_off(launcher.history.path):
+    if descriptions.was_cut_off(launcher.history.path):
         try:
             async with changing(launcher):
                 pass

@@ -66,7 +66,7 @@ def _undo(setup: Setup, history: History, question: Undo, immovable: set[str]) -
         numbers = progress.counted(question.numbers, "Reading changes")
         undone = [name for number in numbers if (name := _take_back(history, number, files, git))]
         difference = files.changes()
-        git_changes = git.changes()
+        git_changes = git.writer.changes()
         left = git.left | files.left
         parts = difference.first, difference.second
         items = [item for planned in parts for item in summary(in_order(each.entry for each in planned))]
@@ -80,7 +80,7 @@ def _undo(setup: Setup, history: History, question: Undo, immovable: set[str]) -
                     _carry_out(history, part_of(approval), files, difference.first, difference.second, undoes)
                 )
                 approval = part_of(approval)
-            bring_git = partial(git.bring, changes=git_changes)
+            bring_git = partial(git.writer.bring, changes=git_changes)
             landings.append(_carry_out(history, approval, files, difference.second, [], undoes, bring_git))
             for landed in landings:
                 left |= landed.skipped | dict.fromkeys(landed.lacking, _LACKING)

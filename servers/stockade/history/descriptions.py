@@ -1,0 +1,83 @@
+"""Finding the histories of a user account, by the description that lies beside each history's folder."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from stockade.calls.frames import unpack
+from stockade.history.identity import is_replaced, new_names, with_new_names
+from stockade.history.steps import (
+    LANDING_JOURNAL,
+    renamed,
+)
+from stockade_policy import model
+from stockade_policy.files import Files
+from stockade_policy.paths import join
+from stockade_policy.policy import Policy
+
+
+class About(Struct, frozen=True):
+    """Lies beside a history's folder, where no worker can change it."""
+
+    files: Files
+    user: str | None
+    settings: model.History | None
+    version: int = 2
+    identities: dict[str, str] = {}  # as in `HistorySetup`; version 1 has none
+    first_identities: dict[str, str] = {}
+    was_off: float = 0  # when a server last took over from one that had the history off
+    longest_keep: float = 0  # of all the servers that have used it
+
+
+class Found(NamedTuple):
+    folder: str
+    about: About
+
+    def under_present_names(self, near: Collection[str]) -> "Found":
+        """If its folders have been renamed, and now lie in, above or beside those."""
+        about = self.about
+        if not (names := new_names(about.identities, near)):
+            return self
+        identities = {identity: renamed(root, names) for identity, root in about.identities.items()}
+        return Found(
+            self.folder, structs.replace(about, files=with_new_names(about.files, names), identities=identities)
+        )
+
+    @property
+    def replaced_roots(self) -> list[str]:
+        """Those whose names other folders have taken."""
+        return [root for identity, root in self.about.identities.items() if is_replaced(root, identity)]
+
+    @property
+    def is_in_place(self) -> bool:
+        return not self.replaced_roots and all(map(os.path.isdir, self.about.files.write_roots))
+
+
+def all_histories(policy: Policy) -> str:
+    return join(policy.state_folder, "history")
+
+
+def folders(policy: Policy) -> list[str]:
+    """Of each of this user account's histories."""
+    return sorted(str(path.with_suffix("")) for path in Path(all_histories(policy)).glob("*.json"))
+
+
+def stored(chosen: Iterable[str]) -> Iterator[Found]:
+    for folder in chosen:
+        with suppress(OSError, ValueError):
+            yield Found(folder, unpack(Path(f"{folder}.json").read_bytes(), About))
+
+
+def unreadable(policy: Policy) -> list[str]:
+    """The descriptions that are damaged."""
+    return [f"{folder}.json" for folder in folders(policy) if not any(stored([folder]))]
+
+
+def was_cut_off(folder: str) -> bool:
+    with suppress(OSError):
+        return bool(os.lstat(f"{folder}/{LANDING_JOURNAL}").st_size)
+    return False

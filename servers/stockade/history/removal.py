@@ -1,0 +1,86 @@
+"""Removing histories and layers. The model has influenced what is in them, so each removal runs in a sandbox."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from stockade.calls.tool import Failure
+from stockade.history import layer_folders
+from stockade.history.descriptions import folders, stored, was_cut_off
+from stockade.history.steps import (
+    CONTENTS,
+    DAMAGED,
+    DATABASE,
+    INCOMING,
+    KEPT_IN_FORMAT_1,
+    LAYERS,
+)
+from stockade.monitor.locks import liveness
+from stockade.monitor.sandboxes import process
+from stockade.monitor.sandboxes.specs import bare_spec
+from stockade_policy.paths import join
+from stockade_policy.policy import Policy
+from stockade_sandbox.diagnose import SandboxError
+from stockade_sandbox.spec import SandboxSpec
+
+UNUSED_SECONDS = 24 * 3600  # how long an unused copy stays, and the empty folder of a history that is turned off
+TIMEOUT_SECONDS = 600  # for each `chmod` or `rm`
+
+
+async def remove(policy: Policy, path: str) -> bool:
+    """Something that workers or programs have filled."""
+    spec = replace(bare_spec(policy), write=(os.path.dirname(path),))
+    await _succeeds(policy, spec, ["/usr/bin/env", "chmod", "-R", "u+rwX", "--", path])
+    return await _succeeds(policy, spec, ["/usr/bin/env", "rm", "-rf", "--", path])
+
+
+async def _succeeds(policy: Policy, spec: SandboxSpec, argv: list[str]) -> bool:
+    ended = await process.run(spec, argv, "", TIMEOUT_SECONDS, confined=policy.document.sandbox)
+    return ended.code == 0
+
+
+async def _remove_unless_in_use(policy: Policy, folder: str) -> bool:
+    with suppress(OSError, SandboxError), liveness.claim_folder(folder):
+        return await remove(policy, folder)
+    return not os.path.lexists(folder)
+
+
+async def remove_records(policy: Policy, history: str) -> None:
+    """Also while it is in use, and however damaged it is."""
+    for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED, KEPT_IN_FORMAT_1):
+        if os.path.lexists(path := join(history, name)) and not await remove(policy, path):
+            raise Failure(f"{path} cannot be removed. Remove it with the rights of its owner.")
+
+
+async def remove_history(policy: Policy, folder: str) -> None:
+    if await _remove_unless_in_use(policy, folder):
+        for place in filter(layer_folders.is_private, layer_folders.places_for(folder)):
+            await _remove_unless_in_use(policy, place)
+        Path(f"{folder}.json").unlink(missing_ok=True)
+
+
+async def remove_layers(policy: Policy, history: str, copies_after: float) -> None:
+    """Those that are not in use. A copy goes once it has been unused for that many seconds."""
+    for place in layer_folders.places_for(history):
+        if place == history or layer_folders.is_private(place):
+            for layer in sorted(Path(place, LAYERS).glob("*")):
+                with suppress(FileNotFoundError):
+                    is_recent = time.time() - layer.lstat().st_mtime < copies_after
+                    if not (layer.name.startswith(layer_folders.COPY) and is_recent):
+                        await _remove_unless_in_use(policy, str(layer))
+
+
+async def remove_abandoned(policy: Policy) -> None:
+    """Layers whose Stockade was killed, and histories that nobody has added to for longer than they are kept."""
+    for folder, about in stored(folders(policy)):
+        await asyncio.sleep(0)  # calls come first
+        await remove_layers(policy, folder, copies_after=UNUSED_SECONDS)
+        files = [f"{folder}.json", join(folder, DATABASE), join(folder, f"{DATABASE}-wal")]
+        used = max((os.lstat(path).st_mtime for path in files if os.path.lexists(path)), default=0)
+        keep = max(about.longest_keep, about.settings.keep if about.settings else UNUSED_SECONDS)
+        expired = time.time() - used > keep
+        if expired and not was_cut_off(folder):
+            await remove_history(policy, folder)
