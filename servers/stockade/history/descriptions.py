@@ -21,7 +21,7 @@ from stockade_policy.policy import Policy
 
 
 class About(Struct, frozen=True):
-    """Lies beside a history's folder, where no worker can change it."""
+    """The description of a history. It is stored beside the history's folder, where no worker can change it."""
 
     files: Files
     user: str | None
@@ -30,15 +30,20 @@ class About(Struct, frozen=True):
     identities: dict[str, str] = {}  # as in `HistorySetup`; version 1 has none
     first_identities: dict[str, str] = {}
     was_off: float = 0  # when a server last took over from one that had the history off
-    longest_keep: float = 0  # of all the servers that have used it
+    longest_keep: float = 0  # the longest `history.keep` of all the servers that have used the history
 
 
 class Found(NamedTuple):
+    """A history's folder, with its description."""
+
     folder: str
     about: About
 
     def under_present_names(self, near: Collection[str]) -> "Found":
-        """If its folders have been renamed, and now lie in, above or beside those."""
+        """Return this history with the present paths of its roots, if they have been renamed.
+
+        The new paths are searched for in and above the folders in `near`, and beside the old paths.
+        """
         about = self.about
         if not (names := new_names(about.identities, near)):
             return self
@@ -49,7 +54,7 @@ class Found(NamedTuple):
 
     @property
     def replaced_roots(self) -> list[str]:
-        """Those whose names other folders have taken."""
+        """The roots whose paths now belong to other folders."""
         return [root for identity, root in self.about.identities.items() if is_replaced(root, identity)]
 
     @property
@@ -58,26 +63,29 @@ class Found(NamedTuple):
 
 
 def all_histories(policy: Policy) -> str:
+    """Return the folder that contains all of this user account's histories."""
     return join(policy.state_folder, "history")
 
 
 def folders(policy: Policy) -> list[str]:
-    """Of each of this user account's histories."""
+    """Return the folder of each of this user account's histories."""
     return sorted(str(path.with_suffix("")) for path in Path(all_histories(policy)).glob("*.json"))
 
 
 def stored(chosen: Iterable[str]) -> Iterator[Found]:
+    """Read the description of each chosen history. Skip those that are missing or damaged."""
     for folder in chosen:
         with suppress(OSError, ValueError):
             yield Found(folder, unpack(Path(f"{folder}.json").read_bytes(), About))
 
 
 def unreadable(policy: Policy) -> list[str]:
-    """The descriptions that are damaged."""
+    """Return the paths of the descriptions that are damaged."""
     return [f"{folder}.json" for folder in folders(policy) if not any(stored([folder]))]
 
 
 def was_cut_off(folder: str) -> bool:
+    """Return whether the history's journal is not empty, which means that a landing has not ended."""
     with suppress(OSError):
         return bool(os.lstat(f"{folder}/{LANDING_JOURNAL}").st_size)
     return False

@@ -1,4 +1,4 @@
-"""Knowing a project's folder again under a new name."""
+"""Recognising a project's folder after it has been renamed."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -14,7 +14,10 @@ from stockade_policy.patterns import Patterns
 
 
 def identity_of(folder: str) -> str:
-    """Its path, if it is missing or has no birth time: an inode number alone is soon used again."""
+    """Return a name for the folder that survives a rename: its file system's id, its inode and its birth time.
+
+    Return its path if the folder is missing or has no birth time, since an inode number alone is soon reused.
+    """
     with suppress(OSError):
         if born := birth_time_ns(folder):
             return f"{os.statvfs(folder).f_fsid}:{os.lstat(folder).st_ino}:{born}"
@@ -22,26 +25,36 @@ def identity_of(folder: str) -> str:
 
 
 def is_replaced(root: str, identity: str) -> bool:
-    """Whether another folder has taken its name. A file system can get another id when it is mounted again."""
+    """Return whether another folder has taken the root's path.
+
+    The file system's id is not compared, since a file system can get a new id when it is mounted again.
+    """
     now = identity_of(root)
     return root not in (identity, now) and now.partition(":")[2] != identity.partition(":")[2]
 
 
-def _guesses(root: str, folders: Collection[str]) -> Iterator[tuple[str, str]]:
-    """The root, or a folder above it, could have become one of the folders, one above them, or one beside itself."""
+def _possible_renames(root: str, folders: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yield pairs of an old and a new path, for the root and for each folder above it.
+
+    The new path is one of `folders`, a folder above one of them, or a sibling of the old path.
+    """
     for old in list(upwards(root))[:-1]:
         yield from ((old, new) for folder in folders for new in upwards(folder))
-        with suppress(OSError):
-            for name in os.listdir(os.path.dirname(old)) if overlaps(root, folders) else ():
-                yield old, join(os.path.dirname(old), name)
+        if overlaps(root, folders):
+            with suppress(OSError):
+                for name in os.listdir(os.path.dirname(old)):
+                    yield old, join(os.path.dirname(old), name)
 
 
 def new_names(identities: Mapping[str, str], folders: Collection[str]) -> dict[str, str]:
-    """Folders that have been renamed, such that one of these roots now lies elsewhere."""
+    """Find the renames that have moved one of the roots in `identities`.
+
+    Return each folder's new path by its old path.
+    """
     found = {}
     for identity, root in identities.items():
         if identity != root and identity_of(root) != identity:
-            for old, new in _guesses(root, folders):
+            for old, new in _possible_renames(root, folders):
                 place = join(new, below(root, old))
                 if identity_of(place) == identity and os.path.realpath(place) == place:
                     found[old] = new
@@ -50,8 +63,10 @@ def new_names(identities: Mapping[str, str], folders: Collection[str]) -> dict[s
 
 
 def with_new_names(files: Files, folders: Mapping[str, str]) -> Files:
-    def moved(each: Patterns) -> Patterns:
-        """A pattern holds under both names."""
+    """Return the rules for files, adjusted to the renamed `folders`."""
+
+    def under_both_names(each: Patterns) -> Patterns:
+        """Make each pattern apply under both the old and the new name, so that a rename lifts no guard."""
         patterns = (
             replace(
                 pattern,
@@ -65,8 +80,8 @@ def with_new_names(files: Files, folders: Mapping[str, str]) -> Files:
         files,
         grants=tuple(replace(grant, path=renamed(grant.path, folders)) for grant in files.grants),
         aliases=(),
-        denials=tuple(replace(denial, patterns=moved(denial.patterns)) for denial in files.denials),
-        lifted=moved(files.lifted),
-        waypoints=moved(files.waypoints),
-        unprotected=moved(files.unprotected),
+        denials=tuple(replace(denial, patterns=under_both_names(denial.patterns)) for denial in files.denials),
+        lifted=under_both_names(files.lifted),
+        waypoints=under_both_names(files.waypoints),
+        unprotected=under_both_names(files.unprotected),
     )

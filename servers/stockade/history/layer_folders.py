@@ -1,4 +1,4 @@
-"""Where a history's layers lie. An overlay needs them on a local disk, and a copy is slow on any other."""
+"""Choosing where a history's layers lie. An overlay needs them on a local disk, and a copy is slow anywhere else."""
 
 import hashlib
 import itertools
@@ -14,21 +14,27 @@ from stockade_policy.policy import Policy
 from stockade_sandbox import mount_table
 from stockade_sandbox.diagnose import NoLayer
 
-COPY = "copy-"  # starts the name of a folder that is kept for the next program
+COPY_PREFIX = "copy-"  # starts the name of a folder whose copy is kept for the next program
 
-_TEMPORARY = ("/var/tmp", "/tmp")
-_DISKS = ("ext4", "ext3", "xfs", "btrfs", "zfs", "f2fs", "bcachefs")
-_OTHER_LOCAL = ("overlay", "tmpfs")
+_TEMPORARY_FOLDERS = ("/var/tmp", "/tmp")
+_DISK_TYPES = ("ext4", "ext3", "xfs", "btrfs", "zfs", "f2fs", "bcachefs")
+_OTHER_LOCAL_TYPES = ("overlay", "tmpfs")
 
 
 def places_for(history: str) -> list[str]:
-    """All that `choose` can give. Every policy hides a folder whose name starts like these."""
+    """Return every folder that `choose` can return, the history's own first.
+
+    Every policy hides a folder whose name starts like those of the temporary ones.
+    """
     name = f"{TRANSIT}layers-{os.getuid()}-{hashlib.sha256(os.fsencode(history)).hexdigest()[:16]}"
-    return [history, *(join(os.path.realpath(folder), name) for folder in _TEMPORARY)]
+    return [history, *(join(os.path.realpath(folder), name) for folder in _TEMPORARY_FOLDERS)]
 
 
 def is_private(folder: str) -> bool:
-    """Another user can take a name in a temporary folder first."""
+    """Return whether this is a real folder that only we can use.
+
+    In a temporary folder, another user can take a name first.
+    """
     with suppress(OSError):
         status = os.lstat(folder)
         return status.st_mode == stat.S_IFDIR | 0o700 and status.st_uid == os.geteuid()
@@ -36,19 +42,23 @@ def is_private(folder: str) -> bool:
 
 
 def choose(policy: Policy, history: str) -> str:
-    """The history's own folder, unless a temporary one lies on a better file system. That is then made."""
+    """Return the folder for the layers: the history's own, or a private temporary one on a better file system.
+
+    The temporary folder is created if it is missing.
+    """
     mounts = mount_table.read()
 
-    def kind_of(folder: str) -> str:
+    def file_system_of(folder: str) -> str:
         mount = mount_table.showing(mounts, folder)
         return mount.kind if mount else ""
 
-    own = kind_of(history)
-    if own in (*_DISKS, "tmpfs"):  # from its own folder, a layer lands by a rename
+    own_type = file_system_of(history)
+    if own_type in (*_DISK_TYPES, "tmpfs"):  # from the history's own folder, a layer can land by a rename
         return history
-    for better in (_DISKS,) if own in _OTHER_LOCAL else (_DISKS, _OTHER_LOCAL):
+    preferences = [_DISK_TYPES] if own_type in _OTHER_LOCAL_TYPES else [_DISK_TYPES, _OTHER_LOCAL_TYPES]
+    for better_types in preferences:
         for place in places_for(history)[1:]:
-            if kind_of(os.path.dirname(place)) in better and not policy.files.grant_for(place):
+            if file_system_of(os.path.dirname(place)) in better_types and not policy.files.grant_for(place):
                 with suppress(OSError):
                     os.mkdir(place, 0o700)
                 if is_private(place):
@@ -64,8 +74,11 @@ def make_folder(folder: str) -> None:
 
 
 @contextmanager
-def _first_free(names: Iterator[str]) -> Iterator[str]:
-    """Meanwhile, no other process uses it or takes it for abandoned."""
+def _claim_first_free(names: Iterator[str]) -> Iterator[str]:
+    """Create and claim the first of these folders that is free.
+
+    While it is claimed, no other process uses the folder or removes it as abandoned.
+    """
     for folder in names:
         make_folder(folder)
         with ExitStack() as stack:
@@ -79,8 +92,8 @@ def _first_free(names: Iterator[str]) -> Iterator[str]:
 
 @contextmanager
 def locked_folder(layers: str) -> Iterator[str]:
-    """A new one. It is removed afterwards if it is empty."""
-    with _first_free(join(layers, os.urandom(8).hex()) for _ in itertools.count()) as folder:
+    """Create and claim a new folder in `layers`. Remove it afterwards if it is empty."""
+    with _claim_first_free(join(layers, os.urandom(8).hex()) for _ in itertools.count()) as folder:
         try:
             yield folder
         finally:
@@ -89,6 +102,9 @@ def locked_folder(layers: str) -> Iterator[str]:
 
 
 def folder_for_copy(layers: str, path: str) -> AbstractContextManager[str]:
-    """One that holds an earlier copy of the path, if no other program is using that."""
-    name = COPY + hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    return _first_free(join(layers, f"{name}-{number}") for number in itertools.count())
+    """Claim a folder for a copy of the path.
+
+    Reuse the folder of an earlier copy, unless another program is using it.
+    """
+    name = COPY_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    return _claim_first_free(join(layers, f"{name}-{number}") for number in itertools.count())

@@ -1,4 +1,4 @@
-"""Where the history of a set of write grants lies. Only workers look inside it."""
+"""The monitor's handle on the history of a set of write grants. Only workers look inside the history's folder."""
 
 import hashlib
 import os
@@ -30,34 +30,40 @@ from stockade_sandbox.spec import SandboxSpec
 
 __all__ = ["Found", "HistoryFolder", "all_histories", "folders", "stored", "unreadable", "was_cut_off"]
 
-_SETTLED_NS = 20 * 10**6  # two changes closer than this can leave the same time
+_MTIME_RESOLUTION_NS = 20 * 10**6  # two changes to a folder within this time can leave it with the same mtime
 
 
 def _folder_for(policy: Policy, roots: Iterable[str]) -> str:
-    # Without a write grant, it holds only layers that are thrown away.
+    # Without a write grant, the folder holds only layers that are thrown away, and is named by the read grants.
     owner = ascii((policy.user, sorted(roots), [] if policy.files.write_roots else sorted(policy.files.roots)))
     return join(all_histories(policy), hashlib.sha256(owner.encode()).hexdigest()[:24])
 
 
 class HistoryFolder:
     def __init__(self, policy: Policy, found: Found | None = None) -> None:
-        """Its name comes from what the write grants are, not from what they are called. Or it is the one `found`."""
+        """Use the history `found`, or else the one of the policy's write grants.
+
+        The folder's name is derived from the grants' identities and not their paths, so it survives a rename.
+        """
         self._policy = policy
         self._roots = tuple(policy.files.write_roots)
         self._found = found
-        self._bind((found and found.about.identities) or self._present_identities())
+        stored_identities = found.about.identities if found else {}
+        self._bind(stored_identities or self._present_identities())
         self._fd: int | None = None
         self._scratch_fd: int | None = None
-        self.scratch_version = 0  # grows when someone has removed that folder
+        self.scratch_version = 0  # grows each time that someone has removed the scratch folder
         self._neighbours: list[Found] = []
-        self._listed: int | None = None  # the time of the folder of all histories when they were looked up
+        self._listed_mtime: int | None = (
+            None  # the mtime of the folder of all histories when the neighbours were listed
+        )
 
     def _present_identities(self) -> dict[str, str]:
         return {identity_of(root): root for root in self._roots}
 
     def _bind(self, identities: dict[str, str]) -> None:
         self.path = self._found.folder if self._found else _folder_for(self._policy, identities)
-        self.scratch = self.path  # has the layers and the stores; `open` may choose another
+        self.scratch = self.path  # contains the layers and the stores; `open` may choose another folder
         self.setup = HistorySetup(self.path, self._roots, self._policy.history, identities)
 
     @property
@@ -65,15 +71,18 @@ class HistoryFolder:
         return join(self.scratch, LAYERS)
 
     def belong_to_present_folders(self) -> None:
-        """If other folders have taken the grants' names, a server gets their history. A found one becomes theirs."""
+        """Follow the grants' paths if other folders have taken them.
+
+        A server switches to the history of the new folders. A history that was `found` is reassigned to them.
+        """
         if any(is_replaced(root, identity) for identity, root in self.setup.identities.items()):
             self.close()
-            self._listed = None
+            self._listed_mtime = None
             self._bind(self._present_identities())
             self.open()
 
     def open(self) -> None:
-        """While it is open, no other process takes it for abandoned."""
+        """Create the history's folders if needed, and hold them so that no other process removes them as abandoned."""
         if not self._found:
             self.belong_to_present_folders()
         if self._scratch_fd is not None:
@@ -82,7 +91,7 @@ class HistoryFolder:
             self.scratch_version += 1
         self.close()
         try:
-            self._take_over_format_1()
+            self._rename_format_1_folder()
             for folder in (self._policy.state_folder, all_histories(self._policy), self.path):
                 os.makedirs(folder, 0o700, exist_ok=True)
             self.scratch = layer_folders.choose(self._policy, self.path)
@@ -91,17 +100,21 @@ class HistoryFolder:
             os.makedirs(self.layers, 0o700, exist_ok=True)
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             liveness.hold(self._fd)
-            self._describe()
+            self._write_description()
             with suppress(OSError):  # without the link, the clock orders the changes of different histories
-                Path(counter := join(all_histories(self._policy), SEQUENCE)).touch(0o600)
+                counter = join(all_histories(self._policy), SEQUENCE)
+                Path(counter).touch(0o600)
                 os.link(counter, join(self.path, SEQUENCE))
         except OSError as error:
             self.close()
             reason = f"{self.path} cannot be written: {error.strerror}"
             raise Denied(deny("history", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
 
-    def _take_over_format_1(self) -> None:
-        """Format 1 named a history's folder by its grants' paths. One that cannot be renamed now is found by them."""
+    def _rename_format_1_folder(self) -> None:
+        """Give a history of format 1, which was named by its grants' paths, its present name.
+
+        If the folder cannot be renamed now, it can still be found by those paths.
+        """
         if os.path.lexists(self.path):
             return
         for old, about in stored([_folder_for(self._policy, self._roots)]):
@@ -110,10 +123,13 @@ class HistoryFolder:
                     os.rename(old, self.path)
                     os.rename(f"{old}.json", f"{self.path}.json")
 
-    def _describe(self) -> None:
+    def _write_description(self) -> None:
+        """Write the description beside the history's folder, unless it is up to date."""
         policy = self._policy
         earlier = next((about for _, about in stored([self.path])), None)
-        keeps = [settings.keep for settings in (policy.history, earlier and earlier.settings) if settings]
+        earlier_settings = earlier.settings if earlier else None
+        earlier_identities = earlier.first_identities if earlier else {}
+        keeps = [settings.keep for settings in (policy.history, earlier_settings) if settings]
         was_off = earlier.was_off if earlier else 0
         if earlier and policy.history and not earlier.settings:
             was_off = time.time()
@@ -122,7 +138,7 @@ class HistoryFolder:
             policy.user,
             policy.history,
             identities=self.setup.identities,
-            first_identities=(earlier and earlier.first_identities) or self.setup.identities,
+            first_identities=earlier_identities or self.setup.identities,
             was_off=was_off,
             longest_keep=max([earlier.longest_keep if earlier else 0, *keeps]),
         )
@@ -132,17 +148,17 @@ class HistoryFolder:
             with draft.open("wb") as file:
                 file.write(pack(about))
                 file.flush()
-                os.fsync(file.fileno())  # without it, the history is not found
+                os.fsync(file.fileno())  # if a crash lost the description, the history would not be found
             draft.replace(f"{self.path}.json")
 
     def neighbours(self) -> list[Found]:
-        """The other histories whose write grants overlap these grants."""
+        """Return the other histories whose write grants overlap this policy's grants."""
         with suppress(OSError):
-            changed = os.lstat(all_histories(self._policy)).st_mtime_ns
-            if changed != self._listed:
-                self._listed = changed if time.time_ns() - changed > _SETTLED_NS else None
-                if self._fd is not None and not any(stored([self.path])):  # someone has removed it
-                    self._describe()
+            mtime = os.lstat(all_histories(self._policy)).st_mtime_ns
+            if mtime != self._listed_mtime:
+                self._listed_mtime = mtime if time.time_ns() - mtime > _MTIME_RESOLUTION_NS else None
+                if self._fd is not None and not any(stored([self.path])):  # someone has removed our description
+                    self._write_description()
                 others = stored(folder for folder in folders(self._policy) if folder != self.path)
                 roots = self._policy.files.roots
                 self._neighbours = [
@@ -157,6 +173,7 @@ class HistoryFolder:
         self._fd = self._scratch_fd = None
 
     def mounted_in(self, spec: SandboxSpec) -> SandboxSpec:
+        """Return the sandbox spec with write access to the history and its layers."""
         self.open()
         return replace(spec, write=(*spec.write, self.path, self.scratch), tells_owners_apart=True)
 
@@ -181,7 +198,10 @@ class HistoryFolder:
 
 
 def _is_still_at(fd: int, path: str) -> bool:
-    """In a temporary folder, another user can take a name that has become free."""
+    """Return whether the path still leads to the open folder.
+
+    In a temporary folder, another user can take a name that has become free.
+    """
     with suppress(OSError):
         return os.path.samestat(os.fstat(fd), os.lstat(path))
     return False

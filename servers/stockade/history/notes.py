@@ -20,6 +20,8 @@ from stockade_policy.policy import Policy
 
 MAX_NOTES = 20_000
 
+_WITHDRAW_WINDOW = 1000  # `withdraw` searches only this many of the newest notes, since ids have no index
+
 _SCHEMA = """
 PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = 1;
 CREATE TABLE IF NOT EXISTS notes (number INTEGER PRIMARY KEY, id TEXT, until REAL, note BLOB);
@@ -32,23 +34,29 @@ class Note(Struct, frozen=True):
     time: float
     tool: str
     label: str
-    why: str
+    why: str  # why the call cannot be undone
     user: str | None
     roots: list[str]
     policy: str | None
-    number: int = 0  # puts it in order among the changes
+    number: int = 0  # orders the note among the changes
     identities: list[str] = []  # of the write grants
 
 
-def _path(policy: Policy) -> str:
+def _database_path(policy: Policy) -> str:
     return join(all_histories(policy), "notes.sqlite")
 
 
 def note_of(policy: Policy, approval: Approval, why: str) -> Note:
     os.makedirs(all_histories(policy), 0o700, exist_ok=True)
     return Note(
-        *(approval.change, time.time(), approval.tool, approval.label, why),
-        *(policy.user, policy.files.roots, policy.source),
+        id=approval.change,
+        time=time.time(),
+        tool=approval.tool,
+        label=approval.label,
+        why=why,
+        user=policy.user,
+        roots=policy.files.roots,
+        policy=policy.source,
         number=next_number(join(all_histories(policy), SEQUENCE)),
         identities=list(map(identity_of, policy.files.write_roots)),
     )
@@ -61,13 +69,13 @@ class Notes:
 
     def _run(self, sql: str, *values: object) -> sqlite3.Cursor:
         if not self._database:
-            database = sqlite3.connect(_path(self._policy), isolation_level=None)
+            database = sqlite3.connect(_database_path(self._policy), isolation_level=None)
             database.executescript(_SCHEMA)
             self._database = database
         return self._database.execute(sql, values)
 
     def add(self, approval: Approval, why: str) -> None:
-        """Before the call runs."""
+        """Note a call before it runs. Deny the call if the note cannot be written."""
         policy = self._policy
         if not policy.history:
             return
@@ -81,16 +89,18 @@ class Notes:
         except (sqlite3.Error, OSError) as error:
             self.close()
             if getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                for ending in ("-shm", "-wal", ""):  # so that the next call starts a new one
-                    Path(_path(policy) + ending).unlink(missing_ok=True)
-            reason = f"{_path(policy)} cannot be written: {error}"
+                for ending in ("-shm", "-wal", ""):  # so that the next call starts a new database
+                    Path(_database_path(policy) + ending).unlink(missing_ok=True)
+            reason = f"{_database_path(policy)} cannot be written: {error}"
             raise Denied(deny("history", reason, "Call again. If that fails too, the user must mend it.")) from None
 
     def withdraw(self, approval: Approval) -> None:
-        """For a call that was refused, or that must first be confirmed."""
+        """Remove the note of a call that was refused, or that must first be confirmed."""
         if self._database:
             self._run(
-                "DELETE FROM notes WHERE id = ? AND number > (SELECT max(number) FROM notes) - 1000", approval.change
+                "DELETE FROM notes WHERE id = ? AND number > (SELECT max(number) FROM notes) - ?",
+                approval.change,
+                _WITHDRAW_WINDOW,
             )
 
     def close(self) -> None:
@@ -100,12 +110,12 @@ class Notes:
 
 
 def read(policy: Policy) -> list[Note]:
-    if not os.path.exists(_path(policy)):
+    if not os.path.exists(_database_path(policy)):
         return []
     try:
-        with closing(sqlite3.connect(_path(policy))) as database:
+        with closing(sqlite3.connect(_database_path(policy))) as database:
             rows = database.execute("SELECT note FROM notes WHERE until > ?", (time.time(),))
             return [unpack(note, Note) for (note,) in rows]
     except (sqlite3.Error, ValueError) as error:
         problem = f"The list of calls that cannot be undone is unreadable: {error}."
-        raise Failure(f"{problem} Remove {_path(policy)}, and a new one is started.") from None
+        raise Failure(f"{problem} Remove {_database_path(policy)}, and a new one is started.") from None

@@ -1,4 +1,4 @@
-"""Around each change: whatever cuts it off, the disk is left in the old state or the new one."""
+"""The monitor's side of recovery: whatever cuts a change off, the disk ends in the old state or the new one."""
 
 import asyncio
 import dataclasses
@@ -27,12 +27,14 @@ from stockade_sandbox.spec import SandboxSpec
 
 WORKER = "stockade.history.undo.worker.main"
 
-_OWN_RULES = ("files.hide", "files.protect", CEILING_HIDE, CEILING_PROTECT)  # all servers share the built-in ones
+# The rules that differ between policies; all servers share the built-in ones.
+_POLICY_SPECIFIC_RULES = ("files.hide", "files.protect", CEILING_HIDE, CEILING_PROTECT)
 
 _log = logging.getLogger(__name__)
 
 
 async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
+    """Run the work to its end. If the caller is cancelled meanwhile, raise that only afterwards."""
     task = asyncio.create_task(work)
     cancelled = False
     while not task.done():
@@ -46,16 +48,18 @@ async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
 
 
 def policy_of(policy: Policy, about: descriptions.About) -> Policy:
-    """The policy of the server that last used a history, as far as an undo needs it.
+    """Rebuild the policy of the server that last used a history, as far as an undo needs it.
 
-    What the present policy or any other server on those folders hides or protects is guarded too.
+    Whatever the present policy, or any other server on those folders, hides or protects is guarded too.
     """
     others = [found.about.files for found in descriptions.stored(descriptions.folders(policy))]
     others = [files for files in others if any(overlaps(root, about.files.roots) for root in files.roots)]
-    theirs = (denial for files in (policy.files, *others) for denial in files.denials if denial.rule in _OWN_RULES)
-    files = replace(
-        about.files, denials=(*about.files.denials, *(each for each in theirs if each not in about.files.denials))
-    )
+    denials = list(about.files.denials)
+    for other in (policy.files, *others):
+        denials += [
+            each for each in other.denials if each.rule in _POLICY_SPECIFIC_RULES and each not in about.files.denials
+        ]
+    files = replace(about.files, denials=tuple(denials))
     document = replace(policy.document, history=about.settings or False, command=None)
     writable = (*policy.writable, *about.files.write_roots)
     return replace(policy, document=document, files=files, user=about.user, writable=writable)
@@ -78,7 +82,7 @@ async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
 
 
 async def take_back(pool: Pool, undo: Undo, progress: Callable[[str], None] = lambda _: None) -> Outcome:
-    """The caller holds the turn for changes."""
+    """Have a worker carry out the undo. The caller must hold the turn for changes."""
 
     async def show(request: ShowProgress) -> None:
         progress(request.text)
@@ -106,7 +110,9 @@ async def _recover(launcher: Launcher) -> None:
         if recovered.to_take_back:
             approval = Approval(change=os.urandom(4).hex(), tool=RECOVERY)
             try:
-                outcome = await take_back(pool, Undo((recovered.to_take_back,), (), approval, act=True))
+                outcome = await take_back(
+                    pool, Undo(numbers=(recovered.to_take_back,), only=(), approval=approval, act=True)
+                )
                 for path, why in outcome.left.items():
                     _log.warning("%s", one_line(f"{path} stays, since {why}."))
             except Failure as failure:
@@ -114,7 +120,7 @@ async def _recover(launcher: Launcher) -> None:
 
 
 async def _recover_own(launcher: Launcher) -> None:
-    """The caller holds the turn for changes."""
+    """Recover the launcher's history if a change was cut off. The caller must hold the turn for changes."""
     if descriptions.was_cut_off(launcher.history.path):
         await despite_cancellation(_recover(launcher))
 
@@ -126,21 +132,28 @@ def _cut_off_neighbours(launcher: Launcher) -> list[descriptions.Found]:
 
 
 async def _recover_neighbours(launcher: Launcher) -> None:
-    """Each under its own turn. One that cannot be recovered does not stop the others' work."""
+    """Recover each overlapping history under that history's own turn.
+
+    A failure is logged, and does not stop other work.
+    """
     for found in _cut_off_neighbours(launcher):
-        theirs = Launcher(policy_of(launcher.policy, found.about), launcher.locks, found)
+        neighbour = Launcher(policy_of(launcher.policy, found.about), launcher.locks, found)
         try:
-            async with theirs.locks.hold(theirs.change_turn):
-                await _recover_own(theirs)
+            async with neighbour.locks.hold(neighbour.change_turn):
+                await _recover_own(neighbour)
         except (Failure, Denied, SandboxError) as error:
             _log.error("%s", error)
         finally:
-            theirs.history.close()
+            neighbour.history.close()
 
 
 @asynccontextmanager
 async def changing(launcher: Launcher) -> AsyncIterator[None]:
-    """The write grants, to oneself. Since every change holds this, a journal that is not empty has no owner."""
+    """Hold the turn for changes to the write grants, and recover from a cut-off change before and after the block.
+
+    Every change holds this turn, so a journal that is not empty belongs to no running change. Neighbours are recovered
+    with the turn released, since each needs its own.
+    """
     for is_first_try in (True, False):
         async with launcher.locks.hold(launcher.change_turn):
             if not is_first_try or not _cut_off_neighbours(launcher):
@@ -154,7 +167,7 @@ async def changing(launcher: Launcher) -> AsyncIterator[None]:
 
 
 async def at_start(launcher: Launcher) -> None:
-    """Deal with what any Stockade that was killed has left in these grants."""
+    """Recover from the changes that any killed Stockade has left unfinished in these grants."""
     await _recover_neighbours(launcher)
     if descriptions.was_cut_off(launcher.history.path):
         try:

@@ -31,7 +31,7 @@ TIMEOUT_SECONDS = 600  # for each `chmod` or `rm`
 
 
 async def remove(policy: Policy, path: str) -> bool:
-    """Something that workers or programs have filled."""
+    """Remove a file or folder that workers or programs have filled. Return whether that succeeded."""
     spec = replace(bare_spec(policy), write=(os.path.dirname(path),))
     await _succeeds(policy, spec, ["/usr/bin/env", "chmod", "-R", "u+rwX", "--", path])
     return await _succeeds(policy, spec, ["/usr/bin/env", "rm", "-rf", "--", path])
@@ -49,13 +49,14 @@ async def _remove_unless_in_use(policy: Policy, folder: str) -> bool:
 
 
 async def remove_records(policy: Policy, history: str) -> None:
-    """Also while it is in use, and however damaged it is."""
+    """Remove a history's database and saved contents, even if the history is in use or damaged."""
     for name in (f"{DATABASE}-shm", f"{DATABASE}-wal", DATABASE, CONTENTS, INCOMING, DAMAGED, KEPT_IN_FORMAT_1):
         if os.path.lexists(path := join(history, name)) and not await remove(policy, path):
             raise Failure(f"{path} cannot be removed. Remove it with the rights of its owner.")
 
 
 async def remove_history(policy: Policy, folder: str) -> None:
+    """Remove a history with its layers and its description, unless it is in use."""
     if await _remove_unless_in_use(policy, folder):
         for place in filter(layer_folders.is_private, layer_folders.places_for(folder)):
             await _remove_unless_in_use(policy, place)
@@ -63,24 +64,30 @@ async def remove_history(policy: Policy, folder: str) -> None:
 
 
 async def remove_layers(policy: Policy, history: str, copies_after: float) -> None:
-    """Those that are not in use. A copy goes once it has been unused for that many seconds."""
+    """Remove a history's layers that are not in use.
+
+    Keep a copy until it has been unused for `copies_after` seconds.
+    """
     for place in layer_folders.places_for(history):
         if place == history or layer_folders.is_private(place):
             for layer in sorted(Path(place, LAYERS).glob("*")):
                 with suppress(FileNotFoundError):
                     is_recent = time.time() - layer.lstat().st_mtime < copies_after
-                    if not (layer.name.startswith(layer_folders.COPY) and is_recent):
+                    if not (layer.name.startswith(layer_folders.COPY_PREFIX) and is_recent):
                         await _remove_unless_in_use(policy, str(layer))
 
 
 async def remove_abandoned(policy: Policy) -> None:
-    """Layers whose Stockade was killed, and histories that nobody has added to for longer than they are kept."""
+    """Remove the layers of Stockades that were killed, and the histories that have expired.
+
+    A history expires when nobody has added to it for longer than its changes are kept.
+    """
     for folder, about in stored(folders(policy)):
-        await asyncio.sleep(0)  # calls come first
+        await asyncio.sleep(0)  # let waiting calls run first
         await remove_layers(policy, folder, copies_after=UNUSED_SECONDS)
         files = [f"{folder}.json", join(folder, DATABASE), join(folder, f"{DATABASE}-wal")]
-        used = max((os.lstat(path).st_mtime for path in files if os.path.lexists(path)), default=0)
+        last_used = max((os.lstat(path).st_mtime for path in files if os.path.lexists(path)), default=0)
         keep = max(about.longest_keep, about.settings.keep if about.settings else UNUSED_SECONDS)
-        expired = time.time() - used > keep
+        expired = time.time() - last_used > keep
         if expired and not was_cut_off(folder):
             await remove_history(policy, folder)

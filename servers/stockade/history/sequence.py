@@ -4,18 +4,21 @@ import fcntl
 import os
 import time
 
-_BYTES = 8
-_MOST = 1 << 62  # a larger number is damage
+_COUNTER_BYTES = 8
+_MAX_NUMBER = 1 << 62  # a larger stored number means that the counter is damaged
 
 
 def next_number(path: str, after: int = 0) -> int:
-    """It never falls behind the clock, so the order also survives the loss of the counter."""
+    """Advance the counter at `path`, and return a number greater than `after`.
+
+    The number never falls behind the clock, so the order also survives the loss of the counter.
+    """
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
-        last = int.from_bytes(os.pread(fd, _BYTES, 0))
-        number = max(last + 1 if last < _MOST else 0, after + 1, time.time_ns())
-        os.pwrite(fd, number.to_bytes(_BYTES), 0)
+        last = int.from_bytes(os.pread(fd, _COUNTER_BYTES, 0))
+        number = max(last + 1 if last < _MAX_NUMBER else 0, after + 1, time.time_ns())
+        os.pwrite(fd, number.to_bytes(_COUNTER_BYTES), 0)
         return number
     finally:
         os.close(fd)

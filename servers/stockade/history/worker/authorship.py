@@ -1,4 +1,4 @@
-"""A key or a login that the agent has written is no secret from it. Such a file is marked as it lands."""
+"""Marking a key or a login that the agent has written, as the file lands. Such a file is no secret from the agent."""
 
 from collections.abc import Callable, Iterable
 
@@ -19,7 +19,7 @@ class Authorship:
         self._unmarked: list[str] = []
 
     def mark(self, path: str, place: str) -> bytes:
-        """`place` is where the content for that path is now. Gives the mark, if it got one."""
+        """Mark the content for `path`, which now lies at `place`, if it holds a secret. Return the mark, or b""."""
         check = check_for(path)
         if not check or in_dependency_folder(self._files, path):
             return b""

@@ -1,7 +1,7 @@
-"""What the history keeps, once for each key: small contents in the database, and others as files.
+"""The contents that the history keeps, once for each key: small ones in the database, and others as files.
 
-A key is the hash of the content. An entry that no copy could replace is kept as the very inode, under a key of its own.
-Files get here by a rename of their holder to `incoming`, and from there one by one.
+A key is the hash of the content. An entry that no copy could replace is kept as its original inode, under a key of its
+own. Files get here in two moves: their holder is renamed to `incoming`, and they are taken from there one by one.
 """
 
 import os
@@ -27,17 +27,19 @@ _IS_USED = """(
 )"""
 
 
-class New(NamedTuple):
+class NewContent(NamedTuple):
+    """A content that is to be added to the history."""
+
     key: bytes
     weight: int
-    data: bytes | None  # None for one that is kept as a file
+    data: bytes | None  # None if the content is kept as a file
 
 
-class Waiting(Struct, frozen=True, array_like=True):
+class AwaitedFile(Struct, frozen=True, array_like=True):
     """A file that belongs in the history if it is found in a holder once a landing is over."""
 
     key: bytes
-    place: bytes  # below the holder
+    place: bytes  # the file's path, relative to the holder
     inode: int
 
 
@@ -55,7 +57,7 @@ class Contents:
         return bool(rows) and bool(rows[0][0] or os.path.lexists(self.path_of(key)))
 
     def get(self, key: bytes) -> bytes | str | None:
-        """The bytes, or the path of the file, or None if it is no longer kept."""
+        """Return the content's bytes, or the path of its file, or None if it is no longer kept."""
         for (data,) in self._database.run("SELECT data FROM contents WHERE key = ?", key):
             if data is not None:
                 return bytes(data)
@@ -63,18 +65,21 @@ class Contents:
                 return self.path_of(key)
         return None
 
-    def add(self, contents: Iterable[New]) -> int:
-        """In a transaction. Gives the weight that this adds, which the caller must put to the total."""
+    def add(self, contents: Iterable[NewContent]) -> int:
+        """Add contents, within the caller's transaction.
+
+        Return the bytes added, which the caller must add to the total.
+        """
         added = 0
         for key, weight, data in contents:
             if self._database.run("INSERT OR IGNORE INTO contents VALUES (?, ?, ?) RETURNING 1", key, weight, data):
                 added += weight
-            elif data is not None:  # its file may have been lost
+            elif data is not None:  # the key is known, but its file may have been lost
                 self._database.run("UPDATE contents SET data = ? WHERE key = ? AND data IS NULL", data, key)
         return added
 
     def copy_in(self, key: bytes, source: str) -> None:
-        """It is whole and on the disk before it has its name."""
+        """Copy a file into the history. The copy is complete and synced before it gets its final name."""
         os.makedirs(self.folder, 0o700, exist_ok=True)
         draft = join(self.folder, "draft")
         disk.remove(draft)
@@ -87,7 +92,10 @@ class Contents:
         disk.sync(self.folder)
 
     def drop(self, keys: Iterable[bytes]) -> None:
-        """In a transaction. The files go first, which also makes room for the transaction on a full disk."""
+        """Remove contents, within the caller's transaction.
+
+        The files go first, which makes room for the transaction on a full disk.
+        """
         freed = 0
         for key in keys:
             with suppress(OSError):
@@ -100,71 +108,80 @@ class Contents:
         self.drop([key for key in keys if not self._database.run(f"SELECT {_IS_USED}", key)[0][0]])
 
     def remove_strays(self) -> None:
-        """Files that were copied for a change that was then not recorded."""
+        """Remove files that were copied for a change that was then not recorded."""
         known = {key.hex() for (key,) in self._database.run("SELECT key FROM contents WHERE data IS NULL")}
-        for name in os.listdir(self.folder) if os.path.isdir(self.folder) else ():
+        if not os.path.isdir(self.folder):
+            return
+        for name in os.listdir(self.folder):
             if name not in known:
                 disk.remove(join(self.folder, name))
 
-    def stopover(self, holder: str) -> str:
-        """Where a holder lies on its way into or out of the history."""
+    def incoming_path(self, holder: str) -> str:
+        """Return where a holder lies on its way into or out of the history."""
         os.makedirs(self._incoming, 0o700, exist_ok=True)
         return join(self._incoming, disk.name_of(holder))
 
-    def expect(self, holder: str, roots: bytes, waiting: list[Waiting]) -> None:
-        """In a transaction. From now on only `take_in` may remove the holder."""
+    def expect(self, holder: str, roots: bytes, waiting: list[AwaitedFile]) -> None:
+        """Record that the holder will have files for the history. From now on, only `take_in` may remove the holder.
+
+        The caller must be in a transaction.
+        """
         path = os.fsencode(holder)
         for (earlier,) in self._database.run("SELECT waiting FROM holders WHERE path = ?", path):
-            waiting = [*msgpack.decode(earlier, type=list[Waiting]), *waiting]
+            waiting = [*msgpack.decode(earlier, type=list[AwaitedFile]), *waiting]
         self._database.run("INSERT OR REPLACE INTO holders VALUES (?, ?, ?)", path, roots, msgpack.encode(waiting))
 
     def expected(self) -> set[str]:
         return {os.fsdecode(path) for (path,) in self._database.run("SELECT path FROM holders")}
 
-    def copy_from_holders(self, current_name: Callable[[bytes], Callable[[str], str]]) -> None:
-        """For holders that are copies, in which only a hash can show what a file is. They stay as they are."""
+    def copy_from_holders(self, renamer_for: Callable[[bytes], Callable[[str], str]]) -> None:
+        """Copy the awaited files out of holders that are themselves copies, and leave the holders as they are.
+
+        A copy has new inodes, so only a hash can identify a file in it.
+        """
         for path, roots, packed in self._database.run("SELECT path, roots, waiting FROM holders"):
-            holder = current_name(roots)(os.fsdecode(path))
-            waiting = msgpack.decode(packed, type=list[Waiting])
+            holder = renamer_for(roots)(os.fsdecode(path))
+            waiting = msgpack.decode(packed, type=list[AwaitedFile])
             for each in waiting:
-                if digests.of_file(place := join(holder, os.fsdecode(each.place))) == each.key:
+                place = join(holder, os.fsdecode(each.place))
+                if digests.of_file(place) == each.key:
                     self.copy_in(each.key, place)
             self._stop_expecting(path, waiting)
 
-    def _stop_expecting(self, holder: bytes, waiting: list[Waiting]) -> None:
+    def _stop_expecting(self, holder: bytes, waiting: list[AwaitedFile]) -> None:
         with self._database.transaction():
             self.drop([each.key for each in waiting if not self.holds(each.key)])
             self._database.run("DELETE FROM holders WHERE path = ?", holder)
 
-    def take_in(self, current_name: Callable[[bytes], Callable[[str], str]]) -> dict[str, str]:
-        """Empty and remove each holder that is expected. Gives those that must stay for now, and why."""
+    def take_in(self, renamer_for: Callable[[bytes], Callable[[str], str]]) -> dict[str, str]:
+        """Empty and remove each expected holder. Return the holders that must stay for now, each with the reason."""
         staying = {}
         for path, roots, packed in self._database.run("SELECT path, roots, waiting FROM holders"):
-            holder = current_name(roots)(os.fsdecode(path))
-            waiting = msgpack.decode(packed, type=list[Waiting])
+            holder = renamer_for(roots)(os.fsdecode(path))
+            waiting = msgpack.decode(packed, type=list[AwaitedFile])
             try:
-                self._empty(holder, waiting)
+                self._empty_holder(holder, waiting)
             except OSError as error:
                 staying[holder] = error.strerror or str(error)
                 continue
             self._stop_expecting(path, waiting)
         return staying
 
-    def _empty(self, holder: str, waiting: list[Waiting]) -> None:
+    def _empty_holder(self, holder: str, waiting: list[AwaitedFile]) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)
-        stopover = self.stopover(holder)
+        incoming_path = self.incoming_path(holder)
         waiting = sorted(waiting, key=lambda each: each.place, reverse=True)  # a folder after what is in it
 
-        def is_in(top: str, each: Waiting) -> bool:
+        def can_take_from(top: str, each: AwaitedFile) -> bool:
             found = disk.state_of(join(top, os.fsdecode(each.place)))
             return bool(found and found.inode == each.inode) and not os.path.lexists(self.path_of(each.key))
 
-        if not os.path.lexists(stopover) and any(is_in(holder, each) for each in waiting):
-            ask_monitor(Rename(holder, stopover))
-        for top in (stopover, holder):
+        if not os.path.lexists(incoming_path) and any(can_take_from(holder, each) for each in waiting):
+            ask_monitor(Rename(holder, incoming_path))
+        for top in (incoming_path, holder):
             if disk.state_of(top):
                 for each in progress.counted(waiting, "Saving what is replaced"):
-                    if is_in(top, each):
+                    if can_take_from(top, each):
                         self._move_in(join(top, os.fsdecode(each.place)), each.key)
                 with suppress(OSError):  # `stockade doctor` reports what cannot be removed
                     disk.remove(top)
@@ -172,7 +189,7 @@ class Contents:
     def _move_in(self, source: str, key: bytes) -> None:
         state = disk.state_of(source)
         if state and state.kind == "folder":
-            with suppress(OSError):  # an undo can make another, and says what that lacks
+            with suppress(OSError):  # if the folder is not kept, an undo makes a new one and reports what it lacks
                 with disk.Opened(source, os.O_PATH) as folder, disk.with_rights(folder):
                     for name in disk.names_in(source):
                         disk.remove(join(source, name))

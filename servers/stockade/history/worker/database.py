@@ -18,7 +18,7 @@ SCHEMA = (
         number INTEGER PRIMARY KEY, id TEXT, time REAL, until REAL, tool TEXT, label TEXT, undoes TEXT,
         weight INT, items INT, roots BLOB, summary BLOB, git BLOB
     )""",
-    # `made_inode` and `source` are the inode and the maker of the new version.
+    # `made_inode` and `source` are the inode and the maker of the new version. `maker` is that of the old one.
     # `returned` is set once an undo has put the old version back.
     """CREATE TABLE entries (
         change INT, position INT, path BLOB, before BLOB, after BLOB, moved_to BLOB, appended INT,
@@ -37,22 +37,24 @@ SCHEMA = (
     f"PRAGMA user_version = {FORMAT}",
 )
 
-SPARE = "spare"  # a file that is removed when the disk is full, so that `stockade forget` can still work
+SPARE_FILE = "spare"  # a file that is removed when the disk is full, so that `stockade forget` can still work
 SPARE_BYTES = 256 * 1024
 
-_BEGUN = "begun"  # an empty file, which shows that there has been a database
-_FOUND_DAMAGED = "found-damaged"  # likewise; the next change may not meet the damage itself
-_LOG = f"{DATABASE}-wal"
-_MEND = "The next change sets it aside and starts a new one. `stockade forget` removes it."
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_BEGUN = "begun"  # an empty file whose presence shows that there has been a database
+_FOUND_DAMAGED = "found-damaged"  # an empty file that tells the next change of damage, which it may not run into itself
+_WAL = f"{DATABASE}-wal"
+_DEFAULT_ADVICE = "The next change sets it aside and starts a new one. `stockade forget` removes it."
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Damaged(Failure):
-    def __init__(self, folder: str, cause: object, mend: str = _MEND) -> None:
+    def __init__(self, folder: str, cause: object, mend: str = _DEFAULT_ADVICE) -> None:
         super().__init__(f"The history in {folder} is damaged: {cause}. {mend}")
 
 
-class _Files(NamedTuple):
+class _FileStatus(NamedTuple):
+    """What the database's files look like from outside, to notice when they are replaced or changed."""
+
     inodes: tuple[int, ...] = ()  # of the database and its log
     size: int = 0
     mtime: int = 0
@@ -64,21 +66,24 @@ class Database:
         self._migrate = migrate
         self._path = join(folder, DATABASE)
         self._connection: sqlite3.Connection | None = None
-        self._seen = _Files()
+        self._last_status = _FileStatus()
 
-    def _files(self) -> _Files:
+    def _file_status(self) -> _FileStatus:
         with suppress(FileNotFoundError):
-            own, log = os.lstat(self._path), os.lstat(join(self._folder, _LOG))
-            return _Files((own.st_ino, log.st_ino), own.st_size, own.st_mtime_ns)
-        return _Files()
+            own, log = os.lstat(self._path), os.lstat(join(self._folder, _WAL))
+            return _FileStatus((own.st_ino, log.st_ino), own.st_size, own.st_mtime_ns)
+        return _FileStatus()
 
-    def notice_damage(self) -> None:
-        """Call it before each use. A connection would go on writing to files that have been removed or overwritten."""
-        seen, self._seen = self._seen, self._files()
-        if self._seen.inodes != seen.inodes or self._seen.size < seen.size:
+    def check_for_outside_changes(self) -> None:
+        """Close the connection if the database's files were removed, replaced or truncated. Call this before each use.
+
+        Otherwise the connection would go on writing to the old files.
+        """
+        earlier, self._last_status = self._last_status, self._file_status()
+        if self._last_status.inodes != earlier.inodes or self._last_status.size < earlier.size:
             self.close()
-        elif self._connection and self._seen != seen:
-            self._connection.execute("PRAGMA shrink_memory")  # it then reads its pages again
+        elif self._connection and self._last_status != earlier:
+            self._connection.execute("PRAGMA shrink_memory")  # drops the cache, so that pages are read again
 
     @property
     def was_found_damaged(self) -> bool:
@@ -101,7 +106,7 @@ class Database:
                 )
             if not version:
                 connection.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
-            # A change is on the disk before anything is displaced for it.
+            # With `synchronous = FULL`, a change's record is on the disk before anything is displaced for it.
             connection.executescript(
                 "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8000000; PRAGMA cache_size = -16000"
             )
@@ -113,8 +118,8 @@ class Database:
             self.close()
             raise
         with suppress(OSError):
-            self._keep_spare_room()
-        self._seen = self._files()
+            self._reserve_spare_space()
+        self._last_status = self._file_status()
         return connection
 
     def _create(self) -> None:
@@ -124,29 +129,32 @@ class Database:
             if os.path.exists(join(self._folder, _BEGUN)):
                 self.run("UPDATE totals SET gap = ?", time.time())
 
-    def _keep_spare_room(self) -> None:
+    def _reserve_spare_space(self) -> None:
         os.close(os.open(join(self._folder, _BEGUN), os.O_CREAT, 0o600))
         room = os.statvfs(self._folder)
         if room.f_bavail * room.f_frsize > 4 * SPARE_BYTES:
-            with disk.Opened(join(self._folder, SPARE), os.O_WRONLY | os.O_CREAT, 0o600) as fd:
+            with disk.Opened(join(self._folder, SPARE_FILE), os.O_WRONLY | os.O_CREAT, 0o600) as fd:
                 os.posix_fallocate(fd, 0, SPARE_BYTES)
 
     def set_aside(self) -> None:
-        """What is left of the history goes to a folder of its own, in which the person can still look for a file."""
+        """Move what is left of the history to a folder of its own, in which the person can still look for a file."""
         self.close()
         disk.remove(f"{self._path}-shm")
         disk.remove(join(self._folder, _FOUND_DAMAGED))
         place = join(self._folder, f"{DAMAGED}/{time.time_ns()}")
-        for name in (_LOG, DATABASE, CONTENTS, INCOMING, KEPT_IN_FORMAT_1):
+        for name in (_WAL, DATABASE, CONTENTS, INCOMING, KEPT_IN_FORMAT_1):
             if os.path.lexists(path := join(self._folder, name)):
                 os.makedirs(place, 0o700, exist_ok=True)
                 os.rename(path, join(place, name))
 
     def start_afresh(self) -> None:
-        """Unlike deleting rows, this needs no room."""
+        """Replace the database with an empty one, and remove all contents.
+
+        Unlike deleting rows, this needs no free space.
+        """
         [(gap,)] = self.run("SELECT max(gap, (SELECT coalesce(max(time), 0) FROM changes)) FROM totals")
         self.close()
-        for name in (f"{DATABASE}-shm", _LOG, DATABASE, CONTENTS):
+        for name in (f"{DATABASE}-shm", _WAL, DATABASE, CONTENTS):
             disk.remove(join(self._folder, name))
         with suppress(Failure):
             self.run("UPDATE totals SET gap = ?", gap)
@@ -161,29 +169,34 @@ class Database:
             if self._connection and self._connection.in_transaction:
                 self._connection.rollback()
 
+    def _connected(self) -> sqlite3.Connection:
+        return self._connection or self._connect()
+
     def run(self, sql: str, *values: object) -> list[Any]:
         try:
-            return (self._connection or self._connect()).execute(sql, values).fetchall()
+            return self._connected().execute(sql, values).fetchall()
         except sqlite3.Error as error:
             raise self._failure(error) from None
 
     def run_for_each(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         try:
-            (self._connection or self._connect()).executemany(sql, rows)
+            self._connected().executemany(sql, rows)
         except sqlite3.Error as error:
             raise self._failure(error) from None
 
     def shrink(self) -> None:
-        """Give the room of deleted rows back to the disk."""
+        """Give the space of deleted rows back to the file system."""
         with suppress(sqlite3.Error):
-            (self._connection or self._connect()).executescript(
+            self._connected().executescript(
                 "PRAGMA incremental_vacuum; PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE);"
                 "PRAGMA busy_timeout = 5000"
             )
 
     def _failure(self, error: sqlite3.Error) -> Failure:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code in _DAMAGE or str(error).startswith(("no such table", "no such column", "unsupported file format")):
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the primary code, without its extension
+        if code in _DAMAGE_CODES or str(error).startswith(
+            ("no such table", "no such column", "unsupported file format")
+        ):
             with suppress(OSError):
                 os.close(os.open(join(self._folder, _FOUND_DAMAGED), os.O_CREAT, 0o600))
             return Damaged(self._folder, error)

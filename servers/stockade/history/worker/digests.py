@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from stockade.history.worker import disk
 
-_BLOCK = 1 << 16
-_ZEROS = bytes(_BLOCK)
+_BLOCK_BYTES = 1 << 16
+_ZEROS = bytes(_BLOCK_BYTES)
 
 
 def _of_blocks(size: int, blocks: Iterable[tuple[int, bytes]]) -> bytes:
@@ -24,25 +24,28 @@ def _of_blocks(size: int, blocks: Iterable[tuple[int, bytes]]) -> bytes:
 
 
 def of_bytes(data: bytes) -> bytes:
-    return _of_blocks(len(data), ((offset, data[offset : offset + _BLOCK]) for offset in range(0, len(data), _BLOCK)))
+    return _of_blocks(
+        len(data), ((offset, data[offset : offset + _BLOCK_BYTES]) for offset in range(0, len(data), _BLOCK_BYTES))
+    )
 
 
 def of_open_file(fd: int, size: int) -> bytes:
-    """Of its first `size` bytes."""
+    """Return the hash of the file's first `size` bytes."""
 
     def blocks() -> Iterator[tuple[int, bytes]]:
         offset = 0
-        for start, end in disk.data_ranges(fd, 0, size) if size > _BLOCK else [(0, size)]:
-            offset = max(offset, start - start % _BLOCK)
+        ranges = disk.data_ranges(fd, 0, size) if size > _BLOCK_BYTES else [(0, size)]
+        for start, end in ranges:
+            offset = max(offset, start - start % _BLOCK_BYTES)
             while offset < end:
-                yield offset, os.pread(fd, min(_BLOCK, size - offset), offset)
-                offset += _BLOCK
+                yield offset, os.pread(fd, min(_BLOCK_BYTES, size - offset), offset)
+                offset += _BLOCK_BYTES
 
     return _of_blocks(size, blocks())
 
 
 def of_file(path: str) -> bytes:
-    """Empty if it cannot be read."""
+    """Return the file's hash, or b"" if the file cannot be read."""
     with suppress(OSError), disk.Opened(path, disk.READ) as fd:
         return of_open_file(fd, os.fstat(fd).st_size)
     return b""

@@ -1,4 +1,7 @@
-"""Files by their real paths. No link is followed at any step, so one that is swapped in can only cause an error."""
+"""File operations on real paths.
+
+No link is followed at any step, so a link that is swapped in can only cause an error.
+"""
 
 import errno
 import fcntl
@@ -19,10 +22,11 @@ LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # a FIFO in a file's place must not hang the worker
-SPECIAL_FILES = {b"p": stat.S_IFIFO, b"s": stat.S_IFSOCK}  # those that anyone can make
+SPECIAL_FILES = {b"p": stat.S_IFIFO, b"s": stat.S_IFSOCK}  # the kinds that need no privilege to make
 
 _FICLONE = 0x40049409
-_NAMES_AT_ONCE = 15  # of a path that is too long for one system call
+_MAX_SENDFILE_BYTES = 1 << 24
+_NAMES_AT_ONCE = 15  # how many components to open at a time, if a path is too long for one system call
 
 
 def _open(path: str, flags: int, mode: int) -> int:
@@ -44,7 +48,7 @@ def _open(path: str, flags: int, mode: int) -> int:
 
 
 class Opened:
-    """A descriptor, for a `with` block."""
+    """Opens a path without following links, and closes the descriptor at the end of a `with` block."""
 
     def __init__(self, path: str, flags: int, mode: int = 0) -> None:
         self._fd = _open(path, flags, mode)
@@ -74,7 +78,10 @@ def state_in(folder: int, name: str) -> State | None:
 
 
 def state_of(path: str) -> State | None:
-    """None also if a link or a file stands where a folder above it should be."""
+    """Return the path's state.
+
+    Return None if it is missing, or if a link or a file is where a parent folder should be.
+    """
     try:
         with parent_of(path) as folder:
             return state_in(folder, name_of(path))
@@ -90,7 +97,7 @@ def names_in(path: str) -> list[str]:
 
 
 def below_folder(path: str) -> Iterator[tuple[str, State]]:
-    """All that a folder holds, at any depth."""
+    """Yield the path and state of everything in a folder, at any depth."""
     waiting = [path]
     while waiting:
         folder = waiting.pop()
@@ -104,7 +111,7 @@ def below_folder(path: str) -> Iterator[tuple[str, State]]:
 
 
 def read(path: str, size: int) -> bytes | None:
-    """None unless it is a readable file of that size."""
+    """Return the file's content, or None unless it is a readable file of exactly that size."""
     with suppress(OSError), Opened(path, READ) as fd:
         data = os.read(fd, size + 1)
         return data if len(data) == size else None
@@ -112,7 +119,7 @@ def read(path: str, size: int) -> bytes | None:
 
 
 def data_ranges(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """The parts of a file between two offsets that are no holes."""
+    """Yield the ranges of a file, between two offsets, that are not holes."""
     while start < end:
         try:
             start = os.lseek(fd, start, os.SEEK_DATA)
@@ -127,17 +134,26 @@ def data_ranges(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
 
 
 def copy_range(source: int, target: int, start: int, end: int) -> None:
-    """To the position of `target`, which then ends there. Holes are skipped."""
+    """Copy a range of `source` to the current position of `target`, and truncate `target` after it.
+
+    Holes stay holes.
+    """
     shift = os.lseek(target, 0, os.SEEK_CUR) - start
     for first, last in data_ranges(source, start, end):
         os.lseek(target, first + shift, os.SEEK_SET)
-        while first < last and (sent := os.sendfile(target, source, first, min(last - first, 1 << 24))):
+        while first < last:
+            sent = os.sendfile(target, source, first, min(last - first, _MAX_SENDFILE_BYTES))
+            if not sent:
+                break
             first += sent
     os.ftruncate(target, os.lseek(target, end + shift, os.SEEK_SET))
 
 
 def copy_content(source: int, target: int) -> None:
-    """Over whatever a newly opened file has. The two share their blocks if the file system can do that."""
+    """Replace the content of a newly opened `target` with that of `source`.
+
+    They share blocks if the file system can do that.
+    """
     size = os.fstat(source).st_size
     if os.fstat(target).st_size and list(islice(data_ranges(source, 0, size), 2)) != [(0, size)]:
         os.ftruncate(target, 0)  # the old content would show through the holes
@@ -150,9 +166,10 @@ def copy_content(source: int, target: int) -> None:
 
 
 def make(path: str, state: State, source: str | bytes = b"") -> None:
-    """Make what `state` describes. A file gets those bytes, or that path's. A folder stays open to its owner.
+    """Create what `state` describes. A folder keeps full access for its owner.
 
-    If the state has no attributes on record, a copy gets those of its source.
+    A file's content is `source`, which is either bytes or the path of a file to copy. If the state has no attributes on
+    record, a copy gets those of its source.
     """
     with parent_of(path) as folder, ExitStack() as stack:
         name = name_of(path)
@@ -172,7 +189,8 @@ def make(path: str, state: State, source: str | bytes = b"") -> None:
                 file.write(source)
                 file.flush()
             else:
-                copy_content(original := stack.enter_context(Opened(source, READ)), fd)
+                original = stack.enter_context(Opened(source, READ))
+                copy_content(original, fd)
                 if wanted is None:
                     wanted = attributes.read(original) or None
             attributes.give(fd, wanted, state.mode)
@@ -180,7 +198,7 @@ def make(path: str, state: State, source: str | bytes = b"") -> None:
 
 
 def rename(source: str, target: str) -> None:
-    """Within one mount. Folders of ours that are closed are no obstacle."""
+    """Rename within one mount, even if the mode of our own source folder, or of its parent, forbids that."""
     with parent_of(source) as folder, parent_of(target) as other, with_rights(folder), ExitStack() as stack:
         if stat.S_ISDIR(os.lstat(name_of(source), dir_fd=folder).st_mode):  # moving it changes its `..`
             stack.enter_context(with_rights(stack.enter_context(Opened(source, os.O_PATH))))
@@ -193,7 +211,7 @@ def sync(path: str) -> None:
 
 
 def make_folders(path: str) -> None:
-    """Of our own, on the way to a file that waits to land."""
+    """Create a private folder and its missing parents, on the way to a file that waits to land."""
     if not state_of(path):
         make_folders(path.rpartition("/")[0])
         make(path, State("folder", 0o700))
@@ -207,7 +225,7 @@ def set_mode(path: str, mode: int) -> None:
 
 @contextmanager
 def with_rights(folder: int) -> Iterator[None]:
-    """For as long as it takes, the folder's owner may change it."""
+    """If we own the folder but its mode shuts us out, give ourselves full access until the block ends."""
     status = os.fstat(folder)
     mode = stat.S_IMODE(status.st_mode)
     closed = mode & 0o700 != 0o700 and status.st_uid == os.geteuid()
@@ -222,7 +240,7 @@ def with_rights(folder: int) -> Iterator[None]:
 
 
 def remove(path: str) -> None:
-    """One of our own, with all that is in it, if it exists."""
+    """Remove a file or folder of Stockade's own, with all that is in it, if it exists."""
     try:
         with parent_of(path) as folder:
             try:
@@ -237,7 +255,7 @@ def remove(path: str) -> None:
 
 
 def mount_points() -> set[str]:
-    """Nothing can be renamed across one, even where both sides are on one file system."""
+    """Return all mount points. Nothing can be renamed across one, even if both sides are on one file system."""
     return {mount.path for mount in mount_table.read()}
 
 

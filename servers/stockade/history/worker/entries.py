@@ -11,19 +11,19 @@ from stockade.calls.text import encodable, one_line
 from stockade.calls.tool import Changed
 from stockade_policy.paths import below, within
 
-MAX_LOGGED = 20
+MAX_LOGGED_PATHS = 20
 
-# Who made a version. Any other maker is the number of a change: the model made the version from something of the
-# person's, which that change keeps.
+# Who made a version. Any other maker is positive, and is the number of a change: the model derived the version from
+# something of the person's, and the history keeps the person's original with that change.
 PERSON = 0
-AGENT = -1  # a tool of the agent's wrote it, but it can be the person's only copy
-MODEL_ALONE = -2
+AGENT = -1  # one of the agent's tools wrote the version, but it may be the person's only copy
+MODEL_ALONE = -2  # the model wrote the version, from nothing of the person's
 
 Kind = Literal["file", "folder", "link", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-Attributes = tuple[tuple[bytes, bytes], ...]  # extended ones and access control lists, sorted by name
+Attributes = tuple[tuple[bytes, bytes], ...]  # extended attributes and access control lists, sorted by name
 
-_US = os.geteuid(), os.getegid()
+_OUR_IDS = os.geteuid(), os.getegid()
 
 
 class State(Struct, frozen=True, array_like=True, gc=False):
@@ -34,7 +34,7 @@ class State(Struct, frozen=True, array_like=True, gc=False):
     inode: int = 0
     target: bytes = b""  # of a link; for a pipe, a socket or a device, its letter as `ls -l` shows it
     ctime: int = 0  # 0 if it is not known
-    used: int = 0  # bytes of the disk
+    used: int = 0  # the bytes that it takes up on the disk
     links: int = 1
     is_foreign: bool = False  # its owner or group is one that a sandbox cannot give to a new file
     # The history adds these two when it examines a path.
@@ -45,27 +45,35 @@ class State(Struct, frozen=True, array_like=True, gc=False):
 def state_from(status: os.stat_result, target: bytes = b"") -> State:
     kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
     mode = stat.S_IMODE(status.st_mode)
-    is_foreign = (status.st_uid, status.st_gid) != _US
-    if kind == "folder":  # its size and times follow from its entries
+    is_foreign = (status.st_uid, status.st_gid) != _OUR_IDS
+    if kind == "folder":  # a folder's size and times are left out, since they follow from its entries
         return State(kind, mode, inode=status.st_ino, is_foreign=is_foreign)
     if kind == "other":
         target = stat.filemode(status.st_mode)[0].encode()
     return State(
         kind,
         mode,
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ino,
-        target,
-        status.st_ctime_ns,
-        status.st_blocks * 512,
-        status.st_nlink,
-        is_foreign,
+        size=status.st_size,
+        mtime=status.st_mtime_ns,
+        inode=status.st_ino,
+        target=target,
+        ctime=status.st_ctime_ns,
+        used=status.st_blocks * 512,
+        links=status.st_nlink,
+        is_foreign=is_foreign,
     )
 
 
+def is_derived(maker: int) -> bool:
+    """Return whether the maker is a change's number: the model made the version from something of the person's."""
+    return maker > 0
+
+
 def looks_the_same(one: State | None, other: State | None) -> bool:
-    """By all that a rename leaves as it is. That does not show two files to have the same content."""
+    """Compare two states by the metadata that a rename preserves.
+
+    A match does not prove that the contents are equal.
+    """
     if not one or not other:
         return one is other
     if (one.kind, one.inode, one.size, one.mtime) != (other.kind, other.inode, other.size, other.mtime):
@@ -77,11 +85,6 @@ def is_folder(state: State | None) -> bool:
     return state is not None and state.kind == "folder"
 
 
-def file_size(state: State | None) -> int | None:
-    """None for all but a file."""
-    return state.size if state and state.kind == "file" else None
-
-
 class Entry(Struct, gc=False):
     path: str
     before: State | None
@@ -89,9 +92,9 @@ class Entry(Struct, gc=False):
     moved_to: str = ""  # the path was renamed, with all that is below it
     appended: bool = False  # `new` is only what was added to the end
     old: bytes = b""  # the key under which the history keeps what was there
-    new: bytes = b""  # and what is there now, which it keeps for merges and diffs if that is small
-    maker: int = PERSON  # of what was there
-    is_vouched_for: bool = False  # the new version may lie at a guarded path
+    new: bytes = b""  # the key of what is there now, which the history keeps for merges and diffs if it is small
+    maker: int = PERSON  # who made what was there
+    is_vouched_for: bool = False  # the new version counts as the person's, so it may lie at a guarded path
 
 
 class Item(Struct, frozen=True, array_like=True):
@@ -99,7 +102,7 @@ class Item(Struct, frozen=True, array_like=True):
 
     verb: str
     path: str
-    files: int | None = None  # for a folder that came or went whole
+    files: int | None = None  # the number of files, for a folder that was added or deleted whole
     to: str = ""
 
 
@@ -112,12 +115,15 @@ def verb_for(entry: Entry) -> str:
 
 
 def in_order(entries: Iterable[Entry]) -> list[Entry]:
-    """Each folder right before all that is in it."""
+    """Sort entries so that each folder comes right before all that is in it."""
     return sorted(entries, key=lambda entry: entry.path.replace("/", "\0"))
 
 
 def grouped(entries: list[Entry]) -> list[tuple[Entry, list[Entry]]]:
-    """From entries in order: each that stands alone, with those that come or go as a part of it. No moves."""
+    """Pair each entry that lands by itself with the entries that are added or deleted as a part of it.
+
+    The entries must be sorted by `in_order`, and must not include moves.
+    """
     groups: list[tuple[Entry, list[Entry]]] = []
     prefix = None
     for entry in entries:
@@ -140,11 +146,14 @@ def summary(entries: list[Entry]) -> list[Item]:
 
 
 def short(path: str, start: str) -> str:
-    return one_line(encodable(below(path, start) or "." if within(path, start) else path))
+    """Return the path for display, relative to `start` if it lies within that folder."""
+    if within(path, start):
+        path = below(path, start) or "."
+    return one_line(encodable(path))
 
 
 def describe(item: Item, start: str) -> str:
-    """With paths as seen from `start`."""
+    """Return the item as a line of text, with paths relative to `start`."""
     text = f"{item.verb} {short(item.path, start)}"
     if item.to:
         return f"{text} to {short(item.to, start)}"
@@ -155,4 +164,4 @@ def describe(item: Item, start: str) -> str:
 
 def for_log(change: str, items: list[Item], commits: Iterable[str] = ()) -> Changed:
     paths = [path for item in items for path in (item.path, item.to) if path]
-    return Changed(change, tuple(map(encodable, paths[:MAX_LOGGED])), len(paths), tuple(commits))
+    return Changed(change, tuple(map(encodable, paths[:MAX_LOGGED_PATHS])), len(paths), tuple(commits))

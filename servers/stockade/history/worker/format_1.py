@@ -1,6 +1,6 @@
-"""Opening a history of format 1, which kept each change's contents with that change, and knew no hashes.
+"""Opening a history of format 1, which kept each change's contents with that change, and had no hashes.
 
-All that reads its tables and journals is here. Its folder is renamed by the monitor, in `history/location.py`.
+All the code that reads its tables and journals is here. The monitor renames its folder, in `history/location.py`.
 """
 
 import hashlib
@@ -15,17 +15,17 @@ from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Approval
 from stockade.history.steps import KEPT_IN_FORMAT_1, LANDING_JOURNAL, renamed
 from stockade.history.worker import attributes, digests, disk
-from stockade.history.worker.arriving import with_attributes
-from stockade.history.worker.contents import ROW_BYTES, New, Waiting
+from stockade.history.worker.arriving import state_with_attributes
+from stockade.history.worker.contents import ROW_BYTES, AwaitedFile, NewContent
 from stockade.history.worker.database import SCHEMA
 from stockade.history.worker.entries import AGENT, Entry, State, in_order, is_folder, summary
 from stockade.history.worker.journal import Journal
-from stockade.history.worker.stage import is_covered, try_to_take
+from stockade.history.worker.stage import is_at_or_below, try_to_take
 from stockade.history.worker.step import Step, fingerprint, was_taken
 from stockade.history.worker.store import History, Record
 from stockade_policy.paths import below, join, within
 
-_PERSONS = 2  # as an entry's `worth`
+_WORTH_OF_PERSONS_FILE = 2  # the value of an entry's `worth` for a file of the person's
 _GIT_JOURNAL = "git.jsonl"
 
 
@@ -48,13 +48,13 @@ class _Stage(Struct):
     git: bytes = b""
 
 
-def _cut_off(history: History) -> _Stage | None:
+def _interrupted_stage(history: History) -> _Stage | None:
     with closing(Journal(join(history.folder, LANDING_JOURNAL), _Stage)) as journal:
         stage = journal.read()
     return stage if stage and stage.version == 1 else None
 
 
-def _pending(stage: _Stage) -> Iterator[tuple[_Step, Step]]:
+def _pending_steps(stage: _Stage) -> Iterator[tuple[_Step, Step]]:
     for old in stage.steps or ():
         step = Step(old.path, old.slot, old.before, State("file", 0, inode=old.new_inode) if old.new_inode else None)
         if not was_taken(step):
@@ -62,18 +62,20 @@ def _pending(stage: _Stage) -> Iterator[tuple[_Step, Step]]:
 
 
 def finish_landing(history: History) -> list[str]:
-    """One of format 1 that was cut off, if there is one."""
-    if not (stage := _cut_off(history)):
+    """Finish a landing of format 1 that was cut off, if there is one. Return sentences for the person."""
+    if not (stage := _interrupted_stage(history)):
         return []
-    for old, step in _pending(stage):
+    for old, step in _pending_steps(stage):
         with suppress(OSError):
             tree = list(disk.below_folder(old.path)) if is_folder(old.before) else []
             rows = sorted((path[len(old.path) :], state.inode, state.size, state.mtime) for path, state in tree)
             if not old.contents or old.contents == hashlib.sha256(ascii(rows).encode()).hexdigest():
-                try_to_take(replace(step, old_tree=old.contents and fingerprint(old.path, tree)))
-    for path, mode in stage.modes if stage.steps is not None else ():
-        with suppress(OSError):
-            disk.set_mode(path, mode)
+                old_tree = fingerprint(old.path, tree) if old.contents else ""
+                try_to_take(replace(step, old_tree=old_tree))
+    if stage.steps is not None:
+        for path, mode in stage.modes:
+            with suppress(OSError):
+                disk.set_mode(path, mode)
     staying = history.take_in_holders()
     for holder in stage.holders:
         if holder not in staying:
@@ -87,7 +89,7 @@ def finish_landing(history: History) -> list[str]:
 
 
 def faults(history: History) -> list[str]:
-    """A git call that was cut off had a journal of its own, which nothing takes back."""
+    """Report a git call that was cut off under format 1. Such a call had its own journal, which nothing takes back."""
     path = join(history.folder, _GIT_JOURNAL)
     journal = disk.state_of(path)
     if not journal or not journal.size:
@@ -97,7 +99,7 @@ def faults(history: History) -> list[str]:
 
 
 def migrate(history: History) -> None:
-    """In one transaction. The files of `kept` are then taken in like those of a holder."""
+    """Convert the tables in one transaction. Then take in the files of the folder `kept`, like those of a holder."""
     with history.transaction():
         if history.run("PRAGMA user_version")[0][0] != 1:
             return
@@ -125,26 +127,27 @@ class _Converter:
         self._history = history
         self._roots = pack(history.first_identities)
         self._kept = join(history.folder, KEPT_IN_FORMAT_1)
-        self._stage = _cut_off(history)
+        self._stage = _interrupted_stage(history)
         keep = self._stage.keep if self._stage else {}
         self._holders = {join(self._kept, place): holder for holder, place in keep.items() if disk.state_of(holder)}
-        self._waiting: dict[str, list[Waiting]] = {self._kept: []}
-        self._new: list[New] = []
+        self._waiting: dict[str, list[AwaitedFile]] = {self._kept: []}
+        self._new: list[NewContent] = []
 
     def convert(self) -> None:
         history = self._history
         number = 0
         columns = "number, id, time, tool, label, undoes, git, lost"
-        for old, name, made, tool, label, undoes, git, lost in history.run(
+        for old_number, name, made, tool, label, undoes, git, lost in history.run(
             f"SELECT {columns} FROM old_changes WHERE summary IS NOT NULL ORDER BY number"
         ):
             stage = self._stage if self._stage and self._stage.change == name else None
             if stage and stage.steps is None:
                 continue
             self._new = []
-            entries = list(self._entries(old, tool, {step.path for step, _ in _pending(stage)} if stage else set()))
+            not_landed = {step.path for step, _ in _pending_steps(stage)} if stage else set()
+            entries = list(self._entries(old_number, tool, not_landed))
             items = summary(in_order(entries))
-            # Of a dependency folder that was given up, only its name was left.
+            # Format 1 recorded only the name of a dependency folder that it did not keep.
             for path in set(unpack(lost or b"[]", list[str])).difference(entry.path for entry in entries):
                 entries.append(Entry(path, State("file", 0o644), None, old=os.urandom(32)))
             number = max(number + 1, int(made * 10**9))
@@ -160,40 +163,42 @@ class _Converter:
         ):
             states = (msgpack.Decoder(State | None).decode(each) for each in (before, after))
             entry = Entry(os.fsdecode(path), next(states), next(states), os.fsdecode(moved_to or b""), bool(appended))
-            if is_covered(entry.moved_to or entry.path, not_landed):
+            if is_at_or_below(entry.moved_to or entry.path, not_landed):
                 continue
-            if worth != _PERSONS and not tool.startswith(("git_", "undo")):
+            if worth != _WORTH_OF_PERSONS_FILE and not tool.startswith(("git_", "undo")):
                 entry.maker = AGENT
             if new is not None and entry.after:
-                entry.new = self._small(new)
+                entry.new = self._add_inline_content(new)
                 entry.after = replace(entry.after, digest=b"" if appended else entry.new)
             if entry.before and entry.before.kind == "file" and not appended and not moved_to:
-                entry.old = os.urandom(32)  # unless it is found, it is no longer kept
+                entry.old = os.urandom(32)  # a key with no content, unless the content is found below
                 if old is not None:
-                    entry.old = self._small(old)
+                    entry.old = self._add_inline_content(old)
                     entry.before = replace(entry.before, digest=entry.old)
                 elif kept:
-                    self._large(entry, renamed(join(self._kept, os.fsdecode(kept)), self._holders))
+                    self._add_kept_file(entry, renamed(join(self._kept, os.fsdecode(kept)), self._holders))
             yield entry
 
-    def _small(self, data: bytes) -> bytes:
-        self._new.append(New(digests.of_bytes(data), ROW_BYTES + len(data), data))
+    def _add_inline_content(self, data: bytes) -> bytes:
+        self._new.append(NewContent(digests.of_bytes(data), ROW_BYTES + len(data), data))
         return self._new[-1].key
 
-    def _large(self, entry: Entry, path: str) -> None:
+    def _add_kept_file(self, entry: Entry, path: str) -> None:
         assert entry.before
-        state = with_attributes(path)
+        state = state_with_attributes(path)
         if not state or state.kind != "file":
             return
         digest = digests.of_file(path)
-        # A file that an undo had restored stayed a name of the kept one.
+        # In format 1, a file that an undo had restored stayed a hard link to the kept file.
         is_linked = state.links > 1 and bool(digest)
         entry.before = replace(state if state.inode == entry.before.inode else entry.before, digest=digest, links=1)
         if digest and (is_linked or not attributes.needs_its_inode(state)):
             entry.old = digest
-        self._new.append(New(entry.old, ROW_BYTES + state.used, None))
+        self._new.append(NewContent(entry.old, ROW_BYTES + state.used, None))
         if is_linked:
             self._history.contents.copy_in(entry.old, path)
             return
         holder = next((each for each in self._holders.values() if within(path, each)), self._kept)
-        self._waiting.setdefault(holder, []).append(Waiting(entry.old, os.fsencode(below(path, holder)), state.inode))
+        self._waiting.setdefault(holder, []).append(
+            AwaitedFile(entry.old, os.fsencode(below(path, holder)), state.inode)
+        )

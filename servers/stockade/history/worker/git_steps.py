@@ -1,4 +1,4 @@
-"""What a change does in git directories. It lands with the rest, but the history keeps only its meaning."""
+"""The steps of a change in git directories. They land with the rest, but the history keeps only their meaning."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -16,23 +16,26 @@ from stockade_policy.paths import below, join
 
 class GitFiles(NamedTuple):
     folder: str
-    holder: str  # it mirrors that folder
+    holder: str  # mirrors `folder`
     entries: list[Entry]
     locks: list[str]  # files that are made first and removed last, as git does it
-    objects: Sequence[tuple[Entry, str]] = ()  # new ones, each with the place where it waits
+    objects: Sequence[tuple[Entry, str]] = ()  # new objects, each with the place where it waits
 
 
 class GitPart(NamedTuple):
     directories: Sequence[GitFiles] = ()
-    record: bytes = b""  # what their changes mean
+    record: bytes = b""  # the meaning of the changes: packed `GitChange` values
     packs: Sequence[str] = ()  # files with the objects that the change makes unreachable
 
 
-def around(steps: list[Step], git: GitFiles) -> list[Step]:
-    """The work tree, then objects, then git's other files. Removals come last, so no ref is missing meanwhile."""
+def with_git_steps(steps: list[Step], git: GitFiles) -> list[Step]:
+    """Return the work tree's `steps`, then steps for new objects and git's other files, all inside git's locks.
+
+    Removals come last among git's files, so that no ref is missing meanwhile.
+    """
     objects = [_step(entry, [], slot, "object") for entry, slot in git.objects]
     groups = sorted(grouped(git.entries), key=lambda group: not group[0].after)
-    own = [_step(entry, inner, _slot(git, entry), "git") for entry, inner in groups]
+    git_files = [_step(entry, inner, _slot(git, entry), "git") for entry, inner in groups]
     locking = []
     unlocking = []
     for number, lock in enumerate(git.locks):
@@ -40,14 +43,14 @@ def around(steps: list[Step], git: GitFiles) -> list[Step]:
         disk.make(slot, State("file", 0o644, mtime=time.time_ns()))
         state = disk.state_of(slot)
         assert state
-        state = replace(state, ctime=0)  # the first swap changes it
+        state = replace(state, ctime=0)  # taking the lock changes the ctime
         locking.append(Step(lock, slot, None, state, role="lock"))
         unlocking.append(Step(lock, f"{slot}-released", state, None, role="lock"))
-    return [*locking, *steps, *objects, *own, *unlocking]
+    return [*locking, *steps, *objects, *git_files, *unlocking]
 
 
 def new_files(git: GitFiles) -> Iterator[str]:
-    """Where they wait."""
+    """Yield the places where git's new files wait to land."""
     yield from (slot for _, slot in git.objects)
     yield from (_slot(git, entry) for entry in git.entries if entry.after and entry.after.kind == "file")
 

@@ -1,4 +1,4 @@
-"""Displacing what came with a container's image.
+"""Displacing files and folders that came with a container's image.
 
 Overlayfs will not rename such a folder, and renaming such a file gives it a new inode if it has several names.
 """
@@ -15,22 +15,22 @@ _OVERLAYFS = 0x794C7630
 
 
 def settle_inodes(entries: list[Entry]) -> None:
-    """Give each file that is to be displaced the inode that it will keep. The history knows it by that."""
-    shared = [(entry, entry.before) for entry in entries if entry.before and entry.before.links > 1]
-    shared = [(entry, state) for entry, state in shared if state.kind == "file"]
-    shared = [(entry, state) for entry, state in shared if file_system_type(entry.path) == _OVERLAYFS]
-    for entry, _ in shared:
+    """Give each file that is to be displaced the inode that it will keep, by which the history identifies it."""
+    linked = [(entry, entry.before) for entry in entries if entry.before and entry.before.links > 1]
+    linked = [(entry, state) for entry, state in linked if state.kind == "file"]
+    linked = [(entry, state) for entry, state in linked if file_system_type(entry.path) == _OVERLAYFS]
+    for entry, _ in linked:
         with suppress(OSError), disk.Opened(entry.path, disk.READ) as fd:
             status = os.fstat(fd)
             os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))  # any change copies it out of the image
-    for entry, state in shared:
+    for entry, state in linked:
         now = disk.state_of(entry.path)
         if now and (now.kind, now.mode, now.size, now.mtime) == (state.kind, state.mode, state.size, state.mtime):
             entry.before = now
 
 
 def move_piecewise(source: str, target: str) -> None:
-    """File by file, into new folders. If that fails, they are moved back."""
+    """Move a folder file by file, into new folders. If that fails, move the files back."""
     try:
         _move(source, target)
     except OSError:
@@ -38,8 +38,8 @@ def move_piecewise(source: str, target: str) -> None:
         raise
 
 
-def rename(source: str, target: str) -> None:
-    """Unless the new name exists."""
+def rename_no_replace(source: str, target: str) -> None:
+    """Rename, or raise `FileExistsError` if the new name exists."""
     with disk.parent_of(source) as folder, disk.parent_of(target) as other:
         rename_new(folder, disk.name_of(source), other, disk.name_of(target))
 
@@ -49,7 +49,7 @@ def _move(source: str, target: str) -> None:
     if not state:
         return
     if not is_folder(state):
-        rename(source, target)
+        rename_no_replace(source, target)
         return
     if not disk.state_of(target):
         disk.make(target, State("folder", 0o700))

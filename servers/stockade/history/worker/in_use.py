@@ -1,4 +1,7 @@
-"""Files that another process is writing. If one were replaced, that process would go on writing to the old one."""
+"""Detecting files that another process is writing.
+
+If such a file were replaced, the process would go on writing to the old one.
+"""
 
 import errno
 import fcntl
@@ -16,10 +19,12 @@ from stockade.worker.syscalls import file_system_type
 
 COMPANIONS = ("-wal", "-shm", "-journal")  # SQLite keeps a part of a database in these
 
+DATABASE_HEADER_BYTES = 20  # enough for `kind_of_database`
+
 DatabaseKind = Literal["", "journal", "log"]
 
-# These also refuse a lease whenever their server has not handed the file over, which many servers never do.
-_SERVED = {0x6969: "NFS", 0xFF534D42: "CIFS", 0xFE534D42: "SMB2"}
+# Network file systems also refuse a lease whenever their server has not delegated the file, which many never do.
+_NETWORK_FILE_SYSTEMS = {0x6969: "NFS", 0xFF534D42: "CIFS", 0xFE534D42: "SMB2"}
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -30,7 +35,7 @@ class InUse(OSError):
 
 
 def with_companions(path: str) -> list[str]:
-    """The database that the path would be, or belong to, and then its companions."""
+    """Return the SQLite database that the path would be, or would belong to, followed by its companions."""
     database = path.rpartition("-")[0] if path.endswith(COMPANIONS) else path
     return [database] + [database + ending for ending in COMPANIONS]
 
@@ -59,21 +64,25 @@ def is_open_for_writing(path: str) -> bool:
 
 
 def _has_writer(fd: int) -> bool:
-    """The kernel refuses a read lease while there is one. The lease ends with the descriptor."""
+    """Ask for a read lease, which the kernel refuses while the file is open for writing.
+
+    The lease ends with the descriptor.
+    """
     try:
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # in place of SIGIO, which would end us if a writer came now
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # in place of SIGIO, which would kill us if a writer came now
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
-        if isinstance(error, BlockingIOError) and file_system_type(f"/proc/self/fd/{fd}") not in _SERVED:
+        if isinstance(error, BlockingIOError) and file_system_type(f"/proc/self/fd/{fd}") not in _NETWORK_FILE_SYSTEMS:
             return True
         # Another user's file, or a file system without leases: only a lock shows a database in use.
         asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-        return bool(_FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK)
+        lock_type, *_ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, asked))
+        return bool(lock_type != fcntl.F_UNLCK)
     return False
 
 
 def is_in_use_in(folder: int, name: str) -> bool:
-    """Whether the file is open for writing, or another file of its database."""
+    """Return whether the file, or another file of its database, is open for writing."""
     return any(has_writer_in(folder, each) for each in present_with_companions(folder, name))
 
 
@@ -83,21 +92,24 @@ def is_in_use(path: str) -> bool:
     return False
 
 
-def kind_of_database(start: bytes) -> DatabaseKind:
-    """From a file's first bytes. An SQLite database keeps either a rollback journal or a write-ahead log."""
-    if not start.startswith(b"SQLite format 3\0"):
+def kind_of_database(header: bytes) -> DatabaseKind:
+    """Tell from a file's header whether it is an SQLite database with a rollback journal or a write-ahead log."""
+    if not header.startswith(b"SQLite format 3\0"):
         return ""
-    return "log" if start[18:20] == b"\2\2" else "journal"
+    return "log" if header[18:20] == b"\2\2" else "journal"
 
 
 def database_kind(path: str) -> DatabaseKind:
     with suppress(OSError), disk.Opened(path, disk.READ) as fd:
-        return kind_of_database(os.read(fd, 20))
+        return kind_of_database(os.read(fd, DATABASE_HEADER_BYTES))
     return ""
 
 
 def require_no_open_database(path: str) -> None:
-    """Other files can be moved or appended to while they are open, as logs are."""
+    """Raise `InUse` if the path belongs to a database that is in use.
+
+    Other files, such as logs, can be moved or appended to while they are open.
+    """
     database, *companions = with_companions(path)
     is_database = database_kind(database) or any(map(os.path.lexists, companions))
     if is_database and is_in_use(database):

@@ -1,4 +1,7 @@
-"""What a change is about to do, written down first. If it is cut off, the monitor finds the file not empty."""
+"""A record of what a change is about to do, written first.
+
+If the change is cut off, the monitor finds the file not empty.
+"""
 
 import os
 from contextlib import suppress
@@ -10,7 +13,7 @@ T = TypeVar("T")
 
 
 class Journal(Generic[T]):
-    """One JSON line for each stage. The last whole line counts."""
+    """Holds one JSON line for each stage. The last complete line is the current one."""
 
     def __init__(self, path: str, kind: type[T]) -> None:
         self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
@@ -20,7 +23,7 @@ class Journal(Generic[T]):
         os.close(self._fd)
 
     def write(self, stage: T, *, durable: bool = False) -> None:
-        """A line that a full disk has cut short ends where the next one starts."""
+        """Append a stage. The leading newline ends any earlier line that a full disk has cut short."""
         rest = b"\n" + pack(stage) + b"\n"
         while rest:
             rest = rest[os.write(self._fd, rest) :]

@@ -17,16 +17,16 @@ from stockade.calls.text import lines_of, one_line, some_of
 from stockade.calls.tool import Approval, Changed, Failure
 from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps, image
 from stockade.history.worker import stage as stages
-from stockade.history.worker.arriving import MAX_MERGED, Arrivals, with_attributes
+from stockade.history.worker.arriving import MAX_MERGE_BYTES, Arrivals, state_with_attributes
 from stockade.history.worker.authorship import Authorship
-from stockade.history.worker.contents import ROW_BYTES, New, Waiting
+from stockade.history.worker.contents import ROW_BYTES, AwaitedFile, NewContent
 from stockade.history.worker.database import Damaged
-from stockade.history.worker.displaced import are_small, not_removable
+from stockade.history.worker.displaced import are_small, unremovable_folders
 from stockade.history.worker.entries import Entry, Item, State, for_log, grouped, in_order, is_folder, summary
 from stockade.history.worker.git_steps import GitPart
 from stockade.history.worker.recording import Recording
 from stockade.history.worker.refill import Refills
-from stockade.history.worker.stage import ChangedMeanwhile, Stage, is_covered, journal_of
+from stockade.history.worker.stage import ChangedMeanwhile, Stage, is_at_or_below, journal_of
 from stockade.history.worker.step import Step
 from stockade.history.worker.store import History, Record
 from stockade.history.worker.tops import Tops
@@ -34,7 +34,7 @@ from stockade.worker.loop import ask_monitor
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join, upwards
 
-_CHANGED = "it was changed just now, is open for writing, or may not be changed"
+_SKIP_REASON = "it was changed just now, is open for writing, or may not be changed"
 
 PlaceOf = Callable[[str], str]
 
@@ -52,7 +52,10 @@ def _top_of(path: str, mirrors: Mapping[str, str]) -> str:
 
 
 def places(mirrors: Mapping[str, str]) -> PlaceOf:
-    """`mirrors` has paths, and the folder that stands for each."""
+    """Return a function that gives a path's place in a holder.
+
+    `mirrors` maps paths to the folders that stand for them.
+    """
 
     def place_of(path: str) -> str:
         top = _top_of(path, mirrors)
@@ -71,9 +74,10 @@ class Landing:
         by_program: bool = False,
         authorship: Authorship | None = None,
     ) -> None:
-        """A lenient one skips a path that has changed meanwhile, and opens a closed folder for as long as it takes.
+        """A `lenient` landing skips a path that has changed meanwhile, and opens a closed folder for as long as it
+        takes.
 
-        `authorship` is given if the agent wrote the content, or may have, as for git.
+        Pass `authorship` if the agent wrote the content, or may have, as in a git call.
         """
         self._authorship = authorship
         self._history = history
@@ -90,6 +94,7 @@ class Landing:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """If no step was begun, remove the holders and the change's record."""
         stage = self._stage
         try:
             if isinstance(error, Damaged) and stage.steps is None and not stage.expected:
@@ -107,35 +112,44 @@ class Landing:
         return Recording(self._history, self._approval) if self._history.settings else None
 
     def reserve(self, folder: str) -> str:
-        """A holder's path. Nothing is there yet."""
+        """Return a new path for a holder in the folder, and note it in the journal. Nothing is created yet."""
         self._stage.holders.append(join(folder, TRANSIT + os.urandom(8).hex()))
         self._journal.write(self._stage)
         return self._stage.holders[-1]
 
     def empty_holder(self, folder: str) -> str:
-        disk.make(holder := self.reserve(folder), State("folder", 0o700))
+        holder = self.reserve(folder)
+        disk.make(holder, State("folder", 0o700))
         return holder
 
     def bring(self, source: str, root: str, entries: list[Entry], folder: str = "") -> str:
-        """A holder that mirrors `root`, from a folder in the history that does. It lies in `folder`, or in `root`."""
+        """Move or copy `source`, a folder in the history that mirrors `root`, to a new holder. Return the holder.
+
+        The holder lies in `folder`, or by default in `root`.
+        """
         holder = self.reserve(folder or root)
         new = {below(entry.path, root): entry.after for entry in entries if entry.after and entry.path != root}
         is_copied = are_small([state for state in new.values() if state.kind == "file"])
         if is_copied:
-            found = {name: with_attributes(join(source, name)) for name in new}
+            found = {name: state_with_attributes(join(source, name)) for name in new}
             new = {name: replace(new[name], attributes=state.attributes) for name, state in found.items() if state}
-            is_copied = not any(attributes.foreign_lists(state.attributes) or state.links > 1 for state in new.values())
+            is_copied = not any(attributes.foreign_acls(state.attributes) or state.links > 1 for state in new.values())
         if not is_copied and ask_monitor(Rename(source, holder)):
             return holder
         disk.make(holder, State("folder", 0o700))
         for name, state in new.items():
-            if disk.state_of(staged := join(source, name)):
+            staged = join(source, name)
+            if disk.state_of(staged):
                 disk.make_folders(os.path.dirname(join(holder, name)))
                 disk.make(join(holder, name), replace(state, attributes=state.attributes or None), staged)
         return holder
 
     def bring_all(self, source: str, root: str, entries: list[Entry]) -> dict[str, str]:
-        """The same, with a holder wherever the entries need one. Without a `source`, they are all removals."""
+        """Like `bring`, but with a holder on each mount that the entries need. Return the holders by the folders that
+        they mirror.
+
+        Without a `source`, all the entries must be removals.
+        """
         by_top: dict[str, list[Entry]] = {}
         tops = Tops(entries, [root])
         grants = Tops(entries, self._history.roots)
@@ -152,8 +166,8 @@ class Landing:
                 mirrors[top] = self.empty_holder(folder)
         return mirrors
 
-    def borrow(self, holder: str, waiting: list[Waiting]) -> None:
-        """Before files leave the history for that holder. Those that then do not land go back."""
+    def borrow(self, holder: str, waiting: list[AwaitedFile]) -> None:
+        """Record that files are about to leave the history for this holder, so that any that do not land go back."""
         with self._history.transaction():
             self._history.contents.expect(holder, self._history.packed_roots, waiting)
         self._stage.expected.append(holder)
@@ -161,67 +175,76 @@ class Landing:
         self.refills.originals.update(each.inode for each in waiting)
 
     def prepare(self, entries: list[Entry], new_at: PlaceOf, git: GitPart | None = None) -> list[Entry]:
-        """All that can refuse the change, or ask the person. Gives the entries that can land.
+        """Do everything that can refuse the change or ask the person. Return the entries that can land.
 
-        `land` does it, unless a caller had to know before it brought anything.
+        `land` calls this, unless the caller has done so to learn the outcome before bringing any files.
         """
         self._is_prepared = True
         git = git or GitPart()
         if not entries and not git.record:
             return entries
         image.settle_inodes(entries)
-        if obstacles := not_removable(entries):
+        if obstacles := unremovable_folders(entries):
             if not self._lenient:
                 mend = "The user can remove it with that user's rights. Work on the other entries one by one."
                 raise Failure(f"Permission denied, so nothing was done: {some_of(obstacles.values(), 3)}. {mend}")
             entries = self._skip(entries, obstacles)
         if not self._recording:
             for entry in entries:
-                if entry.before and entry.after and (now := with_attributes(entry.path)):
+                if entry.before and entry.after and (now := state_with_attributes(entry.path)):
                     entry.before = replace(entry.before, attributes=now.attributes)
                     self.refills.decide(entry, new_at)
             return entries
         if changed := self._recording.examine(entries, lambda entry: self.refills.decide(entry, new_at)):
             if not self._lenient:
                 raise ChangedMeanwhile(changed[0])
-            return self.prepare(self._skip(entries, dict.fromkeys(changed, _CHANGED)), new_at, git)
+            return self.prepare(self._skip(entries, dict.fromkeys(changed, _SKIP_REASON)), new_at, git)
         self._recording.make_room(entries, git.record, git.packs)
         return entries
 
     def _skip(self, entries: list[Entry], reasons: dict[str, str]) -> list[Entry]:
-        """Each of those paths stays, and so does a folder that was to go with it."""
+        """Return the entries without the paths in `reasons`, and without any folder that was to be added or deleted
+        with them.
+        """
         for top, inner in grouped(in_order(entry for entry in entries if not entry.moved_to)):
             for each in (top, *inner):
                 if each.path in reasons:
                     self._skipped[top.path] = reasons[each.path]
         staying = set(self._skipped)
-        return [entry for entry in entries if entry.moved_to or not is_covered(entry.path, staying)]
+        return [entry for entry in entries if entry.moved_to or not is_at_or_below(entry.path, staying)]
 
     def land(
         self, entries: list[Entry], mirrors: Mapping[str, str], *, undoes: str = "", git: GitPart | None = None
     ) -> Landed:
-        """`mirrors` has paths, and the holder that stands for each. What is moved holds no entry but other moves."""
+        """Record the entries and put them in place. `mirrors` maps paths to the holders that stand for them.
+
+        No entry may lie inside a folder that is moved, except another move.
+        """
         slot_of = places(mirrors)
         git = git or GitPart()
         entries = in_order(entries if self._is_prepared else self.prepare(entries, slot_of, git))
         moves = [entry for entry in entries if entry.moved_to]
         others = [entry for entry in entries if not entry.moved_to]
         swapped = [entry for entry in others if not (is_folder(entry.before) and is_folder(entry.after))]
-        self._stage.folders = [(each.path, each.after) for each in others[::-1] if each.after and _is_set_last(each)]
+        self._stage.folders = [  # from the inside out, since a folder's mode can shut us out
+            (each.path, each.after) for each in reversed(others) if each.after and _gets_mode_last(each)
+        ]
         if self._authorship:
             self._authorship.mark_arrivals(swapped, slot_of)
         arrivals = Arrivals(swapped, slot_of, hashes=bool(self._history.settings))
         groups = grouped(swapped)
         steps = [entry_steps.for_entry(entry, inner, slot_of(entry.path), arrivals.states) for entry, inner in groups]
-        lacking = self._complete(swapped, slot_of, arrivals)
+        lacking = self._fill_in_new_states(swapped, slot_of, arrivals)
         if moves and mirrors:
-            parking = cache(self.empty_holder)
-            steps = entry_steps.with_moves(steps, moves, lambda path: parking(_top_of(os.path.dirname(path), mirrors)))
+            holder_for_moves = cache(self.empty_holder)
+            steps = entry_steps.with_moves(
+                steps, moves, lambda path: holder_for_moves(_top_of(os.path.dirname(path), mirrors))
+            )
         else:
             steps += map(entry_steps.direct_move, moves)
         files = [slot_of(path) for path, state in arrivals.states.items() if self._is_new_file(state)]
         for directory in git.directories:
-            steps = git_steps.around(steps, directory)
+            steps = git_steps.with_git_steps(steps, directory)
             files += git_steps.new_files(directory)
         synced = arriving.start_sync(files, self._stage.holders)
         items = summary(entries)
@@ -236,8 +259,11 @@ class Landing:
     def _is_new_file(self, state: State | None) -> bool:
         return bool(state and state.kind == "file" and state.inode not in self.refills.originals)
 
-    def _complete(self, entries: list[Entry], slot_of: PlaceOf, arrivals: Arrivals) -> list[str]:
-        """Each `after` becomes what will really be there. Gives the paths at which that is less than was asked for."""
+    def _fill_in_new_states(self, entries: list[Entry], slot_of: PlaceOf, arrivals: Arrivals) -> list[str]:
+        """Set each entry's `after` to what will really be there.
+
+        Return the paths that lack a mode or attribute that was asked for.
+        """
         lacking = []
         for entry in entries:
             if not entry.after or not (new := arrivals.states[entry.path]):
@@ -245,7 +271,7 @@ class Landing:
             if refill := self.refills.for_entry(entry, slot_of, new):
                 self._stage.refills.append(refill)
                 new = refill.wanted
-            if entry.after.attributes is not None and not _is_set_last(entry) and _lacks(new, entry.after):
+            if entry.after.attributes is not None and not _gets_mode_last(entry) and _lacks_rights(new, entry.after):
                 lacking.append(entry.path)
             entry.after = replace(new, mode=entry.after.mode) if is_folder(new) else new
             entry.new = new.digest
@@ -257,36 +283,36 @@ class Landing:
             self._journal.write(replace(stage, steps=steps), durable=True)
         stage.steps = steps
         folders = stage.folders
-        _, not_taken, error = stages.take_all(steps, lenient=self._lenient)
-        said = stages.close(self._history, self._journal, stage, not_taken)
+        _taken, not_taken, error = stages.take_all(steps, lenient=self._lenient)
+        notices = stages.close(self._history, self._journal, stage, not_taken)
         finished = stages.finish(self._history, self._journal, stage)
         if error:
             raise error
         for step in not_taken:
-            self._skipped[step.path] = _CHANGED
+            self._skipped[step.path] = _SKIP_REASON
         for path, wanted in folders:
-            found = with_attributes(path) if wanted.attributes is not None else None
-            if found and _lacks(found, wanted):
+            found = state_with_attributes(path) if wanted.attributes is not None else None
+            if found and _lacks_rights(found, wanted):
                 lacking.append(path)
                 if stage.number:
                     self._history.correct_after(stage.number, path, found)
         skipped = {step.path for step in not_taken}
-        items = [item for item in items if not is_covered(item.path, skipped)]
-        return self._landed(items, [*lacking, *finished.not_refilled], [*said, *finished.said])
+        items = [item for item in items if not is_at_or_below(item.path, skipped)]
+        return self._result(items, [*lacking, *finished.not_refilled], [*notices, *finished.said])
 
-    def _landed(self, items: list[Item], lacking: list[str], said: Iterable[str]) -> Landed:
+    def _result(self, items: list[Item], lacking: list[str], notices: Iterable[str]) -> Landed:
         if self._authorship:
-            said = [*said, self._authorship.notice]
+            notices = [*notices, self._authorship.notice]
         if self._stage.number and self._recording:
-            said = [*said, self._recording.notice, self._recording.trim()]
+            notices = [*notices, self._recording.notice, self._recording.trim()]
         changed = for_log(self._approval.change if self._history.settings else "", items)
-        return Landed(items, self._skipped, lacking, changed, lines_of(*said))
+        return Landed(items, self._skipped, lacking, changed, lines_of(*notices))
 
     def move(self, source: str, state: State, target: str) -> Landed:
         return self.land([Entry(source, state, None, moved_to=target)], {})
 
     def append(self, fd: int, path: str, before: State, data: bytes) -> Landed:
-        """In place, so that a program that holds the file open goes on writing to it."""
+        """Append in place, so that a program that holds the file open goes on writing to the same file."""
         entry = Entry(path, before, replace(before, size=before.size + len(data), mtime=0, ctime=0))
         items = summary([entry])
         stage = self._stage
@@ -305,21 +331,24 @@ class Landing:
         if self._authorship:
             self._authorship.mark(path, path)
         stage.steps = []
-        return self._landed(items, [], stages.finish(self._history, self._journal, stage).said)
+        return self._result(items, [], stages.finish(self._history, self._journal, stage).said)
 
     def _record_append(self, recording: Recording, entry: Entry, data: bytes, items: list[Item]) -> None:
-        """A small file is kept whole, for merges and diffs. Of a large one, only what is added."""
+        """Record an append. Keep a small file whole, for merges and diffs.
+
+        Of a large file, keep only the added bytes.
+        """
         assert entry.before and entry.after
-        old = disk.read(entry.path, entry.before.size) if entry.after.size <= MAX_MERGED else None
-        if old is not None and not recording.examine([entry], lambda _: True):
+        old = disk.read(entry.path, entry.before.size) if entry.after.size <= MAX_MERGE_BYTES else None
+        if old is not None and not recording.examine([entry], keeps_its_inode=lambda _: True):
             data = old + data
             entry.after = replace(entry.after, digest=digests.of_bytes(data), attributes=entry.before.attributes)
         else:
             entry.appended = True
         entry.new = digests.of_bytes(data)
         recording.make_room([entry])
-        new = New(entry.new, ROW_BYTES + len(data), data)
-        recording.write(self._stage, Record(self._approval, [entry], items), [new], str)
+        new = NewContent(entry.new, ROW_BYTES + len(data), data)
+        recording.write(self._stage, Record(self._approval, [entry], items), [new], slot_of=lambda path: path)
 
 
 def lacking_notice(paths: list[str]) -> str:
@@ -327,11 +356,14 @@ def lacking_notice(paths: list[str]) -> str:
     return f"The group or the attributes of {names} could not be carried over." if paths else ""
 
 
-def _lacks(found: State, wanted: State) -> bool:
+def _lacks_rights(found: State, wanted: State) -> bool:
     return found.mode != wanted.mode or found.attributes not in (None, wanted.attributes)
 
 
-def _is_set_last(entry: Entry) -> bool:
-    """A new folder has waited with all rights for its owner, and one that stays has no step."""
+def _gets_mode_last(entry: Entry) -> bool:
+    """Return whether the entry is a folder whose mode and attributes are set after all steps.
+
+    A new folder waits with full access for its owner, and a folder that stays has no step of its own.
+    """
     assert entry.after
     return is_folder(entry.after) and (is_folder(entry.before) or entry.after.mode & 0o700 != 0o700)

@@ -14,14 +14,14 @@ from stockade.history.worker import disk
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.layers import MERGED, OPAQUE, UPPER, WORK
 
-BLOCK = 4096  # the least that an entry counts for
-BOUNDLESS = 1 << 62
+BLOCK = 4096  # the fewest bytes that an entry counts for
+UNMEASURABLE = 1 << 62  # the size of a layer that cannot be measured, which exceeds every limit
 
 _OWN_WHITEOUT = stat.S_IFIFO | stat.S_ISVTX  # a container's file system refuses to make the kernel's kind
 
 
 def written_to(layer: Layer) -> dict[str, str]:
-    """For each grant and store, the folder that has what the program wrote there."""
+    """Map each grant and store to the folder that has what the program wrote there."""
     parts = layer.grants | {store.path: store.layer for store in layer.stores}
     parts |= {path: copy.folder for path, copy in layer.copies.items()}
     return {path: join(folder, UPPER) for path, folder in parts.items()}
@@ -40,7 +40,7 @@ def is_whiteout(status: os.stat_result) -> bool:
 
 
 def make_whiteout(place: str) -> None:
-    """In a layer that is never mounted."""
+    """Mark a name as deleted, in a layer that is never mounted. The kernel would not recognise this whiteout."""
     os.mknod(place, _OWN_WHITEOUT)
 
 
@@ -51,7 +51,10 @@ def remove_overlay_marks(place: str) -> None:
 
 
 def prepare(layer: Layer) -> None:
-    """Each hidden path starts out deleted. A `.git` starts out as an empty folder: many tools look for one."""
+    """Create the layer's folders, with each hidden path marked as deleted.
+
+    A hidden `.git` becomes an empty folder instead, since many tools look for one.
+    """
     for folder in _parts(layer):
         os.mkdir(folder, 0o700)
         for name in (UPPER, WORK, MERGED):
@@ -78,12 +81,12 @@ def prepare(layer: Layer) -> None:
 
 
 def uncovered(layer: Layer) -> list[str]:
-    """The hidden paths whose cover is not the one that `prepare` made.
+    """Return the hidden paths whose whiteout or empty folder is not the one that `prepare` made.
 
-    While nothing lies below a whiteout, the program can make it go. It can also leave a new one afterwards.
+    While nothing lies below a whiteout, the program can make the whiteout go. It can also leave a new one afterwards.
     """
 
-    def is_covered(path: str) -> bool:
+    def has_original_cover(path: str) -> bool:
         root = max((root for root in layer.grants if within(path, root)), key=len)
         if root in layer.copies:  # nothing lies below a copy
             return True
@@ -96,11 +99,14 @@ def uncovered(layer: Layer) -> list[str]:
             return is_whiteout(status) and status.st_ctime_ns <= layer.covered_at
         return False
 
-    return [path for path in layer.hidden if not is_covered(path)]
+    return [path for path in layer.hidden if not has_original_cover(path)]
 
 
-def _everything(upper: str) -> Iterator[tuple[str, os.stat_result]]:
-    """While the program may still be at work, and may have closed a folder to hide what is in it."""
+def _walk(upper: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each entry below `upper`.
+
+    The program may still be running, and may have closed a folder to hide its contents.
+    """
     waiting = [upper]
     while waiting:
         folder = waiting.pop()
@@ -121,22 +127,22 @@ def weight(status: os.stat_result) -> int:
 
 
 def measure(layer: Layer, free: Mapping[int, int] = {}) -> int:
-    """`free` has inodes, and how many bytes of each do not count."""
+    """Return the bytes that the program has written. `free` maps inodes to the bytes of each that do not count."""
     total = 0
     for upper in written_to(layer).values():
         try:
-            weights = {status.st_ino: weight(status) for _, status in _everything(upper)}
-            total += sum(max(0, own - free.get(inode, 0)) for inode, own in weights.items())
+            weights = {status.st_ino: weight(status) for _, status in _walk(upper)}
+            total += sum(max(0, size - free.get(inode, 0)) for inode, size in weights.items())
         except PermissionError:  # below a closed folder
-            total += BLOCK if disk.run("chmod", "-R", "u+rX", "--", upper) else BOUNDLESS
+            total += BLOCK if disk.run("chmod", "-R", "u+rX", "--", upper) else UNMEASURABLE
         except OSError as error:
             if error.errno not in disk.NOT_THERE:  # such as a path that is too long to look at
-                return BOUNDLESS
+                return UNMEASURABLE
     return total
 
 
-def _written(path: str, place: str, hidden: set[str]) -> Iterator[str]:
-    """The topmost paths that the program changed."""
+def _changed_paths(path: str, place: str, hidden: set[str]) -> Iterator[str]:
+    """Yield the topmost paths that the program changed."""
     with suppress(OSError):
         for entry in list(os.scandir(place)):
             inner = join(path, entry.name)
@@ -144,20 +150,21 @@ def _written(path: str, place: str, hidden: set[str]) -> Iterator[str]:
                 if inner not in hidden or not is_whiteout(entry.stat(follow_symlinks=False)):
                     yield inner
             elif os.path.isdir(inner) and not os.path.islink(inner):
-                yield from _written(inner, entry.path, hidden)
+                yield from _changed_paths(inner, entry.path, hidden)
             elif inner not in hidden or os.listdir(entry.path):
                 yield f"{inner}/"
 
 
 def discard(layer: Layer) -> list[str]:
+    """Remove the layer, and return the topmost paths that the program had changed."""
     hidden = set(layer.hidden)
-    paths = sorted(path for root, upper in uppers(layer).items() for path in _written(root, upper, hidden))
+    paths = sorted(path for root, upper in uppers(layer).items() for path in _changed_paths(root, upper, hidden))
     remove(layer)
     return paths
 
 
 def remove(layer: Layer) -> None:
     for folder in _parts(layer):
-        with suppress(OSError):  # the overlay leaves it closed
+        with suppress(OSError):  # the overlay leaves its work folder with no permissions
             os.chmod(join(folder, f"{WORK}/work"), 0o700)
     disk.remove(layer.folder)

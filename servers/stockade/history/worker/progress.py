@@ -13,14 +13,15 @@ LISTENER = ContextVar[Callable[[str], object] | None]("listener", default=None)
 
 
 def counted(items: Collection[T], doing: str) -> Iterable[T]:
+    """Iterate over the items, and report progress if there is a listener."""
     listener = LISTENER.get()
     return _reporting(items, doing, listener) if listener else items
 
 
 def _reporting(items: Collection[T], doing: str, listener: Callable[[str], object]) -> Iterator[T]:
-    told = time.monotonic()
+    last_report = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() - told > INTERVAL_SECONDS:
+        if time.monotonic() - last_report > INTERVAL_SECONDS:
             listener(f"{doing}: {done:,} of {len(items):,}")
-            told = time.monotonic()
+            last_report = time.monotonic()
         yield item

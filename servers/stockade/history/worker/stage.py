@@ -30,15 +30,17 @@ class ChangedMeanwhile(Failure):
 
 
 class Stage(Struct, omit_defaults=True):
+    """One line of the journal: how far a landing has come."""
+
     version: int
     change: str
     roots: bytes
     holders: list[str] = []
     expected: list[str] = []  # holders with something in them that the history is to keep
-    number: int = 0  # of the change in the history
+    number: int = 0  # the change's number in the history, or 0 if it is not recorded
     steps: list[Step] | None = None  # None: not yet begun; empty: all taken
     is_lenient: bool = False
-    folders: list[tuple[str, State]] = []  # get their modes once the steps are taken
+    folders: list[tuple[str, State]] = []  # folders that get their modes once the steps are taken
     refills: list[Refill] = []
     appended: str = ""  # a file that is being appended to
 
@@ -47,14 +49,15 @@ def journal_of(history: History) -> Journal[Stage]:
     return Journal(join(history.folder, LANDING_JOURNAL), Stage)
 
 
-class Progress(NamedTuple):
+class StepResults(NamedTuple):
     taken: list[Step]
     skipped: list[Step]
-    error: OSError | Failure | None = None  # which stopped it. What is still `taken` could not be taken back.
+    # What stopped the landing; any steps still in `taken` could not be rolled back.
+    error: OSError | Failure | None = None
 
 
-def take_all(steps: list[Step], *, lenient: bool) -> Progress:
-    """A lenient landing skips an entry that cannot land. Otherwise, all steps are taken or none."""
+def take_all(steps: list[Step], *, lenient: bool) -> StepResults:
+    """Take all the steps, or roll back those taken. A lenient landing instead skips an entry that cannot land."""
     taken: list[Step] = []
     skipped = []
     for step in progress.counted(steps, "Putting files in place"):
@@ -69,12 +72,12 @@ def take_all(steps: list[Step], *, lenient: bool) -> Progress:
             if step.role == "move" and isinstance(error, PermissionError):
                 error.filename = step.path if step.before else step.slot  # what was to be moved
             staying = [each for each in reversed(taken) if not try_to_take(reverse(each))]
-            return Progress(staying, without(steps, staying), error)
-    return Progress(taken, skipped)
+            return StepResults(staying, without(steps, staying), error)
+    return StepResults(taken, skipped)
 
 
 def _releases_a_lock(step: Step) -> bool:
-    """That is no failure if someone has removed it already."""
+    """Return whether the step removes a lock. Such a step has not failed if someone has removed the lock already."""
     return step.role == "lock" and not step.after
 
 
@@ -89,12 +92,16 @@ def try_to_take(step: Step) -> bool:
     return False
 
 
-def is_covered(path: str, tops: set[str]) -> bool:
+def is_at_or_below(path: str, tops: set[str]) -> bool:
+    """Return whether the path is one of `tops`, or lies below one."""
     return bool(tops) and not tops.isdisjoint(upwards(path))
 
 
 def rescue(slot: str, path: str) -> str:
-    """Something in a holder that is not ours to remove gets a name near its path. Gives a sentence that says so."""
+    """Move something that is not ours to remove out of a holder, to a new name near its path.
+
+    Return a sentence that says so.
+    """
     folder = next(each for each in upwards(os.path.dirname(path)) if is_folder(disk.state_of(each)))
     target = join(folder, f"{disk.name_of(path)[:50]}.recovered-{os.urandom(3).hex()}")
     disk.rename(slot, target)
@@ -102,13 +109,13 @@ def rescue(slot: str, path: str) -> str:
 
 
 def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: list[Step]) -> list[str]:
-    """No further step will be taken. Makes the record say what happened. Gives sentences for the person."""
+    """End the taking of steps, and make the record say what really landed. Return sentences for the person."""
     steps = stage.steps or []
     is_journalled = needs_journal(steps, stage)
-    said = []
+    notices = []
     for step in reversed(steps):
         if step.role == "move" and step.before and disk.state_of(step.slot) and not try_to_take(reverse(step)):
-            said.append(rescue(step.slot, step.path))
+            notices.append(rescue(step.slot, step.path))
     for step in not_taken:
         if _releases_a_lock(step):
             try_to_take(step)
@@ -120,25 +127,30 @@ def close(history: History, journal: Journal[Stage], stage: Stage, not_taken: li
     def has_not_landed(entry: Entry) -> bool:
         if is_folder(entry.before) and is_folder(entry.after):
             return has_failed
-        return entry.moved_to in unmoved if entry.moved_to else is_covered(entry.path, skipped)
+        return entry.moved_to in unmoved if entry.moved_to else is_at_or_below(entry.path, skipped)
 
-    if not_taken and stage.number and not history.leave_out(stage.number, has_not_landed, keep_git=has_git_landed):
-        stage.number = 0
+    if not_taken and stage.number:
+        is_still_recorded = history.leave_out(stage.number, has_not_landed, keep_git=has_git_landed)
+        if not is_still_recorded:
+            stage.number = 0
     for path, state in stage.folders:
-        if not has_not_landed(Entry(path, None if is_covered(path, skipped) else state, state)):
+        if not has_not_landed(Entry(path, None if is_at_or_below(path, skipped) else state, state)):
             _finish_folder(path, state)
-    stage.refills = [each for each in stage.refills if not is_covered(each.step.path, skipped)]
+    stage.refills = [each for each in stage.refills if not is_at_or_below(each.step.path, skipped)]
     stage.steps = []
     stage.folders = []
     if is_journalled:
-        with suppress(OSError):  # it commits the renames before it too
+        with suppress(OSError):  # this sync also commits the earlier renames
             disk.sync(os.path.dirname(steps[-1].path))
         journal.write(stage, durable=True)
-    return said
+    return notices
 
 
 def needs_journal(steps: list[Step], stage: Stage) -> bool:
-    """One swap of a file with its own holder needs no line: those two show whether it has happened."""
+    """Return whether the steps must be written to the journal.
+
+    One swap of a file with its own holder need not be, since the file and the holder show whether it has happened.
+    """
     if len(steps) != 1:
         return bool(steps)
     [step] = steps
@@ -147,7 +159,7 @@ def needs_journal(steps: list[Step], stage: Stage) -> bool:
 
 
 def _finish_folder(path: str, state: State) -> None:
-    with suppress(OSError):  # it has gone, or is another user's
+    with suppress(OSError):  # the folder has gone, or is another user's
         disk.set_mode(path, state.mode | 0o700)
         with disk.Opened(path, disk.LIST) as fd:
             attributes.give(fd, state.attributes, attributes.mode_for_copy(fd, state))
@@ -159,9 +171,16 @@ class Finished(NamedTuple):
 
 
 def finish(history: History, journal: Journal[Stage], stage: Stage) -> Finished:
-    """After `close`, or in its place if no step was taken. What was displaced goes to the history."""
-    not_refilled = [each.step.path for each in stage.refills if stage.steps == [] and not refill.carry_out(each)]
-    said = []
+    """Carry out the refills, move what was displaced to the history, remove the holders and clear the journal.
+
+    Call this after `close`, or in its place if no step was taken.
+    """
+    not_refilled = []
+    if stage.steps == []:  # all taken, whereas None means not begun
+        for each in stage.refills:
+            if not refill.carry_out(each):
+                not_refilled.append(each.step.path)
+    notices = []
     for holder in stage.holders:
         if holder not in stage.expected:
             with suppress(OSError):
@@ -172,6 +191,6 @@ def finish(history: History, journal: Journal[Stage], stage: Stage) -> Finished:
         except Failure as failure:
             staying = dict.fromkeys(stage.expected, str(failure).removesuffix("."))
         for holder, why in staying.items():
-            said.append(f"Earlier versions stay in {one_line(holder)} until the history can take them: {why}.")
+            notices.append(f"Earlier versions stay in {one_line(holder)} until the history can take them: {why}.")
     journal.clear()
-    return Finished(not_refilled, said)
+    return Finished(not_refilled, notices)

@@ -25,13 +25,16 @@ class Step(Struct, frozen=True, array_like=True):
     before: State | None
     after: State | None
     old_tree: str = ""  # a fingerprint of what a folder that is displaced must hold
-    new_tree: str = ""  # and of one that arrives
+    new_tree: str = ""  # likewise for a folder that arrives
     # Only the step of an entry can be skipped. A move carries along whatever has been changed in it.
     role: Literal["entry", "move", "lock", "object", "git"] = "entry"
 
 
 def fingerprint(folder: str, contents: Iterable[tuple[str, State]]) -> str:
-    """A file with several names changes its ctime when another of them is swapped."""
+    """Return a hash of the metadata of a folder's contents.
+
+    The ctime of a file with several names is left out, since it changes when another of the names is swapped.
+    """
     rows = sorted(
         (path[len(folder) :], state.inode, state.size, state.mtime, state.ctime if state.links == 1 else 0)
         for path, state in contents
@@ -40,40 +43,47 @@ def fingerprint(folder: str, contents: Iterable[tuple[str, State]]) -> str:
 
 
 def reverse(step: Step) -> Step:
-    """The swap has given both entries a new ctime, so only a hash can show more than their looks."""
-    before, after = (
-        state and (state if state.digest else replace(state, ctime=0)) for state in (step.after, step.before)
-    )
-    return Step(step.path, step.slot, before, after, step.new_tree, step.old_tree, step.role)
+    """Return the step that takes this one back."""
+    before, after = _after_swap(step.after), _after_swap(step.before)
+    return Step(step.path, step.slot, before, after, old_tree=step.new_tree, new_tree=step.old_tree, role=step.role)
+
+
+def _after_swap(state: State | None) -> State | None:
+    """Forget the ctime, which a swap changes, unless the state has a hash that can be compared when ctimes differ."""
+    if state and not state.digest:
+        return replace(state, ctime=0)
+    return state
 
 
 def was_taken(step: Step) -> bool:
-    """For a landing that was cut off."""
+    """Tell from the disk whether a landing that was cut off had taken this step."""
     waiting = disk.state_of(step.slot)
     if step.after:
         return not waiting or waiting.inode != step.after.inode
-    return bool(waiting) or not _is_there(step, disk.state_of(step.path))
+    return bool(waiting) or not _is_expected_entry(step, disk.state_of(step.path))
 
 
-def _is_there(step: Step, found: State | None) -> bool:
+def _is_expected_entry(step: Step, found: State | None) -> bool:
     if step.role == "move" and found and step.before:
         return found.inode == step.before.inode
     return looks_the_same(found, step.before)
 
 
 def _is_unchanged(step: Step, found: State | None) -> bool:
-    if not _is_there(step, found):
+    if not _is_expected_entry(step, found):
         return False
     before = step.before
     if step.role == "move" or not found or not before or found.kind != "file" or before.ctime in (0, found.ctime):
         return True
-    return digests.of_file(step.path) == before.digest if before.digest else before.links > 1
+    if before.digest:
+        return digests.of_file(step.path) == before.digest
+    return before.links > 1  # swapping another of the file's names changes its ctime too
 
 
 def take(step: Step, *, lenient: bool) -> bool:
-    """False if someone else has changed the path.
+    """Swap the path with its slot. Return False if someone else has changed the path.
 
-    A file that another process is writing raises `InUse`. A `lenient` step opens closed folders.
+    Raise `InUse` for a file that another process is writing. A `lenient` step opens closed folders.
     """
     name = disk.name_of(step.path)
     with ExitStack() as stack:
@@ -108,7 +118,8 @@ def take(step: Step, *, lenient: bool) -> bool:
             if error.errno == errno.EBUSY:
                 error.strerror = f"Nothing was done, since something is mounted at {one_line(step.path)}"
             raise
-        # Only now can nobody change it any more, so only now is it certain what was displaced.
+        # Someone can save the file between the check and the swap. So check again in the holder, where nobody else
+        # changes it, and swap back rather than lose their edit.
         if displaced_something_else(step, disk.state_in(holder, disk.name_of(step.slot))):
             _swap(reverse(step), folder, holder)
             return False
@@ -136,23 +147,26 @@ def _swap(step: Step, folder: int, holder: int) -> None:
 
 
 def _swap_piecewise(step: Step) -> bool:
-    """False if someone else has changed the folder. Each file gets a new ctime, so those are compared first."""
+    """Swap a folder that cannot be renamed, file by file. Return False if someone else has changed the folder.
 
-    def looks_of(folder: str) -> str:
+    Moving gives each file a new ctime, so the ctimes are compared beforehand.
+    """
+
+    def fingerprint_without_ctimes(folder: str) -> str:
         return fingerprint(folder, ((path, replace(state, ctime=0)) for path, state in _files_below(folder)))
 
     if step.old_tree and fingerprint(step.path, disk.below_folder(step.path)) != step.old_tree:
         return False
-    looks = looks_of(step.path)
+    expected = fingerprint_without_ctimes(step.path)
     arriving = join(os.path.dirname(step.slot), TRANSIT + os.urandom(8).hex())
     if step.after:
-        image.rename(step.slot, arriving)
+        image.rename_no_replace(step.slot, arriving)
     image.move_piecewise(step.path, step.slot)
-    if looks_of(step.slot) != looks:
-        image.rename(step.slot, step.path)
+    if fingerprint_without_ctimes(step.slot) != expected:
+        image.rename_no_replace(step.slot, step.path)
         return False
     if step.after:
-        image.rename(arriving, step.path)
+        image.rename_no_replace(arriving, step.path)
     return True
 
 
@@ -161,7 +175,10 @@ def _files_below(folder: str) -> Iterable[tuple[str, State]]:
 
 
 def displaced_something_else(step: Step, found: State | None) -> bool:
-    """For a step that has been taken, and what is now `found` in its slot."""
+    """Return whether a step that was taken displaced something other than expected.
+
+    `found` is what is now in its slot.
+    """
     if not step.before or step.role == "move" or not found:
         return False
     if not looks_the_same(found, step.before):

@@ -7,28 +7,38 @@ from functools import cache
 
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, is_folder
-from stockade.history.worker.stage import is_covered
+from stockade.history.worker.stage import is_at_or_below
 from stockade_policy.paths import upwards
 
 
 class Tops:
+    """Finds the folders at which a mount or subvolume starts, called tops.
+
+    A change needs a holder in each that it touches.
+    """
+
     def __init__(self, entries: Iterable[Entry], roots: Iterable[str]) -> None:
         """Each of the `roots` counts as a top too."""
         self._known = disk.mount_points().union(roots)
         self._swapped = {entry.path for entry in entries if is_folder(entry.before) != is_folder(entry.after)}
-        self._is_top = cache(self._decide)
+        self._is_top = cache(self._check_is_top)
 
     def of_folder(self, folder: str) -> str:
-        """The highest folder to which what lies in this one can be renamed."""
+        """Return the highest folder to which the contents of this folder can be renamed."""
         return next(filter(self._is_top, upwards(folder)))
 
-    def _decide(self, folder: str) -> bool:
-        """A subvolume that goes as a whole moves like any other folder."""
-        return folder in self._known or (not is_covered(folder, self._swapped) and _is_set_apart(folder))
+    def _check_is_top(self, folder: str) -> bool:
+        """Return whether the folder is a top.
+
+        A subvolume that is added or deleted whole is not, since it moves like any folder.
+        """
+        return folder in self._known or (not is_at_or_below(folder, self._swapped) and _is_set_apart(folder))
 
 
 def _is_set_apart(folder: str) -> bool:
-    """Whether it starts a device, or lies in another user's folder that takes no holder."""
+    """Return whether the folder starts a device, or is writable inside another user's folder in which no holder can be
+    made.
+    """
     above = os.path.dirname(folder)
     with suppress(OSError):
         outer = os.lstat(above)

@@ -1,4 +1,4 @@
-"""From what an undo has planned to the entries that get the disk there."""
+"""Turning what an undo has planned into the entries that bring the disk to that state."""
 
 import time
 from collections.abc import Iterator
@@ -18,11 +18,14 @@ NOT_KEPT = "the history no longer keeps it"
 
 class Planned(NamedTuple):
     entry: Entry
-    version: Version | None  # the new one
+    version: Version | None  # the new version, or None for a removal or a move
 
 
 class Difference:
-    """Two landings. The first edits things that are to be moved, where they are now. The second does all the rest."""
+    """The entries for two landings.
+
+    `first` edits things that are to be moved, where they are now. `second` does the rest.
+    """
 
     def __init__(self, view: View, history: History, compare: Comparer) -> None:
         self._view = view
@@ -32,10 +35,11 @@ class Difference:
         self.second: list[Planned] = []
         self.left: dict[str, str] = {}
         moved = self._find_moved()
-        self._moved = {node.origin for _, node in moved}  # by their places on the disk
+        self._moved = {node.origin for _, node in moved}  # the present paths of the things to be moved
         self._compare_trees()
         if self._first_is_in_the_way():
-            # Each folder that something is moved into or out of is made anew, and its entries are moved one by one.
+            # Start again: create anew each folder that something is moved into or out of, and move its entries one by
+            # one.
             self.first, self.second, self._moved = [], [], set()
             ends = (end for path, node in moved for end in (path, node.origin))
             holding_others = {above for end in ends for above in _above(end)}
@@ -44,7 +48,9 @@ class Difference:
             self._compare_trees()
 
     def _first_is_in_the_way(self) -> bool:
-        """Whether it needs the name of something that is still to be moved, or removes a folder that holds one."""
+        """Return whether the first landing needs the name of something still to be moved, or removes a folder that
+        holds such a thing.
+        """
         holding = {above for origin in self._moved for above in _above(origin)}
         return any(
             (not entry.before and entry.path in self._moved) or (entry.path in holding and not is_folder(entry.after))
@@ -57,13 +63,15 @@ class Difference:
         while waiting:
             path, node = waiting.pop()
             for name, child in node.children.items():
-                if child.version and child.origin and child.origin != (node.origin and join(node.origin, name)):
+                unmoved_origin = join(node.origin, name) if node.origin else ""
+                if child.version and child.origin and child.origin != unmoved_origin:
                     found.append((join(path, name), child))
                 if child.children:
                     waiting.append((join(path, name), child))
         return found
 
     def _take_apart(self, top: Node, holding_others: set[str], top_path: str) -> None:
+        """Plan a moved tree as new folders, down to the entries that can be moved whole."""
         waiting = [(top_path, top)]
         while waiting:
             path, node = waiting.pop()
@@ -77,30 +85,34 @@ class Difference:
             node.origin = ""
 
     def _present(self, path: str) -> Version | None:
-        """What is on the disk once the moved things have left."""
+        """Return what is at the path on the disk once the moved things have left."""
         return None if path in self._moved else self._view.on_disk(path)
 
     def _compare_trees(self) -> None:
+        """Walk the view and the disk together, and add an entry to one of the landings wherever they differ."""
         tops = {f"/{name}": node for name, node in self._view.root.children.items()}
         waiting = [
             (path, path, node, self._present(path), self.second) for path, node in tops.items() if path != PARKED
         ]
         while waiting:
-            final, path, node, present, into = waiting.pop()  # in what is moved, `path` is not yet the `final` one
+            # Inside something that is moved, `path` is the present path and `final` the path after the move. `into` is
+            # the landing that gets the entries.
+            final, path, node, present, into = waiting.pop()
             if node.version and node.origin in self._moved:
-                if not (itself := self._view.on_disk(node.origin)):
+                if not (source := self._view.on_disk(node.origin)):
                     continue
-                self.second.append(Planned(Entry(node.origin, itself.state, None, moved_to=final), None))
-                into += self._removal(path, present)
-                path, present, into = node.origin, itself, self.first
-            if (version := self._ready(path, node.version, present)) is present:
+                self.second.append(Planned(Entry(node.origin, source.state, None, moved_to=final), None))
+                into += self._removal_entries(path, present)
+                path, present, into = node.origin, source, self.first
+            version = self._version_to_create(path, node.version, present)
+            if version is present:
                 if version is not node.version and not (node.is_folder and present and is_folder(present.state)):
                     continue
             elif version and present and is_folder(version.state) and is_folder(present.state):
                 into.append(Planned(Entry(path, present.state, version.state), version))
             else:
                 into.append(Planned(Entry(path, _state(present), _state(version)), version))
-                into += list(self._removal(path, present))[1:]
+                into += list(self._removal_entries(path, present))[1:]  # what a replaced folder holds
                 present = None
             if not node.is_folder:
                 continue
@@ -110,10 +122,11 @@ class Difference:
             for name in names:
                 inner = join(path, name)
                 child = node.children.get(name) or Node(None)
-                waiting.append((join(final, name), inner, child, present and self._present(inner), into))
+                inner_present = self._present(inner) if present else None
+                waiting.append((join(final, name), inner, child, inner_present, into))
 
-    def _removal(self, top: str, present: Version | None) -> Iterator[Planned]:
-        """Its own entry first."""
+    def _removal_entries(self, top: str, present: Version | None) -> Iterator[Planned]:
+        """Yield the entries that remove `top` and all that is in it, its own entry first."""
         waiting = [(top, present)]
         while waiting:
             path, version = waiting.pop()
@@ -122,8 +135,11 @@ class Difference:
                 inside = (join(path, name) for name in self._view.listed(Node(version, path)))
                 waiting += [(inner, self._present(inner)) for inner in inside]
 
-    def _ready(self, path: str, version: Version | None, present: Version | None) -> Version | None:
-        """The version as it is to be made. `present` itself if nothing needs to be done, or if nothing can."""
+    def _version_to_create(self, path: str, version: Version | None, present: Version | None) -> Version | None:
+        """Return the version to create at the path.
+
+        Return `present` itself if nothing needs to be done, or if nothing can be.
+        """
         if version is present or not version:
             return version
         is_alike = self._compare.same(present, version)
@@ -134,7 +150,7 @@ class Difference:
         content = version.content()
         if content is None and present and is_alike:
             return replace(version, content=present.content, key=b"", pieces=None)
-        if content is None or not _is_whole(version, content):
+        if content is None or not _is_intact(version, content):
             self.left[path] = NOT_KEPT
             return present
         if version.pieces or not (present or isinstance(content, bytes)):
@@ -155,8 +171,12 @@ def have_same_rights(present: Version, version: Version) -> bool:
     return present.state.mode == version.state.mode and (wanted is None or wanted == present.attributes())
 
 
-def _is_whole(version: Version, content: bytes | str) -> bool:
-    """A file that is kept as its inode follows writes through its other names, as it would have in its place."""
+def _is_intact(version: Version, content: bytes | str) -> bool:
+    """Return whether the kept content still has its recorded hash.
+
+    A file that is kept as its inode and has other names is not checked: writes through those names change it, as they
+    would have if it had stayed in place.
+    """
     digest = version.state.digest
     if not digest or version.pieces or (version.key != digest and version.state.links > 1):
         return True

@@ -1,4 +1,4 @@
-"""Working out how to take changes to files back, without taking back anything that the person has done since."""
+"""Working out how to take back changes to files, without taking back anything that the person has done since."""
 
 import os
 import subprocess
@@ -15,12 +15,12 @@ from stockade.history.undo.worker import versions
 from stockade.history.undo.worker.difference import NOT_KEPT, Difference, have_same_rights
 from stockade.history.undo.worker.others import OtherChanges
 from stockade.history.undo.worker.versions import Comparer, Piece, Sources, Version
-from stockade.history.undo.worker.view import PARKED, View, made_folder
+from stockade.history.undo.worker.view import PARKED, View, unknown_folder
 from stockade.history.worker import digests, disk
 from stockade.history.worker.entries import Entry, is_folder
 from stockade.history.worker.in_use import is_in_use
-from stockade.history.worker.stage import is_covered
-from stockade.history.worker.store import History, Stored
+from stockade.history.worker.stage import is_at_or_below
+from stockade.history.worker.store import History, StoredEntry
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, upwards
 
@@ -28,7 +28,7 @@ CHANGED_SINCE = "it has been changed since"
 
 
 class FilesPlan:
-    """Give it changes from the newest to the oldest."""
+    """Call `take_back` for each change from the newest to the oldest, and then `changes` for the result."""
 
     def __init__(self, history: History, files: Files, git: str, scratch: str, only: Sequence[str] = ()) -> None:
         self._history = history
@@ -38,24 +38,28 @@ class FilesPlan:
         self._above_only = {folder for path in only for folder in upwards(path)}
         self._compare = Comparer(scratch)
         self._others = OtherChanges(history)
-        self._not_emptied: set[str] = set()  # folders that the agent made, and that stay for what else is in them
+        self._not_emptied: set[str] = set()  # folders that the agent made, which stay because they hold something else
         self.sources = Sources(history)
         self.scratch = scratch
         self.view = View()
-        self.left: dict[str, str] = {}
+        self.left: dict[str, str] = {}  # the paths that the undo leaves as they are, and why
         self.immovable: set[str] = set()  # places on the disk that a landing could not move
         self.merged: set[str] = set()
-        self.returning: list[Stored] = []  # entries whose old version is planned, or was until an older one came
+        # Entries whose old version is restored, or was to be until an older change replaced it.
+        self.returning: list[StoredEntry] = []
 
     def wants(self, path: str) -> bool:
-        return not self._only or is_covered(path, self._only)
+        return not self._only or is_at_or_below(path, self._only)
 
-    def comes_back(self, path: str) -> bool:
-        """Ask after `changes`, which finds out what is no longer kept."""
+    def will_exist(self, path: str) -> bool:
+        """Return whether the path will exist after the undo.
+
+        Call `changes` first, which finds out what is no longer kept.
+        """
         return bool(self.view.get(path)) and path not in self.left
 
-    def holds_only(self, folder: str, entries: list[Stored]) -> bool:
-        """Whether all that is in it is as these entries left it."""
+    def is_folder_as_left(self, folder: str, entries: list[StoredEntry]) -> bool:
+        """Return whether everything in the folder is as these entries left it."""
         left = {stored.entry.path: versions.after(self._history, stored) for stored in entries}
         try:
             inside = ((path, now) for path, now in self.view.walk(folder) if path != folder)
@@ -63,29 +67,37 @@ class FilesPlan:
         except PermissionError:
             return False
 
-    def take_back(self, entries: list[Stored]) -> None:
-        """What was added goes from the inside out. Then what was there comes back from the outside in."""
-        self._others.covered.update(stored.change for stored in entries[:1])
+    def take_back(self, entries: list[StoredEntry]) -> None:
+        """Plan to take back one change: remove what it added from the inside out, then restore the rest from the
+        outside in.
+        """
+        if entries:
+            self._others.covered.add(entries[0].change)
         moves = [stored.entry for stored in entries if stored.entry.moved_to]
         if len(entries) == len(moves) == 1:
-            self._try(moves[0].moved_to, self._move, moves[0].moved_to, moves[0].moved_to, moves[0].path)
+            [move] = moves
+            self._try_or_leave(move.moved_to, self._move_back, move.moved_to, move.moved_to, move.path)
             return
-        # An undo moves several things at once, and they can be in each other's way.
+        # Only an undo records several moves in one change. They can be in each other's way, so park them all first.
         parked = [(f"{PARKED}/{number}", entry) for number, entry in enumerate(moves)]
         for place, entry in sorted(parked, key=lambda pair: pair[1].moved_to, reverse=True):
-            self._try(entry.moved_to, self.view.move, entry.moved_to, place)
+            self._try_or_leave(entry.moved_to, self.view.move, entry.moved_to, place)
         others = sorted((each for each in entries if not each.entry.moved_to), key=lambda each: each.entry.path)
         added = self._removable([stored for stored in reversed(others) if _was_added(stored.entry)], others)
         for stored in (*added, *(stored for stored in others if not _was_added(stored.entry))):
             if self.wants(stored.entry.path):
-                self._try(stored.entry.path, self._entry, stored)
+                self._try_or_leave(stored.entry.path, self._take_back_entry, stored)
         for place, entry in sorted(parked, key=lambda pair: pair[1].path):
-            self._try(entry.moved_to, self._move, place, entry.moved_to, entry.path)
+            self._try_or_leave(entry.moved_to, self._move_back, place, entry.moved_to, entry.path)
             if self.view.get(place):
                 self.view.move(place, entry.moved_to)
 
-    def _removable(self, added: list[Stored], entries: list[Stored]) -> list[Stored]:
-        """A program moves a file by deleting it and adding another. That one stays if the first cannot come back."""
+    def _removable(self, added: list[StoredEntry], entries: list[StoredEntry]) -> list[StoredEntry]:
+        """Return the added entries that may be removed.
+
+        A program moves a file by deleting it and adding another. The added file stays if the deleted one cannot come
+        back, since it would otherwise be lost.
+        """
         new = {stored.entry.new for stored in added}
         blocked = {}
         for stored in entries:
@@ -100,17 +112,19 @@ class FilesPlan:
                 self.left[entry.path] = f"it was moved from {blocked[entry.new]}, where something else is now"
         return [stored for stored in added if stored.entry.new not in blocked]
 
-    def _try(self, path: str, work: Callable[..., None], *arguments: object) -> None:
+    def _try_or_leave(self, path: str, work: Callable[..., None], *arguments: object) -> None:
+        """Call `work`. If it raises `OSError`, leave the path as it is and record why."""
         try:
             work(*arguments)
         except OSError as error:
             self.left[path] = f"it cannot be looked at ({error.strerror})"
 
-    def _entry(self, stored: Stored) -> None:
+    def _take_back_entry(self, stored: StoredEntry) -> None:
+        """Plan to restore an entry's old version, or to merge it with later edits, or record why the path stays."""
         path = stored.entry.path
         current = self.view.get(path)
         if stored.entry.appended:
-            self._cut_out(stored.entry, current)
+            self._take_back_append(stored.entry, current)
             return
         before = self.sources.before(stored)
         after = versions.after(self._history, stored)
@@ -118,7 +132,7 @@ class FilesPlan:
             before = _with_later_rights(before, after, current)
         if self._compare.is_as_left(current, after):
             self.sources.note(current, after.state.digest if after else b"")
-            if self._put(path, before):
+            if self._plan_version(path, before):
                 self.returning.append(stored)
                 place = self.sources.place_of(before) if before else ""
                 if place and self._files.grant_for(place) == self._files.grant_for(path):
@@ -129,38 +143,44 @@ class FilesPlan:
             self.left.pop(path, None)
             if current and before and not have_same_rights(current, before):
                 if after or path in self._not_emptied:
-                    self._put(path, before)
+                    self._plan_version(path, before)
                 else:
                     self.left[path] = "it has been made again since, with another mode or other attributes"
         elif before and current and current.by_model and current.state.kind == "file" and current.content() is None:
             self.left[path] = f"an older version is back, but not the last one, since {NOT_KEPT}"
-            self._put(path, before)
+            self._plan_version(path, before)
         elif current and after and before and (merged := self._merge(current, after, before)) is not None:
             state = replace(before.state, size=len(merged), mtime=time.time_ns(), ctime=0, links=1, digest=b"")
-            if self._put(path, Version(state, lambda: merged, before.by_model, is_mixed=True)):
+            if self._plan_version(path, Version(state, lambda: merged, before.by_model, is_mixed=True)):
                 self.merged.add(path)
         else:
             self.left[path] = CHANGED_SINCE
 
-    def _put(self, path: str, version: Version | None) -> bool:
+    def _plan_version(self, path: str, version: Version | None) -> bool:
+        """Plan the version for the path, or its removal for None. If that cannot be done, return False."""
         current = self.view.get(path)
         stays_a_folder = bool(current and version and is_folder(current.state) and is_folder(version.state))
         if current and is_folder(current.state) and not stays_a_folder and self.view.children(path):
             if version:
                 self.left[path] = "a folder with other things in it is in the way"
-            elif any(child in self.left for child in self.view.children(path)):  # otherwise it holds the person's
+            # A folder that holds only the person's files stays unreported.
+            elif any(child in self.left for child in self.view.children(path)):
                 self.left[path] = "something in it stays"
             self._not_emptied.add(path)
             return False
-        why = "" if stays_a_folder or not (current or version) else self._why_fixed(path)
-        if why := why or (version and self._obstacle(path, version)) or "":
+        why = ""
+        if (current or version) and not stays_a_folder:
+            why = self._why_not_replaceable(path)
+        if version and not why:
+            why = self._why_not_placeable(path, version)
+        if why:
             self.left[path] = why
             return False
         self.view.set(path, version)
         return True
 
-    def _why_fixed(self, path: str) -> str:
-        """Why what is at the path, if anything, cannot be replaced."""
+    def _why_not_replaceable(self, path: str) -> str:
+        """Return why nothing at the path can be replaced or created, or ""."""
         current = self.view.get(path)
         if current and current.place and current.state.kind == "file" and is_in_use(current.place):
             return "a process has it open for writing"
@@ -169,13 +189,14 @@ class FilesPlan:
             return "its folder belongs to another user"
         return ""
 
-    def _obstacle(self, path: str, version: Version) -> str:
-        """Why the version cannot come to lie at the path. If it can, the folders above it are planned too."""
+    def _why_not_placeable(self, path: str, version: Version) -> str:
+        """Return why the version cannot be put at the path, or "". If it can, plan any missing folders above it too."""
         grant = self._files.grant_for(path)
         if not grant or not grant.write:
             return "it is outside the write grants"
         if version.state.kind == "other" and not version.place and version.state.target not in disk.SPECIAL_FILES:
             return "it was a special file"
+        # Otherwise the model could plant its own content at a guarded path by getting the person to undo a change.
         if version.by_model and (why := self._why_guarded(path, version)):
             return why
         if path == grant.path:
@@ -186,8 +207,9 @@ class FilesPlan:
         parent = self.view.get(folder)
         if parent:
             return "" if is_folder(parent.state) else "a link or a file is where its folder was"
-        made = self._others.last_folder_at(folder) or made_folder()
-        if not (why := self._why_fixed(folder) or self._obstacle(folder, made)):
+        made = self._others.last_folder_at(folder) or unknown_folder()
+        why = self._why_not_replaceable(folder) or self._why_not_placeable(folder, made)
+        if not why:
             self.view.set(folder, made)
         return why
 
@@ -199,7 +221,7 @@ class FilesPlan:
         return ""
 
     def _merge(self, current: Version, after: Version, before: Version) -> bytes | None:
-        """The person's edits to `after`, made to `before` instead. None unless that is clean."""
+        """Apply to `before` the edits that the person has made to `after`. Return None unless they merge cleanly."""
         contents = [version.small_content() for version in (current, after, before)]
         paths = [join(self.scratch, name) for name in ("current", "after", "before")]
         for path, content in zip(paths, contents, strict=True):
@@ -210,8 +232,11 @@ class FilesPlan:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", env={})
         return None if done.returncode else done.stdout
 
-    def _cut_out(self, entry: Entry, current: Version | None) -> None:
-        """Take out what was appended to a large file, and keep what has been appended since. Nothing is copied yet."""
+    def _take_back_append(self, entry: Entry, current: Version | None) -> None:
+        """Plan to remove what was appended to a large file, and to keep what has been appended since.
+
+        Nothing is copied yet.
+        """
         assert entry.before and entry.after
         start, end = entry.before.size, entry.after.size
         if not current or current.state.kind != "file":
@@ -219,7 +244,7 @@ class FilesPlan:
             return
         first = current.pieces or Piece(0, current.state.size)
         if current.state.size == start and current.state.mtime == entry.before.mtime:
-            return  # it never reached the disk, or has been taken back
+            return  # the append never reached the disk, or has been taken back
         added = current.read(start, end) if end <= first.end else b""
         if added is None or digests.of_bytes(added) != entry.new:
             self.left[entry.path] = NOT_KEPT if added is None else CHANGED_SINCE
@@ -229,12 +254,12 @@ class FilesPlan:
         size = current.state.size - (end - start)
         state = replace(current.state, size=size, mtime=mtime, ctime=0, links=1, digest=b"")
         state = replace(state, attributes=current.attributes())
-        self._put(entry.path, Version(state, current.content, is_mixed=True, pieces=Piece(0, start, later)))
+        self._plan_version(entry.path, Version(state, current.content, is_mixed=True, pieces=Piece(0, start, later)))
 
-    def _move(self, place: str, source: str, target: str) -> None:
-        """Back from `source`, which lies at `place` in the view. The person's edits go along.
+    def _move_back(self, place: str, source: str, target: str) -> None:
+        """Plan to move `source` back to `target`, with the person's edits. In the view, `source` now lies at `place`.
 
-        A guarded path stays where they put it, so a folder that holds one goes entry by entry.
+        A guarded path stays where the person put it, so a folder that holds one is moved entry by entry.
         """
         version = self.view.get(place)
         wanted = self.wants(source) or self.wants(target)
@@ -247,15 +272,17 @@ class FilesPlan:
         if found := self._files.denial_for(source, "write", version.state.kind != "file"):
             self.left[source] = f"it is guarded ({found[1]})"
             return
-        there = self.view.get(target)
-        if wanted and there and not (is_folder(there.state) and is_folder(version.state)):
+        at_target = self.view.get(target)
+        if wanted and at_target and not (is_folder(at_target.state) and is_folder(version.state)):
             self.left[source] = f"something else is now at {target}"
             return
-        if wanted and not there:
+        if wanted and not at_target:
             if self._is_immovable(version, target):
                 self.left[source] = "it or its folder belongs to another user, so it cannot be moved back"
                 return
-            if why := self._why_fixed(target) or self._obstacle(target, replace(version, by_model=True)):
+            if why := self._why_not_replaceable(target) or self._why_not_placeable(
+                target, replace(version, by_model=True)
+            ):
                 self.left[target] = why
                 return
             if not self._holds_guarded(place, source, target):
@@ -264,12 +291,12 @@ class FilesPlan:
             self.view.set(target, Version(replace(version.state, attributes=version.attributes()), lambda: None))
         for child in self.view.children(place):
             name = below(child, place)
-            self._try(join(source, name), self._move, child, join(source, name), join(target, name))
+            self._try_or_leave(join(source, name), self._move_back, child, join(source, name), join(target, name))
         if wanted and not self.view.children(place):
             self.view.set(place, None)
 
     def _is_immovable(self, version: Version, target: str) -> bool:
-        """To go into another folder, a folder must be writable itself."""
+        """Return whether permissions forbid the move. To move into another folder, a folder must itself be writable."""
         if not version.place:
             return False
         above = os.path.dirname(version.place)
@@ -278,7 +305,10 @@ class FilesPlan:
         return version.place in self.immovable or not all(map(_may_write, needed))
 
     def _holds_guarded(self, place: str, source: str, target: str) -> bool:
-        """At either end. A folder that cannot be looked into might. What cannot be moved counts too."""
+        """Return whether the tree holds a path that is guarded at either end of the move, or that cannot be moved.
+
+        A folder that cannot be looked into is assumed to hold one.
+        """
         try:
             for path, version in self.view.walk(place):
                 if version.place in self.immovable:
@@ -300,7 +330,7 @@ class FilesPlan:
 
 
 def _with_later_rights(before: Version, after: Version, current: Version) -> Version:
-    """A mode or an attribute that the person has set since stays."""
+    """Return `before` with any mode or attribute that the person has set since the change."""
     if not before.state.kind == after.state.kind == current.state.kind:
         return before
     state = before.state

@@ -1,4 +1,4 @@
-"""What an undo makes of one repository, in a private copy of its git directory. It then lands like any git call."""
+"""Writing an undo of one repository into a private copy of its git directory. The copy then lands like any git call."""
 
 import os
 import re
@@ -22,13 +22,13 @@ from stockade_policy.paths import join
 
 PRUNED = "git has pruned the earlier version"
 
-# Unlike in a call, the configuration of a work tree lands: it comes back with that work tree's git directory.
+# Unlike in a git call, a work tree's configuration does land, since it comes back with that work tree's git directory.
 _NEVER_LANDS = re.compile(r"objects|.*\.lock")
 
 
 class Draft:
     def __init__(self, objects: KeptObjects, scratch: str, started: int) -> None:
-        """It lands only on files that have not changed since `started`."""
+        """Start a draft that may land only on files that have not changed since `started`."""
         self._objects = objects
         self._scratch = scratch
         self._started = started
@@ -40,7 +40,7 @@ class Draft:
         self._entries: list[Entry] = []
         self.packs: list[str] = []
 
-    def _opened(self, change: GitChange, git_dir: str) -> Repository:
+    def _open_copy(self, change: GitChange, git_dir: str) -> Repository:
         real = self._objects.repo
         prefix = self._copy.prefix
         layout = Layout(change.top, prefix + git_dir, prefix + self._common_dir, real.layout.alternates)
@@ -52,28 +52,31 @@ class Draft:
         return repo
 
     def write(self, plan: GitChange, git_dir: str) -> tuple[GitChange, dict[str, str]]:
-        """Gives the work tree the plan's values and reflogs. Returns what was done, and why some keys were not."""
-        with self._opened(plan, git_dir) as repo:
+        """Give the work tree the plan's values and reflogs.
+
+        Return what was done, and the reason for each key that failed.
+        """
+        with self._open_copy(plan, git_dir) as repo:
             before = state.read(repo)
             logs = {key: log for key, log in plan.reflogs.items() if key not in self._logs_written}
             self._logs_written.update(logs)
             wanted = {key: value for key, value in plan.after.items() if value != before.get(key, "") or key in logs}
-            going = [key for key, value in wanted.items() if key.startswith(state.WORK_TREE) and not value]
-            git_dirs = {key: linked.snapshot(repo, key.removeprefix(state.WORK_TREE)) for key in going}
-            earlier_logs = {
-                key: reflogs.read(repo, reflogs.STASH if key == state.STASH else key)
-                for key in wanted
-                if before.get(key) and (key == state.STASH or key in logs or key in state.deleted({key: wanted[key]}))
-            }
+            removed_work_trees = [key for key, value in wanted.items() if key.startswith(state.WORK_TREE) and not value]
+            git_dirs = {key: linked.snapshot(repo, key.removeprefix(state.WORK_TREE)) for key in removed_work_trees}
+            earlier_logs = {}  # the reflogs that this write replaces or deletes, so that it can be undone in turn
+            for key, value in wanted.items():
+                if before.get(key) and (key == state.STASH or key in logs or key in state.deleted({key: value})):
+                    earlier_logs[key] = reflogs.read(repo, reflogs.STASH if key == state.STASH else key)
 
             missing = self._supply(repo, wanted, before, logs, plan.git_dirs)
-            failed = {key: PRUNED for key in wanted if missing.intersection(_needed(key, wanted[key], before))}
+            failed = {key: PRUNED for key in wanted if missing.intersection(_objects_needed(key, wanted[key], before))}
             possible = {key: value for key, value in wanted.items() if key not in failed}
             entries = {key: reflogs.without(missing, log) for key, log in logs.items()}
             failed |= restoring.write(repo, possible, plan.git_dirs, entries)
 
             after = state.read(repo)
-            for key in {*wanted, *state.differing(before, after)[1]} - failed.keys():
+            _, changed = state.differing(before, after)
+            for key in {*wanted, *changed} - failed.keys():
                 if not _is_as_wanted(key, after.get(key, ""), wanted.get(key, before.get(key, ""))):
                     failed[key] = "git could not put it back"
             done = replace(state.change_between(plan.top, plan.settings, before, after), git_dirs=git_dirs)
@@ -97,13 +100,14 @@ class Draft:
         logs: Mapping[str, str],
         git_dirs: Mapping[str, linked.Snapshot],
     ) -> set[str]:
-        """Brings in the objects that only the history has. Gives the ids that cannot be had."""
-        ids = {name for key, value in wanted.items() for name in _needed(key, value, before)}
+        """Bring in the objects that only the history has. Return the ids that cannot be restored."""
+        ids = {name for key, value in wanted.items() for name in _objects_needed(key, value, before)}
         for key in wanted:
             if key in logs and key != state.STASH:
                 ids |= reflogs.ids(logs[key])
             if key in git_dirs and wanted[key]:
-                self._objects.missing(state.objects_in(key, wanted[key]))  # git cannot read it without its HEAD
+                # Called to open the history's packs if needed: git cannot read a work tree without its HEAD.
+                self._objects.missing(state.objects_in(key, wanted[key]))
                 ids |= unreachable.of_work_tree(
                     self._objects.repo, state.work_tree(key, wanted[key]).top, git_dirs[key]
                 )
@@ -114,12 +118,12 @@ class Draft:
         return missing
 
     def finish(self) -> str:
-        """Finds the files that differ. Gives why they cannot land, or nothing."""
+        """Find the files that differ from the real git directory. Return why they cannot land, or ""."""
         removed = self._copy.keep_only_changes(None)
         upper = join(self._scratch, COPIED_GIT_DIRECTORY)
         self._entries = git_files.changes(self._common_dir, upper, removed, self._started, _NEVER_LANDS)
         for lock in filter(os.path.lexists, git_files.locks(self._common_dir, self._entries)):
-            return locked(lock)
+            return lock_message(lock)
         folders = {os.path.dirname(entry.path) for entry, _ in grouped(self._entries)}
         if os.path.isdir(join(self._store, "pack")) and os.listdir(join(self._store, "pack")):
             folders.add(join(self._common_dir, "objects/pack"))
@@ -136,16 +140,16 @@ class Draft:
         return GitFiles(folder, holder, entries, git_files.locks(folder, entries), objects)
 
 
-def locked(lock: str) -> str:
+def lock_message(lock: str) -> str:
     return f"{lock} exists. If no git is running, remove it and undo again"
 
 
-def _needed(key: str, value: str, before: Values) -> list[str]:
+def _objects_needed(key: str, value: str, before: Values) -> list[str]:
     if key == state.STASH:
         return [stash_list.commit_of(line) for line in stash_list.only_in(value, before.get(key, ""))]
     return state.objects_in(key, value)
 
 
 def _is_as_wanted(key: str, value: str, wanted: str) -> bool:
-    """The value of a work tree follows its HEAD and its branch."""
+    """For a work tree's key, compare only whether it exists, since its value follows its HEAD and its branch."""
     return bool(value) == bool(wanted) if key.startswith(state.WORK_TREE) else value == wanted

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 
 from stockade.git.job import Layout
 from stockade.git.worker.saved import state
@@ -14,7 +13,7 @@ _SHARED_LOCKS = ("packed-refs.lock", "refs/stash.lock", "reftable/tables.list.lo
 
 
 def lock_files(layout: Layout) -> Iterator[str]:
-    """Those on what an undo may write. A git that is killed leaves them behind."""
+    """Yield the existing lock files on anything that an undo may write. A git that is killed leaves them behind."""
     yield from filter(os.path.lexists, (join(layout.git_dir, name) for name in _OWN_LOCKS))
     yield from filter(os.path.lexists, (join(layout.common_dir, name) for name in _SHARED_LOCKS))
     for kind in ("refs/heads", "refs/tags"):
@@ -22,33 +21,34 @@ def lock_files(layout: Layout) -> Iterator[str]:
             yield from (join(folder, name) for name in names if name.endswith(".lock"))
 
 
-def closed_folders(layout: Layout) -> list[str]:
+def unwritable_folders(layout: Layout) -> list[str]:
     folders = [layout.git_dir, layout.common_dir]
     for kind in ("refs", "logs/refs"):
         folders += (join(layout.common_dir, f"{kind}{name}") for name in ("", "/heads", "/tags"))
     return [folder for folder in folders if os.path.isdir(folder) and not os.access(folder, os.W_OK)]
 
 
-def _above(key: str) -> Iterator[str]:
+def _parent_keys(key: str) -> Iterator[str]:
     while "/" in key:
         key = key.rpartition("/")[0]
         yield key
 
 
-def in_the_way_of_ref(ref: str, values: Values) -> str:
-    """Git cannot have both `feature` and `feature/x`."""
+def conflicting_ref(ref: str, values: Values) -> str:
+    """Return a ref that keeps this ref from being created, or "". Git cannot have both `feature` and `feature/x`."""
     inner = (key for key in values if key.startswith(f"{ref}/"))
-    with suppress(StopIteration):
-        return next(key for key in (*_above(ref), *inner) if values.get(key))
-    return ""
+    return next((key for key in (*_parent_keys(ref), *inner) if values.get(key)), "")
 
 
 def clashing_entries(now: Values, planned: Values) -> dict[str, str]:
-    """The new entries of the index for which git would drop another: a file in a folder's place, or the reverse."""
+    """Map each new index entry to the present entry that git would drop for it.
+
+    That happens when a file takes a folder's place, or the reverse.
+    """
     found = {}
     for key in planned:
         if key.startswith(state.INDEX) and planned[key]:
-            for folder in filter(planned.get, _above(key)):
+            for folder in filter(planned.get, _parent_keys(key)):
                 if now.get(key) and not now.get(folder):
                     found[folder] = key
                 elif now.get(folder) and not now.get(key):
@@ -64,8 +64,8 @@ def removed_work_trees(change: GitChange) -> list[str]:
     return [key for key, after in change.after.items() if key.startswith(state.WORK_TREE) and not after]
 
 
-def has_moved_on(change: GitChange, now: Values) -> str:
-    """Why the index and the files of a change no longer go with what is checked out."""
+def why_checkout_differs(change: GitChange, now: Values) -> str:
+    """Return why the index and the files of a change no longer match what is checked out, or ""."""
     for key in removed_work_trees(change):
         if now.get(key) and state.work_tree(key, now[key]).top != state.work_tree(key, change.before[key]).top:
             return "another work tree has taken its name since"
@@ -85,8 +85,11 @@ def has_moved_on(change: GitChange, now: Values) -> str:
     return ""
 
 
-def has_lost_its_branch(change: GitChange, now: Values) -> str:
-    """Why HEAD cannot go back to the branch that a change left. The earlier files would not go with it."""
+def why_earlier_branch_is_lost(change: GitChange, now: Values) -> str:
+    """Return why HEAD cannot go back to the branch that a change left, or "".
+
+    If that branch has moved, the earlier files would not match it.
+    """
     branch = change.before.get(state.HEAD, "")
     if not branch.startswith(state.REF) or now[state.HEAD] == branch or change.earlier_tip is None:
         return ""

@@ -15,7 +15,7 @@ from stockade.git.worker.saved.state import GitChange, Values
 from stockade.guards.git_config import Settings
 from stockade.history.steps import Setup
 from stockade.history.undo.worker import git_obstacles as obstacles
-from stockade.history.undo.worker.git_draft import PRUNED, locked
+from stockade.history.undo.worker.git_draft import PRUNED, lock_message
 from stockade.history.undo.worker.git_objects import KeptObjects
 from stockade.history.worker.store import History
 from stockade_policy.model import Limits
@@ -68,23 +68,25 @@ class WorkTrees:
     def close(self) -> None:
         self._stack.close()
 
-    def open(self, top: str, settings: Settings, use: job.Job) -> Repository:
+    def open(self, top: str, settings: Settings, git_job: job.Job) -> Repository:
+        """Open the repository of a work tree, after checking that the policy allows writing to it."""
         setup = self._setup
         files = setup.guards.files
         layout = discovery.inspect(setup.guards.git, Territory(files, setup.external_git_dirs), top, "write")
         git_setup = job.Setup(setup.guards, setup.history, Limits(), (), setup.external_git_dirs, b"")
-        return Repository(git_setup, use, layout, top, job.Config(settings), files)
+        return Repository(git_setup, git_job, layout, top, job.Config(settings), files)
 
     def new_scratch_folder(self) -> str:
         return tempfile.mkdtemp(prefix="git-", dir=self._scratch)
 
     def read(self, top: str, settings: Settings) -> None:
+        """Read a work tree's state from the disk, and start its plan from that state."""
         if top in self.removed:
             raise Failure("its work tree is removed")
         scratch = self.new_scratch_folder()
         self.started = self.started or os.lstat(scratch).st_ctime_ns
-        use = job.Job(layer=job.LayerUse(scratch, has_work_tree=False, is_copy=True))
-        repo = self._stack.enter_context(self.open(top, settings, use))
+        git_job = job.Job(layer=job.LayerUse(scratch, has_work_tree=False, is_copy=True))
+        repo = self._stack.enter_context(self.open(top, settings, git_job))
         self.on_disk[top] = state.read(repo)
         layout = repo.layout
         self.planned[top] = dict(self.on_disk[top])
@@ -96,29 +98,31 @@ class WorkTrees:
             self.objects[layout.common_dir] = KeptObjects(
                 repo, anchors, lambda: self._history.packs(self.oldest_change)
             )
-        for folder in obstacles.closed_folders(layout):
+        for folder in obstacles.unwritable_folders(layout):
             self.blocked[top] = f"{folder} cannot be written"
         for lock in obstacles.lock_files(layout):
-            self.blocked[top] = locked(lock)
-        for other in self.siblings(top)[:1]:
-            self.share_with_siblings(other)
+            self.blocked[top] = lock_message(lock)
+        if siblings := self.siblings(top):  # take over what has been planned for the repository so far
+            self.share_with_siblings(siblings[0])
 
     def objects_of(self, top: str) -> KeptObjects:
         return self.objects[self.repository_of[top]]
 
     def siblings(self, top: str) -> list[str]:
+        """Return the other planned work trees of the same repository."""
         return [
             other for other in self.planned if other != top and self.repository_of[other] == self.repository_of[top]
         ]
 
     def share_with_siblings(self, top: str) -> None:
-        """What is planned for a branch holds in each work tree of its repository."""
+        """Copy the planned values that a whole repository shares, such as its branches, to the other work trees."""
         if others := self.siblings(top):
             shared = {key: value for key, value in self.planned[top].items() if state.is_shared(key)}
             for other in others:
                 self.planned[other].update(shared)
 
     def keep_value(self, top: str, key: str, value: str, why: str) -> None:
+        """Plan `value` for a key that cannot be taken back, and record why."""
         self.left[describe_key(top, key)] = why
         self.planned[top][key] = value
         if state.is_shared(key):
@@ -126,6 +130,7 @@ class WorkTrees:
                 self.planned[other][key] = value
 
     def values_when_registered(self, change: GitChange, key: str, value: str) -> Values:
+        """Return the state of a linked work tree at the time when the change added or removed it."""
         objects = self.objects_of(change.top)
         if objects.missing(state.objects_in(key, value)):
             raise Failure(PRUNED)

@@ -35,12 +35,15 @@ class GitWriter:
         self._stale_indexes: list[str] = []  # the work trees whose index needs a refresh once the undo has landed
 
     def changes(self) -> list[GitChange]:
-        """Call it once, when the files have been planned. It makes each repository's new state in a copy."""
+        """Write each repository's new state into a private copy, and return what that changes.
+
+        Call this once, after the files have been planned.
+        """
         for top in self._trees.planned.keys() & self._trees.on_disk.keys():
             for key, other in obstacles.clashing_entries(self._trees.on_disk[top], self._trees.planned[top]).items():
                 self._trees.keep_value(top, key, "", f"{other.removeprefix(state.INDEX)} is in its way")
         self._keep_what_holds_edits()
-        self._keep_last_names()
+        self._keep_last_refs_to_commits()
         found = []
         for repository in self._trees.objects:
             tops = [
@@ -48,23 +51,27 @@ class GitWriter:
                 for top in self._trees.on_disk
                 if self._trees.repository_of[top] == repository and top not in self._trees.removed
             ]
-            for top in self._trees.planned:
-                if not tops and self._trees.repository_of[top] == repository:
-                    advice = "Undo one change at a time."
-                    raise Failure(f"Nothing was done, since only {top} would be left to work in. {advice}")
             if tops:
                 found += self._changes_in(repository, tops)
+                continue
+            for top in self._trees.planned:
+                if self._trees.repository_of[top] == repository:
+                    advice = "Undo one change at a time."
+                    raise Failure(f"Nothing was done, since only {top} would be left to work in. {advice}")
         return found
 
     def _keep_what_holds_edits(self) -> None:
-        """From the oldest removal to the newest, so that a branch ends at the newest commit that must stay."""
+        """Keep each stash, commit or index entry that may hold edits which do not come back in the files.
+
+        Removals are visited from the oldest to the newest, so that a branch ends at the newest commit that must stay.
+        """
         for removal in reversed(self._edits.removals):
             tops = [removal.top, *self._trees.siblings(removal.top)] if state.is_shared(removal.key) else [removal.top]
             top = next((each for each in tops if each in self._trees.planned), None)
             if not top:
                 continue
             entries_left = any(describe_key(removal.top, key) in self._trees.left for key in removal.entries)
-            if not entries_left and self._edits.came_back(removal, self._trees.objects_of(top)):
+            if not entries_left and self._edits.are_restored(removal, self._trees.objects_of(top)):
                 continue
             if removal.key != state.STASH:
                 self._trees.keep_value(top, removal.key, removal.removed, NOT_BACK)
@@ -76,14 +83,14 @@ class GitWriter:
             planned[state.STASH] = stash_list.taken_back(removal.removed, removal.restored, planned[state.STASH], kept)
             self._trees.share_with_siblings(top)
 
-    def _keep_last_names(self) -> None:
-        """A branch or a tag that a change made stays if the person has since deleted all others with its commits."""
+    def _keep_last_refs_to_commits(self) -> None:
+        """Keep a branch or tag that a change made, if the person has since deleted every other ref to its commits."""
         for removal in self._edits.new_refs:
             planned = self._trees.planned.get(removal.top)
             if planned and not planned[removal.key]:
                 ends = state.anchors(planned).union(stash_list.commits(planned.get(state.STASH, "")))
                 ends |= self._edits.commits_taken_back
-                if removal.removed not in ends and not self._trees.objects_of(removal.top).is_reached(
+                if removal.removed not in ends and not self._trees.objects_of(removal.top).is_reachable(
                     removal.removed, ends
                 ):
                     self._trees.keep_value(
@@ -91,7 +98,7 @@ class GitWriter:
                     )
 
     def _changes_in(self, repository: str, tops: list[str]) -> list[GitChange]:
-        """`tops` are its work trees that are on the disk and stay."""
+        """Write the draft of one repository. `tops` are its work trees that are on the disk and that the undo keeps."""
         self._leave_out_pruned_stashes(tops[0])
         self._leave_branches_in_use(tops[0])
         plans = [(plan, git_dir) for plan, git_dir in self._plans(repository, tops) if plan.after]
@@ -131,7 +138,7 @@ class GitWriter:
             self._trees.share_with_siblings(top)
 
     def _leave_branches_in_use(self, top: str) -> None:
-        """Those of the work trees that stay, and whose files this undo does not move along."""
+        """Do not move a branch that is in use in a work tree whose files this undo does not change."""
         now = self._trees.on_disk[top]
         moving = [
             key
@@ -152,24 +159,27 @@ class GitWriter:
                 self._trees.keep_value(top, ref, now[ref], _USED_ELSEWHERE)
 
     def _plans(self, repository: str, tops: list[str]) -> Iterator[tuple[GitChange, str]]:
-        """What to write, in order, each with the git directory of its work tree."""
-        host = tops[0]
+        """Yield the changes to write, in order, each with the git directory of its work tree."""
+        first_top = tops[0]
         returning = {key: each for (owner, key), each in self._trees.returning.items() if owner == repository}
         for top in tops:
             plan = self._plan(top, self._trees.on_disk[top], self._trees.planned[top] | dict.fromkeys(returning, ""))
             for (owner, key), log in self._trees.reflogs.items():
                 value = self._trees.planned[top].get(key)
-                if top == host and owner == repository and value and (key != state.STASH or key in plan.after):
+                if top == first_top and owner == repository and value and (key != state.STASH or key in plan.after):
                     plan.after[key] = value
                     plan.reflogs[key] = log
             yield plan, self._trees.git_dirs[top]
         for key, each in returning.items():
-            # First its git directory, as it was removed. Then what is taken back in it.
-            registering = self._plan(host, {}, {key: each.value})
-            yield replace(registering, git_dirs={key: each.git_dir} if each.git_dir else {}), self._trees.git_dirs[host]
+            # First restore the git directory as it was when removed. Then take back the older changes in it.
+            registering = self._plan(first_top, {}, {key: each.value})
+            yield (
+                replace(registering, git_dirs={key: each.git_dir} if each.git_dir else {}),
+                self._trees.git_dirs[first_top],
+            )
             tree = state.work_tree(key, each.value)
             plan = self._plan(tree.top, each.own_values, state.own_values(self._trees.planned[tree.top]))
-            if plan.after and not self._files.comes_back(join(tree.top, ".git")):
+            if plan.after and not self._files.will_exist(join(tree.top, ".git")):
                 self._trees.left[f"the index and HEAD of {tree.top}"] = "its folder does not come back"
             else:
                 yield plan, join(repository, f"worktrees/{tree.name}")
@@ -178,7 +188,7 @@ class GitWriter:
         return GitChange(top, self._trees.settings[top], *state.differing(before, after))
 
     def bring(self, landing: Landing, changes: list[GitChange]) -> GitPart:
-        """`changes` are those that `changes` gave."""
+        """Put the drafts into holders of the landing. `changes` is what the method `changes` returned."""
         tops = [change.top for change in changes if any(key.startswith(state.INDEX) for key in change.after)]
         tops += (state.work_tree(key, each.value).top for (_, key), each in self._trees.returning.items())
         self._stale_indexes = list(dict.fromkeys(tops))

@@ -1,4 +1,4 @@
-"""The history, for a person to read."""
+"""Listing the changes in a history, for a person to read."""
 
 import os
 import time
@@ -14,12 +14,12 @@ from stockade.history.worker.entries import Item, in_order, is_folder, verb_for
 from stockade.history.worker.store import History
 from stockade_policy.paths import join, overlaps, within_any
 
-MAX_NOT_KEPT = 1000  # paths of one change
+MAX_NOT_KEPT = 1000  # the most paths listed as no longer kept, for one change
 
 
 def git_changes_of(history: History, roots: bytes, packed: bytes) -> list[GitChange]:
-    name = history.current_name(roots)
-    return [state.relocated(change, name) for change in unpack(packed, list[GitChange])] if packed else []
+    present_name = history.renamer_for(roots)
+    return [state.relocated(change, present_name) for change in unpack(packed, list[GitChange])] if packed else []
 
 
 def _touches(history: History, number: int, roots: bytes, repositories: list[GitChange], query: Query) -> bool:
@@ -27,20 +27,25 @@ def _touches(history: History, number: int, roots: bytes, repositories: list[Git
     if all(within_any(root, folders) for root in history.roots):
         return True
     for change in repositories:
-        keys = (key.removeprefix(state.INDEX) for key in change.after if key.startswith(state.INDEX))
-        if any(overlaps(join(change.top, key), folders) for key in (keys if query.by_path else [""])):
+        if query.by_path:
+            paths = [
+                join(change.top, key.removeprefix(state.INDEX)) for key in change.after if key.startswith(state.INDEX)
+            ]
+        else:
+            paths = [join(change.top, "")]
+        if any(overlaps(path, folders) for path in paths):
             return True
-    name = history.current_name(roots)
+    present_name = history.renamer_for(roots)
     for path, moved_to in history.run("SELECT path, moved_to FROM entries WHERE change = ?", number):
-        if moved_to and any(overlaps(name(os.fsdecode(end)), folders) for end in (path, moved_to)):
+        if moved_to and any(overlaps(present_name(os.fsdecode(end)), folders) for end in (path, moved_to)):
             return True
-        if within_any(name(os.fsdecode(path)), folders):
+        if within_any(present_name(os.fsdecode(path)), folders):
             return True
     return False
 
 
 def _with_work_trees(history: History, folders: tuple[str, ...]) -> tuple[str, ...]:
-    """The folders, and the other work trees of their repositories, also those that have been removed."""
+    """Return the folders and the other work trees of their repositories, including removed ones."""
     found = set(folders)
     for folder in folders:
         common_dir = discovery.read_layout(folder).common_dir
@@ -67,24 +72,24 @@ def _every_path(history: History, number: int) -> list[Line]:
 def _not_kept(history: History, number: int, roots: bytes) -> list[str]:
     sql = """SELECT path FROM entries WHERE change = ? AND old IS NOT NULL AND NOT returned
         AND NOT EXISTS (SELECT * FROM contents WHERE key = old) LIMIT ?"""
-    return [history.current_name(roots)(os.fsdecode(path)) for (path,) in history.run(sql, number, MAX_NOT_KEPT)]
+    return [history.renamer_for(roots)(os.fsdecode(path)) for (path,) in history.run(sql, number, MAX_NOT_KEPT)]
 
 
-def _change(history: History, number: int, query: Query) -> Change | None:
+def _describe_change(history: History, number: int, query: Query) -> Change | None:
     columns = "id, time, tool, label, undoes, roots, summary, items, git"
-    [(name, made, tool, label, undoes, roots, summary, count, git)] = history.run(
+    [(change_id, made, tool, label, undoes, roots, summary, count, git)] = history.run(
         f"SELECT {columns} FROM changes WHERE number = ?", number
     )
     repositories = git_changes_of(history, roots, git)
     if not _touches(history, number, roots, repositories, query):
         return None
-    change = Change(name, made, tool, label, number, history.roots[0], undoes=undoes.split())
+    change = Change(change_id, made, tool, label, number, history.roots[0], undoes=undoes.split())
     if query.ids:
         change.paths = _every_path(history, number)
     else:
-        now = history.current_name(roots)
+        now = history.renamer_for(roots)
         items = unpack(summary, list[Item])
-        change.paths = [Line(item.verb, now(item.path), item.files, item.to and now(item.to)) for item in items]
+        change.paths = [Line(item.verb, now(item.path), item.files, now(item.to) if item.to else "") for item in items]
         change.more_paths = count - len(change.paths)
     change.git = [line for each in repositories for line in state.describe(each)]
     change.not_kept = _not_kept(history, number, roots)
@@ -92,7 +97,10 @@ def _change(history: History, number: int, query: Query) -> Change | None:
 
 
 def listing(history: History, query: Query) -> Listing:
-    """Once one change is from after `since`, so are all later ones, even if the clock was set back."""
+    """List the changes that match the query, newest first.
+
+    Once one change is newer than `since`, all later changes count as newer too, even if the clock was set back.
+    """
     if query.with_work_trees:
         query = replace(query, folders=_with_work_trees(history, query.folders))
     keep = history.settings.keep if history.settings else 0
@@ -101,15 +109,16 @@ def listing(history: History, query: Query) -> Listing:
     changes: list[Change] = []
     sql = """SELECT number, id, time, max(until, time + ?), undoes FROM changes
         WHERE number >= (SELECT min(number) FROM changes WHERE time >= ?) ORDER BY number DESC"""
-    for number, name, made, until, undoes in history.run(sql, keep, query.since):
+    for number, change_id, made, until, undoes in history.run(sql, keep, query.since):
         if until <= time.time() and not query.with_expired:
             gap = max(gap, made)
             continue
-        for undone in undoes.split() if name not in undone_by else ():
-            undone_by.setdefault(undone, name)
+        if change_id not in undone_by:  # an undo that was itself undone no longer counts
+            for undone in undoes.split():
+                undone_by.setdefault(undone, change_id)
         if len(changes) == query.most:
             break
-        if (not query.ids or name.startswith(query.ids)) and (change := _change(history, number, query)):
-            change.undone_by = undone_by.get(name, "")
+        if (not query.ids or change_id.startswith(query.ids)) and (change := _describe_change(history, number, query)):
+            change.undone_by = undone_by.get(change_id, "")
             changes.append(change)
     return Listing(changes, dropped, gap)

@@ -16,7 +16,7 @@ from stockade.history.steps import RECOVER, Setup
 from stockade.history.undo.steps import CHECK, FORGET, LIST, PATCH, UNDO, Outcome, Undo
 from stockade.history.undo.worker import listing, patch, recovery, undo, upkeep
 from stockade.history.worker import progress
-from stockade.history.worker.database import SPARE, SPARE_BYTES
+from stockade.history.worker.database import SPARE_BYTES, SPARE_FILE
 from stockade.history.worker.store import History
 from stockade.worker import loop
 from stockade_policy.paths import join
@@ -27,10 +27,10 @@ class Context(NamedTuple):
     history: History
 
 
-def _undo(context: Context, wanted: Undo) -> Outcome:
+def _undo(context: Context, request: Undo) -> Outcome:
     listening = progress.LISTENER.set(lambda text: loop.ask_monitor(ShowProgress(text)))
     try:
-        return undo.undo(context.setup, context.history, wanted)
+        return undo.undo(context.setup, context.history, request)
     finally:
         progress.LISTENER.reset(listening)
 
@@ -40,15 +40,16 @@ STEPS = (
     LIST.handled_by(lambda context, query: listing.listing(context.history, query)),
     PATCH.handled_by(lambda context, numbers: patch.patch(context.history, context.setup.guards.git, numbers)),
     UNDO.handled_by(_undo),
-    FORGET.handled_by(lambda context, wanted: upkeep.forget(context.history, wanted)),
+    FORGET.handled_by(lambda context, request: upkeep.forget(context.history, request)),
     CHECK.handled_by(lambda context, _: upkeep.check(context.history)),
     RECOVER.handled_by(lambda context, _: recovery.recover(context.history)),
 )
 
 
 def _use_spare_room(history: History) -> None:
+    """If the disk is nearly full, remove the spare file, so that `stockade forget` can still write the database."""
     room = os.statvfs(history.folder)
-    if room.f_bavail * room.f_frsize < SPARE_BYTES and os.path.exists(spare := join(history.folder, SPARE)):
+    if room.f_bavail * room.f_frsize < SPARE_BYTES and os.path.exists(spare := join(history.folder, SPARE_FILE)):
         os.unlink(spare)
 
 
@@ -59,7 +60,7 @@ def _start(setup: Setup) -> loop.Opener:
     def opened(order: Order) -> Iterator[Context]:
         try:
             _use_spare_room(context.history)
-            context.history.database.notice_damage()
+            context.history.database.check_for_outside_changes()
             yield context
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):

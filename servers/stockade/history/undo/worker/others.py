@@ -5,21 +5,21 @@ from functools import cached_property
 from stockade.history.undo.worker import versions
 from stockade.history.undo.worker.versions import Version
 from stockade.history.worker.entries import is_folder
-from stockade.history.worker.store import History, Stored
+from stockade.history.worker.store import History, StoredEntry
 from stockade_policy.paths import below, join, upwards
 
 
 class OtherChanges:
-    """It reads the history only when it is first asked."""
+    """The history is read only when it is first needed."""
 
     def __init__(self, history: History) -> None:
         self._history = history
         self.covered: set[int] = set()  # the numbers of the changes that have been taken back so far
 
     @cached_property
-    def _departures(self) -> dict[str, list[Stored]]:
-        """Moves, and deletions of folders, by path and oldest first."""
-        found: dict[str, list[Stored]] = {}
+    def _departures(self) -> dict[str, list[StoredEntry]]:
+        """The recorded moves, and deletions of folders, by path and oldest first."""
+        found: dict[str, list[StoredEntry]] = {}
         for (number,) in self._history.run("SELECT DISTINCT change FROM entries WHERE new IS NULL ORDER BY change"):
             for stored in self._history.stored(number):
                 entry = stored.entry
@@ -28,7 +28,7 @@ class OtherChanges:
         return found
 
     def moved_since(self, path: str, number: int) -> str:
-        """Where a later change has taken the path, if one has."""
+        """Return where a change after `number`, which the undo does not cover, has moved the path, or ""."""
         for above in upwards(path):
             for stored in self._departures.get(above, ()):
                 if stored.entry.moved_to and stored.change > number and stored.change not in self.covered:

@@ -1,7 +1,7 @@
-"""After a change was cut off.
+"""Recovering after a change was cut off.
 
-A landing that has begun is finished, if all that it has yet to replace is as it was. If not, its record is cut down
-to what has landed, and the monitor has that taken back by an ordinary undo. Recovery itself destroys nothing.
+A landing that has begun is finished, if all that it has yet to replace is unchanged. Otherwise its record is cut down
+to what has landed, and the monitor takes that back with an ordinary undo. Recovery itself destroys nothing.
 """
 
 import os
@@ -35,14 +35,18 @@ def recover(history: History) -> Recovered:
             journal.clear()
             return Recovered(said)
         stage = _with_current_names(history, stage)
-        if _is_of_other_folders(history, stage):
-            return _in_a_copy(history, journal, stage)
+        if _are_roots_replaced(history, stage):
+            return _recover_in_replaced_folder(history, journal, stage)
         stage.number = _number_of(history, stage)
         if not stage.number and stage.expected and stage.steps is not None:
             said += [
                 f"{one_line(holder)} holds what it replaced." for holder in stage.expected if disk.state_of(holder)
             ]
-        recovered = _not_begun(history, stage) if stage.steps is None else _begun(history, journal, stage)
+        recovered = (
+            _recover_without_steps(history, stage)
+            if stage.steps is None
+            else _recover_with_steps(history, journal, stage)
+        )
         said = [*recovered.said, *said, *stages.finish(history, journal, stage).said]
     if history.settings:
         history.contents.remove_strays()
@@ -50,35 +54,40 @@ def recover(history: History) -> Recovered:
 
 
 def _with_current_names(history: History, stage: Stage) -> Stage:
-    """The project may have been renamed since."""
-    name = history.current_name(stage.roots)
+    """Return the stage with its paths' present names, since the project may have been renamed."""
+    present_name = history.renamer_for(stage.roots)
 
-    def moved(step: Step) -> Step:
-        return replace(step, path=name(step.path), slot=name(step.slot))
+    def with_present_names(step: Step) -> Step:
+        return replace(step, path=present_name(step.path), slot=present_name(step.slot))
 
     return replace(
         stage,
-        holders=list(map(name, stage.holders)),
-        expected=list(map(name, stage.expected)),
-        steps=stage.steps and list(map(moved, stage.steps)),
-        folders=[(name(path), state) for path, state in stage.folders],
-        refills=[Refill(moved(each.step), each.wanted) for each in stage.refills],
+        holders=list(map(present_name, stage.holders)),
+        expected=list(map(present_name, stage.expected)),
+        steps=None if stage.steps is None else list(map(with_present_names, stage.steps)),
+        folders=[(present_name(path), state) for path, state in stage.folders],
+        refills=[Refill(with_present_names(each.step), each.wanted) for each in stage.refills],
     )
 
 
-def _is_of_other_folders(history: History, stage: Stage) -> bool:
-    name = history.current_name(stage.roots)
-    roots = {name(root): identity for identity, root in unpack(stage.roots, dict[str, str]).items()}
+def _are_roots_replaced(history: History, stage: Stage) -> bool:
+    """Return whether a root that the landing used has gone, or has been replaced by another folder."""
+    present_name = history.renamer_for(stage.roots)
+    roots = {present_name(root): identity for identity, root in unpack(stage.roots, dict[str, str]).items()}
     used = (root for root in roots if any(within(holder, root) for holder in stage.holders))
     return any(is_replaced(root, roots[root]) or not disk.state_of(root) for root in used)
 
 
-def _in_a_copy(history: History, journal: Journal[Stage], stage: Stage) -> Recovered:
-    """The journal knows files by their inodes, so it says nothing about these. The record stays as it is."""
+def _recover_in_replaced_folder(history: History, journal: Journal[Stage], stage: Stage) -> Recovered:
+    """Handle a landing whose folder has been replaced, perhaps by a copy.
+
+    The journal identifies files by inode, so it says nothing about the files there now. The record stays as it is.
+    """
     holders = [holder for holder in stage.holders if disk.state_of(holder)]
-    if all(os.path.dirname(holder).endswith("/objects") for holder in holders):  # a local clone brings that one along
+    # A local clone copies a holder in git's object store too, so such a holder does not show a copy of the project.
+    if all(os.path.dirname(holder).endswith("/objects") for holder in holders):
         return Recovered(is_elsewhere=True)
-    history.contents.copy_from_holders(history.current_name)
+    history.contents.copy_from_holders(history.renamer_for)
     journal.clear()
     problem = (
         "A change was cut off before this folder was copied, so it cannot be finished. `stockade undo` takes it back."
@@ -88,7 +97,7 @@ def _in_a_copy(history: History, journal: Journal[Stage], stage: Stage) -> Recov
 
 
 def _number_of(history: History, stage: Stage) -> int:
-    """0 if it is not on record. No other change can have come after it."""
+    """Return the number of the cut-off change, or 0 if it is not recorded. No other change can have come after it."""
     try:
         number, change = history.newest()
     except Damaged:
@@ -97,15 +106,20 @@ def _number_of(history: History, stage: Stage) -> int:
     return number if change == stage.change else 0
 
 
-def _not_begun(history: History, stage: Stage) -> Recovered:
-    """As far as the journal says. It has no line for an append, or for the swap of one file with its own holder."""
+def _recover_without_steps(history: History, stage: Stage) -> Recovered:
+    """Recover a landing whose journal lists no steps.
+
+    It may have landed all the same, since the journal lists no step for an append, or for the swap of one file with its
+    own holder.
+    """
     entries = [stored.entry for stored in history.stored(stage.number)] if stage.number else []
     on_record = "A change was cut off as it ended. It is on record."
-    if stage.appended and entries and _has_appended(history, entries[0]):
+    if stage.appended and entries and _complete_append(history, entries[0]):
         return Recovered([on_record])
     if len(entries) == len(stage.holders) == 1 and _has_swapped(entries[0], stage.holders[0]):
         displaced = disk.state_of(stage.holders[0])
-        if displaced and not looks_the_same(displaced, entries[0].before):  # it was saved in the moment of the swap
+        # Someone saved the file in the moment of the swap.
+        if displaced and not looks_the_same(displaced, entries[0].before):
             return Recovered([on_record, stages.rescue(stage.holders[0], entries[0].path)])
         return Recovered([on_record])
     if stage.number:
@@ -118,15 +132,16 @@ def _has_swapped(entry: Entry, holder: str) -> bool:
     waiting = disk.state_of(holder)
     if entry.moved_to or any(map(is_folder, (waiting, entry.before, entry.after))):
         return False
-    if entry.after and entry.before and entry.after.inode == entry.before.inode:  # the journal has every refill
+    # A refill always has its steps in the journal.
+    if entry.after and entry.before and entry.after.inode == entry.before.inode:
         return False
     if entry.after:
         return not waiting or waiting.inode != entry.after.inode
     return bool(waiting) or not disk.state_of(entry.path)
 
 
-def _has_appended(history: History, entry: Entry) -> bool:
-    """If only a part was written, the rest is added."""
+def _complete_append(history: History, entry: Entry) -> bool:
+    """Return whether the append must stay on record. If only a part of it was written, write the rest."""
     assert entry.before
     now = disk.state_of(entry.path)
     added = history.contents.get(entry.new)
@@ -135,7 +150,7 @@ def _has_appended(history: History, entry: Entry) -> bool:
     added = added if entry.appended else added[entry.before.size :]
     with suppress(OSError), disk.Opened(entry.path, os.O_RDWR | os.O_APPEND | os.O_NONBLOCK) as fd:
         tail = os.pread(fd, len(added), entry.before.size)
-        # The kernel stops a write of a process that is killed only at the end of a page.
+        # When a process is killed, the kernel cuts its write short only at the end of a page.
         if tail and tail != added and added.startswith(tail) and not now.size % os.sysconf("SC_PAGE_SIZE"):
             os.write(fd, added[len(tail) :])
             return True
@@ -143,7 +158,8 @@ def _has_appended(history: History, entry: Entry) -> bool:
     return True
 
 
-def _begun(history: History, journal: Journal[Stage], stage: Stage) -> Recovered:
+def _recover_with_steps(history: History, journal: Journal[Stage], stage: Stage) -> Recovered:
+    """Finish a landing whose journal lists its steps, or report the part that must be taken back."""
     steps = stage.steps or []
     said = []
     pending = []
@@ -153,19 +169,20 @@ def _begun(history: History, journal: Journal[Stage], stage: Stage) -> Recovered
         if pair in waiting_for or not _was_taken(step):
             pending.append(step)
             waiting_for.add(pair)
-        elif _displaced_something_else(step):  # someone saved it in the moment of the swap
+        elif _displaced_something_else(step):  # someone saved the file in the moment of the swap
             if stages.try_to_take(reverse(step)):
                 pending.append(step)
             else:
                 said.append(stages.rescue(step.slot, step.path))
     taken = stages.without(steps, pending)
-    # Nothing else could take back a part of what git's own files, or several moves, mean together.
+    # Go on regardless if an undo could not take back the part that has landed: an unrecorded change, a part of git's
+    # files, or some of several moves.
     must_go_on = not stage.number or any(step.role in ("git", "move") for step in taken)
     if must_go_on:
         not_taken = [step for step in pending if not stages.try_to_take(step)]
         is_stopped = False
     else:
-        _, not_taken, error = stages.take_all(pending, lenient=stage.is_lenient)
+        _taken, not_taken, error = stages.take_all(pending, lenient=stage.is_lenient)
         is_stopped = bool(error)
     said += stages.close(history, journal, stage, not_taken)
     if is_stopped:
@@ -174,12 +191,12 @@ def _begun(history: History, journal: Journal[Stage], stage: Stage) -> Recovered
     if pending and stage.number:
         sql = "UPDATE changes SET label = trim(label || ' ' || ?), time = ? WHERE number = ?"
         history.run(sql, _FINISHED, time.time(), stage.number)
-    but = f", but for {one_line(some_of(step.path for step in not_taken))}" if not_taken else ""
-    return Recovered([f"A change was cut off while it landed. It has been finished{but}.", *said])
+    exceptions = f", but for {one_line(some_of(step.path for step in not_taken))}" if not_taken else ""
+    return Recovered([f"A change was cut off while it landed. It has been finished{exceptions}.", *said])
 
 
 def _was_taken(step: Step) -> bool:
-    with suppress(PermissionError):  # the step then fails, and stays undone
+    with suppress(PermissionError):  # the step then counts as pending, and fails when it is tried
         if step.role != "move" and not disk.state_of(os.path.dirname(step.slot)):  # someone has removed the holder
             found = disk.state_of(step.path)
             if step.role == "entry":

@@ -47,7 +47,10 @@ class GitPlan:
         return self._trees.left
 
     def take_back(self, number: int, changes: list[GitChange], tool: str, paths: Sequence[str]) -> bool:
-        """All that one call did, or nothing. False if its files, which are at `paths`, must stay too."""
+        """Plan to take back all that one call did in repositories, or none of it.
+
+        Return False if the call stays, in which case its files at `paths` must stay too.
+        """
         self._trees.oldest_change = number
         self._edits.note_files(number, paths)
         if self._only_paths and not any(map(self._files.wants, paths)):
@@ -57,17 +60,17 @@ class GitPlan:
                 try:
                     self._trees.read(change.top, change.settings)
                 except (Failure, Denied, OSError) as error:
-                    if len(changes) < 2:  # otherwise a later part of the call may bring it back
-                        self._name_unreadable(change.top, error)
-        earlier = self._trees.checkpoint() if len(changes) > 1 else None
-        if all(self._take_back(number, change, tool, paths) for change in reversed(changes)):
+                    if len(changes) < 2:  # with several parts, taking back another part may bring the work tree back
+                        self._report_unreadable(change.top, error)
+        checkpoint = self._trees.checkpoint() if len(changes) > 1 else None
+        if all(self._take_back_in_work_tree(number, change, tool, paths) for change in reversed(changes)):
             return True
-        if earlier:
-            self._trees.roll_back(earlier)
+        if checkpoint:
+            self._trees.roll_back(checkpoint)
         self._edits.note_staying(paths)
         return False
 
-    def _name_unreadable(self, top: str, error: Exception) -> None:
+    def _report_unreadable(self, top: str, error: Exception) -> None:
         self._trees.left[join(top, ".git")] = str(error)
         self.unreadable.add(top)
 
@@ -78,53 +81,60 @@ class GitPlan:
             return self._files.wants(state.work_tree(key, change.before[key] or change.after[key]).top)
         return key.startswith(state.INDEX) and self._files.wants(join(change.top, key.removeprefix(state.INDEX)))
 
-    def _take_back(self, number: int, change: GitChange, tool: str, paths: Sequence[str]) -> bool:
+    def _take_back_in_work_tree(self, number: int, change: GitChange, tool: str, paths: Sequence[str]) -> bool:
+        """Plan to take back what a call did in one work tree. Return False if the whole call must stay."""
         top = change.top
         if top not in self._trees.planned and top not in self.unreadable:
             try:
                 self._trees.read(top, change.settings)
             except (Failure, Denied, OSError) as error:
-                self._name_unreadable(top, error)
+                self._report_unreadable(top, error)
         if top not in self._trees.planned:
-            return not _unstashed(change)  # the files may be all that is left of a stash
+            return not _has_used_a_stash(change)  # the files may be all that is left of a stash
         if top not in self._trees.on_disk:
             self._trees.settings[top] = change.settings
         self._trees.objects_of(top).add_shallow(change.shallow)
         try:
-            why = self._obstacle(change, paths)
+            why = self._why_change_stays(change, paths)
         except Failure as error:
             why = str(error)
         if why:
             self._trees.left[f"{tool} in {top}"] = why
             return False
-        if _unstashed(change) and paths:
+        if _has_used_a_stash(change) and paths:
             self._trees.with_popped_stash.add(self._trees.repository_of[top])
+        # HEAD comes first. Then keys that the change added are removed, since they can be in the way of the others.
         for key in sorted(change.after, key=lambda key: (key != state.HEAD, bool(change.before[key]), key)):
             if key == state.STASH:
-                self._stashes(number, change, paths)
+                self._take_back_stashes(number, change, paths)
             elif self._wants(change, key):
                 earlier = self._trees.planned[top].get(key, "")
-                self._key(number, change, key, tool)
+                self._take_back_key(number, change, key, tool)
                 if key.startswith(state.WORK_TREE):
                     self._follow_work_tree(change, key, earlier)
         self._trees.share_with_siblings(top)
         return True
 
-    def _obstacle(self, change: GitChange, paths: Sequence[str]) -> str:
-        """Why the whole change stays."""
+    def _why_change_stays(self, change: GitChange, paths: Sequence[str]) -> str:
+        """Return why the whole change must stay, or ""."""
         planned = self._trees.planned[change.top]
-        if why := self._trees.blocked.get(change.top) or obstacles.has_moved_on(change, planned):
+        if why := self._trees.blocked.get(change.top) or obstacles.why_checkout_differs(change, planned):
             return why
         has_edits = paths or any(key.startswith(state.INDEX) for key in change.after)
-        if has_edits and (why := self._lacks_stash(change)):
+        if has_edits and (why := self._why_stash_is_lost(change)):
             return why
         moves_head = not self._only_paths and change.before.get(state.HEAD) not in (None, planned[state.HEAD])
-        if moves_head and (why := obstacles.has_lost_its_branch(change, planned) or self._cannot_check_out(change)):
+        if moves_head and (
+            why := obstacles.why_earlier_branch_is_lost(change, planned) or self._why_head_cannot_return(change)
+        ):
             return why
-        return self._has_staged_work(change)
+        return self._why_added_work_tree_stays(change)
 
-    def _lacks_stash(self, change: GitChange) -> str:
-        """After a pop, the files and the index may be all that is left of a stash."""
+    def _why_stash_is_lost(self, change: GitChange) -> str:
+        """Return why the stash that the change applied or dropped cannot be had, or "".
+
+        After a pop, the files and the index may be all that is left of the stash's edits.
+        """
         dropped = _dropped_stashes(change)
         if self._trees.objects_of(change.top).missing(dropped):
             return "git has pruned the stash, so its edits would be lost"
@@ -133,7 +143,7 @@ class GitPlan:
             return "the stash has been dropped since, so its edits would be lost"
         return ""
 
-    def _cannot_check_out(self, change: GitChange) -> str:
+    def _why_head_cannot_return(self, change: GitChange) -> str:
         head = change.before[state.HEAD]
         if self._trees.objects_of(change.top).missing(state.objects_in(state.HEAD, head)):
             return "git has pruned the commit that was checked out before"
@@ -144,8 +154,11 @@ class GitPlan:
                     return f"another work tree has {head} checked out"
         return ""
 
-    def _has_staged_work(self, change: GitChange) -> str:
-        """In a work tree that the change added. Its files need not show that."""
+    def _why_added_work_tree_stays(self, change: GitChange) -> str:
+        """Return a reason if work has been staged in a work tree that the change added.
+
+        Its files need not show that.
+        """
         repo = self._trees.objects_of(change.top).repo
         for key in obstacles.added_work_trees(change):
             if not self._trees.planned[change.top].get(key):
@@ -161,7 +174,10 @@ class GitPlan:
         return ""
 
     def _follow_work_tree(self, change: GitChange, key: str, earlier: str) -> None:
-        """Older changes in a work tree that comes back are taken back from how it was when it was removed."""
+        """Update the plan after a work tree's key has been taken back, which can remove the work tree or bring it back.
+
+        In a work tree that comes back, older changes are taken back starting from its state when it was removed.
+        """
         repository = self._trees.repository_of[change.top]
         value = self._trees.planned[change.top].get(key, "")
         if earlier and not value:
@@ -182,8 +198,11 @@ class GitPlan:
             self._trees.repository_of[tree.top] = repository
             self._trees.settings.setdefault(tree.top, change.settings)
 
-    def _stashes(self, number: int, change: GitChange, paths: Sequence[str]) -> None:
-        """When only some paths are taken back, a popped stash returns with them, and none on the disk is removed."""
+    def _take_back_stashes(self, number: int, change: GitChange, paths: Sequence[str]) -> None:
+        """Plan the list of stashes.
+
+        If only some paths are taken back, a popped stash returns with them, and no stash on the disk is removed.
+        """
         top = change.top
         planned = self._trees.planned[top]
         before = change.before[state.STASH]
@@ -204,14 +223,14 @@ class GitPlan:
         )
         return self._trees.on_disk[present].get(state.STASH, "")
 
-    def _key(self, number: int, change: GitChange, key: str, tool: str) -> None:
+    def _take_back_key(self, number: int, change: GitChange, key: str, tool: str) -> None:
         planned = self._trees.planned[change.top]
         current = planned.get(key, "")
         before = change.before[key]
         if current != change.after[key]:
-            if current != before and not key.startswith(state.WORK_TREE):  # that one only follows its own HEAD
+            if current != before and not key.startswith(state.WORK_TREE):  # a work tree's value only follows its HEAD
                 self._trees.left[describe_key(change.top, key)] = "it has been changed since"
-        elif key.startswith(state.REF) and (why := self._ref_must_stay(change, key, tool)):
+        elif key.startswith(state.REF) and (why := self._why_ref_stays(change, key, tool)):
             self._trees.left[describe_key(change.top, key)] = why
         else:
             planned[key] = before
@@ -222,16 +241,16 @@ class GitPlan:
             elif key in change.reflogs:
                 self._trees.reflogs[place] = change.reflogs[key]
 
-    def _ref_must_stay(self, change: GitChange, ref: str, tool: str) -> str:
+    def _why_ref_stays(self, change: GitChange, ref: str, tool: str) -> str:
         planned = self._trees.planned[change.top]
         is_checked_out = planned[state.HEAD] == ref
         if not change.before[ref] and is_checked_out and tool not in _COMMITTING_TOOLS:
             return "it is checked out"
-        if not change.after[ref] and (other := obstacles.in_the_way_of_ref(ref, planned)):
+        if not change.after[ref] and (other := obstacles.conflicting_ref(ref, planned)):
             return f"{other} is in its way"
         if tool == "git_commit" and not is_checked_out:
             others = state.anchors({key: value for key, value in planned.items() if key != ref})
-            if not self._trees.objects_of(change.top).is_reached(change.after[ref], others):
+            if not self._trees.objects_of(change.top).is_reachable(change.after[ref], others):
                 return "it is no longer checked out, so the edits in its commit would be lost"
         return ""
 
@@ -241,12 +260,13 @@ def _dropped_stashes(change: GitChange) -> list[str]:
     return [stash_list.commit_of(line) for line in dropped]
 
 
-def _unstashed(change: GitChange) -> bool:
+def _has_used_a_stash(change: GitChange) -> bool:
+    """Return whether the change applied or dropped a stash."""
     return bool(change.applied_stash or _dropped_stashes(change))
 
 
-def new_folders(changes: list[GitChange]) -> set[str]:
-    """Of the work trees that one call added, unless they took the place of another."""
+def added_work_tree_folders(changes: list[GitChange]) -> set[str]:
+    """Return the folders of the work trees that one call added, except where it also removed a work tree."""
     added: set[str] = set()
     removed: set[str] = set()
     for change in changes:

@@ -1,6 +1,6 @@
-"""Getting the versions that an undo brings back into holders.
+"""Putting the versions that an undo restores into holders.
 
-A file in the history is renamed out of it if nothing else there needs it. So it is not copied, and is its own again.
+A file is renamed out of the history if nothing else there needs it. That saves a copy, and restores the original inode.
 """
 
 import os
@@ -14,7 +14,7 @@ from stockade.history.undo.worker.difference import Planned
 from stockade.history.undo.worker.files import FilesPlan
 from stockade.history.undo.worker.versions import Version
 from stockade.history.worker import attributes, disk, progress
-from stockade.history.worker.contents import Waiting
+from stockade.history.worker.contents import AwaitedFile
 from stockade.history.worker.entries import State, is_folder
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
@@ -28,7 +28,7 @@ Placed = list[tuple[str, Version]]  # each with its path below the holder
 
 class Restorer:
     def __init__(self, history: History, landing: Landing, files: FilesPlan, later: list[Planned]) -> None:
-        """`later` is what another landing of the same undo will need."""
+        """`later` is what a later landing of the same undo will need, which must stay in the history until then."""
         self._history = history
         self._landing = landing
         self._returning = {(stored.change, stored.position) for stored in files.returning}
@@ -37,7 +37,7 @@ class Restorer:
         self._tops: dict[bytes, set[str]] = {}  # the mounts on which each key is placed
 
     def bring(self, planned: list[Planned]) -> dict[str, str]:
-        """A holder for each mount or subvolume, by the folder that it mirrors."""
+        """Fill a holder for each mount or subvolume. Return the holders by the folders that they mirror."""
         tops = Tops((each.entry for each in planned), self._history.roots)
         by_top: dict[str, Placed] = {}
         for entry, version in sorted(planned, key=lambda each: each.entry.path):
@@ -47,27 +47,32 @@ class Restorer:
                 if version:
                     placed.append((below(entry.path, top), version))
                     self._tops.setdefault(version.key, set()).add(top)
-        return {top: self._holder(top, placed) for top, placed in by_top.items()}
+        return {top: self._make_holder(top, placed) for top, placed in by_top.items()}
 
-    def _holder(self, top: str, placed: Placed) -> str:
+    def _make_holder(self, top: str, placed: Placed) -> str:
         history = self._history
         can_be_renamed = top in history.roots and os.lstat(top).st_dev == os.lstat(history.folder).st_dev
-        if can_be_renamed and (borrowed := self._to_borrow(placed)):
+        if can_be_renamed and (borrowed := self._choose_borrowed(placed)):
             holder = self._landing.reserve(top)
             self._landing.borrow(holder, list(borrowed.values()))
-            self._fill(stopover := history.contents.stopover(holder), placed, borrowed)
-            if ask_monitor(Rename(stopover, holder)):
+            incoming_path = history.contents.incoming_path(holder)
+            self._fill(incoming_path, placed, borrowed)
+            if ask_monitor(Rename(incoming_path, holder)):
                 for name, waiting in borrowed.items():
                     if waiting.place != os.fsencode(name):
                         self._landing.refills.spares[join(top, name)] = join(holder, os.fsdecode(waiting.place))
                 return holder
             history.take_in_holders()
-        self._fill(holder := self._landing.reserve(top), placed, {})
+        holder = self._landing.reserve(top)
+        self._fill(holder, placed, borrowed={})
         return holder
 
-    def _to_borrow(self, placed: Placed) -> dict[str, Waiting]:
-        """By the path below the holder. Of several places for one file, the first gets it and the others copies."""
-        borrowed: dict[bytes, tuple[str, Waiting]] = {}
+    def _choose_borrowed(self, placed: Placed) -> dict[str, AwaitedFile]:
+        """Choose the files to rename out of the history, by their paths below the holder.
+
+        If one file is needed in several places, the first gets the file and the others get copies.
+        """
+        borrowed: dict[bytes, tuple[str, AwaitedFile]] = {}
 
         def inode_of(key: bytes) -> int:
             is_free = key and key not in borrowed and key not in self._needed_later
@@ -79,28 +84,32 @@ class Restorer:
             needs_its_inode = attributes.needs_its_inode(version.state)
             is_own = bool(version.key) and not (needs_its_inode and version.key == version.state.digest)
             if is_own and (inode := inode_of(version.key)) and self._may_leave(version):
-                borrowed[version.key] = name, Waiting(version.key, os.fsencode(name), inode)
+                borrowed[version.key] = name, AwaitedFile(version.key, os.fsencode(name), inode)
             elif needs_its_inode and version.state.kind == "file":
                 lacking.append((name, version.state.inode))
         for name, inode in lacking:  # the history may have the inode with another content
             if key := next((key for key in self._inodes.get(inode, ()) if inode_of(key) == inode), None):
-                borrowed[key] = name, Waiting(key, os.fsencode(f"{TRANSIT}{len(borrowed)}"), inode)
+                borrowed[key] = name, AwaitedFile(key, os.fsencode(f"{TRANSIT}{len(borrowed)}"), inode)
         return dict(borrowed.values())
 
     def _may_leave(self, version: Version) -> bool:
+        """Return whether the version's file may be taken out of the history, rather than copied."""
         state = version.state
         if not state.digest or (version.key != state.digest and attributes.needs_its_inode(state)):
-            return True  # no copy would do
+            return True  # a copy could not replace this file
         users = self._history.run("SELECT change, position FROM entries WHERE old = ? AND NOT returned", version.key)
         return len(self._tops[version.key]) == 1 and self._returning.issuperset(users)
 
-    def _fill(self, holder: str, placed: Placed, borrowed: dict[str, Waiting]) -> None:
+    def _fill(self, holder: str, placed: Placed, borrowed: dict[str, AwaitedFile]) -> None:
         disk.make(holder, State("folder", 0o700))
         first_names: dict[object, str] = {}
-        taken_out: dict[object, str] = {}  # by where each lay in the history
-        sources = {
-            name: content for name, version in placed if borrowed and isinstance(content := version.content(), str)
-        }
+        taken_out: dict[object, str] = {}  # the new place of each borrowed file, by its path in the history
+        sources = {}  # the file with each version's content, looked up before any file is taken out
+        if borrowed:
+            for name, version in placed:
+                content = version.content()
+                if isinstance(content, str):
+                    sources[name] = content
         for name, version in progress.counted(placed, "Preparing files"):
             place = join(holder, name)
             disk.make_folders(os.path.dirname(place))
@@ -117,18 +126,21 @@ class Restorer:
                 _copy(version, place)
             if group:
                 first_names.setdefault(group, place)
-        for name, waiting in borrowed.items():  # last, since what is left of an appended file is copied from it
+        # Move the spare inodes last, since what is left of an appended file is copied from one.
+        for name, waiting in borrowed.items():
             if waiting.place != os.fsencode(name):
                 disk.rename(self._history.contents.path_of(waiting.key), join(holder, os.fsdecode(waiting.place)))
 
 
 def _set_rights(version: Version, place: str) -> None:
-    """Of a file from the history, which may have come there as another with the same content."""
+    """Restore the mode, attributes and time of a file from the history, which may have been kept for another path with
+    the same content.
+    """
     state = version.state
-    with suppress(PermissionError):  # another user's is as it was
+    with suppress(PermissionError):  # another user's file cannot be changed, and still has its rights
         if is_folder(state):
             disk.set_mode(place, state.mode | 0o700)
-        elif version.key == state.digest or state.links == 1:  # under another name, it may be in use
+        elif version.key == state.digest or state.links == 1:  # a file with another name may be in use there
             disk.set_mode(place, 0o600)
             with disk.Opened(place, disk.READ) as fd:
                 attributes.give(fd, state.attributes, state.mode)
@@ -136,7 +148,7 @@ def _set_rights(version: Version, place: str) -> None:
 
 
 def _link_group(state: State) -> object:
-    """The same for names that were names of one file."""
+    """Return a key that is equal for paths that were hard links to one file, or None for any other path."""
     return (state.inode, state.ctime, state.digest) if state.kind == "file" and state.links > 1 else None
 
 

@@ -14,14 +14,17 @@ from stockade.history.worker.store import History
 from stockade_policy.paths import join
 
 
-def _inside(history: History, name: str) -> list[str]:
+def _paths_in(history: History, name: str) -> list[str]:
     with suppress(FileNotFoundError):
         return [join(history.folder, f"{name}/{each}") for each in sorted(os.listdir(join(history.folder, name)))]
     return []
 
 
-def _closed_to_servers(history: History) -> list[str]:
-    """This worker can write its user's files whatever their modes, but a server's cannot."""
+def _permission_faults(history: History) -> list[str]:
+    """Report the history's files that a server could not write.
+
+    This worker, unlike a server's, can write them whatever their modes.
+    """
     faults = []
     for path in (history.folder, *(join(history.folder, name) for name in os.listdir(history.folder))):
         status = os.lstat(path)
@@ -35,13 +38,13 @@ def check(history: History) -> Health:
     if (verdict := history.run("PRAGMA quick_check(1)")[0][0]) != "ok":
         raise Damaged(history.folder, one_line(verdict)[:200], mend="`stockade forget` removes it.")
     with history.transaction():
-        history.run("UPDATE totals SET bytes = bytes + 1")  # to see that it can be written
+        history.run("UPDATE totals SET bytes = bytes + 1")  # tests that the database can be written
         history.run("UPDATE totals SET bytes = bytes - 1")
     faults = [
         f"Earlier versions wait in {one_line(holder)}, since the history cannot take them: {why}. Free space for it."
         for holder, why in history.take_in_holders().items()
     ]
-    faults += _closed_to_servers(history)
+    faults += _permission_faults(history)
     keys = [key for (key,) in history.run("SELECT key FROM contents WHERE data IS NULL")]
     if not faults and (missing := [key for key in keys if not history.contents.holds(key)]):
         sql = "SELECT path FROM entries WHERE old = ? LIMIT 1"
@@ -51,29 +54,31 @@ def check(history: History) -> Health:
     faults += format_1.faults(history)
     warnings = [
         f"A damaged history was set aside in {path}. Its files are your earlier versions. `stockade forget` removes it."
-        for path in _inside(history, DAMAGED)
+        for path in _paths_in(history, DAMAGED)
     ]
     if not faults:
-        warnings += [f"{path} could not be removed. Remove it as root." for path in _inside(history, INCOMING)]
+        warnings += [f"{path} could not be removed. Remove it as root." for path in _paths_in(history, INCOMING)]
     return Health(history.run("SELECT count(*) FROM changes")[0][0], retention.total_bytes(history), faults, warnings)
 
 
-def forget(history: History, question: Forget) -> int:
-    damaged = [path for path in _inside(history, DAMAGED) if os.lstat(path).st_mtime < question.before]
+def forget(history: History, request: Forget) -> int:
+    """Remove the chosen changes, unless this is a dry run. Return how many bytes that frees."""
+    damaged = [path for path in _paths_in(history, DAMAGED) if os.lstat(path).st_mtime < request.before]
     freed = sum(state.used for path in damaged for _, state in disk.below_folder(path))
-    chosen = set(question.numbers)
+    chosen = set(request.numbers)
     weights = history.run("SELECT number, weight FROM changes")
     freed += sum(weight for number, weight in weights if number in chosen)
     sql = "SELECT old, change FROM entries UNION SELECT new, change FROM entries UNION SELECT key, change FROM packs"
     staying = {key for key, number in history.run(sql) if number not in chosen}
     going = {key: weight for key, weight in history.run("SELECT key, weight FROM contents") if key not in staying}
     freed += sum(max(0, weight - ROW_BYTES) for weight in going.values())
-    if question.act:
-        for path in (*damaged, *map(history.contents.path_of, going)):  # on a full disk, the rest needs that room
+    if request.act:
+        # Files first: on a full disk, changing the database needs that space.
+        for path in (*damaged, *map(history.contents.path_of, going)):
             disk.remove(path)
         if len(chosen) == len(weights) and not history.contents.expected():
             history.database.start_afresh()
         else:
-            history.forget(question.numbers)
+            history.forget(request.numbers)
             history.database.shrink()
     return freed

@@ -11,32 +11,32 @@ from stockade.history.worker import disk
 from stockade.history.worker.entries import State, is_folder
 from stockade_policy.paths import join
 
-PARKED = "/\0"  # a folder of the view alone, for what is on its way
+PARKED = "/\0"  # a folder that exists only in the view, for things that are in the middle of a move
 
 
 class Node(Struct, eq=False):
     version: Version | None
-    origin: str = ""  # the entry on the disk that this one is, or is an edit of. It goes along in a move.
+    origin: str = ""  # the path on the disk that this node is, or is an edit of; it stays the same in a move
     children: dict[str, "Node"] = {}
-    is_listed: bool = False  # `children` has all that is in it
+    is_listed: bool = False  # `children` has every entry of the folder
 
     @property
     def is_folder(self) -> bool:
         return bool(self.version and is_folder(self.version.state))
 
 
-def made_folder() -> Version:
-    """For one of which nothing is known. It may have been private."""
+def unknown_folder() -> Version:
+    """Return a version for a folder of which nothing is known. It is private, since the original may have been."""
     return Version(State("folder", 0o700), lambda: None)
 
 
 class View:
-    """Looking at a path that cannot be seen raises PermissionError."""
+    """Looking at a path that may not be read raises `PermissionError`."""
 
     def __init__(self) -> None:
         self.on_disk = cache(on_disk)
         self._removed: set[str] = set()  # origins that no node has any more
-        self.root = Node(made_folder(), "/", {PARKED[1:]: Node(made_folder())})
+        self.root = Node(unknown_folder(), "/", {PARKED[1:]: Node(unknown_folder())})
 
     def child(self, node: Node, name: str) -> Node:
         if name not in node.children:
@@ -63,13 +63,13 @@ class View:
         node.version = version
 
     def reuse(self, origin: str, path: str) -> None:
-        """If a file was planned to go, it is moved to the path instead, so that it keeps its inode."""
+        """If the file at `origin` was planned to be removed, move it to `path` instead, so that it keeps its inode."""
         if origin in self._removed:
             self._removed.remove(origin)
             self.node(path).origin = origin
 
     def move(self, source: str, target: str) -> None:
-        """With all that is in it. What is in the way goes, and folders are made as they are needed."""
+        """Move a node with all that is in it. Replace whatever is in the way, and create folders as they are needed."""
         if not (node := self.node(source)).version:
             return
         folder, name = os.path.split(source)
@@ -82,11 +82,11 @@ class View:
         for name in filter(None, path.split("/")):
             node = self.child(node, name)
             if not node.is_folder:
-                node.version, node.origin, node.children = made_folder(), "", {}
+                node.version, node.origin, node.children = unknown_folder(), "", {}
         return node
 
     def listed(self, node: Node) -> dict[str, Node]:
-        """All that is in it."""
+        """Return every entry in a folder's node, by name."""
         if node.is_folder and node.origin and not node.is_listed:
             for name in disk.names_in(node.origin):
                 self.child(node, name)
@@ -97,7 +97,7 @@ class View:
         return [join(folder, name) for name in self.listed(self.node(folder))]
 
     def walk(self, top: str) -> Iterator[tuple[str, Version]]:
-        """It and all that is below it, each folder before what it holds."""
+        """Yield `top` and all that is below it, each folder before its contents."""
         waiting = [(top, self.node(top))]
         while waiting:
             path, node = waiting.pop()
