@@ -1,4 +1,4 @@
-"""Which arguments a third party's tool may be given. The forms of a value are those of a command's."""
+"""Decides which arguments a third party's tool may be given. Values have the same kinds as a command's arguments."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,47 +14,51 @@ Rules = Mapping[str, Mapping[str, WordKind]]  # by a tool's name or glob, and th
 
 
 class Limited(NamedTuple):
-    """A tool or a prompt, as it was pinned."""
+    """A pinned tool or prompt that rules may apply to: all its names, and the properties of its schema."""
 
     names: tuple[str, ...]
     properties: Mapping[str, Any]
 
 
 def misspelt(server: str, rules: Rules, pinned: Sequence[Limited]) -> Decision | None:
-    """A rule that meets nothing would leave open what it was meant to limit."""
+    """Return a denial if a rule names no pinned tool, or an argument that its tools do not have.
+
+    Such a rule would leave unrestricted the argument that it was meant to limit.
+    """
     for glob, kinds in rules.items():
         rule = f"servers.{server}.arguments.{glob}"
-        meant = [tool for tool in pinned if first_match([glob], *tool.names)]
-        if not meant:
+        matching_tools = [tool for tool in pinned if first_match([glob], *tool.names)]
+        if not matching_tools:
             hint = suggest(glob, [tool.names[0] for tool in pinned[:100]])
             return deny(
                 rule, f"the policy limits '{glob}', but no such tool is pinned", f"The user can mend it. {hint}"
             )
-        known = {name for tool in meant for name in tool.properties}
-        if not known and all(glob in tool.names for tool in meant):
-            continue  # such a tool takes only what the rules name, so a misspelt one opens nothing
+        known_arguments = {name for tool in matching_tools for name in tool.properties}
+        if not known_arguments and all(glob in tool.names for tool in matching_tools):
+            continue  # such a tool accepts only arguments that the rules name, so a typo allows nothing
         for name in kinds:
-            if name not in known:
+            if name not in known_arguments:
                 reason = f"the policy limits the argument '{name}', which '{glob}' does not have"
-                return deny(rule, reason, f"The user can mend it. {suggest(name, sorted(known))}")
+                return deny(rule, reason, f"The user can mend it. {suggest(name, sorted(known_arguments))}")
     return None
 
 
 def refusal(server: str, rules: Rules, tool: Limited, given: Mapping[str, Any], files: Files) -> Decision | None:
-    """`files` are the server's own grants."""
-    own = {glob: kinds for glob, kinds in rules.items() if kinds and first_match([glob], *tool.names)}
-    known = tool.properties
-    if not known and (given or not own.keys().isdisjoint(tool.names)):  # its schema does not say what it takes
-        known = {name: {} for kinds in own.values() for name in kinds}
-    for glob, kinds in own.items():
-        limits = {name: kind for name, kind in kinds.items() if name in known}
+    """Return a denial if the `given` arguments break a rule. `files` holds the server's own grants."""
+    tool_rules = {glob: kinds for glob, kinds in rules.items() if kinds and first_match([glob], *tool.names)}
+    known_arguments = tool.properties
+    # If the schema lists no arguments, take those that the rules name as the only known ones.
+    if not known_arguments and (given or not tool_rules.keys().isdisjoint(tool.names)):
+        known_arguments = {name: {} for kinds in tool_rules.values() for name in kinds}
+    for glob, kinds in tool_rules.items():
+        limits = {name: kind for name, kind in kinds.items() if name in known_arguments}
         rule = f"servers.{server}.arguments.{glob}"
-        # Some servers take `URL` for `url`.
-        if given.keys() - known.keys():
-            return deny(rule, "an argument is not in the tool's schema", f"Allowed: {', '.join(known)}.")
+        # Refuse unknown names: some servers accept `URL` for `url`, which would bypass the rule on `url`.
+        if given.keys() - known_arguments.keys():
+            return deny(rule, "an argument is not in the tool's schema", f"Allowed: {', '.join(known_arguments)}.")
         for name, kind in limits.items():
             value = given.get(name)
-            if value is None and isinstance(schema := known[name], dict):
+            if value is None and isinstance(schema := known_arguments[name], dict):
                 value = schema.get("default")
             if problem := _problem(kind, value, files):
                 # The value is not repeated: it may be a secret, and the reason is logged.
@@ -63,7 +67,8 @@ def refusal(server: str, rules: Rules, tool: Limited, given: Mapping[str, Any], 
 
 
 def _problem(kind: WordKind, value: Any, files: Files) -> str:
-    if value is None or value == []:  # the server would choose, and might choose everything
+    """Return why the value is refused, or an empty string if it is allowed."""
+    if value is None or value == []:  # without a value the server picks a default, which might cover everything
         return "" if kind in ("text", "integer") else "must be given"
     for item in value if isinstance(value, list) else [value]:
         if item is None or isinstance(item, dict | list):

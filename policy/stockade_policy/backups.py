@@ -7,10 +7,13 @@ from functools import lru_cache
 from stockade_policy.patterns import Pattern
 
 # In each form, the groups together give the original's name. RE2 must be able to read them too.
-_FORMS = (
+_BACKUP_FORMS = (
     r"([^/]+)~",
     r"([^/]+)\.~\d+~",  # Emacs, and `cp --backup=numbered`
-    *(rf"([^/]+){joint}(?:bak|backup|bkp|orig|old|saved?|rej|tmp)(?:[._-]?\d[\d._-]*)?" for joint in (r"\.", "_", "-")),
+    *(
+        rf"([^/]+){separator}(?:bak|backup|bkp|orig|old|saved?|rej|tmp)(?:[._-]?\d[\d._-]*)?"
+        for separator in (r"\.", "_", "-")
+    ),
     r"([^/]+)\.(?:bak|backup|orig|old)(\.[^./]+)",
     r"#([^/]+)#",  # Emacs
     r"\.#([^/]+)",
@@ -23,23 +26,26 @@ _FORMS = (
     r"([^/]+) (?:copy(?: \d+)?|\((?:copy|\d+)\))(\.[^./]+)?",  # file managers
     r"([^/]+) - Copy(\.[^./]+)?",
 )
-# What lies below these folders stands for the same path beside them.
-_MIRRORS = (".history", ".ipynb_checkpoints")
+# These folders hold backups of their siblings: `a/.history/b` is a backup of `a/b`.
+_MIRROR_FOLDERS = (".history", ".ipynb_checkpoints")
 _MAX_ORIGINALS = 16  # of one name, which can be a copy of a copy
 
-_COMPILED = [re.compile(form, re.IGNORECASE) for form in _FORMS]
-_ANY = "|".join(_FORMS).replace("([^/]+)", "[^/]+")  # without the group, Python skips straight to the literal after it
-_is_copy = re.compile(_ANY, re.IGNORECASE).fullmatch
+_COMPILED = [re.compile(form, re.IGNORECASE) for form in _BACKUP_FORMS]
+# Without the capturing group, Python skips straight to the literal that follows it.
+_ANY_FORM = "|".join(_BACKUP_FORMS).replace("([^/]+)", "[^/]+")
+_is_backup_name = re.compile(_ANY_FORM, re.IGNORECASE).fullmatch
 
-# It matches no path. It only makes the walks ask about such names.
-COPIES = Pattern("a copy", (), "", _ANY)
+# This pattern matches no path. It only makes directory walks ask for a decision on names that look like backups.
+COPIES = Pattern("a copy", (), "", _ANY_FORM)
 
 
 @lru_cache(maxsize=4096)
 def original_names(name: str) -> tuple[str, ...]:
-    """What a file or folder of this name may be a copy of."""
+    """Return the names that a file or folder of this name may be a backup of."""
+    if not _is_backup_name(name):
+        return ()
     names = [name]
-    for each in names if _is_copy(name) else ():
+    for each in names:  # the list grows during the loop, which finds backups of backups
         for form in _COMPILED:
             if len(names) <= _MAX_ORIGINALS and (found := form.fullmatch(each)):
                 original = "".join(found.groups(""))
@@ -49,11 +55,11 @@ def original_names(name: str) -> tuple[str, ...]:
 
 
 def originals(path: str) -> Iterator[str]:
-    """The paths that this one may be a copy of."""
+    """Yield the paths that `path` may be a backup of."""
     names = path.split("/")
-    beside = [name for name in names[:-1] if name not in _MIRRORS] + names[-1:]
-    if beside != names:
-        yield "/".join(beside)
-    for index, name in enumerate(beside):
+    unmirrored = [name for name in names[:-1] if name not in _MIRROR_FOLDERS] + names[-1:]
+    if unmirrored != names:
+        yield "/".join(unmirrored)
+    for index, name in enumerate(unmirrored):
         for original in original_names(name):
-            yield "/".join((*beside[:index], original, *beside[index + 1 :]))
+            yield "/".join((*unmirrored[:index], original, *unmirrored[index + 1 :]))

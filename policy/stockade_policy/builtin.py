@@ -12,7 +12,7 @@ HIDDEN = (
     ".local/state/nvim/", ".vim/undo/", ".vim/undodir/", ".vim/swap/", ".vim/backup/", ".emacs.d/backups/", ".lh/",
 )  # fmt: skip
 
-# The host later runs what these say.
+# Programs on the host later run what these files say, so writing one would be an escape from the sandbox.
 PROTECTED = (
     # shells
     ".profile", ".bashrc", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases", ".bashrc.d/",
@@ -64,7 +64,8 @@ PROTECTED = (
     "mcp_settings.json", "cline_mcp_settings.json",
 )  # fmt: skip
 
-# Packages ship such files too, and nobody keeps their own there. So the two lists do not hold inside these folders.
+# Packages ship files with such names too, and nobody keeps personal ones among them. So HIDDEN and PROTECTED do not
+# apply inside these folders.
 DEPENDENCY_FOLDERS = ("node_modules", "site-packages")
 
 # A variable that moves one of these folders, and the folder's usual name in the home directory.
@@ -75,5 +76,5 @@ MOVABLE = {
     "COPILOT_HOME": ".copilot",
 }
 
-# How Stockade's own folders in a write grant begin. They hold files on their way into or out of it.
+# The name prefix of Stockade's own folders in a write grant. They hold files on their way into or out of the grant.
 TRANSIT = ".stockade-transit-"

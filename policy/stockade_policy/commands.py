@@ -11,22 +11,22 @@ from stockade_policy import scalars
 from stockade_policy.decision import Decision, allow, deny
 from stockade_policy.model import Matches, Program, WordKind
 
-_SHELL_WORDS = frozenset({"|", "||", "&&", ";", ">", ">>", "<", "2>&1"})
-_NO_SHELL = 'There is no shell: give one program as a list of words, such as ["pytest", "-q"].'
+_SHELL_OPERATORS = frozenset({"|", "||", "&&", ";", ">", ">>", "<", "2>&1"})
+_NO_SHELL_HINT = 'There is no shell: give one program as a list of words, such as ["pytest", "-q"].'
 
 
 def find(programs: Mapping[str, Program], argv: Sequence[str]) -> str | None:
-    """The longest key that the command starts with."""
+    """Return the longest key of `programs` that the command starts with."""
     keys = [key for key in programs if key.split() == list(argv[: len(key.split())])]
     return max(keys, key=lambda key: len(key.split()), default=None)
 
 
 def uses_shell_syntax(argv: Sequence[str]) -> bool:
-    return not _SHELL_WORDS.isdisjoint(argv)
+    return not _SHELL_OPERATORS.isdisjoint(argv)
 
 
 def placeholder(kind: WordKind) -> str:
-    """How a usage line shows a value of this kind."""
+    """Return the text that stands for a value of this kind in a usage line."""
     if isinstance(kind, Matches):
         return f"/{kind.matches}/"
     if isinstance(kind, str):
@@ -35,6 +35,7 @@ def placeholder(kind: WordKind) -> str:
 
 
 def _has_grammar(program: Program) -> bool:
+    """Whether the rule allows commands to be built from flags, options and arguments, beyond its `exact` forms."""
     return program.exact is None or bool(program.flags or program.options or program.arguments)
 
 
@@ -59,7 +60,7 @@ def _unknown_program(programs: Mapping[str, Program], argv: Sequence[str]) -> De
     has_subcommands = any(key.split()[0] == argv[0] for key in programs)
     name = " ".join(argv[:2]) if has_subcommands else argv[0]
     allowed = ", ".join(programs) or "none"
-    instead = _NO_SHELL if " " in argv[0] else f"Allowed: {allowed}."
+    instead = _NO_SHELL_HINT if " " in argv[0] else f"Allowed: {allowed}."
     return deny("command.programs", f"{_quoted(name)} is not an allowed program", instead)
 
 
@@ -79,7 +80,7 @@ def decide_command(
 
     instead = f"Allowed: {'; '.join(usage(key, program))}."
     if uses_shell_syntax(words):
-        instead += f" {_NO_SHELL}"
+        instead += f" {_NO_SHELL_HINT}"
     if not _has_grammar(program):
         return deny(f"{rule}.exact", f"these are not the allowed arguments of {key}", instead)
 
@@ -126,7 +127,10 @@ def _looks_like_flag(word: str) -> bool:
 
 
 def value_problem(kind: WordKind, value: str, *, own_word: bool) -> str:
-    """Why the value is refused, or nothing if it is of this kind."""
+    """Return why the value is refused, or an empty string if it is of this kind.
+
+    `own_word` is true if the value is a separate word of the command, and false for `--name=value`.
+    """
     if isinstance(kind, tuple):
         return "" if value in kind else "is not one of the choices"
     if kind == "integer":
@@ -134,7 +138,8 @@ def value_problem(kind: WordKind, value: str, *, own_word: bool) -> str:
     # Where an option's value is optional, a program reads this as the next flag.
     if own_word and _looks_like_flag(value):
         return "could be read as a flag"
-    if kind == "path" and (value.startswith("@") or value in _SHELL_WORDS):  # many programs read @FILE for arguments
+    # Many programs read more arguments from @FILE.
+    if kind == "path" and (value.startswith("@") or value in _SHELL_OPERATORS):
         return "does not look like a path (write ./ before it if it is one)"
     if isinstance(kind, Matches) and not scalars.regex(kind.matches)(value):
         return "does not match"

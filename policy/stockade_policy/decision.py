@@ -1,4 +1,4 @@
-"""The answer to one request, and the rules that depend on a tool's name alone."""
+"""The decision on one request, and the rules that depend on a tool's name alone."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase

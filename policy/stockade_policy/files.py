@@ -15,8 +15,8 @@ from stockade_policy.patterns import Pattern, Patterns
 Access = Literal["read", "write"]
 
 MAX_PATH = 4096
-ANY_NAME = "\x01"  # only a wildcard matches it
-CEILING_HIDE = "ceiling.hide"  # nothing lifts this rule
+ANY_NAME = "\x01"  # a stand-in for an arbitrary file name: only a wildcard matches it
+CEILING_HIDE = "ceiling.hide"  # neither `files.except` nor a program's `reveal` lifts this rule
 CEILING_PROTECT = "ceiling.protect"
 
 
@@ -43,13 +43,13 @@ class Files(Struct, frozen=True, dict=True):
     lifted: Patterns = Patterns()
     waypoints: Patterns = Patterns()  # folders that a pattern passes through, such as `.vscode`
     home: str = "/"
-    revealed: Patterns = Patterns()  # for one program alone
-    shows_git: bool = False  # likewise: git directories may be read
-    unprotected: Patterns = Patterns()  # likewise: `files.protect` does not hold for these
+    revealed: Patterns = Patterns()  # hidden paths that one program may read; set only in that program's rules
+    shows_git: bool = False  # whether that program may read git directories
+    unprotected: Patterns = Patterns()  # paths on which `files.protect` does not bind that program
     twins: dict[str, tuple[str, ...]] = {}  # a folder, and others whose rules hold in it too, such as other work trees
 
     def absolute(self, path: str) -> str:
-        """The one spelling that decisions are made on. Links inside a grant are left to the caller."""
+        """Return the absolute, normalised path that decisions are made on. The caller resolves links inside a grant."""
         if path == "~" or path.startswith("~/"):
             path = self.home + path[1:]
         elif not path.startswith("/") and self.grants:
@@ -64,7 +64,7 @@ class Files(Struct, frozen=True, dict=True):
         return next((grant for grant in self._longest_first if within(path, grant.path)), None)
 
     @cached_property
-    def remembered(self) -> Callable[[str, Access, bool], Decision]:
+    def cached_decide(self) -> Callable[[str, Access, bool], Decision]:
         return lru_cache(maxsize=512)(partial(_decide, self))
 
     @cached_property
@@ -79,12 +79,15 @@ class Files(Struct, frozen=True, dict=True):
 
     @cached_property
     def every_pattern(self) -> Patterns:
-        """A name that none of these ends in is guarded only if its folder is."""
+        """All patterns that guard. An entry whose name matches the end of none is guarded only if its folder is."""
         lists = [*(denial.patterns for denial in self.denials), self.waypoints]
         return Patterns((COPIES, *(pattern for each in lists for pattern in each.patterns)))
 
     def needs_own_decision(self, name: str) -> bool:
-        """If not, the entry shares its folder's fate. What `files.except` has opened does not."""
+        """Whether an entry of this name could be decided differently from its folder.
+
+        If the policy has `files.except`, any entry could, since that can open a path inside a guarded folder.
+        """
         return bool(self.lifted.patterns or self.every_pattern.may_match(name))
 
     def needing_own_decision(self, names: list[str]) -> set[str]:
@@ -99,66 +102,73 @@ class Files(Struct, frozen=True, dict=True):
         return [grant.path for grant in self.grants if grant.write]
 
     def other_names(self, path: str) -> Iterator[tuple[str, str]]:
-        """The same place in each twin of a folder above it: the twin, and the path there."""
+        """Yield each twin of a folder above `path`, with the path that corresponds to `path` in that twin."""
         if self.twins:
             for folder in upwards(os.path.dirname(path)):
                 for twin in self.twins.get(folder, ()):
                     yield twin, join(twin, below(path, folder))
 
     def denial_for(self, path: str, access: Access, is_dir: bool, lift: bool = True) -> tuple[Denial, str] | None:
-        """The first denial that covers the path under any of its names, and the name of the rule."""
-        copied = list(originals(path))
+        """Return the first denial that covers the path under any of its names, and the name of the rule.
+
+        A backup is hidden if its original is. With `lift` false, `files.except` is ignored.
+        """
+        original_paths = list(originals(path))
         for denial in self.denials:
             if access == "read" and denial.kind != "hidden":
                 continue
             spellings = [path]
-            if copied and denial.kind == "hidden" and not _is_taken_back(denial, path, is_dir):
-                spellings += copied
+            if original_paths and denial.kind == "hidden" and not _is_negated(denial, path, is_dir):
+                spellings += original_paths
             for name, pattern in (match for each in spellings for match in self._matches(denial, each, is_dir)):
                 revealable = denial.kind == "hidden" and denial.rule != CEILING_HIDE
-                revealed = revealable and _either(self.revealed, path, name, is_dir)
-                lifted = lift and denial.liftable and _either(self.lifted, path, name, is_dir)
-                opened = denial.rule == "files.protect" and _either(self.unprotected, path, name, is_dir)
-                if not revealed and not lifted and not opened:
+                revealed = revealable and _matches_either(self.revealed, path, name, is_dir)
+                lifted = lift and denial.liftable and _matches_either(self.lifted, path, name, is_dir)
+                unprotected = denial.rule == "files.protect" and _matches_either(self.unprotected, path, name, is_dir)
+                if not revealed and not lifted and not unprotected:
                     return denial, f"{denial.rule}[{pattern.text}]"
         return None
 
     def _matches(self, denial: Denial, path: str, is_dir: bool) -> Iterator[tuple[str, Pattern]]:
+        """Yield each name of the path that the denial matches, here or in a twin, with the matching pattern."""
         if pattern := denial.patterns.match(path, is_dir):
             yield path, pattern
         if denial.kind == "never writable":
             return
         for twin, name in self.other_names(path):
             pattern = denial.patterns.match(name, is_dir)
-            # A rule on the whole of one work tree is about that folder, and not about the repository's files.
-            if pattern and not denial.patterns.match(join(twin, ANY_NAME), True):
+            # Skip a rule that covers the whole twin: it is about that one work tree, not the repository's files.
+            if pattern and not denial.patterns.match(join(twin, ANY_NAME), is_dir=True):
                 yield name, pattern
 
     def waypoint_at(self, path: str) -> str | None:
-        """The rule that passes through this path, so that a link here would redirect it."""
+        """Return a rule whose pattern passes through this path. A link here would redirect that rule."""
         for name in (path, *(name for _, name in self.other_names(path))):
-            pattern = self.waypoints.entry(name, True)
-            if pattern and not _either(self.lifted, path, name, True):
+            pattern = self.waypoints.entry(name, is_dir=True)
+            if pattern and not _matches_either(self.lifted, path, name, is_dir=True):
                 return f"files.protect[{pattern.text}]"
         return None
 
 
-def _is_taken_back(denial: Denial, path: str, is_dir: bool) -> bool:
+def _is_negated(denial: Denial, path: str, is_dir: bool) -> bool:
     pattern = denial.patterns.entry(path, is_dir)
     return bool(pattern and pattern.negated)
 
 
-def _either(patterns: Patterns, path: str, other_name: str, is_dir: bool) -> bool:
+def _matches_either(patterns: Patterns, path: str, other_name: str, is_dir: bool) -> bool:
     return bool(patterns.match(path, is_dir) or patterns.match(other_name, is_dir))
 
 
 def decide_path(files: Files, path: str, access: Access, is_dir: bool = False) -> Decision:
     """Decide on a path from `Files.absolute`. No grant means no access, and a denial beats a grant."""
-    return files.remembered(path, access, is_dir)
+    return files.cached_decide(path, access, is_dir)
 
 
 def decide_name(files: Files, path: str, access: Access) -> Decision:
-    """For a caller that may not look at the disk. It refuses what is refused both as a file and as a directory."""
+    """Decide without knowing what is on the disk.
+
+    The path is denied only if it is denied both as a file and as a directory.
+    """
     decision = decide_path(files, path, access)
     if decision.denied and not (as_directory := decide_path(files, path, access, is_dir=True)).denied:
         return as_directory
@@ -168,7 +178,9 @@ def decide_name(files: Files, path: str, access: Access) -> Decision:
 def _decide(files: Files, path: str, access: Access, is_dir: bool) -> Decision:
     grant = files.grant_for(path)
     if grant is None:
-        return deny(f"files.{access}", f"{path} is outside the allowed directories", _allowed(files, access))
+        return deny(
+            f"files.{access}", f"{path} is outside the allowed directories", _allowed_directories_hint(files, access)
+        )
     if found := files.denial_for(path, access, is_dir):
         denial, rule = found
         instead = "Other files in the allowed directories are open." if denial.kind == "hidden" else "It can be read."
@@ -176,11 +188,11 @@ def _decide(files: Files, path: str, access: Access, is_dir: bool) -> Decision:
             instead += " The user can lift this rule with files.except in a policy."
         return deny(rule, f"{path} is {denial.kind}", instead)
     if access == "write" and not grant.write:
-        return deny(grant.rule, f"{path} is read-only", _allowed(files, access))
+        return deny(grant.rule, f"{path} is read-only", _allowed_directories_hint(files, access))
     return allow(grant.rule)
 
 
-def _allowed(files: Files, access: Access) -> str:
+def _allowed_directories_hint(files: Files, access: Access) -> str:
     paths = [grant.path for grant in files.grants if grant.write or access == "read"]
     word = "Allowed" if access == "read" else "Writable"
     return f"{word} directories: {', '.join(paths) or 'none'}."

@@ -18,6 +18,7 @@ def overlaps(path: str, directories: Iterable[str]) -> bool:
 
 
 def outermost(directories: Iterable[str]) -> list[str]:
+    """Return the directories that do not lie within another of them."""
     kept: list[str] = []
     for directory in sorted(set(directories)):
         if not within_any(directory, kept):

@@ -76,7 +76,10 @@ def _matcher(regex: str, fold_case: bool) -> Callable[[str], object]:
 
 
 def _below(path: str, base: str) -> str:
-    """The part of `path` after `base`, however either spells its accents. Empty if there is none."""
+    """Return the part of `path` after `base`, whichever Unicode form each is in.
+
+    Empty if `path` is not below `base`.
+    """
     if within(path, base):
         return below(path, base)
     if not (path.isascii() and base.isascii()) and within(composed(path), composed(base)):
@@ -85,43 +88,48 @@ def _below(path: str, base: str) -> str:
 
 
 class Patterns(Struct, frozen=True, dict=True):
-    """As in git: the last match wins, and nothing below a matched directory can be taken back."""
+    """A list of patterns. As in git, the last match wins, and `!` has no effect below a matched directory."""
 
     patterns: tuple[Pattern, ...] = ()
     fold_case: bool = True  # on a Windows drive, `.ENV` opens `.env`
 
     @cached_property
     def may_match(self) -> Callable[[str], object]:
-        """False for a name that no pattern ends in, wherever it stands."""
+        """A quick test of a bare name. If it is false, no pattern names such an entry in any folder."""
         return _matcher("|".join(pattern.last for pattern in self.patterns) or "(?!)", self.fold_case)
 
     @cached_property
-    def _search(self) -> Callable[[bytes], object]:
+    def _search_joined_names(self) -> Callable[[bytes], object]:
         import re2
 
-        # A name that is not UTF-8 is no regular expression to RE2, and never meets this search: it is not ASCII.
+        # RE2 cannot compile a pattern that is not UTF-8. Leaving it out is safe: only ASCII names are searched.
         endings = [pattern.last for pattern in self.patterns if not re.search("[\udc80-\udcff]", pattern.last)]
         search: Callable[[bytes], object] = re2.compile(f"(?is)/(?:{'|'.join(endings)})".encode()).search
         return search
 
     def suspects(self, names: list[str]) -> list[str]:
-        """Those that `may_match`. One search of them all, in a time that no rule adds to, clears most folders."""
+        """Return the names that pass `may_match`.
+
+        Most folders have none. One RE2 search of all the names shows that, in a time that does not grow with the rules.
+        """
         joined = "/" + "/".join(names)
-        if not self.patterns or (joined.isascii() and not self._search(joined.encode())):
+        if not self.patterns or (joined.isascii() and not self._search_joined_names(joined.encode())):
             return []
         return list(filter(self.may_match, names))
 
     @cached_property
-    def _ending_in(self) -> Callable[[str], list[Pattern]]:
-        """The patterns that could name an entry of that name, the last one first."""
+    def _candidates_for_name(self) -> Callable[[str], list[Pattern]]:
+        """A cached function from a name to the patterns that could match it, the last pattern first."""
         patterns, fold_case = self.patterns[::-1], self.fold_case
         return lru_cache(1024)(lambda name: [each for each in patterns if _matcher(each.last, fold_case)(name)])
 
     def entry(self, path: str, is_dir: bool) -> Pattern | None:
-        """The last pattern that names this very entry, be it a negation."""
+        """Return the last pattern that matches this entry itself, even a negated one. Folders above it are ignored."""
         name = path.rpartition("/")[2]
+        if not self.may_match(name):
+            return None
         ending = "/" if is_dir else ""
-        for pattern in self._ending_in(name) if self.may_match(name) else ():
+        for pattern in self._candidates_for_name(name):
             matches = _matcher(pattern.regex, self.fold_case)
             for base in pattern.bases:
                 if (rest := _below(path, base)) and matches(_TOP + rest + ending):

@@ -7,7 +7,7 @@ from stockade_policy.model import Document, FilesSection, Git, History, Program
 
 
 class Above(msgspec.Struct, frozen=True):
-    """What is left of the ceiling once the rest is in the policy."""
+    """The parts of the ceiling that are still needed after it has been applied to the policy."""
 
     sources: tuple[str, ...]
     digest: str
@@ -23,7 +23,7 @@ class Policy(msgspec.Struct, frozen=True):
     digest: str
     audit_path: str
     warnings: tuple[str, ...]
-    out_of_service: dict[str, str] = {}  # a key whose variable is unset, and what to say
+    out_of_service: dict[str, str] = {}  # each key that is unusable, as when its variable is unset, with the reason
     # Wherever the model can write: every write grant, also those of third-party servers and those narrowed away, and
     # then the folders in which Stockade keeps lasting homes and stores.
     writable: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Policy(msgspec.Struct, frozen=True):
 
     @property
     def git(self) -> Git:
-        """Also where the policy has no such section."""
+        """The git section, or its defaults if the policy has none, with the ceiling's protected branches added."""
         section = self.document.git or Git()
         branches = (*section.protected_branches, *(self.ceiling.protected_branches if self.ceiling else ()))
         return msgspec.structs.replace(section, protected_branches=tuple(dict.fromkeys(branches)))
@@ -45,7 +45,9 @@ class Policy(msgspec.Struct, frozen=True):
     @property
     def history(self) -> History | None:
         section = self.document.history
-        return History() if section is True else section or None
+        if isinstance(section, History):
+            return section
+        return History() if section else None
 
     @property
     def sources(self) -> tuple[str, ...]:

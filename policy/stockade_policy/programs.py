@@ -1,4 +1,4 @@
-"""The file rules as one program meets them."""
+"""The file rules as they apply to one program."""
 
 import os.path
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ def _pattern(text: str, grant: str) -> Pattern:
 
 
 def files_for(files: Files, grant: str, program: Program) -> Files:
-    """What the program may also read is no longer hidden, but protected. It runs in `grant`."""
+    """Return the file rules for a program that runs in `grant`. Paths revealed to it become protected, not hidden."""
     if program.unprotect:
         files = replace(files, unprotected=Patterns(tuple(_pattern(text, grant) for text in program.unprotect)))
     shows_git = program.git == "read"
@@ -31,13 +31,13 @@ def files_for(files: Files, grant: str, program: Program) -> Files:
 
 
 def hook_program(hooks: Hooks) -> Program:
-    """A git hook runs as this program would."""
+    """Return the program rule under which git hooks run."""
     keys = {name: value for name, value in asdict(hooks).items() if name != "run"}
     return Program(write="staged", **keys)
 
 
 def files_for_undo(files: Files, document: Document) -> Files:
-    """What some program may write may also be put back."""
+    """Return the file rules for an undo, which may restore any path that some program's `unprotect` lets it write."""
     if not document.command:
         return files
     texts = dict.fromkeys(text for program in document.command.programs.values() for text in program.unprotect)
@@ -46,7 +46,7 @@ def files_for_undo(files: Files, document: Document) -> Files:
 
 
 def argument_path(files: Files, directory: str, word: str) -> str:
-    """No `~` expands, since no shell runs."""
+    """Return the absolute path that a command's argument names. `~` is not expanded, since no shell runs."""
     return files.absolute(os.path.join(directory, word))
 
 
@@ -66,40 +66,46 @@ def search_path(grant: str, entries: Iterable[str]) -> list[str]:
 
 
 def search_path_for(name: str, grant: str, entries: Iterable[str]) -> list[str]:
-    """For a search from outside the program's sandbox, where a single program has its neighbours."""
+    """Return the folders in which to look for the program `name` from outside its sandbox.
+
+    An entry for a single program counts only for that program: the sandbox will not have the other files in its folder.
+    """
     usable = (entry for entry in entries if not _is_single_program(entry) or os.path.basename(entry) == name)
     return search_path(grant, usable)
 
 
-_WIDER_WITH_MORE = ("unprotect", "read", "stores", "reveal", "shared", "network", "ports")
-_NOT_OF_THE_SANDBOX = ("exact", "flags", "options", "arguments", "examples")
+_GRANT_LISTS = ("unprotect", "read", "stores", "reveal", "shared", "network", "ports")
+_COMMAND_LINE_KEYS = ("exact", "flags", "options", "arguments", "examples")
 
 
 def gives_no_less(new: Program, old: Program) -> bool:
-    """Whether a sandbox that was made by the old rule is within the new one."""
+    """Whether the new rule allows all that a sandbox made under the old rule can do."""
     for name in Program.__struct_fields__:
-        was = getattr(old, name)
-        now = getattr(new, name)
-        if name in _WIDER_WITH_MORE:
-            if not set(was) <= set(now):
+        old_value = getattr(old, name)
+        new_value = getattr(new, name)
+        if name in _GRANT_LISTS:
+            if not set(old_value) <= set(new_value):
                 return False
         elif name == "git":
-            if GIT_VIEWS.index(now) < GIT_VIEWS.index(was):
+            if GIT_VIEWS.index(new_value) < GIT_VIEWS.index(old_value):
                 return False
-        elif name not in _NOT_OF_THE_SANDBOX and was != now:
+        elif name not in _COMMAND_LINE_KEYS and old_value != new_value:
             return False
     return True
 
 
 def opens_no_less(new: Document, old: Document) -> bool:
-    """The same, for what all programs share."""
-    was = old.files
-    now = new.files
-    if (new.sandbox, now.hide, now.protect, now.lift) != (old.sandbox, was.hide, was.protect, was.lift):
+    """Whether the new policy allows all that the old one did, in the settings that all programs share."""
+    old_files = old.files
+    new_files = new.files
+    if new.sandbox != old.sandbox:
         return False
-    if any(within_any(path, was.write) for path in set(now.read) - set(was.read)):
+    if (new_files.hide, new_files.protect, new_files.lift) != (old_files.hide, old_files.protect, old_files.lift):
+        return False
+    # A new read grant inside a write grant makes that folder read-only.
+    if any(within_any(path, old_files.write) for path in set(new_files.read) - set(old_files.read)):
         return False
     bounds = [(getattr(new.limits, name), getattr(old.limits, name)) for name in ("memory", "processes", "layer_bytes")]
     bounds.append((new.limits.timeouts.job, old.limits.timeouts.job))
-    kept = set(was.write) <= set(now.write) and set(was.read) <= set(now.read)
-    return kept and all(bound >= before for bound, before in bounds)
+    keeps_grants = set(old_files.write) <= set(new_files.write) and set(old_files.read) <= set(new_files.read)
+    return keeps_grants and all(bound >= before for bound, before in bounds)

@@ -37,7 +37,10 @@ class Location(Struct, frozen=True):
 
     @property
     def url(self) -> str:
-        """With no credentials. Git gets this and not the original, so the two cannot read it differently."""
+        """The URL without credentials.
+
+        Git gets this, not the original, so it cannot reach a remote other than the one judged.
+        """
         if self.scheme == "file":
             return self.path
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -50,7 +53,7 @@ class Location(Struct, frozen=True):
 
 
 def parse(url: str) -> Location:
-    """Errors do not repeat the URL, which may hold a password."""
+    """Parse a remote's URL or path. Errors do not repeat the URL, which may hold a password."""
     if not url.isprintable():
         raise BadValue("the URL holds a control character", "Remove it.")
     if url.startswith("file://"):
@@ -79,7 +82,7 @@ def parse(url: str) -> Location:
 
 
 def _is_plain_path(path: str) -> bool:
-    """Whether every server reads it as it is matched here: with no way up, no escape, no shell syntax, no option."""
+    """Whether every server reads the path as it is matched here: it has no `..`, escape, shell syntax or option."""
     names = path.split("/")
     if "." in names or ".." in names:
         return False
@@ -88,14 +91,14 @@ def _is_plain_path(path: str) -> bool:
     return path.isprintable() and _SPECIAL_CHARACTERS.isdisjoint(path)
 
 
-def _server(location: Location) -> tuple[str, int | None]:
+def _host_and_port(location: Location) -> tuple[str, int | None]:
     """The host, and the port unless it is the scheme's default."""
     if location.port == PORTS.get(location.scheme):
         return location.host, None
     return location.host, location.port
 
 
-def _repository(location: Location) -> str:
+def _repository_path(location: Location) -> str:
     path = re.sub("/+", "/", location.path).strip("/")
     if location.scheme == "file":  # on a disk, `a` and `a.git` are two repositories
         return path.removesuffix("/.git")
@@ -105,10 +108,10 @@ def _repository(location: Location) -> str:
 def matches(rule: Location, remote: Location) -> bool:
     if remote.scheme == "http" and rule.scheme != "http":  # it would send the credentials in the clear
         return False
-    if _server(rule) != _server(remote):
+    if _host_and_port(rule) != _host_and_port(remote):
         return False
-    regex = re.escape(_repository(rule)).replace(r"\*\*", ".*").replace(r"\*", "[^/]*")
-    return re.fullmatch(regex, _repository(remote)) is not None
+    regex = re.escape(_repository_path(rule)).replace(r"\*\*", ".*").replace(r"\*", "[^/]*")
+    return re.fullmatch(regex, _repository_path(remote)) is not None
 
 
 def can_name(url: str, branch: str | None) -> bool:
@@ -132,7 +135,10 @@ def _is_ordinary_folder(path: str) -> bool:
 
 
 def _hint(remote: Location, branch: str | None) -> str:
-    """The rule that would allow this call. The caller has resolved the links in a local remote's path."""
+    """Return advice that shows the rule which would allow this call.
+
+    The caller has resolved the links in a local remote's path.
+    """
     if remote.scheme == "file" and not _is_ordinary_folder(remote.path):
         return "Use a remote in an ordinary folder of its own."
     if not can_name(remote.url, branch) or not matches(parse(remote.url), remote):

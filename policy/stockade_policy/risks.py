@@ -8,8 +8,8 @@ from stockade_policy.model import Git
 from stockade_policy.paths import overlaps, within
 from stockade_policy.policy import Policy
 
-_SYSTEM = ("/etc", "/usr", "/var", "/boot", "/run", "/tmp", "/mnt")
-_LOCAL = ("localhost", "127.0.0.1", "::1")
+_SYSTEM_FOLDERS = ("/etc", "/usr", "/var", "/boot", "/run", "/tmp", "/mnt")
+_LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 def risks(policy: Policy) -> Iterator[str]:
@@ -24,7 +24,7 @@ def _wide_grants(files: Files) -> Iterator[str]:
     for grant in files.grants:
         if within(files.home, grant.path):
             yield f"{grant.path} holds your whole home directory. Only well-known secrets in it are hidden."
-        elif grant.path in _SYSTEM:
+        elif grant.path in _SYSTEM_FOLDERS:
             yield f"{grant.path} is a system directory. Grant the part of it that is needed."
 
 
@@ -50,16 +50,17 @@ def _risky_programs(policy: Policy) -> Iterator[str]:
     for name, server in document.servers.items():
         if server.unix_sockets and (server.read or server.write):
             yield f"The server '{name}' can connect to any Unix socket in its grants (unix_sockets)."
-        for path in server.write if server.in_place else ():
-            if overlaps(path, policy.files.roots):
-                yield f"The server '{name}' can change your files in {path}, with no undo (in_place)."
+        if server.in_place:
+            for path in server.write:
+                if overlaps(path, policy.files.roots):
+                    yield f"The server '{name}' can change your files in {path}, with no undo (in_place)."
         paths = [word for word in server.command[:2] if word.startswith("/")]  # an interpreter and its script
         if any(_is_writable(policy.files, path) for path in paths):
             yield f"The model can change the program of the server '{name}', and so use all that it is granted."
 
 
 def _ways_to_leak(policy: Policy) -> Iterator[str]:
-    """Private data and a network grant, in one policy."""
+    """Yield a warning for each network grant, if the policy also lets the model read private data."""
     document = policy.document
     private = []
     if policy.files.grants:
@@ -78,10 +79,10 @@ def _ways_to_leak(policy: Policy) -> Iterator[str]:
     for name, server in document.servers.items():
         networks[f"servers.{name}"] = (scalars.endpoint_of(server.url),) if server.url else server.network
     for key, network in networks.items():
-        outward = [endpoint for endpoint in network if not _is_local(endpoint)]
-        if outward:
-            yield f"The model can read {' and '.join(private)}, and `{key}` can send data to {', '.join(outward)}."
+        external = [endpoint for endpoint in network if not _is_local(endpoint)]
+        if external:
+            yield f"The model can read {' and '.join(private)}, and `{key}` can send data to {', '.join(external)}."
 
 
 def _is_local(endpoint: str) -> bool:
-    return all(host in _LOCAL for host, _ in scalars.endpoints(endpoint))
+    return all(host in _LOCAL_HOSTS for host, _ in scalars.endpoints(endpoint))

@@ -1,4 +1,4 @@
-"""How people spell single values. Each parser raises `BadValue` with a line on how to mend it."""
+"""Parsers for a policy's single values. Each raises `BadValue` with a line on how to fix the value."""
 
 import os
 import re
@@ -40,6 +40,8 @@ class BadValue(Exception):
 
 
 class Unset(BadValue):
+    """A value uses an environment variable that is unset or empty."""
+
     pass
 
 
@@ -57,17 +59,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Use one of: {', '.join(by_letters.values())}."
 
 
-def expand(text: str, own: Mapping[str, str]) -> str:
+def expand(text: str, variables: Mapping[str, str]) -> str:
     """Fill in `${NAME}`. An empty variable counts as unset, since `${ROOT}/` would grant `/`."""
-    if optional := re.fullmatch(r"\$\{(\w+):-\}", text):  # alone, it may be empty
-        return own.get(optional[1]) or os.environ.get(optional[1], "")
+    if optional := re.fullmatch(r"\$\{(\w+):-\}", text):  # a lone `${NAME:-}` may be empty
+        return variables.get(optional[1]) or os.environ.get(optional[1], "")
 
     def value(found: re.Match[str]) -> str:
         name = found["name"]
         if found["escaped"]:
             return found[0].removeprefix("$")
-        if name in own:
-            return own[name]
+        if name in variables:
+            return variables[name]
         if not os.environ.get(name):
             raise Unset(
                 f"the variable {name} is not set",
@@ -125,7 +127,10 @@ def boolean(text: str) -> bool:
 
 
 def endpoints(text: str) -> list[tuple[str, int]]:
-    """A host with no port stands for ports 443 and 80, and `public` for every port, which is written as 0."""
+    """Parse an endpoint into hosts and ports.
+
+    A host with no port means 443 and 80. `public` means every port, given as 0.
+    """
     found = _ENDPOINT.fullmatch(text.strip().lower())
     if not found or not 0 < int(found["port"] or 1) <= MAX_PORT:
         raise BadValue(
@@ -151,7 +156,7 @@ def endpoint_of(url: str) -> str:
 
 @cache
 def regex(text: str) -> Callable[[str], object]:
-    """In linear time, since the model chooses what is matched."""
+    """Return a full-match function. It uses RE2, whose time is linear, since the model chooses the text to match."""
     import re2
 
     options = re2.Options()

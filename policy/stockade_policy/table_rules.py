@@ -11,7 +11,7 @@ _PART = r'"(?:[^"]|"")+"|[^."]+'
 
 @cache
 def parts(pattern: str, count: int) -> tuple[str, ...]:
-    """`count` parts, or one fewer if the schema is left out."""
+    """Split a dotted name into `count` parts, or one fewer if the schema is left out."""
     found = tuple(re.findall(_PART, pattern))
     if ".".join(found) != pattern or len(found) not in (count - 1, count):
         example = "public.users.email" if count == 3 else "public.users"

@@ -13,7 +13,7 @@ from stockade_policy.table_rules import parts
 
 STATE_TABLES = ("stockade_format", "stockade_keys", "stockade_asked", "stockade_waiting")  # of `http.state`
 STATE_RULE = "http.state"
-_HIDING = ("hide_tables", "hide_columns", "row_filters")
+_HIDING_KEYS = ("hide_tables", "hide_columns", "row_filters")
 
 
 class Relation(Struct, frozen=True):
@@ -38,7 +38,7 @@ class Relation(Struct, frozen=True):
 
 
 class TableAccess(Struct, frozen=True):
-    withheld: str = ""  # the rule that keeps all of it back
+    withheld: str = ""  # the rule that hides the whole relation
     hidden: frozenset[str] = frozenset()
     row_filter: str = ""
 
@@ -48,7 +48,7 @@ class TableAccess(Struct, frozen=True):
 
     @property
     def rule(self) -> str:
-        """The rule that keeps some or all of the relation back, if any does."""
+        """The rule that hides some or all of the relation, if there is one."""
         if self.withheld:
             return self.withheld
         if self.row_filter:
@@ -77,7 +77,7 @@ class ForeignKey(Struct, frozen=True):
     columns: tuple[str, ...]
     referenced_table: int
     referenced_columns: tuple[str, ...]
-    is_generated: bool  # a referenced column is, so it can change with any other
+    is_generated: bool  # whether a referenced column is generated, and so can change with any other
     on_delete: Literal["delete", "update", "nothing"]  # what becomes of the rows of `table`
     on_update: Literal["update", "nothing"]
     copies_updates: bool  # ON UPDATE CASCADE
@@ -89,7 +89,10 @@ class Change(Struct, frozen=True):
 
 
 def matches(pattern: str, *names: str, schema: str = "public") -> bool:
-    """`schema` stands in for one that is left out. Case counts only in quotes."""
+    """Whether a dotted pattern matches these names.
+
+    `schema` is used if the pattern has none. Case counts only in quotes.
+    """
     wanted = (schema, *parts(pattern, len(names)))[-len(names) :]
     return all(_part_matches(part, name) for part, name in zip(wanted, names, strict=True))
 
@@ -100,22 +103,23 @@ def _part_matches(part: str, name: str) -> bool:
     return fnmatchcase(name.lower(), part.lower())
 
 
-def _hiding(patterns: Iterable[str], *names: str) -> list[str]:
+def _matching_hide_patterns(patterns: Iterable[str], *names: str) -> list[str]:
     return [pattern for pattern in patterns if matches(pattern, *names, schema="*")]
 
 
-def _is_among(patterns: Iterable[str], relation: Relation) -> bool:
-    is_ours = relation.is_system or relation.name in STATE_TABLES
-    return not is_ours and any(matches(pattern, relation.schema, relation.name) for pattern in patterns)
+def _is_ordinary_table_in(patterns: Iterable[str], relation: Relation) -> bool:
+    is_reserved = relation.is_system or relation.name in STATE_TABLES
+    return not is_reserved and any(matches(pattern, relation.schema, relation.name) for pattern in patterns)
 
 
 def writable(database: Database, relation: Relation) -> bool:
-    return _is_among(database.writes.tables if database.writes else (), relation)
+    return _is_ordinary_table_in(database.writes.tables if database.writes else (), relation)
 
 
 def may_be_affected(database: Database, relation: Relation) -> bool:
-    """By a write's cascades and triggers."""
-    return writable(database, relation) or _is_among(database.writes.side_effects if database.writes else (), relation)
+    """Whether a write's cascades and triggers may change the relation."""
+    side_effects = database.writes.side_effects if database.writes else ()
+    return writable(database, relation) or _is_ordinary_table_in(side_effects, relation)
 
 
 def is_listed(database: Database, relation: Relation) -> bool:
@@ -124,18 +128,19 @@ def is_listed(database: Database, relation: Relation) -> bool:
 
 
 def _own_access(database: Database, relation: Relation, matched: Matched) -> TableAccess:
+    """Return what the rules hide of this relation by its own name, and add it to `matched` under each such rule."""
     where = (relation.schema, relation.name)
-    whole = _hiding(database.hide_tables, *where)
-    filters = _hiding(database.row_filters, *where)
-    columns = {column: _hiding(database.hide_columns, *where, column) for column in relation.columns}
-    for key, patterns in zip(_HIDING, (whole, set().union(*columns.values()), filters), strict=True):
+    table_patterns = _matching_hide_patterns(database.hide_tables, *where)
+    filters = _matching_hide_patterns(database.row_filters, *where)
+    columns = {column: _matching_hide_patterns(database.hide_columns, *where, column) for column in relation.columns}
+    for key, patterns in zip(_HIDING_KEYS, (table_patterns, set().union(*columns.values()), filters), strict=True):
         for pattern in patterns:
             matched[f"{key}[{pattern}]"].append(relation.oid)
     withheld = ""
     if relation.name in STATE_TABLES:
         withheld = STATE_RULE
-    elif whole:
-        withheld = f"hide_tables[{whole[0]}]"
+    elif table_patterns:
+        withheld = f"hide_tables[{table_patterns[0]}]"
     elif filters and relation.secured:
         withheld = "row_filters with row-level security"
     hidden = frozenset(column for column, patterns in columns.items() if patterns)
@@ -149,7 +154,7 @@ def ruling(database: Database, relations: Sequence[Relation], matched_before: Ma
 
     Raises `BadValue` for a rule that has never matched anything: a misspelt one would hide nothing.
     """
-    patterns = {f"{key}[{pattern}]": pattern for key in _HIDING for pattern in getattr(database, key)}
+    patterns = {f"{key}[{pattern}]": pattern for key in _HIDING_KEYS for pattern in getattr(database, key)}
     matched: Matched = {rule: [] for rule in patterns}
     own = {relation.oid: _own_access(database, relation, matched) for relation in relations}
     stale = sorted(rule for rule, oids in matched.items() if not oids)
@@ -157,7 +162,7 @@ def ruling(database: Database, relations: Sequence[Relation], matched_before: Ma
         if rule not in matched_before:
             problem = f"the rule '{patterns[rule]}' matches nothing in the database"
             raise BadValue(problem, "Mend its spelling, or remove it.")
-        # What it hid may have been renamed.
+        # The rule matched before. Its table or column may have been renamed, so hide those relations entirely.
         own |= {oid: TableAccess(rule) for oid in matched_before[rule] if oid in own}
     return Ruling(own, matched, stale)
 
@@ -172,11 +177,11 @@ def _children(relations: Iterable[Relation]) -> dict[int, list[int]]:
 
 def descendants(relations: Iterable[Relation]) -> Callable[[int], set[int]]:
     children = _children(relations)
-    return lambda oid: _reach([oid], children)
+    return lambda oid: _reachable([oid], children)
 
 
 def withheld_relatives(relations: Sequence[Relation], own: Mapping[int, TableAccess]) -> dict[int, TableAccess]:
-    """Parents and partitions show the same rows under another name."""
+    """Return the parents and partitions that must be hidden, since they show hidden data under another name."""
     by_oid = {relation.oid: relation for relation in relations}
     parents = {relation.oid: relation.parents for relation in relations}
     children = _children(relations)
@@ -185,7 +190,7 @@ def withheld_relatives(relations: Sequence[Relation], own: Mapping[int, TableAcc
         if not rules.rule:
             continue
         withheld = TableAccess(f"{rules.rule} of {by_oid[oid]}")
-        family = (_reach([oid], parents) | _reach([oid], children)) & own.keys()
+        family = (_reachable([oid], parents) | _reachable([oid], children)) & own.keys()
         for other in family:
             same_rows = not rules.withheld and rules.row_filter in ("", own[other].row_filter)
             same_columns = rules.hidden.intersection(by_oid[other].columns) <= own[other].hidden
@@ -197,15 +202,18 @@ def withheld_relatives(relations: Sequence[Relation], own: Mapping[int, TableAcc
 def cascades(
     relations: Iterable[Relation], sources: Mapping[int, Sequence[int]], keys: Sequence[ForeignKey], start: Change
 ) -> Iterator[Change]:
-    """Every further change that foreign keys could make of `start`. `sources` has what each view selects from."""
+    """Yield every further change that foreign keys could cause after `start`.
+
+    `sources` has what each view selects from.
+    """
     children = _children(relations)
     seen: set[Change] = set()
     waiting = [start]
     while waiting:
         change = waiting.pop()
-        under_view = _reach([change.table], sources)
+        under_view = _reachable([change.table], sources)
         # The same rows may be referenced through a partition. A partition has its own copy of its parent's keys.
-        changed = {change.table, *under_view, *_reach([change.table, *under_view], children)}
+        changed = {change.table, *under_view, *_reachable([change.table, *under_view], children)}
         for key in keys:
             if key.referenced_table not in changed:
                 continue
@@ -223,7 +231,7 @@ def cascades(
                 yield following
 
 
-def _reach(starts: Iterable[int], edges: Mapping[int, Sequence[int]]) -> set[int]:
+def _reachable(starts: Iterable[int], edges: Mapping[int, Sequence[int]]) -> set[int]:
     found: set[int] = set()
     waiting = list(starts)
     while waiting:

@@ -24,8 +24,8 @@ class Bounds:
     def apply(self, document: Document, reader: Reader, same_database: Callable[[str, str], bool]) -> Document:
         """Raises if the policy goes beyond the ceiling. Where only a default does, the ceiling's value is used."""
         self._files.check(document, reader)
-        above = self._ceiling._replace(document=with_real_remotes(self._ceiling.document, self._ceiling.reader))
-        for part in (Settings(above, reader), Programs(above, reader), Databases(above, reader, same_database)):
+        ceiling = self._ceiling._replace(document=with_real_remotes(self._ceiling.document, self._ceiling.reader))
+        for part in (Settings(ceiling, reader), Programs(ceiling, reader), Databases(ceiling, reader, same_database)):
             document = part.apply(document)
         return document
 
@@ -36,6 +36,7 @@ class Bounds:
         return self._files.apply(files)
 
     def remains(self) -> Above:
+        """Return the parts of the ceiling that the loaded policy keeps."""
         document = self._ceiling.document
         branches = document.git.protected_branches if document.git else ()
         digest = hashlib.sha256(b"".join(self._ceiling.reader.files.values())).hexdigest()

@@ -1,4 +1,8 @@
-"""Setting a policy's values against the ceiling's."""
+"""The base class for comparing a policy's values with the ceiling's.
+
+In this package, `where` is the position of a key in the policy, and `bound` is that of the ceiling's key which limits
+it.
+"""
 
 import re
 from fnmatch import fnmatchcase
@@ -14,32 +18,48 @@ Section = TypeVar("Section", bound=Struct)
 
 
 def covers(wide: str, narrow: str) -> bool:
-    """Whether each name that the second glob matches, the first does too. In doubt, no."""
+    """Whether the glob `wide` matches every name that the glob `narrow` does. False if that is not certain."""
+    if wide == narrow:
+        return True
     masked = re.sub(r"\[.+\]|[*?]", "\0", narrow)
-    return wide == narrow or (fnmatchcase(masked, wide) and (masked == narrow or not set(wide) & set("?[")))
+    if not fnmatchcase(masked, wide):
+        return False
+    # `?` and `[...]` match the one-character mask, but not all that the masked wildcard could stand for.
+    return masked == narrow or set(wide).isdisjoint("?[")
 
 
 class Comparison:
     def __init__(self, ceiling: Ceiling, reader: Reader) -> None:
         self._ceiling = ceiling
-        self._top = ceiling.document
-        self._says = ceiling.reader.has
+        self._ceiling_document = ceiling.document
+        self._ceiling_sets = ceiling.reader.has
         self._reader = reader
 
     def _require(self, holds: object, where: Where, what: str, bound: Where = ()) -> None:
+        """Raise an error that says `what` goes beyond the ceiling, unless the condition `holds`."""
         if not holds:
             raise self._ceiling.exceeded(self._reader, where, what, bound or where)
 
-    def _held(self, mine: Any, theirs: Any, is_within: bool, where: Where, bound: Where = ()) -> Any:
-        """A default gives way to the ceiling. A value that is written does not."""
+    def _within_or_capped(
+        self, requested: Any, permitted: Any, is_within: bool, where: Where, bound: Where = ()
+    ) -> Any:
+        """Return the policy's value if it is within the ceiling.
+
+        If a default exceeds the ceiling, the ceiling's value is used. If a written value does, that is an error.
+        """
         self._require(is_within or not self._reader.has(where), where, "this value", bound)
-        return mine if is_within else theirs
+        return requested if is_within else permitted
 
-    def _at_most(self, mine: Any, theirs: Any, where: Where, bound: Where) -> Any:
-        if not self._says(bound):
-            return mine
-        return self._held(mine, theirs, mine is not None and mine <= theirs, where, bound)
+    def _at_most(self, requested: Any, permitted: Any, where: Where, bound: Where) -> Any:
+        if not self._ceiling_sets(bound):
+            return requested
+        is_within = requested is not None and requested <= permitted
+        return self._within_or_capped(requested, permitted, is_within, where, bound)
 
-    def _smaller(self, mine: Section, theirs: Section, where: Where, bound: Where, *keys: str) -> Section:
-        pairs = {key: (getattr(mine, key), getattr(theirs, key)) for key in keys}
-        return replace(mine, **{key: self._at_most(*pair, (*where, key), (*bound, key)) for key, pair in pairs.items()})
+    def _cap_keys(self, requested: Section, permitted: Section, where: Where, bound: Where, *keys: str) -> Section:
+        """Return the policy's section with each of these numeric keys capped by the ceiling's."""
+        values = {
+            key: self._at_most(getattr(requested, key), getattr(permitted, key), (*where, key), (*bound, key))
+            for key in keys
+        }
+        return replace(requested, **values)

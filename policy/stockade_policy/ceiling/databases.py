@@ -1,4 +1,4 @@
-"""A policy's databases under the ceiling."""
+"""Checks a policy's databases against the ceiling."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,16 +12,23 @@ from stockade_policy.loading.reader import Reader, Where
 from stockade_policy.model import Database, Document, NamedQuery, Postgres
 
 
+def _schema_and_name(pattern: str) -> tuple[str, ...]:
+    return ("public", *table_rules.parts(pattern, 2))[-2:]
+
+
 def _covers_table(wide: str, narrow: str) -> bool:
-    pairs = zip(*(("public", *table_rules.parts(pattern, 2))[-2:] for pattern in (wide, narrow)), strict=True)
-    return all(a == b or ('"' not in a and covers(a.lower(), b.strip('"').lower())) for a, b in pairs)
+    for wide_part, narrow_part in zip(_schema_and_name(wide), _schema_and_name(narrow), strict=True):
+        if wide_part == narrow_part:
+            continue
+        is_quoted = '"' in wide_part  # a quoted name is not a glob
+        if is_quoted or not covers(wide_part.lower(), narrow_part.strip('"').lower()):
+            return False
+    return True
 
 
-def _is_same_query(mine: NamedQuery, listed: NamedQuery) -> bool:
-    return (mine.sql, mine.parameters) == (listed.sql, listed.parameters) and listed.description in (
-        "",
-        mine.description,
-    )
+def _is_same_query(requested: NamedQuery, listed: NamedQuery) -> bool:
+    is_same_statement = (requested.sql, requested.parameters) == (listed.sql, listed.parameters)
+    return is_same_statement and listed.description in ("", requested.description)
 
 
 class Databases(Comparison):
@@ -32,80 +39,99 @@ class Databases(Comparison):
     def apply(self, document: Document) -> Document:
         if not document.postgres:
             return document
-        databases = {name: self._database(name, each) for name, each in document.postgres.databases.items()}
+        databases = {name: self._apply_to_database(name, each) for name, each in document.postgres.databases.items()}
         return replace(document, postgres=Postgres(databases))
 
-    def _database(self, name: str, mine: Database) -> Database:
-        """It is known by its address, since a policy may call it anything."""
+    def _apply_to_database(self, name: str, requested: Database) -> Database:
+        """Apply the ceiling to one database.
+
+        Entries are matched by URL, since a policy may give a database any name.
+        """
         section = ("postgres", "databases")
         where = (*section, name)
-        most = self._top.limits.timeouts.long
-        long = ("limits", "timeouts", "long")
-        mine = replace(mine, timeout=self._at_most(mine.timeout, most, (*where, "timeout"), long))
-        if export := mine.export:
-            timeout = self._at_most(export.timeout, most, (*where, "export", "timeout"), long)
-            mine = replace(mine, export=replace(export, timeout=timeout))
-        self._check_queries(mine, where)
-        if not self._top.postgres or not self._says(section):
-            return mine
-        logins = {("url",): mine.url, ("writes", "url"): mine.writes.url if mine.writes else ""}
+        max_timeout = self._ceiling_document.limits.timeouts.long
+        timeout_bound = ("limits", "timeouts", "long")
+        requested = replace(
+            requested, timeout=self._at_most(requested.timeout, max_timeout, (*where, "timeout"), timeout_bound)
+        )
+        if export := requested.export:
+            timeout = self._at_most(export.timeout, max_timeout, (*where, "export", "timeout"), timeout_bound)
+            requested = replace(requested, export=replace(export, timeout=timeout))
+        self._check_queries(requested, where)
+        if not self._ceiling_document.postgres or not self._ceiling_sets(section):
+            return requested
+        logins = {("url",): requested.url, ("writes", "url"): requested.writes.url if requested.writes else ""}
         for key, url in logins.items():
-            entries = self._top.postgres.databases.items()
-            same = {above: entry for above, entry in entries if url and self._is_its(entry, url)}
+            entries = self._ceiling_document.postgres.databases.items()
+            same = {entry_name: entry for entry_name, entry in entries if url and self._entry_has_url(entry, url)}
             self._require(same or not url, (*where, *key), "this database", section)
-            for above, entry in same.items():
-                mine = self._under_entry(mine, entry, where, (*section, above))
-        return mine
+            for entry_name, entry in same.items():
+                requested = self._apply_entry(requested, entry, where, (*section, entry_name))
+        return requested
 
-    def _check_queries(self, mine: Database, where: Where) -> None:
-        """A named query would be `query` under another name."""
-        if decide_tool(self._top.tools, "query").effect == "allow":
+    def _check_queries(self, requested: Database, where: Where) -> None:
+        """If the ceiling restricts `query`, allow only named queries that it lists.
+
+        Any other would bypass the restriction.
+        """
+        if decide_tool(self._ceiling_document.tools, "query").effect == "allow":
             return
-        entries = self._top.postgres.databases.values() if self._top.postgres else ()
+        entries = self._ceiling_document.postgres.databases.values() if self._ceiling_document.postgres else ()
         listed = {query.sql for entry in entries for query in entry.queries.values()}
-        for name, query in mine.queries.items():
+        for name, query in requested.queries.items():
             self._require(query.sql in listed, (*where, "queries", name), "a query of its own", ("tools",))
 
-    def _is_its(self, entry: Database, url: str) -> bool:
-        return any(self._same_database(own, url) for own in (entry.url, *([entry.writes.url] if entry.writes else [])))
+    def _entry_has_url(self, entry: Database, url: str) -> bool:
+        entry_urls = [entry.url, entry.writes.url] if entry.writes else [entry.url]
+        return any(self._same_database(entry_url, url) for entry_url in entry_urls)
 
-    def _under_entry(self, mine: Database, theirs: Database, where: Where, bound: Where) -> Database:
+    def _apply_entry(self, requested: Database, permitted: Database, where: Where, bound: Where) -> Database:
         for key in ("allow_privileged_role", "monitor", "export", "writes"):
-            self._require(getattr(theirs, key) or not getattr(mine, key), (*where, key), "this", (*bound, key))
-        is_bound = table_rules.has_rules(theirs) or self._says((*bound, "enforce"))
-        is_kept = mine.enforce in ("database", theirs.enforce) or not is_bound
-        self._require(is_kept, (*where, "enforce"), "this value", (*bound, "enforce"))
-        self._check_tables(mine.functions, theirs.functions, (*where, "functions"), (*bound, "functions"))
-        if mine.tables is not None and theirs.tables is not None:
-            self._check_tables(mine.tables, theirs.tables, (*where, "tables"), (*bound, "tables"))
-        if mine.writes and theirs.writes:
-            here, there = (*where, "writes"), (*bound, "writes")
-            is_same = not mine.writes.url or self._same_database(theirs.writes.url, mine.writes.url)
-            self._require(is_same, (*here, "url"), "writing to this database", (*there, "url"))
-            self._check_tables(mine.writes.tables, theirs.writes.tables, (*here, "tables"), (*there, "tables"))
-            affected = (*theirs.writes.tables, *theirs.writes.side_effects)
-            self._check_tables(mine.writes.side_effects, affected, (*here, "side_effects"), (*there, "side_effects"))
-            asks_as_often = mine.writes.irreversible in ("confirm", theirs.writes.irreversible)
-            self._require(asks_as_often, (*here, "irreversible"), "this value", (*there, "irreversible"))
-            mine = replace(mine, writes=self._smaller(mine.writes, theirs.writes, here, there, "max_affected_rows"))
-        if mine.export and theirs.export:
-            here, there = (*where, "export"), (*bound, "export")
-            export = self._smaller(mine.export, theirs.export, here, there, "max_rows", "max_bytes", "timeout")
-            mine = replace(mine, export=export)
-        for name, query in mine.queries.items() if self._says((*bound, "queries")) else ():
-            is_listed = any(_is_same_query(query, each) for each in theirs.queries.values())
-            self._require(is_listed, (*where, "queries", name), "a query of its own", (*bound, "queries"))
-        filters = dict(mine.row_filters)
-        for table, condition in theirs.row_filters.items():
+            self._require(getattr(permitted, key) or not getattr(requested, key), (*where, key), "this", (*bound, key))
+        is_bound = table_rules.has_rules(permitted) or self._ceiling_sets((*bound, "enforce"))
+        is_as_strict = requested.enforce in ("database", permitted.enforce) or not is_bound
+        self._require(is_as_strict, (*where, "enforce"), "this value", (*bound, "enforce"))
+        self._check_tables(requested.functions, permitted.functions, (*where, "functions"), (*bound, "functions"))
+        if requested.tables is not None and permitted.tables is not None:
+            self._check_tables(requested.tables, permitted.tables, (*where, "tables"), (*bound, "tables"))
+        if requested.writes and permitted.writes:
+            own_key, ceiling_key = (*where, "writes"), (*bound, "writes")
+            is_same = not requested.writes.url or self._same_database(permitted.writes.url, requested.writes.url)
+            self._require(is_same, (*own_key, "url"), "writing to this database", (*ceiling_key, "url"))
+            self._check_tables(
+                requested.writes.tables, permitted.writes.tables, (*own_key, "tables"), (*ceiling_key, "tables")
+            )
+            affected = (*permitted.writes.tables, *permitted.writes.side_effects)
+            self._check_tables(
+                requested.writes.side_effects, affected, (*own_key, "side_effects"), (*ceiling_key, "side_effects")
+            )
+            asks_as_often = requested.writes.irreversible in ("confirm", permitted.writes.irreversible)
+            self._require(asks_as_often, (*own_key, "irreversible"), "this value", (*ceiling_key, "irreversible"))
+            requested = replace(
+                requested,
+                writes=self._cap_keys(requested.writes, permitted.writes, own_key, ceiling_key, "max_affected_rows"),
+            )
+        if requested.export and permitted.export:
+            own_key, ceiling_key = (*where, "export"), (*bound, "export")
+            export = self._cap_keys(
+                requested.export, permitted.export, own_key, ceiling_key, "max_rows", "max_bytes", "timeout"
+            )
+            requested = replace(requested, export=export)
+        if self._ceiling_sets((*bound, "queries")):
+            for name, query in requested.queries.items():
+                is_listed = any(_is_same_query(query, each) for each in permitted.queries.values())
+                self._require(is_listed, (*where, "queries", name), "a query of its own", (*bound, "queries"))
+        filters = dict(requested.row_filters)
+        for table, condition in permitted.row_filters.items():
             same = filters.setdefault(table, condition) == condition
             self._require(same, (*where, "row_filters", table), "another filter", (*bound, "row_filters", table))
         return replace(
-            self._smaller(mine, theirs, where, bound, "max_rows", "timeout"),
-            tables=theirs.tables if mine.tables is None else mine.tables,
-            hide_tables=tuple(dict.fromkeys((*mine.hide_tables, *theirs.hide_tables))),
-            hide_columns=tuple(dict.fromkeys((*mine.hide_columns, *theirs.hide_columns))),
+            self._cap_keys(requested, permitted, where, bound, "max_rows", "timeout"),
+            tables=permitted.tables if requested.tables is None else requested.tables,
+            hide_tables=tuple(dict.fromkeys((*requested.hide_tables, *permitted.hide_tables))),
+            hide_columns=tuple(dict.fromkeys((*requested.hide_columns, *permitted.hide_columns))),
             row_filters=filters,
-            verify_tls=mine.verify_tls or theirs.verify_tls,
+            verify_tls=requested.verify_tls or permitted.verify_tls,
         )
 
     def _check_tables(self, patterns: Sequence[str], listed: Sequence[str], where: Where, bound: Where) -> None:

@@ -1,4 +1,4 @@
-"""The keys that programs, hooks and servers have in common, under the ceiling's entry for one."""
+"""Checks the keys that programs, hooks and servers have in common against the ceiling's entry for them."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stockade_policy import scalars
 from stockade_policy.ceiling.comparison import Comparison, covers
-from stockade_policy.ceiling.files import holders
+from stockade_policy.ceiling.files import sections_with_paths
 from stockade_policy.ceiling.templates import ANY_VALUE, fits
 from stockade_policy.files import Files, Grant
 from stockade_policy.loading.reader import Where
@@ -18,39 +18,45 @@ from stockade_policy.paths import within, within_any
 
 Entry = TypeVar("Entry", Program, Hooks, Server)
 
-GRAMMAR = ("exact", "flags", "options", "arguments")
-# From the least to the most that each allows.
-_ORDERS: dict[str, tuple[object, ...]] = {
+COMMAND_LINE_KEYS = ("exact", "flags", "options", "arguments")
+# For each key, its values from the most restrictive to the most permissive.
+_RANKED_VALUES: dict[str, tuple[object, ...]] = {
     "write": (False, "staged", True),
     "git": GIT_VIEWS,
     "sampling": ("deny", "confirm"),
     **dict.fromkeys(("run", "cache", "unix_sockets", "in_place"), (False, True)),
 }
-_NAMES = ("ports", "tools", "prompts", "resources", "read_only")
-_PATTERNS = ("unprotect", "reveal", "shared")
-_FOLDERS = ("read", "stores", "path")
-_NUMBERS = ("memory", "scratch", "timeout")
-_CHECKED_APART = (*GRAMMAR, "network", "env", "headers")
+_NAME_KEYS = ("ports", "tools", "prompts", "resources", "read_only")
+_PATTERN_KEYS = ("unprotect", "reveal", "shared")
+_FOLDER_KEYS = ("read", "stores", "path")
+_NUMBER_KEYS = ("memory", "scratch", "timeout")
+_KEYS_CHECKED_SEPARATELY = (*COMMAND_LINE_KEYS, "network", "env", "headers")
 
 
 def _covers_endpoint(wide: tuple[str, int], narrow: tuple[str, int]) -> bool:
-    if wide[1] not in (0, narrow[1]):
+    wide_host, wide_port = wide
+    narrow_host, narrow_port = narrow
+    if wide_port not in (0, narrow_port):  # 0 means every port
         return False
-    if wide[0] == "public":  # an address or a local name that is granted by itself may be a private one
-        return not re.fullmatch(r"[\d.]+|0x.*|.*:.*|(.*\.)?localhost", narrow[0])
-    return narrow[0] != "public" and covers(wide[0], narrow[0])
+    if wide_host == "public":
+        # Granting an IP address or localhost by name would reach private addresses, which `public` does not allow.
+        return not re.fullmatch(r"[\d.]+|0x.*|.*:.*|(.*\.)?localhost", narrow_host)
+    return narrow_host != "public" and covers(wide_host, narrow_host)
 
 
 def _covers_pattern(wide: str, narrow: str) -> bool:
-    """In a path, `*` does not match a slash. A folder covers what it holds."""
-    above, below = (text.rstrip("/").split("/") for text in (wide, narrow))
-    if wide == narrow or len(below) < len(above) or ".." in below or "**" in below[: len(above)]:
-        return wide == narrow
-    return all(map(covers, above, below))
+    """Whether one path pattern covers another. `*` does not match a slash, and a folder covers all that it holds."""
+    if wide == narrow:
+        return True
+    wide_names = wide.rstrip("/").split("/")
+    narrow_names = narrow.rstrip("/").split("/")
+    if len(narrow_names) < len(wide_names) or ".." in narrow_names or "**" in narrow_names[: len(wide_names)]:
+        return False
+    return all(map(covers, wide_names, narrow_names))
 
 
 def covers_folder(wide: str, narrow: str) -> bool:
-    """A relative one, as `path` may have, starts at the program's grant."""
+    """Whether `narrow` lies within `wide`. A relative folder, which `path` allows, starts at the program's grant."""
     if wide.startswith("/") != narrow.startswith("/"):
         return False
     resolve = os.path.realpath if wide.startswith("/") else os.path.normpath
@@ -60,70 +66,88 @@ def covers_folder(wide: str, narrow: str) -> bool:
 def _grants(server: Server) -> Files:
     return Files(
         (
-            *(Grant(os.path.realpath(path), True) for path in server.write),
-            *(Grant(os.path.realpath(path), False) for path in server.read),
+            *(Grant(os.path.realpath(path), write=True) for path in server.write),
+            *(Grant(os.path.realpath(path), write=False) for path in server.read),
         )
     )
 
 
 def _is_within(key: str, value: Any, entry: Entry) -> bool:
-    most = getattr(entry, key)
+    limit = getattr(entry, key)
     if isinstance(entry, Server) and key in ("read", "write"):
         grants = map(_grants(entry).grant_for, map(os.path.realpath, value))
         return all(grant and (grant.write or key == "read") for grant in grants)
-    if key in _ORDERS:
-        return _ORDERS[key].index(value) <= _ORDERS[key].index(most)
-    if key in _NUMBERS:
-        return value is not None and bool(value <= most)
-    for keys, includes in ((_NAMES, covers), (_PATTERNS, _covers_pattern), (_FOLDERS, covers_folder)):
+    if key in _RANKED_VALUES:
+        return _RANKED_VALUES[key].index(value) <= _RANKED_VALUES[key].index(limit)
+    if key in _NUMBER_KEYS:
+        return value is not None and bool(value <= limit)
+    for keys, includes in ((_NAME_KEYS, covers), (_PATTERN_KEYS, _covers_pattern), (_FOLDER_KEYS, covers_folder)):
         if key in keys:
-            return all(any(includes(str(wide), str(item)) for wide in most) for item in value)
-    return bool(value == most)
+            return all(any(includes(str(wide), str(item)) for wide in limit) for item in value)
+    return bool(value == limit)
 
 
 def with_read_only_folders(server: Server, entry: Server) -> Server:
-    """What the entry only lets it read stays so, also inside a folder that it writes."""
+    """Add the ceiling entry's `read` folders that lie inside the server's write grants, so that they stay read-only."""
     written = list(map(os.path.realpath, server.write))
     inner = [path for path in entry.read if path not in server.read and within_any(os.path.realpath(path), written)]
     return replace(server, read=(*server.read, *inner))
 
 
 class Entries(Comparison):
-    def _entry(self, mine: Entry, theirs: Entry, where: Where, bound: Where) -> Entry:
-        """Only the keys that the ceiling's entry has are bounds."""
-        self._check_endpoints(mine.network, (*where, "network"), theirs, bound)
-        limits = self._top.limits
-        if mine.memory:
-            self._at_most(mine.memory, limits.memory, (*where, "memory"), ("limits", "memory"))
-        for tier in ("long", "job") if mine.timeout else ():
-            most = getattr(limits.timeouts, tier)
-            self._at_most(mine.timeout, most, (*where, "timeout"), ("limits", "timeouts", tier))
+    def _apply_entry(self, requested: Entry, permitted: Entry, where: Where, bound: Where) -> Entry:
+        """Apply the ceiling's entry to the policy's.
+
+        Only the keys that are written in the ceiling's entry are limits.
+        """
+        self._check_endpoints(requested.network, (*where, "network"), permitted, bound)
+        limits = self._ceiling_document.limits
+        if requested.memory:
+            self._at_most(requested.memory, limits.memory, (*where, "memory"), ("limits", "memory"))
+        if requested.timeout:
+            for tier in ("long", "job"):
+                limit = getattr(limits.timeouts, tier)
+                self._at_most(requested.timeout, limit, (*where, "timeout"), ("limits", "timeouts", tier))
         values = {}
-        for key in mine.__struct_fields__:
-            if key not in _CHECKED_APART and self._says((*bound, key)):
-                value, most = getattr(mine, key), getattr(theirs, key)
-                values[key] = self._held(value, most, _is_within(key, value, theirs), (*where, key), (*bound, key))
-        key = "headers" if isinstance(mine, Server) and mine.url is not None else "env"
-        values[key] = self._variables(getattr(mine, key), getattr(theirs, key), (*where, key), (*bound, key))
-        return replace(mine, **values)
+        for key in requested.__struct_fields__:
+            if key not in _KEYS_CHECKED_SEPARATELY and self._ceiling_sets((*bound, key)):
+                value, limit = getattr(requested, key), getattr(permitted, key)
+                values[key] = self._within_or_capped(
+                    value, limit, _is_within(key, value, permitted), (*where, key), (*bound, key)
+                )
+        key = "headers" if isinstance(requested, Server) and requested.url is not None else "env"
+        values[key] = self._variables(getattr(requested, key), getattr(permitted, key), (*where, key), (*bound, key))
+        return replace(requested, **values)
 
     def _variables(
-        self, mine: Mapping[str, str], theirs: Mapping[str, str], where: Where, bound: Where
+        self, requested: Mapping[str, str], permitted: Mapping[str, str], where: Where, bound: Where
     ) -> dict[str, str]:
-        """Only the ceiling's names. Each value that it spells out is set, and no other."""
+        """Check variables or headers against the ceiling's, and add those to which the ceiling gives a fixed value.
+
+        If the ceiling has this key, a policy may set only the names under it, and only to values that fit its
+        templates.
+        """
         has_unset_variable = ".".join(map(str, where[:-1])) in self._reader.out_of_service
-        for name, value in mine.items() if self._says(bound) else ():
-            is_within = name in theirs and (fits(theirs[name], value) or (has_unset_variable and not value))
-            self._require(is_within, (*where, name), f"setting {name} so", bound)
-        return {name: value for name, value in theirs.items() if ANY_VALUE not in value} | dict(mine)
+        if self._ceiling_sets(bound):
+            for name, value in requested.items():
+                is_within = name in permitted and (fits(permitted[name], value) or (has_unset_variable and not value))
+                self._require(is_within, (*where, name), f"setting {name} so", bound)
+        return {name: value for name, value in permitted.items() if ANY_VALUE not in value} | dict(requested)
 
     def _check_endpoints(self, texts: Sequence[str], where: Where, entry: Any, bound: Where) -> None:
-        """Against the entry's own list, or else against all that the ceiling lists anywhere."""
-        lists = {(*place, "network"): getattr(holder, "network", ()) for place, holder in holders(self._top)}
-        lists = {(*bound, "network"): entry.network} if self._says((*bound, "network")) else lists
-        places = list(filter(self._says, lists))
+        """Check endpoints against the entry's `network`. If it has none, use every `network` list in the ceiling."""
+        if self._ceiling_sets((*bound, "network")):
+            lists = {(*bound, "network"): entry.network}
+        else:
+            lists = {
+                (*place, "network"): getattr(section, "network", ())
+                for place, section in sections_with_paths(self._ceiling_document)
+            }
+        places = list(filter(self._ceiling_sets, lists))
+        if not places:
+            return
         listed = [endpoint for place in places for text in lists[place] for endpoint in scalars.endpoints(text)]
-        for index, text in enumerate(texts if places else ()):
+        for index, text in enumerate(texts):
             wanted = scalars.endpoints(text)
             is_listed = all(any(_covers_endpoint(wide, narrow) for wide in listed) for narrow in wanted)
             self._require(is_listed, (*where, index), f"reaching {text}", places[0])

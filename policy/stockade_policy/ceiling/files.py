@@ -1,4 +1,4 @@
-"""A policy's directories and patterns under the ceiling's."""
+"""Checks a policy's directories and patterns against the ceiling's."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,57 +13,63 @@ from stockade_policy.model import Document, FilesSection, Hooks, Program, Server
 from stockade_policy.paths import within, within_any
 from stockade_policy.patterns import Pattern, Patterns, gitignore
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")  # each sandbox has these
+_SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")  # every sandbox can read these
 _PATH_KEYS = ("write", "read", "stores", "path")
 
-Holder = FilesSection | Program | Hooks | Server
+SectionWithPaths = FilesSection | Program | Hooks | Server
 
 
-def holders(document: Document) -> Iterator[tuple[Where, Holder]]:
-    """Each section that can name directories."""
+def sections_with_paths(document: Document) -> Iterator[tuple[Where, SectionWithPaths]]:
+    """Yield each section that can name directories, with its position."""
     for name, group in document.http.groups.items():
         yield ("http", "groups", name, "files"), group.files
     yield ("files",), document.files
     if document.git:
         yield ("git", "hooks"), document.git.hooks
-    for name, program in document.command.programs.items() if document.command else ():
-        yield ("command", "programs", name), program
+    if document.command:
+        for name, program in document.command.programs.items():
+            yield ("command", "programs", name), program
     for name, server in document.servers.items():
         yield ("servers", name), server
 
 
-def _paths(holder: Holder, key: str) -> tuple[str, ...]:
-    paths = getattr(holder, key, ())
-    return paths if isinstance(paths, tuple) else ()  # a program's `write` is a switch
+def _paths(path_section: SectionWithPaths, key: str) -> tuple[str, ...]:
+    paths = getattr(path_section, key, ())
+    return paths if isinstance(paths, tuple) else ()  # a program's `write` is a mode, not a list of paths
 
 
 class CeilingFiles:
     def __init__(self, ceiling: Ceiling) -> None:
         self._ceiling = ceiling
         section = ceiling.document.files
-        self._lists = ceiling.reader.has(("files", "read")) or ceiling.reader.has(("files", "write"))
+        self._limits_folders = ceiling.reader.has(("files", "read")) or ceiling.reader.has(("files", "write"))
         writable = list(map(os.path.realpath, section.write))
         readable = [path for path in map(os.path.realpath, section.read) if path not in writable]
-        self._granted = Files((*(Grant(path, True) for path in writable), *(Grant(path, False) for path in readable)))
-        # What it lists for one program or server, any may read.
-        self._tools = [
+        self._granted = Files(
+            (*(Grant(path, write=True) for path in writable), *(Grant(path, write=False) for path in readable))
+        )
+        # A path that the ceiling lists for one program or server may be read by any of them.
+        self._listed_paths = [
             os.path.realpath(path)
-            for _, holder in holders(ceiling.document)
+            for _, path_section in sections_with_paths(ceiling.document)
             for key in _PATH_KEYS
-            for path in _paths(holder, key)
+            for path in _paths(path_section, key)
             if path.startswith("/")
         ]
-        self._bases = tuple(self._tools) if self._lists else ("/",)
+        self._bases = tuple(self._listed_paths) if self._limits_folders else ("/",)
         self._anchored: list[tuple[tuple[str, ...], str]] = []
         self._hidden = self._patterns("hide")
         self._protected = self._patterns("protect")
-        self._lifted = Patterns(tuple(gitignore(text, ("/",)) for text in map(_anywhere, section.lift)))
+        self._lifted = Patterns(tuple(gitignore(text, ("/",)) for text in map(_at_any_depth, section.lift)))
 
     def _patterns(self, key: str) -> Patterns:
-        """At any depth, since the policy chooses where its grants begin. The label is the text as it was written."""
+        """Compile the ceiling's `hide` or `protect` list. Each pattern is labelled with its text as written.
+
+        The patterns match at any depth, since a policy chooses where its grants begin.
+        """
         patterns: list[Pattern] = []
         for index, text in enumerate(getattr(self._ceiling.document.files, key)):
-            spellings = [(self._bases, _anywhere(text))]
+            spellings = [(self._bases, _at_any_depth(text))]
             if text.lstrip("!").startswith("/"):
                 spellings.append(anchor(text.strip(), ("/",), "/"))
             try:
@@ -75,7 +81,7 @@ class CeilingFiles:
         return Patterns(tuple(patterns))
 
     def apply(self, files: Files) -> Files:
-        """Its denials, and its read-only folders inside the write grants."""
+        """Add the ceiling's denials to `files`, and its read-only folders that lie inside write grants."""
         inner = [
             grant
             for grant in self._granted.grants
@@ -90,22 +96,25 @@ class CeilingFiles:
         )
 
     def lets_programs_read(self, path: str) -> bool:
-        return not self._lists or within_any(path, (*self._tools, *_SYSTEM))
+        return not self._limits_folders or within_any(path, (*self._listed_paths, *_SYSTEM_FOLDERS))
 
     def check(self, document: Document, reader: Reader) -> None:
         self._check_local_remotes(document, reader)
-        for where, holder in holders(document):
+        for where, path_section in sections_with_paths(document):
             for key in _PATH_KEYS:
-                for index, path in enumerate(_paths(holder, key)):
+                for index, path in enumerate(_paths(path_section, key)):
                     self._check_path(reader, (*where, key, index), path, document)
-            if isinstance(holder, FilesSection):
-                self._check_lifts(reader, (*where, "except"), holder.lift, ())
-            elif isinstance(holder, Program):
+            if isinstance(path_section, FilesSection):
+                self._check_lifts(reader, (*where, "except"), path_section.lift, ())
+            elif isinstance(path_section, Program):
                 programs = self._ceiling.document.command.programs if self._ceiling.document.command else {}
-                self._check_program(reader, where, holder, programs.get(str(where[-1]), Program()))
+                self._check_program(reader, where, path_section, programs.get(str(where[-1]), Program()))
 
     def _check_local_remotes(self, document: Document, reader: Reader) -> None:
-        """A fetch reads a folder and a push writes one. Remotes that the ceiling lists are checked against those."""
+        """Check local remotes like grants, since a fetch reads a folder and a push writes one.
+
+        If the ceiling lists remotes, `settings.py` checks them against that list instead.
+        """
         if not document.git or self._ceiling.reader.has(("git", "remotes")):
             return
         for index, rule in enumerate(document.git.remotes):
@@ -113,23 +122,23 @@ class CeilingFiles:
                 continue
             where = ("git", "remotes", index, "url")
             folder = os.path.dirname(rule.url.partition("*")[0]) if "*" in rule.url else rule.url
-            self._refuse_match(reader, where, rule.url, "hide", self._hidden.match(folder, True))
+            self._refuse_match(reader, where, rule.url, "hide", self._hidden.match(folder, is_dir=True))
             grant = self._granted.grant_for(folder)
-            if self._lists and not (grant and (grant.write or not rule.push)):
+            if self._limits_folders and not (grant and (grant.write or not rule.push)):
                 raise self._ceiling.exceeded(reader, where, f"the remote {rule.url}", ("files",))
 
     def _check_path(self, reader: Reader, where: Where, spelt: str, document: Document) -> None:
         is_grant = where[0] in ("files", "http")
         starts = [""] if spelt.startswith("/") else [*document.files.write, *document.files.read]
         for path in (os.path.realpath(os.path.join(start, spelt)) for start in starts if spelt):
-            self._refuse_match(reader, where, spelt, "hide", self._hidden.match(path, True))
-            if not self._lists:
+            self._refuse_match(reader, where, spelt, "hide", self._hidden.match(path, is_dir=True))
+            if not self._limits_folders:
                 continue
             grant = self._granted.grant_for(path)
             if where[-2] == "write":
                 servers = self._ceiling.document.servers
-                own = servers[str(where[1])].write if where[0] == "servers" and where[1] in servers else ()
-                if not (grant and grant.write) and not within_any(path, map(os.path.realpath, own)):
+                server_grants = servers[str(where[1])].write if where[0] == "servers" and where[1] in servers else ()
+                if not (grant and grant.write) and not within_any(path, map(os.path.realpath, server_grants)):
                     raise self._ceiling.exceeded(reader, where, f"writing {spelt}", ("files", "write"))
             elif not (grant if is_grant else self.lets_programs_read(path)):
                 key = "read" if self._ceiling.reader.has(("files", "read")) else "write"
@@ -143,26 +152,33 @@ class CeilingFiles:
     def _check_program(self, reader: Reader, where: Where, program: Program, listed: Program) -> None:
         self._check_lifts(reader, (*where, "reveal"), program.reveal, listed.reveal)
         for index, text in enumerate(program.unprotect):
-            match = self._protected.match(self._sample(text), True)
+            match = self._protected.match(self._example_path(text), is_dir=True)
             self._refuse_match(reader, (*where, "unprotect", index), text, "protect", match)
 
     def _check_lifts(self, reader: Reader, where: Where, texts: Iterable[str], listed: tuple[str, ...]) -> None:
-        """The built-in patterns are the ceiling's too, but for its own `except`."""
+        """Refuse to lift a pattern that the ceiling enforces.
+
+        That includes the built-in patterns, unless the ceiling's own `except` lifts them or they are among `listed`.
+        """
         for index, text in enumerate(texts):
-            sample = self._sample(text)
-            self._refuse_match(reader, (*where, index), text, "hide", self._hidden.match(sample, True))
+            sample = self._example_path(text)
+            self._refuse_match(reader, (*where, index), text, "hide", self._hidden.match(sample, is_dir=True))
             is_plain = not set(text) & set("*?[!\\")
-            if text in (*listed, *self._ceiling.document.files.lift) or (is_plain and self._lifted.match(sample, True)):
+            is_listed = text in (*listed, *self._ceiling.document.files.lift)
+            if is_listed or (is_plain and self._lifted.match(sample, is_dir=True)):
                 continue
             raise self._ceiling.exceeded(reader, (*where, index), f"lifting '{text}'", ("files", "except"))
 
-    def _sample(self, text: str) -> str:
-        """A path that the pattern names. It only serves a clear error: the denials hold in any case."""
+    def _example_path(self, text: str) -> str:
+        """Return an example of a path that the pattern matches.
+
+        It serves only to give a clear error: the denials hold in any case.
+        """
         is_absolute = any(within(text, base) for base in self._bases)
         return os.path.normpath(text if is_absolute else os.path.join("/", *self._bases[:1], text.strip("/")))
 
 
-def _anywhere(text: str) -> str:
+def _at_any_depth(text: str) -> str:
     body = text.strip()
     sign = "!" if body.startswith("!") else ""
     return f"{sign}**/{body.removeprefix('!').lstrip('/')}"

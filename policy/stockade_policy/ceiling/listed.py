@@ -6,11 +6,15 @@ from collections.abc import Mapping, Sequence
 from stockade_policy import commands
 from stockade_policy.model import Program
 
-ANY = "*"  # as the name of a program or server: each that is not listed
+ANY = "*"  # as the name of a program or server, it stands for all that are not listed
 
 
 def as_listed(listed: Mapping[str, Program], argv: Sequence[str]) -> tuple[str, ...]:
-    """The command as an entry spells its program, if one does. No other path makes it one of `"*"`'s."""
+    """Return the command with its program spelt as in the ceiling entry that covers it. Empty if no entry does.
+
+    If the ceiling has a `"*"` entry, programs are also matched by base name. Otherwise a policy could move a listed
+    program under `"*"` by giving another path to it.
+    """
     names = [argv[0]]
     if ANY in listed:
         names += [key.split()[0] for key in listed if os.path.basename(key.split()[0]) == os.path.basename(argv[0])]

@@ -6,7 +6,10 @@ PATH = "/etc/stockade/ceiling.yaml"
 
 
 def exists(path: str) -> bool:
-    """A folder that we may not look into could hold one."""
+    """Whether there may be a ceiling at `path`.
+
+    True if that cannot be checked, since a closed folder could hold one.
+    """
     try:
         os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):

@@ -16,7 +16,7 @@ from stockade_policy.paths import upwards
 from stockade_policy.scalars import BadValue
 
 MAX_LINKS = 40
-_STOPS = "Until an administrator has mended the ceiling, nothing is served."
+_NOT_SERVING_NOTICE = "Until an administrator has mended the ceiling, nothing is served."
 
 
 class Ceiling(NamedTuple):
@@ -24,7 +24,7 @@ class Ceiling(NamedTuple):
     reader: Reader
 
     def exceeded(self, policy: Reader, where: Where, what: str, bound: Where) -> PolicyError:
-        """It names the policy's line and the ceiling's."""
+        """Return the error for a value that exceeds the ceiling. It names the policy's line and the ceiling's."""
         key = ".".join(part for part in bound if isinstance(part, str))
         place = self.reader.place(bound)
         source = f"{key}, at {place}" if self.reader.has(bound) else f"the default of {key}, not set at {place}"
@@ -32,8 +32,11 @@ class Ceiling(NamedTuple):
         return policy.error(where, problem, "Stay within that, or ask an administrator to change it.")
 
 
-class _Reader(Reader):
-    """Whoever starts Stockade chooses its variables, HOME and LOGNAME too, so a ceiling uses none."""
+class _CeilingReader(Reader):
+    """Reads a ceiling without using environment variables.
+
+    Whoever starts Stockade controls them, HOME and LOGNAME too.
+    """
 
     def __init__(self, path: str, user: str | None) -> None:
         name, self._home = str(os.getuid()), "/nonexistent"
@@ -52,33 +55,38 @@ class _Reader(Reader):
 
 
 def read(path: str, user: str | None, tools: frozenset[str], *, on_trial: bool) -> Ceiling:
-    """`user` is an HTTP user's name, as it is spelt in a path. One on trial may be anybody's file."""
-    reader = _Reader(path, user)
+    """Read and check the ceiling. `user` is an HTTP user's name, as it is spelt in a path.
+
+    A ceiling `on_trial` is only being tried by `policy check`, so root need not own it.
+    """
+    reader = _CeilingReader(path, user)
     try:
         if not on_trial:
-            _require_roots_own(path)
+            _require_only_root_can_write(path)
         document = reader.read()
-        for source in () if on_trial else reader.files:
-            _require_roots_own(source)
+        if not on_trial:
+            for source in reader.files:
+                _require_only_root_can_write(source)
         check_keys(document, reader)
         checks.check_ceiling(document, tools, reader)
     except PolicyError as error:
-        error.args = (f"{error}\n  {_STOPS}",)
+        error.args = (f"{error}\n  {_NOT_SERVING_NOTICE}",)
         raise
     return Ceiling(document, reader)
 
 
-def _require_roots_own(path: str, links: int = 0) -> None:
-    """Whoever can write a folder above the file can replace it."""
+def _require_only_root_can_write(path: str, links: int = 0) -> None:
+    """Raise unless only root can write the file and each folder and link on the way, any of which could replace it."""
     for step in upwards(path):
         try:
             status = os.lstat(step)
         except OSError as error:
             raise PolicyError(step, f"the ceiling cannot be read: {error.strerror}", "Let all read it.") from None
         is_link = stat.S_ISLNK(status.st_mode)
-        if status.st_uid != 0 or (status.st_mode & 0o022 and not is_link) or links > MAX_LINKS:
+        others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_link
+        if status.st_uid != 0 or others_can_write or links > MAX_LINKS:
             problem = "others than root could change the ceiling through this"
             raise PolicyError(step, problem, "Give it to root, and take away the others' right to write.")
         if is_link:
             target = os.path.join(os.path.realpath(os.path.dirname(step)), os.readlink(step))
-            _require_roots_own(os.path.abspath(target), links + 1)
+            _require_only_root_can_write(os.path.abspath(target), links + 1)

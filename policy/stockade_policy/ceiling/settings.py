@@ -1,4 +1,4 @@
-"""The sandbox, tools, limits, log, history and remotes of a policy, under the ceiling."""
+"""Checks a policy's sandbox, tools, limits, log, history and remotes against the ceiling."""
 
 import os
 from collections.abc import Mapping
@@ -23,87 +23,105 @@ def covers_remote(wide: Remote, narrow: Remote) -> bool:
 
 class Settings(Comparison):
     def apply(self, document: Document) -> Document:
-        top = self._top
-        self._require(document.sandbox or not top.sandbox, ("sandbox",), "turning the sandbox off")
+        ceiling = self._ceiling_document
+        self._require(document.sandbox or not ceiling.sandbox, ("sandbox",), "turning the sandbox off")
         self._check_remotes(document.git or Git())
         self._check_filters(document.git or Git())
         tools = document.tools
-        is_within = not self._says(("tools", "mode")) or _MODES.index(tools.mode) <= _MODES.index(top.tools.mode)
-        self._require(is_within, ("tools", "mode"), "this mode")
+        if self._ceiling_sets(("tools", "mode")):
+            self._require(_MODES.index(tools.mode) <= _MODES.index(ceiling.tools.mode), ("tools", "mode"), "this mode")
         return replace(
             document,
-            tools=replace(tools, deny=(*top.tools.deny, *tools.deny), confirm=(*top.tools.confirm, *tools.confirm)),
-            limits=self._maxima(document.limits, top.limits, ("limits",)),
+            tools=replace(
+                tools, deny=(*ceiling.tools.deny, *tools.deny), confirm=(*ceiling.tools.confirm, *tools.confirm)
+            ),
+            limits=self._cap_section(document.limits, ceiling.limits, ("limits",)),
             audit=self._audit(document.audit),
             history=self._history(document.history),
         )
 
-    def _maxima(self, mine: Section, theirs: Section, where: Where) -> Section:
+    def _cap_section(self, requested: Section, permitted: Section, where: Where) -> Section:
+        """Cap every number in a section and its subsections by the ceiling's."""
         values = {}
-        for name in mine.__struct_fields__:
-            pair, here = (getattr(mine, name), getattr(theirs, name)), (*where, name)
-            is_section = isinstance(pair[0], Struct)
-            values[name] = self._maxima(*pair, here) if is_section else self._at_most(*pair, here, here)
-        return replace(mine, **values)
+        for name in requested.__struct_fields__:
+            value, limit = getattr(requested, name), getattr(permitted, name)
+            key = (*where, name)
+            if isinstance(value, Struct):
+                values[name] = self._cap_section(value, limit, key)
+            else:
+                values[name] = self._at_most(value, limit, key, key)
+        return replace(requested, **values)
 
-    def _records(self, mine: Section, theirs: Section, key: str, holds: Mapping[str, bool]) -> Section:
-        """The ceiling's defaults count here too. A policy may keep more."""
+    def _apply_retention(self, requested: Section, permitted: Section, key: str, holds: Mapping[str, bool]) -> Section:
+        """Apply the ceiling to `audit` or `history`. `holds` says for each key whether the policy's value is allowed.
+
+        A policy may keep more than the ceiling asks, never less. Here the ceiling's defaults are limits too.
+        """
         values = {
-            name: self._held(getattr(mine, name), getattr(theirs, name), is_within, (key, name))
+            name: self._within_or_capped(getattr(requested, name), getattr(permitted, name), is_within, (key, name))
             for name, is_within in holds.items()
         }
-        return replace(mine, **values)
+        return replace(requested, **values)
 
-    def _audit(self, mine: Audit) -> Audit:
-        theirs = self._top.audit
+    def _audit(self, requested: Audit) -> Audit:
+        permitted = self._ceiling_document.audit
         holds = {
-            "path": theirs.path in (None, mine.path),
-            "arguments": mine.arguments == theirs.arguments,
-            "max_bytes": mine.max_bytes >= theirs.max_bytes,
-            "keep": mine.keep >= theirs.keep,
-            "keep_for": mine.keep_for >= theirs.keep_for,
-            "max_total": mine.max_total >= theirs.max_total,
-            "syslog": mine.syslog or not theirs.syslog,
+            "path": permitted.path in (None, requested.path),
+            "arguments": requested.arguments == permitted.arguments,
+            "max_bytes": requested.max_bytes >= permitted.max_bytes,
+            "keep": requested.keep >= permitted.keep,
+            "keep_for": requested.keep_for >= permitted.keep_for,
+            "max_total": requested.max_total >= permitted.max_total,
+            "syslog": requested.syslog or not permitted.syslog,
         }
-        return self._records(mine, theirs, "audit", holds)
+        return self._apply_retention(requested, permitted, "audit", holds)
 
     def check_log(self, path: str) -> None:
-        """Also for the default place, where a link could lead to /dev/null."""
+        """Require the audit log to be a regular file. Even at its default path, a link could lead to /dev/null."""
         is_file = os.path.isfile(path) or not os.path.exists(path)
-        is_chosen = path == self._top.audit.path and path.startswith("/dev/")
-        self._require(is_file or is_chosen, ("audit", "path"), f"a log that is no file ({path})")
+        is_ceilings_device = path == self._ceiling_document.audit.path and path.startswith("/dev/")
+        self._require(is_file or is_ceilings_device, ("audit", "path"), f"a log that is no file ({path})")
 
     def _history(self, given: History | bool) -> History | bool:
-        if self._top.history is False:
+        if self._ceiling_document.history is False:
             return given
         self._require(given, ("history",), "turning the history off")
-        mine, theirs = (each if isinstance(each, History) else History() for each in (given, self._top.history))
+        ceiling_history = self._ceiling_document.history
+        requested = given if isinstance(given, History) else History()
+        permitted = ceiling_history if isinstance(ceiling_history, History) else History()
         holds = {
-            "keep": mine.keep >= theirs.keep,
-            "max_bytes": mine.max_bytes >= theirs.max_bytes,
-            "full": mine.full in ("confirm", theirs.full),
+            "keep": requested.keep >= permitted.keep,
+            "max_bytes": requested.max_bytes >= permitted.max_bytes,
+            "full": requested.full in ("confirm", permitted.full),
         }
-        return self._records(mine, theirs, "history", holds)
+        return self._apply_retention(requested, permitted, "history", holds)
 
     def _check_filters(self, git: Git) -> None:
         bound = ("git", "filters")
-        for index, name in enumerate(git.filters if self._says(bound) else ()):
-            self._require(name in (self._top.git or Git()).filters, (*bound, index), f"the filter '{name}'", bound)
+        if not self._ceiling_sets(bound):
+            return
+        listed = (self._ceiling_document.git or Git()).filters
+        for index, name in enumerate(git.filters):
+            self._require(name in listed, (*bound, index), f"the filter '{name}'", bound)
 
     def _check_remotes(self, git: Git) -> None:
         bound = ("git", "remotes")
-        listed = (self._top.git or Git()).remotes
-        for index, rule in enumerate(git.remotes if self._says(bound) else ()):
+        listed = (self._ceiling_document.git or Git()).remotes
+        if not self._ceiling_sets(bound):
+            return
+        for index, rule in enumerate(git.remotes):
             where = (*bound, index)
-            wider = {number: each for number, each in enumerate(listed) if covers_remote(each, rule)}
-            self._require(wider, where, "this remote", bound)
+            covering = {number: each for number, each in enumerate(listed) if covers_remote(each, rule)}
+            self._require(covering, where, "this remote", bound)
             for key in _CREDENTIALS:
-                first, value = min(wider), getattr(rule, key)
-                wider = {n: each for n, each in wider.items() if not value or getattr(each, key) in (None, value)}
-                self._require(wider, (*where, key), "this credential", (*bound, first, key))
+                first, value = min(covering), getattr(rule, key)
+                covering = {n: each for n, each in covering.items() if not value or getattr(each, key) in (None, value)}
+                self._require(covering, (*where, key), "this credential", (*bound, first, key))
             for number, branch in enumerate(rule.push):
-                allowed = any(covers(glob, branch) for each in wider.values() for glob in each.push)
-                self._require(allowed, (*where, "push", number), f"a push of '{branch}'", (*bound, min(wider)))
-            for number, each in enumerate(listed if rule.force == "confirm" and rule.push else ()):
-                overlaps = each.push and (covers_remote(each, rule) or covers_remote(rule, each))
-                self._require(each.force == "confirm" or not overlaps, (*where, "force"), "forcing", (*bound, number))
+                allowed = any(covers(glob, branch) for each in covering.values() for glob in each.push)
+                self._require(allowed, (*where, "push", number), f"a push of '{branch}'", (*bound, min(covering)))
+            if rule.force == "confirm" and rule.push:
+                for number, each in enumerate(listed):
+                    overlaps = each.push and (covers_remote(each, rule) or covers_remote(rule, each))
+                    is_allowed = each.force == "confirm" or not overlaps
+                    self._require(is_allowed, (*where, "force"), "forcing", (*bound, number))

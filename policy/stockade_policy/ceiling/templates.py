@@ -13,20 +13,24 @@ def template_of(text: str, user: str) -> str:
     return scalars.expand(text, dict.fromkeys(names, ANY_VALUE) | {"user": user})
 
 
-def _gap_after(start: str) -> str:
-    """In a URL, a variable stays in its own part, so that it cannot move the host or add a parameter."""
+def _variable_regex_after(start: str) -> str:
+    """Return the regular expression for a variable that follows `start`.
+
+    In a URL, a variable must stay within its own part, so that it cannot change the host or add a parameter.
+    """
     if re.search(r"://[^/?#\s]*$", start):
         return r"([^/?#@\\\s]*)"
     return r"([^?#&\\\s]*)" if re.search(r"://\S*$", start) else "(.*)"
 
 
 def fits(template: str, value: str) -> bool:
+    """Whether the value is the template with its variables filled in. In a path, a variable may not contain `..`."""
     parts = template.split(ANY_VALUE)
     pattern = re.escape(parts[0])
     for count, part in enumerate(parts[1:], 1):
-        pattern += _gap_after("".join(parts[:count])) + re.escape(part)
+        pattern += _variable_regex_after("".join(parts[:count])) + re.escape(part)
     found = re.fullmatch(pattern, value, re.DOTALL)
     if not found:
         return False
-    climbs = any(".." in unquote(gap).split("/") for gap in found.groups())
-    return not (climbs and "/" in template)
+    has_parent_step = any(".." in unquote(filled).split("/") for filled in found.groups())
+    return not (has_parent_step and "/" in template)

@@ -15,54 +15,62 @@ PLACEHOLDER = re.compile(r"%%|%\((\w+)\)s")
 SAFE_URL = re.compile(r"https://|http://(localhost|127\.0\.0\.1)(:\d+)?(/|$)")
 _NAME = re.compile(r"[A-Za-z][\w-]{0,58}", re.ASCII)  # what every client accepts for a tool
 MAX_SERVER_NAME = 30
+_TYPO_SIMILARITY = 0.85  # an unknown name that is this close to a tool's is taken for a typo
 
 
 def check(document: Document, tools: Collection[str], reader: Reader, warnings: list[str]) -> None:
-    known = set(tools)
+    known_tools = set(tools)
     if document.postgres:
         for name, database in document.postgres.databases.items():
-            _check_database(database, ("postgres", "databases", name), known, reader, warnings)
+            _check_database(database, ("postgres", "databases", name), known_tools, reader, warnings)
     for name, server in document.servers.items():
         if not _NAME.fullmatch(name) or len(name) > MAX_SERVER_NAME or not (server.command or server.url is not None):
             mend = "Use a short name of letters, digits, - and _, and give `command: [PROGRAM, ARGUMENT]` or a `url`."
             raise reader.error(("servers", name), "the name is not plain, or the command is empty", mend)
         prefix = f"{name}_" if server.prefix is None else server.prefix
-        known |= {start + tool for tool in server.tools for start in (prefix, f"{name}_")}
-    _check_users(document, known, reader)
-    _check_groups(document, known, reader)
+        known_tools |= {start + tool for tool in server.tools for start in (prefix, f"{name}_")}
+    _check_users(document, known_tools, reader)
+    _check_groups(document, known_tools, reader)
     _check_oauth(document, reader)
     if reader.only_user is None:
         groups.check_folders(document, document.http.groups, reader)
         group_values.check_values(document, reader)
         warnings += groups.consequences(document)
     # A misspelt denial would leave the tool on.
-    _check_tool_names(document.tools.deny, ("tools", "deny"), known, reader)
-    _check_tool_names(document.tools.confirm, ("tools", "confirm"), known, reader)
+    _check_tool_names(document.tools.deny, ("tools", "deny"), known_tools, reader)
+    _check_tool_names(document.tools.confirm, ("tools", "confirm"), known_tools, reader)
 
 
 def check_ceiling(document: Document, tools: Collection[str], reader: Reader) -> None:
-    for name, database in document.postgres.databases.items() if document.postgres else ():
-        _check_database(database, ("postgres", "databases", name), set(), reader, [])
+    """Run the checks that also apply to a ceiling."""
+    if document.postgres:
+        for name, database in document.postgres.databases.items():
+            _check_database(database, ("postgres", "databases", name), known_tools=set(), reader=reader, warnings=[])
     for key in ("deny", "confirm"):
         _check_tool_names(getattr(document.tools, key), ("tools", key), set(tools), reader, is_shared=True)
 
 
 def _check_tool_names(
-    globs: Iterable[str], where: Where, known: set[str], reader: Reader, *, is_shared: bool = False
+    globs: Iterable[str], where: Where, known_tools: set[str], reader: Reader, *, is_shared: bool = False
 ) -> None:
     for index, glob in enumerate(globs):
         # A file that many policies share may name a server that this one lacks.
         may_be_absent = is_shared or reader.is_inherited((*where, index))
-        if not _names_a_tool(glob, known) and (not may_be_absent or get_close_matches(glob, known, 1, 0.85)):
-            raise reader.error((*where, index), f"no tool is named '{glob}'", suggest(glob, sorted(known)))
+        if _names_a_tool(glob, known_tools):
+            continue
+        if not may_be_absent or get_close_matches(glob, known_tools, n=1, cutoff=_TYPO_SIMILARITY):
+            raise reader.error((*where, index), f"no tool is named '{glob}'", suggest(glob, sorted(known_tools)))
 
 
-def _names_a_tool(glob: str, known: set[str]) -> bool:
-    """A third-party server's tools may themselves be known only as globs."""
-    return bool(first_match([glob], *known) or first_match(known, glob))
+def _names_a_tool(glob: str, known_tools: set[str]) -> bool:
+    """Whether the glob matches a known tool.
+
+    It is tried both ways, since a third party's tools may be known only as globs.
+    """
+    return bool(first_match([glob], *known_tools) or first_match(known_tools, glob))
 
 
-def _check_users(document: Document, known: set[str], reader: Reader) -> None:
+def _check_users(document: Document, known_tools: set[str], reader: Reader) -> None:
     databases = document.postgres.databases if document.postgres else {}
     hashes: set[str] = set()
     for name, user in document.http.users.items():
@@ -81,10 +89,10 @@ def _check_users(document: Document, known: set[str], reader: Reader) -> None:
             if databases[database].writes and database not in user.writers:
                 problem = f"'{database}' has writes, but this user has no writer"
                 raise reader.error(where, problem, f"Add `writers: {{{database}: URL}}`.")
-        _check_tool_names(user.tools or (), (*where, "tools"), known, reader)
+        _check_tool_names(user.tools or (), (*where, "tools"), known_tools, reader)
 
 
-def _check_groups(document: Document, known: set[str], reader: Reader) -> None:
+def _check_groups(document: Document, known_tools: set[str], reader: Reader) -> None:
     for name, group in document.http.groups.items():
         where = ("http", "groups", name)
         if group.claim and not document.http.oauth:
@@ -94,13 +102,15 @@ def _check_groups(document: Document, known: set[str], reader: Reader) -> None:
             if reader.only_user is None and not document.http.oauth and not is_known:
                 mend = suggest(user, list(document.http.users)[:50])
                 raise reader.error((*where, "users", index), f"no user is named '{user}'", mend)
-        for server, own in group.servers.items():
+        for server, credentials in group.servers.items():
             if server not in document.servers:
                 raise reader.error(where, f"no server is named '{server}'", suggest(server, document.servers))
-            if own.env if document.servers[server].url is not None else own.headers:
+            is_remote = document.servers[server].url is not None
+            has_wrong_key = bool(credentials.env if is_remote else credentials.headers)
+            if has_wrong_key:
                 problem = "a server with a `url` has `headers`, and any other `env`"
                 raise reader.error((*where, "servers", server), problem, "Use the other key.")
-        _check_tool_names(group.tools or (), (*where, "tools"), known, reader)
+        _check_tool_names(group.tools or (), (*where, "tools"), known_tools, reader)
 
 
 def _check_oauth(document: Document, reader: Reader) -> None:
@@ -115,7 +125,9 @@ def _check_oauth(document: Document, reader: Reader) -> None:
             raise reader.error(("http", "oauth", key), "keys must be fetched over https", "Write an https:// URL.")
 
 
-def _check_database(database: Database, where: Where, known: set[str], reader: Reader, warnings: list[str]) -> None:
+def _check_database(
+    database: Database, where: Where, known_tools: set[str], reader: Reader, warnings: list[str]
+) -> None:
     lists = {
         ("tables",): database.tables or (),
         ("hide_tables",): database.hide_tables,
@@ -139,12 +151,12 @@ def _check_database(database: Database, where: Where, known: set[str], reader: R
     if database.allow_privileged_role:
         warnings.append(f"Database {where[-1]}: a privileged login is accepted (allow_privileged_role).")
     for name, query in database.queries.items():
-        _check_query(name, query, (*where, "queries", name), known, reader)
-        known.add(name)
+        _check_query(name, query, (*where, "queries", name), known_tools, reader)
+        known_tools.add(name)
 
 
-def _check_query(name: str, query: NamedQuery, where: Where, known: set[str], reader: Reader) -> None:
-    if name in known or not _NAME.fullmatch(name):
+def _check_query(name: str, query: NamedQuery, where: Where, known_tools: set[str], reader: Reader) -> None:
+    if name in known_tools or not _NAME.fullmatch(name):
         raise reader.error(where, f"'{name}' is taken or is no tool name", "Use a new name of letters, digits and _.")
     in_sql = {parameter for parameter in PLACEHOLDER.findall(query.sql) if parameter}
     unmatched = in_sql.symmetric_difference(query.parameters)

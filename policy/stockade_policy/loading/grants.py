@@ -20,7 +20,11 @@ _WILDCARD = re.compile(r"[*?\[\\]")
 
 
 class GroupFolders(NamedTuple):
-    """Patterns start at these too. One that denies starts at every group's, so that leaving a group escapes none."""
+    """The folders of HTTP groups, at which patterns are anchored as they are at the grants.
+
+    A pattern that denies is anchored at `every` group's folders, so that leaving a group escapes no denial. A pattern
+    that allows is anchored only at those of the user's `own` groups.
+    """
 
     own: Sequence[str] = ()
     every: Sequence[str] = ()
@@ -37,18 +41,22 @@ def build_files(
     where: Where = ("files",),
     of_groups: GroupFolders = _NO_GROUPS,
 ) -> Files:
-    """`where` is the key that holds `read` and `write`."""
+    """Build the file rules.
+
+    `never` has the paths that are never writable, and `where` is the key that holds `read` and `write`.
+    """
     grants, aliases = _grants(section, reader, warnings, where)
     bases = tuple(grant.path for grant in grants)
     home = os.path.realpath(os.path.expanduser("~"))
 
     def anchored_at(key: str, text: str) -> tuple[tuple[str, ...], str]:
-        denies = text.strip().startswith("!") == (key == "except")
+        is_negated = text.strip().startswith("!")
+        denies = is_negated if key == "except" else not is_negated
         starts = dict.fromkeys((*bases, *(of_groups.every if denies else of_groups.own)))
         return anchor(text.strip(), tuple(starts), home)
 
-    def own(key: str, texts: Sequence[str]) -> list[Patterns]:
-        """One list for each file, so that a `!` cannot take back another file's denial."""
+    def from_policy(key: str, texts: Sequence[str]) -> list[Patterns]:
+        """Compile one list for each policy file, so that a `!` cannot cancel another file's denial."""
         by_file: dict[str, list[Pattern]] = {}
         for index, text in enumerate(texts):
             patterns = by_file.setdefault(reader.origin(("files", key, index)), [])
@@ -75,21 +83,21 @@ def build_files(
     denials = (
         Denial("builtin.hide", "hidden", Patterns(always_hidden)),
         Denial("builtin.never", "never writable", Patterns((gitignore(".stockade", ("/",)), *never))),
-        *(Denial("files.hide", "hidden", patterns) for patterns in own("hide", section.hide)),
+        *(Denial("files.hide", "hidden", patterns) for patterns in from_policy("hide", section.hide)),
         Denial("builtin.hide", "hidden", built_in(builtin.HIDDEN), liftable=True),
-        *(Denial("files.protect", "protected", patterns) for patterns in own("protect", section.protect)),
+        *(Denial("files.protect", "protected", patterns) for patterns in from_policy("protect", section.protect)),
         Denial("builtin.protect", "protected", built_in(builtin.PROTECTED), liftable=True),
     )
     anchored = [anchored_at(key, text) for key in ("hide", "protect") for text in getattr(section, key)]
     anywhere = [(("/",), f"**/{text}") for text in (*builtin.HIDDEN, *builtin.PROTECTED) if text[0] == "."]
     built_in_waypoints = [_outside_dependencies(pattern, bases) for pattern in waypoints(anywhere)]
-    on_the_way = Patterns((*waypoints(anchored), *built_in_waypoints))
-    lifted = Patterns(tuple(p for each in own("except", section.lift) for p in each.patterns))
-    return Files(grants, aliases, denials, lifted, on_the_way, home)
+    all_waypoints = Patterns((*waypoints(anchored), *built_in_waypoints))
+    lifted = Patterns(tuple(p for each in from_policy("except", section.lift) for p in each.patterns))
+    return Files(grants, aliases, denials, lifted, all_waypoints, home)
 
 
 def _outside_dependencies(pattern: Pattern, grants: Sequence[str]) -> Pattern:
-    """A grant that itself lies in such a folder keeps the pattern."""
+    """Make the pattern skip dependency folders inside the grants. It still holds in a grant that itself lies in one."""
     if not grants:
         return pattern
     roots = "|".join(re.escape(grant.rstrip("/")) for grant in grants)
@@ -100,6 +108,7 @@ def _outside_dependencies(pattern: Pattern, grants: Sequence[str]) -> Pattern:
 def _grants(
     section: FilesSection, reader: Reader, warnings: list[str], where: Where
 ) -> tuple[tuple[Grant, ...], tuple[tuple[str, str], ...]]:
+    """Return the grants, and the aliases from each path as it was spelt to its real path."""
     writable = [os.path.realpath(path) for path in section.write]
     grants: dict[str, Grant] = {}
     aliases: dict[str, str] = {}
@@ -113,10 +122,10 @@ def _grants(
                 raise reader.error((*where, key, index), bad.problem, bad.mend) from None
             if not os.path.isdir(real):
                 warnings.append(f"{spelt} does not exist, so it is not granted. Create it and restart.")
-                # Inside a write grant it is also a restriction, and that must hold.
+                # A missing read grant inside a write grant is kept: it makes that path read-only.
                 if key == "write" or not any(within(real, other) for other in writable):
                     continue
-            grants.setdefault(real, Grant(real, key == "write"))
+            grants.setdefault(real, Grant(real, write=key == "write"))
             if real != spelt:
                 aliases[spelt] = real
     return tuple(grants.values()), _longest_first(aliases)
@@ -126,8 +135,8 @@ def real_path(spelt: str, writable: Sequence[str]) -> str:
     """Resolve a path from the policy, unless a link that the model could have made leads it elsewhere."""
     real = os.path.realpath(spelt)
     for link in _links_on_the_way(spelt):
-        holders = [other for other in writable if within(os.path.dirname(link), other)]
-        if holders and not any(within(real, other) for other in holders):
+        enclosing_grants = [other for other in writable if within(os.path.dirname(link), other)]
+        if enclosing_grants and not any(within(real, other) for other in enclosing_grants):
             raise BadValue(
                 f"{link} is a symbolic link inside a write grant or a program's home, "
                 "where the model could redirect it",
@@ -137,7 +146,7 @@ def real_path(spelt: str, writable: Sequence[str]) -> str:
 
 
 def _links_on_the_way(spelt: str) -> list[str]:
-    """Also those that another link's text leads through."""
+    """Return every symbolic link that is followed to resolve the path, including those in other links' targets."""
     links: list[str] = []
     paths = [spelt]
     for path in paths:
@@ -156,14 +165,14 @@ def _longest_first(aliases: dict[str, str]) -> tuple[tuple[str, str], ...]:
 
 
 def anchor(text: str, bases: tuple[str, ...], home: str) -> tuple[tuple[str, ...], str]:
-    """The folders that a pattern starts at, and the pattern as seen from there."""
+    """Return the folders that a pattern is anchored at, and the pattern relative to them."""
     sign, body = ("!", text[1:]) if text.startswith("!") else ("", text)
     if body.startswith(("~/", "/")):
         start, rest = (home, body[2:]) if body[0] == "~" else ("/", body[1:])
         names = rest.rstrip("/").split("/")
-        plain = list(takewhile(lambda name: not _WILDCARD.search(name), names[:-1]))
-        folder = os.path.realpath(os.path.join(start, *plain))
-        tail = "/".join(names[len(plain) :])
+        literal_names = list(takewhile(lambda name: not _WILDCARD.search(name), names[:-1]))
+        folder = os.path.realpath(os.path.join(start, *literal_names))
+        tail = "/".join(names[len(literal_names) :])
         if body[0] == "~" or any(within(join(folder, tail), base) for base in bases):
             ending = "/" if body.endswith("/") else ""
             return (folder,), f"{sign}/{tail}{ending}"
@@ -171,6 +180,7 @@ def anchor(text: str, bases: tuple[str, ...], home: str) -> tuple[tuple[str, ...
 
 
 def waypoints(anchored: Iterable[tuple[tuple[str, ...], str]]) -> Iterator[Pattern]:
+    """Yield a pattern for each folder that these patterns pass through, such as `.vscode` for `.vscode/tasks.json`."""
     for bases, text in anchored:
         names = text.rstrip("/").split("/")
         for count, name in enumerate(names[:-1], 1):
@@ -199,11 +209,11 @@ def narrow(files: Files, directories: Sequence[str], warnings: list[str]) -> Fil
 
 
 def read_only(files: Files) -> Files:
-    return replace(files, grants=tuple(Grant(grant.path, False) for grant in files.grants))
+    return replace(files, grants=tuple(Grant(grant.path, write=False) for grant in files.grants))
 
 
 def with_real_remotes(document: Document, reader: Reader) -> Document:
-    """A local remote is compared by its real path."""
+    """Resolve the links in each local remote's path, since local remotes are compared by their real paths."""
     if not document.git:
         return document
     rules = list(document.git.remotes)

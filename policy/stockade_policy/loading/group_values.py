@@ -1,4 +1,7 @@
-"""The variables and headers that groups set for a server. Nothing says which of two values allows more."""
+"""The variables and headers that groups set for a server.
+
+There is no way to tell which of two values allows more, so a user must never get a value just by leaving a group.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -24,8 +27,11 @@ class _Setting(NamedTuple):
     value: str
 
 
-def _names(groups: Iterable[Group], server: str) -> dict[str, str]:
-    """Each as it is compared, and as it is spelt. A header's name has no case."""
+def _names_set_by(groups: Iterable[Group], server: str) -> dict[str, str]:
+    """Map each variable or header that the groups set from its name for comparison to its spelling.
+
+    Headers ignore case.
+    """
     names: dict[str, str] = {}
     for given in (group.servers.get(server, Credentials()) for group in groups):
         names |= {name: name for name in given.env} | {name.lower(): name for name in given.headers}
@@ -33,9 +39,9 @@ def _names(groups: Iterable[Group], server: str) -> dict[str, str]:
 
 
 def unset_by(own: Iterable[Group], groups: Iterable[Group], server: str) -> set[str]:
-    """What one of `groups` sets, and none of `own`."""
-    has = _names(own, server)
-    return {spelt for name, spelt in _names(groups, server).items() if name not in has}
+    """Return the variables and headers that some of `groups` sets for the server, and none of `own` does."""
+    own_names = _names_set_by(own, server)
+    return {spelt for name, spelt in _names_set_by(groups, server).items() if name not in own_names}
 
 
 def _with_headers(earlier: dict[str, str], later: dict[str, str]) -> dict[str, str]:
@@ -44,13 +50,16 @@ def _with_headers(earlier: dict[str, str], later: dict[str, str]) -> dict[str, s
 
 
 def _is_shared_login(setting: _Setting) -> bool:
-    """Every user has it, so a member who falls back to it gets nothing that others lack."""
+    """Whether this is a login that every user has. A member who falls back to it gains nothing that others lack."""
     is_login = _LOGIN_NAME.search(setting.variable) or _LOGIN_IN_URL.search(setting.value)
     return EVERYONE in setting.group.users and bool(is_login)
 
 
 def _conflicts(groups: dict[str, Group], server: str, user: str) -> Iterator[tuple[_Setting, _Setting]]:
-    """Each earlier value that the user would get in place of the last one, with a token that lacks a claim."""
+    """Yield pairs of an earlier and a final setting that differ.
+
+    In each pair, the user could get the earlier value by leaving a claim out of their token.
+    """
     by_variable: dict[str, list[_Setting]] = {}
     for name, group in groups.items():
         given = group.servers.get(server, Credentials())
@@ -63,9 +72,13 @@ def _conflicts(groups: dict[str, Group], server: str, user: str) -> Iterator[tup
 
 
 def check_values(document: Document, reader: Reader) -> None:
-    """A conflict with a group of all users would meet everyone who has the claim."""
+    """Refuse a group with a claim that conflicts with a group of all users.
+
+    The conflict would affect everyone with the claim.
+    """
     groups = document.http.groups
-    for name in (name for name, group in groups.items() if group.claim):
+    groups_with_claims = [name for name, group in groups.items() if group.claim]
+    for name in groups_with_claims:
         own = {key: group for key, group in groups.items() if key == name or EVERYONE in group.users}
         for server in groups[name].servers:
             for earlier, last in _conflicts(own, server, EVERYONE):
@@ -75,9 +88,12 @@ def check_values(document: Document, reader: Reader) -> None:
 
 
 def server_for(document: Document, name: str, user: str, own: dict[str, Group], reader: Reader) -> Server:
-    """`own` are the groups that the user is in."""
+    """Return the server with this user's variables and headers. `own` are the groups that the user is in.
+
+    If a value is missing or in conflict, the server is marked out of service.
+    """
     server = document.servers[name]
-    # The shared value, or none at all, may allow more than a group's.
+    # Do not fall back to the server's shared value, or to no value: either may allow more than a group's.
     if missing := unset_by(own.values(), document.http.groups.values(), name):
         reader.out_of_service[f"servers.{name}"] = f"none of this user's groups sets {min(missing)} for it."
     for earlier, last in _conflicts(own, name, user):

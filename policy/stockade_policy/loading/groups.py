@@ -1,7 +1,7 @@
 """What an HTTP server's groups mean for one user.
 
-A group only gives, since whoever can leave a claim out of their token could escape anything that it took away. So what
-a group takes from the policy is taken from everyone.
+Membership can only add rights. A user who can leave a claim out of their token could escape any restriction that
+applied only to members. So a group's restrictions apply to everyone.
 """
 
 import os
@@ -26,25 +26,25 @@ def folders_of(groups: Iterable[Group]) -> list[str]:
 
 
 def with_groups(document: Document, name: str, own: dict[str, Group], reader: Reader) -> Document:
-    """`own` are the groups that the user is in."""
+    """Return the document as it applies to one user. `own` are the groups that the user is in."""
     check_folders(document, own, reader)  # with this user's name in the paths
     user = document.http.users.get(name, User())
     if any(group.tools is not None for group in document.http.groups.values()):
         user = replace(user, tools=(*(user.tools or ()), *(tool for each in own.values() for tool in each.tools or ())))
     servers = {key: server_for(document, key, name, own, reader) for key in document.servers}
     http = replace(document.http, users={name: user})
-    return replace(document, files=_files(document, own), servers=servers, http=http)
+    return replace(document, files=_files_for_member(document, own), servers=servers, http=http)
 
 
 def _lets_write(path: str, *sections: FilesSection) -> bool:
-    grants = [Grant(os.path.realpath(folder), True) for section in sections for folder in section.write]
-    grants += [Grant(os.path.realpath(folder), False) for section in sections for folder in section.read]
+    grants = [Grant(os.path.realpath(folder), write=True) for section in sections for folder in section.write]
+    grants += [Grant(os.path.realpath(folder), write=False) for section in sections for folder in section.read]
     grant = Files(tuple(grants)).grant_for(os.path.realpath(path))
     return bool(grant and grant.write)
 
 
 def _made_read_only(document: Document, group: Group) -> list[str]:
-    """The folders that it lists under `read`, inside those that the policy lets everyone write."""
+    """Return the group's `read` folders that lie inside a folder which the policy lets everyone write."""
     common = document.files
     return [path for path in group.files.read if path not in common.write and _lets_write(path, common)]
 
@@ -59,10 +59,15 @@ def _may_share_a_member(one: Group, other: Group) -> bool:
 
 
 def check_folders(document: Document, groups: dict[str, Group], reader: Reader) -> None:
-    """A `read` inside another group's `write` is either a restriction that a member could shed, or none at all."""
+    """Refuse a `read` folder inside another group's `write` folder, if one user could be in both groups.
+
+    It would be either a restriction that a member could escape by leaving the group, or no restriction at all.
+    """
     common = _common_files(document)
     for (name, group), (other_name, other) in permutations(groups.items(), 2):
-        for index, path in enumerate(group.files.read if _may_share_a_member(group, other) else ()):
+        if not _may_share_a_member(group, other):
+            continue
+        for index, path in enumerate(group.files.read):
             if _lets_write(path, common, other.files) and not _lets_write(path, common, other.files, group.files):
                 problem = f"the group {other_name} may write {path}, so it is unclear whether a member of both may"
                 mend = (
@@ -72,7 +77,7 @@ def check_folders(document: Document, groups: dict[str, Group], reader: Reader) 
                 raise reader.error(("http", "groups", name, "files", "read", index), problem, mend)
 
 
-def _files(document: Document, own: dict[str, Group]) -> FilesSection:
+def _files_for_member(document: Document, own: dict[str, Group]) -> FilesSection:
     files = _common_files(document)
     for key, group in document.http.groups.items():
         given = group.files
@@ -92,7 +97,7 @@ def _is_negated(text: str) -> bool:
 
 
 def consequences(document: Document) -> Iterator[str]:
-    """Warnings of what a group means for those who are not in it."""
+    """Yield warnings about how the groups affect users who are not in them."""
     groups = document.http.groups
     common = [group for group in groups.values() if EVERYONE in group.users]
     mend = f'A group with `users: ["{EVERYONE}"]` gives'
@@ -104,5 +109,6 @@ def consequences(document: Document) -> Iterator[str]:
             yield f"The server {server} serves only users whose groups set {names}. {mend} a value to everyone."
     for name, group in groups.items():
         denials = [text for text in (*group.files.hide, *group.files.protect) if not _is_negated(text)]
-        if denials := denials + _made_read_only(document, group):
+        denials += _made_read_only(document, group)
+        if denials:
             yield f"The group {name} restricts {', '.join(denials)}. That holds for all users."

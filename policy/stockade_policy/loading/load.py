@@ -45,17 +45,17 @@ def local_user() -> str:
 
 
 def load(path: str, installation: Installation, *, shared: bool = False) -> Policy:
-    """A `shared` policy is only the start for `for_user`."""
+    """Load a policy file. A `shared` policy belongs to no user: it is only the starting point for `for_user`."""
     reader = Reader(path, users.NOBODY if shared else users.spelt(local_user()))
     return _build(reader.read(), reader, installation, users.NOBODY if shared else None)
 
 
-def _holders(document: Document) -> list[FilesSection | Server]:
+def _sections_with_grants(document: Document) -> list[FilesSection | Server]:
     return [document.files, *document.servers.values(), *(group.files for group in document.http.groups.values())]
 
 
 def write_grants(document: Document) -> list[str]:
-    return [os.path.realpath(path) for each in _holders(document) for path in each.write if path]
+    return [os.path.realpath(path) for each in _sections_with_grants(document) for path in each.write if path]
 
 
 def written_by_programs(state_folder: str) -> list[str]:
@@ -70,22 +70,27 @@ def written_by_programs(state_folder: str) -> list[str]:
     return list(dict.fromkeys(os.path.realpath(os.path.expanduser(folder)) for folder in folders))
 
 
-def _folders(document: Document) -> list[str]:
-    return [path for each in _holders(document) for path in (*each.write, *each.read)]
+def _granted_folders(document: Document) -> list[str]:
+    return [path for each in _sections_with_grants(document) for path in (*each.write, *each.read)]
 
 
 def for_user(shared: Policy, name: str, installation: Installation, claimed: Collection[str] = ()) -> Policy:
-    """`claimed` are the groups that the user's token puts them in."""
+    """Build one HTTP user's policy, and create their own write folders.
+
+    `claimed` are the groups that their token puts them in.
+    """
     reader = Reader(shared.sources[0], users.spelt(name), shared.texts)
     reader.only_user = name
     document = users.with_own_logins(reader.read(), name, reader)
-    pairs = list(zip(_folders(document), _folders(shared.document), strict=True))
+    pairs = list(zip(_granted_folders(document), _granted_folders(shared.document), strict=True))
     own = groups.groups_of(document, name, claimed)
     document = groups.with_groups(document, name, own, reader)
     written = [*document.files.write, *(path for server in document.servers.values() for path in server.write)]
-    fixed = [*(common for _, common in pairs), *shared.sources, shared.audit_path]
-    for path in (mine for mine, common in pairs if mine != common):
-        if any(within(other, path) for other in fixed):
+    shared_paths = [*(common for _, common in pairs), *shared.sources, shared.audit_path]
+    for path, shared_path in pairs:
+        if path == shared_path:  # it has no ${user} in it
+            continue
+        if any(within(other, path) for other in shared_paths):
             raise BadValue(
                 "this user's folder would hold a shared one, or other users'",
                 "Keep users' folders in a folder of their own.",
@@ -108,8 +113,8 @@ def config_folder() -> str:
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "stockade")
 
 
-def _state_folder(audit_path: str | None) -> tuple[str, str]:
-    """Stockade's own folder, which all of a user's servers share, and the audit log."""
+def _state_folder_and_log(audit_path: str | None) -> tuple[str, str]:
+    """Return Stockade's state folder, which all of a user's servers share, and the path of the audit log."""
     state = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):
         state = os.path.expanduser("~/.local/state")
@@ -121,10 +126,11 @@ def _state_folder(audit_path: str | None) -> tuple[str, str]:
 
 
 def usual_state_folder() -> str:
-    return _state_folder(None)[0]
+    return _state_folder_and_log(None)[0]
 
 
 def _own_secrets(document: Document, reader: Reader, state_folder: str, audit_path: str) -> Denial:
+    """Return the denial that hides Stockade's state, its TLS key and each policy file that holds a credential."""
     secrets = [os.path.join(os.path.dirname(audit_path), KEYS_FILE + ending) for ending in ("", "-wal", "-shm")]
     secrets += [os.path.join(state_folder, name) for name in STATE_FOLDERS]
     secrets += [source for source, data in reader.files.items() if holds_credential(data)]
@@ -141,29 +147,35 @@ def _build(
     user: str | None = None,
     own_groups: Iterable[Group] = (),
 ) -> Policy:
-    """`user` is that of an HTTP server, as a path spells it."""
+    """Check the document, apply the ceiling and build the policy.
+
+    `user` is an HTTP user's name, as it is spelt in a path.
+    """
     trial = installation.ceiling_on_trial
-    above = None
+    bounds = None
     if trial or ceiling.exists(ceiling.PATH):
         from stockade_policy.ceiling.applying import Bounds  # most machines have no ceiling
 
-        above = Bounds(trial or ceiling.PATH, user, installation.tools, on_trial=bool(trial))
+        bounds = Bounds(trial or ceiling.PATH, user, installation.tools, on_trial=bool(trial))
     warnings = [f"{key} is out of service: {problem}" for key, problem in reader.out_of_service.items()]
     reader.write_grants = write_grants(document)
-    reader.writable = [*reader.write_grants, *written_by_programs(_state_folder(document.audit.path)[0])]
+    reader.writable = [*reader.write_grants, *written_by_programs(_state_folder_and_log(document.audit.path)[0])]
     checks.check(document, installation.tools, reader, warnings)
     document = with_real_remotes(document, reader)
-    if above:
-        document = above.apply(document, reader, installation.same_database)
-    state_folder, audit_path = _state_folder(document.audit.path)
-    if above:
-        above.check_log(audit_path, reader)
-    never = _never(tuple(reader.files), above.sources if above else (ceiling.PATH,), audit_path, installation)
+    if bounds:
+        document = bounds.apply(document, reader, installation.same_database)
+    state_folder, audit_path = _state_folder_and_log(document.audit.path)
+    if bounds:
+        bounds.check_log(audit_path, reader)
+    never = _never_writable(
+        tuple(reader.files), bounds.sources if bounds else (ceiling.PATH,), audit_path, installation
+    )
     of_groups = GroupFolders(
         groups.folders_of(own_groups), groups.folders_of(document.http.groups.values() if user else ())
     )
     files = build_files(document.files, never, reader, warnings, of_groups=of_groups)
-    files = above.narrow(files) if above else files
+    if bounds:
+        files = bounds.narrow(files)
     check_programs(document.command.programs if document.command else {}, files, reader, warnings)
     if document.git:
         check_hooks(document.git.hooks, files, reader)
@@ -171,14 +183,15 @@ def _build(
         warnings.append("The sandbox is off (sandbox: false). Only the policy check confines the servers.")
     for grant in files.grants:
         if found := files.denial_for(grant.path, "write" if grant.write else "read", is_dir=True):
-            warnings.append(f"All of {grant.path} is {found[0].kind} (rule: {found[1]}).")
+            denial, rule = found
+            warnings.append(f"All of {grant.path} is {denial.kind} (rule: {rule}).")
     files = replace(files, denials=(_own_secrets(document, reader, state_folder, audit_path), *files.denials))
     server_files, lone_files = {}, {}
     for name, server in document.servers.items():
         if f"servers.{name}" not in reader.out_of_service:
             server_files[name], lone_files[name] = build_server(name, server, document.files, files, reader, warnings)
-            if above:
-                server_files[name] = above.narrow(server_files[name])
+            if bounds:
+                server_files[name] = bounds.narrow(server_files[name])
     digest = hashlib.sha256(b"".join(reader.files.values()) or repr(document.files).encode()).hexdigest()
     return Policy(
         document,
@@ -193,13 +206,14 @@ def _build(
         server_files=server_files,
         server_lone_files=lone_files,
         sets_output_chars=reader.has(("limits", "output_chars")),
-        ceiling=above.remains() if above else None,
+        ceiling=bounds.remains() if bounds else None,
     )
 
 
-def _never(
+def _never_writable(
     sources: tuple[str, ...], ceilings: Collection[str], audit_path: str, installation: Installation
 ) -> Iterator[Pattern]:
+    """Yield patterns for what no policy can make writable, such as the log, Stockade's code and the policy itself."""
     guarded = [(audit_path, "the audit log", r"(?:\.\d+(?:-\w+)?(?:\.gz(?:\.tmp)?)?)?")]
     guarded += [(path, "the ceiling", "") for path in ceilings]
     guarded += [(path, "Stockade's installation", "") for path in installation.paths]

@@ -1,4 +1,4 @@
-"""Where a program's rule meets the rest of the policy, at load: its paths, its examples and its risks."""
+"""Checks a program's rule against the rest of the policy at load: its paths, its examples and its risks."""
 
 import os
 import re
@@ -39,11 +39,11 @@ def check_programs(programs: dict[str, Program], files: Files, reader: Reader, w
         _check_stores(program, where, files, reader)
         _check_ports(program, where, reader)
         for index, words in enumerate(program.examples.allow):
-            if (decision := _rehearse(programs, key, words, files)).denied:
+            if (decision := _decide_example(programs, key, words, files)).denied:
                 mend = "Mend the rule or the example."
                 raise reader.error((*where, "examples", "allow", index), f"this is denied: {decision.reason}", mend)
         for index, words in enumerate(program.examples.deny):
-            if not _rehearse(programs, key, words, files).denied:
+            if not _decide_example(programs, key, words, files).denied:
                 raise reader.error((*where, "examples", "deny", index), "this is allowed", "Narrow the rule.")
         # Whoever writes `any` knows that the list of arguments protects nothing.
         if program.arguments != "any" and (risk := next(_risks(key, program, files), None)):
@@ -101,35 +101,38 @@ def _check_ports(program: Program, where: Where, reader: Reader) -> None:
 def check_reach(
     env: dict[str, str], paths: dict[str, tuple[str, ...]], where: Where, files: Files, reader: Reader
 ) -> None:
-    """The variables and the extra paths of a sandbox."""
+    """Check the names of a sandbox's variables, and refuse extra paths that are hidden."""
     for name in env:
         if not re.fullmatch(r"[^=\0]+", name):
             raise reader.error((*where, "env", name), "this is not a variable's name", "Write NAME: value.")
     for key, spellings in paths.items():
         for index, spelt in enumerate(spellings):
             try:
-                found = spelt.startswith("/") and files.denial_for(real_path(spelt, reader.writable), "read", True)
-                if found:
-                    raise BadValue(
-                        f"{spelt} is hidden (rule: {found[1]})", "If you mean it, lift that with files.except."
-                    )
+                if not spelt.startswith("/"):
+                    continue
+                if found := files.denial_for(real_path(spelt, reader.writable), "read", is_dir=True):
+                    _, rule = found
+                    raise BadValue(f"{spelt} is hidden (rule: {rule})", "If you mean it, lift that with files.except.")
             except BadValue as bad:
                 raise reader.error((*where, key, index), bad.problem, bad.mend) from None
 
 
-def _rehearse(programs: dict[str, Program], key: str, words: tuple[str, ...], files: Files) -> Decision:
+def _decide_example(programs: dict[str, Program], key: str, words: tuple[str, ...], files: Files) -> Decision:
+    """Decide on one of a program's `examples`, as if it ran in the first grant."""
     grant = files.grants[0].path if files.grants else "/"
-    own = files_for(files, grant, programs[key])
-    own = own if own.grants else replace(own, grants=(Grant("/", False),))  # its folder is not on this machine
+    program_files = files_for(files, grant, programs[key])
+    if not program_files.grants:  # the policy's folders do not exist on this machine
+        program_files = replace(program_files, grants=(Grant("/", write=False),))
 
     def decide(word: str) -> Decision:
-        path = argument_path(own, grant, word)
-        return decide_path(own, path, "read", os.path.isdir(path))
+        path = argument_path(program_files, grant, word)
+        return decide_path(program_files, path, "read", os.path.isdir(path))
 
     return decide_command(programs, (*key.split(), *words), decide)
 
 
 def _risks(key: str, program: Program, files: Files) -> Iterator[str]:
+    """Yield the reasons why allowing this program amounts to running any code."""
     name = os.path.basename(key.split()[0])
     writable = files.write_roots
     if _RUNS_ARGUMENTS.fullmatch(name) and (program.options or program.arguments or writable):

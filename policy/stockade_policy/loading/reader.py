@@ -20,7 +20,7 @@ MAX_DEPTH = 32
 MAX_FILES = 16
 
 _SHAPES: dict[type, type] = {yaml.MappingNode: inspect.StructType, yaml.SequenceNode: inspect.VarTupleType}
-_PLAIN: dict[type, inspect.Type] = {
+_UNTYPED: dict[type, inspect.Type] = {
     yaml.MappingNode: inspect.type_info(dict[str, Any]),
     yaml.SequenceNode: inspect.type_info(tuple[Any, ...]),
     yaml.ScalarNode: inspect.type_info(str),
@@ -55,13 +55,13 @@ def _place(mark: Any) -> str:
     return f"{mark.name}:{mark.line + 1}:{mark.column + 1}"
 
 
-def _base(node: yaml.Node) -> str:
-    """Where the relative paths of the node's file start."""
+def _base_folder(node: yaml.Node) -> str:
+    """Return the folder at which relative paths start, for the file that the node is in."""
     folder = os.path.dirname(os.path.abspath(os.path.expanduser(node.start_mark.name)))
     return os.path.dirname(folder) if os.path.basename(folder) == ".stockade" else folder
 
 
-def _bytes(path: str, name: str) -> bytes:
+def _read_policy_file(path: str, name: str) -> bytes:
     try:
         with open(path, "rb") as file:
             data = file.read(MB + 1)
@@ -97,17 +97,19 @@ class Reader:
     """Reads a file and those that it extends, and remembers where each value stood for the checks that come later."""
 
     def __init__(self, name: str, user: str = "", known: Mapping[str, bytes] | None = None) -> None:
-        """`known` has the files as they were read before, so that each user gets the same policy."""
+        """`known` has the files' contents from an earlier read, so that every HTTP user gets the same policy."""
         self._name = name
         self._known = known or {}
         self._variables = {"user": user}
         self._marks: dict[Where, yaml.Mark] = {}
-        self._values = 0
+        self._value_count = 0
         self.files: dict[str, bytes] = {}  # by absolute path, the named one first
         self.only_user: str | None = None  # the other entries under `http.users` are then skipped
         self.write_grants: list[str] = []  # of the model and of every server
-        self.writable: list[str] = []  # those, and our own folders that keep what programs wrote; no link is trusted
-        self.out_of_service: dict[str, str] = {}  # where an unset variable spares the rest of the policy
+        # Those, and our folders that keep what programs wrote; links in them are not trusted.
+        self.writable: list[str] = []
+        # Each part that is unusable while the rest still works, with the reason.
+        self.out_of_service: dict[str, str] = {}
 
     def error(self, where: Where, problem: str, mend: str) -> PolicyError:
         if key := ".".join(part for part in where if isinstance(part, str)):
@@ -122,6 +124,7 @@ class Reader:
         return self._name
 
     def has(self, where: Where) -> bool:
+        """Whether a file sets this key, rather than leaving it to its default."""
         return where in self._marks
 
     def is_inherited(self, where: Where) -> bool:
@@ -131,21 +134,24 @@ class Reader:
         return self._marks[where].name if where in self._marks else self._name
 
     def read(self) -> Document:
-        document: Document = self._convert(self._layers(self._name, ()), _DOCUMENT, ())
+        document: Document = self._convert(self._roots_with_extended(self._name, ()), _DOCUMENT, ())
         return document
 
-    def _layers(self, name: str, above: tuple[str, ...]) -> list[yaml.Node]:
-        """What the file extends, and then the file."""
+    def _roots_with_extended(self, name: str, extended_by: tuple[str, ...]) -> list[yaml.Node]:
+        """Return the YAML roots of the files that this file extends, and then its own.
+
+        `extended_by` are the files that extend it.
+        """
         path = os.path.abspath(os.path.expanduser(name))
-        if path in above or len(self.files) >= MAX_FILES:
+        if path in extended_by or len(self.files) >= MAX_FILES:
             raise PolicyError(name, f"`extends` leads in a circle, or to over {MAX_FILES} files", "Remove one.")
         if path in self.files:
             return []
-        self.files[path] = self._known.get(path) or _bytes(path, name)
+        self.files[path] = self._known.get(path) or _read_policy_file(path, name)
         root = _compose(self.files[path], name)
         layers = []
         for base in self._extended_files(root):
-            layers += self._layers(base, (*above, path))
+            layers += self._roots_with_extended(base, (*extended_by, path))
         return [*layers, root]
 
     def _extended_files(self, root: yaml.Node) -> tuple[str, ...]:
@@ -158,18 +164,21 @@ class Reader:
         return paths
 
     def _convert(self, nodes: list[yaml.Node], kind: inspect.Type, where: Where, form: str = "") -> Any:
-        """`nodes` are one key's values in several files. Lists add up, and the last single value wins."""
+        """Convert one key's value to the type `kind`.
+
+        `nodes` are its values in each file that sets it. Lists are concatenated, and the last single value wins.
+        """
         node = nodes[-1]
         self._marks[where] = node.start_mark
         try:
-            self._count()
+            self._count_value()
             match kind:
                 case inspect.Metadata():
                     return self._convert(nodes, kind.type, where, (kind.extra or {}).get("form", ""))
                 case inspect.UnionType():
                     return self._union(nodes, kind, where)
                 case inspect.AnyType():
-                    return self._convert([node], _PLAIN[type(node)], where)
+                    return self._convert([node], _UNTYPED[type(node)], where)
                 case inspect.StructType():
                     return self._struct(nodes, kind, where)
                 case inspect.DictType():
@@ -185,14 +194,14 @@ class Reader:
             raise self.error(where, bad.problem, bad.mend) from None
 
     def _union(self, nodes: list[yaml.Node], kind: inspect.UnionType, where: Where) -> Any:
-        """The shape of the last value chooses the member."""
+        """Convert to the member of the union that fits the shape of the last value."""
         last = nodes[-1]
         shape = _SHAPES.get(type(last), inspect.LiteralType)
         member = next((member for member in kind.types if isinstance(member, shape)), kind.types[0])
-        switch = next((member for member in kind.types if isinstance(member, inspect.BoolType)), None)
-        if switch:
+        boolean_member = next((member for member in kind.types if isinstance(member, inspect.BoolType)), None)
+        if boolean_member:
             if isinstance(last, yaml.ScalarNode) and scalars.is_boolean(self._expand(last.value, where)):
-                member = switch
+                member = boolean_member
             # A section adds to earlier sections, but not to an earlier `false`.
             nodes = [node for node in nodes[:-1] if isinstance(node, yaml.MappingNode)] + [last]
         elif len(kind.types) != 2:  # not just `X | None`, so earlier files may have chosen another member
@@ -216,9 +225,9 @@ class Reader:
                 converted.append(self._convert([item], kind.item_type, (*where, index)))
         return tuple(converted)
 
-    def _count(self) -> None:
-        self._values += 1
-        if self._values > MAX_VALUES:
+    def _count_value(self) -> None:
+        self._value_count += 1
+        if self._value_count > MAX_VALUES:
             raise BadValue(f"the policy has over {MAX_VALUES} values", "Use fewer aliases or broader patterns.")
 
     def _struct(self, nodes: list[yaml.Node], kind: inspect.StructType, where: Where) -> Any:
@@ -255,7 +264,7 @@ class Reader:
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
-            self._count()
+            self._count_value()
             if key.tag == "tag:yaml.org,2002:merge":
                 for other in self._items(value):
                     merged = self._pairs(other, where, depth + 1) | merged
@@ -318,11 +327,11 @@ def _text(text: str, form: str, node: yaml.ScalarNode) -> str:
         case "path":
             if any(_embeds_user(name) for name in node.value.split("/")):
                 raise BadValue("one user's path could be another's", "Let ${user} be a whole folder's name.")
-            return scalars.path(text, _base(node))
+            return scalars.path(text, _base_folder(node))
         case "remote":
             location = remotes.parse(text)
             if location.scheme == "file":
-                return scalars.path(location.path, _base(node))
+                return scalars.path(location.path, _base_folder(node))
         case "endpoint":
             scalars.endpoints(text)
         case "regex":
@@ -334,7 +343,10 @@ def _text(text: str, form: str, node: yaml.ScalarNode) -> str:
 
 
 def _optional_part(kind: inspect.Type, where: Where, form: str) -> Where | None:
-    """The login or the server that an unset variable here puts out of service. Elsewhere, it is an error."""
+    """Return the login or server that an unset variable here puts out of service.
+
+    None if an unset variable is an error.
+    """
     if form == "url":
         return where
     if where[:1] == ("servers",) and isinstance(kind, inspect.StrType):
@@ -345,7 +357,7 @@ def _optional_part(kind: inspect.Type, where: Where, form: str) -> Where | None:
 
 
 def _holds_headers(where: Where) -> bool:
-    """A server's, or those that a group sets for it. Their names have no case."""
+    """Whether this key holds a server's headers, or those that a group sets for a server. Header names ignore case."""
     inner = where[3:] if where[:2] == ("http", "groups") else where
     return inner[:1] == ("servers",) and inner[2:] == ("headers",)
 

@@ -14,7 +14,7 @@ from stockade_policy.loading.reader import Reader, Where
 from stockade_policy.model import FilesSection, Server
 from stockade_policy.scalars import BadValue
 
-_ONLY_LOCAL = ("command", "read", "write", "in_place", "network", "env", "cache", "unix_sockets")
+_LOCAL_SERVER_KEYS = ("command", "read", "write", "in_place", "network", "env", "cache", "unix_sockets")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 
@@ -22,29 +22,33 @@ _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 def build_server(
     name: str, server: Server, section: FilesSection, files: Files, reader: Reader, warnings: list[str]
 ) -> tuple[Files, dict[str, Grant]]:
-    """Its folders and its lone files. `section` and `files` are the policy's, whose denials hold here too."""
+    """Return the server's rules for folders, and its grants on single files.
+
+    `section` and `files` are the policy's own, whose denials hold for the server too.
+    """
     where = ("servers", name)
     _check_remote(server, where, reader)
     if server.in_place and not server.write:
         raise reader.error((*where, "in_place"), "the server has nothing to write", "List its folder under `write`.")
     check_reach(server.env, {"read": server.read, "write": server.write}, where, files, reader)
-    lone = _lone_files(server, where, files, reader)
-    read, write = (tuple(path for path in paths if path not in lone) for paths in (server.read, server.write))
+    single_files = _single_file_grants(server, where, files, reader)
+    read, write = (tuple(path for path in paths if path not in single_files) for paths in (server.read, server.write))
     folders = build_files(replace(section, read=read, write=write), (), reader, warnings, where)
-    return replace(folders, denials=(*files.denials, *folders.denials)), lone
+    return replace(folders, denials=(*files.denials, *folders.denials)), single_files
 
 
-def _lone_files(server: Server, where: Where, files: Files, reader: Reader) -> dict[str, Grant]:
-    lone: dict[str, Grant] = {}
+def _single_file_grants(server: Server, where: Where, files: Files, reader: Reader) -> dict[str, Grant]:
+    single_files: dict[str, Grant] = {}
     for key, paths in (("write", server.write), ("read", server.read)):
         for index, spelt in enumerate(paths):
             if os.path.isfile(spelt):
                 real = real_path(spelt, reader.writable)
-                if found := files.denial_for(real, "write" if key == "write" else "read", False):
-                    problem = f"{spelt} is {found[0].kind} (rule: {found[1]})"
+                if found := files.denial_for(real, "write" if key == "write" else "read", is_dir=False):
+                    denial, rule = found
+                    problem = f"{spelt} is {denial.kind} (rule: {rule})"
                     raise reader.error((*where, key, index), problem, "If you mean it, lift that with files.except.")
-                lone.setdefault(spelt, Grant(real, key == "write"))
-    return lone
+                single_files.setdefault(spelt, Grant(real, key == "write"))
+    return single_files
 
 
 def _check_remote(server: Server, where: Where, reader: Reader) -> None:
@@ -52,7 +56,7 @@ def _check_remote(server: Server, where: Where, reader: Reader) -> None:
         if server.headers:
             raise reader.error((*where, "headers"), "only a server with a `url` has headers", "Use `env`.")
         return
-    for key in _ONLY_LOCAL:
+    for key in _LOCAL_SERVER_KEYS:
         if getattr(server, key):
             raise reader.error((*where, key), f"a server with a `url` has no `{key}`", "Remove one of the two.")
     try:

@@ -10,11 +10,11 @@ from stockade_policy.model import Document, Postgres
 from stockade_policy.scalars import BadValue
 
 MAX_NAME = 200
-NOBODY = "%user"  # no name is spelt so; it stands in where the policy is read for no user in particular
+NOBODY = "%user"  # the value of `${user}` when there is no particular user; no real name escapes to this
 
 
 def spelt(name: str) -> str:
-    """For `${user}`: one harmless folder name, which differs for each user."""
+    """Return the value of `${user}`: the name, escaped into one safe folder name that differs for each user."""
     text = quote(name, safe="@+", errors="surrogatepass")
     # `quote` keeps these, but they could make `..`, an option or a home folder.
     text = re.sub(r"^[.-]|~", lambda found: f"%{ord(found[0]):02X}", text)
@@ -31,15 +31,17 @@ def with_own_logins(document: Document, name: str, reader: Reader) -> Document:
     databases = dict(document.postgres.databases)
     for database, url in user.databases.items():
         databases[database] = replace(databases[database], url=url)
-        _take_availability(reader, f"postgres.databases.{database}.url", f"http.users.{name}.databases.{database}")
+        _use_own_login_status(reader, f"postgres.databases.{database}.url", f"http.users.{name}.databases.{database}")
     for database, url in user.writers.items():
         if writes := databases[database].writes:
             databases[database] = replace(databases[database], writes=replace(writes, url=url))
-        _take_availability(reader, f"postgres.databases.{database}.writes.url", f"http.users.{name}.writers.{database}")
+        _use_own_login_status(
+            reader, f"postgres.databases.{database}.writes.url", f"http.users.{name}.writers.{database}"
+        )
     return replace(document, postgres=Postgres(databases))
 
 
-def _take_availability(reader: Reader, shared_key: str, own_key: str) -> None:
+def _use_own_login_status(reader: Reader, shared_key: str, own_key: str) -> None:
     """A login is out of service for this user only if a variable in their own URL is unset."""
     reader.out_of_service.pop(shared_key, None)
     if problem := reader.out_of_service.get(own_key):
