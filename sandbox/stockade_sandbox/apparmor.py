@@ -15,7 +15,7 @@ def is_restricting() -> bool:
 
 
 def profile_for(bwrap: str) -> str:
-    """It confines nothing, and holds for bubblewrap's children too."""
+    """Return a profile that lets bubblewrap and its children make user namespaces. It confines nothing."""
     return (
         "abi <abi/4.0>,\n"
         "include <tunables/global>\n"

@@ -22,9 +22,10 @@ CERTIFICATES = (
 )
 HOME = "/run/stockade-home"
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-# Container images keep projects in the first two, and services their sockets in the others.
-_DESCRIPTORS, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # as it was before an HTTP server raised its own
-_NOT_SYSTEM = ("/usr/src", "/usr/local/src", "/usr/var/run", "/usr/local/var/run")
+_ORIGINAL_NOFILE, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # before an HTTP server raises its own
+# These are covered with empty folders. Container images keep projects in the first two, and services keep their
+# sockets in the others.
+_COVERED_SYSTEM_FOLDERS = ("/usr/src", "/usr/local/src", "/usr/var/run", "/usr/local/var/run")
 _UNMAPPED_ID = 65534  # a sandbox shows every other user and group as this one
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
 
@@ -38,7 +39,10 @@ def bwrap_argv(
     sized_tmp: bool = True,
     opened: Callable[[list[str]], list[str]] = list,
 ) -> list[str]:
-    """The arguments for `bwrap`. `launch` adds only descriptors, and `opened` swaps a mount's source for one."""
+    """Return the arguments for `bwrap`.
+
+    `launch.py` adds only descriptors: it passes `opened`, which replaces the source path of a mount with one.
+    """
     mounts = _mounts(spec, ["--size", str(spec.tmp_bytes)] if sized_tmp else [])
     argv = [f"--unshare-{namespace}" for namespace in _NAMESPACES]
     argv += ["--cap-drop", "ALL", "--new-session", "--die-with-parent", "--hostname", "stockade"]
@@ -51,9 +55,9 @@ def bwrap_argv(
             argv += [option, str(_UNMAPPED_ID - 1)]
     for path in sorted(mounts):
         argv += opened(mounts[path])
-    # These are backed by memory, so whatever is left writable could fill it.
-    for path in ("/proc", "/dev", "/", *_NOT_SYSTEM, *spec.masks):
-        if (path == "/" or path in mounts) and not _shows_the_host(mounts, path):
+    # Make these read-only: they are backed by memory, which a program could fill by writing to them.
+    for path in ("/proc", "/dev", "/", *_COVERED_SYSTEM_FOLDERS, *spec.masks):
+        if (path == "/" or path in mounts) and not _is_bind_mount(mounts, path):
             argv += ["--remount-ro", path]
     for path, overlay in spec.overlays.items():
         if overlay.read_only or not overlay.layer:
@@ -62,66 +66,74 @@ def bwrap_argv(
 
 
 def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
+    """Return every mount of the sandbox. For one path, a later step here replaces an earlier one."""
     granted = {*spec.read, *spec.write}
-    system, system_links = _system()
+    system, system_links = _system_paths_and_links()
     mounts = {"/tmp": [*size, "--tmpfs", "/tmp"]}
-    mounts |= {path: ["--tmpfs", path] for path in _NOT_SYSTEM if os.path.isdir(path) and not os.path.islink(path)}
-    mounts |= {path: ["--ro-bind", path, path] for path in system if not _holder(path, system)}
-    mounts = {path: how for path, how in mounts.items() if not _holder(path, granted)}
+    mounts |= {
+        path: ["--tmpfs", path] for path in _COVERED_SYSTEM_FOLDERS if os.path.isdir(path) and not os.path.islink(path)
+    }
+    mounts |= {path: ["--ro-bind", path, path] for path in system if not _nearest_above(path, system)}
+    mounts = {path: options for path, options in mounts.items() if not _nearest_above(path, granted)}
     mounts |= {path: ["--bind", path, path] for path in spec.write}
     mounts |= {path: ["--bind", source, path] for path, source in spec.elsewhere.items()}
     mounts |= {path: ["--bind", source_of(spec.overlays, path), path] for path in spec.overlays}
     for path in sorted(set(spec.read) - set(spec.overlays)):
-        holder = _holder(path, mounts)
-        already_read_only = holder and path not in mounts and mounts[holder][0] == "--ro-bind"
+        parent = _nearest_above(path, mounts)
+        already_read_only = parent and path not in mounts and mounts[parent][0] == "--ro-bind"
         if not already_read_only:
             mounts[path] = ["--ro-bind", path, path]
     # A device cannot be opened on these mounts, so reading a covered file is an error and not an empty text.
-    # Not /dev/null: a program that watches the file would hear of every write to that, on the host too.
+    # /dev/null is not used, since a program that watches the file would get an event for every write to it on the host.
     for path, is_dir in spec.masks.items():
         mounts[path] = ["--tmpfs", path] if is_dir else ["--ro-bind", "/dev/full", path]
     mounts |= {path: ["--ro-bind", source, path] for path, source in spec.stand_ins.items()}
-    mounts |= {path: ["--bind", path, path] for path in _pins(mounts, spec)}
+    mounts |= {path: ["--bind", path, path] for path in _folders_to_pin(mounts, spec)}
     # A copy on the read-only root is much quicker to make than a mount.
-    mounts |= {path: ["--file", "FD", path] for path in spec.data if path not in mounts and not _holder(path, mounts)}
+    mounts |= {
+        path: ["--file", "FD", path] for path in spec.data if path not in mounts and not _nearest_above(path, mounts)
+    }
     mounts |= {"/proc": ["--proc", "/proc"], "/dev": ["--dev", "/dev"]}
     if spec.home is not None:
         mounts[HOME] = ["--bind", spec.home, HOME] if spec.home else [*size, "--tmpfs", HOME]
         mounts["/dev/shm"] = [*size, "--tmpfs", "/dev/shm"]
     for link, target in (*system_links, *spec.links):
-        if link not in mounts and not _shows_the_host(mounts, _holder(link, mounts)):
+        if link not in mounts and not _is_bind_mount(mounts, _nearest_above(link, mounts)):
             mounts[link] = ["--symlink", target, link]
     return mounts
 
 
 @cache
-def _system() -> tuple[tuple[str, ...], Links]:
+def _system_paths_and_links() -> tuple[tuple[str, ...], Links]:
     return trace(path for path in SYSTEM if os.path.exists(path))
 
 
-def _shows_the_host(mounts: Mounts, path: str | None) -> bool:
+def _is_bind_mount(mounts: Mounts, path: str | None) -> bool:
     return path in mounts and "bind" in mounts[path][0]
 
 
 def limited(spec: SandboxSpec, command: Sequence[str], *, processes: bool) -> list[str]:
-    """Limits are set inside, where the process count starts from zero."""
-    limits = [f"--data={_at_most(resource.RLIMIT_DATA, spec.memory)}", "--core=0"]
-    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] > _DESCRIPTORS:
-        limits.append(f"--nofile={_DESCRIPTORS}:")
+    """Wrap the command in `prlimit`.
+
+    The limits are set inside the sandbox, where the process count starts from zero.
+    """
+    limits = [f"--data={_within_hard_limit(resource.RLIMIT_DATA, spec.memory)}", "--core=0"]
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] > _ORIGINAL_NOFILE:
+        limits.append(f"--nofile={_ORIGINAL_NOFILE}:")
     if spec.file_bytes:
-        limits.append(f"--fsize={_at_most(resource.RLIMIT_FSIZE, spec.file_bytes)}")
+        limits.append(f"--fsize={_within_hard_limit(resource.RLIMIT_FSIZE, spec.file_bytes)}")
     if processes:
-        limits.append(f"--nproc={_at_most(resource.RLIMIT_NPROC, spec.processes)}")
+        limits.append(f"--nproc={_within_hard_limit(resource.RLIMIT_NPROC, spec.processes)}")
     return ["/usr/bin/prlimit", *limits, "--", *command]
 
 
-def _at_most(kind: int, wanted: int) -> int:
-    """The machine's own limit cannot be raised."""
+def _within_hard_limit(kind: int, wanted: int) -> int:
+    """Return `wanted`, capped by the hard limit, which cannot be raised."""
     _, hard = resource.getrlimit(kind)
     return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
 
 
-def _holder(path: str, others: Iterable[str]) -> str | None:
+def _nearest_above(path: str, others: Iterable[str]) -> str | None:
     """The nearest of `others` above `path`."""
     while path != "/":
         path = os.path.dirname(path)
@@ -130,10 +142,13 @@ def _holder(path: str, others: Iterable[str]) -> str | None:
     return None
 
 
-def _pins(mounts: Mounts, spec: SandboxSpec) -> Iterator[str]:
-    """The folders between a writable mount and a mount inside it. As mount points, they cannot be renamed."""
+def _folders_to_pin(mounts: Mounts, spec: SandboxSpec) -> Iterator[str]:
+    """Yield the folders between a writable mount and a mount inside it.
+
+    They are made mount points, so that a program cannot rename one to move the inner mount out of the way.
+    """
     for path in [*mounts, *spec.pinned]:
-        holder = _holder(path, mounts)
-        if holder and mounts[holder][0] == "--bind" and holder not in spec.overlays:
-            while (path := os.path.dirname(path)) != holder:
+        parent = _nearest_above(path, mounts)
+        if parent and mounts[parent][0] == "--bind" and parent not in spec.overlays:
+            while (path := os.path.dirname(path)) != parent:
                 yield path

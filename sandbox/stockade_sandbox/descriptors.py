@@ -35,12 +35,15 @@ def memory_file(data: bytes = b"") -> int:
 
 
 def seal(fd: int) -> None:
-    """Nobody can write to this memory file any more, or make it larger."""
+    """Prevent any further write to this memory file, and any growth."""
     fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_GROW | _F_SEAL_WRITE)
 
 
 def open_process(pid: int) -> int:
-    """Unlike its number, the descriptor never comes to mean another process. It is readable once that has ended."""
+    """Return a pidfd.
+
+    Unlike a process id, it is never reused for another process. It is readable once the process has ended.
+    """
     return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 

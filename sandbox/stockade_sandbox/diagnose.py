@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stockade_sandbox import apparmor
 
-_INSTALL = {
+_INSTALL_COMMANDS = {
     "debian": "sudo apt-get install bubblewrap libseccomp2 util-linux",
     "fedora": "sudo dnf install bubblewrap libseccomp util-linux",
     "arch": "sudo pacman -S bubblewrap libseccomp util-linux",
@@ -14,11 +14,11 @@ _INSTALL = {
     "alpine": "sudo apk add bubblewrap libseccomp util-linux-misc",
 }
 _SIGNS_OF_NO_NAMESPACE = ("namespace", "uid map", "loopback", "mount proc", "not permitted")
-_APPARMOR = (
+_APPARMOR_FIX = (
     "AppArmor restricts user namespaces here, as on Ubuntu 24.04. "
     "Run `stockade doctor --fix`, which shows the rule that bubblewrap needs and asks before it installs it."
 )
-_CONTAINER = (
+_CONTAINER_FIX = (
     "In a container, allow user namespaces and a fresh /proc. For Docker: --security-opt seccomp=unconfined "
     "--security-opt apparmor=unconfined --security-opt systempaths=unconfined"
 )
@@ -36,15 +36,16 @@ class Upgraded(SandboxError):
 
 
 class NoLayer(SandboxError):
-    """A sandbox could be made, but not a private layer."""
+    """A sandbox could be made, but its overlay could not be mounted."""
 
 
 def missing(what: str) -> SandboxError:
+    """Return the error for a missing program or library, with this distribution's command to install it."""
     family: list[str] = []
     with suppress(OSError):
         release = platform.freedesktop_os_release()
         family = [release["ID"], *release.get("ID_LIKE", "").split()]
-    command = next((_INSTALL[name] for name in family if name in _INSTALL), None)
+    command = next((_INSTALL_COMMANDS[name] for name in family if name in _INSTALL_COMMANDS), None)
     fix = f"Run: {command}" if command else "Install bubblewrap, libseccomp and util-linux."
     return SandboxError(f"{what} is not installed. {fix}")
 
@@ -52,7 +53,7 @@ def missing(what: str) -> SandboxError:
 def explain(stderr: str) -> SandboxError:
     """Turn what a failed sandbox printed into its cause and fix."""
 
-    def setting(name: str) -> str:
+    def sysctl(name: str) -> str:
         with suppress(OSError):
             return Path("/proc/sys", *name.split(".")).read_text().strip()
         return ""
@@ -67,11 +68,11 @@ def explain(stderr: str) -> SandboxError:
     elif not any(word in message for word in _SIGNS_OF_NO_NAMESPACE):
         fix = "Run `stockade doctor` to see the sandbox that was tried."
     elif apparmor.is_restricting():
-        fix = _APPARMOR
-    elif setting("kernel.unprivileged_userns_clone") == "0":
+        fix = _APPARMOR_FIX
+    elif sysctl("kernel.unprivileged_userns_clone") == "0":
         fix = "User namespaces are off. Run: sudo sysctl -w kernel.unprivileged_userns_clone=1"
-    elif setting("user.max_user_namespaces") == "0":
+    elif sysctl("user.max_user_namespaces") == "0":
         fix = "User namespaces are off. Run: sudo sysctl -w user.max_user_namespaces=15000"
     else:
-        fix = f"The kernel refused a namespace. {_CONTAINER}"
+        fix = f"The kernel refused a namespace. {_CONTAINER_FIX}"
     return SandboxError(f"the sandbox did not start ({message}). {fix}")

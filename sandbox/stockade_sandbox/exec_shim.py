@@ -1,7 +1,7 @@
-"""Runs first in a sandbox that needs more than bubblewrap gives it. Then it becomes the command, or its parent.
+"""Runs first in a sandbox that needs more than bubblewrap gives it, and then starts the command.
 
-Arguments: options as `name=value`, `--`, and the command, unless that comes later over `orders`.
-Every import here is paid for by each command.
+Arguments: options as `name=value`, `--`, and the command, unless that comes later over the `orders` descriptor. Every
+import here adds to the start-up time of each command.
 """
 
 import _thread
@@ -11,7 +11,7 @@ import os
 import sys
 
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
-_ASK_FOR_VERSION = 1
+_LANDLOCK_GET_VERSION = 1
 _VERSION_WITH_SOCKETS = 9  # Linux 7.1
 _RULE_PATH_BENEATH = 1
 _MOVE_BETWEEN_FOLDERS = 1 << 13
@@ -21,20 +21,23 @@ _SET_CHILD_SUBREAPER = 36
 _SECCOMP_CALL = {"x86_64": 317, "aarch64": 277, "riscv64": 277, "ppc64le": 358, "s390x": 348}
 _SET_FILTER = 1
 _WITH_LISTENER = 1 << 3
-_ONLY_KILL_INTERRUPTS = 1 << 5  # Linux 5.19
-_SQLITE_SHARED_LOCK = 510, 0x40000002  # its length and start
-_SIGNALS_OF_A_GROUP = (1, 2, 3, 10, 12, 14, 15)  # hang-up, interrupt, quit, the user's two, alarm and terminate
-_IGNORE = 1
+_WAIT_KILLABLE = 1 << 5  # Linux 5.19
+_SQLITE_SHARED_LOCK = 510, 0x40000002  # the length and start of the byte range that SQLite locks
+_PROCESS_GROUP_SIGNALS = (1, 2, 3, 10, 12, 14, 15)  # hang-up, interrupt, quit, the user's two, alarm and terminate
+_SIG_IGN = 1
+_POLLIN = 1
+_BPF_INSTRUCTION_BYTES = 8
 
 _libc = ctypes.CDLL(None)
 
 
 def has_landlock() -> bool:
-    version: int = _libc.syscall(_LANDLOCK_CREATE_RULESET, None, 0, _ASK_FOR_VERSION)
+    version: int = _libc.syscall(_LANDLOCK_CREATE_RULESET, None, 0, _LANDLOCK_GET_VERSION)
     return version >= _VERSION_WITH_SOCKETS
 
 
 def _refuse_outer_sockets() -> None:
+    """Use Landlock to forbid connections to Unix sockets that were made outside the sandbox."""
     call = _libc.syscall
     handled = (_CONNECT_TO_OUTER_SOCKET | _MOVE_BETWEEN_FOLDERS).to_bytes(8, sys.byteorder)
     ruleset = call(_LANDLOCK_CREATE_RULESET, handled, len(handled), 0)
@@ -45,8 +48,12 @@ def _refuse_outer_sockets() -> None:
         sys.exit("Landlock could not be applied, so the program was not started.")
 
 
-def _hand_out_sockets(fd: int, addresses: list[str], *, stay: bool) -> None:
-    """A socket belongs to the network in which it was made, whoever uses it."""
+def _send_sockets_to_monitor(fd: int, addresses: list[str], *, stay: bool) -> None:
+    """Make listeners on the sandbox's loopback, and send them to the monitor over `fd`.
+
+    A socket stays in the network namespace in which it was made, whoever uses it. With `stay`, a background process
+    goes on making sockets whenever the monitor asks.
+    """
     import socket
 
     def send(family: int, address: tuple[str, int] | None = None) -> None:
@@ -63,17 +70,17 @@ def _hand_out_sockets(fd: int, addresses: list[str], *, stay: bool) -> None:
         for text in addresses:
             host, _, port = text.rpartition(":")
             send(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, int(port)))
-        send(socket.AF_INET)  # one more says that the sandbox is complete
+        send(socket.AF_INET)  # one extra socket tells the monitor that the sandbox is ready
         if stay and _detach():
             try:
-                while asked := channel.recv(1):
-                    send(asked[0])
+                while family_byte := channel.recv(1):
+                    send(family_byte[0])
             finally:
                 os._exit(0)
 
 
 def _detach() -> bool:
-    """True in a new process that is no child of the command."""
+    """Fork twice. Return True in the grandchild, which is not a child of the command, and False in the caller."""
     if child := os.fork():
         os.waitpid(child, 0)
         return False
@@ -85,7 +92,10 @@ def _detach() -> bool:
 
 
 def _hold_database(path: str) -> None:
-    """The last connection to close deletes the companions. A mount would then go on showing the deleted ones."""
+    """Hold a shared lock on a SQLite database, so that its -wal and -shm files are not deleted.
+
+    The last connection to close deletes them, and the sandbox's mounts would then go on showing the deleted files.
+    """
     import fcntl
 
     fcntl.lockf(os.open(path, os.O_RDONLY), fcntl.LOCK_SH, *_SQLITE_SHARED_LOCK)
@@ -94,35 +104,42 @@ def _hold_database(path: str) -> None:
 
 
 def _listen_to_renames(rules: bytes, calls: dict[int, str]) -> None:
-    """A filter holds for the thread that installs it, and for its children. So another thread can answer."""
+    """Install a seccomp filter that reports each rename, and start a thread to handle the reports.
+
+    A filter binds only the thread that installs it and its later children. The handler starts first, so it is not
+    bound.
+    """
     listener = -1
     is_installed = _thread.allocate_lock()
     is_installed.acquire()
 
-    def answer() -> None:
+    def handle_renames() -> None:
         is_installed.acquire()
         # Most programs rename nothing, so the import waits for the first rename.
-        if listener >= 0 and _libc.poll((ctypes.c_int * 2)(listener, 1), 1, -1):
+        if listener >= 0 and _libc.poll((ctypes.c_int * 2)(listener, _POLLIN), 1, -1):
             from stockade_sandbox import renames
 
             renames.serve(listener, calls)
 
-    _thread.start_new_thread(answer, ())
+    _thread.start_new_thread(handle_renames, ())
     instructions = ctypes.create_string_buffer(rules)
-    program = (ctypes.c_void_p * 2)(len(rules) // 8, ctypes.addressof(instructions))
+    program = (ctypes.c_void_p * 2)(len(rules) // _BPF_INSTRUCTION_BYTES, ctypes.addressof(instructions))
     call = _SECCOMP_CALL.get(os.uname().machine, -1)
-    for flags in (_WITH_LISTENER | _ONLY_KILL_INTERRUPTS, _WITH_LISTENER):
+    for flags in (_WITH_LISTENER | _WAIT_KILLABLE, _WITH_LISTENER):
         if listener < 0:
             listener = _libc.syscall(call, _SET_FILTER, flags, program)
     is_installed.release()
 
 
 def _run_as_child(command: list[str]) -> None:
-    """Only an ancestor may read a process's memory, so orphans are ours too."""
+    """Run the command, and exit with its status.
+
+    Handling a rename needs the caller's memory, which only an ancestor may read. So this process adopts orphans too.
+    """
     _libc.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    for number in _SIGNALS_OF_A_GROUP:
-        _libc.signal(number, _IGNORE)
-    child = os.posix_spawnp(command[0], command, os.environ, setsigdef=(*_SIGNALS_OF_A_GROUP, _SIGPIPE, _SIGXFSZ))
+    for number in _PROCESS_GROUP_SIGNALS:
+        _libc.signal(number, _SIG_IGN)
+    child = os.posix_spawnp(command[0], command, os.environ, setsigdef=(*_PROCESS_GROUP_SIGNALS, _SIGPIPE, _SIGXFSZ))
     while True:
         ended, status = os.wait()
         if ended == child:
@@ -131,7 +148,7 @@ def _run_as_child(command: list[str]) -> None:
 
 
 def _wait_for_command(orders: int) -> list[str]:
-    """One that was cut short does not load."""
+    """Read the command and enter its directory. A message that was cut short raises, so no partial command runs."""
     with open(orders, "rb") as file:
         command, directory = marshal.loads(file.read())
     os.chdir(directory)
@@ -139,7 +156,7 @@ def _wait_for_command(orders: int) -> list[str]:
     return list(command)
 
 
-def _become(command: list[str]) -> None:
+def _exec(command: list[str]) -> None:
     for number in (_SIGPIPE, _SIGXFSZ):  # Python ignores these, and the command would inherit that
         _libc.signal(number, None)
     os.execvp(command[0], command)
@@ -153,7 +170,7 @@ def main() -> None:
     if "landlock" in options:
         _refuse_outer_sockets()
     if options["channel"]:
-        _hand_out_sockets(int(options["channel"]), options["listen"].split(), stay="reachable" in options)
+        _send_sockets_to_monitor(int(options["channel"]), options["listen"].split(), stay="reachable" in options)
     for name, path in pairs:
         if name == "hold":
             _hold_database(path)
@@ -161,11 +178,12 @@ def main() -> None:
         calls = (value.split() for name, value in pairs if name == "call")
         _listen_to_renames(bytes.fromhex(options["renames"]), {int(number): call for number, call in calls})
     try:
-        command = command or _wait_for_command(int(options["orders"]))
+        if not command:
+            command = _wait_for_command(int(options["orders"]))
         if "renames" in options:
             _run_as_child(command)
         else:
-            _become(command)
+            _exec(command)
     except OSError as error:
         print(f"failed to execute {command[0] if command else 'it'}: {error.strerror}", file=sys.stderr)
         sys.exit(127)

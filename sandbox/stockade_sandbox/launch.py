@@ -41,18 +41,21 @@ def bwrap_for(spec: SandboxSpec) -> str:
 
 
 def command_line(spec: SandboxSpec, command: Sequence[str]) -> list[str]:
-    """For a person to read. A real launch passes descriptors in place of the paths."""
+    """Return the command line for a person to read. A real launch passes descriptors in place of the paths."""
     bwrap = bwrap_for(spec)
-    return [bwrap, *bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap))]
+    return [bwrap, *bwrap_argv(spec, command, sized_tmp=b"--size" in _supported_options(bwrap))]
 
 
 @cache
-def _options(bwrap: str) -> frozenset[bytes]:
+def _supported_options(bwrap: str) -> frozenset[bytes]:
     return frozenset(subprocess.run([bwrap, "--help"], capture_output=True, env={}, cwd="/").stdout.split())
 
 
 def open_source(path: str) -> int:
-    """What a mount will show. The model may be able to swap a folder on the way to it for a link."""
+    """Open the source of a mount, and refuse it if the path now passes through a symbolic link.
+
+    The model may be able to swap a folder on the way for a link, to get another folder mounted.
+    """
     try:
         fd = os.open(path, os.O_PATH)
     except OSError as error:
@@ -63,7 +66,7 @@ def open_source(path: str) -> int:
     return fd
 
 
-def _after_exec_shim(spec: SandboxSpec, channel: str, orders: str, command: Sequence[str]) -> list[str]:
+def _through_exec_shim(spec: SandboxSpec, channel: str, orders: str, command: Sequence[str]) -> list[str]:
     addresses = [f"{host}:{port}" for host, port in network.listeners(spec.network, spec.shared_ports)]
     options = [f"channel={channel}", f"orders={orders}", f"listen={' '.join(addresses)}"]
     options += [f"hold={path}" for path in spec.held_databases]
@@ -74,23 +77,29 @@ def _after_exec_shim(spec: SandboxSpec, channel: str, orders: str, command: Sequ
     return [*runtime.exec_shim_command(), *options, "--", *command]
 
 
-def _entering(namespace: tuple[int, int]) -> list[str]:
-    """The descriptors are named, not passed: the program would inherit them."""
+def _nsenter_prefix(namespace: tuple[int, int]) -> list[str]:
+    """Return the `nsenter` prefix that joins a user and a mount namespace.
+
+    The descriptors are named through /proc rather than passed, since the program would inherit passed ones.
+    """
     user, mounts = (f"/proc/{os.getpid()}/fd/{fd}" for fd in namespace)
     return ["/usr/bin/nsenter", "--preserve-credentials", f"--user={user}", f"--mount={mounts}", "--"]
 
 
-def _relay(access: NetworkAccess) -> "Relay":
-    """A server that gives no sandbox a network never loads the relay. The registry loads it for the others."""
+def _make_relay(access: NetworkAccess) -> "Relay":
+    """Import the relay on first use, so a server without a network never loads it.
+
+    The registry preloads it for the others.
+    """
     from stockade_sandbox.relay import Relay
 
     return Relay(access)
 
 
 class Sandbox:
-    """A running command. Without one, its exec shim waits for `begin`.
+    """A running sandbox. If it is given no command, its exec shim waits for one from `begin`.
 
-    Start it from the main thread: `--die-with-parent` follows the thread.
+    Start it from the main thread: `--die-with-parent` kills it when the thread that started it ends.
     """
 
     def __init__(
@@ -104,29 +113,31 @@ class Sandbox:
         confined: bool = True,
         inherited: Sequence[int] = (),
     ) -> None:
-        self._info: int | None = None
+        self._status_pipe: int | None = None
         self._spec = spec
         self._stopped = False
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
         self.network = NetworkAccess(spec.network)
         for endpoint, proxy in spec.proxies.items():
             self.network.grant(endpoint, proxy)
-        self.relay = _relay(self.network) if spec.needs_channel else None
+        self.relay = _make_relay(self.network) if spec.needs_channel else None
         self._channel: socket.socket | None = None
         self._orders: socket.socket | None = None
-        self.ran_out_of_memory = False  # as a whole; known once it is stopped
-        self.outlasted_its_grace = False  # known once it is stopped
-        self._joining: threading.Thread | None = None
+        self.ran_out_of_memory = False  # whether its cgroup did; known once it is stopped
+        self.outlasted_its_grace = False  # whether it outlived SIGTERM; known once it is stopped
+        self._cgroup_thread: threading.Thread | None = None
         runtime.require_same_installation()
-        cgroups.as_started()  # it can be divided only before we have children
+        cgroups.as_started()  # the cgroup can be set up only while this process has no children
         parents = cgroups.parents() if confined and spec.as_a_whole else None
         self._group = cgroups.Group(parents) if parents else None
         with ExitStack() as stack:
             passed = list(inherited)
             if confined:
-                argv, env = self._confine(spec, command, passed, stack), {}
+                argv = self._confined_argv(spec, command, passed, stack)
+                env = {}
             else:
-                argv, env = limited(spec, command, processes=False), dict(spec.env)
+                argv = limited(spec, command, processes=False)
+                env = dict(spec.env)
             try:
                 self._process = subprocess.Popen(
                     argv,
@@ -142,10 +153,11 @@ class Sandbox:
                 raise SandboxError(f"{argv[0]} did not start: {error.strerror}.") from None
             self._pidfd = open_process(self._process.pid)
             if self._group:
-                self._joining = threading.Thread(target=self._join, args=(self._group, stack.pop_all()))
-                self._joining.start()
+                self._cgroup_thread = threading.Thread(target=self._join_cgroup, args=(self._group, stack.pop_all()))
+                self._cgroup_thread.start()
 
-    def _join(self, group: cgroups.Group, holding: ExitStack) -> None:
+    def _join_cgroup(self, group: cgroups.Group, holding: ExitStack) -> None:
+        """Move the process into its cgroup, or kill it. Closing `holding` then lets bubblewrap go on."""
         with holding:
             try:
                 group.add(self._process.pid)
@@ -153,16 +165,24 @@ class Sandbox:
                 _log.error("A sandbox cannot join its cgroup, so it is not started: %s", error)
                 signal_process(self._pidfd, signal.SIGKILL)
 
-    def _confine(self, spec: SandboxSpec, command: Sequence[str], passed: list[int], stack: ExitStack) -> list[str]:
-        def passing(fd: int) -> str:
+    def _confined_argv(
+        self, spec: SandboxSpec, command: Sequence[str], passed: list[int], stack: ExitStack
+    ) -> list[str]:
+        """Return the whole command line that starts the sandbox.
+
+        The descriptors that it must inherit are added to `passed`, and `stack` closes this process's copies.
+        """
+
+        def pass_fd(fd: int) -> str:
             stack.callback(os.close, fd)
             passed.append(fd)
             return str(fd)
 
         def opened(mount: list[str]) -> list[str]:
+            """Check that a mount's source is not behind a link, and mount it by descriptor if bubblewrap can."""
             option, path = mount[0], mount[-1]
             if option == "--file":
-                return [option, passing(memory_file(spec.data[path])), path]
+                return [option, pass_fd(memory_file(spec.data[path])), path]
             if path in spec.stand_ins:  # a mount on a missing path would leave a placeholder on the host
                 os.close(open_source(path))
             if path in spec.masks:
@@ -172,12 +192,12 @@ class Sandbox:
                     os.close(open_source(lower))
             elif option in ("--bind", "--ro-bind"):
                 if by_descriptor:
-                    return [f"{option}-fd", passing(open_source(mount[1])), path]
+                    return [f"{option}-fd", pass_fd(open_source(mount[1])), path]
                 os.close(open_source(mount[1]))
             return mount
 
         bwrap = bwrap_for(spec)
-        by_descriptor = b"--bind-fd" in _options(bwrap)
+        by_descriptor = b"--bind-fd" in _supported_options(bwrap)
         try:
             rules = seccomp.program(spec.unix_sockets)
         except (ImportError, RuntimeError):
@@ -186,38 +206,41 @@ class Sandbox:
             channel = ""
             if spec.needs_channel:
                 self._channel, theirs = socket.socketpair()
-                channel = passing(theirs.detach())
+                channel = pass_fd(theirs.detach())
             orders = ""
             if not command:
                 self._orders, theirs = socket.socketpair()
-                orders = passing(theirs.detach())
-            command = _after_exec_shim(spec, channel, orders, command)
-        arguments = bwrap_argv(spec, command, sized_tmp=b"--size" in _options(bwrap), opened=opened)
+                orders = pass_fd(theirs.detach())
+            command = _through_exec_shim(spec, channel, orders, command)
+        arguments = bwrap_argv(spec, command, sized_tmp=b"--size" in _supported_options(bwrap), opened=opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
-        self._info, info = os.pipe()
+        self._status_pipe, info = os.pipe()
         options = {"--seccomp": memory_file(rules), "--args": memory_file(environment), "--json-status-fd": info}
         inner = [bwrap]
         for option, fd in options.items():
-            inner += [option, passing(fd)]
+            inner += [option, pass_fd(fd)]
         chain = [[*inner, *arguments]]
         if layers.to_mount(spec.overlays):
             chain.insert(0, [bwrap, "--die-with-parent", *layers.outer_arguments(spec.overlays)])
-        if self._group:  # the first bwrap reads this to its end before it starts anything, and it ends once that joined
+        # The first bwrap waits for the end of this pipe, which is closed once it has joined the cgroup. So it starts
+        # nothing outside the limits.
+        if self._group:
             try:
                 self._group.make(spec.memory, spec.processes + len(chain))  # each bwrap leaves a process outside
             except OSError as error:
                 raise SandboxError(f"Its cgroup cannot be made: {error.strerror} ({error.filename}).") from None
-            waiting, holding = os.pipe()
+            wait_fd, holding = os.pipe()
             stack.callback(os.close, holding)
-            chain[0][1:1] = ["--args", passing(waiting)]
+            chain[0][1:1] = ["--args", pass_fd(wait_fd)]
         if spec.namespace:
-            chain.insert(0, _entering(spec.namespace))
+            chain.insert(0, _nsenter_prefix(spec.namespace))
         return [word for argv in chain for word in argv]
 
     async def begin(self, command: Sequence[str], directory: str) -> None:
+        """Send the command to an exec shim that is waiting for one."""
         assert self._orders
-        with self._orders, suppress(ConnectionError):  # it has failed to start, which `wait` then tells
+        with self._orders, suppress(ConnectionError):  # the sandbox failed to start, which `wait` will report
             self._orders.setblocking(False)
             await pipes.write(self._orders.fileno(), marshal.dumps((list(command), directory)))
 
@@ -230,16 +253,16 @@ class Sandbox:
 
     @property
     def running(self) -> bool:
-        return not self._stopped and not self._ended(os.WNOHANG)
+        return not self._stopped and not self._exit_status(os.WNOHANG)
 
-    def _ended(self, flags: int = 0) -> os.waitid_result | None:
+    def _exit_status(self, flags: int = 0) -> os.waitid_result | None:
         # WNOWAIT keeps the process id ours until `stop` has used it.
         return os.waitid(P_PIDFD, self._pidfd, os.WEXITED | os.WNOWAIT | flags)
 
     async def wait(self) -> int:
         """The exit code. Signal N shows as 128 + N."""
         await pipes.ready(self._pidfd)
-        ended = self._ended()
+        ended = self._exit_status()
         assert ended
         return ended.si_status + (0 if ended.si_code == os.CLD_EXITED else 128)
 
@@ -253,7 +276,7 @@ class Sandbox:
             stack.callback(self._reap)
             if self.relay:
                 stack.callback(self.relay.close)
-            leader, init = await self._leader(stack)
+            leader, init = await self._find_leader(stack)
             if running and gently:
                 with suppress(ProcessLookupError):
                     os.killpg(leader, signal.SIGTERM)
@@ -268,23 +291,23 @@ class Sandbox:
                 await pipes.ready(init)
                 await pipes.ready(self._pidfd)  # each bwrap ends after the one that it has started
 
-    async def _leader(self, stack: ExitStack) -> tuple[int, int | None]:
-        """The process group to signal, and a handle on the sandbox's first process if that still lives."""
-        if self._info is None:
+    async def _find_leader(self, stack: ExitStack) -> tuple[int, int | None]:
+        """Return the process group to signal, and a pidfd of the sandbox's first process if that is still alive."""
+        if self._status_pipe is None:
             return self._process.pid, None
-        stack.callback(os.close, self._info)
-        os.set_blocking(self._info, False)
-        said = b""
-        while b"\n" not in said and (chunk := await pipes.read(self._info)):
-            said += chunk
+        stack.callback(os.close, self._status_pipe)
+        os.set_blocking(self._status_pipe, False)
+        status = b""
+        while b"\n" not in status and (chunk := await pipes.read(self._status_pipe)):
+            status += chunk
         with suppress(BlockingIOError):
-            said += os.read(self._info, 1 << 16)
+            status += os.read(self._status_pipe, 1 << 16)
         with suppress(ValueError, OSError):
-            self.executed = b"exit-code" in said
-            info = json.loads(said.partition(b"\n")[0])
+            self.executed = b"exit-code" in status
+            info = json.loads(status.partition(b"\n")[0])
             init = open_process(info["child-pid"])
             stack.callback(os.close, init)
-            # The number may have passed to a stranger, if the sandbox ended long ago.
+            # If the sandbox ended long ago, an unrelated process may have its process id now.
             if os.stat(f"/proc/{info['child-pid']}/ns/pid").st_ino == info.get("pid-namespace"):
                 return info["child-pid"], init
         return self._process.pid, None
@@ -292,13 +315,13 @@ class Sandbox:
     def _reap(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        if self._joining:
-            self._joining.join()
+        if self._cgroup_thread:
+            self._cgroup_thread.join()
         self._process.wait()
         for unused in filter(None, (self._orders, self._channel)):
             unused.close()
         os.close(self._pidfd)
         if self._group:
-            with suppress(OSError):  # the next Stockade removes it
+            with suppress(OSError):  # a later Stockade removes a group that is left
                 self.ran_out_of_memory = self._group.ran_out_of_memory()
                 self._group.remove()

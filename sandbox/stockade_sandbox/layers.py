@@ -21,7 +21,7 @@ def to_mount(overlays: Mapping[str, Overlay]) -> list[str]:
 
 
 def _scratch(overlays: Mapping[str, Overlay]) -> str:
-    """An empty folder, on which the outer namespace keeps its mounts."""
+    """Return an empty folder, on which the outer namespace keeps its mounts."""
     if shared := next((overlay.mounted_at for overlay in overlays.values() if overlay.mounted_at), None):
         return f"{os.path.dirname(shared)}/empty"
     return next(f"{overlay.layer}/{MERGED}" for overlay in overlays.values() if overlay.layer)
@@ -36,7 +36,10 @@ def source_of(overlays: Mapping[str, Overlay], path: str) -> str:
 
 
 def outer_arguments(overlays: Mapping[str, Overlay]) -> list[str]:
-    """For the outer bubblewrap. The command that is to see the overlays can follow."""
+    """Return the arguments of the outer bubblewrap, which mounts the overlays.
+
+    Append the command that is to see them.
+    """
     argv = ["--unshare-user", "--cap-add", "ALL", "--dev-bind", "/", "/", "--"]
     argv += [sys.executable, "-I", "-S", "-B", os.path.realpath(mounting.__file__), _scratch(overlays)]
     for path in to_mount(overlays):

@@ -1,4 +1,4 @@
-"""Following symbolic links one name at a time, so that the way can be judged and not only its end."""
+"""Resolves symbolic links one name at a time, so that every step of a path can be judged, not only its end."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -16,26 +16,28 @@ class Route(NamedTuple):
     stopped: bool  # it led into a folder that must not be looked into, so `end` is resolved only that far
 
 
-def _inside(path: str, folders: Sequence[str]) -> bool:
+def _is_inside_any(path: str, folders: Sequence[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
 def follow(path: str, stop_at: Sequence[str] = (), readlink: Callable[[str], str] = os.readlink) -> Route:
     """Resolve an absolute path, which need not exist. No name inside one of `stop_at` is looked up."""
     reached = "/"
-    waiting = path.split("/")[::-1]
+    remaining_names = path.split("/")[::-1]
     steps: list[str] = []
     links: list[tuple[str, str]] = []
-    while waiting and len(links) <= MAX_LINKS:
-        name = waiting.pop()
+    while remaining_names and len(links) <= MAX_LINKS:
+        name = remaining_names.pop()
         if name in ("", "."):
             continue
         if name == "..":
             reached = os.path.dirname(reached)
             continue
         step = os.path.join(reached, name)
-        if _inside(reached, stop_at):
-            return Route(os.path.join(step, *filter(None, reversed(waiting))), tuple(steps), tuple(links), True)
+        if _is_inside_any(reached, stop_at):
+            return Route(
+                os.path.join(step, *filter(None, reversed(remaining_names))), tuple(steps), tuple(links), stopped=True
+            )
         steps.append(step)
         try:
             text = readlink(step)
@@ -43,12 +45,12 @@ def follow(path: str, stop_at: Sequence[str] = (), readlink: Callable[[str], str
             reached = step
             continue
         links.append((step, text))
-        waiting += text.split("/")[::-1]
+        remaining_names += text.split("/")[::-1]
         if text.startswith("/"):
             reached = "/"
-    if len(links) > MAX_LINKS:  # a circle: nothing can be opened through it
+    if len(links) > MAX_LINKS:  # a loop of links: nothing can be opened through it
         reached = links[-1][0]
-    return Route(reached, tuple(steps), tuple(links), _inside(reached, stop_at))
+    return Route(reached, tuple(steps), tuple(links), _is_inside_any(reached, stop_at))
 
 
 def trace(paths: Iterable[str], stop_at: Sequence[str] = ()) -> tuple[tuple[str, ...], Links]:

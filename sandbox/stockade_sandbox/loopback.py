@@ -1,4 +1,4 @@
-"""A sandbox's own network, from outside: through the sockets that its exec shim makes there."""
+"""Lets the monitor listen and connect on a sandbox's loopback, through sockets that the exec shim makes inside."""
 
 import asyncio
 import os
@@ -10,7 +10,10 @@ from stockade_sandbox.network import LOCALHOST, Address, Endpoint, Unreachable, 
 
 
 def _tcp_socket(fds: list[int]) -> socket.socket | None:
-    """A program may have taken the exec shim over, and sent anything."""
+    """Return the first descriptor if it is a TCP socket, and close all else.
+
+    A program may have taken over the exec shim, and sent any descriptors.
+    """
     for extra in fds[1:]:
         os.close(extra)
     if not fds:
@@ -32,29 +35,29 @@ class Loopback:
     def __init__(self, channel: socket.socket) -> None:
         channel.setblocking(False)
         self._channel = channel
-        self._waiting: deque[asyncio.Future[socket.socket | None]] = deque()  # answers come in order
+        self._waiting: deque[asyncio.Future[socket.socket | None]] = deque()  # the sockets arrive in this order
 
     async def receive(self) -> socket.socket | None:
-        """The exec shim's next answer. None if it has no socket to give, or is gone."""
+        """Return the next socket that the exec shim sends. None if it could not make one, or is gone."""
         if self._channel.fileno() < 0:
             return None
         loop = asyncio.get_running_loop()
-        answer = loop.create_future()
-        self._waiting.append(answer)
-        loop.add_reader(self._channel.fileno(), self._answer_one)
-        received: socket.socket | None = await answer
+        future = loop.create_future()
+        self._waiting.append(future)
+        loop.add_reader(self._channel.fileno(), self._deliver_next_socket)
+        received: socket.socket | None = await future
         return received
 
-    def _answer_one(self) -> None:
+    def _deliver_next_socket(self) -> None:
         fds: list[int] = []
         with suppress(OSError):
             _, fds, _, _ = socket.recv_fds(self._channel, 1, 1)
         received = _tcp_socket(fds)
-        answer = self._waiting.popleft()
+        future = self._waiting.popleft()
         if not self._waiting:
-            answer.get_loop().remove_reader(self._channel.fileno())
-        if not answer.cancelled():
-            answer.set_result(received)
+            future.get_loop().remove_reader(self._channel.fileno())
+        if not future.cancelled():
+            future.set_result(received)
         elif received:
             received.close()
 
@@ -76,7 +79,9 @@ class Loopback:
 
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
         loop = asyncio.get_running_loop()
-        for address in [str(literal)] if (literal := as_address(host)) else LOCALHOST:
+        literal = as_address(host)
+        addresses = (str(literal),) if literal else LOCALHOST
+        for address in addresses:
             with suppress(OSError), await self._new_socket(address) as inside:
                 await loop.sock_connect(inside, (address, port))
                 await loop.create_connection(lambda: protocol, sock=inside.dup())
@@ -87,6 +92,6 @@ class Loopback:
         if self._waiting:
             self._waiting[0].get_loop().remove_reader(self._channel.fileno())
         while self._waiting:
-            if not (answer := self._waiting.popleft()).cancelled():
-                answer.set_result(None)
+            if not (future := self._waiting.popleft()).cancelled():
+                future.set_result(None)
         self._channel.close()

@@ -30,7 +30,10 @@ def read() -> list[Mount]:
 
 
 def showing(mounts: list[Mount], path: str) -> Mount | None:
-    """The one that shows the path. The table also lists mounts that others cover, so the kernel is asked."""
+    """Return the mount that the path is on.
+
+    The kernel is asked, since the table also lists mounts that others cover.
+    """
     try:
         fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     except OSError:
@@ -43,7 +46,7 @@ def showing(mounts: list[Mount], path: str) -> Mount | None:
 
 
 def inside(mounts: list[Mount], folder: str) -> list[Mount]:
-    """Those that lie directly on the folder's own mount, somewhere below the folder."""
+    """Return the mounts below the folder whose parent is the folder's own mount."""
     start = folder.rstrip("/") + "/"
     below = [mount for mount in mounts if mount.path.startswith(start)]
     own = showing(mounts, folder) if below else None

@@ -11,7 +11,7 @@ import ctypes
 import os
 import sys
 
-_REMOUNT = 32
+_MS_REMOUNT = 32
 _PR_CAP_AMBIENT = 47
 _PR_CAP_AMBIENT_CLEAR_ALL = 4
 
@@ -23,40 +23,44 @@ def _check(result: int, what: str) -> None:
         sys.exit(f"the overlay's {what} failed: {os.strerror(ctypes.get_errno())}")
 
 
-def _opened(path: str) -> str:
-    """A comma or a colon in the path itself would be read as part of the mount's options."""
+def _fd_path(path: str) -> str:
+    """Open the path, and return its name under /proc.
+
+    A comma or a colon in the real path would be read as a mount option.
+    """
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
-def _mount(place: str, layer: str, lower: list[str], empty: str) -> None:
+def _mount(mount_point: str, layer: str, lower: list[str], empty: str) -> None:
     if layer:
         # Unless it is volatile, unmounting waits until the layer's whole file system is on the disk.
-        options = f"upperdir={_opened(layer + '/upper')},workdir={_opened(layer + '/work')},volatile,"
+        options = f"upperdir={_fd_path(layer + '/upper')},workdir={_fd_path(layer + '/work')},volatile,"
     else:
         options = ""
-        lower = [empty, *lower]  # a read-only overlay needs two
-    options += f"lowerdir={':'.join(map(_opened, reversed(lower)))},userxattr"
-    os.mkdir(place)
-    _check(_libc.mount(b"overlay", os.fsencode(place), b"overlay", 0, options.encode()), "mount")
+        lower = [empty, *lower]  # a read-only overlay needs at least two lower folders
+    options += f"lowerdir={':'.join(map(_fd_path, reversed(lower)))},userxattr"
+    os.mkdir(mount_point)
+    _check(_libc.mount(b"overlay", os.fsencode(mount_point), b"overlay", 0, options.encode()), "mount")
 
 
 def main() -> None:
     words = iter(sys.argv[1:])
     scratch = next(words)
     _check(_libc.mount(b"tmpfs", os.fsencode(scratch), b"tmpfs", 0, None), "scratch folder")
-    os.mkdir(empty := f"{scratch}/empty")
-    places = []
-    for place in iter(words.__next__, "--"):
+    empty = f"{scratch}/empty"
+    os.mkdir(empty)
+    mount_points = []
+    for mount_point in iter(words.__next__, "--"):
         layer, *lower = iter(words.__next__, ";")
-        _mount(place, layer, lower, empty)
-        places.append(os.fsencode(place))
+        _mount(mount_point, layer, lower, empty)
+        mount_points.append(os.fsencode(mount_point))
     if command := list(words):
         _check(_libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0), "dropping of capabilities")
         os.execve(command[0], command, {})
     print(os.getpid(), flush=True)
     while os.read(0, 1):
-        for each in places:
-            _check(_libc.mount(None, each, None, _REMOUNT, None), "remount")
+        for each in mount_points:
+            _check(_libc.mount(None, each, None, _MS_REMOUNT, None), "remount")
         os.write(1, b".")
 
 

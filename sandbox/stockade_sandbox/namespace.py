@@ -28,6 +28,7 @@ class Namespace:
 
 
 async def mount(spec: SandboxSpec) -> Namespace:
+    """Mount the specification's overlays in a new namespace, which lasts until it is closed."""
     for overlay in spec.overlays.values():
         for lower in overlay.lower:
             os.close(open_source(lower))
@@ -39,21 +40,21 @@ async def mount(spec: SandboxSpec) -> Namespace:
             process = subprocess.Popen(argv, stdin=fd, stdout=fd, stderr=fd, env={}, cwd="/", start_new_session=True)
         on_failure.callback(process.wait)
         on_failure.enter_context(ours).setblocking(False)
-        said = b""
-        while not said.endswith(b"\n") and (more := await pipes.read(ours.fileno())):
-            said += more
-        if not said.strip().isdigit():
-            raise explain(said.decode(errors="replace"))
+        output = b""
+        while not output.endswith(b"\n") and (chunk := await pipes.read(ours.fileno())):
+            output += chunk
+        if not output.strip().isdigit():
+            raise explain(output.decode(errors="replace"))
 
-        def opened(path: str) -> int:
-            fd = os.open(f"/proc/{int(said)}/{path}", os.O_RDONLY)
+        def open_in_proc(path: str) -> int:
+            fd = os.open(f"/proc/{int(output)}/{path}", os.O_RDONLY)
             on_failure.callback(os.close, fd)
             return fd
 
         places = {path: layers.source_of(spec.overlays, path) for path in layers.to_mount(spec.overlays)}
         overlays = {path: dataclasses.replace(spec.overlays[path], mounted_at=place) for path, place in places.items()}
-        views = {path: opened(f"root{place}") for path, place in places.items()}
-        user, mounts = opened("ns/user"), opened("ns/mnt")
+        views = {path: open_in_proc(f"root{place}") for path, place in places.items()}
+        user, mounts = open_in_proc("ns/user"), open_in_proc("ns/mnt")
         on_failure.pop_all()
     ours.setblocking(True)
     return Namespace(user, mounts, overlays, views, ours.detach(), process)

@@ -59,7 +59,10 @@ def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
 
 
 def forwards(endpoints: Sequence[Endpoint]) -> dict[Endpoint, Address]:
-    """A listener for each plain endpoint. `localhost` keeps its place, so that programs find it unaided."""
+    """Return the address inside the sandbox of each endpoint that is not a wildcard.
+
+    `localhost` stays at 127.0.0.1, so that programs find it without configuration.
+    """
     loopback_of: dict[str, str] = {}
     listeners: dict[Endpoint, Address] = {}
     for endpoint in dict.fromkeys(endpoints):
@@ -86,11 +89,15 @@ def is_loopback(host: str) -> bool:
 
 
 def listeners(endpoints: Sequence[Endpoint], shared_ports: Sequence[int]) -> dict[Address, Endpoint | int | None]:
-    """Each address that a sandbox starts with, and what is behind it: an endpoint, a shared port, or the proxy."""
+    """Return the addresses to listen on in a new sandbox.
+
+    Each leads to an endpoint, a shared port, or the proxy (None).
+    """
     found: dict[Address, Endpoint | int | None] = {(host, port): port for port in shared_ports for host in LOCALHOST}
     if endpoints:
         found[PROXY] = None
     for endpoint, (host, port) in forwards(endpoints).items():
-        for each in LOCALHOST if host in LOCALHOST else [host]:
+        hosts = LOCALHOST if host in LOCALHOST else (host,)
+        for each in hosts:
             found[each, port] = endpoint
     return found

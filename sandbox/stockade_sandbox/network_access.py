@@ -24,6 +24,7 @@ class NetworkAccess:
         self.proxies[endpoint.host, endpoint.port] = proxy
 
     def grant_for(self, host: str, port: int) -> Endpoint:
+        """Return the endpoint that covers this host and port, preferring any other to `public`. Raises Unreachable."""
         for endpoint in sorted(self.endpoints, key=lambda each: each.host == PUBLIC):
             if endpoint.covers(host, port):
                 return endpoint
@@ -31,5 +32,5 @@ class NetworkAccess:
 
 
 def ungranted(trouble: Iterable[str]) -> tuple[str, ...]:
-    """The endpoints among a relay's complaints that a grant would open."""
+    """Return the endpoints in a relay's errors that were refused only for lack of a grant."""
     return tuple(found[1] for line in trouble if (found := _UNGRANTED.fullmatch(line)))

@@ -18,7 +18,10 @@ class OuterProxy:
     authorization: bytes  # a header's line, or nothing
 
     def head(self, request: Request) -> bytes:
-        """The proxy takes orders from this, so the host in it is the one that was judged."""
+        """Return the request head for the outer proxy.
+
+        It is rebuilt from the host that was checked, so it can name no other.
+        """
         target = str(Endpoint(request.host, request.port)).encode()
         if request.is_tunnel:
             return b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (target, target, self.authorization)
@@ -28,7 +31,7 @@ class OuterProxy:
         return b"%b http://%b%b%b\r\n" % (request.method, target, request.head, self.authorization)
 
     async def connect(self, request: Request, protocol: asyncio.Protocol) -> None:
-        """A tunnel is open when this returns. Any other request is still to be sent."""
+        """Connect to the proxy. For CONNECT, also open the tunnel. The caller sends any other request itself."""
         loop = asyncio.get_running_loop()
         for family, _, _, _, address in await loop.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM):
             with socket.socket(family) as connection:
@@ -46,7 +49,10 @@ class OuterProxy:
 
 
 async def _expect_success(connection: socket.socket, request: Request) -> None:
-    """One byte at a time, since what follows the head is the server's."""
+    """Read the proxy's reply to CONNECT, and raise unless it is a success.
+
+    It is read one byte at a time, since what follows the head belongs to the tunnel.
+    """
     head = bytearray()
     while not head.endswith(b"\r\n\r\n"):
         byte = await asyncio.get_running_loop().sock_recv(connection, 1)
@@ -59,14 +65,14 @@ async def _expect_success(connection: socket.socket, request: Request) -> None:
 
 
 def is_exempt(endpoint: Endpoint) -> bool:
-    """By NO_PROXY."""
+    """Whether NO_PROXY exempts the endpoint."""
     import urllib.request  # most servers never relay, and it would slow their start
 
     return bool(urllib.request.proxy_bypass(f"{endpoint.host}:{endpoint.port}"))
 
 
 def from_environment(scheme: str, endpoint: Endpoint) -> str:
-    """The URL of the proxy, or nothing."""
+    """Return the URL of the proxy that the environment sets for this endpoint, or an empty string."""
     import urllib.request
 
     if is_loopback(endpoint.host) or is_exempt(endpoint):
@@ -75,7 +81,10 @@ def from_environment(scheme: str, endpoint: Endpoint) -> str:
 
 
 def for_request(request: Request, chosen: Mapping[tuple[str, int], str]) -> OuterProxy | None:
-    """`chosen` has the URL, or nothing, for each host and port whose proxy does not come from the environment."""
+    """Return the outer proxy for a request, if any.
+
+    `chosen` overrides the environment by host and port. An empty URL there means no proxy.
+    """
     scheme = "https" if request.is_tunnel else "http"
     url = chosen.get((request.host, request.port))
     if url is None:

@@ -26,7 +26,7 @@ async def ready(fd: int, *, write: bool = False) -> None:
 
 
 async def read(fd: int, most: int = 1 << 16) -> bytes:
-    """Up to `most` bytes, or none at the end."""
+    """Return up to `most` bytes, or no bytes at the end of the stream."""
     while True:
         try:
             return os.read(fd, most)
@@ -47,7 +47,7 @@ async def write(fd: int, data: bytes) -> None:
 
 
 class Reader:
-    """For a descriptor that is waited on again and again. It stays registered, which spares each wait several calls."""
+    """Reads a descriptor that is waited on repeatedly. It stays registered with the loop, which saves system calls."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -55,7 +55,7 @@ class Reader:
         self._waiter: asyncio.Future[None] | None = None
 
     async def read(self) -> bytes:
-        """What has arrived, or nothing at the end."""
+        """Wait for data and return it. Return no bytes at the end of the stream."""
         while True:
             if not self._loop:
                 self._loop = asyncio.get_running_loop()

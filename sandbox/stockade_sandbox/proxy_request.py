@@ -17,7 +17,7 @@ _NOT_A_PROXY_REQUEST = "the request is not for an HTTP proxy"
 class Request:
     host: str
     port: int
-    body: bytes  # as much of it as has come
+    body: bytes  # the part that has arrived so far
     method: bytes = b"CONNECT"
     head: bytes = b""  # from the path to the last header
     length: int | None = None  # of the whole body, if the head gives it
@@ -28,7 +28,7 @@ class Request:
 
 
 def parse(received: bytes) -> Request:
-    """Where a request to the proxy goes. `received` is its head and whatever came behind that."""
+    """Parse a request to the proxy. `received` is its head and any bytes that followed."""
     import h11  # most servers never relay, and it would slow their start
 
     if received.startswith(b"CONNECT "):

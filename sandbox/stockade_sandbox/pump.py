@@ -5,12 +5,15 @@ from typing import Any
 
 
 class End(asyncio.Protocol):
-    """One side of a relayed connection. What it receives goes to its peer, no faster than that takes it."""
+    """One side of a relayed connection.
+
+    It writes what it receives to its peer, and pauses reading when the peer falls behind.
+    """
 
     transport: asyncio.Transport
     peer: "End | None" = None
     ended = False
-    greeting = b""  # for the peer, ahead of all that is received
+    greeting = b""  # sent to the peer on connecting, before any received data
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport

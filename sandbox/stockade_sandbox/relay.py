@@ -27,7 +27,7 @@ from stockade_sandbox.pump import End
 from stockade_sandbox.spec import SandboxSpec
 
 MAX_CONNECTIONS = 256
-MAX_TROUBLES = 10
+MAX_REPORTED_ERRORS = 10
 CONNECT_SECONDS = 10
 LOOKUP_SECONDS = 2  # behind an outer proxy, where names often do not resolve at all
 
@@ -50,14 +50,14 @@ async def _connect_through(proxy: OuterProxy, request: Request, protocol: asynci
         raise Unreachable(f"{Endpoint(request.host, request.port)}: the outer proxy does not answer") from None
 
 
-class _Inner(End):
-    """The side that was accepted. It holds what arrives until the other side is there."""
+class _SandboxEnd(End):
+    """The sandbox's side of a connection. It buffers what arrives until the outer side is connected."""
 
     def __init__(self, relay: "Relay", connector: Connector | None) -> None:
         self.relay = relay
-        self.connector = connector  # None: it is for the HTTP proxy
-        self.held = bytearray()
-        self.room: int | None = None  # how many more bytes may be passed on
+        self.connector = connector  # None for a connection to the HTTP proxy
+        self.buffered = bytearray()
+        self.bytes_allowed: int | None = None  # how many more bytes may be passed on
         self.task: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: Any) -> None:
@@ -66,17 +66,17 @@ class _Inner(End):
         if len(self.relay.open) > MAX_CONNECTIONS:
             transport.abort()
         elif self.connector:
-            self.task = asyncio.create_task(self._join())
+            self.task = asyncio.create_task(self._connect_outer_end())
 
     def data_received(self, data: bytes) -> None:
         if self.peer:
-            if self.room is not None:
-                data = data[: self.room]
-                self.room -= len(data)
+            if self.bytes_allowed is not None:
+                data = data[: self.bytes_allowed]
+                self.bytes_allowed -= len(data)
             return super().data_received(data)
-        self.held += data
-        if not self.task and (b"\r\n\r\n" in self.held or len(self.held) > MAX_HEAD):
-            self.task = asyncio.create_task(self._join())
+        self.buffered += data
+        if not self.task and (b"\r\n\r\n" in self.buffered or len(self.buffered) > MAX_HEAD):
+            self.task = asyncio.create_task(self._connect_outer_end())
         if self.task:
             self.transport.pause_reading()
 
@@ -86,38 +86,38 @@ class _Inner(End):
         if self.task:
             self.task.cancel()
 
-    async def _join(self) -> None:
+    async def _connect_outer_end(self) -> None:
         outer = End()
         outer.peer = self
         try:
             await (self.connector or self._serve_as_proxy)(outer)
         except Unreachable as error:
-            if len(self.relay.access.trouble) < MAX_TROUBLES:
+            if len(self.relay.access.trouble) < MAX_REPORTED_ERRORS:
                 self.relay.access.trouble[str(error)] = None
             if not self.connector:
                 self.transport.write(b"HTTP/1.1 502 Refused by Stockade\r\nContent-Length: 0\r\n\r\n")
             self.transport.close()
             return
         self.peer = outer
-        self.data_received(bytes(self.held))
-        self.held.clear()
+        self.data_received(bytes(self.buffered))
+        self.buffered.clear()
         if not self.transport.is_closing():
             self.transport.resume_reading()
 
     async def _serve_as_proxy(self, outer: End) -> None:
-        request = proxy_request.parse(bytes(self.held))
+        request = proxy_request.parse(bytes(self.buffered))
         proxy = outer_proxy.for_request(request, self.relay.access.proxies)
         if proxy:
-            request = await self.relay.judged(request)
+            request = await self.relay.checked_for_outer_proxy(request)
         if request.is_tunnel:
             head = b""
             outer.greeting = b"HTTP/1.1 200 Connected\r\n\r\n"
         elif proxy:
             head = proxy.head(request)
-            self.room = len(head) + (request.length or 0)  # a second request could name any host
+            self.bytes_allowed = len(head) + (request.length or 0)  # a second request could name any host
         else:
             head = b"%b %b\r\n" % (request.method, request.head)
-        self.held[:] = head + request.body  # more may be added while the connection is made
+        self.buffered[:] = head + request.body  # more may be added while the connection is made
         if proxy:
             await _connect_through(proxy, request, outer)
         else:
@@ -130,24 +130,27 @@ class Relay:
         self._resolve = resolver
         self._servers: dict[asyncio.Server, int | None] = {}  # each with its port, if that is a shared one
         self.loopback: Loopback | None = None  # the sandbox's own, if it is reachable
-        self.open: set[_Inner] = set()
+        self.open: set[_SandboxEnd] = set()
 
     async def serve(self, channel: socket.socket, spec: SandboxSpec, connect: PortConnector | None) -> bool:
-        """Take the listeners that the exec shim hands out. False if the sandbox did not get that far."""
+        """Accept connections on the listeners that the exec shim sends.
+
+        Return False if the sandbox failed before that.
+        """
         loopback = self.loopback = Loopback(channel)
-        for behind in listeners(self.access.endpoints, spec.shared_ports).values():
+        for target in listeners(self.access.endpoints, spec.shared_ports).values():
             if not (listener := await loopback.receive()):
                 continue
-            if not isinstance(behind, int):
-                await self.accept(listener, behind)
+            if not isinstance(target, int):
+                await self.accept(listener, target)
             elif connect:
-                await self.accept_shared(listener, behind, connect)
-        if last := await loopback.receive():
-            last.close()
+                await self.accept_shared(listener, target, connect)
+        if ready_signal := await loopback.receive():
+            ready_signal.close()
         if not spec.reachable:
             loopback.close()
             self.loopback = None
-        return bool(last)
+        return bool(ready_signal)
 
     async def accept(self, listener: socket.socket, endpoint: Endpoint | None) -> None:
         """Forward to `endpoint`, or with none, act as an HTTP proxy."""
@@ -158,10 +161,10 @@ class Relay:
         self._servers[await self._server(listener, partial(connect, port))] = port
 
     async def _server(self, listener: socket.socket, connector: Connector | None) -> asyncio.Server:
-        return await asyncio.get_running_loop().create_server(lambda: _Inner(self, connector), sock=listener)
+        return await asyncio.get_running_loop().create_server(lambda: _SandboxEnd(self, connector), sock=listener)
 
     async def share(self, port: int, connect: PortConnector) -> None:
-        """Add another sandbox's port, unless this one uses that number itself."""
+        """Forward another sandbox's port into this sandbox, unless this sandbox uses that port itself."""
         for host in LOCALHOST:
             if self.loopback:
                 with suppress(OSError):
@@ -196,8 +199,12 @@ class Relay:
             problem = "the name does not resolve"
         raise Unreachable(f"{Endpoint(host, port)}: {problem}")
 
-    async def judged(self, request: Request) -> Request:
-        """As the outer proxy may get it. That looks names up for itself, and may find other addresses."""
+    async def checked_for_outer_proxy(self, request: Request) -> Request:
+        """Check a request that will go through the outer proxy, and return it in the form to send.
+
+        That proxy resolves names itself, and may find other addresses. So under `public`, it is given the checked
+        address.
+        """
         wanted = Endpoint(request.host, request.port)
         grant = self.access.grant_for(request.host, request.port)
         addresses: list[str] = []
@@ -210,7 +217,7 @@ class Relay:
             return request
         if not addresses:
             raise Unreachable(f"{wanted}: the name does not resolve here, so it can be granted only by name")
-        return replace(request, host=addresses[0])  # the sandbox chose the name, and may control its answers
+        return replace(request, host=addresses[0])  # the sandbox chose the name, and may control its DNS
 
     def _may_reach(self, grant: Endpoint, text: str) -> bool:
         address = as_address(text)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from stockade_sandbox.diagnose import Upgraded
 from stockade_sandbox.links import trace
 
-_OWN = ("stockade", "stockade_policy", "stockade_sandbox")
+_OWN_PACKAGES = ("stockade", "stockade_policy", "stockade_sandbox")
 _LIBRARIES = ("msgspec", "pathspec", "psycopg", "pydantic_monty", "pygit2", "re2", "wcmatch")
 # Imports make many objects and free few, so collecting during them would only cost time: a fifth of a worker's start.
 _BOOT = (
@@ -21,8 +21,11 @@ _BOOT_EXEC_SHIM = "import sys; sys.path.append(sys.argv.pop(1)); import stockade
 
 @cache
 def _import_roots() -> tuple[str, ...]:
-    """Where our packages were found. `sys.path` would add the working directory, which is not ours."""
-    specs = (find_spec(name) for name in (*_OWN, *_LIBRARIES))
+    """Return the folders that our packages and libraries were found in.
+
+    `sys.path` may also hold the untrusted working directory.
+    """
+    specs = (find_spec(name) for name in (*_OWN_PACKAGES, *_LIBRARIES))
     origins = (spec.origin for spec in specs if spec and spec.origin)
     return tuple(dict.fromkeys(os.path.dirname(os.path.dirname(origin)) for origin in origins))
 
@@ -37,18 +40,18 @@ def installation() -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
 
 
 def _stamp() -> tuple[int, int] | None:
-    """An installer writes every file anew, so one stands for all."""
+    """Return this file's inode and time. An installer rewrites every file, so one file shows an upgrade."""
     with suppress(OSError):
         status = os.stat(__file__)
         return status.st_ino, status.st_mtime_ns
     return None
 
 
-_AS_IMPORTED = _stamp()
+_STAMP_AT_IMPORT = _stamp()
 
 
 def is_upgraded() -> bool:
-    return _stamp() != _AS_IMPORTED
+    return _stamp() != _STAMP_AT_IMPORT
 
 
 def require_same_installation() -> None:
@@ -57,22 +60,31 @@ def require_same_installation() -> None:
 
 
 class _UpgradeCheck:
-    """Python asks it before each first import. It finds nothing, which leaves the module to the usual finders."""
+    """An import finder that raises after an upgrade.
+
+    Otherwise it finds nothing, and leaves the module to the usual finders.
+    """
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if name.partition(".")[0] in _OWN:
+        if name.partition(".")[0] in _OWN_PACKAGES:
             require_same_installation()
 
 
 def refuse_imports_after_upgrade() -> None:
-    """A changed policy can turn on a server that is not loaded yet. It would be of another version than the rest."""
+    """Make imports of our own modules fail once Stockade has been upgraded.
+
+    A changed policy can turn on a server that is not loaded yet, which would be of another version than the rest.
+    """
     if _UpgradeCheck not in sys.meta_path:
         sys.meta_path.insert(0, _UpgradeCheck)
 
 
 def account(home: str) -> dict[str, bytes]:
-    """Enough of /etc for programs that look up their own user, as ssh does. It names nobody else."""
+    """Return an /etc/passwd and /etc/group for programs that look up their own user, as ssh does.
+
+    They name nobody else.
+    """
     uid, gid = os.getuid(), os.getgid()
     return {
         "/etc/passwd": os.fsencode(f"stockade:x:{uid}:{gid}::{home}:/bin/sh\n"),
@@ -86,6 +98,9 @@ def python_command(module: str) -> list[str]:
 
 
 def exec_shim_command() -> list[str]:
-    """It is imported rather than run, so that its compiled form is used."""
+    """Return the command that runs the exec shim.
+
+    The shim is imported, not run as a script, so its bytecode is reused.
+    """
     root = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
     return [sys.executable, "-I", "-S", "-B", "-c", _BOOT_EXEC_SHIM, root]

@@ -26,7 +26,7 @@ _LOW_32 = 0xFFFFFFFF  # the kernel ignores the high bits of an int, so a compari
 
 @cache
 def program(unix_sockets: bool = False) -> bytes:
-    """The compiled filter. A system call of a foreign architecture kills the caller."""
+    """Return the compiled filter. A system call of a foreign architecture kills the caller."""
     import pyseccomp as seccomp  # it needs libseccomp, whose absence must become a refusal
 
     rules = seccomp.SyscallFilter(seccomp.ALLOW)

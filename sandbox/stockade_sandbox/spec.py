@@ -8,11 +8,14 @@ from stockade_sandbox.network import Endpoint
 
 @dataclass(frozen=True)
 class Overlay:
-    """Host folders that are seen as one, and never written. No socket of the host answers through it."""
+    """Host folders that a sandbox sees merged, and that are never written.
 
-    lower: tuple[str, ...]  # the later ones lie on top; with none, its layer is shown as it is
+    The host's Unix sockets do not work through it.
+    """
+
+    lower: tuple[str, ...]  # later folders cover earlier ones; if there are none, the layer alone is shown
     layer: str = ""  # the folder that takes the changes; without one, it is read-only
-    read_only: bool = False  # although it has a layer, which then only hides things
+    read_only: bool = False  # read-only even with a layer, which then serves only to hide paths
     mounted_at: str = ""  # in the sandbox's `namespace`, if it is mounted already
 
 
@@ -36,27 +39,28 @@ class SandboxSpec:
     unix_sockets: bool = False
     landlock: bool = False  # whether Landlock keeps it from Unix sockets that it did not make
     renames_folders: bool = False  # whether the exec shim stays, and renames the folders that an overlay will not
-    held_databases: tuple[str, ...] = ()  # SQLite files, whose companions must not be deleted while it runs
+    held_databases: tuple[str, ...] = ()  # SQLite files whose -wal and -shm files must outlast the sandbox
     enters_closed_folders: bool = False  # whether it reads this user's files whatever their modes
     changes_closed_folders: bool = False  # whether it writes them too
-    tells_owners_apart: bool = False  # whether this user's files must look different from all others', also for nobody
+    # Whether this user's files must be distinguishable from other users', even if this user is `nobody`.
+    tells_owners_apart: bool = False
     namespace: tuple[int, int] | None = None  # descriptors of the user and mount namespaces to start in
     masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory
     home: str | None = None  # what to show at HOME: a host folder, or "" for an empty one
     overlays: Mapping[str, Overlay] = field(default_factory=dict)  # in place of what `read` or `write` would mount
     stand_ins: Mapping[str, str] = field(default_factory=dict)  # a file, and the one to show in its place
     elsewhere: Mapping[str, str] = field(default_factory=dict)  # a place, and the host path to show there, writable
-    as_a_whole: bool = False  # whether `memory` and `processes` also hold for all of it together, where they can
+    as_a_whole: bool = False  # whether a cgroup, if available, applies `memory` and `processes` to the whole sandbox
     file_bytes: int | None = None  # the most that one file may have
     pinned: tuple[str, ...] = ()  # paths whose folders cannot be renamed or removed
     untrusted: tuple[str, ...] = ()  # all that the model can write, here or elsewhere: bwrap is not taken from there
 
     @property
     def needs_channel(self) -> bool:
-        """To the exec shim, which then also tells when the sandbox is complete."""
+        """Whether the monitor needs a socket to the exec shim, which sends listeners and then reports readiness."""
         return bool(self.network or self.shared_ports or self.reachable)
 
     @property
     def needs_exec_shim(self) -> bool:
-        """It runs on our interpreter, which must then be among the paths to read."""
+        """Whether the exec shim must run. It uses our interpreter, which must then be among the paths in `read`."""
         return self.needs_channel or self.landlock or self.renames_folders

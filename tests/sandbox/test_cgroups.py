@@ -44,9 +44,9 @@ def test_version_2_is_divided_only_when_we_are_alone_in_it(tmp_path, monkeypatch
     (tmp_path / "cgroup.controllers").write_text("cpu memory pids\n")
     (tmp_path / "cgroup.subtree_control").write_text("\n")
     (tmp_path / "cgroup.procs").write_text(f"1\n{os.getpid()}\n")
-    assert cgroups._divide(tmp_path) is None and not (tmp_path / "stockade").exists()
+    assert cgroups._enable_child_groups(tmp_path) is None and not (tmp_path / "stockade").exists()
     (tmp_path / "cgroup.procs").write_text(f"{os.getpid()}\n")
-    group = cgroups.Group(cgroups._divide(tmp_path))
+    group = cgroups.Group(cgroups._enable_child_groups(tmp_path))
     group.make(1000, 9)
     group.add(7)
     assert (tmp_path / "cgroup.subtree_control").read_text() == "+memory +pids"
@@ -76,7 +76,7 @@ def managed(tmp_path, monkeypatch):
         monkeypatch.setattr(cgroups, "OWN", tmp_path / "own")
         monkeypatch.setattr(systemd, "PROGRAMS", tmp_path)
         monkeypatch.setattr(systemd, "is_running", lambda: True)
-        found = cgroups.as_started.__wrapped__() or cgroups._in_own_scope()
+        found = cgroups.as_started.__wrapped__() or cgroups._move_to_own_scope()
         return found and found.memory.name
 
     return managed
