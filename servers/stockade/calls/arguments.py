@@ -1,4 +1,7 @@
-"""The types of a tool's arguments. Each text says what it is, and the gate's checks, locks and redaction follow."""
+"""The types of a tool's arguments.
+
+Each string has a role, from which the gate derives its checks, locks and redaction.
+"""
 
 from typing import Annotated, Any
 
@@ -8,13 +11,14 @@ from stockade_policy.files import MAX_PATH
 
 _PATH = Meta(min_length=1, max_length=MAX_PATH)
 
-# The tool changes it, if the tool changes anything. If not, it reads it.
+# A path that the tool changes, if it is a changing tool. Otherwise the tool reads it.
 Path = Annotated[str, _PATH, Meta(extra={"role": "path"})]
-# It is only read.
+# A path that is only read, even by a changing tool.
 SourcePath = Annotated[str, _PATH, Meta(extra={"role": "source path"})]
-# Only the worker can decide on it: it starts at another argument, or a refusal of it spares the rest of the call.
+# A path that only the worker can decide on: it is relative to another argument, or denying it does not fail the whole
+# call.
 InnerPath = Annotated[str, _PATH, Meta(extra={"role": "inner path"})]
-# It never enters the audit log.
+# Content, such as a file's text. It never enters the audit log.
 Content = Annotated[str, Meta(extra={"role": "content"})]
 # Neither a path nor content: a name, a pattern, a statement.
 Text = Annotated[str, Meta(extra={"role": "text"})]

@@ -14,7 +14,7 @@ def is_binary(block: Block) -> bool:
 
 
 def without_data(block: Block) -> Block:
-    """What counts as text in the size of a reply."""
+    """Return the block without its binary data. The rest counts as text in the size of a reply."""
     if "resource" in block:
         return block | {"resource": block["resource"] | {"blob": ""}}
     return block | {"data": ""} if "data" in block else block

@@ -9,11 +9,11 @@ Progress = Callable[[float, float | None, str | None], Awaitable[None]]  # how f
 class Caller(Protocol):
     @property
     def name(self) -> str:
-        """As the client gives it, so it proves nothing."""
+        """The name that the client gives itself. It is not authenticated."""
 
     @property
     def connection(self) -> str:
-        """The same for all calls of one session or connection, and of no use in getting into it."""
+        """An id that all calls of one session or connection share. It cannot be used to take over the session."""
 
     @property
     def request_id(self) -> str | int | None: ...
@@ -36,13 +36,16 @@ class Caller(Protocol):
 
     @property
     def progress(self) -> Progress | None:
-        """Takes a third party's reports on this call, if the client wants them."""
+        """The callback for a third party's progress reports on this call, if the client wants them."""
 
     async def ask(self, question: str) -> bool | None:
-        """Wait for the person. Only an explicit yes is true. None: the client may have answered by itself."""
+        """Ask the person and wait.
+
+        Return True only for an explicit yes, and None if the client may have answered by itself.
+        """
 
     async def sample(self, params: dict[str, Any]) -> str | None:
-        """The model's text, or None if the client gives none."""
+        """Ask the client's model for text. Return None if the client gives none."""
 
 
 class Inner:

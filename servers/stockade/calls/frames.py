@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 HEADER = 4
 T = TypeVar("T")
-SURVEY = ContextVar("survey", default=b"")  # in a worker: the newest that an order has brought
+SURVEY = ContextVar("survey", default=b"")  # in a worker: the newest packed survey that the monitor has sent
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -18,8 +18,8 @@ class Order(msgspec.Struct, frozen=True):
     tool: str
     arguments: msgspec.Raw
     job: msgspec.Raw  # what the monitor found out for this call
-    act: bool
-    room: int  # for the reply, in characters
+    act: bool  # if false, the handler makes its checks but its change is not carried out
+    room: int  # the most characters that the reply may have
     survey: bytes = b""  # packed, if it has changed since the worker's last call
 
 
@@ -29,7 +29,7 @@ def frame(value: object) -> bytes:
 
 
 def pack(value: object) -> bytes:
-    """For values that hold file names. These need not be UTF-8, which MessagePack's strings must."""
+    """Encode a value that holds file names as JSON. File names need not be UTF-8, but MessagePack's strings must."""
     return json.dumps(msgspec.to_builtins(value)).encode()
 
 

@@ -1,6 +1,6 @@
-"""The text of a question to the person. A yes covers what they could read, so nothing in it is cut or invisible.
+"""Formats a question to the person. A yes covers only what they could read, so nothing in it is cut or invisible.
 
-What would not show is spelt between ⟨ and ⟩. In quoted text ⟨ is spelt too, so two texts never look the same.
+Invisible characters are spelt out between ⟨ and ⟩. In quoted text ⟨ is spelt out too, so two texts never look the same.
 """
 
 import hashlib
@@ -15,12 +15,12 @@ SHORT_CHARS = 1000
 SHORT_LINES = 15
 MAX_SPACES = 40  # in a row
 MAX_BLANK_LINES = 2
-MAX_MARKS = 4  # on one letter; more can cover the lines around it
+MAX_MARKS = 4  # combining marks on one letter; more can cover the lines around it
 BAR = "  |"  # starts each line of a quoted text, so that it cannot pose as one of ours
 
-_NAMES = {" ": "space", "\t": "tab", "\n": "line break", "\r": "carriage return"}
+_CHARACTER_NAMES = {" ": "space", "\t": "tab", "\n": "line break", "\r": "carriage return"}
 # Python counts these as printable, but they draw nothing: fillers, variation selectors and blank symbols.
-_BLANK = re.compile(
+_DRAWS_NOTHING = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
     "\U00016fe4\U0001d159\U000e0100-\U000e01ef]"
 )
@@ -28,41 +28,41 @@ _UNUSUAL = re.compile(rf"[^ -~\n]+| {{{MAX_SPACES + 1},}}")
 _BLANK_LINES = re.compile(rf"\n{{{MAX_BLANK_LINES + 2},}}")
 
 
-def _spelt(text: str) -> str:
+def _spell_out(text: str) -> str:
     pieces = []
     for character, run in groupby(text):
-        name, count = _NAMES.get(character, f"U+{ord(character):04X}"), len(list(run))
+        name, count = _CHARACTER_NAMES.get(character, f"U+{ord(character):04X}"), len(list(run))
         pieces.append(f"⟨{name}⟩" if count == 1 else f"⟨{name} *{count}⟩")
     return "".join(pieces)
 
 
-def _kind(character: str) -> str:
-    if character == " " or not character.isprintable() or _BLANK.match(character):
+def _visibility(character: str) -> str:
+    if character == " " or not character.isprintable() or _DRAWS_NOTHING.match(character):
         return "invisible"
     return "mark" if unicodedata.category(character)[0] == "M" else "plain"
 
 
 def _legible_run(found: re.Match[str]) -> str:
     pieces = []
-    for kind, characters in groupby(found[0], _kind):
+    for kind, characters in groupby(found[0], _visibility):
         run = "".join(characters)
         is_spelt = kind == "invisible" or (kind == "mark" and len(run) > MAX_MARKS)
-        pieces.append(_spelt(run) if is_spelt else run)
+        pieces.append(_spell_out(run) if is_spelt else run)
     return "".join(pieces)
 
 
 def legible(text: str) -> str:
-    """With invisible characters and long runs of blanks spelt out. Doing it twice changes nothing."""
-    return _BLANK_LINES.sub(lambda found: _spelt(found[0]), _UNUSUAL.sub(_legible_run, text))
+    """Spell out invisible characters and long runs of blanks. Applying this twice changes nothing more."""
+    return _BLANK_LINES.sub(lambda found: _spell_out(found[0]), _UNUSUAL.sub(_legible_run, text))
 
 
 def exactly(text: str) -> str:
-    """Legible, and like no other text."""
-    return legible(text.replace("⟨", _spelt("⟨")))
+    """Make the text legible, and also spell out ⟨, so that the text cannot imitate a spelt-out character."""
+    return legible(text.replace("⟨", _spell_out("⟨")))
 
 
 def quoted(label: str, text: str) -> Iterator[str]:
-    """The lines that show a text which is not ours."""
+    """Yield the lines that quote an untrusted text under a label."""
     lines = exactly(text).split("\n")
     if len(lines) == 1:
         yield f'{label}: "{lines[0]}"'
@@ -70,11 +70,15 @@ def quoted(label: str, text: str) -> Iterator[str]:
     yield f"{label}:"
     for line in lines:
         words = line.rstrip(" ")
-        yield f"{BAR} {words}{_spelt(line[len(words) :])}" if line else BAR
+        yield f"{BAR} {words}{_spell_out(line[len(words) :])}" if line else BAR
 
 
 def as_shown(question: str) -> str:
-    """A client may cut a long text without a word. So it begins by naming its last line, which no quote can forge."""
+    """Return the question as the person will see it.
+
+    A client may silently cut a long text. So a long question starts by naming its last line. That line holds a hash of
+    the text, so quoted text cannot forge it.
+    """
     text = legible(question)
     if len(text) <= SHORT_CHARS and text.count("\n") < SHORT_LINES:
         return text

@@ -1,4 +1,7 @@
-"""The size of a reply. A client cuts or replaces one that is too large for it, and the notice is lost with the rest."""
+"""Limits on the size of a reply.
+
+A client cuts or replaces a reply that is too large for it, and our notice is lost too.
+"""
 
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -14,7 +17,7 @@ ROOM = ContextVar[int]("room", default=Limits().output_chars)
 
 class Size(NamedTuple):
     chars: int
-    weight: int | None = None  # the most that the client takes whole
+    weight: int | None = None  # the most bytes of JSON that the client accepts without cutting
 
 
 # By the name that the client gives. `chars` leaves room for the escapes of ordinary text.
@@ -26,18 +29,20 @@ _CLIENTS = {
 
 
 def size_for(policy: Policy, client: str) -> Size:
-    own = Size(policy.document.limits.output_chars)
-    fitted = own if policy.sets_output_chars else _CLIENTS.get(client, own)
-    return fitted if fitted.chars <= own.chars else Size(own.chars, fitted.weight)  # a ceiling may have lowered it
+    from_policy = Size(policy.document.limits.output_chars)
+    fitted = from_policy if policy.sets_output_chars else _CLIENTS.get(client, from_policy)
+    if fitted.chars > from_policy.chars:  # a ceiling may have lowered the policy's default
+        return Size(from_policy.chars, fitted.weight)
+    return fitted
 
 
 def weight(value: object) -> int:
-    """Its bytes as JSON, which is how clients show `structuredContent`."""
+    """Return the value's size in bytes as JSON, which is how clients show `structuredContent`."""
     return len(msgspec.json.encode(value))
 
 
 def fitting(text: str, most_weight: int) -> int:
-    """About how many characters from the start of the text stay within a weight."""
+    """Return roughly how many leading characters of the text fit into `most_weight` bytes of JSON."""
     chars = len(text)
     while chars and (found := weight(text[:chars])) > most_weight:
         chars = chars * most_weight // found

@@ -15,7 +15,7 @@ A = TypeVar("A")
 
 
 class Request(Struct, Generic[A], frozen=True, tag=True):
-    """`A` is the type of its answer."""
+    """A request to the monitor. `A` is the type of the value that the monitor returns."""
 
 
 class Rename(Request[bool], frozen=True):
@@ -82,14 +82,14 @@ AnyRequest = Rename | Sign | ReachLfsServer | StoreRecord | WithdrawRecords | Gi
 
 
 class FromWorker(Struct, frozen=True, array_like=True):
-    """Each frame that a worker sends has one of these two. The reply ends the call."""
+    """One frame from a worker. It holds either a request or the reply, which ends the call."""
 
     reply: Reply | None = None
     request: AnyRequest | None = None
 
 
 class Answer(Struct, frozen=True):
-    """To a request. The worker raises a refusal or a problem as if it had met that itself."""
+    """The monitor's response to a request. The worker raises a refusal as `Denied`, and a problem as `Failure`."""
 
     value: Any = None
     refusal: Decision | None = None

@@ -21,7 +21,7 @@ class _Field(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _fields(arguments: type[Arguments]) -> tuple[_Field, ...]:
-    return tuple(_walk(inspect.type_info(arguments), (), "", ""))
+    return tuple(_walk(inspect.type_info(arguments), attributes=(), name="", role=""))
 
 
 def _walk(kind: inspect.Type, attributes: tuple[str, ...], name: str, role: str) -> Iterator[_Field]:
@@ -46,28 +46,31 @@ def _walk(kind: inspect.Type, attributes: tuple[str, ...], name: str, role: str)
             raise TypeError(f"The argument `{name}` has no role. Give it a type from stockade.calls.arguments.")
 
 
-def _values(value: object, attributes: tuple[str, ...]) -> Iterator[str]:
-    if isinstance(value, (tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item, attributes)
+def _strings_at(value: object, attributes: tuple[str, ...]) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _strings_at(item, attributes)
     elif attributes and value is not None:
-        yield from _values(getattr(value, attributes[0]), attributes[1:])
+        yield from _strings_at(getattr(value, attributes[0]), attributes[1:])
     elif isinstance(value, str):
         yield value
 
 
 def paths(tool: Tool, arguments: Arguments) -> list[tuple[str, Access]]:
-    """Those that the gate can decide on, and what the call would do with each."""
+    """Return the paths among the arguments that the gate can decide on, each with the access that the call needs."""
     changes = tool.mutates and not arguments.only_previews
     found: list[tuple[str, Access]] = []
     for field in _fields(tool.arguments):
         if field.role in ("path", "source path"):
             access: Access = "write" if changes and field.role == "path" else "read"
-            found += [(path, access) for path in _values(arguments, field.attributes)]
+            found += [(path, access) for path in _strings_at(arguments, field.attributes)]
     return found
 
 
 def content_names(tool: Tool) -> frozenset[str]:
+    """Return the names of the arguments that hold content. For a third party's tool, these are the usual names."""
     return _USUAL_NAMES_OF_CONTENT if tool.arguments is ThirdPartyArguments else _content_names(tool.arguments)
 
 
@@ -77,7 +80,10 @@ def _content_names(arguments: type[Arguments]) -> frozenset[str]:
 
 
 def words(tool: Tool, arguments: Arguments) -> Iterator[str]:
-    """The texts that say what a call does. Its paths show in what it changed."""
+    """Yield the text arguments, which describe what a call does.
+
+    Paths are left out: they show in what the call changed.
+    """
     for field in _fields(tool.arguments):
         if field.role == "text" and tool.arguments is not ThirdPartyArguments:
-            yield from _values(arguments, field.attributes)
+            yield from _strings_at(arguments, field.attributes)

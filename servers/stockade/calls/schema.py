@@ -24,7 +24,7 @@ _PRIMITIVES = {
     inspect.BoolType: "boolean",
 }
 _OUTPUT = {"text": {"type": "string"}, "media": {"type": "array", "items": {"type": "object"}}}
-_MORE_NAMES = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
+_KEYWORDS_ALLOWING_MORE_NAMES = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
 _type_info = cache(inspect.type_info)
 
 # The limits on a message, which hold for the JSON inside its strings too.
@@ -52,20 +52,24 @@ def definition(tool: Tool) -> Json:
 
 
 def _allowing_notice(schema: Json) -> Json:
+    """Return a third party's output schema, extended if necessary so that it allows our notice field."""
     if all(schema.get(key, True) in (True, {}) for key in ("additionalProperties", "unevaluatedProperties")):
         return schema
     return schema | {"properties": schema.get("properties", {}) | {NOTICE_FIELD: {"type": "string"}}}
 
 
 def _without(properties: Json, omit: Collection[str]) -> Json:
+    """Remove arguments from a schema's properties. An entry `name=choice` removes only that choice."""
     kept = {name: kind for name, kind in properties.items() if name not in omit}
-    for name, _, choice in (text.partition("=") for text in omit if "=" in text):
-        kept[name] = kept[name] | {"enum": [other for other in kept[name]["enum"] if other != choice]}
+    for text in omit:
+        name, equals, choice = text.partition("=")
+        if equals:
+            kept[name] = kept[name] | {"enum": [other for other in kept[name]["enum"] if other != choice]}
     return kept
 
 
 def _schema(kind: inspect.Type) -> Json:
-    """Flat, with no references or unions, which some clients reject."""
+    """Return the JSON Schema of a type. It has no references or unions, which some clients reject."""
     match kind:
         case inspect.Metadata():
             return _schema(kind.type) | (kind.extra_json_schema or {})
@@ -96,44 +100,45 @@ def _default(field: inspect.Field) -> Json:
 
 
 def parse_strings(tool: Tool, raw: Json) -> Json:
-    """Some clients send a list or an object as a string of JSON. The checks and the log must meet what it holds."""
-    if tool.schema or not (kinds := _containers(tool.arguments)):
+    """Decode list and object arguments that were sent as JSON strings, so the checks and the log see their contents."""
+    if tool.schema or not (kinds := _container_arguments(tool.arguments)):
         return raw
-    if tool.forwards and raw.get("name") == tool.name:  # each round would get the limits afresh
+    # A tool that forwards to itself would get fresh limits each round.
+    if tool.forwards and raw.get("name") == tool.name:
         return raw
     parser = _StringParser(tool.name)
     return {name: parser.parse(name, value, kinds[name]) if name in kinds else value for name, value in raw.items()}
 
 
-def _bare(kind: inspect.Type) -> inspect.Type:
+def _unwrapped(kind: inspect.Type) -> inspect.Type:
     match kind:
         case inspect.Metadata():
-            return _bare(kind.type)
+            return _unwrapped(kind.type)
         case inspect.UnionType():
-            return _bare(kind.types[0])
+            return _unwrapped(kind.types[0])
     return kind
 
 
 def _is_container(kind: inspect.Type) -> bool:
-    return isinstance(_bare(kind), (inspect.VarTupleType, inspect.DictType, inspect.StructType))
+    return isinstance(_unwrapped(kind), (inspect.VarTupleType, inspect.DictType, inspect.StructType))
 
 
 @lru_cache(maxsize=1024)
-def _containers(arguments: type[Arguments]) -> dict[str, inspect.Type]:
+def _container_arguments(arguments: type[Arguments]) -> dict[str, inspect.Type]:
     kind = _type_info(arguments)
     assert isinstance(kind, inspect.StructType)
     return {field.encode_name: field.type for field in kind.fields if _is_container(field.type)}
 
 
 class _StringParser:
-    """The strings of one call share one allowance of values."""
+    """Decodes the JSON strings of one call. Together they may hold at most MAX_VALUES values."""
 
     def __init__(self, tool: str) -> None:
         self._tool = tool
-        self._values = 0
+        self._value_count = 0
 
     def parse(self, name: str, value: Any, kind: inspect.Type, depth: int = _ARGUMENT_DEPTH) -> Any:
-        bare = _bare(kind)
+        bare = _unwrapped(kind)
         if isinstance(value, str):
             value = self._decode(name, value.encode(errors="surrogatepass"), depth)
             wanted, word = (list, "a list") if isinstance(bare, inspect.VarTupleType) else (dict, "an object")
@@ -144,17 +149,21 @@ class _StringParser:
         return value
 
     def _decode(self, name: str, data: bytes, depth: int) -> Any:
-        """None if it is not JSON. It is first judged by its punctuation, which costs little memory."""
+        """Decode JSON, or return None if it is invalid.
+
+        Its size and depth are first estimated from its punctuation, since decoding a huge value could exhaust memory.
+        """
         too_many = self._invalid(name, f"takes the call over {MAX_VALUES} values")
         unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
         if unescaped.count(b'"') > 4 * MAX_VALUES:  # a key and its value have two quotes each
             raise too_many
         outside_strings = b"".join(unescaped.split(b'"')[::2])
         brackets = outside_strings.translate(None, _NOT_BRACKETS)
-        self._values += max(outside_strings.count(b","), len(brackets) // 2)
-        if self._values > MAX_VALUES:
+        self._value_count += max(outside_strings.count(b","), len(brackets) // 2)
+        if self._value_count > MAX_VALUES:
             raise too_many
-        if max(accumulate((1 if byte in b"[{" else -1 for byte in brackets), initial=depth)) > MAX_DEPTH:
+        depths = accumulate((1 if byte in b"[{" else -1 for byte in brackets), initial=depth)
+        if max(depths) > MAX_DEPTH:
             raise self._invalid(name, f"nests the call over {MAX_DEPTH} levels deep")
         try:
             return msgspec.json.decode(data)
@@ -166,7 +175,7 @@ class _StringParser:
 
 
 def _example(kind: inspect.Type) -> str:
-    """As JSON. The one in the argument's type or description, or else one of the right shape."""
+    """Return an example as JSON: the one in the argument's type or description, or else one of the right shape."""
     match kind:
         case inspect.Metadata():
             extra = kind.extra or {}
@@ -189,28 +198,31 @@ def _example(kind: inspect.Type) -> str:
 
 def validate(tool: Tool, raw: Json) -> Arguments:
     if tool.schema:
-        return _third_party(tool.name, tool.schema, raw)
+        return _validate_third_party(tool.name, tool.schema, raw)
     try:
         return msgspec.convert(raw, tool.arguments)
     except msgspec.ValidationError:
         pass
     try:
-        return msgspec.convert(_tidy(raw, _type_info(tool.arguments)), tool.arguments)
+        return msgspec.convert(_normalise(raw, _type_info(tool.arguments)), tool.arguments)
     except msgspec.ValidationError as error:
         raise Failure(f"Invalid arguments for {tool.name}: {str(error).replace('`$.', '`')}.") from None
 
 
-def _unknown(names: Iterable[str], known: Collection[str]) -> None:
+def _reject_unknown_names(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise Failure(f"Unknown argument '{name[:100]}', so nothing was done. {suggest(name, known)}")
 
 
-def _third_party(name: str, schema: Json, raw: Json) -> ThirdPartyArguments:
-    """Only the names: to check values we would have to run the third party's own patterns."""
+def _validate_third_party(name: str, schema: Json, raw: Json) -> ThirdPartyArguments:
+    """Check only the names of a third party's arguments.
+
+    To check values, the monitor would have to run its untrusted patterns.
+    """
     is_closed = schema["properties"] or schema.get("additionalProperties") is False
-    if is_closed and not any(schema.get(key) not in (None, False) for key in _MORE_NAMES):
-        _unknown(raw, schema["properties"])
+    if is_closed and not any(schema.get(key) not in (None, False) for key in _KEYWORDS_ALLOWING_MORE_NAMES):
+        _reject_unknown_names(raw, schema["properties"])
     # Some list an argument as required although they give it a default.
     optional = [key for key, kind in schema["properties"].items() if isinstance(kind, dict) and "default" in kind]
     if missing := [key for key in schema.get("required", ()) if key not in raw and key not in optional]:
@@ -218,20 +230,20 @@ def _third_party(name: str, schema: Json, raw: Json) -> ThirdPartyArguments:
     return ThirdPartyArguments(raw)
 
 
-def _tidy(value: Any, kind: inspect.Type) -> Any:
+def _normalise(value: Any, kind: inspect.Type) -> Any:
     """Accept null for an optional argument and 2.0 for 2. Name the right spelling for an unknown one."""
     match kind, value:
         case inspect.Metadata(), _:
-            return _tidy(value, kind.type)
+            return _normalise(value, kind.type)
         case inspect.UnionType(), _:
-            return _tidy(value, kind.types[0])
+            return _normalise(value, kind.types[0])
         case inspect.StructType(), dict():
             fields = {field.encode_name: field for field in kind.fields}
-            _unknown(value, fields)
+            _reject_unknown_names(value, fields)
             given = {name: item for name, item in value.items() if item is not None or fields[name].required}
-            return {name: _tidy(item, fields[name].type) for name, item in given.items()}
+            return {name: _normalise(item, fields[name].type) for name, item in given.items()}
         case inspect.VarTupleType(), list():
-            return [_tidy(item, kind.item_type) for item in value]
+            return [_normalise(item, kind.item_type) for item in value]
         case inspect.IntType(), float() if value.is_integer():
             return int(value)
     return value

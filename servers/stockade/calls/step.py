@@ -18,7 +18,10 @@ class HandledStep(NamedTuple):
 
 
 class Step(Generic[Takes, Gives]):
-    """One that `gives` a `Reply` passes that on whole, be it a failure or a question."""
+    """A typed request from the monitor to a worker.
+
+    If `gives` is `Reply`, the reply is passed on even if it is a failure or a question.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,10 @@ class Step(Generic[Takes, Gives]):
         return Packed(data=pack(value))
 
     def result(self, reply: Reply) -> Gives:
-        """If the worker has refused or failed, so does the call."""
+        """Return the step's value from the worker's reply.
+
+        Raise `StepFailed` if the worker refused, failed or needs a yes first.
+        """
         if self._gives is Reply:
             return cast(Gives, reply)
         if reply.is_unfinished:
@@ -45,7 +51,10 @@ class Step(Generic[Takes, Gives]):
         return unpack(reply.data, self._gives)
 
     def handled_by(self, work: Callable[[Any, Takes], Gives]) -> HandledStep:
-        """In a worker. `work` gets what all of that worker's handlers get, and then the step's own value."""
+        """Pair the step with its handler, in a worker.
+
+        `work` gets the worker's usual context, and then the step's value.
+        """
 
         def handler(context: Any, arguments: Packed) -> Reply:
             result = work(context, unpack(arguments.data, self._takes))

@@ -1,4 +1,4 @@
-"""Text on its way to a model, a log or a terminal, and the way back for a name that was shown."""
+"""Escapes and shortens text for a model, a log or a terminal, and turns an escaped name back into the real one."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ _ESCAPE = re.compile(
 
 
 def encodable(text: str) -> str:
-    """Mark the bytes of a file name that are not UTF-8."""
+    """Replace the bytes of a file name that are not UTF-8 with U+FFFD."""
     return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="replace")
 
 
@@ -24,11 +24,11 @@ def one_line(text: str) -> str:
 
 
 def unescaped(text: str) -> str:
-    """With each escape turned back into its character, or its byte."""
-    return _ESCAPE.sub(_character, text).encode(errors="surrogateescape").decode(errors="surrogateescape")
+    """Turn each escape back into its character, or its byte."""
+    return _ESCAPE.sub(_decode_escape, text).encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
-def _character(escape: re.Match[str]) -> str:
+def _decode_escape(escape: re.Match[str]) -> str:
     character = escape[0].encode().decode("unicode_escape")
     if escape[0][1].isdigit():  # octal, for one byte
         return character.encode("latin-1").decode(errors="surrogateescape")
@@ -45,7 +45,7 @@ def printable(text: str) -> str:
 
 
 def fit(lines: Iterable[str], chars: int) -> tuple[list[str], bool]:
-    """As many lines as `chars` holds once they are joined, and whether more were left."""
+    """Return as many lines as fit into `chars` once they are joined, and whether any were left out."""
     kept: list[str] = []
     chars += 1
     for line in lines:
@@ -70,19 +70,22 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]{0,200}:)\S{0,1000}@|(password ?= ?)[^\s&\"]+", _starred, text, flags=re.IGNORECASE)
+    return re.sub(
+        r"(://[^/:@\s]{0,200}:)\S{0,1000}@|(password ?= ?)[^\s&\"]+", _mask_password, text, flags=re.IGNORECASE
+    )
 
 
-def _starred(found: re.Match[str]) -> str:
+def _mask_password(found: re.Match[str]) -> str:
     return f"{found[1]}***@" if found[1] else f"{found[2]}***"
 
 
 def lines_of(*parts: str) -> str:
-    """Those that are not empty, one to a line."""
+    """Join the parts that are not empty, one to a line."""
     return "\n".join(part for part in parts if part)
 
 
 def some_of(names: Iterable[str], most: int = 12) -> str:
+    """Join the first `most` names with commas, and say how many more there are."""
     every = list(names)
     shown = ", ".join(name[:200] for name in every[:most])
     return f"{shown} and {len(every) - most} more" if len(every) > most else shown

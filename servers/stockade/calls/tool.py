@@ -16,7 +16,7 @@ class Media(Struct, frozen=True):
 
 
 class Changed(Struct, frozen=True):
-    """For the audit log."""
+    """What a call changed, for the audit log."""
 
     change: str = ""  # its id in the history
     paths: tuple[str, ...] = ()  # the first few
@@ -26,7 +26,7 @@ class Changed(Struct, frozen=True):
 
 
 class Unreached(Struct, frozen=True):
-    """What the relay refused a program, which went on without it. For the audit log."""
+    """The endpoints that the relay refused to a program which then carried on, for the audit log."""
 
     rule: str
     endpoints: tuple[str, ...]
@@ -39,8 +39,8 @@ class ServerError(Struct, frozen=True):
     data: Any = None
 
 
-# That a limit has left a part of the value out, and what the tool's paging argument counts to go on from there.
-# With "part", no argument goes on from there. What a rule leaves out, such as a hidden or ignored file, is no cut.
+# Whether a limit has cut the reply short, and if so, the unit in which the tool's paging argument counts.
+# "part" means that no argument fetches the rest. Leaving out a hidden or ignored file does not count as a cut.
 Cut = Literal["", "part", "rows", "lines", "bytes", "characters", "matches", "tables", "commits", "blame"]
 
 
@@ -63,12 +63,12 @@ class Reply(Struct, frozen=True):
     blocks: tuple[dict[str, Any], ...] | None = None  # a third party's content, unless that is only `text`
     server_error: ServerError | None = None
     structured: dict[str, Any] | None = None  # a third party's `structuredContent`
-    cut: Cut = ""  # the notice tells a model, and this tells a script
-    handle: str = ""  # under which the gate has stored `whole`
+    cut: Cut = ""  # for scripts; `notice` says the same to a model
+    handle: str = ""  # the id under which the gate has stored `whole`
 
     @property
     def is_unfinished(self) -> bool:
-        """It has failed, or waits for the person. Either way, no later step of the call may run."""
+        """Whether the call has failed, or waits for the person. Either way, no later step of the call may run."""
         return self.failed or self.question is not None
 
 
@@ -140,7 +140,7 @@ class Tool(Struct, frozen=True):
     schema: dict[str, Any] | None = None  # a third party's, in place of one made from `arguments`
     title: str = ""  # a third party's
     output_schema: dict[str, Any] | None = None  # a third party's
-    forwards: bool = False  # it only spells another call, which its `name` and `arguments` give
+    forwards: bool = False  # it only forwards to the tool and the arguments that its `name` and `arguments` give
     asks: bool = False  # it may put questions to the client while it runs
     needs_survey: bool = True  # its worker decides on paths in the grants
     returns: Literal["str", "list[dict]", "dict"] = "str"  # in code mode; all but the first are the reply's JSON

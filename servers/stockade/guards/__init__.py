@@ -1,1 +1,1 @@
-"""The one answer to whether a path is guarded: by its name, or by what it is."""
+"""Decides, for every server, whether a path is guarded: by its name, or by what it is."""

@@ -12,7 +12,7 @@ _STATX = struct.Struct("=I76xqI")  # stx_mask and stx_btime
 
 
 def birth_time_ns(name: str, folder: int = _AT_FDCWD) -> int | None:
-    """None if the file system keeps none."""
+    """Return when the file was created. None if the call fails, or the file system does not record that."""
     result = ctypes.create_string_buffer(256)
     if _libc.statx(folder, os.fsencode(name), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, result):
         return None

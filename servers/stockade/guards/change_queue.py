@@ -1,4 +1,7 @@
-"""The kernel's queue of changes to folders. The monitor makes it and sees whether it is empty; a worker uses it."""
+"""The inotify queue of changes to folders.
+
+The monitor makes it and checks whether it is empty. The watcher reads it.
+"""
 
 import ctypes
 import fcntl
@@ -9,7 +12,7 @@ _libc = ctypes.CDLL(None)
 
 
 def make_queue() -> int | None:
-    """None if this user has as many as the kernel allows."""
+    """Return a new inotify descriptor, or None if this user has as many as the kernel allows."""
     fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
     return fd if fd >= 0 else None
 

@@ -1,4 +1,4 @@
-"""What is guarded for what it is, whatever its name, and how those facts join the policy's rules."""
+"""Facts about paths that are guarded for what they are, and how those facts are added to the policy's rules."""
 
 from typing import Literal
 
@@ -17,7 +17,10 @@ POINTERS = Step("git pointers", NOTHING, dict[str, bytes], "reads")
 
 
 class Lead(Struct, frozen=True):
-    """A path that leads into a write grant, where only a sandbox may follow it."""
+    """A path that still has to be followed.
+
+    The monitor hands those that enter a write grant to the watcher's sandbox.
+    """
 
     role: Literal["target", "twin", "program", "hooks", "git config", "ssh config"]
     path: str
@@ -47,9 +50,9 @@ class Found(Struct):
     """The guarded paths that exist, for a sandbox in which the kernel must guard them."""
 
     facts: Facts
-    hidden: dict[str, bool] = {}  # and whether it is a directory
+    hidden: dict[str, bool] = {}  # each path, and whether it is a directory
     protected: set[str] = set()
-    links: dict[str, str] = {}  # guarded ones, with their text; no mount can cover a link
+    links: dict[str, str] = {}  # guarded links, with their targets; no mount can cover a link
     closed: set[str] = set()  # folders that could not be looked into
 
     @property
@@ -65,50 +68,53 @@ class Found(Struct):
 
 
 def holds_revealed(files: Files, folder: str) -> bool:
-    """Such a hidden folder stays open to the program, and each other thing in it is covered."""
+    """Whether this is a hidden folder that holds a path revealed to the program.
+
+    Such a folder is not covered as a whole. Each of its other entries is covered instead.
+    """
     revealed = (base.rstrip("/") + pattern.text for pattern in files.revealed.patterns for base in pattern.bases)
-    return any(within(path, folder) for path in revealed) and bool(files.denial_for(folder, "read", True))
+    return any(within(path, folder) for path in revealed) and bool(files.denial_for(folder, "read", is_dir=True))
 
 
 def for_program(found: Found, own_files: Files) -> Found:
-    """The watcher's findings, for a program to which some paths are revealed or unprotected."""
+    """Reclassify the watcher's findings for a program to which some paths are revealed or unprotected."""
     if not own_files.revealed.patterns and not own_files.unprotected.patterns:
         return found
     files = with_facts(own_files, found.facts)
     links = {
         path: text
         for path, text in found.links.items()
-        if files.denial_for(path, "write", True) or files.waypoint_at(path)
+        if files.denial_for(path, "write", is_dir=True) or files.waypoint_at(path)
     }
-    own = Found(found.facts, links=links, closed=found.closed)
+    reclassified = Found(found.facts, links=links, closed=found.closed)
     for path, is_dir in (dict.fromkeys(found.protected, True) | found.hidden).items():
-        own.classify(files, path, is_dir)
-    return own
+        reclassified.classify(files, path, is_dir)
+    return reclassified
 
 
 def with_facts(files: Files, facts: Facts) -> Files:
-    """The rules that every server decides by."""
+    """Return the policy's file rules with the facts added. Every server decides by the result."""
 
-    def matters(path: str) -> bool:
+    def is_relevant(path: str) -> bool:
         return path != "/" and "/.git/" not in f"{path}/" and overlaps(path, files.roots)
 
-    groups: dict[tuple[str, bool], list[Pattern]] = {}
+    patterns_by_key: dict[tuple[str, bool], list[Pattern]] = {}
     for path, rule in sorted(facts.guarded):
-        if matters(path):
-            key, label = _parts(rule)
+        if is_relevant(path):
+            key, label = _split_rule(rule)
             if rule == GIT_DIRECTORY and files.shows_git:
                 key = "command.reveal"
             liftable = key.startswith("builtin.") and rule != GIT_DIRECTORY
-            groups.setdefault((key, liftable), []).append(literal(path, label))
+            patterns_by_key.setdefault((key, liftable), []).append(literal(path, label))
     for folder, glob, rule in facts.globs:
-        key, label = _parts(rule)
-        groups.setdefault((key, True), []).append(gitignore(f"/{glob}", (folder,), label))
+        key, label = _split_rule(rule)
+        patterns_by_key.setdefault((key, True), []).append(gitignore(f"/{glob}", (folder,), label))
     denials = [
         Denial(key, "hidden" if key.endswith(".hide") else "protected", Patterns(tuple(patterns)), liftable)
-        for (key, liftable), patterns in groups.items()
+        for (key, liftable), patterns in patterns_by_key.items()
     ]
     denials.sort(key=lambda denial: (denial.kind != "hidden", denial.liftable))  # a refusal names the strictest
-    waypoints = [literal(path, _parts(rule)[1]) for path, rule in facts.waypoints.items() if matters(path)]
+    waypoints = [literal(path, _split_rule(rule)[1]) for path, rule in facts.waypoints.items() if is_relevant(path)]
     return replace(
         files,
         denials=(*files.denials, *denials),
@@ -117,12 +123,14 @@ def with_facts(files: Files, facts: Facts) -> Files:
     )
 
 
-def _parts(rule: str) -> tuple[str, str]:
+def _split_rule(rule: str) -> tuple[str, str]:
+    """Split a rule such as `builtin.hide[label]` into its key and its label."""
     key, _, label = rule.removesuffix("]").partition("[")
     return key, label
 
 
 def _twins(facts: Facts) -> dict[str, tuple[str, ...]]:
+    """Map each folder to the others whose rules hold in it too: its repository's other work trees, and links to it."""
     repositories: dict[str, list[str]] = {}
     for top, common_dir in facts.work_trees.items():
         repositories.setdefault(common_dir, []).append(top)

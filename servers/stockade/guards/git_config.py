@@ -14,9 +14,12 @@ Pair = tuple[str, str]  # a key and its value; git gives a key in lower case, ex
 Settings = tuple[Pair, ...]  # in the order in which git reads them
 RunGit = Callable[..., str]  # takes git's arguments, and returns what git printed
 
-_LIST = ("config", "--null", "--list")
-_NO_FILES = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": "/dev/null"}  # as the whole environment, so there is no HOME
-_VARIABLES = ("GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_", "GIT_CONFIG_PARAMETERS")
+_LIST_ARGUMENTS = ("config", "--null", "--list")
+_ENV_WITHOUT_CONFIG_FILES = {
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_DIR": "/dev/null",
+}  # as the whole environment, so there is no HOME
+_CONFIG_VARIABLE_PREFIXES = ("GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_", "GIT_CONFIG_PARAMETERS")
 _FALSE = ("", "false", "no", "off", "0")
 _INCLUDE = re.compile(r"include\.path|includeif\.(.+)\.path", re.DOTALL)
 _PLAIN_LINE = re.compile(
@@ -34,7 +37,7 @@ def personal_folder() -> str:
 
 
 def personal_files(git: str) -> list[str]:
-    """The system's and the person's own, in the order in which git reads them."""
+    """Return the system's and the person's configuration files, in the order in which git reads them."""
     paths = []
     if not is_true(os.environ.get("GIT_CONFIG_NOSYSTEM", "")):
         usual = "/usr/local/etc/gitconfig" if git.startswith("/usr/local/") else "/etc/gitconfig"
@@ -61,21 +64,26 @@ def as_environment(settings: Iterable[Pair]) -> dict[str, str]:
 
 @lru_cache(maxsize=256)
 def read_text(git: str, text: bytes) -> tuple[Settings, bool]:
-    """The settings, and whether all of the text was valid. Includes are listed, and not followed."""
+    """Parse configuration text.
+
+    Return its settings, and whether all of it was valid. Includes are listed, and not followed.
+    """
     if not git or not text:
         return (), True
-    argv = [git, *_LIST, "--no-includes", "--file", "-"]
-    done = subprocess.run(argv, input=text, capture_output=True, env=_NO_FILES, cwd="/")
+    argv = [git, *_LIST_ARGUMENTS, "--no-includes", "--file", "-"]
+    done = subprocess.run(argv, input=text, capture_output=True, env=_ENV_WITHOUT_CONFIG_FILES, cwd="/")
     return _parse(os.fsdecode(done.stdout)), done.returncode == 0
 
 
 def read_environment(git: str) -> Settings:
     """What this process's own GIT_CONFIG_* variables set."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_CONFIG_VARIABLE_PREFIXES)}
     if not git or not variables:
         return ()
-    argv = [git, *_LIST, "--no-includes"]
-    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=variables | _NO_FILES, cwd="/")
+    argv = [git, *_LIST_ARGUMENTS, "--no-includes"]
+    done = subprocess.run(
+        argv, stdin=subprocess.DEVNULL, capture_output=True, env=variables | _ENV_WITHOUT_CONFIG_FILES, cwd="/"
+    )
     return _parse(os.fsdecode(done.stdout))
 
 
@@ -83,13 +91,13 @@ def read_environment(git: str) -> Settings:
 
 
 def read_file(run: RunGit, path: str) -> Settings:
-    """Includes are listed, and not followed."""
-    return _parse(run(*_LIST, "--no-includes", "--file", path))
+    """Return the settings in a file. Includes are listed, and not followed."""
+    return _parse(run(*_LIST_ARGUMENTS, "--no-includes", "--file", path))
 
 
 def read_blob(run: RunGit, blob: str) -> Settings:
-    """Includes are listed, and not followed."""
-    return _parse(run(*_LIST, "--no-includes", f"--blob={blob}"))
+    """Return the settings in a blob. Includes are listed, and not followed."""
+    return _parse(run(*_LIST_ARGUMENTS, "--no-includes", f"--blob={blob}"))
 
 
 def read_section(run: RunGit, section: str) -> Settings:
@@ -97,14 +105,14 @@ def read_section(run: RunGit, section: str) -> Settings:
 
 
 async def read_for_url(run: Callable[..., Awaitable[str]], section: str, url: str) -> Settings:
-    """Of each `section.URL.name`, the one that matches best, as `section.name`."""
+    """Return the settings for a URL: for each name, the best matching `section.URL.name`, as `section.name`."""
     return _parse(await run("config", "--null", "--get-urlmatch", section, url))
 
 
 def read_with_files(run: RunGit, *, only_global: bool = False) -> list[tuple[str, Pair]]:
-    """Each setting, after the file that it is in. Includes are followed."""
+    """Return each setting as the file that it is in, and its key and value. Includes are followed."""
     options = ("--global", "--includes") if only_global else ()
-    fields = run(*_LIST, "--show-origin", *options).split("\0")[:-1]
+    fields = run(*_LIST_ARGUMENTS, "--show-origin", *options).split("\0")[:-1]
     files = (origin.removeprefix("file:") for origin in fields[0::2])
     return list(zip(files, map(_pair, fields[1::2]), strict=True))
 
@@ -125,9 +133,9 @@ def _pair(entry: str) -> Pair:
 
 
 def is_plain(text: bytes) -> bool:
-    """Whether it has only what `git init` and `git clone` write, and so names no file and no program.
+    """Whether the text has only what `git init` and `git clone` write, and so names no file and no program.
 
-    It spares the watcher a run of git for each repository. Any other text goes to `read_text`.
+    This spares the watcher a run of git for each repository. Any other text goes to `read_text`.
     """
     return all(map(_PLAIN_LINE.fullmatch, text.splitlines()))
 
@@ -156,7 +164,7 @@ def boolean(settings: Iterable[Pair], key: str, *, default: bool = False) -> boo
 
 
 def is_true(value: str) -> bool:
-    """A word that is no boolean, such as the `only` of merge.ff, counts as true."""
+    """Whether a value is true. A word that is not a boolean, such as the `only` of merge.ff, counts as true."""
     return value.lower() not in _FALSE
 
 
@@ -172,7 +180,7 @@ def by_subsection(settings: Iterable[Pair], section: str, *names: str) -> list[t
 
 
 def subsections(settings: Iterable[Pair], section: str, *names: str) -> list[str]:
-    """Each once, in the order in which they first appear."""
+    """Return the names of those subsections once each, in the order in which they first appear."""
     return list(dict.fromkeys(subsection for subsection, _ in by_subsection(settings, section, *names)))
 
 

@@ -1,4 +1,4 @@
-"""What makes a folder a git directory, under any name, and where a work tree says that its own is."""
+"""Recognises a git directory under any name, and finds the git directory that a work tree points to."""
 
 import os
 import re
@@ -20,7 +20,11 @@ def exists(path: str, folder: int | None = None) -> bool:
 
 
 def has_markers(has: Callable[[str], bool]) -> bool:
-    """Git asks a little more of these names. Going by the names alone leaves no content to slip in later."""
+    """Whether a folder has the entries of a git directory. `has` says whether it has an entry of a given name.
+
+    Git also checks their content. Only names count here, so the model cannot make the names first and add the content
+    later.
+    """
     return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
 
 
@@ -29,7 +33,10 @@ def is_git_directory(path: str) -> bool:
 
 
 def read_small(path: str) -> bytes:
-    """The start of a regular file, or nothing. A FIFO in its place must not hang the reader."""
+    """Return the start of a regular file, or no bytes for anything else.
+
+    A FIFO in its place does not block the reader.
+    """
     with suppress(OSError, ValueError):
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
@@ -67,7 +74,8 @@ def would_complete(folder: str, arriving: Collection[str]) -> bool:
 def is_head(path: str, content: bytes) -> bool:
     """Whether git would take this file, or a link with this text, for the HEAD of a git directory.
 
-    The model may make none. The other parts could wait in a commit or a stash, until the person's own git brings them.
+    The model may not create such a file. The other parts of a git directory could wait in a commit or a stash, until
+    the person's own git checks them out.
     """
     return names_head(path) and bool(_HEAD.match(content))
 
@@ -77,5 +85,5 @@ def names_head(path: str) -> bool:
 
 
 def top_of(folder: str) -> str | None:
-    """Of the work tree around a folder."""
+    """Return the top of the work tree that holds the folder, if there is one."""
     return next((above for above in upwards(folder) if exists(join(above, ".git"))), None)

@@ -1,4 +1,7 @@
-"""What git takes configuration, hooks or programs from. The person's own git will run what these say."""
+"""Finds and guards the files that git takes configuration, hooks or programs from.
+
+The person's own git runs what they say.
+"""
 
 import os
 import re
@@ -12,7 +15,7 @@ from stockade.guards.finder import Finder
 from stockade.guards.git_directories import git_dir_named, pointer_in
 from stockade_policy.paths import join, within
 
-MAX_INCLUDES = 10  # levels, as in git
+MAX_INCLUDE_DEPTH = 10  # levels, as in git
 MAX_FILES = 200  # that one configuration includes
 
 CONFIG_RULE = "builtin.protect[git configuration]"
@@ -44,19 +47,19 @@ def as_pairs(settings: Iterable[Setting]) -> git_config.Settings:
 
 
 class ConfigWalker:
-    """Goes through one configuration and all that it includes, under whatever condition, and guards what it names."""
+    """Reads one configuration and all that it includes, whatever the condition, and guards the files that it names."""
 
     def __init__(self, finder: Finder, top: str = "") -> None:
         """`top` is the work tree, unless this is the person's own configuration."""
         self._finder = finder
         self._top = top
-        self._files = 0
+        self._file_count = 0
         self.settings: list[Setting] = []
         self.damaged: list[str] = []
 
     def read(self, path: str, conditions: tuple[str, ...] = (), depth: int = 0) -> None:
-        self._files += 1
-        if depth > MAX_INCLUDES or self._files > MAX_FILES:
+        self._file_count += 1
+        if depth > MAX_INCLUDE_DEPTH or self._file_count > MAX_FILES:
             return
         route = self._finder.route(path, personal=not self._top)
         self._finder.guard(route, Lead("git config", path, CONFIG_RULE, self._top))
@@ -74,12 +77,15 @@ class ConfigWalker:
             if condition is None:
                 self.note(key, value, conditions)
             elif value:
-                added = (self._absolute(condition, os.path.dirname(route.end)),) if condition else ()
+                added = (self._absolute_condition(condition, os.path.dirname(route.end)),) if condition else ()
                 included = os.path.join(os.path.dirname(path), self._finder.expand(value))
                 self.read(included, conditions + added, depth + 1)
 
-    def _absolute(self, condition: str, folder: str) -> str:
-        """A sandbox's git has another home, and reads the condition from another file."""
+    def _absolute_condition(self, condition: str, folder: str) -> str:
+        """Make the path in a `gitdir:` condition absolute.
+
+        Git in a sandbox has another home, and reads the condition from another file.
+        """
         kind, _, pattern = condition.partition(":")
         if kind not in ("gitdir", "gitdir/i"):
             return condition
@@ -88,6 +94,7 @@ class ConfigWalker:
         return f"{kind}:{self._finder.expand(pattern)}"
 
     def note(self, key: str, value: str, conditions: tuple[str, ...] = ()) -> None:
+        """Record one setting, and guard the program or hooks folder that it names."""
         finder = self._finder
         in_write_grant = False
         if _NAMES_A_PROGRAM.fullmatch(key) or value.startswith("!"):  # such as an alias
@@ -107,30 +114,34 @@ class ConfigWalker:
 
 
 def _rule_for(key: str) -> str:
-    """Without the key's middle part, which can be a URL with a password."""
+    """Return the rule's name for a key. It omits the subsection, which can be a URL with a password."""
     section, *middle, name = key.split(".")
     return f"builtin.protect[git's {section}.*.{name}]" if middle else f"builtin.protect[git's {key}]"
 
 
 def hooks(finder: Finder, lead: Lead) -> None:
+    """Guard a hooks folder, and the targets of the links in it."""
     route = finder.route(lead.path)
     if lead.top and within(lead.top, route.end):  # protecting the folder would protect the whole project
         for name in _HOOK_NAMES:
             finder.program(Lead("program", join(route.end, name), lead.rule))
         return
     finder.guard(route, lead)
-    finder.links_inside(route, HOOK_RULE, levels=2)
+    finder.guard_link_targets(route, HOOK_RULE, levels=2)
 
 
 def work_tree(finder: Finder, top: str) -> None:
-    """For a folder that holds a `.git`."""
+    """Guard the git directory, configuration and hooks of the work tree at `top`, a folder that holds a `.git`."""
     dot_git = finder.route(join(top, ".git"))
     is_file = not dot_git.stopped and os.path.isfile(dot_git.end)
     git_directory(finder, git_dir_named(top, finder.read(dot_git) if is_file else b""), top)
 
 
 def git_directory(finder: Finder, path: str, top: str) -> None:
-    """`top` is its work tree, or the directory itself if that is not known."""
+    """Guard a git directory and all that its configuration names.
+
+    `top` is its work tree, or `path` if that is not known.
+    """
     git_dir = finder.route(path)
     pointer = pointer_in(finder.read(finder.route(join(git_dir.end, "commondir"))))
     common_dir = finder.route(os.path.join(git_dir.end, pointer))
@@ -142,17 +153,17 @@ def git_directory(finder: Finder, path: str, top: str) -> None:
         return
     if top != path:
         finder.facts.work_trees[top] = common_dir.end
-    _other_work_trees(finder, common_dir.end)
-    settings = _configuration(finder, git_dir.end, common_dir.end, top)
+    _record_other_work_trees(finder, common_dir.end)
+    settings = _guard_configuration(finder, git_dir.end, common_dir.end, top)
     for value in set(git_config.get_all(as_pairs(settings), "core.worktree")):
         other = finder.route(os.path.join(git_dir.end, value)).end
         if other != top:
             finder.facts.work_trees.setdefault(other, common_dir.end)
-            _configuration(finder, git_dir.end, common_dir.end, other)
+            _guard_configuration(finder, git_dir.end, common_dir.end, other)
 
 
-def _configuration(finder: Finder, git_dir: str, common_dir: str, top: str) -> list[Setting]:
-    """Guard what it names, as seen from one work tree."""
+def _guard_configuration(finder: Finder, git_dir: str, common_dir: str, top: str) -> list[Setting]:
+    """Guard the repository's configuration and hooks, with relative paths starting at `top`. Return its settings."""
     walker = ConfigWalker(finder, top)
     walker.read(join(common_dir, "config"))
     walker.read(join(git_dir, "config.worktree"))
@@ -162,7 +173,7 @@ def _configuration(finder: Finder, git_dir: str, common_dir: str, top: str) -> l
     return walker.settings
 
 
-def _other_work_trees(finder: Finder, common_dir: str) -> None:
+def _record_other_work_trees(finder: Finder, common_dir: str) -> None:
     if common_dir.endswith("/.git"):
         finder.facts.work_trees.setdefault(os.path.dirname(common_dir), common_dir)
     for entry in finder.entries(finder.route(join(common_dir, "worktrees"))):

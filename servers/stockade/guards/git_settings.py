@@ -9,7 +9,7 @@ from stockade.calls.tool import Failure
 from stockade.guards.git_inputs import Setting
 from stockade.guards.host import HostView
 
-# Git sees no other key as it was written. None of these names a program or a path.
+# Only these keys reach a sandbox's git unchanged. None of them names a program or a path.
 HARMLESS = re.compile(
     r"""core\.(repositoryformatversion|filemode|symlinks|ignorecase|precomposeunicode|autocrlf|eol|safecrlf|quotepath
         |abbrev|sparsecheckout(cone)?|logallrefupdates|sharedrepository|trustctime|checkstat|splitindex|commentchar
@@ -32,7 +32,7 @@ _READ_BY_WORKERS = (
 
 
 class Personal(Struct, frozen=True):
-    """The person's own configuration, less its logins."""
+    """The part of the person's own git configuration that workers get. It has no logins."""
 
     settings: tuple[Setting, ...]
     conditions: tuple[str, ...]  # of every `includeIf`
@@ -40,6 +40,7 @@ class Personal(Struct, frozen=True):
 
 
 def private_half(ssh_key: str) -> str:
+    """Return the path of the private key that belongs to a public key or a certificate."""
     return ssh_key.removesuffix(".pub").removesuffix("-cert")
 
 
@@ -53,9 +54,11 @@ def for_workers(view: HostView) -> Personal:
 
 
 def require_readable(view: HostView) -> None:
-    for path in view.damaged:
+    if view.damaged:
+        path = view.damaged[0]
         raise Failure(f"Git cannot read its configuration in {path}. The user can run `git config --list` to see why.")
 
 
 def holding(settings: Collection[Setting], conditions: Collection[str]) -> list[Setting]:
+    """Return the settings whose `includeIf` conditions are all among `conditions`."""
     return [setting for setting in settings if all(condition in conditions for condition in setting.conditions)]

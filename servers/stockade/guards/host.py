@@ -1,4 +1,7 @@
-"""What the person's own files, outside the write grants, make guarded. The monitor tells the workers."""
+"""Finds the paths that the person's own files, outside the write grants, make guarded.
+
+The monitor tells the workers.
+"""
 
 import os
 from dataclasses import dataclass, field
@@ -28,7 +31,10 @@ class HostView:
 
 
 def look(policy: Policy, git: str, pointers: dict[str, bytes]) -> HostView:
-    """`pointers` has the `.git` file of each grant that has one, as a sandbox read it."""
+    """Read the person's git and ssh configuration and home folder, and return what they make guarded.
+
+    `pointers` has the content of the `.git` file of each grant that has one, as a sandbox read it.
+    """
     finder = Finder(policy.files, git, policy)
     walker = _walk_git_configuration(finder)
     ssh = ssh_config.SshReader(finder)
@@ -40,15 +46,15 @@ def look(policy: Policy, git: str, pointers: dict[str, bytes]) -> HostView:
             ssh.read(path)
     for name in _PROGRAM_VARIABLES:
         finder.command_line(os.environ.get(name, ""), git_inputs.CONFIG_RULE)
-    _look_at_home(finder)
-    _repositories_above(finder, policy)
+    _guard_home_links(finder)
+    _guard_enclosing_repositories(finder, policy)
     external = {}
     for top, dot_git in pointers.items():
         git_dir = git_dir_named(top, dot_git)
         if common_dir := _external_common_dir(finder, top, git_dir):
             external[common_dir] = top
             git_inputs.git_directory(finder, git_dir, top)
-    files = _git_files(finder, walker.settings)
+    files = _read_ignore_and_attribute_files(finder, walker.settings)
     return HostView(finder.facts, walker.settings, files, walker.damaged, external, finder.consulted)
 
 
@@ -62,37 +68,40 @@ def _walk_git_configuration(finder: Finder) -> git_inputs.ConfigWalker:
     return walker
 
 
-def _git_files(finder: Finder, settings: list[git_inputs.Setting]) -> dict[str, bytes]:
-    """The usual ones go by their key. A worker reads those that lie in a write grant."""
+def _read_ignore_and_attribute_files(finder: Finder, settings: list[git_inputs.Setting]) -> dict[str, bytes]:
+    """Read the person's ignore and attribute files, except those in a write grant, which a worker reads.
+
+    A default file is listed under its configuration key, and any other under its configured path.
+    """
     paths = {key: join(git_config.personal_folder(), name) for key, name in _USER_FILES.items()}
     paths |= {each.value: finder.expand(each.value) for each in settings if each.key in _USER_FILES}
     routes = {name: finder.route(path, personal=True) for name, path in paths.items() if os.path.isabs(path)}
     return {name: finder.read(route) for name, route in routes.items() if not route.stopped}
 
 
-def _guarded_links(finder: Finder, folder: str, levels: int = _WAYPOINT_LEVELS) -> None:
-    """Those in a folder, and in the folders below it that a pattern passes through."""
+def _guard_links_in(finder: Finder, folder: str, levels: int = _WAYPOINT_LEVELS) -> None:
+    """Guard the targets of links with guarded names, in a folder and the subfolders that a pattern passes through."""
     files = finder.files
     for entry in finder.entries(finder.route(folder)):
         if files.every_pattern.may_match(entry.name):
             path = join(folder, entry.name)
             finder.entry(path, is_dir=entry.is_dir(follow_symlinks=False), is_link=entry.is_symlink())
             if levels > 1 and files.waypoint_at(path):
-                _guarded_links(finder, path, levels - 1)
+                _guard_links_in(finder, path, levels - 1)
 
 
-def _look_at_home(finder: Finder) -> None:
-    """A guarded name there is often a link into a project of dotfiles."""
+def _guard_home_links(finder: Finder) -> None:
+    """Guard the targets of guarded names in the home folder, which are often links into a dotfiles project."""
     files = finder.files
-    _guarded_links(finder, files.home)
+    _guard_links_in(finder, files.home)
     for variable, name in builtin.MOVABLE.items():
         folder, usual = os.environ.get(variable, ""), join(files.home, name)
         if os.path.isabs(folder) and os.path.normpath(folder) != usual:
             finder.twin(Lead("twin", folder, f"builtin.protect[{variable}]", usual))
 
 
-def _repositories_above(finder: Finder, policy: Policy) -> None:
-    """A grant can be a part of a repository, whose `.git` no sandbox sees."""
+def _guard_enclosing_repositories(finder: Finder, policy: Policy) -> None:
+    """Guard what is named by each repository that contains a grant. No sandbox sees such a repository's `.git`."""
     roots = [root for files in (policy.files, *policy.server_files.values()) for root in files.roots]
     above = {folder for root in roots for folder in upwards(os.path.dirname(root))}
     for folder in sorted(above):
@@ -100,11 +109,14 @@ def _repositories_above(finder: Finder, policy: Policy) -> None:
             git_inputs.work_tree(finder, folder)
             for between in above:
                 if within(between, folder):
-                    _guarded_links(finder, between)
+                    _guard_links_in(finder, between)
 
 
 def _external_common_dir(finder: Finder, top: str, named: str) -> str | None:
-    """Only if the git directory names this work tree as its own, which a `.git` file cannot forge."""
+    """Return the common git directory of the work tree `top`, if it lies outside the grants.
+
+    The git directory must point back to this work tree. The model could forge a `.git` file, but not that pointer.
+    """
     git_dir = finder.route(named)
     if git_dir.stopped:
         return None
@@ -118,9 +130,9 @@ def _external_common_dir(finder: Finder, top: str, named: str) -> str | None:
     common_dir = resolved(pointer("commondir"))
     if finder.files.grant_for(common_dir):
         return None
-    if back := pointer("gitdir"):
-        registered = os.path.dirname(git_dir.end) == join(common_dir, "worktrees")
-        return common_dir if registered and resolved(back) == join(top, ".git") else None
+    if back_pointer := pointer("gitdir"):
+        is_registered = os.path.dirname(git_dir.end) == join(common_dir, "worktrees")
+        return common_dir if is_registered and resolved(back_pointer) == join(top, ".git") else None
     settings, _ = git_config.read_text(finder.git, finder.read(finder.route(join(git_dir.end, "config"))))
     trees = [resolved(value) for value in git_config.get_all(settings, "core.worktree")]
     return common_dir if common_dir == git_dir.end and top in trees else None

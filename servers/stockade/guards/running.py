@@ -12,7 +12,7 @@ RUNNING = "running"
 
 
 class Record(Struct, frozen=True):
-    files: Files  # as the program meets them
+    files: Files  # the file rules that apply to the program
     before: Found
     started: int  # nanoseconds since 1970
     version: int = 1

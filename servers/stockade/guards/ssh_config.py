@@ -1,4 +1,4 @@
-"""What ssh takes configuration or programs from."""
+"""Finds and guards the files that ssh takes configuration or programs from."""
 
 import glob
 import os
@@ -28,18 +28,18 @@ class SshReader:
 
     def __init__(self, finder: Finder) -> None:
         self._finder = finder
-        self._files = 0
-        self.lines: list[str] = []  # the same as one file, less whatever leads into a write grant
+        self._file_count = 0
+        self.lines: list[str] = []  # the configuration as one file, without what leads into a write grant
         self.left_out: list[str] = []
 
     def read(self, path: str, block: str = "Match all") -> None:
-        """`block` is the Host or Match line under which the file is included."""
-        self._files += 1
+        """Read one file and its includes. `block` is the Host or Match line under which the file is included."""
+        self._file_count += 1
         route = self._finder.route(path, personal=True)
         self._finder.guard(route, Lead("ssh config", path, RULE))
         if route.stopped:
             self.left_out.append(route.end)
-        if self._files > MAX_FILES:
+        if self._file_count > MAX_FILES:
             return
         self.lines.append(block)
         for line in os.fsdecode(self._finder.read(route)).splitlines():
@@ -64,22 +64,22 @@ class SshReader:
             self.matching(os.path.join(start, self._finder.expand(os.path.expandvars(word))), block)
 
     def matching(self, pattern: str, block: str = "Match all") -> None:
-        """Each file that an absolute pattern matches now. Those that it could match later are protected too."""
+        """Read each file that an absolute glob matches now. Files that it could match later are protected too."""
         names = pattern.split("/")
-        plain = list(takewhile(lambda name: not glob.has_magic(name), names))
-        if len(plain) == len(names):
+        literal_names = list(takewhile(lambda name: not glob.has_magic(name), names))
+        if len(literal_names) == len(names):
             self.read(pattern, block)
             return
-        wildcard, *rest = names[len(plain) :]
-        folder = self._finder.route("/".join([*plain, "."]), personal=True)
+        wildcard, *rest = names[len(literal_names) :]
+        folder = self._finder.route("/".join([*literal_names, "."]), personal=True)
         whole = "/".join([folder.end, wildcard, *rest])
-        self._finder.keep_the_way(folder._replace(end=whole), Lead("ssh config", whole, RULE))
+        self._finder.guard_waypoints(folder._replace(end=whole), Lead("ssh config", whole, RULE))
         self._finder.facts.globs.append((os.path.normpath(folder.end), "/".join([wildcard, *rest]), RULE))
         if folder.stopped:
             self.left_out.append(whole)
         for name in sorted(entry.name for entry in self._finder.entries(folder)):
             if fnmatchcase(name, wildcard):
-                self.matching("/".join([*plain, name, *rest]), block)
+                self.matching("/".join([*literal_names, name, *rest]), block)
 
 
 def _words(text: str) -> list[str]:
@@ -90,7 +90,7 @@ def _words(text: str) -> list[str]:
 
 
 def file_named(options: list[str]) -> str:
-    """By the last `-F` among ssh's options."""
+    """Return the configuration file that the last `-F` among ssh's options names, or an empty string."""
     named = ""
     for option, following in zip(options, [*options[1:], ""], strict=False):
         if option.startswith("-F"):

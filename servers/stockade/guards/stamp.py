@@ -8,7 +8,10 @@ SETTLED_NS = 2 * 10**9  # a file system's clock may be this coarse, so a newer c
 
 
 def stamp(path: str, *, follow: bool = True) -> Stamp:
-    """None for a file that is not there. Unlike the modification time, the change time cannot be set back."""
+    """Return a file's inode, size and change time, or None if it is missing.
+
+    Unlike the modification time, the change time cannot be set back.
+    """
     try:
         status = os.stat(path, follow_symlinks=follow)
     except (OSError, ValueError):
@@ -17,5 +20,5 @@ def stamp(path: str, *, follow: bool = True) -> Stamp:
 
 
 def unchanged(stamps: dict[str, Stamp]) -> bool:
-    """For stamps that were taken without following links."""
+    """Whether every path still has its stamp. The stamps must have been taken without following links."""
     return all(stamp(path, follow=False) == old for path, old in stamps.items())

@@ -10,21 +10,21 @@ from stockade_policy.patterns import Patterns
 class WatcherSetup(Struct, frozen=True):
     guards: GuardSetup
     queue: int | None  # the descriptor on which the kernel reports changes
-    revealed: Patterns = Patterns()  # to any program, so the hidden folders that hold these are surveyed too
+    revealed: Patterns = Patterns()  # paths revealed to any program; the hidden folders that hold them are surveyed too
     outer_git_paths: tuple[str, ...] = ()  # of the repositories that hold a grant and lie outside it
 
 
 class Update(Struct):
-    """What has happened since the last one."""
+    """What has changed since the previous update."""
 
-    found: bytes = b""  # a packed `Found`, unless that is as it was
+    found: bytes = b""  # a packed `Found`, or empty if it has not changed
     changed: set[str] = set()
-    arrived: set[str] = set()  # the folders among those that were made or moved there
+    arrived: set[str] = set()  # the changed paths that are folders which were created or moved there
     moved: set[str] = set()  # the folders that were moved from there or to there
     changed_elsewhere: set[str] = set()  # the old paths of folders that were written to after they had left the survey
     appeared: dict[str, bool] = {}  # hidden paths that were made or replaced, also if they have gone; true for a folder
     aliases: dict[str, str] = {}  # a name that a hidden path was renamed from or to, and that hidden path
-    lost_track: bool = False  # so any path may have changed
+    lost_track: bool = False  # events may have been missed, so any path may have changed
     must_poll: bool = False  # an empty queue does not show that nothing has changed
 
 

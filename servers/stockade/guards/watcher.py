@@ -38,10 +38,19 @@ def _revealed(policy: Policy) -> Patterns:
 
 
 def _outer_git_paths(files: Files, host: Facts) -> tuple[str, ...]:
-    """Where the watcher can see which keys are committed, if a grant is a linked work tree or a part of a work tree."""
-    around = (top for top in host.work_trees if any(within(root, top) for root in files.roots))
-    paths = {path for top in around for path in (join(top, ".git"), host.work_trees[top])}
+    """Return the git paths outside the grants, for grants that are linked work trees or lie inside a work tree.
+
+    The watcher needs them to see which keys are committed.
+    """
+    enclosing = (top for top in host.work_trees if any(within(root, top) for root in files.roots))
+    paths = {path for top in enclosing for path in (join(top, ".git"), host.work_trees[top])}
     return tuple(sorted(path for path in paths if not files.grant_for(path)))
+
+
+def _discard_error(task: asyncio.Task[None]) -> None:
+    """Retrieve a failed update's exception, so that asyncio does not log it. The next call retries the update."""
+    if not task.cancelled():
+        task.exception()
 
 
 class Watcher:
@@ -53,7 +62,7 @@ class Watcher:
         self._setup = setup
         self._pool = Pool(self._spawn, policy.files.roots, version)
         self._queue: int | None = None
-        self._is_trusted = False  # whether an empty queue shows that nothing has changed
+        self._is_queue_reliable = False  # whether an empty queue shows that nothing has changed
         self._users: set[object] = set()
         self._updating: asyncio.Task[None] | None = None
         self._packed = b""
@@ -79,7 +88,7 @@ class Watcher:
         )
 
     def _close_queue(self) -> None:
-        self._is_trusted = False
+        self._is_queue_reliable = False
         if self._queue is not None:
             os.close(self._queue)
         self._queue = None
@@ -91,12 +100,15 @@ class Watcher:
 
     @property
     def is_current(self) -> bool:
-        if not self._is_trusted or self._queue is None:
+        if not self._is_queue_reliable or self._queue is None:
             return False
         return change_queue.is_empty(self._queue) and not self._pool.is_outdated()
 
     async def survey(self, user: object) -> bytes:
-        """A packed `Found`, with all that was done on the disk before this call. `found` is the same, unpacked."""
+        """Return a packed `Found` that reflects every change made before this call.
+
+        `self.found` is the same, unpacked.
+        """
         self._users.add(user)
         if self._updating and not self._updating.done():  # it may have begun before the newest change
             await asyncio.wait([self._updating])
@@ -105,18 +117,18 @@ class Watcher:
         return self._packed
 
     def catch_up(self) -> None:
-        """After a change, so that the next call need not wait for that."""
-        if self._is_trusted and not self.is_current:
+        """Start an update in the background after a change, so that the next call need not wait for one."""
+        if self._is_queue_reliable and not self.is_current:
             self._begin_update()
 
     def _begin_update(self) -> asyncio.Task[None]:
         if not self._updating or self._updating.done():
             self._updating = asyncio.create_task(self._update())
-            self._updating.add_done_callback(lambda task: task.cancelled() or task.exception())  # the next call retries
+            self._updating.add_done_callback(_discard_error)
         return self._updating
 
     async def _update(self) -> None:
-        self._is_trusted = False
+        self._is_queue_reliable = False
         if not self._policy.files.grants:
             self._packed = self._packed or pack(self.found)
             return
@@ -124,7 +136,7 @@ class Watcher:
         if update.found:
             self._packed = update.found
             self.found = unpack(update.found, Found)
-        self._is_trusted = not update.must_poll
+        self._is_queue_reliable = not update.must_poll
         for listener in list(self.listeners):
             listener(update)
 

@@ -23,10 +23,10 @@ Setup = TypeVar("Setup")
 Handler = Callable[[Any, Any], Reply | Effect]
 Opener = Callable[[Order], AbstractContextManager[Any]]  # gives what one call's handler works with
 
-_talking = threading.Lock()  # a handler's thread may ask the monitor too
+_request_lock = threading.Lock()  # a handler's other threads may send requests too
 
 
-def _perform(handler: Handler, arguments: Arguments, opener: Opener, order: Order) -> Reply:
+def _run_handler(handler: Handler, arguments: Arguments, opener: Opener, order: Order) -> Reply:
     try:
         with opener(order) as context:
             result = handler(context, arguments)
@@ -49,8 +49,12 @@ def _perform(handler: Handler, arguments: Arguments, opener: Opener, order: Orde
 
 
 def _receive() -> bytes:
+    """Read one frame from the monitor. Exit if the monitor has closed the pipe."""
     length = int.from_bytes(sys.stdin.buffer.read(HEADER))
-    return sys.stdin.buffer.read(length) or sys.exit()
+    body = sys.stdin.buffer.read(length)
+    if not body:
+        sys.exit()
+    return body
 
 
 def _send(message: FromWorker) -> None:
@@ -58,7 +62,7 @@ def _send(message: FromWorker) -> None:
     sys.stdout.buffer.flush()
 
 
-def _reply(reply: Reply) -> None:
+def _send_reply(reply: Reply) -> None:
     if not (reply.text.isascii() and reply.notice.isascii()):
         reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
     _send(FromWorker(reply))
@@ -72,24 +76,31 @@ def serve(
     handlers: Mapping[str, Handler] = {},
     steps: Sequence[HandledStep] = (),
 ) -> None:
-    """`handlers` has one for each of the `tools`, by its name."""
+    """Handle the monitor's calls until it closes the pipe.
+
+    `handlers` has a handler for each of the `tools`, by name.
+    """
     tools = {**tools, **{step.tool.name: step.tool for step in steps}}
     handlers = {**handlers, **{step.tool.name: step.handler for step in steps}}
     # Unwinding, rather than dying, removes a half-written temporary file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     opener = start(msgpack.decode(_receive(), type=setup_type))
-    _reply(Reply())
+    _send_reply(Reply())  # tells the monitor that the worker is ready
     while True:
         order = msgpack.decode(_receive(), type=Order)
         ROOM.set(order.room)
         if order.survey:
             SURVEY.set(order.survey)
         arguments = msgpack.decode(order.arguments, type=tools[order.tool].arguments)
-        _reply(_perform(handlers[order.tool], arguments, opener, order))
+        _send_reply(_run_handler(handlers[order.tool], arguments, opener, order))
 
 
 def ask_monitor(request: Request[A]) -> A:
-    with _talking:
+    """Send a request to the monitor, and return its value.
+
+    A refusal raises `Denied`, and a problem raises `Failure`.
+    """
+    with _request_lock:
         _send(FromWorker(request=cast(AnyRequest, request)))
         answer = msgpack.decode(_receive(), type=Answer)
     if answer.refusal:

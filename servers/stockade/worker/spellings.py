@@ -15,24 +15,29 @@ def has_other_spellings(name: str) -> bool:
 def spelt_by(asked: str, names: Collection[str]) -> list[str]:
     """The names that `asked` may stand for: as a listing shows them, or with their accents in another form."""
     plain = unescaped(asked)
-    odd = [name for name in names if has_other_spellings(name) or not name.isprintable() or name == plain]
-    loose = composed(asked), composed(plain)
+    ambiguous = [name for name in names if has_other_spellings(name) or not name.isprintable() or name == plain]
+    composed_forms = composed(asked), composed(plain)
     return [
-        name for name in odd if composed(name) in loose or composed(one_line(name)) in loose or encodable(name) == asked
+        name
+        for name in ambiguous
+        if composed(name) in composed_forms or composed(one_line(name)) in composed_forms or encodable(name) == asked
     ]
 
 
 def one_meant(asked: str, candidates: Collection[str]) -> str:
-    """The one of `spelt_by` that is meant, or `asked` if there is none. An exact spelling beats another accent form."""
+    """Choose among the results of `spelt_by`, or return `asked` if there are none.
+
+    An exact spelling beats another accent form. If several names remain, the call fails and lists them.
+    """
     exact = [name for name in candidates if asked in (name, one_line(name)) or name == unescaped(asked)]
     found = exact or list(candidates)
     if len(found) > 1:
-        spellings = some_of(sorted(map(_unmistakable, found)))
+        spellings = some_of(sorted(map(_escaped_to_ascii, found)))
         raise Failure(f"'{one_line(asked)}' could mean {len(found)} names that look alike. Use one of: {spellings}")
     return found[0] if found else asked
 
 
-def _unmistakable(name: str) -> str:
+def _escaped_to_ascii(name: str) -> str:
     def spell(found: re.Match[str]) -> str:
         code = ord(found[0])
         return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"

@@ -47,7 +47,7 @@ def open_real(path: str, flags: int, mode: int = 0) -> int:
 
 
 def open_beneath(folder: int, path: str, flags: int) -> int:
-    """The same, for a path that must not leave a folder."""
+    """Open a path that passes through no symbolic link, and does not leave `folder`."""
     return _open(folder, path, flags, 0, _RESOLVE_NO_SYMLINKS | _RESOLVE_BENEATH)
 
 
@@ -61,7 +61,7 @@ def _open(folder: int, path: str, flags: int, mode: int, resolve: int) -> int:
 
 
 def file_system_type(path: str) -> int | None:
-    """The magic number, which comes first in what `statfs` gives."""
+    """Return the magic number of the path's file system, which is the first field of `statfs`. None on failure."""
     result = (ctypes.c_ulong * 32)()
     return None if _libc.statfs(os.fsencode(path), result) else result[0] & 0xFFFFFFFF
 

@@ -1,4 +1,4 @@
-"""Whether a file's very content has been committed on a branch, such as a key that is there for the tests."""
+"""Finds out whether a file's exact content has been committed on a branch, as a key for tests would be."""
 
 import os
 import subprocess
@@ -20,9 +20,9 @@ _ENV = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_NO_REPLACE_OBJECTS": "1", "GIT_ALLOW_PR
 
 
 def committed(finder: Finder, top: str, keys: Collection[frozenset[str]]) -> set[str]:
-    """The blobs that a commit has under a path that may be read. None, if git cannot tell.
+    """Return the blobs among `keys` that a commit has under a readable path. The result is empty if git cannot tell.
 
-    Each key is given as the ids that it could have.
+    Each key is given as the set of blob ids that it could have.
     """
     if not finder.git:
         return set()
@@ -34,25 +34,33 @@ def committed(finder: Finder, top: str, keys: Collection[frozenset[str]]) -> set
         return {blob for blob, name in entries if not decide_path(finder.files, join(top, name), "read").denied}
 
     state = _state_of_head(finder, git_dir, common_dir)
-    found = readable(_in_head(finder.git, git_dir, frozenset().union(*keys), state))
+    found = readable(_cached_in_head(finder.git, git_dir, frozenset().union(*keys), state))
     run = partial(_run, finder.git, git_dir)
     # Git has never seen most keys, and then there is nothing to search for.
-    if stored := _stored(run, [blob for key in keys if not key & found for blob in key]):
+    if stored := _existing_blobs(run, [blob for key in keys if not key & found for blob in key]):
         finder.consult(join(git_dir, "logs/HEAD"))
         for kind in ("heads", "remotes", "tags"):
             _watch_refs(finder, join(common_dir, f"refs/{kind}"))
-        found |= readable(_in_history(finder.git, git_dir, stored, tips(run)))
+        found |= readable(_cached_in_history(finder.git, git_dir, stored, tips(run)))
     return found
 
 
 def in_head(run: Run, blobs: Collection[str]) -> Entries:
     listing = run(("ls-tree", "-r", "-z", "--full-tree", "HEAD"), b"")
-    rows = (row.partition("\t") for row in os.fsdecode(listing).split("\0"))
-    return [(blob, name) for about, _, name in rows if (blob := about.rpartition(" ")[2]) in blobs]
+    entries = []
+    for row in os.fsdecode(listing).split("\0"):
+        metadata, _, name = row.partition("\t")
+        blob = metadata.rpartition(" ")[2]
+        if blob in blobs:
+            entries.append((blob, name))
+    return entries
 
 
 def tips(run: Run) -> bytes:
-    """Branches, tags and the commits that HEAD has been at, one on each line. No stash is among them."""
+    """Return the commits that branches and tags point to and that HEAD has been at, one on each line.
+
+    Stashes are left out.
+    """
     earlier = run(("rev-list", "--walk-reflogs", f"--max-count={MAX_EARLIER_HEADS}", "HEAD", "--"), b"")
     return earlier + run(("rev-parse", "--branches", "--remotes", "--tags"), b"")
 
@@ -63,13 +71,14 @@ def in_history(run: Run, blobs: Collection[str], starts: bytes) -> Entries:
     listing = run(("diff-tree", "--stdin", *options, *(f"--find-object={blob}" for blob in blobs)), commits)
     fields = os.fsdecode(listing).split("\0")
     changes = zip(fields[0::2], fields[1::2], strict=False)
-    return [(blob, name) for about, name in changes for blob in about.split() if blob in blobs]
+    return [(blob, name) for metadata, name in changes for blob in metadata.split() if blob in blobs]
 
 
-def _stored(run: Run, blobs: Iterable[str]) -> frozenset[str]:
+def _existing_blobs(run: Run, blobs: Iterable[str]) -> frozenset[str]:
+    """Return the blobs that exist in the repository."""
     lines = "".join(f"{blob}\n" for blob in blobs).encode()
-    answers = run(("cat-file", "--batch-check"), lines).decode().splitlines() if lines else []
-    return frozenset(answer.split()[0] for answer in answers if " blob " in answer)
+    results = run(("cat-file", "--batch-check"), lines).decode().splitlines() if lines else []
+    return frozenset(result.split()[0] for result in results if " blob " in result)
 
 
 def _watch_refs(finder: Finder, folder: str) -> None:
@@ -79,7 +88,7 @@ def _watch_refs(finder: Finder, folder: str) -> None:
 
 
 def _state_of_head(finder: Finder, git_dir: str, common_dir: str) -> tuple[object, ...]:
-    """It differs once HEAD names another commit. The finder learns which files to watch for that."""
+    """Return a value that changes when HEAD names another commit. The finder records the files that it depends on."""
     head = finder.read(finder.route(join(git_dir, "HEAD")))
     names = [join(folder, "reftable/tables.list") for folder in (git_dir, common_dir)]
     if head.startswith(b"ref: refs/"):
@@ -94,11 +103,11 @@ def _run(git: str, git_dir: str, words: Sequence[str], stdin: bytes) -> bytes:
 
 
 @lru_cache(maxsize=256)
-def _in_head(git: str, git_dir: str, blobs: frozenset[str], state: object) -> Entries:
-    """`state` only keeps the cache current."""
+def _cached_in_head(git: str, git_dir: str, blobs: frozenset[str], state: object) -> Entries:
+    """Call `in_head` through a cache. `state` is only a part of the cache's key."""
     return in_head(partial(_run, git, git_dir), blobs)
 
 
 @lru_cache(maxsize=256)
-def _in_history(git: str, git_dir: str, blobs: frozenset[str], starts: bytes) -> Entries:
+def _cached_in_history(git: str, git_dir: str, blobs: frozenset[str], starts: bytes) -> Entries:
     return in_history(partial(_run, git, git_dir), blobs, starts)

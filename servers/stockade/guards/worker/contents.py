@@ -21,6 +21,7 @@ class Contents:
         self.version = 0  # of `secrets`
 
     def listed(self, folder: str, entries: Iterable[os.DirEntry[str]]) -> None:
+        """Bring a folder's files up to date from a new listing of it."""
         if leads_into_dependencies(self._files, folder) and not within_any(folder, self.linked):
             self.forget(folder)
             return
@@ -28,24 +29,24 @@ class Contents:
         for gone in self._stamps.setdefault(folder, {}).keys() - names:
             self._drop(folder, gone)
         for name in names:
-            self._look_at(folder, name)
+            self._examine_if_changed(folder, name)
 
     def forget(self, folder: str) -> None:
         for name in self._stamps.pop(folder, ()):
-            self._note(join(folder, name), None)
+            self._set_secret(join(folder, name), None)
 
     def changed(self, folder: str, name: str) -> None:
-        """The kernel has reported something about that name."""
+        """Examine a file again, after the kernel has reported an event for it."""
         if folder in self._stamps and is_checked(name):
             self._stamps[folder][name] = None
-            self._look_at(folder, name)
+            self._examine_if_changed(folder, name)
 
     def poll(self, folder: str) -> None:
-        """A write to a file leaves its folder's time as it was."""
+        """Check each known file of an unwatched folder. Writing to a file does not change its folder's time."""
         for name in list(self._stamps.get(folder, ())):
-            self._look_at(folder, name)
+            self._examine_if_changed(folder, name)
 
-    def _look_at(self, folder: str, name: str) -> None:
+    def _examine_if_changed(self, folder: str, name: str) -> None:
         path = join(folder, name)
         try:
             status = os.lstat(path)
@@ -53,16 +54,16 @@ class Contents:
             self._drop(folder, name)
             return
         stamps = self._stamps[folder]
-        now = status.st_ino, status.st_size, status.st_ctime_ns
-        if stamps.get(name) != now and (check := check_for(path)):
-            stamps[name] = now if time.time_ns() - status.st_ctime_ns > SETTLED_NS else None
-            self._note(path, examine(path, status, check))
+        current_stamp = status.st_ino, status.st_size, status.st_ctime_ns
+        if stamps.get(name) != current_stamp and (check := check_for(path)):
+            stamps[name] = current_stamp if time.time_ns() - status.st_ctime_ns > SETTLED_NS else None
+            self._set_secret(path, examine(path, status, check))
 
     def _drop(self, folder: str, name: str) -> None:
         self._stamps[folder].pop(name, None)
-        self._note(join(folder, name), None)
+        self._set_secret(join(folder, name), None)
 
-    def _note(self, path: str, secret: Secret | None) -> None:
+    def _set_secret(self, path: str, secret: Secret | None) -> None:
         if secret != self.secrets.get(path):
             self.version += 1
             if secret:

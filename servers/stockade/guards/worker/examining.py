@@ -17,8 +17,8 @@ from stockade.guards.secret_rules import PRIVATE_KEY, UNCHECKED
 
 MARK = b"user.stockade.written"
 
-_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
-_NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.ENAMETOOLONG)
+_READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
+_NO_FILE_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.ENAMETOOLONG)
 
 
 class Secret(NamedTuple):
@@ -37,16 +37,17 @@ def blobs_if_marked(path: str) -> frozenset[str]:
         content = _read(path, os.lstat(path).st_size)
     except OSError:
         return frozenset()
-    return _blobs(content) if mark == mark_for(content) else frozenset()
+    return _blob_ids(content) if mark == mark_for(content) else frozenset()
 
 
-def _blobs(content: bytes) -> frozenset[str]:
+def _blob_ids(content: bytes) -> frozenset[str]:
+    """Return the ids that git could give this content: by SHA-1 or SHA-256, with or without CRLF conversion."""
     objects = (b"blob %d\0%s" % (len(each), each) for each in {content, content.replace(b"\r\n", b"\n")})
     return frozenset(hashlib.new(kind, each).hexdigest() for each in objects for kind in ("sha1", "sha256"))
 
 
 def _read(path: str, size: int) -> bytes:
-    fd = os.open(path, _READ)
+    fd = os.open(path, _READ_FLAGS)
     try:
         return os.read(fd, size)
     finally:
@@ -54,6 +55,7 @@ def _read(path: str, size: int) -> bytes:
 
 
 def examine(path: str, status: os.stat_result, check: Check) -> Secret | None:
+    """Return the secret that the file holds, if any. A file that the agent wrote itself holds none."""
     if not stat.S_ISREG(status.st_mode) or not status.st_size:
         return None
     if status.st_size > check.most_bytes:
@@ -61,20 +63,21 @@ def examine(path: str, status: os.stat_result, check: Check) -> Secret | None:
     try:
         content = _read(path, status.st_size + 1)
     except OSError as error:
-        is_closed_to_all = error.errno == errno.EACCES and status.st_uid != os.getuid()
-        return None if is_closed_to_all or error.errno in _NO_FILE else Secret(UNCHECKED)
+        is_unreadable_foreign_file = error.errno == errno.EACCES and status.st_uid != os.getuid()
+        return None if is_unreadable_foreign_file or error.errno in _NO_FILE_ERRORS else Secret(UNCHECKED)
     if not (rule := rule_for(check, content)):
         return None
     with suppress(OSError):
         if os.getxattr(path, MARK, follow_symlinks=False) == mark_for(content):
             return None
-    return Secret(rule, _blobs(content) if rule == PRIVATE_KEY else frozenset())
+    return Secret(rule, _blob_ids(content) if rule == PRIVATE_KEY else frozenset())
 
 
 def mark_if_secret(place: str, check: Check, is_own: Callable[[bytes], bool] | None = None) -> bytes:
-    """For a file of the agent's that waits to land. Gives the mark, if it needs one. Raises OSError.
+    """Mark a file that is waiting to land as the agent's own, if its content would otherwise hide it.
 
-    If the file could be someone else's, `is_own` tells by the mark.
+    Return the mark, or no bytes if none was set. If the file could be someone else's, `is_own` is given the mark and
+    decides. Raises OSError.
     """
     try:
         status = os.lstat(place)
@@ -87,7 +90,8 @@ def mark_if_secret(place: str, check: Check, is_own: Callable[[bytes], bool] | N
     mode = stat.S_IMODE(status.st_mode)
     os.chmod(place, mode | stat.S_IWUSR)  # keys are often read-only
     try:
-        os.setxattr(place, MARK, mark := mark_for(content), follow_symlinks=False)
+        mark = mark_for(content)
+        os.setxattr(place, MARK, mark, follow_symlinks=False)
     finally:
         os.chmod(place, mode)
     return mark

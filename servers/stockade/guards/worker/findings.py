@@ -15,17 +15,17 @@ from stockade_policy.paths import within_any
 
 
 def _suspects(tree: Tree) -> list[Entry]:
-    roots = [Entry(root, True, False) for root in tree.roots]
+    roots = [Entry(root, is_dir=True, is_link=False) for root in tree.roots]
     return roots + sorted(entry for notable in tree.notable.values() for entry in notable.suspects)
 
 
 def git_directories(tree: Tree) -> list[str]:
-    """Those under other names than `.git`."""
+    """Return the git directories that have a name other than `.git`."""
     return sorted(folder for folder, notable in tree.notable.items() if notable.is_git_directory)
 
 
 def find_facts(finder: Finder, host: Facts, tree: Tree) -> None:
-    """`host` has what the monitor found outside the write grants. The result is in the finder."""
+    """Add the tree's facts to `finder.facts`. `host` has what the monitor found outside the write grants."""
     files = finder.files
     finder.facts.add(host)
     for lead in host.leads:
@@ -38,9 +38,10 @@ def find_facts(finder: Finder, host: Facts, tree: Tree) -> None:
         git_inputs.git_directory(finder, folder, folder)
     links = sorted(link for notable in tree.notable.values() for link in notable.links)
     # A link can give a folder another name, under which a link inside it is guarded or gives yet another.
-    named = -1
-    while named != len(finder.facts.other_names):
-        named = len(finder.facts.other_names)
+    # So repeat until no new name is found.
+    name_count = -1
+    while name_count != len(finder.facts.other_names):
+        name_count = len(finder.facts.other_names)
         finder.files = with_facts(
             files, Facts(work_trees=finder.facts.work_trees, other_names=finder.facts.other_names)
         )
@@ -52,13 +53,16 @@ def find_facts(finder: Finder, host: Facts, tree: Tree) -> None:
 
 
 def _name_dependency_folder(finder: Finder, link: str) -> None:
-    """The built-in patterns do not hold in node_modules. But with `app -> node_modules/x`, they hold in `app`."""
+    """Record a link into a dependency folder as another name of its target.
+
+    The built-in patterns do not hold in node_modules. But with `app -> node_modules/x`, they must hold under `app`.
+    """
     files = finder.files
     names = (link, *(name for _, name in files.other_names(link)))
     if name := next((name for name in names if not in_dependency_folder(files, name)), None):
         end = finder.route(link).end
         known = [other for folder, other in finder.facts.other_names if folder == end]
-        # Links in a circle would give it ever longer names.
+        # A loop of links would give the folder ever longer names, so skip a name below a known one.
         if leads_into_dependencies(files, end) and not within_any(name, known):
             finder.facts.other_names.append((end, name))
 
@@ -80,7 +84,7 @@ def _follow(finder: Finder, lead: Lead) -> None:
 
 
 def named_by(files: Files, facts: Facts) -> list[str]:
-    """The paths that the facts are about, whatever their names. `files` has those facts."""
+    """Return the paths that the facts mention, under all their names. `files` must include those facts."""
     named = [*(path for path, _ in facts.guarded), *facts.waypoints]
     return named + [name for path in named for _, name in files.other_names(path)]
 
@@ -95,7 +99,7 @@ def guarded_paths(policy_files: Files, facts: Facts, tree: Tree) -> Found:
             entries[path] = entry
     for path, is_dir, is_link in entries.values():
         if is_link:
-            if files.denial_for(path, "write", True) or files.waypoint_at(path):
+            if files.denial_for(path, "write", is_dir=True) or files.waypoint_at(path):
                 with suppress(OSError):
                     found.links[path] = os.readlink(path)
         else:
@@ -104,11 +108,14 @@ def guarded_paths(policy_files: Files, facts: Facts, tree: Tree) -> Found:
 
 
 def _entry_at(path: str, files: Files) -> Entry | None:
-    """Nothing, if it is missing, or lies beyond a link or in a folder that is covered anyway."""
+    """Return the entry at a path.
+
+    None if it is missing, lies behind a link, or is in a folder that is hidden anyway.
+    """
     folder = os.path.dirname(path)
     if "/.git/" in path or os.path.realpath(folder) != folder:
         return None
-    if files.grant_for(folder) and files.denial_for(folder, "read", True):
+    if files.grant_for(folder) and files.denial_for(folder, "read", is_dir=True):
         return None
     try:
         mode = os.lstat(path).st_mode

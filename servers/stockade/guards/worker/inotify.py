@@ -9,18 +9,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+_DELETE_SELF = 0x400
+_MOVE_SELF = 0x800
+_UNMOUNT = 0x2000
+
 MODIFIED = 0x2 | 0x8  # also when a file is closed, since a write through a mapping sends nothing else
 ATTRIBUTES = 0x4
 LEFT = 0x40 | 0x200  # moved away, or deleted
 ARRIVED = 0x80 | 0x100  # moved here, or made
-FOLDER_GONE = 0x400 | 0x800 | 0x2000 | 0x8000  # the watched folder was deleted, moved or unmounted
 WATCH_ENDED = 0x8000
+FOLDER_GONE = _DELETE_SELF | _MOVE_SELF | _UNMOUNT | WATCH_ENDED  # about the watched folder itself
 OVERFLOW = 0x4000
 IS_FOLDER = 0x40000000
 
 _ONLY_A_REAL_FOLDER = 0x01000000 | 0x02000000
 _NOT_OF_DELETED_FILES = 0x04000000
-_WANTED = MODIFIED | ATTRIBUTES | LEFT | ARRIVED | 0x400 | 0x800 | _ONLY_A_REAL_FOLDER | _NOT_OF_DELETED_FILES
+_WATCH_MASK = (
+    MODIFIED | ATTRIBUTES | LEFT | ARRIVED | _DELETE_SELF | _MOVE_SELF | _ONLY_A_REAL_FOLDER | _NOT_OF_DELETED_FILES
+)
 _HEADER = struct.Struct("iIII")  # the watch, the mask, a cookie and the name's length
 
 _libc = ctypes.CDLL(None)
@@ -34,7 +40,7 @@ class Event(NamedTuple):
 
 
 def add_watch(queue: int, folder: str) -> int | None:
-    watch: int = _libc.inotify_add_watch(queue, os.fsencode(folder), _WANTED)
+    watch: int = _libc.inotify_add_watch(queue, os.fsencode(folder), _WATCH_MASK)
     return watch if watch >= 0 else None
 
 
@@ -43,11 +49,11 @@ def remove_watch(queue: int, watch: int) -> None:
 
 
 def take_events(queue: int) -> Iterator[Event]:
-    """Those that are there now, and not those that keep coming."""
-    (waiting,) = struct.unpack("i", fcntl.ioctl(queue, termios.FIONREAD, bytes(4)))
+    """Yield the events that are queued now. Later ones are left, so a busy writer cannot keep this from returning."""
+    (queued_bytes,) = struct.unpack("i", fcntl.ioctl(queue, termios.FIONREAD, bytes(4)))
     data = b""
     with suppress(BlockingIOError):
-        data = os.read(queue, waiting) if waiting else b""
+        data = os.read(queue, queued_bytes) if queued_bytes else b""
     start = 0
     while start < len(data):
         watch, mask, cookie, length = _HEADER.unpack_from(data, start)

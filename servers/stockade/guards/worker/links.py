@@ -1,7 +1,7 @@
 """Links into dependency folders, where the built-in patterns do not hold.
 
-Such a link gives what it leads to a name outside, such as `app/.mcp.json` for `node_modules/x/.mcp.json`. Once the link
-is there, the survey has the patterns hold under that name. So only the change that brings a link is judged here.
+Such a link gives its target a name outside the folder, such as `app/.mcp.json` for `node_modules/x/.mcp.json`. Once the
+link exists, the survey applies the patterns under that name. So only the change that creates a link is judged here.
 """
 
 import os
@@ -22,7 +22,7 @@ def in_dependency_folder(files: Files, path: str) -> bool:
 
 
 def leads_into_dependencies(files: Files, end: str) -> bool:
-    """Whether it is such a folder or lies in one. The folders above a grant do not count."""
+    """Whether `end` is a dependency folder or lies in one. The folders above a grant do not count."""
     if not any(name in end.lower() for name in DEPENDENCY_FOLDERS):
         return False
     grant = files.grant_for(end)
@@ -30,7 +30,7 @@ def leads_into_dependencies(files: Files, end: str) -> bool:
 
 
 class Planned:
-    """The disk after a change."""
+    """A view of the disk as it would be after a change."""
 
     def __init__(self, links: Mapping[str, str], others: Mapping[str, bool]) -> None:
         """`links` has the text of each new link. `others` says for each other changed path whether it will exist."""
@@ -50,7 +50,7 @@ class Planned:
         return names
 
     def names_in(self, folder: str) -> set[str]:
-        """Raises PermissionError."""
+        """Return the names that the folder would hold after the change. Raises PermissionError."""
         names = set(self._arriving.get(folder, ()))
         with suppress(FileNotFoundError, NotADirectoryError):
             names.update(name for name in os.listdir(folder) if self._others.get(join(folder, name), True))
@@ -76,6 +76,10 @@ def exposing(files: Files, planned: Planned) -> set[str]:
 
 
 def _holds_guarded_name(files: Files, planned: Planned, top: str, name: str) -> bool:
+    """Whether something below `top` would get a guarded name if `top` appeared at `name`.
+
+    True if a folder cannot be listed.
+    """
     waiting = [(top, name)]
     seen = {top}
     for folder, shown_as in waiting:
@@ -86,7 +90,11 @@ def _holds_guarded_name(files: Files, planned: Planned, top: str, name: str) -> 
         for each in inner:
             path, shown = join(folder, each), join(shown_as, each)
             is_suspect = files.every_pattern.may_match(each)
-            if is_suspect and files.denial_for(shown, "write", True) and not files.denial_for(path, "write", True):
+            if (
+                is_suspect
+                and files.denial_for(shown, "write", is_dir=True)
+                and not files.denial_for(path, "write", is_dir=True)
+            ):
                 return True
             end = follow(path, readlink=planned.readlink).end
             if end != path and is_suspect and files.waypoint_at(shown):

@@ -41,77 +41,81 @@ class Watcher:
         self._secrets = Secrets(self._tree, self._contents)
         self._outer_git_paths = setup.outer_git_paths
         self._consulted: dict[str, Stamp] = {}  # the files and folders that the facts were read from
-        self._relevant: set[str] = set()  # those, the paths that the facts name, and the folders above both
-        self._beside_the_tree: set[str] = set()  # folders that are watched for what was consulted, such as `.git`
-        self._misses_changes = False  # of what was consulted
-        self._changed_unwatched = False  # between its reading and its watch
+        self._relevant: set[str] = set()  # the consulted paths, those that the facts name, and the folders above both
+        self._extra_watched: set[str] = set()  # folders that are watched for what was consulted, such as `.git`
+        self._has_unwatched_inputs = False  # whether some consulted folder could not be watched
+        self._changed_before_watch = False  # whether a consulted path changed before it was watched
         self._rules = self._files
         self._reported: Found | None = None
-        self._news = Update(lost_track=True)
+        self._next_update = Update(lost_track=True)
         self._renamed_from: dict[int, str] = {}  # by cookie
-        self.found = self._look()
+        self.found = self._survey()
 
     def update(self) -> Update:
-        """All that was done before this call is in the result."""
-        # The survey can span the end of a program that wrote in place, and then has neither its record nor its links.
+        """Return what has changed since the last update. The result covers every change made before this call."""
+        # Repeat until nothing changes. A pass that spans the end of a program that wrote in place sees neither its
+        # record nor its links.
         for _ in range(MAX_ROUNDS):
-            if not self._take_in_changes():
+            if not self._apply_events():
                 break
-            self.found = self._look()
+            self.found = self._survey()
         self._require_complete()
-        news, self._news = self._news, Update()
-        news.changed_elsewhere = self._watches.take_changed_elsewhere()
-        self._renamed_from = dict(list(self._renamed_from.items())[-1:])  # its other half may not be queued yet
-        for path, is_dir in self.found.hidden.items() if news.arrived else ():
-            if not news.arrived.isdisjoint(upwards(path)):
-                news.appeared[path] = is_dir
-        news.must_poll = self._changed_unwatched or self._misses_changes or not self._tree.is_all_watched
-        if not self._tree.is_all_watched or len(news.changed) > MAX_CHANGED:
-            news.lost_track = True
-            news.changed = set()
+        update, self._next_update = self._next_update, Update()
+        update.changed_elsewhere = self._watches.take_changed_elsewhere()
+        # Keep the last rename, whose second event may not be queued yet.
+        self._renamed_from = dict(list(self._renamed_from.items())[-1:])
+        if update.arrived:
+            for path, is_dir in self.found.hidden.items():
+                if not update.arrived.isdisjoint(upwards(path)):
+                    update.appeared[path] = is_dir
+        update.must_poll = self._changed_before_watch or self._has_unwatched_inputs or not self._tree.is_all_watched
+        if not self._tree.is_all_watched or len(update.changed) > MAX_CHANGED:
+            update.lost_track = True
+            update.changed = set()
         if self.found != self._reported:
-            news.found = pack(self.found)
+            update.found = pack(self.found)
             self._reported = self.found
-        return news
+        return update
 
-    def _take_in_changes(self) -> bool:
-        """Whether the facts or the guarded paths may have changed."""
+    def _apply_events(self) -> bool:
+        """Apply the queued events to the tree. Return whether the facts or the guarded paths may have changed."""
         events = list(self._watches.take_events(self._tree))
         for event in events:
-            self._note(event)
+            self._record_event(event)
         versions = self._tree.version, self._contents.version
         self._tree.update(events)
         if (self._tree.version, self._contents.version) != versions:
             return True
-        if self._changed_unwatched or any(map(self._is_relevant, events)):
+        if self._changed_before_watch or any(map(self._is_relevant, events)):
             return True
-        if self._tree.is_all_watched and not self._misses_changes:
+        if self._tree.is_all_watched and not self._has_unwatched_inputs:
             return False
         return not unchanged(self._consulted) or self._guarded_paths(self.found.facts) != self.found
 
-    def _note(self, event: Event) -> None:
-        news = self._news
-        news.lost_track |= bool(event.mask & inotify.OVERFLOW)
+    def _record_event(self, event: Event) -> None:
+        """Add one event to the next update."""
+        update = self._next_update
+        update.lost_track |= bool(event.mask & inotify.OVERFLOW)
         if not event.name or event.folder not in self._tree:
             return
         path = join(event.folder, event.name)
         is_dir = bool(event.mask & inotify.IS_FOLDER)
-        news.changed.add(path)
+        update.changed.add(path)
         if event.mask & inotify.LEFT and event.cookie:
             self._renamed_from[event.cookie] = path
         if is_dir and event.cookie:
-            news.moved.add(path)
+            update.moved.add(path)
         if not event.mask & inotify.ARRIVED:
             return
         if is_dir:
-            news.arrived.add(path)
+            update.arrived.add(path)
         source = self._renamed_from.pop(event.cookie, None)
         if self._is_hidden(path, is_dir):
-            news.appeared[path] = is_dir
-            if source:  # as an editor saves
-                news.aliases[source] = path
+            update.appeared[path] = is_dir
+            if source:  # editors save by renaming a temporary file over the original
+                update.aliases[source] = path
         elif source and self._is_hidden(source, is_dir):
-            news.aliases[path] = source
+            update.aliases[path] = source
 
     def _is_hidden(self, path: str, is_dir: bool) -> bool:
         if path in self.found.hidden:
@@ -121,7 +125,7 @@ class Watcher:
 
     def _is_relevant(self, event: Event) -> bool:
         if not event.name:
-            return bool(event.mask & inotify.OVERFLOW) or event.folder in self._beside_the_tree
+            return bool(event.mask & inotify.OVERFLOW) or event.folder in self._extra_watched
         path = join(event.folder, event.name)
         if event.mask & (inotify.ARRIVED | inotify.LEFT):
             return path in self._relevant or event.folder in self._consulted
@@ -130,41 +134,47 @@ class Watcher:
     def _guarded_paths(self, facts: Facts) -> Found:
         return findings.guarded_paths(self._setup.files, facts, self._tree)
 
-    def _look(self) -> Found:
+    def _survey(self) -> Found:
+        """Compute the facts and the guarded paths afresh from the tree, and watch the files that they depend on."""
         finder = Finder(self._setup.files, self._setup.git)
         findings.find_facts(finder, self._host, self._tree)
         self._secrets.add_facts(finder)
-        self._add_records(finder)
+        self._add_running_programs_facts(finder)
         self._consulted = finder.consulted
-        self._watch_beside_the_tree()
-        self._changed_unwatched = not unchanged(self._consulted)
+        self._watch_consulted_folders()
+        self._changed_before_watch = not unchanged(self._consulted)
         self._rules = with_facts(self._setup.files, finder.facts)
         named = (*finder.consulted, *findings.named_by(self._rules, finder.facts))
         self._relevant = {above for path in named for above in upwards(path)}
         return self._guarded_paths(finder.facts)
 
-    def _add_records(self, finder: Finder) -> None:
-        """A program that writes in place can remove a guarded link for as long as it runs. Its target stays guarded."""
+    def _add_running_programs_facts(self, finder: Finder) -> None:
+        """Add the facts from before each running program that writes in place.
+
+        Such a program can remove a guarded link for as long as it runs. The link's target must stay guarded.
+        """
         for entry in finder.entries(finder.route(join(self._setup.programs_folder, running.RUNNING))):
             with suppress(ValueError):
                 record = unpack(read_small(entry.path), running.Record)
                 if any(overlaps(root, self._tree.roots) for root in record.files.write_roots):
                     finder.facts.add(record.before.facts)
 
-    def _watch_beside_the_tree(self) -> None:
-        for folder in self._beside_the_tree:  # it may have been replaced, so its watch is made anew
+    def _watch_consulted_folders(self) -> None:
+        """Watch the folders that the facts were read from and that the tree does not enter, such as `.git`."""
+        for folder in self._extra_watched:  # it may have been replaced, so its watch is made anew
             if folder not in self._tree:
                 self._watches.remove(folder)
-        self._beside_the_tree = set()
-        self._misses_changes = False
-        shown = (*self._tree.roots, self._setup.programs_folder, *self._outer_git_paths)
+        self._extra_watched = set()
+        self._has_unwatched_inputs = False
+        mounted = (*self._tree.roots, self._setup.programs_folder, *self._outer_git_paths)
         for folder in {above for path in self._consulted for above in upwards(path)}:
             with suppress(OSError, ValueError):
-                if folder in self._tree or not within_any(folder, shown):
+                if folder in self._tree or not within_any(folder, mounted):
                     continue
-                if stat.S_ISDIR((status := os.lstat(folder)).st_mode):
-                    self._beside_the_tree.add(folder)
-                    self._misses_changes |= not self._watches.add(folder, status.st_dev)
+                status = os.lstat(folder)
+                if stat.S_ISDIR(status.st_mode):
+                    self._extra_watched.add(folder)
+                    self._has_unwatched_inputs |= not self._watches.add(folder, status.st_dev)
 
     def _require_complete(self) -> None:
         for folder, notable in self._tree.notable.items():

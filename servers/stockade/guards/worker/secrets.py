@@ -22,10 +22,15 @@ class Secrets:
         self._hard_links: dict[str, dict[str, Stamp]] = {}  # by a secret's path: all of its names
 
     def add_facts(self, finder: Finder) -> None:
-        """Once the finder has the work trees and the links."""
+        """Add a fact that hides each secret, except committed keys.
+
+        The finder must already have the work trees and the links.
+        """
         self._read_linked_dependencies(finder)
         found = dict(self._behind_links(finder)) | self._contents.secrets
-        hidden = {path: secret for path, secret in found.items() if not finder.files.denial_for(path, "read", False)}
+        hidden = {
+            path: secret for path, secret in found.items() if not finder.files.denial_for(path, "read", is_dir=False)
+        }
         for path in list(_committed_keys(finder, hidden)):
             del hidden[path]
         self._find_hard_links(hidden)
@@ -40,7 +45,10 @@ class Secrets:
             self._tree.list_again(changed)
 
     def _behind_links(self, finder: Finder) -> Iterator[tuple[str, Secret]]:
-        """With `.npmrc -> notes.md`, npm writes its login into the notes."""
+        """Yield the secrets in link targets, checked by the link's name.
+
+        With `.npmrc -> notes.md`, npm writes its login into the notes.
+        """
         files = finder.files
         for link in (link for notable in self._tree.notable.values() for link in notable.links):
             if in_dependency_folder(files, link) or not (check := check_for(link)):
@@ -54,7 +62,10 @@ class Secrets:
                         yield end, secret
 
     def _find_hard_links(self, secrets: dict[str, Secret]) -> None:
-        """The model could have given a file a second name before the person wrote a secret into it."""
+        """Find every name of each secret file.
+
+        The model could have hard-linked a file before the person wrote a secret into it.
+        """
         self._hard_links = {path: names for path, names in self._hard_links.items() if path in secrets}
         wanted: dict[str, os.stat_result] = {}
         for path in secrets:
@@ -66,9 +77,13 @@ class Secrets:
                     wanted[path] = status
         inodes = {status.st_ino for status in wanted.values()}
         self._hard_links |= {path: {} for path in wanted}
-        for folder in self._tree.folders if wanted else ():
+        if not wanted:
+            return
+        for folder in self._tree.folders:
             with suppress(OSError), os.scandir(folder) as listing:
-                for entry in (entry for entry in listing if entry.inode() in inodes):
+                for entry in listing:
+                    if entry.inode() not in inodes:
+                        continue
                     for path, status in wanted.items():
                         if os.path.samestat(status, entry.stat(follow_symlinks=False)):
                             self._hard_links[path][entry.path] = stamp(entry.path, follow=False)
@@ -77,7 +92,10 @@ class Secrets:
 def _committed_keys(finder: Finder, secrets: dict[str, Secret]) -> Iterator[str]:
     by_work_tree: dict[str, list[str]] = {}
     for path, secret in secrets.items():
-        if secret.blobs and (top := next((each for each in upwards(path) if each in finder.facts.work_trees), None)):
+        if not secret.blobs:
+            continue
+        top = next((folder for folder in upwards(path) if folder in finder.facts.work_trees), None)
+        if top:
             by_work_tree.setdefault(top, []).append(path)
     for top, keys in by_work_tree.items():
         public = committed(finder, top, [secrets[path].blobs for path in keys])

@@ -9,9 +9,11 @@ from stockade.guards.setup import GuardSetup
 from stockade_policy.files import Files
 from stockade_policy.paths import join
 
+_MAX_POINTER_BYTES = 5000  # enough for `gitdir: ` and the longest path
+
 
 class Survey:
-    """As it was when the call began."""
+    """A worker's view of the survey, as it was when the current call began."""
 
     def __init__(self, setup: GuardSetup) -> None:
         self.setup = setup
@@ -22,7 +24,7 @@ class Survey:
     def _catch_up(self) -> None:
         if (packed := SURVEY.get()) is not self._packed:
             found = unpack(packed, Found)
-            if found.facts != self._found.facts:  # `files` remembers its decisions
+            if found.facts != self._found.facts:  # rebuilding `files` discards its cached decisions
                 self._files = with_facts(self.setup.files, found.facts)
             self._packed, self._found = packed, found
 
@@ -42,5 +44,6 @@ class Survey:
 
 
 def git_pointers(roots: Iterable[str]) -> dict[str, bytes]:
-    found = {root: read_small(join(root, ".git"))[:5000] for root in roots}
+    """Return the start of the `.git` file of each root that has one."""
+    found = {root: read_small(join(root, ".git"))[:_MAX_POINTER_BYTES] for root in roots}
     return {root: text for root, text in found.items() if text}

@@ -35,16 +35,16 @@ class Entry(NamedTuple):
 class Notable(NamedTuple):
     """What the survey needs to know of one folder."""
 
-    suspects: frozenset[Entry] = frozenset()  # a pattern ends in their name, or in that of their original
+    suspects: frozenset[Entry] = frozenset()  # entries whose name, or whose original's name, a pattern could match
     links: frozenset[str] = frozenset()
     # The other backups, by the folded names of their originals. They are many, and matter only if a fact names one.
     backups: Mapping[str, set[Entry]] = {}
     is_git_directory: bool = False  # under another name than `.git`
-    is_closed: bool = False  # to programs
-    is_unreadable: bool = False  # although it is this user's own, so the model may have closed it
+    is_closed: bool = False  # whether programs are kept out of it
+    is_unreadable: bool = False  # it is this user's own but cannot be listed, so the model may have closed it
 
 
-_NOTHING = Notable()
+_NOTHING_NOTABLE = Notable()
 
 
 def _folded(name: str) -> str:
@@ -55,7 +55,7 @@ def _folded(name: str) -> str:
 class _Folder:
     inode: int
     depth: int
-    inner: set[str] = field(default_factory=set)  # the paths of the folders in it that are entered
+    subfolders: set[str] = field(default_factory=set)  # the paths of the folders in it that are entered
 
 
 class Tree:
@@ -67,18 +67,21 @@ class Tree:
         levels: int = 0,
         contents: Contents | None = None,
     ) -> None:
-        """It does not enter what `files` hides, nor go deeper than `levels` if that is given.
+        """Walk the roots. Folders that `files` hides are not entered, nor those deeper than `levels` if that is given.
 
-        It keeps `contents` current.
+        If `contents` is given, the tree keeps it current.
         """
         self._contents = contents
         self._files = files
-        self._every = Patterns((*files.every_pattern.patterns, literal("/HEAD", "")))
-        self._named = Patterns(tuple(pattern for pattern in self._every.patterns if pattern != COPIES))
+        self._all_patterns = Patterns((*files.every_pattern.patterns, literal("/HEAD", "")))
+        self._patterns_without_backups = Patterns(
+            tuple(pattern for pattern in self._all_patterns.patterns if pattern != COPIES)
+        )
         self._watches = watches or Watches()
         self._levels = levels
         self._folders: dict[str, _Folder] = {}
-        self._unwatched: dict[str, int | None] = {}  # with the change time at which each was listed, if that tells
+        # Each with its change time when listed, or None if that was too recent to trust.
+        self._unwatched: dict[str, int | None] = {}
         self.roots = outermost(roots)
         self.notable: dict[str, Notable] = {}
         self.version = 0  # of `notable`
@@ -96,7 +99,7 @@ class Tree:
         return self._folders.keys()
 
     def backups_of(self, paths: Iterable[str]) -> set[Entry]:
-        """Those that are no suspects, and whose name could stand for one of these paths."""
+        """Return the backups, other than suspects, whose names could belong to one of these paths."""
         names = {_folded(os.path.basename(path)) for path in paths}
         by_folder = (notable.backups for notable in self.notable.values() if notable.backups)
         return {entry for backups in by_folder for name in backups.keys() & names for entry in backups[name]}
@@ -123,7 +126,7 @@ class Tree:
                     self._forget(join(folder, name))
                 if folder not in outdated and self._changes_listing(folder, name, mask):
                     outdated.add(folder)
-            elif mask & inotify.IS_FOLDER and self.notable.get(join(folder, name), _NOTHING).is_closed:
+            elif mask & inotify.IS_FOLDER and self.notable.get(join(folder, name), _NOTHING_NOTABLE).is_closed:
                 outdated.add(join(folder, name))
         outdated.update(folder for folder, changed in self._unwatched.items() if self._has_changed(folder, changed))
         missing_roots = [root for root in self.roots if root not in self._folders]
@@ -135,16 +138,20 @@ class Tree:
                 self._contents.poll(folder)
 
     def _changes_listing(self, folder: str, name: str, mask: int) -> bool:
-        """False for an ordinary file, and for anything that has come and gone."""
+        """Whether the event requires the folder to be listed again.
+
+        Not for an ordinary file, or one that has come and gone.
+        """
         path = join(folder, name)
-        known = self.notable.get(folder, _NOTHING)
+        known = self.notable.get(folder, _NOTHING_NOTABLE)
+        plain_file = Entry(path, is_dir=False, is_link=False)
         if mask & inotify.IS_FOLDER or name.lower() in _MARKERS or holds_revealed(self._files, folder):
             return True
-        if path in known.links or Entry(path, False, False) in known.suspects:
+        if path in known.links or plain_file in known.suspects:
             return True
-        if any(Entry(path, False, False) in known.backups.get(_folded(each), ()) for each in original_names(name)):
+        if any(plain_file in known.backups.get(_folded(each), ()) for each in original_names(name)):
             return True
-        return os.path.lexists(path) if self._every.may_match(name) else os.path.islink(path)
+        return os.path.lexists(path) if self._all_patterns.may_match(name) else os.path.islink(path)
 
     def _has_changed(self, folder: str, changed: int | None) -> bool:
         try:
@@ -157,18 +164,18 @@ class Tree:
         waiting = [top]
         for path in waiting:
             if folder := self._folders.pop(path, None):
-                waiting += folder.inner
+                waiting += folder.subfolders
                 self._unwatched.pop(path, None)
                 self._watches.remove(path)
-                self._note(path, _NOTHING)
+                self._set_notable(path, _NOTHING_NOTABLE)
                 if self._contents:
                     self._contents.forget(path)
 
-    def _note(self, folder: str, notable: Notable) -> None:
-        if notable != self.notable.get(folder, _NOTHING):
+    def _set_notable(self, folder: str, notable: Notable) -> None:
+        if notable != self.notable.get(folder, _NOTHING_NOTABLE):
             self.version += 1
             self.notable[folder] = notable
-            if notable == _NOTHING:
+            if notable == _NOTHING_NOTABLE:
                 del self.notable[folder]
 
     def _walk(self, folders: Iterable[str]) -> None:
@@ -179,11 +186,11 @@ class Tree:
             parent = self._folders.get(path.rpartition("/")[0] or "/")
             if path in self.roots:
                 waiting += self._visit(path, 1)
-            elif parent and path in parent.inner:
+            elif parent and path in parent.subfolders:
                 waiting += self._visit(path, parent.depth + 1)
 
     def _visit(self, path: str, depth: int) -> list[str]:
-        """Gives the folders in it that are new."""
+        """Watch and list one folder. Return its subfolders that are not in the tree yet."""
         try:
             status = os.lstat(path)
         except OSError:  # it has gone, or its path is longer than any that can be opened
@@ -199,35 +206,37 @@ class Tree:
         else:
             is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
             self._unwatched[path] = status.st_ctime_ns if is_settled else None
-        notable, inner = self._list(path, status, depth)
-        self._note(path, notable)
-        for gone in folder.inner - inner:
+        notable, subfolders = self._list(path, status, depth)
+        self._set_notable(path, notable)
+        for gone in folder.subfolders - subfolders:
             self._forget(gone)
-        folder.inner = inner
-        return [each for each in inner if each not in self._folders]
+        folder.subfolders = subfolders
+        return [each for each in subfolders if each not in self._folders]
 
     def _list(self, path: str, status: os.stat_result, depth: int) -> tuple[Notable, set[str]]:
-        is_shut = status.st_mode & 0o500 != 0o500
+        """Return what is notable in a folder, and the subfolders to enter."""
+        read_and_enter = stat.S_IRUSR | stat.S_IXUSR
+        owner_lacks_access = status.st_mode & read_and_enter != read_and_enter
         try:
             with os.scandir(path) as listing:
                 entries = list(listing)
             if entries and not os.access(path, os.X_OK, effective_ids=True):
                 raise PermissionError
         except (FileNotFoundError, NotADirectoryError):
-            return _NOTHING, set()
+            return _NOTHING_NOTABLE, set()
         except PermissionError:
             if path not in self.roots and os.path.dirname(path) not in self._unwatched:
-                self._unwatched.pop(path, None)  # the folder above reports it when this one is opened
-            return Notable(is_closed=True, is_unreadable=is_shut and status.st_uid == os.getuid()), set()
+                self._unwatched.pop(path, None)  # the parent's watch reports it if this folder's mode changes
+            return Notable(is_closed=True, is_unreadable=owner_lacks_access and status.st_uid == os.getuid()), set()
         except OSError:
             return Notable(is_closed=True), set()
-        is_closed = is_shut or depth > MAX_DEPTH or len(os.fsencode(path)) > MAX_FOLDER_BYTES
-        others = [entry for entry in entries if not entry.is_file(follow_symlinks=False)]
-        inner = {entry.path for entry in others if entry.is_dir(follow_symlinks=False)}
-        links = frozenset(entry.path for entry in others if entry.path not in inner and entry.is_symlink())
+        is_closed = owner_lacks_access or depth > MAX_DEPTH or len(os.fsencode(path)) > MAX_FOLDER_BYTES
+        non_files = [entry for entry in entries if not entry.is_file(follow_symlinks=False)]
+        subfolders = {entry.path for entry in non_files if entry.is_dir(follow_symlinks=False)}
+        links = frozenset(entry.path for entry in non_files if entry.path not in subfolders and entry.is_symlink())
         names = [entry.name for entry in entries]
         wants_all = holds_revealed(self._files, path)
-        wanted = names if wants_all else self._every.suspects(names)
+        wanted = names if wants_all else self._all_patterns.suspects(names)
         if wanted and is_git_directory(path):
             if self._contents:
                 self._contents.forget(path)
@@ -237,17 +246,18 @@ class Tree:
         suspects = set()
         backups: dict[str, set[Entry]] = {}
         for name in wanted:
-            entry = Entry(each := join(path, name), each in inner, each in links)
-            if wants_all or any(map(self._named.may_match, (name, *original_names(name)))):
+            entry_path = join(path, name)
+            entry = Entry(entry_path, is_dir=entry_path in subfolders, is_link=entry_path in links)
+            if wants_all or any(map(self._patterns_without_backups.may_match, (name, *original_names(name)))):
                 suspects.add(entry)
             else:
                 for original in original_names(name):
                     backups.setdefault(_folded(original), set()).add(entry)
-        inner -= {entry.path for entry in suspects if entry.is_dir and self._is_opaque(entry.path)}
+        subfolders -= {entry.path for entry in suspects if entry.is_dir and self._is_skipped(entry.path)}
         notable = Notable(frozenset(suspects), links, backups, is_closed=is_closed)
-        return notable, set() if depth == self._levels else inner
+        return notable, set() if depth == self._levels else subfolders
 
-    def _is_opaque(self, folder: str) -> bool:
+    def _is_skipped(self, folder: str) -> bool:
         if folder.endswith("/.git"):
             return True
-        return bool(self._files.denial_for(folder, "read", True)) and not holds_revealed(self._files, folder)
+        return bool(self._files.denial_for(folder, "read", is_dir=True)) and not holds_revealed(self._files, folder)

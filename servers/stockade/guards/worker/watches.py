@@ -1,4 +1,4 @@
-"""Which folders the kernel tells us about. It has only so many watches, and hears nothing from a remote disk."""
+"""Manages the inotify watches on folders. The kernel allows only so many, and reports no changes on a remote disk."""
 
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ from stockade.guards.worker import inotify
 from stockade.worker.syscalls import file_system_type
 from stockade_policy.paths import join, upwards
 
-SHARE_OF_WATCHES = 4  # we take at most one in so many: the person's editor and the model's jobs need them too
+WATCH_LIMIT_DIVISOR = 4  # leave most of the user's watches free: the person's editor and the model's jobs need some too
 
 # Every change to these passes through this kernel.
 _LOCAL_FILE_SYSTEMS = {
@@ -26,32 +26,32 @@ class Event(NamedTuple):
 
 
 def allowance() -> int:
-    return int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // SHARE_OF_WATCHES
+    return int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // WATCH_LIMIT_DIVISOR
 
 
 class Watches:
     def __init__(self, queue: int | None = None, most: int = 0) -> None:
         """Without a queue, no folder can be watched."""
         self._queue = queue
-        self._most = most
+        self._max_watches = most
         self._watches: dict[str, int] = {}
         self._folders: dict[int, list[str]] = {}  # a mount can give one folder two paths
         self._is_local: dict[int, bool] = {}  # by device
         # A program can still read a folder that has been moved out of the grants, so its watch stays.
-        self._former: dict[int, str] = {}  # with the path that it had
-        self._outside: set[int] = set()  # those of them that may have left
-        self._written: set[int] = set()  # since they left
-        self._has_one_left = False
-        self._given_up: set[str] = set()
+        self._former: dict[int, str] = {}  # watches of folders that are no longer in the tree, with their old paths
+        self._outside: set[int] = set()  # the former watches whose folders may have left the grants
+        self._written: set[int] = set()  # watches whose folders were written to after they left
+        self._has_folder_moved_away = False
+        self._released_paths: set[str] = set()
 
     def add(self, folder: str, device: int) -> bool:
-        """False if its changes will not be reported."""
+        """Watch a folder. Return False if its changes will not be reported."""
         if folder in self._watches:
             return True
-        if self._queue is None or len(self._watches) >= self._most:
+        if self._queue is None or len(self._watches) >= self._max_watches:
             return False
-        if len(self._watches) + len(self._former) >= self._most:
-            self._give_up(next(iter(self._former)))
+        if len(self._watches) + len(self._former) >= self._max_watches:
+            self._release_former_watch(next(iter(self._former)))
         if device not in self._is_local:
             self._is_local[device] = file_system_type(folder) in _LOCAL_FILE_SYSTEMS
         if not self._is_local[device] or (watch := inotify.add_watch(self._queue, folder)) is None:
@@ -70,25 +70,30 @@ class Watches:
                 del self._folders[watch]
                 self._former[watch] = folder
 
-    def _give_up(self, watch: int) -> None:
+    def _release_former_watch(self, watch: int) -> None:
         assert self._queue is not None
-        self._given_up.add(self._former.pop(watch))
+        self._released_paths.add(self._former.pop(watch))
         self._outside.discard(watch)
         inotify.remove_watch(self._queue, watch)
 
     def take_changed_elsewhere(self) -> set[str]:
-        """The old paths of folders that have left, and may have got new content since. Ask once the tree is updated."""
-        if self._has_one_left:
+        """Return the old paths of folders that have left the tree, and may have got new content since.
+
+        Call this after the tree has been updated.
+        """
+        if self._has_folder_moved_away:
             self._outside = set(self._former)
-            self._has_one_left = False
+            self._has_folder_moved_away = False
         for watch in self._written & self._former.keys():
-            self._give_up(watch)
-        changed, self._given_up, self._written = self._given_up, set(), set()
+            self._release_former_watch(watch)
+        changed, self._released_paths, self._written = self._released_paths, set(), set()
         return changed
 
     def take_events(self, surveyed: Container[str]) -> Iterator[Event]:
+        if self._queue is None:
+            return
         moves = _Moves()
-        for watch, mask, name, cookie in inotify.take_events(self._queue) if self._queue is not None else ():
+        for watch, mask, name, cookie in inotify.take_events(self._queue):
             if mask & inotify.OVERFLOW:
                 yield Event("", "", mask)
             folders = self._folders.get(watch, ())
@@ -105,14 +110,14 @@ class Watches:
                 self._outside.discard(watch)
                 for folder in self._folders.pop(watch, ()):
                     del self._watches[folder]
-        self._has_one_left |= bool(moves.away)
+        self._has_folder_moved_away |= bool(moves.away)
 
 
 class _Moves:
     """The renames of folders among the events that are read together. Their watches still go by the old paths."""
 
     def __init__(self) -> None:
-        self.away: set[str] = set()  # those that have not arrived in a surveyed folder
+        self.away: set[str] = set()  # old paths of the folders that have not arrived in a surveyed folder
         self._by_cookie: dict[int, str] = {}
         self._old_paths: dict[str, str] = {}
 
