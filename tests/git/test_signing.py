@@ -10,7 +10,7 @@ import pytest
 from repos import Repo, agent, keygen
 from stockade.calls.requests import Sign
 from stockade.calls.tool import Failure
-from stockade.git.job import MAX_SIGNED, Signing
+from stockade.git.job import MAX_SIGNED_BYTES, Signing
 from stockade.git.signing import program
 from stockade.guards.facts import Facts
 from stockade.guards.git_inputs import Setting
@@ -312,7 +312,7 @@ def test_what_the_monitor_signs(served, policy, tmp_path, monkeypatch):
 
     tag = b"object %b\ntype commit\ntag v1\ntagger A <a@b> 1 +0000\n\nWords\n" % (b"0" * 40)
     assert all(answer(payload).data.startswith(b"-----BEGIN SSH SIGNATURE") for payload in (COMMIT, tag))
-    for payload in (b"", b"Any other text\n", b"certificate version 0.1\n" + COMMIT, COMMIT + b"x" * MAX_SIGNED):
+    for payload in (b"", b"Any other text\n", b"certificate version 0.1\n" + COMMIT, COMMIT + b"x" * MAX_SIGNED_BYTES):
         assert answer(payload).problem and not answer(payload).data
     monkeypatch.setattr(program, "SIGNING_SECONDS", 0.05)
     slow = Setting("gpg.ssh.program", str(script(tmp_path / "slow", "sleep 60")))

@@ -1,6 +1,6 @@
-"""One git call that changes something, as a list of steps: check, run the hooks, change.
+"""The steps of one git call that changes something: check it, run the hooks, make the change.
 
-A change that makes a commit or a tag has it signed as it goes, with a `Sign` request.
+If the change makes a commit or a tag, its worker asks the monitor for the signature with a `Sign` request.
 """
 
 from collections.abc import Awaitable, Callable
@@ -21,17 +21,17 @@ from stockade.git.layers import Changes
 from stockade.git.remotes import team
 from stockade.git.remotes.calls import NetworkCalls
 from stockade.git.sandboxes import Sandboxes
-from stockade.git.tools import FINISH_PULL, HOOKS, TOOLS
+from stockade.git.tools import FINISH_PULL, HOOK_EVENTS, TOOLS
 from stockade.history.recovery import changing
 from stockade.history.steps import part_of
 
-Step = Callable[[], Awaitable[Reply | None]]  # a reply ends the call
+Step = Callable[[], Awaitable[Reply | None]]  # a step that returns a reply ends the call
 
 _MERGE_UNDER_WAY = "The merge is staged and still under way. Finish it with git_commit and a `message`."
 
 
 class Parts(NamedTuple):
-    """Those of the git server that outlast a call."""
+    """The parts of the git server that all calls share."""
 
     sandboxes: Sandboxes
     changes: Changes
@@ -48,10 +48,10 @@ class Change:
         self._job = Job(approval=approval, env=self._sandboxes.env)
         self._report = Report()
         # What earlier steps leave for later ones.
-        self._message: str | None = None  # of the commit, if one is to be made
+        self._message: str | None = None  # the commit's message, if a commit is to be made
         self._remote: RemoteTarget | None = None
         self._update: Update | None = None
-        self._merged = Reply()
+        self._merge_reply = Reply()
 
     def _steps(self) -> list[Step]:
         has_hooks = self._hooks.will_run(self._tool, self._located)
@@ -74,9 +74,9 @@ class Change:
     async def run(self) -> Reply:
         reply = self._report.added_to(await self._take_steps())
         if not reply.is_unfinished:
-            skipped = self._hooks.skipped(self._located, self._events(reply))
+            skipped = self._hooks.skipped_notice(self._located, self._events(reply))
             reply = replace(reply, notice=lines_of(reply.notice, skipped))
-        elif self._merged.text:
+        elif self._merge_reply.text:
             reply = replace(reply, notice=lines_of(reply.notice, _MERGE_UNDER_WAY), data=b"")
         return replace(reply, notice=lines_of(reply.notice, self._located.config.notice))
 
@@ -98,7 +98,7 @@ class Change:
         return await self._in_layer(self._tool, self._arguments, self._job)
 
     async def _check_commit(self) -> Reply | None:
-        """So that no hook runs for a commit that cannot be made."""
+        """Try the commit in a dry run, so that no hook runs for a commit that cannot be made."""
         check = CHECK_COMMIT if isinstance(self._arguments, a.Commit) else CHECK_SEQUENCE
         trial = await self._in_layer(check, self._arguments, replace(self._job, dry_run=True))
         self._message = details_of(trial).message
@@ -111,13 +111,16 @@ class Change:
         return self._report.ending
 
     async def _start_merge(self) -> Reply | None:
-        """As with git, commit-msg runs once the files are merged. If it objects, the merge stays under way."""
+        """Merge the files, but make no commit yet.
+
+        As in git, commit-msg runs after the files are merged. If that hook fails, the merge stays under way.
+        """
         first_part = replace(self._job, approval=part_of(self._job.approval))
         merged = await self._in_layer(START_MERGE, self._arguments, first_part)
         self._message = details_of(merged).message
         if merged.failed or self._message is None:  # a fast-forward needs no commit
             return merged
-        self._merged = merged
+        self._merge_reply = merged
         self._report.add(merged)
         return None
 
@@ -128,11 +131,11 @@ class Change:
         reply = await self._in_layer(TOOLS["git_commit"], commit, job)
         if reply.is_unfinished:
             return reply
-        return replace(reply, text=f"{self._merged.text} {reply.text}", data=self._merged.data)
+        return replace(reply, text=f"{self._merge_reply.text} {reply.text}", data=self._merge_reply.data)
 
     async def _check_push(self) -> Reply | None:
-        """The push is judged first, and the person asked, so that no hook runs for one that is refused."""
-        async with self._hooks.in_usual_time():
+        """Judge the push and ask the person first, so that no hook runs for a push that is refused."""
+        async with self._hooks.usual_time_limit():
             trial = await self._reach_remote(CHECK_PUSH)
         self._update = details_of(trial).update
         return trial if trial.is_unfinished else None
@@ -144,7 +147,7 @@ class Change:
         return self._report.ending
 
     async def _push(self) -> Reply:
-        async with self._hooks.in_usual_time():
+        async with self._hooks.usual_time_limit():
             return await self._reach_remote(self._tool)
 
     async def _fetch(self) -> Reply:
@@ -155,7 +158,7 @@ class Change:
         return fetched if fetched.failed else None
 
     async def _finish_pull(self) -> Reply:
-        """The work tree is changed in a sandbox of its own, which has no network and no credentials."""
+        """Update the work tree in a separate sandbox, which has no network and no credentials."""
         async with changing(self._sandboxes.launcher):
             self._located = await self._sandboxes.locate(self._arguments.repo_path)
             return await self._in_layer(FINISH_PULL, self._arguments, replace(self._job, remote=self._remote))
@@ -180,9 +183,9 @@ class Change:
         return await self._changes.make(tool, arguments, replace(job, trusted_remotes=trusted), located)
 
     def _events(self, reply: Reply) -> tuple[str, ...]:
-        """Those for which the person's own git would have run hooks, in a call that has succeeded."""
+        """Return the events for which the person's own git would have run hooks, given that the call succeeded."""
         if (events := details_of(reply).events) is not None:
             return events
         if isinstance(self._arguments, a.WorkTree) and self._arguments.action != "add":
             return ()
-        return HOOKS.get(self._tool.name, ())
+        return HOOK_EVENTS.get(self._tool.name, ())

@@ -1,4 +1,4 @@
-"""What a git worker tells the monitor beside its reply. The model sees none of it."""
+"""What a git worker tells the monitor along with its reply. The model sees none of it."""
 
 from typing import Literal
 
@@ -25,17 +25,17 @@ class Missing(Struct, frozen=True):
 
 
 class Details(Struct, frozen=True, omit_defaults=True):
-    events: tuple[str, ...] | None = None  # for which the person's own git would run hooks, if the tool does not tell
-    message: str | None = None  # of a commit that is still to be made
+    events: tuple[str, ...] | None = None  # the hook events of the call, where they depend on what it did
+    message: str | None = None  # the message of a commit that is still to be made
     update: Update | None = None  # from the check of a push
-    missing: Missing | None = None  # with a failure
-    # With a failure: the change must be made again. It is repeated "as it was" if the person's git has meanwhile
-    # written the index or packed the refs, which even `git status` and `git gc` do.
+    missing: Missing | None = None  # only in a failed reply
+    # In a failed reply, this asks the monitor to run the change again. "as it was" means that the person's git wrote
+    # the index or packed the refs in the meantime, which even `git status` and `git gc` do.
     repeat: Literal["", "as it was", "in a copy", "with the work tree"] = ""
-    stale_index: Layout | None = None  # from a landing: the index lacks the times of files that need a filter
+    stale_index: Layout | None = None  # set by a landing if the index has stale times for files that need a filter
 
     def packed(self) -> bytes:
-        """For a reply's `data`."""
+        """Encode the details for a reply's `data`."""
         return pack(self)
 
 

@@ -10,10 +10,11 @@ from stockade.guards.setup import GuardSetup
 from stockade.history.steps import HistorySetup, Layer
 from stockade_policy.model import Limits
 
-MAX_SIGNED = 512 << 10  # bytes of a commit or a tag
+MAX_SIGNED_BYTES = 512 << 10  # the size in bytes of the largest commit or tag that is signed
 
-SCRATCH = "scratch"  # in a layer's folder, for the worker that runs git
-NEW_OBJECTS = "objects"  # in the scratch folder: the store that git writes, with the real one as its alternate
+SCRATCH = "scratch"  # a subfolder of the layer's folder, for the worker that runs git
+# A subfolder of the scratch folder. Git writes new objects there, and reads the real store as an alternate.
+NEW_OBJECTS = "objects"
 
 
 class Setup(Struct, frozen=True):
@@ -22,15 +23,15 @@ class Setup(Struct, frozen=True):
     limits: Limits
     filters: tuple[str, ...]
     external_git_dirs: dict[str, str]
-    personal: bytes  # packed
+    personal: bytes  # a packed `Personal`: the person's own git configuration
     protected_branches: tuple[str, ...] = ()
     usable: tuple[str, ...] = ()  # the tools that a reply may advise
 
 
 class Layout(Struct, frozen=True):
-    """Real paths, all of which the policy allows."""
+    """Where a repository's parts lie. All are real paths that the policy allows."""
 
-    top: str  # of the work tree
+    top: str  # the work tree's top folder
     git_dir: str
     common_dir: str  # differs from `git_dir` in a linked work tree
     alternates: tuple[str, ...] = ()
@@ -41,36 +42,36 @@ class Config(Struct, frozen=True):
 
     settings: Settings = ()
     files: dict[str, bytes] = {}  # the person's ignore and attribute files, by the key that names each
-    filters: tuple[str, ...] = ()  # those that may run
+    filters: tuple[str, ...] = ()  # the filters that may run
     unlisted_filters: tuple[str, ...] = ()  # defined, but not in the policy
     notice: str = ""
-    cannot_sign: str = ""  # why, if commits must be signed and cannot be
+    cannot_sign: str = ""  # if commits must be signed but cannot be, the reason
     promisors: tuple[str, ...] = ()  # the remotes that have what a partial clone lacks
 
 
 class Signing(Struct, frozen=True):
-    switches: tuple[str, ...]  # those that are on, such as commit.gpgsign
+    switches: tuple[str, ...]  # the signing settings that are on, such as commit.gpgsign
     format: str
-    key: str  # as `user.signingkey` has it, but the path of an SSH key is absolute
-    public_key: str = ""  # the SSH key, if it is spelt out or the grants hold it
-    ignored: str = ""  # a setting with which the repository names a signing program
+    key: str  # the value of `user.signingkey`; the path of an SSH key is made absolute
+    public_key: str = ""  # the SSH public key, if the setting spells it out or its file is in the grants
+    ignored: str = ""  # a setting that names a signing program, and is ignored because the model could have written it
 
 
 class Located(Struct, frozen=True):
-    """A repository, as a worker that only reads has found it."""
+    """A repository, as found by a read-only worker."""
 
     layout: Layout
     folder: str  # `repo_path`, where relative paths start
     config: Config
     facts: Facts
-    conditions: tuple[str, ...]  # those of the person's that hold here
+    conditions: tuple[str, ...]  # the person's `includeIf` conditions that hold in this repository
     remotes: Settings  # what the repository says about remotes, their URLs and their logins
     default_remote: str
     signing: Signing | None
     hooks: FoundHooks
 
 
-PASS_AGENT_ON = (
+PASS_AGENT_ADVICE = (
     'have the client pass SSH_AUTH_SOCK on (in Codex, env_vars = ["SSH_AUTH_SOCK"] in the entry; '
     'in Gemini CLI, "env": {"SSH_AUTH_SOCK": "$SSH_AUTH_SOCK"})'
 )
@@ -84,16 +85,16 @@ class RemoteTarget(Struct, frozen=True):
     rule: str
     may_force: bool
     options: tuple[str, ...] = ()  # for `git push`
-    tracked: bool = False  # its remote-tracking branches come from this very URL
-    lfs_url: str = ""  # of its own LFS server; empty for a folder
-    lfs_settings: Settings = ()  # those of git's configuration that name another
-    notice: str = ""  # from the first half of a pull, for the second
+    tracked: bool = False  # whether the remote-tracking branches are fetched from this same URL
+    lfs_url: str = ""  # the remote's default LFS server; empty if the remote is a folder
+    lfs_settings: Settings = ()  # the git settings that name a different LFS server
+    notice: str = ""  # the notice of a pull's fetch, kept for the pull's final reply
     has_agent: bool = False
 
 
 class LayerUse(Struct, frozen=True):
     scratch: str
-    has_work_tree: bool  # otherwise that is read-only
+    has_work_tree: bool  # whether the layer covers the work tree, which is otherwise read-only
     is_copy: bool  # the worker makes a copy in `scratch`, since no overlay is mounted
 
 
@@ -105,15 +106,15 @@ class GitLanding(Struct, frozen=True):
 
 
 class Job(Struct, frozen=True):
-    located: bytes = b""  # packed; without it, the worker finds the repository by itself
+    located: bytes = b""  # a packed `Located`; if empty, the worker finds the repository itself
     approval: Approval = Approval()
     env: dict[str, str] = {}
     secret_settings: Settings = ()  # passed in the environment, so never written to a disk
     remote: RemoteTarget | None = None
     reaches_remote: bool = False
-    trusted_remotes: tuple[str, ...] = ()  # the model cannot have changed their protected branches
-    signs: bool = False  # the monitor answers requests for signatures
-    edited_message: str = ""  # what a commit-msg hook has made of the commit's message
-    checked_commit: str = ""  # the only one that a push may send, since the pre-push hook was given it
-    layer: LayerUse | None = None  # of a change
-    dry_run: bool = False  # it is judged, but nothing is signed, stored or landed
+    trusted_remotes: tuple[str, ...] = ()  # remotes whose protected branches the model cannot have changed
+    signs: bool = False  # whether the monitor accepts `Sign` requests
+    edited_message: str = ""  # the commit's message, if a commit-msg hook changed it
+    checked_commit: str = ""  # the commit that the pre-push hook checked; the push may send no other
+    layer: LayerUse | None = None  # set for a change
+    dry_run: bool = False  # judge the change, but sign, store and land nothing

@@ -25,7 +25,7 @@ from stockade.git.job import (
     Located,
 )
 from stockade.git.sandboxes import WORKER, Sandboxes
-from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING
+from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING_TOOLS
 from stockade.history.recovery import despite_cancellation
 from stockade.history.steps import Layer
 from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Died, Worker
@@ -36,9 +36,9 @@ from stockade_policy.paths import join, upwards, within
 from stockade_sandbox.diagnose import NoLayer, SandboxError
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
-MAX_REPEATS = 2  # of a call during which someone else has written the index
+MAX_REPEATS = 2  # how often a call is run again because another git wrote the index or packed the refs meanwhile
 
-_WITHOUT_WORK_TREE = (a.Add, a.Commit, a.Reset, a.CreateBranch, a.Tag, a.WorkTree, Stage)
+_NEVER_WRITE_WORK_TREE = (a.Add, a.Commit, a.Reset, a.CreateBranch, a.Tag, a.WorkTree, Stage)
 
 _log = logging.getLogger(__name__)
 
@@ -48,14 +48,16 @@ def _writes_work_tree(tool: Tool, arguments: Arguments) -> bool:
         return not arguments.staged
     if isinstance(arguments, a.Stash):
         return arguments.action != "drop"
-    return tool.name not in ("git_delete_branch", REFRESH_INDEX.name) and not isinstance(arguments, _WITHOUT_WORK_TREE)
+    return tool.name not in ("git_delete_branch", REFRESH_INDEX.name) and not isinstance(
+        arguments, _NEVER_WRITE_WORK_TREE
+    )
 
 
-class _Kind(NamedTuple):
-    """All that decides what a change's sandbox is like."""
+class _SandboxKind(NamedTuple):
+    """Everything that determines how a change's sandbox is set up."""
 
     layout: Layout
-    has_work_tree: bool  # in the layer; otherwise it is read-only
+    has_work_tree: bool  # whether the layer covers the work tree, which is otherwise read-only
     is_copy: bool
     also_read: tuple[str, ...] = ()
 
@@ -65,49 +67,53 @@ class _Kind(NamedTuple):
 
 
 class _Sandbox:
-    """For one call. It can be started before that call is known."""
+    """The sandbox and layer of one call. It can be started as a spare, before the call arrives."""
 
-    def __init__(self, changes: "Changes", kind: _Kind) -> None:
+    def __init__(self, changes: "Changes", kind: _SandboxKind) -> None:
         self._changes = changes
         self._launcher = changes.sandboxes.launcher
         self.kind = kind
-        self.stale_index: Layout | None = None  # after the call: where it has written files under a filter
+        self.stale_index: Layout | None = None  # set by `run` if the index has stale times for filtered files
         self._stack = AsyncExitStack()
         self._worker: Worker | None = None
         self._private: PrivateLayer | None = None
         self._layer: Layer | None = None
-        self._basis: object = None
+        self._started_with: object = None
 
-    def _look(self, spec: SandboxSpec) -> object:
-        """What it mounts, and what its overlays have looked up on the way. They would not notice a change to those."""
+    def _dependencies(self, spec: SandboxSpec) -> object:
+        """Describe what the sandbox depends on: its spec, its setup, and each mounted path with the folders above.
+
+        A mounted overlay does not notice when one of those paths is replaced. So a spare is used only while this value
+        stays the same.
+        """
         layout = self.kind.layout
         mounted = (path for path in (*spec.read, *spec.write) if not within(path, self._launcher.history.scratch))
-        found = []
+        statuses = []
         for path in sorted({above for mount in (layout.top, *mounted) for above in upwards(mount)}):
             with suppress(OSError):
                 status = os.lstat(path)
-                found.append((path, status.st_ino, status.st_mode, status.st_uid, status.st_gid))
-        return spec, found, self._changes.sandboxes.setup()
+                statuses.append((path, status.st_ino, status.st_mode, status.st_uid, status.st_gid))
+        return spec, statuses, self._changes.sandboxes.setup()
 
     @property
     def is_current(self) -> bool:
         if not (self._worker and self._worker.running and self._layer and os.path.isdir(self._layer.folder)):
             return False
-        return self._basis == self._look(self._changes.spec(self.kind))
+        return self._started_with == self._dependencies(self._changes.spec(self.kind))
 
     async def start(self) -> None:
         kind = self.kind
         launcher = self._launcher
         self._private = private = await self._stack.enter_async_context(private_layer(launcher, self._changes.landers))
         spec = self._changes.spec(kind)
-        self._basis = self._look(spec)
+        self._started_with = self._dependencies(spec)
         covered = () if kind.is_copy else kind.written
-        parts = {path: join(private.folder, str(number)) for number, path in enumerate(covered)}
-        self._layer = Layer(private.folder, parts, (), 0)
+        layer_folders = {path: join(private.folder, str(number)) for number, path in enumerate(covered)}
+        self._layer = Layer(private.folder, layer_folders, (), 0)
         if problem := await self._changes.landers.step(PREPARE_LAYER, self._layer):
             raise NoLayer(problem)
-        shown = {path: Overlay((path,), part) for path, part in parts.items()}
-        spec = dataclasses.replace(spec, overlays=shown, write=(*spec.write, join(private.folder, SCRATCH)))
+        mounts = {path: Overlay((path,), part) for path, part in layer_folders.items()}
+        spec = dataclasses.replace(spec, overlays=mounts, write=(*spec.write, join(private.folder, SCRATCH)))
         self._worker = launcher.worker(WORKER, spec, self._changes.sandboxes.setup())
         try:
             await self._worker.prepare()
@@ -116,11 +122,11 @@ class _Sandbox:
 
     async def run(self, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: Allowed) -> Reply:
         assert self._worker and self._private and self._layer
-        layer = replace(self._layer, started=self._private.now())  # what changes from now on is someone else's
+        layer = replace(self._layer, started=self._private.now())  # any later change on the disk is someone else's
         use = LayerUse(join(layer.folder, SCRATCH), self.kind.has_work_tree, self.kind.is_copy)
         job = replace(job, located=pack(located), signs=bool(signing), layer=use)
         try:
-            reply = await self._worker.call(tool, arguments, job, True, signing)
+            reply = await self._worker.call(tool, arguments, job, act=True, allowed=signing)
         except Died:
             _log.warning("a worker died during %s: %s", tool.name, self._worker.last_words()[-2000:])
             raise Failure("The worker died during the call, so nothing was done.") from None
@@ -140,17 +146,19 @@ class _Sandbox:
         async with self._stack:
             await self._stop_worker()
             if self._layer and os.path.isdir(self._layer.folder):
-                with suppress(Failure, Denied, SandboxError):  # a sandbox of its own then removes it
+                with suppress(Failure, Denied, SandboxError):  # if this fails, a separate sandbox removes the layer
                     await self._changes.landers.step(DISCARD_LAYER, self._layer)
 
 
 class Changes:
+    """Runs changes in layers, and keeps spare sandboxes started so that the next change need not wait."""
+
     def __init__(self, sandboxes: Sandboxes) -> None:
         self.sandboxes = sandboxes
         self._policy = sandboxes.policy
         self.landers = sandboxes.launcher.pool(WORKER, self._lander_spec, sandboxes.setup, records=True)
-        self._without_overlay: set[_Kind] = set()
-        # By whether the work tree is in the layer. Each is for the repository of the last such call.
+        self._without_overlay: set[_SandboxKind] = set()
+        # Keyed by `has_work_tree`. Each spare is for the repository that the last call of its kind used.
         self._spares: dict[bool, tuple[_Sandbox, asyncio.Task[None]]] = {}
 
     def _lander_spec(self) -> SandboxSpec:
@@ -158,23 +166,24 @@ class Changes:
         spec = with_paths(self._policy, grants_spec(self._policy, write=True), write=external)
         return dataclasses.replace(spec, tmp_bytes=self._policy.document.limits.memory)  # for a copy of the index
 
-    def spec(self, kind: _Kind) -> SandboxSpec:
-        """Before the overlays are put on it, nothing can be written."""
+    def spec(self, kind: _SandboxKind) -> SandboxSpec:
+        """Return the sandbox's spec without its overlays. Nothing is writable in it yet."""
         layout = kind.layout
         territory = self.sandboxes.territory()
-        if self._policy.document.sandbox:  # a worker has named these, and nothing outside the grants is mounted
+        if self._policy.document.sandbox:  # a worker reported these paths, so check them: only grants are mounted
             for path in (layout.top, layout.git_dir, layout.common_dir):
                 territory.require(path, "write", "work tree" if path == layout.top else "git directory")
         spec = self.sandboxes.repository_spec(layout)
         read = [*spec.read, layout.top, layout.common_dir, *kind.also_read]
-        # Git sets the time of a pack that has an object which it writes. An overlay would copy the whole pack for that.
+        # When git writes an object that a pack already has, it updates the pack's time. An overlay would copy the whole
+        # pack for that, so the objects are mounted read-only.
         objects = join(layout.common_dir, "objects")
         if os.path.isdir(objects) and not os.path.islink(objects):
             read.append(objects)
         return dataclasses.replace(spec, read=tuple(read), write=())
 
-    def _kind(self, tool: Tool, arguments: Arguments, layout: Layout) -> _Kind:
-        kind = _Kind(layout, _writes_work_tree(tool, arguments), not self._policy.document.sandbox)
+    def _kind(self, tool: Tool, arguments: Arguments, layout: Layout) -> _SandboxKind:
+        kind = _SandboxKind(layout, _writes_work_tree(tool, arguments), is_copy=not self._policy.document.sandbox)
         if isinstance(arguments, a.WorkTree):  # another work tree can lie anywhere in the grants
             return kind._replace(is_copy=True, also_read=files_spec(self._policy, write=False).read)
         if isinstance(arguments, Stage):
@@ -182,8 +191,8 @@ class Changes:
         return kind
 
     async def make(self, tool: Tool, arguments: Arguments, job: Job, located: Located) -> Reply:
-        """Unless it is a dry run, the caller holds the turn for changes."""
-        signing = self.sandboxes.signing(located) if tool.name in SIGNING and not job.dry_run else NO_REQUESTS
+        """Run a change in a layer and land it. Unless it is a dry run, the caller must hold the turn for changes."""
+        signing = self.sandboxes.signing(located) if tool.name in SIGNING_TOOLS and not job.dry_run else NO_REQUESTS
         kind = self._kind(tool, arguments, located.layout)
         repeats = 0
         while True:
@@ -203,14 +212,14 @@ class Changes:
             await self._start_spare(kind)
         return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply
 
-    async def _can_have_overlays(self, kind: _Kind) -> bool:
+    async def _can_have_overlays(self, kind: _SandboxKind) -> bool:
         if kind in self._without_overlay:
             return False
-        self.spec(kind)  # it refuses a folder outside the grants
+        self.spec(kind)  # raises if a folder is outside the grants
         return not await overlays.obstacles(self.sandboxes.launcher, kind.written)
 
     async def _attempt(
-        self, kind: _Kind, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: Allowed
+        self, kind: _SandboxKind, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: Allowed
     ) -> Reply:
         spare = await self._take_spare(kind)
         sandbox = spare or _Sandbox(self, kind)
@@ -221,20 +230,23 @@ class Changes:
         finally:
             await despite_cancellation(sandbox.close())
         if layout := sandbox.stale_index:
-            with suppress(Failure, Denied):  # the change has landed, and the person's next `git status` does the same
+            # The change has landed, and the person's next `git status` refreshes the index too.
+            with suppress(Failure, Denied):
                 await self.make(
                     REFRESH_INDEX, a.InRepo(repo_path="."), Job(env=job.env), replace(located, layout=layout)
                 )
         return reply
 
-    async def _start_spare(self, kind: _Kind) -> None:
+    async def _start_spare(self, kind: _SandboxKind) -> None:
         await self._drop_spare(kind.has_work_tree)
         sandbox = _Sandbox(self, kind)
         self._spares[kind.has_work_tree] = sandbox, asyncio.create_task(sandbox.start())
 
-    async def _take_spare(self, kind: _Kind) -> _Sandbox | None:
-        sandbox, starting = self._spares.get(kind.has_work_tree, (None, None))
-        if not sandbox or not starting or sandbox.kind != kind:
+    async def _take_spare(self, kind: _SandboxKind) -> _Sandbox | None:
+        if kind.has_work_tree not in self._spares:
+            return None
+        sandbox, starting = self._spares[kind.has_work_tree]
+        if sandbox.kind != kind:
             return None
         await asyncio.wait([starting])
         if self._spares.get(kind.has_work_tree) != (sandbox, starting):  # a dry run has taken it meanwhile

@@ -1,4 +1,4 @@
-"""The git server as the monitor sees it: the turns of each call. `change.py` has the steps of one that changes."""
+"""The git server in the monitor: each call's plan and turns. `change.py` has the steps of a call that writes."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Call, Plan, Sample, Service
 from stockade_policy.policy import Policy
 
-_UNKNOWN = {
+_UNKNOWN_IN_DRY_RUN = {
     "git_push": "whether the push would drop commits or send a hidden file",
     "git_pull": "whether the new commits change a hidden or protected file",
 }
@@ -38,7 +38,8 @@ class Git(Service):
         self._changes = Changes(self._sandboxes)
         self._hooks = Hooks(self._changes)
         self._parts = Parts(self._sandboxes, self._changes, self._network, self._hooks)
-        # Git opens files by name, so nothing may move while it works. Nor does it meet what a running program has made.
+        # Git opens files by name, so no change may move a file while git works. Git must not see the unchecked output
+        # of a program that is still writing in place, either.
         roots = tuple(policy.files.roots)
         self._no_programs = Turn("program", roots, exclusive=False)
         self._no_changes = Turn("change", roots, exclusive=False)
@@ -50,7 +51,9 @@ class Git(Service):
         if refusal := offer.refusal(self.policy, tool, arguments):
             return Plan(refusal)
         deadline = self._hooks.deadline(tool)
-        if tool.open_world:  # it may be slow, and does not see the work tree
+        if (
+            tool.open_world
+        ):  # a fetch or push may be slow and does not see the work tree, so it takes no turn for changes
             unrecorded = "a push cannot be undone" if tool.name == "git_push" else ""
             return Plan(deadline=deadline, program_turn=self._no_programs, change_turn=NO_TURN, unrecorded=unrecorded)
         change_turn = None if tool.mutates else self._no_changes
@@ -64,12 +67,12 @@ class Git(Service):
         if not isinstance(arguments, a.Fetch | a.Push):
             return await Change(self._parts, tool, arguments, located, Approval()).rehearse()
         await self._network.destination(arguments, located)
-        if unknown := _UNKNOWN.get(tool.name):
+        if unknown := _UNKNOWN_IN_DRY_RUN.get(tool.name):
             return Reply(unknown=f"Without reaching the remote, this could not know {unknown}.")
         return Reply()
 
     async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
-        """While it fails for objects that a partial clone lacks, those are fetched and it is made again."""
+        """Run the call. If it fails because a partial clone lacks objects, fetch those and run it again."""
         assert isinstance(arguments, a.InRepo)
         backfill = Backfill(self._sandboxes, self._network, arguments.repo_path)
         reply = await self._attempt(tool, arguments, call.approval)

@@ -74,18 +74,18 @@ LOCATE = Step("locate", str, Located, "reads", needs_survey=True)  # takes the `
 LOCAL_REMOTE = Step("local remote", str, LocalRemote, "reads", needs_survey=True)  # takes a path in a write grant
 FETCH_OBJECTS = Step("fetch objects", tuple[str, ...], Reply, "destroys")  # by their ids, into a partial clone
 
-# These get their facts from `Located`, and not from the survey.
-PREPARE_LAYER = Step("prepare git's layer", Layer, str, "destroys")  # gives why it cannot be used, or nothing
+# These steps get their facts from `Located`, and not from the survey.
+PREPARE_LAYER = Step("prepare git's layer", Layer, str, "destroys")  # returns why it cannot be used, or ""
 LAND_LAYER = Step("land git's layer", GitLanding, Reply, "destroys")
 DISCARD_LAYER = Step("discard git's layer", Layer, NOTHING, "destroys")
 
-SIGNING = (
+SIGNING_TOOLS = (
     "git_commit", "git_merge", "git_rebase", "git_cherry_pick", "git_revert", "git_sequence", "git_tag",
     FINISH_PULL.name,
 )  # fmt: skip
-# The hooks that the user's own git would have run. For the tools that make commits, that depends on what there is to
-# do, so their workers report it.
-HOOKS = {
+# The hook events of each tool. For the tools that make commits, the events depend on what the call did, so their
+# workers report them in `Details.events`.
+HOOK_EVENTS = {
     "git_checkout": ("post-checkout",),
     "git_restore": ("post-checkout",),
     "git_worktree": ("post-checkout",),  # only when it adds one

@@ -13,7 +13,7 @@ from stockade.git.remotes.worker import network
 from stockade.git.worker import discovery, disk, guard, published, submodules
 from stockade.git.worker import main as real
 from stockade.git.worker.layer import copy, git_files, landing
-from stockade.git.worker.lfs_pointers import Pointer, among, new_blobs
+from stockade.git.worker.lfs_pointers import Pointer, new_blobs, pointers_among
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools import history, work_trees
 from stockade.worker.loop import Opener
@@ -23,7 +23,7 @@ def _any_push(
     repo: Repository, remote: object, arguments: Push, commit: str, *rest: object
 ) -> tuple[list[str], list[Pointer]]:
     blobs = dict(new_blobs(repo, "diff-tree", "-r", repo.empty_tree(), commit))
-    return ["--force"] if arguments.force else [], among(repo, blobs)
+    return ["--force"] if arguments.force else [], pointers_among(repo, blobs)
 
 
 def main() -> None:

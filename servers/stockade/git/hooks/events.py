@@ -1,4 +1,4 @@
-"""The events for which git runs hooks, as each kind of work brings them about."""
+"""The hook events that each kind of git operation triggers."""
 
 from stockade.git.details import Details
 
@@ -13,6 +13,6 @@ REBASE_END = ("post-rewrite",)
 ALL = tuple(dict.fromkeys((*AMEND, *MERGE, *REBASE_START, "pre-push")))
 
 
-def occasion(*events: str, message: str | None = None) -> bytes:
-    """For a reply's `data`: the events of a call, and the message of a commit that is still to be made."""
+def reply_data(*events: str, message: str | None = None) -> bytes:
+    """Return a reply's `data`: the call's hook events, and the message of a commit that is still to be made."""
     return Details(events, message).packed()

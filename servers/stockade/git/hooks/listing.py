@@ -14,10 +14,10 @@ from stockade_sandbox.links import follow
 
 def hooks_for(launcher: Launcher, located: Located, events: Iterable[str]) -> Iterator[Hook]:
     found = located.hooks
-    persons = git_settings.holding(launcher.view.git_settings, located.conditions)
-    pairs = as_pairs(persons) + found.settings
+    personal_settings = git_settings.holding(launcher.view.git_settings, located.conditions)
+    settings = as_pairs(personal_settings) + found.settings
     for event in events:
-        yield from configured(pairs, event)
+        yield from configured(settings, event)
         kind = found.kinds.get(event)
         outside = ""
         if os.path.isabs(path := found.unseen.get(event, "")):
@@ -30,15 +30,15 @@ def hooks_for(launcher: Launcher, located: Located, events: Iterable[str]) -> It
 
 
 def skipped_notice(off: Iterable[Hook], never: Iterable[Hook]) -> str:
-    """`off` are those that the policy could turn on."""
-    said = []
+    """Return the notice about skipped hooks. The policy could turn on the hooks in `off`, but not those in `never`."""
+    lines = []
     if names := _names(off):
-        said.append(
+        lines.append(
             f"Hooks are off. Skipped: {names}. The user can set `hooks: {{run: true}}` under `git` in a policy."
         )
     if names := _names(never):
-        said.append(f"These hooks never run here. Skipped: {names}.")
-    return lines_of(*said)
+        lines.append(f"These hooks never run here. Skipped: {names}.")
+    return lines_of(*lines)
 
 
 def _names(hooks: Iterable[Hook]) -> str:

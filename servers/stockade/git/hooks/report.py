@@ -1,4 +1,4 @@
-"""What a call's hooks did, and how that joins the call's own reply."""
+"""What a call's hooks did, to be merged into the call's own reply."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from stockade.history.steps import call_of
 
 @dataclass
 class Report:
-    edited_message: str = ""  # if commit-msg has changed it
+    edited_message: str = ""  # set if commit-msg changed the message
     notice: str = ""
     changed: Changed | None = None
     unreached: Unreached | None = None
@@ -20,7 +20,7 @@ class Report:
     def add(self, reply: Reply) -> None:
         if reply.notice not in self.notice:
             self.notice = lines_of(self.notice, reply.notice)
-        self.changed = _together(self.changed, reply.changed)
+        self.changed = _merge_changes(self.changed, reply.changed)
         self.unreached = self.unreached or reply.unreached
         if reply.is_unfinished:
             self.ending = replace(reply, notice="", changed=None)
@@ -31,13 +31,13 @@ class Report:
 
     def added_to(self, reply: Reply) -> Reply:
         notice = lines_of(self.notice, reply.notice)
-        changed = _together(self.changed, reply.changed)
+        changed = _merge_changes(self.changed, reply.changed)
         return replace(reply, notice=notice, changed=changed, unreached=reply.unreached or self.unreached)
 
 
-def _together(first: Changed | None, second: Changed | None) -> Changed | None:
+def _merge_changes(first: Changed | None, second: Changed | None) -> Changed | None:
     if not first:
-        return second and replace(second, change=call_of(second.change))
+        return replace(second, change=call_of(second.change)) if second else None
     if not second:
         return first
     return Changed(

@@ -1,4 +1,4 @@
-"""Running a call's hooks. Each is a staged program, and what it stages is then staged in the real repository."""
+"""Running a call's hooks. Each runs in a layer, and what it stages is then staged in the real repository."""
 
 import asyncio
 import os
@@ -35,10 +35,10 @@ from stockade_sandbox.bwrap import SYSTEM
 from stockade_sandbox.diagnose import NoLayer
 
 WORKER = "stockade.git.hooks.worker.main"
-EXTRA_SECONDS = 60.0  # around the hooks of one event: to scan the grants, build the stand-in and land
+EXTRA_SECONDS = 60.0  # added to the deadline for each event, to scan the grants, build the stand-in and land
 
 _COMMIT_EVENTS = ("pre-commit", "commit-msg")
-_RUN_BY = {
+_EVENTS_BY_TOOL = {
     "git_commit": _COMMIT_EVENTS,
     "git_sequence": _COMMIT_EVENTS,
     "git_merge": ("commit-msg",),
@@ -47,21 +47,21 @@ _RUN_BY = {
 _NO_LAYER_REMEDY = f"{NO_LAYER_REMEDY} Or, if the sandbox is off, they can turn it on, or git.hooks.run off."
 
 
-class _Input(NamedTuple):
+class _HookInput(NamedTuple):
     """What every hook of one event gets."""
 
     job: Job
     stand_in: StandIn
     words: tuple[str, ...] = ()
     stdin: str = ""
-    needs_turn: bool = False  # for changes; a commit holds it already
+    needs_turn: bool = False  # whether landing must take the turn for changes; a commit already holds it
 
 
-def _argv(hook: Hook, given: _Input) -> tuple[str, ...]:
+def _argv(hook: Hook, inputs: _HookInput) -> tuple[str, ...]:
     if hook.command:  # as git runs it
-        return ("/bin/sh", "-c", f'{hook.command} "$@"', hook.command, *given.words)
-    # Like git, prlimit gives a script that has no `#!` to sh.
-    return ("/usr/bin/prlimit", "--", join(given.stand_in.hooks_folder, hook.event), *given.words)
+        return ("/bin/sh", "-c", f'{hook.command} "$@"', hook.command, *inputs.words)
+    # Like git, prlimit falls back to sh for a script that has no `#!` line.
+    return ("/usr/bin/prlimit", "--", join(inputs.stand_in.hooks_folder, hook.event), *inputs.words)
 
 
 class Hooks:
@@ -70,7 +70,7 @@ class Hooks:
         self._sandboxes = sandboxes = changes.sandboxes
         self._launcher = sandboxes.launcher
         self._policy = sandboxes.policy
-        self._on = sandboxes.section.hooks.run
+        self._enabled = sandboxes.section.hooks.run
         self._program = program = hook_program(sandboxes.section.hooks)
         self._usual_seconds = self._policy.document.limits.timeouts.long
         self._seconds = program.timeout or self._usual_seconds
@@ -79,41 +79,43 @@ class Hooks:
         self._guard = ProgramGuard(self._launcher, toolchain.paths, WORKER, layers=True, links=toolchain.links)
 
     def deadline(self, tool: Tool) -> Deadline | None:
-        if not self._on or not (events := _RUN_BY.get(tool.name)):
+        if not self._enabled or not (events := _EVENTS_BY_TOOL.get(tool.name)):
             return None
         seconds = 2 * self._usual_seconds + len(events) * (self._seconds + EXTRA_SECONDS)
         return Deadline(seconds, f"limits.timeouts.long and {RULE}.timeout")
 
     @asynccontextmanager
-    async def in_usual_time(self) -> AsyncIterator[None]:
-        """A remote that does not answer must not get the time that is meant for hooks."""
+    async def usual_time_limit(self) -> AsyncIterator[None]:
+        """Apply the usual time limit, so that a remote that hangs cannot use up the time that is meant for hooks."""
         try:
-            async with asyncio.timeout(self._usual_seconds if self._on else None):
+            async with asyncio.timeout(self._usual_seconds if self._enabled else None):
                 yield
         except TimeoutError:
             limit = f"{self._usual_seconds:g} s (limits.timeouts.long)"
             raise Failure(f"Timed out after {limit}. Check whether the change was made.") from None
 
     def _to_run(self, located: Located, events: tuple[str, ...]) -> list[Hook]:
-        return [hook for hook in hooks_for(self._launcher, located, events) if hook.runs] if self._on else []
+        if not self._enabled:
+            return []
+        return [hook for hook in hooks_for(self._launcher, located, events) if hook.runs]
 
     def will_run(self, tool: Tool, located: Located) -> bool:
-        return bool(self._to_run(located, _RUN_BY.get(tool.name, ())))
+        return bool(self._to_run(located, _EVENTS_BY_TOOL.get(tool.name, ())))
 
-    def skipped(self, located: Located, events: Iterable[str]) -> str:
+    def skipped_notice(self, located: Located, events: Iterable[str]) -> str:
         hooks = list(hooks_for(self._launcher, located, dict.fromkeys(events)))
-        off = [] if self._on else [hook for hook in hooks if hook.runs]
+        off = [] if self._enabled else [hook for hook in hooks if hook.runs]
         return skipped_notice(off, [hook for hook in hooks if not hook.runs])
 
     async def before_commit(self, tool: Tool, located: Located, job: Job, message: str, report: Report) -> None:
-        """The caller holds the turn for changes, so what the hooks saw gets committed."""
-        for hook in self._to_run(located, _RUN_BY[tool.name]):
+        """Run the commit's hooks. The caller holds the turn for changes, so what the hooks saw is what is committed."""
+        for hook in self._to_run(located, _EVENTS_BY_TOOL[tool.name]):
             if hook.event == "commit-msg":
                 stand_in = StandIn(located, hook.event, message=report.edited_message or message)
-                given = _Input(job, stand_in, words=(f".git/{MESSAGE_FILE}",))
+                inputs = _HookInput(job, stand_in, words=(f".git/{MESSAGE_FILE}",))
             else:
-                given = _Input(job, StandIn(located, hook.event))
-            if not await self._run(hook, given, report):
+                inputs = _HookInput(job, StandIn(located, hook.event))
+            if not await self._run(hook, inputs, report):
                 break
 
     async def before_push(
@@ -125,16 +127,16 @@ class Hooks:
         stand_in = StandIn(located, "pre-push", update=update, remote=remote.name)
         words = (remote.name, without_passwords(remote.url))
         stdin = f"{update.ref} {update.new} {update.ref} {update.old}\n"
-        given = _Input(job, stand_in, words, stdin, needs_turn=True)
+        inputs = _HookInput(job, stand_in, words, stdin, needs_turn=True)
         for hook in self._to_run(located, ("pre-push",)):
-            if not await self._run(hook, given, report):
+            if not await self._run(hook, inputs, report):
                 break
 
-    async def _run(self, hook: Hook, given: _Input, report: Report) -> bool:
-        """Whether the call may go on."""
+    async def _run(self, hook: Hook, inputs: _HookInput, report: Report) -> bool:
+        """Run one hook, add its result to `report`, and return whether the call may go on."""
         try:
             self._require_readable(hook)
-            await self._run_and_stage(hook, given, report)
+            await self._run_and_stage(hook, inputs, report)
         except NoLayer as error:
             reason = f"the {one_line(hook.label)} hook needs a private layer, and none can be made here: {error}"
             report.add(reply_for(Denied(deny(f"{RULE}.run", reason, _NO_LAYER_REMEDY))))
@@ -143,17 +145,17 @@ class Hooks:
         return not report.ending
 
     def _require_readable(self, hook: Hook) -> None:
-        """The repository's configuration chooses the folder, so it is not mounted unasked."""
+        """Refuse a hook outside what hooks may read. The repository chooses that folder, so it is not just mounted."""
         if hook.outside and not within_any(hook.outside, (*SYSTEM, *self._toolchain.paths)):
             reason = f"the {hook.event} hook is {one_line(hook.outside)}, outside what hooks may read"
             raise Denied(deny(f"{RULE}.read", reason, f"The user can list its folder under {RULE}.read."))
 
-    async def _run_and_stage(self, hook: Hook, given: _Input, report: Report) -> None:
-        located = given.stand_in.located
+    async def _run_and_stage(self, hook: Hook, inputs: _HookInput, report: Report) -> None:
+        located = inputs.stand_in.located
         async with private_layer(self._launcher, self._guard.pool) as scratch:
-            sandbox = self._sandbox(given, scratch.folder)
-            invocation = Invocation(_argv(hook, given), given.stdin, self._seconds, f"{RULE}.timeout")
-            outcome = await Launch(sandbox, invocation, Control()).in_a_layer(Consent(part_of(given.job.approval)))
+            sandbox = self._sandbox(inputs, scratch.folder)
+            invocation = Invocation(_argv(hook, inputs), inputs.stdin, self._seconds, f"{RULE}.timeout")
+            outcome = await Launch(sandbox, invocation, Control()).in_a_layer(Consent(part_of(inputs.job.approval)))
             report.add(Reply(notice=sandbox.notice))
             report.add(self._reply(hook, outcome))
             if sandbox.left.message is not None and not report.ending:
@@ -162,7 +164,7 @@ class Hooks:
                 report.edited_message = sandbox.left.message
                 report.add(Reply(notice=f"The {one_line(hook.label)} hook changed the message."))
             if sandbox.left.staged and not outcome.reply.is_unfinished:
-                job = replace(given.job, approval=part_of(given.job.approval))
+                job = replace(inputs.job, approval=part_of(inputs.job.approval))
                 entries = Stage(repo_path=".", scratch=os.fsencode(scratch.folder))
                 async with sandbox.turn():
                     staged = await self._changes.make(STAGE, entries, job, located)
@@ -171,9 +173,9 @@ class Hooks:
                 report.add(staged)
             await scratch.discard()
 
-    def _sandbox(self, given: _Input, scratch: str) -> HookSandbox:
+    def _sandbox(self, inputs: _HookInput, scratch: str) -> HookSandbox:
         env = {"GIT_EDITOR": ":", "GIT_PREFIX": "", **self._sandboxes.env}
-        if given.stand_in.event in _COMMIT_EVENTS:
+        if inputs.stand_in.event in _COMMIT_EVENTS:
             env["GIT_INDEX_FILE"] = ".git/index"
         return HookSandbox(
             self._launcher,
@@ -182,9 +184,9 @@ class Hooks:
             replace(self._program, env=env | self._program.env),
             self._policy.files,
             self._toolchain,
-            given.stand_in.located.layout.top,
-            stand_in=replace(given.stand_in, scratch=scratch, most_bytes=self._policy.document.limits.layer_bytes),
-            needs_turn=given.needs_turn,
+            inputs.stand_in.located.layout.top,
+            stand_in=replace(inputs.stand_in, scratch=scratch, most_bytes=self._policy.document.limits.layer_bytes),
+            needs_turn=inputs.needs_turn,
         )
 
     def _reply(self, hook: Hook, outcome: Outcome) -> Reply:
@@ -194,14 +196,14 @@ class Hooks:
             return reply
         if ended.code == 0 and not reply.failed:
             return replace(reply, notice=lines_of(f"The {label} hook passed.", reply.notice))
-        undone = "pushed" if hook.event == "pre-push" else "committed"
-        heading = f"The {label} hook failed, so nothing was {undone}."
+        verb = "pushed" if hook.event == "pre-push" else "committed"
+        heading = f"The {label} hook failed, so nothing was {verb}."
         shown = with_output(reply, ended.stdout.text, ended.stderr.text, as_json=False, heading=heading)
         return replace(shown, failed=True, whole="")
 
     async def samples(self) -> list[Sample]:
         files = self._policy.files
-        if not self._on or not files.write_roots:
+        if not self._enabled or not files.write_roots:
             return []
         plain = replace(self._program, cache=False, write=False)
         sandbox = ProgramSandbox(self._launcher, self._guard, RULE, plain, files, self._toolchain, files.write_roots[0])

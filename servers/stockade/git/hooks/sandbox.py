@@ -1,4 +1,4 @@
-"""The sandbox of one hook: a staged program's, with a stand-in repository in its layer."""
+"""The sandbox of one hook. It is that of a program in a layer, with a stand-in repository in place of `.git`."""
 
 import dataclasses
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from msgspec.structs import replace
 
 from stockade.calls.tool import Reply
-from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, Left, StandIn
+from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, HookChanges, StandIn
 from stockade.guards.facts import Found
 from stockade.history.recovery import changing
 from stockade.monitor.asking.consent import Consent
@@ -23,7 +23,7 @@ class HookSandbox(ProgramSandbox):
     stand_in: StandIn
     needs_turn: bool
     notice: str = ""
-    left: Left = dataclasses.field(default_factory=Left)
+    left: HookChanges = dataclasses.field(default_factory=HookChanges)
 
     @property
     def rule(self) -> str:
@@ -31,7 +31,8 @@ class HookSandbox(ProgramSandbox):
 
     async def cover(self, spec: SandboxSpec, found: Found, layer: PrivateLayer, *, grants: bool) -> SandboxSpec:
         dot_git = join(self.directory, ".git")
-        spec = dataclasses.replace(spec, masks={**spec.masks, dot_git: True})  # also if it is a link
+        # Hide the real `.git`, even if it is a link.
+        spec = dataclasses.replace(spec, masks={**spec.masks, dot_git: True})
         spec = await super().cover(spec, found, layer, grants=grants)
         self.stand_in = replace(self.stand_in, place=layer.place_of(dot_git))
         self.notice = await self.guard.pool.step(BUILD, self.stand_in)
@@ -41,7 +42,7 @@ class HookSandbox(ProgramSandbox):
         self.left = await self.guard.pool.step(COLLECT if finished else REMOVE, self.stand_in)
 
     def turn(self) -> AbstractAsyncContextManager[None]:
-        """The turn for changes, unless the call holds it."""
+        """Take the turn for changes, unless the call already holds it."""
         return changing(self.launcher) if self.needs_turn else nullcontext()
 
     async def land(self, layer: PrivateLayer, found: Found, consent: Consent) -> Reply:

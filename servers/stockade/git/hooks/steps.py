@@ -1,4 +1,4 @@
-"""What the monitor asks of workers around a hook."""
+"""The steps that the monitor asks workers to take before and after a hook."""
 
 from msgspec import Struct
 
@@ -19,37 +19,39 @@ class StandIn(Struct, frozen=True):
     event: str
     message: str | None = None  # for commit-msg
     update: Update | None = None  # for pre-push
-    remote: str = ""  # likewise
+    remote: str = ""  # for pre-push
     scratch: str = ""  # a folder that the hook does not see
-    most_bytes: int = 0  # that the hook may stage
-    place: str = ""  # of `.git` in the hook's layer
+    most_bytes: int = 0  # the most that the hook may stage
+    place: str = ""  # where `.git` lies in the hook's layer
 
     @property
     def copies_hooks(self) -> bool:
-        """Whether the hooks lie in the real git directory, which no hook sees."""
+        """Whether the hooks must be copied, because they lie in the real git directory, which no hook sees."""
         layout = self.located.layout
         return within_any(self.located.hooks.folder, (layout.git_dir, layout.common_dir))
 
     @property
     def hooks_folder(self) -> str:
-        """As the hook's sandbox has it."""
+        """The folder of the hooks, as seen from the hook's sandbox."""
         return join(self.located.layout.top, ".git/hooks") if self.copies_hooks else self.located.hooks.folder
 
 
-class Left(Struct, frozen=True):
+class HookChanges(Struct, frozen=True):
     """What a hook did to its stand-in."""
 
-    message: str | None = None  # if it was changed
-    staged: bool = False  # the entries are then in the scratch folder
+    message: str | None = None  # the commit's message, if the hook changed it
+    staged: bool = False  # if true, the staged entries are in the scratch folder
 
 
 class Stage(a.InRepo):
     scratch: bytes
 
 
-BUILD = Step("build a stand-in", StandIn, str, "destroys", needs_survey=True)  # gives a notice, or nothing
-COLLECT = Step("collect a stand-in", StandIn, Left, "destroys", needs_survey=True)
-REMOVE = Step("remove a stand-in", StandIn, Left, "destroys", needs_survey=True)  # as if the hook had changed nothing
+BUILD = Step("build a stand-in", StandIn, str, "destroys", needs_survey=True)  # returns a notice, or ""
+COLLECT = Step("collect a stand-in", StandIn, HookChanges, "destroys", needs_survey=True)
+REMOVE = Step(
+    "remove a stand-in", StandIn, HookChanges, "destroys", needs_survey=True
+)  # as if the hook had changed nothing
 STAGE = Tool("stage for a hook", "Stage what a hook has staged in its stand-in.", Stage, "adds")
 CHECK_COMMIT = Tool("check a commit", "Judge a commit without making it. Gives its message.", a.Commit, "adds")
 CHECK_SEQUENCE = Tool("check a sequence", "Judge a step without taking it. Gives its message.", a.Sequence, "adds")

@@ -12,7 +12,8 @@ from stockade_policy.decision import deny
 from stockade_sandbox.bwrap import CERTIFICATES
 from stockade_sandbox.network import Endpoint
 
-# For a local remote that the model can write: whatever its configuration says, it runs no program.
+# Receives a push to a local remote that the model can write. These settings keep that remote's own configuration from
+# running a program.
 _RECEIVER_WITHOUT_PROGRAMS = (
     "git -c core.hooksPath=/dev/null -c core.fsmonitor=false -c core.alternateRefsCommand=true "
     "-c receive.denyCurrentBranch=refuse -c receive.autogc=false receive-pack"
@@ -34,11 +35,13 @@ class RemoteAccess:
 
 async def prepare(destination: Destination, territory: Territory, *, push: bool) -> RemoteAccess:
     if destination.local:
-        return _local(destination.name, destination.local, territory, push)
-    return await _ssh(destination) if destination.location.scheme == "ssh" else await _http(destination)
+        return _local(destination.name, destination.local, territory, push=push)
+    if destination.location.scheme == "ssh":
+        return await _ssh(destination)
+    return await _http(destination)
 
 
-def _local(name: str, local: LocalRemote, territory: Territory, push: bool) -> RemoteAccess:
+def _local(name: str, local: LocalRemote, territory: Territory, *, push: bool) -> RemoteAccess:
     path = local.path
     if not local.is_directory:
         raise Failure(f"The remote '{name}' is {path}, which is not a directory.")
@@ -49,7 +52,7 @@ def _local(name: str, local: LocalRemote, territory: Territory, push: bool) -> R
         access.read.append(path)
         return access
     access.write.append(path)
-    if local.is_bare and territory.holds(path, "write"):
+    if local.is_bare and territory.allows(path, "write"):
         if local.has_hooks:
             reason = f"the remote {path} has hooks, and lies where the model could have written them"
             instead = "The user can move it out of the grant, or add it to files.protect."
@@ -64,7 +67,7 @@ async def _http(destination: Destination) -> RemoteAccess:
     return RemoteAccess(
         location.url,
         (http.endpoint,),
-        [*CERTIFICATES, *http.read, *http_access.authorities(destination.person)],
+        [*CERTIFICATES, *http.read, *http_access.ca_paths(destination.person)],
         env={"GIT_ALLOW_PROTOCOL": location.scheme},
         settings=[("http.followRedirects", "false"), *http.settings],
         http=http,
@@ -77,7 +80,7 @@ async def _ssh(destination: Destination) -> RemoteAccess:
     return RemoteAccess(
         location.url,
         (route.endpoint,),
-        [*route.read, *CERTIFICATES, *http_access.authorities(destination.person)],
+        [*route.read, *CERTIFICATES, *http_access.ca_paths(destination.person)],
         env={"GIT_ALLOW_PROTOCOL": "ssh", "GIT_SSH_VARIANT": "ssh", "GIT_SSH_COMMAND": route.command},
         uses_agent=route.uses_agent,
     )

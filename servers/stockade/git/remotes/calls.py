@@ -14,7 +14,7 @@ from stockade.calls.text import lines_of, redact
 from stockade.calls.tool import Reply, Tool
 from stockade.git import arguments as a
 from stockade.git.job import Job, Located, RemoteTarget
-from stockade.git.person import Person
+from stockade.git.person import PersonalConfig
 from stockade.git.remotes import lfs_servers
 from stockade.git.remotes.access import prepare
 from stockade.git.remotes.resolving import Destination, Remotes
@@ -29,10 +29,10 @@ class NetworkCalls:
     def __init__(self, sandboxes: Sandboxes) -> None:
         self._sandboxes = sandboxes
         self._policy = sandboxes.policy
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._repository_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def remotes(self, located: Located) -> Remotes:
-        person = Person(self._policy, self._sandboxes.own_settings(located), located.remotes)
+        person = PersonalConfig(self._policy, self._sandboxes.personal_settings(located), located.remotes)
         return Remotes(person, located, self._sandboxes.readers)
 
     async def destination(self, arguments: a.Fetch | a.Push, located: Located) -> Destination:
@@ -43,23 +43,23 @@ class NetworkCalls:
     async def reach(
         self, tool: Tool, arguments: a.Fetch | a.Push, job: Job, located: Located
     ) -> tuple[Reply, RemoteTarget]:
-        where = await self.destination(arguments, located)
+        destination = await self.destination(arguments, located)
         branch = arguments.branch if isinstance(arguments, a.Push) else None
-        reply, target = await self._call(tool, arguments, job, located, where, branch)
+        reply, target = await self._call(tool, arguments, job, located, destination, branch)
         return reply, replace(target, notice=reply.notice)
 
     async def fetch_objects(self, located: Located, remote: str, ids: tuple[str, ...]) -> Reply:
-        where = await self.remotes(located).resolve(remote, None)
-        reply, _ = await self._call(FETCH_OBJECTS.tool, FETCH_OBJECTS.arguments(ids), Job(), located, where, None)
+        destination = await self.remotes(located).resolve(remote, None)
+        reply, _ = await self._call(FETCH_OBJECTS.tool, FETCH_OBJECTS.arguments(ids), Job(), located, destination, None)
         return reply
 
     async def _call(
-        self, tool: Tool, arguments: Arguments, job: Job, located: Located, where: Destination, branch: str | None
+        self, tool: Tool, arguments: Arguments, job: Job, located: Located, destination: Destination, branch: str | None
     ) -> tuple[Reply, RemoteTarget]:
-        """`branch` is that of a push."""
+        """Run the tool in a fresh sandbox that can reach only this remote. `branch` is None unless it is a push."""
         sandboxes = self._sandboxes
-        async with self._turns.setdefault(located.layout.common_dir, asyncio.Lock()):
-            access = await prepare(where, sandboxes.territory(), push=branch is not None)
+        async with self._repository_locks.setdefault(located.layout.common_dir, asyncio.Lock()):
+            access = await prepare(destination, sandboxes.territory(), push=branch is not None)
             spec = sandboxes.repository_spec(located.layout)
             spec = dataclasses.replace(
                 with_paths(self._policy, spec, access.read, access.write),
@@ -68,17 +68,17 @@ class NetworkCalls:
                 unix_sockets=access.uses_agent,
             )
             target = RemoteTarget(
-                where.name,
+                destination.name,
                 access.url,
-                where.rule_name,
-                may_force=where.rule.force == "confirm",
+                destination.rule_name,
+                may_force=destination.rule.force == "confirm",
                 options=access.options,
-                tracked=where.tracked,
+                tracked=destination.tracked,
                 has_agent=access.uses_agent,
-                lfs_url=lfs_servers.own_url(where),
-                lfs_settings=self.remotes(located).lfs_settings(where.name),
+                lfs_url=lfs_servers.default_url(destination),
+                lfs_settings=self.remotes(located).lfs_settings(destination.name),
             )
-            outbound = Job(
+            network_job = Job(
                 pack(located),
                 job.approval,
                 job.env | access.env,
@@ -87,9 +87,9 @@ class NetworkCalls:
                 reaches_remote=True,
                 checked_commit=job.checked_commit,
             )
-            servers = lfs_servers.LfsServers(where, branch, access.http)
-            reply = await self._in_fresh_worker(tool, arguments, outbound, spec, servers)
-        notice = lines_of(redact(reply.notice, servers.secrets), where.person.notice)
+            servers = lfs_servers.LfsServers(destination, branch, access.http)
+            reply = await self._in_fresh_worker(tool, arguments, network_job, spec, servers)
+        notice = lines_of(redact(reply.notice, servers.secrets), destination.person.notice)
         return replace(reply, text=redact(reply.text, servers.secrets), notice=notice), target
 
     async def _in_fresh_worker(

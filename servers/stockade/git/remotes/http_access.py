@@ -6,26 +6,27 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, urlsplit
 
 from stockade.calls.tool import Failure
-from stockade.git.person import Person
+from stockade.git.person import PersonalConfig
 from stockade.guards import git_config
 from stockade_policy.model import Remote
 from stockade_policy.remotes import PORTS, Location
 from stockade_sandbox import outer_proxy
 from stockade_sandbox.network import PROXY_URL, Endpoint, Unreachable
 
-_FILES = {
+_FILE_SETTINGS = {
     "http.sslcainfo": "GIT_SSL_CAINFO", "http.sslcapath": "GIT_SSL_CAPATH",
     "http.sslcert": "GIT_SSL_CERT", "http.sslkey": "GIT_SSL_KEY",
 }  # fmt: skip
-_VALUES = ("http.sslverify", "http.sslversion", "http.version", "http.postbuffer")
-_AUTHORITIES = (".sslcainfo", ".sslcapath")
-_PROXY_PORT = 1080  # git's default
+_PLAIN_SETTINGS = ("http.sslverify", "http.sslversion", "http.version", "http.postbuffer")
+_CA_KEY_SUFFIXES = (".sslcainfo", ".sslcapath")
+_GIT_PROXY_PORT = 1080  # the default for a proxy in git's configuration
+_ENVIRONMENT_PROXY_PORT = 80
 
 
 @dataclass
 class HttpAccess:
     endpoint: Endpoint
-    proxy: str = ""  # for the relay, with its password; empty for none
+    proxy: str = ""  # the outer proxy's URL with its password, for the relay; empty if there is no proxy
     settings: list[tuple[str, str]] = field(default_factory=list)
     read: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
@@ -35,43 +36,46 @@ def endpoint_of(location: Location) -> Endpoint:
     return Endpoint(location.host, location.port or PORTS[location.scheme], private=True)
 
 
-def authorities(person: Person) -> list[str]:
-    """The certificates that the person trusts, for any URL. An LFS server is not known until the call runs."""
-    named = [value for key, value in person.settings if key.startswith("http.") and key.endswith(_AUTHORITIES)]
-    named += [os.environ.get(_FILES[f"http{suffix}"], "") for suffix in _AUTHORITIES]
+def ca_paths(person: PersonalConfig) -> list[str]:
+    """Return the paths of the CA certificates that the person trusts for any URL.
+
+    All of them are mounted, because the LFS server is not known until the call runs.
+    """
+    named = [value for key, value in person.settings if key.startswith("http.") and key.endswith(_CA_KEY_SUFFIXES)]
+    named += [os.environ.get(_FILE_SETTINGS[f"http{suffix}"], "") for suffix in _CA_KEY_SUFFIXES]
     return [os.path.expanduser(path) for path in named if path]
 
 
-async def prepare(person: Person, location: Location, rule: Remote | None, remote: str = "") -> HttpAccess:
-    """With no `rule`, there is no login."""
+async def prepare(person: PersonalConfig, location: Location, rule: Remote | None, remote: str = "") -> HttpAccess:
+    """Collect the TLS settings, proxy and login for a URL. If `rule` is None, no login is included."""
     access = HttpAccess(endpoint_of(location))
-    own = await person.http_settings(location.url)
-    for key, variable in _FILES.items():
-        if path := os.path.expanduser(os.environ.get(variable) or git_config.get(own, key)):
+    url_settings = await person.http_settings(location.url)
+    for key, variable in _FILE_SETTINGS.items():
+        if path := os.path.expanduser(os.environ.get(variable) or git_config.get(url_settings, key)):
             access.read.append(path)
             access.settings.append((key, path))
-    access.settings += [(key, value) for key, value in own if key in _VALUES]
-    configured = git_config.find(person.settings, f"remote.{remote}.proxy")
-    if configured is None:
-        configured = git_config.find(own, "http.proxy")
-    await _add_proxy(access, person, location.scheme, configured)
+    access.settings += [(key, value) for key, value in url_settings if key in _PLAIN_SETTINGS]
+    configured_proxy = git_config.find(person.settings, f"remote.{remote}.proxy")
+    if configured_proxy is None:
+        configured_proxy = git_config.find(url_settings, "http.proxy")
+    await _add_proxy(access, person, location.scheme, configured_proxy)
     if rule:
-        if header := git_config.get(own, "http.extraheader"):
+        if header := git_config.get(url_settings, "http.extraheader"):
             access.settings.append(("http.extraheader", header))
             access.secrets += header.split()[-1:]
         user, password = await _login(person, location, rule)
         if user or password:
-            access.settings.append(("http.extraheader", f"Authorization: Basic {_basic(user, password)}"))
-            access.secrets += [_basic(user, password), password or user]  # with no password, the name is a token
+            access.settings.append(("http.extraheader", f"Authorization: Basic {_basic_auth(user, password)}"))
+            access.secrets += [_basic_auth(user, password), password or user]  # with no password, the name is a token
     return access
 
 
-def _basic(user: str, password: str) -> str:
+def _basic_auth(user: str, password: str) -> str:
     return base64.b64encode(os.fsencode(f"{user}:{password}")).decode()
 
 
-async def _add_proxy(access: HttpAccess, person: Person, scheme: str, configured: str | None) -> None:
-    """Git's setting goes before Stockade's environment. Even an empty one does, and then means none."""
+async def _add_proxy(access: HttpAccess, person: PersonalConfig, scheme: str, configured: str | None) -> None:
+    """Add the proxy to `access`. Git's setting overrides Stockade's environment, and an empty one means no proxy."""
     if configured is None:
         url = outer_proxy.from_environment(scheme, access.endpoint)
         source = f"Stockade's {scheme.upper()}_PROXY"
@@ -81,7 +85,7 @@ async def _add_proxy(access: HttpAccess, person: Person, scheme: str, configured
     if url:
         url = url if "://" in url else f"http://{url}"
         try:
-            proxy = outer_proxy.parse(url, source, 80 if configured is None else _PROXY_PORT)
+            proxy = outer_proxy.parse(url, source, _ENVIRONMENT_PROXY_PORT if configured is None else _GIT_PROXY_PORT)
         except Unreachable as error:
             raise Failure(f"{error}. No other kind of proxy works.") from None
         parts = urlsplit(url)
@@ -92,11 +96,11 @@ async def _add_proxy(access: HttpAccess, person: Person, scheme: str, configured
         login = f"{quote(user, safe='')}:{quote(password, safe='')}@" if user else ""
         access.proxy = f"http://{login}{address}"
         if user:
-            access.secrets += [_basic(user, password), password, quote(password, safe="")]
+            access.secrets += [_basic_auth(user, password), password, quote(password, safe="")]
     access.settings.append(("http.proxy", PROXY_URL if person.policy.document.sandbox else access.proxy))
 
 
-async def _login(person: Person, location: Location, rule: Remote) -> tuple[str, str]:
+async def _login(person: PersonalConfig, location: Location, rule: Remote) -> tuple[str, str]:
     if rule.token_env:
         if not (token := os.environ.get(rule.token_env, "").strip()):
             raise Failure(f"The variable {rule.token_env} (token_env) is not set. Set it where Stockade is started.")

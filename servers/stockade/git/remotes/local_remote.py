@@ -1,4 +1,4 @@
-"""A remote that is a folder. The monitor looks at one outside the write grants, and a worker at one inside."""
+"""A remote that is a folder. The monitor inspects it if it is outside the write grants, and otherwise a worker does."""
 
 import os
 from collections.abc import Sequence
@@ -11,15 +11,16 @@ from stockade_sandbox.links import follow
 
 
 class LocalRemote(Struct, frozen=True):
-    path: str  # real, unless it leads where the one who looked may not
-    looked_at: bool = False
+    path: str  # the real path, or the point at which following links had to stop
+    looked_at: bool = False  # false if following links had to stop; the fields below are then unknown
     is_directory: bool = False
     is_bare: bool = False
-    leads_elsewhere: bool = False
+    leads_elsewhere: bool = False  # its `.git` is a link or a file, or has a `commondir`
     has_hooks: bool = False
 
 
-def look_at(named: str, stop_at: Sequence[str] = ()) -> LocalRemote:
+def inspect_remote(named: str, stop_at: Sequence[str] = ()) -> LocalRemote:
+    """Inspect the folder `named`, or else `named.git`, without looking inside any of the folders `stop_at`."""
     route = follow(named, stop_at)
     if not route.stopped and not os.path.exists(route.end):
         with_suffix = follow(f"{named}.git", stop_at)
@@ -30,7 +31,7 @@ def look_at(named: str, stop_at: Sequence[str] = ()) -> LocalRemote:
         return LocalRemote(path)
     dot_git = join(path, ".git")
     is_bare = not exists(dot_git)
-    plain = not os.path.islink(dot_git) and os.path.isdir(dot_git) and not exists(join(dot_git, "commondir"))
+    is_plain_folder = not os.path.islink(dot_git) and os.path.isdir(dot_git) and not exists(join(dot_git, "commondir"))
     hooks = follow(join(path, "hooks"), stop_at)
     names = os.listdir(hooks.end) if not hooks.stopped and os.path.isdir(hooks.end) else []
     return LocalRemote(
@@ -38,6 +39,6 @@ def look_at(named: str, stop_at: Sequence[str] = ()) -> LocalRemote:
         looked_at=True,
         is_directory=os.path.isdir(path),
         is_bare=is_bare,
-        leads_elsewhere=not is_bare and not plain,
+        leads_elsewhere=not is_bare and not is_plain_folder,
         has_hooks=any(not name.endswith(".sample") for name in names),
     )

@@ -14,7 +14,7 @@ MAX_FETCHES = 10  # for one call
 
 
 class Backfill:
-    """For one call."""
+    """Fetches missing objects for one call, and bounds how often that happens."""
 
     def __init__(self, sandboxes: Sandboxes, network: NetworkCalls, repo_path: str) -> None:
         self._sandboxes = sandboxes
@@ -24,7 +24,7 @@ class Backfill:
         self._fetches = 0
 
     async def fetch(self, missing: Missing) -> str:
-        """Gives why that could not be done, or nothing."""
+        """Fetch the objects from the first promisor remote that works. Returns why that failed, or "" on success."""
         if self._fetches == MAX_FETCHES:
             return f"{MAX_FETCHES} fetches were not enough. Call again, or ask for less."
         if self._fetched.issuperset(missing.ids):

@@ -1,4 +1,4 @@
-"""The remotes whose protected branches hold the team's work, and none of the model's."""
+"""Finding the trusted remotes: those whose protected branches hold the team's work and none of the model's."""
 
 from contextlib import suppress
 
@@ -12,7 +12,10 @@ MAX_REMOTES = 20
 
 
 async def trusted_remotes(launcher: Launcher, remotes: Remotes, located: Located) -> tuple[str, ...]:
-    """No push reaches a protected branch, but the model could commit on that of a repository which it can write."""
+    """Return the remotes that the policy allows, except local folders that the model could write.
+
+    The model cannot push to a protected branch. But it could commit to one directly, in a repository that it can write.
+    """
     writable = (*launcher.policy.writable, *launcher.view.external_git_dirs)
     keys = (key for key, _ in located.remotes if key.startswith("remote.") and key.endswith(".url"))
     names = dict.fromkeys(key.removeprefix("remote.").removesuffix(".url") for key in keys)
@@ -20,6 +23,7 @@ async def trusted_remotes(launcher: Launcher, remotes: Remotes, located: Located
     for name in list(names)[:MAX_REMOTES]:
         with suppress(Denied, Failure):
             local = (await remotes.resolve(name, None)).local
-            if not local or not (local.leads_elsewhere or overlaps(local.path, writable)):
+            model_can_write = local and (local.leads_elsewhere or overlaps(local.path, writable))
+            if not model_can_write:
                 trusted.append(name)
     return tuple(trusted)

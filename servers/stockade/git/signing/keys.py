@@ -1,6 +1,7 @@
-"""Whether a signing program may be sent to a key.
+"""Checking a signing key before the signing program uses it.
 
-It runs on the host, so it must read nothing of the model's. And a key that the model can read proves nothing.
+That program runs on the host, so it must not read a file that the model can write. The model must not be able to read
+the key either, or a signature would prove nothing.
 """
 
 import os
@@ -22,56 +23,57 @@ from stockade_policy.programs import files_for, hook_program
 from stockade_sandbox.bwrap import SYSTEM
 from stockade_sandbox.links import follow
 
-MEND = "The user can move it out, or add it to files.hide"
-SCANNED_LEVELS = 2  # below these, nothing in a program's `read` folder is hidden
+MOVE_OR_HIDE_ADVICE = "The user can move it out, or add it to files.hide"
+SCANNED_LEVELS = 2  # in a program's `read` folder, nothing deeper than this is hidden
 
 _GNUPG_PATH = re.compile(r"^\s*(?:[\w-]+-program|[\w-]*keyring|options)\s+\"?([~/].*?)\"?\s*$", re.MULTILINE)
 
 
-def _is_own(policy: Policy, path: str) -> bool:
+def _is_unwritable(policy: Policy, path: str) -> bool:
     return os.path.isabs(path) and not follow(path, barrier(policy, path)).stopped
 
 
-def is_own_ssh_key(policy: Policy, path: str) -> bool:
-    """Given one half of a key, ssh-keygen opens the other too."""
+def is_ssh_key_unwritable(policy: Policy, path: str) -> bool:
+    """Return whether both halves of a key are out of the model's reach. Given either, ssh-keygen opens both."""
     private = private_half(path)
-    return all(_is_own(policy, each) for each in (path, private, f"{private}.pub"))
+    return all(_is_unwritable(policy, each) for each in (path, private, f"{private}.pub"))
 
 
 def gnupg_home(policy: Policy) -> str:
-    """Its configuration can name programs to run."""
+    """Return GnuPG's folder. Raises if the model could write any of it, since its configuration can name programs."""
     home = os.path.expanduser(os.environ.get("GNUPGHOME") or "~/.gnupg")
-    _require_own(policy, join(home, "gpg.conf"), f"GnuPG's folder {home}")
+    _require_unwritable(policy, join(home, "gpg.conf"), f"GnuPG's folder {home}")
     for folder in (home, join(home, "private-keys-v1.d")):
         with suppress(OSError):
             for name in os.listdir(folder):
                 path = join(folder, name)
-                _require_own(policy, path, path)
+                _require_unwritable(policy, path, path)
                 if name.endswith(".conf"):
                     for named in _GNUPG_PATH.findall(os.fsdecode(read_small(path))):
-                        _require_own(policy, os.path.expanduser(named), f"{named}, which {name} names,")
+                        _require_unwritable(policy, os.path.expanduser(named), f"{named}, which {name} names,")
     return home
 
 
-def _require_own(policy: Policy, path: str, what: str) -> None:
-    if not _is_own(policy, path):
-        raise Failure(f"{what} leads into a write grant. {MEND}")
+def _require_unwritable(policy: Policy, path: str, what: str) -> None:
+    if not _is_unwritable(policy, path):
+        raise Failure(f"{what} leads into a write grant. {MOVE_OR_HIDE_ADVICE}")
 
 
-def require_unread_ssh_key(policy: Policy, facts: Facts, path: str) -> None:
-    """For a key of which `is_own_ssh_key` holds."""
-    if b"PRIVATE KEY" in read_small(private := private_half(path)):
-        _require_unread(policy, facts, private)
+def require_unreadable_ssh_key(policy: Policy, facts: Facts, path: str) -> None:
+    """Raise if the model can read the private key. Call this only after `is_ssh_key_unwritable` has passed."""
+    private = private_half(path)
+    if b"PRIVATE KEY" in read_small(private):
+        _require_unreadable(policy, facts, private)
 
 
-def require_unread_gnupg_keys(policy: Policy, facts: Facts) -> None:
+def require_unreadable_gnupg_keys(policy: Policy, facts: Facts) -> None:
     folder = join(gnupg_home(policy), "private-keys-v1.d")
     with suppress(OSError):
         for name in os.listdir(folder):
-            _require_unread(policy, facts, join(folder, name))
+            _require_unreadable(policy, facts, join(folder, name))
 
 
-def _require_unread(policy: Policy, facts: Facts, path: str) -> None:
+def _require_unreadable(policy: Policy, facts: Facts, path: str) -> None:
     real = follow(path).end
     if reader := next(_readers(policy, facts, real), None):
         mend = "The user can move it out of reach, such as to ~/.ssh or ~/.gnupg, or add its folder to files.hide"
@@ -79,15 +81,15 @@ def _require_unread(policy: Policy, facts: Facts, path: str) -> None:
 
 
 def _readers(policy: Policy, facts: Facts, path: str) -> Iterator[str]:
-    """The rules under which the file tools, a program, a hook or a third-party server can open a file."""
+    """Yield each rule under which a file tool, a program, a hook or a third-party server can read the file."""
     if within_any(path, SYSTEM):
         yield "every sandbox has the system's folders"
     files = with_facts(policy.files, facts)
     if not (decision := decide_path(files, path, "read")).denied:
         yield decision.rule
-    for name, theirs in policy.server_files.items():
+    for name, server_files in policy.server_files.items():
         is_lone_file = any(grant.path == path for grant in policy.server_lone_files[name].values())
-        if is_lone_file or not decide_path(with_facts(theirs, facts), path, "read").denied:
+        if is_lone_file or not decide_path(with_facts(server_files, facts), path, "read").denied:
             yield f"servers.{name}"
     for rule, program in _programs(policy):
         for grant in files.roots or ["/"]:

@@ -1,4 +1,4 @@
-"""Signing with the person's own program, outside every sandbox. So no sandbox holds a key or an agent."""
+"""Signing with the person's own program, outside every sandbox, so that no sandbox needs the signing key or agent."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stockade.calls.requests import Sign
 from stockade.calls.text import lines_of, printable
 from stockade.calls.tool import Failure
-from stockade.git.job import MAX_SIGNED, PASS_AGENT_ON, Config, Signing
+from stockade.git.job import MAX_SIGNED_BYTES, PASS_AGENT_ADVICE, Config, Signing
 from stockade.git.signing import keys
 from stockade.guards.facts import Facts
 from stockade.guards.git_directories import read_small
@@ -38,7 +38,7 @@ _GPG_ADVICE = (
 )
 _SSH_ADVICE = (
     "The user can check user.signingkey. A key with a passphrase, or one of which only the public half is named, "
-    f"needs an SSH agent whose socket is outside the write grants: run ssh-add, and {PASS_AGENT_ON}."
+    f"needs an SSH agent whose socket is outside the write grants: run ssh-add, and {PASS_AGENT_ADVICE}."
 )
 
 
@@ -51,7 +51,7 @@ class Signer:
         self._facts = facts
 
     def configured(self, config: Config) -> Config:
-        """With the settings that make git ask for signatures, and with why a commit can get none."""
+        """Return `config` with the settings that make git sign, and with the reason if commits cannot be signed."""
         config = replace(config, settings=(*config.settings, *((key, "true") for key in self._signing.switches)))
         if "commit.gpgsign" in self._signing.switches:
             try:
@@ -61,7 +61,7 @@ class Signer:
         return config
 
     async def answer(self, request: Sign) -> bytes:
-        """To a worker, which may have been taken over by a filter."""
+        """Return the signature that a worker asks for. The request is untrusted: a filter may control that worker."""
         try:
             async with asyncio.timeout(SIGNING_SECONDS):
                 return await self._sign(request.payload)
@@ -78,13 +78,14 @@ class Signer:
             message += f"\n{self._signing.ignored} is taken only from the user's global git configuration."
         raise Failure(printable(os.fsencode(message).decode(errors="replace")))
 
-    def _own(self, *names: str) -> str:
+    def _personal_setting(self, *names: str) -> str:
+        """Return the last of the person's settings with one of these keys. Raises if it leads into a write grant."""
         setting = next((each for each in reversed(self._settings) if each.key in names), None)
         if setting and setting.in_write_grant:
             raise Failure(f"{setting.key} leads into a write grant. The user can move that program out of it")
         return setting.value if setting else ""
 
-    def _find(self, name: str) -> str:
+    def _find_program(self, name: str) -> str:
         name = os.path.expanduser(name)
         if "/" in name and (not os.path.isabs(name) or follow(name, self._policy.writable).stopped):
             raise Failure(f"the model could write {name}. The user can name a program outside the write grants")
@@ -99,70 +100,70 @@ class Signer:
         names = [f"gpg.{kind}.program"]
         if kind == "openpgp":
             names.append("gpg.program")
-        return self._find(self._own(*names) or _PROGRAMS[kind])
+        return self._find_program(self._personal_setting(*names) or _PROGRAMS[kind])
 
     def _require_usable(self) -> None:
         self._program()
         signing = self._signing
         if signing.format != "ssh":
-            keys.require_unread_gnupg_keys(self._policy, self._facts)
-        elif not (signing.key or self._own(_KEY_COMMAND)):
+            keys.require_unreadable_gnupg_keys(self._policy, self._facts)
+        elif not (signing.key or self._personal_setting(_KEY_COMMAND)):
             raise Failure("user.signingkey is not set. The user can set it to their SSH key")
-        elif keys.is_own_ssh_key(self._policy, signing.key):
-            keys.require_unread_ssh_key(self._policy, self._facts, signing.key)
+        elif keys.is_ssh_key_unwritable(self._policy, signing.key):
+            keys.require_unreadable_ssh_key(self._policy, self._facts, signing.key)
         elif signing.key and not signing.public_key:
-            raise Failure(f"the key {signing.key} lies in a write grant. {keys.MEND}")
+            raise Failure(f"the key {signing.key} lies in a write grant. {keys.MOVE_OR_HIDE_ADVICE}")
 
     async def _sign(self, payload: bytes) -> bytes:
-        if len(payload) > MAX_SIGNED:
-            raise Failure(f"this is over {MAX_SIGNED >> 10} kB. Shorten the message")
+        if len(payload) > MAX_SIGNED_BYTES:
+            raise Failure(f"this is over {MAX_SIGNED_BYTES >> 10} kB. Shorten the message")
         if not (found := _COMMIT_OR_TAG.match(payload)):
             raise Failure("only a commit or a tag is signed")
         self._require_usable()
         env = host_programs.environment(self._policy)
-        env.pop("GPG_TTY", None)  # that terminal is the client's, so a prompt there could not be answered
+        env.pop("GPG_TTY", None)  # that terminal belongs to the client, so nobody could answer a prompt there
         if self._signing.format == "ssh":
-            return await self._with_ssh(payload, env)
-        return await self._with_gpg(payload, self._signing.key or os.fsdecode(found["identity"]), env)
+            return await self._sign_with_ssh(payload, env)
+        return await self._sign_with_gpg(payload, self._signing.key or os.fsdecode(found["identity"]), env)
 
-    async def _with_gpg(self, payload: bytes, key: str, env: dict[str, str]) -> bytes:
+    async def _sign_with_gpg(self, payload: bytes, key: str, env: dict[str, str]) -> bytes:
         if "GNUPGHOME" in os.environ:
             env["GNUPGHOME"] = keys.gnupg_home(self._policy)
         argv = [self._program(), "--status-fd=2", "-bsau", key]
-        code, signature, said = await host_programs.ask(argv, env, os.fsdecode(payload))
-        if code or "[GNUPG:] SIG_CREATED " not in said:
-            raise _failed(argv[0], said, _GPG_ADVICE)
+        code, signature, stderr = await host_programs.ask(argv, env, os.fsdecode(payload))
+        if code or "[GNUPG:] SIG_CREATED " not in stderr:
+            raise _failed(argv[0], stderr, _GPG_ADVICE)
         return os.fsencode(signature)
 
-    async def _with_ssh(self, payload: bytes, env: dict[str, str]) -> bytes:
-        """With files, as git does it, since other programs than ssh-keygen expect that."""
+    async def _sign_with_ssh(self, payload: bytes, env: dict[str, str]) -> bytes:
+        """Sign with an SSH key. As in git, files are used, since replacements for ssh-keygen expect them."""
         signing = self._signing
         os.makedirs(self._policy.state_folder, 0o700, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="signing-", dir=self._policy.state_folder) as folder:
-            if keys.is_own_ssh_key(self._policy, signing.key):
-                key = ["-f", signing.key]
+            if keys.is_ssh_key_unwritable(self._policy, signing.key):
+                key_options = ["-f", signing.key]
             else:
                 Path(folder, "key").write_text(f"{signing.public_key or await self._default_key(env)}\n")
-                key = ["-f", f"{folder}/key", "-U"]
+                key_options = ["-f", f"{folder}/key", "-U"]
             Path(folder, "payload").write_bytes(payload)
-            argv = [self._program(), "-Y", "sign", "-n", "git", *key, f"{folder}/payload"]
-            code, _, said = await host_programs.ask(argv, env)
+            argv = [self._program(), "-Y", "sign", "-n", "git", *key_options, f"{folder}/payload"]
+            code, _, stderr = await host_programs.ask(argv, env)
             signature = read_small(f"{folder}/payload.sig")
         if code or not signature:
-            raise _failed(argv[0], said, _SSH_ADVICE)
+            raise _failed(argv[0], stderr, _SSH_ADVICE)
         return signature
 
     async def _default_key(self, env: dict[str, str]) -> str:
         try:
-            name, *arguments = shlex.split(self._own(_KEY_COMMAND))
+            name, *arguments = shlex.split(self._personal_setting(_KEY_COMMAND))
         except ValueError:
             raise Failure("gpg.ssh.defaultKeyCommand cannot be read. The user can correct it") from None
-        _, out, said = await host_programs.ask([self._find(name), *arguments], env)
+        _, out, stderr = await host_programs.ask([self._find_program(name), *arguments], env)
         if not (found := PUBLIC_KEY.match(out)):
-            raise _failed("gpg.ssh.defaultKeyCommand", said, _SSH_ADVICE)
+            raise _failed("gpg.ssh.defaultKeyCommand", stderr, _SSH_ADVICE)
         return found[1]
 
 
-def _failed(program: str, said: str, advice: str) -> Failure:
-    words = "\n".join(line for line in said.splitlines() if not line.startswith("[GNUPG:]"))
-    return Failure(lines_of(f"{os.path.basename(program)} failed:", words.strip()[-1000:], advice))
+def _failed(program: str, stderr: str, advice: str) -> Failure:
+    message = "\n".join(line for line in stderr.splitlines() if not line.startswith("[GNUPG:]"))
+    return Failure(lines_of(f"{os.path.basename(program)} failed:", message.strip()[-1000:], advice))

@@ -1,10 +1,10 @@
-"""The advice in `git status`, kept only where a tool can follow it."""
+"""Rewriting the hints in `git status`, so that only those remain which the model can follow with a tool."""
 
 import re
 from collections.abc import Collection
 
 _HINT = re.compile(r"^  \((.*)\)\n", re.MULTILINE)
-# What git says, the tool that can do it, and other words if git's would not lead there.
+# Each row has a pattern for git's hint, the tool that follows it, and a new wording if git's would mislead.
 _ADVICE = (
     (r'.*"git (\S+) --(continue|skip|abort)".*', "git_sequence", r"use git_sequence to \2 the \1"),
     (r'use "git add\b.*|use "git rm <file>.*', "git_add", ""),
@@ -24,7 +24,7 @@ def for_tools(status: str, usable: Collection[str]) -> str:
                 return f"  ({found.expand(words) or hint[1]})\n" if tool in usable else ""
         return ""
 
-    if "git_sequence" not in usable:  # a commit ends these too
+    if "git_sequence" not in usable:  # a commit also ends a cherry-pick or a revert
         status = re.sub(r'"git (?:cherry-pick|revert) --continue"', '"git commit"', status)
     if "You are in the middle of an am session" in status:
         usable = set(usable) - {"git_sequence"}

@@ -19,13 +19,14 @@ from stockade.guards.stamp import stamp
 from stockade_policy.files import decide_path
 from stockade_policy.paths import join, within_any
 
-# These tools write their definitions into the repository, where we do not take a program from.
+# These tools define their filters in the repository's configuration. No program is ever taken from there, so their
+# definitions are built in.
 _KNOWN_FILTERS = {
     "lfs": {"clean": "git-lfs clean -- %f", "smudge": "git-lfs smudge -- %f", "process": "git-lfs filter-process"},
     "git-crypt": {"clean": "git-crypt clean", "smudge": "git-crypt smudge"},
 }
 _USER_FILES = ("core.excludesfile", "core.attributesfile")
-_HOLDS = "stockade.holds"
+_CONDITION_MARKER = "stockade.holds"
 _ABOUT_REMOTES = ("remote.", "url.", "credential.", "lfs.url", "lfs.pushurl")
 _SIGNING_SWITCHES = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
 _SIGNER = re.compile(r"gpg\.(\w+\.)?(program|defaultkeycommand)")
@@ -43,12 +44,16 @@ class Configuration:
         self._personal = personal
         self._layout = layout
         self._notice = ""
-        own = [join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree"), join(layout.git_dir, "HEAD")]
-        self._stamps = {path: stamp(path) for path in own}
+        repository_files = [
+            join(layout.common_dir, "config"),
+            join(layout.git_dir, "config.worktree"),
+            join(layout.git_dir, "HEAD"),
+        ]
+        self._stamps = {path: stamp(path) for path in repository_files}
         self.conditions: list[str] = []
         self._settings: list[Pair] = []
-        self._trusted: list[Pair] = []  # those that are the person's own, from outside the write grants
-        self.untrusted: list[Pair] = []  # the rest
+        self._trusted: list[Pair] = []  # the person's own settings, from outside the write grants
+        self.untrusted: list[Pair] = []  # the repository's settings, and those included from a write grant
         of_repository = self._read_repository()
         for setting in holding(personal.settings, self.conditions):
             if setting.key == "include.path":  # it lies in a write grant, so the monitor has not read it
@@ -65,11 +70,11 @@ class Configuration:
             self.untrusted += pairs
 
     @property
-    def current(self) -> bool:
+    def is_current(self) -> bool:
         return all(stamp(path) == old for path, old in self._stamps.items())
 
     def _run_git(self, global_file: str, *words: str) -> str:
-        """Git only parses here, and inside the repository for `includeIf`."""
+        """Run git to parse configuration. It is told the repository, so that it can evaluate `includeIf`."""
         argv = [self._setup.guards.git, "--no-pager", f"--git-dir={self._layout.git_dir}"]
         argv += [f"--work-tree={self._layout.top}", *words]
         env = {"HOME": self._files.home, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": global_file, "LC_ALL": "C"}
@@ -85,11 +90,15 @@ class Configuration:
         return Failure(f"Git cannot read the repository at {top}: {cause}. The user can run `git status` there.")
 
     def _read_repository(self) -> list[Pair]:
-        """In the same run, git says which of the person's conditions hold: each includes a file with its number."""
+        """Return the repository's settings, and fill in `conditions`.
+
+        To learn in the same run which of the person's `includeIf` conditions hold, each condition includes a file that
+        sets a marker to its number.
+        """
         with tempfile.TemporaryDirectory(prefix="stockade-git-") as scratch:
             includes = []
             for number, condition in enumerate(self._personal.conditions):
-                write_config(f"{scratch}/{number}", [(_HOLDS, str(number))])
+                write_config(f"{scratch}/{number}", [(_CONDITION_MARKER, str(number))])
                 includes.append((f"includeIf.{condition}.path", f"{scratch}/{number}"))
             write_config(f"{scratch}/config", includes)
             listed = git_config.read_with_files(partial(self._run_git, f"{scratch}/config"))
@@ -97,20 +106,23 @@ class Configuration:
         for source, (key, value) in listed:
             if os.path.dirname(source) != scratch:
                 own.append((source, (key, value)))
-            elif key == _HOLDS:
+            elif key == _CONDITION_MARKER:
                 self.conditions.append(self._personal.conditions[int(value)])
         if not own:
             raise self._unreadable("it is damaged, or too new for this git")
-        return self._admitted(own)
+        return self._from_readable_files(own)
 
     def _read_included(self, path: str) -> list[Pair]:
         self._stamps[path] = stamp(path)
         if not os.path.isfile(path):
             return []
-        return self._admitted(git_config.read_with_files(partial(self._run_git, path), only_global=True))
+        return self._from_readable_files(git_config.read_with_files(partial(self._run_git, path), only_global=True))
 
-    def _admitted(self, listed: Iterable[tuple[str, Pair]]) -> list[Pair]:
-        """Only what comes from files that the model may read anyway, or from the repository itself."""
+    def _from_readable_files(self, listed: Iterable[tuple[str, Pair]]) -> list[Pair]:
+        """Keep only the settings from the repository's own files, or from files that the model may read anyway.
+
+        Otherwise an include could leak the content of a hidden file.
+        """
         admitted = []
         readable: dict[str, bool] = {}
         for source, (key, value) in listed:
@@ -128,8 +140,8 @@ class Configuration:
         return admitted
 
     def _readable(self, path: str) -> bool:
-        ours = within_any(path, (self._layout.git_dir, self._layout.common_dir))
-        return ours or not decide_path(self._files, path, "read").denied
+        is_in_git_directory = within_any(path, (self._layout.git_dir, self._layout.common_dir))
+        return is_in_git_directory or not decide_path(self._files, path, "read").denied
 
     def _expand(self, path: str) -> str:
         return self._files.home + path[1:] if path.startswith("~/") else path
@@ -166,22 +178,24 @@ class Configuration:
             return Signing(switches, kind, key, ignored=ignored)
         if not (public := PUBLIC_KEY.match(key)):
             key = self._path(key)
-            if not self._is_open_to_the_model(private_half(key)):  # or an agent would sign with it
+            # Otherwise an agent would sign with a key that the model can read.
+            if not self._model_can_read(private_half(key)):
                 public = PUBLIC_KEY.match(pointer_in(read_small(key.removesuffix(".pub") + ".pub")))
         return Signing(switches, kind, key, public[1] if public else "", ignored)
 
-    def _is_open_to_the_model(self, path: str) -> bool:
+    def _model_can_read(self, path: str) -> bool:
         return os.path.isfile(path) and not decide_path(self._files, os.path.realpath(path), "read").denied
 
     @cached_property
     def for_git(self) -> Config:
+        """The configuration that git gets: harmless settings, and the filters that the policy lists."""
         settings = [(key, value) for key, value in self._settings if HARMLESS.fullmatch(key)]
         runnable = []
         for name in self._setup.filters:
-            persons = [(key, value) for key, value in self._trusted if _filter_defined_by(key) == name]
-            known = [(f"filter.{name}.{step}", line) for step, line in _KNOWN_FILTERS.get(name, {}).items()]
-            if persons or known:
-                settings += [*(persons or known), (f"filter.{name}.required", "true")]
+            personal = [(key, value) for key, value in self._trusted if _filter_defined_by(key) == name]
+            built_in = [(f"filter.{name}.{step}", line) for step, line in _KNOWN_FILTERS.get(name, {}).items()]
+            if personal or built_in:
+                settings += [*(personal or built_in), (f"filter.{name}.required", "true")]
                 runnable.append(name)
         files = {}
         for key in _USER_FILES:

@@ -6,24 +6,32 @@ from stockade.calls.tool import Failure, Reply
 from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal
 
 _MARKER = "^(<{7}|>{7})( |$)"
+_MAX_SEARCHED_FILES = 1000
 
 
 def unmerged(repo: Repository) -> set[str]:
     return {entry.partition("\t")[2] for entry in repo.names("ls-files", "-z", "--unmerged")}
 
 
-def shown(repo: Repository, paths: Collection[str]) -> str:
+def list_visible(repo: Repository, paths: Collection[str]) -> str:
+    """List the paths for a reply, leaving out hidden ones."""
     return listed(path for path in paths if not repo.hidden(path)) or "hidden files"
 
 
-def stopped(repo: Repository, said: str, advice: str) -> Reply:
-    """After git has failed. Conflicts stay, for the model to resolve; after anything else, its work is taken back."""
+def conflict_reply(repo: Repository, stderr: str, advice: str) -> Reply:
+    """Return the reply for a git command that stopped on conflicts, which are kept for the model to resolve.
+
+    If git failed for another reason, this raises, so that nothing lands.
+    """
     if not (paths := unmerged(repo)):
-        raise Failure(said)
-    return Reply(f"There are conflicts in: {shown(repo, paths)}. {_if_hidden(repo, paths) or advice}", failed=True)
+        raise Failure(stderr)
+    return Reply(
+        f"There are conflicts in: {list_visible(repo, paths)}. {_hidden_conflict_advice(repo, paths) or advice}",
+        failed=True,
+    )
 
 
-def _if_hidden(repo: Repository, paths: Collection[str]) -> str:
+def _hidden_conflict_advice(repo: Repository, paths: Collection[str]) -> str:
     return "One is in a hidden file, which only the user can resolve." if any(map(repo.hidden, paths)) else ""
 
 
@@ -35,15 +43,16 @@ def advice(repo: Repository) -> str:
 
 def require_resolved(repo: Repository) -> None:
     if paths := unmerged(repo):
-        way_out = _if_hidden(repo, paths) or "Edit them, then use git_add."
-        raise Failure(f"Nothing was done, since these have conflicts: {shown(repo, paths)}. {way_out}")
+        way_out = _hidden_conflict_advice(repo, paths) or "Edit them, then use git_add."
+        raise Failure(f"Nothing was done, since these have conflicts: {list_visible(repo, paths)}. {way_out}")
 
 
-def markers(repo: Repository, among: Collection[str] | None = None) -> str:
-    """A sentence on the staged changes that bring conflict markers, or nothing."""
+def marker_notice(repo: Repository, among: Collection[str] | None = None) -> str:
+    """Return a sentence that names the staged files with new conflict markers, or "" if there are none."""
     spec = literal(among) if among and len(among) <= MAX_LISTED else []
     changed = repo.names("diff", "--cached", "--name-only", "-z", "--no-textconv", f"-G{_MARKER}", "--", *spec)
-    paths = [path for path in changed if (among is None or path in among) and not repo.hidden(path)][:1000]
+    visible = [path for path in changed if (among is None or path in among) and not repo.hidden(path)]
+    paths = visible[:_MAX_SEARCHED_FILES]
     if not paths:
         return ""
     words = ("grep", "--cached", "-l", "-z", "-I", "-E", "-e", _MARKER, "--", *literal(paths))

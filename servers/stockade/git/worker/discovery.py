@@ -1,4 +1,4 @@
-"""From `repo_path` to a repository whose every part lies where the policy allows.
+"""Finding a repository's parts, and checking that each lies where the policy allows.
 
 Git's own discovery follows whatever a `.git` file, `commondir` or `alternates` says, so it is never used.
 """
@@ -28,12 +28,13 @@ def _pointer(folder: str, name: str) -> str:
 
 
 def read_layout(top: str) -> Layout:
-    """Where the repository says that its parts are. Nothing has been decided yet."""
+    """Return where the repository says that its parts are. Nothing is checked against the policy."""
     git_dir = os.path.realpath(git_dir_named(top, read_small(join(top, ".git"))))
     return Layout(top, git_dir, _follow(git_dir, _pointer(git_dir, "commondir")))
 
 
 def inspect(git: str, territory: Territory, top: str, access: Access) -> Layout:
+    """Return the repository's layout. Raises unless the policy allows `access` to its git directories and links."""
     layout = read_layout(top)
     for folder in {layout.git_dir, layout.common_dir}:
         territory.require(folder, access, "git directory")
@@ -47,7 +48,10 @@ def inspect(git: str, territory: Territory, top: str, access: Access) -> Layout:
 
 
 def require_own_work_tree(git: str, layout: Layout) -> None:
-    """Seen from another folder, a repository's files would have names that its rules do not match."""
+    """Refuse a `.git` that leads to another folder's repository.
+
+    Seen from here, that repository's files would have paths that the rules for hiding them do not match.
+    """
     if not _is_own_work_tree(git, layout):
         reason = f"the .git of {layout.top} leads to a repository that does not list it as a work tree"
         raise Denied(
@@ -57,14 +61,15 @@ def require_own_work_tree(git: str, layout: Layout) -> None:
 
 def _is_own_work_tree(git: str, layout: Layout) -> bool:
     if layout.git_dir != layout.common_dir:
-        registered = os.path.dirname(layout.git_dir) == join(layout.common_dir, "worktrees")
-        back = os.path.join(layout.git_dir, _pointer(layout.git_dir, "gitdir"))
-        return registered and os.path.realpath(os.path.dirname(back)) == layout.top
+        is_registered = os.path.dirname(layout.git_dir) == join(layout.common_dir, "worktrees")
+        registered_dot_git = os.path.join(layout.git_dir, _pointer(layout.git_dir, "gitdir"))
+        return is_registered and os.path.realpath(os.path.dirname(registered_dot_git)) == layout.top
     if layout.git_dir == join(layout.top, ".git"):
         return True
     settings, _ = git_config.read_text(git, read_small(join(layout.git_dir, "config")))
     trees = [_follow(layout.git_dir, path) for path in git_config.get_all(settings, "core.worktree")]
-    # One made with --separate-git-dir names no work tree. The rules then hold in each folder that leads to it.
+    # A repository made with --separate-git-dir names no work tree. Its rules then apply in each folder that leads to
+    # it.
     return layout.top in trees if trees else not layout.git_dir.endswith("/.git")
 
 
@@ -85,7 +90,7 @@ def _alternates(territory: Territory, objects: str) -> Iterator[str]:
 
 
 def _links(folder: str, *, deep: bool) -> Iterator[str]:
-    """Git writes through a link in its directory: a reflog could be somebody's start-up file."""
+    """Yield the links in a git directory. Git writes through them, so a linked reflog could overwrite any file."""
     waiting = [folder]
     for current in waiting:
         with suppress(OSError), os.scandir(current) as entries:

@@ -1,4 +1,4 @@
-"""Edits that git is told to overlook, and would destroy without a word."""
+"""Protecting edits to files marked assume-unchanged or skip-worktree, which git could destroy without warning."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _FLAGGED = ("h", "s", "S")
 
 
 def overlooked_edits(repo: Repository, marks: Mapping[str, str], among: tuple[str, ...] = _FLAGGED) -> set[str]:
-    """The files that git is told to overlook, and that differ from the index."""
+    """Return the files that have one of the marks `among`, and that differ from the index."""
     present = {path for path, mark in marks.items() if mark in among and os.path.lexists(join(repo.top, path))}
     if not present:
         return set()
@@ -27,15 +27,19 @@ def overlooked_edits(repo: Repository, marks: Mapping[str, str], among: tuple[st
 
 @contextmanager
 def keeping_overlooked_edits(repo: Repository) -> Iterator[None]:
-    """Around a stash or a merge, which may reset the whole work tree. That spares only what is marked skip-worktree."""
+    """Protect edits to assume-unchanged files during a stash or a merge, which may reset the whole work tree.
+
+    Such a reset spares only files marked skip-worktree, so they get that mark for the duration.
+    """
     marks = {entry[2:]: entry[0] for entry in repo.names("ls-files", "-z", "-v")}
     edits = overlooked_edits(repo, marks, (_ASSUMED_UNCHANGED,))
     if not edits:
         yield
         return
-    if repo.is_sparse():  # there, git sets that mark as it likes
+    if repo.is_sparse():  # in a sparse checkout, git sets and clears skip-worktree itself
         raise Failure(
-            f"Git could reset files that are marked assume-unchanged: {conflicts.shown(repo, edits)}. Nothing was done."
+            f"Git could reset files that are marked assume-unchanged: {conflicts.list_visible(repo, edits)}. "
+            "Nothing was done."
         )
     repo.run("update-index", "--skip-worktree", "-z", "--stdin", stdin=nul_list(edits))
     try:
@@ -47,7 +51,7 @@ def keeping_overlooked_edits(repo: Repository) -> Iterator[None]:
 def remove_with_empty_folders(repo: Repository, path: str) -> None:
     with suppress(FileNotFoundError, IsADirectoryError), parent_of(join(repo.work_tree, path)) as folder:
         os.unlink(os.path.basename(path), dir_fd=folder)
-    with suppress(OSError):  # the first folder that holds something else
+    with suppress(OSError):  # stops at the first folder that is not empty
         while path := os.path.dirname(path):
             with parent_of(join(repo.work_tree, path)) as folder:
                 os.rmdir(os.path.basename(path), dir_fd=folder)

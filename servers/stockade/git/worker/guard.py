@@ -19,10 +19,12 @@ from stockade_policy.decision import deny
 from stockade_policy.paths import below, join, upwards, within, within_any
 from stockade_policy.scalars import escape
 
+NO_FILTER = ("unspecified", "unset", "set")  # values of the `filter` attribute that name no filter
+
 _SUBMODULE = "160000 "
 _HOLDS_GIT_DIRECTORY = "files.protect[a git directory]"  # as `Files.waypoint_at` names it
 
-Differences = dict[str, str]  # each path that differs, with git's letter for how
+Differences = dict[str, str]  # each path that differs, with git's status letter
 
 
 def differences(repo: Repository, *sides: str) -> Differences:
@@ -30,35 +32,38 @@ def differences(repo: Repository, *sides: str) -> Differences:
     return dict(zip(fields[1::2], fields[0::2], strict=True))
 
 
-def from_head(repo: Repository, commit: str) -> set[str]:
+def paths_differing_from_head(repo: Repository, commit: str) -> set[str]:
     return set(differences(repo, repo.find_commit("HEAD") or repo.empty_tree(), commit, "--"))
 
 
 def hidden_among_changes(repo: Repository, commits: Iterable[str], onto: str = "HEAD") -> set[str]:
-    """The hidden files that commits change. A merge could follow a rename, and put such a change into an open file.
+    """Return the hidden files that these commits change. A merge could follow a rename and so reveal them.
 
-    A second id on a commit's line stands for its parent. The secrets that they change are noted too, and those that
-    `onto` or the index has under a name that they could rename.
+    An item of `commits` may have a second id, which is then used as its parent. This also notes the secrets that the
+    commits change, and those that `onto` or the index has at a path that the commits could rename.
     """
     changes = stored_secrets.changed_by(repo, commits)
-    stored_secrets.note(repo, (blob for change in changes for blob in stored_secrets.blobs_in(*change)))
+    stored_secrets.note_moved(repo, (blob for change in changes for blob in stored_secrets.blobs_in(*change)))
     stored_secrets.note_renamable(repo, {path for record, path in changes if record.endswith(("A", "D"))}, onto)
     return {path for _, path in changes if repo.hidden(path)}
 
 
 def filters_of(repo: Repository, paths: Iterable[str]) -> dict[str, str]:
-    """Each path's `filter` attribute."""
+    """Return each path's `filter` attribute."""
     fields = repo.names("check-attr", "-z", "--stdin", "filter", stdin=nul_list(paths))
     return dict(zip(fields[0::3], fields[2::3], strict=True))
 
 
 def check_filters(repo: Repository, paths: Collection[str], *, staging: bool) -> None:
-    """Without its filter, git would commit plaintext or a whole large file, or write out ciphertext."""
+    """Refuse paths that need a filter which may not run.
+
+    Without its filter, git would commit plaintext or a whole large file, or write out ciphertext.
+    """
     config = repo.config
     if not paths or not (staging or config.unlisted_filters):
         return
     for path, name in filters_of(repo, paths).items():
-        needed = name not in ("unspecified", "unset", "set") if staging else name in config.unlisted_filters
+        needed = name not in NO_FILTER if staging else name in config.unlisted_filters
         if needed and name not in config.filters:
             spelt = name if re.fullmatch(r"[\w.-]+", name) else json.dumps(escape(name))
             instead = (
@@ -69,42 +74,49 @@ def check_filters(repo: Repository, paths: Collection[str], *, staging: bool) ->
 
 
 def _needing_own_decision(repo: Repository, paths: Iterable[str]) -> Iterator[str]:
+    """Yield the paths that cannot be cleared just because their folder is writable."""
     roots = repo.files.roots
-    is_open = cache(lambda folder: not repo.decide(folder, "write", is_dir=True).denied)
+    is_writable = cache(lambda folder: not repo.decide(folder, "write", is_dir=True).denied)
     for path in paths:
         folder, _, name = path.rpartition("/")
-        if not is_open(folder) or repo.files.needs_own_decision(name) or join(repo.top, path) in roots:
+        if not is_writable(folder) or repo.files.needs_own_decision(name) or join(repo.top, path) in roots:
             yield path
 
 
-def suspects(repo: Repository, paths: Iterable[str]) -> Iterator[str]:
-    """The paths that may not be changed freely."""
+def possibly_guarded(repo: Repository, paths: Iterable[str]) -> Iterator[str]:
+    """Yield the paths that may not be changed without asking."""
     for path in _needing_own_decision(repo, paths):
         if repo.decide(path, "write", is_dir=True).denied or repo.files.waypoint_at(join(repo.top, path)):
             yield path
 
 
 def guarded(repo: Repository, paths: Iterable[str]) -> dict[str, str]:
-    """The paths that need the person's yes, each with its rule. Raises if not even that would do."""
+    """Return the paths that need the person's approval, each with its rule. Raises if one may never be written."""
     rules: dict[str, str] = {}
     own_git_dirs = (repo.real(repo.layout.git_dir), repo.real(repo.layout.common_dir))
     for path in _needing_own_decision(repo, paths):
         full = join(repo.top, path)
-        # It may arrive as a link, which can stand for a folder that a pattern names or passes through.
-        found = repo.files.denial_for(full, "write", is_dir=True)
+        # The path is judged as a folder, since it may arrive as a link to one that a pattern names or passes through.
+        denial, rule = repo.files.denial_for(full, "write", is_dir=True) or (None, None)
         grant = repo.files.grant_for(full)
-        never = found and (
-            found[0].kind == "never writable" or ".git" in path.split("/") or within_any(full, own_git_dirs)
+        is_never_writable = denial is not None and (
+            denial.kind == "never writable" or ".git" in path.split("/") or within_any(full, own_git_dirs)
         )
-        if never or not grant or not grant.write:
+        if is_never_writable or not grant or not grant.write:
             require(repo.decide(path, "write", is_dir=True))
-        if rule := found[1] if found else repo.files.waypoint_at(full):
+        if denial is None:
+            rule = repo.files.waypoint_at(full)
+        if rule:
             rules[path] = rule
     return rules
 
 
 def require_git_directory_apart(repo: Repository, commits: Iterable[str], tracked: Iterable[str]) -> None:
-    """Before git runs. It spares only the name `.git`, and would write a commit's files into its own directory."""
+    """Refuse a change that would write over a git directory which lies in the work tree under another name.
+
+    Call this before git runs. Git protects only the name `.git`, and would write a commit's files into its own
+    directory.
+    """
     git_dir = repo.real(repo.layout.common_dir)
     if not within(git_dir, repo.top) or (inner := below(git_dir, repo.top)) == ".git":
         return
@@ -119,19 +131,25 @@ def require_git_directory_apart(repo: Repository, commits: Iterable[str], tracke
 
 
 def protecting_rule(repo: Repository, path: str) -> str:
-    """The rule that protects a file, unless it is hidden too."""
+    """Return the rule that protects a file, or "" if the file is not protected or is also hidden."""
     found = repo.files.denial_for(join(repo.top, path), "write", is_dir=True)
-    return found[1] if found and found[0].kind == "protected" and not repo.decide(path, is_dir=True).denied else ""
+    if not found:
+        return ""
+    denial, rule = found
+    return rule if denial.kind == "protected" and not repo.decide(path, is_dir=True).denied else ""
 
 
-def teams_own(repo: Repository, commit: str, paths: Iterable[str], *, or_older: bool) -> set[str]:
-    """Those of the paths that are only protected, and that `commit` has as the team does."""
+def team_versions(repo: Repository, commit: str, paths: Iterable[str], *, or_older: bool) -> set[str]:
+    """Return the paths that are protected but not hidden, and whose version in `commit` is the team's."""
     protected = [path for path in paths if protecting_rule(repo, path)]
-    return published.teams_own(repo, commit, protected, or_older=or_older) if protected else set()
+    return published.team_versions(repo, commit, protected, or_older=or_older) if protected else set()
 
 
 def only_submodules(repo: Repository, guarded: Mapping[str, str], sources: Sequence[str]) -> set[str]:
-    """The paths that are guarded only for the `.git` in them, which git leaves alone since they stay submodules."""
+    """Return the paths that are guarded only because they hold a `.git`, and are submodules wherever they appear.
+
+    Git leaves a submodule's `.git` alone, so these need no question.
+    """
     by_patterns = replace(repo.files, waypoints=repo.setup.guards.files.waypoints)
     holders = (path for path, rule in guarded.items() if rule == _HOLDS_GIT_DIRECTORY)
     paths = {path for path in holders if not by_patterns.waypoint_at(join(repo.top, path))}
@@ -150,9 +168,10 @@ def only_submodules(repo: Repository, guarded: Mapping[str, str], sources: Seque
 
 
 def require_confirmed(repo: Repository, doing: str, guarded: Mapping[str, str], ids: Sequence[str], key: bytes) -> None:
-    """The person's answer holds only for these paths, and for these ids of commits and blobs.
+    """Ask the person about the guarded paths. The answer holds only for these paths and these commit and blob ids.
 
-    A reply can quote the question. Without the secret `key`, the model could test guesses of a hidden file against it.
+    The question carries a keyed hash of those. A reply can quote the question, so without the secret `key` the model
+    could test guesses of a hidden file's content against the hash.
     """
     if guarded:
         mark = hmac.new(key, os.fsencode(repr((repo.top, doing, ids, sorted(guarded)))), "sha256").hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""LFS pointers, and which objects belong to hidden files. Anybody can write a pointer to any object."""
+"""Reading LFS pointers, and finding the objects of hidden files. Anybody can write a pointer to any object."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 from stockade.git.worker.repository import Repository
 from stockade_policy.paths import join
 
-MAX_POINTER = 1024
+MAX_POINTER_BYTES = 1024
 
 _VERSION = re.compile(rb"^\s*version https?://(git-lfs|hawser|git-media)")
 _OID = re.compile(rb"^oid sha256:([0-9a-f]{64})\s*$", re.MULTILINE)
@@ -26,10 +26,13 @@ def object_path(git_dir: str, oid: str) -> str:
     return join(git_dir, f"lfs/objects/{oid[:2]}/{oid[2:4]}/{oid}")
 
 
-def among(repo: Repository, blobs: dict[str, str]) -> list[Pointer]:
-    """`blobs` has ids, each with a path. One that a partial clone lacks was never checked out, and is passed over."""
+def pointers_among(repo: Repository, blobs: dict[str, str]) -> list[Pointer]:
+    """Return the LFS pointers among `blobs`, which maps ids to paths.
+
+    A blob that a partial clone lacks was never checked out, and is skipped.
+    """
     rows = map(bytes.split, repo.run("cat-file", "--batch-check", stdin=_lines(repo.present(blobs))).splitlines())
-    small = [row[0].decode() for row in rows if row[1] == b"blob" and int(row[2]) <= MAX_POINTER]
+    small = [row[0].decode() for row in rows if row[1] == b"blob" and int(row[2]) <= MAX_POINTER_BYTES]
     found = []
     with repo.stream("cat-file", "--batch", stdin=_lines(small)) as out:
         for blob in small:
@@ -44,14 +47,17 @@ def _lines(ids: Iterable[str]) -> bytes:
 
 
 def new_blobs(repo: Repository, *words: str) -> Iterator[tuple[str, str]]:
-    """The id and the path of each file that a `log` or a `diff-tree` adds or changes."""
+    """Run a `log` or `diff-tree`, and yield the id and the path of each file that is added or changed."""
     with repo.stream(words[0], *_RAW, *words[1:]) as out:
         fields = _fields(out)
         for change in fields:
-            if about := change.split():  # an empty field lies between some commits
-                path = os.fsdecode(next(fields))
-                if about[len(about) // 2 - 1].startswith(b"100"):  # the new mode
-                    yield about[-2].decode(), path
+            record = change.split()  # the old and new modes, the old and new ids, and a status letter
+            if not record:  # an empty field lies between some commits
+                continue
+            path = os.fsdecode(next(fields))
+            new_mode, new_id = record[len(record) // 2 - 1], record[-2]
+            if new_mode.startswith(b"100"):  # a regular file
+                yield new_id.decode(), path
 
 
 def _fields(out: IO[bytes]) -> Iterator[bytes]:
@@ -62,7 +68,7 @@ def _fields(out: IO[bytes]) -> Iterator[bytes]:
 
 
 def hidden_objects(repo: Repository) -> dict[str, str]:
-    """Each object that a hidden path has in the index or in any commit, with that path."""
+    """Map each LFS object that a hidden path has, in the index or in any commit, to that path."""
     staged = (entry.partition("\t") for entry in repo.names("ls-files", "-z", "--stage"))
     blobs = {about.split()[1]: path for about, _, path in staged if repo.hidden(path)}
     is_hidden: dict[str, bool] = {}
@@ -71,4 +77,4 @@ def hidden_objects(repo: Repository) -> dict[str, str]:
             is_hidden[path] = bool(repo.hidden(path))
         if is_hidden[path]:
             blobs[blob] = path
-    return {pointer.oid: pointer.path for pointer in among(repo, blobs)} if blobs else {}
+    return {pointer.oid: pointer.path for pointer in pointers_among(repo, blobs)} if blobs else {}

@@ -1,4 +1,4 @@
-"""Keeping git-lfs from acting on a forged pointer: it would write a hidden file's content."""
+"""Keeping git-lfs from expanding a forged pointer, which would write a hidden file's content to a visible path."""
 
 import os
 import shlex
@@ -14,7 +14,8 @@ from stockade.git.worker.repository import Repository, listed
 from stockade.guards import git_config
 from stockade_policy.paths import join
 
-# It judges the very text that git-lfs would get, which a merge may have put together. Git gives the path as $1.
+# A smudge filter that wraps git-lfs. It checks the exact text that git-lfs would get, since a merge may have assembled
+# that. A pointer to a hidden file's object stays a pointer, unless its path ($1) is hidden too.
 _SCRIPT = r"""#!/bin/sh
 here=${0%/*}
 cat >"$here/pointer" || exit 1
@@ -27,11 +28,12 @@ exec cat "$here/pointer"
 """
 
 
-def guarded(repo: Repository, effect: Effect) -> Effect:
+def with_pointer_check(repo: Repository, effect: Effect) -> Effect:
+    """Install the checking filter if the change could expand a hidden file's object, and report what it withheld."""
     common_dir = repo.layout.common_dir
     stores = [common_dir, *map(os.path.dirname, repo.layout.alternates)]  # git-lfs looks in each
-    writes = repo.intent.other_tree or (repo.job.layer and repo.job.layer.has_work_tree)
-    if not (writes and any(os.path.isdir(join(store, "lfs/objects")) for store in stores)):
+    writes_files = repo.intent.other_tree or (repo.job.layer and repo.job.layer.has_work_tree)
+    if not writes_files or not any(os.path.isdir(join(store, "lfs/objects")) for store in stores):
         return effect
     if "lfs" not in repo.config.filters:
         return effect
@@ -52,9 +54,9 @@ def guarded(repo: Repository, effect: Effect) -> Effect:
 
 
 def _filter_through_script(repo: Repository, oids: list[str], known: Iterable[str]) -> Path:
-    """Gives the file in which the script lists the paths that it has left as pointers."""
+    """Make git smudge through `_SCRIPT`. Returns the file in which that lists the paths left as pointers."""
     settings = repo.config.settings
-    # These may get their content, since no hidden file lands unless the person agrees.
+    # Hidden paths may get their content, since no hidden file lands unless the person agrees.
     hidden = {path for path in (*known, *repo.names("ls-files", "-z")) if "\n" not in path and repo.hidden(path)}
     folder = repo.scratch_folder("lfs-guard")
     (folder / "oids").write_text("".join(f"{oid}\n" for oid in oids))

@@ -1,4 +1,4 @@
-"""The git worker. One that reads finds repositories, one that changes works in a layer, and a third lands that."""
+"""The git worker, which has three roles: reading repositories, making a change in a layer, and landing a layer."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -88,8 +88,11 @@ HANDLERS: dict[str, loop.Handler] = {
 }
 
 
-def _as_served(handler: loop.Handler) -> loop.Handler:
-    """A read says what was left out of the configuration. A change is made in a layer, unless it reaches a remote."""
+def _wrap_handler(handler: loop.Handler) -> loop.Handler:
+    """Wrap a handler, so that a change runs in its layer and a read reports any configuration that was ignored.
+
+    A fetch or a push runs without a layer.
+    """
 
     def served(repo: Repository, arguments: a.InRepo) -> Reply | Effect:
         if isinstance(repo, LayeredRepository):
@@ -99,7 +102,7 @@ def _as_served(handler: loop.Handler) -> loop.Handler:
             if repo.job.reaches_remote:
                 return result
             assert isinstance(repo, LayeredRepository)
-            return partial(repo.carry_out, lfs_smudge.guarded(repo, result))
+            return partial(repo.run_effect, lfs_smudge.with_pointer_check(repo, result))
         if repo.config.notice and not repo.job.located:
             return replace(result, notice=lines_of(result.notice, repo.config.notice))
         return result
@@ -109,7 +112,7 @@ def _as_served(handler: loop.Handler) -> loop.Handler:
 
 _FINDING_STEPS = (
     LOCATE.handled_by(lambda repositories, repo_path: repositories.locate(repo_path)),
-    LOCAL_REMOTE.handled_by(lambda _, path: local_remote.look_at(path)),
+    LOCAL_REMOTE.handled_by(lambda _, path: local_remote.inspect_remote(path)),
     POINTERS.handled_by(lambda repositories, _: git_pointers(repositories.setup.guards.files.roots)),
 )
 _LANDING_STEPS = (
@@ -124,13 +127,13 @@ def start(setup: Setup) -> loop.Opener:
 
     @cache
     def repositories() -> "Repositories":
-        from stockade.git.worker.repositories import Repositories  # a worker that changes starts sooner without it
+        from stockade.git.worker.repositories import Repositories  # imported late: a change starts sooner without it
 
         return Repositories(setup)
 
     @cache
     def lander() -> "Lander":
-        from stockade.git.worker.layer.landing import Lander  # no other worker needs the database
+        from stockade.git.worker.layer.landing import Lander  # imported late: no other worker needs the database
 
         return Lander(setup)
 
@@ -152,7 +155,7 @@ def start(setup: Setup) -> loop.Opener:
 
 
 def main() -> None:
-    handlers = {name: _as_served(handler) for name, handler in HANDLERS.items()}
+    handlers = {name: _wrap_handler(handler) for name, handler in HANDLERS.items()}
     tools = TOOLS | table(FINISH_PULL, CHECK_COMMIT, CHECK_SEQUENCE, CHECK_PUSH, START_MERGE, STAGE, REFRESH_INDEX)
     steps = (*_FINDING_STEPS, *_LANDING_STEPS, FETCH_OBJECTS.handled_by(network.fetch_objects))
     loop.serve(Setup, start, tools=tools, handlers=handlers, steps=steps)

@@ -1,4 +1,4 @@
-"""The keys and logins that the agent wrote, and that its own git call was the first to store in a repository.
+"""Recording the blobs of keys and logins that the agent wrote, and that its own git call was the first to store.
 
 Equal content is not enough, since the agent may have guessed what the person has committed. The records lie in the git
 directory, which every git worker can read and the model cannot write.
@@ -19,12 +19,12 @@ def _folder(repo: Repository) -> str:
     return join(repo.real(repo.layout.common_dir), _FOLDER)
 
 
-def has(repo: Repository, blob: str) -> bool:
+def is_own(repo: Repository, blob: str) -> bool:
     return os.path.lexists(join(_folder(repo), blob))
 
 
 def about_to_arrive(repo: Repository, paths: Iterable[str], new_objects: str) -> set[str]:
-    """Those blobs of the agent's files that a call has put in `new_objects`, and that the repository lacks."""
+    """Return the blobs of the agent's own files that the call put in `new_objects` and that the repository lacks."""
     ids = {blob for path in paths for blob in blobs_if_marked(path)}
     if not (written := {blob for blob in ids if os.path.exists(f"{new_objects}/{blob[:2]}/{blob[2:]}")}):
         return set()

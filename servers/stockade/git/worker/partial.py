@@ -1,4 +1,7 @@
-"""Learning which objects a partial clone lacks. Git would fetch them itself, so it is given a remote that listens."""
+"""Learning which objects a partial clone lacks.
+
+Git would fetch them itself. It is given a remote helper that fetches nothing and records the ids that git asks for.
+"""
 
 import os
 from pathlib import Path
@@ -6,7 +9,7 @@ from pathlib import Path
 from stockade.calls.tool import Reply, StepFailed
 from stockade.git.details import Details, Missing
 
-MAX_MISSING = 15_000  # in one reply
+MAX_MISSING_IDS = 15_000  # in one reply
 
 # A remote helper, as in gitremote-helpers(7).
 _SCRIPT = r"""#!/bin/sh
@@ -22,7 +25,7 @@ done
 """
 
 
-class Listener:
+class MissingObjectRecorder:
     def __init__(self, folder: Path, promisors: tuple[str, ...], search_path: str, *, sha256: bool) -> None:
         helper = folder / "git-remote-stockade"
         helper.write_text(_SCRIPT.replace("FORMAT", "sha256" if sha256 else "sha1"))
@@ -37,20 +40,22 @@ class Listener:
         return os.path.exists(self._list)
 
     def take(self) -> list[str]:
-        """What git has asked for since the last time."""
+        """Return the ids that git has asked for since the last call, and forget them."""
         if not self.heard:
             return []
         ids = list(dict.fromkeys(self._list.read_text().split()))
         self._list.unlink()
         return ids
 
-    def failure(self, ids: list[str], also: list[str]) -> StepFailed:
-        """`also` are objects that the call will need next."""
-        some = f"{len(ids)} objects that this call needs are" if len(ids) > 1 else "an object that this call needs is"
-        missing = Missing(self._promisors, tuple(dict.fromkeys(ids + also))[:MAX_MISSING])
+    def failure(self, ids: list[str], needed_next: list[str]) -> StepFailed:
+        """Return the failure that has the monitor fetch `ids`, along with the objects that the call will need next."""
+        subject = (
+            f"{len(ids)} objects that this call needs are" if len(ids) > 1 else "an object that this call needs is"
+        )
+        missing = Missing(self._promisors, tuple(dict.fromkeys(ids + needed_next))[:MAX_MISSING_IDS])
         return StepFailed(
             Reply(
-                f"This is a partial clone, and {some} not on the disk.",
+                f"This is a partial clone, and {subject} not on the disk.",
                 failed=True,
                 data=Details(missing=missing).packed(),
             )

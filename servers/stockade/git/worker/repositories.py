@@ -15,14 +15,14 @@ from stockade.guards.git_settings import Personal
 from stockade.guards.worker.survey import Survey
 from stockade_policy.files import Access, decide_path
 
-MAX_REMEMBERED = 64
+MAX_CACHED_CONFIGURATIONS = 64
 
 
-def _discover(survey: Survey, territory: Territory, asked: str, access: Access) -> tuple[Layout, str]:
-    """The repository around `asked`, and the real path of `asked`."""
-    if "\0" in asked:
+def _discover(survey: Survey, territory: Territory, repo_path: str, access: Access) -> tuple[Layout, str]:
+    """Return the layout of the repository that holds `repo_path`, and the real path of `repo_path`."""
+    if "\0" in repo_path:
         raise Failure("A path cannot hold a NUL character.")
-    named = survey.files.absolute(asked)
+    named = survey.files.absolute(repo_path)
     folder = os.path.realpath(named)
     files = survey.files
     for path in (named, folder):
@@ -42,32 +42,32 @@ class Repositories:
         self._territory = Territory(setup.guards.files, setup.external_git_dirs)
         self._survey = Survey(setup.guards)
         self._personal = unpack(setup.personal, Personal)
-        self._remembered: dict[Layout, Configuration] = {}
+        self._configurations: dict[Layout, Configuration] = {}
 
-    def _find(self, asked: str, access: Access) -> tuple[Layout, str, Configuration]:
-        layout, folder = _discover(self._survey, self._territory, asked, access)
-        found = self._remembered.pop(layout, None)
-        if access == "write" or not found or not found.current:
-            found = Configuration(self.setup, self._personal, layout)
-        self._remembered[layout] = found
-        if len(self._remembered) > MAX_REMEMBERED:
-            del self._remembered[next(iter(self._remembered))]
-        return layout, folder, found
+    def _find(self, repo_path: str, access: Access) -> tuple[Layout, str, Configuration]:
+        layout, folder = _discover(self._survey, self._territory, repo_path, access)
+        configuration = self._configurations.pop(layout, None)
+        if access == "write" or not configuration or not configuration.is_current:
+            configuration = Configuration(self.setup, self._personal, layout)
+        self._configurations[layout] = configuration
+        if len(self._configurations) > MAX_CACHED_CONFIGURATIONS:
+            del self._configurations[next(iter(self._configurations))]
+        return layout, folder, configuration
 
     def locate(self, repo_path: str) -> Located:
-        layout, folder, found = self._find(repo_path, "write")
+        layout, folder, configuration = self._find(repo_path, "write")
         return Located(
             layout=layout,
             folder=folder,
-            config=found.for_git,
+            config=configuration.for_git,
             facts=self._survey.facts,
-            conditions=tuple(found.conditions),
-            remotes=found.remotes,
-            default_remote=found.default_remote,
-            signing=found.signing,
-            hooks=find_hooks(found),
+            conditions=tuple(configuration.conditions),
+            remotes=configuration.remotes,
+            default_remote=configuration.default_remote,
+            signing=configuration.signing,
+            hooks=find_hooks(configuration),
         )
 
-    def open(self, asked: str, job: Job) -> Repository:
-        layout, folder, found = self._find(asked, "read")
-        return Repository(self.setup, job, layout, folder, found.for_git, self._survey.files)
+    def open(self, repo_path: str, job: Job) -> Repository:
+        layout, folder, configuration = self._find(repo_path, "read")
+        return Repository(self.setup, job, layout, folder, configuration.for_git, self._survey.files)

@@ -23,9 +23,9 @@ from stockade.calls.text import one_line, printable, some_of, unescaped
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, require
 from stockade.git.details import Details
 from stockade.git.job import NEW_OBJECTS, Config, Job, Layout, Setup
-from stockade.git.signing.worker.signer import StandIn
+from stockade.git.signing.worker.signer import SigningProxy
 from stockade.git.worker.intent import Intent, StoredSecret
-from stockade.git.worker.partial import Listener
+from stockade.git.worker.partial import MissingObjectRecorder
 from stockade.guards import git_config
 from stockade.worker.spellings import has_other_spellings, one_meant, spelt_by
 from stockade_policy.decision import Decision, confirm
@@ -148,13 +148,15 @@ class Repository:
     def __enter__(self) -> Self:
         self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
         vars(self).pop("_env", None)  # it names the scratch folder of an earlier use
-        self._signer = StandIn(self._scratch) if self.job.signs else None
+        self._signer = SigningProxy(self._scratch) if self.job.signs else None
         if self._signer:
             self.forced += self._signer.settings
         self._listener = None
         if self.config.promisors and not self.job.reaches_remote:
             sha256 = git_config.get(self.config.settings, "extensions.objectformat") == "sha256"
-            self._listener = Listener(self.scratch_folder("partial"), self.config.promisors, SYSTEM_PATH, sha256=sha256)
+            self._listener = MissingObjectRecorder(
+                self.scratch_folder("partial"), self.config.promisors, SYSTEM_PATH, sha256=sha256
+            )
             self.forced += self._listener.settings
         return self
 

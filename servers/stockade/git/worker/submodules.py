@@ -1,4 +1,7 @@
-"""To see whether a submodule is dirty, git runs a second git in it, which reads that submodule's own configuration."""
+"""Keeping submodules from running programs.
+
+To see whether a submodule is dirty, git runs a second git in it, which reads that submodule's own configuration.
+"""
 
 import os
 import re
@@ -16,11 +19,11 @@ from stockade_policy.paths import join
 MAX_SUBMODULES = 1000
 
 _GITLINK = re.compile(rb"(?:^|\0)160000 \w+ \d\t([^\0]+)")
-_remembered: dict[str, tuple[object, list[str]]] = {}
+_gitlink_cache: dict[str, tuple[object, list[str]]] = {}  # by git directory: its index's stamp and its submodules
 
 
 def disable_filters(repo: Repository) -> None:
-    """Call before any git command that looks at the work tree. It turns off the filters that submodules define."""
+    """Turn off the filters that submodules define. Call this before any git command that looks at the work tree."""
     waiting = [(repo.top, repo.layout.git_dir)]
     for top, git_dir in waiting:
         for path in _gitlinks(repo, git_dir):
@@ -35,12 +38,12 @@ def disable_filters(repo: Repository) -> None:
 def _gitlinks(repo: Repository, git_dir: str) -> list[str]:
     if not (index := stamp(join(git_dir, "index"))):
         return []
-    if _remembered.get(git_dir, (None,))[0] != index:
+    if _gitlink_cache.get(git_dir, (None,))[0] != index:
         listing = repo.run(f"--git-dir={git_dir}", "ls-files", "-z", "--stage")
-        if len(_remembered) > MAX_SUBMODULES:
-            _remembered.clear()
-        _remembered[git_dir] = index, [os.fsdecode(path) for path in _GITLINK.findall(listing)]
-    return _remembered[git_dir][1]
+        if len(_gitlink_cache) > MAX_SUBMODULES:
+            _gitlink_cache.clear()
+        _gitlink_cache[git_dir] = index, [os.fsdecode(path) for path in _GITLINK.findall(listing)]
+    return _gitlink_cache[git_dir][1]
 
 
 def _disable_in(repo: Repository, top: str) -> None:
@@ -52,8 +55,8 @@ def _disable_in(repo: Repository, top: str) -> None:
         if not os.path.exists(path):
             continue
         for key, value in git_config.read_file(repo.name, path):
-            elsewhere = key == "core.worktree" and os.path.realpath(os.path.join(layout.git_dir, value)) != top
-            if elsewhere or key.startswith(("include", "hook.")):
+            moves_work_tree = key == "core.worktree" and os.path.realpath(os.path.join(layout.git_dir, value)) != top
+            if moves_work_tree or key.startswith(("include", "hook.")):
                 raise _refusal(top, f"sets {key}, which could lead git anywhere")
             if key.startswith("filter."):
                 repo.forced.append((key, git_config.get(repo.config.settings, key)))

@@ -1,4 +1,4 @@
-"""An index as plain values, and the files of the scratch folder that hold them."""
+"""An index's entries as plain values, and the names of the scratch files that hold them."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from stockade.git.worker.repository import Repository, nul_list
 
-FIRST_INDEX = "first-index"  # as the hook found it
+FIRST_INDEX = "first-index"  # the index as it was before the hook ran
 STAGED = "staged.json"
 CONTENTS = "contents"  # one file for each blob that was staged, under the id that the stand-in gave it
 
@@ -28,18 +28,18 @@ class Staged(Struct, frozen=True):
 
 
 def entries(repo: Repository) -> dict[str, Entry]:
-    """What a commit would hold, so without those of `git add --intent-to-add`."""
+    """Return the entries that a commit would hold, which excludes those of `git add --intent-to-add`."""
     words = ("diff-index", "--cached", "--raw", "-z", "--no-abbrev", "--no-renames", "--ita-invisible-in-index")
     fields = repo.names(*words, "--ignore-submodules=none", repo.empty_tree())
     found = {}
-    for about, path in zip(fields[0::2], fields[1::2], strict=True):
-        _, mode, _, name, letter = about.split()
-        found[path] = Entry(UNMERGED, "") if letter == "U" else Entry(mode, name)
+    for record, path in zip(fields[0::2], fields[1::2], strict=True):
+        _, mode, _, object_id, letter = record.split()
+        found[path] = Entry(UNMERGED, "") if letter == "U" else Entry(mode, object_id)
     return found
 
 
 def put(repo: Repository, changes: dict[str, Entry | None]) -> None:
-    """None removes a path."""
+    """Set entries of the index. A value of None removes the path."""
     if changes:
         removal = Entry("0", "0" * len(repo.empty_tree()))
         records = [f"{' '.join(removal)}\t{path}" for path in changes]

@@ -1,8 +1,8 @@
-"""The worker around a hook. Besides what any staged program needs, it builds and collects the stand-in repository."""
+"""The worker that runs before and after a hook. It is a program's worker that also builds and collects stand-ins."""
 
 from functools import partial
 
-from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, Left, StandIn
+from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, HookChanges, StandIn
 from stockade.git.hooks.worker import building, collecting
 from stockade.git.job import Config, Job, Layout, Setup
 from stockade.git.worker.repository import Repository
@@ -25,12 +25,12 @@ def _repository(
 
 def build(context: changes.Context, stand_in: StandIn) -> str:
     layout = stand_in.located.layout
-    opened = partial(_repository, context, stand_in, layout, building.for_reading(stand_in.located.config))
-    with opened({}) as real, opened(building.writer_env(layout, stand_in.place)) as writer:
+    open_repository = partial(_repository, context, stand_in, layout, building.for_reading(stand_in.located.config))
+    with open_repository({}) as real, open_repository(building.writer_env(layout, stand_in.place)) as writer:
         return building.build(real, writer, stand_in)
 
 
-def collect(context: changes.Context, stand_in: StandIn) -> Left:
+def collect(context: changes.Context, stand_in: StandIn) -> HookChanges:
 
     def opened(git_dir: str, index: str) -> Repository:
         layout = Layout(git_dir, git_dir, git_dir)
@@ -39,9 +39,9 @@ def collect(context: changes.Context, stand_in: StandIn) -> Left:
     return collecting.collect(stand_in, opened)
 
 
-def remove(context: changes.Context, stand_in: StandIn) -> Left:
+def remove(context: changes.Context, stand_in: StandIn) -> HookChanges:
     disk.remove(stand_in.place)
-    return Left()
+    return HookChanges()
 
 
 def main() -> None:

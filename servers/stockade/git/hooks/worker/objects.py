@@ -1,4 +1,4 @@
-"""The commits, trees and blobs of a stand-in. It gets a blob only if that is no secret, and has an open path."""
+"""The commits, trees and blobs of a stand-in. A blob is copied only if it is no secret and has a visible path."""
 
 import os
 import zlib
@@ -11,11 +11,11 @@ from stockade.git.hooks.worker.index import SUBMODULE, Entry
 from stockade.git.worker import stored_secrets
 from stockade.git.worker.repository import Repository
 
-RECENT = 10  # commits below HEAD
+RECENT_COMMITS = 10  # how many commits below HEAD a stand-in gets
 MAX_TO_BASES = 200  # commits between HEAD and the branches that a hook is likely to compare it with
 
 _TREE = "040000"
-_NOTHING = "000000"
+_DELETED = "000000"
 _EMPTY_BLOB = zlib.compress(b"blob 0\0")
 
 Commits = dict[str, list[str]]  # each commit's tree, and then its parents
@@ -34,18 +34,18 @@ def _walk(repo: Repository, revisions: list[str], *options: str) -> Commits:
 
 
 def recent_commits(repo: Repository, tips: list[str]) -> Commits:
-    return _walk(repo, tips, f"--max-count={RECENT + len(tips)}")
+    return _walk(repo, tips, f"--max-count={RECENT_COMMITS + len(tips)}")
 
 
 def only_commits(repo: Repository, ids: Iterable[str]) -> set[str]:
-    """Those that are commits, or tags that lead to one. A tag of a blob would have no path to judge it by."""
-    questions = _lines(f"{name}^{{commit}} {name}" for name in ids)
-    answers = repo.run("cat-file", "--batch-check=%(objecttype) %(rest)", "--buffer", stdin=questions).decode()
-    return {answer.split()[1] for answer in answers.splitlines() if answer.startswith("commit ")}
+    """Return the ids that are commits, or tags of commits. A tag of a blob would have no path to judge it by."""
+    queries = _lines(f"{name}^{{commit}} {name}" for name in ids)
+    output = repo.run("cat-file", "--batch-check=%(objecttype) %(rest)", "--buffer", stdin=queries).decode()
+    return {line.split()[1] for line in output.splitlines() if line.startswith("commit ")}
 
 
 def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: list[str]) -> Commits:
-    """`own` are HEAD and what is being merged into it."""
+    """Return the commits that a hook's stand-in gets. `own` has HEAD and the commits being merged into it."""
     commits: Commits = {}
     if update := stand_in.update:
         own = [*own, update.new]
@@ -54,7 +54,8 @@ def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: l
         remote = repo.line("for-each-ref", "--format=^%(objectname)", f"refs/remotes/{stand_in.remote}/").split()
         outgoing = _walk(repo, [update.new, *remote])
         commits |= outgoing
-        bases = [*bases, *{parent for _, *parents in outgoing.values() for parent in parents} - outgoing.keys()]
+        outgoing_parents = {parent for _, *parents in outgoing.values() for parent in parents}
+        bases = [*bases, *(outgoing_parents - outgoing.keys())]
     commits |= recent_commits(repo, own)
     tips = list(dict.fromkeys([*own, *bases]))
     if len(tips) > 1:
@@ -66,19 +67,19 @@ def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: l
 
 
 def named_in(repo: Repository, commits: list[str], first: dict[str, Entry]) -> Iterator[tuple[str, Entry]]:
-    """Each path that a commit gives to an object: all of the first commit's, and then what each next one changes."""
+    """Yield each path and entry of the commits: the whole `first` tree, then what each further commit changes."""
     yield from first.items()
     if len(commits) > 1:
         pairs = (f"{commit} {other}" for commit, other in zip(commits[1:], commits, strict=False))
         words = ("diff-tree", "--stdin", "-r", "-t", "-z", "--raw", "--no-abbrev", "--no-renames", "--no-commit-id")
         fields = repo.names(*words, stdin=_lines(pairs))
-        for about, path in zip(fields[0::2], fields[1::2], strict=True):
-            _, mode, _, name, _ = about.split()
-            yield path, Entry(mode, name)
+        for record, path in zip(fields[0::2], fields[1::2], strict=True):
+            _, mode, _, object_id, _ = record.split()
+            yield path, Entry(mode, object_id)
 
 
 def tree_of(repo: Repository, commit: str) -> dict[str, Entry]:
-    """With its folders."""
+    """Return every entry of a commit's tree by path, including its folders."""
     found = {}
     for row in repo.names("ls-tree", "-r", "-t", "-z", "--full-tree", commit):
         about, _, path = row.partition("\t")
@@ -94,7 +95,7 @@ def without_folders(tree: dict[str, Entry]) -> dict[str, Entry]:
 def copy(
     repo: Repository, place: Path, commits: Commits, named: Iterable[tuple[str, Entry]], tags: Iterable[str]
 ) -> None:
-    """`repo` writes its objects to `place`."""
+    """Copy the commits, tags, trees and visible blobs to `place`. `repo` must write its objects there."""
     wanted = {*commits, *(tree for tree, *_ in commits.values()), *tags}
     blobs = set()
     is_hidden = cache(repo.hidden)
@@ -104,15 +105,16 @@ def copy(
     for path, entry in named:
         if entry.mode == _TREE:
             wanted.add(entry.id)
-        elif entry.id and entry.mode not in (SUBMODULE, _NOTHING):
+        elif entry.id and entry.mode not in (SUBMODULE, _DELETED):
             blobs.add(entry.id)
             if not is_hidden(path) and (path, entry.id) not in secrets:
                 wanted.add(entry.id)
-    # A partial clone lacks some.
-    answers = repo.run("cat-file", "--batch-check=%(objectname)", "--buffer", stdin=_lines(wanted)).decode()
-    present = {answer for answer in answers.splitlines() if not answer.endswith(" missing")}
+    # A partial clone lacks some of the wanted objects.
+    output = repo.run("cat-file", "--batch-check=%(objectname)", "--buffer", stdin=_lines(wanted)).decode()
+    present = {line for line in output.splitlines() if not line.endswith(" missing")}
     _pack(repo, place, _lines(present))
-    # Git would stop at a blob that is missing. It does not check the id of one that it only lists or compares.
+    # Git fails on a missing blob, so an empty one is stored under the id of each blob that is withheld. Git does not
+    # verify the id of a blob that it only lists or compares.
     for name in blobs - present:
         path_of_blob = place / "objects" / name[:2] / name[2:]
         path_of_blob.parent.mkdir(exist_ok=True)
@@ -120,7 +122,7 @@ def copy(
 
 
 def copy_history(repo: Repository, place: Path, tips: Iterable[str]) -> None:
-    """These commits and tags, and every commit below them, without any tree or blob."""
+    """Copy these commits and tags, and every commit below them, without any tree or blob."""
     words = ("rev-list", "--objects", "--filter=tree:0", "--no-object-names", "--stdin")
     _pack(repo, place, repo.run(*words, stdin=_lines(tips)))
 
@@ -132,5 +134,6 @@ def _pack(repo: Repository, place: Path, ids: bytes) -> None:
 
 
 def mark_shallow(place: Path, commits: Commits) -> None:
-    if edge := [commit for commit, (_, *parents) in commits.items() if not all(map(commits.__contains__, parents))]:
+    edge = [commit for commit, (_, *parents) in commits.items() if any(parent not in commits for parent in parents)]
+    if edge:
         (place / "shallow").write_bytes(_lines(edge))

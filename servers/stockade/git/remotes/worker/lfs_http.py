@@ -1,4 +1,4 @@
-"""Requests to LFS servers. Each URL is first put to the monitor, which says whether it may be reached, and how."""
+"""HTTP requests to LFS servers. The monitor decides for each URL whether it may be reached, and with what settings."""
 
 import os
 import ssl
@@ -18,9 +18,9 @@ from stockade.worker import loop
 if TYPE_CHECKING:
     import httpx2
 
-_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
+_CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # for plain HTTP, which needs none of the person's TLS files
-_MAX_ERROR = 1 << 18  # bytes of an error's body that are read
+_MAX_ERROR_BYTES = 1 << 18  # bytes of an error's body that are read
 
 
 def settings_for(url: str, *, configured: bool = False) -> Settings:
@@ -36,7 +36,7 @@ def _tls(settings: Settings) -> ssl.SSLContext:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     else:
-        bundle = git_config.get(settings, "http.sslcainfo") or next(filter(os.path.exists, _BUNDLES), None)
+        bundle = git_config.get(settings, "http.sslcainfo") or next(filter(os.path.exists, _CA_BUNDLES), None)
         context.load_verify_locations(bundle, git_config.get(settings, "http.sslcapath", "/etc/ssl/certs"))
     if certificate := git_config.get(settings, "http.sslcert"):
         context.load_cert_chain(certificate, git_config.find(settings, "http.sslkey"), password="")
@@ -44,7 +44,7 @@ def _tls(settings: Settings) -> ssl.SSLContext:
 
 
 def _headers(settings: Settings, given: Mapping[str, str]) -> dict[str, str]:
-    """A header that the server has given goes before the person's."""
+    """Return a request's headers. Those that the LFS server has `given` override the person's own."""
     own = (value.partition(":") for value in git_config.get_all(settings, "http.extraheader"))
     headers = {"User-Agent": "git-lfs (Stockade)", "Accept-Encoding": "identity"}
     headers |= {name.title(): value.strip() for name, _, value in own}
@@ -53,7 +53,7 @@ def _headers(settings: Settings, given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _keep_brackets(message: "httpx2.Request") -> None:
-    """For an IPv6 address. httpx2 names it to a proxy without its brackets, which no proxy can read."""
+    """Make httpx2 keep the brackets of an IPv6 address. It omits them for a proxy, which cannot parse the result."""
     import httpx2
 
     class Bracketed(httpx2.URL):
@@ -65,27 +65,27 @@ def _keep_brackets(message: "httpx2.Request") -> None:
     message.url = Bracketed(message.url)
 
 
-def first_bytes(blocks: Iterable[bytes], most: int) -> bytes:
+def first_bytes(blocks: Iterable[bytes], max_bytes: int) -> bytes:
     data = bytearray()
     for block in blocks:
         data += block
-        if len(data) >= most:
+        if len(data) >= max_bytes:
             break
-    return bytes(data[:most])
+    return bytes(data[:max_bytes])
 
 
 @contextmanager
 def request(
     method: str, url: str, headers: Mapping[str, str], body: bytes | IO[bytes] | None = None
 ) -> Iterator[Iterator[bytes]]:
-    """The answer's body as it comes, never decompressed. No redirect is followed."""
+    """Send a request, and yield the response's body as a stream, never decompressed. No redirect is followed."""
     # These are slow to load, and most fetches and pushes ask no LFS server.
     import h11
     import httpx2
 
     settings = settings_for(url)
     parts = urlsplit(url)
-    sent = _headers(settings, headers)
+    all_headers = _headers(settings, headers)
     proxy = git_config.get(settings, "http.proxy")
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     server = f"The LFS server at {one_line(parts.hostname or '')}"  # the rest of the URL can hold a token
@@ -93,7 +93,7 @@ def request(
         message = httpx2.Request(
             method,
             httpx2.URL(scheme=parts.scheme, host=parts.hostname, port=parts.port),  # as the monitor has parsed it
-            headers=httpx2.Headers(sent, encoding="latin-1"),
+            headers=httpx2.Headers(all_headers, encoding="latin-1"),
             content=body,
             extensions={"target": target.encode("ascii")},  # not normalised, since a signature can cover it
         )
@@ -107,9 +107,9 @@ def request(
         )
         with transport, closing(transport.handle_request(message)) as response:
             if not response.is_success:
-                tokens = [parts.query, *sent.get("Authorization", "").split()[-1:]]
-                said = redact(first_bytes(response.iter_raw(), _MAX_ERROR).decode(errors="replace"), tokens)
-                raise Failure(f"{server} answered {response.status_code}: {one_line(said[:300])}")
+                tokens = [parts.query, *all_headers.get("Authorization", "").split()[-1:]]
+                error_body = redact(first_bytes(response.iter_raw(), _MAX_ERROR_BYTES).decode(errors="replace"), tokens)
+                raise Failure(f"{server} answered {response.status_code}: {one_line(error_body[:300])}")
             yield response.iter_raw()
     except httpx2.ProxyError as error:
         raise Failure(f"{server} cannot be used: Tunnel connection failed: {one_line(str(error))}") from None

@@ -1,6 +1,7 @@
 """Uploading and downloading LFS objects.
 
-git-lfs is not used for this: it would take its server from `.lfsconfig`, and go wherever that one sends it.
+git-lfs is not used for this. It would take its server from `.lfsconfig`, which the model can write, and follow that
+server's links anywhere.
 """
 
 import hashlib
@@ -27,12 +28,12 @@ from stockade.guards import git_config
 from stockade_policy import remotes
 from stockade_policy.paths import join
 
-BATCH = 100
-MAX_ANSWER = 8 << 20
+OBJECTS_PER_BATCH = 100
+MAX_RESPONSE_BYTES = 8 << 20
 
 Operation = Literal["upload", "download"]
 
-_JSON = {"Accept": "application/vnd.git-lfs+json", "Content-Type": "application/vnd.git-lfs+json"}
+_JSON_HEADERS = {"Accept": "application/vnd.git-lfs+json", "Content-Type": "application/vnd.git-lfs+json"}
 
 
 class Action(Struct):
@@ -55,12 +56,12 @@ class Batch(Struct):
 
 
 def upload(repo: Repository, remote: RemoteTarget, pointers: Sequence[Pointer], commit: str, ref: str) -> int:
-    """The number of objects that the remote lacked."""
+    """Upload the objects that the remote lacks, and return how many there were."""
     count = 0
     if not (server := _server(repo, remote, commit, "upload")):
         for pointer in _distinct(pointers):
             if not os.path.exists(object_path(_git_dir(remote), pointer.oid)):
-                with _content(_stores(repo), pointer) as content:
+                with _open_verified(_stores(repo), pointer) as content:
                     _store(_git_dir(remote), pointer, _blocks(content))
                 count += 1
         return count
@@ -68,7 +69,7 @@ def upload(repo: Repository, remote: RemoteTarget, pointers: Sequence[Pointer], 
         if put := actions.get("upload"):
             headers = {"Content-Type": "application/octet-stream", **(put.header or {})}
             headers["Content-Length"] = str(pointer.size)
-            with _content(_stores(repo), pointer) as content, lfs_http.request("PUT", put.href, headers, content):
+            with _open_verified(_stores(repo), pointer) as content, lfs_http.request("PUT", put.href, headers, content):
                 count += 1
             if verify := actions.get("verify"):
                 _post(verify, verify.href, {"oid": pointer.oid, "size": pointer.size})
@@ -82,7 +83,7 @@ def download(repo: Repository, remote: RemoteTarget, pointers: Sequence[Pointer]
         return
     if not (server := _server(repo, remote, commit, "download")):
         for pointer in wanted:
-            with _content([_git_dir(remote)], pointer) as content:
+            with _open_verified([_git_dir(remote)], pointer) as content:
                 _store(git_dir, pointer, _blocks(content))
         return
     for pointer, actions in _negotiate(server, "download", wanted, ref):
@@ -104,8 +105,8 @@ def _stores(repo: Repository) -> list[str]:
     return [repo.layout.common_dir, *map(os.path.dirname, repo.layout.alternates)]
 
 
-def _content(git_dirs: Sequence[str], pointer: Pointer) -> IO[bytes]:
-    """Checked against its name, so that a link in the store cannot pass another file off as it."""
+def _open_verified(git_dirs: Sequence[str], pointer: Pointer) -> IO[bytes]:
+    """Open an LFS object. Its size and hash are checked, so that a link in the store cannot leak another file."""
     for git_dir in git_dirs:
         with suppress(OSError):
             file = open(os.open(object_path(git_dir, pointer.oid), os.O_RDONLY | os.O_NONBLOCK), "rb")  # noqa: SIM115
@@ -149,22 +150,23 @@ def _store(git_dir: str, pointer: Pointer, blocks: Iterable[bytes]) -> None:
 
 
 def _configured_url(repo: Repository, remote: RemoteTarget, commit: str, operation: Operation) -> str:
-    """As git-lfs would find it, but with the `.lfsconfig` of the commit."""
+    """Return the LFS URL that git-lfs would find in the settings and in the commit's `.lfsconfig`, or ""."""
     committed = git_config.read_blob(partial(repo.line, codes=(0, 128)), f"{commit}:.lfsconfig")
     settings = committed + remote.lfs_settings
-    keys = ["lfs.pushurl", "lfs.url", f"remote.{remote.name}.lfspushurl", f"remote.{remote.name}.lfsurl"]
     if operation == "download":
-        keys = keys[1::2]
+        keys = ["lfs.url", f"remote.{remote.name}.lfsurl"]
+    else:
+        keys = ["lfs.pushurl", "lfs.url", f"remote.{remote.name}.lfspushurl", f"remote.{remote.name}.lfsurl"]
     urls = (git_config.get(settings, key) for key in keys)
     return next(filter(None, urls), "").rstrip("/")
 
 
 def _server(repo: Repository, remote: RemoteTarget, commit: str, operation: Operation) -> Action | None:
-    """Nothing, if the objects lie in the remote's own folder."""
+    """Return the LFS server to use, or None if the remote is a folder that holds the objects itself."""
     url = _configured_url(repo, remote, commit, operation)
     if url and url != remote.url:
         if url != remote.lfs_url:
-            lfs_http.settings_for(url, configured=True)
+            lfs_http.settings_for(url, configured=True)  # raises unless a rule names this server
         return Action(url)
     if not remote.lfs_url:
         return None
@@ -175,12 +177,12 @@ def _server(repo: Repository, remote: RemoteTarget, commit: str, operation: Oper
 
 def _authenticate(command: str, remote: RemoteTarget, operation: Operation) -> Action:
     location = remotes.parse(remote.url)
-    asked = shlex.join(["git-lfs-authenticate", location.path, operation])
-    argv = [*shlex.split(command), "--", location.host, asked]
+    remote_command = shlex.join(["git-lfs-authenticate", location.path, operation])
+    argv = [*shlex.split(command), "--", location.host, remote_command]
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        said = one_line(text(done.stderr).strip()[-500:])
-        raise Failure(f"The remote gives no LFS server over SSH: {said}\nThe user can name one with lfs.url.")
+        stderr = one_line(text(done.stderr).strip()[-500:])
+        raise Failure(f"The remote gives no LFS server over SSH: {stderr}\nThe user can name one with lfs.url.")
     try:
         return msgspec.json.decode(done.stdout, type=Action)
     except msgspec.DecodeError:
@@ -188,27 +190,27 @@ def _authenticate(command: str, remote: RemoteTarget, operation: Operation) -> A
 
 
 def _post(action: Action, url: str, message: object) -> bytes:
-    with lfs_http.request("POST", url, _JSON | (action.header or {}), msgspec.json.encode(message)) as response:
-        return lfs_http.first_bytes(response, MAX_ANSWER)
+    with lfs_http.request("POST", url, _JSON_HEADERS | (action.header or {}), msgspec.json.encode(message)) as response:
+        return lfs_http.first_bytes(response, MAX_RESPONSE_BYTES)
 
 
 def _negotiate(
     server: Action, operation: Operation, pointers: Sequence[Pointer], ref: str
 ) -> Iterator[tuple[Pointer, dict[str, Action]]]:
-    """Each object, and what the server wants done for it. One that was not asked about is passed over."""
+    """Yield each object with the actions that the server asks for. Objects that were not requested are ignored."""
     distinct = _distinct(pointers)
     url = urlsplit(server.href)
     url = url._replace(path=f"{url.path.rstrip('/')}/objects/batch")
-    for start in range(0, len(distinct), BATCH):
-        some = distinct[start : start + BATCH]
-        objects = [{"oid": pointer.oid, "size": pointer.size} for pointer in some]
+    for start in range(0, len(distinct), OBJECTS_PER_BATCH):
+        chunk = distinct[start : start + OBJECTS_PER_BATCH]
+        objects = [{"oid": pointer.oid, "size": pointer.size} for pointer in chunk]
         message = {"operation": operation, "transfers": ["basic"], "ref": {"name": ref}, "objects": objects}
         try:
             batch = msgspec.json.decode(_post(server, url.geturl(), message), type=Batch)
         except msgspec.DecodeError:
             raise Failure("The remote's answer is not an LFS server's. The user can check that it has LFS.") from None
         entries = {entry.oid: entry for entry in batch.objects}
-        for pointer in some:
+        for pointer in chunk:
             entry = entries.get(pointer.oid) or Entry(pointer.oid, error=Problem("it gave no answer"))
             if entry.error:
                 why = one_line(entry.error.message[:300])

@@ -11,9 +11,9 @@ from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.details import Details, Update
-from stockade.git.job import PASS_AGENT_ON, RemoteTarget
+from stockade.git.job import PASS_AGENT_ADVICE, RemoteTarget
 from stockade.git.worker import lfs_pointers
-from stockade.git.worker.lfs_pointers import MAX_POINTER, Pointer
+from stockade.git.worker.lfs_pointers import MAX_POINTER_BYTES, Pointer
 from stockade.git.worker.repository import Repository, all_listed
 from stockade.git.worker.tools.history import commit_lines
 from stockade.git.worker.tools.staging import branch_ref
@@ -26,14 +26,16 @@ _HINTS = {
     "returned error: 30": "Redirects are not followed. The user can give the remote its final URL.",
 }
 _ADD_KEY = "The user can add their key to the agent with ssh-add, or name one with ssh_key."
-_NO_AGENT = f"Stockade was given no SSH agent. The user can {PASS_AGENT_ON}, or name a key with ssh_key."
+_NO_AGENT = f"Stockade was given no SSH agent. The user can {PASS_AGENT_ADVICE}, or name a key with ssh_key."
 _PRUNE = "A fetch does not prune. If a branch that the remote has deleted is in the way, the user can run `{}`."
 _ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _FETCH = ("fetch", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune")
+_MAX_EXCLUDED_COMMITS = 2000  # on one command line
 
 
 @contextmanager
 def _reaching(repo: Repository) -> Iterator[RemoteTarget]:
+    """Point git at the remote's checked URL, and add advice to any failure."""
     remote = repo.job.remote
     assert remote
     repo.forced += [(f"remote.{remote.name}.url", remote.url), ("core.commitGraph", "false")]
@@ -49,9 +51,12 @@ def _reaching(repo: Repository) -> Iterator[RemoteTarget]:
 def git_fetch(repo: Repository, arguments: a.Fetch) -> Effect:
     def effect() -> Reply:
         with _reaching(repo) as remote:
-            own = git_config.get_all(repo.config.settings, f"remote.{remote.name}.fetch")
-            home = f"refs/remotes/{remote.name}/"
-            refspecs = [spec for spec in own if spec.partition(":")[2].startswith(home)] or [f"+refs/heads/*:{home}*"]
+            configured = git_config.get_all(repo.config.settings, f"remote.{remote.name}.fetch")
+            prefix = f"refs/remotes/{remote.name}/"
+            # A refspec that writes elsewhere could move a local branch.
+            refspecs = [spec for spec in configured if spec.partition(":")[2].startswith(prefix)]
+            if not refspecs:
+                refspecs = [f"+refs/heads/*:{prefix}*"]
             repo.run(*_FETCH, "--refmap=", "--end-of-options", remote.name, *refspecs)
             return Reply(f"Fetched {remote.name}\n{repo.said or 'Nothing is new.'}")
 
@@ -59,7 +64,7 @@ def git_fetch(repo: Repository, arguments: a.Fetch) -> Effect:
 
 
 def git_pull(repo: Repository, arguments: a.Fetch) -> Effect:
-    """The first half, which also downloads the LFS objects that the second will check out."""
+    """Do the first half of a pull: fetch, and download the LFS objects that the second half will check out."""
     fetch = git_fetch(repo, arguments)
 
     def effect() -> Reply:
@@ -77,13 +82,16 @@ def git_pull(repo: Repository, arguments: a.Fetch) -> Effect:
 
 def _download_lfs(repo: Repository, remote: RemoteTarget) -> None:
     branch = repo.pulled_from(remote.name, repo.branch())
-    if not (theirs := branch and repo.find_commit(f"refs/remotes/{remote.name}/{branch}")):
+    if not branch:
+        return
+    theirs = repo.find_commit(f"refs/remotes/{remote.name}/{branch}")
+    if not theirs:
         return
     ours = repo.find_commit("HEAD") or repo.empty_tree()
     changed = dict(lfs_pointers.new_blobs(repo, "diff-tree", "-r", ours, theirs))
-    if repo.config.promisors and changed:  # the pointers themselves, which the checkout needs anyway
+    if repo.config.promisors and changed:  # a partial clone may lack the pointers, which the checkout needs anyway
         _fetch_by_id(repo, remote, list(changed))
-    if pointers := lfs_pointers.among(repo, changed):
+    if pointers := lfs_pointers.pointers_among(repo, changed):
         from stockade.git.remotes.worker import lfs_transfer
 
         lfs_transfer.download(repo, remote, pointers, theirs, f"refs/heads/{branch}")
@@ -96,7 +104,7 @@ def _fetch_by_id(repo: Repository, remote: RemoteTarget, ids: list[str]) -> None
 
 
 def fetch_objects(repo: Repository, ids: tuple[str, ...]) -> Reply:
-    """As git does when a partial clone lacks them. No ref moves."""
+    """Fetch objects by id, as git does when a partial clone lacks them. No ref moves."""
     if not all(map(_ID.fullmatch, ids)):
         raise Failure("Objects are fetched only by their ids.")
     with _reaching(repo) as remote:
@@ -105,7 +113,7 @@ def fetch_objects(repo: Repository, ids: tuple[str, ...]) -> Reply:
 
 
 def _branch_to_push(repo: Repository, arguments: a.Push) -> tuple[str, str]:
-    """Its ref and its commit."""
+    """Return the ref and the commit of the branch to push."""
     ref = branch_ref(repo, arguments.branch)
     if not repo.has_ref(ref):
         raise Failure(f"There is no local branch '{arguments.branch}'. git_branch lists them.")
@@ -116,7 +124,7 @@ def _branch_to_push(repo: Repository, arguments: a.Push) -> tuple[str, str]:
 
 
 def _remote_refs(repo: Repository, remote: RemoteTarget) -> tuple[dict[str, str], list[str]]:
-    """The commit of each, and the names of those that are symbolic."""
+    """Return the remote's refs with their commits, and the names of the refs that are symbolic."""
     rows = [row.split("\t") for row in repo.line("ls-remote", "--symref", remote.name).splitlines()]
     refs = {name: value for value, name in rows if not value.startswith("ref:")}
     aliases = [name for value, name in rows if value.startswith("ref:")]
@@ -124,7 +132,7 @@ def _remote_refs(repo: Repository, remote: RemoteTarget) -> tuple[dict[str, str]
 
 
 def check_push(repo: Repository, arguments: a.Push) -> Reply:
-    """Before a pre-push hook: whether the push is allowed, and what it would do."""
+    """Judge a push before its pre-push hook runs, and report what the push would do."""
     ref, commit = _branch_to_push(repo, arguments)
     with _reaching(repo) as remote:
         refs, aliases = _remote_refs(repo, remote)
@@ -148,13 +156,13 @@ def git_push(repo: Repository, arguments: a.Push) -> Effect:
 
                 uploaded = f"LFS objects uploaded: {lfs_transfer.upload(repo, remote, pointers, commit, ref)}."
             words = ("push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no", "--no-verify", "--no-signed")
-            said = repo.line(*words, *remote.options, *lease, remote.name, f"{commit}:{ref}", codes=(0, 1))
+            output = repo.line(*words, *remote.options, *lease, remote.name, f"{commit}:{ref}", codes=(0, 1))
             if repo.code:
-                why = " ".join(row.split("\t")[-1] for row in said.splitlines() if row.startswith("!"))
+                why = " ".join(row.split("\t")[-1] for row in output.splitlines() if row.startswith("!"))
                 raise Failure(f"The push failed: {one_line(why)}\n{repo.said}")
-            told = "\n".join(line for line in repo.said.splitlines() if line.startswith("remote:"))
+            remote_messages = "\n".join(line for line in repo.said.splitlines() if line.startswith("remote:"))
             pushed = f"Pushed '{arguments.branch}' to {remote.name} ({commit})"
-            return Reply(pushed, lines_of(uploaded, told), changed=Changed(commits=(commit,)))
+            return Reply(pushed, lines_of(uploaded, remote_messages), changed=Changed(commits=(commit,)))
 
     return effect
 
@@ -162,7 +170,7 @@ def git_push(repo: Repository, arguments: a.Push) -> Effect:
 def judge_push(
     repo: Repository, remote: RemoteTarget, arguments: a.Push, commit: str, refs: dict[str, str], aliases: list[str]
 ) -> tuple[list[str], list[Pointer]]:
-    """Refuse, ask the person, or return the push's options and LFS objects. `refs` are the remote's."""
+    """Refuse the push, ask the person, or return its extra options and LFS objects. `refs` are the remote's."""
     os.environ["SSL_CERT_DIR"] = "/"  # pygit2 will not load without one, though it makes no connection here
     from stockade.git.remotes.worker.objects import Objects
 
@@ -172,8 +180,8 @@ def judge_push(
         raise Denied(deny(remote.rule, f"on the remote, '{branch}' is another name for another branch"))
     objects = Objects(repo)
     old = refs.get(ref, "")
-    drops = bool(old) and not (repo.find_commit(old) and objects.descends(commit, old))
-    if drops and not (remote.may_force and arguments.force):
+    drops_commits = bool(old) and not (repo.find_commit(old) and objects.descends(commit, old))
+    if drops_commits and not (remote.may_force and arguments.force):
         how = (
             "With force: true, the person is asked."
             if remote.may_force
@@ -186,13 +194,13 @@ def judge_push(
         known += repo.line("for-each-ref", "--format=%(objectname)", f"refs/remotes/{remote.name}/").split()
     outgoing = objects.outgoing(commit, known)
     hidden = objects.hidden_paths(outgoing)
-    small = {sent.id: sent.path for sent in outgoing if sent.kind == "blob" and sent.size <= MAX_POINTER}
-    if pointers := lfs_pointers.among(repo, small):
+    small = {sent.id: sent.path for sent in outgoing if sent.kind == "blob" and sent.size <= MAX_POINTER_BYTES}
+    if pointers := lfs_pointers.pointers_among(repo, small):
         owners = lfs_pointers.hidden_objects(repo)
         hidden |= {owners[pointer.oid] for pointer in pointers if pointer.oid in owners}
     warning = f"\nIt sends hidden files that the remote lacks: {all_listed(hidden)}" if hidden else ""
     where = f"'{branch}' to {remote.name} ({remote.url})"
-    if drops:
+    if drops_commits:
         if not repo.find_commit(old):  # to show what would be lost, without moving a ref
             repo.run(*_FETCH, "--no-tags", "--refmap=", remote.name, ref)
         lost = commit_lines(repo, f"{commit}..{repo.commit(old)}")
@@ -201,7 +209,9 @@ def judge_push(
         )
         repo.confirmed(f"{remote.rule}.force", question)
         return [f"--force-with-lease={ref}:{old}"], pointers
-    if rule := repo.decide(min(hidden)).rule if hidden else repo.job.approval.wanted:
-        sent = commit_lines(repo, "--ignore-missing", commit, *(f"^{other}" for other in known[:2000]))
+    rule = repo.decide(min(hidden)).rule if hidden else repo.job.approval.wanted
+    if rule:
+        excluded = (f"^{other}" for other in known[:_MAX_EXCLUDED_COMMITS])
+        sent = commit_lines(repo, "--ignore-missing", commit, *excluded)
         repo.confirmed(rule, f"Push {where}, at {commit}?{warning}\nThe commits that are new there:\n{sent}")
     return [], pointers

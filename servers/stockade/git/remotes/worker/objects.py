@@ -1,4 +1,4 @@
-"""The push guard's questions about commits and blobs."""
+"""Finding out which commits and blobs a push would send, for the checks on a push."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,15 +11,15 @@ from stockade.git.worker.repository import Repository, text
 from stockade_policy.paths import join
 
 
-class Sent(NamedTuple):
+class OutgoingObject(NamedTuple):
     kind: str
     size: int
     id: str
-    path: str  # one of its names
+    path: str  # one of the paths that the object has
 
 
 class Objects:
-    """pygit2 gets the object store alone, so no configuration or graft can bend an answer."""
+    """pygit2 is given only the object store, so that no configuration or graft can falsify a result."""
 
     def __init__(self, repo: Repository) -> None:
         self._repo = repo
@@ -32,16 +32,16 @@ class Objects:
         self._repo.run("merge-base", "--is-ancestor", ancestor, commit, codes=(0, 1))
         return self._repo.code == 0
 
-    def outgoing(self, commit: str, known: Iterable[str]) -> list[Sent]:
-        """What a push would send, given the commits that the remote has."""
+    def outgoing(self, commit: str, known: Iterable[str]) -> list[OutgoingObject]:
+        """Return the commits and blobs that a push would send, given the commits that the remote has."""
         span = "".join([f"{commit}\n", *(f"^{other}\n" for other in known)]).encode()
         ids = self._repo.run("rev-list", "--objects", "--ignore-missing", "--missing=allow-any", "--stdin", stdin=span)
         form = "--batch-check=%(objecttype) %(objectsize) %(objectname) %(rest)"
         rows = (text(row).split(" ", 3) for row in self._repo.run("cat-file", form, stdin=ids).split(b"\n"))
-        return [Sent(row[0], int(row[1]), row[2], row[3]) for row in rows if row[0] in ("blob", "commit")]
+        return [OutgoingObject(row[0], int(row[1]), row[2], row[3]) for row in rows if row[0] in ("blob", "commit")]
 
-    def hidden_paths(self, outgoing: list[Sent]) -> set[str]:
-        """Each hidden name that one of the commits gives to one of the blobs."""
+    def hidden_paths(self, outgoing: list[OutgoingObject]) -> set[str]:
+        """Return each path at which an outgoing commit has an outgoing blob that is hidden or holds a secret."""
         blobs = {sent.id for sent in outgoing if sent.kind == "blob"}
         commits = "".join(f"{sent.id}\n" for sent in outgoing if sent.kind == "commit").encode()
         words = ("diff-tree", "--stdin", "-r", "-c", "--root", "--raw", "--no-abbrev", "--no-renames", "--no-commit-id")

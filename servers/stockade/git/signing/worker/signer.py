@@ -1,4 +1,4 @@
-"""What git runs in place of gpg. It hands the commit or tag to the worker, which has the monitor sign it."""
+"""The script that git runs in place of gpg. It passes the commit or tag to the worker, which asks the monitor."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stockade.calls.requests import Sign
 from stockade.calls.tool import Failure
-from stockade.git.job import MAX_SIGNED
+from stockade.git.job import MAX_SIGNED_BYTES
 from stockade.worker import loop
 
 # Git stores whatever its `gpg.program` prints, so this serves SSH and X.509 signatures too.
@@ -20,7 +20,7 @@ exec cat signature
 """
 
 
-class StandIn:
+class SigningProxy:
     def __init__(self, scratch: str) -> None:
         self._folder = Path(scratch, "signer")
         self._folder.mkdir()
@@ -29,17 +29,17 @@ class StandIn:
         program.chmod(0o700)
         self.settings = [("gpg.format", "openpgp"), ("gpg.program", str(program))]
         self.problem = ""  # why a signature was refused
-        self._asked = self._pipe("asked")
-        self._answered = self._pipe("answered")
-        self._thread = threading.Thread(target=self._serve, daemon=True)  # the main one waits for git
+        self._requests = self._pipe("asked")
+        self._replies = self._pipe("answered")
+        self._thread = threading.Thread(target=self._serve, daemon=True)  # the main thread is waiting for git
         self._thread.start()
 
     def _pipe(self, name: str) -> int:
         os.mkfifo(self._folder / name)
-        return os.open(self._folder / name, os.O_RDWR)  # with both ends open, nobody waits to open it
+        return os.open(self._folder / name, os.O_RDWR)  # with both ends open here, the script's own open never blocks
 
     def _serve(self) -> None:
-        while os.read(self._asked, 1) == b"\n":
+        while os.read(self._requests, 1) == b"\n":
             self.problem = ""
             try:
                 self._sign()
@@ -47,15 +47,15 @@ class StandIn:
                 self.problem = str(failure)
             except OSError as error:
                 self.problem = f"The signature could not be passed to git: {error.strerror}."
-            os.write(self._answered, b"refused\n" if self.problem else b"signed\n")
+            os.write(self._replies, b"refused\n" if self.problem else b"signed\n")
 
     def _sign(self) -> None:
         with open(self._folder / "payload", "rb") as payload:
-            signature = loop.ask_monitor(Sign(payload.read(MAX_SIGNED + 1)))
+            signature = loop.ask_monitor(Sign(payload.read(MAX_SIGNED_BYTES + 1)))
         (self._folder / "signature").write_bytes(signature)
 
     def close(self) -> None:
-        os.write(self._asked, b".")
+        os.write(self._requests, b".")  # any byte but a newline ends `_serve`
         self._thread.join()
-        os.close(self._asked)
-        os.close(self._answered)
+        os.close(self._requests)
+        os.close(self._replies)

@@ -1,4 +1,4 @@
-"""A copy as git's layer, where no overlay can be made. Each path lies in it under its whole absolute name."""
+"""A copy that serves as git's layer where no overlay can be made. A path lies in it at `prefix` + its real path."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _COMMON_DIR = re.compile(r"worktrees/[^/]+/commondir")
 _LFS_OBJECTS = "lfs/objects/*/*/" + "?" * 64  # a download that is under way has a longer name
 _READ_BY_GIT = (".gitattributes", ".gitignore")  # tracked or not
 
-Names: TypeAlias = dict[str, "Names"]
+Names: TypeAlias = dict[str, "Names"]  # a tree of file names
 Stamp: TypeAlias = tuple[int, ...]
 Copied: TypeAlias = dict[str, "Copied | Stamp"]  # what a folder held when it had been copied
 
@@ -45,13 +45,13 @@ def _nested(paths: Iterable[str]) -> Names:
 
 
 def target_in_copy(prefix: str, target: bytes) -> bytes:
-    """Git writes through a link in its directory, so an absolute one must not lead out of the copy."""
+    """Redirect an absolute link into the copy. Otherwise git would write through it to the real repository."""
     return os.fsencode(prefix) + target if target.startswith(b"/") else target
 
 
 class Copy:
     def __init__(self, scratch: str, layout: Layout, *, only_state: bool = False) -> None:
-        """Copies the git directory, or only what it takes to set refs, the index and the like."""
+        """Copy the git directory. With `only_state`, copy only what is needed to set refs, the index and the like."""
         self._only_state = only_state
         self._scratch = scratch
         self._real = layout
@@ -66,21 +66,23 @@ class Copy:
             self._link_lfs_objects()
 
     def _link_lfs_objects(self) -> None:
-        # A link for each, since git-lfs deletes an object when a pointer gives it another size.
+        # Each object gets its own link, since git-lfs deletes an object when a pointer gives it another size.
         for path in map(str, Path(self._real.common_dir).glob(_LFS_OBJECTS)):
             os.makedirs(os.path.dirname(self.prefix + path), exist_ok=True)
             os.symlink(path, self.prefix + path)
 
     def add_work_tree(self, tracked: Iterable[str]) -> str:
-        """Gives the copy's top."""
-        os.makedirs(top := self.prefix + self._real.top, exist_ok=True)
+        """Copy the tracked files, and return the top of the copied work tree."""
+        top = self.prefix + self._real.top
+        os.makedirs(top, exist_ok=True)
         self._work_tree = self._copy_folder(self._real.top, _nested(tracked), whole=False)
         return top
 
     def _copy_folder(self, folder: str, names: "Names | dict[str, None]", *, whole: bool = True) -> Copied:
-        """Of the folders in it, all that they hold is copied, or only what `names` has below them."""
+        """Copy `names` from a folder. Subfolders are copied `whole`, or else only as far as `names` lists them."""
         copied: Copied = {}
-        for name in {*names, *(() if whole else _READ_BY_GIT)}:
+        wanted = set(names) if whole else {*names, *_READ_BY_GIT}
+        for name in wanted:
             path = join(folder, name)
             in_git_directory = below(path, self._real.common_dir) if whole else ""
             if self._only_state and not _STATE.fullmatch(in_git_directory):
@@ -90,7 +92,7 @@ class Copy:
             if not state or state.kind == "other":
                 continue
             if state.kind == "folder":
-                if not os.path.isdir(place):  # it can lie on the way to the git directory
+                if not os.path.isdir(place):  # it exists already if the git directory lies below it
                     disk.make(place, state)
                 inner = dict.fromkeys(disk.names_in(path)) if whole else names.get(name) or {}
                 copied[name] = self._copy_folder(path, inner, whole=whole)
@@ -105,10 +107,13 @@ class Copy:
         return copied
 
     def keep_only_changes(self, root: str | None) -> list[str]:
-        """Leaves two upper folders: the git directory's, and that of `root`, if any. Gives what git has removed."""
+        """Reduce the copy to what git changed, and return the paths that git removed.
+
+        This leaves an upper folder for the git directory, and one for `root` if that is given.
+        """
         removed = self._prune(self._real.common_dir, self._git_directory)
         os.rename(self.layout.common_dir, join(self._scratch, COPIED_GIT_DIRECTORY))
-        with suppress(OSError):  # the folders that only led to it, up to the first that holds something
+        with suppress(OSError):  # removes the empty folders that only led to the git directory
             os.removedirs(os.path.dirname(self.layout.common_dir))
         if root:
             removed += self._prune(self._real.top, self._work_tree)
@@ -117,6 +122,7 @@ class Copy:
         return removed
 
     def _prune(self, folder: str, copied: Copied) -> list[str]:
+        """Delete the unchanged files from a copied folder, and return the real paths of those that git removed."""
         removed = []
         for name, earlier in copied.items():
             path = join(folder, name)
@@ -124,7 +130,7 @@ class Copy:
             try:
                 status = os.lstat(place)
             except FileNotFoundError:
-                removed += _gone(path, earlier)
+                removed += _removed_paths(path, earlier)
                 continue
             if isinstance(earlier, dict) and stat.S_ISDIR(status.st_mode):
                 removed += self._prune(path, earlier)
@@ -135,9 +141,9 @@ class Copy:
         return removed
 
 
-def _gone(path: str, earlier: Copied | Stamp) -> list[str]:
-    """A folder stays if the real one holds something that the copy never had."""
+def _removed_paths(path: str, earlier: Copied | Stamp) -> list[str]:
+    """Return the real paths to remove for one that git removed. A folder stays if it holds something uncopied."""
     if not isinstance(earlier, dict):
         return [path]
-    inner = [each for name, copied in earlier.items() for each in _gone(join(path, name), copied)]
+    inner = [each for name, copied in earlier.items() for each in _removed_paths(join(path, name), copied)]
     return [path] if {join(path, name) for name in disk.names_in(path)}.issubset(inner) else inner

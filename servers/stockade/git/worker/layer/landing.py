@@ -44,7 +44,7 @@ class Lander:
         self._history = History(setup.history)
 
     def prepare(self, layer: Layer) -> str:
-        """Gives why no overlay can be made, or nothing."""
+        """Create the layer's folders. Returns why that failed, or ""."""
         try:
             os.mkdir(join(layer.folder, SCRATCH), 0o700)
             layers.prepare(layer)
@@ -55,37 +55,37 @@ class Lander:
     def discard(self, layer: Layer) -> None:
         layers.remove(layer)
 
-    def land(self, question: GitLanding) -> Reply:
-        """The layer is gone afterwards, whatever the verdict."""
-        saved = Path(question.layer.folder, SCRATCH, OUTCOME)
+    def land(self, request: GitLanding) -> Reply:
+        """Judge and land a layer. The layer is removed afterwards, whatever the verdict."""
+        outcome_file = Path(request.layer.folder, SCRATCH, OUTCOME)
         try:
-            if not saved.exists():
+            if not outcome_file.exists():
                 return Reply()
-            return _Change(self._setup, self._history, question, unpack(saved.read_bytes(), Outcome)).land()
+            return _Change(self._setup, self._history, request, unpack(outcome_file.read_bytes(), Outcome)).land()
         except ChangedMeanwhile as error:
-            layout = question.located.layout
+            layout = request.located.layout
             is_index = error.path == join(layout.git_dir, "index")
             repeat = is_index or git_files.may_be_packing(layout.common_dir, error.path)
-            said = str(error)
+            message = str(error)
             if within(error.path, layout.common_dir) and error.path.endswith(".lock") and disk.state_of(error.path):
                 advice = "If no git is running, the user can remove it."
-                said = f"Git's lock {one_line(error.path)} exists, so nothing was done. {advice}"
-            return Reply(said, failed=True, data=Details(repeat="as it was" if repeat else "").packed())
+                message = f"Git's lock {one_line(error.path)} exists, so nothing was done. {advice}"
+            return Reply(message, failed=True, data=Details(repeat="as it was" if repeat else "").packed())
         except OSError as error:
             raise Failure(f"Git's changes could not be written, so nothing was done: {error.strerror}.") from None
         finally:
-            layers.remove(question.layer)
+            layers.remove(request.layer)
 
 
 class _Change:
-    def __init__(self, setup: Setup, history: History, question: GitLanding, outcome: Outcome) -> None:
+    def __init__(self, setup: Setup, history: History, request: GitLanding, outcome: Outcome) -> None:
         self._history = history
-        self._own = OwnSecrets(history.folder)
-        self._question = question
-        self._layer = question.layer
-        self._is_copy = not question.layer.grants  # it has no overlays
+        self._own_secrets = OwnSecrets(history.folder)
+        self._request = request
+        self._layer = request.layer
+        self._is_copy = not request.layer.grants  # it has no overlays
         self._outcome = outcome
-        located = question.located
+        located = request.located
         self._common_dir = located.layout.common_dir
         files = with_facts(setup.guards.files, located.facts)
         if outcome.top != located.layout.top and outcome.written_root:
@@ -93,10 +93,10 @@ class _Change:
         layout = replace(located.layout, top=outcome.top, git_dir=outcome.git_dir)
         # No filter may run here, where all the grants can be written.
         config = replace(located.config, settings=outcome.change.settings, promisors=())
-        self._repo = Repository(setup, Job(approval=question.approval), layout, outcome.top, config, files)
+        self._repo = Repository(setup, Job(approval=request.approval), layout, outcome.top, config, files)
 
-    def _upper(self, root: str, in_a_copy: str) -> str:
-        upper = f"{self._layer.folder}/{SCRATCH}/{in_a_copy}" if self._is_copy else layers.uppers(self._layer)[root]
+    def _upper(self, root: str, name_in_copy: str) -> str:
+        upper = f"{self._layer.folder}/{SCRATCH}/{name_in_copy}" if self._is_copy else layers.uppers(self._layer)[root]
         if not is_folder(disk.state_of(upper)):
             raise Failure("Git's layer has been damaged, so nothing was done.")
         return upper
@@ -107,21 +107,23 @@ class _Change:
         self._require_allowed(entries)
         upper = self._upper(self._common_dir, COPIED_GIT_DIRECTORY)
         removed = [path for path in outcome.removed if within(path, self._common_dir)]
-        own = git_files.changes(self._common_dir, upper, removed, self._layer.started, git_files.NEVER_LANDS)
-        if self._question.dry_run or not (entries or own or state.deletes_a_ref(outcome.change.after)):
+        git_entries = git_files.changes(self._common_dir, upper, removed, self._layer.started, git_files.NEVER_LANDS)
+        if self._request.dry_run or not (entries or git_entries or state.deletes_a_ref(outcome.change.after)):
             return Reply()
         change = outcome.change
         unreachable = join(self._layer.folder, f"{SCRATCH}/{UNREACHABLE}")
         packs = [unreachable] if disk.state_of(unreachable) else []
-        taken = [join(change.top, key.removeprefix(state.INDEX)) for key in state.staged(change.after)]
-        taken += (entry.path for entry in entries if _is_file(entry.before))
-        self._own.remember(taken)
-        first_stored = own_blobs.about_to_arrive(self._repo, taken, f"{self._layer.folder}/{SCRATCH}/{NEW_OBJECTS}")
-        authorship = Authorship(self._repo.files, self._own.knows) if self._own.knows_any() else None
-        with Landing(self._history, self._question.approval, authorship=authorship) as landing:
+        taken_by_git = [join(change.top, key.removeprefix(state.INDEX)) for key in state.staged(change.after)]
+        taken_by_git += (entry.path for entry in entries if _is_file(entry.before))
+        self._own_secrets.remember(taken_by_git)
+        first_stored = own_blobs.about_to_arrive(
+            self._repo, taken_by_git, f"{self._layer.folder}/{SCRATCH}/{NEW_OBJECTS}"
+        )
+        authorship = Authorship(self._repo.files, self._own_secrets.knows) if self._own_secrets.knows_any() else None
+        with Landing(self._history, self._request.approval, authorship=authorship) as landing:
             mirrors = self._bring(landing, entries)
             record = pack([change]) if change.after or (entries and change.applied_stash) else b""
-            git = GitPart([self._bring_git_files(landing, upper, own)], record, packs)
+            git = GitPart([self._bring_git_files(landing, upper, git_entries)], record, packs)
             landed = landing.land(entries, mirrors, git=git)
         own_blobs.remember(self._repo, first_stored)
         is_stale = outcome.written_root and not self._refresh_index(entries)
@@ -133,25 +135,30 @@ class _Change:
         return Reply(notice=landed.notice, changed=replace(landed.changed, commits=commits), data=details)
 
     def _work_tree_entries(self) -> list[Entry]:
+        """Return the entries for what git changed in the work tree. Raises if any of them cannot land."""
         outcome = self._outcome
-        # The person can allow what the rules deny, so those are applied to the entries afterwards.
+        # The person can allow what the rules deny, so the judge gets only the grants. `_require_allowed` applies the
+        # rules.
         judge = Judge(lambda: Files(self._repo.files.grants), self._layer, by_content=True)
         if outcome.written_root:
             judge.judge(outcome.written_root, self._upper(outcome.written_root, COPIED_WORK_TREE))
-        for path in judge.in_use:
+        if judge.in_use:
+            shown = self._shown(judge.in_use[0])
             advice = "Try again when that has ended."
-            raise Failure(f"Another process has {self._shown(path)} open for writing, so nothing was done. {advice}")
+            raise Failure(f"Another process has {shown} open for writing, so nothing was done. {advice}")
         exposing = links.exposing(self._repo.files, planned_by(judge.entries)) if _has_link(judge.entries) else ()
-        for path, why in sorted((judge.dropped | dict.fromkeys(exposing, links.RULE)).items()):
+        if refused := judge.dropped | dict.fromkeys(exposing, links.RULE):
+            path, why = min(refused.items())
             reason = f"git would change {self._shown(path)}, which cannot land ({why})"
-            raise Denied(deny(why if "[" in why else "git.changes", reason, "The user can do this with their own git."))
-        for path in judge.conflicts:
-            raise ChangedMeanwhile(self._shown(path))
+            rule = why if "[" in why else "git.changes"  # `why` is either a rule with its pattern, or plain words
+            raise Denied(deny(rule, reason, "The user can do this with their own git."))
+        if judge.conflicts:
+            raise ChangedMeanwhile(self._shown(judge.conflicts[0]))
         # A folder that git has removed and made again keeps the mode that it had.
         entries = [entry for entry in judge.entries if not (is_folder(entry.before) and is_folder(entry.after))]
         for path in outcome.removed:
             if not within(path, self._common_dir):
-                entries += git_files.removal(path, self._layer.started)
+                entries += git_files.removal_entries(path, self._layer.started)
         return in_order(entries)
 
     def _shown(self, path: str) -> str:
@@ -159,6 +166,7 @@ class _Change:
         return "a hidden file" if within(path, top) and self._repo.hidden(below(path, top)) else one_line(path)
 
     def _require_allowed(self, entries: list[Entry]) -> None:
+        """Refuse a change that would lose work or leave the work tree, and ask the person about guarded paths."""
         repo = self._repo
         outcome = self._outcome
         written = []
@@ -168,7 +176,8 @@ class _Change:
                 if entry.before or not within(outcome.top, entry.path):  # a new work tree may need new folders
                     raise Failure(f"Git wrote {one_line(entry.path)}, outside the work tree, so nothing was done.")
             elif _is_file(entry.before) or _is_file(entry.after):
-                written.append(path := below(entry.path, outcome.top))
+                path = below(entry.path, outcome.top)
+                written.append(path)
                 if _is_file(entry.before):
                     replaced.add(path)
         exempt = set(outcome.exempt)
@@ -180,7 +189,8 @@ class _Change:
             with repo:
                 guard.check_filters(repo, written, staging=False)
         if outcome.written_root:
-            # Whether an untracked hidden file equals the one that arrives must not show in the reply.
+            # An untracked hidden file counts as replaced even if it is unchanged. Otherwise the reply would reveal
+            # whether it equals the incoming file.
             newly_tracked = (path for path in guarded if outcome.change.after.get(state.INDEX + path))
             replaced.update(path for path in newly_tracked if self._is_hidden_file(path))
         require_nothing_lost(repo, replaced, outcome)
@@ -189,7 +199,7 @@ class _Change:
             guard.require_confirmed(repo, outcome.doing, guarded, outcome.question_ids, self._question_key())
 
     def _question_key(self) -> bytes:
-        """It lies in the history, so that a question which waits for `stockade approve` outlasts the server."""
+        """Return the secret key for questions. It is stored, so that `stockade approve` works after a restart."""
         path = Path(self._history.folder, _QUESTION_KEY)
         if not path.exists():
             with tempfile.NamedTemporaryFile(dir=self._history.folder, buffering=0) as fresh:
@@ -218,9 +228,12 @@ class _Change:
         return GitFiles(common_dir, holder, entries, git_files.locks(common_dir, entries), objects)
 
     def _refresh_index(self, entries: list[Entry]) -> bool:
-        """Landing gives each file a new change time. False if some can only be compared through a filter."""
+        """Refresh the index, since landing gives each file a new change time.
+
+        Returns False if the index stays stale for files that can only be compared through a filter.
+        """
         repo = self._repo
-        with suppress(Failure, OSError), repo:  # the change has landed, and the next `git status` does the same
+        with suppress(Failure, OSError), repo:  # the change has landed, and `git status` refreshes the index too
             refreshing.land_refreshed_index(repo, self._history)
             if repo.config.filters:
                 paths = [below(entry.path, repo.top) for entry in entries if _is_file(entry.after)]
@@ -235,17 +248,20 @@ def _has_link(entries: list[Entry]) -> bool:
 
 
 def _is_file(found: State | None) -> bool:
-    """Or a link, or anything else that is no folder."""
+    """Return whether something exists that is not a folder. A link counts as a file."""
     return found is not None and not is_folder(found)
 
 
 def require_nothing_lost(repo: Repository, replaced: set[str], outcome: Outcome) -> None:
-    """Git overwrites an ignored file, and removes with all that is in it a folder that is in its way."""
+    """Refuse a change that destroys untracked files or overlooked edits.
+
+    Git overwrites an ignored file, and removes a folder that is in its way with everything in it.
+    """
     if not outcome.removes_work_tree and (lost := replaced.difference(outcome.tracked)):
-        shown = conflicts.shown(repo, lost)
+        shown = conflicts.list_visible(repo, lost)
         raise Failure(f"This would overwrite untracked or ignored files: {shown}. Move them first.")
     if edits := replaced.intersection(outcome.overlooked):
         raise Failure(
-            f"This would overwrite edits to files that git is told to overlook: {conflicts.shown(repo, edits)}. "
+            f"This would overwrite edits to files that git is told to overlook: {conflicts.list_visible(repo, edits)}. "
             "The user can clear their assume-unchanged or skip-worktree flag."
         )

@@ -1,4 +1,4 @@
-"""Bringing a call's new objects, git's and LFS's, into the repository. None that is there is replaced or removed."""
+"""Bringing a call's new git and LFS objects into the repository. No existing object is replaced or removed."""
 
 import os
 import re
@@ -21,14 +21,16 @@ _OBJECT = re.compile(
 
 
 def bring(landing: Landing, private: str, store: str, grants: tuple[str, ...]) -> list[tuple[Entry, str]]:
-    """Each object of the private store that `store` lacks, with the place where it now waits to land."""
+    """Prepare the private store's new objects to land. Returns each one's entry, and the path where it waits."""
     new = _missing(private, store)
     if not new:
         return []
     for folder in {os.path.dirname(name) for name in new}:
         _make_folder(join(private, folder), join(store, folder))
-    if are_small(list(new.values())) or not (holder := _renamed(landing, private, store, grants)):
-        os.mkdir(holder := landing.reserve(store), 0o700)  # it hands a shared store's group down to the copies
+    holder = None if are_small(list(new.values())) else _rename_to_holder(landing, private, store, grants)
+    if not holder:
+        holder = landing.reserve(store)
+        os.mkdir(holder, 0o700)  # inside the store, so that the copies inherit a shared store's group
         for name, state in new.items():
             os.makedirs(os.path.dirname(join(holder, name)), 0o700, exist_ok=True)
             disk.make(join(holder, name), state, join(private, name))
@@ -37,9 +39,14 @@ def bring(landing: Landing, private: str, store: str, grants: tuple[str, ...]) -
 
 
 def _missing(private: str, store: str) -> dict[str, State]:
-    """One that the store has gets a new time, as from git. It may be unreferenced, and `git gc` goes by its age."""
+    """Return the private objects that `store` lacks.
+
+    An object that it has gets a new time, as git would give it. It may be unreferenced, and `git gc` prunes by age.
+    """
+    if not is_folder(disk.state_of(private)):
+        return {}
     new = {}
-    for path, state in disk.below_folder(private) if is_folder(disk.state_of(private)) else ():
+    for path, state in disk.below_folder(private):
         name = below(path, private)
         if state.kind != "file" or not _OBJECT.fullmatch(name):
             continue
@@ -51,19 +58,19 @@ def _missing(private: str, store: str) -> dict[str, State]:
     return new
 
 
-def _make_folder(model: str, path: str) -> None:
-    """With the mode that git gave `model`. It stays if the landing fails, since another git may be using it by then."""
+def _make_folder(template: str, path: str) -> None:
+    """Create a folder with the mode of `template`. It stays if the landing fails, since another git may be using it."""
     if disk.state_of(path):
         return
-    _make_folder(os.path.dirname(model), os.path.dirname(path))
+    _make_folder(os.path.dirname(template), os.path.dirname(path))
     with suppress(FileExistsError), disk.parent_of(path) as parent:
         os.mkdir(disk.name_of(path), dir_fd=parent)
         inherited = os.fstat(parent).st_mode & stat.S_ISGID
-        disk.set_mode(path, stat.S_IMODE(os.lstat(model).st_mode) | inherited)
+        disk.set_mode(path, stat.S_IMODE(os.lstat(template).st_mode) | inherited)
 
 
-def _renamed(landing: Landing, private: str, store: str, grants: tuple[str, ...]) -> str | None:
-    """The private store as a holder at the top of the grant, if that can be done without copying."""
+def _rename_to_holder(landing: Landing, private: str, store: str, grants: tuple[str, ...]) -> str | None:
+    """Rename the private store to a holder at the top of the grant, and return that. None if it must be copied."""
     status = os.lstat(store)
     if status.st_mode & stat.S_ISGID and status.st_gid != os.lstat(private).st_gid:
         return None  # a renamed file would keep its group

@@ -14,18 +14,18 @@ COPIED_WORK_TREE = "tree"
 
 
 class Outcome(Struct, frozen=True):
-    """Relative paths start at `top`."""
+    """The result of a change, for judging it. Relative paths start at `top`."""
 
     change: GitChange
     doing: str
     question_ids: list[str]  # the ids for which the person's answer holds
-    top: str  # of the work tree that was written, which for `git_worktree` is not the call's own
+    top: str  # the work tree that was written; for `git_worktree`, this is not the call's own
     git_dir: str  # of that work tree
     written_root: str | None  # the folder that the work tree's upper folder stands for; None if git wrote no work tree
-    guarded: dict[str, str]  # what needs the person's yes in the index and in commits, each with its rule
-    secrets: list[StoredSecret]  # these need it too
+    guarded: dict[str, str]  # the paths in the index and in commits that need approval, each with its rule
+    secrets: list[StoredSecret]  # these need approval too
     exempt: list[str]  # guarded paths that may change unasked
-    tracked: list[str]  # before the call
+    tracked: list[str]  # the paths that were tracked before the call
     removes_work_tree: bool  # its untracked files go too
     overlooked: list[str]  # edited, and marked assume-unchanged or skip-worktree
-    removed: list[str]  # absolute paths; a copy cannot hold whiteouts on every file system
+    removed: list[str]  # absolute paths that git removed from a copy, which cannot hold whiteouts on every file system

@@ -1,4 +1,7 @@
-"""Git keeps no attributes. So the history remembers the marks of the agent's keys and logins that git has taken."""
+"""Remembering the marks of the agent's own keys and logins, since git does not keep extended attributes.
+
+When git stages or replaces such a file, its mark is recorded in the history's folder.
+"""
 
 import hashlib
 import os

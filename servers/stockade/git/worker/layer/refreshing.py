@@ -14,7 +14,7 @@ from stockade_policy.paths import join
 
 
 def land_refreshed_index(repo: Repository, history: History) -> None:
-    """Git does not refresh it in place, where a kill would leave its lock."""
+    """Refresh a copy of the index and land it. If git did this in place, a kill would leave its lock behind."""
     path = join(repo.layout.git_dir, "index")
     before = disk.state_of(path)
     with repo.scratch_index() as index:

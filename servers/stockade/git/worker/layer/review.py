@@ -20,8 +20,8 @@ _RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
 
 
 class Verdict(NamedTuple):
-    guarded: dict[str, str]  # the paths that need the person's yes, each with its rule
-    exempt: set[str]  # guarded, but they may change unasked
+    guarded: dict[str, str]  # the paths that need the person's approval, each with its rule
+    exempt: set[str]  # guarded paths that may change without a question
     question_ids: list[str]  # the ids for which the answer holds
 
 
@@ -33,26 +33,31 @@ class _Committed(NamedTuple):
 
 class Review:
     def __init__(self, repo: Repository, before: state.Values, *, writes_work_tree: bool) -> None:
-        """Make it before git runs."""
+        """Create the review before git runs, and call `finish` afterwards."""
         self._repo = repo
         self._before = before
         self._writes_work_tree = writes_work_tree
         self._incoming = incoming = repo.intent.incoming if repo.job.trusted_remotes else None
         self._edited_before: set[str] = set()
         if repo.intent.takes_whole_commits:
-            self._note_loose_secrets()
+            self._note_off_branch_secrets()
         if incoming:
             self._edited_before.update(differences(repo, "--"))
         if incoming and incoming.back_to:
             self._edited_before.update(differences(repo, "--cached", incoming.commit, "--"))
 
-    def _note_loose_secrets(self) -> None:
-        """A key in a stash would count as a test key, once a branch or HEAD led to it."""
+    def _note_off_branch_secrets(self) -> None:
+        """Note the secrets in source commits that are on no branch.
+
+        A key in a stash would be shown as a test key, once a branch or HEAD reached it.
+        """
         repo = self._repo
         on_branches = {value for key, value in self._before.items() if key.startswith(state.REF) and key != state.STASH}
-        loose = stored_secrets.off_the_branches(repo, set(repo.intent.sources) - on_branches)
-        changes = stored_secrets.changed_by(repo, loose)
-        stored_secrets.note(repo, (blob for change in changes for blob in stored_secrets.blobs_in(*change)), loose)
+        off_branch = stored_secrets.off_the_branches(repo, set(repo.intent.sources) - on_branches)
+        changes = stored_secrets.changed_by(repo, off_branch)
+        stored_secrets.note_moved(
+            repo, (blob for change in changes for blob in stored_secrets.blobs_in(*change)), off_branch
+        )
 
     @cached_property
     def _unstaged(self) -> guard.Differences:
@@ -68,10 +73,10 @@ class Review:
         if self._writes_work_tree:
             paths |= restaged
             arrived = ((path, blob) for path in restaged for blob in stored_secrets.ids_in(state.version(after, path)))
-            stored_secrets.note(repo, map(stored_secrets.Blob._make, arrived))
+            stored_secrets.note_moved(repo, map(stored_secrets.Blob._make, arrived))
         else:
             paths.update(self._staged_unlike_disk(restaged, after))
-        suspects = set(guard.suspects(repo, {each.path for each in committed}))
+        suspects = set(guard.possibly_guarded(repo, {each.path for each in committed}))
         for each in committed:
             if each.path in suspects and not self._is_on_disk(each.path, each.version, after):
                 paths.add(each.path)
@@ -79,14 +84,14 @@ class Review:
         guarded = guard.guarded(repo, paths)
         if self._writes_work_tree:
             guard.check_filters(repo, restaged, staging=False)
-        exempt = guard.only_submodules(repo, guarded, [start, *intent.sources]) | self._teams_own(guarded)
+        exempt = guard.only_submodules(repo, guarded, [start, *intent.sources]) | self._team_versions(guarded)
         guarded = {path: rule for path, rule in guarded.items() if path not in exempt}
         guarded |= dict.fromkeys(self._git_directories(restaged, committed, after), GIT_DIRECTORY)
         versions = [state.version(after, path) for path in sorted(guarded)]
         return Verdict(guarded, exempt, [*intent.sources, *versions])
 
     def _committed(self, start: str, end: str) -> Iterator[_Committed]:
-        """Each change in the commits that the call has made."""
+        """Yield each change in the commits that the call has made."""
         repo = self._repo
         known = [commit for commit in (start, *repo.intent.sources) if commit]
         if not end or end in known:
@@ -102,13 +107,16 @@ class Review:
         rest = iter(fields)
         for field in rest:
             if field.lstrip().startswith(":"):
-                _, mode, _, blob, how = field.split()
-                yield _Committed(commit, next(rest), "" if how == "D" else f"{mode} {blob}")
+                _, mode, _, blob, status = field.split()
+                yield _Committed(commit, next(rest), "" if status == "D" else f"{mode} {blob}")
             else:
                 commit = field.strip() or commit
 
     def _keys_between(self, start: str, end: str) -> list[str]:
-        """A hidden key is shown once HEAD has it, as after a commit of what the person has staged by mistake."""
+        """Return the hidden private keys that differ between two commits.
+
+        A key is shown once HEAD has it, so committing one that the person staged by mistake would reveal it.
+        """
         repo = self._repo
         hides_a_key = any(PRIVATE_KEY.endswith(f"[{pattern.text}]") for pattern in repo.files.hiding.patterns)
         if not hides_a_key or end in ("", start):
@@ -119,39 +127,45 @@ class Review:
     def _is_on_disk(self, path: str, version: str, after: state.Values) -> bool:
         if version != state.version(after, path):
             return False
-        return path not in self._unstaged if version else not os.path.lexists(join(self._repo.work_tree, path))
+        if not version:
+            return not os.path.lexists(join(self._repo.work_tree, path))
+        return path not in self._unstaged
 
     def _staged_unlike_disk(self, restaged: Collection[str], after: state.Values) -> list[str]:
-        """Guarded paths that are now staged in a version which is neither the person's own nor HEAD's."""
-        suspects = guard.suspects(self._repo, restaged)
+        """Return the guarded paths that are now staged in a version which is neither the disk's nor HEAD's."""
+        suspects = guard.possibly_guarded(self._repo, restaged)
         unlike = [path for path in suspects if not self._is_on_disk(path, state.version(after, path), after)]
         staged = differences(self._repo, "--cached", "--") if unlike else {}
         return [path for path in unlike if path in staged]
 
-    def _teams_own(self, guarded: Collection[str]) -> set[str]:
-        """The protected files of which both the version that goes and the one that comes are the team's."""
+    def _team_versions(self, guarded: Collection[str]) -> set[str]:
+        """Return the protected files whose old and new versions are both the team's."""
         repo = self._repo
         if not (incoming := self._incoming) or not guarded:
             return set()
         unlike = differences(repo, "--cached", incoming.back_to or incoming.commit, "--")
         paths = set(guarded).difference(self._edited_before, self._unstaged, unlike)
-        paths = guard.teams_own(repo, incoming.commit, paths, or_older=incoming.with_history)
-        if incoming.back_to:  # what goes is `incoming`'s, and what returns was there before
+        paths = guard.team_versions(repo, incoming.commit, paths, or_older=incoming.with_history)
+        if incoming.back_to:  # an abort removes `incoming`'s version, and restores what was there before
             return paths
-        going = {path: version for path in paths if (version := state.version(self._before, path))}
-        return paths - published.never_the_teams(repo, going)
+        old_versions = {path: version for path in paths if (version := state.version(self._before, path))}
+        return paths - published.unknown_to_team(repo, old_versions)
 
     def _git_directories(self, restaged: Collection[str], committed: list[_Committed], after: state.Values) -> set[str]:
-        """Those that the call has added to, in the index or in a commit. Any checkout would put them on the disk."""
+        """Return the git directories that the call has added to, in the index or in a commit.
+
+        Any checkout would put them on the disk, where git could run programs that they name.
+        """
         repo = self._repo
         changed = {*restaged, *(each.path for each in committed)}
         indexed = state.marks(after)
         found = _git_directories_in(repo, indexed, [path for path in changed if path in indexed])
-        # Whatever its content: a checkout can recode that, and the rest of a git directory can come later.
+        # A file named HEAD counts whatever it holds: a checkout can change its encoding, and the rest of a git
+        # directory can be added later.
         found.update(path for path in restaged if os.path.basename(path) == "HEAD" and path in indexed)
         end = state.tip(after)
-        on_the_way = {each.commit for each in committed if each.commit != end and _MARKER.search(each.path)}
-        for commit in on_the_way:
+        intermediate_commits = {each.commit for each in committed if each.commit != end and _MARKER.search(each.path)}
+        for commit in intermediate_commits:
             tree = repo.names("ls-tree", "-r", "-z", "--name-only", commit)
             added = [each.path for each in committed if each.commit == commit and each.version]
             found |= _git_directories_in(repo, tree, added)
@@ -159,7 +173,7 @@ class Review:
 
 
 def _git_directories_in(repo: Repository, tree: Iterable[str], changed: Collection[str]) -> set[str]:
-    """The folders above changed paths that are git directories, in the tree alone or together with the disk."""
+    """Return the folders above changed paths that are git directories, in the tree alone or together with the disk."""
     if not changed:
         return set()
     markers: dict[str, set[str]] = {}

@@ -27,37 +27,37 @@ class LayeredRepository(Repository):
         self._copy: Copy | None = None
 
     def copy_git_directory(self) -> None:
-        """Where the layer is a copy. Call it before git runs."""
+        """If the layer is a copy, copy the git directory and switch to it. Call this before git runs."""
         if self._layer.is_copy:
             self._copy = Copy(self._layer.scratch, self.layout)
             self.layout = self._copy.layout
             self.copy_prefix = self._copy.prefix
 
-    def carry_out(self, effect: Effect) -> Reply:
-        """If the effect raises, no outcome is left, and the layer is thrown away."""
-        other = self.intent.other_tree
-        writes = self._layer.has_work_tree
-        if writes:
+    def run_effect(self, effect: Effect) -> Reply:
+        """Run the effect and write its outcome. If the effect raises, there is no outcome, and nothing lands."""
+        other_tree = self.intent.other_tree
+        writes_work_tree = self._layer.has_work_tree
+        if writes_work_tree:
             submodules.disable_filters(self)
         before = state.read(self)
         marks = state.marks(before)
-        if writes:
+        if writes_work_tree:
             guard.require_git_directory_apart(self, filter(None, self.intent.sources), marks)
-        overlooked = disk.overlooked_edits(self, marks) if writes else set()
-        review = Review(self, before, writes_work_tree=writes)
+        overlooked = disk.overlooked_edits(self, marks) if writes_work_tree else set()
+        review = Review(self, before, writes_work_tree=writes_work_tree)
         git_dirs = {}
-        if other and other.removes:
-            git_dirs[state.WORK_TREE + other.name] = linked.snapshot(self, other.name)
+        if other_tree and other_tree.removes:
+            git_dirs[state.WORK_TREE + other_tree.name] = linked.snapshot(self, other_tree.name)
         logs = {}
         if ref := self.intent.loses_reflog:
             logs[state.STASH if ref == reflogs.STASH else ref] = reflogs.read(self, ref)
-        if self._copy and writes:
+        if self._copy and writes_work_tree:
             self.use_work_tree(self._copy.add_work_tree(marks))
             linked.refresh_index(self)
 
         reply = effect()
 
-        after = state.without_others_work_trees(state.read(self), before, [other.top] if other else [])
+        after = state.without_others_work_trees(state.read(self), before, [other_tree.top] if other_tree else [])
         settings = tuple((key, value) for key, value in self.config.settings if not key.startswith("filter."))
         verdict = review.finish(after)
         change = replace(
@@ -68,35 +68,35 @@ class LayeredRepository(Repository):
         )
         if self.setup.history.settings and not self.job.dry_run:
             change = unreachable.keep(self, change, before, after, join(self._layer.scratch, UNREACHABLE))
-        root = self.top if writes else None
-        if other and not other.removes:
-            root = next(filter(os.path.isdir, upwards(other.top)))
+        root = self.top if writes_work_tree else None
+        if other_tree and not other_tree.removes:
+            root = next(filter(os.path.isdir, upwards(other_tree.top)))
         removed = self._copy.keep_only_changes(root) if self._copy else []
         outcome = Outcome(
             change=change,
             doing=self.intent.doing,
             question_ids=verdict.question_ids,
-            top=other.top if other else self.top,
-            git_dir=self.real(linked.git_dir(self, other.name) if other else self.layout.git_dir),
+            top=other_tree.top if other_tree else self.top,
+            git_dir=self.real(linked.git_dir(self, other_tree.name) if other_tree else self.layout.git_dir),
             written_root=root,
             guarded=verdict.guarded,
             secrets=sorted(self.moved_secrets),
-            exempt=list(other.exempt if other else verdict.exempt),
-            tracked=list(marks if writes else ()),
-            removes_work_tree=bool(other and other.removes),
+            exempt=list(other_tree.exempt if other_tree else verdict.exempt),
+            tracked=list(marks if writes_work_tree else ()),
+            removes_work_tree=bool(other_tree and other_tree.removes),
             overlooked=list(overlooked),
-            removed=[*removed, other.top] if other and other.removes else removed,
+            removed=[*removed, other_tree.top] if other_tree and other_tree.removes else removed,
         )
         Path(self._layer.scratch, OUTCOME).write_bytes(pack(outcome))
         return replace(reply, notice=lines_of(reply.notice, self._left_behind()))
 
     def _left_behind(self) -> str:
-        """Git only warns of a path that it cannot remove from the work tree."""
+        """Return a notice of the paths that git could not remove from the work tree. Git itself only warns."""
         by_cause: dict[str, list[str]] = {}
         for path, cause in self.not_removed.items():
-            if not os.path.isabs(path):  # those are in the git directory
+            if not os.path.isabs(path):  # absolute paths are in the git directory
                 by_cause.setdefault(cause, []).append(path)
         return "\n".join(
-            f"Git could not remove these ({cause}): {conflicts.shown(self, paths)}."
+            f"Git could not remove these ({cause}): {conflicts.list_visible(self, paths)}."
             for cause, paths in by_cause.items()
         )

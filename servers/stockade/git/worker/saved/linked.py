@@ -1,4 +1,4 @@
-"""A repository's list of linked work trees."""
+"""Listing, registering, saving and restoring a repository's linked work trees."""
 
 import base64
 import os
@@ -17,20 +17,20 @@ from stockade.guards.git_directories import pointer_in, read_small
 from stockade_policy.files import Files
 from stockade_policy.paths import join
 
-COMMON_DIR = "../..\n"  # what `commondir` says. An absolute path would lead out of a copy.
+COMMON_DIR = "../..\n"  # the content of `commondir`; an absolute path would lead out of a copy
 
 _BEING_REBASED = ("rebase-merge/head-name", "rebase-apply/head-name")
 
 
 class WorkTree(NamedTuple):
-    name: str  # of its git directory; the main one has none
+    name: str  # the name of its git directory; "" for the main work tree
     top: str
-    branch: str  # its ref, unless it is detached
+    branch: str  # the branch's ref; "" if HEAD is detached
     commit: str
 
 
 class Saved(NamedTuple):
-    mode: int  # with its type
+    mode: int  # `st_mode`, including the file type
     content: str  # a link's target, or a file's bytes, compressed and in Base64
 
 
@@ -42,7 +42,7 @@ def git_dir(repo: Repository, name: str) -> str:
 
 
 def tops(repo: Repository) -> dict[str, str]:
-    """Of the linked ones, by name."""
+    """Return the top folder of each linked work tree, by name."""
     return {name: repo.real(top) for name, top in tops_in(repo.layout.common_dir).items()}
 
 
@@ -55,18 +55,18 @@ def tops_in(common_dir: str) -> dict[str, str]:
 
 
 def work_trees(repo: Repository) -> list[WorkTree]:
-    """The main one first."""
+    """Return all work trees, the main one first."""
     found = []
     for name, top in {"": repo.real(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}.items():
-        own = f"--git-dir={git_dir(repo, name)}"
-        branch = repo.name(own, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
-        commit = repo.line(own, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
+        git_dir_option = f"--git-dir={git_dir(repo, name)}"
+        branch = repo.name(git_dir_option, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
+        commit = repo.line(git_dir_option, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
         found.append(WorkTree(name, top, branch, commit))
     return found
 
 
 def branches_in_use(repo: Repository, but: tuple[str, ...] = ()) -> set[str]:
-    """By any work tree whose git directory is not in `but`."""
+    """Return the branches that any work tree uses, ignoring those whose git directories are in `but`."""
     refs = set()
     for each in work_trees(repo):
         if (folder := git_dir(repo, each.name)) not in but:
@@ -75,27 +75,27 @@ def branches_in_use(repo: Repository, but: tuple[str, ...] = ()) -> set[str]:
 
 
 def _awaited_branches(folder: str) -> Iterator[str]:
-    """Those that a rebase will move, or that a bisection will go back to."""
+    """Yield the branches that a rebase will move, or that a bisection will go back to."""
     for name in _BEING_REBASED:
         yield pointer_in(read_small(join(folder, name)))
     updates = os.fsdecode(read_small(join(folder, "rebase-merge/update-refs")))
-    yield from updates.split("\n")[::3]  # each is followed by two ids
+    yield from updates.split("\n")[::3]  # each ref's line is followed by two lines with ids
     if start := pointer_in(read_small(join(folder, "BISECT_START"))):
         yield f"refs/heads/{start}"
 
 
 @contextmanager
 def opened(repo: Repository, name: str | None, top: str, files: Files | None = None) -> Iterator[Repository]:
-    """Without a name, it is not registered yet, and is good only for questions about commits."""
-    own = repo.layout.git_dir if name is None else git_dir(repo, name)
-    layout = Layout(top, own, repo.layout.common_dir, repo.layout.alternates)
+    """Open another work tree. If `name` is None, it is not registered yet, and can only be used to read commits."""
+    own_git_dir = repo.layout.git_dir if name is None else git_dir(repo, name)
+    layout = Layout(top, own_git_dir, repo.layout.common_dir, repo.layout.alternates)
     with Repository(repo.setup, repo.job, layout, top, repo.config, files or repo.files) as inner:
         inner.copy_prefix = repo.copy_prefix
         yield inner
 
 
 def register(repo: Repository, work_tree: WorkTree) -> None:
-    """`git worktree add` would write down the scratch folder that it takes for the repository."""
+    """Create a work tree's git directory. `git worktree add` would record the scratch folder as the repository."""
     folder = Path(git_dir(repo, work_tree.name))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "commondir").write_text(COMMON_DIR)
@@ -112,7 +112,7 @@ def register(repo: Repository, work_tree: WorkTree) -> None:
         inner.run("read-tree", "--no-sparse-checkout", work_tree.commit)
 
 
-def overlook(inner: Repository, paths: list[str]) -> None:
+def mark_skip_worktree(inner: Repository, paths: list[str]) -> None:
     inner.run("update-index", "--skip-worktree", "-z", "--stdin", stdin=nul_list(paths))
 
 
@@ -140,7 +140,7 @@ def _decoded(content: str) -> bytes:
 
 
 def relocated(saved: Snapshot, new_name: Callable[[str], str]) -> Snapshot:
-    """With the absolute paths in its pointers and links passed through `new_name`."""
+    """Return the snapshot with the absolute paths in its pointers and links passed through `new_name`."""
     found = dict(saved)
     for name, (mode, content) in saved.items():
         if stat.S_ISLNK(mode) and os.path.isabs(content):
@@ -153,7 +153,7 @@ def relocated(saved: Snapshot, new_name: Callable[[str], str]) -> Snapshot:
 
 
 def _unpack(saved: Snapshot, folder: str) -> None:
-    """All but `commondir`."""
+    """Write a snapshot's files into `folder`, except for `commondir`."""
     for name in sorted(saved.keys() - {"commondir"}):
         mode, content = saved[name]
         path = Path(folder, name)
@@ -169,7 +169,7 @@ def _unpack(saved: Snapshot, folder: str) -> None:
 
 @contextmanager
 def previewed(repo: Repository, top: str, saved: Snapshot) -> Iterator[Repository]:
-    """A work tree as `restore` would make it, for reading."""
+    """Open a temporary copy of a saved work tree's git directory, for reading."""
     with tempfile.TemporaryDirectory(prefix="stockade-git-") as folder:
         _unpack(saved, folder)
         Path(folder, "commondir").write_bytes(os.fsencode(f"{repo.layout.common_dir}\n"))
@@ -179,15 +179,16 @@ def previewed(repo: Repository, top: str, saved: Snapshot) -> Iterator[Repositor
 
 
 def restore(repo: Repository, work_tree: WorkTree, saved: Snapshot | None) -> None:
-    """Without a snapshot, it gets a new git directory."""
+    """Recreate a work tree's git directory from a snapshot, or create a new one if there is no snapshot."""
     if saved:
-        os.makedirs(folder := git_dir(repo, work_tree.name))
+        folder = git_dir(repo, work_tree.name)
+        os.makedirs(folder)
         _unpack(saved, folder)
         Path(folder, "commondir").write_text(COMMON_DIR)
         return
     register(repo, work_tree)
     with opened(repo, work_tree.name, work_tree.top) as inner:
-        overlook(inner, [path for path in inner.names("ls-files", "-z", "--deleted") if inner.hidden(path)])
+        mark_skip_worktree(inner, [path for path in inner.names("ls-files", "-z", "--deleted") if inner.hidden(path)])
 
 
 def refresh_index(repo: Repository) -> None:

@@ -1,4 +1,4 @@
-"""Reading a reflog, and writing one anew. Its text is that of git's own file, also in a repository with a reftable."""
+"""Reading and rewriting reflogs. The text has the format of git's own file, even in a repository with a reftable."""
 
 import os
 import re
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 def parse(log: str) -> list[Entry]:
-    """The oldest first. Like git, it passes over a damaged line."""
+    """Return a reflog's entries, the oldest first. Damaged lines are skipped, as in git."""
     lines = os.fsdecode(log.encode(_ANY_BYTES)).split("\n")
     return [Entry(*found.groups()) for line in lines if (found := _LINE.fullmatch(line))]
 
@@ -41,12 +41,13 @@ def _path(repo: Repository, ref: str) -> Path:
 
 
 def read(repo: Repository, ref: str) -> str:
-    """Nothing if the ref has none."""
-    if not progress.has(repo, "reftable"):
+    """Return a ref's reflog, or "" if it has none."""
+    if not progress.has_file(repo, "reftable"):
         path = _path(repo, ref)
         return path.read_bytes().decode(_ANY_BYTES) if path.is_file() else ""
-    said = repo.run("log", "--walk-reflogs", "-z", "--date=raw", _FIELDS, "--end-of-options", ref, "--", codes=(0, 128))
-    fields = iter(os.fsdecode(said).split("\0"))
+    options = ("--walk-reflogs", "-z", "--date=raw", _FIELDS)
+    output = repo.run("log", *options, "--end-of-options", ref, "--", codes=(0, 128))
+    fields = iter(os.fsdecode(output).split("\0"))
     entries = [
         Entry("", commit, name, email, selector.rpartition("{")[2].removesuffix("}"), message)
         for commit, name, email, selector, message in zip(fields, fields, fields, fields, fields, strict=False)
@@ -59,7 +60,7 @@ def ids(log: str) -> set[str]:
 
 
 def chained(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Each starts where the one before it ended."""
+    """Yield the entries with each `old` id set to the previous entry's `new` id."""
     previous = ""
     for entry in entries:
         yield entry._replace(old=previous or "0" * len(entry.new))
@@ -67,7 +68,10 @@ def chained(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 
 def without(missing: Collection[str], log: str) -> list[Entry]:
-    """An entry that led to a missing commit goes. One that led away from it follows the last that stays."""
+    """Return a reflog's entries, except those that lead to a missing commit or delete the ref.
+
+    An entry that starts at a missing commit is made to start where the last kept entry ends.
+    """
     kept: list[Entry] = []
     for entry in parse(log):
         if entry.new in missing or not entry.new.strip("0"):
@@ -79,8 +83,8 @@ def without(missing: Collection[str], log: str) -> list[Entry]:
 
 
 def write(repo: Repository, ref: str, entries: Sequence[Entry]) -> None:
-    """In place of the reflog that the ref has. The ref is set to where the last entry leads."""
-    if progress.has(repo, "reftable"):
+    """Replace a ref's reflog, and point the ref at the last entry's commit."""
+    if progress.has_file(repo, "reftable"):
         _replay(repo, ref, entries)
         return
     repo.run("update-ref", "--no-deref", "--create-reflog", ref, entries[-1].new)
@@ -90,7 +94,10 @@ def write(repo: Repository, ref: str, entries: Sequence[Entry]) -> None:
 
 
 def _replay(repo: Repository, ref: str, entries: Sequence[Entry]) -> None:
-    """Git writes no entry for a ref that does not move. So two equal stashes get a spacer, which then goes."""
+    """Write a reflog by moving the ref once for each entry, since a reftable cannot be edited directly.
+
+    Git logs nothing if the ref does not move. So a temporary entry is put between two equal stashes.
+    """
     update = ("update-ref", "--no-deref", "--create-reflog")
     repo.run("update-ref", "--no-deref", "-d", ref)
     previous = ""
@@ -99,7 +106,8 @@ def _replay(repo: Repository, ref: str, entries: Sequence[Entry]) -> None:
         if is_repeated:
             repo.run(*update, ref, f"{entry.new}^")
         with repo.as_committer(entry.name, entry.email, entry.date):
-            repo.run(*update, *(("-m", entry.message) if entry.message else ()), ref, entry.new)
+            message = ("-m", entry.message) if entry.message else ()
+            repo.run(*update, *message, ref, entry.new)
         if is_repeated:
             repo.run("reflog", "delete", "--rewrite", f"{ref}@{{1}}")
         previous = entry.new

@@ -1,4 +1,4 @@
-"""Giving a repository the values that `state` reads. It is done in a copy, so a failure does no harm."""
+"""Writing the values that `state` reads back into a repository. This works in a copy, so a failure does no harm."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ Logs = Mapping[str, Sequence[reflogs.Entry]]  # by key
 
 
 def write(repo: Repository, wanted: Values, git_dirs: Mapping[str, linked.Snapshot], logs: Logs) -> dict[str, str]:
-    """As much as git can do. Gives each key that it could not write, with the cause."""
+    """Write as many of the values as possible. Returns each key that could not be written, with the cause."""
     failed: dict[str, str] = {}
 
     def attempt(keys: list[str], step: Callable[[], None]) -> None:
@@ -31,7 +31,11 @@ def write(repo: Repository, wanted: Values, git_dirs: Mapping[str, linked.Snapsh
             failed.update(dict.fromkeys(keys, str(error.strerror)))
 
     def rank(key: str) -> int:
-        """Deletions make room for a name, as `feature/x` does for `feature`. HEAD never waits on a deleted branch."""
+        """Order the writes. Deletions come before other refs, since `feature/x` must go to make room for `feature`.
+
+        HEAD comes last if its branch is being written, and otherwise first, so that it never points at a deleted
+        branch.
+        """
         if key == HEAD:
             return 3 if wanted.get(wanted[HEAD]) else 0
         return 2 if wanted[key] else 1
@@ -73,7 +77,7 @@ def _write_file(repo: Repository, name: str, value: str) -> None:
     path.unlink(missing_ok=True)
     if value:
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(os.fsencode(value[1:]))
+        path.write_bytes(os.fsencode(value[1:]))  # without the "=" that `state.read` puts first
 
 
 def _remove_finished_folders(repo: Repository) -> None:
@@ -83,8 +87,8 @@ def _remove_finished_folders(repo: Repository) -> None:
 
 
 def _write_index(repo: Repository, entries: Values) -> None:
-    nothing = "0" * len(repo.empty_tree())
-    records = [f"0 {nothing}\t{path}" for path in entries]
+    null_id = "0" * len(repo.empty_tree())
+    records = [f"0 {null_id}\t{path}" for path in entries]
     intended = {path: value.split(" ")[1] for path, value in entries.items() if value.startswith(INTENDED)}
     for path, value in entries.items():
         if path not in intended:
@@ -98,7 +102,7 @@ def _write_index(repo: Repository, entries: Values) -> None:
 
 
 def _intend_to_add(repo: Repository, modes: dict[str, str]) -> None:
-    """Only `git add` makes such entries. It gets stand-ins, since the files may have gone."""
+    """Create intent-to-add entries. Only `git add` can. It gets empty files, since the real ones may be gone."""
     with tempfile.TemporaryDirectory(prefix="stockade-git-") as folder:
         for name, mode in modes.items():
             path = Path(folder, name)

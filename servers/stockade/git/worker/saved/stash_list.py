@@ -25,7 +25,7 @@ def _line(entry: reflogs.Entry) -> str:
 
 
 def read(repo: Repository, newest: str) -> str:
-    """`refs/stash` still holds the `newest` stash when its reflog has expired. That one then has no message."""
+    """Return the list of stashes. If its reflog entry has expired, the `newest` stash is listed without a message."""
     found = [_line(entry) for entry in reversed(reflogs.without((), reflogs.read(repo, reflogs.STASH)))]
     if not found or commit_of(found[0]) != newest:
         found.insert(0, f"{newest} ")
@@ -33,7 +33,7 @@ def read(repo: Repository, newest: str) -> str:
 
 
 def _matches(first: list[str], second: list[str]) -> dict[int, int]:
-    """For the stashes that both lists have: the place in the first, and that in the second."""
+    """Map the position in `first` to the position in `second`, for each stash that both lists have."""
     blocks = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
     found = {block.a + step: block.b + step for block in blocks for step in range(block.size)}
     taken = set(found.values())
@@ -49,15 +49,16 @@ def _matches(first: list[str], second: list[str]) -> dict[int, int]:
 
 
 def only_in(value: str, other: str) -> list[str]:
-    """The stashes that the other list lacks. One that is listed twice counts twice."""
+    """Return the stashes in `value` that `other` lacks. A stash that is listed twice counts twice."""
     shared = _matches(lines(value), lines(other))
     return [line for place, line in enumerate(lines(value)) if place not in shared]
 
 
 def taken_back(before: str, after: str, current: str, keeping: Collection[str] = ()) -> str:
-    """The current list without what a change added, and with what it dropped right above its older neighbour.
+    """Return the `current` list with the change from `before` to `after` undone.
 
-    What it added stays if its commit is in `keeping`.
+    A stash that the change added is removed, unless its commit is in `keeping`. A stash that it dropped is put back
+    right above its older neighbour.
     """
     if current == after and not keeping:
         return before
@@ -88,7 +89,7 @@ def taken_back(before: str, after: str, current: str, keeping: Collection[str] =
 
 
 def write(repo: Repository, value: str, earlier_log: Sequence[reflogs.Entry]) -> None:
-    """A stash keeps the author and date that the reflog has for it, or had. Otherwise it gets those of its commit."""
+    """Replace the list of stashes. Each keeps the author and date of its reflog entry, or else gets its commit's."""
     if not value:
         repo.run("update-ref", "--no-deref", "-d", reflogs.STASH)
         return
@@ -105,6 +106,6 @@ def write(repo: Repository, value: str, earlier_log: Sequence[reflogs.Entry]) ->
 
 def _from_commit(repo: Repository, line: str) -> reflogs.Entry:
     commit, _, message = line.partition(" ")
-    said = repo.run("log", "-1", "-z", "--date=raw", "--format=%cn%x00%ce%x00%cd", "--end-of-options", commit, "--")
-    name, email, date = os.fsdecode(said).split("\0")[:3]
+    output = repo.run("log", "-1", "-z", "--date=raw", "--format=%cn%x00%ce%x00%cd", "--end-of-options", commit, "--")
+    name, email, date = os.fsdecode(output).split("\0")[:3]
     return reflogs.Entry("", commit, name, email, date, message)

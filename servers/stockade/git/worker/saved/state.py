@@ -1,4 +1,4 @@
-"""A repository's HEAD, refs, index, stash, work trees and unfinished business, as keys and values that can be put back.
+"""A repository's HEAD, refs, index, stash, work trees and unfinished operations, as keys and values to restore.
 
 Remote-tracking branches are left out: they say what is on the remote.
 """
@@ -51,7 +51,7 @@ _ID_IN_STEP = re.compile(
 )
 _SETTINGS_WITH_PATHS = ("core.excludesfile", "core.attributesfile")
 
-Values = dict[str, str]  # a key that is missing, or has "", stands for nothing
+Values = dict[str, str]  # a missing key and a value of "" both mean that the thing does not exist
 
 
 class GitChange(Struct, frozen=True):
@@ -59,12 +59,12 @@ class GitChange(Struct, frozen=True):
     settings: Settings
     before: Values  # only the keys that differ
     after: Values
-    head: str = ""  # as the change left it
-    tip: str = ""  # of that branch
-    git_dirs: dict[str, linked.Snapshot] = {}  # of the work trees that it removed or brought back, by key
-    reflogs: dict[str, str] = {}  # as they were before it deleted or rewrote them, by key
-    earlier_tip: str | None = None  # of the branch that was checked out before; older records do not say
-    applied_stash: str = ""  # the commit of the stash whose edits it put into the work tree
+    head: str = ""  # HEAD's value after the change
+    tip: str = ""  # the commit of HEAD's branch after the change
+    git_dirs: dict[str, linked.Snapshot] = {}  # by key, for work trees that the change removed or brought back
+    reflogs: dict[str, str] = {}  # by key, the reflogs that the change deleted or rewrote, as they were before
+    earlier_tip: str | None = None  # the commit of the branch that was checked out before; None in older records
+    applied_stash: str = ""  # the commit of the stash that the change applied to the work tree
     shallow: tuple[str, ...] = ()  # where a shallow clone's history ended, if the change made objects unreachable
 
 
@@ -80,17 +80,17 @@ def change_between(top: str, settings: Settings, before: Values, after: Values) 
 
 
 def deleted(after: Values) -> list[str]:
-    """The refs that a change removes."""
+    """Return the refs that a change removes."""
     return [key for key, value in after.items() if key.startswith(REF) and not value]
 
 
 def deletes_a_ref(after: Values) -> bool:
-    """The last stash takes `refs/stash` with it."""
+    """Return whether a change removes a ref. Dropping the last stash removes `refs/stash`."""
     return bool(deleted(after)) or after.get(STASH) == ""
 
 
 def relocated(change: GitChange, new_name: Callable[[str], str]) -> GitChange:
-    """The record with each absolute path in it passed through `new_name`."""
+    """Return the record with each absolute path in it passed through `new_name`."""
 
     def moved(values: Values) -> Values:
         found = dict(values)
@@ -128,14 +128,16 @@ def read(repo: Repository) -> Values:
     values |= _read_index(repo)
     for name in _progress_files(repo):
         if os.path.isfile(path := join(repo.layout.git_dir, name)):
-            values[FILE + name] = f"={os.fsdecode(Path(path).read_bytes())}"  # it can be empty
+            values[FILE + name] = f"={os.fsdecode(Path(path).read_bytes())}"  # "=" tells an empty file from none
     values |= {PSEUDO_REF + name: commit for name in _PSEUDO_REFS if (commit := progress.pseudo_ref(repo, name))}
-    for each in linked.work_trees(repo)[1:] if linked.tops(repo) else ():
-        values[WORK_TREE + each.name] = "\0".join((each.top, each.branch, each.commit))
+    if linked.tops(repo):
+        for each in linked.work_trees(repo)[1:]:
+            values[WORK_TREE + each.name] = "\0".join((each.top, each.branch, each.commit))
     return values
 
 
 def _read_index(repo: Repository) -> Values:
+    """Return the index. A path's value has a line `MARK MODE ID STAGE` for each of its stages."""
     values: Values = {}
     empty = []
     for entry in repo.names("ls-files", "-z", "--stage", "-v"):
@@ -154,11 +156,12 @@ def _read_index(repo: Repository) -> Values:
 
 
 def own_values(values: Values) -> Values:
+    """Return the values that belong to one work tree alone."""
     return {key: value for key, value in values.items() if value and not is_shared(key)}
 
 
 def when_registered(repo: Repository, tree: linked.WorkTree, saved: linked.Snapshot | None) -> Values:
-    """The own values of a work tree that has just been added or brought back."""
+    """Return the `own_values` that a work tree has right after it is added or brought back."""
     if saved:
         with linked.previewed(repo, tree.top, saved) as inner:
             return own_values(read(inner))
@@ -171,27 +174,27 @@ def when_registered(repo: Repository, tree: linked.WorkTree, saved: linked.Snaps
 
 
 def staged(values: Values) -> Values:
-    """The index, less its marks."""
+    """Return the index's values without their leading marks."""
     return {key: value[1:] for key, value in values.items() if value and key.startswith(INDEX)}
 
 
 def marks(values: Values) -> dict[str, str]:
-    """Each tracked path, with its mark as `ls-files -v` shows it."""
+    """Return each tracked path, with its mark as `ls-files -v` shows it."""
     return {key.removeprefix(INDEX): value[0] for key, value in values.items() if value and key.startswith(INDEX)}
 
 
 def version(values: Values, path: str) -> str:
-    """The mode and the id that the index has for a path, or nothing. A conflict gives each of its sides."""
+    """Return the mode and the id that the index has for a path, or "". For a conflict, each side is included."""
     return values.get(INDEX + path, "")[2:].removesuffix(" 0\n")
 
 
 def restaged(before: Values, after: Values) -> set[str]:
-    """The paths that differ in the index, other than by their marks."""
+    """Return the paths that differ in the index, other than by their marks."""
     return {key.removeprefix(INDEX) for key, _ in staged(before).items() ^ staged(after).items()}
 
 
 def tip(values: Values) -> str:
-    """The commit of HEAD, or nothing."""
+    """Return the commit of HEAD, or "" if its branch has no commits."""
     value = values[HEAD]
     while value.startswith(REF):
         value = values.get(value, "")
@@ -203,7 +206,7 @@ def _progress_files(repo: Repository) -> Iterator[str]:
     for folder in STEP_FOLDERS:
         with suppress(FileNotFoundError):
             names = os.listdir(join(repo.layout.git_dir, folder))
-            yield from (f"{folder}/{name}" for name in names if name != "patch")  # that one is only to be looked at
+            yield from (f"{folder}/{name}" for name in names if name != "patch")  # git never reads `patch` back
 
 
 def work_tree(key: str, value: str) -> linked.WorkTree:
@@ -211,12 +214,12 @@ def work_tree(key: str, value: str) -> linked.WorkTree:
 
 
 def is_shared(key: str) -> bool:
-    """By all work trees of a repository."""
+    """Return whether all work trees of a repository share this key."""
     return key == STASH or (key.startswith((REF, WORK_TREE)) and not key.startswith(_REWRITTEN))
 
 
 def without_others_work_trees(now: Values, before: Values, written: Collection[str]) -> Values:
-    """A work tree that came or went is a call's own doing only if the call wrote its folder."""
+    """Return `now` as if no one else had added or removed a work tree. The call's own have their tops in `written`."""
     values = dict(now)
     for key in now.keys() ^ before.keys():
         if key.startswith(WORK_TREE) and work_tree(key, now.get(key) or before[key]).top not in written:
@@ -225,7 +228,7 @@ def without_others_work_trees(now: Values, before: Values, written: Collection[s
 
 
 def objects_in(key: str, value: str) -> list[str]:
-    """The ids that a value names. A list of steps may have short ones."""
+    """Return the object ids that a value names. Those from a list of steps may be abbreviated."""
     if not value or value.startswith(REF):
         return []
     if key.startswith(INDEX):
@@ -242,7 +245,7 @@ def objects_in(key: str, value: str) -> list[str]:
 
 
 def anchors(values: Values) -> set[str]:
-    """The ids that branches, tags and each HEAD keep from `git gc`. A stash does not count, since it can expire."""
+    """Return the ids that branches, tags and each HEAD keep from `git gc`. A stash does not count: it can expire."""
     keys = (key for key in values if key == HEAD or (key != STASH and is_shared(key)))
     return {name for key in keys for name in objects_in(key, values[key])}
 

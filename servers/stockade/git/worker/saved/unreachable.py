@@ -14,18 +14,18 @@ from stockade.git.worker.saved.state import GitChange, Values
 
 _ANY_MAY_BE_MISSING = "--missing=allow-any"  # what a partial clone lacks is neither fetched nor kept
 _PACK = ("pack-objects", "--stdout", "--quiet", "--delta-base-offset", "--no-use-bitmap-index")
-_HEADER = 12  # bytes of a pack, of which the last four count its objects
+_HEADER_BYTES = 12  # the size of a pack's header, whose last four bytes count its objects
 _MAX_PATHSPECS = 100
 _OWN_REFS = ("refs/worktree", "refs/bisect")
 
 
 def span(tips: Iterable[str], ends: Iterable[str]) -> bytes:
-    """As git reads revisions from its input."""
+    """Format a range of revisions for git's `--stdin`."""
     return "".join([*(f"{tip}\n" for tip in tips), *(f"^{end}\n" for end in ends)]).encode()
 
 
 def incomplete(repo: Repository, tips: Sequence[str], ends: Collection[str], options: Sequence[str]) -> set[str]:
-    """The tips from which git cannot walk to the ends, or to the first commit."""
+    """Return the tips from which git cannot walk to the ends, or to the first commit, because objects are missing."""
     if not tips:
         return set()
     repo.run("rev-list", "--objects", "--quiet", *options, "--stdin", stdin=span(tips, ends), codes=(0, 1, 128))
@@ -38,10 +38,11 @@ def incomplete(repo: Repository, tips: Sequence[str], ends: Collection[str], opt
 
 
 def keep(repo: Repository, change: GitChange, before: Values, after: Values, target: str) -> GitChange:
-    """Writes a pack to `target`, unless nothing has become unreachable. Gives the record that goes with it."""
+    """Pack the objects that the change made unreachable into `target`, if any. Returns the updated record."""
     anchors = state.anchors(after)
     earlier_tip = state.tip(before)
-    # A commit that stays vouches for its files, which saves a look at each replaced entry of the index.
+    # The files of a commit that stays reachable need no packing. Excluding its tree saves checking each replaced entry
+    # of the index.
     trees = {f"{tip}^{{tree}}" for tip in (earlier_tip, state.tip(after)) if tip in anchors}
     tips: set[str] = set()
     for key, value in change.before.items():
@@ -70,7 +71,10 @@ def shallow_commits(repo: Repository) -> tuple[str, ...]:
 
 
 def _listed_despite_gaps(repo: Repository, tips: Iterable[str], ends: Collection[str]) -> bytes:
-    """Objects can have been missing before the change: a tree in a partial clone, or a commit that a reflog names."""
+    """List the objects to pack, skipping the tips whose history is incomplete.
+
+    Objects can have been missing before the change: a tree in a partial clone, or a commit that a reflog names.
+    """
     present = repo.present(tips)
     present = sorted(set(present) - repo.missing_objects(present))
     whole = set(present) - incomplete(repo, present, ends, [_ANY_MAY_BE_MISSING])
@@ -78,10 +82,10 @@ def _listed_despite_gaps(repo: Repository, tips: Iterable[str], ends: Collection
 
 
 def _pack(repo: Repository, target: str, contents: bytes, *options: str) -> bool:
-    """False if the pack would be empty."""
+    """Write a pack to `target`. Returns False, and writes nothing, if the pack would be empty."""
     Path(target).unlink(missing_ok=True)
     with repo.stream(*_PACK, *options, stdin=contents) as out:
-        header = out.read(_HEADER)
+        header = out.read(_HEADER_BYTES)
         if not any(header[-4:]):
             out.read()
             return False
@@ -96,17 +100,18 @@ def _blobs(values: Values) -> set[str]:
 
 
 def _uncommitted_blobs(repo: Repository, values: Values, commit: str) -> set[str]:
-    """Those of the index entries that the commit does not have."""
+    """Return the blobs of the index entries in `values` that the commit does not have."""
     blobs = _blobs(values)
     if not blobs or not commit:
         return blobs
     paths = [key.removeprefix(state.INDEX) for key in values if key.startswith(state.INDEX)]
-    entries = repo.names("ls-tree", "-r", "-z", commit, "--", *(literal(paths) if len(paths) <= _MAX_PATHSPECS else ()))
+    spec = literal(paths) if len(paths) <= _MAX_PATHSPECS else []
+    entries = repo.names("ls-tree", "-r", "-z", commit, "--", *spec)
     return blobs - {entry.partition("\t")[0].split(" ")[2] for entry in entries}
 
 
 def of_work_tree(repo: Repository, top: str, saved: linked.Snapshot) -> set[str]:
-    """The ids in a work tree's own git directory: its HEAD and reflog, its own refs, and what is only in its index."""
+    """Return the ids that only a work tree's git directory keeps: its HEAD, reflog, own refs and staged blobs."""
     with linked.previewed(repo, top, saved) as inner:
         values = state.read(inner)
         own = state.own_values(values)

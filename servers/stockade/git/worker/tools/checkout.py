@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import disk, progress, published, stored_secrets, submodules
-from stockade.git.worker.conflicts import shown
-from stockade.git.worker.guard import Differences, differences, from_head
+from stockade.git.worker.conflicts import list_visible
+from stockade.git.worker.guard import Differences, differences, paths_differing_from_head
 from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.repository import Repository, listed, literal, nul_list
 
@@ -19,26 +19,27 @@ def git_checkout(repo: Repository, arguments: a.OneBranch) -> Effect:
         name = repo.branch() or name
     if not name.startswith("-") and repo.has_ref(f"refs/heads/{name}"):
         commit = repo.commit(f"refs/heads/{name}")
-        how = ["--no-guess", "--end-of-options", name]
-    elif not repo.find_commit(name) and len(tracked := on_remotes(repo, name)) == 1:
+        options = ["--no-guess", "--end-of-options", name]
+    elif not repo.find_commit(name) and len(tracked := remote_branch_commits(repo, name)) == 1:
         commit = tracked[0]
-        how = ["--no-track", f"--create={name}", commit]
+        options = ["--no-track", f"--create={name}", commit]
     else:
         commit = repo.commit(name)
-        how = ["--detach", commit]
-    progress.require_none(repo)
+        options = ["--detach", commit]
+    progress.require_none_under_way(repo)
     repo.intent = Intent(f"a checkout of '{name}'", [commit], incoming=Incoming(commit))
 
     def effect() -> Reply:
-        repo.run("switch", "-q", *how)
+        repo.run("switch", "-q", *options)
         return Reply(
-            f"HEAD is now detached at {commit[:7]}" if how[0] == "--detach" else f"Switched to branch '{name}'"
+            f"HEAD is now detached at {commit[:7]}" if options[0] == "--detach" else f"Switched to branch '{name}'"
         )
 
     return effect
 
 
-def on_remotes(repo: Repository, name: str) -> list[str]:
+def remote_branch_commits(repo: Repository, name: str) -> list[str]:
+    """Return the commit of each remote-tracking branch with this name."""
     rows = (row.split() for row in repo.line("for-each-ref", "refs/remotes").splitlines())
     return [commit for commit, _, ref in rows if ref.split("/", 3)[3:] == [name]]
 
@@ -58,7 +59,7 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
     if not paths:
         return Reply("Nothing was restored: no tracked file there differs from the source.")
     blobs = stored_secrets.differing(repo, *sides, "--", *literal(named))
-    stored_secrets.note(repo, blobs, [source], staged=not source)
+    stored_secrets.note_moved(repo, blobs, [source], staged=not source)
     if arguments.staged:
         repo.intent = Intent("changing what is staged", [source], concerns=paths, takes_whole_commits=False)
     else:
@@ -66,17 +67,17 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
 
     def effect() -> Reply:
         _restore(repo, paths, source, staged=arguments.staged)
-        return Reply(f"Restored {shown(repo, paths)}")
+        return Reply(f"Restored {list_visible(repo, paths)}")
 
     return effect
 
 
 def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool) -> None:
-    """`git restore` takes a time that grows with the square of their number."""
+    """Restore the paths with plumbing commands, since `git restore` takes time quadratic in the number of paths."""
     if staged:
-        nothing = "0" * len(source)
+        null_id = "0" * len(source)
         in_source = (entry.partition("\t") for entry in repo.names("ls-tree", "-r", "-z", source))
-        records = [f"0 {nothing}\t{path}" for path in paths]
+        records = [f"0 {null_id}\t{path}" for path in paths]
         records += [f"{about}\t{path}" for about, _, path in in_source if path in paths]
         repo.run("update-index", "--replace", "-z", "--index-info", stdin=nul_list(records))
         return
@@ -85,12 +86,14 @@ def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool)
             raise Failure(f"These have conflicts: {listed(unmerged)}. Name a `source`, such as HEAD.")
         repo.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=nul_list(paths))
         return
-    for path in sorted((path for path, how in paths.items() if how == "A"), reverse=True):  # the source lacks these
+    for path in sorted(
+        (path for path, status in paths.items() if status == "A"), reverse=True
+    ):  # the source lacks these
         disk.remove_with_empty_folders(repo, path)
     repo.will_check_out = source, paths
     with repo.scratch_index():
         repo.run("read-tree", "--reset", source)
-        present = [path for path, how in paths.items() if how != "A"]
+        present = [path for path, status in paths.items() if status != "A"]
         repo.run("checkout-index", "--force", "-z", "--stdin", stdin=nul_list(present))
 
 
@@ -114,20 +117,24 @@ def _unstage(repo: Repository, named: Sequence[str]) -> Effect:
         if named and not staged:
             return Reply("Nothing was unstaged: no change is staged there.")
         repo.run("reset", "-q", "--", *literal(named or [""]))  # with a path, a merge in progress stays so
-        notice = _STILL_MERGING if progress.has(repo, "MERGE_HEAD") else ""
-        return Reply(f"Unstaged {shown(repo, staged)}" if named else "All staged changes reset", notice)
+        notice = _STILL_MERGING if progress.has_file(repo, "MERGE_HEAD") else ""
+        return Reply(f"Unstaged {list_visible(repo, staged)}" if named else "All staged changes reset", notice)
 
     return effect
 
 
 def _move_branch(repo: Repository, target: str, mode: str) -> Effect:
-    """The work tree stays. But the next commit would put a guarded file, as it is now, on top of another history."""
+    """Move the branch, and leave the work tree alone.
+
+    Guarded files that differ in the target are still asked about, since the next commit would put their present content
+    on top of another history.
+    """
     commit = repo.commit(target)
     head = repo.commit("HEAD")
     if commit != head:
-        progress.require_none(repo)
+        progress.require_none_under_way(repo)
     published.require_unpublished(repo, head, f"^{commit}")
-    repo.intent = Intent(f"a reset to '{target}'", [commit, head], concerns=from_head(repo, commit))
+    repo.intent = Intent(f"a reset to '{target}'", [commit, head], concerns=paths_differing_from_head(repo, commit))
 
     def effect() -> Reply:
         repo.run("reset", "-q", f"--{mode}", commit, "--")

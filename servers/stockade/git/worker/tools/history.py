@@ -10,7 +10,15 @@ from stockade.calls.tool import Cut, Denied, Failure, Reply, require
 from stockade.git import arguments as a
 from stockade.git.worker import stored_secrets
 from stockade.git.worker.repository import Repository, literal, no_commit, text
-from stockade.git.worker.tools.diffs import Change, changed, guarded_diff, hidden_among, next_field, span, stat_lines
+from stockade.git.worker.tools.diffs import (
+    Change,
+    guarded_diff,
+    hidden_among,
+    next_field,
+    read_changes,
+    resolve_range,
+    stat_lines,
+)
 from stockade.git.worker.tools.status import bounded
 from stockade.guards.secret_files import check_for
 from stockade_policy.decision import deny
@@ -19,7 +27,8 @@ from stockade_policy.paths import join
 _LOG = ("log", "--no-ext-diff", "--no-textconv", "--encoding=UTF-8", "-z")
 _REV_PATH = re.compile(r"((?:[^:{]|\{[^}]*\})+):(.*)", re.DOTALL)
 _FROM_HEAD = ("--ignore-missing", "HEAD")
-_LEAST_CHARS = 100  # of one commit in a log
+_MIN_COMMIT_CHARS = 100  # a lower bound on what one commit takes up in a log
+_BINARY_CHECK_CHARS = 8000  # as in git, a file is binary if it has a NUL this near its start
 
 
 def _filters(arguments: a.Log) -> list[str]:
@@ -32,45 +41,51 @@ def _filters(arguments: a.Log) -> list[str]:
     return [f"--{name}={value}" for name, value in options.items() if value]
 
 
-def _with_text(repo: Repository, arguments: a.Log, choice: list[str]) -> list[str]:
-    """A match in a hidden file does not count, or its content could be guessed letter by letter."""
-    wanted = arguments.skip + min(arguments.max_count, repo.room // _LEAST_CHARS + 1)
+def _pickaxe_commits(repo: Repository, arguments: a.Log, selection: list[str]) -> list[str]:
+    """Return the commits that add or remove the `pickaxe` text in a visible file.
+
+    A match in a hidden file does not count, or the model could guess its content letter by letter.
+    """
+    wanted = arguments.skip + min(arguments.max_count, repo.room // _MIN_COMMIT_CHARS + 1)
     found: dict[str, None] = {}
-    repo.will_read.append(["--root", "--no-renames", *choice])
+    repo.will_read.append(["--root", "--no-renames", *selection])
     raw = ("--raw", "--no-abbrev", "--root", "--no-renames")
-    with repo.stream(*_LOG, "--format=%H", *raw, f"-S{arguments.pickaxe}", *choice) as out:
+    with repo.stream(*_LOG, "--format=%H", *raw, f"-S{arguments.pickaxe}", *selection) as out:
         commit = ""
         while len(found) < wanted and (field := next_field(out).strip()):
             if not field.startswith(":"):
                 commit = field
                 continue
-            change = Change(next_field(out), False, field)
-            if commit not in found and not hidden_among(
-                repo, [change], [commit] if arguments.revision else [], staged=False
-            ):
+            change = Change(path=next_field(out), in_conflict=False, record=field)
+            if commit in found:
+                continue
+            if not hidden_among(repo, [change], [commit] if arguments.revision else [], staged=False):
                 found[commit] = None
     return list(found)[arguments.skip :]
 
 
 def git_log(repo: Repository, arguments: a.Log) -> Reply:
     spec = ["--", *literal(map(repo.relative, arguments.paths))]
-    choice = [*_filters(arguments), *([span(repo, arguments.revision)] if arguments.revision else _FROM_HEAD), *spec]
+    revisions = [resolve_range(repo, arguments.revision)] if arguments.revision else _FROM_HEAD
+    selection = [*_filters(arguments), *revisions, *spec]
     if arguments.pickaxe:
-        choice = ["--no-walk=unsorted", *_with_text(repo, arguments, choice), "--"]
-        if len(choice) == 2:
+        matching = _pickaxe_commits(repo, arguments, selection)
+        if not matching:
             return Reply("Commit history:\n")
+        selection = ["--no-walk=unsorted", *matching, "--"]
     else:
-        choice = [f"--max-count={arguments.max_count}", f"--skip={arguments.skip}", *choice]
-    said, cut = repo.head(*_LOG, "--format=%H%n%an%n%ai%n%B", *choice)
-    records = said.split("\0")
+        selection = [f"--max-count={arguments.max_count}", f"--skip={arguments.skip}", *selection]
+    output, cut = repo.head(*_LOG, "--format=%H%n%an%n%ai%n%B", *selection)
+    records = output.split("\0")
     if arguments.stat:
         commits = [record.partition("\n")[0] for record in records[:-1]]
         repo.will_read.append(["--no-walk", "--no-renames", "--diff-merges=first-parent", *commits, *spec])
+    # The last record is empty or cut short. It is used only if it is the only one, and its header is whole.
     records = records[:-1] or [record for record in records if record.count("\n") >= 3]
 
     def entry(record: str) -> str:
         commit, author, date, message = record.split("\n", 3)
-        date = f"{date[:19]}{date[20:23]}:{date[23:]}"
+        date = f"{date[:19]}{date[20:23]}:{date[23:]}"  # from `2024-01-15 14:30:25 +0100` to `...14:30:25+01:00`
         stat = ""
         if arguments.stat:
             numbers = ("--numstat", "--no-renames", "--diff-merges=first-parent", "--format=", "-1")
@@ -79,11 +94,11 @@ def git_log(repo: Repository, arguments: a.Log) -> Reply:
 
     heading = "Commit history:\n"
     shown, more = fit(map(entry, records), repo.room - len(heading))
-    how: Cut = "commits" if shown else "part"
+    cut_kind: Cut = "commits" if shown else "part"
     shown = shown or [entry(record)[: repo.room - len(heading)] for record in records[:1]]
     notice = f"Cut after {len(shown)} commits (limits.output_chars). Go on with skip: {arguments.skip + len(shown)}."
     log = heading + "\n".join(shown)
-    return Reply(log, notice, cut=how) if cut or more else Reply(log)
+    return Reply(log, notice, cut=cut_kind) if cut or more else Reply(log)
 
 
 def git_show(repo: Repository, arguments: a.Show) -> Reply:
@@ -95,17 +110,17 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
     with repo.stream(
         *header, *patch, "--no-abbrev", "--end-of-options", repo.only_commit(arguments.revision), "--"
     ) as out:
-        if not (said := next_field(out, 4 * repo.room)):
+        if not (output := next_field(out, 4 * repo.room)):
             raise no_commit(arguments.revision)
-        commit, parents, author, date, message = text(os.fsencode(said)).split("\n", 4)
+        commit, parents, author, date, message = text(os.fsencode(output)).split("\n", 4)
         indented = "".join(f"    {line}\n" for line in message.rstrip("\n").split("\n"))
         heading = f"commit {commit}\n{author}\n{date}\n\n{indented}\n"
         # Most commits hide nothing and fit, and then this one run of git is enough.
-        changes = list(changed(out)) if patch and len(heading) < repo.room and out.read(1) else []
+        changes = list(read_changes(out)) if patch and len(heading) < repo.room and out.read(1) else []
         if changes and not hidden_among(repo, changes, [] if arguments.revision == "HEAD" else [commit], staged=False):
-            said, cut = repo.take(out)
-            if not cut and len(heading + said) <= repo.room:
-                return bounded(repo, heading + said, False, "")
+            output, cut = repo.take(out)
+            if not cut and len(heading + output) <= repo.room:
+                return bounded(repo, heading + output, cut=False, advice="")
     sides = [parents.partition(" ")[0] or repo.empty_tree(), commit]
     return guarded_diff(repo, heading, sides, arguments.paths, a.Diff(repo_path=repo.top))
 
@@ -140,18 +155,19 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
         skipped = 0
         while skipped < offset and (piece := out.readline(1 << 16)):
             skipped += piece.endswith(b"\n")
-        said, cut = repo.take(out)
-    if "\0" in said[:8000]:
+        content, cut = repo.take(out)
+    if "\0" in content[:_BINARY_CHECK_CHARS]:
         return Reply(f"{one_line(path)} is a binary file of {repo.line('cat-file', '-s', name)} bytes.")
     if not cut:
-        return Reply(said)
-    said = said[: said.rfind("\n") + 1] or said
-    notice = f"Cut (limits.output_chars). Go on with offset: {offset + max(1, said.count(chr(10)))}."
-    return Reply(said, notice, cut="lines" if said.endswith("\n") else "part")
+        return Reply(content)
+    content = content[: content.rfind("\n") + 1] or content
+    line_count = max(1, content.count("\n"))
+    notice = f"Cut (limits.output_chars). Go on with offset: {offset + line_count}."
+    return Reply(content, notice, cut="lines" if content.endswith("\n") else "part")
 
 
 def require_no_linked_folder(repo: Repository, path: str) -> None:
-    """Unlike the other commands, blame reads the work tree through one."""
+    """Refuse a path below a symbolic link. Unlike other commands, blame would follow it and read the target."""
     folder = os.path.dirname(join(repo.top, path))
     if os.path.realpath(folder) != folder:
         raise Failure(f"{one_line(path)} lies beyond a symbolic link. Name its real path, or a revision.")
@@ -165,23 +181,25 @@ def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
     if arguments.start_line or arguments.end_line:
         lines.append(f"-L{arguments.start_line or 1},{arguments.end_line or ''}")
     revision = [repo.commit(arguments.revision)] if arguments.revision else []
-    for how in (["--full-history", "-m", "--no-renames"], ["--follow"]):
-        repo.will_read.append([*how, *revision, "--", *literal([path])])
+    for options in (["--full-history", "-m", "--no-renames"], ["--follow"]):
+        repo.will_read.append([*options, *revision, "--", *literal([path])])
     if revision:
         _require_no_secret(repo, revision[0], path)
-    said, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
-    return bounded(repo, said, cut, "Go on with start_line.", pages="blame")
+    output, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
+    return bounded(repo, output, cut, "Go on with start_line.", pages="blame")
 
 
 def git_branch(repo: Repository, arguments: a.Branches) -> Reply:
     words = {"local": [], "remote": ["--remotes"], "all": ["--all"]}[arguments.branch_type]
     for option, revision in (("--contains", arguments.contains), ("--no-contains", arguments.not_contains)):
-        words += [f"{option}={repo.commit(revision)}"] if revision else []
-    return bounded(repo, *repo.head("branch", "--list", *words), "Narrow the list with `contains`.")
+        if revision:
+            words.append(f"{option}={repo.commit(revision)}")
+    output, cut = repo.head("branch", "--list", *words)
+    return bounded(repo, output, cut, "Narrow the list with `contains`.")
 
 
 def commit_lines(repo: Repository, *span: str) -> str:
-    """Each of them, for a person who is asked about them."""
+    """List every commit of `span` on a line of its own, for a question to the person."""
     found = text(repo.run(*_LOG, "--format=%h %<(72,trunc)%s (%an)", *span, "--"))
     lines = [f"  {one_line(' '.join(line.split())[:200])}" for line in found.split("\0")[:-1]]
     return "\n".join(lines) or "  none"

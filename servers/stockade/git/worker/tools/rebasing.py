@@ -8,32 +8,35 @@ from stockade.git.worker import conflicts, disk, guard, progress, published
 from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools import merging
-from stockade.git.worker.tools.staging import require_signing
-from stockade.git.worker.tools.status import entries
+from stockade.git.worker.tools.staging import require_can_sign
+from stockade.git.worker.tools.status import status_entries
 
 MAX_COMMITS = 2000
 
 
 def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
-    """The commits after `upstream` are replayed. By default that is the new base itself."""
-    progress.require_none(repo)
+    """Replay the commits after `upstream` onto `name`. By default, `upstream` is `name` itself."""
+    progress.require_none_under_way(repo)
     onto = repo.commit(name)
     head = repo.commit("HEAD")
     name = one_line(name.removeprefix("refs/remotes/"))
     span = (head, f"^{upstream or onto}")
     rows = [row.split() for row in repo.line("rev-list", "--parents", *span, "--").splitlines()]
-    single = [row for row in rows if len(row) <= 2]
-    if head == onto or (single == rows and rows and rows[-1][1:] == [onto]):
+    non_merges = [row for row in rows if len(row) <= 2]
+    is_linear_on_top = bool(rows) and non_merges == rows and rows[-1][1:] == [onto]
+    if head == onto or is_linear_on_top:
         return Reply("Already up to date.")
-    if len(single) > MAX_COMMITS:
+    if len(non_merges) > MAX_COMMITS:
         raise Failure(f"This would replay over {MAX_COMMITS} commits. Check `onto`, or use git_merge.")
     published.require_unpublished(repo, *span)
-    if edited := [path for _, path in entries(repo, "-uno", "--ignore-submodules=all")]:
-        raise Failure(f"These have uncommitted changes: {conflicts.shown(repo, edited)}. Use git_commit or git_stash.")
-    if single:
-        require_signing(repo)
+    if edited := [path for _, path in status_entries(repo, "-uno", "--ignore-submodules=all")]:
+        raise Failure(
+            f"These have uncommitted changes: {conflicts.list_visible(repo, edited)}. Use git_commit or git_stash."
+        )
+    if non_merges:
+        require_can_sign(repo)
     repo.will_read.append(["--no-renames", *span, "--"])
-    replayed = [row[0] for row in single]
+    replayed = [row[0] for row in non_merges]
     hidden = guard.hidden_among_changes(repo, replayed, onto)
     repo.intent = Intent(f"a rebase onto '{name}'", [onto, *replayed], hidden, Incoming(onto))
 
@@ -44,17 +47,17 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
                 return stopped(repo)
         now = repo.commit("HEAD")
         replayed_hooks = () if now == onto else (*events.PICK, *events.REBASE_END)
-        hooks = events.occasion(*events.REBASE_START, *replayed_hooks)
+        hooks = events.reply_data(*events.REBASE_START, *replayed_hooks)
         return Reply(f"Rebased onto '{name}'. HEAD is now at {now}. It was at {head}.", data=hooks)
 
     return effect
 
 
 def stopped(repo: Repository) -> Reply:
-    said = repo.said
+    stderr = repo.said
     commit = progress.pseudo_ref(repo, "REBASE_HEAD")
     where = f"The rebase has stopped at {commit[:12]}. " if commit else ""
-    return conflicts.stopped(repo, said, where + conflicts.advice(repo))
+    return conflicts.conflict_reply(repo, stderr, where + conflicts.advice(repo))
 
 
 def git_rebase(repo: Repository, arguments: a.Rebase) -> Reply | Effect:
@@ -62,7 +65,7 @@ def git_rebase(repo: Repository, arguments: a.Rebase) -> Reply | Effect:
 
 
 def finish_pull(repo: Repository, arguments: a.Pull) -> Reply | Effect:
-    """The second half of a pull."""
+    """Do the second half of a pull: fast-forward to the fetched branch, or rebase onto it."""
     assert repo.job.remote
     remote = repo.job.remote.name
     branch = repo.branch()
@@ -73,5 +76,5 @@ def finish_pull(repo: Repository, arguments: a.Pull) -> Reply | Effect:
         raise Failure(f"Fetched {remote}, but it has no branch '{branch}' to pull.")
     if not arguments.rebase or not repo.find_commit("HEAD"):
         return merging.merge(repo, ref, ff_only=True)
-    # As git does: what the remote once had, and has since rewritten, is not replayed.
+    # As in git, commits that the remote once had and has since rewritten are not replayed.
     return _rebase(repo, ref, repo.line("merge-base", "--fork-point", ref, "HEAD", codes=(0, 1)))

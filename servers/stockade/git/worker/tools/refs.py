@@ -14,13 +14,14 @@ from stockade.git.worker.tools.status import bounded
 from stockade.guards import git_config
 from stockade_policy.decision import deny
 
-_READ_OTHERWISE = re.compile(r"[-+].*|(refs|heads|tags|remotes)/.*|@|[A-Z_]*HEAD|stash|[0-9a-fA-F]{40,}")
+# Names that git would read as an option, a refspec, another ref or an id.
+_AMBIGUOUS_NAME = re.compile(r"[-+].*|(refs|heads|tags|remotes)/.*|@|[A-Z_]*HEAD|stash|[0-9a-fA-F]{40,}")
 
 
 def git_create_branch(repo: Repository, arguments: a.CreateBranch) -> Effect:
     name = arguments.branch_name
     base = arguments.base_branch or repo.branch() or "HEAD"
-    branch_ref(repo, name)
+    branch_ref(repo, name)  # raises if the name is not allowed
     commit = repo.commit(arguments.base_branch or "HEAD")
     repo.intent = Intent(f"a branch at '{base}'", [commit])
 
@@ -62,16 +63,16 @@ def git_delete_branch(repo: Repository, arguments: a.OneBranch) -> Effect:
 def git_tag(repo: Repository, arguments: a.Tag) -> Reply | Effect:
     name = arguments.name
     if arguments.action == "list":
-        said, cut = repo.head("tag", "--list", "--sort=-version:refname", "--end-of-options", name or "*")
-        return bounded(repo, said or "There are no such tags.", cut, "Narrow the list with a glob as `name`.")
+        output, cut = repo.head("tag", "--list", "--sort=-version:refname", "--end-of-options", name or "*")
+        return bounded(repo, output or "There are no such tags.", cut, "Narrow the list with a glob as `name`.")
     repo.run("check-ref-format", f"refs/tags/{name}", codes=(0, 1))
-    if repo.code or _READ_OTHERWISE.fullmatch(name):
+    if repo.code or _AMBIGUOUS_NAME.fullmatch(name):
         raise Failure(f"'{one_line(name)}' is not a valid tag name. Give a plain `name`, such as v1.2.0.")
     return _create_tag(repo, arguments) if arguments.action == "create" else _delete_tag(repo, name)
 
 
 def _require_no_shadow(repo: Repository, name: str) -> None:
-    """Git takes a name for a tag before it takes it for a branch or an id, in the user's own commands too."""
+    """Refuse a tag that would shadow a branch or a commit. Git prefers the tag, in the user's own commands too."""
     if repo.has_ref(f"refs/tags/{name}"):
         raise Failure(f"The tag '{one_line(name)}' exists already.")
     first, _, rest = name.partition("/")
@@ -86,7 +87,7 @@ def _create_tag(repo: Repository, arguments: a.Tag) -> Effect:
     _require_no_shadow(repo, name)
     commit = repo.commit(arguments.revision or "HEAD")
     repo.intent = Intent(f"a tag at '{arguments.revision or 'HEAD'}'", [commit])
-    # A message implies --annotate. Spelt out, that would override tag.forceSignAnnotated.
+    # A message implies --annotate. Passing that option explicitly would override tag.forceSignAnnotated.
     options = ["--cleanup=whitespace", "--file=-"] if arguments.message else ["--no-sign"]
 
     def effect() -> Reply:

@@ -1,4 +1,4 @@
-"""`git_sequence`: going on with, or giving up, what has stopped halfway. The user may have started it."""
+"""`git_sequence`: continuing or aborting an operation that has stopped halfway. The user may have started it."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.progress import REBASE, SEQUENCER
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools import rebasing
-from stockade.git.worker.tools.staging import git_commit, require_signing
+from stockade.git.worker.tools.staging import git_commit, require_can_sign
 
 
 def git_sequence(repo: Repository, arguments: a.Sequence) -> Effect:
@@ -20,20 +20,20 @@ def git_sequence(repo: Repository, arguments: a.Sequence) -> Effect:
     kind = progress.under_way(repo)
     if kind == "am":
         raise Failure("The user's `git am`, or a rebase by patches, is under way. They can end it with their own git.")
-    if not kind and not progress.has(repo, "SQUASH_MSG"):
+    if not kind and not progress.has_file(repo, "SQUASH_MSG"):
         raise Failure("No rebase, cherry-pick, revert or merge is under way.")
     submodules.disable_filters(repo)
     if action == "abort":
         return _abort(repo, kind)
     if kind not in ("", "merge"):
-        return _go_on(repo, kind, action)
+        return _continue_or_skip(repo, kind, action)
     if action == "skip":
         raise Failure("A merge has no step to skip. Use `continue` or `abort`.")
     return git_commit(repo, a.Commit(repo_path=repo.top))
 
 
 def commits_what_is_staged(repo: Repository, action: str) -> bool:
-    """Whether git goes through `git commit`, and so through its hooks. A rebase does not."""
+    """Return whether the action makes git run `git commit`, and so the commit hooks. A rebase does not."""
     kind = progress.under_way(repo)
     if action != "continue" or kind == "rebase":
         return False
@@ -43,51 +43,54 @@ def commits_what_is_staged(repo: Repository, action: str) -> bool:
     return any(progress.pseudo_ref(repo, name) for name in ("CHERRY_PICK_HEAD", "REVERT_HEAD"))
 
 
-def _other_edits(repo: Repository, kind: str) -> str:
+def _discarded_edits_notice(repo: Repository, kind: str) -> str:
     lost = set(differences(repo, "--")) - conflicts.unmerged(repo) if kind == "rebase" else set()
-    return f"As with git, edits to these were discarded too: {conflicts.shown(repo, lost)}." if lost else ""
+    return f"As with git, edits to these were discarded too: {conflicts.list_visible(repo, lost)}." if lost else ""
 
 
 def _incoming(repo: Repository) -> str:
-    """The commit whose changes were being brought in, if git has noted it."""
-    if squashed := re.search(r"^commit (\w+)$", progress.file(repo, "SQUASH_MSG"), re.MULTILINE):
+    """Return the commit whose changes were being brought in, or "" if git has not recorded it."""
+    if squashed := re.search(r"^commit (\w+)$", progress.read_file(repo, "SQUASH_MSG"), re.MULTILINE):
         return squashed[1]
-    return progress.file(repo, "MERGE_HEAD").partition("\n")[0] or progress.pseudo_ref(repo, "CHERRY_PICK_HEAD")
+    return progress.read_file(repo, "MERGE_HEAD").partition("\n")[0] or progress.pseudo_ref(repo, "CHERRY_PICK_HEAD")
 
 
 def _abort(repo: Repository, kind: str) -> Effect:
     head = repo.commit("HEAD")
-    start = progress.file(repo, f"{REBASE}/orig-head" if kind == "rebase" else f"{SEQUENCER}/head") or head
+    start = progress.read_file(repo, f"{REBASE}/orig-head" if kind == "rebase" else f"{SEQUENCER}/head") or head
     start = repo.commit(start)
-    # What came in from the team, and has not been touched since, can go again without loss.
+    # Files that came from the team and have not been edited since can be removed again without loss.
     incoming = Incoming(repo.find_commit(_incoming(repo) or head) or head, back_to=start)
     name = kind or "squash"
     hidden = guard.hidden_among_changes(repo, [progress.autostash(repo)])
     repo.intent = Intent(f"giving up the {name}", [start, head], hidden, incoming)
-    notice = _other_edits(repo, kind)
+    notice = _discarded_edits_notice(repo, kind)
 
     def effect() -> Reply:
         with disk.keeping_overlooked_edits(repo):
-            repo.run(*((kind, "--abort") if kind else ("reset", "-q", "--merge")))
+            if kind:
+                repo.run(kind, "--abort")
+            else:  # a squash
+                repo.run("reset", "-q", "--merge")
         return Reply(f"The {name} was given up. HEAD is at {repo.commit('HEAD')}.", notice)
 
     return effect
 
 
-def _go_on(repo: Repository, kind: str, action: str) -> Effect:
+def _continue_or_skip(repo: Repository, kind: str, action: str) -> Effect:
     head = repo.commit("HEAD")
-    steps = progress.remaining(repo, kind)
+    steps = progress.remaining_commits(repo, kind)
     if action == "continue":
         conflicts.require_resolved(repo)
     if action == "continue" or steps:
-        require_signing(repo)
+        require_can_sign(repo)
     hidden = guard.hidden_among_changes(repo, [*steps, progress.autostash(repo)])
     repo.intent = Intent(f"going on with the {kind}", [head, *steps], hidden)
     if action == "continue":
         _require_something_to_commit(repo, kind)
         stored_secrets.note_staged_keys(repo)
-    notice = _other_edits(repo, kind) if action == "skip" else conflicts.markers(repo)
-    commits = commits_what_is_staged(repo, action)
+    notice = _discarded_edits_notice(repo, kind) if action == "skip" else conflicts.marker_notice(repo)
+    makes_commit = commits_what_is_staged(repo, action)
 
     def effect() -> Reply:
         if repo.job.edited_message:
@@ -99,12 +102,12 @@ def _go_on(repo: Repository, kind: str, action: str) -> Effect:
                 return Reply(reply.text, notice, failed=True)
         state = "has stopped where its list says" if progress.under_way(repo) else "is complete"
         now = repo.commit("HEAD")
-        hooks = list(events.COMMIT if commits else ())
+        hooks = list(events.COMMIT if makes_commit else ())
         if now != head:
             hooks += events.PICK
         if kind == "rebase" and not progress.under_way(repo):
             hooks += events.REBASE_END
-        return Reply(f"The {kind} {state}. HEAD is now at {now}.", notice, data=events.occasion(*hooks))
+        return Reply(f"The {kind} {state}. HEAD is now at {now}.", notice, data=events.reply_data(*hooks))
 
     return effect
 
@@ -112,6 +115,8 @@ def _go_on(repo: Repository, kind: str, action: str) -> Effect:
 def _require_something_to_commit(repo: Repository, kind: str) -> None:
     if kind == "rebase":
         if edited := differences(repo, "--ignore-submodules=all", "--"):
-            raise Failure(f"These have edits that are not staged: {conflicts.shown(repo, edited)}. Use git_add first.")
-    elif not differences(repo, "--cached", "--") and not progress.has(repo, SEQUENCER):
+            raise Failure(
+                f"These have edits that are not staged: {conflicts.list_visible(repo, edited)}. Use git_add first."
+            )
+    elif not differences(repo, "--cached", "--") and not progress.has_file(repo, SEQUENCER):
         raise Failure(f"Nothing is staged, so the {kind} would make an empty commit. Use `skip` or `abort`.")

@@ -12,17 +12,17 @@ from stockade.git.worker import conflicts, guard, progress, published, stored_se
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal, nul_list
 from stockade.git.worker.saved import linked
-from stockade.git.worker.tools.status import entries
+from stockade.git.worker.tools.status import status_entries
 from stockade_policy.decision import deny
 from stockade_policy.paths import below, join, within
 
-MAX_IGNORED = 5
+MAX_IGNORED_SHOWN = 5
 
 _CACHE = re.compile(r"(?:cache_*/|\.py[co])$")
 
 
 def _pathspec(repo: Repository, path: str) -> str:
-    """A glob is safe here, because what it matches is judged name by name."""
+    """Return the pathspec for a path or a glob. A glob is safe, because each name that it matches is judged."""
     if os.path.lexists(join(repo.top, path)):
         return literal([path])[0]
     spec = f":(top){path}" if re.search(r"[*?\[]", path) else literal([path])[0]
@@ -32,11 +32,11 @@ def _pathspec(repo: Repository, path: str) -> str:
 
 
 def _ignored_notice(ignored: list[str], named: list[str]) -> str:
-    """Those that the call named, and a few others. Caches are only counted, since nobody misses them."""
+    """Return a notice of the ignored paths that the call named, and a few others. Caches are only counted."""
     asked_for = {path for path in ignored if path.rstrip("/") in named}
     others = [path for path in ignored if path not in asked_for and not _CACHE.search(path)]
     others.sort(key=lambda path: (path.rstrip("/").count("/"), path))
-    shown = [*sorted(asked_for)[:MAX_LISTED], *others[:MAX_IGNORED]]
+    shown = [*sorted(asked_for)[:MAX_LISTED], *others[:MAX_IGNORED_SHOWN]]
     if not shown:
         return f"Left out, because git ignores them: caches ({len(ignored)})."
     more = f" and {len(ignored) - len(shown)} more" if len(ignored) > len(shown) else ""
@@ -52,8 +52,8 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
     notes = []
     rules = set()
     work_trees = {f"{below(top, repo.top)}/" for top in linked.tops(repo).values() if within(top, repo.top)}
-    for letters, path in entries(repo, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *spec):
-        if letters[1] == " ":
+    for letters, path in status_entries(repo, "-uall", "--ignored=matching", "--ignore-submodules=dirty", *spec):
+        if letters[1] == " ":  # the work tree does not differ from the index
             continue
         if repo.hidden(path):
             rules.add(repo.decide(path).rule)
@@ -65,7 +65,8 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
             protected.append(path.rstrip("/"))
         else:
             staged.append(path.rstrip("/"))
-    # Once it is tracked, a checkout would remove the person's file. So they are asked, if the call names it.
+    # Once a protected file is tracked, a checkout could remove it. So it is staged only if the call names it, and the
+    # person is asked.
     asked_for = set(protected).intersection(named)
     staged += asked_for
     repo.intent = Intent("staging files", concerns=asked_for)
@@ -82,13 +83,13 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
     def effect() -> Reply:
         if not staged:
             return Reply("No changes were staged: these paths hold nothing new that may be added.", notice)
-        if repo.is_sparse():  # git objects outside the cone
+        if repo.is_sparse():  # this dry run makes git refuse paths outside the sparse checkout
             repo.run(
                 "add", "--dry-run", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=nul_list(literal(staged))
             )
-        # Not `git add`: exactly the names that were judged, whatever happens to .gitignore meanwhile.
+        # Unlike `git add`, this stages exactly the names that were judged, even if .gitignore changes meanwhile.
         repo.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=nul_list(staged))
-        return Reply("Files staged successfully", lines_of(notice, conflicts.markers(repo, set(staged))))
+        return Reply("Files staged successfully", lines_of(notice, conflicts.marker_notice(repo, set(staged))))
 
     return effect
 
@@ -101,7 +102,8 @@ def refresh_index(repo: Repository, arguments: a.InRepo) -> Effect:
     return effect
 
 
-def require_signing(repo: Repository) -> None:
+def require_can_sign(repo: Repository) -> None:
+    """Raise if commits must be signed but cannot be."""
     if why := repo.config.cannot_sign:
         raise Failure(f"commit.gpgsign is on, but {why}. Nothing was committed.")
 
@@ -112,13 +114,16 @@ def _message_options(repo: Repository, arguments: a.Commit) -> list[str]:
         return ["--cleanup=whitespace", "--file=-"]
     if arguments.amend:
         return ["--no-edit", *edited]
-    if progress.has(repo, "MERGE_MSG") or progress.has(repo, "SQUASH_MSG"):
+    if progress.has_file(repo, "MERGE_MSG") or progress.has_file(repo, "SQUASH_MSG"):
         return ["--no-edit", "--cleanup=strip", *edited]
     raise Failure("The commit needs a `message`, so nothing was committed.")
 
 
 def _left_out_of_merge(repo: Repository, heads: list[str]) -> set[str]:
-    """A merge that leaves out the other side's change reverts it there, once that side takes the merge."""
+    """Return the paths whose changes on the other side are missing from the staged merge.
+
+    Such a merge would revert those changes on the other side, once that side takes it in.
+    """
     staged = guard.differences(repo, "--cached", "--") if heads else {}
     left_out: set[str] = set()
     for theirs in heads:
@@ -136,33 +141,34 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
         published.require_unpublished(repo, f"{repo.commit('HEAD')}^!")
     else:
         repo.run("diff", "--cached", "--quiet", "--no-ext-diff", "--ignore-submodules=none", codes=(0, 1))
-        if repo.code == 0 and not progress.has(repo, "MERGE_HEAD"):
+        if repo.code == 0 and not progress.has_file(repo, "MERGE_HEAD"):
             raise Failure("No changes are staged, so nothing was committed. Use git_add first.")
     options = _message_options(repo, arguments)
     stash = progress.pseudo_ref(repo, "MERGE_AUTOSTASH")  # git puts those changes back after the commit
     if stash and repo.job.layer and not repo.job.layer.has_work_tree:
         raise StepFailed(Reply(failed=True, data=Details(repeat="with the work tree").packed()))
-    heads = progress.file(repo, "MERGE_HEAD").split()
+    heads = progress.read_file(repo, "MERGE_HEAD").split()
     left_out = _left_out_of_merge(repo, heads)
     doing = "a merge commit that leaves out changes of the other side" if left_out else "a commit"
     if stash:
         doing += ", and putting back the changes that were stashed for the merge"
     repo.intent = Intent(doing, [*heads, stash], left_out | guard.hidden_among_changes(repo, [stash]))
     stored_secrets.note_staged_keys(repo)
-    require_signing(repo)
-    notice = conflicts.markers(repo)
+    require_can_sign(repo)
+    notice = conflicts.marker_notice(repo)
 
     def effect() -> Reply:
         amend = ["--amend"] if arguments.amend else []
         message = repo.job.edited_message or arguments.message
         repo.run("commit", "-q", *amend, *options, stdin=message.encode())
-        hooks = events.occasion(*(events.AMEND if amend else events.COMMIT))
+        hooks = events.reply_data(*(events.AMEND if amend else events.COMMIT))
         return Reply(f"Changes committed successfully with hash {repo.commit('HEAD')}", notice, data=hooks)
 
     return effect
 
 
 def branch_ref(repo: Repository, name: str) -> str:
+    """Return the ref for a branch's name. Raises if the name is invalid, or would shadow a remote's branch."""
     repo.run("check-ref-format", f"refs/heads/{name}", codes=(0, 1))
     if repo.code or name.startswith(("-", "+", "refs/", "heads/")) or name in ("HEAD", "@"):
         raise Failure(f"'{one_line(name)}' is not a valid branch name. Give a plain one, such as agent/fix-tax.")

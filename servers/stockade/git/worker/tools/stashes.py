@@ -6,30 +6,30 @@ from stockade.git.worker import conflicts, disk, guard, stored_secrets
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import reflogs
-from stockade.git.worker.tools.status import bounded, entries
+from stockade.git.worker.tools.status import bounded, status_entries
 
 
 def git_stash(repo: Repository, arguments: a.Stash) -> Reply | Effect:
     if arguments.action == "list":
-        said, cut = repo.head("stash", "list")
-        return bounded(repo, said or "There are no stashes.", cut, "These are the latest.")
+        output, cut = repo.head("stash", "list")
+        return bounded(repo, output or "There are no stashes.", cut, "These are the latest.")
     if arguments.action == "push":
-        return _stash_away(repo, arguments.message)
+        return _push(repo, arguments.message)
     name = f"stash@{{{arguments.index}}}"
     if not (stash := repo.find_commit(name)):
         raise Failure(f"There is no {name}. The action `list` shows what there is.")
     if arguments.action == "drop":
         return _drop(repo, name, stash)
-    return _unstash(repo, name, stash, drop=arguments.action == "pop")
+    return _apply(repo, name, stash, drop=arguments.action == "pop")
 
 
-def _stash_away(repo: Repository, message: str) -> Effect:
-    paths = [path for _, path in entries(repo, "-uno", "--ignore-submodules=all")]
+def _push(repo: Repository, message: str) -> Effect:
+    paths = [path for _, path in status_entries(repo, "-uno", "--ignore-submodules=all")]
     if not paths:
         raise Failure("No tracked file has changed, so nothing was stashed. To stash a new file, git_add it first.")
     guard.check_filters(repo, paths, staging=True)
     repo.intent = Intent("stashing the changes", [repo.commit("HEAD")])
-    stored_secrets.note(repo, stored_secrets.differing(repo, "HEAD", "--"))  # these return to the disk
+    stored_secrets.note_moved(repo, stored_secrets.differing(repo, "HEAD", "--"))  # these return to the disk
 
     def effect() -> Reply:
         options = [f"--message={message}"] if message else []
@@ -40,7 +40,7 @@ def _stash_away(repo: Repository, message: str) -> Effect:
 
 
 def _drop(repo: Repository, name: str, stash: str) -> Effect:
-    """It may hold the only copy of a guarded file."""
+    """Drop a stash. The files in it are judged, since it may hold the only copy of a guarded file."""
     untracked = repo.find_commit(f"{stash}^3")
     paths = set(repo.names("ls-tree", "-r", "-z", "--name-only", untracked) if untracked else ())
     for version in (stash, f"{stash}^2"):
@@ -54,7 +54,7 @@ def _drop(repo: Repository, name: str, stash: str) -> Effect:
     return effect
 
 
-def _unstash(repo: Repository, name: str, stash: str, *, drop: bool) -> Effect:
+def _apply(repo: Repository, name: str, stash: str, *, drop: bool) -> Effect:
     hidden = guard.hidden_among_changes(repo, [stash])
     loses_reflog = reflogs.STASH if drop else ""
     repo.intent = Intent(f"applying {name}", [stash], hidden, loses_reflog=loses_reflog, applied_stash=stash)
@@ -62,7 +62,7 @@ def _unstash(repo: Repository, name: str, stash: str, *, drop: bool) -> Effect:
     def effect() -> Reply:
         repo.run("stash", "apply", "-q", stash, codes=(0, 1))
         if repo.code:
-            return conflicts.stopped(repo, repo.said, "Edit them, then use git_add. The stash is kept.")
+            return conflicts.conflict_reply(repo, repo.said, "Edit them, then use git_add. The stash is kept.")
         if drop and repo.find_commit(name) == stash:
             repo.run("stash", "drop", "-q", name)
             return Reply(f"Applied and dropped {name} ({stash})")

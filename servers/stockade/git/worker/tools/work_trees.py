@@ -13,9 +13,9 @@ from stockade.git.worker.intent import Intent, OtherTree, with_twin
 from stockade.git.worker.repository import Repository, nul_list
 from stockade.git.worker.saved import linked
 from stockade.git.worker.saved.linked import WorkTree
-from stockade.git.worker.tools.checkout import on_remotes
+from stockade.git.worker.tools.checkout import remote_branch_commits
 from stockade.git.worker.tools.staging import branch_ref
-from stockade.git.worker.tools.status import entries
+from stockade.git.worker.tools.status import status_entries
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import exists, is_git_directory, would_complete
 from stockade.history.worker import disk
@@ -27,21 +27,21 @@ from stockade_policy.paths import below, join, upwards, within
 
 def git_worktree(repo: Repository, arguments: a.WorkTree) -> Reply | Effect:
     if arguments.action == "list":
-        return Reply("\n".join(_line(repo, each) for each in linked.work_trees(repo)))
+        return Reply("\n".join(_describe(repo, each) for each in linked.work_trees(repo)))
     if not arguments.path:
         raise Failure(f"The action `{arguments.action}` needs a `path`.")
-    top = _place(repo, arguments.path)
+    top = _writable_top(repo, arguments.path)
     return _add(repo, top, arguments.branch) if arguments.action == "add" else _remove(repo, top)
 
 
-def _line(repo: Repository, work_tree: WorkTree) -> str:
-    is_open = not decide_path(repo.files, work_tree.top, "read", is_dir=True).denied
-    place = one_line(work_tree.top) if is_open else "(outside the allowed directories)"
+def _describe(repo: Repository, work_tree: WorkTree) -> str:
+    is_readable = not decide_path(repo.files, work_tree.top, "read", is_dir=True).denied
+    place = one_line(work_tree.top) if is_readable else "(outside the allowed directories)"
     branch = one_line(work_tree.branch.removeprefix("refs/heads/"))
     return f"{place}  {work_tree.commit[:12]}  {f'[{branch}]' if branch else '(detached HEAD)'}"
 
 
-def _place(repo: Repository, asked: str) -> str:
+def _writable_top(repo: Repository, asked: str) -> str:
     if not asked.isprintable():
         raise Failure("The path of a work tree cannot hold control characters.")
     named = repo.absolute(asked)
@@ -52,7 +52,10 @@ def _place(repo: Repository, asked: str) -> str:
 
 
 def _require_free(repo: Repository, top: str) -> None:
-    """The branch's files get names that start here, so no rule may be waiting for one."""
+    """Refuse a folder that is in use, lies in a git directory, or leads to a hidden or protected path.
+
+    The branch's files are written below it, and could otherwise take a guarded name.
+    """
     if rule := repo.files.waypoint_at(top):
         raise Denied(deny(rule, f"a hidden or protected path lies in {top}", "Choose another folder."))
     for path in upwards(top):
@@ -72,8 +75,11 @@ def _free_name(repo: Repository, top: str) -> str:
 
 
 def _exempt(repo: Repository, inner: Repository, paths: Iterable[str], commit: str) -> set[str]:
-    """A guarded file needs no question if it is the team's, or repeats the current work tree's under the same rule."""
-    changed = guard.from_head(repo, commit)
+    """Return the guarded paths of another work tree that need no question.
+
+    Those are the files that are the team's, or that equal the current HEAD's and fall under the same rule here.
+    """
+    changed = guard.paths_differing_from_head(repo, commit)
     tracked = set(repo.names("ls-tree", "-r", "-z", "--name-only", commit))
 
     def is_copy(path: str) -> bool:
@@ -81,8 +87,8 @@ def _exempt(repo: Repository, inner: Repository, paths: Iterable[str], commit: s
         same_rule = there.denied and there.rule == repo.decide(path, "write", is_dir=True).rule
         return same_rule and path not in changed
 
-    suspects = tracked.intersection(guard.suspects(inner, paths))
-    return {".git", *filter(is_copy, suspects), *guard.teams_own(inner, commit, suspects, or_older=True)}
+    suspects = tracked.intersection(guard.possibly_guarded(inner, paths))
+    return {".git", *filter(is_copy, suspects), *guard.team_versions(inner, commit, suspects, or_older=True)}
 
 
 def _add(repo: Repository, top: str, branch: str) -> Effect:
@@ -92,7 +98,7 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
     if ref in linked.branches_in_use(repo):
         raise Failure(f"'{one_line(branch)}' is checked out already. Name another `branch`.")
     is_new = not repo.has_ref(ref)
-    tracked = on_remotes(repo, branch) if is_new else []
+    tracked = remote_branch_commits(repo, branch) if is_new else []
     commit = tracked[0] if len(tracked) == 1 else repo.commit("HEAD" if is_new else ref)
     work_tree = WorkTree(_free_name(repo, top), top, ref, commit)
     files = with_twin(repo.files, repo.top, top)
@@ -100,7 +106,7 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
         rows = (row.partition("\t") for row in repo.names("ls-tree", "-r", "-z", commit))
         tree = {path: about.split()[2] for about, _, path in rows}
         secrets = stored_secrets.among(repo, (stored_secrets.Blob(*entry) for entry in tree.items()))
-        # Other calls learn of a work tree a moment later, so no secret may depend on their knowing.
+        # Other calls learn of a new work tree only a moment later, so secrets are not checked out at all.
         hidden = [path for path, blob in tree.items() if inner.hidden(path) or (path, blob) in secrets]
         paths = set(tree).difference(hidden)
         guard.check_filters(repo, paths, staging=False)
@@ -110,18 +116,19 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
     def effect() -> Reply:
         if is_new:
             repo.run("branch", "--no-track", "--end-of-options", branch, commit)
-        os.makedirs(place := repo.copy_prefix + top, exist_ok=True)
+        place = repo.copy_prefix + top
+        os.makedirs(place, exist_ok=True)
         linked.register(repo, work_tree)
         with open(join(place, ".git"), "xb") as pointer:
             pointer.write(os.fsencode(f"gitdir: {repo.real(linked.git_dir(repo, work_tree.name))}\n"))
         with linked.opened(repo, work_tree.name, top, files) as inner:
             inner.use_work_tree(place)
             inner.will_check_out = commit, paths
-            linked.overlook(inner, hidden)
-            # Before git 2.36, `--all` would also check out what is overlooked.
+            linked.mark_skip_worktree(inner, hidden)
+            # Before git 2.36, `--all` would also check out files marked skip-worktree.
             inner.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_list(sorted(paths)))
         notice = f"Hidden files were not checked out there: {len(hidden)}." if hidden else ""
-        if repo.is_sparse():  # keeping it takes configuration
+        if repo.is_sparse():  # a sparse checkout would need configuration, which is never written
             notice = lines_of(notice, "It is a full checkout. The user can run `git sparse-checkout set` there.")
         return Reply(
             f"Added the work tree {one_line(top)}, on {'the new' if is_new else 'the'} branch '{branch}'", notice
@@ -131,25 +138,27 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
 
 
 def _require_disposable(repo: Repository, name: str, top: str) -> None:
-    """As git, which spares a work tree with changes, but not its ignored files. A missing file is no loss."""
+    """Refuse to remove a work tree with uncommitted work. As in git, ignored and deleted files do not count."""
     if exists(top):
         discovery.require_own_work_tree(repo.setup.guards.git, discovery.read_layout(top))
     with linked.opened(repo, name, top) as inner:
         if not exists(top):
             if staged := inner.names("diff", "--cached", "--name-only", "-z", "--no-renames"):
                 raise Failure(
-                    f"Its folder has gone, but it has staged changes: {conflicts.shown(inner, staged)}. If it was "
-                    "moved, the user can run `git worktree repair` there, and otherwise `git worktree prune`."
+                    f"Its folder has gone, but it has staged changes: {conflicts.list_visible(inner, staged)}. "
+                    "If it was moved, the user can run `git worktree repair` there, and otherwise `git worktree prune`."
                 )
-        elif changed := [path for code, path in entries(inner, "-unormal", "--ignore-submodules=none") if code != " D"]:
+        elif changed := [
+            path for code, path in status_entries(inner, "-unormal", "--ignore-submodules=none") if code != " D"
+        ]:
             raise Failure(
-                f"It has uncommitted changes: {conflicts.shown(inner, changed)}. Commit or discard them first."
+                f"It has uncommitted changes: {conflicts.list_visible(inner, changed)}. Commit or discard them first."
             )
         if kind := progress.under_way(inner):
             raise Failure(f"A {kind} is under way there. End it first.")
         flagged = [entry[2:] for entry in inner.names("ls-files", "-z", "-v") if entry[0] != "H"]
         if present := [path for path in flagged if exists(join(top, path))]:
-            raise Failure(f"Git is told to overlook edits to {conflicts.shown(inner, present)}, so it is kept.")
+            raise Failure(f"Git is told to overlook edits to {conflicts.list_visible(inner, present)}, so it is kept.")
 
 
 def _remove(repo: Repository, top: str) -> Effect:
@@ -163,28 +172,28 @@ def _remove(repo: Repository, top: str) -> Effect:
     found = dict(disk.below_folder(top)) if exists(top) else {}
     _require_disposable(repo, name, top)
     work_tree = next(each for each in linked.work_trees(repo) if each.name == name)
-    other = OtherTree(name, top, _deletable_unasked(repo, name, top, found) if exists(top) else (), removes=True)
+    other = OtherTree(name, top, _exempt_on_removal(repo, name, top, found) if exists(top) else (), removes=True)
     repo.intent = Intent("removing the work tree", [work_tree.commit], other_tree=other)
     notice = "" if exists(top) else "Its folder had gone. If the user has moved it, `stockade undo` lists it again."
 
     def effect() -> Reply:
         linked.unregister(repo, name)  # its folder goes when the change lands
-        return Reply(f"Removed the work tree {one_line(top)}. {_what_stays(repo, work_tree)}", notice)
+        return Reply(f"Removed the work tree {one_line(top)}. {_what_stays_notice(repo, work_tree)}", notice)
 
     return effect
 
 
-def _what_stays(repo: Repository, work_tree: WorkTree) -> str:
+def _what_stays_notice(repo: Repository, work_tree: WorkTree) -> str:
     if work_tree.branch:
         return "Its branch stays."
-    said = f"It was detached at {work_tree.commit}."
+    sentence = f"It was detached at {work_tree.commit}."
     lost = repo.line("rev-list", "--count", work_tree.commit, "--not", "--branches", "--remotes", "--tags", "--")
     if lost != "0":
-        said += f" Commits that are on no branch: {lost}. git_create_branch at that id keeps them."
-    return said
+        sentence += f" Commits that are on no branch: {lost}. git_create_branch at that id keeps them."
+    return sentence
 
 
-def _deletable_unasked(repo: Repository, name: str, top: str, found: dict[str, State]) -> set[str]:
+def _exempt_on_removal(repo: Repository, name: str, top: str, found: dict[str, State]) -> set[str]:
     paths = {below(path, top) for path, state in found.items() if not is_folder(state)} - {".git"}
     if any(os.path.basename(path) == ".git" for path in found if path != join(top, ".git")):
         raise Failure("That work tree holds another repository, so it is kept.")
