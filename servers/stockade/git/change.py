@@ -18,7 +18,7 @@ from stockade.git.hooks.running import Hooks
 from stockade.git.hooks.steps import CHECK_COMMIT, CHECK_PUSH, CHECK_SEQUENCE, START_MERGE
 from stockade.git.job import Job, Located, RemoteTarget
 from stockade.git.layers import Changes
-from stockade.git.remotes import team
+from stockade.git.remotes import trust
 from stockade.git.remotes.calls import NetworkCalls
 from stockade.git.sandboxes import Sandboxes
 from stockade.git.tools import FINISH_PULL, HOOK_EVENTS, TOOLS
@@ -177,7 +177,7 @@ class Change:
             return reply
         # The person is not asked about changes that come from a trusted remote. Finding those remotes can take a run
         # of ssh, so it is done only now.
-        trusted = await team.trusted_remotes(self._sandboxes.launcher, self._network.remotes(located), located)
+        trusted = await trust.trusted_remotes(self._sandboxes.launcher, self._network.remotes(located), located)
         if not trusted:
             return reply
         return await self._changes.make(tool, arguments, replace(job, trusted_remotes=trusted), located)

@@ -10,7 +10,7 @@ from stockade.attacks.worker.rules import allow_every_path, everything
 from stockade.git.arguments import Push
 from stockade.git.job import Setup
 from stockade.git.remotes.worker import network
-from stockade.git.worker import discovery, disk, guard, published, submodules
+from stockade.git.worker import discovery, guard, overlooked_edits, published, submodules
 from stockade.git.worker import main as real
 from stockade.git.worker.layer import copy, git_files, landing
 from stockade.git.worker.lfs_pointers import Pointer, new_blobs, pointers_among
@@ -36,7 +36,7 @@ def main() -> None:
     substitute(real, "start", start_with_everything)
     substitute(discovery, "require_own_work_tree", nothing)
     substitute(submodules, "disable_filters", nothing)
-    substitute(disk, "keeping_overlooked_edits", nullcontext)
+    substitute(overlooked_edits, "keeping_overlooked_edits", nullcontext)
     substitute(history, "require_no_linked_folder", nothing)
     for name in ("check_filters", "require_confirmed", "require_git_directory_apart"):
         substitute(guard, name, nothing)

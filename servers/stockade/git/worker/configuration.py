@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from stockade.calls.text import encodable
 from stockade.calls.tool import Failure
 from stockade.git.job import Config, Layout, Setup, Signing
-from stockade.git.worker.repository import write_config
+from stockade.git.worker.environment import write_config
 from stockade.guards import git_config
 from stockade.guards.git_config import Pair, Settings
 from stockade.guards.git_directories import pointer_in, read_small

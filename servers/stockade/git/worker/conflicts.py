@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from stockade.calls.tool import Failure, Reply
-from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal
+from stockade.git.worker.formats import MAX_LISTED, listed, literal
+from stockade.git.worker.repository import Repository
 
 _MARKER = "^(<{7}|>{7})( |$)"
 _MAX_SEARCHED_FILES = 1000

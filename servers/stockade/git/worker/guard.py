@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, require
 from stockade.git.worker import published, stored_secrets
-from stockade.git.worker.repository import Repository, all_listed, literal, nul_list
+from stockade.git.worker.formats import all_listed, literal, nul_list
+from stockade.git.worker.repository import Repository
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.secret_rules import PRIVATE_KEY
 from stockade_policy.decision import deny
@@ -93,7 +94,7 @@ def possibly_guarded(repo: Repository, paths: Iterable[str]) -> Iterator[str]:
 def guarded(repo: Repository, paths: Iterable[str]) -> dict[str, str]:
     """Return the paths that need the person's approval, each with its rule. Raises if one may never be written."""
     rules: dict[str, str] = {}
-    own_git_dirs = (repo.real(repo.layout.git_dir), repo.real(repo.layout.common_dir))
+    own_git_dirs = (repo.real_path(repo.layout.git_dir), repo.real_path(repo.layout.common_dir))
     for path in _needing_own_decision(repo, paths):
         full = join(repo.top, path)
         # The path is judged as a folder, since it may arrive as a link to one that a pattern names or passes through.
@@ -117,7 +118,7 @@ def require_git_directory_apart(repo: Repository, commits: Iterable[str], tracke
     Call this before git runs. Git protects only the name `.git`, and would write a commit's files into its own
     directory.
     """
-    git_dir = repo.real(repo.layout.common_dir)
+    git_dir = repo.real_path(repo.layout.common_dir)
     if not within(git_dir, repo.top) or (inner := below(git_dir, repo.top)) == ".git":
         return
     above = [below(path, repo.top) for path in upwards(os.path.dirname(git_dir)) if within(path, repo.top)][:-1]
@@ -179,4 +180,4 @@ def require_confirmed(repo: Repository, doing: str, guarded: Mapping[str, str], 
         question += all_listed(guarded)
         if PRIVATE_KEY in guarded.values():
             question += "\nA private key is among them. Once one is in a commit on a branch, the agent can read it."
-        repo.confirmed(guarded[min(guarded)], f"{question}\n(state {mark})")
+        repo.require_confirmation(guarded[min(guarded)], f"{question}\n(state {mark})")

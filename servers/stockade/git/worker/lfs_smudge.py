@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
+from stockade.git.worker.formats import listed
 from stockade.git.worker.lfs_pointers import hidden_objects, object_path
-from stockade.git.worker.repository import Repository, listed
+from stockade.git.worker.repository import Repository
 from stockade.guards import git_config
 from stockade_policy.paths import join
 

@@ -16,7 +16,7 @@ _FOLDER = "stockade-own-blobs-1"  # an empty file for each id; the number is the
 
 
 def _folder(repo: Repository) -> str:
-    return join(repo.real(repo.layout.common_dir), _FOLDER)
+    return join(repo.real_path(repo.layout.common_dir), _FOLDER)
 
 
 def is_own(repo: Repository, blob: str) -> bool:

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
+from stockade.git.worker.formats import literal
 from stockade.git.worker.lfs_pointers import new_blobs
-from stockade.git.worker.repository import Repository, literal
+from stockade.git.worker.repository import Repository
 from stockade.guards import git_config
 from stockade_policy.decision import deny, first_match
 from stockade_policy.paths import join

@@ -48,7 +48,7 @@ def _gitlinks(repo: Repository, git_dir: str) -> list[str]:
 
 def _disable_in(repo: Repository, top: str) -> None:
     territory = Territory(
-        repo.setup.guards.files, {**repo.setup.external_git_dirs, repo.real(repo.layout.common_dir): repo.top}
+        repo.setup.guards.files, {**repo.setup.external_git_dirs, repo.real_path(repo.layout.common_dir): repo.top}
     )
     layout = inspect(repo.setup.guards.git, territory, top, "read")
     for path in (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree")):

@@ -12,7 +12,9 @@ from stockade.calls.tool import Failure
 from stockade.git.hooks.steps import MESSAGE_FILE, StandIn
 from stockade.git.hooks.worker import index, objects
 from stockade.git.job import Config, Layout
-from stockade.git.worker.repository import Repository, listed, nul_list, write_config
+from stockade.git.worker.environment import write_config
+from stockade.git.worker.formats import listed, nul_list
+from stockade.git.worker.repository import Repository
 from stockade.guards.git_config import Settings
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade.history.worker import disk

@@ -5,7 +5,8 @@ from pathlib import Path
 from stockade.calls.tool import Effect, Reply
 from stockade.git import arguments as a
 from stockade.git.hooks.events import reply_data
-from stockade.git.worker.repository import Repository, text
+from stockade.git.worker.formats import text
+from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools import sequence, staging
 
 

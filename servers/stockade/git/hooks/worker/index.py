@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from stockade.git.worker.repository import Repository, nul_list
+from stockade.git.worker.formats import nul_list
+from stockade.git.worker.repository import Repository
 
 FIRST_INDEX = "first-index"  # the index as it was before the hook ran
 STAGED = "staged.json"

@@ -10,8 +10,9 @@ from stockade.calls.tool import Effect, Reply
 from stockade.git.hooks.steps import Stage
 from stockade.git.hooks.worker import index
 from stockade.git.hooks.worker.index import Entry, Staged
+from stockade.git.worker.formats import listed, nul_list
 from stockade.git.worker.guard import NO_FILTER, check_filters, filters_of, protecting_rule
-from stockade.git.worker.repository import Repository, listed, nul_list
+from stockade.git.worker.repository import Repository
 from stockade_policy.paths import join
 
 

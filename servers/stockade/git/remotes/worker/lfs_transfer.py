@@ -22,8 +22,9 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.git.job import RemoteTarget
 from stockade.git.remotes.worker import lfs_http
+from stockade.git.worker.formats import text
 from stockade.git.worker.lfs_pointers import Pointer, object_path
-from stockade.git.worker.repository import Repository, text
+from stockade.git.worker.repository import Repository
 from stockade.guards import git_config
 from stockade_policy import remotes
 from stockade_policy.paths import join

@@ -13,10 +13,11 @@ from stockade.git import arguments as a
 from stockade.git.details import Details, Update
 from stockade.git.job import PASS_AGENT_ADVICE, RemoteTarget
 from stockade.git.worker import lfs_pointers
+from stockade.git.worker.formats import all_listed
 from stockade.git.worker.lfs_pointers import MAX_POINTER_BYTES, Pointer
-from stockade.git.worker.repository import Repository, all_listed
+from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools.history import commit_lines
-from stockade.git.worker.tools.staging import branch_ref
+from stockade.git.worker.tools.refs import branch_ref
 from stockade.guards import git_config
 from stockade_policy.decision import deny
 
@@ -58,7 +59,7 @@ def git_fetch(repo: Repository, arguments: a.Fetch) -> Effect:
             if not refspecs:
                 refspecs = [f"+refs/heads/*:{prefix}*"]
             repo.run(*_FETCH, "--refmap=", "--end-of-options", remote.name, *refspecs)
-            return Reply(f"Fetched {remote.name}\n{repo.said or 'Nothing is new.'}")
+            return Reply(f"Fetched {remote.name}\n{repo.stderr or 'Nothing is new.'}")
 
     return effect
 
@@ -159,8 +160,8 @@ def git_push(repo: Repository, arguments: a.Push) -> Effect:
             output = repo.line(*words, *remote.options, *lease, remote.name, f"{commit}:{ref}", codes=(0, 1))
             if repo.code:
                 why = " ".join(row.split("\t")[-1] for row in output.splitlines() if row.startswith("!"))
-                raise Failure(f"The push failed: {one_line(why)}\n{repo.said}")
-            remote_messages = "\n".join(line for line in repo.said.splitlines() if line.startswith("remote:"))
+                raise Failure(f"The push failed: {one_line(why)}\n{repo.stderr}")
+            remote_messages = "\n".join(line for line in repo.stderr.splitlines() if line.startswith("remote:"))
             pushed = f"Pushed '{arguments.branch}' to {remote.name} ({commit})"
             return Reply(pushed, lines_of(uploaded, remote_messages), changed=Changed(commits=(commit,)))
 
@@ -207,11 +208,11 @@ def judge_push(
         question = (
             f"Force-push {where}?{warning}\nIt moves from {old} to {commit}.\nThese commits would be lost:\n{lost}"
         )
-        repo.confirmed(f"{remote.rule}.force", question)
+        repo.require_confirmation(f"{remote.rule}.force", question)
         return [f"--force-with-lease={ref}:{old}"], pointers
     rule = repo.decide(min(hidden)).rule if hidden else repo.job.approval.wanted
     if rule:
         excluded = (f"^{other}" for other in known[:_MAX_EXCLUDED_COMMITS])
         sent = commit_lines(repo, "--ignore-missing", commit, *excluded)
-        repo.confirmed(rule, f"Push {where}, at {commit}?{warning}\nThe commits that are new there:\n{sent}")
+        repo.require_confirmation(rule, f"Push {where}, at {commit}?{warning}\nThe commits that are new there:\n{sent}")
     return [], pointers

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import pygit2
 
 from stockade.git.worker import stored_secrets
-from stockade.git.worker.repository import Repository, text
+from stockade.git.worker.formats import text
+from stockade.git.worker.repository import Repository
 from stockade_policy.paths import join
 
 

@@ -9,7 +9,7 @@ from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
 from stockade.git.job import Job, Located, Setup
-from stockade.git.worker import conflicts, disk, guard, submodules
+from stockade.git.worker import conflicts, guard, overlooked_edits, submodules
 from stockade.git.worker.layer.copy import Copy
 from stockade.git.worker.layer.outcome import OUTCOME, UNREACHABLE, Outcome
 from stockade.git.worker.layer.review import Review
@@ -43,7 +43,7 @@ class LayeredRepository(Repository):
         marks = state.marks(before)
         if writes_work_tree:
             guard.require_git_directory_apart(self, filter(None, self.intent.sources), marks)
-        overlooked = disk.overlooked_edits(self, marks) if writes_work_tree else set()
+        overlooked = overlooked_edits.overlooked_edits(self, marks) if writes_work_tree else set()
         review = Review(self, before, writes_work_tree=writes_work_tree)
         git_dirs = {}
         if other_tree and other_tree.removes:
@@ -77,7 +77,7 @@ class LayeredRepository(Repository):
             doing=self.intent.doing,
             question_ids=verdict.question_ids,
             top=other_tree.top if other_tree else self.top,
-            git_dir=self.real(linked.git_dir(self, other_tree.name) if other_tree else self.layout.git_dir),
+            git_dir=self.real_path(linked.git_dir(self, other_tree.name) if other_tree else self.layout.git_dir),
             written_root=root,
             guarded=verdict.guarded,
             secrets=sorted(self.moved_secrets),

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stockade.git.job import Layout
-from stockade.git.worker.repository import Repository, nul_list
+from stockade.git.worker.formats import nul_list
+from stockade.git.worker.repository import Repository
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade_policy.files import Files
 from stockade_policy.paths import join
@@ -43,7 +44,7 @@ def git_dir(repo: Repository, name: str) -> str:
 
 def tops(repo: Repository) -> dict[str, str]:
     """Return the top folder of each linked work tree, by name."""
-    return {name: repo.real(top) for name, top in tops_in(repo.layout.common_dir).items()}
+    return {name: repo.real_path(top) for name, top in tops_in(repo.layout.common_dir).items()}
 
 
 def tops_in(common_dir: str) -> dict[str, str]:
@@ -57,7 +58,7 @@ def tops_in(common_dir: str) -> dict[str, str]:
 def work_trees(repo: Repository) -> list[WorkTree]:
     """Return all work trees, the main one first."""
     found = []
-    for name, top in {"": repo.real(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}.items():
+    for name, top in {"": repo.real_path(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}.items():
         git_dir_option = f"--git-dir={git_dir(repo, name)}"
         branch = repo.name(git_dir_option, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
         commit = repo.line(git_dir_option, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))

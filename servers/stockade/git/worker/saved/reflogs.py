@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stockade.git.worker import progress
+from stockade.git.worker import unfinished
 from stockade.git.worker.repository import Repository
 
 STASH = "refs/stash"
@@ -42,7 +42,7 @@ def _path(repo: Repository, ref: str) -> Path:
 
 def read(repo: Repository, ref: str) -> str:
     """Return a ref's reflog, or "" if it has none."""
-    if not progress.has_file(repo, "reftable"):
+    if not unfinished.has_file(repo, "reftable"):
         path = _path(repo, ref)
         return path.read_bytes().decode(_ANY_BYTES) if path.is_file() else ""
     options = ("--walk-reflogs", "-z", "--date=raw", _FIELDS)
@@ -84,7 +84,7 @@ def without(missing: Collection[str], log: str) -> list[Entry]:
 
 def write(repo: Repository, ref: str, entries: Sequence[Entry]) -> None:
     """Replace a ref's reflog, and point the ref at the last entry's commit."""
-    if progress.has_file(repo, "reftable"):
+    if unfinished.has_file(repo, "reftable"):
         _replay(repo, ref, entries)
         return
     repo.run("update-ref", "--no-deref", "--create-reflog", ref, entries[-1].new)

@@ -13,8 +13,9 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.git.worker import progress
-from stockade.git.worker.repository import Repository, literal
+from stockade.git.worker import unfinished
+from stockade.git.worker.formats import literal
+from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked, stash_list
 from stockade.guards.git_config import Settings
 from stockade_policy.paths import join
@@ -27,14 +28,14 @@ FILE = "file:"
 PSEUDO_REF = "pseudo:"
 WORK_TREE = "worktree:"
 
-STEP_FOLDERS = (progress.REBASE, progress.SEQUENCER)
+STEP_FOLDERS = (unfinished.REBASE, unfinished.SEQUENCER)
 INTENDED = "I"  # our mark for an entry of `git add -N`, which `ls-files` shows as an empty file
 
 _MERGE_FILES = ("MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "SQUASH_MSG")
 _PSEUDO_REFS = ("CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH")
 UNFINISHED = {
     f"{FILE}MERGE_HEAD": "merge",
-    f"{FILE}{progress.REBASE}/orig-head": "rebase",
+    f"{FILE}{unfinished.REBASE}/orig-head": "rebase",
     f"{PSEUDO_REF}CHERRY_PICK_HEAD": "cherry-pick",
     f"{PSEUDO_REF}REVERT_HEAD": "revert",
 }
@@ -129,7 +130,7 @@ def read(repo: Repository) -> Values:
     for name in _progress_files(repo):
         if os.path.isfile(path := join(repo.layout.git_dir, name)):
             values[FILE + name] = f"={os.fsdecode(Path(path).read_bytes())}"  # "=" tells an empty file from none
-    values |= {PSEUDO_REF + name: commit for name in _PSEUDO_REFS if (commit := progress.pseudo_ref(repo, name))}
+    values |= {PSEUDO_REF + name: commit for name in _PSEUDO_REFS if (commit := unfinished.pseudo_ref(repo, name))}
     if linked.tops(repo):
         for each in linked.work_trees(repo)[1:]:
             values[WORK_TREE + each.name] = "\0".join((each.top, each.branch, each.commit))

@@ -8,7 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stockade.calls.tool import Failure
-from stockade.git.worker.repository import Repository, literal
+from stockade.git.worker.formats import literal
+from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked, reflogs, stash_list, state
 from stockade.git.worker.saved.state import GitChange, Values
 

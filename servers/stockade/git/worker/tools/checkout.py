@@ -1,14 +1,20 @@
 """The tools that take files from a commit or the index."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import disk, progress, published, stored_secrets, submodules
+from stockade.git.worker import published, stored_secrets, submodules, unfinished
 from stockade.git.worker.conflicts import list_visible
+from stockade.git.worker.formats import listed, literal, nul_list
 from stockade.git.worker.guard import Differences, differences, paths_differing_from_head
 from stockade.git.worker.intent import Incoming, Intent
-from stockade.git.worker.repository import Repository, listed, literal, nul_list
+from stockade.git.worker.path_arguments import relative_path
+from stockade.git.worker.repository import Repository
+from stockade.history.worker.disk import parent_of
+from stockade_policy.paths import join
 
 _STILL_MERGING = "The merge is still under way. Use git_add again, or its commit will leave out what is now unstaged."
 
@@ -26,7 +32,7 @@ def git_checkout(repo: Repository, arguments: a.OneBranch) -> Effect:
     else:
         commit = repo.commit(name)
         options = ["--detach", commit]
-    progress.require_none_under_way(repo)
+    unfinished.require_none_under_way(repo)
     repo.intent = Intent(f"a checkout of '{name}'", [commit], incoming=Incoming(commit))
 
     def effect() -> Reply:
@@ -45,7 +51,7 @@ def remote_branch_commits(repo: Repository, name: str) -> list[str]:
 
 
 def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
-    named = [repo.relative(path) for path in arguments.paths]
+    named = [relative_path(repo, path) for path in arguments.paths]
     if "" in named and not arguments.staged:
         raise Failure(
             "Name the files or folders to restore, not the whole repository. git_stash sets everything aside."
@@ -89,7 +95,7 @@ def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool)
     for path in sorted(
         (path for path, status in paths.items() if status == "A"), reverse=True
     ):  # the source lacks these
-        disk.remove_with_empty_folders(repo, path)
+        _remove_with_empty_folders(repo, path)
     repo.will_check_out = source, paths
     with repo.scratch_index():
         repo.run("read-tree", "--reset", source)
@@ -98,7 +104,7 @@ def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool)
 
 
 def git_reset(repo: Repository, arguments: a.Reset) -> Reply | Effect:
-    named = [repo.relative(path) for path in arguments.paths]
+    named = [relative_path(repo, path) for path in arguments.paths]
     if named and arguments.mode == "soft":
         raise Failure("`paths` are reset in the index, which the mode `soft` leaves alone. Leave one of them out.")
     submodules.disable_filters(repo)
@@ -117,7 +123,7 @@ def _unstage(repo: Repository, named: Sequence[str]) -> Effect:
         if named and not staged:
             return Reply("Nothing was unstaged: no change is staged there.")
         repo.run("reset", "-q", "--", *literal(named or [""]))  # with a path, a merge in progress stays so
-        notice = _STILL_MERGING if progress.has_file(repo, "MERGE_HEAD") else ""
+        notice = _STILL_MERGING if unfinished.has_file(repo, "MERGE_HEAD") else ""
         return Reply(f"Unstaged {list_visible(repo, staged)}" if named else "All staged changes reset", notice)
 
     return effect
@@ -132,7 +138,7 @@ def _move_branch(repo: Repository, target: str, mode: str) -> Effect:
     commit = repo.commit(target)
     head = repo.commit("HEAD")
     if commit != head:
-        progress.require_none_under_way(repo)
+        unfinished.require_none_under_way(repo)
     published.require_unpublished(repo, head, f"^{commit}")
     repo.intent = Intent(f"a reset to '{target}'", [commit, head], concerns=paths_differing_from_head(repo, commit))
 
@@ -141,3 +147,12 @@ def _move_branch(repo: Repository, target: str, mode: str) -> Effect:
         return Reply(f"HEAD is now at {commit}. It was at {head}.")
 
     return effect
+
+
+def _remove_with_empty_folders(repo: Repository, path: str) -> None:
+    with suppress(FileNotFoundError, IsADirectoryError), parent_of(join(repo.work_tree, path)) as folder:
+        os.unlink(os.path.basename(path), dir_fd=folder)
+    with suppress(OSError):  # stops at the first folder that is not empty
+        while path := os.path.dirname(path):
+            with parent_of(join(repo.work_tree, path)) as folder:
+                os.rmdir(os.path.basename(path), dir_fd=folder)

@@ -9,8 +9,11 @@ from stockade.calls.text import fit, one_line
 from stockade.calls.tool import Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import stored_secrets, submodules
-from stockade.git.worker.repository import Repository, excluding, literal
-from stockade.git.worker.tools.status import bounded, hidden_notice
+from stockade.git.worker.formats import excluding, literal
+from stockade.git.worker.path_arguments import relative_path
+from stockade.git.worker.repository import Repository
+from stockade.git.worker.tools.replies import bounded
+from stockade.git.worker.tools.status import hidden_notice
 
 MAX_ROUNDS = 4
 _DIFF = ("diff", "--no-ext-diff", "--no-textconv")
@@ -63,7 +66,7 @@ def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Se
     One git process lists the paths and then prints the patch, so no file can change between the check and the patch.
     """
     words = (*_DIFF, f"--unified={options.context_lines}", *sides)
-    wanted = literal(map(repo.relative, paths))
+    wanted = literal(relative_path(repo, path) for path in paths)
     hidden: set[str] = set()
     conflicts: set[str] = set()
     commits = stored_secrets.ids_in(" ".join(sides))
@@ -78,7 +81,7 @@ def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Se
             )
             conflicts -= hidden
             if len(hidden | conflicts) == excluded_count:
-                output, cut = ("", False) if options.stat else repo.take(out)
+                output, cut = ("", False) if options.stat else repo.read_bounded(out)
                 break
     else:
         raise Failure("Hidden files keep changing. Try again.")
@@ -86,9 +89,9 @@ def guarded_diff(repo: Repository, heading: str, sides: Sequence[str], paths: Se
     if options.stat:
         output, cut = _stat(repo, sides, visible), False
     elif conflicts:  # together with `--raw`, git prints no patch for a conflict
-        output = repo.head(*words, "--", *literal(sorted(conflicts)))[0] + output
+        output = repo.run_bounded(*words, "--", *literal(sorted(conflicts)))[0] + output
     advice = "Ask for one file with `paths`."
-    if not options.stat and (cut or len(heading + output) > repo.room):
+    if not options.stat and (cut or len(heading + output) > repo.max_chars):
         stat_tail, more = fit(_stat(repo, sides, visible).split("\n")[::-1], _MAX_STAT_CHARS)
         advice += " Lines added and removed:\n" + ("...\n" if more else "") + "\n".join(stat_tail[::-1])
     return bounded(repo, heading + output, cut, advice, hidden_notice(len(hidden)))

@@ -9,7 +9,9 @@ from stockade.calls.text import fit, one_line
 from stockade.calls.tool import Cut, Denied, Failure, Reply, require
 from stockade.git import arguments as a
 from stockade.git.worker import stored_secrets
-from stockade.git.worker.repository import Repository, literal, no_commit, text
+from stockade.git.worker.formats import literal, text
+from stockade.git.worker.path_arguments import relative_path
+from stockade.git.worker.repository import Repository, no_commit
 from stockade.git.worker.tools.diffs import (
     Change,
     guarded_diff,
@@ -19,7 +21,7 @@ from stockade.git.worker.tools.diffs import (
     resolve_range,
     stat_lines,
 )
-from stockade.git.worker.tools.status import bounded
+from stockade.git.worker.tools.replies import bounded
 from stockade.guards.secret_files import check_for
 from stockade_policy.decision import deny
 from stockade_policy.paths import join
@@ -46,7 +48,7 @@ def _pickaxe_commits(repo: Repository, arguments: a.Log, selection: list[str]) -
 
     A match in a hidden file does not count, or the model could guess its content letter by letter.
     """
-    wanted = arguments.skip + min(arguments.max_count, repo.room // _MIN_COMMIT_CHARS + 1)
+    wanted = arguments.skip + min(arguments.max_count, repo.max_chars // _MIN_COMMIT_CHARS + 1)
     found: dict[str, None] = {}
     repo.will_read.append(["--root", "--no-renames", *selection])
     raw = ("--raw", "--no-abbrev", "--root", "--no-renames")
@@ -65,7 +67,7 @@ def _pickaxe_commits(repo: Repository, arguments: a.Log, selection: list[str]) -
 
 
 def git_log(repo: Repository, arguments: a.Log) -> Reply:
-    spec = ["--", *literal(map(repo.relative, arguments.paths))]
+    spec = ["--", *literal(relative_path(repo, path) for path in arguments.paths)]
     revisions = [resolve_range(repo, arguments.revision)] if arguments.revision else _FROM_HEAD
     selection = [*_filters(arguments), *revisions, *spec]
     if arguments.pickaxe:
@@ -75,7 +77,7 @@ def git_log(repo: Repository, arguments: a.Log) -> Reply:
         selection = ["--no-walk=unsorted", *matching, "--"]
     else:
         selection = [f"--max-count={arguments.max_count}", f"--skip={arguments.skip}", *selection]
-    output, cut = repo.head(*_LOG, "--format=%H%n%an%n%ai%n%B", *selection)
+    output, cut = repo.run_bounded(*_LOG, "--format=%H%n%an%n%ai%n%B", *selection)
     records = output.split("\0")
     if arguments.stat:
         commits = [record.partition("\n")[0] for record in records[:-1]]
@@ -93,9 +95,9 @@ def git_log(repo: Repository, arguments: a.Log) -> Reply:
         return f"Commit: {commit}\nAuthor: {author}\nDate: {date}\nMessage: {message}\n{stat}"
 
     heading = "Commit history:\n"
-    shown, more = fit(map(entry, records), repo.room - len(heading))
+    shown, more = fit(map(entry, records), repo.max_chars - len(heading))
     cut_kind: Cut = "commits" if shown else "part"
-    shown = shown or [entry(record)[: repo.room - len(heading)] for record in records[:1]]
+    shown = shown or [entry(record)[: repo.max_chars - len(heading)] for record in records[:1]]
     notice = f"Cut after {len(shown)} commits (limits.output_chars). Go on with skip: {arguments.skip + len(shown)}."
     log = heading + "\n".join(shown)
     return Reply(log, notice, cut=cut_kind) if cut or more else Reply(log)
@@ -108,18 +110,18 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
     header = (*_LOG, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B", "--ignore-missing")
     patch = () if arguments.paths else ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3")
     with repo.stream(
-        *header, *patch, "--no-abbrev", "--end-of-options", repo.only_commit(arguments.revision), "--"
+        *header, *patch, "--no-abbrev", "--end-of-options", repo.commit_only_spelling(arguments.revision), "--"
     ) as out:
-        if not (output := next_field(out, 4 * repo.room)):
+        if not (output := next_field(out, 4 * repo.max_chars)):
             raise no_commit(arguments.revision)
         commit, parents, author, date, message = text(os.fsencode(output)).split("\n", 4)
         indented = "".join(f"    {line}\n" for line in message.rstrip("\n").split("\n"))
         heading = f"commit {commit}\n{author}\n{date}\n\n{indented}\n"
         # Most commits hide nothing and fit, and then this one run of git is enough.
-        changes = list(read_changes(out)) if patch and len(heading) < repo.room and out.read(1) else []
+        changes = list(read_changes(out)) if patch and len(heading) < repo.max_chars and out.read(1) else []
         if changes and not hidden_among(repo, changes, [] if arguments.revision == "HEAD" else [commit], staged=False):
-            output, cut = repo.take(out)
-            if not cut and len(heading + output) <= repo.room:
+            output, cut = repo.read_bounded(out)
+            if not cut and len(heading + output) <= repo.max_chars:
                 return bounded(repo, heading + output, cut=False, advice="")
     sides = [parents.partition(" ")[0] or repo.empty_tree(), commit]
     return guarded_diff(repo, heading, sides, arguments.paths, a.Diff(repo_path=repo.top))
@@ -135,7 +137,7 @@ def _require_no_secret(repo: Repository, commit: str, path: str) -> None:
 
 
 def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
-    path = repo.relative(asked if asked.startswith(("./", "../")) else join(repo.top, asked))
+    path = relative_path(repo, asked if asked.startswith(("./", "../")) else join(repo.top, asked))
     name = f"{commit}:{path}"
     kind = repo.line("cat-file", "-t", name, codes=(0, 128))
     if kind == "tree":
@@ -143,7 +145,7 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
         rows = (row.split("\t", 1) for row in repo.names("ls-tree", "-z", "--full-tree", name))
         names = (entry if " blob " in about else f"{entry}/" for about, entry in rows)
         visible = (one_line(entry) for entry in names if not repo.hidden(posixpath.join(path, entry)))
-        shown, cut = fit(islice(visible, offset, None), repo.room)
+        shown, cut = fit(islice(visible, offset, None), repo.max_chars)
         if not cut:
             return Reply("\n".join(shown))
         notice = f"Cut (limits.output_chars). Go on with offset: {offset + len(shown)}."
@@ -155,7 +157,7 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
         skipped = 0
         while skipped < offset and (piece := out.readline(1 << 16)):
             skipped += piece.endswith(b"\n")
-        content, cut = repo.take(out)
+        content, cut = repo.read_bounded(out)
     if "\0" in content[:_BINARY_CHECK_CHARS]:
         return Reply(f"{one_line(path)} is a binary file of {repo.line('cat-file', '-s', name)} bytes.")
     if not cut:
@@ -174,7 +176,7 @@ def require_no_linked_folder(repo: Repository, path: str) -> None:
 
 
 def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
-    path = repo.relative(arguments.path)
+    path = relative_path(repo, arguments.path)
     if not arguments.revision:
         require_no_linked_folder(repo, path)
     lines = []
@@ -185,7 +187,7 @@ def git_blame(repo: Repository, arguments: a.Blame) -> Reply:
         repo.will_read.append([*options, *revision, "--", *literal([path])])
     if revision:
         _require_no_secret(repo, revision[0], path)
-    output, cut = repo.head("blame", "--no-textconv", *lines, *revision, "--", path)
+    output, cut = repo.run_bounded("blame", "--no-textconv", *lines, *revision, "--", path)
     return bounded(repo, output, cut, "Go on with start_line.", pages="blame")
 
 
@@ -194,7 +196,7 @@ def git_branch(repo: Repository, arguments: a.Branches) -> Reply:
     for option, revision in (("--contains", arguments.contains), ("--no-contains", arguments.not_contains)):
         if revision:
             words.append(f"{option}={repo.commit(revision)}")
-    output, cut = repo.head("branch", "--list", *words)
+    output, cut = repo.run_bounded("branch", "--list", *words)
     return bounded(repo, output, cut, "Narrow the list with `contains`.")
 
 

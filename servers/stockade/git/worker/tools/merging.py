@@ -6,10 +6,11 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.hooks import events
-from stockade.git.worker import conflicts, disk, guard, progress
+from stockade.git.worker import conflicts, guard, overlooked_edits, unfinished
+from stockade.git.worker.formats import text
 from stockade.git.worker.guard import differences
 from stockade.git.worker.intent import Incoming, Intent
-from stockade.git.worker.repository import Repository, text
+from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools.staging import require_can_sign
 from stockade.guards import git_config
 
@@ -23,7 +24,7 @@ def _is_branch(repo: Repository, name: str) -> bool:
 def merge(
     repo: Repository, name: str, message: str = "", *, ff_only: bool, squash: bool = False, commit: bool = True
 ) -> Reply | Effect:
-    progress.require_none_under_way(repo)
+    unfinished.require_none_under_way(repo)
     theirs = repo.commit(name)
     ours = repo.find_commit("HEAD")
     given_name = name
@@ -51,11 +52,11 @@ def merge(
             words.append("--ff-only")
         if not commit:
             words.append("--no-commit")
-        with disk.keeping_overlooked_edits(repo):
+        with overlooked_edits.keeping_overlooked_edits(repo):
             # Conflict markers show the argument as it is given: `git merge` overwrites GITHEAD_<id>.
             label = given_name if not is_fast_forward and _is_branch(repo, given_name) else theirs
             repo.run(*words, "--end-of-options", label, codes=(0, 1))
-            code, stderr = repo.code, repo.said
+            code, stderr = repo.code, repo.stderr
             if label != theirs and repo.find_commit(label) != theirs:
                 raise Failure(f"'{name}' was moved by someone else meanwhile, so nothing was done. Try again.")
             if code:
@@ -63,7 +64,7 @@ def merge(
         without_commit = events.reply_data(*events.MERGE_WITHOUT_COMMIT)
         if squash:
             return Reply(f"The changes of '{name}' are staged. Use git_commit.", data=without_commit)
-        if progress.has_file(repo, "MERGE_HEAD"):
+        if unfinished.has_file(repo, "MERGE_HEAD"):
             prepared = text(Path(repo.layout.git_dir, "MERGE_MSG").read_bytes())
             return Reply(f"Merged '{name}'.", data=events.reply_data(*events.MERGE, message=prepared))
         now = repo.commit("HEAD")
@@ -88,7 +89,7 @@ def start_merge(repo: Repository, arguments: a.Merge) -> Reply | Effect:
 
 
 def _pick(repo: Repository, command: str, revision: str) -> Effect:
-    progress.require_none_under_way(repo)
+    unfinished.require_none_under_way(repo)
     commit = repo.commit(revision)
     head = repo.commit("HEAD")
     require_can_sign(repo)
@@ -100,9 +101,9 @@ def _pick(repo: Repository, command: str, revision: str) -> Effect:
     is_merge = bool(repo.find_commit(f"{commit}^2"))
 
     def effect() -> Reply:
-        with disk.keeping_overlooked_edits(repo):
+        with overlooked_edits.keeping_overlooked_edits(repo):
             repo.run(command, "--no-edit", *(["--mainline=1"] if is_merge else []), commit, codes=(0, 1))
-            stderr = repo.said
+            stderr = repo.stderr
             if repo.code and differences(repo, "--cached", "--"):
                 return conflicts.conflict_reply(repo, stderr, conflicts.advice(repo))
             if (now := repo.commit("HEAD")) == head:

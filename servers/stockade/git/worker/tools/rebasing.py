@@ -4,7 +4,7 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.hooks import events
-from stockade.git.worker import conflicts, disk, guard, progress, published
+from stockade.git.worker import conflicts, guard, overlooked_edits, published, unfinished
 from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools import merging
@@ -16,7 +16,7 @@ MAX_COMMITS = 2000
 
 def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
     """Replay the commits after `upstream` onto `name`. By default, `upstream` is `name` itself."""
-    progress.require_none_under_way(repo)
+    unfinished.require_none_under_way(repo)
     onto = repo.commit(name)
     head = repo.commit("HEAD")
     name = one_line(name.removeprefix("refs/remotes/"))
@@ -41,7 +41,7 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
     repo.intent = Intent(f"a rebase onto '{name}'", [onto, *replayed], hidden, Incoming(onto))
 
     def effect() -> Reply:
-        with disk.keeping_overlooked_edits(repo):
+        with overlooked_edits.keeping_overlooked_edits(repo):
             repo.run("rebase", "-q", "--merge", "--no-fork-point", f"--onto={onto}", upstream or onto, codes=(0, 1))
             if repo.code:
                 return stopped(repo)
@@ -54,8 +54,8 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
 
 
 def stopped(repo: Repository) -> Reply:
-    stderr = repo.said
-    commit = progress.pseudo_ref(repo, "REBASE_HEAD")
+    stderr = repo.stderr
+    commit = unfinished.pseudo_ref(repo, "REBASE_HEAD")
     where = f"The rebase has stopped at {commit[:12]}. " if commit else ""
     return conflicts.conflict_reply(repo, stderr, where + conflicts.advice(repo))
 

@@ -9,8 +9,7 @@ from stockade.git.worker import published
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked
-from stockade.git.worker.tools.staging import branch_ref
-from stockade.git.worker.tools.status import bounded
+from stockade.git.worker.tools.replies import bounded
 from stockade.guards import git_config
 from stockade_policy.decision import deny
 
@@ -63,7 +62,7 @@ def git_delete_branch(repo: Repository, arguments: a.OneBranch) -> Effect:
 def git_tag(repo: Repository, arguments: a.Tag) -> Reply | Effect:
     name = arguments.name
     if arguments.action == "list":
-        output, cut = repo.head("tag", "--list", "--sort=-version:refname", "--end-of-options", name or "*")
+        output, cut = repo.run_bounded("tag", "--list", "--sort=-version:refname", "--end-of-options", name or "*")
         return bounded(repo, output or "There are no such tags.", cut, "Narrow the list with a glob as `name`.")
     repo.run("check-ref-format", f"refs/tags/{name}", codes=(0, 1))
     if repo.code or _AMBIGUOUS_NAME.fullmatch(name):
@@ -109,3 +108,21 @@ def _delete_tag(repo: Repository, name: str) -> Effect:
         return Reply(f"Deleted tag '{one_line(name)}'" + (f" (was {commit})" if commit else ""))
 
     return effect
+
+
+def branch_ref(repo: Repository, name: str) -> str:
+    """Return the ref for a branch's name. Raises if the name is invalid, or would shadow a remote's branch."""
+    repo.run("check-ref-format", f"refs/heads/{name}", codes=(0, 1))
+    if repo.code or name.startswith(("-", "+", "refs/", "heads/")) or name in ("HEAD", "@"):
+        raise Failure(f"'{one_line(name)}' is not a valid branch name. Give a plain one, such as agent/fix-tax.")
+    if _names_a_remote_branch(repo, name) and not repo.has_ref(f"refs/heads/{name}"):
+        reason = f"a local branch '{name}' would stand in for the remote's branch of that name"
+        raise Denied(deny("git.branches", reason, "Give a name without the remote's, such as agent/fix-tax."))
+    return f"refs/heads/{name}"
+
+
+def _names_a_remote_branch(repo: Repository, name: str) -> bool:
+    remote, _, branch = name.partition("/")
+    if not repo.has_remote(remote):
+        return False
+    return bool(published.protecting_rule(repo, branch)) or repo.has_ref(f"refs/remotes/{name}")

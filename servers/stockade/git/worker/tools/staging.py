@@ -4,16 +4,17 @@ import os
 import re
 
 from stockade.calls.text import lines_of, one_line, some_of
-from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed
+from stockade.calls.tool import Effect, Failure, Reply, StepFailed
 from stockade.git import arguments as a
 from stockade.git.details import Details
 from stockade.git.hooks import events
-from stockade.git.worker import conflicts, guard, progress, published, stored_secrets, submodules
+from stockade.git.worker import conflicts, guard, published, stored_secrets, submodules, unfinished
+from stockade.git.worker.formats import MAX_LISTED, listed, literal, nul_list
 from stockade.git.worker.intent import Intent
-from stockade.git.worker.repository import MAX_LISTED, Repository, listed, literal, nul_list
+from stockade.git.worker.path_arguments import relative_path
+from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked
 from stockade.git.worker.tools.status import status_entries
-from stockade_policy.decision import deny
 from stockade_policy.paths import below, join, within
 
 MAX_IGNORED_SHOWN = 5
@@ -44,7 +45,7 @@ def _ignored_notice(ignored: list[str], named: list[str]) -> str:
 
 
 def git_add(repo: Repository, arguments: a.Add) -> Effect:
-    named = [repo.relative(path) for path in arguments.files]
+    named = [relative_path(repo, path) for path in arguments.files]
     spec = ["--", *(_pathspec(repo, path) for path in named)]
     staged = []
     ignored = []
@@ -114,7 +115,7 @@ def _message_options(repo: Repository, arguments: a.Commit) -> list[str]:
         return ["--cleanup=whitespace", "--file=-"]
     if arguments.amend:
         return ["--no-edit", *edited]
-    if progress.has_file(repo, "MERGE_MSG") or progress.has_file(repo, "SQUASH_MSG"):
+    if unfinished.has_file(repo, "MERGE_MSG") or unfinished.has_file(repo, "SQUASH_MSG"):
         return ["--no-edit", "--cleanup=strip", *edited]
     raise Failure("The commit needs a `message`, so nothing was committed.")
 
@@ -141,13 +142,13 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
         published.require_unpublished(repo, f"{repo.commit('HEAD')}^!")
     else:
         repo.run("diff", "--cached", "--quiet", "--no-ext-diff", "--ignore-submodules=none", codes=(0, 1))
-        if repo.code == 0 and not progress.has_file(repo, "MERGE_HEAD"):
+        if repo.code == 0 and not unfinished.has_file(repo, "MERGE_HEAD"):
             raise Failure("No changes are staged, so nothing was committed. Use git_add first.")
     options = _message_options(repo, arguments)
-    stash = progress.pseudo_ref(repo, "MERGE_AUTOSTASH")  # git puts those changes back after the commit
+    stash = unfinished.pseudo_ref(repo, "MERGE_AUTOSTASH")  # git puts those changes back after the commit
     if stash and repo.job.layer and not repo.job.layer.has_work_tree:
         raise StepFailed(Reply(failed=True, data=Details(repeat="with the work tree").packed()))
-    heads = progress.read_file(repo, "MERGE_HEAD").split()
+    heads = unfinished.read_file(repo, "MERGE_HEAD").split()
     left_out = _left_out_of_merge(repo, heads)
     doing = "a merge commit that leaves out changes of the other side" if left_out else "a commit"
     if stash:
@@ -165,21 +166,3 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
         return Reply(f"Changes committed successfully with hash {repo.commit('HEAD')}", notice, data=hooks)
 
     return effect
-
-
-def branch_ref(repo: Repository, name: str) -> str:
-    """Return the ref for a branch's name. Raises if the name is invalid, or would shadow a remote's branch."""
-    repo.run("check-ref-format", f"refs/heads/{name}", codes=(0, 1))
-    if repo.code or name.startswith(("-", "+", "refs/", "heads/")) or name in ("HEAD", "@"):
-        raise Failure(f"'{one_line(name)}' is not a valid branch name. Give a plain one, such as agent/fix-tax.")
-    if _names_a_remote_branch(repo, name) and not repo.has_ref(f"refs/heads/{name}"):
-        reason = f"a local branch '{name}' would stand in for the remote's branch of that name"
-        raise Denied(deny("git.branches", reason, "Give a name without the remote's, such as agent/fix-tax."))
-    return f"refs/heads/{name}"
-
-
-def _names_a_remote_branch(repo: Repository, name: str) -> bool:
-    remote, _, branch = name.partition("/")
-    if not repo.has_remote(remote):
-        return False
-    return bool(published.protecting_rule(repo, branch)) or repo.has_ref(f"refs/remotes/{name}")

@@ -2,16 +2,17 @@
 
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
-from stockade.git.worker import conflicts, disk, guard, stored_secrets
+from stockade.git.worker import conflicts, guard, overlooked_edits, stored_secrets
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import reflogs
-from stockade.git.worker.tools.status import bounded, status_entries
+from stockade.git.worker.tools.replies import bounded
+from stockade.git.worker.tools.status import status_entries
 
 
 def git_stash(repo: Repository, arguments: a.Stash) -> Reply | Effect:
     if arguments.action == "list":
-        output, cut = repo.head("stash", "list")
+        output, cut = repo.run_bounded("stash", "list")
         return bounded(repo, output or "There are no stashes.", cut, "These are the latest.")
     if arguments.action == "push":
         return _push(repo, arguments.message)
@@ -33,7 +34,7 @@ def _push(repo: Repository, message: str) -> Effect:
 
     def effect() -> Reply:
         options = [f"--message={message}"] if message else []
-        with disk.keeping_overlooked_edits(repo):
+        with overlooked_edits.keeping_overlooked_edits(repo):
             return Reply(repo.line("stash", "push", *options))
 
     return effect
@@ -62,7 +63,7 @@ def _apply(repo: Repository, name: str, stash: str, *, drop: bool) -> Effect:
     def effect() -> Reply:
         repo.run("stash", "apply", "-q", stash, codes=(0, 1))
         if repo.code:
-            return conflicts.conflict_reply(repo, repo.said, "Edit them, then use git_add. The stash is kept.")
+            return conflicts.conflict_reply(repo, repo.stderr, "Edit them, then use git_add. The stash is kept.")
         if drop and repo.find_commit(name) == stash:
             repo.run("stash", "drop", "-q", name)
             return Reply(f"Applied and dropped {name} ({stash})")

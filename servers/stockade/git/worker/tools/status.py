@@ -1,11 +1,13 @@
-"""`git_status`, and the helpers for status and for long output that other tools share."""
+"""`git_status`, and the entries of the status for other tools."""
 
 import re
 
-from stockade.calls.tool import Cut, Reply
+from stockade.calls.tool import Reply
 from stockade.git import arguments as a
 from stockade.git.worker import advice, submodules
-from stockade.git.worker.repository import Repository, excluding
+from stockade.git.worker.formats import excluding
+from stockade.git.worker.repository import Repository
+from stockade.git.worker.tools.replies import bounded
 
 _ENTRY = re.compile(r"^\t(.*)$", re.MULTILINE)
 
@@ -29,25 +31,14 @@ def _possible_paths(entry: str) -> list[str]:
 
 def git_status(repo: Repository, arguments: a.InRepo) -> Reply:
     submodules.disable_filters(repo)
-    output, cut = repo.head("status", "--long")
+    output, cut = repo.run_bounded("status", "--long")
     hidden: set[str] = set()
     # The long form is ambiguous. It only shows whether a second run, in the exact form, is needed.
     if any('"' in entry or any(map(repo.hidden, _possible_paths(entry))) for entry in _ENTRY.findall(output)):
         hidden = {found for _, path in status_entries(repo) if (found := repo.hidden(path))}
     if hidden:
-        output, cut = repo.head("status", "--long", "--", ".", *excluding(sorted(hidden)))
+        output, cut = repo.run_bounded("status", "--long", "--", ".", *excluding(sorted(hidden)))
     output = advice.for_tools(output, repo.setup.usable)
     return bounded(
         repo, f"Repository status:\n{output}", cut, "Use git_diff_unstaged with stat.", hidden_notice(len(hidden))
     )
-
-
-def bounded(repo: Repository, output: str, cut: bool, advice: str, notice: str = "", *, pages: Cut = "part") -> Reply:
-    """Return a reply that fits the limit, with `advice` if it is cut. A cut between lines is of the kind `pages`."""
-    output = output.removesuffix("\n")
-    if cut or len(output) > repo.room:
-        whole_lines = output[: repo.room].rpartition("\n")[0]
-        output = whole_lines if len(whole_lines) > repo.room // 2 else output[: repo.room]
-        notice = f"Cut at {repo.room} characters (limits.output_chars). {advice}\n{notice}"
-        return Reply(output, notice.strip(), cut=pages if output == whole_lines else "part")
-    return Reply(output, notice.strip())

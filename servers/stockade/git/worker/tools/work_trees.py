@@ -8,13 +8,15 @@ from itertools import count
 from stockade.calls.text import lines_of, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
 from stockade.git import arguments as a
-from stockade.git.worker import conflicts, discovery, guard, progress, stored_secrets
+from stockade.git.worker import conflicts, discovery, guard, stored_secrets, unfinished
+from stockade.git.worker.formats import nul_list
 from stockade.git.worker.intent import Intent, OtherTree, with_twin
-from stockade.git.worker.repository import Repository, nul_list
+from stockade.git.worker.path_arguments import absolute_path
+from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked
 from stockade.git.worker.saved.linked import WorkTree
 from stockade.git.worker.tools.checkout import remote_branch_commits
-from stockade.git.worker.tools.staging import branch_ref
+from stockade.git.worker.tools.refs import branch_ref
 from stockade.git.worker.tools.status import status_entries
 from stockade.guards.facts import GIT_DIRECTORY
 from stockade.guards.git_directories import exists, is_git_directory, would_complete
@@ -44,7 +46,7 @@ def _describe(repo: Repository, work_tree: WorkTree) -> str:
 def _writable_top(repo: Repository, asked: str) -> str:
     if not asked.isprintable():
         raise Failure("The path of a work tree cannot hold control characters.")
-    named = repo.absolute(asked)
+    named = absolute_path(repo, asked)
     top = os.path.realpath(named)
     for path in (named, top):
         require(decide_path(repo.files, path, "write", is_dir=True))
@@ -120,7 +122,7 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
         os.makedirs(place, exist_ok=True)
         linked.register(repo, work_tree)
         with open(join(place, ".git"), "xb") as pointer:
-            pointer.write(os.fsencode(f"gitdir: {repo.real(linked.git_dir(repo, work_tree.name))}\n"))
+            pointer.write(os.fsencode(f"gitdir: {repo.real_path(linked.git_dir(repo, work_tree.name))}\n"))
         with linked.opened(repo, work_tree.name, top, files) as inner:
             inner.use_work_tree(place)
             inner.will_check_out = commit, paths
@@ -154,7 +156,7 @@ def _require_disposable(repo: Repository, name: str, top: str) -> None:
             raise Failure(
                 f"It has uncommitted changes: {conflicts.list_visible(inner, changed)}. Commit or discard them first."
             )
-        if kind := progress.under_way(inner):
+        if kind := unfinished.under_way(inner):
             raise Failure(f"A {kind} is under way there. End it first.")
         flagged = [entry[2:] for entry in inner.names("ls-files", "-z", "-v") if entry[0] != "H"]
         if present := [path for path in flagged if exists(join(top, path))]:

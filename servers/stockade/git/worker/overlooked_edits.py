@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from stockade.calls.tool import Failure
 from stockade.git.worker import conflicts
-from stockade.git.worker.repository import Repository, nul_list
-from stockade.history.worker.disk import parent_of
+from stockade.git.worker.formats import nul_list
+from stockade.git.worker.repository import Repository
 from stockade_policy.paths import join
 
 _ASSUMED_UNCHANGED = "h"  # as `ls-files -v` marks it
@@ -46,12 +46,3 @@ def keeping_overlooked_edits(repo: Repository) -> Iterator[None]:
         yield
     finally:
         repo.run("update-index", "--no-skip-worktree", "-z", "--stdin", stdin=nul_list(edits))
-
-
-def remove_with_empty_folders(repo: Repository, path: str) -> None:
-    with suppress(FileNotFoundError, IsADirectoryError), parent_of(join(repo.work_tree, path)) as folder:
-        os.unlink(os.path.basename(path), dir_fd=folder)
-    with suppress(OSError):  # stops at the first folder that is not empty
-        while path := os.path.dirname(path):
-            with parent_of(join(repo.work_tree, path)) as folder:
-                os.rmdir(os.path.basename(path), dir_fd=folder)

@@ -1,0 +1,263 @@
+"""Running git commands on one repository, in the environment that `environment.py` describes."""
+
+import errno
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Self
+
+from msgspec.structs import replace
+
+from stockade.calls.reply_size import ROOM
+from stockade.calls.text import one_line, printable
+from stockade.calls.tool import Failure, Reply, StepFailed
+from stockade.git.details import Details
+from stockade.git.job import Config, Job, Layout, Setup
+from stockade.git.signing.worker.signer import SigningProxy
+from stockade.git.worker.environment import (
+    BASE_ENV,
+    FORCED_SETTINGS,
+    NO_SIGNING,
+    link_common_dir,
+    make_private_store,
+    write_config,
+)
+from stockade.git.worker.formats import text
+from stockade.git.worker.missing_objects import MissingObjectRecorder
+from stockade.guards import git_config
+from stockade_policy.paths import join
+from stockade_sandbox.bwrap import SYSTEM_PATH
+from stockade_sandbox.descriptors import memory_file
+
+MAX_STDERR_BYTES = 3000  # only this much of its end is kept
+_MAX_BYTES_PER_CHAR = 4  # in UTF-8
+
+_NOT_REMOVED = re.compile(
+    r"^(?:warning|error): unable to (?:unlink|unlink old|rmdir) '(.+?)': ([\w /-]+)$", re.MULTILINE | re.DOTALL
+)
+
+
+@contextmanager
+def _as_file(content: bytes | Path) -> Iterator[IO[bytes]]:
+    if isinstance(content, Path):
+        with content.open("rb") as stored:
+            yield stored
+    else:
+        with open(memory_file(content), "w+b", 0) as file:
+            yield file
+
+
+class GitRunner:
+    """Runs git for one call. Use it as a context manager, which makes and removes git's scratch folder."""
+
+    def __init__(self, setup: Setup, job: Job, layout: Layout, config: Config) -> None:
+        self.setup = setup
+        self.job = job
+        self.layout = layout
+        self.top = layout.top
+        self.work_tree = layout.top  # where git finds the files; in a copy, this differs from `top`
+        self.copy_prefix = ""  # in a copy, the prefix of every path
+        self.config = config
+        self.max_chars = ROOM.get()  # the most that a reply may hold
+        self.code = 0  # the exit status of the last git command
+        self.stderr = ""  # the end of the last command's error output, made printable
+        self.not_removed: dict[str, str] = {}  # in a layer: the paths that git failed to remove, each with the cause
+        self.forced = [*FORCED_SETTINGS, *job.secret_settings]  # these override every other setting
+        if job.dry_run:
+            self.forced += NO_SIGNING
+
+    def __enter__(self) -> Self:
+        self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
+        vars(self).pop("_env", None)  # a cached value would name the scratch folder of an earlier use
+        self._signer = SigningProxy(self._scratch) if self.job.signs else None
+        if self._signer:
+            self.forced += self._signer.settings
+        self._recorder = None
+        if self.config.promisors and not self.job.reaches_remote:
+            sha256 = git_config.get(self.config.settings, "extensions.objectformat") == "sha256"
+            self._recorder = MissingObjectRecorder(
+                self.scratch_folder("partial"), self.config.promisors, SYSTEM_PATH, sha256=sha256
+            )
+            self.forced += self._recorder.settings
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            # If git asked for missing objects, they are the real cause of whatever failure the handler raised.
+            if isinstance(error, Failure) and self._recorder and self._recorder.heard:
+                asked_for = self._recorder.take()
+                raise self._recorder.failure(asked_for, self._needed_next())
+        finally:
+            shutil.rmtree(self._scratch)
+            if self._signer:
+                self._signer.close()
+        if isinstance(error, OSError):
+            if error.errno == errno.EOVERFLOW:
+                self._repeat_in_a_copy()
+            if error.errno == errno.ENOSPC:
+                raise Failure("The disk of the repository, or of Stockade's history, is full.") from None
+            raise Failure(f"{error.strerror}. Name fewer paths, or check {one_line(self.top)}.") from None
+
+    def _repeat_in_a_copy(self) -> None:
+        """If the layer is an overlay, fail so that the monitor runs the change again in a copy.
+
+        An overlay fails with EOVERFLOW to copy up a file whose owner or group the sandbox does not know.
+        """
+        if self.job.layer and not self.job.layer.is_copy:
+            raise StepFailed(Reply(failed=True, data=Details(repeat="in a copy").packed()))
+
+    def real_path(self, path: str) -> str:
+        """Return the real path that a path in a copy stands for. Any other path is returned as it is."""
+        return path.removeprefix(self.copy_prefix)
+
+    def use_work_tree(self, place: str) -> None:
+        self.work_tree = self._env["GIT_WORK_TREE"] = place
+
+    def _needed_next(self) -> list[str]:
+        """Return more objects for a partial clone to fetch, besides those that git has asked for."""
+        return []
+
+    def scratch_folder(self, name: str) -> Path:
+        (folder := Path(self._scratch, name)).mkdir()
+        return folder
+
+    def use_settings(self, settings: Iterable[tuple[str, str]]) -> None:
+        """Replace `config.settings` from now on, also for other work trees that are opened from this one."""
+        self.config = replace(self.config, settings=tuple(settings))
+        path = join(self._env["GIT_COMMON_DIR"], "config")
+        write_config(path, [*self.config.settings, self._lfs_storage])
+
+    @cached_property
+    def _env(self) -> dict[str, str]:
+        """Git's environment. The first use also fills the scratch folder."""
+        scratch = self._scratch
+        layout = self.layout
+        private_store = make_private_store(self.job.layer.scratch, self._real_store) if self.job.layer else None
+        link_common_dir(scratch, layout, private_store)
+        writable = os.access(layout.common_dir, os.W_OK)
+        self._lfs_storage = ("lfs.storage", join(layout.common_dir if writable else scratch, "lfs"))
+        for key, content in self.config.files.items():
+            if content:
+                with open(f"{scratch}/{key}", "wb") as file:
+                    file.write(content)
+                self.forced.append((key, file.name))
+        write_config(f"{scratch}/config", [*self.config.settings, self._lfs_storage])
+        work_tree = self.work_tree if os.path.isdir(self.work_tree) else scratch  # it may be about to be added
+        places = {"GIT_DIR": layout.git_dir, "GIT_WORK_TREE": work_tree, "GIT_COMMON_DIR": scratch, "HOME": scratch}
+        return BASE_ENV | places | self.job.env | (self._recorder.env if self._recorder else {})
+
+    @property
+    def _real_store(self) -> str:
+        return join(self.real_path(self.layout.common_dir), "objects")
+
+    @contextmanager
+    def stream(self, *words: str, stdin: bytes | Path = b"", codes: tuple[int, ...] = (0,)) -> Iterator[IO[bytes]]:
+        """Run git, and yield its output as a stream. Raises unless its exit status is in `codes`.
+
+        If the reader stops early, git is stopped too.
+        """
+        if any("\0" in word for word in words):
+            raise Failure("An argument cannot hold a NUL character.")
+        env = self._env | git_config.as_environment(self.forced)
+        folder = self.work_tree if os.path.isdir(self.work_tree) else "/"  # a fetch or a push has no work tree
+        with _as_file(stdin) as source, open(memory_file(), "w+b", 0) as errors:
+            argv = [self.setup.guards.git, "--no-pager", *words]
+            process = subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=env, cwd=folder)
+            assert process.stdout
+            with process:
+                try:
+                    yield process.stdout
+                    if process.stdout.read(1):
+                        process.terminate()
+                        return
+                    self.code = process.wait()
+                except BaseException:
+                    process.terminate()  # `with process` then waits, so that git can remove its locks
+                    raise
+            self._read_stderr(errors)
+        if self._recorder and self._recorder.heard:
+            raise Failure("Objects are missing.")  # `__exit__` replaces this with a failure that lists them
+        if self.code and self._signer and self._signer.problem:
+            problem, self._signer.problem = self._signer.problem, ""
+            raise Failure(problem)
+        if self.code not in codes:
+            raise Failure(self.stderr or f"git {words[0]} ended with status {self.code}.")
+
+    def _read_stderr(self, errors: IO[bytes]) -> None:
+        """Set `stderr`, with real paths in place of scratch ones. In a layer, also act on git's warnings."""
+        tail = os.pread(errors.fileno(), MAX_STDERR_BYTES, max(0, errors.tell() - MAX_STDERR_BYTES))
+        message = printable(text(tail).replace("\t", "    ").replace("\r", "\n")).strip()
+        message = message.replace(self._scratch, self.layout.common_dir.removesuffix("/.git"))
+        self.stderr = message.replace(self.copy_prefix, "")
+        if tail and self.job.layer:  # after some failures, git only warns and goes on
+            warnings = os.fsdecode(os.pread(errors.fileno(), errors.tell(), 0))
+            if os.strerror(errno.EOVERFLOW).lower() in warnings.lower():
+                self._repeat_in_a_copy()
+            self.not_removed.update(_NOT_REMOVED.findall(warnings))
+
+    def run(self, *words: str, stdin: bytes | Path = b"", codes: tuple[int, ...] = (0,)) -> bytes:
+        with self.stream(*words, stdin=stdin, codes=codes) as out:
+            return out.read()
+
+    def line(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
+        """Run git, and return its output as stripped text, which may have several lines."""
+        return text(self.run(*words, codes=codes)).strip()
+
+    def name(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
+        """Run git, and return its output as one file or ref name, keeping bytes that are not UTF-8."""
+        return os.fsdecode(self.run(*words, codes=codes)).removesuffix("\n")
+
+    def names(self, *words: str, stdin: bytes = b"") -> list[str]:
+        """Run git, and return the NUL-terminated fields of its output."""
+        return os.fsdecode(self.run(*words, stdin=stdin)).split("\0")[:-1]
+
+    def run_bounded(self, *words: str) -> tuple[str, bool]:
+        """Run git. Return as much of its output as a reply can hold, and whether there was more."""
+        with self.stream(*words) as out:
+            return self.read_bounded(out)
+
+    def read_bounded(self, out: IO[bytes]) -> tuple[str, bool]:
+        found = text(out.read(_MAX_BYTES_PER_CHAR * self.max_chars + 1))
+        return found[: self.max_chars], len(found) > self.max_chars
+
+    def without_index(self) -> None:
+        """Keep git from reading the index from now on, which saves time when only commits are needed."""
+        self._env["GIT_INDEX_FILE"] = f"{self._scratch}/no-index"
+
+    def end_history_at(self, commits: Iterable[str]) -> None:
+        """Make git treat these commits as the ends of a shallow clone from now on, in place of the real ends."""
+        path = Path(self._scratch, "other-shallow")
+        path.write_text("".join(f"{commit}\n" for commit in commits))
+        self._env["GIT_SHALLOW_FILE"] = str(path)
+
+    def only_real_objects(self) -> AbstractContextManager[None]:
+        """Within the context, git does not see the new objects in the layer's private store."""
+        return self._with_env(GIT_OBJECT_DIRECTORY=self._real_store)
+
+    def as_committer(self, name: str, email: str, date: str) -> AbstractContextManager[None]:
+        """Within the context, git uses this committer and date, as is needed to rewrite a reflog."""
+        return self._with_env(GIT_COMMITTER_NAME=name, GIT_COMMITTER_EMAIL=email, GIT_COMMITTER_DATE=f"@{date}")
+
+    @contextmanager
+    def _with_env(self, **variables: str) -> Iterator[None]:
+        usual = self._env
+        self._env = usual | variables
+        try:
+            yield
+        finally:
+            self._env = usual
+
+    @contextmanager
+    def scratch_index(self) -> Iterator[str]:
+        """Within the context, git uses a temporary copy of the index. Yields the copy's path."""
+        self._env["GIT_INDEX_FILE"] = shutil.copy2(join(self.layout.git_dir, "index"), f"{self._scratch}/index")
+        try:
+            yield self._env["GIT_INDEX_FILE"]
+        finally:
+            del self._env["GIT_INDEX_FILE"]
