@@ -68,7 +68,7 @@ def test_edits_apply_all_or_none_and_a_dry_run_never_writes(fs, here):
     assert path.read_text() == "b b\n"
 
 
-@pytest.mark.parametrize("old", ["  a\n", "\ta\n"], ids=["exact", "other indentation"])
+@pytest.mark.parametrize("old", ["  a\n", "    a\n"], ids=["exact", "other indentation"])
 def test_too_many_matches_change_nothing(fs, here, old):
     edits = [{"oldText": old, "newText": old.replace("a", "b"), "replaceAll": True}]
     plant(here, {"few": "  a\n" * 3, "many": "  a\n" * 100_001})
