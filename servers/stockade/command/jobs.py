@@ -24,7 +24,7 @@ from stockade_policy.model import KB
 from stockade_sandbox.diagnose import SandboxError
 
 UNREAD_BYTES = 256 * KB  # of each end of each stream
-MAX_ENDED = 16
+MAX_ENDED = 16  # how many ended jobs can still be asked for their output
 
 Cleanup = Callable[[], Awaitable[None]]
 
@@ -44,7 +44,7 @@ class Job:
         self.launch: Launch | None = None
 
     async def take_output(self) -> tuple[str, str, list[str]]:
-        """Its stdout, its stderr and what the relay refused it. Nothing, if it may tell of a hidden path."""
+        """Return the new stdout, stderr and relay refusals, or nothing if the job may have read a hidden path."""
         final = self.ending.done()
         output = self.stdout.take(final=final), self.stderr.take(final=final), self._take_trouble()
         exposure = self.launch and self.launch.exposure
@@ -52,7 +52,7 @@ class Job:
         return ("", "", []) if is_exposed else output
 
     def take_landings(self) -> str:
-        """What has been said of its changes since the last time. Their paths stay, for the log."""
+        """Return the notices of the landings since the last call. Their changed paths are kept for the audit log."""
         landings = self.launch.landings if self.launch else []
         said = with_landings(Reply(), landings).notice
         landings[:] = [Reply(changed=landing.changed) for landing in landings if landing.changed]
@@ -67,6 +67,7 @@ class Job:
 
 class Jobs:
     def __init__(self, elsewhere: str) -> None:
+        """`elsewhere` is a sentence saying that jobs stay on one replica. It is empty if there are no replicas."""
         self._elsewhere = elsewhere
         self._companies = Companies()
         self._ports = Ports()
@@ -94,7 +95,7 @@ class Jobs:
         job: Job | None = None,
         spare: Spare | None = None,
     ) -> Outcome:
-        """Any program, beside the jobs and with their ports."""
+        """Run a program, in the foreground or as `job`. It can reach the jobs' ports, and may share their layer."""
         own = sandbox.program.ports if sandbox.reachable else ()
         sandbox.shared_ports = tuple(self._ports.open.difference(own))
         control.shared_ports = self._ports.connect
@@ -117,7 +118,7 @@ class Jobs:
     async def run_for_person(
         self, sandbox: ProgramSandbox, invocation: Invocation, terminal: Control, consent: Consent
     ) -> Reply:
-        """They wait for it, and can reach its ports meanwhile. One that has ports runs as a job would."""
+        """Run a command at the person's terminal. One that has ports runs as a job, so that they can reach it."""
         sandbox.reachable = bool(sandbox.program.ports)
         opening = asyncio.create_task(self._open_ports(sandbox, terminal))
         try:
@@ -141,7 +142,7 @@ class Jobs:
         self._jobs[job.name] = job
 
     async def start(self, job: Job, invocation: Invocation, call: Call, cleanup: Cleanup) -> list[str]:
-        """Return once it runs or has failed to, with a sentence for each of its ports."""
+        """Start the job. Return once it runs or has failed to start, with a sentence for each of its ports."""
         self._add(job)
         job.sandbox.reachable = True
         task = asyncio.create_task(self._attend(job, invocation, call, cleanup))

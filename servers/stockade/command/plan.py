@@ -35,7 +35,7 @@ from stockade_policy.policy import Policy
 from stockade_policy.programs import argument_path, files_for, gives_no_less, grant_of, opens_no_less
 
 WORKER = "stockade.command.worker.main"
-EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS
+EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS  # added to a deadline, for the survey, the landing and a question
 STOPPING_SECONDS = 10.0
 MAX_BYTES = 120_000
 
@@ -49,7 +49,7 @@ class Command(Service):
     def __init__(self, policy: Policy, launcher: Launcher) -> None:
         super().__init__(policy, launcher)
         self.programs = policy.document.command.programs if policy.document.command else {}
-        self.terminal: Control | None = None  # of a person who makes the one call
+        self.terminal: Control | None = None  # set when a person runs a single command at their terminal
         self._jobs = Jobs(stays_here(policy, "Jobs"))
         self._superseded = False
         self._spare = None if policy.user else Spare()  # over HTTP, many users would each hold one
@@ -86,7 +86,7 @@ class Command(Service):
         return files_for(self.policy.files, grant_of(self.policy.files, directory), program)
 
     def _decide(self, arguments: Run) -> tuple[Decision, list[str]]:
-        """The verdict on the words as they are spelt, and those of them that are paths."""
+        """Return the decision on the command as it is spelt, and the words of it that are paths."""
         directory = self._directory(arguments)
         paths = []
 
@@ -110,7 +110,8 @@ class Command(Service):
             raise Failure("An argument cannot hold a NUL character.")
         if sum(len(word.encode()) for word in arguments.command) > MAX_BYTES:
             raise Failure("The command is over 120 kB. Pass long text as stdin, or in a file.")
-        decision = require(self._decide(arguments)[0])
+        decision, _ = self._decide(arguments)
+        decision = require(decision)
         key, program = self._program(arguments)
         seconds, _ = self._time_limit(arguments)
         deadline = Deadline(seconds + EXTRA_SECONDS, "the time to survey the grants and land the changes")
@@ -120,7 +121,8 @@ class Command(Service):
             return Plan(decision, deadline, unrecorded=unrecorded if program.shared else "")
         rule = f"command.programs.{key}.write"
         specs.require_guardable(self.policy, rule)
-        # One at a time. Otherwise a guarded file that one program creates would look to the next like the person's.
+        # Such programs run one at a time. Otherwise a guarded file that one creates would look to the next like the
+        # person's.
         turn = Turn("program", tuple(self.policy.files.write_roots), exclusive=True)
         unrecorded = f"it wrote in place ({rule}), so its changes are not recorded"
         return Plan(decision, deadline, turn, unrecorded=unrecorded)
@@ -195,7 +197,7 @@ class Command(Service):
         return with_output(reply, ended.stdout.text, ended.stderr.text, as_json=as_json, lost=lost)
 
     async def _after_job(self) -> None:
-        if self._superseded:  # this service was closed, and the job has since opened these again
+        if self._superseded:  # this service was closed, but the job has since reopened its pool and history
             await self._guard.close()
             self.launcher.history.close()
 
@@ -212,10 +214,10 @@ class Command(Service):
             reply = Reply(notice=job.take_landings())
             reply = with_trouble(reply, trouble, f"command.programs.{job.sandbox.key}")
         else:
-            ending = job.ending.result()  # the log has its change and its refusal where the job ended
+            ending = job.ending.result()  # its change and its refusal were already logged when the job ended
             reply = replace(ending, failed=ending.failed and not stopping, changed=None, denial=None, unreached=None)
         as_json = self.policy.document.tools.mode == "code"
-        lost = lost if stdout or stderr else 0  # nothing is told of output that is withheld
+        lost = lost if stdout or stderr else 0  # even the size of withheld output could leak a secret
         return with_output(reply, stdout, stderr, as_json=as_json, running=running, lost=lost)
 
     def _still_allows(self, job: Job) -> bool:

@@ -1,4 +1,4 @@
-"""The ports of jobs. Other commands and the host's loopback reach them through the monitor, and nothing else there."""
+"""Forwards the ports of jobs. Other commands and the host's loopback reach those ports, and nothing else in a job."""
 
 import asyncio
 import errno
@@ -16,7 +16,7 @@ from stockade_sandbox.relay import Relay
 @dataclass
 class _Member:
     own: Sequence[int]
-    shared: set[int]  # of the others, and already on its loopback
+    shared: set[int]  # other jobs' ports that are already forwarded on this job's loopback
 
 
 class Ports:
@@ -32,7 +32,7 @@ class Ports:
         return {port for member in self._members.values() for port in member.own}
 
     async def connect(self, port: int, protocol: asyncio.Protocol) -> None:
-        """Several jobs can have one rule. The newest that listens answers."""
+        """Connect to the newest job that listens on the port. Several jobs of one rule have the same ports."""
         for sandbox, member in reversed(list(self._members.items())):
             if port in member.own and sandbox.relay and sandbox.relay.loopback:
                 with suppress(Unreachable):
@@ -40,12 +40,12 @@ class Ports:
         raise Unreachable(f"localhost:{port}: no job listens there yet")
 
     async def add(self, sandbox: Sandbox, own: Sequence[int], shared: Sequence[int], *, on_host: bool) -> list[str]:
-        """A sentence for each of its ports."""
+        """Open the job's ports to other jobs, and to the host if `on_host`. Return a sentence for each port."""
         self._members[sandbox] = _Member(own, set(shared))
         for other, member in self._members.items():
             for port in self.open - member.shared - set(member.own):
                 member.shared.add(port)
-                task = asyncio.create_task(self._share(other, port))  # the other one may be standing still
+                task = asyncio.create_task(self._share(other, port))  # not awaited: the other job may be stalled
                 self._sharing.add(task)
                 task.add_done_callback(self._sharing.discard)
         said = []
@@ -54,7 +54,7 @@ class Ports:
                 problem = await self._listen_on_host(port) if on_host else "they are not at this machine"
             who = f"Other commands, but not the user ({problem})," if problem else "Other commands and the user"
             said.append(f"{who} can reach it at localhost:{port}.")
-        self._close_unused()  # it may have ended meanwhile
+        self._close_unused()  # the job may have ended meanwhile
         return said
 
     async def _share(self, sandbox: Sandbox, port: int) -> None:
@@ -65,7 +65,7 @@ class Ports:
             sandbox.relay.unshare(port)
 
     async def _listen_on_host(self, port: int) -> str:
-        """Why that is not possible, or nothing."""
+        """Listen on the host's loopback. Return why that is not possible, or an empty string."""
         if port in self._on_host:
             return ""
         for host in LOCALHOST:

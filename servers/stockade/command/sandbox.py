@@ -55,7 +55,7 @@ class CommandSandbox(ProgramSandbox):
 
 
 def _work_trees_around(directory: str, found: Found) -> list[str]:
-    """The work tree that holds the directory, with its submodules, or with the one whose submodule it is."""
+    """Return the work tree that holds the directory (a submodule's outermost parent), and then its submodules."""
     git_dirs = {top: git_dir for top, git_dir in found.facts.work_trees.items() if join(top, ".git") in found.hidden}
     around = [top for top in git_dirs if within(directory, top)]
     if not around:

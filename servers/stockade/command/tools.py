@@ -74,7 +74,7 @@ class Indexes(Struct, frozen=True):
 class FilteredGit(Struct, frozen=True):
     """The work trees that get a stand-in for their `.git`."""
 
-    tops: list[str]  # one, and then its submodules
+    tops: list[str]  # a work tree, and then its submodules
     files: list[str]  # each `.git` that the sandbox has as a file, and not as a folder
     facts: Facts
     personal: bytes  # the person's git settings, packed

@@ -14,7 +14,8 @@ Name = Annotated[Text, Meta(max_length=300)]
 Sql = Annotated[Text, Meta(max_length=MAX_SQL)]
 Settings = Annotated[dict[str, Value], Meta(max_length=50, description="Planner options, such as enable_seqscan.")]
 Offset = Annotated[Natural, Meta(description="Rows to skip, to page through a result.")]
-Values = tuple[tuple[str | None, int], ...]  # as text, each with its type's oid, 0 or LIST
+# Each value as text, with its type's oid, or 0 to let the database infer it, or LIST.
+Values = tuple[tuple[str | None, int], ...]
 LIST = -1  # the text is JSON, and becomes an array unless the statement wants JSON there
 
 
@@ -61,9 +62,9 @@ class OneTable(InDatabase):
 
 class Job(Struct, frozen=True):
     values: Values = ()
-    indexes: tuple[str, ...] = ()  # the hypothetical ones that earlier calls have made
+    indexes: tuple[str, ...] = ()  # the hypothetical indexes that earlier calls have made
     approval: Approval = Approval()
-    room: int = 0  # in the history, for a write's rows
+    room: int = 0  # how many bytes the history has left for a write's rows
 
 
 class Setup(Struct, frozen=True):
@@ -71,4 +72,4 @@ class Setup(Struct, frozen=True):
     parameters: dict[str, str]  # of this worker's login alone
     database: Database  # with no URLs
     reader: str  # in a writer's worker, the user name of the reading login
-    role_options: tuple[str, ...] = ()  # those with which `stockade role` finds this database's rules
+    role_options: tuple[str, ...] = ()  # the options with which `stockade role` finds this database's rules

@@ -21,7 +21,7 @@ _Field = pq.DiagnosticField
 
 
 class Lost(Failure):
-    """There is no connection, or no longer one."""
+    """The connection could not be made, or has been lost."""
 
 
 class SqlError(Failure):
@@ -34,9 +34,9 @@ class SqlError(Failure):
         self.detail = field(_Field.MESSAGE_DETAIL)
         self.hint = field(_Field.MESSAGE_HINT)
         self.position = int(field(_Field.STATEMENT_POSITION) or 0)
-        self.context = field(_Field.CONTEXT)  # the functions that it arose in
-        self.table = (field(_Field.SCHEMA_NAME), field(_Field.TABLE_NAME))  # whose constraint failed
-        self.earlier: list[PGresult] = []  # of the steps before the one that failed
+        self.context = field(_Field.CONTEXT)  # the functions in which the error arose
+        self.table = (field(_Field.SCHEMA_NAME), field(_Field.TABLE_NAME))  # the table whose constraint failed
+        self.earlier: list[PGresult] = []  # the results of the steps before the one that failed
 
     def __str__(self) -> str:
         lines = [f"ERROR {self.state}: {self.message}"]
@@ -78,7 +78,7 @@ class Connection:
         self._poll.register(self._pq.socket, select.POLLIN)
 
     def _adopt_encoding(self, name: str) -> None:
-        """Such a database converts nothing, so only the URL can say what its bytes mean."""
+        """Use the encoding that the URL names. A SQL_ASCII database converts nothing, and does not know its own."""
         self._pq.exec_params(b"SELECT pg_catalog.set_config('client_encoding', $1, false)", [name.encode()])
         info = ConnectionInfo(self._pq)
         if (encoding := info.parameter_status("client_encoding")) and encoding != "SQL_ASCII":
@@ -93,7 +93,7 @@ class Connection:
         return self._pq.parameter_status(b"server_encoding") == b"UTF8"
 
     def scram_verifier(self, password: str) -> str:
-        """What the server stores for a password. Nothing is sent."""
+        """Return what the server would store for the password. Nothing is sent to the server."""
         return self._pq.encrypt_password(password.encode(), b"", b"scram-sha-256").decode()  # SCRAM uses no name
 
     def _lost(self) -> Lost:
@@ -138,7 +138,7 @@ class Connection:
         self._unread += 1
 
     def _wait(self) -> None:
-        self._poll.poll()  # not inside libpq, where a signal would go unheard
+        self._poll.poll()  # wait outside libpq, which would not let a signal handler run
         self._pq.consume_input()
 
     def _next(self) -> PGresult | None:
@@ -159,7 +159,10 @@ class Connection:
         raise self._lost()
 
     def copy(self, sql: str) -> Iterator[memoryview]:
-        """The rows of a COPY TO STDOUT, which a pipeline cannot run. Close the connection unless all are taken."""
+        """Yield the rows of a COPY TO STDOUT, outside the pipeline.
+
+        A caller that stops early must close the connection.
+        """
         try:
             self._pq.exit_pipeline_mode()
             self._pq.send_query_params(sql.encode(self.codec), None)
@@ -189,11 +192,11 @@ class Connection:
             self._pq.get_cancel().cancel()
 
     def json(self, sql: str, values: Values = (), before: Sequence[Step] = (), then: Sequence[Step] = ()) -> list[Any]:
-        """The rows of one of our own queries, as dictionaries."""
+        """Run one of Stockade's own queries, and return its rows as dictionaries."""
         return self.decoded(self.run([*before, as_json(sql, values)], then)[-1])
 
     def decoded(self, result: PGresult) -> list[Any]:
-        """Of `as_json`."""
+        """Return the rows in the result of an `as_json` step."""
         return msgspec.json.decode((result.get_value(0, 0) or b"").decode(self.codec), type=list[Any])
 
     def ask(self, sql: str, *values: object) -> list[Any]:

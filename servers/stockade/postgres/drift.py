@@ -21,7 +21,7 @@ def _offered(catalog: PgCatalog, left_out: list[int]) -> Iterator[tuple[Relation
 
 
 def unreadable(catalog: PgCatalog, rights: Rights, left_out: list[int]) -> Iterator[str]:
-    """What the policy offers and the login cannot read."""
+    """Yield what the policy offers and the login cannot read."""
     readable = catalog.readable(rights)
     seals = {table.oid: catalog.views.seals[oid] for oid, table in catalog.stand_ins.items() if oid in rights}
     for relation, access in _offered(catalog, left_out):
@@ -43,7 +43,7 @@ def _unwritable(catalog: PgCatalog, rights: Rights, database: Database, left_out
 
 
 def differences(ask: Ask, database: Database, logins: list[str]) -> Iterator[str]:
-    """`logins` has the reader first."""
+    """Yield a sentence for each difference. The first of `logins` is the reader."""
     reader = logins[0]
     marks = {login: mark.of_role(ask, login) for login in logins}
     made = marks[reader]

@@ -14,7 +14,7 @@ Side = Callable[[Allowed], Coroutine[None, None, Reply]]
 
 
 async def export(read: Side, save: Side) -> Reply:
-    """The database is asked only once the path has passed, and the file lands only once the whole result has."""
+    """Run an export. The query starts only once the path is allowed, and the file lands only once it is complete."""
     pieces: asyncio.Queue[bytes] = asyncio.Queue(2)
     reading: asyncio.Task[Reply] | None = None
 

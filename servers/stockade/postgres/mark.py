@@ -1,4 +1,4 @@
-"""The comment on a role that `stockade role` has made, and the names that it gives.
+"""The comment that marks a role as made by `stockade role`, and the names that the command gives to roles.
 
 The comment is `_WORDS` and a `Mark` as JSON. In format 1 it is `_WORDS` alone. Roles of formats 1 and 2 have views for
 hidden columns as well as for row filters.
@@ -13,16 +13,17 @@ from msgspec import Struct
 
 from stockade_policy.tables import Matched
 
-Ask = Callable[..., list[Any]]  # SQL and its parameters, to rows
+Ask = Callable[..., list[Any]]  # runs SQL with its parameters, and returns the rows
 
 FORMAT: Literal[3] = 3
+_MAX_NAME_BYTES = 63
 _WORDS = "Made by stockade role."
 _ROLE = "SELECT coalesce(shobj_description(oid, 'pg_authid'), '') AS comment FROM pg_roles WHERE rolname = $1"
 
 
 class Mark(Struct, frozen=True):
     format: Literal[1, 2, 3] = FORMAT
-    matched: Matched = {}  # by these, a migration is told from a misspelt rule
+    matched: Matched = {}  # what the rules matched then, which tells a later migration from a misspelt rule
     left_out: list[int] = []  # the relations that the administrator could not grant
 
     @property
@@ -51,15 +52,15 @@ def of_role(ask: Ask, role: str) -> Mark | None:
 
 
 def shortened(name: str) -> str:
-    """PostgreSQL would cut a long name, and two could then become one."""
+    """Return a name within PostgreSQL's limit, ending in a hash if cut. Two long names could otherwise become one."""
     data = name.encode()
-    if len(data) < 64:
+    if len(data) <= _MAX_NAME_BYTES:
         return name
     return f"{data[:50].decode(errors='ignore')}_{hashlib.sha256(data).hexdigest()[:12]}"
 
 
 def routing_suffix(given: str, role: str) -> str:
-    """What a pooler takes off the user's name, such as Supabase's `.PROJECT`. `role` is the name that arrives."""
+    """Return what a pooler strips from the `given` user name to get `role`, such as Supabase's `.PROJECT`."""
     return given.removeprefix(role) if given.startswith(role) else ""
 
 

@@ -1,4 +1,4 @@
-"""What a login really is and may do, set against the policy. The server and `stockade role` share this."""
+"""Compares what a login can really do with what the policy grants. The server and `stockade role` share this."""
 
 from collections.abc import Iterator
 
@@ -31,7 +31,7 @@ SELECT DISTINCT CASE
 END AS power FROM pg_roles r WHERE pg_has_role($1::name, r.oid, 'MEMBER') ORDER BY 1
 """
 _OF_EXTENSIONS = "SELECT objid::int8 AS oid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e'"
-# Through every role that the login could switch to.
+# The login's rights on each relation, including those of every role that it could switch to.
 _RIGHTS = f"""
 SELECT c.oid::int8, has_table_privilege(r.oid, c.oid, 'DELETE, TRUNCATE')
         OR has_any_column_privilege(r.oid, c.oid, 'INSERT, UPDATE') AS writes,
@@ -51,12 +51,12 @@ WHERE {USER_RELATION} AND has_table_privilege(c.oid, 'INSERT, UPDATE, DELETE, TR
 
 
 def power(ask: Ask, login: str) -> str:
-    """What makes the login too strong to be confined by grants, if anything does."""
+    """Return what makes the login too strong to be confined by grants, or an empty string."""
     return ", and ".join(row["power"] for row in ask(_POWERS, login) if row["power"])
 
 
 def may_monitor(ask: Ask, login: str) -> bool:
-    """Whether it can get to see other sessions' queries."""
+    """Return whether the login can become a role that sees other sessions' queries."""
     return bool(ask("SELECT WHERE pg_has_role($1::name, 'pg_read_all_stats', 'MEMBER')", login))
 
 
@@ -67,7 +67,7 @@ def can_write(ask: Ask) -> bool:
 class Right(Struct, frozen=True):
     reads: frozenset[str] = frozenset()  # columns
     writes: bool = False
-    escapes: bool = False  # the table's row-level security
+    escapes: bool = False  # whether it bypasses the table's row-level security
 
 
 class PgCatalog:
@@ -82,12 +82,12 @@ class PgCatalog:
         self.views = role_views.RoleViews(ask, self._objects, self.relations)
         self.stand_ins = self.views.stand_ins
         self._own = [relation for oid, relation in self.relations.items() if oid not in self.views.schemas]
-        # `hiding` leaves `tables` out: a view that is listed there may well read a table that is not.
+        # `hiding` ignores the policy's `tables` list, since a listed view may well read a table that is not listed.
         self.hiding, self.matched, self.stale = tables.ruling(database, self._own, matched_before or {})
         self.derived = derived.Derived()
         self.side_channels = side_channels.SideChannels()
-        self.sources: dict[int, list[int]] = {}  # of each view
-        self.lines: dict[int, str] = {}  # of the policy, which would offer a view or a foreign table
+        self.sources: dict[int, list[int]] = {}  # for each view, the relations that it reads
+        self.lines: dict[int, str] = {}  # for a withheld view or foreign table, the line of policy that would offer it
         if table_rules.has_rules(database):
             self._hide_what_follows()
         self.access = {oid: self._listed(oid, access) for oid, access in self.hiding.items()}
@@ -97,6 +97,7 @@ class PgCatalog:
         return Walk(self._objects, self._database, self.stand_ins)
 
     def _hide_what_follows(self) -> None:
+        """Also hide whatever would reveal hidden data: derived columns, related tables, and views."""
         views = [relation.oid for relation in self._own if relation.kind in ("v", "m")]
         self._objects.load_views(views)
         self.sources = {oid: [table.oid for table in self._objects.view(oid).reads] for oid in views}
@@ -110,9 +111,12 @@ class PgCatalog:
         )
         self.hiding |= tables.withheld_relatives(self._own, self.hiding)
         followed = [each for each in self._own if each.kind in ("v", "m", "f") and not self.hiding[each.oid].withheld]
-        self.hiding |= {each.oid: TableAccess(rule) for each in followed if (rule := self._rule_against(each))}
+        # All are judged before any is withheld, so that the order does not matter.
+        rules = {each.oid: self._rule_against(each) for each in followed}
+        self.hiding |= {oid: TableAccess(rule) for oid, rule in rules.items() if rule}
 
     def _rule_against(self, view: Relation) -> str:
+        """Return the rule that the view or foreign table would get around, or an empty string."""
         reach = self._walk().from_relation(view)
         for read in reach.reads:
             access = self.hiding.get(read.table.oid, TableAccess())
@@ -139,15 +143,18 @@ class PgCatalog:
         return found
 
     def excess(self, rights: Rights, reader: str = "") -> dict[int, str]:
-        """What a login can do beyond the policy, by table. For a writing login, `reader` is the reading one."""
+        """Return what a login can do beyond the policy, by table.
+
+        For a writing login, `reader` names the reading one.
+        """
         return {self.table_of(oid).oid: what for oid, what in self._excess(rights, reader)}
 
     def table_of(self, oid: int) -> Relation:
-        """The relation itself, unless it is a stand-in."""
+        """Return the table that a stand-in stands for. Any other relation is returned as it is."""
         return self.stand_ins.get(oid) or self.relations[oid]
 
     def readable(self, rights: Rights) -> dict[int, frozenset[str]]:
-        """For each table, the columns that `SELECT *` gives: its stand-in's, if the login has one."""
+        """Return the columns that `SELECT *` gives for each table, through its stand-in if the login has one."""
         direct = {oid: right.reads for oid, right in rights.items() if oid not in self.stand_ins}
         return direct | {table.oid: rights[oid].reads for oid, table in self.stand_ins.items() if oid in rights}
 
@@ -159,7 +166,8 @@ class PgCatalog:
             access = self.access[source.oid if source else oid]
             hidden = access.hidden
             unfiltered = access.row_filter and not (source and self.views.seals[oid] == seal(access))
-            if oid in self.extensions and oid in self.lines:  # its grants are not ours, and the check refuses it
+            # The login's grants on it are the extension's, and the statement check refuses it.
+            if oid in self.extensions and oid in self.lines:
                 continue
             if right.reads and access.withheld:
                 yield oid, f"read {relation}"

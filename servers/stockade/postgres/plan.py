@@ -39,12 +39,17 @@ from stockade_sandbox.spec import SandboxSpec
 
 WORKER = "stockade.postgres.worker.main"
 CONNECTING_SECONDS = 10.0
+MAX_WARNINGS = 100  # how many different warnings are logged
 _OIDS = {"number": 1700, "boolean": 16}
 _INT4 = 23
 _INT8 = 20
 _PLAIN_JOB = a.Job()
 
 _log = logging.getLogger(__name__)
+
+
+def _endpoint(host: str, port: int) -> Endpoint:
+    return Endpoint(host.lower(), port, private=True)
 
 
 class _Login:
@@ -55,15 +60,15 @@ class _Login:
         places = url.addresses(setup.parameters)
         self.address = f"{','.join(f'{host}:{port}' for host, port in places)}/{setup.parameters['dbname']}"
         self._sockets = [url.socket_path(host, port) for host, port in places if host.startswith("/")]
-        reached = [
-            None if host.startswith("/") else Endpoint(host.lower(), port, private=True) for host, port in places
-        ]
-        self._endpoints = tuple(filter(None, reached))
+        self._endpoints = tuple(_endpoint(host, port) for host, port in places if not host.startswith("/"))
         if policy.document.sandbox and self._endpoints:
             # libpq connects to `hostaddr` and checks the certificate against `host`.
             inside = forwards(self._endpoints)
-            routes = [inside[end] if end else ("", port) for end, (_, port) in zip(reached, places, strict=True)]
-            relayed = {"hostaddr": ",".join(host for host, _ in routes), "port": ",".join(str(p) for _, p in routes)}
+            routes = [("", port) if host.startswith("/") else inside[_endpoint(host, port)] for host, port in places]
+            relayed = {
+                "hostaddr": ",".join(host for host, _ in routes),
+                "port": ",".join(str(port) for _, port in routes),
+            }
             setup = replace(setup, parameters=setup.parameters | relayed)
         self._setup = setup
         self.pool = Pool(self._spawn, self._sockets)
@@ -88,9 +93,11 @@ class Postgres(TableService):
         self._named = {
             name: (owner, query) for owner, db in self.databases.items() for name, query in db.queries.items()
         }
-        choice = ("database",) if len(self.databases) < 2 else ()
-        listed = "" if choice else f" Databases: {', '.join(self.databases)}."
-        self.tools = {name: replace(t, omit=choice, description=t.description + listed) for name, t in TOOLS.items()}
+        omitted = ("database",) if len(self.databases) < 2 else ()
+        listed = "" if omitted else f" Databases: {', '.join(self.databases)}."
+        self.tools = {
+            name: replace(tool, omit=omitted, description=tool.description + listed) for name, tool in TOOLS.items()
+        }
         self.tools |= {name: named_tool(name, query) for name, (_, query) in self._named.items()}
         self._logins: dict[tuple[str, bool], _Login] = {}
         self._stores: dict[str, Store] = {}  # by address
@@ -153,10 +160,8 @@ class Postgres(TableService):
         if tool.mutates and not self.databases[name].writes:
             return Plan(deny(f"{rule}.writes", f"the database '{name}' is read-only", "Use query."))
         deadline = Deadline(self.databases[name].timeout + CONNECTING_SECONDS, f"{rule}.timeout")
-        if tool.mutates:
-            return Plan(
-                allow(f"{rule}.writes"), deadline._replace(seconds=2 * deadline.seconds)
-            )  # it may take two trials
+        if tool.mutates:  # a write may be run twice, to find the values that differ on each run
+            return Plan(allow(f"{rule}.writes"), deadline._replace(seconds=2 * deadline.seconds))
         return Plan(allow(rule), deadline)
 
     def _plan_export(self, name: str) -> Plan:
@@ -189,7 +194,7 @@ class Postgres(TableService):
         return await self._send(tool, arguments, act=True)
 
     async def try_login(self, name: str) -> Reply:
-        """For `stockade attack`. The reply says whether the reader's role was refused, or accepted with a warning."""
+        """Run a trivial query, for `stockade attack`. The reply shows if the login was refused, or drew a warning."""
         return await self._send(TOOLS["query"], a.Query(sql="SELECT 1", database=name), act=True)
 
     def _recorder(self, name: str, approval: Approval) -> tuple[Recorder, Store]:
@@ -207,7 +212,7 @@ class Postgres(TableService):
         return reply
 
     def writers(self) -> dict[str, str]:
-        """The databases that it can write to, by their addresses."""
+        """Return the names of the writable databases, by address."""
         found = {}
         for name, database in self.databases.items():
             with suppress(Failure):  # it is out of service
@@ -237,7 +242,8 @@ class Postgres(TableService):
             tool = TOOLS["query"]
         elif isinstance(arguments, a.Statement):
             values = tuple(
-                (json.dumps(v), a.LIST) if isinstance(v, list) else (as_text(v), 0) for v in arguments.params
+                (json.dumps(value), a.LIST) if isinstance(value, list) else (as_text(value), 0)
+                for value in arguments.params
             )
             arguments = replace(arguments, params=())
         reply = await login.pool.call(
@@ -245,7 +251,7 @@ class Postgres(TableService):
         )
         if reply.data:
             login.indexes = unpack(reply.data, tuple[str, ...])
-        if reply.warning and reply.warning not in self._warned and len(self._warned) < 100:
+        if reply.warning and reply.warning not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(reply.warning)
             _log.warning("%s", reply.warning)
         if reply.failed and not reply.denial:
@@ -259,7 +265,7 @@ class Postgres(TableService):
         values = []
         for value, kind in zip(msgspec.structs.astuple(arguments), query.parameters.values(), strict=False):
             oid = _OIDS.get(kind, 0)
-            if kind == "integer":  # as a literal is typed
+            if kind == "integer":  # the type that PostgreSQL would give the same literal
                 oid = _INT4 if abs(value) < 1 << 31 else _INT8
             values.append((as_text(value), oid))
         return a.Query(sql=sql, offset=getattr(arguments, "offset", 0)), tuple(values)

@@ -50,13 +50,13 @@ def _names(names: Iterable[str]) -> str:
 
 
 def _if_allowed(statement: str) -> str:
-    """Only a superuser can run it, and none before PostgreSQL 15. The rest works without it."""
+    """Wrap an optional statement so that it is skipped if it needs a superuser, or PostgreSQL 15, and lacks that."""
     tolerated = "EXCEPTION WHEN insufficient_privilege OR syntax_error THEN NULL"
     return f"DO {literal(f'BEGIN EXECUTE {literal(statement)}; {tolerated}; END')}"
 
 
 def dropping_views(catalog: PgCatalog, reader: str) -> Iterator[str]:
-    """They are found by their schema, since a stand-in outlives its table's name."""
+    """Yield a DROP for each of the reader's stand-ins. They are found by schema, since their tables may be renamed."""
     for oid, schema in catalog.views.schemas.items():
         view = catalog.relations[oid]
         if view.schema == shortened(f"{reader}_{schema}"):
@@ -135,7 +135,7 @@ class Plan:
                 yield f"GRANT USAGE ON SEQUENCE {qualified(row['schema'], row['name'])} TO {quoted(writer)}"
 
     def _search_path(self, view_schemas: dict[str, str]) -> list[str]:
-        """The usual one, with each schema of stand-ins just before the schema of their tables."""
+        """Return the usual search path, with each schema of stand-ins just before the schema of their tables."""
         rows = self.ask("SELECT unnest(current_schemas(false)) AS name")
         usual = [row["name"] for row in rows if row["name"] not in view_schemas.values()]
         path = []
@@ -153,7 +153,10 @@ class Plan:
         return False
 
     def _monitoring(self, reader: str) -> Iterator[str]:
-        """Through a role that inherits nothing, so the reader sees others' queries only after a SET ROLE."""
+        """Yield the statements that grant or revoke monitoring.
+
+        The grant goes through a role that inherits nothing, so the reader sees others' queries only after a SET ROLE.
+        """
         name = shortened(f"{reader}_monitor")
         between = quoted(name)
         if not self.database.monitor:
@@ -236,7 +239,8 @@ class Plan:
         columns = _names([*access.visible(relation.columns), *version])
         select = f"SELECT {columns} FROM {qualified(relation.schema, relation.name)} WHERE {access.row_filter}"
         for condition in self.database.row_filters.values():
-            parse(f"SELECT CASE WHEN {condition}\n THEN 1 END")  # with a stray bracket, it could undo another filter
+            # Refuses a stray bracket, which could cancel another filter.
+            parse(f"SELECT CASE WHEN {condition}\n THEN 1 END")
         parse(select)
         if is_written:
             select += " WITH CHECK OPTION"  # so that a write cannot make rows that the filter hides

@@ -30,7 +30,7 @@ _NAMES_THEN = re.compile(rf":colnames \(({_WORD}(?: {_WORD})*)\)\}} :rtekind 0 :
 
 
 def seal(access: TableAccess) -> str:
-    """The comment on a stand-in. It tells which row filter the view was made for."""
+    """Return the comment for a stand-in, which records the row filter that the view was made for."""
     return f"Made by stockade role. Rows: {access.row_filter or 'all'}"
 
 
@@ -40,11 +40,12 @@ class RoleViews:
         self.schemas: dict[int, str] = {row["oid"]: row["schema_comment"].removeprefix(VIEWS_OF) for row in rows}
         self.seals: dict[int, str | None] = {row["oid"]: row["seal"] for row in rows}
         self.stand_ins: dict[int, Relation] = {}  # from the view's oid to its table
-        self.outdated: set[int] = set()  # a name that they were made with now means something else
+        self.outdated: set[int] = set()  # views in which a migration has changed what a name means
         objects.load_views(self.schemas)
         used = defaultdict(list)
-        for column in ask(_USED_COLUMNS, oid_array(self.schemas)) if rows else ():
-            used[column["view"]].append(column)
+        if rows:
+            for column in ask(_USED_COLUMNS, oid_array(self.schemas)):
+                used[column["view"]].append(column)
         for row in rows:
             oid = row["oid"]
             in_filter = set(map(unquoted, re.findall(IDENTIFIER, row["seal"] or "")))
@@ -55,12 +56,12 @@ class RoleViews:
                     self.outdated.add(oid)
             if _has_renamed_column(row["tree"], used[oid]):
                 self.outdated.add(oid)
-        self.orphans = self.schemas.keys() - self.stand_ins.keys()  # their tables were renamed
+        self.orphans = self.schemas.keys() - self.stand_ins.keys()  # stand-ins whose tables were renamed
         called = objects.functions([function for oid in self.schemas for function in objects.view(oid).functions])
         self.run_code = not all(function.compiled for function in called)
 
     def _has_moved(self, objects: Objects, table: Relation, in_filter: set[str]) -> bool:
-        """To another schema, so that the filter's words now mean another table."""
+        """Return whether the table has moved to another schema, so that the filter's name for it means another."""
         if table.schema in in_filter:
             return False
         found = objects.named_relations([(schema, table.name) for schema in ("", *sorted(in_filter))])

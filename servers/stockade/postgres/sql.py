@@ -37,7 +37,7 @@ class Edit:
 
 
 def nodes(tree: Any) -> Iterator[tuple[str, Node]]:
-    """Each dictionary in a tree, with the key that it is under."""
+    """Yield each dictionary in a parse tree, with the key that it is under."""
     if isinstance(tree, list):
         for item in tree:
             yield from nodes(item)
@@ -70,7 +70,7 @@ def oid_array(oids: Iterable[int]) -> str:
 
 
 def at_position(sql: str, position: int) -> str:
-    """Point at a character, as psql does."""
+    """Return the lines that point at a character of the statement, as psql prints them."""
     line_start = sql.rfind("\n", 0, position - 1) + 1
     line_number = sql.count("\n", 0, line_start) + 1
     label = f"LINE {line_number}: "
@@ -81,11 +81,15 @@ def at_position(sql: str, position: int) -> str:
 
 
 def _tree(sql: str) -> tuple[list[Node], tuple[str, ...]]:
-    """The parser has PostgreSQL 17's grammar. It is shown blanks for the one clause that 18 adds to a query."""
+    """Parse the SQL, and return its statements and the row names of any `RETURNING WITH (...)`.
+
+    The parser has PostgreSQL 17's grammar, so that clause, which 18 adds, is replaced by blanks.
+    """
     try:
         return pgparse.parse(sql), ()
     except pgparse.PGQueryError as error:
-        if (plain := without_comments(sql)) != sql:  # the parser stumbles over one in NOT IN, NULLS LAST and the like
+        plain = without_comments(sql)
+        if plain != sql:  # the parser fails on a comment inside NOT IN, NULLS LAST and the like
             return _tree(plain)
         clause = _ROW_NAMES.match(sql, max(0, error.position - 1))
         if not clause or not sql[: clause.start()].rstrip().lower().endswith("returning"):

@@ -11,7 +11,7 @@ from stockade_policy.decision import deny
 Name = tuple[str, str]  # the schema may be empty
 
 WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt")
-STAR = ""  # among a reference's words. No name is empty, but one can be "*".
+STAR = ""  # stands for `*` among a reference's words: no name is empty, but a quoted name can be "*"
 SYSTEM_COLUMNS = frozenset({"ctid", "tableoid", "xmin", "xmax", "cmin", "cmax"})
 _READ_INSTEAD = "Send one SELECT, VALUES, TABLE, SHOW or EXPLAIN."
 _LEAVES = frozenset({"A_Const", "String", "location", "withClause"})
@@ -36,8 +36,8 @@ class Source:
     node: Node
     scope: Scope
     is_target: bool  # of a write
-    aliases: tuple[str, ...]  # all that columns may call it by
-    references: list["Reference"] = field(default_factory=list)  # those that could mean it
+    aliases: tuple[str, ...]  # every name by which a column reference may qualify it
+    references: list["Reference"] = field(default_factory=list)  # the references that could mean this source
 
     @property
     def name(self) -> Name:
@@ -53,7 +53,7 @@ class Source:
 
     @property
     def is_used_as_value(self) -> bool:
-        """As one whole row."""
+        """Whether its whole row is used as one value."""
         starred = (self.alias, STAR)
         return any(
             each.words == (self.alias,) or (each.words == starred and not each.in_list) for each in self.references
@@ -81,11 +81,11 @@ class Statement(Parsed):
     functions: set[tuple[str, str, int]] = field(default_factory=set)  # with the number of arguments
     fields: set[str] = field(default_factory=set)  # `(x).f` can be a call of `f(x)`
     function_aliases: set[str] = field(default_factory=set)  # of functions in FROM, which may give no row but a value
-    other_aliases: set[str] = field(default_factory=set)  # of all that is no table
+    other_aliases: set[str] = field(default_factory=set)  # of subqueries, CTEs, joins and whatever else is not a table
     operators: set[str] = field(default_factory=set)
     types: set[str] = field(default_factory=set)
     arguments: list[tuple[str, list[Node]]] = field(default_factory=list)  # of each call, by the function's name
-    settings: list[str] = field(default_factory=list)  # that it shows
+    settings: list[str] = field(default_factory=list)  # the settings that a SHOW names
     parameters: int = 0  # the highest $n
     options: list[Node] | None = None  # of an EXPLAIN
 
@@ -109,7 +109,9 @@ def words_of(nodes: list[Node]) -> tuple[str, ...]:
 
 
 def constant(node: Node) -> str | None:
-    """The text of a string or an integer, also under a cast that cannot change it. NULL gives an empty one."""
+    """Return the text of a string or integer constant, even under a harmless cast: empty for NULL, None for no
+    constant.
+    """
     if cast := node.get("TypeCast"):
         is_plain = words_of(cast["typeName"]["names"])[-1] in ("text", "regclass")
         return constant(cast["arg"]) if is_plain else None
@@ -128,7 +130,7 @@ def spreads(value: Node) -> bool:
 
 
 def used_columns(source: Source, columns: Collection[str]) -> set[str]:
-    """All that the statement could read of a source's `columns`, however PostgreSQL resolves its names."""
+    """Return those of `columns` that the statement could read, however PostgreSQL resolves its names."""
     if source.scope.opaque or source.renames_columns:
         return set(columns)
     used = set()
@@ -143,13 +145,13 @@ def takes_whole_row(reference: Reference, source: Source, columns: Collection[st
     *qualifier, last = reference.words
     if last in columns:
         return False
-    if qualifier:  # after a table's name, what is no column is a star or a function of the row
+    if qualifier:  # after a table's name, a word that is not a column is a star or a function of the row
         return last not in SYSTEM_COLUMNS
     return last == STAR or last in source.aliases
 
 
 def read(sql: str) -> Statement:
-    """Refuse anything but one statement that only reads."""
+    """Parse and survey the SQL. Refuse anything but one statement that only reads."""
     parsed = parse(sql)
     if parsed.kind == "VariableSetStmt":
         raise Denied(deny("postgres.read-only", "SET is not a read", "Give planner options as `settings`."))
@@ -187,7 +189,10 @@ _Waiting = list[tuple[str, Any, _Place]]
 
 
 def survey(parsed: Parsed, *, may_write: bool = False) -> Statement:
-    """Note all that the statement names. Unless it `may_write`, anything inside it that is no plain read is refused."""
+    """Collect all that the statement names.
+
+    Unless it `may_write`, refuse anything inside it that is not a plain read.
+    """
     statement = Statement(parsed.kind, parsed.text, parsed.body, parsed.row_names)
     if parsed.kind == "VariableShowStmt":
         statement.settings.append(parsed.body["name"])
@@ -200,7 +205,7 @@ def survey(parsed: Parsed, *, may_write: bool = False) -> Statement:
             continue
         if not may_write:
             _require_read(statement, kind)
-        if kind in ("lockingClause", "intoClause"):  # which name no source
+        if kind in ("lockingClause", "intoClause"):  # the tables that these name are not sources
             continue
         if (kind.endswith("Stmt") and kind[0].isupper()) or (kind in ("larg", "rarg") and "op" in node):
             _enter(node, place.scope, waiting)
@@ -231,7 +236,10 @@ def _holds_list(kind: str, node: Node, place: _Place) -> bool:
 
 
 def _enter(select: Node, outer: Scope, waiting: _Waiting) -> None:
-    """A CTE hides a table only after its own definition, unless it is recursive."""
+    """Open a scope for the statement, and queue its clauses.
+
+    A CTE shadows a table of the same name only after its own definition, unless it is recursive.
+    """
     clause = select.get("withClause", {})
     ctes = [cte["CommonTableExpr"] for cte in clause.get("ctes", ())]
     names = [cte["ctename"] for cte in ctes]
@@ -281,7 +289,7 @@ def _note(statement: Statement, kind: str, node: Node, place: _Place) -> None:
 
 
 def _names_target_column(node: Node, place: _Place) -> bool:
-    """One that a write sets, or an upsert's key."""
+    """Return whether the node names a column that a write sets, or an upsert's key."""
     return "name" in node and "relname" in place.scope.node.get("relation", {}) and place.clause != "returningList"
 
 
@@ -290,7 +298,7 @@ def _alias(node: Node) -> str:
 
 
 def alias_of(item: Node) -> str:
-    """What an item of a FROM clause is called, or nothing if that is not plain."""
+    """Return the name of an item of a FROM clause, or an empty string if it has no obvious one."""
     ((kind, node),) = item.items()
     if kind == "RangeTableSample":
         return alias_of(node["relation"])
@@ -301,7 +309,7 @@ def alias_of(item: Node) -> str:
 
 
 def _note_table(statement: Statement, node: Node, place: _Place) -> None:
-    is_target = place.clause == "relation"  # which is never a CTE
+    is_target = place.clause == "relation"  # a write's target is never a CTE
     if "schemaname" not in node and not is_target and node["relname"] in place.scope.ctes:
         statement.other_aliases.add(_alias(node))
         return
@@ -313,7 +321,7 @@ def _note_table(statement: Statement, node: Node, place: _Place) -> None:
 
 
 def _attach_references(statement: Statement) -> None:
-    """To each source that it could mean. No guess is made about which of them it does."""
+    """Attach each reference to every source that it could mean. A guess among them could miss a hidden column."""
     for reference in statement.references:
         qualifier = reference.words[-2:-1]
         scope: Scope | None = reference.scope

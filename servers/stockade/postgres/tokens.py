@@ -1,4 +1,4 @@
-"""A statement's tokens, for the places that its tree does not give."""
+"""Splits a statement into tokens, to find positions that the parse tree does not give."""
 
 import re
 from bisect import bisect_left
@@ -36,9 +36,11 @@ def _scan(data: bytes) -> Iterator[Token]:
                 break
         elif not found["blank"]:
             text = (found[0] if found[0].startswith(b'"') else found[0].lower()).decode()
-            depth -= text in (")", "]")
+            if text in (")", "]"):
+                depth -= 1
             yield Token(found.start(), position, text, depth)
-            depth += text in ("(", "[")
+            if text in ("(", "["):
+                depth += 1
     yield Token(len(data), len(data), "", -1)
 
 
@@ -48,11 +50,11 @@ def _end_of_comment(data: bytes, inside: int) -> int:
         nesting += 1 if mark[0] == b"/*" else -1
         if not nesting:
             return mark.end()
-    return inside  # it never ends, which the parser will say
+    return inside  # the comment never ends, which the parser will report
 
 
 def without_comments(text: str) -> str:
-    """Every other byte keeps its place."""
+    """Replace comments with blanks, so that every other byte keeps its position."""
     data = text.encode()
     blanked = bytearray(re.sub(rb"[^\n]", b" ", data))
     for token in _scan(data):
@@ -61,7 +63,7 @@ def without_comments(text: str) -> str:
 
 
 class Tokens(list[Token]):
-    """The last is empty, and marks the end. The methods take and give indexes."""
+    """A statement's tokens. The last one is empty, and marks the end. The methods return indexes into the list."""
 
     def __init__(self, text: str) -> None:
         super().__init__(_scan(text.encode()))
@@ -70,7 +72,7 @@ class Tokens(list[Token]):
         return bisect_left(self, location, key=lambda token: token.start)
 
     def end_of_name(self, first: int) -> int:
-        """The last token of a name with dots."""
+        """Return the last token of the dotted name that starts at `first`."""
         last = first
         while self[last + 1].text == ".":
             last += 2
@@ -80,7 +82,7 @@ class Tokens(list[Token]):
         return next(index for index in range(opening + 1, len(self)) if self[index].depth <= self[opening].depth)
 
     def find(self, word: str, first: int) -> int:
-        """The next one within the same brackets, or else their end. After a dot it is a name, and does not count."""
+        """Return the next `word` within the same brackets, or else their end. After a dot, a word is only a name."""
         depth = self[first].depth
         for index in range(first, len(self)):
             token = self[index]

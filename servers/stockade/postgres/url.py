@@ -1,6 +1,7 @@
-"""A connection URL to libpq's parameters, completed as psql would from the environment and the user's files.
+"""Turns a connection URL into libpq's parameters, completed from the environment and the user's files as psql would.
 
-The monitor does this, so that a worker needs none of those files. No error repeats any part of a URL.
+The monitor does this, so that a worker needs none of those files. No error repeats any part of a URL, which may hold a
+password.
 """
 
 import configparser
@@ -36,7 +37,7 @@ _MALFORMED = (
 
 
 def parse(url: str) -> Parameters:
-    """`url` may also be libpq's `key=value` form."""
+    """Return the parameters in a URL, or in libpq's `key=value` form."""
     # psycopg is slow to import, and a server without a database never needs it.
     from psycopg import Error
     from psycopg.conninfo import conninfo_to_dict
@@ -58,7 +59,7 @@ def parse(url: str) -> Parameters:
 
 
 def _percent_encoded(rest: str) -> str:
-    """What follows `://`, with any character that was left bare encoded.
+    """Return what follows `://`, with any special character that was left bare percent-encoded.
 
     libpq would take the part of a password that follows a bare `@` for the host, and show it in errors.
     """
@@ -75,7 +76,7 @@ def _percent_encoded(rest: str) -> str:
 
 
 def _options_for_libpq(query: str) -> list[str]:
-    """An unknown option is refused, since it could be a misspelt `sslmode`."""
+    """Return the URL's options as libpq spells them. An unknown one is refused: it could be a misspelt `sslmode`."""
     from psycopg import pq
 
     known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
@@ -99,7 +100,7 @@ def _options_for_libpq(query: str) -> list[str]:
 
 
 def timeout(url: str) -> float:
-    """node-postgres's `statement_timeout`, in seconds."""
+    """Return node-postgres's `statement_timeout` option in seconds, or infinity if the URL sets no limit."""
     query = _QUERY.search(url.strip())
     found = query and re.search(r"[?&]statement_timeout=(\d{1,9})(&|$)", query[0])
     return int(found[1]) / 1000 if found and int(found[1]) else math.inf
@@ -129,7 +130,11 @@ def complete(url: str, *, verify_tls: bool = False) -> Parameters:
 
 
 def is_same_database(listed: str, url: str) -> bool:
-    """`listed` is a ceiling's, so no variable completes it. It binds the user only if it names one."""
+    """Return whether `url` reaches the database that a ceiling has `listed`.
+
+    `listed` is not completed from the environment, which the user controls. The user name and the database's name must
+    match only if `listed` has them.
+    """
     try:
         wanted = {"host": "localhost"} | parse(listed)
         given = complete(url)
@@ -169,7 +174,7 @@ def socket_path(folder: str, port: object) -> str:
 
 
 def addresses(parameters: Parameters) -> list[tuple[str, int]]:
-    """Each host, or folder of a socket, with its port."""
+    """Return each host, or folder of a Unix socket, with its port."""
     hosts = (parameters.get("hostaddr") or parameters["host"]).split(",")
     ports = parameters.get("port", "").split(",")
     if len(ports) == 1:
@@ -201,7 +206,7 @@ def _stored_password(found: Parameters, path: str) -> str:
     hosts = {host, "localhost"} if host.startswith("/") else {host}
     wanted = [hosts, {str(port)}, {found["dbname"]}, {found["user"]}]
     with suppress(OSError):
-        if os.stat(path).st_mode & 0o077:  # as libpq does
+        if os.stat(path).st_mode & 0o077:  # like libpq, ignore a file that others have access to
             return ""
         for line in Path(path).read_text("utf-8-sig", "replace").splitlines():
             fields = [_unescaped(field) for field in re.findall(r"((?:[^:\\]|\\.)*):", f"{line}:")]
@@ -211,7 +216,7 @@ def _stored_password(found: Parameters, path: str) -> str:
 
 
 def authority(parameters: Parameters, password: str = "") -> str:
-    """`USER@HOST:PORT`, as in a URL."""
+    """Return `USER@HOST:PORT`, as in a URL."""
     names = parameters["host"].split(",")
     hosts = (f"[{name}]" if ":" in name else quote(name, "") for name in names)
     places = ",".join(f"{host}:{port}" for host, (_, port) in zip(hosts, addresses(parameters), strict=False))

@@ -6,7 +6,7 @@ from stockade.calls.tool import Failure
 
 
 def as_text(value: object, nested: bool = False) -> str | None:
-    """A list becomes an array, and an object JSON."""
+    """Return the value as a parameter's text. A list becomes an array, and an object becomes JSON."""
     if isinstance(value, list):
         return "{" + ",".join(as_text(item, nested=True) or "NULL" for item in value) + "}"
     if value is None:

@@ -1,1 +1,1 @@
-"""Runs what is not ours, for commands, hooks and wrapped servers."""
+"""Runs untrusted programs: commands, git hooks and wrapped servers."""

@@ -1,4 +1,4 @@
-"""The programs that share a live layer. It lasts until the last of them has ended."""
+"""Groups of programs that share one live layer. The layer lasts until the last program of its group has ended."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,13 +13,13 @@ from stockade.programs.live import LiveLayer
 from stockade.programs.sandbox import ProgramSandbox
 from stockade.programs.steps import Shared
 
-MAX_LANDINGS = 10  # that a member is told of, besides the first
+MAX_LANDINGS = 10  # how many of the latest landings a member is told of, besides its first
 
 
 @dataclass(eq=False)
 class Member:
     consent: Consent
-    landings: list[Reply]  # that other calls have brought about
+    landings: list[Reply]  # the replies of landings that other calls asked for
 
 
 class Company:
@@ -41,7 +41,7 @@ class Company:
         await self._stack.enter_async_context(launcher.unlanded.offering(sandbox.files.roots, self._land))
 
     async def _land(self) -> None:
-        """Who wrote what cannot be told, so it counts for the program that joined last."""
+        """Land the layer. Nothing shows which member wrote what, so the member that joined last gets the landing."""
         if self.members:
             member = self.members[-1]
             reply = await self.layer.land(member.consent)
@@ -59,7 +59,7 @@ class Companies:
         self._opening = asyncio.Lock()
 
     def find(self, sandbox: ProgramSandbox) -> Company | None:
-        """A program whose changes are thrown away has its layer to itself."""
+        """Return an open group that the program may join. A program whose changes are discarded never joins one."""
         if not self._open or not sandbox.program.write:
             return None
         rights = sandbox.rights

@@ -1,4 +1,4 @@
-"""Which folders a program's layer covers. A mount inside a grant is covered by itself."""
+"""Chooses the folders that a program's layer covers. A mount inside a grant is covered separately."""
 
 import dataclasses
 import os
@@ -16,8 +16,8 @@ MAX_MASKS = 100  # in a read grant; with more, a layer is quicker than a mount f
 
 class Covering(NamedTuple):
     writable: tuple[str, ...] = ()
-    only_to_hide: tuple[str, ...] = ()  # read grants
-    read_only: tuple[str, ...] = ()  # these get no layer, although they lie in one or were to have one
+    only_to_hide: tuple[str, ...] = ()  # read grants, covered only to hide paths in them
+    read_only: tuple[str, ...] = ()  # mounted read-only instead: they are read-only mounts, or can have no overlay
 
     @property
     def roots(self) -> tuple[str, ...]:
@@ -29,13 +29,16 @@ class Covering(NamedTuple):
 
 
 def mount_of(spec: SandboxSpec, path: str) -> str | None:
-    """The mount that shows the path, unless that is a mount itself."""
+    """Return the nearest mount above `path`, or None if there is none or `path` is itself a mount."""
     nearest = next((above for above in upwards(path) if above in spec.read or above in spec.write), None)
     return None if nearest == path else nearest
 
 
 async def covering(launcher: Launcher, spec: SandboxSpec) -> Covering:
-    """For the grants that `spec` could write. A read grant is not copied only so that it seems writable."""
+    """Choose the folders to cover, starting from the grants that `spec` can write.
+
+    A read grant that can have no overlay stays read-only, since making it seem writable is not worth a copy.
+    """
     files = launcher.policy.files
     writable = [path for path in spec.write if path not in spec.read and os.path.isdir(path)]
     counts = Counter(mount_of(spec, path) for path in spec.masks)
@@ -46,9 +49,12 @@ async def covering(launcher: Launcher, spec: SandboxSpec) -> Covering:
     writable = [path for path in writable if path not in read_only]
 
     mounts = mount_table.read()
-    for root in writable:  # it grows, so the mounts inside a mount are found too
+    for root in writable:  # the list grows during the loop, so mounts inside mounts are found too
         for mount in mount_table.inside(mounts, root):
             is_shown = mount_of(spec, mount.path) in writable and not within_any(mount.path, spec.masks)
             if is_shown and os.path.isdir(mount.path) and mount.path not in writable:
-                (read_only if mount.is_read_only else writable).append(mount.path)
+                if mount.is_read_only:
+                    read_only.append(mount.path)
+                else:
+                    writable.append(mount.path)
     return Covering(tuple(writable), tuple(to_hide), tuple(read_only))

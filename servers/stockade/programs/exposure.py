@@ -1,6 +1,7 @@
-"""A sandbox hides what was there at its start. A program that has run beside a new hidden path may have read it.
+"""Detects that a running program may have read a hidden path.
 
-It is then stopped, and nothing that came from it is shown or kept.
+A sandbox hides only the paths that existed when it started. If a hidden path appears or is replaced later, the program
+is "exposed": it is stopped, and none of its output or unlanded changes are shown or kept.
 """
 
 import asyncio
@@ -21,7 +22,8 @@ from stockade_policy.files import Files
 from stockade_policy.paths import upwards
 from stockade_sandbox.diagnose import SandboxError
 
-POLL_SECONDS = 0.03  # between two looks at the watcher's queue, unless an update takes over an eighth of that
+POLL_SECONDS = 0.03  # the shortest pause between two checks
+PAUSE_FACTOR = 8  # a pause is at least this many times as long as the check before it
 WITHHELD = "It may have read that, so its output and what it had not yet landed were thrown away. Run it again."
 
 _cleaning_up: set[asyncio.Event] = set()  # one for each exposed program whose traces are not yet gone
@@ -32,27 +34,31 @@ class HidingLayer(Protocol):
     def hidden(self) -> Collection[str]: ...
 
     async def uncovered(self, paths: list[str]) -> list[str]:
-        """Those that it no longer hides as it did at the start."""
+        """Return those of `paths` that the layer no longer hides as it did at the start."""
 
 
 class Exposure:
     def __init__(self, watcher: Watcher, files: Files) -> None:
-        """Make it right after the survey by which the sandbox is made."""
+        """Create this right after the survey from which the sandbox is made, so that no update is missed."""
         self._watcher = watcher
         self._files = files
         found = for_program(watcher.found, files)
         self._stamps = {path: stamp(path, follow=False) for path in found.hidden}
         self._covered = {*found.hidden, *found.closed}
         self._layer: HidingLayer | None = None
-        self._replaced: set[str] = set()  # covered paths, at which a new entry has come since
-        self._moved: set[str] = set()  # folders that it may still reach, wherever they are now
+        self._replaced: set[str] = set()  # covered paths at which a new entry has appeared since the last check
+        self._moved: set[str] = set()  # folders that were moved, and that the program may still reach
         self._checking = asyncio.Lock()
         self._over = asyncio.Event()
-        self.cause = asyncio.Future[str]()
+        self.cause = asyncio.Future[str]()  # why the program is exposed; pending until it is
         watcher.listeners.add(self._note)
 
     def note_layer(self, layer: HidingLayer) -> None:
-        """A mount goes when its path is replaced. A layer goes on hiding it, unless the program has meddled there."""
+        """Record the paths that `layer` hides.
+
+        A mount stops hiding a path when the host replaces that path. A layer goes on hiding it, unless the program has
+        changed the layer there.
+        """
         self._layer = layer
         self._covered.update(layer.hidden)
 
@@ -73,7 +79,7 @@ class Exposure:
         }
         self._replaced.update(self._covered & (aliases | secrets.intersection(update.appeared)))
         exposed = [path for path in secrets | aliases if self._covered.isdisjoint(upwards(path))]
-        # A cover goes by the path, and a folder that was moved can still be reached by its old one.
+        # The sandbox hides by path, and the program can still reach a moved folder under its old path.
         exposed += [path for path in secrets & update.appeared.keys() if self._is_in_moved_folder(path)]
         if exposed:
             self._expose_to(update.aliases.get(path, path) for path in exposed)
@@ -82,7 +88,10 @@ class Exposure:
         return not self._moved.isdisjoint(upwards(os.path.dirname(path)))
 
     def _is_another(self, path: str, was: Stamp) -> bool:
-        """An edit in place changes the time too, which a mount outlasts."""
+        """Return whether the hidden entry may have been replaced since it had the stamp `was`.
+
+        Under a mount only a new inode counts: an edit in place changes the time too, but the mount outlasts it.
+        """
         now = stamp(path, follow=False)
         if not now or not was or (self._layer and path in self._layer.hidden and not os.path.isdir(path)):
             return bool(now) and now != was
@@ -97,7 +106,7 @@ class Exposure:
             _cleaning_up.add(self._over)
 
     async def check(self) -> bool:
-        """Whether it has been exposed by now."""
+        """Catch up with the watcher, and return whether the program has been exposed by now."""
         try:
             await self._watcher.survey(self)
             async with self._checking:
@@ -113,16 +122,19 @@ class Exposure:
 
     @asynccontextmanager
     async def followed(self, after_check: Callable[[], Awaitable[None]] | None = None) -> AsyncIterator[None]:
-        """Check it again and again."""
+        """Check in the background while the block runs. `after_check` is called after each check that finds nothing."""
         is_over = asyncio.Future[None]()
 
         async def follow() -> None:
             pause = POLL_SECONDS
-            while not (await asyncio.wait([is_over], timeout=pause))[0]:
+            while True:
+                await asyncio.wait([is_over], timeout=pause)
+                if is_over.done():
+                    return
                 began = time.monotonic()
                 if not await self.check() and after_check:
                     await after_check()
-                pause = max(POLL_SECONDS, 8 * (time.monotonic() - began))
+                pause = max(POLL_SECONDS, PAUSE_FACTOR * (time.monotonic() - began))
 
         following = asyncio.create_task(follow())
         try:
@@ -132,7 +144,7 @@ class Exposure:
             await following
 
     async def close(self) -> None:
-        """Once all that the program left has been landed or thrown away."""
+        """Stop watching. Call this once everything that the program left has been landed or discarded."""
         self._watcher.listeners.discard(self._note)
         _cleaning_up.discard(self._over)
         self._over.set()
@@ -140,13 +152,20 @@ class Exposure:
 
 
 def _may_hold_secret(files: Files, path: str, is_dir: bool) -> bool:
-    """Not the `.git` of a new work tree, which only names a folder, nor another call's change on its way."""
+    """Return whether `path` is hidden and could hold a secret.
+
+    Two hidden things cannot: the `.git` file of a new work tree, which only names a folder, and another call's change
+    in transit.
+    """
     if f"/{TRANSIT}" in path or (path.endswith("/.git") and not is_dir):
         return False
     return bool(files.denial_for(path, "read", is_dir)) and not (is_dir and holds_revealed(files, path))
 
 
 async def exposed_programs_gone() -> None:
-    """A new program could otherwise hear from one of them, through its port or its lasting home."""
+    """Wait until every exposed program has been cleaned up.
+
+    Otherwise a new program could learn a secret from an exposed one, through its port or its lasting home.
+    """
     for over in list(_cleaning_up):
         await over.wait()

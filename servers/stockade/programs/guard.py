@@ -1,4 +1,4 @@
-"""Before a program that is not ours: what its sandbox must guard. Its workers also make and land its layers."""
+"""Finds what an untrusted program's sandbox must guard. The same pool of workers makes and lands its layers."""
 
 import dataclasses
 import os
@@ -34,7 +34,7 @@ class ProgramGuard:
         self._launcher = launcher
         self._policy = launcher.policy
         self._toolchains = [path for path in toolchains if not self._policy.files.grant_for(path)]
-        self._links = tuple(links)  # on the way to those
+        self._links = tuple(links)  # the links that lead to the toolchains
         self.pool = launcher.pool(module, self._spec, launcher.changes_setup, records=layers)
 
     def _spec(self) -> SandboxSpec:
@@ -46,9 +46,10 @@ class ProgramGuard:
         await self._launcher.refresh(self.pool, exact=True)
 
     async def scan(self, files: Files, toolchain: Iterable[str], *, write: bool, stores: Iterable[str] = ()) -> Found:
-        """For a program that meets the rules as `files`. Protected paths count only if it can `write` in place.
+        """Return the guarded paths for a program whose file rules are `files`.
 
-        Nothing else runs between the survey and the return, so the caller can follow the watcher from there on.
+        Protected paths are included only if the program can `write` in place. Nothing is awaited between the survey and
+        the return, so the caller can follow the watcher from there without missing an update.
         """
         await self.refresh()
         in_toolchain = {}
@@ -66,7 +67,7 @@ class ProgramGuard:
 
 
 def require_few_mounts(spec: SandboxSpec, found: Found) -> None:
-    """A layer hides a path without a mount, so this binds only what lies outside one."""
+    """Refuse a sandbox that needs too many mounts. Paths inside a layer need none, so they do not count."""
     paths = [*spec.masks, *found.protected, *map(os.path.dirname, spec.pinned)]
     if len(set(paths)) > MAX_MOUNTS:
         reason = f"over {MAX_MOUNTS} hidden or protected paths would each need a mount, such as {max(paths)}"

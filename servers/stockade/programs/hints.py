@@ -1,4 +1,4 @@
-"""When a program fails: what it printed on meeting a guard, and what the user can do about that."""
+"""Hints for a program that failed: recognises the errors that a guard causes, and says what the user can change."""
 
 import os
 import re
@@ -21,12 +21,13 @@ class Circumstances(NamedTuple):
 
 
 class Hint(NamedTuple):
-    sign: str
+    sign: str  # a regular expression, searched for in the output
     advice: str  # RULE stands for the program's key
     applies: Callable[[Circumstances], bool] = lambda _: True
 
 
 _SANITIZER = r"Sanitizer(?::| has| failed).{0,80}(?:allocate|mmap|shadow|fatal error)|ReserveShadowMemoryRange"
+_MISSING_VARIABLE = r"os\.environ|environment variable|process\.env|KeyError"
 
 HINTS = {
     "git": Hint(r"not a git repository", "set RULE.git: filtered", lambda met: met.program.git == "hidden"),
@@ -91,11 +92,14 @@ HINTS = {
 
 
 def _advice(output: str, met: Circumstances) -> Iterator[str]:
-    fitting = [name for name, hint in HINTS.items() if hint.applies(met) and re.search(hint.sign, output, re.I)]
-    yield from (HINTS[name].advice for name in (["sanitizer"] if "sanitizer" in fitting else fitting))
-    names = {os.path.basename(path) for path in met.found.hidden} - {".git"}
-    if any(name in output for name in names) or (
-        ".env" in names and re.search(r"os\.environ|environment variable|process\.env|KeyError", output)
+    matching = [name for name, hint in HINTS.items() if hint.applies(met) and re.search(hint.sign, output, re.I)]
+    if "sanitizer" in matching:  # its errors also match other hints, whose advice would mislead
+        matching = ["sanitizer"]
+    for name in matching:
+        yield HINTS[name].advice
+    hidden_names = {os.path.basename(path) for path in met.found.hidden} - {".git"}
+    if any(name in output for name in hidden_names) or (
+        ".env" in hidden_names and re.search(_MISSING_VARIABLE, output)
     ):
         yield "list the hidden file under RULE.reveal"
 

@@ -1,4 +1,4 @@
-"""Around a program that writes in place: the guarded paths that it has made are quarantined when it has ended."""
+"""Watches a program that writes in place, and quarantines the guarded paths that it made once it has ended."""
 
 import asyncio
 import logging
@@ -41,10 +41,10 @@ def _quarantine(policy: Policy) -> str:
 
 
 def sweeping_spec(launcher: Launcher) -> SandboxSpec:
-    """What a worker needs in order to sweep."""
+    """Return the sandbox of a worker that sweeps: the grants, the running programs' records and the quarantine."""
     policy = launcher.policy
     for folder in (_quarantine(policy), launcher.programs_folder):
-        with suppress(OSError):  # `watching` reports it
+        with suppress(OSError):  # `watching` reports the failure
             os.makedirs(folder, 0o700, exist_ok=True)
     return with_paths(policy, grants_spec(policy, write=True), [launcher.programs_folder], [_quarantine(policy)])
 
@@ -53,7 +53,7 @@ def sweeping_spec(launcher: Launcher) -> SandboxSpec:
 async def watching(
     launcher: Launcher, pool: Pool, files: Files, before: Found, notices: list[str]
 ) -> AsyncIterator[None]:
-    """However the program ends, the guarded paths that have appeared are moved out."""
+    """Record that a program runs. However it ends, quarantine the guarded paths that appeared, and add `notices`."""
     record = join(launcher.programs_folder, f"{running.RUNNING}/{os.urandom(8).hex()}")
     fd = _write_record(launcher, record, running.Record(files, before, time.time_ns()))
     heartbeat = asyncio.create_task(_beat(fd))
@@ -78,7 +78,10 @@ async def watching(
 
 
 def _about_new_secrets(before: Found, now: Found) -> list[str]:
-    """Nothing tells a key that the program wrote in place from one that the person saved meanwhile."""
+    """Return a notice of the files that have become hidden because they now hold a key or a login.
+
+    They are not quarantined, since a key that the program wrote looks the same as one that the person saved meanwhile.
+    """
     new = sorted(path for path, rule in now.facts.guarded - before.facts.guarded if rule in secret_rules.RULES)
     if not (paths := [one_line(path) for path in new if path in now.hidden]):
         return []
@@ -87,7 +90,10 @@ def _about_new_secrets(before: Found, now: Found) -> list[str]:
 
 
 def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:
-    """It is held for as long as this process watches the program. It appears whole and already held."""
+    """Write and lock the record, and return the descriptor that holds the lock.
+
+    The record is renamed into place, so that `recover` never sees it half written or unlocked.
+    """
     draft = join(launcher.programs_folder, os.path.basename(path))
     try:
         for folder in (os.path.dirname(path), _quarantine(launcher.policy)):
@@ -104,14 +110,17 @@ def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:
 
 
 async def _beat(fd: int) -> None:
-    """If Stockade is killed, the record's time tells the program's work from what the person did afterwards."""
+    """Keep touching the record.
+
+    If Stockade is killed, that time separates the program's work from the person's later work.
+    """
     while True:
         await asyncio.sleep(HEARTBEAT_SECONDS)
         os.utime(fd)
 
 
 async def _sweep(launcher: Launcher, pool: Pool, record: str, died: int = 0) -> list[str]:
-    """The record stays if this fails."""
+    """Quarantine what the program made, and remove its record. On failure the record stays, for another try."""
     async with changing(launcher):
         notices = await pool.step(SWEEP, Sweep(record, _quarantine(launcher.policy), died))
     for notice in notices:
@@ -123,7 +132,9 @@ async def _sweep(launcher: Launcher, pool: Pool, record: str, died: int = 0) -> 
 async def recover(launcher: Launcher) -> None:
     """Check the work of each program that was running in these grants when its Stockade was killed."""
     folder = join(launcher.programs_folder, running.RUNNING)
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+    if not os.path.isdir(folder):
+        return
+    for name in os.listdir(folder):
         path = join(folder, name)
         with suppress(FileNotFoundError, BlockingIOError), liveness.claim_file(path) as file:
             await _recover_one(launcher, path, file.read())
@@ -147,7 +158,7 @@ async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:
         notices = await _sweep(theirs, pool, path, died=os.stat(path).st_mtime_ns + SLACK_NS)
     finally:
         await pool.retire()
-    if notices:  # the caller expects other files than there now are
+    if notices:  # the caller's view of the files is out of date
         said = "\n".join(notices)
         raise Failure(
             f"Nothing was done. Stockade had been killed while a program ran, and has now cleaned up:\n{said}"

@@ -32,7 +32,7 @@ from stockade_policy.decision import deny
 from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.spec import SandboxSpec
 
-_BY_A_SIGNAL = range(129, 193)
+_SIGNAL_EXIT_CODES = range(129, 193)  # 128 plus the number of the signal
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Invocation(NamedTuple):
     argv: tuple[str, ...]
     stdin: str
     seconds: float
-    limit: str = ""  # the key of the policy that sets them
+    limit: str = ""  # the policy key that sets `seconds`
     is_job: bool = False
 
 
@@ -68,11 +68,14 @@ class Launch:
         self._program = sandbox.program
         self._confined = sandbox.launcher.policy.document.sandbox
         self._rule = sandbox.rule
-        self.exposure: Exposure | None = None  # unless it writes in place
-        self.landings: list[Reply] = []  # while it runs in a live layer
+        self.exposure: Exposure | None = None  # stays None for a program that writes in place
+        self.landings: list[Reply] = []  # filled while the program runs in a live layer
 
     async def run(self, consent: Consent) -> Outcome:
-        """`NoLayer` is raised before the program has run, so there can be another try."""
+        """Run the program in the way that its rule asks for.
+
+        `NoLayer` is only raised before the program has started, so falling back never runs it twice.
+        """
         writes_in_place = self._program.write is True and not (self._invocation.is_job and self._confined)
         if self._sandbox.files.grants and not writes_in_place:
             try:
@@ -93,11 +96,15 @@ class Launch:
             raise NoLayer("the sandbox is off")
         if self._program.shared:  # the call's own id goes to the note that it cannot be undone
             consent = consent.for_a_part()
-        is_live = self._invocation.is_job or self._companies.find(self._sandbox)
-        return await (self._in_live_layer if is_live else self._in_own_layer)(consent)
+        if self._invocation.is_job or self._companies.find(self._sandbox):
+            return await self._in_live_layer(consent)
+        return await self._in_own_layer(consent)
 
     async def _in_place(self, layer: PrivateLayer | None) -> Outcome:
-        """The grants are read-only, unless the program has `write: true`. The layer is for its stores."""
+        """Run on the real grants, which are read-only unless the program has `write: true`.
+
+        `layer` holds only the program's stores and its view of git.
+        """
         sandbox = self._sandbox
         notices: list[str] = []
         async with AsyncExitStack() as stack:
@@ -123,7 +130,7 @@ class Launch:
         sandbox = self._sandbox
         shared = await sandbox.shared_files()
         complete = partial(sandbox.completed, shared=shared)
-        spare = None if await sandbox.needs_copies() else self._spare  # a copy must be as of the call
+        spare = None if await sandbox.needs_copies() else self._spare  # a copy made in advance would be out of date
         found, spec = await self._prepare(layered=True)
         if spare:
             standby = spare.swap(sandbox, found, spec, complete)
@@ -140,7 +147,7 @@ class Launch:
             await sandbox.uncover(layer, finished=_finished(outcome.ended))
             await layer.gather()
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
-            if exposure.cause.done():  # even the names that it wrote could tell
+            if exposure.cause.done():  # even the names of the files that it wrote could leak a secret
                 return outcome
             if not self._program.write or not _finished(outcome.ended):
                 return _with_notices(outcome, self._discarded(await layer.discard(), outcome.ended))
@@ -148,7 +155,7 @@ class Launch:
         return Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
 
     async def _in_live_layer(self, consent: Consent) -> Outcome:
-        """Its own layer holds only its stores, and what it sees of git."""
+        """Run in a live layer, which may be shared. A private layer holds the program's stores and its view of git."""
         sandbox = self._sandbox
         control = self._control
         await exposed_programs_gone()
@@ -184,7 +191,7 @@ class Launch:
 
     @asynccontextmanager
     async def _watched(self) -> AsyncIterator[Exposure]:
-        """Right after the survey."""
+        """Stop the program if it is exposed during the block. Enter this right after the survey."""
         self.exposure = exposure = Exposure(self._launcher.watcher, self._sandbox.files)
         try:
             with _stopping_on(exposure.cause, self._control):
@@ -203,9 +210,9 @@ class Launch:
             return await self._attend(started, spec, found, [layer, *others] if layer else [])
 
     async def _attend(self, started: Started, spec: SandboxSpec, found: Found, layers: list[Measured]) -> Outcome:
-        argv, _, seconds, limit, _ = self._invocation
+        invocation = self._invocation
         try:
-            ended = await process.attend(started, seconds, self._control, layers)
+            ended = await process.attend(started, invocation.seconds, self._control, layers)
         finally:
             await despite_cancellation(self._empty_home_if_exposed(spec))
         if self.exposure and self.exposure.cause.done():
@@ -213,10 +220,14 @@ class Launch:
             if self._program.shared:
                 notice += f" What it wrote to {', '.join(self._program.shared)} stays, and the user should check that."
                 _log.warning("%s", notice)
-            return Outcome(Ended(None, Stream(), Stream(), False, False, []), Reply(notice=notice, failed=True))
+            withheld = Ended(
+                code=None, stdout=Stream(), stderr=Stream(), flooded=False, outgrew=False, relay_trouble=[]
+            )
+            return Outcome(withheld, Reply(notice=notice, failed=True))
         layered = any(root in spec.overlays for root in spec.write)
-        circumstances = Circumstances(self._rule, self._program, argv, found, layered, spec.unix_sockets)
-        notice = remarks(ended, circumstances, f"{seconds:g} s ({limit})", self._launcher.policy.document.limits)
+        circumstances = Circumstances(self._rule, self._program, invocation.argv, found, layered, spec.unix_sockets)
+        time_limit = f"{invocation.seconds:g} s ({invocation.limit})"
+        notice = remarks(ended, circumstances, time_limit, self._launcher.policy.document.limits)
         reply = Reply(notice=notice, failed=ended.code is None, exit_code=ended.code)
         return Outcome(ended, with_trouble(reply, ended.relay_trouble, self._rule))
 
@@ -225,7 +236,11 @@ class Launch:
             await self._launcher.history.remove(spec.home)
 
     async def _keep_stores(self, layer: PrivateLayer, ended: Ended) -> str:
-        return lines_of(layer.notice, await layer.keep_stores() if self._program.cache and _finished(ended) else "")
+        """Keep what a program that finished added to its stores, if it has a cache. Return the notices."""
+        problem = ""
+        if self._program.cache and _finished(ended):
+            problem = await layer.keep_stores()
+        return lines_of(layer.notice, problem)
 
     def _discarded(self, written: list[str], ended: Ended) -> str:
         if not (names := some_of(written, 5)):
@@ -249,7 +264,7 @@ def _stopping_on(trouble: asyncio.Future[str], control: Control) -> Iterator[Non
 
 
 def _finished(ended: Ended) -> bool:
-    return ended.code is not None and ended.code not in _BY_A_SIGNAL
+    return ended.code is not None and ended.code not in _SIGNAL_EXIT_CODES
 
 
 def _with_notices(outcome: Outcome, *notices: str) -> Outcome:

@@ -27,7 +27,7 @@ from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
-MAX_EDITED = 10
+MAX_EDITED = 10  # how many `.env` files have their editors' backup and swap names hidden in advance
 MAX_QUESTIONS = 3  # for one landing: the history may fill further while the person decides
 NO_LAYER_REMEDY = (
     "The user can set XDG_STATE_HOME to a folder on a local disk with room, raise limits.layer_bytes, or grant less."
@@ -36,7 +36,7 @@ NO_LAYER_REMEDY = (
 
 class PrivateLayer:
     def __init__(self, launcher: Launcher, pool: Pool, folder: str, locks: ExitStack) -> None:
-        """`locks` lasts as long as the layer."""
+        """The caller closes `locks` when the layer is no longer in use."""
         self._launcher = launcher
         self._pool = pool
         self._locks = locks
@@ -45,11 +45,11 @@ class PrivateLayer:
         self.description = Layer(folder, {}, (), self.now())
         self._covering = Covering()
         self._copied_bytes = 0
-        self.notice = ""  # about what its program did not get
+        self.notice = ""  # tells of stores that the program had to run without
         self._arrived: set[str] = set()
 
     def now(self) -> int:
-        """By the clock that gives the grants' files their times. A file server has its own."""
+        """Return the time by the clock that stamps the grants' files. A file server has a clock of its own."""
         history = self._launcher.history
         if history.scratch != history.path and self._history_shares_a_disk_with_grants():
             return _touch(history.path)
@@ -62,16 +62,16 @@ class PrivateLayer:
         return False
 
     async def begin(self) -> None:
-        """Just before its program starts. From now on, a change in the grants is someone else's."""
+        """Call this just before the program starts. From then on, a change in the grants counts as someone else's."""
         self.description = replace(self.description, covered_at=_touch(self.folder))
-        if not self.description.copies:  # those show the grants as they were when the layer was made
+        if not self.description.copies:  # a copy shows the grants as of when it was made, so that time stays
             self.description = replace(self.description, started=self.now())
             self._arrived.clear()
         if self.description.stores:
             await self._pool.step(REFRESH_STORES, self.description)
 
     def note(self, update: Update) -> None:
-        """A file's own times do not show that a folder above it was moved."""
+        """Remember the folders that have arrived, since a file's own times do not show that its folder was moved."""
         self._arrived.update(update.arrived)
 
     def _store(self, number: int, path: str) -> Store:
@@ -81,7 +81,10 @@ class PrivateLayer:
         return Store(path, kept, f"{self.folder}/store{number}")
 
     async def cover(self, spec: SandboxSpec, stores: Sequence[str], *, grants: bool) -> SandboxSpec:
-        """Put it over the stores, and over the grants that could be written. Hidden paths there are then absent."""
+        """Return `spec` with the layer over the stores and, if `grants` is set, over the grants that could be written.
+
+        Hidden paths under the layer are absent.
+        """
         if grants:
             self._covering = await covering(self._launcher, spec)
         covered = self._covering.roots
@@ -116,7 +119,7 @@ class PrivateLayer:
                 self.notice = f"It ran without the user's {some_of(filled.too_large)}. {why}."
 
     def _sources(self) -> dict[str, tuple[str, ...]]:
-        """Each path that it covers, and the folders that are seen there."""
+        """Return each path that the layer covers, with the host folders that are shown there, lowest first."""
         sources: dict[str, tuple[str, ...]] = {path: (path,) for path in self.description.grants}
         for store in self.description.stores:
             sources[store.path] = (store.path, store.kept) if os.path.isdir(store.path) else (store.kept,)
@@ -127,15 +130,17 @@ class PrivateLayer:
         folders = filter(os.path.isdir, (*spec.read, *spec.write, *self._sources()))
         masks = (path for path in spec.masks if path not in hidden or path.endswith("/.git"))
         emptied = frozenset(path for path in (*folders, *masks) if within(path, root))
-        # Programs that see the repository have a copy of their own, so that it is not removed and copied in turns.
+        # Programs that see `.git` use a separate copy. Otherwise `.git` would be removed and copied again whenever the
+        # two kinds of program alternate.
         name = root if join(root, ".git") in hidden else join(root, ".git")
         return Copy(self._locks.enter_context(folder_for_copy(self._launcher.history.layers, name)), sources, emptied)
 
     def _editors_names(self, hidden: list[str]) -> list[str]:
-        """Hidden in advance, so that opening `.env` in an editor does not stop the program."""
+        """Return the backup and swap names to hide in advance, so that editing `.env` does not stop the program."""
         edited = [path for path in hidden if os.path.basename(path).startswith(".env")][:MAX_EDITED]
         names = (path + ending for path in edited for ending in ("~", ".swp", ".swx", ".swpx"))
-        return [name for name in names if self._launcher.policy.files.denial_for(name, "read", False)]
+        files = self._launcher.policy.files
+        return [name for name in names if files.denial_for(name, "read", is_dir=False)]
 
     @property
     def hidden(self) -> tuple[str, ...]:
@@ -161,18 +166,18 @@ class PrivateLayer:
         return dataclasses.replace(spec, file_bytes=max(self._most, spec.tmp_bytes) + 1, renames_folders=True)
 
     def take_shape_of(self, other: "PrivateLayer") -> None:
-        """It is not mounted. A worker fills it with what is to land of the other one."""
+        """Cover the same grants as `other`, without mounting. A worker then fills this layer with what is to land."""
         grants = {path: join(self.folder, str(number)) for number, path in enumerate(other.description.grants)}
         model = other.description
         self.description = replace(self.description, grants=grants, hidden=model.hidden, not_copied=model.not_copied)
 
     async def gather(self) -> None:
-        """Once its program has ended. What that changed in a copy then lies in the layer, as under an overlay."""
+        """Once the program has ended, move its changes from any copies into the layer, where an overlay has them."""
         if self.description.copies:
             self.description = await self._pool.step(GATHER, self.description)
 
     async def keep_stores(self) -> str:
-        """What went wrong, if anything."""
+        """Keep what the program added to its stores. Return what went wrong, or an empty string."""
         return await self._pool.step(KEEP, self.description) if self.description.stores else ""
 
     async def is_too_large(self) -> bool:
@@ -181,18 +186,21 @@ class PrivateLayer:
         return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer) > most
 
     def place_of(self, path: str) -> str:
-        """Where the layer keeps its own version of a path in a grant that it covers."""
+        """Return where the layer keeps its own version of `path`, which lies in a grant that it covers."""
         root = max((root for root in self.description.grants if within(path, root)), key=len)
         copy = self.description.copies.get(root)
         return join(join(copy.folder if copy else self.description.grants[root], UPPER), below(path, root))
 
     async def land_now(self, files: Files, facts: Facts, approval: Approval, hook: str = "") -> Reply:
-        """The caller holds the turn for changes. The reply may be a question."""
+        """Land the layer. The caller must hold the turn for changes. The reply may be a question for the person."""
         layer = replace(self.description, arrived=frozenset(self._arrived))
         return await self._pool.step(LAND, LayerLanding(layer, files, facts, approval, self._most, hook))
 
     async def land(self, files: Files, facts: Facts, consent: Consent) -> Reply:
-        """Only the landing is run again with the person's answer, since the program cannot be."""
+        """Land the layer, asking the person if needed.
+
+        Only the landing is repeated after an answer, not the program.
+        """
 
         async def attempt(approval: Approval) -> Reply:
             async with changing(self._launcher):
@@ -205,7 +213,7 @@ class PrivateLayer:
             return Reply(refusal, failed=True, denial=denied.decision)
 
     async def discard(self) -> list[str]:
-        """The names of what was in it."""
+        """Discard the layer's changes, and return their names."""
         return await self._pool.step(DISCARD, self.description)
 
     async def remove(self) -> None:
@@ -213,14 +221,17 @@ class PrivateLayer:
 
 
 def _touch(folder: str) -> int:
-    """Gives the time, by its file system's clock."""
+    """Touch the folder, and return the time by its file system's clock."""
     os.utime(folder)
     return os.lstat(folder).st_ctime_ns
 
 
 @asynccontextmanager
 async def private_layer(launcher: Launcher, pool: Pool) -> AsyncIterator[PrivateLayer]:
-    """Its folder is locked while it is in use, so that one whose Stockade was killed can be told from it."""
+    """Yield a new layer, and remove it afterwards.
+
+    Its folder is locked meanwhile, which tells it from a layer left behind by a Stockade that was killed.
+    """
     launcher.history.open()
     with ExitStack() as locks:
         layer = PrivateLayer(launcher, pool, locks.enter_context(locked_folder(launcher.history.layers)), locks)
@@ -228,6 +239,6 @@ async def private_layer(launcher: Launcher, pool: Pool) -> AsyncIterator[Private
             yield layer
         finally:
             with suppress(OSError):
-                os.rmdir(layer.folder)  # if nothing was put in it
+                os.rmdir(layer.folder)  # succeeds only if the layer is empty
             if os.path.lexists(layer.folder):
                 await despite_cancellation(layer.remove())

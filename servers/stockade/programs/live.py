@@ -1,6 +1,7 @@
-"""A layer that lasts, for a job or a wrapped server. It follows the grants, and what is written in it lands meanwhile.
+"""A long-lived layer, for a job or a wrapped server.
 
-Programs with the same rights share one, so that they can share an open file as they would in a shell.
+While its programs run, changes in the grants are copied ("fed") into the layer, and what the programs write is landed.
+Programs with the same rights share one layer, so that they can share an open file as they would in a shell.
 """
 
 import asyncio
@@ -39,14 +40,14 @@ from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
 
 WORKER = "stockade.programs.worker.live"
-MAX_UNFED = 20_000  # paths; beyond that, the whole layer is compared
+MAX_UNFED = 20_000  # with more changed paths than this, the whole layer is compared instead
 
 T = TypeVar("T")
 
 
 class LiveLayer:
     def __init__(self, launcher: Launcher, files: Files, exposure: Exposure, *, lands: bool) -> None:
-        """`files` are the rules as its programs meet them. Make it right after the survey, and then call `mount`."""
+        """Create this right after the survey, and then call `mount`. `files` are the programs' own file rules."""
         self.exposure = exposure
         self.broken = asyncio.Future[str]()  # why its programs must stop; nothing lands after that
         self._launcher = launcher
@@ -61,7 +62,7 @@ class LiveLayer:
         self._overwritten: set[str] = set()
         self._unfinished: set[str] = set()
         self.contested: set[str] = set()  # open files whose version in the layer can no longer land
-        self._calls: set[str] = set()  # those that a change has been recorded for
+        self._calls: set[str] = set()  # the ids of the calls that already have a recorded change
         self._mounts = launcher.mounts.version()
         self._facts = launcher.watcher.found.facts
         launcher.watcher.listeners.add(self._note)
@@ -82,7 +83,7 @@ class LiveLayer:
             self.broken.set_result(why)
 
     async def mount(self, pool: Pool, spec: SandboxSpec, bound: tuple[str, ...]) -> None:
-        """Over the grants that `spec` could write. Its programs get the `bound` files as they are."""
+        """Mount the layer over the grants that `spec` can write. The `bound` files bypass the layer."""
         launcher = self._launcher
         self._layer: PrivateLayer = await self._stack.enter_async_context(private_layer(launcher, pool))
         spec = await self._layer.cover(spec, (), grants=True)
@@ -102,7 +103,7 @@ class LiveLayer:
         workers: list[Worker] = []
 
         def spawn() -> Worker:
-            if workers:  # only the first knows what has been fed and landed
+            if workers:  # only the first worker knows what has been fed and landed
                 raise Failure("the worker of its layer has died, or a granted folder was replaced")
             workers.append(launcher.worker(WORKER, own, setup, inherited, records=True))
             return workers[0]
@@ -119,28 +120,31 @@ class LiveLayer:
         return dataclasses.replace(spec, overlays={**spec.overlays, **self._namespace.overlays}, namespace=joined)
 
     async def feed(self) -> None:
-        """Bring in what has changed in the grants."""
+        """Copy into the layer what has changed in the grants."""
         await self._in_turn(self._feed)
 
     async def land(self, consent: Consent) -> Reply:
-        """The same, and then land what has been written since the last time. The reply has only notices."""
+        """Feed the layer, and then land what has been written since the last landing. The reply has no text."""
         return await self._in_turn(lambda: self._land(consent)) or Reply()
 
     async def is_too_large(self) -> bool:
-        """What has landed no longer counts."""
+        """Return whether the layer is over its limit. What has landed no longer counts."""
         measured = await self._in_turn(lambda: self._pool.step(OWN_BYTES, None))
         return (measured or 0) > self._launcher.policy.document.limits.layer_bytes
 
     async def unlanded(self) -> list[str]:
-        """The names of what has been written and has not landed."""
+        """Return the names of what has been written and has not landed."""
         return await self._in_turn(lambda: self._pool.step(PENDING_NAMES, None)) or []
 
     async def hold_back_open_files(self) -> None:
-        """What its programs are still writing will not land. The next landing says so."""
+        """Keep the files that are still open for writing from landing. The next landing reports them."""
         self._unfinished = await self._in_turn(lambda: self._pool.step(HOLD_BACK, None)) or set()
 
     async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T | None:
-        """A step that is cancelled would take the worker with it."""
+        """Run `work` under the layer's lock. Return None if the layer is broken, or if `work` fails and so breaks it.
+
+        The work is shielded, since cancelling a step would kill the layer's only worker.
+        """
 
         async def attempt() -> T | None:
             async with self._turn:
@@ -172,7 +176,7 @@ class LiveLayer:
             raise Failure(f"it wrote over {size(most)} (limits.layer_bytes)")
         async with private_layer(self._launcher, self._pool) as collected:
             collected.take_shape_of(self._layer)
-            await self._feed()  # its folder marks the time from which a change in the grants is a conflict
+            await self._feed()  # making `collected` set the time from which a change in the grants is a conflict
             collected.description = await self._pool.step(COLLECT, collected.description)
             if await self.exposure.check():
                 return Reply()

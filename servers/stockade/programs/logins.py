@@ -1,4 +1,7 @@
-"""A settings file with a login is hidden as a whole. A package manager then goes on without it, and says nothing."""
+"""Warns when a package manager's settings file is hidden because it holds a login.
+
+The whole file is hidden, and the package manager silently goes on without any of its settings.
+"""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +21,7 @@ _FETCH_NOTHING = ("run", "test")
 
 
 def hidden_settings(found: Found, argv: Sequence[str], rule: str, *, failed: bool, missed_network: bool) -> str:
-    """A notice for a program that would have read such a file, or that may have started one which would."""
+    """Return a notice if the program, or one that it may have started, would have read a hidden settings file."""
     if not failed and len(argv) > 1 and argv[1] in _FETCH_NOTHING:
         return ""
     program = os.path.basename(argv[0]) if argv else ""

@@ -1,4 +1,4 @@
-"""What a program takes from the machine, so that it behaves as it does outside. None of it holds a secret."""
+"""The host's public settings that a program gets, so that it behaves as it does outside. None holds a secret."""
 
 import glob
 import os
@@ -55,19 +55,19 @@ def public_paths() -> tuple[str, ...]:
 
 
 def _certificate_variables(policy: Policy) -> dict[str, str]:
-    """A company's authority is often named this way."""
+    """Return the host's variables that name a certificate file, as a company's own authority often needs."""
     named = {name: os.environ.get(name, "") for name in _CERTIFICATE_VARIABLES}
     return {
         name: path
         for name, path in named.items()
-        if os.path.isabs(path) and not policy.files.denial_for(os.path.normpath(path), "read", False)
+        if os.path.isabs(path) and not policy.files.denial_for(os.path.normpath(path), "read", is_dir=False)
     }
 
 
 def like_the_machine(policy: Policy, spec: SandboxSpec) -> SandboxSpec:
-    """The specification's own variables win."""
+    """Return `spec` with the host's public settings added. Variables that `spec` already sets are kept."""
     paths, links = _public()
-    if any(within_any(link, policy.writable) for link, _ in links):  # the model chooses where that one leads
+    if any(within_any(link, policy.writable) for link, _ in links):  # the model could point such a link at a secret
         paths = links = ()
     wanted = [path for path in paths if not within_any(path, SYSTEM) and not policy.files.grant_for(path)]
     folders = list(filter(os.path.isdir, wanted))

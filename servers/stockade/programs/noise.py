@@ -1,4 +1,4 @@
-"""What a program prints for a terminal, and a model has no use for."""
+"""Removes terminal escapes and progress displays from a program's output, since a model has no use for them."""
 
 import re
 
@@ -6,7 +6,7 @@ import re
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,200}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]{0,4}[0-~])?")
 _DOTS = re.compile(r"\.{200,}")
 _PROGRESS_LINES = re.compile(r"(?:^[.sx·]{20,}+ *+(?:\[ *\d+%\]|\d+ ?/ ?\d+[ \d%()]*)?\n){4,}", re.MULTILINE)
-_MANY_RETURNS = 3  # fewer are not a progress bar
+_MANY_RETURNS = 3  # a line with no more states than this is not taken for a progress bar
 
 
 def without_escapes(text: str) -> str:
@@ -24,7 +24,7 @@ def _first_and_last(found: re.Match[str]) -> str:
 
 
 def without_progress(text: str) -> str:
-    """Each cut leaves a mark."""
+    """Return the text with progress displays shortened. A note marks each cut."""
     if "\r" in text:
         text = "\n".join(map(_last_state, text.split("\n")))
     text = _PROGRESS_LINES.sub(_first_and_last, text)

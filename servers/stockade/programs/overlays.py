@@ -14,11 +14,13 @@ from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.layers import MERGED, OPAQUE, UPPER, WORK
 from stockade_sandbox.spec import Overlay
 
-_obstacles: dict[tuple[int, int, bool], str] = {}  # by the devices of the layers and the folder, and whether it writes
+# The result of each trial mount. The key is the layers' device, the folder's device, and whether the overlay is
+# writable..
+_obstacles: dict[tuple[int, int, bool], str] = {}
 
 
 async def obstacles(launcher: Launcher, folders: Iterable[str], *, writable: bool = True) -> dict[str, str]:
-    """Those of the folders that can have no overlay, and why."""
+    """Return those of the folders that can have no overlay, each with the reason."""
     launcher.history.open()
     mounts = mount_table.read()
     device = os.lstat(launcher.history.layers).st_dev
@@ -40,16 +42,16 @@ async def obstacles(launcher: Launcher, folders: Iterable[str], *, writable: boo
 
 
 async def _try(launcher: Launcher, folder: str, writable: bool) -> str:
-    """Why it failed, or nothing."""
+    """Try to mount an overlay on the folder. Return why that failed, or an empty string."""
     layers = launcher.history.layers
     with locked_folder(layers) as own, tempfile.TemporaryDirectory(dir=own) as layer:
         for name in (UPPER, WORK, MERGED):
             os.mkdir(join(layer, name))
-        # The second has no lower folder, so it is not mounted. It gives the first a place.
+        # The second entry has no lower folder, so no overlay is mounted for it. It only gives the first a place.
         overlays = {folder: Overlay((folder,), layer if writable else ""), layer: Overlay((), layer)}
         try:
             if writable:
-                os.setxattr(layer, OPAQUE, b"y")  # without these, an overlay mounts and then misbehaves
+                os.setxattr(layer, OPAQUE, b"y")  # without extended attributes, an overlay mounts and then misbehaves
             (await namespace.mount(dataclasses.replace(bare_spec(launcher.policy), overlays=overlays))).close()
         except (OSError, NoLayer) as error:
             kind = mount.kind if (mount := mount_table.showing(mount_table.read(), layers)) else "unknown"

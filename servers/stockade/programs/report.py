@@ -14,8 +14,8 @@ from stockade.programs.hints import Circumstances, about_logins, hints
 from stockade.programs.noise import without_escapes, without_progress
 from stockade_policy.model import Limits
 
-HINT_CHARS = 30_000  # of each stream
-MAX_LOGGED = 20  # paths
+HINT_CHARS = 30_000  # how much of each stream is searched for hints
+MAX_LOGGED = 20  # how many changed paths the audit log gets
 
 
 def _ends(text: str, most: int) -> str:
@@ -55,7 +55,7 @@ def remarks(ended: Ended, met: Circumstances, time_limit: str, limits: Limits) -
 def with_output(
     reply: Reply, stdout: str, stderr: str, *, as_json: bool, running: bool = False, heading: str = "", lost: int = 0
 ) -> Reply:
-    """`lost` counts the bytes that the two streams have not kept."""
+    """Return `reply` with the output, cut to fit. `lost` counts the bytes that the two streams have already dropped."""
     whole = without_escapes(stdout), without_escapes(stderr)
     stdout, stderr = whole if as_json else map(without_progress, whole)
     room = max(100, ROOM.get() - len(heading)) - 40  # for the headings
@@ -81,7 +81,7 @@ def with_output(
 
 
 def with_landings(reply: Reply, landings: Sequence[Reply]) -> Reply:
-    """The call has failed if the last of them has."""
+    """Return `reply` with the landings' notices and changes. The call has failed if the last landing has."""
     landings = [landing for landing in landings if landing != Reply()]
     changes = [landing.changed for landing in landings if landing.changed]
     changed = None

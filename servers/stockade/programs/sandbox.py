@@ -26,6 +26,7 @@ from stockade_sandbox.links import follow
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
 has_landlock = cache(exec_shim.has_landlock)
+# The fields of a program's rule that give it no rights over files or the network.
 _NO_RIGHTS = ("exact", "flags", "options", "arguments", "examples", "ports", "timeout", "memory", "scratch", "cache")
 
 
@@ -35,7 +36,7 @@ class ProgramSandbox:
     guard: ProgramGuard
     key: str
     program: Program
-    files: Files  # as the program meets them
+    files: Files  # the file rules as they apply to this program
     toolchain: Toolchain
     directory: str
     shared_ports: tuple[int, ...] = ()
@@ -47,13 +48,16 @@ class ProgramSandbox:
 
     @property
     def _stores(self) -> tuple[str, ...]:
-        """Those that still lead where they did when the policy was loaded."""
+        """The program's stores that still resolve to where they did when the policy was loaded."""
         ends = (follow(path).end for path in self.program.stores)
         return tuple(path for path in ends if path in self.toolchain.paths)
 
     @property
     def rights(self) -> object:
-        """Two programs with equal rights gain nothing from changing each other's files, so they can share a layer."""
+        """A value that is equal for programs with the same rights.
+
+        Such programs gain nothing from changing each other's files, so they can share a layer.
+        """
         program = self.program
         plain = Program(write=bool(program.write))
         same = {name: getattr(plain, name) for name in ("write", *_NO_RIGHTS)}
@@ -103,7 +107,10 @@ class ProgramSandbox:
         return bool(await overlays.obstacles(self.launcher, [*self.files.roots, *self._stores]))
 
     async def completed(self, spec: SandboxSpec, shared: Shared) -> SandboxSpec:
-        """For a layer: add the exec shim, the shared files, and Unix sockets if the host's stay out of reach."""
+        """Finish the spec of a layered sandbox.
+
+        Add the exec shim and the shared files, and allow Unix sockets if the host's sockets stay out of reach.
+        """
         spec = dataclasses.replace(spec, write=(*spec.write, *shared.files), held_databases=shared.databases)
         spec = specs.with_exec_shim(spec)
         if spec.unix_sockets or has_landlock():
@@ -111,7 +118,7 @@ class ProgramSandbox:
         return await _sockets_by_overlays(self.launcher, spec)
 
     async def uncover(self, layer: PrivateLayer, *, finished: bool) -> None:
-        """Once the program has ended: take from the layer what is not meant to land."""
+        """Remove from the layer what must not land, once the program has ended. For subclasses to override."""
 
     async def land(self, layer: PrivateLayer, found: Found, consent: Consent) -> Reply:
         return await layer.land(self.files, found.facts, consent)

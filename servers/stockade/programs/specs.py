@@ -1,4 +1,4 @@
-"""The sandbox of a program that is not ours. It makes no checks of its own, so the kernel makes them all."""
+"""Builds the sandbox spec of an untrusted program. Such a program obeys no policy, so the kernel must enforce it."""
 
 import dataclasses
 import hashlib
@@ -33,7 +33,11 @@ class Toolchain(NamedTuple):
 
 
 def toolchain_of(policy: Policy, paths: Iterable[str]) -> Toolchain:
-    """Resolved once, with the policy. A link that the model could have made leads no mount out of the write grants."""
+    """Resolve the paths, once, when the policy is loaded.
+
+    A path that leaves the grants through a link that the model could have made is dropped. Otherwise the model could
+    have any folder mounted.
+    """
     ends: dict[str, None] = {}
     links: dict[tuple[str, str], None] = {}
     for route in map(follow, paths):
@@ -45,10 +49,13 @@ def toolchain_of(policy: Policy, paths: Iterable[str]) -> Toolchain:
 
 
 def require_guardable(policy: Policy, rule: str) -> None:
-    """A mount on a lone file vanishes when the host replaces it, so our own files need a folder."""
+    """Refuse if a program that writes in place could replace the policy or the audit log.
+
+    A mount on a single file vanishes when the host replaces the file, so these files need a folder of their own.
+    """
     for root in policy.files.write_roots:
         if within(policy.state_folder, root):
-            waiting.make_folder(policy)  # only what exists can be covered
+            waiting.make_folder(policy)  # a mount can only cover a folder that exists
         for source in policy.sources:
             exposed = [path for path in (source, os.path.realpath(source)) if within(path, root)]
             if any(os.path.basename(os.path.dirname(path)) != ".stockade" for path in exposed):
@@ -90,7 +97,7 @@ def spec_for(
     for endpoint, (address, _) in forwards(endpoints).items():
         if endpoint.host != "localhost":
             hosts += f"{address} {endpoint.host}\n"
-    # A layer shows these already. A mount of its own would go by a name that the model can redirect.
+    # A layer already shows the paths in the grants. A separate mount would use a name that the model can redirect.
     covered = policy.files.roots if layered else ()
     tools = [path for path in toolchain.paths if os.path.exists(path) and not within_any(path, covered)]
     spec = dataclasses.replace(

@@ -1,7 +1,7 @@
-"""A sandbox in a layer of its own, started and waiting for its command. That start is the slow part of a launch.
+"""Sandboxes that are started in a layer of their own, and then wait for their command.
 
-So while one program runs, the next sandbox for the same rule is made. It is used only if nothing that it was made from
-has changed.
+Starting is the slow part of a launch. So while one program runs, the next sandbox for the same rule is started. That
+sandbox is used only if nothing that it was made from has changed.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ Complete = Callable[[SandboxSpec], Awaitable[SandboxSpec]]  # adds what goes on 
 
 class Standby:
     def __init__(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> None:
-        """Make it right after the survey, and then call `start`."""
+        """Create this right after the survey, and then call `start`."""
         self._sandbox = sandbox
         self._found = found
         self._made_from = dataclasses.replace(spec, directory="/")
@@ -51,7 +51,7 @@ class Standby:
         self._starting = asyncio.create_task(self._start(complete, stdin, after))
 
     async def _start(self, complete: Complete, stdin: int | None, after: "Standby | None") -> None:
-        if after:  # side by side, they would need a worker each
+        if after:  # starting both at once would need a second worker
             await asyncio.wait([after._starting])
         sandbox = self._sandbox
         self.layer = await self._stack.enter_async_context(private_layer(sandbox.launcher, sandbox.guard.pool))
@@ -63,11 +63,12 @@ class Standby:
         self._stack.push_async_callback(self.started.aclose)
 
     async def ready(self) -> None:
-        """Raises what kept it from starting."""
+        """Wait until the sandbox has started, or raise the error that prevented that."""
         await asyncio.shield(self._starting)
         await self.layer.begin()
 
     def fits(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> bool:
+        """Return whether this sandbox is the same as one that would be started now from these arguments."""
         if sandbox.launcher.history.scratch_version != self._scratch_version:  # its layer has been removed
             return False
         if self._is_outdated or (self._starting.done() and not self._is_waiting()):
@@ -96,7 +97,7 @@ def _states(paths: list[str]) -> dict[str, tuple[int, int]]:
 
 
 class Spare:
-    """At most one, for the rule that was used last."""
+    """Holds at most one prestarted sandbox, for the rule that was used last."""
 
     def __init__(self) -> None:
         self._standby: Standby | None = None
@@ -104,7 +105,7 @@ class Spare:
         self._closing: set[asyncio.Task[None]] = set()
 
     def swap(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, complete: Complete) -> Standby:
-        """Right after the survey. Gives a sandbox for this call, and starts one for the next."""
+        """Return a sandbox for this call, and start one for the next. Call this right after the survey."""
         standby = self._standby if self._standby and self._standby.fits(sandbox, found, spec) else None
         if standby:
             self._standby = None
@@ -112,7 +113,8 @@ class Spare:
             standby = Standby(sandbox, found, spec)
             standby.start(complete)
         self._drop()
-        if sandbox.program.git == "hidden" and not sandbox.program.shared:  # those must be as of the call
+        # A view of git and shared files must be set up at the time of the call, so they rule out a spare.
+        if sandbox.program.git == "hidden" and not sandbox.program.shared:
             self._standby = Standby(sandbox, found, spec)
             self._standby.start(complete, after=standby)
             self._expiry = asyncio.get_running_loop().call_later(SPARE_SECONDS, self._drop)

@@ -1,4 +1,4 @@
-"""What the monitor asks of the workers around a program."""
+"""The steps that the monitor asks of workers before, during and after a program's run."""
 
 from msgspec import Struct
 
@@ -8,9 +8,9 @@ from stockade_policy.files import Files
 
 
 class Toolchains(Struct, frozen=True):
-    files: bytes  # packed `Files`  # as the program meets them
+    files: bytes  # the program's own `Files`, packed
     folders: tuple[str, ...]
-    stores: tuple[str, ...]  # among those
+    stores: tuple[str, ...]  # those of the folders that are stores
 
 
 class Filling(Struct, frozen=True):
@@ -25,40 +25,40 @@ class Filled(Struct):
 
 
 class Sharing(Struct, frozen=True):
-    files: Files  # as the program meets them
+    files: Files  # the program's own file rules
     paths: tuple[str, ...]
     rule: str
 
 
 class Shared(Struct, frozen=True):
     files: tuple[str, ...] = ()  # those that exist, with their companions
-    databases: tuple[str, ...] = ()  # those of SQLite that keep a write-ahead log
+    databases: tuple[str, ...] = ()  # the SQLite databases among them that keep a write-ahead log
 
 
 class LiveSetup(Struct, frozen=True):
     changes: Setup
     layer: Layer
-    files: Files  # as its programs meet them
+    files: Files  # the programs' own file rules
     views: dict[str, int]  # for each overlay, a descriptor of what the programs see there
     channel: int | None  # on which the overlays can be made to forget what they have looked up
-    bound: tuple[str, ...]  # files that they get as they are
+    bound: tuple[str, ...]  # shared files, which bypass the layer
 
 
 class Feeding(Struct, frozen=True):
     changed: set[str]
-    arrived: set[str]  # folders that were made or moved there, so all in them is new at its path
+    arrived: set[str]  # folders that were made or moved there, so everything in them is new at its path
     lost_track: bool
 
 
 class Fed(Struct, frozen=True):
-    overwritten: list[str]  # the program's version gave way
-    contested: set[str]  # it has its own version open, which can no longer land
+    overwritten: list[str]  # paths at which the host's version replaced the program's
+    contested: set[str]  # paths at which the program has its own version open, which can no longer land
 
 
 # Gives the hidden paths, and whether each is a folder.
 SCAN_TOOLCHAIN = Step("scan a toolchain", Toolchains, dict[str, bool], "reads")
 REFRESH_STORES = Step("refresh the stores", Layer, NOTHING, "destroys")
-UNCOVERED = Step("check the hidden paths", Layer, list[str], "reads")  # gives those that the layer no longer hides
+UNCOVERED = Step("check the hidden paths", Layer, list[str], "reads")  # gives the paths that are no longer hidden
 FILL = Step("fill the copies", Filling, Filled, "destroys")
 GATHER = Step("gather the changes", Layer, Layer, "destroys")  # from the layer's copies into its upper folders
 SHARE = Step("share files", Sharing, Shared, "destroys", needs_survey=True)

@@ -1,7 +1,8 @@
-"""Before a call looks at the grants, what running jobs have written there lands. The jobs may be another Stockade's.
+"""Lands what running jobs have written, before a call looks at the grants. The jobs may be another Stockade's.
 
-Each live layer has a socket in `programs/live`, and beside it the list of its grants (JSON, format 1). A connection to
-the socket asks for a landing. One byte says that it has begun, and the end of the connection that it is over.
+Each live layer has a socket in `programs/live`, and beside it the list of its grants (JSON, format 1). Connecting to
+the socket asks for a landing. The layer's owner sends one byte when the landing begins, and closes the connection when
+it is over.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from msgspec import Struct
 from stockade.calls.frames import pack, unpack
 from stockade_policy.paths import join, overlaps
 
-ANSWER_SECONDS = 5.0  # a Stockade that is suspended does not answer
+ANSWER_SECONDS = 5.0  # how long to wait for the first byte, which a suspended Stockade never sends
 
 
 class _Listed(Struct, frozen=True):
@@ -31,6 +32,8 @@ class Unlanded:
 
     @asynccontextmanager
     async def offering(self, roots: Sequence[str], land: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        """While the block runs, let any Stockade trigger `land` for these roots."""
+
         async def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             with closing(writer):
                 writer.write(b".")
@@ -50,7 +53,7 @@ class Unlanded:
 
     @contextmanager
     def _address(self, name: str) -> Iterator[str]:
-        """A socket's path may have only 107 bytes."""
+        """Yield a short address for the socket, since a socket's path may have only 107 bytes."""
         fd = os.open(self._folder, os.O_PATH)
         try:
             yield f"/proc/self/fd/{fd}/{name}.socket"
@@ -63,7 +66,7 @@ class Unlanded:
         except OSError:
             return
         for name in names:
-            with suppress(OSError, ValueError):  # it has just ended
+            with suppress(OSError, ValueError):  # the job has just ended
                 if any(overlaps(root, roots) for root in _roots_in(join(self._folder, f"{name}.json"))):
                     await self._ask(name)
 

@@ -14,14 +14,20 @@ _LOCAL_URL = re.compile(r"\w+://(localhost|127\.0\.0\.1):(\d{1,5})\b")
 
 
 def local_trouble(values: Iterable[object], network: Sequence[str]) -> list[str]:
-    """The relay never hears of these: a program looks for them on its sandbox's own loopback."""
+    """Return a refusal for the first localhost URL among `values` whose port is not granted.
+
+    The relay never sees such a connection, since the program tries it on its sandbox's own loopback.
+    """
     granted = {port for text in network for host, port in scalars.endpoints(text) if host in ("localhost", "127.0.0.1")}
-    urls = filter(None, (_LOCAL_URL.match(value) for value in values if isinstance(value, str)))
-    return [f"{url[1]}:{url[2]} is not granted" for url in urls if int(url[2]) not in granted][:1]
+    for value in values:
+        url = _LOCAL_URL.match(value) if isinstance(value, str) else None
+        if url and int(url[2]) not in granted:
+            return [f"{url[1]}:{url[2]} is not granted"]
+    return []
 
 
 def with_trouble(reply: Reply, trouble: Sequence[str], owner: str) -> Reply:
-    """`owner` is the policy's key that holds `network`."""
+    """Return `reply` with a notice of the relay's refusals. `owner` is the policy key that holds `network`."""
     if not trouble:
         return reply
     rule = f"{owner}.network"

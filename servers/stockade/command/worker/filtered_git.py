@@ -36,7 +36,7 @@ Opener = Callable[[dict[str, str]], Repository]
 
 
 def build(guards: GuardSetup, question: FilteredGit) -> dict[str, str]:
-    """Each path of the sandbox, and the file or folder to show there."""
+    """Build the stand-ins. Return each path of the sandbox, with the file or folder to show there."""
     setup = Setup(guards, HistorySetup("", (), None), Limits(), (), question.external_git_dirs, question.personal)
     territory = Territory(guards.files, question.external_git_dirs)
     stand_ins: dict[str, str] = {}
@@ -60,7 +60,7 @@ def build(guards: GuardSetup, question: FilteredGit) -> dict[str, str]:
 
 
 def _make_mount_point(path: str, stand_ins: dict[str, str]) -> None:
-    """A submodule's git directory lies inside its parent's, which is read-only by the time that it is mounted."""
+    """Make the mount point of a submodule's git directory now, since its parent's will be read-only at mount time."""
     for outer, source in stand_ins.items():
         if within(path, outer):
             os.makedirs(join(source, below(path, outer)), exist_ok=True)
@@ -80,7 +80,7 @@ def _build_one(setup: Setup, question: FilteredGit, layout: Layout, place: Path,
         tips = objects.only_commits(real, {ref.id for ref in refs.values()})
         settings = [pair for pair in building.passed_on(config) if not pair[0].startswith(_IDENTITY)]
         settings += [pair for pair in config.settings if _ALSO_PASSED_ON.fullmatch(pair[0])]
-        if head:  # by itself, git shortens an id by how many objects there are
+        if head:  # git shortens ids by the number of objects, which is smaller in the stand-in
             settings.append(("core.abbrev", str(len(real.line("rev-parse", "--short", head)))))
             tips.add(head)
 

@@ -1,4 +1,4 @@
-"""A tracked file that is hidden would look deleted to a program's git. So it gets an index that says to overlook it."""
+"""Copies of git's index in which hidden files are marked skip-worktree, so that they do not look deleted."""
 
 import os
 import shutil
@@ -13,7 +13,10 @@ from stockade_policy.paths import below, within
 
 
 def _mark(git: str, index: str, names: list[str]) -> bool:
-    """In an empty repository, since the real one's configuration can name programs."""
+    """Mark those of `names` that the index tracks as skip-worktree, and return whether there were any.
+
+    Git runs in an empty repository, since the real one's configuration can name programs to run.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         env = {"GIT_INDEX_FILE": index, "GIT_CONFIG_NOSYSTEM": "1", "GIT_LITERAL_PATHSPECS": "1"}
 
@@ -39,7 +42,7 @@ def copy(git: str, question: Indexes) -> list[str]:
             continue
         index = os.path.realpath(os.path.join(git_dir_named(top, read_small(f"{top}/.git")), "index"))
         target = question.copy(len(copied))
-        with suppress(OSError, ValueError, subprocess.CalledProcessError):  # git then only reports too much
+        with suppress(OSError, ValueError, subprocess.CalledProcessError):  # git then just shows them as deleted
             with disk.Opened(index, os.O_RDONLY | os.O_NONBLOCK) as fd, open(target, "wb") as file:
                 disk.copy_content(fd, file.fileno())
             shutil.copystat(index, target)  # git trusts no entry that is as new as the index

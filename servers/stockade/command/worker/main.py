@@ -43,14 +43,17 @@ def check_names(survey: Survey, names: Names, directory: str) -> None:
 
 
 def _require_readable(files: Files, directory: str, word: str) -> None:
-    """Both the name, and what it leads to."""
+    """Refuse unless both the path as it is spelt and the path that it resolves to may be read."""
     real = os.path.realpath(os.path.join(directory, word))
     for path in (argument_path(files, directory, word), real):
         require(decide_path(files, path, "read", os.path.isdir(real)))
 
 
 def _which(program: str, search: list[str]) -> str | None:
-    """A link counts even if it leads out of this sandbox. Otherwise the system's program would run in its place."""
+    """Return the program's path in the first folder that has it.
+
+    A link counts even if it leads out of this sandbox. Otherwise the system's program would run in its place.
+    """
     for folder in search:
         path = os.path.join(folder, program)
         if os.path.islink(path) or (os.path.isfile(path) and os.access(path, os.X_OK)):

@@ -46,6 +46,6 @@ class PartsCache:
 
 
 def _link_if_absent(source: str, target: str) -> None:
-    """Two parts can have the same pack, whose name is its hash."""
+    """Link the file unless the target exists. Two parts can have the same pack, whose name is its hash."""
     if not os.path.exists(target):
         os.link(source, target)

@@ -15,7 +15,7 @@ from stockade_policy.policy import Policy
 
 
 class Recorder:
-    """For one call."""
+    """Stores the records of one call."""
 
     def __init__(self, policy: Policy, store: Store, approval: Approval, database: str, address: str) -> None:
         self._policy = policy
@@ -38,7 +38,7 @@ class Recorder:
                 raise Failure(str(error)) from None
 
     async def _withdraw(self, _: WithdrawRecords) -> None:
-        with suppress(Failure, OSError):  # an undo finds out that its transaction was aborted
+        with suppress(Failure, OSError):  # if the record stays, an undo finds out that its transaction was aborted
             self._store.remove(self.numbers, leaves_gap=False)
             self.numbers = []
 

@@ -10,13 +10,13 @@ from stockade.calls.step import Step
 Image = tuple[str | None, ...]  # a row's values, as PostgreSQL prints them
 Counts = dict[str, dict[str, int]]  # by table, and then by `inserted`, `updated` or `deleted`
 
-VERSION = "xmin"  # among the columns, it tells whether hidden ones have changed, and tells equal rows apart
+VERSION = "xmin"  # this system column shows whether hidden columns have changed, and tells equal rows apart
 MAX_BYTES = 32 << 20  # of one write's rows
-MAX_SHOWN = 200  # of a value
+MAX_SHOWN = 200  # how many characters of a value are shown
 
 
 class Layout(Struct, frozen=True):
-    """Of one table's images."""
+    """The table and the columns that a set of row images belongs to."""
 
     schema: str
     name: str
@@ -41,11 +41,11 @@ class Layout(Struct, frozen=True):
 
 
 class Row(Struct, array_like=True):
-    table: int  # among the layouts
+    table: int  # an index into the layouts
     before: Image | None
     after: Image | None
     cause: int = -1  # the earlier row whose foreign key carried the change here
-    follows: int = 0  # how many keys with ON UPDATE CASCADE changed it. It then goes back with its cause.
+    follows: int = 0  # how many ON UPDATE CASCADE keys changed it; if any, it is undone together with its cause
     aimed: Image | None = None  # in an undo: what `after` was to be, if it came out otherwise
 
 
@@ -54,16 +54,16 @@ class Rows(Struct):
     rows: list[Row] = []
     time_zone: str = ""  # in which they were printed
     transaction: int = 0
-    database: str = ""  # what it is known by, whatever its address
+    database: str = ""  # identifies the database, whatever its address
 
 
 class Summary(Struct):
     statement: str
     parameters: list[str | None]
     counts: Counts
-    staying: list[str] = []  # what no undo takes back
-    irreversible: str = ""  # why
-    is_all_seen: bool = True  # what it did to each row is among its rows
+    staying: list[str] = []  # the effects that no undo takes back
+    irreversible: str = ""  # why the write cannot be undone, if it cannot
+    is_all_seen: bool = True  # whether the record shows what the write did to every row
 
 
 class Record(Struct):
@@ -82,14 +82,14 @@ class Kept(Struct, frozen=True):
 
 class Undo(Struct, frozen=True):
     writes: list[Kept]  # newest first
-    later_undos: list[Kept]  # all since the oldest of those
+    later_undos: list[Kept]  # every undo since the oldest of those writes
     undoes: list[tuple[int, int]]  # each undo in the history, and what it takes back
     act: bool
 
 
 class Outcome(Struct):
     restored: list[str] = []
-    left: dict[str, str] = {}  # rows, each with why
+    left: dict[str, str] = {}  # the rows that were not restored, each with the reason
     staying: list[str] = []
     is_final: bool = False  # the undo cannot itself be undone
     never_committed: list[int] = []  # numbers in the history
@@ -112,7 +112,7 @@ def counted(counts: Counts) -> Iterator[str]:
 
 
 def described(layout: Layout, row: Row) -> str:
-    """For a person."""
+    """Describe the row's change for a person."""
     if row.before is None:
         verb = "new row of" if layout.lacks_before else "insert"
         return f"{verb} {layout}: {_listed(layout.values(row.after or ()))}"

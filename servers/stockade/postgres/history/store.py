@@ -97,7 +97,7 @@ class Store:
         return int(self._all("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0])
 
     def room(self, settings: History) -> int:
-        """In bytes, for the next write."""
+        """Return how many bytes the next write may take."""
         if settings.full == "drop":
             return settings.max_bytes
         if expired := self._all("SELECT number FROM writes WHERE until < ?", time.time()):
@@ -105,7 +105,7 @@ class Store:
         return settings.max_bytes - self.size()
 
     def add(self, head: Head, record: Record, settings: History) -> None:
-        """It is on the disk when this returns."""
+        """Store the record. It is on the disk when this returns."""
         note = head.note
         values = (
             note.number,
@@ -133,17 +133,17 @@ class Store:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Against other undos."""
+        """Hold the lock that keeps two undos from running at once."""
         with open(self.path.with_suffix(".lock"), "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
     def gap(self) -> float:
-        """The time of the newest write that it no longer has."""
+        """Return the time of the newest write that has been dropped from the history."""
         return float(self._all("SELECT time FROM gap")[0][0])
 
     def entries(self) -> list[Entry]:
-        """Oldest first."""
+        """Return the writes and undos, oldest first."""
         with (
             self._open() as database,
             closing(database.execute("SELECT head, undoes FROM writes ORDER BY number")) as rows,

@@ -15,7 +15,8 @@ from stockade.postgres.syntax import constant
 Variable = tuple[str, ...]  # such as ("new", "email")
 
 _BUILDS_SQL = {"PLpgSQL_stmt_dynexecute", "PLpgSQL_stmt_dynfors", "dynquery"}
-_STATEMENT = 0  # how PL/pgSQL reads a piece of SQL. From `_ASSIGNMENT` up, it begins with a variable.
+# PL/pgSQL's parse modes for a piece of SQL. From `_ASSIGNMENT` up, the piece begins with a variable.
+_STATEMENT = 0
 _ASSIGNMENT = 3
 _UNKNOWN_FIELD = re.compile(r'"(\w+)\.(\w+)" is not a known variable')
 _ALIAS = re.compile(rf"({IDENTIFIER})\s+alias\s+for\s+(?:new|old)\b", re.IGNORECASE)  # the tree leaves these out
@@ -25,23 +26,23 @@ _ASSIGNED = re.compile(r"(?P<variable>[^\[:=]+)(?P<subscripts>\[.*?\])?\s*:?=(?P
 
 class Piece(NamedTuple):
     tree: Node  # one statement, or one expression
-    into: tuple[Variable, ...] = ()  # what gets its result
+    into: tuple[Variable, ...] = ()  # the variables that get its result
     conditions: tuple[Node, ...] = ()  # of the branches and loops that it is in
 
 
 class Body(NamedTuple):
     pieces: tuple[Piece, ...]
-    path: Path  # its own. Without one, it has its caller's.
+    path: Path  # the function's own search path; without one, it has its caller's
     parameters: tuple[str, ...] = ()  # their names, and `$1`
     aliases: tuple[str, ...] = ()  # for NEW and OLD
     is_bound: bool = False  # its names were resolved when it was made, and are printed as this session would find them
     types: frozenset[str] = frozenset()  # of its variables
-    gap: str = ""  # why the pieces are not all that it runs
+    gap: str = ""  # why the pieces are not all that the function runs, if they are not
 
 
 @lru_cache(maxsize=2000)
 def of(definition: str) -> Body:
-    """`definition` is a CREATE FUNCTION."""
+    """Return the body of the function that `definition`, a CREATE FUNCTION, makes."""
     try:
         return _read(definition)
     except (Failure, pgparse.PGQueryError, ValueError):
@@ -79,7 +80,11 @@ def _with_plpgsql(body: Body, definition: str) -> Body:
 
 
 def _plpgsql(definition: str) -> Node:
-    """The parser has no catalogue, so it does not know a variable's fields. It is shown `v /*field*/` for `v.field`."""
+    """Parse a PL/pgSQL function.
+
+    The parser has no catalogue, so it does not know a variable's fields. Where it fails on an assignment to `v.field`,
+    it is shown `v /*field*/` instead.
+    """
     while True:
         try:
             return dict(pgparse.parse_pgsql(definition)[0])
@@ -118,7 +123,7 @@ def _cursor(statement: Node, datums: list[Node]) -> str:
 
 
 def _receivers(owner: Node, datums: list[Node]) -> tuple[Variable, ...]:
-    """Of a declaration with a default, a SELECT INTO, a loop, or an OPEN."""
+    """Return the variables that a declaration with a default, a SELECT INTO, a loop or an OPEN assigns to."""
     if "curvar" in owner and "target" not in owner and "var" not in owner:
         return ((_cursor(owner, datums),),)
     if "refname" in owner:
@@ -144,12 +149,13 @@ def _pieces(tree: Node, datums: list[Node], conditions: tuple[Node, ...] = ()) -
                 continue
             yield from _pieces(item, datums, inside)
             inner = list(nodes(item))
-            if any(kind in _LEAVES_EARLY for kind, _ in inner):  # its conditions then decide about what follows too
+            # After an early exit, its conditions also decide whether the rest runs.
+            if any(kind in _LEAVES_EARLY for kind, _ in inner):
                 inside += tuple(condition for _, node in inner for condition in _conditions(node))
 
 
 def _conditions(statement: Node) -> Iterator[Node]:
-    """Those of all its branches, since each decides whether a later one runs."""
+    """Yield the conditions of all the statement's branches, since each decides whether a later branch runs."""
     branches = [each["PLpgSQL_if_elsif"] for each in statement.get("elsif_list", ())]
     expressions = [branch.get(key) for branch in (statement, *branches) for key in ("cond", "t_expr")]
     expressions += [each["PLpgSQL_case_when"]["expr"] for each in statement.get("case_when_list", ())]

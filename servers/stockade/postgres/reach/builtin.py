@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stockade_policy.tables import STATE_TABLES, Relation
 
-# Volatile, because their answers change, but they change nothing themselves.
+# These functions are volatile because their results change, but they have no side effects.
 HARMLESS = re.compile(
     r"""random(_normal)? | array_(sample|shuffle) | clock_timestamp | timeofday | pg_sleep(_for|_until)?
     |gen_random_(uuid|bytes) | uuidv[47] | uuid_generate_v(1|1mc|4) | current_query
@@ -21,9 +21,9 @@ HARMLESS = re.compile(
     |hypopg(_(drop_index|reset|reset_index|relation_size|get_indexdef))?""",
     re.VERBOSE,
 )
-# Stable, and yet they may give another value to the next statement of a transaction.
+# These functions are stable, yet may return another value to the next statement of a transaction.
 FICKLE = re.compile(r"statement_timestamp|(pg|txid|mxid|has)_\w+|age|current_setting|to_reg\w+|\w+_to_xml\w*")
-# These are told the type by a value.
+# These functions take a type as an argument, so they can run the checks and casts of any type.
 MAKES_ANY_TYPE = (
     "domain_in",
     "record_in",
@@ -33,15 +33,15 @@ MAKES_ANY_TYPE = (
     "pg_input_is_valid",
     "pg_input_error_info",
 )
-# The next three go by the name of the C function, since anybody can declare `crosstab` under another name.
-# These run the SQL in their first arguments, of which there are this many.
+# The next three lists go by the name of the C function, since anybody can declare `crosstab` under another name.
+# These run SQL that they get as text. The number says how many of their first arguments hold SQL.
 RUNS_TEXT = {
     "ts_stat1": 1, "ts_stat2": 1, "query_to_xml": 1, "query_to_xmlschema": 1, "query_to_xml_and_xmlschema": 1,
     "crosstab": 1, "crosstab_hash": 2, "hypopg_create_index": 1,
 }  # fmt: skip
 # These read all of the table or schema that their first argument names.
 READS_BY_NAME = re.compile(r"(table|schema)_to_xml(_and_xmlschema)?")
-# These are stable, but put SQL together from their arguments, or read what no argument tells.
+# These are stable, but build SQL from their arguments, or read tables that no argument names.
 BUILDS_SQL = re.compile(r"connectby_text\w*|xpath_table|database_to_xml(_and_xmlschema)?|cursor_to_xml")
 
 _STATEMENTS = "other sessions' statements"
@@ -69,11 +69,11 @@ _COUNTING_COLUMN = re.compile(r"\w*(tup_(read|fetch|fetched|returned)|blks_\w+|(
 class Mask(NamedTuple):
     """Columns of a catalogue that are given as NULL."""
 
-    what: str  # they could show
+    what: str  # what the columns could reveal
     columns: tuple[str, ...]
-    unless: str = "false"  # a condition on the row
+    unless: str = "false"  # a SQL condition for the rows that are not masked
     advice: str = ""
-    is_noted: bool = True  # in the reply. Not if it leaves all that anybody would look for.
+    is_noted: bool = True  # whether the reply mentions the mask; not if it spares all that anybody would look for
 
 
 _DIAGNOSE = " diagnose shows them without their values."
@@ -122,5 +122,5 @@ def masks(relation: Relation, *, has_filters: bool, reads_all_settings: bool) ->
 
 
 def shown_by(function: str, *, has_filters: bool) -> str:
-    """What a function gives that its catalogue masks, if anything."""
+    """Return what the function reveals that the matching catalogue masks, or an empty string."""
     return _COUNTS if has_filters and _COUNTING_FUNCTION.fullmatch(function) else _SHOWING.get(function, "")

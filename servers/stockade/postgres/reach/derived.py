@@ -49,7 +49,7 @@ class Derived:
 def find(
     ask: Ask, objects: Objects, database: Database, access: Mapping[int, TableAccess], walk: Callable[[], Walk]
 ) -> Derived:
-    """By any number of steps."""
+    """Find the columns that are filled from hidden data, directly or through other such columns."""
     if not any(rules.rule for rules in access.values()):
         return Derived()
     finder = _Finder(ask, objects, database, dict(access), walk)
@@ -99,7 +99,7 @@ class _Finder:
     def trigger(self, row: dict[str, Any]) -> None:
         (table,) = self._objects.relations([row["oid"]])
         rules = self.access[table.oid]
-        if table.kind == "v":  # whose trigger gets what is meant for the tables under it
+        if table.kind == "v":  # a view's trigger sees the values that are meant for the tables under it
             under = (self.access.get(each.oid, _OPEN).hidden for each in self._objects.view(table.oid).reads)
             rules = replace(rules, hidden=rules.hidden.union(*under))
         for function in self._objects.functions([row["function"]]):
@@ -111,7 +111,8 @@ class _Finder:
                 if rules.hidden.intersection(sources):
                     self._hide(table.oid, vector, cause)
             # Within its own row, a filtered row's value stays filtered. In another table it does not.
-            is_all = (rules.withheld or rules.row_filter) and not row["is_of_parent"]  # which has its own turn
+            # A trigger that a partition inherits is followed on the parent instead.
+            is_all = (rules.withheld or rules.row_filter) and not row["is_of_parent"]
             leaving = frozenset(table.columns) if is_all else rules.hidden
             flow = Flow(self._objects, self.access, self._statement_reads_hidden, table)
             is_decided = not rules.hidden.isdisjoint(row["decided_by"])
@@ -126,7 +127,7 @@ class _Finder:
                 self.found.readers.add(function.name)
 
     def columns_set(self, row: dict[str, Any]) -> set[str]:
-        """All that a trigger may set in its own table. One that is compiled is told of them in its arguments."""
+        """Return the columns that a trigger may set in its own table. A compiled one sets its first argument."""
         (table,) = self._objects.relations([row["oid"]])
         found = set()
         for function in self._objects.functions([row["function"]]):

@@ -17,7 +17,7 @@ from stockade_policy.tables import Relation
 Call = tuple[str, str, int]  # the schema, which may be empty, the name and the number of arguments
 Path = tuple[str, ...] | None  # where names are found. None is the session's own search path.
 
-ANY_SCHEMA: Path = ("$user",)  # which could be any, as the user is not known
+ANY_SCHEMA: Path = ("$user",)  # matches every schema, since the user is not known
 
 _WHOLE_ROW = 7  # a stored tree adds this to the number of each column that it reads
 
@@ -99,7 +99,8 @@ SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE n.nspname = $1::name AND c.relkind IN ('r', 'p', 'v', 'm') AND has_table_privilege(c.oid, 'SELECT')
 """
 _SETTING = "SELECT FROM pg_settings WHERE lower(name) = lower($1)"
-# An operator with a name of its own is known by that. The rest runs wherever its types occur, also inside other types.
+# Finds the functions that run without being named. An operator with a name of its own runs only where that name occurs.
+# The others may run wherever their types occur, even inside other types.
 _HOOKS = f"""
 WITH RECURSIVE hooks (function, operator, types) AS (
     SELECT oprcode::oid, oprname, CASE WHEN EXISTS (SELECT FROM pg_operator b WHERE b.oprname = o.oprname
@@ -135,7 +136,7 @@ class Function(Struct, frozen=True):
     of_extension: bool
     parts: tuple[int, ...]  # the functions that an aggregate is made of, or that a default calls
     types: tuple[str, ...]  # of its arguments and its result
-    takes_text: bool  # so that a caller could pass SQL
+    takes_text: bool  # whether a caller could pass it SQL
     takes_row: bool
 
     def __str__(self) -> str:
@@ -186,7 +187,10 @@ class Objects:
         return self.relations([row["oid"] for row in self._ask(_IN_SCHEMA, schema)])
 
     def named_relations(self, names: Collection[Name], path: Path = None) -> dict[Name, list[Relation]]:
-        """What each could mean. One that does not exist is left out, since the database's own error is the clearest."""
+        """Return the relations that each name could mean.
+
+        A name that matches none is left out, since the database's own error is the clearest.
+        """
         known = self._named_relations
         if new := [(*name, path) for name in names if (name, path) not in known]:
             rows = self._ask(_NAMED_RELATIONS, json.dumps(new))
@@ -201,9 +205,10 @@ class Objects:
         return [self._functions[oid] for oid in oids if oid in self._functions]
 
     def named_functions(self, calls: Collection[Call], path: Path = None) -> list[Function]:
-        """Every overload that a call could mean."""
+        """Return every overload that any of the calls could mean."""
         known = self._named_functions
-        if new := {call: list[Function]() for call in calls if (call, path) not in known}:
+        new = {call: list[Function]() for call in calls if (call, path) not in known}
+        if new:
             for row in self._ask(_NAMED_FUNCTIONS, json.dumps([(*call, path) for call in new])):
                 new[tuple(row["asked"][:3])].append(msgspec.convert(row, Function))
             known |= {(call, path): found for call, found in new.items()}
@@ -214,13 +219,14 @@ class Objects:
         return self._views.get(oid, View({}, [], []))
 
     def load_views(self, oids: Iterable[int]) -> None:
-        """All in a few round trips."""
+        """Look up what these views read and call, in a few round trips for all of them."""
         new = [oid for oid in oids if oid not in self._views]
         if not new:
             return
         rows = self._ask(_VIEWS, oid_array(new))
         numbers = {row["oid"]: _column_numbers(row) for row in rows}
-        sources = {relation.oid: relation for relation in self.relations({o for n in numbers.values() for o in n})}
+        read_oids = {oid for by_table in numbers.values() for oid in by_table}
+        sources = {relation.oid: relation for relation in self.relations(read_oids)}
         names: dict[int, dict[int, str]] = defaultdict(dict)
         for column in self._ask(_NUMBERED_COLUMNS, oid_array(sources)):
             names[column["oid"]][column["number"] + _WHOLE_ROW] = column["name"]
@@ -240,7 +246,7 @@ class Objects:
         return self.functions([row["oid"] for row in self._ask(_WRAPPER, foreign_table)])
 
     def is_known_setting(self, name: str) -> bool:
-        """Unlike one that an application has made up."""
+        """Return whether the setting is PostgreSQL's or an extension's, rather than made up by an application."""
         return "." not in name or bool(self._ask(_SETTING, name))
 
     @cached_property

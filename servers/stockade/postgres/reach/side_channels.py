@@ -24,7 +24,7 @@ SELECT indrelid::int8 AS oid, relname AS name, indpred IS NOT NULL AS is_partial
     indpred::text ~ ':boolop or ' AS has_alternatives
 FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = ANY ($1::oid[])
 """
-# With what the generated ones among them are made from.
+# The columns of each CHECK constraint, with those that its generated columns are computed from.
 _CHECKS = f"""
 SELECT conrelid::int8 AS oid, {COLUMNS_IN.format(table="conrelid", numbers="conkey", tree="conbin")}
     || ARRAY(SELECT unnest({COLUMNS_IN.format(table="adrelid", numbers="'{}'", tree="adbin")}) FROM pg_attrdef
@@ -39,7 +39,7 @@ FROM pg_partitioned_table WHERE partrelid = ANY ($1::oid[])
 
 @dataclass
 class SideChannels:
-    """Each is by table, and covers its partitions and children."""
+    """The side channels that were found. Each field is by table, and covers the table's partitions and children."""
 
     ranking_indexes: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     checked_with_hidden: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # visible columns
@@ -54,7 +54,7 @@ class SideChannels:
 def find(ask: Ask, objects: Objects, relations: Sequence[Relation], access: Mapping[int, TableAccess]) -> SideChannels:
     found = SideChannels()
     below = tables.descendants(relations)
-    heads = defaultdict(list)  # for each table, those with hidden columns that show its rows, and their rules
+    heads = defaultdict(list)  # for each table, the relations with hidden columns that show its rows, with their rules
     for relation in relations:
         for stored, rules in _stored_in(objects, relation, access[relation.oid]):
             for oid in (stored.oid, *below(stored.oid)):
@@ -63,7 +63,8 @@ def find(ask: Ask, objects: Objects, relations: Sequence[Relation], access: Mapp
         return found
     for index in ask(_INDEXES, oid_array(heads)):
         for table, rules in heads[index["oid"]]:
-            # The planner needs a reason to scan it: a visible column, its predicate, or a condition that is not ours.
+            # The planner scans an index only for a visible column, its predicate, or a condition that the model did not
+            # write.
             has_own_conditions = rules.row_filter or table.secured or table.kind == "v"
             is_usable = rules.visible(index["columns"]) or index["is_partial"] or has_own_conditions
             if is_usable and rules.hidden.intersection(index["keys"]):
@@ -89,7 +90,10 @@ def find(ask: Ask, objects: Objects, relations: Sequence[Relation], access: Mapp
 
 
 def _stored_in(objects: Objects, relation: Relation, rules: TableAccess) -> Iterator[tuple[Relation, TableAccess]]:
-    """Where its hidden columns are kept. Of a view's table, each column counts that the view does not show by name."""
+    """Yield the tables that store the relation's hidden columns.
+
+    For a table under a view, each column that the view reads and does not show by name counts as hidden.
+    """
     if rules.hidden and relation.kind != "v":
         yield relation, rules
     elif rules.hidden:

@@ -19,7 +19,7 @@ from stockade_policy.tables import Relation, TableAccess
 class Column(NamedTuple):
     table: int
     name: str
-    is_in_own_row: bool = False  # the one for which the trigger runs
+    is_in_own_row: bool = False  # whether it is in the row for which the trigger runs
 
 
 _CHANGING = ("InsertStmt", "UpdateStmt", "MergeStmt")
@@ -28,17 +28,17 @@ _CHANGING = ("InsertStmt", "UpdateStmt", "MergeStmt")
 class Taint(Struct):
     """What holds hidden data inside one function."""
 
-    fields: frozenset[str]  # of the trigger's row
+    fields: frozenset[str]  # the tainted fields of the trigger's row
     rows: set[str]  # the variables that hold that row
     transition_tables: tuple[str, ...] = ()
     is_decided: bool = False  # whether the function runs at all depends on hidden data
     is_total: bool = False  # it was given a hidden value, so any variable may hold one
-    variables: set[tuple[str, ...]] = set()  # or fields of them
-    path: Path = ANY_SCHEMA  # the application's is not known
+    variables: set[tuple[str, ...]] = set()  # the tainted variables, or fields of variables
+    path: Path = ANY_SCHEMA  # the application's search path is not known
 
 
 class Flow:
-    """For one trigger."""
+    """Follows hidden data through one trigger."""
 
     def __init__(
         self,
@@ -55,6 +55,7 @@ class Flow:
         self.sees_hidden = False
 
     def filled(self, function: Function, taint: Taint) -> Iterator[Column]:
+        """Yield the columns that the function, or anything that it calls, may fill from hidden data."""
         state = (function.oid, taint.fields, bool(taint.rows), taint.is_decided, taint.is_total, taint.path)
         if function.compiled or state in self._seen:
             return
@@ -113,7 +114,7 @@ class Flow:
                     yield from (each._replace(is_in_own_row=is_own_row) for each in self._under(target, column))
 
     def _spread(self, value: Node, target: Relation, taint: Taint) -> list[Node]:
-        """A variable's star as its fields, if those are known."""
+        """Expand `variable.*` into the variable's fields, if those are known."""
         variable, *rest = _words(value) or ("",)
         fields = {each[1] for each in taint.variables if each[0] == variable and len(each) > 1}
         if rest != [STAR] or not (variable in taint.rows or (fields and fields.issubset(target.columns))):
@@ -122,20 +123,26 @@ class Flow:
         return [bodies.reference(variable, column) for column in columns]
 
     def _under(self, target: Relation, column: str) -> Iterator[Column]:
-        """A view stores its rows in a table, perhaps under other names."""
+        """Yield the column and, for a view, the columns under it that may store it, perhaps under other names."""
         yield Column(target.oid, column)
-        for table, columns in self._objects.view(target.oid).reads.items() if target.kind == "v" else ():
-            for name in [column] if column in columns else columns:
+        if target.kind != "v":
+            return
+        for table, columns in self._objects.view(target.oid).reads.items():
+            candidates = [column] if column in columns else columns
+            for name in candidates:
                 yield from self._under(table, name)
 
     def _has_row(self, parts: list[Node], taint: Taint) -> bool:
-        """As a whole."""
+        """Return whether `parts` use the trigger's row as a whole, and that row has hidden fields."""
         references = (reference.words for reference in _surveyed(parts).references)
         is_named = any(words[0] in taint.rows and words[1:] in ((), (STAR,)) for words in references)
         return bool(taint.fields) and (is_named or ("$1" in taint.rows and _surveyed(parts).parameters > 0))
 
     def _has_value(self, parts: list[Node], taint: Taint, columns: frozenset[str] = frozenset()) -> bool:
-        """`columns` are the hidden ones of a table that is in sight without being named in `parts`."""
+        """Return whether `parts` may use a hidden value.
+
+        `columns` are the hidden columns of a table that is in scope without being named in `parts`.
+        """
         statement = _surveyed(parts)
         if taint.is_total and (statement.references or statement.parameters):
             return True
@@ -145,7 +152,8 @@ class Flow:
                     return True
             elif words[-1] in columns or any(_overlaps(words, variable) for variable in taint.variables):
                 return True
-        if any(name == "current_query" for name, _ in statement.arguments):  # the application's, with its values
+        # Returns the application's statement, with its values.
+        if any(name == "current_query" for name, _ in statement.arguments):
             return True
         for source in statement.sources:
             if source.name[1] in taint.transition_tables and syntax.used_columns(source, taint.fields):
@@ -185,13 +193,13 @@ def _sides_of_comparison(tree: Node) -> list[Node]:
 
 
 def _is_for_own_row(condition: Node) -> bool:
-    """Such as `id = NEW.id`."""
+    """Return whether the condition selects the trigger's own row, as `id = NEW.id` does."""
     sides = [_words(side) for side in _sides_of_comparison(condition)]
     return bool(sides) and all(sides) and sides[0][-1] == sides[1][-1] and any(side[0] == "new" for side in sides)
 
 
 def _without_tests_for_change(tree: Node) -> Node:
-    """`NEW.x IS DISTINCT FROM OLD.x` tells nothing about the value."""
+    """Remove tests such as `NEW.x IS DISTINCT FROM OLD.x` from the tree, since they reveal nothing of the value."""
     sides = _sides_of_comparison(tree)
     if sides and not any(kind == "A_Expr" for kind, _ in nodes(sides)):
         left, right = map(_references, sides)
@@ -210,25 +218,28 @@ def _without_tests_for_change(tree: Node) -> Node:
 def _assignments(
     write: Node, target: Relation, spread: Callable[[Node], list[Node]]
 ) -> Iterator[tuple[str, list[Node]]]:
-    """Each column that a statement sets, with the parts of the statement that its value rests on."""
+    """Yield each column that a statement sets, with the parts of the statement that its value depends on."""
     for clause in write.get("mergeWhenClauses", ()):
         when = clause["MergeWhenClause"]
-        named = [each["ResTarget"]["name"] for each in when.get("targetList", ())]
-        for name in named or (target.columns if "values" in when else ()):
+        names = [each["ResTarget"]["name"] for each in when.get("targetList", ())]
+        if not names and "values" in when:
+            names = list(target.columns)
+        for name in names:
             yield name, [write["sourceRelation"], write["joinCondition"], when]
     update = write.get("onConflictClause", write)
     select = write.get("selectStmt", {}).get("SelectStmt", {})
     for each in update.get("targetList", ()):
         chosen_by = [update.get("whereClause", {}), {"SelectStmt": select}, *write.get("fromClause", ())]
         yield each["ResTarget"]["name"], [each["ResTarget"]["val"], *chosen_by]
-    names = [each["ResTarget"]["name"] for each in write["cols"]] if "cols" in write else target.columns
+    names = [each["ResTarget"]["name"] for each in write["cols"]] if "cols" in write else list(target.columns)
     selected = [each["ResTarget"]["val"] for each in select.get("targetList", ())]
     rest = {key: value for key, value in select.items() if key not in ("valuesLists", "targetList")}
-    for written in [row["List"]["items"] for row in select.get("valuesLists", ())] or [selected]:
+    value_rows = [row["List"]["items"] for row in select.get("valuesLists", ())] or [selected]
+    for written in value_rows:
         row = [part for value in written for part in spread(value)]
         for number, name in enumerate(names):
             # After a star, the values no longer line up with the columns.
-            spreads = next((n for n, value in enumerate(row[: number + 1]) if syntax.spreads(value)), None)
-            values = row[number : number + 1] if spreads is None else row[spreads:]
+            first_star = next((n for n, value in enumerate(row[: number + 1]) if syntax.spreads(value)), None)
+            values = row[number : number + 1] if first_star is None else row[first_star:]
             if values or "larg" in select:
                 yield name, [{"SelectStmt": {**rest, "targetList": values}}]

@@ -21,20 +21,20 @@ from stockade_policy.tables import Relation
 
 MAX_DEPTH = 200  # of views and functions within each other
 
-Calls = list[list[str | None]]  # the arguments of each call of a function, with None for one that is no constant
+Calls = list[list[str | None]]  # the arguments of each call of a function, with None for one that is not a constant
 
 # The database also runs these for IN, BETWEEN, LIKE, CASE, a join's USING and the like.
 _IMPLIED_OPERATORS = frozenset({"=", "<>", "<", ">", "<=", ">="})
 
 
 class Read(NamedTuple):
-    """Of a table that the statement does not name itself, so that no edit can keep it off hidden columns."""
+    """A read of a table that the statement does not name itself, so no rewriting can keep it off hidden columns."""
 
     table: Relation
     columns: frozenset[str]
-    rights: Literal["login", "owner", "none"]  # those that the database checks
+    rights: Literal["login", "owner", "none"]  # whose rights the database checks
     through: str  # the view or function that the statement names
-    is_in_plan: bool  # the statement's own, as a view's tables are and a function's are not
+    is_in_plan: bool  # whether the statement's plan shows it, as for a view's tables and not a function's
 
 
 class Obstacle(NamedTuple):
@@ -56,15 +56,15 @@ class Obstacle(NamedTuple):
 class Reach:
     reads: list[Read] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)
-    calls: list[Function] = field(default_factory=list)  # those that the statement names itself
-    runs_unseen_sql: bool = False  # which the statement's own plan does not show
-    runs_text: bool = False  # SQL in a string
+    calls: list[Function] = field(default_factory=list)  # the functions that the statement names itself
+    runs_unseen_sql: bool = False  # it runs SQL that its own plan does not show
+    runs_text: bool = False  # it runs SQL that it passes as a string
     is_fickle: bool = False  # it calls a stable function whose value may change within a transaction
-    trusts: bool = False  # a listed function, which is not followed
+    trusts: bool = False  # it calls a function that the policy lists, which is not followed
 
 
 class _Route(NamedTuple):
-    """How the walk came here."""
+    """How the walk reached a relation or a function."""
 
     through: str = ""
     entry: Function | None = None  # the outermost function
@@ -83,7 +83,7 @@ class _Route(NamedTuple):
 
 
 def of_parts(parts: Iterable[Node]) -> Statement:
-    """Statements and expressions, surveyed as one."""
+    """Survey several statements and expressions as one."""
     return syntax.survey(Parsed("SelectStmt", "", {"parts": list(parts)}))
 
 
@@ -93,7 +93,7 @@ def _body_as_statement(definition: str) -> Statement:
 
 
 class Walk:
-    """Each is used once. `leaves` are the role's own views, which count as their tables."""
+    """One walk, which cannot be used twice. `leaves` maps the stand-ins to the tables that they count as."""
 
     def __init__(self, objects: Objects, database: Database, leaves: dict[int, Relation]) -> None:
         self._objects = objects
@@ -108,7 +108,7 @@ class Walk:
         self._may_advance_sequences = False
 
     def from_statement(self, statement: Statement) -> Reach:
-        """The tables that it names itself are followed, but are not among the reads."""
+        """Walk from a statement. The tables that it names itself are followed, but are not among the reads."""
         self._may_advance_sequences = statement.kind in WRITES
         route = _Route()
         for name in statement.settings:
@@ -123,7 +123,7 @@ class Walk:
         return self._with_hooks()
 
     def from_stored(self, statement: Statement, path: Path = ANY_SCHEMA, functions: Sequence[int] = ()) -> Reach:
-        """For an expression whose value is kept in a column."""
+        """Walk from an expression whose value is stored in a column."""
         route = _Route(stored=True, path=path)
         self._inner(statement, path, route)
         for function in self._objects.functions(functions):
@@ -248,20 +248,27 @@ class Walk:
                     self._text(function, text, route)
         elif builtin.BUILDS_SQL.fullmatch(function.symbol):
             self._stop(function, route, "builds SQL while it runs, so it cannot be followed")
+        # A write may take values from a sequence, and a stored expression does not run now.
         elif function.name == "nextval" and (self._may_advance_sequences or route.stored):
             pass
         elif function.volatility == "v" and not builtin.HARMLESS.fullmatch(function.name):
             self._stop(function, route, "is volatile, so it may have side effects")
 
     def _setting(self, name: str, function: Function, route: _Route) -> None:
-        """An application's own functions and views may read its settings."""
+        """Add an obstacle if the setting may hold a credential.
+
+        A setting that an application has made up may be read only through the application's own functions and views.
+        """
         is_secret = self._objects.reads_all_settings and name.lower() in ("all", *builtin.SECRET_SETTINGS)
         is_unknown = not route.through and not self._objects.is_known_setting(name)
         if (is_secret or is_unknown) and not self._is_listed(function):
             self._reach.obstacles.append(Obstacle(route.entry or function, f"the setting {name} may hold a credential"))
 
     def _text(self, function: Function, text: str, route: _Route) -> None:
-        """What is wrong with the SQL in a constant is said as it would be for a statement."""
+        """Follow a constant that the function takes as SQL, or as the name of a setting, table or schema.
+
+        Faults in that SQL are reported as they would be for a statement.
+        """
         if function.name == "current_setting":
             return self._setting(text, function, route)
         if function.symbol == "hypopg_create_index":
@@ -293,7 +300,7 @@ class Walk:
         self._reach.runs_unseen_sql = True
         body = bodies.of(function.definition)
         self._types |= body.types
-        # Without table rules, a function's word that it is stable is taken, unless it could be handed SQL to run.
+        # Without table rules, a function that is declared stable is trusted, unless it could be handed SQL to run.
         if body.gap and (self._has_rules or function.volatility == "v" or function.takes_text):
             self._stop(function, route, f"{body.gap}, so it cannot be followed")
         inside = route.into(function)
@@ -306,7 +313,7 @@ class Walk:
 
 
 def _looks_at_arguments(function: Function) -> bool:
-    """Whether they tell what it reads."""
+    """Return whether the function's arguments decide what it reads."""
     is_by_name = bool(builtin.READS_BY_NAME.fullmatch(function.symbol))
     return is_by_name or function.symbol in builtin.RUNS_TEXT or function.name == "current_setting"
 
@@ -316,7 +323,7 @@ def _arguments(statement: Statement, function: Function) -> Calls:
 
 
 def _lists_settings(statement: Statement) -> bool:
-    """As psql does: `current_setting` gets only names from pg_settings, which has no made-up ones."""
+    """Return whether `current_setting` only gets names from pg_settings, as in psql. Made-up settings are not there."""
     is_renamed = any(source.renames_columns for source in statement.sources)
     if statement.other_aliases or statement.function_aliases or is_renamed:
         return False
@@ -326,8 +333,10 @@ def _lists_settings(statement: Statement) -> bool:
 
 
 def _attributes(statement: Statement, found: dict[Name, list[Relation]]) -> tuple[set[str], set[str]]:
-    """`x.f` can be a call of `f(x)`. These are the names for which x could be any value, and those for a row."""
-    columns: dict[str, set[str]] = {}  # that all tables of an alias have
+    """Return the names `f` in `x.f` that could be a call of `f(x)`: first where x may be any value, then where it is a
+    row.
+    """
+    columns: dict[str, set[str]] = {}  # by alias, the columns that all its possible tables have
     for source in statement.sources:
         for table in found.get(source.name, ()):
             own = set() if source.renames_columns else set(table.columns)
@@ -346,7 +355,7 @@ def _attributes(statement: Statement, found: dict[Name, list[Relation]]) -> tupl
 
 
 def _index(sql: str) -> Statement:
-    """A CREATE INDEX, as a SELECT of what it uses."""
+    """Survey a CREATE INDEX as if it were a SELECT of what it uses."""
     parsed = parse(sql)
     if parsed.kind != "IndexStmt":
         raise Failure("hypopg_create_index takes one CREATE INDEX statement.")

@@ -17,26 +17,30 @@ from stockade.postgres.worker.normalise import normalised
 from stockade.postgres.worker.queries import CAP_BEFORE, Call
 from stockade.postgres.worker.session import Session, Table
 
-MOST = 8  # lines under a heading
+MAX_SHOWN_LINES = 8  # under one heading
+MAX_COUNTED_LINES = 1000
 _NOT_LOADED = "55000"
 
 
 def _section(heading: str, lines: Iterable[str]) -> Iterator[str]:
-    found = list(islice(lines, 1000))
+    found = list(islice(lines, MAX_COUNTED_LINES))
     yield f"{heading}:" if found else f"{heading}: none."
-    yield from (f"  {line}" for line in found[:MOST])
-    if len(found) > MOST:
-        yield f"  and {len(found) - MOST} more"
+    yield from (f"  {line}" for line in found[:MAX_SHOWN_LINES])
+    if len(found) > MAX_SHOWN_LINES:
+        yield f"  and {len(found) - MAX_SHOWN_LINES} more"
 
 
 def _of_tables(session: Session, *queries: str) -> list[list[tuple[Table, Any]]]:
-    """The rows of each query that are about an offered table."""
+    """Run each query, and keep only its rows that are about an offered table."""
     offered = {table.oid: table for table, _ in schema.offered(session)}
     return [[(offered[row["oid"]], row) for row in session.ask(query) if row["oid"] in offered] for query in queries]
 
 
 def _of_others(session: Session, query: str) -> list[Any]:
-    """As the role that sees other sessions, if the policy wants that. The model's statements never run as it."""
+    """Run a query as the role that sees other sessions, if the policy allows.
+
+    The model's SQL never runs as that role.
+    """
     if session.setup.database.monitor and session.login.may_monitor:
         return session.ask_as("pg_read_all_stats", query)
     return session.ask(query)
@@ -46,7 +50,7 @@ def _text(row: Any) -> str:
     text = row["query"]
     if text in (None, "<insufficient privilege>"):
         return "(not visible)"
-    # The model's own is shown without what `query` or `export_query` has put around it.
+    # The model's own statement is shown without what `query` or `export_query` has put around it.
     if text.startswith(CAP_BEFORE) or (text.startswith("COPY (SELECT ") and row["is_mine"] and ROWS_BEFORE in text):
         inner = text.removeprefix(CAP_BEFORE) if text.startswith(CAP_BEFORE) else text.partition(ROWS_BEFORE)[2]
         text = inner.partition("\n) q LIMIT")[0]

@@ -1,4 +1,4 @@
-"""What `diagnose` asks. None of it waits for a table's lock."""
+"""The queries of the `diagnose` tool. None of them waits for a table's lock."""
 
 _HERE = "datname = current_database() AND pid <> pg_backend_pid()"
 RUNNING = f"""
@@ -29,7 +29,8 @@ SELECT relid::int8 AS oid, indexrelname AS name, relpages * current_setting('blo
 FROM pg_stat_user_indexes JOIN pg_index USING (indexrelid) JOIN pg_class c ON c.oid = indexrelid
 WHERE idx_scan = 0 AND NOT indisunique AND NOT indisexclusion ORDER BY bytes DESC, name
 """
-# An index is covered by an equal one, or by a B-tree that starts with its columns. A unique one does more than find.
+# An index is covered by an equal one, or by a B-tree that starts with its columns. A unique index also enforces a
+# constraint, so only an equal one covers it.
 DOUBLES = """
 WITH indexes AS (
     SELECT indexrelid AS id, indrelid, relname, relam, indisunique OR indisexclusion AS constrains,

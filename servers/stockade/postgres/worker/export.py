@@ -15,6 +15,7 @@ from stockade.postgres import arguments as a
 from stockade.postgres.connection import SqlError, set_local
 from stockade.postgres.sql import literal, oid_array, quoted
 from stockade.postgres.worker import results
+from stockade.postgres.worker import type_oids as types
 from stockade.postgres.worker.queries import Call, judged_read
 from stockade.postgres.worker.reading import Reading
 from stockade.postgres.worker.session import Session
@@ -31,15 +32,23 @@ TIMED_OUT = "57014"
 _SIGNS = "=+@-\uff1d\uff0b\uff20\uff0d"
 _FORMULA = "^([\t\r\n]|[ \t\r\n]*([=+@-]|{}))".format("|".join(_SIGNS[4:]))
 _FIRST = "{" + ",".join(str(ord(character)) for character in f" \t\r\n{_SIGNS}") + "}"
-# By the type's oid.
-_NEVER_A_FORMULA = {16, 17, 20, 21, 23, 26, 700, 701, 790, 1082, 1083, 1114, 1184, 1186, 1700, 2950}
-_TEXT = {19, 25, 1043}
-_SAME_IN_JSON = {16, 21, 23, 114, 700, 701, 1082, 1114, 1184, 2950, 3802, *_TEXT}  # as `query` gives them
-_JSON = {114, 199}  # unlike jsonb, these keep their line breaks
+# fmt: off
+_NEVER_A_FORMULA = {
+    types.BOOL, types.BYTEA, types.INT2, types.INT4, types.INT8, types.OID, types.FLOAT4, types.FLOAT8, types.NUMERIC,
+    types.MONEY, types.DATE, types.TIME, types.TIMESTAMP, types.TIMESTAMPTZ, types.INTERVAL, types.UUID,
+}
+_TEXT = {types.NAME, types.TEXT, types.VARCHAR}
+# PostgreSQL's own JSON for these types is the same as what `query` gives.
+_SAME_IN_JSON = {
+    types.BOOL, types.INT2, types.INT4, types.FLOAT4, types.FLOAT8, types.DATE, types.TIMESTAMP, types.TIMESTAMPTZ,
+    types.UUID, types.JSON, types.JSONB, *_TEXT,
+}
+# fmt: on
+_JSON = {types.JSON, types.JSON_ARRAY}  # unlike jsonb, these keep their line breaks
 
 
 def _as_text(column: str, oid: int) -> str:
-    """As PostgreSQL prints it. A cast would trim a char(n), for one."""
+    """Return SQL for the column as PostgreSQL prints it. A plain cast can differ: it trims a char(n), for example."""
     if oid in _TEXT or oid in _NEVER_A_FORMULA:
         return f"{column}::pg_catalog.text"
     return f"CASE WHEN pg_catalog.num_nulls({column}) = 0 THEN pg_catalog.concat({column}) END"
@@ -54,7 +63,7 @@ def _csv(rows: str, oids: Sequence[int], is_utf8: bool) -> str:
             cells.append(f"c{number}")
             continue
         text = _as_text(f"c{number}", oid)
-        # The first test spares most cells the slow one.
+        # The test of the first character is quick, and spares most cells the regular expression.
         is_formula = f"""pg_catalog.ascii({text}) = ANY ('{_FIRST}') AND {text} COLLATE "C" ~ {formula}"""
         cells.append(f"CASE WHEN {is_formula} THEN '''' || {text} ELSE {text} END AS c{number}")
         texts.append(f"c{number}")
@@ -186,7 +195,7 @@ def _limited(reading: Reading, max_rows: int) -> str:
 
 
 def _copy(session: Session, reading: Reading, described: PGresult, kind: str, max_rows: int) -> tuple[bytes, str]:
-    """The file's first line, and the statement that gives the rest."""
+    """Return the file's header line, and the COPY statement that gives the rest."""
     numbers = range(described.nfields)
     if not numbers:
         raise Failure("The statement selects no column.")
@@ -196,5 +205,5 @@ def _copy(session: Session, reading: Reading, described: PGresult, kind: str, ma
     rows = f"{_limited(reading, max_rows)} q ({aliases})"
     if kind == "csv":
         return _header(names), _csv(rows, oids, session.connection.is_utf8)
-    types = session.connection.ask(results.TYPES, oid_array(oids))
-    return b"", _jsonl(rows, oids, names, {row["oid"]: row["element"] for row in types if row["element"]})
+    rows_of_types = session.connection.ask(results.TYPES, oid_array(oids))
+    return b"", _jsonl(rows, oids, names, {row["oid"]: row["element"] for row in rows_of_types if row["element"]})

@@ -16,13 +16,16 @@ _LISTING = "list_tables shows those that are."
 
 
 def judge(session: Session, statement: Statement) -> tuple[dict[Name, Table], Reach]:
-    """The columns of the tables that it names itself are left to the rewriting."""
+    """Refuse a statement that reaches what is not offered. Return the tables that it names, and all that it reaches.
+
+    The hidden columns of the tables that it names itself are left to the rewriting.
+    """
     found = session.tables(statement.tables)
     for table in found.values():
         require_table(session, table)
     reach = session.walk().from_statement(statement)
-    for obstacle in reach.obstacles:
-        raise refusals.function(session, obstacle)
+    if reach.obstacles:
+        raise refusals.function(session, reach.obstacles[0])
     for read in reach.reads:
         _require_read(session, read)
     return found, reach
@@ -76,6 +79,6 @@ def _require_read(session: Session, read: Read) -> None:
         _require_statistics(session, table)
         return
     require_table(session, table)
-    if session.best_effort or read.rights == "none":  # otherwise the database refuses hidden columns itself
-        for column in sorted(read.columns & table.access.hidden):
-            raise refusals.hidden_column(session, table, column, subject)
+    hidden = read.columns & table.access.hidden
+    if hidden and (session.best_effort or read.rights == "none"):  # otherwise the database refuses them itself
+        raise refusals.hidden_column(session, table, min(hidden), subject)

@@ -86,7 +86,7 @@ class Judged:
         return position
 
     def rehearse(self) -> None:
-        """The database finds the use of a hidden column, and can do so without running anything."""
+        """Refuse the use of a hidden column without running anything, by having the database describe the statement."""
         try:
             if self.rewriting.stood_in:
                 self._session.describe(self.text)
@@ -102,7 +102,7 @@ class Judged:
         return any(error.message.endswith(f" {name}") for name in ruled)
 
     def explain(self, error: SqlError, prefix: str) -> Exception:
-        """The error in terms of the statement as it was written. `prefix` is what was sent before `text`."""
+        """Return the error in terms of the statement as it was written. `prefix` is what was sent before `text`."""
         if error.state == _UNDEFINED_COLUMN:
             for table in self.tables.values():
                 for column in sorted(table.lacks):

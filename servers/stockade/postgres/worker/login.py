@@ -58,13 +58,13 @@ class Login:
     """What the check learnt about a login that passed."""
 
     warning: str = ""
-    role: str = ""  # a weaker one, to run statements as
+    role: str = ""  # a weaker role to run statements as
     isolation: str = ""
     extensions: dict[str, str] = field(default_factory=dict)  # with the schema of each
     search_path: str = ""
     plain_path: str = ""  # without the schemas of stand-ins
     sees_queries: bool = False  # those of other logins
-    may_monitor: bool = False  # it can become a role that does
+    may_monitor: bool = False  # whether it can become a role that sees those queries
     reads_all_settings: bool = False
     is_ours: bool = False  # made by `stockade role`
     mend: str = ""  # the command that makes it match the policy
@@ -74,7 +74,7 @@ class Login:
     missing: dict[int, list[str]] = field(default_factory=dict)  # columns that are newer than its grants
     drift: dict[int, str] = field(default_factory=dict)  # the tables on which it can do too much, and what
     # Of a writer:
-    database: str = ""  # tells it from another at the same address
+    database: str = ""  # tells the database from another one at the same address
     may_silence_triggers: bool = False
     foreign_keys: list[ForeignKey] = field(default_factory=list)  # those that cascade
 
@@ -134,12 +134,13 @@ def _check_rights(login: Login, catalog: PgCatalog, setup: Setup, name: str, rea
     rights = catalog.rights(name)
     if setup.database.enforce == "database":
         login.drift = catalog.excess(rights, reader)
-    if not login.is_ours:  # the statement check refuses these however they are reached, and no rule hides their data
+    # The statement check refuses these tables however they are reached, and no rule hides their data.
+    if not login.is_ours:
         unfollowed = {
             oid for oid, rules in catalog.access.items() if oid in catalog.lines or rules.withheld == tables.STATE_RULE
         }
         login.drift = {oid: what for oid, what in login.drift.items() if oid not in unfollowed}
-    if login.drift and not login.is_ours:  # it never matched, so there is nothing to fall back on
+    if login.drift and not login.is_ours:  # such a login never matched the policy, so all of it is refused
         excess = list(login.drift.values())
         reason = f"the login '{name}' can do more than the policy grants: {', '.join(excess[:3])}"
         if len(excess) > 3:
@@ -151,13 +152,14 @@ def _check_rights(login: Login, catalog: PgCatalog, setup: Setup, name: str, rea
     for oid, table in catalog.stand_ins.items():
         if oid in rights:
             login.views[table.oid] = catalog.relations[oid].schema
-            # A role that `has_views_for_hidden_columns` does without them, since its grants hide the same.
+            # A role that `has_views_for_hidden_columns` can bypass those views, since its grants hide the same.
             if rights.get(table.oid, Right()).reads and not catalog.access.get(table.oid, TableAccess()).row_filter:
                 login.direct.add(table.oid)
-    for oid, readable in catalog.readable(rights).items() if login.is_ours else ():
-        visible = catalog.access[oid].visible(catalog.relations[oid].columns)
-        if missing := [column for column in visible if column not in readable]:
-            login.missing[oid] = missing
+    if login.is_ours:
+        for oid, readable in catalog.readable(rights).items():
+            visible = catalog.access[oid].visible(catalog.relations[oid].columns)
+            if missing := [column for column in visible if column not in readable]:
+                login.missing[oid] = missing
 
 
 def _deny(setup: Setup, key: str, reason: str, instead: str) -> Denied:

@@ -1,11 +1,11 @@
-"""Another session's statement without its values. It may be cut off or invalid, so no parser can be used."""
+"""Removes the values from another session's statement. It may be cut off or invalid, so no parser can be used."""
 
 import re
 
 MAX_SHOWN = 300
 
-# Whatever is not known to be a name, a placeholder or punctuation goes. Where a string or comment might end in more
-# than one place, all the rest goes: a backslash depends on that session's settings, and comments nest.
+# Only names, placeholders and punctuation are kept. Where a string or comment might end in more than one place, all the
+# rest is dropped: the meaning of a backslash depends on that session's settings, and comments nest.
 _TOKEN = re.compile(
     r"""(?P<value> (?:[a-z]|u&)?'[^'\\]*' | \.?\d[\w.]* | (?:true|false)(?![\w$])
         | \$(?P<tag>(?:[^\W\d]\w*)?)\$ .*? \$(?-i:(?P=tag))\$ )
@@ -16,7 +16,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL | re.IGNORECASE,
 )
 _SHOWN = {"value": "?", "odd_name": '"?"', "blank": " ", "rest": "..."}
-# Some other statements take a value as a bare word.
+# Only these statements are shown whole. Some others take a value as a bare word.
 _PLAIN = re.compile(
     r"[ (]*(select|with|insert|update|delete|merge|table|values|explain|copy|call|lock|truncate|vacuum|analyze|reindex"
     r"|refresh|autovacuum|(create|alter|drop) (unique |materialized )?(table|index|view))\b",

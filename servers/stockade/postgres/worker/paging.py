@@ -8,12 +8,12 @@ from stockade.postgres.syntax import Name, Statement
 from stockade.postgres.tokens import Tokens
 from stockade.postgres.worker.session import Table
 
-_JSON_AGGREGATE = re.compile("json_(array|object)agg", re.IGNORECASE)  # which are syntax, and no functions
+_JSON_AGGREGATE = re.compile("json_(array|object)agg", re.IGNORECASE)  # these are syntax, not functions
 _PLAIN = {"targetList", "fromClause", "whereClause", "sortClause", "limitOption", "op"}
 
 
 def tie_breaker(statement: Statement, found: dict[Name, Table], reach: Reach) -> Edit | None:
-    """What to add to the ORDER BY of one table's rows. None if we cannot tell."""
+    """Return the edit that appends the primary key to a single table's ORDER BY, or None if that may not be safe."""
     body = statement.body
     if statement.kind != "SelectStmt" or "sortClause" not in body or not body.keys() <= _PLAIN:
         return None

@@ -41,7 +41,11 @@ def options(settings: Mapping[str, object]) -> Iterator[Step]:
 
 
 class Hypothetical:
-    """These live in a connection, which a pooler shares. So the monitor keeps them, and each call makes them anew."""
+    """The steps that keep hypothetical indexes from one call to the next.
+
+    They live in a connection, which a pooler shares. So the monitor keeps their definitions, and each call makes them
+    anew.
+    """
 
     def __init__(self, session: Session, statement: Statement, indexes: Sequence[str]) -> None:
         self.before: list[Step] = []
@@ -59,7 +63,9 @@ class Hypothetical:
             self.after = [(f"SELECT pg_catalog.json_agg({hypopg}_get_indexdef(indexrelid)) FROM {hypopg}()", ())]
 
     def kept(self, last: PGresult) -> bytes:
-        """For the monitor, as JSON. Empty if they are as they were."""
+        """Return the indexes' definitions as JSON for the monitor, or nothing if the statement cannot have changed
+        them.
+        """
         if not self.after:
             return b""
         found = last.get_value(0, 0) or b"[]"

@@ -13,7 +13,7 @@ from stockade.calls.tool import Cut, Effect, Failure, Reply
 from stockade.postgres import arguments as a
 from stockade.postgres.connection import SqlError, Step, set_local
 from stockade.postgres.values import as_text
-from stockade.postgres.worker import paging, planner, ranking, results
+from stockade.postgres.worker import paging, planner, ranking, results, type_oids
 from stockade.postgres.worker.reading import Reading
 from stockade.postgres.worker.session import Session
 
@@ -24,7 +24,7 @@ CAP_BEFORE = (
     'OVER (ROWS UNBOUNDED PRECEDING) AS "stockade size" FROM (SELECT * FROM ('
 )
 _CAP_AFTER = '\n) q LIMIT {} OFFSET {}) q) q LEFT JOIN LATERAL (SELECT q.* WHERE "stockade size" <= {}) v ON true'
-_JSON_TYPES = (114, 3802)
+_JSON_TYPES = (type_oids.JSON, type_oids.JSONB)
 _UNDEFINED_COLUMN = "42703"
 _LONGEST_REMEMBERED = 5000
 
@@ -33,10 +33,10 @@ _LONGEST_REMEMBERED = 5000
 class Call:
     session: Session
     job: a.Job
-    act: bool  # or it is only for `policy explain`
+    act: bool  # False for `policy explain`, which runs nothing
 
     def bound(self, sql: str) -> a.Values:
-        """The values, with each list as JSON or as an array, whichever the statement wants there."""
+        """Return the values, with each list as JSON or as an array, whichever the statement wants there."""
         if all(oid != a.LIST for _, oid in self.job.values):
             return self.job.values
         described = self.session.describe(sql)
@@ -84,14 +84,20 @@ class _Query:
         statement = (sql, self._call.bound(sql))
         if not reading.ranking or not reading.runs:
             return self._reply(*self._send(self._options, statement))
-        if not reading.ranking.has_unseen_plans and (reply := self._unless_ranked(self._options, statement)):
-            return reply
-        if not (reply := self._unless_ranked(ranking.WITHOUT_INDEX_SCANS, statement)):
+        if not reading.ranking.has_unseen_plans:
+            reply = self._unless_ranked(self._options, statement)
+            if reply:
+                return reply
+        reply = self._unless_ranked(ranking.WITHOUT_INDEX_SCANS, statement)
+        if not reply:
             raise reading.ranking.refusal()
         return replace(reply, notice=lines_of(reply.notice, ranking.NOTICE if self._options else ""))
 
     def _unless_ranked(self, settings: list[Step], statement: tuple[str, a.Values]) -> Reply | None:
-        """The plan comes in the same round trip. If it ranks, the rows or the error are thrown away."""
+        """Run the statement, and get its plan in the same round trip.
+
+        If the plan orders rows by a hidden column, discard the rows or the error, and return None.
+        """
         reading = self.reading
         assert reading.ranking
         sql, values = statement
@@ -109,7 +115,7 @@ class _Query:
         return None if reading.ranking.ranks(found[place]) else self._reply(found, result, indexes)
 
     def _send(self, before: list[Step], statement: Step) -> tuple[list[PGresult], PGresult, planner.Hypothetical]:
-        """All the results, and the statement's own."""
+        """Return all the results, the statement's own result, and the hypothetical indexes."""
         reading = self.reading
         indexes = planner.Hypothetical(self._session, reading.statement, self._call.job.indexes)
         steps = [*before, *indexes.before, statement]
@@ -141,7 +147,10 @@ def judged_read(session: Session, sql: str) -> Reading:
 
 @lru_cache(maxsize=100)
 def _remembered(session: Session, sql: str, catalogue_reading: int) -> Reading:
-    """A verdict holds until the catalogue is read again."""
+    """Cache the verdict.
+
+    `catalogue_reading` is a part of the key, so a verdict ends when the catalogue is read again.
+    """
     return Reading(session, sql)
 
 

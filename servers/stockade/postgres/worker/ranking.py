@@ -1,6 +1,6 @@
-"""Keeps a statement from scanning an index that has a hidden column, since its rows would come ranked by that.
+"""Keeps a statement from scanning an index on a hidden column, since the order of the rows would reveal that column.
 
-The plan is looked at in the statement's own transaction, because `now()` can change it from one to the next.
+The plan is checked in the statement's own transaction, because `now()` can change it from one transaction to the next.
 """
 
 import msgspec
@@ -17,7 +17,7 @@ WITHOUT_INDEX_SCANS: list[Step] = [
     set_local("enable_indexscan", "off"),
     set_local("enable_indexonlyscan", "off"),
     set_local("enable_seqscan", "on"),
-    ("DISCARD PLANS", ()),  # those that functions have kept
+    ("DISCARD PLANS", ()),  # the plans that functions have cached
 ]
 AS_EXPLAINED = set_local("plan_cache_mode", "force_custom_plan")  # EXPLAIN plans with the parameters' values
 NOTICE = "An index has a hidden column, so index scans were turned off, and `settings` were not applied."
@@ -39,7 +39,7 @@ def explaining(sql: str, values: Values) -> Step:
 
 
 def as_if_not_explained(error: SqlError, skipped: int = 0) -> SqlError:
-    """`skipped` characters of the statement were left out of what was explained."""
+    """Make the error's position refer to the statement itself. Its first `skipped` characters were not explained."""
     if error.position:
         error.position += skipped - len(_EXPLAIN)
     return error
@@ -62,12 +62,12 @@ class Ranking:
         return False
 
     def refusal(self) -> Denied:
-        """Turning a kind of scan off only makes it dear, so the planner may still choose it."""
+        """Return the refusal for a plan that still scans the index. Turning scans off only makes them look costly."""
         reason = "the statement's plan would give rows in the order of a hidden column"
         return refusal(self._session, "hide_columns", reason, "Select fewer rows, or join fewer tables.")
 
     def prepare(self, sql: str, values: Values) -> None:
-        """In the open transaction, before the statement."""
+        """Turn index scans off if needed, or else refuse. Call this in the open transaction, before the statement."""
         run = self._session.connection.run
         try:
             may_rank = self.has_unseen_plans or self.ranks(run([AS_EXPLAINED, explaining(sql, values)])[-1])

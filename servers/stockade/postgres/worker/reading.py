@@ -56,7 +56,7 @@ class Reading(Judged):
             self.edits.append(Edit(0, self.start, f"EXPLAIN {_listed(options)} "))
 
     def on_its_path(self, steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
-        """`steps` with what must come before them, and what must follow."""
+        """Return `steps` preceded by any change of the search path that they need, and the steps that undo it."""
         if not self._plain_path:
             return list(steps), []
         login = self._session.login
@@ -66,13 +66,16 @@ class Reading(Judged):
 def _listed(options: list[Node]) -> str:
     values = {quoted(each["defname"]): syntax.option_value(each) for each in options}
     listed = ", ".join(f"{name} {value if value in ('0', '1') else literal(value)}" for name, value in values.items())
-    return listed and f"({listed})"
+    return f"({listed})" if listed else ""
 
 
 def _generic_plan(options: list[Node], parameters: int) -> str:
-    """The extended protocol would want values for the parameters. A prepared statement has a generic plan too."""
+    """Return an EXPLAIN of the prepared statement's generic plan.
+
+    GENERIC_PLAN itself cannot be sent, since the extended protocol would want values for the parameters.
+    """
     if parameters > MAX_PARAMETERS:
         raise Failure(f"A statement may have {MAX_PARAMETERS} parameters.")
     others = [option for option in options if option["defname"] != "generic_plan"]
-    nulls = ", ".join(["NULL"] * parameters)
-    return f"EXPLAIN {_listed(others)} EXECUTE {_PLAN} {nulls and f'({nulls})'}"
+    arguments = f"({', '.join(['NULL'] * parameters)})" if parameters else ""
+    return f"EXPLAIN {_listed(others)} EXECUTE {_PLAN} {arguments}"

@@ -1,4 +1,4 @@
-"""The statement check's refusals and notices, each with what mends it."""
+"""The statement check's refusals and notices, each with its remedy."""
 
 from collections.abc import Iterable
 
@@ -29,7 +29,7 @@ def function(session: Session, obstacle: Obstacle) -> Denied:
 
 
 def hidden_column(session: Session, table: Table, column: str, through: str = "") -> Denied:
-    """Without `column`, it is the whole row."""
+    """Return the refusal of a hidden column. An empty `column` means that the whole row was used."""
     if column in session.login.missing.get(table.oid, ()):
         instead = f"The user can grant it with {session.login.mend}."
         return refusal(session, "enforce", f"the column {table}.{column} is newer than the login", instead)
@@ -48,13 +48,13 @@ def only_of_view(session: Session, table: Table) -> Denied:
 
 
 def row_with_aliases(session: Session, table: Table) -> Denied:
-    """A table's row keeps its own names, and a subquery's would take the aliases."""
+    """Return the refusal of a whole row with column aliases, which a subquery would rename and a table would not."""
     reason = f"{table} has hidden columns, so its whole row cannot be used together with aliases for its columns"
     return refusal(session, "hide_columns", reason, "Leave the list of aliases out.")
 
 
 def missing_columns(session: Session, tables: Iterable[Table]) -> str:
-    """A notice, if a migration has added any."""
+    """Return a notice of the columns that were added after the login was made, or an empty string."""
     names = {f"{table}.{column}": None for table in tables for column in session.login.missing.get(table.oid, ())}
     if not names:
         return ""

@@ -13,6 +13,7 @@ from psycopg.pq.abc import PGresult
 from stockade.calls.reply_size import ROOM
 from stockade.calls.text import fit
 from stockade.postgres.sql import oid_array
+from stockade.postgres.worker import type_oids as types
 from stockade.postgres.worker.session import Session
 
 Convert = Callable[[bytes], Any]
@@ -43,18 +44,19 @@ def _boolean(data: bytes) -> bool:
 
 # By the type's oid.
 _SCALARS: dict[int, Convert] = {
-    16: _boolean,
-    1114: _timestamp,
-    1184: _timestamptz,
-    **dict.fromkeys((700, 701), _float),
-    **dict.fromkeys((21, 23, 26, 114, 3802), Raw),  # smallint, integer, oid, json, jsonb
+    types.BOOL: _boolean,
+    types.TIMESTAMP: _timestamp,
+    types.TIMESTAMPTZ: _timestamptz,
+    **dict.fromkeys((types.FLOAT4, types.FLOAT8), _float),
+    **dict.fromkeys((types.INT2, types.INT4, types.OID, types.JSON, types.JSONB), Raw),
     # Common types that stay text. Listing them saves a look-up.
-    **dict.fromkeys((17, 19, 20, 25, 1042, 1043, 1082, 1083, 1186, 1700, 2950), bytes.decode),
+    **dict.fromkeys((types.NAME, types.TEXT, types.BPCHAR, types.VARCHAR, types.BYTEA, types.UUID), bytes.decode),
+    **dict.fromkeys((types.INT8, types.NUMERIC, types.DATE, types.TIME, types.INTERVAL), bytes.decode),
 }
 
 
 def _converter(row: dict[str, Any]) -> Convert:
-    """For a row of `TYPES`."""
+    """Return the converter for the type that a row of `TYPES` describes."""
     if row["element"] is None:
         return bytes.decode
     element = _SCALARS.get(row["element"], bytes.decode)
@@ -79,7 +81,7 @@ def _converter(row: dict[str, Any]) -> Convert:
 
 
 def _distinct(names: Sequence[str]) -> Iterator[str]:
-    """A repeated column becomes `id_2`, `id_3` and so on."""
+    """Yield the names without repeats: a second `id` becomes `id_2`, a third `id_3`, and so on."""
     taken = set(names)
     seen: dict[str, int] = {}
     for name in names:
@@ -102,7 +104,7 @@ def names_of(session: Session, result: PGresult, columns: Iterable[int]) -> list
 
 @lru_cache(maxsize=100)
 def _row_type(names: tuple[str, ...]) -> Callable[..., object]:
-    """Rows are made and encoded several times faster than as dictionaries."""
+    """Return a constructor for rows. A Struct is made and encoded several times faster than a dictionary."""
     if any(re.search(r'["\\\x00-\x1f]', name) for name in names):  # a Struct's field cannot have such a name
         return lambda *values: dict(zip(names, values, strict=True))
     fields = {f"c{number}": name for number, name in enumerate(names)}
@@ -137,7 +139,10 @@ def _lines(session: Session, result: PGresult, rows: range, ours: Collection[int
 def as_json(
     session: Session, result: PGresult, rows: range, ours: Collection[int], *, spare: int = 0
 ) -> tuple[str, int]:
-    """As many rows as a reply holds, and how many those are. Any columns that are `ours` end in the cap's."""
+    """Return as many rows as a reply holds, as JSON, and their number.
+
+    `ours` are the columns that Stockade added, which are left out. If there are any, the last is the size cap's.
+    """
     room = ROOM.get() - spare - len("[]")
     lines = _lines(session, result, rows, ours)
     text = ",\n".join(lines)

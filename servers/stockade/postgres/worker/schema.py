@@ -31,7 +31,8 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, '{{}}'::text[] AS co
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE {USER_RELATION} AND has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')
 """
-# With partitions. Measuring would wait for a migration's lock, so such a table gets the size of its last vacuum.
+# Sizes include partitions. Measuring would wait for a migration's lock, so a locked table gets its size as of the last
+# vacuum.
 _SIZES = """
 WITH RECURSIVE parts AS (
     SELECT oid, oid AS part FROM pg_class WHERE relkind IN ('r', 'p', 'm') AND {}
@@ -102,7 +103,7 @@ def _short(table: Table) -> str:
 
 
 def offered(session: Session) -> list[tuple[Table, str]]:
-    """Each with its kind."""
+    """Return each offered table with its kind, sorted by name."""
     found: dict[str, tuple[Table, str]] = {}
     for row in session.ask(_LIST):
         table = session.table(msgspec.convert(row, Relation))
@@ -112,7 +113,7 @@ def offered(session: Session) -> list[tuple[Table, str]]:
 
 
 def _matching(session: Session, pattern: str) -> Iterator[tuple[Table, str, str]]:
-    """Each table with its kind, and what else there is to say."""
+    """Yield each matching table with its kind, and a text with its matching columns and its comment."""
     glob = pattern.lower().replace("%", "*")
     glob = glob if "*" in glob else f"*{glob}*"
     comments = {row["oid"]: row["description"] for row in session.ask(_COMMENTS)}
@@ -154,7 +155,7 @@ def list_tables(call: Call, arguments: a.ListTables) -> Reply:
 
 
 def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
-    """A name may come as SQL spells it, or just as it is."""
+    """Return the table and its offered columns. The name may be quoted as in SQL, or given just as it is."""
     parts = re.findall(r'"((?:[^"]|"")+)"|([^.]+)', asked)
     as_sql = ["", "", *(inside.replace('""', '"') or plain.lower() for inside, plain in parts)]
     schema, _, name = asked.partition(".")
@@ -217,7 +218,7 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
 
 
 def list_resources(call: Call, arguments: a.ListTables) -> Reply:
-    """A JSON list of names. The notice is the offset of the next page."""
+    """Reply with a JSON list of names. The notice is the offset of the next page."""
     names = [_short(table) for table, _ in call.session.look_up(lambda: offered(call.session))]
     shown, cut = fit((json.dumps(name) for name in names[arguments.offset :]), ROOM.get() - 2)
     return Reply(f"[{','.join(shown)}]", str(arguments.offset + len(shown)) if cut else "")

@@ -48,7 +48,7 @@ class Table(Struct, frozen=True):
     view: str = ""  # the schema of its stand-in, if the login must use that
     lacks: frozenset[str] = frozenset()  # the columns that are hidden, or newer than the login's grants
     masks: tuple[builtin.Mask, ...] = ()
-    is_granted: bool = True  # all that is offered of it
+    is_granted: bool = True  # whether the login may read all that is offered of it
 
     @property
     def oid(self) -> int:
@@ -72,7 +72,7 @@ class Table(Struct, frozen=True):
 
     @property
     def key(self) -> tuple[str, ...]:
-        """The primary one, if it is offered."""
+        """The primary key, if all its columns are offered."""
         return self.relation.key if self.lacks.isdisjoint(self.relation.key) else ()
 
     def __str__(self) -> str:
@@ -88,7 +88,7 @@ class Session:
         self.login = login.Login()
         self.objects = Objects(self.ask)
         self.types: dict[int, Any] = {}  # converters, by the type's oid
-        self.readings = 0  # of the catalogue. A verdict is good until the next one.
+        self.readings = 0  # how often the catalogue has been read; a verdict holds until the next time
         self._watch = Watch(relations=self.has_rules, writer=bool(setup.reader))
         self._connection: Connection | None = None
         self._tables: dict[Relation, Table] = {}
@@ -130,7 +130,7 @@ class Session:
         return self.connection.json(sql, texts(*values), self._begin(), [("ROLLBACK", ())])
 
     def look_on(self, step: Step) -> PGresult:
-        """From a second connection, which sees what a write has not yet committed as it was before."""
+        """Run a step on a second connection, which still sees the rows as they were before the uncommitted write."""
         steps = [*self._begin(), step]
         if self._onlooker:
             with suppress(Lost):  # it may have been closed for being idle
@@ -146,7 +146,10 @@ class Session:
         return self.connection.run([*self._begin(), (sql, None)], ROLLBACK)[-1]
 
     def read(self, steps: Sequence[Step], clean_up: Sequence[Step] = ()) -> list[PGresult]:
-        """Raises `Stale` unless the steps met the catalogue that they were judged by."""
+        """Run the steps in a read-only transaction.
+
+        Raise `Stale` if the catalogue has changed since they were judged.
+        """
         # A migration can commit after the guard, above all while a statement waits for its lock.
         probe = [PROBE] if self.has_rules else []
         end = [END_READ[0], *clean_up, *END_READ[1:]]
@@ -158,7 +161,10 @@ class Session:
 
     @contextmanager
     def streaming(self, opening: Sequence[Step]) -> Iterator[list[PGresult]]:
-        """A transaction for a result that is passed on as it comes. `opening` must lock the tables that it reads."""
+        """Open a transaction for a result that is passed on as it comes.
+
+        `opening` must lock the tables that are read.
+        """
         steps = [(BEGIN_READ, ()), self._watch.guard(self._settings), *opening, PROBE]
         _, guarded, *results, probed = self._run(steps, [])
         self._watch.passed(guarded)
@@ -176,7 +182,7 @@ class Session:
 
     @contextmanager
     def writing(self, opening: Sequence[Step]) -> Iterator[list[PGresult]]:
-        """A transaction that is rolled back, unless `commit` is called. Raises `Stale` as `read` does."""
+        """Open a transaction that is rolled back unless `commit` is called. Raise `Stale` as `read` does."""
         _, guarded, *results = self._run([("BEGIN READ WRITE", ()), self._watch.guard(self._settings), *opening], [])
         self._watch.passed(guarded)
         self._is_writing = True
@@ -189,7 +195,7 @@ class Session:
                     self.connection.run(ROLLBACK)
 
     def write(self, steps: Sequence[Step]) -> list[PGresult]:
-        """Inside `writing`. Raises `Stale` if a migration was committed meanwhile."""
+        """Run the steps inside `writing`. Raise `Stale` if a migration was committed meanwhile."""
         *results, probed = self.connection.run([*steps, PROBE])
         if self.login.isolation in ("repeatable read", "serializable"):
             # This transaction cannot see later commits, and the application may depend on its level.
@@ -239,7 +245,7 @@ class Session:
         raise Failure("The database's schema kept changing during the call. Nothing was changed. Try again.")
 
     def look_up(self, work: Callable[[], T]) -> T:
-        """As `attempt`, for work that only uses `ask`."""
+        """Run `work` as `attempt` does, and then confirm the catalogue. For work that only uses `ask`."""
 
         def confirmed() -> T:
             result = work()
@@ -298,12 +304,12 @@ class Session:
         return Table(relation, access, view, lacks, tuple(masks), is_granted)
 
     def tables(self, names: Collection[Name]) -> dict[Name, Table]:
-        """Those that exist."""
+        """Return the tables for those of the names that exist."""
         return {name: self.table(found[0]) for name, found in self.objects.named_relations(names).items()}
 
     def has_children(self, table: Table) -> bool:
         return bool(self.ask(_HAS_CHILDREN, table.oid))
 
     def may_be_function(self, name: str) -> bool:
-        """Of a row, or a cast of one."""
+        """Return whether `row.name` could be a call of a function, or a cast, rather than a column."""
         return bool(self.objects.named_functions([("", name, 1)]) or self.ask(_IS_TYPE, name))

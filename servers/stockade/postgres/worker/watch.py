@@ -12,8 +12,8 @@ from psycopg.pq.abc import PGresult
 from stockade.postgres.connection import SqlError, Step, texts
 from stockade.postgres.mark import Ask
 
-# A guard that trips puts an error in the server's log, so the snapshot is tried only if it just stood still
-# from one statement to the next.
+# A guard that trips puts an error in the server's log. So the cheap test by snapshot is used only for this long after
+# the snapshot was seen to stay the same from one statement to the next.
 QUIET_SECONDS = 1.0
 
 # Plain SQL has no RAISE, but reading a setting that does not exist stops the statements behind it.
@@ -49,7 +49,7 @@ _RELATIONS = [
 ]
 _CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
 
-# These are looked at only every few seconds.
+# Changes to these are looked for only every few seconds.
 _REST = """(SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM (SELECT xmin FROM pg_trigger
     UNION ALL SELECT xmin FROM pg_class WHERE relkind = 'i' AND relpersistence <> 't'
     UNION ALL SELECT xmin FROM pg_constraint
@@ -79,12 +79,12 @@ class Watch:
         self.in_doubt = False
         self._digest = ""
         self._rest = ""
-        self._snapshot: str | None = None  # the latest one under which the digest was right
+        self._snapshot: str | None = None  # the latest snapshot under which the digest was right
         self._last_guarded: str | None = None  # the snapshot under which the last statement began
         self._quiet_until = 0.0
 
     def restart(self, ask: Ask) -> bool:
-        """Whether the catalogue has changed."""
+        """Take the present catalogue as the baseline, and return whether it differs from the last one."""
         (now,) = ask(f"{self._both_sql}, {_REST if self.covers_tables else 0} AS rest")
         has_changed = (now["digest"], now["rest"]) != (self._digest, self._rest)
         self._digest, self._rest = now["digest"], now["rest"]
@@ -109,7 +109,10 @@ class Watch:
             raise Stale
 
     def guard(self, settings: str) -> Step:
-        """A statement that fails if the catalogue may have changed. It also selects `settings`, to save another."""
+        """Return a statement that fails if the catalogue may have changed.
+
+        It also applies `settings`, to save a step.
+        """
         if self._quiet():
             test = _SNAPSHOT
             expected = self._snapshot
@@ -127,7 +130,7 @@ class Watch:
         self._last_guarded = snapshot
 
     def agrees(self, probed: PGresult) -> bool:
-        """Whether nothing was committed since the guard passed. False leaves the question open, for `confirm`."""
+        """Return whether nothing was committed since the guard passed. After False, `confirm` must decide."""
         return self._snapshot is not None and _value(probed) == self._snapshot
 
     def _quiet(self) -> bool:

@@ -1,6 +1,6 @@
-"""Copying what a running program has changed into a layer of its own, which is then judged and landed like any other.
+"""Copies what a running program has changed into a second layer, which is then judged and landed like any other.
 
-The program goes on working, so nothing is judged in the layer that it can still change.
+The live layer itself is never judged, since the program could change it between the judging and the landing.
 """
 
 import os
@@ -42,7 +42,7 @@ _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)  # a program's pipes and soc
 
 class Change(NamedTuple):
     path: str
-    place: str
+    place: str  # where the entry lies in the layer's upper folder
     status: os.stat_result | None  # None if it was deleted
 
 
@@ -53,10 +53,10 @@ class Collector:
         self._collected: dict[str, tuple[Agreed, os.stat_result | None]] = {}  # each with the status of its copy
         self._began = 0
         self._held_back: set[str] = set()
-        self._agreed_in: dict[str, list[str]] = {}  # the names that each folder of the layer had
+        self._agreed_in: dict[str, list[str]] = {}  # by folder, the synced names that exist in the layer
 
     def changes(self) -> list[Change]:
-        """Each folder comes before what is in it."""
+        """Return the changes that are ready to land. Each folder comes before its contents."""
         found: list[Change] = []
         self._agreed_in = {}
         for path, known in self._ledger.agreed.items():
@@ -69,13 +69,18 @@ class Collector:
         return [change for change in found if change.path not in staying and not self._must_wait(change)]
 
     def hold_back_open_files(self) -> set[str]:
-        """They may be half written. A database is whole at any moment."""
+        """Keep files that are open for writing from landing, and return their paths.
+
+        They may be half written. Databases are exempt, since a consistent copy of one can be made at any moment.
+        """
         opened = (change for change in self.changes() if is_open_for_writing(change.place))
         self._held_back |= {change.path for change in opened if not database_kind(change.place)}
         return self._held_back
 
     def _must_wait(self, change: Change) -> bool:
-        """An overlay gives a file another inode number once the host's original is deleted, and SQLite then refuses to
+        """Return whether the change is an open database that cannot land yet.
+
+        An overlay gives a file another inode number once the host's original is deleted, and SQLite then refuses to
         write. So an open database lands only where the history takes the original by a rename.
         """
         host = status_of(change.path) if change.status else None
@@ -93,7 +98,8 @@ class Collector:
             if error.errno in disk.NOT_THERE:
                 return
             raise Failure(f"{one_line(path)} cannot be read in the layer: {error.strerror}.") from None
-        listing = dict.fromkeys(self._agreed_in.get(path, ())) | listing  # one that began here leaves no whiteout
+        # Deleting an entry that exists only in the layer leaves no whiteout, so look at the synced names too.
+        listing = dict.fromkeys(self._agreed_in.get(path, ())) | listing
         if is_opaque and path not in self._ledger.hidden and path not in self._ledger.sealed:
             listing |= dict.fromkeys(self._cut_off(path, listing))
         for name, status in listing.items():
@@ -113,9 +119,9 @@ class Collector:
                 yield Change(inner, inner_place, status)
 
     def _cut_off(self, folder: str, listing: Container[str]) -> list[str]:
-        """The host's names that went when the program replaced a folder.
+        """Return the host's names that the program deleted by replacing their folder.
 
-        Once there are none, the folder is sealed: whatever the host gets there later is fed, and so agreed on.
+        Once there are none, the folder counts as sealed: whatever the host adds there later is fed, and so synced.
         """
         names = []
         with suppress(OSError):
@@ -126,7 +132,7 @@ class Collector:
         return names
 
     def _is_new_folder(self, path: str, status: os.stat_result) -> bool:
-        """Or one with another mode. False for one that is in the layer only for what lies in it."""
+        """Return whether the folder is new or has a new mode, rather than being in the layer only for its contents."""
         if known := self._ledger.agreed.get(path):
             return known.own != (status.st_mode,)
         host = status_of(path)
@@ -139,7 +145,7 @@ class Collector:
         return sum(layer.weight(each.status) if each.status else layer.BLOCK for each in self.changes())
 
     def own_bytes(self) -> int:
-        """All that the layer holds, less what it has in common with the grants."""
+        """Return the size of the layer, less what it has in common with the grants."""
         marks = [known.own for known in self._ledger.agreed.values() if known.own != ABSENT]
         files = dict(inode_and_size(mark) for mark in marks if not is_folder(mark))
         free = {inode: size + layer.BLOCK for inode, size in files.items()}
@@ -149,7 +155,7 @@ class Collector:
         self._collected = {}
         self._began = target.started
         uppers = layer.uppers(target)
-        modes: dict[str, int] = {}  # are set last, since a folder may be closed
+        modes: dict[str, int] = {}  # applied last, since a mode may close a folder
         for root, upper in uppers.items():
             os.makedirs(upper, 0o700)
             modes[upper] = os.lstat(root).st_mode
@@ -160,7 +166,7 @@ class Collector:
                 self._make_parents(os.path.dirname(change.path), os.path.dirname(copy), modes)
                 self._copy(change, copy, modes)
             except OSError as error:
-                # If it is not there, the program has just moved it, and the next look tells.
+                # If the entry is gone, the program has just moved it, and the next collection finds it.
                 if error.errno not in disk.NOT_THERE:
                     raise
         for folder, mode in reversed(modes.items()):
@@ -195,8 +201,10 @@ class Collector:
         self._collected[path] = version, status_of(copy)
 
     def landed(self) -> list[str]:
-        """Gives the paths at which the host has kept its own version. Unless the program gets that, its next change
-        there would land on top of a version that the host never had.
+        """Mark what was collected as synced. Return the paths at which the host has kept its own version.
+
+        The caller must feed those paths. Otherwise the program's next change there would land on top of a version that
+        the host never had.
         """
         agreed = self._ledger.agreed
         kept = []
@@ -214,16 +222,17 @@ class Collector:
                 kept.append(path)
             if earlier and is_folder(earlier.own) and not is_folder(version.own):
                 removed_folders.add(path)
-        for path in list(agreed) if removed_folders else ():
-            if not removed_folders.isdisjoint(upwards(os.path.dirname(path))):
-                del agreed[path]
+        if removed_folders:
+            for path in list(agreed):
+                if not removed_folders.isdisjoint(upwards(os.path.dirname(path))):
+                    del agreed[path]
         self._collected = {}
         self._ledger.displaced.clear()
         return kept
 
 
 def _listing(folder: int) -> dict[str, os.stat_result | None]:
-    """A whiteout has None."""
+    """Return the status of each name in the folder, or None for a whiteout."""
     found: dict[str, os.stat_result | None] = {}
     for name in os.listdir(folder):
         with suppress(FileNotFoundError):
@@ -245,7 +254,7 @@ def _is_alike(host: os.stat_result | None, copy: os.stat_result | None) -> bool:
 
 
 def _copy_database(path: str, place: str, copy: str) -> bool:
-    """As one file, with what was committed. False if the program does not stop writing for long enough."""
+    """Copy a SQLite database's committed content as one file. Return False if the program never pauses its writing."""
     for _ in range(DATABASE_TRIES):
         before = mark_of(place, status_of(place))
         parts = {part: os.lstat(part) for part in (place, *logs_of(place))}

@@ -1,7 +1,7 @@
-"""A copy in place of an overlay. The program works in it, and its changes are then moved to an ordinary layer.
+"""A copy that stands in for an overlay. The program works in the copy, and its changes then move to an ordinary layer.
 
 The copy is kept for the next program, so only what has changed on either side is copied again. A program cannot set a
-change time, so nothing that it leaves there goes unnoticed.
+file's change time, so nothing that it leaves in the copy goes unnoticed.
 """
 
 import errno
@@ -33,7 +33,7 @@ class TooLarge(Failure):
 
 
 class Original(NamedTuple):
-    sources: list[str]  # of a folder, all that it is merged from; none for an entry that is to be empty
+    sources: list[str]  # several for a merged folder; none for an entry that is to be empty
     status: os.stat_result
 
 
@@ -57,7 +57,7 @@ def _is_as_copied(place: str, status: os.stat_result, known: Agreed) -> bool:
 
 
 class Filler:
-    """Makes a copy equal to what it stands for."""
+    """Brings a copy up to date with its sources."""
 
     def __init__(self, root: str, copy: Copy, absent: set[str]) -> None:
         self._root = root
@@ -66,14 +66,14 @@ class Filler:
         self._absent = absent
         self._earlier = manifest.load(copy)
         self._listed: manifest.Manifest = {}
-        self._folders: list[tuple[str, os.stat_result]] = []  # each before those in it
+        self._folders: list[tuple[str, os.stat_result]] = []  # each folder comes before its subfolders
         self._missing: list[tuple[str, Original]] = []
         self._hashes = file_system_type(copy.folder) == _TMPFS
         self._weight = 0
-        self.unreadable: set[str] = set()  # they are left out
+        self.unreadable: set[str] = set()  # paths that are left out of the copy
 
     def fill(self, most: int) -> int:
-        """Gives its size. Nothing is copied if that is over `most`."""
+        """Update the copy, and return its size. If that is over `most`, copy nothing and raise `TooLarge`."""
         settled = time.time_ns() - SETTLED_NS
         for name in (UPPER, MERGED):
             os.makedirs(join(self._copy.folder, name), 0o700, exist_ok=True)
@@ -96,7 +96,7 @@ class Filler:
         return join(self._top, below(path, self._root))
 
     def _originals(self, folder: str, sources: list[str]) -> dict[str, Original]:
-        """The later sources lie on top."""
+        """Return the entries that the folder should have. A later source overrides an earlier one."""
         found: dict[str, Original] = {}
         for source in sources:
             listing = {}
@@ -118,7 +118,7 @@ class Filler:
         return found
 
     def _compare(self, folder: str, original: Original) -> list[tuple[str, Original]]:
-        """Removes what is wrong in the copy's folder, and notes what is missing. Gives the folders in it."""
+        """Remove the outdated entries of one folder of the copy, and note the missing ones. Return its subfolders."""
         place = self._place_of(folder)
         _open_up(place, os.lstat(place))
         self._folders.append((place, original.status))
@@ -171,7 +171,10 @@ class Filler:
         self._listed[folder][name] = Agreed(mark_of(place, own, has_logs=False), host, digest)
 
     def _wait_for_the_clock(self) -> None:
-        """It goes in steps. A write during the step in which a file was copied would leave its change time as it is."""
+        """Wait for the file system's clock to tick.
+
+        A write during the tick in which a file was copied would leave its change time the same, and go unnoticed.
+        """
 
         def now() -> int:
             Path(self._copy.folder).touch()
@@ -201,10 +204,13 @@ def _finish_folder(place: str, status: os.stat_result) -> None:
 
 
 def move_changes(root: str, copy: Copy, upper: str) -> list[str]:
-    """Once the program has ended: fill `upper` as an overlay would have. Gives the files that began as the host's."""
+    """Move the program's changes into `upper`, as an overlay would hold them.
+
+    Return the host's files that it edited.
+    """
     listed = manifest.load(copy)
     top = join(copy.folder, UPPER)
-    modes: dict[str, int] = {}  # of the folders that both have, each before those in it
+    modes: dict[str, int] = {}  # of the folders, each before its subfolders
     edited = []
 
     def target_of(path: str) -> str:

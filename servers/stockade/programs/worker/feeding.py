@@ -1,7 +1,7 @@
-"""Bringing what has changed in the grants into a live layer.
+"""Copies ("feeds") what has changed in the grants into a live layer.
 
-An overlay does not follow changes to what lies below it, and tells no file watcher of them. So each change is made
-again through the overlay. The program controls that tree: no link in it is followed.
+An overlay does not follow changes to its lower folder, and tells no file watcher of them. So each change is repeated
+through the overlay. The program controls that tree, so no link in it is followed.
 """
 
 import os
@@ -30,8 +30,8 @@ from stockade_policy.files import Files
 from stockade_policy.model import MB
 from stockade_policy.paths import below, join, upwards
 
-MAX_ANNOUNCED = 8 * MB  # a larger file that the program sees already is not copied only to tell its watcher
-NEVER = 1 << 63  # as a time: no change is that new
+MAX_ANNOUNCED = 8 * MB  # a larger file that the program already sees is not copied just to notify its watcher
+NEVER = 1 << 63  # a time that is later than any change
 
 _SOURCE = os.O_RDONLY | os.O_NONBLOCK
 
@@ -60,24 +60,32 @@ class Feeder:
         self._touched = set()
         self._arrived = set(feeding.arrived)
         gone = {path for path in paths if not status_of(path)}
-        for path in (*sorted(gone, reverse=True), *(path for path in paths if path not in gone)):
+        # Removals come first, and the contents of a folder before the folder.
+        for path in sorted(gone, reverse=True):
             self._entry(path, self._started, NEVER)
-        for root in self._views if feeding.lost_track else ():
-            self._contents(root, self._fed_until, 0)
-            if os.lstat(root).st_ctime_ns >= self._fed_until:
-                self._touched.add(root)
+        for path in paths:
+            if path not in gone:
+                self._entry(path, self._started, NEVER)
+        if feeding.lost_track:
+            for root in self._views:
+                self._contents(root, self._fed_until, depth=0)
+                if os.lstat(root).st_ctime_ns >= self._fed_until:
+                    self._touched.add(root)
         if self._touched:
             self._renew(sorted(self._touched))
         self._fed_until = began
         return Fed(self._overwritten, self._ledger.contested)
 
     def _renew(self, folders: list[str]) -> None:
-        """An overlay holds on to a folder that the host has removed or replaced, and cannot even remove it then."""
+        """Make the overlay look these folders up again.
+
+        An overlay holds on to a folder that the host has removed or replaced, and then cannot even remove it.
+        """
         dead = {folder for folder in folders if not self._announce_in(folder)}
         self._forget_lookups()
         for folder in folders:
             if folder in dead and not leads_into_dependencies(self._files, folder):
-                self._is_removing = True  # and then made again, so that a watcher starts on the new one
+                self._is_removing = True  # remove the folder and make it again, so that a watcher starts on the new one
                 self._entry(folder, NEVER, NEVER)
                 self._is_removing = False
                 self._arrived.add(folder)
@@ -93,7 +101,10 @@ class Feeder:
         return host.st_ctime_ns < self._started and self._arrived.isdisjoint(upwards(path))
 
     def _announce_in(self, folder: str) -> bool:
-        """Makes a watcher list the folder again. False if it can no longer be listed."""
+        """Make the program's watcher list the folder again.
+
+        Return False if the folder has gone stale and lists nothing.
+        """
         name = TRANSIT + os.urandom(8).hex()
         with suppress(OSError), self._in_view(folder) as fd:
             os.mknod(name, dir_fd=fd)
@@ -114,19 +125,25 @@ class Feeder:
             os.close(fd)
 
     def _seen(self, path: str) -> os.stat_result | None:
+        """Return the status of `path` as the program sees it."""
         with suppress(OSError), self._in_view(os.path.dirname(path)) as folder:
             return os.lstat(disk.name_of(path), dir_fd=folder)
         return None
 
     def _entry(self, path: str, since: int, inner_since: int, depth: int = 0) -> None:
-        """A change from `since` on is made again even if it shows already. In a folder, from `inner_since` on."""
+        """Bring one path up to date in the layer.
+
+        A change made at or after `since` is repeated even if the program already sees it, so that its watcher fires.
+        `inner_since` is the same bound for the contents of a folder.
+        """
         if depth > MAX_DEPTH or path in self._views or not self._ledger.root_of(path):
             return
         path = min(database_of(path), self._database_in_layer(path), key=len)
         host = None if self._is_removing else status_of(path)
         seen = self._seen(path)
-        either = host or seen
-        if path in self._bound or self._files.denial_for(path, "read", not either or not stat.S_ISREG(either.st_mode)):
+        status = host or seen
+        may_be_folder = not status or not stat.S_ISREG(status.st_mode)
+        if path in self._bound or self._files.denial_for(path, "read", may_be_folder):
             return
         if seen and stat.S_ISDIR(seen.st_mode) and self._may_be_stale(path, host, since):
             self._touched.add(path)
@@ -161,7 +178,7 @@ class Feeder:
 
     def _folder(self, path: str, host: os.stat_result, since: int) -> None:
         if since == self._fed_until and host.st_ctime_ns >= since and host.st_ctime_ns != host.st_mtime_ns:
-            self._arrived.add(path)  # without the kernel's word, only these times show that it may have been moved
+            self._arrived.add(path)  # without inotify events, only these times show that it may have been moved
         known = self._ledger.agreed.get(path)
         if known and known.host == mark_of(path, host):
             return
@@ -185,7 +202,7 @@ class Feeder:
         self._ledger.agree(path, mark_of(path, host))
 
     def _other(self, path: str, host: os.stat_result | None, since: int, depth: int) -> None:
-        """A file, a link or nothing."""
+        """Feed a path at which the host has a file, a link or nothing."""
         ledger = self._ledger
         known = ledger.agreed.get(path)
         mark = mark_of(path, host)
@@ -221,7 +238,7 @@ class Feeder:
     def _needs_nothing(
         self, path: str, place: str, host: os.stat_result | None, seen: os.stat_result | None, since: int
     ) -> bool:
-        """For a path that the two sides have not agreed on before."""
+        """Return whether a path that has never been synced can be left as it is."""
         if self._is_changed_by_program(path):
             return self._is_old(path, host) if host else not was_copied_up(place)
         if not host or not seen:
@@ -237,6 +254,7 @@ class Feeder:
         return os.path.lexists(self._ledger.place_of(path)) or self._ledger.is_cut_off(path)
 
     def _give_way(self, path: str) -> None:
+        """Before the host's version replaces the layer's, note whether a change of the program's is lost."""
         place = self._ledger.place_of(path)
         status = status_of(place)
         if status and self._ledger.differs(path, place, mark_of(place, status)):
@@ -244,7 +262,10 @@ class Feeder:
             self._ledger.displaced.add((status.st_size, status.st_mtime_ns))
 
     def _remove_folder(self, path: str, depth: int) -> bool:
-        """False if it holds something of the program's. It then lands as a new folder."""
+        """Remove a folder from the layer.
+
+        Return False if it holds the program's files, and so will land as a new one.
+        """
         self._contents(path, NEVER, depth)
         self._ledger.agreed.pop(path, None)
         self._ledger.sealed.discard(path)
@@ -255,7 +276,7 @@ class Feeder:
 
     @contextmanager
     def _parent(self, path: str) -> Iterator[int]:
-        """It is made again if the program has removed it."""
+        """Open the parent folder in the program's view, making it again if the program has removed it."""
         folder = os.path.dirname(path)
         if folder not in self._views and not self._seen(folder):
             with self._parent(folder) as above:
@@ -265,7 +286,10 @@ class Feeder:
             yield fd
 
     def _write(self, path: str, host: os.stat_result | None, seen: os.stat_result | None, *, in_place: bool) -> None:
-        """In place or by a rename, as on the host: a program may follow the file, or have the old one mapped."""
+        """Write the host's version into the program's view.
+
+        Do it in place or by a rename, as the host did: a program may be following the file, or have the old one mapped.
+        """
         if not host and not seen:
             return
         name = disk.name_of(path)
@@ -273,7 +297,7 @@ class Feeder:
             if not host:
                 os.unlink(name, dir_fd=parent)
             elif in_place and seen and stat.S_ISREG(seen.st_mode) and seen.st_mode & stat.S_IWUSR:
-                _copy(path, host, parent, name, 0)
+                _copy(path, host, parent, name, flags=0)
             else:
                 draft = TRANSIT + os.urandom(8).hex()
                 try:

@@ -1,4 +1,7 @@
-"""What a live layer and the grants last agreed on, so that a change on either side can be told from its echo."""
+"""Records the version of each path at which a live layer and the grants were last in sync.
+
+Without it, a change that was copied from one side would look like a new change on the other, and be copied back.
+"""
 
 import os
 import stat
@@ -20,32 +23,35 @@ class Ledger:
         self.layer = own
         self.uppers = layer.uppers(own)
         self.hidden = set(own.hidden)
-        self.agreed: dict[str, Agreed] = {}  # by path; one that is not here shows the host's, or is the program's
+        # By path; any other path shows the host's version, or is the program's change.
+        self.agreed: dict[str, Agreed] = {}
         self.contested: set[str] = set()  # changed on the host while the program had its own version open
-        self.displaced: set[tuple[int, int]] = set()  # the size and time of each file that gave way since a landing
-        self.sealed: set[str] = set()  # folders that show nothing of the host's, so all in them is agreed on or new
+        # The size and time of each of the program's files that the host's version has replaced since the last landing.
+        self.displaced: set[tuple[int, int]] = set()
+        self.sealed: set[str] = set()  # folders that show nothing of the host's, so each entry is either synced or new
         for copy in own.copies.values():
             self._agree_on_all(manifest.load(copy))
 
     def _agree_on_all(self, copied: manifest.Manifest) -> None:
-        """A copy starts out as if all in it had been fed."""
+        """Mark everything in a copy as synced, as if it had all been fed."""
         self.sealed.update(copied)
         for folder, entries in copied.items():
             for name, known in entries.items():
                 path = join(folder, name)
                 self.agreed[path] = known
-                if f"{name}-wal" in entries or f"{name}-journal" in entries:  # here, a database's mark covers those
+                # In a live layer, a database's fingerprint includes its logs.
+                if f"{name}-wal" in entries or f"{name}-journal" in entries:
                     self.agree(path, mark_of(path, status_of(path)))
 
     def seal(self, path: str) -> None:
-        """Keep a folder that began in the layer from merging with the host's, which would leave its watchers deaf."""
+        """Keep a folder that began in the layer from merging with the host's, which would silence its watchers."""
         if self.root_of(path) not in self.layer.copies:
             with disk.Opened(self.place_of(path), disk.LIST) as folder, disk.with_rights(folder):
                 os.setxattr(folder, OPAQUE, b"y")
         self.sealed.add(path)
 
     def root_of(self, path: str) -> str:
-        """Empty if the layer does not cover the path."""
+        """Return the grant that holds the path, or an empty string if the layer does not cover it."""
         return max((root for root in self.uppers if within(path, root)), key=len, default="")
 
     def place_of(self, path: str) -> str:
@@ -56,7 +62,7 @@ class Ledger:
         """Whether the program has deleted or replaced a folder above the path."""
         root = self.root_of(path)
         above = list(takewhile(lambda folder: folder != root, upwards(os.path.dirname(path))))
-        if not self.sealed.isdisjoint(above):  # the program has met nothing there that is not agreed on
+        if not self.sealed.isdisjoint(above):  # below a sealed folder, the program has seen only what was synced
             return False
         for folder in above:
             place = self.place_of(folder)
@@ -66,7 +72,10 @@ class Ledger:
         return False
 
     def version(self, place: str, status: os.stat_result | None) -> Agreed:
-        """Of the layer's entry. A write through a mapping changes no time, so an open file is hashed."""
+        """Return the current version of the layer's entry.
+
+        A file that is open or has just changed is also hashed, since a write through a mapping changes no time.
+        """
         mark = mark_of(place, status)
         if status and stat.S_ISREG(status.st_mode):
             is_recent = time.time_ns() - status.st_ctime_ns < SETTLED_NS
@@ -79,7 +88,7 @@ class Ledger:
         self.agreed[path] = self.version(place, status_of(place))._replace(host=host)
 
     def differs(self, path: str, place: str, mark: Mark) -> bool:
-        """Whether the layer's entry is another than the one that was agreed on."""
+        """Return whether the layer's entry has changed since it was last synced."""
         known = self.agreed.get(path)
         if not known or known.own != mark:
             return True

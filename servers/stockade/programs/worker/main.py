@@ -1,4 +1,4 @@
-"""The worker around a program: it makes its layer, and lands or quarantines what the program made."""
+"""The worker that makes a program's layer, and afterwards lands or quarantines what the program made."""
 
 from contextlib import nullcontext
 from functools import lru_cache
@@ -40,7 +40,7 @@ from stockade_policy.files import Files
 from stockade_policy.paths import join, within_any
 from stockade_sandbox.layers import UPPER
 
-TOP_LEVELS = 2  # of a toolchain's folder, which is too large to scan for each call
+TOP_LEVELS = 2  # how deep a toolchain's folder is scanned; a full scan for each call would be too slow
 
 
 class Context(NamedTuple):
@@ -58,16 +58,15 @@ def scan_toolchain(context: Context, toolchains: Toolchains) -> dict[str, bool]:
 
 @lru_cache(maxsize=16)
 def _unpacked(files: bytes) -> Files:
-    """Cached, so that their patterns are compiled only once."""
+    """Unpack file rules. The result is cached, so that their patterns are compiled only once."""
     return unpack(files, Files)
 
 
 def share(context: Context, wanted: Sharing) -> Shared:
     try:
-        shared = sharing.share(with_facts(wanted.files, context.survey.facts), wanted.paths, wanted.rule)
+        return sharing.share(with_facts(wanted.files, context.survey.facts), wanted.paths, wanted.rule)
     except OSError as error:
         raise Failure(f"{error.filename} cannot be shared ({wanted.rule}): {error.strerror}.") from None
-    return shared
 
 
 def sweep(context: Context, wanted: Sweep) -> list[str]:
@@ -111,7 +110,7 @@ def fill(context: Context, filling: Filling) -> Filled:
 
 
 def _fill_store(store: Store, copy: Copy, most: int, filled: Filled) -> None:
-    """A program can do without the person's part of a store."""
+    """Fill a store's copy. If it is too large, leave out the person's own store, which a program can do without."""
     stores.refresh(store)
     absent = {join(store.path, name) for name in stores.saved_edits(store)}
     try:
@@ -124,10 +123,10 @@ def _fill_store(store: Store, copy: Copy, most: int, filled: Filled) -> None:
 def gather(context: Context, layer: Layer) -> Layer:
     gathered = replace(layer, copies={})
     uppers = layers.written_to(gathered)
+    edited: list[str] = []
     try:
-        edited = [
-            each for path, copy in layer.copies.items() for each in copying.move_changes(path, copy, uppers[path])
-        ]
+        for path, copy in layer.copies.items():
+            edited += copying.move_changes(path, copy, uppers[path])
     except OSError as error:
         raise Failure(f"Nothing that the program wrote was kept: {error.strerror}.") from None
     return replace(gathered, edited=frozenset(edited))

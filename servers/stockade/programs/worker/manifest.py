@@ -13,7 +13,10 @@ _NAME = "manifest.v1"
 
 
 def load(copy: Copy) -> Manifest:
-    """Without one, all is copied again."""
+    """Return the copy's manifest.
+
+    If it is missing or damaged, return an empty one, so that everything is copied again.
+    """
     with suppress(FileNotFoundError, ValueError):
         return unpack(Path(copy.folder, _NAME).read_bytes(), Manifest)
     return {}

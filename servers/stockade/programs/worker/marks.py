@@ -1,4 +1,4 @@
-"""Telling two versions of an entry apart, in a layer or in the grants."""
+"""Fingerprints, which tell two versions of an entry apart, in a layer or in the grants."""
 
 import hashlib
 import os
@@ -11,18 +11,26 @@ from stockade.history.worker.in_use import COMPANIONS, database_kind, with_compa
 
 SETTLED_NS = 20 * 10**6  # two changes closer than this can leave the same time
 
-Mark = tuple[int, ...]  # tells two versions of an entry apart
+# Empty for a missing entry, and (mode,) for a folder. Otherwise (mode, inode, size, mtime, ctime), followed by the
+# same five numbers for each log of a SQLite database.
+Mark = tuple[int, ...]
 ABSENT: Mark = ()
+_MODE = 0
+_INODE_AND_SIZE = slice(1, 3)
+_MTIME = 3
+_LOGS = slice(5, None)
 
 
 class Agreed(NamedTuple):
+    """The fingerprints that an entry had on both sides when they were last in sync."""
+
     own: Mark  # in the layer
     host: Mark | None  # None if it is not known
     digest: bytes = b""  # of the layer's file, if that could change without changing its mark
 
 
 def status_of(path: str) -> os.stat_result | None:
-    """None also for a whiteout, and if a link or a file stands where a folder above should be."""
+    """Return the entry's status, or None if it is missing, is a whiteout, or has a link or a file for a parent."""
     with suppress(OSError), disk.Opened(path, os.O_PATH | os.O_NOFOLLOW) as fd:
         status = os.fstat(fd)
         return None if layer.is_whiteout(status) else status
@@ -37,13 +45,13 @@ def was_copied_up(place: str) -> bool:
 
 
 def database_of(path: str) -> str:
-    """The SQLite database whose companion this is, or else the path itself."""
+    """Return the SQLite database of which `path` is a companion file, or else `path` itself."""
     database = with_companions(path)[0]
     return database if path.endswith(COMPANIONS) and database_kind(database) else path
 
 
 def logs_of(database: str) -> list[str]:
-    """The companions that hold a part of its content."""
+    """Return the database's journal and write-ahead log, where they hold a part of its content."""
     found = ((path, status_of(path)) for path in (f"{database}-wal", f"{database}-journal"))
     return [path for path, status in found if status and stat.S_ISREG(status.st_mode) and status.st_size]
 
@@ -54,17 +62,19 @@ def mark_of(path: str, status: os.stat_result | None, *, has_logs: bool = True) 
     if stat.S_ISDIR(status.st_mode):
         return (status.st_mode,)
     mark: Mark = status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    for log in logs_of(path) if has_logs else ():
-        mark += mark_of(log, status_of(log), has_logs=False)
+    if has_logs:
+        for log in logs_of(path):
+            mark += mark_of(log, status_of(log), has_logs=False)
     return mark
 
 
 def is_folder(mark: Mark) -> bool:
-    return bool(mark) and stat.S_ISDIR(mark[0])
+    return bool(mark) and stat.S_ISDIR(mark[_MODE])
 
 
 def inode_and_size(mark: Mark) -> tuple[int, int]:
-    return mark[1], mark[2]
+    inode, size = mark[_INODE_AND_SIZE]
+    return inode, size
 
 
 def digest_of(place: str) -> bytes:
@@ -80,9 +90,9 @@ def digest_of(place: str) -> bytes:
 
 
 def has_agreed_content(known: Agreed, path: str, mark: Mark) -> bool:
-    """Whether the host's file has only got another mode or time."""
+    """Return whether the host's file still has the synced content, and has only got another mode or time."""
     was = known.host
-    if not was or was[1:3] != mark[1:3] or is_folder(was):
+    if not was or is_folder(was) or was[_INODE_AND_SIZE] != mark[_INODE_AND_SIZE]:
         return False
-    is_new_mode = was[0] != mark[0] and (was[3], was[5:]) == (mark[3], mark[5:])
+    is_new_mode = was[_MODE] != mark[_MODE] and was[_MTIME] == mark[_MTIME] and was[_LOGS] == mark[_LOGS]
     return is_new_mode or digest_of(path) == known.digest

@@ -1,4 +1,4 @@
-"""After a program that wrote in place: undoing what no mount could prevent, since the path was missing or a link.
+"""Cleans up after a program that wrote in place. No mount can guard a path that is missing, or is a link.
 
 Each guarded path that has appeared is moved whole, out of the grants. It may be the person's, so nothing is deleted.
 """
@@ -32,7 +32,10 @@ _CLOCK_TICK_NS = 20 * 10**6
 
 @lru_cache(maxsize=4)
 def _tree_for(rules: bytes) -> Tree:
-    """Not the watcher's, which can be gone after a crash. It is kept, so that only changed folders are listed again."""
+    """Return a listing of the grants. The watcher's listing is not used, since it can be gone after a crash.
+
+    The tree is cached, so that only changed folders are listed again.
+    """
     files = unpack(rules, Files)
     return Tree(files, files.roots)
 
@@ -54,7 +57,7 @@ class Quarantine:
         self._said: list[str] = []
 
     def run(self) -> list[str]:
-        """A sentence for each thing that was done, or could not be."""
+        """Sweep the grants. Return a sentence for each thing that was done, or could not be."""
         while self._one_pass():
             pass
         if self._moved:
@@ -65,10 +68,14 @@ class Quarantine:
         return [one_line(encodable(sentence)) for sentence in self._said]
 
     def _one_pass(self) -> bool:
-        """Whether to look again, since opening a folder or undoing a git directory can bring more to light."""
+        """Move what is found.
+
+        Return whether to look again: opening a folder or undoing a git directory can show more.
+        """
         tree = _tree_for(self._rules)
         tree.update()
-        after = findings.guarded_paths(self._files, self._before.facts, tree)  # what the program has made says nothing
+        # Judged by the facts from before the run, so that the program's own files cannot change what is guarded.
+        after = findings.guarded_paths(self._files, self._before.facts, tree)
         git_directories = findings.git_directories(tree)
         closed = set(filter(self._in_reach, after.closed))
         if to_open := closed - self._opened:
@@ -101,7 +108,7 @@ class Quarantine:
                 yield path
 
     def _new_part_of(self, git_directory: str) -> str:
-        """The whole folder if it is new. If it was there before, the name that completed it."""
+        """Return what to move of a git directory: the whole folder if it is new, or else the entry that completed it."""
         born = birth_time_ns(git_directory)
         if born and born > self._started - _CLOCK_TICK_NS and git_directory not in self._files.roots:
             return git_directory
@@ -109,7 +116,7 @@ class Quarantine:
         return max(markers, key=lambda path: os.lstat(path).st_ctime_ns, default=join(git_directory, "HEAD"))
 
     def _is_later_work(self, path: str) -> bool:
-        """Stockade was killed, and this was made after the program had gone with it."""
+        """Return whether the path was made after Stockade and the program were killed, so it is not the program's."""
         return bool(self._died) and (birth_time_ns(path) or 0) > self._died
 
     def _root_of(self, path: str) -> str:
@@ -119,12 +126,15 @@ class Quarantine:
 
     @contextmanager
     def _parent_of(self, path: str) -> Iterator[int]:
-        """Writable for now: the program may have taken its owner's rights away."""
+        """Open the parent folder, and make it writable meanwhile: the program may have taken its owner's rights away."""
         with disk.parent_of(path) as folder, disk.with_rights(folder):
             yield folder
 
     def _holder(self, root: str) -> str:
-        """A hidden folder in the grant. A rename into it is instant, while the way out may be a copy."""
+        """Return a hidden folder in the grant.
+
+        A rename into it is instant, while quarantining may need a copy.
+        """
         if root not in self._holders:
             holder = join(root, TRANSIT + os.urandom(8).hex())
             with self._parent_of(holder):
@@ -190,7 +200,7 @@ def _open_for_good(path: str) -> None:
 
 
 def _carry(source: str, target: str) -> bool:
-    """GNU's tools follow no link, keep all that a file has, and manage any depth."""
+    """Move `source` with GNU's tools, which follow no link, keep all metadata and manage any depth. Return success."""
     try:
         os.makedirs(os.path.dirname(target), 0o700)
     except OSError:

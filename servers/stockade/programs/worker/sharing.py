@@ -1,4 +1,4 @@
-"""Files that a program gets as they are, so that it can use them together with the person's own processes."""
+"""Shared files bypass the layer, so that a program can use them together with the person's own processes."""
 
 import os
 
@@ -12,7 +12,7 @@ from stockade_policy.files import Files, decide_path
 
 
 def _is_file(files: Files, path: str, rule: str) -> bool:
-    """False if nothing is there: the program then makes it in its layer."""
+    """Return whether the file exists, and refuse one that may not be shared. A missing one is made in the layer."""
     if not os.path.lexists(path):
         return False
     state = disk.state_of(path)
@@ -31,7 +31,7 @@ def share(files: Files, paths: tuple[str, ...], rule: str) -> Shared:
             continue
         if database_kind(path) == "log":
             databases.append(path)
-            for ending in ("-wal", "-shm"):  # made in the layer, they would be the program's alone
+            for ending in ("-wal", "-shm"):  # create them now: made in the layer, they would not be shared
                 require(decide_path(files, path + ending, "write"))
                 with disk.Opened(
                     path + ending, os.O_RDONLY | os.O_NONBLOCK | os.O_CREAT, os.stat(path).st_mode & 0o666

@@ -49,7 +49,7 @@ def _judge(survey: Survey, question: LayerLanding) -> Verdict:
 
 
 def land(survey: Survey, history: History, question: LayerLanding) -> Reply:
-    """If the person must be asked, the layer stays, and this is called again with their answer."""
+    """Judge and land the layer. If the person must be asked, the layer stays, and this is called again afterwards."""
     saved = Path(question.layer.folder, "verdict.json")  # judging changes the layer, so it is done once
     try:
         verdict = unpack(saved.read_bytes(), Verdict) if saved.exists() else _judge(survey, question)
@@ -107,7 +107,7 @@ def discard(layer: Layer) -> list[str]:
 
 
 def names_for_reply(layer: Layer, written: list[str]) -> list[str]:
-    """Few enough for one line."""
+    """Return the paths as short names. Several paths under one top folder are replaced by their count."""
     start = next(iter(layer.grants), "/")
     names = [short(path, start)[:200] for path in written]
     tops = [name.partition("/")[0] for name in names]

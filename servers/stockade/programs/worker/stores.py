@@ -19,7 +19,10 @@ _SAVED_EDITS = re.compile(r"patch\d+(-\d+)?")
 
 @contextmanager
 def _covering(store: Store) -> Iterator[set[str]]:
-    """The kept files that cover one of the person's, with the store to oneself."""
+    """Lock the store, and yield the names of the kept files that shadow one of the person's.
+
+    Changes to it are saved.
+    """
     os.makedirs(store.kept, 0o700, exist_ok=True)
     with disk.Opened(store.kept, disk.LIST) as fd:
         fcntl.flock(fd, fcntl.LOCK_EX)
@@ -40,7 +43,7 @@ def _mode(path: str) -> int:
 
 
 def refresh(store: Store) -> None:
-    """Where the person has since changed a file, such as an index, theirs shows again."""
+    """Drop each kept file whose original, such as an index, the person has since changed, so theirs shows again."""
     with _covering(store) as names:
         for name in list(names):
             with suppress(OSError):
@@ -50,7 +53,10 @@ def refresh(store: Store) -> None:
 
 
 def saved_edits(store: Store) -> list[str]:
-    """Beside its tools, pre-commit keeps the person's unstaged edits to any file of any repository."""
+    """Return the names of pre-commit's patch files in the store, which must be hidden.
+
+    They hold the person's unstaged edits to any file of any repository.
+    """
     if not os.path.exists(f"{store.path}/db.db"):
         return []
     return list(filter(_SAVED_EDITS.fullmatch, os.listdir(store.path)))
@@ -62,7 +68,7 @@ def hide_saved_edits(store: Store) -> None:
 
 
 def keep(store: Store) -> None:
-    """Move the layer's files to the kept ones. What the program deleted of the person's comes back."""
+    """Move the layer's files to the kept ones. Deletions of the person's files are not kept."""
     upper = f"{store.layer}/{UPPER}"
     with _covering(store) as covering:
         os.chmod(upper, 0o700)

@@ -1,4 +1,8 @@
-"""With GROUP BY a key, a statement may select other columns. A view or a subquery has no key, so they are added."""
+"""Adds columns to a GROUP BY.
+
+A statement that groups by a table's key may select its other columns. The view or subquery that replaces the table has
+no key, so those columns must be listed.
+"""
 
 from collections.abc import Iterator
 
@@ -28,11 +32,11 @@ def edits(session: Session, source: Source, table: Table, used: set[str]) -> Ite
     if starts.keys() >= set(table.key):
         comparable = {row["attname"] for row in session.ask(_WITH_EQUALITY, table.oid)}
         sets = [node for kind, node in nodes(select["groupClause"]) if kind == "GroupingSet"]
-        if any(kind == "A_Const" for kind, _ in nodes(sets)):  # which may stand for any column
+        if any(kind == "A_Const" for kind, _ in nodes(sets)):  # a number may stand for any column
             return
         in_sets = {syntax.words_of(node["fields"])[-1] for kind, node in nodes(sets) if kind == "ColumnRef"}
         named = {each["ResTarget"].get("name") for each in select.get("targetList", ())}
-        if in_sets & (named - set(table.columns)):  # and so may a label
+        if in_sets & (named - set(table.columns)):  # a label may stand for any column too
             return
         wanted = (used & comparable) - starts.keys() - in_sets
         added = [f"{quoted(source.alias)}.{quoted(column)}, " for column in table.offered if column in wanted]
@@ -42,9 +46,11 @@ def edits(session: Session, source: Source, table: Table, used: set[str]) -> Ite
 
 
 def _joins(source: Source) -> Iterator[tuple[Node, str]]:
-    """Those that it is in, each with its side."""
+    """Yield the joins that the source is in, each with the source's side."""
     for kind, join in nodes(source.scope.node["fromClause"]):
-        for side in ("larg", "rarg") if kind == "JoinExpr" else ():
+        if kind != "JoinExpr":
+            continue
+        for side in ("larg", "rarg"):
             if any(node is source.node for _, node in nodes(join[side])):
                 yield join, side
 
@@ -54,7 +60,7 @@ def _is_in_named_join(source: Source) -> bool:
 
 
 def _may_be_of_other_side(column: str, source: Source) -> bool:
-    """USING makes one column of two."""
+    """Return whether the column may get its value from the other side of an outer join that merges it with USING."""
     for join, side in _joins(source):
         is_merged = "isNatural" in join or column in syntax.words_of(join.get("usingClause", []))
         if is_merged and join["jointype"] not in ("JOIN_INNER", "JOIN_LEFT" if side == "larg" else "JOIN_RIGHT"):
@@ -72,7 +78,7 @@ def _flattened(items: list[Node]) -> Iterator[Node]:
 
 
 def _meaning(item: Node, select: Node, table: Table) -> Node:
-    """An item may stand for one of the select list, by its number or its name."""
+    """Return the expression that a GROUP BY item stands for. It may refer to the select list, by number or by name."""
     targets = [target["ResTarget"] for target in select.get("targetList", ())]
     if number := item.get("A_Const", {}).get("ival", {}).get("ival"):
         follows_star = any(syntax.spreads(each["val"]) for each in targets[:number])

@@ -16,7 +16,7 @@ _OF_THE_TABLE = {
 
 
 def with_each_table_once(session: Session, listing: Table) -> tuple[str, str] | None:
-    """The select list and the condition of a subquery, if `listing` needs one."""
+    """Return the select list and the condition of a subquery, if `listing` needs one."""
     login = session.login
     if (
         not login.catalog

@@ -20,7 +20,7 @@ class Rewriting:
     def __init__(self, session: Session, statement: Statement, found: dict[Name, Table]) -> None:
         self.edits: list[Edit] = []
         self.stood_in: list[Table] = []  # read through a view or a subquery, which has no system columns
-        self.starred: list[Table] = []  # a star or a whole row leaves some of their columns out
+        self.starred: list[Table] = []  # tables of which a star or a whole row leaves out newer columns
         self.masks: dict[str, Mask] = {}  # by table and first column
         self._session = session
         self._statement = statement
@@ -65,7 +65,7 @@ class Rewriting:
             yield from grouping.edits(self._session, source, table, used)
 
     def _replace(self, source: Source, name: str, subquery: tuple[str, str] | None) -> Iterator[Edit]:
-        """`subquery` has what goes before the table, and what after."""
+        """Yield the edits that point the source at `name`, and wrap it in `subquery`: a select list and a condition."""
         tokens = self.tokens
         first = tokens.at(source.node["location"])
         last = tokens.end_of_name(first)
@@ -86,17 +86,19 @@ class Rewriting:
     def _wrap(self, source: Source, first: int, last: int, subquery: tuple[str, str], alias: str) -> Iterator[Edit]:
         tokens = self.tokens
         if not source.node.get("inh"):  # ONLY, with or without brackets
-            in_brackets = tokens[first - 1].text == "("
-            first -= 1 + in_brackets
-            last += in_brackets
-        last += tokens[last + 1].text == "*"
+            if tokens[first - 1].text == "(":
+                first -= 1
+                last += 1
+            first -= 1
+        if tokens[last + 1].text == "*":
+            last += 1
         if tokens[first - 1].text == "table":
             yield Edit(tokens[first - 1].start, tokens[first - 1].end, "SELECT * FROM ")
         columns, condition = subquery
         yield Edit(tokens[first].start, tokens[first].start, f"(SELECT {columns} FROM ")
         after_alias = last + 1
         if "alias" in source.node:
-            after_alias += 1 + (tokens[last + 1].text == "as")
+            after_alias += 2 if tokens[last + 1].text == "as" else 1
             names = syntax.words_of(source.node["alias"].get("colnames", []))
             if names:
                 after_alias = tokens.closing(after_alias) + 1
@@ -114,7 +116,8 @@ def _select_list(source: Source, table: Table, masks: list[Mask]) -> str:
     masked = {name: f"CASE WHEN {mask.unless} THEN {quoted(name)} END AS " for mask in masks for name in mask.columns}
     columns = table.offered
     takes_all = any(syntax.takes_whole_row(reference, source, table.columns) for reference in source.references)
-    if not takes_all and not source.scope.opaque:  # or it would take these too
+    # A star or a whole row would take the system columns too, so they are added only if there is none.
+    if not takes_all and not source.scope.opaque and table.relation.kind != "v":
         named = {reference.words[-1] for reference in source.references}
-        columns += sorted(named & syntax.SYSTEM_COLUMNS) if table.relation.kind != "v" else []
+        columns += sorted(named & syntax.SYSTEM_COLUMNS)
     return ", ".join(masked.get(column, "") + quoted(column) for column in columns)

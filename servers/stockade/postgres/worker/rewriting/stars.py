@@ -1,4 +1,4 @@
-"""Spells out the stars of select lists. Unlike a subquery, that leaves a table its key and its system columns."""
+"""Expands the stars of select lists. Unlike a subquery, that leaves a table its key and its system columns."""
 
 from collections.abc import Iterator
 
@@ -16,10 +16,10 @@ def columns_of(alias: str, table: Table) -> str:
 class Spelling:
     def __init__(self, tables: dict[Source, Table]) -> None:
         self._tables = tables
-        self.wanted: dict[int, Reference] = {}  # by where they start
+        self.wanted: dict[int, Reference] = {}  # the stars to expand, by where they start
 
     def suffices(self, source: Source) -> bool:
-        """Whether it then uses only offered columns. If so, its stars will be spelt out."""
+        """Return whether expanding its stars keeps the source off hidden columns. If so, mark them for expansion."""
         table = self._tables[source]
         if source.scope.opaque or source.renames_columns or not table.offered:
             return False
@@ -61,7 +61,7 @@ class Spelling:
 
 
 def _label_length(star: Reference, tokens: Tokens, last: int) -> int:
-    """In tokens. PostgreSQL ignores the label in `t.* AS label`."""
+    """Return how many tokens the label after a star has. PostgreSQL ignores the label in `t.* AS label`."""
     for item in star.scope.node.get(star.clause, ()):
         target = item["ResTarget"]
         if "name" in target and target["val"].get("ColumnRef", {}).get("location") == star.start:
@@ -74,7 +74,7 @@ def _renames(scope: Scope, alias: str) -> bool:
 
 
 def _aliases(scope: Scope) -> list[str]:
-    """Of what a bare star stands for, in its order. One that is empty cannot be spelt."""
+    """Return the aliases of what a bare star stands for, in order. An empty alias means that it cannot be expanded."""
     node = scope.node
     target = [{"RangeVar": node["relation"]}] if "relation" in node else []
     items = [*target, *node.get("fromClause", ()), *node.get("usingClause", ())]

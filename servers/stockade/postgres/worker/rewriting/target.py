@@ -44,12 +44,12 @@ def edits(
 
 
 def assignments(statement: Statement) -> list[Node]:
-    """Of an UPDATE, or of an upsert."""
+    """Return the SET items of an UPDATE, or of an upsert."""
     return [each["ResTarget"] for each in statement.body.get("onConflictClause", statement.body).get("targetList", ())]
 
 
 def _is_of_inner_table(reference: Reference, target: Source, tables: dict[Source, Table]) -> bool:
-    """Whether it certainly means a table of its own subquery."""
+    """Return whether the reference certainly means a table of its own subquery, and not the target."""
     scope = reference.scope
     if scope is target.scope or scope.opaque or reference.clause not in _SEES_ALL:
         return False
@@ -104,7 +104,7 @@ def _whole_row(
 
 
 def _column_list(statement: Statement, source: Source, table: Table, tokens: Tokens) -> Iterator[Edit]:
-    """Without one, the values of an INSERT would fill the hidden columns too."""
+    """Give an INSERT a list of columns if it has none. Otherwise its values would fill the hidden columns too."""
     select = statement.body.get("selectStmt", {}).get("SelectStmt")
     if select is None or "cols" in statement.body:
         return
@@ -113,13 +113,18 @@ def _column_list(statement: Statement, source: Source, table: Table, tokens: Tok
     rows = select.get("valuesLists")
     values = rows[0]["List"]["items"] if rows else [each["ResTarget"]["val"] for each in select.get("targetList", ())]
     count = None if any(map(syntax.spreads, values)) else len(values)
-    last = tokens.end_of_name(tokens.at(source.node["location"])) + 2 * ("alias" in source.node)
+    last = tokens.end_of_name(tokens.at(source.node["location"]))
+    if "alias" in source.node:
+        last += 2  # AS and the alias
     if values:
         yield Edit(tokens[last].end, tokens[last].end, f" ({', '.join(map(quoted, table.offered[:count]))}) ")
 
 
 def _defaults(session: Session, statement: Statement, table: Table, tokens: Tokens) -> Iterator[Edit]:
-    """In an UPDATE of a view, DEFAULT would mean the view's own, which is NULL."""
+    """Replace DEFAULT by the table's default expression.
+
+    In an UPDATE of a view it would mean the view's, which is NULL.
+    """
     for assignment in assignments(statement):
         value = assignment["val"]
         if several := value.get("MultiAssignRef"):

@@ -30,11 +30,13 @@ def tripped(error: SqlError) -> bool:
 
 def edits(session: Session, statement: Statement, target: Table, tokens: Tokens) -> Iterator[Edit]:
     infer = statement.body.get("onConflictClause", {}).get("infer", {})
-    key = [name for each in infer.get("indexElems", ()) if (name := each["IndexElem"].get("name"))]
+    key = [each["IndexElem"]["name"] for each in infer.get("indexElems", ()) if each["IndexElem"].get("name")]
     # A stand-in has no constraints, so ON CONSTRAINT becomes the constraint's columns.
-    if "conname" in infer and (key := [row["attname"] for row in session.ask(_KEY, target.oid, infer["conname"])]):
-        on = tokens.at(infer["location"])
-        yield Edit(tokens[on].start, tokens[on + 2].end, f"({', '.join(map(quoted, key))})")
+    if "conname" in infer:
+        key = [row["attname"] for row in session.ask(_KEY, target.oid, infer["conname"])]
+        if key:
+            on = tokens.at(infer["location"])
+            yield Edit(tokens[on].start, tokens[on + 2].end, f"({', '.join(map(quoted, key))})")
     if target.access.row_filter and updates(statement):
         yield from _confine(statement, target, key, tokens)
 

@@ -33,7 +33,8 @@ class Capture:
         self._shapes: list[Shape] = []
         self._known: dict[tuple[int, Image], int] = {}  # from a table and an old image to its row
         self._repeats = Counter[Relation]()  # updates of a row that two foreign keys reach
-        self._followed: set[tuple[ForeignKey, int]] = set()  # from a row
+        # Each foreign key that has been followed, with the row that it was followed from.
+        self._followed: set[tuple[ForeignKey, int]] = set()
         self.rows = Rows()
 
     @property
@@ -53,14 +54,17 @@ class Capture:
         return len(self.rows.rows) - 1
 
     def start(self, shape: Shape, kind: str, returned: list[Image], old_keys: list[Image], *, keeps_keys: bool) -> None:
-        """`kind` is what the statement does to its own rows. An upsert counts as an update."""
+        """Capture the statement's own rows, and follow their cascades.
+
+        `kind` is what the statement does to its own rows. An upsert counts as an update.
+        """
         layout = shape.layout
         updates = self._totals.get(counts.whole(self._session, shape.table.relation), Counter())["updated"]
         before: dict[int, Image] = {}
         if kind == "updated" and updates and layout.key and keeps_keys:
             keys = old_keys or [layout.pick(image, layout.key) for image in returned]
             before = dict(self._look_on(shape, shape.matching(layout.key), keys))
-        may_be_new = shape.is_table and len(before) >= updates  # as an upsert's rows may
+        may_be_new = shape.is_table and len(before) >= updates  # an upsert's rows may have been inserted
         lacks_before = kind == "updated" and len(before) < len(returned) and not may_be_new
         table = self._table(shape, replace(layout, lacks_before=lacks_before))
         added = [
@@ -77,12 +81,12 @@ class Capture:
         return shapes.selected(self._session, self._session.look_on(step))
 
     def _cascades(self, parents: list[int]) -> Iterator[list[int]]:
-        """For each foreign key that refers to these rows of one table, the rows that it has changed."""
+        """For each foreign key that refers to these rows of one table, yield the rows that it has changed."""
         parent = self._shapes[self.rows.rows[parents[0]].table]
         for key in self._session.login.foreign_keys:
-            if key.referenced_table != parent.table.oid or not set(key.referenced_columns) <= set(
-                parent.layout.columns
-            ):
+            if key.referenced_table != parent.table.oid:
+                continue
+            if not set(key.referenced_columns) <= set(parent.layout.columns):
                 continue
             for relation in self._session.objects.relations([key.table]):
                 if counts.whole(self._session, relation) in self._totals:
@@ -94,7 +98,7 @@ class Capture:
                         yield self._children(key, parent, child, causes)
 
     def _listed_as(self, relation: Relation) -> Relation:
-        """A partition may have a foreign key of its own. The writer's rights are on the table that the policy lists."""
+        """Return the relation, or this partition's parent, that the policy lists and the writer has rights on."""
         lineage = counts.lineage(self._session, relation)
         return next((each for each in lineage if tables.may_be_affected(self._session.setup.database, each)), relation)
 
@@ -106,7 +110,8 @@ class Capture:
             condition += f" AND t.tableoid IN (SELECT relid FROM pg_catalog.pg_partition_tree({key.table}::oid))"
         table = self._table(child)
         found = self._look_on(child, condition, old_values)
-        known = {image: self._known.get((table, image)) for _, image in found}  # first, since twins are not repeats
+        # Looked up before any row is added, since two equal rows are not one row reached twice..
+        known = {image: self._known.get((table, image)) for _, image in found}
         reached = []
         updated = []
         for index, image in found:
@@ -115,7 +120,8 @@ class Capture:
             if number is None:
                 number = self._add(Row(table, image, image, causes[index]))
             elif rows[number].after is None:
-                self._repeats[counts.whole(self._session, child.table.relation)] += key.on_delete == "update"
+                if key.on_delete == "update":
+                    self._repeats[counts.whole(self._session, child.table.relation)] += 1
                 continue
             else:
                 self._repeats[counts.whole(self._session, child.table.relation)] += 1
@@ -125,7 +131,8 @@ class Capture:
                 row.after = None
             else:
                 if cause.after is not None and key.copies_updates:
-                    row.follows += known[image] is None or row.follows > 0
+                    if known[image] is None or row.follows > 0:
+                        row.follows += 1
                     new = dict(zip(key.columns, parent.layout.pick(cause.after, key.referenced_columns), strict=True))
                     row.after = tuple(new.get(*pair) for pair in zip(child.layout.columns, earlier or (), strict=True))
                 updated.append(row)
@@ -151,7 +158,7 @@ class Capture:
                 yield shape, self.rows.layouts[table], rows
 
     def incomplete(self) -> Iterator[Relation]:
-        """The tables in which the rows that were found are not those that were counted."""
+        """Yield the tables in which the captured rows do not add up to the database's counts."""
         captured = self._captured()
         for table in dict.fromkeys([*self._totals, *captured]):
             ours, theirs = captured[table], self._totals.get(table, Counter())
@@ -160,12 +167,12 @@ class Capture:
                 yield table
 
     def by_triggers(self) -> dict[Relation, int]:
-        """How many more rows were inserted."""
+        """Return, for each table, how many more rows were inserted than were captured. Triggers inserted those."""
         captured = self._captured()
         return {table: counted["inserted"] - captured[table]["inserted"] for table, counted in self._totals.items()}
 
     def add_old_rows(self, transaction: int) -> bool:
-        """For the person to see, of a write that cannot be undone. Gives whether those are all.
+        """Add the old rows of a write that cannot be undone, for the person to see. Return whether all were found.
 
         To the second connection, each row that the write has changed bears the write's transaction as its `xmax`.
         """
@@ -188,7 +195,7 @@ class Capture:
         found: dict[Relation, Counter[str]] = defaultdict(Counter)
         wholes = [counts.whole(self._session, shape.table.relation) for shape in self._shapes]
         for row in self.rows.rows:
-            if row.table < len(wholes):  # and not one of the old rows
+            if row.table < len(wholes):  # leaves out the rows from `add_old_rows`
                 found[wholes[row.table]][kind_of(row)] += 1
         return found
 

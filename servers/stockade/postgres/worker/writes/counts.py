@@ -57,24 +57,28 @@ def between(session: Session, before: PGresult, after: PGresult) -> Effect:
         counted[row["oid"]] = counted.get(row["oid"], Counter()) - _counter(row)
     large_objects = [counted.pop(oid, None) for oid in _LARGE_OBJECTS]
     locked = end["locked"] or []
+    changed_tables = session.objects.relations([oid for oid, changes in counted.items() if changes])
     return Effect(
-        {table: counted[table.oid] for table in session.objects.relations([oid for oid, n in counted.items() if n])},
-        session.objects.relations([oid for oid, kind, _ in locked if kind != "S"]),
-        any(large_objects),
-        [name for _, kind, name in locked if kind == "S"],
-        *(end[key] for key in ("transaction", "time_zone", "now")),
+        by_table={table: counted[table.oid] for table in changed_tables},
+        uncounted=session.objects.relations([oid for oid, kind, _ in locked if kind != "S"]),
+        changes_large_objects=any(large_objects),
+        sequences=[name for _, kind, name in locked if kind == "S"],
+        transaction=end["transaction"],
+        time_zone=end["time_zone"],
+        now=end["now"],
     )
 
 
 def _counter(row: dict[str, Any]) -> Counter[str]:
-    return +Counter({kind: row[kind] for kind in KINDS})
+    return +Counter({kind: row[kind] for kind in KINDS})  # the unary plus drops the zero counts
 
 
 def lineage(session: Session, table: Relation) -> Iterator[Relation]:
-    """The table, and each that it is a partition of."""
+    """Yield the table, and then each table that it is a partition of."""
     yield table
-    for parent in session.objects.relations(table.parents) if table.is_partition else ():
-        yield from lineage(session, parent)
+    if table.is_partition:
+        for parent in session.objects.relations(table.parents):
+            yield from lineage(session, parent)
 
 
 def whole(session: Session, table: Relation) -> Relation:

@@ -55,7 +55,7 @@ class _Execution:
         self.write = call.session.attempt(self._judged)
         self._sent = Sent("", "")
         self._may_capture = True
-        self._has_room = True  # in the history, for the rows of the last trial
+        self._has_room = True  # whether the history has room for the rows of the last trial
 
     def _judged(self) -> Write:
         return Write(self._session, self._parsed, self._rules)
@@ -85,7 +85,8 @@ class _Execution:
             rule = approval.wanted
             if record.summary.irreversible and self._rules.irreversible == "confirm":
                 rule = rule or f"{self._session.rule}.writes.irreversible"
-            if not rule or question.text(name, record, question.varying_in(approval.questions)) in approval.questions:
+            answered = approval.questions
+            if not rule or question.text(name, record, question.varying_in(answered)) in answered:
                 reply = self._reply(trial)
                 kept = record if self._has_room else Record(record.summary, replace(record.rows, rows=[]))
                 commit(self._session, [kept] if record.summary.counts or record.summary.irreversible else [])
@@ -98,7 +99,10 @@ class _Execution:
 
     @contextmanager
     def _trial(self) -> Iterator[_Trial]:
-        """Once the statement is sent, a lost connection ends the call: it is not raised as `Lost`, which is retried."""
+        """Run the write and check its effect, in a transaction that is rolled back unless the caller commits.
+
+        Once the statement is sent, a lost connection ends the call. It is not raised as `Lost`, which would be retried.
+        """
         session = self._session
         sent = self._sent = self.write.sent(may_capture=self._may_capture)
         values = self._call.bound(sent.sql)
@@ -181,7 +185,8 @@ class _Execution:
             ours = self._sent.our_columns(trial.result)
             rows, shown = results.as_json(self._session, trial.result, range(count), ours, spare=len(text) + 10)
             text = f'{text[:-1]},"rows":{rows}}}'
-            if is_cut := shown < count:
+            is_cut = shown < count
+            if is_cut:
                 notice = lines_of(notice, f"Only {shown} of the returned rows fit here (limits.output_chars).")
         if summary.irreversible:
             notice = lines_of(notice, f"This write cannot be undone: {summary.irreversible}.")

@@ -14,7 +14,10 @@ _DONE_BY = {"inserted": "INSERT", "updated": "UPDATE", "deleted": "DELETE"}
 
 
 def first(session: Session, effect: Effect, capture: Capture, assigned: frozenset[str]) -> str:
-    """`assigned` are the columns that the statement itself sets in rows that were there."""
+    """Return the first reason why the write cannot be undone, or an empty string.
+
+    `assigned` are the columns that the statement itself sets in existing rows.
+    """
     return next(_all(session, effect, capture, assigned), "")
 
 
@@ -50,22 +53,28 @@ def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -
     if "updated" in kinds and catalog and shape.table.oid in catalog.derived.overwritten:
         yield f"a trigger may overwrite a hidden column of {layout}, which cannot be kept"
     for row in rows:
-        for column in shape.always_numbered if row.before and row.after else ():
-            if layout.values(row.before or ())[column] != layout.values(row.after or ())[column]:
+        if not row.before or not row.after:
+            continue
+        for column in shape.always_numbered:
+            if layout.values(row.before)[column] != layout.values(row.after)[column]:
                 yield f"{layout}.{column} is always generated, so it cannot be set back"
     for right in sorted({_UNDONE_BY[kind] for kind in kinds} - shape.rights):
         yield f"the writer has no right to {right} in {layout}{mend}"
 
 
 def _needs_trial(session: Session, shape: Shape, rows: list[Row], inserted_into: set[int]) -> bool:
-    """A trial would leave gaps in the numbers of a trigger's log, so it is spared where nothing is in the way."""
+    """Return whether only a trial undo can show that the write can be undone.
+
+    A trial leaves gaps in the numbers of a trigger's log, so it is skipped where nothing could be in the way.
+    """
     if shape.may_refuse or inserted_into & shape.referring_tables:
         return True
     kinds = set(map(kind_of, rows))
     done, undoing = {_DONE_BY[kind] for kind in kinds}, {_UNDONE_BY[kind] for kind in kinds}
     for trigger in shape.triggers:
         may_overwrite = trigger.is_before and not (session.login.may_silence_triggers and kinds == {"updated"})
-        # It has just run, and did no more than insert. It may act otherwise on the opposite event, unless it only logs.
+        # A trigger that has just run did no more than insert. It may act otherwise on the opposite event, unless it
+        # only logs.
         is_known = trigger.events & done and (inserted_into or kinds == {"updated"})
         if trigger.events & undoing and (trigger.may_refuse or may_overwrite or not is_known):
             return True

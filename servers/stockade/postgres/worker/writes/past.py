@@ -12,7 +12,7 @@ class Past:
         self._aims: dict[tuple[str, Image], set[Image]] = defaultdict(set)
 
     def add(self, undo: Kept) -> None:
-        """Oldest first."""
+        """Record an undo. Undos must be added oldest first."""
         self._undoes[undo.number] = undo.undoes
         first, goes_back = self._origin(undo.number)
         for number, row in enumerate(undo.rows.rows):
@@ -22,14 +22,14 @@ class Past:
                 self._aims[str(undo.rows.layouts[row.table]), row.after].add(row.aimed)
 
     def _origin(self, number: int) -> tuple[int, bool]:
-        """The write at the start of a chain of undos, and whether this one takes it back rather than makes it again."""
+        """Return the write at the start of a chain of undos, and whether `number` undoes rather than redoes it."""
         goes_back = False
         while number in self._undoes:
             number, goes_back = self._undoes[number], not goes_back
         return number, goes_back
 
     def restored(self, number: int) -> set[int]:
-        """Those of its rows in which a later undo has already reversed it."""
+        """Return the rows of write or undo `number` that a later undo has already reversed."""
         first, goes_back = self._origin(number)
         return {row for row, is_back in self._is_back[first].items() if is_back != goes_back}
 
@@ -42,7 +42,7 @@ class Past:
         return found
 
     def same(self, layout: Layout, first: Image | None, second: Image | None) -> bool:
-        """An undo can leave a row a little different from its aim, and it then still counts as the same."""
+        """Return whether two images count as equal. A row that an undo left slightly off its aim equals that aim."""
         if first is None or second is None or first == second:
             return first == second
         return not self._aims_of(layout, first).isdisjoint(self._aims_of(layout, second))

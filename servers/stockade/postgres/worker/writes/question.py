@@ -1,6 +1,6 @@
-"""What the person is asked about a write. Its words stand for one effect, so a yes holds for no other.
+"""The question that the person is asked about a write. Its text identifies one effect, so a yes approves no other.
 
-Some new values, such as a sequence's or the time, differ on each run. The question names them instead.
+Some new values, such as a sequence's or the time, differ on each run. The question names their columns instead.
 """
 
 import hashlib
@@ -22,24 +22,29 @@ _MINUTE = len("2024-01-31 10:00")
 
 
 def _in_order(record: Record) -> list[Row]:
-    """New rows stay in the order in which they were inserted."""
+    """Return the rows in an order that is the same on each run. New rows stay in the order of their insertion."""
     return sorted(record.rows.rows, key=lambda row: (row.table, repr(row.before)))
 
 
 def _new_values(record: Record) -> dict[str, dict[int, str | None]]:
-    """By column, and then by the number of the row."""
+    """Return the values that the write sets, by column and then by the number of the row."""
     found: dict[str, dict[int, str | None]] = {}
     for number, row in enumerate(_in_order(record), 1):
+        if not row.after:
+            continue
         layout = record.rows.layouts[row.table]
         old = layout.values(row.before) if row.before else {}
-        for column, value in layout.values(row.after).items() if row.after else ():
+        for column, value in layout.values(row.after).items():
             if column not in old or old[column] != value:
                 found.setdefault(f"{layout}.{column}", {})[number] = value
     return found
 
 
 def varying(first: Record, second: Record, now: str) -> list[str]:
-    """By two trials. A time in whole seconds may be the same in both, and differ later."""
+    """Compare two trials, and return the labels of the values that differ on each run.
+
+    A time in the current minute counts too: in whole seconds it may be the same in both trials, and differ later.
+    """
     earlier = _new_values(first)
     found = []
     for column, values in _new_values(second).items():
@@ -58,16 +63,15 @@ def varying_in(questions: Sequence[str]) -> list[str]:
 
 
 def _steady(layout: Layout, row: Row, number: int, varies: Collection[str]) -> Row:
+    """Return the row with `?` in place of each new value that differs on each run."""
     if row.after is None:
         return row
-    labels = ({f"{layout}.{column}", f"{layout}.{column} in row {number}"} for column in layout.columns)
-    is_masked = [
-        column == VERSION or any(label in varies for label in each)
-        for column, each in zip(layout.columns, labels, strict=True)
-    ]
-    return replace(
-        row, after=tuple("?" if masked else value for masked, value in zip(is_masked, row.after, strict=True))
-    )
+    after: list[str | None] = []
+    for column, value in zip(layout.columns, row.after, strict=True):
+        label = f"{layout}.{column}"
+        is_masked = column == VERSION or label in varies or f"{label} in row {number}" in varies
+        after.append("?" if is_masked else value)
+    return replace(row, after=tuple(after))
 
 
 def _cut(text: str) -> str:

@@ -29,12 +29,12 @@ class Restoring:
         self._layouts = rows.layouts
         self._rows = rows.rows
         self._shapes = by_table
-        self._due = due  # what each row is now
-        self.done: dict[int, Image | None] = {}  # by row, what it is now
-        self.by_triggers = Counter[Relation]()  # rows inserted
+        self._due = due  # the rows to restore, each with its present image
+        self.done: dict[int, Image | None] = {}  # the restored rows, each with its new image
+        self.by_triggers = Counter[Relation]()  # how many rows triggers have inserted, by table
 
     def present(self, table: int, images: list[Image], more: tuple[str, ...] = ()) -> list[list[Image]]:
-        """For each image, the rows that have its key, or else all its values, newest first. They stay locked."""
+        """For each image, lock and return the rows that have its key, or else all its values, newest first."""
         shape, layout = self._shapes[table], self._layouts[table]
         by = layout.key or tuple(shape.settable(layout))
         condition = shape.matching(by) if layout.key else shape.same_text(by)
@@ -46,15 +46,16 @@ class Restoring:
             (result,) = self._run([shape.select(layout.columns + more, condition, distinct, lock)])
             for number, image in shapes.selected(self._session, result):
                 found[distinct[number]].append(image)
-        for twins in found.values() if VERSION in layout.columns else ():
-            twins.sort(key=lambda image: -int(image[len(layout.columns) - 1] or 0))
+        if VERSION in layout.columns:  # it is the last column
+            for twins in found.values():
+                twins.sort(key=lambda image: -int(image[len(layout.columns) - 1] or 0))
         return [found[values] for values in wanted]
 
     def _run(self, steps: list[Step]) -> list[PGresult]:
         return self._session.connection.run(steps)
 
     def attempt(self, numbers: list[int]) -> str:
-        """All of these rows or none. Gives why not."""
+        """Restore all of these rows, or none. Return why that failed, or an empty string."""
         self._run([_SAVEPOINT])
         try:
             steps = [("SET CONSTRAINTS ALL DEFERRED", ()), counts.BEFORE, *self._statements(numbers), *counts.AFTER]
@@ -93,13 +94,16 @@ class Restoring:
             yield from _update(self._shapes[table], self._layouts[table], [rows[n] for n in group])
 
     def _require_no_others(self, effect: counts.Effect, numbers: list[int]) -> Counter[Relation]:
-        """A delete could cascade to rows that were added since. Gives what triggers have inserted."""
+        """Fail if the undo changed other rows, as a delete that cascades to newer rows would.
+
+        Return how many rows triggers have inserted.
+        """
         expected: dict[Relation, Counter[str]] = defaultdict(Counter)
         for number in numbers:
             row = self._rows[number]
             table = counts.whole(self._session, self._shapes[row.table].table.relation)
-            is_idle = kind_of(row) == "updated" and not self.differences(number, row.after)  # for which nothing is sent
-            expected[table][_OPPOSITE[kind_of(row)]] += row.follows or not is_idle
+            is_idle = kind_of(row) == "updated" and not self.differences(number, row.after)  # no statement is sent
+            expected[table][_OPPOSITE[kind_of(row)]] += row.follows or (0 if is_idle else 1)
         inserted = Counter[Relation]()
         totals = counts.by_whole_table(self._session, effect)
         if any(totals[table]["deleted"] < wanted["deleted"] for table, wanted in expected.items()):
@@ -109,16 +113,15 @@ class Restoring:
             if beyond["updated"] or beyond["deleted"]:
                 raise Failure(f"that would also change other rows of {table}")
             inserted[table] = beyond["inserted"]
-        for table in effect.uncounted:
-            raise Failure(f"a trigger would also empty or alter {table}")
+        if effect.uncounted:
+            raise Failure(f"a trigger would also empty or alter {effect.uncounted[0]}")
         return inserted
 
     def _read_back(self, numbers: list[int]) -> dict[int, Image | None]:
         done: dict[int, Image | None] = dict.fromkeys(numbers)
         for table, group in self._by_table(numbers, "updated", "deleted").items():
-            for number, found in zip(
-                group, self.present(table, [self._rows[n].before or () for n in group]), strict=True
-            ):
+            present = self.present(table, [self._rows[number].before or () for number in group])
+            for number, found in zip(group, present, strict=True):
                 if not found:
                     raise Failure("a trigger or a foreign key has kept it from coming back as it was")
                 done[number] = found[0]
@@ -135,7 +138,10 @@ class Restoring:
     def _without_triggers(
         self, numbers: list[int], read_back: Callable[[], dict[int, Image | None]]
     ) -> dict[int, Image | None]:
-        """Sets back what a trigger overwrote, such as `updated_at`. Not a foreign key: it would go unchecked."""
+        """Set back what a trigger overwrote, such as `updated_at`, with triggers off.
+
+        The columns of foreign keys are left alone, since their constraints would go unchecked.
+        """
         if not self._session.login.may_silence_triggers:
             return {}
         now = read_back()
@@ -179,7 +185,7 @@ def _deletes(shape: Shape, layout: Layout, images: list[Image]) -> list[_Part]:
         return [(lambda given: f"{delete} USING {given} WHERE {condition}", wanted)]
 
     def only_so_many(given: str) -> str:
-        """Of several equal rows, as many as were inserted. That number follows each one's values."""
+        """Return SQL that deletes only as many equal rows as were inserted. That number ends each given row."""
         twins = "SELECT t.tableoid, t.ctid, row_number() OVER (PARTITION BY j.n) <= (j.r->>-1)::int AS goes"
         twins += f" FROM {given} JOIN {shape.source} t ON {condition}"
         return f"{delete} WHERE (tableoid, ctid) IN (SELECT p.tableoid, p.ctid FROM ({twins}) p WHERE goes)"

@@ -17,7 +17,8 @@ from stockade_policy.tables import Relation
 
 _BEFORE = 2
 _EVENTS = {"INSERT": 4, "DELETE": 8, "UPDATE": 16}  # bits of pg_trigger.tgtype
-# $1 is the table, and $2 what the login uses for it. A type goes without its length, to which a cast would cut.
+# $1 is the table, and $2 is the table or stand-in that the login uses. Types are named without their length, since a
+# cast to that length would cut a value.
 _SHAPE = """
 SELECT ARRAY(SELECT json_build_object('name', a.attname, 'type', format_type(a.atttypid, -1),
             'oid', (SELECT coalesce(nullif(typbasetype, 0), oid)::int8 FROM pg_type WHERE oid = a.atttypid),
@@ -57,7 +58,7 @@ FROM pg_class c WHERE c.oid = $1::oid
 class Trigger(NamedTuple):
     events: frozenset[str]
     is_before: bool
-    may_refuse: bool  # or change other rows, going by its source
+    may_refuse: bool  # whether it may refuse a row or change other rows, going by its source code
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +71,11 @@ class Shape:
     generated: frozenset[str]
     rights: frozenset[str]
     always_numbered: frozenset[str]  # GENERATED ALWAYS AS IDENTITY
-    linked: frozenset[str]  # by a foreign key, at either end
-    equals: dict[str, str]  # the operator, which may be an extension's that is not on the search path
-    fillers: dict[str, str | None]  # what the rows that were there got when a column was added
+    linked: frozenset[str]  # the columns at either end of a foreign key
+    equals: dict[str, str]  # each column's equality operator, which may be an extension's and off the search path
+    fillers: dict[str, str | None]  # the value that existing rows got when each column was added
     triggers: list[Trigger]
-    may_refuse: bool  # an old row, by a policy, a constraint that is not valid, or a column's grants
+    may_refuse: bool  # whether a policy, an unvalidated constraint or a column's grants may refuse an old row
     referring_tables: frozenset[int]
     has_rules: bool
     pages: int
@@ -90,22 +91,22 @@ class Shape:
         return [column for column in layout.columns if column != VERSION and column not in self.generated]
 
     def value(self, column: str, place: int) -> str:
-        """Of a row `j` from `GIVEN`."""
+        """Return SQL for the value at `place` in the row `j` of `given_rows`, cast to the column's type."""
         return f"(j.r->>{place})::{self.types[column]}"
 
     def matching(self, columns: Sequence[str], typed_as: Sequence[str] = ()) -> str:
-        """The condition that `t` has the first values of `j`."""
+        """Return the SQL condition that these columns of `t` equal the first values of `j`."""
         types = typed_as or [self.types[column] for column in columns]
         pairs = enumerate(zip(columns, types, strict=True))
         return " AND ".join(f"t.{quoted(c)} {self.equals[c]} (j.r->>{place})::{kind}" for place, (c, kind) in pairs)
 
     def same_text(self, columns: Sequence[str]) -> str:
-        """As `matching`, for a table with no key. Its columns can be NULL, and their types may have no equality."""
+        """Like `matching`, but compares as text. Without a key, columns can be NULL, or of types with no equality."""
         values = ", ".join(self.value(column, place) for place, column in enumerate(columns))
         return f"ROW({listed(columns)})::text = ROW({values})::text"
 
     def select(self, columns: Sequence[str], condition: str, given: Sequence[Image], ending: str = "") -> Step:
-        """Each row that meets the condition for one of `given`, after that one's index."""
+        """Return a SELECT of each row that meets the condition for one of `given`, preceded by that image's index."""
         selected = f"SELECT j.n - 1, {listed(columns)} FROM {given_rows(1)} JOIN {self.source} t"
         return f"{selected} ON {condition} {ending}", texts(as_parameter(given))
 
@@ -129,7 +130,7 @@ def images(session: Session, result: PGresult, columns: Sequence[int]) -> list[I
 
 
 def selected(session: Session, result: PGresult) -> list[tuple[int, Image]]:
-    """Of `Shape.select`."""
+    """Return the result of `Shape.select`: each row with the index of the image that it matched."""
     return [(int(row[0] or 0), row[1:]) for row in images(session, result, range(result.nfields))]
 
 
@@ -155,13 +156,13 @@ def _remembered(session: Session, relation: Relation, catalogue_reading: int) ->
     if not (is_whole and key) and VERSION in readable and relation.kind in ("r", "p"):
         columns += (VERSION,)
     return Shape(
-        table,
-        Layout(table.schema, table.name, columns, key),
-        qualified(*place),
-        {column["name"]: column["type"] for column in row["columns"]},
-        {column["name"]: column["oid"] for column in row["columns"]},
-        generated,
-        frozenset(row["rights"]),
+        table=table,
+        layout=Layout(table.schema, table.name, columns, key),
+        source=qualified(*place),
+        types={column["name"]: column["type"] for column in row["columns"]},
+        type_oids={column["name"]: column["oid"] for column in row["columns"]},
+        generated=generated,
+        rights=frozenset(row["rights"]),
         always_numbered=frozenset(c["name"] for c in row["columns"] if c["is_always_numbered"]) - table.lacks,
         linked=frozenset(column["name"] for column in row["columns"] if column["is_linked"]),
         equals={column["name"]: column["equals"] for column in row["columns"]},

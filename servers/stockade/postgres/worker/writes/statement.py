@@ -28,17 +28,17 @@ class Sent(NamedTuple):
     sql: str
     prefix: str  # what is before the statement itself
     values: int = 0  # how many columns we have added to RETURNING for the row's values
-    old_keys: int = 0  # and after those for its old key. The cap's column comes last.
+    old_keys: int = 0  # how many columns follow those, for the row's old key; the size cap's column comes last
 
     def value_columns(self, result: PGresult) -> range:
-        """By their places, since the statement's own columns can have any label."""
+        """Return the columns that hold the row's values, by position: the statement's own can have any label."""
         return range(result.nfields - 1 - self.old_keys - self.values, result.nfields - 1 - self.old_keys)
 
     def old_key_columns(self, result: PGresult) -> range:
         return range(result.nfields - 1 - self.old_keys, result.nfields - 1)
 
     def our_columns(self, result: PGresult) -> list[int]:
-        """With those that a star has taken from our join."""
+        """Return all the columns that Stockade added, including those that a star has taken from its join."""
         first = self.value_columns(result).start
         joined = [f"{_KEY}{n}".encode() for n in range(self.old_keys)]
         return [n for n in range(result.nfields) if n >= first or result.fname(n) in joined]
@@ -68,15 +68,22 @@ class Write(Judged):
         self._refuse_hidden_cascades()
 
     def _refuse_hidden_checks(self, table: Relation, columns: frozenset[str]) -> None:
-        """Whether such an update fails would tell the hidden value, a guess at a time."""
+        """Refuse to set a column that is checked against a hidden one.
+
+        Success or failure would leak the hidden value.
+        """
         catalog = self._session.login.catalog
         checked = catalog.side_channels.checked_with_hidden.get(table.oid, ()) if catalog else ()
-        for column in sorted(columns.intersection(checked)):
+        if refused := columns.intersection(checked):
+            column = min(refused)
             reason = f"a CHECK constraint, an index or the row filter compares {table}.{column} with a hidden column"
             raise refusal(self._session, "hide_columns", reason, "The user can make this change.")
 
     def _refuse_hidden_cascades(self) -> None:
-        """Whichever rows it would reach. To judge this by the counts would tell whether a hidden row is there."""
+        """Refuse a write that could cascade into hidden data, whichever rows it would reach.
+
+        Judging by the rows that it really reaches would reveal whether a hidden row exists.
+        """
         session = self._session
         catalog = session.login.catalog
         if not catalog or not session.has_rules or self.kind == "inserted":
@@ -97,7 +104,7 @@ class Write(Judged):
             return Sent(self._wrapped(self.text, 0), _WRAPPED) if self.returns else Sent(self.text, "")
         source = next(source for source in self.statement.sources if source.is_target)
         added = [f"{quoted(source.alias)}.{quoted(name)}" for name in layout.columns]
-        if VERSION in layout.columns and self.target.relation.kind == "p":  # which cannot return it
+        if VERSION in layout.columns and self.target.relation.kind == "p":  # a partitioned table cannot return `xmin`
             added[-1] = "pg_catalog.txid_current() % 4294967296"
         may_move = self.assigned.union(self.shape.generated).intersection(layout.key)
         old_key = layout.key if self.statement.kind == "UpdateStmt" and may_move else ()
@@ -125,7 +132,9 @@ class Write(Judged):
         return f'{_WRAPPED}{text}\n) {CAP_BEFORE}TABLE "stockade rows"{cap}'
 
     def _joining_old_key(self, source: syntax.Source) -> list[Edit]:
-        """RETURNING gives only the new key. A join of the table with itself carries the old one along."""
+        """Return the edits that join the table with itself to carry the old key along, since RETURNING has only the
+        new.
+        """
         key = list(enumerate(self.shape.layout.key))
         old = ", ".join(f'{quoted(name)} AS "{_KEY}{n}"' for n, name in key)
         alias = quoted(source.alias)
@@ -156,7 +165,7 @@ class Write(Judged):
         return super().explain(error, prefix)
 
     def _may_quote_hidden(self, error: SqlError) -> bool:
-        """A constraint's error quotes rows and keys: the target's, or those of a table that a cascade reached."""
+        """Return whether the error's detail may quote hidden data, of the target or a table that a cascade reached."""
         if not self._session.has_rules or error.position:  # with a position, it is about the statement's text
             return False
         elsewhere = error.table not in (("", ""), (self.target.schema, self.target.name))

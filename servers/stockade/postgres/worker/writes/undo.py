@@ -48,7 +48,10 @@ class _OneWrite:
         return self._record() if self._restoring.done else None
 
     def obstacles(self, assigned: frozenset[str]) -> Iterator[str]:
-        """As `take_back`, but all at once or not at all. In an update, a trigger may keep its own books."""
+        """Yield why `take_back` would fail, trying all rows at once.
+
+        After an update, a trigger may overwrite columns that the statement did not set, such as `updated_at`.
+        """
         self._compare()
         for number in self.left:
             yield f"the writer cannot find {self.naming(number)} again"
@@ -88,7 +91,7 @@ class _OneWrite:
         return tuple(column for column in shape.settable(shape.layout) if column not in self._layouts[table].columns)
 
     def _has_newer_value(self, table: int, image: Image) -> bool:
-        """`image` ends in the newer columns."""
+        """Return whether a column that was added since has been given a value. `image` ends in those columns."""
         values = image[len(self._layouts[table].columns) :]
         fillers = self._shapes[table].fillers
         return any(value != fillers[column] for column, value in zip(self._newer_columns(table), values, strict=True))
@@ -111,7 +114,7 @@ class _OneWrite:
                 self.left[number] = taken if found else "it was deleted since, or has another key"
 
     def _compare_by_value(self, table: int, numbers: list[int]) -> None:
-        """Without a key, rows with the same values can only be counted."""
+        """Find the rows to restore in a table with no key, where rows with the same values can only be counted."""
         twins = defaultdict(list)
         restored = self._past.restored(self._write.number)
         for number in numbers:
@@ -129,7 +132,7 @@ class _OneWrite:
             self.left |= dict.fromkeys(group[len(unchanged) :], "it was changed or deleted since")
 
     def _leader(self, number: int) -> int:
-        """The row with which this one goes back."""
+        """Return the row whose restoring also restores this one, by a cascade. That may be the row itself."""
         while self._rows[number].follows:
             number = self._rows[number].cause
         return number
@@ -141,12 +144,14 @@ class _OneWrite:
         return self._restoring.attempt(sorted(n for leader in leaders for n in self._groups[leader] if n in self._due))
 
     def _in_halves(self, leaders: list[int], problems: dict[int, str]) -> None:
-        """All at once. If that fails, each half in turn."""
+        """Restore the rows all at once or, if that fails, each half in turn. Add the failures to `problems`."""
         for number in leaders:
             if self._leaders[self._rows[number].cause] in problems and self._rows[number].cause >= 0:
                 problems[number] = _ORPHAN
         leaders = [number for number in leaders if number not in problems]
-        problem = leaders and self._attempt(leaders)
+        if not leaders:
+            return
+        problem = self._attempt(leaders)
         if problem and len(leaders) == 1:
             problems[leaders[0]] = problem
         elif problem:
@@ -163,13 +168,16 @@ class _OneWrite:
                 self.left[number] = _ORPHAN
                 del self._due[number]
         waiting = self._due_leaders()
-        while True:  # for as long as one row makes way for another
+        while True:  # retry for as long as restoring one row makes way for another
             problems: dict[int, str] = {}
             self._in_halves(waiting, problems)
             if len(problems) in (0, len(waiting)):
                 break
-            waiting = [number for number in reversed(waiting) if number in problems]  # as a shifted position needs
-        self.left |= {number: problems[leader] for number in self._due if (leader := self._leaders[number]) in problems}
+            # Try the other order, which rows need whose unique positions were all shifted.
+            waiting = [number for number in reversed(waiting) if number in problems]
+        for number in self._due:
+            if self._leaders[number] in problems:
+                self.left[number] = problems[self._leaders[number]]
 
     def naming(self, number: int) -> str:
         row = self._rows[number]
@@ -195,14 +203,16 @@ class _OneWrite:
             yield f"{count} inserted by a trigger in {table}, during the undo"
 
     def _record(self) -> Record:
-        """Its rows keep their places, by which a row knows its cause."""
+        """Return the undo's own record. Its rows keep their indexes, since `cause` refers to them."""
         done = self._restoring.done
         rows = [Row(row.table, None, None, row.cause, row.follows) for row in self._rows]
         totals: dict[Relation, Counter[str]] = defaultdict(Counter)
         irreversible = ""
         for number, now in done.items():
             row, aim = rows[number], self._rows[number].before
-            row.before, row.after, row.aimed = self._due[number], now, aim if aim != now else None
+            row.before = self._due[number]
+            row.after = now
+            row.aimed = aim if aim != now else None
             shape = self._shapes[row.table]
             totals[shape.table.relation][kind_of(row)] += 1
             if now is None and not shape.is_whole:
@@ -215,7 +225,7 @@ class _OneWrite:
 
 
 def rehearse(session: Session, rows: Rows, assigned: frozenset[str]) -> list[str]:
-    """In a write's own transaction, and with no effect. Gives the first thing that would stand in the way."""
+    """Try the undo inside the write's own transaction, and roll it back. Return the first obstacle, if there is one."""
     session.connection.run([("SAVEPOINT rehearsal", ())])
     found = list(islice(_OneWrite(session, Kept(0, rows), Past([]), Outcome()).obstacles(assigned), 1))
     session.connection.run([("ROLLBACK TO rehearsal", ())])
@@ -228,7 +238,7 @@ def _take_back_all(session: Session, undo: Undo) -> Outcome:
     made = []
     with session.writing([]):
         here = [kept for kept in (*undo.writes, *undo.later_undos) if kept.rows.database == session.login.database]
-        # A kill can come between the record and the commit.
+        # Stockade may have been killed between storing a record and the commit.
         aborted = {kept.number for kept in here if was_aborted(session, kept.rows.transaction)}
         outcome.never_committed = sorted(aborted)
         for kept in undo.later_undos:

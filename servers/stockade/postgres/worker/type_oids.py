@@ -1,0 +1,25 @@
+"""The oids of PostgreSQL's built-in types, which are the same on every server."""
+
+BOOL = 16
+BYTEA = 17
+NAME = 19
+INT8 = 20
+INT2 = 21
+INT4 = 23
+TEXT = 25
+OID = 26
+JSON = 114
+JSON_ARRAY = 199
+FLOAT4 = 700
+FLOAT8 = 701
+MONEY = 790
+BPCHAR = 1042
+VARCHAR = 1043
+DATE = 1082
+TIME = 1083
+TIMESTAMP = 1114
+TIMESTAMPTZ = 1184
+INTERVAL = 1186
+NUMERIC = 1700
+UUID = 2950
+JSONB = 3802
