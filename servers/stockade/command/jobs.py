@@ -14,17 +14,17 @@ from stockade.history.recovery import despite_cancellation
 from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.process import Control, Stream
 from stockade.monitor.service import Call
-from stockade.programs.company import Companies
 from stockade.programs.launch import Invocation, Launch, Outcome
+from stockade.programs.layer_groups import LayerGroups
+from stockade.programs.prestarted import SpareSandbox
 from stockade.programs.report import with_landings
 from stockade.programs.sandbox import ProgramSandbox
-from stockade.programs.standby import Spare
 from stockade_policy.decision import deny
 from stockade_policy.model import KB
 from stockade_sandbox.diagnose import SandboxError
 
 UNREAD_BYTES = 256 * KB  # of each end of each stream
-MAX_ENDED = 16  # how many ended jobs can still be asked for their output
+MAX_ENDED_JOBS = 16  # how many ended jobs can still be asked for their output
 
 Cleanup = Callable[[], Awaitable[None]]
 
@@ -54,9 +54,9 @@ class Job:
     def take_landings(self) -> str:
         """Return the notices of the landings since the last call. Their changed paths are kept for the audit log."""
         landings = self.launch.landings if self.launch else []
-        said = with_landings(Reply(), landings).notice
+        notice = with_landings(Reply(), landings).notice
         landings[:] = [Reply(changed=landing.changed) for landing in landings if landing.changed]
-        return said
+        return notice
 
     def _take_trouble(self) -> list[str]:
         trouble = self.control.started.result().network.trouble if self.control.started.done() else {}
@@ -66,10 +66,10 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, elsewhere: str) -> None:
-        """`elsewhere` is a sentence saying that jobs stay on one replica. It is empty if there are no replicas."""
-        self._elsewhere = elsewhere
-        self._companies = Companies()
+    def __init__(self, replica_note: str) -> None:
+        """`replica_note` is a sentence saying that jobs stay on one replica. It is empty if there are no replicas."""
+        self._replica_note = replica_note
+        self._layer_groups = LayerGroups()
         self._ports = Ports()
         self._jobs: dict[str, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -83,7 +83,7 @@ class Jobs:
     def get(self, name: str) -> Job:
         if name not in self._jobs:
             known = ", ".join(self._jobs) or "none"
-            raise Failure(f"There is no job '{name}'. These are known: {known}.{self._elsewhere}")
+            raise Failure(f"There is no job '{name}'. These are known: {known}.{self._replica_note}")
         return self._jobs[name]
 
     async def run(
@@ -93,13 +93,13 @@ class Jobs:
         control: Control,
         consent: Consent,
         job: Job | None = None,
-        spare: Spare | None = None,
+        spare: SpareSandbox | None = None,
     ) -> Outcome:
         """Run a program, in the foreground or as `job`. It can reach the jobs' ports, and may share their layer."""
         own = sandbox.program.ports if sandbox.reachable else ()
         sandbox.shared_ports = tuple(self._ports.open.difference(own))
         control.shared_ports = self._ports.connect
-        launch = Launch(sandbox, invocation, control, self._companies, spare)
+        launch = Launch(sandbox, invocation, control, self._layer_groups, spare)
         if job:
             job.launch = launch
         try:
@@ -127,17 +127,19 @@ class Jobs:
             opening.cancel()
 
     def _add(self, job: Job) -> None:
-        most = job.sandbox.launcher.policy.document.limits.jobs
-        if len(self.running) >= most:
+        max_jobs = job.sandbox.launcher.policy.document.limits.jobs
+        if len(self.running) >= max_jobs:
             names = ", ".join(other.name for other in self.running)
-            raise Denied(deny("limits.jobs", f"{most} jobs are running already", f"Use stop_job on one of: {names}."))
+            raise Denied(
+                deny("limits.jobs", f"{max_jobs} jobs are running already", f"Use stop_job on one of: {names}.")
+            )
         if not self._allowed(job):
             raise Denied(deny("policy", "the policy changed while this call waited", "Call again."))
         ended = [name for name, other in self._jobs.items() if other.ending.done()]
-        for name in ended[:-MAX_ENDED]:
+        for name in ended[:-MAX_ENDED_JOBS]:
             del self._jobs[name]
         job.name = f"job-{next(self._numbers)}"
-        if self._elsewhere:  # so that no other replica has a job of that name
+        if self._replica_note:  # so that no other replica has a job of that name
             job.name += f"-{os.urandom(3).hex()}"
         self._jobs[job.name] = job
 

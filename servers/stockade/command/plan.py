@@ -21,10 +21,10 @@ from stockade.monitor.state.shared import stays_here
 from stockade.programs import specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation
+from stockade.programs.prestarted import SpareSandbox
 from stockade.programs.report import with_output
 from stockade.programs.sandbox import ProgramSandbox
 from stockade.programs.specs import Toolchain
-from stockade.programs.standby import Spare
 from stockade.programs.unreached import with_trouble
 from stockade_policy import commands
 from stockade_policy.ceiling.listed import as_listed
@@ -37,7 +37,7 @@ from stockade_policy.programs import argument_path, files_for, gives_no_less, gr
 WORKER = "stockade.command.worker.main"
 EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS  # added to a deadline, for the survey, the landing and a question
 STOPPING_SECONDS = 10.0
-MAX_BYTES = 120_000
+MAX_COMMAND_BYTES = 120_000
 
 
 class Command(Service):
@@ -52,7 +52,7 @@ class Command(Service):
         self.terminal: Control | None = None  # set when a person runs a single command at their terminal
         self._jobs = Jobs(stays_here(policy, "Jobs"))
         self._superseded = False
-        self._spare = None if policy.user else Spare()  # over HTTP, many users would each hold one
+        self._spare = None if policy.user else SpareSandbox()  # over HTTP, many users would each hold one
         self._toolchains: dict[str, Toolchain] = {}
         for key, program in self.programs.items():
             named = (*program.read, *program.stores, *program.path, key.split()[0])
@@ -98,17 +98,19 @@ class Command(Service):
         decision = commands.decide_command(self.programs, arguments.command, decide_path)
         listed = self.policy.ceiling.programs if self.policy.ceiling else None
         if listed and not decision.denied and (argv := as_listed(listed, arguments.command)):
-            above = commands.decide_command(listed, argv, decide_path)
-            if above.denied:
-                decision = replace(above, rule=f"ceiling.{above.rule}")
+            by_ceiling = commands.decide_command(listed, argv, decide_path)
+            if by_ceiling.denied:
+                decision = replace(by_ceiling, rule=f"ceiling.{by_ceiling.rule}")
         return decision, paths
 
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         if not isinstance(arguments, Run):
-            return Plan(allow("command"), Deadline(self._patience(arguments) + EXTRA_SECONDS, "limits.timeouts.long"))
+            return Plan(
+                allow("command"), Deadline(self._wait_seconds(arguments) + EXTRA_SECONDS, "limits.timeouts.long")
+            )
         if any("\0" in word for word in (*arguments.command, arguments.directory or "")):
             raise Failure("An argument cannot hold a NUL character.")
-        if sum(len(word.encode()) for word in arguments.command) > MAX_BYTES:
+        if sum(len(word.encode()) for word in arguments.command) > MAX_COMMAND_BYTES:
             raise Failure("The command is over 120 kB. Pass long text as stdin, or in a file.")
         decision, _ = self._decide(arguments)
         decision = require(decision)
@@ -136,7 +138,7 @@ class Command(Service):
         advice = "" if arguments.background or program.timeout else "; a job in the background gets longer"
         return most, f"command.programs.{key}.timeout{advice}"
 
-    def _patience(self, arguments: Arguments) -> float:
+    def _wait_seconds(self, arguments: Arguments) -> float:
         if isinstance(arguments, JobOutput):
             return min(arguments.wait, self.policy.document.limits.timeouts.long)
         return STOPPING_SECONDS
@@ -206,7 +208,7 @@ class Command(Service):
         stopping = not isinstance(arguments, JobOutput)
         if stopping:
             job.control.stop("stop_job was called")
-        await asyncio.wait([job.ending], timeout=self._patience(arguments))
+        await asyncio.wait([job.ending], timeout=self._wait_seconds(arguments))
         running = not job.ending.done()
         lost = job.stdout.lost + job.stderr.lost
         stdout, stderr, trouble = await job.take_output()

@@ -48,14 +48,14 @@ class Ports:
                 task = asyncio.create_task(self._share(other, port))  # not awaited: the other job may be stalled
                 self._sharing.add(task)
                 task.add_done_callback(self._sharing.discard)
-        said = []
+        sentences = []
         for port in own:
             async with self._opening:
                 problem = await self._listen_on_host(port) if on_host else "they are not at this machine"
             who = f"Other commands, but not the user ({problem})," if problem else "Other commands and the user"
-            said.append(f"{who} can reach it at localhost:{port}.")
+            sentences.append(f"{who} can reach it at localhost:{port}.")
         self._close_unused()  # the job may have ended meanwhile
-        return said
+        return sentences
 
     async def _share(self, sandbox: Sandbox, port: int) -> None:
         if not sandbox.relay:

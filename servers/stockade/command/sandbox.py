@@ -30,7 +30,7 @@ class CommandSandbox(ProgramSandbox):
         if not tops or not self.launcher.git:
             return spec
         view = self.launcher.view
-        question = FilteredGit(
+        request = FilteredGit(
             tops,
             [path for path, is_dir in spec.masks.items() if path.endswith("/.git") and not is_dir],
             found.facts,
@@ -40,17 +40,17 @@ class CommandSandbox(ProgramSandbox):
             join(self.launcher.history.scratch, GIT_CACHE),
         )
         try:
-            stand_ins = await self.guard.pool.step(FILTER_GIT, question)
+            stand_ins = await self.guard.pool.step(FILTER_GIT, request)
         except Failure as error:
             raise Failure(f"{error} Or the user can set {self.rule}.git: hidden.") from None
         masks = {path: is_dir for path, is_dir in spec.masks.items() if path not in stand_ins}
         return dataclasses.replace(spec, masks=masks, stand_ins={**spec.stand_ins, **stand_ins})
 
     async def _with_own_indexes(self, spec: SandboxSpec, found: Found, layer: PrivateLayer) -> SandboxSpec:
-        question = Indexes(list(found.facts.work_trees), list(found.hidden), layer.folder)
-        indexes = await self.guard.pool.step(COPY_INDEXES, question)
+        request = Indexes(list(found.facts.work_trees), list(found.hidden), layer.folder)
+        indexes = await self.guard.pool.step(COPY_INDEXES, request)
         shown = (*self.files.roots, *self.launcher.view.external_git_dirs)
-        stand_ins = {path: question.copy(number) for number, path in enumerate(indexes) if within_any(path, shown)}
+        stand_ins = {path: request.copy(number) for number, path in enumerate(indexes) if within_any(path, shown)}
         return dataclasses.replace(spec, stand_ins=stand_ins)
 
 

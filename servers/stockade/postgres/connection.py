@@ -97,9 +97,9 @@ class Connection:
         return self._pq.encrypt_password(password.encode(), b"", b"scram-sha-256").decode()  # SCRAM uses no name
 
     def _lost(self) -> Lost:
-        said = " ".join(self._pq.error_message.decode(errors="replace").split())
+        message = " ".join(self._pq.error_message.decode(errors="replace").split())
         self.close()
-        return Lost(said[:MAX_MESSAGE] or "the connection was closed")
+        return Lost(message[:MAX_MESSAGE] or "the connection was closed")
 
     def run(self, steps: Sequence[Step], then: Sequence[Step] = ()) -> list[PGresult]:
         """Run `steps` in one round trip. `then` runs even after an error, and is not waited for."""

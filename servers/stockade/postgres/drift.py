@@ -42,13 +42,13 @@ def _unwritable(catalog: PgCatalog, rights: Rights, database: Database, left_out
             yield str(relation)
 
 
-def differences(ask: Ask, database: Database, logins: list[str]) -> Iterator[str]:
+def differences(fetch: Ask, database: Database, logins: list[str]) -> Iterator[str]:
     """Yield a sentence for each difference. The first of `logins` is the reader."""
     reader = logins[0]
-    marks = {login: mark.of_role(ask, login) for login in logins}
+    marks = {login: mark.of_role(fetch, login) for login in logins}
     made = marks[reader]
     try:
-        catalog = PgCatalog(ask, database, made.matched if made else {})
+        catalog = PgCatalog(fetch, database, made.matched if made else {})
     except BadValue as bad:
         yield f"In the policy, {bad.problem}. {bad.mend}"
         return
@@ -60,7 +60,7 @@ def differences(ask: Ask, database: Database, logins: list[str]) -> Iterator[str
             continue
         if made.has_views_for_hidden_columns:
             yield f"{login} was made by an earlier version, whose views stand in the way of migrations."
-        if power := pg_catalog.power(ask, login):
+        if power := pg_catalog.power(fetch, login):
             yield f"{login} {power}."
         rights = catalog.rights(login)
         for what in catalog.excess(rights, "" if login == reader else reader).values():
@@ -71,7 +71,7 @@ def differences(ask: Ask, database: Database, logins: list[str]) -> Iterator[str
             )
             continue
         yield from (f"{login} cannot read {what}." for what in unreadable(catalog, rights, made.left_out))
-        if database.monitor and not pg_catalog.may_monitor(ask, login):
+        if database.monitor and not pg_catalog.may_monitor(fetch, login):
             yield f"{login} lacks what `monitor` needs."
-        elif not database.monitor and ask(_MONITORING, mark.shortened(f"{login}_monitor"), login):
+        elif not database.monitor and fetch(_MONITORING, mark.shortened(f"{login}_monitor"), login):
             yield f"{login} can monitor, which the policy does not grant."

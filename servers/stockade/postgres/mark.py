@@ -35,12 +35,12 @@ class Mark(Struct, frozen=True):
         return f"{_WORDS} {msgspec.json.encode(self).decode()}"
 
 
-def exists(ask: Ask, role: str) -> bool:
-    return bool(ask(_ROLE, role))
+def exists(fetch: Ask, role: str) -> bool:
+    return bool(fetch(_ROLE, role))
 
 
-def of_role(ask: Ask, role: str) -> Mark | None:
-    comment = "".join(row["comment"] for row in ask(_ROLE, role))
+def of_role(fetch: Ask, role: str) -> Mark | None:
+    comment = "".join(row["comment"] for row in fetch(_ROLE, role))
     if comment == _WORDS:
         return Mark(format=1)
     if not comment.startswith(_WORDS):

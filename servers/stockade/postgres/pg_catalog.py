@@ -50,18 +50,18 @@ WHERE {USER_RELATION} AND has_table_privilege(c.oid, 'INSERT, UPDATE, DELETE, TR
 """
 
 
-def power(ask: Ask, login: str) -> str:
+def power(fetch: Ask, login: str) -> str:
     """Return what makes the login too strong to be confined by grants, or an empty string."""
-    return ", and ".join(row["power"] for row in ask(_POWERS, login) if row["power"])
+    return ", and ".join(row["power"] for row in fetch(_POWERS, login) if row["power"])
 
 
-def may_monitor(ask: Ask, login: str) -> bool:
+def may_monitor(fetch: Ask, login: str) -> bool:
     """Return whether the login can become a role that sees other sessions' queries."""
-    return bool(ask("SELECT WHERE pg_has_role($1::name, 'pg_read_all_stats', 'MEMBER')", login))
+    return bool(fetch("SELECT WHERE pg_has_role($1::name, 'pg_read_all_stats', 'MEMBER')", login))
 
 
-def can_write(ask: Ask) -> bool:
-    return bool(ask(_WRITES))
+def can_write(fetch: Ask) -> bool:
+    return bool(fetch(_WRITES))
 
 
 class Right(Struct, frozen=True):
@@ -72,14 +72,14 @@ class Right(Struct, frozen=True):
 
 class PgCatalog:
     def __init__(
-        self, ask: Ask, database: Database, matched_before: Matched | None = None, objects: Objects | None = None
+        self, fetch: Ask, database: Database, matched_before: Matched | None = None, objects: Objects | None = None
     ) -> None:
-        self._ask = ask
+        self._fetch = fetch
         self._database = database
-        self._objects = objects or Objects(ask)
+        self._objects = objects or Objects(fetch)
         self.relations = {relation.oid: relation for relation in self._objects.user_relations()}
-        self.extensions = {row["oid"] for row in ask(_OF_EXTENSIONS)}
-        self.views = role_views.RoleViews(ask, self._objects, self.relations)
+        self.extensions = {row["oid"] for row in fetch(_OF_EXTENSIONS)}
+        self.views = role_views.RoleViews(fetch, self._objects, self.relations)
         self.stand_ins = self.views.stand_ins
         self._own = [relation for oid, relation in self.relations.items() if oid not in self.views.schemas]
         # `hiding` ignores the policy's `tables` list, since a listed view may well read a table that is not listed.
@@ -89,23 +89,23 @@ class PgCatalog:
         self.sources: dict[int, list[int]] = {}  # for each view, the relations that it reads
         self.lines: dict[int, str] = {}  # for a withheld view or foreign table, the line of policy that would offer it
         if table_rules.has_rules(database):
-            self._hide_what_follows()
+            self._hide_indirect_paths()
         self.access = {oid: self._listed(oid, access) for oid, access in self.hiding.items()}
         self.access |= dict.fromkeys(self.views.orphans, TableAccess("enforce"))
 
     def _walk(self) -> Walk:
         return Walk(self._objects, self._database, self.stand_ins)
 
-    def _hide_what_follows(self) -> None:
+    def _hide_indirect_paths(self) -> None:
         """Also hide whatever would reveal hidden data: derived columns, related tables, and views."""
         views = [relation.oid for relation in self._own if relation.kind in ("v", "m")]
         self._objects.load_views(views)
         self.sources = {oid: [table.oid for table in self._objects.view(oid).reads] for oid in views}
         with_relatives = self.hiding | tables.withheld_relatives(self._own, self.hiding)
-        self.derived = derived.find(self._ask, self._objects, self._database, with_relatives, self._walk)
+        self.derived = derived.find(self._fetch, self._objects, self._database, with_relatives, self._walk)
         for oid, columns in self.derived.columns.items():
             self.hiding[oid] = replace(self.hiding[oid], hidden=self.hiding[oid].hidden.union(columns))
-        self.side_channels = side_channels.find(self._ask, self._objects, self._own, self.hiding)
+        self.side_channels = side_channels.find(self._fetch, self._objects, self._own, self.hiding)
         self.hiding |= dict.fromkeys(
             self.side_channels.split_by_hidden, TableAccess("hide_columns of its partition key")
         )
@@ -134,7 +134,7 @@ class PgCatalog:
 
     def rights(self, login: str) -> Rights:
         found: Rights = {}
-        for row in self._ask(_RIGHTS, login):
+        for row in self._fetch(_RIGHTS, login):
             if row["oid"] in self.relations and (row["reads"] or row["writes"]):
                 known = found.get(row["oid"], Right())
                 found[row["oid"]] = Right(

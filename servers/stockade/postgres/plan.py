@@ -138,7 +138,7 @@ class Postgres(TableService):
         usable = [database for database in self.databases.values() if database.writes or not tool.mutates]
         return bool(usable) and "/" not in tool.name
 
-    def _chosen(self, tool: Tool, arguments: Arguments) -> str:
+    def _database_for(self, tool: Tool, arguments: Arguments) -> str:
         if not isinstance(arguments, a.InDatabase):
             return self._named[tool.name][0]
         if arguments.database in self.databases:
@@ -153,7 +153,7 @@ class Postgres(TableService):
     def plan(self, tool: Tool, arguments: Arguments) -> Plan:
         if not self.databases:
             return Plan(deny("postgres", "no database is granted", "The user can give a URL, or set DATABASE_URL."))
-        name = self._chosen(tool, arguments)
+        name = self._database_for(tool, arguments)
         rule = f"postgres.databases.{name}"
         if isinstance(arguments, a.Export):
             return self._plan_export(name)
@@ -204,8 +204,8 @@ class Postgres(TableService):
         return Recorder(self.policy, self._stores[address], approval, name, address), self._stores[address]
 
     async def _execute(self, tool: Tool, arguments: a.Execute, approval: Approval) -> Reply:
-        recorder, kept = self._recorder(self._chosen(tool, arguments), approval)
-        room = kept.room(self.policy.history) if self.policy.history else MAX_BYTES
+        recorder, history = self._recorder(self._database_for(tool, arguments), approval)
+        room = history.room(self.policy.history) if self.policy.history else MAX_BYTES
         reply = await self._send(tool, arguments, recorder.allowed, a.Job(approval=approval, room=room), act=True)
         if reply.changed and recorder.numbers:
             return replace(reply, changed=replace(reply.changed, change=approval.change))
@@ -235,7 +235,7 @@ class Postgres(TableService):
     async def _send(
         self, tool: Tool, arguments: Arguments, allowed: Allowed = NO_REQUESTS, job: a.Job = _PLAIN_JOB, *, act: bool
     ) -> Reply:
-        login = self._login(self._chosen(tool, arguments), write=tool.name == "execute")
+        login = self._login(self._database_for(tool, arguments), write=tool.name == "execute")
         values: a.Values = ()
         if tool.name in self._named:
             arguments, values = self._bind(tool, arguments)
@@ -298,7 +298,7 @@ class Postgres(TableService):
     async def close(self) -> None:
         for login in self._logins.values():
             await login.pool.retire()
-        for kept in self._stores.values():
-            kept.close()
+        for history in self._stores.values():
+            history.close()
         if self._files:
             await self._files.close()

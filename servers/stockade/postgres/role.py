@@ -65,7 +65,7 @@ def dropping_views(catalog: PgCatalog, reader: str) -> Iterator[str]:
 
 @dataclass
 class Plan:
-    ask: Ask
+    fetch: Ask
     database: Database
     passwords: dict[str, str]  # as the server gets them; the reader's first, then any writer's
     as_me: bool  # leave out what the present login could not grant
@@ -73,10 +73,10 @@ class Plan:
     left_out: list[int] = field(default_factory=list)
 
     def statements(self) -> Iterator[str]:
-        catalog = PgCatalog(self.ask, self.database)
+        catalog = PgCatalog(self.fetch, self.database)
         logins = list(self.passwords)
         reader, *writers = logins
-        database = quoted(self.ask("SELECT current_database() AS name")[0]["name"])
+        database = quoted(self.fetch("SELECT current_database() AS name")[0]["name"])
         self.left_out = self._not_ours(catalog)
         comment = literal(Mark(mark.FORMAT, catalog.matched, self.left_out).comment)
         for login in logins:
@@ -84,7 +84,7 @@ class Plan:
             yield f"COMMENT ON ROLE {quoted(login)} IS {comment}"
         yield from self._monitoring(reader)
         old_writer = shortened(f"{reader}_writer")
-        if not writers and mark.of_role(self.ask, old_writer):
+        if not writers and mark.of_role(self.fetch, old_writer):
             yield f"ALTER ROLE {quoted(old_writer)} NOLOGIN"
             yield from self._revoke(old_writer)
         for writer in writers:  # so that an undo can put back what a trigger would overwrite, such as `updated_at`
@@ -101,12 +101,12 @@ class Plan:
         table_schemas = [relation.schema for relation, _ in offered]
         # Without USAGE, a schema on the path is passed over, and `citext` would silently compare as `text` does.
         path = self._search_path(view_schemas)
-        on_path = [row["name"] for row in self.ask(_SCHEMAS) if row["name"] in path and row["name"] != "pg_catalog"]
+        on_path = [row["name"] for row in self.fetch(_SCHEMAS) if row["name"] in path and row["name"] != "pg_catalog"]
         for schema in dict.fromkeys([*table_schemas, *view_schemas.values(), *on_path]):
             yield f"GRANT USAGE ON SCHEMA {quoted(schema)} TO {_names(logins)}"
         for relation, access in offered:
             yield from self._grant(relation, access, view_schemas)
-        for row in self.ask(_HYPOPG_VIEWS, self.as_me):
+        for row in self.fetch(_HYPOPG_VIEWS, self.as_me):
             yield f"GRANT SELECT ON {qualified(row['schema'], row['name'])} TO {_names(logins)}"
         search_path = _names(path)
         for login in logins:
@@ -131,12 +131,12 @@ class Plan:
             return
         for writer in writers:
             yield f"GRANT INSERT{written}, UPDATE{written}, DELETE ON {target} TO {quoted(writer)}"
-            for row in self.ask(_SEQUENCES, relation.oid):
+            for row in self.fetch(_SEQUENCES, relation.oid):
                 yield f"GRANT USAGE ON SEQUENCE {qualified(row['schema'], row['name'])} TO {quoted(writer)}"
 
     def _search_path(self, view_schemas: dict[str, str]) -> list[str]:
         """Return the usual search path, with each schema of stand-ins just before the schema of their tables."""
-        rows = self.ask("SELECT unnest(current_schemas(false)) AS name")
+        rows = self.fetch("SELECT unnest(current_schemas(false)) AS name")
         usual = [row["name"] for row in rows if row["name"] not in view_schemas.values()]
         path = []
         for schema in usual or ["public"]:
@@ -146,9 +146,9 @@ class Plan:
         return list(dict.fromkeys([*path, *view_schemas.values()]))
 
     def _is_new(self, role: str) -> bool:
-        if not mark.exists(self.ask, role):
+        if not mark.exists(self.fetch, role):
             return True
-        if not mark.of_role(self.ask, role):
+        if not mark.of_role(self.fetch, role):
             raise Failure(f"The role {role} exists and was not made by this command. Choose another with --name.")
         return False
 
@@ -158,23 +158,23 @@ class Plan:
         The grant goes through a role that inherits nothing, so the reader sees others' queries only after a SET ROLE.
         """
         name = shortened(f"{reader}_monitor")
-        between = quoted(name)
+        monitor_role = quoted(name)
         if not self.database.monitor:
-            if mark.of_role(self.ask, name):
-                yield f"DROP ROLE {between}"
+            if mark.of_role(self.fetch, name):
+                yield f"DROP ROLE {monitor_role}"
             return
         if self._is_new(name):
-            yield f"CREATE ROLE {between} NOLOGIN NOINHERIT"
-            yield f"COMMENT ON ROLE {between} IS {literal(Mark().comment)}"
-        elif may_monitor(self.ask, reader):
+            yield f"CREATE ROLE {monitor_role} NOLOGIN NOINHERIT"
+            yield f"COMMENT ON ROLE {monitor_role} IS {literal(Mark().comment)}"
+        elif may_monitor(self.fetch, reader):
             return
-        yield f"GRANT {between} TO {quoted(reader)}"
-        grantable = [row["rolname"] for row in self.ask(_MAY_GRANT)] if self.as_me else ["pg_read_all_stats"]
+        yield f"GRANT {monitor_role} TO {quoted(reader)}"
+        grantable = [row["rolname"] for row in self.fetch(_MAY_GRANT)] if self.as_me else ["pg_read_all_stats"]
         if grantable:
-            yield f"GRANT {grantable[0]} TO {between}"
+            yield f"GRANT {grantable[0]} TO {monitor_role}"
         else:
             self.notes.append(
-                one_line(f"For `monitor`, an administrator must still run: GRANT pg_read_all_stats TO {between}")
+                one_line(f"For `monitor`, an administrator must still run: GRANT pg_read_all_stats TO {monitor_role}")
             )
 
     def _login(self, login: str, database: str, *, reads_only: bool) -> Iterator[str]:
@@ -196,11 +196,11 @@ class Plan:
         yield from self._revoke(login)
 
     def _revoke(self, login: str) -> Iterator[str]:
-        for row in self.ask(_GRANTED, login):
+        for row in self.fetch(_GRANTED, login):
             yield f"REVOKE ALL ON {qualified(row['schema'], row['name'])} FROM {quoted(login)}"
 
     def _not_ours(self, catalog: PgCatalog) -> list[int]:
-        not_ours = [row["oid"] for row in self.ask(_NOT_OURS)] if self.as_me else []
+        not_ours = [row["oid"] for row in self.fetch(_NOT_OURS)] if self.as_me else []
         return [oid for oid in not_ours if oid in catalog.access and oid not in catalog.extensions]
 
     def _offered(self, catalog: PgCatalog) -> Iterator[tuple[Relation, TableAccess]]:
@@ -225,7 +225,7 @@ class Plan:
                 yield relation, access
 
     def _view_schemas(self, schemas: dict[str, str]) -> Iterator[str]:
-        existing = {row["name"]: row["comment"] for row in self.ask(_SCHEMAS)}
+        existing = {row["name"]: row["comment"] for row in self.fetch(_SCHEMAS)}
         for source, schema in schemas.items():
             if schema not in existing:
                 yield f"CREATE SCHEMA {quoted(schema)}"

@@ -35,8 +35,8 @@ def seal(access: TableAccess) -> str:
 
 
 class RoleViews:
-    def __init__(self, ask: Ask, objects: Objects, relations: dict[int, Relation]) -> None:
-        rows = [row for row in ask(_VIEWS, VIEWS_OF) if row["oid"] in relations]
+    def __init__(self, fetch: Ask, objects: Objects, relations: dict[int, Relation]) -> None:
+        rows = [row for row in fetch(_VIEWS, VIEWS_OF) if row["oid"] in relations]
         self.schemas: dict[int, str] = {row["oid"]: row["schema_comment"].removeprefix(VIEWS_OF) for row in rows}
         self.seals: dict[int, str | None] = {row["oid"]: row["seal"] for row in rows}
         self.stand_ins: dict[int, Relation] = {}  # from the view's oid to its table
@@ -44,7 +44,7 @@ class RoleViews:
         objects.load_views(self.schemas)
         used = defaultdict(list)
         if rows:
-            for column in ask(_USED_COLUMNS, oid_array(self.schemas)):
+            for column in fetch(_USED_COLUMNS, oid_array(self.schemas)):
                 used[column["view"]].append(column)
         for row in rows:
             oid = row["oid"]

@@ -123,7 +123,7 @@ def constant(node: Node) -> str | None:
     return None
 
 
-def spreads(value: Node) -> bool:
+def ends_in_star(value: Node) -> bool:
     """Whether an item of a select list ends in a star."""
     parts = value.get("ColumnRef", {}).get("fields") or value.get("A_Indirection", {}).get("indirection", [])
     return bool(parts) and "A_Star" in parts[-1]

@@ -49,7 +49,7 @@ class Exposure:
         self._replaced: set[str] = set()  # covered paths at which a new entry has appeared since the last check
         self._moved: set[str] = set()  # folders that were moved, and that the program may still reach
         self._checking = asyncio.Lock()
-        self._over = asyncio.Event()
+        self._closed = asyncio.Event()
         self.cause = asyncio.Future[str]()  # why the program is exposed; pending until it is
         watcher.listeners.add(self._note)
 
@@ -69,7 +69,7 @@ class Exposure:
         now = self._watcher.found
         new = update.appeared | (now.hidden if update.found else {})
         if update.lost_track:
-            self._replaced.update(path for path, was in self._stamps.items() if self._is_another(path, was))
+            self._replaced.update(path for path, was in self._stamps.items() if self._was_replaced(path, was))
         if not new and not update.aliases:
             return
         files = with_facts(self._files, now.facts)
@@ -87,7 +87,7 @@ class Exposure:
     def _is_in_moved_folder(self, path: str) -> bool:
         return not self._moved.isdisjoint(upwards(os.path.dirname(path)))
 
-    def _is_another(self, path: str, was: Stamp) -> bool:
+    def _was_replaced(self, path: str, was: Stamp) -> bool:
         """Return whether the hidden entry may have been replaced since it had the stamp `was`.
 
         Under a mount only a new inode counts: an edit in place changes the time too, but the mount outlasts it.
@@ -103,7 +103,7 @@ class Exposure:
     def _expose(self, cause: str) -> None:
         if not self.cause.done():
             self.cause.set_result(cause)
-            _cleaning_up.add(self._over)
+            _cleaning_up.add(self._closed)
 
     async def check(self) -> bool:
         """Catch up with the watcher, and return whether the program has been exposed by now."""
@@ -146,8 +146,8 @@ class Exposure:
     async def close(self) -> None:
         """Stop watching. Call this once everything that the program left has been landed or discarded."""
         self._watcher.listeners.discard(self._note)
-        _cleaning_up.discard(self._over)
-        self._over.set()
+        _cleaning_up.discard(self._closed)
+        self._closed.set()
         await self._watcher.release(self)
 
 
@@ -162,7 +162,7 @@ def _may_hold_secret(files: Files, path: str, is_dir: bool) -> bool:
     return bool(files.denial_for(path, "read", is_dir)) and not (is_dir and holds_revealed(files, path))
 
 
-async def exposed_programs_gone() -> None:
+async def wait_for_exposed_programs() -> None:
     """Wait until every exposed program has been cleaned up.
 
     Otherwise a new program could learn a secret from an exposed one, through its port or its lasting home.

@@ -54,8 +54,8 @@ class ProgramGuard:
         await self.refresh()
         in_toolchain = {}
         if outside := tuple(path for path in toolchain if not files.grant_for(path) and os.path.isdir(path)):
-            question = Toolchains(pack(files), outside, tuple(stores))
-            in_toolchain = await self.pool.step(SCAN_TOOLCHAIN, question)
+            request = Toolchains(pack(files), outside, tuple(stores))
+            in_toolchain = await self.pool.step(SCAN_TOOLCHAIN, request)
         watcher = self._launcher.watcher
         await watcher.survey(self.pool)
         found = for_program(watcher.found, files)

@@ -35,7 +35,7 @@ SLACK_NS = 400 * 10**6  # from the last heartbeat to the latest moment at which 
 _log = logging.getLogger(__name__)
 
 
-def _quarantine(policy: Policy) -> str:
+def _quarantine_folder(policy: Policy) -> str:
     folder = join(policy.state_folder, "quarantine")
     return join(folder, spelt(policy.user)) if policy.user else folder
 
@@ -43,10 +43,10 @@ def _quarantine(policy: Policy) -> str:
 def sweeping_spec(launcher: Launcher) -> SandboxSpec:
     """Return the sandbox of a worker that sweeps: the grants, the running programs' records and the quarantine."""
     policy = launcher.policy
-    for folder in (_quarantine(policy), launcher.programs_folder):
+    for folder in (_quarantine_folder(policy), launcher.programs_folder):
         with suppress(OSError):  # `watching` reports the failure
             os.makedirs(folder, 0o700, exist_ok=True)
-    return with_paths(policy, grants_spec(policy, write=True), [launcher.programs_folder], [_quarantine(policy)])
+    return with_paths(policy, grants_spec(policy, write=True), [launcher.programs_folder], [_quarantine_folder(policy)])
 
 
 @asynccontextmanager
@@ -56,13 +56,13 @@ async def watching(
     """Record that a program runs. However it ends, quarantine the guarded paths that appeared, and add `notices`."""
     record = join(launcher.programs_folder, f"{running.RUNNING}/{os.urandom(8).hex()}")
     fd = _write_record(launcher, record, running.Record(files, before, time.time_ns()))
-    heartbeat = asyncio.create_task(_beat(fd))
+    heartbeat = asyncio.create_task(_heartbeat(fd))
 
     async def finish() -> None:
         try:
             notices.extend(await _sweep(launcher, pool, record))
             await launcher.watcher.survey(pool)
-            notices.extend(_about_new_secrets(before, launcher.watcher.found))
+            notices.extend(_new_secret_notices(before, launcher.watcher.found))
         except (Failure, Denied, SandboxError) as error:
             notices.append(f"What the program made could not be checked, and the next change tries again: {error}")
             _log.error("%s", notices[-1])
@@ -77,7 +77,7 @@ async def watching(
             os.close(fd)
 
 
-def _about_new_secrets(before: Found, now: Found) -> list[str]:
+def _new_secret_notices(before: Found, now: Found) -> list[str]:
     """Return a notice of the files that have become hidden because they now hold a key or a login.
 
     They are not quarantined, since a key that the program wrote looks the same as one that the person saved meanwhile.
@@ -85,8 +85,8 @@ def _about_new_secrets(before: Found, now: Found) -> list[str]:
     new = sorted(path for path, rule in now.facts.guarded - before.facts.guarded if rule in secret_rules.RULES)
     if not (paths := [one_line(path) for path in new if path in now.hidden]):
         return []
-    mend = "If the program made them, the user can list them under files.except, or have it write through a layer."
-    return [f"These got a key or a login while it ran, and are hidden from now on: {some_of(paths)}. {mend}"]
+    remedy = "If the program made them, the user can list them under files.except, or have it write through a layer."
+    return [f"These got a key or a login while it ran, and are hidden from now on: {some_of(paths)}. {remedy}"]
 
 
 def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:
@@ -96,7 +96,7 @@ def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:
     """
     draft = join(launcher.programs_folder, os.path.basename(path))
     try:
-        for folder in (os.path.dirname(path), _quarantine(launcher.policy)):
+        for folder in (os.path.dirname(path), _quarantine_folder(launcher.policy)):
             os.makedirs(folder, 0o700, exist_ok=True)
         with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             liveness.hold(file.fileno())
@@ -109,7 +109,7 @@ def _write_record(launcher: Launcher, path: str, record: running.Record) -> int:
         raise Denied(deny("state", reason, "The user can mend that, or set XDG_STATE_HOME.")) from None
 
 
-async def _beat(fd: int) -> None:
+async def _heartbeat(fd: int) -> None:
     """Keep touching the record.
 
     If Stockade is killed, that time separates the program's work from the person's later work.
@@ -122,7 +122,7 @@ async def _beat(fd: int) -> None:
 async def _sweep(launcher: Launcher, pool: Pool, record: str, died: int = 0) -> list[str]:
     """Quarantine what the program made, and remove its record. On failure the record stays, for another try."""
     async with changing(launcher):
-        notices = await pool.step(SWEEP, Sweep(record, _quarantine(launcher.policy), died))
+        notices = await pool.step(SWEEP, Sweep(record, _quarantine_folder(launcher.policy), died))
     for notice in notices:
         _log.warning("%s", notice)
     os.unlink(record)
@@ -152,14 +152,16 @@ async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:
     if not any(overlaps(root, policy.files.roots) for root in roots):
         return
     # The program's grants may be wider than this server's.
-    theirs = Launcher(replace(policy, files=record.files, writable=(*policy.writable, *roots)), launcher.locks)
-    pool = theirs.pool(WORKER, lambda: sweeping_spec(theirs), theirs.changes_setup)
+    program_launcher = Launcher(
+        replace(policy, files=record.files, writable=(*policy.writable, *roots)), launcher.locks
+    )
+    pool = program_launcher.pool(WORKER, lambda: sweeping_spec(program_launcher), program_launcher.changes_setup)
     try:
-        notices = await _sweep(theirs, pool, path, died=os.stat(path).st_mtime_ns + SLACK_NS)
+        notices = await _sweep(program_launcher, pool, path, died=os.stat(path).st_mtime_ns + SLACK_NS)
     finally:
         await pool.retire()
     if notices:  # the caller's view of the files is out of date
-        said = "\n".join(notices)
+        report = "\n".join(notices)
         raise Failure(
-            f"Nothing was done. Stockade had been killed while a program ran, and has now cleaned up:\n{said}"
+            f"Nothing was done. Stockade had been killed while a program ran, and has now cleaned up:\n{report}"
         )

@@ -19,14 +19,14 @@ from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes import process
 from stockade.monitor.sandboxes.process import Control, Ended, Measured, Started, Stream
 from stockade.programs import in_place
-from stockade.programs.company import Companies, Member
-from stockade.programs.exposure import WITHHELD, Exposure, exposed_programs_gone
+from stockade.programs.exposure import WITHHELD, Exposure, wait_for_exposed_programs
 from stockade.programs.guard import require_few_mounts
-from stockade.programs.hints import Circumstances
+from stockade.programs.hints import RunContext
+from stockade.programs.layer_groups import LayerGroups, Member
 from stockade.programs.layers import NO_LAYER_REMEDY, PrivateLayer, private_layer
-from stockade.programs.report import remarks, with_landings
+from stockade.programs.prestarted import PrestartedSandbox, SpareSandbox
+from stockade.programs.report import ending_notice, with_landings
 from stockade.programs.sandbox import ProgramSandbox, sockets_by_landlock
-from stockade.programs.standby import Spare, Standby
 from stockade.programs.unreached import with_trouble
 from stockade_policy.decision import deny
 from stockade_sandbox.diagnose import NoLayer
@@ -56,13 +56,13 @@ class Launch:
         sandbox: ProgramSandbox,
         invocation: Invocation,
         control: Control,
-        companies: Companies | None = None,
-        spare: Spare | None = None,
+        groups: LayerGroups | None = None,
+        spare: SpareSandbox | None = None,
     ) -> None:
         self._sandbox = sandbox
         self._invocation = invocation
         self._control = control
-        self._companies = companies or Companies()
+        self._layer_groups = groups or LayerGroups()
         self._spare = spare
         self._launcher = sandbox.launcher
         self._program = sandbox.program
@@ -96,7 +96,7 @@ class Launch:
             raise NoLayer("the sandbox is off")
         if self._program.shared:  # the call's own id goes to the note that it cannot be undone
             consent = consent.for_a_part()
-        if self._invocation.is_job or self._companies.find(self._sandbox):
+        if self._invocation.is_job or self._layer_groups.find(self._sandbox):
             return await self._in_live_layer(consent)
         return await self._in_own_layer(consent)
 
@@ -119,7 +119,7 @@ class Launch:
                 await stack.enter_async_context(self._watched())
             if layer:
                 spec = await sandbox.cover(spec, found, layer, grants=False)
-            outcome = await self._process(sockets_by_landlock(spec), found, layer)
+            outcome = await self._start_and_attend(sockets_by_landlock(spec), found, layer)
         if layer:
             await layer.gather()
             notices.append(await self._keep_stores(layer, outcome.ended))
@@ -133,24 +133,24 @@ class Launch:
         spare = None if await sandbox.needs_copies() else self._spare  # a copy made in advance would be out of date
         found, spec = await self._prepare(layered=True)
         if spare:
-            standby = spare.swap(sandbox, found, spec, complete)
+            prestarted = spare.swap(sandbox, found, spec, complete)
         else:
-            standby = Standby(sandbox, found, spec)
-            standby.start(complete, self._control.stdin)
-        async with aclosing(standby):
+            prestarted = PrestartedSandbox(sandbox, found, spec)
+            prestarted.start(complete, self._control.stdin)
+        async with aclosing(prestarted):
             async with self._watched() as exposure:
-                await standby.ready()
-                layer = standby.layer
+                await prestarted.ready()
+                layer = prestarted.layer
                 exposure.note_layer(layer)
-                await standby.started.begin(self._invocation.argv, sandbox.directory, self._invocation.stdin)
-                outcome = await self._attend(standby.started, standby.spec, found, [layer])
+                await prestarted.started.begin(self._invocation.argv, sandbox.directory, self._invocation.stdin)
+                outcome = await self._attend(prestarted.started, prestarted.spec, found, [layer])
             await sandbox.uncover(layer, finished=_finished(outcome.ended))
             await layer.gather()
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
             if exposure.cause.done():  # even the names of the files that it wrote could leak a secret
                 return outcome
             if not self._program.write or not _finished(outcome.ended):
-                return _with_notices(outcome, self._discarded(await layer.discard(), outcome.ended))
+                return _with_notices(outcome, self._discard_notice(await layer.discard(), outcome.ended))
             landed = await sandbox.land(layer, found, consent)
         return Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
 
@@ -158,19 +158,19 @@ class Launch:
         """Run in a live layer, which may be shared. A private layer holds the program's stores and its view of git."""
         sandbox = self._sandbox
         control = self._control
-        await exposed_programs_gone()
+        await wait_for_exposed_programs()
         async with (
-            self._companies.joined(sandbox, Member(consent.unattended(), self.landings)) as company,
+            self._layer_groups.joined(sandbox, Member(consent.unattended(), self.landings)) as group,
             private_layer(self._launcher, sandbox.guard.pool) as layer,
         ):
-            live = company.layer
+            live = group.layer
             self.exposure = live.exposure
             found, spec = await sandbox.prepare(layered=True)
             spec = await sandbox.cover(live.cover(spec), found, layer, grants=False)
-            spec = await sandbox.completed(spec, company.shared)
+            spec = await sandbox.completed(spec, group.shared)
             await live.feed()
             with _stopping_on(live.broken, control):
-                outcome = await self._process(spec, found, layer, live)
+                outcome = await self._start_and_attend(spec, found, layer, live)
             if control.discards or outcome.ended.outgrew:
                 live.give_up(outcome.ended.stopped or "its layer has grown too large")
             self.landings.append(await live.land(consent))
@@ -180,13 +180,13 @@ class Launch:
                 lost = f"What it had not yet landed was thrown away: {live.broken.result()}."
                 self.landings.append(Reply(notice=lost, failed=True))
             elif not self._program.write:
-                self.landings.append(Reply(notice=self._discarded(await live.unlanded(), outcome.ended)))
+                self.landings.append(Reply(notice=self._discard_notice(await live.unlanded(), outcome.ended)))
             await layer.gather()
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
         return Outcome(outcome.ended, with_landings(outcome.reply, self.landings))
 
     async def _prepare(self, *, layered: bool = False) -> tuple[Found, SandboxSpec]:
-        await exposed_programs_gone()
+        await wait_for_exposed_programs()
         return await self._sandbox.prepare(layered=layered)
 
     @asynccontextmanager
@@ -200,7 +200,9 @@ class Launch:
         finally:
             await despite_cancellation(exposure.close())
 
-    async def _process(self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None, *others: Measured) -> Outcome:
+    async def _start_and_attend(
+        self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None, *others: Measured
+    ) -> Outcome:
         if self._confined:
             require_few_mounts(spec, found)
         if layer:
@@ -225,9 +227,9 @@ class Launch:
             )
             return Outcome(withheld, Reply(notice=notice, failed=True))
         layered = any(root in spec.overlays for root in spec.write)
-        circumstances = Circumstances(self._rule, self._program, invocation.argv, found, layered, spec.unix_sockets)
+        context = RunContext(self._rule, self._program, invocation.argv, found, layered, spec.unix_sockets)
         time_limit = f"{invocation.seconds:g} s ({invocation.limit})"
-        notice = remarks(ended, circumstances, time_limit, self._launcher.policy.document.limits)
+        notice = ending_notice(ended, context, time_limit, self._launcher.policy.document.limits)
         reply = Reply(notice=notice, failed=ended.code is None, exit_code=ended.code)
         return Outcome(ended, with_trouble(reply, ended.relay_trouble, self._rule))
 
@@ -242,7 +244,7 @@ class Launch:
             problem = await layer.keep_stores()
         return lines_of(layer.notice, problem)
 
-    def _discarded(self, written: list[str], ended: Ended) -> str:
+    def _discard_notice(self, written: list[str], ended: Ended) -> str:
         if not (names := some_of(written, 5)):
             return ""
         if not self._program.write:

@@ -27,7 +27,7 @@ from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
-MAX_EDITED = 10  # how many `.env` files have their editors' backup and swap names hidden in advance
+MAX_ENV_FILES = 10  # how many `.env` files have their editors' backup and swap names hidden in advance
 MAX_QUESTIONS = 3  # for one landing: the history may fill further while the person decides
 NO_LAYER_REMEDY = (
     "The user can set XDG_STATE_HOME to a folder on a local disk with room, raise limits.layer_bytes, or grant less."
@@ -40,7 +40,7 @@ class PrivateLayer:
         self._launcher = launcher
         self._pool = pool
         self._locks = locks
-        self._most = launcher.policy.document.limits.layer_bytes
+        self._max_bytes = launcher.policy.document.limits.layer_bytes
         self.folder = folder
         self.description = Layer(folder, {}, (), self.now())
         self._covering = Covering()
@@ -93,7 +93,7 @@ class PrivateLayer:
         self.description = replace(
             self.description,
             grants={path: join(self.folder, str(number)) for number, path in enumerate(covered)},
-            hidden=tuple(dict.fromkeys([*hidden, *self._editors_names(hidden)])),
+            hidden=tuple(dict.fromkeys([*hidden, *self._editor_file_names(hidden)])),
             stores=tuple(self._store(number, path) for number, path in enumerate(stores)),
         )
         if covered or stores:
@@ -109,7 +109,7 @@ class PrivateLayer:
             raise NoLayer(problem)
         if copies:
             try:
-                filled = await self._pool.step(FILL, Filling(self.description, self._most))
+                filled = await self._pool.step(FILL, Filling(self.description, self._max_bytes))
             except StepFailed as error:
                 raise NoLayer(f"{next(iter(obstacles.values()))}, and {error}") from None
             self._copied_bytes = filled.size
@@ -135,9 +135,9 @@ class PrivateLayer:
         name = root if join(root, ".git") in hidden else join(root, ".git")
         return Copy(self._locks.enter_context(folder_for_copy(self._launcher.history.layers, name)), sources, emptied)
 
-    def _editors_names(self, hidden: list[str]) -> list[str]:
+    def _editor_file_names(self, hidden: list[str]) -> list[str]:
         """Return the backup and swap names to hide in advance, so that editing `.env` does not stop the program."""
-        edited = [path for path in hidden if os.path.basename(path).startswith(".env")][:MAX_EDITED]
+        edited = [path for path in hidden if os.path.basename(path).startswith(".env")][:MAX_ENV_FILES]
         names = (path + ending for path in edited for ending in ("~", ".swp", ".swx", ".swpx"))
         files = self._launcher.policy.files
         return [name for name in names if files.denial_for(name, "read", is_dir=False)]
@@ -163,7 +163,7 @@ class PrivateLayer:
         spec = dataclasses.replace(spec, overlays={**spec.overlays, **shown}, masks=masks)
         if not layer.grants:
             return spec
-        return dataclasses.replace(spec, file_bytes=max(self._most, spec.tmp_bytes) + 1, renames_folders=True)
+        return dataclasses.replace(spec, file_bytes=max(self._max_bytes, spec.tmp_bytes) + 1, renames_folders=True)
 
     def take_shape_of(self, other: "PrivateLayer") -> None:
         """Cover the same grants as `other`, without mounting. A worker then fills this layer with what is to land."""
@@ -182,8 +182,8 @@ class PrivateLayer:
 
     async def is_too_large(self) -> bool:
         layer = self.description
-        most = self._most + self._copied_bytes
-        return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer) > most
+        max_bytes = self._max_bytes + self._copied_bytes
+        return bool(layer.grants or layer.stores) and await self._pool.step(MEASURE, layer) > max_bytes
 
     def place_of(self, path: str) -> str:
         """Return where the layer keeps its own version of `path`, which lies in a grant that it covers."""
@@ -194,7 +194,7 @@ class PrivateLayer:
     async def land_now(self, files: Files, facts: Facts, approval: Approval, hook: str = "") -> Reply:
         """Land the layer. The caller must hold the turn for changes. The reply may be a question for the person."""
         layer = replace(self.description, arrived=frozenset(self._arrived))
-        return await self._pool.step(LAND, LayerLanding(layer, files, facts, approval, self._most, hook))
+        return await self._pool.step(LAND, LayerLanding(layer, files, facts, approval, self._max_bytes, hook))
 
     async def land(self, files: Files, facts: Facts, consent: Consent) -> Reply:
         """Land the layer, asking the person if needed.

@@ -55,14 +55,14 @@ class LiveLayer:
         self._lands = lands
         self._stack = AsyncExitStack()
         self._namespace: namespace.Namespace | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._unfed: set[str] = set()
         self._arrived: set[str] = set()
         self._lost_track = False
         self._overwritten: set[str] = set()
         self._unfinished: set[str] = set()
         self.contested: set[str] = set()  # open files whose version in the layer can no longer land
-        self._calls: set[str] = set()  # the ids of the calls that already have a recorded change
+        self._recorded_calls: set[str] = set()  # the ids of the calls that already have a recorded change
         self._mounts = launcher.mounts.version()
         self._facts = launcher.watcher.found.facts
         launcher.watcher.listeners.add(self._note)
@@ -121,33 +121,33 @@ class LiveLayer:
 
     async def feed(self) -> None:
         """Copy into the layer what has changed in the grants."""
-        await self._in_turn(self._feed)
+        await self._under_lock(self._feed)
 
     async def land(self, consent: Consent) -> Reply:
         """Feed the layer, and then land what has been written since the last landing. The reply has no text."""
-        return await self._in_turn(lambda: self._land(consent)) or Reply()
+        return await self._under_lock(lambda: self._land(consent)) or Reply()
 
     async def is_too_large(self) -> bool:
         """Return whether the layer is over its limit. What has landed no longer counts."""
-        measured = await self._in_turn(lambda: self._pool.step(OWN_BYTES, None))
+        measured = await self._under_lock(lambda: self._pool.step(OWN_BYTES, None))
         return (measured or 0) > self._launcher.policy.document.limits.layer_bytes
 
     async def unlanded(self) -> list[str]:
         """Return the names of what has been written and has not landed."""
-        return await self._in_turn(lambda: self._pool.step(PENDING_NAMES, None)) or []
+        return await self._under_lock(lambda: self._pool.step(PENDING_NAMES, None)) or []
 
     async def hold_back_open_files(self) -> None:
         """Keep the files that are still open for writing from landing. The next landing reports them."""
-        self._unfinished = await self._in_turn(lambda: self._pool.step(HOLD_BACK, None)) or set()
+        self._unfinished = await self._under_lock(lambda: self._pool.step(HOLD_BACK, None)) or set()
 
-    async def _in_turn(self, work: Callable[[], Awaitable[T]]) -> T | None:
+    async def _under_lock(self, work: Callable[[], Awaitable[T]]) -> T | None:
         """Run `work` under the layer's lock. Return None if the layer is broken, or if `work` fails and so breaks it.
 
         The work is shielded, since cancelling a step would kill the layer's only worker.
         """
 
         async def attempt() -> T | None:
-            async with self._turn:
+            async with self._lock:
                 if not os.path.isdir(self._layer.folder):
                     self.give_up(f"someone has removed its layer, {self._layer.folder}")
                 try:
@@ -171,19 +171,19 @@ class LiveLayer:
         pending = await self._pool.step(PENDING_BYTES, None) if self._lands else 0
         if not pending:
             return Reply(notice=self._take_notice())
-        most = self._launcher.policy.document.limits.layer_bytes
-        if pending > most:
-            raise Failure(f"it wrote over {size(most)} (limits.layer_bytes)")
+        max_bytes = self._launcher.policy.document.limits.layer_bytes
+        if pending > max_bytes:
+            raise Failure(f"it wrote over {size(max_bytes)} (limits.layer_bytes)")
         async with private_layer(self._launcher, self._pool) as collected:
             collected.take_shape_of(self._layer)
             await self._feed()  # making `collected` set the time from which a change in the grants is a conflict
             collected.description = await self._pool.step(COLLECT, collected.description)
             if await self.exposure.check():
                 return Reply()
-            is_first = consent.approval.change not in self._calls
+            is_first = consent.approval.change not in self._recorded_calls
             reply = await collected.land(self._files, self._facts, consent if is_first else consent.for_a_part())
         if reply.changed:
-            self._calls.add(consent.approval.change)
+            self._recorded_calls.add(consent.approval.change)
         if not reply.failed:
             self._unfed.update(await self._pool.step(LANDED, None))
             await self._feed()
@@ -209,5 +209,5 @@ class LiveLayer:
 
     async def close(self) -> None:
         self.give_up("it has ended")
-        async with self._turn:
+        async with self._lock:
             await self._stack.aclose()

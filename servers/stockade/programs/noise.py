@@ -6,7 +6,7 @@ import re
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,200}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]{0,4}[0-~])?")
 _DOTS = re.compile(r"\.{200,}")
 _PROGRESS_LINES = re.compile(r"(?:^[.sx·]{20,}+ *+(?:\[ *\d+%\]|\d+ ?/ ?\d+[ \d%()]*)?\n){4,}", re.MULTILINE)
-_MANY_RETURNS = 3  # a line with no more states than this is not taken for a progress bar
+_MAX_PLAIN_STATES = 3  # a line with no more states than this is not taken for a progress bar
 
 
 def without_escapes(text: str) -> str:
@@ -15,7 +15,9 @@ def without_escapes(text: str) -> str:
 
 def _last_state(line: str) -> str:
     states = line.rstrip("\r").split("\r")
-    return line if len(states) <= _MANY_RETURNS else f"[... {len(states) - 1} updates of this line ...] {states[-1]}"
+    return (
+        line if len(states) <= _MAX_PLAIN_STATES else f"[... {len(states) - 1} updates of this line ...] {states[-1]}"
+    )
 
 
 def _first_and_last(found: re.Match[str]) -> str:

@@ -35,13 +35,13 @@ async def obstacles(launcher: Launcher, folders: Iterable[str], *, writable: boo
             continue
         key = device, status.st_dev, writable
         if key not in _obstacles:
-            _obstacles[key] = await _try(launcher, folder, writable)
+            _obstacles[key] = await _try_mount(launcher, folder, writable)
         if _obstacles[key]:
             found[folder] = _obstacles[key]
     return found
 
 
-async def _try(launcher: Launcher, folder: str, writable: bool) -> str:
+async def _try_mount(launcher: Launcher, folder: str, writable: bool) -> str:
     """Try to mount an overlay on the folder. Return why that failed, or an empty string."""
     layers = launcher.history.layers
     with locked_folder(layers) as own, tempfile.TemporaryDirectory(dir=own) as layer:

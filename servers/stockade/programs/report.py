@@ -10,15 +10,15 @@ from stockade.calls.text import lines_of, size
 from stockade.calls.tool import Changed, Reply
 from stockade.history.steps import call_of
 from stockade.monitor.sandboxes.process import MAX_OUTPUT, Ended
-from stockade.programs.hints import Circumstances, about_logins, hints
+from stockade.programs.hints import RunContext, hidden_login_notice, hints
 from stockade.programs.noise import without_escapes, without_progress
 from stockade_policy.model import Limits
 
 HINT_CHARS = 30_000  # how much of each stream is searched for hints
-MAX_LOGGED = 20  # how many changed paths the audit log gets
+MAX_LOGGED_PATHS = 20  # how many changed paths the audit log gets
 
 
-def _ends(text: str, most: int) -> str:
+def _cut_middle(text: str, most: int) -> str:
     if len(text) <= most:
         return text
     gap = f"\n[... {len(text) - most} or more characters left out ...]\n"
@@ -40,16 +40,18 @@ def _why_stopped(ended: Ended, time_limit: str, limits: Limits) -> str:
     return f"Timed out after {time_limit}. The output so far is shown."
 
 
-def remarks(ended: Ended, met: Circumstances, time_limit: str, limits: Limits) -> str:
-    said = [_why_stopped(ended, time_limit, limits)] if ended.code is None else []
+def ending_notice(ended: Ended, run: RunContext, time_limit: str, limits: Limits) -> str:
+    notices = [_why_stopped(ended, time_limit, limits)] if ended.code is None else []
     if ended.out_of_memory:
-        said.append("A process was killed, since together they ran out of memory. The user can raise `memory` for it.")
+        notices.append(
+            "A process was killed, since together they ran out of memory. The user can raise `memory` for it."
+        )
     if ended.code:
-        output = "\n".join(_ends(stream.text, HINT_CHARS) for stream in (ended.stdout, ended.stderr))
-        said += [about_logins(output, met, failed=True), *hints(without_escapes(output), met)]
+        output = "\n".join(_cut_middle(stream.text, HINT_CHARS) for stream in (ended.stdout, ended.stderr))
+        notices += [hidden_login_notice(output, run, failed=True), *hints(without_escapes(output), run)]
     else:
-        said.append(about_logins("", met, failed=False))
-    return lines_of(*said)
+        notices.append(hidden_login_notice("", run, failed=False))
+    return lines_of(*notices)
 
 
 def with_output(
@@ -59,7 +61,10 @@ def with_output(
     whole = without_escapes(stdout), without_escapes(stderr)
     stdout, stderr = whole if as_json else map(without_progress, whole)
     room = max(100, ROOM.get() - len(heading)) - 40  # for the headings
-    shown = _ends(stdout, max(room // 2, room - len(stderr))), _ends(stderr, max(room // 2, room - len(stdout)))
+    shown = (
+        _cut_middle(stdout, max(room // 2, room - len(stderr))),
+        _cut_middle(stderr, max(room // 2, room - len(stdout))),
+    )
     notices = [reply.text, reply.notice]
     if shown != (stdout, stderr):
         notices.append("The middle of the output was cut (limits.output_chars).")
@@ -87,12 +92,12 @@ def with_landings(reply: Reply, landings: Sequence[Reply]) -> Reply:
     changed = None
     if changes:
         paths = tuple(dict.fromkeys(path for change in changes for path in change.paths))
-        changed = Changed(call_of(changes[0].change), paths[:MAX_LOGGED], sum(change.count for change in changes))
-    said = dict.fromkeys(text for landing in landings for text in (landing.text, landing.notice))
+        changed = Changed(call_of(changes[0].change), paths[:MAX_LOGGED_PATHS], sum(change.count for change in changes))
+    notices = dict.fromkeys(text for landing in landings for text in (landing.text, landing.notice))
     last = landings[-1] if landings else Reply()
     return replace(
         reply,
-        notice=lines_of(*said, reply.notice),
+        notice=lines_of(*notices, reply.notice),
         failed=reply.failed or last.failed,
         denial=last.denial,
         question=last.question,

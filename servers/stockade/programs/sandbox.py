@@ -11,7 +11,7 @@ from stockade.guards.facts import Found
 from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.specs import with_paths
-from stockade.programs import machine, overlays, specs
+from stockade.programs import host_settings, overlays, specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.layers import PrivateLayer
 from stockade.programs.specs import Toolchain
@@ -69,15 +69,15 @@ class ProgramSandbox:
         found = await self.guard.scan(
             self.files, self.toolchain.paths, write=program.write is True and not layered, stores=self._stores
         )
-        shaping = policy
+        mount_policy = policy
         if layered and not program.write:  # nothing of this layer lands, so it covers read grants too
             grants = tuple(Grant(root, write=True) for root in policy.files.roots)
-            shaping = replace(policy, files=replace(policy.files, grants=grants))
+            mount_policy = replace(policy, files=replace(policy.files, grants=grants))
         search = ":".join([*search_path(grant_of(self.files, self.directory), program.path), SYSTEM_PATH])
         env = {"PATH": search, **program.env}
         write = layered or program.write is True
         spec = specs.spec_for(
-            shaping, found, self.toolchain, write=write, layered=layered, network=program.network, env=env
+            mount_policy, found, self.toolchain, write=write, layered=layered, network=program.network, env=env
         )
         if program.git == "read":
             spec = with_paths(policy, spec, read=self.launcher.view.external_git_dirs)
@@ -97,8 +97,8 @@ class ProgramSandbox:
     async def shared_files(self) -> Shared:
         grant = grant_of(self.files, self.directory)
         paths = tuple(self.files.absolute(os.path.join(grant, text)) for text in self.program.shared)
-        question = Sharing(self.files, paths, f"{self.rule}.shared")
-        return await self.guard.pool.step(SHARE, question) if paths else Shared()
+        request = Sharing(self.files, paths, f"{self.rule}.shared")
+        return await self.guard.pool.step(SHARE, request) if paths else Shared()
 
     async def cover(self, spec: SandboxSpec, found: Found, layer: PrivateLayer, *, grants: bool) -> SandboxSpec:
         return await layer.cover(spec, self._stores, grants=grants)
@@ -126,7 +126,7 @@ class ProgramSandbox:
 
 async def _sockets_by_overlays(launcher: Launcher, spec: SandboxSpec) -> SandboxSpec:
     """Allow Unix sockets, and show each host folder through an overlay, unless that would leave a socket in reach."""
-    system = (*SYSTEM, *machine.public_paths())
+    system = (*SYSTEM, *host_settings.public_paths())
     others = [path for path in spec.read if path not in spec.overlays and not within_any(path, system)]
     folders = list(filter(os.path.isdir, others))
     has_layer = any(overlay.layer for overlay in spec.overlays.values())

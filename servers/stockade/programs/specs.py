@@ -10,7 +10,7 @@ from stockade.calls.tool import Denied
 from stockade.guards.facts import Found
 from stockade.monitor.asking import waiting
 from stockade.monitor.sandboxes.specs import files_spec
-from stockade.programs.machine import like_the_machine
+from stockade.programs.host_settings import with_host_settings
 from stockade_policy import scalars
 from stockade_policy.decision import deny
 from stockade_policy.paths import within, within_any
@@ -88,7 +88,7 @@ def spec_for(
         ours, _ = runtime.installation()
         read = tuple(path for path in spec.read if path not in ours or policy.files.grant_for(path))
         spec = dataclasses.replace(spec, read=read)
-    spec = _guarding(policy, spec, found, layered)
+    spec = _with_guards(policy, spec, found, layered)
 
     variables = {"PATH": SYSTEM_PATH, "HOME": HOME}
     if endpoints and policy.document.sandbox:
@@ -110,7 +110,7 @@ def spec_for(
         data={**runtime.account(HOME), "/etc/hosts": hosts.encode()},
         network=endpoints,
     )
-    return like_the_machine(policy, spec)
+    return with_host_settings(policy, spec)
 
 
 def with_exec_shim(spec: SandboxSpec) -> SandboxSpec:
@@ -120,7 +120,7 @@ def with_exec_shim(spec: SandboxSpec) -> SandboxSpec:
     return dataclasses.replace(spec, read=(*spec.read, *(path for path in ours if path not in spec.read)))
 
 
-def _guarding(policy: Policy, spec: SandboxSpec, found: Found, layered: bool) -> SandboxSpec:
+def _with_guards(policy: Policy, spec: SandboxSpec, found: Found, layered: bool) -> SandboxSpec:
     """Cover what is hidden, make what is protected read-only, and fix the folders of guarded links in place."""
     masks = found.hidden | dict.fromkeys(found.closed, True)
     covered = [path for path, is_dir in masks.items() if is_dir]

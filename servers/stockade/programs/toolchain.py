@@ -12,7 +12,7 @@ MAX_SHEBANG_BYTES = 500
 MAX_LINK_HOPS = 40
 
 
-def _chain(program: str, search: str, untrusted: Sequence[str] = ()) -> Iterator[str]:
+def _interpreter_chain(program: str, search: str, untrusted: Sequence[str] = ()) -> Iterator[str]:
     """Yield the program, and then each interpreter that a `#!` line names.
 
     Stop at a file that the model could have written, without reading it.
@@ -36,7 +36,7 @@ def _chain(program: str, search: str, untrusted: Sequence[str] = ()) -> Iterator
         program = interpreter
 
 
-def _hops(path: str) -> Iterator[str]:
+def _link_hops(path: str) -> Iterator[str]:
     for _ in range(MAX_LINK_HOPS):
         yield path
         if not os.path.islink(path):
@@ -47,11 +47,11 @@ def _hops(path: str) -> Iterator[str]:
 def installation_of(argv: Sequence[str], search: str, writable: Sequence[str]) -> list[str]:
     """Return the fewest paths that a server needs to start, or none if the model could have redirected one."""
     scripts = [word for word in argv[1:] if word.startswith("/") and "/node_modules/" in word]
-    steps = [*_chain(argv[0], search, writable), *scripts]
+    steps = [*_interpreter_chain(argv[0], search, writable), *scripts]
     if any(follow(step, writable).stopped for step in steps):
         return []
     found: list[str] = []
-    for hop in (hop for step in filter(os.path.isfile, steps) for hop in _hops(step)):
+    for hop in (hop for step in filter(os.path.isfile, steps) for hop in _link_hops(step)):
         folder, name = os.path.split(hop)
         prefix, modules, _ = hop.partition("/node_modules/")
         if modules:

@@ -18,7 +18,7 @@ from msgspec import Struct
 from stockade.calls.frames import pack, unpack
 from stockade_policy.paths import join, overlaps
 
-ANSWER_SECONDS = 5.0  # how long to wait for the first byte, which a suspended Stockade never sends
+ACKNOWLEDGE_SECONDS = 5.0  # how long to wait for the first byte, which a suspended Stockade never sends
 
 
 class _Listed(Struct, frozen=True):
@@ -34,7 +34,7 @@ class Unlanded:
     async def offering(self, roots: Sequence[str], land: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
         """While the block runs, let any Stockade trigger `land` for these roots."""
 
-        async def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def serve(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             with closing(writer):
                 writer.write(b".")
                 await land()
@@ -46,7 +46,7 @@ class Unlanded:
             stack.callback(_remove, base)
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(stack.enter_context(self._address(name)))  # from Python 3.13 on, the server uses it again
-            stack.callback((await asyncio.start_unix_server(answer, sock=listener.dup())).close)
+            stack.callback((await asyncio.start_unix_server(serve, sock=listener.dup())).close)
             Path(f"{base}.draft").write_bytes(pack(_Listed(tuple(roots))))
             os.rename(f"{base}.draft", f"{base}.json")
             yield
@@ -68,9 +68,9 @@ class Unlanded:
         for name in names:
             with suppress(OSError, ValueError):  # the job has just ended
                 if any(overlaps(root, roots) for root in _roots_in(join(self._folder, f"{name}.json"))):
-                    await self._ask(name)
+                    await self._request_landing(name)
 
-    async def _ask(self, name: str) -> None:
+    async def _request_landing(self, name: str) -> None:
         loop = asyncio.get_running_loop()
         with socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
@@ -80,7 +80,7 @@ class Unlanded:
             except ConnectionRefusedError:  # its Stockade was killed
                 _remove(join(self._folder, name))
                 return
-            await asyncio.wait_for(loop.sock_recv(connection, 1), ANSWER_SECONDS)
+            await asyncio.wait_for(loop.sock_recv(connection, 1), ACKNOWLEDGE_SECONDS)
             await loop.sock_recv(connection, 1)
 
 

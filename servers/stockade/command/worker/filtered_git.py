@@ -35,24 +35,24 @@ _ALSO_PASSED_ON = re.compile(r"submodule\.[\w./-]+\.(active|ignore)|status\.(sho
 Opener = Callable[[dict[str, str]], Repository]
 
 
-def build(guards: GuardSetup, question: FilteredGit) -> dict[str, str]:
+def build(guards: GuardSetup, request: FilteredGit) -> dict[str, str]:
     """Build the stand-ins. Return each path of the sandbox, with the file or folder to show there."""
-    setup = Setup(guards, HistorySetup("", (), None), Limits(), (), question.external_git_dirs, question.personal)
-    territory = Territory(guards.files, question.external_git_dirs)
+    setup = Setup(guards, HistorySetup("", (), None), Limits(), (), request.external_git_dirs, request.personal)
+    territory = Territory(guards.files, request.external_git_dirs)
     stand_ins: dict[str, str] = {}
     try:
-        for number, top in enumerate(question.tops):
+        for number, top in enumerate(request.tops):
             layout = discovery.inspect(guards.git, territory, top, "read")
-            place = Path(question.folder, str(number))
+            place = Path(request.folder, str(number))
             shown_at = dot_git = join(top, ".git")
-            if dot_git in question.files:  # no folder can be mounted on it, so it points to one
+            if dot_git in request.files:  # no folder can be mounted on it, so it points to one
                 shown_at = layout.git_dir
                 pointer = place.with_suffix(".pointer")
                 pointer.parent.mkdir(exist_ok=True)
                 pointer.write_bytes(os.fsencode(f"gitdir: {shown_at}\n"))
                 stand_ins[dot_git] = str(pointer)
                 _make_mount_point(shown_at, stand_ins)
-            _build_one(setup, question, layout, place, shown_at)
+            _build_one(setup, request, layout, place, shown_at)
             stand_ins[shown_at] = str(place)
     except OSError as error:
         raise Failure(f"The filtered .git cannot be built: {error.strerror or error}. Try again.") from None
@@ -66,9 +66,9 @@ def _make_mount_point(path: str, stand_ins: dict[str, str]) -> None:
             os.makedirs(join(source, below(path, outer)), exist_ok=True)
 
 
-def _build_one(setup: Setup, question: FilteredGit, layout: Layout, place: Path, shown_at: str) -> None:
-    config = Configuration(setup, unpack(question.personal, Personal), layout).for_git
-    files = with_facts(setup.guards.files, question.facts)
+def _build_one(setup: Setup, request: FilteredGit, layout: Layout, place: Path, shown_at: str) -> None:
+    config = Configuration(setup, unpack(request.personal, Personal), layout).for_git
+    files = with_facts(setup.guards.files, request.facts)
 
     def opened(env: dict[str, str]) -> Repository:
         return Repository(setup, Job(env=env), layout, layout.top, Config(building.for_reading(config)), files)
@@ -89,7 +89,7 @@ def _build_one(setup: Setup, question: FilteredGit, layout: Layout, place: Path,
     building.write_refs(place, {name: ref for name, ref in refs.items() if ref.id in tips})
     building.copy_file(join(layout.common_dir, "shallow"), place / "shallow")
 
-    cache = PartsCache(Path(question.cache))
+    cache = PartsCache(Path(request.cache))
     history = (sorted(tips), read_small(str(place / "shallow")))
     cache.link(f"commits of {layout.top}", pack(history), partial(_write_history, opened, layout, tips), place)
     contents = (head, _index_version(layout), files)

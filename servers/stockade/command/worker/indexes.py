@@ -12,7 +12,7 @@ from stockade.history.worker import disk
 from stockade_policy.paths import below, within
 
 
-def _mark(git: str, index: str, names: list[str]) -> bool:
+def _mark_skip_worktree(git: str, index: str, names: list[str]) -> bool:
     """Mark those of `names` that the index tracks as skip-worktree, and return whether there were any.
 
     Git runs in an empty repository, since the real one's configuration can name programs to run.
@@ -34,18 +34,18 @@ def _mark(git: str, index: str, names: list[str]) -> bool:
         return bool(tracked)
 
 
-def copy(git: str, question: Indexes) -> list[str]:
+def copy(git: str, request: Indexes) -> list[str]:
     copied: list[str] = []
-    for top in question.work_trees:
-        names = [below(path, top) for path in question.hidden if within(path, top) and path != top]
+    for top in request.work_trees:
+        names = [below(path, top) for path in request.hidden if within(path, top) and path != top]
         if not names or not git:
             continue
         index = os.path.realpath(os.path.join(git_dir_named(top, read_small(f"{top}/.git")), "index"))
-        target = question.copy(len(copied))
+        target = request.copy(len(copied))
         with suppress(OSError, ValueError, subprocess.CalledProcessError):  # git then just shows them as deleted
             with disk.Opened(index, os.O_RDONLY | os.O_NONBLOCK) as fd, open(target, "wb") as file:
                 disk.copy_content(fd, file.fileno())
             shutil.copystat(index, target)  # git trusts no entry that is as new as the index
-            if _mark(git, target, names):
+            if _mark_skip_worktree(git, target, names):
                 copied.append(index)
     return copied

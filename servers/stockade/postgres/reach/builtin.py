@@ -22,7 +22,7 @@ HARMLESS = re.compile(
     re.VERBOSE,
 )
 # These functions are stable, yet may return another value to the next statement of a transaction.
-FICKLE = re.compile(r"statement_timestamp|(pg|txid|mxid|has)_\w+|age|current_setting|to_reg\w+|\w+_to_xml\w*")
+UNSTABLE = re.compile(r"statement_timestamp|(pg|txid|mxid|has)_\w+|age|current_setting|to_reg\w+|\w+_to_xml\w*")
 # These functions take a type as an argument, so they can run the checks and casts of any type.
 MAKES_ANY_TYPE = (
     "domain_in",

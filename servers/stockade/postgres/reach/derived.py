@@ -47,14 +47,14 @@ class Derived:
 
 
 def find(
-    ask: Ask, objects: Objects, database: Database, access: Mapping[int, TableAccess], walk: Callable[[], Walk]
+    fetch: Ask, objects: Objects, database: Database, access: Mapping[int, TableAccess], walk: Callable[[], Walk]
 ) -> Derived:
     """Find the columns that are filled from hidden data, directly or through other such columns."""
     if not any(rules.rule for rules in access.values()):
         return Derived()
-    finder = _Finder(ask, objects, database, dict(access), walk)
-    generated = [row for row in ask(_GENERATED) if row["oid"] in access]
-    triggers = [row for row in ask(_TRIGGERS) if row["oid"] in access]
+    finder = _Finder(fetch, objects, database, dict(access), walk)
+    generated = [row for row in fetch(_GENERATED) if row["oid"] in access]
+    triggers = [row for row in fetch(_TRIGGERS) if row["oid"] in access]
     objects.functions({row["function"] for row in triggers} | {oid for row in generated for oid in row["functions"]})
     before = None
     while finder.access != before:
@@ -71,14 +71,14 @@ def find(
 
 class _Finder:
     def __init__(
-        self, ask: Ask, objects: Objects, database: Database, access: dict[int, TableAccess], walk: Callable[[], Walk]
+        self, fetch: Ask, objects: Objects, database: Database, access: dict[int, TableAccess], walk: Callable[[], Walk]
     ) -> None:
         self.access = access
         self.found = Derived()
         self._objects = objects
         self._database = database
         self._walk = walk
-        self._foreign_keys = {(row["oid"], row["name"]) for row in ask(_FOREIGN_KEYS)}
+        self._foreign_keys = {(row["oid"], row["name"]) for row in fetch(_FOREIGN_KEYS)}
 
     def _hide(self, oid: int, column: str, cause: str) -> None:
         rules = self.access.get(oid)

@@ -158,8 +158,8 @@ class View(NamedTuple):
 
 
 class Objects:
-    def __init__(self, ask: Ask) -> None:
-        self._ask = ask
+    def __init__(self, fetch: Ask) -> None:
+        self._fetch = fetch
         self._relations: dict[int, Relation] = {}
         self._functions: dict[int, Function] = {}
         self._views: dict[int, View] = {}
@@ -176,15 +176,15 @@ class Objects:
         return found
 
     def user_relations(self) -> list[Relation]:
-        return self._keep(self._ask(_RELATIONS.format(USER_RELATION)))
+        return self._keep(self._fetch(_RELATIONS.format(USER_RELATION)))
 
     def relations(self, oids: Collection[int]) -> list[Relation]:
         if new := [oid for oid in oids if oid not in self._relations]:
-            self._keep(self._ask(_RELATIONS.format("c.oid = ANY ($1::oid[])"), oid_array(new)))
+            self._keep(self._fetch(_RELATIONS.format("c.oid = ANY ($1::oid[])"), oid_array(new)))
         return [self._relations[oid] for oid in oids if oid in self._relations]
 
     def in_schema(self, schema: str) -> list[Relation]:
-        return self.relations([row["oid"] for row in self._ask(_IN_SCHEMA, schema)])
+        return self.relations([row["oid"] for row in self._fetch(_IN_SCHEMA, schema)])
 
     def named_relations(self, names: Collection[Name], path: Path = None) -> dict[Name, list[Relation]]:
         """Return the relations that each name could mean.
@@ -193,14 +193,14 @@ class Objects:
         """
         known = self._named_relations
         if new := [(*name, path) for name in names if (name, path) not in known]:
-            rows = self._ask(_NAMED_RELATIONS, json.dumps(new))
+            rows = self._fetch(_NAMED_RELATIONS, json.dumps(new))
             for row, relation in zip(rows, self._keep(rows), strict=True):
                 known.setdefault(((row["asked"][0], row["asked"][1]), path), []).append(relation)
         return {name: known[name, path] for name in names if (name, path) in known}
 
     def functions(self, oids: Collection[int]) -> list[Function]:
         if new := [oid for oid in oids if oid not in self._functions]:
-            rows = self._ask(_FUNCTIONS, oid_array(new))
+            rows = self._fetch(_FUNCTIONS, oid_array(new))
             self._functions |= {row["oid"]: msgspec.convert(row, Function) for row in rows}
         return [self._functions[oid] for oid in oids if oid in self._functions]
 
@@ -209,7 +209,7 @@ class Objects:
         known = self._named_functions
         new = {call: list[Function]() for call in calls if (call, path) not in known}
         if new:
-            for row in self._ask(_NAMED_FUNCTIONS, json.dumps([(*call, path) for call in new])):
+            for row in self._fetch(_NAMED_FUNCTIONS, json.dumps([(*call, path) for call in new])):
                 new[tuple(row["asked"][:3])].append(msgspec.convert(row, Function))
             known |= {(call, path): found for call, found in new.items()}
         return [function for call in sorted(calls) for function in known[call, path]]
@@ -223,12 +223,12 @@ class Objects:
         new = [oid for oid in oids if oid not in self._views]
         if not new:
             return
-        rows = self._ask(_VIEWS, oid_array(new))
+        rows = self._fetch(_VIEWS, oid_array(new))
         numbers = {row["oid"]: _column_numbers(row) for row in rows}
         read_oids = {oid for by_table in numbers.values() for oid in by_table}
         sources = {relation.oid: relation for relation in self.relations(read_oids)}
         names: dict[int, dict[int, str]] = defaultdict(dict)
-        for column in self._ask(_NUMBERED_COLUMNS, oid_array(sources)):
+        for column in self._fetch(_NUMBERED_COLUMNS, oid_array(sources)):
             names[column["oid"]][column["number"] + _WHOLE_ROW] = column["name"]
         self.functions({function for row in rows for function in row["functions"]})
         for row in rows:
@@ -240,22 +240,22 @@ class Objects:
             self._views[row["oid"]] = View(reads, row["functions"], row["types"])
 
     def view_text(self, oid: int) -> str:
-        return str(self._ask("SELECT pg_get_viewdef($1::oid) AS text", oid)[0]["text"] or "SELECT")
+        return str(self._fetch("SELECT pg_get_viewdef($1::oid) AS text", oid)[0]["text"] or "SELECT")
 
     def wrapper(self, foreign_table: int) -> list[Function]:
-        return self.functions([row["oid"] for row in self._ask(_WRAPPER, foreign_table)])
+        return self.functions([row["oid"] for row in self._fetch(_WRAPPER, foreign_table)])
 
     def is_known_setting(self, name: str) -> bool:
         """Return whether the setting is PostgreSQL's or an extension's, rather than made up by an application."""
-        return "." not in name or bool(self._ask(_SETTING, name))
+        return "." not in name or bool(self._fetch(_SETTING, name))
 
     @cached_property
     def reads_all_settings(self) -> bool:
-        return bool(self._ask("SELECT WHERE pg_has_role('pg_read_all_settings', 'USAGE')"))
+        return bool(self._fetch("SELECT WHERE pg_has_role('pg_read_all_settings', 'USAGE')"))
 
     @cached_property
     def hooks(self) -> list[Hook]:
-        return msgspec.convert(self._ask(_HOOKS), list[Hook])
+        return msgspec.convert(self._fetch(_HOOKS), list[Hook])
 
 
 def _column_numbers(view: dict[str, Any]) -> dict[int, set[int]]:

@@ -41,7 +41,7 @@ FROM pg_partitioned_table WHERE partrelid = ANY ($1::oid[])
 class SideChannels:
     """The side channels that were found. Each field is by table, and covers the table's partitions and children."""
 
-    ranking_indexes: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+    indexes_on_hidden: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     checked_with_hidden: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # visible columns
     indexed_by_hidden: set[int] = field(default_factory=set)  # which rows an index has depends on a hidden column
     split_by_hidden: set[int] = field(default_factory=set)
@@ -51,40 +51,44 @@ class SideChannels:
             self.checked_with_hidden[table.oid].update(rules.visible(columns))
 
 
-def find(ask: Ask, objects: Objects, relations: Sequence[Relation], access: Mapping[int, TableAccess]) -> SideChannels:
+def find(
+    fetch: Ask, objects: Objects, relations: Sequence[Relation], access: Mapping[int, TableAccess]
+) -> SideChannels:
     found = SideChannels()
     below = tables.descendants(relations)
-    heads = defaultdict(list)  # for each table, the relations with hidden columns that show its rows, with their rules
+    shown_in = defaultdict(
+        list
+    )  # for each table, the relations with hidden columns that show its rows, with their rules
     for relation in relations:
         for stored, rules in _stored_in(objects, relation, access[relation.oid]):
             for oid in (stored.oid, *below(stored.oid)):
-                heads[oid].append((relation, rules))
-    if not heads:
+                shown_in[oid].append((relation, rules))
+    if not shown_in:
         return found
-    for index in ask(_INDEXES, oid_array(heads)):
-        for table, rules in heads[index["oid"]]:
+    for index in fetch(_INDEXES, oid_array(shown_in)):
+        for table, rules in shown_in[index["oid"]]:
             # The planner scans an index only for a visible column, its predicate, or a condition that the model did not
             # write.
             has_own_conditions = rules.row_filter or table.secured or table.kind == "v"
             is_usable = rules.visible(index["columns"]) or index["is_partial"] or has_own_conditions
             if is_usable and rules.hidden.intersection(index["keys"]):
-                found.ranking_indexes[table.oid].add(index["name"])
+                found.indexes_on_hidden[table.oid].add(index["name"])
             if index["has_alternatives"] and rules.hidden.intersection(index["in_predicate"]):
                 found.indexed_by_hidden.add(table.oid)
             found.note_check(table, rules, index["computed_from"])
     for relation in relations:  # a parent may lack the hidden column, and still gives its children's rows
-        for child in below(relation.oid) & found.ranking_indexes.keys():
-            found.ranking_indexes[relation.oid] |= found.ranking_indexes[child]
+        for child in below(relation.oid) & found.indexes_on_hidden.keys():
+            found.indexes_on_hidden[relation.oid] |= found.indexes_on_hidden[child]
         rules = access[relation.oid]
         if rules.row_filter and rules.hidden:  # a write must stay within the filter
             for condition in _conjuncts(parse(f"SELECT WHERE {rules.row_filter}").body["whereClause"]):
                 found.note_check(relation, rules, [each.words[-1] for each in of_parts([condition]).references])
-    for check in ask(_CHECKS, oid_array(heads)):
-        for table, rules in heads[check["oid"]]:
+    for check in fetch(_CHECKS, oid_array(shown_in)):
+        for table, rules in shown_in[check["oid"]]:
             found.note_check(table, rules, check["columns"])
-    for key in ask(_PARTITION_KEYS, oid_array(heads)):
+    for key in fetch(_PARTITION_KEYS, oid_array(shown_in)):
         found.split_by_hidden.update(
-            each.oid for each, rules in heads[key["oid"]] if rules.hidden & set(key["columns"])
+            each.oid for each, rules in shown_in[key["oid"]] if rules.hidden & set(key["columns"])
         )
     return found
 

@@ -71,9 +71,11 @@ class Flow:
 
     def _in_piece(self, piece: Piece, taint: Taint) -> Iterator[Column]:
         conditions = list(map(_without_tests_for_change, piece.conditions))
-        is_decided = taint.is_decided or self._has_value(conditions, taint) or self._has_row(conditions, taint)
-        has_value = self._has_value([piece.tree], taint)
-        is_tainted = is_decided or has_value or self._has_row([piece.tree], taint)
+        is_decided = (
+            taint.is_decided or self._uses_tainted_value(conditions, taint) or self._uses_tainted_row(conditions, taint)
+        )
+        has_value = self._uses_tainted_value([piece.tree], taint)
+        is_tainted = is_decided or has_value or self._uses_tainted_row([piece.tree], taint)
         self.sees_hidden |= is_tainted
         if has_value and _surveyed([piece.tree]).sources:
             taint.variables.add(("found",))
@@ -96,7 +98,7 @@ class Flow:
         schema, name = ["", *syntax.words_of(call["funcname"])][-2:]
         arguments = call.get("args", [])
         values = [each for each in arguments if not _is_only(each, taint.rows)]
-        is_total = self._has_value(values, taint) or self._has_row(values, taint)
+        is_total = self._uses_tainted_value(values, taint) or self._uses_tainted_row(values, taint)
         for function in self._objects.named_functions([(schema, name, len(arguments))], taint.path):
             gets_row = len(values) < len(arguments) and not function.compiled
             rows = set(bodies.of(function.definition).parameters) if gets_row else set()
@@ -108,12 +110,14 @@ class Flow:
         for target in self._objects.named_relations([name], taint.path).get(name, ()):
             hidden = self._access.get(target.oid, TableAccess()).hidden
             is_own_row = target == self._table and _is_for_own_row(write.get("whereClause", {}))
-            for column, parts in _assignments(write, target, partial(self._spread, target=target, taint=taint)):
+            for column, parts in _assignments(write, target, partial(self._expand_star, target=target, taint=taint)):
                 parts += around
-                if is_decided or self._has_value(parts, taint, hidden) or self._has_row(parts, taint):
-                    yield from (each._replace(is_in_own_row=is_own_row) for each in self._under(target, column))
+                if is_decided or self._uses_tainted_value(parts, taint, hidden) or self._uses_tainted_row(parts, taint):
+                    yield from (
+                        each._replace(is_in_own_row=is_own_row) for each in self._storing_columns(target, column)
+                    )
 
-    def _spread(self, value: Node, target: Relation, taint: Taint) -> list[Node]:
+    def _expand_star(self, value: Node, target: Relation, taint: Taint) -> list[Node]:
         """Expand `variable.*` into the variable's fields, if those are known."""
         variable, *rest = _words(value) or ("",)
         fields = {each[1] for each in taint.variables if each[0] == variable and len(each) > 1}
@@ -122,7 +126,7 @@ class Flow:
         columns = self._table.columns if variable in taint.rows else target.columns
         return [bodies.reference(variable, column) for column in columns]
 
-    def _under(self, target: Relation, column: str) -> Iterator[Column]:
+    def _storing_columns(self, target: Relation, column: str) -> Iterator[Column]:
         """Yield the column and, for a view, the columns under it that may store it, perhaps under other names."""
         yield Column(target.oid, column)
         if target.kind != "v":
@@ -130,15 +134,15 @@ class Flow:
         for table, columns in self._objects.view(target.oid).reads.items():
             candidates = [column] if column in columns else columns
             for name in candidates:
-                yield from self._under(table, name)
+                yield from self._storing_columns(table, name)
 
-    def _has_row(self, parts: list[Node], taint: Taint) -> bool:
+    def _uses_tainted_row(self, parts: list[Node], taint: Taint) -> bool:
         """Return whether `parts` use the trigger's row as a whole, and that row has hidden fields."""
         references = (reference.words for reference in _surveyed(parts).references)
         is_named = any(words[0] in taint.rows and words[1:] in ((), (STAR,)) for words in references)
         return bool(taint.fields) and (is_named or ("$1" in taint.rows and _surveyed(parts).parameters > 0))
 
-    def _has_value(self, parts: list[Node], taint: Taint, columns: frozenset[str] = frozenset()) -> bool:
+    def _uses_tainted_value(self, parts: list[Node], taint: Taint, columns: frozenset[str] = frozenset()) -> bool:
         """Return whether `parts` may use a hidden value.
 
         `columns` are the hidden columns of a table that is in scope without being named in `parts`.
@@ -216,7 +220,7 @@ def _without_tests_for_change(tree: Node) -> Node:
 
 
 def _assignments(
-    write: Node, target: Relation, spread: Callable[[Node], list[Node]]
+    write: Node, target: Relation, expand_star: Callable[[Node], list[Node]]
 ) -> Iterator[tuple[str, list[Node]]]:
     """Yield each column that a statement sets, with the parts of the statement that its value depends on."""
     for clause in write.get("mergeWhenClauses", ()):
@@ -236,10 +240,10 @@ def _assignments(
     rest = {key: value for key, value in select.items() if key not in ("valuesLists", "targetList")}
     value_rows = [row["List"]["items"] for row in select.get("valuesLists", ())] or [selected]
     for written in value_rows:
-        row = [part for value in written for part in spread(value)]
+        row = [part for value in written for part in expand_star(value)]
         for number, name in enumerate(names):
             # After a star, the values no longer line up with the columns.
-            first_star = next((n for n, value in enumerate(row[: number + 1]) if syntax.spreads(value)), None)
+            first_star = next((n for n, value in enumerate(row[: number + 1]) if syntax.ends_in_star(value)), None)
             values = row[number : number + 1] if first_star is None else row[first_star:]
             if values or "larg" in select:
                 yield name, [{"SelectStmt": {**rest, "targetList": values}}]

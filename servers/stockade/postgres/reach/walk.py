@@ -59,7 +59,7 @@ class Reach:
     calls: list[Function] = field(default_factory=list)  # the functions that the statement names itself
     runs_unseen_sql: bool = False  # it runs SQL that its own plan does not show
     runs_text: bool = False  # it runs SQL that it passes as a string
-    is_fickle: bool = False  # it calls a stable function whose value may change within a transaction
+    is_unstable: bool = False  # it calls a stable function whose value may change within a transaction
     trusts: bool = False  # it calls a function that the policy lists, which is not followed
 
 
@@ -112,22 +112,22 @@ class Walk:
         self._may_advance_sequences = statement.kind in WRITES
         route = _Route()
         for name in statement.settings:
-            self._setting(name, self._objects.named_functions([("pg_catalog", "current_setting", 1)])[0], route)
+            self._check_setting(name, self._objects.named_functions([("pg_catalog", "current_setting", 1)])[0], route)
         for found in self._objects.named_relations(statement.tables).values():
-            self._relation(found[0], route)
-        self._reach.calls = self._calls(statement, None, route)
+            self._follow_relation(found[0], route)
+        self._reach.calls = self._follow_calls(statement, None, route)
         return self._with_hooks()
 
     def from_relation(self, relation: Relation) -> Reach:
-        self._relation(relation, _Route())
+        self._follow_relation(relation, _Route())
         return self._with_hooks()
 
     def from_stored(self, statement: Statement, path: Path = ANY_SCHEMA, functions: Sequence[int] = ()) -> Reach:
         """Walk from an expression whose value is stored in a column."""
         route = _Route(stored=True, path=path)
-        self._inner(statement, path, route)
+        self._follow_inner(statement, path, route)
         for function in self._objects.functions(functions):
-            self._function(function, route)
+            self._follow_function(function, route)
         return self._reach
 
     def _with_hooks(self) -> Reach:
@@ -135,7 +135,7 @@ class Walk:
         while due := {hook.function for hook in waiting if self._may_run(hook)}:
             waiting = [hook for hook in waiting if hook.function not in due]
             for function in self._objects.functions(sorted(due)):
-                self._function(function, _Route(path=ANY_SCHEMA))
+                self._follow_function(function, _Route(path=ANY_SCHEMA))
         return self._reach
 
     def _may_run(self, hook: Hook) -> bool:
@@ -148,7 +148,7 @@ class Walk:
         self._seen.add((kind, oid, route.stored, route.path, route.is_in_plan))
         return is_new
 
-    def _stop(self, function: Function, route: _Route, why: str) -> None:
+    def _add_obstacle(self, function: Function, route: _Route, why: str) -> None:
         if route.stored and not self._has_rules:
             return
         entry = route.entry or function
@@ -168,9 +168,9 @@ class Walk:
         table = self._leaves.get(table.oid, table)
         rights = "owner" if route.stored else rights
         self._reach.reads.append(Read(table, frozenset(columns), rights, route.through, route.is_in_plan))
-        self._relation(table, route)
+        self._follow_relation(table, route)
 
-    def _relation(self, relation: Relation, route: _Route) -> None:
+    def _follow_relation(self, relation: Relation, route: _Route) -> None:
         relation = self._leaves.get(relation.oid, relation)
         self._types.add(relation.name)
         is_masked = builtin.masks(relation, has_filters=False, reads_all_settings=False)
@@ -179,7 +179,7 @@ class Walk:
         if relation.kind == "f" and self._has_rules:
             for handler in self._objects.wrapper(relation.oid):
                 if not self._is_listed(handler):
-                    self._stop(handler, route.into(relation), "reads elsewhere, so it cannot be followed")
+                    self._add_obstacle(handler, route.into(relation), "reads elsewhere, so it cannot be followed")
         elif relation.kind in ("v", "m"):
             view = self._objects.view(relation.oid)
             inside = route.into(relation)
@@ -191,70 +191,70 @@ class Walk:
                 if _looks_at_arguments(function):
                     with suppress(Denied):
                         calls = _arguments(syntax.read(self._objects.view_text(relation.oid)), function)
-                self._function(function, inside, calls)
+                self._follow_function(function, inside, calls)
 
-    def _inner(
+    def _follow_inner(
         self, statement: Statement, path: Path, route: _Route, rights: Literal["login", "none"] = "login"
     ) -> None:
         found = self._objects.named_relations(statement.tables, path)
         for source in statement.sources:
             for table in found.get(source.name, ()):
                 self._read(table, syntax.used_columns(source, table.columns), rights, route)
-        self._calls(statement, path, route)
+        self._follow_calls(statement, path, route)
 
-    def _calls(self, statement: Statement, path: Path, route: _Route) -> list[Function]:
-        of_values, of_rows = _attributes(statement, self._objects.named_relations(statement.tables, path))
+    def _follow_calls(self, statement: Statement, path: Path, route: _Route) -> list[Function]:
+        of_values, of_rows = _possible_attribute_calls(statement, self._objects.named_relations(statement.tables, path))
         self._types |= statement.types | of_values
         self._operators |= statement.operators
         called = self._objects.named_functions(statement.functions, path)
         for function in called:
             is_listing = function.name == "current_setting" and not route.through and _lists_settings(statement)
             if not is_listing or self._objects.reads_all_settings:
-                self._function(function, route, _arguments(statement, function))
+                self._follow_function(function, route, _arguments(statement, function))
         for function in self._objects.named_functions({("", name, 1) for name in of_values | of_rows}, path):
             if function.name in of_values or function.takes_row:
-                self._function(function, route)
+                self._follow_function(function, route)
                 called.append(function)
         return called
 
-    def _function(self, function: Function, route: _Route, calls: Calls | None = None) -> None:
+    def _follow_function(self, function: Function, route: _Route, calls: Calls | None = None) -> None:
         is_builtin = function.schema == "pg_catalog"
-        if function.volatility == "s" and (not is_builtin or builtin.FICKLE.fullmatch(function.name)):
-            self._reach.is_fickle = True
+        if function.volatility == "s" and (not is_builtin or builtin.UNSTABLE.fullmatch(function.name)):
+            self._reach.is_unstable = True
         if self._is_listed(function):
             return
         self._types.update(function.types)
         self._makes_any_type |= function.name in builtin.MAKES_ANY_TYPE
         if function.definer and self._has_rules and not route.stored:
-            self._stop(function, route, "runs with its owner's rights, so it could read around the table rules")
+            self._add_obstacle(function, route, "runs with its owner's rights, so it could read around the table rules")
         elif function.compiled:
-            self._compiled(function, route, calls)
+            self._follow_compiled(function, route, calls)
         elif not (function.of_extension and function.volatility == "i"):
-            self._body(function, route)
+            self._follow_body(function, route)
         if function.parts and self._is_new("parts", function.oid, route):
             for part in self._objects.functions(function.parts):
-                self._function(part, route.into(function))
+                self._follow_function(part, route.into(function))
 
-    def _compiled(self, function: Function, route: _Route, calls: Calls | None) -> None:
+    def _follow_compiled(self, function: Function, route: _Route, calls: Calls | None) -> None:
         if shown := builtin.shown_by(function.name, has_filters=bool(self._database.row_filters)):
-            self._stop(function, route, f"shows {shown}")
+            self._add_obstacle(function, route, f"shows {shown}")
         elif _looks_at_arguments(function):
             count = builtin.RUNS_TEXT.get(function.symbol, 1)
             texts = [None] if calls is None else [text for arguments in calls for text in arguments[:count]]
             for text in texts:
                 if text is None:
-                    self._stop(function, route, "can be followed only if its argument is a constant")
+                    self._add_obstacle(function, route, "can be followed only if its argument is a constant")
                 elif text:
-                    self._text(function, text, route)
+                    self._follow_text(function, text, route)
         elif builtin.BUILDS_SQL.fullmatch(function.symbol):
-            self._stop(function, route, "builds SQL while it runs, so it cannot be followed")
+            self._add_obstacle(function, route, "builds SQL while it runs, so it cannot be followed")
         # A write may take values from a sequence, and a stored expression does not run now.
         elif function.name == "nextval" and (self._may_advance_sequences or route.stored):
             pass
         elif function.volatility == "v" and not builtin.HARMLESS.fullmatch(function.name):
-            self._stop(function, route, "is volatile, so it may have side effects")
+            self._add_obstacle(function, route, "is volatile, so it may have side effects")
 
-    def _setting(self, name: str, function: Function, route: _Route) -> None:
+    def _check_setting(self, name: str, function: Function, route: _Route) -> None:
         """Add an obstacle if the setting may hold a credential.
 
         A setting that an application has made up may be read only through the application's own functions and views.
@@ -264,15 +264,15 @@ class Walk:
         if (is_secret or is_unknown) and not self._is_listed(function):
             self._reach.obstacles.append(Obstacle(route.entry or function, f"the setting {name} may hold a credential"))
 
-    def _text(self, function: Function, text: str, route: _Route) -> None:
+    def _follow_text(self, function: Function, text: str, route: _Route) -> None:
         """Follow a constant that the function takes as SQL, or as the name of a setting, table or schema.
 
         Faults in that SQL are reported as they would be for a statement.
         """
         if function.name == "current_setting":
-            return self._setting(text, function, route)
+            return self._check_setting(text, function, route)
         if function.symbol == "hypopg_create_index":
-            return self._inner(_index(text), route.path, route, "none")
+            return self._follow_inner(_index(text), route.path, route, "none")
         if text.isdecimal() and function.symbol in builtin.RUNS_TEXT:  # it is meant for another overload
             return None
         self._reach.runs_unseen_sql = True
@@ -285,16 +285,16 @@ class Walk:
             schema, name = ["", "", *map(unquoted, re.findall(IDENTIFIER, text))][-2:]
             found = self._objects.relations([int(text)]) if text.isdecimal() else self._named(schema, name, route.path)
             if not found:
-                self._stop(function, route, f"is given {text[:100]}, which is no table")
+                self._add_obstacle(function, route, f"is given {text[:100]}, which is no table")
             for table in found:
                 self._read(table, table.columns, "login", inside)
         else:
-            self._inner(syntax.read(text), route.path, inside)
+            self._follow_inner(syntax.read(text), route.path, inside)
 
     def _named(self, schema: str, name: str, path: Path) -> list[Relation]:
         return self._objects.named_relations([(schema, name)], path).get((schema, name), [])
 
-    def _body(self, function: Function, route: _Route) -> None:
+    def _follow_body(self, function: Function, route: _Route) -> None:
         if not self._is_new("function", function.oid, route):
             return
         self._reach.runs_unseen_sql = True
@@ -302,14 +302,14 @@ class Walk:
         self._types |= body.types
         # Without table rules, a function that is declared stable is trusted, unless it could be handed SQL to run.
         if body.gap and (self._has_rules or function.volatility == "v" or function.takes_text):
-            self._stop(function, route, f"{body.gap}, so it cannot be followed")
+            self._add_obstacle(function, route, f"{body.gap}, so it cannot be followed")
         inside = route.into(function)
         if body.path is not None:
             inside = inside._replace(path=body.path)
         try:
-            self._inner(_body_as_statement(function.definition), None if body.is_bound else inside.path, inside)
+            self._follow_inner(_body_as_statement(function.definition), None if body.is_bound else inside.path, inside)
         except (Denied, Failure):
-            self._stop(function, route, "does more than read")
+            self._add_obstacle(function, route, "does more than read")
 
 
 def _looks_at_arguments(function: Function) -> bool:
@@ -332,7 +332,7 @@ def _lists_settings(statement: Statement) -> bool:
     return is_name and {name for _, name in statement.tables} <= {"pg_settings", "pg_parameter_acl"}
 
 
-def _attributes(statement: Statement, found: dict[Name, list[Relation]]) -> tuple[set[str], set[str]]:
+def _possible_attribute_calls(statement: Statement, found: dict[Name, list[Relation]]) -> tuple[set[str], set[str]]:
     """Return the names `f` in `x.f` that could be a call of `f(x)`: first where x may be any value, then where it is a
     row.
     """

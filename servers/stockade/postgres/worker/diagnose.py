@@ -30,23 +30,23 @@ def _section(heading: str, lines: Iterable[str]) -> Iterator[str]:
         yield f"  and {len(found) - MAX_SHOWN_LINES} more"
 
 
-def _of_tables(session: Session, *queries: str) -> list[list[tuple[Table, Any]]]:
+def _fetch_for_offered_tables(session: Session, *queries: str) -> list[list[tuple[Table, Any]]]:
     """Run each query, and keep only its rows that are about an offered table."""
     offered = {table.oid: table for table, _ in schema.offered(session)}
-    return [[(offered[row["oid"]], row) for row in session.ask(query) if row["oid"] in offered] for query in queries]
+    return [[(offered[row["oid"]], row) for row in session.fetch(query) if row["oid"] in offered] for query in queries]
 
 
-def _of_others(session: Session, query: str) -> list[Any]:
+def _fetch_as_monitor(session: Session, query: str) -> list[Any]:
     """Run a query as the role that sees other sessions, if the policy allows.
 
     The model's SQL never runs as that role.
     """
     if session.setup.database.monitor and session.login.may_monitor:
-        return session.ask_as("pg_read_all_stats", query)
-    return session.ask(query)
+        return session.fetch_as("pg_read_all_stats", query)
+    return session.fetch(query)
 
 
-def _text(row: Any) -> str:
+def _statement_text(row: Any) -> str:
     text = row["query"]
     if text in (None, "<insufficient privilege>"):
         return "(not visible)"
@@ -57,37 +57,39 @@ def _text(row: Any) -> str:
     return normalised(text)
 
 
-def _reach(session: Session) -> Iterator[str]:
+def _visibility_notice(session: Session) -> Iterator[str]:
     if not (session.login.sees_queries or (session.setup.database.monitor and session.login.may_monitor)):
         first = "" if session.setup.database.monitor else "add `monitor: true` to this database in the policy, and "
-        yield f"Other logins' statements are not visible. The user can {first}run {session.login.mend}."
+        yield f"Other logins' statements are not visible. The user can {first}run {session.login.repair_command}."
 
 
 def _slow_queries(session: Session) -> Iterator[str]:
-    running = _of_others(session, sql.RUNNING)
-    yield from _section("Running for over a second", (f"{r['seconds']} s, pid {r['pid']}: {_text(r)}" for r in running))
+    running = _fetch_as_monitor(session, sql.RUNNING)
+    yield from _section(
+        "Running for over a second", (f"{r['seconds']} s, pid {r['pid']}: {_statement_text(r)}" for r in running)
+    )
     try:
         extension = session.login.extensions["pg_stat_statements"]
-        costly = _of_others(session, sql.COSTLY.format(quoted(extension)))
+        costly = _fetch_as_monitor(session, sql.COSTLY.format(quoted(extension)))
     except (KeyError, SqlError) as error:
         if isinstance(error, SqlError) and error.state != _NOT_LOADED:
             raise
         yield "For past statements, the user can add pg_stat_statements to shared_preload_libraries and create it."
     else:
-        lines = (f"{r['total']} ms in {r['calls']} calls, {r['mean']} ms each: {_text(r)}" for r in costly)
+        lines = (f"{r['total']} ms in {r['calls']} calls, {r['mean']} ms each: {_statement_text(r)}" for r in costly)
         yield from _section("Most time in all", lines)
-    yield from _reach(session)
+    yield from _visibility_notice(session)
 
 
 def _locks(session: Session) -> Iterator[str]:
-    rows = _of_others(session, sql.LOCKS)
+    rows = _fetch_as_monitor(session, sql.LOCKS)
     blocking = {pid for row in rows for pid in row["blocked_by"]}
 
     def doing(row: Any) -> str:
         state = (
             f"{row['state']}, in a transaction of {row['seconds']} s" if row["seconds"] is not None else "state unknown"
         )
-        return f"pid {row['pid']} ({state}): {_text(row)}"
+        return f"pid {row['pid']} ({state}): {_statement_text(row)}"
 
     def waiting(row: Any) -> str:
         return f"{doing(row)} -- waits for {row['wanted']}, behind pid {', '.join(map(str, row['blocked_by']))}"
@@ -98,11 +100,11 @@ def _locks(session: Session) -> Iterator[str]:
     )
     idle = (row for row in rows if row["state"] == "idle in transaction" and row["seconds"] >= 60)
     yield from _section("Idle in a transaction of over a minute", map(doing, idle))
-    yield from _reach(session)
+    yield from _visibility_notice(session)
 
 
 def _indexes(session: Session) -> Iterator[str]:
-    unused, doubles, missing = _of_tables(session, sql.UNUSED, sql.DOUBLES, sql.UNINDEXED_KEYS)
+    unused, doubles, missing = _fetch_for_offered_tables(session, sql.UNUSED, sql.DOUBLES, sql.UNINDEXED_KEYS)
     yield from _section(
         "Never scanned on this server since its statistics began",
         (f"{row['name']} on {table}, {size(row['bytes'])}" for table, row in unused),
@@ -117,12 +119,12 @@ def _vacuum(session: Session) -> Iterator[str]:
         count = "" if table.access.row_filter else f" ({row['dead']} rows)"
         return f"{table}: {row['percent']}% dead{count}, last vacuumed {row['vacuumed'] or 'never'}"
 
-    (rows,) = _of_tables(session, sql.VACUUM)
+    (rows,) = _fetch_for_offered_tables(session, sql.VACUUM)
     yield from _section("Dead rows", (dead(table, row) for table, row in rows if row["dead"]))
     stale = (f"{table}, last analysed {row['analysed'] or 'never'}" for table, row in rows if row["is_stale"])
     yield from _section("Statistics out of date", stale)
     yield from _section("Autovacuum is off for", (str(table) for table, row in rows if row["is_off"]))
-    (whole,) = session.ask(sql.WRAPAROUND)
+    (whole,) = session.fetch(sql.WRAPAROUND)
     yield f"Autovacuum is {whole['autovacuum']}. Transaction ids are {whole['percent']}% of the way to wraparound."
 
 
@@ -131,8 +133,8 @@ def _sizes(session: Session) -> Iterator[str]:
         rows = f", about {row['rows']} rows" if row["rows"] >= 0 and not table.access.row_filter else ""
         return f"{table}: {size(row['bytes'])}, of which indexes {size(row['indexes'])}{rows}"
 
-    (rows,) = _of_tables(session, f"{schema.SIZES} ORDER BY bytes DESC")
-    yield f"The database has {size(session.ask(sql.DATABASE_SIZE)[0]['bytes'])}."
+    (rows,) = _fetch_for_offered_tables(session, f"{schema.SIZES} ORDER BY bytes DESC")
+    yield f"The database has {size(session.fetch(sql.DATABASE_SIZE)[0]['bytes'])}."
     yield from _section("Largest tables", (line(table, row) for table, row in rows))
 
 

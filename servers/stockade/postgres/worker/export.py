@@ -165,14 +165,14 @@ def export_query(call: Call, arguments: a.Export) -> Effect:
 
 def _export(session: Session, reading: Reading, kind: str, sender: _Sender) -> Reply:
     limits = sender.limits
-    into, back = reading.on_its_path([])
+    into, back = reading.with_search_path([])
     timeout = set_local("statement_timeout", str(max(1, round(limits.timeout * 1000))))
     try:
         with session.streaming([*into, (reading.text, None), *back]) as opened:
             header, sql = _copy(session, reading, opened[len(into) + 1], kind, limits.max_rows)
             session.connection.run([timeout, *into])
-            if reading.ranking:
-                reading.ranking.prepare(_limited(reading, limits.max_rows), ())
+            if reading.order_guard:
+                reading.order_guard.prepare(_limited(reading, limits.max_rows), ())
             rows = session.connection.copy(sql)
             if (codec := session.connection.codec) != "utf-8":
                 rows = (memoryview(str(row, codec).encode()) for row in rows)

@@ -6,7 +6,7 @@ from stockade.calls.tool import Denied
 from stockade.postgres.reach.walk import Reach, Read
 from stockade.postgres.syntax import Name, Statement
 from stockade.postgres.worker import refusals
-from stockade.postgres.worker.refusals import refusal, until_mended
+from stockade.postgres.worker.refusals import refusal, withheld_until_repaired
 from stockade.postgres.worker.session import Session, Table
 from stockade_policy import tables
 from stockade_policy.decision import deny
@@ -38,14 +38,16 @@ def require_table(session: Session, table: Table) -> None:
         raise Denied(deny(key, f"the table {table} is Stockade's own, and is never offered", _LISTING))
     if login.catalog and table.oid in login.catalog.lines:
         reason = f"{table} is not offered, since it runs a function that could get around the table rules"
-        again = f" Then they run {login.mend}." if login.is_ours else ""
+        again = f" Then they run {login.repair_command}." if login.is_ours else ""
         raise refusal(session, key, reason, refusals.allowing(login.catalog.lines[table.oid]) + again)
     if login.catalog and key in login.catalog.stale:
-        raise until_mended(session, table, "a rule on it no longer matches")
+        raise withheld_until_repaired(session, table, "a rule on it no longer matches")
     if table.oid in login.drift:
-        raise until_mended(session, table, f"the login can {login.drift[table.oid]}, which the policy does not grant")
+        raise withheld_until_repaired(
+            session, table, f"the login can {login.drift[table.oid]}, which the policy does not grant"
+        )
     if login.is_ours and table.access.row_filter and not table.view:
-        raise until_mended(session, table, "the login has no view of it")
+        raise withheld_until_repaired(session, table, "the login has no view of it")
     _require_statistics(session, table)
     if not key and table.columns and table.access.hidden.issuperset(table.columns):
         raise refusals.hidden_column(session, table, table.columns[0])
@@ -59,7 +61,7 @@ def _require_statistics(session: Session, table: Table) -> None:
         raise refusal(session, "row_filters", reason, "Use diagnose.")
     if table.schema == "pg_catalog" and _STATISTICS.fullmatch(table.name):
         if session.login.drift:
-            raise until_mended(session, table, "it has values of a table on which the login can do too much")
+            raise withheld_until_repaired(session, table, "it has values of a table on which the login can do too much")
         if session.best_effort:
             raise refusal(session, "enforce", f"the table {table} is not offered", _LISTING)
 

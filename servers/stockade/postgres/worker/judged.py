@@ -9,7 +9,7 @@ from stockade.postgres.connection import SqlError
 from stockade.postgres.sql import Edit, at_position
 from stockade.postgres.syntax import WRITES, Statement
 from stockade.postgres.worker import judge, refusals
-from stockade.postgres.worker.ranking import Ranking
+from stockade.postgres.worker.index_order import IndexOrderGuard
 from stockade.postgres.worker.rewriting.sources import Rewriting
 from stockade.postgres.worker.session import Session
 
@@ -25,29 +25,31 @@ _IN_FUNCTIONS = (
 _TIMEOUTS = ("57014", "55P03")
 
 
-class Judged:
+class JudgedStatement:
     def __init__(self, session: Session, statement: Statement) -> None:
         self._session = session
         self.statement = statement
-        self._reading = session.readings
+        self._catalogue_version = session.catalogue_version
         self.tables, self.reach = judge.judge(session, statement)
         self.rewriting = Rewriting(session, statement, self.tables)
         self.edits = self.rewriting.edits
         self.reached = [*self.tables.values(), *(session.table(read.table) for read in self.reach.reads)]
-        self.ranking = self._ranking()
+        self.order_guard = self._order_guard()
         self.notices = list(filter(None, [refusals.missing_columns(session, self.rewriting.starred), *self._notices()]))
 
-    def _ranking(self) -> Ranking | None:
+    def _order_guard(self) -> IndexOrderGuard | None:
         catalog = self._session.login.catalog
-        by_table = catalog.side_channels.ranking_indexes if catalog else {}
+        by_table = catalog.side_channels.indexes_on_hidden if catalog else {}
         indexes = {index for table in self.reached for index in by_table.get(table.oid, ())}
         # The planner takes a stable function's value into account, so a fickle one could change the plan.
-        is_fickle = self.reach.is_fickle
+        is_unstable = self.reach.is_unstable
         in_functions = any(not read.is_in_plan and read.table.oid in by_table for read in self.reach.reads)
         if self.reach.runs_text and any(read.table.oid in by_table for read in self.reach.reads if not read.is_in_plan):
             reason = "SQL in a string reads a table with an index on a hidden column, and its plan cannot be seen"
             raise refusals.refusal(self._session, "hide_columns", reason, "Send that SQL as a statement of its own.")
-        return Ranking(self._session, indexes, has_unseen_plans=is_fickle or in_functions) if indexes else None
+        return (
+            IndexOrderGuard(self._session, indexes, has_unseen_plans=is_unstable or in_functions) if indexes else None
+        )
 
     def _notices(self) -> Iterator[str]:
         for name, mask in self.rewriting.masks.items():
@@ -60,7 +62,7 @@ class Judged:
 
     @property
     def outdated(self) -> bool:
-        return self._reading != self._session.readings
+        return self._catalogue_version != self._session.catalogue_version
 
     @property
     def text(self) -> str:
@@ -88,7 +90,7 @@ class Judged:
     def rehearse(self) -> None:
         """Refuse the use of a hidden column without running anything, by having the database describe the statement."""
         try:
-            if self.rewriting.stood_in:
+            if self.rewriting.substituted:
                 self._session.describe(self.text)
         except SqlError as error:
             if isinstance(refusal := self.explain(error, ""), Denied):
@@ -112,9 +114,9 @@ class Judged:
         position = self._original_position(error.position - len(prefix))
         if 0 < position <= len(self.statement.text):
             message += at_position(self.statement.text, position)
-        if error.state == _GROUPING_ERROR and self.rewriting.stood_in:
+        if error.state == _GROUPING_ERROR and self.rewriting.substituted:
             message += "\nThe table rules hide the table's key here. Group by that column too, or leave it out."
-        if self.rewriting.stood_in and _NOT_OF_A_VIEW.search(error.message):
+        if self.rewriting.substituted and _NOT_OF_A_VIEW.search(error.message):
             message += "\nThe table rules leave the table no system columns here, and with a row filter no TABLESAMPLE."
         if error.state == _BAD_BYTES and not self._session.connection.is_utf8:
             message += "\nThe user can name the data's encoding in the URL, such as client_encoding=LATIN1."
@@ -135,7 +137,8 @@ class Judged:
                 "\nThe table rules keep it back, and a row-level security policy or a view reads it as this login."
             )
         elif error.state == _NO_RIGHT and self._session.login.is_ours and has_user_tables:
-            message += f"\nIf a table is newer than the login, the user can grant it with {self._session.login.mend}."
+            command = self._session.login.repair_command
+            message += f"\nIf a table is newer than the login, the user can grant it with {command}."
         if error.state in _TIMEOUTS:
             message += f"\nThe limit is {self._session.setup.database.timeout:g} s ({self._session.rule}.timeout)."
         return Failure(message)

@@ -67,7 +67,7 @@ class Login:
     may_monitor: bool = False  # whether it can become a role that sees those queries
     reads_all_settings: bool = False
     is_ours: bool = False  # made by `stockade role`
-    mend: str = ""  # the command that makes it match the policy
+    repair_command: str = ""  # the command that makes it match the policy
     catalog: PgCatalog | None = None  # read only for table rules or a writer
     views: dict[int, str] = field(default_factory=dict)  # from a table to the schema of this login's stand-in
     direct: set[int] = field(default_factory=set)  # the tables that it may read past their stand-ins
@@ -79,40 +79,40 @@ class Login:
     foreign_keys: list[ForeignKey] = field(default_factory=list)  # those that cascade
 
 
-def check(ask: Ask, setup: Setup, objects: Objects) -> Login:
-    (row,) = ask(_LOGIN)
+def check(fetch: Ask, setup: Setup, objects: Objects) -> Login:
+    (row,) = fetch(_LOGIN)
     name = row["name"]
     is_writer = bool(setup.reader)
     has_rules = table_rules.has_rules(setup.database)
-    made = mark.of_role(ask, name)
+    made = mark.of_role(fetch, name)
     login = Login(isolation=row["isolation"], extensions=row["extensions"] or {}, search_path=row["search_path"])
     login.sees_queries = row["sees_queries"] and not row["can_drop"]
     login.may_monitor = row["may_monitor"]
     login.reads_all_settings = row["reads_all_settings"]
     login.is_ours = bool(made)
     reader = setup.reader.removesuffix(mark.routing_suffix(setup.parameters["user"], name))
-    login.mend = _command(setup, (reader or name) if made else "", row["database"])
-    power = pg_catalog.power(ask, name)
+    login.repair_command = _command(setup, (reader or name) if made else "", row["database"])
+    power = pg_catalog.power(fetch, name)
     if power and not setup.database.allow_privileged_role:
-        instead = f"The user can make a safe login with {login.mend}, or set allow_privileged_role"
+        instead = f"The user can make a safe login with {login.repair_command}, or set allow_privileged_role"
         raise _deny(
             setup, ".allow_privileged_role", f"the login '{name}' {power}", f"{instead} (--allow-privileged-role)."
         )
-    if power or (not is_writer and pg_catalog.can_write(ask)):
+    if power or (not is_writer and pg_catalog.can_write(fetch)):
         login.warning = f"The login '{name}' {power or 'can write'}. `stockade role` makes one that cannot."
     if power and row["can_drop"] and not is_writer:
         login.role = "pg_read_all_data"
     if has_rules or is_writer:
-        catalog = login.catalog = _read_catalog(ask, setup, made, objects)
+        catalog = login.catalog = _read_catalog(fetch, setup, made, objects)
         _check_rights(login, catalog, setup, name, reader)
         stand_in_schemas = {catalog.relations[oid].schema for oid in catalog.views.schemas}
         login.plain_path = ", ".join(quoted(schema) for schema in row["schemas"] if schema not in stand_in_schemas)
     if is_writer:
-        login.foreign_keys = msgspec.convert(ask(_FOREIGN_KEYS), list[ForeignKey])
-        (about,) = ask(_WRITER)
-        cluster = ask(_CLUSTER)[0]["id"] if about["knows_cluster"] else ""
+        login.foreign_keys = msgspec.convert(fetch(_FOREIGN_KEYS), list[ForeignKey])
+        (about,) = fetch(_WRITER)
+        cluster = fetch(_CLUSTER)[0]["id"] if about["knows_cluster"] else ""
         login.database = f"{cluster}/{about['database']}"
-        login.may_silence_triggers = about["is_recent"] and bool(ask(_MAY_SILENCE_TRIGGERS))
+        login.may_silence_triggers = about["is_recent"] and bool(fetch(_MAY_SILENCE_TRIGGERS))
     return login
 
 
@@ -123,9 +123,9 @@ def _command(setup: Setup, reader: str, database: str) -> str:
     return f"`{shlex.join(words)} --apply`"
 
 
-def _read_catalog(ask: Ask, setup: Setup, made: Mark | None, objects: Objects) -> PgCatalog:
+def _read_catalog(fetch: Ask, setup: Setup, made: Mark | None, objects: Objects) -> PgCatalog:
     try:
-        return PgCatalog(ask, setup.database, made.matched if made else {}, objects)
+        return PgCatalog(fetch, setup.database, made.matched if made else {}, objects)
     except BadValue as bad:
         raise _deny(setup, "", bad.problem, f"The user must change the policy. {bad.mend}") from None
 
@@ -145,7 +145,9 @@ def _check_rights(login: Login, catalog: PgCatalog, setup: Setup, name: str, rea
         reason = f"the login '{name}' can do more than the policy grants: {', '.join(excess[:3])}"
         if len(excess) > 3:
             reason += f", and {len(excess) - 3} more"
-        instead = f"The user can make a safe login with {login.mend}, or set `enforce: statement` (best effort)."
+        instead = (
+            f"The user can make a safe login with {login.repair_command}, or set `enforce: statement` (best effort)."
+        )
         raise _deny(setup, ".enforce", reason, instead)
     if login.drift or catalog.stale:
         login.warning = f"The login '{name}' no longer matches the policy. `stockade role --check` shows how."

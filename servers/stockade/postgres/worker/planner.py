@@ -40,7 +40,7 @@ def options(settings: Mapping[str, object]) -> Iterator[Step]:
         yield set_local(name, value)
 
 
-class Hypothetical:
+class HypotheticalIndexes:
     """The steps that keep hypothetical indexes from one call to the next.
 
     They live in a connection, which a pooler shares. So the monitor keeps their definitions, and each call makes them

@@ -13,7 +13,7 @@ from stockade.calls.tool import Cut, Effect, Failure, Reply
 from stockade.postgres import arguments as a
 from stockade.postgres.connection import SqlError, Step, set_local
 from stockade.postgres.values import as_text
-from stockade.postgres.worker import paging, planner, ranking, results, type_oids
+from stockade.postgres.worker import index_order, paging, planner, results, type_oids
 from stockade.postgres.worker.reading import Reading
 from stockade.postgres.worker.session import Session
 
@@ -82,52 +82,54 @@ class _Query:
         cap = cap_after(self._session.setup.database.max_rows, self._arguments.offset) if reading.is_select else ""
         sql = self._before + reading.paged_text + cap
         statement = (sql, self._call.bound(sql))
-        if not reading.ranking or not reading.runs:
+        if not reading.order_guard or not reading.runs:
             return self._reply(*self._send(self._options, statement))
-        if not reading.ranking.has_unseen_plans:
-            reply = self._unless_ranked(self._options, statement)
+        if not reading.order_guard.has_unseen_plans:
+            reply = self._run_unless_hidden_order(self._options, statement)
             if reply:
                 return reply
-        reply = self._unless_ranked(ranking.WITHOUT_INDEX_SCANS, statement)
+        reply = self._run_unless_hidden_order(index_order.WITHOUT_INDEX_SCANS, statement)
         if not reply:
-            raise reading.ranking.refusal()
-        return replace(reply, notice=lines_of(reply.notice, ranking.NOTICE if self._options else ""))
+            raise reading.order_guard.refusal()
+        return replace(reply, notice=lines_of(reply.notice, index_order.NOTICE if self._options else ""))
 
-    def _unless_ranked(self, settings: list[Step], statement: tuple[str, a.Values]) -> Reply | None:
+    def _run_unless_hidden_order(self, settings: list[Step], statement: tuple[str, a.Values]) -> Reply | None:
         """Run the statement, and get its plan in the same round trip.
 
         If the plan orders rows by a hidden column, discard the rows or the error, and return None.
         """
         reading = self.reading
-        assert reading.ranking
+        assert reading.order_guard
         sql, values = statement
         planned = sql if reading.is_select else reading.text_from(reading.start)
-        steps = [*settings, ranking.AS_EXPLAINED, ranking.explaining(planned, values)]
-        place = len(reading.on_its_path(steps)[0]) - 1
+        steps = [*settings, index_order.AS_EXPLAINED, index_order.explaining(planned, values)]
+        place = len(reading.with_search_path(steps)[0]) - 1
         try:
             found, result, indexes = self._send(steps, statement)
         except SqlError as error:
             if len(error.earlier) == place:
-                raise ranking.as_if_not_explained(error, len(sql) - len(planned)) from None
-            if len(error.earlier) > place and reading.ranking.ranks(error.earlier[place]):
+                raise index_order.as_if_not_explained(error, len(sql) - len(planned)) from None
+            if len(error.earlier) > place and reading.order_guard.uses_hidden_order(error.earlier[place]):
                 return None
             raise
-        return None if reading.ranking.ranks(found[place]) else self._reply(found, result, indexes)
+        return None if reading.order_guard.uses_hidden_order(found[place]) else self._reply(found, result, indexes)
 
-    def _send(self, before: list[Step], statement: Step) -> tuple[list[PGresult], PGresult, planner.Hypothetical]:
+    def _send(
+        self, before: list[Step], statement: Step
+    ) -> tuple[list[PGresult], PGresult, planner.HypotheticalIndexes]:
         """Return all the results, the statement's own result, and the hypothetical indexes."""
         reading = self.reading
-        indexes = planner.Hypothetical(self._session, reading.statement, self._call.job.indexes)
+        indexes = planner.HypotheticalIndexes(self._session, reading.statement, self._call.job.indexes)
         steps = [*before, *indexes.before, statement]
         if reading.generic_plan:
             # Its parameters are NULL, which would prune every partition.
             steps.insert(0, set_local("enable_partition_pruning", "off" if reading.statement.parameters else "on"))
             steps += [set_local("plan_cache_mode", "force_generic_plan"), (reading.generic_plan, ())]
-        steps, back = reading.on_its_path(steps)
+        steps, back = reading.with_search_path(steps)
         found = self._session.read([*steps, *back, *indexes.after], indexes.clean_up)
         return found, found[len(steps) - 1], indexes
 
-    def _reply(self, found: list[PGresult], result: PGresult, indexes: planner.Hypothetical) -> Reply:
+    def _reply(self, found: list[PGresult], result: PGresult, indexes: planner.HypotheticalIndexes) -> Reply:
         reply = _rows(self._session, self.reading, result, self._arguments.offset)
         return replace(reply, data=indexes.kept(found[-1])) if indexes.after else reply
 
@@ -142,14 +144,14 @@ def query(call: Call, arguments: a.Query) -> Effect:
 def judged_read(session: Session, sql: str) -> Reading:
     if len(sql) > _LONGEST_REMEMBERED:
         return Reading(session, sql)
-    return _remembered(session, sql, session.readings)
+    return _remembered(session, sql, session.catalogue_version)
 
 
 @lru_cache(maxsize=100)
-def _remembered(session: Session, sql: str, catalogue_reading: int) -> Reading:
+def _remembered(session: Session, sql: str, catalogue_version: int) -> Reading:
     """Cache the verdict.
 
-    `catalogue_reading` is a part of the key, so a verdict ends when the catalogue is read again.
+    `catalogue_version` is a part of the key, so a verdict ends when the catalogue is read again.
     """
     return Reading(session, sql)
 

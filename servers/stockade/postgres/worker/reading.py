@@ -8,7 +8,7 @@ from stockade.postgres import syntax
 from stockade.postgres.connection import Step, set_local
 from stockade.postgres.sql import Edit, Node, literal, quoted
 from stockade.postgres.worker import paging
-from stockade.postgres.worker.judged import Judged
+from stockade.postgres.worker.judged import JudgedStatement
 from stockade.postgres.worker.session import Session
 
 MAX_PARAMETERS = 10_000
@@ -18,7 +18,7 @@ _WITHOUT_FIGURES = ("format", "verbose", "settings", "generic_plan")  # options 
 _STARTS = ("select", "with", "values", "table", "insert", "update", "delete", "(")
 
 
-class Reading(Judged):
+class Reading(JudgedStatement):
     def __init__(self, session: Session, sql: str) -> None:
         statement = syntax.read(sql)
         super().__init__(session, statement)
@@ -55,7 +55,7 @@ class Reading(Judged):
         elif options is not self.statement.options:
             self.edits.append(Edit(0, self.start, f"EXPLAIN {_listed(options)} "))
 
-    def on_its_path(self, steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    def with_search_path(self, steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
         """Return `steps` preceded by any change of the search path that they need, and the steps that undo it."""
         if not self._plain_path:
             return list(steps), []

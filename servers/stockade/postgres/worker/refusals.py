@@ -13,10 +13,10 @@ def refusal(session: Session, key: str, reason: str, instead: str) -> Denied:
     return Denied(deny(f"{session.rule}.{key}", reason, instead))
 
 
-def until_mended(session: Session, table: Table, why: str) -> Denied:
+def withheld_until_repaired(session: Session, table: Table, why: str) -> Denied:
     stale = session.login.catalog.stale if session.login.catalog else []
     first = f"mend the rule {stale[0]}, which no longer matches, and " if stale else ""
-    instead = f"Other tables still work. The user can {first}run {session.login.mend}."
+    instead = f"Other tables still work. The user can {first}run {session.login.repair_command}."
     return refusal(session, "enforce", f"{table} is withheld for now: {why}", instead)
 
 
@@ -31,7 +31,7 @@ def function(session: Session, obstacle: Obstacle) -> Denied:
 def hidden_column(session: Session, table: Table, column: str, through: str = "") -> Denied:
     """Return the refusal of a hidden column. An empty `column` means that the whole row was used."""
     if column in session.login.missing.get(table.oid, ()):
-        instead = f"The user can grant it with {session.login.mend}."
+        instead = f"The user can grant it with {session.login.repair_command}."
         return refusal(session, "enforce", f"the column {table}.{column} is newer than the login", instead)
     what = f"the column {table}.{column} is hidden" if column else f"{table} has hidden columns, which this would use"
     derived = session.login.catalog.derived.columns.get(table.oid, {}) if session.login.catalog else {}
@@ -58,4 +58,4 @@ def missing_columns(session: Session, tables: Iterable[Table]) -> str:
     names = {f"{table}.{column}": None for table in tables for column in session.login.missing.get(table.oid, ())}
     if not names:
         return ""
-    return one_line(f"Not offered until the user runs {session.login.mend}: {', '.join(names)[:1000]}.")
+    return one_line(f"Not offered until the user runs {session.login.repair_command}: {', '.join(names)[:1000]}.")

@@ -113,7 +113,7 @@ def _row_type(names: tuple[str, ...]) -> Callable[..., object]:
 
 def converters(session: Session, oids: Sequence[int]) -> list[Convert]:
     if unknown := set(oids) - _SCALARS.keys() - session.types.keys():
-        session.types |= {row["oid"]: _converter(row) for row in session.ask(TYPES, oid_array(unknown))}
+        session.types |= {row["oid"]: _converter(row) for row in session.fetch(TYPES, oid_array(unknown))}
     return [_SCALARS.get(oid) or session.types.get(oid, bytes.decode) for oid in oids]
 
 

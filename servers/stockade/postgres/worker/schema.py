@@ -105,7 +105,7 @@ def _short(table: Table) -> str:
 def offered(session: Session) -> list[tuple[Table, str]]:
     """Return each offered table with its kind, sorted by name."""
     found: dict[str, tuple[Table, str]] = {}
-    for row in session.ask(_LIST):
+    for row in session.fetch(_LIST):
         table = session.table(msgspec.convert(row, Relation))
         if not table.access.withheld and (row["oid"] == table.oid or str(table) not in found):
             found[str(table)] = table, _KINDS[row["kind"]] if row["oid"] == table.oid else "table"
@@ -116,10 +116,10 @@ def _matching(session: Session, pattern: str) -> Iterator[tuple[Table, str, str]
     """Yield each matching table with its kind, and a text with its matching columns and its comment."""
     glob = pattern.lower().replace("%", "*")
     glob = glob if "*" in glob else f"*{glob}*"
-    comments = {row["oid"]: row["description"] for row in session.ask(_COMMENTS)}
+    comments = {row["oid"]: row["description"] for row in session.fetch(_COMMENTS)}
     columns = defaultdict(list)
     if pattern.strip("*%") and "\0" not in pattern:
-        for row in session.ask(_MATCHING_COLUMNS, re.sub(r"[\\_]", r"\\\g<0>", glob).replace("*", "%")):
+        for row in session.fetch(_MATCHING_COLUMNS, re.sub(r"[\\_]", r"\\\g<0>", glob).replace("*", "%")):
             columns[row["oid"]].append(row)
     for table, kind in offered(session):
         comment = comments.get(table.oid, "")
@@ -137,7 +137,7 @@ def list_tables(call: Call, arguments: a.ListTables) -> Reply:
         # No line is as short as 8 characters, so this is more than a reply holds.
         page = list(_matching(session, arguments.pattern))[arguments.offset :][: ROOM.get() // 8]
         oids = oid_array(table.oid for table, _, _ in page)
-        sizes = {row["oid"]: f", {size(row['bytes'])}" for row in session.ask(_SOME_SIZES, oids)}
+        sizes = {row["oid"]: f", {size(row['bytes'])}" for row in session.fetch(_SOME_SIZES, oids)}
         return [one_line(f"{_spelt(table)} ({kind}{sizes.get(table.oid, '')}){more}") for table, kind, more in page]
 
     shown, cut = fit(session.look_up(listing), ROOM.get())
@@ -145,7 +145,7 @@ def list_tables(call: Call, arguments: a.ListTables) -> Reply:
     if cut:
         notice = f"Cut (limits.output_chars). Give a pattern, or go on with offset: {arguments.offset + len(shown)}."
     if session.login.drift:
-        notice = lines_of(notice, f"Some tables are withheld until the user runs {session.login.mend}.")
+        notice = lines_of(notice, f"Some tables are withheld until the user runs {session.login.repair_command}.")
     return Reply(
         "\n".join(shown) or "No tables found",
         notice,
@@ -164,11 +164,15 @@ def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
     table = next((found[name] for name in names if name in found), None)
     if table:
         require_table(session, table)
-        columns = session.ask(_COLUMNS, table.oid, bool(table.view))
+        columns = session.fetch(_COLUMNS, table.oid, bool(table.view))
         rows = [row for row in columns if row["name"] not in table.lacks]
         if rows:
             return table, rows
-    newer = f" If it is newer than the login, the user can run {session.login.mend}." if session.login.is_ours else ""
+    newer = (
+        f" If it is newer than the login, the user can run {session.login.repair_command}."
+        if session.login.is_ours
+        else ""
+    )
     raise Failure(f"There is no table '{one_line(asked)}' that may be read. list_tables shows those that may.{newer}")
 
 
@@ -204,9 +208,9 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
 
     def describe() -> list[str]:
         table, columns = _find(session, arguments.table)
-        lines = [_heading(table, session.ask(_ABOUT, table.oid)[0])]
+        lines = [_heading(table, session.fetch(_ABOUT, table.oid)[0])]
         lines += [f"  {_column(row)}" for row in columns]
-        for key in session.ask(_KEYS, table.oid):
+        for key in session.fetch(_KEYS, table.oid):
             words = re.split(r'[\s(),":]+', key["text"])
             if table.access.hidden.isdisjoint(words):
                 lines.append(key["text"])

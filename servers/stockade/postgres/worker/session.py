@@ -16,7 +16,7 @@ from stockade.postgres.reach.objects import Objects
 from stockade.postgres.reach.walk import Walk
 from stockade.postgres.syntax import Name
 from stockade.postgres.worker import login
-from stockade.postgres.worker.watch import PROBE, Stale, Watch, tripped
+from stockade.postgres.worker.catalogue_watch import PROBE, CatalogueWatch, Stale, tripped
 from stockade_policy import table_rules, tables
 from stockade_policy.tables import Relation, TableAccess
 
@@ -86,15 +86,15 @@ class Session:
         self.has_rules = table_rules.has_rules(setup.database)
         self.best_effort = self.has_rules and setup.database.enforce == "statement"
         self.login = login.Login()
-        self.objects = Objects(self.ask)
+        self.objects = Objects(self.fetch)
         self.types: dict[int, Any] = {}  # converters, by the type's oid
-        self.readings = 0  # how often the catalogue has been read; a verdict holds until the next time
-        self._watch = Watch(relations=self.has_rules, writer=bool(setup.reader))
+        self.catalogue_version = 0  # how often the catalogue has been read; a verdict holds until the next time
+        self._watch = CatalogueWatch(relations=self.has_rules, writer=bool(setup.reader))
         self._connection: Connection | None = None
         self._tables: dict[Relation, Table] = {}
         self._is_writing = False
         self._expires = 0.0
-        self._onlooker: Connection | None = None
+        self._observer: Connection | None = None
         self._settings = ""
 
     def _set_config(self, role: str) -> str:
@@ -113,7 +113,7 @@ class Session:
 
     def forget(self) -> None:
         self._connection = None
-        self._onlooker = None
+        self._observer = None
         self.types = {}
         self.expire()
 
@@ -123,22 +123,22 @@ class Session:
     def _begin(self) -> list[Step]:
         return [("BEGIN READ ONLY", ()), (f"SELECT {self._settings}", ())]
 
-    def ask(self, sql: str, *values: object) -> list[Any]:
+    def fetch(self, sql: str, *values: object) -> list[Any]:
         """Run one of our own queries."""
         if self._is_writing:
             return self.connection.ask(sql, *values)
         return self.connection.json(sql, texts(*values), self._begin(), [("ROLLBACK", ())])
 
-    def look_on(self, step: Step) -> PGresult:
+    def run_on_observer(self, step: Step) -> PGresult:
         """Run a step on a second connection, which still sees the rows as they were before the uncommitted write."""
         steps = [*self._begin(), step]
-        if self._onlooker:
+        if self._observer:
             with suppress(Lost):  # it may have been closed for being idle
-                return self._onlooker.run(steps, [("ROLLBACK", ())])[-1]
-        self._onlooker = Connection(self.setup.parameters)
-        return self._onlooker.run(steps, [("ROLLBACK", ())])[-1]
+                return self._observer.run(steps, [("ROLLBACK", ())])[-1]
+        self._observer = Connection(self.setup.parameters)
+        return self._observer.run(steps, [("ROLLBACK", ())])[-1]
 
-    def ask_as(self, role: str, sql: str) -> list[Any]:
+    def fetch_as(self, role: str, sql: str) -> list[Any]:
         become = ("SELECT pg_catalog.set_config('role', $1, true)", texts(role))
         return self.connection.json(sql, (), [*self._begin(), become], [("ROLLBACK", ())])
 
@@ -199,7 +199,7 @@ class Session:
         *results, probed = self.connection.run([*steps, PROBE])
         if self.login.isolation in ("repeatable read", "serializable"):
             # This transaction cannot see later commits, and the application may depend on its level.
-            self._watch.confirm(lambda sql: self.connection.decoded(self.look_on(as_json(sql))))
+            self._watch.confirm(lambda sql: self.connection.decoded(self.run_on_observer(as_json(sql))))
         elif not self._watch.agrees(probed):
             self._watch.confirm(self.connection.ask)
         return results
@@ -221,7 +221,7 @@ class Session:
 
     def confirm(self) -> None:
         """Raises `Stale` if the catalogue is no longer the one that is remembered."""
-        self._watch.confirm(self.ask)
+        self._watch.confirm(self.fetch)
 
     def attempt(self, work: Callable[[], T]) -> T:
         """Run `work`, and again after a migration or a lost connection. If it fails, it must have changed nothing."""
@@ -239,13 +239,13 @@ class Session:
             except Lost as lost:
                 self.forget()
                 if not may_reconnect:
-                    mend = "The user can check that it runs, and the URL; a password must be percent-encoded."
-                    raise Lost(f"The database '{self.setup.name}' cannot be reached: {lost}\n{mend}") from None
+                    remedy = "The user can check that it runs, and the URL; a password must be percent-encoded."
+                    raise Lost(f"The database '{self.setup.name}' cannot be reached: {lost}\n{remedy}") from None
                 may_reconnect = False
         raise Failure("The database's schema kept changing during the call. Nothing was changed. Try again.")
 
     def look_up(self, work: Callable[[], T]) -> T:
-        """Run `work` as `attempt` does, and then confirm the catalogue. For work that only uses `ask`."""
+        """Run `work` as `attempt` does, and then confirm the catalogue. For work that only uses `fetch`."""
 
         def confirmed() -> T:
             result = work()
@@ -257,18 +257,18 @@ class Session:
     def _refresh(self) -> None:
         keep = time.monotonic() < self._expires and self.objects.size < MAX_REMEMBERED
         if keep and self._watch.in_doubt:
-            keep = self._watch.unchanged(self.ask)
+            keep = self._watch.unchanged(self.fetch)
         if keep:
             return
         was_remembered = self._expires > 0 and self.objects.size < MAX_REMEMBERED
         self._expires = 0.0
         self._settings = self._set_config(role="")
-        has_changed = self._watch.restart(self.ask)  # first, so that a change during the reading is noticed
+        has_changed = self._watch.restart(self.fetch)  # first, so that a change during the reading is noticed
         if has_changed or not was_remembered or not self._watch.covers_tables:
-            self.readings += 1
+            self.catalogue_version += 1
             self._tables = {}
-            self.objects = Objects(self.ask)
-            self.login = login.check(self.ask, self.setup, self.objects)
+            self.objects = Objects(self.fetch)
+            self.login = login.check(self.fetch, self.setup, self.objects)
         self._settings = self._set_config(self.login.role)
         self._expires = time.monotonic() + FRESH_SECONDS
 
@@ -308,8 +308,8 @@ class Session:
         return {name: self.table(found[0]) for name, found in self.objects.named_relations(names).items()}
 
     def has_children(self, table: Table) -> bool:
-        return bool(self.ask(_HAS_CHILDREN, table.oid))
+        return bool(self.fetch(_HAS_CHILDREN, table.oid))
 
     def may_be_function(self, name: str) -> bool:
         """Return whether `row.name` could be a call of a function, or a cast, rather than a column."""
-        return bool(self.objects.named_functions([("", name, 1)]) or self.ask(_IS_TYPE, name))
+        return bool(self.objects.named_functions([("", name, 1)]) or self.fetch(_IS_TYPE, name))

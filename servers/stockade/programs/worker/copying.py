@@ -18,7 +18,7 @@ from stockade.history.steps import Copy
 from stockade.history.worker import attributes, disk, layer
 from stockade.history.worker.entries import State, state_from
 from stockade.programs.worker import manifest
-from stockade.programs.worker.marks import SETTLED_NS, Agreed, digest_of, is_folder, mark_of
+from stockade.programs.worker.fingerprints import SETTLED_NS, SyncedVersion, digest_of, fingerprint_of, is_folder
 from stockade.worker.syscalls import file_system_type
 from stockade_policy.paths import below, join
 from stockade_sandbox.layers import MERGED, UPPER
@@ -46,14 +46,14 @@ def _listing(folder: str) -> dict[str, os.stat_result]:
     return found
 
 
-def _open_up(place: str, status: os.stat_result) -> None:
+def _grant_owner_access(place: str, status: os.stat_result) -> None:
     if status.st_mode & 0o700 != 0o700:
         os.chmod(place, stat.S_IMODE(status.st_mode) | 0o700)
 
 
-def _is_as_copied(place: str, status: os.stat_result, known: Agreed) -> bool:
-    has_its_mark = mark_of(place, status, has_logs=False) == known.own
-    return has_its_mark and (not known.digest or digest_of(place) == known.digest)
+def _is_as_copied(place: str, status: os.stat_result, known: SyncedVersion) -> bool:
+    is_same = fingerprint_of(place, status, has_logs=False) == known.own
+    return is_same and (not known.digest or digest_of(place) == known.digest)
 
 
 class Filler:
@@ -69,11 +69,11 @@ class Filler:
         self._folders: list[tuple[str, os.stat_result]] = []  # each folder comes before its subfolders
         self._missing: list[tuple[str, Original]] = []
         self._hashes = file_system_type(copy.folder) == _TMPFS
-        self._weight = 0
+        self._size = 0
         self.unreadable: set[str] = set()  # paths that are left out of the copy
 
-    def fill(self, most: int) -> int:
-        """Update the copy, and return its size. If that is over `most`, copy nothing and raise `TooLarge`."""
+    def fill(self, max_bytes: int) -> int:
+        """Update the copy, and return its size. If that is over `max_bytes`, copy nothing and raise `TooLarge`."""
         settled = time.time_ns() - SETTLED_NS
         for name in (UPPER, MERGED):
             os.makedirs(join(self._copy.folder, name), 0o700, exist_ok=True)
@@ -81,8 +81,8 @@ class Filler:
         waiting = [(self._root, Original(sources, os.lstat(sources[0])))]
         while waiting:
             waiting += self._compare(*waiting.pop())
-            if self._weight > most:
-                raise TooLarge(f"a copy of {self._root} would be over {size(most)} (limits.layer_bytes)")
+            if self._size > max_bytes:
+                raise TooLarge(f"a copy of {self._root} would be over {size(max_bytes)} (limits.layer_bytes)")
         for path, original in self._missing:
             self._copy_entry(path, original, settled)
         for place, status in reversed(self._folders):
@@ -90,7 +90,7 @@ class Filler:
         if self._listed != self._earlier:
             manifest.save(self._copy, self._listed)
         self._wait_for_the_clock()
-        return self._weight
+        return self._size
 
     def _place_of(self, path: str) -> str:
         return join(self._top, below(path, self._root))
@@ -120,7 +120,7 @@ class Filler:
     def _compare(self, folder: str, original: Original) -> list[tuple[str, Original]]:
         """Remove the outdated entries of one folder of the copy, and note the missing ones. Return its subfolders."""
         place = self._place_of(folder)
-        _open_up(place, os.lstat(place))
+        _grant_owner_access(place, os.lstat(place))
         self._folders.append((place, original.status))
         present = _listing(place)
         wanted = self._originals(folder, original.sources)
@@ -134,14 +134,14 @@ class Filler:
             inner = f"{place}/{name}"
             own = present.get(name)
             known = earlier.get(name)
-            host = mark_of(path, entry.status, has_logs=False)
-            self._weight += layer.weight(entry.status)
+            host = fingerprint_of(path, entry.status, has_logs=False)
+            self._size += layer.weight(entry.status)
             if stat.S_ISDIR(entry.status.st_mode) or (not entry.sources and path.endswith("/.git")):
                 if not own or not stat.S_ISDIR(own.st_mode):
                     disk.remove(inner)
                     os.mkdir(inner, 0o700)
                 status = entry.status if stat.S_ISDIR(entry.status.st_mode) else original.status
-                listed[name] = Agreed(mark_of(path, status), host)
+                listed[name] = SyncedVersion(fingerprint_of(path, status), host)
                 folders.append((path, Original(entry.sources, status)))
             elif own and known and known.host == host and entry.sources and _is_as_copied(inner, own, known):
                 listed[name] = known
@@ -165,10 +165,10 @@ class Filler:
             return
         own = os.lstat(place)
         is_known = bool(original.sources) and status.st_ctime_ns < settled
-        host = mark_of(path, status, has_logs=False) if is_known else None
+        host = fingerprint_of(path, status, has_logs=False) if is_known else None
         digest = digest_of(place) if self._hashes and stat.S_ISREG(own.st_mode) else b""
         folder, _, name = path.rpartition("/")
-        self._listed[folder][name] = Agreed(mark_of(place, own, has_logs=False), host, digest)
+        self._listed[folder][name] = SyncedVersion(fingerprint_of(place, own, has_logs=False), host, digest)
 
     def _wait_for_the_clock(self) -> None:
         """Wait for the file system's clock to tick.
@@ -223,7 +223,7 @@ def move_changes(root: str, copy: Copy, upper: str) -> list[str]:
         folder, status = waiting.pop()
         place = join(top, below(folder, root))
         modes[folder] = stat.S_IMODE(status.st_mode)
-        _open_up(place, status)
+        _grant_owner_access(place, status)
         present = _listing(place)
         for name in listed[folder].keys() - present.keys():
             layer.make_whiteout(target_of(f"{folder}/{name}"))
@@ -233,11 +233,11 @@ def move_changes(root: str, copy: Copy, upper: str) -> list[str]:
             known = listed[folder].get(name)
             if known and is_folder(known.own) and stat.S_ISDIR(own.st_mode):
                 waiting.append((path, own))
-                if mark_of(inner, own) != known.own:
+                if fingerprint_of(inner, own) != known.own:
                     os.mkdir(target_of(path), 0o700)
             elif not known or not _is_as_copied(inner, own, known):
                 if stat.S_ISDIR(own.st_mode):  # moving it changes its `..`
-                    _open_up(inner, own)
+                    _grant_owner_access(inner, own)
                     modes[path] = stat.S_IMODE(own.st_mode)
                 os.rename(inner, target_of(path))
                 if known:

@@ -15,34 +15,34 @@ from stockade.guards.worker.tree import MAX_DEPTH
 from stockade.history.worker import disk
 from stockade.history.worker.in_use import database_kind, is_in_use, with_companions
 from stockade.programs.steps import Fed, Feeding, LiveSetup
-from stockade.programs.worker.ledger import Ledger
-from stockade.programs.worker.marks import (
+from stockade.programs.worker.fingerprints import (
     SETTLED_NS,
     database_of,
-    has_agreed_content,
-    mark_of,
+    fingerprint_of,
+    has_synced_content,
     status_of,
     was_copied_up,
 )
+from stockade.programs.worker.sync_state import SyncState
 from stockade.worker.syscalls import open_beneath
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.files import Files
 from stockade_policy.model import MB
 from stockade_policy.paths import below, join, upwards
 
-MAX_ANNOUNCED = 8 * MB  # a larger file that the program already sees is not copied just to notify its watcher
+MAX_NOTIFY_COPY_BYTES = 8 * MB  # a larger file that the program already sees is not copied just to notify its watcher
 NEVER = 1 << 63  # a time that is later than any change
 
 _SOURCE = os.O_RDONLY | os.O_NONBLOCK
 
 
 class Feeder:
-    def __init__(self, setup: LiveSetup, ledger: Ledger) -> None:
-        self._views = setup.views | {root: os.open(ledger.uppers[root], disk.LIST) for root in setup.layer.copies}
+    def __init__(self, setup: LiveSetup, sync_state: SyncState) -> None:
+        self._views = setup.views | {root: os.open(sync_state.uppers[root], disk.LIST) for root in setup.layer.copies}
         self._bound = set(setup.bound)
-        self._ledger = ledger
+        self._sync_state = sync_state
         self._files = setup.files
-        self._started = ledger.layer.started - SETTLED_NS
+        self._started = sync_state.layer.started - SETTLED_NS
         self._fed_until = self._started
         self._overwritten: list[str] = []
         self._failed: set[str] = set()
@@ -55,41 +55,41 @@ class Feeder:
         self._files = files
         self._overwritten = []
         began = time.time_ns() - SETTLED_NS
-        paths = sorted({*feeding.changed, *self._ledger.contested, *self._failed})
+        paths = sorted({*feeding.changed, *self._sync_state.contested, *self._failed})
         self._failed = set()
         self._touched = set()
         self._arrived = set(feeding.arrived)
         gone = {path for path in paths if not status_of(path)}
         # Removals come first, and the contents of a folder before the folder.
         for path in sorted(gone, reverse=True):
-            self._entry(path, self._started, NEVER)
+            self._feed_path(path, self._started, NEVER)
         for path in paths:
             if path not in gone:
-                self._entry(path, self._started, NEVER)
+                self._feed_path(path, self._started, NEVER)
         if feeding.lost_track:
             for root in self._views:
-                self._contents(root, self._fed_until, depth=0)
+                self._feed_contents(root, self._fed_until, depth=0)
                 if os.lstat(root).st_ctime_ns >= self._fed_until:
                     self._touched.add(root)
         if self._touched:
-            self._renew(sorted(self._touched))
+            self._refresh_stale_folders(sorted(self._touched))
         self._fed_until = began
-        return Fed(self._overwritten, self._ledger.contested)
+        return Fed(self._overwritten, self._sync_state.contested)
 
-    def _renew(self, folders: list[str]) -> None:
+    def _refresh_stale_folders(self, folders: list[str]) -> None:
         """Make the overlay look these folders up again.
 
         An overlay holds on to a folder that the host has removed or replaced, and then cannot even remove it.
         """
-        dead = {folder for folder in folders if not self._announce_in(folder)}
+        dead = {folder for folder in folders if not self._notify_watchers(folder)}
         self._forget_lookups()
         for folder in folders:
             if folder in dead and not leads_into_dependencies(self._files, folder):
                 self._is_removing = True  # remove the folder and make it again, so that a watcher starts on the new one
-                self._entry(folder, NEVER, NEVER)
+                self._feed_path(folder, NEVER, NEVER)
                 self._is_removing = False
                 self._arrived.add(folder)
-            self._entry(folder, NEVER, NEVER)
+            self._feed_path(folder, NEVER, NEVER)
 
     def _forget_lookups(self) -> None:
         if self._channel is not None:
@@ -100,7 +100,7 @@ class Feeder:
         """Whether the host has had this very entry at this path since before the program started."""
         return host.st_ctime_ns < self._started and self._arrived.isdisjoint(upwards(path))
 
-    def _announce_in(self, folder: str) -> bool:
+    def _notify_watchers(self, folder: str) -> bool:
         """Make the program's watcher list the folder again.
 
         Return False if the folder has gone stale and lists nothing.
@@ -117,30 +117,30 @@ class Feeder:
 
     @contextmanager
     def _in_view(self, folder: str) -> Iterator[int]:
-        root = self._ledger.root_of(folder)
+        root = self._sync_state.root_of(folder)
         fd = open_beneath(self._views[root], below(folder, root) or ".", os.O_RDONLY | os.O_DIRECTORY)
         try:
             yield fd
         finally:
             os.close(fd)
 
-    def _seen(self, path: str) -> os.stat_result | None:
+    def _status_in_view(self, path: str) -> os.stat_result | None:
         """Return the status of `path` as the program sees it."""
         with suppress(OSError), self._in_view(os.path.dirname(path)) as folder:
             return os.lstat(disk.name_of(path), dir_fd=folder)
         return None
 
-    def _entry(self, path: str, since: int, inner_since: int, depth: int = 0) -> None:
+    def _feed_path(self, path: str, since: int, inner_since: int, depth: int = 0) -> None:
         """Bring one path up to date in the layer.
 
         A change made at or after `since` is repeated even if the program already sees it, so that its watcher fires.
         `inner_since` is the same bound for the contents of a folder.
         """
-        if depth > MAX_DEPTH or path in self._views or not self._ledger.root_of(path):
+        if depth > MAX_DEPTH or path in self._views or not self._sync_state.root_of(path):
             return
         path = min(database_of(path), self._database_in_layer(path), key=len)
         host = None if self._is_removing else status_of(path)
-        seen = self._seen(path)
+        seen = self._status_in_view(path)
         status = host or seen
         may_be_folder = not status or not stat.S_ISREG(status.st_mode)
         if path in self._bound or self._files.denial_for(path, "read", may_be_folder):
@@ -149,91 +149,91 @@ class Feeder:
             self._touched.add(path)
         try:
             if host and stat.S_ISDIR(host.st_mode):
-                self._folder(path, host, since)
-                self._contents(path, inner_since, depth)
+                self._feed_folder(path, host, since)
+                self._feed_contents(path, inner_since, depth)
             else:
-                self._other(path, host, since, depth)
+                self._feed_non_folder(path, host, since, depth)
         except OSError:  # the program has closed or moved a folder, or the disk is full
             self._failed.add(path)
 
     def _may_be_stale(self, folder: str, host: os.stat_result | None, since: int) -> bool:
         """Whether the overlay may show a folder of the host's that is no longer there."""
         if host and stat.S_ISDIR(host.st_mode):
-            return host.st_ctime_ns >= since and folder not in self._ledger.sealed
-        place = self._ledger.place_of(folder)
+            return host.st_ctime_ns >= since and folder not in self._sync_state.sealed
+        place = self._sync_state.place_of(folder)
         return not os.path.lexists(place) or was_copied_up(place)
 
     def _database_in_layer(self, path: str) -> str:
-        place = self._ledger.place_of(path)
+        place = self._sync_state.place_of(path)
         return path if database_of(place) == place else with_companions(path)[0]
 
-    def _contents(self, path: str, since: int, depth: int) -> None:
+    def _feed_contents(self, path: str, since: int, depth: int) -> None:
         names: set[str] = set()
         with suppress(OSError):
             names.update(disk.names_in(path))
         with suppress(OSError), self._in_view(path) as folder:
             names.update(os.listdir(folder))
         for name in names:
-            self._entry(join(path, name), since, since, depth + 1)
+            self._feed_path(join(path, name), since, since, depth + 1)
 
-    def _folder(self, path: str, host: os.stat_result, since: int) -> None:
+    def _feed_folder(self, path: str, host: os.stat_result, since: int) -> None:
         if since == self._fed_until and host.st_ctime_ns >= since and host.st_ctime_ns != host.st_mtime_ns:
             self._arrived.add(path)  # without inotify events, only these times show that it may have been moved
-        known = self._ledger.agreed.get(path)
-        if known and known.host == mark_of(path, host):
+        known = self._sync_state.synced.get(path)
+        if known and known.host == fingerprint_of(path, host):
             return
-        seen = self._seen(path)
+        seen = self._status_in_view(path)
         is_there = bool(seen and stat.S_ISDIR(seen.st_mode))
-        is_news = host.st_ctime_ns >= since and not in_dependency_folder(self._files, path)
+        is_recent = host.st_ctime_ns >= since and not in_dependency_folder(self._files, path)
         is_old = self._is_old(path, host)
-        if not known and ((is_there and not is_news) or (is_old and self._is_changed_by_program(path))):
+        if not known and ((is_there and not is_recent) or (is_old and self._is_changed_by_program(path))):
             return
         with self._parent(path) as parent:
             name = disk.name_of(path)
             if seen and not is_there:
-                self._give_way(path)
+                self._note_overwrite(path)
                 os.unlink(name, dir_fd=parent)
             if not is_there:
                 os.mkdir(name, 0o700, dir_fd=parent)
-                self._ledger.seal(path)
+                self._sync_state.seal(path)
             with self._in_view(path) as folder:
                 os.fchmod(folder, stat.S_IMODE(host.st_mode))
-        self._announce_in(os.path.dirname(path))
-        self._ledger.agree(path, mark_of(path, host))
+        self._notify_watchers(os.path.dirname(path))
+        self._sync_state.mark_synced(path, fingerprint_of(path, host))
 
-    def _other(self, path: str, host: os.stat_result | None, since: int, depth: int) -> None:
+    def _feed_non_folder(self, path: str, host: os.stat_result | None, since: int, depth: int) -> None:
         """Feed a path at which the host has a file, a link or nothing."""
-        ledger = self._ledger
-        known = ledger.agreed.get(path)
-        mark = mark_of(path, host)
-        if known and known.host == mark:
+        sync_state = self._sync_state
+        known = sync_state.synced.get(path)
+        fingerprint = fingerprint_of(path, host)
+        if known and known.host == fingerprint:
             return
         if host and not stat.S_ISREG(host.st_mode) and not stat.S_ISLNK(host.st_mode):
             return
-        seen = self._seen(path)
-        place = ledger.place_of(path)
+        seen = self._status_in_view(path)
+        place = sync_state.place_of(path)
         if not known and self._needs_nothing(path, place, host, seen, since):
             return
         if is_in_use(place):
-            if host and known and has_agreed_content(known, path, mark):
+            if host and known and has_synced_content(known, path, fingerprint):
                 disk.set_mode(place, host.st_mode & 0o777)
-                ledger.agreed[path] = known._replace(host=mark)
+                sync_state.synced[path] = known._replace(host=fingerprint)
             else:
-                ledger.contested.add(path)
+                sync_state.contested.add(path)
             return
-        ledger.contested.discard(path)
+        sync_state.contested.discard(path)
         if seen and stat.S_ISDIR(seen.st_mode):
             if not self._remove_folder(path, depth):
                 return
             seen = None
-        self._give_way(path)
+        self._note_overwrite(path)
         companions = with_companions(path)[1:] if database_kind(path) or database_kind(place) else []
         for companion in companions:
-            self._write(companion, status_of(companion), self._seen(companion), in_place=False)
-        was = known.host if known else seen and mark_of(path, seen, has_logs=False)
+            self._write(companion, status_of(companion), self._status_in_view(companion), in_place=False)
+        was = known.host if known else seen and fingerprint_of(path, seen, has_logs=False)
         is_same_file = bool(host and was and was[:2] == (host.st_mode, host.st_ino))
         self._write(path, host, seen, in_place=is_same_file)
-        ledger.agree(path, mark)
+        sync_state.mark_synced(path, fingerprint)
 
     def _needs_nothing(
         self, path: str, place: str, host: os.stat_result | None, seen: os.stat_result | None, since: int
@@ -243,32 +243,34 @@ class Feeder:
             return self._is_old(path, host) if host else not was_copied_up(place)
         if not host or not seen:
             if not host and not seen and since != NEVER:  # a watcher may have listed its name
-                self._announce_in(os.path.dirname(path))
+                self._notify_watchers(os.path.dirname(path))
             return host is seen
         if (host.st_ino, host.st_ctime_ns) != (seen.st_ino, seen.st_ctime_ns):
             return False
-        return host.st_ctime_ns < since or host.st_size > MAX_ANNOUNCED or in_dependency_folder(self._files, path)
+        return (
+            host.st_ctime_ns < since or host.st_size > MAX_NOTIFY_COPY_BYTES or in_dependency_folder(self._files, path)
+        )
 
     def _is_changed_by_program(self, path: str) -> bool:
         """Whether the program has written or deleted the path, or has replaced a folder above it."""
-        return os.path.lexists(self._ledger.place_of(path)) or self._ledger.is_cut_off(path)
+        return os.path.lexists(self._sync_state.place_of(path)) or self._sync_state.is_cut_off(path)
 
-    def _give_way(self, path: str) -> None:
+    def _note_overwrite(self, path: str) -> None:
         """Before the host's version replaces the layer's, note whether a change of the program's is lost."""
-        place = self._ledger.place_of(path)
+        place = self._sync_state.place_of(path)
         status = status_of(place)
-        if status and self._ledger.differs(path, place, mark_of(place, status)):
+        if status and self._sync_state.differs(path, place, fingerprint_of(place, status)):
             self._overwritten.append(path)
-            self._ledger.displaced.add((status.st_size, status.st_mtime_ns))
+            self._sync_state.displaced.add((status.st_size, status.st_mtime_ns))
 
     def _remove_folder(self, path: str, depth: int) -> bool:
         """Remove a folder from the layer.
 
         Return False if it holds the program's files, and so will land as a new one.
         """
-        self._contents(path, NEVER, depth)
-        self._ledger.agreed.pop(path, None)
-        self._ledger.sealed.discard(path)
+        self._feed_contents(path, NEVER, depth)
+        self._sync_state.synced.pop(path, None)
+        self._sync_state.sealed.discard(path)
         with suppress(OSError), self._in_view(os.path.dirname(path)) as parent:
             os.rmdir(disk.name_of(path), dir_fd=parent)
             return True
@@ -278,10 +280,10 @@ class Feeder:
     def _parent(self, path: str) -> Iterator[int]:
         """Open the parent folder in the program's view, making it again if the program has removed it."""
         folder = os.path.dirname(path)
-        if folder not in self._views and not self._seen(folder):
+        if folder not in self._views and not self._status_in_view(folder):
             with self._parent(folder) as above:
                 os.mkdir(disk.name_of(folder), stat.S_IMODE(os.lstat(folder).st_mode), dir_fd=above)
-            self._ledger.seal(folder)
+            self._sync_state.seal(folder)
         with self._in_view(folder) as fd:
             yield fd
 

@@ -25,7 +25,7 @@ from stockade.programs.steps import (
 from stockade.programs.worker import staged
 from stockade.programs.worker.collecting import Collector
 from stockade.programs.worker.feeding import Feeder
-from stockade.programs.worker.ledger import Ledger
+from stockade.programs.worker.sync_state import SyncState
 from stockade.worker import loop
 
 
@@ -60,10 +60,10 @@ STEPS = (
 
 
 def _start(setup: LiveSetup) -> loop.Opener:
-    ledger = Ledger(setup.layer)
+    sync_state = SyncState(setup.layer)
     changes = setup.changes
-    collector = Collector(ledger, has_history=bool(changes.history.settings))
-    context = Context(setup, Survey(changes.guards), History(changes.history), Feeder(setup, ledger), collector)
+    collector = Collector(sync_state, has_history=bool(changes.history.settings))
+    context = Context(setup, Survey(changes.guards), History(changes.history), Feeder(setup, sync_state), collector)
 
     @contextmanager
     def opened(order: Order) -> Iterator[Context]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stockade.calls.frames import pack, unpack
 from stockade.history.steps import Copy
-from stockade.programs.worker.marks import Agreed
+from stockade.programs.worker.fingerprints import SyncedVersion
 
-Manifest = dict[str, dict[str, Agreed]]  # by folder, and then by name
+Manifest = dict[str, dict[str, SyncedVersion]]  # by folder, and then by name
 
 _NAME = "manifest.v1"
 

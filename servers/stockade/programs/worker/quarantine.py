@@ -24,7 +24,7 @@ from stockade_policy.builtin import TRANSIT
 from stockade_policy.files import Files
 from stockade_policy.paths import join, upwards
 
-MAX_TOLD = 10
+MAX_NOTICES = 10
 INDEX = "moved.txt"
 
 _CLOCK_TICK_NS = 20 * 10**6
@@ -54,18 +54,18 @@ class Quarantine:
         self._opened: set[str] = set()
         self._holders: dict[str, str] = {}  # by grant
         self._moved: list[tuple[str, str, str]] = []  # the path, where it lies in its holder, and why
-        self._said: list[str] = []
+        self._notices: list[str] = []
 
     def run(self) -> list[str]:
         """Sweep the grants. Return a sentence for each thing that was done, or could not be."""
         while self._one_pass():
             pass
         if self._moved:
-            self._carry_out()
-        if len(self._said) > MAX_TOLD:
-            more = f"... and {len(self._said) - MAX_TOLD} more. {join(self._folder, INDEX)} lists what was moved."
-            self._said[MAX_TOLD:] = [more]
-        return [one_line(encodable(sentence)) for sentence in self._said]
+            self._move_to_quarantine()
+        if len(self._notices) > MAX_NOTICES:
+            more = f"... and {len(self._notices) - MAX_NOTICES} more. {join(self._folder, INDEX)} lists what was moved."
+            self._notices[MAX_NOTICES:] = [more]
+        return [one_line(encodable(sentence)) for sentence in self._notices]
 
     def _one_pass(self) -> bool:
         """Move what is found.
@@ -82,7 +82,7 @@ class Quarantine:
             self._opened |= to_open
             for folder in to_open:
                 with suppress(OSError):
-                    _open_for_good(folder)
+                    _grant_owner_access(folder)
             return True
         new_git_directories = [self._new_part_of(path) for path in git_directories if self._in_reach(path)]
         reasons = dict.fromkeys(self._new_paths(after), "is hidden or protected")
@@ -108,7 +108,7 @@ class Quarantine:
                 yield path
 
     def _new_part_of(self, git_directory: str) -> str:
-        """Return what to move of a git directory: the whole folder if it is new, or else the entry that completed it."""
+        """Return what to move of a git directory: all of it if it is new, or else the entry that completed it."""
         born = birth_time_ns(git_directory)
         if born and born > self._started - _CLOCK_TICK_NS and git_directory not in self._files.roots:
             return git_directory
@@ -116,7 +116,7 @@ class Quarantine:
         return max(markers, key=lambda path: os.lstat(path).st_ctime_ns, default=join(git_directory, "HEAD"))
 
     def _is_later_work(self, path: str) -> bool:
-        """Return whether the path was made after Stockade and the program were killed, so it is not the program's."""
+        """Return whether the path was made after Stockade and the program were killed."""
         return bool(self._died) and (birth_time_ns(path) or 0) > self._died
 
     def _root_of(self, path: str) -> str:
@@ -126,14 +126,14 @@ class Quarantine:
 
     @contextmanager
     def _parent_of(self, path: str) -> Iterator[int]:
-        """Open the parent folder, and make it writable meanwhile: the program may have taken its owner's rights away."""
+        """Open the parent folder, and make it writable meanwhile: the program may have removed its owner's rights."""
         with disk.parent_of(path) as folder, disk.with_rights(folder):
             yield folder
 
     def _holder(self, root: str) -> str:
         """Return a hidden folder in the grant.
 
-        A rename into it is instant, while quarantining may need a copy.
+        A rename into it is instant, while quarantining may copy.
         """
         if root not in self._holders:
             holder = join(root, TRANSIT + os.urandom(8).hex())
@@ -150,7 +150,7 @@ class Quarantine:
         try:
             held = join(self._holder(self._root_of(path)), str(len(self._moved) + 1))
             with self._parent_of(path) as parent:
-                _open_for_good(path)  # moving a folder changes its `..`
+                _grant_owner_access(path)  # moving a folder changes its `..`
                 try:
                     with disk.parent_of(held) as holder:
                         os.rename(name, os.path.basename(held), src_dir_fd=parent, dst_dir_fd=holder)
@@ -162,7 +162,7 @@ class Quarantine:
         except FileNotFoundError:
             pass
         except OSError as error:
-            self._said.append(f"{path} {reason}, and the user must check it: {error.strerror}.")
+            self._notices.append(f"{path} {reason}, and the user must check it: {error.strerror}.")
 
     def _put_links_back(self, after: Found) -> None:
         for path, text in self._before.links.items():
@@ -171,20 +171,22 @@ class Quarantine:
             try:
                 with self._parent_of(path) as parent:
                     os.symlink(text, os.path.basename(path), dir_fd=parent)
-                self._said.append(f"The link {path} is hidden or protected, so it was put back.")
+                self._notices.append(f"The link {path} is hidden or protected, so it was put back.")
             except OSError as error:
-                self._said.append(f"The link {path} led to {text}, and the user must check it: {error.strerror}.")
+                self._notices.append(f"The link {path} led to {text}, and the user must check it: {error.strerror}.")
 
-    def _carry_out(self) -> None:
+    def _move_to_quarantine(self) -> None:
         commands = []
         for number, (path, held, reason) in enumerate(self._moved, 1):
             kept = join(self._folder, f"{number}/{os.path.basename(path)}")
-            if not _carry(held, kept):
+            if not _move_with_mv(held, kept):
                 kept = held
             commands.append(shlex.join(["mv", "-T", kept, path]))
             where = "to the quarantine" if kept != held else "to a hidden name, since the quarantine did not take it"
             advice = f"If it is the user's own, they get it back with: {commands[-1]}"
-            self._said.append(f"{path} appeared while the program ran and {reason}, so it was moved {where}. {advice}")
+            self._notices.append(
+                f"{path} appeared while the program ran and {reason}, so it was moved {where}. {advice}"
+            )
         with suppress(OSError), open(join(self._folder, INDEX), "w", errors="surrogateescape") as index:
             index.writelines(f"{command}\n" for command in commands)
         for holder in self._holders.values():
@@ -192,14 +194,14 @@ class Quarantine:
                 os.rmdir(holder)
 
 
-def _open_for_good(path: str) -> None:
+def _grant_owner_access(path: str) -> None:
     """Give a folder's owner all rights."""
     state = disk.state_of(path)
     if state and state.kind == "folder" and state.mode & 0o700 != 0o700:
         disk.set_mode(path, state.mode | 0o700)
 
 
-def _carry(source: str, target: str) -> bool:
+def _move_with_mv(source: str, target: str) -> bool:
     """Move `source` with GNU's tools, which follow no link, keep all metadata and manage any depth. Return success."""
     try:
         os.makedirs(os.path.dirname(target), 0o700)

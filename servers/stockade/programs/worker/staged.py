@@ -27,53 +27,53 @@ class Verdict(Struct):
     in_use: list[str]
 
 
-def _judge(survey: Survey, question: LayerLanding) -> Verdict:
+def _judge(survey: Survey, request: LayerLanding) -> Verdict:
     def rules() -> Files:
         facts = Facts()
         facts.add(survey.facts)  # the person may have set something up meanwhile
-        facts.add(question.facts)
-        return with_facts(question.files, facts)
+        facts.add(request.facts)
+        return with_facts(request.files, facts)
 
-    judge = Judge(rules, question.layer, by_content=bool(question.hook))
+    judge = Judge(rules, request.layer, by_content=bool(request.hook))
     entries = {}
-    for root, upper in layers.uppers(question.layer).items():
+    for root, upper in layers.uppers(request.layer).items():
         judge.entries = []
         judge.judge(root, upper)
         if judge.entries:
             entries[root] = in_order(judge.entries)
     new = {entry.after.inode: entry.after for own in entries.values() for entry in own if entry.after}
-    if sum(max(layers.BLOCK, state.used) for state in new.values()) > question.most_bytes:
-        limit = f"{size(question.most_bytes)} (limits.layer_bytes)"
+    if sum(max(layers.BLOCK, state.used) for state in new.values()) > request.most_bytes:
+        limit = f"{size(request.most_bytes)} (limits.layer_bytes)"
         raise Failure(f"Nothing that the program wrote was kept: it is over {limit}.")
     return Verdict(entries, judge.dropped, judge.conflicts, judge.in_use)
 
 
-def land(survey: Survey, history: History, question: LayerLanding) -> Reply:
+def land(survey: Survey, history: History, request: LayerLanding) -> Reply:
     """Judge and land the layer. If the person must be asked, the layer stays, and this is called again afterwards."""
-    saved = Path(question.layer.folder, "verdict.json")  # judging changes the layer, so it is done once
+    saved = Path(request.layer.folder, "verdict.json")  # judging changes the layer, so it is done once
     try:
-        verdict = unpack(saved.read_bytes(), Verdict) if saved.exists() else _judge(survey, question)
+        verdict = unpack(saved.read_bytes(), Verdict) if saved.exists() else _judge(survey, request)
         try:
-            reply = _land(history, question, verdict)
+            reply = _land(history, request, verdict)
         except Denied:
             saved.write_bytes(pack(verdict))
             raise
     except OSError as error:
         raise Failure(f"Nothing that the program wrote was kept: {error.strerror}.") from None
-    layers.remove(question.layer)
+    layers.remove(request.layer)
     return reply
 
 
-def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
+def _land(history: History, request: LayerLanding, verdict: Verdict) -> Reply:
     if not verdict.entries and not verdict.dropped and not verdict.conflicts and not verdict.in_use:
         return Reply()
-    start = question.files.roots[0]
+    start = request.files.roots[0]
     if not verdict.entries:
         return Reply(notice=_not_landed(verdict, [], start))
-    uppers = layers.uppers(question.layer)
+    uppers = layers.uppers(request.layer)
     entries = [entry for own in verdict.entries.values() for entry in own]
-    authorship = Authorship(question.files)
-    with Landing(history, question.approval, lenient=True, by_program=True, authorship=authorship) as landing:
+    authorship = Authorship(request.files)
+    with Landing(history, request.approval, lenient=True, by_program=True, authorship=authorship) as landing:
         entries = landing.prepare(entries, places(uppers))
         mirrors: dict[str, str] = {}
         for root, own in verdict.entries.items():
@@ -81,10 +81,10 @@ def _land(history: History, question: LayerLanding, verdict: Verdict) -> Reply:
         landed = landing.land(entries, mirrors)
     items = sorted(landed.items, key=lambda item: item.path.count("/"))  # a lock file before the files of a package
     done = some_of(describe(item, start) for item in items)
-    who = f"The {question.hook} hook" if question.hook else "The program"
-    said = [f"{who} {done}." if done else "", _not_landed(verdict, list(landed.skipped), start)]
-    said += [lacking_notice(landed.lacking), landed.notice]
-    return Reply(notice=lines_of(*said), changed=landed.changed)
+    who = f"The {request.hook} hook" if request.hook else "The program"
+    notices = [f"{who} {done}." if done else "", _not_landed(verdict, list(landed.skipped), start)]
+    notices += [lacking_notice(landed.lacking), landed.notice]
+    return Reply(notice=lines_of(*notices), changed=landed.changed)
 
 
 def _not_landed(verdict: Verdict, skipped: list[str], start: str) -> str:

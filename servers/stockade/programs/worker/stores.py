@@ -18,7 +18,7 @@ _SAVED_EDITS = re.compile(r"patch\d+(-\d+)?")
 
 
 @contextmanager
-def _covering(store: Store) -> Iterator[set[str]]:
+def _shadowing_files(store: Store) -> Iterator[set[str]]:
     """Lock the store, and yield the names of the kept files that shadow one of the person's.
 
     Changes to it are saved.
@@ -44,7 +44,7 @@ def _mode(path: str) -> int:
 
 def refresh(store: Store) -> None:
     """Drop each kept file whose original, such as an index, the person has since changed, so theirs shows again."""
-    with _covering(store) as names:
+    with _shadowing_files(store) as names:
         for name in list(names):
             with suppress(OSError):
                 if os.lstat(store.path + name).st_mtime_ns > os.lstat(store.kept + name).st_ctime_ns:
@@ -70,7 +70,7 @@ def hide_saved_edits(store: Store) -> None:
 def keep(store: Store) -> None:
     """Move the layer's files to the kept ones. Deletions of the person's files are not kept."""
     upper = f"{store.layer}/{UPPER}"
-    with _covering(store) as covering:
+    with _shadowing_files(store) as shadowing:
         os.chmod(upper, 0o700)
         waiting = [""]
         while waiting:
@@ -91,4 +91,4 @@ def keep(store: Store) -> None:
                 elif not is_whiteout(entry.stat(follow_symlinks=False)):
                     os.rename(entry.path, kept)
                     if theirs:
-                        covering.add(name)
+                        shadowing.add(name)

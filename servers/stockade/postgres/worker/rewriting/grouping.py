@@ -30,7 +30,7 @@ def edits(session: Session, source: Source, table: Table, used: set[str]) -> Ite
         if words[-2:-1] == (source.alias,) or (len(words) == 1 and not _may_be_of_other_side(words[0], source)):
             starts[words[-1]] = next(iter(item.values()))["location"]
     if starts.keys() >= set(table.key):
-        comparable = {row["attname"] for row in session.ask(_WITH_EQUALITY, table.oid)}
+        comparable = {row["attname"] for row in session.fetch(_WITH_EQUALITY, table.oid)}
         sets = [node for kind, node in nodes(select["groupClause"]) if kind == "GroupingSet"]
         if any(kind == "A_Const" for kind, _ in nodes(sets)):  # a number may stand for any column
             return
@@ -81,7 +81,7 @@ def _meaning(item: Node, select: Node, table: Table) -> Node:
     """Return the expression that a GROUP BY item stands for. It may refer to the select list, by number or by name."""
     targets = [target["ResTarget"] for target in select.get("targetList", ())]
     if number := item.get("A_Const", {}).get("ival", {}).get("ival"):
-        follows_star = any(syntax.spreads(each["val"]) for each in targets[:number])
+        follows_star = any(syntax.ends_in_star(each["val"]) for each in targets[:number])
         return dict(targets[number - 1]["val"]) if 0 < number <= len(targets) and not follows_star else {}
     words = syntax.words_of(item.get("ColumnRef", {}).get("fields", []))
     is_only_table = len(select["fromClause"]) == 1 and "JoinExpr" not in select["fromClause"][0]

@@ -19,17 +19,17 @@ from stockade.postgres.worker.session import Session, Table
 class Rewriting:
     def __init__(self, session: Session, statement: Statement, found: dict[Name, Table]) -> None:
         self.edits: list[Edit] = []
-        self.stood_in: list[Table] = []  # read through a view or a subquery, which has no system columns
+        self.substituted: list[Table] = []  # read through a view or a subquery, which has no system columns
         self.starred: list[Table] = []  # tables of which a star or a whole row leaves out newer columns
         self.masks: dict[str, Mask] = {}  # by table and first column
         self._session = session
         self._statement = statement
         self._tables = {source: found[source.name] for source in statement.sources if source.name in found}
-        self._spelling = stars.Spelling(self._tables)
+        self._expansion = stars.StarExpansion(self._tables)
         for source, table in self._tables.items():
             self.edits += self._rewrite(source, table)
-        if self._spelling.wanted:
-            self.edits += self._spelling.edits(self.tokens)
+        if self._expansion.wanted:
+            self.edits += self._expansion.edits(self.tokens)
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -48,11 +48,11 @@ class Rewriting:
             raise refusals.only_of_view(self._session, table)
         subquery = None
         if source.is_target:
-            yield from target.edits(self._session, self._statement, source, self._tables, self._spelling, self.tokens)
+            yield from target.edits(self._session, self._statement, source, self._tables, self._expansion, self.tokens)
         elif masks := [mask for mask in table.masks if used.intersection(mask.columns)]:
             self.masks |= {f"{table.name}.{', '.join(mask.columns)}": mask for mask in masks}
             subquery = _select_list(source, table, masks), ""
-        elif table.lacks and used & table.lacks and not self._spelling.suffices(source):
+        elif table.lacks and used & table.lacks and not self._expansion.suffices(source):
             if source.renames_columns and source.is_used_as_value:
                 raise refusals.row_with_aliases(self._session, table)
             subquery = _select_list(source, table, []), ""
@@ -61,7 +61,7 @@ class Rewriting:
         if subquery or name:
             yield from self._replace(source, name, subquery)
         if subquery or table.view:
-            self.stood_in.append(table)
+            self.substituted.append(table)
             yield from grouping.edits(self._session, source, table, used)
 
     def _replace(self, source: Source, name: str, subquery: tuple[str, str] | None) -> Iterator[Edit]:
@@ -79,7 +79,7 @@ class Rewriting:
         if "alias" not in source.node:
             table = self._tables[source]
             for reference in source.references:
-                if reference.words[-3:-1] == (table.schema, table.name) and not self._spelling.covers(reference):
+                if reference.words[-3:-1] == (table.schema, table.name) and not self._expansion.covers(reference):
                     start = tokens.at(reference.start)
                     yield Edit(reference.start, tokens[tokens.end_of_name(start) - 2].end, alias)
 

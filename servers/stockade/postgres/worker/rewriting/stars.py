@@ -13,7 +13,7 @@ def columns_of(alias: str, table: Table) -> str:
     return ", ".join(f"{quoted(alias)}.{quoted(column)}" for column in table.offered)
 
 
-class Spelling:
+class StarExpansion:
     def __init__(self, tables: dict[Source, Table]) -> None:
         self._tables = tables
         self.wanted: dict[int, Reference] = {}  # the stars to expand, by where they start
@@ -26,12 +26,12 @@ class Spelling:
         if any(reference.words[-1] in table.lacks for reference in source.references):
             return False
         whole = [each for each in source.references if syntax.takes_whole_row(each, source, table.columns)]
-        if not all(self.can_spell(reference, source) for reference in whole):
+        if not all(self.can_expand(reference, source) for reference in whole):
             return False
         self.wanted |= {reference.start: reference for reference in whole}
         return True
 
-    def can_spell(self, reference: Reference, source: Source) -> bool:
+    def can_expand(self, reference: Reference, source: Source) -> bool:
         is_plain = reference.is_star and reference.in_list and reference.start >= 0 and reference.scope is source.scope
         if not is_plain or reference.clause not in ("targetList", "returningList"):
             return False

@@ -24,7 +24,7 @@ def edits(
     statement: Statement,
     source: Source,
     tables: dict[Source, Table],
-    spelling: stars.Spelling,
+    expansion: stars.StarExpansion,
     tokens: Tokens,
 ) -> Iterator[Edit]:
     table = tables[source]
@@ -40,7 +40,7 @@ def edits(
                 raise refusals.hidden_column(session, table, reference.words[-1])
             if syntax.takes_whole_row(reference, source, table.columns):
                 may_be_column = len(reference.words) == 1 and _may_be_column(reference.words[0], statement, tables)
-                yield from _whole_row(session, reference, source, table, spelling, tokens, may_be_column)
+                yield from _whole_row(session, reference, source, table, expansion, tokens, may_be_column)
 
 
 def assignments(statement: Statement) -> list[Node]:
@@ -70,13 +70,13 @@ def _whole_row(
     reference: Reference,
     source: Source,
     table: Table,
-    spelling: stars.Spelling,
+    expansion: stars.StarExpansion,
     tokens: Tokens,
     may_be_column: bool,
 ) -> Iterator[Edit]:
     alias = reference.words[-2] if len(reference.words) > 1 else reference.words[0]
-    if table.offered and alias in (source.alias, syntax.STAR) and spelling.can_spell(reference, source):
-        spelling.wanted[reference.start] = reference
+    if table.offered and alias in (source.alias, syntax.STAR) and expansion.can_expand(reference, source):
+        expansion.wanted[reference.start] = reference
         return
     if reference.words == (syntax.STAR,):
         raise refusals.hidden_column(session, table, "")
@@ -112,7 +112,7 @@ def _column_list(statement: Statement, source: Source, table: Table, tokens: Tok
         select = select["larg"]
     rows = select.get("valuesLists")
     values = rows[0]["List"]["items"] if rows else [each["ResTarget"]["val"] for each in select.get("targetList", ())]
-    count = None if any(map(syntax.spreads, values)) else len(values)
+    count = None if any(map(syntax.ends_in_star, values)) else len(values)
     last = tokens.end_of_name(tokens.at(source.node["location"]))
     if "alias" in source.node:
         last += 2  # AS and the alias
@@ -132,7 +132,7 @@ def _defaults(session: Session, statement: Statement, table: Table, tokens: Toke
             value = values[several["colno"] - 1] if len(values) == several["ncolumns"] else {}
         if "SetToDefault" not in value or "indirection" in assignment:
             continue
-        for column in session.ask(_DEFAULTS, table.oid):
+        for column in session.fetch(_DEFAULTS, table.oid):
             if column["name"] != assignment["name"]:
                 continue
             if column["is_computed"]:

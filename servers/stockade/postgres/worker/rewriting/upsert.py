@@ -33,7 +33,7 @@ def edits(session: Session, statement: Statement, target: Table, tokens: Tokens)
     key = [each["IndexElem"]["name"] for each in infer.get("indexElems", ()) if each["IndexElem"].get("name")]
     # A stand-in has no constraints, so ON CONSTRAINT becomes the constraint's columns.
     if "conname" in infer:
-        key = [row["attname"] for row in session.ask(_KEY, target.oid, infer["conname"])]
+        key = [row["attname"] for row in session.fetch(_KEY, target.oid, infer["conname"])]
         if key:
             on = tokens.at(infer["location"])
             yield Edit(tokens[on].start, tokens[on + 2].end, f"({', '.join(map(quoted, key))})")

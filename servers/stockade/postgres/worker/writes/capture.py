@@ -59,11 +59,11 @@ class Capture:
         `kind` is what the statement does to its own rows. An upsert counts as an update.
         """
         layout = shape.layout
-        updates = self._totals.get(counts.whole(self._session, shape.table.relation), Counter())["updated"]
+        updates = self._totals.get(counts.root_table(self._session, shape.table.relation), Counter())["updated"]
         before: dict[int, Image] = {}
         if kind == "updated" and updates and layout.key and keeps_keys:
             keys = old_keys or [layout.pick(image, layout.key) for image in returned]
-            before = dict(self._look_on(shape, shape.matching(layout.key), keys))
+            before = dict(self._select_old_rows(shape, shape.matching(layout.key), keys))
         may_be_new = shape.is_table and len(before) >= updates  # an upsert's rows may have been inserted
         lacks_before = kind == "updated" and len(before) < len(returned) and not may_be_new
         table = self._table(shape, replace(layout, lacks_before=lacks_before))
@@ -75,10 +75,10 @@ class Capture:
         while waiting:
             waiting += filter(None, self._cascades(waiting.pop(0)))
 
-    def _look_on(self, shape: Shape, condition: str, given: Sequence[Image]) -> list[tuple[int, Image]]:
+    def _select_old_rows(self, shape: Shape, condition: str, given: Sequence[Image]) -> list[tuple[int, Image]]:
         most = sum(each.total() for each in self._totals.values())
         step = shape.select(shape.layout.columns, condition, given, f"LIMIT {most + 1}")
-        return shapes.selected(self._session, self._session.look_on(step))
+        return shapes.selected(self._session, self._session.run_on_observer(step))
 
     def _cascades(self, parents: list[int]) -> Iterator[list[int]]:
         """For each foreign key that refers to these rows of one table, yield the rows that it has changed."""
@@ -89,9 +89,11 @@ class Capture:
             if not set(key.referenced_columns) <= set(parent.layout.columns):
                 continue
             for relation in self._session.objects.relations([key.table]):
-                if counts.whole(self._session, relation) in self._totals:
+                if counts.root_table(self._session, relation) in self._totals:
                     child = shapes.of(self._session, self._listed_as(relation))
-                    causes = [number for number in parents if _sets_off(key, parent.layout, self.rows.rows[number])]
+                    causes = [
+                        number for number in parents if _triggers_cascade(key, parent.layout, self.rows.rows[number])
+                    ]
                     causes = [number for number in causes if (key, number) not in self._followed]
                     self._followed.update((key, number) for number in causes)
                     if causes and child.is_readable and set(key.columns) <= set(child.layout.columns):
@@ -109,7 +111,7 @@ class Capture:
         if child.table.oid != key.table:
             condition += f" AND t.tableoid IN (SELECT relid FROM pg_catalog.pg_partition_tree({key.table}::oid))"
         table = self._table(child)
-        found = self._look_on(child, condition, old_values)
+        found = self._select_old_rows(child, condition, old_values)
         # Looked up before any row is added, since two equal rows are not one row reached twice..
         known = {image: self._known.get((table, image)) for _, image in found}
         reached = []
@@ -121,10 +123,10 @@ class Capture:
                 number = self._add(Row(table, image, image, causes[index]))
             elif rows[number].after is None:
                 if key.on_delete == "update":
-                    self._repeats[counts.whole(self._session, child.table.relation)] += 1
+                    self._repeats[counts.root_table(self._session, child.table.relation)] += 1
                 continue
             else:
-                self._repeats[counts.whole(self._session, child.table.relation)] += 1
+                self._repeats[counts.root_table(self._session, child.table.relation)] += 1
             row = rows[number]
             earlier = row.after
             if cause.after is None and key.on_delete == "delete":
@@ -177,7 +179,9 @@ class Capture:
         To the second connection, each row that the write has changed bears the write's transaction as its `xmax`.
         """
         unpaired = {
-            counts.whole(self._session, s.table.relation) for s, layout, _ in self.by_shape() if layout.lacks_before
+            counts.root_table(self._session, s.table.relation)
+            for s, layout, _ in self.by_shape()
+            if layout.lacks_before
         }
         are_all = True
         for table in sorted(unpaired.union(self.incomplete()) & self._totals.keys(), key=str):
@@ -185,7 +189,7 @@ class Capture:
             changed = self._totals[table]["updated"] + self._totals[table]["deleted"]
             found = []
             if changed and shape.is_readable and shape.has_places and shape.pages <= MAX_SCANNED_PAGES:
-                found = self._look_on(shape, "t.xmax = (j.r->>0)::xid", [(str(transaction % 2**32),)])
+                found = self._select_old_rows(shape, "t.xmax = (j.r->>0)::xid", [(str(transaction % 2**32),)])
             are_all &= len(found) >= changed
             self.rows.layouts.append(replace(shape.layout, lacks_after=True))
             self.rows.rows += [Row(len(self.rows.layouts) - 1, image, None) for _, image in found]
@@ -193,14 +197,14 @@ class Capture:
 
     def _captured(self) -> dict[Relation, Counter[str]]:
         found: dict[Relation, Counter[str]] = defaultdict(Counter)
-        wholes = [counts.whole(self._session, shape.table.relation) for shape in self._shapes]
+        roots = [counts.root_table(self._session, shape.table.relation) for shape in self._shapes]
         for row in self.rows.rows:
-            if row.table < len(wholes):  # leaves out the rows from `add_old_rows`
-                found[wholes[row.table]][kind_of(row)] += 1
+            if row.table < len(roots):  # leaves out the rows from `add_old_rows`
+                found[roots[row.table]][kind_of(row)] += 1
         return found
 
 
-def _sets_off(key: ForeignKey, layout: Layout, row: Row) -> bool:
+def _triggers_cascade(key: ForeignKey, layout: Layout, row: Row) -> bool:
     if row.before is None:
         return False
     if row.after is None:

@@ -21,7 +21,7 @@ _WAS_ABORTED = """SELECT WHERE CASE WHEN $1::int8 < txid_snapshot_xmax(txid_curr
 
 
 def was_aborted(session: Session, transaction: int) -> bool:
-    return bool(session.ask(_WAS_ABORTED, transaction))
+    return bool(session.fetch(_WAS_ABORTED, transaction))
 
 
 def _store(record: Record) -> None:

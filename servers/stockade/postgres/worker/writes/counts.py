@@ -81,15 +81,15 @@ def lineage(session: Session, table: Relation) -> Iterator[Relation]:
             yield from lineage(session, parent)
 
 
-def whole(session: Session, table: Relation) -> Relation:
+def root_table(session: Session, table: Relation) -> Relation:
     *_, top = lineage(session, table)
     return top
 
 
-def by_whole_table(session: Session, effect: Effect) -> dict[Relation, Counter[str]]:
+def by_root_table(session: Session, effect: Effect) -> dict[Relation, Counter[str]]:
     totals: dict[Relation, Counter[str]] = defaultdict(Counter)
     for table, counts in effect.by_table.items():
-        totals[whole(session, table)] += counts
+        totals[root_table(session, table)] += counts
     for table, counts in totals.items():
         if table.kind == "p":  # an update that moves a row deletes it in one partition and inserts it in another
             moved = min(counts["inserted"], counts["deleted"])

@@ -107,12 +107,12 @@ class _Execution:
         sent = self._sent = self.write.sent(may_capture=self._may_capture)
         values = self._call.bound(sent.sql)
         with session.writing([counts.BEFORE]) as opened:
-            if self.write.ranking:
-                self.write.ranking.prepare(sent.sql, values)
+            if self.write.order_guard:
+                self.write.order_guard.prepare(sent.sql, values)
             try:
                 result, *_, after = session.write([(sent.sql, values), *counts.AFTER])
                 effect = counts.between(session, opened[-1], after)
-                totals = counts.by_whole_table(session, effect)
+                totals = counts.by_root_table(session, effect)
                 self._require_within_rules(effect, totals, result)
                 yield _Trial(self._record(effect, totals, result), result, effect.now)
             except Lost as lost:
@@ -130,7 +130,7 @@ class _Execution:
         altered = [table for table, n in effect.by_table.items() if n["updated"] or n["deleted"]] + effect.uncounted
         for table in altered:
             if not any(tables.may_be_affected(session.setup.database, each) for each in counts.lineage(session, table)):
-                table = counts.whole(session, table)
+                table = counts.root_table(session, table)
                 reason = f"the statement also changed {table}, so it was rolled back ({what})"
                 instead = f"If that is wanted, the user can add {table} to `writes.side_effects`."
                 raise refusal(session, "writes.side_effects", reason, instead)

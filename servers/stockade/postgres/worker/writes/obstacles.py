@@ -38,7 +38,7 @@ def _all(session: Session, effect: Effect, capture: Capture, assigned: frozenset
 
 def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -> Iterator[str]:
     kinds = set(map(kind_of, rows))
-    mend = f", until the user runs {session.login.mend}" if session.login.is_ours else ""
+    remedy = f", until the user runs {session.login.repair_command}" if session.login.is_ours else ""
     catalog = session.login.catalog
     if not shape.is_table or shape.has_rules:
         yield f"{layout} is no plain table, or has a rule"
@@ -47,7 +47,7 @@ def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -
     if "deleted" in kinds and not shape.is_whole:
         yield f"it deletes rows of {layout}, whose hidden columns cannot be kept"
     if "inserted" in kinds and not shape.is_whole and VERSION not in layout.columns:
-        yield f"the writer cannot read the xmin of {layout}, to tell whether hidden columns change later{mend}"
+        yield f"the writer cannot read the xmin of {layout}, to tell whether hidden columns change later{remedy}"
     elif "inserted" in kinds and not layout.key and VERSION not in layout.columns:
         yield f"{layout} has no key, so its new rows cannot be told from equal ones"
     if "updated" in kinds and catalog and shape.table.oid in catalog.derived.overwritten:
@@ -59,7 +59,7 @@ def _in_table(session: Session, shape: Shape, layout: Layout, rows: list[Row]) -
             if layout.values(row.before)[column] != layout.values(row.after)[column]:
                 yield f"{layout}.{column} is always generated, so it cannot be set back"
     for right in sorted({_UNDONE_BY[kind] for kind in kinds} - shape.rights):
-        yield f"the writer has no right to {right} in {layout}{mend}"
+        yield f"the writer has no right to {right} in {layout}{remedy}"
 
 
 def _needs_trial(session: Session, shape: Shape, rows: list[Row], inserted_into: set[int]) -> bool:

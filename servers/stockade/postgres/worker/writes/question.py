@@ -62,7 +62,7 @@ def varying_in(questions: Sequence[str]) -> list[str]:
     return [column for line in lines for column in json.loads(line.removeprefix(_VARYING))]
 
 
-def _steady(layout: Layout, row: Row, number: int, varies: Collection[str]) -> Row:
+def _without_varying(layout: Layout, row: Row, number: int, varies: Collection[str]) -> Row:
     """Return the row with `?` in place of each new value that differs on each run."""
     if row.after is None:
         return row
@@ -74,7 +74,7 @@ def _steady(layout: Layout, row: Row, number: int, varies: Collection[str]) -> R
     return replace(row, after=tuple(after))
 
 
-def _cut(text: str) -> str:
+def _shortened(text: str) -> str:
     more = len(text) - MAX_LINE
     return one_line(text if more <= 0 else f"{text[:MAX_LINE]}... and {more} more characters, not shown")
 
@@ -90,8 +90,8 @@ def _lines(database: str, record: Record, varies: list[str]) -> Iterator[str]:
     yield from map(one_line, list(records.counted(summary.counts)) or ["It changes no row."])
     layouts = record.rows.layouts
     masks = set(varies)
-    rows = [_steady(layouts[row.table], row, number, masks) for number, row in enumerate(_in_order(record), 1)]
-    yield from (_cut(f"  {records.described(layouts[row.table], row)}") for row in rows[:SHOWN_ROWS])
+    rows = [_without_varying(layouts[row.table], row, number, masks) for number, row in enumerate(_in_order(record), 1)]
+    yield from (_shortened(f"  {records.described(layouts[row.table], row)}") for row in rows[:SHOWN_ROWS])
     if len(rows) > SHOWN_ROWS:
         yield f"  and {len(rows) - SHOWN_ROWS} more"
     if not summary.is_all_seen:

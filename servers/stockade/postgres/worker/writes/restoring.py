@@ -23,7 +23,7 @@ _RELEASE: Step = ("RELEASE restoring", ())
 _BACK: Step = ("ROLLBACK TO restoring", ())
 
 
-class Restoring:
+class Restorer:
     def __init__(self, session: Session, rows: Rows, by_table: dict[int, Shape], due: dict[int, Image | None]) -> None:
         self._session = session
         self._layouts = rows.layouts
@@ -101,11 +101,11 @@ class Restoring:
         expected: dict[Relation, Counter[str]] = defaultdict(Counter)
         for number in numbers:
             row = self._rows[number]
-            table = counts.whole(self._session, self._shapes[row.table].table.relation)
+            table = counts.root_table(self._session, self._shapes[row.table].table.relation)
             is_idle = kind_of(row) == "updated" and not self.differences(number, row.after)  # no statement is sent
             expected[table][_OPPOSITE[kind_of(row)]] += row.follows or (0 if is_idle else 1)
         inserted = Counter[Relation]()
-        totals = counts.by_whole_table(self._session, effect)
+        totals = counts.by_root_table(self._session, effect)
         if any(totals[table]["deleted"] < wanted["deleted"] for table, wanted in expected.items()):
             raise Failure("a trigger has kept it from being deleted")
         for table, counted in totals.items():

@@ -11,8 +11,8 @@ from psycopg.pq.abc import PGresult
 from stockade.postgres.connection import Step, texts
 from stockade.postgres.history.records import VERSION, Image, Layout
 from stockade.postgres.sql import qualified, quoted
+from stockade.postgres.worker.catalogue_watch import Stale
 from stockade.postgres.worker.session import Session, Table
-from stockade.postgres.worker.watch import Stale
 from stockade_policy.tables import Relation
 
 _BEFORE = 2
@@ -135,15 +135,15 @@ def selected(session: Session, result: PGresult) -> list[tuple[int, Image]]:
 
 
 def of(session: Session, relation: Relation) -> Shape:
-    return _remembered(session, relation, session.readings)
+    return _remembered(session, relation, session.catalogue_version)
 
 
 @lru_cache(maxsize=200)
-def _remembered(session: Session, relation: Relation, catalogue_reading: int) -> Shape:
+def _remembered(session: Session, relation: Relation, catalogue_version: int) -> Shape:
     table = session.table(relation)
     place = (table.view or table.schema, table.name)
     used = session.objects.named_relations([place]).get(place)
-    rows = session.ask(_SHAPE, table.oid, used[0].oid) if used else []
+    rows = session.fetch(_SHAPE, table.oid, used[0].oid) if used else []
     if not rows:  # it has just been dropped
         raise Stale
     (row,) = rows

@@ -8,7 +8,7 @@ from stockade.postgres import syntax
 from stockade.postgres.connection import SqlError
 from stockade.postgres.history.records import MAX_BYTES, VERSION
 from stockade.postgres.sql import Edit, Parsed, quoted
-from stockade.postgres.worker.judged import Judged
+from stockade.postgres.worker.judged import JudgedStatement
 from stockade.postgres.worker.queries import CAP_BEFORE, cap_after
 from stockade.postgres.worker.refusals import refusal
 from stockade.postgres.worker.rewriting import target, upsert
@@ -44,7 +44,7 @@ class Sent(NamedTuple):
         return [n for n in range(result.nfields) if n >= first or result.fname(n) in joined]
 
 
-class Write(Judged):
+class Write(JudgedStatement):
     def __init__(self, session: Session, parsed: Parsed, rules: Writes) -> None:
         verb = parsed.kind.removesuffix("Stmt").upper()
         if parsed.kind not in syntax.WRITES:

@@ -15,9 +15,9 @@ from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
 from stockade.postgres.worker.writes.capture import kind_of
 from stockade.postgres.worker.writes.committing import commit, was_aborted
-from stockade.postgres.worker.writes.past import Past
-from stockade.postgres.worker.writes.restoring import Restoring
+from stockade.postgres.worker.writes.restoring import Restorer
 from stockade.postgres.worker.writes.shapes import Shape
+from stockade.postgres.worker.writes.undo_history import UndoHistory
 from stockade_policy.tables import Relation
 
 _ORPHAN = "the row that it referred to was left"
@@ -25,7 +25,7 @@ _WAITED = ("57014", "55P03")
 
 
 class _OneWrite:
-    def __init__(self, session: Session, write: Kept, past: Past, outcome: Outcome) -> None:
+    def __init__(self, session: Session, write: Kept, past: UndoHistory, outcome: Outcome) -> None:
         self._session = session
         self._write = write
         self._layouts = write.rows.layouts
@@ -36,7 +36,7 @@ class _OneWrite:
         self._leaders = [self._leader(number) for number in range(len(self._rows))]
         self.left: dict[int, str] = {}
         self._due: dict[int, Image | None] = {}  # the rows that are as the write left them, and what they are now
-        self._restoring = Restoring(session, write.rows, self._shapes, self._due)
+        self._restorer = Restorer(session, write.rows, self._shapes, self._due)
         self._groups: dict[int, list[int]] = defaultdict(list)  # by their leader
         for number, leader in enumerate(self._leaders):
             self._groups[leader].append(number)
@@ -45,7 +45,7 @@ class _OneWrite:
         self._compare()
         self._restore()
         self._report()
-        return self._record() if self._restoring.done else None
+        return self._record() if self._restorer.done else None
 
     def obstacles(self, assigned: frozenset[str]) -> Iterator[str]:
         """Yield why `take_back` would fail, trying all rows at once.
@@ -57,8 +57,8 @@ class _OneWrite:
             yield f"the writer cannot find {self.naming(number)} again"
         if self._attempt(self._due_leaders()):
             yield "a trial shows that a trigger, a constraint or the writer's rights would stop the undo"
-        for number, now in self._restoring.done.items():
-            for column in self._restoring.differences(number, now):
+        for number, now in self._restorer.done.items():
+            for column in self._restorer.differences(number, now):
                 if column in assigned or self._rows[number].after is None:
                     yield f"a trigger would overwrite {column} in {self.naming(number)}"
 
@@ -80,7 +80,7 @@ class _OneWrite:
             return "its table is no longer there"
         shape = shapes.of(self._session, found.relation)
         if not shape.is_readable or (found.access.row_filter and not found.view):
-            return f"the writer cannot read its table now. Try {self._session.login.mend}"
+            return f"the writer cannot read its table now. Try {self._session.login.repair_command}"
         if gone := sorted(set(layout.columns) - set(found.offered) - {VERSION}):
             return f"its column {gone[0]} is no longer there, or is hidden now"
         self._shapes[table] = shape
@@ -101,8 +101,8 @@ class _OneWrite:
         width = len(layout.columns)
         newer = self._newer_columns(table)
         rows = [self._rows[number] for number in numbers]
-        at_new_key = self._restoring.present(table, [row.after or row.before or () for row in rows], newer)
-        at_old_key = self._restoring.present(table, [row.before or row.after or () for row in rows])
+        at_new_key = self._restorer.present(table, [row.after or row.before or () for row in rows], newer)
+        at_old_key = self._restorer.present(table, [row.before or row.after or () for row in rows])
         for number, row, found, old in zip(numbers, rows, at_new_key, at_old_key, strict=True):
             now = found[0][:width] if found else None
             if row.before is None and found and self._has_newer_value(table, found[0]):
@@ -122,7 +122,7 @@ class _OneWrite:
                 twins[self._rows[number].after].append(number)
         self._due |= dict.fromkeys(twins.pop(None, ()))
         layout = self._layouts[table]
-        present = self._restoring.present(table, [after or () for after in twins], self._newer_columns(table))
+        present = self._restorer.present(table, [after or () for after in twins], self._newer_columns(table))
         for (after, group), found in zip(twins.items(), present, strict=True):
             images = (image[: len(layout.columns)] for image in found)
             unchanged = [image for image in images if self._past.same(layout, image, after)]
@@ -141,7 +141,7 @@ class _OneWrite:
         return [number for number in sorted(self._due) if self._leaders[number] == number]
 
     def _attempt(self, leaders: list[int]) -> str:
-        return self._restoring.attempt(sorted(n for leader in leaders for n in self._groups[leader] if n in self._due))
+        return self._restorer.attempt(sorted(n for leader in leaders for n in self._groups[leader] if n in self._due))
 
     def _in_halves(self, leaders: list[int], problems: dict[int, str]) -> None:
         """Restore the rows all at once or, if that fails, each half in turn. Add the failures to `problems`."""
@@ -185,13 +185,13 @@ class _OneWrite:
 
     def _report(self) -> None:
         self._outcome.left |= {self.naming(number): why for number, why in self.left.items()}
-        for number, now in self._restoring.done.items():
+        for number, now in self._restorer.done.items():
             row = self._rows[number]
             layout = self._layouts[row.table]
             self._outcome.restored.append(records.described(layout, Row(row.table, self._due[number], now)))
             if self._outcome.left.get(self.naming(number), "").startswith("it is back"):  # by a newer write's undo
                 del self._outcome.left[self.naming(number)]
-            if columns := self._restoring.differences(number, now):
+            if columns := self._restorer.differences(number, now):
                 why = "which the writer may not overrule"
                 self._outcome.left[self.naming(number)] = (
                     f"it is back, but a trigger has set {', '.join(columns)}, {why}"
@@ -199,12 +199,12 @@ class _OneWrite:
         self._outcome.staying += self._staying()
 
     def _staying(self) -> Iterator[str]:
-        for table, count in (+self._restoring.by_triggers).items():
+        for table, count in (+self._restorer.by_triggers).items():
             yield f"{count} inserted by a trigger in {table}, during the undo"
 
     def _record(self) -> Record:
         """Return the undo's own record. Its rows keep their indexes, since `cause` refers to them."""
-        done = self._restoring.done
+        done = self._restorer.done
         rows = [Row(row.table, None, None, row.cause, row.follows) for row in self._rows]
         totals: dict[Relation, Counter[str]] = defaultdict(Counter)
         irreversible = ""
@@ -219,7 +219,7 @@ class _OneWrite:
                 irreversible = f"it deletes rows of {shape.table}, whose hidden columns cannot be kept"
         for row in rows:
             row.cause = row.cause if row.follows else -1
-        transaction = self._session.ask("SELECT txid_current() AS id")[0]["id"]
+        transaction = self._session.fetch("SELECT txid_current() AS id")[0]["id"]
         summary = Summary("", [], counts.named(totals), list(self._staying()), irreversible)
         return Record(summary, replace(self._write.rows, rows=rows, transaction=transaction), self._write.number)
 
@@ -227,14 +227,14 @@ class _OneWrite:
 def rehearse(session: Session, rows: Rows, assigned: frozenset[str]) -> list[str]:
     """Try the undo inside the write's own transaction, and roll it back. Return the first obstacle, if there is one."""
     session.connection.run([("SAVEPOINT rehearsal", ())])
-    found = list(islice(_OneWrite(session, Kept(0, rows), Past([]), Outcome()).obstacles(assigned), 1))
+    found = list(islice(_OneWrite(session, Kept(0, rows), UndoHistory([]), Outcome()).obstacles(assigned), 1))
     session.connection.run([("ROLLBACK TO rehearsal", ())])
     return found
 
 
 def _take_back_all(session: Session, undo: Undo) -> Outcome:
     outcome = Outcome()
-    past = Past(undo.undoes)
+    past = UndoHistory(undo.undoes)
     made = []
     with session.writing([]):
         here = [kept for kept in (*undo.writes, *undo.later_undos) if kept.rows.database == session.login.database]

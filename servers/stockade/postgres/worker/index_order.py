@@ -45,13 +45,13 @@ def as_if_not_explained(error: SqlError, skipped: int = 0) -> SqlError:
     return error
 
 
-class Ranking:
+class IndexOrderGuard:
     def __init__(self, session: Session, indexes: set[str], *, has_unseen_plans: bool) -> None:
         self._session = session
         self._indexes = indexes
         self.has_unseen_plans = has_unseen_plans  # such as those of a function's own statements
 
-    def ranks(self, explained: PGresult) -> bool:
+    def uses_hidden_order(self, explained: PGresult) -> bool:
         text = (explained.get_value(0, 0) or b"").decode(self._session.connection.codec)
         waiting = [each.plan for each in msgspec.json.decode(text, type=list[_Explained])]
         while waiting:
@@ -70,8 +70,10 @@ class Ranking:
         """Turn index scans off if needed, or else refuse. Call this in the open transaction, before the statement."""
         run = self._session.connection.run
         try:
-            may_rank = self.has_unseen_plans or self.ranks(run([AS_EXPLAINED, explaining(sql, values)])[-1])
-            if may_rank and self.ranks(run([*WITHOUT_INDEX_SCANS, AS_EXPLAINED, explaining(sql, values)])[-1]):
+            may_rank = self.has_unseen_plans or self.uses_hidden_order(run([AS_EXPLAINED, explaining(sql, values)])[-1])
+            if may_rank and self.uses_hidden_order(
+                run([*WITHOUT_INDEX_SCANS, AS_EXPLAINED, explaining(sql, values)])[-1]
+            ):
                 raise self.refusal()
         except SqlError as error:
             raise as_if_not_explained(error) from None

@@ -55,7 +55,7 @@ _REST = """(SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM (SELECT
     UNION ALL SELECT xmin FROM pg_constraint
     UNION ALL SELECT xmin FROM pg_shdescription UNION ALL SELECT xmin FROM pg_db_role_setting) marks)"""
 
-PROBE: Step = (f"SELECT {_SNAPSHOT}", ())  # `Watch.agrees` reads its result
+PROBE: Step = (f"SELECT {_SNAPSHOT}", ())  # `CatalogueWatch.agrees` reads its result
 
 
 class Stale(Exception):
@@ -66,7 +66,7 @@ def tripped(error: SqlError) -> bool:
     return error.state == "42704" and _TRIPWIRE in error.message
 
 
-class Watch:
+class CatalogueWatch:
     def __init__(self, *, relations: bool, writer: bool) -> None:
         parts = list(_LOGIN_AND_FUNCTIONS)
         self.covers_tables = relations or writer
@@ -83,9 +83,9 @@ class Watch:
         self._last_guarded: str | None = None  # the snapshot under which the last statement began
         self._quiet_until = 0.0
 
-    def restart(self, ask: Ask) -> bool:
+    def restart(self, fetch: Ask) -> bool:
         """Take the present catalogue as the baseline, and return whether it differs from the last one."""
-        (now,) = ask(f"{self._both_sql}, {_REST if self.covers_tables else 0} AS rest")
+        (now,) = fetch(f"{self._both_sql}, {_REST if self.covers_tables else 0} AS rest")
         has_changed = (now["digest"], now["rest"]) != (self._digest, self._rest)
         self._digest, self._rest = now["digest"], now["rest"]
         self._note(now["snapshot"])
@@ -95,17 +95,17 @@ class Watch:
         self.in_doubt = True
         self._quiet_until = 0.0
 
-    def unchanged(self, ask: Ask) -> bool:
-        if self._quiet() and ask(f"SELECT {_SNAPSHOT} AS snapshot")[0]["snapshot"] == self._snapshot:
+    def unchanged(self, fetch: Ask) -> bool:
+        if self._quiet() and fetch(f"SELECT {_SNAPSHOT} AS snapshot")[0]["snapshot"] == self._snapshot:
             return True
-        (now,) = ask(self._both_sql)
+        (now,) = fetch(self._both_sql)
         if now["digest"] != self._digest:
             return False
         self._note(now["snapshot"])
         return True
 
-    def confirm(self, ask: Ask) -> None:
-        if not self.unchanged(ask):
+    def confirm(self, fetch: Ask) -> None:
+        if not self.unchanged(fetch):
             raise Stale
 
     def guard(self, settings: str) -> Step:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from stockade.postgres.history.records import Image, Kept, Layout
 
 
-class Past:
+class UndoHistory:
     def __init__(self, undoes: list[tuple[int, int]]) -> None:
         self._undoes = dict(undoes)
         self._is_back: dict[int, dict[int, bool]] = defaultdict(dict)  # by first write, and by row

@@ -13,19 +13,19 @@ SETTLED_NS = 20 * 10**6  # two changes closer than this can leave the same time
 
 # Empty for a missing entry, and (mode,) for a folder. Otherwise (mode, inode, size, mtime, ctime), followed by the
 # same five numbers for each log of a SQLite database.
-Mark = tuple[int, ...]
-ABSENT: Mark = ()
+Fingerprint = tuple[int, ...]
+ABSENT: Fingerprint = ()
 _MODE = 0
 _INODE_AND_SIZE = slice(1, 3)
 _MTIME = 3
 _LOGS = slice(5, None)
 
 
-class Agreed(NamedTuple):
+class SyncedVersion(NamedTuple):
     """The fingerprints that an entry had on both sides when they were last in sync."""
 
-    own: Mark  # in the layer
-    host: Mark | None  # None if it is not known
+    own: Fingerprint  # in the layer
+    host: Fingerprint | None  # None if it is not known
     digest: bytes = b""  # of the layer's file, if that could change without changing its mark
 
 
@@ -56,24 +56,24 @@ def logs_of(database: str) -> list[str]:
     return [path for path, status in found if status and stat.S_ISREG(status.st_mode) and status.st_size]
 
 
-def mark_of(path: str, status: os.stat_result | None, *, has_logs: bool = True) -> Mark:
+def fingerprint_of(path: str, status: os.stat_result | None, *, has_logs: bool = True) -> Fingerprint:
     if not status:
         return ABSENT
     if stat.S_ISDIR(status.st_mode):
         return (status.st_mode,)
-    mark: Mark = status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    fingerprint: Fingerprint = status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     if has_logs:
         for log in logs_of(path):
-            mark += mark_of(log, status_of(log), has_logs=False)
-    return mark
+            fingerprint += fingerprint_of(log, status_of(log), has_logs=False)
+    return fingerprint
 
 
-def is_folder(mark: Mark) -> bool:
-    return bool(mark) and stat.S_ISDIR(mark[_MODE])
+def is_folder(fingerprint: Fingerprint) -> bool:
+    return bool(fingerprint) and stat.S_ISDIR(fingerprint[_MODE])
 
 
-def inode_and_size(mark: Mark) -> tuple[int, int]:
-    inode, size = mark[_INODE_AND_SIZE]
+def inode_and_size(fingerprint: Fingerprint) -> tuple[int, int]:
+    inode, size = fingerprint[_INODE_AND_SIZE]
     return inode, size
 
 
@@ -89,10 +89,12 @@ def digest_of(place: str) -> bytes:
     return digest.digest()
 
 
-def has_agreed_content(known: Agreed, path: str, mark: Mark) -> bool:
+def has_synced_content(known: SyncedVersion, path: str, fingerprint: Fingerprint) -> bool:
     """Return whether the host's file still has the synced content, and has only got another mode or time."""
     was = known.host
-    if not was or is_folder(was) or was[_INODE_AND_SIZE] != mark[_INODE_AND_SIZE]:
+    if not was or is_folder(was) or was[_INODE_AND_SIZE] != fingerprint[_INODE_AND_SIZE]:
         return False
-    is_new_mode = was[_MODE] != mark[_MODE] and was[_MTIME] == mark[_MTIME] and was[_LOGS] == mark[_LOGS]
+    is_new_mode = (
+        was[_MODE] != fingerprint[_MODE] and was[_MTIME] == fingerprint[_MTIME] and was[_LOGS] == fingerprint[_LOGS]
+    )
     return is_new_mode or digest_of(path) == known.digest

@@ -13,35 +13,42 @@ from stockade.history.steps import Layer
 from stockade.history.worker import disk, layer
 from stockade.history.worker.in_use import is_open_for_writing
 from stockade.programs.worker import manifest
-from stockade.programs.worker.marks import SETTLED_NS, Agreed, Mark, digest_of, mark_of, status_of
+from stockade.programs.worker.fingerprints import (
+    SETTLED_NS,
+    Fingerprint,
+    SyncedVersion,
+    digest_of,
+    fingerprint_of,
+    status_of,
+)
 from stockade_policy.paths import below, join, upwards, within
 from stockade_sandbox.layers import OPAQUE
 
 
-class Ledger:
+class SyncState:
     def __init__(self, own: Layer) -> None:
         self.layer = own
         self.uppers = layer.uppers(own)
         self.hidden = set(own.hidden)
         # By path; any other path shows the host's version, or is the program's change.
-        self.agreed: dict[str, Agreed] = {}
+        self.synced: dict[str, SyncedVersion] = {}
         self.contested: set[str] = set()  # changed on the host while the program had its own version open
         # The size and time of each of the program's files that the host's version has replaced since the last landing.
         self.displaced: set[tuple[int, int]] = set()
         self.sealed: set[str] = set()  # folders that show nothing of the host's, so each entry is either synced or new
         for copy in own.copies.values():
-            self._agree_on_all(manifest.load(copy))
+            self._mark_all_synced(manifest.load(copy))
 
-    def _agree_on_all(self, copied: manifest.Manifest) -> None:
+    def _mark_all_synced(self, copied: manifest.Manifest) -> None:
         """Mark everything in a copy as synced, as if it had all been fed."""
         self.sealed.update(copied)
         for folder, entries in copied.items():
             for name, known in entries.items():
                 path = join(folder, name)
-                self.agreed[path] = known
+                self.synced[path] = known
                 # In a live layer, a database's fingerprint includes its logs.
                 if f"{name}-wal" in entries or f"{name}-journal" in entries:
-                    self.agree(path, mark_of(path, status_of(path)))
+                    self.mark_synced(path, fingerprint_of(path, status_of(path)))
 
     def seal(self, path: str) -> None:
         """Keep a folder that began in the layer from merging with the host's, which would silence its watchers."""
@@ -71,31 +78,31 @@ class Ledger:
                     return True
         return False
 
-    def version(self, place: str, status: os.stat_result | None) -> Agreed:
+    def version(self, place: str, status: os.stat_result | None) -> SyncedVersion:
         """Return the current version of the layer's entry.
 
         A file that is open or has just changed is also hashed, since a write through a mapping changes no time.
         """
-        mark = mark_of(place, status)
+        fingerprint = fingerprint_of(place, status)
         if status and stat.S_ISREG(status.st_mode):
             is_recent = time.time_ns() - status.st_ctime_ns < SETTLED_NS
             if is_recent or is_open_for_writing(place):
-                return Agreed(mark, None, digest_of(place))
-        return Agreed(mark, None)
+                return SyncedVersion(fingerprint, None, digest_of(place))
+        return SyncedVersion(fingerprint, None)
 
-    def agree(self, path: str, host: Mark) -> None:
+    def mark_synced(self, path: str, host: Fingerprint) -> None:
         place = self.place_of(path)
-        self.agreed[path] = self.version(place, status_of(place))._replace(host=host)
+        self.synced[path] = self.version(place, status_of(place))._replace(host=host)
 
-    def differs(self, path: str, place: str, mark: Mark) -> bool:
+    def differs(self, path: str, place: str, fingerprint: Fingerprint) -> bool:
         """Return whether the layer's entry has changed since it was last synced."""
-        known = self.agreed.get(path)
-        if not known or known.own != mark:
+        known = self.synced.get(path)
+        if not known or known.own != fingerprint:
             return True
         if not known.digest:
             return False
         now = self.version(place, status_of(place))
-        if now.own != mark or (now.digest or digest_of(place)) != known.digest:
+        if now.own != fingerprint or (now.digest or digest_of(place)) != known.digest:
             return True
-        self.agreed[path] = known._replace(digest=now.digest)
+        self.synced[path] = known._replace(digest=now.digest)
         return False

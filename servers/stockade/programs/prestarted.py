@@ -25,7 +25,7 @@ SPARE_SECONDS = 60.0
 Complete = Callable[[SandboxSpec], Awaitable[SandboxSpec]]  # adds what goes on top of the layer
 
 
-class Standby:
+class PrestartedSandbox:
     def __init__(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> None:
         """Create this right after the survey, and then call `start`."""
         self._sandbox = sandbox
@@ -33,7 +33,7 @@ class Standby:
         self._made_from = dataclasses.replace(spec, directory="/")
         self._stack = AsyncExitStack()
         self._mounted = [*spec.read, *spec.write, *spec.masks, spec.home or "/"]
-        self._states = _states(self._mounted)
+        self._inodes_and_modes = _inodes_and_modes(self._mounted)
         # The layer has copied the modes of these folders, or has looked them up on the way to a mount.
         self._looked_up = {folder for path in self._mounted for folder in upwards(os.path.dirname(path))}
         self._is_outdated = False
@@ -47,10 +47,10 @@ class Standby:
             is_touched or update.lost_track or not self._found.hidden.keys().isdisjoint(update.appeared)
         )
 
-    def start(self, complete: Complete, stdin: int | None = None, after: "Standby | None" = None) -> None:
+    def start(self, complete: Complete, stdin: int | None = None, after: "PrestartedSandbox | None" = None) -> None:
         self._starting = asyncio.create_task(self._start(complete, stdin, after))
 
-    async def _start(self, complete: Complete, stdin: int | None, after: "Standby | None") -> None:
+    async def _start(self, complete: Complete, stdin: int | None, after: "PrestartedSandbox | None") -> None:
         if after:  # starting both at once would need a second worker
             await asyncio.wait([after._starting])
         sandbox = self._sandbox
@@ -74,7 +74,7 @@ class Standby:
         if self._is_outdated or (self._starting.done() and not self._is_waiting()):
             return False
         is_alike = sandbox.key == self._sandbox.key and dataclasses.replace(spec, directory="/") == self._made_from
-        return is_alike and found == self._found and _states(self._mounted) == self._states
+        return is_alike and found == self._found and _inodes_and_modes(self._mounted) == self._inodes_and_modes
 
     def _is_waiting(self) -> bool:
         return not self._starting.exception() and self.started.sandbox.running
@@ -87,7 +87,7 @@ class Standby:
         await despite_cancellation(close())
 
 
-def _states(paths: list[str]) -> dict[str, tuple[int, int]]:
+def _inodes_and_modes(paths: list[str]) -> dict[str, tuple[int, int]]:
     found = {}
     for path in paths:
         with suppress(OSError):
@@ -96,38 +96,38 @@ def _states(paths: list[str]) -> dict[str, tuple[int, int]]:
     return found
 
 
-class Spare:
+class SpareSandbox:
     """Holds at most one prestarted sandbox, for the rule that was used last."""
 
     def __init__(self) -> None:
-        self._standby: Standby | None = None
+        self._prestarted: PrestartedSandbox | None = None
         self._expiry: asyncio.TimerHandle | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
-    def swap(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, complete: Complete) -> Standby:
+    def swap(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, complete: Complete) -> PrestartedSandbox:
         """Return a sandbox for this call, and start one for the next. Call this right after the survey."""
-        standby = self._standby if self._standby and self._standby.fits(sandbox, found, spec) else None
-        if standby:
-            self._standby = None
+        prestarted = self._prestarted if self._prestarted and self._prestarted.fits(sandbox, found, spec) else None
+        if prestarted:
+            self._prestarted = None
         else:
-            standby = Standby(sandbox, found, spec)
-            standby.start(complete)
+            prestarted = PrestartedSandbox(sandbox, found, spec)
+            prestarted.start(complete)
         self._drop()
         # A view of git and shared files must be set up at the time of the call, so they rule out a spare.
         if sandbox.program.git == "hidden" and not sandbox.program.shared:
-            self._standby = Standby(sandbox, found, spec)
-            self._standby.start(complete, after=standby)
+            self._prestarted = PrestartedSandbox(sandbox, found, spec)
+            self._prestarted.start(complete, after=prestarted)
             self._expiry = asyncio.get_running_loop().call_later(SPARE_SECONDS, self._drop)
-        return standby
+        return prestarted
 
     def _drop(self) -> None:
         if self._expiry:
             self._expiry.cancel()
-        if self._standby:
-            closing = asyncio.create_task(self._standby.aclose())
+        if self._prestarted:
+            closing = asyncio.create_task(self._prestarted.aclose())
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
-        self._standby = None
+        self._prestarted = None
 
     async def close(self) -> None:
         self._drop()

@@ -64,7 +64,7 @@ def _certificate_variables(policy: Policy) -> dict[str, str]:
     }
 
 
-def like_the_machine(policy: Policy, spec: SandboxSpec) -> SandboxSpec:
+def with_host_settings(policy: Policy, spec: SandboxSpec) -> SandboxSpec:
     """Return `spec` with the host's public settings added. Variables that `spec` already sets are kept."""
     paths, links = _public()
     if any(within_any(link, policy.writable) for link, _ in links):  # the model could point such a link at a secret

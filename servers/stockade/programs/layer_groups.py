@@ -22,7 +22,7 @@ class Member:
     landings: list[Reply]  # the replies of landings that other calls asked for
 
 
-class Company:
+class LayerGroup:
     def __init__(self, sandbox: ProgramSandbox) -> None:
         self.rights = sandbox.rights
         self.members: list[Member] = []
@@ -53,12 +53,12 @@ class Company:
         await self._stack.aclose()
 
 
-class Companies:
+class LayerGroups:
     def __init__(self) -> None:
-        self._open: list[Company] = []
+        self._open: list[LayerGroup] = []
         self._opening = asyncio.Lock()
 
-    def find(self, sandbox: ProgramSandbox) -> Company | None:
+    def find(self, sandbox: ProgramSandbox) -> LayerGroup | None:
         """Return an open group that the program may join. A program whose changes are discarded never joins one."""
         if not self._open or not sandbox.program.write:
             return None
@@ -66,21 +66,21 @@ class Companies:
         return next((each for each in self._open if each.rights == rights and not each.layer.broken.done()), None)
 
     @asynccontextmanager
-    async def joined(self, sandbox: ProgramSandbox, member: Member) -> AsyncIterator[Company]:
+    async def joined(self, sandbox: ProgramSandbox, member: Member) -> AsyncIterator[LayerGroup]:
         async with self._opening:
-            if not (company := self.find(sandbox)):
-                company = Company(sandbox)
+            if not (group := self.find(sandbox)):
+                group = LayerGroup(sandbox)
                 try:
-                    await company.open(sandbox)
+                    await group.open(sandbox)
                 except BaseException:
-                    await despite_cancellation(company.close())
+                    await despite_cancellation(group.close())
                     raise
-                self._open.append(company)
-            company.members.append(member)
+                self._open.append(group)
+            group.members.append(member)
         try:
-            yield company
+            yield group
         finally:
-            company.members.remove(member)
-            if not company.members:
-                self._open.remove(company)
-                await despite_cancellation(company.close())
+            group.members.remove(member)
+            if not group.members:
+                self._open.remove(group)
+                await despite_cancellation(group.close())
