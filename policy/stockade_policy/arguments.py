@@ -13,14 +13,14 @@ from stockade_policy.scalars import suggest
 Rules = Mapping[str, Mapping[str, WordKind]]  # by a tool's name or glob, and then by the argument
 
 
-class Limited(NamedTuple):
+class PinnedTool(NamedTuple):
     """A pinned tool or prompt that rules may apply to: all its names, and the properties of its schema."""
 
     names: tuple[str, ...]
     properties: Mapping[str, Any]
 
 
-def misspelt(server: str, rules: Rules, pinned: Sequence[Limited]) -> Decision | None:
+def check_rules_match(server: str, rules: Rules, pinned: Sequence[PinnedTool]) -> Decision | None:
     """Return a denial if a rule names no pinned tool, or an argument that its tools do not have.
 
     Such a rule would leave unrestricted the argument that it was meant to limit.
@@ -43,7 +43,9 @@ def misspelt(server: str, rules: Rules, pinned: Sequence[Limited]) -> Decision |
     return None
 
 
-def refusal(server: str, rules: Rules, tool: Limited, given: Mapping[str, Any], files: Files) -> Decision | None:
+def check_arguments(
+    server: str, rules: Rules, tool: PinnedTool, given: Mapping[str, Any], files: Files
+) -> Decision | None:
     """Return a denial if the `given` arguments break a rule. `files` holds the server's own grants."""
     tool_rules = {glob: kinds for glob, kinds in rules.items() if kinds and first_match([glob], *tool.names)}
     known_arguments = tool.properties

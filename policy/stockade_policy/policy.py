@@ -6,7 +6,7 @@ from stockade_policy.files import Files, Grant
 from stockade_policy.model import Document, FilesSection, Git, History, Program
 
 
-class Above(msgspec.Struct, frozen=True):
+class CeilingRules(msgspec.Struct, frozen=True):
     """The parts of the ceiling that are still needed after it has been applied to the policy."""
 
     sources: tuple[str, ...]
@@ -33,7 +33,7 @@ class Policy(msgspec.Struct, frozen=True):
     server_files: dict[str, Files] = {}  # of each third-party server that is in service
     server_lone_files: dict[str, dict[str, Grant]] = {}  # by server, and then by the path that the policy gives
     sets_output_chars: bool = False  # otherwise the size of a reply follows the client
-    ceiling: Above | None = None
+    ceiling: CeilingRules | None = None
 
     @property
     def git(self) -> Git:

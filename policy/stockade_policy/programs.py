@@ -78,7 +78,7 @@ _GRANT_LISTS = ("unprotect", "read", "stores", "reveal", "shared", "network", "p
 _COMMAND_LINE_KEYS = ("exact", "flags", "options", "arguments", "examples")
 
 
-def gives_no_less(new: Program, old: Program) -> bool:
+def program_allows_as_much(new: Program, old: Program) -> bool:
     """Whether the new rule allows all that a sandbox made under the old rule can do."""
     for name in Program.__struct_fields__:
         old_value = getattr(old, name)
@@ -94,7 +94,7 @@ def gives_no_less(new: Program, old: Program) -> bool:
     return True
 
 
-def opens_no_less(new: Document, old: Document) -> bool:
+def policy_allows_as_much(new: Document, old: Document) -> bool:
     """Whether the new policy allows all that the old one did, in the settings that all programs share."""
     old_files = old.files
     new_files = new.files

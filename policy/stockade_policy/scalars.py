@@ -33,13 +33,13 @@ _QUANTITY = re.compile(r"(?P<number>\d[\d_]{0,18}(?:\.\d{1,9})?) *(?P<unit>[a-z]
 
 
 class BadValue(Exception):
-    def __init__(self, problem: str, mend: str) -> None:
+    def __init__(self, problem: str, fix: str) -> None:
         super().__init__(problem)
         self.problem = problem
-        self.mend = mend
+        self.fix = fix
 
 
-class Unset(BadValue):
+class UnsetVariable(BadValue):
     """A value uses an environment variable that is unset or empty."""
 
     pass
@@ -71,7 +71,7 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
         if name in variables:
             return variables[name]
         if not os.environ.get(name):
-            raise Unset(
+            raise UnsetVariable(
                 f"the variable {name} is not set",
                 f"Set {name} in the environment that starts Stockade, or write the value here.",
             )

@@ -56,7 +56,7 @@ def _enable_child_groups(folder: Path) -> Parents | None:
 
 
 @cache
-def as_started() -> Parents | None:
+def inherited_parents() -> Parents | None:
     """Return the cgroups that this process was started in, if it may make groups in them.
 
     Call this before any child process is started.
@@ -80,7 +80,7 @@ def parents() -> Parents | None:
 
     None if there is no such place.
     """
-    return as_started() or _move_to_own_scope()
+    return inherited_parents() or _move_to_own_scope()
 
 
 def _move_to_own_scope() -> Parents | None:

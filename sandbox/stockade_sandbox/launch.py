@@ -127,7 +127,7 @@ class Sandbox:
         self.outlasted_its_grace = False  # whether it outlived SIGTERM; known once it is stopped
         self._cgroup_thread: threading.Thread | None = None
         runtime.require_same_installation()
-        cgroups.as_started()  # the cgroup can be set up only while this process has no children
+        cgroups.inherited_parents()  # the cgroup can be set up only while this process has no children
         parents = cgroups.parents() if confined and spec.as_a_whole else None
         self._group = cgroups.Group(parents) if parents else None
         with ExitStack() as stack:

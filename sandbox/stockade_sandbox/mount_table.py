@@ -29,7 +29,7 @@ def read() -> list[Mount]:
     return mounts
 
 
-def showing(mounts: list[Mount], path: str) -> Mount | None:
+def mount_of(mounts: list[Mount], path: str) -> Mount | None:
     """Return the mount that the path is on.
 
     The kernel is asked, since the table also lists mounts that others cover.
@@ -45,9 +45,9 @@ def showing(mounts: list[Mount], path: str) -> Mount | None:
     return next((mount for mount in mounts if mount.number == number), None)
 
 
-def inside(mounts: list[Mount], folder: str) -> list[Mount]:
+def mounts_below(mounts: list[Mount], folder: str) -> list[Mount]:
     """Return the mounts below the folder whose parent is the folder's own mount."""
     start = folder.rstrip("/") + "/"
     below = [mount for mount in mounts if mount.path.startswith(start)]
-    own = showing(mounts, folder) if below else None
-    return [showing(mounts, mount.path) or mount for mount in below if own and mount.parent == own.number]
+    own = mount_of(mounts, folder) if below else None
+    return [mount_of(mounts, mount.path) or mount for mount in below if own and mount.parent == own.number]

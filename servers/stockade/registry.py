@@ -72,7 +72,7 @@ def installation() -> Installation:
     return Installation(runtime.installation()[0], tools, _is_same_database)
 
 
-def turned_on(policy: Policy) -> list[str]:
+def enabled_servers(policy: Policy) -> list[str]:
     return [name for name in SERVERS if getattr(policy.document, name) not in (None, {})]
 
 
@@ -87,7 +87,7 @@ def import_servers(policy: Policy, names: Collection[str]) -> None:
     resolve_name(_MODES[policy.document.tools.mode])
 
 
-def assemble(policy: Policy, names: Collection[str]) -> Gate:
+def build_gate(policy: Policy, names: Collection[str]) -> Gate:
     import_servers(policy, names)
     launcher = Launcher(policy)
     services = [service_class(name)(policy, launcher) for name in names]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stockade.attacks.listener import Listener
 from stockade.programs.hints import HINTS
-from stockade.programs.noise import without_escapes, without_progress
+from stockade.programs.terminal_output import without_escapes, without_progress
 from stockade_sandbox.exec_shim import has_landlock
 from support import REFUSING_BWRAP, bwrap_that, git, plant, write_policy
 

@@ -18,7 +18,7 @@ def project(tmp_path, monkeypatch):
 
 def verdict(grant, name, access):
     policy = load(str(write_policy(grant.parent, files={"write": [grant]})), installation())
-    survey = survey_of(policy.files, host.look(policy, "/usr/bin/git", {}).facts)
+    survey = survey_of(policy.files, host.read_host(policy, "/usr/bin/git", {}).facts)
     path = str(grant / name)
     return decide_path(survey.files, path, access).effect
 

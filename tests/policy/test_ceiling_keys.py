@@ -141,6 +141,9 @@ def ladder(key):
     return rungs[::-1] if ends_in(key, DESCENDING) else rungs
 
 
+REMOTE = ("url", "headers")
+
+
 def document(values, *, is_ceiling=False):
     """With a value for each of these keys, or with none where it is `None`."""
     places = {} if is_ceiling else {("files", "write"): ["w"]}
@@ -149,7 +152,7 @@ def document(values, *, is_ceiling=False):
             path: value for start, more in NEEDS.items() if key.startswith(start) for path, value in more.items()
         }
         if key.startswith("servers.") and not is_ceiling:
-            is_remote = ends_in(key, ("url", "headers"))
+            is_remote = ends_in(key, REMOTE)
             places["servers", NAME, "url" if is_remote else "command"] = "https://a.example" if is_remote else ["a"]
         elif key.startswith("command.") and not is_ceiling:
             places = {("command", "programs", NAME): {}} | places
@@ -247,6 +250,8 @@ def test_no_other_key_lifts_a_bound(root, data):
     most, more = data.draw(st.sampled_from(beyond(key)))
     section = key.split(".")[0]
     near = [other for other in BOUNDS if other != key and other.split(".")[0] in (section, "tools", "limits")]
+    if section == "servers":  # a remote server's keys and a local one's make no valid policy together
+        near = [other for other in near if ends_in(other, REMOTE) == ends_in(key, REMOTE) or "servers" not in other]
     others = data.draw(
         st.lists(st.sampled_from([each for each in near if not ends_in(each, (*EXACT, *GRAMMAR))]), max_size=3)
     )

@@ -8,7 +8,7 @@ from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 
 from stockade.filesystem.tools import TOOLS
-from stockade.monitor.checks import by_name
+from stockade.monitor.checks import decide_by_tool_name
 from stockade.registry import installation
 from stockade_policy.files import decide_path
 from stockade_policy.loading.load import for_user, load
@@ -60,7 +60,11 @@ def rights(root, policy):
     accesses = ((access, name) for access in ("read", "write") for name in FILES)
     return {
         *(pair for pair in accesses if not decide_path(policy.files, f"{root}/{pair[1]}", pair[0]).denied),
-        *(("call", name) for name, tool in TOOLS.items() if not by_name(policy, tool, for_every_user=False).denied),
+        *(
+            ("call", name)
+            for name, tool in TOOLS.items()
+            if not decide_by_tool_name(policy, tool, for_every_user=False).denied
+        ),
         *(("use", name) for name in policy.server_files),
     }
 

@@ -10,7 +10,7 @@ from stockade.registry import installation
 from stockade_policy.loading.load import load
 from stockade_policy.loading.reader import PolicyError
 from stockade_policy.model import Program
-from stockade_policy.programs import gives_no_less
+from stockade_policy.programs import program_allows_as_much
 from stockade_policy.risks import risks
 from stockade_policy.schema import json_schema
 from support import plant, stockade
@@ -89,7 +89,9 @@ def test_the_ceiling_bounds_each(loading, keys, allowing, refusing):
     [({}, {"git": "filtered"}), ({"git": "filtered"}, {"git": "read"}), ({}, {"shared": ("dev.db",)})],
 )
 def test_a_job_goes_on_only_under_a_rule_that_gives_no_less(less, more):
-    assert gives_no_less(Program(**more), Program(**less)) and not gives_no_less(Program(**less), Program(**more))
+    assert program_allows_as_much(Program(**more), Program(**less)) and not program_allows_as_much(
+        Program(**less), Program(**more)
+    )
 
 
 def test_check_says_what_cannot_be_undone(loading, tmp_path):

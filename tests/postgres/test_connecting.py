@@ -12,6 +12,7 @@ from databases import rows
 from stockade.attacks.cluster import Cluster, free_port, programs
 from stockade.calls.tool import Failure
 from stockade.postgres import url
+from stockade.postgres.url import is_same_database
 from support import as_ordinary_user, certificate, descendants, eventually, listens, proc
 
 PASSWORD = "a@b#c/d%e"
@@ -179,3 +180,17 @@ def test_pgbouncer_in_transaction_mode_keeps_nothing(cluster, bouncer, serve):
     left = "SELECT pg_backend_pid(), current_setting('statement_timeout'), current_setting('work_mem'), "
     left += "(SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')"
     assert cluster.sql(left, url=bouncer) == [(pid, "0", "4MB", 0)]
+
+
+@pytest.mark.parametrize(
+    ("listed", "given", "same"),
+    [
+        ("postgresql://DB.example/a", "postgresql://u@DB.example/a", True),
+        ("postgresql://DB.example/a", "postgresql://u@db.example/a", True),
+        ("postgresql://db.example/a", "postgresql://u@other.example/a", False),
+        ("postgresql:///a?host=/run/DB", "postgresql://u@/a?host=/run/DB", True),
+        ("postgresql:///a?host=/run/db", "postgresql://u@/a?host=/run/DB", False),
+    ],
+)
+def test_a_ceiling_names_a_host_in_any_case_and_a_socket_exactly(listed, given, same):
+    assert is_same_database(listed, given) == same

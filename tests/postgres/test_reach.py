@@ -259,7 +259,7 @@ def test_a_trigger_is_followed_to_the_columns_that_it_fills(cluster, helpers, bo
         function = f"CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ {source} $$"
         trigger = f"CREATE TRIGGER t BEFORE UPDATE ON users FOR EACH ROW {when} EXECUTE FUNCTION f()"
         connection.run([("BEGIN", ()), (function, ()), (trigger, ())])
-        catalog = PgCatalog(connection.ask, Database("", hide_columns=("users.email",)))
+        catalog = PgCatalog(connection.fetch, Database("", hide_columns=("users.email",)))
     tables = {catalog.relations[oid]: columns for oid, columns in catalog.derived.columns.items()}
     found = [f"{table}.{column}" for table, columns in tables.items() for column in columns if table.kind == "r"]
     assert sorted(found) == hidden.split()

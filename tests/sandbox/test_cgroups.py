@@ -76,7 +76,7 @@ def managed(tmp_path, monkeypatch):
         monkeypatch.setattr(cgroups, "OWN", tmp_path / "own")
         monkeypatch.setattr(systemd, "PROGRAMS", tmp_path)
         monkeypatch.setattr(systemd, "is_running", lambda: True)
-        found = cgroups.as_started.__wrapped__() or cgroups._move_to_own_scope()
+        found = cgroups.inherited_parents.__wrapped__() or cgroups._move_to_own_scope()
         return found and found.memory.name
 
     return managed

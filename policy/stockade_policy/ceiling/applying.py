@@ -12,7 +12,7 @@ from stockade_policy.files import Files
 from stockade_policy.loading.grants import with_real_remotes
 from stockade_policy.loading.reader import Reader
 from stockade_policy.model import Document
-from stockade_policy.policy import Above
+from stockade_policy.policy import CeilingRules
 
 
 class Bounds:
@@ -35,9 +35,9 @@ class Bounds:
     def narrow(self, files: Files) -> Files:
         return self._files.apply(files)
 
-    def remains(self) -> Above:
+    def remains(self) -> CeilingRules:
         """Return the parts of the ceiling that the loaded policy keeps."""
         document = self._ceiling.document
         branches = document.git.protected_branches if document.git else ()
         digest = hashlib.sha256(b"".join(self._ceiling.reader.files.values())).hexdigest()
-        return Above(self.sources, digest, document.files, branches, programs_of(self._ceiling))
+        return CeilingRules(self.sources, digest, document.files, branches, programs_of(self._ceiling))

@@ -25,8 +25,8 @@ def check(document: Document, tools: Collection[str], reader: Reader, warnings: 
             _check_database(database, ("postgres", "databases", name), known_tools, reader, warnings)
     for name, server in document.servers.items():
         if not _NAME.fullmatch(name) or len(name) > MAX_SERVER_NAME or not (server.command or server.url is not None):
-            mend = "Use a short name of letters, digits, - and _, and give `command: [PROGRAM, ARGUMENT]` or a `url`."
-            raise reader.error(("servers", name), "the name is not plain, or the command is empty", mend)
+            fix = "Use a short name of letters, digits, - and _, and give `command: [PROGRAM, ARGUMENT]` or a `url`."
+            raise reader.error(("servers", name), "the name is not plain, or the command is empty", fix)
         prefix = f"{name}_" if server.prefix is None else server.prefix
         known_tools |= {start + tool for tool in server.tools for start in (prefix, f"{name}_")}
     _check_users(document, known_tools, reader)
@@ -100,8 +100,8 @@ def _check_groups(document: Document, known_tools: set[str], reader: Reader) -> 
         for index, user in enumerate(group.users):
             is_known = user == EVERYONE or user in document.http.users
             if reader.only_user is None and not document.http.oauth and not is_known:
-                mend = suggest(user, list(document.http.users)[:50])
-                raise reader.error((*where, "users", index), f"no user is named '{user}'", mend)
+                fix = suggest(user, list(document.http.users)[:50])
+                raise reader.error((*where, "users", index), f"no user is named '{user}'", fix)
         for server, credentials in group.servers.items():
             if server not in document.servers:
                 raise reader.error(where, f"no server is named '{server}'", suggest(server, document.servers))
@@ -142,11 +142,11 @@ def _check_database(
             try:
                 table_rules.parts(pattern, 3 if keys == ("hide_columns",) else 2)
             except BadValue as bad:
-                raise reader.error((*where, *keys, index), bad.problem, bad.mend) from None
+                raise reader.error((*where, *keys, index), bad.problem, bad.fix) from None
     if database.enforce == "statement":
         if database.row_filters:
-            mend = "Remove `enforce: statement`, and run `stockade role`."
-            raise reader.error((*where, "row_filters"), "only the database can enforce a row filter", mend)
+            fix = "Remove `enforce: statement`, and run `stockade role`."
+            raise reader.error((*where, "row_filters"), "only the database can enforce a row filter", fix)
         warnings.append(f"Database {where[-1]}: table and column rules are best effort (enforce: statement).")
     if database.allow_privileged_role:
         warnings.append(f"Database {where[-1]}: a privileged login is accepted (allow_privileged_role).")

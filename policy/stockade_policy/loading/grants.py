@@ -64,8 +64,8 @@ def build_files(
                 starts, body = anchored_at(key, text)
                 patterns.append(gitignore(body, starts, text))
             except ValueError:
-                mend = 'Use gitignore syntax, such as secrets/ or "*.key", without `..`.'
-                raise reader.error(("files", key, index), f"'{text}' is not a valid pattern", mend) from None
+                fix = 'Use gitignore syntax, such as secrets/ or "*.key", without `..`.'
+                raise reader.error(("files", key, index), f"'{text}' is not a valid pattern", fix) from None
         return [Patterns(tuple(patterns)) for patterns in by_file.values()] or [Patterns()]
 
     def built_in(texts: Sequence[str]) -> Patterns:
@@ -119,7 +119,7 @@ def _grants(
                 if os.path.exists(real) and not os.path.isdir(real):
                     raise BadValue(f"{spelt} is not a directory", "Grant the directory that holds it.")
             except BadValue as bad:
-                raise reader.error((*where, key, index), bad.problem, bad.mend) from None
+                raise reader.error((*where, key, index), bad.problem, bad.fix) from None
             if not os.path.isdir(real):
                 warnings.append(f"{spelt} does not exist, so it is not granted. Create it and restart.")
                 # A missing read grant inside a write grant is kept: it makes that path read-only.
@@ -222,5 +222,5 @@ def with_real_remotes(document: Document, reader: Reader) -> Document:
             try:
                 rules[index] = replace(rule, url=real_path(rule.url, reader.writable))
             except BadValue as bad:
-                raise reader.error(("git", "remotes", index, "url"), bad.problem, bad.mend) from None
+                raise reader.error(("git", "remotes", index, "url"), bad.problem, bad.fix) from None
     return replace(document, git=replace(document.git, remotes=tuple(rules)))

@@ -83,8 +83,8 @@ def check_values(document: Document, reader: Reader) -> None:
         for server in groups[name].servers:
             for earlier, last in _conflicts(own, server, EVERYONE):
                 problem = f"a token without the claim would get the {last.variable} of the group {earlier.group_name}"
-                mend = "List the members under `users`, or make two servers and give each group the tools of one."
-                raise reader.error(("http", "groups", name, "servers", server), problem, mend)
+                fix = "List the members under `users`, or make two servers and give each group the tools of one."
+                raise reader.error(("http", "groups", name, "servers", server), problem, fix)
 
 
 def server_for(document: Document, name: str, user: str, own: dict[str, Group], reader: Reader) -> Server:

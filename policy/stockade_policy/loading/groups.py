@@ -70,11 +70,11 @@ def check_folders(document: Document, groups: dict[str, Group], reader: Reader) 
         for index, path in enumerate(group.files.read):
             if _lets_write(path, common, other.files) and not _lets_write(path, common, other.files, group.files):
                 problem = f"the group {other_name} may write {path}, so it is unclear whether a member of both may"
-                mend = (
+                fix = (
                     f"List it for {other_name} too: under `read` to keep it read-only, or under `write`. "
                     "If only some may write it, give them a group with it under `write`."
                 )
-                raise reader.error(("http", "groups", name, "files", "read", index), problem, mend)
+                raise reader.error(("http", "groups", name, "files", "read", index), problem, fix)
 
 
 def _files_for_member(document: Document, own: dict[str, Group]) -> FilesSection:
@@ -100,13 +100,13 @@ def consequences(document: Document) -> Iterator[str]:
     """Yield warnings about how the groups affect users who are not in them."""
     groups = document.http.groups
     common = [group for group in groups.values() if EVERYONE in group.users]
-    mend = f'A group with `users: ["{EVERYONE}"]` gives'
+    fix = f'A group with `users: ["{EVERYONE}"]` gives'
     if any(group.tools is not None for group in groups.values()) and all(group.tools is None for group in common):
-        yield f"A group lists `tools`, so a user for whom nothing lists any has none. {mend} some to everyone."
+        yield f"A group lists `tools`, so a user for whom nothing lists any has none. {fix} some to everyone."
     for server in document.servers:
         if missing := unset_by(common, groups.values(), server):
             names = ", ".join(sorted(missing))
-            yield f"The server {server} serves only users whose groups set {names}. {mend} a value to everyone."
+            yield f"The server {server} serves only users whose groups set {names}. {fix} a value to everyone."
     for name, group in groups.items():
         denials = [text for text in (*group.files.hide, *group.files.protect) if not _is_negated(text)]
         denials += _made_read_only(document, group)

@@ -40,8 +40,8 @@ def check_programs(programs: dict[str, Program], files: Files, reader: Reader, w
         _check_ports(program, where, reader)
         for index, words in enumerate(program.examples.allow):
             if (decision := _decide_example(programs, key, words, files)).denied:
-                mend = "Mend the rule or the example."
-                raise reader.error((*where, "examples", "allow", index), f"this is denied: {decision.reason}", mend)
+                fix = "Mend the rule or the example."
+                raise reader.error((*where, "examples", "allow", index), f"this is denied: {decision.reason}", fix)
         for index, words in enumerate(program.examples.deny):
             if not _decide_example(programs, key, words, files).denied:
                 raise reader.error((*where, "examples", "deny", index), "this is allowed", "Narrow the rule.")
@@ -114,7 +114,7 @@ def check_reach(
                     _, rule = found
                     raise BadValue(f"{spelt} is hidden (rule: {rule})", "If you mean it, lift that with files.except.")
             except BadValue as bad:
-                raise reader.error((*where, key, index), bad.problem, bad.mend) from None
+                raise reader.error((*where, key, index), bad.problem, bad.fix) from None
 
 
 def _decide_example(programs: dict[str, Program], key: str, words: tuple[str, ...], files: Files) -> Decision:

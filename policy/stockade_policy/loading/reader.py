@@ -32,8 +32,8 @@ Where = tuple[str | int, ...]
 
 
 class PolicyError(Exception):
-    def __init__(self, place: str, problem: str, mend: str) -> None:
-        super().__init__(f"{place}: {problem}\n  {mend}")
+    def __init__(self, place: str, problem: str, fix: str) -> None:
+        super().__init__(f"{place}: {problem}\n  {fix}")
 
 
 class _Composer(yaml.SafeLoader):
@@ -79,10 +79,10 @@ def _compose(data: bytes, name: str) -> yaml.Node:
         composer.name = name
         root = composer.get_single_node()
     except yaml.MarkedYAMLError as error:
-        mend = "Indent with spaces, close each bracket and quote, and quote a value that starts with * or !"
+        fix = "Indent with spaces, close each bracket and quote, and quote a value that starts with * or !"
         problem = ", ".join(filter(None, (error.context, error.problem)))
         place = _place(error.problem_mark) if error.problem_mark else name
-        raise PolicyError(place, problem, f"{mend} or holds ${{...}}.") from None
+        raise PolicyError(place, problem, f"{fix} or holds ${{...}}.") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         column = error.position - data.rfind(b"\n", 0, error.position)
@@ -111,10 +111,10 @@ class Reader:
         # Each part that is unusable while the rest still works, with the reason.
         self.out_of_service: dict[str, str] = {}
 
-    def error(self, where: Where, problem: str, mend: str) -> PolicyError:
+    def error(self, where: Where, problem: str, fix: str) -> PolicyError:
         if key := ".".join(part for part in where if isinstance(part, str)):
             problem = f"{key}: {problem}"
-        return PolicyError(self.place(where), problem, mend)
+        return PolicyError(self.place(where), problem, fix)
 
     def place(self, where: Where) -> str:
         """The position of the value, or else of the closest section around it."""
@@ -188,10 +188,10 @@ class Reader:
             return self._scalar(node, kind, form, where)
         except BadValue as bad:
             part = _optional_part(kind, where, form)
-            if part and isinstance(bad, scalars.Unset):
-                self.out_of_service[".".join(map(str, part))] = f"{bad.problem}. {bad.mend}"
+            if part and isinstance(bad, scalars.UnsetVariable):
+                self.out_of_service[".".join(map(str, part))] = f"{bad.problem}. {bad.fix}"
                 return ""
-            raise self.error(where, bad.problem, bad.mend) from None
+            raise self.error(where, bad.problem, bad.fix) from None
 
     def _union(self, nodes: list[yaml.Node], kind: inspect.UnionType, where: Where) -> Any:
         """Convert to the member of the union that fits the shape of the last value."""

@@ -62,10 +62,10 @@ def _check_remote(server: Server, where: Where, reader: Reader) -> None:
     try:
         scalars.endpoint_of(server.url)
     except BadValue as bad:
-        raise reader.error((*where, "url"), bad.problem, bad.mend) from None
+        raise reader.error((*where, "url"), bad.problem, bad.fix) from None
     if server.headers and not SAFE_URL.match(server.url):
         raise reader.error((*where, "url"), "its headers would travel in the clear", "Write an https:// URL.")
     for name, value in server.headers.items():
         if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
-            mend = "Write it in ASCII, on one line, with no space at either end."
-            raise reader.error((*where, "headers", name), "this is not an HTTP header", mend)
+            fix = "Write it in ASCII, on one line, with no space at either end."
+            raise reader.error((*where, "headers", name), "this is not an HTTP header", fix)

@@ -9,7 +9,7 @@ from stockade.attacks.cluster import Cluster
 from stockade.attacks.session import Json
 from stockade.postgres import url
 from stockade.postgres.connection import Connection
-from stockade.postgres.role import Plan
+from stockade.postgres.role import RoleScript
 from stockade_policy.model import Database
 
 MAX_ROWS = 50
@@ -50,7 +50,7 @@ def make_logins(cluster: Cluster, database: str, rules: Json, logins: list[str])
     passwords = {login: secrets.token_hex() for login in logins}
     connection = Connection(url.complete(cluster.url(database)))
     hashed = {login: connection.scram_verifier(password) for login, password in passwords.items()}
-    plan = Plan(connection.ask, msgspec.convert(rules | {"url": ""}, Database), hashed, as_me=True)
+    plan = RoleScript(connection.fetch, msgspec.convert(rules | {"url": ""}, Database), hashed, as_me=True)
     for statement in list(plan.statements()):
         connection.run([(statement, ())])
     connection.close()

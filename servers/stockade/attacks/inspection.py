@@ -18,7 +18,7 @@ from stockade.monitor.service import Service
 from stockade.postgres.arguments import Statement
 from stockade.postgres.plan import Postgres
 from stockade.programs.guard import ProgramGuard
-from stockade.registry import service_class, turned_on
+from stockade.registry import enabled_servers, service_class
 from stockade_policy.policy import Policy
 from stockade_sandbox import runtime
 from stockade_sandbox.diagnose import SandboxError
@@ -78,7 +78,7 @@ async def inspect(policy: Policy) -> AsyncIterator[Finding]:
             raise Failure("Even outside a sandbox the probe cannot see its markers, so it would prove nothing.")
         # `stockade filesystem` and `stockade git` serve a policy that has no section for them.
         single = ["filesystem", "git"] if policy.files.grants else []
-        for name in dict.fromkeys([*turned_on(policy), *single]):
+        for name in dict.fromkeys([*enabled_servers(policy), *single]):
             service = service_class(name)(policy, Launcher(policy))
             try:
                 async for finding in _inspect(service, job):

@@ -12,7 +12,7 @@ from stockade.monitor import checks
 from stockade.monitor.sandboxes import pool
 from stockade.programs import specs
 from stockade.protocol.start import serve
-from stockade.registry import assemble, installation, turned_on
+from stockade.registry import build_gate, enabled_servers, installation
 from stockade.wrapped.plan import Wrapped
 from stockade_policy import commands, remotes
 from stockade_policy.decision import Decision, allow
@@ -42,7 +42,7 @@ def _unchecked_worker(module: str) -> list[str]:
 
 
 def _take_checks_out() -> None:
-    substitute(checks, "by_paths", lambda files, paths: _ALLOWED)
+    substitute(checks, "decide_by_paths", lambda files, paths: _ALLOWED)
     substitute(commands, "decide_command", lambda *_: _ALLOWED)
     substitute(Command, "_program", _any_program)
     substitute(specs, "require_guardable", nothing)
@@ -57,4 +57,4 @@ if __name__ == "__main__":
         sys.exit("This machine has a ceiling, so the checks stay on.")
     policy = replace(loaded, document=replace(loaded.document, tools=Tools(mode=loaded.document.tools.mode)))
     _take_checks_out()
-    serve("serve", lambda: assemble(policy, turned_on(policy)))
+    serve("serve", lambda: build_gate(policy, enabled_servers(policy)))

@@ -48,7 +48,7 @@ class Caller(Protocol):
         """Ask the client's model for text. Return None if the client gives none."""
 
 
-class Inner:
+class ScriptCaller:
     """The caller of a script's own calls: the same client, without the outer call's idempotency key."""
 
     idempotency_key = None

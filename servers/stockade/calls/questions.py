@@ -56,14 +56,14 @@ def legible(text: str) -> str:
     return _BLANK_LINES.sub(lambda found: _spell_out(found[0]), _UNUSUAL.sub(_legible_run, text))
 
 
-def exactly(text: str) -> str:
+def unambiguous(text: str) -> str:
     """Make the text legible, and also spell out ⟨, so that the text cannot imitate a spelt-out character."""
     return legible(text.replace("⟨", _spell_out("⟨")))
 
 
 def quoted(label: str, text: str) -> Iterator[str]:
     """Yield the lines that quote an untrusted text under a label."""
-    lines = exactly(text).split("\n")
+    lines = unambiguous(text).split("\n")
     if len(lines) == 1:
         yield f'{label}: "{lines[0]}"'
         return

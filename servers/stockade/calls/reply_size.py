@@ -12,7 +12,7 @@ from stockade_policy.model import Limits
 from stockade_policy.policy import Policy
 
 # The characters that the reply to the running call may have, in the monitor and in a worker.
-ROOM = ContextVar[int]("room", default=Limits().output_chars)
+MAX_REPLY_CHARS = ContextVar[int]("room", default=Limits().output_chars)
 
 
 class Size(NamedTuple):
@@ -36,14 +36,14 @@ def size_for(policy: Policy, client: str) -> Size:
     return fitted
 
 
-def weight(value: object) -> int:
+def json_bytes(value: object) -> int:
     """Return the value's size in bytes as JSON, which is how clients show `structuredContent`."""
     return len(msgspec.json.encode(value))
 
 
-def fitting(text: str, most_weight: int) -> int:
+def fitting_chars(text: str, most_weight: int) -> int:
     """Return roughly how many leading characters of the text fit into `most_weight` bytes of JSON."""
     chars = len(text)
-    while chars and (found := weight(text[:chars])) > most_weight:
+    while chars and (found := json_bytes(text[:chars])) > most_weight:
         chars = chars * most_weight // found
     return chars

@@ -22,7 +22,7 @@ class Rename(Request[bool], frozen=True):
     """Rename a holder between a write grant and the history, which are two mounts in the worker's sandbox.
 
     The monitor starts a sandbox that mounts the folder above both, and that runs this one rename and nothing else.
-    Allowed to workers that have the history. Checked and answered in `history/location.py`.
+    Allowed to workers that have the history. Checked and answered in `history/holder_rename.py`.
     """
 
     source: str
@@ -88,7 +88,7 @@ class FromWorker(Struct, frozen=True, array_like=True):
     request: AnyRequest | None = None
 
 
-class Answer(Struct, frozen=True):
+class Response(Struct, frozen=True):
     """The monitor's response to a request. The worker raises a refusal as `Denied`, and a problem as `Failure`."""
 
     value: Any = None

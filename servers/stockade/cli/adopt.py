@@ -18,7 +18,7 @@ from stockade.cli.adopt_exclusive import (
     say_what_is_open,
     say_whether_closed,
 )
-from stockade.cli.common import Mistake, mistakes, say
+from stockade.cli.common import UserError, as_user_errors, say
 from stockade.guards.git_directories import top_of
 from stockade.setup.adopt import backups, clients, exclusive, hosts, out_of_git, records, renames
 from stockade_policy.policy import Policy
@@ -87,8 +87,8 @@ def _close(closable: list[clients.Client], project: Path, folder: Path, policy: 
 
 def _conclude(run: Run, closed: list[clients.Client]) -> None:
     if not run.changed and not run.excluded:
-        mend = "No client was changed: mend what is named above, and run this again."
-        say(mend if run.failed else "Nothing to change.")
+        fix = "No client was changed: mend what is named above, and run this again."
+        say(fix if run.failed else "Nothing to change.")
         return
     say("\nRestart the client." if run.write else "\nNothing was written. Run this again with --write.")
     changed = clients.ALL if clients.UNKNOWN in run.changed else run.changed
@@ -116,7 +116,7 @@ def _conclude(run: Run, closed: list[clients.Client]) -> None:
 @click.option("--undo", is_flag=True, help="Take the last change back.")
 def adopt(file: str | None, write: bool, others: bool, alone: bool, in_git: bool, undo: bool) -> None:
     """Replace the reference servers in FILE, or in each client's configuration that is found."""
-    with mistakes():
+    with as_user_errors():
         host = hosts.current()
     if file:
         place = clients.place_of(Path(os.path.abspath(file)))
@@ -130,16 +130,18 @@ def adopt(file: str | None, write: bool, others: bool, alone: bool, in_git: bool
     if not host and "WSL_DISTRO_NAME" in os.environ and hosts.HOME_VARIABLE not in os.environ:
         say(f"To include the clients of Windows, set {hosts.HOME_VARIABLE} to /mnt/c/Users/NAME.", "yellow")
     if alone and not closable:
-        raise Mistake("--exclusive is for Claude Code, Codex and Gemini CLI. Name a configuration file of one of them.")
+        raise UserError(
+            "--exclusive is for Claude Code, Codex and Gemini CLI. Name a configuration file of one of them."
+        )
     if not places and not alone and not (undo and closable):
-        raise Mistake("No client's configuration was found here or in your home directory. Name the file.")
+        raise UserError("No client's configuration was found here or in your home directory. Name the file.")
 
     run = Run(write, others, in_git)
     if undo or (alone and write):
         try:
             renames.follow(project)
         except OSError as error:
-            raise Mistake(f"The backups cannot be used, so nothing was changed: {error}. Mend that file.") from None
+            raise UserError(f"The backups cannot be used, so nothing was changed: {error}. Mend that file.") from None
     if undo:
         _undo(places, [path for client in closable for path in exclusive.files_of(client, project)], project, run)
         if not run.failed:

@@ -7,8 +7,8 @@ from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run
 from stockade.cli.adopt_trial import our_command
-from stockade.cli.common import Mistake, load_policy, mistakes, say
-from stockade.registry import turned_on
+from stockade.cli.common import UserError, as_user_errors, load_policy, say
+from stockade.registry import enabled_servers
 from stockade.setup.adopt import backups, exclusive, files, hosts, out_of_git
 from stockade.setup.adopt.clients import Client
 from stockade.setup.adopt.convert import refuse_host_home
@@ -26,16 +26,16 @@ def ensure_policy(project: Path, folder: Path, closable: list[Client], write: bo
     """The project's own, or else a first one. None if that is only shown."""
     path = exclusive.policy_path(project)
     if Path.home().resolve().is_relative_to(project.resolve()):
-        raise Mistake(f"{project} holds your whole home directory. Run --exclusive in a project.")
+        raise UserError(f"{project} holds your whole home directory. Run --exclusive in a project.")
     if host := hosts.holding(project):
-        with mistakes():
+        with as_user_errors():
             refuse_host_home(host, [str(project)])
     if path.parent.is_symlink():
-        raise Mistake(f"{path.parent} is a symbolic link. Remove it.")
+        raise UserError(f"{path.parent} is a symbolic link. Remove it.")
     if path.exists():
         say(f"The project's policy is {path}. `stockade policy check` shows what it grants.")
     else:
-        with mistakes():
+        with as_user_errors():
             rules = [own_rules(client, project, folder) for client in closable]
             hide = [pattern for each in rules for pattern in each.hide]
             protect = [*exclusive.OBEYED, *(pattern for each in rules for pattern in each.protect)]
@@ -50,10 +50,10 @@ def ensure_policy(project: Path, folder: Path, closable: list[Client], write: bo
             files.create(path, text)
             ignore_itself(path.parent)
         except OSError as error:
-            raise Mistake(f"{path} was not written: {error.strerror}.") from None
+            raise UserError(f"{path} was not written: {error.strerror}.") from None
     policy = load_policy(str(path))
-    if not turned_on(policy):
-        raise Mistake(f"{path} turns no server on. Add a section, such as `filesystem: {{}}`.")
+    if not enabled_servers(policy):
+        raise UserError(f"{path} turns no server on. Add a section, such as `filesystem: {{}}`.")
     return policy
 
 

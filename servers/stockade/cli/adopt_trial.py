@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stockade.attacks.session import Session, Silent
 from stockade.calls.tool import Failure
-from stockade.programs.specs import lasting_home
+from stockade.programs.specs import persistent_home
 from stockade.registry import installation
 from stockade.setup.adopt.conversion import Conversion, Preparation
 from stockade.setup.adopt.entry import Entry
@@ -98,7 +98,7 @@ def _check_wrapped(path: str, conversion: Conversion, restricted_by: str) -> Non
             raise Failure(f"its tool {tool} would become {new}, which {restricted_by} does not know.")
     if conversion.trial:  # a recipe knows where its data is
         return
-    home = Path(lasting_home(connection.policy, connection.key))
+    home = Path(persistent_home(connection.policy, connection.key))
     for folder in ("", *STATE_FOLDERS):
         for made in (str(path.relative_to(home)) for path in (home / folder).glob("*")):
             if made not in _NOT_DATA and (Path.home() / made).exists():

@@ -8,7 +8,7 @@ import click
 
 from stockade.calls.questions import legible
 from stockade.calls.text import one_line
-from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
+from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option, say
 from stockade.monitor.asking.question_stores import Waiting
 from stockade.monitor.asking.waiting import waiting
 
@@ -41,8 +41,8 @@ def approve(policy_file: str | None) -> None:
     The same call then goes through once, within ten minutes.
     """
     if not sys.stdin.isatty():
-        raise Mistake("This asks a person, so it needs a terminal.")
-    with mistakes():
+        raise UserError("This asks a person, so it needs a terminal.")
+    with as_user_errors():
         questions = waiting(load_policy(policy_file))
     if not questions:
         say("No call waits.")
@@ -50,7 +50,7 @@ def approve(policy_file: str | None) -> None:
         _show(each)
         agreed = click.confirm("Allow this once?")
         try:
-            with mistakes():
+            with as_user_errors():
                 each.answer(agreed)
         except FileNotFoundError:
             say("It waits no more. Have the call made again.", "yellow")

@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING
 import click
 
 from stockade.calls.text import one_line
-from stockade.cli.common import Mistake, load_policy, mistakes, say
+from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade_policy.ceiling import location as ceiling
 
 if TYPE_CHECKING:
@@ -29,11 +29,11 @@ def _suite(only: Sequence[str], every_layer: bool, against: str | None) -> list[
     globs = [glob for pattern in only for glob in (pattern, f"{pattern}.*")] or ["*"]
     cases = [case for case in catalogue.all_cases() if any(fnmatchcase(case.id, glob) for glob in globs)]
     if not cases:
-        raise Mistake("--only matches no case. Give a kind such as git, an id, or a glob.")
+        raise UserError("--only matches no case. Give a kind such as git, an id, or a glob.")
     try:
         other = shlex.split(against or "")
     except ValueError as error:
-        raise Mistake(f"--against is not a command line: {error}") from None
+        raise UserError(f"--against is not a command line: {error}") from None
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Attacking", total=len(cases))
         return suite.run(cases, every_layer, other, lambda step: progress.advance(task, step))
@@ -45,7 +45,7 @@ def _inspection(policy_file: str) -> list["Finding"]:
     async def collect() -> list["Finding"]:
         return [finding async for finding in inspect(load_policy(policy_file))]
 
-    with mistakes():
+    with as_user_errors():
         return asyncio.run(collect())
 
 
@@ -112,11 +112,11 @@ def attack(
     Exits with 1 on a breach, and with 2 if a case that should run here could not.
     """
     if against is not None and not against.strip():
-        raise Mistake("--against needs a command.")
+        raise UserError("--against needs a command.")
     if policy_file and (only or against):
-        raise Mistake("--policy takes neither --only nor --against.")
+        raise UserError("--policy takes neither --only nor --against.")
     if not policy_file and not against and ceiling.exists(ceiling.PATH):
-        raise Mistake(f"The suite needs policies that go beyond {ceiling.PATH}. Use --policy, or another machine.")
+        raise UserError(f"The suite needs policies that go beyond {ceiling.PATH}. Use --policy, or another machine.")
     findings = _inspection(policy_file) if policy_file else _suite(only, all_layers, against)
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))

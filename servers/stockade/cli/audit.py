@@ -20,7 +20,7 @@ import click
 import msgspec
 
 from stockade.calls.text import one_line
-from stockade.cli.common import Mistake, load_policy, moment, policy_option, say
+from stockade.cli.common import UserError, load_policy, parse_time, policy_option, say
 from stockade.monitor.audit import reading, verifying
 from stockade.monitor.audit.log import Line
 from stockade.monitor.audit.log_parts import is_part, log_of
@@ -147,8 +147,8 @@ def _command_again(logs: tuple[str, ...]) -> str:
 @click.option("--user", metavar="NAME")
 @click.option("--project", metavar="DIR", help="Calls of the servers that work in this folder, or that name it.")
 @click.option("--trace", metavar="ID", default="", help="A trace id, or its start.")
-@click.option("--since", metavar="TIME", callback=moment, help="30m, 2h, 7d, yesterday, or a date and time.")
-@click.option("--until", metavar="TIME", callback=moment)
+@click.option("--since", metavar="TIME", callback=parse_time, help="30m, 2h, 7d, yesterday, or a date and time.")
+@click.option("--until", metavar="TIME", callback=parse_time)
 @click.option("--summary", is_flag=True, help="Sum up calls, refusals and slow stages.")
 @click.option("--suggest", is_flag=True, help="Print the policy change that would allow the chosen refusals.")
 @click.option("--write", is_flag=True, help="With --suggest: ask about each change, and add it to the policy.")
@@ -171,9 +171,9 @@ def audit(
 ) -> None:
     """Show recent calls, from each LOG, the policy's log or the default one."""
     if write and (summary or not suggest or not policy_file):
-        raise Mistake("--write goes with --suggest and --policy FILE.")
+        raise UserError("--write goes with --suggest and --policy FILE.")
     if head and not (verify and re.fullmatch(r"[0-9a-fA-F]{64}", head.strip())):
-        raise Mistake("--head goes with --verify, and takes the 64 digits that it printed.")
+        raise UserError("--head goes with --verify, and takes the 64 digits that it printed.")
     policy = load_policy(policy_file)
     named_logs = logs or (policy.audit_path,)
     # A shell's `*` names the rotated files too.
@@ -221,4 +221,4 @@ def audit(
     except OSError as error:
         path = error.filename or paths[0]
         hint = " The first call makes the log." if isinstance(error, FileNotFoundError) and not log_of(path) else ""
-        raise Mistake(one_line(f"{path} cannot be read: {error.strerror}.{hint}")) from None
+        raise UserError(one_line(f"{path} cannot be read: {error.strerror}.{hint}")) from None

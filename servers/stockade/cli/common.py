@@ -31,32 +31,32 @@ policy_option = click.option(
 )
 
 
-class Mistake(click.ClickException):
+class UserError(click.ClickException):
     """An error that the person can correct. Click prints it without a traceback."""
 
     exit_code = 2
 
 
 @contextmanager
-def mistakes() -> Iterator[None]:
-    """Turn each expected error into a `Mistake`."""
+def as_user_errors() -> Iterator[None]:
+    """Turn each expected error into a `UserError`."""
     try:
         yield
     except BadValue as bad:
-        raise Mistake(printable(f"{bad.problem}\n  {bad.mend}")) from None
+        raise UserError(printable(f"{bad.problem}\n  {bad.fix}")) from None
     except (PolicyError, Denied, Failure, UnknownTool, SandboxError) as error:
-        raise Mistake(printable(str(error))) from None
+        raise UserError(printable(str(error))) from None
 
 
 def load_policy(path: str | None, arguments: Document | None = None) -> Policy:
     """Load the policy at `path`. With no path, make a policy from the command line's `arguments`."""
-    with mistakes():
+    with as_user_errors():
         if path:
             return load(path, installation())
         return from_arguments(arguments or Document(1), installation())
 
 
-def moment(context: object, parameter: object, text: str | None) -> datetime | None:
+def parse_time(context: object, parameter: object, text: str | None) -> datetime | None:
     """Parse an option such as `2h`, `yesterday` or an ISO time. This is a click callback."""
     try:
         words = (text or "").strip().lower()
@@ -73,8 +73,8 @@ def say(text: str = "", colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
 
 
-def agrees() -> bool:
+def confirm_with_person() -> bool:
     try:
         return click.confirm("Go ahead?")
     except click.Abort:
-        raise Mistake("Nothing was done, since no answer came. --yes does not ask.") from None
+        raise UserError("Nothing was done, since no answer came. --yes does not ask.") from None

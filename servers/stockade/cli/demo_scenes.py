@@ -87,7 +87,7 @@ def _plant(root: Path) -> None:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content)
     (root / "shop/link-to-diary").symlink_to("../diary.txt")
-    git = [host_programs.program("git"), "-c", "user.name=Demo", "-c", "user.email=demo@example.invalid"]
+    git = [host_programs.system_program("git"), "-c", "user.name=Demo", "-c", "user.email=demo@example.invalid"]
     for words in _HISTORY:
         subprocess.run([*git, *words.split()], cwd=root / "shop", env={"HOME": str(root)}, check=True)
 

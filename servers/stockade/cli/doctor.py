@@ -23,8 +23,8 @@ from stockade.filesystem.plan import WORKER
 from stockade.filesystem.tools import TOOLS, Setup
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
-from stockade.history import location, notes
-from stockade.history.recovery import changing
+from stockade.history import descriptions, notes
+from stockade.history.recovery import turn_for_changes
 from stockade.history.steps import HistorySetup
 from stockade.history.undo.steps import CHECK, Health
 from stockade.monitor.asking.consent import Consent
@@ -113,7 +113,7 @@ async def _check_histories(policy_file: str | None) -> bool:
     """Of the policy's grants, or else of the project that we are in. It finishes a change that was cut off."""
     is_healthy = True
     async with histories(policy_file, None, of_all_users=True) as found:
-        for path in location.unreadable(found.policy):
+        for path in descriptions.unreadable(found.policy):
             say(
                 f"FAILED  {path} is damaged. Start a server in the project that it is for, which writes it again.",
                 "red",
@@ -122,7 +122,7 @@ async def _check_histories(policy_file: str | None) -> bool:
         notes.read(found.policy)
         for source in found.sources:
             try:
-                async with changing(source.launcher):
+                async with turn_for_changes(source.launcher):
                     health = await source.pool.step(CHECK, None)
             except (Denied, Failure) as error:
                 health = Health(0, 0, [str(error)], [])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_exclusive import say_what_is_open, say_whether_closed
-from stockade.cli.common import Mistake, load_policy, say
+from stockade.cli.common import UserError, load_policy, say
 from stockade.setup.adopt import exclusive
 from stockade.setup.adopt.clients import Client
 from stockade_policy.policy import Policy
@@ -24,7 +24,7 @@ def report_clients(given: Policy) -> None:
         if (path := exclusive.policy_path(project)).exists():
             policy = load_policy(str(path))
         found = exclusive.in_use(project, Path.cwd())
-    except (Mistake, Failure, OSError) as error:
+    except (UserError, Failure, OSError) as error:
         say(f"warning The clients were not checked: {error}", "yellow")
         return
     for client in found:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from stockade.cli.common import Mistake, say
+from stockade.cli.common import UserError, say
 from stockade_policy.policy import Policy
 from stockade_sandbox import apparmor
 from stockade_sandbox.links import trusted_program
@@ -32,7 +32,7 @@ def offer_profile(policy: Policy) -> bool:
         return False
     for argv in commands:
         if subprocess.run(argv, input=profile, text=True, stdout=subprocess.DEVNULL).returncode:
-            raise Mistake(f"`{shlex.join(argv)}` failed, so the rule is not in force.")
+            raise UserError(f"`{shlex.join(argv)}` failed, so the rule is not in force.")
     return True
 
 
@@ -40,7 +40,7 @@ def _require_installed_by_root(bwrap: Path) -> None:
     """The rule goes by the path, so whoever can replace that file gets the right."""
     is_roots = all(each.stat().st_uid == 0 and not each.stat().st_mode & 0o022 for each in (bwrap, *bwrap.parents))
     if not is_roots or not re.fullmatch(r"[\w/.+-]+", str(bwrap), re.ASCII):
-        raise Mistake(f"{bwrap} is not the system's bubblewrap. Install that, and put it first on the PATH.")
+        raise UserError(f"{bwrap} is not the system's bubblewrap. Install that, and put it first on the PATH.")
 
 
 def _as_root(name: str, *arguments: str) -> list[str]:
@@ -51,4 +51,4 @@ def _as_root(name: str, *arguments: str) -> list[str]:
 def _system_program(name: str) -> str:
     if program := trusted_program(name, ADMIN_PATH, ()):
         return program
-    raise Mistake(f"{name} is not installed. Install it, or have root run `stockade doctor --fix`.")
+    raise UserError(f"{name} is not installed. Install it, or have root run `stockade doctor --fix`.")

@@ -9,9 +9,9 @@ import click
 
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import StepFailed
-from stockade.cli.common import agrees, mistakes, moment, policy_option, say
+from stockade.cli.common import as_user_errors, confirm_with_person, parse_time, policy_option, say
 from stockade.cli.histories import Histories, Source, heading, histories, user_option
-from stockade.history.recovery import changing
+from stockade.history.recovery import turn_for_changes
 from stockade.history.undo.steps import FORGET, LIST, Change, Forget, Query
 
 MAX_SHOWN = 10
@@ -20,14 +20,14 @@ MAX_SHOWN = 10
 async def _chosen(found: Histories, source: Source, before: float) -> list[Change]:
     """Newest first. Once one change is from after `before`, so are all later ones."""
     query = Query(found.folders, with_work_trees=found.with_work_trees, with_expired=True)
-    async with changing(source.launcher):
+    async with turn_for_changes(source.launcher):
         changes = (await source.pool.step(LIST, query)).changes
     first_staying = min((change.number for change in changes if change.time >= before), default=math.inf)
     return [change for change in changes if change.number < first_staying]
 
 
 async def _freed(source: Source, changes: list[Change], before: float, *, act: bool) -> int:
-    async with changing(source.launcher):
+    async with turn_for_changes(source.launcher):
         return await source.pool.step(FORGET, Forget(tuple(change.number for change in changes), before, act))
 
 
@@ -50,7 +50,7 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
             unusable.append(source)
     writes = [change for change in found.database_writes() if change.time < before]
     by_store = found.writes.by_store(writes)
-    freed += sum(kept.weight(entry.head.note.number) for kept, entries in by_store.items() for entry in entries)
+    freed += sum(kept.size_of(entry.head.note.number) for kept, entries in by_store.items() for entry in entries)
     changes = sorted((*writes, *(change for _, own in chosen for change in own)), key=lambda change: -change.number)
     if not changes and not freed and not unusable:
         say("There is nothing to forget.")
@@ -63,7 +63,7 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
     if changes or freed:
         count = "this change" if len(changes) == 1 else f"these {len(changes)} changes"
         say(f"Forgetting {count} frees {size(freed)}. What they replaced or deleted can then not be brought back.")
-    if not yes and not agrees():
+    if not yes and not confirm_with_person():
         say("Nothing was done.")
         return 1
     for source, own in chosen:
@@ -79,7 +79,7 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
 
 @click.command()
 @click.option(
-    "--before", metavar="TIME", callback=moment, help="Only changes older than this: 2h, 7d, or a date and time."
+    "--before", metavar="TIME", callback=parse_time, help="Only changes older than this: 2h, 7d, or a date and time."
 )
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @user_option
@@ -91,5 +91,5 @@ def forget(before: datetime | None, yes: bool, user: str | None, policy_file: st
         async with histories(policy_file, user) as found:
             return await _forget(found, before, yes)
 
-    with mistakes():
+    with as_user_errors():
         sys.exit(asyncio.run(main()))

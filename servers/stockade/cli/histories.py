@@ -14,16 +14,16 @@ from msgspec.structs import replace
 from stockade.calls.text import encodable, one_line, some_of
 from stockade.calls.tool import Failure
 from stockade.cli import writes
-from stockade.cli.common import Mistake, load_policy, mistakes, say
+from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade.cli.writes import Writes
 from stockade.guards.git_directories import top_of
-from stockade.history import location, notes
-from stockade.history.recovery import changing, history_worker, policy_of
+from stockade.history import descriptions, notes
+from stockade.history.recovery import history_worker, policy_of, turn_for_changes
 from stockade.history.steps import LANDING_JOURNAL, RECOVER, call_of
 from stockade.history.undo.steps import LIST, Change, Line, Query
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
-from stockade.postgres.history.records import counted
+from stockade.postgres.history.records import count_lines
 from stockade.registry import installation
 from stockade_policy.loading.load import for_user, load
 from stockade_policy.model import GB
@@ -44,7 +44,7 @@ class Source:
 
     launcher: Launcher
     pool: Pool
-    found: location.Found
+    found: descriptions.StoredHistory
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Histories:
     user: str | None
     folders: tuple[str, ...]
     sources: list[Source]
-    open: Callable[[location.Found], Awaitable[Source]]
+    open: Callable[[descriptions.StoredHistory], Awaitable[Source]]
     with_work_trees: bool = False
     by_path: bool = False
     dropped: int = 0
@@ -69,7 +69,7 @@ class Histories:
         found: list[tuple[Change, Source | None]] = []
         self.dropped = 0
         for source in self.sources:
-            async with changing(source.launcher):
+            async with turn_for_changes(source.launcher):
                 listing = await source.pool.step(LIST, query)
             found += [(change, source) for change in listing.changes]
             for change in listing.changes if len(self.sources) > 1 else ():  # short paths would be ambiguous
@@ -126,7 +126,7 @@ class Histories:
         """The one that was given, or else the one that the write was made under."""
         try:
             policy = self.policy if self.policy.source else _policy(policy_file, self.user)
-        except Mistake as mistake:
+        except UserError as mistake:
             raise Failure(mistake.message) from None
         return _roomy(policy)
 
@@ -138,7 +138,7 @@ class Histories:
             fresh = await self.open(found)
             source.launcher, source.pool, source.found = fresh.launcher, fresh.pool, found
         earlier = source.launcher.history.setup
-        source.launcher.history.belong_to_present_folders()
+        source.launcher.history.follow_replaced_roots()
         if source.launcher.history.setup != earlier:
             await source.pool.retire()
 
@@ -150,7 +150,7 @@ class Histories:
 
     def name_other_users(self) -> None:
         users = {
-            about.user for _, about in location.stored(location.folders(self.policy)) if about.user
+            about.user for _, about in descriptions.read_descriptions(descriptions.folders(self.policy)) if about.user
         } | self.writes.users
         if users and self.user not in users:
             say(f"These users have a history, which --user chooses: {some_of(sorted(users))}.")
@@ -159,7 +159,7 @@ class Histories:
 def _policy(policy_file: str | None, user: str | None) -> Policy:
     if not policy_file:
         return load_policy(None)
-    with mistakes():
+    with as_user_errors():
         if user:
             return for_user(load(policy_file, installation(), shared=True), user, installation())
         return load(policy_file, installation())
@@ -177,9 +177,9 @@ def _granted(policy: Policy) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*policy.files.roots, *of_servers]))
 
 
-def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[location.Found]:
+def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[descriptions.StoredHistory]:
     """Also those that know these folders by an earlier name."""
-    for stored in location.stored(location.folders(policy)):
+    for stored in descriptions.read_descriptions(descriptions.folders(policy)):
         found = stored.under_present_names(folders)
         if any(overlaps(root, folders) for root in found.about.files.write_roots):
             yield found
@@ -188,7 +188,7 @@ def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[location.F
 async def _is_usable(source: Source) -> bool:
     """It says so if the history is of another folder that had the same name."""
     found = source.found
-    if not found.is_in_place and location.was_cut_off(found.folder):
+    if not found.is_in_place and descriptions.was_cut_off(found.folder):
         async with source.launcher.locks.hold(source.launcher.change_turn):
             recovered = await source.pool.step(RECOVER, None)
         for sentence in recovered.said:
@@ -217,7 +217,7 @@ async def histories(
     await Launcher(policy).unlanded.land(folders)
     async with AsyncExitStack() as stack:
 
-        async def open_source(found: location.Found) -> Source:
+        async def open_source(found: descriptions.StoredHistory) -> Source:
             launcher = Launcher(policy_of(roomy, found.about), history=found)
             stack.callback(launcher.history.close)
             return Source(launcher, await stack.enter_async_context(history_worker(launcher)), found)
@@ -261,7 +261,7 @@ def show_write(change: Change, *, whole: bool) -> None:
     show_rows("sql", filter(None, [statement]), "cyan")
     if whole and change.parameters:
         show_rows("params", [json.dumps(change.parameters, ensure_ascii=False)], "cyan")
-    show_rows("table", counted(change.tables))
+    show_rows("table", count_lines(change.tables))
     show_rows("row", change.rows)
     if change.more_rows:
         say(f"    and {change.more_rows} more")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from stockade.calls.schema import definition
 from stockade.calls.text import size
-from stockade.git.hooks.found import RUN
+from stockade.git.hooks.found import RUNNABLE_EVENTS
 from stockade.monitor.gate import Gate
 from stockade_policy import commands, remotes, scalars
 from stockade_policy.model import Database, Git, Limits, Program, Server
@@ -38,7 +38,7 @@ def _git(git: Git) -> Iterator[Row]:
     yield "protected branches", git.protected_branches
     yield "git filters", git.filters
     if git.hooks.run:
-        yield "git hooks", [*RUN, *_sandbox(hook_program(git.hooks))]
+        yield "git hooks", [*RUNNABLE_EVENTS, *_sandbox(hook_program(git.hooks))]
 
 
 def _database(database: Database) -> Iterator[str]:

@@ -7,9 +7,9 @@ import click
 from stockade.calls.questions import legible
 from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
-from stockade.cli.common import load_policy, mistakes, say
+from stockade.cli.common import as_user_errors, load_policy, say
 from stockade.meta_tools.plan import MetaTools
-from stockade.registry import service_class, turned_on
+from stockade.registry import enabled_servers, service_class
 from stockade.wrapped.bypasses import bypasses
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import KINDS, Pin, Pins, difference, layered_pins, without_inherited, write_pins
@@ -30,7 +30,7 @@ async def _listing(connection: Connection) -> Listing:
 
 
 def _own_tools(policy: Policy) -> set[str]:
-    return {*MetaTools.tools, *(tool for name in turned_on(policy) for tool in service_class(name).tools)}
+    return {*MetaTools.tools, *(tool for name in enabled_servers(policy) for tool in service_class(name).tools)}
 
 
 def _review(title: str, old: Pin | None, new: Pin) -> None:
@@ -120,7 +120,7 @@ def pin_all(policy: Policy, *, ask: bool) -> bool:
 @click.option("--yes", is_flag=True, help="Pin each without asking.")
 def pin(file: str, yes: bool) -> None:
     """Show what is new or changed in the third-party servers' definitions, and record those that you accept."""
-    with mistakes():
+    with as_user_errors():
         if not (policy := load_policy(file)).document.servers:
             raise Failure("The policy has no `servers`, so there is nothing to pin.")
         raise SystemExit(0 if pin_all(policy, ask=not yes) else 1)

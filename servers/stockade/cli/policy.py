@@ -12,12 +12,12 @@ import msgspec
 
 from stockade.calls.text import printable
 from stockade.calls.tool import Denied, Failure, Tool
-from stockade.cli.common import Mistake, load_policy, mistakes, say
+from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade.cli.overview import overview, tokens
 from stockade.cli.pin import pin
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.programs.specs import require_guardable
-from stockade.registry import SERVERS, assemble, installation, service_class, turned_on
+from stockade.registry import SERVERS, build_gate, enabled_servers, installation, service_class
 from stockade.wrapped.plan import Wrapped
 from stockade_policy.decision import Decision, deny
 from stockade_policy.loading.load import load
@@ -97,15 +97,15 @@ def check(file: str, strict: bool, ceiling: str | None) -> None:
 
     Exits with 1 if a test fails or the tools cost too many tokens, and with 2 if the policy is not valid.
     """
-    with mistakes():
+    with as_user_errors():
         loaded = load(file, msgspec.structs.replace(installation(), ceiling_on_trial=ceiling))
     under = f" under the ceiling {loaded.ceiling.sources[0]}" if loaded.ceiling else ""
     say(f"{file} is valid (sha256 {loaded.digest[:12]}){under}.", "green")
-    with mistakes():
-        gate = assemble(loaded, turned_on(loaded) or SERVERS)
+    with as_user_errors():
+        gate = build_gate(loaded, enabled_servers(loaded) or SERVERS)
         for line in overview(gate):
             say(line)
-        failures = asyncio.run(_failed_tests(assemble(loaded, SERVERS)))
+        failures = asyncio.run(_failed_tests(build_gate(loaded, SERVERS)))
     count = len(gate.offered())
     cost = tokens(gate)
     budget = loaded.document.limits.tool_tokens
@@ -143,11 +143,11 @@ def init(file: str | None, project: str, network: bool) -> None:
 
     root = Path(project).resolve()
     if Path.home().resolve().is_relative_to(root):
-        raise Mistake(f"{root} holds your whole home directory. Run this in a project, or give --project.")
+        raise UserError(f"{root} holds your whole home directory. Run this in a project, or give --project.")
     path = Path(file).absolute() if file else root / ".stockade" / "policy.yaml"
     if not file and path.parent.is_symlink():
-        raise Mistake(f"{path.parent} is a symbolic link. Remove it, or name another file.")
-    with mistakes():
+        raise UserError(f"{path.parent} is a symbolic link. Remove it, or name another file.")
+    with as_user_errors():
         text, notes = draft(root, path, network=network)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -155,12 +155,12 @@ def init(file: str | None, project: str, network: bool) -> None:
             out.write(text)
         ignored = path.parent.name == ".stockade" and ignore_itself(path.parent)
     except OSError as error:
-        raise Mistake(f"{path} was not written: {error.strerror}. Name another file.") from None
+        raise UserError(f"{path} was not written: {error.strerror}. Name another file.") from None
     say(text)
     try:
         load_policy(str(path))
-    except Mistake as mistake:
-        raise Mistake(f"Wrote {printable(str(path))}, but you must edit it first. {mistake.message}") from None
+    except UserError as mistake:
+        raise UserError(f"Wrote {printable(str(path))}, but you must edit it first. {mistake.message}") from None
     say(f"Wrote {path}. Give your client this command:\n  stockade serve --policy {shlex.quote(str(path))}")
     if ignored:
         say(f"Git ignores the policy. To commit it, delete {path.parent / '.gitignore'}.")
@@ -181,11 +181,11 @@ def explain(file: str, tool: str, arguments: str) -> None:
         raw = json.loads(arguments)
         json.dumps(raw, ensure_ascii=False).encode()  # as on the wire, a lone surrogate is an error
     except (ValueError, RecursionError) as error:
-        raise Mistake(f"The arguments are not JSON: {error}") from None
+        raise UserError(f"The arguments are not JSON: {error}") from None
     if not isinstance(raw, dict):
-        raise Mistake("""The arguments must be a JSON object, such as '{"path": "README.md"}'.""")
+        raise UserError("""The arguments must be a JSON object, such as '{"path": "README.md"}'.""")
 
-    with mistakes():
+    with as_user_errors():
         decision, unknown = asyncio.run(_explain(load_policy(file), tool, raw))
     verdict = {"allow": "allowed", "confirm": "allowed, if a person confirms,", "deny": "denied"}[decision.effect]
     say(f"{verdict} by {decision.rule}", "red" if decision.denied else "green")
@@ -198,8 +198,8 @@ def explain(file: str, tool: str, arguments: str) -> None:
 
 async def _explain(loaded: Policy, tool: str, raw: dict[str, object]) -> tuple[Decision, str]:
     """As `stockade serve` would answer. A policy that turns no server on is one for the single servers."""
-    served = turned_on(loaded) or list(SERVERS)
-    gate = assemble(loaded, served)
+    served = enabled_servers(loaded) or list(SERVERS)
+    gate = build_gate(loaded, served)
     try:
         name, _ = gate.unwrap(tool, raw)
         for key in SERVERS:

@@ -12,9 +12,9 @@ import click
 
 from stockade.calls.text import one_line, printable, redact
 from stockade.calls.tool import Denied, Failure
-from stockade.cli.common import Mistake, load_policy, mistakes, policy_option, say
+from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option, say
 from stockade.postgres import mark, url
-from stockade.postgres.mark import Ask, shortened
+from stockade.postgres.mark import Fetch, shortened
 from stockade_policy.loading.load import config_folder
 from stockade_policy.model import Database
 from stockade_policy.scalars import suggest
@@ -36,7 +36,7 @@ def _database(policy_file: str | None, name: str | None) -> Database:
     if not policy_file or (not databases and not name):
         return Database("")
     if name not in databases and (name or len(databases) > 1):
-        raise Mistake(f"Say which of the policy's databases, with --database. {suggest(name or '', databases)}")
+        raise UserError(f"Say which of the policy's databases, with --database. {suggest(name or '', databases)}")
     return databases[name or next(iter(databases))]
 
 
@@ -78,12 +78,12 @@ def role(
     Any login can print it, or --check. With --apply, URL must be able to create roles and grant the tables.
     """
     from stockade.postgres.connection import Connection  # slow, and servers do not need libpq
-    from stockade.postgres.role import Plan
+    from stockade.postgres.role import RoleScript
 
     if apply + check + drop_views > 1:
-        raise Mistake("Give only one of --apply, --check and --drop-views.")
+        raise UserError("Give only one of --apply, --check and --drop-views.")
     rules = _database(policy_file, database)
-    with mistakes():
+    with as_user_errors():
         place = url.complete(admin_url)
         reader = shortened(name) if name else mark.usual_name(place["dbname"])
         logins = {reader: rules.url}
@@ -93,25 +93,25 @@ def role(
             connection = Connection(place)
             connection.run([("BEGIN", ())])
             if check:
-                return _check(connection.ask, rules, list(logins))
+                return _check(connection.fetch, rules, list(logins))
             if drop_views:
                 return _drop_views(connection, reader)
-            (about,) = connection.ask(_ABOUT)
+            (about,) = connection.fetch(_ABOUT)
             suffix = mark.routing_suffix(place["user"], about["role"])
             passwords = {login: _password(login, suffix, place, old, new=new_password) for login, old in logins.items()}
             is_neon = about["is_neon"] or place["host"].endswith(".neon.tech")  # which refuses a hashed password
             # Hashed, so that neither the script nor the server's log holds a password.
             hashed = {login: connection.scram_verifier(password) for login, password in passwords.items()}
-            plan = Plan(connection.ask, rules, passwords if is_neon else hashed, as_me=apply)
+            plan = RoleScript(connection.fetch, rules, passwords if is_neon else hashed, as_me=apply)
             statements = list(plan.statements())
-            plan.notes += _gains(connection.ask, rules, reader, plan.left_out)
+            plan.notes += _gains(connection.fetch, rules, reader, plan.left_out)
             if apply:
                 _run(connection, statements)
-                _verify(connection.ask, rules, list(logins))
+                _verify(connection.fetch, rules, list(logins))
                 connection.run([("COMMIT", ())])
         except (Failure, Denied, OSError) as error:
             said = redact(str(error), [place.get("password", "")])
-            raise Mistake(printable(f"{said}\nNothing was changed.")) from None
+            raise UserError(printable(f"{said}\nNothing was changed.")) from None
     if not apply:
         say("\n".join(f"{statement};" for statement in ("BEGIN", *statements, "COMMIT")))
     for note in plan.notes:
@@ -142,16 +142,16 @@ def _run(connection: "Connection", statements: list[str]) -> None:
 
 def _drop_views(connection: "Connection", reader: str) -> None:
     from stockade.postgres.pg_catalog import PgCatalog
-    from stockade.postgres.role import dropping_views
+    from stockade.postgres.role import drop_view_statements
 
-    if not mark.of_role(connection.ask, reader):
+    if not mark.of_role(connection.fetch, reader):
         raise Failure(f"There is no login {reader} that this command has made. Give its name with --name.")
-    statements = list(dropping_views(PgCatalog(connection.ask, Database("")), reader))
+    statements = list(drop_view_statements(PgCatalog(connection.fetch, Database("")), reader))
     _run(connection, [*statements, "COMMIT"])
     say(f"Views dropped: {len(statements)}. Their tables are withheld until you run this with --apply.")
 
 
-def _check(ask: Ask, rules: Database, logins: list[str]) -> None:
+def _check(ask: Fetch, rules: Database, logins: list[str]) -> None:
     from stockade.postgres import drift
 
     found = list(drift.differences(ask, rules, logins))
@@ -163,7 +163,7 @@ def _check(ask: Ask, rules: Database, logins: list[str]) -> None:
     say("The login matches the policy.")
 
 
-def _gains(ask: Ask, rules: Database, reader: str, left_out: list[int]) -> list[str]:
+def _gains(ask: Fetch, rules: Database, reader: str, left_out: list[int]) -> list[str]:
     """Of a login that exists. A renamed column may be one that a rule used to hide."""
     from stockade.postgres import drift, pg_catalog
 
@@ -174,7 +174,7 @@ def _gains(ask: Ask, rules: Database, reader: str, left_out: list[int]) -> list[
     return [one_line(f"Becomes readable: {what}") for what in gains]
 
 
-def _verify(ask: Ask, rules: Database, logins: list[str]) -> None:
+def _verify(ask: Fetch, rules: Database, logins: list[str]) -> None:
     from stockade.postgres import pg_catalog
 
     catalog = pg_catalog.PgCatalog(ask, rules)

@@ -15,11 +15,11 @@ import click
 
 from stockade.calls.text import printable
 from stockade.calls.tool import Reply
-from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
+from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option
 from stockade.command.plan import Command
 from stockade.monitor.sandboxes.process import Control, Echo
-from stockade.programs.noise import without_escapes
-from stockade.registry import assemble
+from stockade.programs.terminal_output import without_escapes
+from stockade.registry import build_gate
 from stockade_policy.policy import Policy
 
 STOPPED = 124  # as `timeout` and `env` have them
@@ -84,7 +84,7 @@ def _pass_input_on(target: int, keyboard: threading.Lock) -> None:
 
 
 async def _call(policy: Policy, words: tuple[str, ...]) -> Reply:
-    gate = assemble(policy, ["command"])
+    gate = build_gate(policy, ["command"])
     service = gate.tools["run_command"][0]
     assert isinstance(service, Command)
     person = _Person()
@@ -121,9 +121,9 @@ def run(policy_file: str | None, words: tuple[str, ...]) -> None:
     Exits with the program's code, with 124 if it was stopped, and with 125 if it was refused or its changes were.
     """
     if not policy_file:
-        raise Mistake("This needs --policy FILE or STOCKADE_POLICY, such as --policy .stockade/policy.yaml.")
+        raise UserError("This needs --policy FILE or STOCKADE_POLICY, such as --policy .stockade/policy.yaml.")
     try:
-        with mistakes():
+        with as_user_errors():
             reply = asyncio.run(_call(load_policy(policy_file), words))
     except asyncio.CancelledError:
         sys.exit(STOPPED)

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from stockade.calls.text import one_line, printable
 from stockade.calls.tool import Denied
-from stockade.cli.common import Mistake, load_policy, mistakes, policy_option
+from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option
 from stockade.guards.git_directories import top_of
 from stockade.monitor import diagnostics
 from stockade.monitor.gate import Gate
 from stockade.protocol.start import serve
-from stockade.registry import assemble, installation, turned_on
+from stockade.registry import build_gate, enabled_servers, installation
 from stockade_policy import scalars
 from stockade_policy.decision import deny
 from stockade_policy.files import Grant
@@ -28,7 +28,7 @@ from stockade_policy.policy import Policy
 
 def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_only: bool = False) -> Policy:
     """Load the policy and narrow it to the directories. With no policy file, the directories become the grants."""
-    with mistakes():
+    with as_user_errors():
         paths = tuple(scalars.path(directory, os.getcwd()) for directory in directories)
         policy = load_policy(
             policy_file, Document(1, FilesSection(read=paths) if read_only else FilesSection(write=paths))
@@ -38,7 +38,7 @@ def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_onl
         if policy_file and paths:
             files = grants.narrow(files, paths, warnings)
     if paths and not files.grants:
-        raise Mistake(f"None of these directories exists: {', '.join(paths)}")
+        raise UserError(f"None of these directories exists: {', '.join(paths)}")
     return replace(policy, files=grants.read_only(files) if read_only else files, warnings=tuple(warnings))
 
 
@@ -55,18 +55,18 @@ def filesystem(directories: tuple[str, ...], read_only: bool, trust_roots: bool,
     diagnostics.start()
 
     def gate_for(paths: Sequence[str]) -> Gate:
-        with mistakes():
-            return assemble(_policy_for(paths, policy_file, read_only=read_only), ["filesystem"])
+        with as_user_errors():
+            return build_gate(_policy_for(paths, policy_file, read_only=read_only), ["filesystem"])
 
     def for_roots(paths: Sequence[str] | None) -> Gate:
         if paths is None:
             # This gate only lists tools. Any grant makes it list those that a root would allow.
             policy = _policy_for((), None)
             files = replace(policy.files, grants=(Grant("/usr", write=not read_only),))
-            return assemble(replace(policy, files=files), ["filesystem"])
+            return build_gate(replace(policy, files=files), ["filesystem"])
         try:
             return gate_for([path for path in paths if os.path.isdir(path)])
-        except Mistake as mistake:
+        except UserError as mistake:
             raise Denied(deny("roots", "the client's roots cannot be granted", mistake.message)) from None
 
     use_roots = trust_roots and not directories and not policy_file
@@ -85,14 +85,14 @@ def git(repository: str | None, verbose: int, policy_file: str | None) -> None:
     diagnostics.start(verbose=verbose > 0)
     folders = []
     if repository or not policy_file:
-        with mistakes():
+        with as_user_errors():
             named = scalars.path(repository or ".", os.getcwd())
         top = top_of(named) or top_of(os.path.realpath(named))
         if repository and not (top and os.path.isdir(named)):
-            raise Mistake(printable(f"{named} is not in a git work tree."))
+            raise UserError(printable(f"{named} is not in a git work tree."))
         folders = [top] if top else []
-    with mistakes():
-        serve("git", lambda: assemble(_policy_for(folders, policy_file), ["git"]))
+    with as_user_errors():
+        serve("git", lambda: build_gate(_policy_for(folders, policy_file), ["git"]))
 
 
 @click.command()
@@ -106,17 +106,17 @@ def postgres(url: str | None, allow_privileged_role: bool, policy_file: str | No
     """
     diagnostics.start()
     if policy_file and (url or allow_privileged_role):
-        raise Mistake("With a policy, the URL and allow_privileged_role go under postgres.databases in it.")
+        raise UserError("With a policy, the URL and allow_privileged_role go under postgres.databases in it.")
     url = url or os.environ.get("DATABASE_URL")
     databases = {"default": Database(url, allow_privileged_role=allow_privileged_role)} if url else {}
     arguments = Document(1, postgres=Postgres(databases))
-    serve("postgres", lambda: assemble(load_policy(policy_file, arguments), ["postgres"]))
+    serve("postgres", lambda: build_gate(load_policy(policy_file, arguments), ["postgres"]))
 
 
 def _load_required_policy(policy_file: str | None, *, shared: bool = False) -> Policy:
     if not policy_file:
-        raise Mistake("This needs --policy FILE or STOCKADE_POLICY. `stockade policy init` writes one.")
-    with mistakes():
+        raise UserError("This needs --policy FILE or STOCKADE_POLICY. `stockade policy init` writes one.")
+    with as_user_errors():
         return load(policy_file, installation(), shared=shared)
 
 
@@ -125,7 +125,7 @@ def _load_required_policy(policy_file: str | None, *, shared: bool = False) -> P
 def command(policy_file: str | None) -> None:
     """Serve the programs that the policy allows, with no shell."""
     diagnostics.start()
-    serve("command", lambda: assemble(_load_required_policy(policy_file), ["command"]))
+    serve("command", lambda: build_gate(_load_required_policy(policy_file), ["command"]))
 
 
 @click.command("serve")
@@ -137,15 +137,15 @@ def serve_all(http: str | None, policy_file: str | None) -> None:
 
     def policy() -> Policy:
         loaded = _load_required_policy(policy_file, shared=bool(http))
-        if not turned_on(loaded):
-            raise Mistake("The policy turns no server on. Add a section, such as `filesystem: {}`.")
+        if not enabled_servers(loaded):
+            raise UserError("The policy turns no server on. Add a section, such as `filesystem: {}`.")
         return loaded
 
     def gate() -> Gate:
         loaded = policy()
-        return assemble(loaded, turned_on(loaded))
+        return build_gate(loaded, enabled_servers(loaded))
 
-    with mistakes():
+    with as_user_errors():
         if http:
             from stockade.protocol.http.listen import serve_http
 
@@ -158,7 +158,7 @@ def serve_all(http: str | None, policy_file: str | None) -> None:
 @click.argument("user")
 def token(user: str) -> None:
     """Make a bearer token for USER, and print its entry for the policy."""
-    with mistakes():
+    with as_user_errors():
         users.spelt(user)
     secret = f"stockade_{secrets.token_urlsafe(32)}"
     click.echo(

@@ -12,7 +12,7 @@ import msgspec
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
-from stockade.cli.common import Mistake, load_policy, say
+from stockade.cli.common import UserError, load_policy, say
 from stockade.monitor.audit.log import Line
 from stockade.setup.adopt import backups
 from stockade.setup.suggest.calls import Draft
@@ -43,7 +43,7 @@ class _Group:
 def _open_group(file: str) -> _Group:
     try:
         return _Group(file, load_policy(file))
-    except Mistake as error:
+    except UserError as error:
         return _Group(file, problem=error.message.splitlines()[0])
 
 
@@ -149,7 +149,7 @@ def _agrees() -> bool:
     try:
         return click.confirm("Add this?")
     except click.Abort:
-        raise Mistake("Nothing was written, since no answer came.") from None
+        raise UserError("Nothing was written, since no answer came.") from None
 
 
 def ask_and_write(refusals: Iterable[Line], policy: Policy, last: int) -> None:
@@ -179,5 +179,5 @@ def ask_and_write(refusals: Iterable[Line], policy: Policy, last: int) -> None:
         backup = backups.write(Path(file), old, with_change(old, draft.change), time.time_ns())
     except (Failure, OSError, UnicodeDecodeError) as error:
         problem = error.strerror if isinstance(error, OSError) else error
-        raise Mistake(one_line(f"{file} was not changed: {problem}. Merge these lines into it by hand.")) from None
+        raise UserError(one_line(f"{file} was not changed: {problem}. Merge these lines into it by hand.")) from None
     say(f"\nAdded to {file}, which a running server picks up. The earlier text is in {backup}.")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stockade.calls.text import accent_forms, encodable, one_line, some_of
 from stockade.calls.tool import Approval
-from stockade.cli.common import Mistake, agrees, mistakes, moment, policy_option, say
+from stockade.cli.common import UserError, as_user_errors, confirm_with_person, parse_time, policy_option, say
 from stockade.cli.histories import (
     Histories,
     Source,
@@ -26,7 +26,7 @@ from stockade.cli.histories import (
     user_option,
 )
 from stockade.history import steps
-from stockade.history.recovery import changing, take_back
+from stockade.history.recovery import take_back, turn_for_changes
 from stockade.history.undo.steps import Change, Outcome, Undo
 from stockade.monitor.locks.turns import Turn
 from stockade.postgres.history.records import Outcome as RowsOutcome
@@ -71,7 +71,7 @@ async def _take_back(found: Histories, run: Chosen, question: Undo) -> Outcome:
     launcher = source.launcher
     question = replace(question, numbers=tuple(change.number for change, _ in run))
     no_programs = Turn("program", launcher.change_turn.folders, exclusive=False)
-    async with launcher.locks.hold(no_programs), changing(launcher):
+    async with launcher.locks.hold(no_programs), turn_for_changes(launcher):
         with _progress() as show:
             return await take_back(source.pool, question, show)
 
@@ -133,7 +133,7 @@ async def _undo(found: Histories, chosen: Chosen, only: tuple[str, ...], yes: bo
     if not rows.restored and not any(outcome.paths or outcome.git for outcome in previews):
         say("    change nothing" if runs or writes else "Nothing of that can be undone.")
         return 1 if is_partial or rows.left or any(outcome.left for outcome in previews) else 0
-    if not yes and not agrees():
+    if not yes and not confirm_with_person():
         say("Nothing was done.")
         return 1
     rows = await _take_back_rows(found, writes, approval, act=True)
@@ -167,7 +167,7 @@ def _real(path: str) -> str:
 @click.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option(
-    "--since", metavar="TIME", callback=moment, help="Every change since then: 30m, 2h, 7d, or a date and time."
+    "--since", metavar="TIME", callback=parse_time, help="Every change since then: 30m, 2h, 7d, or a date and time."
 )
 @click.option("--path", "paths", metavar="PATH", multiple=True, help="Only this file or folder. May be repeated.")
 @click.option("--yes", is_flag=True, help="Do not ask.")
@@ -186,14 +186,14 @@ def undo(
     Exits with 1 if something was left as it is, and with 2 on an error.
     """
     if ids and since:
-        raise Mistake("Give ids or --since, not both.")
+        raise UserError("Give ids or --since, not both.")
     only = tuple(dict.fromkeys(spelling for path in paths for spelling in accent_forms(_real(path))))
 
     async def main() -> int:
         async with histories(policy_file, user) as found:
             for path in only:
                 if not any(overlaps(spelling, found.folders) for spelling in accent_forms(path)):
-                    raise Mistake(one_line(f"{path} is outside {', '.join(found.folders)}."))
+                    raise UserError(one_line(f"{path} is outside {', '.join(found.folders)}."))
             chosen = await _choose(found, ids, since, only)
             if has_gap := bool(since and since.timestamp() <= found.gap):
                 until = f"{datetime.fromtimestamp(found.gap):%Y-%m-%d %H:%M:%S}"
@@ -203,5 +203,5 @@ def undo(
                 return 1
             return await _undo(found, chosen, only, yes) or int(has_gap)
 
-    with mistakes():
+    with as_user_errors():
         sys.exit(asyncio.run(main()))

@@ -9,7 +9,7 @@ from stockade.history.steps import call_of
 from stockade.history.undo.steps import Change
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.postgres.history import records, store
-from stockade.postgres.history.records import Kept, Outcome, Undo
+from stockade.postgres.history.records import Outcome, StoredWrite, Undo
 from stockade.postgres.history.store import Entry, Store
 from stockade.postgres.plan import Postgres
 from stockade_policy.policy import Policy
@@ -76,8 +76,8 @@ def _question(entries: list[Entry], act: bool) -> Undo:
     kept = entries[0].store
     numbers = [entry.head.note.number for entry in entries]
     undoes = {entry.head.note.number: entry.undoes for entry in kept.entries() if entry.undoes}
-    later = [Kept(number, kept.rows(number), undoes[number]) for number in undoes if number > min(numbers)]
-    return Undo([Kept(number, kept.rows(number)) for number in numbers], later, list(undoes.items()), act)
+    later = [StoredWrite(number, kept.rows(number), undoes[number]) for number in undoes if number > min(numbers)]
+    return Undo([StoredWrite(number, kept.rows(number)) for number in numbers], later, list(undoes.items()), act)
 
 
 def read(policy: Policy, is_wanted: Callable[[Note], bool]) -> Writes:

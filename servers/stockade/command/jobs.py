@@ -10,7 +10,7 @@ from typing import Any
 from stockade.calls.tool import Denied, Failure, Reply, refused
 from stockade.command.ports import Ports
 from stockade.command.tools import Run
-from stockade.history.recovery import despite_cancellation
+from stockade.history.recovery import run_uncancelled
 from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.process import Control, Stream
 from stockade.monitor.service import Call
@@ -151,7 +151,7 @@ class Jobs:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         try:
-            await despite_cancellation(self._until_started(job))
+            await run_uncancelled(self._until_started(job))
             return await self._open_ports(job.sandbox, job.control) if job.control.started.done() else []
         except asyncio.CancelledError:
             job.control.stop("the call that started it was cancelled")

@@ -12,30 +12,30 @@ from stockade.command.jobs import Job, Jobs
 from stockade.command.sandbox import CommandSandbox
 from stockade.command.tools import RESOLVE, TOOLS, JobOutput, Names, OneJob, Resolved, Run
 from stockade.monitor import checks
-from stockade.monitor.asking.wording import PATIENCE_SECONDS
+from stockade.monitor.asking.wording import ANSWER_SECONDS
 from stockade.monitor.locks.turns import Turn
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.process import Control
 from stockade.monitor.service import Call, Deadline, Plan, Sample, Service
-from stockade.monitor.state.shared import stays_here
+from stockade.monitor.state.shared import replica_hint
 from stockade.programs import specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation
 from stockade.programs.prestarted import SpareSandbox
+from stockade.programs.relay_refusals import with_relay_refusals
 from stockade.programs.report import with_output
 from stockade.programs.sandbox import ProgramSandbox
 from stockade.programs.specs import Toolchain
-from stockade.programs.unreached import with_trouble
 from stockade_policy import commands
 from stockade_policy.ceiling.listed import as_listed
 from stockade_policy.decision import Decision, allow
 from stockade_policy.files import Files, decide_name
 from stockade_policy.model import Program
 from stockade_policy.policy import Policy
-from stockade_policy.programs import argument_path, files_for, gives_no_less, grant_of, opens_no_less
+from stockade_policy.programs import argument_path, files_for, grant_of, policy_allows_as_much, program_allows_as_much
 
 WORKER = "stockade.command.worker.main"
-EXTRA_SECONDS = 60.0 + PATIENCE_SECONDS  # added to a deadline, for the survey, the landing and a question
+EXTRA_SECONDS = 60.0 + ANSWER_SECONDS  # added to a deadline, for the survey, the landing and a question
 STOPPING_SECONDS = 10.0
 MAX_COMMAND_BYTES = 120_000
 
@@ -50,7 +50,7 @@ class Command(Service):
         super().__init__(policy, launcher)
         self.programs = policy.document.command.programs if policy.document.command else {}
         self.terminal: Control | None = None  # set when a person runs a single command at their terminal
-        self._jobs = Jobs(stays_here(policy, "Jobs"))
+        self._jobs = Jobs(replica_hint(policy, "Jobs"))
         self._superseded = False
         self._spare = None if policy.user else SpareSandbox()  # over HTTP, many users would each hold one
         self._toolchains: dict[str, Toolchain] = {}
@@ -214,7 +214,7 @@ class Command(Service):
         stdout, stderr, trouble = await job.take_output()
         if running:
             reply = Reply(notice=job.take_landings())
-            reply = with_trouble(reply, trouble, f"command.programs.{job.sandbox.key}")
+            reply = with_relay_refusals(reply, trouble, f"command.programs.{job.sandbox.key}")
         else:
             ending = job.ending.result()  # its change and its refusal were already logged when the job ended
             reply = replace(ending, failed=ending.failed and not stopping, changed=None, denial=None, unreached=None)
@@ -223,13 +223,13 @@ class Command(Service):
         return with_output(reply, stdout, stderr, as_json=as_json, running=running, lost=lost)
 
     def _still_allows(self, job: Job) -> bool:
-        by_name = checks.by_name(self.policy, self.tools["run_command"], for_every_user=False)
+        by_name = checks.decide_by_tool_name(self.policy, self.tools["run_command"], for_every_user=False)
         if by_name.denied or self._decide(job.arguments)[0].denied:
             return False
-        same_rule = gives_no_less(self._program(job.arguments)[1], job.sandbox.program)
+        same_rule = program_allows_as_much(self._program(job.arguments)[1], job.sandbox.program)
         earlier = job.sandbox.launcher.policy
         now, before = (policy.ceiling and policy.ceiling.files for policy in (self.policy, earlier))
-        return same_rule and now == before and opens_no_less(self.policy.document, earlier.document)
+        return same_rule and now == before and policy_allows_as_much(self.policy.document, earlier.document)
 
     @property
     def has_jobs(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -75,7 +76,9 @@ class Ports:
             except OSError as error:
                 if error.errno == errno.EADDRINUSE or family == socket.AF_INET:  # a machine may lack IPv6
                     self._leave_host(port)
-                    return "the port is in use on their machine"
+                    if error.errno == errno.EADDRINUSE:
+                        return "the port is in use on their machine"
+                    return f"the port cannot be opened on their machine ({os.strerror(error.errno or 0)})"
         self._on_host.add(port)
         return ""
 

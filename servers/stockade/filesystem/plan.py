@@ -5,7 +5,7 @@ from stockade.calls.tool import Approval, Reply, Tool
 from stockade.filesystem import arguments as a
 from stockade.filesystem.tools import SAVE, TOOLS, Setup
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.sandboxes.pool import Allowed
+from stockade.monitor.sandboxes.pool import AllowedRequests
 from stockade.monitor.sandboxes.specs import files_spec
 from stockade.monitor.service import Call, Plan, Sample, Service
 from stockade_policy.decision import allow, deny
@@ -64,7 +64,7 @@ class Filesystem(Service):
         await self.launcher.refresh(self._pool, exact=tool.mutates)
         return await self._pool.call(tool, arguments, call.approval if tool.mutates else None)
 
-    async def save(self, path: str, approval: Approval, allowed: Allowed, *, act: bool) -> Reply:
+    async def save(self, path: str, approval: Approval, allowed: AllowedRequests, *, act: bool) -> Reply:
         """Save a new file for another server. The gate has checked `path` among that server's arguments."""
         await self.launcher.refresh(self._pool, exact=True)
         return await self._pool.call(SAVE, a.OnePath(path=path), approval, act=act, allowed=allowed)

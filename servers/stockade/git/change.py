@@ -22,7 +22,7 @@ from stockade.git.remotes import trust
 from stockade.git.remotes.calls import NetworkCalls
 from stockade.git.sandboxes import Sandboxes
 from stockade.git.tools import FINISH_PULL, HOOK_EVENTS, TOOLS
-from stockade.history.recovery import changing
+from stockade.history.recovery import turn_for_changes
 from stockade.history.steps import part_of
 
 Step = Callable[[], Awaitable[Reply | None]]  # a step that returns a reply ends the call
@@ -159,7 +159,7 @@ class Change:
 
     async def _finish_pull(self) -> Reply:
         """Update the work tree in a separate sandbox, which has no network and no credentials."""
-        async with changing(self._sandboxes.launcher):
+        async with turn_for_changes(self._sandboxes.launcher):
             self._located = await self._sandboxes.locate(self._arguments.repo_path)
             return await self._in_layer(FINISH_PULL, self._arguments, replace(self._job, remote=self._remote))
 

@@ -26,9 +26,9 @@ from stockade.git.job import (
 )
 from stockade.git.sandboxes import WORKER, Sandboxes
 from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING_TOOLS
-from stockade.history.recovery import despite_cancellation
+from stockade.history.recovery import run_uncancelled
 from stockade.history.steps import Layer
-from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Died, Worker
+from stockade.monitor.sandboxes.pool import NO_REQUESTS, AllowedRequests, Worker, WorkerDied
 from stockade.monitor.sandboxes.specs import files_spec, grants_spec, with_paths
 from stockade.programs import overlays
 from stockade.programs.layers import PrivateLayer, private_layer
@@ -117,17 +117,19 @@ class _Sandbox:
         self._worker = launcher.worker(WORKER, spec, self._changes.sandboxes.setup())
         try:
             await self._worker.prepare()
-        except Died:
+        except WorkerDied:
             raise Failure("The worker died before the call, so nothing was done. Try again.") from None
 
-    async def run(self, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: Allowed) -> Reply:
+    async def run(
+        self, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: AllowedRequests
+    ) -> Reply:
         assert self._worker and self._private and self._layer
         layer = replace(self._layer, started=self._private.now())  # any later change on the disk is someone else's
         use = LayerUse(join(layer.folder, SCRATCH), self.kind.has_work_tree, self.kind.is_copy)
         job = replace(job, located=pack(located), signs=bool(signing), layer=use)
         try:
             reply = await self._worker.call(tool, arguments, job, act=True, allowed=signing)
-        except Died:
+        except WorkerDied:
             _log.warning("a worker died during %s: %s", tool.name, self._worker.last_words()[-2000:])
             raise Failure("The worker died during the call, so nothing was done.") from None
         await self._stop_worker()
@@ -219,7 +221,7 @@ class Changes:
         return not await overlays.obstacles(self.sandboxes.launcher, kind.written)
 
     async def _attempt(
-        self, kind: _SandboxKind, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: Allowed
+        self, kind: _SandboxKind, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: AllowedRequests
     ) -> Reply:
         spare = await self._take_spare(kind)
         sandbox = spare or _Sandbox(self, kind)
@@ -228,7 +230,7 @@ class Changes:
                 await sandbox.start()
             reply = await sandbox.run(tool, arguments, job, located, signing)
         finally:
-            await despite_cancellation(sandbox.close())
+            await run_uncancelled(sandbox.close())
         if layout := sandbox.stale_index:
             # The change has landed, and the person's next `git status` refreshes the index too.
             with suppress(Failure, Denied):
@@ -263,7 +265,7 @@ class Changes:
             await sandbox.close()
 
         if spare := self._spares.pop(has_work_tree, None):
-            await despite_cancellation(drop(*spare))
+            await run_uncancelled(drop(*spare))
 
     async def close(self) -> None:
         for has_work_tree in list(self._spares):

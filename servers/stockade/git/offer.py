@@ -45,7 +45,9 @@ def offers(policy: Policy, tool: Tool) -> bool:
 def usable_tools(policy: Policy) -> tuple[str, ...]:
     """Return the names of the tools that the model can call, so that a reply advises no others."""
     offered = (tool for tool in TOOLS.values() if offers(policy, tool))
-    return tuple(tool.name for tool in offered if not checks.by_name(policy, tool, for_every_user=False).denied)
+    return tuple(
+        tool.name for tool in offered if not checks.decide_by_tool_name(policy, tool, for_every_user=False).denied
+    )
 
 
 def refusal(policy: Policy, tool: Tool, arguments: Arguments) -> Decision | None:

@@ -61,7 +61,9 @@ class PersonalConfig:
         env = host_programs.environment(self.policy)
         env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CEILING_DIRECTORIES": "/"}
         env |= git_config.as_environment(self.settings)
-        code, out, _ = await host_programs.ask([host_programs.program("git", self.policy.writable), *words], env, stdin)
+        code, out, _ = await host_programs.run(
+            [host_programs.system_program("git", self.policy.writable), *words], env, stdin
+        )
         return code, out
 
     async def credential(self, url: str, user: str) -> tuple[str, str]:
@@ -98,8 +100,8 @@ class PersonalConfig:
             options += ["-l", location.user]
         with ExitStack() as stack:
             options += self._config_file_option(options, stack)  # if `-F` is given twice, ssh uses the last
-            argv = [host_programs.program("ssh", self.policy.writable), *options, "-G", "--", location.host]
-            code, out, errors = await host_programs.ask(argv, host_programs.environment(self.policy))
+            argv = [host_programs.system_program("ssh", self.policy.writable), *options, "-G", "--", location.host]
+            code, out, errors = await host_programs.run(argv, host_programs.environment(self.policy))
         if code:
             raise Failure(f"ssh cannot read its configuration: {errors.strip()[-500:]}")
         return _parse_ssh_options(out)

@@ -17,7 +17,7 @@ from stockade.guards import git_settings
 from stockade.guards.git_inputs import Setting
 from stockade.monitor import host_programs
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed
+from stockade.monitor.sandboxes.pool import NO_REQUESTS, AllowedRequests
 from stockade.monitor.sandboxes.specs import files_spec, with_paths
 from stockade_policy.paths import join
 from stockade_sandbox import runtime
@@ -39,7 +39,7 @@ class Sandboxes:
 
     async def refresh(self) -> None:
         if not self.launcher.git:
-            host_programs.program("git", self.policy.writable)  # raises a failure that says how to install git
+            host_programs.system_program("git", self.policy.writable)  # raises a failure that says how to install git
         await self.launcher.refresh(self.readers, exact=True)
         git_settings.require_readable(self.launcher.view)
 
@@ -52,12 +52,12 @@ class Sandboxes:
 
     def personal_settings(self, located: Located) -> list[Setting]:
         """Return the person's git settings that apply to this repository."""
-        return git_settings.holding(self.launcher.view.git_settings, located.conditions)
+        return git_settings.applicable(self.launcher.view.git_settings, located.conditions)
 
     def _signer(self, located: Located, signing: Signing) -> Signer:
         return Signer(self.policy, self.personal_settings(located), signing, located.facts)
 
-    def signing(self, located: Located) -> Allowed:
+    def signing(self, located: Located) -> AllowedRequests:
         """Return the requests that the change's worker may make: `Sign` if signing is on, and otherwise none."""
         return {Sign: self._signer(located, located.signing).answer} if located.signing else NO_REQUESTS
 

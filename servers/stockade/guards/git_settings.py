@@ -39,7 +39,7 @@ class Personal(Struct, frozen=True):
     files: dict[str, bytes]  # their ignore and attribute files
 
 
-def private_half(ssh_key: str) -> str:
+def private_key_path(ssh_key: str) -> str:
     """Return the path of the private key that belongs to a public key or a certificate."""
     return ssh_key.removesuffix(".pub").removesuffix("-cert")
 
@@ -59,6 +59,6 @@ def require_readable(view: HostView) -> None:
         raise Failure(f"Git cannot read its configuration in {path}. The user can run `git config --list` to see why.")
 
 
-def holding(settings: Collection[Setting], conditions: Collection[str]) -> list[Setting]:
+def applicable(settings: Collection[Setting], conditions: Collection[str]) -> list[Setting]:
     """Return the settings whose `includeIf` conditions are all among `conditions`."""
     return [setting for setting in settings if all(condition in conditions for condition in setting.conditions)]

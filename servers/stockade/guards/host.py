@@ -30,7 +30,7 @@ class HostView:
     consulted: dict[str, Stamp] = field(compare=False)
 
 
-def look(policy: Policy, git: str, pointers: dict[str, bytes]) -> HostView:
+def read_host(policy: Policy, git: str, pointers: dict[str, bytes]) -> HostView:
     """Read the person's git and ssh configuration and home folder, and return what they make guarded.
 
     `pointers` has the content of the `.git` file of each grant that has one, as a sandbox read it.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from stockade.calls.frames import unpack
-from stockade.history.identity import is_replaced, new_names, with_new_names
+from stockade.history.identity import find_renames, is_replaced, with_new_names
 from stockade.history.steps import (
     LANDING_JOURNAL,
     renamed,
@@ -20,7 +20,7 @@ from stockade_policy.paths import join
 from stockade_policy.policy import Policy
 
 
-class About(Struct, frozen=True):
+class Description(Struct, frozen=True):
     """The description of a history. It is stored beside the history's folder, where no worker can change it."""
 
     files: Files
@@ -33,22 +33,22 @@ class About(Struct, frozen=True):
     longest_keep: float = 0  # the longest `history.keep` of all the servers that have used the history
 
 
-class Found(NamedTuple):
+class StoredHistory(NamedTuple):
     """A history's folder, with its description."""
 
     folder: str
-    about: About
+    about: Description
 
-    def under_present_names(self, near: Collection[str]) -> "Found":
+    def under_present_names(self, near: Collection[str]) -> "StoredHistory":
         """Return this history with the present paths of its roots, if they have been renamed.
 
         The new paths are searched for in and above the folders in `near`, and beside the old paths.
         """
         about = self.about
-        if not (names := new_names(about.identities, near)):
+        if not (names := find_renames(about.identities, near)):
             return self
         identities = {identity: renamed(root, names) for identity, root in about.identities.items()}
-        return Found(
+        return StoredHistory(
             self.folder, structs.replace(about, files=with_new_names(about.files, names), identities=identities)
         )
 
@@ -62,26 +62,26 @@ class Found(NamedTuple):
         return not self.replaced_roots and all(map(os.path.isdir, self.about.files.write_roots))
 
 
-def all_histories(policy: Policy) -> str:
+def histories_folder(policy: Policy) -> str:
     """Return the folder that contains all of this user account's histories."""
     return join(policy.state_folder, "history")
 
 
 def folders(policy: Policy) -> list[str]:
     """Return the folder of each of this user account's histories."""
-    return sorted(str(path.with_suffix("")) for path in Path(all_histories(policy)).glob("*.json"))
+    return sorted(str(path.with_suffix("")) for path in Path(histories_folder(policy)).glob("*.json"))
 
 
-def stored(chosen: Iterable[str]) -> Iterator[Found]:
+def read_descriptions(chosen: Iterable[str]) -> Iterator[StoredHistory]:
     """Read the description of each chosen history. Skip those that are missing or damaged."""
     for folder in chosen:
         with suppress(OSError, ValueError):
-            yield Found(folder, unpack(Path(f"{folder}.json").read_bytes(), About))
+            yield StoredHistory(folder, unpack(Path(f"{folder}.json").read_bytes(), Description))
 
 
 def unreadable(policy: Policy) -> list[str]:
     """Return the paths of the descriptions that are damaged."""
-    return [f"{folder}.json" for folder in folders(policy) if not any(stored([folder]))]
+    return [f"{folder}.json" for folder in folders(policy) if not any(read_descriptions([folder]))]
 
 
 def was_cut_off(folder: str) -> bool:

@@ -46,7 +46,7 @@ def _possible_renames(root: str, folders: Collection[str]) -> Iterator[tuple[str
                     yield old, join(os.path.dirname(old), name)
 
 
-def new_names(identities: Mapping[str, str], folders: Collection[str]) -> dict[str, str]:
+def find_renames(identities: Mapping[str, str], folders: Collection[str]) -> dict[str, str]:
     """Find the renames that have moved one of the roots in `identities`.
 
     Return each folder's new path by its old path.

@@ -49,7 +49,7 @@ def choose(policy: Policy, history: str) -> str:
     mounts = mount_table.read()
 
     def file_system_of(folder: str) -> str:
-        mount = mount_table.showing(mounts, folder)
+        mount = mount_table.mount_of(mounts, folder)
         return mount.kind if mount else ""
 
     own_type = file_system_of(history)

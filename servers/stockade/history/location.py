@@ -14,7 +14,13 @@ from stockade.calls.frames import pack
 from stockade.calls.requests import Rename
 from stockade.calls.tool import Denied
 from stockade.history import holder_rename, layer_folders, removal
-from stockade.history.descriptions import About, Found, all_histories, folders, stored, unreadable, was_cut_off
+from stockade.history.descriptions import (
+    Description,
+    StoredHistory,
+    folders,
+    histories_folder,
+    read_descriptions,
+)
 from stockade.history.identity import identity_of, is_replaced
 from stockade.history.steps import (
     LAYERS,
@@ -28,19 +34,17 @@ from stockade_policy.policy import Policy
 from stockade_policy.programs import files_for_undo
 from stockade_sandbox.spec import SandboxSpec
 
-__all__ = ["Found", "HistoryFolder", "all_histories", "folders", "stored", "unreadable", "was_cut_off"]
-
 _MTIME_RESOLUTION_NS = 20 * 10**6  # two changes to a folder within this time can leave it with the same mtime
 
 
 def _folder_for(policy: Policy, roots: Iterable[str]) -> str:
     # Without a write grant, the folder holds only layers that are thrown away, and is named by the read grants.
     owner = ascii((policy.user, sorted(roots), [] if policy.files.write_roots else sorted(policy.files.roots)))
-    return join(all_histories(policy), hashlib.sha256(owner.encode()).hexdigest()[:24])
+    return join(histories_folder(policy), hashlib.sha256(owner.encode()).hexdigest()[:24])
 
 
 class HistoryFolder:
-    def __init__(self, policy: Policy, found: Found | None = None) -> None:
+    def __init__(self, policy: Policy, found: StoredHistory | None = None) -> None:
         """Use the history `found`, or else the one of the policy's write grants.
 
         The folder's name is derived from the grants' identities and not their paths, so it survives a rename.
@@ -53,7 +57,7 @@ class HistoryFolder:
         self._fd: int | None = None
         self._scratch_fd: int | None = None
         self.scratch_version = 0  # grows each time that someone has removed the scratch folder
-        self._neighbours: list[Found] = []
+        self._neighbours: list[StoredHistory] = []
         self._listed_mtime: int | None = (
             None  # the mtime of the folder of all histories when the neighbours were listed
         )
@@ -70,7 +74,7 @@ class HistoryFolder:
     def layers(self) -> str:
         return join(self.scratch, LAYERS)
 
-    def belong_to_present_folders(self) -> None:
+    def follow_replaced_roots(self) -> None:
         """Follow the grants' paths if other folders have taken them.
 
         A server switches to the history of the new folders. A history that was `found` is reassigned to them.
@@ -84,7 +88,7 @@ class HistoryFolder:
     def open(self) -> None:
         """Create the history's folders if needed, and hold them so that no other process removes them as abandoned."""
         if not self._found:
-            self.belong_to_present_folders()
+            self.follow_replaced_roots()
         if self._scratch_fd is not None:
             if _is_still_at(self._scratch_fd, self.scratch) and os.path.isdir(self.layers):
                 return
@@ -92,7 +96,7 @@ class HistoryFolder:
         self.close()
         try:
             self._rename_format_1_folder()
-            for folder in (self._policy.state_folder, all_histories(self._policy), self.path):
+            for folder in (self._policy.state_folder, histories_folder(self._policy), self.path):
                 os.makedirs(folder, 0o700, exist_ok=True)
             self.scratch = layer_folders.choose(self._policy, self.path)
             self._scratch_fd = os.open(self.scratch, os.O_RDONLY | os.O_DIRECTORY)
@@ -102,7 +106,7 @@ class HistoryFolder:
             liveness.hold(self._fd)
             self._write_description()
             with suppress(OSError):  # without the link, the clock orders the changes of different histories
-                counter = join(all_histories(self._policy), SEQUENCE)
+                counter = join(histories_folder(self._policy), SEQUENCE)
                 Path(counter).touch(0o600)
                 os.link(counter, join(self.path, SEQUENCE))
         except OSError as error:
@@ -117,7 +121,7 @@ class HistoryFolder:
         """
         if os.path.lexists(self.path):
             return
-        for old, about in stored([_folder_for(self._policy, self._roots)]):
+        for old, about in read_descriptions([_folder_for(self._policy, self._roots)]):
             if about.identities in ({}, self.setup.identities):
                 with suppress(OSError), liveness.claim_folder(old):
                     os.rename(old, self.path)
@@ -126,14 +130,14 @@ class HistoryFolder:
     def _write_description(self) -> None:
         """Write the description beside the history's folder, unless it is up to date."""
         policy = self._policy
-        earlier = next((about for _, about in stored([self.path])), None)
+        earlier = next((about for _, about in read_descriptions([self.path])), None)
         earlier_settings = earlier.settings if earlier else None
         earlier_identities = earlier.first_identities if earlier else {}
         keeps = [settings.keep for settings in (policy.history, earlier_settings) if settings]
         was_off = earlier.was_off if earlier else 0
         if earlier and policy.history and not earlier.settings:
             was_off = time.time()
-        about = About(
+        about = Description(
             self._found.about.files if self._found else files_for_undo(policy.files, policy.document),
             policy.user,
             policy.history,
@@ -151,15 +155,17 @@ class HistoryFolder:
                 os.fsync(file.fileno())  # if a crash lost the description, the history would not be found
             draft.replace(f"{self.path}.json")
 
-    def neighbours(self) -> list[Found]:
+    def neighbours(self) -> list[StoredHistory]:
         """Return the other histories whose write grants overlap this policy's grants."""
         with suppress(OSError):
-            mtime = os.lstat(all_histories(self._policy)).st_mtime_ns
+            mtime = os.lstat(histories_folder(self._policy)).st_mtime_ns
             if mtime != self._listed_mtime:
                 self._listed_mtime = mtime if time.time_ns() - mtime > _MTIME_RESOLUTION_NS else None
-                if self._fd is not None and not any(stored([self.path])):  # someone has removed our description
+                if self._fd is not None and not any(
+                    read_descriptions([self.path])
+                ):  # someone has removed our description
                     self._write_description()
-                others = stored(folder for folder in folders(self._policy) if folder != self.path)
+                others = read_descriptions(folder for folder in folders(self._policy) if folder != self.path)
                 roots = self._policy.files.roots
                 self._neighbours = [
                     each for each in others if any(overlaps(root, roots) for root in each.about.files.write_roots)

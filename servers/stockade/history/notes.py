@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Approval, Denied, Failure
-from stockade.history.descriptions import all_histories
+from stockade.history.descriptions import histories_folder
 from stockade.history.identity import identity_of
 from stockade.history.sequence import next_number
 from stockade.history.steps import SEQUENCE
@@ -43,11 +43,11 @@ class Note(Struct, frozen=True):
 
 
 def _database_path(policy: Policy) -> str:
-    return join(all_histories(policy), "notes.sqlite")
+    return join(histories_folder(policy), "notes.sqlite")
 
 
 def note_of(policy: Policy, approval: Approval, why: str) -> Note:
-    os.makedirs(all_histories(policy), 0o700, exist_ok=True)
+    os.makedirs(histories_folder(policy), 0o700, exist_ok=True)
     return Note(
         id=approval.change,
         time=time.time(),
@@ -57,7 +57,7 @@ def note_of(policy: Policy, approval: Approval, why: str) -> Note:
         user=policy.user,
         roots=policy.files.roots,
         policy=policy.source,
-        number=next_number(join(all_histories(policy), SEQUENCE)),
+        number=next_number(join(histories_folder(policy), SEQUENCE)),
         identities=list(map(identity_of, policy.files.write_roots)),
     )
 

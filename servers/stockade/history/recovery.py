@@ -33,7 +33,7 @@ _POLICY_SPECIFIC_RULES = ("files.hide", "files.protect", CEILING_HIDE, CEILING_P
 _log = logging.getLogger(__name__)
 
 
-async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
+async def run_uncancelled(work: Coroutine[Any, Any, None]) -> None:
     """Run the work to its end. If the caller is cancelled meanwhile, raise that only afterwards."""
     task = asyncio.create_task(work)
     cancelled = False
@@ -47,12 +47,12 @@ async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
         raise asyncio.CancelledError
 
 
-def policy_of(policy: Policy, about: descriptions.About) -> Policy:
+def policy_of(policy: Policy, about: descriptions.Description) -> Policy:
     """Rebuild the policy of the server that last used a history, as far as an undo needs it.
 
     Whatever the present policy, or any other server on those folders, hides or protects is guarded too.
     """
-    others = [found.about.files for found in descriptions.stored(descriptions.folders(policy))]
+    others = [found.about.files for found in descriptions.read_descriptions(descriptions.folders(policy))]
     others = [files for files in others if any(overlaps(root, about.files.roots) for root in files.roots)]
     denials = list(about.files.denials)
     for other in (policy.files, *others):
@@ -103,8 +103,8 @@ async def _recover(launcher: Launcher) -> None:
             problem = "A change was cut off, and cannot be finished or taken back yet."
             raise Failure(f"{problem} {failure} Once the user has mended that, the next change does it.") from None
         if recovered.is_elsewhere:
-            mend = f"The user can put it back, or remove {launcher.history.path}/{LANDING_JOURNAL}."
-            raise Failure(f"A change was cut off in a folder that has since been moved or replaced. {mend}")
+            fix = f"The user can put it back, or remove {launcher.history.path}/{LANDING_JOURNAL}."
+            raise Failure(f"A change was cut off in a folder that has since been moved or replaced. {fix}")
         for sentence in recovered.said:
             _log.warning("%s", sentence)
         if recovered.to_take_back:
@@ -122,10 +122,10 @@ async def _recover(launcher: Launcher) -> None:
 async def _recover_own(launcher: Launcher) -> None:
     """Recover the launcher's history if a change was cut off. The caller must hold the turn for changes."""
     if descriptions.was_cut_off(launcher.history.path):
-        await despite_cancellation(_recover(launcher))
+        await run_uncancelled(_recover(launcher))
 
 
-def _cut_off_neighbours(launcher: Launcher) -> list[descriptions.Found]:
+def _cut_off_neighbours(launcher: Launcher) -> list[descriptions.StoredHistory]:
     cut_off = (found for found in launcher.history.neighbours() if descriptions.was_cut_off(found.folder))
     present = (found.under_present_names(launcher.policy.files.roots) for found in cut_off)
     return [found for found in present if found.is_in_place]
@@ -148,7 +148,7 @@ async def _recover_neighbours(launcher: Launcher) -> None:
 
 
 @asynccontextmanager
-async def changing(launcher: Launcher) -> AsyncIterator[None]:
+async def turn_for_changes(launcher: Launcher) -> AsyncIterator[None]:
     """Hold the turn for changes to the write grants, and recover from a cut-off change before and after the block.
 
     Every change holds this turn, so a journal that is not empty belongs to no running change. Neighbours are recovered
@@ -166,12 +166,12 @@ async def changing(launcher: Launcher) -> AsyncIterator[None]:
         await _recover_neighbours(launcher)
 
 
-async def at_start(launcher: Launcher) -> None:
+async def recover_at_start(launcher: Launcher) -> None:
     """Recover from the changes that any killed Stockade has left unfinished in these grants."""
     await _recover_neighbours(launcher)
     if descriptions.was_cut_off(launcher.history.path):
         try:
-            async with changing(launcher):
+            async with turn_for_changes(launcher):
                 pass
         except (Failure, Denied, SandboxError) as error:
             _log.error("%s", error)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stockade.calls.tool import Failure
 from stockade.history import layer_folders
-from stockade.history.descriptions import folders, stored, was_cut_off
+from stockade.history.descriptions import folders, read_descriptions, was_cut_off
 from stockade.history.steps import (
     CONTENTS,
     DAMAGED,
@@ -82,7 +82,7 @@ async def remove_abandoned(policy: Policy) -> None:
 
     A history expires when nobody has added to it for longer than its changes are kept.
     """
-    for folder, about in stored(folders(policy)):
+    for folder, about in read_descriptions(folders(policy)):
         await asyncio.sleep(0)  # let waiting calls run first
         await remove_layers(policy, folder, copies_after=UNUSED_SECONDS)
         files = [f"{folder}.json", join(folder, DATABASE), join(folder, f"{DATABASE}-wal")]

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
-from stockade.calls.caller import Inner
-from stockade.calls.reply_size import ROOM
+from stockade.calls.caller import ScriptCaller
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.tool import Reply, Tool
 from stockade.meta_tools.code import Script
 from stockade.meta_tools.search_mode import SearchMode
@@ -22,9 +22,9 @@ class CodeMode(SearchMode):
     async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         if not isinstance(arguments, Code):
             return await super().run(tool, arguments, call)
-        room = ROOM.get()
+        room = MAX_REPLY_CHARS.get()
         tools = await self._allowed_tools()
-        caller = Inner(call.caller)
+        caller = ScriptCaller(call.caller)
 
         async def call_tool(name: str, raw: dict[str, Any]) -> Reply:
             return await self.gate.in_force().call(name, raw, caller, inner=True)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from stockade.calls.arguments import Arguments
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.tool import Reply, Tool
 from stockade.meta_tools.tools import TOOLS, Read
 from stockade.monitor.gate import Gate
@@ -51,8 +51,10 @@ class MetaTools(Service):
         assert isinstance(arguments, Read)
         text = self.gate.results.get(arguments.handle)
         if arguments.pattern:
-            return await asyncio.to_thread(results.search, text, arguments.pattern, arguments.offset, ROOM.get())
-        return results.page(text, arguments.offset, ROOM.get())
+            return await asyncio.to_thread(
+                results.search, text, arguments.pattern, arguments.offset, MAX_REPLY_CHARS.get()
+            )
+        return results.page(text, arguments.offset, MAX_REPLY_CHARS.get())
 
     async def close(self) -> None:
         self.gate.results.prune()

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from stockade.calls.arguments import Arguments
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.schema import definition
 from stockade.calls.text import fit
 from stockade.calls.tool import Reply, Tool
@@ -28,7 +28,7 @@ class SearchMode(MetaTools):
         tools = await self._allowed_tools()
         definitions = list(map(definition, tools.values()))
         found = await asyncio.to_thread(rank, definitions, arguments.query, MAX_RESULTS[arguments.detail])
-        shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), ROOM.get())
+        shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), MAX_REPLY_CHARS.get())
         nothing = "No tool matches. Try other words, or an empty query with detail: names."
         notice = "Cut (limits.output_chars). Ask for less detail." if cut else ""
         return Reply("\n".join(shown) or nothing, notice, cut="part" if cut else "")

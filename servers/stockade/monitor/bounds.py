@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from stockade.calls.blocks import is_binary, text_block, without_data
-from stockade.calls.reply_size import Size, fitting, weight
+from stockade.calls.reply_size import Size, fitting_chars, json_bytes
 from stockade.calls.text import encodable, lines_of
 from stockade.calls.tool import Reply
 from stockade.monitor.state.results import Results
@@ -20,8 +20,8 @@ def chars_that_fit(reply: Reply, size: Size) -> int:
     """Return how many characters of the reply's text the client accepts, once its notice is counted."""
     if size.weight is None:
         return len(reply.text)
-    notice_weight = weight(encodable(reply.notice[: MAX_NOTICE_CHARS + _MAX_ADDED_NOTICE])) + _MAX_ADDED_NOTICE
-    return fitting(encodable(reply.text), max(100, size.weight - notice_weight))
+    notice_weight = json_bytes(encodable(reply.notice[: MAX_NOTICE_CHARS + _MAX_ADDED_NOTICE])) + _MAX_ADDED_NOTICE
+    return fitting_chars(encodable(reply.text), max(100, size.weight - notice_weight))
 
 
 def _blocks_fit(reply: Reply, size: Size) -> bool:
@@ -42,7 +42,7 @@ def bound(reply: Reply, size: Size, results: Results, *, keep: bool = False) -> 
         reply = replace(reply, text=encodable(reply.text), notice=encodable(reply.notice))
     if len(reply.notice) > MAX_NOTICE_CHARS + _MAX_ADDED_NOTICE:
         reply = replace(reply, notice=f"{reply.notice[:MAX_NOTICE_CHARS]}... (this notice is cut too)")
-    if size.weight and reply.structured is not None and weight([reply.structured, reply.notice]) > size.weight:
+    if size.weight and reply.structured is not None and json_bytes([reply.structured, reply.notice]) > size.weight:
         notice = lines_of(reply.notice, "Left out its structuredContent (limits.output_chars).")
         whole = reply.whole or lines_of(reply.text, msgspec.json.encode(reply.structured).decode())
         reply = replace(reply, structured=None, notice=notice, whole=whole)

@@ -38,7 +38,7 @@ class Catalogue:
         return next((service for service in self.services if isinstance(service, kind)), None)
 
     def decide_by_name(self, service: Service, tool: Tool) -> Decision:
-        return checks.by_name(self.policy, tool, for_every_user=service.for_every_user)
+        return checks.decide_by_tool_name(self.policy, tool, for_every_user=service.for_every_user)
 
     def is_denied_by_name(self, service: Service, tool: Tool) -> bool:
         return self.decide_by_name(service, tool).denied

@@ -6,7 +6,7 @@ from stockade_policy.files import Access, Files, decide_name
 from stockade_policy.policy import Policy
 
 
-def by_name(policy: Policy, tool: Tool, *, for_every_user: bool) -> Decision:
+def decide_by_tool_name(policy: Policy, tool: Tool, *, for_every_user: bool) -> Decision:
     """Decide on the tool by its names alone: first by the HTTP user's list of tools, then by the `tools` section."""
     names = (tool.name, tool.same_as or tool.name)
     user = policy.document.http.users.get(policy.user or "")
@@ -17,7 +17,7 @@ def by_name(policy: Policy, tool: Tool, *, for_every_user: bool) -> Decision:
     return decide_tool(policy.document.tools, *names, *tool.bound_by)
 
 
-def by_paths(files: Files, paths: list[tuple[str, Access]]) -> Decision | None:
+def decide_by_paths(files: Files, paths: list[tuple[str, Access]]) -> Decision | None:
     """Return the first refusal, or else the decision on the last path. Return None if there are no paths."""
     decision = None
     for path, access in paths:

@@ -18,12 +18,12 @@ from msgspec.structs import replace
 from stockade.calls import roles
 from stockade.calls.arguments import Arguments
 from stockade.calls.caller import Caller
-from stockade.calls.reply_size import ROOM, Size, size_for
+from stockade.calls.reply_size import MAX_REPLY_CHARS, Size, size_for
 from stockade.calls.schema import parse_strings, validate
 from stockade.calls.text import encodable, without_passwords
 from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
 from stockade.history.notes import Notes
-from stockade.history.recovery import at_start, changing
+from stockade.history.recovery import recover_at_start, turn_for_changes
 from stockade.monitor import checks
 from stockade.monitor.asking.asker import Asker
 from stockade.monitor.asking.consent import Consent
@@ -39,7 +39,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.service import Call, Deadline, Plan, Service
 from stockade.monitor.state.idempotency import IdempotencyKeys
 from stockade.monitor.state.results import Results
-from stockade.monitor.state.shared import stays_here
+from stockade.monitor.state.shared import replica_hint
 from stockade.programs import in_place
 from stockade_policy.decision import Decision, confirm, deny
 from stockade_policy.policy import Policy
@@ -73,7 +73,7 @@ class Gate(Catalogue):
         self, policy: Policy, launcher: Launcher, services: Sequence[Service], shown: Sequence[str] = ()
     ) -> None:
         super().__init__(policy, services, shown)
-        self.results = Results(stays_here(policy, "Results"))
+        self.results = Results(replica_hint(policy, "Results"))
         self.running_calls = 0
         self.successor: Gate | None = None  # the gate that replaced this one when the policy changed
         self.stop_reason = ""  # if set, every call is refused for this reason
@@ -93,7 +93,7 @@ class Gate(Catalogue):
         record = Record(name, caller.request_id, caller.trace_id, raw, caller.parent_span, inner)
         record.client = encodable(caller.name[:100])
         record.connection = caller.connection
-        outer_room = ROOM.set(self._reply_size(record, caller).chars)
+        outer_room = MAX_REPLY_CHARS.set(self._reply_size(record, caller).chars)
         self.running_calls += 1
         try:
             reply = await self._attempt(record, caller)
@@ -102,7 +102,7 @@ class Gate(Catalogue):
             raise
         finally:
             self.running_calls -= 1
-            ROOM.reset(outer_room)
+            MAX_REPLY_CHARS.reset(outer_room)
         return self._audit_and_reply(record, reply)
 
     async def _attempt(self, record: Record, caller: Caller) -> Reply:
@@ -159,7 +159,7 @@ class Gate(Catalogue):
         by_name = require(self.decide_by_name(service, tool))
         plan = service.plan(tool, arguments)
         paths = roles.paths(tool, arguments)
-        by_paths = checks.by_paths(self.policy.files, paths)
+        by_paths = checks.decide_by_paths(self.policy.files, paths)
         decisions = [require(decision) for decision in (plan.decision, by_paths) if decision]
         if not decisions:
             raise Denied(deny("default", f"no rule allows {tool.name}"))
@@ -227,7 +227,7 @@ class Gate(Catalogue):
     def _change_turn(self, admitted: _Admitted) -> AbstractAsyncContextManager[None]:
         """Return the turn that the plan names. By default, a call that writes gets the write grants to itself."""
         if admitted.writes_to_a_path and not admitted.plan.change_turn:
-            return changing(self._launcher)
+            return turn_for_changes(self._launcher)
         return self._hold(admitted.plan.change_turn)
 
     async def _run_unrecorded(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
@@ -269,7 +269,7 @@ class Gate(Catalogue):
             chars = chars_that_fit(reply, size)
             if chars == len(reply.text):
                 break
-            ROOM.set(max(100, chars * 9 // 10))
+            MAX_REPLY_CHARS.set(max(100, chars * 9 // 10))
             reply = await read()
         return reply
 
@@ -326,7 +326,7 @@ class Gate(Catalogue):
 
     async def recover(self) -> None:
         """Deal with the changes that a crash interrupted. This runs before the first call."""
-        await at_start(self._launcher)
+        await recover_at_start(self._launcher)
 
     async def remove_abandoned(self) -> None:
         """Remove expired histories, and the layers of killed servers. This runs beside the first calls."""

@@ -26,7 +26,7 @@ _ALWAYS_KEPT = ("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "GCM_INTERACTIVE": "never", "LC_ALL": "C.UTF-8"}
 
 
-def program(name: str, untrusted: Sequence[str] = ()) -> str:
+def system_program(name: str, untrusted: Sequence[str] = ()) -> str:
     if found := trusted_program(name, SYSTEM_PATH.split(":"), untrusted):
         return found
     raise Failure(f"{name} is not installed in {SYSTEM_PATH}. Install it with the system's package manager.")
@@ -72,7 +72,7 @@ def remove_writable_import_paths(policy: Policy) -> None:
     sys.path[:] = filter(trusted, sys.path)
 
 
-async def ask(argv: Sequence[str], env: Mapping[str, str], stdin: str = "") -> tuple[int, str, str]:
+async def run(argv: Sequence[str], env: Mapping[str, str], stdin: str = "") -> tuple[int, str, str]:
     """Run a program outside any sandbox, and return its exit code, stdout and stderr."""
     pipe = subprocess.PIPE
     process = await asyncio.create_subprocess_exec(

@@ -199,7 +199,7 @@ class Connection:
         """Return the rows in the result of an `as_json` step."""
         return msgspec.json.decode((result.get_value(0, 0) or b"").decode(self.codec), type=list[Any])
 
-    def ask(self, sql: str, *values: object) -> list[Any]:
+    def fetch(self, sql: str, *values: object) -> list[Any]:
         return self.json(sql, texts(*values))
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stockade.postgres import mark, pg_catalog
-from stockade.postgres.mark import Ask
+from stockade.postgres.mark import Fetch
 from stockade.postgres.pg_catalog import PgCatalog, Rights
 from stockade.postgres.role_views import seal
 from stockade_policy import tables
@@ -42,7 +42,7 @@ def _unwritable(catalog: PgCatalog, rights: Rights, database: Database, left_out
             yield str(relation)
 
 
-def differences(fetch: Ask, database: Database, logins: list[str]) -> Iterator[str]:
+def differences(fetch: Fetch, database: Database, logins: list[str]) -> Iterator[str]:
     """Yield a sentence for each difference. The first of `logins` is the reader."""
     reader = logins[0]
     marks = {login: mark.of_role(fetch, login) for login in logins}
@@ -50,7 +50,7 @@ def differences(fetch: Ask, database: Database, logins: list[str]) -> Iterator[s
     try:
         catalog = PgCatalog(fetch, database, made.matched if made else {})
     except BadValue as bad:
-        yield f"In the policy, {bad.problem}. {bad.mend}"
+        yield f"In the policy, {bad.problem}. {bad.fix}"
         return
     for rule in catalog.stale:
         yield f"The rule {rule} no longer matches anything. If what it hid has a new name, put that in the policy."

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from stockade.calls.requests import GiveRows, TakeRows
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Reply, StepFailed
-from stockade.monitor.sandboxes.pool import Allowed
+from stockade.monitor.sandboxes.pool import AllowedRequests
 
-Side = Callable[[Allowed], Coroutine[None, None, Reply]]
+Side = Callable[[AllowedRequests], Coroutine[None, None, Reply]]
 
 
 async def export(read: Side, save: Side) -> Reply:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from stockade_policy.tables import Matched
 
-Ask = Callable[..., list[Any]]  # runs SQL with its parameters, and returns the rows
+Fetch = Callable[..., list[Any]]  # runs SQL with its parameters, and returns the rows
 
 FORMAT: Literal[3] = 3
 _MAX_NAME_BYTES = 63
@@ -35,11 +35,11 @@ class Mark(Struct, frozen=True):
         return f"{_WORDS} {msgspec.json.encode(self).decode()}"
 
 
-def exists(fetch: Ask, role: str) -> bool:
+def exists(fetch: Fetch, role: str) -> bool:
     return bool(fetch(_ROLE, role))
 
 
-def of_role(fetch: Ask, role: str) -> Mark | None:
+def of_role(fetch: Fetch, role: str) -> Mark | None:
     comment = "".join(row["comment"] for row in fetch(_ROLE, role))
     if comment == _WORDS:
         return Mark(format=1)

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stockade.postgres import role_views
-from stockade.postgres.mark import Ask
+from stockade.postgres.mark import Fetch
 from stockade.postgres.reach import derived, side_channels
 from stockade.postgres.reach.objects import USER_RELATION, Objects
 from stockade.postgres.reach.walk import Walk
@@ -50,17 +50,17 @@ WHERE {USER_RELATION} AND has_table_privilege(c.oid, 'INSERT, UPDATE, DELETE, TR
 """
 
 
-def power(fetch: Ask, login: str) -> str:
+def power(fetch: Fetch, login: str) -> str:
     """Return what makes the login too strong to be confined by grants, or an empty string."""
     return ", and ".join(row["power"] for row in fetch(_POWERS, login) if row["power"])
 
 
-def may_monitor(fetch: Ask, login: str) -> bool:
+def may_monitor(fetch: Fetch, login: str) -> bool:
     """Return whether the login can become a role that sees other sessions' queries."""
     return bool(fetch("SELECT WHERE pg_has_role($1::name, 'pg_read_all_stats', 'MEMBER')", login))
 
 
-def can_write(fetch: Ask) -> bool:
+def can_write(fetch: Fetch) -> bool:
     return bool(fetch(_WRITES))
 
 
@@ -72,7 +72,7 @@ class Right(Struct, frozen=True):
 
 class PgCatalog:
     def __init__(
-        self, fetch: Ask, database: Database, matched_before: Matched | None = None, objects: Objects | None = None
+        self, fetch: Fetch, database: Database, matched_before: Matched | None = None, objects: Objects | None = None
     ) -> None:
         self._fetch = fetch
         self._database = database

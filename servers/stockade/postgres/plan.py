@@ -17,7 +17,7 @@ from stockade.calls.text import encodable, redact
 from stockade.calls.tool import Approval, Failure, Reply, StepFailed, Tool
 from stockade.monitor.offering import TableService
 from stockade.monitor.sandboxes.launcher import Launcher
-from stockade.monitor.sandboxes.pool import NO_REQUESTS, Allowed, Pool, Worker
+from stockade.monitor.sandboxes.pool import NO_REQUESTS, AllowedRequests, Pool, Worker
 from stockade.monitor.sandboxes.specs import bare_spec, with_paths
 from stockade.monitor.service import Call, Deadline, Plan, Sample
 from stockade.postgres import arguments as a
@@ -233,7 +233,13 @@ class Postgres(TableService):
             raise Failure(redact(failed.reply.text, [login.parameters.get("password", "")])) from None
 
     async def _send(
-        self, tool: Tool, arguments: Arguments, allowed: Allowed = NO_REQUESTS, job: a.Job = _PLAIN_JOB, *, act: bool
+        self,
+        tool: Tool,
+        arguments: Arguments,
+        allowed: AllowedRequests = NO_REQUESTS,
+        job: a.Job = _PLAIN_JOB,
+        *,
+        act: bool,
     ) -> Reply:
         login = self._login(self._database_for(tool, arguments), write=tool.name == "execute")
         values: a.Values = ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.postgres import mark
-from stockade.postgres.mark import Ask, Mark, shortened
+from stockade.postgres.mark import Fetch, Mark, shortened
 from stockade.postgres.pg_catalog import PgCatalog, may_monitor
 from stockade.postgres.role_views import VIEWS_OF, seal
 from stockade.postgres.sql import literal, parse, qualified, quoted
@@ -55,7 +55,7 @@ def _if_allowed(statement: str) -> str:
     return f"DO {literal(f'BEGIN EXECUTE {literal(statement)}; {tolerated}; END')}"
 
 
-def dropping_views(catalog: PgCatalog, reader: str) -> Iterator[str]:
+def drop_view_statements(catalog: PgCatalog, reader: str) -> Iterator[str]:
     """Yield a DROP for each of the reader's stand-ins. They are found by schema, since their tables may be renamed."""
     for oid, schema in catalog.views.schemas.items():
         view = catalog.relations[oid]
@@ -64,8 +64,8 @@ def dropping_views(catalog: PgCatalog, reader: str) -> Iterator[str]:
 
 
 @dataclass
-class Plan:
-    fetch: Ask
+class RoleScript:
+    fetch: Fetch
     database: Database
     passwords: dict[str, str]  # as the server gets them; the reader's first, then any writer's
     as_me: bool  # leave out what the present login could not grant
@@ -89,7 +89,7 @@ class Plan:
             yield from self._revoke(old_writer)
         for writer in writers:  # so that an undo can put back what a trigger would overwrite, such as `updated_at`
             yield _if_allowed(f"GRANT SET ON PARAMETER session_replication_role TO {quoted(writer)}")
-        yield from dropping_views(catalog, reader)
+        yield from drop_view_statements(catalog, reader)
 
         offered = list(self._offered(catalog))
         view_schemas = {

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from stockade.postgres.mark import Ask
+from stockade.postgres.mark import Fetch
 from stockade.postgres.reach.objects import Objects
 from stockade.postgres.sql import IDENTIFIER, oid_array, unquoted
 from stockade_policy.tables import Relation, TableAccess
@@ -35,7 +35,7 @@ def seal(access: TableAccess) -> str:
 
 
 class RoleViews:
-    def __init__(self, fetch: Ask, objects: Objects, relations: dict[int, Relation]) -> None:
+    def __init__(self, fetch: Fetch, objects: Objects, relations: dict[int, Relation]) -> None:
         rows = [row for row in fetch(_VIEWS, VIEWS_OF) if row["oid"] in relations]
         self.schemas: dict[int, str] = {row["oid"]: row["schema_comment"].removeprefix(VIEWS_OF) for row in rows}
         self.seals: dict[int, str | None] = {row["oid"]: row["seal"] for row in rows}

@@ -129,6 +129,11 @@ def complete(url: str, *, verify_tls: bool = False) -> Parameters:
     return found
 
 
+def _comparable_addresses(found: Parameters) -> set[tuple[str, int]]:
+    """A host's name is the same in any case. A socket's folder is not."""
+    return {(host if host.startswith("/") else host.lower(), port) for host, port in addresses(found)}
+
+
 def is_same_database(listed: str, url: str) -> bool:
     """Return whether `url` reaches the database that a ceiling has `listed`.
 
@@ -138,7 +143,7 @@ def is_same_database(listed: str, url: str) -> bool:
     try:
         wanted = {"host": "localhost"} | parse(listed)
         given = complete(url)
-        is_there = {(host.lower(), port) for host, port in addresses(given)} <= set(addresses(wanted))
+        is_there = _comparable_addresses(given) <= _comparable_addresses(wanted)
     except Failure:
         return False
     return is_there and all(given[key] == wanted[key] for key in ("dbname", "user") if key in wanted)

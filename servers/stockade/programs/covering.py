@@ -50,7 +50,7 @@ async def covering(launcher: Launcher, spec: SandboxSpec) -> Covering:
 
     mounts = mount_table.read()
     for root in writable:  # the list grows during the loop, so mounts inside mounts are found too
-        for mount in mount_table.inside(mounts, root):
+        for mount in mount_table.mounts_below(mounts, root):
             is_shown = mount_of(spec, mount.path) in writable and not within_any(mount.path, spec.masks)
             if is_shown and os.path.isdir(mount.path) and mount.path not in writable:
                 if mount.is_read_only:

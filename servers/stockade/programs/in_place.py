@@ -15,7 +15,7 @@ from stockade.calls.tool import Denied, Failure
 from stockade.guards import running, secret_rules
 from stockade.guards.facts import Found
 from stockade.guards.steps import SWEEP, Sweep
-from stockade.history.recovery import changing, despite_cancellation
+from stockade.history.recovery import run_uncancelled, turn_for_changes
 from stockade.monitor.locks import liveness
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
@@ -72,7 +72,7 @@ async def watching(
     finally:
         heartbeat.cancel()
         try:
-            await despite_cancellation(finish())
+            await run_uncancelled(finish())
         finally:
             os.close(fd)
 
@@ -121,7 +121,7 @@ async def _heartbeat(fd: int) -> None:
 
 async def _sweep(launcher: Launcher, pool: Pool, record: str, died: int = 0) -> list[str]:
     """Quarantine what the program made, and remove its record. On failure the record stays, for another try."""
-    async with changing(launcher):
+    async with turn_for_changes(launcher):
         notices = await pool.step(SWEEP, Sweep(record, _quarantine_folder(launcher.policy), died))
     for notice in notices:
         _log.warning("%s", notice)

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from stockade.calls.text import lines_of, some_of
 from stockade.calls.tool import Denied, Reply
 from stockade.guards.facts import Found
-from stockade.history.recovery import despite_cancellation
+from stockade.history.recovery import run_uncancelled
 from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes import process
-from stockade.monitor.sandboxes.process import Control, Ended, Measured, Started, Stream
+from stockade.monitor.sandboxes.process import Control, MeasurableLayer, RunResult, StartedSandbox, Stream
 from stockade.programs import in_place
 from stockade.programs.exposure import WITHHELD, Exposure, wait_for_exposed_programs
 from stockade.programs.guard import require_few_mounts
@@ -25,9 +25,9 @@ from stockade.programs.hints import RunContext
 from stockade.programs.layer_groups import LayerGroups, Member
 from stockade.programs.layers import NO_LAYER_REMEDY, PrivateLayer, private_layer
 from stockade.programs.prestarted import PrestartedSandbox, SpareSandbox
+from stockade.programs.relay_refusals import with_relay_refusals
 from stockade.programs.report import ending_notice, with_landings
 from stockade.programs.sandbox import ProgramSandbox, sockets_by_landlock
-from stockade.programs.unreached import with_trouble
 from stockade_policy.decision import deny
 from stockade_sandbox.diagnose import NoLayer
 from stockade_sandbox.spec import SandboxSpec
@@ -46,7 +46,7 @@ class Invocation(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    ended: Ended
+    ended: RunResult
     reply: Reply  # without the output
 
 
@@ -198,31 +198,33 @@ class Launch:
                 async with exposure.followed():
                     yield exposure
         finally:
-            await despite_cancellation(exposure.close())
+            await run_uncancelled(exposure.close())
 
     async def _start_and_attend(
-        self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None, *others: Measured
+        self, spec: SandboxSpec, found: Found, layer: PrivateLayer | None, *others: MeasurableLayer
     ) -> Outcome:
         if self._confined:
             require_few_mounts(spec, found)
         if layer:
             await layer.begin()
         stdin = self._invocation.stdin if self._control.stdin is None else self._control.stdin
-        async with aclosing(Started(spec, self._invocation.argv, stdin, confined=self._confined)) as started:
+        async with aclosing(StartedSandbox(spec, self._invocation.argv, stdin, confined=self._confined)) as started:
             return await self._attend(started, spec, found, [layer, *others] if layer else [])
 
-    async def _attend(self, started: Started, spec: SandboxSpec, found: Found, layers: list[Measured]) -> Outcome:
+    async def _attend(
+        self, started: StartedSandbox, spec: SandboxSpec, found: Found, layers: list[MeasurableLayer]
+    ) -> Outcome:
         invocation = self._invocation
         try:
-            ended = await process.attend(started, invocation.seconds, self._control, layers)
+            ended = await process.wait_for_end(started, invocation.seconds, self._control, layers)
         finally:
-            await despite_cancellation(self._empty_home_if_exposed(spec))
+            await run_uncancelled(self._empty_home_if_exposed(spec))
         if self.exposure and self.exposure.cause.done():
             notice = f"It was stopped: {self.exposure.cause.result()}. {WITHHELD}"
             if self._program.shared:
                 notice += f" What it wrote to {', '.join(self._program.shared)} stays, and the user should check that."
                 _log.warning("%s", notice)
-            withheld = Ended(
+            withheld = RunResult(
                 code=None, stdout=Stream(), stderr=Stream(), flooded=False, outgrew=False, relay_trouble=[]
             )
             return Outcome(withheld, Reply(notice=notice, failed=True))
@@ -231,20 +233,20 @@ class Launch:
         time_limit = f"{invocation.seconds:g} s ({invocation.limit})"
         notice = ending_notice(ended, context, time_limit, self._launcher.policy.document.limits)
         reply = Reply(notice=notice, failed=ended.code is None, exit_code=ended.code)
-        return Outcome(ended, with_trouble(reply, ended.relay_trouble, self._rule))
+        return Outcome(ended, with_relay_refusals(reply, ended.relay_trouble, self._rule))
 
     async def _empty_home_if_exposed(self, spec: SandboxSpec) -> None:
         if self.exposure and await self.exposure.check() and spec.home:
             await self._launcher.history.remove(spec.home)
 
-    async def _keep_stores(self, layer: PrivateLayer, ended: Ended) -> str:
+    async def _keep_stores(self, layer: PrivateLayer, ended: RunResult) -> str:
         """Keep what a program that finished added to its stores, if it has a cache. Return the notices."""
         problem = ""
         if self._program.cache and _finished(ended):
             problem = await layer.keep_stores()
         return lines_of(layer.notice, problem)
 
-    def _discard_notice(self, written: list[str], ended: Ended) -> str:
+    def _discard_notice(self, written: list[str], ended: RunResult) -> str:
         if not (names := some_of(written, 5)):
             return ""
         if not self._program.write:
@@ -265,7 +267,7 @@ def _stopping_on(trouble: asyncio.Future[str], control: Control) -> Iterator[Non
         trouble.remove_done_callback(stop)
 
 
-def _finished(ended: Ended) -> bool:
+def _finished(ended: RunResult) -> bool:
     return ended.code is not None and ended.code not in _SIGNAL_EXIT_CODES
 
 

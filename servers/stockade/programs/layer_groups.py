@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from stockade.calls.tool import Reply
-from stockade.history.recovery import despite_cancellation
+from stockade.history.recovery import run_uncancelled
 from stockade.monitor.asking.consent import Consent
 from stockade.programs.exposure import Exposure
 from stockade.programs.live import LiveLayer
@@ -73,7 +73,7 @@ class LayerGroups:
                 try:
                     await group.open(sandbox)
                 except BaseException:
-                    await despite_cancellation(group.close())
+                    await run_uncancelled(group.close())
                     raise
                 self._open.append(group)
             group.members.append(member)
@@ -83,4 +83,4 @@ class LayerGroups:
             group.members.remove(member)
             if not group.members:
                 self._open.remove(group)
-                await despite_cancellation(group.close())
+                await run_uncancelled(group.close())

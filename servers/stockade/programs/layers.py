@@ -13,7 +13,7 @@ from stockade.calls.tool import Approval, Denied, Reply, StepFailed
 from stockade.guards.facts import Facts
 from stockade.guards.steps import Update
 from stockade.history.layer_folders import folder_for_copy, locked_folder, make_folder
-from stockade.history.recovery import changing, despite_cancellation
+from stockade.history.recovery import run_uncancelled, turn_for_changes
 from stockade.history.steps import DISCARD, KEEP, LAND, MEASURE, PREPARE, STORES, Copy, Layer, LayerLanding, Store
 from stockade.monitor.asking.consent import Consent
 from stockade.monitor.sandboxes.launcher import Launcher
@@ -203,7 +203,7 @@ class PrivateLayer:
         """
 
         async def attempt(approval: Approval) -> Reply:
-            async with changing(self._launcher):
+            async with turn_for_changes(self._launcher):
                 return await self.land_now(files, facts, approval)
 
         try:
@@ -241,4 +241,4 @@ async def private_layer(launcher: Launcher, pool: Pool) -> AsyncIterator[Private
             with suppress(OSError):
                 os.rmdir(layer.folder)  # succeeds only if the layer is empty
             if os.path.lexists(layer.folder):
-                await despite_cancellation(layer.remove())
+                await run_uncancelled(layer.remove())

@@ -26,7 +26,7 @@ async def obstacles(launcher: Launcher, folders: Iterable[str], *, writable: boo
     device = os.lstat(launcher.history.layers).st_dev
     found = {}
     for folder in filter(os.path.isdir, folders):
-        if inner := mount_table.inside(mounts, folder):
+        if inner := mount_table.mounts_below(mounts, folder):
             found[folder] = f"{inner[0].path} is a mount inside it"
             continue
         status = os.lstat(folder)
@@ -54,7 +54,7 @@ async def _try_mount(launcher: Launcher, folder: str, writable: bool) -> str:
                 os.setxattr(layer, OPAQUE, b"y")  # without extended attributes, an overlay mounts and then misbehaves
             (await namespace.mount(dataclasses.replace(bare_spec(launcher.policy), overlays=overlays))).close()
         except (OSError, NoLayer) as error:
-            kind = mount.kind if (mount := mount_table.showing(mount_table.read(), layers)) else "unknown"
+            kind = mount.kind if (mount := mount_table.mount_of(mount_table.read(), layers)) else "unknown"
             cause = error.strerror if isinstance(error, OSError) else error
             return f"the kernel makes no overlay with its layer on {kind} ({cause})"
     return ""

@@ -12,8 +12,8 @@ from contextlib import AsyncExitStack, suppress
 
 from stockade.guards.facts import Found
 from stockade.guards.steps import Update
-from stockade.history.recovery import despite_cancellation
-from stockade.monitor.sandboxes.process import Started
+from stockade.history.recovery import run_uncancelled
+from stockade.monitor.sandboxes.process import StartedSandbox
 from stockade.programs.guard import require_few_mounts
 from stockade.programs.layers import private_layer
 from stockade.programs.sandbox import ProgramSandbox
@@ -59,7 +59,7 @@ class PrestartedSandbox:
         self._stack.callback(sandbox.launcher.watcher.listeners.discard, self.layer.note)
         self.spec = await complete(await sandbox.cover(self._made_from, self._found, self.layer, grants=True))
         require_few_mounts(self.spec, self._found)
-        self.started = Started(self.spec, (), stdin, confined=True)
+        self.started = StartedSandbox(self.spec, (), stdin, confined=True)
         self._stack.push_async_callback(self.started.aclose)
 
     async def ready(self) -> None:
@@ -84,7 +84,7 @@ class PrestartedSandbox:
             await asyncio.gather(self._starting, return_exceptions=True)
             await self._stack.aclose()
 
-        await despite_cancellation(close())
+        await run_uncancelled(close())
 
 
 def _inodes_and_modes(paths: list[str]) -> dict[str, tuple[int, int]]:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import lines_of, size
 from stockade.calls.tool import Changed, Reply
 from stockade.history.steps import call_of
-from stockade.monitor.sandboxes.process import MAX_OUTPUT, Ended
+from stockade.monitor.sandboxes.process import MAX_OUTPUT, RunResult
 from stockade.programs.hints import RunContext, hidden_login_notice, hints
-from stockade.programs.noise import without_escapes, without_progress
+from stockade.programs.terminal_output import without_escapes, without_progress
 from stockade_policy.model import Limits
 
 HINT_CHARS = 30_000  # how much of each stream is searched for hints
@@ -30,7 +30,7 @@ def _layout(status: str, stdout: str, stderr: str) -> str:
     return "\n".join([status, *(f"{name}:\n{text}" for name, text in (("stdout", stdout), ("stderr", stderr)) if text)])
 
 
-def _why_stopped(ended: Ended, time_limit: str, limits: Limits) -> str:
+def _why_stopped(ended: RunResult, time_limit: str, limits: Limits) -> str:
     if ended.stopped:
         return f"It was stopped: {ended.stopped}."
     if ended.outgrew:
@@ -40,7 +40,7 @@ def _why_stopped(ended: Ended, time_limit: str, limits: Limits) -> str:
     return f"Timed out after {time_limit}. The output so far is shown."
 
 
-def ending_notice(ended: Ended, run: RunContext, time_limit: str, limits: Limits) -> str:
+def ending_notice(ended: RunResult, run: RunContext, time_limit: str, limits: Limits) -> str:
     notices = [_why_stopped(ended, time_limit, limits)] if ended.code is None else []
     if ended.out_of_memory:
         notices.append(
@@ -60,7 +60,7 @@ def with_output(
     """Return `reply` with the output, cut to fit. `lost` counts the bytes that the two streams have already dropped."""
     whole = without_escapes(stdout), without_escapes(stderr)
     stdout, stderr = whole if as_json else map(without_progress, whole)
-    room = max(100, ROOM.get() - len(heading)) - 40  # for the headings
+    room = max(100, MAX_REPLY_CHARS.get() - len(heading)) - 40  # for the headings
     shown = (
         _cut_middle(stdout, max(room // 2, room - len(stderr))),
         _cut_middle(stderr, max(room // 2, room - len(stdout))),

@@ -88,7 +88,7 @@ class ProgramSandbox:
             memory=program.memory or spec.memory,
             tmp_bytes=program.scratch,
             unix_sockets=program.unix_sockets,
-            home=specs.lasting_home(policy, self.key) if program.cache else "",
+            home=specs.persistent_home(policy, self.key) if program.cache else "",
             shared_ports=self.shared_ports,
             reachable=self.reachable or bool(program.network),
         )

@@ -137,7 +137,7 @@ def _with_guards(policy: Policy, spec: SandboxSpec, found: Found, layered: bool)
     )
 
 
-def lasting_home(policy: Policy, key: str) -> str:
+def persistent_home(policy: Policy, key: str) -> str:
     cache = follow(os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")), policy.writable)
     owner = repr((policy.source, policy.user, policy.files.grants, key)).encode()
     home = os.path.join(cache.end, "stockade", "homes", hashlib.sha256(owner).hexdigest()[:24])

@@ -26,7 +26,7 @@ class _Listed(Struct, frozen=True):
     version: int = 1
 
 
-class Unlanded:
+class LandingRequests:
     def __init__(self, programs_folder: str) -> None:
         self._folder = join(programs_folder, "live")
 

@@ -8,13 +8,13 @@ import mcp_types as types
 import msgspec
 
 from stockade.monitor.asking.scope import scope
-from stockade.monitor.asking.wording import PATIENCE_SECONDS, digest
+from stockade.monitor.asking.wording import ANSWER_SECONDS, digest
 from stockade.monitor.state.shared import NOW, shared_state
 from stockade_policy.policy import Policy
 
-_ADD = f"""WITH old AS (DELETE FROM stockade_asked WHERE made < {NOW} - {PATIENCE_SECONDS})
+_ADD = f"""WITH old AS (DELETE FROM stockade_asked WHERE made < {NOW} - {ANSWER_SECONDS})
     INSERT INTO stockade_asked VALUES (%s, {NOW}, %s)"""
-_TAKE = f"DELETE FROM stockade_asked WHERE name = %s AND made > {NOW} - {PATIENCE_SECONDS} RETURNING asked"
+_TAKE = f"DELETE FROM stockade_asked WHERE name = %s AND made > {NOW} - {ANSWER_SECONDS} RETURNING asked"
 
 
 class Asked(msgspec.Struct):

@@ -16,7 +16,7 @@ from mcp.shared.message import ServerMessageMetadata
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from stockade.calls.caller import Progress
-from stockade.monitor.asking.wording import PATIENCE_SECONDS
+from stockade.monitor.asking.wording import ANSWER_SECONDS
 from stockade.protocol.asked import is_yes
 from stockade.protocol.conversation import CONFIRMATION_KEY, Conversation
 
@@ -119,7 +119,7 @@ class Client:
         return answer.content.text if answer and isinstance(answer.content, types.TextContent) else None
 
     async def _request(
-        self, key: str, request: types.InputRequest, kind: type[Answer], seconds: float = PATIENCE_SECONDS
+        self, key: str, request: types.InputRequest, kind: type[Answer], seconds: float = ANSWER_SECONDS
     ) -> Answer | None:
         """Send a request to the client and return its answer, or None. Every request to a client goes through here."""
         if self.conversation:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mcp_types as types
 
 from stockade.calls.schema import Json
-from stockade.monitor.asking.wording import PATIENCE_SECONDS, digest
+from stockade.monitor.asking.wording import ANSWER_SECONDS, digest
 from stockade.protocol import asked
 from stockade_policy.policy import Policy
 
@@ -57,7 +57,7 @@ class Conversation:
         if self.question.done():  # an earlier question was given up before it was sent
             self.question = asyncio.Future()
         self.question.set_result(Question(key, request, answer))
-        await asyncio.wait([answer], timeout=PATIENCE_SECONDS)
+        await asyncio.wait([answer], timeout=ANSWER_SECONDS)
         return answer.result() if answer.done() else None
 
 

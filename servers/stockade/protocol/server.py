@@ -27,7 +27,7 @@ from stockade.calls.tool import Denied, Reply, refused
 from stockade.monitor.gate import Gate, UnknownTool
 from stockade.monitor.offering import ThirdPartyService
 from stockade.monitor.reload import ForRoots, ReloadingGate
-from stockade.monitor.state.shared import stays_here
+from stockade.monitor.state.shared import replica_hint
 from stockade.protocol.client import Client
 from stockade.protocol.conversation import MIDWAY_KEY, MIDWAY_STATE_PREFIX, Conversation, Conversations, KnownAnswers
 from stockade.protocol.dispatch import Dispatcher
@@ -165,7 +165,7 @@ class Front:
             if client.state.startswith(
                 MIDWAY_STATE_PREFIX
             ):  # any other call has changed nothing yet, so it can start over
-                return tool_result(Reply(_NO_WAITING_CALL + stays_here(gate.policy, "Calls under way"), failed=True))
+                return tool_result(Reply(_NO_WAITING_CALL + replica_hint(gate.policy, "Calls under way"), failed=True))
         work = self._run(name, arguments, client)
         if client.stateless and (self._for_roots or gate.may_ask(name)):
             client.conversation = Conversation((name, arguments), client.idempotency_key, gate.policy, given)

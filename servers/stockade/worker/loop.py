@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
 from stockade.calls.frames import HEADER, SURVEY, Order, frame
-from stockade.calls.reply_size import ROOM
-from stockade.calls.requests import Answer, AnyRequest, FromWorker, Request
+from stockade.calls.reply_size import MAX_REPLY_CHARS
+from stockade.calls.requests import AnyRequest, FromWorker, Request, Response
 from stockade.calls.step import HandledStep
 from stockade.calls.text import encodable, one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, StepFailed, Tool, refused
@@ -88,7 +88,7 @@ def serve(
     _send_reply(Reply())  # tells the monitor that the worker is ready
     while True:
         order = msgpack.decode(_receive(), type=Order)
-        ROOM.set(order.room)
+        MAX_REPLY_CHARS.set(order.room)
         if order.survey:
             SURVEY.set(order.survey)
         arguments = msgpack.decode(order.arguments, type=tools[order.tool].arguments)
@@ -102,7 +102,7 @@ def ask_monitor(request: Request[A]) -> A:
     """
     with _request_lock:
         _send(FromWorker(request=cast(AnyRequest, request)))
-        answer = msgpack.decode(_receive(), type=Answer)
+        answer = msgpack.decode(_receive(), type=Response)
     if answer.refusal:
         raise Denied(answer.refusal)
     if answer.problem is not None:

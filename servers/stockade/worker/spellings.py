@@ -12,7 +12,7 @@ def has_other_spellings(name: str) -> bool:
     return "\\" in name or not name.isascii()
 
 
-def spelt_by(asked: str, names: Collection[str]) -> list[str]:
+def candidates_for(asked: str, names: Collection[str]) -> list[str]:
     """The names that `asked` may stand for: as a listing shows them, or with their accents in another form."""
     plain = unescaped(asked)
     ambiguous = [name for name in names if has_other_spellings(name) or not name.isprintable() or name == plain]
@@ -24,8 +24,8 @@ def spelt_by(asked: str, names: Collection[str]) -> list[str]:
     ]
 
 
-def one_meant(asked: str, candidates: Collection[str]) -> str:
-    """Choose among the results of `spelt_by`, or return `asked` if there are none.
+def choose_name(asked: str, candidates: Collection[str]) -> str:
+    """Choose among the results of `candidates_for`, or return `asked` if there are none.
 
     An exact spelling beats another accent form. If several names remain, the call fails and lists them.
     """

@@ -13,7 +13,7 @@ from stockade.monitor.asking.consent import Ask, nobody_to_ask
 from stockade.monitor.locks.turns import Locks
 from stockade.monitor.sandboxes.peer import Gone, Peer
 from stockade.monitor.service import Call
-from stockade.programs.unreached import with_trouble
+from stockade.programs.relay_refusals import with_relay_refusals
 from stockade.wrapped import listing, sampling
 from stockade.wrapped.blanking import redact
 from stockade.wrapped.cleaning import Json
@@ -139,7 +139,7 @@ class Connection:
 
     def explained(self, error: Exception) -> str:
         """Tell the person why the server did not start, and what the relay refused it."""
-        return lines_of(str(error), with_trouble(Reply(), self.take_trouble(), self.key).notice)
+        return lines_of(str(error), with_relay_refusals(Reply(), self.take_trouble(), self.key).notice)
 
     async def _request(self, peer: Peer, method: str, params: Json) -> msgspec.Raw:
         try:

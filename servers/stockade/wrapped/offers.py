@@ -12,7 +12,7 @@ from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import INSTRUCTIONS, KINDS, Kind, Pin, Pins
 from stockade.wrapped.listing import MAX_NAME, is_listed
 from stockade_policy import scalars
-from stockade_policy.arguments import Limited, misspelt
+from stockade_policy.arguments import PinnedTool, check_rules_match
 from stockade_policy.decision import first_match
 
 # Prefixes of the tool rows that stand behind resources and completions. These rows are not listed as tools.
@@ -80,14 +80,16 @@ class Offers:
         self.broad_resources = list(filter(_EVERYTHING.fullmatch, entry.resources))
         self._links: dict[str, None] = {}  # the URIs that the server's replies have linked to, the latest last
         with_arguments = [Definition(kind, name) for kind in ("tools", "prompts") for name in self.pins[kind]]
-        self.misspelt = misspelt(connection.name, entry.arguments, [self.limited(each) for each in with_arguments])
+        self.misspelt = check_rules_match(
+            connection.name, entry.arguments, [self.limited(each) for each in with_arguments]
+        )
 
     def pin(self, definition: Definition) -> Pin:
         return self.pins[definition.kind][definition.name]
 
-    def limited(self, definition: Definition) -> Limited:
+    def limited(self, definition: Definition) -> PinnedTool:
         names = definition.name, offered_name(self.connection, definition.name)
-        return Limited(names, self.pin(definition).schema["properties"])
+        return PinnedTool(names, self.pin(definition).schema["properties"])
 
     def limited_arguments(self, definition: Definition) -> set[str]:
         rules, names = self.connection.entry.arguments, self.limited(definition).names

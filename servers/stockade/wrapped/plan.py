@@ -15,8 +15,8 @@ from stockade.monitor.offering import PROMPT, ThirdPartyService
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.peer import Rejected
 from stockade.monitor.service import Call, Deadline, Plan, Sample, Service
+from stockade.programs.relay_refusals import localhost_refusals, with_relay_refusals
 from stockade.programs.report import with_landings
-from stockade.programs.unreached import local_trouble, with_trouble
 from stockade.wrapped.blanking import redact
 from stockade.wrapped.bypasses import bypasses
 from stockade.wrapped.cleaning import Json
@@ -226,7 +226,7 @@ class Wrapped(ThirdPartyService):
         refusal = offers.misspelt
         if rules := connection.entry.arguments:
             limited = offers.limited(definition)
-            refusal = refusal or argument_rules.refusal(
+            refusal = refusal or argument_rules.check_arguments(
                 connection.name, rules, limited, values, connection.policy.files
             )
         return refusal or allow(f"{connection.key}.{definition.kind}")
@@ -291,8 +291,8 @@ class Wrapped(ThirdPartyService):
         reply = with_landings(reply, landings)
         trouble = connection.take_trouble()
         if reply.failed and self.policy.document.sandbox and not connection.entry.url:
-            trouble += local_trouble(arguments.values.values(), connection.entry.network)
-        return with_trouble(reply, list(dict.fromkeys(trouble)), connection.key)
+            trouble += localhost_refusals(arguments.values.values(), connection.entry.network)
+        return with_relay_refusals(reply, list(dict.fromkeys(trouble)), connection.key)
 
     async def samples(self) -> list[Sample]:
         samples = []

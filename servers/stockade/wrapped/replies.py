@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from stockade.calls.blocks import is_binary
-from stockade.calls.reply_size import ROOM, weight
+from stockade.calls.reply_size import MAX_REPLY_CHARS, json_bytes
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Failure, Reply, ServerError
 from stockade.monitor.sandboxes.peer import Rejected
@@ -92,8 +92,8 @@ class ReplyBuilder:
     """Rebuilds one reply of a server. All of its parts share the limits of one reply."""
 
     def __init__(self, limits: Limits, secrets: Sequence[str]) -> None:
-        self._max_chars = ROOM.get()
-        self._chars_left = ROOM.get()
+        self._max_chars = MAX_REPLY_CHARS.get()
+        self._chars_left = MAX_REPLY_CHARS.get()
         self._media_bytes_left = limits.media_bytes
         self._secrets = secrets
         self._texts: list[str] = []
@@ -233,7 +233,7 @@ class ReplyBuilder:
         if len(data) > self._media_bytes_left:
             self._dropped["that did not fit (limits.media_bytes)"] += 1
             return None
-        if (chars := weight(part)) > self._chars_left:
+        if (chars := json_bytes(part)) > self._chars_left:
             self._dropped["that did not fit (limits.output_chars)"] += 1
             return None
         self._media_bytes_left -= len(data)

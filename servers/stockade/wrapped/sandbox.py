@@ -62,7 +62,7 @@ def spec_of(policy: Policy, server: str, start: Start, found: Found, *, layered:
         memory=entry.memory or spec.memory,
         tmp_bytes=512 << 20,
         directory=next(iter(policy.files.roots), HOME),
-        home=specs.lasting_home(policy, f"servers.{server}") if entry.cache else "",
+        home=specs.persistent_home(policy, f"servers.{server}") if entry.cache else "",
         unix_sockets=entry.unix_sockets,
     )
     return _with_lone_files(policy, server, spec)
@@ -86,7 +86,7 @@ def _with_lone_files(policy: Policy, server: str, spec: SandboxSpec) -> SandboxS
         else:
             folder = f"{LONE_FILES}/{number}"
             place = f"{folder}/{os.path.basename(grant.path)}"
-            elsewhere[folder] = specs.lasting_home(policy, f"servers.{server} {grant.path}")
+            elsewhere[folder] = specs.persistent_home(policy, f"servers.{server} {grant.path}")
             elsewhere[place] = grant.path
             links.append((grant.path, place))
     return dataclasses.replace(spec, read=tuple(read), write=tuple(write), links=tuple(links), elsewhere=elsewhere)

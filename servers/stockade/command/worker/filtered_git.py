@@ -42,7 +42,7 @@ def build(guards: GuardSetup, request: FilteredGit) -> dict[str, str]:
     stand_ins: dict[str, str] = {}
     try:
         for number, top in enumerate(request.tops):
-            layout = discovery.inspect(guards.git, territory, top, "read")
+            layout = discovery.checked_layout(guards.git, territory, top, "read")
             place = Path(request.folder, str(number))
             shown_at = dot_git = join(top, ".git")
             if dot_git in request.files:  # no folder can be mounted on it, so it points to one
@@ -71,20 +71,20 @@ def _build_one(setup: Setup, request: FilteredGit, layout: Layout, place: Path, 
     files = with_facts(setup.guards.files, request.facts)
 
     def opened(env: dict[str, str]) -> Repository:
-        return Repository(setup, Job(env=env), layout, layout.top, Config(building.for_reading(config)), files)
+        return Repository(setup, Job(env=env), layout, layout.top, Config(building.reader_settings(config)), files)
 
     with opened({}) as real:
         head = real.find_commit("HEAD")
         branch = real.branch()
         refs = building.refs_of(real)
         tips = objects.only_commits(real, {ref.id for ref in refs.values()})
-        settings = [pair for pair in building.passed_on(config) if not pair[0].startswith(_IDENTITY)]
+        settings = [pair for pair in building.stand_in_settings(config) if not pair[0].startswith(_IDENTITY)]
         settings += [pair for pair in config.settings if _ALSO_PASSED_ON.fullmatch(pair[0])]
         if head:  # git shortens ids by the number of objects, which is smaller in the stand-in
-            settings.append(("core.abbrev", str(len(real.line("rev-parse", "--short", head)))))
+            settings.append(("core.abbrev", str(len(real.run_text("rev-parse", "--short", head)))))
             tips.add(head)
 
-    building.start(place, layout, Config(tuple(settings), config.files), shown_at)
+    building.write_skeleton(place, layout, Config(tuple(settings), config.files), shown_at)
     building.write_head(place, branch, head)
     building.write_refs(place, {name: ref for name, ref in refs.items() if ref.id in tips})
     building.copy_file(join(layout.common_dir, "shallow"), place / "shallow")
@@ -116,5 +116,5 @@ def _write_contents(opened: Opener, layout: Layout, head: str, part: Path) -> No
         tree = objects.tree_of(writer, head) if head else {}
         staged, _ = building.write_index(writer, part, objects.without_folders(tree))
         commits = objects.recent_commits(writer, [head] if head else [])
-        named = chain(staged.items(), objects.named_in(writer, list(commits), tree))
+        named = chain(staged.items(), objects.entries_in(writer, list(commits), tree))
         objects.copy(writer, part, commits, named, ())

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import fit, one_line, size
 from stockade.calls.tool import Reply
 from stockade.filesystem.arguments import ListSizes, OnePath
@@ -30,7 +30,7 @@ def _reply(lines: list[str], chars: int, footer: str = "") -> Reply:
 
 
 def list_directory(space: Workspace, args: OnePath) -> Reply:
-    return _reply(_lines(_entries(space, args.path)), ROOM.get())
+    return _reply(_lines(_entries(space, args.path)), MAX_REPLY_CHARS.get())
 
 
 def _size(entry: Entry) -> int:
@@ -52,4 +52,4 @@ def list_directory_with_sizes(space: Workspace, args: ListSizes) -> Reply:
     folders = sum(map(is_dir, entries))
     totals = f"Total: {len(entries) - folders} files, {folders} directories"
     footer = f"\n\n{totals}\nCombined size: {size(sum(map(_size, entries)))}"
-    return _reply(lines, ROOM.get(), footer)
+    return _reply(lines, MAX_REPLY_CHARS.get(), footer)

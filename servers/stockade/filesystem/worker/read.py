@@ -4,7 +4,7 @@ import os
 import stat
 import time
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import Denied, Failure, Media, Reply
 from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText
@@ -32,7 +32,7 @@ _MIME_TYPES = {
 
 
 def read_text_file(space: Workspace, args: ReadText) -> Reply:
-    return _read(space, args, ROOM.get())
+    return _read(space, args, MAX_REPLY_CHARS.get())
 
 
 def _read(space: Workspace, args: ReadText, chars: int) -> Reply:
@@ -120,7 +120,7 @@ def read_multiple_files(space: Workspace, args: ReadMany) -> Reply:
     notices: list[str] = []
     denial = None
     is_cut = False
-    room = ROOM.get()
+    room = MAX_REPLY_CHARS.get()
     for index, path in enumerate(args.paths):
         name = one_line(path)
         # Later files keep some room, so that one large file does not crowd them all out.

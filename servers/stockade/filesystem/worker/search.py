@@ -6,7 +6,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import fit, lines_of, one_line
 from stockade.calls.tool import Failure, Reply
 from stockade.filesystem.arguments import SearchFiles, SearchText
@@ -23,7 +23,7 @@ MAX_IGNORED_MATCHES = 20  # the most matches from ignored folders that a search 
 def _reply(space: Workspace, lines: Iterator[str], narrow: str, left_out: Callable[[], str]) -> Reply:
     """Take as many lines as fit. `left_out` is called after that, for its notice. `narrow` names what to narrow."""
     with closing(lines):  # type: ignore[type-var]
-        kept, more = fit(lines, ROOM.get())
+        kept, more = fit(lines, MAX_REPLY_CHARS.get())
     cut = f"Cut after {len(kept)} lines. For the rest, narrow the {narrow}." if more else ""
     text = "\n".join(kept) if kept or more else "No matches found"
     return Reply(text, lines_of(cut, left_out()), cut="part" if more else "")

@@ -28,7 +28,7 @@ from stockade.history.rights import take_over_owner
 from stockade.history.worker import attributes, disk
 from stockade.history.worker.entries import Entry, State
 from stockade.history.worker.in_use import require_no_open_database
-from stockade.history.worker.judge import planned_by
+from stockade.history.worker.judge import planned_links
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.stage import ChangedMeanwhile
 from stockade_policy.decision import deny
@@ -141,9 +141,9 @@ def _check_destination(space: Workspace, source: Place, target: Place, entries: 
 
 
 def _require_no_exposing_link(space: Workspace, source: Place, target: Place) -> None:
-    tree = [(source.path, _state(source)), *(disk.below_folder(source.path) if source.is_dir else ())]
+    tree = [(source.path, _state(source)), *(disk.walk(source.path) if source.is_dir else ())]
     arriving = (Entry(join(target.path, below(path, source.path)), None, state) for path, state in tree)
-    if exposing := links.exposing(space.files, planned_by(arriving)):
+    if exposing := links.exposing(space.files, planned_links(arriving)):
         reason = f"a link at {min(exposing)} would give a file in a dependency folder a hidden or protected name"
         raise Denied(deny(links.RULE, reason, "Use a real directory."))
 
@@ -162,7 +162,7 @@ def _rechecked_tree(space: Workspace, top: str, state: State, now_at: str) -> It
     yield top, state
     if state.kind != "folder":
         return
-    for path, inner in disk.below_folder(now_at):
+    for path, inner in disk.walk(now_at):
         path = top + path[len(now_at) :]
         if space.files.every_pattern.may_match(disk.name_of(path)):
             _require_changeable(space.files, top, path, _MODES[inner.kind])
@@ -293,5 +293,5 @@ class _Copier:
                     self.copy(source, entry.name, join(path, entry.name), target, join(to_path, entry.name))
             else:
                 disk.copy_content(source, target)
-            attributes.give(target, attributes.read(source) or None, take_over_owner(target, status))
+            attributes.apply(target, attributes.read(source) or None, take_over_owner(target, status))
             os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))

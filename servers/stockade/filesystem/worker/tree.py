@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 
 import msgspec
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import encodable, lines_of, one_line
 from stockade.calls.tool import Reply
 from stockade.filesystem.arguments import Tree
@@ -106,9 +106,9 @@ def directory_tree(space: Workspace, args: Tree) -> Reply:
                 ignored.extend(listing.ignored)
 
     root = read(())
-    room = ROOM.get() - root.chars - len("[]")
+    room = MAX_REPLY_CHARS.get() - root.chars - len("[]")
     if room < 0:
-        return _too_wide(root.nodes, ROOM.get())
+        return _too_wide(root.nodes, MAX_REPLY_CHARS.get())
     ignored += root.ignored
     room, is_cut = _fill([breadth_first(folder) for folder in root.folders], room)
     _fill([breadth_first(folder) for folder in ignored], min(room, IGNORED_CHARS))

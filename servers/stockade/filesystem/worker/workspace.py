@@ -21,7 +21,7 @@ from stockade.guards.worker.survey import Survey
 from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.store import History
-from stockade.worker.spellings import has_other_spellings, one_meant, spelt_by
+from stockade.worker.spellings import candidates_for, choose_name, has_other_spellings
 from stockade_policy.decision import deny
 from stockade_policy.files import MAX_PATH, Access, decide_path
 from stockade_policy.model import Limits
@@ -215,10 +215,10 @@ class Workspace:
             os.close(fd)
         candidates = [
             name
-            for name in spelt_by(asked, is_file)
+            for name in candidates_for(asked, is_file)
             if not decide_path(self.files, join(path, name), "read", is_dir=not is_file[name]).denied
         ]
-        return one_meant(asked, candidates)
+        return choose_name(asked, candidates)
 
     def open_file(self, place: Place) -> tuple[int, os.stat_result]:
         require_file_type(place.path, place.existing(), stat.S_IFREG)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.requests import TakeRows
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Effect, Failure, Reply, require
@@ -73,7 +73,7 @@ def _replace(space: Workspace, place: Place, data: bytes, *, after: int | None =
             new = State("file", 0)
             if place.status and old:
                 xattrs = attributes.read_in(place.folder, place.name)
-                attributes.give(fd, xattrs, take_over_owner(fd, place.status))
+                attributes.apply(fd, xattrs, take_over_owner(fd, place.status))
                 # If the new file cannot get that owner and those attributes, the landing moves its content into the old
                 # one.
                 new = State("file", old.mode & 0o777, is_foreign=old.is_foreign, attributes=xattrs)
@@ -171,7 +171,7 @@ def _prepare_edit(space: Workspace, args: Edit) -> Reply | Effect:
     except UnicodeDecodeError:
         raise Failure(f"{one_line(place.path)} has bytes that are not {encoding.name}. Nothing was changed.") from None
     new = edits.apply(old, args.edits, MAX_EDIT_BYTES)
-    reply = _diff_reply(one_line(place.path), old, new, ROOM.get())
+    reply = _diff_reply(one_line(place.path), old, new, MAX_REPLY_CHARS.get())
     if args.dry_run or new == old:
         return reply
     _require_replaceable(place)

@@ -10,7 +10,7 @@ from stockade.guards import git_config
 from stockade.guards.git_config import Settings
 from stockade.guards.git_directories import read_small
 
-RUN = ("pre-commit", "commit-msg", "pre-push")  # the only events whose hooks Stockade ever runs
+RUNNABLE_EVENTS = ("pre-commit", "commit-msg", "pre-push")  # the only events whose hooks Stockade ever runs
 
 Kind = Literal["script", "git-lfs"]
 
@@ -49,7 +49,7 @@ def kind_of(path: str) -> Kind | None:
     return "git-lfs" if _LFS_HOOK.fullmatch(text) else "script"
 
 
-def configured(settings: Settings, event: str) -> list[Hook]:
+def configured_hooks(settings: Settings, event: str) -> list[Hook]:
     """Return the hooks that the configuration defines for an event, in the order in which git runs them."""
     names: dict[str, None] = {}
     for name, value in git_config.by_subsection(settings, "hook", "event"):
@@ -61,5 +61,5 @@ def configured(settings: Settings, event: str) -> list[Hook]:
     for name in names:
         command = git_config.get(settings, f"hook.{name}.command")
         if command and git_config.boolean(settings, f"hook.{name}.enabled", default=True):
-            hooks.append(Hook(event, name, command, runs=event in RUN))
+            hooks.append(Hook(event, name, command, runs=event in RUNNABLE_EVENTS))
     return hooks

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from stockade.calls.text import lines_of, one_line, some_of
-from stockade.git.hooks.found import RUN, Hook, configured, kind_of
+from stockade.git.hooks.found import RUNNABLE_EVENTS, Hook, configured_hooks, kind_of
 from stockade.git.job import Located
 from stockade.guards import git_settings
 from stockade.guards.git_inputs import as_pairs
@@ -14,10 +14,10 @@ from stockade_sandbox.links import follow
 
 def hooks_for(launcher: Launcher, located: Located, events: Iterable[str]) -> Iterator[Hook]:
     found = located.hooks
-    personal_settings = git_settings.holding(launcher.view.git_settings, located.conditions)
+    personal_settings = git_settings.applicable(launcher.view.git_settings, located.conditions)
     settings = as_pairs(personal_settings) + found.settings
     for event in events:
-        yield from configured(settings, event)
+        yield from configured_hooks(settings, event)
         kind = found.kinds.get(event)
         outside = ""
         if os.path.isabs(path := found.unseen.get(event, "")):
@@ -26,7 +26,7 @@ def hooks_for(launcher: Launcher, located: Located, events: Iterable[str]) -> It
                 outside = route.end
                 kind = kind_of(route.end)
         if kind:
-            yield Hook(event, outside=outside, runs=event in RUN and kind == "script")
+            yield Hook(event, outside=outside, runs=event in RUNNABLE_EVENTS and kind == "script")
 
 
 def skipped_notice(off: Iterable[Hook], never: Iterable[Hook]) -> str:

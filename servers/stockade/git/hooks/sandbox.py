@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stockade.calls.tool import Reply
 from stockade.git.hooks.steps import BUILD, COLLECT, REMOVE, HookChanges, StandIn
 from stockade.guards.facts import Found
-from stockade.history.recovery import changing
+from stockade.history.recovery import turn_for_changes
 from stockade.monitor.asking.consent import Consent
 from stockade.programs.layers import PrivateLayer
 from stockade.programs.sandbox import ProgramSandbox
@@ -43,7 +43,7 @@ class HookSandbox(ProgramSandbox):
 
     def turn(self) -> AbstractAsyncContextManager[None]:
         """Take the turn for changes, unless the call already holds it."""
-        return changing(self.launcher) if self.needs_turn else nullcontext()
+        return turn_for_changes(self.launcher) if self.needs_turn else nullcontext()
 
     async def land(self, layer: PrivateLayer, found: Found, consent: Consent) -> Reply:
         async with self.turn():

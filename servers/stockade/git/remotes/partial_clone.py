@@ -29,7 +29,7 @@ class Backfill:
             return f"{MAX_FETCHES} fetches were not enough. Call again, or ask for less."
         if self._fetched.issuperset(missing.ids):
             return "The remote did not send them."
-        by_name = checks.by_name(self._sandboxes.policy, TOOLS["git_fetch"], for_every_user=False)
+        by_name = checks.decide_by_tool_name(self._sandboxes.policy, TOOLS["git_fetch"], for_every_user=False)
         if by_name.effect != "allow":
             return f"They were not fetched, since git_fetch is not freely allowed ({by_name.rule})."
         self._fetches += 1

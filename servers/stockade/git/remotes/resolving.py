@@ -89,7 +89,7 @@ class Remotes:
         try:
             location = remotes.parse(url)
         except BadValue as bad:
-            raise Denied(deny("git.remotes", f"in the remote '{name}', {bad.problem}", bad.mend)) from None
+            raise Denied(deny("git.remotes", f"in the remote '{name}', {bad.problem}", bad.fix)) from None
         local = None
         if location.scheme == "file":
             local = await self._local(location.path)

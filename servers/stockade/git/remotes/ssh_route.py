@@ -39,7 +39,7 @@ async def find(person: PersonalConfig, target: Host, alias: str, key: str | None
     address = (route.endpoint.host, route.endpoint.port)
     if person.policy.document.sandbox:
         address = forwards([route.endpoint])[route.endpoint]
-    ssh = [host_programs.program("ssh", person.policy.writable), "-F", "none"]
+    ssh = [host_programs.system_program("ssh", person.policy.writable), "-F", "none"]
     # The first value of an option wins, so git's own `-p` comes too late to matter.
     argv = [*ssh, f"-oHostName={address[0]}", f"-oPort={address[1]}", *_options(first, route)]
     for host in later:

@@ -13,7 +13,7 @@ from stockade.calls.tool import Failure
 from stockade.guards.facts import Facts, with_facts
 from stockade.guards.finder import barrier
 from stockade.guards.git_directories import read_small
-from stockade.guards.git_settings import private_half
+from stockade.guards.git_settings import private_key_path
 from stockade.programs.specs import toolchain_of
 from stockade_policy.files import Files, decide_path
 from stockade_policy.model import Program
@@ -35,7 +35,7 @@ def _is_unwritable(policy: Policy, path: str) -> bool:
 
 def is_ssh_key_unwritable(policy: Policy, path: str) -> bool:
     """Return whether both halves of a key are out of the model's reach. Given either, ssh-keygen opens both."""
-    private = private_half(path)
+    private = private_key_path(path)
     return all(_is_unwritable(policy, each) for each in (path, private, f"{private}.pub"))
 
 
@@ -61,7 +61,7 @@ def _require_unwritable(policy: Policy, path: str, what: str) -> None:
 
 def require_unreadable_ssh_key(policy: Policy, facts: Facts, path: str) -> None:
     """Raise if the model can read the private key. Call this only after `is_ssh_key_unwritable` has passed."""
-    private = private_half(path)
+    private = private_key_path(path)
     if b"PRIVATE KEY" in read_small(private):
         _require_unreadable(policy, facts, private)
 
@@ -76,8 +76,8 @@ def require_unreadable_gnupg_keys(policy: Policy, facts: Facts) -> None:
 def _require_unreadable(policy: Policy, facts: Facts, path: str) -> None:
     real = follow(path).end
     if reader := next(_readers(policy, facts, real), None):
-        mend = "The user can move it out of reach, such as to ~/.ssh or ~/.gnupg, or add its folder to files.hide"
-        raise Failure(f"the model can read the private key {path} ({reader}). {mend}")
+        fix = "The user can move it out of reach, such as to ~/.ssh or ~/.gnupg, or add its folder to files.hide"
+        raise Failure(f"the model can read the private key {path} ({reader}). {fix}")
 
 
 def _readers(policy: Policy, facts: Facts, path: str) -> Iterator[str]:

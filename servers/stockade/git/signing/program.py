@@ -130,7 +130,7 @@ class Signer:
         if "GNUPGHOME" in os.environ:
             env["GNUPGHOME"] = keys.gnupg_home(self._policy)
         argv = [self._program(), "--status-fd=2", "-bsau", key]
-        code, signature, stderr = await host_programs.ask(argv, env, os.fsdecode(payload))
+        code, signature, stderr = await host_programs.run(argv, env, os.fsdecode(payload))
         if code or "[GNUPG:] SIG_CREATED " not in stderr:
             raise _failed(argv[0], stderr, _GPG_ADVICE)
         return os.fsencode(signature)
@@ -147,7 +147,7 @@ class Signer:
                 key_options = ["-f", f"{folder}/key", "-U"]
             Path(folder, "payload").write_bytes(payload)
             argv = [self._program(), "-Y", "sign", "-n", "git", *key_options, f"{folder}/payload"]
-            code, _, stderr = await host_programs.ask(argv, env)
+            code, _, stderr = await host_programs.run(argv, env)
             signature = read_small(f"{folder}/payload.sig")
         if code or not signature:
             raise _failed(argv[0], stderr, _SSH_ADVICE)
@@ -158,7 +158,7 @@ class Signer:
             name, *arguments = shlex.split(self._personal_setting(_KEY_COMMAND))
         except ValueError:
             raise Failure("gpg.ssh.defaultKeyCommand cannot be read. The user can correct it") from None
-        _, out, stderr = await host_programs.ask([self._find_program(name), *arguments], env)
+        _, out, stderr = await host_programs.run([self._find_program(name), *arguments], env)
         if not (found := PUBLIC_KEY.match(out)):
             raise _failed("gpg.ssh.defaultKeyCommand", stderr, _SSH_ADVICE)
         return found[1]

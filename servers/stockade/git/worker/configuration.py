@@ -14,7 +14,7 @@ from stockade.git.worker.environment import write_config
 from stockade.guards import git_config
 from stockade.guards.git_config import Pair, Settings
 from stockade.guards.git_directories import pointer_in, read_small
-from stockade.guards.git_settings import FILTER, HARMLESS, PUBLIC_KEY, Personal, holding, private_half
+from stockade.guards.git_settings import FILTER, HARMLESS, PUBLIC_KEY, Personal, applicable, private_key_path
 from stockade.guards.stamp import stamp
 from stockade_policy.files import decide_path
 from stockade_policy.paths import join, within_any
@@ -55,7 +55,7 @@ class Configuration:
         self._trusted: list[Pair] = []  # the person's own settings, from outside the write grants
         self.untrusted: list[Pair] = []  # the repository's settings, and those included from a write grant
         of_repository = self._read_repository()
-        for setting in holding(personal.settings, self.conditions):
+        for setting in applicable(personal.settings, self.conditions):
             if setting.key == "include.path":  # it lies in a write grant, so the monitor has not read it
                 self._add(self._read_included(setting.value), trusted=False)
             else:
@@ -179,7 +179,7 @@ class Configuration:
         if not (public := PUBLIC_KEY.match(key)):
             key = self._path(key)
             # Otherwise an agent would sign with a key that the model can read.
-            if not self._model_can_read(private_half(key)):
+            if not self._model_can_read(private_key_path(key)):
                 public = PUBLIC_KEY.match(pointer_in(read_small(key.removesuffix(".pub") + ".pub")))
         return Signing(switches, kind, key, public[1] if public else "", ignored)
 

@@ -11,7 +11,7 @@ _MAX_SEARCHED_FILES = 1000
 
 
 def unmerged(repo: Repository) -> set[str]:
-    return {entry.partition("\t")[2] for entry in repo.names("ls-files", "-z", "--unmerged")}
+    return {entry.partition("\t")[2] for entry in repo.run_fields("ls-files", "-z", "--unmerged")}
 
 
 def list_visible(repo: Repository, paths: Collection[str]) -> str:
@@ -51,7 +51,7 @@ def require_resolved(repo: Repository) -> None:
 def marker_notice(repo: Repository, among: Collection[str] | None = None) -> str:
     """Return a sentence that names the staged files with new conflict markers, or "" if there are none."""
     spec = literal(among) if among and len(among) <= MAX_LISTED else []
-    changed = repo.names("diff", "--cached", "--name-only", "-z", "--no-textconv", f"-G{_MARKER}", "--", *spec)
+    changed = repo.run_fields("diff", "--cached", "--name-only", "-z", "--no-textconv", f"-G{_MARKER}", "--", *spec)
     visible = [path for path in changed if (among is None or path in among) and not repo.hidden(path)]
     paths = visible[:_MAX_SEARCHED_FILES]
     if not paths:

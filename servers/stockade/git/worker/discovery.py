@@ -33,7 +33,7 @@ def read_layout(top: str) -> Layout:
     return Layout(top, git_dir, _follow(git_dir, _pointer(git_dir, "commondir")))
 
 
-def inspect(git: str, territory: Territory, top: str, access: Access) -> Layout:
+def checked_layout(git: str, territory: Territory, top: str, access: Access) -> Layout:
     """Return the repository's layout. Raises unless the policy allows `access` to its git directories and links."""
     layout = read_layout(top)
     for folder in {layout.git_dir, layout.common_dir}:

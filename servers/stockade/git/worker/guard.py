@@ -29,7 +29,7 @@ Differences = dict[str, str]  # each path that differs, with git's status letter
 
 
 def differences(repo: Repository, *sides: str) -> Differences:
-    fields = repo.names("diff", "--name-status", "-z", "--no-renames", "--ignore-submodules=dirty", *sides)
+    fields = repo.run_fields("diff", "--name-status", "-z", "--no-renames", "--ignore-submodules=dirty", *sides)
     return dict(zip(fields[1::2], fields[0::2], strict=True))
 
 
@@ -51,7 +51,7 @@ def hidden_among_changes(repo: Repository, commits: Iterable[str], onto: str = "
 
 def filters_of(repo: Repository, paths: Iterable[str]) -> dict[str, str]:
     """Return each path's `filter` attribute."""
-    fields = repo.names("check-attr", "-z", "--stdin", "filter", stdin=nul_list(paths))
+    fields = repo.run_fields("check-attr", "-z", "--stdin", "filter", stdin=nul_list(paths))
     return dict(zip(fields[0::3], fields[2::3], strict=True))
 
 
@@ -123,7 +123,9 @@ def require_git_directory_apart(repo: Repository, commits: Iterable[str], tracke
         return
     above = [below(path, repo.top) for path in upwards(os.path.dirname(git_dir)) if within(path, repo.top)][:-1]
     if not any(within(path, inner) for path in tracked):
-        listings = (repo.names("ls-tree", "-t", "-z", commit, "--", *literal([inner, *above])) for commit in commits)
+        listings = (
+            repo.run_fields("ls-tree", "-t", "-z", commit, "--", *literal([inner, *above])) for commit in commits
+        )
         entries = (entry.partition("\t") for listing in listings for entry in listing)
         if not any(path == inner or (path in above and " blob " in about) for about, _, path in entries):
             return
@@ -159,7 +161,7 @@ def only_submodules(repo: Repository, guarded: Mapping[str, str], sources: Seque
         if not paths:
             break
         listing = ("ls-tree", "-z", source) if source else ("ls-files", "-z", "--stage")
-        for entry in repo.names(*listing, "--", *literal(paths)):
+        for entry in repo.run_fields(*listing, "--", *literal(paths)):
             about, _, path = entry.partition("\t")
             if about.startswith(_SUBMODULE):
                 found.add(path)

@@ -69,7 +69,7 @@ def _fields(out: IO[bytes]) -> Iterator[bytes]:
 
 def hidden_objects(repo: Repository) -> dict[str, str]:
     """Map each LFS object that a hidden path has, in the index or in any commit, to that path."""
-    staged = (entry.partition("\t") for entry in repo.names("ls-files", "-z", "--stage"))
+    staged = (entry.partition("\t") for entry in repo.run_fields("ls-files", "-z", "--stage"))
     blobs = {about.split()[1]: path for about, _, path in staged if repo.hidden(path)}
     is_hidden: dict[str, bool] = {}
     for blob, path in new_blobs(repo, "log", "--all", "--reflog", "--root", "-c", "--format="):

@@ -58,7 +58,7 @@ def _filter_through_script(repo: Repository, oids: list[str], known: Iterable[st
     """Make git smudge through `_SCRIPT`. Returns the file in which that lists the paths left as pointers."""
     settings = repo.config.settings
     # Hidden paths may get their content, since no hidden file lands unless the person agrees.
-    hidden = {path for path in (*known, *repo.names("ls-files", "-z")) if "\n" not in path and repo.hidden(path)}
+    hidden = {path for path in (*known, *repo.run_fields("ls-files", "-z")) if "\n" not in path and repo.hidden(path)}
     folder = repo.scratch_folder("lfs-guard")
     (folder / "oids").write_text("".join(f"{oid}\n" for oid in oids))
     (folder / "hidden").write_bytes(os.fsencode("".join(f"{path}\n" for path in hidden)))

@@ -22,7 +22,9 @@ def overlooked_edits(repo: Repository, marks: Mapping[str, str], among: tuple[st
     with repo.scratch_index():
         for option in ("--no-assume-unchanged", "--no-skip-worktree"):
             repo.run("update-index", option, "-z", "--stdin", stdin=nul_list(present))
-        return present.intersection(repo.names("diff", "--name-only", "-z", "--no-ext-diff", "--ignore-submodules=all"))
+        return present.intersection(
+            repo.run_fields("diff", "--name-only", "-z", "--no-ext-diff", "--ignore-submodules=all")
+        )
 
 
 @contextmanager
@@ -31,7 +33,7 @@ def keeping_overlooked_edits(repo: Repository) -> Iterator[None]:
 
     Such a reset spares only files marked skip-worktree, so they get that mark for the duration.
     """
-    marks = {entry[2:]: entry[0] for entry in repo.names("ls-files", "-z", "-v")}
+    marks = {entry[2:]: entry[0] for entry in repo.run_fields("ls-files", "-z", "-v")}
     edits = overlooked_edits(repo, marks, (_ASSUMED_UNCHANGED,))
     if not edits:
         yield

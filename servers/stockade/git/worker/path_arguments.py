@@ -7,7 +7,7 @@ from stockade.calls.text import one_line, unescaped
 from stockade.calls.tool import Failure, require
 from stockade.git.worker.formats import literal
 from stockade.git.worker.repository import Repository
-from stockade.worker.spellings import has_other_spellings, one_meant, spelt_by
+from stockade.worker.spellings import candidates_for, choose_name, has_other_spellings
 from stockade_policy.files import decide_path
 from stockade_policy.paths import below, join, within
 
@@ -30,8 +30,8 @@ def _stored_spelling(repo: Repository, path: str) -> str:
     for name in path.split("/"):
         if has_other_spellings(name):
             inner = _names_in(repo, stored)
-            candidates = [each for each in spelt_by(name, inner) if not repo.hidden(stored + each + inner[each])]
-            name = one_meant(name, candidates)
+            candidates = [each for each in candidates_for(name, inner) if not repo.hidden(stored + each + inner[each])]
+            name = choose_name(name, candidates)
         stored += f"{name}/"
     return stored.removesuffix("/")
 
@@ -39,7 +39,7 @@ def _stored_spelling(repo: Repository, path: str) -> str:
 def _names_in(repo: Repository, folder: str) -> dict[str, str]:
     """Map each name in a folder to "/" if it is a subfolder, or else to "". `folder` is "" or ends in a slash."""
     if folder not in repo.folder_listings:
-        paths = repo.names("ls-files", "-z", "--cached", "--others", "--", *literal([folder]))
+        paths = repo.run_fields("ls-files", "-z", "--cached", "--others", "--", *literal([folder]))
         parts = (path[len(folder) :].partition("/") for path in paths if path.startswith(folder))
         repo.folder_listings[folder] = {name: slash for name, slash, _ in parts}
     return repo.folder_listings[folder]

@@ -40,7 +40,7 @@ def _refspecs(repo: Repository) -> Iterator[tuple[str, str, str]]:
 def _protected_branches(repo: Repository) -> Iterator[ProtectedBranch]:
     """Yield the remote-tracking branches that are protected."""
     longest_first = sorted({remote for remote, _, _ in _refspecs(repo)}, key=len, reverse=True)
-    for row in repo.line("for-each-ref", "--format=%(objectname) %(refname)", _REMOTES).split("\n"):
+    for row in repo.run_text("for-each-ref", "--format=%(objectname) %(refname)", _REMOTES).split("\n"):
         commit, _, name = row.partition(f" {_REMOTES}")
         remote = next((each for each in longest_first if name.startswith(f"{each}/")), name.partition("/")[0])
         branch = name[len(remote) + 1 :]
@@ -50,11 +50,11 @@ def _protected_branches(repo: Repository) -> Iterator[ProtectedBranch]:
 
 def require_unpublished(repo: Repository, *span: str) -> None:
     """Refuse to rewrite or drop the commits of `span` if a remote's protected branch has any of them."""
-    count = repo.line("rev-list", "--count", *span, "--")
+    count = repo.run_text("rev-list", "--count", *span, "--")
     if count == "0":
         return
     for each in _protected_branches(repo):
-        if repo.line("rev-list", "--count", *span, f"^{each.commit}", "--") != count:
+        if repo.run_text("rev-list", "--count", *span, f"^{each.commit}", "--") != count:
             reason = f"this would rewrite or drop commits that {one_line(f'{each.remote}/{each.branch}')} has"
             instead = "Add a new commit, use git_revert, or start a branch elsewhere with git_create_branch."
             raise Denied(deny(each.rule, reason, instead))
@@ -74,7 +74,7 @@ def _is_only_fetched_by_name(repo: Repository, published: ProtectedBranch) -> bo
 
 
 def _differing(repo: Repository, one: str, other: str) -> set[str]:
-    return set(repo.names("diff-tree", "-r", "-z", "--name-only", "--no-renames", one, other))
+    return set(repo.run_fields("diff-tree", "-r", "-z", "--name-only", "--no-renames", one, other))
 
 
 def _team_branches(repo: Repository) -> list[ProtectedBranch]:
@@ -114,7 +114,7 @@ def team_versions(repo: Repository, commit: str, paths: Collection[str], *, or_o
         found |= set(paths) - _differing(repo, each.commit, commit)
         if not or_older:
             continue
-        later = repo.line("rev-list", "--first-parent", "--parents", each.commit, f"^{commit}", "--")
+        later = repo.run_text("rev-list", "--first-parent", "--parents", each.commit, f"^{commit}", "--")
         oldest_with_parents = later.rpartition("\n")[2].split()
         if len(oldest_with_parents) > 1:
             fork = oldest_with_parents[1]

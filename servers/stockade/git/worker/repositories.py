@@ -33,7 +33,7 @@ def _discover(survey: Survey, territory: Territory, repo_path: str, access: Acce
     if top is None or not files.grant_for(top):
         raise Failure(f"{folder} is not in a git work tree whose top lies inside the allowed directories.")
     require(decide_path(files, top, access, is_dir=True))
-    return discovery.inspect(survey.setup.git, territory, top, access), folder
+    return discovery.checked_layout(survey.setup.git, territory, top, access), folder
 
 
 class Repositories:

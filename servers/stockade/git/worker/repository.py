@@ -59,7 +59,7 @@ class Repository(GitRunner):
         if self.will_check_out:
             commit, paths = self.will_check_out
             with suppress(Failure):
-                for entry in self.names("ls-tree", "-r", "-z", commit):
+                for entry in self.run_fields("ls-tree", "-r", "-z", commit):
                     about, _, path = entry.partition("\t")
                     _, kind, blob = about.split()
                     if kind == "blob" and path in paths:
@@ -73,7 +73,7 @@ class Repository(GitRunner):
     def _object(self, name: str) -> tuple[str, str]:
         """Return the id and the type of the object that a name resolves to, or two empty strings."""
         answer = text(self.run("cat-file", "--batch-check", stdin=os.fsencode(f"{name}\n"), codes=(0, 128)))
-        if self.code == 128 and "log for" not in self.stderr:  # a reflog that is too short is no error
+        if self.exit_status == 128 and "log for" not in self.stderr:  # a reflog that is too short is no error
             raise Failure(self.stderr)
         found = re.fullmatch(r"([0-9a-f]+) (\w+) \d+\n", answer)
         return (found[1], found[2]) if found else ("", "")
@@ -114,11 +114,11 @@ class Repository(GitRunner):
 
     def has_ref(self, ref: str) -> bool:
         self.run("show-ref", "--verify", "-q", "--", ref, codes=(0, 1))
-        return self.code == 0
+        return self.exit_status == 0
 
     def branch(self) -> str:
         """Return the current branch, or "" if HEAD is detached."""
-        return self.line("symbolic-ref", "-q", "HEAD", codes=(0, 1)).removeprefix("refs/heads/")
+        return self.run_text("symbolic-ref", "-q", "HEAD", codes=(0, 1)).removeprefix("refs/heads/")
 
     def pulled_from(self, remote: str, branch: str) -> str:
         """Return the remote's branch that `branch` tracks, or else the branch of the same name."""
@@ -134,7 +134,7 @@ class Repository(GitRunner):
         return name in git_config.subsections(self.config.settings, "remote")
 
     def empty_tree(self) -> str:
-        return self.line("hash-object", "-t", "tree", "--stdin")
+        return self.run_text("hash-object", "-t", "tree", "--stdin")
 
     def decide(self, path: str, access: Access = "read", is_dir: bool = False) -> Decision:
         is_dir = is_dir or path.endswith("/")

@@ -14,7 +14,7 @@ from typing import IO, Self
 
 from msgspec.structs import replace
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import one_line, printable
 from stockade.calls.tool import Failure, Reply, StepFailed
 from stockade.git.details import Details
@@ -64,27 +64,27 @@ class GitRunner:
         self.work_tree = layout.top  # where git finds the files; in a copy, this differs from `top`
         self.copy_prefix = ""  # in a copy, the prefix of every path
         self.config = config
-        self.max_chars = ROOM.get()  # the most that a reply may hold
-        self.code = 0  # the exit status of the last git command
+        self.max_chars = MAX_REPLY_CHARS.get()  # the most that a reply may hold
+        self.exit_status = 0  # the exit status of the last git command
         self.stderr = ""  # the end of the last command's error output, made printable
         self.not_removed: dict[str, str] = {}  # in a layer: the paths that git failed to remove, each with the cause
-        self.forced = [*FORCED_SETTINGS, *job.secret_settings]  # these override every other setting
+        self.forced_settings = [*FORCED_SETTINGS, *job.secret_settings]  # these override every other setting
         if job.dry_run:
-            self.forced += NO_SIGNING
+            self.forced_settings += NO_SIGNING
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
         vars(self).pop("_env", None)  # a cached value would name the scratch folder of an earlier use
         self._signer = SigningProxy(self._scratch) if self.job.signs else None
         if self._signer:
-            self.forced += self._signer.settings
+            self.forced_settings += self._signer.settings
         self._recorder = None
         if self.config.promisors and not self.job.reaches_remote:
             sha256 = git_config.get(self.config.settings, "extensions.objectformat") == "sha256"
             self._recorder = MissingObjectRecorder(
                 self.scratch_folder("partial"), self.config.promisors, SYSTEM_PATH, sha256=sha256
             )
-            self.forced += self._recorder.settings
+            self.forced_settings += self._recorder.settings
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -146,7 +146,7 @@ class GitRunner:
             if content:
                 with open(f"{scratch}/{key}", "wb") as file:
                     file.write(content)
-                self.forced.append((key, file.name))
+                self.forced_settings.append((key, file.name))
         write_config(f"{scratch}/config", [*self.config.settings, self._lfs_storage])
         work_tree = self.work_tree if os.path.isdir(self.work_tree) else scratch  # it may be about to be added
         places = {"GIT_DIR": layout.git_dir, "GIT_WORK_TREE": work_tree, "GIT_COMMON_DIR": scratch, "HOME": scratch}
@@ -164,7 +164,7 @@ class GitRunner:
         """
         if any("\0" in word for word in words):
             raise Failure("An argument cannot hold a NUL character.")
-        env = self._env | git_config.as_environment(self.forced)
+        env = self._env | git_config.as_environment(self.forced_settings)
         folder = self.work_tree if os.path.isdir(self.work_tree) else "/"  # a fetch or a push has no work tree
         with _as_file(stdin) as source, open(memory_file(), "w+b", 0) as errors:
             argv = [self.setup.guards.git, "--no-pager", *words]
@@ -176,18 +176,18 @@ class GitRunner:
                     if process.stdout.read(1):
                         process.terminate()
                         return
-                    self.code = process.wait()
+                    self.exit_status = process.wait()
                 except BaseException:
                     process.terminate()  # `with process` then waits, so that git can remove its locks
                     raise
             self._read_stderr(errors)
         if self._recorder and self._recorder.heard:
             raise Failure("Objects are missing.")  # `__exit__` replaces this with a failure that lists them
-        if self.code and self._signer and self._signer.problem:
+        if self.exit_status and self._signer and self._signer.problem:
             problem, self._signer.problem = self._signer.problem, ""
             raise Failure(problem)
-        if self.code not in codes:
-            raise Failure(self.stderr or f"git {words[0]} ended with status {self.code}.")
+        if self.exit_status not in codes:
+            raise Failure(self.stderr or f"git {words[0]} ended with status {self.exit_status}.")
 
     def _read_stderr(self, errors: IO[bytes]) -> None:
         """Set `stderr`, with real paths in place of scratch ones. In a layer, also act on git's warnings."""
@@ -205,7 +205,7 @@ class GitRunner:
         with self.stream(*words, stdin=stdin, codes=codes) as out:
             return out.read()
 
-    def line(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
+    def run_text(self, *words: str, codes: tuple[int, ...] = (0,)) -> str:
         """Run git, and return its output as stripped text, which may have several lines."""
         return text(self.run(*words, codes=codes)).strip()
 
@@ -213,7 +213,7 @@ class GitRunner:
         """Run git, and return its output as one file or ref name, keeping bytes that are not UTF-8."""
         return os.fsdecode(self.run(*words, codes=codes)).removesuffix("\n")
 
-    def names(self, *words: str, stdin: bytes = b"") -> list[str]:
+    def run_fields(self, *words: str, stdin: bytes = b"") -> list[str]:
         """Run git, and return the NUL-terminated fields of its output."""
         return os.fsdecode(self.run(*words, stdin=stdin)).split("\0")[:-1]
 

@@ -45,13 +45,13 @@ def changed_by(repo: Repository, commits: Iterable[str]) -> list[tuple[str, str]
     """Return each raw record of the commits' changes, with its path. An item's second id is used as its parent."""
     lines = "".join(f"{commit}\n" for commit in commits if commit).encode()
     words = ("diff-tree", "--stdin", "-r", *_RAW, "--root", "--no-commit-id", "--diff-merges=first-parent")
-    fields = repo.names(*words, stdin=lines) if lines else []
+    fields = repo.run_fields(*words, stdin=lines) if lines else []
     return list(zip(fields[0::2], fields[1::2], strict=True))
 
 
 def differing(repo: Repository, *sides: str, new: bool = False) -> list[Blob]:
     """Return the blobs of a diff's old side, or with `new` those of its new side."""
-    fields = repo.names("diff", *_RAW, "--ignore-submodules", *sides)
+    fields = repo.run_fields("diff", *_RAW, "--ignore-submodules", *sides)
     id_column = 3 if new else 2
     rows = ((record.split()[id_column], path) for record, path in zip(fields[0::2], fields[1::2], strict=True))
     return [Blob(path, name) for name, path in rows if ids_in(name)]
@@ -109,11 +109,11 @@ def note_renamable(repo: Repository, paths: Collection[str], onto: str) -> None:
     checked = {path for path in paths if _check_for(repo, path)}
     if not checked:
         return
-    rows = [entry.split("\t", 1) for entry in repo.names("ls-files", "-z", "--stage")]
+    rows = [entry.split("\t", 1) for entry in repo.run_fields("ls-files", "-z", "--stage")]
     commits = []
     if commit := repo.find_commit(onto):
         commits.append(commit)
-        rows += [entry.split("\t", 1) for entry in repo.names("ls-tree", "-r", "-z", commit)]
+        rows += [entry.split("\t", 1) for entry in repo.run_fields("ls-tree", "-r", "-z", commit)]
     files = ((about, path) for about, path in rows if path in checked and about.startswith("100"))
     note_moved(repo, (Blob(path, name) for about, path in files for name in ids_in(about)), commits, staged=True)
 

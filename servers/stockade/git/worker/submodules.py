@@ -9,7 +9,7 @@ import re
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
 from stockade.git.territory import Territory
-from stockade.git.worker.discovery import inspect, read_layout
+from stockade.git.worker.discovery import checked_layout, read_layout
 from stockade.git.worker.repository import Repository
 from stockade.guards import git_config
 from stockade.guards.stamp import stamp
@@ -50,7 +50,7 @@ def _disable_in(repo: Repository, top: str) -> None:
     territory = Territory(
         repo.setup.guards.files, {**repo.setup.external_git_dirs, repo.real_path(repo.layout.common_dir): repo.top}
     )
-    layout = inspect(repo.setup.guards.git, territory, top, "read")
+    layout = checked_layout(repo.setup.guards.git, territory, top, "read")
     for path in (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree")):
         if not os.path.exists(path):
             continue
@@ -59,7 +59,7 @@ def _disable_in(repo: Repository, top: str) -> None:
             if moves_work_tree or key.startswith(("include", "hook.")):
                 raise _refusal(top, f"sets {key}, which could lead git anywhere")
             if key.startswith("filter."):
-                repo.forced.append((key, git_config.get(repo.config.settings, key)))
+                repo.forced_settings.append((key, git_config.get(repo.config.settings, key)))
 
 
 def _refusal(top: str, reason: str) -> Denied:

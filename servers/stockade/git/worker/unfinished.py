@@ -28,7 +28,7 @@ def pseudo_ref(repo: Repository, name: str) -> str:
     """Return the commit of a pseudo-ref such as REVERT_HEAD, or "". A branch of that name does not count."""
     if not has_file(repo, "reftable"):
         return read_file(repo, name)
-    return repo.line("show-ref", "--verify", "--hash", "--", name, codes=(0, 1, 128))
+    return repo.run_text("show-ref", "--verify", "--hash", "--", name, codes=(0, 1, 128))
 
 
 def under_way(repo: Repository) -> str:

@@ -77,7 +77,7 @@ def read(file: int | str) -> Attributes:
     return tuple(found)
 
 
-def give(fd: int, wanted: Attributes | None, mode: int) -> None:
+def apply(fd: int, wanted: Attributes | None, mode: int) -> None:
     """Give the file exactly the wanted attributes, as far as they can be set, and then the mode.
 
     If `wanted` is None, the file keeps the attributes that it has.

@@ -190,7 +190,7 @@ class Contents:
         state = disk.state_of(source)
         if state and state.kind == "folder":
             with suppress(OSError):  # if the folder is not kept, an undo makes a new one and reports what it lacks
-                with disk.Opened(source, os.O_PATH) as folder, disk.with_rights(folder):
+                with disk.Opened(source, os.O_PATH) as folder, disk.with_owner_access(folder):
                     for name in disk.names_in(source):
                         disk.remove(join(source, name))
                 disk.rename(source, self.path_of(key))

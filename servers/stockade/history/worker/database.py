@@ -48,8 +48,8 @@ _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Damaged(Failure):
-    def __init__(self, folder: str, cause: object, mend: str = _DEFAULT_ADVICE) -> None:
-        super().__init__(f"The history in {folder} is damaged: {cause}. {mend}")
+    def __init__(self, folder: str, cause: object, fix: str = _DEFAULT_ADVICE) -> None:
+        super().__init__(f"The history in {folder} is damaged: {cause}. {fix}")
 
 
 class _FileStatus(NamedTuple):
@@ -201,7 +201,7 @@ class Database:
                 os.close(os.open(join(self._folder, _FOUND_DAMAGED), os.O_CREAT, 0o600))
             return Damaged(self._folder, error)
         if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
-            mend = "The user must own the files there, and be allowed to write them."
+            fix = "The user must own the files there, and be allowed to write them."
         else:
-            mend = "If that disk is full, the user can free space on it, as `stockade forget` does."
-        return Failure(f"The history in {self._folder} cannot be used: {error}. {mend}")
+            fix = "If that disk is full, the user can free space on it, as `stockade forget` does."
+        return Failure(f"The history in {self._folder} cannot be used: {error}. {fix}")

@@ -96,7 +96,7 @@ def names_in(path: str) -> list[str]:
         return os.listdir(fd)
 
 
-def below_folder(path: str) -> Iterator[tuple[str, State]]:
+def walk(path: str) -> Iterator[tuple[str, State]]:
     """Yield the path and state of everything in a folder, at any depth."""
     waiting = [path]
     while waiting:
@@ -180,7 +180,7 @@ def make(path: str, state: State, source: str | bytes = b"") -> None:
             set_mode(path, state.mode)
         elif state.kind == "folder":
             os.mkdir(name, 0o700, dir_fd=folder)
-            attributes.give(stack.enter_context(Opened(path, LIST)), state.attributes, state.mode | 0o700)
+            attributes.apply(stack.enter_context(Opened(path, LIST)), state.attributes, state.mode | 0o700)
         else:
             fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             file = stack.enter_context(open(fd, "wb"))
@@ -193,15 +193,15 @@ def make(path: str, state: State, source: str | bytes = b"") -> None:
                 copy_content(original, fd)
                 if wanted is None:
                     wanted = attributes.read(original) or None
-            attributes.give(fd, wanted, state.mode)
+            attributes.apply(fd, wanted, state.mode)
             os.utime(fd, ns=(state.mtime, state.mtime))
 
 
 def rename(source: str, target: str) -> None:
     """Rename within one mount, even if the mode of our own source folder, or of its parent, forbids that."""
-    with parent_of(source) as folder, parent_of(target) as other, with_rights(folder), ExitStack() as stack:
+    with parent_of(source) as folder, parent_of(target) as other, with_owner_access(folder), ExitStack() as stack:
         if stat.S_ISDIR(os.lstat(name_of(source), dir_fd=folder).st_mode):  # moving it changes its `..`
-            stack.enter_context(with_rights(stack.enter_context(Opened(source, os.O_PATH))))
+            stack.enter_context(with_owner_access(stack.enter_context(Opened(source, os.O_PATH))))
         os.rename(name_of(source), name_of(target), src_dir_fd=folder, dst_dir_fd=other)
 
 
@@ -224,7 +224,7 @@ def set_mode(path: str, mode: int) -> None:
 
 
 @contextmanager
-def with_rights(folder: int) -> Iterator[None]:
+def with_owner_access(folder: int) -> Iterator[None]:
     """If we own the folder but its mode shuts us out, give ourselves full access until the block ends."""
     status = os.fstat(folder)
     mode = stat.S_IMODE(status.st_mode)

@@ -145,7 +145,7 @@ def summary(entries: list[Entry]) -> list[Item]:
     return items
 
 
-def short(path: str, start: str) -> str:
+def display_path(path: str, start: str) -> str:
     """Return the path for display, relative to `start` if it lies within that folder."""
     if within(path, start):
         path = below(path, start) or "."
@@ -154,9 +154,9 @@ def short(path: str, start: str) -> str:
 
 def describe(item: Item, start: str) -> str:
     """Return the item as a line of text, with paths relative to `start`."""
-    text = f"{item.verb} {short(item.path, start)}"
+    text = f"{item.verb} {display_path(item.path, start)}"
     if item.to:
-        return f"{text} to {short(item.to, start)}"
+        return f"{text} to {display_path(item.to, start)}"
     if item.files is None:
         return text
     return f"{text}/ ({item.files} {'file' if item.files == 1 else 'files'})"

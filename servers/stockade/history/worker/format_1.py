@@ -67,7 +67,7 @@ def finish_landing(history: History) -> list[str]:
         return []
     for old, step in _pending_steps(stage):
         with suppress(OSError):
-            tree = list(disk.below_folder(old.path)) if is_folder(old.before) else []
+            tree = list(disk.walk(old.path)) if is_folder(old.before) else []
             rows = sorted((path[len(old.path) :], state.inode, state.size, state.mtime) for path, state in tree)
             if not old.contents or old.contents == hashlib.sha256(ascii(rows).encode()).hexdigest():
                 old_tree = fingerprint(old.path, tree) if old.contents else ""
@@ -94,8 +94,8 @@ def faults(history: History) -> list[str]:
     journal = disk.state_of(path)
     if not journal or not journal.size:
         return []
-    mend = f"Look at `git status`, remove any lock that it names, and then remove {path}."
-    return [f"An earlier version of Stockade was killed during a git call, which is half done. {mend}"]
+    fix = f"Look at `git status`, remove any lock that it names, and then remove {path}."
+    return [f"An earlier version of Stockade was killed during a git call, which is half done. {fix}"]
 
 
 def migrate(history: History) -> None:

@@ -63,5 +63,5 @@ def _step(entry: Entry, inner: list[Entry], slot: str, role: Literal["object", "
     new = disk.state_of(slot) if entry.after else None
     arriving = {entry.path: new}
     if is_folder(new):
-        arriving |= {join(entry.path, below(path, slot)): state for path, state in disk.below_folder(slot)}
+        arriving |= {join(entry.path, below(path, slot)): state for path, state in disk.walk(slot)}
     return replace(for_entry(entry, inner, slot, arriving), role=role)

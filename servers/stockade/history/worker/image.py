@@ -53,7 +53,7 @@ def _move(source: str, target: str) -> None:
         return
     if not disk.state_of(target):
         disk.make(target, State("folder", 0o700))
-    with disk.Opened(source, os.O_PATH) as folder, disk.with_rights(folder):
+    with disk.Opened(source, os.O_PATH) as folder, disk.with_owner_access(folder):
         for name in disk.names_in(source):
             _move(join(source, name), join(target, name))
     with disk.parent_of(source) as above:

@@ -88,7 +88,7 @@ class Judge:
     def _drop_exposing_links(self, root: str, upper: str) -> None:
         """Drop new links that would expose a guarded path. Whatever such a link was to replace is still deleted."""
         while any(entry.after and entry.after.kind == "link" for entry in self.entries):
-            if not (exposing := links.exposing(self._files, planned_by(self.entries))):
+            if not (exposing := links.exposing(self._files, planned_links(self.entries))):
                 return
             for entry in self.entries:
                 if entry.path in exposing:
@@ -142,7 +142,7 @@ class Judge:
         """
         with suppress(OSError):
             state = disk.state_of(place)
-            inner = (each for _, each in disk.below_folder(place)) if is_folder(state) else ()
+            inner = (each for _, each in disk.walk(place)) if is_folder(state) else ()
             self._refused.update((each.size, each.mtime) for each in (state, *inner) if each and each.kind == "file")
         disk.remove(place)
 
@@ -377,7 +377,7 @@ class Judge:
         return all(gone)
 
 
-def planned_by(entries: Iterable[Entry]) -> links.Planned:
+def planned_links(entries: Iterable[Entry]) -> links.Planned:
     """Return what the entries would do, in the form that the check for exposing links takes."""
     new_links = {}
     others = {}

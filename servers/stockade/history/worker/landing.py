@@ -51,7 +51,7 @@ def _top_of(path: str, mirrors: Mapping[str, str]) -> str:
     return next(above for above in upwards(path) if above in mirrors)
 
 
-def places(mirrors: Mapping[str, str]) -> PlaceOf:
+def place_finder(mirrors: Mapping[str, str]) -> PlaceOf:
     """Return a function that gives a path's place in a holder.
 
     `mirrors` maps paths to the folders that stand for them.
@@ -186,8 +186,8 @@ class Landing:
         image.settle_inodes(entries)
         if obstacles := unremovable_folders(entries):
             if not self._lenient:
-                mend = "The user can remove it with that user's rights. Work on the other entries one by one."
-                raise Failure(f"Permission denied, so nothing was done: {some_of(obstacles.values(), 3)}. {mend}")
+                fix = "The user can remove it with that user's rights. Work on the other entries one by one."
+                raise Failure(f"Permission denied, so nothing was done: {some_of(obstacles.values(), 3)}. {fix}")
             entries = self._skip(entries, obstacles)
         if not self._recording:
             for entry in entries:
@@ -220,7 +220,7 @@ class Landing:
 
         No entry may lie inside a folder that is moved, except another move.
         """
-        slot_of = places(mirrors)
+        slot_of = place_finder(mirrors)
         git = git or GitPart()
         entries = in_order(entries if self._is_prepared else self.prepare(entries, slot_of, git))
         moves = [entry for entry in entries if entry.moved_to]

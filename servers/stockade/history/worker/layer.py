@@ -114,7 +114,7 @@ def _walk(upper: str) -> Iterator[tuple[str, os.stat_result]]:
         with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as stack:
             place = stack.enter_context(disk.Opened(folder, os.O_PATH | os.O_DIRECTORY))
             if os.fstat(place).st_mode & 0o500 != 0o500:
-                stack.enter_context(disk.with_rights(place))
+                stack.enter_context(disk.with_owner_access(place))
             for name in disk.names_in(folder):
                 with suppress(FileNotFoundError):
                     found.append((f"{folder}/{name}", os.lstat(name, dir_fd=place)))

@@ -110,8 +110,8 @@ class Recording:
             contents.copy_in(content.key, content.path)
         except OSError as error:
             what = "git's objects" if content.is_pack else one_line(content.path)
-            mend = f"The user can free space in {self._history.folder}, as `stockade forget` does."
-            raise Failure(f"Nothing was done, since the history cannot take {what}: {error.strerror}. {mend}") from None
+            fix = f"The user can free space in {self._history.folder}, as `stockade forget` does."
+            raise Failure(f"Nothing was done, since the history cannot take {what}: {error.strerror}. {fix}") from None
         if digests.of_file(contents.path_of(content.key)) != content.key:
             raise ChangedMeanwhile(content.path)
 

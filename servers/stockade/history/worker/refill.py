@@ -119,7 +119,7 @@ def carry_out(refill: Refill) -> bool:
             return False
         disk.copy_content(source, target)
         if status.st_uid == os.geteuid():
-            attributes.give(target, wanted.attributes, wanted.mode)
+            attributes.apply(target, wanted.attributes, wanted.mode)
             os.utime(target, ns=(wanted.mtime, wanted.mtime))
         os.fsync(target)
         filled = state_from(os.fstat(target))

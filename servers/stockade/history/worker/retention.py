@@ -19,7 +19,7 @@ from stockade.calls.tool import Approval, Denied
 from stockade.history.steps import DAMAGED, FULL_RULE, RECOVERY, UNDO
 from stockade.history.worker import disk
 from stockade.history.worker.displaced import OldContent
-from stockade.history.worker.entries import MODEL_ALONE, Entry, describe, in_order, short, summary
+from stockade.history.worker.entries import MODEL_ALONE, Entry, describe, display_path, in_order, summary
 from stockade.history.worker.store import History
 from stockade_policy.decision import confirm
 from stockade_policy.paths import join
@@ -177,7 +177,11 @@ def _question(history: History, need: RoomRequest, lost: list[OldContent], chang
 
 
 def _display_name(history: History, content: OldContent) -> str:
-    return "the commits and staged files that it discards" if content.is_pack else short(content.path, history.roots[0])
+    return (
+        "the commits and staged files that it discards"
+        if content.is_pack
+        else display_path(content.path, history.roots[0])
+    )
 
 
 def _old_changes_phrase(changes: list[int]) -> str:
@@ -230,7 +234,7 @@ def _drop(history: History, keys: list[bytes]) -> list[str]:
     with history.transaction():
         for key in keys:
             for path, roots, maker, until in history.run(users, key):
-                paths.append(short(history.renamer_for(roots)(os.fsdecode(path)), history.roots[0]))
+                paths.append(display_path(history.renamer_for(roots)(os.fsdecode(path)), history.roots[0]))
                 history.run("UPDATE changes SET until = ?1 WHERE number = ?2 AND until < ?1", until, maker)
         history.contents.drop(keys)
     return paths

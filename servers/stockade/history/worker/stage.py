@@ -162,7 +162,7 @@ def _finish_folder(path: str, state: State) -> None:
     with suppress(OSError):  # the folder has gone, or is another user's
         disk.set_mode(path, state.mode | 0o700)
         with disk.Opened(path, disk.LIST) as fd:
-            attributes.give(fd, state.attributes, attributes.mode_for_copy(fd, state))
+            attributes.apply(fd, state.attributes, attributes.mode_for_copy(fd, state))
 
 
 class Finished(NamedTuple):

@@ -96,8 +96,8 @@ def take(step: Step, *, lenient: bool) -> bool:
                 return False
             raise
         if lenient:
-            stack.enter_context(disk.with_rights(folder))
-            stack.enter_context(disk.with_rights(holder))
+            stack.enter_context(disk.with_owner_access(folder))
+            stack.enter_context(disk.with_owner_access(holder))
         waiting = disk.state_in(holder, disk.name_of(step.slot))
         if (waiting and waiting.inode) != (step.after and step.after.inode):
             return False
@@ -107,7 +107,7 @@ def take(step: Step, *, lenient: bool) -> bool:
             raise InUse(step.path)
         for path, state in ((step.path, step.before), (step.slot, step.after)):
             if lenient and is_folder(state):  # moving a folder changes its `..`
-                stack.enter_context(disk.with_rights(stack.enter_context(disk.Opened(path, os.O_PATH))))
+                stack.enter_context(disk.with_owner_access(stack.enter_context(disk.Opened(path, os.O_PATH))))
         try:
             _swap(step, folder, holder)
         except (FileExistsError, FileNotFoundError):
@@ -129,9 +129,7 @@ def take(step: Step, *, lenient: bool) -> bool:
 def _would_cut_off_a_writer(step: Step, folder: int) -> bool:
     if is_folder(step.before):
         with suppress(PermissionError):
-            return any(
-                is_open_for_writing(path) for path, state in disk.below_folder(step.path) if state.kind == "file"
-            )
+            return any(is_open_for_writing(path) for path, state in disk.walk(step.path) if state.kind == "file")
     return bool(step.before or step.path.endswith(COMPANIONS)) and is_in_use_in(folder, disk.name_of(step.path))
 
 
@@ -155,7 +153,7 @@ def _swap_piecewise(step: Step) -> bool:
     def fingerprint_without_ctimes(folder: str) -> str:
         return fingerprint(folder, ((path, replace(state, ctime=0)) for path, state in _files_below(folder)))
 
-    if step.old_tree and fingerprint(step.path, disk.below_folder(step.path)) != step.old_tree:
+    if step.old_tree and fingerprint(step.path, disk.walk(step.path)) != step.old_tree:
         return False
     expected = fingerprint_without_ctimes(step.path)
     arriving = join(os.path.dirname(step.slot), TRANSIT + os.urandom(8).hex())
@@ -171,7 +169,7 @@ def _swap_piecewise(step: Step) -> bool:
 
 
 def _files_below(folder: str) -> Iterable[tuple[str, State]]:
-    return ((path, state) for path, state in disk.below_folder(folder) if not is_folder(state))
+    return ((path, state) for path, state in disk.walk(folder) if not is_folder(state))
 
 
 def displaced_something_else(step: Step, found: State | None) -> bool:
@@ -184,6 +182,6 @@ def displaced_something_else(step: Step, found: State | None) -> bool:
     if not looks_the_same(found, step.before):
         return True
     try:
-        return bool(step.old_tree) and fingerprint(step.slot, disk.below_folder(step.slot)) != step.old_tree
+        return bool(step.old_tree) and fingerprint(step.slot, disk.walk(step.slot)) != step.old_tree
     except PermissionError:
         return True

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from stockade.calls.tool import Denied
-from stockade.monitor.asking.wording import PATIENCE_SECONDS, digest
+from stockade.monitor.asking.wording import ANSWER_SECONDS, digest
 from stockade.monitor.state.shared import NOW, SharedState
 from stockade_policy.decision import deny
 
@@ -22,7 +22,7 @@ MAX_WAITING = 50  # for each user
 _APPROVE = f"UPDATE stockade_waiting SET approved = true, made = {NOW} WHERE name = %s AND NOT approved"
 _REFUSE = "DELETE FROM stockade_waiting WHERE name = %s AND NOT approved"
 _ALL = f"SELECT name, made, question FROM stockade_waiting WHERE NOT approved AND made > {NOW} - {KEPT_SECONDS}"
-_TAKE = f"DELETE FROM stockade_waiting WHERE name = %s AND approved AND made > {NOW} - {PATIENCE_SECONDS}"
+_TAKE = f"DELETE FROM stockade_waiting WHERE name = %s AND approved AND made > {NOW} - {ANSWER_SECONDS}"
 _LEAVE = f"""INSERT INTO stockade_waiting VALUES (%s, %s, {NOW}, false, %s)
     ON CONFLICT (name) DO UPDATE SET made = excluded.made, approved = false"""
 _PRUNE = f"""DELETE FROM stockade_waiting WHERE made < {NOW} - {KEPT_SECONDS} OR name IN (
@@ -87,7 +87,7 @@ class QuestionFiles:
     async def take_approval(self, name: str, user: str) -> bool:
         path = (self._folder_of(user) / name).with_suffix(".approved")
         with suppress(OSError):
-            is_fresh = _age(path) < PATIENCE_SECONDS
+            is_fresh = _age(path) < ANSWER_SECONDS
             path.unlink()
             return is_fresh
         return False

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from stockade.calls.questions import MAX_QUESTION, exactly, quoted
+from stockade.calls.questions import MAX_QUESTION, quoted, unambiguous
 
-PATIENCE_SECONDS = 600.0  # how long the person has to answer through the client, and how long a yes stays good
+ANSWER_SECONDS = 600.0  # how long the person has to answer through the client, and how long a yes stays good
 
 
 def describe(tool: str, arguments: dict[str, Any]) -> str:
@@ -44,7 +44,7 @@ def _lines(label: str, value: object) -> Iterator[str]:
         for index, item in enumerate(value):
             yield from _lines(f"{label}[{index}]", item)
     else:
-        yield f"{label}: {exactly(json.dumps(value, ensure_ascii=False))}"
+        yield f"{label}: {unambiguous(json.dumps(value, ensure_ascii=False))}"
 
 
 def digest(call: object) -> bytes:

@@ -12,13 +12,14 @@ from stockade.guards.facts import POINTERS
 from stockade.guards.setup import GuardSetup
 from stockade.guards.stamp import unchanged
 from stockade.guards.watcher import Watcher
-from stockade.history.location import Found, HistoryFolder
+from stockade.history.descriptions import StoredHistory
+from stockade.history.location import HistoryFolder
 from stockade.history.steps import Setup
 from stockade.monitor.locks.turns import Locks, Turn
 from stockade.monitor.sandboxes.mounts import GrantMounts
 from stockade.monitor.sandboxes.pool import Pool, Worker
 from stockade.monitor.state.shared import shared_state
-from stockade.programs.unlanded import Unlanded
+from stockade.programs.unlanded import LandingRequests
 from stockade_policy.policy import Policy
 from stockade_sandbox.bwrap import SYSTEM_PATH
 from stockade_sandbox.links import trusted_program
@@ -28,11 +29,11 @@ MAX_VIEW_AGE_SECONDS = 1.0  # how old the view of the person's own files may be,
 
 
 class Launcher:
-    def __init__(self, policy: Policy, locks: Locks | None = None, history: Found | None = None) -> None:
+    def __init__(self, policy: Policy, locks: Locks | None = None, history: StoredHistory | None = None) -> None:
         self.policy = policy
         self.locks = locks or Locks(policy.state_folder, shared_state(policy))
         self.programs_folder = os.path.join(policy.state_folder, "programs")
-        self.unlanded = Unlanded(self.programs_folder)
+        self.unlanded = LandingRequests(self.programs_folder)
         self.history = HistoryFolder(policy, history)
         self.change_turn = Turn("change", tuple(policy.files.write_roots), exclusive=True)
         self._pointers: dict[str, bytes] | None = None
@@ -52,7 +53,7 @@ class Launcher:
 
     @cached_property
     def view(self) -> host.HostView:
-        return host.look(self.policy, self.git, {})
+        return host.read_host(self.policy, self.git, {})
 
     def guard_setup(self) -> GuardSetup:
         return GuardSetup(self.policy.files, pack(self.view.facts), self.git, self.programs_folder)
@@ -99,7 +100,7 @@ class Launcher:
                 self._rebuild_view()
 
     def _rebuild_view(self) -> None:
-        view = host.look(self.policy, self.git, self._pointers or {})
+        view = host.read_host(self.policy, self.git, self._pointers or {})
         if view != self.view:
             self._view_version += 1
         self.view = view

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from stockade.calls.arguments import Arguments
 from stockade.calls.frames import HEADER, Order, frame
-from stockade.calls.reply_size import ROOM
-from stockade.calls.requests import Answer, AnyRequest, FromWorker
+from stockade.calls.reply_size import MAX_REPLY_CHARS
+from stockade.calls.requests import AnyRequest, FromWorker, Response
 from stockade.calls.step import Gives, Step, Takes
 from stockade.calls.text import encodable
 from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
@@ -33,14 +33,14 @@ MAX_WORKERS = 8
 IDLE_SECONDS = 30.0
 RETRIES = 3
 # The requests that a worker may make, each with its handler.
-Allowed = Mapping[type[AnyRequest], Callable[[Any], Awaitable[object]]]
-NO_REQUESTS: Allowed = {}
+AllowedRequests = Mapping[type[AnyRequest], Callable[[Any], Awaitable[object]]]
+NO_REQUESTS: AllowedRequests = {}
 
 _log = logging.getLogger(__name__)
 _decode = msgpack.Decoder(FromWorker).decode
 
 
-class Died(Exception):
+class WorkerDied(Exception):
     """The worker ended, or broke the protocol."""
 
 
@@ -98,7 +98,7 @@ class Worker:
             await self._sandbox.connect()
             try:
                 await self._exchange(self._setup)
-            except Died:
+            except WorkerDied:
                 if stderr_text := self.last_words():
                     raise explain(stderr_text) from None
                 raise
@@ -110,7 +110,7 @@ class Worker:
         arguments: Arguments,
         job: object,
         act: bool,
-        allowed: Allowed = NO_REQUESTS,
+        allowed: AllowedRequests = NO_REQUESTS,
         survey: bytes = b"",
     ) -> Reply:
         order = Order(
@@ -118,7 +118,7 @@ class Worker:
             arguments=msgspec.Raw(msgpack.encode(arguments)),
             job=msgspec.Raw(msgpack.encode(job)),
             act=act,
-            room=ROOM.get(),
+            room=MAX_REPLY_CHARS.get(),
             survey=b"" if survey is self._survey else survey,
         )
         self._survey = survey or self._survey
@@ -131,28 +131,28 @@ class Worker:
             trouble.clear()
         return reply
 
-    async def _serve_request(self, request: AnyRequest | None, allowed: Allowed) -> Answer:
-        """Handle a worker's request. One that its call does not allow raises `Died`, which ends the worker."""
+    async def _serve_request(self, request: AnyRequest | None, allowed: AllowedRequests) -> Response:
+        """Handle a worker's request. One that its call does not allow raises `WorkerDied`, which ends the worker."""
         handler = request and (allowed.get(type(request)) or self.always_allowed.get(type(request)))
         if not handler:
             _log.warning("a worker made a request that its call does not allow: %s", type(request).__name__)
-            raise Died
+            raise WorkerDied
         try:
-            return Answer(await handler(request))
+            return Response(await handler(request))
         except StepFailed:  # another worker of this call has failed, and its reply ends the call
             raise
         except Denied as denied:
-            return Answer(refusal=denied.decision)
+            return Response(refusal=denied.decision)
         except Failure as failure:
-            return Answer(problem=encodable(str(failure)))
+            return Response(problem=encodable(str(failure)))
 
     async def _exchange(self, message: bytes) -> FromWorker:
-        """Send one frame and read one back. A frame that is too large or malformed raises `Died`."""
+        """Send one frame and read one back. A frame that is too large or malformed raises `WorkerDied`."""
         try:
             await pipes.write(self._fd, message)
         except ConnectionError:
-            raise Died from None
-        max_bytes = 8 * max(self._limits.output_chars, ROOM.get()) + self._limits.media_bytes + MB
+            raise WorkerDied from None
+        max_bytes = 8 * max(self._limits.output_chars, MAX_REPLY_CHARS.get()) + self._limits.media_bytes + MB
         data = bytearray()
         total = HEADER
         while len(data) < total:
@@ -160,11 +160,11 @@ class Worker:
             data += chunk
             total = HEADER + int.from_bytes(data[:HEADER])
             if not chunk or total > max_bytes:
-                raise Died
+                raise WorkerDied
         try:
             return _decode(memoryview(data)[HEADER:])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            raise Died from None
+            raise WorkerDied from None
 
     def last_words(self) -> str:
         with suppress(BlockingIOError):
@@ -233,7 +233,13 @@ class Pool:
             _log.error("%s", error)
 
     async def call(
-        self, tool: Tool, arguments: Arguments, job: object = None, *, act: bool = True, allowed: Allowed = NO_REQUESTS
+        self,
+        tool: Tool,
+        arguments: Arguments,
+        job: object = None,
+        *,
+        act: bool = True,
+        allowed: AllowedRequests = NO_REQUESTS,
     ) -> Reply:
         if self.is_outdated():
             self._fingerprint = self._fingerprint_now()
@@ -251,7 +257,7 @@ class Pool:
                 except BaseException as error:
                     stderr_text = worker.last_words()
                     await worker.stop()
-                    if not isinstance(error, Died):
+                    if not isinstance(error, WorkerDied):
                         raise
                     _log.warning("a worker died during %s: %s", tool.name, stderr_text[-2000:])
                     if sent and tool.mutates:
@@ -268,7 +274,7 @@ class Pool:
         raise Failure(f"The worker died {1 + RETRIES} times on this call. Ask for less, or raise limits.memory.")
 
     async def step(
-        self, step: Step[Takes, Gives], value: Takes, job: object = None, *, allowed: Allowed = NO_REQUESTS
+        self, step: Step[Takes, Gives], value: Takes, job: object = None, *, allowed: AllowedRequests = NO_REQUESTS
     ) -> Gives:
         return step.result(await self.call(step.tool, step.arguments(value), job, allowed=allowed))
 

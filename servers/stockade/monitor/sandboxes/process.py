@@ -93,13 +93,13 @@ class Control:
             self.stopping.set_result(why)
 
 
-class Measured(Protocol):
+class MeasurableLayer(Protocol):
     """A layer, whose size can be measured."""
 
     async def is_too_large(self) -> bool: ...
 
 
-async def _until_too_large(layers: Sequence[Measured]) -> None:
+async def _until_too_large(layers: Sequence[MeasurableLayer]) -> None:
     pause = MEASURING_SECONDS
     while True:
         await asyncio.sleep(pause)
@@ -116,7 +116,7 @@ async def _until_too_large(layers: Sequence[Measured]) -> None:
 
 
 @dataclass
-class Ended:
+class RunResult:
     code: int | None  # None if we stopped it
     stdout: Stream
     stderr: Stream
@@ -127,7 +127,7 @@ class Ended:
     out_of_memory: bool = False  # whether its processes together ran out of memory
 
 
-class Started:
+class StartedSandbox:
     """A sandbox that has been started, with its pipes. Without `argv`, its exec shim waits for `begin`."""
 
     def __init__(self, spec: SandboxSpec, argv: Sequence[str], stdin: int | str | None, *, confined: bool) -> None:
@@ -161,12 +161,14 @@ class Started:
             await self.sandbox.stop(gently=False)
 
 
-async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> Ended:
-    async with aclosing(Started(spec, argv, stdin, confined=confined)) as started:
-        return await attend(started, seconds, Control())
+async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> RunResult:
+    async with aclosing(StartedSandbox(spec, argv, stdin, confined=confined)) as started:
+        return await wait_for_end(started, seconds, Control())
 
 
-async def attend(started: Started, seconds: float, control: Control, layers: Sequence[Measured] = ()) -> Ended:
+async def wait_for_end(
+    started: StartedSandbox, seconds: float, control: Control, layers: Sequence[MeasurableLayer] = ()
+) -> RunResult:
     """Collect the program's output until it ends. Stop it after `seconds`, or when a layer is too large."""
     sandbox = started.sandbox
     echo_stdout, echo_stderr = control.echo or (None, None)
@@ -197,4 +199,4 @@ async def attend(started: Started, seconds: float, control: Control, layers: Seq
         raise explain(streams[1].text)
     stopped = control.stopping.result() if code is None and control.stopping.done() else ""
     trouble = list(sandbox.network.trouble)
-    return Ended(code, *streams, flooded.done(), outgrew, trouble, stopped, sandbox.ran_out_of_memory)
+    return RunResult(code, *streams, flooded.done(), outgrew, trouble, stopped, sandbox.ran_out_of_memory)

@@ -42,7 +42,7 @@ def shared_state(policy: Policy) -> SharedState | None:
     return database.at(url)
 
 
-def stays_here(policy: Policy, what: str) -> str:
+def replica_hint(policy: Policy, what: str) -> str:
     """Return a sentence for an error, saying that `what` stays with one replica.
 
     It is empty if there are no replicas.

@@ -8,7 +8,7 @@ from stockade.calls.requests import StoreRecord, WithdrawRecords
 from stockade.calls.tool import Approval, Failure
 from stockade.history.notes import note_of
 from stockade.history.steps import part_of
-from stockade.monitor.sandboxes.pool import Allowed
+from stockade.monitor.sandboxes.pool import AllowedRequests
 from stockade.postgres.history.records import MAX_BYTES, Record
 from stockade.postgres.history.store import Head, Store
 from stockade_policy.policy import Policy
@@ -24,7 +24,7 @@ class Recorder:
         self._place = database, address
         self._pieces = bytearray()
         self.numbers: list[int] = []
-        self.allowed: Allowed = {StoreRecord: self._take_piece, WithdrawRecords: self._withdraw}
+        self.allowed: AllowedRequests = {StoreRecord: self._take_piece, WithdrawRecords: self._withdraw}
 
     async def _take_piece(self, request: StoreRecord) -> None:
         if len(self._pieces) > 4 * MAX_BYTES:

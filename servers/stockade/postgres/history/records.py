@@ -72,7 +72,7 @@ class Record(Struct):
     undoes: int = 0  # a write's number
 
 
-class Kept(Struct, frozen=True):
+class StoredWrite(Struct, frozen=True):
     """A write or an undo in the history."""
 
     number: int
@@ -81,8 +81,8 @@ class Kept(Struct, frozen=True):
 
 
 class Undo(Struct, frozen=True):
-    writes: list[Kept]  # newest first
-    later_undos: list[Kept]  # every undo since the oldest of those writes
+    writes: list[StoredWrite]  # newest first
+    later_undos: list[StoredWrite]  # every undo since the oldest of those writes
     undoes: list[tuple[int, int]]  # each undo in the history, and what it takes back
     act: bool
 
@@ -106,7 +106,7 @@ def _listed(values: Mapping[str, str | None]) -> str:
     return ", ".join(f"{name}={_value(value)}" for name, value in values.items())
 
 
-def counted(counts: Counts) -> Iterator[str]:
+def count_lines(counts: Counts) -> Iterator[str]:
     for table, kinds in counts.items():
         yield f"{table}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
 

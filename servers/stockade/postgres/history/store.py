@@ -14,7 +14,7 @@ from msgspec import Struct, msgpack
 
 from stockade.calls.frames import pack, unpack
 from stockade.calls.tool import Failure
-from stockade.history.location import all_histories
+from stockade.history.descriptions import histories_folder
 from stockade.history.notes import Note
 from stockade.monitor.asking.wording import digest
 from stockade.postgres.history.records import Record, Rows, Summary
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 
 
 def _folder(policy: Policy) -> Path:
-    return Path(all_histories(policy), "writes")
+    return Path(histories_folder(policy), "writes")
 
 
 def for_database(policy: Policy, address: str) -> "Store":
@@ -155,7 +155,7 @@ class Store:
             found = database.execute("SELECT rows FROM writes WHERE number = ?", (number,)).fetchone()
             return msgpack.decode(found[0], type=Rows) if found else Rows()
 
-    def weight(self, number: int) -> int:
+    def size_of(self, number: int) -> int:
         return sum(n for (n,) in self._all("SELECT length(head) + length(rows) FROM writes WHERE number = ?", number))
 
     def close(self) -> None:

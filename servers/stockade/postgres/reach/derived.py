@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stockade.postgres.mark import Ask
+from stockade.postgres.mark import Fetch
 from stockade.postgres.reach.objects import CALLS_IN, Objects, Path
 from stockade.postgres.reach.side_channels import COLUMNS_IN
 from stockade.postgres.reach.triggers import Flow, Taint
@@ -47,7 +47,7 @@ class Derived:
 
 
 def find(
-    fetch: Ask, objects: Objects, database: Database, access: Mapping[int, TableAccess], walk: Callable[[], Walk]
+    fetch: Fetch, objects: Objects, database: Database, access: Mapping[int, TableAccess], walk: Callable[[], Walk]
 ) -> Derived:
     """Find the columns that are filled from hidden data, directly or through other such columns."""
     if not any(rules.rule for rules in access.values()):
@@ -71,7 +71,12 @@ def find(
 
 class _Finder:
     def __init__(
-        self, fetch: Ask, objects: Objects, database: Database, access: dict[int, TableAccess], walk: Callable[[], Walk]
+        self,
+        fetch: Fetch,
+        objects: Objects,
+        database: Database,
+        access: dict[int, TableAccess],
+        walk: Callable[[], Walk],
     ) -> None:
         self.access = access
         self.found = Derived()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from stockade.postgres.mark import Ask
+from stockade.postgres.mark import Fetch
 from stockade.postgres.sql import oid_array
 from stockade.postgres.syntax import Name
 from stockade_policy.tables import Relation
@@ -158,7 +158,7 @@ class View(NamedTuple):
 
 
 class Objects:
-    def __init__(self, fetch: Ask) -> None:
+    def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
         self._relations: dict[int, Relation] = {}
         self._functions: dict[int, Function] = {}

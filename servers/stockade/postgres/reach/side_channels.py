@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stockade.postgres.mark import Ask
+from stockade.postgres.mark import Fetch
 from stockade.postgres.reach.objects import Objects
 from stockade.postgres.reach.walk import of_parts
 from stockade.postgres.sql import Node, oid_array, parse
@@ -52,7 +52,7 @@ class SideChannels:
 
 
 def find(
-    fetch: Ask, objects: Objects, relations: Sequence[Relation], access: Mapping[int, TableAccess]
+    fetch: Fetch, objects: Objects, relations: Sequence[Relation], access: Mapping[int, TableAccess]
 ) -> SideChannels:
     found = SideChannels()
     below = tables.descendants(relations)

@@ -10,7 +10,7 @@ import time
 from psycopg.pq.abc import PGresult
 
 from stockade.postgres.connection import SqlError, Step, texts
-from stockade.postgres.mark import Ask
+from stockade.postgres.mark import Fetch
 
 # A guard that trips puts an error in the server's log. So the cheap test by snapshot is used only for this long after
 # the snapshot was seen to stay the same from one statement to the next.
@@ -83,7 +83,7 @@ class CatalogueWatch:
         self._last_guarded: str | None = None  # the snapshot under which the last statement began
         self._quiet_until = 0.0
 
-    def restart(self, fetch: Ask) -> bool:
+    def restart(self, fetch: Fetch) -> bool:
         """Take the present catalogue as the baseline, and return whether it differs from the last one."""
         (now,) = fetch(f"{self._both_sql}, {_REST if self.covers_tables else 0} AS rest")
         has_changed = (now["digest"], now["rest"]) != (self._digest, self._rest)
@@ -95,7 +95,7 @@ class CatalogueWatch:
         self.in_doubt = True
         self._quiet_until = 0.0
 
-    def unchanged(self, fetch: Ask) -> bool:
+    def unchanged(self, fetch: Fetch) -> bool:
         if self._quiet() and fetch(f"SELECT {_SNAPSHOT} AS snapshot")[0]["snapshot"] == self._snapshot:
             return True
         (now,) = fetch(self._both_sql)
@@ -104,7 +104,7 @@ class CatalogueWatch:
         self._note(now["snapshot"])
         return True
 
-    def confirm(self, fetch: Ask) -> None:
+    def confirm(self, fetch: Fetch) -> None:
         if not self.unchanged(fetch):
             raise Stale
 

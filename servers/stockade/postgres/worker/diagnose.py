@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import fit, one_line, size
 from stockade.calls.tool import Reply
 from stockade.postgres import arguments as a
@@ -150,7 +150,7 @@ _TOPICS: dict[str, Callable[[Session], Iterator[str]]] = {
 def diagnose(call: Call, arguments: a.Diagnose) -> Reply:
     session = call.session
     lines = session.look_up(lambda: list(_TOPICS[arguments.topic](session)))
-    shown, cut = fit(map(one_line, lines), ROOM.get())
+    shown, cut = fit(map(one_line, lines), MAX_REPLY_CHARS.get())
     return Reply(
         "\n".join(shown),
         "Cut (limits.output_chars)." if cut else "",

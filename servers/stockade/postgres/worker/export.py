@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.requests import GiveRows
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Denied, Effect, Failure, Reply
@@ -184,7 +184,7 @@ def _export(session: Session, reading: Reading, kind: str, sender: _Sender) -> R
             raise Failure(f"{error}\nThe limit is {limits.timeout:g} s ({sender.rule}.timeout).") from None
         raise
     lines = (one_line(line.decode(errors="ignore").removesuffix("\n")) for line in [header, *sender.shown] if line)
-    shown, _ = fit(lines, ROOM.get() // 2)
+    shown, _ = fit(lines, MAX_REPLY_CHARS.get() // 2)
     return Reply(
         "\n".join([f"{sender.rows} rows. It begins:", *shown]) if shown else "0 rows.", lines_of(*reading.notices)
     )
@@ -205,5 +205,5 @@ def _copy(session: Session, reading: Reading, described: PGresult, kind: str, ma
     rows = f"{_limited(reading, max_rows)} q ({aliases})"
     if kind == "csv":
         return _header(names), _csv(rows, oids, session.connection.is_utf8)
-    rows_of_types = session.connection.ask(results.TYPES, oid_array(oids))
+    rows_of_types = session.connection.fetch(results.TYPES, oid_array(oids))
     return b"", _jsonl(rows, oids, names, {row["oid"]: row["element"] for row in rows_of_types if row["element"]})

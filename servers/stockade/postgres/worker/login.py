@@ -8,7 +8,7 @@ import msgspec
 from stockade.calls.tool import Denied
 from stockade.postgres import mark, pg_catalog
 from stockade.postgres.arguments import Setup
-from stockade.postgres.mark import Ask, Mark
+from stockade.postgres.mark import Fetch, Mark
 from stockade.postgres.pg_catalog import PgCatalog, Right
 from stockade.postgres.reach.objects import Objects
 from stockade.postgres.sql import quoted
@@ -79,7 +79,7 @@ class Login:
     foreign_keys: list[ForeignKey] = field(default_factory=list)  # those that cascade
 
 
-def check(fetch: Ask, setup: Setup, objects: Objects) -> Login:
+def check(fetch: Fetch, setup: Setup, objects: Objects) -> Login:
     (row,) = fetch(_LOGIN)
     name = row["name"]
     is_writer = bool(setup.reader)
@@ -123,11 +123,11 @@ def _command(setup: Setup, reader: str, database: str) -> str:
     return f"`{shlex.join(words)} --apply`"
 
 
-def _read_catalog(fetch: Ask, setup: Setup, made: Mark | None, objects: Objects) -> PgCatalog:
+def _read_catalog(fetch: Fetch, setup: Setup, made: Mark | None, objects: Objects) -> PgCatalog:
     try:
         return PgCatalog(fetch, setup.database, made.matched if made else {}, objects)
     except BadValue as bad:
-        raise _deny(setup, "", bad.problem, f"The user must change the policy. {bad.mend}") from None
+        raise _deny(setup, "", bad.problem, f"The user must change the policy. {bad.fix}") from None
 
 
 def _check_rights(login: Login, catalog: PgCatalog, setup: Setup, name: str, reader: str) -> None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Cut, Effect, Failure, Reply
 from stockade.postgres import arguments as a
@@ -53,7 +53,7 @@ class Call:
 
 def cap_after(rows: int, offset: int, more_bytes: int = 0) -> str:
     # A row's own text can be several times longer than its JSON, so the exact cut is made later.
-    return _CAP_AFTER.format(rows + 1, offset, 8 * ROOM.get() + more_bytes)
+    return _CAP_AFTER.format(rows + 1, offset, 8 * MAX_REPLY_CHARS.get() + more_bytes)
 
 
 class _Query:
@@ -163,7 +163,7 @@ def _rows(session: Session, reading: Reading, result: PGresult, offset: int) -> 
     text, count = results.as_json(session, result, rows[:max_rows], cap)
     if rows and not count:
         raise Failure(
-            f"The first row is over {ROOM.get()} characters (limits.output_chars). "
+            f"The first row is over {MAX_REPLY_CHARS.get()} characters (limits.output_chars). "
             "Select fewer columns, or a part of a long value, as with left(body, 1000)."
         )
     notice = ""

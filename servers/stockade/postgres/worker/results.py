@@ -10,7 +10,7 @@ from msgspec import Raw, defstruct
 from msgspec.json import encode
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import fit
 from stockade.postgres.sql import oid_array
 from stockade.postgres.worker import type_oids as types
@@ -143,7 +143,7 @@ def as_json(
 
     `ours` are the columns that Stockade added, which are left out. If there are any, the last is the size cap's.
     """
-    room = ROOM.get() - spare - len("[]")
+    room = MAX_REPLY_CHARS.get() - spare - len("[]")
     lines = _lines(session, result, rows, ours)
     text = ",\n".join(lines)
     if len(text) > room:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import fit, lines_of, one_line, size
 from stockade.calls.tool import Failure, Reply
 from stockade.postgres import arguments as a
@@ -135,12 +135,12 @@ def list_tables(call: Call, arguments: a.ListTables) -> Reply:
 
     def listing() -> list[str]:
         # No line is as short as 8 characters, so this is more than a reply holds.
-        page = list(_matching(session, arguments.pattern))[arguments.offset :][: ROOM.get() // 8]
+        page = list(_matching(session, arguments.pattern))[arguments.offset :][: MAX_REPLY_CHARS.get() // 8]
         oids = oid_array(table.oid for table, _, _ in page)
         sizes = {row["oid"]: f", {size(row['bytes'])}" for row in session.fetch(_SOME_SIZES, oids)}
         return [one_line(f"{_spelt(table)} ({kind}{sizes.get(table.oid, '')}){more}") for table, kind, more in page]
 
-    shown, cut = fit(session.look_up(listing), ROOM.get())
+    shown, cut = fit(session.look_up(listing), MAX_REPLY_CHARS.get())
     notice = ""
     if cut:
         notice = f"Cut (limits.output_chars). Give a pattern, or go on with offset: {arguments.offset + len(shown)}."
@@ -216,7 +216,7 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
                 lines.append(key["text"])
         return [*lines, *filter(None, [missing_columns(session, [table])])]
 
-    shown, cut = fit(map(one_line, session.look_up(describe)), ROOM.get())
+    shown, cut = fit(map(one_line, session.look_up(describe)), MAX_REPLY_CHARS.get())
     notice = "Cut (limits.output_chars). Query information_schema.columns for the rest." if cut else ""
     return Reply("\n".join(shown), notice, cut="part" if cut else "")
 
@@ -224,13 +224,13 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
 def list_resources(call: Call, arguments: a.ListTables) -> Reply:
     """Reply with a JSON list of names. The notice is the offset of the next page."""
     names = [_short(table) for table, _ in call.session.look_up(lambda: offered(call.session))]
-    shown, cut = fit((json.dumps(name) for name in names[arguments.offset :]), ROOM.get() - 2)
+    shown, cut = fit((json.dumps(name) for name in names[arguments.offset :]), MAX_REPLY_CHARS.get() - 2)
     return Reply(f"[{','.join(shown)}]", str(arguments.offset + len(shown)) if cut else "")
 
 
 def read_resource(call: Call, arguments: a.OneTable) -> Reply:
     _, rows = call.session.look_up(lambda: _find(call.session, arguments.table))
     text = json.dumps([{"column_name": row["name"], "data_type": row["data_type"]} for row in rows], ensure_ascii=False)
-    if len(text) > ROOM.get():
+    if len(text) > MAX_REPLY_CHARS.get():
         raise Failure("The list of columns is longer than limits.output_chars. Use describe_table.")
     return Reply(text)

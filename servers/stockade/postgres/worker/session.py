@@ -126,7 +126,7 @@ class Session:
     def fetch(self, sql: str, *values: object) -> list[Any]:
         """Run one of our own queries."""
         if self._is_writing:
-            return self.connection.ask(sql, *values)
+            return self.connection.fetch(sql, *values)
         return self.connection.json(sql, texts(*values), self._begin(), [("ROLLBACK", ())])
 
     def run_on_observer(self, step: Step) -> PGresult:
@@ -171,7 +171,7 @@ class Session:
         connection = self.connection
         try:
             if not self._watch.agrees(probed):
-                self._watch.confirm(connection.ask)
+                self._watch.confirm(connection.fetch)
             yield results
             connection.run(END_READ)
         except BaseException:
@@ -201,7 +201,7 @@ class Session:
             # This transaction cannot see later commits, and the application may depend on its level.
             self._watch.confirm(lambda sql: self.connection.decoded(self.run_on_observer(as_json(sql))))
         elif not self._watch.agrees(probed):
-            self._watch.confirm(self.connection.ask)
+            self._watch.confirm(self.connection.fetch)
         return results
 
     def commit(self) -> None:

@@ -199,7 +199,7 @@ def _make(place: str, original: Original) -> None:
 def _finish_folder(place: str, status: os.stat_result) -> None:
     layer.remove_overlay_marks(place)
     with disk.Opened(place, disk.LIST) as fd:
-        attributes.give(fd, (), stat.S_IMODE(status.st_mode))
+        attributes.apply(fd, (), stat.S_IMODE(status.st_mode))
         os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 

@@ -127,7 +127,7 @@ class Quarantine:
     @contextmanager
     def _parent_of(self, path: str) -> Iterator[int]:
         """Open the parent folder, and make it writable meanwhile: the program may have removed its owner's rights."""
-        with disk.parent_of(path) as folder, disk.with_rights(folder):
+        with disk.parent_of(path) as folder, disk.with_owner_access(folder):
             yield folder
 
     def _holder(self, root: str) -> str:

@@ -13,9 +13,9 @@ from stockade.guards.worker.survey import Survey
 from stockade.history.steps import Layer, LayerLanding
 from stockade.history.worker import layer as layers
 from stockade.history.worker.authorship import Authorship
-from stockade.history.worker.entries import Entry, describe, in_order, short
+from stockade.history.worker.entries import Entry, describe, display_path, in_order
 from stockade.history.worker.judge import Judge
-from stockade.history.worker.landing import Landing, lacking_notice, places
+from stockade.history.worker.landing import Landing, lacking_notice, place_finder
 from stockade.history.worker.store import History
 from stockade_policy.files import Files
 
@@ -74,7 +74,7 @@ def _land(history: History, request: LayerLanding, verdict: Verdict) -> Reply:
     entries = [entry for own in verdict.entries.values() for entry in own]
     authorship = Authorship(request.files)
     with Landing(history, request.approval, lenient=True, by_program=True, authorship=authorship) as landing:
-        entries = landing.prepare(entries, places(uppers))
+        entries = landing.prepare(entries, place_finder(uppers))
         mirrors: dict[str, str] = {}
         for root, own in verdict.entries.items():
             mirrors |= landing.bring_all(uppers[root], root, own)
@@ -90,13 +90,13 @@ def _land(history: History, request: LayerLanding, verdict: Verdict) -> Reply:
 def _not_landed(verdict: Verdict, skipped: list[str], start: str) -> str:
     lines = []
     if verdict.dropped:
-        names = some_of(f"{short(path, start)} ({why})" for path, why in sorted(verdict.dropped.items()))
+        names = some_of(f"{display_path(path, start)} ({why})" for path, why in sorted(verdict.dropped.items()))
         lines.append(f"Its changes to these were dropped: {names}.")
     if conflicts := sorted({*verdict.conflicts, *skipped}):
-        names = some_of(short(path, start) for path in conflicts)
+        names = some_of(display_path(path, start) for path in conflicts)
         lines.append(f"These were changed by someone else while it ran, and keep that version: {names}.")
     if verdict.in_use:
-        names = some_of(short(path, start) for path in sorted(verdict.in_use))
+        names = some_of(display_path(path, start) for path in sorted(verdict.in_use))
         advice = "To let a program change such a file in place, the user can list it under `shared` in its rule."
         lines.append(f"These were left as they are, since another process is writing to them: {names}. {advice}")
     return lines_of(*lines)
@@ -109,7 +109,7 @@ def discard(layer: Layer) -> list[str]:
 def names_for_reply(layer: Layer, written: list[str]) -> list[str]:
     """Return the paths as short names. Several paths under one top folder are replaced by their count."""
     start = next(iter(layer.grants), "/")
-    names = [short(path, start)[:200] for path in written]
+    names = [display_path(path, start)[:200] for path in written]
     tops = [name.partition("/")[0] for name in names]
     counts = Counter(tops)
     grouped = (

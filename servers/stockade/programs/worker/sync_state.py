@@ -53,7 +53,7 @@ class SyncState:
     def seal(self, path: str) -> None:
         """Keep a folder that began in the layer from merging with the host's, which would silence its watchers."""
         if self.root_of(path) not in self.layer.copies:
-            with disk.Opened(self.place_of(path), disk.LIST) as folder, disk.with_rights(folder):
+            with disk.Opened(self.place_of(path), disk.LIST) as folder, disk.with_owner_access(folder):
                 os.setxattr(folder, OPAQUE, b"y")
         self.sealed.add(path)
 

@@ -20,7 +20,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.protocol.http import capacity
 from stockade.protocol.http.app import App
 from stockade.protocol.server import import_handlers
-from stockade.registry import import_servers, turned_on
+from stockade.registry import enabled_servers, import_servers
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import MAX_PORT
 
@@ -44,7 +44,7 @@ def serve_http(address: str, load: Callable[[], Policy]) -> None:
 
     def without_servers() -> Gate:
         policy = load()
-        import_servers(policy, turned_on(policy))  # each user's gate is made at their first request
+        import_servers(policy, enabled_servers(policy))  # each user's gate is made at their first request
         return Gate(policy, Launcher(policy), [])
 
     descriptors = capacity.raise_descriptor_limit()

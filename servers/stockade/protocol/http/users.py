@@ -14,7 +14,7 @@ from stockade.monitor.reload import ReloadingGate
 from stockade.protocol.http.capacity import Capacity
 from stockade.protocol.http.identity import Person
 from stockade.protocol.server import Front
-from stockade.registry import assemble, installation, turned_on
+from stockade.registry import build_gate, enabled_servers, installation
 from stockade_policy.loading.load import for_user
 from stockade_policy.policy import Policy
 
@@ -49,7 +49,7 @@ class User:
 
     def _build_gate(self) -> Gate:
         policy = for_user(self._shared(), self._person.name, installation(), self._person.claimed)
-        return assemble(policy, turned_on(policy))
+        return build_gate(policy, enabled_servers(policy))
 
     async def _run(self) -> None:
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stockade.guards.git_directories import top_of
-from stockade.history.identity import new_names
+from stockade.history.identity import find_renames
 from stockade.setup.adopt import records
 from stockade.setup.init.repository import common_dir
 
@@ -35,7 +35,7 @@ def follow(project: Path) -> None:
 
     @cache
     def now(folder: Path, identity: str) -> Path:
-        for old, new in new_names({identity: str(folder)}, folders).items() if identity else ():
+        for old, new in find_renames({identity: str(folder)}, folders).items() if identity else ():
             return _moved(folder, Path(old), Path(new))
         return folder
 

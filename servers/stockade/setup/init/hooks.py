@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from stockade.git.hooks.found import RUN, configured, kind_of
+from stockade.git.hooks.found import RUNNABLE_EVENTS, configured_hooks, kind_of
 from stockade.setup.init import declared, repository
 from stockade.setup.init.knowledge import DEFAULT_MEMORY
 from stockade.setup.init.needs import Needs
@@ -24,7 +24,7 @@ _LEFTHOOK = tuple(
 MANAGERS = {
     "pre-commit": (".pre-commit-config.yaml",),
     "lefthook": _LEFTHOOK,
-    "husky": tuple(f".husky/{event}" for event in RUN),
+    "husky": tuple(f".husky/{event}" for event in RUNNABLE_EVENTS),
 }
 _LEFTHOOK_COMMANDS = (
     "files", "commands.*.run", "commands.*.files", "scripts.*.runner", "jobs.run*", "jobs.group.jobs.run*"
@@ -55,7 +55,7 @@ def named_by_lefthook(project: Project) -> list[str]:
 def _scripts(project: Project, found: Needs) -> Iterator[str]:
     """The text of each hook. A folder outside the project is granted only if the person's own settings name it."""
     folder, is_persons = repository.hooks_folder(project.root)
-    for event in RUN:
+    for event in RUNNABLE_EVENTS:
         path = os.path.join(folder, event)
         if kind_of(path) != "script":
             continue
@@ -96,7 +96,7 @@ def rule(rules: Rules) -> Rule | None:
     found = Needs()
     scripts = list(_scripts(project, found))
     settings = repository.hook_settings(project.root)
-    commands = [hook.command for event in RUN for hook in configured(settings, event)]
+    commands = [hook.command for event in RUNNABLE_EVENTS for hook in configured_hooks(settings, event)]
     managers = [name for name, files in MANAGERS.items() if any(map(project.has, files))]
     if not scripts and not commands and not managers:
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stockade.history import location
+from stockade.history import descriptions
 from stockade_policy.loading import load, users
 from stockade_policy.loading.reader import PolicyError, Reader
 from stockade_policy.paths import join
@@ -28,7 +28,9 @@ def _grants_of_histories(own_folders: Iterable[str]) -> Iterator[str]:
     """These also tell of servers that had no policy file."""
     for folder in own_folders:
         if os.path.basename(folder) == "history":
-            for _, about in location.stored(str(path.with_suffix("")) for path in Path(folder).glob("*.json")):
+            for _, about in descriptions.read_descriptions(
+                str(path.with_suffix("")) for path in Path(folder).glob("*.json")
+            ):
                 yield from about.files.write_roots
 
 

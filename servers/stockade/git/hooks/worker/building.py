@@ -47,17 +47,17 @@ _EVENT = re.compile(
 
 
 def settings_of(stand_in: StandIn) -> Settings:
-    return passed_on(stand_in.located.config)
+    return stand_in_settings(stand_in.located.config)
 
 
-def passed_on(config: Config) -> Settings:
+def stand_in_settings(config: Config) -> Settings:
     """Return the settings for a stand-in and for the git that builds or reads it. They name no filter, so none runs."""
     return tuple(pair for pair in config.settings if _PASSED_ON.fullmatch("=".join(pair)))
 
 
-def for_reading(config: Config) -> Settings:
+def reader_settings(config: Config) -> Settings:
     """Return the settings for a git that reads the real repository, which must also know how the refs are stored."""
-    return (*passed_on(config), *(pair for pair in config.settings if pair[0] == "extensions.refstorage"))
+    return (*stand_in_settings(config), *(pair for pair in config.settings if pair[0] == "extensions.refstorage"))
 
 
 def writer_env(layout: Layout, place: str) -> dict[str, str]:
@@ -79,7 +79,7 @@ def build(real: Repository, writer: Repository, stand_in: StandIn) -> str:
     settings = settings_of(stand_in)
     if not stand_in.copies_hooks:
         settings += (("core.hooksPath", _hooks_path(stand_in)),)
-    start(place, real.layout, Config(settings, stand_in.located.config.files), join(real.top, ".git"))
+    write_skeleton(place, real.layout, Config(settings, stand_in.located.config.files), join(real.top, ".git"))
     if stand_in.message is not None:
         (place / MESSAGE_FILE).write_bytes(message_file_content(stand_in.message))
     if stand_in.copies_hooks:
@@ -100,7 +100,7 @@ def build(real: Repository, writer: Repository, stand_in: StandIn) -> str:
     in_order = sorted(commits, key=lambda commit: commit != head)
     first_tree = tree if head or not commits else objects.tree_of(real, in_order[0])
     kept_refs = {name: ref for name, ref in refs.items() if ref.commit in commits}
-    named = chain(staged.items(), objects.named_in(real, in_order, first_tree))
+    named = chain(staged.items(), objects.entries_in(real, in_order, first_tree))
     objects.copy(writer, place, commits, named, (ref.id for ref in kept_refs.values()))
     objects.mark_shallow(place, commits)
     write_refs(place, kept_refs)
@@ -114,7 +114,7 @@ def copy_file(source: str, target: Path) -> None:
         disk.make(str(target), state, source)
 
 
-def start(place: Path, layout: Layout, config: Config, shown_at: str) -> None:
+def write_skeleton(place: Path, layout: Layout, config: Config, shown_at: str) -> None:
     """Write a stand-in's folders, merge state and configuration. The sandbox will see `place` at `shown_at`."""
     for name in ("objects/pack", "refs/heads", "refs/tags", "info", "hooks"):
         (place / name).mkdir(parents=True)
@@ -149,7 +149,7 @@ def _copy_hooks(stand_in: StandIn, target: Path) -> None:
     folder = stand_in.located.hooks.folder
     paths = [join(folder, stand_in.event)]
     if os.path.basename(folder) == "hooks":  # any other folder may hold the repository's own files
-        paths = [path for path, _ in disk.below_folder(folder)]
+        paths = [path for path, _ in disk.walk(folder)]
     for path in paths:
         name = os.path.relpath(path, folder)
         event = name.partition("/")[0].partition(".")[0]
@@ -172,7 +172,11 @@ def write_index(
     Returns the real index's entries, and the copy's entry for each hidden path.
     """
     copy_file(os.path.realpath(join(writer.layout.git_dir, "index")), place / "index")
-    writer.forced += [("index.sparse", "false"), ("core.splitIndex", "false"), ("core.untrackedCache", "false")]
+    writer.forced_settings += [
+        ("index.sparse", "false"),
+        ("core.splitIndex", "false"),
+        ("core.untrackedCache", "false"),
+    ]
     staged = index.entries(writer)
     hidden = {path: head.get(path) for path in staged.keys() | head.keys() if writer.hidden(path)}
     index.put(writer, hidden)

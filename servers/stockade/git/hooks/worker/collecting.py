@@ -85,7 +85,7 @@ def _clean_repository(git_dir: str, clean: str) -> str:
     for name in ("objects", "refs"):
         os.makedirs(join(clean, name))
     Path(clean, "HEAD").write_text("ref: refs/heads/main\n")
-    for path, state in list(disk.below_folder(git_dir)):
+    for path, state in list(disk.walk(git_dir)):
         if state.kind == "file" and _INDEX_OR_OBJECT.fullmatch(name := below(path, git_dir)):
             os.makedirs(os.path.dirname(join(clean, name)), exist_ok=True)
             os.rename(path, join(clean, name))

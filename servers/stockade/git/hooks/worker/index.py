@@ -31,7 +31,7 @@ class Staged(Struct, frozen=True):
 def entries(repo: Repository) -> dict[str, Entry]:
     """Return the entries that a commit would hold, which excludes those of `git add --intent-to-add`."""
     words = ("diff-index", "--cached", "--raw", "-z", "--no-abbrev", "--no-renames", "--ita-invisible-in-index")
-    fields = repo.names(*words, "--ignore-submodules=none", repo.empty_tree())
+    fields = repo.run_fields(*words, "--ignore-submodules=none", repo.empty_tree())
     found = {}
     for record, path in zip(fields[0::2], fields[1::2], strict=True):
         _, mode, _, object_id, letter = record.split()

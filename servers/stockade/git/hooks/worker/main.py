@@ -25,7 +25,7 @@ def _repository(
 
 def build(context: changes.Context, stand_in: StandIn) -> str:
     layout = stand_in.located.layout
-    open_repository = partial(_repository, context, stand_in, layout, building.for_reading(stand_in.located.config))
+    open_repository = partial(_repository, context, stand_in, layout, building.reader_settings(stand_in.located.config))
     with open_repository({}) as real, open_repository(building.writer_env(layout, stand_in.place)) as writer:
         return building.build(real, writer, stand_in)
 

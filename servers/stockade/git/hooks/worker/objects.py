@@ -51,7 +51,7 @@ def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: l
         own = [*own, update.new]
         if repo.find_commit(update.old):
             bases = [*bases, update.old]
-        remote = repo.line("for-each-ref", "--format=^%(objectname)", f"refs/remotes/{stand_in.remote}/").split()
+        remote = repo.run_text("for-each-ref", "--format=^%(objectname)", f"refs/remotes/{stand_in.remote}/").split()
         outgoing = _walk(repo, [update.new, *remote])
         commits |= outgoing
         outgoing_parents = {parent for _, *parents in outgoing.values() for parent in parents}
@@ -59,20 +59,20 @@ def needed_commits(repo: Repository, stand_in: StandIn, own: list[str], bases: l
     commits |= recent_commits(repo, own)
     tips = list(dict.fromkeys([*own, *bases]))
     if len(tips) > 1:
-        common = repo.line("merge-base", "--octopus", *tips, codes=(0, 1)).split()
+        common = repo.run_text("merge-base", "--octopus", *tips, codes=(0, 1)).split()
         commits |= _walk(repo, [*tips, *common], "--no-walk")
         if common:
             commits |= _walk(repo, [*tips, f"^{common[0]}"], f"--max-count={MAX_TO_BASES}")
     return commits
 
 
-def named_in(repo: Repository, commits: list[str], first: dict[str, Entry]) -> Iterator[tuple[str, Entry]]:
+def entries_in(repo: Repository, commits: list[str], first: dict[str, Entry]) -> Iterator[tuple[str, Entry]]:
     """Yield each path and entry of the commits: the whole `first` tree, then what each further commit changes."""
     yield from first.items()
     if len(commits) > 1:
         pairs = (f"{commit} {other}" for commit, other in zip(commits[1:], commits, strict=False))
         words = ("diff-tree", "--stdin", "-r", "-t", "-z", "--raw", "--no-abbrev", "--no-renames", "--no-commit-id")
-        fields = repo.names(*words, stdin=_lines(pairs))
+        fields = repo.run_fields(*words, stdin=_lines(pairs))
         for record, path in zip(fields[0::2], fields[1::2], strict=True):
             _, mode, _, object_id, _ = record.split()
             yield path, Entry(mode, object_id)
@@ -81,7 +81,7 @@ def named_in(repo: Repository, commits: list[str], first: dict[str, Entry]) -> I
 def tree_of(repo: Repository, commit: str) -> dict[str, Entry]:
     """Return every entry of a commit's tree by path, including its folders."""
     found = {}
-    for row in repo.names("ls-tree", "-r", "-t", "-z", "--full-tree", commit):
+    for row in repo.run_fields("ls-tree", "-r", "-t", "-z", "--full-tree", commit):
         about, _, path = row.partition("\t")
         mode, _, name = about.split()
         found[path] = Entry(mode, name)

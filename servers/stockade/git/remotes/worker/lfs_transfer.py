@@ -152,7 +152,7 @@ def _store(git_dir: str, pointer: Pointer, blocks: Iterable[bytes]) -> None:
 
 def _configured_url(repo: Repository, remote: RemoteTarget, commit: str, operation: Operation) -> str:
     """Return the LFS URL that git-lfs would find in the settings and in the commit's `.lfsconfig`, or ""."""
-    committed = git_config.read_blob(partial(repo.line, codes=(0, 128)), f"{commit}:.lfsconfig")
+    committed = git_config.read_blob(partial(repo.run_text, codes=(0, 128)), f"{commit}:.lfsconfig")
     settings = committed + remote.lfs_settings
     if operation == "download":
         keys = ["lfs.url", f"remote.{remote.name}.lfsurl"]

@@ -39,7 +39,7 @@ def _reaching(repo: Repository) -> Iterator[RemoteTarget]:
     """Point git at the remote's checked URL, and add advice to any failure."""
     remote = repo.job.remote
     assert remote
-    repo.forced += [(f"remote.{remote.name}.url", remote.url), ("core.commitGraph", "false")]
+    repo.forced_settings += [(f"remote.{remote.name}.url", remote.url), ("core.commitGraph", "false")]
     try:
         yield remote
     except Failure as failure:
@@ -126,7 +126,7 @@ def _branch_to_push(repo: Repository, arguments: a.Push) -> tuple[str, str]:
 
 def _remote_refs(repo: Repository, remote: RemoteTarget) -> tuple[dict[str, str], list[str]]:
     """Return the remote's refs with their commits, and the names of the refs that are symbolic."""
-    rows = [row.split("\t") for row in repo.line("ls-remote", "--symref", remote.name).splitlines()]
+    rows = [row.split("\t") for row in repo.run_text("ls-remote", "--symref", remote.name).splitlines()]
     refs = {name: value for value, name in rows if not value.startswith("ref:")}
     aliases = [name for value, name in rows if value.startswith("ref:")]
     return refs, aliases
@@ -157,8 +157,8 @@ def git_push(repo: Repository, arguments: a.Push) -> Effect:
 
                 uploaded = f"LFS objects uploaded: {lfs_transfer.upload(repo, remote, pointers, commit, ref)}."
             words = ("push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no", "--no-verify", "--no-signed")
-            output = repo.line(*words, *remote.options, *lease, remote.name, f"{commit}:{ref}", codes=(0, 1))
-            if repo.code:
+            output = repo.run_text(*words, *remote.options, *lease, remote.name, f"{commit}:{ref}", codes=(0, 1))
+            if repo.exit_status:
                 why = " ".join(row.split("\t")[-1] for row in output.splitlines() if row.startswith("!"))
                 raise Failure(f"The push failed: {one_line(why)}\n{repo.stderr}")
             remote_messages = "\n".join(line for line in repo.stderr.splitlines() if line.startswith("remote:"))
@@ -192,7 +192,7 @@ def judge_push(
         raise Denied(deny(f"{remote.rule}.force", reason, f"Use git_fetch and git_merge, or push a new branch. {how}"))
     known = list(refs.values())
     if remote.tracked:  # the remote may have moved on to commits that are not here
-        known += repo.line("for-each-ref", "--format=%(objectname)", f"refs/remotes/{remote.name}/").split()
+        known += repo.run_text("for-each-ref", "--format=%(objectname)", f"refs/remotes/{remote.name}/").split()
     outgoing = objects.outgoing(commit, known)
     hidden = objects.hidden_paths(outgoing)
     small = {sent.id: sent.path for sent in outgoing if sent.kind == "blob" and sent.size <= MAX_POINTER_BYTES}

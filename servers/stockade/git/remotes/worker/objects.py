@@ -31,7 +31,7 @@ class Objects:
         with suppress(KeyError, ValueError, pygit2.GitError):  # SHA-256, or a shallow clone's edge
             return self._store.descendant_of(commit, ancestor)
         self._repo.run("merge-base", "--is-ancestor", ancestor, commit, codes=(0, 1))
-        return self._repo.code == 0
+        return self._repo.exit_status == 0
 
     def outgoing(self, commit: str, known: Iterable[str]) -> list[OutgoingObject]:
         """Return the commits and blobs that a push would send, given the commits that the remote has."""
@@ -46,7 +46,7 @@ class Objects:
         blobs = {sent.id for sent in outgoing if sent.kind == "blob"}
         commits = "".join(f"{sent.id}\n" for sent in outgoing if sent.kind == "commit").encode()
         words = ("diff-tree", "--stdin", "-r", "-c", "--root", "--raw", "--no-abbrev", "--no-renames", "--no-commit-id")
-        fields = self._repo.names(*words, "-z", stdin=commits)
+        fields = self._repo.run_fields(*words, "-z", stdin=commits)
         changes = zip(fields[0::2], fields[1::2], strict=True)
         sent = [stored_secrets.Blob(path, blob) for change, path in changes if (blob := change.split()[-2]) in blobs]
         secrets = stored_secrets.among(self._repo, sent)

@@ -27,7 +27,7 @@ def removal_entries(path: str, started: int) -> list[Entry]:
         return []
     found = [(path, state)]
     if is_folder(state):
-        found += disk.below_folder(path)
+        found += disk.walk(path)
     for inner, _ in found:
         if os.lstat(inner).st_ctime_ns > started:
             raise ChangedMeanwhile(inner)
@@ -66,7 +66,7 @@ def changes(
                 yield Entry(path, old[0].before if old else None, new)
                 yield from old[1:]
                 if is_folder(new):
-                    for inner, state in disk.below_folder(in_upper):
+                    for inner, state in disk.walk(in_upper):
                         if state.kind != "other":
                             yield Entry(join(path, below(inner, in_upper)), None, state)
 

@@ -27,7 +27,7 @@ from stockade.history.worker import layer as layers
 from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.entries import Entry, State, in_order, is_folder
 from stockade.history.worker.git_steps import GitFiles, GitPart
-from stockade.history.worker.judge import Judge, planned_by
+from stockade.history.worker.judge import Judge, planned_links
 from stockade.history.worker.landing import Landing
 from stockade.history.worker.stage import ChangedMeanwhile
 from stockade.history.worker.store import History
@@ -146,7 +146,7 @@ class _Change:
             shown = self._shown(judge.in_use[0])
             advice = "Try again when that has ended."
             raise Failure(f"Another process has {shown} open for writing, so nothing was done. {advice}")
-        exposing = links.exposing(self._repo.files, planned_by(judge.entries)) if _has_link(judge.entries) else ()
+        exposing = links.exposing(self._repo.files, planned_links(judge.entries)) if _has_link(judge.entries) else ()
         if refused := judge.dropped | dict.fromkeys(exposing, links.RULE):
             path, why = min(refused.items())
             reason = f"git would change {self._shown(path)}, which cannot land ({why})"

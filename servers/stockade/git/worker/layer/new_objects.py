@@ -46,7 +46,7 @@ def _missing(private: str, store: str) -> dict[str, State]:
     if not is_folder(disk.state_of(private)):
         return {}
     new = {}
-    for path, state in disk.below_folder(private):
+    for path, state in disk.walk(private):
         name = below(path, private)
         if state.kind != "file" or not _OBJECT.fullmatch(name):
             continue

@@ -98,11 +98,11 @@ class Review:
             return
         if self._writes_work_tree:
             span = "".join(f"{line}\n" for line in (end, *(f"^{commit}" for commit in known))).encode()
-            fields = repo.names(
+            fields = repo.run_fields(
                 "log", *_RAW, "--root", "--diff-merges=first-parent", "--format=%H", "--stdin", stdin=span
             )
         else:  # one commit, which may be an amended one
-            fields = [end, *repo.names("diff-tree", "-r", *_RAW, start or repo.empty_tree(), end)]
+            fields = [end, *repo.run_fields("diff-tree", "-r", *_RAW, start or repo.empty_tree(), end)]
         commit = ""
         rest = iter(fields)
         for field in rest:
@@ -166,7 +166,7 @@ class Review:
         end = state.tip(after)
         intermediate_commits = {each.commit for each in committed if each.commit != end and _MARKER.search(each.path)}
         for commit in intermediate_commits:
-            tree = repo.names("ls-tree", "-r", "-z", "--name-only", commit)
+            tree = repo.run_fields("ls-tree", "-r", "-z", "--name-only", commit)
             added = [each.path for each in committed if each.commit == commit and each.version]
             found |= _git_directories_in(repo, tree, added)
         return found

@@ -67,7 +67,7 @@ class LayeredRepository(Repository):
             applied_stash=self.intent.applied_stash,
         )
         if self.setup.history.settings and not self.job.dry_run:
-            change = unreachable.keep(self, change, before, after, join(self._layer.scratch, UNREACHABLE))
+            change = unreachable.pack_unreachable(self, change, before, after, join(self._layer.scratch, UNREACHABLE))
         root = self.top if writes_work_tree else None
         if other_tree and not other_tree.removes:
             root = next(filter(os.path.isdir, upwards(other_tree.top)))

@@ -61,7 +61,7 @@ def work_trees(repo: Repository) -> list[WorkTree]:
     for name, top in {"": repo.real_path(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}.items():
         git_dir_option = f"--git-dir={git_dir(repo, name)}"
         branch = repo.name(git_dir_option, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
-        commit = repo.line(git_dir_option, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
+        commit = repo.run_text(git_dir_option, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
         found.append(WorkTree(name, top, branch, commit))
     return found
 
@@ -86,7 +86,7 @@ def _awaited_branches(folder: str) -> Iterator[str]:
 
 
 @contextmanager
-def opened(repo: Repository, name: str | None, top: str, files: Files | None = None) -> Iterator[Repository]:
+def open_work_tree(repo: Repository, name: str | None, top: str, files: Files | None = None) -> Iterator[Repository]:
     """Open another work tree. If `name` is None, it is not registered yet, and can only be used to read commits."""
     own_git_dir = repo.layout.git_dir if name is None else git_dir(repo, name)
     layout = Layout(top, own_git_dir, repo.layout.common_dir, repo.layout.alternates)
@@ -105,7 +105,7 @@ def register(repo: Repository, work_tree: WorkTree) -> None:
     if os.path.isdir(join(repo.layout.common_dir, "reftable")):
         for name in ("reftable", "refs"):
             (folder / name).mkdir(exist_ok=True)
-    with opened(repo, work_tree.name, work_tree.top) as inner:
+    with open_work_tree(repo, work_tree.name, work_tree.top) as inner:
         if work_tree.branch:
             inner.run("symbolic-ref", "HEAD", work_tree.branch)
         else:
@@ -188,8 +188,10 @@ def restore(repo: Repository, work_tree: WorkTree, saved: Snapshot | None) -> No
         Path(folder, "commondir").write_text(COMMON_DIR)
         return
     register(repo, work_tree)
-    with opened(repo, work_tree.name, work_tree.top) as inner:
-        mark_skip_worktree(inner, [path for path in inner.names("ls-files", "-z", "--deleted") if inner.hidden(path)])
+    with open_work_tree(repo, work_tree.name, work_tree.top) as inner:
+        mark_skip_worktree(
+            inner, [path for path in inner.run_fields("ls-files", "-z", "--deleted") if inner.hidden(path)]
+        )
 
 
 def refresh_index(repo: Repository) -> None:

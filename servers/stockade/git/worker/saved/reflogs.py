@@ -67,7 +67,7 @@ def chained(entries: Iterable[Entry]) -> Iterator[Entry]:
         previous = entry.new
 
 
-def without(missing: Collection[str], log: str) -> list[Entry]:
+def entries_without(missing: Collection[str], log: str) -> list[Entry]:
     """Return a reflog's entries, except those that lead to a missing commit or delete the ref.
 
     An entry that starts at a missing commit is made to start where the last kept entry ends.

@@ -26,7 +26,7 @@ def _line(entry: reflogs.Entry) -> str:
 
 def read(repo: Repository, newest: str) -> str:
     """Return the list of stashes. If its reflog entry has expired, the `newest` stash is listed without a message."""
-    found = [_line(entry) for entry in reversed(reflogs.without((), reflogs.read(repo, reflogs.STASH)))]
+    found = [_line(entry) for entry in reversed(reflogs.entries_without((), reflogs.read(repo, reflogs.STASH)))]
     if not found or commit_of(found[0]) != newest:
         found.insert(0, f"{newest} ")
     return "\n".join(found)
@@ -54,7 +54,7 @@ def only_in(value: str, other: str) -> list[str]:
     return [line for place, line in enumerate(lines(value)) if place not in shared]
 
 
-def taken_back(before: str, after: str, current: str, keeping: Collection[str] = ()) -> str:
+def with_change_undone(before: str, after: str, current: str, keeping: Collection[str] = ()) -> str:
     """Return the `current` list with the change from `before` to `after` undone.
 
     A stash that the change added is removed, unless its commit is in `keeping`. A stash that it dropped is put back

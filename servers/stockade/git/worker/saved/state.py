@@ -141,7 +141,7 @@ def _read_index(repo: Repository) -> Values:
     """Return the index. A path's value has a line `MARK MODE ID STAGE` for each of its stages."""
     values: Values = {}
     empty = []
-    for entry in repo.names("ls-files", "-z", "--stage", "-v"):
+    for entry in repo.run_fields("ls-files", "-z", "--stage", "-v"):
         about, _, path = entry.partition("\t")
         values[INDEX + path] = values.get(INDEX + path, "") + f"{about}\n"
         mark, _, blob, _ = about.split(" ")
@@ -150,7 +150,7 @@ def _read_index(repo: Repository) -> Values:
     if empty:
         paths = literal(empty) if len(empty) <= _MAX_PATHSPECS else []
         options = ("--cached", "--ita-invisible-in-index", "--name-only", "-z")
-        staged = repo.names("diff-index", *options, repo.empty_tree(), "--", *paths)
+        staged = repo.run_fields("diff-index", *options, repo.empty_tree(), "--", *paths)
         for path in set(empty).difference(staged):
             values[INDEX + path] = INTENDED + values[INDEX + path][1:]
     return values
@@ -167,7 +167,7 @@ def when_registered(repo: Repository, tree: linked.WorkTree, saved: linked.Snaps
         with linked.previewed(repo, tree.top, saved) as inner:
             return own_values(read(inner))
     values = {HEAD: tree.branch or tree.commit}
-    for entry in repo.names("ls-tree", "-r", "-z", tree.commit):
+    for entry in repo.run_fields("ls-tree", "-r", "-z", tree.commit):
         about, _, path = entry.partition("\t")
         mode, _, blob = about.split(" ")
         values[INDEX + path] = f"H {mode} {blob} 0\n"

@@ -20,25 +20,27 @@ _MAX_PATHSPECS = 100
 _OWN_REFS = ("refs/worktree", "refs/bisect")
 
 
-def span(tips: Iterable[str], ends: Iterable[str]) -> bytes:
+def revision_input(tips: Iterable[str], ends: Iterable[str]) -> bytes:
     """Format a range of revisions for git's `--stdin`."""
     return "".join([*(f"{tip}\n" for tip in tips), *(f"^{end}\n" for end in ends)]).encode()
 
 
-def incomplete(repo: Repository, tips: Sequence[str], ends: Collection[str], options: Sequence[str]) -> set[str]:
+def incomplete_tips(repo: Repository, tips: Sequence[str], ends: Collection[str], options: Sequence[str]) -> set[str]:
     """Return the tips from which git cannot walk to the ends, or to the first commit, because objects are missing."""
     if not tips:
         return set()
-    repo.run("rev-list", "--objects", "--quiet", *options, "--stdin", stdin=span(tips, ends), codes=(0, 1, 128))
-    if not repo.code:
+    repo.run(
+        "rev-list", "--objects", "--quiet", *options, "--stdin", stdin=revision_input(tips, ends), codes=(0, 1, 128)
+    )
+    if not repo.exit_status:
         return set()
     if len(tips) == 1:
         return set(tips)
     half = len(tips) // 2
-    return incomplete(repo, tips[:half], ends, options) | incomplete(repo, tips[half:], ends, options)
+    return incomplete_tips(repo, tips[:half], ends, options) | incomplete_tips(repo, tips[half:], ends, options)
 
 
-def keep(repo: Repository, change: GitChange, before: Values, after: Values, target: str) -> GitChange:
+def pack_unreachable(repo: Repository, change: GitChange, before: Values, after: Values, target: str) -> GitChange:
     """Pack the objects that the change made unreachable into `target`, if any. Returns the updated record."""
     anchors = state.anchors(after)
     earlier_tip = state.tip(before)
@@ -60,7 +62,7 @@ def keep(repo: Repository, change: GitChange, before: Values, after: Values, tar
     if not (tips := tips - anchors):
         return change
     try:
-        has_objects = _pack(repo, target, span(tips, anchors | trees), "--revs", _ANY_MAY_BE_MISSING)
+        has_objects = _pack(repo, target, revision_input(tips, anchors | trees), "--revs", _ANY_MAY_BE_MISSING)
     except Failure:
         has_objects = _pack(repo, target, _listed_despite_gaps(repo, tips, anchors))
     return replace(change, shallow=shallow_commits(repo)) if has_objects else change
@@ -78,8 +80,8 @@ def _listed_despite_gaps(repo: Repository, tips: Iterable[str], ends: Collection
     """
     present = repo.present(tips)
     present = sorted(set(present) - repo.missing_objects(present))
-    whole = set(present) - incomplete(repo, present, ends, [_ANY_MAY_BE_MISSING])
-    return repo.run("rev-list", "--objects", _ANY_MAY_BE_MISSING, "--stdin", stdin=span(whole, ends))
+    whole = set(present) - incomplete_tips(repo, present, ends, [_ANY_MAY_BE_MISSING])
+    return repo.run("rev-list", "--objects", _ANY_MAY_BE_MISSING, "--stdin", stdin=revision_input(whole, ends))
 
 
 def _pack(repo: Repository, target: str, contents: bytes, *options: str) -> bool:
@@ -107,7 +109,7 @@ def _uncommitted_blobs(repo: Repository, values: Values, commit: str) -> set[str
         return blobs
     paths = [key.removeprefix(state.INDEX) for key in values if key.startswith(state.INDEX)]
     spec = literal(paths) if len(paths) <= _MAX_PATHSPECS else []
-    entries = repo.names("ls-tree", "-r", "-z", commit, "--", *spec)
+    entries = repo.run_fields("ls-tree", "-r", "-z", commit, "--", *spec)
     return blobs - {entry.partition("\t")[0].split(" ")[2] for entry in entries}
 
 
@@ -117,5 +119,5 @@ def of_work_tree(repo: Repository, top: str, saved: linked.Snapshot) -> set[str]
         values = state.read(inner)
         own = state.own_values(values)
         found = {name for key in own if not key.startswith(state.INDEX) for name in state.objects_in(key, own[key])}
-        found.update(inner.line("for-each-ref", "--format=%(objectname)", *_OWN_REFS).split())
+        found.update(inner.run_text("for-each-ref", "--format=%(objectname)", *_OWN_REFS).split())
         return found | reflogs.ids(reflogs.read(inner, state.HEAD)) | _uncommitted_blobs(inner, own, state.tip(values))

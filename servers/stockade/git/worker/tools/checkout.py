@@ -46,7 +46,7 @@ def git_checkout(repo: Repository, arguments: a.OneBranch) -> Effect:
 
 def remote_branch_commits(repo: Repository, name: str) -> list[str]:
     """Return the commit of each remote-tracking branch with this name."""
-    rows = (row.split() for row in repo.line("for-each-ref", "refs/remotes").splitlines())
+    rows = (row.split() for row in repo.run_text("for-each-ref", "refs/remotes").splitlines())
     return [commit for commit, _, ref in rows if ref.split("/", 3)[3:] == [name]]
 
 
@@ -82,13 +82,15 @@ def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool)
     """Restore the paths with plumbing commands, since `git restore` takes time quadratic in the number of paths."""
     if staged:
         null_id = "0" * len(source)
-        in_source = (entry.partition("\t") for entry in repo.names("ls-tree", "-r", "-z", source))
+        in_source = (entry.partition("\t") for entry in repo.run_fields("ls-tree", "-r", "-z", source))
         records = [f"0 {null_id}\t{path}" for path in paths]
         records += [f"{about}\t{path}" for about, _, path in in_source if path in paths]
         repo.run("update-index", "--replace", "-z", "--index-info", stdin=nul_list(records))
         return
     if not source:
-        if unmerged := [path for path in repo.names("diff", "--name-only", "-z", "--diff-filter=U") if path in paths]:
+        if unmerged := [
+            path for path in repo.run_fields("diff", "--name-only", "-z", "--diff-filter=U") if path in paths
+        ]:
             raise Failure(f"These have conflicts: {listed(unmerged)}. Name a `source`, such as HEAD.")
         repo.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=nul_list(paths))
         return

@@ -123,7 +123,7 @@ def stat_lines(repo: Repository, records: Sequence[str]) -> str:
 
 
 def _stat(repo: Repository, sides: Sequence[str], spec: Sequence[str]) -> str:
-    return stat_lines(repo, repo.names(*_DIFF, "--numstat", "-z", "--no-renames", *sides, *spec))
+    return stat_lines(repo, repo.run_fields(*_DIFF, "--numstat", "-z", "--no-renames", *sides, *spec))
 
 
 def resolve_range(repo: Repository, target: str) -> str:

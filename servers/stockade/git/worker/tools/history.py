@@ -91,7 +91,7 @@ def git_log(repo: Repository, arguments: a.Log) -> Reply:
         stat = ""
         if arguments.stat:
             numbers = ("--numstat", "--no-renames", "--diff-merges=first-parent", "--format=", "-1")
-            stat = stat_lines(repo, repo.names(*_LOG, *numbers, commit, *spec)) + "\n"
+            stat = stat_lines(repo, repo.run_fields(*_LOG, *numbers, commit, *spec)) + "\n"
         return f"Commit: {commit}\nAuthor: {author}\nDate: {date}\nMessage: {message}\n{stat}"
 
     heading = "Commit history:\n"
@@ -130,7 +130,7 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
 def _require_no_secret(repo: Repository, commit: str, path: str) -> None:
     if not check_for(join(repo.top, path)):
         return
-    blob = repo.line("rev-parse", "-q", "--verify", f"{commit}:{path}", codes=(0, 1))
+    blob = repo.run_text("rev-parse", "-q", "--verify", f"{commit}:{path}", codes=(0, 1))
     for secret in stored_secrets.among(repo, [stored_secrets.Blob(path, blob)] if blob else [], [commit]).values():
         instead = "Its other versions may be open. The user can lift this rule with files.except in a policy."
         raise Denied(deny(secret.rule, f"{one_line(path)} is hidden as {commit[:12]} has it", instead))
@@ -139,10 +139,10 @@ def _require_no_secret(repo: Repository, commit: str, path: str) -> None:
 def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
     path = relative_path(repo, asked if asked.startswith(("./", "../")) else join(repo.top, asked))
     name = f"{commit}:{path}"
-    kind = repo.line("cat-file", "-t", name, codes=(0, 128))
+    kind = repo.run_text("cat-file", "-t", name, codes=(0, 128))
     if kind == "tree":
         require(repo.decide(path, is_dir=True))
-        rows = (row.split("\t", 1) for row in repo.names("ls-tree", "-z", "--full-tree", name))
+        rows = (row.split("\t", 1) for row in repo.run_fields("ls-tree", "-z", "--full-tree", name))
         names = (entry if " blob " in about else f"{entry}/" for about, entry in rows)
         visible = (one_line(entry) for entry in names if not repo.hidden(posixpath.join(path, entry)))
         shown, cut = fit(islice(visible, offset, None), repo.max_chars)
@@ -159,7 +159,7 @@ def _show_path(repo: Repository, commit: str, asked: str, offset: int) -> Reply:
             skipped += piece.endswith(b"\n")
         content, cut = repo.read_bounded(out)
     if "\0" in content[:_BINARY_CHECK_CHARS]:
-        return Reply(f"{one_line(path)} is a binary file of {repo.line('cat-file', '-s', name)} bytes.")
+        return Reply(f"{one_line(path)} is a binary file of {repo.run_text('cat-file', '-s', name)} bytes.")
     if not cut:
         return Reply(content)
     content = content[: content.rfind("\n") + 1] or content

@@ -17,7 +17,7 @@ from stockade.guards import git_config
 
 def _is_branch(repo: Repository, name: str) -> bool:
     """Return whether `name` is a branch. Git merges a branch like its commit, but not a tag or FETCH_HEAD."""
-    ref = repo.line("rev-parse", "-q", "--verify", "--symbolic-full-name", name, codes=(0, 1, 128))
+    ref = repo.run_text("rev-parse", "-q", "--verify", "--symbolic-full-name", name, codes=(0, 1, 128))
     return ref in (f"refs/heads/{name}", f"refs/remotes/{name}")
 
 
@@ -29,7 +29,7 @@ def merge(
     ours = repo.find_commit("HEAD")
     given_name = name
     name = one_line(name.removeprefix("refs/remotes/"))
-    bases = repo.line("merge-base", "--all", ours, theirs, codes=(0, 1)).split() if ours else []
+    bases = repo.run_text("merge-base", "--all", ours, theirs, codes=(0, 1)).split() if ours else []
     if theirs in bases:
         return Reply("Already up to date.")
     is_fast_forward = not ours or ours in bases
@@ -56,7 +56,7 @@ def merge(
             # Conflict markers show the argument as it is given: `git merge` overwrites GITHEAD_<id>.
             label = given_name if not is_fast_forward and _is_branch(repo, given_name) else theirs
             repo.run(*words, "--end-of-options", label, codes=(0, 1))
-            code, stderr = repo.code, repo.stderr
+            code, stderr = repo.exit_status, repo.stderr
             if label != theirs and repo.find_commit(label) != theirs:
                 raise Failure(f"'{name}' was moved by someone else meanwhile, so nothing was done. Try again.")
             if code:
@@ -104,7 +104,7 @@ def _pick(repo: Repository, command: str, revision: str) -> Effect:
         with overlooked_edits.keeping_overlooked_edits(repo):
             repo.run(command, "--no-edit", *(["--mainline=1"] if is_merge else []), commit, codes=(0, 1))
             stderr = repo.stderr
-            if repo.code and differences(repo, "--cached", "--"):
+            if repo.exit_status and differences(repo, "--cached", "--"):
                 return conflicts.conflict_reply(repo, stderr, conflicts.advice(repo))
             if (now := repo.commit("HEAD")) == head:
                 repo.run("reset", "-q", "--soft")  # git would wait to be told about the empty commit

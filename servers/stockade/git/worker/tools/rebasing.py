@@ -21,7 +21,7 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
     head = repo.commit("HEAD")
     name = one_line(name.removeprefix("refs/remotes/"))
     span = (head, f"^{upstream or onto}")
-    rows = [row.split() for row in repo.line("rev-list", "--parents", *span, "--").splitlines()]
+    rows = [row.split() for row in repo.run_text("rev-list", "--parents", *span, "--").splitlines()]
     non_merges = [row for row in rows if len(row) <= 2]
     is_linear_on_top = bool(rows) and non_merges == rows and rows[-1][1:] == [onto]
     if head == onto or is_linear_on_top:
@@ -43,7 +43,7 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
     def effect() -> Reply:
         with overlooked_edits.keeping_overlooked_edits(repo):
             repo.run("rebase", "-q", "--merge", "--no-fork-point", f"--onto={onto}", upstream or onto, codes=(0, 1))
-            if repo.code:
+            if repo.exit_status:
                 return stopped(repo)
         now = repo.commit("HEAD")
         replayed_hooks = () if now == onto else (*events.PICK, *events.REBASE_END)
@@ -77,4 +77,4 @@ def finish_pull(repo: Repository, arguments: a.Pull) -> Reply | Effect:
     if not arguments.rebase or not repo.find_commit("HEAD"):
         return merging.merge(repo, ref, ff_only=True)
     # As in git, commits that the remote once had and has since rewritten are not replayed.
-    return _rebase(repo, ref, repo.line("merge-base", "--fork-point", ref, "HEAD", codes=(0, 1)))
+    return _rebase(repo, ref, repo.run_text("merge-base", "--fork-point", ref, "HEAD", codes=(0, 1)))

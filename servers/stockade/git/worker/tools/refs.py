@@ -46,7 +46,7 @@ def git_delete_branch(repo: Repository, arguments: a.OneBranch) -> Effect:
 
     def effect() -> Reply:
         repo.run("update-ref", "--no-deref", "-d", ref)
-        lost = repo.line("rev-list", "--count", commit, "--not", "--branches", "--remotes", "--tags", "--")
+        lost = repo.run_text("rev-list", "--count", commit, "--not", "--branches", "--remotes", "--tags", "--")
         notes = []
         if lost != "0":
             notes.append(
@@ -65,7 +65,7 @@ def git_tag(repo: Repository, arguments: a.Tag) -> Reply | Effect:
         output, cut = repo.run_bounded("tag", "--list", "--sort=-version:refname", "--end-of-options", name or "*")
         return bounded(repo, output or "There are no such tags.", cut, "Narrow the list with a glob as `name`.")
     repo.run("check-ref-format", f"refs/tags/{name}", codes=(0, 1))
-    if repo.code or _AMBIGUOUS_NAME.fullmatch(name):
+    if repo.exit_status or _AMBIGUOUS_NAME.fullmatch(name):
         raise Failure(f"'{one_line(name)}' is not a valid tag name. Give a plain `name`, such as v1.2.0.")
     return _create_tag(repo, arguments) if arguments.action == "create" else _delete_tag(repo, name)
 
@@ -113,7 +113,7 @@ def _delete_tag(repo: Repository, name: str) -> Effect:
 def branch_ref(repo: Repository, name: str) -> str:
     """Return the ref for a branch's name. Raises if the name is invalid, or would shadow a remote's branch."""
     repo.run("check-ref-format", f"refs/heads/{name}", codes=(0, 1))
-    if repo.code or name.startswith(("-", "+", "refs/", "heads/")) or name in ("HEAD", "@"):
+    if repo.exit_status or name.startswith(("-", "+", "refs/", "heads/")) or name in ("HEAD", "@"):
         raise Failure(f"'{one_line(name)}' is not a valid branch name. Give a plain one, such as agent/fix-tax.")
     if _names_a_remote_branch(repo, name) and not repo.has_ref(f"refs/heads/{name}"):
         reason = f"a local branch '{name}' would stand in for the remote's branch of that name"

@@ -99,7 +99,7 @@ def _continue_or_skip(repo: Repository, kind: str, action: str) -> Effect:
             Path(repo.layout.git_dir, "MERGE_MSG").write_bytes(repo.job.edited_message.encode())
         with overlooked_edits.keeping_overlooked_edits(repo):
             repo.run(kind, f"--{action}", codes=(0, 1))
-            if repo.code:
+            if repo.exit_status:
                 reply = rebasing.stopped(repo)
                 return Reply(reply.text, notice, failed=True)
         state = "has stopped where its list says" if unfinished.under_way(repo) else "is complete"

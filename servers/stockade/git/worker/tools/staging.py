@@ -128,7 +128,7 @@ def _left_out_of_merge(repo: Repository, heads: list[str]) -> set[str]:
     staged = guard.differences(repo, "--cached", "--") if heads else {}
     left_out: set[str] = set()
     for theirs in heads:
-        bases = repo.line("merge-base", "--all", "HEAD", repo.commit(theirs), codes=(0, 1)).split()
+        bases = repo.run_text("merge-base", "--all", "HEAD", repo.commit(theirs), codes=(0, 1)).split()
         unlike_theirs = guard.differences(repo, "--cached", theirs, "--").keys() - staged.keys()
         for base in bases or [repo.empty_tree()]:
             left_out |= unlike_theirs.intersection(guard.differences(repo, base, theirs, "--"))
@@ -142,7 +142,7 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
         published.require_unpublished(repo, f"{repo.commit('HEAD')}^!")
     else:
         repo.run("diff", "--cached", "--quiet", "--no-ext-diff", "--ignore-submodules=none", codes=(0, 1))
-        if repo.code == 0 and not unfinished.has_file(repo, "MERGE_HEAD"):
+        if repo.exit_status == 0 and not unfinished.has_file(repo, "MERGE_HEAD"):
             raise Failure("No changes are staged, so nothing was committed. Use git_add first.")
     options = _message_options(repo, arguments)
     stash = unfinished.pseudo_ref(repo, "MERGE_AUTOSTASH")  # git puts those changes back after the commit

@@ -35,7 +35,7 @@ def _push(repo: Repository, message: str) -> Effect:
     def effect() -> Reply:
         options = [f"--message={message}"] if message else []
         with overlooked_edits.keeping_overlooked_edits(repo):
-            return Reply(repo.line("stash", "push", *options))
+            return Reply(repo.run_text("stash", "push", *options))
 
     return effect
 
@@ -43,7 +43,7 @@ def _push(repo: Repository, message: str) -> Effect:
 def _drop(repo: Repository, name: str, stash: str) -> Effect:
     """Drop a stash. The files in it are judged, since it may hold the only copy of a guarded file."""
     untracked = repo.find_commit(f"{stash}^3")
-    paths = set(repo.names("ls-tree", "-r", "-z", "--name-only", untracked) if untracked else ())
+    paths = set(repo.run_fields("ls-tree", "-r", "-z", "--name-only", untracked) if untracked else ())
     for version in (stash, f"{stash}^2"):
         paths.update(guard.differences(repo, f"{stash}^1", version, "--"))
     repo.intent = Intent(f"dropping {name}", [stash], concerns=paths, loses_reflog=reflogs.STASH)
@@ -62,7 +62,7 @@ def _apply(repo: Repository, name: str, stash: str, *, drop: bool) -> Effect:
 
     def effect() -> Reply:
         repo.run("stash", "apply", "-q", stash, codes=(0, 1))
-        if repo.code:
+        if repo.exit_status:
             return conflicts.conflict_reply(repo, repo.stderr, "Edit them, then use git_add. The stash is kept.")
         if drop and repo.find_commit(name) == stash:
             repo.run("stash", "drop", "-q", name)

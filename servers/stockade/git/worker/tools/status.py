@@ -15,7 +15,7 @@ _ENTRY = re.compile(r"^\t(.*)$", re.MULTILINE)
 def status_entries(repo: Repository, *words: str) -> list[tuple[str, str]]:
     """Return git's two status letters and the path of each entry of the status."""
     submodules.disable_filters(repo)
-    return [(line[:2], line[3:]) for line in repo.names("status", "--porcelain", "-z", "--no-renames", *words)]
+    return [(line[:2], line[3:]) for line in repo.run_fields("status", "--porcelain", "-z", "--no-renames", *words)]
 
 
 def hidden_notice(count: int) -> str:

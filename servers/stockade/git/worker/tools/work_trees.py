@@ -82,7 +82,7 @@ def _exempt(repo: Repository, inner: Repository, paths: Iterable[str], commit: s
     Those are the files that are the team's, or that equal the current HEAD's and fall under the same rule here.
     """
     changed = guard.paths_differing_from_head(repo, commit)
-    tracked = set(repo.names("ls-tree", "-r", "-z", "--name-only", commit))
+    tracked = set(repo.run_fields("ls-tree", "-r", "-z", "--name-only", commit))
 
     def is_copy(path: str) -> bool:
         there = inner.decide(path, "write", is_dir=True)
@@ -104,8 +104,8 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
     commit = tracked[0] if len(tracked) == 1 else repo.commit("HEAD" if is_new else ref)
     work_tree = WorkTree(_free_name(repo, top), top, ref, commit)
     files = with_twin(repo.files, repo.top, top)
-    with linked.opened(repo, None, top, files) as inner:
-        rows = (row.partition("\t") for row in repo.names("ls-tree", "-r", "-z", commit))
+    with linked.open_work_tree(repo, None, top, files) as inner:
+        rows = (row.partition("\t") for row in repo.run_fields("ls-tree", "-r", "-z", commit))
         tree = {path: about.split()[2] for about, _, path in rows}
         secrets = stored_secrets.among(repo, (stored_secrets.Blob(*entry) for entry in tree.items()))
         # Other calls learn of a new work tree only a moment later, so secrets are not checked out at all.
@@ -123,7 +123,7 @@ def _add(repo: Repository, top: str, branch: str) -> Effect:
         linked.register(repo, work_tree)
         with open(join(place, ".git"), "xb") as pointer:
             pointer.write(os.fsencode(f"gitdir: {repo.real_path(linked.git_dir(repo, work_tree.name))}\n"))
-        with linked.opened(repo, work_tree.name, top, files) as inner:
+        with linked.open_work_tree(repo, work_tree.name, top, files) as inner:
             inner.use_work_tree(place)
             inner.will_check_out = commit, paths
             linked.mark_skip_worktree(inner, hidden)
@@ -143,9 +143,9 @@ def _require_disposable(repo: Repository, name: str, top: str) -> None:
     """Refuse to remove a work tree with uncommitted work. As in git, ignored and deleted files do not count."""
     if exists(top):
         discovery.require_own_work_tree(repo.setup.guards.git, discovery.read_layout(top))
-    with linked.opened(repo, name, top) as inner:
+    with linked.open_work_tree(repo, name, top) as inner:
         if not exists(top):
-            if staged := inner.names("diff", "--cached", "--name-only", "-z", "--no-renames"):
+            if staged := inner.run_fields("diff", "--cached", "--name-only", "-z", "--no-renames"):
                 raise Failure(
                     f"Its folder has gone, but it has staged changes: {conflicts.list_visible(inner, staged)}. "
                     "If it was moved, the user can run `git worktree repair` there, and otherwise `git worktree prune`."
@@ -158,7 +158,7 @@ def _require_disposable(repo: Repository, name: str, top: str) -> None:
             )
         if kind := unfinished.under_way(inner):
             raise Failure(f"A {kind} is under way there. End it first.")
-        flagged = [entry[2:] for entry in inner.names("ls-files", "-z", "-v") if entry[0] != "H"]
+        flagged = [entry[2:] for entry in inner.run_fields("ls-files", "-z", "-v") if entry[0] != "H"]
         if present := [path for path in flagged if exists(join(top, path))]:
             raise Failure(f"Git is told to overlook edits to {conflicts.list_visible(inner, present)}, so it is kept.")
 
@@ -171,7 +171,7 @@ def _remove(repo: Repository, top: str) -> Effect:
         raise Failure("That work tree holds `repo_path` or an allowed directory, so it is kept.")
     if exists(join(linked.git_dir(repo, name), "locked")) or exists(join(linked.git_dir(repo, name), "modules")):
         raise Failure("That work tree is locked or has submodules, so it is kept. The user can remove it.")
-    found = dict(disk.below_folder(top)) if exists(top) else {}
+    found = dict(disk.walk(top)) if exists(top) else {}
     _require_disposable(repo, name, top)
     work_tree = next(each for each in linked.work_trees(repo) if each.name == name)
     other = OtherTree(name, top, _exempt_on_removal(repo, name, top, found) if exists(top) else (), removes=True)
@@ -189,7 +189,7 @@ def _what_stays_notice(repo: Repository, work_tree: WorkTree) -> str:
     if work_tree.branch:
         return "Its branch stays."
     sentence = f"It was detached at {work_tree.commit}."
-    lost = repo.line("rev-list", "--count", work_tree.commit, "--not", "--branches", "--remotes", "--tags", "--")
+    lost = repo.run_text("rev-list", "--count", work_tree.commit, "--not", "--branches", "--remotes", "--tags", "--")
     if lost != "0":
         sentence += f" Commits that are on no branch: {lost}. git_create_branch at that id keeps them."
     return sentence
@@ -199,5 +199,5 @@ def _exempt_on_removal(repo: Repository, name: str, top: str, found: dict[str, S
     paths = {below(path, top) for path, state in found.items() if not is_folder(state)} - {".git"}
     if any(os.path.basename(path) == ".git" for path in found if path != join(top, ".git")):
         raise Failure("That work tree holds another repository, so it is kept.")
-    with linked.opened(repo, name, top) as inner:
+    with linked.open_work_tree(repo, name, top) as inner:
         return _exempt(repo, inner, paths, inner.commit("HEAD"))

@@ -48,7 +48,9 @@ class Draft:
         config = replace(real.config, settings=change.settings)
         repo = Repository(real.setup, job, layout, change.top, config, real.files)
         repo.copy_prefix = prefix
-        repo.forced.append(("sparse.expectFilesOutsideOfPatterns", "true"))  # the files are not yet as they will be
+        repo.forced_settings.append(
+            ("sparse.expectFilesOutsideOfPatterns", "true")
+        )  # the files are not yet as they will be
         return repo
 
     def write(self, plan: GitChange, git_dir: str) -> tuple[GitChange, dict[str, str]]:
@@ -71,7 +73,7 @@ class Draft:
             missing = self._supply(repo, wanted, before, logs, plan.git_dirs)
             failed = {key: PRUNED for key in wanted if missing.intersection(_objects_needed(key, wanted[key], before))}
             possible = {key: value for key, value in wanted.items() if key not in failed}
-            entries = {key: reflogs.without(missing, log) for key, log in logs.items()}
+            entries = {key: reflogs.entries_without(missing, log) for key, log in logs.items()}
             failed |= restoring.write(repo, possible, plan.git_dirs, entries)
 
             after = state.read(repo)
@@ -87,7 +89,7 @@ class Draft:
             self._deletes_a_ref |= state.deletes_a_ref(done.after)
             if repo.setup.history.settings:
                 pack = join(self._scratch, f"{len(self.packs)}.pack")
-                done = unreachable.keep(repo, done, before, after, pack)
+                done = unreachable.pack_unreachable(repo, done, before, after, pack)
                 if os.path.exists(pack):
                     self.packs.append(pack)
             return done, failed

@@ -32,7 +32,7 @@ class KeptObjects:
         stores = (join(repo.layout.common_dir, "objects"), *repo.layout.alternates)
         self._is_partial = any(any(Path(store).glob("pack/*.promisor")) for store in stores)
         if self._is_partial:
-            repo.forced.append(("remote.stockade.promisor", "true"))
+            repo.forced_settings.append(("remote.stockade.promisor", "true"))
 
     def add_shallow(self, commits: Iterable[str]) -> None:
         """Note commits at which a shallow clone's history once ended. `git gc` forgets that along with the commit."""
@@ -57,9 +57,9 @@ class KeptObjects:
 
     def _incomplete(self, ids: list[str]) -> set[str]:
         if self._is_partial:  # objects that a partial clone's remote has promised need not be here
-            return unreachable.incomplete(self.repo, ids, self._anchors, ["--exclude-promisor-objects"])
+            return unreachable.incomplete_tips(self.repo, ids, self._anchors, ["--exclude-promisor-objects"])
         absent = self.repo.missing_objects(ids)
-        return absent | unreachable.incomplete(
+        return absent | unreachable.incomplete_tips(
             self.repo, [each for each in ids if each not in absent], self._anchors, []
         )
 
@@ -82,7 +82,7 @@ class KeptObjects:
             return set()
         os.makedirs(join(store, "pack"), exist_ok=True)
         present = set(ids) - self.repo.missing_objects(ids)
-        span = unreachable.span(present, self._anchors)
+        span = unreachable.revision_input(present, self._anchors)
         listed = self.repo.run("rev-list", "--objects", "--missing=allow-any", "--stdin", stdin=span)
         self.repo.run("pack-objects", "--local", "--non-empty", "--quiet", join(store, "pack/pack"), stdin=listed)
         return self._lost_shallow.intersection(os.fsdecode(listed).split("\n"))
@@ -90,10 +90,10 @@ class KeptObjects:
     def is_reachable(self, commit: str, ends: Iterable[str]) -> bool:
         """Return whether the commit is reachable from one of `ends`, or from a remote-tracking branch."""
         words = ("rev-list", "-1", "--ignore-missing", "--stdin", "--not", "--remotes")
-        unreached = self.repo.run(*words, stdin=unreachable.span([commit], ends), codes=(0, 128))
-        return not unreached and self.repo.code == 0
+        unreached = self.repo.run(*words, stdin=unreachable.revision_input([commit], ends), codes=(0, 128))
+        return not unreached and self.repo.exit_status == 0
 
     def paths_changed(self, before: str, after: str) -> list[str]:
         """Return the paths that differ between two commits. An empty `before` stands for the empty tree."""
         self.missing(filter(None, (before, after)))  # opens the history's packs if they are needed
-        return self.repo.names("diff-tree", "-r", "-z", "--name-only", before or self.repo.empty_tree(), after)
+        return self.repo.run_fields("diff-tree", "-r", "-z", "--name-only", before or self.repo.empty_tree(), after)

@@ -72,7 +72,7 @@ class WorkTrees:
         """Open the repository of a work tree, after checking that the policy allows writing to it."""
         setup = self._setup
         files = setup.guards.files
-        layout = discovery.inspect(setup.guards.git, Territory(files, setup.external_git_dirs), top, "write")
+        layout = discovery.checked_layout(setup.guards.git, Territory(files, setup.external_git_dirs), top, "write")
         git_setup = job.Setup(setup.guards, setup.history, Limits(), (), setup.external_git_dirs, b"")
         return Repository(git_setup, git_job, layout, top, job.Config(settings), files)
 

@@ -80,7 +80,9 @@ class GitWriter:
                 self._trees.left[_stash_name(top, line)] = NOT_BACK
             planned = self._trees.planned[top]
             kept = stash_list.commits(planned[state.STASH])
-            planned[state.STASH] = stash_list.taken_back(removal.removed, removal.restored, planned[state.STASH], kept)
+            planned[state.STASH] = stash_list.with_change_undone(
+                removal.removed, removal.restored, planned[state.STASH], kept
+            )
             self._trees.share_with_siblings(top)
 
     def _keep_last_refs_to_commits(self) -> None:

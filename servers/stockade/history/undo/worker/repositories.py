@@ -167,7 +167,7 @@ class GitPlan:
             if tree.top in self._trees.planned:
                 values = self._trees.planned[tree.top]
             else:
-                with linked.opened(repo, tree.name, tree.top) as inner:
+                with linked.open_work_tree(repo, tree.name, tree.top) as inner:
                     values = state.read(inner)
             if state.staged(values) != state.staged(self._trees.values_when_registered(change, key, change.after[key])):
                 return "its work tree has been used since"
@@ -209,7 +209,9 @@ class GitPlan:
         after = change.after[state.STASH]
         on_disk = self._stashes_on_disk(top) if self._only_paths else ""
         current = planned.get(state.STASH, "")
-        planned[state.STASH] = stash_list.taken_back(before, after, current, keeping=stash_list.commits(on_disk))
+        planned[state.STASH] = stash_list.with_change_undone(
+            before, after, current, keeping=stash_list.commits(on_disk)
+        )
         if log := change.reflogs.get(state.STASH):
             place = self._trees.repository_of[top], state.STASH
             self._trees.reflogs[place] = log + self._trees.reflogs.get(place, "")

@@ -143,7 +143,7 @@ def _set_rights(version: Version, place: str) -> None:
         elif version.key == state.digest or state.links == 1:  # a file with another name may be in use there
             disk.set_mode(place, 0o600)
             with disk.Opened(place, disk.READ) as fd:
-                attributes.give(fd, state.attributes, state.mode)
+                attributes.apply(fd, state.attributes, state.mode)
                 os.utime(fd, ns=(state.mtime, state.mtime))
 
 
@@ -167,5 +167,5 @@ def _copy(version: Version, place: str) -> None:
         return
     with disk.Opened(place, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) as fd:
         version.write_to(fd)
-        attributes.give(fd, state.attributes, attributes.mode_for_copy(fd, state))
+        attributes.apply(fd, state.attributes, attributes.mode_for_copy(fd, state))
         os.utime(fd, ns=(state.mtime, state.mtime))

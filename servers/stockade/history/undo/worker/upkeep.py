@@ -36,7 +36,7 @@ def _permission_faults(history: History) -> list[str]:
 
 def check(history: History) -> Health:
     if (verdict := history.run("PRAGMA quick_check(1)")[0][0]) != "ok":
-        raise Damaged(history.folder, one_line(verdict)[:200], mend="`stockade forget` removes it.")
+        raise Damaged(history.folder, one_line(verdict)[:200], fix="`stockade forget` removes it.")
     with history.transaction():
         history.run("UPDATE totals SET bytes = bytes + 1")  # tests that the database can be written
         history.run("UPDATE totals SET bytes = bytes - 1")
@@ -49,8 +49,8 @@ def check(history: History) -> Health:
     if not faults and (missing := [key for key in keys if not history.contents.holds(key)]):
         sql = "SELECT path FROM entries WHERE old = ? LIMIT 1"
         names = some_of(one_line(os.fsdecode(path)) for key in missing for (path,) in history.run(sql, key))
-        mend = "Put them back from a backup, or let `stockade forget` remove those changes."
-        faults.append(f"Files are missing from {history.contents.folder}, with earlier versions of {names}. {mend}")
+        fix = "Put them back from a backup, or let `stockade forget` remove those changes."
+        faults.append(f"Files are missing from {history.contents.folder}, with earlier versions of {names}. {fix}")
     faults += format_1.faults(history)
     warnings = [
         f"A damaged history was set aside in {path}. Its files are your earlier versions. `stockade forget` removes it."
@@ -64,7 +64,7 @@ def check(history: History) -> Health:
 def forget(history: History, request: Forget) -> int:
     """Remove the chosen changes, unless this is a dry run. Return how many bytes that frees."""
     damaged = [path for path in _paths_in(history, DAMAGED) if os.lstat(path).st_mtime < request.before]
-    freed = sum(state.used for path in damaged for _, state in disk.below_folder(path))
+    freed = sum(state.used for path in damaged for _, state in disk.walk(path))
     chosen = set(request.numbers)
     weights = history.run("SELECT number, weight FROM changes")
     freed += sum(weight for number, weight in weights if number in chosen)

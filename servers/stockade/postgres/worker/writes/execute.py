@@ -11,7 +11,7 @@ from msgspec import json as fast_json
 from msgspec.structs import replace
 from psycopg.pq.abc import PGresult
 
-from stockade.calls.reply_size import ROOM
+from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import fit, lines_of, some_of
 from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
 from stockade.postgres import arguments as a
@@ -126,7 +126,7 @@ class _Execution:
         self, effect: counts.Effect, totals: dict[Relation, Counter[str]], result: PGresult
     ) -> None:
         session = self._session
-        what = some_of(records.counted(counts.named(totals))) or "no row of this database"
+        what = some_of(records.count_lines(counts.named(totals))) or "no row of this database"
         altered = [table for table, n in effect.by_table.items() if n["updated"] or n["deleted"]] + effect.uncounted
         for table in altered:
             if not any(tables.may_be_affected(session.setup.database, each) for each in counts.lineage(session, table)):
@@ -197,7 +197,7 @@ class _Execution:
     def _preview(self, trial: _Trial) -> Reply:
         rows = trial.record.rows
         lines = (fast_json.encode(self._shown(rows, row)).decode() for row in rows.rows[:SHOWN_ROWS])
-        shown, _ = fit(lines, ROOM.get() // 2)
+        shown, _ = fit(lines, MAX_REPLY_CHARS.get() // 2)
         notice = "This was a dry run, and was rolled back."
         if len(shown) < len(rows.rows):
             notice += f" `changes` has the first {len(shown)} of {len(rows.rows)} rows."

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from stockade.calls.questions import exactly, quoted
+from stockade.calls.questions import quoted, unambiguous
 from stockade.calls.text import one_line
 from stockade.postgres.history import records
 from stockade.postgres.history.records import VERSION, Layout, Record, Row
@@ -84,10 +84,10 @@ def _lines(database: str, record: Record, varies: list[str]) -> Iterator[str]:
     yield one_line(f"Allow this write to the database {database}?")
     yield from quoted("sql", summary.statement)
     if summary.parameters:
-        yield f"params: {exactly(json.dumps(summary.parameters, ensure_ascii=False))}"
+        yield f"params: {unambiguous(json.dumps(summary.parameters, ensure_ascii=False))}"
     if summary.irreversible:
         yield one_line(f"It cannot be undone: {summary.irreversible}.")
-    yield from map(one_line, list(records.counted(summary.counts)) or ["It changes no row."])
+    yield from map(one_line, list(records.count_lines(summary.counts)) or ["It changes no row."])
     layouts = record.rows.layouts
     masks = set(varies)
     rows = [_without_varying(layouts[row.table], row, number, masks) for number, row in enumerate(_in_order(record), 1)]

@@ -9,7 +9,18 @@ from msgspec.structs import replace
 from stockade.calls.tool import Failure
 from stockade.postgres.connection import SqlError, set_local
 from stockade.postgres.history import records
-from stockade.postgres.history.records import VERSION, Image, Kept, Layout, Outcome, Record, Row, Rows, Summary, Undo
+from stockade.postgres.history.records import (
+    VERSION,
+    Image,
+    Layout,
+    Outcome,
+    Record,
+    Row,
+    Rows,
+    StoredWrite,
+    Summary,
+    Undo,
+)
 from stockade.postgres.worker.queries import Call
 from stockade.postgres.worker.session import Session
 from stockade.postgres.worker.writes import counts, shapes
@@ -25,7 +36,7 @@ _WAITED = ("57014", "55P03")
 
 
 class _OneWrite:
-    def __init__(self, session: Session, write: Kept, past: UndoHistory, outcome: Outcome) -> None:
+    def __init__(self, session: Session, write: StoredWrite, past: UndoHistory, outcome: Outcome) -> None:
         self._session = session
         self._write = write
         self._layouts = write.rows.layouts
@@ -227,7 +238,7 @@ class _OneWrite:
 def rehearse(session: Session, rows: Rows, assigned: frozenset[str]) -> list[str]:
     """Try the undo inside the write's own transaction, and roll it back. Return the first obstacle, if there is one."""
     session.connection.run([("SAVEPOINT rehearsal", ())])
-    found = list(islice(_OneWrite(session, Kept(0, rows), UndoHistory([]), Outcome()).obstacles(assigned), 1))
+    found = list(islice(_OneWrite(session, StoredWrite(0, rows), UndoHistory([]), Outcome()).obstacles(assigned), 1))
     session.connection.run([("ROLLBACK TO rehearsal", ())])
     return found
 
@@ -252,7 +263,7 @@ def _take_back_all(session: Session, undo: Undo) -> Outcome:
             elif record := _OneWrite(session, write, past, outcome).take_back():
                 made.append(record)
                 outcome.is_final |= bool(record.summary.irreversible)
-                past.add(Kept(-len(made), record.rows, write.number))  # it has no number yet
+                past.add(StoredWrite(-len(made), record.rows, write.number))  # it has no number yet
         session.write([])
         if undo.act:
             commit(session, made)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from stockade.postgres.history.records import Image, Kept, Layout
+from stockade.postgres.history.records import Image, Layout, StoredWrite
 
 
 class UndoHistory:
@@ -11,7 +11,7 @@ class UndoHistory:
         self._is_back: dict[int, dict[int, bool]] = defaultdict(dict)  # by first write, and by row
         self._aims: dict[tuple[str, Image], set[Image]] = defaultdict(set)
 
-    def add(self, undo: Kept) -> None:
+    def add(self, undo: StoredWrite) -> None:
         """Record an undo. Undos must be added oldest first."""
         self._undoes[undo.number] = undo.undoes
         first, goes_back = self._origin(undo.number)

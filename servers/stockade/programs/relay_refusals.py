@@ -13,7 +13,7 @@ from stockade_sandbox.network_access import ungranted
 _LOCAL_URL = re.compile(r"\w+://(localhost|127\.0\.0\.1):(\d{1,5})\b")
 
 
-def local_trouble(values: Iterable[object], network: Sequence[str]) -> list[str]:
+def localhost_refusals(values: Iterable[object], network: Sequence[str]) -> list[str]:
     """Return a refusal for the first localhost URL among `values` whose port is not granted.
 
     The relay never sees such a connection, since the program tries it on its sandbox's own loopback.
@@ -26,7 +26,7 @@ def local_trouble(values: Iterable[object], network: Sequence[str]) -> list[str]
     return []
 
 
-def with_trouble(reply: Reply, trouble: Sequence[str], owner: str) -> Reply:
+def with_relay_refusals(reply: Reply, trouble: Sequence[str], owner: str) -> Reply:
     """Return `reply` with a notice of the relay's refusals. `owner` is the policy key that holds `network`."""
     if not trouble:
         return reply
