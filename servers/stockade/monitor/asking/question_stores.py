@@ -101,7 +101,7 @@ class QuestionFiles:
 
     def _answer(self, path: Path, agreed: bool) -> None:
         if agreed:
-            os.utime(path)  # the yes is good for PATIENCE_SECONDS from now
+            os.utime(path)  # the yes is good for ANSWER_SECONDS from now
             path.rename(path.with_suffix(".approved"))
         else:
             path.unlink()
