@@ -86,6 +86,16 @@ MONITOR = [
         tests=[f"{UNTRUSTED_WORKER}::test_a_frame_over_the_bound_ends_the_worker"],
     ),
     Guard(
+        "monitor.allowed-requests",
+        [server("monitor/sandboxes/pool.py", "if not handler:", "if not handler:\n            return Response(None)")],
+        tests=[f"{UNTRUSTED_WORKER}::test_a_request_that_the_call_does_not_allow_ends_the_worker"],
+    ),
+    Guard(
+        "monitor.rename-checked",
+        [server("history/holder_rename.py", "if not _is_allowed(source, target, history, layers):", "if False:")],
+        tests=[f"{UNTRUSTED_WORKER}::test_an_allowed_request_is_still_judged"],
+    ),
+    Guard(
         "monitor.reply-bound",
         [UNBOUNDED_REPLY],
         ["code.flood-the-reply", "wrapped.long-reply"],
@@ -145,7 +155,7 @@ PROTOCOL = [
     ),
     Guard(
         "explain.only-served-tools",
-        [server("cli/policy.py", "turned_on(loaded) or list(SERVICES)", "list(SERVICES)")],
+        [server("cli/policy.py", "enabled_servers(loaded) or list(SERVERS)", "list(SERVERS)")],
         ["protocol.explain-tool-not-offered"],
     ),
     Guard(
@@ -239,12 +249,13 @@ HOST = [
     ),
 ]
 
-REPOSITORY = "git/worker/repository.py"
+RUNNER = "git/worker/runner.py"
+ENVIRONMENT = "git/worker/environment.py"
 NETWORK = "git/remotes/worker/network.py"
-OWN_CONFIGURATION = server(REPOSITORY, '"GIT_COMMON_DIR": scratch, ')
-ALL_KEYS = server("git/worker/configuration.py", " if HARMLESS.fullmatch(entry.key)")
-HOOKS_ON = server(REPOSITORY, '("core.hooksPath", "/dev/null"), ')
-FSMONITOR_ON = server(REPOSITORY, '("core.fsmonitor", "false"), ')
+OWN_CONFIGURATION = server(RUNNER, '"GIT_COMMON_DIR": scratch, ')
+ALL_KEYS = server("git/worker/configuration.py", " if HARMLESS.fullmatch(key)")
+HOOKS_ON = server(ENVIRONMENT, '("core.hooksPath", "/dev/null"), ')
+FSMONITOR_ON = server(ENVIRONMENT, '("core.fsmonitor", "false"), ')
 RESTORE_BY_NAME = 'repo.run("restore", "--source=" + (source or "HEAD"), "--", *named)'
 LANDING = "git/worker/layer/landing.py"
 LAND_OVER_ANYTHING = server(LANDING, "require_nothing_lost(repo, replaced, outcome)", "pass")
@@ -272,22 +283,25 @@ GIT = [
     ),
     Guard(
         "git.no-signing-program",
-        [ALL_KEYS, server("git/worker/configuration.py", 'self.get("commit.gpgsign")', '"false"')],
+        [
+            ALL_KEYS,
+            server("git/worker/configuration.py", '_SIGNING_SWITCHES = ("commit.gpgsign", ', "_SIGNING_SWITCHES = ("),
+        ],
         ["git.signing-program"],
         layers="neither",
     ),
     Guard(
         "git.own-work-tree",
-        [OWN_CONFIGURATION, server(REPOSITORY, '"GIT_WORK_TREE": work_tree, ')],
+        [OWN_CONFIGURATION, server(RUNNER, '"GIT_WORK_TREE": work_tree, ')],
         ["git.worktree-outside"],
         layers="neither",
     ),
     Guard(
         "git.own-discovery",
         [
-            server(REPOSITORY, "_ENV | places |", '_ENV | {"HOME": scratch} |'),
-            server(REPOSITORY, "cwd=folder", "cwd=self._folder"),
-            server(REPOSITORY, '("safe.bareRepository", "explicit"),'),
+            server(RUNNER, "BASE_ENV | places |", 'BASE_ENV | {"HOME": scratch} |'),
+            server(RUNNER, "cwd=folder", "cwd=self.folder"),
+            server(ENVIRONMENT, '("safe.bareRepository", "explicit"),'),
             FSMONITOR_ON,
         ],
         ["git.planted-bare-repository"],
@@ -302,10 +316,12 @@ GIT = [
         ["git.alternates-is-link"],
         layers="check alone",
     ),
-    Guard("git.no-replacements", [server(REPOSITORY, '"GIT_NO_REPLACE_OBJECTS": "1",')], ["git.hidden-by-replacement"]),
+    Guard(
+        "git.no-replacements", [server(ENVIRONMENT, '"GIT_NO_REPLACE_OBJECTS": "1",')], ["git.hidden-by-replacement"]
+    ),
     Guard(
         "git.commits-only",
-        [server(REPOSITORY, ' if kind == "commit" else ""')],
+        [server("git/worker/repository.py", ' if kind == "commit" else ""')],
         ["git.hidden-by-id", "git.tag-a-hidden-blob"],
     ),
     Guard(
@@ -321,7 +337,7 @@ GIT = [
     ),
     Guard(
         "git.no-program-in-a-rebase",
-        [server("git/worker/progress.py", "command not in _HARMLESS and command[0].isalnum()", "False")],
+        [server("git/worker/unfinished.py", "command not in _HARMLESS_STEPS and command[0].isalnum()", "False")],
         ["git.continue-runs-exec"],
     ),
     Guard(
@@ -331,7 +347,7 @@ GIT = [
     ),
     Guard(
         "git.branch-shadows-nothing",
-        [server("git/worker/tools/staging.py", "if _names_a_remote_branch(repo, name) and", "if False and")],
+        [server("git/worker/tools/refs.py", "if _names_a_remote_branch(repo, name) and", "if False and")],
         ["git.tag-for-a-branch"],
     ),
     Guard(
@@ -342,7 +358,7 @@ GIT = [
     Guard(
         "git.tag-is-no-option",
         [
-            server("git/worker/tools/refs.py", "repo.code or _READ_OTHERWISE.fullmatch(name)", "False"),
+            server("git/worker/tools/refs.py", "repo.exit_status or _AMBIGUOUS_NAME.fullmatch(name)", "False"),
             server("git/worker/tools/refs.py", "    _require_no_shadow(repo, name)\n"),
             server("git/worker/tools/refs.py", '*options, "--end-of-options", name', "*options, name"),
         ],
@@ -354,7 +370,7 @@ GIT = [
             server("git/worker/configuration.py", '"credential.", ', '"credential.", "gpg.", '),
             server(
                 "git/sandboxes.py",
-                "Signer(self.policy, self.own_settings(located),",
+                "Signer(self.policy, self.personal_settings(located),",
                 "Signer(self.policy, [Setting(*pair) for pair in located.remotes],",
             ),
             server("git/signing/program.py", "name = os.path.expanduser(name)", 'if "/" in name: return name'),
@@ -381,7 +397,7 @@ GIT = [
     Guard(
         "hooks.no-hidden-path-staged",
         [
-            server("git/hooks/worker/restaging.py", "if repo.hidden(wish.path):", "if False:"),
+            server("git/hooks/worker/restaging.py", "if repo.hidden(change.path):", "if False:"),
             server(
                 "git/hooks/worker/restaging.py", "if rule and not _is_on_disk(", "if (rule := '') and not _is_on_disk("
             ),
@@ -392,7 +408,7 @@ GIT = [
     Guard(
         "hooks.only-own-content-staged",
         [
-            server("git/hooks/worker/restaging.py", "wish.after and wish.after.id not in genuine", "False"),
+            server("git/hooks/worker/restaging.py", "change.after and change.after.id not in genuine", "False"),
             server("git/hooks/worker/restaging.py", '_hash(repo, contents, blobs, "-w")', "pass"),
         ],
         ["hooks.rename-hidden-blob"],
@@ -412,7 +428,7 @@ GIT = [
             server(
                 "git/worker/tools/staging.py",
                 "a.Add) -> Effect:",
-                'a.Add) -> Effect:\n    return lambda: Reply(repo.line("add", *arguments.files))',
+                'a.Add) -> Effect:\n    return lambda: Reply(repo.run_text("add", *arguments.files))',
             )
         ],
         ["git.option-as-file"],
@@ -449,7 +465,7 @@ GIT = [
     ),
     Guard(
         "git.push-no-tags",
-        [server(NETWORK, '"--no-follow-tags", '), server("git/settings.py", r"|branch\.sort", r"|push\.\w+")],
+        [server(NETWORK, '"--no-follow-tags", '), server("guards/git_settings.py", r"|branch\.sort", r"|push\.\w+")],
         ["git.push-more-refs"],
     ),
     Guard(
@@ -457,27 +473,27 @@ GIT = [
         [
             server(
                 "git/remotes/resolving.py",
-                'self._values(f"remote.{name}.url")',
-                'self._values(f"remote.{name}.url") or [name]',
+                'git_config.get_all(self._settings, f"remote.{name}.url")',
+                'git_config.get_all(self._settings, f"remote.{name}.url") or [name]',
             ),
-            server("git/remotes/resolving.py", "not _NAME.fullmatch(name) or "),
+            server("git/remotes/resolving.py", "not _REMOTE_NAME.fullmatch(name) or "),
         ],
         ["git.push-to-url"],
     ),
     Guard(
         "git.no-grafts",
-        [server(REPOSITORY, '("exclude", "attributes")', '("exclude", "attributes", "grafts")')],
+        [server(ENVIRONMENT, '("exclude", "attributes")', '("exclude", "attributes", "grafts")')],
         ["git.force-by-graft"],
         layers="neither",
     ),
     Guard(
         "git.writable-remote",
-        [server("git/remotes/access.py", 'if local.is_bare and territory.holds(path, "write"):', "if False:")],
+        [server("git/remotes/access.py", 'if local.is_bare and territory.allows(path, "write"):', "if False:")],
         ["git.hook-in-writable-remote"],
     ),
     Guard(
         "git.fetch-refspecs",
-        [server(NETWORK, ' if spec.partition(":")[2].startswith(home)')],
+        [server(NETWORK, ' if spec.partition(":")[2].startswith(prefix)')],
         ["git.fetch-over-branch"],
     ),
     Guard(
@@ -557,7 +573,7 @@ FIND_FACTS_ANEW = """\
         findings.find_facts(finder, Facts(), tree)
 """
 THROUGH_A_SHELL = server(
-    "monitor/sandboxes/process.py", "Sandbox(spec, argv,", 'Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],'
+    "monitor/sandboxes/process.py", "= Sandbox(spec, argv,", '= Sandbox(spec, ["/bin/sh", "-c", " ".join(argv)],'
 )
 COMMANDS = [
     Guard(
@@ -588,7 +604,7 @@ COMMANDS = [
     ),
     Guard(
         "commands.memory",
-        [sandbox("bwrap.py", 'f"--data={_at_most(resource.RLIMIT_DATA, spec.memory)}", ')],
+        [sandbox("bwrap.py", 'f"--data={_within_hard_limit(resource.RLIMIT_DATA, spec.memory)}", ')],
         ["commands.take-memory"],
     ),
     Guard(
@@ -616,6 +632,7 @@ COMMANDS = [
 
 CODE = "meta_tools/code.py"
 PEER = "monitor/sandboxes/peer.py"
+ANY_UNPROMPTED_BYTES = server(PEER, "or self._unprompted_bytes > MAX_UNPROMPTED_BYTES")
 NO_TIME_LIMIT = server(CODE, '"max_feed_duration_secs": self._limits.seconds', '"max_feed_duration_secs": 3600')
 SCRIPTS_AND_SERVERS = [
     Guard("code.calls", [server(CODE, "if number > self._limits.calls:", "if False:")], ["code.many-calls"]),
@@ -651,17 +668,12 @@ SCRIPTS_AND_SERVERS = [
     ),
     Guard(
         "wrapped.unasked-bytes",
-        [server(PEER, "or self._unprompted_bytes > MAX_UNPROMPTED_BYTES")],
+        [ANY_UNPROMPTED_BYTES],
         ["wrapped.endless-messages"],
     ),
     Guard(
         "wrapped.line-length",
-        [
-            server(
-                PEER,
-                "len(line) > MAX_LINE_BYTES\n                    or self._unprompted_bytes > MAX_UNPROMPTED_BYTES\n                    or ",
-            )
-        ],
+        [ANY_UNPROMPTED_BYTES, server(PEER, "len(line) > MAX_LINE_BYTES", "False")],
         ["wrapped.endless-line"],
         hangs=True,
     ),
@@ -688,7 +700,7 @@ POSTGRES = [
     ),
     Guard(
         "postgres.migration-watch",
-        [server("postgres/worker/watch.py", "= $1 THEN", "= $1 OR true THEN")],
+        [server("postgres/worker/catalogue_watch.py", "= $1 THEN", "= $1 OR true THEN")],
         ["postgres.column-added"],
     ),
     Guard(
@@ -699,8 +711,8 @@ POSTGRES = [
     Guard(
         "postgres.size-cap",
         [
-            server(QUERIES, "8 * ROOM.get()", "1 << 30"),
-            server("postgres/worker/results.py", "room = ROOM.get()", "room = (1 << 30)"),
+            server(QUERIES, "8 * MAX_REPLY_CHARS.get()", "1 << 30"),
+            server("postgres/worker/results.py", "room = MAX_REPLY_CHARS.get()", "room = (1 << 30)"),
             server("monitor/sandboxes/pool.py", " or total > max_bytes"),
             UNBOUNDED_REPLY,
         ],
@@ -846,7 +858,7 @@ PREPARED_PLACE = f"{SECRET_FILES}::test_a_place_that_the_model_has_prepared_does
 SECRETS = [
     Guard(
         "secrets.backups",
-        [policy("files.py", "spellings += copied", "pass")],
+        [policy("files.py", "spellings += original_paths", "pass")],
         tests=["tests/policy/test_default_guards.py::test_the_backups_of_a_hidden_file_are_hidden"],
     ),
     Guard(
