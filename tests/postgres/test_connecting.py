@@ -33,7 +33,6 @@ def test_an_encoded_url_reads_as_libpq_reads_it(user, password, name, port):
         ("postgres://h?schema=public&pgbouncer=true&connection_limit=5&statement_timeout=9", {"host": "h"}),
         ("postgres://h?sslmode=require&supa=base-pooler.x&uselibpqcompat=true&", {"host": "h", "sslmode": "require"}),
         ("postgres://h?prepareThreshold=0&sslaccept=accept_invalid_certs", {"host": "h"}),
-        ("postgres://h?requiressl=1", {"host": "h", "sslmode": "require"}),
         ("postgres://[::1]:1,h", {"host": "::1,h", "port": "1,"}),
         (r"host=h password='a \'b'", {"host": "h", "password": "a 'b"}),
     ],
@@ -66,13 +65,14 @@ def test_a_malformed_url_is_not_repeated(text):
         "ssl_mode=require",
         "SSLMODE=require",
         "tls=true",
+        "requiressl=1",  # libpq would let it replace a stricter sslmode
         "sslaccept=strict",
         "readOnly=true",
         "hunter2",
     ],
 )
 def test_an_option_that_is_not_listed_is_refused_and_not_repeated(option):
-    with pytest.raises(Failure, match=r"Option 2 .* is unknown to libpq") as raised:
+    with pytest.raises(Failure, match=r"Option 2 .* is not one of libpq") as raised:
         url.parse(f"postgres://h?schema=public&{option}")
     assert option not in str(raised.value)
 

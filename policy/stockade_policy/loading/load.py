@@ -214,7 +214,8 @@ def _never_writable(
     sources: tuple[str, ...], ceilings: Collection[str], audit_path: str, installation: Installation
 ) -> Iterator[Pattern]:
     """Yield patterns for what no policy can make writable, such as the log, Stockade's code and the policy itself."""
-    guarded = [(audit_path, "the audit log", r"(?:\.\d+(?:-\w+)?(?:\.gz(?:\.tmp)?)?)?")]
+    rotated = r"(?:\.\d+(?:-\w+)?(?:\.\w+)*)?"  # a number, a time, and any endings such as `.gz.tmp`
+    guarded = [(audit_path, "the audit log", rotated)]
     guarded += [(path, "the ceiling", "") for path in ceilings]
     guarded += [(path, "Stockade's installation", "") for path in installation.paths]
     guarded += [(source, "the policy", "") for source in sources] + [(config_folder(), "~/.config/stockade", "")]

@@ -80,7 +80,6 @@ def _options_for_libpq(query: str) -> list[str]:
     from psycopg import pq
 
     known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
-    known.add("requiressl")  # libpq takes it, but does not list it
     options: list[str] = []
     for number, option in enumerate(filter(None, query.split("&")), 1):
         key, _, value = option.partition("=")
@@ -93,8 +92,8 @@ def _options_for_libpq(query: str) -> list[str]:
             raise Failure(_MALFORMED)
         elif not is_safe_to_ignore(key, value):
             raise Failure(
-                f"Option {number} after the `?` of the database URL is unknown to libpq, and is not one that is safe "
-                "to ignore. Correct its spelling, write libpq's option for it (such as sslmode), or remove it."
+                f"Option {number} after the `?` of the database URL is not one of libpq's current options, and is not "
+                "safe to ignore. Correct its spelling, write libpq's option for it (such as sslmode), or remove it."
             )
     return options
 

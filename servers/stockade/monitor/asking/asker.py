@@ -32,9 +32,10 @@ class Asker:
         """Return if the person agrees, and raise `Denied` otherwise.
 
         A question that `can_wait` is left for `stockade approve` if the client gives no answer. Unless the question is
-        `from_monitor`, its rule comes from a sandbox, and is logged apart from the monitor's own.
+        `from_monitor`, its rule comes from a sandbox, and is logged apart from the monitor's own. One that cannot
+        wait is about a part of the call, such as sampling, so the call's line does not give it as the decision.
         """
-        if not from_monitor:
+        if can_wait and not from_monitor:
             record.note_question_of_worker(question)
         question = _in_shown_form(question)
         if can_wait and await self._questions.take_approval(record.tool, record.arguments, question):
