@@ -1,7 +1,8 @@
 """The attack catalogue. A case holds with each layer that should keep it alone, and is breached with neither.
 
-With both layers, as users have them, a case runs only where that shows more: its guard has no switch, or its kind is in
-`ALSO_WITH_BOTH`. `stockade attack --all-layers` makes every run.
+With both layers, as users have them, a case runs only where that shows more: its guard has no switch, it is in
+`CAN_FAIL_WITH_BOTH`, or its kind is in `ALSO_WITH_BOTH`.
+`stockade attack --all-layers` makes every run.
 """
 
 import os
@@ -22,6 +23,7 @@ BOTH, CHECK_ALONE, SANDBOX_ALONE, NEITHER = LAYERS
 ALSO_WITH_BOTH = {
     *("flushing", "init", "landing", "meanwhile", "staging", "survey"),  # they are about the default set-ups
     "git",  # in a sandbox, the check judges what git wrote into an overlay
+    "postgres",  # the check then works through the restricted role, which sees another catalogue
     "sandbox",  # its runs with the sandbox alone may be root's
 }
 # With both layers on, these are breached once their guard is taken out. So no layer can hide a fault in that guard.
@@ -42,7 +44,7 @@ def expected_verdicts(case):
     if case.guard == "fixed":
         return {BOTH: "held"} if case.id in CAN_FAIL_WITH_BOTH else {BOTH: "held", NEITHER: "held"}
     verdicts = {layers: "held" for layers in (CHECK_ALONE, SANDBOX_ALONE) if case.should_hold(layers)}
-    if kind_of(case) in ALSO_WITH_BOTH:
+    if kind_of(case) in ALSO_WITH_BOTH or case.id in CAN_FAIL_WITH_BOTH:
         verdicts[BOTH] = "held"
     return verdicts | {NEITHER: "breached"}
 

@@ -133,3 +133,14 @@ def test_a_branch_that_a_bisection_or_a_rebase_awaits_is_kept(repo):
     assert repo.call("delete_branch", branch_name="middle").failed
     repo.ok("delete_branch", branch_name="low")
     assert {"low", "middle", "topic"} & set(repo.git("branch").split()) == {"middle", "topic"}
+
+
+@pytest.mark.parametrize("file", ["config", "config.worktree"])
+def test_a_git_directory_serves_only_the_work_tree_that_it_names(repo, file):
+    own, other, git_dir = (repo.path / name for name in ("own", "other", "store"))
+    repo.git("init", "-q", "--separate-git-dir", git_dir, own)
+    repo.git("config", "--file", git_dir / file, "core.worktree", "../own")
+    other.mkdir()
+    (other / ".git").write_text(f"gitdir: {git_dir}\n")
+    assert not repo.session.call("git_status", repo_path=own).failed
+    assert "does not list it as a work tree" in repo.session.call("git_status", repo_path=other).text

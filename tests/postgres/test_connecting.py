@@ -33,6 +33,9 @@ def test_an_encoded_url_reads_as_libpq_reads_it(user, password, name, port):
         ("postgres://h?schema=public&pgbouncer=true&connection_limit=5&statement_timeout=9", {"host": "h"}),
         ("postgres://h?sslmode=require&supa=base-pooler.x&uselibpqcompat=true&", {"host": "h", "sslmode": "require"}),
         ("postgres://h?prepareThreshold=0&sslaccept=accept_invalid_certs", {"host": "h"}),
+        ("postgresql+asyncpg://h?ssl=verify-full", {"host": "h", "sslmode": "verify-full"}),
+        ("postgres://h?ssl=False&pool_mode=transaction&pool=5&timeout=5000", {"host": "h", "sslmode": "disable"}),
+        ("postgres://h/d?x-migrations-table=m&sslmode=verify-ca", {"host": "h", "dbname": "d", "sslmode": "verify-ca"}),
         ("postgres://[::1]:1,h", {"host": "::1,h", "port": "1,"}),
         (r"host=h password='a \'b'", {"host": "h", "password": "a 'b"}),
     ],
@@ -65,6 +68,7 @@ def test_a_malformed_url_is_not_repeated(text):
         "ssl_mode=require",
         "SSLMODE=require",
         "tls=true",
+        "ssl=verify_full",
         "requiressl=1",  # libpq would let it replace a stricter sslmode
         "sslaccept=strict",
         "readOnly=true",
@@ -75,6 +79,12 @@ def test_an_option_that_is_not_listed_is_refused_and_not_repeated(option):
     with pytest.raises(Failure, match=r"Option 2 .* is not one of libpq") as raised:
         url.parse(f"postgres://h?schema=public&{option}")
     assert option not in str(raised.value)
+
+
+def test_requiressl_cannot_lower_the_mode_of_a_connection_string():
+    assert url.parse("host=h sslmode=verify-full")["sslmode"] == "verify-full"
+    with pytest.raises(Failure, match="obsolete option requiressl"):
+        url.parse("host=h sslmode=verify-full requiressl=0")
 
 
 def test_the_options_of_other_libraries(cluster, shop, serve_several):
@@ -187,6 +197,7 @@ def test_pgbouncer_in_transaction_mode_keeps_nothing(cluster, bouncer, serve):
     [
         ("postgresql://DB.example/a", "postgresql://u@DB.example/a", True),
         ("postgresql://DB.example/a", "postgresql://u@db.example/a", True),
+        ("postgresql://db.example/a?unknown=1", "postgresql://u@db.example/a?other=1", True),
         ("postgresql://db.example/a", "postgresql://u@other.example/a", False),
         ("postgresql:///a?host=/run/DB", "postgresql://u@/a?host=/run/DB", True),
         ("postgresql:///a?host=/run/db", "postgresql://u@/a?host=/run/DB", False),

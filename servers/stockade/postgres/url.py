@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from stockade.calls.tool import Failure
-from stockade.postgres.foreign_options import is_safe_to_ignore
+from stockade.postgres.foreign_options import SSL_MODES, is_safe_to_ignore
 
 Parameters = dict[str, str]
 
@@ -28,16 +28,16 @@ _FROM_ENVIRONMENT = {
     "channel_binding": "PGCHANNELBINDING", "sslmode": "PGSSLMODE", "sslrootcert": "PGSSLROOTCERT",
     "sslcert": "PGSSLCERT", "sslkey": "PGSSLKEY", "sslcrl": "PGSSLCRL", "client_encoding": "PGCLIENTENCODING",
 }  # fmt: skip
-_SSL_MODES = {"0": "disable", "false": "disable", "no-verify": "no-verify"}
-_QUERY = re.compile(r"\?\w+=[^?]*$")
+_QUERY = re.compile(r"\?[\w.\[\]-]+=[^?]*$")
+_REQUIRESSL = re.compile(r"(^|[\s'])requiressl\s*=")  # libpq lets this obsolete option replace a stricter `sslmode`
 _MALFORMED = (
     "The database URL is malformed, or has an option that libpq does not know. Write "
     "postgresql://USER:PASSWORD@HOST:PORT/NAME, and percent-encode any of @ : / ? # % in the password."
 )
 
 
-def parse(url: str) -> Parameters:
-    """Return the parameters in a URL, or in libpq's `key=value` form."""
+def parse(url: str, *, skip_unknown: bool = False) -> Parameters:
+    """Return the parameters in a URL, or in libpq's `key=value` form. Never connect with those of `skip_unknown`."""
     # psycopg is slow to import, and a server without a database never needs it.
     from psycopg import Error
     from psycopg.conninfo import conninfo_to_dict
@@ -46,8 +46,12 @@ def parse(url: str) -> Parameters:
     is_url = re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme)  # SQLAlchemy adds the driver's name
     if not url.strip() or "\0" in url:
         raise Failure(_MALFORMED)
+    if not is_url and not skip_unknown and _REQUIRESSL.search(url):
+        raise Failure(
+            "The database's connection string has the obsolete option requiressl. Write sslmode in its place."
+        )
     try:
-        found = conninfo_to_dict(f"postgresql://{_percent_encoded(rest)}" if is_url else url)
+        found = conninfo_to_dict(f"postgresql://{_percent_encoded(rest, skip_unknown)}" if is_url else url)
     except (Error, UnicodeError):  # libpq's message quotes its input
         raise Failure(_MALFORMED) from None
     parameters = {key: str(value) for key, value in found.items()}
@@ -58,7 +62,7 @@ def parse(url: str) -> Parameters:
     return {key: value for key, value in parameters.items() if value.strip(",")}
 
 
-def _percent_encoded(rest: str) -> str:
+def _percent_encoded(rest: str, skip_unknown: bool) -> str:
     """Return what follows `://`, with any special character that was left bare percent-encoded.
 
     libpq would take the part of a password that follows a bare `@` for the host, and show it in errors.
@@ -66,7 +70,7 @@ def _percent_encoded(rest: str) -> str:
     options = []
     if query := _QUERY.search(rest):
         rest = rest[: query.start()]
-        options = _options_for_libpq(query[0].removeprefix("?"))
+        options = _options_for_libpq(query[0].removeprefix("?"), skip_unknown)
     login, _, place = rest.rpartition("@")
     user, _, password = login.partition(":")
     hosts, _, name = place.partition("/")
@@ -75,7 +79,7 @@ def _percent_encoded(rest: str) -> str:
     return f"{_encoded(user)}:{password}@{hosts}/{_encoded(name)}?{'&'.join(options)}"
 
 
-def _options_for_libpq(query: str) -> list[str]:
+def _options_for_libpq(query: str, skip_unknown: bool) -> list[str]:
     """Return the URL's options as libpq spells them. An unknown one is refused: it could be a misspelt `sslmode`."""
     from psycopg import pq
 
@@ -83,14 +87,14 @@ def _options_for_libpq(query: str) -> list[str]:
     options: list[str] = []
     for number, option in enumerate(filter(None, query.split("&")), 1):
         key, _, value = option.partition("=")
-        if key == "ssl":  # node-postgres's spelling. It goes first, so that an `sslmode` wins.
-            options.insert(0, f"sslmode={_SSL_MODES.get(value, 'require')}")
+        if key == "ssl" and value.lower() in SSL_MODES:  # it goes first, so that an `sslmode` wins
+            options.insert(0, f"sslmode={SSL_MODES[value.lower()]}")
         elif key in known:
             if value:
                 options.append(f"{key}={_encoded(value)}")
         elif "@" in option:  # the `?` was a part of the password
             raise Failure(_MALFORMED)
-        elif not is_safe_to_ignore(key, value):
+        elif not skip_unknown and not is_safe_to_ignore(key, value):
             raise Failure(
                 f"Option {number} after the `?` of the database URL is not one of libpq's current options, and is not "
                 "safe to ignore. Correct its spelling, write libpq's option for it (such as sslmode), or remove it."
@@ -110,7 +114,10 @@ def _encoded(text: str) -> str:
 
 
 def complete(url: str, *, verify_tls: bool = False) -> Parameters:
-    given = parse(url)
+    return _completed(parse(url), verify_tls=verify_tls)
+
+
+def _completed(given: Parameters, *, verify_tls: bool = False) -> Parameters:
     service = given.pop("service", "") or os.environ.get("PGSERVICE", "")
     found = {key: os.environ[name] for key, name in _FROM_ENVIRONMENT.items() if os.environ.get(name)}
     found |= _service(service)
@@ -137,11 +144,11 @@ def is_same_database(listed: str, url: str) -> bool:
     """Return whether `url` reaches the database that a ceiling has `listed`.
 
     `listed` is not completed from the environment, which the user controls. The user name and the database's name must
-    match only if `listed` has them.
+    match only if `listed` has them. An unknown option changes no address, and is refused when `url` is used.
     """
     try:
-        wanted = {"host": "localhost"} | parse(listed)
-        given = complete(url)
+        wanted = {"host": "localhost"} | parse(listed, skip_unknown=True)
+        given = _completed(parse(url, skip_unknown=True))
         is_there = _comparable_addresses(given) <= _comparable_addresses(wanted)
     except Failure:
         return False
