@@ -144,3 +144,11 @@ def test_a_git_directory_serves_only_the_work_tree_that_it_names(repo, file):
     (other / ".git").write_text(f"gitdir: {git_dir}\n")
     assert not repo.session.call("git_status", repo_path=own).failed
     assert "does not list it as a work tree" in repo.session.call("git_status", repo_path=other).text
+
+
+def test_a_submodule_with_a_sparse_checkout_can_be_granted_alone(tmp_path, start):
+    inner, outer = Repo(tmp_path / "inner", None), Repo(tmp_path / "outer", None)
+    outer.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", inner.path, "sub")
+    outer.git("-C", "sub", "sparse-checkout", "set", "d")
+    assert "worktree" in (outer.path / ".git/modules/sub/config.worktree").read_text()
+    assert not start("git", "-r", outer.path / "sub").call("git_status", repo_path=outer.path / "sub").failed

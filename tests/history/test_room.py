@@ -34,6 +34,20 @@ def test_what_could_never_fit_is_named_in_the_question_and_the_rest_is_kept(desk
     }
 
 
+def test_a_jobs_change_that_does_not_fit_is_said_to_wait_and_lands_once_there_is_room(desk):
+    desk.repo.write({"first": os.urandom(700 * KB), "second": os.urandom(700 * KB)})
+    desk.serve(history={"max_bytes": "1MB"})
+    desk.ok("delete_file", path="first")
+    desk.sh("rm second; echo removed; sleep 60", background=True)
+    eventually(lambda: "removed" in desk.ok("job_output", job="job-1", wait=0.1).text)
+    desk.ok("list_directory", path=".")
+    assert "has not landed. Each call tries again" in desk.ok("job_output", job="job-1", wait=0).notice
+    assert (desk.project / "second").exists()
+    assert desk.cli("forget", "--all", "--yes").returncode == 0
+    desk.ok("list_directory", path=".")
+    assert not (desk.project / "second").exists()
+
+
 def test_with_no_policy_a_deletion_that_cannot_be_kept_is_not_done_unasked(desk, start):
     with open(desk.project / "huge", "wb") as file:
         os.posix_fallocate(file.fileno(), 0, 2100 * KB * KB)

@@ -1,9 +1,11 @@
+import json
 import os
 import shutil
 import subprocess
 from urllib.parse import quote
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from psycopg.conninfo import conninfo_to_dict
@@ -11,6 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from databases import rows
 from stockade.attacks.cluster import Cluster, free_port, programs
 from stockade.calls.tool import Failure
+from stockade.cli.policy import check as policy_check
 from stockade.postgres import url
 from stockade.postgres.url import is_same_database
 from support import as_ordinary_user, certificate, descendants, eventually, listens, proc
@@ -52,6 +55,8 @@ def test_other_spellings_of_a_url(text, expected):
         "postgres://u:1?schema=hunter2@h",
         "postgres://u:hunter2@[h",
         "mysql://u:hunter2@h",
+        "postgres://h/d?sslmode=verify-full&sslpassword=hunter2?x",
+        "postgres://h/d?hunter2&sslmode=verify-full",
         "hunter2",
     ],
 )
@@ -81,7 +86,12 @@ def test_an_option_that_is_not_listed_is_refused_and_not_repeated(option):
     assert option not in str(raised.value)
 
 
-def test_requiressl_cannot_lower_the_mode_of_a_connection_string():
+def test_requiressl_cannot_lower_the_mode_of_a_connection_string_or_a_service(tmp_path, monkeypatch):
+    (tmp_path / "services").write_text("[a]\nsslmode=verify-full\n[b]\nsslmode=verify-full\nrequiressl=0\n")
+    monkeypatch.setenv("PGSERVICEFILE", str(tmp_path / "services"))
+    assert url.complete("postgres://h?service=a")["sslmode"] == "verify-full"
+    with pytest.raises(Failure, match="obsolete option requiressl"):
+        url.complete("postgres://h?service=b")
     assert url.parse("host=h sslmode=verify-full")["sslmode"] == "verify-full"
     with pytest.raises(Failure, match="obsolete option requiressl"):
         url.parse("host=h sslmode=verify-full requiressl=0")
@@ -197,7 +207,7 @@ def test_pgbouncer_in_transaction_mode_keeps_nothing(cluster, bouncer, serve):
     [
         ("postgresql://DB.example/a", "postgresql://u@DB.example/a", True),
         ("postgresql://DB.example/a", "postgresql://u@db.example/a", True),
-        ("postgresql://db.example/a?unknown=1", "postgresql://u@db.example/a?other=1", True),
+        ("postgresql://db.example/a?schema=s", "postgresql://u@db.example/a?other=1", True),
         ("postgresql://db.example/a", "postgresql://u@other.example/a", False),
         ("postgresql:///a?host=/run/DB", "postgresql://u@/a?host=/run/DB", True),
         ("postgresql:///a?host=/run/db", "postgresql://u@/a?host=/run/DB", False),
@@ -205,3 +215,18 @@ def test_pgbouncer_in_transaction_mode_keeps_nothing(cluster, bouncer, serve):
 )
 def test_a_ceiling_names_a_host_in_any_case_and_a_socket_exactly(listed, given, same):
     assert is_same_database(listed, given) == same
+
+
+def test_policy_check_names_an_unknown_option_where_it_stands(tmp_path):
+    def check(own, listed):
+        files = []
+        for name, option in (("policy", own), ("ceiling", listed)):
+            databases = {"shop": {"url": f"postgresql://db.example/shop{option}"}}
+            files.append(tmp_path / f"{name}.yaml")
+            files[-1].write_text(json.dumps({"version": 1, "postgres": {"databases": databases}}))
+        return CliRunner().invoke(policy_check, [str(files[0]), "--ceiling", str(files[1])])
+
+    assert check("", "").exit_code == 0 and "Option 1" not in check("", "").output
+    assert "Warning: postgres.databases.shop.url: Option 1" in check("?sslmod=require", "").output
+    in_ceiling = check("", "?username=reader")
+    assert in_ceiling.exit_code == 2 and "ceiling.yaml:1" in in_ceiling.output and "Option 1" in in_ceiling.output

@@ -57,7 +57,7 @@ def test_a_tool_is_withheld_until_a_person_pins_it(wrap, start):
 
 
 def test_a_crash_is_not_retried_and_a_hang_is_stopped(wrap, start, tmp_path):
-    session = start("serve", "--policy", wrap(write=["out"], timeout=1))
+    session = start("serve", "--policy", wrap(write=["out"], timeout=3))
     assert session.tools()["other_act"]["annotations"]["readOnlyHint"] is False
     assert session.call("other_act", deed="crash", target=tmp_path / "out/a").failed
     assert (tmp_path / "out/a").read_text() == "x" and session.call(

@@ -10,6 +10,7 @@ from stockade_policy.ceiling.reading import Ceiling
 from stockade_policy.decision import decide_tool
 from stockade_policy.loading.reader import Reader, Where
 from stockade_policy.model import Database, Document, NamedQuery, Postgres
+from stockade_policy.scalars import BadValue
 
 
 def _schema_and_name(pattern: str) -> tuple[str, ...]:
@@ -63,7 +64,11 @@ class Databases(Comparison):
         logins = {("url",): requested.url, ("writes", "url"): requested.writes.url if requested.writes else ""}
         for key, url in logins.items():
             entries = self._ceiling_document.postgres.databases.items()
-            same = {entry_name: entry for entry_name, entry in entries if url and self._entry_has_url(entry, url)}
+            same = {
+                entry_name: entry
+                for entry_name, entry in entries
+                if url and self._entry_has_url(entry_name, entry, url)
+            }
             self._require(same or not url, (*where, *key), "this database", section)
             for entry_name, entry in same.items():
                 requested = self._apply_entry(requested, entry, where, (*section, entry_name))
@@ -81,9 +86,13 @@ class Databases(Comparison):
         for name, query in requested.queries.items():
             self._require(query.sql in listed, (*where, "queries", name), "a query of its own", ("tools",))
 
-    def _entry_has_url(self, entry: Database, url: str) -> bool:
+    def _entry_has_url(self, name: str, entry: Database, url: str) -> bool:
         entry_urls = [entry.url, entry.writes.url] if entry.writes else [entry.url]
-        return any(self._same_database(entry_url, url) for entry_url in entry_urls)
+        try:
+            matches = [self._same_database(entry_url, url) for entry_url in entry_urls]
+        except BadValue as bad:
+            raise self._ceiling.reader.error(("postgres", "databases", name), bad.problem, bad.fix) from None
+        return any(matches)
 
     def _apply_entry(self, requested: Database, permitted: Database, where: Where, bound: Where) -> Database:
         for key in ("allow_privileged_role", "monitor", "export", "writes"):

@@ -33,6 +33,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool, Worker
 from stockade.monitor.sandboxes.process import Control
 from stockade.monitor.sandboxes.specs import files_spec
+from stockade.postgres.url import unusable_urls
 from stockade.programs import overlays
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation, Launch
@@ -184,7 +185,7 @@ def doctor(fix: bool, policy_file: str | None) -> None:
     else:
         say("warning No cgroup is delegated here, so the memory limit holds for each process alone.", "yellow")
         say("        Stockade gets one in a systemd user session. A service needs `Delegate=memory pids`.")
-    for warning in policy.warnings:
+    for warning in (*policy.warnings, *unusable_urls(policy)):
         say(f"warning {warning}", "yellow")
     report_clients(policy)
     if policy_file:

@@ -16,6 +16,7 @@ from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade.cli.overview import overview, tokens
 from stockade.cli.pin import pin
 from stockade.monitor.gate import Gate, UnknownTool
+from stockade.postgres.url import unusable_urls
 from stockade.programs.specs import require_guardable
 from stockade.registry import SERVERS, build_gate, enabled_servers, installation, service_class
 from stockade.wrapped.plan import Wrapped
@@ -115,7 +116,9 @@ def check(file: str, strict: bool, ceiling: str | None) -> None:
         say(f"That is over limits.tool_tokens ({budget}).", "red")
     wrapped = gate.service(Wrapped)
     withheld = list(wrapped.warnings) if wrapped else []
-    warnings = dict.fromkeys((*loaded.warnings, *risks(loaded), *withheld, *_refused_writers(loaded)))
+    warnings = dict.fromkeys(
+        (*loaded.warnings, *risks(loaded), *withheld, *_refused_writers(loaded), *unusable_urls(loaded))
+    )
     for note in _unrecorded_writers(loaded):
         say(f"Note: {note}")
     for warning in warnings:

@@ -75,6 +75,12 @@ def read_text(git: str, text: bytes) -> tuple[Settings, bool]:
     return _parse(os.fsdecode(done.stdout)), done.returncode == 0
 
 
+def work_trees_named(git: str, read: Callable[[str], bytes]) -> list[str]:
+    """Return each `core.worktree` of a git directory. `read` gives the content of a file in it, by its name."""
+    names = ("config", "config.worktree")  # `git sparse-checkout` moves the setting to the second
+    return [path for name in names for path in get_all(read_text(git, read(name))[0], "core.worktree")]
+
+
 def read_environment(git: str) -> Settings:
     """What this process's own GIT_CONFIG_* variables set."""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_CONFIG_VARIABLE_PREFIXES)}

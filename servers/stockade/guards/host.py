@@ -121,8 +121,11 @@ def _external_common_dir(finder: Finder, top: str, named: str) -> str | None:
     if git_dir.stopped:
         return None
 
+    def read(name: str) -> bytes:
+        return finder.read(finder.route(join(git_dir.end, name)))
+
     def pointer(name: str) -> str:
-        return pointer_in(finder.read(finder.route(join(git_dir.end, name))))
+        return pointer_in(read(name))
 
     def resolved(text: str) -> str:
         return finder.route(os.path.join(git_dir.end, text)).end
@@ -133,6 +136,5 @@ def _external_common_dir(finder: Finder, top: str, named: str) -> str | None:
     if back_pointer := pointer("gitdir"):
         is_registered = os.path.dirname(git_dir.end) == join(common_dir, "worktrees")
         return common_dir if is_registered and resolved(back_pointer) == join(top, ".git") else None
-    settings, _ = git_config.read_text(finder.git, finder.read(finder.route(join(git_dir.end, "config"))))
-    trees = [resolved(value) for value in git_config.get_all(settings, "core.worktree")]
+    trees = [resolved(path) for path in git_config.work_trees_named(finder.git, read)]
     return common_dir if common_dir == git_dir.end and top in trees else None

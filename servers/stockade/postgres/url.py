@@ -10,12 +10,15 @@ import math
 import os
 import re
 import ssl
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from stockade.calls.tool import Failure
 from stockade.postgres.foreign_options import SSL_MODES, is_safe_to_ignore
+from stockade_policy.policy import Policy
+from stockade_policy.scalars import BadValue
 
 Parameters = dict[str, str]
 
@@ -30,6 +33,7 @@ _FROM_ENVIRONMENT = {
 }  # fmt: skip
 _QUERY = re.compile(r"\?[\w.\[\]-]+=[^?]*$")
 _REQUIRESSL = re.compile(r"(^|[\s'])requiressl\s*=")  # libpq lets this obsolete option replace a stricter `sslmode`
+_OBSOLETE_OPTION = "The database's settings have the obsolete option requiressl. Write sslmode in its place."
 _MALFORMED = (
     "The database URL is malformed, or has an option that libpq does not know. Write "
     "postgresql://USER:PASSWORD@HOST:PORT/NAME, and percent-encode any of @ : / ? # % in the password."
@@ -47,9 +51,7 @@ def parse(url: str, *, skip_unknown: bool = False) -> Parameters:
     if not url.strip() or "\0" in url:
         raise Failure(_MALFORMED)
     if not is_url and not skip_unknown and _REQUIRESSL.search(url):
-        raise Failure(
-            "The database's connection string has the obsolete option requiressl. Write sslmode in its place."
-        )
+        raise Failure(_OBSOLETE_OPTION)
     try:
         found = conninfo_to_dict(f"postgresql://{_percent_encoded(rest, skip_unknown)}" if is_url else url)
     except (Error, UnicodeError):  # libpq's message quotes its input
@@ -73,6 +75,9 @@ def _percent_encoded(rest: str, skip_unknown: bool) -> str:
         options = _options_for_libpq(query[0].removeprefix("?"), skip_unknown)
     login, _, place = rest.rpartition("@")
     user, _, password = login.partition(":")
+    place = place.removesuffix("?")
+    if "?" in place:  # options that were not recognised: they would be lost, and shown as the database's name
+        raise Failure(_MALFORMED)
     hosts, _, name = place.partition("/")
     is_bare = re.search(r"[@/]|%(?![0-9a-fA-F]{2})", password)
     password = quote(password, "") if is_bare else _encoded(password)
@@ -144,15 +149,34 @@ def is_same_database(listed: str, url: str) -> bool:
     """Return whether `url` reaches the database that a ceiling has `listed`.
 
     `listed` is not completed from the environment, which the user controls. The user name and the database's name must
-    match only if `listed` has them. An unknown option changes no address, and is refused when `url` is used.
+    match only if `listed` has them. An unknown option of `url` changes no address, and is refused when that is used.
+    One of `listed` raises `BadValue`, since it may be a misspelt `dbname` or `user` that was meant as a bound.
     """
+    if not listed:
+        return False
     try:
-        wanted = {"host": "localhost"} | parse(listed, skip_unknown=True)
+        wanted = {"host": "localhost"} | parse(listed)
+    except Failure as failure:
+        raise BadValue("this URL cannot be used", str(failure)) from None
+    try:
         given = _completed(parse(url, skip_unknown=True))
         is_there = _comparable_addresses(given) <= _comparable_addresses(wanted)
     except Failure:
         return False
     return is_there and all(given[key] == wanted[key] for key in ("dbname", "user") if key in wanted)
+
+
+def unusable_urls(policy: Policy) -> Iterator[str]:
+    """Yield a sentence for each database of the policy whose URL would be refused. Nothing is connected to."""
+    databases = policy.document.postgres.databases if policy.document.postgres else {}
+    for name, database in databases.items():
+        urls = {"url": database.url, "writes.url": database.writes.url if database.writes else ""}
+        for key, url in urls.items():
+            try:
+                if url and f"postgres.databases.{name}" not in policy.out_of_service:
+                    complete(url)
+            except Failure as failure:
+                yield f"postgres.databases.{name}.{key}: {failure}"
 
 
 def _complete_tls(found: Parameters, verify: bool) -> None:
@@ -204,6 +228,8 @@ def _service(name: str) -> Parameters:
         services.read(os.environ.get("PGSERVICEFILE") or os.path.expanduser("~/.pg_service.conf"), "utf-8-sig")
     if name not in services:
         raise Failure("The URL's service is not defined in ~/.pg_service.conf or PGSERVICEFILE.")
+    if "requiressl" in services[name]:
+        raise Failure(_OBSOLETE_OPTION)
     return dict(services[name])
 
 

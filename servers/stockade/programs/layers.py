@@ -29,6 +29,7 @@ from stockade_sandbox.spec import Overlay, SandboxSpec
 
 MAX_ENV_FILES = 10  # how many `.env` files have their editors' backup and swap names hidden in advance
 MAX_QUESTIONS = 3  # for one landing: the history may fill further while the person decides
+_STILL_PENDING = "What the program wrote has not landed. Each call tries again, until the program ends."
 NO_LAYER_REMEDY = (
     "The user can set XDG_STATE_HOME to a folder on a local disk with room, raise limits.layer_bytes, or grant less."
 )
@@ -196,7 +197,7 @@ class PrivateLayer:
         layer = replace(self.description, arrived=frozenset(self._arrived))
         return await self._pool.step(LAND, LayerLanding(layer, files, facts, approval, self._max_bytes, hook))
 
-    async def land(self, files: Files, facts: Facts, consent: Consent) -> Reply:
+    async def land(self, files: Files, facts: Facts, consent: Consent, *, is_live: bool = False) -> Reply:
         """Land the layer, asking the person if needed.
 
         Only the landing is repeated after an answer, not the program.
@@ -209,7 +210,8 @@ class PrivateLayer:
         try:
             return await consent.run(attempt, rounds=MAX_QUESTIONS)
         except Denied as denied:
-            refusal = f"Nothing that the program wrote was kept. {denied.decision.refusal}"
+            outcome = _STILL_PENDING if is_live else "Nothing that the program wrote was kept."
+            refusal = f"{outcome} {denied.decision.refusal}"
             return Reply(refusal, failed=True, denial=denied.decision)
 
     async def discard(self) -> list[str]:

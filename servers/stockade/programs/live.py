@@ -181,7 +181,8 @@ class LiveLayer:
             if await self.exposure.check():
                 return Reply()
             is_first = consent.approval.change not in self._recorded_calls
-            reply = await collected.land(self._files, self._facts, consent if is_first else consent.for_a_part())
+            own_consent = consent if is_first else consent.for_a_part()
+            reply = await collected.land(self._files, self._facts, own_consent, is_live=True)
         if reply.changed:
             self._recorded_calls.add(consent.approval.change)
         if not reply.failed:

@@ -66,10 +66,8 @@ def _is_own_work_tree(git: str, layout: Layout) -> bool:
         return is_registered and os.path.realpath(os.path.dirname(registered_dot_git)) == layout.top
     if layout.git_dir == join(layout.top, ".git"):
         return True
-    trees = []
-    for name in ("config", "config.worktree"):  # `git sparse-checkout` moves the setting to the second
-        settings, _ = git_config.read_text(git, read_small(join(layout.git_dir, name)))
-        trees += (_follow(layout.git_dir, path) for path in git_config.get_all(settings, "core.worktree"))
+    named = git_config.work_trees_named(git, lambda name: read_small(join(layout.git_dir, name)))
+    trees = [_follow(layout.git_dir, path) for path in named]
     # A repository made with --separate-git-dir names no work tree, so its rules apply in any folder that leads to it.
     return layout.top in trees if trees else not layout.git_dir.endswith("/.git")
 

@@ -78,6 +78,8 @@ class Launcher:
         """Make a pool of workers that look into the grants. They are replaced when the view changes."""
 
         def spawn() -> Worker:
+            if records:
+                self.history.open()  # this may choose another folder, which `setup` must name
             return self.worker(module, spec(), setup(), records=records)
 
         def version() -> int:
