@@ -43,7 +43,7 @@ def test_a_jobs_change_that_does_not_fit_is_said_to_wait_and_lands_once_there_is
     desk.ok("list_directory", path=".")
     assert "has not landed. Each call tries again" in desk.ok("job_output", job="job-1", wait=0).notice
     assert (desk.project / "second").exists()
-    assert desk.cli("forget", "--all", "--yes").returncode == 0
+    assert desk.cli("forget", "--yes").returncode == 0
     desk.ok("list_directory", path=".")
     assert not (desk.project / "second").exists()
 
