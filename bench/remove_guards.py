@@ -23,6 +23,7 @@ from stockade.attacks.catalogue import all_cases
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 PACKAGES = {"stockade": "servers", "stockade_policy": "policy", "stockade_sandbox": "sandbox"}
+_WITHOUT_DOWNLOADS = shutil.ignore_patterns(".work")  # the reference servers: large, and no removal needs them
 SECONDS = 900  # for one run of tests or cases
 
 
@@ -75,7 +76,7 @@ class Copy:
         self.root = root
         self.python = root / ".venv/bin/python"
         for folder in (*PACKAGES.values(), "tests", "bench"):
-            shutil.copytree(CHECKOUT / folder, root / folder, symlinks=True)
+            shutil.copytree(CHECKOUT / folder, root / folder, symlinks=True, ignore=_WITHOUT_DOWNLOADS)
         shutil.copy(CHECKOUT / "pyproject.toml", root)
         for path, text in sources.items():
             file = root / path
