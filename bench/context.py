@@ -1,4 +1,4 @@
-"""What tools cost in context, how well they are found, and what wrapping a server adds.
+"""What tools cost in context, and how well they are found.
 
 It needs the `tokenizers` package (0.22), and fetches GPT-2's tokenizer from Hugging Face.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from harness import STOCKADE, by_turns, calling, connect, node_server, ours, python_server, report
+from harness import STOCKADE, connect, node_server, ours, python_server, report
 from stockade.attacks import stand_in
 from stockade.attacks.cluster import Cluster, programs
 
@@ -84,17 +84,6 @@ def task(folder, own):
     report("tokens of the task in code mode", 100 * code / direct, 1.3, f"{code} over {direct}", " %")
 
 
-def overhead(folder):
-    argv = [*python_server("mcp-server-time", "2026.10.19"), "--local-timezone=UTC"]
-    with pinned(folder, servers={"time": {"command": argv, "tools": ["*"]}}) as mine, connect(argv) as bare:
-        calls = (
-            calling(mine, "time_get_current_time", timezone="UTC"),
-            calling(bare, "get_current_time", timezone="UTC"),
-        )
-        wrapped, alone = by_turns(*calls, 2000)
-        report("what wrapping adds to a call", wrapped - alone, 1, f"{wrapped:.2f} ms less {alone:.2f} ms", " ms")
-
-
 def main(folder, cluster):
     (folder / "tree").mkdir()
     name = cluster.database(
@@ -105,7 +94,6 @@ def main(folder, cluster):
     search(folder, own)
     definitions(folder)
     task(folder, own)
-    overhead(folder)
 
 
 if __name__ == "__main__":
