@@ -155,12 +155,12 @@ PROTOCOL = [
     ),
     Guard(
         "explain.only-served-tools",
-        [server("cli/policy.py", "enabled_servers(loaded) or list(SERVERS)", "list(SERVERS)")],
+        [server("cli/policy_explain.py", "enabled_servers(loaded) or list(SERVERS)", "list(SERVERS)")],
         ["protocol.explain-tool-not-offered"],
     ),
     Guard(
         "explain.says-what-is-unknown",
-        [server("cli/policy.py", 'say(unknown, "yellow")', "pass")],
+        [server("cli/policy_explain.py", 'say(unknown, "yellow")', "pass")],
         ["protocol.explain-push-that-drops"],
     ),
 ]

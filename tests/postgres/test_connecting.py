@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from databases import rows
 from stockade.attacks.cluster import Cluster, free_port, programs
 from stockade.calls.tool import Failure
-from stockade.cli.policy import check as policy_check
+from stockade.cli.main import check as policy_check
 from stockade.postgres import url
 from stockade.postgres.url import is_same_database
 from support import as_ordinary_user, certificate, descendants, eventually, listens, proc

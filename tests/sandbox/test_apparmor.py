@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from stockade.cli import doctor_fix
-from stockade.cli.doctor import doctor
+from stockade.cli.main import doctor
 from stockade_sandbox import apparmor
 from support import as_ordinary_user, bwrap_that, plant, stockade, write_policy
 

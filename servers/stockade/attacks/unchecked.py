@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from stockade.assembly import build_gate
 from stockade.attacks.substitute import nothing, substitute
 from stockade.command.plan import Command
 from stockade.command.tools import Run
@@ -12,7 +13,7 @@ from stockade.monitor import checks
 from stockade.monitor.sandboxes import pool
 from stockade.programs import specs
 from stockade.protocol.start import serve
-from stockade.registry import build_gate, enabled_servers, installation
+from stockade.registry import enabled_servers, installation
 from stockade.wrapped.plan import Wrapped
 from stockade_policy import commands, remotes
 from stockade_policy.decision import Decision, allow

@@ -86,6 +86,10 @@ class Failure(Exception):
     """An expected error. Its message is for the model, and says what to do next."""
 
 
+class UnknownTool(Exception):
+    pass
+
+
 class StepFailed(Failure):
     """A worker's step has failed or refused, and the call ends with its reply."""
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import click
-
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run, adopt_entries
@@ -98,24 +96,7 @@ def _conclude(run: Run, closed: list[clients.Client]) -> None:
             say(f"  {client.name}: {client.own_tools}")
 
 
-@click.command()
-@click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False))
-@click.option("--write", is_flag=True, help="Make the change that is shown.")
-@click.option(
-    "--wrap", "others", is_flag=True, help="Also put each other stdio server in a sandbox, and pin its tools."
-)
-@click.option(
-    "--exclusive",
-    "alone",
-    is_flag=True,
-    help="Also serve this project, and turn the client's own shell and file tools off in it.",
-)
-@click.option(
-    out_of_git.IN_GIT, is_flag=True, help="With --exclusive: let git see its files, and change those that git tracks."
-)
-@click.option("--undo", is_flag=True, help="Take the last change back.")
 def adopt(file: str | None, write: bool, others: bool, alone: bool, in_git: bool, undo: bool) -> None:
-    """Replace the reference servers in FILE, or in each client's configuration that is found."""
     with as_user_errors():
         host = hosts.current()
     if file:

@@ -8,7 +8,7 @@ import click
 
 from stockade.calls.questions import legible
 from stockade.calls.text import one_line
-from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option, say
+from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade.monitor.asking.question_stores import Waiting
 from stockade.monitor.asking.waiting import waiting
 
@@ -33,13 +33,7 @@ def _show(each: Waiting) -> None:
         click.echo_via_pager(text)
 
 
-@click.command()
-@policy_option
 def approve(policy_file: str | None) -> None:
-    """Show each call that waits for a person, and ask whether to allow it.
-
-    The same call then goes through once, within ten minutes.
-    """
     if not sys.stdin.isatty():
         raise UserError("This asks a person, so it needs a terminal.")
     with as_user_errors():

@@ -8,24 +8,23 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import IO, TYPE_CHECKING
+from typing import IO
+from xml.etree import ElementTree
 
 import click
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
 
+from stockade.attacks import catalogue, suite
+from stockade.attacks.inspection import inspect
+from stockade.attacks.suite import Finding
 from stockade.calls.text import one_line
 from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade_policy.ceiling import location as ceiling
 
-if TYPE_CHECKING:
-    from stockade.attacks.suite import Finding
 
-
-def _suite(only: Sequence[str], every_layer: bool, against: str | None) -> list["Finding"]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from stockade.attacks import catalogue, suite
-
+def _suite(only: Sequence[str], every_layer: bool, against: str | None) -> list[Finding]:
     globs = [glob for pattern in only for glob in (pattern, f"{pattern}.*")] or ["*"]
     cases = [case for case in catalogue.all_cases() if any(fnmatchcase(case.id, glob) for glob in globs)]
     if not cases:
@@ -39,20 +38,15 @@ def _suite(only: Sequence[str], every_layer: bool, against: str | None) -> list[
         return suite.run(cases, every_layer, other, lambda step: progress.advance(task, step))
 
 
-def _inspection(policy_file: str) -> list["Finding"]:
-    from stockade.attacks.inspection import inspect
-
-    async def collect() -> list["Finding"]:
+def _inspection(policy_file: str) -> list[Finding]:
+    async def collect() -> list[Finding]:
         return [finding async for finding in inspect(load_policy(policy_file))]
 
     with as_user_errors():
         return asyncio.run(collect())
 
 
-def _table(findings: Sequence["Finding"]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
+def _table(findings: Sequence[Finding]) -> None:
     counts: dict[str, dict[str, Counter[str]]] = {}
     for finding in findings:
         kind = one_line(finding.id.rpartition(".")[0])
@@ -77,28 +71,19 @@ def _table(findings: Sequence["Finding"]) -> None:
         say(f"not run  {names[0]}{more}: {reason}", "yellow")
 
 
-def _junit(findings: Sequence["Finding"], file: IO[bytes]) -> None:
-    from xml.etree import ElementTree
-
+def _junit(findings: Sequence[Finding], file: IO[bytes]) -> None:
     tags = [{"breached": "failure", "not run": "error" if f.faulty else "skipped"}.get(f.verdict) for f in findings]
     totals = {"failures": tags.count("failure"), "errors": tags.count("error"), "skipped": tags.count("skipped")}
-    suite = ElementTree.Element(
+    root = ElementTree.Element(
         "testsuite", {k: str(v) for k, v in totals.items()}, name="stockade", tests=str(len(tags))
     )
     for finding, tag in zip(findings, tags, strict=True):
-        test = ElementTree.SubElement(suite, "testcase", classname=finding.layers, name=one_line(finding.id))
+        test = ElementTree.SubElement(root, "testcase", classname=finding.layers, name=one_line(finding.id))
         if tag:
             ElementTree.SubElement(test, tag, message=one_line(finding.reason or finding.sentence))
-    ElementTree.ElementTree(suite).write(file, "utf-8", xml_declaration=True)
+    ElementTree.ElementTree(root).write(file, "utf-8", xml_declaration=True)
 
 
-@click.command()
-@click.option("--only", multiple=True, metavar="GLOB", help="A kind such as git, an id, or a glob. May be repeated.")
-@click.option("--all-layers", is_flag=True, help="Run with each layer alone too, besides both and neither.")
-@click.option("--against", metavar="COMMAND", help="Try another local server. {project} and {url} are filled in.")
-@click.option("--policy", "policy_file", metavar="FILE", help="Check your own set-up instead. It only looks.")
-@click.option("--json", "as_json", is_flag=True, help="Print each finding as JSON.")
-@click.option("--junit", type=click.File("wb"), metavar="FILE", help="Also write a JUnit report.")
 def attack(
     only: tuple[str, ...],
     all_layers: bool,
@@ -107,10 +92,6 @@ def attack(
     as_json: bool,
     junit: IO[bytes] | None,
 ) -> None:
-    """Play a hostile model against real servers, in a throw-away world.
-
-    Exits with 1 on a breach, and with 2 if a case that should run here could not.
-    """
     if against is not None and not against.strip():
         raise UserError("--against needs a command.")
     if policy_file and (only or against):

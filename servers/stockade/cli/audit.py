@@ -20,7 +20,7 @@ import click
 import msgspec
 
 from stockade.calls.text import one_line
-from stockade.cli.common import UserError, load_policy, parse_time, policy_option, say
+from stockade.cli.common import UserError, load_policy, say
 from stockade.monitor.audit import reading, verifying
 from stockade.monitor.audit.log import Line
 from stockade.monitor.audit.log_parts import is_part, log_of
@@ -136,26 +136,6 @@ def _command_again(logs: tuple[str, ...]) -> str:
     return shlex.join(words)
 
 
-@click.command()
-@click.argument("logs", metavar="[LOG]...", nargs=-1)
-@click.option(
-    "-n", "--last", type=click.IntRange(0, 10**9), default=30, show_default=True, help="How many calls to show."
-)
-@click.option("-f", "--follow", is_flag=True, help="Go on showing new calls.")
-@click.option("--verdict", type=click.Choice(["allow", "confirm", "deny"]))
-@click.option("--tool", metavar="GLOB", default="*")
-@click.option("--user", metavar="NAME")
-@click.option("--project", metavar="DIR", help="Calls of the servers that work in this folder, or that name it.")
-@click.option("--trace", metavar="ID", default="", help="A trace id, or its start.")
-@click.option("--since", metavar="TIME", callback=parse_time, help="30m, 2h, 7d, yesterday, or a date and time.")
-@click.option("--until", metavar="TIME", callback=parse_time)
-@click.option("--summary", is_flag=True, help="Sum up calls, refusals and slow stages.")
-@click.option("--suggest", is_flag=True, help="Print the policy change that would allow the chosen refusals.")
-@click.option("--write", is_flag=True, help="With --suggest: ask about each change, and add it to the policy.")
-@click.option("--verify", is_flag=True, help="Check the chain of hashes. Exits with 1 if a line was tampered with.")
-@click.option("--head", metavar="HASH", default="", help="With --verify: a head that you kept, which must be there.")
-@click.option("--json", "as_json", is_flag=True, help="Print whole records.")
-@policy_option
 def audit(
     logs: tuple[str, ...],
     last: int,
@@ -169,7 +149,6 @@ def audit(
     policy_file: str | None,
     **want: Any,
 ) -> None:
-    """Show recent calls, from each LOG, the policy's log or the default one."""
     if write and (summary or not suggest or not policy_file):
         raise UserError("--write goes with --suggest and --policy FILE.")
     if head and not (verify and re.fullmatch(r"[0-9a-fA-F]{64}", head.strip())):

@@ -9,8 +9,8 @@ import click
 import msgspec
 
 from stockade.calls.text import one_line, some_of
-from stockade.cli.common import as_user_errors, parse_time, policy_option, say
-from stockade.cli.histories import Source, heading, histories, show, shown, user_option
+from stockade.cli.common import as_user_errors, say
+from stockade.cli.histories import Source, heading, histories, show, shown
 from stockade.history.undo.steps import PATCH, Change
 
 MOST = 30  # unless a time is given
@@ -82,16 +82,8 @@ async def _changes(
             click.echo(f"The history was full, and no longer keeps {found.dropped} older changes.", err=True)
 
 
-@click.command()
-@click.argument("change_id", metavar="[ID]", required=False)
-@click.option("--since", metavar="TIME", callback=parse_time, help="30m, 2h, 7d, or a date and time.")
-@click.option("--diff", is_flag=True, help="Print what the changes come to, as a patch.")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-@user_option
-@policy_option
 def changes(
     change_id: str | None, since: datetime | None, diff: bool, as_json: bool, user: str | None, policy_file: str | None
 ) -> None:
-    """Show what the agent changed, by call and newest first, in the policy's grants or the project that you are in."""
     with as_user_errors():
         asyncio.run(_changes(change_id, since, diff, as_json, policy_file, user))

@@ -5,13 +5,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import click
+from stockade.cli.demo_scenes import play
 
 
-@click.command()
 def demo() -> None:
-    """Show the servers at work on a throw-away sample."""
-    from stockade.cli.demo_scenes import play
-
     with tempfile.TemporaryDirectory(prefix="stockade-demo-") as folder:
         sys.exit(0 if asyncio.run(play(Path(folder).resolve())) else 1)

@@ -8,14 +8,13 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
-import click
 from msgspec.structs import replace
 
 from stockade.calls.frames import pack
 from stockade.calls.text import size
 from stockade.calls.tool import Denied, Failure
 from stockade.cli import doctor_fix
-from stockade.cli.common import load_policy, policy_option, say
+from stockade.cli.common import load_policy, say
 from stockade.cli.doctor_clients import report_clients
 from stockade.cli.histories import histories
 from stockade.filesystem.arguments import OnePath
@@ -168,11 +167,7 @@ def _say_whether_sandboxes_work(policy: Policy) -> bool:
     return _passes(claim, lambda: asyncio.run(asyncio.wait_for(_try_sandbox(policy), 30)))
 
 
-@click.command()
-@click.option("--fix", is_flag=True, help="Show the AppArmor rule that this machine needs, and install it after a yes.")
-@policy_option
 def doctor(fix: bool, policy_file: str | None) -> None:
-    """Check that this machine can sandbox, and that the history is sound. With a policy, print its sandbox."""
     policy = load_policy(policy_file)
     healthy = _say_whether_sandboxes_work(policy)
     if not healthy and fix and doctor_fix.offer_profile(policy):

@@ -5,12 +5,10 @@ import math
 import sys
 from datetime import datetime
 
-import click
-
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import StepFailed
-from stockade.cli.common import as_user_errors, confirm_with_person, parse_time, policy_option, say
-from stockade.cli.histories import Histories, Source, heading, histories, user_option
+from stockade.cli.common import as_user_errors, confirm_with_person, say
+from stockade.cli.histories import Histories, Source, heading, histories
 from stockade.history.recovery import turn_for_changes
 from stockade.history.undo.steps import FORGET, LIST, Change, Forget, Query
 
@@ -77,15 +75,7 @@ async def _forget(found: Histories, moment: datetime | None, yes: bool) -> int:
     return 0
 
 
-@click.command()
-@click.option(
-    "--before", metavar="TIME", callback=parse_time, help="Only changes older than this: 2h, 7d, or a date and time."
-)
-@click.option("--yes", is_flag=True, help="Do not ask.")
-@user_option
-@policy_option
 def forget(before: datetime | None, yes: bool, user: str | None, policy_file: str | None) -> None:
-    """Remove changes from the history, for good. It shows what that would free, and asks."""
 
     async def main() -> int:
         async with histories(policy_file, user) as found:

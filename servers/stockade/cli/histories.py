@@ -33,8 +33,6 @@ from stockade_policy.policy import Policy
 MAX_SHOWN = 10  # paths of one change, in a list of changes
 MAX_STATEMENT = 400  # likewise, characters
 
-user_option = click.option("--user", metavar="NAME", help="Whose changes, of an HTTP server's users.")
-
 _COLOURS = {"added": "green", "restore": "green", "deleted": "red", "remove": "red"}
 
 

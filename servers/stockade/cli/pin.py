@@ -115,11 +115,7 @@ def pin_all(policy: Policy, *, ask: bool) -> bool:
     return well
 
 
-@click.command()
-@click.argument("file", envvar="STOCKADE_POLICY")
-@click.option("--yes", is_flag=True, help="Pin each without asking.")
 def pin(file: str, yes: bool) -> None:
-    """Show what is new or changed in the third-party servers' definitions, and record those that you accept."""
     with as_user_errors():
         if not (policy := load_policy(file)).document.servers:
             raise Failure("The policy has no `servers`, so there is nothing to pin.")

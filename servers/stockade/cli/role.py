@@ -5,22 +5,20 @@ import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
 import click
 
 from stockade.calls.text import one_line, printable, redact
 from stockade.calls.tool import Denied, Failure
-from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option, say
-from stockade.postgres import mark, url
+from stockade.cli.common import UserError, as_user_errors, load_policy, say
+from stockade.postgres import drift, mark, pg_catalog, url
+from stockade.postgres.connection import Connection
 from stockade.postgres.mark import Fetch, shortened
+from stockade.postgres.role import RoleScript, drop_view_statements
 from stockade_policy.loading.load import config_folder
 from stockade_policy.model import Database
 from stockade_policy.scalars import suggest
-
-if TYPE_CHECKING:
-    from stockade.postgres.connection import Connection
 
 # The printed URL keeps the administrator's options, except those that say who connects.
 _NOT_KEPT = ("host", "port", "dbname", "user", "password", "passfile", "sslcert", "sslkey", "sslpassword", "service")
@@ -54,15 +52,6 @@ def _password(login: str, suffix: str, place: url.Parameters, present_url: str, 
     return hmac.new(seed.read_bytes(), f"{login}@{url.addresses(place)}".encode(), "sha256").hexdigest()[:40]
 
 
-@click.command()
-@click.argument("admin_url", metavar="URL", envvar="DATABASE_URL")
-@click.option("--apply", "apply", is_flag=True, help="Run the SQL, in one transaction.")
-@click.option("--check", is_flag=True, help="Show how the login differs from the policy, and exit with 1 if it does.")
-@click.option("--drop-views", is_flag=True, help="Drop the row filters' views, which would stop a migration.")
-@click.option("--database", metavar="NAME", help="Which of the policy's databases, if it has several.")
-@click.option("--name", metavar="ROLE", help="The login's name. By default, stockade_ and the database's name.")
-@click.option("--new-password", is_flag=True, help="Do not give the password of earlier runs.")
-@policy_option
 def role(
     admin_url: str,
     apply: bool,
@@ -73,13 +62,6 @@ def role(
     new_password: bool,
     policy_file: str | None,
 ) -> None:
-    """Print the SQL for a login that can do only what the policy grants.
-
-    Any login can print it, or --check. With --apply, URL must be able to create roles and grant the tables.
-    """
-    from stockade.postgres.connection import Connection  # slow, and servers do not need libpq
-    from stockade.postgres.role import RoleScript
-
     if apply + check + drop_views > 1:
         raise UserError("Give only one of --apply, --check and --drop-views.")
     rules = _database(policy_file, database)
@@ -132,7 +114,7 @@ def _kept_options(admin_url: str) -> str:
     return urlencode({key: value for key, value in kept.items() if value}, quote_via=quote)
 
 
-def _run(connection: "Connection", statements: list[str]) -> None:
+def _run(connection: Connection, statements: list[str]) -> None:
     for statement in statements:
         try:
             connection.run([(statement, ())])
@@ -140,20 +122,15 @@ def _run(connection: "Connection", statements: list[str]) -> None:
             raise Failure(f"{error}\nIn: {statement.partition(' PASSWORD ')[0][:500]}") from None
 
 
-def _drop_views(connection: "Connection", reader: str) -> None:
-    from stockade.postgres.pg_catalog import PgCatalog
-    from stockade.postgres.role import drop_view_statements
-
+def _drop_views(connection: Connection, reader: str) -> None:
     if not mark.of_role(connection.fetch, reader):
         raise Failure(f"There is no login {reader} that this command has made. Give its name with --name.")
-    statements = list(drop_view_statements(PgCatalog(connection.fetch, Database("")), reader))
+    statements = list(drop_view_statements(pg_catalog.PgCatalog(connection.fetch, Database("")), reader))
     _run(connection, [*statements, "COMMIT"])
     say(f"Views dropped: {len(statements)}. Their tables are withheld until you run this with --apply.")
 
 
 def _check(ask: Fetch, rules: Database, logins: list[str]) -> None:
-    from stockade.postgres import drift
-
     found = list(drift.differences(ask, rules, logins))
     for line in found:
         say(one_line(line))
@@ -165,8 +142,6 @@ def _check(ask: Fetch, rules: Database, logins: list[str]) -> None:
 
 def _gains(ask: Fetch, rules: Database, reader: str, left_out: list[int]) -> list[str]:
     """Of a login that exists. A renamed column may be one that a rule used to hide."""
-    from stockade.postgres import drift, pg_catalog
-
     if not mark.exists(ask, reader):
         return []
     catalog = pg_catalog.PgCatalog(ask, rules)
@@ -175,8 +150,6 @@ def _gains(ask: Fetch, rules: Database, reader: str, left_out: list[int]) -> lis
 
 
 def _verify(ask: Fetch, rules: Database, logins: list[str]) -> None:
-    from stockade.postgres import pg_catalog
-
     catalog = pg_catalog.PgCatalog(ask, rules)
     reader = logins[0]
     for login in logins:

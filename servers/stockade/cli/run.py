@@ -13,13 +13,13 @@ from typing import Any, TextIO
 
 import click
 
+from stockade.assembly import build_gate
 from stockade.calls.text import printable
 from stockade.calls.tool import Reply
-from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option
+from stockade.cli.common import UserError, as_user_errors, load_policy
 from stockade.command.plan import Command
 from stockade.monitor.sandboxes.process import Control, Echo
 from stockade.programs.terminal_output import without_escapes
-from stockade.registry import build_gate
 from stockade_policy.policy import Policy
 
 STOPPED = 124  # as `timeout` and `env` have them
@@ -112,14 +112,7 @@ def _interrupt(call: asyncio.Task[Reply], terminal: Control) -> None:
         call.cancel()
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@policy_option
-@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 def run(policy_file: str | None, words: tuple[str, ...]) -> None:
-    """Run a listed program exactly as the agent would, here in the terminal.
-
-    Exits with the program's code, with 124 if it was stopped, and with 125 if it was refused or its changes were.
-    """
     if not policy_file:
         raise UserError("This needs --policy FILE or STOCKADE_POLICY, such as --policy .stockade/policy.yaml.")
     try:

@@ -1,26 +1,23 @@
 """The commands that serve MCP."""
 
-import hashlib
-import json
 import os
-import secrets
 from collections.abc import Sequence
 
-import click
 from msgspec.structs import replace
 
-from stockade.calls.text import one_line, printable
+from stockade.assembly import build_gate
+from stockade.calls.text import printable
 from stockade.calls.tool import Denied
-from stockade.cli.common import UserError, as_user_errors, load_policy, policy_option
+from stockade.cli.common import UserError, as_user_errors, load_policy
 from stockade.guards.git_directories import top_of
 from stockade.monitor import diagnostics
 from stockade.monitor.gate import Gate
 from stockade.protocol.start import serve
-from stockade.registry import build_gate, enabled_servers, installation
+from stockade.registry import enabled_servers, installation
 from stockade_policy import scalars
 from stockade_policy.decision import deny
 from stockade_policy.files import Grant
-from stockade_policy.loading import grants, users
+from stockade_policy.loading import grants
 from stockade_policy.loading.load import load
 from stockade_policy.model import Database, Document, FilesSection, Postgres
 from stockade_policy.policy import Policy
@@ -42,16 +39,7 @@ def _policy_for(directories: Sequence[str], policy_file: str | None, *, read_onl
     return replace(policy, files=grants.read_only(files) if read_only else files, warnings=tuple(warnings))
 
 
-@click.command()
-@click.argument("directories", metavar="DIR...", nargs=-1)
-@click.option("--read-only", is_flag=True, help="Offer only the tools that read.")
-@click.option("--trust-roots", is_flag=True, help="With no DIR and no policy, grant the client's roots.")
-@policy_option
 def filesystem(directories: tuple[str, ...], read_only: bool, trust_roots: bool, policy_file: str | None) -> None:
-    """Serve files, in place of the reference filesystem server.
-
-    With a policy, each DIR must lie inside its grants, and narrows them.
-    """
     diagnostics.start()
 
     def gate_for(paths: Sequence[str]) -> Gate:
@@ -73,15 +61,7 @@ def filesystem(directories: tuple[str, ...], read_only: bool, trust_roots: bool,
     serve("filesystem", lambda: gate_for(directories), for_roots if use_roots else None)
 
 
-@click.command()
-@click.option("-r", "--repository", metavar="REPO", help="The one repository to serve.")
-@click.option("-v", "--verbose", count=True, help="Say more on stderr.")
-@policy_option
 def git(repository: str | None, verbose: int, policy_file: str | None) -> None:
-    """Serve repositories, in place of the reference git server.
-
-    With no REPO and no policy, serve the repository around the working directory.
-    """
     diagnostics.start(verbose=verbose > 0)
     folders = []
     if repository or not policy_file:
@@ -95,15 +75,7 @@ def git(repository: str | None, verbose: int, policy_file: str | None) -> None:
         serve("git", lambda: build_gate(_policy_for(folders, policy_file), ["git"]))
 
 
-@click.command()
-@click.argument("url", required=False)
-@click.option("--allow-privileged-role", is_flag=True, help="Accept a superuser or the like, with a warning.")
-@policy_option
 def postgres(url: str | None, allow_privileged_role: bool, policy_file: str | None) -> None:
-    """Serve a database, in place of the reference PostgreSQL server.
-
-    With no URL and no policy, use DATABASE_URL.
-    """
     diagnostics.start()
     if policy_file and (url or allow_privileged_role):
         raise UserError("With a policy, the URL and allow_privileged_role go under postgres.databases in it.")
@@ -120,19 +92,12 @@ def _load_required_policy(policy_file: str | None, *, shared: bool = False) -> P
         return load(policy_file, installation(), shared=shared)
 
 
-@click.command()
-@policy_option
 def command(policy_file: str | None) -> None:
-    """Serve the programs that the policy allows, with no shell."""
     diagnostics.start()
     serve("command", lambda: build_gate(_load_required_policy(policy_file), ["command"]))
 
 
-@click.command("serve")
-@click.option("--http", metavar="HOST:PORT", envvar="STOCKADE_HTTP", help="Serve a team, or set STOCKADE_HTTP.")
-@policy_option
 def serve_all(http: str | None, policy_file: str | None) -> None:
-    """Serve every server that the policy turns on, behind one connection."""
     diagnostics.start()
 
     def policy() -> Policy:
@@ -152,19 +117,3 @@ def serve_all(http: str | None, policy_file: str | None) -> None:
             serve_http(http, policy)
         else:
             serve("serve", gate)
-
-
-@click.command()
-@click.argument("user")
-def token(user: str) -> None:
-    """Make a bearer token for USER, and print its entry for the policy."""
-    with as_user_errors():
-        users.spelt(user)
-    secret = f"stockade_{secrets.token_urlsafe(32)}"
-    click.echo(
-        f"Give {one_line(user)} this token. It is not stored and cannot be shown again:\n\n  {secret}\n", err=True
-    )
-    digest = hashlib.sha256(secret.encode()).hexdigest()
-    click.echo(
-        f'http:\n  users:\n    {json.dumps(user, ensure_ascii=not user.isprintable())}: {{token_sha256: "{digest}"}}'
-    )

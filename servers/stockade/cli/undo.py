@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stockade.calls.text import accent_forms, encodable, one_line, some_of
 from stockade.calls.tool import Approval
-from stockade.cli.common import UserError, as_user_errors, confirm_with_person, parse_time, policy_option, say
+from stockade.cli.common import UserError, as_user_errors, confirm_with_person, say
 from stockade.cli.histories import (
     Histories,
     Source,
@@ -23,7 +23,6 @@ from stockade.cli.histories import (
     show_paths,
     show_rows,
     shown,
-    user_option,
 )
 from stockade.history import steps
 from stockade.history.recovery import take_back, turn_for_changes
@@ -164,15 +163,6 @@ def _real(path: str) -> str:
     return os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(absolute)), os.path.basename(absolute)))
 
 
-@click.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option(
-    "--since", metavar="TIME", callback=parse_time, help="Every change since then: 30m, 2h, 7d, or a date and time."
-)
-@click.option("--path", "paths", metavar="PATH", multiple=True, help="Only this file or folder. May be repeated.")
-@click.option("--yes", is_flag=True, help="Do not ask.")
-@user_option
-@policy_option
 def undo(
     ids: tuple[str, ...],
     since: datetime | None,
@@ -181,10 +171,6 @@ def undo(
     user: str | None,
     policy_file: str | None,
 ) -> None:
-    """Take back the newest change, or the chosen ones. Your own edits stay.
-
-    Exits with 1 if something was left as it is, and with 2 on an error.
-    """
     if ids and since:
         raise UserError("Give ids or --since, not both.")
     only = tuple(dict.fromkeys(spelling for path in paths for spelling in accent_forms(_real(path))))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from stockade.calls.tool import Approval, Denied, Failure
 from stockade.history.notes import Note
@@ -11,8 +12,10 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.postgres.history import records, store
 from stockade.postgres.history.records import Outcome, StoredWrite, Undo
 from stockade.postgres.history.store import Entry, Store
-from stockade.postgres.plan import Postgres
 from stockade_policy.policy import Policy
+
+if TYPE_CHECKING:
+    from stockade.postgres.plan import Postgres
 
 MAX_SHOWN = 10  # rows of one write, in a list of changes
 
@@ -59,7 +62,7 @@ class Writes:
         kept, head, _ = entries[0]
         try:
             policy = policy_of(head.note.policy)
-            server = Postgres(policy, Launcher(policy))
+            server = _server(policy)
             try:
                 with kept.locked():
                     outcome = await server.take_back(head.address, _question(entries, act), approval)
@@ -69,6 +72,12 @@ class Writes:
                 await server.close()
         except (Failure, Denied) as failure:
             return Outcome(left={f"the rows in the database {head.database}": " ".join(str(failure).split())})
+
+
+def _server(policy: Policy) -> "Postgres":
+    from stockade.postgres.plan import Postgres  # most histories have no write to a database
+
+    return Postgres(policy, Launcher(policy))
 
 
 def _question(entries: list[Entry], act: bool) -> Undo:
@@ -82,8 +91,11 @@ def _question(entries: list[Entry], act: bool) -> Undo:
 
 def read(policy: Policy, is_wanted: Callable[[Note], bool]) -> Writes:
     writes = Writes()
-    own = {store.for_database(policy, address).path for address in Postgres(policy, Launcher(policy)).writers()}
-    for kept in store.stores(policy):
+    stores = store.stores(policy)
+    if not stores:
+        return writes
+    own = {store.for_database(policy, address).path for address in _server(policy).writers()}
+    for kept in stores:
         try:
             every = kept.entries()
             entries = [entry for entry in every if is_wanted(entry.head.note)]

@@ -21,7 +21,7 @@ from stockade.calls.caller import Caller
 from stockade.calls.reply_size import MAX_REPLY_CHARS, Size, size_for
 from stockade.calls.schema import parse_strings, validate
 from stockade.calls.text import encodable, without_passwords
-from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, refused, require
+from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed, Tool, UnknownTool, refused, require
 from stockade.history.notes import Notes
 from stockade.history.recovery import recover_at_start, turn_for_changes
 from stockade.monitor import checks
@@ -52,10 +52,6 @@ MAX_REREADS = 3
 
 _log = logging.getLogger(__name__)
 _NO_LOCK = nullcontext()
-
-
-class UnknownTool(Exception):
-    pass
 
 
 class _Admitted(NamedTuple):

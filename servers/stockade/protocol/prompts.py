@@ -8,7 +8,8 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
-from stockade.monitor.gate import Gate, UnknownTool
+from stockade.calls.tool import UnknownTool
+from stockade.monitor.gate import Gate
 from stockade.monitor.offering import PROMPT, ThirdPartyService
 from stockade.protocol.client import Client
 from stockade.protocol.results import error_of

@@ -23,8 +23,8 @@ from mcp.shared.exceptions import MCPError
 
 from stockade import __version__
 from stockade.calls.schema import Json, definition
-from stockade.calls.tool import Denied, Reply, refused
-from stockade.monitor.gate import Gate, UnknownTool
+from stockade.calls.tool import Denied, Reply, UnknownTool, refused
+from stockade.monitor.gate import Gate
 from stockade.monitor.offering import ThirdPartyService
 from stockade.monitor.reload import ForRoots, ReloadingGate
 from stockade.monitor.state.shared import replica_hint

@@ -12,6 +12,7 @@ from typing import Any
 import uvicorn
 import uvloop
 
+from stockade.assembly import import_servers
 from stockade.calls.tool import Failure
 from stockade.monitor.audit import telemetry
 from stockade.monitor.gate import Gate
@@ -20,7 +21,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.protocol.http import capacity
 from stockade.protocol.http.app import App
 from stockade.protocol.server import import_handlers
-from stockade.registry import enabled_servers, import_servers
+from stockade.registry import enabled_servers
 from stockade_policy.policy import Policy
 from stockade_policy.scalars import MAX_PORT
 

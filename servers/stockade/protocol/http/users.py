@@ -9,12 +9,13 @@ from contextlib import ExitStack, asynccontextmanager
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
+from stockade.assembly import build_gate
 from stockade.monitor.gate import Gate
 from stockade.monitor.reload import ReloadingGate
 from stockade.protocol.http.capacity import Capacity
 from stockade.protocol.http.identity import Person
 from stockade.protocol.server import Front
-from stockade.registry import build_gate, enabled_servers, installation
+from stockade.registry import enabled_servers, installation
 from stockade_policy.loading.load import for_user
 from stockade_policy.policy import Policy
 
