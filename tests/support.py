@@ -103,15 +103,28 @@ def descendants(pid):
     return children + [below for child in children for below in descendants(child)]
 
 
+def is_fork_server(pid):
+    """Or its bubblewrap."""
+    name = proc(pid, "comm")
+    return name == "stockade-forks\n" or (name == "bwrap\n" and "stockade_sandbox.fork_server" in proc(pid, "cmdline"))
+
+
+def sandboxed(pid):
+    """What runs below a server, other than the fork server, which stays for as long as the server does."""
+    return [each for each in descendants(pid) if not is_fork_server(each)]
+
+
 def workers(session):
     """Without the watcher."""
-    pythons = [pid for pid in descendants(session.process.pid) if proc(pid, "comm").startswith("python")]
-    return [pid for pid in pythons if "stockade.guards.worker" not in proc(pid, "cmdline")]
+    names = {pid: proc(pid, "comm") for pid in sandboxed(session.process.pid)}
+    return [pid for pid, name in names.items() if name.startswith(("stockade-", "python")) and "guards" not in name]
 
 
 def programs_of(session):
     """What runs below a server, other than its own workers, and sandboxes that have not been given a command."""
-    ours = re.compile(r"\.worker\.(main|live)|(stockade_sandbox/mounting\.py|\0orders=\d+)\0.*\0--\0$")
+    ours = re.compile(
+        r"\.worker\.(main|live)|\.fork_server\0|/bin/cat\0-u\0$|(stockade_sandbox/mounting\.py|\0orders=\d+)\0.*\0--\0$"
+    )
     return [pid for pid in descendants(session.process.pid) if not ours.search(proc(pid, "cmdline"))]
 
 

@@ -65,6 +65,20 @@ def bwrap_argv(
     return [*argv, "--chdir", spec.directory, "--", *limited(spec, command, processes=True)]
 
 
+def fork_server_argv(read: tuple[str, ...], links: Links, command: Sequence[str]) -> list[str]:
+    """Return the arguments for the fork server's sandbox, which has nothing writable and no grant.
+
+    To enter other sandboxes it needs one capability, no seccomp filter and the host's process ids. So it gets no /proc.
+    """
+    mounts = _mounts(SandboxSpec(memory=0, processes=0, read=read, links=links), [])
+    argv = [f"--unshare-{namespace}" for namespace in _NAMESPACES if namespace != "pid"]
+    argv += ["--cap-drop", "ALL", "--cap-add", "CAP_SYS_ADMIN", "--new-session", "--die-with-parent"]
+    for path in sorted(mounts):
+        if mounts[path][0] in ("--ro-bind", "--symlink"):
+            argv += mounts[path]
+    return [*argv, "--remount-ro", "/", "--chdir", "/", "--setenv", "LC_ALL", "C.UTF-8", "--", *command]
+
+
 def _mounts(spec: SandboxSpec, size: list[str]) -> Mounts:
     """Return every mount of the sandbox. For one path, a later step here replaces an earlier one."""
     granted = {*spec.read, *spec.write}

@@ -20,7 +20,8 @@ _F_SEAL_WRITE = 8
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _checked(result: int) -> int:
+def checked(result: int) -> int:
+    """Raise if a call of the C library has failed."""
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
@@ -29,7 +30,7 @@ def _checked(result: int) -> int:
 
 def memory_file(data: bytes = b"") -> int:
     """A file without a name, positioned at its start."""
-    fd = _checked(_libc.memfd_create(b"stockade", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    fd = checked(_libc.memfd_create(b"stockade", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
     os.pwrite(fd, data, 0)
     return fd
 
@@ -44,8 +45,8 @@ def open_process(pid: int) -> int:
 
     Unlike a process id, it is never reused for another process. It is readable once the process has ended.
     """
-    return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
+    return checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 
 def signal_process(fd: int, number: int) -> None:
-    _checked(_libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, number, None, 0))
+    checked(_libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, number, None, 0))

@@ -27,6 +27,7 @@ from stockade_sandbox.spec import SandboxSpec
 if TYPE_CHECKING:
     from stockade_sandbox.relay import Relay
 
+NSENTER = "/usr/bin/nsenter"
 GRACE_SECONDS = 0.5  # for git to remove its locks, and a worker its temporary file
 
 _log = logging.getLogger(__name__)
@@ -77,13 +78,13 @@ def _through_exec_shim(spec: SandboxSpec, channel: str, orders: str, command: Se
     return [*runtime.exec_shim_command(), *options, "--", *command]
 
 
-def _nsenter_prefix(namespace: tuple[int, int]) -> list[str]:
-    """Return the `nsenter` prefix that joins a user and a mount namespace.
+def _nsenter_prefix(namespace: tuple[int, ...]) -> list[str]:
+    """Return the `nsenter` prefix that joins a user namespace, and a mount namespace if one is given.
 
     The descriptors are named through /proc rather than passed, since the program would inherit passed ones.
     """
-    user, mounts = (f"/proc/{os.getpid()}/fd/{fd}" for fd in namespace)
-    return ["/usr/bin/nsenter", "--preserve-credentials", f"--user={user}", f"--mount={mounts}", "--"]
+    joined = (f"--{kind}=/proc/{os.getpid()}/fd/{fd}" for kind, fd in zip(("user", "mount"), namespace, strict=False))
+    return [NSENTER, "--preserve-credentials", *joined, "--"]
 
 
 def _make_relay(access: NetworkAccess) -> "Relay":
@@ -279,7 +280,7 @@ class Sandbox:
             leader, init = await self._find_leader(stack)
             if running and gently:
                 with suppress(ProcessLookupError):
-                    os.killpg(leader, signal.SIGTERM)
+                    os.killpg(self._group_to_terminate(leader), signal.SIGTERM)
                 try:
                     await asyncio.wait_for(pipes.ready(self._pidfd), GRACE_SECONDS)
                 except TimeoutError:
@@ -290,6 +291,9 @@ class Sandbox:
                     signal_process(init, signal.SIGKILL)
                 await pipes.ready(init)
                 await pipes.ready(self._pidfd)  # each bwrap ends after the one that it has started
+
+    def _group_to_terminate(self, leader: int) -> int:
+        return leader
 
     async def _find_leader(self, stack: ExitStack) -> tuple[int, int | None]:
         """Return the process group to signal, and a pidfd of the sandbox's first process if that is still alive."""

@@ -44,7 +44,7 @@ class SandboxSpec:
     changes_closed_folders: bool = False  # whether it writes them too
     # Whether this user's files must be distinguishable from other users', even if this user is `nobody`.
     tells_owners_apart: bool = False
-    namespace: tuple[int, int] | None = None  # descriptors of the user and mount namespaces to start in
+    namespace: tuple[int, ...] = ()  # descriptors of the user namespace to start in, and perhaps of a mount namespace
     masks: Mapping[str, bool] = field(default_factory=dict)  # paths to cover, and whether each is a directory
     home: str | None = None  # what to show at HOME: a host folder, or "" for an empty one
     overlays: Mapping[str, Overlay] = field(default_factory=dict)  # in place of what `read` or `write` would mount

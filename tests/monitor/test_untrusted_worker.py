@@ -39,17 +39,18 @@ import sys
 from stockade.attacks.substitute import substitute
 from stockade.cli.main import main
 from stockade.monitor.sandboxes import pool
+from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.runtime import python_command
 
 worker = sys.argv.pop(1)
 
-def taken_over(module):
+def taken_over(spec, module, **options):
     argv = python_command(module)
     if "filesystem" in module:
         argv[argv.index("-c") + 1] = worker
-    return argv
+    return Sandbox(spec, argv, **options)
 
-substitute(pool, "python_command", taken_over)
+substitute(pool, "start_module", taken_over)
 main()
 """
 LIMITS = {"output_chars": 10_000, "media_bytes": "1MB"}  # a frame may then have a little over 2 MB

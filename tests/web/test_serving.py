@@ -20,7 +20,7 @@ from databases import SHOP
 from stockade.attacks.session import YES
 from stockade.attacks.web import Issuer, WebClient
 from stockade_policy.loading.users import spelt
-from support import audit_lines, certificate, descendants, eventually, stockade
+from support import audit_lines, certificate, eventually, sandboxed, stockade
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
@@ -78,14 +78,14 @@ def test_each_user_has_their_own_tools_login_rate_and_sandboxes(web, cluster):
     users = {"alice": {}, "bob": {"tools": ["query"], "databases": {"shop": cluster.url(name, f"{name}_bob")}}}
     database = {"databases": {"shop": {"url": cluster.url(name, name)}}}
     server = web(users=users, postgres=database, limits={"calls_per_minute": 10}, http={"idle": 0.5})
-    assert not descendants(server.process.pid)
+    assert not sandboxed(server.process.pid)
     alice, bob = WebClient(server.port, "alice"), WebClient(server.port, "bob")
     assert [tool["name"] for tool in bob.request("tools/list", {})["result"]["tools"]] == ["query"]
     assert "http.users.bob.tools" in bob.call("list_directory", path=".").text
-    assert "permission denied" in bob.call("query", sql="table users").text and descendants(server.process.pid)
+    assert "permission denied" in bob.call("query", sql="table users").text and sandboxed(server.process.pid)
     assert "calls a minute" in [bob.call("query", sql="select 1") for _ in range(15)][-1].text
     assert "Ada" in alice.call("query", sql="table users").text
-    eventually(lambda: not descendants(server.process.pid))
+    eventually(lambda: not sandboxed(server.process.pid))
     assert "Ada" in alice.call("query", sql="table users").text
 
 

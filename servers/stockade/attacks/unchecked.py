@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,7 +21,9 @@ from stockade_policy.decision import Decision, allow
 from stockade_policy.loading.load import load
 from stockade_policy.model import Program, Remote, Tools
 from stockade_policy.remotes import Location
-from stockade_sandbox.runtime import python_command
+from stockade_sandbox.forked import start_module
+from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.spec import SandboxSpec
 
 _ALLOWED = allow("unchecked")
 _WORKERS = {
@@ -38,8 +41,8 @@ def _any_remote(section: object, spellings: Sequence[Location], branch: object) 
     return _ALLOWED, Remote(spellings[0].url, force="confirm")
 
 
-def _unchecked_worker(module: str) -> list[str]:
-    return python_command(_WORKERS.get(module, module))
+def _unchecked_worker(spec: SandboxSpec, module: str, **options: Any) -> Sandbox:
+    return start_module(spec, _WORKERS.get(module, module), **options)
 
 
 def _take_checks_out() -> None:
@@ -49,7 +52,7 @@ def _take_checks_out() -> None:
     substitute(specs, "require_guardable", nothing)
     substitute(remotes, "decide_remote", _any_remote)
     substitute(Wrapped, "_require_pinned", nothing)
-    substitute(pool, "python_command", _unchecked_worker)
+    substitute(pool, "start_module", _unchecked_worker)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,7 +23,7 @@ from stockade.meta_tools.structured import text_with_data
 from stockade.monitor.sandboxes.peer import Gone, Peer
 from stockade.monitor.sandboxes.specs import bare_spec, with_paths
 from stockade_policy.policy import Policy
-from stockade_sandbox.runtime import python_command
+from stockade_sandbox.forked import start_module
 
 MAX_LISTED_CHANGES = 20  # in the notice of a script that failed
 InnerCall = Callable[[str, dict[str, Any]], Awaitable[Reply]]
@@ -88,11 +89,11 @@ class Script:
         binary = _interpreter_path()
         spec = with_paths(self._policy, bare_spec(self._policy), read=[binary])
         spec = dataclasses.replace(spec, memory=spec.memory + self._limits.memory)
-        argv = python_command("stockade.meta_tools.worker.interpreter")
+        start = partial(start_module, spec, "stockade.meta_tools.worker.interpreter", confined=document.sandbox)
         limits = {"max_feed_duration_secs": self._limits.seconds, "max_memory": self._limits.memory}
         limits |= {"max_suspensions": 10 * self._limits.calls + 1000}
         job = {"code": code, "functions": list(self._tools), "binary": binary, "limits": limits}
-        peer = Peer(spec, argv, self._call_tool, lambda *_: None, confined=document.sandbox)
+        peer = Peer(start, self._call_tool, lambda *_: None)
         try:
             seconds = document.limits.timeouts.long
             async with asyncio.timeout(seconds):

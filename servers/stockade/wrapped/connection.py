@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from stockade.wrapped.listing import Listing
 from stockade.wrapped.reports import Reports
 from stockade.wrapped.secrets import secrets_of
 from stockade_policy.policy import Policy
+from stockade_sandbox.launch import Sandbox
 
 START_SECONDS = 60
 SAVE_SECONDS = 2  # for a server to save and exit; the SDKs give a server as long, and give us twice that
@@ -82,7 +84,8 @@ class Connection:
 
     async def _start(self) -> Peer:
         spec, argv = await self.grants.open(self._stop_if_exposed)
-        peer = self._peer = Peer(spec, argv, self._serve_request, self._notified, confined=self.policy.document.sandbox)
+        start = partial(Sandbox, spec, argv, confined=self.policy.document.sandbox)
+        peer = self._peer = Peer(start, self._serve_request, self._notified)
         peer.sandbox.network.trouble = self._trouble
         capabilities: Json = {"sampling": {}} if self.entry.sampling == "confirm" else {}
         client = {"name": "stockade", "version": __version__}

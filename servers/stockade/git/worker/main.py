@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -28,7 +27,9 @@ from stockade.git.tools import (
     TOOLS,
 )
 from stockade.git.worker import lfs_smudge
+from stockade.git.worker.layer.landing import Lander
 from stockade.git.worker.layer.running import LayeredRepository
+from stockade.git.worker.repositories import Repositories
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools import (
     checkout,
@@ -46,10 +47,6 @@ from stockade.git.worker.tools import (
 from stockade.guards.facts import POINTERS, with_facts
 from stockade.guards.worker.survey import git_pointers
 from stockade.worker import loop
-
-if TYPE_CHECKING:
-    from stockade.git.worker.layer.landing import Lander
-    from stockade.git.worker.repositories import Repositories
 
 HANDLERS: dict[str, loop.Handler] = {
     "git_status": status.git_status,
@@ -124,18 +121,8 @@ _LANDING_STEPS = (
 
 def start(setup: Setup) -> loop.Opener:
     decode_job = msgpack.Decoder(Job).decode
-
-    @cache
-    def repositories() -> "Repositories":
-        from stockade.git.worker.repositories import Repositories  # imported late: a change starts sooner without it
-
-        return Repositories(setup)
-
-    @cache
-    def lander() -> "Lander":
-        from stockade.git.worker.layer.landing import Lander  # imported late: no other worker needs the database
-
-        return Lander(setup)
+    repositories = cache(partial(Repositories, setup))
+    lander = cache(partial(Lander, setup))
 
     def opener(order: Order) -> AbstractContextManager[object]:
         if any(step.tool.name == order.tool for step in _FINDING_STEPS):

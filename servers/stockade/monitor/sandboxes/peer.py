@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,7 +16,6 @@ from stockade_policy.model import MB
 from stockade_sandbox import pipes
 from stockade_sandbox.diagnose import explain
 from stockade_sandbox.launch import Sandbox
-from stockade_sandbox.spec import SandboxSpec
 
 MAX_LINE_BYTES = 16 * MB
 MAX_UNPROMPTED_BYTES = 64 * MB  # bytes that the process may send unprompted; each line counts as a kilobyte more
@@ -66,14 +65,9 @@ class Rejected(Failure):
 
 class Peer:
     def __init__(
-        self,
-        spec: SandboxSpec,
-        argv: Sequence[str],
-        handle: Handler,
-        notified: Callable[[str, msgspec.Raw], None],
-        *,
-        confined: bool,
+        self, start: Callable[..., Sandbox], handle: Handler, notified: Callable[[str, msgspec.Raw], None]
     ) -> None:
+        """`start` is given `stdin`, `stdout` and `stderr`."""
         self._handle = handle
         self._notified = notified
         with ExitStack() as ours, ExitStack() as theirs:
@@ -86,7 +80,7 @@ class Peer:
             for mine, other in ((self._in, stdin), (self._out, stdout), (self._err, stderr)):
                 theirs.callback(os.close, other)
                 os.set_blocking(mine, False)
-            self.sandbox = Sandbox(spec, argv, stdin=stdin, stdout=stdout, stderr=stderr, confined=confined)
+            self.sandbox = start(stdin=stdin, stdout=stdout, stderr=stderr)
             self._descriptors = ours.pop_all()
         self._ids = itertools.count(1)
         self._unprompted_bytes = 0  # bytes received since the last real exchange

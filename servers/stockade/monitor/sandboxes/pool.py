@@ -24,9 +24,8 @@ from stockade.calls.tool import Denied, Failure, Reply, StepFailed, Tool
 from stockade_policy.model import MB, Limits
 from stockade_sandbox import pipes
 from stockade_sandbox.diagnose import SandboxError, explain
-from stockade_sandbox.launch import Sandbox
+from stockade_sandbox.forked import start_module
 from stockade_sandbox.network_access import NetworkAccess
-from stockade_sandbox.runtime import python_command
 from stockade_sandbox.spec import SandboxSpec
 
 MAX_WORKERS = 8
@@ -67,9 +66,8 @@ class Worker:
         self._stderr, stderr = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
             fd = theirs.fileno()
-            command = python_command(module)
-            self._sandbox = Sandbox(
-                spec, command, stdin=fd, stdout=fd, stderr=stderr, confined=confined, inherited=inherited
+            self._sandbox = start_module(
+                spec, module, stdin=fd, stdout=fd, stderr=stderr, confined=confined, inherited=inherited
             )
         except BaseException:
             ours.close()
