@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Approval, Denied, Failure, Reply, Tool, reply_for
 from stockade.git import arguments as a
@@ -170,8 +169,6 @@ class Change:
 
     async def _in_layer(self, tool: Tool, arguments: a.InRepo, job: Job) -> Reply:
         located = self._located
-        if isinstance(arguments, a.Stash | a.Tag | a.WorkTree) and arguments.action == "list":
-            return await self._sandboxes.readers.call(tool, arguments, replace(job, located=pack(located)))
         reply = await self._changes.make(tool, arguments, job, located)
         if not reply.question:
             return reply

@@ -26,6 +26,10 @@ _UNKNOWN_IN_DRY_RUN = {
 }
 
 
+def _only_reads(tool: Tool, arguments: Arguments) -> bool:
+    return not tool.mutates or (isinstance(arguments, a.Stash | a.Tag | a.WorkTree) and arguments.action == "list")
+
+
 class Git(Service):
     name = "git"
     tools: Mapping[str, Tool] = TOOLS
@@ -56,12 +60,12 @@ class Git(Service):
         ):  # a fetch or push may be slow and does not see the work tree, so it takes no turn for changes
             unrecorded = "a push cannot be undone" if tool.name == "git_push" else ""
             return Plan(deadline=deadline, program_turn=self._no_programs, change_turn=NO_TURN, unrecorded=unrecorded)
-        change_turn = None if tool.mutates else self._no_changes
+        change_turn = self._no_changes if _only_reads(tool, arguments) else None
         return Plan(deadline=deadline, program_turn=self._no_programs, change_turn=change_turn)
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
         assert isinstance(arguments, a.InRepo)
-        if not tool.mutates:
+        if _only_reads(tool, arguments):
             return await self._read(tool, arguments)
         located = await self._locate(arguments)
         if not isinstance(arguments, a.Fetch | a.Push):
@@ -84,7 +88,7 @@ class Git(Service):
 
     async def _attempt(self, tool: Tool, arguments: a.InRepo, approval: Approval) -> Reply:
         try:
-            if not tool.mutates:
+            if _only_reads(tool, arguments):
                 return await self._read(tool, arguments)
             return await Change(self._parts, tool, arguments, await self._locate(arguments), approval).run()
         except StepFailed as failed:

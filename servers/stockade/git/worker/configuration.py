@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from stockade.calls.text import encodable
 from stockade.calls.tool import Failure
@@ -15,7 +16,7 @@ from stockade.guards import git_config
 from stockade.guards.git_config import Pair, Settings
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade.guards.git_settings import FILTER, HARMLESS, PUBLIC_KEY, Personal, applicable, private_key_path
-from stockade.guards.stamp import stamp
+from stockade.guards.stamp import Stamp, stamp
 from stockade_policy.files import decide_path
 from stockade_policy.paths import join, within_any
 
@@ -37,24 +38,37 @@ def _filter_defined_by(key: str) -> str | None:
     return found[1] if found else None
 
 
+class _Listing(NamedTuple):
+    """What git says about a repository's configuration."""
+
+    settings: list[tuple[str, Pair]]  # each with the file that it is in
+    conditions: list[str]  # those of the person's `includeIf` conditions that hold
+    inputs: list[tuple[Stamp, bytes]]  # the state of the repository's configuration files before git read them
+
+    @property
+    def has_includes(self) -> bool:
+        return any(git_config.include_condition(key) is not None for _, (key, _) in self.settings)
+
+
 class Configuration:
-    def __init__(self, setup: Setup, personal: Personal, layout: Layout) -> None:
+    def __init__(
+        self, setup: Setup, personal: Personal, layout: Layout, earlier: "Configuration | None" = None
+    ) -> None:
+        """`earlier` is the same repository's. It spares a run of git if all that git would read is the same."""
         self._setup = setup
         self._files = setup.guards.files
         self._personal = personal
         self._layout = layout
         self._notice = ""
-        repository_files = [
-            join(layout.common_dir, "config"),
-            join(layout.git_dir, "config.worktree"),
-            join(layout.git_dir, "HEAD"),
-        ]
-        self._stamps = {path: stamp(path) for path in repository_files}
-        self.conditions: list[str] = []
+        own_files = (join(layout.common_dir, "config"), join(layout.git_dir, "config.worktree"))
+        self._stamps = {path: stamp(path) for path in (*own_files, join(layout.git_dir, "HEAD"))}
+        inputs = [(self._stamps[path], read_small(path)) for path in own_files]
+        self._listing: _Listing = (earlier and earlier._listing_for(inputs)) or self._list(inputs)
+        self.conditions = self._listing.conditions
         self._settings: list[Pair] = []
         self._trusted: list[Pair] = []  # the person's own settings, from outside the write grants
         self.untrusted: list[Pair] = []  # the repository's settings, and those included from a write grant
-        of_repository = self._read_repository()
+        of_repository = self._from_readable_files(self._listing.settings)
         for setting in applicable(personal.settings, self.conditions):
             if setting.key == "include.path":  # it lies in a write grant, so the monitor has not read it
                 self._add(self._read_included(setting.value), trusted=False)
@@ -89,8 +103,15 @@ class Configuration:
         top = self._layout.top
         return Failure(f"Git cannot read the repository at {top}: {cause}. The user can run `git status` there.")
 
-    def _read_repository(self) -> list[Pair]:
-        """Return the repository's settings, and fill in `conditions`.
+    def _listing_for(self, inputs: list[tuple[Stamp, bytes]]) -> _Listing | None:
+        """Return the listing if it was made from `inputs`, and depends on no other file and not on the branch."""
+        depends_on_branch = any(condition.startswith("onbranch:") for condition in self._personal.conditions)
+        if depends_on_branch or self._listing.has_includes or self._listing.inputs != inputs:
+            return None
+        return self._listing
+
+    def _list(self, inputs: list[tuple[Stamp, bytes]]) -> _Listing:
+        """Have git list the repository's settings.
 
         To learn in the same run which of the person's `includeIf` conditions hold, each condition includes a file that
         sets a marker to its number.
@@ -103,14 +124,15 @@ class Configuration:
             write_config(f"{scratch}/config", includes)
             listed = git_config.read_with_files(partial(self._run_git, f"{scratch}/config"))
         own = []
+        conditions = []
         for source, (key, value) in listed:
             if os.path.dirname(source) != scratch:
                 own.append((source, (key, value)))
             elif key == _CONDITION_MARKER:
-                self.conditions.append(self._personal.conditions[int(value)])
+                conditions.append(self._personal.conditions[int(value)])
         if not own:
             raise self._unreadable("it is damaged, or too new for this git")
-        return self._from_readable_files(own)
+        return _Listing(own, conditions, inputs)
 
     def _read_included(self, path: str) -> list[Pair]:
         self._stamps[path] = stamp(path)

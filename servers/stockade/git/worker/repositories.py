@@ -48,7 +48,7 @@ class Repositories:
         layout, folder = _discover(self._survey, self._territory, repo_path, access)
         configuration = self._configurations.pop(layout, None)
         if access == "write" or not configuration or not configuration.is_current:
-            configuration = Configuration(self.setup, self._personal, layout)
+            configuration = Configuration(self.setup, self._personal, layout, earlier=configuration)
         self._configurations[layout] = configuration
         if len(self._configurations) > MAX_CACHED_CONFIGURATIONS:
             del self._configurations[next(iter(self._configurations))]

@@ -5,6 +5,7 @@ To see whether a submodule is dirty, git runs a second git in it, which reads th
 
 import os
 import re
+from pathlib import Path
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied
@@ -19,6 +20,9 @@ from stockade_policy.paths import join
 MAX_SUBMODULES = 1000
 
 _GITLINK = re.compile(rb"(?:^|\0)160000 \w+ \d\t([^\0]+)")
+# An index has no submodule unless it has one of these: that mode as it is stored, or the name of an extension which
+# keeps entries elsewhere (in a split or a sparse index). See gitformat-index(5).
+_SIGNS_OF_GITLINKS = ((0o160000).to_bytes(4), b"link\0", b"sdir\0")
 _gitlink_cache: dict[str, tuple[object, list[str]]] = {}  # by git directory: its index's stamp and its submodules
 
 
@@ -39,11 +43,18 @@ def _gitlinks(repo: Repository, git_dir: str) -> list[str]:
     if not (index := stamp(join(git_dir, "index"))):
         return []
     if _gitlink_cache.get(git_dir, (None,))[0] != index:
-        listing = repo.run(f"--git-dir={git_dir}", "ls-files", "-z", "--stage")
         if len(_gitlink_cache) > MAX_SUBMODULES:
             _gitlink_cache.clear()
-        _gitlink_cache[git_dir] = index, [os.fsdecode(path) for path in _GITLINK.findall(listing)]
+        _gitlink_cache[git_dir] = index, _list_gitlinks(repo, git_dir)
     return _gitlink_cache[git_dir][1]
+
+
+def _list_gitlinks(repo: Repository, git_dir: str) -> list[str]:
+    index = Path(git_dir, "index").read_bytes()
+    if not any(sign in index for sign in _SIGNS_OF_GITLINKS):
+        return []
+    listing = repo.run(f"--git-dir={git_dir}", "ls-files", "-z", "--stage")
+    return [os.fsdecode(path) for path in _GITLINK.findall(listing)]
 
 
 def _disable_in(repo: Repository, top: str) -> None:
