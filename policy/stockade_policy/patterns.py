@@ -15,6 +15,10 @@ from stockade_policy.paths import below, within
 
 # pathspec treats a bare `*` or `**` specially, so every pattern is translated below this folder.
 _TOP = "top/"
+# A `Pattern.last` that stands for one ASCII name, with the ending that pathspec gives it.
+_PLAIN_NAME = re.compile(r"((?:\w|\\[ .-])+)(?:\(\?:/\|\$\))?", re.ASCII)
+# `re.IGNORECASE` takes these for ASCII letters, and `str.lower` does not: a dotted I, a dotless i and a long s.
+_AS_ASCII = str.maketrans("\u0130\u0131\u017f", "iis")
 
 
 class Pattern(Struct, frozen=True):
@@ -53,6 +57,7 @@ def literal(path: str, label: str, suffix: str = "") -> Pattern:
     return Pattern(label, (folder or "/",), f"{_TOP}{last}/?", last)
 
 
+@lru_cache(maxsize=1024)
 def _translate(glob: str) -> str:
     # Imported here so that a worker, which receives patterns ready-made, starts without it.
     from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
@@ -75,6 +80,37 @@ def _matcher(regex: str, fold_case: bool) -> Callable[[str], object]:
     return lambda text: matches(text) or (not text.isascii() and matches(composed(text)))
 
 
+def _folded(name: str) -> str:
+    """Return the ASCII name in lower case that this name matches when case is ignored, if there is one."""
+    return (name if name.isascii() else composed(name).translate(_AS_ASCII)).lower()
+
+
+class _LastNames:
+    """Finds patterns by the last name of a path. A plain name is looked up, since compiling hundreds is slow."""
+
+    def __init__(self, patterns: tuple[Pattern, ...], fold_case: bool) -> None:
+        self._patterns = patterns
+        self._fold_case = fold_case
+        self._plain: dict[str, list[int]] = {}  # here and below, by their places among the patterns
+        self._wild: dict[int, str] = {}
+        for index, pattern in enumerate(patterns):
+            if plain := _PLAIN_NAME.fullmatch(pattern.last):
+                self._plain.setdefault(_folded(plain[1].replace("\\", "")), []).append(index)
+            else:
+                self._wild[index] = pattern.last
+        self._matches_a_wild_one = _matcher("|".join(self._wild.values()) or "(?!)", fold_case)
+
+    def has_candidate(self, name: str) -> object:
+        return _folded(name) in self._plain or self._matches_a_wild_one(name)
+
+    def candidates(self, name: str) -> list[Pattern]:
+        """Return the patterns that could match an entry of this name, the last pattern first."""
+        found = list(self._plain.get(_folded(name), ()))
+        if self._matches_a_wild_one(name):
+            found += [index for index, last in self._wild.items() if _matcher(last, self._fold_case)(name)]
+        return [self._patterns[index] for index in sorted(found, reverse=True)]
+
+
 def _below(path: str, base: str) -> str:
     """Return the part of `path` after `base`, whichever Unicode form each is in.
 
@@ -94,9 +130,13 @@ class Patterns(Struct, frozen=True, dict=True):
     fold_case: bool = True  # on a Windows drive, `.ENV` opens `.env`
 
     @cached_property
+    def _last_names(self) -> _LastNames:
+        return _LastNames(self.patterns, self.fold_case)
+
+    @cached_property
     def may_match(self) -> Callable[[str], object]:
         """A quick test of a bare name. If it is false, no pattern names such an entry in any folder."""
-        return _matcher("|".join(pattern.last for pattern in self.patterns) or "(?!)", self.fold_case)
+        return self._last_names.has_candidate
 
     @cached_property
     def _search_joined_names(self) -> Callable[[bytes], object]:
@@ -119,9 +159,7 @@ class Patterns(Struct, frozen=True, dict=True):
 
     @cached_property
     def _candidates_for_name(self) -> Callable[[str], list[Pattern]]:
-        """A cached function from a name to the patterns that could match it, the last pattern first."""
-        patterns, fold_case = self.patterns[::-1], self.fold_case
-        return lru_cache(1024)(lambda name: [each for each in patterns if _matcher(each.last, fold_case)(name)])
+        return lru_cache(1024)(self._last_names.candidates)
 
     def entry(self, path: str, is_dir: bool) -> Pattern | None:
         """Return the last pattern that matches this entry itself, even a negated one. Folders above it are ignored."""
