@@ -67,6 +67,19 @@ def test_found_in_a_home_and_undone_after_other_changes(adopt, tmp_path, cluster
     assert (home / ".codex/config.toml").read_text() == codex
 
 
+def test_an_entry_whose_url_would_be_refused_is_left(adopt, tmp_path, cluster):
+    def entry(url):
+        return {"command": "npx", "args": ["-y", "@modelcontextprotocol/server-postgres", url]}
+
+    entries = {"misspelt": entry(f"{cluster.url()}?sslmod=require"), "good": entry(cluster.url())}
+    path = plant(tmp_path, {"a.json": json.dumps({"mcpServers": entries})}) / "a.json"
+    done = adopt(path, "--write")
+    assert done.returncode == 1 and "Left as it is: Option 1 after the `?`" in done.stdout
+    assert cluster.password not in done.stdout + done.stderr
+    after = json.loads(path.read_text())["mcpServers"]
+    assert after["misspelt"] == entries["misspelt"] and after["good"]["args"][0] == "postgres"
+
+
 def test_a_broken_file_is_named_and_left(adopt, tmp_path):
     done = adopt(plant(tmp_path, {"a.json": '{\n"mcpServers": {"a" 1}}'}) / "a.json", "--write")
     assert done.returncode == 1 and "not valid JSON" in done.stdout and "line 2" in done.stdout

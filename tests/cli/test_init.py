@@ -25,7 +25,8 @@ from msgspec.structs import replace
 from harness import USER_ENV, WORK, install_once
 from repos import Repo
 from stockade.registry import installation
-from stockade.setup.init import draft, rule_for
+from stockade.setup.init.policy import draft
+from stockade.setup.init.rules import rule_for
 from stockade_policy import commands
 from stockade_policy.files import decide_path
 from stockade_policy.loading.load import load

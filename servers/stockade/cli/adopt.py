@@ -9,13 +9,8 @@ from pathlib import Path
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run, adopt_entries
-from stockade.cli.adopt_exclusive import (
-    close_side_door,
-    ensure_policy,
-    keep_out_of_git,
-    say_what_is_open,
-    say_whether_closed,
-)
+from stockade.cli.adopt_exclusive import close_side_door, ensure_policy, keep_out_of_git
+from stockade.cli.client_report import say_what_is_open, say_whether_closed
 from stockade.cli.common import UserError, as_user_errors, say
 from stockade.guards.git_directories import top_of
 from stockade.setup.adopt import backups, clients, exclusive, hosts, out_of_git, records, renames

@@ -9,12 +9,12 @@ from typing import Any
 
 from stockade.calls.text import one_line, without_passwords
 from stockade.calls.tool import Failure
-from stockade.cli.adopt_trial import our_command, try_entry
+from stockade.cli.adopt_trial import try_entry
 from stockade.cli.common import say
 from stockade.setup.adopt import backups, clients, documents, exclusive, files, restrictions, served
 from stockade.setup.adopt.conversion import Conversion
 from stockade.setup.adopt.convert import convert, recognise
-from stockade.setup.adopt.entry import Entry, entry_at, is_off, is_ours, launch_of
+from stockade.setup.adopt.entry import Entry, entry_at, is_off, is_ours, launch_of, our_command
 from stockade.setup.adopt.wrapping import wrap
 from stockade_policy.loading.load import config_folder
 

@@ -1,4 +1,4 @@
-"""`stockade adopt --exclusive`, and what `stockade doctor` says of it."""
+"""`stockade adopt --exclusive`."""
 
 import json
 from pathlib import Path
@@ -6,15 +6,16 @@ from pathlib import Path
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
 from stockade.cli.adopt_entries import Run
-from stockade.cli.adopt_trial import our_command
 from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade.registry import enabled_servers
 from stockade.setup.adopt import backups, exclusive, files, hosts, out_of_git
 from stockade.setup.adopt.clients import Client
 from stockade.setup.adopt.convert import refuse_host_home
+from stockade.setup.adopt.entry import our_command
 from stockade.setup.adopt.own_rules import own_rules
 from stockade.setup.adopt.own_tools import Setting
-from stockade.setup.init import draft, ignore_itself
+from stockade.setup.init.policy import draft
+from stockade.setup.init.repository import ignore_itself
 from stockade_policy.policy import Policy
 
 
@@ -100,20 +101,3 @@ def keep_out_of_git(project: Path, paths: list[Path], run: Run) -> None:
                 backups.write_exclusive(path, old, new, run.stamp, project)
     for path in out_of_git.seen_by_git(paths) if run.write else ():
         say(one_line(f"  Git still sees {path}, since a `!` rule in a .gitignore includes it."), "yellow")
-
-
-def say_whether_closed(client: Client, project: Path, folder: Path, policy: Policy | None, good: str, bad: str) -> bool:
-    """`good` and `bad` begin the line."""
-    closed = f"{client.name}'s own shell and file tools are off when it starts in {folder}"
-    if why := exclusive.why_not_closed(client, folder, policy):
-        say(bad + one_line(f"{why}."), "yellow")
-    elif fault := exclusive.why_not_served(client, project, folder, policy):
-        say(bad + one_line(f"{closed}, but {fault}."), "yellow")
-    else:
-        say(good + one_line(f"{closed}."), "green")
-    return not why
-
-
-def say_what_is_open(client: Client, project: Path, folder: Path, policy: Policy | None, indent: str) -> None:
-    for what in exclusive.still_open(client, project, folder, policy):
-        say(f"{indent}Stays open: {one_line(what)}.", "yellow")

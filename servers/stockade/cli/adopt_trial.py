@@ -2,34 +2,16 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from stockade.attacks.session import Session, Silent
 from stockade.calls.tool import Failure
-from stockade.programs.specs import persistent_home
-from stockade.registry import installation
+from stockade.postgres import url
 from stockade.setup.adopt.conversion import Conversion, Preparation
 from stockade.setup.adopt.entry import Entry
-from stockade.setup.adopt.needs import BY_HAND
-from stockade.setup.adopt.wrapping import STATE_FOLDERS
-from stockade.wrapped.connection import Connection
-from stockade.wrapped.definitions import read_pins
-from stockade.wrapped.offers import offered_name
-from stockade_policy.loading.load import load, pins_path
 
 TRIAL_SECONDS = 90
-
-_NOT_DATA = (".cache", ".config", ".local", ".npm", ".bun", ".local/share/uv", ".local/share/pnpm", ".local/state/pnpm")
-
-
-def our_command() -> list[str]:
-    """Absolute, since desktop clients have a short PATH."""
-    script = Path(sys.executable).with_name("stockade")
-    return [str(script)] if script.exists() else [sys.executable, "-I", "-m", "stockade"]
 
 
 @contextmanager
@@ -73,36 +55,20 @@ def try_entry(argv: list[str], entry: Entry, conversion: Conversion, restricted_
                 raise Failure(f"it cannot be tried: {failure}. Set that here, and run this again.") from None
             return f"It was not tried: {failure}."
         with _environment({"PATH": os.environ.get("PATH", os.defpath)} | variables):
-            if not wrapped:
-                return _make_trial_call(argv, conversion)
-            pinned = _pin_tools(argv[-1])
-            _check_wrapped(argv[-1], conversion, restricted_by)
-            outcome = _make_trial_call(argv, conversion) if conversion.trial else "It starts."
-            return f"{outcome} {pinned}"
+            if wrapped:
+                return _try_wrapped(argv, conversion, restricted_by)
+            if conversion.arguments == ["postgres"]:
+                url.complete(variables["DATABASE_URL"])  # raises for a URL that the server would refuse in every call
+            return _make_trial_call(argv, conversion)
 
 
-def _pin_tools(policy: str) -> str:
-    done = subprocess.run([*our_command(), "policy", "pin", "--yes", policy], capture_output=True, text=True)
-    if done.returncode:
-        advice = f"If it does run outside one, mend {policy} and switch by hand."
-        raise Failure(f"it does not run in a sandbox. {advice}\n{done.stdout}{done.stderr}")
-    return done.stdout.splitlines()[-1]
+def _try_wrapped(argv: list[str], conversion: Conversion, restricted_by: str) -> str:
+    from stockade.cli.adopt_wrapped import check_wrapped, pin_tools  # it imports most of a server
 
-
-def _check_wrapped(path: str, conversion: Conversion, restricted_by: str) -> None:
-    policy = load(path, installation())
-    (server,) = policy.document.servers
-    connection = Connection(server, policy)
-    for tool in read_pins(pins_path(path)).of("tools", server):
-        if restricted_by and (new := offered_name(connection, tool)) != tool:
-            raise Failure(f"its tool {tool} would become {new}, which {restricted_by} does not know.")
-    if conversion.trial:  # a recipe knows where its data is
-        return
-    home = Path(persistent_home(connection.policy, connection.key))
-    for folder in ("", *STATE_FOLDERS):
-        for made in (str(path.relative_to(home)) for path in (home / folder).glob("*")):
-            if made not in _NOT_DATA and (Path.home() / made).exists():
-                raise Failure(f"it keeps data in ~/{made}, and would start afresh. {BY_HAND}.")
+    pinned = pin_tools(argv[-1])
+    check_wrapped(argv[-1], conversion, restricted_by)
+    outcome = _make_trial_call(argv, conversion) if conversion.trial else "It starts."
+    return f"{outcome} {pinned}"
 
 
 def _make_trial_call(argv: list[str], conversion: Conversion) -> str:

@@ -14,8 +14,8 @@ from stockade.calls.frames import pack
 from stockade.calls.text import size
 from stockade.calls.tool import Denied, Failure
 from stockade.cli import doctor_fix
+from stockade.cli.client_report import report_clients
 from stockade.cli.common import load_policy, say
-from stockade.cli.doctor_clients import report_clients
 from stockade.cli.histories import histories
 from stockade.filesystem.arguments import OnePath
 from stockade.filesystem.plan import WORKER

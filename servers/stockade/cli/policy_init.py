@@ -5,7 +5,8 @@ from pathlib import Path
 
 from stockade.calls.text import printable
 from stockade.cli.common import UserError, as_user_errors, load_policy, say
-from stockade.setup.init import draft, ignore_itself
+from stockade.setup.init.policy import draft
+from stockade.setup.init.repository import ignore_itself
 
 
 def init(file: str | None, project: str, network: bool) -> None:

@@ -156,7 +156,6 @@ def convert(entry: Entry, kind: str, index: int, restricted_by: str) -> Conversi
     conversion = _database(entry, launcher, own) if kind == "postgres" else _files(entry, kind, launcher, own)
     if kind == "git" and entry.client == GEMINI and not entry.host:
         conversion.env |= {name: value for name, value in GEMINI_SSH_AGENT.items() if name not in entry.env}
-    added = _added_tools(kind)
     if restricted_by and not conversion.policy:
         raise Failure(
             f"{restricted_by} restricts its tools, and without a policy our added tools would get around that. "
@@ -164,7 +163,7 @@ def convert(entry: Entry, kind: str, index: int, restricted_by: str) -> Conversi
         )
     if restricted_by:
         why = "# The client restricts some tools, and these added ones could do the same work."
-        conversion.policy += f"\ntools:\n  {why}\n  deny: [{', '.join(added)}]\n"
+        conversion.policy += f"\ntools:\n  {why}\n  deny: [{', '.join(_added_tools(kind))}]\n"
     elif conversion.policy and kind in _ALWAYS_DENIED:
         conversion.policy += f"\ntools:\n  deny: {_ALWAYS_DENIED[kind]}\n"
     if entry.client.hidden_switches and not restricted_by:

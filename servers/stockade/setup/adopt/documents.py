@@ -6,10 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import Array, InlineTable
-
 from stockade.calls.tool import Failure
 
 Keys = tuple[str, ...]
@@ -89,7 +85,7 @@ def _after_item(text: str, item: _Node, closer: str) -> int:
 def read(text: str, toml: bool) -> Any:
     try:
         if toml:
-            return tomlkit.parse(text.removeprefix(_BOM)).unwrap()
+            return _read_toml(text)
         if _skip(text, 0) == len(text):
             return {}
         root = _node(text, 0)
@@ -97,8 +93,17 @@ def read(text: str, toml: bool) -> Any:
         if end < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
         return root.value
-    except (ValueError, TOMLKitError) as error:
+    except ValueError as error:
         raise Failure(f"it is not valid {'TOML' if toml else 'JSON'}: {error}") from None
+
+
+def _read_toml(text: str) -> Any:
+    import tomlkit  # slow to import, and only Codex has TOML
+
+    try:
+        return tomlkit.parse(text.removeprefix(_BOM)).unwrap()
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise ValueError(error) from None
 
 
 def _comments(source: str, comment: str) -> str:
@@ -117,6 +122,9 @@ def put(text: str, toml: bool, keys: Keys, value: object) -> str:
 
 
 def _put_toml(text: str, keys: Keys, value: object) -> str:
+    import tomlkit
+    from tomlkit.items import Array, InlineTable
+
     bom = _BOM if text.startswith(_BOM) else ""
     document = tomlkit.parse(text.removeprefix(bom))
     *parents, name = keys

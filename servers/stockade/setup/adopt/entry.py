@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,12 @@ def words_of(settings: dict[str, Any]) -> list[str]:
     if not isinstance(arguments, list) or not all(isinstance(word, str) for word in arguments):
         raise Failure("its `args` is not a list of strings")
     return [*([command] if arguments or os.path.exists(command) else command.split()), *arguments]
+
+
+def our_command() -> list[str]:
+    """Absolute, since desktop clients have a short PATH."""
+    script = Path(sys.executable).with_name("stockade")
+    return [str(script)] if script.exists() else [sys.executable, "-I", "-m", "stockade"]
 
 
 def is_ours(settings: dict[str, Any]) -> bool:

@@ -15,6 +15,8 @@ Texts = tuple[str, ...]
 
 DEFAULT_MEMORY = "4GB"
 
+_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+
 
 class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
@@ -102,7 +104,7 @@ class Toolchains(Entry, frozen=True):
 
 
 def _data(name: str) -> object:
-    return yaml.safe_load(files(__package__).joinpath(name).read_bytes())
+    return yaml.load(files(__package__).joinpath(name).read_bytes(), _LOADER)  # noqa: S506
 
 
 @cache

@@ -2,13 +2,13 @@
 
 import os
 import re
+import shutil
 import subprocess
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from stockade.guards import git_config
-from stockade.setup.init.managers import is_program
 from stockade.setup.init.writable import Writable
 from stockade_policy import remotes
 from stockade_policy.scalars import BadValue
@@ -20,7 +20,7 @@ _RUN_NOTHING = ("-c", "core.fsmonitor=false", "-c", "protocol.allow=never", "-c"
 def _trusted_git(root: str) -> str | None:
     writable = Writable(root)
     paths = (os.path.join(folder, "git") for folder in os.get_exec_path() if os.path.isabs(folder))
-    return next((path for path in paths if is_program(path) and not writable.on_the_way_to(path)), None)
+    return next((path for path in paths if shutil.which(path) and not writable.on_the_way_to(path)), None)
 
 
 def _git(root: str, *arguments: str) -> str:

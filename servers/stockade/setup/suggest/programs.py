@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from stockade.setup.init import rule_for
 from stockade.setup.init.knowledge import ecosystems
+from stockade.setup.init.rules import rule_for
 from stockade.setup.suggest.additions import SHORTENED, ByHand, Change, require_resolved
 from stockade_policy import commands
 from stockade_policy.decision import Decision
