@@ -39,6 +39,7 @@ class SandboxSpec:
     unix_sockets: bool = False
     landlock: bool = False  # whether Landlock keeps it from Unix sockets that it did not make
     renames_folders: bool = False  # whether the exec shim stays, and renames the folders that an overlay will not
+    waits_for_command: bool = False  # whether it is started without its command, for which the exec shim then waits
     held_databases: tuple[str, ...] = ()  # SQLite files whose -wal and -shm files must outlast the sandbox
     enters_closed_folders: bool = False  # whether it reads this user's files whatever their modes
     changes_closed_folders: bool = False  # whether it writes them too
@@ -63,4 +64,4 @@ class SandboxSpec:
     @property
     def needs_exec_shim(self) -> bool:
         """Whether the exec shim must run. It uses our interpreter, which must then be among the paths in `read`."""
-        return self.needs_channel or self.landlock or self.renames_folders
+        return self.needs_channel or self.landlock or self.renames_folders or self.waits_for_command

@@ -12,7 +12,7 @@ def layers(desk):
 
 
 def nothing_is_left(desk):
-    """But for the layer that waits for the next call, in which no program has touched a.txt."""
+    """But for a layer that waits for the next call, in which no program has touched a.txt."""
     return len(layers(desk)) <= 1 and not list(desk.history.glob("*/layers/*/*/upper/a.txt"))
 
 
@@ -45,7 +45,8 @@ def test_changes_land_and_guarded_ones_are_dropped_and_named(desk, tmp_path, bwr
     assert "The program changed a.txt, added n/ (2 files), deleted app/x." in result.notice
     assert all(f" {name} (" in result.notice for name in (".env", ".envrc", ".git", ".vscode", "n/.aws", "n/g", "pipe"))
     line = audit_lines(tmp_path)[-1]
-    assert line["exit_code"] == 3 and f"{desk.project}/app/x" in line["paths"] and nothing_is_left(desk)
+    assert line["exit_code"] == 3 and f"{desk.project}/app/x" in line["paths"]
+    eventually(lambda: nothing_is_left(desk))
     assert f"exit code 3  changed {desk.project}/a.txt" in desk.cli("audit").stdout
 
 
@@ -59,7 +60,8 @@ def test_a_program_with_no_write_may_write_and_nothing_stays(desk, tmp_path):
         result.notice
         == f"Its changes were discarded (command.programs.bash.write is not `staged`): {notes}/y, .cache/, a.txt."
     )
-    assert desk.sh("cat a.txt", "bash").notice == "" and nothing_is_left(desk)
+    assert desk.sh("cat a.txt", "bash").notice == ""
+    eventually(lambda: nothing_is_left(desk))
 
 
 def test_nothing_lands_after_a_timeout_a_cancellation_a_crash_or_too_much(desk):
@@ -73,7 +75,8 @@ def test_nothing_lands_after_a_timeout_a_cancellation_a_crash_or_too_much(desk):
     for script in (fill, f"{fill}; sleep 60"):
         result = desk.sh(script)
         assert result.failed and "limits.layer_bytes" in result.notice
-    assert desk.state() == before and nothing_is_left(desk)
+    assert desk.state() == before
+    eventually(lambda: nothing_is_left(desk))
 
     begin(desk, "rm a.txt")
     desk.session.process.kill()

@@ -16,7 +16,7 @@ from stockade.monitor.sandboxes.process import Control, Stream
 from stockade.monitor.service import Call
 from stockade.programs.launch import Invocation, Launch, Outcome
 from stockade.programs.layer_groups import LayerGroups
-from stockade.programs.prestarted import SpareSandbox
+from stockade.programs.prestarted import Spares
 from stockade.programs.report import with_landings
 from stockade.programs.sandbox import ProgramSandbox
 from stockade_policy.decision import deny
@@ -93,13 +93,13 @@ class Jobs:
         control: Control,
         consent: Consent,
         job: Job | None = None,
-        spare: SpareSandbox | None = None,
+        spares: Spares | None = None,
     ) -> Outcome:
         """Run a program, in the foreground or as `job`. It can reach the jobs' ports, and may share their layer."""
         own = sandbox.program.ports if sandbox.reachable else ()
         sandbox.shared_ports = tuple(self._ports.open.difference(own))
         control.shared_ports = self._ports.connect
-        launch = Launch(sandbox, invocation, control, self._layer_groups, spare)
+        launch = Launch(sandbox, invocation, control, self._layer_groups, spares)
         if job:
             job.launch = launch
         try:

@@ -21,7 +21,7 @@ from stockade.monitor.state.shared import replica_hint
 from stockade.programs import specs
 from stockade.programs.guard import ProgramGuard
 from stockade.programs.launch import Invocation
-from stockade.programs.prestarted import SpareSandbox
+from stockade.programs.prestarted import Spares
 from stockade.programs.relay_refusals import with_relay_refusals
 from stockade.programs.report import with_output
 from stockade.programs.sandbox import ProgramSandbox
@@ -52,7 +52,7 @@ class Command(Service):
         self.terminal: Control | None = None  # set when a person runs a single command at their terminal
         self._jobs = Jobs(replica_hint(policy, "Jobs"))
         self._superseded = False
-        self._spare = None if policy.user else SpareSandbox()  # over HTTP, many users would each hold one
+        self._spares = Spares()
         self._toolchains: dict[str, Toolchain] = {}
         for key, program in self.programs.items():
             named = (*program.read, *program.stores, *program.path, key.split()[0])
@@ -193,7 +193,7 @@ class Command(Service):
             return Reply(lines_of(started, *ports))
         if self.terminal:
             return await self._jobs.run_for_person(sandbox, invocation, self.terminal, call.consent)
-        ended, reply = await self._jobs.run(sandbox, invocation, Control(), call.consent, spare=self._spare)
+        ended, reply = await self._jobs.run(sandbox, invocation, Control(), call.consent, spares=self._spares)
         as_json = self.policy.document.tools.mode == "code"
         lost = ended.stdout.lost + ended.stderr.lost
         return with_output(reply, ended.stdout.text, ended.stderr.text, as_json=as_json, lost=lost)
@@ -258,6 +258,5 @@ class Command(Service):
     async def close(self) -> None:
         if not self._superseded:
             await self._jobs.close()
-        if self._spare:
-            await self._spare.close()
+        await self._spares.close()
         await self._guard.close()

@@ -111,5 +111,5 @@ PREPARE = Step("prepare a layer", Layer, str, "destroys")  # returns why no laye
 MEASURE = Step("measure a layer", Layer, int, "reads")  # in bytes
 LAND = Step("land a layer", LayerLanding, Reply, "destroys", needs_survey=True)
 KEEP = Step("keep the stores", Layer, str, "destroys")  # returns why that failed, or ""
-DISCARD = Step("discard a layer", Layer, list[str], "destroys")  # returns the paths that the program changed
+DISCARD = Step("discard a layer", Layer, NOTHING, "destroys")
 RECOVER = Step("recover", NOTHING, Recovered, "destroys")

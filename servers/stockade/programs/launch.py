@@ -24,7 +24,7 @@ from stockade.programs.guard import require_few_mounts
 from stockade.programs.hints import RunContext
 from stockade.programs.layer_groups import LayerGroups, Member
 from stockade.programs.layers import NO_LAYER_REMEDY, PrivateLayer, private_layer
-from stockade.programs.prestarted import PrestartedSandbox, SpareSandbox
+from stockade.programs.prestarted import PrestartedInLayer, PrestartedSandbox, Spares
 from stockade.programs.relay_refusals import with_relay_refusals
 from stockade.programs.report import ending_notice, with_landings
 from stockade.programs.sandbox import ProgramSandbox, sockets_by_landlock
@@ -57,13 +57,13 @@ class Launch:
         invocation: Invocation,
         control: Control,
         groups: LayerGroups | None = None,
-        spare: SpareSandbox | None = None,
+        spares: Spares | None = None,
     ) -> None:
         self._sandbox = sandbox
         self._invocation = invocation
         self._control = control
         self._layer_groups = groups or LayerGroups()
-        self._spare = spare
+        self._spares = spares
         self._launcher = sandbox.launcher
         self._program = sandbox.program
         self._confined = sandbox.launcher.policy.document.sandbox
@@ -109,6 +109,10 @@ class Launch:
         notices: list[str] = []
         async with AsyncExitStack() as stack:
             found, spec = await self._prepare()
+            prestarted = None
+            if self._spares and self._confined and not layer:
+                prestarted = self._spares.swap(partial(PrestartedSandbox, sandbox, found, spec))
+                stack.push_async_callback(prestarted.aclose)
             if not self._confined:
                 home = spec.home or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                 spec = dataclasses.replace(spec, env={**spec.env, "HOME": home})
@@ -119,40 +123,44 @@ class Launch:
                 await stack.enter_async_context(self._watched())
             if layer:
                 spec = await sandbox.cover(spec, found, layer, grants=False)
-            outcome = await self._start_and_attend(sockets_by_landlock(spec), found, layer)
+            if prestarted:
+                await prestarted.ready()
+                outcome = await self._begin_and_attend(prestarted, found, [])
+            else:
+                outcome = await self._start_and_attend(sockets_by_landlock(spec), found, layer)
         if layer:
             await layer.gather()
             notices.append(await self._keep_stores(layer, outcome.ended))
-            await layer.discard()
         return _with_notices(outcome, *notices)
 
     async def _in_own_layer(self, consent: Consent) -> Outcome:
         sandbox = self._sandbox
         shared = await sandbox.shared_files()
-        complete = partial(sandbox.completed, shared=shared)
-        spare = None if await sandbox.needs_copies() else self._spare  # a copy made in advance would be out of date
+        spares = None if await sandbox.needs_copies() else self._spares  # a copy made in advance would be out of date
         found, spec = await self._prepare(layered=True)
-        if spare:
-            prestarted = spare.swap(sandbox, found, spec, complete)
-        else:
-            prestarted = PrestartedSandbox(sandbox, found, spec)
-            prestarted.start(complete, self._control.stdin)
-        async with aclosing(prestarted):
+        create = partial(PrestartedInLayer, sandbox, found, spec, self._control.stdin, shared)
+        prestarted = spares.swap(create) if spares else create()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(prestarted.aclose)
             async with self._watched() as exposure:
                 await prestarted.ready()
                 layer = prestarted.layer
                 exposure.note_layer(layer)
-                await prestarted.started.begin(self._invocation.argv, sandbox.directory, self._invocation.stdin)
-                outcome = await self._attend(prestarted.started, prestarted.spec, found, [layer])
+                outcome = await self._begin_and_attend(prestarted, found, [layer])
             await sandbox.uncover(layer, finished=_finished(outcome.ended))
             await layer.gather()
             outcome = _with_notices(outcome, await self._keep_stores(layer, outcome.ended))
             if exposure.cause.done():  # even the names of the files that it wrote could leak a secret
                 return outcome
-            if not self._program.write or not _finished(outcome.ended):
-                return _with_notices(outcome, self._discard_notice(await layer.discard(), outcome.ended))
-            landed = await sandbox.land(layer, found, consent)
-        return Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
+            if self._program.write and _finished(outcome.ended):
+                landed = await sandbox.land(layer, found, consent)
+                outcome = Outcome(outcome.ended, with_landings(outcome.reply, [landed]))
+            else:
+                outcome = _with_notices(outcome, self._discard_notice(await layer.changed_names(), outcome.ended))
+            if spares:  # the reply does not wait for the layer's removal
+                stack.pop_all()
+                spares.close_later(prestarted)
+        return outcome
 
     async def _in_live_layer(self, consent: Consent) -> Outcome:
         """Run in a live layer, which may be shared. A private layer holds the program's stores and its view of git."""
@@ -210,6 +218,13 @@ class Launch:
         stdin = self._invocation.stdin if self._control.stdin is None else self._control.stdin
         async with aclosing(StartedSandbox(spec, self._invocation.argv, stdin, confined=self._confined)) as started:
             return await self._attend(started, spec, found, [layer, *others] if layer else [])
+
+    async def _begin_and_attend(
+        self, prestarted: PrestartedSandbox, found: Found, layers: list[MeasurableLayer]
+    ) -> Outcome:
+        async with aclosing(prestarted.started) as started:
+            await started.begin(self._invocation.argv, self._sandbox.directory, self._invocation.stdin)
+            return await self._attend(started, prestarted.spec, found, layers)
 
     async def _attend(
         self, started: StartedSandbox, spec: SandboxSpec, found: Found, layers: list[MeasurableLayer]

@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from msgspec.structs import replace
 
 from stockade.calls.text import some_of
-from stockade.calls.tool import Approval, Denied, Reply, StepFailed
+from stockade.calls.tool import Approval, Denied, Failure, Reply, StepFailed
 from stockade.guards.facts import Facts
 from stockade.guards.steps import Update
 from stockade.history.layer_folders import folder_for_copy, locked_folder, make_folder
@@ -20,10 +20,10 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
 from stockade.programs import overlays
 from stockade.programs.covering import Covering, covering, mount_of
-from stockade.programs.steps import FILL, GATHER, REFRESH_STORES, UNCOVERED, Filling
+from stockade.programs.steps import CHANGED_NAMES, FILL, GATHER, REFRESH_STORES, UNCOVERED, Filling
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, within
-from stockade_sandbox.diagnose import NoLayer
+from stockade_sandbox.diagnose import NoLayer, SandboxError
 from stockade_sandbox.layers import UPPER
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
@@ -214,12 +214,19 @@ class PrivateLayer:
             refusal = f"{outcome} {denied.decision.refusal}"
             return Reply(refusal, failed=True, denial=denied.decision)
 
-    async def discard(self) -> list[str]:
-        """Discard the layer's changes, and return their names."""
-        return await self._pool.step(DISCARD, self.description)
+    async def changed_names(self) -> list[str]:
+        return await self._pool.step(CHANGED_NAMES, self.description)
+
+    async def discard(self) -> None:
+        await self._pool.step(DISCARD, self.description)
 
     async def remove(self) -> None:
-        await self._launcher.history.remove(self.description.folder)
+        """Have the layer's worker remove it. If that fails, a sandbox of its own does, which takes much longer."""
+        if self.description.grants or self.description.stores:
+            with suppress(Failure, Denied, SandboxError):
+                await self.discard()
+        if os.path.lexists(self.folder):
+            await self._launcher.history.remove(self.folder)
 
 
 def _touch(folder: str) -> int:

@@ -1,14 +1,16 @@
-"""Sandboxes that are started in a layer of their own, and then wait for their command.
+"""Sandboxes that are started first, and then wait for their command.
 
-Starting is the slow part of a launch. So while one program runs, the next sandbox for the same rule is started. That
-sandbox is used only if nothing that it was made from has changed.
+Starting is the slow part of a launch. So each call leaves a spare sandbox for the next call under the same rule. A
+spare is used only if nothing that it was made from has changed.
 """
 
 import asyncio
 import dataclasses
 import os
-from collections.abc import Awaitable, Callable
+import stat
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from typing import Self, TypeVar
 
 from stockade.guards.facts import Found
 from stockade.guards.steps import Update
@@ -16,30 +18,40 @@ from stockade.history.recovery import run_uncancelled
 from stockade.monitor.sandboxes.process import StartedSandbox
 from stockade.programs.guard import require_few_mounts
 from stockade.programs.layers import private_layer
-from stockade.programs.sandbox import ProgramSandbox
+from stockade.programs.sandbox import ProgramSandbox, sockets_by_landlock
+from stockade.programs.specs import with_exec_shim
+from stockade.programs.steps import Shared
 from stockade_policy.paths import upwards
 from stockade_sandbox.spec import SandboxSpec
 
 SPARE_SECONDS = 60.0
-
-Complete = Callable[[SandboxSpec], Awaitable[SandboxSpec]]  # adds what goes on top of the layer
+START_DELAY_SECONDS = 0.02  # a quick command has had its reply by then, and does not compete with its spare's start
+MAX_SPARES = 4  # in this process, however many rules and users there are
 
 
 class PrestartedSandbox:
-    def __init__(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> None:
-        """Create this right after the survey, and then call `start`."""
-        self._sandbox = sandbox
+    """A sandbox on the grants themselves."""
+
+    def __init__(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, stdin: int | None = None) -> None:
+        """Create this right after the survey. Nothing runs until `start` or `ready` is called."""
+        self.sandbox = sandbox
         self._found = found
-        self._made_from = dataclasses.replace(spec, directory="/")
+        self._made_from = dataclasses.replace(spec, directory="/", waits_for_command=True)
+        self._stdin = stdin
         self._stack = AsyncExitStack()
-        self._mounted = [*spec.read, *spec.write, *spec.masks, spec.home or "/"]
-        self._inodes_and_modes = _inodes_and_modes(self._mounted)
-        # The layer has copied the modes of these folders, or has looked them up on the way to a mount.
-        self._looked_up = {folder for path in self._mounted for folder in upwards(os.path.dirname(path))}
+        self._starting: asyncio.Task[None] | None = None
+        mounted = [*spec.read, *spec.write, *spec.masks, *spec.pinned, spec.home or "/"]
+        self._identities = _identities(mounted)
+        # These paths are mounted or lie on the way to a mount, and a layer has copied their modes.
+        self._looked_up = {above for path in mounted for above in upwards(path)}
         self._is_outdated = False
-        self._scratch_version = sandbox.launcher.history.scratch_version
-        sandbox.launcher.watcher.listeners.add(self._note)
-        self._stack.callback(sandbox.launcher.watcher.listeners.discard, self._note)
+        self._versions = sandbox.launcher.history.scratch_version, sandbox.launcher.mounts.version()
+        self._listen(self._note)
+
+    def _listen(self, listener: Callable[[Update], None]) -> None:
+        listeners = self.sandbox.launcher.watcher.listeners
+        listeners.add(listener)
+        self._stack.callback(listeners.discard, listener)
 
     def _note(self, update: Update) -> None:
         is_touched = not self._looked_up.isdisjoint(update.changed)
@@ -47,88 +59,130 @@ class PrestartedSandbox:
             is_touched or update.lost_track or not self._found.hidden.keys().isdisjoint(update.appeared)
         )
 
-    def start(self, complete: Complete, stdin: int | None = None, after: "PrestartedSandbox | None" = None) -> None:
-        self._starting = asyncio.create_task(self._start(complete, stdin, after))
+    def start(self) -> asyncio.Task[None]:
+        self._starting = self._starting or asyncio.create_task(self._start())
+        return self._starting
 
-    async def _start(self, complete: Complete, stdin: int | None, after: "PrestartedSandbox | None") -> None:
-        if after:  # starting both at once would need a second worker
-            await asyncio.wait([after._starting])
-        sandbox = self._sandbox
-        self.layer = await self._stack.enter_async_context(private_layer(sandbox.launcher, sandbox.guard.pool))
-        sandbox.launcher.watcher.listeners.add(self.layer.note)
-        self._stack.callback(sandbox.launcher.watcher.listeners.discard, self.layer.note)
-        self.spec = await complete(await sandbox.cover(self._made_from, self._found, self.layer, grants=True))
+    async def _start(self) -> None:
+        self.spec = await self._whole_spec()
         require_few_mounts(self.spec, self._found)
-        self.started = StartedSandbox(self.spec, (), stdin, confined=True)
+        self.started = StartedSandbox(self.spec, (), self._stdin, confined=True)
         self._stack.push_async_callback(self.started.aclose)
+
+    async def _whole_spec(self) -> SandboxSpec:
+        return with_exec_shim(sockets_by_landlock(self._made_from))
 
     async def ready(self) -> None:
         """Wait until the sandbox has started, or raise the error that prevented that."""
-        await asyncio.shield(self._starting)
-        await self.layer.begin()
+        await asyncio.shield(self.start())
 
-    def fits(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec) -> bool:
-        """Return whether this sandbox is the same as one that would be started now from these arguments."""
-        if sandbox.launcher.history.scratch_version != self._scratch_version:  # its layer has been removed
+    def can_replace(self, fresh: Self) -> bool:
+        """Return whether this sandbox is the same as `fresh`, which was created just now, would be."""
+        if self._is_outdated or self._has_ended() or self._versions != fresh._versions:
             return False
-        if self._is_outdated or (self._starting.done() and not self._is_waiting()):
-            return False
-        is_alike = sandbox.key == self._sandbox.key and dataclasses.replace(spec, directory="/") == self._made_from
-        return is_alike and found == self._found and _inodes_and_modes(self._mounted) == self._inodes_and_modes
+        is_alike = self._made_from == fresh._made_from and self._found == fresh._found
+        return is_alike and self._identities == fresh._identities
 
-    def _is_waiting(self) -> bool:
-        return not self._starting.exception() and self.started.sandbox.running
+    def _has_ended(self) -> bool:
+        if not self._starting or not self._starting.done():
+            return False
+        return bool(self._starting.exception()) or not self.started.sandbox.running
 
     async def aclose(self) -> None:
         async def close() -> None:
-            await asyncio.gather(self._starting, return_exceptions=True)
+            if self._starting:
+                await asyncio.gather(self._starting, return_exceptions=True)
             await self._stack.aclose()
 
         await run_uncancelled(close())
 
 
-def _inodes_and_modes(paths: list[str]) -> dict[str, tuple[int, int]]:
-    found = {}
+class PrestartedInLayer(PrestartedSandbox):
+    """A sandbox in a layer of its own."""
+
+    def __init__(
+        self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, stdin: int | None, shared: Shared
+    ) -> None:
+        super().__init__(sandbox, found, spec, stdin)
+        self._shared = shared
+
+    async def _whole_spec(self) -> SandboxSpec:
+        sandbox = self.sandbox
+        self.layer = await self._stack.enter_async_context(private_layer(sandbox.launcher, sandbox.guard.pool))
+        self._listen(self.layer.note)
+        spec = await sandbox.cover(self._made_from, self._found, self.layer, grants=True)
+        return await sandbox.completed(spec, self._shared)
+
+    async def ready(self) -> None:
+        await super().ready()
+        await self.layer.begin()
+
+
+def _identities(paths: list[str]) -> dict[str, tuple[int, ...]]:
+    """Return what tells each path from one that has replaced it. A new file can get the inode of the old one."""
+    found: dict[str, tuple[int, ...]] = {}
     for path in paths:
         with suppress(OSError):
             status = os.lstat(path)
-            found[path] = status.st_ino, status.st_mode
+            found[path] = status.st_ino, status.st_mode, 0 if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns
     return found
 
 
-class SpareSandbox:
-    """Holds at most one prestarted sandbox, for the rule that was used last."""
+P = TypeVar("P", bound=PrestartedSandbox)
+
+_all_spares: set[PrestartedSandbox] = set()
+
+
+class Spares:
+    """Holds a spare sandbox for each rule that was used lately, and clears used sandboxes away after the reply."""
 
     def __init__(self) -> None:
-        self._prestarted: PrestartedSandbox | None = None
-        self._expiry: asyncio.TimerHandle | None = None
+        self._by_rule: dict[str, tuple[PrestartedSandbox, list[asyncio.TimerHandle]]] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
-    def swap(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, complete: Complete) -> PrestartedSandbox:
-        """Return a sandbox for this call, and start one for the next. Call this right after the survey."""
-        prestarted = self._prestarted if self._prestarted and self._prestarted.fits(sandbox, found, spec) else None
-        if prestarted:
-            self._prestarted = None
-        else:
-            prestarted = PrestartedSandbox(sandbox, found, spec)
-            prestarted.start(complete)
-        self._drop()
-        # A view of git and shared files must be set up at the time of the call, so they rule out a spare.
-        if sandbox.program.git == "hidden" and not sandbox.program.shared:
-            self._prestarted = PrestartedSandbox(sandbox, found, spec)
-            self._prestarted.start(complete, after=prestarted)
-            self._expiry = asyncio.get_running_loop().call_later(SPARE_SECONDS, self._drop)
-        return prestarted
+    def swap(self, create: Callable[[], P]) -> P:
+        """Return a sandbox for this call, and keep one for the next. Call this right after the survey."""
+        fresh = create()
+        spare = self._take(fresh.sandbox.key)
+        if isinstance(spare, type(fresh)) and spare.can_replace(fresh):
+            self._keep(fresh)
+            return spare
+        if spare:
+            self.close_later(spare)
+        self._keep(create())
+        return fresh
 
-    def _drop(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-        if self._prestarted:
-            closing = asyncio.create_task(self._prestarted.aclose())
-            self._closing.add(closing)
-            closing.add_done_callback(self._closing.discard)
-        self._prestarted = None
+    def _keep(self, spare: PrestartedSandbox) -> None:
+        key, program = spare.sandbox.key, spare.sandbox.program
+        # A view of git and shared files must be set up at the time of the call, so they rule out a spare.
+        if program.git != "hidden" or program.shared or len(_all_spares) >= MAX_SPARES:
+            self.close_later(spare)
+            return
+        loop = asyncio.get_running_loop()
+        timers = [loop.call_later(START_DELAY_SECONDS, spare.start), loop.call_later(SPARE_SECONDS, self._drop, key)]
+        self._by_rule[key] = spare, timers
+        _all_spares.add(spare)
+
+    def _take(self, key: str) -> PrestartedSandbox | None:
+        if key not in self._by_rule:
+            return None
+        spare, timers = self._by_rule.pop(key)
+        for timer in timers:
+            timer.cancel()
+        _all_spares.remove(spare)
+        return spare
+
+    def _drop(self, key: str) -> None:
+        if spare := self._take(key):
+            self.close_later(spare)
+
+    def close_later(self, prestarted: PrestartedSandbox) -> None:
+        """Remove a sandbox's layer in the background. No program may be running in it."""
+        closing = asyncio.create_task(prestarted.aclose())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
 
     async def close(self) -> None:
-        self._drop()
+        for key in list(self._by_rule):
+            self._drop(key)
         await asyncio.gather(*self._closing)

@@ -59,6 +59,7 @@ class Fed(Struct, frozen=True):
 SCAN_TOOLCHAIN = Step("scan a toolchain", Toolchains, dict[str, bool], "reads")
 REFRESH_STORES = Step("refresh the stores", Layer, NOTHING, "destroys")
 UNCOVERED = Step("check the hidden paths", Layer, list[str], "reads")  # gives the paths that are no longer hidden
+CHANGED_NAMES = Step("name the changes", Layer, list[str], "reads")  # for the reply, when they are not to land
 FILL = Step("fill the copies", Filling, Filled, "destroys")
 GATHER = Step("gather the changes", Layer, Layer, "destroys")  # from the layer's copies into its upper folders
 SHARE = Step("share files", Sharing, Shared, "destroys", needs_survey=True)

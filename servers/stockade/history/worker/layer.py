@@ -155,12 +155,10 @@ def _changed_paths(path: str, place: str, hidden: set[str]) -> Iterator[str]:
                 yield f"{inner}/"
 
 
-def discard(layer: Layer) -> list[str]:
-    """Remove the layer, and return the topmost paths that the program had changed."""
+def changed_paths(layer: Layer) -> list[str]:
+    """Return the topmost paths that the program has changed."""
     hidden = set(layer.hidden)
-    paths = sorted(path for root, upper in uppers(layer).items() for path in _changed_paths(root, upper, hidden))
-    remove(layer)
-    return paths
+    return sorted(path for root, upper in uppers(layer).items() for path in _changed_paths(root, upper, hidden))
 
 
 def remove(layer: Layer) -> None:

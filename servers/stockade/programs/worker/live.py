@@ -8,7 +8,8 @@ from stockade.calls.frames import Order
 from stockade.calls.tool import Failure
 from stockade.guards.facts import with_facts
 from stockade.guards.worker.survey import Survey
-from stockade.history.steps import LAND
+from stockade.history.steps import DISCARD, LAND
+from stockade.history.worker import layer as layers
 from stockade.history.worker.store import History
 from stockade.programs.steps import (
     COLLECT,
@@ -55,6 +56,7 @@ STEPS = (
     HOLD_BACK.handled_by(lambda context, _: context.collector.hold_back_open_files()),
     COLLECT.handled_by(lambda context, layer: context.collector.collect(layer)),
     LAND.handled_by(lambda context, landing: staged.land(context.survey, context.history, landing)),
+    DISCARD.handled_by(lambda _, layer: layers.remove(layer)),
     LANDED.handled_by(lambda context, _: context.collector.landed()),
 )
 

@@ -21,6 +21,7 @@ from stockade.history.worker import disk
 from stockade.history.worker import layer as layers
 from stockade.history.worker.store import History
 from stockade.programs.steps import (
+    CHANGED_NAMES,
     FILL,
     GATHER,
     REFRESH_STORES,
@@ -158,7 +159,8 @@ STEPS = (
     GATHER.handled_by(gather),
     KEEP.handled_by(keep),
     LAND.handled_by(land),
-    DISCARD.handled_by(lambda _, layer: staged.discard(layer)),
+    CHANGED_NAMES.handled_by(lambda _, layer: staged.changed_names(layer)),
+    DISCARD.handled_by(lambda _, layer: layers.remove(layer)),
 )
 
 

@@ -60,7 +60,6 @@ def land(survey: Survey, history: History, request: LayerLanding) -> Reply:
             raise
     except OSError as error:
         raise Failure(f"Nothing that the program wrote was kept: {error.strerror}.") from None
-    layers.remove(request.layer)
     return reply
 
 
@@ -102,8 +101,8 @@ def _not_landed(verdict: Verdict, skipped: list[str], start: str) -> str:
     return lines_of(*lines)
 
 
-def discard(layer: Layer) -> list[str]:
-    return names_for_reply(layer, layers.discard(layer))
+def changed_names(layer: Layer) -> list[str]:
+    return names_for_reply(layer, layers.changed_paths(layer))
 
 
 def names_for_reply(layer: Layer, written: list[str]) -> list[str]:
