@@ -59,7 +59,7 @@ def test_a_fetch_that_needs_pruning_says_so(published):
 
 
 @pytest.mark.parametrize("options", [["--object-format=sha256"], []], ids=["sha256", "shallow"])
-def test_pushes_where_pygit2_cannot_answer(repo, options):
+def test_pushes_from_repositories_in_rarer_formats(repo, options):
     other = Repo(repo.path.with_name(repo.path.name + "-2"), repo.session, *options)
     other.commit({"second": ""})
     bare = other.publish(repo.remotes / f"{repo.path.name}.git")

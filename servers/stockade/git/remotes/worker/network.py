@@ -1,6 +1,5 @@
 """Fetch and push. The monitor has judged the URL and the branch; what depends on the remote's state is judged here."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from stockade.calls.tool import Changed, Denied, Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.details import Details, Update
 from stockade.git.job import PASS_AGENT_ADVICE, RemoteTarget
+from stockade.git.remotes.worker.objects import descends, hidden_paths, outgoing_objects
 from stockade.git.worker import lfs_pointers
 from stockade.git.worker.formats import all_listed
 from stockade.git.worker.lfs_pointers import MAX_POINTER_BYTES, Pointer
@@ -172,16 +172,12 @@ def judge_push(
     repo: Repository, remote: RemoteTarget, arguments: a.Push, commit: str, refs: dict[str, str], aliases: list[str]
 ) -> tuple[list[str], list[Pointer]]:
     """Refuse the push, ask the person, or return its extra options and LFS objects. `refs` are the remote's."""
-    os.environ["SSL_CERT_DIR"] = "/"  # pygit2 will not load without one, though it makes no connection here
-    from stockade.git.remotes.worker.objects import Objects
-
     branch = arguments.branch
     ref = f"refs/heads/{branch}"
     if ref in aliases:
         raise Denied(deny(remote.rule, f"on the remote, '{branch}' is another name for another branch"))
-    objects = Objects(repo)
     old = refs.get(ref, "")
-    drops_commits = bool(old) and not (repo.find_commit(old) and objects.descends(commit, old))
+    drops_commits = bool(old) and not (repo.find_commit(old) and descends(repo, commit, old))
     if drops_commits and not (remote.may_force and arguments.force):
         how = (
             "With force: true, the person is asked."
@@ -193,8 +189,8 @@ def judge_push(
     known = list(refs.values())
     if remote.tracked:  # the remote may have moved on to commits that are not here
         known += repo.run_text("for-each-ref", "--format=%(objectname)", f"refs/remotes/{remote.name}/").split()
-    outgoing = objects.outgoing(commit, known)
-    hidden = objects.hidden_paths(outgoing)
+    outgoing = outgoing_objects(repo, commit, known)
+    hidden = hidden_paths(repo, outgoing)
     small = {sent.id: sent.path for sent in outgoing if sent.kind == "blob" and sent.size <= MAX_POINTER_BYTES}
     if pointers := lfs_pointers.pointers_among(repo, small):
         owners = lfs_pointers.hidden_objects(repo)
