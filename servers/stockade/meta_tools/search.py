@@ -2,8 +2,9 @@
 
 import re
 import sqlite3
+import threading
+import weakref
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 Json = dict[str, Any]
@@ -60,13 +61,6 @@ def _terms(text: str) -> list[str]:
     return words + tags
 
 
-def _name_coverage(name: str, terms: list[str]) -> float:
-    """Return the share of the name's words that the request mentions."""
-    parts = re.split("[_-]", name)
-    mentioned = [part for part in parts if set(_terms(part)).intersection(terms)]
-    return len(mentioned) / len(parts)
-
-
 def _arguments_text(tool: Json) -> str:
     texts = []
     for name, kind in tool["inputSchema"]["properties"].items():
@@ -75,29 +69,47 @@ def _arguments_text(tool: Json) -> str:
     return " ".join(texts)
 
 
-def _bm25(definitions: Sequence[Json], terms: list[str]) -> dict[int, float]:
-    """Return the score of each tool that matches, by its position. A score is negative, and best when lowest."""
-    with closing(sqlite3.connect(":memory:")) as index:
-        index.execute("CREATE VIRTUAL TABLE tools USING fts5(name, description, arguments, tokenize=porter)")
+class Index:
+    """The definitions of some tools, ready to be searched from any thread."""
+
+    def __init__(self, definitions: Sequence[Json]) -> None:
+        self._definitions = definitions
+        self._lock = threading.Lock()
+        self._database = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, self._database.close)
+        self._database.execute("CREATE VIRTUAL TABLE tools USING fts5(name, description, arguments, tokenize=porter)")
         insert = "INSERT INTO tools (rowid, name, description, arguments) VALUES (?, ?, ?, ?)"
         for number, tool in enumerate(definitions):
             columns = [" ".join(_terms(text)) for text in (tool["name"], tool["description"], _arguments_text(tool))]
-            index.execute(insert, (number, *columns))
+            self._database.execute(insert, (number, *columns))
+        self._database.commit()
+        # For each tool, the terms of each word of its name.
+        self._names = [[set(_terms(word)) for word in re.split("[_-]", tool["name"])] for tool in definitions]
+
+    def rank(self, query: str, most: int) -> list[Json]:
+        definitions = self._definitions
+        terms = [term for term in dict.fromkeys(_terms(query)) if term not in _STOP_WORDS]
+        if not terms:
+            return list(definitions[:most])
+        scores = self._bm25(terms)
+        for number in scores:  # BM25 does not see how much of a name the request covers
+            scores[number] *= 1 + 2 * self._name_coverage(number, terms)
+        best = sorted(scores, key=lambda number: scores[number])[:most]
+
+        asked_name = query.strip().replace("-", "_")
+        exact = [tool for tool in definitions if tool["name"].replace("-", "_") == asked_name]
+        others = [definitions[number] for number in best if definitions[number] not in exact]
+        return (exact + others)[:most]
+
+    def _bm25(self, terms: list[str]) -> dict[int, float]:
+        """Return the score of each tool that matches, by its position. A score is negative, and best when lowest."""
+        select = "SELECT rowid, bm25(tools, 4, 2, 0.5) FROM tools WHERE tools MATCH ?"
         any_term = " OR ".join(f'"{term}"' for term in terms)
-        rows = index.execute("SELECT rowid, bm25(tools, 4, 2, 0.5) FROM tools WHERE tools MATCH ?", (any_term,))
-        return dict(rows.fetchall())
+        with self._lock:
+            return dict(self._database.execute(select, (any_term,)).fetchall())
 
-
-def rank(definitions: Sequence[Json], query: str, most: int) -> list[Json]:
-    terms = [term for term in dict.fromkeys(_terms(query)) if term not in _STOP_WORDS]
-    if not terms:
-        return list(definitions[:most])
-    scores = _bm25(definitions, terms)
-    for number in scores:  # BM25 does not see how much of a name the request covers
-        scores[number] *= 1 + 2 * _name_coverage(definitions[number]["name"], terms)
-    best = sorted(scores, key=lambda number: scores[number])[:most]
-
-    asked_name = query.strip().replace("-", "_")
-    exact = [tool for tool in definitions if tool["name"].replace("-", "_") == asked_name]
-    others = [definitions[number] for number in best if definitions[number] not in exact]
-    return (exact + others)[:most]
+    def _name_coverage(self, number: int, terms: list[str]) -> float:
+        """Return the share of the words in the tool's name that the request mentions."""
+        words = self._names[number]
+        mentioned = [word for word in words if not word.isdisjoint(terms)]
+        return len(mentioned) / len(words)

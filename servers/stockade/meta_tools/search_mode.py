@@ -10,7 +10,7 @@ from stockade.calls.schema import definition
 from stockade.calls.text import fit
 from stockade.calls.tool import Reply, Tool
 from stockade.meta_tools.plan import MetaTools
-from stockade.meta_tools.search import rank
+from stockade.meta_tools.search import Index
 from stockade.meta_tools.tools import Search
 from stockade.monitor.service import Call
 
@@ -21,17 +21,23 @@ class SearchMode(MetaTools):
     """The gate unwraps `call_tool` before any service sees it."""
 
     shown: tuple[str, ...] = ("search_tools", "call_tool")
+    _indexed: tuple[list[Tool], Index] | None = None  # the tools that were last searched, and their index
 
     async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
         if not isinstance(arguments, Search):
             return await super().run(tool, arguments, call)
         tools = await self._allowed_tools()
-        definitions = list(map(definition, tools.values()))
-        found = await asyncio.to_thread(rank, definitions, arguments.query, MAX_RESULTS[arguments.detail])
+        found = await asyncio.to_thread(self._rank, list(tools.values()), arguments)
         shown, cut = fit((self._show(each, tools, arguments.detail) for each in found), MAX_REPLY_CHARS.get())
         nothing = "No tool matches. Try other words, or an empty query with detail: names."
         notice = "Cut (limits.output_chars). Ask for less detail." if cut else ""
         return Reply("\n".join(shown) or nothing, notice, cut="part" if cut else "")
+
+    def _rank(self, tools: list[Tool], search: Search) -> list[dict[str, Any]]:
+        indexed = self._indexed
+        if not indexed or indexed[0] != tools:
+            indexed = self._indexed = tools, Index([definition(tool) for tool in tools])
+        return indexed[1].rank(search.query, MAX_RESULTS[search.detail])
 
     async def _allowed_tools(self) -> dict[str, Tool]:
         await self.gate.refresh()
