@@ -61,7 +61,10 @@ class Files(Struct, frozen=True, dict=True):
         return path
 
     def grant_for(self, path: str) -> Grant | None:
-        return next((grant for grant in self._longest_first if within(path, grant.path)), None)
+        for grant in self._longest_first:
+            if within(path, grant.path):
+                return grant
+        return None
 
     @cached_property
     def cached_decide(self) -> Callable[[str, Access, bool], Decision]:

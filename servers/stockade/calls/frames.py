@@ -12,7 +12,7 @@ T = TypeVar("T")
 SURVEY = ContextVar("survey", default=b"")  # in a worker: the newest packed survey that the monitor has sent
 
 
-class Order(msgspec.Struct, frozen=True):
+class Order(msgspec.Struct, frozen=True, array_like=True):
     """One call, as the monitor sends it to a worker."""
 
     tool: str

@@ -4,9 +4,9 @@ A client cuts or replaces a reply that is too large for it, and our notice is lo
 """
 
 from contextvars import ContextVar
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from stockade_policy.model import Limits
 from stockade_policy.policy import Policy
@@ -14,8 +14,10 @@ from stockade_policy.policy import Policy
 # The characters that the reply to the running call may have, in the monitor and in a worker.
 MAX_REPLY_CHARS = ContextVar[int]("room", default=Limits().output_chars)
 
+_MAX_ESCAPE_BYTES = 6  # no character takes more in JSON
 
-class Size(NamedTuple):
+
+class Size(Struct, frozen=True):
     chars: int
     weight: int | None = None  # the most bytes of JSON that the client accepts without cutting
 
@@ -44,6 +46,8 @@ def json_bytes(value: object) -> int:
 def fitting_chars(text: str, most_weight: int) -> int:
     """Return roughly how many leading characters of the text fit into `most_weight` bytes of JSON."""
     chars = len(text)
+    if _MAX_ESCAPE_BYTES * chars + len('""') <= most_weight:
+        return chars
     while chars and (found := json_bytes(text[:chars])) > most_weight:
         chars = chars * most_weight // found
     return chars

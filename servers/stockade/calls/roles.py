@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
 
-from msgspec import inspect
+from msgspec import Struct, inspect
 
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
 from stockade.calls.tool import Tool
@@ -13,7 +12,7 @@ from stockade_policy.files import Access
 _USUAL_NAMES_OF_CONTENT = frozenset({"content", "oldText", "newText", "stdin", "code"})
 
 
-class _Field(NamedTuple):
+class _Field(Struct, frozen=True):
     attributes: tuple[str, ...]  # from the top of the arguments
     name: str  # as a client spells it
     role: str
@@ -46,16 +45,14 @@ def _walk(kind: inspect.Type, attributes: tuple[str, ...], name: str, role: str)
             raise TypeError(f"The argument `{name}` has no role. Give it a type from stockade.calls.arguments.")
 
 
-def _strings_at(value: object, attributes: tuple[str, ...]) -> Iterator[str]:
+def _strings_at(value: object, attributes: tuple[str, ...]) -> list[str]:
     if isinstance(value, dict):
         value = tuple(value.values())
     if isinstance(value, tuple):
-        for item in value:
-            yield from _strings_at(item, attributes)
-    elif attributes and value is not None:
-        yield from _strings_at(getattr(value, attributes[0]), attributes[1:])
-    elif isinstance(value, str):
-        yield value
+        return [text for item in value for text in _strings_at(item, attributes)]
+    if attributes and value is not None:
+        return _strings_at(getattr(value, attributes[0]), attributes[1:])
+    return [value] if isinstance(value, str) else []
 
 
 def paths(tool: Tool, arguments: Arguments) -> list[tuple[str, Access]]:
@@ -65,7 +62,8 @@ def paths(tool: Tool, arguments: Arguments) -> list[tuple[str, Access]]:
     for field in _fields(tool.arguments):
         if field.role in ("path", "source path"):
             access: Access = "write" if changes and field.role == "path" else "read"
-            found += [(path, access) for path in _strings_at(arguments, field.attributes)]
+            for path in _strings_at(arguments, field.attributes):
+                found.append((path, access))
     return found
 
 

@@ -38,7 +38,7 @@ def definition(tool: Tool) -> Json:
     annotations = {"readOnlyHint": not tool.mutates, "openWorldHint": tool.open_world}
     if tool.mutates:
         annotations |= {"destructiveHint": tool.effect == "destroys", "idempotentHint": tool.idempotent}
-    schema = dict(tool.schema or _schema(_type_info(tool.arguments)))
+    schema = dict(tool.schema or _arguments_schema(tool.arguments))
     schema["properties"] = _without(schema["properties"], tool.omit)
     found = {"name": tool.name, "description": tool.description, "inputSchema": schema}
     if tool.output != "plain":
@@ -66,6 +66,11 @@ def _without(properties: Json, omit: Collection[str]) -> Json:
         if equals:
             kept[name] = kept[name] | {"enum": [other for other in kept[name]["enum"] if other != choice]}
     return kept
+
+
+@lru_cache(maxsize=1024)
+def _arguments_schema(arguments: type[Arguments]) -> Json:
+    return _schema(_type_info(arguments))
 
 
 def _schema(kind: inspect.Type) -> Json:

@@ -44,7 +44,7 @@ class ServerError(Struct, frozen=True):
 Cut = Literal["", "part", "rows", "lines", "bytes", "characters", "matches", "tables", "commits", "blame"]
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, omit_defaults=True):
     text: str = ""
     notice: str = ""  # a second block: what was cut or left out, and how to get it
     failed: bool = False

@@ -3,9 +3,7 @@
 This file only shapes listings. `gate.py` decides on each call, whether or not its tool was listed.
 """
 
-import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from stockade.calls.schema import parse_strings, validate
@@ -32,6 +30,7 @@ class Catalogue:
         for service in services:
             for name, tool in service.tools.items():
                 self.tools.setdefault(name, ToolEntry(service, tool))
+        self.decisions_by_name = {name: self.decide_by_name(*entry) for name, entry in self.tools.items()}
         self._shown = shown
 
     def service(self, kind: type[SomeService]) -> SomeService | None:
@@ -47,7 +46,11 @@ class Catalogue:
         return service.offers(tool) and not self.is_denied_by_name(service, tool)
 
     def allowed(self) -> list[Tool]:
-        return [tool for service, tool in self.tools.values() if self.allows(service, tool)]
+        return [
+            tool
+            for name, (service, tool) in self.tools.items()
+            if service.offers(tool) and not self.decisions_by_name[name].denied
+        ]
 
     def offered(self) -> list[Tool]:
         """Return the tools that the client sees in `tools/list`."""
@@ -59,22 +62,25 @@ class Catalogue:
         """Return whether a call of this tool might put a question to the client."""
         if name not in self.tools:
             return False
-        service, tool = self.tools[name]
-        return tool.mutates or tool.asks or self.decide_by_name(service, tool).effect == "confirm"
+        tool = self.tools[name].tool
+        return tool.mutates or tool.asks or self.decisions_by_name[name].effect == "confirm"
 
     async def refresh(self) -> None:
         """Have each service find out which of its tools it can offer now."""
-        await asyncio.gather(*(service.refresh() for service in self.services))
+        for service in self.services:
+            await service.refresh()
 
     def unwrap(self, name: str, raw: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Return the name and arguments of the real call inside a forwarding tool, such as `call_tool`.
 
         The rules then apply to the real tool, so forwarding a call cannot get round them.
         """
-        with suppress(Failure):  # the gate then rejects the call for the forwarding tool's invalid arguments
-            while name in self.tools and self.tools[name].tool.forwards:
-                tool = self.tools[name].tool
+        while name in self.tools and self.tools[name].tool.forwards:
+            tool = self.tools[name].tool
+            try:
                 forwarded: Any = validate(tool, parse_strings(tool, raw))
-                name = forwarded.name
-                raw = forwarded.arguments
+            except Failure:  # the gate then rejects the call for the forwarding tool's invalid arguments
+                break
+            name = forwarded.name
+            raw = forwarded.arguments
         return name, raw

@@ -11,8 +11,9 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from stockade.calls import roles
@@ -54,7 +55,7 @@ _log = logging.getLogger(__name__)
 _NO_LOCK = nullcontext()
 
 
-class _Admitted(NamedTuple):
+class _Admitted(Struct, frozen=True):
     """A call that the policy allows. The person or the worker may still refuse it."""
 
     service: Service
@@ -75,6 +76,10 @@ class Gate(Catalogue):
         self.stop_reason = ""  # if set, every call is refused for this reason
         self._launcher = launcher
         self._limits = policy.document.limits
+        self._deadlines = {
+            "quick": Deadline(self._limits.timeouts.quick, "limits.timeouts.quick"),
+            "long": Deadline(self._limits.timeouts.long, "limits.timeouts.long"),
+        }
         self._rate = Rate(self._limits.calls_per_minute)
         self._audit = AuditLog(policy)
         self._asker = Asker(policy, self._audit)
@@ -87,12 +92,14 @@ class Gate(Catalogue):
         """Run one call, and log it however it ends. An `inner` call gets code mode's limit on the size of a value."""
         name, raw = self.unwrap(name, raw)
         record = Record(name, caller.request_id, caller.trace_id, raw, caller.parent_span, inner)
-        record.client = encodable(caller.name[:100])
+        client = caller.name
+        record.client = encodable(client[:100])
         record.connection = caller.connection
-        outer_room = MAX_REPLY_CHARS.set(self._reply_size(record, caller).chars)
+        size = Size(self._limits.code.value_chars) if inner else size_for(self.policy, client)
+        outer_room = MAX_REPLY_CHARS.set(size.chars)
         self.running_calls += 1
         try:
-            reply = await self._attempt(record, caller)
+            reply = await self._attempt(record, caller, size)
         except BaseException:
             self._audit_and_reply(record, Reply())
             raise
@@ -101,7 +108,7 @@ class Gate(Catalogue):
             MAX_REPLY_CHARS.reset(outer_room)
         return self._audit_and_reply(record, reply)
 
-    async def _attempt(self, record: Record, caller: Caller) -> Reply:
+    async def _attempt(self, record: Record, caller: Caller, size: Size) -> Reply:
         """Admit and run the call. Every error except `UnknownTool` and a cancellation becomes a reply."""
         try:
             admitted = self._admit(record)
@@ -109,10 +116,10 @@ class Gate(Catalogue):
                 # After an upgrade no new worker can start, so a change could stop half way with those already running.
                 runtime.require_same_installation()
             if admitted.tool.mutates and caller.idempotency_key is not None:
-                work = partial(self._confirm_and_run, record, caller, admitted)
+                work = partial(self._confirm_and_run, record, caller, admitted, size)
                 reply = await self._keys.once(caller.idempotency_key, record, work)
             else:
-                reply = await self._confirm_and_run(record, caller, admitted)
+                reply = await self._confirm_and_run(record, caller, admitted, size)
             record.note_reply(reply)
         except Denied as denied:
             reply = _refuse(record, denied.decision)
@@ -132,7 +139,7 @@ class Gate(Catalogue):
             advice = str(Upgraded()) if runtime.is_upgraded() else "Its stderr has the details."
             decision = deny("internal-error", "Stockade failed on this call", advice)
             reply = _refuse(record, decision)
-        return self._bound(reply, record, caller)
+        return self._bound(reply, record, size)
 
     def _admit(self, record: Record) -> _Admitted:
         """Validate the arguments, check the rate and ask the policy. Raise unless the call may go on."""
@@ -152,19 +159,22 @@ class Gate(Catalogue):
         if self.stop_reason:
             runtime.require_same_installation()
             raise Denied(deny("ceiling", "the policy no longer loads under this machine's ceiling", self.stop_reason))
-        by_name = require(self.decide_by_name(service, tool))
+        by_name = require(self.decisions_by_name[record.tool])
         plan = service.plan(tool, arguments)
         paths = roles.paths(tool, arguments)
         by_paths = checks.decide_by_paths(self.policy.files, paths)
-        decisions = [require(decision) for decision in (plan.decision, by_paths) if decision]
-        if not decisions:
+        decision = plan.decision or by_paths
+        if not decision:
             raise Denied(deny("default", f"no rule allows {tool.name}"))
-        record.decision = by_name if by_name.effect == "confirm" else decisions[0]
+        require(decision)
+        if by_paths:
+            require(by_paths)
+        record.decision = by_name if by_name.effect == "confirm" else decision
         record.lap("decide")
-        writes_to_a_path = any(access == "write" for _, access in paths)
+        writes_to_a_path = tool.mutates and any(access == "write" for _, access in paths)
         return _Admitted(service, tool, arguments, plan, writes_to_a_path)
 
-    async def _confirm_and_run(self, record: Record, caller: Caller, admitted: _Admitted) -> Reply:
+    async def _confirm_and_run(self, record: Record, caller: Caller, admitted: _Admitted, size: Size) -> Reply:
         """Ask the person if the policy says so, and run the call. If a worker then has a question, ask and rerun."""
         assert record.decision
         tool = admitted.tool
@@ -187,10 +197,12 @@ class Gate(Catalogue):
 
         reply = await Consent(approval, ask).run(run_once)
         if record.key:  # bounded now, since the reply is about to be stored under its idempotency key
-            return self._bound(reply, record, caller)
+            return self._bound(reply, record, size)
         if tool.mutates or admitted.service.keeps_results:  # such a call cannot be repeated
             return reply
-        return await self._reread_until_it_fits(reply, self._reply_size(record, caller), partial(run_once, approval))
+        if size.weight is None:  # the tool itself has counted the characters
+            return reply
+        return await self._reread_until_it_fits(reply, size, partial(run_once, approval))
 
     async def _lock_and_run(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
         """Wait for the call's turns, log that a change is starting, and run the call."""
@@ -239,8 +251,7 @@ class Gate(Catalogue):
         return reply
 
     async def _run_under_deadline(self, record: Record, admitted: _Admitted, call: Call) -> Reply:
-        tier = admitted.tool.tier
-        deadline = admitted.plan.deadline or Deadline(getattr(self._limits.timeouts, tier), f"limits.timeouts.{tier}")
+        deadline = admitted.plan.deadline or self._deadlines[admitted.tool.tier]
         try:
             async with asyncio.timeout(deadline.seconds):
                 return await admitted.service.run(admitted.tool, admitted.arguments, call)
@@ -269,12 +280,9 @@ class Gate(Catalogue):
             reply = await read()
         return reply
 
-    def _reply_size(self, record: Record, caller: Caller) -> Size:
-        return Size(self._limits.code.value_chars) if record.inner else size_for(self.policy, caller.name)
-
-    def _bound(self, reply: Reply, record: Record, caller: Caller) -> Reply:
+    def _bound(self, reply: Reply, record: Record, size: Size) -> Reply:
         keep = record.tool in self.tools and self.tools[record.tool].service.keeps_results
-        return bound(reply, self._reply_size(record, caller), self.results, keep=keep)
+        return bound(reply, size, self.results, keep=keep)
 
     def _audit_and_reply(self, record: Record, reply: Reply) -> Reply:
         """Log the call and return its reply. If logging fails, refuse instead, unless a change has already run."""

@@ -5,6 +5,8 @@ import time
 
 from stockade_policy.decision import Decision, allow, deny
 
+_ALLOWED = allow("limits.calls_per_minute")
+
 
 class Rate:
     def __init__(self, per_minute: int) -> None:
@@ -22,4 +24,4 @@ class Rate:
             wait = math.ceil((1 - self._tokens) / per_second)
             return deny("limits.calls_per_minute", f"over {self._per_minute} calls a minute", f"Wait {wait} s.")
         self._tokens -= 1
-        return allow("limits.calls_per_minute")
+        return _ALLOWED

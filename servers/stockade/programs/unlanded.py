@@ -61,6 +61,8 @@ class LandingRequests:
             os.close(fd)
 
     async def land(self, roots: Sequence[str]) -> None:
+        if not os.access(self._folder, os.F_OK):  # no job has ever run: cheaper than an exception
+            return
         try:
             names = [name.removesuffix(".json") for name in os.listdir(self._folder) if name.endswith(".json")]
         except OSError:

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import re
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any, TypeVar
 
@@ -59,12 +60,14 @@ class Client:
         self.question_key = CONFIRMATION_KEY
         self.request_id = context.request_id
         self._context = context
-        self._meta: dict[str, Any] = dict(context.meta or {})
+        self.stateless = context.protocol_version in MODERN_PROTOCOL_VERSIONS
+        self._meta: Mapping[str, Any] = context.meta or {}
         headers = context.request.headers if context.request else {}
-        parent = _TRACEPARENT.match(str(self._meta.get("traceparent") or headers.get("traceparent", "")))
+        traceparent = self._meta.get("traceparent") or headers.get("traceparent")
+        parent = traceparent and _TRACEPARENT.match(str(traceparent))
         self.trace_id, self.parent_span = parent.groups() if parent else (os.urandom(16).hex(), "")
         self.idempotency_key = self._meta.get("stockade/idempotency-key")
-        self._heartbeat: asyncio.Task[None] | None = None
+        self._heartbeat: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._reported = -math.inf
 
     @property
@@ -76,10 +79,6 @@ class Client:
     def connection(self) -> str:
         request = self._context.request
         return _connection_id(request and (request.headers.get("mcp-session-id") or str(request.client)))
-
-    @property
-    def stateless(self) -> bool:
-        return self._context.protocol_version in MODERN_PROTOCOL_VERSIONS
 
     @property
     def _capabilities(self) -> types.ClientCapabilities:
@@ -131,25 +130,32 @@ class Client:
         except (MCPError, ValueError, TimeoutError):
             return None
 
-    def start_progress(self, *, third_party: bool) -> asyncio.Task[None] | None:
+    def start_progress(self, *, third_party: bool) -> None:
         """Report each second that the call still runs, if the client asked for that, until a third party reports."""
         if "progress_token" in self._meta:
-            self._heartbeat = asyncio.create_task(self._report_each_second(SMALL_PROGRESS_STEP if third_party else 1))
-        return self._heartbeat
+            step = SMALL_PROGRESS_STEP if third_party else 1
+            # Most calls end within the first second, and need no task.
+            self._heartbeat = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._start_reporting, step)
+
+    def stop_progress(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.cancel()
+
+    def _start_reporting(self, step: float) -> None:
+        self._heartbeat = asyncio.create_task(self._report_each_second(step))
 
     async def _report_each_second(self, step: float) -> None:
         for beat in itertools.count(1):
-            await asyncio.sleep(PROGRESS_SECONDS)
             self._reported = beat * step
             await self._context.session.report_progress(self._reported, None, f"Running for {beat} s")
+            await asyncio.sleep(PROGRESS_SECONDS)
 
     @property
     def progress(self) -> Progress | None:
         return self._pass_progress if "progress_token" in self._meta else None
 
     async def _pass_progress(self, progress: float, total: float | None, message: str | None) -> None:
-        if self._heartbeat:
-            self._heartbeat.cancel()
+        self.stop_progress()
         if self.conversation and self.conversation.has_paused:  # the request that gave the token has been answered
             return
         self._reported = progress if progress > self._reported else self._reported + SMALL_PROGRESS_STEP

@@ -15,7 +15,7 @@ import anyio
 import mcp_types as types
 from mcp.server.connection import Connection, NotifyOnlyOutbound
 from mcp.server.lowlevel import NotificationOptions, Server
-from mcp.server.runner import ServerRunner, modern_error_data, serve_one
+from mcp.server.runner import ServerRunner, modern_error_data
 from mcp.shared.dispatcher import CallOptions
 from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
@@ -54,7 +54,7 @@ class Dispatcher:
             if self._open:  # a script that closes its end at once still gets its replies
                 await asyncio.wait(self._open.values(), timeout=DRAIN_SECONDS)
             with anyio.move_on_after(DRAIN_SECONDS):
-                await self._stdio.flush(above=0)
+                await self._stdio.flush()
         finally:
             for task in self._open.values():
                 task.cancel()
@@ -146,7 +146,8 @@ class Dispatcher:
             route.protocol_version, route.client_info, route.client_capabilities, outbound=NotifyOnlyOutbound(self)
         )
         exchange = _Exchange(self, request_id, meta, can_send_request=False)
-        return await serve_one(self._server, exchange, method, params, connection=connection, lifespan_state=None)
+        # No handler of ours leaves anything on the connection's exit stack, so `serve_one` would close it for nothing.
+        return await ServerRunner(self._server, connection, None).on_request(exchange, method, params)
 
     async def notify(self, method: str, params: Params, opts: CallOptions | None = None) -> None:
         self._stdio.write({"method": method, "params": params or {}})

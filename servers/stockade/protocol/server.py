@@ -42,6 +42,7 @@ _EXTRA_HANDLERS = {
     "serve": (_RESOURCES, "stockade.protocol.prompts:Prompts", "stockade.protocol.completions:Completions"),
 }
 _PLAIN_CALL_KEYS = {"name", "arguments", "_meta"}
+_EMPTY_TOOL_LIST = types.ListToolsResult(tools=[]).model_dump(mode="json", by_alias=True, exclude_none=True)
 _NO_WAITING_CALL = "No call waits for this answer. Check what had been done before you call again."
 
 
@@ -98,11 +99,12 @@ class Front:
         await self.conversations.close()
         await self._reloading.close()
 
-    async def _list_tools(self, context: Context, params: types.PaginatedRequestParams) -> types.ListToolsResult:
+    async def _list_tools(self, context: Context, params: types.PaginatedRequestParams) -> Json:
         if self._reloading.gate.policy.document.tools.mode == "direct":
             await self._reloading.gate.refresh()
         tools = self._listed or self._reloading.gate.offered()
-        return types.ListToolsResult(tools=[types.Tool.model_validate(definition(tool)) for tool in tools])
+        # The SDK checks the result against the client's protocol version, so no model is built for each tool here.
+        return _EMPTY_TOOL_LIST | {"tools": [definition(tool) for tool in tools]}
 
     async def _add_instructions(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         """Add the third-party servers' instructions to the greeting, as the policy that is in force allows."""
@@ -139,7 +141,7 @@ class Front:
         gate = self._reloading.gate
         name, arguments = gate.unwrap(name, arguments)
         third_party = name in gate.tools and isinstance(gate.tools[name].service, ThirdPartyService)
-        progress = client.start_progress(third_party=third_party)
+        client.start_progress(third_party=third_party)
         try:
             return await self._start_or_resume(name, arguments, client)
         except Denied as denied:  # the roots are refused, or the replicas' database is out of reach
@@ -147,8 +149,7 @@ class Front:
         except UnknownTool as unknown:
             raise MCPError(types.INVALID_PARAMS, str(unknown)) from None
         finally:
-            if progress:
-                progress.cancel()
+            client.stop_progress()
 
     async def _start_or_resume(self, name: str, arguments: Json, client: Client) -> Json:
         """Resume the call if it waits for an answer, and otherwise start it."""

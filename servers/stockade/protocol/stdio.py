@@ -14,6 +14,8 @@ from stockade.calls.text import size
 from stockade.protocol import wire
 from stockade_sandbox import pipes
 
+MAX_UNSENT_LINES = 64
+
 
 class Stdio:
     def __init__(self, request_bytes: int) -> None:
@@ -35,7 +37,8 @@ class Stdio:
 
     async def read(self) -> bytes:
         """Return one line, or no bytes at the end of the input. A line that is too long is consumed and `Rejected`."""
-        await self.flush()  # a client that does not read must not make replies pile up
+        if len(self._unsent) > MAX_UNSENT_LINES:  # a client that does not read must not make replies pile up
+            await self.flush()
         if self._pieces:
             await asyncio.sleep(0)  # a flood must not keep the calls that it starts from running
         line = bytearray()
@@ -66,11 +69,13 @@ class Stdio:
         """Write or queue the line without waiting, so that no cancellation can cut it in half."""
         data = msgspec.json.encode(value) + b"\n"
         if not self._unsent:
-            with suppress(BlockingIOError, ConnectionError):
+            try:
                 written = os.write(self._out, data)
-                data = data[written:]
-            if not data:
+            except (BlockingIOError, ConnectionError):
+                written = 0
+            if written == len(data):
                 return
+            data = data[written:]
             self._sender = asyncio.create_task(self._send())
         self._unsent.append(data)
 
@@ -80,9 +85,9 @@ class Stdio:
                 await pipes.write(self._out, self._unsent[0])
             self._unsent.popleft()
 
-    async def flush(self, above: int = 64) -> None:
-        """If more than `above` lines are unsent, wait until all have been sent."""
-        if self._sender and len(self._unsent) > above:
+    async def flush(self) -> None:
+        """Wait until all lines have been sent."""
+        if self._sender and self._unsent:
             await asyncio.shield(self._sender)
 
     def close(self) -> None:

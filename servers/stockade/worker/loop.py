@@ -24,6 +24,7 @@ Handler = Callable[[Any, Any], Reply | Effect]
 Opener = Callable[[Order], AbstractContextManager[Any]]  # gives what one call's handler works with
 
 _request_lock = threading.Lock()  # a handler's other threads may send requests too
+_decode_order = msgpack.Decoder(Order).decode
 
 
 def _run_handler(handler: Handler, arguments: Arguments, opener: Opener, order: Order) -> Reply:
@@ -87,7 +88,7 @@ def serve(
     opener = start(msgpack.decode(_receive(), type=setup_type))
     _send_reply(Reply())  # tells the monitor that the worker is ready
     while True:
-        order = msgpack.decode(_receive(), type=Order)
+        order = _decode_order(_receive())
         MAX_REPLY_CHARS.set(order.room)
         if order.survey:
             SURVEY.set(order.survey)

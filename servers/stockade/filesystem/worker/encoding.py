@@ -1,7 +1,9 @@
 """What a file's first bytes say it is: UTF-16 if they are its byte order mark, else UTF-8, or no text at all."""
 
 import codecs
-from typing import NamedTuple
+from collections.abc import Callable
+
+from msgspec import Struct
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Failure
@@ -9,15 +11,16 @@ from stockade.calls.tool import Failure
 SNIFF_BYTES = 8000  # how far git looks for a NUL
 
 
-class Encoding(NamedTuple):
+class Encoding(Struct, frozen=True):
     name: str
     codec: str
     mark: bytes  # the byte order mark, which stands before the text
     unit: int  # bytes in a line feed
+    decoder: Callable[[bytes, str, bool], tuple[str, int]]
 
     def decode(self, data: bytes, *, final: bool = True) -> str:
         """Decode the data. Unless `final`, it may end in the middle of a character."""
-        return codecs.getincrementaldecoder(self.codec)("replace").decode(data, final)
+        return self.decoder(data, "replace", final)[0]
 
     def units(self, data: bytes) -> str:
         """Decode the data without loss, for finding line feeds.
@@ -36,10 +39,10 @@ class Encoding(NamedTuple):
         return position - position % self.unit
 
 
-UTF8 = Encoding("UTF-8", "utf-8", b"", 1)
+UTF8 = Encoding("UTF-8", "utf-8", b"", 1, codecs.utf_8_decode)
 _MARKED = {
-    codecs.BOM_UTF16_LE: Encoding("UTF-16", "utf-16-le", codecs.BOM_UTF16_LE, 2),
-    codecs.BOM_UTF16_BE: Encoding("UTF-16", "utf-16-be", codecs.BOM_UTF16_BE, 2),
+    codecs.BOM_UTF16_LE: Encoding("UTF-16", "utf-16-le", codecs.BOM_UTF16_LE, 2, codecs.utf_16_le_decode),
+    codecs.BOM_UTF16_BE: Encoding("UTF-16", "utf-16-be", codecs.BOM_UTF16_BE, 2, codecs.utf_16_be_decode),
 }
 
 

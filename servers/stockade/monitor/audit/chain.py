@@ -6,7 +6,8 @@ Each line ends with where the log starts, the line's number, the previous line's
 import hashlib
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 KEPT_FORMAT = 1
 MAX_ENDING_BYTES = 400
@@ -20,14 +21,14 @@ _ENDING = re.compile(
 _HASH_BYTES = len(',"hash":""}') + 64
 
 
-class Start(NamedTuple):
+class Start(Struct, frozen=True):
     """Where the log begins. Each line repeats it, so the newest line vouches for the oldest."""
 
     seq: int
     unchained: str = ""  # the hash of the lines before that record, if there are any
 
 
-class Link(NamedTuple):
+class Link(Struct, frozen=True):
     """The chain's fields of one line."""
 
     seq: int

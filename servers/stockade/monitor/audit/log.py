@@ -5,7 +5,6 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
@@ -69,8 +68,7 @@ class Line(msgspec.Struct):
                 self.decision = "deny"
 
 
-@dataclass
-class Record:
+class Record(msgspec.Struct):
     """What is known of one call so far."""
 
     tool: str
@@ -89,13 +87,13 @@ class Record:
     decision: Decision | None = None  # the monitor's own
     worker_question: str = ""  # the rule under which a worker had the person asked
     worker_refusal: Decision | None = None
-    approved: list[Decision] = field(default_factory=list)  # the questions that `stockade approve` has answered
+    approved: list[Decision] = []  # the questions that `stockade approve` has answered
     changed: Changed | None = None
     exit_code: int | None = None
     unreached: Unreached | None = None
     outcome: str = "cancelled"
-    stages: dict[str, float] = field(default_factory=dict)
-    _clock: float = field(default_factory=time.perf_counter)
+    stages: dict[str, float] = {}
+    _clock: float = msgspec.field(default_factory=time.perf_counter)
 
     def lap(self, stage: str) -> None:
         """Record the milliseconds since the previous stage ended."""

@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from functools import cache
 
+from msgspec.structs import replace
+
 from stockade.monitor.audit import log_parts
 from stockade.monitor.audit.chain import MAX_ENDING_BYTES, ORIGIN, Link, Start, chained, last_link, start_of
 from stockade.monitor.audit.log_retention import Full, plan_rotation, tidy
@@ -138,7 +140,7 @@ class LogFile:
         """
         stored = self._stored_head(size)
         if stored.seq > self._head.seq:
-            self._head = stored if stored.start else stored._replace(start=self._head.start, until=self._head.until)
+            self._head = stored if stored.start else replace(stored, start=self._head.start, until=self._head.until)
 
     def _stored_head(self, size: int) -> Link:
         """Return the last link on disk: in the newest file or, if that has none, in the latest rotated part."""

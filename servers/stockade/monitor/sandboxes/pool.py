@@ -211,9 +211,12 @@ class Pool:
         """Return the version, and then the identity of each mounted path that exists."""
         found: list[object] = [self._version()]
         for path in self._mounted:
-            with suppress(OSError):
-                status = os.lstat(path)  # a socket that is made again often gets its old inode, so its ctime counts too
-                found.append((status.st_ino, stat.S_ISSOCK(status.st_mode) and status.st_ctime_ns))
+            try:
+                status = os.lstat(path)
+            except OSError:
+                continue
+            # A socket that is made again often gets its old inode, so its ctime counts too.
+            found.append((status.st_ino, stat.S_ISSOCK(status.st_mode) and status.st_ctime_ns))
         return found
 
     def is_outdated(self) -> bool:
