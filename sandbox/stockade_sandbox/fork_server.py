@@ -32,8 +32,8 @@ class Request(NamedTuple):
     """The descriptors that come with it are those for `numbers`, the placeholder's socket and the monitor's."""
 
     module: str
-    numbers: tuple[int, ...]  # under which the worker gets its descriptors
-    seccomp_rules: bytes
+    numbers: tuple[int, ...] = ()  # under which the worker gets its descriptors; with none, the module is only imported
+    seccomp_rules: bytes = b""
 
 
 def socket_with_senders() -> tuple[socket.socket, socket.socket]:
@@ -116,7 +116,7 @@ def _serve(requests: socket.socket) -> str:
             import_module(request.module)
         gc.freeze()  # a collection in a worker would otherwise copy the pages that it shares
         with suppress(OSError):  # the monitor finds that the worker has died
-            if not os.fork():
+            if request.numbers and not os.fork():
                 requests.detach()
                 _become_worker(request, received)
                 return request.module

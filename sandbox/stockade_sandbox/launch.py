@@ -8,13 +8,12 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cache
 from typing import TYPE_CHECKING
-
-import anyio
 
 from stockade_sandbox import cgroups, layers, network, pipes, runtime, seccomp
 from stockade_sandbox.bwrap import bwrap_argv, limited
@@ -95,6 +94,12 @@ def _make_relay(access: NetworkAccess) -> "Relay":
     from stockade_sandbox.relay import Relay
 
     return Relay(access)
+
+
+def _shielded() -> AbstractContextManager[object]:
+    """Shield from anyio, with which the SDK cancels again at every await. A process without anyio needs no shield."""
+    anyio = sys.modules.get("anyio")
+    return anyio.CancelScope(shield=True) if anyio else nullcontext()
 
 
 class Sandbox:
@@ -273,7 +278,7 @@ class Sandbox:
             return
         running = self.running
         self._stopped = True
-        with anyio.CancelScope(shield=True), ExitStack() as stack:
+        with _shielded(), ExitStack() as stack:
             stack.callback(self._reap)
             if self.relay:
                 stack.callback(self.relay.close)

@@ -7,7 +7,14 @@ import sys
 import pytest
 
 from compatibility import surface
+from stockade.cli import loading
 from stockade.cli.main import main
+from stockade.command import plan as command
+from stockade.filesystem import plan as filesystem
+from stockade.guards import watcher
+from stockade.history import recovery
+from stockade.programs import in_place
+from support import descendants, is_fork_server, write_policy
 
 LISTING_MODULES = """
 import atexit, sys
@@ -15,7 +22,14 @@ from stockade.cli.main import main
 atexit.register(lambda: print("modules:", *sys.modules, file=sys.stderr))
 main(prog_name="stockade")
 """
-ONLY_THE_DECLARATIONS = {"stockade", "stockade.cli", "stockade.cli.main", "stockade.cli.times"}
+ONLY_THE_DECLARATIONS = {
+    "stockade",
+    "stockade.cli",
+    "stockade.cli.main",
+    "stockade.cli.loading",
+    "stockade.cli.times",
+    "stockade.collector",
+}
 
 
 def run(*arguments, **variables):
@@ -59,4 +73,20 @@ def test_shell_completion_imports_no_command():
 def test_changes_imports_no_server(policy):
     text, modules = run("changes", "--policy", policy)
     assert "No changes are recorded" in text
-    assert modules.isdisjoint({"mcp", "psycopg", "stockade.monitor.gate", "stockade.postgres.plan"})
+    assert modules.isdisjoint({"anyio", "mcp", "psycopg", "stockade.monitor.gate", "stockade.postgres.plan"})
+
+
+def test_the_workers_that_are_imported_ahead_are_those_that_are_started():
+    assert loading.WATCHER == watcher.WORKER
+    assert loading.HISTORY_WORKER == recovery.WORKER
+    assert loading.FILE_WORKER == filesystem.WORKER
+    assert loading.PROGRAM_WORKER == in_place.WORKER
+    assert loading.COMMAND_WORKER == command.WORKER
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_a_fork_server_that_was_started_ahead_stays_only_if_it_is_used(start, tmp_path, sandbox):
+    (tmp_path / "project").mkdir()
+    session = start("filesystem", "--policy", write_policy(tmp_path, files={"write": ["project"]}, sandbox=sandbox))
+    assert not session.call("list_directory", path=".").failed
+    assert any(map(is_fork_server, descendants(session.process.pid))) == sandbox

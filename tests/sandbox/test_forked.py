@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from stockade_sandbox import forked, runtime
+from stockade_sandbox import fork_server_process, forked, runtime
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.spec import SandboxSpec
 from support import alive, as_ordinary_user, descendants, eventually, is_fork_server, proc, workers
@@ -49,14 +49,14 @@ def use_probe(patch=setattr):
     roots = (*runtime._import_roots(), str(Path(__file__).parent))
     patch(runtime, "_import_roots", lambda: roots)
     patch(runtime, "installation", runtime.installation.__wrapped__)
-    patch(forked, "_servers", {})
+    patch(fork_server_process, "_servers", {})
 
 
 @pytest.fixture
 def probe(monkeypatch):
     use_probe(monkeypatch.setattr)
     yield
-    for server in forked._servers.values():
+    for server in fork_server_process._servers.values():
         server.close()
 
 

@@ -3,14 +3,20 @@
 So help and shell completion need only click, and no command waits for the imports of another.
 """
 
-import gc
-import importlib
-from types import ModuleType
 from typing import Any
 
 import click
 
 from stockade import __version__
+from stockade.cli.loading import (
+    COMMAND_WORKER,
+    FILE_WORKER,
+    HISTORY_WORKER,
+    PROGRAM_WORKER,
+    WATCHER,
+    load,
+    load_with_fork_server,
+)
 from stockade.cli.times import parse_time
 
 _policy_option = click.option(
@@ -22,19 +28,6 @@ _policy_option = click.option(
 )
 _policy_argument = click.argument("file", envvar="STOCKADE_POLICY")
 _user_option = click.option("--user", metavar="NAME", help="Whose changes, of an HTTP server's users.")
-
-
-def _load(name: str) -> ModuleType:
-    """Import a module of this package.
-
-    Imports make many objects and free few. So the collector leaves those alone: now, later and at the exit.
-    """
-    gc.disable()
-    try:
-        return importlib.import_module(f"stockade.cli.{name}")
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -53,7 +46,7 @@ def filesystem(**options: Any) -> None:
 
     With a policy, each DIR must lie inside its grants, and narrows them.
     """
-    _load("servers").filesystem(**options)
+    load_with_fork_server("servers").filesystem(**options)
 
 
 @main.command()
@@ -65,7 +58,7 @@ def git(**options: Any) -> None:
 
     With no REPO and no policy, serve the repository around the working directory.
     """
-    _load("servers").git(**options)
+    load_with_fork_server("servers").git(**options)
 
 
 @main.command()
@@ -77,14 +70,14 @@ def postgres(**options: Any) -> None:
 
     With no URL and no policy, use DATABASE_URL.
     """
-    _load("servers").postgres(**options)
+    load_with_fork_server("servers").postgres(**options)
 
 
 @main.command()
 @_policy_option
 def command(**options: Any) -> None:
     """Serve the programs that the policy allows, with no shell."""
-    _load("servers").command(**options)
+    load_with_fork_server("servers").command(**options)
 
 
 @main.command("serve")
@@ -92,14 +85,14 @@ def command(**options: Any) -> None:
 @_policy_option
 def serve_all(**options: Any) -> None:
     """Serve every server that the policy turns on, behind one connection."""
-    _load("servers").serve_all(**options)
+    load_with_fork_server("servers").serve_all(**options)
 
 
 @main.command()
 @click.argument("user")
 def token(**options: Any) -> None:
     """Make a bearer token for USER, and print its entry for the policy."""
-    _load("token").token(**options)
+    load("token").token(**options)
 
 
 @main.command()
@@ -111,7 +104,7 @@ def token(**options: Any) -> None:
 @_policy_option
 def changes(**options: Any) -> None:
     """Show what the agent changed, by call and newest first, in the policy's grants or the project that you are in."""
-    _load("changes").changes(**options)
+    load_with_fork_server("changes", HISTORY_WORKER).changes(**options)
 
 
 @main.command()
@@ -128,7 +121,7 @@ def undo(**options: Any) -> None:
 
     Exits with 1 if something was left as it is, and with 2 on an error.
     """
-    _load("undo").undo(**options)
+    load_with_fork_server("undo", WATCHER, HISTORY_WORKER).undo(**options)
 
 
 @main.command()
@@ -140,7 +133,7 @@ def undo(**options: Any) -> None:
 @_policy_option
 def forget(**options: Any) -> None:
     """Remove changes from the history, for good. It shows what that would free, and asks."""
-    _load("forget").forget(**options)
+    load_with_fork_server("forget", HISTORY_WORKER).forget(**options)
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
@@ -151,7 +144,7 @@ def run(**options: Any) -> None:
 
     Exits with the program's code, with 124 if it was stopped, and with 125 if it was refused or its changes were.
     """
-    _load("run").run(**options)
+    load_with_fork_server("run", WATCHER, COMMAND_WORKER).run(**options)
 
 
 @main.command()
@@ -161,7 +154,7 @@ def approve(**options: Any) -> None:
 
     The same call then goes through once, within ten minutes.
     """
-    _load("approve").approve(**options)
+    load("approve").approve(**options)
 
 
 @main.command()
@@ -186,7 +179,7 @@ def approve(**options: Any) -> None:
 @_policy_option
 def audit(**options: Any) -> None:
     """Show recent calls, from each LOG, the policy's log or the default one."""
-    _load("audit").audit(**options)
+    load("audit").audit(**options)
 
 
 @main.command()
@@ -194,7 +187,7 @@ def audit(**options: Any) -> None:
 @_policy_option
 def doctor(**options: Any) -> None:
     """Check that this machine can sandbox, and that the history is sound. With a policy, print its sandbox."""
-    _load("doctor").doctor(**options)
+    load_with_fork_server("doctor", FILE_WORKER, WATCHER, PROGRAM_WORKER, HISTORY_WORKER).doctor(**options)
 
 
 @main.command()
@@ -215,7 +208,7 @@ def doctor(**options: Any) -> None:
 @click.option("--undo", is_flag=True, help="Take the last change back.")
 def adopt(**options: Any) -> None:
     """Replace the reference servers in FILE, or in each client's configuration that is found."""
-    _load("adopt").adopt(**options)
+    load("adopt").adopt(**options)
 
 
 @main.command()
@@ -232,7 +225,7 @@ def role(**options: Any) -> None:
 
     Any login can print it, or --check. With --apply, URL must be able to create roles and grant the tables.
     """
-    _load("role").role(**options)
+    load("role").role(**options)
 
 
 @main.command()
@@ -247,13 +240,13 @@ def attack(**options: Any) -> None:
 
     Exits with 1 on a breach, and with 2 if a case that should run here could not.
     """
-    _load("attack").attack(**options)
+    load("attack").attack(**options)
 
 
 @main.command()
 def demo() -> None:
     """Show the servers at work on a throw-away sample."""
-    _load("demo").demo()
+    load("demo").demo()
 
 
 @main.group()
@@ -270,13 +263,13 @@ def check(**options: Any) -> None:
 
     Exits with 1 if a test fails or the tools cost too many tokens, and with 2 if the policy is not valid.
     """
-    _load("policy_check").check(**options)
+    load("policy_check").check(**options)
 
 
 @policy.command()
 def schema() -> None:
     """Print a JSON Schema of the policy file, for editors."""
-    _load("policy_schema").schema()
+    load("policy_schema").schema()
 
 
 @policy.command()
@@ -285,7 +278,7 @@ def schema() -> None:
 @click.option("--network", is_flag=True, help="Let the install commands reach their registries.")
 def init(**options: Any) -> None:
     """Look at a project and write a policy for it, by default to .stockade/policy.yaml."""
-    _load("policy_init").init(**options)
+    load("policy_init").init(**options)
 
 
 @policy.command()
@@ -297,7 +290,7 @@ def explain(**options: Any) -> None:
 
     Exits with 0 if it is allowed, 1 if it is denied and 2 on an error.
     """
-    _load("policy_explain").explain(**options)
+    load_with_fork_server("policy_explain", WATCHER, FILE_WORKER).explain(**options)
 
 
 @policy.command()
@@ -305,4 +298,4 @@ def explain(**options: Any) -> None:
 @click.option("--yes", is_flag=True, help="Pin each without asking.")
 def pin(**options: Any) -> None:
     """Show what is new or changed in the third-party servers' definitions, and record those that you accept."""
-    _load("pin").pin(**options)
+    load_with_fork_server("pin", PROGRAM_WORKER).pin(**options)
