@@ -9,7 +9,9 @@ import unicodedata
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 
+import re2
 from msgspec import Struct
+from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
 
 from stockade_policy.paths import below, within
 
@@ -59,9 +61,6 @@ def literal(path: str, label: str, suffix: str = "") -> Pattern:
 
 @lru_cache(maxsize=1024)
 def _translate(glob: str) -> str:
-    # Imported here so that a worker, which receives patterns ready-made, starts without it.
-    from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
-
     regex, _ = GitIgnoreBasicPattern.pattern_to_regex(f"/{_TOP}{glob}")
     if not isinstance(regex, str):
         raise ValueError(glob)
@@ -140,8 +139,6 @@ class Patterns(Struct, frozen=True, dict=True):
 
     @cached_property
     def _search_joined_names(self) -> Callable[[bytes], object]:
-        import re2
-
         # RE2 cannot compile a pattern that is not UTF-8. Leaving it out is safe: only ASCII names are searched.
         endings = [pattern.last for pattern in self.patterns if not re.search("[\udc80-\udcff]", pattern.last)]
         search: Callable[[bytes], object] = re2.compile(f"(?is)/(?:{'|'.join(endings)})".encode()).search
