@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable
+from functools import cache
 from typing import Literal
 
 from msgspec import Struct
@@ -23,8 +24,6 @@ Kind = Literal["file", "folder", "link", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 Attributes = tuple[tuple[bytes, bytes], ...]  # extended attributes and access control lists, sorted by name
 
-_OUR_IDS = os.geteuid(), os.getegid()
-
 
 class State(Struct, frozen=True, array_like=True, gc=False):
     kind: Kind
@@ -42,10 +41,16 @@ class State(Struct, frozen=True, array_like=True, gc=False):
     attributes: Attributes | None = None
 
 
+@cache
+def _our_ids() -> tuple[int, int]:
+    """Looked up on first use, since a sandbox can give a worker other ids than it had at its imports."""
+    return os.geteuid(), os.getegid()
+
+
 def state_from(status: os.stat_result, target: bytes = b"") -> State:
     kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
     mode = stat.S_IMODE(status.st_mode)
-    is_foreign = (status.st_uid, status.st_gid) != _OUR_IDS
+    is_foreign = (status.st_uid, status.st_gid) != _our_ids()
     if kind == "folder":  # a folder's size and times are left out, since they follow from its entries
         return State(kind, mode, inode=status.st_ino, is_foreign=is_foreign)
     if kind == "other":
