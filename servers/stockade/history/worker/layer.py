@@ -18,6 +18,8 @@ BLOCK = 4096  # the fewest bytes that an entry counts for
 UNMEASURABLE = 1 << 62  # the size of a layer that cannot be measured, which exceeds every limit
 
 _OWN_WHITEOUT = stat.S_IFIFO | stat.S_ISVTX  # a container's file system refuses to make the kernel's kind
+# The overlay leaves these folders with no permissions, the last two if it is volatile.
+_CLOSED_BY_OVERLAY = (f"{WORK}/work", f"{WORK}/work/incompat", f"{WORK}/work/incompat/volatile")
 
 
 def written_to(layer: Layer) -> dict[str, str]:
@@ -163,6 +165,7 @@ def changed_paths(layer: Layer) -> list[str]:
 
 def remove(layer: Layer) -> None:
     for folder in _parts(layer):
-        with suppress(OSError):  # the overlay leaves its work folder with no permissions
-            os.chmod(join(folder, f"{WORK}/work"), 0o700)
+        with suppress(OSError):
+            for name in _CLOSED_BY_OVERLAY:
+                os.chmod(join(folder, name), 0o700)
     disk.remove(layer.folder)
