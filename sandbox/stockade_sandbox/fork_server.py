@@ -45,7 +45,7 @@ def socket_with_senders() -> tuple[socket.socket, socket.socket]:
 
 def sender_of(channel: socket.socket, message: bytes) -> int | None:
     """Receive one message. Return its sender's process id, or None if it is not the expected `message`."""
-    with suppress(BlockingIOError, ConnectionError):
+    with suppress(BlockingIOError, ConnectionError, TimeoutError):
         received, extras, _, _ = channel.recvmsg(_MAX_MESSAGE_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
         if received == message:
             return int(_CREDENTIALS.unpack(extras[0][2])[0])

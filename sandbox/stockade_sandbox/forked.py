@@ -10,13 +10,14 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from stockade_sandbox import runtime, seccomp
+from stockade_sandbox import runtime
 from stockade_sandbox.fork_server import MAX_DESCRIPTORS, READY, Request, sender_of, socket_with_senders
 from stockade_sandbox.fork_server_process import ForkServer, close_unused, ready_server
-from stockade_sandbox.launch import NSENTER, Sandbox, bwrap_for
+from stockade_sandbox.launch import NSENTER, Sandbox, bwrap_for, seccomp_rules
 from stockade_sandbox.spec import SandboxSpec
 
 _PLACEHOLDER = ("/bin/cat", "-u")  # it answers once the sandbox is complete, and ends it when the worker has ended
+_ANSWER_SECONDS = 10
 _OTHER_DESCRIPTORS = 5  # of a request, besides the inherited ones
 
 
@@ -25,17 +26,17 @@ class _ForkedSandbox(Sandbox):
         """`given` has the worker's descriptors, by the numbers that they get."""
         assert server.user_namespace is not None
         assert not (spec.namespace or spec.landlock or spec.renames_folders or spec.as_a_whole), "a fork has none"
-        with ExitStack() as stack:
-            to_placeholder, placeholder = map(stack.enter_context, socket_with_senders())
-            spec = dataclasses.replace(spec, namespace=(server.user_namespace,))
-            super().__init__(
-                spec, _PLACEHOLDER, stdin=placeholder.fileno(), stdout=placeholder.fileno(), stderr=given[2]
-            )
+        request = Request(module, tuple(given), seccomp_rules(spec))
+        spec = dataclasses.replace(spec, namespace=(server.user_namespace,))
+        with ExitStack() as closing, ExitStack() as on_failure:
+            to_placeholder, placeholder = map(closing.enter_context, socket_with_senders())
             self._from_worker, to_monitor = socket_with_senders()
-            self._from_worker.setblocking(False)
-            request = Request(module, tuple(given), seccomp.program(spec.unix_sockets))
-            descriptors = [*given.values(), to_placeholder.fileno(), stack.enter_context(to_monitor).fileno()]
-            with suppress(ConnectionError):  # the server has just died, so the sandbox ends like a dead worker's
+            on_failure.enter_context(self._from_worker).setblocking(False)
+            descriptors = [*given.values(), to_placeholder.fileno(), closing.enter_context(to_monitor).fileno()]
+            fd = placeholder.fileno()
+            super().__init__(spec, _PLACEHOLDER, stdin=fd, stdout=fd, stderr=given[2])
+            on_failure.pop_all()
+            with suppress(OSError):  # the sandbox then ends, as when a worker has died
                 socket.send_fds(server.requests, [marshal.dumps(tuple(request))], descriptors)
 
     def _group_to_terminate(self, leader: int) -> int:

@@ -40,6 +40,13 @@ def bwrap_for(spec: SandboxSpec) -> str:
     raise missing("bubblewrap (bwrap)")
 
 
+def seccomp_rules(spec: SandboxSpec) -> bytes:
+    try:
+        return seccomp.program(spec.unix_sockets)
+    except (ImportError, RuntimeError):
+        raise missing("libseccomp") from None
+
+
 def command_line(spec: SandboxSpec, command: Sequence[str]) -> list[str]:
     """Return the command line for a person to read. A real launch passes descriptors in place of the paths."""
     bwrap = bwrap_for(spec)
@@ -204,10 +211,7 @@ class Sandbox:
 
         bwrap = bwrap_for(spec)
         by_descriptor = b"--bind-fd" in _supported_options(bwrap)
-        try:
-            rules = seccomp.program(spec.unix_sockets)
-        except (ImportError, RuntimeError):
-            raise missing("libseccomp") from None
+        rules = seccomp_rules(spec)
         if spec.needs_exec_shim:
             channel = ""
             if spec.needs_channel:

@@ -5,6 +5,7 @@ import asyncio
 import dataclasses
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,8 +18,9 @@ import pytest
 from stockade_sandbox import fork_server_process, forked, runtime
 from stockade_sandbox.launch import Sandbox
 from stockade_sandbox.spec import SandboxSpec
-from support import alive, as_ordinary_user, descendants, eventually, is_fork_server, proc, workers
+from support import CHECKOUT, alive, as_ordinary_user, descendants, eventually, is_fork_server, proc, workers
 
+SOURCE = CHECKOUT / "servers"
 DESCRIBE = """
 import json, os, signal
 status = dict(line.split(":") for line in open("/proc/self/status"))
@@ -167,6 +169,20 @@ def test_the_fork_server_sees_no_grant_and_can_write_nothing(start, tmp_path):
     assert not os.path.exists(f"/proc/{server}/root{tmp_path}/marker")
     assert not os.path.exists(f"/proc/{server}/root/proc")
     assert {line.split()[5][:2] for line in proc(server, "mountinfo").splitlines()} == {"ro"}
+
+
+def test_the_workers_imports_leave_nothing_that_forks_could_share(probe):
+    modules = [".".join(path.relative_to(SOURCE).with_suffix("").parts) for path in SOURCE.glob("**/worker/*.py")]
+    entry_points = [name for name in modules if name.endswith((".main", ".live", ".interpreter"))]
+    assert len(entry_points) >= 7
+    for module in entry_points:
+        run("", module=module)
+    [server] = forked._servers.values()
+    [pid] = descendants(server._process.pid)
+    assert "psycopg" in proc(pid, "maps")
+    assert not re.findall(r"(?m)^\S+ .w.s .*", proc(pid, "maps"))
+    eventually(lambda: sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2"])
+    assert os.listdir(f"/proc/{pid}/task") == [str(pid)]
 
 
 def test_calls_go_on_after_the_fork_server_was_killed(start, tmp_path):
