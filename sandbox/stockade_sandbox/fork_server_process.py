@@ -14,6 +14,7 @@ from stockade_sandbox.fork_server import READY, Request, sender_of, socket_with_
 
 # This one lies beside `nsenter`, which is run under any policy. Only the policy can say whether another is trusted.
 _SYSTEM_BWRAP = "/usr/bin/bwrap"
+_ANSWER_SECONDS = 30
 
 
 class ForkServer:
@@ -21,10 +22,15 @@ class ForkServer:
         runtime.require_same_installation()
         cgroups.inherited_parents()  # the cgroup can be set up only while this process has no children
         self.requests, theirs = socket_with_senders()
+        self.requests.settimeout(_ANSWER_SECONDS)
+        argv = [bwrap, *fork_server_argv(*runtime.installation(), runtime.python_command(fork_server.__name__))]
         with theirs:
-            argv = [bwrap, *fork_server_argv(*runtime.installation(), runtime.python_command(fork_server.__name__))]
             fd = theirs.fileno()
-            self._process = subprocess.Popen(argv, stdin=fd, stdout=fd, stderr=fd, env={}, cwd="/", process_group=0)
+            try:
+                self._process = subprocess.Popen(argv, stdin=fd, stdout=fd, stderr=fd, env={}, cwd="/", process_group=0)
+            except OSError as error:
+                self.requests.close()
+                raise SandboxError(f"{bwrap} did not start: {error.strerror}.") from None
         # A process can enter only namespaces that lie within its user namespace, so workers' sandboxes start there.
         self.user_namespace: int | None = None  # known after `wait_until_ready`; None where the server cannot work
         self.is_starting = True

@@ -17,7 +17,7 @@ from stockade_sandbox.launch import NSENTER, Sandbox, bwrap_for, seccomp_rules
 from stockade_sandbox.spec import SandboxSpec
 
 _PLACEHOLDER = ("/bin/cat", "-u")  # it answers once the sandbox is complete, and ends it when the worker has ended
-_ANSWER_SECONDS = 10
+_MIN_MEMORY = 128 << 20  # a fork is charged for all that the server has imported, so a tighter limit gets no fork
 _OTHER_DESCRIPTORS = 5  # of a request, besides the inherited ones
 
 
@@ -62,7 +62,8 @@ def start_module(
 
     Where the system lets no process enter a namespace, the sandbox starts an interpreter of its own.
     """
-    if confined and len(inherited) + _OTHER_DESCRIPTORS <= MAX_DESCRIPTORS and os.path.exists(NSENTER):
+    fits_a_fork = spec.memory >= _MIN_MEMORY and len(inherited) + _OTHER_DESCRIPTORS <= MAX_DESCRIPTORS
+    if confined and fits_a_fork and os.path.exists(NSENTER):
         server = ready_server(bwrap_for(spec))
         if server.user_namespace is not None:
             return _ForkedSandbox(server, spec, module, {0: stdin, 1: stdout, 2: stderr} | {fd: fd for fd in inherited})

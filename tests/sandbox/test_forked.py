@@ -177,12 +177,17 @@ def test_the_workers_imports_leave_nothing_that_forks_could_share(probe):
     assert len(entry_points) >= 7
     for module in entry_points:
         run("", module=module)
-    [server] = forked._servers.values()
+    [server] = fork_server_process._servers.values()
     [pid] = descendants(server._process.pid)
     assert "psycopg" in proc(pid, "maps")
     assert not re.findall(r"(?m)^\S+ .w.s .*", proc(pid, "maps"))
     eventually(lambda: sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2"])
     assert os.listdir(f"/proc/{pid}/task") == [str(pid)]
+
+
+def test_a_tight_memory_limit_is_not_spent_on_other_workers_imports(probe):
+    run("", module="stockade.postgres.worker.main")
+    assert run("print(len(bytearray(12 << 20)))", memory=32 << 20) == f"{12 << 20}\n"
 
 
 def test_calls_go_on_after_the_fork_server_was_killed(start, tmp_path):
