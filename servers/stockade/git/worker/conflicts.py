@@ -11,7 +11,7 @@ _MAX_SEARCHED_FILES = 1000
 
 
 def unmerged(repo: Repository) -> set[str]:
-    return {entry.partition("\t")[2] for entry in repo.run_fields("ls-files", "-z", "--unmerged")}
+    return repo.index().unmerged_paths()
 
 
 def list_visible(repo: Repository, paths: Collection[str]) -> str:

@@ -1,7 +1,7 @@
 """Protecting edits to files marked assume-unchanged or skip-worktree, which git could destroy without warning."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stockade.calls.tool import Failure
@@ -11,12 +11,12 @@ from stockade.git.worker.repository import Repository
 from stockade_policy.paths import join
 
 _ASSUMED_UNCHANGED = "h"  # as `ls-files -v` marks it
-_FLAGGED = ("h", "s", "S")
+_FLAGGED = "hsS"
 
 
-def overlooked_edits(repo: Repository, marks: Mapping[str, str], among: tuple[str, ...] = _FLAGGED) -> set[str]:
-    """Return the files that have one of the marks `among`, and that differ from the index."""
-    present = {path for path, mark in marks.items() if mark in among and os.path.lexists(join(repo.top, path))}
+def overlooked_edits(repo: Repository, marks: str = _FLAGGED) -> set[str]:
+    """Return the files that have one of the `marks`, and that differ from the index."""
+    present = {path for path in repo.index().paths_marked(marks) if os.path.lexists(join(repo.top, path))}
     if not present:
         return set()
     with repo.scratch_index():
@@ -33,8 +33,7 @@ def keeping_overlooked_edits(repo: Repository) -> Iterator[None]:
 
     Such a reset spares only files marked skip-worktree, so they get that mark for the duration.
     """
-    marks = {entry[2:]: entry[0] for entry in repo.run_fields("ls-files", "-z", "-v")}
-    edits = overlooked_edits(repo, marks, (_ASSUMED_UNCHANGED,))
+    edits = overlooked_edits(repo, _ASSUMED_UNCHANGED)
     if not edits:
         yield
         return

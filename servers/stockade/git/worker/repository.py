@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Failure
 from stockade.git.job import Config, Job, Layout, Setup
 from stockade.git.worker.formats import text
+from stockade.git.worker.index import Index
 from stockade.git.worker.intent import Intent, StoredSecret
 from stockade.git.worker.runner import GitRunner
 from stockade.guards import git_config
@@ -39,6 +41,7 @@ class Repository(GitRunner):
         self.files = files
         self.folder = folder  # `repo_path`, where the model's relative paths start
         self.folder_listings: dict[str, dict[str, str]] = {}  # a cache for `path_arguments`
+        self._index: Index | None = None
         self.intent = Intent()
         self.moved_secrets: set[StoredSecret] = set()  # the person is asked about these
         # Handlers announce what they will need, so that a partial clone can fetch it all at once.
@@ -133,8 +136,16 @@ class Repository(GitRunner):
     def has_remote(self, name: str) -> bool:
         return name in git_config.subsections(self.config.settings, "remote")
 
-    def empty_tree(self) -> str:
-        return self.run_text("hash-object", "-t", "tree", "--stdin")
+    def index(self) -> Index:
+        """Return the index as it is now. While its file has the same content, its listing is shared."""
+        try:
+            content = Path(self.layout.git_dir, "index").read_bytes()
+        except FileNotFoundError:
+            content = None
+        # In a sparse checkout, the marks also depend on which files are on the disk.
+        if not self._index or self._index.content != content or self.is_sparse():
+            self._index = Index(self, content)
+        return self._index
 
     def decide(self, path: str, access: Access = "read", is_dir: bool = False) -> Decision:
         is_dir = is_dir or path.endswith("/")

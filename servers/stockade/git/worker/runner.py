@@ -28,7 +28,7 @@ from stockade.git.worker.environment import (
     make_private_store,
     write_config,
 )
-from stockade.git.worker.formats import text
+from stockade.git.worker.formats import empty_object, text
 from stockade.git.worker.missing_objects import MissingObjectRecorder
 from stockade.guards import git_config
 from stockade_policy.paths import join
@@ -225,6 +225,17 @@ class GitRunner:
     def read_bounded(self, out: IO[bytes]) -> tuple[str, bool]:
         found = text(out.read(_MAX_BYTES_PER_CHAR * self.max_chars + 1))
         return found[: self.max_chars], len(found) > self.max_chars
+
+    def empty_tree(self) -> str:
+        return empty_object("tree", git_config.get(self.config.settings, "extensions.objectformat", "sha1"))
+
+    @contextmanager
+    def other_index(self, content: bytes) -> Iterator[None]:
+        """Within the context, git reads an index file with this content."""
+        with tempfile.NamedTemporaryFile(dir=self._scratch, buffering=0) as file:
+            Path(file.name).write_bytes(content)
+            with self._with_env(GIT_INDEX_FILE=file.name):
+                yield
 
     def without_index(self) -> None:
         """Keep git from reading the index from now on, which saves time when only commits are needed."""

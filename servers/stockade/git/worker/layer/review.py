@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stockade.git.worker import guard, published, stored_secrets
 from stockade.git.worker.guard import differences
+from stockade.git.worker.index import Index
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import state
 from stockade.guards.facts import GIT_DIRECTORY
@@ -28,14 +29,15 @@ class Verdict(NamedTuple):
 class _Committed(NamedTuple):
     commit: str
     path: str
-    version: str  # as `state.version` spells it
+    version: str  # as `Index.version` spells it
 
 
 class Review:
-    def __init__(self, repo: Repository, before: state.Values, *, writes_work_tree: bool) -> None:
+    def __init__(self, repo: Repository, before: state.Values, index: Index, *, writes_work_tree: bool) -> None:
         """Create the review before git runs, and call `finish` afterwards."""
         self._repo = repo
         self._before = before
+        self._index_before = index
         self._writes_work_tree = writes_work_tree
         self._incoming = incoming = repo.intent.incoming if repo.job.trusted_remotes else None
         self._edited_before: set[str] = set()
@@ -63,22 +65,22 @@ class Review:
     def _unstaged(self) -> guard.Differences:
         return differences(self._repo, "--")
 
-    def finish(self, after: state.Values) -> Verdict:
+    def finish(self, after: state.Values, index: Index, changed_in_index: Iterable[str]) -> Verdict:
         repo = self._repo
         intent = repo.intent
         start = state.tip(self._before)
-        restaged = state.restaged(self._before, after)
+        restaged = {path for path in changed_in_index if index.version(path) != self._index_before.version(path)}
         committed = list(self._committed(start, state.tip(after)))
         paths = set(intent.concerns)
         if self._writes_work_tree:
             paths |= restaged
-            arrived = ((path, blob) for path in restaged for blob in stored_secrets.ids_in(state.version(after, path)))
+            arrived = ((path, blob) for path in restaged for blob in stored_secrets.ids_in(index.version(path)))
             stored_secrets.note_moved(repo, map(stored_secrets.Blob._make, arrived))
         else:
-            paths.update(self._staged_unlike_disk(restaged, after))
+            paths.update(self._staged_unlike_disk(restaged, index))
         suspects = set(guard.possibly_guarded(repo, {each.path for each in committed}))
         for each in committed:
-            if each.path in suspects and not self._is_on_disk(each.path, each.version, after):
+            if each.path in suspects and not self._is_on_disk(each.path, each.version, index):
                 paths.add(each.path)
         paths.update(self._keys_between(start, state.tip(after)))
         guarded = guard.guarded(repo, paths)
@@ -86,8 +88,8 @@ class Review:
             guard.check_filters(repo, restaged, staging=False)
         exempt = guard.only_submodules(repo, guarded, [start, *intent.sources]) | self._team_versions(guarded)
         guarded = {path: rule for path, rule in guarded.items() if path not in exempt}
-        guarded |= dict.fromkeys(self._git_directories(restaged, committed, after), GIT_DIRECTORY)
-        versions = [state.version(after, path) for path in sorted(guarded)]
+        guarded |= dict.fromkeys(self._git_directories(restaged, committed, index, state.tip(after)), GIT_DIRECTORY)
+        versions = [index.version(path) for path in sorted(guarded)]
         return Verdict(guarded, exempt, [*intent.sources, *versions])
 
     def _committed(self, start: str, end: str) -> Iterator[_Committed]:
@@ -124,17 +126,17 @@ class Review:
         changed = differences(repo, start or repo.empty_tree(), end, "--")
         return [path for path in changed if repo.hidden(path) and repo.decide(path).rule == PRIVATE_KEY]
 
-    def _is_on_disk(self, path: str, version: str, after: state.Values) -> bool:
-        if version != state.version(after, path):
+    def _is_on_disk(self, path: str, version: str, index: Index) -> bool:
+        if version != index.version(path):
             return False
         if not version:
             return not os.path.lexists(join(self._repo.work_tree, path))
         return path not in self._unstaged
 
-    def _staged_unlike_disk(self, restaged: Collection[str], after: state.Values) -> list[str]:
+    def _staged_unlike_disk(self, restaged: Collection[str], index: Index) -> list[str]:
         """Return the guarded paths that are now staged in a version which is neither the disk's nor HEAD's."""
         suspects = guard.possibly_guarded(self._repo, restaged)
-        unlike = [path for path in suspects if not self._is_on_disk(path, state.version(after, path), after)]
+        unlike = [path for path in suspects if not self._is_on_disk(path, index.version(path), index)]
         staged = differences(self._repo, "--cached", "--") if unlike else {}
         return [path for path in unlike if path in staged]
 
@@ -148,22 +150,21 @@ class Review:
         paths = guard.team_versions(repo, incoming.commit, paths, or_older=incoming.with_history)
         if incoming.back_to:  # an abort removes `incoming`'s version, and restores what was there before
             return paths
-        old_versions = {path: version for path in paths if (version := state.version(self._before, path))}
+        old_versions = {path: version for path in paths if (version := self._index_before.version(path))}
         return paths - published.unknown_to_team(repo, old_versions)
 
-    def _git_directories(self, restaged: Collection[str], committed: list[_Committed], after: state.Values) -> set[str]:
+    def _git_directories(self, restaged: Collection[str], committed: list[_Committed], index: Index, end: str) -> set[str]:
         """Return the git directories that the call has added to, in the index or in a commit.
 
         Any checkout would put them on the disk, where git could run programs that they name.
         """
         repo = self._repo
         changed = {*restaged, *(each.path for each in committed)}
-        indexed = state.marks(after)
-        found = _git_directories_in(repo, indexed, [path for path in changed if path in indexed])
+        indexed = set(filter(index.value, changed))
+        found = _git_directories_in(repo, index.paths_with_a_name(MARKERS), indexed) if indexed else set()
         # A file named HEAD counts whatever it holds: a checkout can change its encoding, and the rest of a git
         # directory can be added later.
         found.update(path for path in restaged if os.path.basename(path) == "HEAD" and path in indexed)
-        end = state.tip(after)
         intermediate_commits = {each.commit for each in committed if each.commit != end and _MARKER.search(each.path)}
         for commit in intermediate_commits:
             tree = repo.run_fields("ls-tree", "-r", "-z", "--name-only", commit)
@@ -174,8 +175,6 @@ class Review:
 
 def _git_directories_in(repo: Repository, tree: Iterable[str], changed: Collection[str]) -> set[str]:
     """Return the folders above changed paths that are git directories, in the tree alone or together with the disk."""
-    if not changed:
-        return set()
     markers: dict[str, set[str]] = {}
     for path in filter(_MARKER.search, tree):
         for found in _MARKER.finditer(path):

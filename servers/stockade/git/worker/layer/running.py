@@ -39,12 +39,12 @@ class LayeredRepository(Repository):
         writes_work_tree = self._layer.has_work_tree
         if writes_work_tree:
             submodules.disable_filters(self)
-        before = state.read(self)
-        marks = state.marks(before)
+        before, index_before = state.read_without_index(self), self.index()
+        tracked = index_before.paths() if writes_work_tree else []
         if writes_work_tree:
-            guard.require_git_directory_apart(self, filter(None, self.intent.sources), marks)
-        overlooked = overlooked_edits.overlooked_edits(self, marks) if writes_work_tree else set()
-        review = Review(self, before, writes_work_tree=writes_work_tree)
+            guard.require_git_directory_apart(self, filter(None, self.intent.sources), tracked)
+        overlooked = overlooked_edits.overlooked_edits(self) if writes_work_tree else set()
+        review = Review(self, before, index_before, writes_work_tree=writes_work_tree)
         git_dirs = {}
         if other_tree and other_tree.removes:
             git_dirs[state.WORK_TREE + other_tree.name] = linked.snapshot(self, other_tree.name)
@@ -52,14 +52,18 @@ class LayeredRepository(Repository):
         if ref := self.intent.loses_reflog:
             logs[state.STASH if ref == reflogs.STASH else ref] = reflogs.read(self, ref)
         if self._copy and writes_work_tree:
-            self.use_work_tree(self._copy.add_work_tree(marks))
+            self.use_work_tree(self._copy.add_work_tree(tracked))
             linked.refresh_index(self)
 
         reply = effect()
 
-        after = state.without_others_work_trees(state.read(self), before, [other_tree.top] if other_tree else [])
+        after, index_after = state.read_without_index(self), self.index()
+        after = state.without_others_work_trees(after, before, [other_tree.top] if other_tree else [])
+        changed_in_index = index_after.paths_differing_from(index_before)
+        verdict = review.finish(after, index_after, changed_in_index)
+        before |= {state.INDEX + path: index_before.value(path) for path in changed_in_index}
+        after |= {state.INDEX + path: index_after.value(path) for path in changed_in_index}
         settings = tuple((key, value) for key, value in self.config.settings if not key.startswith("filter."))
-        verdict = review.finish(after)
         change = replace(
             state.change_between(self.top, settings, before, after),
             git_dirs=git_dirs,
@@ -82,7 +86,7 @@ class LayeredRepository(Repository):
             guarded=verdict.guarded,
             secrets=sorted(self.moved_secrets),
             exempt=list(other_tree.exempt if other_tree else verdict.exempt),
-            tracked=list(marks if writes_work_tree else ()),
+            tracked=tracked,
             removes_work_tree=bool(other_tree and other_tree.removes),
             overlooked=list(overlooked),
             removed=[*removed, other_tree.top] if other_tree and other_tree.removes else removed,

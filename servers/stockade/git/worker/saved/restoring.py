@@ -9,9 +9,10 @@ from pathlib import Path
 
 from stockade.calls.tool import Failure
 from stockade.git.worker.formats import literal, nul_list
+from stockade.git.worker.index import INTENDED
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked, reflogs, stash_list, state
-from stockade.git.worker.saved.state import FILE, HEAD, INDEX, INTENDED, PSEUDO_REF, REF, STASH, WORK_TREE, Values
+from stockade.git.worker.saved.state import FILE, HEAD, INDEX, PSEUDO_REF, REF, STASH, WORK_TREE, Values
 
 _LINK = "120000"
 _MESSAGE = "stockade undo"

@@ -3,7 +3,6 @@
 Remote-tracking branches are left out: they say what is on the remote.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stockade.git.worker import unfinished
-from stockade.git.worker.formats import literal
+from stockade.git.worker.index import INTENDED
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked, stash_list
 from stockade.guards.git_config import Settings
@@ -29,7 +28,6 @@ PSEUDO_REF = "pseudo:"
 WORK_TREE = "worktree:"
 
 STEP_FOLDERS = (unfinished.REBASE, unfinished.SEQUENCER)
-INTENDED = "I"  # our mark for an entry of `git add -N`, which `ls-files` shows as an empty file
 
 _MERGE_FILES = ("MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "SQUASH_MSG")
 _PSEUDO_REFS = ("CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "MERGE_AUTOSTASH")
@@ -40,8 +38,6 @@ UNFINISHED = {
     f"{PSEUDO_REF}REVERT_HEAD": "revert",
 }
 _SUBMODULE = "160000"
-_EMPTY_BLOBS = {hashlib.new(kind, b"blob 0\0", usedforsecurity=False).hexdigest() for kind in ("sha1", "sha256")}
-_MAX_PATHSPECS = 100
 _REWRITTEN = "refs/rewritten/"  # the labels of a rebase, which go when it ends
 _REFS_THAT_CALLS_CHANGE = ("refs/heads", "refs/tags", "refs/stash", _REWRITTEN)
 _FILES_WITH_COMMITS = ("MERGE_HEAD", "orig-head", "onto", "autostash", "amend", "stopped-sha", "head", "abort-safety")
@@ -114,6 +110,10 @@ def relocated(change: GitChange, new_name: Callable[[str], str]) -> GitChange:
 
 
 def read(repo: Repository) -> Values:
+    return read_without_index(repo) | {INDEX + path: value for path, value in repo.index().values().items()}
+
+
+def read_without_index(repo: Repository) -> Values:
     values = {}
     listed = repo.run("for-each-ref", "--format=%(HEAD)%(refname) %(objectname) %(symref)", *_REFS_THAT_CALLS_CHANGE)
     for line in os.fsdecode(listed).split("\n")[:-1]:
@@ -126,7 +126,6 @@ def read(repo: Repository) -> Values:
             values[HEAD] = ref
     if HEAD not in values:  # it is detached, or its branch has no commits
         values[HEAD] = repo.name("symbolic-ref", "-q", HEAD, codes=(0, 1)) or repo.commit(HEAD)
-    values |= _read_index(repo)
     for name in _progress_files(repo):
         if os.path.isfile(path := join(repo.layout.git_dir, name)):
             values[FILE + name] = f"={os.fsdecode(Path(path).read_bytes())}"  # "=" tells an empty file from none
@@ -134,25 +133,6 @@ def read(repo: Repository) -> Values:
     if linked.tops(repo):
         for each in linked.work_trees(repo)[1:]:
             values[WORK_TREE + each.name] = "\0".join((each.top, each.branch, each.commit))
-    return values
-
-
-def _read_index(repo: Repository) -> Values:
-    """Return the index. A path's value has a line `MARK MODE ID STAGE` for each of its stages."""
-    values: Values = {}
-    empty = []
-    for entry in repo.run_fields("ls-files", "-z", "--stage", "-v"):
-        about, _, path = entry.partition("\t")
-        values[INDEX + path] = values.get(INDEX + path, "") + f"{about}\n"
-        mark, _, blob, _ = about.split(" ")
-        if mark == "H" and blob in _EMPTY_BLOBS:
-            empty.append(path)
-    if empty:
-        paths = literal(empty) if len(empty) <= _MAX_PATHSPECS else []
-        options = ("--cached", "--ita-invisible-in-index", "--name-only", "-z")
-        staged = repo.run_fields("diff-index", *options, repo.empty_tree(), "--", *paths)
-        for path in set(empty).difference(staged):
-            values[INDEX + path] = INTENDED + values[INDEX + path][1:]
     return values
 
 
@@ -177,21 +157,6 @@ def when_registered(repo: Repository, tree: linked.WorkTree, saved: linked.Snaps
 def staged(values: Values) -> Values:
     """Return the index's values without their leading marks."""
     return {key: value[1:] for key, value in values.items() if value and key.startswith(INDEX)}
-
-
-def marks(values: Values) -> dict[str, str]:
-    """Return each tracked path, with its mark as `ls-files -v` shows it."""
-    return {key.removeprefix(INDEX): value[0] for key, value in values.items() if value and key.startswith(INDEX)}
-
-
-def version(values: Values, path: str) -> str:
-    """Return the mode and the id that the index has for a path, or "". For a conflict, each side is included."""
-    return values.get(INDEX + path, "")[2:].removesuffix(" 0\n")
-
-
-def restaged(before: Values, after: Values) -> set[str]:
-    """Return the paths that differ in the index, other than by their marks."""
-    return {key.removeprefix(INDEX) for key, _ in staged(before).items() ^ staged(after).items()}
 
 
 def tip(values: Values) -> str:

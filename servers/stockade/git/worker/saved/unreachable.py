@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stockade.calls.tool import Failure
-from stockade.git.worker.formats import literal
+from stockade.git.worker.formats import narrowed_to
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked, reflogs, stash_list, state
 from stockade.git.worker.saved.state import GitChange, Values
@@ -16,7 +16,6 @@ from stockade.git.worker.saved.state import GitChange, Values
 _ANY_MAY_BE_MISSING = "--missing=allow-any"  # what a partial clone lacks is neither fetched nor kept
 _PACK = ("pack-objects", "--stdout", "--quiet", "--delta-base-offset", "--no-use-bitmap-index")
 _HEADER_BYTES = 12  # the size of a pack's header, whose last four bytes count its objects
-_MAX_PATHSPECS = 100
 _OWN_REFS = ("refs/worktree", "refs/bisect")
 
 
@@ -44,9 +43,6 @@ def pack_unreachable(repo: Repository, change: GitChange, before: Values, after:
     """Pack the objects that the change made unreachable into `target`, if any. Returns the updated record."""
     anchors = state.anchors(after)
     earlier_tip = state.tip(before)
-    # The files of a commit that stays reachable need no packing. Excluding its tree saves checking each replaced entry
-    # of the index.
-    trees = {f"{tip}^{{tree}}" for tip in (earlier_tip, state.tip(after)) if tip in anchors}
     tips: set[str] = set()
     for key, value in change.before.items():
         if key == state.STASH:
@@ -58,9 +54,12 @@ def pack_unreachable(repo: Repository, change: GitChange, before: Values, after:
         if value and not change.after[key] and key in change.git_dirs:
             tips |= of_work_tree(repo, state.work_tree(key, value).top, change.git_dirs[key])
     replaced = {key: value for key, value in change.before.items() if value[1:] != change.after[key][1:]}
-    tips |= _blobs(replaced) if earlier_tip in anchors else _uncommitted_blobs(repo, replaced, earlier_tip)
-    if not (tips := tips - anchors):
+    blobs = _uncommitted_blobs(repo, replaced, earlier_tip)
+    if not (tips := (tips | blobs) - anchors):
         return change
+    # Blobs that the change has committed need no packing. Git must read the whole tree to exclude them.
+    tip = state.tip(after)
+    trees = {f"{tip}^{{tree}}"} if blobs and tip != earlier_tip and tip in anchors else set()
     try:
         has_objects = _pack(repo, target, revision_input(tips, anchors | trees), "--revs", _ANY_MAY_BE_MISSING)
     except Failure:
@@ -98,18 +97,13 @@ def _pack(repo: Repository, target: str, contents: bytes, *options: str) -> bool
     return True
 
 
-def _blobs(values: Values) -> set[str]:
-    return {blob for key in values if key.startswith(state.INDEX) for blob in state.objects_in(key, values[key])}
-
-
 def _uncommitted_blobs(repo: Repository, values: Values, commit: str) -> set[str]:
     """Return the blobs of the index entries in `values` that the commit does not have."""
-    blobs = _blobs(values)
+    blobs = {blob for key in values if key.startswith(state.INDEX) for blob in state.objects_in(key, values[key])}
     if not blobs or not commit:
         return blobs
     paths = [key.removeprefix(state.INDEX) for key in values if key.startswith(state.INDEX)]
-    spec = literal(paths) if len(paths) <= _MAX_PATHSPECS else []
-    entries = repo.run_fields("ls-tree", "-r", "-z", commit, "--", *spec)
+    entries = repo.run_fields("ls-tree", "-r", "-z", commit, "--", *narrowed_to(paths))
     return blobs - {entry.partition("\t")[0].split(" ")[2] for entry in entries}
 
 
