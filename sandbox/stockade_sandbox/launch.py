@@ -109,6 +109,13 @@ def _shielded() -> AbstractContextManager[object]:
     return anyio.CancelScope(shield=True) if anyio else nullcontext()
 
 
+async def _kill_namespace(init: int) -> None:
+    """The first process of a namespace takes all the others with it, and ends last."""
+    with suppress(ProcessLookupError):
+        signal_process(init, signal.SIGKILL)
+    await pipes.ready(init)
+
+
 class Sandbox:
     """A running sandbox. If it is given no command, its exec shim waits for one from `begin`.
 
@@ -127,6 +134,7 @@ class Sandbox:
         inherited: Sequence[int] = (),
     ) -> None:
         self._status_pipe: int | None = None
+        self._status = b""  # what has been read from it
         self._spec = spec
         self._stopped = False
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
@@ -295,11 +303,14 @@ class Sandbox:
                 except TimeoutError:
                     self.outlasted_its_grace = True
             if init is not None:
-                # The first process of a namespace takes all the others with it, and ends last.
-                with suppress(ProcessLookupError):
-                    signal_process(init, signal.SIGKILL)
-                await pipes.ready(init)
+                await _kill_namespace(init)
                 await pipes.ready(self._pidfd)  # each bwrap ends after the one that it has started
+
+    async def kill(self) -> None:
+        """Return once no process is left inside, without waiting for the mounts to go. `stop` must follow."""
+        with ExitStack() as stack:
+            _, init = await self._find_leader(stack)
+            await (self.stop(gently=False) if init is None else _kill_namespace(init))
 
     def _group_to_terminate(self, leader: int) -> int:
         return leader
@@ -308,16 +319,14 @@ class Sandbox:
         """Return the process group to signal, and a pidfd of the sandbox's first process if that is still alive."""
         if self._status_pipe is None:
             return self._process.pid, None
-        stack.callback(os.close, self._status_pipe)
         os.set_blocking(self._status_pipe, False)
-        status = b""
-        while b"\n" not in status and (chunk := await pipes.read(self._status_pipe)):
-            status += chunk
+        while b"\n" not in self._status and (chunk := await pipes.read(self._status_pipe)):
+            self._status += chunk
         with suppress(BlockingIOError):
-            status += os.read(self._status_pipe, 1 << 16)
+            self._status += os.read(self._status_pipe, 1 << 16)
         with suppress(ValueError, OSError):
-            self.executed = b"exit-code" in status
-            info = json.loads(status.partition(b"\n")[0])
+            self.executed = b"exit-code" in self._status
+            info = json.loads(self._status.partition(b"\n")[0])
             init = open_process(info["child-pid"])
             stack.callback(os.close, init)
             # If the sandbox ended long ago, an unrelated process may have its process id now.
@@ -334,6 +343,8 @@ class Sandbox:
         for unused in filter(None, (self._orders, self._channel)):
             unused.close()
         os.close(self._pidfd)
+        if self._status_pipe is not None:
+            os.close(self._status_pipe)
         if self._group:
             with suppress(OSError):  # a later Stockade removes a group that is left
                 self.ran_out_of_memory = self._group.ran_out_of_memory()

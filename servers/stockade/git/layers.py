@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import logging
 import os
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,7 +26,8 @@ from stockade.git.job import (
     Located,
 )
 from stockade.git.sandboxes import WORKER, Sandboxes
-from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING_TOOLS
+from stockade.git.tools import DISCARD_LAYER, LAND_LAYER, PREPARE_LAYER, REFRESH_INDEX, SIGNING_TOOLS, WARM_UP
+from stockade.guards.facts import Facts
 from stockade.history.recovery import run_uncancelled
 from stockade.history.steps import Layer
 from stockade.monitor.sandboxes.pool import NO_REQUESTS, AllowedRequests, Worker, WorkerDied
@@ -120,6 +122,13 @@ class _Sandbox:
         except WorkerDied:
             raise Failure("The worker died before the call, so nothing was done. Try again.") from None
 
+    async def start_as_spare(self, facts: Facts, closing: list[asyncio.Task[None]]) -> None:
+        """Start once the used sandboxes have gone, and compile the rules that the next call will probably need."""
+        await asyncio.gather(*closing, return_exceptions=True)
+        await self.start()
+        assert self._worker
+        await self._worker.call(WARM_UP.tool, WARM_UP.arguments(facts), None, act=True)
+
     async def run(
         self, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: AllowedRequests
     ) -> Reply:
@@ -132,21 +141,17 @@ class _Sandbox:
         except WorkerDied:
             _log.warning("a worker died during %s: %s", tool.name, self._worker.last_words()[-2000:])
             raise Failure("The worker died during the call, so nothing was done.") from None
-        await self._stop_worker()
+        await self._worker.kill()  # nothing may write the layer while it is judged
         landed = await self._changes.landers.step(LAND_LAYER, GitLanding(layer, located, job.approval, job.dry_run))
         if landed.is_unfinished:
             return landed
         self.stale_index = details_of(landed).stale_index
         return replace(reply, notice=lines_of(reply.notice, landed.notice), changed=landed.changed)
 
-    async def _stop_worker(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            await worker.stop()
-
     async def close(self) -> None:
         async with self._stack:
-            await self._stop_worker()
+            if self._worker:
+                await self._worker.stop(gently=False)
             if self._layer and os.path.isdir(self._layer.folder):
                 with suppress(Failure, Denied, SandboxError):  # if this fails, a separate sandbox removes the layer
                     await self._changes.landers.step(DISCARD_LAYER, self._layer)
@@ -162,6 +167,7 @@ class Changes:
         self._without_overlay: set[_SandboxKind] = set()
         # Keyed by `has_work_tree`. Each spare is for the repository that the last call of its kind used.
         self._spares: dict[bool, tuple[_Sandbox, asyncio.Task[None]]] = {}
+        self._closing: set[asyncio.Task[None]] = set()  # these remove used sandboxes and layers, after the reply
 
     def _lander_spec(self) -> SandboxSpec:
         external = self.sandboxes.launcher.view.external_git_dirs
@@ -211,7 +217,7 @@ class Changes:
             else:
                 break
         if not job.dry_run and not kind.also_read:
-            await self._start_spare(kind)
+            self._start_spare(kind, located.facts)
         return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply
 
     async def _can_have_overlays(self, kind: _SandboxKind) -> bool:
@@ -229,8 +235,10 @@ class Changes:
             if not spare:
                 await sandbox.start()
             reply = await sandbox.run(tool, arguments, job, located, signing)
-        finally:
+        except BaseException:
             await run_uncancelled(sandbox.close())
+            raise
+        self._in_background(sandbox.close())
         if layout := sandbox.stale_index:
             # The change has landed, and the person's next `git status` refreshes the index too.
             with suppress(Failure, Denied):
@@ -239,10 +247,16 @@ class Changes:
                 )
         return reply
 
-    async def _start_spare(self, kind: _SandboxKind) -> None:
-        await self._drop_spare(kind.has_work_tree)
+    def _in_background(self, closing: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(closing)
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    def _start_spare(self, kind: _SandboxKind, facts: Facts) -> None:
+        self._drop_spare(kind.has_work_tree)
         sandbox = _Sandbox(self, kind)
-        self._spares[kind.has_work_tree] = sandbox, asyncio.create_task(sandbox.start())
+        starting = asyncio.create_task(sandbox.start_as_spare(facts, list(self._closing)))
+        self._spares[kind.has_work_tree] = sandbox, starting
 
     async def _take_spare(self, kind: _SandboxKind) -> _Sandbox | None:
         if kind.has_work_tree not in self._spares:
@@ -256,18 +270,20 @@ class Changes:
         if not starting.exception() and sandbox.is_current:
             del self._spares[kind.has_work_tree]
             return sandbox
-        await self._drop_spare(kind.has_work_tree)
+        self._drop_spare(kind.has_work_tree)
         return None
 
-    async def _drop_spare(self, has_work_tree: bool) -> None:
+    def _drop_spare(self, has_work_tree: bool) -> None:
         async def drop(sandbox: _Sandbox, starting: asyncio.Task[None]) -> None:
             await asyncio.gather(starting, return_exceptions=True)  # the next call meets the same error, and reports it
             await sandbox.close()
 
         if spare := self._spares.pop(has_work_tree, None):
-            await run_uncancelled(drop(*spare))
+            self._in_background(drop(*spare))
 
     async def close(self) -> None:
         for has_work_tree in list(self._spares):
-            await self._drop_spare(has_work_tree)
+            self._drop_spare(has_work_tree)
+        if self._closing:
+            await run_uncancelled(asyncio.wait(self._closing))
         await self.landers.retire()

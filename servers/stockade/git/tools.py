@@ -7,6 +7,7 @@ from stockade.calls.tool import Reply, Tool, table
 from stockade.git import arguments as a
 from stockade.git.job import GitLanding, Located
 from stockade.git.remotes.local_remote import LocalRemote
+from stockade.guards.facts import Facts
 from stockade.history.steps import Layer
 
 _tool = partial(Tool, tier="long")
@@ -77,6 +78,7 @@ FETCH_OBJECTS = Step("fetch objects", tuple[str, ...], Reply, "destroys")  # by 
 # These steps get their facts from `Located`, and not from the survey.
 PREPARE_LAYER = Step("prepare git's layer", Layer, str, "destroys")  # returns why it cannot be used, or ""
 LAND_LAYER = Step("land git's layer", GitLanding, Reply, "destroys")
+WARM_UP = Step("warm up", Facts, NOTHING, "reads")  # for a spare sandbox; it takes the last call's facts
 DISCARD_LAYER = Step("discard git's layer", Layer, NOTHING, "destroys")
 
 SIGNING_TOOLS = (

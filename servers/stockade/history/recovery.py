@@ -33,7 +33,7 @@ _POLICY_SPECIFIC_RULES = ("files.hide", "files.protect", CEILING_HIDE, CEILING_P
 _log = logging.getLogger(__name__)
 
 
-async def run_uncancelled(work: Coroutine[Any, Any, None]) -> None:
+async def run_uncancelled(work: Coroutine[Any, Any, object]) -> None:
     """Run the work to its end. If the caller is cancelled meanwhile, raise that only afterwards."""
     task = asyncio.create_task(work)
     cancelled = False

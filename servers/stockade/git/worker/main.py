@@ -25,10 +25,11 @@ from stockade.git.tools import (
     PREPARE_LAYER,
     REFRESH_INDEX,
     TOOLS,
+    WARM_UP,
 )
 from stockade.git.worker import lfs_smudge
 from stockade.git.worker.layer.landing import Lander
-from stockade.git.worker.layer.running import LayeredRepository
+from stockade.git.worker.layer.running import LayeredRepository, warm_up
 from stockade.git.worker.repositories import Repositories
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools import (
@@ -129,6 +130,8 @@ def start(setup: Setup) -> loop.Opener:
             return nullcontext(repositories())
         if any(step.tool.name == order.tool for step in _LANDING_STEPS):
             return nullcontext(lander())
+        if order.tool == WARM_UP.tool.name:
+            return nullcontext(setup)
         job = decode_job(order.job)
         if not job.located:
             return repositories().open(msgpack.decode(order.arguments)["repo_path"], job)
@@ -144,5 +147,10 @@ def start(setup: Setup) -> loop.Opener:
 def main() -> None:
     handlers = {name: _wrap_handler(handler) for name, handler in HANDLERS.items()}
     tools = TOOLS | table(FINISH_PULL, CHECK_COMMIT, CHECK_SEQUENCE, CHECK_PUSH, START_MERGE, STAGE, REFRESH_INDEX)
-    steps = (*_FINDING_STEPS, *_LANDING_STEPS, FETCH_OBJECTS.handled_by(network.fetch_objects))
+    steps = (
+        *_FINDING_STEPS,
+        *_LANDING_STEPS,
+        WARM_UP.handled_by(warm_up),
+        FETCH_OBJECTS.handled_by(network.fetch_objects),
+    )
     loop.serve(Setup, start, tools=tools, handlers=handlers, steps=steps)

@@ -169,9 +169,13 @@ class Worker:
             return os.read(self._stderr, 1 << 16).decode(errors="replace")
         return ""
 
-    async def stop(self) -> None:
+    async def kill(self) -> None:
+        """Return once no process is left in the worker's sandbox. `stop` must follow."""
+        await self._sandbox.kill()
+
+    async def stop(self, *, gently: bool = True) -> None:
         try:
-            await self._sandbox.stop()
+            await self._sandbox.stop(gently=gently)
         finally:
             self._reader.release()
             os.close(self._fd)

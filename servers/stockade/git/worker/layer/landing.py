@@ -56,7 +56,7 @@ class Lander:
         layers.remove(layer)
 
     def land(self, request: GitLanding) -> Reply:
-        """Judge and land a layer. The layer is removed afterwards, whatever the verdict."""
+        """Judge and land a layer."""
         outcome_file = Path(request.layer.folder, SCRATCH, OUTCOME)
         try:
             if not outcome_file.exists():
@@ -73,8 +73,6 @@ class Lander:
             return Reply(message, failed=True, data=Details(repeat="as it was" if repeat else "").packed())
         except OSError as error:
             raise Failure(f"Git's changes could not be written, so nothing was done: {error.strerror}.") from None
-        finally:
-            layers.remove(request.layer)
 
 
 class _Change:

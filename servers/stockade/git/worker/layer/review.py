@@ -153,7 +153,9 @@ class Review:
         old_versions = {path: version for path in paths if (version := self._index_before.version(path))}
         return paths - published.unknown_to_team(repo, old_versions)
 
-    def _git_directories(self, restaged: Collection[str], committed: list[_Committed], index: Index, end: str) -> set[str]:
+    def _git_directories(
+        self, restaged: Collection[str], committed: list[_Committed], index: Index, end: str
+    ) -> set[str]:
         """Return the git directories that the call has added to, in the index or in a commit.
 
         Any checkout would put them on the disk, where git could run programs that they name.
