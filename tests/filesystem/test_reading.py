@@ -187,9 +187,19 @@ def test_search_agrees_with_grep_across_blocks(tmp_path_factory, lines, context,
     expected = subprocess.run(["grep", "-Hn", *options, pattern, path], capture_output=True, text=True).stdout
     with open(path) as file, pytest.MonkeyPatch.context() as patch:
         patch.setattr(grep, "BLOCK", block)
-        find = grep.finder(SearchText(path="x", pattern=pattern))
-        ours = list(grep.matches(file.fileno(), str(path), find, context))
+        finder = grep.Finder(SearchText(path="x", pattern=pattern))
+        ours = list(grep.matches(file.fileno(), str(path), finder, context))
     assert ours == expected.splitlines() + ["--"] * bool(context and expected)
+
+
+@pytest.mark.parametrize("pattern", ["hit", "t$", "^$", r"t\b", r"t\Cn", r"t\s", r"\r", r"\Ah", r"t\z", r"!\B"])
+def test_search_finds_the_same_lines_with_either_line_ending(fs, here, pattern):
+    text = "hit\nno!\n\nlast\n"
+    (here / "file").write_bytes(text.encode())
+    with_lf = fs.call("search_text", path=here / "file", pattern=pattern)
+    (here / "file").write_bytes(text.replace("\n", "\r\n").encode())
+    with_crlf = fs.call("search_text", path=here / "file", pattern=pattern)
+    assert not with_lf.failed and with_crlf.text == with_lf.text
 
 
 @pytest.mark.parametrize("name", ["with space", "café", "中文", "[x]", "-rf"])

@@ -44,7 +44,7 @@ def test_it_is_searched_and_binary_files_are_counted(fs, here, wide):
 def test_a_search_counts_lines_across_blocks(tmp_path, wide, monkeypatch):
     monkeypatch.setattr(grep, "BLOCK", 32)
     with open(plant(tmp_path, {"f": wide(TEXT * 5)}) / "f") as file:
-        found = list(grep.matches(file.fileno(), "f", grep.finder(SearchText(path="f", pattern="😀")), 0))
+        found = list(grep.matches(file.fileno(), "f", grep.Finder(SearchText(path="f", pattern="😀")), 0))
     assert found == [f"f:{line}:two 😀" for line in range(2, 16, 3)]
 
 

@@ -3,7 +3,7 @@
 import os
 from codecs import BOM_UTF8
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from stockade.calls.text import one_line
@@ -14,33 +14,37 @@ from stockade.filesystem.worker.encoding import UTF8, encoding_of
 BLOCK = 1 << 20
 MAX_LINE_BYTES = 400
 
-# The offset of the first match in a block at or after a position, or -1.
-Find = Callable[[bytes, int], int]
 
+class Finder:
+    def __init__(self, args: SearchText) -> None:
+        import re2
 
-def finder(args: SearchText) -> Find:
-    import re2
+        options = re2.Options()
+        options.case_sensitive = not args.ignore_case
+        options.never_nl = True
+        options.never_capture = True
+        options.log_errors = False
+        try:
+            self._regex: Any = re2.compile(b"(?m)" + args.pattern.encode(), options)
+        except re2.error as error:
+            reason = os.fsdecode(error.args[0]).replace("(?m)", "")
+            advice = "RE2 has no look-around or back-references; escape ( and [."
+            raise Failure(f"Bad pattern: {reason}. {advice}") from None
+        # Only these two can match at a line's LF and fail at its CRLF.
+        self._needs_lf_endings = "$" in args.pattern or "\\C" in args.pattern
 
-    options = re2.Options()
-    options.case_sensitive = not args.ignore_case
-    options.never_nl = True
-    options.never_capture = True
-    options.log_errors = False
-    try:
-        regex: Any = re2.compile(b"(?m)" + args.pattern.encode(), options)
-    except re2.error as error:
-        reason = os.fsdecode(error.args[0]).replace("(?m)", "")
-        raise Failure(f"Bad pattern: {reason}. RE2 has no look-around or back-references; escape ( and [.") from None
+    def may_match(self, block: bytes) -> bool:
+        """Whether `find` could find anything in this block, once its CRLF endings have been replaced."""
+        return self._needs_lf_endings or self._regex.search(block) is not None
 
-    def find(block: bytes, position: int) -> int:
-        found = regex.search(block, position)
+    def find(self, block: bytes, position: int) -> int:
+        """Return the offset of the first match at or after the position, or -1."""
+        found = self._regex.search(block, position)
         return int(found.start()) if found else -1
-
-    return find
 
 
 def _blocks(fd: int, path: str) -> Iterator[tuple[bytes, bool]]:
-    """Yield blocks of whole lines, in UTF-8 with LF endings, and whether more follow. An overlong line is split."""
+    """Yield blocks of whole lines, in UTF-8, and whether more follow. An overlong line is split."""
     position = 0
     encoding = UTF8
     while block := os.pread(fd, BLOCK, position):
@@ -58,24 +62,26 @@ def _blocks(fd: int, path: str) -> Iterator[tuple[bytes, bool]]:
             text = encoding.decode(block).encode()
         if not position:
             text = text.removeprefix(BOM_UTF8)
-        yield text.replace(b"\r\n", b"\n") if b"\r" in text else text, more
+        yield text, more
         position += len(block)
         if not more:
             return
 
 
-def matches(fd: int, path: str, find: Find, context: int) -> Iterator[str]:
+def matches(fd: int, path: str, finder: Finder, context: int) -> Iterator[str]:
     """Yield lines as grep prints them: `path:7:match`, `path-8-context`, and `--` after a group."""
     number = 1  # of the line at `position`
     context_left = 0  # lines of context still to print after the last match
     open_group = False  # whether a group has been printed without its `--`
     before: deque[bytes] = deque(maxlen=context)
     for block, more in _blocks(fd, path):
+        if not (more or context_left or open_group or finder.may_match(block)):  # most files
+            continue
+        if b"\r" in block:
+            block = block.replace(b"\r\n", b"\n")
         position = 0
         while position < len(block):
-            found = find(block, position)
-            if found < 0 and not (more or context_left or open_group):  # most files
-                break
+            found = finder.find(block, position)
             start = len(block) if found < 0 else max(position, block.rfind(b"\n", position, found) + 1)
             if start == len(block) and not (more or context_left or open_group):
                 return

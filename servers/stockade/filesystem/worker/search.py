@@ -106,20 +106,20 @@ class _NameSearch:
 
 def search_text(space: Workspace, args: SearchText) -> Reply:
     place = space.locate(args.path, "read")
-    find = grep.finder(args)
+    finder = grep.Finder(args)
     if not place.is_dir:
         fd, _ = space.open_file(place)
-        return _reply(space, grep.matches(fd, place.path, find, args.context), "pattern", lambda: "")
-    search = _TextSearch(space, place, args, find)
+        return _reply(space, grep.matches(fd, place.path, finder, args.context), "pattern", lambda: "")
+    search = _TextSearch(space, place, args, finder)
     return _reply(space, search.lines(), "path, the glob or the pattern", search.left_out)
 
 
 class _TextSearch:
     """Searches the project's own files, and in a second round the ignored ones if the call is about those."""
 
-    def __init__(self, space: Workspace, place: Place, args: SearchText, find: grep.Find) -> None:
+    def __init__(self, space: Workspace, place: Place, args: SearchText, finder: grep.Finder) -> None:
         self._args = args
-        self._find = find
+        self._finder = finder
         glob = args.glob or "*"
         self._by_name = globs.is_plain(glob)  # whether the glob names one file or folder
         patterns = [glob, f"{glob.rstrip('/')}/**"] if self._by_name else [glob]
@@ -186,7 +186,7 @@ class _TextSearch:
                 self._walk.skipped.append(path)
                 continue
             try:
-                yield from grep.matches(fd, path, self._find, self._args.context)
+                yield from grep.matches(fd, path, self._finder, self._args.context)
                 self._searched += 1
             except Binary:
                 self._binary.append(path)
