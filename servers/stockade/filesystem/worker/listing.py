@@ -1,7 +1,5 @@
 """One directory's entries."""
 
-from contextlib import suppress
-
 from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import fit, one_line, size
 from stockade.calls.tool import Reply
@@ -34,22 +32,23 @@ def list_directory(space: Workspace, args: OnePath) -> Reply:
 
 
 def _size(entry: Entry) -> int:
-    with suppress(FileNotFoundError):
-        return 0 if is_dir(entry) else entry.stat(follow_symlinks=False).st_size
-    return 0
+    try:
+        return entry.stat(follow_symlinks=False).st_size
+    except FileNotFoundError:
+        return 0
 
 
 def list_directory_with_sizes(space: Workspace, args: ListSizes) -> Reply:
     entries = _entries(space, args.path)
+    sizes = {entry.name: _size(entry) for entry in entries if not is_dir(entry)}
     if args.sort_by == "size":
-        entries.sort(key=lambda entry: -_size(entry))
+        entries.sort(key=lambda entry: -sizes.get(entry.name, 0))
     else:
         entries.sort(key=lambda entry: entry.name.lower())
     lines = [
-        f"{line:<36} " if is_dir(entry) else f"{line:<37} {size(_size(entry)):>10}"
+        f"{line.ljust(37)} {size(sizes[entry.name]).rjust(10)}" if entry.name in sizes else f"{line.ljust(36)} "
         for entry, line in zip(entries, _lines(entries), strict=True)
     ]
-    folders = sum(map(is_dir, entries))
-    totals = f"Total: {len(entries) - folders} files, {folders} directories"
-    footer = f"\n\n{totals}\nCombined size: {size(sum(map(_size, entries)))}"
+    totals = f"Total: {len(sizes)} files, {len(entries) - len(sizes)} directories"
+    footer = f"\n\n{totals}\nCombined size: {size(sum(sizes.values()))}"
     return _reply(lines, MAX_REPLY_CHARS.get(), footer)
