@@ -56,6 +56,16 @@ def test_a_tool_is_withheld_until_a_person_pins_it(wrap, start):
     assert "other_act" not in start("serve", "--policy", policy).tools()
 
 
+def test_search_stops_finding_a_tool_as_soon_as_it_is_withheld(wrap, start):
+    session = start("serve", "--policy", wrap(keys={"tools": {"mode": "search"}}))
+    assert "other_act" in session.call("search_tools", query="act", detail="names").text
+    assert session.call("other_act", deed="echo", target="up").text == "up"  # so it has read its script
+    wrap.script.write_text(wrap.script.read_text().replace('f"Act.', 'f"Act again.'))
+    assert "cut off" in session.call("other_act", deed="crash", target="/").text
+    assert "servers.other.pins" in session.call("other_act", deed="echo").text
+    assert "other_act" not in session.call("search_tools", query="act", detail="names").text
+
+
 def test_a_crash_is_not_retried_and_a_hang_is_stopped(wrap, start, tmp_path):
     session = start("serve", "--policy", wrap(write=["out"], timeout=3))
     assert session.tools()["other_act"]["annotations"]["readOnlyHint"] is False
