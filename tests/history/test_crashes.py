@@ -74,7 +74,7 @@ class Trial:
     def server(self, policy=None):
         with Session([*STOCKADE, "serve", "--policy", str(policy or self.policy)], os.environ | self.env) as session:
             session.initialize()
-            self.call(session, "list_allowed_directories")
+            self.call(session, "get_file_info", path=".")
             yield session
 
     def overlapping_policy(self):

@@ -53,6 +53,8 @@ class Filesystem(Service):
         return _DECIDED_BY_PATHS
 
     async def rehearse(self, tool: Tool, arguments: Arguments) -> Reply:
+        if isinstance(arguments, a.Nothing):
+            return Reply()
         # the verdict depends only on the path, so skip the real reading
         if isinstance(arguments, a.OnePath) and not tool.mutates:
             tool = TOOLS["get_file_info"]
@@ -61,8 +63,15 @@ class Filesystem(Service):
         return await self._pool.call(tool, arguments, act=False)
 
     async def run(self, tool: Tool, arguments: Arguments, call: Call) -> Reply:
+        if isinstance(arguments, a.Nothing):
+            return self._allowed_directories()
         await self.launcher.refresh(self._pool, exact=tool.mutates)
         return await self._pool.call(tool, arguments, call.approval if tool.mutates else None)
+
+    def _allowed_directories(self) -> Reply:
+        files = self.policy.files
+        read_only = ", ".join(grant.path for grant in files.grants if not grant.write)
+        return Reply("\n".join(["Allowed directories:", *files.roots]), f"Read-only: {read_only}" if read_only else "")
 
     async def save(self, path: str, approval: Approval, allowed: AllowedRequests, *, act: bool) -> Reply:
         """Save a new file for another server. The gate has checked `path` among that server's arguments."""

@@ -1,4 +1,4 @@
-"""The filesystem server's table of tools. `worker/main.py` has their handlers."""
+"""The filesystem server's table of tools. `worker/main.py` has the handlers of those that look at files."""
 
 from functools import partial
 

@@ -31,7 +31,6 @@ HANDLERS: dict[str, loop.Handler] = {
     "search_files": search.search_files,
     "search_text": search.search_text,
     "get_file_info": read.get_file_info,
-    "list_allowed_directories": read.list_allowed_directories,
     SAVE.name: write.save,
 }
 

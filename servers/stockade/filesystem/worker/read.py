@@ -7,7 +7,7 @@ import time
 from stockade.calls.reply_size import MAX_REPLY_CHARS
 from stockade.calls.text import one_line, size
 from stockade.calls.tool import Denied, Failure, Media, Reply
-from stockade.filesystem.arguments import Nothing, OnePath, ReadMany, ReadText
+from stockade.filesystem.arguments import OnePath, ReadMany, ReadText
 from stockade.filesystem.worker.encoding import SNIFF_BYTES, UTF8, Encoding, encoding_of
 from stockade.filesystem.worker.workspace import Workspace, describe
 from stockade.guards.birth_time import birth_time_ns
@@ -175,10 +175,3 @@ def get_file_info(space: Workspace, args: OnePath) -> Reply:
         "permissions": f"{status.st_mode & 0o777:03o}",
     }
     return Reply("\n".join(f"{name}: {value}" for name, value in facts.items()))
-
-
-def list_allowed_directories(space: Workspace, args: Nothing) -> Reply:
-    grants = space.files.grants
-    read_only = ", ".join(grant.path for grant in grants if not grant.write)
-    text = "\n".join(["Allowed directories:", *(grant.path for grant in grants)])
-    return Reply(text, f"Read-only: {read_only}" if read_only else "")
