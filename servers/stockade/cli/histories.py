@@ -206,22 +206,25 @@ async def _is_usable(source: Source) -> bool:
 
 @asynccontextmanager
 async def histories(
-    policy_file: str | None, user: str | None, *, of_all_users: bool = False
+    policy_file: str | None, user: str | None, *, of_all_users: bool = False, will_undo: bool = False
 ) -> AsyncIterator[Histories]:
     policy = _policy(policy_file, user)
     folders = _granted(policy) if policy_file else (top_of(os.getcwd()) or os.getcwd(),)
     roomy = _roomy(policy)
     sources = []
     await Launcher(policy).unlanded.land(folders)
+    stored = [found for found in _stored_for(policy, folders) if of_all_users or found.about.user == user]
+    will_undo_in_each = will_undo and len(stored) == 1
     async with AsyncExitStack() as stack:
 
         async def open_source(found: descriptions.StoredHistory) -> Source:
             launcher = Launcher(policy_of(roomy, found.about), history=found)
             stack.callback(launcher.history.close)
-            return Source(launcher, await stack.enter_async_context(history_worker(launcher)), found)
+            pool = await stack.enter_async_context(history_worker(launcher, will_undo=will_undo_in_each))
+            return Source(launcher, pool, found)
 
-        for found in _stored_for(policy, folders):
-            if (of_all_users or found.about.user == user) and await _is_usable(source := await open_source(found)):
+        for found in stored:
+            if await _is_usable(source := await open_source(found)):
                 sources.append(source)
         yield Histories(policy, user, folders, sources, open_source, with_work_trees=not policy_file)
 

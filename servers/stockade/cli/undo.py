@@ -176,7 +176,7 @@ def undo(
     only = tuple(dict.fromkeys(spelling for path in paths for spelling in accent_forms(_real(path))))
 
     async def main() -> int:
-        async with histories(policy_file, user) as found:
+        async with histories(policy_file, user, will_undo=True) as found:
             for path in only:
                 if not any(overlaps(spelling, found.folders) for spelling in accent_forms(path)):
                     raise UserError(one_line(f"{path} is outside {', '.join(found.folders)}."))

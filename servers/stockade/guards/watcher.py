@@ -12,6 +12,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stockade.calls.frames import pack, unpack
+from stockade.calls.tool import Denied
 from stockade.guards import change_queue, running
 from stockade.guards.facts import Facts, Found
 from stockade.guards.setup import GuardSetup
@@ -24,6 +25,7 @@ from stockade_policy.paths import join, within
 from stockade_policy.patterns import Patterns
 from stockade_policy.policy import Policy
 from stockade_policy.programs import files_for
+from stockade_sandbox.diagnose import SandboxError
 
 WORKER = "stockade.guards.worker.main"
 
@@ -95,7 +97,8 @@ class Watcher:
 
     def warm(self, user: object) -> None:
         if not self._users and self._policy.files.grants:
-            self._pool.warm()
+            with suppress(SandboxError, Denied):  # the first survey reports it
+                self._pool.start_idle_worker()
         self._users.add(user)
 
     @property

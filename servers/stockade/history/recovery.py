@@ -66,7 +66,7 @@ def policy_of(policy: Policy, about: descriptions.Description) -> Policy:
 
 
 @asynccontextmanager
-async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
+async def history_worker(launcher: Launcher, *, will_undo: bool = False) -> AsyncIterator[Pool]:
     policy = launcher.policy
 
     def spec() -> SandboxSpec:
@@ -75,7 +75,7 @@ async def history_worker(launcher: Launcher) -> AsyncIterator[Pool]:
 
     pool = launcher.pool(WORKER, spec, launcher.changes_setup, records=True)
     try:
-        await launcher.refresh(pool, exact=True)
+        await launcher.refresh(pool, exact=True, will_survey=will_undo)
         yield pool
     finally:
         await pool.retire()

@@ -33,8 +33,11 @@ TIMEOUT_SECONDS = 600  # for each `chmod` or `rm`
 async def remove(policy: Policy, path: str) -> bool:
     """Remove a file or folder that workers or programs have filled. Return whether that succeeded."""
     spec = replace(bare_spec(policy), write=(os.path.dirname(path),))
+    removing = ["/usr/bin/env", "rm", "-rf", "--", path]
+    if await _succeeds(policy, spec, removing):
+        return True
     await _succeeds(policy, spec, ["/usr/bin/env", "chmod", "-R", "u+rwX", "--", path])
-    return await _succeeds(policy, spec, ["/usr/bin/env", "rm", "-rf", "--", path])
+    return await _succeeds(policy, spec, removing)
 
 
 async def _succeeds(policy: Policy, spec: SandboxSpec, argv: list[str]) -> bool:

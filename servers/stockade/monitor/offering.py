@@ -32,6 +32,10 @@ class ThirdPartyService(Service):
     """A service that passes on what other servers define. Each prompt, resource and completion has a tool row."""
 
     @abstractmethod
+    async def start_ahead(self) -> None:
+        """Start the servers that can come up while the event loop is blocked. Do not wait for them to answer."""
+
+    @abstractmethod
     def instructions(self, is_off: Callable[[Tool], bool]) -> str: ...
 
     @abstractmethod

@@ -51,6 +51,7 @@ class Connection:
         self.grants = Grants(name, self.policy, locks)
         self.reports = Reports(name, self.secrets, self.grants.may_have_read_hidden)
         self.current: Listing | None = None  # None until the server has said what it offers
+        self.was_launched = asyncio.Event()  # set once its process has first been started, or that has failed
         self._greeting = msgspec.Raw()  # the server's reply to `initialize`
         self._peer: Peer | None = None
         self._trouble: dict[str, None] = {}  # the relay's complaints, which are kept across restarts of the sandbox
@@ -73,6 +74,7 @@ class Connection:
                     self.current = await listing.read(peer, self.entry, self._greeting, self.secrets)
                     return self.current
             except BaseException as error:
+                self.was_launched.set()
                 await self._stop_peer(save=False)
                 await self.grants.close()
                 if not isinstance(error, Failure | TimeoutError | msgspec.DecodeError | RecursionError):
@@ -87,6 +89,7 @@ class Connection:
         start = partial(Sandbox, spec, argv, confined=self.policy.document.sandbox)
         peer = self._peer = Peer(start, self._serve_request, self._notified)
         peer.sandbox.network.trouble = self._trouble
+        self.was_launched.set()
         capabilities: Json = {"sampling": {}} if self.entry.sampling == "confirm" else {}
         client = {"name": "stockade", "version": __version__}
         hello = {"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": client}

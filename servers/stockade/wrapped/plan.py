@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 
 from stockade.calls.arguments import Arguments, ThirdPartyArguments
@@ -32,6 +33,7 @@ from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 
 LISTING_SECONDS = 15  # a slow server must not keep the others' tools from the client
+LAUNCH_SECONDS = 1  # nor may a slow launch hold up our own start
 GRACE_SECONDS = 30  # added to the gate's deadline, so that a call can report its own timeout first
 MAX_WARNED = 5000  # withheld definitions that are reported on stderr
 
@@ -125,6 +127,21 @@ class Wrapped(ThirdPartyService):
                 COMPLETE + RESOURCES + server for server, offers in self._offers.items() if name in offers.pins[kind]
             ]
         return next((row for row in rows if row in self.tools), None)
+
+    async def start_ahead(self) -> None:
+        """Start the servers that the client's first `tools/list` would.
+
+        One with a granted folder waits for that request, since the event loop must watch its folder while it runs.
+        """
+        if self.policy.document.tools.mode != "direct":
+            return
+        early = [offers for offers in self._offers.values() if not offers.connection.policy.files.grants]
+        for offers in early:
+            self._refreshes[offers.connection.name] = asyncio.create_task(self._refresh_server(offers))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAUNCH_SECONDS):
+                for offers in early:
+                    await offers.connection.was_launched.wait()
 
     async def refresh(self) -> None:
         for name, offers in self._offers.items():

@@ -88,9 +88,14 @@ class Launcher:
         mounted = [*self.policy.files.roots, self.history.path] if records else self.policy.files.roots
         return Pool(spawn, mounted, version, self.watcher)
 
-    async def refresh(self, pool: Pool, *, exact: bool) -> None:
-        """Update the view of the person's own files before a call on `pool`. Unless `exact`, it may be a second old."""
+    async def refresh(self, pool: Pool, *, exact: bool, will_survey: bool = True) -> None:
+        """Update the view of the person's own files before a call on `pool`. Unless `exact`, it may be a second old.
+
+        With `will_survey`, the watcher starts beside the pool's first worker and not after it.
+        """
         if self._pointers is None:
+            if will_survey:
+                self.watcher.warm(pool)
             pointers = await pool.step(POINTERS, None)
             self._pointers = {root: pointers[root] for root in self.policy.files.roots if root in pointers}
             if self._pointers:

@@ -232,10 +232,13 @@ class Pool:
         if self._surveyor:
             self._surveyor.warm(self)
         try:
-            self._idle.append(self._spawn())
-            self._fingerprint = self._fingerprint_now()
+            self.start_idle_worker()
         except (SandboxError, Denied) as error:
             _log.error("%s", error)
+
+    def start_idle_worker(self) -> None:
+        self._idle.append(self._spawn())
+        self._fingerprint = self._fingerprint_now()
 
     async def call(
         self,
