@@ -126,7 +126,7 @@ def _remove_left_over(folder: Path) -> None:
 
 
 class Group:
-    """The cgroup of one sandbox. Its methods raise `OSError`."""
+    """The cgroup of one sandbox. Its methods raise `OSError`, except `remove`."""
 
     def __init__(self, above: Parents) -> None:
         name = f"stockade-{os.getpid()}-{next(_group_numbers)}"
@@ -154,4 +154,5 @@ class Group:
 
     def remove(self) -> None:
         for folder in {self._memory, self._pids}:
-            folder.rmdir()
+            with suppress(OSError):  # a later Stockade removes a group that is left
+                folder.rmdir()

@@ -54,29 +54,31 @@ def _send_sockets_to_monitor(fd: int, addresses: list[str], *, stay: bool) -> No
     A socket stays in the network namespace in which it was made, whoever uses it. With `stay`, a background process
     goes on making sockets whenever the monitor asks.
     """
-    import socket
+    import _socket  # importing `socket` would nearly double this script's time
+
+    channel = _socket.socket(fileno=fd)
 
     def send(family: int, address: tuple[str, int] | None = None) -> None:
         try:
-            with socket.socket(family) as made:
-                if address:
-                    made.bind(address)
-                    made.listen(128)
-                socket.send_fds(channel, [b"."], [made.fileno()])
+            made = _socket.socket(family)  # it is closed when this function returns
+            if address:
+                made.bind(address)
+                made.listen(128)
+            channel.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, bytes(ctypes.c_int(made.fileno())))])
         except OSError:  # such as on a machine without IPv6
             channel.send(b".")
 
-    with socket.socket(fileno=fd) as channel:
-        for text in addresses:
-            host, _, port = text.rpartition(":")
-            send(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, int(port)))
-        send(socket.AF_INET)  # one extra socket tells the monitor that the sandbox is ready
-        if stay and _detach():
-            try:
-                while family_byte := channel.recv(1):
-                    send(family_byte[0])
-            finally:
-                os._exit(0)
+    for text in addresses:
+        host, _, port = text.rpartition(":")
+        send(_socket.AF_INET6 if ":" in host else _socket.AF_INET, (host, int(port)))
+    send(_socket.AF_INET)  # one extra socket tells the monitor that the sandbox is ready
+    if stay and _detach():
+        try:
+            while family_byte := channel.recv(1):
+                send(family_byte[0])
+        finally:
+            os._exit(0)
+    channel.close()
 
 
 def _detach() -> bool:

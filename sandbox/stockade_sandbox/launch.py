@@ -134,8 +134,10 @@ class Sandbox:
         inherited: Sequence[int] = (),
     ) -> None:
         self._status_pipe: int | None = None
-        self._status = b""  # what has been read from it
+        self._status = b""  # what bubblewrap has written there
+        self._leftovers = ExitStack()  # what is cleared away once nothing runs
         self._spec = spec
+        self._is_teardown_put_off = False
         self._stopped = False
         self.executed = not confined  # after it ends by itself: whether bwrap got as far as the command
         self.network = NetworkAccess(spec.network)
@@ -234,6 +236,7 @@ class Sandbox:
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
         environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
         self._status_pipe, info = os.pipe()
+        os.set_blocking(self._status_pipe, False)
         options = {"--seccomp": memory_file(rules), "--args": memory_file(environment), "--json-status-fd": info}
         inner = [bwrap]
         for option, fd in options.items():
@@ -261,6 +264,26 @@ class Sandbox:
         with self._orders, suppress(ConnectionError):  # the sandbox failed to start, which `wait` will report
             self._orders.setblocking(False)
             await pipes.write(self._orders.fileno(), marshal.dumps((list(command), directory)))
+
+    def put_off_teardown(self) -> ExitStack:
+        """Let `stop` return while the mounts and the empty cgroup still exist. Closing the result removes them.
+
+        The last process of a namespace would otherwise have to unmount everything before it has ended.
+        """
+        teardown = self._leftovers
+        self._is_teardown_put_off = True
+        with suppress(ValueError, OSError):  # it has not come so far yet
+            mounts = os.open(f"/proc/{self._first_status()['child-pid']}/ns/mnt", os.O_RDONLY)
+            teardown.callback(os.close, mounts)
+        return teardown
+
+    def _first_status(self) -> dict[str, int]:
+        """Return what bubblewrap has said of the sandbox's first process. Raises `ValueError` if it has not."""
+        assert self._status_pipe is not None
+        with suppress(BlockingIOError):
+            self._status += os.read(self._status_pipe, 1 << 16)
+        status: dict[str, int] = json.loads(self._status.partition(b"\n")[0])
+        return status
 
     async def connect(self, shared: PortConnector | None = None) -> bool:
         """Start relaying; until then, connections from inside wait. False if the exec shim was needed and never ran."""
@@ -319,14 +342,11 @@ class Sandbox:
         """Return the process group to signal, and a pidfd of the sandbox's first process if that is still alive."""
         if self._status_pipe is None:
             return self._process.pid, None
-        os.set_blocking(self._status_pipe, False)
         while b"\n" not in self._status and (chunk := await pipes.read(self._status_pipe)):
             self._status += chunk
-        with suppress(BlockingIOError):
-            self._status += os.read(self._status_pipe, 1 << 16)
         with suppress(ValueError, OSError):
+            info = self._first_status()
             self.executed = b"exit-code" in self._status
-            info = json.loads(self._status.partition(b"\n")[0])
             init = open_process(info["child-pid"])
             stack.callback(os.close, init)
             # If the sandbox ended long ago, an unrelated process may have its process id now.
@@ -346,6 +366,8 @@ class Sandbox:
         if self._status_pipe is not None:
             os.close(self._status_pipe)
         if self._group:
-            with suppress(OSError):  # a later Stockade removes a group that is left
+            with suppress(OSError):
                 self.ran_out_of_memory = self._group.ran_out_of_memory()
-                self._group.remove()
+            self._leftovers.callback(self._group.remove)
+        if not self._is_teardown_put_off:
+            self._leftovers.close()

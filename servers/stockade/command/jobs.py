@@ -174,7 +174,11 @@ class Jobs:
         if job.control.started.done():
             call.log_ending(reply)
         job.ending.set_result(reply)
+        await self.until_cleared_away()
         await cleanup()
+
+    async def until_cleared_away(self) -> None:
+        await self._layer_groups.until_cleared_away()
 
     def keep_only(self, allowed: Callable[[Job], bool]) -> None:
         self._allowed = allowed

@@ -258,5 +258,6 @@ class Command(Service):
     async def close(self) -> None:
         if not self._superseded:
             await self._jobs.close()
+        await self._jobs.until_cleared_away()
         await self._spares.close()
         await self._guard.close()

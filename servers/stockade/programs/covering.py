@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.mounts import current_table
 from stockade.programs import overlays
 from stockade_policy.paths import upwards, within_any
 from stockade_sandbox import mount_table
@@ -48,7 +49,7 @@ async def covering(launcher: Launcher, spec: SandboxSpec) -> Covering:
     read_only = [path for path in optional if path in obstacles]
     writable = [path for path in writable if path not in read_only]
 
-    mounts = mount_table.read()
+    mounts = current_table()
     for root in writable:  # the list grows during the loop, so mounts inside mounts are found too
         for mount in mount_table.mounts_below(mounts, root):
             is_shown = mount_of(spec, mount.path) in writable and not within_any(mount.path, spec.masks)

@@ -2,9 +2,10 @@
 
 import glob
 import os
+import stat
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 from stockade.monitor.sandboxes.specs import with_paths
 from stockade_policy.paths import within_any
@@ -41,7 +42,9 @@ _CERTIFICATE_VARIABLES = (
 
 @cache
 def _public() -> tuple[tuple[str, ...], Links]:
-    return trace(path for pattern in _PUBLIC for path in sorted(glob.glob(pattern)))
+    """Return the real paths that the system's folders do not already show, and the links on the way to all."""
+    paths, links = trace(path for pattern in _PUBLIC for path in sorted(glob.glob(pattern)))
+    return tuple(path for path in paths if not within_any(path, SYSTEM)), links
 
 
 @cache
@@ -64,16 +67,29 @@ def _certificate_variables(policy: Policy) -> dict[str, str]:
     }
 
 
+def _folders_and_contents(paths: list[str]) -> tuple[list[str], dict[str, bytes]]:
+    """Return the folders among the paths, and the content of each file that can be read."""
+    folders = []
+    contents = {}
+    for path in paths:
+        with suppress(OSError):
+            mode = os.stat(path).st_mode
+            if stat.S_ISDIR(mode):
+                folders.append(path)
+            elif stat.S_ISREG(mode):
+                with open(path, "rb", buffering=0) as file:
+                    contents[path] = file.readall()
+    return folders, contents
+
+
 def with_host_settings(policy: Policy, spec: SandboxSpec) -> SandboxSpec:
     """Return `spec` with the host's public settings added. Variables that `spec` already sets are kept."""
     paths, links = _public()
     if any(within_any(link, policy.writable) for link, _ in links):  # the model could point such a link at a secret
         paths = links = ()
-    wanted = [path for path in paths if not within_any(path, SYSTEM) and not policy.files.grant_for(path)]
-    folders = list(filter(os.path.isdir, wanted))
-    copies = {path: Path(path).read_bytes() for path in wanted if os.path.isfile(path) and os.access(path, os.R_OK)}
+    folders, copies = _folders_and_contents([path for path in paths if not policy.files.grant_for(path)])
     masks = {path: False for path in _secrets() if os.path.exists(path) and within_any(path, folders)}
-    env = {name: value for name, value in os.environ.items() if name in _LOCALE_VARIABLES or name.startswith("LC_")}
+    env = {name: os.environ[name] for name in os.environ if name in _LOCALE_VARIABLES or name.startswith("LC_")}
     if spec.network:
         certificates = _certificate_variables(policy)
         env |= certificates

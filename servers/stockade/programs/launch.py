@@ -76,6 +76,7 @@ class Launch:
 
         `NoLayer` is only raised before the program has started, so falling back never runs it twice.
         """
+        await self._layer_groups.until_cleared_away()  # one may hold the copy that this program can use
         writes_in_place = self._program.write is True and not (self._invocation.is_job and self._confined)
         if self._sandbox.files.grants and not writes_in_place:
             try:
@@ -112,7 +113,7 @@ class Launch:
             prestarted = None
             if self._spares and self._confined and not layer:
                 prestarted = self._spares.swap(partial(PrestartedSandbox, sandbox, found, spec))
-                stack.push_async_callback(prestarted.aclose)
+                stack.callback(self._spares.close_later, prestarted)
             if not self._confined:
                 home = spec.home or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                 spec = dataclasses.replace(spec, env={**spec.env, "HOME": home})
@@ -222,9 +223,12 @@ class Launch:
     async def _begin_and_attend(
         self, prestarted: PrestartedSandbox, found: Found, layers: list[MeasurableLayer]
     ) -> Outcome:
-        async with aclosing(prestarted.started) as started:
+        started = prestarted.started
+        try:
             await started.begin(self._invocation.argv, self._sandbox.directory, self._invocation.stdin)
             return await self._attend(started, prestarted.spec, found, layers)
+        finally:
+            await started.sandbox.stop(gently=False)
 
     async def _attend(
         self, started: StartedSandbox, spec: SandboxSpec, found: Found, layers: list[MeasurableLayer]

@@ -57,6 +57,7 @@ class LayerGroups:
     def __init__(self) -> None:
         self._open: list[LayerGroup] = []
         self._opening = asyncio.Lock()
+        self._closing: set[asyncio.Task[None]] = set()
 
     def find(self, sandbox: ProgramSandbox) -> LayerGroup | None:
         """Return an open group that the program may join. A program whose changes are discarded never joins one."""
@@ -83,4 +84,11 @@ class LayerGroups:
             group.members.remove(member)
             if not group.members:
                 self._open.remove(group)
-                await run_uncancelled(group.close())
+                closing = asyncio.create_task(group.close())  # all has landed, so no reply waits for this
+                self._closing.add(closing)
+                closing.add_done_callback(self._closing.discard)
+
+    async def until_cleared_away(self) -> None:
+        """Wait until the layers of the groups that have ended are gone."""
+        if self._closing:
+            await asyncio.wait(self._closing)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from stockade.history.layer_folders import locked_folder
 from stockade.monitor.sandboxes.launcher import Launcher
+from stockade.monitor.sandboxes.mounts import current_table
 from stockade.monitor.sandboxes.specs import bare_spec
 from stockade_policy.paths import join
 from stockade_sandbox import mount_table, namespace
@@ -15,14 +16,14 @@ from stockade_sandbox.layers import MERGED, OPAQUE, UPPER, WORK
 from stockade_sandbox.spec import Overlay
 
 # The result of each trial mount. The key is the layers' device, the folder's device, and whether the overlay is
-# writable..
+# writable.
 _obstacles: dict[tuple[int, int, bool], str] = {}
 
 
 async def obstacles(launcher: Launcher, folders: Iterable[str], *, writable: bool = True) -> dict[str, str]:
     """Return those of the folders that can have no overlay, each with the reason."""
     launcher.history.open()
-    mounts = mount_table.read()
+    mounts = current_table()
     device = os.lstat(launcher.history.layers).st_dev
     found = {}
     for folder in filter(os.path.isdir, folders):
@@ -54,7 +55,7 @@ async def _try_mount(launcher: Launcher, folder: str, writable: bool) -> str:
                 os.setxattr(layer, OPAQUE, b"y")  # without extended attributes, an overlay mounts and then misbehaves
             (await namespace.mount(dataclasses.replace(bare_spec(launcher.policy), overlays=overlays))).close()
         except (OSError, NoLayer) as error:
-            kind = mount.kind if (mount := mount_table.mount_of(mount_table.read(), layers)) else "unknown"
+            kind = mount.kind if (mount := mount_table.mount_of(current_table(), layers)) else "unknown"
             cause = error.strerror if isinstance(error, OSError) else error
             return f"the kernel makes no overlay with its layer on {kind} ({cause})"
     return ""

@@ -3,7 +3,7 @@
 import os
 import select
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from stockade_policy.paths import overlaps
 from stockade_sandbox import mount_table
@@ -25,6 +25,16 @@ class _ChangeCounter:
 _change_counter = cache(_ChangeCounter)
 
 
+def current_table() -> list[mount_table.Mount]:
+    """Return the mount table. It is read again only after the kernel has reported a change."""
+    return _table_at(_change_counter().count())
+
+
+@lru_cache(maxsize=1)
+def _table_at(count: int) -> list[mount_table.Mount]:
+    return mount_table.read()
+
+
 class GrantMounts:
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots = roots
@@ -33,7 +43,7 @@ class GrantMounts:
         self._version = 0
 
     def _read_mounts(self) -> list[mount_table.Mount]:
-        return [mount for mount in mount_table.read() if overlaps(mount.path, self._roots)]
+        return [mount for mount in current_table() if overlaps(mount.path, self._roots)]
 
     def version(self) -> int:
         """Return a number that grows whenever the mounts in or above the grants have changed."""

@@ -153,7 +153,9 @@ class StartedSandbox:
         seal(self._input)
 
     async def begin(self, argv: Sequence[str], directory: str, stdin: str) -> None:
+        """Start the command. The mounts outlast its end until `aclose`, so that a reply need not wait for them."""
         self._give_input(stdin)
+        self._descriptors.enter_context(self.sandbox.put_off_teardown())
         await self.sandbox.begin(argv, directory)
 
     async def aclose(self) -> None:
