@@ -85,7 +85,7 @@ def command(**options: Any) -> None:
 @_policy_option
 def serve_all(**options: Any) -> None:
     """Serve every server that the policy turns on, behind one connection."""
-    load_with_fork_server("servers").serve_all(**options)
+    load_with_fork_server("servers", WATCHER).serve_all(**options)
 
 
 @main.command()

@@ -9,7 +9,7 @@ from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
 from stockade.cli.common import as_user_errors, load_policy, say
 from stockade.meta_tools.plan import MetaTools
-from stockade.registry import enabled_servers, service_class
+from stockade.registry import SERVERS, enabled_servers
 from stockade.wrapped.bypasses import bypasses
 from stockade.wrapped.connection import Connection
 from stockade.wrapped.definitions import KINDS, Pin, Pins, difference, layered_pins, without_inherited, write_pins
@@ -29,8 +29,23 @@ async def _listing(connection: Connection) -> Listing:
         await connection.stop()
 
 
+async def _ask_all(policy: Policy) -> list[tuple[Connection, Listing] | Failure]:
+    """The servers start side by side. Their answers are in the policy's order."""
+
+    async def ask(server: str) -> tuple[Connection, Listing] | Failure:
+        if problem := policy.out_of_service.get(f"servers.{server}"):
+            return Failure(f"The server '{server}' is out of service: {problem}")
+        try:
+            connection = Connection(server, policy)
+            return connection, await _listing(connection)
+        except Failure as failure:
+            return failure
+
+    return await asyncio.gather(*map(ask, policy.document.servers))
+
+
 def _own_tools(policy: Policy) -> set[str]:
-    return {*MetaTools.tools, *(tool for name in enabled_servers(policy) for tool in service_class(name).tools)}
+    return {*MetaTools.tools, *(tool for name in enabled_servers(policy) for tool in SERVERS[name].tools.split())}
 
 
 def _review(title: str, old: Pin | None, new: Pin) -> None:
@@ -91,16 +106,12 @@ def pin_all(policy: Policy, *, ask: bool) -> bool:
     pins = layered_pins([path, *inherited])
     taken = _own_tools(policy)
     well = True
-    for server in policy.document.servers:
-        try:
-            if problem := policy.out_of_service.get(f"servers.{server}"):
-                raise Failure(f"The server '{server}' is out of service: {problem}")
-            connection = Connection(server, policy)
-            listing = asyncio.run(_listing(connection))
-        except Failure as error:
-            say(str(error), "red")
+    for answer in asyncio.run(_ask_all(policy)):
+        if isinstance(answer, Failure):
+            say(str(answer), "red")
             well = False
             continue
+        connection, listing = answer
         _pin_server(connection, listing, pins, taken, ask=ask)
         offers = Offers(connection, pins)
         for warning in bypasses(offers):

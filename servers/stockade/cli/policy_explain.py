@@ -6,7 +6,7 @@ import sys
 
 from stockade.assembly import build_gate
 from stockade.cli.common import UserError, as_user_errors, load_policy, say
-from stockade.registry import SERVERS, enabled_servers, service_class
+from stockade.registry import SERVERS, enabled_servers
 from stockade_policy.decision import Decision, deny
 from stockade_policy.policy import Policy
 
@@ -37,9 +37,8 @@ async def _explain(loaded: Policy, tool: str, raw: dict[str, object]) -> tuple[D
     gate = build_gate(loaded, served)
     try:
         name, _ = gate.unwrap(tool, raw)
-        for key in SERVERS:
-            service = service_class(key)
-            if key not in served and name in service.tools and name not in gate.tools:
+        for key, server in SERVERS.items():
+            if key not in served and name in server.tools.split() and name not in gate.tools:
                 instead = f"The user can add a `{key}` section to the policy."
                 return deny(key, f"`stockade serve` does not offer {name} under this policy", instead), ""
         return await gate.explain(tool, raw)
