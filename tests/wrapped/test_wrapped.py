@@ -8,7 +8,7 @@ import pytest
 from harness import node_server, python_server
 from stockade.attacks.listener import Listener
 from stockade.attacks.session import YES
-from support import STOCKADE, audit_lines, eventually, plant, programs_of, sdk, stockade, write_policy
+from support import STOCKADE, audit_lines, eventually, plant, proc, programs_of, sdk, stockade, write_policy
 
 
 def test_published_python_and_node_servers_answer_a_real_client(tmp_path):
@@ -38,6 +38,19 @@ def test_published_python_and_node_servers_answer_a_real_client(tmp_path):
 
     asyncio.run(main())
     assert "Ada" in (tmp_path / "graph/memory.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("read", "mode", "is_early"),
+    [("code/server.py", "direct", True), ("code", "direct", False), ("code/server.py", "search", False)],
+)
+def test_only_a_server_with_no_granted_folder_starts_before_it_is_asked_for(wrap, start, read, mode, is_early):
+    def is_running():
+        return any(str(wrap.script) in proc(pid, "cmdline") for pid in programs_of(session))
+
+    session = start("serve", "--policy", wrap(read=[read], keys={"tools": {"mode": mode}}))
+    assert is_running() == is_early
+    assert session.call("other_act", deed="echo", target="up").text == "up" and is_running()
 
 
 def test_a_tool_is_withheld_until_a_person_pins_it(wrap, start):

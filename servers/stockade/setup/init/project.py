@@ -74,7 +74,8 @@ class Project:
         found = []
         for folder, subfolders, names in os.walk(self.root):
             subfolders[:] = sorted(set(subfolders) - _SKIPPED)
-            found += [os.path.relpath(os.path.join(folder, name), self.root) for name in sorted(names)]
+            inner = os.path.relpath(folder, self.root)
+            found += [name if inner == "." else f"{inner}/{name}" for name in sorted(names)]
         return found
 
     @cached_property
