@@ -300,7 +300,7 @@ GIT = [
         "git.own-discovery",
         [
             server(RUNNER, "BASE_ENV | places |", 'BASE_ENV | {"HOME": scratch} |'),
-            server(RUNNER, "cwd=folder", "cwd=self.folder"),
+            server(RUNNER, "*words], env, folder)", "*words], env, self.folder)"),
             server(ENVIRONMENT, '("safe.bareRepository", "explicit"),'),
             FSMONITOR_ON,
         ],

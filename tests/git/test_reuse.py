@@ -1,9 +1,13 @@
 """What a reader keeps from one call to the next, and that it follows each change."""
 
+import os
+import shutil
+import signal
+
 import pytest
 
 from repos import Repo
-from support import plant
+from support import descendants, eventually, plant, proc, write_policy
 
 
 @pytest.fixture
@@ -64,3 +68,72 @@ def test_a_submodule_is_found_as_soon_as_the_index_has_it(repo, index):
 def test_the_index_of_a_repository_without_submodules_is_not_listed(traced):
     traced.ok("diff_unstaged")
     assert traced.starts("diff") == 1 and traced.starts("ls-files") == 0
+
+
+def spares(repo):
+    return [pid for pid in descendants(repo.session.process.pid) if "\0--stdin\0" in proc(pid, "cmdline")]
+
+
+def with_spares(repo):
+    """Leave a git waiting for `git_log` and one for `git_show`, each of which has got as far as its input."""
+    repo.ok("log")
+    repo.ok("show", revision="HEAD")
+    eventually(lambda: sum("pipe" in proc(pid, "wchan") for pid in spares(repo)) == 2)
+    return set(spares(repo))
+
+
+def test_a_waiting_git_is_used_once_and_sees_what_has_changed_since_its_start(repo):
+    waiting = with_spares(repo)
+    commit = repo.commit({"a.txt": "later\n", ".gitattributes": "a.txt -diff\n"})
+    repo.git("gc", "-q", "--prune=now")
+    assert commit in repo.ok("log")
+    shown = repo.ok("show", revision="main")
+    assert shown.startswith(f"commit {commit}") and "Binary files a/a.txt" in shown
+    assert waiting.isdisjoint(with_spares(repo))
+    repo.write({".git/shallow": f"{commit}\n"})
+    assert repo.ok("log").count("Commit: ") == 1
+    repo.git("switch", "-q", "--orphan", "empty")
+    assert repo.ok("log") == "Commit history:\n"
+
+
+def test_a_waiting_git_is_not_used_after_the_configuration_has_changed(repo):
+    with_spares(repo)
+    repo.git("config", "diff.noprefix", "true")
+    assert "diff --git a.txt a.txt" in repo.ok("show", revision="HEAD")
+
+
+def test_a_waiting_git_is_not_used_in_a_folder_that_was_replaced(repo):
+    with_spares(repo)
+    old = repo.path.rename(repo.path.with_name(f"{repo.path.name}-old"))
+    repo.write({".gitattributes": "a.txt -diff\n"})
+    shutil.move(old / ".git", repo.path)
+    assert "Binary files /dev/null and b/a.txt" in repo.ok("show", revision="HEAD")
+
+
+def test_a_waiting_git_that_was_killed_is_replaced(repo):
+    for pid in with_spares(repo):
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not spares(repo))
+    assert repo.git("rev-parse", "HEAD") in repo.ok("log")
+
+
+def test_at_most_two_gits_wait(repo):
+    for count in range(1, 6):
+        repo.ok("log", max_count=count)
+    repo.ok("status")
+    assert len(spares(repo)) == 2
+
+
+def test_a_new_work_tree_is_seen(repo):
+    repo.git("branch", "side")
+    assert "  side" in repo.ok("branch", branch_type="local")
+    repo.git("worktree", "add", "-q", f"{repo.path}-side", "side")
+    assert "+ side" in repo.ok("branch", branch_type="local")
+
+
+def test_without_a_sandbox_nothing_is_kept_in_the_shared_tmp(start, tmp_path):
+    repo = Repo(tmp_path / "repo")
+    repo.session = start("git", "--policy", write_policy(tmp_path, files={"read": ["repo"]}, sandbox=False))
+    assert repo.git("rev-parse", "HEAD") in repo.ok("log")
+    repo.ok("status")
+    assert not spares(repo)

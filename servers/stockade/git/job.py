@@ -26,6 +26,7 @@ class Setup(Struct, frozen=True):
     personal: bytes  # a packed `Personal`: the person's own git configuration
     protected_branches: tuple[str, ...] = ()
     usable: tuple[str, ...] = ()  # the tools that a reply may advise
+    has_private_tmp: bool = False  # whether the worker has a /tmp that nobody else can write, and that ends with it
 
 
 class Layout(Struct, frozen=True):

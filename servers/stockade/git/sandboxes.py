@@ -104,4 +104,5 @@ class Sandboxes:
             personal,
             self.section.protected_branches,
             offer.usable_tools(self.policy),
+            has_private_tmp=self.policy.document.sandbox,
         )

@@ -25,6 +25,7 @@ Opener = Callable[[Order], AbstractContextManager[Any]]  # gives what one call's
 
 _request_lock = threading.Lock()  # a handler's other threads may send requests too
 _decode_order = msgpack.Decoder(Order).decode
+_after_reply: list[Callable[[], object]] = []
 
 
 def _run_handler(handler: Handler, arguments: Arguments, opener: Opener, order: Order) -> Reply:
@@ -69,6 +70,23 @@ def _send_reply(reply: Reply) -> None:
     _send(FromWorker(reply))
 
 
+def after_reply(work: Callable[[], object]) -> None:
+    """Do short work once this call's reply has been sent. The next call waits for it, and so does SIGTERM."""
+    _after_reply.append(work)
+
+
+def _terminate(*_: object) -> None:
+    """Unwind rather than die, which removes a half-written temporary file."""
+    if _after_reply:
+        _after_reply.append(_exit_as_terminated)
+    else:
+        _exit_as_terminated()
+
+
+def _exit_as_terminated() -> None:
+    sys.exit(128 + signal.SIGTERM)
+
+
 def serve(
     setup_type: type[Setup],
     start: Callable[[Setup], Opener],
@@ -83,8 +101,7 @@ def serve(
     """
     tools = {**tools, **{step.tool.name: step.tool for step in steps}}
     handlers = {**handlers, **{step.tool.name: step.handler for step in steps}}
-    # Unwinding, rather than dying, removes a half-written temporary file.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, _terminate)
     opener = start(msgpack.decode(_receive(), type=setup_type))
     _send_reply(Reply())  # tells the monitor that the worker is ready
     while True:
@@ -94,6 +111,9 @@ def serve(
             SURVEY.set(order.survey)
         arguments = msgpack.decode(order.arguments, type=tools[order.tool].arguments)
         _send_reply(_run_handler(handlers[order.tool], arguments, opener, order))
+        while _after_reply:
+            _after_reply[0]()
+            del _after_reply[0]
 
 
 def ask_monitor(request: Request[A]) -> A:

@@ -30,7 +30,8 @@ def _pointer(folder: str, name: str) -> str:
 def read_layout(top: str) -> Layout:
     """Return where the repository says that its parts are. Nothing is checked against the policy."""
     git_dir = os.path.realpath(git_dir_named(top, read_small(join(top, ".git"))))
-    return Layout(top, git_dir, _follow(git_dir, _pointer(git_dir, "commondir")))
+    common_dir = _pointer(git_dir, "commondir")
+    return Layout(top, git_dir, _follow(git_dir, common_dir) if common_dir else git_dir)
 
 
 def checked_layout(git: str, territory: Territory, top: str, access: Access) -> Layout:

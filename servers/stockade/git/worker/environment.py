@@ -57,17 +57,17 @@ def link_common_dir(scratch: str, layout: Layout, private_store: str | None) -> 
         os.symlink(private_store, f"{scratch}/objects")
     for name in linked:
         os.symlink(join(layout.common_dir, name), f"{scratch}/{name}")
-    _link_work_trees(Path(scratch, "worktrees"), layout)
+    os.mkdir(f"{scratch}/worktrees")
+    for name, git_dir in git_dirs_of_work_trees(layout).items():
+        os.symlink(git_dir, f"{scratch}/worktrees/{name}")
 
 
-def _link_work_trees(folder: Path, layout: Layout) -> None:
-    """Link each work tree's git directory. Under GIT_COMMON_DIR, git 2.56 looks here even for the main one."""
+def git_dirs_of_work_trees(layout: Layout) -> dict[str, str]:
+    """Return them by name. Under GIT_COMMON_DIR, git 2.56 looks in `worktrees` even for the main one."""
     real = join(layout.common_dir, "worktrees")
     git_dirs = {name: join(real, name) for name in os.listdir(real)} if os.path.isdir(real) else {}
     git_dirs[os.path.basename(layout.git_dir)] = layout.git_dir
-    folder.mkdir()
-    for name, git_dir in git_dirs.items():
-        os.symlink(git_dir, folder / name)
+    return git_dirs
 
 
 def make_private_store(layer_scratch: str, real_store: str) -> str:

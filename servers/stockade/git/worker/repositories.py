@@ -5,11 +5,13 @@ import os
 from stockade.calls.frames import unpack
 from stockade.calls.tool import Failure, require
 from stockade.git.hooks.worker.finding import find_hooks
-from stockade.git.job import Job, Layout, Located, Setup
+from stockade.git.job import Config, Job, Layout, Located, Setup
 from stockade.git.territory import Territory
 from stockade.git.worker import discovery
 from stockade.git.worker.configuration import Configuration
+from stockade.git.worker.environment import git_dirs_of_work_trees
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.scratch import Scratch
 from stockade.guards.git_directories import top_of
 from stockade.guards.git_settings import Personal
 from stockade.guards.worker.survey import Survey
@@ -43,6 +45,8 @@ class Repositories:
         self._survey = Survey(setup.guards)
         self._personal = unpack(setup.personal, Personal)
         self._configurations: dict[Layout, Configuration] = {}
+        self._scratch = Scratch(is_kept=True)
+        self._scratch_made_for: object = None
 
     def _find(self, repo_path: str, access: Access) -> tuple[Layout, str, Configuration]:
         layout, folder = _discover(self._survey, self._territory, repo_path, access)
@@ -70,4 +74,15 @@ class Repositories:
 
     def open(self, repo_path: str, job: Job) -> Repository:
         layout, folder, configuration = self._find(repo_path, "read")
-        return Repository(self.setup, job, layout, folder, configuration.for_git, self._survey.files)
+        repo = Repository(self.setup, job, layout, folder, configuration.for_git, self._survey.files)
+        if self.setup.has_private_tmp and not repo.config.promisors:  # a partial clone's call keeps notes in its folder
+            repo.scratch = self._kept_scratch(layout, repo.config)
+        return repo
+
+    def _kept_scratch(self, layout: Layout, config: Config) -> Scratch:
+        """Return the scratch folder of the last read, which is emptied unless this read needs just the same."""
+        made_for = layout, config, git_dirs_of_work_trees(layout)
+        if made_for != self._scratch_made_for:
+            self._scratch.remove()
+            self._scratch_made_for = made_for
+        return self._scratch

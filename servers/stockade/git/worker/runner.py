@@ -7,8 +7,8 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Self
 
@@ -20,17 +20,13 @@ from stockade.calls.tool import Failure, Reply, StepFailed
 from stockade.git.details import Details
 from stockade.git.job import Config, Job, Layout, Setup
 from stockade.git.signing.worker.signer import SigningProxy
-from stockade.git.worker.environment import (
-    BASE_ENV,
-    FORCED_SETTINGS,
-    NO_SIGNING,
-    link_common_dir,
-    make_private_store,
-    write_config,
-)
+from stockade.git.worker.environment import BASE_ENV, FORCED_SETTINGS, NO_SIGNING, make_private_store, write_config
 from stockade.git.worker.formats import empty_object, text
 from stockade.git.worker.missing_objects import MissingObjectRecorder
+from stockade.git.worker.process import Command, GitProcess
+from stockade.git.worker.scratch import Scratch
 from stockade.guards import git_config
+from stockade.worker import loop
 from stockade_policy.paths import join
 from stockade_sandbox.bwrap import SYSTEM_PATH
 from stockade_sandbox.descriptors import memory_file
@@ -54,7 +50,7 @@ def _as_file(content: bytes | Path) -> Iterator[IO[bytes]]:
 
 
 class GitRunner:
-    """Runs git for one call. Use it as a context manager, which makes and removes git's scratch folder."""
+    """Runs git for one call. Use it as a context manager, within which git has its scratch folder."""
 
     def __init__(self, setup: Setup, job: Job, layout: Layout, config: Config) -> None:
         self.setup = setup
@@ -64,6 +60,7 @@ class GitRunner:
         self.work_tree = layout.top  # where git finds the files; in a copy, this differs from `top`
         self.copy_prefix = ""  # in a copy, the prefix of every path
         self.config = config
+        self.scratch = Scratch()
         self.max_chars = MAX_REPLY_CHARS.get()  # the most that a reply may hold
         self.exit_status = 0  # the exit status of the last git command
         self.stderr = ""  # the end of the last command's error output, made printable
@@ -73,9 +70,9 @@ class GitRunner:
             self.forced_settings += NO_SIGNING
 
     def __enter__(self) -> Self:
-        self._scratch = tempfile.mkdtemp(prefix="stockade-git-")
+        self.scratch.open()
         vars(self).pop("_env", None)  # a cached value would name the scratch folder of an earlier use
-        self._signer = SigningProxy(self._scratch) if self.job.signs else None
+        self._signer = SigningProxy(self.scratch.path) if self.job.signs else None
         if self._signer:
             self.forced_settings += self._signer.settings
         self._recorder = None
@@ -94,7 +91,7 @@ class GitRunner:
                 asked_for = self._recorder.take()
                 raise self._recorder.failure(asked_for, self._needed_next())
         finally:
-            shutil.rmtree(self._scratch)
+            self.scratch.end_call()
             if self._signer:
                 self._signer.close()
         if isinstance(error, OSError):
@@ -124,7 +121,7 @@ class GitRunner:
         return []
 
     def scratch_folder(self, name: str) -> Path:
-        (folder := Path(self._scratch, name)).mkdir()
+        (folder := Path(self.scratch.path, name)).mkdir()
         return folder
 
     def use_settings(self, settings: Iterable[tuple[str, str]]) -> None:
@@ -136,18 +133,14 @@ class GitRunner:
     @cached_property
     def _env(self) -> dict[str, str]:
         """Git's environment. The first use also fills the scratch folder."""
-        scratch = self._scratch
+        scratch = self.scratch.path
         layout = self.layout
         private_store = make_private_store(self.job.layer.scratch, self._real_store) if self.job.layer else None
-        link_common_dir(scratch, layout, private_store)
         writable = os.access(layout.common_dir, os.W_OK)
         self._lfs_storage = ("lfs.storage", join(layout.common_dir if writable else scratch, "lfs"))
-        for key, content in self.config.files.items():
-            if content:
-                with open(f"{scratch}/{key}", "wb") as file:
-                    file.write(content)
-                self.forced_settings.append((key, file.name))
-        write_config(f"{scratch}/config", [*self.config.settings, self._lfs_storage])
+        files = {key: content for key, content in self.config.files.items() if content}
+        self.forced_settings += [(key, f"{scratch}/{key}") for key in files]
+        self.scratch.fill(layout, private_store, (*self.config.settings, self._lfs_storage), files)
         work_tree = self.work_tree if os.path.isdir(self.work_tree) else scratch  # it may be about to be added
         places = {"GIT_DIR": layout.git_dir, "GIT_WORK_TREE": work_tree, "GIT_COMMON_DIR": scratch, "HOME": scratch}
         return BASE_ENV | places | self.job.env | (self._recorder.env if self._recorder else {})
@@ -156,44 +149,61 @@ class GitRunner:
     def _real_store(self) -> str:
         return join(self.real_path(self.layout.common_dir), "objects")
 
-    @contextmanager
-    def stream(self, *words: str, stdin: bytes | Path = b"", codes: tuple[int, ...] = (0,)) -> Iterator[IO[bytes]]:
+    def stream(
+        self, *words: str, stdin: bytes | Path = b"", codes: tuple[int, ...] = (0,)
+    ) -> AbstractContextManager[IO[bytes]]:
         """Run git, and yield its output as a stream. Raises unless its exit status is in `codes`.
 
         If the reader stops early, git is stopped too.
         """
+        with _as_file(stdin) as source:
+            return self._output(GitProcess(self._command(words), source), words[0], codes)
+
+    @contextmanager
+    def stream_log(self, revision: str, *words: str) -> Iterator[IO[bytes]]:
+        """Like `stream`, for `git log` from a revision or a range. One that does not exist gives no output.
+
+        Git looks up refs, objects and attributes, and parses `words`, only once it has the revision. So the same
+        command can be started ahead for the next call.
+        """
+        command = self._command(("log", "--ignore-missing", "--stdin", *words))
+        command.env["GIT_FLUSH"] = "0"  # or each commit would be written, and read, by itself
+        process = self.scratch.spares.take(command) or GitProcess(command, subprocess.PIPE)
+        if self.scratch.is_kept:
+            loop.after_reply(partial(self.scratch.spares.start, command))
+        with self._output(process, "log", codes=(0,)) as out:
+            process.send(os.fsencode(f"{revision}\n"))
+            yield out
+
+    def _command(self, words: tuple[str, ...]) -> Command:
         if any("\0" in word for word in words):
             raise Failure("An argument cannot hold a NUL character.")
         env = self._env | git_config.as_environment(self.forced_settings)
         folder = self.work_tree if os.path.isdir(self.work_tree) else "/"  # a fetch or a push has no work tree
-        with _as_file(stdin) as source, open(memory_file(), "w+b", 0) as errors:
-            argv = [self.setup.guards.git, "--no-pager", *words]
-            process = subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=env, cwd=folder)
-            assert process.stdout
-            with process:
-                try:
-                    yield process.stdout
-                    if process.stdout.read(1):
-                        process.terminate()
-                        return
-                    self.exit_status = process.wait()
-                except BaseException:
-                    process.terminate()  # `with process` then waits, so that git can remove its locks
-                    raise
-            self._read_stderr(errors)
+        return Command([self.setup.guards.git, "--no-pager", *words], env, folder)
+
+    @contextmanager
+    def _output(self, process: GitProcess, name: str, codes: tuple[int, ...]) -> Iterator[IO[bytes]]:
+        with closing(process):
+            assert process.popen.stdout
+            yield process.popen.stdout
+            if process.popen.stdout.read(1):
+                return
+            self.exit_status = process.popen.wait()
+            self._read_stderr(process.errors)
         if self._recorder and self._recorder.heard:
             raise Failure("Objects are missing.")  # `__exit__` replaces this with a failure that lists them
         if self.exit_status and self._signer and self._signer.problem:
             problem, self._signer.problem = self._signer.problem, ""
             raise Failure(problem)
         if self.exit_status not in codes:
-            raise Failure(self.stderr or f"git {words[0]} ended with status {self.exit_status}.")
+            raise Failure(self.stderr or f"git {name} ended with status {self.exit_status}.")
 
     def _read_stderr(self, errors: IO[bytes]) -> None:
         """Set `stderr`, with real paths in place of scratch ones. In a layer, also act on git's warnings."""
         tail = os.pread(errors.fileno(), MAX_STDERR_BYTES, max(0, errors.tell() - MAX_STDERR_BYTES))
         message = printable(text(tail).replace("\t", "    ").replace("\r", "\n")).strip()
-        message = message.replace(self._scratch, self.layout.common_dir.removesuffix("/.git"))
+        message = message.replace(self.scratch.path, self.layout.common_dir.removesuffix("/.git"))
         self.stderr = message.replace(self.copy_prefix, "")
         if tail and self.job.layer:  # after some failures, git only warns and goes on
             warnings = os.fsdecode(os.pread(errors.fileno(), errors.tell(), 0))
@@ -232,18 +242,18 @@ class GitRunner:
     @contextmanager
     def other_index(self, content: bytes) -> Iterator[None]:
         """Within the context, git reads an index file with this content."""
-        with tempfile.NamedTemporaryFile(dir=self._scratch, buffering=0) as file:
+        with tempfile.NamedTemporaryFile(dir=self.scratch.path, buffering=0) as file:
             Path(file.name).write_bytes(content)
             with self._with_env(GIT_INDEX_FILE=file.name):
                 yield
 
     def without_index(self) -> None:
         """Keep git from reading the index from now on, which saves time when only commits are needed."""
-        self._env["GIT_INDEX_FILE"] = f"{self._scratch}/no-index"
+        self._env["GIT_INDEX_FILE"] = f"{self.scratch.path}/no-index"
 
     def end_history_at(self, commits: Iterable[str]) -> None:
         """Make git treat these commits as the ends of a shallow clone from now on, in place of the real ends."""
-        path = Path(self._scratch, "other-shallow")
+        path = Path(self.scratch.path, "other-shallow")
         path.write_text("".join(f"{commit}\n" for commit in commits))
         self._env["GIT_SHALLOW_FILE"] = str(path)
 
@@ -267,7 +277,7 @@ class GitRunner:
     @contextmanager
     def scratch_index(self) -> Iterator[str]:
         """Within the context, git uses a temporary copy of the index. Yields the copy's path."""
-        self._env["GIT_INDEX_FILE"] = shutil.copy2(join(self.layout.git_dir, "index"), f"{self._scratch}/index")
+        self._env["GIT_INDEX_FILE"] = shutil.copy2(join(self.layout.git_dir, "index"), f"{self.scratch.path}/index")
         try:
             yield self._env["GIT_INDEX_FILE"]
         finally:

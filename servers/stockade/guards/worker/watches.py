@@ -11,7 +11,7 @@ from stockade_policy.paths import join, upwards
 WATCH_LIMIT_DIVISOR = 4  # leave most of the user's watches free: the person's editor and the model's jobs need some too
 
 # Every change to these passes through this kernel.
-_LOCAL_FILE_SYSTEMS = {
+LOCAL_FILE_SYSTEMS = {
     0xEF53: "ext4", 0x58465342: "XFS", 0x9123683E: "Btrfs", 0x2FC12FC1: "ZFS", 0xF2F52010: "F2FS",
     0xCA451A4E: "bcachefs", 0x01021994: "tmpfs", 0x794C7630: "overlayfs", 0xF15F: "eCryptfs", 0x4D44: "FAT",
     0x2011BAB0: "exFAT", 0x7366746E: "NTFS", 0x73717368: "SquashFS", 0xE0F5E1E2: "EROFS",
@@ -53,7 +53,7 @@ class Watches:
         if len(self._watches) + len(self._former) >= self._max_watches:
             self._release_former_watch(next(iter(self._former)))
         if device not in self._is_local:
-            self._is_local[device] = file_system_type(folder) in _LOCAL_FILE_SYSTEMS
+            self._is_local[device] = file_system_type(folder) in LOCAL_FILE_SYSTEMS
         if not self._is_local[device] or (watch := inotify.add_watch(self._queue, folder)) is None:
             return False
         self._former.pop(watch, None)

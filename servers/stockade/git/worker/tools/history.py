@@ -26,9 +26,9 @@ from stockade.guards.secret_files import check_for
 from stockade_policy.decision import deny
 from stockade_policy.paths import join
 
-_LOG = ("log", "--no-ext-diff", "--no-textconv", "--encoding=UTF-8", "-z")
+_LOG_OPTIONS = ("--no-ext-diff", "--no-textconv", "--encoding=UTF-8", "-z")
+_LOG = ("log", *_LOG_OPTIONS)
 _REV_PATH = re.compile(r"((?:[^:{]|\{[^}]*\})+):(.*)", re.DOTALL)
-_FROM_HEAD = ("--ignore-missing", "HEAD")
 _MIN_COMMIT_CHARS = 100  # a lower bound on what one commit takes up in a log
 _BINARY_CHECK_CHARS = 8000  # as in git, a file is binary if it has a NUL this near its start
 
@@ -68,16 +68,17 @@ def _pickaxe_commits(repo: Repository, arguments: a.Log, selection: list[str]) -
 
 def git_log(repo: Repository, arguments: a.Log) -> Reply:
     spec = ["--", *literal(relative_path(repo, path) for path in arguments.paths)]
-    revisions = [resolve_range(repo, arguments.revision)] if arguments.revision else _FROM_HEAD
-    selection = [*_filters(arguments), *revisions, *spec]
+    revision = resolve_range(repo, arguments.revision) if arguments.revision else "HEAD"
+    form = (*_LOG_OPTIONS, "--format=%H%n%an%n%ai%n%B")
     if arguments.pickaxe:
-        matching = _pickaxe_commits(repo, arguments, selection)
+        matching = _pickaxe_commits(repo, arguments, [*_filters(arguments), "--ignore-missing", revision, *spec])
         if not matching:
             return Reply("Commit history:\n")
-        selection = ["--no-walk=unsorted", *matching, "--"]
+        output, cut = repo.run_bounded("log", *form, "--no-walk=unsorted", *matching, "--")
     else:
-        selection = [f"--max-count={arguments.max_count}", f"--skip={arguments.skip}", *selection]
-    output, cut = repo.run_bounded(*_LOG, "--format=%H%n%an%n%ai%n%B", *selection)
+        page = (f"--max-count={arguments.max_count}", f"--skip={arguments.skip}")
+        with repo.stream_log(revision, *form, *page, *_filters(arguments), *spec) as out:
+            output, cut = repo.read_bounded(out)
     records = output.split("\0")
     if arguments.stat:
         commits = [record.partition("\n")[0] for record in records[:-1]]
@@ -107,11 +108,9 @@ def git_show(repo: Repository, arguments: a.Show) -> Reply:
     if found := _REV_PATH.fullmatch(arguments.revision):
         return _show_path(repo, repo.commit(found[1]), found[2], arguments.offset)
     repo.without_index()
-    header = (*_LOG, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B", "--ignore-missing")
+    header = (*_LOG_OPTIONS, "-1", "--format=%H%n%P%nAuthor: %an <%ae>%nDate:   %ai%n%B")
     patch = () if arguments.paths else ("--raw", "--patch", "--root", "--diff-merges=first-parent", "--unified=3")
-    with repo.stream(
-        *header, *patch, "--no-abbrev", "--end-of-options", repo.commit_only_spelling(arguments.revision), "--"
-    ) as out:
+    with repo.stream_log(repo.commit_only_spelling(arguments.revision), *header, *patch, "--no-abbrev", "--") as out:
         if not (output := next_field(out, 4 * repo.max_chars)):
             raise no_commit(arguments.revision)
         commit, parents, author, date, message = text(os.fsencode(output)).split("\n", 4)

@@ -8,6 +8,7 @@ from stockade.git.worker import advice, submodules
 from stockade.git.worker.formats import excluding
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.tools.replies import bounded
+from stockade.git.worker.tracked_folders import tracked_folders
 
 _ENTRY = re.compile(r"^\t(.*)$", re.MULTILINE)
 
@@ -31,7 +32,11 @@ def _possible_paths(entry: str) -> list[str]:
 
 def git_status(repo: Repository, arguments: a.InRepo) -> Reply:
     submodules.disable_filters(repo)
-    output, cut = repo.run_bounded("status", "--long")
+    folders = tracked_folders(repo)
+    with repo.stream("status", "--long") as out:
+        if folders:  # git looks for untracked files last; if it gets there before these patterns do, it is only slower
+            repo.scratch.also_ignore(folders.patterns())
+        output, cut = repo.read_bounded(out)
     hidden: set[str] = set()
     # The long form is ambiguous. It only shows whether a second run, in the exact form, is needed.
     if any('"' in entry or any(map(repo.hidden, _possible_paths(entry))) for entry in _ENTRY.findall(output)):
