@@ -49,7 +49,7 @@ def test_only_a_server_with_no_granted_folder_starts_before_it_is_asked_for(wrap
         return any(str(wrap.script) in proc(pid, "cmdline") for pid in programs_of(session))
 
     session = start("serve", "--policy", wrap(read=[read], keys={"tools": {"mode": mode}}))
-    assert is_running() == is_early
+    eventually(lambda: is_running() == is_early)
     assert session.call("other_act", deed="echo", target="up").text == "up" and is_running()
 
 
