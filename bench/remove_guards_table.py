@@ -870,7 +870,7 @@ SECRETS = [
         "secrets.no-commit-unasked",
         [
             server("git/worker/layer/review.py", "paths.update(self._keys_between(start, state.tip(after)))", "pass"),
-            server("git/worker/tools/staging.py", "stored_secrets.note_staged_keys(repo)", "pass"),
+            server("git/worker/tools/staging.py", "stored_secrets.note_staged_keys(repo, staged)", "pass"),
         ],
         tests=[f"{SECRET_FILES}::test_the_model_cannot_make_a_key_committed"],
     ),

@@ -3,7 +3,7 @@
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from stockade.git.worker.formats import empty_object, narrowed_to
@@ -84,22 +84,27 @@ class Index:
         return os.fsdecode(b"".join(_PATH.findall(self._listing))).split("\0")[:-1]
 
     def paths_marked(self, marks: str) -> set[str]:
-        return self._paths_where(rf"\0[{marks}] [^\t]*")
+        entries = (entry for mark in marks for entry in self._entries_with(f"\0{mark} ", self._listing))
+        return {os.fsdecode(_path_of(entry)) for entry in entries}
 
     def unmerged_paths(self) -> set[str]:
-        return self._paths_where(r"\0. \d+ \w+ [123]")
+        entries = (entry for stage in "123" for entry in self._entries_with(f" {stage}\t", self._listing))
+        rows = (os.fsdecode(entry).partition("\t") for entry in entries)
+        return {path for about, _, path in rows if not about.endswith(" 0")}
 
-    def _paths_where(self, start_of_entry: str) -> set[str]:
-        return set(map(os.fsdecode, re.findall(rf"{start_of_entry}\t([^\0]*)".encode(), self._listing)))
+    def paths_containing(self, words: Iterable[str]) -> set[str]:
+        """Return the paths that contain one of these ASCII words, in upper or lower case."""
+        in_lower_case = self._listing.lower()
+        entries = (entry for word in words for entry in self._entries_with(word.lower(), in_lower_case))
+        return {os.fsdecode(_path_of(entry)) for entry in entries}
 
-    def paths_with_a_name(self, names: Iterable[str]) -> set[str]:
-        """Return the paths in which a folder or the file has one of these names, in upper or lower case."""
-        listing = self._listing
-        paths = set()
-        for found in re.finditer(rf"[\t/](?i:{'|'.join(names)})(?=[/\0])".encode(), listing):
-            entry = listing[listing.rfind(b"\0", 0, found.start()) + 1 : listing.find(b"\0", found.end())]
-            paths.add(os.fsdecode(_path_of(entry)))
-        return paths
+    def _entries_with(self, text: str, searched: bytes) -> Iterator[bytes]:
+        """Yield each entry in which `text` ends. `searched` is the listing, perhaps in lower case."""
+        end = 0
+        while (found := searched.find(text.encode(), end)) >= 0:
+            start = searched.rfind(b"\0", 0, found + len(text)) + 1
+            end = searched.index(b"\0", start)
+            yield self._listing[start:end]
 
     def paths_differing_from(self, other: "Index") -> set[str]:
         if self.content == other.content or self._listing == other._listing:

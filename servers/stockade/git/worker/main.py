@@ -29,9 +29,10 @@ from stockade.git.tools import (
 )
 from stockade.git.worker import lfs_smudge
 from stockade.git.worker.layer.landing import Lander
-from stockade.git.worker.layer.running import LayeredRepository, warm_up
+from stockade.git.worker.layer.running import LayeredRepository
 from stockade.git.worker.repositories import Repositories
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.rules import Rules
 from stockade.git.worker.tools import (
     checkout,
     diffs,
@@ -45,7 +46,7 @@ from stockade.git.worker.tools import (
     status,
     work_trees,
 )
-from stockade.guards.facts import POINTERS, with_facts
+from stockade.guards.facts import POINTERS
 from stockade.guards.worker.survey import git_pointers
 from stockade.worker import loop
 
@@ -123,7 +124,8 @@ _LANDING_STEPS = (
 def start(setup: Setup) -> loop.Opener:
     decode_job = msgpack.Decoder(Job).decode
     repositories = cache(partial(Repositories, setup))
-    lander = cache(partial(Lander, setup))
+    rules = Rules(setup.guards.files)
+    lander = cache(partial(Lander, setup, rules))
 
     def opener(order: Order) -> AbstractContextManager[object]:
         if any(step.tool.name == order.tool for step in _FINDING_STEPS):
@@ -131,12 +133,12 @@ def start(setup: Setup) -> loop.Opener:
         if any(step.tool.name == order.tool for step in _LANDING_STEPS):
             return nullcontext(lander())
         if order.tool == WARM_UP.tool.name:
-            return nullcontext(setup)
+            return nullcontext(rules)
         job = decode_job(order.job)
         if not job.located:
             return repositories().open(msgpack.decode(order.arguments)["repo_path"], job)
         located = unpack(job.located, Located)
-        files = with_facts(setup.guards.files, located.facts)
+        files = rules.with_facts(located.facts)
         if job.layer:
             return LayeredRepository(setup, job, located, files)
         return Repository(setup, job, located.layout, located.folder, located.config, files)
@@ -150,7 +152,7 @@ def main() -> None:
     steps = (
         *_FINDING_STEPS,
         *_LANDING_STEPS,
-        WARM_UP.handled_by(warm_up),
+        WARM_UP.handled_by(Rules.compile),
         FETCH_OBJECTS.handled_by(network.fetch_objects),
     )
     loop.serve(Setup, start, tools=tools, handlers=handlers, steps=steps)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stockade.git.worker import own_blobs
+from stockade.git.worker.formats import narrowed_to
 from stockade.git.worker.intent import StoredSecret
 from stockade.git.worker.repository import Repository
 from stockade.guards.facts import Facts, with_facts
@@ -73,12 +74,16 @@ def among(
     `commits` is on no branch. Only in those cases is a file read whose name suggests no secret, so a diff between
     commits reads few files.
     """
-    checks = {blob: check for blob in blobs if (check := _check_for(repo, blob.path))}
+    checks = _checks_for(repo, blobs)
     is_off_branch = bool(checks and off_the_branches(repo, commits, "--max-count=1"))
     if not is_off_branch:
         unlikely = {blob for blob, check in checks.items() if not (check.is_likely or (staged and check.is_for_keys))}
-        uncommitted = {blob.id for blob in _staged(repo)} if staged and unlikely else set()
+        uncommitted = {blob.id for blob in staged_blobs(repo)} if staged and unlikely else set()
         checks = {blob: check for blob, check in checks.items() if blob not in unlikely or blob.id in uncommitted}
+    return _secrets(repo, checks, with_keys=is_off_branch or staged)
+
+
+def _secrets(repo: Repository, checks: dict[Blob, Check], *, with_keys: bool) -> dict[Blob, StoredSecret]:
     found = {
         blob: secret
         for blob, secret in _scan(repo, checks)
@@ -86,7 +91,7 @@ def among(
     }
     key_ids = {blob.id for blob, secret in found.items() if secret.rule == PRIVATE_KEY}
     # A key that is already committed on a branch is taken for a test key, and is not hidden.
-    test_keys = _committed_keys(repo, key_ids) if key_ids and (is_off_branch or staged) else key_ids
+    test_keys = _committed_keys(repo, key_ids) if key_ids and with_keys else key_ids
     return {blob: secret for blob, secret in found.items() if secret.rule != PRIVATE_KEY or blob.id not in test_keys}
 
 
@@ -95,12 +100,12 @@ def note_moved(repo: Repository, blobs: Iterable[Blob], commits: Sequence[str] =
     repo.moved_secrets.update(among(repo, blobs, commits, staged=staged).values())
 
 
-def note_staged_keys(repo: Repository) -> None:
-    """Record the private keys in the index, before it is committed.
+def note_staged_keys(repo: Repository, staged: Iterable[Blob]) -> None:
+    """Record the private keys among the `staged_blobs`, before they are committed.
 
     Such a key may no longer be on the disk, and once committed it would be shown as a test key.
     """
-    secrets = among(repo, _staged(repo), staged=True)
+    secrets = _secrets(repo, _checks_for(repo, staged), with_keys=True)
     repo.moved_secrets.update(secret for secret in secrets.values() if secret.rule == PRIVATE_KEY)
 
 
@@ -109,17 +114,26 @@ def note_renamable(repo: Repository, paths: Collection[str], onto: str) -> None:
     checked = {path for path in paths if _check_for(repo, path)}
     if not checked:
         return
-    rows = [entry.split("\t", 1) for entry in repo.run_fields("ls-files", "-z", "--stage")]
+    index = repo.index()
+    rows = [(stage[2:], path) for path in checked for stage in index.value(path).splitlines()]
     commits = []
     if commit := repo.find_commit(onto):
         commits.append(commit)
-        rows += [entry.split("\t", 1) for entry in repo.run_fields("ls-tree", "-r", "-z", commit)]
+        entries = (
+            entry.partition("\t")
+            for entry in repo.run_fields("ls-tree", "-r", "-z", commit, "--", *narrowed_to(checked))
+        )
+        rows += [(about, path) for about, _, path in entries]
     files = ((about, path) for about, path in rows if path in checked and about.startswith("100"))
     note_moved(repo, (Blob(path, name) for about, path in files for name in ids_in(about)), commits, staged=True)
 
 
-def _staged(repo: Repository) -> list[Blob]:
+def staged_blobs(repo: Repository) -> list[Blob]:
     return differing(repo, "--cached", "--", new=True)
+
+
+def _checks_for(repo: Repository, blobs: Iterable[Blob]) -> dict[Blob, Check]:
+    return {blob: check for blob in blobs if (check := _check_for(repo, blob.path))}
 
 
 def _check_for(repo: Repository, path: str) -> Check | None:

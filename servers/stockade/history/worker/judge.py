@@ -58,6 +58,7 @@ class Judge:
         self._refused = set(layer.displaced)  # the size and mtime of each file that does not land
         self._maybe_deleted_meanwhile: list[tuple[Entry, str]] = []
         self.entries: list[Entry] = []
+        self.rewritten: list[str] = []  # files that were written again as they are, and so do not land
         self.dropped: dict[str, str] = {}  # the paths whose change does not land, each with the reason
         self.conflicts: list[str] = []  # someone else has changed these meanwhile
         self.in_use: list[str] = []  # another process has these open for writing, or a file of their database
@@ -219,6 +220,7 @@ class Judge:
                 self._judge_folder(path, place, on_disk, in_layer, opaque=opaque, depth=depth + 1)
             return
         if on_disk and self._was_rewritten_unchanged(path, on_disk, place, in_layer):
+            self.rewritten.append(path)
             os.unlink(place)
             return
         rule = self._rule_against(path, in_layer.st_mode)
@@ -229,6 +231,7 @@ class Judge:
             return
         # The program opened the file for writing, but did not change it.
         if on_disk and on_disk.st_mtime_ns == in_layer.st_mtime_ns and _are_equal_files(path, on_disk, place, in_layer):
+            self.rewritten.append(path)
             os.unlink(place)
             return
         if obstacle := self._folder_obstacle(os.path.dirname(path)):

@@ -18,8 +18,8 @@ from stockade.git.worker.layer import git_files, new_objects, refreshing
 from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, UNREACHABLE, Outcome
 from stockade.git.worker.layer.own_secrets import OwnSecrets
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.rules import Rules
 from stockade.git.worker.saved import state
-from stockade.guards.facts import with_facts
 from stockade.guards.worker import links
 from stockade.history.steps import Layer
 from stockade.history.worker import disk
@@ -39,7 +39,8 @@ _QUESTION_KEY = "question-key"
 
 
 class Lander:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, rules: Rules) -> None:
+        self._rules = rules
         self._setup = setup
         self._history = History(setup.history)
 
@@ -61,7 +62,10 @@ class Lander:
         try:
             if not outcome_file.exists():
                 return Reply()
-            return _Change(self._setup, self._history, request, unpack(outcome_file.read_bytes(), Outcome)).land()
+            files = self._rules.with_facts(request.located.facts)
+            return _Change(
+                self._setup, self._history, files, request, unpack(outcome_file.read_bytes(), Outcome)
+            ).land()
         except ChangedMeanwhile as error:
             layout = request.located.layout
             is_index = error.path == join(layout.git_dir, "index")
@@ -76,16 +80,16 @@ class Lander:
 
 
 class _Change:
-    def __init__(self, setup: Setup, history: History, request: GitLanding, outcome: Outcome) -> None:
+    def __init__(self, setup: Setup, history: History, files: Files, request: GitLanding, outcome: Outcome) -> None:
         self._history = history
         self._own_secrets = OwnSecrets(history.folder)
         self._request = request
         self._layer = request.layer
         self._is_copy = not request.layer.grants  # it has no overlays
         self._outcome = outcome
+        self._rewritten: list[str] = []  # files that git wrote with the content that they have
         located = request.located
         self._common_dir = located.layout.common_dir
-        files = with_facts(setup.guards.files, located.facts)
         if outcome.top != located.layout.top and outcome.written_root:
             files = with_twin(files, located.layout.top, outcome.top)
         layout = replace(located.layout, top=outcome.top, git_dir=outcome.git_dir)
@@ -140,6 +144,7 @@ class _Change:
         judge = Judge(lambda: Files(self._repo.files.grants), self._layer, by_content=True)
         if outcome.written_root:
             judge.judge(outcome.written_root, self._upper(outcome.written_root, COPIED_WORK_TREE))
+        self._rewritten = judge.rewritten
         if judge.in_use:
             shown = self._shown(judge.in_use[0])
             advice = "Try again when that has ended."
@@ -231,14 +236,22 @@ class _Change:
         Returns False if the index stays stale for files that can only be compared through a filter.
         """
         repo = self._repo
+        written = [below(path, repo.top) for path in self._rewritten]
+        written += (below(entry.path, repo.top) for entry in entries if _is_file(entry.after))
+        stale = None if self._is_copy else self._still_tracked(written)  # in a copy, every file has other times
+        if stale == []:
+            return True
         with suppress(Failure, OSError), repo:  # the change has landed, and `git status` refreshes the index too
-            refreshing.land_refreshed_index(repo, self._history)
+            refreshing.land_refreshed_index(repo, self._history, stale)
             if repo.config.filters:
-                paths = [below(entry.path, repo.top) for entry in entries if _is_file(entry.after)]
-                if self._is_copy:  # the index has the times of the copy
-                    paths += self._outcome.tracked
+                paths = stale or [*written, *self._outcome.tracked]
                 return set(guard.filters_of(repo, paths).values()).isdisjoint(repo.config.filters)
         return True
+
+    def _still_tracked(self, paths: list[str]) -> list[str]:
+        tracked_before = set(self._outcome.tracked)
+        changed = self._outcome.change.after
+        return [path for path in paths if changed.get(state.INDEX + path, path in tracked_before)]
 
 
 def _has_link(entries: list[Entry]) -> bool:

@@ -163,7 +163,7 @@ class Review:
         repo = self._repo
         changed = {*restaged, *(each.path for each in committed)}
         indexed = set(filter(index.value, changed))
-        found = _git_directories_in(repo, index.paths_with_a_name(MARKERS), indexed) if indexed else set()
+        found = _git_directories_in(repo, index.paths_containing(MARKERS), indexed) if indexed else set()
         # A file named HEAD counts whatever it holds: a checkout can change its encoding, and the rest of a git
         # directory can be added later.
         found.update(path for path in restaged if os.path.basename(path) == "HEAD" and path in indexed)

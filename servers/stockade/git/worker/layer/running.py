@@ -15,21 +15,8 @@ from stockade.git.worker.layer.outcome import OUTCOME, UNREACHABLE, Outcome
 from stockade.git.worker.layer.review import Review
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import linked, reflogs, state, unreachable
-from stockade.guards.facts import Facts, with_facts
-from stockade_policy.files import ANY_NAME, Files
+from stockade_policy.files import Files
 from stockade_policy.paths import join, upwards
-
-
-def warm_up(setup: Setup, facts: Facts) -> None:
-    """Have the rules' patterns compiled, which `re` and `Patterns` then remember by their text.
-
-    This must not look at the repository: an overlay would not notice later changes to a name that it has looked up.
-    """
-    files = with_facts(setup.guards.files, facts)
-    for path in files.roots:
-        files.denial_for(join(path, ANY_NAME), "write", is_dir=False)
-    for patterns in (files.hiding, files.every_pattern, files.waypoints):
-        patterns.may_match(ANY_NAME)
 
 
 class LayeredRepository(Repository):

@@ -6,13 +6,13 @@ import shutil
 import stat
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from stockade.git.job import Layout
-from stockade.git.worker.formats import nul_list
+from stockade.git.worker.formats import narrowed_to, nul_list
 from stockade.git.worker.repository import Repository
 from stockade.guards.git_directories import pointer_in, read_small
 from stockade_policy.files import Files
@@ -194,8 +194,12 @@ def restore(repo: Repository, work_tree: WorkTree, saved: Snapshot | None) -> No
         )
 
 
-def refresh_index(repo: Repository) -> None:
-    repo.run("update-index", "-q", "--ignore-submodules", "--unmerged", "--refresh", codes=(0, 1))
+def refresh_index(repo: Repository, tracked: Collection[str] | None = None) -> None:
+    """Give the index the present times of these tracked files, or by default of all."""
+    if tracked and (pathspecs := narrowed_to(tracked)):
+        repo.run("add", "--refresh", "--", *pathspecs, codes=(0, 1))
+    else:
+        repo.run("update-index", "-q", "--ignore-submodules", "--unmerged", "--refresh", codes=(0, 1))
 
 
 def unregister(repo: Repository, name: str) -> None:

@@ -8,7 +8,7 @@ from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import published, stored_secrets, submodules, unfinished
 from stockade.git.worker.conflicts import list_visible
-from stockade.git.worker.formats import listed, literal, nul_list
+from stockade.git.worker.formats import listed, literal, narrowed_to, nul_list
 from stockade.git.worker.guard import Differences, differences, paths_differing_from_head
 from stockade.git.worker.intent import Incoming, Intent
 from stockade.git.worker.path_arguments import relative_path
@@ -82,15 +82,15 @@ def _restore(repo: Repository, paths: Differences, source: str, *, staged: bool)
     """Restore the paths with plumbing commands, since `git restore` takes time quadratic in the number of paths."""
     if staged:
         null_id = "0" * len(source)
-        in_source = (entry.partition("\t") for entry in repo.run_fields("ls-tree", "-r", "-z", source))
+        in_source = (
+            entry.partition("\t") for entry in repo.run_fields("ls-tree", "-r", "-z", source, "--", *narrowed_to(paths))
+        )
         records = [f"0 {null_id}\t{path}" for path in paths]
         records += [f"{about}\t{path}" for about, _, path in in_source if path in paths]
         repo.run("update-index", "--replace", "-z", "--index-info", stdin=nul_list(records))
         return
     if not source:
-        if unmerged := [
-            path for path in repo.run_fields("diff", "--name-only", "-z", "--diff-filter=U") if path in paths
-        ]:
+        if unmerged := repo.index().unmerged_paths().intersection(paths):
             raise Failure(f"These have conflicts: {listed(unmerged)}. Name a `source`, such as HEAD.")
         repo.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=nul_list(paths))
         return

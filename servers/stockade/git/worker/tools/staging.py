@@ -138,9 +138,10 @@ def _left_out_of_merge(repo: Repository, heads: list[str]) -> set[str]:
 def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
     submodules.disable_filters(repo)
     conflicts.require_resolved(repo)
+    staged = stored_secrets.staged_blobs(repo)
     if arguments.amend:
         published.require_unpublished(repo, f"{repo.commit('HEAD')}^!")
-    else:
+    elif not staged:  # a deletion or a submodule may still be staged
         repo.run("diff", "--cached", "--quiet", "--no-ext-diff", "--ignore-submodules=none", codes=(0, 1))
         if repo.exit_status == 0 and not unfinished.has_file(repo, "MERGE_HEAD"):
             raise Failure("No changes are staged, so nothing was committed. Use git_add first.")
@@ -154,7 +155,7 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
     if stash:
         doing += ", and putting back the changes that were stashed for the merge"
     repo.intent = Intent(doing, [*heads, stash], left_out | guard.hidden_among_changes(repo, [stash]))
-    stored_secrets.note_staged_keys(repo)
+    stored_secrets.note_staged_keys(repo, staged)
     require_can_sign(repo)
     notice = conflicts.marker_notice(repo)
 

@@ -3,6 +3,7 @@
 from stockade.calls.tool import Effect, Failure, Reply
 from stockade.git import arguments as a
 from stockade.git.worker import conflicts, guard, overlooked_edits, stored_secrets
+from stockade.git.worker.formats import narrowed_to
 from stockade.git.worker.intent import Intent
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.saved import reflogs
@@ -30,7 +31,8 @@ def _push(repo: Repository, message: str) -> Effect:
         raise Failure("No tracked file has changed, so nothing was stashed. To stash a new file, git_add it first.")
     guard.check_filters(repo, paths, staging=True)
     repo.intent = Intent("stashing the changes", [repo.commit("HEAD")])
-    stored_secrets.note_moved(repo, stored_secrets.differing(repo, "HEAD", "--"))  # these return to the disk
+    returning_to_disk = stored_secrets.differing(repo, "HEAD", "--", *narrowed_to(paths))
+    stored_secrets.note_moved(repo, returning_to_disk)
 
     def effect() -> Reply:
         options = [f"--message={message}"] if message else []
