@@ -64,7 +64,7 @@ class Client:
         self._meta: Mapping[str, Any] = context.meta or {}
         headers = context.request.headers if context.request else {}
         traceparent = self._meta.get("traceparent") or headers.get("traceparent")
-        parent = traceparent and _TRACEPARENT.match(str(traceparent))
+        parent = _TRACEPARENT.match(str(traceparent)) if traceparent else None
         self.trace_id, self.parent_span = parent.groups() if parent else (os.urandom(16).hex(), "")
         self.idempotency_key = self._meta.get("stockade/idempotency-key")
         self._heartbeat: asyncio.TimerHandle | asyncio.Task[None] | None = None
