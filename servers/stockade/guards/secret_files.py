@@ -76,7 +76,8 @@ _ENV_FILE_VARIANT = re.compile(
     r"\.env(?!.*(?:example|sample|template))(?:[-_\d].*|bak|backup|old|orig|local|(?:prod|dev|stag|test)\w*)", re.DOTALL
 )
 
-_POLICY_VERSION = re.compile(rb"""(?:^|[\n{,])(?:\xef\xbb\xbf)?[ "']{0,9}version["']?: *["']?1\b(?!\.)""")
+_VERSION_1 = re.compile(rb"""version["']?: *["']?1\b(?!\.)""")  # it starts with a word, so a search for it is quick
+_POLICY_VERSION = re.compile(rb"""(?:^|[\n{,])(?:\xef\xbb\xbf)?[ "']{0,9}""" + _VERSION_1.pattern)
 _POLICY_SECTION = re.compile(rb"""(?:^|\n|[{,]\s{0,9}["']?)(?:servers|command|postgres|git|http)["']?:\s*[\n{#]""")
 # Other programs have a version and such sections too. A policy also has a key of its own in one, or beside it.
 _POLICY_KEYS = {
@@ -154,7 +155,7 @@ def rule_for(check: Check, content: bytes) -> str:
 
 
 def _is_policy(content: bytes) -> bool:
-    if not (b"version" in content and _POLICY_VERSION.search(content) and _POLICY_SECTION.search(content)):
+    if not (_VERSION_1.search(content) and _POLICY_VERSION.search(content) and _POLICY_SECTION.search(content)):
         return False
     has_own_key = any(_has_key(content, section) and _has_key(content, keys) for section, keys in _POLICY_KEYS.items())
     return has_own_key or bool(_POLICY_ELSEWHERE.search(content))
