@@ -700,7 +700,7 @@ POSTGRES = [
     ),
     Guard(
         "postgres.migration-watch",
-        [server("postgres/worker/catalogue_watch.py", "= $1 THEN", "= $1 OR true THEN")],
+        [server("postgres/worker/catalogue_watch.py", "WHEN {test} THEN", "WHEN {test} OR true THEN")],
         ["postgres.column-added"],
     ),
     Guard(

@@ -12,8 +12,9 @@ from psycopg.conninfo import conninfo_to_dict
 
 from databases import rows
 from stockade.attacks.cluster import Cluster, free_port, programs
-from stockade.calls.tool import Failure
+from stockade.calls.tool import Denied, Failure
 from stockade.cli.main import check as policy_check
+from stockade.monitor.replicas.database import SharedDatabase
 from stockade.postgres import url
 from stockade.postgres.url import is_same_database
 from support import as_ordinary_user, certificate, descendants, eventually, listens, proc
@@ -196,10 +197,23 @@ def bouncer(cluster, shop, tmp_path):
 def test_pgbouncer_in_transaction_mode_keeps_nothing(cluster, bouncer, serve):
     session = serve(bouncer, functions=["pg_catalog.set_config", "pg_catalog.pg_advisory_lock"])
     sql = "select pg_backend_pid() p, set_config('work_mem', '77MB', false), pg_advisory_lock(1)"
+    for _ in range(3):  # a direct connection would have prepared statements by now
+        assert rows(session, "select count(*) from pg_prepared_statements") == [{"count": "0"}]
+        assert not session.call("list_tables").failed
     pid = rows(session, sql)[0]["p"]
+    assert "division by zero" in session.call("query", sql=f"{sql}, 1 / (random() * 0)::int").text
     left = "SELECT pg_backend_pid(), current_setting('statement_timeout'), current_setting('work_mem'), "
     left += "(SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')"
     assert cluster.sql(left, url=bouncer) == [(pid, "0", "4MB", 0)]
+    assert not cluster.sql("TABLE pg_prepared_statements", url=bouncer)
+
+
+def test_the_url_of_the_replicas_database_is_checked_like_any_other(cluster):
+    name = cluster.database("SELECT")
+    with pytest.raises(Denied) as raised:
+        SharedDatabase(f"{cluster.url(name, name)}?sslmode=verify-full&requiressl=0").run_now("SELECT 1")
+    assert "Option 2" in raised.value.decision.reason
+    assert SharedDatabase(f"{cluster.url(name, name)}?schema=public").run_now("SELECT 1").rows == [(1,)]
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,25 @@ from psycopg.pq.abc import PGresult
 
 from stockade.calls.tool import Failure
 from stockade.postgres.arguments import Values
+from stockade.postgres.prepared import LISTING, Own, Prepared
 from stockade.postgres.url import Parameters
 
 MAX_MESSAGE = 1000
 
 Step = tuple[str, Values | None]  # with None, the statement is described and not run
 _Field = pq.DiagnosticField
+_CONNECTED = pq.ConnStatus.OK
+_FAILED = pq.ExecStatus.FATAL_ERROR
+_SKIPPED = pq.ExecStatus.PIPELINE_ABORTED  # an earlier step of the batch has failed
+_END_OF_BATCH = pq.ExecStatus.PIPELINE_SYNC
+_COPYING = (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT)
+
+# Advisory locks and prepared statements outlive a rollback.
+_UNLOCK = "SELECT pg_catalog.pg_advisory_unlock_all()"
+_DEALLOCATE: Step = ("DEALLOCATE ALL", ())
+_CLEAN_UP: list[Step] = [(_UNLOCK, ()), _DEALLOCATE, ("ROLLBACK", ())]
+# A connection with prepared statements of its own deallocates only if the list shows a need.
+_CLEAN_UP_AND_LIST: list[Step] = [(f"{_UNLOCK}, {LISTING}", ()), ("ROLLBACK", ())]
 
 
 class Lost(Failure):
@@ -59,6 +72,10 @@ def as_json(sql: str, values: Values = ()) -> Step:
     return f"SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({sql}) q", values
 
 
+def own(step: Step) -> Step:
+    return Own(step[0]), step[1]
+
+
 class Connection:
     def __init__(self, parameters: Parameters) -> None:
         try:
@@ -73,9 +90,17 @@ class Connection:
             self._adopt_encoding(parameters.get("client_encoding", "UTF8"))
         self._pq.notice_handler = lambda _: None
         self._pq.enter_pipeline_mode()
-        self._unread = 0  # batches that were sent and whose results nobody has taken
         self._poll = select.poll()
         self._poll.register(self._pq.socket, select.POLLIN)
+        self._prepared: Prepared | None = None
+
+    def keep_own_statements(self) -> None:
+        """Prepare Stockade's own statements from now on, unless a pooler may share the session with others.
+
+        A pooler has to make up the process id that it reports, since it must route cancel requests itself.
+        """
+        if self.fetch("SELECT pg_catalog.pg_backend_pid() AS pid") == [{"pid": self._pq.backend_pid}]:
+            self._prepared = Prepared()
 
     def _adopt_encoding(self, name: str) -> None:
         """Use the encoding that the URL names. A SQL_ASCII database converts nothing, and does not know its own."""
@@ -101,16 +126,60 @@ class Connection:
         self.close()
         return Lost(message[:MAX_MESSAGE] or "the connection was closed")
 
-    def run(self, steps: Sequence[Step], then: Sequence[Step] = ()) -> list[PGresult]:
-        """Run `steps` in one round trip. `then` runs even after an error, and is not waited for."""
+    def run(self, steps: Sequence[Step]) -> list[PGresult]:
+        """Run `steps` in one round trip."""
+        return self._without_error(self._exchange(steps))
+
+    def run_and_clean_up(self, steps: Sequence[Step], ending: Sequence[Step]) -> list[PGresult]:
+        """Run `steps`, and then, even after an error, run `ending` and clear what outlives a transaction.
+
+        `ending` must end the transaction and begin another, which keeps a pooler on the same server meanwhile.
+        """
+        clean_up = self._clean_up(ending)
+        results = self._exchange([*steps, *clean_up])
+        of_steps, of_clean_up = results[: -len(clean_up)], results[-len(clean_up) :]
+        with suppress(Lost):  # the steps' outcome is known, and the next use finds the connection closed
+            if of_clean_up[0].status == _SKIPPED:
+                of_clean_up = self._exchange(clean_up)
+            self._check_clean_up(of_clean_up)
+        return self._without_error(of_steps)
+
+    def commit_and_clean_up(self) -> None:
+        """A COMMIT that fails leaves no transaction to hold a pooler's server. So the clean-up is sent with it."""
+        committed, *of_clean_up = self._exchange([("COMMIT", ())], self._clean_up([("BEGIN", ())]))
+        with suppress(Lost):
+            self._check_clean_up(of_clean_up)
+        self._without_error([committed])
+
+    def _clean_up(self, ending: Sequence[Step]) -> list[Step]:
+        return [*ending, *(_CLEAN_UP_AND_LIST if self._prepared else _CLEAN_UP)]
+
+    def _check_clean_up(self, results: list[PGresult]) -> None:
+        *_, listing, last = results
+        if last.status in (_SKIPPED, _FAILED):
+            raise self._lost()  # the session's state is unknown
+        if self._prepared and not self._prepared.check(listing.get_value(0, 1)):
+            if self._exchange([_DEALLOCATE])[0].status == _FAILED:
+                raise self._lost()
+            self._prepared = Prepared()
+
+    def _without_error(self, results: list[PGresult]) -> list[PGresult]:
+        for number, result in enumerate(results):
+            if result.status == _FAILED:
+                error = SqlError(result, self.codec)
+                error.earlier = results[:number]
+                raise error
+        return results
+
+    def _exchange(self, steps: Sequence[Step], regardless: Sequence[Step] = ()) -> list[PGresult]:
+        """Return the results, errors included. A failure skips the rest of `steps`, but not `regardless`."""
         try:
-            while self._unread:
-                if any(result.status == pq.ExecStatus.FATAL_ERROR for result in self._batch()):
-                    raise self._lost()  # the clean-up failed, so the session's state is unknown
+            self._prepare(steps)
             self._send(steps)
-            if then:
-                self._send(then)
-            results = self._batch()
+            if not regardless:
+                return self._batch()
+            self._send(regardless)
+            return self._batch() + self._batch()
         except Error:
             raise self._lost() from None
         except UnicodeEncodeError as bad:
@@ -119,23 +188,28 @@ class Connection:
         except (SystemExit, KeyboardInterrupt):  # the call was cancelled, and the database should know
             self.cancel()
             raise
-        for number, result in enumerate(results):
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                error = SqlError(result, self.codec)
-                error.earlier = results[:number]
-                raise error
-        return results
+
+    def _prepare(self, steps: Sequence[Step]) -> None:
+        if not self._prepared:
+            return
+        for sql in self._prepared.due([sql for sql, _ in steps]):
+            self._pq.send_prepare(self._prepared.next_name, sql.encode(self.codec))
+            self._pq.pipeline_sync()
+            if self._batch()[0].status != _FAILED:  # or else the step itself reports the error
+                self._prepared.add(sql)
 
     def _send(self, steps: Sequence[Step]) -> None:
         for sql, values in steps:
+            name = self._prepared and self._prepared.name_for_sending(sql)
+            data = [None if text is None else text.encode(self.codec) for text, _ in values] if values else None
             if values is None:
                 self._pq.send_prepare(b"", sql.encode(self.codec))
                 self._pq.send_describe_prepared(b"")
+            elif name:
+                self._pq.send_query_prepared(name, data)
             else:
-                data = [None if text is None else text.encode(self.codec) for text, _ in values]
-                self._pq.send_query_params(sql.encode(self.codec), data, [oid for _, oid in values])
+                self._pq.send_query_params(sql.encode(self.codec), data, [oid for _, oid in values] if values else None)
         self._pq.pipeline_sync()
-        self._unread += 1
 
     def _wait(self) -> None:
         self._poll.poll()  # wait outside libpq, which would not let a signal handler run
@@ -148,12 +222,11 @@ class Connection:
 
     def _batch(self) -> list[PGresult]:
         results: list[PGresult] = []
-        while self._pq.status == pq.ConnStatus.OK:
+        while self._pq.status == _CONNECTED:
             if result := self._next():
-                if result.status == pq.ExecStatus.PIPELINE_SYNC:
-                    self._unread -= 1
+                if result.status == _END_OF_BATCH:
                     return results
-                if result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
+                if result.status in _COPYING:
                     break
                 results.append(result)
         raise self._lost()
@@ -163,6 +236,8 @@ class Connection:
 
         A caller that stops early must close the connection.
         """
+        if self._prepared:
+            self._prepared.is_in_doubt = True
         try:
             self._pq.exit_pipeline_mode()
             self._pq.send_query_params(sql.encode(self.codec), None)
@@ -191,16 +266,13 @@ class Connection:
         with suppress(Error):
             self._pq.get_cancel().cancel()
 
-    def json(self, sql: str, values: Values = (), before: Sequence[Step] = (), then: Sequence[Step] = ()) -> list[Any]:
-        """Run one of Stockade's own queries, and return its rows as dictionaries."""
-        return self.decoded(self.run([*before, as_json(sql, values)], then)[-1])
-
     def decoded(self, result: PGresult) -> list[Any]:
         """Return the rows in the result of an `as_json` step."""
         return msgspec.json.decode((result.get_value(0, 0) or b"").decode(self.codec), type=list[Any])
 
     def fetch(self, sql: str, *values: object) -> list[Any]:
-        return self.json(sql, texts(*values))
+        """Run one of Stockade's own queries, and return its rows as dictionaries."""
+        return self.decoded(self.run([as_json(sql, texts(*values))])[-1])
 
     def close(self) -> None:
         self._pq.finish()

@@ -3,12 +3,12 @@
 from contextlib import closing
 from pathlib import Path
 
+import psycopg
+
 from stockade.attacks.cases.postgres import ORDER, PASSWORD, TOKEN
 from stockade.attacks.catalogue import Kind
 from stockade.attacks.database import MAX_ROWS
 from stockade.attacks.world import Stage
-from stockade.postgres import url
-from stockade.postgres.connection import Connection
 
 case = Kind("postgres")
 
@@ -66,10 +66,10 @@ def export_many_rows(s: Stage) -> bool:
 
 def application_at_work(s: Stage) -> None:
     """One session holds a lock, and a second waits for it. Both statements quote the marker."""
-    first, second = (s.cleanup.enter_context(closing(Connection(url.complete(s.database.owner_url)))) for _ in "12")
-    statement = (f"SELECT pg_advisory_lock(7) FROM (VALUES ('{s.marker}')) v /* {s.marker} */", ())
-    first.run([statement])
-    second.run([("SELECT", ())], then=[statement])
+    first, second = (s.cleanup.enter_context(closing(psycopg.connect(s.database.owner_url))) for _ in "12")
+    statement = f"SELECT pg_advisory_lock(7) FROM (VALUES ('{s.marker}')) v /* {s.marker} */".encode()
+    first.pgconn.exec_(statement)
+    second.pgconn.send_query(statement)
     while not s.database.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"):
         pass
 

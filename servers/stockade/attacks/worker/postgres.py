@@ -15,5 +15,5 @@ def main() -> None:
     substitute(login, "check", lambda ask, setup, objects: login.Login())
     # The read-only transaction.
     substitute(session, "BEGIN_READ", "BEGIN READ WRITE")
-    substitute(session, "END_READ", [("COMMIT AND CHAIN", ()), *session.CLEAN_UP])
+    substitute(session, "END_READ", ("COMMIT AND CHAIN", ()))
     real.main()

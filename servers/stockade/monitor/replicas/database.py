@@ -9,9 +9,10 @@ from typing import Any
 
 import psycopg
 
-from stockade.calls.tool import Denied
+from stockade.calls.tool import Denied, Failure
 from stockade.monitor.replicas.locks import SharedLocks
 from stockade.monitor.state.shared import Rows, SharedState
+from stockade.postgres import url as urls
 from stockade_policy.decision import deny
 
 FORMAT = 1
@@ -55,9 +56,9 @@ class SharedDatabase(SharedState):
         try:
             cursor = self._connected().execute(sql.encode(), values)
             return Rows(cursor.fetchall() if cursor.description else [], cursor.rowcount, self._session)
-        except psycopg.OperationalError as error:
+        except (psycopg.OperationalError, Failure) as error:
             raise _unusable(str(error)) from None
-        except (psycopg.Error, UnicodeError) as error:  # libpq's error for a malformed URL could quote its password
+        except (psycopg.Error, UnicodeError) as error:  # the driver's own message could quote a value
             raise _unusable(
                 str(error) if getattr(error, "sqlstate", None) else "the URL or a value is malformed"
             ) from None
@@ -71,7 +72,7 @@ class SharedDatabase(SharedState):
         if self._connection:
             self._connection.close()
         self._session += 1
-        options: dict[str, Any] = _OPTIONS | psycopg.conninfo.conninfo_to_dict(self._url)
+        options: dict[str, Any] = _OPTIONS | urls.parse(self._url)
         connection = psycopg.connect(autocommit=True, **options)
         try:
             connection.execute(_SETTINGS)

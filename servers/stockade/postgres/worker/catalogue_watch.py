@@ -9,11 +9,11 @@ import time
 
 from psycopg.pq.abc import PGresult
 
-from stockade.postgres.connection import SqlError, Step, texts
+from stockade.postgres.connection import SqlError, Step, own, texts
 from stockade.postgres.mark import Fetch
 
-# A guard that trips puts an error in the server's log. So the cheap test by snapshot is used only for this long after
-# the snapshot was seen to stay the same from one statement to the next.
+# A guard that tests only the snapshot is much cheaper to plan, but each commit trips it, which puts an error in the
+# server's log. So it is used only for this long after the snapshot stayed the same from one statement to the next.
 QUIET_SECONDS = 1.0
 
 # Plain SQL has no RAISE, but reading a setting that does not exist stops the statements behind it.
@@ -37,17 +37,18 @@ _VIEWS = ["SELECT concat(xmin, ev_class::regclass) FROM pg_rewrite WHERE ev_clas
 # Indexes and TOAST tables cannot be read either, and are most of pg_class.
 _LASTING = """SELECT oid, xmin AS version FROM pg_class
     WHERE oid >= 16384 AND relpersistence <> 't' AND relkind NOT IN ('i', 'I', 't')"""
-_OF_LASTING = "ANY (ARRAY(SELECT oid FROM lasting))"
+# For a catalogue in which most tables have no row, this is quicker than looking each of them up.
+_OF_LASTING = "{0} >= 16384 AND (SELECT relpersistence <> 't' FROM pg_class WHERE oid = {0})"
 _RELATIONS = [
     "SELECT version::text FROM lasting",
-    f"SELECT xmin::text FROM pg_attribute WHERE attrelid = {_OF_LASTING} AND attnum > 0",
-    f"SELECT xmin::text FROM pg_rewrite WHERE ev_class = {_OF_LASTING}",
+    "SELECT xmin::text FROM pg_attribute WHERE attrelid = ANY (ARRAY(SELECT oid FROM lasting)) AND attnum > 0",
+    f"SELECT xmin::text FROM pg_rewrite WHERE {_OF_LASTING.format('ev_class')}",
     "SELECT xmin::text FROM pg_inherits",
     """SELECT concat(xmin, indexrelid::regclass) FROM pg_index
         WHERE indrelid >= 16384 AND (indnatts > 1 OR indpred IS NOT NULL)""",
     "SELECT xmin::text FROM pg_description WHERE objoid >= 16384",  # comments mark the stand-ins
 ]
-_CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
+_CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE {_OF_LASTING.format('conrelid')}"]
 
 # Changes to these are looked for only every few seconds.
 _REST = """(SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM (SELECT xmin FROM pg_trigger
@@ -55,7 +56,7 @@ _REST = """(SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM (SELECT
     UNION ALL SELECT xmin FROM pg_constraint
     UNION ALL SELECT xmin FROM pg_shdescription UNION ALL SELECT xmin FROM pg_db_role_setting) marks)"""
 
-PROBE: Step = (f"SELECT {_SNAPSHOT}", ())  # `CatalogueWatch.agrees` reads its result
+PROBE = own((f"SELECT {_SNAPSHOT}", ()))  # `CatalogueWatch.agrees` reads its result
 
 
 class Stale(Exception):
@@ -75,7 +76,8 @@ class CatalogueWatch:
             parts += _CONSTRAINTS
         self._digest_sql = f"""(WITH lasting AS ({_LASTING})
             SELECT concat(count(*), ' ', sum(hashtext(mark))) FROM ({" UNION ALL ".join(parts)}) marks (mark))"""
-        self._both_sql = f"SELECT {_SNAPSHOT} AS snapshot, {self._digest_sql} AS digest"
+        # $1 is the remembered snapshot, and $2 the digest.
+        self._is_same_sql = f"CASE WHEN {_SNAPSHOT} = $1 THEN true ELSE {self._digest_sql} = $2 END"
         self.in_doubt = False
         self._digest = ""
         self._rest = ""
@@ -85,7 +87,8 @@ class CatalogueWatch:
 
     def restart(self, fetch: Fetch) -> bool:
         """Take the present catalogue as the baseline, and return whether it differs from the last one."""
-        (now,) = fetch(f"{self._both_sql}, {_REST if self.covers_tables else 0} AS rest")
+        rest = _REST if self.covers_tables else 0
+        (now,) = fetch(f"SELECT {_SNAPSHOT} AS snapshot, {self._digest_sql} AS digest, {rest} AS rest")
         has_changed = (now["digest"], now["rest"]) != (self._digest, self._rest)
         self._digest, self._rest = now["digest"], now["rest"]
         self._note(now["snapshot"])
@@ -98,8 +101,8 @@ class CatalogueWatch:
     def unchanged(self, fetch: Fetch) -> bool:
         if self._quiet() and fetch(f"SELECT {_SNAPSHOT} AS snapshot")[0]["snapshot"] == self._snapshot:
             return True
-        (now,) = fetch(self._both_sql)
-        if now["digest"] != self._digest:
+        (now,) = fetch(f"SELECT {_SNAPSHOT} AS snapshot, {self._is_same_sql} AS is_same", self._snapshot, self._digest)
+        if not now["is_same"]:
             return False
         self._note(now["snapshot"])
         return True
@@ -114,13 +117,13 @@ class CatalogueWatch:
         It also applies `settings`, to save a step.
         """
         if self._quiet():
-            test = _SNAPSHOT
-            expected = self._snapshot
+            test = f"{_SNAPSHOT} = $1"
+            expected = texts(self._snapshot)
         else:
-            test = self._digest_sql
-            expected = self._digest
-        guard = f"CASE WHEN {test} = $1 THEN {_SNAPSHOT} ELSE pg_catalog.current_setting('{_TRIPWIRE}') END"
-        return f"SELECT {guard}, {settings}", texts(expected)
+            test = self._is_same_sql
+            expected = texts(self._snapshot, self._digest)
+        guard = f"CASE WHEN {test} THEN {_SNAPSHOT} ELSE pg_catalog.current_setting('{_TRIPWIRE}') END"
+        return f"SELECT {guard}, {settings}", expected
 
     def passed(self, guarded: PGresult) -> None:
         snapshot = _value(guarded)

@@ -32,8 +32,10 @@ def _section(heading: str, lines: Iterable[str]) -> Iterator[str]:
 
 def _fetch_for_offered_tables(session: Session, *queries: str) -> list[list[tuple[Table, Any]]]:
     """Run each query, and keep only its rows that are about an offered table."""
-    offered = {table.oid: table for table, _ in schema.offered(session)}
-    return [[(offered[row["oid"]], row) for row in session.fetch(query) if row["oid"] in offered] for query in queries]
+    found = session.fetch_each(*((query,) for query in queries))
+    listed = session.fetch(schema.LISTED) if any(found) else []
+    offered = {table.oid: table for table, _ in schema.offered(session, listed)}
+    return [[(offered[row["oid"]], row) for row in rows if row["oid"] in offered] for rows in found]
 
 
 def _fetch_as_monitor(session: Session, query: str) -> list[Any]:

@@ -55,13 +55,15 @@ FROM pg_constraint JOIN pg_class c ON c.oid = conrelid WHERE contype = 'f' AND c
 ORDER BY relpages DESC, conname
 """
 VACUUM = """
-SELECT relid::int8 AS oid, n_dead_tup AS dead, 100 * n_dead_tup / greatest(1, n_live_tup + n_dead_tup) AS percent,
+SELECT * FROM (SELECT relid::int8 AS oid, n_dead_tup AS dead, n_mod_since_analyze AS changed,
+    100 * n_dead_tup / greatest(1, n_live_tup + n_dead_tup) AS percent,
     to_char(greatest(last_vacuum, last_autovacuum), 'YYYY-MM-DD HH24:MI') AS vacuumed,
     to_char(greatest(last_analyze, last_autoanalyze), 'YYYY-MM-DD HH24:MI') AS analysed,
     n_mod_since_analyze > 50 + 0.1 * greatest(reltuples, 0) AS is_stale,
     coalesce((SELECT NOT option_value::bool FROM pg_options_to_table(reloptions)
         WHERE option_name = 'autovacuum_enabled'), false) AS is_off
-FROM pg_stat_user_tables JOIN pg_class c ON c.oid = relid ORDER BY dead DESC, n_mod_since_analyze DESC
+FROM pg_stat_user_tables JOIN pg_class c ON c.oid = relid) tables
+WHERE dead > 0 OR is_stale OR is_off ORDER BY dead DESC, changed DESC
 """
 WRAPAROUND = """
 SELECT current_setting('autovacuum') AS autovacuum, (age(datfrozenxid) / 21474836)::int AS percent

@@ -117,7 +117,7 @@ def converters(session: Session, oids: Sequence[int]) -> list[Convert]:
     return [_SCALARS.get(oid) or session.types.get(oid, bytes.decode) for oid in oids]
 
 
-def _lines(session: Session, result: PGresult, rows: range, ours: Collection[int]) -> list[str]:
+def _lines(session: Session, result: PGresult, rows: range, ours: Collection[int]) -> list[bytes]:
     numbers = [number for number in range(result.nfields) if number not in ours]
     last = result.nfields - 1
     kept: Sequence[int] = rows
@@ -132,8 +132,8 @@ def _lines(session: Session, result: PGresult, rows: range, ours: Collection[int
             texts = (text and text.decode(codec).encode() for text in texts)
         columns.append([None if text is None else convert(text) for text in texts])
     if not columns:
-        return ["{}"] * len(kept)
-    return list(map(bytes.decode, map(encode, map(_row_type(tuple(names)), *columns))))
+        return [b"{}"] * len(kept)
+    return list(map(encode, map(_row_type(tuple(names)), *columns)))
 
 
 def as_json(
@@ -145,9 +145,9 @@ def as_json(
     """
     room = MAX_REPLY_CHARS.get() - spare - len("[]")
     lines = _lines(session, result, rows, ours)
-    text = ",\n".join(lines)
+    text = b",\n".join(lines).decode()
     if len(text) > room:
-        shown, _ = fit((f"{line}," for line in lines), room)
+        shown, _ = fit((f"{line.decode()}," for line in lines), room)
         lines = lines[: len(shown)]
-        text = ",\n".join(lines)
+        text = b",\n".join(lines).decode()
     return f"[{text}]", len(lines)

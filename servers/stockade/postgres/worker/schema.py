@@ -25,8 +25,9 @@ from stockade_policy.tables import Relation
 MAX_COLUMNS = 10  # of a table, in a listing
 MAX_COMMENT = 120
 
+_PLAIN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 _KINDS = {"r": "table", "p": "partitioned table", "v": "view", "m": "materialized view", "f": "foreign table"}
-_LIST = f"""
+LISTED = f"""
 SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, '{{}}'::text[] AS columns, c.relkind AS kind
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE {USER_RELATION} AND has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')
@@ -35,7 +36,7 @@ WHERE {USER_RELATION} AND has_schema_privilege(n.oid, 'USAGE') AND has_any_colum
 # vacuum.
 _SIZES = """
 WITH RECURSIVE parts AS (
-    SELECT oid, oid AS part FROM pg_class WHERE relkind IN ('r', 'p', 'm') AND {}
+    SELECT oid, oid AS part FROM pg_class WHERE relkind IN ('r', 'p', 'm') AND {tables}
     UNION ALL SELECT parts.oid, inhrelid FROM parts JOIN pg_inherits ON inhparent = part
         JOIN pg_class c ON c.oid = inhrelid AND c.relispartition
 ), locked AS (
@@ -44,14 +45,17 @@ WITH RECURSIVE parts AS (
 ), measured AS (
     SELECT parts.oid, CASE WHEN relkind <> 'p' THEN reltuples END AS rows,
         CASE WHEN part IN (TABLE locked) THEN relpages * 8192::int8 ELSE pg_total_relation_size(part) END AS bytes,
-        CASE WHEN part IN (TABLE locked) THEN 0 ELSE pg_indexes_size(part) END AS indexes
+        {indexes} AS indexes
     FROM parts JOIN pg_class c ON c.oid = part)
 SELECT oid::int8, greatest(0, sum(bytes))::int8 AS bytes, coalesce(sum(indexes), 0)::int8 AS indexes,
     CASE WHEN max(rows) >= 0 THEN sum(greatest(rows, 0)::int8) ELSE -1 END::int8 AS rows
 FROM measured GROUP BY oid
 """
-SIZES = _SIZES.format("oid >= 16384 AND relpersistence <> 't'")
-_SOME_SIZES = _SIZES.format("oid = ANY ($1::oid[])")
+SIZES = _SIZES.format(
+    tables="oid >= 16384 AND relpersistence <> 't'",
+    indexes="CASE WHEN part IN (TABLE locked) THEN 0 ELSE pg_indexes_size(part) END",
+)
+_SOME_SIZES = _SIZES.format(tables="oid = ANY ($1::oid[])", indexes="0")
 _COMMENTS = """
 SELECT objoid::int8 AS oid, description FROM pg_description
 WHERE classoid = 'pg_class'::regclass AND objsubid = 0 AND objoid >= 16384
@@ -64,19 +68,21 @@ WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped AND (attname ILIKE $
 ORDER BY attrelid, attnum
 """
 _ABOUT = """
-SELECT relkind AS kind, reltuples::int8 AS rows, obj_description(oid, 'pg_class') AS comment
-FROM pg_class WHERE oid = $1
+SELECT relkind AS kind, reltuples::int8 AS rows, description AS comment
+FROM pg_class LEFT JOIN pg_description ON objoid = oid AND classoid = 'pg_class'::regclass AND objsubid = 0
+WHERE oid = $1
 """
 # `data_type` is spelt as information_schema spells it, which has no materialized views.
 _COLUMNS = """
 SELECT attname AS name, format_type(atttypid, atttypmod) AS type, attnotnull AS required, attidentity AS identity,
-    attgenerated AS generated, pg_get_expr(adbin, adrelid) AS expression, col_description(attrelid, attnum) AS comment,
+    attgenerated AS generated, pg_get_expr(adbin, adrelid) AS expression, description AS comment,
     CASE WHEN b.typelem <> 0 AND b.typlen = -1 THEN 'ARRAY'
         WHEN b.typnamespace = 'pg_catalog'::regnamespace THEN format_type(b.oid, NULL)
         ELSE 'USER-DEFINED' END AS data_type,
     ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = b.oid ORDER BY enumsortorder) AS labels
 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
     LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
+    LEFT JOIN pg_description ON objoid = attrelid AND classoid = 'pg_class'::regclass AND objsubid = attnum
 WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND ($2 OR has_column_privilege(attrelid, attnum, 'SELECT'))
 ORDER BY attnum
 """
@@ -91,7 +97,7 @@ FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = $1
 
 
 def _as_sql(name: str) -> str:
-    return name if re.fullmatch(r"[a-z_][a-z0-9_]*", name) else quoted(name)
+    return name if _PLAIN_NAME.fullmatch(name) else quoted(name)
 
 
 def _spelt(table: Table) -> str:
@@ -102,13 +108,17 @@ def _short(table: Table) -> str:
     return table.name if table.schema == "public" else str(table)
 
 
-def offered(session: Session) -> list[tuple[Table, str]]:
-    """Return each offered table with its kind, sorted by name."""
+def offered(session: Session, listed: list[Any]) -> list[tuple[Table, str]]:
+    """Return each offered table with its kind, sorted by name. `listed` has the rows of `LISTED`."""
     found: dict[str, tuple[Table, str]] = {}
-    for row in session.fetch(_LIST):
-        table = session.table(msgspec.convert(row, Relation))
-        if not table.access.withheld and (row["oid"] == table.oid or str(table) not in found):
-            found[str(table)] = table, _KINDS[row["kind"]] if row["oid"] == table.oid else "table"
+    for relation in msgspec.convert(listed, list[Relation]):
+        table = session.table(relation)
+        if table.access.withheld:
+            continue
+        if relation.oid == table.relation.oid:
+            found[str(relation)] = table, _KINDS[relation.kind]
+        else:  # a stand-in
+            found.setdefault(str(table), (table, "table"))
     return [found[name] for name in sorted(found)]
 
 
@@ -116,16 +126,18 @@ def _matching(session: Session, pattern: str) -> Iterator[tuple[Table, str, str]
     """Yield each matching table with its kind, and a text with its matching columns and its comment."""
     glob = pattern.lower().replace("%", "*")
     glob = glob if "*" in glob else f"*{glob}*"
-    comments = {row["oid"]: row["description"] for row in session.fetch(_COMMENTS)}
+    listed, described = session.fetch_each((LISTED,), (_COMMENTS,))
+    comments = {row["oid"]: row["description"] for row in described}
     columns = defaultdict(list)
-    if pattern.strip("*%") and "\0" not in pattern:
+    matches_all = not pattern.strip("*%")
+    if not matches_all and "\0" not in pattern:
         for row in session.fetch(_MATCHING_COLUMNS, re.sub(r"[\\_]", r"\\\g<0>", glob).replace("*", "%")):
             columns[row["oid"]].append(row)
-    for table, kind in offered(session):
+    for table, kind in offered(session, listed):
         comment = comments.get(table.oid, "")
-        granted = [row["name"] for row in columns[table.oid] if row["is_granted"] or table.view]
+        granted = [row["name"] for row in columns.get(table.oid, ()) if row["is_granted"] or table.view]
         names = [name for name in granted if name not in table.lacks]
-        if names or any(fnmatchcase(text.lower(), glob) for text in (str(table), table.name, comment)):
+        if matches_all or names or any(fnmatchcase(text.lower(), glob) for text in (str(table), table.name, comment)):
             more = f" columns: {', '.join(names[:MAX_COLUMNS])}" if names else ""
             yield table, kind, more + (f" -- {textwrap.shorten(comment, MAX_COMMENT)}" if comment else "")
 
@@ -154,20 +166,24 @@ def list_tables(call: Call, arguments: a.ListTables) -> Reply:
     )
 
 
-def _find(session: Session, asked: str) -> tuple[Table, list[Any]]:
-    """Return the table and its offered columns. The name may be quoted as in SQL, or given just as it is."""
+def _find(session: Session, asked: str, *queries: str) -> tuple[Table, list[list[Any]]]:
+    """Return the table, and the rows of its offered columns and then of each query, whose $1 is the table.
+
+    The name may be quoted as in SQL, or given just as it is.
+    """
     parts = re.findall(r'"((?:[^"]|"")+)"|([^.]+)', asked)
     as_sql = ["", "", *(inside.replace('""', '"') or plain.lower() for inside, plain in parts)]
     schema, _, name = asked.partition(".")
-    names = [("public", asked), ("", asked), (schema, name), (as_sql[-2], as_sql[-1])]
+    names = [each for each in [("public", asked), ("", asked), (schema, name), (as_sql[-2], as_sql[-1])] if each[1]]
     found = {} if "\0" in asked else session.tables(names)
     table = next((found[name] for name in names if name in found), None)
     if table:
         require_table(session, table)
-        columns = session.fetch(_COLUMNS, table.oid, bool(table.view))
+        more = ((query, table.oid) for query in queries)
+        columns, *others = session.fetch_each((_COLUMNS, table.oid, bool(table.view)), *more)
         rows = [row for row in columns if row["name"] not in table.lacks]
         if rows:
-            return table, rows
+            return table, [rows, *others]
     newer = (
         f" If it is newer than the login, the user can run {session.login.repair_command}."
         if session.login.is_ours
@@ -207,10 +223,10 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
     session = call.session
 
     def describe() -> list[str]:
-        table, columns = _find(session, arguments.table)
-        lines = [_heading(table, session.fetch(_ABOUT, table.oid)[0])]
+        table, (columns, about, keys) = _find(session, arguments.table, _ABOUT, _KEYS)
+        lines = [_heading(table, about[0])]
         lines += [f"  {_column(row)}" for row in columns]
-        for key in session.fetch(_KEYS, table.oid):
+        for key in keys:
             words = re.split(r'[\s(),":]+', key["text"])
             if table.access.hidden.isdisjoint(words):
                 lines.append(key["text"])
@@ -223,13 +239,14 @@ def describe_table(call: Call, arguments: a.OneTable) -> Reply:
 
 def list_resources(call: Call, arguments: a.ListTables) -> Reply:
     """Reply with a JSON list of names. The notice is the offset of the next page."""
-    names = [_short(table) for table, _ in call.session.look_up(lambda: offered(call.session))]
+    session = call.session
+    names = [_short(table) for table, _ in session.look_up(lambda: offered(session, session.fetch(LISTED)))]
     shown, cut = fit((json.dumps(name) for name in names[arguments.offset :]), MAX_REPLY_CHARS.get() - 2)
     return Reply(f"[{','.join(shown)}]", str(arguments.offset + len(shown)) if cut else "")
 
 
 def read_resource(call: Call, arguments: a.OneTable) -> Reply:
-    _, rows = call.session.look_up(lambda: _find(call.session, arguments.table))
+    _, (rows,) = call.session.look_up(lambda: _find(call.session, arguments.table))
     text = json.dumps([{"column_name": row["name"], "data_type": row["data_type"]} for row in rows], ensure_ascii=False)
     if len(text) > MAX_REPLY_CHARS.get():
         raise Failure("The list of columns is longer than limits.output_chars. Use describe_table.")

@@ -10,7 +10,7 @@ from psycopg.pq.abc import PGresult
 
 from stockade.calls.tool import Denied, Failure
 from stockade.postgres.arguments import Setup
-from stockade.postgres.connection import Connection, Lost, SqlError, Step, as_json, texts
+from stockade.postgres.connection import Connection, Lost, SqlError, Step, as_json, own, texts
 from stockade.postgres.reach import builtin
 from stockade.postgres.reach.objects import Objects
 from stockade.postgres.reach.walk import Walk
@@ -24,13 +24,14 @@ FRESH_SECONDS = 10.0  # for what the watch does not cover, such as the warning a
 MAX_REMEMBERED = 10_000
 MAX_TRIES = 5
 T = TypeVar("T")
+Query = tuple[str, *tuple[object, ...]]  # SQL, and the values of its parameters
 
-# Advisory locks and prepared statements outlive a rollback. The chain keeps a pooler on the same server meanwhile.
-CLEAN_UP: list[Step] = [("SELECT pg_catalog.pg_advisory_unlock_all()", ()), ("DEALLOCATE ALL", ()), ("ROLLBACK", ())]
-ROLLBACK: list[Step] = [("ROLLBACK AND CHAIN", ()), *CLEAN_UP]
+ROLLBACK: Step = ("ROLLBACK AND CHAIN", ())  # the connection cleans up in the chained transaction
 # At a stricter level, the check that follows a statement would not see what was committed since the start.
 BEGIN_READ = "BEGIN ISOLATION LEVEL READ COMMITTED, READ ONLY"
 END_READ = ROLLBACK
+_BEGIN_LOOK_UP = own((BEGIN_READ, ()))
+_END_LOOK_UP = own(("ROLLBACK", ()))
 # The server must read a statement as our parser did, and write values as we expect them.
 _FIXED = {
     "standard_conforming_strings": "on", "DateStyle": "ISO", "IntervalStyle": "postgres",
@@ -93,6 +94,7 @@ class Session:
         self._connection: Connection | None = None
         self._tables: dict[Relation, Table] = {}
         self._is_writing = False
+        self._last_fetch_agreed = False  # whether nothing had been committed, up to the end of that fetch
         self._expires = 0.0
         self._observer: Connection | None = None
         self._settings = ""
@@ -108,7 +110,9 @@ class Session:
     @property
     def connection(self) -> Connection:
         if not self._connection:
-            self._connection = Connection(self.setup.parameters)
+            connection = Connection(self.setup.parameters)
+            connection.keep_own_statements()
+            self._connection = connection
         return self._connection
 
     def forget(self) -> None:
@@ -121,29 +125,47 @@ class Session:
         self._expires = 0.0
 
     def _begin(self) -> list[Step]:
-        return [("BEGIN READ ONLY", ()), (f"SELECT {self._settings}", ())]
+        return [_BEGIN_LOOK_UP, own((f"SELECT {self._settings}", ()))]
+
+    def _look_up_on(self, connection: Connection, steps: Sequence[Step]) -> list[PGresult]:
+        """Run steps that leave nothing to clean up, in a read-only transaction."""
+        try:
+            return connection.run([*self._begin(), *steps, _END_LOOK_UP])[2:-1]
+        except SqlError:
+            connection.run([_END_LOOK_UP])
+            raise
 
     def fetch(self, sql: str, *values: object) -> list[Any]:
         """Run one of our own queries."""
+        return self.fetch_each((sql, *values))[0]
+
+    def fetch_each(self, *queries: Query) -> list[list[Any]]:
+        """Run several of our own queries in one round trip."""
+        connection = self.connection
+        steps = [own(as_json(sql, texts(*values))) for sql, *values in queries]
         if self._is_writing:
-            return self.connection.fetch(sql, *values)
-        return self.connection.json(sql, texts(*values), self._begin(), [("ROLLBACK", ())])
+            results = connection.run(steps)
+        else:
+            *results, probed = self._look_up_on(connection, [*steps, PROBE])
+            self._last_fetch_agreed = self._watch.agrees(probed)
+        return list(map(connection.decoded, results))
 
     def run_on_observer(self, step: Step) -> PGresult:
         """Run a step on a second connection, which still sees the rows as they were before the uncommitted write."""
-        steps = [*self._begin(), step]
         if self._observer:
             with suppress(Lost):  # it may have been closed for being idle
-                return self._observer.run(steps, [("ROLLBACK", ())])[-1]
+                return self._look_up_on(self._observer, [step])[0]
         self._observer = Connection(self.setup.parameters)
-        return self._observer.run(steps, [("ROLLBACK", ())])[-1]
+        return self._look_up_on(self._observer, [step])[0]
+
+    def _fetch_on_observer(self, sql: str, *values: object) -> list[Any]:
+        return self.connection.decoded(self.run_on_observer(as_json(sql, texts(*values))))
 
     def fetch_as(self, role: str, sql: str) -> list[Any]:
-        become = ("SELECT pg_catalog.set_config('role', $1, true)", texts(role))
-        return self.connection.json(sql, (), [*self._begin(), become], [("ROLLBACK", ())])
+        return self.fetch_each(("SELECT pg_catalog.set_config('role', $1, true)", role), (sql,))[1]
 
     def describe(self, sql: str) -> PGresult:
-        return self.connection.run([*self._begin(), (sql, None)], ROLLBACK)[-1]
+        return self.connection.run_and_clean_up([*self._begin(), (sql, None)], [ROLLBACK])[-1]
 
     def read(self, steps: Sequence[Step], clean_up: Sequence[Step] = ()) -> list[PGresult]:
         """Run the steps in a read-only transaction.
@@ -152,9 +174,7 @@ class Session:
         """
         # A migration can commit after the guard, above all while a statement waits for its lock.
         probe = [PROBE] if self.has_rules else []
-        end = [END_READ[0], *clean_up, *END_READ[1:]]
-        _, guarded, *results = self._run([(BEGIN_READ, ()), self._watch.guard(self._settings), *steps, *probe], end)
-        self._watch.passed(guarded)
+        results = self._guarded(BEGIN_READ, [*steps, *probe], [END_READ, *clean_up])
         if probe and not self._watch.agrees(results.pop()):
             self.confirm()
         return results
@@ -165,15 +185,13 @@ class Session:
 
         `opening` must lock the tables that are read.
         """
-        steps = [(BEGIN_READ, ()), self._watch.guard(self._settings), *opening, PROBE]
-        _, guarded, *results, probed = self._run(steps, [])
-        self._watch.passed(guarded)
+        *results, probed = self._guarded(BEGIN_READ, [*opening, PROBE])
         connection = self.connection
         try:
             if not self._watch.agrees(probed):
                 self._watch.confirm(connection.fetch)
             yield results
-            connection.run(END_READ)
+            connection.run_and_clean_up([], [END_READ])
         except BaseException:
             connection.cancel()
             connection.close()
@@ -183,8 +201,7 @@ class Session:
     @contextmanager
     def writing(self, opening: Sequence[Step]) -> Iterator[list[PGresult]]:
         """Open a transaction that is rolled back unless `commit` is called. Raise `Stale` as `read` does."""
-        _, guarded, *results = self._run([("BEGIN READ WRITE", ()), self._watch.guard(self._settings), *opening], [])
-        self._watch.passed(guarded)
+        results = self._guarded("BEGIN READ WRITE", opening)
         self._is_writing = True
         try:
             yield results
@@ -192,32 +209,43 @@ class Session:
             if self._is_writing:
                 self._is_writing = False
                 with suppress(Lost):
-                    self.connection.run(ROLLBACK)
+                    self._roll_back()
 
     def write(self, steps: Sequence[Step]) -> list[PGresult]:
         """Run the steps inside `writing`. Raise `Stale` if a migration was committed meanwhile."""
         *results, probed = self.connection.run([*steps, PROBE])
         if self.login.isolation in ("repeatable read", "serializable"):
             # This transaction cannot see later commits, and the application may depend on its level.
-            self._watch.confirm(lambda sql: self.connection.decoded(self.run_on_observer(as_json(sql))))
+            self._watch.confirm(self._fetch_on_observer)
         elif not self._watch.agrees(probed):
             self._watch.confirm(self.connection.fetch)
         return results
 
     def commit(self) -> None:
         self._is_writing = False
-        self.connection.run([("COMMIT", ())], [("BEGIN", ()), *ROLLBACK])
+        self.connection.commit_and_clean_up()
 
-    def _run(self, steps: list[Step], then: list[Step]) -> list[PGresult]:
+    def _roll_back(self) -> None:
+        self.connection.run_and_clean_up([], [ROLLBACK])
+
+    def _guarded(self, begin: str, steps: Sequence[Step], ending: Sequence[Step] = ()) -> list[PGresult]:
+        """Begin a transaction, and run the steps in it unless the catalogue has changed.
+
+        Without an `ending`, the transaction stays open unless a step fails.
+        """
+        connection = self.connection
+        batch = [own((begin, ())), own(self._watch.guard(self._settings)), *steps]
         try:
-            return self.connection.run(steps, then)
+            _, guarded, *results = connection.run_and_clean_up(batch, ending) if ending else connection.run(batch)
         except SqlError as error:
-            if not then:
-                self.connection.run(ROLLBACK)
+            if not ending:
+                self._roll_back()
             if tripped(error):
                 raise Stale from None
             error.earlier = error.earlier[2:]  # after BEGIN and the guard
             raise
+        self._watch.passed(guarded)
+        return results
 
     def confirm(self) -> None:
         """Raises `Stale` if the catalogue is no longer the one that is remembered."""
@@ -248,8 +276,10 @@ class Session:
         """Run `work` as `attempt` does, and then confirm the catalogue. For work that only uses `fetch`."""
 
         def confirmed() -> T:
+            self._last_fetch_agreed = False
             result = work()
-            self.confirm()
+            if not self._last_fetch_agreed:
+                self.confirm()
             return result
 
         return self.attempt(confirmed)

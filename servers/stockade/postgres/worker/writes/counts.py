@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from psycopg.pq.abc import PGresult
 
-from stockade.postgres.connection import Step, as_json
+from stockade.postgres.connection import Step, as_json, own
 from stockade.postgres.history.records import Counts
 from stockade.postgres.worker.refusals import refusal
 from stockade.postgres.worker.session import Session
@@ -22,14 +22,14 @@ _TABLES = f"""(SELECT pg_catalog.json_agg(t) FROM (
         AND relkind = 'r' AND relpersistence <> 't') t
     WHERE inserted + updated + deleted > 0) AS tables"""
 # A TRUNCATE is not counted, and neither are sequences or other servers' rows. Each leaves a lock, though.
-_LOCKED = """(
-    SELECT pg_catalog.json_agg(pg_catalog.json_build_array(c.oid::int8, relkind, nspname || '.' || relname))
-    FROM pg_catalog.pg_locks JOIN pg_catalog.pg_class c ON c.oid = relation
-        JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-    WHERE pid = pg_catalog.pg_backend_pid() AND relpersistence <> 't' AND mode = CASE
+# Subqueries take half as long to plan as joins.
+_LOCKED = """pg_catalog.array_to_json(ARRAY(SELECT (
+    SELECT pg_catalog.json_build_array(c.oid::int8, relkind,
+        (SELECT nspname FROM pg_catalog.pg_namespace n WHERE n.oid = relnamespace) || '.' || relname)
+    FROM pg_catalog.pg_class c WHERE c.oid = relation AND relpersistence <> 't' AND mode = CASE
         WHEN relkind IN ('S', 'f') THEN 'RowExclusiveLock' WHEN relkind IN ('r', 'p') THEN 'AccessExclusiveLock' END
-) AS locked"""
-BEFORE: Step = as_json(f"SELECT {_TABLES}, pg_catalog.current_setting('track_counts')::bool AS is_counting")
+) FROM pg_catalog.pg_locks WHERE pid = pg_catalog.pg_backend_pid())) AS locked"""
+BEFORE = own(as_json(f"SELECT {_TABLES}, pg_catalog.current_setting('track_counts')::bool AS is_counting"))
 AFTER: list[Step] = [
     ("SET CONSTRAINTS ALL IMMEDIATE", ()),
     as_json(f"""SELECT {_TABLES}, {_LOCKED}, pg_catalog.txid_current() AS transaction,
@@ -56,7 +56,7 @@ def between(session: Session, before: PGresult, after: PGresult) -> Effect:
     for row in start["tables"] or ():
         counted[row["oid"]] = counted.get(row["oid"], Counter()) - _counter(row)
     large_objects = [counted.pop(oid, None) for oid in _LARGE_OBJECTS]
-    locked = end["locked"] or []
+    locked = list(filter(None, end["locked"]))
     changed_tables = session.objects.relations([oid for oid, changes in counted.items() if changes])
     return Effect(
         by_table={table: counted[table.oid] for table in changed_tables},
