@@ -70,7 +70,8 @@ def test_a_policy_can_name_the_tools_of_a_server_that_is_not_loaded(project):
 
 def test_the_replicas_code_is_loaded_where_a_policy_has_replicas(project):
     policy = project.policy("filesystem", http={"state": project.url})
-    assert parts_among(project.load(["filesystem", *policy]).at_start) == {"filesystem", "replicas", "libpq"}
+    expected = {"filesystem", "replicas", "libpq", "postgres"}  # the last for its checks of a URL
+    assert parts_among(project.load(["filesystem", *policy]).at_start) == expected
 
 
 def test_late_imports_and_tables_are_followed():
