@@ -96,7 +96,7 @@ def _nsenter_prefix(namespace: tuple[int, ...]) -> list[str]:
 def _make_relay(access: NetworkAccess) -> "Relay":
     """Import the relay on first use, so a server without a network never loads it.
 
-    The registry preloads it for the others.
+    `assembly.py` preloads it for the others.
     """
     from stockade_sandbox.relay import Relay
 

@@ -9,6 +9,7 @@ from stockade.assembly import build_gate
 from stockade.calls.text import printable
 from stockade.calls.tool import Denied
 from stockade.cli.common import UserError, as_user_errors, load_policy
+from stockade.collector import collector_off
 from stockade.guards.git_directories import top_of
 from stockade.monitor import diagnostics
 from stockade.monitor.gate import Gate
@@ -112,7 +113,8 @@ def serve_all(http: str | None, policy_file: str | None) -> None:
 
     with as_user_errors():
         if http:
-            from stockade.protocol.http.listen import serve_http
+            with collector_off():
+                from stockade.protocol.http.listen import serve_http
 
             serve_http(http, policy)
         else:
