@@ -258,7 +258,7 @@ HOOKS_ON = server(ENVIRONMENT, '("core.hooksPath", "/dev/null"), ')
 FSMONITOR_ON = server(ENVIRONMENT, '("core.fsmonitor", "false"), ')
 RESTORE_BY_NAME = 'repo.run("restore", "--source=" + (source or "HEAD"), "--", *named)'
 LANDING = "git/worker/layer/landing.py"
-LAND_OVER_ANYTHING = server(LANDING, "require_nothing_lost(repo, replaced, outcome)", "pass")
+LAND_OVER_ANYTHING = server(LANDING, "require_nothing_lost(repo, replaced, self._tracked, outcome)", "pass")
 LAND_UNASKED = server(LANDING, "if guarded:", "if False:")
 GIT = [
     # In a sandbox, a program that a repository names meets a read-only work tree, and so can leave no marker.

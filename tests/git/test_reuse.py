@@ -137,3 +137,12 @@ def test_without_a_sandbox_nothing_is_kept_in_the_shared_tmp(start, tmp_path):
     assert repo.git("rev-parse", "HEAD") in repo.ok("log")
     repo.ok("status")
     assert not spares(repo)
+
+
+def test_git_is_started_once_for_all_revisions_and_for_each_version_of_the_index(traced):
+    traced.branch("side", {"c.txt": "side\n"})
+    traced.commit({"d.txt": "main\n"})
+    traced.ok("create_branch", branch_name="other")
+    assert (traced.starts("--batch-check"), traced.starts("ls-files")) == (1, 0)
+    assert traced.ok("merge", branch="side").endswith(traced.git("rev-parse", "HEAD"))
+    assert (traced.starts("--batch-check"), traced.starts("ls-files"), traced.starts("pack-objects")) == (2, 2, 0)

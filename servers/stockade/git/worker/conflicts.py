@@ -1,6 +1,7 @@
 """Telling the model about conflicts, and about markers that it has left in files."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Callable, Collection
 
 from stockade.calls.tool import Failure, Reply
 from stockade.git.worker.formats import MAX_LISTED, listed, literal
@@ -48,10 +49,14 @@ def require_resolved(repo: Repository) -> None:
         raise Failure(f"Nothing was done, since these have conflicts: {list_visible(repo, paths)}. {way_out}")
 
 
-def marker_notice(repo: Repository, among: Collection[str] | None = None) -> str:
-    """Return a sentence that names the staged files with new conflict markers, or "" if there are none."""
+def start_marker_search(repo: Repository, among: Collection[str] | None = None) -> Callable[[], str]:
+    """Search the staged files for new conflict markers. Returns a function that gives a notice of them, or ""."""
     spec = literal(among) if among and len(among) <= MAX_LISTED else []
-    changed = repo.run_fields("diff", "--cached", "--name-only", "-z", "--no-textconv", f"-G{_MARKER}", "--", *spec)
+    changed = repo.start("diff", "--cached", "--name-only", "-z", "--no-textconv", f"-G{_MARKER}", "--", *spec)
+    return lambda: _marker_notice(repo, os.fsdecode(changed()).split("\0")[:-1], among)
+
+
+def _marker_notice(repo: Repository, changed: list[str], among: Collection[str] | None) -> str:
     visible = [path for path in changed if (among is None or path in among) and not repo.hidden(path)]
     paths = visible[:_MAX_SEARCHED_FILES]
     if not paths:

@@ -112,7 +112,7 @@ def guarded(repo: Repository, paths: Iterable[str]) -> dict[str, str]:
     return rules
 
 
-def require_git_directory_apart(repo: Repository, commits: Iterable[str], tracked: Iterable[str]) -> None:
+def require_git_directory_apart(repo: Repository, commits: Iterable[str]) -> None:
     """Refuse a change that would write over a git directory which lies in the work tree under another name.
 
     Call this before git runs. Git protects only the name `.git`, and would write a commit's files into its own
@@ -122,7 +122,7 @@ def require_git_directory_apart(repo: Repository, commits: Iterable[str], tracke
     if not within(git_dir, repo.top) or (inner := below(git_dir, repo.top)) == ".git":
         return
     above = [below(path, repo.top) for path in upwards(os.path.dirname(git_dir)) if within(path, repo.top)][:-1]
-    if not any(within(path, inner) for path in tracked):
+    if not any(within(path, inner) for path in repo.index().paths()):
         listings = (
             repo.run_fields("ls-tree", "-t", "-z", commit, "--", *literal([inner, *above])) for commit in commits
         )

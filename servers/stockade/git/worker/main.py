@@ -1,5 +1,6 @@
 """The git worker, which has three roles: reading repositories, making a change in a layer, and landing a layer."""
 
+import operator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 
@@ -29,7 +30,7 @@ from stockade.git.tools import (
 )
 from stockade.git.worker import lfs_smudge
 from stockade.git.worker.layer.landing import Lander
-from stockade.git.worker.layer.running import LayeredRepository
+from stockade.git.worker.layer.running import LayeredRepository, warm_up
 from stockade.git.worker.repositories import Repositories
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.rules import Rules
@@ -95,7 +96,7 @@ def _wrap_handler(handler: loop.Handler) -> loop.Handler:
 
     def served(repo: Repository, arguments: a.InRepo) -> Reply | Effect:
         if isinstance(repo, LayeredRepository):
-            repo.copy_git_directory()
+            repo.begin()
         result = handler(repo, arguments)
         if not isinstance(result, Reply):
             if repo.job.reaches_remote:
@@ -133,7 +134,7 @@ def start(setup: Setup) -> loop.Opener:
         if any(step.tool.name == order.tool for step in _LANDING_STEPS):
             return nullcontext(lander())
         if order.tool == WARM_UP.tool.name:
-            return nullcontext(rules)
+            return nullcontext(partial(warm_up, setup, rules))
         job = decode_job(order.job)
         if not job.located:
             return repositories().open(msgpack.decode(order.arguments)["repo_path"], job)
@@ -152,7 +153,7 @@ def main() -> None:
     steps = (
         *_FINDING_STEPS,
         *_LANDING_STEPS,
-        WARM_UP.handled_by(Rules.compile),
+        WARM_UP.handled_by(operator.call),
         FETCH_OBJECTS.handled_by(network.fetch_objects),
     )
     loop.serve(Setup, start, tools=tools, handlers=handlers, steps=steps)

@@ -1,5 +1,6 @@
 """Starting git, and starting it ahead of the call that needs it."""
 
+import fcntl
 import os
 import subprocess
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import IO, NamedTuple
 from stockade_sandbox.descriptors import memory_file
 
 MAX_SPARES = 2  # one for git_log and one for git_show
+LARGE_PIPE_BYTES = 1 << 20  # by default, the most that the kernel allows
 
 
 class Command(NamedTuple):
@@ -38,6 +40,23 @@ class GitProcess:
         assert self.popen.stdin
         with suppress(BrokenPipeError), self.popen.stdin as pipe:
             pipe.write(data)
+
+    def ask(self, line: bytes) -> bytes:
+        """Write one line, and return the line that git answers, or no bytes if it has ended."""
+        assert self.popen.stdin and self.popen.stdout
+        with suppress(BrokenPipeError):
+            self.popen.stdin.write(line)
+            self.popen.stdin.flush()
+        if answer := self.popen.stdout.readline():
+            self.errors.seek(0)
+            self.errors.truncate()  # a warning about this line is not the cause of a later failure
+        return answer
+
+    def enlarge_output_pipe(self) -> None:
+        """Let git write more before someone reads it."""
+        assert self.popen.stdout
+        with suppress(OSError):  # git then waits for the reader
+            fcntl.fcntl(self.popen.stdout, fcntl.F_SETPIPE_SZ, LARGE_PIPE_BYTES)
 
     def close(self) -> None:
         """Stop git if it still runs, and wait for it, so that it can remove its locks."""

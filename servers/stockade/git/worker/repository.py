@@ -75,7 +75,8 @@ class Repository(GitRunner):
 
     def _object(self, name: str) -> tuple[str, str]:
         """Return the id and the type of the object that a name resolves to, or two empty strings."""
-        answer = text(self.run("cat-file", "--batch-check", stdin=os.fsencode(f"{name}\n"), codes=(0, 128)))
+        # Git reads a ref anew for each line, and looks again for an object that it has not found.
+        answer = text(self.ask("cat-file", "--batch-check", line=os.fsencode(f"{name}\n"), codes=(0, 128)))
         if self.exit_status == 128 and "log for" not in self.stderr:  # a reflog that is too short is no error
             raise Failure(self.stderr)
         found = re.fullmatch(r"([0-9a-f]+) (\w+) \d+\n", answer)

@@ -18,10 +18,7 @@ class Rules:
         return self._latest[1]
 
     def compile(self, facts: Facts) -> None:
-        """Compile the patterns ahead of a call that will probably bring these facts.
-
-        A spare must not look at the repository: an overlay misses later changes to a name that it has looked up.
-        """
+        """Compile the patterns ahead of a call that will probably bring these facts."""
         files = self.with_facts(facts)
         for path in files.roots:
             files.denial_for(join(path, ANY_NAME), "write", is_dir=False)

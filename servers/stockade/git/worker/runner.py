@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -65,6 +65,7 @@ class GitRunner:
         self.exit_status = 0  # the exit status of the last git command
         self.stderr = ""  # the end of the last command's error output, made printable
         self.not_removed: dict[str, str] = {}  # in a layer: the paths that git failed to remove, each with the cause
+        self._in_background: list[GitProcess] = []  # from `start` and `ask`
         self.forced_settings = [*FORCED_SETTINGS, *job.secret_settings]  # these override every other setting
         if job.dry_run:
             self.forced_settings += NO_SIGNING
@@ -91,6 +92,8 @@ class GitRunner:
                 asked_for = self._recorder.take()
                 raise self._recorder.failure(asked_for, self._needed_next())
         finally:
+            while self._in_background:
+                self._in_background.pop().close()
             self.scratch.end_call()
             if self._signer:
                 self._signer.close()
@@ -128,7 +131,8 @@ class GitRunner:
         """Replace `config.settings` from now on, also for other work trees that are opened from this one."""
         self.config = replace(self.config, settings=tuple(settings))
         path = join(self._env["GIT_COMMON_DIR"], "config")
-        write_config(path, [*self.config.settings, self._lfs_storage])
+        write_config(f"{path}.new", [*self.config.settings, self._lfs_storage])
+        os.rename(f"{path}.new", path)  # a git in the background may be about to read it
 
     @cached_property
     def _env(self) -> dict[str, str]:
@@ -174,6 +178,33 @@ class GitRunner:
         with self._output(process, "log", codes=(0,)) as out:
             process.send(os.fsencode(f"{revision}\n"))
             yield out
+
+    def start(self, *words: str, codes: tuple[int, ...] = (0,)) -> Callable[[], bytes]:
+        """Start a git that only reads, so that it runs beside others. Returns a function to call once, like `run`.
+
+        Call that before anything changes what this git reads.
+        """
+        self._in_background.append(process := GitProcess(self._command(words), subprocess.DEVNULL))
+        process.enlarge_output_pipe()
+        return partial(self._finish, process, words[0], codes)
+
+    def ask(self, *words: str, line: bytes, codes: tuple[int, ...]) -> bytes:
+        """Like `run`, for a git that answers each line with one. Unless it fails, it stays for the call's next line."""
+        command = self._command(words)
+        process = next((each for each in self._in_background if each.command == command), None)
+        if not process:
+            self._in_background.append(process := GitProcess(command, subprocess.PIPE))
+        answer = process.ask(line)
+        self.exit_status = 0
+        if not answer or (self._recorder and self._recorder.heard):
+            process.send(b"")
+            self._finish(process, words[0], codes)
+        return answer
+
+    def _finish(self, process: GitProcess, name: str, codes: tuple[int, ...]) -> bytes:
+        self._in_background.remove(process)
+        with self._output(process, name, codes) as out:
+            return out.read()
 
     def _command(self, words: tuple[str, ...]) -> Command:
         if any("\0" in word for word in words):
@@ -239,13 +270,12 @@ class GitRunner:
     def empty_tree(self) -> str:
         return empty_object("tree", git_config.get(self.config.settings, "extensions.objectformat", "sha1"))
 
-    @contextmanager
-    def other_index(self, content: bytes) -> Iterator[None]:
-        """Within the context, git reads an index file with this content."""
-        with tempfile.NamedTemporaryFile(dir=self.scratch.path, buffering=0) as file:
-            Path(file.name).write_bytes(content)
-            with self._with_env(GIT_INDEX_FILE=file.name):
-                yield
+    def other_index(self, content: bytes) -> AbstractContextManager[None]:
+        """A git that starts within the context reads an index file with this content."""
+        fd, path = tempfile.mkstemp(dir=self.scratch.path)
+        with open(fd, "wb") as file:
+            file.write(content)
+        return self._with_env(GIT_INDEX_FILE=path)
 
     def without_index(self) -> None:
         """Keep git from reading the index from now on, which saves time when only commits are needed."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,6 +21,7 @@ from stockade_policy.model import MB
 MAX_CACHED_VERDICTS = 100_000
 
 _ID = re.compile(r"\b(?!0+\b)[0-9a-f]{40,64}\b")
+_SUBMODULE = "160000"
 _RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
 
 _verdicts: dict[tuple[str, str, Check], str] = {}  # (repository, blob, check) -> the rule that hides it, or ""
@@ -50,12 +51,21 @@ def changed_by(repo: Repository, commits: Iterable[str]) -> list[tuple[str, str]
     return list(zip(fields[0::2], fields[1::2], strict=True))
 
 
-def differing(repo: Repository, *sides: str, new: bool = False) -> list[Blob]:
-    """Return the blobs of a diff's old side, or with `new` those of its new side."""
-    fields = repo.run_fields("diff", *_RAW, "--ignore-submodules", *sides)
-    id_column = 3 if new else 2
-    rows = ((record.split()[id_column], path) for record, path in zip(fields[0::2], fields[1::2], strict=True))
-    return [Blob(path, name) for name, path in rows if ids_in(name)]
+def differing(repo: Repository, *sides: str) -> list[tuple[str, str]]:
+    """Return each raw record of a diff, with its path."""
+    fields = repo.run_fields("diff", *_RAW, "--ignore-submodules=dirty", *sides)
+    return list(zip(fields[0::2], fields[1::2], strict=True))
+
+
+def blobs_of_side(changes: Iterable[tuple[str, str]], side: Literal["old", "new"]) -> list[Blob]:
+    """Return the blobs on one side of these raw records. Submodules are left out."""
+    blobs = []
+    for record, path in changes:
+        old_mode, new_mode, old, new, _ = record.removeprefix(":").split()
+        mode, name = (old_mode, old) if side == "old" else (new_mode, new)
+        if mode != _SUBMODULE and ids_in(name):
+            blobs.append(Blob(path, name))
+    return blobs
 
 
 def off_the_branches(repo: Repository, commits: Iterable[str], *options: str) -> list[str]:
@@ -129,7 +139,7 @@ def note_renamable(repo: Repository, paths: Collection[str], onto: str) -> None:
 
 
 def staged_blobs(repo: Repository) -> list[Blob]:
-    return differing(repo, "--cached", "--", new=True)
+    return blobs_of_side(differing(repo, "--cached", "--ignore-submodules", "--"), "new")
 
 
 def _checks_for(repo: Repository, blobs: Iterable[Blob]) -> dict[Blob, Check]:

@@ -15,8 +15,16 @@ from stockade.git.job import NEW_OBJECTS, SCRATCH, GitLanding, Job, Setup
 from stockade.git.worker import conflicts, guard, own_blobs
 from stockade.git.worker.intent import with_twin
 from stockade.git.worker.layer import git_files, new_objects, refreshing
-from stockade.git.worker.layer.outcome import COPIED_GIT_DIRECTORY, COPIED_WORK_TREE, OUTCOME, UNREACHABLE, Outcome
+from stockade.git.worker.layer.outcome import (
+    COPIED_GIT_DIRECTORY,
+    COPIED_WORK_TREE,
+    OUTCOME,
+    TRACKED,
+    UNREACHABLE,
+    Outcome,
+)
 from stockade.git.worker.layer.own_secrets import OwnSecrets
+from stockade.git.worker.listing import Listing
 from stockade.git.worker.repository import Repository
 from stockade.git.worker.rules import Rules
 from stockade.git.worker.saved import state
@@ -87,6 +95,8 @@ class _Change:
         self._layer = request.layer
         self._is_copy = not request.layer.grants  # it has no overlays
         self._outcome = outcome
+        tracked = Path(request.layer.folder, SCRATCH, TRACKED)
+        self._tracked = Listing(tracked.read_bytes() if tracked.exists() else b"\0")
         self._rewritten: list[str] = []  # files that git wrote with the content that they have
         located = request.located
         self._common_dir = located.layout.common_dir
@@ -196,7 +206,7 @@ class _Change:
             # whether it equals the incoming file.
             newly_tracked = (path for path in guarded if outcome.change.after.get(state.INDEX + path))
             replaced.update(path for path in newly_tracked if self._is_hidden_file(path))
-        require_nothing_lost(repo, replaced, outcome)
+        require_nothing_lost(repo, replaced, self._tracked, outcome)
         guarded = {each.path: each.rule for each in outcome.secrets} | guarded
         if guarded:
             guard.require_confirmed(repo, outcome.doing, guarded, outcome.question_ids, self._question_key())
@@ -244,14 +254,13 @@ class _Change:
         with suppress(Failure, OSError), repo:  # the change has landed, and `git status` refreshes the index too
             refreshing.land_refreshed_index(repo, self._history, stale)
             if repo.config.filters:
-                paths = stale or [*written, *self._outcome.tracked]
+                paths = stale or [*written, *self._tracked.paths()]
                 return set(guard.filters_of(repo, paths).values()).isdisjoint(repo.config.filters)
         return True
 
     def _still_tracked(self, paths: list[str]) -> list[str]:
-        tracked_before = set(self._outcome.tracked)
         changed = self._outcome.change.after
-        return [path for path in paths if changed.get(state.INDEX + path, path in tracked_before)]
+        return [path for path in paths if changed.get(state.INDEX + path, self._tracked.value(path))]
 
 
 def _has_link(entries: list[Entry]) -> bool:
@@ -263,12 +272,12 @@ def _is_file(found: State | None) -> bool:
     return found is not None and not is_folder(found)
 
 
-def require_nothing_lost(repo: Repository, replaced: set[str], outcome: Outcome) -> None:
+def require_nothing_lost(repo: Repository, replaced: set[str], tracked: Listing, outcome: Outcome) -> None:
     """Refuse a change that destroys untracked files or overlooked edits.
 
     Git overwrites an ignored file, and removes a folder that is in its way with everything in it.
     """
-    if not outcome.removes_work_tree and (lost := replaced.difference(outcome.tracked)):
+    if not outcome.removes_work_tree and (lost := [path for path in replaced if not tracked.value(path)]):
         shown = conflicts.list_visible(repo, lost)
         raise Failure(f"This would overwrite untracked or ignored files: {shown}. Move them first.")
     if edits := replaced.intersection(outcome.overlooked):

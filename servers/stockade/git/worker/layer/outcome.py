@@ -6,6 +6,7 @@ from stockade.git.worker.intent import StoredSecret
 from stockade.git.worker.saved.state import GitChange
 
 OUTCOME = "outcome.json"  # it is written last, and only if there is something to judge
+TRACKED = "tracked"  # the `Listing` of the index before the call; only if git could write the work tree
 UNREACHABLE = "unreachable.pack"  # only if the change leaves objects to `git gc`
 
 # Where a copy's changed files lie, in the form of an overlay's upper folder.
@@ -25,7 +26,6 @@ class Outcome(Struct, frozen=True):
     guarded: dict[str, str]  # the paths in the index and in commits that need approval, each with its rule
     secrets: list[StoredSecret]  # these need approval too
     exempt: list[str]  # guarded paths that may change unasked
-    tracked: list[str]  # the paths that were tracked before the call
     removes_work_tree: bool  # its untracked files go too
     overlooked: list[str]  # edited, and marked assume-unchanged or skip-worktree
     removed: list[str]  # absolute paths that git removed from a copy, which cannot hold whiteouts on every file system

@@ -8,15 +8,28 @@ from msgspec.structs import replace
 from stockade.calls.frames import pack
 from stockade.calls.text import lines_of
 from stockade.calls.tool import Effect, Reply
-from stockade.git.job import Job, Located, Setup
+from stockade.git.job import Config, Job, Layout, Located, Setup
 from stockade.git.worker import conflicts, guard, overlooked_edits, submodules
 from stockade.git.worker.layer.copy import Copy
-from stockade.git.worker.layer.outcome import OUTCOME, UNREACHABLE, Outcome
+from stockade.git.worker.layer.outcome import OUTCOME, TRACKED, UNREACHABLE, Outcome
 from stockade.git.worker.layer.review import Review
 from stockade.git.worker.repository import Repository
+from stockade.git.worker.rules import Rules
+from stockade.git.worker.runner import GitRunner
 from stockade.git.worker.saved import linked, reflogs, state, unreachable
+from stockade.guards.facts import Facts
 from stockade_policy.files import Files
 from stockade_policy.paths import join, upwards
+
+
+def warm_up(setup: Setup, rules: Rules, facts: Facts) -> None:
+    """Pay a new process's costs of first use while it waits as a spare.
+
+    This must not look at the repository: an overlay misses later changes to a name that it has looked up.
+    """
+    rules.compile(facts)
+    with GitRunner(setup, Job(), Layout(os.devnull, os.devnull, os.devnull), Config()) as git:
+        git.run("version")
 
 
 class LayeredRepository(Repository):
@@ -26,12 +39,15 @@ class LayeredRepository(Repository):
         self._layer = job.layer
         self._copy: Copy | None = None
 
-    def copy_git_directory(self) -> None:
-        """If the layer is a copy, copy the git directory and switch to it. Call this before git runs."""
+    def begin(self) -> None:
+        """Start to read the state before the change, in a copy if the layer is one. Call this before git runs."""
         if self._layer.is_copy:
             self._copy = Copy(self._layer.scratch, self.layout)
             self.layout = self._copy.layout
             self.copy_prefix = self._copy.prefix
+        self._state_before = state.start_reading(self)
+        if self._layer.has_work_tree:
+            self.index().start_listing()
 
     def run_effect(self, effect: Effect) -> Reply:
         """Run the effect and write its outcome. If the effect raises, there is no outcome, and nothing lands."""
@@ -39,10 +55,10 @@ class LayeredRepository(Repository):
         writes_work_tree = self._layer.has_work_tree
         if writes_work_tree:
             submodules.disable_filters(self)
-        before, index_before = state.read_without_index(self), self.index()
-        tracked = index_before.paths() if writes_work_tree else []
+        before, index_before = self._state_before(), self.index()
         if writes_work_tree:
-            guard.require_git_directory_apart(self, filter(None, self.intent.sources), tracked)
+            Path(self._layer.scratch, TRACKED).write_bytes(index_before.text)
+            guard.require_git_directory_apart(self, filter(None, self.intent.sources))
         overlooked = overlooked_edits.overlooked_edits(self) if writes_work_tree else set()
         review = Review(self, before, index_before, writes_work_tree=writes_work_tree)
         git_dirs = {}
@@ -52,14 +68,14 @@ class LayeredRepository(Repository):
         if ref := self.intent.loses_reflog:
             logs[state.STASH if ref == reflogs.STASH else ref] = reflogs.read(self, ref)
         if self._copy and writes_work_tree:
-            self.use_work_tree(self._copy.add_work_tree(tracked))
+            self.use_work_tree(self._copy.add_work_tree(index_before.paths()))
             linked.refresh_index(self)
 
         reply = effect()
 
-        after, index_after = state.read_without_index(self), self.index()
-        after = state.without_others_work_trees(after, before, [other_tree.top] if other_tree else [])
-        changed_in_index = index_after.paths_differing_from(index_before)
+        state_after, index_after = state.start_reading(self), self.index()
+        changed_in_index = index_after.paths_changed_since(index_before)
+        after = state.without_others_work_trees(state_after(), before, [other_tree.top] if other_tree else [])
         verdict = review.finish(after, index_after, changed_in_index)
         before |= {state.INDEX + path: index_before.value(path) for path in changed_in_index}
         after |= {state.INDEX + path: index_after.value(path) for path in changed_in_index}
@@ -86,7 +102,6 @@ class LayeredRepository(Repository):
             guarded=verdict.guarded,
             secrets=sorted(self.moved_secrets),
             exempt=list(other_tree.exempt if other_tree else verdict.exempt),
-            tracked=tracked,
             removes_work_tree=bool(other_tree and other_tree.removes),
             overlooked=list(overlooked),
             removed=[*removed, other_tree.top] if other_tree and other_tree.removes else removed,

@@ -55,23 +55,30 @@ def tops_in(common_dir: str) -> dict[str, str]:
     return found
 
 
+def _all_tops(repo: Repository) -> dict[str, str]:
+    return {"": repo.real_path(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}
+
+
+def _branch_of(repo: Repository, name: str) -> str:
+    return repo.name(f"--git-dir={git_dir(repo, name)}", "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
+
+
+def work_tree(repo: Repository, name: str, top: str) -> WorkTree:
+    head = repo.start(f"--git-dir={git_dir(repo, name)}", "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
+    return WorkTree(name, top, _branch_of(repo, name), head().decode().strip())
+
+
 def work_trees(repo: Repository) -> list[WorkTree]:
     """Return all work trees, the main one first."""
-    found = []
-    for name, top in {"": repo.real_path(repo.layout.common_dir).removesuffix("/.git"), **tops(repo)}.items():
-        git_dir_option = f"--git-dir={git_dir(repo, name)}"
-        branch = repo.name(git_dir_option, "symbolic-ref", "-q", "HEAD", codes=(0, 1, 128))
-        commit = repo.run_text(git_dir_option, "rev-parse", "-q", "--verify", "HEAD", codes=(0, 1, 128))
-        found.append(WorkTree(name, top, branch, commit))
-    return found
+    return [work_tree(repo, name, top) for name, top in _all_tops(repo).items()]
 
 
 def branches_in_use(repo: Repository, but: tuple[str, ...] = ()) -> set[str]:
     """Return the branches that any work tree uses, ignoring those whose git directories are in `but`."""
     refs = set()
-    for each in work_trees(repo):
-        if (folder := git_dir(repo, each.name)) not in but:
-            refs |= {each.branch, *_awaited_branches(folder)}
+    for name in _all_tops(repo):
+        if (folder := git_dir(repo, name)) not in but:
+            refs |= {_branch_of(repo, name), *_awaited_branches(folder)}
     return refs - {""}
 
 

@@ -110,12 +110,19 @@ def relocated(change: GitChange, new_name: Callable[[str], str]) -> GitChange:
 
 
 def read(repo: Repository) -> Values:
-    return read_without_index(repo) | {INDEX + path: value for path, value in repo.index().values().items()}
+    without_index = start_reading(repo)
+    index = {INDEX + path: value for path, value in repo.index().values().items()}
+    return without_index() | index
 
 
-def read_without_index(repo: Repository) -> Values:
+def start_reading(repo: Repository) -> Callable[[], Values]:
+    """Start to read all but the index. Returns a function that finishes it."""
+    refs = repo.start("for-each-ref", "--format=%(HEAD)%(refname) %(objectname) %(symref)", *_REFS_THAT_CALLS_CHANGE)
+    return lambda: _without_index(repo, refs())
+
+
+def _without_index(repo: Repository, listed: bytes) -> Values:
     values = {}
-    listed = repo.run("for-each-ref", "--format=%(HEAD)%(refname) %(objectname) %(symref)", *_REFS_THAT_CALLS_CHANGE)
     for line in os.fsdecode(listed).split("\n")[:-1]:
         ref, commit, target = line[1:].split(" ")
         if ref == "refs/stash":
@@ -130,9 +137,9 @@ def read_without_index(repo: Repository) -> Values:
         if os.path.isfile(path := join(repo.layout.git_dir, name)):
             values[FILE + name] = f"={os.fsdecode(Path(path).read_bytes())}"  # "=" tells an empty file from none
     values |= {PSEUDO_REF + name: commit for name in _PSEUDO_REFS if (commit := unfinished.pseudo_ref(repo, name))}
-    if linked.tops(repo):
-        for each in linked.work_trees(repo)[1:]:
-            values[WORK_TREE + each.name] = "\0".join((each.top, each.branch, each.commit))
+    for name, top in linked.tops(repo).items():
+        each = linked.work_tree(repo, name, top)
+        values[WORK_TREE + name] = "\0".join((top, each.branch, each.commit))
     return values
 
 

@@ -55,10 +55,13 @@ def pack_unreachable(repo: Repository, change: GitChange, before: Values, after:
             tips |= of_work_tree(repo, state.work_tree(key, value).top, change.git_dirs[key])
     replaced = {key: value for key, value in change.before.items() if value[1:] != change.after[key][1:]}
     blobs = _uncommitted_blobs(repo, replaced, earlier_tip)
-    if not (tips := (tips | blobs) - anchors):
+    tips = (tips | blobs) - anchors
+    tip = state.tip(after)
+    if earlier_tip in tips and tip in anchors:  # most changes put one commit on top of it
+        tips.discard(repo.find_commit(f"{tip}^"))
+    if not tips:
         return change
     # Blobs that the change has committed need no packing. Git must read the whole tree to exclude them.
-    tip = state.tip(after)
     trees = {f"{tip}^{{tree}}"} if blobs and tip != earlier_tip and tip in anchors else set()
     try:
         has_objects = _pack(repo, target, revision_input(tips, anchors | trees), "--revs", _ANY_MAY_BE_MISSING)

@@ -61,11 +61,11 @@ def git_restore(repo: Repository, arguments: a.Restore) -> Reply | Effect:
     sides = ["--cached"] if arguments.staged else []
     if source:
         sides.append(source)
-    paths = differences(repo, *sides, "--", *literal(named))
+    changes = stored_secrets.differing(repo, *sides, "--", *literal(named))
+    paths = {path: record[-1] for record, path in changes}  # each with its status letter
     if not paths:
         return Reply("Nothing was restored: no tracked file there differs from the source.")
-    blobs = stored_secrets.differing(repo, *sides, "--", *literal(named))
-    stored_secrets.note_moved(repo, blobs, [source], staged=not source)
+    stored_secrets.note_moved(repo, stored_secrets.blobs_of_side(changes, "old"), [source], staged=not source)
     if arguments.staged:
         repo.intent = Intent("changing what is staged", [source], concerns=paths, takes_whole_commits=False)
     else:

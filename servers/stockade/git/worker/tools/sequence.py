@@ -91,7 +91,7 @@ def _continue_or_skip(repo: Repository, kind: str, action: str) -> Effect:
     if action == "continue":
         _require_something_to_commit(repo, kind)
         stored_secrets.note_staged_keys(repo, stored_secrets.staged_blobs(repo))
-    notice = _discarded_edits_notice(repo, kind) if action == "skip" else conflicts.marker_notice(repo)
+    notice = _discarded_edits_notice(repo, kind) if action == "skip" else conflicts.start_marker_search(repo)()
     makes_commit = commits_what_is_staged(repo, action)
 
     def effect() -> Reply:

@@ -47,6 +47,7 @@ def _ignored_notice(ignored: list[str], named: list[str]) -> str:
 def git_add(repo: Repository, arguments: a.Add) -> Effect:
     named = [relative_path(repo, path) for path in arguments.files]
     spec = ["--", *(_pathspec(repo, path) for path in named)]
+    repo.index().start_listing()
     staged = []
     ignored = []
     protected = []
@@ -90,7 +91,9 @@ def git_add(repo: Repository, arguments: a.Add) -> Effect:
             )
         # Unlike `git add`, this stages exactly the names that were judged, even if .gitignore changes meanwhile.
         repo.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=nul_list(staged))
-        return Reply("Files staged successfully", lines_of(notice, conflicts.marker_notice(repo, set(staged))))
+        marker_notice = conflicts.start_marker_search(repo, set(staged))
+        repo.index().start_listing()
+        return Reply("Files staged successfully", lines_of(notice, marker_notice()))
 
     return effect
 
@@ -137,8 +140,10 @@ def _left_out_of_merge(repo: Repository, heads: list[str]) -> set[str]:
 
 def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
     submodules.disable_filters(repo)
-    conflicts.require_resolved(repo)
+    repo.index().start_listing()
+    marker_notice = conflicts.start_marker_search(repo)
     staged = stored_secrets.staged_blobs(repo)
+    conflicts.require_resolved(repo)
     if arguments.amend:
         published.require_unpublished(repo, f"{repo.commit('HEAD')}^!")
     elif not staged:  # a deletion or a submodule may still be staged
@@ -157,7 +162,7 @@ def git_commit(repo: Repository, arguments: a.Commit) -> Effect:
     repo.intent = Intent(doing, [*heads, stash], left_out | guard.hidden_among_changes(repo, [stash]))
     stored_secrets.note_staged_keys(repo, staged)
     require_can_sign(repo)
-    notice = conflicts.marker_notice(repo)
+    notice = marker_notice()
 
     def effect() -> Reply:
         amend = ["--amend"] if arguments.amend else []

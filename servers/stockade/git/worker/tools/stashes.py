@@ -31,8 +31,8 @@ def _push(repo: Repository, message: str) -> Effect:
         raise Failure("No tracked file has changed, so nothing was stashed. To stash a new file, git_add it first.")
     guard.check_filters(repo, paths, staging=True)
     repo.intent = Intent("stashing the changes", [repo.commit("HEAD")])
-    returning_to_disk = stored_secrets.differing(repo, "HEAD", "--", *narrowed_to(paths))
-    stored_secrets.note_moved(repo, returning_to_disk)
+    changes = stored_secrets.differing(repo, "--ignore-submodules", "HEAD", "--", *narrowed_to(paths))
+    stored_secrets.note_moved(repo, stored_secrets.blobs_of_side(changes, "old"))  # these return to the disk
 
     def effect() -> Reply:
         options = [f"--message={message}"] if message else []

@@ -173,7 +173,7 @@ def _remove(repo: Repository, top: str) -> Effect:
         raise Failure("That work tree is locked or has submodules, so it is kept. The user can remove it.")
     found = dict(disk.walk(top)) if exists(top) else {}
     _require_disposable(repo, name, top)
-    work_tree = next(each for each in linked.work_trees(repo) if each.name == name)
+    work_tree = linked.work_tree(repo, name, top)
     other = OtherTree(name, top, _exempt_on_removal(repo, name, top, found) if exists(top) else (), removes=True)
     repo.intent = Intent("removing the work tree", [work_tree.commit], other_tree=other)
     notice = "" if exists(top) else "Its folder had gone. If the user has moved it, `stockade undo` lists it again."
