@@ -72,6 +72,10 @@ CHANGES |= {
 SCENARIOS = {
     **CHANGES,
     **{f"undo-{name}": scenario._replace(undo=True) for name, scenario in CHANGES.items()},
+    "new-file": Scenario([("write_file", {"path": "src/new.txt", "content": "the agent's\n"})]),
+    "deletion": Scenario([("delete_file", {"path": "a.txt"})]),
+    "new-folder": Scenario([("create_directory", {"path": "made"})]),
+    "large-copy": Scenario([("copy_file", {"source": "large.bin", "destination": "copy.bin"})], add_large_file),
     "first-use": CHANGES["overwrite"]._replace(first_use=True),
     "two-overwrites": Scenario([write("the first\n"), write("the second\n")]),
 }

@@ -14,6 +14,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from subprocess import PIPE, STDOUT
@@ -190,18 +191,22 @@ def chosen(states, count, seed):
     return sorted(sorted(numbers, key=ranks.__getitem__, reverse=True)[:count])
 
 
-def require_recovery(trial, recording, number, whole_states=()):
+def require_recovery(trial, recording, number, whole_states, *, power_failed=False):
     """A kill must leave the old state or one of `whole_states`.
 
-    A power failure has none. It may leave a part of the change, and a holder whose line in the journal was lost.
+    A power failure may leave a part of the change, and a holder whose line in the journal was lost. But it leaves no
+    file half written.
     """
-    power_failed = not whole_states
     if number % 4 == 1:
         trial.command("changes")
         trial.require_nothing_left(but_holders=power_failed)
     with trial.server() as server:
         trial.require_nothing_left(but_holders=power_failed)
-        if not power_failed and (state := trial.state()) not in (trial.before, *whole_states):
+        state = trial.state()
+        for path in (path for path in state if (trial.project / path).is_file()):
+            versions = [each.get(path) for each in (trial.before, *whole_states)]
+            assert state[path] in versions, f"{path} is neither old nor new: {state[path]!r:.100}"
+        if not power_failed and state not in (trial.before, *whole_states):
             old, new = differences(state, trial.before), differences(state, whole_states[0])
             raise AssertionError(f"the project is neither old ({old}) nor new ({new})")
         trial.write_later(server)
@@ -255,22 +260,36 @@ def test_a_kill_just_before_git_is_locked_leaves_no_lock(bench):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_power_failure_never_loses_the_version_before(bench, name):
-    recording, _ = bench.recorded(name)
+    recording, whole_states = bench.recorded(name)
+    check = partial(require_recovery, whole_states=whole_states, power_failed=True)
     crashes = [crash for crash, states in recording.states.items() if states and crash != disk.KILL]
     faults = []
     for crash in crashes if ALL_CRASHES else [random.Random(name).choice(crashes)]:
         numbers = chosen(recording.states[crash], 1, name)
-        faults += report(name, recording, crash, numbers, bench.faults(name, crash, numbers, require_recovery))
+        faults += report(name, recording, crash, numbers, bench.faults(name, crash, numbers, check))
     require_none(faults)
+
+
+def test_a_power_failure_before_a_write_has_settled_leaves_no_empty_file(bench):
+    recording, whole_states = bench.recorded("overwrite")
+    exposures = [exposure for _, exposure in recording.states[disk.ALL_DATA].values()]
+    numbers = [exposures.index(2), exposures.index(2) + 1]  # after the swap, and after the old file has gone
+
+    def check(trial, crashed, number):
+        assert not (trial.project / "a.txt").read_bytes()
+        require_recovery(trial, crashed, number, whole_states, power_failed=True)
+
+    require_none(bench.faults("overwrite", disk.ALL_DATA, numbers, check))
 
 
 def test_the_version_before_is_lost_on_a_disk_that_ignores_syncs(bench, monkeypatch):
     """The control: the model takes data away, and the checks notice."""
     monkeypatch.setitem(SCENARIOS, "control", SCENARIOS["overwrite"]._replace(syncs_work=False))
-    recording, _ = bench.recorded("control")
+    recording, whole_states = bench.recorded("control")
+    check = partial(require_recovery, whole_states=whole_states, power_failed=True)
     last = len(recording.states[disk.ALL_DATA]) - 1
-    (fault,) = bench.faults("control", disk.ALL_DATA, [last], require_recovery)
-    assert "undo leaves a.txt" in fault
+    (fault,) = bench.faults("control", disk.ALL_DATA, [last], check)
+    assert "a.txt is neither old nor new" in fault
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from datetime import datetime
 import pytest
 from msgspec import msgpack
 
+from stockade.history.worker import digests
 from support import stockade, tree_of
 
 LARGE = 9 << 20
@@ -123,6 +124,16 @@ def test_a_restored_file_is_its_own(desk):
     desk.undo(deleted)
     assert (desk.project / "twin").read_bytes() == content and desk.kept_bytes() == 0
     assert [(desk.project / name).stat().st_nlink for name in ("large", "twin")] == [1, 1]
+
+
+def test_large_files_that_are_hashed_side_by_side_each_come_back(desk):
+    desk.repo.write({f"data/{number}": os.urandom(2 << 20) for number in range(6)})
+    before = desk.state()
+    desk.serve()
+    desk.ok("delete_file", path="data", recursive=True)
+    assert all(digests.of_file(str(kept)).hex() == kept.name for kept in desk.history.glob("*/contents/*"))
+    desk.undo()
+    assert desk.state() == before
 
 
 def test_a_kept_file_that_has_been_damaged_is_not_passed_off(desk):

@@ -102,7 +102,9 @@ def test_the_record_has_the_git_part_just_if_that_has_landed(tmp_path, lenient):
             Entry(str(grant / name), disk.state_of(str(grant / name)), disk.state_of(str(holder / name)))
             for name in ("other", "saved", ".git/HEAD")
         )
-        git = GitPart([GitFiles(str(grant / ".git"), str(holder / ".git"), [head], [])], b"record")
+        git = GitPart(
+            [GitFiles(str(grant / ".git"), {str(grant / ".git"): str(holder / ".git")}, [head], [])], b"record"
+        )
         entries = landing.prepare(entries, str, git)
         (grant / "saved").write_text("the person's")
         with suppress(ChangedMeanwhile):

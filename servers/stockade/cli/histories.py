@@ -18,7 +18,7 @@ from stockade.cli.common import UserError, as_user_errors, load_policy, say
 from stockade.cli.writes import Writes
 from stockade.guards.git_directories import top_of
 from stockade.history import descriptions, notes
-from stockade.history.recovery import history_worker, policy_of, turn_for_changes
+from stockade.history.recovery import history_worker, is_cut_off, policy_of, turn_for_changes
 from stockade.history.steps import LANDING_JOURNAL, RECOVER, call_of
 from stockade.history.undo.steps import LIST, Change, Line, Query
 from stockade.monitor.sandboxes.launcher import Launcher
@@ -186,7 +186,7 @@ def _stored_for(policy: Policy, folders: tuple[str, ...]) -> Iterator[descriptio
 async def _is_usable(source: Source) -> bool:
     """It says so if the history is of another folder that had the same name."""
     found = source.found
-    if not found.is_in_place and descriptions.was_cut_off(found.folder):
+    if not found.is_in_place and await is_cut_off(found.folder):
         async with source.launcher.locks.hold(source.launcher.change_turn):
             recovered = await source.pool.step(RECOVER, None)
         for sentence in recovered.said:

@@ -84,7 +84,7 @@ def unreadable(policy: Policy) -> list[str]:
     return [f"{folder}.json" for folder in folders(policy) if not any(read_descriptions([folder]))]
 
 
-def was_cut_off(folder: str) -> bool:
+def has_journal(folder: str) -> bool:
     """Return whether the history's journal is not empty, which means that a landing has not ended."""
     with suppress(OSError):
         return bool(os.lstat(f"{folder}/{LANDING_JOURNAL}").st_size)

@@ -2,10 +2,11 @@
 
 import asyncio
 import dataclasses
+import fcntl
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
 from stockade.monitor.sandboxes.specs import grants_spec, with_paths
 from stockade_policy.files import CEILING_HIDE, CEILING_PROTECT
-from stockade_policy.paths import overlaps
+from stockade_policy.paths import join, overlaps
 from stockade_policy.policy import Policy
 from stockade_sandbox.diagnose import SandboxError
 from stockade_sandbox.spec import SandboxSpec
@@ -119,14 +120,40 @@ async def _recover(launcher: Launcher) -> None:
                 _log.error("%s `stockade undo` can try again.", failure)
 
 
+def _lock_journal_briefly(folder: str, flags: int = 0) -> None:
+    """A worker that has replied keeps the journal locked until its change has settled."""
+    fd = os.open(join(folder, LANDING_JOURNAL), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | flags)
+    finally:
+        os.close(fd)
+
+
+def _is_settling(folder: str) -> bool:
+    try:
+        _lock_journal_briefly(folder, fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+async def is_cut_off(folder: str) -> bool:
+    """Wait for the history's last change to settle, and return whether it was cut off. Hold the turn for this."""
+    if not descriptions.has_journal(folder):
+        return False
+    with suppress(OSError):
+        await asyncio.to_thread(_lock_journal_briefly, folder)
+    return descriptions.has_journal(folder)
+
+
 async def _recover_own(launcher: Launcher) -> None:
     """Recover the launcher's history if a change was cut off. The caller must hold the turn for changes."""
-    if descriptions.was_cut_off(launcher.history.path):
+    if await is_cut_off(launcher.history.path):
         await run_uncancelled(_recover(launcher))
 
 
 def _cut_off_neighbours(launcher: Launcher) -> list[descriptions.StoredHistory]:
-    cut_off = (found for found in launcher.history.neighbours() if descriptions.was_cut_off(found.folder))
+    cut_off = (found for found in launcher.history.neighbours() if descriptions.has_journal(found.folder))
     present = (found.under_present_names(launcher.policy.files.roots) for found in cut_off)
     return [found for found in present if found.is_in_place]
 
@@ -151,8 +178,8 @@ async def _recover_neighbours(launcher: Launcher) -> None:
 async def turn_for_changes(launcher: Launcher) -> AsyncIterator[None]:
     """Hold the turn for changes to the write grants, and recover from a cut-off change before and after the block.
 
-    Every change holds this turn, so a journal that is not empty belongs to no running change. Neighbours are recovered
-    with the turn released, since each needs its own.
+    Every change holds this turn, so a journal that is not empty belongs to no running change, unless that is still
+    settling. Neighbours are recovered with the turn released, since each needs its own.
     """
     for is_first_try in (True, False):
         async with launcher.locks.hold(launcher.change_turn):
@@ -161,7 +188,8 @@ async def turn_for_changes(launcher: Launcher) -> AsyncIterator[None]:
                 try:
                     yield
                 finally:
-                    await _recover_own(launcher)
+                    if not _is_settling(launcher.history.path):
+                        await _recover_own(launcher)
                 return
         await _recover_neighbours(launcher)
 
@@ -169,7 +197,7 @@ async def turn_for_changes(launcher: Launcher) -> AsyncIterator[None]:
 async def recover_at_start(launcher: Launcher) -> None:
     """Recover from the changes that any killed Stockade has left unfinished in these grants."""
     await _recover_neighbours(launcher)
-    if descriptions.was_cut_off(launcher.history.path):
+    if descriptions.has_journal(launcher.history.path):
         try:
             async with turn_for_changes(launcher):
                 pass

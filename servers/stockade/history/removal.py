@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stockade.calls.tool import Failure
 from stockade.history import layer_folders
-from stockade.history.descriptions import folders, read_descriptions, was_cut_off
+from stockade.history.descriptions import folders, has_journal, read_descriptions
 from stockade.history.steps import (
     CONTENTS,
     DAMAGED,
@@ -92,5 +92,5 @@ async def remove_abandoned(policy: Policy) -> None:
         last_used = max((os.lstat(path).st_mtime for path in files if os.path.lexists(path)), default=0)
         keep = max(about.longest_keep, about.settings.keep if about.settings else UNUSED_SECONDS)
         expired = time.time() - last_used > keep
-        if expired and not was_cut_off(folder):
+        if expired and not has_journal(folder):
             await remove_history(policy, folder)

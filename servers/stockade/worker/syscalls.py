@@ -46,9 +46,9 @@ def open_real(path: str, flags: int, mode: int = 0) -> int:
     return _open(_AT_FDCWD, path, flags, mode, _RESOLVE_NO_SYMLINKS)
 
 
-def open_beneath(folder: int, path: str, flags: int) -> int:
+def open_beneath(folder: int, path: str, flags: int, mode: int = 0) -> int:
     """Open a path that passes through no symbolic link, and does not leave `folder`."""
-    return _open(folder, path, flags, 0, _RESOLVE_NO_SYMLINKS | _RESOLVE_BENEATH)
+    return _open(folder, path, flags, mode, _RESOLVE_NO_SYMLINKS | _RESOLVE_BENEATH)
 
 
 def _open(folder: int, path: str, flags: int, mode: int, resolve: int) -> int:

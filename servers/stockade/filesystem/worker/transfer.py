@@ -4,14 +4,13 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from stockade.calls.text import one_line
 from stockade.calls.tool import Denied, Effect, Failure, Reply, require
 from stockade.filesystem.arguments import Copy, Delete, Move
-from stockade.filesystem.worker.walk import MAX_DEPTH, sorted_entries
+from stockade.filesystem.worker.walk import MAX_DEPTH
 from stockade.filesystem.worker.workspace import (
     LIST_FLAGS,
     Place,
@@ -182,7 +181,7 @@ def _stage_copy(
 ) -> tuple[list[Entry], dict[str, str]]:
     """Copy the source into a holder. Return the entries and the holder with which a landing puts it at `target`."""
     holder = landing.reserve(os.path.dirname(target.path))
-    _Copier(keep).copy(source.folder, source.name, source.path, target.folder, holder)
+    _Copier(space.files, keep).copy(source.folder, source.name, source.path, target.folder, holder)
     if not (copy := disk.state_of(holder)):
         raise ChangedMeanwhile(source.path)
     entries = [Entry(path, None, state) for path, state in _rechecked_tree(space, target.path, copy, holder)]
@@ -257,16 +256,19 @@ def delete_file(space: Workspace, args: Delete) -> Effect:
 class _Copier:
     """Copies a tree. Holes stay holes, and several names of one file stay names of one file."""
 
-    def __init__(self, keep: Keep) -> None:
+    def __init__(self, files: Files, keep: Keep) -> None:
+        self._files = files
         self._keep = keep
         self._copies: dict[tuple[int, int], str] = {}  # by the device and inode of a file with several names
 
-    def copy(self, folder: int, name: str, path: str, to_folder: int, to_path: str) -> None:
+    def copy(self, folder: int, name: str, path: str, to_folder: int, to_path: str, *, is_suspect: bool = True) -> None:
+        """An entry shares the decision for its folder, unless it `is_suspect` for its name or is a link."""
         status = os.lstat(name, dir_fd=folder)
         to_name = disk.name_of(to_path)
-        if not self._keep(path, status.st_mode):
+        is_link = stat.S_ISLNK(status.st_mode)
+        if (is_suspect or is_link) and not self._keep(path, status.st_mode):
             return
-        if stat.S_ISLNK(status.st_mode):
+        if is_link:
             os.symlink(os.readlink(name, dir_fd=folder), to_name, dir_fd=to_folder)
             return
         if first := self._copies.get((status.st_dev, status.st_ino)):
@@ -284,14 +286,22 @@ class _Copier:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             if status.st_nlink > 1:
                 self._copies[status.st_dev, status.st_ino] = to_path
-        with ExitStack() as stack:
-            stack.callback(os.close, source)
+        try:
             target = os.open(to_name, flags, 0o600, dir_fd=to_folder)
-            stack.callback(os.close, target)
-            if is_dir:
-                for entry in sorted_entries(source):
-                    self.copy(source, entry.name, join(path, entry.name), target, join(to_path, entry.name))
-            else:
-                disk.copy_content(source, target)
-            attributes.apply(target, attributes.read(source) or None, take_over_owner(target, status))
-            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+            try:
+                if is_dir:
+                    self._copy_entries(source, path, target, to_path)
+                else:
+                    disk.copy_content(source, target)
+                attributes.apply(target, attributes.read(source) or None, take_over_owner(target, status))
+                os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+            finally:
+                os.close(target)
+        finally:
+            os.close(source)
+
+    def _copy_entries(self, folder: int, path: str, to_folder: int, to_path: str) -> None:
+        names = sorted(os.listdir(folder))
+        suspects = self._files.needing_own_decision(names)
+        for name in names:
+            self.copy(folder, name, join(path, name), to_folder, join(to_path, name), is_suspect=name in suspects)

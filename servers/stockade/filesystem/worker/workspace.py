@@ -126,7 +126,7 @@ class Workspace:
             raise Failure(describe(error, self._last_path)) from None
 
     def landing(self) -> Landing:
-        return Landing(self.history, self._approval, authorship=Authorship(self.files))
+        return Landing(self.history, self._approval, authorship=Authorship(self.files), may_settle_later=True)
 
     def keep(self, fd: int) -> int:
         """Return `fd`, and close it when the call ends or at `release`."""

@@ -63,11 +63,10 @@ def _replace(space: Workspace, place: Place, data: bytes, *, after: int | None =
         holder = landing.reserve(os.path.dirname(place.path))
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         fd = os.open(disk.name_of(holder), flags, 0o600 if place.status else 0o666, dir_fd=place.folder)
-        with open(fd, "wb") as file:
+        try:
             if after is not None:
                 disk.copy_content(after, fd)
-            file.write(data)
-            file.flush()
+            disk.write_all(fd, data)
             _refuse_head(place, holder)
             old = place.status and state_from(place.status)
             new = State("file", 0)
@@ -77,6 +76,8 @@ def _replace(space: Workspace, place: Place, data: bytes, *, after: int | None =
                 # If the new file cannot get that owner and those attributes, the landing moves its content into the old
                 # one.
                 new = State("file", old.mode & 0o777, is_foreign=old.is_foreign, attributes=xattrs)
+        finally:
+            os.close(fd)
         return landing.land([Entry(place.path, old, new)], {place.path: holder})
 
 

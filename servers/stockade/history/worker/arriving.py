@@ -37,18 +37,23 @@ class Arrivals:
         # New contents to keep for merges and diffs, up to the limits of a small change.
         self.contents: dict[bytes, NewContent] = {}
         # Files that existed before get the room first, since the person may edit those too.
-        for entry in progress.counted(sorted(entries, key=lambda entry: entry.before is None), "Checking what is new"):
-            if entry.after:
-                self.states[entry.path] = self._examine(entry, entry.after, slot_of(entry.path))
+        in_turn = sorted(entries, key=lambda entry: entry.before is None)
+        with disk.Parents() as parents:
+            for entry in progress.counted(in_turn, "Checking what is new"):
+                if entry.after:
+                    self.states[entry.path] = self._examine(entry, entry.after, slot_of(entry.path), parents)
 
-    def _examine(self, entry: Entry, planned: State, slot: str) -> State | None:
+    def _examine(self, entry: Entry, planned: State, slot: str, parents: disk.Parents) -> State | None:
         if planned.kind != "file":
             return state_with_attributes(slot)
         try:
-            with disk.Opened(slot, disk.READ) as fd:
+            fd = parents.open(slot)
+            try:
                 state = state_from(os.fstat(fd))
                 digest = planned.digest or (self._digest(entry, state, fd) if self._hashes else b"")
                 return replace(state, digest=digest, attributes=attributes.read(fd))
+            finally:
+                os.close(fd)
         except OSError as error:
             if not isinstance(error, PermissionError) and error.errno not in disk.NOT_THERE:
                 raise

@@ -67,6 +67,8 @@ def read(file: int | str) -> Attributes:
         if error.errno == errno.ENOTSUP:
             return ()
         raise
+    if not names:
+        return ()
     found = []
     for name in sorted(map(os.fsencode, names)):
         if name == CAPABILITY:  # a sandbox cannot always read its value

@@ -5,13 +5,15 @@ own. Files get here in two moves: their holder is renamed to `incoming`, and the
 """
 
 import os
-from collections.abc import Callable, Iterable
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
 from stockade.calls.requests import Rename
+from stockade.guards.git_directories import exists
 from stockade.history.steps import CONTENTS, INCOMING
 from stockade.history.worker import digests, disk, progress
 from stockade.history.worker.database import Database
@@ -54,7 +56,7 @@ class Contents:
 
     def holds(self, key: bytes) -> bool:
         rows = self._database.run("SELECT data IS NOT NULL FROM contents WHERE key = ?", key)
-        return bool(rows) and bool(rows[0][0] or os.path.lexists(self.path_of(key)))
+        return bool(rows) and bool(rows[0][0] or exists(self.path_of(key)))
 
     def get(self, key: bytes) -> bytes | str | None:
         """Return the content's bytes, or the path of its file, or None if it is no longer kept."""
@@ -98,8 +100,9 @@ class Contents:
         """
         freed = 0
         for key in keys:
-            with suppress(OSError):
-                disk.remove(self.path_of(key))
+            if exists(self.path_of(key)):
+                with suppress(OSError):
+                    disk.remove(self.path_of(key))
             for (weight,) in self._database.run("DELETE FROM contents WHERE key = ? RETURNING weight", key):
                 freed += weight
         self._database.run("UPDATE totals SET bytes = bytes - ?", freed)
@@ -171,24 +174,32 @@ class Contents:
         os.makedirs(self.folder, 0o700, exist_ok=True)
         incoming_path = self.incoming_path(holder)
         waiting = sorted(waiting, key=lambda each: each.place, reverse=True)  # a folder after what is in it
-
-        def can_take_from(top: str, each: AwaitedFile) -> bool:
-            found = disk.state_of(join(top, os.fsdecode(each.place)))
-            return bool(found and found.inode == each.inode) and not os.path.lexists(self.path_of(each.key))
-
-        if not os.path.lexists(incoming_path) and any(can_take_from(holder, each) for each in waiting):
+        if not os.path.lexists(incoming_path) and any(self._takeable(holder, waiting)):
             ask_monitor(Rename(holder, incoming_path))
         for top in (incoming_path, holder):
             if disk.state_of(top):
-                for each in progress.counted(waiting, "Saving what is replaced"):
-                    if can_take_from(top, each):
-                        self._move_in(join(top, os.fsdecode(each.place)), each.key)
+                for folder, source, key in self._takeable(top, progress.counted(waiting, "Saving what is replaced")):
+                    self._move_in(folder, source, key)
                 with suppress(OSError):  # `stockade doctor` reports what cannot be removed
                     disk.remove(top)
 
-    def _move_in(self, source: str, key: bytes) -> None:
-        state = disk.state_of(source)
-        if state and state.kind == "folder":
+    def _takeable(self, top: str, waiting: Iterable[AwaitedFile]) -> Iterator[tuple[int, str, bytes]]:
+        """Yield the open folder, path and key of each awaited file that is below `top` and that the history lacks."""
+        with disk.Parents() as parents:
+            for each in waiting:
+                source = join(top, os.fsdecode(each.place))
+                try:
+                    folder = parents.of(source)
+                    inode = os.lstat(disk.name_of(source), dir_fd=folder).st_ino
+                except OSError as error:
+                    if error.errno in disk.NOT_THERE:
+                        continue
+                    raise
+                if inode == each.inode and not exists(self.path_of(each.key)):
+                    yield folder, source, each.key
+
+    def _move_in(self, parent: int, source: str, key: bytes) -> None:
+        if stat.S_ISDIR(os.lstat(disk.name_of(source), dir_fd=parent).st_mode):
             with suppress(OSError):  # if the folder is not kept, an undo makes a new one and reports what it lacks
                 with disk.Opened(source, os.O_PATH) as folder, disk.with_owner_access(folder):
                     for name in disk.names_in(source):
@@ -196,6 +207,9 @@ class Contents:
                 disk.rename(source, self.path_of(key))
             return
         try:
-            disk.rename(source, self.path_of(key))
+            try:
+                os.rename(disk.name_of(source), self.path_of(key), src_dir_fd=parent)
+            except PermissionError:  # its folder is closed
+                disk.rename(source, self.path_of(key))
         except OSError:
             self.copy_in(key, source)

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from stockade.calls.tool import Failure
@@ -40,6 +40,7 @@ SCHEMA = (
 SPARE_FILE = "spare"  # a file that is removed when the disk is full, so that `stockade forget` can still work
 SPARE_BYTES = 256 * 1024
 
+_AMPLE_BYTES = 64 * SPARE_BYTES
 _BEGUN = "begun"  # an empty file whose presence shows that there has been a database
 _FOUND_DAMAGED = "found-damaged"  # an empty file that tells the next change of damage, which it may not run into itself
 _WAL = f"{DATABASE}-wal"
@@ -89,6 +90,15 @@ class Database:
     def was_found_damaged(self) -> bool:
         return os.access(join(self._folder, _FOUND_DAMAGED), os.F_OK)
 
+    @property
+    def is_known_writable(self) -> bool:
+        """Whether a write through this connection has worked, and the disk has ample room for another."""
+        return bool(self._connection and self._connection.total_changes) and self._free_bytes() > _AMPLE_BYTES
+
+    def _free_bytes(self) -> int:
+        room = os.statvfs(self._folder)
+        return room.f_bavail * room.f_frsize
+
     def close(self) -> None:
         if self._connection:
             self._connection.close()
@@ -131,8 +141,7 @@ class Database:
 
     def _reserve_spare_space(self) -> None:
         os.close(os.open(join(self._folder, _BEGUN), os.O_CREAT, 0o600))
-        room = os.statvfs(self._folder)
-        if room.f_bavail * room.f_frsize > 4 * SPARE_BYTES:
+        if self._free_bytes() > 4 * SPARE_BYTES:
             with disk.Opened(join(self._folder, SPARE_FILE), os.O_WRONLY | os.O_CREAT, 0o600) as fd:
                 os.posix_fallocate(fd, 0, SPARE_BYTES)
 
@@ -159,9 +168,16 @@ class Database:
         with suppress(Failure):
             self.run("UPDATE totals SET gap = ?", gap)
 
+    def transaction(self) -> AbstractContextManager[None]:
+        return self._transaction("BEGIN IMMEDIATE")
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Let many queries share one lock."""
+        return self._transaction("BEGIN")
+
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self.run("BEGIN IMMEDIATE")
+    def _transaction(self, begin: str) -> Iterator[None]:
+        self.run(begin)
         try:
             yield
             self.run("COMMIT")

@@ -24,24 +24,22 @@ def _of_blocks(size: int, blocks: Iterable[tuple[int, bytes]]) -> bytes:
 
 
 def of_bytes(data: bytes) -> bytes:
-    return _of_blocks(
-        len(data), ((offset, data[offset : offset + _BLOCK_BYTES]) for offset in range(0, len(data), _BLOCK_BYTES))
-    )
+    offsets = range(0, len(data), _BLOCK_BYTES)
+    return _of_blocks(len(data), ((offset, data[offset : offset + _BLOCK_BYTES]) for offset in offsets))
 
 
 def of_open_file(fd: int, size: int) -> bytes:
     """Return the hash of the file's first `size` bytes."""
+    return _of_blocks(size, _blocks_with_data(fd, size) if size > _BLOCK_BYTES else [(0, os.pread(fd, size, 0))])
 
-    def blocks() -> Iterator[tuple[int, bytes]]:
-        offset = 0
-        ranges = disk.data_ranges(fd, 0, size) if size > _BLOCK_BYTES else [(0, size)]
-        for start, end in ranges:
-            offset = max(offset, start - start % _BLOCK_BYTES)
-            while offset < end:
-                yield offset, os.pread(fd, min(_BLOCK_BYTES, size - offset), offset)
-                offset += _BLOCK_BYTES
 
-    return _of_blocks(size, blocks())
+def _blocks_with_data(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
+    offset = 0
+    for start, end in disk.data_ranges(fd, 0, size):
+        offset = max(offset, start - start % _BLOCK_BYTES)
+        while offset < end:
+            yield offset, os.pread(fd, min(_BLOCK_BYTES, size - offset), offset)
+            offset += _BLOCK_BYTES
 
 
 def of_file(path: str) -> bytes:

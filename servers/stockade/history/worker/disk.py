@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
+from typing import Self
 
 from stockade.history.worker import attributes
 from stockade.history.worker.entries import State, state_from
@@ -25,6 +26,7 @@ READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # a FIFO in a file's place mus
 SPECIAL_FILES = {b"p": stat.S_IFIFO, b"s": stat.S_IFSOCK}  # the kinds that need no privilege to make
 
 _FICLONE = 0x40049409
+_MAX_READ_BYTES = 1 << 16
 _MAX_SENDFILE_BYTES = 1 << 24
 _NAMES_AT_ONCE = 15  # how many components to open at a time, if a path is too long for one system call
 
@@ -41,7 +43,8 @@ def _open(path: str, flags: int, mode: int) -> int:
         end = start + _NAMES_AT_ONCE
         above = fd
         try:
-            fd = open_beneath(above, "/".join(names[start:end]), flags if end >= len(names) else os.O_PATH)
+            wanted = (flags, mode) if end >= len(names) else (os.O_PATH, 0)
+            fd = open_beneath(above, "/".join(names[start:end]), *wanted)
         finally:
             os.close(above)
     return fd
@@ -64,6 +67,38 @@ def parent_of(path: str) -> Opened:
     return Opened(path.rpartition("/")[0] or "/", os.O_PATH | os.O_DIRECTORY)
 
 
+class Parents:
+    """Reaches many paths without following links. A folder stays open while the paths that are asked for lie in it."""
+
+    def __init__(self) -> None:
+        self._path: str | None = None
+        self._fd = -1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._path is not None:
+            self._path = None
+            os.close(self._fd)
+
+    def of(self, path: str) -> int:
+        """Return the path's folder, which is valid until the next call."""
+        folder = path.rpartition("/")[0]
+        if folder != self._path:
+            self._close()
+            self._fd = _open(folder or "/", os.O_PATH | os.O_DIRECTORY, 0)
+            self._path = folder
+        return self._fd
+
+    def open(self, path: str) -> int:
+        """Return a descriptor for reading, which the caller must close."""
+        return os.open(name_of(path), READ | os.O_NOFOLLOW, dir_fd=self.of(path))
+
+
 def name_of(path: str) -> str:
     return path.rpartition("/")[2]
 
@@ -73,8 +108,9 @@ def state_in(folder: int, name: str) -> State | None:
         status = os.lstat(name, dir_fd=folder)
     except FileNotFoundError:
         return None
-    is_link = stat.S_ISLNK(status.st_mode)
-    return state_from(status, os.fsencode(os.readlink(name, dir_fd=folder)) if is_link else b"")
+    if stat.S_ISLNK(status.st_mode):
+        return state_from(status, os.fsencode(os.readlink(name, dir_fd=folder)))
+    return state_from(status)
 
 
 def state_of(path: str) -> State | None:
@@ -118,6 +154,12 @@ def read(path: str, size: int) -> bytes | None:
     return None
 
 
+def write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
 def data_ranges(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
     """Yield the ranges of a file, between two offsets, that are not holes."""
     while start < end:
@@ -154,8 +196,13 @@ def copy_content(source: int, target: int) -> None:
 
     They share blocks if the file system can do that.
     """
-    size = os.fstat(source).st_size
-    if os.fstat(target).st_size and list(islice(data_ranges(source, 0, size), 2)) != [(0, size)]:
+    status = os.fstat(source)
+    size = status.st_size
+    is_target_empty = not os.fstat(target).st_size
+    if is_target_empty and size <= min(_MAX_READ_BYTES, status.st_blocks * 512):  # small, and without holes
+        write_all(target, os.pread(source, size, 0))
+        return
+    if not is_target_empty and list(islice(data_ranges(source, 0, size), 2)) != [(0, size)]:
         os.ftruncate(target, 0)  # the old content would show through the holes
     try:
         fcntl.ioctl(target, _FICLONE, source)
@@ -171,30 +218,34 @@ def make(path: str, state: State, source: str | bytes = b"") -> None:
     A file's content is `source`, which is either bytes or the path of a file to copy. If the state has no attributes on
     record, a copy gets those of its source.
     """
-    with parent_of(path) as folder, ExitStack() as stack:
+    if state.kind == "file":
+        _make_file(path, state, source)
+        return
+    with parent_of(path) as folder:
         name = name_of(path)
         if state.kind == "link":
             os.symlink(state.target, name, dir_fd=folder)
         elif state.kind == "other":
             os.mknod(name, SPECIAL_FILES[state.target], dir_fd=folder)
             set_mode(path, state.mode)
-        elif state.kind == "folder":
-            os.mkdir(name, 0o700, dir_fd=folder)
-            attributes.apply(stack.enter_context(Opened(path, LIST)), state.attributes, state.mode | 0o700)
         else:
-            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-            file = stack.enter_context(open(fd, "wb"))
-            wanted = state.attributes
-            if isinstance(source, bytes):
-                file.write(source)
-                file.flush()
-            else:
-                original = stack.enter_context(Opened(source, READ))
+            os.mkdir(name, 0o700, dir_fd=folder)
+            with Opened(path, LIST) as fd:
+                attributes.apply(fd, state.attributes, state.mode | 0o700)
+
+
+def _make_file(path: str, state: State, source: str | bytes) -> None:
+    wanted = state.attributes
+    with Opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600) as fd:
+        if isinstance(source, bytes):
+            write_all(fd, source)
+        else:
+            with Opened(source, READ) as original:
                 copy_content(original, fd)
                 if wanted is None:
                     wanted = attributes.read(original) or None
-            attributes.apply(fd, wanted, state.mode)
-            os.utime(fd, ns=(state.mtime, state.mtime))
+        attributes.apply(fd, wanted, state.mode)
+        os.utime(fd, ns=(state.mtime, state.mtime))
 
 
 def rename(source: str, target: str) -> None:

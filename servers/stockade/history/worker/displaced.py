@@ -6,7 +6,8 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from msgspec import Struct
@@ -34,6 +35,7 @@ from stockade_policy.model import MB
 SMALL_BYTES = 4 * MB
 SMALL_COUNT = 300
 
+_MAX_HASHING_THREADS = 4
 _MAX_HOLE_BYTES = 64 * 1024  # a file with more bytes of holes is not read into the database, which would fill them
 
 
@@ -104,6 +106,7 @@ class Examiner:
         self._new_sizes: set[int] = set()  # the sizes of the new files, to which a program may have moved an old one
         self._displaced_names: Counter[int] = Counter()  # how many names of each inode the change displaces
         self._examined: dict[tuple[int, int], Entry] = {}  # files with several names, by device and inode
+        self._hashes: dict[str, Future[bytes]] = {}  # by path
         self.old_contents: dict[bytes, OldContent] = {}
         self.changed: list[str] = []  # paths that someone else has changed since their entries were made
 
@@ -119,25 +122,46 @@ class Examiner:
         displaced = [(entry, entry.before) for entry in entries if entry.before and not entry.moved_to]
         displaced = [(entry, state) for entry, state in displaced if state.kind in ("file", "folder")]
         files = [state for _, state in displaced if state.kind == "file"]
+        if not displaced:
+            return
         self._is_small = are_small(files)
         self._new_sizes = {entry.after.size for entry in entries if entry.after}
         self._displaced_names.update(state.inode for state in files if state.links > 1)
         displaced.sort(key=lambda pair: pair[1].used)  # so that the budget ends among the largest
-        for entry, state in progress.counted(displaced, "Reading what is replaced"):
+        with disk.Parents() as parents, ExitStack() as stack:
+            if not self._is_small:
+                stack.enter_context(self._history.database.reading())
+                threads = ThreadPoolExecutor(min(_MAX_HASHING_THREADS, len(os.sched_getaffinity(0))))
+                stack.callback(threads.shutdown, cancel_futures=True)
+                self._hash_ahead(displaced, threads)
+            for entry, state in progress.counted(displaced, "Reading what is replaced"):
+                self._examine(entry, state, parents)
+
+    def _hash_ahead(self, displaced: list[tuple[Entry, State]], threads: ThreadPoolExecutor) -> None:
+        """Start hashing the large files that are within the budget, several at a time."""
+        total = 0
+        for entry, state in displaced:
+            total += state.used
+            if state.used > MB and state.links == 1 and total <= self._budget:
+                self._hashes[entry.path] = threads.submit(_digest_if_unchanged, entry.path, state)
+
+    def _examine(self, entry: Entry, state: State, parents: disk.Parents) -> None:
+        try:
+            fd = parents.open(entry.path)
             try:
-                with disk.Opened(entry.path, disk.READ) as fd:
-                    self._examine_readable(entry, state, fd)
-            except PermissionError:
-                self._examine_unreadable(entry, state)
-            except OSError as error:
-                if error.errno not in (*disk.NOT_THERE, errno.ENXIO):
-                    raise
-                self.changed.append(entry.path)
+                self._examine_readable(entry, state, fd)
+            finally:
+                os.close(fd)
+        except PermissionError:
+            self._examine_unreadable(entry, state)
+        except OSError as error:
+            if error.errno not in (*disk.NOT_THERE, errno.ENXIO):
+                raise
+            self.changed.append(entry.path)
 
     def _examine_readable(self, entry: Entry, state: State, fd: int) -> None:
         status = os.fstat(fd)
-        now = state_from(status)
-        if not looks_the_same(now, state) or now.ctime != state.ctime:
+        if _has_changed(status, state):
             self.changed.append(entry.path)
             return
         if first := self._examined.get((status.st_dev, status.st_ino)):
@@ -159,7 +183,7 @@ class Examiner:
             self._keep_without_hash(entry, state, can_be_kept=can_be_renamed)
             return
         data = os.pread(fd, state.size, 0) if self._is_small else None
-        digest = digests.of_open_file(fd, state.size) if data is None else digests.of_bytes(data)
+        digest = self._digest(entry.path, state, fd) if data is None else digests.of_bytes(data)
         entry.before = state = replace(state, digest=digest)
         entry.maker = self._history.maker_of(state)
         if (
@@ -198,6 +222,10 @@ class Examiner:
             if self._budget >= 0:
                 self._kept_sizes.add(state.size)
 
+    def _digest(self, path: str, state: State, fd: int) -> bytes:
+        ahead = self._hashes.get(path)
+        return (ahead and ahead.result()) or digests.of_open_file(fd, state.size)
+
     def _is_worth_hashing(self, state: State) -> bool:
         may_be_duplicate = state.size in self._new_sizes or (state.size in self._kept_sizes and self._budget >= 0)
         return (
@@ -228,6 +256,18 @@ class Examiner:
             entry.old, OldContent(entry.old, weight, entry.path, can_be_kept=can_be_kept)
         )
         content.inodes[entry.path] = state.inode
+
+
+def _has_changed(status: os.stat_result, state: State) -> bool:
+    now = state_from(status)
+    return not looks_the_same(now, state) or now.ctime != state.ctime
+
+
+def _digest_if_unchanged(path: str, state: State) -> bytes:
+    with suppress(OSError), disk.Opened(path, disk.READ) as fd:
+        if not _has_changed(os.fstat(fd), state):
+            return digests.of_open_file(fd, state.size)
+    return b""
 
 
 def _key_of_inode(path: str, state: State) -> bytes:

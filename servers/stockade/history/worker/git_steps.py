@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, State, grouped, is_folder
 from stockade.history.worker.entry_steps import for_entry
+from stockade.history.worker.places import Mirrors, place_finder
 from stockade.history.worker.step import Step
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import below, join
@@ -16,7 +17,7 @@ from stockade_policy.paths import below, join
 
 class GitFiles(NamedTuple):
     folder: str
-    holder: str  # mirrors `folder`
+    mirrors: Mirrors  # the one of `folder` is the holder
     entries: list[Entry]
     locks: list[str]  # files that are made first and removed last, as git does it
     objects: Sequence[tuple[Entry, str]] = ()  # new objects, each with the place where it waits
@@ -35,11 +36,12 @@ def with_git_steps(steps: list[Step], git: GitFiles) -> list[Step]:
     """
     objects = [_step(entry, [], slot, "object") for entry, slot in git.objects]
     groups = sorted(grouped(git.entries), key=lambda group: not group[0].after)
-    git_files = [_step(entry, inner, _slot(git, entry), "git") for entry, inner in groups]
+    slot_of = place_finder(git.mirrors)
+    git_files = [_step(entry, inner, slot_of(entry.path), "git") for entry, inner in groups]
     locking = []
     unlocking = []
     for number, lock in enumerate(git.locks):
-        slot = join(git.holder, f"{TRANSIT}{number}")
+        slot = join(git.mirrors[git.folder], f"{TRANSIT}{number}")
         disk.make(slot, State("file", 0o644, mtime=time.time_ns()))
         state = disk.state_of(slot)
         assert state
@@ -52,11 +54,8 @@ def with_git_steps(steps: list[Step], git: GitFiles) -> list[Step]:
 def new_files(git: GitFiles) -> Iterator[str]:
     """Yield the places where git's new files wait to land."""
     yield from (slot for _, slot in git.objects)
-    yield from (_slot(git, entry) for entry in git.entries if entry.after and entry.after.kind == "file")
-
-
-def _slot(git: GitFiles, entry: Entry) -> str:
-    return join(git.holder, below(entry.path, git.folder))
+    slot_of = place_finder(git.mirrors)
+    yield from (slot_of(entry.path) for entry in git.entries if entry.after and entry.after.kind == "file")
 
 
 def _step(entry: Entry, inner: list[Entry], slot: str, role: Literal["object", "git"]) -> Step:

@@ -45,9 +45,27 @@ def present_with_companions(folder: int, name: str) -> list[str]:
 
 
 def has_writer_in(folder: int, name: str) -> bool:
+    with suppress(OSError):
+        return stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode) and _file_has_writer(folder, name)
+    return False
+
+
+def has_writer_below(path: str) -> bool:
+    """Return whether any file in the folder, at any depth, is open for writing."""
+    waiting = [path]
+    while waiting:
+        folder = waiting.pop()
+        with disk.Opened(folder, disk.LIST) as fd, os.scandir(fd) as listing:
+            for entry in listing:
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(f"{folder}/{entry.name}")
+                elif entry.is_file(follow_symlinks=False) and _file_has_writer(fd, entry.name):
+                    return True
+    return False
+
+
+def _file_has_writer(folder: int, name: str) -> bool:
     try:
-        if not stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode):
-            return False
         fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
         try:
             return _has_writer(fd)

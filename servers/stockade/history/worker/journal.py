@@ -1,13 +1,15 @@
 """A record of what a change is about to do, written first.
 
-If the change is cut off, the monitor finds the file not empty.
+If the change is cut off, the monitor finds the file not empty, and held by no worker.
 """
 
+import fcntl
 import os
 from contextlib import suppress
 from typing import Generic, TypeVar
 
 from stockade.calls.frames import pack, unpack
+from stockade.history.worker import disk
 
 T = TypeVar("T")
 
@@ -22,11 +24,13 @@ class Journal(Generic[T]):
     def close(self) -> None:
         os.close(self._fd)
 
+    def hold(self) -> None:
+        """Show other processes, until `close`, that the change is not cut off although its call has ended."""
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+
     def write(self, stage: T, *, durable: bool = False) -> None:
         """Append a stage. The leading newline ends any earlier line that a full disk has cut short."""
-        rest = b"\n" + pack(stage) + b"\n"
-        while rest:
-            rest = rest[os.write(self._fd, rest) :]
+        disk.write_all(self._fd, b"\n" + pack(stage) + b"\n")
         if durable:
             os.fsync(self._fd)
 

@@ -6,7 +6,8 @@ A landing that fails is rolled back. One that is cut off is left to recovery.
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from functools import cache, cached_property
 from typing import NamedTuple, Self
 
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from stockade.calls.requests import Rename
 from stockade.calls.text import lines_of, one_line, some_of
 from stockade.calls.tool import Approval, Changed, Failure
-from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps, image
+from stockade.history.worker import arriving, attributes, digests, disk, entry_steps, git_steps, image, settling
 from stockade.history.worker import stage as stages
 from stockade.history.worker.arriving import MAX_MERGE_BYTES, Arrivals, state_with_attributes
 from stockade.history.worker.authorship import Authorship
@@ -24,6 +25,7 @@ from stockade.history.worker.database import Damaged
 from stockade.history.worker.displaced import are_small, unremovable_folders
 from stockade.history.worker.entries import Entry, Item, State, for_log, grouped, in_order, is_folder, summary
 from stockade.history.worker.git_steps import GitPart
+from stockade.history.worker.places import Mirrors, PlaceOf, place_finder, top_of
 from stockade.history.worker.recording import Recording
 from stockade.history.worker.refill import Refills
 from stockade.history.worker.stage import ChangedMeanwhile, Stage, is_at_or_below, journal_of
@@ -32,11 +34,9 @@ from stockade.history.worker.store import History, Record
 from stockade.history.worker.tops import Tops
 from stockade.worker.loop import ask_monitor
 from stockade_policy.builtin import TRANSIT
-from stockade_policy.paths import below, join, upwards
+from stockade_policy.paths import below, join
 
 _SKIP_REASON = "it was changed just now, is open for writing, or may not be changed"
-
-PlaceOf = Callable[[str], str]
 
 
 class Landed(NamedTuple):
@@ -45,23 +45,6 @@ class Landed(NamedTuple):
     lacking: list[str]  # paths that did not get all the attributes that were asked for
     changed: Changed
     notice: str
-
-
-def _top_of(path: str, mirrors: Mapping[str, str]) -> str:
-    return next(above for above in upwards(path) if above in mirrors)
-
-
-def place_finder(mirrors: Mapping[str, str]) -> PlaceOf:
-    """Return a function that gives a path's place in a holder.
-
-    `mirrors` maps paths to the folders that stand for them.
-    """
-
-    def place_of(path: str) -> str:
-        top = _top_of(path, mirrors)
-        return join(mirrors[top], below(path, top))
-
-    return place_of
 
 
 class Landing:
@@ -73,18 +56,22 @@ class Landing:
         lenient: bool = False,
         by_program: bool = False,
         authorship: Authorship | None = None,
+        may_settle_later: bool = False,
     ) -> None:
         """A `lenient` landing skips a path that has changed meanwhile, and opens a closed folder for as long as it
         takes.
 
-        Pass `authorship` if the agent wrote the content, or may have, as in a git call.
+        Pass `authorship` if the agent wrote the content, or may have, as in a git call. Pass `may_settle_later` only
+        if the call does nothing more with the history once this has landed.
         """
         self._authorship = authorship
         self._history = history
         self._approval = approval
         self._lenient = lenient
         self._by_program = by_program
-        self._journal = journal_of(history)
+        self._may_settle_later = may_settle_later
+        self._open = ExitStack()
+        self._journal = self._open.enter_context(closing(journal_of(history)))
         self._stage = Stage(stages.FORMAT, approval.change, history.packed_roots, is_lenient=lenient)
         self._is_prepared = False
         self._skipped: dict[str, str] = {}
@@ -105,7 +92,7 @@ class Landing:
                     self._history.forget([stage.number], leaves_gap=False)
                 stages.finish(self._history, self._journal, stage)
         finally:
-            self._journal.close()
+            self._open.close()
 
     @cached_property
     def _recording(self) -> Recording | None:
@@ -122,27 +109,36 @@ class Landing:
         disk.make(holder, State("folder", 0o700))
         return holder
 
-    def bring(self, source: str, root: str, entries: list[Entry], folder: str = "") -> str:
-        """Move or copy `source`, a folder in the history that mirrors `root`, to a new holder. Return the holder.
+    def bring(self, source: str, root: str, entries: list[Entry], folder: str = "") -> Mirrors:
+        """Move or copy `source`, a folder in the history that mirrors `root`, to a new holder.
 
-        The holder lies in `folder`, or by default in `root`.
+        The holder lies in `folder`, or by default in `root`. It stands for `root` among the mirrors that are returned.
         """
         holder = self.reserve(folder or root)
-        new = {below(entry.path, root): entry.after for entry in entries if entry.after and entry.path != root}
-        is_copied = are_small([state for state in new.values() if state.kind == "file"])
-        if is_copied:
-            found = {name: state_with_attributes(join(source, name)) for name in new}
-            new = {name: replace(new[name], attributes=state.attributes) for name, state in found.items() if state}
-            is_copied = not any(attributes.foreign_acls(state.attributes) or state.links > 1 for state in new.values())
+        new = {entry.path: entry.after for entry in entries if entry.after and entry.path != root}
+        staged_at = place_finder({root: source})
+        staged_state = cache(lambda path: state_with_attributes(staged_at(path)))
+
+        def can_be_copied(path: str) -> bool:
+            staged = staged_state(path)
+            return not staged or not (attributes.foreign_acls(staged.attributes) or new[path].links > 1)
+
+        is_copied = are_small([state for state in new.values() if state.kind == "file"]) and all(
+            map(can_be_copied, new)
+        )
         if not is_copied and ask_monitor(Rename(source, holder)):
-            return holder
+            return {root: holder}
         disk.make(holder, State("folder", 0o700))
-        for name, state in new.items():
-            staged = join(source, name)
-            if disk.state_of(staged):
-                disk.make_folders(os.path.dirname(join(holder, name)))
-                disk.make(join(holder, name), replace(state, attributes=state.attributes or None), staged)
-        return holder
+        # Each entry waits directly in the holder, which spares making and removing the folders above it.
+        swapped = in_order(entry for entry in entries if not (is_folder(entry.before) and is_folder(entry.after)))
+        tops = [top.path for top, _ in grouped(swapped) if "/" in below(top.path, root)]
+        mirrors = {root: holder} | {path: join(holder, f"{TRANSIT}entry-{number}") for number, path in enumerate(tops)}
+        slot_of = place_finder(mirrors)
+        for entry in swapped:
+            if entry.path in new and (staged := staged_state(entry.path)):
+                state = replace(new[entry.path], attributes=staged.attributes or None)
+                disk.make(slot_of(entry.path), state, staged_at(entry.path))
+        return mirrors
 
     def bring_all(self, source: str, root: str, entries: list[Entry]) -> dict[str, str]:
         """Like `bring`, but with a holder on each mount that the entries need. Return the holders by the folders that
@@ -150,18 +146,21 @@ class Landing:
 
         Without a `source`, all the entries must be removals.
         """
+        if not entries:
+            return {}
         by_top: dict[str, list[Entry]] = {}
-        tops = Tops(entries, [root])
-        grants = Tops(entries, self._history.roots)
+        mount_points = disk.mount_points()
+        tops = Tops(entries, mount_points | {root})
+        grants = Tops(entries, mount_points.union(self._history.roots))
         for entry in entries:
             above = root if entry.path == root else os.path.dirname(entry.path)
             by_top.setdefault(tops.of_folder(above), []).append(entry)
-        mirrors = {}
+        mirrors: dict[str, str] = {}
         for top in sorted(by_top, key=len, reverse=True):
             # Only a holder at the top of a grant can be renamed to and from the history.
             folder = grants.of_folder(top) if grants.of_folder(top) in self._history.roots else top
             if source:
-                mirrors[top] = self.bring(join(source, below(top, root)), top, by_top[top], folder)
+                mirrors |= self.bring(join(source, below(top, root)), top, by_top[top], folder)
             else:
                 mirrors[top] = self.empty_holder(folder)
         return mirrors
@@ -213,9 +212,7 @@ class Landing:
         staying = set(self._skipped)
         return [entry for entry in entries if entry.moved_to or not is_at_or_below(entry.path, staying)]
 
-    def land(
-        self, entries: list[Entry], mirrors: Mapping[str, str], *, undoes: str = "", git: GitPart | None = None
-    ) -> Landed:
+    def land(self, entries: list[Entry], mirrors: Mirrors, *, undoes: str = "", git: GitPart | None = None) -> Landed:
         """Record the entries and put them in place. `mirrors` maps paths to the holders that stand for them.
 
         No entry may lie inside a folder that is moved, except another move.
@@ -238,7 +235,7 @@ class Landing:
         if moves and mirrors:
             holder_for_moves = cache(self.empty_holder)
             steps = entry_steps.with_moves(
-                steps, moves, lambda path: holder_for_moves(_top_of(os.path.dirname(path), mirrors))
+                steps, moves, lambda path: holder_for_moves(top_of(os.path.dirname(path), mirrors))
             )
         else:
             steps += map(entry_steps.direct_move, moves)
@@ -246,12 +243,17 @@ class Landing:
         for directory in git.directories:
             steps = git_steps.with_git_steps(steps, directory)
             files += git_steps.new_files(directory)
-        synced = arriving.start_sync(files, self._stage.holders)
         items = summary(entries)
+        record = Record(self._approval, entries, items, undoes, git.record, is_by_program=self._by_program)
+        if self._recording and self._may_settle_later and settling.can_wait(self._stage, entries, steps, arrivals):
+            self._stage.unsettled = self._recording.for_journal(record, arrivals.contents.values())
+            if self._stage.unsettled:
+                settling.land(self._history, self._journal, self._stage, steps[0], self._open)
+                return self._result(items, lacking, [self._recording.notice])
+        synced = arriving.start_sync(files, self._stage.holders)
         if (entries or git.record) and self._recording:
             if not self._stage.holders:  # otherwise the journal names the change already
                 self._journal.write(self._stage)
-            record = Record(self._approval, entries, items, undoes, git.record, is_by_program=self._by_program)
             self._recording.write(self._stage, record, arrivals.contents.values(), slot_of)
         synced.result()
         return self._carry_out(steps, items, lacking)

@@ -15,8 +15,10 @@ from stockade.history.worker.database import Damaged
 from stockade.history.worker.displaced import SMALL_BYTES, Examiner, OldContent
 from stockade.history.worker.entries import Entry
 from stockade.history.worker.stage import ChangedMeanwhile, Stage
-from stockade.history.worker.store import History, Record, row_bytes
+from stockade.history.worker.store import History, Numbered, Record, row_bytes
 from stockade_policy.paths import below, upwards
+
+MAX_JOURNALLED_BYTES = 128 * 1024
 
 _DAMAGE_NOTICE = "The history was damaged, so earlier changes can no longer be undone. `stockade doctor` says more."
 
@@ -74,6 +76,25 @@ class Recording:
             )
         )
 
+    def _contents(self, new: Iterable[NewContent]) -> list[NewContent]:
+        old = (NewContent(each.key, each.weight, each.data) for each in self._old_contents if not each.is_held)
+        return [*old, *new]
+
+    def for_journal(self, record: Record, new: Iterable[NewContent]) -> Numbered | None:
+        """Return the record with all its contents, if it may wait in the journal. Otherwise `write` it.
+
+        It may if it is small, if the history gives up nothing for it, and if the database is sure to take it.
+        """
+        history = self._history
+        assert history.settings
+        contents = self._contents(new)
+        weight = row_bytes(record.entries) + sum(each.weight for each in contents)
+        if weight > MAX_JOURNALLED_BYTES or any(each.data is None for each in contents):
+            return None
+        if self._eviction.own or self._eviction.changes or self._total + weight > history.settings.max_bytes:
+            return None
+        return history.numbered(record, contents) if history.database.is_known_writable else None
+
     def write(self, stage: Stage, record: Record, new: Iterable[NewContent], slot_of: Callable[[str], str]) -> None:
         """Record the change, and note in `stage` its number and the holders whose files the history awaits."""
         history = self._history
@@ -92,16 +113,13 @@ class Recording:
         try:
             for each in copied:
                 self._copy(each)
-            with history.transaction():
-                old = (NewContent(each.key, each.weight, each.data) for each in missing)
-                number = history.add(record._replace(packs=self._packs, gives_up=gives_up), [*old, *new])
-                for holder, files in waiting.items():
-                    history.contents.expect(holder, history.packed_roots, files)
+            change = history.numbered(record._replace(packs=self._packs, gives_up=gives_up), self._contents(new))
+            history.store(change, history.packed_roots, waiting)
         except BaseException:
             for each in copied:
                 Path(history.contents.path_of(each.key)).unlink(missing_ok=True)
             raise
-        stage.number = number
+        stage.number = change.number
         stage.expected = list(dict.fromkeys([*stage.expected, *waiting]))
 
     def _copy(self, content: OldContent) -> None:

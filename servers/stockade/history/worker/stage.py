@@ -15,10 +15,10 @@ from stockade.history.worker.in_use import InUse
 from stockade.history.worker.journal import Journal
 from stockade.history.worker.refill import Refill
 from stockade.history.worker.step import Step, reverse, take
-from stockade.history.worker.store import History
+from stockade.history.worker.store import History, Numbered
 from stockade_policy.paths import join, upwards
 
-FORMAT = 2
+FORMAT = 3
 
 
 class ChangedMeanwhile(Failure):
@@ -43,6 +43,7 @@ class Stage(Struct, omit_defaults=True):
     folders: list[tuple[str, State]] = []  # folders that get their modes once the steps are taken
     refills: list[Refill] = []
     appended: str = ""  # a file that is being appended to
+    unsettled: Numbered | None = None  # the record, while the database may lack it and the new file may be unsynced
 
 
 def journal_of(history: History) -> Journal[Stage]:
@@ -165,6 +166,14 @@ def _finish_folder(path: str, state: State) -> None:
             attributes.apply(fd, state.attributes, attributes.mode_for_copy(fd, state))
 
 
+def remove_holders(stage: Stage) -> None:
+    """Remove the holders that have nothing for the history."""
+    for holder in stage.holders:
+        if holder not in stage.expected:
+            with suppress(OSError):
+                disk.remove(holder)
+
+
 class Finished(NamedTuple):
     not_refilled: list[str]
     said: list[str]
@@ -181,10 +190,7 @@ def finish(history: History, journal: Journal[Stage], stage: Stage) -> Finished:
             if not refill.carry_out(each):
                 not_refilled.append(each.step.path)
     notices = []
-    for holder in stage.holders:
-        if holder not in stage.expected:
-            with suppress(OSError):
-                disk.remove(holder)
+    remove_holders(stage)
     if stage.expected:
         try:
             staying = history.take_in_holders()

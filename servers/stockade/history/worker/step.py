@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stockade.calls.text import one_line
 from stockade.history.worker import digests, disk, image
 from stockade.history.worker.entries import State, is_folder, looks_the_same
-from stockade.history.worker.in_use import COMPANIONS, InUse, is_in_use_in, is_open_for_writing
+from stockade.history.worker.in_use import COMPANIONS, InUse, has_writer_below, is_in_use_in
 from stockade.worker.syscalls import exchange, rename_new
 from stockade_policy.builtin import TRANSIT
 from stockade_policy.paths import join
@@ -129,7 +129,7 @@ def take(step: Step, *, lenient: bool) -> bool:
 def _would_cut_off_a_writer(step: Step, folder: int) -> bool:
     if is_folder(step.before):
         with suppress(PermissionError):
-            return any(is_open_for_writing(path) for path, state in disk.walk(step.path) if state.kind == "file")
+            return has_writer_below(step.path)
     return bool(step.before or step.path.endswith(COMPANIONS)) and is_in_use_in(folder, disk.name_of(step.path))
 
 

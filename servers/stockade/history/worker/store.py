@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from stockade.calls.text import encodable
 from stockade.calls.tool import Approval
 from stockade.history.sequence import next_number
 from stockade.history.steps import SEQUENCE, HistorySetup, renamed
-from stockade.history.worker.contents import Contents, NewContent
+from stockade.history.worker.contents import AwaitedFile, Contents, NewContent
 from stockade.history.worker.database import Database
 from stockade.history.worker.entries import (
     AGENT,
@@ -52,6 +52,15 @@ class Record(NamedTuple):
     is_by_program: bool = False
     # The history drops something of the person's, which may survive only in what this change writes.
     gives_up: bool = False
+
+
+class Numbered(NamedTuple):
+    """A record with its place in the history, and the contents that it brings."""
+
+    number: int
+    made: float
+    record: Record
+    contents: list[NewContent]
 
 
 class StoredEntry(NamedTuple):
@@ -106,13 +115,18 @@ class History:
         rows = self.run("SELECT number, id FROM changes ORDER BY number DESC LIMIT 1")
         return rows[0] if rows else (0, "")
 
-    def add(self, record: Record, contents: Iterable[NewContent]) -> int:
-        """Record a change, within the caller's transaction. Return its number."""
-        number = next_number(join(self.folder, SEQUENCE), self.newest()[0])
-        self.insert(number, time.time(), self.packed_roots, record, contents)
-        return number
+    def numbered(self, record: Record, contents: list[NewContent]) -> Numbered:
+        return Numbered(next_number(join(self.folder, SEQUENCE), self.newest()[0]), time.time(), record, contents)
+
+    def store(self, change: Numbered, roots: bytes, awaited: Mapping[str, list[AwaitedFile]] = {}) -> None:
+        """Record a change, and the files that each of its holders will have for the history."""
+        with self.transaction():
+            self.insert(change.number, change.made, roots, change.record, change.contents)
+            for holder, files in awaited.items():
+                self.contents.expect(holder, roots, files)
 
     def insert(self, number: int, made: float, roots: bytes, record: Record, contents: Iterable[NewContent]) -> None:
+        """Record a change, within the caller's transaction."""
         approval = record.approval
         until = made + (self.settings.keep if self.settings else 0)
         weight = row_bytes(record.entries, record.git)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 
-from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry, is_folder
 from stockade.history.worker.stage import is_at_or_below
 from stockade_policy.paths import upwards
@@ -17,9 +16,9 @@ class Tops:
     A change needs a holder in each that it touches.
     """
 
-    def __init__(self, entries: Iterable[Entry], roots: Iterable[str]) -> None:
-        """Each of the `roots` counts as a top too."""
-        self._known = disk.mount_points().union(roots)
+    def __init__(self, entries: Iterable[Entry], known: set[str]) -> None:
+        """`known` has the mount points, and any other folders that count as tops."""
+        self._known = known
         self._swapped = {entry.path for entry in entries if is_folder(entry.before) != is_folder(entry.after)}
         self._is_top = cache(self._check_is_top)
 

@@ -15,7 +15,8 @@ from stockade.history.worker import layer as layers
 from stockade.history.worker.authorship import Authorship
 from stockade.history.worker.entries import Entry, describe, display_path, in_order
 from stockade.history.worker.judge import Judge
-from stockade.history.worker.landing import Landing, lacking_notice, place_finder
+from stockade.history.worker.landing import Landing, lacking_notice
+from stockade.history.worker.places import place_finder
 from stockade.history.worker.store import History
 from stockade_policy.files import Files
 

@@ -235,10 +235,11 @@ class _Change:
         private = f"{self._layer.folder}/{SCRATCH}/{NEW_OBJECTS}"
         objects = new_objects.bring(landing, private, join(common_dir, "objects"), grants)
         objects += new_objects.bring(landing, join(upper, "lfs"), join(common_dir, "lfs"), grants)
-        holder = landing.bring(upper, common_dir, entries)
+        mirrors = landing.bring(upper, common_dir, entries)
+        holder = mirrors[common_dir]
         deletes = state.deletes_a_ref(self._outcome.change.after)
         entries = git_files.pin_packed_refs(common_dir, entries, holder, self._layer.started, deletes=deletes)
-        return GitFiles(common_dir, holder, entries, git_files.locks(common_dir, entries), objects)
+        return GitFiles(common_dir, mirrors, entries, git_files.locks(common_dir, entries), objects)
 
     def _refresh_index(self, entries: list[Entry]) -> bool:
         """Refresh the index, since landing gives each file a new change time.

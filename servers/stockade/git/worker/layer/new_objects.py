@@ -28,14 +28,16 @@ def bring(landing: Landing, private: str, store: str, grants: tuple[str, ...]) -
     for folder in {os.path.dirname(name) for name in new}:
         _make_folder(join(private, folder), join(store, folder))
     holder = None if are_small(list(new.values())) else _rename_to_holder(landing, private, store, grants)
-    if not holder:
+    if holder:
+        slots = {name: join(holder, name) for name in new}
+    else:
         holder = landing.reserve(store)
         os.mkdir(holder, 0o700)  # inside the store, so that the copies inherit a shared store's group
+        slots = {name: join(holder, name.replace("/", "-")) for name in new}
         for name, state in new.items():
-            os.makedirs(os.path.dirname(join(holder, name)), 0o700, exist_ok=True)
-            disk.make(join(holder, name), state, join(private, name))
+            disk.make(slots[name], state, join(private, name))
     names = sorted(new, key=lambda name: name.endswith(".idx"))  # git uses a pack as soon as it has an index
-    return [(Entry(join(store, name), None, new[name]), join(holder, name)) for name in names]
+    return [(Entry(join(store, name), None, new[name]), slots[name]) for name in names]
 
 
 def _missing(private: str, store: str) -> dict[str, State]:

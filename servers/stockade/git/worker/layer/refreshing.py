@@ -27,5 +27,7 @@ def land_refreshed_index(repo: Repository, history: History, tracked: Collection
     with Landing(history, Approval()) as landing:
         holder = landing.empty_holder(repo.layout.git_dir)
         disk.make(join(holder, "index"), replace(after, mode=before.mode), index)
-        git = GitFiles(repo.layout.git_dir, holder, [Entry(path, before, after)], [f"{path}.lock"])
+        git = GitFiles(
+            repo.layout.git_dir, {repo.layout.git_dir: holder}, [Entry(path, before, after)], [f"{path}.lock"]
+        )
         landing.land([], {}, git=GitPart([git]))

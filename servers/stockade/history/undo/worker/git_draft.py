@@ -137,9 +137,10 @@ class Draft:
     def bring(self, landing: Landing, grants: tuple[str, ...]) -> GitFiles:
         folder = self._common_dir
         objects = new_objects.bring(landing, self._store, join(folder, "objects"), grants)
-        holder = landing.bring(join(self._scratch, COPIED_GIT_DIRECTORY), folder, self._entries)
+        mirrors = landing.bring(join(self._scratch, COPIED_GIT_DIRECTORY), folder, self._entries)
+        holder = mirrors[folder]
         entries = git_files.pin_packed_refs(folder, self._entries, holder, self._started, deletes=self._deletes_a_ref)
-        return GitFiles(folder, holder, entries, git_files.locks(folder, entries), objects)
+        return GitFiles(folder, mirrors, entries, git_files.locks(folder, entries), objects)
 
 
 def lock_message(lock: str) -> str:

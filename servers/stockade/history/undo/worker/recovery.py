@@ -14,6 +14,7 @@ from stockade.calls.frames import unpack
 from stockade.calls.text import one_line, some_of
 from stockade.history.identity import is_replaced
 from stockade.history.steps import Recovered
+from stockade.history.undo.worker import unsettled
 from stockade.history.worker import disk, format_1
 from stockade.history.worker import stage as stages
 from stockade.history.worker.database import Damaged
@@ -35,6 +36,8 @@ def recover(history: History) -> Recovered:
             journal.clear()
             return Recovered(said)
         stage = _with_current_names(history, stage)
+        if stage.unsettled:
+            said += unsettled.settle(history, journal, stage)
         if _are_roots_replaced(history, stage):
             return _recover_in_replaced_folder(history, journal, stage)
         stage.number = _number_of(history, stage)
@@ -137,7 +140,7 @@ def _has_swapped(entry: Entry, holder: str) -> bool:
         return False
     if entry.after:
         return not waiting or waiting.inode != entry.after.inode
-    return bool(waiting) or not disk.state_of(entry.path)
+    return bool(waiting) or not looks_the_same(disk.state_of(entry.path), entry.before)
 
 
 def _complete_append(history: History, entry: Entry) -> bool:

@@ -5,7 +5,7 @@ A file is renamed out of the history if nothing else there needs it. That saves 
 
 import os
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -38,7 +38,7 @@ class Restorer:
 
     def bring(self, planned: list[Planned]) -> dict[str, str]:
         """Fill a holder for each mount or subvolume. Return the holders by the folders that they mirror."""
-        tops = Tops((each.entry for each in planned), self._history.roots)
+        tops = Tops((each.entry for each in planned), disk.mount_points().union(self._history.roots))
         by_top: dict[str, Placed] = {}
         for entry, version in sorted(planned, key=lambda each: each.entry.path):
             if entry.moved_to or not (is_folder(entry.before) and is_folder(entry.after)):
@@ -110,9 +110,10 @@ class Restorer:
                 content = version.content()
                 if isinstance(content, str):
                     sources[name] = content
+        make_folders = cache(disk.make_folders)
         for name, version in progress.counted(placed, "Preparing files"):
             place = join(holder, name)
-            disk.make_folders(os.path.dirname(place))
+            make_folders(os.path.dirname(place))
             group = _link_group(version.state)
             if group in first_names:
                 _link(first_names[group], place)
