@@ -13,7 +13,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from stockade_sandbox import cgroups, layers, network, pipes, runtime, seccomp
 from stockade_sandbox.bwrap import bwrap_argv, limited
@@ -153,10 +153,11 @@ class Sandbox:
         cgroups.inherited_parents()  # the cgroup can be set up only while this process has no children
         parents = cgroups.parents() if confined and spec.as_a_whole else None
         self._group = cgroups.Group(parents) if parents else None
-        with ExitStack() as stack:
+        self._outer_info: BinaryIO | None = None  # on which an outer bubblewrap names its child
+        with ExitStack() as holding, ExitStack() as stack:
             passed = list(inherited)
             if confined:
-                argv = self._confined_argv(spec, command, passed, stack)
+                argv = self._confined_argv(spec, command, passed, stack, holding)
                 env = {}
             else:
                 argv = limited(spec, command, processes=False)
@@ -176,24 +177,26 @@ class Sandbox:
                 raise SandboxError(f"{argv[0]} did not start: {error.strerror}.") from None
             self._pidfd = open_process(self._process.pid)
             if self._group:
-                self._cgroup_thread = threading.Thread(target=self._join_cgroup, args=(self._group, stack.pop_all()))
+                self._cgroup_thread = threading.Thread(target=self._join_cgroup, args=(self._group, holding.pop_all()))
                 self._cgroup_thread.start()
 
     def _join_cgroup(self, group: cgroups.Group, holding: ExitStack) -> None:
-        """Move the process into its cgroup, or kill it. Closing `holding` then lets bubblewrap go on."""
+        """Move the inner bubblewrap into the cgroup, or kill it. Closing `holding` then lets it go on."""
         with holding:
             try:
-                group.add(self._process.pid)
-            except OSError as error:
-                _log.error("A sandbox cannot join its cgroup, so it is not started: %s", error)
-                signal_process(self._pidfd, signal.SIGKILL)
+                group.add(json.load(self._outer_info)["child-pid"] if self._outer_info else self._process.pid)
+            except (OSError, ValueError) as error:
+                if not isinstance(error, ProcessLookupError | ValueError):  # else it has failed, and has said why
+                    _log.error("A sandbox cannot join its cgroup, so it is not started: %s", error)
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def _confined_argv(
-        self, spec: SandboxSpec, command: Sequence[str], passed: list[int], stack: ExitStack
+        self, spec: SandboxSpec, command: Sequence[str], passed: list[int], stack: ExitStack, holding: ExitStack
     ) -> list[str]:
         """Return the whole command line that starts the sandbox.
 
-        The descriptors that it must inherit are added to `passed`, and `stack` closes this process's copies.
+        The descriptors that it must inherit are added to `passed`, and `stack` closes this process's copies. If it has
+        a cgroup, it waits until `holding` is closed.
         """
 
         def pass_fd(fd: int) -> str:
@@ -241,22 +244,25 @@ class Sandbox:
         inner = [bwrap]
         for option, fd in options.items():
             inner += [option, pass_fd(fd)]
-        chain = [[*inner, *arguments]]
-        if layers.to_mount(spec.overlays):
-            chain.insert(0, [bwrap, "--die-with-parent", *layers.outer_arguments(spec.overlays)])
-        # The first bwrap waits for the end of this pipe, which is closed once it has joined the cgroup. So it starts
-        # nothing outside the limits.
+        outer = [bwrap, "--die-with-parent"] if layers.to_mount(spec.overlays) else []
+        # The inner bwrap waits for the end of this pipe, which is closed once it has joined the cgroup. So it starts
+        # nothing outside the limits. Joining is slow, and the overlays are mounted meanwhile.
         if self._group:
             try:
-                self._group.make(spec.memory, spec.processes + len(chain))  # each bwrap leaves a process outside
+                self._group.make(spec.memory, spec.processes + 1)  # bwrap leaves a process outside
             except OSError as error:
                 raise SandboxError(f"Its cgroup cannot be made: {error.strerror} ({error.filename}).") from None
-            wait_fd, holding = os.pipe()
-            stack.callback(os.close, holding)
-            chain[0][1:1] = ["--args", pass_fd(wait_fd)]
-        if spec.namespace:
-            chain.insert(0, _nsenter_prefix(spec.namespace))
-        return [word for argv in chain for word in argv]
+            reading, writing = os.pipe()
+            holding.callback(os.close, writing)
+            inner[1:1] = ["--args", pass_fd(reading)]
+            if outer:
+                reading, writing = os.pipe()
+                self._outer_info = holding.enter_context(open(reading, "rb"))  # noqa: SIM115
+                outer += ["--info-fd", pass_fd(writing)]
+        if outer:
+            outer += layers.outer_arguments(spec.overlays)
+        prefix = _nsenter_prefix(spec.namespace) if spec.namespace else []
+        return [*prefix, *outer, *inner, *arguments]
 
     async def begin(self, command: Sequence[str], directory: str) -> None:
         """Send the command to an exec shim that is waiting for one."""

@@ -4,7 +4,7 @@ It runs below a bubblewrap that has made a namespace for it. Where AppArmor rest
 
 Arguments: an empty folder to work in; for each overlay its place, its layer, its lower folders and `;`; `--`; and the
 command. Without a command, it prints its process id and stays until its input ends. For each byte of that, it has the
-overlays forget the names that they have looked up, and then answers with a byte.
+overlays with a layer forget the names that they have looked up, and then answers with a byte.
 """
 
 import ctypes
@@ -49,17 +49,18 @@ def main() -> None:
     _check(_libc.mount(b"tmpfs", os.fsencode(scratch), b"tmpfs", 0, None), "scratch folder")
     empty = f"{scratch}/empty"
     os.mkdir(empty)
-    mount_points = []
+    with_layers = []
     for mount_point in iter(words.__next__, "--"):
         layer, *lower = iter(words.__next__, ";")
         _mount(mount_point, layer, lower, empty)
-        mount_points.append(os.fsencode(mount_point))
+        if layer:
+            with_layers.append(os.fsencode(mount_point))
     if command := list(words):
         _check(_libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0), "dropping of capabilities")
         os.execve(command[0], command, {})
     print(os.getpid(), flush=True)
     while os.read(0, 1):
-        for each in mount_points:
+        for each in with_layers:
             _check(_libc.mount(None, each, None, _MS_REMOUNT, None), "remount")
         os.write(1, b".")
 

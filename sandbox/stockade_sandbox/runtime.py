@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ _BOOT = (
     "gc.freeze(); gc.enable(); module.main()"
 )
 _BOOT_EXEC_SHIM = "import sys; sys.path.append(sys.argv.pop(1)); import stockade_sandbox.exec_shim as s; s.main()"
+_EXEC_SHIM_ROOT = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
 
 @cache
@@ -33,10 +35,20 @@ def _import_roots() -> tuple[str, ...]:
 @cache
 def installation() -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     """The real paths of the interpreter and our code, and the links that lead to them."""
+    return _interpreter_with(_import_roots())
+
+
+@cache
+def exec_shim_paths() -> tuple[str, ...]:
+    """The real paths that the exec shim needs. They are among those of `installation`."""
+    return _interpreter_with([_EXEC_SHIM_ROOT])[0]
+
+
+def _interpreter_with(roots: Iterable[str]) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     # Not a whole prefix: that can be ~/.local, or a project that is its own virtual environment.
     parts = ("bin", "lib", "lib64", "pyvenv.cfg")
     paths = [os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in parts]
-    return trace(path for path in (*paths, *_import_roots(), sys.executable) if os.path.exists(path))
+    return trace(path for path in (*paths, *roots, sys.executable) if os.path.exists(path))
 
 
 def _stamp() -> tuple[int, int] | None:
@@ -102,5 +114,4 @@ def exec_shim_command() -> list[str]:
 
     The shim is imported, not run as a script, so its bytecode is reused.
     """
-    root = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
-    return [sys.executable, "-I", "-S", "-B", "-c", _BOOT_EXEC_SHIM, root]
+    return [sys.executable, "-I", "-S", "-B", "-c", _BOOT_EXEC_SHIM, _EXEC_SHIM_ROOT]

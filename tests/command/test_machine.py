@@ -9,7 +9,7 @@ import pytest
 
 from repos import Repo
 from stockade_sandbox.exec_shim import has_landlock
-from support import OLD_BWRAP, REFUSING_BWRAP, as_ordinary_user, bwrap_that, git, plant, stockade, tree_of
+from support import OLD_BWRAP, REFUSING_BWRAP, as_ordinary_user, bwrap_that, eventually, git, plant, stockade, tree_of
 
 ANY = {"arguments": "any"}
 PYTHON = {"arguments": "any", "read": [sys.base_prefix, sys.prefix]}
@@ -164,3 +164,23 @@ def test_accents_may_be_in_either_form(serve, project, tmp_path):
         stockade("undo", "--yes", "--path", project / "d\u00e9/a", "--policy", tmp_path / "policy.yaml").returncode == 0
     )
     assert (stored / "a").read_text() == "old"
+
+
+def test_a_secret_that_appears_in_a_toolchain_is_hidden_from_the_next_call(serve, tmp_path):
+    tools = plant(tmp_path / "tools", {"lib/plain": "plain\n"})
+    session = serve({"sh": {"arguments": "any", "read": [tools]}})
+    script = f"cat {tools}/lib/plain {tools}/lib/.env {tools}/new/.env"
+    assert "plain" in session.run("sh", "-c", script).text
+    plant(tools, {"lib/.env": "KEY=secret\n", "new/.env": "KEY=secret\n"})
+    result = session.run("sh", "-c", script)
+    assert "plain" in result.text and "KEY=" not in result.text
+
+
+def test_a_command_beside_a_job_sees_a_toolchain_as_it_is_now(serve, tmp_path):
+    tools = plant(tmp_path / "tools", {"old": ""})
+    session = serve({"sh": {"arguments": "any", "write": "staged", "read": [tools]}})
+    session.run("sh", "-c", f"cat {tools}/new; touch {tools}/old; sleep 600", background=True)
+    output = []
+    eventually(lambda: output.append(session.call("job_output", job="job-1").text) or "Read-only" in "".join(output))
+    plant(tools, {"new": "installed\n"})
+    assert session.run("sh", "-c", f"cat {tools}/new").text.endswith("installed\n")

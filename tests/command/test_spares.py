@@ -86,3 +86,12 @@ def test_a_spare_in_place_protects_what_was_replaced_meanwhile(serve, project):
         session.run("sh", "-c", f"echo new | tee deep/er/.envrc .husky/pre-commit open{number}")
         assert (project / f"open{number}").read_text() == "new\n"
         assert (project / "deep/er/.envrc").read_text() == (project / ".husky/pre-commit").read_text() == "old"
+
+
+def test_a_spare_hides_a_folder_of_its_toolchain_that_was_made_again(serve, tmp_path):
+    tools = plant(tmp_path / "tools", {"plain": "plain\n", ".ssh/key": "KEY=old\n"})
+    session = with_spare(serve({"sh": SH | {"write": True, "read": [tools]}}))
+    shutil.rmtree(tools / ".ssh")
+    plant(tools, {".ssh/key": "KEY=new\n"})
+    result = session.run("sh", "-c", f"cat {tools}/plain {tools}/.ssh/key")
+    assert "plain\n" in result.text and "KEY=" not in result.text

@@ -10,7 +10,6 @@ from stockade.calls.step import NOTHING, Step
 from stockade.calls.tool import Approval, Reply
 from stockade.guards.facts import Facts
 from stockade.guards.setup import GuardSetup
-from stockade_policy.files import Files
 from stockade_policy.model import History
 from stockade_policy.paths import below, join, within
 
@@ -84,7 +83,7 @@ class Layer(Struct, frozen=True):
 
 class LayerLanding(Struct, frozen=True):
     layer: Layer
-    files: Files  # the rules as they were when the program started
+    files: bytes  # the program's own rules, from `pack_rules`
     facts: Facts  # the survey from before the program ran
     approval: Approval
     most_bytes: int

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from stockade.calls.frames import pack
 from stockade.calls.tool import Denied
 from stockade.guards.facts import Found, for_program
 from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.specs import with_paths
 from stockade.programs import in_place
-from stockade.programs.steps import SCAN_TOOLCHAIN, Toolchains
+from stockade.programs.steps import SCAN_TOOLCHAIN, Toolchains, pack_rules
 from stockade_policy.decision import deny
 from stockade_policy.files import Files
 from stockade_policy.paths import within_any
@@ -54,7 +53,7 @@ class ProgramGuard:
         await self.refresh()
         in_toolchain = {}
         if outside := tuple(path for path in toolchain if not files.grant_for(path) and os.path.isdir(path)):
-            request = Toolchains(pack(files), outside, tuple(stores))
+            request = Toolchains(pack_rules(files, self._policy.files), outside, tuple(stores))
             in_toolchain = await self.pool.step(SCAN_TOOLCHAIN, request)
         watcher = self._launcher.watcher
         await watcher.survey(self.pool)

@@ -57,11 +57,15 @@ async def watching(
     record = join(launcher.programs_folder, f"{running.RUNNING}/{os.urandom(8).hex()}")
     fd = _write_record(launcher, record, running.Record(files, before, time.time_ns()))
     heartbeat = asyncio.create_task(_heartbeat(fd))
+    launcher.watcher.catch_up()  # it reads the record while the program runs
 
     async def finish() -> None:
         try:
             notices.extend(await _sweep(launcher, pool, record))
-            await launcher.watcher.survey(pool)
+            try:
+                await launcher.watcher.survey(pool)  # once the record has gone, the watcher must survey afresh
+            finally:
+                os.unlink(record)
             notices.extend(_new_secret_notices(before, launcher.watcher.found))
         except (Failure, Denied, SandboxError) as error:
             notices.append(f"What the program made could not be checked, and the next change tries again: {error}")
@@ -120,12 +124,11 @@ async def _heartbeat(fd: int) -> None:
 
 
 async def _sweep(launcher: Launcher, pool: Pool, record: str, died: int = 0) -> list[str]:
-    """Quarantine what the program made, and remove its record. On failure the record stays, for another try."""
+    """Quarantine what the program made. The caller then removes the record; on failure it stays, for another try."""
     async with turn_for_changes(launcher):
         notices = await pool.step(SWEEP, Sweep(record, _quarantine_folder(launcher.policy), died))
     for notice in notices:
         _log.warning("%s", notice)
-    os.unlink(record)
     return notices
 
 
@@ -158,6 +161,7 @@ async def _recover_one(launcher: Launcher, path: str, data: bytes) -> None:
     pool = program_launcher.pool(WORKER, lambda: sweeping_spec(program_launcher), program_launcher.changes_setup)
     try:
         notices = await _sweep(program_launcher, pool, path, died=os.stat(path).st_mtime_ns + SLACK_NS)
+        os.unlink(path)
     finally:
         await pool.retire()
     if notices:  # the caller's view of the files is out of date

@@ -112,8 +112,9 @@ class Launch:
             found, spec = await self._prepare()
             prestarted = None
             if self._spares and self._confined and not layer:
-                prestarted = self._spares.swap(partial(PrestartedSandbox, sandbox, found, spec))
-                stack.callback(self._spares.close_later, prestarted)
+                prestarted = self._spares.swap(PrestartedSandbox(sandbox, found, spec))
+                if prestarted:
+                    stack.callback(self._spares.close_later, prestarted)
             if not self._confined:
                 home = spec.home or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                 spec = dataclasses.replace(spec, env={**spec.env, "HOME": home})
@@ -140,7 +141,7 @@ class Launch:
         spares = None if await sandbox.needs_copies() else self._spares  # a copy made in advance would be out of date
         found, spec = await self._prepare(layered=True)
         create = partial(PrestartedInLayer, sandbox, found, spec, self._control.stdin, shared)
-        prestarted = spares.swap(create) if spares else create()
+        prestarted = (spares.swap(create()) if spares else None) or create()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(prestarted.aclose)
             async with self._watched() as exposure:

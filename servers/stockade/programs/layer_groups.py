@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from stockade.calls.tool import Reply
 from stockade.history.recovery import run_uncancelled
@@ -36,7 +37,7 @@ class LayerGroup:
         self._stack.push_async_callback(exposure.close)
         self.layer = layer = LiveLayer(launcher, sandbox.files, exposure, lands=bool(sandbox.program.write))
         self._stack.push_async_callback(layer.close)
-        await layer.mount(sandbox.guard.pool, spec, self.shared.files)
+        await layer.mount(sandbox.guard.pool, spec, self.shared.files, partial(sandbox.completed, shared=self.shared))
         await self._stack.enter_async_context(exposure.followed(layer.feed))
         await self._stack.enter_async_context(launcher.unlanded.offering(sandbox.files.roots, self._land))
 

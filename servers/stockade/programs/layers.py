@@ -20,7 +20,7 @@ from stockade.monitor.sandboxes.launcher import Launcher
 from stockade.monitor.sandboxes.pool import Pool
 from stockade.programs import overlays
 from stockade.programs.covering import Covering, covering, mount_of
-from stockade.programs.steps import CHANGED_NAMES, FILL, GATHER, REFRESH_STORES, UNCOVERED, Filling
+from stockade.programs.steps import CHANGED_NAMES, FILL, GATHER, REFRESH_STORES, UNCOVERED, Filling, pack_rules
 from stockade_policy.files import Files
 from stockade_policy.paths import below, join, within
 from stockade_sandbox.diagnose import NoLayer, SandboxError
@@ -195,7 +195,8 @@ class PrivateLayer:
     async def land_now(self, files: Files, facts: Facts, approval: Approval, hook: str = "") -> Reply:
         """Land the layer. The caller must hold the turn for changes. The reply may be a question for the person."""
         layer = replace(self.description, arrived=frozenset(self._arrived))
-        return await self._pool.step(LAND, LayerLanding(layer, files, facts, approval, self._max_bytes, hook))
+        rules = pack_rules(files, self._launcher.policy.files)
+        return await self._pool.step(LAND, LayerLanding(layer, rules, facts, approval, self._max_bytes, hook))
 
     async def land(self, files: Files, facts: Facts, consent: Consent, *, is_live: bool = False) -> Reply:
         """Land the layer, asking the person if needed.

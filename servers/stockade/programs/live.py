@@ -37,12 +37,13 @@ from stockade_policy.files import Files
 from stockade_policy.paths import below, within
 from stockade_sandbox import layers, namespace
 from stockade_sandbox.diagnose import SandboxError
-from stockade_sandbox.spec import SandboxSpec
+from stockade_sandbox.spec import Overlay, SandboxSpec
 
 WORKER = "stockade.programs.worker.live"
 MAX_UNFED = 20_000  # with more changed paths than this, the whole layer is compared instead
 
 T = TypeVar("T")
+Complete = Callable[[SandboxSpec], Awaitable[SandboxSpec]]
 
 
 class LiveLayer:
@@ -55,6 +56,8 @@ class LiveLayer:
         self._lands = lands
         self._stack = AsyncExitStack()
         self._namespace: namespace.Namespace | None = None
+        self._overlays: dict[str, Overlay] = {}  # of the grants, in that namespace
+        self._unused_overlays: dict[str, Overlay] = {}
         self._lock = asyncio.Lock()
         self._unfed: set[str] = set()
         self._arrived: set[str] = set()
@@ -82,8 +85,13 @@ class LiveLayer:
         if not self.broken.done():
             self.broken.set_result(why)
 
-    async def mount(self, pool: Pool, spec: SandboxSpec, bound: tuple[str, ...]) -> None:
-        """Mount the layer over the grants that `spec` can write. The `bound` files bypass the layer."""
+    async def mount(
+        self, pool: Pool, spec: SandboxSpec, bound: tuple[str, ...], complete: Complete | None = None
+    ) -> None:
+        """Mount the layer over the grants that `spec` can write. The `bound` files bypass the layer.
+
+        `complete` adds the first program's read-only overlays, which saves that program a mounting process of its own.
+        """
         launcher = self._launcher
         self._layer: PrivateLayer = await self._stack.enter_async_context(private_layer(launcher, pool))
         spec = await self._layer.cover(spec, (), grants=True)
@@ -91,9 +99,12 @@ class LiveLayer:
         channel = None
         inherited = []
         if layers.to_mount(spec.overlays):  # copies need no mounting
-            self._namespace = await namespace.mount(spec)
+            whole = await complete(spec) if complete else spec
+            self._namespace = await namespace.mount(whole)
+            self._overlays = {path: each for path, each in self._namespace.overlays.items() if path in spec.overlays}
+            self._unused_overlays = self._namespace.overlays
             self._stack.callback(self._namespace.close)
-            views = self._namespace.views
+            views = {path: self._namespace.views[path] for path in self._overlays}
             channel = self._namespace.channel
             inherited = [*views.values(), channel]
         await self._layer.begin()
@@ -116,8 +127,11 @@ class LiveLayer:
         spec = self._layer.shown_in(spec)
         if not self._namespace:
             return spec
+        # Only one program gets the read-only overlays. A later one could find names in them that are out of date.
+        unused, self._unused_overlays = self._unused_overlays, {}
+        read_only = {path: each for path, each in unused.items() if path in spec.read and path not in spec.overlays}
         joined = self._namespace.user, self._namespace.mounts
-        return dataclasses.replace(spec, overlays={**spec.overlays, **self._namespace.overlays}, namespace=joined)
+        return dataclasses.replace(spec, overlays={**spec.overlays, **read_only, **self._overlays}, namespace=joined)
 
     async def feed(self) -> None:
         """Copy into the layer what has changed in the grants."""

@@ -8,10 +8,12 @@ import asyncio
 import dataclasses
 import os
 import stat
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Self, TypeVar
 
+from stockade.guards.birth_time import birth_time_ns
 from stockade.guards.facts import Found
 from stockade.guards.steps import Update
 from stockade.history.recovery import run_uncancelled
@@ -26,6 +28,7 @@ from stockade_sandbox.spec import SandboxSpec
 
 SPARE_SECONDS = 60.0
 START_DELAY_SECONDS = 0.02  # a quick command has had its reply by then, and does not compete with its spare's start
+START_SECONDS = 0.1  # a call that follows another sooner than this may have to wait for its sandbox
 MAX_SPARES = 4  # in this process, however many rules and users there are
 
 
@@ -35,6 +38,7 @@ class PrestartedSandbox:
     def __init__(self, sandbox: ProgramSandbox, found: Found, spec: SandboxSpec, stdin: int | None = None) -> None:
         """Create this right after the survey. Nothing runs until `start` or `ready` is called."""
         self.sandbox = sandbox
+        self.created_at = time.monotonic()
         self._found = found
         self._made_from = dataclasses.replace(spec, directory="/", waits_for_command=True)
         self._stdin = stdin
@@ -118,13 +122,14 @@ class PrestartedInLayer(PrestartedSandbox):
         await self.layer.begin()
 
 
-def _identities(paths: list[str]) -> dict[str, tuple[int, ...]]:
-    """Return what tells each path from one that has replaced it. A new file can get the inode of the old one."""
-    found: dict[str, tuple[int, ...]] = {}
+def _identities(paths: list[str]) -> dict[str, tuple[int, int, int | None]]:
+    """Return what tells each path from one that has replaced it. A new entry can get the inode of the old one."""
+    found = {}
     for path in paths:
         with suppress(OSError):
             status = os.lstat(path)
-            found[path] = status.st_ino, status.st_mode, 0 if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns
+            since = birth_time_ns(path) if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns
+            found[path] = status.st_ino, status.st_mode, since
     return found
 
 
@@ -140,26 +145,26 @@ class Spares:
         self._by_rule: dict[str, tuple[PrestartedSandbox, list[asyncio.TimerHandle]]] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
-    def swap(self, create: Callable[[], P]) -> P:
-        """Return a sandbox for this call, and keep one for the next. Call this right after the survey."""
-        fresh = create()
+    def swap(self, fresh: P) -> P | None:
+        """Keep `fresh` for the next call. Return the spare that was kept for this call, if it is just the same."""
         spare = self._take(fresh.sandbox.key)
         if isinstance(spare, type(fresh)) and spare.can_replace(fresh):
-            self._keep(fresh)
+            is_in_a_hurry = fresh.created_at - spare.created_at < START_SECONDS
+            self._keep(fresh, delay=0 if is_in_a_hurry else START_DELAY_SECONDS)
             return spare
         if spare:
             self.close_later(spare)
-        self._keep(create())
-        return fresh
+        self._keep(fresh, delay=START_DELAY_SECONDS)
+        return None
 
-    def _keep(self, spare: PrestartedSandbox) -> None:
+    def _keep(self, spare: PrestartedSandbox, delay: float) -> None:
         key, program = spare.sandbox.key, spare.sandbox.program
         # A view of git and shared files must be set up at the time of the call, so they rule out a spare.
         if program.git != "hidden" or program.shared or len(_all_spares) >= MAX_SPARES:
             self.close_later(spare)
             return
         loop = asyncio.get_running_loop()
-        timers = [loop.call_later(START_DELAY_SECONDS, spare.start), loop.call_later(SPARE_SECONDS, self._drop, key)]
+        timers = [loop.call_later(delay, spare.start), loop.call_later(SPARE_SECONDS, self._drop, key)]
         self._by_rule[key] = spare, timers
         _all_spares.add(spare)
 

@@ -13,7 +13,7 @@ from stockade.monitor.sandboxes.specs import files_spec
 from stockade.programs.host_settings import with_host_settings
 from stockade_policy import scalars
 from stockade_policy.decision import deny
-from stockade_policy.paths import within, within_any
+from stockade_policy.paths import outermost, within, within_any
 from stockade_policy.policy import Policy
 from stockade_sandbox import runtime
 from stockade_sandbox.bwrap import HOME, SYSTEM_PATH
@@ -116,7 +116,7 @@ def spec_for(
 def with_exec_shim(spec: SandboxSpec) -> SandboxSpec:
     if not spec.needs_exec_shim:
         return spec
-    ours, _ = runtime.installation()
+    ours = outermost(runtime.exec_shim_paths())  # each mount slows the start
     return dataclasses.replace(spec, read=(*spec.read, *(path for path in ours if path not in spec.read)))
 
 

@@ -1,14 +1,32 @@
 """The steps that the monitor asks of workers before, during and after a program's run."""
 
+from functools import lru_cache
+
 from msgspec import Struct
 
+from stockade.calls.frames import pack, unpack
 from stockade.calls.step import NOTHING, Step
 from stockade.history.steps import Layer, Setup
 from stockade_policy.files import Files
 
 
+def pack_rules(own: Files, of_policy: Files) -> bytes:
+    """Pack a program's file rules. They are long, and mostly the policy's own, which a worker has already."""
+    return b"" if own is of_policy else pack(own)
+
+
+def unpack_rules(packed: bytes, of_policy: Files) -> Files:
+    return _unpacked(packed) if packed else of_policy
+
+
+@lru_cache(maxsize=16)
+def _unpacked(files: bytes) -> Files:
+    """Unpack file rules. The result is cached, so that their patterns are compiled only once."""
+    return unpack(files, Files)
+
+
 class Toolchains(Struct, frozen=True):
-    files: bytes  # the program's own `Files`, packed
+    files: bytes  # the program's own rules, from `pack_rules`
     folders: tuple[str, ...]
     stores: tuple[str, ...]  # those of the folders that are stores
 

@@ -41,8 +41,10 @@ def _listing(folder: str) -> dict[str, os.stat_result]:
     found = {}
     with disk.Opened(folder, disk.LIST) as fd:
         for name in os.listdir(fd):
-            with suppress(FileNotFoundError):
+            try:
                 found[name] = os.lstat(name, dir_fd=fd)
+            except FileNotFoundError:
+                continue
     return found
 
 

@@ -33,6 +33,7 @@ from stockade.programs.steps import (
     Shared,
     Sharing,
     Toolchains,
+    unpack_rules,
 )
 from stockade.programs.worker import copying, sharing, staged, stores
 from stockade.programs.worker.quarantine import Quarantine
@@ -50,17 +51,19 @@ class Context(NamedTuple):
 
 
 def scan_toolchain(context: Context, toolchains: Toolchains) -> dict[str, bool]:
-    files = _unpacked(toolchains.files)
-    hidden = guarded_paths(files, Facts(), Tree(files, toolchains.folders, levels=TOP_LEVELS)).hidden
+    files, tree = _listing(context.survey, toolchains)
+    tree.update()
+    hidden = guarded_paths(files, Facts(), tree).hidden
     # Package managers keep clones in a store, and uv writes an empty `.git` there at each start.
     clones = {path for path in hidden if path.endswith("/.git") and within_any(path, toolchains.stores)}
     return {path: is_dir for path, is_dir in hidden.items() if path not in clones}
 
 
 @lru_cache(maxsize=16)
-def _unpacked(files: bytes) -> Files:
-    """Unpack file rules. The result is cached, so that their patterns are compiled only once."""
-    return unpack(files, Files)
+def _listing(survey: Survey, toolchains: Toolchains) -> tuple[Files, Tree]:
+    """The tree is cached, so that only changed folders are listed again."""
+    files = unpack_rules(toolchains.files, survey.setup.files)
+    return files, Tree(files, toolchains.folders, levels=TOP_LEVELS)
 
 
 def share(context: Context, wanted: Sharing) -> Shared:

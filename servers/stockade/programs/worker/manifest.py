@@ -1,6 +1,7 @@
 """What a copy held when it was last filled. It lies beside the copy, where no program can reach it."""
 
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from stockade.calls.frames import pack, unpack
@@ -18,8 +19,14 @@ def load(copy: Copy) -> Manifest:
     If it is missing or damaged, return an empty one, so that everything is copied again.
     """
     with suppress(FileNotFoundError, ValueError):
-        return unpack(Path(copy.folder, _NAME).read_bytes(), Manifest)
+        return _unpacked(Path(copy.folder, _NAME).read_bytes())
     return {}
+
+
+@lru_cache(maxsize=1)
+def _unpacked(data: bytes) -> Manifest:
+    """The same manifest is read after one program and before the next. No caller changes the result."""
+    return unpack(data, Manifest)
 
 
 def save(copy: Copy, manifest: Manifest) -> None:

@@ -18,6 +18,7 @@ from stockade.history.worker.judge import Judge
 from stockade.history.worker.landing import Landing, lacking_notice
 from stockade.history.worker.places import place_finder
 from stockade.history.worker.store import History
+from stockade.programs.steps import unpack_rules
 from stockade_policy.files import Files
 
 
@@ -28,12 +29,12 @@ class Verdict(Struct):
     in_use: list[str]
 
 
-def _judge(survey: Survey, request: LayerLanding) -> Verdict:
+def _judge(survey: Survey, files: Files, request: LayerLanding) -> Verdict:
     def rules() -> Files:
         facts = Facts()
         facts.add(survey.facts)  # the person may have set something up meanwhile
         facts.add(request.facts)
-        return with_facts(request.files, facts)
+        return with_facts(files, facts)
 
     judge = Judge(rules, request.layer, by_content=bool(request.hook))
     entries = {}
@@ -52,10 +53,11 @@ def _judge(survey: Survey, request: LayerLanding) -> Verdict:
 def land(survey: Survey, history: History, request: LayerLanding) -> Reply:
     """Judge and land the layer. If the person must be asked, the layer stays, and this is called again afterwards."""
     saved = Path(request.layer.folder, "verdict.json")  # judging changes the layer, so it is done once
+    files = unpack_rules(request.files, survey.setup.files)
     try:
-        verdict = unpack(saved.read_bytes(), Verdict) if saved.exists() else _judge(survey, request)
+        verdict = unpack(saved.read_bytes(), Verdict) if saved.exists() else _judge(survey, files, request)
         try:
-            reply = _land(history, request, verdict)
+            reply = _land(history, files, request, verdict)
         except Denied:
             saved.write_bytes(pack(verdict))
             raise
@@ -64,15 +66,15 @@ def land(survey: Survey, history: History, request: LayerLanding) -> Reply:
     return reply
 
 
-def _land(history: History, request: LayerLanding, verdict: Verdict) -> Reply:
+def _land(history: History, files: Files, request: LayerLanding, verdict: Verdict) -> Reply:
     if not verdict.entries and not verdict.dropped and not verdict.conflicts and not verdict.in_use:
         return Reply()
-    start = request.files.roots[0]
+    start = files.roots[0]
     if not verdict.entries:
         return Reply(notice=_not_landed(verdict, [], start))
     uppers = layers.uppers(request.layer)
     entries = [entry for own in verdict.entries.values() for entry in own]
-    authorship = Authorship(request.files)
+    authorship = Authorship(files)
     with Landing(history, request.approval, lenient=True, by_program=True, authorship=authorship) as landing:
         entries = landing.prepare(entries, place_finder(uppers))
         mirrors: dict[str, str] = {}
