@@ -68,9 +68,10 @@ def test_what_a_statement_does_to_prepared_statements_does_not_last(server, sql)
     assert rows(server, "select pg_backend_pid()") == backend
 
 
-def test_a_trigger_cannot_replace_the_statement_that_counts_rows(cluster, database, serve, tmp_path):
+@pytest.mark.parametrize("call", ["replace_all()", "run('DEALLOCATE ALL')"])
+def test_a_trigger_cannot_disturb_the_checks_before_the_commit(cluster, database, serve, tmp_path, call):
     cluster.sql(
-        """CREATE FUNCTION tamper() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM replace_all(); RETURN NEW; END';
+        f"""CREATE FUNCTION tamper() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN PERFORM {call}; RETURN NEW; END$$;
         CREATE TRIGGER tamper AFTER UPDATE ON notes FOR EACH ROW WHEN (NEW.body = 'x') EXECUTE FUNCTION tamper()""",
         database,
     )

@@ -59,6 +59,7 @@ class _Login:
         self._policy = policy
         places = url.addresses(setup.parameters)
         self.address = f"{','.join(f'{host}:{port}' for host, port in places)}/{setup.parameters['dbname']}"
+        self.authority = url.authority(setup.parameters)
         self._sockets = [url.socket_path(host, port) for host, port in places if host.startswith("/")]
         self._endpoints = tuple(_endpoint(host, port) for host, port in places if not host.startswith("/"))
         if policy.document.sandbox and self._endpoints:
@@ -277,9 +278,8 @@ class Postgres(TableService):
         return a.Query(sql=sql, offset=getattr(arguments, "offset", 0)), tuple(values)
 
     def resource_uri(self, name: str, table: str) -> str:
-        place = url.authority(self._login(name).parameters)
         which = f"?database={quote(name, '')}" if len(self.databases) > 1 else ""
-        return f"postgres://{place}/{quote(table, '')}/schema{which}"
+        return f"postgres://{self._login(name).authority}/{quote(table, '')}/schema{which}"
 
     def resource_arguments(self, uri: str) -> dict[str, str]:
         path, _, query = uri.partition("?")

@@ -1,6 +1,6 @@
 """What kind a statement is, and what it names."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ STAR = ""  # stands for `*` among a reference's words: no name is empty, but a q
 SYSTEM_COLUMNS = frozenset({"ctid", "tableoid", "xmin", "xmax", "cmin", "cmax"})
 _READ_INSTEAD = "Send one SELECT, VALUES, TABLE, SHOW or EXPLAIN."
 _LEAVES = frozenset({"A_Const", "String", "location", "withClause"})
+_BRANCHES = (dict, list)
 _LISTS = ("ResTarget", "RowExpr")
 
 
@@ -201,7 +202,7 @@ def survey(parsed: Parsed, *, may_write: bool = False) -> Statement:
     while waiting:
         kind, node, place = waiting.pop()
         if isinstance(node, list):
-            waiting += ((kind, item, place) for item in node)
+            waiting += [(kind, item, place) for item in node]
             continue
         if not may_write:
             _require_read(statement, kind)
@@ -213,7 +214,7 @@ def survey(parsed: Parsed, *, may_write: bool = False) -> Statement:
             _note(statement, kind, node, place)
             if kind[0].isupper():  # a node's type, and not a field's name
                 place = _Place(place.scope, place.clause, _holds_list(kind, node, place))
-            waiting += ((key, value, place) for key, value in _children(node))
+            waiting += [(key, value, place) for key, value in _children(node)]
     _attach_references(statement)
     return statement
 
@@ -227,8 +228,8 @@ def _require_read(statement: Statement, kind: str) -> None:
         raise _refuse("locking rows with FOR UPDATE or FOR SHARE")
 
 
-def _children(node: Node) -> Iterator[tuple[str, Any]]:
-    return ((key, value) for key, value in node.items() if isinstance(value, dict | list) and key not in _LEAVES)
+def _children(node: Node) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in node.items() if key not in _LEAVES and isinstance(value, _BRANCHES)]
 
 
 def _holds_list(kind: str, node: Node, place: _Place) -> bool:
