@@ -188,7 +188,7 @@ class Sandbox:
             except (OSError, ValueError) as error:
                 if not isinstance(error, ProcessLookupError | ValueError):  # else it has failed, and has said why
                     _log.error("A sandbox cannot join its cgroup, so it is not started: %s", error)
-                os.killpg(self._process.pid, signal.SIGKILL)
+                self._kill_process_group()
 
     def _confined_argv(
         self, spec: SandboxSpec, command: Sequence[str], passed: list[int], stack: ExitStack, holding: ExitStack
@@ -360,9 +360,12 @@ class Sandbox:
                 return info["child-pid"], init
         return self._process.pid, None
 
-    def _reap(self) -> None:
+    def _kill_process_group(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        self._kill_process_group()
         if self._cgroup_thread:
             self._cgroup_thread.join()
         self._process.wait()

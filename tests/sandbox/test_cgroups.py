@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from stockade_sandbox import cgroups, systemd
-from support import plant, stockade, write_policy
+from support import eventually, plant, stockade, write_policy
 
 CHILDREN = """
 import os, time
@@ -29,11 +29,14 @@ def test_the_limit_covers_all_processes_or_doctor_says_that_it_does_not(start, t
     assert "survived: 6" in small.text
     if "cover a program's whole sandbox" in (said := stockade("doctor").stdout):
         assert "survived: 6" not in large.text and "together they ran out of memory" in large.notice
-        left = list(cgroups.parents().memory.glob(f"stockade-{session.process.pid}-*"))
-        assert len(left) <= 1  # the sandbox that waits for the next call
+
+        def groups():
+            return list(cgroups.parents().memory.glob(f"stockade-{session.process.pid}-*"))
+
+        eventually(lambda: len(groups()) <= 1)  # the sandbox that waits for the next call
         session.process.terminate()
         session.process.wait()
-        assert not any(group.exists() for group in left)
+        assert not groups()
     else:
         assert "No cgroup is delegated" in said and "survived: 6" in large.text
 
