@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import os
+import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ from stockade_sandbox.diagnose import NoLayer, SandboxError
 from stockade_sandbox.spec import Overlay, SandboxSpec
 
 MAX_REPEATS = 2  # how often a call is run again because another git wrote the index or packed the refs meanwhile
+SPARE_SECONDS = 0.1  # about how long a spare needs to start
 
 _NEVER_WRITE_WORK_TREE = (a.Add, a.Commit, a.Reset, a.CreateBranch, a.Tag, a.WorkTree, Stage)
 
@@ -168,6 +170,7 @@ class Changes:
         # Keyed by `has_work_tree`. Each spare is for the repository that the last call of its kind used.
         self._spares: dict[bool, tuple[_Sandbox, asyncio.Task[None]]] = {}
         self._closing: set[asyncio.Task[None]] = set()  # these remove used sandboxes and layers, after the reply
+        self._last_change_ended = 0.0
 
     def _lander_spec(self) -> SandboxSpec:
         external = self.sandboxes.launcher.view.external_git_dirs
@@ -216,8 +219,9 @@ class Changes:
                 repeats += 1
             else:
                 break
-        if not job.dry_run and not kind.also_read:
-            self._start_spare(kind, located.facts)
+        if not job.dry_run:
+            self._keep_spare(kind, located.facts)
+        self._last_change_ended = time.monotonic()
         return replace(reply, notice=lines_of(job.remote.notice, reply.notice)) if job.remote else reply
 
     async def _can_have_overlays(self, kind: _SandboxKind) -> bool:
@@ -229,7 +233,10 @@ class Changes:
     async def _attempt(
         self, kind: _SandboxKind, tool: Tool, arguments: Arguments, job: Job, located: Located, signing: AllowedRequests
     ) -> Reply:
+        is_in_a_burst = time.monotonic() - self._last_change_ended < SPARE_SECONDS
         spare = await self._take_spare(kind)
+        if spare and is_in_a_burst and not job.dry_run:  # otherwise the next would only compete with this call
+            self._keep_spare(kind, located.facts)
         sandbox = spare or _Sandbox(self, kind)
         try:
             if not spare:
@@ -252,7 +259,11 @@ class Changes:
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
-    def _start_spare(self, kind: _SandboxKind, facts: Facts) -> None:
+    def _keep_spare(self, kind: _SandboxKind, facts: Facts) -> None:
+        """Start a spare of this kind, unless there is one or it would depend on a call's arguments."""
+        spare, _ = self._spares.get(kind.has_work_tree, (None, None))
+        if kind.also_read or (spare and spare.kind == kind):
+            return
         self._drop_spare(kind.has_work_tree)
         sandbox = _Sandbox(self, kind)
         starting = asyncio.create_task(sandbox.start_as_spare(facts, list(self._closing)))

@@ -53,7 +53,4 @@ class Index(Listing):
         return _EMPTY_FILE.sub(lambda found: found[0] if found[2] in staged else mark + found[1], listing)
 
     def paths_changed_since(self, earlier: "Index") -> set[str]:
-        if self.content == earlier.content:
-            return set()
-        earlier.start_listing()
-        return self.paths_differing_from(earlier)
+        return set() if self.content == earlier.content else self.paths_differing_from(earlier)

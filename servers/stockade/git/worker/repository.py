@@ -18,6 +18,8 @@ from stockade_policy.decision import Decision, confirm
 from stockade_policy.files import Access, Files, decide_path
 from stockade_policy.paths import join
 
+# It reads a ref anew for each line, and looks again for an object that it has not found.
+_RESOLVER = ("cat-file", "--batch-check")
 _PLAIN_NAME = re.compile(r"[\w./~^-]+")
 _FILE_CHANGE = re.compile(rb":(?!160000)\d+ (?!160000)\d+ (\w+) (\w+) ")
 
@@ -73,10 +75,13 @@ class Repository(GitRunner):
         here = set(self.present(ids))
         return [*trees, *(each for each in ids if each not in here)]
 
+    def start_resolving(self) -> None:
+        """Start the git that resolves this call's revisions, so that the first need not wait for it."""
+        self.answering(*_RESOLVER)
+
     def _object(self, name: str) -> tuple[str, str]:
         """Return the id and the type of the object that a name resolves to, or two empty strings."""
-        # Git reads a ref anew for each line, and looks again for an object that it has not found.
-        answer = text(self.ask("cat-file", "--batch-check", line=os.fsencode(f"{name}\n"), codes=(0, 128)))
+        answer = text(self.ask(*_RESOLVER, line=os.fsencode(f"{name}\n"), codes=(0, 128)))
         if self.exit_status == 128 and "log for" not in self.stderr:  # a reflog that is too short is no error
             raise Failure(self.stderr)
         found = re.fullmatch(r"([0-9a-f]+) (\w+) \d+\n", answer)

@@ -65,12 +65,13 @@ class Review:
     def _unstaged(self) -> guard.Differences:
         return differences(self._repo, "--")
 
-    def finish(self, after: state.Values, index: Index, changed_in_index: Iterable[str]) -> Verdict:
+    def finish(self, after: state.Values, index: Index) -> Verdict:
         repo = self._repo
         intent = repo.intent
         start = state.tip(self._before)
-        restaged = {path for path in changed_in_index if index.version(path) != self._index_before.version(path)}
         committed = list(self._committed(start, state.tip(after)))
+        changed = index.paths_changed_since(self._index_before)
+        restaged = {path for path in changed if index.version(path) != self._index_before.version(path)}
         paths = set(intent.concerns)
         if self._writes_work_tree:
             paths |= restaged

@@ -46,6 +46,7 @@ class LayeredRepository(Repository):
             self.layout = self._copy.layout
             self.copy_prefix = self._copy.prefix
         self._state_before = state.start_reading(self)
+        self.start_resolving()
         if self._layer.has_work_tree:
             self.index().start_listing()
 
@@ -74,9 +75,12 @@ class LayeredRepository(Repository):
         reply = effect()
 
         state_after, index_after = state.start_reading(self), self.index()
-        changed_in_index = index_after.paths_changed_since(index_before)
+        if index_after.content != index_before.content:
+            index_before.start_listing()
+            index_after.start_listing()
         after = state.without_others_work_trees(state_after(), before, [other_tree.top] if other_tree else [])
-        verdict = review.finish(after, index_after, changed_in_index)
+        verdict = review.finish(after, index_after)
+        changed_in_index = index_after.paths_changed_since(index_before)
         before |= {state.INDEX + path: index_before.value(path) for path in changed_in_index}
         after |= {state.INDEX + path: index_after.value(path) for path in changed_in_index}
         settings = tuple((key, value) for key, value in self.config.settings if not key.startswith("filter."))

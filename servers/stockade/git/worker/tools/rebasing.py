@@ -29,10 +29,6 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
     if len(non_merges) > MAX_COMMITS:
         raise Failure(f"This would replay over {MAX_COMMITS} commits. Check `onto`, or use git_merge.")
     published.require_unpublished(repo, *span)
-    if edited := [path for _, path in status_entries(repo, "-uno", "--ignore-submodules=all")]:
-        raise Failure(
-            f"These have uncommitted changes: {conflicts.list_visible(repo, edited)}. Use git_commit or git_stash."
-        )
     if non_merges:
         require_can_sign(repo)
     repo.will_read.append(["--no-renames", *span, "--"])
@@ -44,6 +40,8 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
         with overlooked_edits.keeping_overlooked_edits(repo):
             repo.run("rebase", "-q", "--merge", "--no-fork-point", f"--onto={onto}", upstream or onto, codes=(0, 1))
             if repo.exit_status:
+                if not unfinished.has_file(repo, unfinished.REBASE):
+                    raise _why_not_started(repo)
                 return stopped(repo)
         now = repo.commit("HEAD")
         replayed_hooks = () if now == onto else (*events.PICK, *events.REBASE_END)
@@ -51,6 +49,16 @@ def _rebase(repo: Repository, name: str, upstream: str = "") -> Reply | Effect:
         return Reply(f"Rebased onto '{name}'. HEAD is now at {now}. It was at {head}.", data=hooks)
 
     return effect
+
+
+def _why_not_started(repo: Repository) -> Failure:
+    """Git refuses to rebase with uncommitted changes. Looking for them only now spares a walk of the work tree."""
+    stderr = repo.stderr
+    if edited := [path for _, path in status_entries(repo, "-uno", "--ignore-submodules=all")]:
+        return Failure(
+            f"These have uncommitted changes: {conflicts.list_visible(repo, edited)}. Use git_commit or git_stash."
+        )
+    return Failure(stderr)
 
 
 def stopped(repo: Repository) -> Reply:
