@@ -84,3 +84,28 @@ def test_nothing_outlives_a_change(start, tmp_path):
     repo.ok("commit", message="Last")
     repo.session.process.stdin.close()
     assert repo.session.process.wait(30) == 0 and not any(history.glob("*/layers/*"))
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_a_rebase_names_uncommitted_changes_and_keeps_them(repo, is_staged):
+    repo.branch("side", {"c.txt": "side\n"})
+    head = repo.commit({"d.txt": "main\n"})
+    repo.git("config", "rebase.autoStash", "true")
+    repo.write({"a.txt": "edited"})
+    if is_staged:
+        repo.git("add", "a.txt")
+    before = index_of(repo)
+    assert "uncommitted changes: a.txt" in repo.call("rebase", onto="side").text
+    assert index_of(repo) == before and repo.git("rev-parse", "HEAD") == head
+
+
+def test_each_change_of_a_burst_sees_the_one_before(repo):
+    for number in range(4):
+        (repo.path / "a.txt").write_text(str(number))
+        repo.ok("add", files=["a.txt"])
+        repo.ok("commit", message=str(number))
+        repo.ok("create_branch", branch_name=f"at{number}")
+    for number in range(4):
+        repo.ok("checkout", branch_name=f"at{number}")
+        assert (repo.path / "a.txt").read_text() == str(number)
+    assert repo.git("log", "-4", "--format=%s").split() == list("3210") and not index_of(repo)[1]
