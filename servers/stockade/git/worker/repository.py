@@ -75,10 +75,6 @@ class Repository(GitRunner):
         here = set(self.present(ids))
         return [*trees, *(each for each in ids if each not in here)]
 
-    def start_resolving(self) -> None:
-        """Start the git that resolves this call's revisions, so that the first need not wait for it."""
-        self.answering(*_RESOLVER)
-
     def _object(self, name: str) -> tuple[str, str]:
         """Return the id and the type of the object that a name resolves to, or two empty strings."""
         answer = text(self.ask(*_RESOLVER, line=os.fsencode(f"{name}\n"), codes=(0, 128)))

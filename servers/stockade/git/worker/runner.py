@@ -188,17 +188,12 @@ class GitRunner:
         process.enlarge_output_pipe()
         return partial(self._finish, process, words[0], codes)
 
-    def answering(self, *words: str) -> GitProcess:
-        """Return the git that `ask` uses for these words, and start it if none runs with the present environment."""
+    def ask(self, *words: str, line: bytes, codes: tuple[int, ...]) -> bytes:
+        """Like `run`, for a git that answers each line with one. Unless it fails, it stays for the call's next line."""
         command = self._command(words)
         process = next((each for each in self._in_background if each.command == command), None)
         if not process:
             self._in_background.append(process := GitProcess(command, subprocess.PIPE))
-        return process
-
-    def ask(self, *words: str, line: bytes, codes: tuple[int, ...]) -> bytes:
-        """Like `run`, for a git that answers each line with one. Unless it fails, it stays for the call's next line."""
-        process = self.answering(*words)
         answer = process.ask(line)
         self.exit_status = 0
         if not answer or (self._recorder and self._recorder.heard):

@@ -46,7 +46,6 @@ class LayeredRepository(Repository):
             self.layout = self._copy.layout
             self.copy_prefix = self._copy.prefix
         self._state_before = state.start_reading(self)
-        self.start_resolving()
         if self._layer.has_work_tree:
             self.index().start_listing()
 
