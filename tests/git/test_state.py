@@ -5,7 +5,7 @@ import pytest
 from repos import Repo
 from support import descendants, eventually, proc, stockade, write_policy
 
-ODD_NAMES = ["tab 1\there", "é", "z\udcff", "src-2", "src.c", "ｚ"]
+ODD_NAMES = ["tab 1\there", "é", "z\udcff", "src-2", "src.c", "\uff5a"]
 
 
 def serve(start, repo, **keys):

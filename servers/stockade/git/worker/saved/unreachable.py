@@ -41,7 +41,6 @@ def incomplete_tips(repo: Repository, tips: Sequence[str], ends: Collection[str]
 
 def pack_unreachable(repo: Repository, change: GitChange, before: Values, after: Values, target: str) -> GitChange:
     """Pack the objects that the change made unreachable into `target`, if any. Returns the updated record."""
-    anchors = state.anchors(after)
     earlier_tip = state.tip(before)
     tips: set[str] = set()
     for key, value in change.before.items():
@@ -55,6 +54,9 @@ def pack_unreachable(repo: Repository, change: GitChange, before: Values, after:
             tips |= of_work_tree(repo, state.work_tree(key, value).top, change.git_dirs[key])
     replaced = {key: value for key, value in change.before.items() if value[1:] != change.after[key][1:]}
     blobs = _uncommitted_blobs(repo, replaced, earlier_tip)
+    if not (tips or blobs):
+        return change
+    anchors = state.anchors(after)
     tips = (tips | blobs) - anchors
     tip = state.tip(after)
     if earlier_tip in tips and tip in anchors:  # most changes put one commit on top of it
