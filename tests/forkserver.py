@@ -14,7 +14,6 @@ import sys
 import threading
 from pathlib import Path
 
-# Not pygit2, which reads HOME when it is imported.
 MODULES = (
     "anyio._backends._asyncio",
     "click",

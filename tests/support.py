@@ -105,8 +105,8 @@ def descendants(pid):
 
 def is_fork_server(pid):
     """Or its bubblewrap."""
-    name = proc(pid, "comm")
-    return name == "stockade-forks\n" or (name == "bwrap\n" and "stockade_sandbox.fork_server" in proc(pid, "cmdline"))
+    name = proc(pid, "comm")  # its forks have the same command line, and names of their own
+    return ".fork_server" in proc(pid, "cmdline") and name.startswith(("stockade-forks", "bwrap", "python"))
 
 
 def sandboxed(pid):

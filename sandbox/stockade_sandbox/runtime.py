@@ -11,7 +11,7 @@ from stockade_sandbox.diagnose import Upgraded
 from stockade_sandbox.links import trace
 
 _OWN_PACKAGES = ("stockade", "stockade_policy", "stockade_sandbox")
-_LIBRARIES = ("msgspec", "pathspec", "psycopg", "pydantic_monty", "pygit2", "re2", "wcmatch")
+_LIBRARIES = ("msgspec", "pathspec", "psycopg", "pydantic_monty", "re2", "wcmatch")
 # Imports make many objects and free few, so collecting during them would only cost time: a fifth of a worker's start.
 _BOOT = (
     "import gc, sys; sys.path += sys.argv[2:]; gc.disable(); module = __import__(sys.argv[1], fromlist=['main']); "

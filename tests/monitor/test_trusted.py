@@ -17,7 +17,6 @@ PARTS = {
     "command": ("stockade.command",),
     "wrapped": ("stockade.wrapped",),
     "libpq": ("psycopg",),
-    "libgit2": ("pygit2",),
     "relay": ("stockade_sandbox.relay", "stockade_sandbox.outer_proxy", "stockade_sandbox.proxy_request"),
     "h11": ("h11",),
     "http": ("stockade.protocol.http",),
