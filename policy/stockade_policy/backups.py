@@ -54,12 +54,13 @@ def original_names(name: str) -> tuple[str, ...]:
     return tuple(names[1:])
 
 
-def originals(path: str) -> Iterator[str]:
-    """Yield the paths that `path` may be a backup of."""
+def originals(path: str) -> Iterator[tuple[str, str]]:
+    """Yield each path that `path` may be a backup of, after the entry that makes it one: itself, or a folder above."""
     names = path.split("/")
-    unmirrored = [name for name in names[:-1] if name not in _MIRROR_FOLDERS] + names[-1:]
-    if unmirrored != names:
-        yield "/".join(unmirrored)
-    for index, name in enumerate(unmirrored):
+    unmirrored = {index: name for index, name in enumerate(names[:-1]) if name not in _MIRROR_FOLDERS}
+    unmirrored[len(names) - 1] = names[-1]
+    if len(unmirrored) < len(names):
+        yield path, "/".join(unmirrored.values())
+    for index, name in unmirrored.items():
         for original in original_names(name):
-            yield "/".join((*unmirrored[:index], original, *unmirrored[index + 1 :]))
+            yield "/".join(names[: index + 1]), "/".join((unmirrored | {index: original}).values())

@@ -114,15 +114,20 @@ class Files(Struct, frozen=True, dict=True):
     def denial_for(self, path: str, access: Access, is_dir: bool, lift: bool = True) -> tuple[Denial, str] | None:
         """Return the first denial that covers the path under any of its names, and the name of the rule.
 
-        A backup is hidden if its original is. With `lift` false, `files.except` is ignored.
+        A backup is hidden if its original is, unless a `!` pattern names the backup.
+        With `lift` false, `files.except` is ignored.
         """
-        original_paths = list(originals(path))
+        backups = list(originals(path))
         for denial in self.denials:
             if access == "read" and denial.kind != "hidden":
                 continue
             spellings = [path]
-            if original_paths and denial.kind == "hidden" and not _is_negated(denial, path, is_dir):
-                spellings += original_paths
+            if backups and denial.kind == "hidden":
+                spellings += (
+                    original
+                    for backup, original in backups
+                    if not _is_negated(denial, backup, is_dir or backup != path)
+                )
             for name, pattern in (match for each in spellings for match in self._matches(denial, each, is_dir)):
                 revealable = denial.kind == "hidden" and denial.rule != CEILING_HIDE
                 revealed = revealable and _matches_either(self.revealed, path, name, is_dir)

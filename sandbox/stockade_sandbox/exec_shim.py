@@ -10,6 +10,10 @@ import marshal
 import os
 import sys
 
+# The command's variables arrive with this prefix. Under its real name, one such as LD_LIBRARY_PATH would have the shim
+# load code from the project: before its guards are set, and in a spare sandbox before any call.
+HELD_BACK = "FOR_COMMAND_"
+
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
 _LANDLOCK_GET_VERSION = 1
 _VERSION_WITH_SOCKETS = 9  # Linux 7.1
@@ -28,7 +32,7 @@ _SIG_IGN = 1
 _POLLIN = 1
 _BPF_INSTRUCTION_BYTES = 8
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def has_landlock() -> bool:
@@ -159,9 +163,17 @@ def _wait_for_command(orders: int) -> list[str]:
 
 
 def _exec(command: list[str]) -> None:
+    """Unlike Python's `execvp`, the C library's runs a script that has no `#!` line, as a sandbox with no shim does."""
     for number in (_SIGPIPE, _SIGXFSZ):  # Python ignores these, and the command would inherit that
         _libc.signal(number, None)
-    os.execvp(command[0], command)
+    _libc.execvp(os.fsencode(command[0]), (ctypes.c_char_p * (len(command) + 1))(*map(os.fsencode, command)))
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _take_commands_environment() -> None:
+    held_back = {name.removeprefix(HELD_BACK): text for name, text in os.environ.items() if name.startswith(HELD_BACK)}
+    os.environ.clear()
+    os.environ.update(held_back, PWD=os.getcwd())
 
 
 def main() -> None:
@@ -179,6 +191,7 @@ def main() -> None:
     if "renames" in options:
         calls = (value.split() for name, value in pairs if name == "call")
         _listen_to_renames(bytes.fromhex(options["renames"]), {int(number): call for number, call in calls})
+    _take_commands_environment()
     try:
         if not command:
             command = _wait_for_command(int(options["orders"]))

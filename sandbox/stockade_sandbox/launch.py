@@ -19,6 +19,7 @@ from stockade_sandbox import cgroups, layers, network, pipes, runtime, seccomp
 from stockade_sandbox.bwrap import bwrap_argv, limited
 from stockade_sandbox.descriptors import P_PIDFD, memory_file, open_process, signal_process
 from stockade_sandbox.diagnose import SandboxError, missing
+from stockade_sandbox.exec_shim import HELD_BACK
 from stockade_sandbox.links import trusted_program
 from stockade_sandbox.network_access import NetworkAccess, PortConnector
 from stockade_sandbox.spec import SandboxSpec
@@ -237,7 +238,8 @@ class Sandbox:
             command = _through_exec_shim(spec, channel, orders, command)
         arguments = bwrap_argv(spec, command, sized_tmp=b"--size" in _supported_options(bwrap), opened=opened)
         # Over a descriptor, values stay out of `ps`, and LD_PRELOAD does not reach bwrap itself.
-        environment = b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in spec.env.items())
+        prefix = HELD_BACK if spec.needs_exec_shim else ""
+        environment = b"".join(os.fsencode(f"--setenv\0{prefix}{name}\0{value}\0") for name, value in spec.env.items())
         self._status_pipe, info = os.pipe()
         os.set_blocking(self._status_pipe, False)
         options = {"--seccomp": memory_file(rules), "--args": memory_file(environment), "--json-status-fd": info}
@@ -261,8 +263,8 @@ class Sandbox:
                 outer += ["--info-fd", pass_fd(writing)]
         if outer:
             outer += layers.outer_arguments(spec.overlays)
-        prefix = _nsenter_prefix(spec.namespace) if spec.namespace else []
-        return [*prefix, *outer, *inner, *arguments]
+        nsenter = _nsenter_prefix(spec.namespace) if spec.namespace else []
+        return [*nsenter, *outer, *inner, *arguments]
 
     async def begin(self, command: Sequence[str], directory: str) -> None:
         """Send the command to an exec shim that is waiting for one."""

@@ -95,3 +95,41 @@ def test_a_spare_hides_a_folder_of_its_toolchain_that_was_made_again(serve, tmp_
     plant(tools, {".ssh/key": "KEY=new\n"})
     result = session.run("sh", "-c", f"cat {tools}/plain {tools}/.ssh/key")
     assert "plain\n" in result.text and "KEY=" not in result.text
+
+
+def test_the_newest_rule_gets_a_spare_in_place_of_the_oldest(serve):
+    words = [str(number) for number in range(MAX_SPARES + 1)]
+    session = serve({f"true {word}": {} for word in words})
+    for word in words[:-1]:
+        session.run("true", word)
+    eventually(lambda: len(waiting(session)) == MAX_SPARES)
+    earlier = waiting(session)
+    session.run("true", words[-1])
+    eventually(lambda: len(waiting(session) - earlier) == 1 and len(waiting(session) & earlier) == MAX_SPARES - 1)
+
+
+@pytest.mark.parametrize("write", ["staged", True])
+def test_a_toolchain_that_was_made_again_is_scanned_again(serve, tmp_path, write):
+    tools = plant(tmp_path / "tools", {"plain": "old\n"})
+    session = with_spare(serve({"sh": SH | {"write": write, "read": [tools]}}))
+    shutil.rmtree(tools)
+    plant(tools, {"plain": "new\n", ".env": "KEY=secret\n"})
+    result = session.run("sh", "-c", f"cat {tools}/plain {tools}/.env")
+    assert "new\n" in result.text and "KEY=" not in result.text
+
+
+@pytest.mark.parametrize("write", ["staged", True])
+def test_a_spare_loads_nothing_from_the_rules_library_path(serve, project, write):
+    """An overlay would also remember that the folder was missing."""
+    libraries = project / "build/lib"
+    session = with_spare(serve({"sh": SH | {"write": write, "env": {"LD_LIBRARY_PATH": str(libraries)}}}))
+    assert not any("\0LD_LIBRARY_PATH" in "\0" + proc(pid, "environ") for pid in waiting(session))
+    plant(libraries, {"new": "built\n"})
+    result = session.run("sh", "-c", "cat $LD_LIBRARY_PATH/new; env")
+    assert "built\n" in result.text and "FOR_COMMAND" not in result.text
+
+
+def test_a_script_without_a_first_line_runs_in_place_each_time(serve, project):
+    (plant(project, {"build": "echo built\n"}) / "build").chmod(0o755)
+    session = serve({"build": {"write": True, "path": [project]}})
+    assert [session.run("build").text for _ in range(2)] == ["Exit code: 0\nbuilt\n"] * 2

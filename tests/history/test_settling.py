@@ -11,8 +11,8 @@ import pytest
 
 from stockade.attacks.session import Result, Silent
 from stockade.calls.tool import Approval, Failure
-from stockade.filesystem.arguments import Delete, Write
-from stockade.filesystem.worker.transfer import delete_file
+from stockade.filesystem.arguments import Delete, Move, Write
+from stockade.filesystem.worker.transfer import delete_file, move_file
 from stockade.filesystem.worker.workspace import Workspace
 from stockade.filesystem.worker.write import write_file
 from stockade.history.steps import HistorySetup
@@ -112,6 +112,25 @@ def test_a_deletion_stays_on_record_if_the_person_has_made_the_file_again(worker
     assert worker.path.read_text() == "mine" and worker.kept() == [OLD]
 
 
+def test_recovery_does_not_repeat_a_move_that_the_person_has_reversed(worker):
+    moved = worker.path.with_name("moved")
+    with worker.workspace() as space:
+        move_file(space, Move(source=str(worker.path), destination=str(moved)))()
+    assert worker.after_reply
+    moved.rename(worker.path)
+    worker.recover()
+    assert worker.path.read_bytes() == OLD and not moved.exists()
+
+
+def test_a_journal_of_a_newer_format_is_left_alone(worker):
+    worker.write()
+    newer = worker.journal.read_bytes().replace(b'"version": 3', b'"version": 4')
+    worker.journal.write_bytes(newer)
+    with pytest.raises(Failure, match="newer Stockade"):
+        worker.recover()
+    assert worker.journal.read_bytes() == newer
+
+
 def test_a_journal_whose_clearing_was_lost_adds_nothing(worker):
     worker.write()
     line = worker.journal.read_bytes()
@@ -141,7 +160,6 @@ def test_a_write_that_is_refused_at_the_swap_leaves_no_record(worker):
 
 def hold_up_settling(desk):
     """Return a connection that keeps a write from settling until it is closed, and the journal."""
-    desk.serve()
     desk.ok("write_file", path="first", content="")
     journal = next(desk.history.glob("*/landing.jsonl"))
     eventually(lambda: not journal.stat().st_size)
@@ -156,6 +174,7 @@ def hold_up_settling(desk):
 def test_another_server_waits_for_a_change_to_settle(desk):
     other = desk.serve()
     desk.ok("list_directory", path=".")
+    desk.connect()
     database, _ = hold_up_settling(desk)
     with closing(database):
         assert desk.repo.git("status", "--porcelain").split() == ["M", "a.txt", "??", "first"]
@@ -172,6 +191,7 @@ def test_another_server_waits_for_a_change_to_settle(desk):
 
 @pytest.mark.parametrize("how", ["end of input", signal.SIGTERM])
 def test_a_server_lets_a_change_settle_before_it_ends(desk, how):
+    desk.serve()
     database, journal = hold_up_settling(desk)
     process = desk.session.process
     with closing(database):
@@ -183,6 +203,7 @@ def test_a_server_lets_a_change_settle_before_it_ends(desk, how):
 
 
 def test_a_change_is_on_record_if_its_server_is_killed_after_the_reply(desk):
+    desk.serve()
     database, journal = hold_up_settling(desk)
     with closing(database):
         for pid in (desk.session.process.pid, *descendants(desk.session.process.pid)):

@@ -74,6 +74,13 @@ def test_a_backup_is_shown_with_its_file_or_by_its_own_name(denied):
     assert denied(["a.key.old", "b.key.old"], hide=["*.key", "!a.key.old"]) == ["b.key.old"]
 
 
+def test_an_entry_of_a_backup_folder_is_decided_like_that_folder(denied):
+    """Walks rely on this: they ask again only about names that a pattern could match."""
+    shown = ["secrets.bak", "secrets.bak/key", "secrets.bak/deep/key", ".history/secrets.bak/key"]
+    hidden = ["secrets.old/key", "secrets.old/public", "secrets.old/public/key", "secrets.bak/.env.bak"]
+    assert denied(shown + hidden, hide=["secrets", "!secrets.bak", "!public"]) == hidden
+
+
 @pytest.mark.parametrize(
     "line",
     [

@@ -138,7 +138,10 @@ def _is_settling(folder: str) -> bool:
 
 
 async def is_cut_off(folder: str) -> bool:
-    """Wait for the history's last change to settle, and return whether it was cut off. Hold the turn for this."""
+    """Wait for the history's last change to settle, and return whether it was cut off.
+
+    Without the turn for changes, one that is under way counts too.
+    """
     if not descriptions.has_journal(folder):
         return False
     with suppress(OSError):

@@ -155,9 +155,9 @@ class Connection:
         return [*ending, *(_CLEAN_UP_AND_LIST if self._prepared else _CLEAN_UP)]
 
     def _check_clean_up(self, results: list[PGresult]) -> None:
-        *_, listing, last = results
-        if last.status in (_SKIPPED, _FAILED):
+        if not results or results[-1].status in (_SKIPPED, _FAILED):
             raise self._lost()  # the session's state is unknown
+        listing = results[-2]
         if self._prepared and not self._prepared.check(listing.get_value(0, 1)):
             if self._exchange([_DEALLOCATE])[0].status == _FAILED:
                 raise self._lost()
@@ -179,7 +179,10 @@ class Connection:
             if not regardless:
                 return self._batch()
             self._send(regardless)
-            return self._batch() + self._batch()
+            results = self._batch()
+            with suppress(Error, Lost):  # the outcome of `steps` is known, and the caller finds the others missing
+                results += self._batch()
+            return results
         except Error:
             raise self._lost() from None
         except UnicodeEncodeError as bad:

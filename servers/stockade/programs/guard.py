@@ -34,7 +34,9 @@ class ProgramGuard:
         self._policy = launcher.policy
         self._toolchains = [path for path in toolchains if not self._policy.files.grant_for(path)]
         self._links = tuple(links)  # the links that lead to the toolchains
-        self.pool = launcher.pool(module, self._spec, launcher.changes_setup, records=layers)
+        self.pool = launcher.pool(
+            module, self._spec, launcher.changes_setup, records=layers, also_mounted=self._toolchains
+        )
 
     def _spec(self) -> SandboxSpec:
         read = [*self._toolchains, *self._launcher.view.external_git_dirs]

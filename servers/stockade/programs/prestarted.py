@@ -135,7 +135,7 @@ def _identities(paths: list[str]) -> dict[str, tuple[int, int, int | None]]:
 
 P = TypeVar("P", bound=PrestartedSandbox)
 
-_all_spares: set[PrestartedSandbox] = set()
+_all_spares: dict[PrestartedSandbox, "Spares"] = {}  # with their holders, the oldest first
 
 
 class Spares:
@@ -160,13 +160,16 @@ class Spares:
     def _keep(self, spare: PrestartedSandbox, delay: float) -> None:
         key, program = spare.sandbox.key, spare.sandbox.program
         # A view of git and shared files must be set up at the time of the call, so they rule out a spare.
-        if program.git != "hidden" or program.shared or len(_all_spares) >= MAX_SPARES:
+        if program.git != "hidden" or program.shared:
             self.close_later(spare)
             return
+        if len(_all_spares) >= MAX_SPARES:
+            oldest, holder = next(iter(_all_spares.items()))
+            holder._drop(oldest.sandbox.key)
         loop = asyncio.get_running_loop()
         timers = [loop.call_later(delay, spare.start), loop.call_later(SPARE_SECONDS, self._drop, key)]
         self._by_rule[key] = spare, timers
-        _all_spares.add(spare)
+        _all_spares[spare] = self
 
     def _take(self, key: str) -> PrestartedSandbox | None:
         if key not in self._by_rule:
@@ -174,7 +177,7 @@ class Spares:
         spare, timers = self._by_rule.pop(key)
         for timer in timers:
             timer.cancel()
-        _all_spares.remove(spare)
+        del _all_spares[spare]
         return spare
 
     def _drop(self, key: str) -> None:

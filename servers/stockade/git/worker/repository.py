@@ -44,6 +44,7 @@ class Repository(GitRunner):
         self.folder = folder  # `repo_path`, where the model's relative paths start
         self.folder_listings: dict[str, dict[str, str]] = {}  # a cache for `path_arguments`
         self._index: Index | None = None
+        self.only_reads = False  # set while no git of this call can have changed the work tree
         self.intent = Intent()
         self.moved_secrets: set[StoredSecret] = set()  # the person is asked about these
         # Handlers announce what they will need, so that a partial clone can fetch it all at once.
@@ -145,7 +146,7 @@ class Repository(GitRunner):
         except FileNotFoundError:
             content = None
         # In a sparse checkout, the marks also depend on which files are on the disk.
-        if not self._index or self._index.content != content or self.is_sparse():
+        if not self._index or self._index.content != content or (self.is_sparse() and not self.only_reads):
             self._index = Index(self, content)
         return self._index
 

@@ -48,13 +48,17 @@ def land(history: History, journal: Journal[Stage], stage: Stage, step: Step, op
         raise
     steps = [step]
     journal.hold()
-    journal.write(replace(stage, steps=steps) if stages.needs_journal(steps, stage) else stage, durable=True)
+    is_journalled = stages.needs_journal(steps, stage)
+    journal.write(replace(stage, steps=steps) if is_journalled else stage, durable=True)
     stage.steps = steps
     if failure := stages.take_all(steps, lenient=False).error:
         stage.steps = stage.unsettled = None
         journal.write(stage, durable=True)
         stages.finish(history, journal, stage)
         raise failure
+    if is_journalled:  # or recovery would take the step again, if the person has reversed it by then
+        with suppress(OSError):
+            journal.write(replace(stage, steps=[]))
     stages.remove_holders(stage)
     after_reply(partial(_settle, history, journal, stage, new_file, opened.pop_all()))
 

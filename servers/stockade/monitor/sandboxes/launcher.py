@@ -73,9 +73,15 @@ class Launcher:
         return worker
 
     def pool(
-        self, module: str, spec: Callable[[], SandboxSpec], setup: Callable[[], object], *, records: bool = False
+        self,
+        module: str,
+        spec: Callable[[], SandboxSpec],
+        setup: Callable[[], object],
+        *,
+        records: bool = False,
+        also_mounted: Sequence[str] = (),
     ) -> Pool:
-        """Make a pool of workers that look into the grants. They are replaced when the view changes."""
+        """Make a pool of workers that look into the grants. They are replaced when the view or a mounted folder is."""
 
         def spawn() -> Worker:
             if records:
@@ -85,7 +91,9 @@ class Launcher:
         def version() -> int:
             return self._version() + (self.history.scratch_version if records else 0)
 
-        mounted = [*self.policy.files.roots, self.history.path] if records else self.policy.files.roots
+        mounted = [*self.policy.files.roots, *also_mounted]
+        if records:
+            mounted.append(self.history.path)
         return Pool(spawn, mounted, version, self.watcher)
 
     async def refresh(self, pool: Pool, *, exact: bool, will_survey: bool = True) -> None:

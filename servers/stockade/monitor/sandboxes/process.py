@@ -146,6 +146,7 @@ class StartedSandbox:
             source = stdin if isinstance(stdin, int) else self._input
             self.sandbox = Sandbox(spec, argv, stdin=source, stdout=ends[0][1], stderr=ends[1][1], confined=confined)
             self._descriptors = ours.pop_all()
+        self._teardown: ExitStack | None = None
 
     def _give_input(self, text: str) -> None:
         """Write the program's stdin, and seal that file so that the program cannot grow it."""
@@ -155,12 +156,16 @@ class StartedSandbox:
     async def begin(self, argv: Sequence[str], directory: str, stdin: str) -> None:
         """Start the command. The mounts outlast its end until `aclose`, so that a reply need not wait for them."""
         self._give_input(stdin)
-        self._descriptors.enter_context(self.sandbox.put_off_teardown())
+        self._teardown = self.sandbox.put_off_teardown()
         await self.sandbox.begin(argv, directory)
 
     async def aclose(self) -> None:
         with self._descriptors:
-            await self.sandbox.stop(gently=False)
+            try:
+                await self.sandbox.stop(gently=False)
+            finally:
+                if self._teardown:  # this frees all that the program left in /tmp, which can take long
+                    await asyncio.shield(asyncio.to_thread(self._teardown.close))
 
 
 async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> RunResult:

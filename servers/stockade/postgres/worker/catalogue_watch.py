@@ -37,18 +37,17 @@ _VIEWS = ["SELECT concat(xmin, ev_class::regclass) FROM pg_rewrite WHERE ev_clas
 # Indexes and TOAST tables cannot be read either, and are most of pg_class.
 _LASTING = """SELECT oid, xmin AS version FROM pg_class
     WHERE oid >= 16384 AND relpersistence <> 't' AND relkind NOT IN ('i', 'I', 't')"""
-# For a catalogue in which most tables have no row, this is quicker than looking each of them up.
-_OF_LASTING = "{0} >= 16384 AND (SELECT relpersistence <> 't' FROM pg_class WHERE oid = {0})"
+_OF_LASTING = "ANY (ARRAY(SELECT oid FROM lasting))"
 _RELATIONS = [
     "SELECT version::text FROM lasting",
-    "SELECT xmin::text FROM pg_attribute WHERE attrelid = ANY (ARRAY(SELECT oid FROM lasting)) AND attnum > 0",
-    f"SELECT xmin::text FROM pg_rewrite WHERE {_OF_LASTING.format('ev_class')}",
+    f"SELECT xmin::text FROM pg_attribute WHERE attrelid = {_OF_LASTING} AND attnum > 0",
+    f"SELECT xmin::text FROM pg_rewrite WHERE ev_class = {_OF_LASTING}",
     "SELECT xmin::text FROM pg_inherits",
     """SELECT concat(xmin, indexrelid::regclass) FROM pg_index
         WHERE indrelid >= 16384 AND (indnatts > 1 OR indpred IS NOT NULL)""",
     "SELECT xmin::text FROM pg_description WHERE objoid >= 16384",  # comments mark the stand-ins
 ]
-_CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE {_OF_LASTING.format('conrelid')}"]
+_CONSTRAINTS = [f"SELECT xmin::text FROM pg_constraint WHERE conrelid = {_OF_LASTING}"]
 
 # Changes to these are looked for only every few seconds.
 _REST = """(SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM (SELECT xmin FROM pg_trigger

@@ -17,7 +17,7 @@ class OutgoingObject(NamedTuple):
 
 def descends(repo: Repository, commit: str, ancestor: str) -> bool:
     """Git is shown no graft, replacement or commit graph, so none of those can falsify the answer."""
-    repo.run("merge-base", "--is-ancestor", ancestor, commit, codes=(0, 1))
+    repo.run("-c", "core.commitGraph=false", "merge-base", "--is-ancestor", ancestor, commit, codes=(0, 1))
     return repo.exit_status == 0
 
 

@@ -45,6 +45,7 @@ class LayeredRepository(Repository):
             self._copy = Copy(self._layer.scratch, self.layout)
             self.layout = self._copy.layout
             self.copy_prefix = self._copy.prefix
+        self.only_reads = True
         self._state_before = state.start_reading(self)
         if self._layer.has_work_tree:
             self.index().start_listing()
@@ -67,6 +68,7 @@ class LayeredRepository(Repository):
         logs = {}
         if ref := self.intent.loses_reflog:
             logs[state.STASH if ref == reflogs.STASH else ref] = reflogs.read(self, ref)
+        self.only_reads = False
         if self._copy and writes_work_tree:
             self.use_work_tree(self._copy.add_work_tree(index_before.paths()))
             linked.refresh_index(self)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stockade.calls.frames import unpack
 from stockade.calls.text import one_line, some_of
+from stockade.calls.tool import Failure
 from stockade.history.identity import is_replaced
 from stockade.history.steps import Recovered
 from stockade.history.undo.worker import unsettled
@@ -27,6 +28,7 @@ from stockade.history.worker.store import History
 from stockade_policy.paths import within
 
 _FINISHED = "(cut off, and finished by recovery)"
+_ON_RECORD = "A change was cut off as it ended. It is on record."
 
 
 def recover(history: History) -> Recovered:
@@ -35,6 +37,8 @@ def recover(history: History) -> Recovered:
         if not (stage := journal.read()):
             journal.clear()
             return Recovered(said)
+        if stage.version > stages.FORMAT:
+            raise Failure("A newer Stockade began that change. The user can run `stockade changes` with that version.")
         stage = _with_current_names(history, stage)
         if stage.unsettled:
             said += unsettled.settle(history, journal, stage)
@@ -116,15 +120,14 @@ def _recover_without_steps(history: History, stage: Stage) -> Recovered:
     own holder.
     """
     entries = [stored.entry for stored in history.stored(stage.number)] if stage.number else []
-    on_record = "A change was cut off as it ended. It is on record."
     if stage.appended and entries and _complete_append(history, entries[0]):
-        return Recovered([on_record])
+        return Recovered([_ON_RECORD])
     if len(entries) == len(stage.holders) == 1 and _has_swapped(entries[0], stage.holders[0]):
         displaced = disk.state_of(stage.holders[0])
         # Someone saved the file in the moment of the swap.
         if displaced and not looks_the_same(displaced, entries[0].before):
-            return Recovered([on_record, stages.rescue(stage.holders[0], entries[0].path)])
-        return Recovered([on_record])
+            return Recovered([_ON_RECORD, stages.rescue(stage.holders[0], entries[0].path)])
+        return Recovered([_ON_RECORD])
     if stage.number:
         history.forget([stage.number], leaves_gap=False)
     stage.expected = list({*stage.expected, *history.contents.expected().intersection(stage.holders)})
@@ -191,6 +194,8 @@ def _recover_with_steps(history: History, journal: Journal[Stage], stage: Stage)
     if is_stopped:
         sentence = "A change was cut off while it landed, and what it was to replace has been changed since."
         return Recovered([f"{sentence} It is taken back.", *said], to_take_back=stage.number)
+    if not steps and stage.number:
+        return Recovered([_ON_RECORD, *said])
     if pending and stage.number:
         sql = "UPDATE changes SET label = trim(label || ' ' || ?), time = ? WHERE number = ?"
         history.run(sql, _FINISHED, time.time(), stage.number)
