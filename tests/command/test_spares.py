@@ -132,4 +132,4 @@ def test_a_spare_loads_nothing_from_the_rules_library_path(serve, project, write
 def test_a_script_without_a_first_line_runs_in_place_each_time(serve, project):
     (plant(project, {"build": "echo built\n"}) / "build").chmod(0o755)
     session = serve({"build": {"write": True, "path": [project]}})
-    assert [session.run("build").text for _ in range(2)] == ["Exit code: 0\nbuilt\n"] * 2
+    assert [session.run("build").text for _ in range(2)] == ["Exit code: 0\nstdout:\nbuilt\n"] * 2
