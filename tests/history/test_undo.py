@@ -188,3 +188,16 @@ def test_a_path_is_followed_through_moves_and_the_diff_is_what_all_comes_to(desk
     desk.undo("--since", desk.began, "--path", desk.project / "src")
     assert sorted(tree_of(desk.project)) == ["moved.txt", "src", "src/b.py"]
     assert (desk.project / "src/b.py").read_text() == "two\n" and not any(each["undone_by"] for each in desk.changes())
+
+
+def test_a_file_that_you_edited_is_named_if_a_folder_keeps_it_out(desk):
+    """That a folder was there before all the changes does not make up for the edit."""
+    (desk.project / "data").mkdir()
+    desk.serve()
+    desk.ok("delete_file", path="data", recursive=True)
+    desk.ok("write_file", path="data", content="the agent's\n")
+    (desk.project / "data").write_text("mine\n")
+    desk.sh("rm data; mkdir data")
+    (desk.project / "data/later").write_text("mine too\n")
+    assert "leave    data:" in desk.undo_all(code=1)
+    assert (desk.project / "data/later").read_text() == "mine too\n"

@@ -39,6 +39,7 @@ class FilesPlan:
         self._compare = Comparer(scratch)
         self._others = OtherChanges(history)
         self._not_emptied: set[str] = set()  # folders that the agent made, which stay because they hold something else
+        self._persons_file_kept_out: set[str] = set()  # by a folder; these are reported even if one was there at first
         self.sources = Sources(history)
         self.scratch = scratch
         self.view = View()
@@ -140,7 +141,8 @@ class FilesPlan:
         elif not current and not before and (place := self._others.moved_since(path, stored.change)):
             self.left[path] = f"a later change has moved it to {place}"
         elif self._compare.same(current, before):
-            self.left.pop(path, None)
+            if path not in self._persons_file_kept_out:
+                self.left.pop(path, None)
             if current and before and not have_same_rights(current, before):
                 if after or path in self._not_emptied:
                     self._plan_version(path, before)
@@ -163,6 +165,8 @@ class FilesPlan:
         if current and is_folder(current.state) and not stays_a_folder and self.view.children(path):
             if version:
                 self.left[path] = "a folder with other things in it is in the way"
+                if not version.by_model:
+                    self._persons_file_kept_out.add(path)
             # A folder that holds only the person's files stays unreported.
             elif any(child in self.left for child in self.view.children(path)):
                 self.left[path] = "something in it stays"
