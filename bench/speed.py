@@ -22,6 +22,12 @@ from speed_rows.model.side import Side
 
 SECONDS_FOR_A_ROW = 0.3
 SECONDS_FOR_A_ROW_WITH_A_TARGET = 1.5
+BACK_TO_BACK = ":back_to_back"
+# The rows of docs/performance.md.
+HEADLINE = {row.name for row in ROWS if row.target or row.target_against_before} | {
+    "search_files", "directory_tree", "git_status", "git_diff_unstaged", "export_query:csv",
+    "run_command:no_overlay", "run_command:background", "wrapped:call", "serve",
+}  # fmt: skip
 
 
 @dataclass
@@ -90,6 +96,8 @@ def rows_for(size, transport, options):
     for row in ROWS:
         if not any(fnmatchcase(row.name, glob) for glob in options.globs):
             continue
+        if options.headline and row.name.removesuffix(BACK_TO_BACK) not in HEADLINE:
+            continue
         if size not in row.world.sizes or transport not in row.transports:
             continue
         if options.before and (row.target_against_before or options.all_against_before):
@@ -114,14 +122,24 @@ def run(rows, size, transport, options, results, failures):
                     peer.stop_server()
 
 
+def column_of(result):
+    """Its heading in the table, or "" for a measurement that differs from the usual one in several ways."""
+    ways = {
+        "back to back": result.name.endswith(BACK_TO_BACK),
+        "ten times the size": result.size == "large",
+        "over HTTP": result.transport == "http",
+    }
+    headings = [heading for heading, differs in ways.items() if differs] or ["ratio"]
+    return headings[0] if len(headings) == 1 else ""
+
+
 def markdown(results):
     """A line for each row. Its first measurement is given in full, and the others as ratios."""
-    columns = list(dict.fromkeys((result.size, result.transport) for result in results))
+    columns = list(dict.fromkeys(filter(None, map(column_of, results))))
     by_name = {}
     for result in results:
-        by_name.setdefault(result.name, {})[result.size, result.transport] = result
-    headings = ["ratio"] if len(columns) == 1 else [", ".join(column) for column in columns]
-    lines = [["work", "against", "ours", "theirs", *headings], ["---"] * (4 + len(columns))]
+        by_name.setdefault(result.name.removesuffix(BACK_TO_BACK), {}).setdefault(column_of(result), result)
+    lines = [["work", "against", "ours", "theirs", *columns], ["---"] * (4 + len(columns))]
     for name, own in by_name.items():
         first = next(iter(own.values()))
         figures = [f"{figure:,.{2 if figure < 10 else 0}f} {first.unit}" for figure in (first.ours, first.peer)]
@@ -139,7 +157,8 @@ def parse_options():
     add("--rounds", type=int, help="turns for each side; by default, as many as fit into a second or two")
     add("--before", type=Path, metavar="OTHER/bin/stockade", help="the peer of changes, undo, run and doctor")
     add("--all-against-before", action="store_true", help="make that version the peer of every row")
-    add("--markdown", action="store_true", help="print the table for docs/performance.md")
+    add("--headline", action="store_true", help="only the rows of docs/performance.md")
+    add("--markdown", action="store_true", help="also print the results as a table")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
     add("--list", action="store_true", help="only print the names of the chosen rows")
     options = parser.parse_args()

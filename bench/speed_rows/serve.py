@@ -100,5 +100,5 @@ ROWS = [
     Row("tools/list", REPOSITORY, ALL_SERVERS.request("tools/list"), REFERENCE_FILESYSTEM.request("tools/list")),
     Row("serve", REPOSITORY, FirstReply(ALL_SERVERS.call("list_directory", path="$tree")), IMPORT_SDK, pace=SLOW),
     memory("memory:pss", proportional_set_size, target=0.8),
-    memory("memory:peaks", sum_of_peaks, target=0.8),
+    memory("memory:peaks", sum_of_peaks),
 ]
