@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 from stockade_policy.patterns import Pattern
 
@@ -54,13 +55,20 @@ def original_names(name: str) -> tuple[str, ...]:
     return tuple(names[1:])
 
 
-def originals(path: str) -> Iterator[tuple[str, str]]:
-    """Yield each path that `path` may be a backup of, after the entry that makes it one: itself, or a folder above."""
+class Original(NamedTuple):
+    path: str
+    backup: str  # the entry whose name makes the asked path a backup: that path itself, or a folder above it
+    depth: int  # how many of the last names of `path` lie below that entry
+
+
+def originals(path: str) -> Iterator[Original]:
+    """Yield the paths that `path` may be a backup of."""
     names = path.split("/")
-    unmirrored = {index: name for index, name in enumerate(names[:-1]) if name not in _MIRROR_FOLDERS}
-    unmirrored[len(names) - 1] = names[-1]
-    if len(unmirrored) < len(names):
-        yield path, "/".join(unmirrored.values())
-    for index, name in unmirrored.items():
+    kept = [index for index, name in enumerate(names[:-1]) if name not in _MIRROR_FOLDERS] + [len(names) - 1]
+    unmirrored = [names[index] for index in kept]
+    if unmirrored != names:
+        yield Original("/".join(unmirrored), path, 0)
+    for place, name in enumerate(unmirrored):
         for original in original_names(name):
-            yield "/".join(names[: index + 1]), "/".join((unmirrored | {index: original}).values())
+            above, inner = unmirrored[:place], unmirrored[place + 1 :]
+            yield Original("/".join((*above, original, *inner)), "/".join(names[: kept[place] + 1]), len(inner))

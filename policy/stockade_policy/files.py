@@ -3,11 +3,12 @@
 import os.path
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, partial
+from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
 
-from stockade_policy.backups import COPIES, originals
+from stockade_policy.backups import COPIES, Original, originals
 from stockade_policy.decision import Decision, allow, deny
 from stockade_policy.paths import below, join, upwards, within
 from stockade_policy.patterns import Pattern, Patterns
@@ -117,17 +118,13 @@ class Files(Struct, frozen=True, dict=True):
         A backup is hidden if its original is, unless a `!` pattern names the backup.
         With `lift` false, `files.except` is ignored.
         """
-        backups = list(originals(path))
+        backed_up = list(originals(path))
         for denial in self.denials:
             if access == "read" and denial.kind != "hidden":
                 continue
             spellings = [path]
-            if backups and denial.kind == "hidden":
-                spellings += (
-                    original
-                    for backup, original in backups
-                    if not _is_negated(denial, backup, is_dir or backup != path)
-                )
+            if backed_up and denial.kind == "hidden":
+                spellings += (each.path for each in backed_up if not _is_opened(denial, each, is_dir))
             for name, pattern in (match for each in spellings for match in self._matches(denial, each, is_dir)):
                 revealable = denial.kind == "hidden" and denial.rule != CEILING_HIDE
                 revealed = revealable and _matches_either(self.revealed, path, name, is_dir)
@@ -158,9 +155,14 @@ class Files(Struct, frozen=True, dict=True):
         return None
 
 
-def _is_negated(denial: Denial, path: str, is_dir: bool) -> bool:
-    pattern = denial.patterns.entry(path, is_dir)
-    return bool(pattern and pattern.negated)
+def _is_opened(denial: Denial, original: Original, is_dir: bool) -> bool:
+    """Whether a `!` pattern names the backup. For a folder, that does not open what a pattern hides inside it."""
+    pattern = denial.patterns.entry(original.backup, is_dir or original.depth > 0)
+    if not pattern or not pattern.negated:
+        return False
+    inner = islice(upwards(original.path), original.depth)
+    matching = (denial.patterns.entry(path, is_dir or path != original.path) for path in inner)
+    return not any(each and not each.negated for each in matching)
 
 
 def _matches_either(patterns: Patterns, path: str, other_name: str, is_dir: bool) -> bool:

@@ -81,6 +81,13 @@ def test_an_entry_of_a_backup_folder_is_decided_like_that_folder(denied):
     assert denied(shown + hidden, hide=["secrets", "!secrets.bak", "!public"]) == hidden
 
 
+@pytest.mark.parametrize("more", [[], ["conf"]])
+def test_opening_a_backup_folder_does_not_open_what_is_hidden_by_its_own_path(denied, more):
+    hidden = ["conf.bak/db.yml", "conf.bak/keys/a"]
+    rules = [*more, "conf/db.yml", "conf/keys/", "!*.bak"]
+    assert denied(["conf.bak/readme", *hidden], hide=rules) == hidden
+
+
 @pytest.mark.parametrize(
     "line",
     [

@@ -111,7 +111,9 @@ class LayeredRepository(Repository):
             overlooked=list(overlooked),
             removed=[*removed, other_tree.top] if other_tree and other_tree.removes else removed,
         )
-        Path(self._layer.scratch, OUTCOME).write_bytes(pack(outcome))
+        draft = Path(self._layer.scratch, f"{OUTCOME}.new")  # a full disk must not leave half an outcome
+        draft.write_bytes(pack(outcome))
+        draft.rename(draft.with_name(OUTCOME))
         return replace(reply, notice=lines_of(reply.notice, self._left_behind()))
 
     def _left_behind(self) -> str:
