@@ -2,10 +2,11 @@
 
 import os
 import shutil
+import time
 
 import pytest
 
-from stockade.programs.prestarted import MAX_SPARES
+from stockade.programs.prestarted import IDLE_SECONDS, MAX_SPARES
 from support import alive, descendants, eventually, plant, proc
 
 SH = {"options": {"-c": "text"}}
@@ -97,13 +98,14 @@ def test_a_spare_hides_a_folder_of_its_toolchain_that_was_made_again(serve, tmp_
     assert "plain\n" in result.text and "KEY=" not in result.text
 
 
-def test_the_newest_rule_gets_a_spare_in_place_of_the_oldest(serve):
+def test_the_newest_rule_gets_a_spare_in_place_of_an_idle_one(serve):
     words = [str(number) for number in range(MAX_SPARES + 1)]
     session = serve({f"true {word}": {} for word in words})
     for word in words[:-1]:
         session.run("true", word)
     eventually(lambda: len(waiting(session)) == MAX_SPARES)
     earlier = waiting(session)
+    time.sleep(IDLE_SECONDS)
     session.run("true", words[-1])
     eventually(lambda: len(waiting(session) - earlier) == 1 and len(waiting(session) & earlier) == MAX_SPARES - 1)
 
@@ -133,3 +135,12 @@ def test_a_script_without_a_first_line_runs_in_place_each_time(serve, project):
     (plant(project, {"build": "echo built\n"}) / "build").chmod(0o755)
     session = serve({"build": {"write": True, "path": [project]}})
     assert [session.run("build").text for _ in range(2)] == ["Exit code: 0\nstdout:\nbuilt\n"] * 2
+
+
+def test_a_staged_script_without_a_first_line_gets_advice_that_works(serve, project):
+    (plant(project, {"build": "echo built\n"}) / "build").chmod(0o755)
+    session = serve({"build": {"write": "staged", "path": [project]}})
+    notice = session.run("build").notice
+    assert "#!/bin/sh" in notice and ".read" not in notice
+    (project / "build").write_text("#!/bin/sh\necho built\n")
+    assert session.run("build").text.endswith("built\n")

@@ -1,6 +1,8 @@
 """Whatever cuts a change off, the disk ends in the old state or in the new one."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -74,3 +76,24 @@ def test_a_checkout_that_fills_the_disk_leaves_no_trace(desk, tmp_path):
     assert tree_of(f"/proc/{session.process.pid}/root{desk.project}") == tree_of(original)
     assert "On branch main" in desk.ok("git_status").text
     desk.ok("write_file", path="next", content="works")
+
+
+def test_a_git_change_says_that_the_disk_of_its_layer_is_full(desk):
+    """The free space grows page by page, so that each of the call's writes in turn is the one that fails."""
+    state = desk.history.parent
+    state.mkdir(parents=True, exist_ok=True)
+    small_disk = 'mount -t tmpfs -o size=8m none "$1" && shift && exec "$@"'
+    desk.prefix = ["unshare", "-Urm", "sh", "-c", small_disk, "sh", str(state)]
+    session = desk.serve()
+    desk.ok("git_create_branch", branch_name="first")
+    filler = Path(f"/proc/{session.process.pid}/root{state}/filler")
+    replies = []
+    for pages in (*range(1, 12), 500):
+        filler.unlink(missing_ok=True)
+        eventually(lambda: not list(filler.parent.glob("**/scratch/outcome.json")))
+        filler.write_bytes(bytes(shutil.disk_usage(filler.parent).free - pages * 4096))
+        result = session.call("git_create_branch", repo_path=".", branch_name=f"b{pages}")
+        assert bool(desk.repo.git("branch", "--list", f"b{pages}")) != result.failed
+        replies.append(result.text)
+    assert any("is full" in text for text in replies) and replies[-1].startswith("Created")
+    assert not [text for text in replies if "died" in text]

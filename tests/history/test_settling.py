@@ -122,6 +122,19 @@ def test_recovery_does_not_repeat_a_move_that_the_person_has_reversed(worker):
     assert worker.path.read_bytes() == OLD and not moved.exists()
 
 
+def test_a_change_that_is_stopped_just_as_it_is_recorded_leaves_no_record(worker, monkeypatch):
+    store = worker.history.store
+
+    def store_and_get_sigterm(*arguments):
+        store(*arguments)
+        raise SystemExit
+
+    monkeypatch.setattr(worker.history, "store", store_and_get_sigterm)
+    with pytest.raises(SystemExit):
+        worker.write(NEW * 20)
+    assert worker.path.read_bytes() == OLD and worker.kept() == []
+
+
 def test_a_journal_of_a_newer_format_is_left_alone(worker):
     worker.write()
     newer = worker.journal.read_bytes().replace(b'"version": 3', b'"version": 4')

@@ -1,6 +1,7 @@
 import os
 import pty
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -201,3 +202,17 @@ def test_a_file_that_you_edited_is_named_if_a_folder_keeps_it_out(desk):
     (desk.project / "data/later").write_text("mine too\n")
     assert "leave    data:" in desk.undo_all(code=1)
     assert (desk.project / "data/later").read_text() == "mine too\n"
+
+
+@pytest.mark.parametrize("command", ["undo", "forget"])
+def test_ctrl_c_at_the_question_ends_the_command_and_does_nothing(desk, command):
+    desk.serve()
+    desk.ok("write_file", path="a.txt", content="new")
+    argv = [*STOCKADE, command, "--policy", str(desk.policy)]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | desk.env) as process:
+        shown = b""
+        while b"Go ahead?" not in shown and (more := os.read(process.stdout.fileno(), 4096)):
+            shown += more
+        process.send_signal(signal.SIGINT)
+        assert process.wait(20) and b"Go ahead?" in shown
+    assert (desk.project / "a.txt").read_text() == "new" and len(desk.changes()) == 1

@@ -1,5 +1,6 @@
 """What the commands share: finding the policy, and saying what went wrong."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -45,8 +46,17 @@ def say(text: str = "", colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
 
 
+def confirm(question: str) -> bool:
+    """Ask at the terminal. Ctrl-C aborts at once, even where asyncio would only cancel the task at its next await."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return click.confirm(question)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
 def confirm_with_person() -> bool:
     try:
-        return click.confirm("Go ahead?")
+        return confirm("Go ahead?")
     except click.Abort:
         raise UserError("Nothing was done, since no answer came. --yes does not ask.") from None

@@ -2,12 +2,10 @@
 
 import asyncio
 
-import click
-
 from stockade.calls.questions import legible
 from stockade.calls.text import one_line, some_of
 from stockade.calls.tool import Denied, Failure
-from stockade.cli.common import as_user_errors, load_policy, say
+from stockade.cli.common import as_user_errors, confirm, load_policy, say
 from stockade.meta_tools.plan import MetaTools
 from stockade.registry import SERVERS, enabled_servers
 from stockade.wrapped.bypasses import bypasses
@@ -83,9 +81,9 @@ def _pin_server(connection: Connection, listing: Listing, pins: Pins, taken: set
             else:
                 titles = {"tools": offered, "prompts": f"the prompt {offered}"}
                 _review(titles.get(kind, f"the instructions of {server}"), old, new)
-                if not ask or click.confirm("Offer it to the model?"):
+                if not ask or confirm("Offer it to the model?"):
                     kept[name] = new
-    if resources and (not ask or click.confirm(f"Offer these {len(resources)} resources to the model?")):
+    if resources and (not ask or confirm(f"Offer these {len(resources)} resources to the model?")):
         for kept, name, new in resources:
             kept[name] = new
     taken.update(offered_name(connection, name) for name in pins.of("tools", server))

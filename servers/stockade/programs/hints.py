@@ -61,7 +61,8 @@ HINTS = {
         "list the missing program's folder under RULE.path, and its installation under RULE.read",
     ),
     "read": Hint(
-        r"failed to execute|bad interpreter|loading shared libraries|named 'encodings'|/etc/.{1,200}No such file",
+        r"failed to execute (?!.*Exec format error)|"
+        r"bad interpreter|loading shared libraries|named 'encodings'|/etc/.{1,200}No such file",
         "list what it cannot find under RULE.read",
     ),
     "read-only": Hint(
@@ -112,5 +113,7 @@ def hidden_login_notice(output: str, run: RunContext, *, failed: bool) -> str:
 def hints(output: str, run: RunContext) -> Iterator[str]:
     if uses_shell_syntax(run.argv):
         yield "There is no shell, so the program got |, && or > as an argument."
+    if re.search(r"^failed to execute .*: Exec format error", output, re.MULTILINE):
+        yield "A script needs a first line that names its interpreter, such as #!/bin/sh."
     if advice := "; ".join(_advice(output, run)):
         yield f"The sandbox may be the cause. The user can {advice.replace('RULE', run.rule)}."

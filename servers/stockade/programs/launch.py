@@ -112,9 +112,9 @@ class Launch:
             found, spec = await self._prepare()
             prestarted = None
             if self._spares and self._confined and not layer:
-                create = partial(PrestartedSandbox, sandbox, found, spec)
-                prestarted = self._spares.swap(create()) or create()
-                stack.callback(self._spares.close_later, prestarted)
+                prestarted = self._spares.swap(PrestartedSandbox(sandbox, found, spec))
+                if prestarted:
+                    stack.callback(self._spares.close_later, prestarted)
             if not self._confined:
                 home = spec.home or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                 spec = dataclasses.replace(spec, env={**spec.env, "HOME": home})

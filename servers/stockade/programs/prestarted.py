@@ -27,6 +27,7 @@ from stockade_policy.paths import upwards
 from stockade_sandbox.spec import SandboxSpec
 
 SPARE_SECONDS = 60.0
+IDLE_SECONDS = 3.0  # after this, a spare gives way to a newer one
 START_DELAY_SECONDS = 0.02  # a quick command has had its reply by then, and does not compete with its spare's start
 START_SECONDS = 0.1  # a call that follows another sooner than this may have to wait for its sandbox
 MAX_SPARES = 4  # in this process, however many rules and users there are
@@ -160,16 +161,22 @@ class Spares:
     def _keep(self, spare: PrestartedSandbox, delay: float) -> None:
         key, program = spare.sandbox.key, spare.sandbox.program
         # A view of git and shared files must be set up at the time of the call, so they rule out a spare.
-        if program.git != "hidden" or program.shared:
+        if program.git != "hidden" or program.shared or not self._make_room():
             self.close_later(spare)
             return
-        if len(_all_spares) >= MAX_SPARES:
-            oldest, holder = next(iter(_all_spares.items()))
-            holder._drop(oldest.sandbox.key)
         loop = asyncio.get_running_loop()
         timers = [loop.call_later(delay, spare.start), loop.call_later(SPARE_SECONDS, self._drop, key)]
         self._by_rule[key] = spare, timers
         _all_spares[spare] = self
+
+    @staticmethod
+    def _make_room() -> bool:
+        """Only an idle spare gives way. With many rules in turn, each would otherwise go just before its call."""
+        if len(_all_spares) >= MAX_SPARES:
+            oldest, holder = next(iter(_all_spares.items()))
+            if time.monotonic() - oldest.created_at > IDLE_SECONDS:
+                holder._drop(oldest.sandbox.key)
+        return len(_all_spares) < MAX_SPARES
 
     def _take(self, key: str) -> PrestartedSandbox | None:
         if key not in self._by_rule:

@@ -114,12 +114,14 @@ class Recording:
             for each in copied:
                 self._copy(each)
             change = history.numbered(record._replace(packs=self._packs, gives_up=gives_up), self._contents(new))
+            stage.number = change.number  # set first, since SIGTERM can arrive just after the commit
             history.store(change, history.packed_roots, waiting)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception):  # nothing was committed
+                stage.number = 0
             for each in copied:
                 Path(history.contents.path_of(each.key)).unlink(missing_ok=True)
             raise
-        stage.number = change.number
         stage.expected = list(dict.fromkeys([*stage.expected, *waiting]))
 
     def _copy(self, content: OldContent) -> None:
