@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from stockade_policy.patterns import Pattern
@@ -30,6 +31,8 @@ _BACKUP_FORMS = (
 # These folders hold backups of their siblings: `a/.history/b` is a backup of `a/b`.
 _MIRROR_FOLDERS = (".history", ".ipynb_checkpoints")
 _MAX_ORIGINALS = 16  # of one name, which can be a copy of a copy
+_MAX_RESTORED = 4  # names in one path, as in a backup inside a backup folder
+_MAX_COMBINATIONS = 200
 
 _COMPILED = [re.compile(form, re.IGNORECASE) for form in _BACKUP_FORMS]
 # Without the capturing group, Python skips straight to the literal that follows it.
@@ -57,18 +60,22 @@ def original_names(name: str) -> tuple[str, ...]:
 
 class Original(NamedTuple):
     path: str
-    backup: str  # the entry whose name makes the asked path a backup: that path itself, or a folder above it
-    depth: int  # how many of the last names of `path` lie below that entry
+    # What stands for `path`, and then for each folder above it, in the path that was asked about.
+    backups: tuple[str, ...]
 
 
 def originals(path: str) -> Iterator[Original]:
-    """Yield the paths that `path` may be a backup of."""
+    """Yield the paths that `path` may be a backup of, those with the fewest restored names first."""
     names = path.split("/")
-    kept = [index for index, name in enumerate(names[:-1]) if name not in _MIRROR_FOLDERS] + [len(names) - 1]
-    unmirrored = [names[index] for index in kept]
-    if unmirrored != names:
-        yield Original("/".join(unmirrored), path, 0)
-    for place, name in enumerate(unmirrored):
-        for original in original_names(name):
-            above, inner = unmirrored[:place], unmirrored[place + 1 :]
-            yield Original("/".join((*above, original, *inner)), "/".join(names[: kept[place] + 1]), len(inner))
+    choices: list[tuple[int, str | None]] = []  # a place in `names`, and what to put there; None leaves a folder out
+    for place, name in enumerate(names):
+        choices += ((place, original) for original in original_names(name))
+        if name in _MIRROR_FOLDERS and place < len(names) - 1:
+            choices.append((place, None))
+    if not choices:
+        return
+    together = (chosen for count in range(1, _MAX_RESTORED + 1) for chosen in combinations(choices, count))
+    for chosen in islice(together, len(choices) + _MAX_COMBINATIONS):
+        restored = dict(enumerate(names)) | dict(chosen)
+        kept = {place: name for place, name in restored.items() if name is not None}
+        yield Original("/".join(kept.values()), tuple("/".join(names[: place + 1]) for place in reversed(kept)))

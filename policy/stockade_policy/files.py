@@ -3,7 +3,7 @@
 import os.path
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import chain, repeat
 from typing import Literal
 
 from msgspec import Struct
@@ -122,10 +122,10 @@ class Files(Struct, frozen=True, dict=True):
         for denial in self.denials:
             if access == "read" and denial.kind != "hidden":
                 continue
-            spellings = [path]
+            matches = self._matches(denial, path, is_dir)
             if backed_up and denial.kind == "hidden":
-                spellings += (each.path for each in backed_up if not _is_opened(denial, each, is_dir))
-            for name, pattern in (match for each in spellings for match in self._matches(denial, each, is_dir)):
+                matches = chain(matches, self._matches_of_originals(denial, backed_up, is_dir))
+            for name, pattern in matches:
                 revealable = denial.kind == "hidden" and denial.rule != CEILING_HIDE
                 revealed = revealable and _matches_either(self.revealed, path, name, is_dir)
                 lifted = lift and denial.liftable and _matches_either(self.lifted, path, name, is_dir)
@@ -146,6 +146,14 @@ class Files(Struct, frozen=True, dict=True):
             if pattern and not denial.patterns.match(join(twin, ANY_NAME), is_dir=True):
                 yield name, pattern
 
+    def _matches_of_originals(
+        self, denial: Denial, backed_up: list[Original], is_dir: bool
+    ) -> Iterator[tuple[str, Pattern]]:
+        for original in backed_up:
+            for name, pattern in self._matches(denial, original.path, is_dir):
+                if not _is_opened(denial.patterns, name, original.backups, is_dir):
+                    yield name, pattern
+
     def waypoint_at(self, path: str) -> str | None:
         """Return a rule whose pattern passes through this path. A link here would redirect that rule."""
         for name in (path, *(name for _, name in self.other_names(path))):
@@ -155,14 +163,14 @@ class Files(Struct, frozen=True, dict=True):
         return None
 
 
-def _is_opened(denial: Denial, original: Original, is_dir: bool) -> bool:
-    """Whether a `!` pattern names the backup. For a folder, that does not open what a pattern hides inside it."""
-    pattern = denial.patterns.entry(original.backup, is_dir or original.depth > 0)
-    if not pattern or not pattern.negated:
-        return False
-    inner = islice(upwards(original.path), original.depth)
-    matching = (denial.patterns.entry(path, is_dir or path != original.path) for path in inner)
-    return not any(each and not each.negated for each in matching)
+def _is_opened(patterns: Patterns, original: str, backups: tuple[str, ...], is_dir: bool) -> bool:
+    """Whether, wherever a pattern hides the original or a folder above it, a `!` pattern names that entry's backup."""
+    for height, (entry, backup) in enumerate(zip(upwards(original), chain(backups, repeat("")), strict=False)):
+        is_folder = is_dir or height > 0
+        hiding, opening = patterns.entry(entry, is_folder), patterns.entry(backup, is_folder)
+        if hiding and not hiding.negated and not (opening and opening.negated):
+            return False
+    return True
 
 
 def _matches_either(patterns: Patterns, path: str, other_name: str, is_dir: bool) -> bool:

@@ -1,6 +1,10 @@
 """What is guarded by its name, or as a policy, for a person who has set nothing up."""
 
+import itertools
+import random
+
 import pytest
+from msgspec.structs import replace
 
 from stockade.registry import installation
 from stockade_policy.credentials import holds_credential
@@ -79,6 +83,42 @@ def test_an_entry_of_a_backup_folder_is_decided_like_that_folder(denied):
     shown = ["secrets.bak", "secrets.bak/key", "secrets.bak/deep/key", ".history/secrets.bak/key"]
     hidden = ["secrets.old/key", "secrets.old/public", "secrets.old/public/key", "secrets.bak/.env.bak"]
     assert denied(shown + hidden, hide=["secrets", "!secrets.bak", "!public"]) == hidden
+
+
+@pytest.mark.parametrize(
+    ("rules", "hidden", "shown"),
+    [
+        (["/secrets/", "*.key", "!pub.key"], [".history/secrets/pub.key"], [".history/pub.key"]),
+        (["/conf/key.yml"], ["conf.bak/key.yml~", ".history/conf.bak/key.yml.old"], ["conf.bak/other.yml~"]),
+        (["/conf/*.yml", "!/conf.bak/pub.yml"], ["conf.bak/key.yml"], ["conf.bak/pub.yml"]),
+        (["conf/**", "!pub"], ["conf.bak/.history/pub"], ["conf.bak/pub"]),
+    ],
+)
+def test_a_backup_is_compared_with_its_original_at_each_level(denied, rules, hidden, shown):
+    assert denied(hidden + shown, hide=rules) == hidden
+
+
+def test_an_opened_backup_folder_in_another_work_tree_keeps_its_hidden_file(tmp_path):
+    policy = write_policy(tmp_path, files={"write": [tmp_path], "hide": ["/conf/key.yml", "!conf.bak"]})
+    rules = replace(load(str(policy), installation()).files, twins={f"{tmp_path}/tree": (str(tmp_path),)})
+    assert decide_path(rules, f"{tmp_path}/tree/conf.bak/key.yml", "read").denied
+    assert not decide_path(rules, f"{tmp_path}/tree/conf.bak/other.yml", "read").denied
+
+
+def test_what_is_in_a_hidden_folder_is_hidden_and_a_walk_notices_all_else(tmp_path):
+    generator = random.Random(1)
+    names = ["conf", "conf.bak", ".history", "key", "key~", "pub"]
+    patterns = ["conf", "/conf/key", "conf/**", "key", "!conf.bak", "!*.bak", "!pub", "!key~", "!/conf.bak/key"]
+    verdicts = set()
+    for _ in range(25):
+        policy = write_policy(tmp_path, files={"write": [tmp_path], "hide": generator.sample(patterns, 4)})
+        rules = load(str(policy), installation()).files
+        for *folders, name in itertools.product(names, repeat=3):
+            folder = "/".join([str(tmp_path), *folders])
+            is_folder_hidden = decide_path(rules, folder, "read", is_dir=True).denied
+            verdicts.add(is_hidden := decide_path(rules, f"{folder}/{name}", "read").denied)
+            assert is_hidden == is_folder_hidden or (is_hidden and rules.hiding.may_match(name)), (folder, name)
+    assert verdicts == {True, False}
 
 
 @pytest.mark.parametrize("more", [[], ["conf"]])
