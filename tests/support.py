@@ -106,7 +106,8 @@ def descendants(pid):
 def is_fork_server(pid):
     """Or its bubblewrap."""
     name = proc(pid, "comm")  # its forks have the same command line, and names of their own
-    return ".fork_server" in proc(pid, "cmdline") and name.startswith(("stockade-forks", "bwrap", "python"))
+    is_starting = ".fork_server" in proc(pid, "cmdline") and name.startswith(("bwrap", "python"))
+    return is_starting or name == "stockade-forks\n"
 
 
 def sandboxed(pid):
@@ -116,7 +117,7 @@ def sandboxed(pid):
 
 def workers(session):
     """Without the watcher."""
-    names = {pid: proc(pid, "comm") for pid in sandboxed(session.process.pid)}
+    names = {pid: proc(pid, "comm") for pid in filter(alive, sandboxed(session.process.pid))}
     return [pid for pid, name in names.items() if name.startswith(("stockade-", "python")) and "guards" not in name]
 
 

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 from datetime import datetime
@@ -5,10 +6,19 @@ from datetime import datetime
 import pytest
 
 from repos import Repo
-from support import as_ordinary_user, stockade, tree_of, write_policy
+from support import as_ordinary_user, eventually, stockade, tree_of, write_policy
 
 SCRIPT = {"options": {"-c": "text"}}
 PROGRAMS = {"sh": SCRIPT | {"write": "staged"}, "bash": SCRIPT, "dash": SCRIPT | {"write": True}}
+
+
+def is_locked(path):
+    try:
+        with open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 class Desk:
@@ -19,9 +29,15 @@ class Desk:
         self.repo = Repo(folder / "project")
         self.project = self.repo.path
         self.env = {"HOME": str(folder)}
-        self.history = folder / ".local/state/stockade/history"
         self._start = start
         self.prefix = ()
+
+    @property
+    def history(self):
+        """The folder, once the last change has settled."""
+        folder = self.folder / ".local/state/stockade/history"
+        eventually(lambda: not any(map(is_locked, folder.glob("*/landing.jsonl"))))
+        return folder
 
     def write_policy(self, files=None, **keys):
         keys = {"filesystem": {}, "git": {}, "command": {"programs": PROGRAMS}, **keys}
