@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -73,10 +74,12 @@ def test_it_always_equals_a_new_survey(tmp_path, seed, watches):
 def serve(start, tmp_path):
     project = plant(tmp_path / "project", {"config/prod": "MARK", "h/pre-commit": "", "app/x": "", "libs/sub/x": ""})
 
+    as_user = cache(partial(as_ordinary_user, tmp_path))  # only once, since a server removes layers in the background
+
     def serve(prefix=()):
         keys = {"files": {"write": [project]}, "filesystem": {}, "command": {"programs": {"sh": SCRIPT}}}
         policy = write_policy(tmp_path, **keys)
-        prefix = [*as_ordinary_user(tmp_path), *prefix]
+        prefix = [*as_user(), *prefix]
         session = start("serve", "--policy", policy, env={"HOME": str(tmp_path)}, prefix=prefix)
         session.timeout = 120
         session.sh = lambda script: session.call("run_command", command=["sh", "-c", script])

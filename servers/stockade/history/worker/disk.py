@@ -194,12 +194,12 @@ def copy_range(source: int, target: int, start: int, end: int) -> None:
 def copy_content(source: int, target: int) -> None:
     """Replace the content of a newly opened `target` with that of `source`.
 
-    They share blocks if the file system can do that.
+    They share blocks if the file system can do that. A watcher of the target hears of it even if both are empty.
     """
     status = os.fstat(source)
     size = status.st_size
     is_target_empty = not os.fstat(target).st_size
-    if is_target_empty and size <= min(_MAX_READ_BYTES, status.st_blocks * 512):  # small, and without holes
+    if is_target_empty and 0 < size <= min(_MAX_READ_BYTES, status.st_blocks * 512):  # small, and without holes
         write_all(target, os.pread(source, size, 0))
         return
     if not is_target_empty and list(islice(data_ranges(source, 0, size), 2)) != [(0, size)]:
