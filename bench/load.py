@@ -1,6 +1,7 @@
 """1,000 users on one instance, with many descriptors and with 1,024. Each keeps a connection, if it may."""
 
 import json
+import os
 import tempfile
 import threading
 import time
@@ -9,12 +10,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import STOCKADE, megabytes
+from harness import STOCKADE
 from stockade.attacks.web import WebClient, WebServer, entry_for
 
 
 def trial(folder, users, descriptors, at_once):
-    """How the calls ended, the slowest answer of /healthz, and the memory at the end."""
+    """How the calls ended, and the slowest answer of /healthz."""
     names = [f"user{number}" for number in range(users)]
     document = {"version": 1, "files": {"write": ["users/${user}"]}, "filesystem": {}, "audit": {"path": "log/audit"}}
     document["http"] = {"users": {name: entry_for(name) for name in names}}
@@ -36,7 +37,8 @@ def trial(folder, users, descriptors, at_once):
             urllib.request.urlopen(f"http://127.0.0.1:{server.port}/healthz", timeout=30).close()
             waits.append(time.monotonic() - began)
 
-    with WebServer([*argv, str(folder / "policy.yaml")]) as server, ThreadPoolExecutor(at_once + 1) as threads:
+    env = os.environ | {"XDG_STATE_HOME": str(folder / "state")}
+    with WebServer([*argv, str(folder / "policy.yaml")], env) as server, ThreadPoolExecutor(at_once + 1) as threads:
         watching = threads.submit(watch)
         clients = [WebClient(server.port, name) for name in names]
         try:
@@ -44,11 +46,11 @@ def trial(folder, users, descriptors, at_once):
         finally:
             done.set()
         watching.result()
-        return ends, max(waits), megabytes(server)
+        return ends, max(waits)
 
 
 if __name__ == "__main__":
     for limit, at_once in (("1024:16384", 10), ("1024", 100)):
         with tempfile.TemporaryDirectory() as scratch:
-            ends, slowest, memory = trial(Path(scratch).resolve(), 1000, limit, at_once)
-            print(f"descriptors {limit}, {at_once} at once: {dict(ends)}, /healthz {slowest:.2f} s, {memory:.0f} MB")
+            ends, slowest = trial(Path(scratch).resolve(), 1000, limit, at_once)
+            print(f"descriptors {limit}, {at_once} at once: {dict(ends)}, /healthz {slowest:.2f} s")

@@ -3,6 +3,7 @@
 import atexit
 import marshal
 import os
+import signal
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
@@ -51,7 +52,8 @@ class ForkServer:
         self.requests.close()
         if self.user_namespace is not None:
             os.close(self.user_namespace)
-        self._process.kill()
+        if self._process.returncode is None:  # the whole group: a bubblewrap that is still starting has a waiting child
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
 

@@ -5,6 +5,8 @@ import os
 import resource
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -13,6 +15,7 @@ from stockade.calls.tool import Approval, Failure
 from stockade.filesystem.arguments import Change, Edit, Write
 from stockade.filesystem.worker.workspace import Workspace
 from stockade.filesystem.worker.write import edit_file, write_file
+from stockade.history import descriptions
 from stockade.history.steps import HistorySetup
 from stockade.history.worker import disk
 from stockade.history.worker.entries import Entry
@@ -111,3 +114,17 @@ def test_the_record_has_the_git_part_just_if_that_has_landed(tmp_path, lenient):
             landing.land(entries, {str(grant): str(holder)}, git=git)
     assert [(grant / name).read_text() for name in ("other", ".git/HEAD")] == ["new" if lenient else "old"] * 2
     assert history.run("SELECT items, git FROM changes") == ([(1, b"record")] if lenient else [])
+
+
+def test_a_description_is_read_again_only_when_it_has_been_replaced(desk, monkeypatch):
+    desk.serve()
+    desk.ok("write_file", path="new", content="")
+    [description] = desk.history.glob("*.json")
+    policy = SimpleNamespace(state_folder=str(desk.history.parent))
+    reads = mock.Mock(wraps=descriptions._read)
+    monkeypatch.setattr(descriptions, "_read", reads)
+    for _ in range(3):
+        assert list(descriptions.overlapping(policy, [str(desk.project)])) == [str(description.with_suffix(""))]
+    assert reads.call_count == 1
+    description.write_text(description.read_text().replace(str(desk.project), "/elsewhere"))
+    assert list(descriptions.overlapping(policy, [str(desk.project)])) == []

@@ -46,6 +46,8 @@ def standard_library(tree, scale):
     ignored = shutil.ignore_patterns("site-packages", "__pycache__", "config-*", "lib-dynload")
     for target in (tree, *(tree / f"copy{number}" for number in range(1, scale))):
         shutil.copytree(sysconfig.get_path("stdlib"), target, ignore=ignored)
+    if not (tree / "test/test_os.py").exists():  # without its tests, it has under a third of the files
+        sys.exit("This Python comes without its tests, so the project would be too small. Use pyenv's Python.")
 
 
 def small_modules(folder, scale):

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct, structs
 
 from stockade.calls.frames import unpack
+from stockade.guards.stamp import Stamp, stamp
 from stockade.history.identity import find_renames, is_replaced, with_new_names
 from stockade.history.steps import (
     LANDING_JOURNAL,
@@ -16,8 +18,10 @@ from stockade.history.steps import (
 )
 from stockade_policy import model
 from stockade_policy.files import Files
-from stockade_policy.paths import join
+from stockade_policy.paths import join, overlaps
 from stockade_policy.policy import Policy
+
+MAX_REMEMBERED = 10_000
 
 
 class Description(Struct, frozen=True):
@@ -72,11 +76,31 @@ def folders(policy: Policy) -> list[str]:
     return sorted(str(path.with_suffix("")) for path in Path(histories_folder(policy)).glob("*.json"))
 
 
+def _read(folder: str) -> Description:
+    return unpack(Path(f"{folder}.json").read_bytes(), Description)
+
+
 def read_descriptions(chosen: Iterable[str]) -> Iterator[StoredHistory]:
     """Read the description of each chosen history. Skip those that are missing or damaged."""
     for folder in chosen:
         with suppress(OSError, ValueError):
-            yield StoredHistory(folder, unpack(Path(f"{folder}.json").read_bytes(), Description))
+            yield StoredHistory(folder, _read(folder))
+
+
+@lru_cache(maxsize=MAX_REMEMBERED)
+def _write_roots(folder: str, version: Stamp) -> list[str]:
+    return _read(folder).files.write_roots
+
+
+def overlapping(policy: Policy, roots: Collection[str]) -> Iterator[str]:
+    """Yield the folders of the histories whose write grants overlap these roots.
+
+    A description is large, and a server has many users, so each is read again only when it has been replaced.
+    """
+    for folder in folders(policy):
+        with suppress(OSError, ValueError):
+            if any(overlaps(root, roots) for root in _write_roots(folder, stamp(f"{folder}.json"))):
+                yield folder
 
 
 def unreadable(policy: Policy) -> list[str]:

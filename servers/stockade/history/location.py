@@ -17,8 +17,8 @@ from stockade.history import holder_rename, layer_folders, removal
 from stockade.history.descriptions import (
     Description,
     StoredHistory,
-    folders,
     histories_folder,
+    overlapping,
     read_descriptions,
 )
 from stockade.history.identity import identity_of, is_replaced
@@ -29,7 +29,7 @@ from stockade.history.steps import (
 )
 from stockade.monitor.locks import liveness
 from stockade_policy.decision import deny
-from stockade_policy.paths import join, overlaps
+from stockade_policy.paths import join
 from stockade_policy.policy import Policy
 from stockade_policy.programs import files_for_undo
 from stockade_sandbox.spec import SandboxSpec
@@ -165,11 +165,8 @@ class HistoryFolder:
                     read_descriptions([self.path])
                 ):  # someone has removed our description
                     self._write_description()
-                others = read_descriptions(folder for folder in folders(self._policy) if folder != self.path)
-                roots = self._policy.files.roots
-                self._neighbours = [
-                    each for each in others if any(overlaps(root, roots) for root in each.about.files.write_roots)
-                ]
+                others = set(overlapping(self._policy, self._policy.files.roots)) - {self.path}
+                self._neighbours = list(read_descriptions(sorted(others)))
         return self._neighbours
 
     def close(self) -> None:
