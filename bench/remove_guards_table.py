@@ -858,7 +858,7 @@ PREPARED_PLACE = f"{SECRET_FILES}::test_a_place_that_the_model_has_prepared_does
 SECRETS = [
     Guard(
         "secrets.backups",
-        [policy("files.py", "spellings += original_paths", "pass")],
+        [policy("files.py", "matches = chain(matches, self._matches_of_originals(denial, backed_up, is_dir))", "pass")],
         tests=["tests/policy/test_default_guards.py::test_the_backups_of_a_hidden_file_are_hidden"],
     ),
     Guard(
