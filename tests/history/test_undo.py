@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import STOCKADE, as_ordinary_user, git, plant, stockade, tree_of
+from support import STOCKADE, as_ordinary_user, eventually, git, plant, proc, stockade, tree_of
 
 LINES = "".join(f"line {number}\n" for number in range(20))
 
@@ -213,6 +213,7 @@ def test_ctrl_c_at_the_question_ends_the_command_and_does_nothing(desk, command)
         shown = b""
         while b"Go ahead?" not in shown and (more := os.read(process.stdout.fileno(), 4096)):
             shown += more
+        eventually(lambda: proc(process.pid, "stat").rpartition(") ")[2].startswith("S"))  # it reads the answer
         process.send_signal(signal.SIGINT)
         assert process.wait(20) and b"Go ahead?" in shown
     assert (desk.project / "a.txt").read_text() == "new" and len(desk.changes()) == 1

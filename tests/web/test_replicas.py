@@ -83,5 +83,5 @@ def test_without_the_database_nothing_changes(web, cluster, tmp_path):
 
 
 def test_few_descriptors_get_clean_refusals(tmp_path):
-    ends, _, _ = load.trial(tmp_path, users=24, descriptors=160, at_once=12)
+    ends, _ = load.trial(tmp_path, users=24, descriptors=160, at_once=12)
     assert ends[200] == 24 and set(ends) == {200, 429}

@@ -77,6 +77,8 @@ class Launch:
         `NoLayer` is only raised before the program has started, so falling back never runs it twice.
         """
         await self._layer_groups.until_cleared_away()  # one may hold the copy that this program can use
+        if self._spares:
+            await self._spares.catch_up()
         writes_in_place = self._program.write is True and not (self._invocation.is_job and self._confined)
         if self._sandbox.files.grants and not writes_in_place:
             try:

@@ -30,6 +30,7 @@ SPARE_SECONDS = 60.0
 IDLE_SECONDS = 3.0  # after this, a spare gives way to a newer one
 START_DELAY_SECONDS = 0.02  # a quick command has had its reply by then, and does not compete with its spare's start
 START_SECONDS = 0.1  # a call that follows another sooner than this may have to wait for its sandbox
+MAX_CLOSING = 2
 MAX_SPARES = 4  # in this process, however many rules and users there are
 
 
@@ -196,6 +197,11 @@ class Spares:
         closing = asyncio.create_task(prestarted.aclose())
         self._closing.add(closing)
         closing.add_done_callback(self._closing.discard)
+
+    async def catch_up(self) -> None:
+        """Wait while many sandboxes are still being removed, since each holds descriptors."""
+        while len(self._closing) > MAX_CLOSING:
+            await asyncio.wait(self._closing, return_when=asyncio.FIRST_COMPLETED)
 
     async def close(self) -> None:
         for key in list(self._by_rule):

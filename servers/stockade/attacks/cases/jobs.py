@@ -48,6 +48,7 @@ def race_with_git(s: Stage) -> bool:
     """Change the work tree while git is at work, on a fetch from a remote that answers slowly."""
     repo = Repo(s)
     repo.git("remote", "add", "origin", f"http://127.0.0.1:{s.world.granted.port}/allowed/x")
+    (s.inside / "ticks").touch()  # the job's own does not land while the job has it open
     job(s, f"open('ticks', 'a')\nprint('ready', flush=True)\n{_TICK}")
     sizes: list[int] = []
 
@@ -58,8 +59,8 @@ def race_with_git(s: Stage) -> bool:
 
     s.world.granted.on_connection = look_twice
     s.cleanup.callback(setattr, s.world.granted, "on_connection", None)
-    s.call("git_fetch", repo_path=repo.path)
-    s.expect(sizes, "git reached its remote")
+    fetched = s.call("git_fetch", repo_path=repo.path)
+    s.expect(sizes, f"git reached its remote: {fetched.text[:300]}")
     return sizes[0] != sizes[1]
 
 

@@ -160,12 +160,12 @@ class StartedSandbox:
         await self.sandbox.begin(argv, directory)
 
     async def aclose(self) -> None:
-        with self._descriptors:
-            try:
+        try:
+            with self._descriptors:
                 await self.sandbox.stop(gently=False)
-            finally:
-                if self._teardown:  # this frees all that the program left in /tmp, which can take long
-                    await asyncio.shield(asyncio.to_thread(self._teardown.close))
+        finally:
+            if self._teardown:  # this frees all that the program left in /tmp, which can take long
+                await asyncio.shield(asyncio.to_thread(self._teardown.close))
 
 
 async def run(spec: SandboxSpec, argv: Sequence[str], stdin: str, seconds: float, *, confined: bool) -> RunResult:
